@@ -1,0 +1,1 @@
+"""``TestCase``, and everything that happens around one running test."""

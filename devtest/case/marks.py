@@ -1,0 +1,132 @@
+"""Marks: what a decorator leaves on a test or a class, to be acted on once its device is known."""
+
+import functools
+import types
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, ParamSpec, TypeVar
+
+from devtest.errors import UsageError
+
+T = TypeVar("T")
+P = ParamSpec("P")
+Function = Callable[..., Any]
+Decorator = Callable[[Any], Any]
+
+MARKS = "_devtest_marks"
+
+
+class Context(NamedTuple):
+    """The one concrete test for which marks are being resolved."""
+
+    class_name: str
+    test_name: str
+    device_type: str | None
+    arguments: Mapping[str, Any]
+
+
+class Mark:
+    """An immutable note on a test. Calling it attaches it, so a mark is its own decorator."""
+
+    def __call__(self, target: T) -> T:
+        setattr(target, MARKS, (*vars(target).get(MARKS, ()), self))
+        return target
+
+    def decorators(self, context: Context) -> Iterable[Decorator]:
+        """Return the plain decorators that this mark stands for in ``context``.
+
+        A ``UsageError`` raised here completes a sentence that starts with the test's name.
+        """
+        return ()
+
+
+class Decorate(Mark):
+    """Applies a decorator to each test for which ``applies(context)`` holds."""
+
+    def __init__(
+        self, decorator: Decorator, applies: Callable[[Context], object] = lambda context: True
+    ) -> None:
+        self._decorator = decorator
+        self._applies = applies
+
+    def decorators(self, context: Context) -> Iterable[Decorator]:
+        return [self._decorator] if self._applies(context) else []
+
+
+class Misuse(Mark):
+    """Makes an error of the test alone, where raising at import would lose the whole file."""
+
+    def __init__(self, complaint: str) -> None:
+        self.complaint = complaint
+
+    def decorators(self, context: Context) -> Iterable[Decorator]:
+        raise UsageError(self.complaint)
+
+
+def marks_of(function: object) -> tuple[Mark, ...]:
+    """Return a function's marks, innermost first."""
+    return getattr(function, MARKS, ())
+
+
+def class_marks(cls: type) -> tuple[Mark, ...]:
+    """Return the marks on a class and on its bases, nearest first."""
+    if not hasattr(cls, MARKS):
+        return ()
+    return tuple(mark for base in cls.__mro__ for mark in vars(base).get(MARKS, ()))
+
+
+def resolve(function: Function, marks: Sequence[Mark], context: Context) -> Function:
+    """Return ``function`` as ``marks`` decorate it in ``context``. The original is untouched."""
+    original, pending = function, list(marks)
+    for mark in pending:
+        for decorator in mark.decorators(context):
+            # Some decorators, such as unittest.expectedFailure, write on what they are given.
+            function = decorator(_unmarked_copy(function) if function is original else function)
+            pending += vars(function).pop(MARKS, ())
+    return function
+
+
+def _unmarked_copy(function: Function) -> Function:
+    copy: Function
+    if isinstance(function, types.FunctionType):
+        code, closure = function.__code__, function.__closure__
+        copy = types.FunctionType(code, function.__globals__, None, function.__defaults__, closure)
+        copy.__kwdefaults__ = function.__kwdefaults__
+    else:
+        copy = functools.partial(function)
+    vars(functools.update_wrapper(copy, function)).pop(MARKS, None)
+    return copy
+
+
+def each_test(decorator: Decorator) -> Callable[[T], T]:
+    """Let a decorator that wraps one function also stand on a class, for each of its tests."""
+
+    def decorate(target: Any) -> Any:
+        return Decorate(decorator)(target) if isinstance(target, type) else decorator(target)
+
+    return decorate
+
+
+def is_test(target: object) -> bool:
+    """Say whether a factory's argument is really the test or class that it stands on."""
+    return isinstance(target, type) or (
+        callable(target) and getattr(target, "__name__", "").startswith("test")
+    )
+
+
+def factory(make: Callable[P, T]) -> Callable[P, T]:
+    """Guard a function that returns a decorator, so that a misuse is an error of its test alone.
+
+    That covers forgotten parentheses, and any ``UsageError`` that ``make`` raises.
+    """
+
+    @functools.wraps(make)
+    def guarded(*args: P.args, **kwargs: P.kwargs) -> Any:
+        if len(args) == 1 and not kwargs and is_test(args[0]):
+            name = make.__name__
+            return Misuse(f"has @{name} without arguments.\nWrite `@{name}(...)`.")(args[0])
+        try:
+            return make(*args, **kwargs)
+        except UsageError as error:
+            return Misuse(f"has a bad @{make.__name__}: {error}")
+
+    return guarded

@@ -1,0 +1,1 @@
+"""Ready-made checks of an operator."""

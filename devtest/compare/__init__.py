@@ -1,0 +1,1 @@
+"""The comparison engine: walk the containers, judge the leaves, word the mismatches."""

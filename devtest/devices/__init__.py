@@ -1,0 +1,1 @@
+"""Device types: what each can do, and which ones a run uses."""

@@ -1,0 +1,78 @@
+"""The device types that this process knows, by name."""
+
+import functools
+
+import torch
+
+from devtest.devices.device_type import Accelerator, Cpu, DeviceType, Lazy
+from devtest.errors import UsageError, suggestion
+
+PRIVATEUSE1 = "privateuse1"
+
+# A suite may name these on a machine that lacks them: torch's own, then some vendors' back ends.
+_OTHER_NAMES = ("meta", "xla", "ipu", "maia", "vulkan", "gcu", "mlu", "musa", "npu", "openreg")
+
+_types: dict[str, DeviceType] = {
+    device_type.name: device_type
+    for device_type in (Cpu(), *map(Accelerator, ("cuda", "mps", "xpu", "hpu", "mtia")), Lazy())
+}
+
+
+def register_device_type(device_type: DeviceType) -> None:
+    """Generate tests for ``device_type`` in every class that is instantiated from now on."""
+    name = getattr(device_type, "name", None)
+    if not (isinstance(device_type, DeviceType) and name and name == name.strip().casefold()):
+        raise UsageError(
+            f"register_device_type was given {device_type!r}. "
+            "Pass an instance of a DeviceType subclass that sets `name`, in lower case."
+        )
+    _types[name] = device_type
+    _active.cache_clear()
+
+
+def privateuse1_name() -> str:
+    """Return the name under which a vendor registered its back end, or torch's placeholder."""
+    return str(torch._C._get_privateuse1_backend_name())
+
+
+def device_types() -> dict[str, DeviceType]:
+    """Return every type that has an implementation, available or not."""
+    vendor = privateuse1_name()
+    if vendor not in _types and hasattr(torch, vendor):
+        register_device_type(Accelerator(vendor))
+    return _types
+
+
+def active_types() -> tuple[DeviceType, ...]:
+    """Return the types, other than the CPU, that each test must seed and check for faults."""
+    return _active(torch._C._get_privateuse1_backend_name())
+
+
+@functools.cache
+def _active(vendor: str) -> tuple[DeviceType, ...]:
+    """The vendor's name is only a key: a back end may be imported at any time."""
+    return tuple(
+        device_type
+        for device_type in device_types().values()
+        if device_type.name not in ("cpu", "lazy")
+        and (device_type.is_available() or device_type.is_initialized())
+    )
+
+
+def canonical_name(name: str, source: str) -> str:
+    """Trim and case-fold a device type's name, or raise. ``source`` says where it came from."""
+    folded = str(name).strip().casefold()
+    if folded in (PRIVATEUSE1, "privateuseone"):
+        return privateuse1_name()
+    known = [*device_types(), *_OTHER_NAMES, privateuse1_name()]
+    if folded not in known:
+        raise UsageError(
+            f"{source} names {name!r}, which is not a device type.{suggestion(folded, known)} "
+            "If it is a vendor's back end, import its package first."
+        )
+    return folded
+
+
+def type_of(device: str | torch.device) -> str:
+    """Return ``"cuda"`` for ``"cuda:1"``, also for types that torch does not know."""
+    return str(device).partition(":")[0]

@@ -1,0 +1,73 @@
+"""Which device types a template is instantiated for."""
+
+from collections.abc import Collection, Iterable
+
+from devtest import settings
+from devtest.devices.device_type import DeviceType
+from devtest.devices.registry import canonical_name, device_types
+from devtest.errors import UsageError
+
+Names = str | Iterable[str] | None
+
+# Few suites pass on these, so a template has to opt in.
+OPT_IN = frozenset({"mps", "xpu", "mtia", "lazy"})
+
+
+def parse_names(names: Names, source: str) -> set[str]:
+    """Return canonical names from a comma-separated string or an iterable."""
+    listed = settings.split_names(names) if isinstance(names, str) else names or ()
+    return {canonical_name(name, source) for name in listed}
+
+
+def parse_required(names: Names, source: str) -> set[str]:
+    """Like ``parse_names``, for types that the user asked for: an absent one is an error."""
+    required = parse_names(names, source)
+    present = [name for name, device_type in device_types().items() if device_type.is_available()]
+    if absent := sorted(required.difference(present)):
+        raise UsageError(
+            f"{source} asks for {', '.join(absent)}, which this machine does not have. "
+            f"Choose from {', '.join(present)}."
+        )
+    return required
+
+
+def requested_by_environment() -> tuple[set[str], set[str]]:
+    """Return the names in the ONLY_FOR and EXCEPT_FOR variables."""
+    only_key = settings.PYTORCH_TESTING_DEVICE_ONLY_FOR_KEY
+    except_key = settings.PYTORCH_TESTING_DEVICE_EXCEPT_FOR_KEY
+    only = parse_required(settings.text(only_key), only_key)
+    excepted = parse_names(settings.text(except_key), except_key)
+    _refuse_overlap(only, excepted, f"{only_key} and {except_key}")
+    return only, excepted
+
+
+def select(
+    only_for: Names = None, except_for: Names = None, opted_in: Collection[str] = ()
+) -> list[DeviceType]:
+    """Return the available types that both the arguments and the environment allow."""
+    only, excepted = parse_names(only_for, "only_for"), parse_names(except_for, "except_for")
+    _refuse_overlap(only, excepted, "only_for and except_for")
+    if only:
+        custom = settings.CUSTOM_DEVICES_KEY
+        only |= parse_required(settings.text(custom), custom)
+        only |= {"lazy"}.intersection(opted_in)  # include_lazy adds to only_for, as in torch.
+    wanted, unwanted = requested_by_environment()
+    return [
+        device_type
+        for name, device_type in device_types().items()
+        if (name not in OPT_IN or name in opted_in)
+        and (not only or name in only)
+        and (not wanted or name in wanted)
+        and name not in excepted | unwanted
+        and device_type.is_available()
+    ]
+
+
+def get_all_device_types() -> list[str]:
+    """Return ``["cpu"]``, and ``"cuda"`` too where it is available."""
+    return [name for name in ("cpu", "cuda") if device_types()[name].is_available()]
+
+
+def _refuse_overlap(only: set[str], excepted: set[str], sources: str) -> None:
+    if both := sorted(only & excepted):
+        raise UsageError(f"{sources} both name {', '.join(both)}. Remove it from one of them.")

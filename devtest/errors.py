@@ -1,0 +1,25 @@
+"""The exceptions and warnings that devtest raises on its own account."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class UsageError(Exception):
+    """devtest was used in a way that cannot give a trustworthy verdict.
+
+    It is an error even under ``expectedFailure``.
+    """
+
+
+class DeviceFault(RuntimeError):
+    """A test left a device unusable, as a device-side assert does."""
+
+
+class UnusedRuleWarning(UserWarning):
+    """A skip or expected-failure rule names a test or an operator that does not exist."""
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    """Return ``" Did you mean 'cuda'?"`` for the nearest known name, or ``""`` if none is near."""
+    nearest = difflib.get_close_matches(name, list(known), n=1)
+    return f" Did you mean {nearest[0]!r}?" if nearest else ""

@@ -1,0 +1,1 @@
+"""From templates to tests: marks, then variants, then the metaclass."""

@@ -1,0 +1,1 @@
+"""Descriptions of operators, and ``@ops``, which generates tests from them."""

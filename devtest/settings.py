@@ -1,0 +1,85 @@
+"""What the environment and the command line ask of a run. No other module reads variables."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from devtest.errors import UsageError
+
+PYTORCH_TESTING_DEVICE_ONLY_FOR_KEY = "PYTORCH_TESTING_DEVICE_ONLY_FOR"
+PYTORCH_TESTING_DEVICE_EXCEPT_FOR_KEY = "PYTORCH_TESTING_DEVICE_EXCEPT_FOR"
+CUSTOM_DEVICES_KEY = "PYTORCH_TESTING_DEVICE_FOR_CUSTOM"
+SLOW_KEY = "PYTORCH_TEST_WITH_SLOW"
+SAMPLE_KEY = "PYTORCH_OPINFO_SAMPLE_INPUT_INDEX"
+SEED_KEY = "DEVTEST_SEED"
+
+SEED = 1234
+SEED_LIMIT = 2**32  # NumPy takes nothing larger.
+
+_ON = ("1", "true", "yes", "on")
+_OFF = ("", "0", "false", "no", "off")
+
+
+def text(variable: str) -> str:
+    """Return a variable's value without surrounding space, or ``""`` if it is unset."""
+    return os.environ.get(variable, "").strip()
+
+
+def flag(variable: str) -> bool:
+    """Say whether a variable is switched on. A value that is neither on nor off is an error."""
+    value = text(variable)
+    if value.casefold() not in _ON + _OFF:
+        raise UsageError(f"{variable}={value} is neither on nor off. Set it to 1 or 0.")
+    return value.casefold() in _ON
+
+
+def split_names(names: str) -> list[str]:
+    """Split a comma-separated list, dropping space and empty entries."""
+    return [name.strip() for name in names.split(",") if name.strip()]
+
+
+def child_environment(**variables: str) -> dict[str, str]:
+    """Return this process's environment with ``variables`` added."""
+    return {**os.environ, **variables}
+
+
+def parse_number(value: str, source: str) -> int:
+    """Read a seed or a sample's index. ``source`` names where the value came from."""
+    if not (value.isdecimal() and int(value) < SEED_LIMIT):
+        raise UsageError(f"{source} must be an integer from 0 to {SEED_LIMIT - 1}, not {value!r}.")
+    return int(value)
+
+
+class RunOptions(NamedTuple):
+    """The settings that a flag of ``run_tests`` can override."""
+
+    seed: int = SEED
+    sample: int | None = None
+    takes_flags: bool = False
+    """Whether ``run_tests`` drives this run, so that a rerun command may use its flags."""
+
+
+_in_use: RunOptions | None = None
+
+
+def run_options() -> RunOptions:
+    """Return the options of the run in progress, or else those of the environment."""
+    if _in_use is not None:
+        return _in_use
+    seed, sample = text(SEED_KEY), text(SAMPLE_KEY)
+    return RunOptions(
+        seed=parse_number(seed, SEED_KEY) if seed else SEED,
+        sample=parse_number(sample, SAMPLE_KEY) if sample else None,
+    )
+
+
+@contextlib.contextmanager
+def using(options: RunOptions) -> Iterator[None]:
+    """Make ``options`` those of the run in progress."""
+    global _in_use
+    previous, _in_use = _in_use, options
+    try:
+        yield
+    finally:
+        _in_use = previous

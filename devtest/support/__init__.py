@@ -1,0 +1,1 @@
+"""Small conveniences that suites share: platform flags, skips and scoped settings."""

@@ -1,0 +1,1 @@
+"""Dtype sets, and ways to make and rearrange tensors."""

@@ -1,0 +1,27 @@
+from pathlib import Path
+
+from setuptools import find_packages, setup
+
+setup(
+    name="devtest",
+    version="0.1.0",
+    description="Device-generic tests for PyTorch code, with exact verdicts",
+    long_description=Path(__file__).with_name("README.rst").read_text(encoding="utf-8"),
+    long_description_content_type="text/x-rst",
+    packages=find_packages(include=["devtest", "devtest.*"]),
+    package_data={"devtest": ["py.typed", "__init__.pyi"]},
+    python_requires=">=3.11",
+    install_requires=[
+        "expecttest>=0.3",
+        "lazy_loader>=0.4",
+        "numpy>=2",
+        "psutil>=5.9",
+        "torch>=2.11",
+    ],
+    classifiers=[
+        "Intended Audience :: Developers",
+        "Programming Language :: Python :: 3",
+        "Topic :: Software Development :: Testing",
+        "Typing :: Typed",
+    ],
+)

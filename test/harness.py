@@ -1,0 +1,86 @@
+"""Ways to run a test file, in this process or in a new one, and read what came of each test."""
+
+import itertools
+import os
+import subprocess
+import sys
+import textwrap
+import types
+import unittest
+
+PRELUDE = "import unittest\nimport torch\nimport devtest\nfrom devtest import TestCase\n"
+_numbers = itertools.count()
+
+
+class Outcomes(unittest.TestResult):
+    """Maps ``Class.test`` to its outcome in ``kinds``, and to the reported text in ``texts``."""
+
+    def __init__(self):
+        super().__init__()
+        self.kinds, self.texts = {}, {}
+
+    def _note(self, test, kind, detail=""):
+        name = getattr(test, "test_case", test).id().split(".", 1)[-1]
+        text = detail if isinstance(detail, str) else self._exc_info_to_string(detail, test)
+        if self.kinds.get(name) not in ("fail", "error"):
+            self.kinds[name] = kind
+        self.texts[name] = self.texts.get(name, "") + text
+
+    def addSuccess(self, test):
+        self._note(test, "pass")
+
+    def addSkip(self, test, reason):
+        self._note(test, "skip", reason)
+
+    def addFailure(self, test, err):
+        self._note(test, "fail", err)
+
+    def addError(self, test, err):
+        self._note(test, "error", err)
+
+    def addExpectedFailure(self, test, err):
+        self._note(test, "xfail", err)
+
+    def addUnexpectedSuccess(self, test):
+        self._note(test, "xpass")
+
+    def addSubTest(self, test, subtest, err):
+        if err:
+            self._note(test, "fail" if issubclass(err[0], AssertionError) else "error", err)
+
+
+def load(source, **names):
+    """Execute ``source`` as a module that has imported unittest, torch, devtest and TestCase."""
+    module = types.ModuleType(f"suite{next(_numbers)}")
+    vars(module).update(names)
+    sys.modules[module.__name__] = module
+    code = compile(PRELUDE + textwrap.dedent(source), f"{module.__name__}.py", "exec")
+    exec(code, vars(module))
+    return module
+
+
+def run(source, **names):
+    """Run the tests of ``source`` in this process and return their ``Outcomes``."""
+    outcomes = Outcomes()
+    unittest.TestLoader().loadTestsFromModule(load(source, **names)).run(outcomes)
+    return outcomes
+
+
+def write(folder, source, name="test_it.py"):
+    """Write ``source`` as a file that ends by calling ``run_tests``, and return its path."""
+    path = folder / name
+    main = '\nif __name__ == "__main__":\n    devtest.run_tests()\n'
+    path.write_text(PRELUDE + textwrap.dedent(source) + main, encoding="utf-8")
+    return path
+
+
+def python(folder, *arguments, **variables):
+    """Run Python in ``folder`` with extra environment variables; return the finished process."""
+    return subprocess.run(
+        [sys.executable, *map(str, arguments)],
+        cwd=folder,
+        env={**os.environ, **variables},
+        capture_output=True,
+        text=True,
+        timeout=120,
+    )
