@@ -1,0 +1,131 @@
+"""Starting a rank quickly, in the surroundings that a freshly spawned process would have."""
+
+import contextlib
+import functools
+import importlib
+import importlib.util
+import multiprocessing
+import multiprocessing.spawn
+import os
+import sys
+import types
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from multiprocessing.process import BaseProcess
+from typing import Any
+
+from devtest import settings
+from devtest.errors import UsageError
+
+_READ_AT_IMPORT = ("TORCH", "PYTORCH", "PYTHON", "LD_", "OMP_", "MKL_", "OPENBLAS_", "ATEN_")
+
+_server_variables: dict[str, str] | None = None
+
+
+def process_class() -> Callable[..., BaseProcess]:
+    """Return the fastest kind of process that behaves as a spawned one.
+
+    That is a fork of a server that has imported torch and nothing of the user's, for as long as
+    the variables that torch reads on import are those that the server saw.
+    """
+    global _server_variables
+    # The system libraries of macOS do not survive a fork.
+    if sys.platform in ("win32", "darwin"):
+        return multiprocessing.get_context("spawn").Process
+    environment = settings.child_environment()
+    variables = {key: environment[key] for key in environment if key.startswith(_READ_AT_IMPORT)}
+    if _server_variables is None:
+        _server_variables = variables
+        runners = [name for name in ("pytest", "devtest.execution.main") if name in sys.modules]
+        multiprocessing.set_forkserver_preload(["devtest.distributed.case", *runners])
+    if variables != _server_variables:
+        return multiprocessing.get_context("spawn").Process
+    return multiprocessing.get_context("forkserver").Process
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    """What a rank needs of its parent and the server cannot give, having been started earlier."""
+
+    environment: dict[str, str]
+    streams: dict[int, Connection]
+    main_module: dict[str, Any]
+
+    def enter(self) -> None:
+        """In a rank: take them on, and only then import the main module, which may read them."""
+        os.environ.clear()
+        os.environ.update(self.environment)
+        for descriptor, stream in self.streams.items():
+            with stream:
+                os.dup2(stream.fileno(), descriptor)
+        multiprocessing.spawn.prepare({"start_method": "spawn", **self.main_module})
+
+
+@contextlib.contextmanager
+def handing_over() -> Iterator[Surroundings]:
+    """Yield this process's surroundings, for the processes that are started inside the block."""
+    preparation = multiprocessing.spawn.get_preparation_data("rank")
+    main_module = {key: preparation[key] for key in preparation if key.startswith("init_main")}
+    with contextlib.ExitStack() as undo:
+        # A Connection is the standard library's way to send a file descriptor.
+        streams = {
+            descriptor: undo.enter_context(Connection(os.dup(descriptor), readable=False))
+            for descriptor in (() if sys.platform == "win32" else (1, 2))
+        }
+        # multiprocessing would import the main module before Surroundings.enter could run.
+        undo.callback(sys.modules.__setitem__, "__main__", sys.modules["__main__"])
+        sys.modules["__main__"] = types.ModuleType("__main__")
+        yield Surroundings(settings.child_environment(), streams, main_module)
+
+
+@dataclass(frozen=True)
+class ClassAddress:
+    """Where a rank finds the test's class, even if pytest imported its file by path."""
+
+    module: str
+    file: str
+    qualname: str
+
+    @classmethod
+    def of(cls, target: type) -> "ClassAddress":
+        module = sys.modules.get(target.__module__)
+        file = getattr(module, "__file__", None)
+        if file is None or _lookup(module, target.__qualname__) is not target:
+            raise UsageError(
+                f"A rank cannot import {target.__module__}.{target.__qualname__}. "
+                "Define the class at the top level of a file, under its own name."
+            )
+        return cls(target.__module__, file, target.__qualname__)
+
+    def load(self) -> Any:
+        found = _lookup(self._import(), self.qualname)
+        if found is None:
+            raise UsageError(
+                f"Importing {self.file} does not define {self.qualname}. Define and instantiate "
+                'it outside `if __name__ == "__main__":`, which a rank does not run.'
+            )
+        return found
+
+    def _import(self) -> types.ModuleType:
+        if self.module == "__main__" or _origin(self.module) == os.path.realpath(self.file):
+            return importlib.import_module(self.module)
+        spec = importlib.util.spec_from_file_location(self.module, self.file)
+        assert spec is not None and spec.loader is not None
+        module = sys.modules[self.module] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+        return module
+
+
+def _lookup(module: object, qualname: str) -> Any:
+    names = qualname.split(".")
+    return functools.reduce(lambda owner, name: getattr(owner, name, None), names, module)
+
+
+def _origin(module: str) -> str | None:
+    """Return the file that an ordinary import of ``module`` would load."""
+    try:
+        spec = importlib.util.find_spec(module)
+    except (ImportError, ValueError):
+        return None
+    return os.path.realpath(spec.origin) if spec and spec.origin else None

@@ -1,0 +1,186 @@
+"""Tests for ranks to run. Most of them go wrong on purpose."""
+
+import multiprocessing
+import os
+import random
+import signal
+import subprocess
+import sys
+import threading
+import unittest
+from pathlib import Path
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+import devtest
+
+WORD_AT_IMPORT = os.environ.get("WORD")
+
+
+def hang():
+    threading.Event().wait()
+
+
+class Pair(devtest.MultiProcessTestCase):
+    world_size = 2
+    rank_timeout = 60
+
+    def setUp(self):
+        assert self.rank == self.MAIN_PROCESS_RANK
+        super().setUp()
+        self._spawn_processes()
+
+    def tearDown(self):
+        assert self.rank == self.MAIN_PROCESS_RANK
+
+    def connect(self):
+        store = dist.FileStore(self.file_name, self.world_size)
+        dist.init_process_group("gloo", store=store, rank=self.rank, world_size=self.world_size)
+
+    def note(self, text):
+        Path(f"{self.rank}.txt").write_text(str(text))
+
+
+class Endings(Pair):
+    def test_all_reduce(self):
+        self.connect()
+        total = torch.tensor(self.rank + 1)
+        dist.all_reduce(total)
+        self.assertEqual(total, 3)
+        self.assertEqual(self.is_master, self.rank == 0)
+
+    def test_failure(self):
+        self.connect()
+        self.assertEqual(self.rank, 0, "wrong rank")
+        dist.barrier()
+
+    def test_error(self):
+        if self.rank == 1:
+            raise KeyError("é" * 100_000)
+
+    def test_subtest(self):
+        with self.subTest(size=3):
+            self.assertEqual(self.rank, 0)
+
+    def test_subtest_then_crash(self):
+        with self.subTest():
+            self.fail("said first")
+        os._exit(3)
+
+    def test_cleanup(self):
+        self.addCleanup(self.assertEqual, self.rank, 0)
+
+    def test_abort(self):
+        os.abort() if self.rank == 1 else hang()
+
+    def test_killed(self):
+        if self.rank == 1:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    def test_exit_7(self):
+        if self.rank == 1:
+            os._exit(7)
+
+    def test_exit_0(self):
+        if self.rank == 1:
+            os._exit(0)
+
+    def test_sys_exit(self):
+        if self.rank == 1:
+            sys.exit(0)
+
+    def test_skip(self):
+        if self.rank == 1:
+            self.skipTest("not today")
+
+    def test_skip_by_exit_code(self):
+        sys.exit(devtest.TEST_SKIPS["multi-gpu-2"].exit_code)
+
+    def test_skip_and_failure(self):
+        self.skipTest("not today") if self.rank == 0 else self.fail("still counts")
+
+    def test_skipped_subtest_then_exit(self):
+        with self.subTest():
+            self.skipTest("not today")
+        os._exit(0)
+
+    @unittest.expectedFailure
+    def test_expected_failure(self):
+        self.assertEqual(self.rank, 0)
+
+    @unittest.expectedFailure
+    def test_unexpected_success(self):
+        self.assertGreaterEqual(self.rank, 0)
+
+    def test_generator(self):
+        yield
+
+    async def test_async(self):
+        self.fail()
+
+    def test_spawn_again(self):
+        self._spawn_processes()
+
+
+class Probes(Pair):
+    def test_random(self):
+        self.note([torch.rand(()).item(), np.random.rand(), random.random()])
+
+    def test_surroundings(self):
+        print(f"printed by {self.rank}")
+        self.note([WORD_AT_IMPORT, os.environ.get("GONE"), sys.path[0]])
+
+    def test_threads(self):
+        self.note(torch.get_num_threads())
+
+    def test_child(self):
+        self.note(subprocess.Popen([sys.executable, "-c", "import time; time.sleep(100)"]).pid)
+        os._exit(1)
+
+
+class Hang(Pair):
+    rank_timeout = 2
+
+    def test(self):
+        if self.rank == 1:
+            hang()
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        hang()
+
+
+class BrokenSetUp(Pair):
+    def setUp(self):
+        super().setUp()
+        raise ValueError("after the start")
+
+    def test(self):
+        hang()
+
+
+class OwnRun(Pair):
+    def setUp(self):
+        self._start_processes(multiprocessing.get_context("forkserver").Process)
+
+    @classmethod
+    def _run(cls, rank, test_name, file_name, pipe):
+        self = cls(test_name)
+        self.rank, self.file_name = rank, file_name
+        if test_name == "test_forgotten":
+            return
+        self.connect()
+        self.run_test(test_name, pipe)
+        assert test_name != "test_late", "after the test"
+
+    def test_connected(self):
+        dist.barrier()
+
+    test_forgotten = test_late = test_connected
+
+
+class Empty(Pair):
+    world_size = 0
+
+    def test(self):
+        self.fail()

@@ -1,0 +1,213 @@
+import contextlib
+import importlib.util
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import harness
+import psutil
+import pytest
+
+import devtest
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's signals and loopback")
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch):
+    """Run one test of ranked.py, check that it leaves nothing, and return its kind and text."""
+    spec = importlib.util.spec_from_file_location("ranked", Path(__file__).with_name("ranked.py"))
+    ranked = importlib.util.module_from_spec(spec)
+    monkeypatch.setitem(sys.modules, "ranked", ranked)
+    spec.loader.exec_module(ranked)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+
+    def run(name):
+        class_name, method = name.split(".")
+        test, outcomes = getattr(ranked, class_name)(method), harness.Outcomes()
+        store = Path(test.file_name)
+        test.run(outcomes)
+        assert not any(process.is_alive() for process in test.processes)
+        assert not store.parent.exists()
+        return outcomes.kinds[name], outcomes.texts[name]
+
+    return run
+
+
+def notes():
+    return [Path(f"{rank}.txt").read_text() for rank in range(2)]
+
+
+def wait_for_end(pid):
+    """An orphan may stay a zombie, in a container whose first process reaps nothing."""
+    for _ in range(300):
+        try:
+            process = psutil.Process(pid)
+            if process.status() == psutil.STATUS_ZOMBIE:
+                return
+            with contextlib.suppress(psutil.TimeoutExpired):
+                process.wait(0.1)
+        except psutil.NoSuchProcess:
+            return
+    pytest.fail(f"process {pid} was left behind")
+
+
+ENDINGS = {
+    "Endings.test_all_reduce": ["pass"],
+    "Endings.test_failure": ["fail", "Rank 1 failed:", "in test_failure", "wrong rank"],
+    "Endings.test_error": ["error", "Rank 1 raised an error:", "KeyError: 'éé"],
+    "Endings.test_subtest": ["fail", "Rank 1 failed:\nIn subtest (size=3)"],
+    "Endings.test_subtest_then_crash": ["fail", "said first", "exited with 3"],
+    "Endings.test_cleanup": ["fail", "Rank 1 failed:"],
+    "Endings.test_abort": ["error", "Rank 1 was killed by SIGABRT", "Rank 0 was then stopped"],
+    "Endings.test_killed": ["error", "Rank 1 was killed by SIGKILL"],
+    "Endings.test_exit_7": ["error", "Rank 1 exited with 7 before finishing"],
+    "Endings.test_exit_0": ["error", "Rank 1 exited with 0 before finishing"],
+    "Endings.test_sys_exit": ["error", "Rank 1", "exited with 0 before finishing"],
+    "Endings.test_skip": ["skip", "not today"],
+    "Endings.test_skip_by_exit_code": ["skip", "2 or more GPUs"],
+    "Endings.test_skip_and_failure": ["fail", "still counts", "Rank 0 skipped: not today"],
+    "Endings.test_skipped_subtest_then_exit": ["error", "exited with 0 before finishing"],
+    "Endings.test_expected_failure": ["xfail", "Rank 1 failed:"],
+    "Endings.test_unexpected_success": ["xpass"],
+    "Endings.test_generator": ["error", "UsageError"],
+    "Endings.test_async": ["error", "UsageError"],
+    "Endings.test_spawn_again": ["error", "UsageError", "Call _spawn_processes once"],
+    "Hang.test": ["error", "Rank 0 timed out after 2 s", "Rank 1 timed out", "in hang"],
+    "BrokenSetUp.test": ["error", "after the start"],
+    "OwnRun.test_connected": ["pass"],
+    "OwnRun.test_forgotten": ["error", "exited with 0 before finishing"],
+    "OwnRun.test_late": ["fail", "after the test"],
+    "Empty.test": ["error", "UsageError", "world_size 0"],
+}
+
+
+@pytest.mark.parametrize("name", ENDINGS)
+def test_every_ending_counts(run, name):
+    kind, text = run(name)
+    wanted, *phrases = ENDINGS[name]
+    assert kind == wanted, text
+    for phrase in phrases:
+        assert phrase in text
+
+
+def test_ranks_start_from_the_seed_of_the_run(run, monkeypatch):
+    draws = []
+    for seed in ("1", "1", "2"):
+        monkeypatch.setenv("DEVTEST_SEED", seed)
+        assert run("Probes.test_random") == ("pass", "")
+        draws += notes()
+    assert len(set(draws[:4])) == 1 and draws[4] != draws[0]
+
+
+def test_ranks_see_the_surroundings_of_the_moment(run, monkeypatch, tmp_path, capfd):
+    monkeypatch.setenv("GONE", "1")
+    run("Probes.test_surroundings")
+    monkeypatch.delenv("GONE")
+    monkeypatch.setenv("WORD", "new")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert run("Probes.test_surroundings") == ("pass", "")
+    assert notes() == [str(["new", None, str(tmp_path)])] * 2
+    assert capfd.readouterr().out.count("printed by 1") == 2
+
+
+def test_a_variable_that_torch_reads_on_import_takes_effect(run, monkeypatch):
+    run("Probes.test_threads")
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    monkeypatch.setenv("MKL_NUM_THREADS", "1")
+    assert run("Probes.test_threads") == ("pass", "")
+    assert notes() == ["1", "1"]
+
+
+def test_what_a_dead_rank_started_is_stopped(run):
+    assert run("Probes.test_child")[0] == "error"
+    for path in Path().glob("?.txt"):
+        wait_for_end(int(path.read_text()))
+
+
+def test_without_ranks_the_body_runs_here():
+    outcomes = harness.run("""
+        class T(devtest.MultiProcessTestCase):
+            def test_a(self): self.fail("ran")
+            def test_b(self): self.assertEqual(self.rank, -1)
+    """)
+    assert outcomes.kinds == {"T.test_a": "fail", "T.test_b": "pass"}
+
+
+def test_a_class_that_ranks_cannot_import_is_explained():
+    class Local(devtest.MultiProcessTestCase):
+        def setUp(self):
+            self._spawn_processes()
+
+        def test(self):
+            self.fail()
+
+    [(_, text)] = Local("test").run().errors
+    assert "UsageError" in text and "top level of a file" in text
+
+
+GENERATED = """
+    import os
+    WORD = os.environ.get("WORD")
+
+    class T(devtest.MultiProcessTestCase):
+        @property
+        def world_size(self):
+            return 2
+
+        def setUp(self):
+            super().setUp()
+            os.environ["WORD"] = self._testMethodName
+            self._spawn_processes()
+
+        @devtest.dtypes(torch.float32)
+        @devtest.parametrize("bad_rank", [1, 2])
+        def test(self, device, dtype, bad_rank):
+            self.assertEqual((device, dtype, WORD), ("cpu", torch.float32, self._testMethodName))
+            self.assertNotEqual(self.rank, bad_rank)
+
+    devtest.instantiate_device_type_tests(T, globals(), only_for="cpu")
+"""
+
+
+@pytest.mark.parametrize(
+    ("runner", "summary"),
+    [
+        ((), "FAILED (failures=1)"),
+        (("-m", "pytest", "--import-mode=importlib"), "1 failed, 1 pass"),
+    ],
+)
+def test_generated_tests_under_each_runner(tmp_path, runner, summary):
+    finished = harness.python(tmp_path, *runner, harness.write(tmp_path, GENERATED))
+    output = finished.stdout + finished.stderr
+    assert finished.returncode == 1
+    assert summary in output and "Rank 1 failed:" in output, output
+
+
+@pytest.mark.parametrize("ending", ["SIGKILL", "SIGINT"])
+def test_ranks_end_with_their_parent(tmp_path, ending):
+    source = """
+        import os, signal, threading
+        class T(devtest.MultiProcessTestCase):
+            world_size = 1
+            def setUp(self):
+                signal.signal(signal.SIGINT, signal.default_int_handler)
+                self._spawn_processes()
+                threading.Event().wait()
+            def test(self):
+                print(os.getpid(), flush=True)
+                threading.Event().wait()
+    """
+    command = [sys.executable, harness.write(tmp_path, source)]
+    with tempfile.TemporaryDirectory() as scratch:
+        env = {**os.environ, "TMPDIR": scratch}
+        with subprocess.Popen(command, stdout=subprocess.PIPE, env=env) as parent:
+            pid = int(parent.stdout.readline())
+            parent.send_signal(getattr(signal, ending))
+            parent.wait(60)
+        wait_for_end(pid)
+        assert not list(Path(scratch).glob("devtest-*"))
