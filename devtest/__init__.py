@@ -3,6 +3,16 @@
 Every public name is listed in ``__init__.pyi`` and loaded on first use.
 """
 
+import sys
+
 import lazy_loader
 
-__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
+from devtest import absent
+
+_load, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
+
+
+def __getattr__(name: str) -> object:
+    if name not in __all__:
+        raise absent.error(name, __all__, asker=sys._getframe().f_back)
+    return _load(name)

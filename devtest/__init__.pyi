@@ -4,6 +4,10 @@ from .case.overrides import (
     tol as tol,
     toleranceOverride as toleranceOverride,
 )
+from .case.scopes import (
+    DeterministicGuard as DeterministicGuard,
+    set_warn_always_context as set_warn_always_context,
+)
 from .case.seeding import set_rng_seed as set_rng_seed
 from .checks.gradients import (
     GRADCHECK_NONDET_TOL as GRADCHECK_NONDET_TOL,
@@ -14,6 +18,14 @@ from .compare.close import assert_close as assert_close
 from .devices.device_type import DeviceType as DeviceType
 from .devices.registry import register_device_type as register_device_type
 from .devices.selection import get_all_device_types as get_all_device_types
+from .distributed.case import MultiProcessTestCase as MultiProcessTestCase
+from .distributed.requirements import (
+    TEST_SKIPS as TEST_SKIPS,
+    requires_gloo as requires_gloo,
+    requires_nccl as requires_nccl,
+    skip_if_lt_x_gpu as skip_if_lt_x_gpu,
+    skip_if_no_gpu as skip_if_no_gpu,
+)
 from .errors import (
     DeviceFault as DeviceFault,
     UnusedRuleWarning as UnusedRuleWarning,
@@ -126,6 +138,184 @@ from .settings import (
     PYTORCH_TESTING_DEVICE_EXCEPT_FOR_KEY as PYTORCH_TESTING_DEVICE_EXCEPT_FOR_KEY,
     PYTORCH_TESTING_DEVICE_ONLY_FOR_KEY as PYTORCH_TESTING_DEVICE_ONLY_FOR_KEY,
     SEED as SEED,
+)
+from .support.backends import (
+    ROCM_VERSION as ROCM_VERSION,
+    TEST_ACL as TEST_ACL,
+    TEST_CUDA as TEST_CUDA,
+    TEST_HPU as TEST_HPU,
+    TEST_MKL as TEST_MKL,
+    TEST_MPS as TEST_MPS,
+    TEST_MULTIGPU as TEST_MULTIGPU,
+    TEST_PRIVATEUSE1 as TEST_PRIVATEUSE1,
+    TEST_WITH_ROCM as TEST_WITH_ROCM,
+    TEST_XPU as TEST_XPU,
+)
+from .support.files import (
+    BytesIOContext as BytesIOContext,
+    TemporaryDirectoryName as TemporaryDirectoryName,
+    TemporaryFileName as TemporaryFileName,
+)
+from .support.gpus import (
+    IS_SM89 as IS_SM89,
+    IS_SM90 as IS_SM90,
+    IS_SM100 as IS_SM100,
+    MI200_ARCH as MI200_ARCH,
+    MI300_ARCH as MI300_ARCH,
+    MI350_ARCH as MI350_ARCH,
+    NAVI3_ARCH as NAVI3_ARCH,
+    NAVI4_ARCH as NAVI4_ARCH,
+    NAVI_ARCH as NAVI_ARCH,
+    PLATFORM_SUPPORTS_BF16 as PLATFORM_SUPPORTS_BF16,
+    PLATFORM_SUPPORTS_CUDNN_ATTENTION as PLATFORM_SUPPORTS_CUDNN_ATTENTION,
+    PLATFORM_SUPPORTS_FLASH_ATTENTION as PLATFORM_SUPPORTS_FLASH_ATTENTION,
+    PLATFORM_SUPPORTS_FP8 as PLATFORM_SUPPORTS_FP8,
+    PLATFORM_SUPPORTS_FP8_SPARSE as PLATFORM_SUPPORTS_FP8_SPARSE,
+    PLATFORM_SUPPORTS_FUSED_ATTENTION as PLATFORM_SUPPORTS_FUSED_ATTENTION,
+    PLATFORM_SUPPORTS_MEM_EFF_ATTENTION as PLATFORM_SUPPORTS_MEM_EFF_ATTENTION,
+    PLATFORM_SUPPORTS_MX_GEMM as PLATFORM_SUPPORTS_MX_GEMM,
+    TEST_CUDNN as TEST_CUDNN,
+    TEST_CUDNN_VERSION as TEST_CUDNN_VERSION,
+    SM53OrLater as SM53OrLater,
+    SM60OrLater as SM60OrLater,
+    SM70OrLater as SM70OrLater,
+    SM75OrLater as SM75OrLater,
+    SM80OrLater as SM80OrLater,
+    SM89OrLater as SM89OrLater,
+    SM90OrLater as SM90OrLater,
+    SM100OrLater as SM100OrLater,
+    SM120OrLater as SM120OrLater,
+    isRocmArchAnyOf as isRocmArchAnyOf,
+)
+from .support.guards import (
+    AlwaysWarnTypedStorageRemoval as AlwaysWarnTypedStorageRemoval,
+    CudaSyncGuard as CudaSyncGuard,
+    disable_gc as disable_gc,
+    disablecuDNN as disablecuDNN,
+    disableMkldnn as disableMkldnn,
+    gcIfJetson as gcIfJetson,
+    set_cwd as set_cwd,
+    set_default_dtype as set_default_dtype,
+    suppress_warnings as suppress_warnings,
+    wrapDeterministicFlagAPITest as wrapDeterministicFlagAPITest,
+)
+from .support.hints import (
+    markDynamoStrictTest as markDynamoStrictTest,
+    skipCUDAMemoryLeakCheckIf as skipCUDAMemoryLeakCheckIf,
+    skipCUDANonDefaultStreamIf as skipCUDANonDefaultStreamIf,
+    unMarkDynamoStrictTest as unMarkDynamoStrictTest,
+)
+from .support.iteration import (
+    coalescedonoff as coalescedonoff,
+    first_sample as first_sample,
+    is_iterable as is_iterable,
+    iter_indices as iter_indices,
+)
+from .support.libraries import (
+    skipCPUIfNoFFT as skipCPUIfNoFFT,
+    skipCPUIfNoLapack as skipCPUIfNoLapack,
+    skipCPUIfNoMkl as skipCPUIfNoMkl,
+    skipCPUIfNoMkldnn as skipCPUIfNoMkldnn,
+    skipCPUIfNoMklSparse as skipCPUIfNoMklSparse,
+    skipCUDAIfCudnnVersionLessThan as skipCUDAIfCudnnVersionLessThan,
+    skipCUDAIfMiopen as skipCUDAIfMiopen,
+    skipCUDAIfNoCudnn as skipCUDAIfNoCudnn,
+    skipCUDAIfNoCusolver as skipCUDAIfNoCusolver,
+    skipCUDAIfNoMagma as skipCUDAIfNoMagma,
+    skipCUDAIfNoMagmaAndNoCusolver as skipCUDAIfNoMagmaAndNoCusolver,
+    skipCUDAIfNoMiopen as skipCUDAIfNoMiopen,
+    skipCUDAIfNotRocm as skipCUDAIfNotRocm,
+    skipCUDAIfRocm as skipCUDAIfRocm,
+    skipCUDAIfRocmVersionLessThan as skipCUDAIfRocmVersionLessThan,
+    skipCUDAIfVersionLessThan as skipCUDAIfVersionLessThan,
+)
+from .support.loading import load_tests as load_tests
+from .support.modes import (
+    IS_CI as IS_CI,
+    IS_FBCODE as IS_FBCODE,
+    IS_REMOTE_GPU as IS_REMOTE_GPU,
+    IS_SANDCASTLE as IS_SANDCASTLE,
+    NOTEST_CPU as NOTEST_CPU,
+    PYTORCH_CUDA_MEMCHECK as PYTORCH_CUDA_MEMCHECK,
+    TEST_WITH_AOT_EAGER as TEST_WITH_AOT_EAGER,
+    TEST_WITH_ASAN as TEST_WITH_ASAN,
+    TEST_WITH_CROSSREF as TEST_WITH_CROSSREF,
+    TEST_WITH_DEV_DBG_ASAN as TEST_WITH_DEV_DBG_ASAN,
+    TEST_WITH_SLOW as TEST_WITH_SLOW,
+    TEST_WITH_TORCHDYNAMO as TEST_WITH_TORCHDYNAMO,
+    TEST_WITH_TORCHINDUCTOR as TEST_WITH_TORCHINDUCTOR,
+    TEST_WITH_TSAN as TEST_WITH_TSAN,
+    TEST_WITH_UBSAN as TEST_WITH_UBSAN,
+)
+from .support.platforms import (
+    FILE_SCHEMA as FILE_SCHEMA,
+    IS_ARM64 as IS_ARM64,
+    IS_FILESYSTEM_UTF8_ENCODING as IS_FILESYSTEM_UTF8_ENCODING,
+    IS_JETSON as IS_JETSON,
+    IS_LINUX as IS_LINUX,
+    IS_MACOS as IS_MACOS,
+    IS_PPC as IS_PPC,
+    IS_S390X as IS_S390X,
+    IS_WINDOWS as IS_WINDOWS,
+    IS_X86 as IS_X86,
+    MACOS_VERSION as MACOS_VERSION,
+    NO_MULTIPROCESSING_SPAWN as NO_MULTIPROCESSING_SPAWN,
+    TEST_DILL as TEST_DILL,
+    TEST_FAIRSEQ as TEST_FAIRSEQ,
+    TEST_NUMBA as TEST_NUMBA,
+    TEST_NUMPY as TEST_NUMPY,
+    TEST_OPT_EINSUM as TEST_OPT_EINSUM,
+    TEST_SCIPY as TEST_SCIPY,
+    TEST_TRANSFORMERS as TEST_TRANSFORMERS,
+    TEST_Z3 as TEST_Z3,
+)
+from .support.ports import (
+    ADDRESS_IN_USE as ADDRESS_IN_USE,
+    CONNECT_TIMEOUT as CONNECT_TIMEOUT,
+    find_free_port as find_free_port,
+    retry_on_connect_failures as retry_on_connect_failures,
+)
+from .support.precision import (
+    dtype2prec_DONTUSE as dtype2prec_DONTUSE,
+    tf32_enabled as tf32_enabled,
+    tf32_off as tf32_off,
+    tf32_on as tf32_on,
+    tf32_on_and_off as tf32_on_and_off,
+    with_tf32_off as with_tf32_off,
+)
+from .support.randomness import (
+    freeze_rng_state as freeze_rng_state,
+    wrapper_set_seed as wrapper_set_seed,
+)
+from .support.skips import (
+    NoTest as NoTest,
+    requires_cuda as requires_cuda,
+    runOnRocm as runOnRocm,
+    runOnRocmArch as runOnRocmArch,
+    skip_but_pass_in_sandcastle as skip_but_pass_in_sandcastle,
+    skip_but_pass_in_sandcastle_if as skip_but_pass_in_sandcastle_if,
+    skipIfCrossRef as skipIfCrossRef,
+    skipIfHpu as skipIfHpu,
+    skipIfNoDill as skipIfNoDill,
+    skipIfNoLapack as skipIfNoLapack,
+    skipIfNoSciPy as skipIfNoSciPy,
+    skipIfNoXPU as skipIfNoXPU,
+    skipIfRocm as skipIfRocm,
+    skipIfRocmArch as skipIfRocmArch,
+    skipIfRocmVersionLessThan as skipIfRocmVersionLessThan,
+    skipIfTorchDynamo as skipIfTorchDynamo,
+    skipIfTorchInductor as skipIfTorchInductor,
+    skipIfWindows as skipIfWindows,
+    skipIfXpu as skipIfXpu,
+    skipRocmIfTorchInductor as skipRocmIfTorchInductor,
+    xfail_inherited_tests as xfail_inherited_tests,
+    xfailIf as xfailIf,
+    xfailIfLinux as xfailIfLinux,
+    xfailIfPy312Plus as xfailIfPy312Plus,
+    xfailIfROCm as xfailIfROCm,
+    xfailIfS390X as xfailIfS390X,
+    xfailIfTorchDynamo as xfailIfTorchDynamo,
+    xfailIfWindows as xfailIfWindows,
 )
 from .tensors.conversion import (
     bytes_to_scalar as bytes_to_scalar,

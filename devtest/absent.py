@@ -1,0 +1,92 @@
+"""What to tell someone who asks ``devtest`` for a name that it does not have."""
+
+import opcode
+import sys
+from collections.abc import Sequence
+from types import FrameType
+
+from devtest.errors import suggestion
+
+_PEER = "torch.testing._internal"
+
+_ADVICE = {
+    "python_ref_db ops_and_refs binary_ufuncs_and_refs ReductionPythonRefInfo PythonRefInfo": (
+        "It describes torch._refs, which only PyTorch itself tests. Use op_db, or give an OpInfo "
+        "of your own a `ref`."
+    ),
+    "SpectralFuncInfo ShapeFuncInfo": "Use OpInfo, with a `ref` and a `sample_inputs_func`.",
+    "generate_elementwise_binary_with_scalar_samples sample_inputs_take_along_dim": (
+        "Call an OpInfo's sample_inputs(device, dtype), or yield SampleInputs of your own."
+    ),
+    "_create_scaling_case _create_scaling_models_optimizers do_test_dtypes do_test_empty_full": (
+        "It is a piece of PyTorch's own tests. Copy it into your suite, or keep importing it "
+        f"from {_PEER}."
+    ),
+    "_assertGradAndGradgradChecks": "Call gradcheck, then gradgradcheck.",
+    "compare_equal_outs_and_grads": (
+        "Call assertEqual on the two outputs, then on torch.autograd.grad of each."
+    ),
+    "MultiProcContinuousTest MultiProcContinousTest MultiThreadedTestCase": (
+        "Use MultiProcessTestCase, which starts new processes for each test."
+    ),
+    "with_dist_debug_levels": (
+        "Use @parametrize over the levels, and call torch.distributed.set_debug_level."
+    ),
+    "download_file": "Use torch.hub.download_url_to_file, or keep the file beside the tests.",
+    "find_library_location": 'Use Path(torch.__file__).parent / "lib" / name.',
+    "get_cycles_per_ms": "Time torch.cuda._sleep(cycles) between two torch.cuda.Events.",
+    "get_function_arglist": "Use inspect.getfullargspec(function).args.",
+    "mask_not_all_zeros": "Use make_tensor with dtype=torch.bool, and set one element to True.",
+    "remove_device_and_dtype_suffixes": (
+        "To select every variant of a test, give its name in the source: TestFoo.test_foo."
+    ),
+    "retry": "A test that passes on a second try hides a bug. See retry_on_connect_failures.",
+    "set_default_tensor_type": "Use set_default_dtype, and `with torch.device(...)`.",
+    "skipIfNNModuleInlined": "Dynamo always inlines modules now, so use unittest.skip.",
+    "skipIfCompiledWithoutNumpy": "devtest requires NumPy, so remove the decorator.",
+    "assert_allclose": "Use assert_close.",
+    "skipIfMps": "It is now spelt skipIfMPS.",
+    "skipIfRocm_BUGGY": "Use skipIfRocm.",
+    "sandcastle_skip": "It is now called skip_but_pass_in_sandcastle.",
+    "sandcastle_skip_if": "It is now called skip_but_pass_in_sandcastle_if.",
+    "tf32_is_not_fp32": "Use torch.cuda.is_tf32_supported().",
+    "repeat_test_for_types": 'Use @dtypes, or @parametrize("dtype", ...).',
+}
+
+
+def error(name: str, known: Sequence[str], asker: FrameType | None) -> Exception:
+    """Return the exception for a missing ``name`` that the code running in ``asker`` wanted.
+
+    ``hasattr`` needs an AttributeError, but ``from devtest import name`` would swap that for an
+    ImportError without the advice. No class can be both, so the asking instruction decides.
+    """
+    explanation = _Explanation(name, known)
+    # Python finds a submodule that is still being imported only after an AttributeError.
+    if asker and _is_importing(asker) and f"devtest.{name}" not in sys.modules:
+        return ImportError(f"cannot import name {name!r} from 'devtest'. {explanation.advice()}")
+    return AttributeError(explanation, name=name)
+
+
+def _is_importing(frame: FrameType) -> bool:
+    return frame.f_code.co_code[frame.f_lasti] == opcode.opmap["IMPORT_FROM"]
+
+
+class _Explanation:
+    """Worded only if it is shown: every import of a submodule begins with a failed lookup."""
+
+    def __init__(self, name: str, known: Sequence[str]) -> None:
+        self._name = name
+        self._known = known
+
+    def __str__(self) -> str:
+        return f"module 'devtest' has no attribute {self._name!r}. {self.advice()}"
+
+    def __repr__(self) -> str:
+        return repr(str(self))
+
+    def advice(self) -> str:
+        for names, advice in _ADVICE.items():
+            if self._name in names.split():
+                return advice
+        fallback = f"If it exists in {_PEER}, you can keep importing it from there."
+        return f"{suggestion(self._name, self._known)} {fallback}".lstrip()

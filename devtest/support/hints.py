@@ -1,0 +1,57 @@
+"""Decorators that address parts of torch's own runner which devtest does not have.
+
+They set the attributes that torch's do, for base classes and plugins that read them.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+from devtest.case.marks import Decorator, factory
+from devtest.support.scope import scope
+
+
+@scope
+def _strict_dynamo() -> Iterator[None]:
+    import torch._dynamo
+
+    torch._dynamo.reset()
+    try:
+        with torch._dynamo.config.patch(suppress_errors=False):
+            yield
+    finally:
+        torch._dynamo.reset()
+
+
+def markDynamoStrictTest(cls_or_func: Any = None, nopython: bool = False) -> Any:
+    """Set ``dynamo_strict`` on a class. On a test, start dynamo afresh and let its errors out."""
+    if cls_or_func is None:
+        return lambda target: markDynamoStrictTest(target, nopython)
+    if not isinstance(cls_or_func, type):
+        return _strict_dynamo()(cls_or_func)
+    return _setting(dynamo_strict=True, dynamo_strict_nopython=nopython)(cls_or_func)
+
+
+def unMarkDynamoStrictTest(cls: Any = None) -> Any:
+    """Clear ``dynamo_strict`` on a class or a test."""
+    return unMarkDynamoStrictTest if cls is None else _setting(dynamo_strict=False)(cls)
+
+
+@factory
+def skipCUDAMemoryLeakCheckIf(condition: object) -> Decorator:
+    """Exempt a test from a leak check. It skips no test, and devtest makes no such check."""
+    return _setting(_do_cuda_memory_leak_check=False) if condition else _setting()
+
+
+@factory
+def skipCUDANonDefaultStreamIf(condition: object) -> Decorator:
+    """Keep a test on the default CUDA stream, where devtest runs every test."""
+    return _setting(_do_cuda_non_default_stream=False) if condition else _setting()
+
+
+def _setting(**attributes: bool) -> Decorator:
+    def decorate(target: Any) -> Any:
+        for name, value in attributes.items():
+            setattr(target, name, value)
+        return target
+
+    return decorate
