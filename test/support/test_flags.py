@@ -26,7 +26,7 @@ print(json.dumps(pairs))
 WHAT_IMPORTING_DOES = """
 import os, sys, warnings
 import devtest
-from devtest import IS_CI, IS_WINDOWS, TEST_SCIPY, TemporaryFileName, find_free_port
+from devtest import IS_CI, IS_WINDOWS, TEST_SCIPY, TemporaryFileName
 assert "torch" not in sys.modules
 import torch
 
