@@ -36,7 +36,7 @@ def state():
 def refuse(*args):
     raise AssertionError("asked the GPU")
 
-before = state()
+before, loaded = state(), set(sys.modules)
 torch.cuda.is_available = lambda: True
 torch.cuda.get_device_capability = torch.cuda.get_device_properties = refuse
 torch.backends.cudnn.version = refuse
@@ -44,7 +44,8 @@ import pkgutil, devtest.support
 for module in pkgutil.iter_modules(devtest.support.__path__, "devtest.support."):
     __import__(module.name)
 assert state() == before and not torch.cuda.is_initialized()
-print(*{"scipy", "torch._dynamo", "torch.testing._internal"} & set(sys.modules))
+heavy = ("scipy", "torch._dynamo", "torch.testing._internal")
+print(*[name for name in set(sys.modules) - loaded if name.startswith(heavy)])
 """
 
 
