@@ -1,6 +1,8 @@
 """``MultiProcessTestCase``: a test that runs once in each of several processes."""
 
+import ast
 import functools
+import inspect
 import tempfile
 import unittest
 from collections.abc import Callable, Sequence
@@ -18,6 +20,9 @@ from devtest.distributed.rank import Assignment, Reporter, is_rank
 from devtest.distributed.requirements import skip_reason
 from devtest.distributed.world import World
 from devtest.errors import UsageError
+from devtest.generate.device_case import DeviceTypeTestBase
+
+__unittest = __tracebackhide__ = True
 
 TIMEOUT_KEY = "DISTRIBUTED_TESTS_DEFAULT_TIMEOUT"
 
@@ -72,8 +77,7 @@ class MultiProcessTestCase(TestCase):
         """Start the ranks with ``proc``, the ``Process`` class of a multiprocessing context."""
         if is_rank() or self._world is not None:
             raise UsageError(
-                f"{self.id()} has started its ranks already. Call _spawn_processes once, in "
-                'setUp, and run the tests under `if __name__ == "__main__":`.'
+                f"{self.id()} has started its ranks already. Call _spawn_processes once, in setUp."
             )
         if (size := int(self.world_size)) < 1:
             raise UsageError(f"{self.id()} has world_size {size}. Make it 1 or more, or skip.")
@@ -105,8 +109,8 @@ class MultiProcessTestCase(TestCase):
                 if (reason := skip_reason(request)) is None:
                     raise
                 raise unittest.SkipTest(reason) from None
-        if self._world is not None:
-            self._world.finish()
+        if self._world is not None and (objection := self._world.finish()):
+            _raise_from(method, objection)
 
     @classmethod
     def _run(
@@ -121,8 +125,25 @@ class MultiProcessTestCase(TestCase):
         """In a rank: run the test and report to the parent. It returns only if the test passed."""
         self._testMethodName = test_name
         vars(self).update(setUp=lambda: None, tearDown=lambda: None)
+        if isinstance(self, DeviceTypeTestBase):
+            self._backend.set_up()
         reporter = Reporter(parent_pipe)
         self.run(reporter)
         reporter.finish()
         if self.destroy_pg_upon_exit and dist.is_available() and dist.is_initialized():
             dist.destroy_process_group()
+
+
+def _raise_from(method: Callable[[], object], error: Exception) -> None:
+    """Raise as if from the first line of ``method``, which the parent itself never enters.
+
+    A traceback then points at the test. Without one frame of the user's, pytest shows unittest's.
+    """
+    body = getattr(inspect.unwrap(method), "__code__", None)
+    if body is None:
+        raise error
+    tree = ast.parse("raise error")
+    for node in ast.walk(tree):
+        vars(node).update(col_offset=-1, end_col_offset=-1)
+    code = compile(tree, body.co_filename, "exec")
+    exec(code.replace(co_name=body.co_name, co_firstlineno=body.co_firstlineno), {"error": error})

@@ -59,7 +59,13 @@ class Surroundings:
         for descriptor, stream in self.streams.items():
             with stream:
                 os.dup2(stream.fileno(), descriptor)
-        multiprocessing.spawn.prepare({"start_method": "spawn", **self.main_module})
+        try:
+            multiprocessing.spawn.prepare({"start_method": "spawn", **self.main_module})
+        except SystemExit:
+            raise UsageError(
+                "The main module exited while a rank imported it. "
+                'Run the tests under `if __name__ == "__main__":`.'
+            ) from None
 
 
 @contextlib.contextmanager

@@ -5,6 +5,7 @@ import enum
 import faulthandler
 import multiprocessing
 import os
+import re
 import shutil
 import signal
 import sys
@@ -141,7 +142,8 @@ class Reporter(unittest.TestResult):
 
     def addError(self, test: unittest.TestCase, err: Any, heading: str = "") -> None:
         text = self._exc_info_to_string(err, test)  # type: ignore[attr-defined]
-        self._send(_report(err[1], heading + text))
+        # The parent adds the command that reruns the test, since only it knows the runner.
+        self._send(_report(err[1], heading + re.sub(r"(?m)^Rerun: .*\n", "", text)))
 
     addFailure = addExpectedFailure = addError
 

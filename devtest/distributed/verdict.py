@@ -11,7 +11,11 @@ import devtest
 from devtest.distributed.rank import Kind, Report
 from devtest.errors import UsageError
 
-_PROBLEMS = {Kind.MISUSE: UsageError, Kind.FAILURE: AssertionError, Kind.ERROR: RuntimeError}
+_PROBLEMS: dict[Kind, type[Exception]] = {
+    Kind.MISUSE: UsageError,
+    Kind.FAILURE: AssertionError,
+    Kind.ERROR: RuntimeError,
+}
 _MACHINERY = (
     *(package.__path__[0] + os.sep for package in (devtest, unittest, multiprocessing)),
     threading.__file__,
@@ -43,8 +47,8 @@ class Record:
         return self.has_died or bool(self.said(Kind.FINISHED) and self.said(*_PROBLEMS))
 
 
-def raise_verdict(records: list[Record], timeout: float) -> None:
-    """Raise what the test should raise, which is nothing only if every rank passed."""
+def judge(records: list[Record], timeout: float) -> Exception | None:
+    """Return what the test should raise, which is nothing only if every rank passed."""
     # A death comes first, since the errors of the other ranks tend to follow from it.
     accounts = [_death(record) for record in records if record.has_died]
     accounts += [
@@ -60,9 +64,10 @@ def raise_verdict(records: list[Record], timeout: float) -> None:
     if accounts:
         accounts += [f"Rank {rank} skipped: {reason}" for rank, reason in skips]
         reported = (_PROBLEMS[kind] for kind in _PROBLEMS if any(r.said(kind) for r in records))
-        raise next(reported, RuntimeError)("\n\n".join(accounts))
+        return next(reported, RuntimeError)("\n\n".join(accounts))
     if skips:
-        raise unittest.SkipTest("; ".join(dict.fromkeys(reason for _, reason in skips)))
+        return unittest.SkipTest("; ".join(dict.fromkeys(reason for _, reason in skips)))
+    return None
 
 
 def _death(record: Record) -> str:

@@ -9,7 +9,7 @@ from multiprocessing.process import BaseProcess
 from devtest.distributed import rank as rank_process
 from devtest.distributed.launch import handing_over
 from devtest.distributed.rank import Assignment
-from devtest.distributed.verdict import Record, raise_verdict
+from devtest.distributed.verdict import Record, judge
 
 # After one rank has failed, the others get this long to report failures of their own.
 _GRACE_SECONDS = 1.0
@@ -43,8 +43,8 @@ class World:
                 self._records.append(Record(rank))
                 self._pipes[ours] = self._records[rank]
 
-    def finish(self) -> None:
-        """Wait for the ranks, and raise unless every one of them passed."""
+    def finish(self) -> Exception | None:
+        """Wait for the ranks, and return what the test should raise."""
         try:
             self._listen()
         finally:
@@ -52,7 +52,7 @@ class World:
         for record in self._records:
             stack_file = self._assignment.stack_file(record.rank)
             record.stacks = stack_file.read_text(errors="replace") if stack_file.exists() else ""
-        raise_verdict(self._records, self._assignment.timeout)
+        return judge(self._records, self._assignment.timeout)
 
     def _listen(self) -> None:
         """Return once all ranks have ended, one has gone wrong, or the time is up."""

@@ -93,6 +93,8 @@ def test_every_ending_counts(run, name):
     assert kind == wanted, text
     for phrase in phrases:
         assert phrase in text
+    assert "world.py" not in text
+    assert text.count("Rerun:") == (kind in ("fail", "error"))
 
 
 def test_ranks_start_from_the_seed_of_the_run(run, monkeypatch):
@@ -154,6 +156,14 @@ GENERATED = """
     import os
     WORD = os.environ.get("WORD")
 
+    class Toy(devtest.DeviceType):
+        name, is_set_up = "toy", False
+
+        def set_up(self):
+            Toy.is_set_up = True
+
+    devtest.register_device_type(Toy())
+
     class T(devtest.MultiProcessTestCase):
         @property
         def world_size(self):
@@ -167,10 +177,11 @@ GENERATED = """
         @devtest.dtypes(torch.float32)
         @devtest.parametrize("bad_rank", [1, 2])
         def test(self, device, dtype, bad_rank):
-            self.assertEqual((device, dtype, WORD), ("cpu", torch.float32, self._testMethodName))
+            self.assertEqual((device, dtype, WORD), ("toy", torch.float32, self._testMethodName))
+            self.assertTrue(Toy.is_set_up)
             self.assertNotEqual(self.rank, bad_rank)
 
-    devtest.instantiate_device_type_tests(T, globals(), only_for="cpu")
+    devtest.instantiate_device_type_tests(T, globals(), only_for="toy")
 """
 
 
@@ -186,6 +197,18 @@ def test_generated_tests_under_each_runner(tmp_path, runner, summary):
     output = finished.stdout + finished.stderr
     assert finished.returncode == 1
     assert summary in output and "Rank 1 failed:" in output, output
+    assert "testPartExecutor" not in output
+
+
+def test_a_main_module_without_a_guard_is_explained(tmp_path):
+    source = """
+        class T(devtest.MultiProcessTestCase):
+            def setUp(self): self._spawn_processes()
+            def test(self): self.assertGreaterEqual(self.rank, 0)
+        devtest.run_tests()
+    """
+    finished = harness.python(tmp_path, harness.write(tmp_path, source))
+    assert finished.returncode == 1 and "Run the tests under `if __name__" in finished.stderr
 
 
 @pytest.mark.parametrize("ending", ["SIGKILL", "SIGINT"])
