@@ -5,6 +5,9 @@ import types
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
+import torch
+
+from devtest.devices.registry import type_of
 from devtest.errors import UsageError
 
 T = TypeVar("T")
@@ -72,6 +75,18 @@ def class_marks(cls: type) -> tuple[Mark, ...]:
     if not hasattr(cls, MARKS):
         return ()
     return tuple(mark for base in cls.__mro__ for mark in vars(base).get(MARKS, ()))
+
+
+def device_type_of(holder: object, arguments: Mapping[str, Any]) -> str | None:
+    """Find the device of a test: its class's, or else what it gets or keeps as ``device``."""
+    for device in (
+        getattr(holder, "device_type", None),
+        arguments.get("device"),
+        getattr(holder, "device", None),
+    ):
+        if isinstance(device, str | torch.device):
+            return type_of(device)
+    return None
 
 
 def resolve(function: Function, marks: Sequence[Mark], context: Context) -> Function:

@@ -54,12 +54,19 @@ def select(
     wanted, unwanted = requested_by_environment()
     return [
         device_type
+        for device_type in defaults(opted_in)
+        if (not only or device_type.name in only)
+        and (not wanted or device_type.name in wanted)
+        and device_type.name not in excepted | unwanted
+    ]
+
+
+def defaults(opted_in: Collection[str] = ()) -> list[DeviceType]:
+    """Return the available types, before any filter."""
+    return [
+        device_type
         for name, device_type in device_types().items()
-        if (name not in OPT_IN or name in opted_in)
-        and (not only or name in only)
-        and (not wanted or name in wanted)
-        and name not in excepted | unwanted
-        and device_type.is_available()
+        if (name not in OPT_IN or name in opted_in) and device_type.is_available()
     ]
 
 

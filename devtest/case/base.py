@@ -1,0 +1,90 @@
+"""``TestCase``."""
+
+import functools
+import inspect
+import sys
+import types
+import unittest
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from devtest.case import calling, faults
+from devtest.case.assertions import Assertions
+from devtest.case.equality import EqualityAssertions
+from devtest.case.expect import ExpectAssertions
+from devtest.case.marks import MARKS, Context, class_marks, device_type_of, marks_of, resolve
+from devtest.case.overrides import overrides_of
+from devtest.case.referee import Referee
+from devtest.case.subprocesses import SubprocessHelpers
+from devtest.errors import UsageError
+
+__unittest = __tracebackhide__ = True
+
+
+class TestCase(EqualityAssertions, Assertions, ExpectAssertions, SubprocessHelpers):
+    """A ``unittest.TestCase`` that understands tensors and isolates its tests.
+
+    Each test starts from the run's seed, leaves torch's global settings as it found them, and is
+    blamed for a device fault that it caused. All this happens in ``run``, so a ``setUp`` need not
+    call ``super()``. A failure ends with the command that reruns it.
+    """
+
+    maxDiff = None
+    _diffThreshold = sys.maxsize
+
+    stops_on_device_fault = True
+    """Whether a poisoned device ends the run. Turn it off if tests work in other processes."""
+
+    def run(self, result: Any = None) -> Any:
+        if result is None:
+            result = self.defaultTestResult()
+        name = self._testMethodName
+        method = getattr(self, name)
+        stand_in = self._stand_in_for(method)
+        if stand_in:
+            setattr(self, name, stand_in)
+        try:
+            super().run(Referee(self, result, self.stops_on_device_fault))  # type: ignore[arg-type]
+        finally:
+            if stand_in:
+                setattr(self, name, method)
+        return result
+
+    def _stand_in_for(self, method: Any) -> Callable[[], object] | None:
+        """Act on the marks that no instantiation has resolved, if there are any."""
+        fault = faults.standing_fault() if self.stops_on_device_fault else None
+        if not (fault or hasattr(method, MARKS) or hasattr(self, MARKS)):
+            return None
+        variant = getattr(method, "variant", None)
+        resolved = class_marks(variant.owner) if variant else ()
+        marks = [*marks_of(method), *(m for m in class_marks(type(self)) if m not in resolved)]
+        arguments: Mapping[str, Any] = variant.arguments if variant else {}
+        device_type = device_type_of(self, arguments)
+        context = Context(type(self).__name__, self._testMethodName, device_type, arguments)
+
+        function = getattr(method, "__func__", None)
+        function = function or functools.wraps(method)(lambda self: method())
+        try:
+            function = resolve(function, marks, context)
+        except UsageError as error:
+            function = calling.raiser(function, str(error))
+        if fault:  # The runner could not be stopped, and this test would only fail for it.
+            function = unittest.skip(fault)(function)
+        return types.MethodType(function, self)
+
+    def _callTestMethod(self, method: Callable[[], object]) -> None:
+        if overrides := overrides_of(method):
+            self._tolerance_overrides = overrides
+            for rtol, atol, _, dtype in overrides:
+                if dtype is None:
+                    self.precision, self.rel_tol = atol, rtol or self.rel_tol
+        if hasattr(self, "asyncSetUp") and inspect.iscoroutinefunction(method):
+            return super()._callTestMethod(method)  # type: ignore[misc, no-any-return]
+        try:
+            result = method()
+        except TypeError as error:
+            calling.check_type_error(self, method, error, None)
+            raise
+        if result is not None:
+            calling.check_result(self, method, result)
+        return None

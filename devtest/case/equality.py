@@ -1,0 +1,141 @@
+"""``assertEqual`` and its kin: the lenient front on the comparison engine."""
+
+import functools
+import unittest
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from devtest.compare.comparison import Rules, compare
+from devtest.compare.handlers import BY_VALUE
+from devtest.compare.tolerance import Override, amount, checked_terms, given_tolerance
+from devtest.compare.wording import describe
+
+__unittest = __tracebackhide__ = True
+
+Message = str | Callable[[str], str] | None
+
+
+class EqualityAssertions(unittest.TestCase):
+    precision: float = 0
+    """The least ``atol`` of this test's floating comparisons, unless a call gives its own."""
+    rel_tol: float = 0
+    """Likewise for ``rtol``."""
+    _tolerance_overrides: tuple[Override, ...] = ()
+
+    def assertEqual(
+        self,
+        x: Any,
+        y: Any,
+        msg: Message = None,
+        *,
+        atol: float | None = None,
+        rtol: float | None = None,
+        equal_nan: bool = True,
+        exact_dtype: bool = True,
+        exact_device: bool = False,
+        exact_layout: bool = False,
+        exact_stride: bool = False,
+        exact_is_coalesced: bool = False,
+    ) -> None:
+        """Assert that ``|x - y| <= atol + rtol * |y|`` at every leaf of two values.
+
+        The leaves are tensors, arrays and numbers, in any mix, inside sequences, mappings and
+        dataclasses. Anything else must be equal by ``==``. Give both ``atol`` and ``rtol``, or
+        neither for the defaults of the dtype. A ``msg`` string is added to the diagnosis; a
+        callable is given the diagnosis and returns the message.
+        """
+        if rtol is not None or atol is not None:
+            rtol, atol = checked_terms(rtol, atol)
+        rules = _rules(
+            rtol,
+            atol,
+            self.rel_tol,
+            self.precision,
+            self._tolerance_overrides,
+            equal_nan,
+            exact_dtype,
+            exact_device,
+            exact_layout,
+            exact_stride,
+            exact_is_coalesced,
+        )
+        comparison = compare(x, y, rules)
+        if comparison.total:
+            raise self.failureException(self._with_diagnosis(msg, describe(comparison)))
+
+    def assertNotEqual(self, x: Any, y: Any, msg: Message = None, **options: Any) -> None:
+        """Assert that ``assertEqual`` fails on the same arguments."""
+        try:
+            self.assertEqual(x, y, **options)
+        except self.failureException:
+            return
+        diagnosis = f"The values were expected to differ, but they match:\n{x!r:.500}\n{y!r:.500}"
+        raise self.failureException(self._with_diagnosis(msg, diagnosis))
+
+    def _compareTensors(
+        self,
+        a: torch.Tensor,
+        b: torch.Tensor,
+        *,
+        rtol: float | None = None,
+        atol: float | None = None,
+        equal_nan: bool = True,
+        exact_dtype: bool = True,
+        exact_device: bool = False,
+    ) -> tuple[bool, str | None]:
+        """Return whether two tensors match, and if they do not, why."""
+        from devtest.compare.verdict_pairs import judge_tensors
+
+        return judge_tensors(
+            a, b, self._comparison_rules(rtol, atol, equal_nan, exact_dtype, exact_device)
+        )
+
+    def _compareScalars(
+        self,
+        a: complex,
+        b: complex,
+        *,
+        rtol: float | None = None,
+        atol: float | None = None,
+        equal_nan: bool = True,
+    ) -> tuple[bool, str | None]:
+        """Return whether two numbers match, and if they do not, why."""
+        from devtest.compare.verdict_pairs import judge_scalars
+
+        return judge_scalars(a, b, self._comparison_rules(rtol, atol, equal_nan))
+
+    def _get_assert_msg(self, msg: object, debug_msg: str | None = None) -> str | None:
+        """Put the caller's message on the line after the diagnosis."""
+        return debug_msg if msg is None else f"{debug_msg or ''}\n{msg}"
+
+    def _with_diagnosis(self, msg: Message, diagnosis: str) -> str | None:
+        if msg is None:
+            return diagnosis
+        if callable(msg):
+            return msg(diagnosis)
+        return self._get_assert_msg(msg, diagnosis) if self.longMessage else msg
+
+    def _comparison_rules(self, rtol: float | None, atol: float | None, *options: bool) -> Rules:
+        if rtol is not None or atol is not None:
+            rtol, atol = checked_terms(rtol, atol)
+        return _rules(rtol, atol, self.rel_tol, self.precision, self._tolerance_overrides, *options)
+
+
+@functools.lru_cache(maxsize=256, typed=True)
+def _rules(
+    rtol: float | None,
+    atol: float | None,
+    rel_tol: float,
+    precision: float,
+    overrides: tuple[Override, ...],
+    equal_nan: bool,
+    *checks: bool,
+) -> Rules:
+    terms = amount(rel_tol, "self.rel_tol"), amount(precision, "self.precision")
+    # A decorator sets the two attributes, and gets the credit while they are as it left them.
+    origins = (o.origin for o in overrides if o.dtype is None and o[:2] == terms)
+    own = Override(*terms, next(origins, "self.precision" if precision else "self.rel_tol"))
+    named = tuple(override for override in overrides if override.dtype is not None)
+    return Rules(BY_VALUE, given_tolerance(rtol, atol), (own, *named), bool(equal_nan), *checks)

@@ -1,0 +1,40 @@
+"""Finding the test that poisoned a device."""
+
+import unittest
+
+from devtest.devices.device_type import DeviceType
+from devtest.devices.registry import active_types
+from devtest.errors import DeviceFault
+
+_culprits: dict[DeviceType, str] = {}
+
+
+def new_fault(test: unittest.TestCase) -> DeviceFault | None:
+    """Synchronize each device in use, and blame ``test`` for a fault not seen before."""
+    for device_type in active_types():
+        if device_type not in _culprits and (error := _error_of(device_type)):
+            test_name = _culprits[device_type] = f"{type(test).__name__}.{test._testMethodName}"
+            fault = DeviceFault(
+                f"{test_name} left {device_type.name} unusable in this process: {error}"
+            )
+            fault.__cause__ = error
+            return fault
+    return None
+
+
+def standing_fault() -> str | None:
+    """Say which earlier test poisoned a device, if that device has not recovered."""
+    for device_type, culprit in list(_culprits.items()) if _culprits else ():
+        if _error_of(device_type):
+            return f"{culprit} left {device_type.name} unusable"
+        del _culprits[device_type]
+    return None
+
+
+def _error_of(device_type: DeviceType) -> Exception | None:
+    try:
+        if device_type.is_initialized():
+            device_type.synchronize()
+    except Exception as error:
+        return error
+    return None

@@ -1,0 +1,142 @@
+"""What stands between a running test and the runner's result, and has the last word."""
+
+import unittest
+from collections.abc import Callable
+from types import TracebackType
+from typing import Any
+
+from devtest.case import faults
+from devtest.case.rerun import rerun_command
+from devtest.case.samples import SampleLog
+from devtest.case.seeding import set_rng_seed
+from devtest.case.state import SavedState
+from devtest.errors import UsageError
+
+ExcInfo = tuple[type[BaseException], BaseException, TracebackType | None]
+
+
+class Referee:
+    """A stand-in for a ``TestResult`` during one test.
+
+    Failures are explained and passed on at once. A verdict that is not red is held back until the
+    test's last cleanup has run, because a device fault or a leak may yet overturn it.
+    """
+
+    def __init__(self, test: unittest.TestCase, result: Any, stops_on_fault: bool) -> None:
+        self._test, self._result, self._stops_on_fault = test, result, stops_on_fault
+        self._held: tuple[str, tuple[Any, ...]] | None = None
+        self._poisoned = False
+        self._state = SavedState()
+        self._outer_samples, self._samples = SampleLog.current, SampleLog()
+        SampleLog.current = self._samples
+        set_rng_seed()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._result, name)
+
+    def startTest(self, test: unittest.TestCase) -> None:
+        self._result.startTest(test)
+
+    def addSuccess(self, test: unittest.TestCase) -> None:
+        self._hold_unless_unsampled("addSuccess")
+
+    def addUnexpectedSuccess(self, test: unittest.TestCase) -> None:
+        self._hold_unless_unsampled("addUnexpectedSuccess")
+
+    def addSkip(self, test: unittest.TestCase, reason: str) -> None:
+        if test is self._test:
+            self._held = "addSkip", (reason,)
+        else:
+            self._result.addSkip(test, reason)
+
+    def addExpectedFailure(self, test: unittest.TestCase, error: ExcInfo) -> None:
+        if isinstance(error[1], UsageError):
+            self.addError(test, error)
+        else:
+            self._held = "addExpectedFailure", (error,)
+
+    def addFailure(self, test: unittest.TestCase, error: ExcInfo) -> None:
+        self._result.addFailure(test, self._explained(error))
+
+    def addError(self, test: unittest.TestCase, error: ExcInfo) -> None:
+        self._result.addError(test, self._explained(error))
+
+    @property
+    def addSubTest(self) -> Callable[[Any, Any, ExcInfo | None], object]:
+        """A property, since unittest runs subtests differently if the real result lacks this."""
+        add = self._result.addSubTest
+        return lambda test, subtest, error: add(test, subtest, error and self._explained(error))
+
+    def stopTest(self, test: unittest.TestCase) -> None:
+        try:
+            if objection := self._close():
+                error = (type(objection), objection, None)
+                (self.addFailure if type(objection) is AssertionError else self.addError)(
+                    test, error
+                )
+            elif self._held:
+                getattr(self._result, self._held[0])(test, *self._held[1])
+        finally:
+            self._held = None
+            self._result.stopTest(test)
+        if self._poisoned and self._stops_on_fault and hasattr(self._result, "stop"):
+            self._result.stop()
+
+    def _hold_unless_unsampled(self, verdict: str) -> None:
+        reason = self._samples.reason_to_skip()
+        self._held = ("addSkip", (reason,)) if reason else (verdict, ())
+
+    def _close(self) -> Exception | None:
+        """Undo what the test did to the process. Return a reason to overturn its verdict."""
+        SampleLog.current = self._outer_samples
+        leaked = self._state.restore()
+        if fault := self._new_fault():
+            return fault
+        return (
+            AssertionError(f"The test left torch function modes on: {leaked}") if leaked else None
+        )
+
+    def _new_fault(self) -> Exception | None:
+        fault = faults.new_fault(self._test)
+        if fault:
+            self._poisoned = True
+            if self._stops_on_fault:
+                fault.args = (f"{fault}\nNo later test is run, since each would fail with it.",)
+        return fault
+
+    def _explained(self, info: ExcInfo) -> ExcInfo:
+        kind, error, trace = info
+        notes = []
+        if draw := self._samples.open:
+            notes.append(f"{draw.kind} {draw.number}: {_summary(draw.sample)}")
+        elif held := self._samples.held_in(trace):
+            notes.append(f"Last in use: {held.kind.lower()} {held.number}: {_summary(held.sample)}")
+        if fault := self._new_fault():
+            notes.append(str(fault))
+        under_pytest = type(self._result).__module__.startswith("_pytest")
+        if command := rerun_command(self._test, draw and draw.number, under_pytest):
+            notes.append(f"Rerun: {command}")
+        for note in notes:
+            if note not in getattr(error, "__notes__", ()):
+                error.add_note(note)
+        if isinstance(error, AssertionError | UsageError):
+            trace = _without_own_frames(trace)
+        return kind, error.with_traceback(trace), trace
+
+
+def _summary(sample: Any) -> str:
+    try:
+        return str(sample.summary() if hasattr(sample, "summary") else sample)
+    except Exception as error:  # The failure that is being reported matters more.
+        return f"cannot be shown ({error!r})"
+
+
+def _without_own_frames(trace: TracebackType | None) -> TracebackType | None:
+    entries = []
+    while trace:
+        if not trace.tb_frame.f_globals.get("__name__", "").startswith("devtest."):
+            entries.append(trace)
+        trace = trace.tb_next
+    for entry in reversed(entries):
+        trace = TracebackType(trace, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
+    return trace

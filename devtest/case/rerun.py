@@ -1,0 +1,50 @@
+"""The one command that runs a failed test again."""
+
+import os.path
+import shlex
+import sys
+import unittest
+
+from devtest import settings
+
+
+def rerun_command(test: unittest.TestCase, sample: int | None, under_pytest: bool) -> str | None:
+    """Return a shell command in the manner of the present run, or None if the test has no file.
+
+    Only a run that ``run_tests`` drives is known to have a file that takes its flags.
+    """
+    cls, options = type(test), settings.run_options()
+    file = getattr(sys.modules.get(cls.__module__), "__file__", None)
+    if file is None or "<locals>" in cls.__qualname__:
+        return None
+    variables: dict[str, object] = {}
+    if settings.flag(settings.SLOW_KEY):
+        variables[settings.SLOW_KEY] = 1
+    choices = [
+        ("--sample", settings.SAMPLE_KEY, sample),
+        ("--seed", settings.SEED_KEY, None if options.seed == settings.SEED else options.seed),
+    ]
+    name = f"{cls.__qualname__}.{test._testMethodName}"
+    if under_pytest:
+        words = ["pytest", "::".join([_short(file), *name.split(".")])]
+    elif cls.__module__ == "__main__" or options.takes_flags:
+        words = ["python", *_main_script(), name]
+    else:
+        words = ["python", "-m", "unittest", f"{cls.__module__}.{name}"]
+    for flag, variable, value in choices:
+        if value is not None and options.takes_flags:
+            words += [flag, str(value)]
+        elif value is not None:
+            variables[variable] = value
+    return " ".join([*(f"{key}={value}" for key, value in variables.items()), shlex.join(words)])
+
+
+def _main_script() -> list[str]:
+    main = sys.modules["__main__"]
+    spec = getattr(main, "__spec__", None)
+    return ["-m", spec.name] if spec else [_short(getattr(main, "__file__", sys.argv[0]))]
+
+
+def _short(file: str) -> str:
+    here = os.path.join(os.getcwd(), "")
+    return os.path.abspath(file).removeprefix(here)

@@ -1,0 +1,82 @@
+"""The rules of a comparison, and its state while it walks two values."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from devtest.compare.mismatch import Difference, Mismatch, Path
+from devtest.compare.on_device import all_true
+from devtest.compare.scalars import NanRule
+from devtest.compare.tolerance import Override, Tolerance, default_tolerance
+
+Handler = Callable[["Comparison", Any, Any, Path], None]
+
+MOST_REPORTED = 10
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Rules:
+    """Everything in which ``assertEqual``, ``assert_close`` and their options differ."""
+
+    handlers: Mapping[tuple[type, type], Handler]
+    """Which function compares which pair of types."""
+    given: Tolerance | None = None
+    overrides: tuple[Override, ...] = ()
+    nan: NanRule = True
+    check_dtype: bool = True
+    check_device: bool = False
+    check_layout: bool = False
+    check_stride: bool = False
+    check_is_coalesced: bool = False
+    check_sparse_structure: bool = False
+    _defaults: dict[Any, Tolerance] = dataclasses.field(default_factory=dict, init=False)
+
+    def tolerance(self, first: torch.dtype, second: torch.dtype) -> Tolerance:
+        """Return the tolerance between values of two dtypes."""
+        found = self.given or self._defaults.get((first, second))
+        if found is None:
+            found = self._defaults[first, second] = default_tolerance(first, second, self.overrides)
+        return found
+
+
+class Comparison:
+    """One walk over two values. Handlers call ``visit`` on the parts, and ``report`` mismatches."""
+
+    __slots__ = ("mismatches", "open_containers", "promises", "rules", "total")
+
+    def __init__(self, rules: Rules, patient: bool = True) -> None:
+        self.rules = rules
+        self.mismatches: list[Mismatch] = []
+        """The first few, in the order met."""
+        self.total = 0
+        self.open_containers: set[tuple[int, int]] = set()
+        self.promises: list[torch.Tensor] | None = [] if patient else None
+        """Flags that a device is still computing. If one is False, the walk must be redone."""
+
+    def visit(self, actual: Any, expected: Any, path: Path) -> None:
+        self.rules.handlers[type(actual), type(expected)](self, actual, expected, path)
+
+    def report(self, mismatch: Mismatch) -> None:
+        self.total += 1
+        if self.total <= MOST_REPORTED:
+            self.mismatches.append(mismatch)
+
+    def agree(self, attribute: str, actual: object, expected: object, path: Path) -> bool:
+        """Say whether two values of an attribute are equal, and report it if they are not."""
+        if actual == expected:
+            return True
+        headline = f"The values for attribute '{attribute}' do not match: {actual} != {expected}."
+        self.report(Difference(path, headline))
+        return False
+
+
+def compare(actual: Any, expected: Any, rules: Rules) -> Comparison:
+    """Walk two values and return the finished comparison. They match if ``total`` is 0."""
+    comparison = Comparison(rules)
+    rules.handlers[type(actual), type(expected)](comparison, actual, expected, None)
+    if comparison.promises and not all_true(comparison.promises):
+        comparison = Comparison(rules, patient=False)
+        comparison.visit(actual, expected, None)
+    return comparison

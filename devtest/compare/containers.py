@@ -1,0 +1,68 @@
+"""Handlers that walk into sequences, mappings and dataclasses."""
+
+import dataclasses
+import reprlib
+from collections.abc import Iterable
+from typing import Any
+
+from devtest.compare.comparison import Comparison
+from devtest.compare.mismatch import Difference, Path
+
+MAX_DEPTH = 200
+
+# For these, equality means a match under any rules.
+_SIMPLE = frozenset({bool, int, float, complex})
+
+
+def compare_sequences(comparison: Comparison, actual: Any, expected: Any, path: Path) -> None:
+    length = len(actual)
+    if length != len(expected):
+        headline = f"The length of the sequences mismatch: {length} != {len(expected)}."
+        detail = f"{reprlib.repr(actual)} vs {reprlib.repr(expected)}"
+        comparison.report(Difference(path, headline, detail))
+        return
+    parts = zip(range(length), actual, expected, strict=False)
+    _walk(comparison, actual, expected, path, "index", parts)
+
+
+def compare_mappings(comparison: Comparison, actual: Any, expected: Any, path: Path) -> None:
+    keys, expected_keys = list(actual.keys()), list(expected.keys())
+    if keys != expected_keys and (odd := set(keys).symmetric_difference(expected_keys)):
+        detail = (
+            f"Missing keys in the actual mapping: {[k for k in expected_keys if k in odd]}\n"
+            f"Additional keys in the actual mapping: {[k for k in keys if k in odd]}"
+        )
+        comparison.report(Difference(path, "The keys of the mappings do not match.", detail))
+        keys = [key for key in keys if key not in odd]
+    parts = ((key, actual[key], expected[key]) for key in keys)
+    _walk(comparison, actual, expected, path, "key", parts)
+
+
+def compare_dataclasses(comparison: Comparison, actual: Any, expected: Any, path: Path) -> None:
+    names = [field.name for field in dataclasses.fields(actual) if field.compare]
+    parts = ((name, getattr(actual, name), getattr(expected, name)) for name in names)
+    _walk(comparison, actual, expected, path, "field", parts)
+
+
+def _walk(
+    comparison: Comparison,
+    actual: object,
+    expected: object,
+    path: Path,
+    step: str,
+    parts: Iterable[tuple[Any, Any, Any]],
+) -> None:
+    pair, opened = (id(actual), id(expected)), comparison.open_containers
+    if pair in opened:  # A cycle. Whatever differs in it is found by the walk in progress.
+        return
+    if len(opened) >= MAX_DEPTH:
+        raise ValueError(
+            f"The values are nested more than {MAX_DEPTH} containers deep. Compare them in parts."
+        )
+    opened.add(pair)
+    handlers = comparison.rules.handlers
+    for which, x, y in parts:
+        kind = type(x)
+        if not (kind in _SIMPLE and kind is type(y) and x == y):
+            handlers[kind, type(y)](comparison, x, y, (path, step, which))
+    opened.remove(pair)

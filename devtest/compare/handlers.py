@@ -1,0 +1,118 @@
+"""Which handler compares which pair of types, for ``assertEqual`` and for ``assert_close``."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.utils.data import Subset
+
+from devtest.compare import containers, numbers, objects, tensors
+from devtest.compare.comparison import Comparison, Handler
+from devtest.compare.lists import compare_with_list
+from devtest.compare.mismatch import Difference, Path
+from devtest.compare.numbers import NUMBER_TYPES
+
+_TENSOR_LIKE = (torch.Tensor, np.ndarray)
+_SEQUENCES = (Sequence, nn.Sequential, nn.ModuleList, nn.ParameterList, torch.ScriptList, Subset)
+_MAPPINGS = (Mapping, nn.ModuleDict, nn.ParameterDict, torch.ScriptDict)
+_MOST_PAIRS = 4096  # Mocks make a new class each, which the table must not keep for ever.
+
+
+class Handlers(dict[tuple[type, type], Handler]):
+    """A table that fills itself, so that each pair of types is classified only once."""
+
+    def __init__(self, choose: Callable[[type, type], Handler]) -> None:
+        self._choose = choose
+
+    def __missing__(self, types: tuple[type, type]) -> Handler:
+        if len(self) >= _MOST_PAIRS:
+            self.clear()
+        return self.setdefault(types, self._choose(*types))
+
+
+def _by_value(first: type, second: type) -> Handler:
+    """Relate whatever can hold the same values, and leave the rest to ``==``."""
+    pair = _Pair(first, second)
+    if handler := _structural(pair):
+        return handler
+    if pair.both(_TENSOR_LIKE):
+        return tensors.compare_arrays
+    if pair.both(NUMBER_TYPES + _TENSOR_LIKE):
+        return numbers.compare_numbers
+    if pair.either(_TENSOR_LIKE) and pair.either(_SEQUENCES) and not pair.either(str):
+        return compare_with_list
+    if pair.both(str) or pair.both(bytes):
+        return objects.compare_texts
+    if pair.both((set, frozenset)):
+        return objects.compare_sets
+    if pair.both(torch.storage.TypedStorage):
+        return tensors.compare_storages
+    return objects.compare_objects
+
+
+def _by_type(first: type, second: type, allow_subclasses: bool) -> Handler:
+    """Relate only numbers, tensors and arrays, and each only with its own kind."""
+    pair = _Pair(first, second)
+    related = first is second or (
+        allow_subclasses and (issubclass(first, second) or issubclass(second, first))
+    )
+    if pair.both(NUMBER_TYPES):
+        return numbers.compare_typed_numbers
+    if pair.either(_TENSOR_LIKE) and not related:
+        return _report_types
+    if pair.both(np.ndarray):
+        return tensors.compare_arrays
+    if pair.both(type(None)):
+        return objects.compare_objects
+    return _structural(pair) or (_refuse_type if related else _report_types)
+
+
+BY_VALUE = Handlers(_by_value)
+BY_RELATED_TYPE = Handlers(functools.partial(_by_type, allow_subclasses=True))
+BY_SAME_TYPE = Handlers(functools.partial(_by_type, allow_subclasses=False))
+
+
+class _Pair:
+    def __init__(self, first: type, second: type) -> None:
+        self.first, self.second = first, second
+
+    def both(self, kinds: Any) -> bool:
+        return issubclass(self.first, kinds) and issubclass(self.second, kinds)
+
+    def either(self, kinds: Any) -> bool:
+        return issubclass(self.first, kinds) or issubclass(self.second, kinds)
+
+
+def _structural(pair: _Pair) -> Handler | None:
+    if pair.both(torch.Tensor):
+        return tensors.compare_tensors
+    if pair.both(_SEQUENCES) and not pair.either(str) and not pair.both(bytes):
+        return containers.compare_sequences
+    if pair.both(_MAPPINGS):
+        return containers.compare_mappings
+    if pair.first is pair.second and _is_plain_dataclass(pair.first):
+        return containers.compare_dataclasses
+    return None
+
+
+def _is_plain_dataclass(cls: type) -> bool:
+    """Say whether a class's fields are its whole value: it has no ``__eq__`` written by hand."""
+    code = getattr(cls.__eq__, "__code__", None)
+    generated = code is None or code.co_qualname.startswith("__create_fn__")
+    return "__dataclass_fields__" in vars(cls) and generated and bool(dataclasses.fields(cls))
+
+
+def _report_types(comparison: Comparison, actual: Any, expected: Any, path: Path) -> None:
+    headline = f"The types do not match: {type(actual)} != {type(expected)}."
+    comparison.report(Difference(path, headline))
+
+
+def _refuse_type(comparison: Comparison, actual: Any, expected: Any, path: Path) -> None:
+    raise ValueError(
+        f"assert_close compares numbers, tensors, arrays and their containers, not {type(actual)}."
+        " Use TestCase.assertEqual for other values."
+    )

@@ -1,0 +1,84 @@
+"""How far apart two values may be, and where that allowance came from."""
+
+from typing import Any, NamedTuple
+
+import torch
+
+
+class Tolerance(NamedTuple):
+    """The terms of ``|actual - expected| <= atol + rtol * |expected|``."""
+
+    rtol: float
+    atol: float
+    origin: str
+
+    @property
+    def is_exact(self) -> bool:
+        return not (self.rtol or self.atol)
+
+
+class Override(NamedTuple):
+    """A loosening of the default tolerance. With a ``dtype``, it is for values of that dtype."""
+
+    rtol: float
+    atol: float
+    origin: str
+    dtype: torch.dtype | None = None
+
+
+EXACT = Tolerance(0.0, 0.0, "none by default")
+
+# (rtol, atol), as in torch. Every other dtype, the float8 family included, is exact by default.
+_DEFAULTS = {
+    torch.float16: (1e-3, 1e-5),
+    torch.bfloat16: (1.6e-2, 1e-5),
+    torch.float32: (1.3e-6, 1e-5),
+    torch.float64: (1e-7, 1e-7),
+}
+
+
+def checked_terms(rtol: Any, atol: Any) -> tuple[float, float]:
+    """Validate the tolerances of a call that gives any, and return them as Python numbers."""
+    if rtol is None or atol is None:
+        absent = "rtol" if rtol is None else "atol"
+        raise ValueError(
+            f"Both 'rtol' and 'atol' must be either specified or omitted, but got no {absent}. "
+            f"Pass {absent}=0 to leave that term out."
+        )
+    return amount(rtol, "rtol"), amount(atol, "atol")
+
+
+def given_tolerance(rtol: float | None, atol: float | None) -> Tolerance | None:
+    return None if rtol is None or atol is None else Tolerance(rtol, atol, "given in the call")
+
+
+def amount(value: Any, name: str) -> float:
+    """Return one term of a tolerance as a Python number. An int stays one, and so stays exact."""
+    number = value if type(value) is int else float(value)
+    if not number >= 0:
+        raise ValueError(f"{name} must be zero or positive, but got {value}.")
+    return number
+
+
+def default_tolerance(
+    first: torch.dtype, second: torch.dtype, overrides: tuple[Override, ...] = ()
+) -> Tolerance:
+    """Return the looser of two dtypes' defaults, loosened further by the overrides that apply."""
+    if torch.bool in (first, second):
+        return EXACT if first is second else max(_default(first), _default(second))
+    tolerance = max(_default(first), _default(second))
+    inexact = _is_inexact(first) or _is_inexact(second)
+    for rtol, atol, origin, dtype in overrides:
+        applies = inexact if dtype is None else dtype in (first, second)
+        if applies and (rtol > tolerance.rtol or atol > tolerance.atol):
+            tolerance = Tolerance(max(rtol, tolerance.rtol), max(atol, tolerance.atol), origin)
+    return tolerance
+
+
+def _default(dtype: torch.dtype) -> Tolerance:
+    terms = _DEFAULTS.get(dtype.to_real() if dtype.is_complex else dtype)
+    return Tolerance(*terms, f"the {str(dtype).removeprefix('torch.')} default") if terms else EXACT
+
+
+def _is_inexact(dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point or dtype.is_complex

@@ -1,0 +1,99 @@
+"""``_compareTensors`` and ``_compareScalars``: the front that returns (verdict, explanation).
+
+Their wording is fixed to the letter, and they judge the parts of a complex value separately.
+"""
+
+import dataclasses
+from typing import Any
+
+import torch
+
+from devtest.compare.comparison import Rules, compare
+from devtest.compare.deviation import summarise
+from devtest.compare.mismatch import Difference, Mismatch, ScalarMismatch
+from devtest.compare.scalars import Number, distance, is_close, is_infinite
+from devtest.compare.tolerance import EXACT, Tolerance
+from devtest.compare.wording import describe
+
+Verdict = tuple[bool, str | None]
+
+_UNLIKE = "Attempted to compare equality of tensors"
+
+
+def judge_tensors(a: torch.Tensor, b: torch.Tensor, rules: Rules) -> Verdict:
+    if rules.check_device and a.device != b.device:
+        return False, f"{_UNLIKE} on different devices! Got devices {a.device} and {b.device}."
+    if a.shape != b.shape:
+        return False, f"{_UNLIKE} with different sizes. Got sizes {a.shape} and {b.shape}."
+    if rules.check_dtype and a.dtype is not b.dtype:
+        return False, f"{_UNLIKE} with different dtypes. Got dtypes {a.dtype} and {b.dtype}."
+    parts = [("", a, b)]
+    if a.is_complex() or b.is_complex():
+        rules = dataclasses.replace(
+            rules, given=rules.tolerance(a.dtype, b.dtype), check_dtype=False
+        )
+        a_imag, b_imag = (x.imag if x.is_complex() else torch.zeros_like(x) for x in (a, b))
+        parts = [
+            ("Real parts failed to compare as equal! ", a.real, b.real),
+            ("Imaginary parts failed to compare as equal! ", a_imag, b_imag),
+        ]
+    for preface, x, y in parts:
+        comparison = compare(x, y, rules)
+        if comparison.total:
+            return False, preface + (_explain(comparison.mismatches[0], x) or describe(comparison))
+    return True, None
+
+
+def judge_scalars(a: Any, b: Any, rules: Rules) -> Verdict:
+    a, b = (x.item() if hasattr(x, "item") else x for x in (a, b))
+    if isinstance(a, int) and isinstance(b, int):
+        tolerance = rules.given or EXACT
+    else:
+        tolerance = rules.tolerance(torch.float32, torch.float32)
+    parts = [("", a, b)]
+    if isinstance(a, complex) or isinstance(b, complex):
+        a, b = complex(a), complex(b)
+        parts = [(" the real part", a.real, b.real), (" the imaginary part", a.imag, b.imag)]
+    for part, x, y in parts:
+        if not is_close(x, y, tolerance, rules.nan):
+            return False, _explain_scalars(part, x, y, tolerance)
+    return True, None
+
+
+def _explain(mismatch: Mismatch, tensor: torch.Tensor) -> str | None:
+    if isinstance(mismatch, Difference):
+        return None
+    if isinstance(mismatch, ScalarMismatch):
+        deviation = summarise([(0, mismatch.actual, mismatch.expected)], (1,))
+    else:
+        deviation = mismatch.deviation
+    worst = deviation.first_nan or deviation.first_infinity or deviation.worst
+    index = worst.at[0] if len(worst.at) == 1 else worst.at
+    a, b = (int(x) if isinstance(x, bool) else x for x in (worst.actual, worst.expected))
+    if isinstance(a, int) and isinstance(b, int):
+        return (
+            f"Found {deviation.wrong} different element(s) (out of {tensor.numel()}), with the "
+            f"greatest difference of {abs(a - b)} ({a} vs. {b}) occuring at index {index}."
+        )
+    rtol, atol, _ = mismatch.tolerance
+    return (
+        f"With rtol={rtol} and atol={atol}, found {deviation.wrong} element(s) (out of "
+        f"{tensor.numel()}) whose difference(s) exceeded the margin of error (including "
+        f"{deviation.nans} nan comparisons). The greatest difference was {worst.absolute()} "
+        f"({a} vs. {b}), which occurred at index {index}."
+    )
+
+
+def _explain_scalars(part: str, a: Number, b: Number, tolerance: Tolerance) -> str:
+    if a != a or b != b:
+        return (
+            f"Found {a} and {b} while comparing{part} and either one is nan and the other isn't, "
+            "or both are nan and equal_nan is False"
+        )
+    if is_infinite(a) or is_infinite(b):
+        return f"Comparing{part} {a} and {b}: an infinity matches only itself!"
+    rtol, atol, _ = tolerance
+    return (
+        f"Comparing{part} {a} and {b} gives a difference of {distance(a, b)}, but the allowed "
+        f"difference with rtol={rtol} and atol={atol} is only {atol + rtol * abs(b)}!"
+    )

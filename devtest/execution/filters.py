@@ -1,0 +1,75 @@
+"""Choosing tests by keyword, device, dtype and operator."""
+
+import dataclasses
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
+
+import torch
+
+from devtest.errors import UsageError, suggestion
+from devtest.execution.keywords import Matcher
+from devtest.generate.variants import Variant, variant_of
+
+_DTYPES = {name: value for name, value in vars(torch).items() if isinstance(value, torch.dtype)}
+
+
+def parse_dtypes(names: Iterable[str]) -> set[torch.dtype]:
+    """Read names such as ``float32``, ``half`` or ``torch.bfloat16``."""
+    folded = [name.casefold().removeprefix("torch.") for name in names]
+    for name in folded:
+        if name not in _DTYPES:
+            raise UsageError(
+                f"--dtype names {name!r}, which is not a dtype.{suggestion(name, _DTYPES)}"
+            )
+    return {_DTYPES[name] for name in folded}
+
+
+@dataclasses.dataclass(frozen=True)
+class Filter:
+    """What a test must meet to be run. An empty field allows every test."""
+
+    keywords: Collection[Matcher] = ()
+    """At least one must match."""
+    devices: Collection[str] = ()
+    """As with the environment variable, tests that have no device type stay."""
+    dtypes: Collection[torch.dtype] = ()
+    ops: Collection[str] = ()
+    needs_op: bool = False
+    ops_seen: set[str] = dataclasses.field(default_factory=set, init=False)
+
+    def __bool__(self) -> bool:
+        return bool(self.keywords or self.devices or self.dtypes or self.ops or self.needs_op)
+
+    def allows(self, cls: type, name: str) -> bool:
+        """Judge a test by its class and name, without building its method."""
+        if self.dtypes or self.ops or self.needs_op:
+            variant = variant_of(cls, name)
+            if variant is None or not self._allows_arguments(variant):
+                return False
+        if self.devices and hasattr(cls, "template_name") and cls.device_type not in self.devices:  # type: ignore[attr-defined]
+            return False
+        full_name = f"{cls.__module__}.{cls.__qualname__}.{name}"
+        return not self.keywords or any(matches(full_name) for matches in self.keywords)
+
+    def check_ops(self) -> None:
+        """Raise if ``--op`` named an operator that none of the judged tests has."""
+        for name in self.ops:
+            if name not in self.ops_seen:
+                hint = suggestion(name, self.ops_seen)
+                raise UsageError(f"--op names {name!r}, which no test here has.{hint}")
+
+    def _allows_arguments(self, variant: Variant) -> bool:
+        arguments = variant.arguments
+        if self.ops or self.needs_op:
+            names = _op_names(arguments)
+            self.ops_seen.update(names)
+            if not names or (self.ops and names.isdisjoint(self.ops)):
+                return False
+        value = arguments.get("dtypes", arguments.get("dtype"))
+        dtypes = value if isinstance(value, tuple | list) else [value]
+        return not self.dtypes or any(d is wanted for d in dtypes for wanted in self.dtypes)
+
+
+def _op_names(arguments: Mapping[str, Any]) -> set[str]:
+    operators = [value for value in arguments.values() if hasattr(value, "sample_inputs")]
+    return {name for op in operators for name in (op.name, op.full_name, op.formatted_name)}

@@ -1,0 +1,53 @@
+"""Axes: the marks that multiply a template into variants."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from devtest.case.calling import NEVER_INSTANTIATED
+from devtest.case.marks import Context, Decorator, Mark
+from devtest.errors import UsageError
+
+
+class Option(NamedTuple):
+    """One point on an axis."""
+
+    label: str
+    """Its part of the test's name, without the dtype, which always comes last."""
+    arguments: Mapping[str, Any]
+    marks: Sequence[Mark] = ()
+
+
+class Site(NamedTuple):
+    """The template that is being expanded, and for what."""
+
+    class_name: str
+    test_name: str
+    device_type: str | None
+    template: Any
+
+
+class NothingToRun(Exception):
+    """An axis has no option here. The template becomes one skipped test, with this reason."""
+
+
+class Axis(Mark):
+    def options(self, site: Site) -> Sequence[Option]:
+        """Return at least one option, or raise ``NothingToRun`` or ``UsageError``."""
+        raise NotImplementedError
+
+    def audit(
+        self, class_name: str, test_name: str, tests: Mapping[str, Any], scope: Mapping[str, Any]
+    ) -> None:
+        """Warn of anything in this axis that was meant for the class but fits none of its tests."""
+
+    def decorators(self, context: Context) -> Iterable[Decorator]:
+        raise UsageError(NEVER_INSTANTIATED)
+
+
+def require_device(site: Site, decorator: str) -> str:
+    if site.device_type is None:
+        raise UsageError(
+            f"has {decorator}, which needs a device.\n"
+            "Instantiate its class with instantiate_device_type_tests."
+        )
+    return site.device_type

@@ -1,0 +1,37 @@
+"""The base that every class generated for a device has."""
+
+import functools
+from typing import ClassVar
+
+from devtest.case.base import TestCase
+from devtest.devices.device_type import DeviceType
+
+
+class DeviceTypeTestBase(TestCase):
+    device_type: ClassVar[str]
+    """The name of the class's device type, such as ``"cuda"``."""
+    _backend: ClassVar[DeviceType]
+
+    @classmethod
+    def get_primary_device(cls) -> str:
+        """Return the device that tests get as ``device``, such as ``"cuda:0"``."""
+        return cls.get_all_devices()[0]
+
+    @classmethod
+    def get_all_devices(cls) -> list[str]:
+        """Return every device of this type, the primary one first."""
+        return cls._backend.devices()
+
+    @classmethod
+    def distributed_backend(cls) -> str:
+        """Return the usual ``torch.distributed`` back end of this device type."""
+        import torch.distributed
+
+        return torch.distributed.get_default_backend_for_device(cls.device_type)
+
+
+@functools.cache
+def base_for(device_type: DeviceType) -> type[DeviceTypeTestBase]:
+    """Return the base class of one device type, such as ``CPUTestBase``."""
+    members = {"device_type": device_type.name, "_backend": device_type, "__module__": __name__}
+    return type(f"{device_type.name.upper()}TestBase", (DeviceTypeTestBase,), members)

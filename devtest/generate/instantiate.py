@@ -1,0 +1,149 @@
+"""The two calls that turn a class of templates into tests."""
+
+import types
+import weakref
+from collections.abc import Iterator, MutableMapping
+from typing import Any, TypeVar
+
+from devtest.case.marks import Context, Function, class_marks, marks_of, resolve
+from devtest.devices import selection
+from devtest.devices.device_type import DeviceType
+from devtest.errors import UsageError
+from devtest.generate.axes import Axis, Site
+from devtest.generate.device_case import DeviceTypeTestBase, base_for
+from devtest.generate.metaclass import GeneratedClass, install, metaclass_for
+from devtest.generate.signatures import parameter_names
+from devtest.generate.variants import Variant, variants_of
+
+C = TypeVar("C", bound=type)
+
+_instantiated: weakref.WeakSet[type] = weakref.WeakSet()
+
+
+def instantiate_device_type_tests(
+    generic_test_class: type,
+    scope: MutableMapping[str, Any],
+    except_for: selection.Names = None,
+    only_for: selection.Names = None,
+    include_lazy: bool = False,
+    allow_mps: bool = False,
+    allow_xpu: bool = False,
+) -> None:
+    """Replace a template class in ``scope`` by one class for each selected device type.
+
+    ``TestFoo.test_bar`` becomes ``TestFooCPU.test_bar_cpu``, and so on. The template class is
+    not changed, and its inherited templates are instantiated too. The lazy, MPS and XPU types
+    are used only by a class that opts in.
+    """
+    template = generic_test_class
+    if not isinstance(template, type) or not isinstance(scope, MutableMapping):
+        raise UsageError(
+            f"instantiate_device_type_tests was given {template!r} and a {type(scope).__name__}.\n"
+            "Write instantiate_device_type_tests(TheClass, globals())."
+        )
+    opt_ins = {"lazy": include_lazy, "mps": allow_mps, "xpu": allow_xpu}
+    selected = selection.select(only_for, except_for, [name for name in opt_ins if opt_ins[name]])
+    _instantiated.add(template)
+    templates = dict(_device_templates(template))
+    for name, test in templates.items():
+        for mark in marks_of(test):
+            if isinstance(mark, Axis):
+                mark.audit(template.__name__, name, templates, scope)
+    if scope.get(template.__name__) is template:
+        del scope[template.__name__]
+    for device_type in selected:
+        generated = _generate_class(template, templates, device_type)
+        scope[generated.__name__] = generated
+
+
+def instantiate_parametrized_tests(generic_cls: C) -> C:
+    """Replace each ``@parametrize`` template of a class by its variants, in place.
+
+    It returns the class, so that it also serves as a decorator.
+    """
+    on_class = class_marks(generic_cls)
+    everywhere = any(isinstance(mark, Axis) for mark in on_class)
+    variants = []
+    for name, owner, test in _tests_of(generic_cls):
+        if everywhere or any(isinstance(mark, Axis) for mark in marks_of(test)):
+            variants += variants_of(Site(generic_cls.__name__, name, None, test), on_class)
+            if owner is generic_cls:
+                delattr(generic_cls, name)
+            if hasattr(generic_cls, name):  # It is inherited, and only a callable is collected.
+                setattr(generic_cls, name, None)
+    install(generic_cls, variants)
+    return generic_cls
+
+
+def get_device_type_test_bases() -> list[type[DeviceTypeTestBase]]:
+    """Return a base class for each device type that a template gets when nothing filters them."""
+    return [base_for(device_type) for device_type in selection.defaults()]
+
+
+def _members(cls: type) -> dict[str, tuple[type, Any]]:
+    """Return each attribute's defining class and raw value."""
+    return {
+        name: (owner, value)
+        for owner in reversed(cls.__mro__)
+        for name, value in vars(owner).items()
+    }
+
+
+def _tests_of(cls: type) -> Iterator[tuple[str, type, Function]]:
+    for name, (owner, value) in _members(cls).items():
+        if name.startswith("test") and not isinstance(value, Variant):
+            test = getattr(cls, name)
+            if callable(test) and not isinstance(test, type):
+                yield name, owner, test
+
+
+def _device_templates(cls: type) -> Iterator[tuple[str, Function]]:
+    """An inherited test that needs nothing from instantiation keeps its name, as in torch."""
+    everywhere = any(isinstance(mark, Axis) for mark in class_marks(cls))
+    for name, owner, test in _tests_of(cls):
+        if (
+            owner in _instantiated
+            or everywhere
+            or any(isinstance(mark, Axis) for mark in marks_of(test))
+            or {"device", "devices"}.intersection(parameter_names(test))
+        ):
+            yield name, test
+
+
+def _generate_class(
+    template: type, templates: dict[str, Function], device_type: DeviceType
+) -> GeneratedClass:
+    name = template.__name__ + device_type.name.upper()
+
+    def setUpClass(cls: Any) -> None:
+        device_type.set_up()
+        super(generated, cls).setUpClass()  # type: ignore[arg-type]
+
+    members = {
+        "__module__": template.__module__,
+        "__qualname__": name,
+        "__doc__": template.__doc__,
+        "device_type": device_type.name,
+        "setUpClass": classmethod(setUpClass),
+        **_marked_helpers(template, device_type),
+    }
+    metaclass = metaclass_for(type(template))
+    bases = (template, base_for(device_type))
+    generated: Any = types.new_class(
+        name, bases, {"metaclass": metaclass}, lambda ns: ns.update(members)
+    )
+    on_class = class_marks(template)
+    sites = (Site(template.__name__, n, device_type.name, test) for n, test in templates.items())
+    generated.adopt(template, templates, (v for site in sites for v in variants_of(site, on_class)))
+    return generated  # type: ignore[no-any-return]
+
+
+def _marked_helpers(template: type, device_type: DeviceType) -> dict[str, Function]:
+    """Resolve marks such as ``@onlyCPU`` on methods that tests call, so that they skip there."""
+    helpers = {}
+    for name, (_, value) in _members(template).items():
+        is_helper = isinstance(value, types.FunctionType) and not name.startswith("test")
+        if is_helper and (marks := [m for m in marks_of(value) if not isinstance(m, Axis)]):
+            context = Context(template.__name__, name, device_type.name, {})
+            helpers[name] = resolve(value, marks, context)
+    return helpers

@@ -1,0 +1,120 @@
+"""``@parametrize`` and the decorators that go with it."""
+
+import dataclasses
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from devtest.case.marks import Decorate, Decorator, Mark, factory
+from devtest.errors import UsageError
+from devtest.generate.axes import Axis, Option, Site
+from devtest.settings import split_names
+from devtest.tensors.dtype_sets import dtype_name
+
+Adapter = Callable[[str, dict[str, Any]], Iterable[tuple[str, dict[str, Any]] | None] | None]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class subtest:
+    """One value of ``@parametrize``, with a name or decorators of its own."""
+
+    arg_values: Any
+    name: str | None = None
+    decorators: Sequence[Decorator] | None = ()
+
+
+@factory
+def parametrize(
+    arg_str: str, arg_values: Iterable[Any], name_fn: Callable[..., str] | None = None
+) -> Axis:
+    """Generate one test for each value, or each tuple of values if ``arg_str`` has several names.
+
+    ``@parametrize("n, flag", [(1, True), (2, False)])`` gives ``test_it_n_1_flag_True`` and
+    ``test_it_n_2_flag_False``. Stacked decorators give the product, the outermost named first.
+    """
+    names = split_names(arg_str) if isinstance(arg_str, str) else list(arg_str)
+    if not isinstance(arg_values, Iterable):
+        raise UsageError(f"{arg_values!r} is not iterable.\nPass a list of values.")
+    # An iterator would be spent by the first device.
+    values = arg_values if isinstance(arg_values, Collection) else list(arg_values)
+    return _Parameters(names, values, name_fn)
+
+
+def reparametrize(parametrizer: Axis, adapter_fn: Adapter) -> Axis:
+    """Turn each ``(name, arguments)`` of an axis into those that ``adapter_fn`` yields for it."""
+    return _Adapted(parametrizer, adapter_fn)
+
+
+@factory
+def decorateIf(decorator: Decorator, predicate_fn: Callable[[Mapping[str, Any]], object]) -> Mark:
+    """Apply ``decorator`` to the variants whose arguments, as a dict, satisfy the predicate."""
+    return Decorate(decorator, lambda context: predicate_fn(context.arguments))
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Parameters(Axis):
+    names: list[str]
+    values: Collection[Any]
+    name_fn: Callable[..., str] | None
+
+    def options(self, site: Site) -> Sequence[Option]:
+        if not self.names:
+            return [Option("", {})]
+        if len(self.values) == 0:
+            raise UsageError(
+                f"has no values for `{', '.join(self.names)}` in @parametrize, so nothing would "
+                "run.\nGive at least one. A generator is empty once it has been used."
+            )
+        return [self._option(number, value) for number, value in enumerate(self.values)]
+
+    def _option(self, number: int, value: Any) -> Option:
+        label, marks = None, ()
+        if isinstance(value, subtest):
+            label, marks = value.name, tuple(map(Decorate, value.decorators or ()))
+            value = value.arg_values
+        if len(self.names) == 1:
+            arguments = {self.names[0]: value}
+        else:
+            values = list(value) if isinstance(value, Iterable) else [value]
+            if len(values) != len(self.names):
+                raise UsageError(
+                    f"has {len(self.names)} names in @parametrize, but entry {number} is "
+                    f"{value!r}.\nGive one value for each of {', '.join(self.names)}."
+                )
+            arguments = dict(zip(self.names, values, strict=True))
+        if not label and self.name_fn:
+            label = str(self.name_fn(*arguments.values()))
+        elif not label:
+            label = "_".join([_label(name, number, value) for name, value in arguments.items()])
+        return Option(label, arguments, marks)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Adapted(Axis):
+    axis: Axis
+    adapt: Adapter
+
+    def options(self, site: Site) -> Sequence[Option]:
+        adapted = [
+            Option(*entry, option.marks)
+            for option in self.axis.options(site)
+            for entry in self.adapt(option.label, dict(option.arguments)) or ()
+            if entry is not None
+        ]
+        if not adapted:
+            raise UsageError("has a @reparametrize that yields nothing.\nKeep at least one entry.")
+        return adapted
+
+
+def _label(name: str, number: int, value: object) -> str:
+    """Name a value as torch does, since skip lists are keyed on these names."""
+    if isinstance(value, (int, float, str)):
+        return f"{name}_{value!s}"
+    if isinstance(value, torch.dtype):
+        return dtype_name(value)
+    if isinstance(value, torch.device):
+        return str(value)
+    if type(value).__name__ in ("OpInfo", "ModuleInfo"):
+        return str(value.formatted_name)  # type: ignore[attr-defined]
+    return f"{name}{number}"

@@ -1,0 +1,194 @@
+"""The one generator: a template and a device type in, named variants out."""
+
+import unittest
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from devtest.case import calling
+from devtest.case.marks import (
+    MARKS,
+    Context,
+    Decorate,
+    Function,
+    Mark,
+    Misuse,
+    class_marks,
+    device_type_of,
+    marks_of,
+    resolve,
+)
+from devtest.devices.registry import device_types, type_of
+from devtest.errors import UsageError
+from devtest.generate.axes import Axis, NothingToRun, Option, Site
+from devtest.generate.dtype_axis import Dtypes, choose_dtypes
+from devtest.generate.signatures import parameter_names
+
+__unittest = __tracebackhide__ = True
+
+
+class Variant:
+    """One generated test. Its method is built only when the class is first asked for it."""
+
+    __slots__ = ("_method", "name", "options", "owner", "site")
+
+    owner: type
+    """The class that it is installed on."""
+
+    def __init__(self, name: str, site: Site, options: tuple[Option, ...]) -> None:
+        self.name, self.site, self.options = name, site, options
+        self._method: Function | None = None
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """What the axes pass to the template."""
+        arguments: dict[str, Any] = {}
+        for option in self.options:
+            arguments.update(option.arguments)
+        return arguments
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        if self._method is None:
+            self._method = self._build()
+        return self._method if instance is None else self._method.__get__(instance, owner)
+
+    def __call__(self, test: unittest.TestCase) -> Any:
+        return self.__get__(test)()
+
+    def _build(self) -> Function:
+        class_name, test_name, device_type, template = self.site
+        arguments = self.arguments
+        marks = [
+            m for m in (*marks_of(template), *class_marks(self.owner)) if not isinstance(m, Axis)
+        ]
+        for option in self.options:
+            marks += option.marks
+        if device_type:
+            marks += _give_device(arguments, template, device_type)
+        function = template
+        if marks:
+            device_type = device_type or device_type_of(self.owner, arguments)
+            try:
+                function = resolve(
+                    template, marks, Context(class_name, test_name, device_type, arguments)
+                )
+            except UsageError as error:
+                function = calling.raiser(template, str(error))
+            except Exception as error:  # A user's predicate or decorator: lose no other test to it.
+                function = calling.raiser(template, f"could not be generated: {error!r}")
+        return _bound_to(arguments, function, self)
+
+
+def variant_of(cls: type, name: str) -> Variant | None:
+    """Return the variant behind a test of ``cls``, even if someone has wrapped its method since."""
+    for base in cls.__mro__:
+        member = base.__dict__.get(name)
+        if member is not None:
+            return member if type(member) is Variant else getattr(member, "variant", None)
+    return None
+
+
+def variants_of(site: Site, on_class: Sequence[Mark]) -> list[Variant]:
+    """Expand a template. One that cannot be expanded gives a single test that says why."""
+    try:
+        variants = _product(site, _axes(site, on_class))
+        if len({variant.name for variant in variants}) < len(variants):
+            names = [variant.name for variant in variants]
+            twice = next(
+                a for a, b in zip(sorted(names), sorted(names)[1:], strict=False) if a == b
+            )
+            raise UsageError(
+                f"generates {twice} twice.\nRemove the repeated value, or give distinct names "
+                "with name_fn or subtest."
+            )
+        return variants
+    except NothingToRun as reason:
+        mark: Mark = Decorate(unittest.skip(str(reason)))
+    except UsageError as error:
+        mark = Misuse(str(error))
+    return _product(site, [[Option("", {}, [mark])]])
+
+
+def _axes(site: Site, on_class: Sequence[Mark]) -> list[Sequence[Option]]:
+    """Return the options of each axis, in the order of the name: outermost decorator first."""
+    on_test = marks_of(site.template)
+    if not (on_test or on_class):
+        return []
+    marks = (*on_test, *on_class)
+    for mark in marks:
+        if isinstance(mark, Misuse):
+            raise UsageError(mark.complaint)
+    axes = [m for m in reversed(marks) if isinstance(m, Axis) and not isinstance(m, Dtypes)]
+    tables = [axis.options(site) for axis in axes + choose_dtypes(on_test, on_class, site)]
+    taken: set[str] = set()
+    for options in tables:
+        names = {name for option in options for name in option.arguments}
+        if twice := sorted(names & taken):
+            raise UsageError(f"gets `{twice[0]}` from two decorators.\nKeep only one of them.")
+        taken |= names
+    return tables
+
+
+def _product(site: Site, axes: list[Sequence[Option]]) -> list[Variant]:
+    device = f"_{site.device_type}" if site.device_type else ""
+    rows: list[tuple[str, str, tuple[Option, ...]]] = [("", "", ())]
+    for options in axes:
+        steps = [
+            (_loadable(o.label), _dtype_suffix(o.arguments) if device else "", (o,))
+            for o in options
+        ]
+        rows = [(a + d, b + e, c + f) for a, b, c in rows for d, e, f in steps]
+    # Without a device, torch writes the separator even before an empty label.
+    blank = "" if device else "_"
+    return [
+        Variant(f"{site.test_name}{label or blank}{device}{dtype}", site, options)
+        for label, dtype, options in rows
+    ]
+
+
+def _loadable(label: str) -> str:
+    """Replace only what would keep a name from being loaded, so that the rest match torch's."""
+    if not label.isprintable():
+        label = "".join(character if character.isprintable() else "_" for character in label)
+    return label and "_" + label.replace(".", "_")
+
+
+def _dtype_suffix(arguments: Mapping[str, Any]) -> str:
+    value = arguments.get("dtypes", arguments.get("dtype"))
+    if value is None:
+        return ""
+    parts = (
+        str(dtype).split(".") for dtype in (value if isinstance(value, list | tuple) else [value])
+    )
+    return "".join(f"_{part[1]}" for part in parts if len(part) > 1)
+
+
+def _give_device(arguments: dict[str, Any], template: Function, device_type: str) -> list[Mark]:
+    """Add ``device`` or ``devices`` to the arguments, if the template takes them."""
+    chosen = arguments.get("device", device_type)
+    if chosen is not device_type and type_of(chosen) != device_type:
+        return [Decorate(unittest.skip(f"Parametrized for {chosen}, not for {device_type}"))]
+    parameters = parameter_names(template)
+    if "device" in parameters and "device" not in arguments:
+        arguments["device"] = device_types()[device_type].devices()[0]
+    if "devices" in parameters and "devices" not in arguments:
+        arguments["devices"] = device_types()[device_type].devices()
+    return []
+
+
+def _bound_to(arguments: dict[str, Any], function: Function, variant: Variant) -> Function:
+    def test(self: unittest.TestCase) -> None:
+        try:
+            result = function(self, **arguments)
+        except TypeError as error:
+            calling.check_type_error(self, function, error, arguments)
+            raise
+        if result is not None:
+            calling.check_result(self, function, result)
+
+    # As functools.wraps, at a third of its cost. The name stays the template's, as in torch.
+    attributes = vars(test)
+    attributes.update(vars(function), __wrapped__=function, variant=variant)
+    attributes.pop(MARKS, None)
+    test.__name__ = getattr(function, "__name__", variant.site.test_name)
+    test.__doc__, test.__module__ = function.__doc__, function.__module__
+    return test

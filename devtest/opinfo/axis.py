@@ -1,0 +1,139 @@
+"""``@ops``: one test for each operator and dtype."""
+
+import dataclasses
+import enum
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from devtest.case.marks import Context, Decorator, Mark, factory, marks_of
+from devtest.errors import UsageError
+from devtest.generate.axes import Axis, NothingToRun, Option, Site, require_device
+from devtest.opinfo.rules import OpRules, warn_if_misdirected
+from devtest.tensors.dtype_sets import get_all_dtypes
+
+
+class OpDTypes(enum.Enum):
+    """Which of an operator's dtypes ``@ops`` generates tests for."""
+
+    supported = 0
+    unsupported = 1
+    supported_backward = 2
+    unsupported_backward = 3
+    any_one = 4
+    """One supported dtype, with a backward pass if possible."""
+    none = 5
+    """The test takes no ``dtype``."""
+    any_common_cpu_cuda_one = 6
+
+
+# The order in which torch picks "any one", which shows in the names of tests.
+_PREFERRED = (
+    *(torch.float32, torch.float64, torch.complex64, torch.complex128, torch.half, torch.bfloat16),
+    *(torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool),
+    *(torch.float8_e4m3fn, torch.float8_e5m2),
+)
+
+
+@factory
+def ops(
+    op_list: Iterable[Any],
+    *,
+    dtypes: OpDTypes | Iterable[torch.dtype] = OpDTypes.supported,
+    allowed_dtypes: Iterable[torch.dtype] | None = None,
+    skip_if_dynamo: bool = True,
+) -> Axis:
+    """Generate a test for each operator and dtype, passed as ``op`` and ``dtype``.
+
+    ``dtypes`` is a rule, or a list to use whatever the operator supports. ``allowed_dtypes`` then
+    narrows it. ``skip_if_dynamo`` is accepted for torch's sake: devtest does not compile tests.
+    """
+    operators = tuple(op_list) if isinstance(op_list, Iterable) else (None,)
+    if not all(hasattr(op, "supported_dtypes") for op in operators):
+        raise UsageError("it was given something other than OpInfos.\nPass a list of them.")
+    if not operators:
+        raise UsageError(
+            "the list is empty, so nothing would run.\n"
+            "Give at least one operator. A generator is empty once it has been used."
+        )
+    wanted = dtypes if isinstance(dtypes, OpDTypes) else _dtype_set(dtypes, "dtypes")
+    allowed = None if allowed_dtypes is None else _dtype_set(allowed_dtypes, "allowed_dtypes")
+    return _Operators(operators, wanted, allowed)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Operators(Axis):
+    operators: tuple[Any, ...]
+    wanted: OpDTypes | frozenset[torch.dtype]
+    allowed: frozenset[torch.dtype] | None
+
+    def options(self, site: Site) -> Sequence[Option]:
+        device_type = require_device(site, "@ops")
+        options: list[Option] = []
+        for op in self.operators:
+            label, marks = op.formatted_name, (_OWN_RULES,)
+            if self.wanted is OpDTypes.none:
+                options.append(Option(label, {"op": op}, marks))
+                continue
+            dtypes = _dtypes_of(op, self.wanted, device_type)
+            dtypes = dtypes if self.allowed is None else self.allowed.intersection(dtypes)
+            options += [Option(label, {"op": op, "dtype": dtype}, marks) for dtype in dtypes]
+        if not options:
+            raise NothingToRun(f"No operator has a dtype that this test asks for on {device_type}")
+        return options
+
+    def audit(
+        self, class_name: str, test_name: str, tests: Mapping[str, Any], scope: Mapping[str, Any]
+    ) -> None:
+        classes = {getattr(v, "template_name", k) for k, v in scope.items() if isinstance(v, type)}
+        for op in self.operators:
+            warn_if_misdirected(op, class_name, tests, classes)
+        for mark in marks_of(tests[test_name]):
+            if isinstance(mark, OpRules):
+                names = {op.full_name for op in self.operators}
+                mark.warn_of_slips(f"{class_name}.{test_name}", names)
+
+
+class _OwnRules(Mark):
+    """The decorators that a test's operator carries."""
+
+    def decorators(self, context: Context) -> Iterable[Decorator]:
+        class_name, test_name, device_type, arguments = context
+        found: Iterable[Decorator] = arguments["op"].get_decorators(
+            class_name, test_name, device_type, arguments.get("dtype"), arguments
+        )
+        return found
+
+
+_OWN_RULES = _OwnRules()
+
+
+def _dtypes_of(
+    op: Any, wanted: OpDTypes | frozenset[torch.dtype], device_type: str
+) -> Collection[torch.dtype]:
+    if not isinstance(wanted, OpDTypes):
+        return wanted
+    forward = set(op.supported_dtypes(device_type))
+    if wanted is OpDTypes.supported:
+        return forward
+    backward = set(op.supported_backward_dtypes(device_type))
+    match wanted:
+        case OpDTypes.supported_backward:
+            return backward
+        case OpDTypes.unsupported:
+            return set(get_all_dtypes()) - forward
+        case OpDTypes.unsupported_backward:
+            return set(get_all_dtypes()) - backward
+        case OpDTypes.any_one:
+            candidates = forward & backward or forward
+        case _:
+            candidates = set(op.supported_dtypes("cpu")).intersection(op.supported_dtypes("cuda"))
+    return [*(d for d in _PREFERRED if d in candidates), *sorted(candidates, key=str)][:1]
+
+
+def _dtype_set(dtypes: Any, name: str) -> frozenset[torch.dtype]:
+    listed = frozenset(dtypes) if isinstance(dtypes, Iterable) else frozenset([None])
+    if not all(isinstance(dtype, torch.dtype) for dtype in listed):
+        raise UsageError(f"{name}={dtypes!r} is not a list of dtypes.\nWrite [torch.float32].")
+    return listed

@@ -1,0 +1,167 @@
+"""Rules that skip or decorate some of an operator's tests."""
+
+import difflib
+import unittest
+import warnings
+from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from devtest.case.marks import Context, Decorator, Mark, factory
+from devtest.devices.registry import canonical_name
+from devtest.errors import UnusedRuleWarning, UsageError, suggestion
+
+_MISSPELT = 0.85  # How alike two names must be, by difflib's ratio, to suspect a slip.
+
+
+class DecorateInfo:
+    """Decorators for the tests of an operator that meet every condition given.
+
+    ``cls_name`` and ``test_name`` are the names in the source. ``active_if`` is a truth value, or
+    a function of the test's arguments as a dict.
+    """
+
+    def __init__(
+        self,
+        decorators: Decorator | Iterable[Decorator],
+        cls_name: str | None = None,
+        test_name: str | None = None,
+        *,
+        device_type: str | None = None,
+        dtypes: Iterable[torch.dtype] | None = None,
+        active_if: object | Callable[[Mapping[str, Any]], object] = True,
+    ) -> None:
+        self.decorators = list(decorators) if isinstance(decorators, Iterable) else [decorators]
+        self.cls_name, self.test_name, self.active_if = cls_name, test_name, active_if
+        source = f"The rule for {cls_name or '*'}.{test_name or '*'}"
+        self.device_type = device_type and canonical_name(device_type, source)
+        self.dtypes = None if dtypes is None else _checked_dtypes(dtypes, source)
+
+    def is_active(
+        self,
+        cls_name: str,
+        test_name: str,
+        device_type: str | None,
+        dtype: torch.dtype | None,
+        param_kwargs: Mapping[str, Any],
+    ) -> bool:
+        return bool(
+            self.cls_name in (None, cls_name)
+            and self.test_name in (None, test_name)
+            and self.device_type in (None, device_type)
+            and (self.dtypes is None or dtype in self.dtypes)
+            and (self.active_if(param_kwargs) if callable(self.active_if) else self.active_if)
+        )
+
+
+class SkipInfo(DecorateInfo):
+    """A ``DecorateInfo`` that skips, or with ``expected_failure=True`` expects a failure."""
+
+    def __init__(
+        self,
+        cls_name: str | None = None,
+        test_name: str | None = None,
+        *,
+        expected_failure: bool = False,
+        **conditions: Any,
+    ) -> None:
+        super().__init__(_verdict(expected_failure), cls_name, test_name, **conditions)
+
+
+class SkipSpec(NamedTuple):
+    """One entry of ``@skipOps``."""
+
+    op_name: str
+    variant_name: str
+    device_type: str | None
+    dtypes: Iterable[torch.dtype] | None
+    expected_failure: bool
+
+
+def skip(
+    op_name: str,
+    variant_name: str = "",
+    *,
+    device_type: str | None = None,
+    dtypes: Collection[torch.dtype] | None = None,
+) -> SkipSpec:
+    """Make an entry of ``@skipOps`` that skips an operator."""
+    return SkipSpec(op_name, variant_name, device_type, dtypes and tuple(dtypes), False)
+
+
+def xfail(op_name: str, variant_name: str = "", **conditions: Any) -> SkipSpec:
+    """Like ``skip``, for an operator that is expected to fail."""
+    return skip(op_name, variant_name, **conditions)._replace(expected_failure=True)
+
+
+@factory
+def skipOps(*args: Any) -> Mark:
+    """Apply ``skip`` and ``xfail`` entries to a test under ``@ops``: ``@skipOps({skip("topk")})``.
+
+    The class's and the test's names may come before the entries, as older versions of torch asked.
+    """
+    if not args or isinstance(args[-1], str) or not isinstance(args[-1], Iterable):
+        raise UsageError("it has no entries.\nPass a set of skip(...) and xfail(...).")
+    return OpRules(args[-1])
+
+
+class OpRules(Mark):
+    def __init__(self, entries: Iterable[Any]) -> None:
+        self.by_op: dict[str, list[DecorateInfo]] = {}
+        for entry in entries:
+            spec = entry if hasattr(entry, "op_name") else SkipSpec(*entry)
+            decorator = getattr(spec, "decorator", None) or _verdict(spec.expected_failure)
+            rule = DecorateInfo(decorator, device_type=spec.device_type, dtypes=spec.dtypes)
+            name = f"{spec.op_name}.{spec.variant_name}".removesuffix(".")
+            self.by_op.setdefault(name, []).append(rule)
+
+    def decorators(self, context: Context) -> Iterable[Decorator]:
+        class_name, test_name, device_type, arguments = context
+        rules = self.by_op.get(getattr(arguments.get("op"), "full_name", ""), ())
+        facts = class_name, test_name, device_type, arguments.get("dtype"), arguments
+        return [each for rule in rules if rule.is_active(*facts) for each in rule.decorators]
+
+    def warn_of_slips(self, test: str, op_names: Collection[str]) -> None:
+        """One list often serves several tests, so only a near miss is taken for a slip."""
+        for name in self.by_op:
+            if name not in op_names and _is_near(name, op_names):
+                _warn(f"@skipOps on {test} names no operator {name!r}.{suggestion(name, op_names)}")
+
+
+def warn_if_misdirected(
+    op: Any, class_name: str, test_names: Collection[str], other_classes: Collection[str]
+) -> None:
+    """Warn of each rule of ``op`` that seems meant for this class, and fits none of its tests.
+
+    It is no error, since an operator's rules also serve files that this process never sees.
+    """
+    for rule in op.decorators:
+        cls, test = getattr(rule, "cls_name", None), getattr(rule, "test_name", None)
+        if test is None or test in test_names:
+            if cls not in (None, class_name, *other_classes) and _is_near(cls, [class_name]):
+                _warn(f"A rule of {op.full_name} names {cls!r}.{suggestion(cls, [class_name])}")
+        elif cls == class_name or (cls is None and _is_near(test, test_names)):
+            _warn(
+                f"A rule of {op.full_name} names {test!r}, which is not a test of {class_name}."
+                + suggestion(test, test_names)
+            )
+
+
+def _is_near(name: Any, known: Collection[str]) -> bool:
+    return bool(difflib.get_close_matches(name, list(known), n=1, cutoff=_MISSPELT))
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, UnusedRuleWarning, stacklevel=5)  # The line that instantiates.
+
+
+def _verdict(expected_failure: bool) -> Decorator:
+    return unittest.expectedFailure if expected_failure else unittest.skip("Skipped!")
+
+
+def _checked_dtypes(dtypes: Any, source: str) -> tuple[torch.dtype, ...]:
+    listed = tuple(dtypes) if isinstance(dtypes, Iterable) else (dtypes,)
+    if not all(isinstance(dtype, torch.dtype) for dtype in listed):
+        raise UsageError(f"{source} has dtypes={dtypes!r}. List the likes of torch.float32.")
+    return listed
