@@ -1,0 +1,226 @@
+"""``make_tensor``: random tensors whose values all lie in the range that was asked for.
+
+Suites have tolerances tuned to the values of ``torch.testing.make_tensor``. So each draw here is
+the one that torch makes, and only the values that fall outside the range are then moved.
+"""
+
+import functools
+import math
+import warnings
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from devtest.tensors import ranges
+from devtest.tensors.ranges import FLOAT_FORMATS, INTEGER_LIMITS
+
+Device = str | torch.device | int | None
+
+_REQUIRED: Any = object()
+_PLAIN_BOUNDS = frozenset((type(None), int, float))
+_SIGN_BIT = 2**63
+_SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
+# From this release on, uniform_ on the CPU is known never to round up to its upper bound.
+_CPU_EXCLUDES_HIGH = torch.__version__ >= "2.13"
+
+
+def make_tensor(
+    *shape: Any,
+    dtype: torch.dtype = _REQUIRED,
+    device: Device = _REQUIRED,
+    low: float | None = None,
+    high: float | None = None,
+    requires_grad: bool = False,
+    noncontiguous: bool = False,
+    exclude_zero: bool = False,
+    memory_format: torch.memory_format | None = None,
+) -> torch.Tensor:
+    """Return a tensor of values drawn uniformly from ``[low, high)``.
+
+    Call it as ``make_tensor(2, 3, dtype=..., device=...)``, with the shape as one sequence, or as
+    ``make_tensor(shape, device, dtype)``.
+
+    Args:
+        low, high: The range, for both parts of a complex number. It is cut down to what the dtype
+            can hold, and defaults to [-9, 9), or [-9, 10) for integers, or [0, 2) for bools.
+            A range of bools that holds only non-zero integers gives True.
+        requires_grad: Ignored for integers and bools.
+        noncontiguous: Leave a gap before each element, if there are two or more.
+        exclude_zero: Replace zeros with 1, or with the smallest normal float. Where that is out of
+            range, a small value that is in range stands in.
+        memory_format: The layout of the result. It excludes ``noncontiguous``.
+
+    Raises:
+        ValueError: If a bound is NaN, or the dtype has no value in the range.
+        TypeError: If the dtype is quantized or packed.
+    """
+    if dtype is _REQUIRED or device is _REQUIRED:
+        shape, device, dtype = _take_positional(shape, device, dtype)
+    if len(shape) == 1 and isinstance(shape[0], (tuple, list, Sequence)):
+        shape = tuple(shape[0])
+    if noncontiguous:
+        if memory_format is not None:
+            raise ValueError(
+                "The parameters `noncontiguous` and `memory_format` are mutually exclusive, "
+                f"but got {noncontiguous=} and {memory_format=}"
+            )
+        if noncontiguous := math.prod(shape) > 1:
+            shape = (*shape[:-1], shape[-1] * 2)
+    if type(low) not in _PLAIN_BOUNDS or type(high) not in _PLAIN_BOUNDS:
+        low, high = _as_number(low), _as_number(high)
+
+    result = _plan(dtype, low, high, bool(exclude_zero)).draw(shape, device)
+    if noncontiguous:
+        result = result[..., 1::2]
+    elif memory_format is not None:
+        result = result.clone(memory_format=memory_format)
+    if requires_grad and dtype in FLOAT_FORMATS:
+        result.requires_grad = True
+    return result
+
+
+def _take_positional(
+    arguments: tuple[Any, ...], device: Device, dtype: torch.dtype
+) -> tuple[tuple[Any, ...], Device, torch.dtype]:
+    """Split the device and the dtype off ``(shape, device, dtype)``, unless they are keywords."""
+    if dtype is _REQUIRED and arguments and isinstance(arguments[-1], torch.dtype):
+        arguments, dtype = arguments[:-1], arguments[-1]
+    if device is _REQUIRED and len(arguments) == 2:
+        size, last = arguments
+        if isinstance(last, str | torch.device) or isinstance(size, Sequence):
+            arguments, device = (size,), last
+    if dtype is _REQUIRED or device is _REQUIRED:
+        raise TypeError(
+            f"make_tensor() is missing its {'dtype' if dtype is _REQUIRED else 'device'}. Write "
+            "make_tensor(shape, dtype=..., device=...) or make_tensor(shape, device, dtype)."
+        )
+    return arguments, device, dtype
+
+
+def _as_number(bound: Any) -> Any:
+    return bound.item() if hasattr(bound, "item") else bound
+
+
+class _Integers(NamedTuple):
+    """How to draw integers or bools from ``range(start, stop)``."""
+
+    dtype: torch.dtype
+    start: int
+    stop: int
+    instead_of_zero: float | None
+
+    def draw(self, shape: tuple[int, ...], device: Device) -> torch.Tensor:
+        dtype, start, stop, instead_of_zero = self
+        if stop < _SIGN_BIT:
+            result = torch.randint(start, stop, shape, dtype=dtype, device=device)
+        else:  # torch takes its bounds as int64: draw 2**63 lower, then flip the sign bit.
+            result = torch.empty(shape, dtype=torch.int64, device=device)
+            result.random_(start - _SIGN_BIT, stop - _SIGN_BIT if stop < 2 * _SIGN_BIT else None)
+            result = result.bitwise_xor_(-_SIGN_BIT).view(dtype)
+        if instead_of_zero is not None:
+            # The wide unsigned types have almost no kernels.
+            _replace_zeros(result.view(_SIGNED.get(dtype, dtype)), instead_of_zero)
+        return result
+
+
+class _Floats(NamedTuple):
+    """How to draw floating or complex numbers from ``scale * [low, high)``."""
+
+    dtype: torch.dtype
+    low: float
+    high: float
+    scale: int
+    """2 if the width of the range overflows the dtype, which ``uniform_`` refuses."""
+    ends: tuple[float, float] | None
+    """The least and the greatest value allowed, or None if the bounds are equal."""
+    in_range_on_cpu: bool
+    """Whether the CPU's kernel cannot round beyond ``ends``, which saves a pass."""
+    instead_of_zero: float | None
+
+    def draw(self, shape: tuple[int, ...], device: Device) -> torch.Tensor:
+        dtype, low, high, scale, ends, in_range_on_cpu, instead_of_zero = self
+        is_float8 = dtype.itemsize == 1
+        result = torch.empty(shape, dtype=torch.float32 if is_float8 else dtype, device=device)
+        parts = torch.view_as_real(result) if dtype.is_complex else result
+        parts.uniform_(low, high)
+        if scale != 1:
+            parts.mul_(scale)
+        if instead_of_zero is not None:
+            if is_float8:
+                result.copy_(result.to(dtype))
+            _replace_zeros(result, instead_of_zero)
+        if ends and not (in_range_on_cpu if result.is_cpu else result.is_meta):
+            parts.clamp_(*ends)
+            if instead_of_zero is not None and 0 in ends:
+                _replace_zeros(result, instead_of_zero)
+        if ends is None:
+            warnings.warn(
+                "Passing `low==high` to `torch.testing.make_tensor` for floating or complex types "
+                "is deprecated, and devtest's make_tensor follows it. Use `torch.full` instead.",
+                FutureWarning,
+                stacklevel=3,
+            )
+        return result.to(dtype) if is_float8 else result
+
+
+def _replace_zeros(tensor: torch.Tensor, value: float) -> None:
+    tensor.masked_fill_(tensor == 0, value)
+
+
+@functools.lru_cache(maxsize=1024)
+def _plan(
+    dtype: torch.dtype, low: float | None, high: float | None, exclude_zero: bool
+) -> _Integers | _Floats:
+    """Check a request and settle all that does not depend on the shape or the device."""
+    if dtype is torch.bool:
+        return _plan_bools(0 if low is None else low, 2 if high is None else high, exclude_zero)
+    low = -9 if low is None else low
+    if dtype in INTEGER_LIMITS:
+        return _plan_integers(dtype, low, 10 if high is None else high, exclude_zero)
+    if dtype in FLOAT_FORMATS:
+        return _plan_floats(dtype, low, 9 if high is None else high, exclude_zero)
+    raise TypeError(
+        f"The requested dtype '{dtype}' is not supported by torch.testing.make_tensor() or by "
+        "devtest's. Pass a bool, integer, floating or complex dtype, and convert the result."
+    )
+
+
+def _plan_bools(low: float, high: float, exclude_zero: bool) -> _Integers:
+    ranges.check_order(low, high)
+    holds_an_integer = high - low >= 1 or math.ceil(low) < high
+    if holds_an_integer and not low <= 0 < high:
+        low, high = 1, 2
+    return _plan_integers(torch.bool, low, high, exclude_zero)
+
+
+def _plan_integers(dtype: torch.dtype, low: float, high: float, exclude_zero: bool) -> _Integers:
+    limits = INTEGER_LIMITS[dtype]
+    ranges.check_order(low, high)
+    ranges.check_overlap(dtype, low, high, limits)
+    start, stop = math.ceil(max(low, limits[0])), math.ceil(min(high, limits[1]))
+    ranges.check_occupied(dtype, low, high, (start, stop - 1), exclude_zero)
+    replaces = exclude_zero and start <= 0 < stop
+    instead_of_zero = ranges.nearest_nonzero(1, start, stop - 1) if replaces else None
+    return _Integers(dtype, start, stop, instead_of_zero)
+
+
+def _plan_floats(dtype: torch.dtype, low: float, high: float, exclude_zero: bool) -> _Floats:
+    form, is_float8 = FLOAT_FORMATS[dtype], dtype.itemsize == 1
+    if low == high and not is_float8:
+        value = float(min(max(low, -form.max), form.max))
+        return _Floats(dtype, value, value, 1, None, True, form.tiny if exclude_zero else None)
+    ranges.check_order(low, high)
+    ranges.check_overlap(dtype, low, high, (-form.max, form.max))
+    ends = form.ends(low, high)
+    ranges.check_occupied(dtype, low, high, ends, exclude_zero)
+
+    low, high = max(low, -form.max), min(high, form.max)
+    scale = 2 if high - low >= form.max and not is_float8 else 1
+    low, high = low / scale, high / scale
+    # The kernel holds its bounds in float32 or wider, and gives nothing below the rounded `low`.
+    working = max(form, FLOAT_FORMATS[torch.float32])
+    lowest = scale * form.snap(working.snap(low, round), round)
+    in_range = _CPU_EXCLUDES_HIGH and not is_float8 and ends[0] <= lowest <= ends[1]
+    instead_of_zero = ranges.nearest_nonzero(form.tiny, *ends) if exclude_zero else None
+    return _Floats(dtype, low, high, scale, ends, in_range, instead_of_zero)
