@@ -34,7 +34,8 @@ for name in ("OpInfo", "UnaryUfuncInfo", "BinaryUfuncInfo", "ReductionOpInfo"):
             for module in (core, devtest)
         )
         for key, value in vars(theirs).items():
-            if not key.startswith("_"):
+            if not key.startswith(("_", "dynamic_dtypes")):
+                value = set(value) if key.startswith("backward_dtypes") else value
                 if getattr(ours, key) != value and not key.endswith(OWN):
                     differences.add(key)
         for method in ("supported_dtypes", "supported_backward_dtypes"):

@@ -1,0 +1,224 @@
+"""Elementwise operators of one or two tensors, which need no samples written for them."""
+
+import functools
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+
+from devtest.errors import UsageError
+from devtest.opinfo.awkward import awkward_layouts, awkward_values
+from devtest.opinfo.declaration import Dtypes, Function, Maker
+from devtest.opinfo.info import OpInfo
+from devtest.opinfo.inputs import ErrorInput, SampleInput
+from devtest.opinfo.keywords import translates_keywords
+from devtest.tensors.creation import Device, make_tensor
+from devtest.tensors.dtype_sets import floating_types
+
+_DOMAIN_MARGIN = 1e-5  # The ends of a domain are often poles.
+_BROADCASTS = (
+    ((), ()),
+    ((5,), ()),
+    ((), (3,)),
+    ((4, 7), (4, 7)),
+    ((3, 4, 5), (4, 5)),
+    ((5, 1), (7,)),
+    ((4, 1, 3), (1, 5, 3)),
+    ((0, 1, 3), (0, 4, 3)),
+)
+
+
+class NumericsFilter(NamedTuple):
+    """Reference inputs hold ``safe_val`` wherever ``condition(tensor)`` is true."""
+
+    condition: Function
+    safe_val: complex
+
+
+def _no_kwargs(device: Device, dtype: torch.dtype, input: Any) -> tuple[dict[str, Any], ...]:
+    return {}, {}
+
+
+def _sample(op: Any, device: Device, dtype: torch.dtype, grad: bool, *operands: Any) -> SampleInput:
+    """Make the operands leaves that require grad if asked, and add the operator's keywords."""
+    grad = grad and (dtype.is_floating_point or dtype.is_complex)
+    first, *rest = (x.detach().requires_grad_(grad) if torch.is_tensor(x) else x for x in operands)
+    return SampleInput(first, args=tuple(rest), kwargs=op.sample_kwargs(device, dtype, first)[0])
+
+
+def _bounds(op: OpInfo, dtype: torch.dtype) -> dict[str, Any]:
+    """Return the ``low`` and ``high`` that keep values inside the operator's domain."""
+    margin = _DOMAIN_MARGIN if dtype.is_floating_point or dtype.is_complex else 0
+    low, high = op.domain
+    return {
+        "low": None if low is None else low + margin,
+        "high": None if high is None else high - margin,
+    }
+
+
+def sample_inputs_elementwise_unary(
+    op: OpInfo,
+    device: Device,
+    dtype: torch.dtype,
+    requires_grad: bool,
+    op_kwargs: dict[str, Any] | None = None,
+    **kwargs: Any,
+) -> Iterator[SampleInput]:
+    """Yield a vector, an empty tensor and a scalar, or a matrix if it must convert to CSR."""
+    size = 5 if kwargs.get("small_inputs_only") else 20
+    compressed = (torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)
+    needs_matrix = any(map(op.supports_sparse_layout, compressed))
+    for shape in [(size, size)] if needs_matrix else [(size,), (1, 0, 3), ()]:
+        x = make_tensor(shape, device, dtype, requires_grad=requires_grad, **_bounds(op, dtype))
+        yield SampleInput(x, kwargs=dict(op_kwargs or {}))
+
+
+def reference_inputs_elementwise_unary(
+    op: "UnaryUfuncInfo", device: Device, dtype: torch.dtype, requires_grad: bool, **kwargs: Any
+) -> Iterator[SampleInput]:
+    """Yield the samples, then awkward values, then awkward layouts."""
+
+    def filtered(x: torch.Tensor) -> torch.Tensor:
+        if op.reference_numerics_filter is not None and dtype is not torch.bool:
+            condition, safe_value = op.reference_numerics_filter
+            x.masked_fill_(condition(x), safe_value)
+        return x
+
+    yield from op.maker("sample_inputs_func")(op, device, dtype, requires_grad, **kwargs)
+    sample = functools.partial(_sample, op, device, dtype, requires_grad)
+    bounds = _bounds(op, dtype)
+    non_finite = op.handles_complex_extremal_values or not dtype.is_complex
+    groups = awkward_values(dtype, **bounds, large=op.handles_large_floats, non_finite=non_finite)
+    for name, values in groups.items():
+        x = filtered(torch.tensor(values, dtype=dtype, device=device))
+        yield sample(x).with_metadata(name=f"{name} values")
+    for name, x in awkward_layouts(lambda s: filtered(make_tensor(s, device, dtype, **bounds))):
+        yield sample(x).with_metadata(name=name)
+
+
+def _operand_options(op: "BinaryUfuncInfo", dtype: torch.dtype) -> list[dict[str, Any]]:
+    """Return the keywords of ``make_tensor`` for the left operand and for the right."""
+    left, right = op.lhs_make_tensor_kwargs, op.rhs_make_tensor_kwargs
+    # As on torch's framework, a right operand without zeros implies a left one without.
+    return [{**_bounds(op, dtype), "exclude_zero": right.get("exclude_zero"), **left}, right]
+
+
+def _operand_makers(op: "BinaryUfuncInfo", device: Device, dtype: torch.dtype) -> list[Function]:
+    make = functools.partial(make_tensor, device=device, dtype=dtype)
+    return [functools.partial(make, **options) for options in _operand_options(op, dtype)]
+
+
+def sample_inputs_elementwise_binary(
+    op: "BinaryUfuncInfo", device: Device, dtype: torch.dtype, requires_grad: bool, **kwargs: Any
+) -> Iterator[SampleInput]:
+    """Yield pairs of tensors that broadcast in each way."""
+    make_left, make_right = _operand_makers(op, device, dtype)
+    for left, right in _BROADCASTS:
+        sample = _sample(op, device, dtype, requires_grad, make_left(left), make_right(right))
+        # torch.broadcast_shapes would import sympy.
+        sizes = itertools.zip_longest(reversed(left), reversed(right))
+        yield sample.with_metadata(broadcasts_input=any(b not in (a, 1, None) for a, b in sizes))
+
+
+def generate_elementwise_binary_with_scalar_samples(
+    op: "BinaryUfuncInfo", *, device: Device, dtype: torch.dtype, requires_grad: bool = False
+) -> Iterator[SampleInput]:
+    """Yield samples with a Python number on each side on which the operator takes one."""
+    sample = functools.partial(_sample, op, device, dtype, requires_grad)
+    make_left, make_right = _operand_makers(op, device, dtype)
+    for shape in ((), (7,), (0, 3), (3, 5)):
+        if op.supports_rhs_python_scalar:
+            yield sample(make_left(shape), make_right(()).item())
+        if op.supports_one_python_scalar:
+            yield sample(make_left(()).item(), make_right(shape))
+    if op.supports_two_python_scalars:
+        yield sample(make_left(()).item(), make_right(()).item())
+
+
+def reference_inputs_elementwise_binary(
+    op: "BinaryUfuncInfo", device: Device, dtype: torch.dtype, requires_grad: bool, **kwargs: Any
+) -> Iterator[SampleInput]:
+    """Yield the samples, then every pair of awkward values, awkward layouts and Python numbers."""
+    yield from op.maker("sample_inputs_func")(op, device, dtype, requires_grad, **kwargs)
+    sample = functools.partial(_sample, op, device, dtype, requires_grad)
+    lefts, rights = (
+        awkward_values(dtype, o.get("low"), o.get("high"), exclude_zero=bool(o.get("exclude_zero")))
+        for o in _operand_options(op, dtype)
+    )
+    for name in filter(rights.__contains__, lefts):
+        columns = zip(*itertools.product(lefts[name], rights[name]), strict=True)
+        operands = (torch.tensor(column, dtype=dtype, device=device) for column in columns)
+        yield sample(*operands).with_metadata(name=f"{name} values")
+    make_left, make_right = _operand_makers(op, device, dtype)
+    for (name, x), (_, y) in zip(*map(awkward_layouts, (make_left, make_right)), strict=True):
+        yield sample(x, y).with_metadata(name=name)
+        if not x.is_contiguous():
+            yield sample(x.contiguous(), y).with_metadata(name=f"{name} on the right")
+    yield from generate_elementwise_binary_with_scalar_samples(
+        op, device=device, dtype=dtype, requires_grad=requires_grad
+    )
+
+
+def _with_scalar_errors(
+    declared: Maker | None, op: "BinaryUfuncInfo", device: Device, **kwargs: Any
+) -> Iterator[ErrorInput]:
+    """Yield the declared errors, then a Python number on each side that does not take one."""
+    if declared:
+        yield from declared(op, device, **kwargs)
+    x = torch.arange(1, 4, device=device)
+    for allowed, operands in (
+        (op.supports_rhs_python_scalar, (x, 2)),
+        (op.supports_one_python_scalar, (2, x)),
+        (op.supports_two_python_scalars or kwargs.get("skip_two_python_scalars"), (2, 3)),
+    ):
+        if not allowed:
+            yield ErrorInput(SampleInput(*operands), error_type=Exception, error_regex="")
+
+
+@translates_keywords
+@dataclass(eq=False, repr=False, kw_only=True)
+class UnaryUfuncInfo(OpInfo):
+    """An elementwise function of one tensor. Its default samples stay inside ``domain``."""
+
+    dtypes: Dtypes = field(default_factory=floating_types)
+    sample_inputs_func: Maker | None = sample_inputs_elementwise_unary
+    reference_inputs_func: Maker | None = reference_inputs_elementwise_unary
+    sample_kwargs: Function = _no_kwargs
+    """Gives, for ``(device, dtype, input)``, the operator's keywords and those of ``ref``."""
+    reference_numerics_filter: NumericsFilter | None = None
+    handles_large_floats: bool = True
+    handles_complex_extremal_values: bool = True
+    supports_complex_to_float: bool = False
+
+
+@translates_keywords
+@dataclass(eq=False, repr=False, kw_only=True)
+class BinaryUfuncInfo(OpInfo):
+    """An elementwise function of two tensors that broadcast."""
+
+    sample_inputs_func: Maker | None = sample_inputs_elementwise_binary
+    reference_inputs_func: Maker | None = reference_inputs_elementwise_binary
+    sample_kwargs: Function = _no_kwargs
+    lhs_make_tensor_kwargs: Any = None
+    """Keywords of ``make_tensor`` that keep the left operand valid."""
+    rhs_make_tensor_kwargs: Any = None
+    always_returns_bool: bool = False
+    supports_rhs_python_scalar: bool = True
+    supports_one_python_scalar: bool = False
+    """Whether either operand may be a Python number."""
+    supports_two_python_scalars: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.lhs_make_tensor_kwargs = dict(self.lhs_make_tensor_kwargs or {})
+        self.rhs_make_tensor_kwargs = dict(self.rhs_make_tensor_kwargs or {})
+        self.supports_one_python_scalar |= self.supports_two_python_scalars
+        if self.supports_one_python_scalar and not self.supports_rhs_python_scalar:
+            raise UsageError(
+                f"The operator {self.name!r} takes a Python number on either side, but not on the "
+                "right. Leave supports_rhs_python_scalar out."
+            )
+        if getattr(self.error_inputs_func, "func", None) is not _with_scalar_errors:
+            self.error_inputs_func = functools.partial(_with_scalar_errors, self.error_inputs_func)
