@@ -1,0 +1,12 @@
+"""Descriptions of torch's own operators, one file for each family."""
+
+from devtest.opdb import binary, sorting, unary
+from devtest.opinfo.elementwise import BinaryUfuncInfo, UnaryUfuncInfo
+from devtest.opinfo.info import OpInfo
+from devtest.opinfo.reduction import ReductionOpInfo
+
+op_db: list[OpInfo] = [*unary.OPS, *binary.OPS, *sorting.OPS]
+
+unary_ufuncs = [op for op in op_db if isinstance(op, UnaryUfuncInfo)]
+binary_ufuncs = [op for op in op_db if isinstance(op, BinaryUfuncInfo)]
+reduction_ops = [op for op in op_db if isinstance(op, ReductionOpInfo)]
