@@ -156,13 +156,13 @@ def _flatten(tensors: Sequence[torch.Tensor]) -> Any:
 
 
 def _unflatten(vector: Any, like: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    pieces = np.split(vector, np.cumsum([_width(t) for t in like]))[:-1]
-    return [
-        torch.tensor(piece.view(np.complex128) if t.is_complex() else piece, device=t.device).view(
-            t.shape
-        )
-        for piece, t in zip(pieces, like, strict=True)
-    ]
+    tensors, start = [], 0
+    for model in like:
+        # Copied while real: torch crashes on a complex128 array that is not aligned to 16 bytes.
+        piece = torch.tensor(vector[start : start + _width(model)], device=model.device)
+        tensors.append(piece.view(model.dtype).view(model.shape))
+        start += _width(model)
+    return tensors
 
 
 def _locate(position: int, tensors: dict[int, torch.Tensor]) -> str:

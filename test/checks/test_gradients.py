@@ -113,3 +113,9 @@ def test_defaults(monkeypatch):
         {"fast_mode": True, "check_batched_grad": True},
         {"fast_mode": False, "check_batched_grad": False},
     ]
+
+
+def test_a_complex_input_may_follow_an_odd_number_of_real_values():
+    for size in (1, 4, 64):
+        inputs = variable(1), variable(size, dtype=torch.complex128)
+        assert gradcheck(torch.mul, inputs) and gradgradcheck(torch.mul, inputs)
