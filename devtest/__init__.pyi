@@ -4,11 +4,11 @@ from .case.overrides import (
     tol as tol,
     toleranceOverride as toleranceOverride,
 )
-from .case.scopes import (
+from .case.seeding import set_rng_seed as set_rng_seed
+from .case.switches import (
     DeterministicGuard as DeterministicGuard,
     set_warn_always_context as set_warn_always_context,
 )
-from .case.seeding import set_rng_seed as set_rng_seed
 from .checks.gradients import (
     GRADCHECK_NONDET_TOL as GRADCHECK_NONDET_TOL,
     gradcheck as gradcheck,
@@ -28,8 +28,8 @@ from .distributed.requirements import (
 )
 from .errors import (
     DeviceFault as DeviceFault,
-    UnusedRuleWarning as UnusedRuleWarning,
     UsageError as UsageError,
+    UsageWarning as UsageWarning,
 )
 from .execution.main import run_tests as run_tests
 from .generate.conditions import (

@@ -15,8 +15,8 @@ class DeviceFault(RuntimeError):
     """A test left a device unusable, as a device-side assert does."""
 
 
-class UnusedRuleWarning(UserWarning):
-    """A skip or expected-failure rule names a test or an operator that does not exist."""
+class UsageWarning(UserWarning):
+    """A decorator or a rule has no effect, though the tests that ran were judged rightly."""
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:

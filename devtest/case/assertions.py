@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from devtest.case.scopes import DeterministicGuard, set_warn_always_context
+from devtest.case.switches import DeterministicGuard, set_warn_always_context
 from devtest.errors import UsageError
 
 _NO_DETERMINISTIC_KERNEL = "does not have a deterministic implementation"

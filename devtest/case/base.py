@@ -31,6 +31,7 @@ class TestCase(EqualityAssertions, Assertions, ExpectAssertions, SubprocessHelpe
 
     maxDiff = None
     _diffThreshold = sys.maxsize
+    _resolves_marks = True
 
     stops_on_device_fault = True
     """Whether a poisoned device ends the run. Turn it off if tests work in other processes."""

@@ -2,6 +2,7 @@
 
 import functools
 import types
+import unittest
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
@@ -108,7 +109,8 @@ def _unmarked_copy(function: Function) -> Function:
         copy.__kwdefaults__ = function.__kwdefaults__
     else:
         copy = functools.partial(function)
-    vars(functools.update_wrapper(copy, function)).pop(MARKS, None)
+    functools.update_wrapper(copy, function)
+    vars(copy).pop(MARKS, None)
     return copy
 
 
@@ -116,7 +118,14 @@ def each_test(decorator: Decorator) -> Callable[[T], T]:
     """Let a decorator that wraps one function also stand on a class, for each of its tests."""
 
     def decorate(target: Any) -> Any:
-        return Decorate(decorator)(target) if isinstance(target, type) else decorator(target)
+        if not isinstance(target, type):
+            return decorator(target)
+        if hasattr(target, "_resolves_marks") or not issubclass(target, unittest.TestCase):
+            return Decorate(decorator)(target)
+        # Unless it is instantiated, a plain unittest class would never have the mark read.
+        for name in unittest.TestLoader().getTestCaseNames(target):
+            setattr(target, name, decorator(getattr(target, name)))
+        return target
 
     return decorate
 

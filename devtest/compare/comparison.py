@@ -33,11 +33,14 @@ class Rules:
     check_sparse_structure: bool = False
     _defaults: dict[Any, Tolerance] = dataclasses.field(default_factory=dict, init=False)
 
-    def tolerance(self, first: torch.dtype, second: torch.dtype) -> Tolerance:
+    def tolerance(
+        self, first: torch.dtype, second: torch.dtype, holder: torch.dtype | None = None
+    ) -> Tolerance:
         """Return the tolerance between values of two dtypes."""
-        found = self.given or self._defaults.get((first, second))
+        key = first, second, holder
+        found = self.given or self._defaults.get(key)
         if found is None:
-            found = self._defaults[first, second] = default_tolerance(first, second, self.overrides)
+            found = self._defaults[key] = default_tolerance(*key, self.overrides)
         return found
 
 

@@ -7,11 +7,10 @@ from typing import Any
 
 from devtest.compare.comparison import Comparison
 from devtest.compare.mismatch import Difference, Path
+from devtest.compare.objects import compare_objects
+from devtest.compare.scalars import PYTHON_NUMBERS
 
 MAX_DEPTH = 200
-
-# For these, equality means a match under any rules.
-_SIMPLE = frozenset({bool, int, float, complex})
 
 
 def compare_sequences(comparison: Comparison, actual: Any, expected: Any, path: Path) -> None:
@@ -39,7 +38,12 @@ def compare_mappings(comparison: Comparison, actual: Any, expected: Any, path: P
 
 
 def compare_dataclasses(comparison: Comparison, actual: Any, expected: Any, path: Path) -> None:
-    names = [field.name for field in dataclasses.fields(actual) if field.compare]
+    fields = dataclasses.fields(actual)
+    other_state = getattr(actual, "__dict__", {}).keys() - {field.name for field in fields}
+    if other_state and type(actual).__eq__ is object.__eq__:  # As in an nn.Module.
+        compare_objects(comparison, actual, expected, path)
+        return
+    names = [field.name for field in fields if field.compare]
     parts = ((name, getattr(actual, name), getattr(expected, name)) for name in names)
     _walk(comparison, actual, expected, path, "field", parts)
 
@@ -63,6 +67,6 @@ def _walk(
     handlers = comparison.rules.handlers
     for which, x, y in parts:
         kind = type(x)
-        if not (kind in _SIMPLE and kind is type(y) and x == y):
+        if not (kind in PYTHON_NUMBERS and kind is type(y) and x == y):
             handlers[kind, type(y)](comparison, x, y, (path, step, which))
     opened.remove(pair)

@@ -15,6 +15,7 @@ from devtest.compare.comparison import Comparison, Handler
 from devtest.compare.lists import compare_with_list
 from devtest.compare.mismatch import Difference, Path
 from devtest.compare.numbers import NUMBER_TYPES
+from devtest.compare.scalars import PYTHON_NUMBERS
 
 _TENSOR_LIKE = (torch.Tensor, np.ndarray)
 _SEQUENCES = (Sequence, nn.Sequential, nn.ModuleList, nn.ParameterList, torch.ScriptList, Subset)
@@ -41,8 +42,10 @@ def _by_value(first: type, second: type) -> Handler:
         return handler
     if pair.both(_TENSOR_LIKE):
         return tensors.compare_arrays
-    if pair.both(NUMBER_TYPES + _TENSOR_LIKE):
+    if {first, second} <= PYTHON_NUMBERS:
         return numbers.compare_numbers
+    if pair.both(NUMBER_TYPES + _TENSOR_LIKE):
+        return numbers.compare_held_numbers
     if pair.either(_TENSOR_LIKE) and pair.either(_SEQUENCES) and not pair.either(str):
         return compare_with_list
     if pair.both(str) or pair.both(bytes):
@@ -103,7 +106,7 @@ def _is_plain_dataclass(cls: type) -> bool:
     """Say whether a class's fields are its whole value: it has no ``__eq__`` written by hand."""
     code = getattr(cls.__eq__, "__code__", None)
     generated = code is None or code.co_qualname.startswith("__create_fn__")
-    return "__dataclass_fields__" in vars(cls) and generated and bool(dataclasses.fields(cls))
+    return dataclasses.is_dataclass(cls) and generated and bool(dataclasses.fields(cls))
 
 
 def _report_types(comparison: Comparison, actual: Any, expected: Any, path: Path) -> None:

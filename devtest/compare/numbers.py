@@ -1,5 +1,6 @@
 """Handlers for a number against a number, or against a tensor that holds one."""
 
+import functools
 import math
 from typing import Any
 
@@ -9,41 +10,52 @@ import torch
 from devtest.compare.comparison import Comparison
 from devtest.compare.dense import torch_dtype
 from devtest.compare.mismatch import Difference, Path, ScalarMismatch
-from devtest.compare.scalars import Number, is_close
-from devtest.compare.tensors import NO_DATA
-from devtest.compare.tolerance import EXACT, Tolerance
+from devtest.compare.scalars import PYTHON_NUMBERS, Number, is_close
+from devtest.compare.tolerance import EXACT, is_inexact
 
 NUMBER_TYPES = (bool, int, float, complex, np.bool_, np.number)
 
-_PYTHON = frozenset({bool, int, float, complex})
-_ROUNDERS: dict[torch.dtype | None, Any] = {torch.float16: np.float16, torch.float32: np.float32}
+_ROUNDERS = {torch.float16: np.float16, torch.float32: np.float32, torch.float64: float}
 
 
 def compare_numbers(comparison: Comparison, actual: Any, expected: Any, path: Path) -> None:
-    """Compare as ``assertEqual`` does: by value alone, and floats to float32's tolerance."""
-    x, y = actual, expected
-    if type(x) not in _PYTHON or type(y) not in _PYTHON:
-        if _refuse_to_unwrap(comparison, actual, expected, path):
-            return
-        x, y = _value(actual), _value(expected)
-        if x != y:
-            x, y = _as_stored_in(expected, actual, x), _as_stored_in(actual, expected, y)
-    if x == y:
-        return
+    """Compare two Python numbers as ``assertEqual`` does."""
+    if actual != expected:
+        _judge(comparison, actual, expected, None, (actual, expected), path)
+
+
+def compare_held_numbers(comparison: Comparison, actual: Any, expected: Any, path: Path) -> None:
+    """Likewise, where one is held in a tensor, an array, a NumPy scalar or an enum."""
+    x, y = _value(actual), _value(expected)
+    if x is None or y is None:
+        comparison.report(Difference(path, "Nothing was compared: one side is meta or masked."))
+    elif x != y:
+        first, second = _dtype(actual), _dtype(expected)
+        if first and not hasattr(expected, "dtype"):
+            y = rounded(y, first)
+        elif second and not hasattr(actual, "dtype"):
+            x = rounded(x, second)
+        _judge(comparison, x, y, first or second, (actual, expected), path)
+
+
+def _judge(
+    comparison: Comparison,
+    x: Number,
+    y: Number,
+    holder: torch.dtype | None,
+    leaves: tuple[Any, Any],
+    path: Path,
+) -> None:
+    """Go by value alone, with float32's tolerance for floats of any width, as torch does."""
     rules = comparison.rules
     if type(x) is bool or type(y) is bool:
         tolerance = EXACT
-    elif isinstance(x, int) and isinstance(y, int):
-        # A Python int has no dtype for an override to name: it may well be a size.
-        dtype = _dtype(actual) or _dtype(expected)
-        tolerance = rules.tolerance(dtype, dtype) if dtype else rules.given or EXACT
-    else:
-        dtype = _dtype(actual) or _dtype(expected)
-        tolerance = rules.tolerance(torch.float32, torch.float32)
-        if dtype and rules.overrides:
-            tolerance = _with_override_for(dtype, tolerance, comparison)
+    elif type(x) is not int or type(y) is not int:
+        tolerance = rules.tolerance(torch.float32, torch.float32, holder)
+    else:  # A Python int has no dtype for an override to name: it may well be a size.
+        tolerance = rules.tolerance(holder, holder) if holder else rules.given or EXACT
     if not is_close(x, y, tolerance, rules.nan):
-        comparison.report(ScalarMismatch(path, x, y, tolerance, (actual, expected)))
+        comparison.report(ScalarMismatch(path, x, y, tolerance, leaves))
 
 
 def compare_typed_numbers(comparison: Comparison, actual: Any, expected: Any, path: Path) -> None:
@@ -64,20 +76,21 @@ def compare_typed_numbers(comparison: Comparison, actual: Any, expected: Any, pa
 
 
 def rounded(number: Number, dtype: torch.dtype) -> Number:
-    """Round a Python number to a floating dtype, unless it is out of that dtype's range."""
-    if isinstance(number, complex):
+    """Round a Python number to ``dtype`` if that is floating, and the number is in its range."""
+    if type(number) is bool or not is_inexact(dtype):
+        return number
+    if type(number) is complex:
         return complex(rounded(number.real, dtype), rounded(number.imag, dtype))
     dtype = dtype.to_real() if dtype.is_complex else dtype
     if not abs(number) < overflow_threshold(dtype):
         return number
-    if dtype is torch.float64:
-        return float(number)
     if dtype in _ROUNDERS:
         return float(_ROUNDERS[dtype](number))
-    value = torch.tensor(float(number), dtype=torch.float64, device="cpu").to(dtype).item()
+    value = torch.scalar_tensor(float(number), dtype=dtype, device="cpu").item()
     return value if math.isfinite(value) else number
 
 
+@functools.cache
 def overflow_threshold(dtype: torch.dtype) -> float:
     """Return the least magnitude that is too large to round to a finite value of ``dtype``.
 
@@ -87,51 +100,26 @@ def overflow_threshold(dtype: torch.dtype) -> float:
     return info.max + math.ldexp(info.eps, math.frexp(info.max)[1] - 2)
 
 
-def _refuse_to_unwrap(comparison: Comparison, actual: Any, expected: Any, path: Path) -> bool:
-    for side in (actual, expected):
-        if isinstance(side, torch.Tensor):
-            count, absent = side.numel(), NO_DATA if side.is_meta else None
-        elif isinstance(side, np.ndarray):
-            masked = type(side) is not np.ndarray and np.ma.is_masked(side)
-            count, absent = side.size, "A masked value is not a number." if masked else None
-        else:
-            continue
-        # An error, not a mismatch: assertNotEqual would otherwise pass without a look.
-        if count != 1:
-            raise ValueError(
-                f"Only single element tensor-likes can be compared against a number. Got {count} "
-                "elements instead. Compare with a tensor of the same shape, as full_like makes."
-            )
-        if absent:
-            comparison.report(Difference(path, absent))
-            return True
-    return False
-
-
-def _value(number: Any) -> Number:
-    if type(number) in _PYTHON:
+def _value(number: Any) -> Number | None:
+    """Return the Python number in ``number``, or None if its one element has no value."""
+    if type(number) in PYTHON_NUMBERS:
         return number
-    if hasattr(number, "item"):
+    if isinstance(number, torch.Tensor):
+        count, absent = number.numel(), number.is_meta
+    elif isinstance(number, np.ndarray):
+        count, absent = number.size, type(number) is not np.ndarray and np.ma.is_masked(number)
+    elif isinstance(number, np.generic):
         return number.item()
-    return next(kind(number) for kind in (int, float, complex) if isinstance(number, kind))
+    else:
+        kinds: tuple[Any, ...] = (int, float, complex)
+        return next(kind(number) for kind in kinds if isinstance(number, kind))
+    if count != 1:  # An error, not a mismatch: assertNotEqual would otherwise pass without a look.
+        raise ValueError(
+            f"Only single element tensor-likes can be compared against a number. Got {count} "
+            "elements instead. Compare with a tensor of the same shape, as full_like makes."
+        )
+    return None if absent else number.item()
 
 
 def _dtype(holder: Any) -> torch.dtype | None:
-    if type(holder) in _PYTHON or not hasattr(holder, "dtype"):
-        return None
-    return torch_dtype(holder)
-
-
-def _as_stored_in(holder: Any, number: Any, value: Number) -> Number:
-    """Round a Python ``number`` to the dtype of the value that it is compared with."""
-    if hasattr(number, "dtype") or type(value) is bool or (dtype := _dtype(holder)) is None:
-        return value
-    return rounded(value, dtype) if dtype.is_floating_point or dtype.is_complex else value
-
-
-def _with_override_for(dtype: torch.dtype, base: Tolerance, comparison: Comparison) -> Tolerance:
-    named = [override for override in comparison.rules.overrides if override.dtype is dtype]
-    if comparison.rules.given or not named:
-        return base
-    rtol, atol, origin, _ = named[0]
-    return Tolerance(max(rtol, base.rtol), max(atol, base.atol), origin)
+    return torch_dtype(holder) if hasattr(holder, "dtype") else None

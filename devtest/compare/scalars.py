@@ -11,6 +11,7 @@ Number = Any  # bool, int, float, complex, or NumPy's extended floats
 NanRule = Literal[False, True, "by part"]
 """Whether NaN matches NaN. ``"by part"`` asks that complex values have it in the same part."""
 
+PYTHON_NUMBERS = frozenset({bool, int, float, complex})
 EXACT_IN_FLOAT64 = 2**53
 
 

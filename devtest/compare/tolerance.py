@@ -1,5 +1,6 @@
 """How far apart two values may be, and where that allowance came from."""
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -61,15 +62,21 @@ def amount(value: Any, name: str) -> float:
 
 
 def default_tolerance(
-    first: torch.dtype, second: torch.dtype, overrides: tuple[Override, ...] = ()
+    first: torch.dtype,
+    second: torch.dtype,
+    holder: torch.dtype | None,
+    overrides: Iterable[Override],
 ) -> Tolerance:
-    """Return the looser of two dtypes' defaults, loosened further by the overrides that apply."""
-    if torch.bool in (first, second):
-        return EXACT if first is second else max(_default(first), _default(second))
+    """Return the looser of two dtypes' defaults, loosened further by the overrides that apply.
+
+    ``holder`` is a further dtype that an override may name: that of the tensor behind a number.
+    """
     tolerance = max(_default(first), _default(second))
-    inexact = _is_inexact(first) or _is_inexact(second)
+    if torch.bool in (first, second, holder):
+        return tolerance
+    inexact = is_inexact(first) or is_inexact(second)
     for rtol, atol, origin, dtype in overrides:
-        applies = inexact if dtype is None else dtype in (first, second)
+        applies = inexact if dtype is None else dtype in (first, second, holder)
         if applies and (rtol > tolerance.rtol or atol > tolerance.atol):
             tolerance = Tolerance(max(rtol, tolerance.rtol), max(atol, tolerance.atol), origin)
     return tolerance
@@ -80,5 +87,5 @@ def _default(dtype: torch.dtype) -> Tolerance:
     return Tolerance(*terms, f"the {str(dtype).removeprefix('torch.')} default") if terms else EXACT
 
 
-def _is_inexact(dtype: torch.dtype) -> bool:
+def is_inexact(dtype: torch.dtype) -> bool:
     return dtype.is_floating_point or dtype.is_complex

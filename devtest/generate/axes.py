@@ -1,11 +1,13 @@
 """Axes: the marks that multiply a template into variants."""
 
+import functools
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from devtest.case.calling import NEVER_INSTANTIATED
-from devtest.case.marks import Context, Decorator, Mark
-from devtest.errors import UsageError
+from devtest.case.calling import NEVER_INSTANTIATED, misuse
+from devtest.case.marks import Context, Decorator, Function, Mark
+from devtest.errors import UsageError, UsageWarning
 
 
 class Option(NamedTuple):
@@ -41,7 +43,21 @@ class Axis(Mark):
         """Warn of anything in this axis that was meant for the class but fits none of its tests."""
 
     def decorators(self, context: Context) -> Iterable[Decorator]:
-        raise UsageError(NEVER_INSTANTIATED)
+        """Reached only if the class was never instantiated, since expansion consumes the axes."""
+        return [_warning_of_defaults]
+
+
+def _warning_of_defaults(function: Function) -> Function:
+    """A template that has no defaults cannot be called, which is an error that says why."""
+
+    @functools.wraps(function)
+    def test(*args: Any, **kwargs: Any) -> Any:
+        result = function(*args, **kwargs)
+        complaint = f"{NEVER_INSTANTIATED}\nIt ran only with its default arguments."
+        warnings.warn(str(misuse(function, complaint)), UsageWarning, stacklevel=1)
+        return result
+
+    return test
 
 
 def require_device(site: Site, decorator: str) -> str:

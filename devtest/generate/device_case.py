@@ -3,6 +3,8 @@
 import functools
 from typing import ClassVar
 
+import torch
+
 from devtest.case.base import TestCase
 from devtest.devices.device_type import DeviceType
 
@@ -22,11 +24,22 @@ class DeviceTypeTestBase(TestCase):
         """Return every device of this type, the primary one first."""
         return cls._backend.devices()
 
+    def has_cudnn(self) -> bool:
+        return self.device_type == "cuda" and bool(torch.backends.cudnn.is_available())
+
+    @property
+    def no_cudnn(self) -> bool:
+        """For ``skipCUDAIf("no_cudnn", reason)``."""
+        return not self.has_cudnn()
+
+    @property
+    def no_magma(self) -> bool:
+        """For ``skipCUDAIf("no_magma", reason)``."""
+        return not torch.cuda.has_magma
+
     @classmethod
     def distributed_backend(cls) -> str:
         """Return the usual ``torch.distributed`` back end of this device type."""
-        import torch.distributed
-
         return torch.distributed.get_default_backend_for_device(cls.device_type)
 
 

@@ -2,15 +2,16 @@
 
 import types
 import weakref
-from collections.abc import Iterator, MutableMapping
+from collections.abc import Iterable, Iterator, MutableMapping
 from typing import Any, TypeVar
 
-from devtest.case.marks import Context, Function, class_marks, marks_of, resolve
+from devtest.case.marks import Context, Function, Mark, class_marks, marks_of, resolve
 from devtest.devices import selection
 from devtest.devices.device_type import DeviceType
 from devtest.errors import UsageError
 from devtest.generate.axes import Axis, Site
 from devtest.generate.device_case import DeviceTypeTestBase, base_for
+from devtest.generate.foreign import all_marks
 from devtest.generate.metaclass import GeneratedClass, install, metaclass_for
 from devtest.generate.signatures import parameter_names
 from devtest.generate.variants import Variant, variants_of
@@ -62,10 +63,10 @@ def instantiate_parametrized_tests(generic_cls: C) -> C:
     It returns the class, so that it also serves as a decorator.
     """
     on_class = class_marks(generic_cls)
-    everywhere = any(isinstance(mark, Axis) for mark in on_class)
+    everywhere = _has_axis(on_class)
     variants = []
     for name, owner, test in _tests_of(generic_cls):
-        if everywhere or any(isinstance(mark, Axis) for mark in marks_of(test)):
+        if everywhere or _has_axis(all_marks(test)):
             variants += variants_of(Site(generic_cls.__name__, name, None, test), on_class)
             if owner is generic_cls:
                 delattr(generic_cls, name)
@@ -78,6 +79,10 @@ def instantiate_parametrized_tests(generic_cls: C) -> C:
 def get_device_type_test_bases() -> list[type[DeviceTypeTestBase]]:
     """Return a base class for each device type that a template gets when nothing filters them."""
     return [base_for(device_type) for device_type in selection.defaults()]
+
+
+def _has_axis(marks: Iterable[Mark]) -> bool:
+    return any(isinstance(mark, Axis) for mark in marks)
 
 
 def _members(cls: type) -> dict[str, tuple[type, Any]]:
@@ -99,12 +104,12 @@ def _tests_of(cls: type) -> Iterator[tuple[str, type, Function]]:
 
 def _device_templates(cls: type) -> Iterator[tuple[str, Function]]:
     """An inherited test that needs nothing from instantiation keeps its name, as in torch."""
-    everywhere = any(isinstance(mark, Axis) for mark in class_marks(cls))
+    everywhere = _has_axis(class_marks(cls))
     for name, owner, test in _tests_of(cls):
         if (
             owner in _instantiated
             or everywhere
-            or any(isinstance(mark, Axis) for mark in marks_of(test))
+            or _has_axis(all_marks(test))
             or {"device", "devices"}.intersection(parameter_names(test))
         ):
             yield name, test
@@ -117,7 +122,7 @@ def _generate_class(
 
     def setUpClass(cls: Any) -> None:
         device_type.set_up()
-        super(generated, cls).setUpClass()  # type: ignore[arg-type]
+        super(generated, cls).setUpClass()
 
     members = {
         "__module__": template.__module__,

@@ -2,16 +2,18 @@
 
 import dataclasses
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
 from devtest.case.marks import Decorate, Decorator, Mark, factory
 from devtest.errors import UsageError
+from devtest.generate import foreign
 from devtest.generate.axes import Axis, Option, Site
 from devtest.settings import split_names
 from devtest.tensors.dtype_sets import dtype_name
 
+T = TypeVar("T")
 Adapter = Callable[[str, dict[str, Any]], Iterable[tuple[str, dict[str, Any]] | None] | None]
 
 
@@ -58,6 +60,10 @@ class _Parameters(Axis):
     values: Collection[Any]
     name_fn: Callable[..., str] | None
 
+    def __call__(self, target: T) -> T:
+        foreign.take_over(target)
+        return super().__call__(target)
+
     def options(self, site: Site) -> Sequence[Option]:
         if not self.names:
             return [Option("", {})]
@@ -69,7 +75,8 @@ class _Parameters(Axis):
         return [self._option(number, value) for number, value in enumerate(self.values)]
 
     def _option(self, number: int, value: Any) -> Option:
-        label, marks = None, ()
+        label = None
+        marks: Sequence[Mark] = ()
         if isinstance(value, subtest):
             label, marks = value.name, tuple(map(Decorate, value.decorators or ()))
             value = value.arg_values

@@ -21,6 +21,7 @@ from devtest.devices.registry import device_types, type_of
 from devtest.errors import UsageError
 from devtest.generate.axes import Axis, NothingToRun, Option, Site
 from devtest.generate.dtype_axis import Dtypes, choose_dtypes
+from devtest.generate.foreign import all_marks
 from devtest.generate.signatures import parameter_names
 
 __unittest = __tracebackhide__ = True
@@ -110,7 +111,7 @@ def variants_of(site: Site, on_class: Sequence[Mark]) -> list[Variant]:
 
 def _axes(site: Site, on_class: Sequence[Mark]) -> list[Sequence[Option]]:
     """Return the options of each axis, in the order of the name: outermost decorator first."""
-    on_test = marks_of(site.template)
+    on_test = all_marks(site.template)
     if not (on_test or on_class):
         return []
     marks = (*on_test, *on_class)

@@ -10,6 +10,7 @@ import torch
 from devtest.case.marks import Context, Decorator, Mark, factory, marks_of
 from devtest.errors import UsageError
 from devtest.generate.axes import Axis, NothingToRun, Option, Site, require_device
+from devtest.generate.foreign import translated
 from devtest.opinfo.rules import OpRules, warn_if_misdirected
 from devtest.tensors.dtype_sets import get_all_dtypes
 
@@ -100,10 +101,8 @@ class _OwnRules(Mark):
 
     def decorators(self, context: Context) -> Iterable[Decorator]:
         class_name, test_name, device_type, arguments = context
-        found: Iterable[Decorator] = arguments["op"].get_decorators(
-            class_name, test_name, device_type, arguments.get("dtype"), arguments
-        )
-        return found
+        facts = class_name, test_name, device_type, arguments.get("dtype"), arguments
+        return map(translated, arguments["op"].get_decorators(*facts))
 
 
 _OWN_RULES = _OwnRules()
@@ -133,7 +132,7 @@ def _dtypes_of(
 
 
 def _dtype_set(dtypes: Any, name: str) -> frozenset[torch.dtype]:
-    listed = frozenset(dtypes) if isinstance(dtypes, Iterable) else frozenset([None])
-    if not all(isinstance(dtype, torch.dtype) for dtype in listed):
+    listed = frozenset(dtypes) if isinstance(dtypes, Iterable) else None
+    if listed is None or not all(isinstance(dtype, torch.dtype) for dtype in listed):
         raise UsageError(f"{name}={dtypes!r} is not a list of dtypes.\nWrite [torch.float32].")
     return listed

@@ -10,7 +10,7 @@ import torch
 
 from devtest.case.marks import Context, Decorator, Mark, factory
 from devtest.devices.registry import canonical_name
-from devtest.errors import UnusedRuleWarning, UsageError, suggestion
+from devtest.errors import UsageWarning, UsageError, suggestion
 
 _MISSPELT = 0.85  # How alike two names must be, by difflib's ratio, to suspect a slip.
 
@@ -139,7 +139,7 @@ def warn_if_misdirected(
     for rule in op.decorators:
         cls, test = getattr(rule, "cls_name", None), getattr(rule, "test_name", None)
         if test is None or test in test_names:
-            if cls not in (None, class_name, *other_classes) and _is_near(cls, [class_name]):
+            if cls and cls not in (class_name, *other_classes) and _is_near(cls, [class_name]):
                 _warn(f"A rule of {op.full_name} names {cls!r}.{suggestion(cls, [class_name])}")
         elif cls == class_name or (cls is None and _is_near(test, test_names)):
             _warn(
@@ -153,7 +153,7 @@ def _is_near(name: Any, known: Collection[str]) -> bool:
 
 
 def _warn(message: str) -> None:
-    warnings.warn(message, UnusedRuleWarning, stacklevel=5)  # The line that instantiates.
+    warnings.warn(message, UsageWarning, stacklevel=5)  # The line that instantiates.
 
 
 def _verdict(expected_failure: bool) -> Decorator:

@@ -8,9 +8,9 @@ from collections.abc import Iterator
 
 import torch
 
-from devtest.case.scopes import DeterministicGuard
+from devtest.case.scope import Scope, holding, scope
+from devtest.case.switches import DeterministicGuard
 from devtest.support.platforms import IS_JETSON
-from devtest.support.scope import Scope, holding, scope
 
 
 @scope

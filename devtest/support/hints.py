@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from devtest.case.marks import Decorator, factory
-from devtest.support.scope import scope
+from devtest.case.scope import scope
 
 
 @scope

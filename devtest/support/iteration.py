@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import torch
 
 from devtest.case.marks import Function, each_test
-from devtest.support.scope import noting
+from devtest.case.scope import noting
 
 T = TypeVar("T")
 

@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 import torch
 
 from devtest.case.marks import Decorator, Function, each_test, factory
+from devtest.case.scope import holding, noting, scope
 from devtest.devices.registry import type_of
-from devtest.support.scope import holding, noting, scope
 
 T = TypeVar("T")
 

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import torch
 from torch.utils._mode_utils import no_dispatch
 
-from devtest.support.scope import scope
+from devtest.case.scope import scope
 
 T = TypeVar("T")
 

@@ -1,17 +1,16 @@
 """Context managers that hold one of torch's global switches for the length of a block."""
 
-import contextlib
 from collections.abc import Iterator
 
 import torch
 
+from devtest.case.scope import holding, scope
 
-@contextlib.contextmanager
+
+@scope
 def set_warn_always_context(new_val: bool) -> Iterator[None]:
     """Say whether torch repeats, inside the block, the warnings that it gives once per process."""
-    with contextlib.ExitStack() as undo:
-        undo.callback(torch.set_warn_always, torch.is_warn_always_enabled())
-        torch.set_warn_always(new_val)
+    with holding(torch.is_warn_always_enabled, torch.set_warn_always, new_val):
         yield
 
 

@@ -1,0 +1,36 @@
+"""The CUDA device type, against a mock of ``torch.cuda``."""
+
+from harness import python, write
+
+MOCK = """
+from unittest import mock
+cuda = mock.Mock(started=False, poisoned=False)
+def synchronize():
+    if cuda.poisoned:
+        raise RuntimeError("CUDA error: device-side assert triggered")
+def current_device():
+    assert cuda.started, "this would create a context"
+    return 0
+mock.patch.multiple(
+    torch.cuda, is_available=lambda: True, is_initialized=lambda: cuda.started,
+    device_count=lambda: 2, current_device=current_device, synchronize=synchronize,
+    manual_seed_all=cuda.seed,
+).start()
+
+class T(TestCase):
+    @devtest.onlyCUDA
+    def test_a(self, device, devices):
+        cuda.seed.assert_called_with(1234)
+        print(device, devices)
+        cuda.started = True
+    def test_b(self, device): cuda.poisoned = device != "cpu"
+    def test_c(self, device): pass
+devtest.instantiate_device_type_tests(T, globals())
+"""
+
+
+def test_cuda_is_found_seeded_and_watched(tmp_path):
+    done = python(tmp_path, write(tmp_path, MOCK), PYTORCH_TESTING_DEVICE_EXCEPT_FOR="")
+    assert done.stdout == "cuda:0 ['cuda:0', 'cuda:1']\n"
+    assert "TCUDA.test_b_cuda left cuda unusable" in done.stderr
+    assert "Ran 5 tests" in done.stderr and "FAILED (errors=1, skipped=1)" in done.stderr

@@ -1,0 +1,216 @@
+"""Each decorator's outcome, and the misuses that must not pass."""
+
+import pytest
+from harness import run
+
+import devtest
+
+DEVICES = ["CPU", "CUDA", "MPS", "XPU", "XLA", "HPU", "Meta", "Lazy", "PRIVATEUSE1"]
+INSTANTIATE = "instantiate_device_type_tests(T, globals())"
+PARAMETRIZE = "instantiate_parametrized_tests(T)"
+
+
+def outcome(
+    decorator,
+    body="pass",
+    head="def test(self, device)",
+    end=INSTANTIATE,
+    on_class=False,
+    base="TestCase",
+):
+    """Run one decorated test beside a sound one, and return its outcome and text."""
+    lines = [f"@{line}" for line in decorator.split(";") if line]
+    source = "\n".join(
+        [
+            "from devtest import *",
+            *(lines if on_class else []),
+            f"class T({base}):",
+            *(f"    {line}" for line in ([] if on_class else lines)),
+            f"    {head}: {body}",
+            "" if on_class else "    def test_sound(self): pass",
+            end,
+        ]
+    )
+    outcomes = run(source)
+    found = {name: kind for name, kind in outcomes.kinds.items() if "sound" not in name}
+    assert on_class or [outcomes.kinds[name] for name in outcomes.kinds.keys() - found] == ["pass"]
+    ((name, kind),) = found.items()
+    return kind, outcomes.texts[name]
+
+
+@pytest.mark.parametrize("on_class", [False, True])
+@pytest.mark.parametrize("name", DEVICES)
+def test_the_verbs_of_each_device(name, on_class):
+    def kind(decorator, body="pass", **more):
+        return outcome(decorator, body, on_class=on_class, **more)[0]
+
+    here = name == "CPU"
+    assert kind(f"only{name}") == ("pass" if here else "skip")
+    assert kind(f"skip{name}") == kind(f"skip{name}If(1, 'why')") == ("skip" if here else "pass")
+    assert kind(f"skip{name}If(False, 'why')") == "pass"
+    assert kind(f"expectedFailure{name}", "1 / 0") == ("xfail" if here else "error")
+    assert kind(f"expectedFailure{name}") == ("xpass" if here else "pass")
+    assert kind(f"expectedFailure{name}", "self.skipTest('')") == "skip"
+    body = f"assert (dtype is torch.half) == {here}"
+    decorators = f"dtypesIf{name}(torch.half);dtypes(torch.int8)"
+    assert kind(decorators, body, head="def test(self, dtype)") == "pass"
+
+
+@pytest.mark.parametrize("on_class", [False, True])
+@pytest.mark.parametrize(
+    ("decorator", "kind"),
+    [
+        ("onlyOnCPUAndCUDA", "pass"),
+        ("onlyNativeDeviceTypes", "pass"),
+        ("onlyAccelerator", "skip"),
+        ("onlyOn(['CUDA ', 'xpu'])", "skip"),
+        ("skipIf(True, 'why')", "skip"),
+        ("skipCPUIf('longMessage', 'an attribute')", "skip"),
+        ("skipCPUIf('precision', 'an attribute')", "pass"),
+        ("skipCUDAIf(lambda: 1 / 0, 'not asked')", "pass"),
+        ("skipIfMPS", "pass"),
+        ("slowTest", "skip"),
+        ("slowTestIf(False)", "pass"),
+        ("serialTest", "pass"),
+        ("serialTest()", "pass"),
+        ("deviceCountAtLeast(1)", "pass"),
+        ("deviceCountAtLeast(2)", "skip"),
+        ("largeTensorTest('1 mb')", "pass"),
+        ("largeTensorTest('9999TB')", "skip"),
+        ("largeTensorTest(lambda self, device: 2**70)", "skip"),
+        ("largeTensorTest(1, 'xla')", "skip"),
+        ("decorateIf(onlyCUDA, lambda p: p['device'] == 'cpu')", "skip"),
+        ("dtypes()", "skip"),
+        ("unittest.skip('why');dtypes(1)", "skip"),
+    ],
+)
+def test_conditions(decorator, kind, on_class):
+    assert outcome(decorator, on_class=on_class)[0] == kind
+
+
+def test_slow_tests_can_be_switched_on(monkeypatch):
+    monkeypatch.setenv("PYTORCH_TEST_WITH_SLOW", "1")
+    assert outcome("slowTest", "self.fail()")[0] == "fail"
+
+
+def test_a_decorator_for_one_variant_does_not_reach_the_others():
+    outcomes = run("""
+        from devtest import *
+        @instantiate_parametrized_tests
+        class T(unittest.TestCase):
+            @parametrize("x", [subtest(0, decorators=[unittest.expectedFailure]), 1, 2, 3])
+            @decorateIf(unittest.skip("two"), lambda p: p["x"] == 2)
+            def test(self, x): 1 / x
+    """)
+    assert list(outcomes.kinds.values()) == ["xfail", "pass", "skip", "pass"]
+
+
+def test_a_mark_on_a_helper_or_on_a_class_with_its_own_device():
+    outcomes = run("""
+        class A(TestCase):
+            @devtest.onlyCUDA
+            def helper(self): pass
+            def test(self, device): self.helper()
+        devtest.instantiate_device_type_tests(A, globals())
+        class B(TestCase):
+            device = "cpu"
+            @devtest.expectedFailureCPU
+            def test(self): self.fail()
+    """)
+    assert outcomes.kinds == {"ACPU.test_cpu": "skip", "B.test": "xfail"}
+
+
+def test_a_mark_returns_what_it_was_given():
+    def test(self): ...
+
+    assert devtest.onlyCPU(devtest.dtypes()(devtest.parametrize("x", [1])(test))) is test
+
+
+MISUSES = {
+    "no dtype argument": (
+        {"decorator": "dtypes(torch.half)"},
+        "Write `def test(self, device, dtype)`",
+    ),
+    "no dtypes": ({"decorator": "", "head": "def test(self, dtype)"}, "Add @dtypes"),
+    "not a dtype": ({"decorator": "dtypes('half')"}, "'half' is not a dtype"),
+    "dtypes twice": ({"decorator": "dtypes(torch.half);dtypes(torch.int8)"}, "two lists"),
+    "no general dtypes": ({"decorator": "dtypesIfCUDA(torch.half)"}, "no dtypes for cpu"),
+    "dtypes without a device": (
+        {"decorator": "dtypes(torch.half)", "end": PARAMETRIZE},
+        "needs a device",
+    ),
+    "no values": ({"decorator": "parametrize('x', [])"}, "no values for `x`"),
+    "too few values": ({"decorator": "parametrize('x,y', [1])"}, "one value for each of x, y"),
+    "one name twice": (
+        {"decorator": "parametrize('x', [1]);parametrize('x', [2])"},
+        "two decorators",
+    ),
+    "one value twice": ({"decorator": "parametrize('x', [1, 1])"}, "test_x_1_cpu twice"),
+    "unknown device": ({"decorator": "onlyOn('cdua')"}, "Did you mean 'cuda'?"),
+    "bad size": ({"decorator": "largeTensorTest('4 gigs')"}, "not a size"),
+    "bad predicate": ({"decorator": "decorateIf(onlyCPU, lambda p: p['y'])"}, "KeyError('y')"),
+    "generator": ({"decorator": "", "body": "yield"}, "is a generator"),
+    "async": ({"decorator": "", "head": "async def test(self)"}, "is async"),
+    "plain async": ({"decorator": "", "head": "async def test(self)", "end": ""}, "is async"),
+    "unittest's generator": (
+        {
+            "decorator": "parametrize('x', [1])",
+            "head": "def test(self, x)",
+            "body": "yield",
+            "end": PARAMETRIZE,
+            "base": "unittest.TestCase",
+        },
+        "is a generator",
+    ),
+    "someone's bare factory": (
+        {"decorator": "(lambda reason: lambda fn: fn)", "end": ""},
+        "parentheses",
+    ),
+    "never instantiated": ({"decorator": "", "end": ""}, "instantiate_device_type_tests"),
+    "never parametrized": (
+        {"decorator": "parametrize('x', [1])", "head": "def test(self, x)", "end": ""},
+        "instantiate_parametrized_tests",
+    ),
+    "no device": ({"decorator": "onlyCPU", "head": "def test(self)", "end": ""}, "has no device"),
+} | {
+    f"bare {name}": ({"decorator": name}, f"Write `@{name}(...)`")
+    for name in (
+        "dtypes",
+        "dtypesIfCUDA",
+        "parametrize",
+        "ops",
+        "skipCPUIf",
+        "precisionOverride",
+        "deviceCountAtLeast",
+        "largeTensorTest",
+        "slowTestIf",
+        "decorateIf",
+        "onlyOn",
+    )
+}
+
+
+@pytest.mark.parametrize("expected_to_fail", [False, True])
+@pytest.mark.parametrize("name", MISUSES)
+def test_a_misuse_is_an_error_of_that_test_alone(name, expected_to_fail):
+    arguments, advice = MISUSES[name]
+    decorator = "unittest.expectedFailure;" * expected_to_fail + arguments["decorator"]
+    kind, text = outcome(**arguments | {"decorator": decorator})
+    assert kind == "error"
+    assert "UsageError" in text and advice in text
+
+
+def test_a_type_error_from_the_body_is_not_taken_for_a_misuse():
+    kind, text = outcome("", "self.test()")
+    assert kind == "error" and "UsageError" not in text
+
+
+def test_a_template_with_defaults_runs_on_them_and_says_so():
+    with pytest.warns(devtest.UsageWarning, match="only with its default arguments"):
+        kind, _ = outcome("parametrize('x', [0])", "1 / x", "def test(self, x=1)", end="")
+    assert kind == "pass"
+
+
+def test_a_wrapping_decorator_works_on_a_plain_unittest_class():
+    plain = {"head": "def test(self)", "end": "", "on_class": True, "base": "unittest.TestCase"}
+    assert outcome("largeTensorTest('9999TB')", **plain)[0] == "skip"
