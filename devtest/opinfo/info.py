@@ -12,7 +12,7 @@ import torch
 from devtest.case.samples import track_samples
 from devtest.devices.registry import PRIVATEUSE1, privateuse1_name, type_of
 from devtest.errors import UsageError
-from devtest.opinfo.declaration import SPARSE_FLAGS, Declaration, Function, Maker
+from devtest.opinfo.declaration import SPARSE_FLAGS, Declaration, Dtypes, Function, Maker
 from devtest.opinfo.inputs import SampleInput
 from devtest.opinfo.keywords import OLDER_NAMES, translates_keywords
 from devtest.tensors.creation import Device
@@ -106,7 +106,8 @@ class OpInfo(Declaration):
         key = _dtypes_key(device_type)
         if key == privateuse1_name() and key not in self.dtypesIf:
             key = PRIVATEUSE1
-        return set(self.dtypesIf.get(key, self.dtypes))
+        declared: Dtypes = self.dtypesIf.get(key, self.dtypes)
+        return set(declared)
 
     def supported_backward_dtypes(self, device_type: str | torch.device) -> set[torch.dtype]:
         """Return the dtypes in which the operator has a gradient."""
