@@ -1,0 +1,167 @@
+"""Time ``assertEqual`` beside torch's own, in one process: python comparison.py [TEXT]
+
+With TEXT, only the cases whose name holds it are run. Exits with 1 if a target is missed.
+"""
+
+import statistics
+import sys
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from targets import check
+from torch.testing._internal.common_utils import TestCase as PeerCase
+
+import devtest
+
+SIZES = {
+    "1": (1,),
+    "25": (5, 5),
+    "1k": (25, 40),
+    "60k": (200, 300),
+    "1M": (1000, 1000),
+    "16M": (4096, 4096),
+}
+DTYPES = ("float32", "float64", "float16", "bfloat16", "complex64", "int64", "uint8", "bool")
+RELATIONS = ("equal", "close", "one wrong", "all wrong")
+
+
+class Case(NamedTuple):
+    group: str
+    name: str
+    actual: Any
+    expected: Any
+    fails: bool
+
+
+def tensor_pair(shape: tuple[int, ...], dtype: torch.dtype, relation: str) -> tuple[Any, Any]:
+    """Close values are about one unit in the last place apart, at the scale of activations."""
+    expected = devtest.make_tensor(shape, dtype=dtype, device="cpu")
+    actual = expected.clone()
+    if relation == "close":
+        actual *= 1 + torch.finfo(dtype).eps * (dtype is not torch.float16)
+        actual += 4e-6 * (dtype is torch.float16)
+        actual.view(-1)[0], expected.view(-1)[0] = 4e-6, 0
+    elif relation != "equal":
+        wrong = (
+            actual.view(-1)[actual.numel() * 2 // 3 :][:1] if relation == "one wrong" else actual
+        )
+        wrong.logical_not_() if dtype is torch.bool else wrong.add_(1)
+    return actual, expected
+
+
+def tensor_cases() -> Iterator[Case]:
+    for size, shape in SIZES.items():
+        for name in DTYPES:
+            dtype = getattr(torch, name)
+            for relation in RELATIONS:
+                if relation != "close" or dtype.is_floating_point or dtype.is_complex:
+                    pair = tensor_pair(shape, dtype, relation)
+                    yield Case("tensors", f"{name} {size} {relation}", *pair, "wrong" in relation)
+
+
+def layout_cases() -> Iterator[Case]:
+    for size, shape in list(SIZES.items())[1:]:
+        for relation in RELATIONS[:3]:
+            a, e = tensor_pair(shape, torch.float32, relation)
+            pairs = {
+                "both transposed": (a.T, e.T),
+                "one transposed": (a.T.contiguous().T, e),
+                "with gaps": (devtest.noncontiguous_like(a), e),
+                "arrays": (a.numpy(), e.numpy()),
+                "tensor and array": (a, e.numpy()),
+            }
+            for layout, pair in pairs.items():
+                group = "arrays" if "array" in layout else "tensors"
+                yield Case(group, f"{layout} {size} {relation}", *pair, "wrong" in relation)
+
+
+def scalar_cases() -> Iterator[Case]:
+    pairs = {
+        "ints": (3, 3, 4),
+        "floats": (0.1 + 0.2, 0.3, 0.4),
+        "bools": (True, True, False),
+        "tensor and number": (torch.tensor(0.1), 0.1, 0.2),
+        "sizes": (torch.Size([2, 3, 4]), (2, 3, 4), (2, 3, 5)),
+        "strings": ("float32", "float32", "float64"),
+        "dtypes": (torch.half, torch.half, torch.int8),
+        "tensor and list": (torch.arange(6.0), [0, 1, 2, 3, 4, 5], [0, 1, 2, 3, 4, 6]),
+    }
+    for name, (actual, right, wrong) in pairs.items():
+        yield Case("scalars", f"{name} matching", actual, right, False)
+        yield Case("scalars", f"{name} wrong", actual, wrong, True)
+
+
+def container_cases() -> Iterator[Case]:
+    layer = torch.nn.TransformerEncoderLayer(128, 4, 512, batch_first=True)
+    state = torch.nn.TransformerEncoder(layer, 6).state_dict()
+    for relation in RELATIONS:
+        fails = "wrong" in relation
+        actual, expected = tensor_pair((10_000,), torch.float64, relation)
+        yield Case(
+            "containers", f"floats in a list {relation}", actual.tolist(), expected.tolist(), fails
+        )
+        lists = (list(side.view(500, 20)) for side in (actual, expected))
+        yield Case("containers", f"tensors in a list {relation}", *lists, fails)
+        scale = {"equal": 1, "close": 1 + 2e-7}.get(relation, 1)
+        changed = {k: v * scale + (relation == "all wrong") for k, v in state.items()}
+        changed["layers.3.linear1.weight"][5, 5] += fails
+        yield Case("containers", f"state dict {relation}", changed, state, fails)
+
+
+def seconds(assert_equal: Callable[[Any, Any], None], case: Case, calls: int) -> float:
+    actual, expected, failures = case.actual, case.expected, 0
+    start = time.perf_counter()
+    for _ in range(calls):
+        try:
+            assert_equal(actual, expected)
+        except AssertionError:
+            failures += 1
+    elapsed = time.perf_counter() - start
+    assert failures == calls * case.fails, f"wrong verdict on {case.name}"
+    return elapsed / calls
+
+
+def best_times(case: Case) -> list[float]:
+    """Return the peer's time and ours: each the best of five turns, taken alternately."""
+    contenders = [PeerCase().assertEqual, devtest.TestCase().assertEqual]
+    calls = [max(1, int(0.005 / seconds(each, case, 2))) for each in contenders]
+    turns = [
+        [seconds(*turn[:1], case, turn[1]) for turn in zip(contenders, calls, strict=True)]
+        for _ in range(5)
+    ]
+    return [min(times) for times in zip(*turns, strict=True)]
+
+
+def main(text: str = "") -> bool:
+    torch.manual_seed(0)
+    ratios: dict[str, dict[str, float]] = {}
+    for cases in (tensor_cases, layout_cases, scalar_cases, container_cases):
+        for case in cases():
+            if text in case.name:
+                peer, ours = best_times(case)
+                ratios.setdefault(case.group, {})[case.name] = peer / ours
+                print(
+                    f"{case.name:<36}{peer * 1e6:12.1f} us{ours * 1e6:12.1f} us{peer / ours:8.1f}x"
+                )
+    every = {name: ratio for group in ratios.values() for name, ratio in group.items()}
+    worst = min(every, key=every.__getitem__)
+    print()
+    results = [
+        check(
+            f"{group}, {len(found)} cases",
+            statistics.geometric_mean(found.values()),
+            at_least=8 if group == "tensors" else 1,
+        )
+        for group, found in ratios.items()
+    ]
+    results.append(
+        check(f"all {len(every)} cases", statistics.geometric_mean(every.values()), at_least=10)
+    )
+    results.append(check(f"worst: {worst}", every[worst], at_least=2.5))
+    return all(results)
+
+
+if __name__ == "__main__":
+    sys.exit(not main(*sys.argv[1:]))

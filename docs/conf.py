@@ -1,0 +1,2 @@
+project = "devtest"
+html_theme = "alabaster"
