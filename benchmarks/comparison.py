@@ -36,13 +36,12 @@ class Case(NamedTuple):
 
 
 def tensor_pair(shape: tuple[int, ...], dtype: torch.dtype, relation: str) -> tuple[Any, Any]:
-    """Close values are about one unit in the last place apart, at the scale of activations."""
+    """Close values are one unit in the last place apart, at the scale of activations."""
     expected = devtest.make_tensor(shape, dtype=dtype, device="cpu")
     actual = expected.clone()
     if relation == "close":
-        actual *= 1 + torch.finfo(dtype).eps * (dtype is not torch.float16)
-        actual += 4e-6 * (dtype is torch.float16)
-        actual.view(-1)[0], expected.view(-1)[0] = 4e-6, 0
+        parts = torch.view_as_real(actual) if dtype.is_complex else actual
+        parts.copy_(parts.nextafter(torch.zeros_like(parts)))
     elif relation != "equal":
         wrong = (
             actual.view(-1)[actual.numel() * 2 // 3 :][:1] if relation == "one wrong" else actual

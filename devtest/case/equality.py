@@ -16,6 +16,8 @@ __unittest = __tracebackhide__ = True
 
 Message = str | Callable[[str], str] | None
 
+_DEFAULT_RULES = Rules(BY_VALUE)
+
 
 class EqualityAssertions(unittest.TestCase):
     precision: float = 0
@@ -46,21 +48,13 @@ class EqualityAssertions(unittest.TestCase):
         neither for the defaults of the dtype. A ``msg`` string is added to the diagnosis; a
         callable is given the diagnosis and returns the message.
         """
-        if rtol is not None or atol is not None:
-            rtol, atol = checked_terms(rtol, atol)
-        rules = _rules(
-            rtol,
-            atol,
-            self.rel_tol,
-            self.precision,
-            self._tolerance_overrides,
-            equal_nan,
-            exact_dtype,
-            exact_device,
-            exact_layout,
-            exact_stride,
-            exact_is_coalesced,
-        )
+        stricter = exact_device or exact_layout or exact_stride or exact_is_coalesced
+        looser = self.precision or self.rel_tol or self._tolerance_overrides
+        if atol is rtol is None and equal_nan and exact_dtype and not (stricter or looser):
+            rules = _DEFAULT_RULES
+        else:
+            checks = exact_dtype, exact_device, exact_layout, exact_stride, exact_is_coalesced
+            rules = self._comparison_rules(rtol, atol, equal_nan, *checks)
         comparison = compare(x, y, rules)
         if comparison.total:
             raise self.failureException(self._with_diagnosis(msg, describe(comparison)))

@@ -1,32 +1,77 @@
-"""Cutting two tensors of one shape into blocks that fit a cache."""
+"""Cutting two tensors or arrays of one shape into blocks that fit a cache."""
 
+import functools
 import itertools
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
-Block = tuple[slice, ...]
+import numpy as np
+
+from devtest.compare.deviation import Index
+
+Placer = Callable[[Index], Index]
+"""Turns an index within a block into an index within the whole."""
 
 
-def memory_order(strides: Sequence[int]) -> list[int]:
-    """Return the dims from the slowest in memory to the fastest. Expanded dims go first."""
-    return sorted(range(len(strides)), key=lambda dim: -abs(strides[dim]) or -float("inf"))
-
-
-def blocks(shape: Sequence[int], other_order: Sequence[int], limit: int) -> Iterator[Block]:
-    """Yield slices that cover ``shape``, in blocks of at most ``limit`` elements.
-
-    One tensor is taken to lie in memory row by row, and the other in ``other_order``. Each in
-    turn doubles the block along its fastest dim. Where they agree that gives contiguous slabs,
-    and where one is transposed it gives square tiles, so that neither misses the cache.
-    """
-    extents, room = [1] * len(shape), limit
-    for order in itertools.cycle((range(len(shape)), other_order)):
-        dim = next((dim for dim in reversed(order) if extents[dim] < shape[dim]), None)
-        if dim is None or room < 2:
-            break
-        grown = min(2 * extents[dim], shape[dim])
-        room, extents[dim] = room * extents[dim] // grown, grown
-    cuts = (
+def paired_blocks(first: Any, second: Any, limit: int) -> Iterator[tuple[Any, Any, Placer]]:
+    """Yield matching views of at most ``limit`` elements, with dims in ``first``'s memory order."""
+    order = _memory_order(first)
+    if order != sorted(order):
+        first, second = _permuted(first, order), _permuted(second, order)
+    shape = first.shape
+    if math.prod(shape) <= limit:
+        yield first, second, functools.partial(_place, [slice(0, None)] * len(shape), order)
+        return
+    extents = _extents(shape, _memory_order(second), limit)
+    cuts = [
         [slice(start, start + extent) for start in range(0, size, extent)]
         for size, extent in zip(shape, extents, strict=True)
+    ]
+    sliced = max(dim for dim, options in enumerate(cuts) if len(options) > 1) + 1
+    for cut in itertools.product(*cuts):
+        yield first[cut[:sliced]], second[cut[:sliced]], functools.partial(_place, cut, order)
+
+
+def _extents(shape: Sequence[int], other_order: Sequence[int], limit: int) -> list[int]:
+    """Choose a block's shape, for one operand that lies row by row and one in ``other_order``.
+
+    Each in turn doubles the block along its fastest dim. Where they agree that gives contiguous
+    slabs, and where one is transposed it gives square tiles, so that neither misses the cache.
+    """
+    extents, size = [1] * len(shape), 1
+    for order in itertools.cycle((range(len(shape) - 1, -1, -1), other_order[::-1])):
+        for dim in order:
+            if extents[dim] < shape[dim]:
+                break
+        across = size // extents[dim]
+        grown = min(2 * extents[dim], shape[dim], limit // across)
+        if grown == extents[dim]:
+            break
+        extents[dim], size = grown, across * grown
+    return extents
+
+
+def is_row_major(values: Any) -> bool:
+    return bool(
+        values.flags.c_contiguous if isinstance(values, np.ndarray) else values.is_contiguous()
     )
-    return itertools.product(*cuts)
+
+
+def _memory_order(values: Any) -> list[int]:
+    """Return the dims from the slowest in memory to the fastest. Expanded dims go first."""
+    if is_row_major(values):
+        return list(range(values.ndim))
+    strides = values.strides if isinstance(values, np.ndarray) else values.stride()
+    return sorted(range(values.ndim), key=lambda dim: -abs(strides[dim]) or -math.inf)
+
+
+def _permuted(values: Any, order: list[int]) -> Any:
+    return values.transpose(order) if isinstance(values, np.ndarray) else values.permute(order)
+
+
+def _place(cut: Sequence[slice], order: list[int], index: Index) -> Index:
+    placed = [0] * len(index)
+    for coordinate, span, dim in zip(index, cut, order, strict=True):
+        placed[dim] = coordinate + span.start
+    return tuple(placed)

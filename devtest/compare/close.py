@@ -85,7 +85,8 @@ def _rules(
         raise ValueError(f"equal_nan must be False, True or 'relaxed', but got {equal_nan!r}.")
     handlers = BY_RELATED_TYPE if allow_subclasses else BY_SAME_TYPE
     given = given_tolerance(rtol, atol)
-    return Rules(handlers, given, (), _NAN_RULES[equal_nan], *checks, check_sparse_structure=True)
+    rules = Rules(handlers, given, (), _NAN_RULES[equal_nan], *checks)
+    return dataclasses.replace(rules, check_sparse_structure=True)
 
 
 def _message(comparison: Comparison, msg: Any) -> str:

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from devtest.compare.mismatch import Difference, Mismatch, Path
-from devtest.compare.on_device import all_true
 from devtest.compare.scalars import NanRule
+from devtest.compare.screens import all_true
 from devtest.compare.tolerance import Override, Tolerance, default_tolerance
 
 Handler = Callable[["Comparison", Any, Any, Path], None]
@@ -45,18 +45,20 @@ class Rules:
 
 
 class Comparison:
-    """One walk over two values. Handlers call ``visit`` on the parts, and ``report`` mismatches."""
+    """One walk over two values. Handlers call ``visit`` on the parts, and ``report`` mismatches.
 
-    __slots__ = ("mismatches", "open_containers", "promises", "rules", "total")
+    Most walks end at their first leaf with nothing to note, so all state starts on the class.
+    """
+
+    mismatches: tuple[Mismatch, ...] = ()
+    """The first few, in the order met."""
+    total = 0
+    open_containers: set[tuple[int, int]] | None = None
+    promises: list[torch.Tensor] | None = None
+    """Flags that a device is still computing. If one is False, the walk must be redone."""
 
     def __init__(self, rules: Rules, patient: bool = True) -> None:
-        self.rules = rules
-        self.mismatches: list[Mismatch] = []
-        """The first few, in the order met."""
-        self.total = 0
-        self.open_containers: set[tuple[int, int]] = set()
-        self.promises: list[torch.Tensor] | None = [] if patient else None
-        """Flags that a device is still computing. If one is False, the walk must be redone."""
+        self.rules, self.patient = rules, patient
 
     def visit(self, actual: Any, expected: Any, path: Path) -> None:
         self.rules.handlers[type(actual), type(expected)](self, actual, expected, path)
@@ -64,7 +66,15 @@ class Comparison:
     def report(self, mismatch: Mismatch) -> None:
         self.total += 1
         if self.total <= MOST_REPORTED:
-            self.mismatches.append(mismatch)
+            self.mismatches += (mismatch,)
+
+    def relies_on(self, flag: torch.Tensor) -> bool:
+        """Take a device's flag as true for now if this walk is patient, or else wait for it."""
+        if not self.patient:
+            return bool(flag)
+        self.promises = self.promises or []
+        self.promises.append(flag)
+        return True
 
     def agree(self, attribute: str, actual: object, expected: object, path: Path) -> bool:
         """Say whether two values of an attribute are equal, and report it if they are not."""

@@ -56,7 +56,8 @@ def _walk(
     step: str,
     parts: Iterable[tuple[Any, Any, Any]],
 ) -> None:
-    pair, opened = (id(actual), id(expected)), comparison.open_containers
+    pair = id(actual), id(expected)
+    opened = comparison.open_containers = comparison.open_containers or set()
     if pair in opened:  # A cycle. Whatever differs in it is found by the walk in progress.
         return
     if len(opened) >= MAX_DEPTH:

@@ -5,11 +5,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from devtest.compare import on_device, subclasses
+from devtest.compare import screens, subclasses
 from devtest.compare.comparison import Comparison
 from devtest.compare.elements import find_deviation
 from devtest.compare.host import Dense, has_memory
-from devtest.compare.mismatch import Path, ScalarMismatch, TensorMismatch
+from devtest.compare.mismatch import Path, TensorMismatch
 from devtest.compare.tolerance import EXACT, Tolerance
 from devtest.tensors.conversion import numpy_to_torch_dtype_dict
 
@@ -43,7 +43,7 @@ def compare_dense(
 ) -> None:
     """Report the elements that are not close, by default under the rules for their dtypes."""
     rules, leaves = comparison.rules, (actual, expected)
-    if not (_is_readable(actual) and _is_readable(expected)):
+    if not (is_readable(actual) and is_readable(expected)):
         if getattr(actual, "is_quantized", False):
             subject, tolerance = "Quantized tensor-likes", rules.tolerance(*[torch.float32] * 2)
         elif actual.dtype in _OPAQUE or expected.dtype in _OPAQUE:
@@ -60,22 +60,15 @@ def compare_dense(
         if _settled_on_device(comparison, actual, expected, tolerance):
             return
     tolerance = tolerance or _tolerance(comparison, actual, expected)
-    deviation = find_deviation(actual, expected, tolerance, rules.nan)
-    if deviation is None:
-        return
-    if actual.ndim:
-        shape = tuple(actual.shape)
-        comparison.report(TensorMismatch(path, subject, shape, deviation, tolerance, leaves))
-    else:
-        only = deviation.worst
-        comparison.report(ScalarMismatch(path, only.actual, only.expected, tolerance, leaves))
+    if deviation := find_deviation(actual, expected, tolerance, rules.nan):
+        comparison.report(TensorMismatch(path, subject, actual.shape, deviation, tolerance, leaves))
 
 
 def _tolerance(comparison: Comparison, actual: Any, expected: Any) -> Tolerance:
     return comparison.rules.tolerance(torch_dtype(actual), torch_dtype(expected))  # type: ignore[arg-type]
 
 
-def _is_readable(values: Any) -> bool:
+def is_readable(values: Any) -> bool:
     """Say whether ``values`` are plain numbers in the host's memory."""
     if type(values) is np.ndarray:
         return True
@@ -110,10 +103,7 @@ def _settled_on_device(
 ) -> bool:
     if isinstance(actual, np.ndarray) or isinstance(expected, np.ndarray) or actual.is_cpu:
         return False
-    if actual.device != expected.device or not on_device.can_settle(actual, expected):
+    if actual.device != expected.device or not screens.can_screen(actual, expected):
         return False
-    flag = on_device.settled(actual, expected, tolerance, comparison.rules.nan)
-    if comparison.promises is None:
-        return bool(flag)
-    comparison.promises.append(flag)
-    return True
+    nan = comparison.rules.nan
+    return comparison.relies_on(screens.screen_on_device(actual, expected, tolerance, nan))

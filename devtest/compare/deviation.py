@@ -1,11 +1,15 @@
 """A summary of the elements in which two tensors differ, small whatever their size."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
-from devtest.compare.scalars import Number, distance, is_infinite, relative_distance
+from devtest.compare.scalars import NanRule, Number, distances, is_close, is_infinite
+from devtest.compare.tolerance import Tolerance
 
 Index = tuple[int, ...]
+Entry = tuple[int, Number, Number]
+"""A position in row-major order, and the actual and expected values there."""
 
 
 class Element(NamedTuple):
@@ -16,10 +20,10 @@ class Element(NamedTuple):
     expected: Number
 
     def absolute(self) -> Number:
-        return distance(self.actual, self.expected)
+        return distances(self.actual, self.expected)[0]
 
     def relative(self) -> float:
-        return relative_distance(self.actual, self.expected)
+        return distances(self.actual, self.expected)[1]
 
 
 class Deviation(NamedTuple):
@@ -59,72 +63,93 @@ class Deviation(NamedTuple):
 
     def moved(self, move: Callable[[Index], Index]) -> "Deviation":
         """Return the summary with every index passed through ``move``."""
-        fields = (
-            Element(move(field.at), field.actual, field.expected)
-            if isinstance(field, Element)
-            else move(field)
-            if isinstance(field, tuple)
-            else field
-            for field in self
+
+        def moved(element: Element | None) -> Element | None:
+            return element and Element(move(element.at), element.actual, element.expected)
+
+        return Deviation(
+            self.wrong,
+            move(self.lowest),
+            move(self.highest),
+            moved(self.greatest_absolute),
+            moved(self.greatest_relative),
+            self.nans,
+            moved(self.first_nan),
+            self.infinities,
+            moved(self.first_infinity),
         )
-        return Deviation._make(fields)
 
 
 def unravel(position: int, shape: Sequence[int]) -> Index:
     """Turn a position in row-major order into an index."""
-    if len(shape) == 1:
-        return (position,)
-    index = []
-    for size in reversed(shape):
-        position, coordinate = divmod(position, size)
-        index.append(coordinate)
-    return tuple(reversed(index))
+    index: Index = ()
+    for dim in range(len(shape) - 1, 0, -1):
+        position, coordinate = divmod(position, shape[dim])
+        index = (coordinate, *index)
+    return (position, *index) if shape else ()
 
 
-def summarise(wrong: Sequence[tuple[int, Number, Number]], shape: Sequence[int]) -> Deviation:
-    """Summarise a few wrong elements, given in order as (position, actual, expected)."""
+def judge_singly(
+    entries: Iterable[Entry], shape: Sequence[int], tolerance: Tolerance, nan: NanRule
+) -> Deviation | None:
+    """Apply the rule to each entry, and summarise those that are wrong."""
+    wrong = []
+    for entry in entries:
+        if not is_close(entry[1], entry[2], tolerance, nan):
+            wrong.append(entry)
+    return summarise(wrong, shape) if wrong else None
 
-    def element(found: tuple[int, Number, Number] | None) -> Element | None:
-        return found and Element(unravel(found[0], shape), found[1], found[2])
 
-    nans, infinities = [], []
-    absolute = relative = None
-    most_absolute = most_relative = -1.0
+def summarise(wrong: Sequence[Entry], shape: Sequence[int]) -> Deviation:
+    """Summarise a few wrong elements, given in order."""
+    if len(wrong) == 1:
+        position, actual, expected = wrong[0]
+        only = Element(at := unravel(position, shape), actual, expected)
+        if actual != actual or expected != expected:
+            return Deviation(1, at, at, None, None, 1, only)
+        if is_infinite(actual) or is_infinite(expected):
+            return Deviation(1, at, at, None, None, 0, None, 1, only)
+        return Deviation(1, at, at, only, only)
+
+    nans, infinities, ordinary, scores = [], [], [], []
     for found in wrong:
         _, actual, expected = found
-        gap = distance(actual, expected)
-        if not gap < float("inf"):
-            if actual != actual or expected != expected:
-                nans.append(found)
-                continue
-            if is_infinite(actual) or is_infinite(expected):
-                infinities.append(found)
-                continue
-        if gap > most_absolute:
-            absolute, most_absolute = found, gap
-        if (ratio := relative_distance(actual, expected)) > most_relative:
-            relative, most_relative = found, ratio
+        score = distances(actual, expected)
+        if score[0] < math.inf or not (
+            score[0] != score[0] or is_infinite(actual) or is_infinite(expected)
+        ):
+            ordinary.append(found)
+            scores.append(score)
+        elif actual != actual or expected != expected:
+            nans.append(found)
+        else:
+            infinities.append(found)
+
+    def element(among: list[Entry], which: int = 0) -> Element | None:
+        return Element(unravel(among[which][0], shape), *among[which][1:]) if among else None
+
+    absolute, relative = [row.index(max(row)) for row in zip(*scores, strict=True)] or (0, 0)
     return Deviation(
         len(wrong),
         *_corners([found[0] for found in wrong], shape),
-        element(absolute),
-        element(relative),
+        element(ordinary, absolute),
+        element(ordinary, relative),
         len(nans),
-        element(nans[0]) if nans else None,
+        element(nans),
         len(infinities),
-        element(infinities[0]) if infinities else None,
+        element(infinities),
     )
 
 
 def _corners(positions: list[int], shape: Sequence[int]) -> tuple[Index, Index]:
-    if len(shape) == 1 or len(positions) == 1:
-        return unravel(positions[0], shape), unravel(positions[-1], shape)
-    columns = []
-    for size in reversed(shape):
-        columns.append([position % size for position in positions])
+    lowest: Index = ()
+    highest: Index = ()
+    for dim in range(len(shape) - 1, 0, -1):
+        size = shape[dim]
+        coordinates = [position % size for position in positions]
         positions = [position // size for position in positions]
-    columns.reverse()
-    return tuple(map(min, columns)), tuple(map(max, columns))
+        lowest, highest = (min(coordinates), *lowest), (max(coordinates), *highest)
+    return (positions[0], *lowest), (positions[-1], *highest)
 
 
 def _greater(

@@ -1,21 +1,36 @@
-"""Finding the wrong elements of two dense tensors or arrays of one shape."""
+"""Finding the wrong elements of two dense tensors or arrays of one shape, on the host.
+
+The larger the inputs, the more cheap tests come before NumPy judges a block.
+"""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
+import torch
 
 from devtest.compare import host, sieve
-from devtest.compare.blocks import Block, blocks, memory_order
-from devtest.compare.deviation import Deviation, Index, summarise
+from devtest.compare.blocks import is_row_major, paired_blocks
+from devtest.compare.deviation import Deviation, Entry, judge_singly
 from devtest.compare.host import Dense
-from devtest.compare.scalars import NanRule, Number, is_close
-from devtest.compare.tolerance import Tolerance
+from devtest.compare.scalars import NanRule, Number
+from devtest.compare.screens import same_words, screen_on_host
+from devtest.compare.tolerance import Tolerance, is_inexact
 
-TINY = 32
-"""Up to this many elements, Python's own numbers are the quickest."""
-BLOCK = 2**16
-"""Elements in a block: two inputs and the temporaries then stay in a core's own cache."""
+_TINY = 48
+"""Up to this many elements, Python's own numbers are the quickest to screen."""
+SMALL = 2**12
+"""Up to this many, a call costs more than a pass, so no pass is spent on a guess."""
+_BLOCK = 2**16
+"""Two inputs of this many 4-byte elements, and NumPy's temporaries, stay in one core's cache."""
+_SPAN = 2**18
+"""Likewise for torch, which shares a pass between the cores."""
+_STRETCH = 2**23
+"""A test for equal memory has no temporaries. This bounds only what a difference wastes."""
+_MANY = 64
+
+Search = Callable[[Any, Any, int], Deviation | None]
 
 
 def find_deviation(
@@ -24,71 +39,95 @@ def find_deviation(
     """Summarise the elements that are not close, or return None if all are."""
     shape = actual.shape
     size = math.prod(shape)
-    if size <= TINY:
-        return _among_numbers(_numbers(actual), _numbers(expected), shape, tolerance, nan)
-    actual, expected = host.view(actual), host.view(expected)
-    if size <= BLOCK:
-        return _in_block(actual, expected, tolerance, nan)
-
-    order = memory_order(_strides(actual))
-    actual, expected = _permuted(actual, order), _permuted(expected, order)
-    total = None
-    for block in blocks(actual.shape, memory_order(_strides(expected)), BLOCK):
-        if found := _in_block(actual[block], expected[block], tolerance, nan):
-            found = found.moved(lambda index, block=block: _placed(index, block, order))  # type: ignore[misc]
-            total = total.merged(found) if total else found
-    return total
+    if size > SMALL:
+        return _Search(tolerance, nan).run(actual, expected, size)
+    if size <= _TINY:
+        doubtful = _doubtful(_numbers(actual, size), _numbers(expected, size), tolerance)
+        if len(doubtful) <= sieve.FEW:
+            return judge_singly(doubtful, shape, tolerance, nan) if doubtful else None
+    return sieve.judge(host.read(actual), host.read(expected), tolerance, nan)
 
 
-def _among_numbers(
-    xs: list[Number], ys: list[Number], shape: Sequence[int], tolerance: Tolerance, nan: NanRule
-) -> Deviation | None:
-    if not xs:
-        return None
-    pairs = enumerate(zip(xs, ys, strict=True))
-    if type(xs[0]) is float is type(ys[0]):
-        rtol, atol, _ = tolerance
-        if math.dist(xs, ys) < 0.99 * atol:
-            return None
-        doubtful = [(i, x, y) for i, (x, y) in pairs if not abs(x - y) < atol + rtol * abs(y)]
-    else:
-        doubtful = [(i, x, y) for i, (x, y) in pairs if x != y]
-    wrong = [entry for entry in doubtful if not is_close(entry[1], entry[2], tolerance, nan)]
-    return summarise(wrong, shape) if wrong else None
+def _doubtful(xs: list[Number], ys: list[Number], tolerance: Tolerance) -> list[Entry]:
+    """Leave out the pairs that are plainly close."""
+    if len(xs) == 1:
+        return [(0, xs[0], ys[0])]
+    pairs = zip(range(len(xs)), xs, ys, strict=False)
+    if not (xs and type(xs[0]) is float is type(ys[0])) or tolerance.is_exact:
+        return [pair for pair in pairs if pair[1] != pair[2]]
+    rtol, atol = tolerance.inner
+    if math.dist(xs, ys) < atol:
+        return []
+    return [(i, x, y) for i, x, y in pairs if x != y and not abs(x - y) < atol + rtol * abs(y)]
 
 
-def _in_block(
-    actual: Dense, expected: Dense, tolerance: Tolerance, nan: NanRule
-) -> Deviation | None:
-    alike = actual.dtype == expected.dtype
-    if alike and nan:  # Equal bits can be a NaN.
-        x, y = host.bits(actual), host.bits(expected)
-        if x is not None and y is not None and sieve.same(host.read(x), host.read(y)):
-            return None
-    x, y = host.read(actual), host.read(expected)
-    if alike and sieve.same(x, y):
-        return None
-    return sieve.judge(x, y, tolerance, nan)
-
-
-def _numbers(values: Dense) -> list[Number]:
+def _numbers(values: Dense, size: int) -> list[Number]:
+    if size == 1:
+        return [values.item()]
     if not isinstance(values, np.ndarray) and values.is_quantized:
         values = values.dequantize()
     numbers: list[Number] = (values if values.ndim == 1 else values.flatten()).tolist()
     return numbers
 
 
-def _strides(values: Dense) -> Sequence[int]:
-    return values.strides if isinstance(values, np.ndarray) else values.stride()
+class _Search:
+    """Narrows large inputs down, through ever smaller blocks, to those that need judging."""
+
+    def __init__(self, tolerance: Tolerance, nan: NanRule) -> None:
+        self._tolerance, self._nan = tolerance, nan
+        self._hopeful = True
+        """False while many elements are wrong, when the cheap tests would only be wasted."""
+
+    def run(self, x: Any, y: Any, size: int) -> Deviation | None:
+        alike = x.dtype is y.dtype
+        if size > 2 * _BLOCK and alike and _is_on_cpu(x) and _is_on_cpu(y):
+            return _each_block(x, y, size, _STRETCH, self._in_stretch)
+        return self._with_numpy(x, y, size)
+
+    def _in_stretch(self, x: torch.Tensor, y: torch.Tensor, size: int) -> Deviation | None:
+        equal_bits_match = self._nan or not is_inexact(x.dtype)
+        if self._hopeful and equal_bits_match and same_words(x, y):
+            return None
+        return _each_block(x, y, size, _SPAN, self._in_span)
+
+    def _in_span(self, x: torch.Tensor, y: torch.Tensor, size: int) -> Deviation | None:
+        if self._hopeful:
+            if is_inexact(x.dtype) and not self._tolerance.is_exact:
+                if screen_on_host(x, y, self._tolerance):
+                    return None
+            elif not y.is_contiguous() and not is_inexact(x.dtype) and torch.equal(x, y):
+                return None
+        return self._with_numpy(x, y, size)
+
+    def _with_numpy(self, x: Dense, y: Dense, size: int) -> Deviation | None:
+        if size > _BLOCK:  # An array is quicker to slice.
+            x, y = host.view(x), host.view(y)
+        return _each_block(x, y, size, _BLOCK, self._in_block)
+
+    def _in_block(self, x: Dense, y: Dense, size: int) -> Deviation | None:
+        try_equality = self._hopeful and x.dtype is y.dtype
+        if try_equality and self._nan and (first := host.bit_patterns(x)) is not None:
+            second, try_equality = host.bit_patterns(y), False
+            if second is not None and sieve.same(host.read(first), host.read(second)):
+                return None
+        x, y = host.read(x), host.read(y)
+        if try_equality and sieve.same(x, y):
+            return None
+        found = sieve.judge(x, y, self._tolerance, self._nan)
+        self._hopeful = found is None or found.wrong < _MANY
+        return found
 
 
-def _permuted(values: Dense, order: list[int]) -> Dense:
-    return values.transpose(order) if isinstance(values, np.ndarray) else values.permute(order)
+def _is_on_cpu(values: Dense) -> bool:
+    return isinstance(values, torch.Tensor) and values.is_cpu and not values.is_quantized
 
 
-def _placed(index: Index, block: Block, order: list[int]) -> Index:
-    """Turn an index within a block of the permuted tensor into one of the original."""
-    placed = [0] * len(index)
-    for coordinate, cut, dim in zip(index, block, order, strict=True):
-        placed[dim] = coordinate + cut.start
-    return tuple(placed)
+def _each_block(x: Dense, y: Dense, size: int, limit: int, search: Search) -> Deviation | None:
+    """Search each block of at most ``limit`` elements, and merge what is found."""
+    if size <= limit and is_row_major(x):
+        return search(x, y, size)
+    total = None
+    for first, second, place in paired_blocks(x, y, limit):
+        if found := search(first, second, math.prod(first.shape)):
+            total = total.merged(found.moved(place)) if total else found.moved(place)
+    return total

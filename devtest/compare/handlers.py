@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.utils.data import Subset
 
-from devtest.compare import containers, numbers, objects, tensors
+from devtest.compare import arrays, containers, numbers, objects, tensors
 from devtest.compare.comparison import Comparison, Handler
 from devtest.compare.lists import compare_with_list
 from devtest.compare.mismatch import Difference, Path
@@ -41,7 +41,7 @@ def _by_value(first: type, second: type) -> Handler:
     if handler := _structural(pair):
         return handler
     if pair.both(_TENSOR_LIKE):
-        return tensors.compare_arrays
+        return arrays.compare_arrays
     if {first, second} <= PYTHON_NUMBERS:
         return numbers.compare_numbers
     if pair.both(NUMBER_TYPES + _TENSOR_LIKE):
@@ -68,7 +68,7 @@ def _by_type(first: type, second: type, allow_subclasses: bool) -> Handler:
     if pair.either(_TENSOR_LIKE) and not related:
         return _report_types
     if pair.both(np.ndarray):
-        return tensors.compare_arrays
+        return arrays.compare_arrays
     if pair.both(type(None)):
         return objects.compare_objects
     return _structural(pair) or (_refuse_type if related else _report_types)

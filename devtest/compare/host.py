@@ -15,12 +15,14 @@ _NATIVE = frozenset(
     + (torch.int8, torch.int16, torch.int32, torch.int64)
     + (torch.uint8, torch.uint16, torch.uint32, torch.uint64)
 )
-_BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 _FLOAT16 = np.dtype(np.float16)
 
 
 class _Exported:
-    """What ``np.from_dlpack`` needs, at a third of the cost of ``Tensor.__dlpack__``."""
+    """What ``np.from_dlpack`` needs, at a third of the cost of ``Tensor.__dlpack__``.
+
+    ``Tensor.numpy`` is no alternative: it leaves the caller's storage impossible to resize.
+    """
 
     __slots__ = ("tensor",)
 
@@ -43,20 +45,7 @@ def view(values: Dense) -> Dense:
     """Return an array over the same memory if NumPy can compute on that, or else ``values``."""
     if isinstance(values, np.ndarray) or values.dtype not in _NATIVE or not values.is_cpu:
         return values
-    if values.is_conj() or values.is_neg():
-        return values
-    # Tensor.numpy() would leave the storage impossible to resize.
-    return np.from_dlpack(_Exported(values))  # type: ignore[arg-type]
-
-
-def bits(values: Dense) -> Array | None:
-    """Return the bit patterns of floats narrower than 32 bits, which are slow to compare."""
-    if isinstance(values, np.ndarray):
-        return values.view(np.int16) if values.dtype == _FLOAT16 else None
-    narrow = values.dtype.is_floating_point and values.dtype.itemsize < 4
-    if narrow and values.is_cpu and not values.is_neg():
-        return np.asarray(view(values.view(_BITS[values.dtype.itemsize])))
-    return None
+    return values if values.is_conj() or values.is_neg() else np.from_dlpack(_Exported(values))
 
 
 def read(block: Dense) -> Array:
@@ -64,18 +53,26 @@ def read(block: Dense) -> Array:
     if isinstance(block, np.ndarray):
         if not block.dtype.isnative:
             block = block.astype(block.dtype.newbyteorder("="))
-        if block.dtype != _FLOAT16:
-            return block if block.flags.c_contiguous else _gathered(block)
+        if block.dtype is not _FLOAT16:
+            return np.ascontiguousarray(block)
         block = torch.from_numpy(block.copy())  # NumPy's own conversion is 20 times slower.
-    if block.is_quantized:
-        block = block.dequantize()
-    block = block.cpu()
+    if not block.is_cpu:
+        block = block.cpu()
     if block.dtype not in _NATIVE:
-        block = block.to(torch.complex64 if block.dtype.is_complex else torch.float32)
-    return read(view(block.resolve_conj().resolve_neg()))
+        if block.is_quantized:
+            block = block.dequantize()
+        elif block.requires_grad:
+            block = block.detach()
+        return (block.cfloat() if block.dtype.is_complex else block.float()).contiguous().numpy()
+    if block.is_conj() or block.is_neg():
+        block = block.resolve_conj().resolve_neg()
+    return np.ascontiguousarray(np.from_dlpack(_Exported(block)))
 
 
-def _gathered(block: Array) -> Array:
-    # The rows of a transposed tile are far apart and evict each other, unless packed first.
-    packed = block.copy(order="K")
-    return packed if packed.flags.c_contiguous else packed.copy(order="C")
+def bit_patterns(block: Dense) -> Dense | None:
+    """View floats of one or two bytes as integers, which are much quicker to compare."""
+    if isinstance(block, np.ndarray):
+        return block.view(np.int16) if block.dtype is _FLOAT16 else None
+    if block.dtype in _NATIVE or not block.dtype.is_floating_point or block.is_neg():
+        return None
+    return block.view(torch.int16 if block.itemsize == 2 else torch.uint8)

@@ -1,24 +1,30 @@
-"""A tensor or an array against nested lists of numbers."""
+"""The handler for a tensor or an array against nested lists of numbers."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
 from devtest.compare.comparison import Comparison
-from devtest.compare.dense import compare_dense, torch_dtype
+from devtest.compare.dense import compare_dense, is_readable, torch_dtype
+from devtest.compare.host import Array
 from devtest.compare.mismatch import Difference, Path
 from devtest.compare.numbers import overflow_threshold
-from devtest.compare.scalars import EXACT_IN_FLOAT64
-from devtest.compare.tensors import NO_DATA, compare_nested
+from devtest.compare.scalars import EXACT_IN_FLOAT64, PYTHON_NUMBERS
+from devtest.compare.tensors import NO_DATA, compare_nested, is_intercepted, unobserved
+from devtest.compare.tolerance import is_inexact
 
 
 def compare_with_list(comparison: Comparison, actual: Any, expected: Any, path: Path) -> None:
     """Read the list as numbers of the tensor's dtype, but never truncate or overflow them."""
-    swapped = not isinstance(actual, torch.Tensor | np.ndarray)
+    swapped = not isinstance(actual, (torch.Tensor, np.ndarray))
     tensor, items = (expected, actual) if swapped else (actual, expected)
     dtype = torch_dtype(tensor)
     if isinstance(tensor, torch.Tensor):
+        if is_intercepted():
+            with unobserved():
+                return compare_with_list(comparison, actual, expected, path)
         if tensor.is_nested:
             return compare_nested(comparison, actual, expected, path)
         if tensor.is_meta:
@@ -26,32 +32,65 @@ def compare_with_list(comparison: Comparison, actual: Any, expected: Any, path: 
         if tensor.is_quantized:
             tensor, dtype = tensor.dequantize(), torch.float32
         tensor = tensor if tensor.layout is torch.strided else tensor.to_dense()
-    plain = isinstance(tensor, torch.Tensor) or type(tensor) is np.ndarray
-    numbers = _numbers(items, dtype) if dtype and plain else None
-    if dtype is None or numbers is None:
-        # Not a box of numbers: take both apart by one level.
-        rows = list(tensor) if tensor.ndim else tensor.item()
-        return comparison.visit(*((items, rows) if swapped else (rows, items)), path)
+    elif type(tensor) is not np.ndarray:  # It may have a mask.
+        dtype = None
+    if dtype and _is_short_and_equal(tensor, items):
+        return None
+    numbers = _numbers(items, dtype) if dtype else None
+    if dtype is None or numbers is None:  # Not a box of numbers: take both apart by one level.
+        x, y = list(tensor) if tensor.ndim else tensor.item(), items
+        return comparison.visit(y, x, path) if swapped else comparison.visit(x, y, path)
     x, y = (numbers, tensor) if swapped else (tensor, numbers)
-    if comparison.agree("shape", torch.Size(x.shape), torch.Size(y.shape), path):
+    if x.shape != y.shape:
+        comparison.agree("shape", torch.Size(x.shape), torch.Size(y.shape), path)
+    else:
         compare_dense(comparison, x, y, path, tolerance=comparison.rules.tolerance(dtype, dtype))
     return None
 
 
-def _numbers(items: Any, dtype: torch.dtype) -> torch.Tensor | None:
-    """Return ``items`` as a tensor that loses nothing but a rounding to a floating ``dtype``."""
-    inexact = dtype.is_floating_point or dtype.is_complex
+def _is_short_and_equal(tensor: Any, items: Any) -> bool:
+    """Settle the commonest case, a literal list of the very values, with no conversion of it."""
+    is_flat = type(items) in (list, tuple) and len(items) <= 256 and tensor.shape == (len(items),)
+    if not (is_flat and PYTHON_NUMBERS.issuperset(map(type, items)) and is_readable(tensor)):
+        return False
+    return bool(tensor.tolist() == list(items))
+
+
+def _numbers(items: Any, dtype: torch.dtype) -> Array | None:
+    """Return ``items`` as an array that loses nothing but a rounding to a floating ``dtype``."""
     try:
-        if not inexact and (inferred := torch.tensor(items, device="cpu")).dtype is torch.int64:
-            return inferred
-        wide = torch.tensor(items, dtype=torch.complex128, device="cpu")
-    except (TypeError, ValueError, OverflowError, RuntimeError):
+        numbers = np.array(_without_tensors(items))
+    except (TypeError, ValueError, RecursionError):
         return None
-    parts = torch.view_as_real(wide)
-    if inexact:
-        real = dtype.to_real() if dtype.is_complex else dtype
-        fits = parts.abs() < overflow_threshold(real)
-        parts = torch.where(fits, parts.to(real).double(), parts)
-    elif (parts.abs() >= EXACT_IN_FLOAT64).any():
+    kind = numbers.dtype.kind
+    if kind not in "biufc":
         return None
-    return torch.view_as_complex(parts) if wide.imag.any() else parts[..., 0]
+    if is_inexact(dtype):
+        return _rounded(numbers, dtype)
+    # Beside a float, NumPy has made a float of every integer.
+    return None if kind in "fc" and (np.abs(numbers) >= EXACT_IN_FLOAT64).any() else numbers
+
+
+def _without_tensors(items: Any) -> Any:
+    """Replace each tensor of one element by its number. Any other tensor is a ``TypeError``."""
+    if type(items) in (list, tuple) and PYTHON_NUMBERS.issuperset(map(type, items)):
+        return items
+    if isinstance(items, torch.Tensor):
+        if items.numel() != 1 or items.is_meta:
+            raise TypeError
+        return items.item()
+    is_nested = isinstance(items, Sequence) and not isinstance(items, str)
+    return [_without_tensors(item) for item in items] if is_nested else items
+
+
+@np.errstate(all="ignore")
+def _rounded(numbers: Array, dtype: torch.dtype) -> Array:
+    real = dtype.to_real() if dtype.is_complex else dtype
+    wide = numbers.astype(np.complex128 if numbers.dtype.kind == "c" else np.float64)
+    parts = wide.view(np.float64)
+    if real is torch.float32:
+        narrow = parts.astype(np.float32)
+    else:
+        narrow = torch.from_numpy(parts).to(real).double().numpy()
+    np.copyto(parts, narrow, where=np.abs(parts) < overflow_threshold(real))
+    return wide

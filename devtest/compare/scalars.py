@@ -17,22 +17,24 @@ EXACT_IN_FLOAT64 = 2**53
 
 def is_close(actual: Number, expected: Number, tolerance: Tolerance, nan_rule: NanRule) -> bool:
     """Judge integers exactly, and floats as float64 would if it could not overflow."""
-    if actual == expected:
-        return True
-    if actual != actual or expected != expected:
-        return _nans_match(actual, expected, tolerance, nan_rule)
-    rtol, atol, _ = tolerance
-    if not (rtol or atol):
-        return False
-    if not rtol and isinstance(actual, int) and isinstance(expected, int):
-        return abs(actual - expected) <= atol
-    if not _needs_fractions(actual, expected):
+    rtol, atol = tolerance.rtol, tolerance.atol
+    kind = type(actual)
+    if kind is int is type(expected):
+        if not rtol:
+            return bool(abs(actual - expected) <= atol)
+    elif (kind is float is type(expected)) or not _needs_fractions(actual, expected):
         try:
             difference, size = abs(actual - expected), abs(expected)
         except OverflowError:  # The modulus of a complex number.
             difference = size = math.inf
-        if difference < math.inf and size < math.inf:
+        if difference < math.inf > size:
             return bool(difference <= (atol + rtol * size if size else atol))
+    if actual == expected:
+        return True
+    if actual != actual or expected != expected:
+        return _nans_match(actual, expected, tolerance, nan_rule)
+    if tolerance.is_exact:
+        return False
     if is_infinite(actual) or is_infinite(expected):
         return False
     if math.inf in (atol, rtol):
@@ -41,23 +43,17 @@ def is_close(actual: Number, expected: Number, tolerance: Tolerance, nan_rule: N
     return exact_distance(actual, expected) <= allowed
 
 
-def distance(actual: Number, expected: Number) -> Number:
-    """Return ``|actual - expected|`` for a report: an int for integers, otherwise a float."""
+def distances(actual: Number, expected: Number) -> tuple[Number, float]:
+    """Return the absolute and relative difference for a report. The first is exact for integers."""
+    absolute = math.inf
     try:
-        rounded = abs(actual - expected)
-        if isinstance(rounded, int) or not _needs_fractions(actual, expected):
-            return rounded
-        return float(exact_distance(actual, expected)) if rounded < math.inf else rounded
+        absolute = abs(actual - expected)
+        mixed = type(actual) is not type(expected) and type(absolute) is float
+        if mixed and absolute < math.inf and _needs_fractions(actual, expected):
+            absolute = float(exact_distance(actual, expected))
+        return absolute, absolute / abs(expected) if expected else math.inf
     except OverflowError:
-        return math.inf
-
-
-def relative_distance(actual: Number, expected: Number) -> float:
-    """Return ``|actual - expected| / |expected|`` for a report."""
-    try:
-        return float(distance(actual, expected) / abs(expected))
-    except (OverflowError, ZeroDivisionError):
-        return math.inf
+        return absolute, math.inf
 
 
 def exact_distance(actual: Number, expected: Number) -> Fraction:
@@ -71,7 +67,7 @@ def exact_distance(actual: Number, expected: Number) -> Fraction:
 
 
 def is_infinite(number: Number) -> bool:
-    return math.inf in (abs(number.real), abs(number.imag))
+    return bool(abs(number.real) == math.inf or abs(number.imag) == math.inf)
 
 
 def _fraction(number: Number) -> Fraction:

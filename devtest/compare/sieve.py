@@ -4,28 +4,13 @@ import math
 
 import numpy as np
 
-from devtest.compare.deviation import Deviation, Element, Index, summarise, unravel
+from devtest.compare.deviation import Deviation, Element, Index, judge_singly, unravel
 from devtest.compare.host import Array
 from devtest.compare.scalars import EXACT_IN_FLOAT64, NanRule, is_close
 from devtest.compare.tolerance import Tolerance
 
-# Up to here, Python's loop over elements beats the fixed cost of NumPy's calls.
-FEW = 12
-
-# The screens round, so they trust only a result this far from the limit: many float32 ulps, and
-# enough to cover underflow. Limits are capped so that they cannot overflow either.
-_MARGIN = 2.0**-19
-_TINY = 1e-30
-_HUGE = 1e30
-
-
-def surely_within(tolerance: Tolerance) -> tuple[float, float]:
-    """Return (rtol, atol) such that a rounded difference below their limit is truly close."""
-    rtol, atol, _ = tolerance
-    return (
-        min(rtol, _HUGE) * (1 - _MARGIN) if rtol > _TINY else 0.0,
-        min(atol, _HUGE) * (1 - _MARGIN) - _TINY,
-    )
+# Up to this many, Python's loop over elements beats the fixed cost of NumPy's calls.
+FEW = 6
 
 
 def same(actual: Array, expected: Array) -> bool:
@@ -37,106 +22,160 @@ def same(actual: Array, expected: Array) -> bool:
 @np.errstate(all="ignore")
 def judge(actual: Array, expected: Array, tolerance: Tolerance, nan: NanRule) -> Deviation | None:
     """Summarise the wrong elements of two contiguous arrays, or return None if there are none."""
-    shape, x, y = actual.shape, actual.ravel(), expected.ravel()
-    work = _working_dtype(x, y)
-    if work is None:
-        differing = (x != y) | (x.dtype.kind in "fc" or y.dtype.kind in "fc")
-        return _judge_singly(x, y, differing.nonzero()[0], shape, tolerance, nan)
-    difference = _difference(x.astype(work, copy=False), y.astype(work, copy=False))
-    rtol, atol = surely_within(tolerance)
+    x, y = actual.ravel(), expected.ravel()
+    difference = _difference(x, y) if x.dtype is y.dtype else _mixed_difference(x, y)
+    if difference is None:
+        integers = x.dtype.kind in "iu" and y.dtype.kind in "iu"
+        doubtful = x != y if integers else np.ones(x.shape, bool)
+        return _judge_each(x, y, doubtful, actual.shape, tolerance, nan)
+    rtol, atol = tolerance.inner
     peak = difference.item(difference.argmax())  # NaN, if there is one.
-    if peak < atol or (work.kind not in "fc" and peak <= tolerance.atol):
+    if peak < atol or not peak:
         return None
 
-    size = None
-    if work.kind not in "fc":
+    size, is_floating = None, type(peak) is not int
+    if not is_floating:
+        if peak <= tolerance.atol:
+            return None
         doubtful = difference > math.floor(tolerance.atol)
     elif tolerance.is_exact:
         doubtful = x != y
     else:
-        size = _size(y, difference.dtype)
-        doubtful = ~(difference < size * rtol + atol)
+        size = _size(y, difference)
+        limit = size * rtol
+        limit += atol
+        doubtful = difference >= limit
         if atol <= 0 or not peak < math.inf:
-            doubtful &= x != y
+            doubtful = ~(difference < limit) & (x != y)
     if nan is True and peak != peak:
         doubtful &= (x == x) | (y == y)
     count = np.count_nonzero(doubtful)
     if count <= FEW:
-        return _judge_singly(x, y, doubtful.nonzero()[0], shape, tolerance, nan) if count else None
+        return _judge_each(x, y, doubtful, actual.shape, tolerance, nan) if count else None
 
-    if size is None:
-        size = _size(y, difference.dtype if work.kind in "fc" else np.dtype(np.float64))
-    wrong = doubtful
-    if tolerance.rtol or (work.kind in "fc" and (tolerance.atol or peak != peak)):
-        wrong = _confirm(x, y, doubtful, difference, size, tolerance, nan)
-    return _summarise_many(x, y, wrong, difference, size, shape, all_finite=peak < math.inf)
-
-
-def _working_dtype(x: Array, y: Array) -> np.dtype | None:
-    """Return a dtype that holds every value of both arrays exactly, if there is one."""
-    if x.dtype is y.dtype:
-        return x.dtype
-    work = np.promote_types(x.dtype, y.dtype)
-    if work.kind in "fc":
-        for side in (x, y):
-            wide_integer = side.dtype.kind in "iu" and side.dtype.itemsize == 8
-            if wide_integer and max(-int(side.min()), int(side.max())) > EXACT_IN_FLOAT64:
-                return None
-    return work
+    block = _Block(x, y, actual.shape, difference, size, all_finite=peak < math.inf)
+    if tolerance.rtol or (is_floating and (tolerance.atol or peak != peak)):
+        return block.summarise(block.confirm(doubtful, count, tolerance, nan))
+    return block.summarise(doubtful)
 
 
 def _difference(x: Array, y: Array) -> Array:
     """Return ``|x - y|``: rounded once for floats, and exact, as unsigned, for integers."""
     kind = x.dtype.kind
+    difference: Array
     if kind == "f":
         difference = x - y
-        return np.abs(difference, out=difference)
-    if kind == "c":
-        return np.abs(x - y)
-    if kind == "b":
-        return np.not_equal(x, y).view(np.uint8)
-    difference = np.maximum(x, y)
-    return np.subtract(difference, np.minimum(x, y), out=difference).view(f"u{x.itemsize}")
+        np.abs(difference, difference)
+    elif kind == "c":
+        difference = np.abs(x - y)
+    elif kind == "b":
+        difference = (x != y).view(np.uint8)
+    else:
+        difference = np.maximum(x, y)
+        difference -= np.minimum(x, y)
+        difference = difference.view(f"u{x.itemsize}")
+    return difference
 
 
-def _size(y: Array, dtype: np.dtype) -> Array:
-    if y.dtype.kind == "c":  # A modulus can overflow where its parts do not.
-        return np.minimum(np.abs(y), np.finfo(y.dtype).max, dtype=dtype)
-    return np.abs(y.astype(dtype, copy=False))
+def _mixed_difference(x: Array, y: Array) -> Array | None:
+    """Likewise for two dtypes, unless no dtype holds every value of both exactly."""
+    work = np.promote_types(x.dtype, y.dtype)
+    if work.kind in "fc":
+        for side in (x, y):
+            wide_integer = side.dtype.kind in "iu" and side.itemsize == 8
+            if wide_integer and max(-int(side.min()), int(side.max())) > EXACT_IN_FLOAT64:
+                return None
+    return _difference(x.astype(work, copy=False), y.astype(work, copy=False))
 
 
-def _judge_singly(
-    x: Array, y: Array, positions: Array, shape: Index, tolerance: Tolerance, nan: NanRule
+def _size(y: Array, difference: Array) -> Array:
+    """Return ``|y|`` in floating point. One that would overflow is the largest finite value."""
+    size: Array
+    if y.dtype is difference.dtype and y.dtype.kind == "f":
+        size = np.abs(y)
+    elif y.dtype.kind == "c":
+        size = np.abs(y).astype(difference.dtype, copy=False)
+        if not size.item(size.argmax()) < math.inf:
+            np.minimum(size, np.finfo(y.dtype).max, out=size)
+    else:
+        size = y.astype(difference.dtype if difference.dtype.kind == "f" else np.float32)
+        np.abs(size, size)
+    return size
+
+
+def _judge_each(
+    x: Array, y: Array, doubtful: Array, shape: Index, tolerance: Tolerance, nan: NanRule
 ) -> Deviation | None:
-    found = [(position, x.item(position), y.item(position)) for position in positions.tolist()]
-    wrong = [entry for entry in found if not is_close(entry[1], entry[2], tolerance, nan)]
-    return summarise(wrong, shape) if wrong else None
+    entries = [(at, x.item(at), y.item(at)) for at in doubtful.nonzero()[0].tolist()]
+    return judge_singly(entries, shape, tolerance, nan)
 
 
-def _confirm(
-    x: Array,
-    y: Array,
-    doubtful: Array,
-    difference: Array,
-    size: Array,
-    tolerance: Tolerance,
-    nan: NanRule,
-) -> Array:
-    """Return the mask of wrong elements, rechecking the doubtful ones that are not far out."""
-    rtol, atol, _ = tolerance
-    limit = size * (max(rtol, _TINY) * (1 + _MARGIN)) + (atol * (1 + _MARGIN) + _TINY)
-    wrong: Array = difference > limit
-    if difference.dtype.kind == "f":
-        wrong &= difference < math.inf
-    if y.dtype.kind == "c":
-        wrong &= size < np.finfo(y.dtype).max
-    borderline = (doubtful ^ wrong).nonzero()[0]
-    if borderline.size:
-        wrong[borderline] = ~_close_in_float64(x[borderline], y[borderline], tolerance, nan)
-    return wrong
+class _Block:
+    """A block in which too many elements are in doubt to judge them one by one."""
+
+    def __init__(
+        self,
+        x: Array,
+        y: Array,
+        shape: Index,
+        difference: Array,
+        size: Array | None,
+        all_finite: bool,
+    ) -> None:
+        self.x, self.y, self.shape = x, y, shape
+        self.difference, self.all_finite = difference, all_finite
+        self.size = _size(y, difference) if size is None else size
+
+    def confirm(self, doubtful: Array, count: int, tolerance: Tolerance, nan: NanRule) -> Array:
+        """Return the mask of wrong elements, rechecking the doubtful ones that are not far out."""
+        rtol, atol = tolerance.outer
+        limit = self.size * rtol
+        limit += atol
+        wrong: Array = self.difference > limit
+        if not self.all_finite:
+            wrong &= self.difference < math.inf
+        if self.y.dtype.kind == "c":
+            wrong &= self.size < np.finfo(self.y.dtype).max
+        if np.count_nonzero(wrong) < count:
+            borderline = (doubtful ^ wrong).nonzero()[0]
+            wrong[borderline] = ~_recheck(self.x[borderline], self.y[borderline], tolerance, nan)
+        return wrong
+
+    def summarise(self, wrong: Array) -> Deviation | None:
+        x, y, count = self.x, self.y, int(np.count_nonzero(wrong))
+        if not count:
+            return None
+        ordinary = wrong
+        nans: tuple[int, Element | None] = (0, None)
+        infinities = nans
+        if not self.all_finite:
+            ordinary = wrong & np.isfinite(x) & np.isfinite(y)
+            is_nan = wrong & ((x != x) | (y != y))
+            nans, infinities = self._tally(is_nan), self._tally(wrong & ~(ordinary | is_nan))
+        absolute = relative = None
+        if count > nans[0] + infinities[0]:
+            absolute = self._greatest(self.difference, ordinary)
+            ratio = np.divide(self.difference, self.size, out=self.size, dtype=self.size.dtype)
+            relative = self._greatest(ratio, ordinary)
+        corners = _corners(wrong, count, self.shape)
+        return Deviation(count, *corners, absolute, relative, *nans, *infinities)
+
+    def _element(self, position: int) -> Element:
+        return Element(unravel(position, self.shape), self.x.item(position), self.y.item(position))
+
+    def _tally(self, mask: Array) -> tuple[int, Element | None]:
+        count = int(np.count_nonzero(mask))
+        return count, self._element(int(mask.argmax())) if count else None
+
+    def _greatest(self, scores: Array, among: Array) -> Element:
+        position = int(scores.argmax())
+        if not among.item(position):
+            position = int(np.fmax(scores * among, 0).argmax())  # fmax drops each NaN.
+        return self._element(position if among.item(position) else int(among.argmax()))
 
 
-def _close_in_float64(x: Array, y: Array, tolerance: Tolerance, nan: NanRule) -> Array:
+def _recheck(x: Array, y: Array, tolerance: Tolerance, nan: NanRule) -> Array:
+    """Judge in float64, and one by one wherever that could overflow or is not exact enough."""
     work = np.result_type(x.dtype, y.dtype, np.float64)
     wide_x, wide_y = x.astype(work), y.astype(work)
     difference = np.abs(wide_x - wide_y)
@@ -153,43 +192,14 @@ def _close_in_float64(x: Array, y: Array, tolerance: Tolerance, nan: NanRule) ->
         error = (np.abs(wide_x) + np.abs(wide_y) + limit) * 2.0**-50
         unsure = ~(np.abs(difference - limit) > error)
     pairs = list(zip(x[unsure].tolist(), y[unsure].tolist(), strict=True))
-    verdicts = {pair: is_close(*pair, tolerance, nan) for pair in set(pairs)}
+    verdicts = {pair: is_close(pair[0], pair[1], tolerance, nan) for pair in set(pairs)}
     close[unsure] = [verdicts[pair] for pair in pairs]
     return close
 
 
-def _summarise_many(
-    x: Array, y: Array, wrong: Array, difference: Array, size: Array, shape: Index, all_finite: bool
-) -> Deviation | None:
-    def element(position: int | np.integer) -> Element:
-        return Element(unravel(int(position), shape), x.item(position), y.item(position))
-
-    def tally(mask: Array) -> tuple[int, Element | None]:
-        count = int(np.count_nonzero(mask))
-        return count, element(mask.argmax()) if count else None
-
-    count = int(np.count_nonzero(wrong))
-    if not count:
-        return None
-    ordinary = wrong
-    nans = infinities = tally(wrong[:0])
-    if not all_finite:
-        ordinary = wrong & np.isfinite(x) & np.isfinite(y)
-        is_nan = wrong & ((x != x) | (y != y))
-        nans, infinities = tally(is_nan), tally(wrong & ~(ordinary | is_nan))
-        difference = np.where(ordinary, difference, 0)
-    elif count < wrong.size:
-        difference = difference * wrong
-    absolute = relative = None
-    if count > nans[0] + infinities[0]:
-        absolute = element(difference.argmax())
-        relative = element(np.fmax(difference / size, 0).argmax())  # fmax drops each 0 / 0.
-    return Deviation(count, *_corners(wrong, count, shape), absolute, relative, *nans, *infinities)
-
-
 def _corners(wrong: Array, count: int, shape: Index) -> tuple[Index, Index]:
     if count == wrong.size:
-        return (0,) * len(shape), tuple(size - 1 for size in shape)
+        return (0,) * len(shape), tuple([size - 1 for size in shape])
     lowest, highest = [], []
     for dim, size in enumerate(shape):
         marks, row = wrong.tobytes(), wrong.size // size

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from devtest.compare import on_device
+from devtest.compare import screens
 from devtest.compare.comparison import Comparison
 from devtest.compare.mismatch import Path
 from devtest.compare.tolerance import EXACT, Tolerance
@@ -53,7 +53,7 @@ def settle_or_copy(
     """
     try:
         nan = comparison.rules.nan
-        if on_device.can_settle(actual, expected) and on_device.settled_at_once(
+        if screens.can_screen(actual, expected) and screens.screen_plainly(
             actual, expected, tolerance, nan
         ):
             return None
@@ -94,7 +94,7 @@ def _plain_copy(tensor: torch.Tensor) -> torch.Tensor:
     copy = torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
     with torch.no_grad():
         copy.copy_(tensor)
-    if not on_device.settled_at_once(tensor, copy, EXACT, True):
+    if not screens.screen_plainly(tensor, copy, EXACT, True):
         raise TypeError(f"{type(tensor).__name__} cannot be copied to a plain tensor to compare.")
     return copy
 

@@ -1,21 +1,44 @@
 """How far apart two values may be, and where that allowance came from."""
 
+import dataclasses
+import math
 from collections.abc import Iterable
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
 
+# A screen rounds, so it trusts only a result this far from the limit: many float32 ulps, and
+# enough to cover underflow. Its terms are capped so that they cannot overflow either.
+_MARGIN = 2.0**-19
+_TINY = 1e-30
+_HUGE = 1e30
 
-class Tolerance(NamedTuple):
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Tolerance:
     """The terms of ``|actual - expected| <= atol + rtol * |expected|``."""
 
     rtol: float
     atol: float
     origin: str
 
-    @property
+    @cached_property
     def is_exact(self) -> bool:
         return not (self.rtol or self.atol)
+
+    @cached_property
+    def inner(self) -> tuple[float, float]:
+        """(rtol, atol) such that a rounded difference below their limit is surely close."""
+        rtol, atol = (min(term, _HUGE) * (1 - _MARGIN) for term in (self.rtol, self.atol))
+        return rtol if rtol > _TINY else 0.0, atol - _TINY
+
+    @cached_property
+    def outer(self) -> tuple[float, float]:
+        """(rtol, atol) such that a rounded, finite difference above their limit is surely not."""
+        terms = (self.rtol, self.atol)
+        rtol, atol = (term * (1 + _MARGIN) + _TINY if term < _HUGE else math.inf for term in terms)
+        return rtol, atol
 
 
 class Override(NamedTuple):
@@ -71,7 +94,7 @@ def default_tolerance(
 
     ``holder`` is a further dtype that an override may name: that of the tensor behind a number.
     """
-    tolerance = max(_default(first), _default(second))
+    tolerance = max(_default(first), _default(second), key=lambda default: default.rtol)
     if torch.bool in (first, second, holder):
         return tolerance
     inexact = is_inexact(first) or is_inexact(second)

@@ -9,9 +9,8 @@ from typing import Any
 import torch
 
 from devtest.compare.comparison import Rules, compare
-from devtest.compare.deviation import summarise
-from devtest.compare.mismatch import Difference, Mismatch, ScalarMismatch
-from devtest.compare.scalars import Number, distance, is_close, is_infinite
+from devtest.compare.mismatch import Mismatch, TensorMismatch
+from devtest.compare.scalars import Number, distances, is_close, is_infinite
 from devtest.compare.tolerance import EXACT, Tolerance
 from devtest.compare.wording import describe
 
@@ -61,21 +60,18 @@ def judge_scalars(a: Any, b: Any, rules: Rules) -> Verdict:
 
 
 def _explain(mismatch: Mismatch, tensor: torch.Tensor) -> str | None:
-    if isinstance(mismatch, Difference):
+    if not isinstance(mismatch, TensorMismatch):
         return None
-    if isinstance(mismatch, ScalarMismatch):
-        deviation = summarise([(0, mismatch.actual, mismatch.expected)], (1,))
-    else:
-        deviation = mismatch.deviation
+    deviation = mismatch.deviation
     worst = deviation.first_nan or deviation.first_infinity or deviation.worst
-    index = worst.at[0] if len(worst.at) == 1 else worst.at
+    index = worst.at if len(worst.at) > 1 else sum(worst.at)
     a, b = (int(x) if isinstance(x, bool) else x for x in (worst.actual, worst.expected))
     if isinstance(a, int) and isinstance(b, int):
         return (
             f"Found {deviation.wrong} different element(s) (out of {tensor.numel()}), with the "
             f"greatest difference of {abs(a - b)} ({a} vs. {b}) occuring at index {index}."
         )
-    rtol, atol, _ = mismatch.tolerance
+    rtol, atol = mismatch.tolerance.rtol, mismatch.tolerance.atol
     return (
         f"With rtol={rtol} and atol={atol}, found {deviation.wrong} element(s) (out of "
         f"{tensor.numel()}) whose difference(s) exceeded the margin of error (including "
@@ -92,8 +88,8 @@ def _explain_scalars(part: str, a: Number, b: Number, tolerance: Tolerance) -> s
         )
     if is_infinite(a) or is_infinite(b):
         return f"Comparing{part} {a} and {b}: an infinity matches only itself!"
-    rtol, atol, _ = tolerance
+    rtol, atol = tolerance.rtol, tolerance.atol
     return (
-        f"Comparing{part} {a} and {b} gives a difference of {distance(a, b)}, but the allowed "
-        f"difference with rtol={rtol} and atol={atol} is only {atol + rtol * abs(b)}!"
+        f"Comparing{part} {a} and {b} gives a difference of {distances(a, b)[0]}, but the "
+        f"allowed difference with rtol={rtol} and atol={atol} is only {atol + rtol * abs(b)}!"
     )

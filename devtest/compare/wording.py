@@ -1,11 +1,12 @@
 """Mismatches as the text of a failure."""
 
+import functools
 import math
 
 from devtest.compare.comparison import Comparison
 from devtest.compare.deviation import Deviation, Element
 from devtest.compare.mismatch import Difference, Mismatch, Path, ScalarMismatch, TensorMismatch
-from devtest.compare.scalars import Number, distance, relative_distance
+from devtest.compare.scalars import Number, distances
 from devtest.compare.tolerance import EXACT, Tolerance
 
 
@@ -25,69 +26,70 @@ def _describe(mismatch: Mismatch) -> str:
         detail = f"\n{mismatch.detail}" if mismatch.detail else ""
         return f"{mismatch.headline}{where}{detail}"
     if type(mismatch) is ScalarMismatch:
-        return _describe_scalars(mismatch, where)
+        return _describe_scalars(mismatch.actual, mismatch.expected, mismatch.tolerance, where)
     assert type(mismatch) is TensorMismatch
     return _describe_tensors(mismatch, where)
 
 
-def _describe_scalars(mismatch: ScalarMismatch, where: str) -> str:
-    _, actual, expected, tolerance, _ = mismatch
+def _describe_scalars(actual: Number, expected: Number, tolerance: Tolerance, where: str) -> str:
     if type(actual) is bool is type(expected):
         return f"Booleans mismatch: {actual} is not {expected}.{where}"
     verdict, atol, rtol, origin = _allowance(tolerance)
+    absolute, relative = distances(actual, expected)
     return (
         f"Scalars are not {verdict}!{where}\n"
         f"Expected {_full(expected)} but got {_full(actual)}.\n"
-        f"Absolute difference: {_short(distance(actual, expected))}{atol}\n"
-        f"Relative difference: {relative_distance(actual, expected):.6g}{rtol}{origin}"
+        f"Absolute difference: {_short(absolute)}{atol}\n"
+        f"Relative difference: {relative:.6g}{rtol}{origin}"
     )
 
 
 def _describe_tensors(mismatch: TensorMismatch, where: str) -> str:
     _, subject, shape, deviation, tolerance, _ = mismatch
+    if not shape:
+        return _describe_scalars(*deviation.worst[1:], tolerance, where)
     verdict, atol, rtol, origin = _allowance(tolerance)
-    size, absolute, relative = math.prod(shape), *deviation[3:5]
+    wrong, size = deviation.wrong, math.prod(shape)
     text = (
         f"{subject} are not {verdict}!{where}\n"
-        f"Mismatched elements: {deviation.wrong} / {size} ({deviation.wrong / size:.1%})"
-        f"{_pattern(deviation, shape) if 1 < deviation.wrong < size else ''}"
+        f"Mismatched elements: {wrong} / {size} ({wrong / size:.1%})"
+        f"{_pattern(deviation, shape) if 1 < wrong < size else ''}"
     )
-    if absolute and relative:
+    if (first := deviation.greatest_absolute) and (second := deviation.greatest_relative):
+        absolute, relative = distances(first.actual, first.expected)
+        at = second_at = str(first.at)
+        second_values = ""
+        if second.at != first.at:
+            relative, second_at, second_values = second.relative(), str(second.at), _values(second)
         text += (
-            f"\nGreatest absolute difference: {_short(absolute.absolute())} "
-            f"at index {absolute.at}{atol}: {_versus(absolute)}"
-            f"\nGreatest relative difference: {relative.relative():.6g} "
-            f"at index {relative.at}{rtol}"
-            f"{'' if relative.at == absolute.at else ': ' + _versus(relative)}"
+            f"\nGreatest absolute difference: {_short(absolute)} "
+            f"at index {at}{atol}{_values(first)}"
+            f"\nGreatest relative difference: {relative:.6g} "
+            f"at index {second_at}{rtol}{second_values}"
         )
-    for kind, count, first in (
-        ("NaN", deviation.nans, deviation.first_nan),
-        ("Infinity", deviation.infinities, deviation.first_infinity),
-    ):
-        if first:
-            text += f"\n{kind} mismatches: {count}, first at index {first.at}: {_versus(first)}"
+    if first := deviation.first_nan:
+        text += f"\nNaN mismatches: {deviation.nans}, first at index {first.at}{_values(first)}"
+    if first := deviation.first_infinity:
+        count = deviation.infinities
+        text += f"\nInfinity mismatches: {count}, first at index {first.at}{_values(first)}"
     return text + origin
 
 
+@functools.lru_cache(maxsize=64)
 def _allowance(tolerance: Tolerance) -> tuple[str, str, str, str]:
     """Return the verdict's word, the notes on atol and rtol, and the line on their origin."""
-    if tolerance is EXACT:
-        return "equal", "", "", ""
-    rtol, atol, origin = tolerance
-    if not (rtol or atol):
-        return "equal", "", "", f"\nTolerance: zero, {origin}."
-    return (
-        "close",
-        f" (up to {atol} allowed)",
-        f" (up to {rtol} allowed)",
-        f"\nTolerance: {origin}.",
-    )
+    if tolerance.is_exact:
+        return "equal", "", "", "" if tolerance is EXACT else f"\nTolerance: 0, {tolerance.origin}."
+    atol, rtol = (f" (up to {term} allowed)" for term in (tolerance.atol, tolerance.rtol))
+    return "close", atol, rtol, f"\nTolerance: {tolerance.origin}."
 
 
 def _pattern(deviation: Deviation, shape: tuple[int, ...]) -> str:
     """Name the dims in which the wrong elements keep to a narrow band, such as a kernel's tail."""
     bands = []
-    for dim, (low, high, size) in enumerate(zip(*deviation[1:3], shape, strict=True)):
+    for dim, (low, high, size) in enumerate(
+        zip(deviation.lowest, deviation.highest, shape, strict=True)
+    ):
         width = high - low + 1
         if 2 * width > size:
             continue
@@ -108,12 +110,12 @@ def _where(path: Path) -> str:
     return f"  At {', '.join(reversed(steps))}."
 
 
-def _versus(element: Element) -> str:
+def _values(element: Element) -> str:
     """Show two values to six digits, or in full if they would then look the same."""
     actual, expected = _short(element.actual), _short(element.expected)
     if actual == expected:
         actual, expected = _full(element.actual), _full(element.expected)
-    return f"{actual} vs {expected}"
+    return f": {actual} vs {expected}"
 
 
 def _short(number: Number) -> str:

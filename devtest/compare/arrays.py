@@ -1,0 +1,89 @@
+"""The handler for a NumPy array against an array or a tensor."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from devtest.compare.comparison import Comparison
+from devtest.compare.dense import compare_dense, torch_dtype
+from devtest.compare.mismatch import Difference, Path
+from devtest.compare.subclasses import ORDINARY
+from devtest.compare.tensors import compare_tensors, is_intercepted, unobserved
+
+
+def compare_arrays(comparison: Comparison, actual: Any, expected: Any, path: Path) -> None:
+    if not (_is_plain(actual) and _is_plain(expected)) or is_intercepted():
+        _compare_unusual(comparison, actual, expected, path)
+        return
+    rules, first, second = comparison.rules, torch_dtype(actual), torch_dtype(expected)
+    if actual.shape != expected.shape:
+        comparison.agree("shape", torch.Size(actual.shape), torch.Size(expected.shape), path)
+    elif first is None or second is None:
+        _compare_as_lists(comparison, actual, expected, path)
+    elif rules.check_stride and _stride(actual) != _stride(expected):
+        comparison.agree("stride()", _stride(actual), _stride(expected), path)
+    elif rules.check_device and str(actual.device) != str(expected.device):
+        comparison.agree("device", str(actual.device), str(expected.device), path)
+    elif rules.check_dtype and first is not second:
+        comparison.agree("dtype", first, second, path)
+    else:
+        compare_dense(comparison, actual, expected, path)
+
+
+def _is_plain(side: Any) -> bool:
+    return type(side) is np.ndarray or (
+        type(side) in ORDINARY
+        and side.layout is torch.strided
+        and not (side.is_nested or side.is_meta or side.is_quantized)
+    )
+
+
+def _compare_unusual(comparison: Comparison, actual: Any, expected: Any, path: Path) -> None:
+    sides = (actual, expected)
+    with unobserved():
+        if any(isinstance(side, np.ma.MaskedArray) for side in sides):
+            _compare_masked(comparison, actual, expected, path)
+            return
+        x, y = (np.asarray(side) if isinstance(side, np.ndarray) else side for side in sides)
+        if _is_plain(x) and _is_plain(y):
+            compare_arrays(comparison, x, y, path)
+        else:
+            compare_tensors(comparison, _as_tensor(x), _as_tensor(y), path)
+
+
+def _compare_masked(comparison: Comparison, actual: Any, expected: Any, path: Path) -> None:
+    """The masks must be equal, and what they hide does not count."""
+    sides = (actual, expected)
+    first, second = (
+        np.ma.getmaskarray(side) if isinstance(side, np.ndarray) else np.zeros(side.shape, bool)
+        for side in sides
+    )
+    if not comparison.agree("shape", first.shape, second.shape, path):
+        return
+    if np.array_equal(first, second):
+        x, y = (v.filled(v.dtype.type()) if isinstance(v, np.ma.MaskedArray) else v for v in sides)
+        compare_arrays(comparison, x, y, path)
+    else:
+        index = tuple(np.argwhere(first != second)[0].tolist())
+        comparison.report(Difference(path, f"The masks do not match, first at index {index}."))
+
+
+def _compare_as_lists(comparison: Comparison, actual: Any, expected: Any, path: Path) -> None:
+    """Compare arrays of a dtype that torch lacks: text, objects, dates, records, long doubles."""
+    if all(isinstance(x, np.ndarray) and x.dtype.kind in "mM" for x in (actual, expected)):
+        unit = np.promote_types(actual.dtype, expected.dtype)
+        actual, expected = actual.astype(unit), expected.astype(unit)
+    comparison.visit(actual.tolist(), expected.tolist(), path)
+
+
+def _as_tensor(side: Any) -> Any:
+    if isinstance(side, torch.Tensor):
+        return side
+    return torch.from_numpy(np.array(side, dtype=side.dtype.newbyteorder("=")))
+
+
+def _stride(side: Any) -> tuple[int, ...]:
+    if isinstance(side, torch.Tensor):
+        return side.stride()
+    return tuple(stride // side.itemsize for stride in side.strides)

@@ -1,0 +1,107 @@
+"""Settling a comparison with torch's own operators, which use every core or the device.
+
+A screen is one-sided. True means that every element is close; False is no verdict, since an element
+may only be too near its limit for the working precision.
+"""
+
+import math
+
+import torch
+
+from devtest.compare.blocks import paired_blocks
+from devtest.compare.scalars import NanRule
+from devtest.compare.tolerance import Tolerance, is_inexact
+
+# Kernel launches are the cost on a device, so blocks are as large as the bound on memory allows.
+_DEVICE_BLOCK_BYTES = 2**22
+_HAS_ARITHMETIC = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
+
+
+def can_screen(actual: torch.Tensor, expected: torch.Tensor) -> bool:
+    """Say whether torch can relate the two dtypes without rounding either side."""
+    if actual.dtype is expected.dtype:
+        return not actual.is_quantized
+    return is_inexact(actual.dtype) and is_inexact(expected.dtype)
+
+
+def same_words(x: torch.Tensor, y: torch.Tensor) -> bool:
+    """Compare the memory of two blocks of one dtype eight bytes at a time, if it lies alike."""
+    for side in (x, y):
+        lazy = side.is_conj() or side.is_neg()
+        if lazy or not side.is_contiguous() or side.storage_offset() * side.itemsize % 8:
+            return False
+    x, y = x.view(-1), y.view(-1)
+    if odd := x.nbytes % 8 // x.itemsize:
+        tails = (side[-odd:].view(torch.uint8) for side in (x, y))
+        if not torch.equal(*tails):
+            return False
+        x, y = x[:-odd], y[:-odd]
+    return torch.equal(x.view(torch.int64), y.view(torch.int64))
+
+
+def screen_on_host(x: torch.Tensor, y: torch.Tensor, tolerance: Tolerance) -> bool:
+    """Screen two floating blocks of one dtype in the fewest passes, giving up at any NaN."""
+    rtol, atol = tolerance.inner
+    if x.requires_grad or y.requires_grad:
+        x, y = x.detach(), y.detach()
+    if x.dtype.is_complex:
+        # Parts that each keep to these terms keep the modulus to the tolerance.
+        x, y = torch.view_as_real(x.resolve_conj()), torch.view_as_real(y.resolve_conj())
+        atol = min(atol, 0.7 * atol)
+    if x.element_size() < 4:
+        y = y.float()
+        excess, size = x.float().sub_(y).abs_(), y.abs_()
+    else:
+        excess = (x - y).abs_()
+        peak = excess.amax().item()
+        if peak < atol or not peak < math.inf:
+            return peak < atol
+        size = y.abs()
+    return excess.sub_(size, alpha=rtol).amax().item() < atol
+
+
+def screen_on_device(
+    actual: torch.Tensor, expected: torch.Tensor, tolerance: Tolerance, nan: NanRule
+) -> torch.Tensor:
+    """Return the answer as a 0-d tensor, without waiting for the device."""
+    limit = _DEVICE_BLOCK_BYTES // max(actual.element_size(), expected.element_size(), 4)
+    if actual.numel() <= limit:
+        return screen_plainly(actual, expected, tolerance, nan)
+    blocks = paired_blocks(actual, expected, limit)
+    return torch.stack([screen_plainly(x, y, tolerance, nan) for x, y, _ in blocks]).all()
+
+
+@torch.no_grad()
+def screen_plainly(
+    x: torch.Tensor, y: torch.Tensor, tolerance: Tolerance, nan: NanRule
+) -> torch.Tensor:
+    """Screen in one piece, with little more than the operators that ``torch.isclose`` needs."""
+    if is_inexact(x.dtype):
+        x, y = _widened(x), _widened(y)
+    fine = x == y
+    if is_inexact(x.dtype):
+        if nan is True or (nan and not (x.is_complex() or y.is_complex())):
+            fine = fine | ((x != x) & (y != y))
+        if not tolerance.is_exact:
+            rtol, atol = tolerance.inner
+            size = y.abs()
+            near = (x - y).abs() < size * rtol + atol
+            fine = fine | (near & (size != math.inf) if y.is_complex() else near)
+    elif tolerance.atol >= 1 and x.dtype in _HAS_ARITHMETIC:
+        gap = torch.maximum(x, y) - torch.minimum(x, y)  # Negative where it overflows.
+        fine = (gap >= 0) & (gap <= int(min(tolerance.atol, torch.iinfo(x.dtype).max)))
+    return fine.all()
+
+
+def all_true(flags: list[torch.Tensor]) -> bool:
+    """Read flags with one synchronisation for each device."""
+    devices = {flag.device for flag in flags}
+    return all(
+        torch.stack([flag for flag in flags if flag.device == device]).all().item()
+        for device in devices
+    )
+
+
+def _widened(tensor: torch.Tensor) -> torch.Tensor:
+    wide = torch.complex64 if tensor.dtype.is_complex else torch.float32
+    return tensor.to(wide) if tensor.element_size() < wide.itemsize else tensor
