@@ -3,10 +3,11 @@
 With TEXT, only the cases whose name holds it are run. Exits with 1 if a target is missed.
 """
 
-import statistics
+import collections
 import sys
 import time
 from collections.abc import Callable, Iterator
+from statistics import geometric_mean
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +16,7 @@ from torch.testing._internal.common_utils import TestCase as PeerCase
 
 import devtest
 
+TARGETS = {"all": 10, "tensors": 8, "worst": 2.5}
 SIZES = {
     "1": (1,),
     "25": (5, 5),
@@ -135,30 +137,26 @@ def best_times(case: Case) -> list[float]:
 
 def main(text: str = "") -> bool:
     torch.manual_seed(0)
-    ratios: dict[str, dict[str, float]] = {}
+    ratios: dict[str, float] = {}
+    groups: dict[str, list[float]] = collections.defaultdict(list)
     for cases in (tensor_cases, layout_cases, scalar_cases, container_cases):
         for case in cases():
             if text in case.name:
                 peer, ours = best_times(case)
-                ratios.setdefault(case.group, {})[case.name] = peer / ours
+                ratios[case.name] = peer / ours
+                for group in ("all", case.group, "failing" if case.fails else "passing"):
+                    groups[group].append(peer / ours)
                 print(
                     f"{case.name:<36}{peer * 1e6:12.1f} us{ours * 1e6:12.1f} us{peer / ours:8.1f}x"
                 )
-    every = {name: ratio for group in ratios.values() for name, ratio in group.items()}
-    worst = min(every, key=every.__getitem__)
-    print()
+    print("\nGeometric means, and the worst case")
     results = [
-        check(
-            f"{group}, {len(found)} cases",
-            statistics.geometric_mean(found.values()),
-            at_least=8 if group == "tensors" else 1,
-        )
-        for group, found in ratios.items()
+        check(f"{group}, {len(found)} cases", geometric_mean(found), at_least=TARGETS.get(group, 1))
+        for group, found in groups.items()
     ]
-    results.append(
-        check(f"all {len(every)} cases", statistics.geometric_mean(every.values()), at_least=10)
-    )
-    results.append(check(f"worst: {worst}", every[worst], at_least=2.5))
+    worst = min(ratios, key=ratios.__getitem__)
+    below = sum(ratio < TARGETS["worst"] for ratio in ratios.values())
+    results.append(check(f"{worst} ({below} miss)", ratios[worst], at_least=TARGETS["worst"]))
     return all(results)
 
 

@@ -3,6 +3,7 @@
 Each case runs in a new process, which resets its high-water mark after making the inputs.
 """
 
+import contextlib
 import re
 import subprocess
 import sys
@@ -39,10 +40,8 @@ def measure(framework: str, name: str, side: str) -> None:
     actual, expected = CASES[name](torch.randn(int(side), int(side)))
     Path("/proc/self/clear_refs").write_text("5")
     before = mebibytes("VmRSS")
-    try:
+    with contextlib.suppress(AssertionError):
         TestCase().assertEqual(actual, expected, exact_dtype=False)
-    except AssertionError:
-        pass
     print(mebibytes("VmHWM") - before)
 
 
@@ -56,9 +55,8 @@ def main() -> bool:
     for name in CASES:
         ours = [extra_memory("devtest", name, side) for side in SIDES]
         peer = extra_memory("torch", name, SIDES[0])
-        print(
-            f"{name:<30} 16M: torch {peer:5.0f} MiB, devtest {ours[0]:4.1f} MiB;  168M: devtest {ours[1]:4.1f} MiB"
-        )
+        print(f"{name:<30} 16M: torch {peer:5.0f} MiB, devtest {ours[0]:4.1f} MiB;", end="  ")
+        print(f"168M: devtest {ours[1]:4.1f} MiB")
         worst = max(worst, *ours)
     return check("most extra memory", worst, at_most=32, unit=" MiB")
 

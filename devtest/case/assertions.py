@@ -7,7 +7,7 @@ import re
 import sys
 import unittest
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ import torch
 
 from devtest.case.switches import DeterministicGuard, set_warn_always_context
 from devtest.errors import UsageError
+from devtest.tensors.layouts import random_coo
 
 _NO_DETERMINISTIC_KERNEL = "does not have a deterministic implementation"
 
@@ -168,6 +169,19 @@ class Assertions(unittest.TestCase):
         if not near:
             complaint = f"{first} not greater than or equal to {second} within {margin}"
             self.fail(self._formatMessage(msg, complaint))
+
+    def genSparseTensor(
+        self,
+        size: Sequence[int],
+        sparse_dim: int,
+        nnz: int,
+        is_uncoalesced: bool,
+        device: str | torch.device,
+        dtype: torch.dtype,
+    ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        """Return a COO tensor of up to ``nnz`` random entries, then its indices and values."""
+        tensor = random_coo(size, sparse_dim, nnz, not is_uncoalesced, device, dtype)
+        return tensor, tensor._indices().clone(), tensor._values().clone()
 
     def safeToDense(self, t: torch.Tensor) -> torch.Tensor:
         """Return a sparse tensor as a strided one, summing the entries that share an index."""

@@ -59,7 +59,9 @@ class EqualityAssertions(unittest.TestCase):
         if comparison.total:
             raise self.failureException(self._with_diagnosis(msg, describe(comparison)))
 
-    def assertNotEqual(self, x: Any, y: Any, msg: Message = None, **options: Any) -> None:
+    def assertNotEqual(  # type: ignore[override]
+        self, x: Any, y: Any, msg: Message = None, **options: Any
+    ) -> None:
         """Assert that ``assertEqual`` fails on the same arguments."""
         try:
             self.assertEqual(x, y, **options)

@@ -110,7 +110,8 @@ def _unmarked_copy(function: Function) -> Function:
     else:
         copy = functools.partial(function)
     functools.update_wrapper(copy, function)
-    vars(copy).pop(MARKS, None)
+    if hasattr(copy, MARKS):
+        delattr(copy, MARKS)
     return copy
 
 

@@ -96,8 +96,8 @@ def _settings() -> list[_Setting]:
             settings.append(_Setting(partial(get, device), partial(set_, device)))
     operations = ("all", "matmul", "conv", "rnn")
     for key in [("generic", "all"), *((b, op) for b in ("cuda", "mkldnn") for op in operations)]:
-        get, set_ = _C._get_fp32_precision_getter, _C._set_fp32_precision_setter
-        settings.append(_Setting(partial(get, *key), partial(set_, *key)))
+        read, write = _C._get_fp32_precision_getter, _C._set_fp32_precision_setter
+        settings.append(_Setting(partial(read, *key), partial(write, *key)))
     return settings
 
 

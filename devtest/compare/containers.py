@@ -40,7 +40,7 @@ def compare_mappings(comparison: Comparison, actual: Any, expected: Any, path: P
 def compare_dataclasses(comparison: Comparison, actual: Any, expected: Any, path: Path) -> None:
     fields = dataclasses.fields(actual)
     other_state = getattr(actual, "__dict__", {}).keys() - {field.name for field in fields}
-    if other_state and type(actual).__eq__ is object.__eq__:  # As in an nn.Module.
+    if other_state and not hasattr(actual.__eq__, "__code__"):  # As in an nn.Module.
         compare_objects(comparison, actual, expected, path)
         return
     names = [field.name for field in fields if field.compare]

@@ -12,14 +12,14 @@ import torch
 
 from devtest.compare import host, sieve
 from devtest.compare.blocks import is_row_major, paired_blocks
-from devtest.compare.deviation import Deviation, Entry, judge_singly
+from devtest.compare.deviation import Deviation, judge_singly
 from devtest.compare.host import Dense
 from devtest.compare.scalars import NanRule, Number
 from devtest.compare.screens import same_words, screen_on_host
 from devtest.compare.tolerance import Tolerance, is_inexact
 
-_TINY = 48
-"""Up to this many elements, Python's own numbers are the quickest to screen."""
+_TINY = 8
+"""Up to this many elements, Python's own numbers are the quickest."""
 SMALL = 2**12
 """Up to this many, a call costs more than a pass, so no pass is spent on a guess."""
 _BLOCK = 2**16
@@ -41,24 +41,10 @@ def find_deviation(
     size = math.prod(shape)
     if size > SMALL:
         return _Search(tolerance, nan).run(actual, expected, size)
-    if size <= _TINY:
-        doubtful = _doubtful(_numbers(actual, size), _numbers(expected, size), tolerance)
-        if len(doubtful) <= sieve.FEW:
-            return judge_singly(doubtful, shape, tolerance, nan) if doubtful else None
-    return sieve.judge(host.read(actual), host.read(expected), tolerance, nan)
-
-
-def _doubtful(xs: list[Number], ys: list[Number], tolerance: Tolerance) -> list[Entry]:
-    """Leave out the pairs that are plainly close."""
-    if len(xs) == 1:
-        return [(0, xs[0], ys[0])]
-    pairs = zip(range(len(xs)), xs, ys, strict=False)
-    if not (xs and type(xs[0]) is float is type(ys[0])) or tolerance.is_exact:
-        return [pair for pair in pairs if pair[1] != pair[2]]
-    rtol, atol = tolerance.inner
-    if math.dist(xs, ys) < atol:
-        return []
-    return [(i, x, y) for i, x, y in pairs if x != y and not abs(x - y) < atol + rtol * abs(y)]
+    if size > _TINY:
+        return sieve.judge(host.read(actual), host.read(expected), tolerance, nan)
+    entries = zip(range(size), _numbers(actual, size), _numbers(expected, size), strict=False)
+    return judge_singly(entries, shape, tolerance, nan)
 
 
 def _numbers(values: Dense, size: int) -> list[Number]:
@@ -79,8 +65,7 @@ class _Search:
         """False while many elements are wrong, when the cheap tests would only be wasted."""
 
     def run(self, x: Any, y: Any, size: int) -> Deviation | None:
-        alike = x.dtype is y.dtype
-        if size > 2 * _BLOCK and alike and _is_on_cpu(x) and _is_on_cpu(y):
+        if x.dtype is y.dtype and _is_on_cpu(x) and _is_on_cpu(y) and _torch_pays(x.dtype, size):
             return _each_block(x, y, size, _STRETCH, self._in_stretch)
         return self._with_numpy(x, y, size)
 
@@ -105,17 +90,24 @@ class _Search:
         return _each_block(x, y, size, _BLOCK, self._in_block)
 
     def _in_block(self, x: Dense, y: Dense, size: int) -> Deviation | None:
-        try_equality = self._hopeful and x.dtype is y.dtype
-        if try_equality and self._nan and (first := host.bit_patterns(x)) is not None:
-            second, try_equality = host.bit_patterns(y), False
-            if second is not None and sieve.same(host.read(first), host.read(second)):
+        by_bits = self._hopeful and self._nan and x.dtype is y.dtype
+        first, second = (host.bit_patterns(x), host.bit_patterns(y)) if by_bits else (None, None)
+        if first is not None and second is not None:
+            if sieve.same(host.read(first), host.read(second)):
                 return None
-        x, y = host.read(x), host.read(y)
-        if try_equality and sieve.same(x, y):
-            return None
+            x, y = host.read(x), host.read(y)
+        else:
+            x, y = host.read(x), host.read(y)
+            if self._hopeful and x.dtype is y.dtype and sieve.same(x, y):
+                return None
         found = sieve.judge(x, y, self._tolerance, self._nan)
         self._hopeful = found is None or found.wrong < _MANY
         return found
+
+
+def _torch_pays(dtype: torch.dtype, size: int) -> bool:
+    """It does so soonest for 16-bit floats, which it would have to widen for NumPy anyway."""
+    return size > (_BLOCK // 2 if dtype.is_floating_point and dtype.itemsize == 2 else 2 * _BLOCK)
 
 
 def _is_on_cpu(values: Dense) -> bool:

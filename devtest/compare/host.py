@@ -63,7 +63,8 @@ def read(block: Dense) -> Array:
             block = block.dequantize()
         elif block.requires_grad:
             block = block.detach()
-        return (block.cfloat() if block.dtype.is_complex else block.float()).contiguous().numpy()
+        wide = block.to(torch.complex64) if block.dtype.is_complex else block.float()
+        return wide.contiguous().numpy()
     if block.is_conj() or block.is_neg():
         block = block.resolve_conj().resolve_neg()
     return np.ascontiguousarray(np.from_dlpack(_Exported(block)))

@@ -15,7 +15,11 @@ from devtest.compare.tolerance import EXACT, is_inexact
 
 NUMBER_TYPES = (bool, int, float, complex, np.bool_, np.number)
 
-_ROUNDERS = {torch.float16: np.float16, torch.float32: np.float32, torch.float64: float}
+_ROUNDERS: dict[torch.dtype, Any] = {
+    torch.float16: np.float16,
+    torch.float32: np.float32,
+    torch.float64: float,
+}
 
 
 def compare_numbers(comparison: Comparison, actual: Any, expected: Any, path: Path) -> None:

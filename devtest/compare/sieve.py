@@ -10,11 +10,13 @@ from devtest.compare.scalars import EXACT_IN_FLOAT64, NanRule, is_close
 from devtest.compare.tolerance import Tolerance
 
 # Up to this many, Python's loop over elements beats the fixed cost of NumPy's calls.
-FEW = 6
+_FEW = 6
 
 
 def same(actual: Array, expected: Array) -> bool:
-    """Say whether two non-empty arrays of one dtype hold equal values."""
+    """Say whether two contiguous arrays of one dtype hold equal values."""
+    if actual.dtype.kind == "c":  # NumPy's test of complex values is not vectorised.
+        actual, expected = actual.view(actual.real.dtype), expected.view(expected.real.dtype)
     equal = actual == expected
     return bool(equal.item(equal.argmin()))
 
@@ -49,8 +51,8 @@ def judge(actual: Array, expected: Array, tolerance: Tolerance, nan: NanRule) ->
             doubtful = ~(difference < limit) & (x != y)
     if nan is True and peak != peak:
         doubtful &= (x == x) | (y == y)
-    count = np.count_nonzero(doubtful)
-    if count <= FEW:
+    count = int(np.count_nonzero(doubtful))
+    if count <= _FEW:
         return _judge_each(x, y, doubtful, actual.shape, tolerance, nan) if count else None
 
     block = _Block(x, y, actual.shape, difference, size, all_finite=peak < math.inf)

@@ -13,7 +13,7 @@ from devtest.case.samples import NO_SUCH_SAMPLE
 PASSED, FAILED, BAD_USAGE, NO_TESTS = 0, 1, 2, 5
 
 
-class _TimedResult(unittest.TextTestResult):  # type: ignore[type-arg]
+class _TimedResult(unittest.TextTestResult):
     """Python 3.11's result keeps no durations."""
 
     def __init__(self, *args: Any) -> None:

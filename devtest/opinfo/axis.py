@@ -11,7 +11,7 @@ from devtest.case.marks import Context, Decorator, Mark, factory, marks_of
 from devtest.errors import UsageError
 from devtest.generate.axes import Axis, NothingToRun, Option, Site, require_device
 from devtest.generate.foreign import translated
-from devtest.opinfo.rules import OpRules, warn_if_misdirected
+from devtest.opinfo.rules import OpRules, facts_of, warn_if_misdirected
 from devtest.tensors.dtype_sets import get_all_dtypes
 
 
@@ -100,9 +100,7 @@ class _OwnRules(Mark):
     """The decorators that a test's operator carries."""
 
     def decorators(self, context: Context) -> Iterable[Decorator]:
-        class_name, test_name, device_type, arguments = context
-        facts = class_name, test_name, device_type, arguments.get("dtype"), arguments
-        return map(translated, arguments["op"].get_decorators(*facts))
+        return map(translated, context.arguments["op"].get_decorators(*facts_of(context)))
 
 
 _OWN_RULES = _OwnRules()

@@ -4,13 +4,15 @@ import difflib
 import unittest
 import warnings
 from collections.abc import Callable, Collection, Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from devtest.case.marks import Context, Decorator, Mark, factory
+from devtest.case.marks import Context, Decorate, Decorator, Mark, factory
 from devtest.devices.registry import canonical_name
-from devtest.errors import UsageWarning, UsageError, suggestion
+from devtest.errors import UsageError, UsageWarning, suggestion
+
+T = TypeVar("T")
 
 _MISSPELT = 0.85  # How alike two names must be, by difflib's ratio, to suspect a slip.
 
@@ -37,6 +39,12 @@ class DecorateInfo:
         source = f"The rule for {cls_name or '*'}.{test_name or '*'}"
         self.device_type = device_type and canonical_name(device_type, source)
         self.dtypes = None if dtypes is None else _checked_dtypes(dtypes, source)
+
+    def __call__(self, test: T) -> T:
+        """Act as a decorator, which is how torch's own databases see a rule that is not theirs."""
+        for decorator in self.decorators:
+            Decorate(decorator, lambda context: self.is_active(*facts_of(context)))(test)
+        return test
 
     def is_active(
         self,
@@ -117,9 +125,8 @@ class OpRules(Mark):
             self.by_op.setdefault(name, []).append(rule)
 
     def decorators(self, context: Context) -> Iterable[Decorator]:
-        class_name, test_name, device_type, arguments = context
-        rules = self.by_op.get(getattr(arguments.get("op"), "full_name", ""), ())
-        facts = class_name, test_name, device_type, arguments.get("dtype"), arguments
+        rules = self.by_op.get(getattr(context.arguments.get("op"), "full_name", ""), ())
+        facts = facts_of(context)
         return [each for rule in rules if rule.is_active(*facts) for each in rule.decorators]
 
     def warn_of_slips(self, test: str, op_names: Collection[str]) -> None:
@@ -127,6 +134,12 @@ class OpRules(Mark):
         for name in self.by_op:
             if name not in op_names and _is_near(name, op_names):
                 _warn(f"@skipOps on {test} names no operator {name!r}.{suggestion(name, op_names)}")
+
+
+def facts_of(context: Context) -> tuple[str, str, str | None, Any, Mapping[str, Any]]:
+    """Return the arguments of ``is_active`` and of ``OpInfo.get_decorators`` for one test."""
+    class_name, test_name, device_type, arguments = context
+    return class_name, test_name, device_type, arguments.get("dtype"), arguments
 
 
 def warn_if_misdirected(

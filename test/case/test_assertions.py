@@ -152,3 +152,12 @@ def test_greater_almost_equal_margins():
 def test_safe_to_dense_sums_repeated_entries():
     sparse = torch.sparse_coo_tensor([[1, 1]], [2.0, 3.0], (2,), check_invariants=True)
     assert case.safeToDense(sparse).tolist() == [0, 5]
+
+
+@pytest.mark.parametrize("uncoalesced", [False, True])
+def test_a_random_sparse_tensor(uncoalesced):
+    make = devtest.TestCase().genSparseTensor
+    tensor, indices, values = make((50, 60, 3), 2, 8, uncoalesced, "cpu", torch.float64)
+    assert (tensor.shape, tensor.is_coalesced()) == ((50, 60, 3), not uncoalesced)
+    assert (indices.unique(dim=1).shape[1] <= 4) == uncoalesced
+    assert values.sum().isclose(tensor.to_dense().sum())

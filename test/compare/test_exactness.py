@@ -140,6 +140,23 @@ def test_every_path_counts_what_exact_arithmetic_counts(first, second):
             assert (failure(a, e, **options) is None) == verdicts[i], (a, e, options)
 
 
+@pytest.mark.parametrize("dtype", FLOATS + FLOAT8 + COMPLEX + [torch.int8, torch.uint64], ids=str)
+def test_the_screens_of_large_tensors_pass_nothing_wrong(dtype):
+    rng = random.Random(str(dtype))
+    for _ in range(12):
+        actual, expected, options, verdicts = draw_case(rng, dtype, dtype)
+        for i in rng.sample([i for i, verdict in enumerate(verdicts) if verdict is not None], 8):
+            # One element among zeros, at an odd offset and near an odd end.
+            x, y = (torch.zeros(140_008, dtype=dtype)[rng.choice([0, 1]) :][:140_003] for _ in "xy")
+            position = rng.choice([0, 70_000, -1])
+            x[position], y[position] = actual[i], expected[i]
+            assert count_wrong(x, y, **options) == (not verdicts[i]), (
+                x[position],
+                y[position],
+                options,
+            )
+
+
 class Opaque(torch.Tensor):
     """Has a hook of its own, and so is compared through torch's operators, as on a device."""
 

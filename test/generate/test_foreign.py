@@ -3,14 +3,15 @@
 from harness import python, write
 
 MIXED = """
-from torch.testing._internal import common_device_type as peer, common_utils
+from torch.testing._internal import common_device_type as peer, common_dtype, common_utils
 from torch.testing._internal.common_optimizers import optim_db, optims
 from torch.testing._internal.opinfo.core import OpInfo
 
 sgd = [info for info in optim_db if info.name == "SGD"]
 loose = peer.precisionOverride({torch.half: 2})
-op = OpInfo("neg", dtypes=torch.testing._internal.common_dtype.custom_types(torch.half),
-            sample_inputs_func=lambda *a, **k: [], decorators=[loose])
+op = OpInfo("neg", dtypes=common_dtype.custom_types(torch.half, torch.int8),
+            sample_inputs_func=lambda *a, **k: [], decorators=[loose],
+            skips=[devtest.SkipInfo(dtypes=[torch.int8])])
 
 class TestMixed(common_utils.TestCase):
     @devtest.parametrize("a", [1])
