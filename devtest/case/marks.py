@@ -97,7 +97,7 @@ def resolve(function: Function, marks: Sequence[Mark], context: Context) -> Func
         for decorator in mark.decorators(context):
             # Some decorators, such as unittest.expectedFailure, write on what they are given.
             function = decorator(_unmarked_copy(function) if function is original else function)
-            pending += vars(function).pop(MARKS, ())
+            pending += getattr(function, "__dict__", {}).pop(MARKS, ())
     return function
 
 

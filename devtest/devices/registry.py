@@ -68,7 +68,8 @@ def canonical_name(name: str, source: str) -> str:
     if folded not in known:
         raise UsageError(
             f"{source} names {name!r}, which is not a device type."
-            f"{suggestion(folded, device_types())} If it is a vendor's back end, import its package first."
+            f"{suggestion(folded, device_types())} "
+            "If it is a vendor's back end, import its package first."
         )
     return folded
 
