@@ -5,18 +5,17 @@ import inspect
 import sys
 import types
 import unittest
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 from devtest.case import calling, faults
 from devtest.case.assertions import Assertions
 from devtest.case.equality import EqualityAssertions
 from devtest.case.expect import ExpectAssertions
-from devtest.case.marks import MARKS, Context, class_marks, device_type_of, marks_of, resolve
+from devtest.case.marks import MARKS, Context, class_marks, device_type_of, marks_of
 from devtest.case.overrides import overrides_of
 from devtest.case.referee import Referee
 from devtest.case.subprocesses import SubprocessHelpers
-from devtest.errors import UsageError
 
 __unittest = __tracebackhide__ = True
 
@@ -42,6 +41,7 @@ class TestCase(EqualityAssertions, Assertions, ExpectAssertions, SubprocessHelpe
         name = self._testMethodName
         method = getattr(self, name)
         stand_in = self._stand_in_for(method)
+        faults.watch_class(type(self))
         if stand_in:
             setattr(self, name, stand_in)
         try:
@@ -52,26 +52,25 @@ class TestCase(EqualityAssertions, Assertions, ExpectAssertions, SubprocessHelpe
         return result
 
     def _stand_in_for(self, method: Any) -> Callable[[], object] | None:
-        """Act on the marks that no instantiation has resolved, if there are any."""
-        fault = faults.standing_fault() if self.stops_on_device_fault else None
-        if not (fault or hasattr(method, MARKS) or hasattr(self, MARKS)):
-            return None
+        """Act on what no instantiation could: marks on a plain test, or a subclass's device."""
         variant = getattr(method, "variant", None)
-        resolved = class_marks(variant.owner) if variant else ()
-        marks = [*marks_of(method), *(m for m in class_marks(type(self)) if m not in resolved)]
-        arguments: Mapping[str, Any] = variant.arguments if variant else {}
-        device_type = device_type_of(self, arguments)
-        context = Context(type(self).__name__, self._testMethodName, device_type, arguments)
-
-        function = getattr(method, "__func__", None)
-        function = function or functools.wraps(method)(lambda self: method())
-        try:
-            function = resolve(function, marks, context)
-        except UsageError as error:
-            function = calling.raiser(function, str(error))
-        if fault:  # The runner could not be stopped, and this test would only fail for it.
+        function = original = getattr(method, "__func__", method)
+        if variant and function is variant.method and not variant.site.device_type:
+            moved = device_type_of(self, {}) != device_type_of(variant.owner, {})
+            function = variant.build(self) if moved else function
+        if hasattr(function, MARKS) or hasattr(self, MARKS):
+            if function is method:  # Someone has put a closure on the instance.
+                function = functools.wraps(method)(lambda self: method())
+            done = class_marks(variant.owner) if variant else ()
+            marks = [*marks_of(function), *(m for m in class_marks(type(self)) if m not in done)]
+            arguments = variant.arguments if variant else {}
+            device_type = device_type_of(self, arguments)
+            context = Context(type(self).__name__, self._testMethodName, device_type, arguments)
+            function = calling.resolved(function, marks, context)
+        # If the runner could not be stopped, this test would only fail for another's fault.
+        if self.stops_on_device_fault and (fault := faults.standing_fault()):
             function = unittest.skip(fault)(function)
-        return types.MethodType(function, self)
+        return None if function is original else types.MethodType(function, self)
 
     def _callTestMethod(self, method: Callable[[], object]) -> None:
         if overrides := overrides_of(method):

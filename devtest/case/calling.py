@@ -5,10 +5,10 @@ import inspect
 import os.path
 import re
 import unittest
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from devtest.case.marks import Function
+from devtest.case.marks import Context, Function, Mark, NeedsDevice, device_type_of, resolve
 from devtest.errors import UsageError
 
 __unittest = __tracebackhide__ = True
@@ -29,7 +29,36 @@ def misuse(function: Function, complaint: str) -> UsageError:
     return UsageError(f"{getattr(body, '__qualname__', body)} {complaint}{place}")
 
 
-def raiser(function: Function, complaint: str) -> Function:
+def resolved(function: Function, marks: Sequence[Mark], context: Context) -> Function:
+    """Return ``function`` as its marks decorate it, or else a test that says what is wrong."""
+    try:
+        return resolve(function, marks, context)
+    except NeedsDevice as error:
+        return _resolving_when_run(function, marks, context, str(error))
+    except UsageError as error:
+        return _raiser(function, str(error))
+    except Exception as error:  # A user's predicate or decorator: lose no other test to it.
+        return _raiser(function, f"could not be generated: {error!r}")
+
+
+def _resolving_when_run(
+    function: Function, marks: Sequence[Mark], context: Context, complaint: str
+) -> Function:
+    """``setUp`` may yet name the device."""
+
+    @functools.wraps(function)
+    def test(self: unittest.TestCase, /, **arguments: Any) -> Any:
+        device_type = device_type_of(self, arguments)
+        if device_type is None:
+            raise _in_any_case(self, misuse(function, complaint))
+        return resolve(function, marks, context._replace(device_type=device_type))(
+            self, **arguments
+        )
+
+    return test
+
+
+def _raiser(function: Function, complaint: str) -> Function:
     """Return a stand-in for a misused test. It keeps a skip, but not an expected failure."""
 
     @functools.wraps(function)
@@ -67,11 +96,15 @@ def check_type_error(
     """
     body = inspect.unwrap(function)
     name = getattr(body, "__qualname__", "")
-    problem = re.match(rf"{re.escape(name)}\(\) (missing|got an unexpected) .*?'(\w+)'", str(error))
-    if problem is None or _was_entered(body, error):
+    if not str(error).startswith(f"{name}() ") or _was_entered(body, error):
         return
-    argument = problem[2]
-    if given is None:
+    problem = re.search(r"(missing|got an unexpected) .*?'(\w+)'", str(error))
+    argument = problem[2] if problem else ""
+    if problem is None:
+        complaint = (
+            f"cannot take its arguments: {error}\nCheck its parameters against its decorators."
+        )
+    elif given is None:
         complaint = NEVER_INSTANTIATED
     elif problem[1] != "missing":
         source = _DECORATORS.get(argument, "@parametrize")

@@ -9,6 +9,7 @@ import torch
 
 from devtest.compare.comparison import Rules, compare
 from devtest.compare.handlers import BY_VALUE
+from devtest.compare.objects import brief
 from devtest.compare.tolerance import Override, amount, checked_terms, given_tolerance
 from devtest.compare.wording import describe
 
@@ -16,7 +17,7 @@ __unittest = __tracebackhide__ = True
 
 Message = str | Callable[[str], str] | None
 
-_DEFAULT_RULES = Rules(BY_VALUE)
+_DEFAULT_RULES = Rules(handlers=BY_VALUE)
 
 
 class EqualityAssertions(unittest.TestCase):
@@ -53,8 +54,16 @@ class EqualityAssertions(unittest.TestCase):
         if atol is rtol is None and equal_nan and exact_dtype and not (stricter or looser):
             rules = _DEFAULT_RULES
         else:
-            checks = exact_dtype, exact_device, exact_layout, exact_stride, exact_is_coalesced
-            rules = self._comparison_rules(rtol, atol, equal_nan, *checks)
+            rules = self._comparison_rules(
+                rtol,
+                atol,
+                nan=bool(equal_nan),
+                check_dtype=exact_dtype,
+                check_device=exact_device,
+                check_layout=exact_layout,
+                check_stride=exact_stride,
+                check_is_coalesced=exact_is_coalesced,
+            )
         comparison = compare(x, y, rules)
         if comparison.total:
             raise self.failureException(self._with_diagnosis(msg, describe(comparison)))
@@ -67,7 +76,8 @@ class EqualityAssertions(unittest.TestCase):
             self.assertEqual(x, y, **options)
         except self.failureException:
             return
-        diagnosis = f"The values were expected to differ, but they match:\n{x!r:.500}\n{y!r:.500}"
+        shown = "\n".join(map(brief, (x, y)))
+        diagnosis = f"The values were expected to differ, but they match:\n{shown}"
         raise self.failureException(self._with_diagnosis(msg, diagnosis))
 
     def _compareTensors(
@@ -84,9 +94,8 @@ class EqualityAssertions(unittest.TestCase):
         """Return whether two tensors match, and if they do not, why."""
         from devtest.compare.verdict_pairs import judge_tensors
 
-        return judge_tensors(
-            a, b, self._comparison_rules(rtol, atol, equal_nan, exact_dtype, exact_device)
-        )
+        checks = {"check_dtype": exact_dtype, "check_device": exact_device}
+        return judge_tensors(a, b, self._comparison_rules(rtol, atol, nan=equal_nan, **checks))
 
     def _compareScalars(
         self,
@@ -100,7 +109,7 @@ class EqualityAssertions(unittest.TestCase):
         """Return whether two numbers match, and if they do not, why."""
         from devtest.compare.verdict_pairs import judge_scalars
 
-        return judge_scalars(a, b, self._comparison_rules(rtol, atol, equal_nan))
+        return judge_scalars(a, b, self._comparison_rules(rtol, atol, nan=equal_nan))
 
     def _get_assert_msg(self, msg: object, debug_msg: str | None = None) -> str | None:
         """Put the caller's message on the line after the diagnosis."""
@@ -113,10 +122,12 @@ class EqualityAssertions(unittest.TestCase):
             return msg(diagnosis)
         return self._get_assert_msg(msg, diagnosis) if self.longMessage else msg
 
-    def _comparison_rules(self, rtol: float | None, atol: float | None, *options: bool) -> Rules:
+    def _comparison_rules(self, rtol: float | None, atol: float | None, **options: bool) -> Rules:
         if rtol is not None or atol is not None:
             rtol, atol = checked_terms(rtol, atol)
-        return _rules(rtol, atol, self.rel_tol, self.precision, self._tolerance_overrides, *options)
+        return _rules(
+            rtol, atol, self.rel_tol, self.precision, self._tolerance_overrides, **options
+        )
 
 
 @functools.lru_cache(maxsize=256, typed=True)
@@ -126,12 +137,12 @@ def _rules(
     rel_tol: float,
     precision: float,
     overrides: tuple[Override, ...],
-    equal_nan: bool,
-    *checks: bool,
+    **options: Any,
 ) -> Rules:
     terms = amount(rel_tol, "self.rel_tol"), amount(precision, "self.precision")
     # A decorator sets the two attributes, and gets the credit while they are as it left them.
     origins = (o.origin for o in overrides if o.dtype is None and o[:2] == terms)
     own = Override(*terms, next(origins, "self.precision" if precision else "self.rel_tol"))
     named = tuple(override for override in overrides if override.dtype is not None)
-    return Rules(BY_VALUE, given_tolerance(rtol, atol), (own, *named), bool(equal_nan), *checks)
+    given = given_tolerance(rtol, atol)
+    return Rules(handlers=BY_VALUE, given=given, overrides=(own, *named), **options)

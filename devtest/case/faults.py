@@ -7,19 +7,33 @@ from devtest.devices.registry import active_types
 from devtest.errors import DeviceFault
 
 _culprits: dict[DeviceType, str] = {}
+_watched: set[type] = set()
 
 
-def new_fault(test: unittest.TestCase) -> DeviceFault | None:
-    """Synchronize each device in use, and blame ``test`` for a fault not seen before."""
+def new_fault(culprit: str) -> DeviceFault | None:
+    """Synchronize each device in use, and blame ``culprit`` for a fault not seen before."""
     for device_type in active_types():
         if device_type not in _culprits and (error := _error_of(device_type)):
-            test_name = _culprits[device_type] = f"{type(test).__name__}.{test._testMethodName}"
+            _culprits[device_type] = culprit
             fault = DeviceFault(
-                f"{test_name} left {device_type.name} unusable in this process: {error}"
+                f"{culprit} left {device_type.name} unusable in this process: {error}"
             )
             fault.__cause__ = error
             return fault
     return None
+
+
+def watch_class(cls: type[unittest.TestCase]) -> None:
+    """Check once more after ``tearDownClass``, whose fault the next test must not be blamed for."""
+    if active_types() and cls not in _watched:
+        _watched.add(cls)
+        cls.addClassCleanup(_check_class, cls)
+
+
+def _check_class(cls: type[unittest.TestCase]) -> None:
+    _watched.discard(cls)
+    if fault := new_fault(f"{cls.__name__}.tearDownClass"):
+        raise fault
 
 
 def standing_fault() -> str | None:

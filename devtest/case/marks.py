@@ -16,7 +16,11 @@ P = ParamSpec("P")
 Function = Callable[..., Any]
 Decorator = Callable[[Any], Any]
 
-MARKS = "_devtest_marks"
+MARKS = "devtest_marks"  # hypothesis copies only public attributes onto its wrapper.
+
+
+class NeedsDevice(UsageError):
+    """A mark was resolved for a test that has no device."""
 
 
 class Context(NamedTuple):
@@ -32,7 +36,7 @@ class Mark:
     """An immutable note on a test. Calling it attaches it, so a mark is its own decorator."""
 
     def __call__(self, target: T) -> T:
-        setattr(target, MARKS, (*vars(target).get(MARKS, ()), self))
+        setattr(target, MARKS, (*getattr(target, MARKS, ()), self))
         return target
 
     def decorators(self, context: Context) -> Iterable[Decorator]:
@@ -75,7 +79,8 @@ def class_marks(cls: type) -> tuple[Mark, ...]:
     """Return the marks on a class and on its bases, nearest first."""
     if not hasattr(cls, MARKS):
         return ()
-    return tuple(mark for base in cls.__mro__ for mark in vars(base).get(MARKS, ()))
+    inherited = (getattr(base, MARKS, ()) for base in cls.__mro__)
+    return tuple(dict.fromkeys(mark for marks in inherited for mark in marks))
 
 
 def device_type_of(holder: object, arguments: Mapping[str, Any]) -> str | None:
@@ -96,22 +101,27 @@ def resolve(function: Function, marks: Sequence[Mark], context: Context) -> Func
     for mark in pending:
         for decorator in mark.decorators(context):
             # Some decorators, such as unittest.expectedFailure, write on what they are given.
-            function = decorator(_unmarked_copy(function) if function is original else function)
+            function = decorator(_unmarked(function) if function is original else function)
             pending += getattr(function, "__dict__", {}).pop(MARKS, ())
     return function
 
 
-def _unmarked_copy(function: Function) -> Function:
-    copy: Function
-    if isinstance(function, types.FunctionType):
-        code, closure = function.__code__, function.__closure__
-        copy = types.FunctionType(code, function.__globals__, None, function.__defaults__, closure)
-        copy.__kwdefaults__ = function.__kwdefaults__
-    else:
-        copy = functools.partial(function)
-    functools.update_wrapper(copy, function)
-    if hasattr(copy, MARKS):
-        delattr(copy, MARKS)
+def copy_of(function: Function) -> Function:
+    """Return a function that does the same, and whose attributes can be changed separately."""
+    if not isinstance(function, types.FunctionType):
+        return functools.wraps(function)(lambda *args, **kwargs: function(*args, **kwargs))
+    name, closure = function.__name__, function.__closure__
+    copy = types.FunctionType(function.__code__, function.__globals__, name, None, closure)
+    copy.__defaults__, copy.__kwdefaults__ = function.__defaults__, function.__kwdefaults__
+    copy.__qualname__, copy.__doc__ = function.__qualname__, function.__doc__
+    copy.__module__ = function.__module__
+    copy.__dict__.update(function.__dict__)
+    return copy
+
+
+def _unmarked(function: Function) -> Function:
+    copy = copy_of(function)
+    getattr(copy, "__dict__", {}).pop(MARKS, None)
     return copy
 
 

@@ -1,5 +1,6 @@
 """What stands between a running test and the runner's result, and has the last word."""
 
+import contextlib
 import unittest
 from collections.abc import Callable
 from types import TracebackType
@@ -59,6 +60,9 @@ class Referee:
         self._result.addFailure(test, self._explained(error))
 
     def addError(self, test: unittest.TestCase, error: ExcInfo) -> None:
+        if error[0] is StopIteration and (reason := self._samples.reason_to_skip()):
+            self._held = "addSkip", (reason,)  # It took next() of no samples.
+            return
         self._result.addError(test, self._explained(error))
 
     @property
@@ -97,7 +101,7 @@ class Referee:
         )
 
     def _new_fault(self) -> Exception | None:
-        fault = faults.new_fault(self._test)
+        fault = faults.new_fault(f"{type(self._test).__name__}.{self._test._testMethodName}")
         if fault:
             self._poisoned = True
             if self._stops_on_fault:
@@ -114,11 +118,14 @@ class Referee:
         if fault := self._new_fault():
             notes.append(str(fault))
         under_pytest = type(self._result).__module__.startswith("_pytest")
-        if command := rerun_command(self._test, draw and draw.number, under_pytest):
+        # With a second request for samples, one sample alone would change both.
+        sample = draw.number if draw and self._samples.requests == 1 else None
+        if command := rerun_command(self._test, sample, under_pytest):
             notes.append(f"Rerun: {command}")
-        for note in notes:
+        for note in notes if isinstance(error, Exception) else ():
             if note not in getattr(error, "__notes__", ()):
-                error.add_note(note)
+                with contextlib.suppress(AttributeError, TypeError):  # It may be frozen.
+                    error.add_note(note)
         if isinstance(error, AssertionError | UsageError):
             trace = _without_own_frames(trace)
         return kind, error.with_traceback(trace), trace

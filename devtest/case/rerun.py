@@ -14,9 +14,14 @@ def rerun_command(test: unittest.TestCase, sample: int | None, under_pytest: boo
     Only a run that ``run_tests`` drives is known to have a file that takes its flags.
     """
     cls, options = type(test), settings.run_options()
-    file = getattr(sys.modules.get(cls.__module__), "__file__", None)
-    if file is None or "<locals>" in cls.__qualname__:
+    module = sys.modules["__main__"] if options.takes_flags else sys.modules.get(cls.__module__)
+    file = getattr(module, "__file__", None)
+    bound_as = [key for key, value in getattr(module, "__dict__", {}).items() if value is cls]
+    if file is None or not bound_as:
         return None
+    variant = getattr(getattr(test, test._testMethodName), "variant", None)
+    if not (variant and variant.operators):  # --sample would not select it.
+        sample = None
     variables: dict[str, object] = {}
     if settings.flag(settings.SLOW_KEY):
         variables[settings.SLOW_KEY] = 1
@@ -24,7 +29,7 @@ def rerun_command(test: unittest.TestCase, sample: int | None, under_pytest: boo
         ("--sample", settings.SAMPLE_KEY, sample),
         ("--seed", settings.SEED_KEY, None if options.seed == settings.SEED else options.seed),
     ]
-    name = f"{cls.__qualname__}.{test._testMethodName}"
+    name = f"{bound_as[0]}.{test._testMethodName}"
     if under_pytest:
         words = ["pytest", "::".join([_short(file), *name.split(".")])]
     elif cls.__module__ == "__main__" or options.takes_flags:

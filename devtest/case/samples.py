@@ -3,16 +3,16 @@
 import itertools
 import traceback
 import weakref
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from types import TracebackType
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 from devtest import settings
 from devtest.case.seeding import set_rng_seed
 
 T = TypeVar("T")
 
-NO_SUCH_SAMPLE = "has no sample"
 _SEED_STEP = 0x9E3779B9  # Keeps the samples of neighbouring seeds apart.
 
 
@@ -27,12 +27,15 @@ class Draw(NamedTuple):
 class SampleLog:
     """The samples that one running test has drawn."""
 
-    current: "SampleLog | None" = None
+    current: "ClassVar[SampleLog | None]" = None
+    totals: ClassVar[Counter[str]] = Counter()
+    """How many samples this process has "drawn", and how many requests were "unmet"."""
 
     open: Draw | None = None
     """The latest draw from a loop that has not ended."""
     shortfall: str | None = None
     """Why a request gave no sample."""
+    requests = 0
     drew_any = False
     making_sample = False
 
@@ -42,6 +45,7 @@ class SampleLog:
 
     def note(self, draw: Draw) -> None:
         self.open, self.drew_any = draw, True
+        self.totals["drawn"] += 1
         if hasattr(draw.sample, "__weakref__"):
             self._earlier[id(draw.sample)] = (draw.kind, draw.number, weakref.ref(draw.sample))
 
@@ -77,16 +81,19 @@ def track_samples(
         yield from make()
         return
     options = settings.run_options()
-    samples = itertools.chain.from_iterable(make() for _ in range(1))
+    log.requests += 1
+    samples = None
     for number in itertools.count():
         if set_seed:
             set_rng_seed((options.seed + (number + 1) * _SEED_STEP) % settings.SEED_LIMIT)
         log.open, log.making_sample = None, True
         try:
+            samples = iter(make()) if samples is None else samples
             sample = next(samples)
         except StopIteration:
-            wanted = "s" if options.sample is None else f" {options.sample}"
-            log.shortfall = f"{owner} {NO_SUCH_SAMPLE}{wanted}"
+            wanted = "samples" if options.sample is None else f"sample {options.sample}"
+            log.shortfall = f"{owner} has no {wanted}"
+            log.totals["unmet"] += 1
             return
         finally:
             log.making_sample = False

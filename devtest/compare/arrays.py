@@ -6,14 +6,13 @@ import numpy as np
 import torch
 
 from devtest.compare.comparison import Comparison
-from devtest.compare.dense import compare_dense, torch_dtype
+from devtest.compare.dense import as_tensor, compare_dense, is_readable, torch_dtype
 from devtest.compare.mismatch import Difference, Path
-from devtest.compare.subclasses import ORDINARY
-from devtest.compare.tensors import compare_tensors, is_intercepted, unobserved
+from devtest.compare.tensors import compare_tensors
 
 
 def compare_arrays(comparison: Comparison, actual: Any, expected: Any, path: Path) -> None:
-    if not (_is_plain(actual) and _is_plain(expected)) or is_intercepted():
+    if not (is_readable(actual) and is_readable(expected)):
         _compare_unusual(comparison, actual, expected, path)
         return
     rules, first, second = comparison.rules, torch_dtype(actual), torch_dtype(expected)
@@ -31,25 +30,17 @@ def compare_arrays(comparison: Comparison, actual: Any, expected: Any, path: Pat
         compare_dense(comparison, actual, expected, path)
 
 
-def _is_plain(side: Any) -> bool:
-    return type(side) is np.ndarray or (
-        type(side) in ORDINARY
-        and side.layout is torch.strided
-        and not (side.is_nested or side.is_meta or side.is_quantized)
-    )
-
-
 def _compare_unusual(comparison: Comparison, actual: Any, expected: Any, path: Path) -> None:
     sides = (actual, expected)
-    with unobserved():
-        if any(isinstance(side, np.ma.MaskedArray) for side in sides):
-            _compare_masked(comparison, actual, expected, path)
-            return
-        x, y = (np.asarray(side) if isinstance(side, np.ndarray) else side for side in sides)
-        if _is_plain(x) and _is_plain(y):
-            compare_arrays(comparison, x, y, path)
-        else:
-            compare_tensors(comparison, _as_tensor(x), _as_tensor(y), path)
+    x, y = (np.asarray(side) if isinstance(side, np.ndarray) else side for side in sides)
+    if any(isinstance(side, np.ma.MaskedArray) for side in sides):
+        _compare_masked(comparison, actual, expected, path)
+    elif is_readable(x) and is_readable(y):
+        compare_arrays(comparison, x, y, path)
+    elif torch_dtype(x) is None or torch_dtype(y) is None:
+        _compare_as_lists(comparison, x, y, path)
+    else:
+        compare_tensors(comparison, as_tensor(x), as_tensor(y), path)
 
 
 def _compare_masked(comparison: Comparison, actual: Any, expected: Any, path: Path) -> None:
@@ -71,16 +62,13 @@ def _compare_masked(comparison: Comparison, actual: Any, expected: Any, path: Pa
 
 def _compare_as_lists(comparison: Comparison, actual: Any, expected: Any, path: Path) -> None:
     """Compare arrays of a dtype that torch lacks: text, objects, dates, records, long doubles."""
-    if all(isinstance(x, np.ndarray) and x.dtype.kind in "mM" for x in (actual, expected)):
+    kinds = {x.dtype.kind if isinstance(x, np.ndarray) else "f" for x in (actual, expected)}
+    if kinds in ({"m"}, {"M"}):
         unit = np.promote_types(actual.dtype, expected.dtype)
         actual, expected = actual.astype(unit), expected.astype(unit)
+    elif kinds & set("mMV") and not comparison.agree("dtype", actual.dtype, expected.dtype, path):
+        return  # As Python values, these could not be told from plain numbers and tuples.
     comparison.visit(actual.tolist(), expected.tolist(), path)
-
-
-def _as_tensor(side: Any) -> Any:
-    if isinstance(side, torch.Tensor):
-        return side
-    return torch.from_numpy(np.array(side, dtype=side.dtype.newbyteorder("=")))
 
 
 def _stride(side: Any) -> tuple[int, ...]:

@@ -71,22 +71,35 @@ def assert_close(
     """
     if rtol is not None or atol is not None:
         rtol, atol = checked_terms(rtol, atol)
-    checks = check_dtype, check_device, check_layout, check_stride, check_is_coalesced
-    comparison = compare(actual, expected, _rules(allow_subclasses, rtol, atol, equal_nan, *checks))
+    rules = _rules(
+        allow_subclasses,
+        rtol,
+        atol,
+        equal_nan,
+        check_dtype=check_dtype,
+        check_device=check_device,
+        check_layout=check_layout,
+        check_stride=check_stride,
+        check_is_coalesced=check_is_coalesced,
+    )
+    comparison = compare(actual, expected, rules)
     if comparison.total:
         raise AssertionError(_message(comparison, msg))
 
 
 @functools.lru_cache(maxsize=256, typed=True)
 def _rules(
-    allow_subclasses: bool, rtol: float | None, atol: float | None, equal_nan: object, *checks: bool
+    allow_subclasses: bool, rtol: float | None, atol: float | None, equal_nan: object, **checks: Any
 ) -> Rules:
     if equal_nan not in _NAN_RULES:
         raise ValueError(f"equal_nan must be False, True or 'relaxed', but got {equal_nan!r}.")
-    handlers = BY_RELATED_TYPE if allow_subclasses else BY_SAME_TYPE
-    given = given_tolerance(rtol, atol)
-    rules = Rules(handlers, given, (), _NAN_RULES[equal_nan], *checks)
-    return dataclasses.replace(rules, check_sparse_structure=True)
+    return Rules(
+        handlers=BY_RELATED_TYPE if allow_subclasses else BY_SAME_TYPE,
+        given=given_tolerance(rtol, atol),
+        nan=_NAN_RULES[equal_nan],
+        check_sparse_structure=True,
+        **checks,
+    )
 
 
 def _message(comparison: Comparison, msg: Any) -> str:

@@ -5,6 +5,9 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
+from torch import _C
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
+from torch.utils._python_dispatch import _disable_current_modes
 
 from devtest.compare.mismatch import Difference, Mismatch, Path
 from devtest.compare.scalars import NanRule
@@ -16,7 +19,7 @@ Handler = Callable[["Comparison", Any, Any, Path], None]
 MOST_REPORTED = 10
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class Rules:
     """Everything in which ``assertEqual``, ``assert_close`` and their options differ."""
 
@@ -87,9 +90,23 @@ class Comparison:
 
 def compare(actual: Any, expected: Any, rules: Rules) -> Comparison:
     """Walk two values and return the finished comparison. They match if ``total`` is 0."""
+    if _C._len_torch_dispatch_stack() or _C._are_functorch_transforms_active():
+        # The test's dispatch modes and function transforms must not act on this work.
+        with _disable_current_modes(), temporarily_clear_interpreter_stack():
+            return compare(actual, expected, rules)
     comparison = Comparison(rules)
-    rules.handlers[type(actual), type(expected)](comparison, actual, expected, None)
-    if comparison.promises and not all_true(comparison.promises):
-        comparison = Comparison(rules, patient=False)
-        comparison.visit(actual, expected, None)
+    try:
+        rules.handlers[type(actual), type(expected)](comparison, actual, expected, None)
+        if comparison.promises and not all_true(comparison.promises):
+            comparison = Comparison(rules, patient=False)
+            comparison.visit(actual, expected, None)
+    except AssertionError as error:  # It would pass for a verdict, in assertNotEqual above all.
+        raise RuntimeError(f"The values could not be compared: {error}") from error
     return comparison
+
+
+# What torch.compiler.disable does, without importing the compiler or adding a call.
+_frames = _C._dynamo.eval_frame
+_SKIP = _frames._FrameAction.SKIP
+_frames.set_code_exec_strategy(compare.__code__, _frames._FrameExecStrategy(_SKIP, _SKIP))
+vars(compare)["_torchdynamo_disable"] = True

@@ -39,7 +39,8 @@ def compare_mappings(comparison: Comparison, actual: Any, expected: Any, path: P
 
 def compare_dataclasses(comparison: Comparison, actual: Any, expected: Any, path: Path) -> None:
     fields = dataclasses.fields(actual)
-    other_state = getattr(actual, "__dict__", {}).keys() - {field.name for field in fields}
+    attributes = {name for side in (actual, expected) for name in getattr(side, "__dict__", ())}
+    other_state = attributes - {field.name for field in fields}
     if other_state and not hasattr(actual.__eq__, "__code__"):  # As in an nn.Module.
         compare_objects(comparison, actual, expected, path)
         return

@@ -33,6 +33,13 @@ def torch_dtype(values: Any) -> torch.dtype | None:
     return _ARRAY_DTYPES.get(dtype) or _ARRAY_DTYPES.get(dtype.newbyteorder("="))
 
 
+def as_tensor(values: Dense) -> torch.Tensor:
+    """Copy an array into a tensor, for a tensor on the other side that NumPy cannot read."""
+    if isinstance(values, torch.Tensor):
+        return values
+    return torch.from_numpy(np.array(values, dtype=values.dtype.newbyteorder("=")))
+
+
 def compare_dense(
     comparison: Comparison,
     actual: Dense,
@@ -53,7 +60,8 @@ def compare_dense(
         actual, expected = _readable(actual), _readable(expected)
         tolerance = tolerance or _tolerance(comparison, actual, expected)
         if subclasses.is_active(actual) or subclasses.is_active(expected):
-            copies = subclasses.settle_or_copy(comparison, actual, expected, path, tolerance)
+            x, y = as_tensor(actual), as_tensor(expected)
+            copies = subclasses.settle_or_copy(comparison, x, y, path, tolerance)
             if copies is None:
                 return
             actual, expected = copies
@@ -75,7 +83,7 @@ def is_readable(values: Any) -> bool:
     return (
         type(values) in subclasses.ORDINARY
         and values.is_cpu
-        and not values.is_quantized
+        and not (values.is_quantized or values.is_nested)
         and values.dtype not in _OPAQUE
         and has_memory(values)
     )

@@ -1,6 +1,5 @@
 """A summary of the elements in which two tensors differ, small whatever their size."""
 
-import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
@@ -114,16 +113,13 @@ def summarise(wrong: Sequence[Entry], shape: Sequence[int]) -> Deviation:
     nans, infinities, ordinary, scores = [], [], [], []
     for found in wrong:
         _, actual, expected = found
-        score = distances(actual, expected)
-        if score[0] < math.inf or not (
-            score[0] != score[0] or is_infinite(actual) or is_infinite(expected)
-        ):
-            ordinary.append(found)
-            scores.append(score)
-        elif actual != actual or expected != expected:
+        if actual != actual or expected != expected:
             nans.append(found)
-        else:
+        elif is_infinite(actual) or is_infinite(expected):
             infinities.append(found)
+        else:
+            ordinary.append(found)
+            scores.append(distances(actual, expected))
 
     def element(among: list[Entry], which: int = 0) -> Element | None:
         return Element(unravel(among[which][0], shape), *among[which][1:]) if among else None

@@ -42,6 +42,8 @@ def _by_value(first: type, second: type) -> Handler:
         return handler
     if pair.both(_TENSOR_LIKE):
         return arrays.compare_arrays
+    if pair.either(np.timedelta64):  # NumPy counts it among the integers.
+        return objects.compare_objects
     if {first, second} <= PYTHON_NUMBERS:
         return numbers.compare_numbers
     if pair.both(NUMBER_TYPES + _TENSOR_LIKE):

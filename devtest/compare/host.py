@@ -17,6 +17,9 @@ _NATIVE = frozenset(
 )
 _FLOAT16 = np.dtype(np.float16)
 
+# Unlike data_ptr, which is all that older releases have, this leaves a copy-on-write tensor shared.
+address_of = getattr(torch.Tensor, "const_data_ptr", torch.Tensor.data_ptr)
+
 
 class _Exported:
     """What ``np.from_dlpack`` needs, at a third of the cost of ``Tensor.__dlpack__``.
@@ -36,7 +39,7 @@ class _Exported:
 def has_memory(tensor: torch.Tensor) -> bool:
     """Say whether a tensor's values are really at its address, which a wrapper's are not."""
     try:
-        return tensor.data_ptr() > tensor.storage_offset() * tensor.element_size()
+        return bool(address_of(tensor))
     except RuntimeError:
         return False
 

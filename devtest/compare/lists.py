@@ -10,9 +10,9 @@ from devtest.compare.comparison import Comparison
 from devtest.compare.dense import compare_dense, is_readable, torch_dtype
 from devtest.compare.host import Array
 from devtest.compare.mismatch import Difference, Path
-from devtest.compare.numbers import overflow_threshold
+from devtest.compare.rounding import rounded_array
 from devtest.compare.scalars import EXACT_IN_FLOAT64, PYTHON_NUMBERS
-from devtest.compare.tensors import NO_DATA, compare_nested, is_intercepted, unobserved
+from devtest.compare.tensors import NO_DATA, compare_nested, lacks_data
 from devtest.compare.tolerance import is_inexact
 
 
@@ -22,18 +22,17 @@ def compare_with_list(comparison: Comparison, actual: Any, expected: Any, path: 
     tensor, items = (expected, actual) if swapped else (actual, expected)
     dtype = torch_dtype(tensor)
     if isinstance(tensor, torch.Tensor):
-        if is_intercepted():
-            with unobserved():
-                return compare_with_list(comparison, actual, expected, path)
         if tensor.is_nested:
             return compare_nested(comparison, actual, expected, path)
-        if tensor.is_meta:
+        if lacks_data(tensor):
             return comparison.report(Difference(path, NO_DATA))
         if tensor.is_quantized:
             tensor, dtype = tensor.dequantize(), torch.float32
         tensor = tensor if tensor.layout is torch.strided else tensor.to_dense()
-    elif type(tensor) is not np.ndarray:  # It may have a mask.
-        dtype = None
+    elif type(tensor) is not np.ndarray:
+        tensor, dtype = (
+            (tensor, None) if np.ma.isMaskedArray(tensor) else (np.asarray(tensor), dtype)
+        )
     if dtype and _is_short_and_equal(tensor, items):
         return None
     numbers = _numbers(items, dtype) if dtype else None
@@ -57,40 +56,32 @@ def _is_short_and_equal(tensor: Any, items: Any) -> bool:
 
 
 def _numbers(items: Any, dtype: torch.dtype) -> Array | None:
-    """Return ``items`` as an array that loses nothing but a rounding to a floating ``dtype``."""
+    """Return ``items`` as an array. It loses nothing but the rounding that Python numbers get."""
     try:
-        numbers = np.array(_without_tensors(items))
+        are_python = _are_python_numbers(items)
+        numbers = np.array(items if are_python else _without_tensors(items))
     except (TypeError, ValueError, RecursionError):
         return None
     kind = numbers.dtype.kind
     if kind not in "biufc":
         return None
     if is_inexact(dtype):
-        return _rounded(numbers, dtype)
+        return rounded_array(numbers, dtype) if are_python else numbers
     # Beside a float, NumPy has made a float of every integer.
     return None if kind in "fc" and (np.abs(numbers) >= EXACT_IN_FLOAT64).any() else numbers
 
 
+def _are_python_numbers(items: Any) -> bool:
+    return isinstance(items, (list, tuple, range)) and (
+        PYTHON_NUMBERS.issuperset(map(type, items)) or all(map(_are_python_numbers, items))
+    )
+
+
 def _without_tensors(items: Any) -> Any:
-    """Replace each tensor of one element by its number. Any other tensor is a ``TypeError``."""
-    if type(items) in (list, tuple) and PYTHON_NUMBERS.issuperset(map(type, items)):
-        return items
-    if isinstance(items, torch.Tensor):
-        if items.numel() != 1 or items.is_meta:
-            raise TypeError
+    """Replace each tensor of one element by its number. What NumPy would spoil is a TypeError."""
+    if isinstance(items, torch.Tensor) and items.numel() == 1 and not lacks_data(items):
         return items.item()
+    if isinstance(items, (torch.Tensor, np.ndarray)) and type(items) is not np.ndarray:
+        raise TypeError
     is_nested = isinstance(items, Sequence) and not isinstance(items, str)
     return [_without_tensors(item) for item in items] if is_nested else items
-
-
-@np.errstate(all="ignore")
-def _rounded(numbers: Array, dtype: torch.dtype) -> Array:
-    real = dtype.to_real() if dtype.is_complex else dtype
-    wide = numbers.astype(np.complex128 if numbers.dtype.kind == "c" else np.float64)
-    parts = wide.view(np.float64)
-    if real is torch.float32:
-        narrow = parts.astype(np.float32)
-    else:
-        narrow = torch.from_numpy(parts).to(real).double().numpy()
-    np.copyto(parts, narrow, where=np.abs(parts) < overflow_threshold(real))
-    return wide

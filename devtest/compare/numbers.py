@@ -1,7 +1,5 @@
 """Handlers for a number against a number, or against a tensor that holds one."""
 
-import functools
-import math
 from typing import Any
 
 import numpy as np
@@ -10,16 +8,12 @@ import torch
 from devtest.compare.comparison import Comparison
 from devtest.compare.dense import torch_dtype
 from devtest.compare.mismatch import Difference, Path, ScalarMismatch
+from devtest.compare.rounding import rounded
 from devtest.compare.scalars import PYTHON_NUMBERS, Number, is_close
-from devtest.compare.tolerance import EXACT, is_inexact
+from devtest.compare.tensors import lacks_data
+from devtest.compare.tolerance import EXACT
 
 NUMBER_TYPES = (bool, int, float, complex, np.bool_, np.number)
-
-_ROUNDERS: dict[torch.dtype, Any] = {
-    torch.float16: np.float16,
-    torch.float32: np.float32,
-    torch.float64: float,
-}
 
 
 def compare_numbers(comparison: Comparison, actual: Any, expected: Any, path: Path) -> None:
@@ -79,37 +73,14 @@ def compare_typed_numbers(comparison: Comparison, actual: Any, expected: Any, pa
         comparison.report(ScalarMismatch(path, x, y, tolerance, (actual, expected)))
 
 
-def rounded(number: Number, dtype: torch.dtype) -> Number:
-    """Round a Python number to ``dtype`` if that is floating, and the number is in its range."""
-    if type(number) is bool or not is_inexact(dtype):
-        return number
-    if type(number) is complex:
-        return complex(rounded(number.real, dtype), rounded(number.imag, dtype))
-    dtype = dtype.to_real() if dtype.is_complex else dtype
-    if not abs(number) < overflow_threshold(dtype):
-        return number
-    if dtype in _ROUNDERS:
-        return float(_ROUNDERS[dtype](number))
-    value = torch.scalar_tensor(float(number), dtype=dtype, device="cpu").item()
-    return value if math.isfinite(value) else number
-
-
-@functools.cache
-def overflow_threshold(dtype: torch.dtype) -> float:
-    """Return the least magnitude that is too large to round to a finite value of ``dtype``.
-
-    A cast does not tell, because casts to float8 saturate.
-    """
-    info = torch.finfo(dtype)
-    return info.max + math.ldexp(info.eps, math.frexp(info.max)[1] - 2)
-
-
 def _value(number: Any) -> Number | None:
     """Return the Python number in ``number``, or None if its one element has no value."""
     if type(number) in PYTHON_NUMBERS:
         return number
     if isinstance(number, torch.Tensor):
-        count, absent = number.numel(), number.is_meta
+        count, absent = number.numel(), lacks_data(number)
+        if count == 1 and (number.is_nested or number.layout is not torch.strided):
+            number = number.values() if number.is_nested else number.to_dense()
     elif isinstance(number, np.ndarray):
         count, absent = number.size, type(number) is not np.ndarray and np.ma.is_masked(number)
     elif isinstance(number, np.generic):

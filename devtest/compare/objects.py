@@ -16,12 +16,21 @@ _DIFFED_LINES = 2000  # difflib is quadratic at worst.
 _brief = reprlib.Repr()
 _brief.maxstring = _brief.maxother = _SHORT_TEXT
 _brief.maxlist = _brief.maxset = 20
+brief = _brief.repr
+"""A bounded ``repr`` that does not raise."""
 
 
 def compare_objects(comparison: Comparison, actual: Any, expected: Any, path: Path) -> None:
-    if actual == expected:
+    equal = actual == expected
+    # An array answers element by element, even about None.
+    if not getattr(equal, "ndim", 0) and equal:
         return
-    shown = _brief.repr(actual), _brief.repr(expected)
+    if getattr(equal, "ndim", 0) and type(actual) is type(expected):
+        raise TypeError(
+            f"{type(actual)} compares element by element, and is not a tensor or a NumPy array. "
+            "Convert both sides first."
+        )
+    shown = brief(actual), brief(expected)
     kinds = f"The types are {type(actual)} and {type(expected)}."
     detail = "" if type(actual) is type(expected) else kinds
     comparison.report(Difference(path, "Object comparison failed: {} != {}".format(*shown), detail))
@@ -30,7 +39,7 @@ def compare_objects(comparison: Comparison, actual: Any, expected: Any, path: Pa
 def compare_sets(comparison: Comparison, actual: Any, expected: Any, path: Path) -> None:
     if actual != expected:
         sides = (("actual", actual - expected), ("expected", expected - actual))
-        lines = [f"Only in the {side} set: {_brief.repr(only)}" for side, only in sides if only]
+        lines = [f"Only in the {side} set: {brief(only)}" for side, only in sides if only]
         comparison.report(Difference(path, "Set comparison failed.", "\n".join(lines)))
 
 

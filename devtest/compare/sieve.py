@@ -27,8 +27,9 @@ def judge(actual: Array, expected: Array, tolerance: Tolerance, nan: NanRule) ->
     x, y = actual.ravel(), expected.ravel()
     difference = _difference(x, y) if x.dtype is y.dtype else _mixed_difference(x, y)
     if difference is None:
-        integers = x.dtype.kind in "iu" and y.dtype.kind in "iu"
-        doubtful = x != y if integers else np.ones(x.shape, bool)
+        doubtful = x != y  # Against a float, NumPy rounds a large integer first.
+        if x.dtype.kind in "fc" or y.dtype.kind in "fc":
+            doubtful |= np.abs(x if x.dtype.kind in "fc" else y) >= np.float64(EXACT_IN_FLOAT64)
         return _judge_each(x, y, doubtful, actual.shape, tolerance, nan)
     rtol, atol = tolerance.inner
     peak = difference.item(difference.argmax())  # NaN, if there is one.
@@ -156,11 +157,20 @@ class _Block:
             nans, infinities = self._tally(is_nan), self._tally(wrong & ~(ordinary | is_nan))
         absolute = relative = None
         if count > nans[0] + infinities[0]:
-            absolute = self._greatest(self.difference, ordinary)
-            ratio = np.divide(self.difference, self.size, out=self.size, dtype=self.size.dtype)
-            relative = self._greatest(ratio, ordinary)
+            absolute, relative = self._extremes(ordinary)
         corners = _corners(wrong, count, self.shape)
         return Deviation(count, *corners, absolute, relative, *nans, *infinities)
+
+    def _extremes(self, among: Array) -> tuple[Element, Element]:
+        """Find the greatest absolute and relative difference, in float64 if they may overflow."""
+        difference, size = self.difference, self.size
+        ratio = np.divide(difference, size, dtype=size.dtype)
+        absolute, relative = self._greatest(difference, among), self._greatest(ratio, among)
+        if not self.all_finite or (relative.expected and relative.relative() > 3e38):
+            x, y = (side * np.float64(0.25) for side in (self.x, self.y))
+            difference = np.abs(x - y)
+            return self._greatest(difference, among), self._greatest(difference / np.abs(y), among)
+        return absolute, relative
 
     def _element(self, position: int) -> Element:
         return Element(unravel(position, self.shape), self.x.item(position), self.y.item(position))
@@ -186,13 +196,14 @@ def _recheck(x: Array, y: Array, tolerance: Tolerance, nan: NanRule) -> Array:
     close: Array = finite & (difference <= limit)
     if x.dtype.kind in "fc" or y.dtype.kind in "fc":
         unsure = finite & ~(difference + limit < math.inf)
-        if work.kind == "c":  # NumPy's modulus and Python's can differ in the last place.
-            unsure |= np.abs(difference - limit) <= limit * 2.0**-50
         if nan == "by part":
             unsure |= (x != x) & (y != y)
     else:
-        error = (np.abs(wide_x) + np.abs(wide_y) + limit) * 2.0**-50
-        unsure = ~(np.abs(difference - limit) > error)
+        scale = np.abs(wide_x) + np.abs(wide_y) + limit
+        unsure = ~(np.abs(difference - limit) > scale * 2.0**-50)
+        # With terms such as 1 or 0.5, nothing was rounded.
+        if max(terms := (tolerance.rtol, tolerance.atol)) < EXACT_IN_FLOAT64:
+            unsure &= scale >= EXACT_IN_FLOAT64 / max(term.as_integer_ratio()[1] for term in terms)
     pairs = list(zip(x[unsure].tolist(), y[unsure].tolist(), strict=True))
     verdicts = {pair: is_close(pair[0], pair[1], tolerance, nan) for pair in set(pairs)}
     close[unsure] = [verdicts[pair] for pair in pairs]

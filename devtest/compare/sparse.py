@@ -6,10 +6,10 @@ import torch
 
 from devtest.compare.comparison import Comparison
 from devtest.compare.dense import compare_dense
-from devtest.compare.deviation import Index
 from devtest.compare.elements import find_deviation
 from devtest.compare.mismatch import Difference, Path, TensorMismatch
-from devtest.compare.tolerance import EXACT
+from devtest.compare.tolerance import EXACT, Tolerance, is_inexact
+from devtest.tensors.dtype_sets import get_all_dtypes
 
 # Each layout's name, and the methods that give its indices.
 _LAYOUTS = {
@@ -19,9 +19,6 @@ _LAYOUTS = {
     torch.sparse_bsr: ("BSR", ("crow_indices", "col_indices")),
     torch.sparse_bsc: ("BSC", ("ccol_indices", "row_indices")),
 }
-
-Entries = tuple[torch.Tensor, torch.Tensor]
-"""Indices in every dim, and one value for each."""
 
 
 def is_sparse(tensor: torch.Tensor) -> bool:
@@ -39,68 +36,90 @@ def compare_sparse(
             return
         if rules.check_sparse_structure and not rules.check_is_coalesced:
             actual, expected = actual.coalesce(), expected.coalesce()
-    if alike:
-        stored = comparison if rules.check_sparse_structure else Comparison(rules, patient=False)
-        before = stored.total
-        _compare_as_stored(stored, actual, expected, path)
-        if stored.total > before:
-            if stored is comparison:
-                return
-        elif not actual.is_sparse or (actual.is_coalesced() and expected.is_coalesced()):
+    if alike and rules.check_sparse_structure:
+        if not _compare_as_stored(comparison, actual, expected, path, None):
             return
-    # Entries at one index add up, so values that are close one by one may not be in sum.
+        if not _may_repeat(actual, expected):
+            return
+    elif alike:
+        # Entries at one index add up, so values that are close one by one may not be in sum.
+        tolerance = EXACT if _may_repeat(actual, expected) else None
+        if _compare_as_stored(Comparison(rules, patient=False), actual, expected, path, tolerance):
+            return
     _compare_by_meaning(comparison, actual, expected, path)
 
 
+def _may_repeat(actual: torch.Tensor, expected: torch.Tensor) -> bool:
+    return actual.is_sparse and not (actual.is_coalesced() and expected.is_coalesced())
+
+
 def _compare_as_stored(
-    comparison: Comparison, actual: torch.Tensor, expected: torch.Tensor, path: Path
-) -> None:
+    comparison: Comparison,
+    actual: torch.Tensor,
+    expected: torch.Tensor,
+    path: Path,
+    tolerance: Tolerance | None,
+) -> bool:
+    """Report the first of the counts, the indices and the values that differs, or return True."""
     name, methods = _LAYOUTS[actual.layout]
     for what, method in (("sparse dimensions", "sparse_dim"), ("specified values", "_nnz")):
         first, second = getattr(actual, method)(), getattr(expected, method)()
         if first != second:
             headline = f"The number of {what} in sparse {name} tensors does not match:"
             comparison.report(Difference(path, f"{headline} {first} != {second}."))
-            return
+            return False
     before = comparison.total
     for method in (*methods, "_values" if actual.is_sparse else "values"):
         x, y = getattr(actual.detach(), method)(), getattr(expected.detach(), method)()
         label = f"Sparse {name} {method.lstrip('_')}"
         if comparison.agree(f"shape of {label}", x.shape, y.shape, path):
-            compare_dense(comparison, x, y, path, label, EXACT if method in methods else None)
+            compare_dense(comparison, x, y, path, label, EXACT if method in methods else tolerance)
         if comparison.total > before:
-            return
+            return False
+    return True
 
 
 def _compare_by_meaning(
     comparison: Comparison, actual: torch.Tensor, expected: torch.Tensor, path: Path
 ) -> None:
-    (x_indices, x_values), (y_indices, y_values) = _entries(actual), _entries(expected)
-    indices, slots = _distinct(torch.cat([x_indices, y_indices], dim=1), actual.shape)
-    x_slots, y_slots = slots.split([len(x_values), len(y_values)])
-    x, y = _summed(x_values, x_slots, indices), _summed(y_values, y_slots, indices)
+    first, second = _coalesced(actual), _coalesced(expected)
+    sparse_dim = max(first.sparse_dim(), second.sparse_dim())
+    (x_indices, x), (y_indices, y) = _entries(first, sparse_dim), _entries(second, sparse_dim)
+    indices = x_indices
+    if not torch.equal(x_indices, y_indices):
+        both = torch.cat([x_indices, y_indices], dim=1)
+        indices, slots = _distinct(both, actual.shape[:sparse_dim])
+        x, y = _spread(x, slots[: len(x)], indices), _spread(y, slots[len(x) :], indices)
     tolerance = comparison.rules.tolerance(actual.dtype, expected.dtype)
     if deviation := find_deviation(x, y, tolerance, comparison.rules.nan):
-
-        def locate(entry: Index) -> Index:
-            return tuple(indices[:, entry[0]].tolist())
-
         shape = tuple(actual.shape)
-        whole = {"lowest": (0,) * len(shape), "highest": tuple(size - 1 for size in shape)}
-        deviation = deviation.moved(locate)._replace(**whole)  # type: ignore[arg-type]
+        deviation = deviation.moved(lambda at: (*indices[:, at[0]].tolist(), *at[1:]))
+        # Entries are not positions, so no pattern can be claimed.
+        deviation = deviation._replace(lowest=(0,) * len(shape), highest=shape)
         subject = f"Sparse {_LAYOUTS[actual.layout][0]} values"
         leaves = (actual, expected)
         comparison.report(TensorMismatch(path, subject, shape, deviation, tolerance, leaves))
 
 
-def _entries(tensor: torch.Tensor) -> Entries:
+def _coalesced(tensor: torch.Tensor) -> torch.Tensor:
     coo = tensor.detach().cpu()
     coo = coo if coo.is_sparse else coo.to_sparse_coo()
-    indices, values = coo._indices(), coo._values().resolve_conj()
-    for size in values.shape[1:]:  # Each dense dim becomes a sparse one.
+    if coo.dtype in get_all_dtypes():
+        return coo.coalesce()
+    # torch cannot add in this dtype.
+    wide = torch.complex64 if coo.is_complex() else torch.float32
+    return coo.to(wide if is_inexact(coo.dtype) else torch.int64).coalesce().to(coo.dtype)
+
+
+def _entries(coo: torch.Tensor, sparse_dim: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return the indices and values, with dense dims made sparse until there are enough."""
+    indices, values = coo._indices(), coo._values()
+    while len(indices) < sparse_dim:
+        size = values.shape[1]
         within = torch.arange(size, device="cpu").repeat(1, indices.shape[1])
         indices = torch.cat([indices.repeat_interleave(size, dim=1), within])
-    return indices, values.flatten()
+        values = values.flatten(0, 1)
+    return indices, values
 
 
 def _distinct(indices: torch.Tensor, shape: torch.Size) -> tuple[torch.Tensor, torch.Tensor]:
@@ -116,10 +135,8 @@ def _distinct(indices: torch.Tensor, shape: torch.Size) -> tuple[torch.Tensor, t
     return columns, slots
 
 
-def _summed(values: torch.Tensor, slots: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
-    """Add up the entries of each slot in a wide dtype, and return them in their own."""
-    dtype = values.dtype
-    wide = torch.complex128 if dtype.is_complex else torch.float64
-    wide = wide if dtype.is_floating_point or dtype.is_complex else torch.int64
-    sums = torch.zeros(indices.shape[1], dtype=wide, device="cpu")
-    return sums.index_add_(0, slots, values.to(wide)).to(dtype)
+def _spread(values: torch.Tensor, slots: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
+    """Put each value in its slot among ``indices``, and zeros in the others."""
+    rows = torch.full((indices.shape[1],), len(values), device="cpu")
+    rows[slots] = torch.arange(len(values), device="cpu")
+    return torch.cat([values, values.new_zeros(1, *values.shape[1:])])[rows]

@@ -38,7 +38,7 @@ def unwrapped(tensor: torch.Tensor) -> torch.Tensor:
         torch._sync(tensor)
         return unwrapped(torch._from_functional_tensor(tensor))
     return (
-        torch.zeros(tensor.shape, dtype=tensor.dtype, device="cpu")
+        torch.zeros((), dtype=tensor.dtype, device="cpu").expand(tensor.shape)
         if tensor._is_zerotensor()
         else tensor
     )

@@ -1,58 +1,57 @@
 """Handlers for tensors: first the attributes, then the values by layout."""
 
-import contextlib
-from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import _disable_current_modes
+from torch._subclasses import FakeTensor
 
 from devtest.compare import sparse
 from devtest.compare.comparison import Comparison
 from devtest.compare.containers import compare_sequences
 from devtest.compare.dense import compare_dense
 from devtest.compare.elements import SMALL, find_deviation
-from devtest.compare.host import has_memory
+from devtest.compare.host import address_of
 from devtest.compare.mismatch import Difference, Path, TensorMismatch
 from devtest.compare.subclasses import ORDINARY, compare_distributed, is_distributed
 from devtest.tensors.dtype_sets import get_all_dtypes
 
-NO_DATA = "Nothing was compared: one side is on the meta device, and has no values."
+NO_DATA = "Nothing was compared: one side is a meta or fake tensor, which has no values."
 
 _HAS_EQUAL = frozenset(get_all_dtypes())
 
 
 def compare_tensors(comparison: Comparison, actual: Any, expected: Any, path: Path) -> None:
-    """Compare two tensors. Nearly every call is settled by the first statement."""
-    if (
-        type(actual) in ORDINARY
-        and type(expected) in ORDINARY
-        and (dtype := actual.dtype) is expected.dtype
-        and dtype in _HAS_EQUAL
-        and actual.is_cpu
-        and expected.is_cpu
-        and actual.layout is torch.strided is expected.layout
-        and not (actual.is_nested or expected.is_nested or comparison.rules.check_stride)
-        and not is_intercepted()
-    ):
-        if actual.numel() <= SMALL and torch.equal(actual, expected):
-            return
-        rules, shape = comparison.rules, actual.shape
-        if shape != expected.shape:
-            comparison.agree("shape", shape, expected.shape, path)
-        elif not (has_memory(actual) and has_memory(expected)):
-            compare_dense(comparison, actual, expected, path)
-        elif found := find_deviation(
-            actual, expected, tolerance := rules.tolerance(dtype, dtype), rules.nan
-        ):
-            comparison.report(
-                TensorMismatch(path, "Tensor-likes", shape, found, tolerance, (actual, expected))
-            )
-    elif is_intercepted():
-        with unobserved():
-            _compare_any_tensors(comparison, actual, expected, path)
-    else:
+    """Compare two tensors. Nearly every call has two plain ones, and takes the short way."""
+    rules = comparison.rules
+    try:
+        are_plain = (
+            type(actual) in ORDINARY
+            and type(expected) in ORDINARY
+            and (dtype := actual.dtype) is expected.dtype
+            and dtype in _HAS_EQUAL
+            and actual.is_cpu
+            and expected.is_cpu
+            and not (actual.is_nested or expected.is_nested or rules.check_stride)
+            and address_of(actual)
+            and address_of(expected)
+        )
+    except RuntimeError:  # Only a strided tensor has an address.
+        are_plain = False
+    if not are_plain:
         _compare_any_tensors(comparison, actual, expected, path)
+    elif actual.numel() <= SMALL and torch.equal(actual, expected):
+        pass
+    elif (shape := actual.shape) != expected.shape:
+        comparison.agree("shape", shape, expected.shape, path)
+    elif found := find_deviation(
+        actual, expected, limit := rules.tolerance(dtype, dtype), rules.nan
+    ):
+        leaves = actual, expected
+        comparison.report(TensorMismatch(path, "Tensor-likes", shape, found, limit, leaves))
+
+
+def lacks_data(tensor: torch.Tensor) -> bool:
+    return tensor.is_meta or isinstance(tensor, FakeTensor)
 
 
 def compare_storages(comparison: Comparison, actual: Any, expected: Any, path: Path) -> None:
@@ -80,9 +79,11 @@ def _compare_any_tensors(comparison: Comparison, actual: Any, expected: Any, pat
         raise ValueError("Unsupported tensor layout torch._mkldnn. Call to_dense() first.")
     if not _attributes_agree(comparison, actual, expected, path):
         return None
-    if actual.is_meta or expected.is_meta:
-        if actual.is_meta != expected.is_meta and actual.numel():
+    if lacks_data(actual) or lacks_data(expected):
+        if lacks_data(actual) != lacks_data(expected) and actual.numel():
             comparison.report(Difference(path, NO_DATA))
+        elif actual.is_nested and expected.is_nested:
+            comparison.agree("values().shape", actual.values().shape, expected.values().shape, path)
     elif actual.is_nested or expected.is_nested:
         if not _jagged_values_match(comparison, actual, expected):
             compare_nested(comparison, actual, expected, path)
@@ -127,15 +128,3 @@ def _jagged_values_match(comparison: Comparison, actual: Any, expected: Any) -> 
         compare_tensors(trial, actual.values(), expected.values(), None)
         return not trial.total
     return False
-
-
-def is_intercepted() -> bool:
-    """Say whether a dispatch mode or a function transform would see torch's operators."""
-    return bool(torch._C._len_torch_dispatch_stack()) or torch._C._are_functorch_transforms_active()
-
-
-@contextlib.contextmanager
-def unobserved() -> Iterator[None]:
-    """Keep the test's dispatch modes and function transforms off the comparison's own work."""
-    with _disable_current_modes(), torch._C._DisableFuncTorch():
-        yield

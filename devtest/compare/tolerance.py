@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from functools import cached_property
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 # A screen rounds, so it trusts only a result this far from the limit: many float32 ulps, and
@@ -78,7 +79,7 @@ def given_tolerance(rtol: float | None, atol: float | None) -> Tolerance | None:
 
 def amount(value: Any, name: str) -> float:
     """Return one term of a tolerance as a Python number. An int stays one, and so stays exact."""
-    number = value if type(value) is int else float(value)
+    number = int(value) if isinstance(value, (int, np.integer)) else float(value)
     if not number >= 0:
         raise ValueError(f"{name} must be zero or positive, but got {value}.")
     return number

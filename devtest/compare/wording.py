@@ -68,10 +68,10 @@ def _describe_tensors(mismatch: TensorMismatch, where: str) -> str:
             f"at index {second_at}{rtol}{second_values}"
         )
     if first := deviation.first_nan:
-        text += f"\nNaN mismatches: {deviation.nans}, first at index {first.at}{_values(first)}"
+        text += f"\nNaN mismatches: {deviation.nans}, one at index {first.at}{_values(first)}"
     if first := deviation.first_infinity:
         count = deviation.infinities
-        text += f"\nInfinity mismatches: {count}, first at index {first.at}{_values(first)}"
+        text += f"\nInfinity mismatches: {count}, one at index {first.at}{_values(first)}"
     return text + origin
 
 
@@ -111,10 +111,9 @@ def _where(path: Path) -> str:
 
 
 def _values(element: Element) -> str:
-    """Show two values to six digits, or in full if they would then look the same."""
-    actual, expected = _short(element.actual), _short(element.expected)
-    if actual == expected:
-        actual, expected = _full(element.actual), _full(element.expected)
+    """Show two values to six digits, or in full if their difference would not show in those."""
+    show = _full if element.relative() < 1e-4 else _short
+    actual, expected = show(element.actual), show(element.expected)
     return f": {actual} vs {expected}"
 
 

@@ -5,10 +5,11 @@ import unittest
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+from devtest.case.base import TestCase
 from devtest.case.seeding import set_rng_seed
 from devtest.errors import UsageError, suggestion
 from devtest.execution.filters import Filter
-from devtest.generate.variants import variant_of
+from devtest.generate.metaclass import own_members, variant_of
 
 
 def collect(module: types.ModuleType, names: Sequence[str], wanted: Filter) -> unittest.TestSuite:
@@ -43,17 +44,19 @@ class _Loader(unittest.TestLoader):
         super().__init__()
         self._wanted = wanted
 
-    def getTestCaseNames(self, testCaseClass: Any) -> list[str]:
-        names, wanted = _test_names(testCaseClass), self._wanted
-        return [name for name in names if wanted.allows(testCaseClass, name)] if wanted else names
+    def loadTestsFromTestCase(self, testCaseClass: Any) -> unittest.TestSuite:
+        cls, wanted = testCaseClass, self._wanted
+        names = _test_names(cls) if cls is not unittest.FunctionTestCase else []
+        return _Suite([cls(name) for name in names if not wanted or wanted.allows(cls, name)])
 
 
 def _test_names(cls: type) -> list[str]:
-    return [
+    names = [
         name
         for name in dir(cls)
         if name.startswith("test") and (variant_of(cls, name) or callable(getattr(cls, name)))
     ]
+    return names or (["runTest"] if hasattr(cls, "runTest") else [])
 
 
 def _resolve(module: types.ModuleType, name: str) -> list[tuple[type, list[str]]]:
@@ -66,7 +69,7 @@ def _resolve(module: types.ModuleType, name: str) -> list[tuple[type, list[str]]
     class_name, _, test_name = name.removeprefix(f"{module.__name__}.").partition(".")
     known = {key: [cls] for key, cls in classes.items()}
     for cls in classes.values():
-        if template_name := vars(cls).get("template_name"):
+        if template_name := own_members(cls).get("template_name"):
             known.setdefault(template_name, []).append(cls)
     if class_name not in known:
         raise UsageError(
@@ -86,7 +89,7 @@ def _tests_named(cls: type, name: str) -> list[str]:
     tests = _test_names(cls)
     named = [test for test in tests if not name or name in (test, _source_name(cls, test))]
     # unittest also runs a method by name when that name does not start with "test".
-    other = not name.startswith("test") and callable(getattr(cls, name, None))
+    other = callable(getattr(cls, name, None)) and not hasattr(TestCase, name)
     return named or ([name] if other else [])
 
 

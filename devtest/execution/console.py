@@ -8,7 +8,8 @@ import warnings
 from typing import Any
 from unittest.runner import _WritelnDecorator
 
-from devtest.case.samples import NO_SUCH_SAMPLE
+from devtest import settings
+from devtest.case.samples import SampleLog
 
 PASSED, FAILED, BAD_USAGE, NO_TESTS = 0, 1, 2, 5
 
@@ -40,12 +41,12 @@ def run_suite(suite: unittest.TestSuite, arguments: argparse.Namespace) -> int:
     if arguments.catch:
         unittest.installHandler()
     unittest.registerResult(result)
-    selected, start = suite.countTestCases(), time.perf_counter()
+    selected, before, start = suite.countTestCases(), SampleLog.totals.copy(), time.perf_counter()
     with warnings.catch_warnings(action=None if sys.warnoptions else "default"):
         result.startTestRun()
         try:
             suite(result)
-        except KeyboardInterrupt:
+        except (KeyboardInterrupt, SystemExit):  # unittest lets the latter out of a fixture.
             result.stop()
         result.stopTestRun()
     seconds = time.perf_counter() - start
@@ -56,7 +57,9 @@ def run_suite(suite: unittest.TestSuite, arguments: argparse.Namespace) -> int:
         stream.writeln("Slowest test durations")
         for name, duration in slowest[: arguments.durations or None]:
             stream.writeln(f"{duration:.3f}s  {name}")
-    status, verdict = _verdict(result, selected)
+    samples = SampleLog.totals - before
+    unsampled = settings.run_options().sample is not None and samples.keys() == {"unmet"}
+    status, verdict = _verdict(result, checked_nothing=unsampled or not selected)
     stream.writeln(result.separator2)
     stream.writeln(f"Ran {result.testsRun} test{'s' * (result.testsRun != 1)} in {seconds:.3f}s")
     stream.writeln(f"\n{verdict}")
@@ -64,7 +67,7 @@ def run_suite(suite: unittest.TestSuite, arguments: argparse.Namespace) -> int:
     return status
 
 
-def _verdict(result: unittest.TestResult, selected: int) -> tuple[int, str]:
+def _verdict(result: unittest.TestResult, checked_nothing: bool) -> tuple[int, str]:
     counts = {
         "failures": len(result.failures),
         "errors": len(result.errors),
@@ -73,15 +76,11 @@ def _verdict(result: unittest.TestResult, selected: int) -> tuple[int, str]:
         "unexpected successes": len(result.unexpectedSuccesses),
     }
     notes = [f"{name}={count}" for name, count in counts.items() if count]
-    reasons = [reason for test, reason in result.skipped]
-    unsampled = len(reasons) >= result.testsRun and any(
-        reason.rpartition(" ")[0].endswith(NO_SUCH_SAMPLE) for reason in reasons
-    )
     if not result.wasSuccessful():
         status, word = FAILED, "FAILED"
     elif result.shouldStop:  # What was cut short has not passed.
         status, word, notes = FAILED, "FAILED", ["interrupted", *notes]
-    elif not selected or unsampled:
+    elif checked_nothing:
         status, word = NO_TESTS, "NO TESTS RAN"
     else:
         status, word = PASSED, "OK"

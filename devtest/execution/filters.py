@@ -1,14 +1,16 @@
 """Choosing tests by keyword, device, dtype and operator."""
 
 import dataclasses
-from collections.abc import Collection, Iterable, Mapping
-from typing import Any
+from collections.abc import Collection, Iterable
 
 import torch
 
+from devtest.case.marks import Misuse, marks_of
 from devtest.errors import UsageError, suggestion
 from devtest.execution.keywords import Matcher
-from devtest.generate.variants import Variant, variant_of
+from devtest.generate.axes import Axis
+from devtest.generate.metaclass import variant_of
+from devtest.generate.variants import Variant, dtypes_in
 
 _DTYPES = {name: value for name, value in vars(torch).items() if isinstance(value, torch.dtype)}
 
@@ -44,7 +46,7 @@ class Filter:
         """Judge a test by its class and name, without building its method."""
         if self.dtypes or self.ops or self.needs_op:
             variant = variant_of(cls, name)
-            if variant is None or not self._allows_arguments(variant):
+            if not (self._allows_arguments(variant) if variant else _is_misused(cls, name)):
                 return False
         if self.devices and hasattr(cls, "template_name") and cls.device_type not in self.devices:  # type: ignore[attr-defined]
             return False
@@ -59,17 +61,18 @@ class Filter:
                 raise UsageError(f"--op names {name!r}, which no test here has.{hint}")
 
     def _allows_arguments(self, variant: Variant) -> bool:
-        arguments = variant.arguments
         if self.ops or self.needs_op:
-            names = _op_names(arguments)
+            names = {
+                n for op in variant.operators for n in (op.name, op.full_name, op.formatted_name)
+            }
             self.ops_seen.update(names)
             if not names or (self.ops and names.isdisjoint(self.ops)):
-                return False
-        value = arguments.get("dtypes", arguments.get("dtype"))
-        dtypes = value if isinstance(value, tuple | list) else [value]
-        return not self.dtypes or any(d is wanted for d in dtypes for wanted in self.dtypes)
+                return variant.is_misuse
+        dtypes = dtypes_in(variant.arguments)
+        wanted = not self.dtypes or any(dtype is each for dtype in dtypes for each in self.dtypes)
+        return wanted or variant.is_misuse
 
 
-def _op_names(arguments: Mapping[str, Any]) -> set[str]:
-    operators = [value for value in arguments.values() if hasattr(value, "sample_inputs")]
-    return {name for op in operators for name in (op.name, op.full_name, op.formatted_name)}
+def _is_misused(cls: type, name: str) -> bool:
+    """A template that was not expanded may have been meant for what is asked, so it must show."""
+    return any(isinstance(mark, Axis | Misuse) for mark in marks_of(getattr(cls, name)))

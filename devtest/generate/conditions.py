@@ -3,17 +3,27 @@
 import functools
 import unittest
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
-from devtest.case.marks import Context, Decorate, Decorator, Function, Mark, factory
+from devtest.case.marks import (
+    Context,
+    Decorate,
+    Decorator,
+    Function,
+    Mark,
+    NeedsDevice,
+    copy_of,
+    factory,
+)
 from devtest.devices.registry import PRIVATEUSE1, canonical_name, device_types
-from devtest.errors import UsageError
 
+T = TypeVar("T")
 Names = str | Iterable[str]
 
-NATIVE_DEVICES = ("cpu", "cuda", "xpu", "meta", "mps", "mtia", canonical_name(PRIVATEUSE1, ""))
+_NATIVE = ("cpu", "cuda", "xpu", "meta", "mps", "mtia")
+NATIVE_DEVICES = (*_NATIVE, canonical_name(PRIVATEUSE1, ""))
 
 
 class _Devices:
@@ -33,14 +43,28 @@ class _Devices:
 
 def _device_type(context: Context) -> str:
     if context.device_type is None:
-        raise UsageError(
+        raise NeedsDevice(
             "has a decorator that depends on the device, but it has no device.\nCall "
             "instantiate_device_type_tests(TheClass, globals()), or set `device_type` on the class."
         )
     return context.device_type
 
 
-class _Only(Mark):
+class Condition(Mark):
+    """A skip or an expected failure."""
+
+    def __call__(self, target: T) -> T:
+        # In `test_b = onlyCUDA(Base.test_a)`, the test of Base must stay as it is.
+        return super().__call__(copy_of(target) if _is_a_method_already(target) else target)  # type: ignore[arg-type, return-value]
+
+
+def _is_a_method_already(target: Any) -> bool:
+    class_name, _, name = getattr(target, "__qualname__", "").rpartition(".")
+    owner = getattr(target, "__globals__", {}).get(class_name)
+    return isinstance(owner, type) and getattr(owner, name, None) is target
+
+
+class _Only(Condition):
     def __init__(self, devices: _Devices) -> None:
         self._devices = devices
 
@@ -50,7 +74,7 @@ class _Only(Mark):
         return [unittest.skip(f"Only runs on {', '.join(self._devices.names())}")]
 
 
-class _SkipIf(Mark):
+class _SkipIf(Condition):
     def __init__(self, condition: object, reason: str, devices: _Devices | None) -> None:
         self._condition, self._reason, self._devices = condition, reason, devices
 
@@ -71,6 +95,16 @@ class _SkipIf(Mark):
             return function(test, *args, **kwargs)
 
         return guarded
+
+
+class _ExpectedFailure(Condition):
+    def __init__(self, devices: _Devices | None, dtype: torch.dtype | None) -> None:
+        self._devices, self._dtype = devices, dtype
+
+    def decorators(self, context: Context) -> Iterable[Decorator]:
+        on_device = self._devices is None or self._devices.hold(context)
+        applies = on_device and self._dtype in (None, context.arguments.get("dtype"))
+        return [unittest.expectedFailure] if applies else []
 
 
 @factory
@@ -97,12 +131,7 @@ def expectedFailure(device_type: Any, dtype: torch.dtype | None = None) -> Any:
     if callable(device_type):
         return unittest.expectedFailure(device_type)
     devices = None if device_type is None else _Devices(device_type, "@expectedFailure")
-
-    def applies(context: Context) -> bool:
-        on_device = devices is None or devices.hold(context)
-        return on_device and dtype in (None, context.arguments.get("dtype"))
-
-    return Decorate(unittest.expectedFailure, applies)
+    return _ExpectedFailure(devices, dtype)
 
 
 def _skip_if(name: str, devices: Names) -> Callable[[object, str], Mark]:
@@ -141,7 +170,7 @@ onlyAccelerator = skipIf(True, "Only runs on an accelerator", ("cpu", "meta"))
 @factory
 def onlyNativeDeviceTypesAnd(devices: Iterable[str] | None = None) -> Mark:
     """Skip the test on device types that are neither torch's own nor among ``devices``."""
-    return onlyOn([*NATIVE_DEVICES[:-1], PRIVATEUSE1, *(devices or ())])
+    return onlyOn([*_NATIVE, PRIVATEUSE1, *(devices or ())])
 
 
 onlyNativeDeviceTypes = onlyNativeDeviceTypesAnd()

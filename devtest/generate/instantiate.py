@@ -1,20 +1,23 @@
 """The two calls that turn a class of templates into tests."""
 
 import types
+import warnings
 import weakref
 from collections.abc import Iterable, Iterator, MutableMapping
 from typing import Any, TypeVar
 
-from devtest.case.marks import Context, Function, Mark, class_marks, marks_of, resolve
+from devtest.case.marks import Context, Function, Mark, class_marks, copy_of, marks_of, resolve
+from devtest.case.seeding import set_rng_seed
 from devtest.devices import selection
 from devtest.devices.device_type import DeviceType
-from devtest.errors import UsageError
+from devtest.errors import UsageError, UsageWarning
 from devtest.generate.axes import Axis, Site
+from devtest.generate.conditions import Condition
 from devtest.generate.device_case import DeviceTypeTestBase, base_for
 from devtest.generate.foreign import all_marks
-from devtest.generate.metaclass import GeneratedClass, install, metaclass_for
+from devtest.generate.metaclass import GeneratedClass, claim_names, metaclass_for
 from devtest.generate.signatures import parameter_names
-from devtest.generate.variants import Variant, variants_of
+from devtest.generate.variants import variants_of
 
 C = TypeVar("C", bound=type)
 
@@ -53,7 +56,10 @@ def instantiate_device_type_tests(
     if scope.get(template.__name__) is template:
         del scope[template.__name__]
     for device_type in selected:
-        generated = _generate_class(template, templates, device_type)
+        generated = _generate_class(template, templates, device_type, scope.get("__name__"))
+        if isinstance(scope.get(generated.__name__), GeneratedClass):
+            message = f"{generated.__name__} replaces a class of that name, whose tests are lost."
+            warnings.warn(message, UsageWarning, stacklevel=2)
         scope[generated.__name__] = generated
 
 
@@ -62,6 +68,8 @@ def instantiate_parametrized_tests(generic_cls: C) -> C:
 
     It returns the class, so that it also serves as a decorator.
     """
+    if generic_cls in _instantiated:  # Its parameters have been expanded for each device.
+        return generic_cls
     on_class = class_marks(generic_cls)
     everywhere = _has_axis(on_class)
     variants = []
@@ -72,7 +80,8 @@ def instantiate_parametrized_tests(generic_cls: C) -> C:
                 delattr(generic_cls, name)
             if hasattr(generic_cls, name):  # It is inherited, and only a callable is collected.
                 setattr(generic_cls, name, None)
-    install(generic_cls, variants)
+    for variant in claim_names(generic_cls, variants, vars(generic_cls)):
+        variant.install()
     return generic_cls
 
 
@@ -96,10 +105,11 @@ def _members(cls: type) -> dict[str, tuple[type, Any]]:
 
 def _tests_of(cls: type) -> Iterator[tuple[str, type, Function]]:
     for name, (owner, value) in _members(cls).items():
-        if name.startswith("test") and not isinstance(value, Variant):
+        if name.startswith("test") and not hasattr(value, "variant"):
             test = getattr(cls, name)
             if callable(test) and not isinstance(test, type):
-                yield name, owner, test
+                # A copy, so that what is later done to the template does not reach its tests.
+                yield name, owner, copy_of(test)
 
 
 def _device_templates(cls: type) -> Iterator[tuple[str, Function]]:
@@ -116,21 +126,23 @@ def _device_templates(cls: type) -> Iterator[tuple[str, Function]]:
 
 
 def _generate_class(
-    template: type, templates: dict[str, Function], device_type: DeviceType
+    template: type, templates: dict[str, Function], device_type: DeviceType, module: str | None
 ) -> GeneratedClass:
     name = template.__name__ + device_type.name.upper()
 
     def setUpClass(cls: Any) -> None:
         device_type.set_up()
+        set_rng_seed()
         super(generated, cls).setUpClass()
 
     members = {
-        "__module__": template.__module__,
+        "__module__": module or template.__module__,
         "__qualname__": name,
         "__doc__": template.__doc__,
         "device_type": device_type.name,
         "setUpClass": classmethod(setUpClass),
         **_marked_helpers(template, device_type),
+        **_class_skip(template, device_type),
     }
     metaclass = metaclass_for(type(template))
     bases = (template, base_for(device_type))
@@ -152,3 +164,12 @@ def _marked_helpers(template: type, device_type: DeviceType) -> dict[str, Functi
             context = Context(template.__name__, name, device_type.name, {})
             helpers[name] = resolve(value, marks, context)
     return helpers
+
+
+def _class_skip(template: type, device_type: DeviceType) -> dict[str, Any]:
+    """Return unittest's attributes if the whole class is skipped, to spare its ``setUpClass``."""
+    conditions = [mark for mark in class_marks(template) if isinstance(mark, Condition)]
+    probe = resolve(lambda: None, conditions, Context(template.__name__, "", device_type.name, {}))
+    return {
+        name: value for name, value in vars(probe).items() if name.startswith("__unittest_skip")
+    }

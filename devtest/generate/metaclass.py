@@ -2,7 +2,8 @@
 
 import abc
 import functools
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any, NoReturn
 
 from devtest.errors import UsageError
 from devtest.generate.variants import Variant
@@ -11,37 +12,75 @@ from devtest.generate.variants import Variant
 class GeneratedClass(abc.ABCMeta):
     """The type of a class that was made from a template class, which it derives from.
 
-    The templates are inherited, and so stay callable through ``super()``. They are only left out
-    of ``dir()``, which is where unittest and pytest look for tests.
+    Its variants become methods when they are first looked at, so that picking one test out of many
+    builds one. Nobody else ever meets a variant that is not yet a function.
     """
 
     template_name: str
     """The name of the class in the source."""
-    _template_names: Collection[str] = ()
-
-    def __dir__(cls) -> Iterable[str]:
-        hidden = cls._template_names
-        return [name for name in super().__dir__() if name not in hidden or _is_new(cls, name)]
 
     def adopt(cls, template: type, names: Collection[str], variants: Iterable[Variant]) -> None:
         """Stand for ``template``, whose tests ``names`` are replaced by ``variants``."""
-        cls.template_name, cls._template_names = template.__name__, frozenset(names)
-        install(cls, variants)
+        cls.template_name = template.__name__
+        for name in names:
+            setattr(cls, name, _Replaced(name))
+        for variant in claim_names(cls, variants, dir(cls)):
+            setattr(cls, variant.name, variant)
+
+    def __dir__(cls) -> Iterable[str]:
+        """Leave out the templates, since this is where unittest and pytest look for tests."""
+        members: dict[str, Any] = {}
+        for base in reversed(cls.__mro__):
+            members.update(own_members(base))
+        return [name for name, member in members.items() if type(member) is not _Replaced]
+
+    @property
+    def __dict__(cls) -> Mapping[str, Any]:  # type: ignore[misc]
+        members = dict(own_members(cls))
+        return {
+            name: getattr(cls, name) if type(member) is Variant else member
+            for name, member in members.items()
+            if type(member) is not _Replaced
+        }
 
 
-def install(cls: type, variants: Iterable[Variant]) -> None:
-    """Set each variant on ``cls``. A name that is already another test's is an error."""
-    taken = set(vars(cls)).union(dir(cls) if isinstance(cls, GeneratedClass) else ())
-    for variant in variants:
-        name = variant.name
-        if name in taken:
+class _Replaced:
+    """Hides an inherited template. An override of it can still reach it through ``super()``."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __get__(self, instance: object, owner: type) -> NoReturn:
+        raise AttributeError(
+            f"{self._name} is a template. Its tests in {owner.__name__} have longer names."
+        )
+
+
+own_members = vars(type)["__dict__"].__get__
+"""Like ``vars`` of a class, but builds no method."""
+
+
+def variant_of(cls: type, name: str) -> Variant | None:
+    """Return the variant behind a test of ``cls``, even if someone has wrapped its method since."""
+    for base in cls.__mro__:
+        member = own_members(base).get(name)
+        if member is not None:
+            return member if type(member) is Variant else getattr(member, "variant", None)
+    return None
+
+
+def claim_names(cls: type, variants: Iterable[Variant], used: Iterable[str]) -> list[Variant]:
+    """Make ``cls`` the owner of each variant. A name that is already another's is an error."""
+    claimed, taken = list(variants), set(used)
+    for variant in claimed:
+        if variant.name in taken:
             raise UsageError(
-                f"{variant.site.class_name}.{variant.site.test_name} generates {name}, which is "
-                "already the name of another test.\nRename one of the two."
+                f"{variant.site.class_name}.{variant.site.test_name} generates {variant.name}, "
+                "which is already the name of another test.\nRename one of the two."
             )
-        taken.add(name)
+        taken.add(variant.name)
         variant.owner = cls
-        setattr(cls, name, variant)
+    return claimed
 
 
 @functools.cache
@@ -52,8 +91,3 @@ def metaclass_for(own: type) -> type[GeneratedClass]:
     if issubclass(GeneratedClass, own):
         return GeneratedClass
     return type(f"Generated{own.__name__}", (GeneratedClass, own), {})
-
-
-def _is_new(cls: type, name: str) -> bool:
-    """Say whether a generated class, or a subclass of one, has its own test by this name."""
-    return any(isinstance(base, GeneratedClass) and name in vars(base) for base in cls.__mro__)

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from devtest.case.marks import Decorate, Decorator, Mark, factory
+from devtest.case.marks import Context, Decorate, Decorator, Mark, factory
 from devtest.errors import UsageError
 from devtest.generate import foreign
 from devtest.generate.axes import Axis, Option, Site
@@ -51,7 +51,20 @@ def reparametrize(parametrizer: Axis, adapter_fn: Adapter) -> Axis:
 @factory
 def decorateIf(decorator: Decorator, predicate_fn: Callable[[Mapping[str, Any]], object]) -> Mark:
     """Apply ``decorator`` to the variants whose arguments, as a dict, satisfy the predicate."""
-    return Decorate(decorator, lambda context: predicate_fn(context.arguments))
+    return _DecorateIf(Decorate(decorator, lambda context: predicate_fn(context.arguments)))
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _DecorateIf(Axis):
+    """An axis of one option, because torch's is one, which shows in the name of a lone test."""
+
+    mark: Mark
+
+    def options(self, site: Site) -> Sequence[Option]:
+        return [Option("", {}, [self.mark])]
+
+    def decorators(self, context: Context) -> Iterable[Decorator]:
+        return self.mark.decorators(context)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -4,13 +4,15 @@ import inspect
 import types
 from collections.abc import Collection
 
-from devtest.case.marks import Function
+from devtest.case.marks import MARKS, Function
 
 
 def parameter_names(function: Function) -> Collection[str]:
     """Return the names in ``inspect.signature``, twenty times sooner for a bare function."""
-    bare = not (hasattr(function, "__wrapped__") or hasattr(function, "__signature__"))
-    if bare and type(function) is types.FunctionType:
+    if type(function) is types.FunctionType and function.__dict__.keys() <= {MARKS}:
         code = function.__code__
         return code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
-    return inspect.signature(function).parameters.keys()
+    try:
+        return inspect.signature(function).parameters.keys()
+    except ValueError:  # A builtin.
+        return ()

@@ -1,5 +1,6 @@
 """The one generator: a template and a device type in, named variants out."""
 
+import inspect
 import unittest
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -15,7 +16,6 @@ from devtest.case.marks import (
     class_marks,
     device_type_of,
     marks_of,
-    resolve,
 )
 from devtest.devices.registry import device_types, type_of
 from devtest.errors import UsageError
@@ -28,16 +28,15 @@ __unittest = __tracebackhide__ = True
 
 
 class Variant:
-    """One generated test. Its method is built only when the class is first asked for it."""
+    """One generated test. On a class, it replaces itself by its method at the first look."""
 
-    __slots__ = ("_method", "name", "options", "owner", "site")
+    __slots__ = ("method", "name", "options", "owner", "site")
 
     owner: type
-    """The class that it is installed on."""
+    method: Function
 
     def __init__(self, name: str, site: Site, options: tuple[Option, ...]) -> None:
         self.name, self.site, self.options = name, site, options
-        self._method: Function | None = None
 
     @property
     def arguments(self) -> dict[str, Any]:
@@ -47,45 +46,44 @@ class Variant:
             arguments.update(option.arguments)
         return arguments
 
+    @property
+    def operators(self) -> list[Any]:
+        return [value for value in self.arguments.values() if hasattr(value, "sample_inputs")]
+
+    @property
+    def is_misuse(self) -> bool:
+        """Whether it stands for a template that could not be expanded."""
+        return any(isinstance(mark, Misuse) for option in self.options for mark in option.marks)
+
+    def install(self) -> Function:
+        self.method = self.build(self.owner)
+        setattr(self.owner, self.name, self.method)
+        return self.method
+
     def __get__(self, instance: object, owner: type | None = None) -> Any:
-        if self._method is None:
-            self._method = self._build()
-        return self._method if instance is None else self._method.__get__(instance, owner)
+        return self.install().__get__(instance, owner)
 
-    def __call__(self, test: unittest.TestCase) -> Any:
-        return self.__get__(test)()
-
-    def _build(self) -> Function:
+    def build(self, holder: object) -> Function:
+        """Make the method. Without a device of its own, it has the one that ``holder`` names."""
         class_name, test_name, device_type, template = self.site
         arguments = self.arguments
-        marks = [
-            m for m in (*marks_of(template), *class_marks(self.owner)) if not isinstance(m, Axis)
-        ]
+        marks = [m for m in marks_of(template) + class_marks(self.owner) if not isinstance(m, Axis)]
         for option in self.options:
             marks += option.marks
         if device_type:
             marks += _give_device(arguments, template, device_type)
         function = template
         if marks:
-            device_type = device_type or device_type_of(self.owner, arguments)
-            try:
-                function = resolve(
-                    template, marks, Context(class_name, test_name, device_type, arguments)
-                )
-            except UsageError as error:
-                function = calling.raiser(template, str(error))
-            except Exception as error:  # A user's predicate or decorator: lose no other test to it.
-                function = calling.raiser(template, f"could not be generated: {error!r}")
+            device_type = device_type or device_type_of(holder, arguments)
+            context = Context(class_name, test_name, device_type, arguments)
+            function = calling.resolved(template, marks, context)
         return _bound_to(arguments, function, self)
 
 
-def variant_of(cls: type, name: str) -> Variant | None:
-    """Return the variant behind a test of ``cls``, even if someone has wrapped its method since."""
-    for base in cls.__mro__:
-        member = base.__dict__.get(name)
-        if member is not None:
-            return member if type(member) is Variant else getattr(member, "variant", None)
-    return None
+def dtypes_in(arguments: Mapping[str, Any]) -> Sequence[Any]:
+    """Return the dtypes among a test's arguments, which end its name."""
+    value = arguments.get("dtypes", arguments.get("dtype"))
+    return () if value is None else value if isinstance(value, (list, tuple)) else (value,)
 
 
 def variants_of(site: Site, on_class: Sequence[Mark]) -> list[Variant]:
@@ -137,7 +135,11 @@ def _product(site: Site, axes: list[Sequence[Option]]) -> list[Variant]:
             (_loadable(o.label), _dtype_suffix(o.arguments) if device else "", (o,))
             for o in options
         ]
-        rows = [(a + d, b + e, c + f) for a, b, c in rows for d, e, f in steps]
+        rows = [
+            (label + next_label, dtype + next_dtype, chosen + option)
+            for label, dtype, chosen in rows
+            for next_label, next_dtype, option in steps
+        ]
     # Without a device, torch writes the separator even before an empty label.
     blank = "" if device else "_"
     return [
@@ -154,13 +156,10 @@ def _loadable(label: str) -> str:
 
 
 def _dtype_suffix(arguments: Mapping[str, Any]) -> str:
-    value = arguments.get("dtypes", arguments.get("dtype"))
-    if value is None:
-        return ""
-    parts = (
-        str(dtype).split(".") for dtype in (value if isinstance(value, list | tuple) else [value])
-    )
-    return "".join(f"_{part[1]}" for part in parts if len(part) > 1)
+    suffix = ""
+    for dtype in dtypes_in(arguments):
+        suffix += "".join(f"_{name}" for name in str(dtype).split(".")[1:2])
+    return suffix
 
 
 def _give_device(arguments: dict[str, Any], template: Function, device_type: str) -> list[Mark]:
@@ -186,6 +185,11 @@ def _bound_to(arguments: dict[str, Any], function: Function, variant: Variant) -
         if result is not None:
             calling.check_result(self, function, result)
 
+    async def awaited(self: unittest.TestCase) -> None:
+        await function(self, **arguments)
+
+    if hasattr(variant.owner, "asyncSetUp") and inspect.iscoroutinefunction(function):
+        test = awaited  # type: ignore[assignment]
     # As functools.wraps, at a third of its cost. The name stays the template's, as in torch.
     attributes = vars(test)
     attributes.update(vars(function), __wrapped__=function, variant=variant)

@@ -1,6 +1,7 @@
 """Rules that skip or decorate some of an operator's tests."""
 
 import difflib
+import re
 import unittest
 import warnings
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -9,7 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 
 from devtest.case.marks import Context, Decorate, Decorator, Mark, factory
-from devtest.devices.registry import canonical_name
+from devtest.devices.registry import canonical_name, device_types
 from devtest.errors import UsageError, UsageWarning, suggestion
 
 T = TypeVar("T")
@@ -162,6 +163,10 @@ def warn_if_misdirected(
 
 
 def _is_near(name: Any, known: Collection[str]) -> bool:
+    """A generated name, which is the source's with a device added, is a slip too."""
+    devices = "|".join(device_types())
+    if any(re.fullmatch(rf"{re.escape(k)}(_.*)?_?(?i:{devices})(_.*)?", name) for k in known):
+        return True
     return bool(difflib.get_close_matches(name, list(known), n=1, cutoff=_MISSPELT))
 
 

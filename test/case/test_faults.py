@@ -69,3 +69,9 @@ def test_a_runner_that_cannot_stop_blames_one_test(tmp_path):
 def test_a_multi_process_case_never_stops_early(tmp_path):
     done = python(tmp_path, write(tmp_path, suite(base="devtest.MultiProcessTestCase")))
     assert "Ran 3 tests" in done.stderr and done.returncode == 1
+
+
+def test_a_fault_in_a_class_tear_down_is_blamed_on_that(tmp_path):
+    last = "class A(TestCase):\n def test(self): pass\n tearDownClass = fragile.poison"
+    done = python(tmp_path, write(tmp_path, suite(instantiate=last)), "A")
+    assert done.returncode == 1 and "A.tearDownClass left fragile unusable" in done.stderr

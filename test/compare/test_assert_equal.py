@@ -70,6 +70,10 @@ def bits(*values):
     return T(values, dtype=torch.uint8).view(torch.float4_e2m1fn_x2)
 
 
+def fake():
+    return FakeTensorMode().from_tensor(torch.ones(3))
+
+
 def cycle(first):
     items = [first]
     items += [items, items]
@@ -81,6 +85,7 @@ def tolerance(atol, rtol=0):
 
 
 LOOSE_DTYPE = {"exact_dtype": False}
+CANCELLING = torch.sparse_coo_tensor([[0, 0, 0]], [1e8, 1, -1e8], (1,), check_invariants=True)
 f8 = torch.float8_e4m3fn
 
 MATCHES = {
@@ -133,6 +138,18 @@ MATCHES = {
     "sparse sums": lambda: (repeated([1.0, 2.0]), T([3.0, 0.0]).to_sparse(), {}),
     "huge sparse": lambda: (huge_sparse(1.0), huge_sparse(1.0).coalesce(), {}),
     "quantized": lambda: (quantized([1.0] * 99), quantized([1.0] * 99, 0.25), {}),
+    "sums as torch makes them": lambda: (CANCELLING, CANCELLING.coalesce(), {}),
+    "unsigned sparse": lambda: (
+        repeated([1, 2]).to(torch.uint16),
+        repeated([3, 0]).to(torch.uint16),
+        {},
+    ),
+    "durations": lambda: (np.timedelta64(1, "s"), np.timedelta64(10**9, "ns"), {}),
+    "matrix and list": lambda: (np.eye(2).view(np.matrix), [[1, 0], [0, 1]], {}),
+    "sparse and number": lambda: (torch.ones(1, 1).to_sparse_csr(), 1, {}),
+    "subclass and list": lambda: (Wrapper(torch.ones(3)), [1, 1, 1], {}),
+    "NumPy's integer as atol": lambda: (2**60, 2**61 + 1, tolerance(np.int64(2**60 + 1))),
+    "both fake": lambda: (fake(), fake(), {}),
     "packed bits": lambda: (bits(1, 2), bits(1, 2), {}),
     "storage": lambda: (T([1.0]).storage(), T([1.0]).storage(), {}),
     "modules": lambda: (torch.nn.ParameterList([T([1.0])]), [T([1.0])], {}),
@@ -191,6 +208,24 @@ MISMATCHES = {
     ),
     "dataclass": lambda: ([Output(T(1))], [Output(T(2))], {}, "At index 0, field 'logits'."),
     "dataclass with more state": lambda: (Layer(2), Layer(2), {}, "Object comparison failed"),
+    "array and None": lambda: (np.ones(3), None, {}, "!= None"),
+    "fake": lambda: (fake(), torch.ones(3), {}, "Nothing was compared"),
+    "jagged meta": lambda: (jagged(1, 2).to("meta"), jagged(2, 2).to("meta"), {}, "shape"),
+    "a sign that a cast drops": lambda: (
+        T([1.0]).to(torch.float8_e8m0fnu),
+        -1.0,
+        {},
+        "difference: 2",
+    ),
+    "arrays in a list": lambda: (T([[1.0]]).half(), [np.array([1.0004])], tolerance(0), "1.0004"),
+    "mask in a list": lambda: (T([[1, 2]]), [np.ma.array([1, 2], mask=[0, 1])], {}, "masks"),
+    "date and number": lambda: (np.array([5], "M8[ns]"), np.array([5]), {}, "'dtype'"),
+    "greatest past float32": lambda: (
+        T([3e38] * 9 + [3.4e38]),
+        -T([3e38] * 9 + [3.4e38]),
+        {},
+        "6.8e+38",
+    ),
     "length": lambda: ([1], [1, 2], {}, "1 != 2"),
     "keys": lambda: ({"a": 1}, {2: 1}, {}, "Missing keys in the actual mapping: [2]"),
     "cycle": lambda: (cycle(1), cycle(2), {}, "At index 0."),
@@ -248,8 +283,8 @@ my note""",
 def test_a_nan_is_counted_apart(rows):
     text = message(T([nan, 100, inf]).repeat(rows, 1), torch.ones(rows, 3))
     assert "difference: 99 at index (0, 1) (up to 1e-05 allowed): 100 vs 1\n" in text
-    assert f"NaN mismatches: {rows}, first at index (0, 0): nan vs 1" in text
-    assert f"Infinity mismatches: {rows}, first at index (0, 2): inf vs 1" in text
+    assert f"NaN mismatches: {rows}, one at index (0, 0): nan vs 1" in text
+    assert f"Infinity mismatches: {rows}, one at index (0, 2): inf vs 1" in text
 
 
 @pytest.mark.parametrize(
@@ -341,7 +376,7 @@ def test_modes_and_transforms_do_not_disturb_a_verdict(size):
     ones, twos = torch.ones(size).half(), torch.full((size,), 2).half()
 
     def check(x):
-        case.assertEqual(x, ones)
+        case.assertEqual([x, x, x], [ones, np.ones(size, "f2"), [1] * size])
         assert f"{size} / {size}" in message(x, twos)
         return x.sum()
 
@@ -412,3 +447,27 @@ def test_a_device_is_read_once_for_a_whole_container():
     assert "At key 'whole'.\nMismatched elements: 1 / 5" in message(wrong, expected)
     assert "'device'" in message(actual["whole"], torch.arange(5), exact_device=True)
     case.assertEqual(actual["whole"], torch.arange(5))
+
+
+def test_a_compiled_function_may_compare():
+    @torch.compile(backend="eager")
+    def check(x):
+        case.assertEqual(x, x + 1e-6)
+        devtest.assert_close(x, x + 1e-6)
+        case.assertNotEqual(x, x + 1)
+        return x + 1
+
+    assert check(torch.ones(5000)).sum() == 10_000
+
+
+def test_what_could_not_be_compared_has_not_been_found_unequal():
+    class Touchy:
+        def __eq__(self, other):
+            raise AssertionError("not here")
+
+    freed = torch.ones(3)
+    freed.untyped_storage().resize_(0)
+    with pytest.raises(RuntimeError, match="not here"):
+        case.assertNotEqual(Touchy(), 1)
+    with pytest.raises(ValueError, match="freed"):
+        case.assertNotEqual(freed, torch.ones(3))

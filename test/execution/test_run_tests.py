@@ -174,3 +174,48 @@ def test_the_rerun_command_under_unittest(tmp_path):
     write(tmp_path, MIXED)
     done = python(tmp_path, "-m", "unittest", "test_it", DEVTEST_SEED="5")
     assert "Rerun: DEVTEST_SEED=5 python -m unittest test_it.T.test_a\n" in done.stderr
+
+
+AWKWARD = """
+import dataclasses, sys
+
+@dataclasses.dataclass(frozen=True)
+class Frozen(Exception):
+    pass
+
+class A(TestCase):
+    def runTest(self): raise Frozen
+
+class B(TestCase):
+    @devtest.dtypes(torch.half, torch.half)
+    def test_misused(self, device, dtype): pass
+
+    @devtest.ops(devtest.op_db[:1], dtypes=[torch.float32])
+    def test_first(self, device, dtype, op): next(op.sample_inputs(device, dtype))
+
+    @devtest.ops(devtest.op_db[:1], dtypes=[torch.float32])
+    def test_unsampled(self, device, dtype, op): pass
+
+devtest.instantiate_device_type_tests(B, globals())
+
+class C(TestCase):
+    @classmethod
+    def setUpClass(cls): sys.exit(0)
+    def test(self): pass
+"""
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "text"),
+    [
+        ("A B.test_first", 1, "Ran 2 tests"),
+        ("-k nothing", 5, "Ran 0 tests"),
+        ("--dtype float32", 1, "generates test_misused_cpu_float16 twice"),
+        ("--sample 99 -k 'not misused'", 5, "NO TESTS RAN (skipped=1)"),
+        ("C", 1, "FAILED (interrupted)"),
+        ("C.setUp", 2, "has no test"),
+    ],
+)
+def test_nothing_red_is_lost(main, arguments, status, text):
+    found, printed = main(arguments, AWKWARD)
+    assert found == status and text in printed

@@ -1,5 +1,6 @@
 """Generated classes: inheritance, fixtures, and what downstream projects override."""
 
+import inspect
 import pickle
 
 import pytest
@@ -153,3 +154,78 @@ def test_a_name_taken_by_another_test_is_refused():
                 def test_a(self, x): pass
                 def test_a_x_1(self): pass
         """)
+
+
+def test_the_members_of_a_class_are_plain_functions():
+    module = load("""
+        class A(TestCase):
+            @devtest.parametrize("x", [1, 2])
+            def test(self, x): pass
+        class B(A): pass
+        devtest.instantiate_device_type_tests(B, globals())
+        devtest.instantiate_parametrized_tests(A)
+    """)
+    for cls in (module.A, module.BCPU):
+        tests = [member for name, member in vars(cls).items() if name.startswith("test")]
+        assert len(tests) == 2 and all(map(inspect.isfunction, tests))
+    assert not hasattr(module.BCPU, "test")
+
+
+def test_decorating_a_borrowed_test_leaves_its_owner_alone():
+    outcomes = run("""
+        class A(TestCase):
+            def test(self, device): self.fail()
+        class B(TestCase):
+            test = devtest.onlyCUDA(A.test)
+        borrowed = A.test
+        devtest.instantiate_device_type_tests(A, globals())
+        devtest.instantiate_device_type_tests(B, globals())
+        unittest.expectedFailure(borrowed)
+    """)
+    assert outcomes.kinds == {"ACPU.test_cpu": "fail", "BCPU.test_cpu": "skip"}
+
+
+def test_a_device_named_by_a_subclass_or_in_set_up():
+    outcomes = run("""
+        @devtest.instantiate_parametrized_tests
+        class A(TestCase):
+            device = "cpu"
+            @devtest.onlyCUDA
+            @devtest.parametrize("x", [1])
+            def test(self, x): pass
+        class B(A):
+            device = "cuda:1"
+        class C(TestCase):
+            def setUp(self): self.device_type = "cpu"
+            @devtest.skipCPU
+            def test(self): pass
+    """)
+    assert outcomes.kinds == {"A.test_x_1": "skip", "B.test_x_1": "pass", "C.test": "skip"}
+
+
+def test_other_forms_of_template():
+    outcomes = run("""
+        import functools
+        from hypothesis import given, settings, strategies
+        class A(TestCase):
+            def helper(self, device, k): assert (device, k) == ("cpu", 1)
+            test_partial = functools.partialmethod(helper, k=1)
+            @devtest.dtypes(torch.half, torch.int8)
+            @settings(database=None, max_examples=2)
+            @given(n=strategies.integers())
+            def test_below(self, device, dtype, n): pass
+            @settings(database=None, max_examples=2)
+            @given(n=strategies.integers())
+            @devtest.dtypes(torch.half, torch.int8)
+            def test_above(self, device, dtype, n): pass
+        class B(unittest.IsolatedAsyncioTestCase):
+            async def test(self, device): self.fail()
+        @devtest.onlyCUDA
+        class C(TestCase):
+            @classmethod
+            def setUpClass(cls): raise RuntimeError("needs a GPU")
+            def test(self, device): pass
+        for name in "ABC":
+            devtest.instantiate_device_type_tests(globals()[name], globals())
+    """)
+    assert list(outcomes.kinds.values()) == ["pass"] * 5 + ["fail", "skip"], outcomes.texts

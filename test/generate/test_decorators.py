@@ -149,6 +149,7 @@ MISUSES = {
     "unknown device": ({"decorator": "onlyOn('cdua')"}, "Did you mean 'cuda'?"),
     "bad size": ({"decorator": "largeTensorTest('4 gigs')"}, "not a size"),
     "bad predicate": ({"decorator": "decorateIf(onlyCPU, lambda p: p['y'])"}, "KeyError('y')"),
+    "no self": ({"decorator": "", "head": "def test()"}, "cannot take its arguments"),
     "generator": ({"decorator": "", "body": "yield"}, "is a generator"),
     "async": ({"decorator": "", "head": "async def test(self)"}, "is async"),
     "plain async": ({"decorator": "", "head": "async def test(self)", "end": ""}, "is async"),

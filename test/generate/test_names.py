@@ -43,6 +43,8 @@ class TestParametrized(TestCase):
     @parametrize("x", range(2))
     @parametrize("dtype", [torch.half])
     def test_two(self, x, dtype): pass
+    @decorateIf(unittest.expectedFailure, lambda p: True)
+    def test_lone(self): pass
     @parametrize("", [])
     def test_none(self): pass
     @reparametrize(parametrize("x", [1]), lambda name, kw: [(name + "_again", kw), None])

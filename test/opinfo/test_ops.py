@@ -98,6 +98,8 @@ def test_skip_ops():
     [
         (("TestOps", "test_froward"), "", "test_forward"),
         ((None, "test_forwards"), "", "test_forward"),
+        (("TestOpsCPU", "test_forward"), "", "TestOps"),
+        ((None, "test_forward_cpu"), "", "test_forward"),
         (("TestOp", "test_forward"), "", "TestOps"),
         (("Elsewhere",), "@skipOps([skip('negatve')])", "negative"),
     ],
