@@ -9,11 +9,15 @@ from .case.switches import (
     DeterministicGuard as DeterministicGuard,
     set_warn_always_context as set_warn_always_context,
 )
+from .checks.accuracy import assert_accurate as assert_accurate
+from .checks.findings import Finding as Finding, OpCheckError as OpCheckError, Report as Report
 from .checks.gradients import (
     GRADCHECK_NONDET_TOL as GRADCHECK_NONDET_TOL,
     gradcheck as gradcheck,
     gradgradcheck as gradgradcheck,
 )
+from .checks.op_check import check_op as check_op
+from .checks.suite import OpSuite as OpSuite
 from .compare.close import assert_close as assert_close
 from .devices.device_type import DeviceType as DeviceType
 from .devices.registry import register_device_type as register_device_type

@@ -1,5 +1,6 @@
 """Which sample of an operator a test is on, so that a failure can name and replay it."""
 
+import contextlib
 import itertools
 import traceback
 import weakref
@@ -67,6 +68,18 @@ class SampleLog:
             if len(held) == 1:
                 return held[0]
         return None
+
+
+@contextlib.contextmanager
+def untracked() -> Iterator[None]:
+    """Keep ``--sample`` and the running test's record away from what draws samples for itself."""
+    log = SampleLog()
+    log.making_sample = True
+    previous, SampleLog.current = SampleLog.current, log
+    try:
+        yield
+    finally:
+        SampleLog.current = previous
 
 
 def track_samples(

@@ -1,14 +1,13 @@
 """Finding an operator's dtypes by trying them, and writing the answer as a dtype set."""
 
-import contextlib
 import functools
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import torch
 
-from devtest.case.samples import SampleLog
+from devtest.case.samples import untracked
 from devtest.devices.registry import canonical_name, device_types, type_of
 from devtest.opinfo.declaration import Function, Maker
 from devtest.opinfo.info import OpInfo
@@ -62,7 +61,7 @@ def get_supported_dtypes(op: Function, sample_inputs_fn: Maker, device_type: str
     supported = []
     for dtype in _CANDIDATES:
         try:
-            with _untracked():
+            with untracked():
                 samples = list(sample_inputs_fn(info, device_type, dtype, False))
             obstacle = "" if samples else "there are no samples"
         except (RuntimeError, ValueError) as error:
@@ -72,18 +71,6 @@ def get_supported_dtypes(op: Function, sample_inputs_fn: Maker, device_type: str
         elif _runs(op, samples):
             supported.append(dtype)
     return DtypeSet(supported)
-
-
-@contextlib.contextmanager
-def _untracked() -> Iterator[None]:
-    """Keep ``--sample`` and the running test's record away from a maker that draws on an OpInfo."""
-    log = SampleLog()
-    log.making_sample = True
-    previous, SampleLog.current = SampleLog.current, log
-    try:
-        yield
-    finally:
-        SampleLog.current = previous
 
 
 def _runs(op: Function, samples: Iterable[SampleInput]) -> bool:

@@ -1,0 +1,1 @@
+"""Deriving awkward inputs from ordinary samples."""

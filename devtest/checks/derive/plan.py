@@ -1,0 +1,203 @@
+"""Which inputs to derive from a sample. Everything here is the same from run to run."""
+
+import itertools
+import math
+import random
+from collections.abc import Iterator, Sequence
+
+import torch
+
+from devtest.checks.derive import layouts, scalars, values
+from devtest.checks.derive.basis import Basis
+from devtest.checks.derive.recipe import Change, Recipe
+
+# Around the widths of vectors, warps and tiles.
+_SIZES = (0, 1, 2, 3, 7, 19, 33, 67, 128, 131)
+_ODD = (3, 5, 7, 11, 13, 19, 33)
+_ELEMENTS = 2**13
+_MOST_ELEMENTS = 2**15
+
+
+def recipes(basis: Basis, seed: int, thorough: bool) -> Iterator[Recipe]:
+    """Yield the derived inputs, those with one change first.
+
+    A thorough plan changes each tensor on its own. Any other picks one.
+    """
+    planner = _Planner(basis, random.Random(seed), thorough, seed)
+    yield from planner.layouts()
+    yield from planner.sizes()
+    yield from planner.arguments()
+    yield from planner.values()
+    yield from planner.crossings()
+
+
+def within(basis: Basis, sizes: dict[int, int], elements: int) -> dict[int, int]:
+    """Add smaller sizes for the axes that are not in ``sizes``, until the input is small enough."""
+    sizes = dict(sizes)
+    free = {number: axis.size for number, axis in enumerate(basis.axes) if number not in sizes}
+    while _elements(basis, sizes) > elements and free:
+        number = max(free, key=free.__getitem__)
+        smaller = basis.axes[number].nearest(max(free[number] // 2, 2))
+        if smaller < free[number]:
+            sizes[number] = free[number] = smaller
+        else:
+            del free[number]
+    return sizes
+
+
+def _elements(basis: Basis, sizes: dict[int, int]) -> int:
+    changed = {
+        member.position: member.times * size + member.plus
+        for number, size in sizes.items()
+        for member in basis.axes[number].members
+    }
+    return sum(
+        math.prod(changed.get((slot, dim), size) for dim, size in enumerate(x.values.shape))
+        for slot, x in basis.call.operands()
+    )
+
+
+class _Planner:
+    def __init__(self, basis: Basis, rng: random.Random, thorough: bool, seed: int) -> None:
+        self.basis, self.rng, self.thorough = basis, rng, thorough
+        self.start = Recipe(basis, within(basis, {}, _MOST_ELEMENTS), seed=seed)
+        self.tensors = [slot for slot, _ in basis.call.operands()]
+        self.written = basis.subject.mutated_slots(basis.call)
+        self.ranks = self._other_ranks()
+
+    def layouts(self) -> Iterator[Recipe]:
+        for change in self._layout_changes():
+            yield self.start.but(layout=change)
+        if 4 - self.basis.rank in self.ranks:
+            everything = Change("channels_last", tuple(self.tensors))
+            yield self.start.but(rank=4 - self.basis.rank, layout=everything)
+        floats = [slot for slot in self._plain_floats() if slot not in self.written]
+        for pair in itertools.pairwise(floats):
+            yield self.start.but(layout=Change(layouts.SAME, pair))
+
+    def sizes(self) -> Iterator[Recipe]:
+        axes = self.basis.axes
+        for number, axis in enumerate(axes):
+            wanted = _SIZES if self.thorough else (0, 1, *self.rng.sample(_SIZES[2:], 3))
+            for size in sorted(set(map(axis.nearest, wanted)) - {axis.size}):
+                yield self.start.but(sizes=within(self.basis, {number: size}, _ELEMENTS))
+        ones = {number: axis.nearest(1) for number, axis in enumerate(axes)}
+        counts = [
+            slot
+            for slot in scalars.free_slots(self.basis)
+            if self.basis.sizes.get((slot, None), 0) > 1
+        ]
+        yield self.start.but(sizes=ones)
+        yield self.start.but(sizes=ones, scalars=dict.fromkeys(counts, 1))
+        for _ in range(3):
+            yield self.start.but(sizes=self._odd_sizes())
+        for change in self.ranks:
+            yield self.start.but(rank=change)
+            if change < 0:  # A tensor of a lower rank may have to shrink with the dims that go.
+                yield self.start.but(rank=change, sizes=ones)
+
+    def arguments(self) -> Iterator[Recipe]:
+        for slot in scalars.free_slots(self.basis):
+            for value in scalars.alternatives(self.basis, slot):
+                yield self.start.but(scalars={slot: value})
+                if self.basis.is_dim(slot):  # Other arguments may fit only a dim of the same size.
+                    cube = {n: axis.nearest(5) for n, axis in enumerate(self.basis.axes)}
+                    yield self.start.but(scalars={slot: value}, sizes=cube)
+        floats = self.basis.call.inexact_slots()
+        for slot, operand in self.basis.call.operands():
+            dtype = operand.values.dtype
+            if len(floats) > 1 and dtype.is_floating_point and slot not in self.written:
+                other = torch.float32 if dtype is not torch.float32 else torch.bfloat16
+                yield self.start.but(mixed=(slot, other))
+            elif dtype is torch.int64 and dtype is not self.basis.dtype:
+                yield self.start.but(mixed=(slot, torch.int32))
+
+    def values(self) -> Iterator[Recipe]:
+        for change in self._value_changes():
+            yield self.start.but(values=change)
+        # A whole block of an online softmax must be masked before it goes wrong.
+        for number, axis in enumerate(self.basis.axes) if self.thorough else ():
+            ends = [slot for (slot, dim), *_ in axis.members if self._is_last(slot, dim)]
+            if slots := tuple(slot for slot in ends if slot in self._plain_floats()):
+                sizes = within(self.basis, {number: axis.nearest(259)}, _ELEMENTS)
+                for name in ("starting with -inf", "times 300", "far from zero", "ending with NaN"):
+                    if name not in values.WIDE or self.basis.dtype.itemsize >= 4:
+                        yield self.start.but(sizes=sizes, values=Change(name, slots[:1]))
+
+    def crossings(self) -> Iterator[Recipe]:
+        """Faults hide in pairs: an overrun needs an odd size, and a flag may change the path."""
+        rng, free = self.rng, scalars.free_slots(self.basis)
+        all_layouts = [change for change in self._layout_changes() if change.name != layouts.FAR]
+        finite = [
+            change for change in self._value_changes() if change.name not in values.NON_FINITE
+        ]
+        for _ in range(24 if self.thorough else 8):
+            choices = {
+                slot: scalars.alternatives(self.basis, slot) for slot in free if rng.random() < 0.5
+            }
+            yield self.start.but(
+                sizes=self._odd_sizes(),
+                scalars={slot: rng.choice(found) for slot, found in choices.items() if found},
+                layout=rng.choice(all_layouts) if all_layouts and rng.random() < 0.5 else None,
+                values=rng.choice(finite) if finite and rng.random() < 0.4 else None,
+                seed=rng.randrange(2**31),
+            )
+
+    def _layout_changes(self) -> Iterator[Change]:
+        for name in layouts.LAYOUTS:
+            slots = self.tensors
+            if name.startswith("expanded"):  # That changes the values too.
+                slots = [slot for slot in self._plain_floats() if slot not in self.written]
+            for chosen in self._selections(slots):
+                yield Change(name, chosen)
+
+    def _value_changes(self) -> Iterator[Change]:
+        basis = self.basis
+        names = [
+            *values.FINITE,
+            *values.NON_FINITE,
+            *(values.WIDE if basis.dtype.itemsize >= 4 else ()),
+        ]
+        for name in names:
+            for chosen in self._selections(self._plain_floats()):
+                # Several NaNs or infinities would meet, and leave nothing to judge.
+                if len(chosen) == 1 or name not in values.NON_FINITE or name == "mostly -inf":
+                    yield Change(name, chosen)
+        for slot, operand in basis.call.operands():
+            contents = basis.contents[slot]
+            if contents.dtype is torch.bool:
+                yield from (Change(name, (slot,)) for name in values.BOOLS)
+            elif not operand.is_inexact and basis.has_referee:
+                if basis.subject.valid or not (contents.is_sorted or contents.is_distinct):
+                    yield from (Change(name, (slot,)) for name in values.INTEGERS)
+                if contents.dtype is basis.dtype and contents.dtype.itemsize >= 4:
+                    yield from (Change(name, (slot,)) for name in values.LARGE_INTEGERS)
+
+    def _selections(self, slots: Sequence[int]) -> list[tuple[int, ...]]:
+        if len(slots) < 2:
+            return [tuple(slots)] if slots else []
+        alone = self.rng.sample(slots, min(len(slots), 4 if self.thorough else 1))
+        return [tuple(slots), *((slot,) for slot in sorted(alone))]
+
+    def _plain_floats(self) -> list[int]:
+        contents = self.basis.contents
+        return [slot for slot in self.basis.call.inexact_slots() if not contents[slot].restore]
+
+    def _odd_sizes(self) -> dict[int, int]:
+        sizes = {n: axis.nearest(self.rng.choice(_ODD)) for n, axis in enumerate(self.basis.axes)}
+        while _elements(self.basis, sizes) > _ELEMENTS and len(sizes) > 1:
+            number = max(sizes, key=sizes.__getitem__)
+            smaller = self.basis.axes[number].nearest(sizes[number] // 2 | 1)
+            if smaller >= sizes[number]:
+                break
+            sizes[number] = smaller
+        return sizes
+
+    def _other_ranks(self) -> list[int]:
+        """Samples of a single rank give no sign that operator and reference agree on another."""
+        rank, ranks = self.basis.rank, self.basis.ranks
+        wanted = {0, 1, min(ranks) - 1, max(ranks) + 1, 4} if len(ranks) > 1 else set()
+        return sorted(other - rank for other in wanted if 0 <= other <= 5 and other != rank)
+
+    def _is_last(self, slot: int, dim: int | None) -> bool:
+        return dim is not None and dim == self.basis.call.leaves[slot].values.dim() - 1

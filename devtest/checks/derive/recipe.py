@@ -1,0 +1,95 @@
+"""A derived input as data, so that it can be planned, shrunk and described."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from devtest.checks.call import Call
+from devtest.checks.derive.basis import Basis
+from devtest.checks.derive.layouts import lay_out
+from devtest.checks.derive.resizing import change_rank, resized
+from devtest.checks.derive.values import revalue
+from devtest.tensors.dtype_sets import dtype_name
+
+FAMILIES = ("sizes", "layouts", "values", "arguments")
+_HUGE_INTEGER = 2**10
+
+
+class Change(NamedTuple):
+    """A named change to some of the tensors."""
+
+    name: str
+    slots: tuple[int, ...]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Recipe:
+    """A sample, and what to do to it. With nothing to do, it is the sample as it was given."""
+
+    basis: Basis
+    sizes: Mapping[int, int] = dataclasses.field(default_factory=dict)
+    """New sizes, by the axis's number in the basis."""
+    rank: int = 0
+    """How many leading dims to add or, if negative, to drop."""
+    scalars: Mapping[int, Any] = dataclasses.field(default_factory=dict)
+    values: Change | None = None
+    layout: Change | None = None
+    mixed: tuple[int, torch.dtype] | None = None
+    order: int = 0
+    """Which derivative is checked: none, the first or the second."""
+    wanted: tuple[int, ...] = ()
+    """The slots that require grad, if not all that can."""
+    cotangent_layout: str | None = None
+    seed: int = 0
+
+    def but(self, **changes: Any) -> "Recipe":
+        return dataclasses.replace(self, **changes)
+
+    @property
+    def families(self) -> frozenset[str]:
+        """The kinds of change in it."""
+        used = (self.sizes or self.rank, self.layout or self.cotangent_layout, self.values)
+        used += (self.scalars or self.mixed,)  # type: ignore[assignment]
+        return frozenset(name for name, is_used in zip(FAMILIES, used, strict=True) if is_used)
+
+    @property
+    def has_huge_integer(self) -> bool:
+        return any(type(n) is int and abs(n) > _HUGE_INTEGER for n in self.scalars.values())
+
+    def build(self) -> Call:
+        """Make the input, or raise ``Invalid``."""
+        call = self.basis.call
+        generator = torch.Generator().manual_seed(self.seed)
+        if self.sizes or self.scalars:
+            call = resized(self.basis, self.sizes, self.scalars, generator)
+        if self.rank:
+            call = change_rank(call, self.rank, generator)
+        if self.values:
+            call = revalue(self.basis, call, *self.values, generator)
+        if self.mixed:
+            slot, dtype = self.mixed
+            call = call.with_values({slot: call.leaves[slot].values.to(dtype)})
+        return lay_out(call, *self.layout) if self.layout else call
+
+    def __str__(self) -> str:
+        names = self.basis.call.names
+
+        def on(change: Change, text: str) -> str:
+            return f"{', '.join(names[slot] for slot in change.slots)} {text}"
+
+        parts = ["other sizes"] * bool(self.sizes) + ["another rank"] * bool(self.rank)
+        parts += [f"{names[slot]}={value!r}" for slot, value in self.scalars.items()]
+        if self.values:
+            parts.append(on(self.values, self.values.name))
+        if self.mixed:
+            parts.append(f"{names[self.mixed[0]]} as {dtype_name(self.mixed[1])}")
+        if self.layout:
+            parts.append(on(self.layout, self.layout.name))
+        if self.cotangent_layout:
+            parts.append(f"grad_output {self.cotangent_layout}")
+        if self.wanted:
+            parts.append(f"only {', '.join(names[slot] for slot in self.wanted)} requiring grad")
+        sample = f"sample {self.basis.number} in {dtype_name(self.basis.dtype)}"
+        return f"{sample}, with {'; '.join(parts)}" if parts else sample

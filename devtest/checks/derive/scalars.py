@@ -1,0 +1,45 @@
+"""Other values for the arguments that are not tensors."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from devtest.checks.derive.basis import Basis
+
+_SIGNED_NAME = re.compile("offset|shift|diag|roll|delta|bias|alpha|exponent")
+
+
+def free_slots(basis: Basis) -> list[int]:
+    """Return the slots of the scalars that are not tied to a size."""
+    tied = {member.position for axis in basis.axes for member in axis.members}
+    return [
+        slot
+        for slot, leaf in enumerate(basis.call.leaves)
+        if type(leaf) in (bool, int, float, str) and (slot, None) not in tied
+    ]
+
+
+def alternatives(basis: Basis, slot: int) -> list[Any]:
+    """Return other values for one scalar, starting with those of the other samples."""
+    value = basis.call.leaves[slot]
+    seen = [other for other in basis.seen(slot) if type(other) is type(value)]
+    found = dict.fromkeys([*seen, *_derived(basis, slot, value, seen)])
+    return [other for other in found if other != value]
+
+
+def _derived(basis: Basis, slot: int, value: Any, seen: list[Any]) -> Iterator[Any]:
+    if type(value) is bool:
+        yield not value
+    elif type(value) is float:
+        yield from (value * 0.37, value * 2.5) if value else (0.25,)
+        if 0 < value < 1e-3:  # An epsilon, which must be large to show where it is added.
+            yield 0.1
+    elif type(value) is int and basis.is_dim(slot):
+        yield from range(-basis.rank, basis.rank)
+    elif type(value) is int:
+        yield from (value + 1, value - 1 if value > 1 else 1, 2 * value + 3, 1)
+        # A reference often takes a negative size without complaint, by way of a slice.
+        is_signed = min(seen) <= 0 or _SIGNED_NAME.search(basis.call.names[slot])
+        if basis.subject.valid or is_signed:
+            yield from (0, -1, -value, value - basis.rank, -2 * value - 3)
+        yield from (size + 1 for size in {max(basis.sizes.values())} if size < 2**10)

@@ -1,0 +1,1 @@
+"""Judging what an operator did with one input."""

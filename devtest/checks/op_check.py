@@ -1,0 +1,184 @@
+"""``check_op``."""
+
+import dataclasses
+import warnings
+from collections.abc import Collection, Iterable
+from typing import Any
+
+import numpy as np
+import torch
+
+from devtest import settings
+from devtest.case.samples import untracked
+from devtest.checks import survey
+from devtest.checks.call import Call
+from devtest.checks.derive.basis import Basis
+from devtest.checks.derive.recipe import FAMILIES
+from devtest.checks.findings import Check, OpCheckError, Report
+from devtest.checks.search import Scope, Search
+from devtest.checks.subject import Function, Subject
+from devtest.checks.survey import Samples
+from devtest.checks.trial import Ledger
+from devtest.errors import UsageError
+from devtest.opinfo.info import OpInfo
+from devtest.support.precision import tf32_off
+from devtest.support.randomness import freeze_rng_state
+from devtest.tensors.dtype_sets import checked_dtypes, dtype_name
+
+__unittest = __tracebackhide__ = True
+
+_USUAL_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+# The most sensitive of the common dtypes gets the most inputs.
+_FIRST = (torch.float32, torch.float64)
+
+
+def check_op(
+    op: Any,
+    samples: Samples | None = None,
+    *,
+    ref: Function | None = None,
+    dtypes: Iterable[torch.dtype] | None = None,
+    device: str | torch.device = "cpu",
+    valid: Function | None = None,
+    mutates: Collection[str] = (),
+    derivatives: int = 2,
+    depth: int = 1,
+    seconds: float | None = None,
+    slack: float = 1.0,
+) -> Report:
+    """Derive awkward inputs from a few samples, check ``op`` on them, and raise on any fault.
+
+    Args:
+        op: A function, an ``autograd.Function``, a ``torch.library`` operator or an ``OpInfo``.
+        samples: A function of ``(device, dtype)`` that gives tuples of positional arguments or
+            ``SampleInput``s, or a list of them. An ``OpInfo`` brings its own.
+        ref: The same function on NumPy arrays, which get floats as float64. It must raise on
+            invalid input. Without it, ``op``'s own float64 result stands in.
+        dtypes: Those that ``op`` must support. By default a list of samples is taken as it is, and
+            a function is tried with float32, float16 and bfloat16.
+        valid: Says, given the arguments, whether a derived input lies in the domain.
+        mutates: The names of the arguments that ``op`` is meant to write to.
+        derivatives: How many to check: 0, 1 or 2.
+        depth: 0 checks only the samples. 2 and more derive more inputs, and far longer ones.
+        seconds: When to stop deriving; 60 times ``depth`` by default.
+        slack: A factor on the allowed rounding error, for a kernel that approximates on purpose.
+
+    Returns:
+        A ``Report`` of what was checked, and of what was not and why.
+
+    Raises:
+        OpCheckError: An ``AssertionError`` with the findings, or because nothing could be judged.
+    """
+    if derivatives not in (0, 1, 2) or not (isinstance(depth, int) and depth >= 0 and slack > 0):
+        raise UsageError(
+            "check_op takes derivatives of 0, 1 or 2, a depth from 0, and slack above 0."
+        )
+    if isinstance(op, OpInfo):
+        samples = op.sample_inputs if samples is None else samples
+        dtypes = op.supported_dtypes(device) if dtypes is None else dtypes
+    scope = Scope(
+        depth=depth,
+        seconds=60.0 * max(depth, 1) if seconds is None else seconds,
+        families=FAMILIES,
+        orders=set(range(derivatives + 1)),
+        slack=slack,
+        seed=settings.run_options().seed,
+    )
+    subject = dataclasses.replace(
+        Subject.of(op, ref, valid),
+        mutates=frozenset([mutates] if isinstance(mutates, str) else mutates),
+    )
+    with untracked():
+        report = investigate(subject, samples, dtypes, str(device), scope)
+    if not report.findings and not any(report.checked[check] for check in _JUDGING):
+        report.not_checked["anything"] = "every output was empty or NaN, so nothing was judged"
+        raise OpCheckError(report)
+    return report
+
+
+_JUDGING = (Check.VALUES, Check.SECOND_CALL, Check.GRADIENT)
+
+
+def investigate(
+    subject: Subject,
+    samples: Samples | None,
+    dtypes: Iterable[torch.dtype] | None,
+    device: str,
+    scope: Scope,
+) -> Report:
+    """Run the search in a quiet, repeatable setting, and raise if it finds anything."""
+    ledger = Ledger(Report(subject.name))
+    with (
+        freeze_rng_state(),
+        warnings.catch_warnings(action="ignore"),
+        np.errstate(all="ignore"),
+        tf32_off(),
+    ):
+        torch.manual_seed(scope.seed)
+        by_dtype = _calls_by_dtype(subject, samples, dtypes, device, ledger)
+        first = next(iter(by_dtype.values()))
+        if unknown := set(subject.mutates) - {
+            name.partition("[")[0] for call in first for name in call.names
+        }:
+            raise UsageError(
+                f"mutates names {sorted(unknown)}, but the arguments are {first[0].names}."
+            )
+        widest = max(
+            by_dtype.values(),
+            key=lambda calls: (
+                survey.main_dtype(calls[0]).is_floating_point * survey.main_dtype(calls[0]).itemsize
+            ),
+        )
+        subject = survey.learn(subject, widest, ledger)
+        bases: list[list[Basis]] = [
+            survey.bases_of(subject, calls, dtype) for dtype, calls in by_dtype.items()
+        ]
+        Search(ledger, scope).run(bases)
+    if subject.ref is None:
+        ledger.leave_out(
+            "the reference",
+            f"there is none, so its own {dtype_name(subject.widest)} result stood in",
+        )
+    if ledger.report.findings:
+        raise OpCheckError(ledger.report)
+    return ledger.report
+
+
+def _calls_by_dtype(
+    subject: Subject,
+    samples: Samples | None,
+    dtypes: Iterable[torch.dtype] | None,
+    device: str,
+    ledger: Ledger,
+) -> dict[torch.dtype | None, list[Call]]:
+    listed: list[Any] = [None] if dtypes is None else list(checked_dtypes(dtypes, "check_op"))
+    listed.sort(
+        key=lambda dtype: (
+            (*_FIRST, dtype).index(dtype),
+            not getattr(dtype, "is_floating_point", 0),
+            str(dtype),
+        )
+    )
+    found: dict[torch.dtype | None, list[Call]] = {}
+    if callable(samples):
+        for dtype in _USUAL_DTYPES if dtypes is None else listed:
+            found[dtype] = survey.calls_of(samples(device, dtype), subject)
+    elif samples is not None:
+        calls = survey.calls_of(samples, subject)
+        target = None if device == "cpu" else torch.device(device)
+        found = {dtype: [survey.retyped(call, dtype, target) for call in calls] for dtype in listed}
+    if not (found and all(found.values())):
+        raise UsageError(
+            f"check_op has no samples of {subject.name}, or no dtypes. Give two or three ordinary "
+            "samples: a list of argument tuples, or a function of (device, dtype) that gives them."
+        )
+    if dtypes is None and len(found) > 1:  # Nobody said that it supports these.
+        refused = {
+            dtype: why
+            for dtype, calls in found.items()
+            if (why := survey.refusal_of(subject, calls))
+        }
+        for dtype, why in refused.items() if len(refused) < len(found) else ():
+            ledger.leave_out(str(dtype).removeprefix("torch."), f"it refuses the samples: {why}")
+            del found[dtype]
+    return found

@@ -1,0 +1,190 @@
+"""The operator under test, with what is known about it: its reference, domain and side effects."""
+
+import contextlib
+import dataclasses
+import inspect
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from devtest.checks.call import Call, Operand
+from devtest.checks.memory import Placed, Watcher
+from devtest.compare.host import Array
+from devtest.errors import UsageError
+from devtest.opinfo.info import OpInfo
+from devtest.tensors.conversion import to_numpy
+
+Function = Callable[..., Any]
+Truth = list[Array | None]
+"""One array for each output, or None where the reference has nothing to say."""
+
+
+class Invalid(Exception):
+    """A derived input lies outside the operator's domain, or cannot be made."""
+
+
+class Run(NamedTuple):
+    """What one call did."""
+
+    outputs: list[torch.Tensor]
+    inputs: dict[int, Placed]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Subject:
+    name: str
+    function: Function
+    parameters: Sequence[str] = ()
+    ref: Function | None = None
+    valid: Function | None = None
+    mutates: Collection[str] = ()
+    """The names of the arguments that it may write to. Their new values count as outputs."""
+    widest: torch.dtype = torch.float64
+    """The most precise floating dtype in which it runs."""
+
+    @classmethod
+    def of(cls, op: Any, ref: Function | None, valid: Function | None) -> "Subject":
+        """Take a function, an ``autograd.Function``, a ``torch.library`` operator or an OpInfo."""
+        if isinstance(op, OpInfo):
+            parameters = _parameters(op.op) or _parameters(ref or op.ref)
+            return cls(op.full_name, op.op, parameters, ref or op.ref, valid or _domain_test(op))
+        if isinstance(op, type) and issubclass(op, torch.autograd.Function):
+            parameters = [name for name in _parameters(op.forward) if name != "ctx"]
+            return cls(op.__name__, op.apply, parameters, ref, valid)
+        if not callable(op):
+            raise UsageError(f"check_op was given {op!r}. Pass a function or an OpInfo.")
+        name = getattr(op, "_name", None) or getattr(op, "__name__", type(op).__name__)
+        parameters = _parameters(op) or _parameters(ref) or _parameters(valid)
+        return cls(str(name), op, parameters, ref, valid)
+
+    def mutated_slots(self, call: Call) -> list[int]:
+        names = {slot: call.names[slot].partition("[")[0] for slot, _ in call.operands()}
+        return [slot for slot, name in names.items() if name in self.mutates]
+
+    def apply(self, call: Call, leaves: Sequence[Any]) -> list[torch.Tensor]:
+        """Call the operator on real tensors, and return its outputs as a flat list of tensors."""
+        args, kwargs = call.arguments(leaves)
+        outputs = [_as_tensor(x) for x in _flat(self.function(*args, **kwargs))]
+        written = [leaves[slot] for slot in self.mutated_slots(call)]
+        return outputs + [x for x in written if not any(x is y for y in outputs)]
+
+    def run(self, call: Call, watcher: Watcher | None = None) -> Run:
+        inputs = {slot: Placed(x) for slot, x in call.operands() if x.same_as is None}
+        leaves = [
+            inputs[slot if x.same_as is None else x.same_as].tensor if type(x) is Operand else x
+            for slot, x in enumerate(call.leaves)
+        ]
+        with watcher or contextlib.nullcontext():
+            outputs = self.apply(call, leaves)
+        return Run([output.detach() for output in outputs], inputs)
+
+    def widened(self, call: Call) -> Call:
+        return call.cast(
+            lambda dtype: self.widest.to_complex() if dtype.is_complex else self.widest
+        )
+
+    def in_domain(self, call: Call) -> bool:
+        """Ask ``valid``, if there is one. It gets the tensors on the CPU."""
+        if self.valid is None:
+            return True
+        args, kwargs = call.arguments([x.values if type(x) is Operand else x for x in call.leaves])
+        try:
+            return bool(self.valid(*args, **kwargs))
+        except (IndexError, RuntimeError, ValueError, ZeroDivisionError):  # As on a lower rank.
+            return False
+
+    def truth(self, call: Call) -> Truth:
+        """Return the reference's outputs, or else the operator's own at its best precision."""
+        try:
+            if self.ref is not None:
+                return self._from_reference(self.ref, call)
+            return [as_array(output) for output in self.run(self.widened(call)).outputs]
+        except Exception as error:
+            raise Invalid(f"{type(error).__name__}: {error}") from error
+
+    def accepts(self, call: Call) -> bool:
+        """Say whether ``call`` is valid, going by ``valid`` and then by who gives the truth."""
+        if not self.in_domain(call):
+            return False
+        try:
+            self.truth(call)
+        except Invalid:
+            return self.ref is None and self.valid is not None
+        return True
+
+    def _from_reference(self, ref: Function, call: Call) -> Truth:
+        leaves = [_for_reference(leaf) for leaf in call.leaves]
+        args, kwargs = call.arguments(leaves)
+        result = ref(*args, **kwargs)
+        truth = [None if x is None else as_array(x) for x in _flat(result, keep_none=True)]
+        if result is None:  # It works in place, as the operator does.
+            return [as_array(leaves[slot]) for slot in self.mutated_slots(call)]
+        return truth
+
+
+def as_array(value: Any) -> Array:
+    """Return an array of its own, with floats widened to float64."""
+    array = np.asarray(to_numpy(value.detach().cpu().clone()) if torch.is_tensor(value) else value)
+    return array.astype(
+        np.promote_types(array.dtype, np.float64) if array.dtype.kind in "fc" else array.dtype
+    )
+
+
+def _for_reference(leaf: Any) -> Any:
+    if type(leaf) is torch.dtype:
+        return as_array(torch.zeros((), dtype=leaf)).dtype.type
+    value = leaf.values if type(leaf) is Operand else leaf
+    return as_array(value) if isinstance(value, torch.Tensor) else value
+
+
+def _flat(result: Any, keep_none: bool = False) -> list[Any]:
+    if isinstance(result, tuple | list):
+        return [leaf for item in result for leaf in _flat(item, keep_none)]
+    if isinstance(result, dict):
+        return _flat(list(result.values()), keep_none)
+    return [] if result is None and not keep_none else [result]
+
+
+def _as_tensor(output: Any) -> torch.Tensor:
+    if isinstance(output, torch.Tensor):
+        return output
+    if not isinstance(output, int | float | complex | np.generic | np.ndarray):
+        raise UsageError(
+            f"The operator returned {type(output).__name__}, which check_op cannot judge. "
+            "Wrap it in a function that returns tensors or numbers."
+        )
+    return torch.from_numpy(np.array(output))
+
+
+def _parameters(function: Any) -> list[str]:
+    """Return the names of the positional parameters, or none if they cannot be told."""
+    name = getattr(function, "__name__", "")
+    if inspect.isbuiltin(function) and hasattr(torch.ops.aten, name):
+        function = getattr(torch.ops.aten, name)
+    overloads = [getattr(function, each) for each in getattr(function, "overloads", list)()]
+    for candidate in (getattr(function, "_opoverload", function), *overloads):
+        if isinstance(candidate, torch._ops.OpOverload):
+            return [argument.name for argument in candidate._schema.arguments]
+    try:
+        parameters = inspect.signature(getattr(function, "forward", function)).parameters.values()
+    except (TypeError, ValueError):
+        return []
+    return [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
+
+
+def _domain_test(op: OpInfo) -> Function | None:
+    low, high = op.domain
+    if low is None and high is None:
+        return None
+
+    def in_domain(x: Any, /, *args: Any, **kwargs: Any) -> bool:
+        if not isinstance(x, torch.Tensor) or x.is_complex():
+            return True
+        values = x.double()
+        return bool(
+            (low is None or (values >= low).all()) and (high is None or (values < high).all())
+        )
+
+    return in_domain
