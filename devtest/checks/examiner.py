@@ -40,9 +40,10 @@ class Examiner:
         call = call or recipe.build()
         if recipe.families and not subject.in_domain(call):
             raise Invalid("valid() says no")
-        floors = floors_for(call, basis.call, basis.scales, can_grow=False)
+        floors = floors_for(call, basis.call, basis.scales, of_gradients=False)
+        precision = Precision.of(call, basis.dtype, floors, self._slack)
         trial = Trial(
-            subject, call, Precision.of(call, basis.dtype, floors, self._slack), self.ledger
+            subject, call, precision.for_tiny() if recipe.is_tiny else precision, self.ledger
         )
         try:
             symptom = trial.judge_values(
@@ -81,9 +82,10 @@ class Examiner:
 
         scales = self._gradient_scales.setdefault((recipe.basis, order), {})
         floors = floors_for(
-            call, recipe.basis.call, [scales.get(slot, 0) for slot in wanted], can_grow=True
+            call, recipe.basis.call, [scales.get(slot, 0) for slot in wanted], of_gradients=True
         )
-        precision = Precision.of(extended, recipe.basis.dtype, floors, 2 * order * self._slack)
+        precision = Precision.of(extended, recipe.basis.dtype, floors, self._slack)
+        precision = precision.for_gradients(order, recipe.values is not None or recipe.is_tiny)
         names = [f"The gradient of {call.names[slot]}" for slot in wanted]
         trial = Trial(backward, extended, precision, ledger, _DERIVATIVES[order], names)
         symptom = trial.judge_values(is_sample=True)
@@ -107,11 +109,13 @@ class Examiner:
     ) -> Symptom | None:
         """The gradient in this dtype has been held to the widest one, which is now held to the truth."""
         gradients = {slot: x for slot, x in zip(wanted, trial.truth, strict=True) if x is not None}
-        cotangents = [as_array(x.values) for x in extended.leaves[len(call.leaves) :]]
+        floating = [index for index, output in enumerate(outputs) if is_inexact(output.dtype)]
+        seeds = (as_array(x.values) for x in extended.leaves[len(call.leaves) :])
+        cotangents = dict(zip(floating, seeds, strict=True))
         unit = max(unit_of(subject.widest, call.longest()), 2e-5) * self._slack
         floors = dict(zip(wanted, trial.precision.floors, strict=True))
         slopes = Slopes(subject, call, gradients, cotangents, unit, floors)
-        text = slopes.objection([i for i, output in enumerate(outputs) if is_inexact(output.dtype)])
+        text = slopes.objection()
         self.ledger.count(_DERIVATIVES[order], slopes.has_judged)
         return Symptom(_DERIVATIVES[order], text) if text else None
 

@@ -9,8 +9,8 @@ import torch
 from devtest.checks.call import Call, Operand
 from devtest.checks.memory import GUARD, SPARSE_SPAN, span
 
-MOST_LITERALS = 64
-PERIODS = (7, 61)
+MOST_LITERALS = 48
+PERIODS = (7, 29)
 """A tensor too long to write out is tried as a repeated run of its first values."""
 
 

@@ -34,8 +34,8 @@ class GeneratedClass(abc.ABCMeta):
             members.update(own_members(base))
         return [name for name, member in members.items() if type(member) is not _Replaced]
 
-    @property
-    def __dict__(cls) -> Mapping[str, Any]:  # type: ignore[misc]
+    @property  # type: ignore[misc]
+    def __dict__(cls) -> Mapping[str, Any]:  # type: ignore[override]
         members = dict(own_members(cls))
         return {
             name: getattr(cls, name) if type(member) is Variant else member

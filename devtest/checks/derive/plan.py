@@ -37,7 +37,7 @@ def within(basis: Basis, sizes: dict[int, int], elements: int) -> dict[int, int]
     free = {number: axis.size for number, axis in enumerate(basis.axes) if number not in sizes}
     while _elements(basis, sizes) > elements and free:
         number = max(free, key=free.__getitem__)
-        smaller = basis.axes[number].nearest(max(free[number] // 2, 2))
+        smaller = basis.axes[number].nearest(max(free[number] // 2, 3))
         if smaller < free[number]:
             sizes[number] = free[number] = smaller
         else:

@@ -58,6 +58,11 @@ class Recipe:
     def has_huge_integer(self) -> bool:
         return any(type(n) is int and abs(n) > _HUGE_INTEGER for n in self.scalars.values())
 
+    @property
+    def is_tiny(self) -> bool:
+        """Whether a dim has become so short that a variance over it may be near zero by chance."""
+        return self.rank < 0 or any(size <= 5 for size in self.sizes.values())
+
     def build(self) -> Call:
         """Make the input, or raise ``Invalid``."""
         call = self.basis.call

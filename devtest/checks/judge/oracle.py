@@ -35,6 +35,7 @@ class Oracle:
         self._subject, self._call, self._precision = subject, call, precision
         self.truth = subject.truth(call)
         self._specials = special.Specials(subject, call)
+        self._has_a_scalar = any(not x.values.dim() for _, x in call.operands())
         self._nudged: list[Truth] = []
         self._draws = self._nudges()
         self.has_judged = False
@@ -48,6 +49,8 @@ class Oracle:
                 continue
             actual = as_array(output)
             name = self._names[index] if self._names else f"Output {index}"
+            if self._has_a_scalar and {actual.shape, truth.shape} == {(), (1,)}:
+                actual = actual.reshape(truth.shape)  # NumPy and torch differ on this.
             if actual.shape != truth.shape:
                 if not any(other[index].shape != truth.shape for other in self._all_nudged()):  # type: ignore[union-attr]
                     return f"{name} has shape {actual.shape}, and should have {truth.shape}."
@@ -94,6 +97,8 @@ class Oracle:
             wrong &= ~(error <= reach) & (np.abs(truth) + reach < largest)
             if not wrong.any():
                 break
+        if wrong.any() and wrong.mean() <= self._precision.outliers:
+            wrong &= ~np.isfinite(actual)
         return wrong | self._specials.wrong(index, actual, truth)
 
     def _others(self, index: int) -> Iterator[Array]:

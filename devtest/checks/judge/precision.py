@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Sequence
+from typing import Self
 
 import numpy as np
 import torch
@@ -14,6 +15,7 @@ from devtest.compare.tolerance import is_inexact
 # float64 is held only to showing that it was not computed in float32: the reference rounds too.
 _UNITS = {torch.float64: 1e-11, torch.float32: 64 * 2.0**-23}
 _NARROW_ROUNDINGS = 3
+_GROSS = 5e-3
 
 
 def root_mean_square(values: Array) -> float:
@@ -46,31 +48,51 @@ class Precision:
     terms: int
     floors: Sequence[float]
     """For each output, a magnitude below which its error is absolute and not relative."""
+    is_narrow: bool
+    """Whether an input has fewer than 32 bits."""
+    outliers: float = 0.0
+    """The share of the elements that may be off by a finite amount."""
 
     @classmethod
-    def of(
-        cls, call: Call, dtype: torch.dtype, floors: Sequence[float], slack: float
-    ) -> "Precision":
+    def of(cls, call: Call, dtype: torch.dtype, floors: Sequence[float], slack: float) -> Self:
         dtypes = [x.values.dtype for _, x in call.operands()] or [dtype]
         terms = call.longest()
         unit = max(unit_of(each, terms) for each in (*dtypes, torch.float64))
-        return cls(dtype, unit * slack, terms, floors)
+        is_narrow = any(unit_of(each, 0) > _UNITS[torch.float32] for each in dtypes)
+        return cls(dtype, unit * slack, terms, floors, is_narrow)
+
+    def for_tiny(self) -> Self:
+        """Loosen it for dims so short that a rounded mean is far off, for their spread, by chance."""
+        return (
+            dataclasses.replace(self, unit=2 * self.unit, outliers=0.01) if self.is_narrow else self
+        )
+
+    def for_gradients(self, order: int, is_degenerate: bool) -> Self:
+        """Loosen it for a backward pass, which cancels more and works from rounded outputs.
+
+        What it divides by may be tiny though the gradient is not, as in a norm of two elements or
+        of a constant. No nudge shows that, so such inputs are held only against gross faults.
+        """
+        unit = max(self.unit * 2 * order, _GROSS * is_degenerate) * (1 + is_degenerate)
+        return dataclasses.replace(self, unit=unit, outliers=0.05 * order * self.is_narrow)
 
     def allowance(self, index: int, truth: Array, dtype: torch.dtype) -> Array:
         """Return the error allowed in each element, before the input's conditioning counts."""
         info = torch.finfo(dtype)
         floor = self.floors[index] if index < len(self.floors) else 0.0
         # float16's subnormals are within common use; the others may be flushed.
-        underflow = info.tiny * (2 * info.eps if info.bits <= 16 and info.max < 1e5 else 1)
+        underflow = info.tiny * (2 * info.eps if info.max < 1e5 else 1)
         unit = max(self.unit, unit_of(dtype, self.terms))
-        return unit * (np.abs(truth) + (root_mean_square(truth) + floor)) + underflow
+        return unit * (np.abs(truth) + (root_mean_square(truth[truth != 0]) + floor)) + underflow
 
 
-def floors_for(call: Call, sample: Call, scales: Sequence[float], can_grow: bool) -> list[float]:
+def floors_for(
+    call: Call, sample: Call, scales: Sequence[float], of_gradients: bool
+) -> list[float]:
     """Scale the magnitudes of a sample's outputs into floors for a call derived from it.
 
-    Good formulas such as ``1 + erf(x)`` have an error that does not shrink with their result. It
-    is allowed to shrink slowly with the inputs. A gradient's error also grows with them.
+    Good formulas such as ``1 + erf(x)`` have an error that does not shrink with their result, so it
+    need shrink only slowly with the inputs. A gradient's error also grows with them.
     """
     ratios = [
         _magnitude(call, slot) / before
@@ -78,9 +100,10 @@ def floors_for(call: Call, sample: Call, scales: Sequence[float], can_grow: bool
         if (before := _magnitude(sample, slot))
     ]
     factor = math.sqrt(min([1.0, *filter(None, ratios)]))
-    factor *= min(1, 4 * sample.longest() / max(call.longest(), 1))
-    if can_grow:
+    if of_gradients:
         factor *= math.prod(max(ratio, 1) for ratio in ratios)
+    else:  # A softmax's outputs shrink with its length.
+        factor *= min(1, 4 * sample.longest() / max(call.longest(), 1))
     return [scale * factor for scale in scales]
 
 

@@ -35,11 +35,12 @@ class Specials:
     def binds(self, truth: Array) -> bool:
         """Say whether an output must be finite wherever the truth is.
 
-        Formulas differ in how far they spread a NaN, whether it was given or they made it.
+        Formulas differ in how far they spread a NaN, whether it was given or they made it. But an
+        infinity that leaves no trace in the truth is a mask, and must leave none in the result.
         """
         if self._nans or (self._infinities and self._is_complex):
             return False
-        return not (self._infinities and np.isnan(truth).any())
+        return not self._infinities or bool(np.isfinite(truth).all())
 
     def wrong(self, index: int, actual: Array, truth: Array) -> Array:
         """Return the mask of elements that are wrong where the truth is not finite."""
@@ -55,7 +56,7 @@ class Specials:
             wrong |= np.isinf(truth) & (actual != truth) & ~np.isnan(actual)
             # Where infinities mostly vanish from the result they are a mask, and all may be masked.
             share = self._infinities / len(self._values)
-            if self.binds(truth) and truth.size and np.isinf(truth).mean() < 0.75 * share:
+            if truth.size and not np.isnan(truth).any() and np.isinf(truth).mean() < 0.75 * share:
                 wrong |= np.isinf(truth) & np.isnan(actual)
         return wrong
 
