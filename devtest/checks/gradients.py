@@ -1,11 +1,12 @@
 """Checks of first and second derivatives against finite differences."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-from torch.autograd.gradcheck import GradcheckError
+from torch.autograd.gradcheck import FAST_FAIL_SLOW_OK_MSG, GradcheckError
 
 from devtest import settings
 from devtest.checks.jacobian import Limits, find_wrong_entry, is_checkable, random_like
@@ -21,16 +22,18 @@ def gradcheck(fn: Callable[..., Any], inputs: Any, **kwargs: Any) -> bool:
 
     ``check_batched_grad`` is on by default, and so is ``fast_mode`` unless
     ``PYTORCH_TEST_WITH_SLOW_GRADCHECK`` is set. In fast mode, dense inputs in double precision get
-    a further check, which finds gradients that are in the wrong place.
+    a search for a wrong entry of the Jacobian first, and an alarm that the exhaustive mode would
+    not raise is dropped.
     """
-    options = _with_defaults(kwargs)
-    if not torch.autograd.gradcheck(fn, inputs, **options):
-        return False
-    if not (options["fast_mode"] and options.get("check_backward_ad", True)):
-        return True
-    inputs = _as_tuple(inputs)
-    with _own_randomness(inputs):
-        return _search(lambda: _as_tuple(fn(*inputs)), inputs, options)
+    options, arguments = _with_defaults(kwargs), _as_tuple(inputs)
+
+    def search(limits: Limits) -> str | None:
+        return find_wrong_entry(lambda: _as_tuple(fn(*arguments)), arguments, limits)
+
+    check = partial(torch.autograd.gradcheck, fn, inputs)
+    return _verdict(
+        check, search if options.get("check_backward_ad", True) else None, arguments, options
+    )
 
 
 def gradgradcheck(
@@ -40,27 +43,65 @@ def gradgradcheck(
 
     It takes the keywords of ``torch.autograd.gradgradcheck``.
     """
-    options = _with_defaults(kwargs)
-    if not torch.autograd.gradgradcheck(fn, inputs, grad_outputs, **options):
-        return False
-    if not (options["fast_mode"] and options.get("check_rev_over_rev", True)):
-        return True
-    inputs = _as_tuple(inputs)
-    with _own_randomness(inputs):
-        outputs = {i: y for i, y in enumerate(_as_tuple(fn(*inputs))) if is_checkable(y)}
-        variables = list(filter(is_checkable, inputs))
-        if not (outputs and variables):
-            return True
-        cotangents = [v.requires_grad_() for v in random_like(list(outputs.values()))]
+    options, arguments = _with_defaults(kwargs), _as_tuple(inputs)
+
+    def search(limits: Limits) -> str | None:
+        results = _as_tuple(fn(*arguments))
+        places = [i for i, y in enumerate(results) if getattr(y, "requires_grad", False)]
+        chosen = [i for i in places if is_checkable(results[i])]
+        variables = list(filter(is_checkable, arguments))
+        if not (chosen and variables):
+            return None
+        if grad_outputs is None:
+            cotangents = [v.requires_grad_() for v in random_like([results[i] for i in chosen])]
+        else:
+            chosen, cotangents = places, list(_as_tuple(grad_outputs))
 
         def gradient() -> Sequence[torch.Tensor]:
-            results = _as_tuple(fn(*inputs))
-            chosen = [results[i] for i in outputs]
+            outputs = _as_tuple(fn(*arguments))
             return torch.autograd.grad(
-                chosen, variables, cotangents, create_graph=True, allow_unused=True
+                [outputs[i] for i in chosen],
+                variables,
+                cotangents,
+                create_graph=True,
+                allow_unused=True,
             )
 
-        return _search(gradient, (*inputs, *cotangents), options)
+        return find_wrong_entry(gradient, (*arguments, *cotangents), limits)
+
+    check = partial(torch.autograd.gradgradcheck, fn, inputs, grad_outputs)
+    return _verdict(
+        check, search if options.get("check_rev_over_rev", True) else None, arguments, options
+    )
+
+
+def _verdict(
+    check: Callable[..., bool],
+    search: Callable[[Limits], str | None] | None,
+    inputs: Sequence[Any],
+    options: dict[str, Any],
+) -> bool:
+    """Run the search, then torch's check, which builds the whole Jacobian to word a failure."""
+    if not options["fast_mode"]:
+        return check(**options)
+    limits = Limits(**{key: options[key] for key in Limits._fields if key in options})
+    try:
+        with _own_randomness(inputs), np.errstate(all="ignore"):
+            mismatch = search(limits) if search else None
+    except RuntimeError:
+        if check(**options):  # torch has better words for an input or a backward that it refuses.
+            raise
+        return False
+    try:
+        if mismatch:
+            raise GradcheckError(mismatch)
+        return check(**options | {"raise_exception": True})
+    except GradcheckError as error:
+        if FAST_FAIL_SLOW_OK_MSG not in str(error):
+            if options.get("raise_exception", True):
+                raise
+            return False
+    return check(**options | {"fast_mode": False})
 
 
 def _with_defaults(given: dict[str, Any]) -> dict[str, Any]:
@@ -78,14 +119,3 @@ def _own_randomness(inputs: Sequence[Any]) -> Any:
     devices = [x.device for x in inputs if is_checkable(x) and not x.is_cpu]
     device_type = devices[0].type if devices else "cpu"
     return torch.random.fork_rng(devices, device_type=device_type)
-
-
-def _search(
-    run: Callable[[], Sequence[Any]], inputs: Sequence[Any], options: dict[str, Any]
-) -> bool:
-    limits = Limits(**{key: options[key] for key in Limits._fields if key in options})
-    with np.errstate(all="ignore"):
-        mismatch = find_wrong_entry(run, inputs, limits)
-    if mismatch and options.get("raise_exception", True):
-        raise GradcheckError(mismatch)
-    return mismatch is None

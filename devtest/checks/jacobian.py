@@ -9,13 +9,18 @@ function is smooth there and the exhaustive check would reject it too.
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 _SEED = 0
-_NOISE = 1e-6  # A relative gap that finite differences in float64 stay below.
+_FAR = 16  # A longer step, in which rounding fades, curvature shows and a kink does not grow.
+# The step of each attempt, and whether it favours small outputs. There are several because a kink,
+# or an error within tolerance, may draw one away.
+_ATTEMPTS = ((_FAR, False), (1, True), (_FAR, False))
+_QUIET_ATTEMPTS = 2  # Two wrong entries may cancel along one pair of directions.
 
 
 class Limits(NamedTuple):
@@ -26,8 +31,16 @@ class Limits(NamedTuple):
     rtol: float = 1e-3
     nondet_tol: float = 0.0
 
-    def agree(self, value: float, numerical: float) -> bool:
-        return abs(value - numerical) <= self.atol + self.rtol * abs(numerical) + self.nondet_tol
+    def allowed(self, numerical: Any) -> Any:
+        return self.atol + self.rtol * abs(numerical) + self.nondet_tol
+
+    def agree(self, value: complex, numerical: complex) -> bool:
+        return bool(abs(value - numerical) <= self.allowed(numerical))
+
+    def weights(self, slopes: Any) -> Any:
+        """Return factors of at most 1, under which errors at their limits are equally large."""
+        allowed = np.nan_to_num(self.allowed(slopes), nan=math.inf) + np.finfo(float).tiny
+        return allowed.min() / allowed
 
 
 def is_checkable(value: Any) -> bool:
@@ -59,24 +72,73 @@ def find_wrong_entry(
     jacobian = _Jacobian(run, inputs, limits.eps)
     if not jacobian.outputs:
         return None
-    u = _direction(sum(map(_width, jacobian.inputs.values())), _SEED + 1)
-    v = _direction(len(jacobian.centre), _SEED + 2)
-    gradient = jacobian.backward(v)
-    numerical = v @ jacobian.slope(u)
-    if not abs(gradient @ u - numerical) > limits.atol + _NOISE * abs(numerical):
-        return None
+    unvisited, quiet = np.ones(jacobian.width), 0
+    for attempt, (reach, favour_small) in enumerate(_ATTEMPTS):
+        u = _direction(jacobian.width, _SEED + 2 * attempt + 1) * unvisited
+        v = _direction(len(jacobian.centre), _SEED + 2 * attempt + 2)
+        column = _suspect_column(jacobian, u, v, limits, reach, favour_small)
+        if column is None:
+            if (quiet := quiet + 1) == _QUIET_ATTEMPTS:
+                break
+        elif mismatch := _judge_column(jacobian, column, v, limits):
+            return mismatch
+        else:
+            unvisited[column] = 0
+    return None
 
-    column = _worst_position(u, lambda part: gradient @ part - v @ jacobian.slope(part))
-    step = _unit(column, len(u))
-    slopes = jacobian.slope(step)
-    row = _worst_position(v, lambda part: jacobian.backward(part)[column] - part @ slopes)
-    claimed, measured = jacobian.backward(_unit(row, len(v)))[column], slopes[row]
-    one_sided = (jacobian.slope(step, 0, reach)[row] for reach in (1, -1, 16, -16))
-    if limits.agree(claimed, measured) or not all(limits.agree(s, measured) for s in one_sided):
+
+def _suspect_column(
+    jacobian: "_Jacobian", u: Any, v: Any, limits: Limits, reach: int, favour_small: bool
+) -> int | None:
+    """Find the input that adds most to the disagreement about ``v @ J @ u``, if there is any."""
+    slope = partial(jacobian.slope, start=-reach, stop=reach)
+    slopes = slope(u)
+    if favour_small:
+        v = v * limits.weights(slopes)
+    gradient = jacobian.backward(v)
+    if (broken := ~np.isfinite(gradient) & (u != 0)).any():
+        return int(broken.argmax())
+    gradient = np.where(u != 0, gradient, 0)
+    gap = gradient @ u - v @ slopes
+    if abs(gap) <= limits.atol / 8:  # Half of the least that one wrong entry adds.
         return None
+    return _worst_position(u, gap, lambda part: gradient @ part - v @ slope(part))
+
+
+def _judge_column(jacobian: "_Jacobian", column: int, v: Any, limits: Limits) -> str | None:
+    """Find the worst entry for one input element, and word it if it is wrong."""
+    # The exhaustive check takes the slopes in both parts of a complex input as one number.
+    columns = jacobian.parts_at(column)
+
+    def joined(parts: Sequence[Any]) -> Any:
+        return parts[0] if len(parts) == 1 else parts[0] + 1j * parts[1]
+
+    def slopes(start: float, stop: float) -> Any:
+        return joined([jacobian.slope(_unit(c, jacobian.width), start, stop) for c in columns])
+
+    def claim(cotangent: Any) -> Any:
+        return joined(jacobian.backward(cotangent)[columns])
+
+    def gap(part: Any) -> Any:
+        return claim(part) - part @ np.where(part != 0, central, 0)
+
+    central = slopes(-1, 1)
+    v = v * limits.weights(central)
+    row = _worst_position(v, gap(v), gap)
+    claimed, measured = claim(_unit(row, len(v))), central[row]
+    if limits.agree(claimed, measured):
+        return None
+    right, far_right, far_left = (slopes(0, reach) for reach in (1, _FAR, -_FAR))
+    bend = (far_right - far_left) / (2 * _FAR)
+    roughness = np.maximum(abs(right - bend - central), abs((far_right + far_left) / 2 - central))
+    rough = ~(roughness <= limits.allowed(central))
+    # In the middle of a tie an entry is flat on both sides, and the kink is in other rows.
+    if rough[row] or (roughness[rough] > abs(claimed - measured) / 4).any():
+        return None
+    output, part = _locate(row, jacobian.outputs)
     return (
-        f"Jacobian mismatch for output {_locate(row, jacobian.outputs)} with respect to input "
-        f"{_locate(column, jacobian.inputs)}: autograd gives {claimed:.6g}, "
+        f"Jacobian mismatch for output {output}{part} with respect to input "
+        f"{_locate(column, jacobian.inputs)[0]}: autograd gives {claimed:.6g}, "
         f"but finite differences give {measured:.6g}."
     )
 
@@ -90,6 +152,14 @@ class _Jacobian:
         self.inputs = {i: inputs[i] for i in sorted(positions.values())}
         self.outputs = {i: y for i, y in enumerate(run()) if is_checkable(y)}
         self.centre = _flatten(list(self.outputs.values()))
+        self.originals = [x.detach().clone() for x in self.inputs.values()]
+        self.width = sum(map(_width, self.inputs.values()))
+
+    def parts_at(self, column: int) -> list[int]:
+        """Return the columns of the same input element: one, or two if it is complex."""
+        _, tensor, offset = _owner(column, self.inputs)
+        first = column - offset % 2
+        return [first, first + 1] if tensor.is_complex() else [column]
 
     def backward(self, v: Any) -> Any:
         """Return ``v @ J`` according to autograd."""
@@ -101,38 +171,52 @@ class _Jacobian:
             )
         )
 
-    def slope(self, u: Any, start: float = -1, stop: float = 1) -> Any:
+    def slope(self, u: Any, start: float, stop: float) -> Any:
         """Return ``J @ u`` by the difference between two multiples of the step ``eps * u``."""
-        first, last = (self._value_at(u * (self.eps * reach)) for reach in (start, stop))
-        return (last - first) / ((stop - start) * self.eps)
-
-    def _value_at(self, offset: Any) -> Any:
         # In place, because the function may reach its inputs through a module or a closure.
         stored = [x.data for x in self.inputs.values()]
-        saved = [x.clone() for x in stored]
+        moves = list(zip(stored, self.originals, _unflatten(u, stored), strict=True))
+        values = []
         try:
-            for x, original, shift in zip(stored, saved, _unflatten(offset, stored), strict=True):
-                x.copy_(original + shift)
+            for reach in (start, stop):
+                for x, original, shift in moves:
+                    x.copy_(original.add(shift, alpha=self.eps * reach))
+                values.append(self._value())
+        finally:
+            for x, original, _ in moves:
+                x.copy_(original)
+        return (values[1] - values[0]) / ((stop - start) * self.eps)
+
+    def _value(self) -> Any:
+        try:
             results = self.run()
             value = _flatten([results[i] for i in self.outputs])
         except (RuntimeError, ValueError):  # The step left the function's domain.
             value = None
-        finally:
-            for x, original in zip(stored, saved, strict=True):
-                x.copy_(original)
         usable = value is not None and value.shape == self.centre.shape
         return value if usable else np.full_like(self.centre, math.nan)
 
 
-def _worst_position(vector: Any, gap: Callable[[Any], float]) -> int:
-    """Narrow ``vector`` to one position, keeping the half whose linear ``gap`` is larger."""
+def _worst_position(vector: Any, total: complex, gap: Callable[[Any], complex]) -> int:
+    """Narrow ``vector`` to one position, keeping the half whose linear ``gap`` is larger.
+
+    ``total`` is the gap of the whole. A NaN counts as the largest.
+    """
+
+    def gap_in(start: int, stop: int) -> complex:
+        part = np.zeros(len(vector))
+        part[start:stop] = vector[start:stop]
+        return gap(part)
+
     start, stop = 0, len(vector)
     while stop - start > 1:
         middle = (start + stop) // 2
-        halves = np.zeros((2, len(vector)))
-        halves[0, start:middle], halves[1, middle:stop] = vector[start:middle], vector[middle:stop]
-        in_first = abs(gap(halves[0])) >= abs(gap(halves[1]))
-        start, stop = (start, middle) if in_first else (middle, stop)
+        first = gap_in(start, middle)
+        second = total - first
+        if not np.isfinite(first) or abs(first) >= abs(second):
+            stop, total = middle, first
+        else:
+            start, total = middle, second
     return start
 
 
@@ -165,16 +249,21 @@ def _unflatten(vector: Any, like: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     return tensors
 
 
-def _locate(position: int, tensors: dict[int, torch.Tensor]) -> str:
-    """Word a position in the flat vector as a tensor's number and an index."""
-    remaining = iter(tensors.items())
-    number, tensor = next(remaining)
-    while position >= _width(tensor):
+def _owner(position: int, tensors: dict[int, torch.Tensor]) -> tuple[int, torch.Tensor, int]:
+    """Return the numbered tensor that holds a position of the flat vector, and the offset in it."""
+    for number, tensor in tensors.items():
+        if position < _width(tensor):
+            return number, tensor, position
         position -= _width(tensor)
-        number, tensor = next(remaining)
+    raise IndexError(position)
+
+
+def _locate(position: int, tensors: dict[int, torch.Tensor]) -> tuple[str, str]:
+    """Word a position in the flat vector: a tensor's number and an index, then the part."""
+    number, tensor, offset = _owner(position, tensors)
     part = ""
     if tensor.is_complex():
-        position, is_imaginary = divmod(position, 2)
+        offset, is_imaginary = divmod(offset, 2)
         part = " (imaginary part)" if is_imaginary else " (real part)"
-    index = tuple(map(int, np.unravel_index(position, tuple(tensor.shape))))
-    return f"{number} at index {index}{part}"
+    index = tuple(map(int, np.unravel_index(offset, tuple(tensor.shape))))
+    return f"{number} at index {index}", part

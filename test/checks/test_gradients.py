@@ -110,7 +110,7 @@ def test_defaults(monkeypatch):
     monkeypatch.setenv("PYTORCH_TEST_WITH_SLOW_GRADCHECK", "1")
     gradcheck(abs, (), check_batched_grad=False)
     assert seen == [
-        {"fast_mode": True, "check_batched_grad": True},
+        {"fast_mode": True, "check_batched_grad": True, "raise_exception": True},
         {"fast_mode": False, "check_batched_grad": False},
     ]
 
@@ -119,3 +119,90 @@ def test_a_complex_input_may_follow_an_odd_number_of_real_values():
     for size in (1, 4, 64):
         inputs = variable(1), variable(size, dtype=torch.complex128)
         assert gradcheck(torch.mul, inputs) and gradgradcheck(torch.mul, inputs)
+
+
+def linear(true, claimed):
+    """Return ``true @ x``, with the backward of ``claimed @ x``."""
+    return lambda x: true @ x.detach() + claimed @ (x - x.detach())
+
+
+def nudged(true, position, share):
+    claimed = true.clone()
+    claimed.view(-1)[position] += share * (1e-5 + 1e-3 * true.flatten()[position].abs())
+    return claimed
+
+
+MUTANTS = {
+    "none": lambda j: j,
+    "largest within": lambda j: nudged(j, j.abs().argmax(), 0.9),
+    "largest beyond": lambda j: nudged(j, j.abs().argmax(), 1.1),
+    "smallest within": lambda j: nudged(j, j.abs().argmin(), 0.9),
+    "smallest beyond": lambda j: nudged(j, j.abs().argmin(), -1.1),
+    "NaN": lambda j: nudged(j, 17, torch.nan),
+    "permuted": lambda j: j.roll(1, 1),
+    "conjugated": lambda j: j.conj(),
+    "negated": lambda j: -j,
+    "scaled within": lambda j: j * 1.0009,
+    "scaled beyond": lambda j: j * 1.002,
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.complex128], ids=str)
+@pytest.mark.parametrize("mutant", MUTANTS)
+def test_the_verdict_is_that_of_the_exhaustive_mode(mutant, dtype):
+    inputs = variable(3, dtype=dtype), variable(12, dtype=dtype)
+    dense = torch.randn(12, 12, dtype=dtype)
+    for true in (dense, dense * 1e-3, (dense[0] * torch.logspace(-3, 3, 12)).diag()):
+        faulty = linear(true, MUTANTS[mutant](true))
+
+        def fn(x, y, faulty=faulty):
+            return x.exp(), faulty(y) + x.sum()
+
+        expected = torch.autograd.gradcheck(fn, inputs, raise_exception=False)
+        assert gradcheck(fn, inputs, raise_exception=False) is expected
+
+
+@pytest.mark.parametrize("backward", [torch.clone, torch.neg, lambda grad: grad * torch.nan])
+def test_the_jacobian_is_never_built(backward):
+    calls = []
+
+    def fn(x):
+        calls.append(None)
+        return identity_with(backward)(x)
+
+    assert gradcheck(fn, variable(1000), raise_exception=False) is (backward is torch.clone)
+    assert len(calls) < 50
+
+
+def test_a_false_alarm_of_torchs_fast_mode_is_dropped():
+    def fn(x):  # Each step along one axis is harmless, and one along all three is not.
+        return 1e13 * x[0] * x[1] * x[2]
+
+    x = torch.zeros(3, dtype=torch.float64, requires_grad=True)
+    assert torch.autograd.gradcheck(fn, x)
+    assert not torch.autograd.gradcheck(fn, x, fast_mode=True, raise_exception=False)
+    assert gradcheck(fn, x)
+
+
+def test_curvature_is_not_taken_for_a_kink():
+    x = torch.zeros(1000, dtype=torch.float64, requires_grad=True)
+    with pytest.raises(GradcheckError, match="autograd gives 2e-05"):
+        gradcheck(lambda x: 100 * x * x + 2e-5 * (x - x.detach()), x)
+
+
+def test_a_kink_does_not_hide_a_fault_elsewhere():
+    x, scale = variable(1000), torch.ones(1000, dtype=torch.float64)
+    x.data[0], x.data[700], scale[700] = 0, 0.5, 1.01
+    with pytest.raises(GradcheckError, match=r"index \(700,\)"):
+        gradcheck(lambda x: identity_with(lambda grad: grad * scale)(x).relu(), x)
+
+
+def test_torch_words_the_refusal_of_an_expanded_input():
+    with pytest.raises(RuntimeError, match="stride 0"):
+        gradcheck(torch.sin, variable(1).expand(3))
+
+
+def test_given_cotangents_are_the_ones_checked():
+    fn, x = identity_with(reversing), variable(1000)
+    assert not gradgradcheck(fn, x, variable(1000), raise_exception=False)
+    assert gradgradcheck(torch.sin, x, (variable(1000),))
