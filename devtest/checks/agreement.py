@@ -1,0 +1,106 @@
+"""Holding another way of calling an operator to the plain call."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+from unittest import SkipTest
+
+import torch
+from torch.utils import _pytree as pytree
+
+from devtest import settings
+from devtest.case.base import TestCase
+from devtest.checks.backward import cotangents_for
+from devtest.checks.judge import refusals
+from devtest.opinfo.declaration import Function
+from devtest.opinfo.info import OpInfo
+from devtest.opinfo.inputs import SampleInput
+from devtest.support.randomness import freeze_rng_state
+from devtest.tensors.trees import map_leaves
+
+__unittest = __tracebackhide__ = True
+
+
+class Outcome(NamedTuple):
+    """All that one call did."""
+
+    output: Any
+    arguments: list[torch.Tensor]
+    """The tensors that it was given, as it left them."""
+    gradients: tuple[torch.Tensor, ...]
+
+
+def tensors_in(tree: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+
+
+def outcome_of(function: Function, sample: SampleInput) -> Outcome:
+    """Call a function on a copy of the sample, under the run's seed, and differentiate it."""
+    given = (sample.input, *sample.args), sample.kwargs
+    args, kwargs = map_leaves(copied, given)
+    variables = [x for x in tensors_in(given) if x.requires_grad]
+    with freeze_rng_state():
+        torch.manual_seed(settings.run_options().seed)
+        output = function(*args, **kwargs)
+    picked = tensors_in(sample.output_process_fn_grad(output)) if variables else []
+    gradients: tuple[torch.Tensor, ...] = ()
+    if roots := [y for y in picked if y.requires_grad]:
+        cotangents = cotangents_for(roots, torch.Generator().manual_seed(0))
+        seeds = [each.values.to(each.device) for each in cotangents]
+        gradients = torch.autograd.grad(roots, variables, seeds, materialize_grads=True)
+    return Outcome(output, tensors_in((args, kwargs)), gradients)
+
+
+def copied(leaf: Any) -> Any:
+    """Copy a tensor with its strides. The copy may be written to, and passes its gradient on."""
+    if not isinstance(leaf, torch.Tensor):
+        return leaf
+    if leaf.layout is not torch.strided or leaf.is_nested or 0 in leaf.stride():
+        return leaf.clone()
+    return leaf.new_empty_strided(leaf.shape, leaf.stride()).copy_(leaf)
+
+
+class Agreement:
+    """Compares calls with the plain one, and knows whether any comparison meant something."""
+
+    def __init__(self, case: TestCase, op: OpInfo) -> None:
+        if op.has_nondeterministic_output:
+            raise SkipTest(f"{op.full_name} declares has_nondeterministic_output")
+        self._case, self._op = case, op
+        self._has_compared = self._has_judged = False
+
+    def samples(self, device: str, dtype: torch.dtype, grad: bool = True) -> Iterator[SampleInput]:
+        """Yield the samples, which require grad if that is wanted and the operator has one."""
+        grad = grad and dtype in self._op.supported_backward_dtypes(device)
+        return self._op.sample_inputs(device, dtype, requires_grad=grad)
+
+    @contextlib.contextmanager
+    def blaming(self, what: str, advice: str = "") -> Iterator[None]:
+        """Make a failure of an error in a call that ought to work, since the plain one did."""
+        try:
+            yield
+        except Exception as error:
+            text = f"{what} raises {refusals.summary(error)}\nThe plain call works. {advice}"
+            raise AssertionError(text.strip()) from error
+
+    def hold(self, what: str, actual: Outcome, expected: Outcome) -> None:
+        """Assert that two calls gave, left behind and passed back the same."""
+        for part, x, y in zip(Outcome._fields, actual, expected, strict=True):
+            heading = f"{what} and the plain call of {self._op.full_name} differ in their {part}."
+            self._case.assertEqual(x, y, functools.partial("{}\n{}".format, heading))
+        results = expected.arguments if expected.output is None else expected.output
+        self._has_compared = True
+        self._has_judged |= any(map(_is_telling, pytree.tree_leaves(results)))
+
+    def conclude(self, otherwise: str) -> None:
+        """Skip unless something was judged. ``otherwise`` says why nothing may have been tried."""
+        if not self._has_judged:
+            reason = "every output is empty or NaN" if self._has_compared else otherwise
+            raise SkipTest(f"{self._op.full_name}: {reason}")
+
+
+def _is_telling(leaf: Any) -> bool:
+    if isinstance(leaf, torch.Tensor):
+        return not leaf.is_meta and not leaf.detach().to_dense().isnan().all()
+    return leaf is not None and bool(leaf == leaf)

@@ -1,0 +1,179 @@
+"""Holding an ``OpInfo`` to what it declares: its dtypes, its derivatives and its errors."""
+
+import contextlib
+import unittest
+import warnings
+from collections.abc import Collection, Iterator, Mapping, Sequence
+
+import torch
+from torch.utils import _pytree as pytree
+
+from devtest.case.samples import untracked
+from devtest.checks import survey
+from devtest.checks.backward import backward_of, cotangents_for
+from devtest.checks.call import Call
+from devtest.checks.findings import Report
+from devtest.checks.judge import refusals
+from devtest.checks.memory import same_bits
+from devtest.checks.subject import Subject
+from devtest.checks.trial import Ledger
+from devtest.devices.registry import type_of
+from devtest.errors import UsageError
+from devtest.opinfo.info import OpInfo
+from devtest.opinfo.inputs import SampleInput
+from devtest.opinfo.probing import dtypes_dispatch_hint
+from devtest.tensors.dtype_sets import all_types_and_complex_and, dtype_name
+
+__unittest = __tracebackhide__ = True
+
+Obstacles = Mapping[torch.dtype, str | None]
+"""Why each dtype that was tried does not work, or None if it does."""
+
+_CANDIDATES = all_types_and_complex_and(torch.bool, torch.float16, torch.bfloat16)
+_SUFFIXES = {"cuda": "IfCUDA", "mps": "IfMPS", "hpu": "IfHpu"}
+
+
+def check_errors(case: unittest.TestCase, op: OpInfo, device: str) -> None:
+    """Check that each error input raises the declared type, with the declared words."""
+    drew_any = False
+    for error in op.error_inputs(device):
+        sample, drew_any = error.sample_input, True
+        with case.assertRaisesRegex(error.error_type, error.error_regex):
+            op(sample.input, *sample.args, **sample.kwargs)
+    if not drew_any:
+        raise unittest.SkipTest(f"{op.full_name} has no error inputs to try")
+
+
+def check_dtypes(op: OpInfo, device: str) -> None:
+    """Check that the declared dtypes, forward and backward, are just those that work."""
+    declared = op.supported_dtypes(device)
+    forward: dict[torch.dtype, str | None] = {}
+    backward: dict[torch.dtype, str | None] = {}
+    with untracked(), warnings.catch_warnings(action="ignore"):
+        for dtype in sorted(declared.union(_CANDIDATES), key=str):
+            try:
+                samples = list(op.sample_inputs(device, dtype))
+            except Exception:
+                if dtype in declared:
+                    raise
+                continue
+            if not (samples and (dtype in declared or _mention(samples, dtype))):
+                continue
+            forward[dtype] = _forward_obstacle(op, samples)
+            if not forward[dtype] and (dtype.is_floating_point or dtype.is_complex):
+                backward[dtype] = _backward_obstacle(op, samples, 1)
+    if not forward:
+        raise unittest.SkipTest(f"{op.full_name} has no samples in any dtype")
+    keyword, backward_keyword = _keywords(op, type_of(device))
+    lines = list(_complaints("", declared, forward, keyword))
+    with_gradient = op.supported_backward_dtypes(device) & declared
+    if not op.supports_autograd:
+        backward_keyword = f"supports_autograd=True, {backward_keyword}"
+    elif op.backward_dtypes == op.dtypes:  # They will follow the forward dtypes, once mended.
+        with_gradient |= backward.keys() - declared
+    lines += _complaints("Backward: ", with_gradient, backward, backward_keyword)
+    if lines:
+        heading = f"The dtypes of {op.full_name} on {type_of(device)} are not as declared."
+        raise AssertionError("\n".join([heading, *lines]))
+
+
+def require_derivative(op: OpInfo, samples: Sequence[SampleInput], order: int) -> None:
+    """Fail if the operator lacks a derivative that it declares."""
+    with warnings.catch_warnings(action="ignore"):
+        obstacle = _backward_obstacle(op, samples, order)
+    if obstacle:
+        flag = "supports_autograd" if order == 1 else "supports_gradgrad"
+        raise AssertionError(
+            f"{op.full_name} declares {flag}, but {obstacle}.\n"
+            f"Give it that derivative, or write {flag}=False."
+        )
+
+
+def _mention(samples: Sequence[SampleInput], dtype: torch.dtype) -> bool:
+    """Samples that ignore the dtype asked for say nothing about it."""
+    leaves = pytree.tree_leaves([(each.input, each.args, each.kwargs) for each in samples])
+    return any(getattr(leaf, "dtype", leaf) is dtype for leaf in leaves)
+
+
+def _forward_obstacle(op: OpInfo, samples: Sequence[SampleInput]) -> str | None:
+    for number, sample in enumerate(samples):
+        own = sample.transform(lambda x: x.clone() if torch.is_tensor(x) else x)
+        try:
+            op(own.input, *own.args, **own.kwargs)
+        except Exception as error:
+            return f"sample {number} raises {refusals.summary(error)}"
+    return None
+
+
+def _backward_obstacle(op: OpInfo, samples: Sequence[SampleInput], order: int) -> str | None:
+    """Say why there is no such derivative: of any input, or of one that asks for it and matters."""
+    subject = Subject.of(op, None, None)
+    calls = survey.calls_of(samples, subject)
+    with contextlib.suppress(UsageError):  # It may draw random numbers, and still have a gradient.
+        subject = survey.learn(subject, calls, Ledger(Report(subject.name)))
+    reasons = []
+    for sample, call in zip(samples, calls, strict=True):
+        leaves = pytree.tree_leaves(((sample.input, *sample.args), sample.kwargs))
+        for slot in call.inexact_slots():
+            reason = _slot_obstacle(subject, call, slot, order)
+            if reason:
+                reason = f"for {call.names[slot]} there is none: {reason}"
+                is_asked_for = getattr(leaves[slot], "requires_grad", False)
+                if is_asked_for and _matters(subject, call, slot):
+                    return reason
+            reasons.append(reason)
+    if not reasons:
+        return "it has no floating input"
+    return reasons[0] if all(reasons) else None
+
+
+def _slot_obstacle(subject: Subject, call: Call, slot: int, order: int) -> str | None:
+    generator, wanted = torch.Generator().manual_seed(0), [slot]
+    try:
+        outputs = subject.run(call).outputs
+        for _ in range(order):
+            cotangents = cotangents_for(outputs, generator)
+            subject, extended = backward_of(subject, call, wanted, cotangents)
+            outputs = subject.run(extended).outputs
+            if not any(output.any() for output in outputs):
+                break  # A gradient of zero, as of floor, needs no graph of its own.
+            call, wanted = extended, [*wanted, *range(len(call.leaves), len(extended.leaves))]
+    except Exception as error:
+        return refusals.summary(error).removeprefix("NotDifferentiable: ")
+    return None
+
+
+def _matters(subject: Subject, call: Call, slot: int) -> bool:
+    """Say whether a floating output follows this input. Some inputs only lend a shape or dtype."""
+    moved = call.with_values({slot: call.leaves[slot].values * 0.75})
+    try:
+        pairs = zip(subject.run(call).outputs, subject.run(moved).outputs, strict=True)
+    except Exception:
+        return False
+    return any((x.is_floating_point() or x.is_complex()) and not same_bits(x, y) for x, y in pairs)
+
+
+def _complaints(
+    prefix: str, declared: Collection[torch.dtype], obstacles: Obstacles, keyword: str
+) -> Iterator[str]:
+    wrong = [dtype for dtype, why in obstacles.items() if bool(why) == (dtype in declared)]
+    for dtype in wrong:
+        why = obstacles[dtype]
+        verdict = f"is declared, but {why}" if why else "works, but is not declared"
+        yield f"{prefix}{dtype_name(dtype)} {verdict}"
+    if wrong:
+        working = set(declared).symmetric_difference(wrong)
+        if prefix and not working:
+            yield "Write supports_autograd=False"
+        else:
+            yield f"Write {keyword.format(dtypes_dispatch_hint(working).dispatch_fn_str)}"
+
+
+def _keywords(op: OpInfo, device_type: str) -> tuple[str, str]:
+    """Return how the dtypes, and the backward dtypes, are written for a device type."""
+    suffix = "IfROCM" if device_type == "cuda" and torch.version.hip else _SUFFIXES.get(device_type)
+    if suffix:
+        return f"dtypes{suffix}={{}}", f"backward_dtypes{suffix}={{}}"
+    if device_type == "cpu" and "cpu" not in op.dtypesIf:
+        return "dtypes={}", "backward_dtypes={}"
+    return f"dtypesIf={{{{{device_type!r}: {{}}}}}}", "backward_dtypes={}"
