@@ -1,11 +1,19 @@
 """Elementwise functions of two tensors."""
 
+import unittest
 from typing import Any
 
 import numpy as np
+import torch
 
 from devtest.opdb.shorthand import FLOAT_VALUED, REAL_AND_BOOL
 from devtest.opinfo.elementwise import BinaryUfuncInfo
+from devtest.opinfo.rules import DecorateInfo
+
+# A skip and not an expected failure, since whether it shows depends on the seed.
+_ATAN2_OVERFLOWS = unittest.skip(
+    "torch's backward takes 1 / (x**2 + y**2) in float16, which overflows for inputs below 0.004"
+)
 
 
 def _xlogy(x: Any, y: Any) -> Any:
@@ -20,6 +28,10 @@ OPS = [
         aliases=["arctan2"],
         dtypes=REAL_AND_BOOL,
         supports_rhs_python_scalar=False,
+        skips=[
+            DecorateInfo(_ATAN2_OVERFLOWS, test_name=name, dtypes=[torch.float16])
+            for name in ("test_first_derivative", "test_second_derivative")
+        ],
         **FLOAT_VALUED,
     ),
     BinaryUfuncInfo(

@@ -219,6 +219,7 @@ NOTHING_TO_JUDGE = [
     ("inplace", entry(), "no in-place variant"),
     ("inplace", entry(lambda x, scale: x.sum(), inplace_variant=cube), "can hold its result"),
     ("out", entry(supports_out=False), "supports_out=False"),
+    ("inductor", entry(), "test is slow"),
     *((check, EMPTY, "empty") for check in ("samples", "variants", "out", "compile", "export")),
     ("first_derivative", EMPTY, "no derivative could be judged"),
 ]
@@ -262,6 +263,7 @@ def test_a_slice_of_the_database_is_green(name, dtype):
 
 def test_a_gradient_of_zero_counts_as_differentiable():
     floor = OpInfo("floor", np.floor, dtypes=FLOATS, sample_inputs_func=only(torch.arange(4) + 0.5))
+    assert verdict("first_derivative", floor)[0] == "pass"
     assert verdict("second_derivative", floor)[0] in ("pass", "skip")
 
 
