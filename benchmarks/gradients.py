@@ -15,7 +15,7 @@ from targets import check
 import devtest
 
 DTYPES = (torch.float64, torch.complex128)
-SEEDS_AND_SIZES = ((200, 5), (201, 24), (202, 60), (203, 200))
+SEEDS_AND_SIZES = ((300, 5), (301, 24), (302, 100), (303, 300))
 ATOL, RTOL = 1e-5, 1e-3
 
 
@@ -96,10 +96,12 @@ def verdicts():
             for kind, fn in mutants(true):
                 full = passes(torch.autograd.gradcheck, fn, inputs)
                 ours = passes(devtest.gradcheck, fn, inputs, check_batched_grad=False)
-                for key in (kind, "all"):
+                for key in (kind, f"all of size {size:3}", "all"):
                     counts[key][full, ours] += 1
     print(f"{'':<36}{'full rejects':>14}{'devtest too':>14}{'full passes':>14}{'false alarms':>14}")
-    for kind, n in sorted(counts.items(), key=lambda item: item[0] == "all"):
+    for kind, n in sorted(
+        counts.items(), key=lambda item: (item[0] == "all", item[0].startswith("all"))
+    ):
         row = (
             n[False, False] + n[False, True],
             n[False, False],

@@ -18,9 +18,9 @@ import torch
 _SEED = 0
 _FAR = 16  # A longer step, in which rounding fades, curvature shows and a kink does not grow.
 # The step of each attempt, and whether it favours small outputs. There are several because a kink,
-# or an error within tolerance, may draw one away.
+# or an error within tolerance, may draw one away, and two wrong entries may cancel along one.
 _ATTEMPTS = ((_FAR, False), (1, True), (_FAR, False))
-_QUIET_ATTEMPTS = 2  # Two wrong entries may cancel along one pair of directions.
+_SMALL = 512  # Rows and columns together, up to which an unexplained lead gets every entry checked.
 
 
 class Limits(NamedTuple):
@@ -72,19 +72,19 @@ def find_wrong_entry(
     jacobian = _Jacobian(run, inputs, limits.eps)
     if not jacobian.outputs:
         return None
-    unvisited, quiet = np.ones(jacobian.width), 0
+    unvisited = np.ones(jacobian.width)
     for attempt, (reach, favour_small) in enumerate(_ATTEMPTS):
         u = _direction(jacobian.width, _SEED + 2 * attempt + 1) * unvisited
         v = _direction(len(jacobian.centre), _SEED + 2 * attempt + 2)
         column = _suspect_column(jacobian, u, v, limits, reach, favour_small)
         if column is None:
-            if (quiet := quiet + 1) == _QUIET_ATTEMPTS:
-                break
-        elif mismatch := _judge_column(jacobian, column, v, limits):
+            continue
+        row = _suspect_row(jacobian, column, v, limits)
+        if mismatch := _judge_entry(jacobian, row, column, limits):
             return mismatch
-        else:
-            unvisited[column] = 0
-    return None
+        unvisited[column] = 0
+    is_small = jacobian.width + len(jacobian.centre) <= _SMALL
+    return _sweep(jacobian, limits) if is_small and not unvisited.all() else None
 
 
 def _suspect_column(
@@ -100,35 +100,41 @@ def _suspect_column(
         return int(broken.argmax())
     gradient = np.where(u != 0, gradient, 0)
     gap = gradient @ u - v @ slopes
-    if abs(gap) <= limits.atol / 8:  # Half of the least that one wrong entry adds.
+    if abs(gap) <= limits.atol / (8 * reach):  # One wrong entry adds at least atol / 4.
         return None
     return _worst_position(u, gap, lambda part: gradient @ part - v @ slope(part))
 
 
-def _judge_column(jacobian: "_Jacobian", column: int, v: Any, limits: Limits) -> str | None:
-    """Find the worst entry for one input element, and word it if it is wrong."""
-    # The exhaustive check takes the slopes in both parts of a complex input as one number.
-    columns = jacobian.parts_at(column)
-
-    def joined(parts: Sequence[Any]) -> Any:
-        return parts[0] if len(parts) == 1 else parts[0] + 1j * parts[1]
-
-    def slopes(start: float, stop: float) -> Any:
-        return joined([jacobian.slope(_unit(c, jacobian.width), start, stop) for c in columns])
-
-    def claim(cotangent: Any) -> Any:
-        return joined(jacobian.backward(cotangent)[columns])
+def _suspect_row(jacobian: "_Jacobian", column: int, v: Any, limits: Limits) -> int:
+    """Find the output at which a column is furthest beyond its tolerance."""
+    central = jacobian.column(column)
 
     def gap(part: Any) -> Any:
-        return claim(part) - part @ np.where(part != 0, central, 0)
+        return jacobian.pick(jacobian.backward(part), column) - part @ np.where(part, central, 0)
 
-    central = slopes(-1, 1)
     v = v * limits.weights(central)
-    row = _worst_position(v, gap(v), gap)
-    claimed, measured = claim(_unit(row, len(v))), central[row]
-    if limits.agree(claimed, measured):
+    return _worst_position(v, gap(v), gap)
+
+
+def _sweep(jacobian: "_Jacobian", limits: Limits) -> str | None:
+    """Judge the worst entry of every column, which errors within tolerance may have drowned."""
+    claims = np.array([jacobian.backward(row) for row in np.eye(len(jacobian.centre))]).T
+    for column in range(jacobian.width):
+        central = jacobian.column(column)
+        excess = abs(jacobian.pick(claims, column) - central) - limits.allowed(central)
+        row = int(excess.argmax())
+        if excess[row] > 0 and (mismatch := _judge_entry(jacobian, row, column, limits)):
+            return mismatch
+    return None
+
+
+def _judge_entry(jacobian: "_Jacobian", row: int, column: int, limits: Limits) -> str | None:
+    """Word an entry that is beyond its tolerance, unless the function is not smooth there."""
+    central = jacobian.column(column)
+    claimed = jacobian.pick(jacobian.backward(_unit(row, len(central))), column)
+    if limits.agree(claimed, measured := central[row]):
         return None
-    right, far_right, far_left = (slopes(0, reach) for reach in (1, _FAR, -_FAR))
+    right, far_right, far_left = (jacobian.column(column, 0, reach) for reach in (1, _FAR, -_FAR))
     bend = (far_right - far_left) / (2 * _FAR)
     roughness = np.maximum(abs(right - bend - central), abs((far_right + far_left) / 2 - central))
     rough = ~(roughness <= limits.allowed(central))
@@ -155,11 +161,21 @@ class _Jacobian:
         self.originals = [x.detach().clone() for x in self.inputs.values()]
         self.width = sum(map(_width, self.inputs.values()))
 
-    def parts_at(self, column: int) -> list[int]:
-        """Return the columns of the same input element: one, or two if it is complex."""
+    def column(self, column: int, start: float = -1, stop: float = 1) -> Any:
+        """Return the slopes of all outputs in one input element."""
+        return self._joined(column, lambda c: self.slope(_unit(c, self.width), start, stop))
+
+    def pick(self, gradient: Any, column: int) -> Any:
+        """Return a gradient's value for one input element."""
+        return self._joined(column, gradient.__getitem__)
+
+    def _joined(self, column: int, value_at: Callable[[int], Any]) -> Any:
+        # The exhaustive check takes the slopes in both parts of a complex input as one number.
         _, tensor, offset = _owner(column, self.inputs)
-        first = column - offset % 2
-        return [first, first + 1] if tensor.is_complex() else [column]
+        if not tensor.is_complex():
+            return value_at(column)
+        real = column - offset % 2
+        return value_at(real) + 1j * value_at(real + 1)
 
     def backward(self, v: Any) -> Any:
         """Return ``v @ J`` according to autograd."""

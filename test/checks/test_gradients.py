@@ -143,6 +143,7 @@ MUTANTS = {
     "conjugated": lambda j: j.conj(),
     "negated": lambda j: -j,
     "scaled within": lambda j: j * 1.0009,
+    "beyond, among errors within": lambda j: nudged(j, j.abs().argmin(), 0.7) + 5e-4 * j + 5e-6,
     "scaled beyond": lambda j: j * 1.002,
 }
 
