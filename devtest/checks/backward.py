@@ -30,7 +30,8 @@ def backward_of(
     names = (*call.names, *(f"grad_output{i or ''}" for i in range(len(cotangents))))
     structure = pytree.tree_structure(((0,) * len(leaves), {}))
     function = functools.partial(_gradients, subject, call, tuple(wanted))
-    backward = Subject(subject.name, function, widest=subject.widest)
+    # A gradient may well be its cotangent.
+    backward = Subject(subject.name, function, may_alias=True, widest=subject.widest)
     return backward, Call(leaves, names, structure)
 
 

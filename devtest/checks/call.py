@@ -14,7 +14,7 @@ from devtest.tensors.trees import map_leaves
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Operand:
-    """A tensor argument: its values, on the CPU, and apart from them how they are to be laid out."""
+    """A tensor argument: its values, on the CPU, and separately how they are laid out."""
 
     values: torch.Tensor
     device: torch.device
@@ -29,7 +29,8 @@ class Operand:
         values = tensor.detach().cpu().resolve_conj().resolve_neg()
         values = values.clone(memory_format=torch.contiguous_format)
         strides = None if tensor.stride() == values.stride() else tensor.stride()
-        return cls(values, tensor.device, strides, tensor.storage_offset() if tensor.numel() else 0)
+        offset = int(tensor.storage_offset()) if tensor.numel() else 0
+        return cls(values, tensor.device, strides, offset)
 
     @property
     def is_inexact(self) -> bool:
@@ -93,6 +94,11 @@ class Call:
             return choose(leaf) if type(leaf) is torch.dtype and is_inexact(leaf) else leaf
 
         return Call(tuple(map(convert, self.leaves)), self.names, self.structure)
+
+    def main_dtype(self) -> torch.dtype:
+        """The first floating dtype among the tensors, or else the first of any kind."""
+        dtypes = [operand.values.dtype for _, operand in self.operands()]
+        return next(filter(is_inexact, dtypes), dtypes[0] if dtypes else torch.int64)
 
     def longest(self) -> int:
         """The greatest size of any dim."""

@@ -12,11 +12,10 @@ from devtest.case.samples import untracked
 from devtest.checks import survey
 from devtest.checks.backward import backward_of, cotangents_for
 from devtest.checks.call import Call
-from devtest.checks.findings import Report
+from devtest.checks.gathering import as_call
 from devtest.checks.judge import refusals
 from devtest.checks.memory import same_bits
 from devtest.checks.subject import Subject
-from devtest.checks.trial import Ledger
 from devtest.devices.registry import type_of
 from devtest.errors import UsageError
 from devtest.opinfo.info import OpInfo
@@ -108,9 +107,9 @@ def _forward_obstacle(op: OpInfo, samples: Sequence[SampleInput]) -> str | None:
 def _backward_obstacle(op: OpInfo, samples: Sequence[SampleInput], order: int) -> str | None:
     """Say why there is no such derivative: of any input, or of one that asks for it and matters."""
     subject = Subject.of(op, None, None)
-    calls = survey.calls_of(samples, subject)
+    calls = [as_call(sample, subject) for sample in samples]
     with contextlib.suppress(UsageError):  # It may draw random numbers, and still have a gradient.
-        subject = survey.learn(subject, calls, Ledger(Report(subject.name)))
+        subject = survey.learn(subject, calls)
     reasons = []
     for sample, call in zip(samples, calls, strict=True):
         leaves = pytree.tree_leaves(((sample.input, *sample.args), sample.kwargs))

@@ -1,21 +1,22 @@
 """Running every check on one derived input."""
 
-import copy
+import dataclasses
 import math
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 
 from devtest.checks.backward import backward_of, cotangents_for
 from devtest.checks.call import Call
 from devtest.checks.derive.layouts import lay_out
-from devtest.checks.derive.recipe import Recipe
-from devtest.checks.findings import Check, Symptom
+from devtest.checks.derive.recipe import POSITIVE, Recipe
+from devtest.checks.findings import Check, Ledger, Report, Symptom
 from devtest.checks.judge import refusals
 from devtest.checks.judge.precision import Precision, floors_for, root_mean_square, unit_of
 from devtest.checks.judge.slopes import Slopes
 from devtest.checks.subject import Invalid, Subject, as_array
-from devtest.checks.trial import Crash, Ledger, Trial
+from devtest.checks.trial import Crash, Trial
 from devtest.compare.tolerance import is_inexact
 
 _DERIVATIVES = {1: Check.GRADIENT, 2: Check.SECOND_GRADIENT}
@@ -23,113 +24,94 @@ _SMALL_ENOUGH_TO_WATCH = 2**16
 _LONGEST_WATCHED = 300
 
 
+@dataclasses.dataclass(frozen=True)
 class Examiner:
-    def __init__(self, ledger: Ledger, slack: float) -> None:
-        self.ledger, self._slack = ledger, slack
-        self._gradient_scales: dict[object, dict[int, float]] = {}
+    ledger: Ledger
+    slack: float
+    _gradient_scales: dict[object, dict[int, float]] = dataclasses.field(default_factory=dict)
+    """By sample, order and slot: the magnitude of the first gradient seen, the sample's own."""
 
-    def aside(self, ledger: Ledger) -> "Examiner":
-        """Return an examiner that knows what this one does, and keeps another ledger."""
-        other = copy.copy(self)
-        other.ledger = ledger
-        return other
+    def aside(self) -> "Examiner":
+        """Return an examiner that knows what this one does, and whose work is not reported."""
+        return dataclasses.replace(self, ledger=Ledger(Report(""), self.ledger.muted))
 
     def examine(self, recipe: Recipe, call: Call | None = None) -> Symptom | None:
         """Return the first fault that the input shows, or raise ``Invalid`` if it was not run."""
-        basis, subject = recipe.basis, recipe.basis.subject
+        basis, subject, order = recipe.basis, recipe.basis.subject, 0
         call = call or recipe.build()
         if recipe.families and not subject.in_domain(call):
             raise Invalid("valid() says no")
         floors = floors_for(call, basis.call, basis.scales, of_gradients=False)
-        precision = Precision.of(call, basis.dtype, floors, self._slack)
-        trial = Trial(
-            subject, call, precision.for_tiny() if recipe.is_tiny else precision, self.ledger
-        )
+        precision = Precision.of(call, basis.dtype, floors, self.slack)
+        precision = precision.for_tiny() if recipe.is_tiny else precision
+        precision = dataclasses.replace(precision, only_integers=recipe.has_huge_integer)
         try:
-            symptom = trial.judge_values(
-                only_integers=recipe.has_huge_integer, is_sample=not recipe.families
-            )
-            symptom = symptom or self._changed_dtype(recipe, trial.outputs)
-            if not symptom and not recipe.order and _can_watch(call):
-                symptom = trial.judge_memory(with_fake=not recipe.mixed, poison=recipe.seed)
+            trial = Trial(subject, call, precision, self.ledger, not recipe.families)
+            if symptom := trial.judge_values() or _changed_dtype(recipe, trial.outputs):
+                return symptom
+            if order := recipe.order:
+                symptom = self._examine_derivative(recipe, call, trial.outputs)
+                return symptom and symptom._replace(order=order)
+            return trial.judge_memory(not recipe.mixed, recipe.seed) if _can_watch(call) else None
         except Crash as crash:
-            return self._blame(recipe, call, crash, order=0)
-        if symptom or not recipe.order:
-            return symptom
-        try:
-            return self._examine_derivative(recipe, call, trial.outputs)
-        except Crash as crash:
-            return self._blame(recipe, call, crash, recipe.order)
+            return self._blame(recipe, call, crash, order)
 
     def _examine_derivative(
         self, recipe: Recipe, call: Call, outputs: Sequence[torch.Tensor]
     ) -> Symptom | None:
-        subject, ledger, order = recipe.basis.subject, self.ledger, recipe.order
-        wanted = list(recipe.wanted or ledger.differentiable(recipe.basis))
+        basis, subject, order = recipe.basis, recipe.basis.subject, recipe.order
+        wanted = list(recipe.wanted or basis.differentiable)
         generator = torch.Generator().manual_seed(recipe.seed)
-        if order == 2:
-            # The second derivative is the first derivative of the backward pass.
-            cotangents = cotangents_for(outputs, generator)
-            subject, call = backward_of(subject, call, wanted, cotangents)
+        if order == 2:  # The second derivative is the first derivative of the backward pass.
+            slots = len(call.leaves)
+            subject, call = backward_of(subject, call, wanted, cotangents_for(outputs, generator))
             outputs = [call.leaves[slot].values.to(call.leaves[slot].device) for slot in wanted]
-            wanted += range(len(call.leaves) - len(cotangents), len(call.leaves))
-        cotangents = cotangents_for(outputs, generator)
-        backward, extended = backward_of(subject, call, wanted, cotangents)
-        if recipe.cotangent_layout:
-            extended = lay_out(
-                extended, recipe.cotangent_layout, range(len(call.leaves), len(extended.leaves))
+            wanted += range(slots, len(call.leaves))
+        backward, extended = backward_of(subject, call, wanted, cotangents_for(outputs, generator))
+        seeds = range(len(call.leaves), len(extended.leaves))
+        if recipe.cotangent == POSITIVE:
+            values = {slot: extended.leaves[slot].values for slot in seeds}
+            extended = extended.with_values(
+                {slot: x.abs().to(x.dtype) for slot, x in values.items()}
             )
+        elif recipe.cotangent:
+            extended = lay_out(extended, recipe.cotangent, seeds)
 
-        scales = self._gradient_scales.setdefault((recipe.basis, order), {})
-        floors = floors_for(
-            call, recipe.basis.call, [scales.get(slot, 0) for slot in wanted], of_gradients=True
-        )
-        precision = Precision.of(extended, recipe.basis.dtype, floors, self._slack)
+        scales = self._gradient_scales.setdefault((basis, order), {})
+        floors = floors_for(call, basis.call, [scales.get(s, 0) for s in wanted], of_gradients=True)
+        precision = Precision.of(extended, basis.dtype, floors, self.slack)
         precision = precision.for_gradients(order, recipe.values is not None or recipe.is_tiny)
         names = [f"The gradient of {call.names[slot]}" for slot in wanted]
-        trial = Trial(backward, extended, precision, ledger, _DERIVATIVES[order], names)
-        symptom = trial.judge_values(is_sample=True)
-        for slot, gradient in zip(wanted, trial.truth, strict=False):
-            scales.setdefault(slot, root_mean_square(gradient))  # type: ignore[arg-type]
+        trial = Trial(backward, extended, precision, self.ledger, True, _DERIVATIVES[order], names)
+        for slot, gradient in zip(wanted, trial.truth, strict=True):
+            scales.setdefault(slot, root_mean_square(np.asarray(gradient)))
+        symptom = trial.judge_values()
         if not symptom and order == 1 and _can_watch(call):
             symptom = trial.judge_memory(with_fake=True, poison=recipe.seed)
-        if not symptom and not recipe.layout and not recipe.cotangent_layout:
-            symptom = self._wrong_slope(subject, call, extended, wanted, trial, outputs, order)
-        return symptom and symptom._replace(order=order)
+        if symptom or recipe.layout or recipe.cotangent:
+            return symptom
+        return self._wrong_slope(subject, call, wanted, trial, outputs, order)
 
     def _wrong_slope(
         self,
         subject: Subject,
         call: Call,
-        extended: Call,
         wanted: Sequence[int],
         trial: Trial,
         outputs: Sequence[torch.Tensor],
         order: int,
     ) -> Symptom | None:
-        """The gradient in this dtype has been held to the widest one, which is now held to the truth."""
+        """This dtype's gradient has been held to the widest one's. Hold that to the truth."""
         gradients = {slot: x for slot, x in zip(wanted, trial.truth, strict=True) if x is not None}
         floating = [index for index, output in enumerate(outputs) if is_inexact(output.dtype)]
-        seeds = (as_array(x.values) for x in extended.leaves[len(call.leaves) :])
+        seeds = (as_array(x.values) for x in trial.call.leaves[len(call.leaves) :])
         cotangents = dict(zip(floating, seeds, strict=True))
-        unit = max(unit_of(subject.widest, call.longest()), 2e-5) * self._slack
+        unit = max(unit_of(subject.widest, call.longest()), 2e-5) * self.slack
         floors = dict(zip(wanted, trial.precision.floors, strict=True))
         slopes = Slopes(subject, call, gradients, cotangents, unit, floors)
         text = slopes.objection()
         self.ledger.count(_DERIVATIVES[order], slopes.has_judged)
         return Symptom(_DERIVATIVES[order], text) if text else None
-
-    def _changed_dtype(self, recipe: Recipe, outputs: Sequence[torch.Tensor]) -> Symptom | None:
-        expected = recipe.basis.output_dtypes
-        if recipe.mixed or recipe.scalars or recipe.rank or len(outputs) != len(expected):
-            return None
-        for index, (output, dtype) in enumerate(zip(outputs, expected, strict=True)):
-            if output.dtype is not dtype:
-                return Symptom(
-                    Check.VALUES,
-                    f"Output {index} is {output.dtype} here, but {dtype} on the sample.",
-                )
-        return None
 
     def _blame(self, recipe: Recipe, call: Call, crash: Crash, order: int) -> Symptom | None:
         """Return the crash as a fault, unless the operator was free to decline this input."""
@@ -138,11 +120,31 @@ class Examiner:
             where = ("It", "Its backward", "Its second backward")[order]
             return Symptom(Check.CRASHES, f"{where} raises {text}", order)
         if crash.is_valid:
-            what = " and ".join(sorted(recipe.families)) or "samples"
-            topic = _DERIVATIVES.get(order) if not recipe.families or order == 2 else None
-            what = f"some other {what}" + (", in the backward" if order else "")
-            self.ledger.leave_out(topic or what, f"it refuses {recipe}: {text}")
+            self._note_refusal(recipe, order, f"it refuses {recipe}: {text}")
         raise Invalid(text)
+
+    def _note_refusal(self, recipe: Recipe, order: int, why: str) -> None:
+        """Note it once for each kind of change, and not again for each mixture that has it."""
+        if order == 2 or (order and not recipe.families):
+            self.ledger.leave_out(_DERIVATIVES[order], why)
+            return
+        prefix = "the backward of some inputs" if order else "some inputs"
+        topics = [f"{prefix} with other {family}" for family in sorted(recipe.families)]
+        if not any(topic in self.ledger.report.not_checked for topic in topics):
+            self.ledger.leave_out(
+                f"{prefix} with several changes" if topics[1:] else topics[0], why
+            )
+
+
+def _changed_dtype(recipe: Recipe, outputs: Sequence[torch.Tensor]) -> Symptom | None:
+    usual = recipe.basis.outputs
+    if recipe.mixed or recipe.scalars or recipe.rank or len(outputs) != len(usual):
+        return None
+    for index, (output, other) in enumerate(zip(outputs, usual, strict=True)):
+        if output.dtype is not other.dtype:
+            text = f"Output {index} is {output.dtype} here, but {other.dtype} on the sample."
+            return Symptom(Check.VALUES, text)
+    return None
 
 
 def _must_have_worked(recipe: Recipe, call: Call, crash: Crash, order: int) -> bool:
@@ -158,7 +160,7 @@ def _must_have_worked(recipe: Recipe, call: Call, crash: Crash, order: int) -> b
     if not crash.is_valid or order == 2 or refusals.is_refusal(error):
         return False
     # A loud error is a fair answer to what the samples gave no sign of.
-    if recipe.layout or recipe.cotangent_layout or recipe.mixed or _has_an_empty_row(call):
+    if recipe.layout or recipe.cotangent or recipe.mixed or _has_an_empty_row(call):
         return False
     has_promise = basis.subject.valid is not None
     if recipe.rank and basis.rank + recipe.rank not in basis.ranks and not has_promise:

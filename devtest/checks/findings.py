@@ -80,6 +80,21 @@ class Report:
         return "\n".join(lines)
 
 
+@dataclasses.dataclass
+class Ledger:
+    """A report in the making, and the checks that have been dropped."""
+
+    report: Report
+    muted: set[Check] = dataclasses.field(default_factory=set)
+
+    def count(self, check: Check, judged: bool = True) -> None:
+        if judged:
+            self.report.checked[str(check)] += 1
+
+    def leave_out(self, what: str, why: str) -> None:
+        self.report.not_checked.setdefault(str(what), why)
+
+
 class OpCheckError(AssertionError):
     """``check_op`` found a fault, or could check nothing."""
 

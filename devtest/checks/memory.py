@@ -20,8 +20,14 @@ POISONS = (math.nan, 1234.0)
 """NaN spreads through arithmetic, but a comparison or a maximum swallows it."""
 
 _aten = torch.ops.aten
-_UNINITIALISED = (_aten.empty, _aten.empty_like, _aten.new_empty)
-_UNINITIALISED += (_aten.empty_strided, _aten.new_empty_strided, _aten.empty_permuted)
+_UNINITIALISED = (
+    _aten.empty,
+    _aten.empty_like,
+    _aten.new_empty,
+    _aten.empty_strided,
+    _aten.new_empty_strided,
+    _aten.empty_permuted,
+)
 _FILLED = (
     _aten.zeros,
     _aten.zeros_like,
@@ -72,6 +78,12 @@ def same_bits(first: torch.Tensor, second: torch.Tensor) -> bool:
         return False
     x, y = (side.detach().contiguous().view(-1) for side in (first, second))
     return not len(x) or torch.equal(_bytes(x), _bytes(y))
+
+
+def shares_memory(first: torch.Tensor, second: torch.Tensor) -> bool:
+    if not (first.numel() and second.numel() and first.layout is second.layout is torch.strided):
+        return False
+    return first.untyped_storage().data_ptr() == second.untyped_storage().data_ptr()
 
 
 def _bytes(vector: torch.Tensor) -> torch.Tensor:

@@ -11,25 +11,20 @@ import torch
 from devtest import settings
 from devtest.case.samples import untracked
 from devtest.checks import survey
-from devtest.checks.call import Call
-from devtest.checks.derive.basis import Basis
 from devtest.checks.derive.recipe import FAMILIES
-from devtest.checks.findings import Check, OpCheckError, Report
+from devtest.checks.findings import Check, Ledger, OpCheckError, Report
+from devtest.checks.gathering import Samples, gather
 from devtest.checks.search import Scope, Search
 from devtest.checks.subject import Function, Subject
-from devtest.checks.survey import Samples
-from devtest.checks.trial import Ledger
 from devtest.errors import UsageError
 from devtest.opinfo.info import OpInfo
 from devtest.support.precision import tf32_off
 from devtest.support.randomness import freeze_rng_state
-from devtest.tensors.dtype_sets import checked_dtypes, dtype_name
+from devtest.tensors.dtype_sets import dtype_name
 
 __unittest = __tracebackhide__ = True
 
-_USUAL_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
-# The most sensitive of the common dtypes gets the most inputs.
-_FIRST = (torch.float32, torch.float64)
+_JUDGING = (Check.VALUES, Check.SECOND_CALL, Check.GRADIENT)
 
 
 def check_op(
@@ -96,9 +91,6 @@ def check_op(
     return report
 
 
-_JUDGING = (Check.VALUES, Check.SECOND_CALL, Check.GRADIENT)
-
-
 def investigate(
     subject: Subject,
     samples: Samples | None,
@@ -115,70 +107,17 @@ def investigate(
         tf32_off(),
     ):
         torch.manual_seed(scope.seed)
-        by_dtype = _calls_by_dtype(subject, samples, dtypes, device, ledger)
-        first = next(iter(by_dtype.values()))
-        if unknown := set(subject.mutates) - {
-            name.partition("[")[0] for call in first for name in call.names
-        }:
-            raise UsageError(
-                f"mutates names {sorted(unknown)}, but the arguments are {first[0].names}."
-            )
-        widest = max(
-            by_dtype.values(),
-            key=lambda calls: (
-                survey.main_dtype(calls[0]).is_floating_point * survey.main_dtype(calls[0]).itemsize
-            ),
+        by_dtype = gather(subject, samples, dtypes, device, ledger)
+        subject = survey.learn(
+            subject, by_dtype.get(torch.float64) or next(iter(by_dtype.values()))
         )
-        subject = survey.learn(subject, widest, ledger)
-        bases: list[list[Basis]] = [
-            survey.bases_of(subject, calls, dtype) for dtype, calls in by_dtype.items()
-        ]
+        bases = [list(survey.bases_of(subject, calls, dtype)) for dtype, calls in by_dtype.items()]
         Search(ledger, scope).run(bases)
+    if subject.may_alias:
+        ledger.leave_out(Check.ALIASING, "it may return a view of its input")
     if subject.ref is None:
-        ledger.leave_out(
-            "the reference",
-            f"there is none, so its own {dtype_name(subject.widest)} result stood in",
-        )
+        reason = f"there is none, so its own {dtype_name(subject.widest)} result stood in"
+        ledger.leave_out("the reference", reason)
     if ledger.report.findings:
         raise OpCheckError(ledger.report)
     return ledger.report
-
-
-def _calls_by_dtype(
-    subject: Subject,
-    samples: Samples | None,
-    dtypes: Iterable[torch.dtype] | None,
-    device: str,
-    ledger: Ledger,
-) -> dict[torch.dtype | None, list[Call]]:
-    listed: list[Any] = [None] if dtypes is None else list(checked_dtypes(dtypes, "check_op"))
-    listed.sort(
-        key=lambda dtype: (
-            (*_FIRST, dtype).index(dtype),
-            not getattr(dtype, "is_floating_point", 0),
-            str(dtype),
-        )
-    )
-    found: dict[torch.dtype | None, list[Call]] = {}
-    if callable(samples):
-        for dtype in _USUAL_DTYPES if dtypes is None else listed:
-            found[dtype] = survey.calls_of(samples(device, dtype), subject)
-    elif samples is not None:
-        calls = survey.calls_of(samples, subject)
-        target = None if device == "cpu" else torch.device(device)
-        found = {dtype: [survey.retyped(call, dtype, target) for call in calls] for dtype in listed}
-    if not (found and all(found.values())):
-        raise UsageError(
-            f"check_op has no samples of {subject.name}, or no dtypes. Give two or three ordinary "
-            "samples: a list of argument tuples, or a function of (device, dtype) that gives them."
-        )
-    if dtypes is None and len(found) > 1:  # Nobody said that it supports these.
-        refused = {
-            dtype: why
-            for dtype, calls in found.items()
-            if (why := survey.refusal_of(subject, calls))
-        }
-        for dtype, why in refused.items() if len(refused) < len(found) else ():
-            ledger.leave_out(str(dtype).removeprefix("torch."), f"it refuses the samples: {why}")
-            del found[dtype]
-    return found

@@ -1,73 +1,114 @@
-"""Reducing a failing input to its cause, and then to a small size."""
+"""Reducing a failing input to its cause and to a small size, and writing that up."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
+from devtest.checks import reproduction
+from devtest.checks.call import Call, Operand
+from devtest.checks.derive.layouts import SAME
 from devtest.checks.derive.recipe import Change, Recipe
-from devtest.checks.findings import Symptom
+from devtest.checks.examiner import Examiner
+from devtest.checks.findings import Finding, Symptom
+from devtest.checks.memory import Placed
+from devtest.checks.subject import Invalid
 
-Reproduces = Callable[[Recipe], Symptom | None]
-
+_SECONDS = 1.0
 _SMALL_SIZES = (1, 2, 3, 5, 9, 17, 33)
 
 
-class Shrinker:
-    def __init__(
-        self, recipe: Recipe, symptom: Symptom, reproduces: Reproduces, seconds: float
-    ) -> None:
-        self.recipe, self.symptom = recipe, symptom
-        self._reproduces, self._deadline = reproduces, time.perf_counter() + seconds
+def explain(
+    recipe: Recipe, symptom: Symptom, examiner: Examiner, minimise: bool
+) -> tuple[Finding, Recipe]:
+    """Return the finding, and the recipe with only the changes that the fault needs."""
+    shrinker = _Shrinker(recipe, symptom, examiner.aside())
+    cause = shrinker.undo_needless_changes()
+    if minimise:
+        shrinker.shorten_axes()
+    call = shrinker.with_short_literals()
+    subject = recipe.basis.subject
+    options = ["ref=ref"] * (subject.ref is not None) + ["depth=0"]
+    options += [f"mutates={sorted(subject.mutates)}"] * bool(subject.mutates)
+    options += [f"slack={examiner.slack}"] * (examiner.slack != 1)
+    code = reproduction.source(call, ", ".join(options))
+    args, kwargs = call.arguments(
+        [Placed(x).tensor if type(x) is Operand else x for x in call.leaves]
+    )
+    return Finding(
+        symptom.check, str(cause), str(call), shrinker.symptom.text, code, args, kwargs
+    ), cause
 
-    def find_cause(self) -> Recipe:
-        """Undo each change that the fault does not need."""
+
+class _Shrinker:
+    def __init__(self, recipe: Recipe, symptom: Symptom, examiner: Examiner) -> None:
+        self.recipe, self.symptom, self._examiner = recipe, symptom, examiner
+        self._deadline = time.thread_time() + _SECONDS
+
+    def undo_needless_changes(self) -> Recipe:
         while any(map(self._adopt, _simpler(self.recipe))):
             pass
         return self.recipe
 
-    def minimise(self) -> None:
+    def shorten_axes(self) -> None:
         """Make each axis as short as it can be, the longest first."""
         axes = self.recipe.basis.axes
-        current = {n: self.recipe.sizes.get(n, axis.size) for n, axis in enumerate(axes)}
-        for number in sorted(current, key=lambda number: -current[number]):
-
-            def fits(size: int, number: int = number) -> bool:
-                size = axes[number].nearest(size)
-                sizes = {**self.recipe.sizes, number: size}
-                return size < current[number] and self._adopt(self.recipe.but(sizes=sizes))
-
-            if not any(map(fits, _SMALL_SIZES)):
+        sizes = {
+            number: self.recipe.sizes.get(number, axis.size) for number, axis in enumerate(axes)
+        }
+        for number in sorted(sizes, key=lambda number: -sizes[number]):
+            low, high = _SMALL_SIZES[-1], sizes[number]
+            if not any(self._adopt_size(number, size, high) for size in _SMALL_SIZES):
                 # A limit, then. Bisection finds it, if everything beyond it fails.
-                low, high = _SMALL_SIZES[-1], current[number]
-                while high - low > max(1, high // 4096):
+                while high - low > 1:
                     middle = (low + high) // 2
-                    low, high = (low, middle) if fits(middle) else (middle, high)
+                    low, high = (
+                        (low, middle) if self._adopt_size(number, middle, high) else (middle, high)
+                    )
+
+    def with_short_literals(self) -> Call:
+        """Return the input, with repeating values if it is long and the fault then remains."""
+        call = self.recipe.build()
+        if any(x.values.numel() > reproduction.MOST_LITERALS for _, x in call.operands()):
+            for period in reproduction.PERIODS:
+                if self._shows(self.recipe, shorter := reproduction.repeating(call, period)):
+                    return shorter
+        return call
+
+    def _adopt_size(self, number: int, size: int, below: int) -> bool:
+        size = self.recipe.basis.axes[number].nearest(size)
+        return size < below and self._adopt(
+            self.recipe.but(sizes={**self.recipe.sizes, number: size})
+        )
 
     def _adopt(self, candidate: Recipe) -> bool:
-        symptom = self._reproduces(candidate) if time.perf_counter() < self._deadline else None
-        if symptom:
-            self.recipe, self.symptom = candidate, symptom
-        return symptom is not None
+        adopted = time.thread_time() < self._deadline and self._shows(candidate)
+        if adopted:
+            self.recipe = candidate
+        return adopted
+
+    def _shows(self, recipe: Recipe, call: Call | None = None) -> bool:
+        try:
+            found = self._examiner.examine(recipe, call)
+        except Invalid:
+            return False
+        if found is None or (found.check, found.order) != (self.symptom.check, self.symptom.order):
+            return False
+        self.symptom = found
+        return True
 
 
 def _simpler(recipe: Recipe) -> Iterator[Recipe]:
-    for field in ("layout", "cotangent_layout", "values", "mixed"):
+    plain = Recipe(recipe.basis)
+    for field in ("layout", "cotangent", "values", "mixed", "wanted", "rank", "scalars", "sizes"):
         if getattr(recipe, field):
-            yield recipe.but(**{field: None})
-    for field, nothing in (("wanted", ()), ("rank", 0)):
-        if getattr(recipe, field):
-            yield recipe.but(**{field: nothing})
-    for field in ("scalars", "sizes"):
+            yield recipe.but(**{field: getattr(plain, field)})
+    # A huge int may be cheap only beside another.
+    for field in ("sizes",) if recipe.has_huge_integer else ("scalars", "sizes"):
         entries = getattr(recipe, field)
-        if len(entries) > 1:
-            yield recipe.but(**{field: {}})
-        # A huge int may be cheap only beside another.
-        for key in () if field == "scalars" and recipe.has_huge_integer else entries:
+        for key in entries if len(entries) > 1 else ():
             yield recipe.but(**{field: {k: v for k, v in entries.items() if k != key}})
     for field in ("layout", "values"):
         change = getattr(recipe, field)
-        for slot in (
-            change.slots if change and len(change.slots) > 1 and "same" not in change.name else ()
-        ):
-            yield recipe.but(
-                **{field: Change(change.name, tuple(s for s in change.slots if s != slot))}
+        if change and len(change.slots) > 1 and change.name != SAME:
+            yield from (
+                recipe.but(**{field: Change(change.name, (slot,))}) for slot in change.slots
             )

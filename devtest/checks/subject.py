@@ -41,6 +41,8 @@ class Subject:
     valid: Function | None = None
     mutates: Collection[str] = ()
     """The names of the arguments that it may write to. Their new values count as outputs."""
+    may_alias: bool = False
+    """Whether an output may be a view of an input."""
     widest: torch.dtype = torch.float64
     """The most precise floating dtype in which it runs."""
 
@@ -49,7 +51,8 @@ class Subject:
         """Take a function, an ``autograd.Function``, a ``torch.library`` operator or an OpInfo."""
         if isinstance(op, OpInfo):
             parameters = _parameters(op.op) or _parameters(ref or op.ref)
-            return cls(op.full_name, op.op, parameters, ref or op.ref, valid or _domain_test(op))
+            ref, valid = ref or op.ref, valid or _domain_test(op)
+            return cls(op.full_name, op.op, parameters, ref, valid, may_alias=_is_torchs_own(op.op))
         if isinstance(op, type) and issubclass(op, torch.autograd.Function):
             parameters = [name for name in _parameters(op.forward) if name != "ctx"]
             return cls(op.__name__, op.apply, parameters, ref, valid)
@@ -57,7 +60,7 @@ class Subject:
             raise UsageError(f"check_op was given {op!r}. Pass a function or an OpInfo.")
         name = getattr(op, "_name", None) or getattr(op, "__name__", type(op).__name__)
         parameters = _parameters(op) or _parameters(ref) or _parameters(valid)
-        return cls(str(name), op, parameters, ref, valid)
+        return cls(str(name), op, parameters, ref, valid, may_alias=_is_torchs_own(op))
 
     def mutated_slots(self, call: Call) -> list[int]:
         names = {slot: call.names[slot].partition("[")[0] for slot, _ in call.operands()}
@@ -172,6 +175,16 @@ def _parameters(function: Any) -> list[str]:
     except (TypeError, ValueError):
         return []
     return [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
+
+
+def _is_torchs_own(function: Any) -> bool:
+    """Many of torch's functions return their input when there is nothing to do."""
+    module = getattr(function, "__module__", None) or ""
+    return (
+        inspect.isroutine(function)
+        and module.split(".")[0] == "torch"
+        and not inspect.ismethod(function)
+    )
 
 
 def _domain_test(op: OpInfo) -> Function | None:

@@ -1,22 +1,19 @@
 """The checks of one call, which serve an operator and its backward pass alike."""
 
-import dataclasses
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import torch
 
-from devtest.checks.call import Call
-from devtest.checks.findings import Check, Report, Symptom
+from devtest.checks.call import Call, Operand
+from devtest.checks.findings import Check, Ledger, Symptom
 from devtest.checks.judge.fakes import NoFakeKernel, fake_objection
 from devtest.checks.judge.oracle import Oracle
 from devtest.checks.judge.precision import Precision
-from devtest.checks.memory import POISONS, Watcher, same_bits
+from devtest.checks.memory import POISONS, Watcher, same_bits, shares_memory
 from devtest.checks.subject import Run, Subject, Truth
 from devtest.errors import UsageError
 
-if TYPE_CHECKING:
-    from devtest.checks.derive.basis import Basis
+_UNWRITTEN = "Its result depends on memory that it allocated and never wrote. "
 
 
 class Crash(Exception):
@@ -27,27 +24,8 @@ class Crash(Exception):
         self.error, self.is_valid = error, is_valid
 
 
-@dataclasses.dataclass
-class Ledger:
-    """What has been checked so far, and which checks do not apply."""
-
-    report: Report
-    muted: set[Check] = dataclasses.field(default_factory=set)
-    slots: dict[object, tuple[int, ...]] = dataclasses.field(default_factory=dict)
-
-    def count(self, check: Check, judged: bool = True) -> None:
-        if judged:
-            self.report.checked[check] += 1
-
-    def leave_out(self, what: str, why: str) -> None:
-        self.report.not_checked.setdefault(what, why)
-
-    def differentiable(self, basis: "Basis") -> tuple[int, ...]:
-        return self.slots[basis]
-
-
 class Trial:
-    outputs: list[torch.Tensor]
+    """One call, made as a user would make it. It raises ``Invalid`` if there is no truth for it."""
 
     def __init__(
         self,
@@ -55,33 +33,31 @@ class Trial:
         call: Call,
         precision: Precision,
         ledger: Ledger,
+        is_vouched_for: bool,
         topic: Check = Check.VALUES,
         names: Sequence[str] = (),
     ) -> None:
-        self.subject, self.call, self.precision, self._ledger = subject, call, precision, ledger
-        self._topic, self._names = topic, names
-
-    @property
-    def truth(self) -> Truth:
-        return self._oracle.truth
-
-    def judge_values(self, is_sample: bool, only_integers: bool = False) -> Symptom | None:
-        """Call the operator as a user would. Raise ``Invalid`` if there is no truth to judge by."""
-        subject, self._only_integers = self.subject, only_integers
-        if subject.ref is not None:  # It goes first, to keep invalid input from the kernel.
-            self._oracle = Oracle(subject, self.call, self.precision, self._names)
+        self.subject, self.call, self.precision = subject, call, precision
+        self._ledger, self._topic = ledger, topic
+        # A reference goes first, to keep invalid input from the kernel.
+        oracle = Oracle(subject, call, precision, names) if subject.ref else None
         try:
-            self._first = subject.run(self.call)
+            self._first = subject.run(call)
             self.outputs = self._first.outputs
             self._copies = [output.cpu().clone() for output in self.outputs]
         except UsageError:
             raise
         except Exception as error:
-            vouched = is_sample or subject.ref or subject.valid or subject.accepts(self.call)
-            raise Crash(error, bool(vouched)) from None
-        if subject.ref is None:
-            self._oracle = Oracle(subject, self.call, self.precision, self._names)
-        return self._side_effects(self._first) or self._wrong_values()
+            is_valid = is_vouched_for or subject.ref or subject.valid or subject.accepts(call)
+            raise Crash(error, bool(is_valid)) from None
+        self._oracle = oracle or Oracle(subject, call, precision, names)
+
+    @property
+    def truth(self) -> Truth:
+        return self._oracle.truth
+
+    def judge_values(self) -> Symptom | None:
+        return self._side_effects() or self._wrong_values()
 
     def judge_memory(self, with_fake: bool, poison: int) -> Symptom | None:
         """Call it again in poisoned and guarded memory, and check the fake kernels that it used."""
@@ -91,14 +67,14 @@ class Trial:
         run, watcher = watched
         self._ledger.count(Check.OVERRUN)
         if self._is_on(Check.OVERRUN) and (tensor := watcher.overrun()) is not None:
-            text = f"It writes past the end of a {tensor.dtype} tensor of shape {tuple(tensor.shape)} that it allocated."
+            text = f"It writes past the end of a tensor that it allocated: {Operand.of(tensor)}."
             return Symptom(Check.OVERRUN, text)
         if symptom := self._differs_the_second_time(run):
             return symptom
         for custom in watcher.custom_calls[:8] if with_fake and self._is_on(Check.FAKE) else ():
             try:
-                if text := fake_objection(custom):
-                    return Symptom(Check.FAKE, text)
+                if objection := fake_objection(custom):
+                    return Symptom(Check.FAKE, objection)
                 self._ledger.count(Check.FAKE)
             except NoFakeKernel as reason:
                 self._ledger.leave_out(Check.FAKE, str(reason))
@@ -111,9 +87,9 @@ class Trial:
         oracle, subject = self._oracle, self.subject
         extra = len(self.outputs) - len(oracle.truth)
         if extra < 0 or extra > len(subject.mutated_slots(self.call)):
-            text = f"It returns {len(self.outputs)} outputs, and should return {len(oracle.truth)}."
-            return Symptom(self._topic, text)
-        text = oracle.objection(self._copies, self._only_integers)
+            counts = f"{len(self.outputs)} outputs, and should return {len(oracle.truth)}"
+            return Symptom(self._topic, f"It returns {counts}.")
+        text = oracle.objection(self._copies)
         if oracle.has_excused_ties:
             self._ledger.leave_out("ties", "it breaks them in another way than the reference")
         if text:
@@ -131,27 +107,25 @@ class Trial:
         self._ledger.count(self._topic, oracle.has_judged and bool(subject.ref or differs))
         return None
 
-    def _side_effects(self, run: Run) -> Symptom | None:
-        names, written = self.call.names, self.subject.mutated_slots(self.call)
+    def _side_effects(self) -> Symptom | None:
+        run, written = self._first, self.subject.mutated_slots(self.call)
+        minds_aliases = self._is_on(Check.ALIASING) and not self.subject.may_alias
         for slot, placed in run.inputs.items():
+            name = self.call.names[slot]
             if self._is_on(Check.OVERRUN) and placed.was_overrun():
-                return Symptom(Check.OVERRUN, f"It writes outside the elements of {names[slot]}.")
+                return Symptom(Check.OVERRUN, f"It writes outside the elements of {name}.")
             if slot in written:
                 continue
             if self._is_on(Check.MUTATION) and placed.was_changed():
-                advice = (
-                    "" if self._names else f" If it is meant to, pass mutates=[{names[slot]!r}]."
-                )
-                return Symptom(Check.MUTATION, f"It changes {names[slot]}.{advice}")
-            # A gradient may well be its cotangent.
-            shared = not self._names and any(shares_memory(y, placed.tensor) for y in run.outputs)
-            if shared and self._is_on(Check.ALIASING):
-                return Symptom(
-                    Check.ALIASING,
-                    f"An output shares its memory with {names[slot]}, as on no sample.",
-                )
-        for check in (Check.MUTATION, Check.ALIASING):
-            self._ledger.count(check, self._is_on(check) and bool(run.inputs) and not self._names)
+                if self._topic is not Check.VALUES:
+                    return Symptom(Check.MUTATION, f"Its backward changes {name}.")
+                advice = f"If it is meant to, pass mutates=[{name.partition('[')[0]!r}]."
+                return Symptom(Check.MUTATION, f"It changes {name}. {advice}")
+            if minds_aliases and any(shares_memory(y, placed.tensor) for y in run.outputs):
+                text = f"An output shares its memory with {name}, which it does on no sample."
+                return Symptom(Check.ALIASING, text)
+        self._ledger.count(Check.MUTATION, self._is_on(Check.MUTATION) and bool(run.inputs))
+        self._ledger.count(Check.ALIASING, minds_aliases and bool(run.inputs))
         return None
 
     def _differs_the_second_time(self, run: Run) -> Symptom | None:
@@ -161,11 +135,11 @@ class Trial:
         self._ledger.count(Check.UNWRITTEN, judged)
         for index, (first, second) in enumerate(zip(self.outputs, run.outputs, strict=False)):
             if shares_memory(first, second):
-                text = f"Output {index} is the buffer that the call before returned, which it overwrites."
-                return Symptom(Check.SECOND_CALL, text)
+                reuse = f"Output {index} is the same buffer that the call before returned."
+                return Symptom(Check.SECOND_CALL, reuse)
         if _all_same(outputs, self._copies):
             return None
-        text = self._oracle.objection(outputs, self._only_integers)
+        text = self._oracle.objection(outputs)
         has_more_nans = any(
             _nans(y) > _nans(x) for x, y in zip(self._copies, outputs, strict=False)
         )
@@ -198,15 +172,6 @@ class Trial:
                 Check.UNWRITTEN, f"it cannot run in poisoned memory: {error!r:.200}"
             )
             return None
-
-
-_UNWRITTEN = "Its result depends on memory that it allocated and never wrote. "
-
-
-def shares_memory(first: torch.Tensor, second: torch.Tensor) -> bool:
-    if not (first.numel() and second.numel() and first.layout is second.layout is torch.strided):
-        return False
-    return first.untyped_storage().data_ptr() == second.untyped_storage().data_ptr()
 
 
 def _all_same(first: Sequence[torch.Tensor], second: Sequence[torch.Tensor]) -> bool:

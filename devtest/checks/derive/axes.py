@@ -7,17 +7,13 @@ axes, so the two lengths of an attention move apart though the sample has them e
 import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import torch
 
+from devtest.checks.derive.resizing import with_sizes
+from devtest.checks.derive.sample import Position, Sample
 from devtest.checks.subject import Invalid
-
-if TYPE_CHECKING:
-    from devtest.checks.derive.basis import Basis
-
-Position = tuple[int, int | None]
-"""A slot and one of its dims, or None for an int argument."""
 
 _MOST_SUBSETS = 80
 
@@ -40,21 +36,21 @@ class Axis(NamedTuple):
         return -(-size // self.step) * self.step
 
 
-def find_axes(basis: "Basis") -> list[Axis]:
+def find_axes(sample: Sample) -> list[Axis]:
     groups: dict[int, list[Position]] = defaultdict(list)
-    for position, size in basis.sizes.items():
+    for position, size in sample.sizes.items():
         if position[1] is not None and size > 0:
             groups[size].append(position)
     axes: list[Axis] = []
     for size in sorted(groups):
-        for subset in _subsets(groups[size], smallest_first=size > 1 and basis.has_referee):
+        for subset in _subsets(groups[size], smallest_first=size > 1 and sample.has_referee):
             if _are_free(subset, axes):
-                axes += _first_valid(basis, [Member(position) for position in subset], size)
+                axes += _first_valid(sample, [Member(position) for position in subset], size)
     # What is left may be tied to another size: a half, or one less, as offsets are.
     for size in sorted(groups):
         if rest := [Member(position) for position in groups[size] if _are_free([position], axes)]:
             for related in _related(groups, size, axes):
-                if found := _first_valid(basis, rest + related, size):
+                if found := _first_valid(sample, rest + related, size):
                     axes += found
                     break
     return axes
@@ -86,43 +82,41 @@ def _related(
         yield [member for members in candidates for member in members]
 
 
-def _first_valid(basis: "Basis", dims: list[Member], size: int) -> list[Axis]:
+def _first_valid(sample: Sample, dims: list[Member], size: int) -> list[Axis]:
     """Try the dims with the ints that always equal them, then alone, then with any that do here."""
-    ints = [(slot, n) for (slot, dim), n in basis.sizes.items() if dim is None and n > 1]
-    equal = [(slot, dim) for slot, n in ints for dim in dims if basis.sizes[dim.position] == n]
-    always = [(slot, dim) for slot, dim in equal if _always_equal(basis, slot, dim.position)]
+    ints = [(slot, n) for (slot, dim), n in sample.sizes.items() if dim is None and n > 1]
+    equal = [(slot, dim) for slot, n in ints for dim in dims if sample.sizes[dim.position] == n]
+    always = [(slot, dim) for slot, dim in equal if _always_equal(sample, slot, dim.position)]
     choices = (
         tuple({slot: dim._replace(position=(slot, None)) for slot, dim in pairs}.values())
         for pairs in (always, [], equal)
     )
     for extra in dict.fromkeys(choices):
         axis = Axis((*dims, *extra), size)
-        if _accepts(basis, axis, 2 * size + (size == 1)):
+        if _accepts(sample, axis, 2 * size + (size == 1)):
             steps = (step for step in range(1, size) if size % step == 0)
-            step = next((step for step in steps if _accepts(basis, axis, size + step)), size)
+            step = next((step for step in steps if _accepts(sample, axis, size + step)), size)
             return [axis._replace(step=step)]
     return []
 
 
-def _always_equal(basis: "Basis", slot: int, position: Position) -> bool:
+def _always_equal(sample: Sample, slot: int, position: Position) -> bool:
     tensor, dim = position
     assert dim is not None
-    from_end = dim - basis.call.leaves[tensor].values.dim()
+    from_end = dim - sample.call.leaves[tensor].values.dim()
     return all(
         -from_end <= (values := call.leaves[tensor].values).dim()
         and values.shape[from_end] == call.leaves[slot]
-        for call in basis.siblings
+        for call in sample.siblings
     )
 
 
-def _accepts(basis: "Basis", axis: Axis, size: int) -> bool:
-    from devtest.checks.derive.resizing import with_sizes
-
+def _accepts(sample: Sample, axis: Axis, size: int) -> bool:
     try:
-        call = with_sizes(basis, sizes_of([(axis, size)]), torch.Generator().manual_seed(0))
+        call = with_sizes(sample, sizes_of([(axis, size)]), torch.Generator().manual_seed(0))
     except Invalid:
         return False
-    return basis.subject.accepts(call)
+    return sample.subject.accepts(call)
 
 
 def sizes_of(chosen: Sequence[tuple[Axis, int]]) -> dict[Position, int]:

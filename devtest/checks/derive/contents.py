@@ -31,7 +31,7 @@ class Contents:
         return self.kept(torch.view_as_complex(values) if self.dtype.is_complex else values)
 
     def kept(self, values: torch.Tensor) -> torch.Tensor:
-        """Return ``values`` in the right dtype, with the order or structure that the samples have."""
+        """Return ``values`` in the right dtype, and with the samples' order or structure."""
         if self.is_sorted and values.dim():
             values = values.sort().values
         if self.restore and values.numel():

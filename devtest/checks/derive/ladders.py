@@ -6,12 +6,15 @@ from typing import NamedTuple
 
 from devtest.checks.derive import scalars
 from devtest.checks.derive.basis import Basis
-from devtest.checks.derive.plan import within
+from devtest.checks.derive.plan import count_elements, within
 from devtest.checks.derive.recipe import Change, Recipe
+from devtest.compare.tolerance import is_inexact
 
 # Past a block of 1,024 threads, a tile of 4,096 or 16,384, and a grid of 65,535.
 _LENGTHS = (259, 1031, 4099, 16411, 70001)
 _DEEP_LENGTHS = (280_001, 2**20 + 7, 2**22 + 15, 2**24 + 43)
+_SIDES = (35, 67, 139, 295, 601)
+_MOST_SQUARE_ELEMENTS = 2**20
 # Past int16, float32's whole numbers, and int32.
 _SHIFTS = (2**7, 2**11, 2**15, 2**18, 2**21, 2**24 + 1, 2**27, 2**31)
 
@@ -21,8 +24,8 @@ class Ladder(NamedTuple):
 
     name: str
     rungs: Sequence[Recipe]
-    must_stay_flat: bool = False
-    """Whether the rungs are so far apart that their cost must not grow at all."""
+    growth: float | None
+    """The least factor between the costs of two rungs. None means that they must not grow."""
 
 
 def size_ladders(basis: Basis, depth: int) -> Iterator[Ladder]:
@@ -37,17 +40,28 @@ def size_ladders(basis: Basis, depth: int) -> Iterator[Ladder]:
             Recipe(basis, within(basis, {number: axis.nearest(length)}, 0), values=values)
             for length in lengths
         ]
-        yield Ladder(f"dim {dim} of {basis.call.names[slot]}", rungs)
+        yield Ladder(f"dim {dim} of {basis.call.names[slot]}", rungs, growth=4)
+
+
+def square_ladders(basis: Basis) -> Iterator[Ladder]:
+    """Grow all the axes at once, and each pair, for the paths that only several tiles take."""
+    numbers = tuple(range(len(basis.axes)))
+    for chosen in dict.fromkeys([numbers, *itertools.combinations(numbers[:5], 2)]):
+        rungs = []
+        for side in _SIDES if len(chosen) > 1 else ():
+            sizes = {n: basis.axes[n].nearest(side + 6 * i) for i, n in enumerate(chosen)}
+            if count_elements(basis, sizes := within(basis, sizes, 0)) <= _MOST_SQUARE_ELEMENTS:
+                rungs.append(Recipe(basis, sizes))
+        if rungs:
+            yield Ladder(f"{len(chosen)} dims at once", rungs, growth=2 ** min(len(chosen), 3))
 
 
 def integer_ladders(basis: Basis) -> Iterator[Ladder]:
     """Shift ints, alone and in pairs, since a window far along is no dearer than one nearby."""
-    if not any(
-        not dtype.is_floating_point and not dtype.is_complex for dtype in basis.output_dtypes
-    ):
+    if all(is_inexact(output.dtype) for output in basis.outputs):
         return  # Floats that are computed from a huge int are rightly inexact.
     leaves = basis.call.leaves
     slots = [slot for slot in scalars.free_slots(basis) if (slot, None) in basis.sizes][:4]
     for chosen in (*itertools.combinations(slots, 1), *itertools.combinations(slots, 2)):
         rungs = [Recipe(basis, scalars={s: leaves[s] + shift for s in chosen}) for shift in _SHIFTS]
-        yield Ladder(" and ".join(basis.call.names[slot] for slot in chosen), rungs, True)
+        yield Ladder(" and ".join(basis.call.names[slot] for slot in chosen), rungs, growth=None)

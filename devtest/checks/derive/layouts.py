@@ -51,7 +51,7 @@ def _expanded(choose: Callable[[list[int]], list[int]]) -> Callable[[Operand], O
 
 
 def _far(x: Operand) -> Operand:
-    """An offset that wraps round in 32 bits lands before the first row, and still in the storage."""
+    """An offset that wraps round in 32 bits lands before the first row, still in the storage."""
     shape, strides = x.values.shape, list(x.values.stride())
     dim = next((dim for dim, size in enumerate(shape[:-1]) if size > 1), None)
     if dim is None or not x.values.numel() or x.device.type != "cpu":

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from devtest.checks.derive import layouts, scalars, values
+from devtest.checks.derive.axes import sizes_of
 from devtest.checks.derive.basis import Basis
 from devtest.checks.derive.recipe import Change, Recipe
 
@@ -35,7 +36,7 @@ def within(basis: Basis, sizes: dict[int, int], elements: int) -> dict[int, int]
     """Add smaller sizes for the axes that are not in ``sizes``, until the input is small enough."""
     sizes = dict(sizes)
     free = {number: axis.size for number, axis in enumerate(basis.axes) if number not in sizes}
-    while _elements(basis, sizes) > elements and free:
+    while count_elements(basis, sizes) > elements and free:
         number = max(free, key=free.__getitem__)
         smaller = basis.axes[number].nearest(max(free[number] // 2, 3))
         if smaller < free[number]:
@@ -45,12 +46,8 @@ def within(basis: Basis, sizes: dict[int, int], elements: int) -> dict[int, int]
     return sizes
 
 
-def _elements(basis: Basis, sizes: dict[int, int]) -> int:
-    changed = {
-        member.position: member.times * size + member.plus
-        for number, size in sizes.items()
-        for member in basis.axes[number].members
-    }
+def count_elements(basis: Basis, sizes: dict[int, int]) -> int:
+    changed = sizes_of([(basis.axes[number], size) for number, size in sizes.items()])
     return sum(
         math.prod(changed.get((slot, dim), size) for dim, size in enumerate(x.values.shape))
         for slot, x in basis.call.operands()
@@ -185,7 +182,7 @@ class _Planner:
 
     def _odd_sizes(self) -> dict[int, int]:
         sizes = {n: axis.nearest(self.rng.choice(_ODD)) for n, axis in enumerate(self.basis.axes)}
-        while _elements(self.basis, sizes) > _ELEMENTS and len(sizes) > 1:
+        while count_elements(self.basis, sizes) > _ELEMENTS and len(sizes) > 1:
             number = max(sizes, key=sizes.__getitem__)
             smaller = self.basis.axes[number].nearest(sizes[number] // 2 | 1)
             if smaller >= sizes[number]:

@@ -7,13 +7,15 @@ from typing import Any, NamedTuple
 import torch
 
 from devtest.checks.call import Call
+from devtest.checks.derive.axes import sizes_of
 from devtest.checks.derive.basis import Basis
 from devtest.checks.derive.layouts import lay_out
-from devtest.checks.derive.resizing import change_rank, resized
+from devtest.checks.derive.resizing import change_rank, with_sizes
 from devtest.checks.derive.values import revalue
 from devtest.tensors.dtype_sets import dtype_name
 
 FAMILIES = ("sizes", "layouts", "values", "arguments")
+POSITIVE = "all positive"
 _HUGE_INTEGER = 2**10
 
 
@@ -41,7 +43,8 @@ class Recipe:
     """Which derivative is checked: none, the first or the second."""
     wanted: tuple[int, ...] = ()
     """The slots that require grad, if not all that can."""
-    cotangent_layout: str | None = None
+    cotangent: str | None = None
+    """A layout for grad_output, or ``POSITIVE``."""
     seed: int = 0
 
     def but(self, **changes: Any) -> "Recipe":
@@ -50,8 +53,8 @@ class Recipe:
     @property
     def families(self) -> frozenset[str]:
         """The kinds of change in it."""
-        used = (self.sizes or self.rank, self.layout or self.cotangent_layout, self.values)
-        used += (self.scalars or self.mixed,)  # type: ignore[assignment]
+        layout = self.layout or self.cotangent
+        used = (self.sizes or self.rank, layout, self.values, self.scalars or self.mixed)
         return frozenset(name for name, is_used in zip(FAMILIES, used, strict=True) if is_used)
 
     @property
@@ -68,7 +71,7 @@ class Recipe:
         call = self.basis.call
         generator = torch.Generator().manual_seed(self.seed)
         if self.sizes or self.scalars:
-            call = resized(self.basis, self.sizes, self.scalars, generator)
+            call = self._resized(generator)
         if self.rank:
             call = change_rank(call, self.rank, generator)
         if self.values:
@@ -77,6 +80,20 @@ class Recipe:
             slot, dtype = self.mixed
             call = call.with_values({slot: call.leaves[slot].values.to(dtype)})
         return lay_out(call, *self.layout) if self.layout else call
+
+    def _resized(self, generator: torch.Generator) -> Call:
+        basis = self.basis
+        sizes = sizes_of([(basis.axes[number], size) for number, size in self.sizes.items()])
+        counts = {slot: n for slot, n in self.scalars.items() if (slot, None) in basis.sizes}
+        call = with_sizes(basis, sizes | {(slot, None): n for slot, n in counts.items()}, generator)
+        # A tensor may hold an argument's value as a marker, such as an ignore_index.
+        for old, new in ((basis.call.leaves[slot], n) for slot, n in counts.items()):
+            marked = {s: x.values for s, x in call.operands() if x.values.dtype is torch.int64}
+            if old < 0:
+                call = call.with_values(
+                    {s: x.masked_fill(x == old, new) for s, x in marked.items()}
+                )
+        return call.replacing(self.scalars)
 
     def __str__(self) -> str:
         names = self.basis.call.names
@@ -92,8 +109,8 @@ class Recipe:
             parts.append(f"{names[self.mixed[0]]} as {dtype_name(self.mixed[1])}")
         if self.layout:
             parts.append(on(self.layout, self.layout.name))
-        if self.cotangent_layout:
-            parts.append(f"grad_output {self.cotangent_layout}")
+        if self.cotangent:
+            parts.append(f"grad_output {self.cotangent}")
         if self.wanted:
             parts.append(f"only {', '.join(names[slot] for slot in self.wanted)} requiring grad")
         sample = f"sample {self.basis.number} in {dtype_name(self.basis.dtype)}"

@@ -2,75 +2,64 @@
 
 import math
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from devtest.checks.call import Call
-from devtest.checks.derive.axes import Position, sizes_of
+from devtest.checks.derive.sample import Position, Sample
 from devtest.checks.subject import Invalid
-
-if TYPE_CHECKING:
-    from devtest.checks.derive.basis import Basis
 
 MOST_ELEMENTS = 2**26
 
 
-def resized(
-    basis: "Basis", sizes: Mapping[int, int], scalars: Mapping[int, Any], generator: torch.Generator
-) -> Call:
-    """Return the sample with new sizes for some of its axes, and new values for some scalars."""
-    chosen = sizes_of([(basis.axes[number], size) for number, size in sizes.items()])
-    chosen |= {(slot, None): n for slot, n in scalars.items() if (slot, None) in basis.sizes}
-    return with_sizes(basis, chosen, generator).replacing(scalars)
-
-
-def with_sizes(basis: "Basis", sizes: Mapping[Position, int], generator: torch.Generator) -> Call:
-    moves = [(basis.sizes[position], size) for position, size in sizes.items()]
+def with_sizes(sample: Sample, sizes: Mapping[Position, int], generator: torch.Generator) -> Call:
+    """Return the sample with new sizes for some dims and int arguments."""
+    moves = [(sample.sizes[position], size) for position, size in sizes.items()]
     moves = [(old, new) for old, new in moves if old != new]
     changes: dict[int, Any] = {slot: size for (slot, dim), size in sizes.items() if dim is None}
-    for slot, operand in basis.call.operands():
+    for slot, operand in sample.call.operands():
         values = operand.values
         shape = tuple(sizes.get((slot, dim), size) for dim, size in enumerate(values.shape))
         if math.prod(shape) > MOST_ELEMENTS:
             raise Invalid("it would be too large")
         if shape != values.shape:
-            values = basis.contents[slot].draw(shape, generator)
+            values = sample.contents[slot].draw(shape, generator)
         if not operand.is_inexact and values.dtype is not torch.bool and values.numel():
-            values = _indices(basis, slot, values.long(), moves, generator).to(values.dtype)
+            values = _indices(sample, slot, values.long(), moves, generator).to(values.dtype)
         changes[slot] = operand.holding(values)
-    return basis.call.replacing(changes)
+    return sample.call.replacing(changes)
 
 
 def _indices(
-    basis: "Basis",
+    sample: Sample,
     slot: int,
     values: torch.Tensor,
     moves: list[tuple[int, int]],
     generator: torch.Generator,
 ) -> torch.Tensor:
     """Fit an integer tensor to the sizes that have moved, any of which it may refer to."""
-    contents, original = basis.contents[slot], basis.call.leaves[slot].values.long()
+    contents, original = sample.contents[slot], sample.call.leaves[slot].values.long()
     if not original.numel() or (not moves and values.shape == original.shape):
         return values
     top, moved = int(original.max()), dict(moves)
     if (
         original.dim() == 1
-        and top in basis.sizes.values()
+        and top in sample.sizes.values()
         and contents.is_sorted
         and not original[0]
     ):
-        is_offsets = original[-1] == top and slot not in basis.bounds
+        is_offsets = original[-1] == top and slot not in sample.bounds
         if is_offsets and (top in moved or len(values) != len(original)):
             return _cuts(len(values), moved.get(top, top), generator)
     total = int(original.sum())
-    is_lengths = original.dim() == 1 and original.min() >= 0 and slot not in basis.bounds
-    if is_lengths and all(_is_a_size(each, slot) for each in basis.siblings):
+    is_lengths = original.dim() == 1 and original.min() >= 0 and slot not in sample.bounds
+    if is_lengths and all(_is_a_size(each, slot) for each in sample.siblings):
         return _cuts(len(values) + 1, moved.get(total, total), generator).diff()
 
     # A length may equal the size that it refers to. An index stays below it.
     limits = [new + (old == top) for old, new in moves if old >= top and new < old]
-    if (bound := basis.bounds.get(slot)) is not None:
+    if (bound := sample.bounds.get(slot)) is not None:
         limits = [min((new for old, new in moves if old == bound), default=bound)]
     elif values.shape == original.shape and min(limits, default=top + 1) > top:
         return values
@@ -82,7 +71,7 @@ def _indices(
     if contents.is_distinct and values.numel() <= limit - lowest:
         fresh = torch.randperm(limit - lowest, generator=generator, device="cpu")[: values.numel()]
         return contents.kept(fresh.view(values.shape) + lowest)
-    if contents.is_distinct and (original.numel() == top + 1 or not basis.has_referee):
+    if contents.is_distinct and (original.numel() == top + 1 or not sample.has_referee):
         raise Invalid("the samples' indices are all different")
     if bound is not None:
         fresh = torch.randint(limit, values.shape, generator=generator, device="cpu")

@@ -4,6 +4,8 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+import torch
+
 from devtest.checks.derive.basis import Basis
 
 _SIGNED_NAME = re.compile("offset|shift|diag|roll|delta|bias|alpha|exponent")
@@ -43,3 +45,6 @@ def _derived(basis: Basis, slot: int, value: Any, seen: list[Any]) -> Iterator[A
         if basis.subject.valid or is_signed:
             yield from (0, -1, -value, value - basis.rank, -2 * value - 3)
         yield from (size + 1 for size in {max(basis.sizes.values())} if size < 2**10)
+        if value < 0:  # It may mark elements of an integer tensor, as an ignore_index does.
+            tensors = (x.values for _, x in basis.call.operands() if x.values.dtype is torch.int64)
+            yield from (int(x.max()) for x in tensors if x.numel() and x.max() < 2**10)

@@ -2,15 +2,12 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
 
 import torch
 
 from devtest.checks.call import Call
+from devtest.checks.derive.sample import Sample
 from devtest.checks.subject import Invalid
-
-if TYPE_CHECKING:
-    from devtest.checks.derive.basis import Basis
 
 Transform = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 """It takes the values in the widest dtype of their kind, and noise in [0, 1) of the same shape."""
@@ -103,11 +100,11 @@ _ALL = FINITE | WIDE | NON_FINITE | BOOLS | INTEGERS | LARGE_INTEGERS
 
 
 def revalue(
-    basis: "Basis", call: Call, name: str, slots: Sequence[int], generator: torch.Generator
+    sample: Sample, call: Call, name: str, slots: Sequence[int], generator: torch.Generator
 ) -> Call:
     changes = {}
     for slot in slots:
-        values, contents = call.leaves[slot].values, basis.contents[slot]
+        values, contents = call.leaves[slot].values, sample.contents[slot]
         if not values.numel():
             raise Invalid("there are no values to change")
         wide = contents.pool.dtype if not values.is_complex() else torch.complex128

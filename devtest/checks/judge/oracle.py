@@ -42,10 +42,10 @@ class Oracle:
         """Whether any element was held to anything. NaN and empty outputs are not."""
         self.has_excused_ties = False
 
-    def objection(self, outputs: Sequence[torch.Tensor], only_integers: bool = False) -> str | None:
+    def objection(self, outputs: Sequence[torch.Tensor]) -> str | None:
         """Describe the first output that is wrong, if one is."""
         for index, (output, truth) in enumerate(zip(outputs, self.truth, strict=False)):
-            if truth is None or (only_integers and is_inexact(output.dtype)):
+            if truth is None or (self._precision.only_integers and is_inexact(output.dtype)):
                 continue
             actual = as_array(output)
             name = self._names[index] if self._names else f"Output {index}"
@@ -102,7 +102,7 @@ class Oracle:
         return wrong | self._specials.wrong(index, actual, truth)
 
     def _others(self, index: int) -> Iterator[Array]:
-        shape = np.shape(self.truth[index])
+        shape = np.asarray(self.truth[index]).shape
         for nudged in self._all_nudged():
             if (other := nudged[index]) is not None and other.shape == shape:
                 yield other

@@ -50,6 +50,8 @@ class Precision:
     """For each output, a magnitude below which its error is absolute and not relative."""
     is_narrow: bool
     """Whether an input has fewer than 32 bits."""
+    only_integers: bool = False
+    """Whether floating outputs go unjudged."""
     outliers: float = 0.0
     """The share of the elements that may be off by a finite amount."""
 
@@ -62,7 +64,7 @@ class Precision:
         return cls(dtype, unit * slack, terms, floors, is_narrow)
 
     def for_tiny(self) -> Self:
-        """Loosen it for dims so short that a rounded mean is far off, for their spread, by chance."""
+        """Loosen it for dims so short that a mean's rounding can rival their spread."""
         return (
             dataclasses.replace(self, unit=2 * self.unit, outliers=0.01) if self.is_narrow else self
         )

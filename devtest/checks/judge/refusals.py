@@ -50,6 +50,11 @@ def is_refusal(error: BaseException) -> bool:
     return bool(_A_PRECONDITION.search(text)) and not _A_SLIP.search(text)
 
 
+def declines_gradient(error: BaseException) -> bool:
+    """Say whether an error in a backward pass only means that there is none."""
+    return is_refusal(error) or ("requires grad" in str(error) and not is_surely_a_crash(error))
+
+
 def _was_raised_by_hand(error: BaseException) -> bool:
     trace = error.__traceback__
     while trace and trace.tb_next:
@@ -67,4 +72,5 @@ def summary(error: BaseException) -> str:
         for frame, line in traceback.walk_tb(error.__traceback__)
         if not frame.f_globals.get("__name__", "").startswith(_LIBRARIES)
     ]
-    return f"{type(error).__name__}: {lines[0][:300]}{''.join(places[-1:])}"
+    kind = "" if type(error).__module__.startswith("devtest.") else f"{type(error).__name__}: "
+    return f"{kind}{lines[0][:300]}{''.join(places[-1:])}"

@@ -36,11 +36,13 @@ class Specials:
         """Say whether an output must be finite wherever the truth is.
 
         Formulas differ in how far they spread a NaN, whether it was given or they made it. But an
-        infinity that leaves no trace in the truth is a mask, and must leave none in the result.
+        infinity that spreads to nothing in the truth is a mask, and must not spread in the result.
         """
         if self._nans or (self._infinities and self._is_complex):
             return False
-        return not self._infinities or bool(np.isfinite(truth).all())
+        traces = int((~np.isfinite(truth)).sum())
+        stay_put = 1 < traces <= self._infinities and not np.isnan(truth).any()
+        return not self._infinities or not traces or stay_put
 
     def wrong(self, index: int, actual: Array, truth: Array) -> Array:
         """Return the mask of elements that are wrong where the truth is not finite."""
@@ -96,7 +98,8 @@ class Specials:
             )
         except Invalid:
             return None
-        return after if np.shape(after) == np.shape(before) else None
+        is_comparable = before is not None and after is not None and before.shape == after.shape
+        return after if is_comparable else None
 
 
 def _is_truncated(actual: Array, truth: Array, dtype: torch.dtype) -> bool:

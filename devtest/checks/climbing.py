@@ -1,0 +1,65 @@
+"""Trying ever larger inputs within a budget, without knowing beforehand what they cost."""
+
+import dataclasses
+import math
+import time
+from collections.abc import Callable, Sequence
+
+from devtest.checks.derive import ladders
+from devtest.checks.derive.basis import Basis
+from devtest.checks.derive.recipe import POSITIVE, Recipe
+
+# Of this thread's own time, so that a busy machine checks as much as an idle one.
+_RUNG_SECONDS = 0.2
+_TOTAL_SECONDS = 0.7
+_CHEAP_SECONDS = 0.02
+
+
+@dataclasses.dataclass
+class _Progress:
+    ladder: ladders.Ladder
+    costs: list[float] = dataclasses.field(default_factory=list)
+
+    def next_cost(self) -> float:
+        """Predict the next rung from the last two, since the operator may be quadratic."""
+        costs, growth = self.costs, self.ladder.growth
+        if len(costs) in (0, len(self.ladder.rungs)):
+            return math.inf if costs else 0.0
+        if growth is None:
+            return costs[-1] if costs[-1] < 2 * costs[0] + 2e-3 else math.inf
+        return costs[-1] * max(growth, costs[-1] / max(costs[-2:][0], 1e-6))
+
+
+class Climb:
+    def __init__(
+        self, turns: Sequence[Basis], depth: int, attempt: Callable[[Recipe], bool], order: int
+    ) -> None:
+        self._attempt, self._order, self._scale = attempt, order, depth**2
+        # float64 has nothing to show at length that the first dtype does not.
+        others = {basis.dtype: basis for basis in turns if basis.dtype.itemsize < 4}
+        bases = (others | {turns[0].dtype: turns[0]}).values()
+        found = [ladder for basis in bases for ladder in ladders.size_ladders(basis, depth)]
+        found += [*ladders.square_ladders(turns[0]), *ladders.integer_ladders(turns[0])]
+        self._climbers = list(map(_Progress, found))
+
+    def run(self) -> dict[str, int]:
+        """Always take the cheapest next rung. Return the greatest size that each axis reached."""
+        longest: dict[str, int] = {}
+        end = time.thread_time() + _TOTAL_SECONDS * self._scale
+        while self._climbers:
+            climber = min(self._climbers, key=_Progress.next_cost)
+            limit = _RUNG_SECONDS * self._scale if time.thread_time() < end else _CHEAP_SECONDS
+            if not climber.next_cost() <= limit:
+                break
+            recipe = climber.ladder.rungs[len(climber.costs)].but(order=self._order)
+            start = time.thread_time()
+            if not self._attempt(recipe):
+                self._climbers.remove(climber)
+                continue
+            climber.costs.append(time.thread_time() - start)
+            if recipe.sizes:
+                name = climber.ladder.name
+                longest[name] = max(longest.get(name, 0), max(recipe.sizes.values()))
+            if len(climber.costs) in (2, 3) and 5 * climber.costs[-1] < limit:
+                self._attempt(recipe.but(order=1, cotangent=POSITIVE if recipe.values else None))
+        return longest
