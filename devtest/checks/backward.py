@@ -58,7 +58,10 @@ def _gradients(subject: Subject, call: Call, wanted: Collection[int], *leaves: A
     with torch.enable_grad():
         for slot in subject.mutated_slots(call):
             arguments[slot] = arguments[slot].clone()
+        written = [(arguments[s], arguments[s].grad_fn) for s in subject.mutated_slots(call)]
         outputs = [y for y in subject.apply(call, arguments) if is_inexact(y.dtype)]
+        if any(node is not None and x.grad_fn is node for x, node in written):
+            raise NotDifferentiable("autograd does not record what it writes in place")
         pairs = [
             (y, v.to(y.dtype)) for y, v in zip(outputs, cotangents, strict=True) if y.requires_grad
         ]

@@ -44,7 +44,11 @@ class Examiner:
         floors = floors_for(call, basis.call, basis.scales, of_gradients=False)
         precision = Precision.of(call, basis.dtype, floors, self.slack)
         precision = precision.for_tiny() if recipe.is_tiny else precision
-        precision = dataclasses.replace(precision, only_integers=recipe.has_huge_integer)
+        precision = dataclasses.replace(
+            precision,
+            only_integers=recipe.has_huge_integer,
+            minds_zero_signs=not (recipe.sizes or recipe.scalars or recipe.rank),
+        )
         try:
             trial = Trial(subject, call, precision, self.ledger, not recipe.families)
             if symptom := trial.judge_values() or _changed_dtype(recipe, trial.outputs):
@@ -131,9 +135,7 @@ class Examiner:
         prefix = "the backward of some inputs" if order else "some inputs"
         topics = [f"{prefix} with other {family}" for family in sorted(recipe.families)]
         if not any(topic in self.ledger.report.not_checked for topic in topics):
-            self.ledger.leave_out(
-                f"{prefix} with several changes" if topics[1:] else topics[0], why
-            )
+            self.ledger.leave_out(topics[0] if len(topics) == 1 else prefix, why)
 
 
 def _changed_dtype(recipe: Recipe, outputs: Sequence[torch.Tensor]) -> Symptom | None:

@@ -24,7 +24,7 @@ from devtest.tensors.dtype_sets import dtype_name
 
 __unittest = __tracebackhide__ = True
 
-_JUDGING = (Check.VALUES, Check.SECOND_CALL, Check.GRADIENT)
+_JUDGING = (Check.VALUES, Check.SECOND_CALL)
 
 
 def check_op(

@@ -34,7 +34,7 @@ class Oracle:
         self._names = names
         self._subject, self._call, self._precision = subject, call, precision
         self.truth = subject.truth(call)
-        self._specials = special.Specials(subject, call)
+        self._specials = special.Specials(subject, call, precision.minds_zero_signs)
         self._has_a_scalar = any(not x.values.dim() for _, x in call.operands())
         self._nudged: list[Truth] = []
         self._draws = self._nudges()

@@ -52,6 +52,8 @@ class Precision:
     """Whether an input has fewer than 32 bits."""
     only_integers: bool = False
     """Whether floating outputs go unjudged."""
+    minds_zero_signs: bool = False
+    """Whether an output that copies its input must keep -0.0. At odd sizes, arithmetic copies."""
     outliers: float = 0.0
     """The share of the elements that may be off by a finite amount."""
 

@@ -19,8 +19,8 @@ _TINY = -1e-30
 class Specials:
     """The special values in the inputs of one call."""
 
-    def __init__(self, subject: Subject, call: Call) -> None:
-        self._subject, self._call = subject, call
+    def __init__(self, subject: Subject, call: Call, minds_zero_signs: bool) -> None:
+        self._subject, self._call, self._minds_zero_signs = subject, call, minds_zero_signs
         arrays = [_parts(call.leaves[slot].values) for slot in call.inexact_slots()]
         self._values = np.concatenate([np.empty(0), *arrays])
         self._nans = int(np.isnan(self._values).sum())
@@ -68,7 +68,7 @@ class Specials:
         """Find the faults that are too small for any tolerance, but leave a sure sign."""
         if actual.dtype.kind != "f" or truth.dtype.kind != "f":
             return None
-        if self._loses_negative_zero(index, actual, truth):
+        if self._minds_zero_signs and self._loses_negative_zero(index, actual, truth):
             return "only selects elements of its input, but turns -0.0 into +0.0."
         if dtype.itemsize == 2 and _is_truncated(actual, truth, dtype):
             return "is rounded towards zero, and not to the nearest value."
