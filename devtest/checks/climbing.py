@@ -13,6 +13,7 @@ from devtest.checks.derive.recipe import POSITIVE, Recipe
 _RUNG_SECONDS = 0.2
 _TOTAL_SECONDS = 0.7
 _CHEAP_SECONDS = 0.02
+_USUALLY_SPENT = 1.5
 
 
 @dataclasses.dataclass
@@ -32,9 +33,16 @@ class _Progress:
 
 class Climb:
     def __init__(
-        self, turns: Sequence[Basis], depth: int, attempt: Callable[[Recipe], bool], order: int
+        self,
+        turns: Sequence[Basis],
+        depth: int,
+        attempt: Callable[[Recipe], bool],
+        order: int,
+        spent: float,
     ) -> None:
-        self._attempt, self._order, self._scale = attempt, order, depth**2
+        """If the small inputs took long, ``spent`` seconds, every call is dear and more is due."""
+        self._attempt, self._order = attempt, order
+        self._scale = max(depth**2, min(spent / _USUALLY_SPENT, 5))
         # float64 has nothing to show at length that the first dtype does not.
         others = {basis.dtype: basis for basis in turns if basis.dtype.itemsize < 4}
         bases = (others | {turns[0].dtype: turns[0]}).values()
@@ -48,7 +56,7 @@ class Climb:
         end = time.thread_time() + _TOTAL_SECONDS * self._scale
         while self._climbers:
             climber = min(self._climbers, key=_Progress.next_cost)
-            limit = _RUNG_SECONDS * self._scale if time.thread_time() < end else _CHEAP_SECONDS
+            limit = self._scale * (_RUNG_SECONDS if time.thread_time() < end else _CHEAP_SECONDS)
             if not climber.next_cost() <= limit:
                 break
             recipe = climber.ladder.rungs[len(climber.costs)].but(order=self._order)

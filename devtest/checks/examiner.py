@@ -54,7 +54,9 @@ class Examiner:
             if symptom := trial.judge_values() or _changed_dtype(recipe, trial.outputs):
                 return symptom
             if order := recipe.order:
-                symptom = self._examine_derivative(recipe, call, trial.outputs)
+                if order == 1 and not recipe.cotangent:
+                    symptom = trial.judge_in_training(recipe.wanted or basis.differentiable)
+                symptom = symptom or self._examine_derivative(recipe, call, trial.outputs)
                 return symptom and symptom._replace(order=order)
             return trial.judge_memory(not recipe.mixed, recipe.seed) if _can_watch(call) else None
         except Crash as crash:
@@ -66,6 +68,7 @@ class Examiner:
         basis, subject, order = recipe.basis, recipe.basis.subject, recipe.order
         wanted = list(recipe.wanted or basis.differentiable)
         generator = torch.Generator().manual_seed(recipe.seed)
+        is_a_staircase = _narrows(call, outputs)
         if order == 2:  # The second derivative is the first derivative of the backward pass.
             slots = len(call.leaves)
             subject, call = backward_of(subject, call, wanted, cotangents_for(outputs, generator))
@@ -92,7 +95,7 @@ class Examiner:
         symptom = trial.judge_values()
         if not symptom and order == 1 and _can_watch(call):
             symptom = trial.judge_memory(with_fake=True, poison=recipe.seed)
-        if symptom or recipe.layout or recipe.cotangent:
+        if symptom or recipe.layout or recipe.cotangent or is_a_staircase:
             return symptom
         return self._wrong_slope(subject, call, wanted, trial, outputs, order)
 
@@ -175,6 +178,12 @@ def _must_have_worked(recipe: Recipe, call: Call, crash: Crash, order: int) -> b
 def _has_an_empty_row(call: Call) -> bool:
     """Much honest code divides by the length of a row, or infers a size from it."""
     return any(x.values.dim() > 1 and not x.values.shape[-1] for _, x in call.operands())
+
+
+def _narrows(call: Call, outputs: Sequence[torch.Tensor]) -> bool:
+    """A cast to a short float is a staircase, whose finite differences say nothing."""
+    least = min([4, *(call.leaves[slot].values.itemsize for slot in call.inexact_slots())])
+    return any(is_inexact(y.dtype) and y.itemsize < least for y in outputs)
 
 
 def _can_watch(call: Call) -> bool:

@@ -65,7 +65,8 @@ class Placed:
 
     def was_overrun(self) -> bool:
         """Say whether anything was written between or behind the tensor's own elements."""
-        if self._before is None or same_bits(self._storage, self._before):
+        was_resized = self.tensor.shape != self._operand.values.shape  # As ``out=`` may be.
+        if self._before is None or was_resized or same_bits(self._storage, self._before):
             return False
         strides = self._operand.strides or self._operand.values.stride()
         own = torch.zeros(len(self._before), dtype=torch.bool, device=self._before.device)

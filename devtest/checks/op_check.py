@@ -1,6 +1,7 @@
 """``check_op``."""
 
 import dataclasses
+import itertools
 import warnings
 from collections.abc import Collection, Iterable
 from typing import Any
@@ -51,7 +52,7 @@ def check_op(
             invalid input. Without it, ``op``'s own float64 result stands in.
         dtypes: Those that ``op`` must support. By default a list of samples is taken as it is, and
             a function is tried with float32, float16 and bfloat16.
-        valid: Says, given the arguments, whether a derived input lies in the domain.
+        valid: Says, given the arguments with their tensors, whether an input lies in the domain.
         mutates: The names of the arguments that ``op`` is meant to write to.
         derivatives: How many to check: 0, 1 or 2.
         depth: 0 checks only the samples. 2 and more derive more inputs, and far longer ones.
@@ -88,6 +89,8 @@ def check_op(
     if not report.findings and not any(report.checked[check] for check in _JUDGING):
         report.not_checked["anything"] = "every output was empty or NaN, so nothing was judged"
         raise OpCheckError(report)
+    if isinstance(op, torch.nn.Module) and any(x.requires_grad for x in op.parameters()):
+        report.not_checked["the gradients of its parameters"] = "they are not among its arguments"
     return report
 
 
@@ -105,9 +108,12 @@ def investigate(
         warnings.catch_warnings(action="ignore"),
         np.errstate(all="ignore"),
         tf32_off(),
+        torch.inference_mode(False),
     ):
         torch.manual_seed(scope.seed)
         by_dtype = gather(subject, samples, dtypes, device, ledger)
+        if scope.depth:
+            survey.require_valid(subject, itertools.chain(*by_dtype.values()))
         subject = survey.learn(
             subject, by_dtype.get(torch.float64) or next(iter(by_dtype.values()))
         )

@@ -1,5 +1,7 @@
 """A failing input as a few lines of Python."""
 
+import enum
+import keyword
 import math
 import re
 from typing import Any
@@ -12,6 +14,8 @@ from devtest.checks.memory import GUARD, SPARSE_SPAN, span
 MOST_LITERALS = 48
 PERIODS = (7, 29)
 """A tensor too long to write out is tried as a repeated run of its first values."""
+_WRITABLE = (type(None), int, float, complex, str, torch.dtype, torch.device, torch.memory_format)
+_SEE_ARGS = "# {}. The input is in error.report.findings[i].args and .kwargs."
 
 
 def repeating(call: Call, period: int) -> Call:
@@ -32,18 +36,18 @@ def source(call: Call, options: str) -> str:
     lines, leaves = [], []
     for slot, leaf in enumerate(call.leaves):
         if type(leaf) is not Operand:
+            if not isinstance(leaf, _WRITABLE) or isinstance(leaf, enum.Enum):
+                return _SEE_ARGS.format(f"{call.names[slot]} cannot be written as code")
             leaves.append(_Code(_literal(leaf)))
             continue
         name = re.sub(
             r"\W+", "_", call.names[slot if leaf.same_as is None else leaf.same_as]
         ).strip("_")
-        name += "_" * (name in ("op", "ref", "torch", "devtest", "sample"))
+        name += "_" * (name in ("op", "ref", "torch", "devtest") or keyword.iskeyword(name))
         leaves.append(_Code(name))
         if leaf.same_as is None:
             if (built := _tensor(name, leaf)) is None:
-                return (
-                    "# The values are too many to write. They are in error.report.findings[i].args."
-                )
+                return _SEE_ARGS.format("The values are too many to write")
             lines += built
     args, kwargs = call.arguments(leaves)
     sample = repr(args)
@@ -105,6 +109,6 @@ def _number(value: Any, dtype: torch.dtype) -> str:
 def _literal(value: Any) -> str:
     if isinstance(value, complex):
         return f"complex({_literal(value.real)}, {_literal(value.imag)})"
-    if isinstance(value, float) and not math.isfinite(value):
-        return repr(value).replace("inf", "torch.inf").replace("nan", "torch.nan")
+    if isinstance(value, float):
+        return repr(float(value)).replace("inf", "torch.inf").replace("nan", "torch.nan")
     return f"torch.{value!r}" if isinstance(value, torch.device) else repr(value)

@@ -50,7 +50,7 @@ class Search:
 
     def run(self, by_dtype: Sequence[Sequence[Basis]]) -> None:
         """Examine every sample, then what is derived from a few, then ever larger inputs."""
-        scope = self._scope
+        scope, start = self._scope, time.thread_time()
         for order in sorted(scope.orders):
             for basis in itertools.chain(*by_dtype):
                 for recipe in self._as_given(basis, order):
@@ -63,9 +63,9 @@ class Search:
                 for recipe in _with_derivatives(recipes, thorough):
                     self._try(recipe)
         if turns and self._is_worth_trying(Recipe(turns[0]), is_derived=True):
-            self._ledger.report.longest = Climb(
-                turns, scope.depth, self._try, min(scope.orders)
-            ).run()
+            spent = time.thread_time() - start
+            climb = Climb(turns, scope.depth, self._try, min(scope.orders), spent)
+            self._ledger.report.longest = climb.run()
 
     def _as_given(self, basis: Basis, order: int) -> Iterator[Recipe]:
         recipe = Recipe(basis, order=order, seed=self._scope.seed)

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import inspect
+import itertools
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
@@ -60,7 +61,8 @@ class Subject:
             raise UsageError(f"check_op was given {op!r}. Pass a function or an OpInfo.")
         name = getattr(op, "_name", None) or getattr(op, "__name__", type(op).__name__)
         parameters = _parameters(op) or _parameters(ref) or _parameters(valid)
-        return cls(str(name), op, parameters, ref, valid, may_alias=_is_torchs_own(op))
+        function = _sparing_buffers(op) if isinstance(op, torch.nn.Module) else op
+        return cls(str(name), function, parameters, ref, valid, may_alias=_is_torchs_own(op))
 
     def mutated_slots(self, call: Call) -> list[int]:
         names = {slot: call.names[slot].partition("[")[0] for slot, _ in call.operands()}
@@ -69,16 +71,19 @@ class Subject:
     def apply(self, call: Call, leaves: Sequence[Any]) -> list[torch.Tensor]:
         """Call the operator on real tensors, and return its outputs as a flat list of tensors."""
         args, kwargs = call.arguments(leaves)
-        outputs = [_as_tensor(x) for x in _flat(self.function(*args, **kwargs))]
+        outputs = [_as_tensor(x) for x in without_last_nones(_flat(self.function(*args, **kwargs)))]
         written = [leaves[slot] for slot in self.mutated_slots(call)]
         return outputs + [x for x in written if not any(x is y for y in outputs)]
 
-    def run(self, call: Call, watcher: Watcher | None = None) -> Run:
+    def run(self, call: Call, watcher: Watcher | None = None, tracked: Collection[int] = ()) -> Run:
+        """Call it on tensors of its own, of which those in the slots ``tracked`` require grad."""
         inputs = {slot: Placed(x) for slot, x in call.operands() if x.same_as is None}
         leaves = [
             inputs[slot if x.same_as is None else x.same_as].tensor if type(x) is Operand else x
             for slot, x in enumerate(call.leaves)
         ]
+        for slot in set(tracked).difference(self.mutated_slots(call)):
+            leaves[slot] = leaves[slot].detach().requires_grad_()
         with watcher or contextlib.nullcontext():
             outputs = self.apply(call, leaves)
         return Run([output.detach() for output in outputs], inputs)
@@ -120,11 +125,14 @@ class Subject:
     def _from_reference(self, ref: Function, call: Call) -> Truth:
         leaves = [_for_reference(leaf) for leaf in call.leaves]
         args, kwargs = call.arguments(leaves)
-        result = ref(*args, **kwargs)
-        truth = [None if x is None else as_array(x) for x in _flat(result, keep_none=True)]
-        if result is None:  # It works in place, as the operator does.
-            return [as_array(leaves[slot]) for slot in self.mutated_slots(call)]
-        return truth
+        results = _flat(result) if (result := ref(*args, **kwargs)) is not None else []
+        slots = [s for s in self.mutated_slots(call) if not any(leaves[s] is y for y in results)]
+        works_in_place = not all(
+            np.array_equal(leaves[s], _for_reference(call.leaves[s]), equal_nan=True) for s in slots
+        )
+        if result is None or works_in_place:
+            results = without_last_nones(results) + [leaves[slot] for slot in slots]
+        return [None if x is None else as_array(x) for x in results]
 
 
 def as_array(value: Any) -> Array:
@@ -142,17 +150,36 @@ def _for_reference(leaf: Any) -> Any:
     return as_array(value) if isinstance(value, torch.Tensor) else value
 
 
-def _flat(result: Any, keep_none: bool = False) -> list[Any]:
-    if isinstance(result, tuple | list):
-        return [leaf for item in result for leaf in _flat(item, keep_none)]
+def _flat(result: Any) -> list[Any]:
     if isinstance(result, dict):
-        return _flat(list(result.values()), keep_none)
-    return [] if result is None and not keep_none else [result]
+        result = [result[key] for key in sorted(result, key=str)]
+    if isinstance(result, tuple | list):
+        return [leaf for item in result for leaf in _flat(item)]
+    return [result]
+
+
+def without_last_nones(items: Sequence[Any]) -> list[Any]:
+    """An optional output at the end may be None or absent."""
+    return list(itertools.dropwhile(lambda item: item is None, items[::-1]))[::-1]
+
+
+def _sparing_buffers(module: torch.nn.Module) -> Function:
+    """Running statistics would otherwise keep the NaNs that derived inputs put there."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        buffers = {name: buffer.clone() for name, buffer in module.named_buffers()}
+        return torch.func.functional_call(module, buffers, args, kwargs)
+
+    return module if isinstance(module, torch.jit.ScriptModule) else call
 
 
 def _as_tensor(output: Any) -> torch.Tensor:
     if isinstance(output, torch.Tensor):
+        if output.is_meta:
+            raise UsageError("Meta tensors have no values. Give check_op samples on a real device.")
         return output
+    if output is None:  # It keeps the place of an optional output.
+        return torch.empty(0, dtype=torch.bool, device="cpu")
     if not isinstance(output, int | float | complex | np.generic | np.ndarray):
         raise UsageError(
             f"The operator returned {type(output).__name__}, which check_op cannot judge. "

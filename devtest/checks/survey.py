@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 from torch.utils._pytree import tree_leaves
@@ -45,6 +45,15 @@ def bases_of(subject: Subject, calls: Sequence[Call], dtype: torch.dtype | None)
         outputs = [output.clone() for output in run.outputs] if run else []
         siblings = [other for other in calls if _are_alike(call, other)]
         yield Basis(subject, call, siblings, number, dtype or call.main_dtype(), outputs)
+
+
+def require_valid(subject: Subject, calls: Iterable[Call]) -> None:
+    """A ``valid`` that accepts nothing would turn the search off."""
+    if not any(map(subject.in_domain, calls)):
+        raise UsageError(
+            f"No sample of {subject.name} is valid, so no input could be derived. valid() gets the "
+            "sample's arguments, tensors included, and must return one bool without raising."
+        )
 
 
 def refusal_of(subject: Subject, calls: Sequence[Call]) -> str | None:

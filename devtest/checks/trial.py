@@ -10,7 +10,7 @@ from devtest.checks.judge.fakes import NoFakeKernel, fake_objection
 from devtest.checks.judge.oracle import Oracle
 from devtest.checks.judge.precision import Precision
 from devtest.checks.memory import POISONS, Watcher, same_bits, shares_memory
-from devtest.checks.subject import Run, Subject, Truth
+from devtest.checks.subject import Run, Subject, Truth, without_last_nones
 from devtest.errors import UsageError
 
 _UNWRITTEN = "Its result depends on memory that it allocated and never wrote. "
@@ -59,6 +59,17 @@ class Trial:
     def judge_values(self) -> Symptom | None:
         return self._side_effects() or self._wrong_values()
 
+    def judge_in_training(self, slots: Sequence[int]) -> Symptom | None:
+        """A kernel often takes another path when it must save something for its backward."""
+        try:
+            with torch.enable_grad():
+                outputs = [y.cpu() for y in self.subject.run(self.call, tracked=slots).outputs]
+        except Exception:
+            return None  # The backward pass meets the same error, and reports it.
+        if _all_same(outputs, self._copies) or not (text := self._oracle.objection(outputs)):
+            return None
+        return Symptom(Check.VALUES, f"It is right only while no input requires grad. {text}")
+
     def judge_memory(self, with_fake: bool, poison: int) -> Symptom | None:
         """Call it again in poisoned and guarded memory, and check the fake kernels that it used."""
         watched = self._watched(POISONS[poison % 2])
@@ -85,10 +96,13 @@ class Trial:
 
     def _wrong_values(self) -> Symptom | None:
         oracle, subject = self._oracle, self.subject
-        extra = len(self.outputs) - len(oracle.truth)
-        if extra < 0 or extra > len(subject.mutated_slots(self.call)):
+        extra, written = len(self.outputs) - len(oracle.truth), subject.mutated_slots(self.call)
+        least = len(without_last_nones(oracle.truth)) - len(written)
+        if len(self.outputs) < max(least, 1) <= len(oracle.truth) or extra > len(written):
             counts = f"{len(self.outputs)} outputs, and should return {len(oracle.truth)}"
             return Symptom(self._topic, f"It returns {counts}.")
+        if extra > 0:
+            self._ledger.leave_out("what it writes to its arguments", "the reference does not say")
         text = oracle.objection(self._copies)
         if oracle.has_excused_ties:
             self._ledger.leave_out("ties", "it breaks them in another way than the reference")

@@ -143,6 +143,84 @@ def test_without_a_reference_float64_stands_in():
     assert "float16" in finding.cause
 
 
+INTEGERS = torch.arange(24).view(4, 6) % 5 - 1
+HALF_ZEROS = rows()[0][0].relu()
+
+
+@pytest.mark.parametrize(
+    ("op", "ref", "x"),
+    [
+        (lambda x: x @ x.T * 0, lambda x: x.astype(np.int32) @ x.astype(np.int32).T, INTEGERS),
+        (lambda x: x + 100, lambda x: x * 1.0, INTEGERS),
+        (lambda x: x > 2, lambda x: x >= 2, INTEGERS),
+        (lambda x: x.flatten(), np.unique, INTEGERS),
+        (lambda x: (x >= 0).sum(-1), lambda x: (x > 0).sum(-1), HALF_ZEROS),
+        (lambda x: x[x >= 0], lambda x: x[x > 0], HALF_ZEROS),
+        (lambda x: x.argmin(-1) - 77, lambda x: x.argmin(-1), HALF_ZEROS),
+    ],
+)
+def test_an_exact_answer_is_not_excused_as_a_tie(op, ref, x):
+    assert findings(op, [(x,)], ref=ref, depth=0)[0].check == "values"
+
+
+@pytest.mark.parametrize("x", [INTEGERS, HALF_ZEROS])
+def test_a_tie_may_be_broken_either_way(x):
+    def last_minimum(x):
+        return x.shape[-1] - 1 - x.flip(-1).argmin(-1)
+
+    assert "ties" in check_op(last_minimum, [(x,)], ref=lambda x: x.argmin(-1)).not_checked
+
+
+def test_the_forward_path_for_training_is_judged():
+    def skips_work_in_training(x):
+        return x * 2 + x.requires_grad
+
+    (finding,) = findings(skips_work_in_training, ref=double)
+    assert "only while no input requires grad" in finding.detail
+
+
+def test_derivatives_are_checked_in_inference_mode():
+    with torch.inference_mode():
+        assert findings(WrongSlope, ref=double, depth=0)[0].check == "first derivative"
+
+
+def test_what_is_written_is_judged_beside_what_is_returned():
+    def accumulating(sign):
+        def op(x, total):
+            total += sign * x
+            return x * 2
+
+        return op
+
+    samples, options = [(x, x.cos()) for (x,) in rows()], {"mutates": ["total"], "depth": 0}
+    check_op(accumulating(1), samples, ref=accumulating(1), **options)
+    assert findings(accumulating(-1), samples, ref=accumulating(1), **options)
+
+
+def test_outputs_are_matched_by_key_and_may_be_none():
+    def ref(x):
+        return {"b": x * 3, "a": x * 2, "absent": None, "z": None}
+
+    check_op(lambda x: dict(sorted(ref(x).items())), rows(), ref=ref, depth=0)
+    assert findings(lambda x: ref(x) | {"b": x * 2, "a": x * 3}, ref=ref, depth=0)
+
+
+def test_a_module_keeps_its_buffers():
+    module = torch.nn.BatchNorm1d(16)
+    report = check_op(module, rows()[:1])
+    assert not module.running_mean.any()
+    assert "the gradients of its parameters" in report.not_checked
+
+
+def test_a_cast_to_a_short_float_is_not_held_to_finite_differences():
+    check_op(lambda x: x.to(torch.float8_e4m3fn), rows(), depth=0)
+
+
+def test_out_may_be_resized():
+    samples = [(x, torch.empty_like(x)) for (x,) in rows()]
+    check_op(lambda x, out: torch.mul(x, 2, out=out), samples, ref=lambda x, out: x * 2)
+
+
 def test_a_pass_reports_what_it_checked():
     report = check_op(torch.tanh, rows(), ref=np.tanh)
     assert all(report.inputs[kind] for kind in ("samples", "layouts", "sizes", "values"))
@@ -259,6 +337,8 @@ def test_the_samples_and_the_random_state_are_left_alone():
         (double, rows(), {"derivatives": 3}, "0, 1 or 2"),
         (double, rows(), {"ref": torch.sin}, "NumPy arrays"),
         (torch.nn.functional.dropout, rows(), {}, "draws random numbers"),
+        (double, rows(), {"valid": lambda x: x > 0}, "No sample of double is valid"),
+        (double, [(torch.ones(3, device="meta"),)], {}, "on a real device"),
         ("double", rows(), {}, "Pass a function"),
     ],
 )

@@ -65,9 +65,10 @@ class _Planner:
     def layouts(self) -> Iterator[Recipe]:
         for change in self._layout_changes():
             yield self.start.but(layout=change)
-        if 4 - self.basis.rank in self.ranks:
-            everything = Change("channels_last", tuple(self.tensors))
-            yield self.start.but(rank=4 - self.basis.rank, layout=everything)
+        for more in self.ranks:
+            if self.basis.rank + more in (4, 5):  # Those of channels_last and channels_last_3d.
+                everything = Change("channels_last", tuple(self.tensors))
+                yield self.start.but(rank=more, layout=everything)
         floats = [slot for slot in self._plain_floats() if slot not in self.written]
         for pair in itertools.pairwise(floats):
             yield self.start.but(layout=Change(layouts.SAME, pair))

@@ -9,6 +9,7 @@ import torch
 from devtest.checks.derive.basis import Basis
 
 _SIGNED_NAME = re.compile("offset|shift|diag|roll|delta|bias|alpha|exponent")
+_COEFFICIENT_NAME = re.compile(r"alpha|beta|momentum|\w*decay|\w*smoothing")
 
 
 def free_slots(basis: Basis) -> list[int]:
@@ -34,6 +35,8 @@ def _derived(basis: Basis, slot: int, value: Any, seen: list[Any]) -> Iterator[A
         yield not value
     elif type(value) is float:
         yield from (value * 0.37, value * 2.5) if value else (0.25,)
+        if _COEFFICIENT_NAME.fullmatch(basis.call.names[slot]):  # Kernels skip work for these.
+            yield from (0.0, 1.0)
         if 0 < value < 1e-3:  # An epsilon, which must be large to show where it is added.
             yield 0.1
     elif type(value) is int and basis.is_dim(slot):

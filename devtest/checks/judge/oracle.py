@@ -5,8 +5,10 @@ alone does not explain is set against how far the truth itself moves when the in
 That excuses ill-conditioned elements, jumps and ties, and nothing else.
 """
 
+import contextlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -37,7 +39,7 @@ class Oracle:
         self._specials = special.Specials(subject, call, precision.minds_zero_signs)
         self._has_a_scalar = any(not x.values.dim() for _, x in call.operands())
         self._nudged: list[Truth] = []
-        self._draws = self._nudges()
+        self._draws = self._truths(self._nudges())
         self.has_judged = False
         """Whether any element was held to anything. NaN and empty outputs are not."""
         self.has_excused_ties = False
@@ -52,8 +54,9 @@ class Oracle:
             if self._has_a_scalar and {actual.shape, truth.shape} == {(), (1,)}:
                 actual = actual.reshape(truth.shape)  # NumPy and torch differ on this.
             if actual.shape != truth.shape:
-                if not any(other[index].shape != truth.shape for other in self._all_nudged()):  # type: ignore[union-attr]
+                if not self._shape_is_open(index, truth):
                     return f"{name} has shape {actual.shape}, and should have {truth.shape}."
+                self.has_excused_ties = True
                 continue
             if is_inexact(output.dtype):
                 wrong = self._wrong_floats(index, actual, truth, output.dtype)
@@ -65,17 +68,30 @@ class Oracle:
                 return f"{name} {complaint}"
         return None
 
+    def _shape_is_open(self, index: int, truth: Array) -> bool:
+        """Say whether rounding may decide the shape, as when a computed mask selects."""
+
+        def changes(truths: Iterable[Truth]) -> bool:
+            return any(np.asarray(other[index]).shape != truth.shape for other in truths)
+
+        has_floats = any(map(_is_float, self._call.leaves))
+        return has_floats and changes(self._all_nudged()) and not changes(self._shifted)
+
     def _wrong_integers(self, index: int, actual: Array, truth: Array) -> Array:
         judged = np.isfinite(truth) & (not self._specials.leave_ties)
         self.has_judged |= bool(judged.any())
         wrong: Array = judged & (actual != truth)
-        if wrong.any():
-            for other in self._others(index):
-                if other.dtype.kind == truth.dtype.kind:
-                    wrong &= other == truth
-                if not wrong.any():
-                    self.has_excused_ties = True
-                    break
+        if not wrong.any():
+            return wrong
+        # No way of breaking a tie gives a negative index.
+        certain = wrong & (actual < 0) & (truth.min() >= 0) & (actual < truth - 1)
+        for other in _like(truth, index, self._shifted):
+            certain |= wrong & _jumps(truth, other)
+        for other in self._others(index):
+            wrong &= certain | ~_jumps(truth, other)
+            if not wrong.any():
+                self.has_excused_ties = True
+                break
         return wrong
 
     def _wrong_floats(self, index: int, actual: Array, truth: Array, dtype: torch.dtype) -> Array:
@@ -102,10 +118,23 @@ class Oracle:
         return wrong | self._specials.wrong(index, actual, truth)
 
     def _others(self, index: int) -> Iterator[Array]:
-        shape = np.asarray(self.truth[index]).shape
-        for nudged in self._all_nudged():
-            if (other := nudged[index]) is not None and other.shape == shape:
-                yield other
+        return _like(np.asarray(self.truth[index]), index, self._all_nudged())
+
+    @cached_property
+    def _shifted(self) -> list[Truth]:
+        """The truths with all the exact values of one tensor, its zeros or integers, moved alike.
+
+        That keeps its ties. What it changes is decided by an exact comparison, not by rounding.
+        """
+        calls = [
+            self._call.with_values(
+                {slot: x.values.double() + sign * (1e-20 if x.is_inexact else 1e-3)}
+            )
+            for slot, x in self._call.operands()
+            if slot in self._movable() and not x.values.is_complex()
+            for sign in (1, -1)
+        ]
+        return list(self._truths(calls))
 
     def _all_nudged(self) -> Iterator[Truth]:
         """Yield the truths of nudged inputs. They are costly, so each is made once, on demand."""
@@ -114,24 +143,41 @@ class Oracle:
             self._nudged.append(truth)
             yield truth
 
-    def _nudges(self) -> Iterator[Truth]:
+    def _truths(self, calls: Iterable[Call]) -> Iterator[Truth]:
+        for call in calls:
+            with contextlib.suppress(Invalid):
+                if len(truth := self._subject.truth(call)) == len(self.truth):
+                    yield truth
+
+    def _movable(self) -> list[int]:
+        """Without floating tensors only ties are in question, and any fraction breaks them."""
+        call, dtype = self._call, self._precision.dtype
+        slots = call.inexact_slots() or [s for s, x in call.operands() if x.values.dtype is dtype]
+        return slots + [slot for slot, leaf in enumerate(call.leaves) if type(leaf) is float]
+
+    def _nudges(self) -> Iterator[Call]:
         generator = torch.Generator().manual_seed(0)
-        call, size = self._call, self._precision.unit / 3
-        slots = call.inexact_slots()
-        if not slots:  # Only ties are then in question, and any fraction breaks them.
-            slots = [slot for slot, x in call.operands() if x.values.dtype is self._precision.dtype]
-        slots += [slot for slot, leaf in enumerate(call.leaves) if type(leaf) is float]
+        call, size, slots = self._call, self._precision.unit / 3, self._movable()
         for _ in range(_ROUNDS if slots else 0):
             noise = {slot: _noise(call.leaves[slot], generator) for slot in slots}
             # Opposite nudges are sure to break a tie of two in both ways.
             for step in (size, -size):
-                nudged = {slot: _nudge(call.leaves[slot], step * noise[slot]) for slot in slots}
-                try:
-                    truth = self._subject.truth(call.replacing(nudged))
-                except Invalid:
-                    continue
-                if len(truth) == len(self.truth):
-                    yield truth
+                yield call.replacing({s: _nudge(call.leaves[s], step * noise[s]) for s in slots})
+
+
+def _is_float(leaf: object) -> bool:
+    return leaf.is_inexact if isinstance(leaf, Operand) else type(leaf) is float
+
+
+def _like(truth: Array, index: int, others: Iterable[Truth]) -> Iterator[Array]:
+    return (x for other in others if (x := other[index]) is not None and x.shape == truth.shape)
+
+
+def _jumps(truth: Array, other: Array) -> Array:
+    """Mark the whole numbers that differ. Fractions that a nudge carried through do not count."""
+    if other.dtype.kind != truth.dtype.kind:
+        return np.zeros(truth.shape, bool)
+    return np.asarray(np.abs(other - truth) >= 0.5 if truth.dtype.kind == "f" else other != truth)
 
 
 def _noise(leaf: Operand | float, generator: torch.Generator) -> torch.Tensor:
@@ -144,7 +190,9 @@ def _nudge(leaf: Operand | float, change: torch.Tensor) -> Operand | float:
     if not isinstance(leaf, Operand):
         return leaf * (1 + change.item())
     if not leaf.is_inexact:
-        return leaf.holding(leaf.values.double() + change.sign() * 1e-3 + change * 1e6)
+        # Away from zero, so that a reference that casts to an integer gets the value back.
+        values = leaf.values.double()
+        return leaf.holding(values + torch.where(values < 0, -0.01, 0.01) + change * 1e9)
     if leaf.values.is_complex():
         return leaf.holding(
             leaf.values.to(torch.complex128) * (1 + change * (0.8 + 0.6j)) + change * 1e-20
