@@ -13,7 +13,7 @@ from devtest.checks.derive.layouts import lay_out
 from devtest.checks.derive.recipe import POSITIVE, Recipe
 from devtest.checks.findings import Check, Ledger, Report, Symptom
 from devtest.checks.judge import refusals
-from devtest.checks.judge.precision import Precision, floors_for, root_mean_square, unit_of
+from devtest.checks.judge.precision import Precision, floors_for, pile_up, root_mean_square, unit_of
 from devtest.checks.judge.slopes import Slopes
 from devtest.checks.subject import Invalid, Subject, as_array
 from devtest.checks.trial import Crash, Trial
@@ -86,6 +86,8 @@ class Examiner:
 
         scales = self._gradient_scales.setdefault((basis, order), {})
         floors = floors_for(call, basis.call, [scales.get(s, 0) for s in wanted], of_gradients=True)
+        if recipe.cotangent == POSITIVE:  # The rounding of a saved mean then does not average out.
+            floors = [x * pile_up(call, basis.call, s) for s, x in zip(wanted, floors, strict=True)]
         precision = Precision.of(extended, basis.dtype, floors, self.slack)
         precision = precision.for_gradients(order, recipe.values is not None or recipe.is_tiny)
         names = [f"The gradient of {call.names[slot]}" for slot in wanted]

@@ -138,7 +138,9 @@ def _with_derivatives(recipes: Iterable[Recipe], thorough: bool) -> Iterator[Rec
         changes_all = changed and len(changed.slots) == len(recipe.basis.call.inexact_slots())
         if changes_all or number % (2 if thorough else 6) == 0 or (thorough and recipe.scalars):
             yield recipe.but(order=1)
-        if thorough and number % 8 == 0 and not recipe.layout:
+        # Sound formulas for a second derivative overflow or cancel long before it does.
+        is_extreme = changed and (changed.name in values.WIDE or recipe.basis.dtype.itemsize < 4)
+        if thorough and number % 8 == 0 and not (recipe.layout or is_extreme):
             yield recipe.but(order=2)
 
 

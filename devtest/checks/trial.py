@@ -144,7 +144,7 @@ class Trial:
 
     def _differs_the_second_time(self, run: Run) -> Symptom | None:
         outputs = [output.cpu() for output in run.outputs]
-        judged = self._oracle.has_judged
+        judged = self._oracle.has_judged and self._topic is Check.VALUES
         self._ledger.count(Check.SECOND_CALL, judged)
         self._ledger.count(Check.UNWRITTEN, judged)
         for index, (first, second) in enumerate(zip(self.outputs, run.outputs, strict=False)):

@@ -28,14 +28,14 @@ def root_mean_square(values: Array) -> float:
 def unit_of(dtype: torch.dtype, terms: int) -> float:
     """Return the relative error allowed in ``dtype``, in a result that adds up to ``terms`` values.
 
-    A serial sum of like values errs in one direction, so the allowance is linear in their number.
-    The 16-bit types are expected to accumulate in float32.
+    The allowance is linear in their number, as is the error of a serial sum of like values, or of a
+    position that is computed in floating point. The 16-bit types are expected to work in float32.
     """
     if not is_inexact(dtype):
         return 0.0
     real = dtype.to_real() if dtype.is_complex else dtype
     unit = _UNITS.get(real) or _NARROW_ROUNDINGS * torch.finfo(real).eps
-    return unit + terms / 2 * (2.0**-52 if real is torch.float64 else 2.0**-23)
+    return unit + 2 * terms * (2.0**-52 if real is torch.float64 else 2.0**-23)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -109,6 +109,16 @@ def floors_for(
     else:  # A softmax's outputs shrink with its length.
         factor *= min(1, 4 * sample.longest() / max(call.longest(), 1))
     return [scale * factor for scale in scales]
+
+
+def pile_up(call: Call, sample: Call, slot: int) -> float:
+    """Return how many times more terms the gradient of ``slot`` adds up than in the sample."""
+
+    def terms(each: Call) -> float:
+        most = max(x.values.numel() for _, x in each.operands())
+        return max(most, 1) / max(int(each.leaves[slot].values.numel()), 1)
+
+    return max(terms(call) / terms(sample), 1)
 
 
 def _magnitude(call: Call, slot: int) -> float:
