@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 from devtest.checks.derive import ladders
 from devtest.checks.derive.basis import Basis
-from devtest.checks.derive.recipe import POSITIVE, Recipe
+from devtest.checks.derive.recipe import Recipe
 
 # Of this thread's own time, so that a busy machine checks as much as an idle one.
 _RUNG_SECONDS = 0.2
@@ -43,9 +43,12 @@ class Climb:
         """If the small inputs took long, ``spent`` seconds, every call is dear and more is due."""
         self._attempt, self._order = attempt, order
         self._scale = max(depth**2, min(spent / _USUALLY_SPENT, 5))
-        # float64 has nothing to show at length that the first dtype does not.
-        others = {basis.dtype: basis for basis in turns if basis.dtype.itemsize < 4}
-        bases = (others | {turns[0].dtype: turns[0]}).values()
+        # Each short dtype climbs, and each sample. float64 has nothing of its own to show.
+        bases = [turns[0]]
+        for basis in turns:
+            is_new_dtype = basis.dtype.itemsize < 4 and all(b.dtype != basis.dtype for b in bases)
+            if is_new_dtype or all(b.number != basis.number for b in bases):
+                bases.append(basis)
         found = [ladder for basis in bases for ladder in ladders.size_ladders(basis, depth)]
         found += [*ladders.square_ladders(turns[0]), *ladders.integer_ladders(turns[0])]
         self._climbers = list(map(_Progress, found))
@@ -68,6 +71,7 @@ class Climb:
             if recipe.sizes:
                 name = climber.ladder.name
                 longest[name] = max(longest.get(name, 0), max(recipe.sizes.values()))
-            if len(climber.costs) in (2, 3) and 5 * climber.costs[-1] < limit:
-                self._attempt(recipe.but(order=1, cotangent=POSITIVE if recipe.values else None))
+            if 5 * climber.costs[-1] < limit:
+                for step in ladders.side_steps(recipe, len(climber.costs) - 1):
+                    self._attempt(step)
         return longest

@@ -26,6 +26,11 @@ class Basis(Sample):
         return find_axes(self)
 
     @cached_property
+    def plain_floats(self) -> tuple[int, ...]:
+        """The floating slots whose values have no structure to keep."""
+        return tuple(s for s in self.call.inexact_slots() if not self.contents[s].restore)
+
+    @cached_property
     def scales(self) -> list[float]:
         """The magnitude of each output."""
         return [root_mean_square(as_array(output)) for output in self.outputs]

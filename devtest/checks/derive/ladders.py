@@ -7,7 +7,8 @@ from typing import NamedTuple
 from devtest.checks.derive import scalars
 from devtest.checks.derive.basis import Basis
 from devtest.checks.derive.plan import count_elements, within
-from devtest.checks.derive.recipe import Change, Recipe
+from devtest.checks.derive.recipe import POSITIVE, Change, Recipe
+from devtest.checks.derive.values import SPIKED
 from devtest.compare.tolerance import is_inexact
 
 # Past a block of 1,024 threads, a tile of 4,096 or 16,384, and a grid of 65,535.
@@ -32,7 +33,7 @@ def size_ladders(basis: Basis, depth: int) -> Iterator[Ladder]:
     """Grow one axis at a time, with the others small."""
     lengths = _LENGTHS + (_DEEP_LENGTHS if depth > 1 else ())
     # A narrow accumulator stalls on values of one sign.
-    plain = tuple(slot for slot in basis.call.inexact_slots() if not basis.contents[slot].restore)
+    plain = basis.plain_floats
     values = Change("all positive", plain) if basis.dtype.itemsize == 2 and plain else None
     for number, axis in enumerate(basis.axes):
         slot, dim = axis.members[0].position
@@ -41,6 +42,15 @@ def size_ladders(basis: Basis, depth: int) -> Iterator[Ladder]:
             for length in lengths
         ]
         yield Ladder(f"dim {dim} of {basis.call.names[slot]}", rungs, growth=4)
+
+
+def side_steps(rung: Recipe, number: int) -> Iterator[Recipe]:
+    """Yield what else is worth trying at the size of the ladder's rung ``number``, from 0."""
+    if number in (1, 2):
+        yield rung.but(order=1, cotangent=POSITIVE if rung.values else None)
+    if number in (1, 2, 3) and rung.sizes and (plain := rung.basis.plain_floats):
+        # A sum that is stored in 16 bits overflows, though the mean would not.
+        yield rung.but(values=Change("large and negative" if rung.values else SPIKED, plain[:1]))
 
 
 def square_ladders(basis: Basis) -> Iterator[Ladder]:

@@ -15,6 +15,7 @@ from devtest.checks.derive.recipe import Change, Recipe
 # Around the widths of vectors, warps and tiles.
 _SIZES = (0, 1, 2, 3, 7, 19, 33, 67, 128, 131)
 _ODD = (3, 5, 7, 11, 13, 19, 33)
+_AT_LENGTH = ("starting with -inf", "times 300", "far from zero", "ending with NaN")
 _ELEMENTS = 2**13
 _MOST_ELEMENTS = 2**15
 
@@ -69,7 +70,7 @@ class _Planner:
             if self.basis.rank + more in (4, 5):  # Those of channels_last and channels_last_3d.
                 everything = Change("channels_last", tuple(self.tensors))
                 yield self.start.but(rank=more, layout=everything)
-        floats = [slot for slot in self._plain_floats() if slot not in self.written]
+        floats = [slot for slot in self.basis.plain_floats if slot not in self.written]
         for pair in itertools.pairwise(floats):
             yield self.start.but(layout=Change(layouts.SAME, pair))
 
@@ -113,12 +114,16 @@ class _Planner:
     def values(self) -> Iterator[Recipe]:
         for change in self._value_changes():
             yield self.start.but(values=change)
+        # Padding and masked lanes meet special values only where a size is odd.
+        for name in values.NON_FINITE if self.thorough and self.basis.plain_floats else ():
+            change = Change(name, self.basis.plain_floats[:1])
+            yield self.start.but(sizes=self._odd_sizes(), values=change)
         # A whole block of an online softmax must be masked before it goes wrong.
-        for number, axis in enumerate(self.basis.axes) if self.thorough else ():
+        for number, axis in enumerate(self.basis.axes):
             ends = [slot for (slot, dim), *_ in axis.members if self._is_last(slot, dim)]
-            if slots := tuple(slot for slot in ends if slot in self._plain_floats()):
+            if slots := tuple(slot for slot in ends if slot in self.basis.plain_floats):
                 sizes = within(self.basis, {number: axis.nearest(259)}, _ELEMENTS)
-                for name in ("starting with -inf", "times 300", "far from zero", "ending with NaN"):
+                for name in _AT_LENGTH if self.thorough else _AT_LENGTH[:1]:
                     if name not in values.WIDE or self.basis.dtype.itemsize >= 4:
                         yield self.start.but(sizes=sizes, values=Change(name, slots[:1]))
 
@@ -145,7 +150,7 @@ class _Planner:
         for name in layouts.LAYOUTS:
             slots = self.tensors
             if name.startswith("expanded"):  # That changes the values too.
-                slots = [slot for slot in self._plain_floats() if slot not in self.written]
+                slots = [slot for slot in self.basis.plain_floats if slot not in self.written]
             for chosen in self._selections(slots):
                 yield Change(name, chosen)
 
@@ -157,7 +162,7 @@ class _Planner:
             *(values.WIDE if basis.dtype.itemsize >= 4 else ()),
         ]
         for name in names:
-            for chosen in self._selections(self._plain_floats()):
+            for chosen in self._selections(self.basis.plain_floats):
                 # Several NaNs or infinities would meet, and leave nothing to judge.
                 if len(chosen) == 1 or name not in values.NON_FINITE or name == "mostly -inf":
                     yield Change(name, chosen)
@@ -176,10 +181,6 @@ class _Planner:
             return [tuple(slots)] if slots else []
         alone = self.rng.sample(slots, min(len(slots), 4 if self.thorough else 1))
         return [tuple(slots), *((slot,) for slot in sorted(alone))]
-
-    def _plain_floats(self) -> list[int]:
-        contents = self.basis.contents
-        return [slot for slot in self.basis.call.inexact_slots() if not contents[slot].restore]
 
     def _odd_sizes(self) -> dict[int, int]:
         sizes = {n: axis.nearest(self.rng.choice(_ODD)) for n, axis in enumerate(self.basis.axes)}

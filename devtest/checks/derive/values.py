@@ -96,7 +96,10 @@ INTEGERS: dict[str, Transform] = {
     "shuffled": lambda x, noise: x.flatten()[noise.flatten().argsort()].view(x.shape),
 }
 LARGE_INTEGERS: dict[str, Transform] = {"large": lambda x, noise: x * 2**20 + 1}
-_ALL = FINITE | WIDE | NON_FINITE | BOOLS | INTEGERS | LARGE_INTEGERS
+SPIKED = "ending with a spike"
+"""At length, the last few elements are otherwise lost in the rounding of the rest."""
+_SPIKE: dict[str, Transform] = {SPIKED: lambda x, noise: _one(20 * _spread(x), 1)(x, noise)}
+_ALL = _SPIKE | FINITE | WIDE | NON_FINITE | BOOLS | INTEGERS | LARGE_INTEGERS
 
 
 def revalue(
