@@ -6,9 +6,9 @@ That excuses ill-conditioned elements, jumps and ties, and nothing else.
 """
 
 import contextlib
+import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from functools import cached_property
 
 import numpy as np
 import torch
@@ -70,12 +70,11 @@ class Oracle:
 
     def _shape_is_open(self, index: int, truth: Array) -> bool:
         """Say whether rounding may decide the shape, as when a computed mask selects."""
-
-        def changes(truths: Iterable[Truth]) -> bool:
-            return any(np.asarray(other[index]).shape != truth.shape for other in truths)
-
-        has_floats = any(map(_is_float, self._call.leaves))
-        return has_floats and changes(self._all_nudged()) and not changes(self._shifted)
+        return (
+            any(map(_is_float, self._call.leaves))
+            and any(np.asarray(other[index]).shape != truth.shape for other in self._all_nudged())
+            and all(x.shape == y.shape for x, y in self._across_exact_values(index))
+        )
 
     def _wrong_integers(self, index: int, actual: Array, truth: Array) -> Array:
         judged = np.isfinite(truth) & (not self._specials.leave_ties)
@@ -85,8 +84,9 @@ class Oracle:
             return wrong
         # No way of breaking a tie gives a negative index.
         certain = wrong & (actual < 0) & (truth.min() >= 0) & (actual < truth - 1)
-        for other in _like(truth, index, self._shifted):
-            certain |= wrong & _jumps(truth, other)
+        for before, after in self._across_exact_values(index):
+            if before.shape == after.shape == truth.shape:
+                certain |= wrong & _jumps(before, after)
         for other in self._others(index):
             wrong &= certain | ~_jumps(truth, other)
             if not wrong.any():
@@ -118,23 +118,27 @@ class Oracle:
         return wrong | self._specials.wrong(index, actual, truth)
 
     def _others(self, index: int) -> Iterator[Array]:
-        return _like(np.asarray(self.truth[index]), index, self._all_nudged())
+        shape = np.asarray(self.truth[index]).shape
+        for nudged in self._all_nudged():
+            if (other := nudged[index]) is not None and other.shape == shape:
+                yield other
 
-    @cached_property
-    def _shifted(self) -> list[Truth]:
-        """The truths with all the exact values of one tensor, its zeros or integers, moved alike.
+    def _across_exact_values(self, index: int) -> Iterator[tuple[Array, Array]]:
+        """Yield the truths before and after one tensor's zeros, or its integers, all move alike.
 
         That keeps its ties. What it changes is decided by an exact comparison, not by rounding.
         """
-        calls = [
-            self._call.with_values(
-                {slot: x.values.double() + sign * (1e-20 if x.is_inexact else 1e-3)}
-            )
-            for slot, x in self._call.operands()
-            if slot in self._movable() and not x.values.is_complex()
-            for sign in (1, -1)
-        ]
-        return list(self._truths(calls))
+        for slot in self._movable():
+            x = self._call.leaves[slot]
+            if isinstance(x, Operand) and not x.values.is_complex():
+                step = 1e-20 if x.is_inexact else 1e-3
+                # An unstable sort may order ties otherwise in float64, so "before" is made anew.
+                calls = (
+                    self._call.with_values({slot: x.values.double() + h}) for h in (-step, 0, step)
+                )
+                yield from itertools.pairwise(
+                    np.asarray(each[index]) for each in self._truths(calls)
+                )
 
     def _all_nudged(self) -> Iterator[Truth]:
         """Yield the truths of nudged inputs. They are costly, so each is made once, on demand."""
@@ -167,10 +171,6 @@ class Oracle:
 
 def _is_float(leaf: object) -> bool:
     return leaf.is_inexact if isinstance(leaf, Operand) else type(leaf) is float
-
-
-def _like(truth: Array, index: int, others: Iterable[Truth]) -> Iterator[Array]:
-    return (x for other in others if (x := other[index]) is not None and x.shape == truth.shape)
 
 
 def _jumps(truth: Array, other: Array) -> Array:
