@@ -48,7 +48,7 @@ def side_steps(rung: Recipe, number: int) -> Iterator[Recipe]:
     """Yield what else is worth trying at the size of the ladder's rung ``number``, from 0."""
     if number in (1, 2):
         yield rung.but(order=1, cotangent=POSITIVE if rung.values else None)
-    if number in (1, 2, 3) and rung.sizes and (plain := rung.basis.plain_floats):
+    if number in (1, 2, 3) and rung.sizes and not rung.order and (plain := rung.basis.plain_floats):
         # A sum that is stored in 16 bits overflows, though the mean would not.
         yield rung.but(values=Change("large and negative" if rung.values else SPIKED, plain[:1]))
 
