@@ -54,6 +54,8 @@ class Examiner:
             if symptom := trial.judge_values() or _changed_dtype(recipe, trial.outputs):
                 return symptom
             if order := recipe.order:
+                if recipe.families and _overflowed(trial):
+                    return None
                 if order == 1 and not recipe.cotangent:
                     symptom = trial.judge_in_training(recipe.wanted or basis.differentiable)
                 symptom = symptom or self._examine_derivative(recipe, call, trial.outputs)
@@ -180,6 +182,12 @@ def _must_have_worked(recipe: Recipe, call: Call, crash: Crash, order: int) -> b
 def _has_an_empty_row(call: Call) -> bool:
     """Much honest code divides by the length of a row, or infers a size from it."""
     return any(x.values.dim() > 1 and not x.values.shape[-1] for _, x in call.operands())
+
+
+def _overflowed(trial: Trial) -> bool:
+    """A backward pass may work from the outputs, which rightly hold only an infinity."""
+    pairs = zip(trial.outputs, trial.truth, strict=False)
+    return any(x is not None and np.isinf(as_array(y)).sum() > np.isinf(x).sum() for y, x in pairs)
 
 
 def _narrows(call: Call, outputs: Sequence[torch.Tensor]) -> bool:

@@ -216,6 +216,24 @@ def test_a_cast_to_a_short_float_is_not_held_to_finite_differences():
     check_op(lambda x: x.to(torch.float8_e4m3fn), rows(), depth=0)
 
 
+def test_a_gradient_is_not_blamed_where_the_output_overflows():
+    x = torch.tensor([[1.5, 2.0], [2.5, 1.0]], dtype=torch.float16)
+    check_op(lambda x: x.cumprod(-1), [(x,)], ref=lambda x: x.cumprod(-1))
+
+
+def test_truncation_is_told_from_values_that_round_down_by_chance():
+    def truncated(x):
+        return (
+            ((x.detach().float() * 1.37).view(torch.int32) & -65536).view(torch.float32).bfloat16()
+        )
+
+    x = torch.linspace(1, 900, 500).bfloat16()
+    (finding,) = findings(truncated, [(x,)], ref=lambda x: x * 1.37, depth=0)
+    assert "rounded towards zero" in finding.detail
+    huddled = torch.linspace(-0.004, 0.004, 500).bfloat16()
+    check_op(lambda x: torch.full_like(x, 2.5), [(huddled,)], ref=lambda x: x + 2.508, depth=0)
+
+
 def test_out_may_be_resized():
     samples = [(x, torch.empty_like(x)) for (x,) in rows()]
     check_op(lambda x, out: torch.mul(x, 2, out=out), samples, ref=lambda x, out: x * 2)

@@ -76,8 +76,11 @@ class Precision:
 
         What it divides by may be tiny though the gradient is not, as in a norm of two elements or
         of a constant. No nudge shows that, so such inputs are held only against gross faults.
+        So is a second derivative, which divides twice.
         """
-        unit = max(self.unit * 2 * order, _GROSS * is_degenerate) * (1 + is_degenerate)
+        unit = max(self.unit * 2 * order, _GROSS * (is_degenerate or order == 2)) * (
+            1 + is_degenerate
+        )
         return dataclasses.replace(self, unit=unit, outliers=0.05 * order * self.is_narrow)
 
     def allowance(self, index: int, truth: Array, dtype: torch.dtype) -> Array:

@@ -112,9 +112,9 @@ def _is_truncated(actual: Array, truth: Array, dtype: torch.dtype) -> bool:
     spacing = np.ldexp(info.eps, np.frexp(exact)[1] - 1)
     cut, nearest = np.trunc(exact / spacing) * spacing, np.rint(exact / spacing) * spacing
     telling = cut != nearest
-    return bool(
-        40 <= telling.sum() <= 0.7 * len(exact) and (actual[normal][first] == cut).mean() > 0.98
-    )
+    # Values that huddle between a few neighbours can all go one way by chance.
+    is_spread = len(np.unique(cut[telling])) >= 40 and telling.mean() <= 0.7
+    return bool(is_spread and (actual[normal][first] == cut).mean() > 0.98)
 
 
 def _parts(values: torch.Tensor) -> Array:
