@@ -60,14 +60,17 @@ class Climb:
         while self._climbers:
             climber = min(self._climbers, key=_Progress.next_cost)
             limit = self._scale * (_RUNG_SECONDS if time.thread_time() < end else _CHEAP_SECONDS)
-            if not climber.next_cost() <= limit:
+            if not (expected := climber.next_cost()) <= limit:
                 break
             recipe = climber.ladder.rungs[len(climber.costs)].but(order=self._order)
-            start = time.thread_time()
-            if not self._attempt(recipe):
+            cost = self._time(recipe)
+            if cost is None:
                 self._climbers.remove(climber)
                 continue
-            climber.costs.append(time.thread_time() - start)
+            climber.costs.append(cost)
+            # One pause, such as a garbage collection, must not end a ladder.
+            if 2 * expected < cost < _RUNG_SECONDS and climber.next_cost() > limit:
+                climber.costs[-1] = min(cost, self._time(recipe) or cost)
             if recipe.sizes:
                 name = climber.ladder.name
                 longest[name] = max(longest.get(name, 0), max(recipe.sizes.values()))
@@ -75,3 +78,8 @@ class Climb:
                 for step in ladders.side_steps(recipe, len(climber.costs) - 1):
                     self._attempt(step)
         return longest
+
+    def _time(self, recipe: Recipe) -> float | None:
+        """Return what the input cost, if it ran and was sound."""
+        start = time.thread_time()
+        return time.thread_time() - start if self._attempt(recipe) else None
