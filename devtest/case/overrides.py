@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from devtest.case.marks import Context, Decorator, Function, Mark, factory
-from devtest.compare.tolerance import Override, amount
+from devtest.compare.tolerance import Override, amount, is_inexact
 from devtest.errors import UsageError
 
 _ATTRIBUTE = "_devtest_overrides"
@@ -61,7 +61,7 @@ class _Loosen(Mark):
         dtype, overrides = context.arguments.get("dtype"), self._overrides
         if isinstance(dtype, torch.dtype):
             own = [entry._replace(dtype=None) for entry in overrides if entry.dtype is dtype]
-            overrides = own + [entry for entry in overrides if _is_integral(entry.dtype)]
+            overrides = own + [o for o in overrides if o.dtype and not is_inexact(o.dtype)]
 
         def record(function: Function) -> Function:
             ranked = [(self._rank, override) for override in overrides]
@@ -69,10 +69,6 @@ class _Loosen(Mark):
             return function
 
         return [record] if overrides else []
-
-
-def _is_integral(dtype: Any) -> bool:
-    return not (dtype.is_floating_point or dtype.is_complex)
 
 
 def _entries(table: object) -> Iterable[tuple[torch.dtype, Any]]:

@@ -9,18 +9,17 @@ from typing import Any
 import numpy as np
 import torch
 
-from devtest.checks.judge.oracle import mismatches
+from devtest.checks.judge.oracle import AS_THEY_ARE, mismatches
 from devtest.checks.judge.precision import root_mean_square
-from devtest.compare.comparison import Rules, compare
-from devtest.compare.handlers import BY_VALUE
+from devtest.compare.comparison import compare
 from devtest.compare.host import Array, read
-from devtest.compare.tolerance import EXACT, is_inexact
+from devtest.compare.tolerance import is_inexact
 from devtest.compare.wording import describe
 from devtest.errors import UsageError
+from devtest.tensors.dtype_sets import dtype_name
 
 __unittest = __tracebackhide__ = True
 
-_EQUAL = Rules(handlers=BY_VALUE, given=EXACT, check_dtype=False)
 _FLOAT32_STEP = 2.0**-23
 # Generous, since the reference rounds as much as the result, and still far below float32's.
 _FLOAT64_STEP = 256 * 2.0**-52
@@ -54,7 +53,7 @@ def assert_accurate(
         with np.errstate(all="ignore"):
             lines = "\n".join(_objections(result, truth, terms, scale))
         if lines:
-            headline = f"The result is not as accurate as {_name(result)} allows!{where}"
+            headline = f"The result is not as accurate as {dtype_name(result.dtype)} allows!{where}"
             failures.append(f"{headline}\n{lines}")
         has_numbers |= bool((truth == truth).any())
     if failures:
@@ -99,10 +98,6 @@ def _on_host(value: Any, role: str, where: str) -> torch.Tensor:
     return torch.from_numpy(array.astype(f"{array.dtype.kind}{size}"))
 
 
-def _name(tensor: torch.Tensor) -> str:
-    return str(tensor.dtype).removeprefix("torch.")
-
-
 def _objections(
     result: torch.Tensor, truth: torch.Tensor, terms: int, scale: float
 ) -> Iterator[str]:
@@ -111,14 +106,15 @@ def _objections(
         yield f"Its shape is {tuple(result.shape)}, and should be {tuple(truth.shape)}."
         return
     if not is_inexact(result.dtype):
-        if (comparison := compare(result, truth, _EQUAL)).total:
+        if (comparison := compare(result, truth, AS_THEY_ARE)).total:
             yield describe(comparison)
         return
     dtype = result.dtype.to_real()
     info = torch.finfo(dtype)
     if is_inexact(truth.dtype) and torch.finfo(truth.dtype.to_real()).bits < min(2 * info.bits, 64):
         raise UsageError(
-            f"`exact` is {_name(truth)}, which is too coarse to judge a {_name(result)} result.\n"
+            f"`exact` is {dtype_name(truth.dtype)}, which is too coarse to judge a "
+            f"{dtype_name(result.dtype)} result.\n"
             "Compute it from inputs widened to float64, and pass it second."
         )
     wide = torch.complex128 if result.is_complex() or truth.is_complex() else torch.float64
@@ -162,7 +158,8 @@ def _objections(
             wrong[judged] = errors.actual != errors.rounded
             yield f"Of the elements that are not correctly rounded:\n{elements(wrong)}"
     if outliers or overall:
-        yield f"Allowed for: sums of {terms} terms.  One eps of {_name(result)} is {info.eps:.3g}."
+        name = dtype_name(result.dtype)
+        yield f"Allowed for: sums of {terms} terms.  One eps of {name} is {info.eps:.3g}."
 
 
 def _parts(values: Array) -> Array:

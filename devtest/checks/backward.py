@@ -56,9 +56,10 @@ def _gradients(subject: Subject, call: Call, wanted: Collection[int], *leaves: A
             arguments[slot] = arguments[slot].detach().requires_grad_()
     variables = [arguments[slot] for slot in wanted]
     with torch.enable_grad():
+        written = []
         for slot in subject.mutated_slots(call):
-            arguments[slot] = arguments[slot].clone()
-        written = [(arguments[s], arguments[s].grad_fn) for s in subject.mutated_slots(call)]
+            arguments[slot] = copy = arguments[slot].clone()
+            written.append((copy, copy.grad_fn))
         outputs = [y for y in subject.apply(call, arguments) if is_inexact(y.dtype)]
         if any(node is not None and x.grad_fn is node for x, node in written):
             raise NotDifferentiable("autograd does not record what it writes in place")

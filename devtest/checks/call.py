@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
+from devtest.compare.subclasses import ORDINARY
 from devtest.compare.tolerance import is_inexact
 from devtest.tensors.dtype_sets import dtype_name
 from devtest.tensors.trees import map_leaves
@@ -114,7 +115,7 @@ class Call:
 def _as_leaf(value: Any) -> Any:
     if isinstance(value, torch.Size):
         return tuple(value)
-    if type(value) not in (torch.Tensor, torch.nn.Parameter):
+    if type(value) not in ORDINARY:
         return value
     is_dense = value.layout is torch.strided and not (value.is_nested or value.is_quantized)
     return Operand.of(value) if is_dense and not value.is_meta else value

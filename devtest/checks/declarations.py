@@ -16,19 +16,19 @@ from devtest.checks.gathering import as_call
 from devtest.checks.judge import refusals
 from devtest.checks.memory import same_bits
 from devtest.checks.subject import Subject
+from devtest.compare.tolerance import is_inexact
 from devtest.devices.registry import type_of
 from devtest.errors import UsageError
 from devtest.opinfo.info import OpInfo
 from devtest.opinfo.inputs import SampleInput
-from devtest.opinfo.probing import dtypes_dispatch_hint
-from devtest.tensors.dtype_sets import all_types_and_complex_and, dtype_name
+from devtest.opinfo.probing import CANDIDATES, dtypes_dispatch_hint
+from devtest.tensors.dtype_sets import dtype_name
 
 __unittest = __tracebackhide__ = True
 
 Obstacles = Mapping[torch.dtype, str | None]
 """Why each dtype that was tried does not work, or None if it does."""
 
-_CANDIDATES = all_types_and_complex_and(torch.bool, torch.float16, torch.bfloat16)
 _SUFFIXES = {"cuda": "IfCUDA", "mps": "IfMPS", "hpu": "IfHpu"}
 
 
@@ -49,7 +49,7 @@ def check_dtypes(op: OpInfo, device: str) -> None:
     forward: dict[torch.dtype, str | None] = {}
     backward: dict[torch.dtype, str | None] = {}
     with untracked(), warnings.catch_warnings(action="ignore"):
-        for dtype in sorted(declared.union(_CANDIDATES), key=str):
+        for dtype in sorted(declared.union(CANDIDATES), key=str):
             try:
                 samples = list(op.sample_inputs(device, dtype))
             except Exception:
@@ -59,7 +59,7 @@ def check_dtypes(op: OpInfo, device: str) -> None:
             if not (samples and (dtype in declared or _mention(samples, dtype))):
                 continue
             forward[dtype] = _forward_obstacle(op, samples)
-            if not forward[dtype] and (dtype.is_floating_point or dtype.is_complex):
+            if not forward[dtype] and is_inexact(dtype):
                 backward[dtype] = _backward_obstacle(op, samples, 1)
     if not forward:
         raise unittest.SkipTest(f"{op.full_name} has no samples in any dtype")
@@ -138,7 +138,7 @@ def _slot_obstacle(subject: Subject, call: Call, slot: int, order: int) -> str |
                 break  # A gradient of zero, as of floor, needs no graph of its own.
             call, wanted = extended, [*wanted, *range(len(call.leaves), len(extended.leaves))]
     except Exception as error:
-        return refusals.summary(error).removeprefix("NotDifferentiable: ")
+        return refusals.summary(error)
     return None
 
 
@@ -149,7 +149,7 @@ def _matters(subject: Subject, call: Call, slot: int) -> bool:
         pairs = zip(subject.run(call).outputs, subject.run(moved).outputs, strict=True)
     except Exception:
         return False
-    return any((x.is_floating_point() or x.is_complex()) and not same_bits(x, y) for x, y in pairs)
+    return any(is_inexact(x.dtype) and not same_bits(x, y) for x, y in pairs)
 
 
 def _complaints(

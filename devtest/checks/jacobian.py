@@ -15,6 +15,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from devtest.compare.subclasses import ORDINARY
+
 _SEED = 0
 _FAR = 16  # A longer step, in which rounding fades, curvature shows and a kink does not grow.
 # The step of each attempt, and whether it favours small outputs. There are several because a kink,
@@ -46,7 +48,7 @@ class Limits(NamedTuple):
 def is_checkable(value: Any) -> bool:
     """Say whether this is a plain dense tensor in double precision that requires grad."""
     return (
-        type(value) in (torch.Tensor, torch.nn.Parameter)
+        type(value) in ORDINARY
         and value.requires_grad
         and value.dtype in (torch.float64, torch.complex128)
         and value.layout is torch.strided

@@ -16,12 +16,10 @@ from devtest.generate.metaclass import GeneratedClass
 from devtest.generate.requirements import slowTest
 from devtest.generate.signatures import parameter_names
 from devtest.opinfo.axis import OpDTypes, ops
-from devtest.opinfo.info import OpInfo
-from devtest.tensors.dtype_sets import floating_and_complex_types_and
+from devtest.opinfo.info import DIFFERENTIABLE, OpInfo
 
 __unittest = __tracebackhide__ = True
 
-_INEXACT = floating_and_complex_types_and(torch.float16, torch.bfloat16, torch.complex32)
 _NO_OPERATORS = Misuse("has no operators to check.\nSet `op_list` to a list of OpInfos.")
 
 
@@ -100,11 +98,11 @@ class OpSuite(TestCase):
     def test_combinations(self, device: str, dtype: torch.dtype, op: OpInfo) -> None:
         self._portions(op, device, dtype).check_derived(*FAMILIES)
 
-    @_template(allowed_dtypes=_INEXACT)
+    @_template(allowed_dtypes=DIFFERENTIABLE)
     def test_first_derivative(self, device: str, dtype: torch.dtype, op: OpInfo) -> None:
         self._portions(op, device, dtype).check_derivative(1)
 
-    @_template(allowed_dtypes=_INEXACT)
+    @_template(allowed_dtypes=DIFFERENTIABLE)
     def test_second_derivative(self, device: str, dtype: torch.dtype, op: OpInfo) -> None:
         self._portions(op, device, dtype).check_derivative(2)
 

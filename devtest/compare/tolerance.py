@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from devtest.tensors.dtype_sets import dtype_name
+
 # A screen rounds, so it trusts only a result this far from the limit: many float32 ulps, and
 # enough to cover underflow. Its terms are capped so that they cannot overflow either.
 _MARGIN = 2.0**-19
@@ -108,7 +110,7 @@ def default_tolerance(
 
 def _default(dtype: torch.dtype) -> Tolerance:
     terms = _DEFAULTS.get(dtype.to_real() if dtype.is_complex else dtype)
-    return Tolerance(*terms, f"the {str(dtype).removeprefix('torch.')} default") if terms else EXACT
+    return Tolerance(*terms, f"the {dtype_name(dtype)} default") if terms else EXACT
 
 
 def is_inexact(dtype: torch.dtype) -> bool:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from devtest.compare.tolerance import is_inexact
 from devtest.errors import UsageError
 from devtest.opinfo.awkward import awkward_layouts, awkward_values
 from devtest.opinfo.declaration import Dtypes, Function, Maker
@@ -43,14 +44,14 @@ def _no_kwargs(device: Device, dtype: torch.dtype, input: Any) -> tuple[dict[str
 
 def _sample(op: Any, device: Device, dtype: torch.dtype, grad: bool, *operands: Any) -> SampleInput:
     """Make the operands leaves that require grad if asked, and add the operator's keywords."""
-    grad = grad and (dtype.is_floating_point or dtype.is_complex)
+    grad = grad and is_inexact(dtype)
     first, *rest = (x.detach().requires_grad_(grad) if torch.is_tensor(x) else x for x in operands)
     return SampleInput(first, args=tuple(rest), kwargs=op.sample_kwargs(device, dtype, first)[0])
 
 
 def _bounds(op: OpInfo, dtype: torch.dtype) -> dict[str, Any]:
     """Return the ``low`` and ``high`` that keep values inside the operator's domain."""
-    margin = _DOMAIN_MARGIN if dtype.is_floating_point or dtype.is_complex else 0
+    margin = _DOMAIN_MARGIN if is_inexact(dtype) else 0
     low, high = op.domain
     return {
         "low": None if low is None else low + margin,

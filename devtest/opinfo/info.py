@@ -18,7 +18,7 @@ from devtest.opinfo.keywords import OLDER_NAMES, translates_keywords
 from devtest.tensors.creation import Device
 from devtest.tensors.dtype_sets import floating_and_complex_types_and
 
-_DIFFERENTIABLE = floating_and_complex_types_and(torch.float16, torch.bfloat16, torch.complex32)
+DIFFERENTIABLE = floating_and_complex_types_and(torch.float16, torch.bfloat16, torch.complex32)
 _BACKWARD_SUFFIXES = {"cuda": "IfCUDA", "rocm": "IfROCM", "mps": "IfMPS", "hpu": "IfHpu"}
 _SAMPLE_MAKERS = (
     "sample_inputs_func",
@@ -113,7 +113,7 @@ class OpInfo(Declaration):
         """Return the dtypes in which the operator has a gradient."""
         suffix = _BACKWARD_SUFFIXES.get(_dtypes_key(device_type), "")
         declared = getattr(self, f"backward_dtypes{suffix}") if self.supports_autograd else ()
-        return set(declared).intersection(_DIFFERENTIABLE)
+        return set(declared).intersection(DIFFERENTIABLE)
 
     def supports_dtype(self, dtype: torch.dtype, device_type: str | torch.device) -> bool:
         return dtype in self.supported_dtypes(device_type)

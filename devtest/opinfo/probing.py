@@ -15,7 +15,7 @@ from devtest.opinfo.inputs import SampleInput
 from devtest.tensors import dtype_sets as sets
 from devtest.tensors.dtype_sets import DtypeSet
 
-_CANDIDATES = sets.all_types_and_complex_and(torch.bool, torch.float16, torch.bfloat16)
+CANDIDATES = sets.all_types_and_complex_and(torch.bool, torch.float16, torch.bfloat16)
 _EXACT = (
     sets.empty_types,
     sets.integral_types,
@@ -59,7 +59,7 @@ def get_supported_dtypes(op: Function, sample_inputs_fn: Maker, device_type: str
         return DtypeSet()
     info = op if isinstance(op, OpInfo) else getattr(sample_inputs_fn, "owner", op)
     supported = []
-    for dtype in _CANDIDATES:
+    for dtype in CANDIDATES:
         try:
             with untracked():
                 samples = list(sample_inputs_fn(info, device_type, dtype, False))

@@ -3,7 +3,6 @@
 They are unittest's own, so they work on methods, classes and helper functions of any suite.
 """
 
-import functools
 import sys
 import unittest
 from collections.abc import Callable, Iterable, Sequence
@@ -11,7 +10,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from devtest.case.marks import Decorator, Function, Misuse, factory
+from devtest.case.marks import Decorator, Function, Misuse, copy_of, factory
 from devtest.errors import UsageError, suggestion
 from devtest.support import backends, modes, platforms
 from devtest.support.gpus import isRocmArchAnyOf
@@ -121,11 +120,7 @@ def xfail_inherited_tests(tests: Iterable[str]) -> Callable[[Class], Class]:
                     f"@xfail_inherited_tests names {name!r}, which {cls.__name__} does not have."
                     + suggestion(name, dir(cls))
                 )
-            setattr(cls, name, unittest.expectedFailure(_forwarder(getattr(cls, name))))
+            setattr(cls, name, unittest.expectedFailure(copy_of(getattr(cls, name))))
         return cls
 
     return decorate
-
-
-def _forwarder(test: Function) -> Function:
-    return functools.wraps(test)(lambda *args, **kwargs: test(*args, **kwargs))

@@ -24,7 +24,7 @@ from devtest.compare.tolerance import EXACT, is_inexact
 from devtest.compare.wording import describe
 
 _ROUNDS = 8
-_AS_THEY_ARE = Rules(handlers=BY_VALUE, given=EXACT, check_dtype=False)
+AS_THEY_ARE = Rules(handlers=BY_VALUE, given=EXACT, check_dtype=False)
 
 
 class Oracle:
@@ -210,5 +210,5 @@ def _typical(moves: Array) -> float:
 
 def mismatches(actual: Array, truth: Array, wrong: Array) -> str:
     """Word the count, the pattern and the worst of the elements marked ``wrong``."""
-    text = describe(compare(np.where(wrong, actual, truth), truth, _AS_THEY_ARE))
+    text = describe(compare(np.where(wrong, actual, truth), truth, AS_THEY_ARE))
     return text.partition("\n")[2] or text
