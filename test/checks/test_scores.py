@@ -14,7 +14,6 @@ TORCH_DEFECTS = {
     "embedding": "first derivative",
     "cross_entropy": "values",
     "nll_loss": "values",
-    "binary_cross_entropy_with_logits": "values",
     "conv1d": "values",
     "median": "values",
     "cummax": "values",

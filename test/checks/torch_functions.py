@@ -139,6 +139,7 @@ entry(
     F.binary_cross_entropy_with_logits,
     loss(lambda x, y: np.logaddexp(0, x) - x * y),
     ([4, 12], unit(4, 12)),
+    valid=lambda x, target: ((target >= 0) & (target <= 1)).all(),
 )
 entry(F.cosine_similarity, None, ([4, 12], [4, 12]), dtypes=[torch.float32, torch.bfloat16])
 
