@@ -1,6 +1,7 @@
 """The interface of a device type, and the types that torch ships."""
 
 import gc
+import os
 from typing import Any
 
 import torch
@@ -15,6 +16,9 @@ class DeviceType:
 
     name: str
 
+    expectations: str | os.PathLike[str] | None = None
+    """The path of the back end's expectations file."""
+
     def is_available(self) -> bool:
         """Say whether this machine has the device. It must not initialise the device."""
         return True
@@ -25,6 +29,9 @@ class DeviceType:
 
     def set_up(self) -> None:
         """Prepare the device. It runs before the ``setUpClass`` of each class on this type."""
+
+    def make_current(self, device: str) -> None:
+        """Make ``device`` the one that the bare name of this type stands for."""
 
     def seed(self, seed: int) -> None:
         """Seed the device's own random generators."""
@@ -38,6 +45,10 @@ class DeviceType:
 
     def free_memory(self, device: str) -> int | None:
         """Return the bytes that a test could allocate on ``device``, or None if unknown."""
+        return None
+
+    def memory_allocated(self, device: str) -> int | None:
+        """Return the bytes that live tensors hold on ``device``, or None if nobody counts them."""
         return None
 
 
@@ -85,6 +96,9 @@ class Accelerator(DeviceType):
         primary = self._call("current_device", default=0) if self.is_initialized() else 0
         others = [i for i in range(self._call("device_count", default=1)) if i != primary]
         return [f"{self.name}:{index}" for index in (primary, *others)]
+
+    def make_current(self, device: str) -> None:
+        self._call("set_device", torch.device(device).index)
 
     def seed(self, seed: int) -> None:
         if self.is_available() and not self._call("_is_in_bad_fork"):

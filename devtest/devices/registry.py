@@ -16,6 +16,7 @@ _types: dict[str, DeviceType] = {
     device_type.name: device_type
     for device_type in (Cpu(), *map(Accelerator, ("cuda", "mps", "xpu", "hpu", "mtia")), Lazy())
 }
+_preferred: int | None = None
 
 
 def register_device_type(device_type: DeviceType) -> None:
@@ -57,6 +58,31 @@ def _active(vendor: str) -> tuple[DeviceType, ...]:
         if device_type.name not in ("cpu", "lazy")
         and (device_type.is_available() or device_type.is_initialized())
     )
+
+
+def prefer_device(number: int) -> None:
+    """From now on, make device ``number % count`` the primary one of every type.
+
+    This touches no device. A worker calls it before it imports any test.
+    """
+    global _preferred
+    _preferred = number
+
+
+def devices_of(device_type: DeviceType) -> list[str]:
+    """Return the devices of a type as tests get them, the primary one first."""
+    devices = device_type.devices()
+    if _preferred is None:
+        return devices
+    by_index = sorted(devices, key=lambda device: (len(device), device))
+    return [by_index.pop(_preferred % len(by_index)), *by_index]
+
+
+def prepare(device_type: DeviceType) -> None:
+    """Set a type up for a class of tests, with its primary device as the current one."""
+    device_type.set_up()
+    if _preferred is not None:
+        device_type.make_current(devices_of(device_type)[0])
 
 
 def canonical_name(name: str, source: str) -> str:

@@ -7,6 +7,7 @@ import torch
 
 from devtest.case.base import TestCase
 from devtest.devices.device_type import DeviceType
+from devtest.devices.registry import devices_of
 
 
 class DeviceTypeTestBase(TestCase):
@@ -22,7 +23,7 @@ class DeviceTypeTestBase(TestCase):
     @classmethod
     def get_all_devices(cls) -> list[str]:
         """Return every device of this type, the primary one first."""
-        return cls._backend.devices()
+        return devices_of(cls._backend)
 
     def has_cudnn(self) -> bool:
         return self.device_type == "cuda" and bool(torch.backends.cudnn.is_available())

@@ -10,6 +10,7 @@ from devtest.case.marks import Context, Function, Mark, class_marks, copy_of, ma
 from devtest.case.seeding import set_rng_seed
 from devtest.devices import selection
 from devtest.devices.device_type import DeviceType
+from devtest.devices.registry import prepare
 from devtest.errors import UsageError, UsageWarning
 from devtest.generate.axes import Axis, Site
 from devtest.generate.conditions import Condition
@@ -131,7 +132,7 @@ def _generate_class(
     name = template.__name__ + device_type.name.upper()
 
     def setUpClass(cls: Any) -> None:
-        device_type.set_up()
+        prepare(device_type)
         set_rng_seed()
         super(generated, cls).setUpClass()
 

@@ -17,7 +17,7 @@ from devtest.case.marks import (
     device_type_of,
     marks_of,
 )
-from devtest.devices.registry import device_types, type_of
+from devtest.devices.registry import device_types, devices_of, type_of
 from devtest.errors import UsageError
 from devtest.generate.axes import Axis, NothingToRun, Option, Site
 from devtest.generate.dtype_axis import Dtypes, choose_dtypes
@@ -169,9 +169,9 @@ def _give_device(arguments: dict[str, Any], template: Function, device_type: str
         return [Decorate(unittest.skip(f"Parametrized for {chosen}, not for {device_type}"))]
     parameters = parameter_names(template)
     if "device" in parameters and "device" not in arguments:
-        arguments["device"] = device_types()[device_type].devices()[0]
+        arguments["device"] = devices_of(device_types()[device_type])[0]
     if "devices" in parameters and "devices" not in arguments:
-        arguments["devices"] = device_types()[device_type].devices()
+        arguments["devices"] = devices_of(device_types()[device_type])
     return []
 
 

@@ -34,3 +34,27 @@ def test_cuda_is_found_seeded_and_watched(tmp_path):
     assert done.stdout == "cuda:0 ['cuda:0', 'cuda:1']\n"
     assert "TCUDA.test_b_cuda left cuda unusable" in done.stderr
     assert "Ran 5 tests" in done.stderr and "FAILED (errors=1, skipped=1)" in done.stderr
+
+
+SPREAD = """
+from unittest import mock
+from devtest.devices.registry import prefer_device
+cuda = mock.Mock(current=None)
+mock.patch.multiple(
+    torch.cuda, is_available=lambda: True, is_initialized=lambda: cuda.current is not None,
+    device_count=lambda: 3, current_device=lambda: cuda.current, synchronize=cuda.synchronize,
+    set_device=lambda index: setattr(cuda, "current", index), manual_seed_all=cuda.seed,
+).start()
+prefer_device(4)
+
+class T(TestCase):
+    def test(self, device, devices): print(device, devices, cuda.current)
+devtest.instantiate_device_type_tests(T, globals())
+print(len([getattr(TCUDA, name) for name in dir(TCUDA) if name.startswith("test")]), cuda.current)
+"""
+
+
+def test_a_preferred_device_is_primary_and_becomes_current_only_at_set_up(tmp_path):
+    done = python(tmp_path, write(tmp_path, SPREAD), PYTORCH_TESTING_DEVICE_EXCEPT_FOR="")
+    lines = ["1 None", "cpu ['cpu'] None", "cuda:1 ['cuda:1', 'cuda:0', 'cuda:2'] 1"]
+    assert done.stdout.splitlines() == lines
