@@ -16,6 +16,7 @@ setup(
         "lazy_loader>=0.4",
         "numpy>=2",
         "psutil>=5.9",
+        "scipy>=1.13",
         "torch>=2.11",
     ],
     classifiers=[

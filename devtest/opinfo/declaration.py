@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from devtest.errors import UsageError, suggestion
+from devtest.opinfo.defects import Defect
 from devtest.tensors.dtype_sets import checked_dtypes, double_types
 
 Function = Callable[..., Any]
@@ -85,6 +86,14 @@ class Declaration:
     _: KW_ONLY
     variant_test_name: str = ""
     """Tells apart several entries with one name."""
+    valid: Function | None = None
+    """Given the arguments, with their tensors, whether a derived input lies in the domain."""
+    verify: Function | None = None
+    """``verify(result, *args, **kwargs)`` asserts, on NumPy arrays, what defines a right result."""
+    is_random: bool = False
+    """Whether it draws from torch's generator."""
+    defects: Iterable[Defect] = ()
+    """The faults that it is known to have."""
     aliases: Any = None
     """Given as names, and read back as a tuple of ``AliasInfo``."""
     op: Function = _BY_NAME
@@ -177,7 +186,7 @@ class Declaration:
         self._settle_variants()
         self._settle_dtypes()
         self._settle_flags()
-        self.skips = tuple(self.skips)
+        self.skips, self.defects = tuple(self.skips), tuple(self.defects)
         skips = set(map(id, self.skips))  # After dataclasses.replace, they are in both fields.
         self.decorators = (*(d for d in self.decorators if id(d) not in skips), *self.skips)
         self.aten_name = self.aten_name or self.name
