@@ -22,6 +22,7 @@ from .compare.close import assert_close as assert_close
 from .devices.device_type import DeviceType as DeviceType
 from .devices.registry import register_device_type as register_device_type
 from .devices.selection import get_all_device_types as get_all_device_types
+from .devices.sim.activation import enable_sim as enable_sim
 from .distributed.case import MultiProcessTestCase as MultiProcessTestCase
 from .distributed.requirements import (
     TEST_SKIPS as TEST_SKIPS,

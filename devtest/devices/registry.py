@@ -4,10 +4,12 @@ import functools
 
 import torch
 
+from devtest import settings
 from devtest.devices.device_type import Accelerator, Cpu, DeviceType, Lazy
 from devtest.errors import UsageError, suggestion
 
 PRIVATEUSE1 = "privateuse1"
+SIM = "sim"
 
 # A suite may name these on a machine that lacks them: torch's own, then some vendors' back ends.
 _OTHER_NAMES = ("meta", "xla", "ipu", "maia", "vulkan", "gcu", "mlu", "musa", "npu", "openreg")
@@ -44,8 +46,23 @@ def device_types() -> dict[str, DeviceType]:
     return _types
 
 
+def start_sim() -> None:
+    """Bring up the simulated device, or raise. Nothing of it is imported before this."""
+    from devtest.devices.sim.activation import enable_sim
+
+    enable_sim()
+
+
+def environment_names_sim() -> bool:
+    """Say whether a variable asks for sim now: a flag may set one after the tests are imported."""
+    keys = (settings.PYTORCH_TESTING_DEVICE_ONLY_FOR_KEY, settings.CUSTOM_DEVICES_KEY)
+    return any(SIM in settings.split_names(settings.text(key).casefold()) for key in keys)
+
+
 def active_types() -> tuple[DeviceType, ...]:
     """Return the types, other than the CPU, that each test must seed and check for faults."""
+    if SIM not in _types and environment_names_sim():  # A plain TestCase selects nothing.
+        start_sim()
     return _active(torch._C._get_privateuse1_backend_name())
 
 
@@ -90,11 +107,11 @@ def canonical_name(name: str, source: str) -> str:
     folded = str(name).strip().casefold()
     if folded in (PRIVATEUSE1, "privateuseone"):
         return privateuse1_name()
-    known = [*device_types(), *_OTHER_NAMES, privateuse1_name()]
+    known = [*device_types(), SIM, *_OTHER_NAMES, privateuse1_name()]
     if folded not in known:
         raise UsageError(
             f"{source} names {name!r}, which is not a device type."
-            f"{suggestion(folded, device_types())} "
+            f"{suggestion(folded, [*device_types(), SIM])} "
             "If it is a vendor's back end, import its package first."
         )
     return folded

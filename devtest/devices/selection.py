@@ -4,13 +4,19 @@ from collections.abc import Collection, Iterable
 
 from devtest import settings
 from devtest.devices.device_type import DeviceType
-from devtest.devices.registry import canonical_name, device_types
+from devtest.devices.registry import (
+    SIM,
+    canonical_name,
+    device_types,
+    environment_names_sim,
+    start_sim,
+)
 from devtest.errors import UsageError
 
 Names = str | Iterable[str] | None
 
 # Few suites pass on these, so a template has to opt in.
-OPT_IN = frozenset({"mps", "xpu", "mtia", "lazy"})
+OPT_IN = frozenset({"mps", "xpu", "mtia", "lazy", SIM})
 
 
 def parse_names(names: Names, source: str) -> set[str]:
@@ -22,11 +28,13 @@ def parse_names(names: Names, source: str) -> set[str]:
 def parse_required(names: Names, source: str) -> set[str]:
     """Like ``parse_names``, for types that the user asked for: an absent one is an error."""
     required = parse_names(names, source)
+    if SIM in required:
+        start_sim()
     present = [name for name, device_type in device_types().items() if device_type.is_available()]
     if absent := sorted(required.difference(present)):
         raise UsageError(
             f"{source} asks for {', '.join(absent)}, which this machine does not have. "
-            f"Choose from {', '.join(present)}."
+            f"Choose from {', '.join(dict.fromkeys([*present, SIM]))}."
         )
     return required
 
@@ -54,7 +62,7 @@ def select(
     wanted, unwanted = requested_by_environment()
     return [
         device_type
-        for device_type in defaults(opted_in)
+        for device_type in defaults({*opted_in, *only & {SIM}})
         if (not only or device_type.name in only)
         and (not wanted or device_type.name in wanted)
         and device_type.name not in excepted | unwanted
@@ -62,7 +70,10 @@ def select(
 
 
 def defaults(opted_in: Collection[str] = ()) -> list[DeviceType]:
-    """Return the available types, before any filter."""
+    """Return the available types, before any filter. sim is one only if it was asked for."""
+    if environment_names_sim():
+        start_sim()
+        opted_in = {*opted_in, SIM}
     return [
         device_type
         for name, device_type in device_types().items()
