@@ -15,6 +15,7 @@ FLOATS = floating_types_and(torch.float16, torch.bfloat16)
 INEXACT = FLOATS + complex_types()
 REAL = all_types_and(torch.float16, torch.bfloat16)
 REAL_AND_BOOL = all_types_and(torch.float16, torch.bfloat16, torch.bool)
+NUMBERS = REAL + complex_types()
 EVERY = REAL_AND_BOOL + complex_types()
 
 FORWARD_AD: dict[str, Any] = {"supports_forward_ad": True, "supports_fwgrad_bwgrad": True}
