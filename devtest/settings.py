@@ -58,6 +58,8 @@ class RunOptions(NamedTuple):
     sample: int | None = None
     takes_flags: bool = False
     """Whether ``run_tests`` drives this run, so that a rerun command may use its flags."""
+    timeout: float | None = None
+    """The seconds after which a supervisor kills the worker in which a test is still running."""
 
 
 _in_use: RunOptions | None = None

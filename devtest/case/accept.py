@@ -4,15 +4,13 @@ One place can hold one text. If a run gives it two, the place is put back as it 
 """
 
 import ast
-import os
-import shutil
 import sys
-import uuid
 from collections import defaultdict
 from collections.abc import Hashable
 from pathlib import Path
 from types import FrameType
 
+from devtest.atomic import write_atomically
 from devtest.case.literals import CallSite, Source
 from devtest.errors import UsageError
 
@@ -58,7 +56,7 @@ def accept_file(path: Path, actual: str, *, matches: bool) -> None:
         path.parent.mkdir(exist_ok=True)
         # The reader drops one byte order mark, so a text that starts with one needs another.
         encoding = "utf-8-sig" if actual.startswith("\ufeff") else "utf-8"
-        _write_atomically(path, actual.encode(encoding, "surrogatepass"))
+        write_atomically(path, actual.encode(encoding, "surrogatepass"))
     except (UsageError, OSError) as error:
         raise UsageError(f"Cannot accept the output for {path}: {error}") from None
     print(f"Accepted new output in {path}", file=sys.stderr)
@@ -75,7 +73,7 @@ def _restore(path: Path) -> None:
     if (original := _replaced_files.pop(path)) is None:
         path.unlink()
     else:
-        _write_atomically(path, original)
+        write_atomically(path, original)
 
 
 _Place = tuple[CallSite, str]
@@ -103,20 +101,5 @@ class _EditedSource:
         data = self._source.rewritten(dict(edits.values()))
         if self._path.read_bytes() != self._on_disk:
             raise UsageError("something else changed the file. Run again in one process.")
-        _write_atomically(self._path, data)
+        write_atomically(self._path, data)
         self._on_disk, self._edits = data, edits
-
-
-def _write_atomically(path: Path, data: bytes) -> None:
-    """Replace a file's content in one step, keeping its mode and any symbolic link to it."""
-    path = path.resolve()
-    if path.exists() and not os.access(path, os.W_OK):
-        raise UsageError("the file is read-only. Make it writable.")
-    draft = path.with_name(f".{uuid.uuid4().hex}.tmp")
-    try:
-        draft.write_bytes(data)
-        if path.exists():
-            shutil.copymode(path, draft)
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)

@@ -1,0 +1,94 @@
+"""What workers and ranks have in common: how they start, and how their deaths are explained."""
+
+import contextlib
+import faulthandler
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+import types
+from collections.abc import Callable, Iterator
+
+CAN_FORK = sys.platform not in ("win32", "darwin")
+"""The system libraries of macOS do not survive a fork."""
+
+_LIBRARY = os.path.dirname(threading.__file__)
+_MACHINERY = (
+    os.path.dirname(__file__) + os.sep,
+    *(os.path.join(_LIBRARY, name, "") for name in ("unittest", "multiprocessing")),
+    *(os.path.join(_LIBRARY, name) for name in ("threading.py", "selectors.py")),
+    '"<string>"',
+    '"<frozen ',
+)
+
+
+@contextlib.contextmanager
+def main_module_hidden() -> Iterator[None]:
+    """Keep multiprocessing from importing the main module in a process started in the block."""
+    main, sys.modules["__main__"] = sys.modules["__main__"], types.ModuleType("__main__")
+    try:
+        yield
+    finally:
+        sys.modules["__main__"] = main
+
+
+def keep_last_stack(descriptor: int) -> None:
+    """Have the stacks of all threads written out if this process crashes or is told to end."""
+    faulthandler.enable(descriptor)
+    if sys.platform != "win32":
+        faulthandler.register(signal.SIGTERM, descriptor, chain=True)
+
+
+def lead_group() -> None:
+    """Start a process group, so that ``kill_group`` reaches whatever this process starts."""
+    if sys.platform != "win32":
+        os.setpgid(0, 0)
+
+
+def kill_group(pid: int) -> None:
+    """Kill a process and those that it started, where the system has process groups."""
+    if sys.platform != "win32":
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(pid, signal.SIGKILL)
+
+
+def end_with_parent(
+    clean_up: Callable[[], object], meanwhile: Callable[[], object] | None = None
+) -> None:
+    """Kill this process's group once its parent is gone. ``meanwhile`` runs five times a second."""
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+
+    def watch() -> None:
+        while parent.is_alive():
+            parent.join(0.2 if meanwhile else None)
+            if meanwhile:
+                meanwhile()
+        clean_up()
+        kill_group(os.getpid())
+        os._exit(1)
+
+    threading.Thread(target=watch, name="devtest watchdog", daemon=True).start()
+
+
+def cause_of_death(exit_code: int) -> str:
+    """Return ``"exited with 7"`` or ``"was killed by SIGSEGV"``."""
+    if exit_code >= 0:
+        return f"exited with {exit_code}"
+    names = {member.value: member.name for member in signal.Signals}
+    return f"was killed by {names.get(-exit_code, f'signal {-exit_code}')}"
+
+
+def users_stacks(dump: str, heading: str = "Stack") -> str:
+    """Turn faulthandler's dump into a stack for each thread, without the frames that run tests."""
+    stacks = []
+    for thread in reversed(dump.split("\n\n")):
+        frames = [
+            line
+            for line in reversed(thread.splitlines())
+            if line.startswith("  File ") and not any(part in line for part in _MACHINERY)
+        ]
+        if frames:
+            stacks.append("\n".join([f"{heading} (most recent call last):", *frames, ""]))
+    return "".join(stacks)
