@@ -15,6 +15,10 @@ class DeviceFault(RuntimeError):
     """A test left a device unusable, as a device-side assert does."""
 
 
+class KnownFailure(AssertionError):
+    """A test met only faults that were declared beforehand. It counts as an expected failure."""
+
+
 class UsageWarning(UserWarning):
     """A decorator or a rule has no effect, though the tests that ran were judged rightly."""
 

@@ -11,7 +11,7 @@ from devtest.case.rerun import rerun_command
 from devtest.case.samples import SampleLog
 from devtest.case.seeding import set_rng_seed
 from devtest.case.state import SavedState
-from devtest.errors import UsageError
+from devtest.errors import KnownFailure, UsageError
 
 ExcInfo = tuple[type[BaseException], BaseException, TracebackType | None]
 
@@ -57,7 +57,10 @@ class Referee:
             self._held = "addExpectedFailure", (error,)
 
     def addFailure(self, test: unittest.TestCase, error: ExcInfo) -> None:
-        self._result.addFailure(test, self._explained(error))
+        if isinstance(error[1], KnownFailure) and hasattr(self._result, "addExpectedFailure"):
+            self.addExpectedFailure(test, error)
+        else:
+            self._result.addFailure(test, self._explained(error))
 
     def addError(self, test: unittest.TestCase, error: ExcInfo) -> None:
         if error[0] is StopIteration and (reason := self._samples.reason_to_skip()):
@@ -105,7 +108,7 @@ class Referee:
         if fault:
             self._poisoned = True
             if self._stops_on_fault:
-                fault.args = (f"{fault}\nNo later test is run, since each would fail with it.",)
+                fault.args = (f"{fault}\nNo later test is run in it, since each would fail.",)
         return fault
 
     def _explained(self, info: ExcInfo) -> ExcInfo:
@@ -117,7 +120,7 @@ class Referee:
             notes.append(f"Last in use: {held.kind.lower()} {held.number}: {_summary(held.sample)}")
         if fault := self._new_fault():
             notes.append(str(fault))
-        under_pytest = type(self._result).__module__.startswith("_pytest")
+        under_pytest = hasattr(self._result, "nodeid")  # There the test's node is its result.
         # With a second request for samples, one sample alone would change both.
         sample = draw.number if draw and self._samples.requests == 1 else None
         if command := rerun_command(self._test, sample, under_pytest):

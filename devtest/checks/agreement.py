@@ -2,16 +2,17 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 from unittest import SkipTest
 
 import torch
 from torch.utils import _pytree as pytree
 
-from devtest import settings
 from devtest.case.base import TestCase
+from devtest.case.seeding import set_rng_seed
 from devtest.checks.backward import cotangents_for
+from devtest.checks.excuses import Excuses
 from devtest.checks.judge import refusals
 from devtest.opinfo.declaration import Function
 from devtest.opinfo.info import OpInfo
@@ -41,7 +42,7 @@ def outcome_of(function: Function, sample: SampleInput) -> Outcome:
     args, kwargs = map_leaves(copied, given)
     variables = [x for x in tensors_in(given) if x.requires_grad]
     with freeze_rng_state():
-        torch.manual_seed(settings.run_options().seed)
+        set_rng_seed()
         output = function(*args, **kwargs)
     picked = tensors_in(sample.output_process_fn_grad(output)) if variables else []
     gradients: tuple[torch.Tensor, ...] = ()
@@ -64,16 +65,27 @@ def copied(leaf: Any) -> Any:
 class Agreement:
     """Compares calls with the plain one, and knows whether any comparison meant something."""
 
-    def __init__(self, case: TestCase, op: OpInfo) -> None:
-        if op.has_nondeterministic_output:
-            raise SkipTest(f"{op.full_name} declares has_nondeterministic_output")
-        self._case, self._op = case, op
+    def __init__(
+        self, case: TestCase, op: OpInfo, device: str, dtype: torch.dtype, excuses: Excuses
+    ) -> None:
+        self.op, self.device, self.dtype = op, device, dtype
+        self._case, self._excuses = case, excuses
         self._has_compared = self._has_judged = False
 
-    def samples(self, device: str, dtype: torch.dtype, grad: bool = True) -> Iterator[SampleInput]:
+    def samples(self, grad: bool = True) -> Iterator[SampleInput]:
         """Yield the samples, which require grad if that is wanted and the operator has one."""
-        grad = grad and dtype in self._op.supported_backward_dtypes(device)
-        return self._op.sample_inputs(device, dtype, requires_grad=grad)
+        op, device, dtype = self.op, self.device, self.dtype
+        grad = grad and dtype in op.supported_backward_dtypes(device)
+        return self._excuses.supported(op.sample_inputs(device, dtype, requires_grad=grad))
+
+    def each(self, check: Callable[[SampleInput], None], grad: bool = True) -> None:
+        """Check every sample, and go on after a failure that is a known defect."""
+        for sample in self.samples(grad):
+            try:
+                check(sample)
+            except Exception as error:
+                if not self._excuses.cover_error(error, sample):
+                    raise
 
     @contextlib.contextmanager
     def blaming(self, what: str, advice: str = "") -> Iterator[None]:
@@ -87,7 +99,7 @@ class Agreement:
     def hold(self, what: str, actual: Outcome, expected: Outcome) -> None:
         """Assert that two calls gave, left behind and passed back the same."""
         for part, x, y in zip(Outcome._fields, actual, expected, strict=True):
-            heading = f"{what} and the plain call of {self._op.full_name} differ in their {part}."
+            heading = f"{what} and the plain call of {self.op.full_name} differ in their {part}."
             self._case.assertEqual(x, y, functools.partial("{}\n{}".format, heading))
         results = expected.arguments if expected.output is None else expected.output
         self._has_compared = True
@@ -97,7 +109,7 @@ class Agreement:
         """Skip unless something was judged. ``otherwise`` says why nothing may have been tried."""
         if not self._has_judged:
             reason = "every output is empty or NaN" if self._has_compared else otherwise
-            raise SkipTest(f"{self._op.full_name}: {reason}")
+            raise SkipTest(f"{self.op.full_name}: {reason}")
 
 
 def _is_telling(leaf: Any) -> bool:

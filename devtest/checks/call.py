@@ -54,6 +54,8 @@ class Call:
     leaves: tuple[Any, ...]
     names: tuple[str, ...]
     structure: pytree.TreeSpec
+    pick: Callable[[Any], Any] | None = None
+    """Gives the part of the result whose derivative is defined, if that is not all of it."""
 
     @classmethod
     def of(
@@ -81,7 +83,7 @@ class Call:
 
     def replacing(self, changes: Mapping[int, Any]) -> "Call":
         leaves = tuple(changes.get(slot, leaf) for slot, leaf in enumerate(self.leaves))
-        return Call(leaves, self.names, self.structure)
+        return Call(leaves, self.names, self.structure, self.pick)
 
     def with_values(self, changes: Mapping[int, torch.Tensor]) -> "Call":
         return self.replacing({slot: self.leaves[slot].holding(x) for slot, x in changes.items()})
@@ -94,12 +96,19 @@ class Call:
                 return leaf.holding(leaf.values.to(convert(leaf.values.dtype)))
             return choose(leaf) if type(leaf) is torch.dtype and is_inexact(leaf) else leaf
 
-        return Call(tuple(map(convert, self.leaves)), self.names, self.structure)
+        return Call(tuple(map(convert, self.leaves)), self.names, self.structure, self.pick)
 
     def main_dtype(self) -> torch.dtype:
         """The first floating dtype among the tensors, or else the first of any kind."""
         dtypes = [operand.values.dtype for _, operand in self.operands()]
+        dtypes = dtypes or [leaf for leaf in self.leaves if type(leaf) is torch.dtype]
         return next(filter(is_inexact, dtypes), dtypes[0] if dtypes else torch.int64)
+
+    def count_elements(self) -> int:
+        return sum(x.values.numel() for _, x in self.operands())
+
+    def is_finite(self) -> bool:
+        return all(self.leaves[slot].values.isfinite().all() for slot in self.inexact_slots())
 
     def longest(self) -> int:
         """The greatest size of any dim."""

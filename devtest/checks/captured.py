@@ -2,47 +2,76 @@
 
 import functools
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
-from unittest import SkipTest
 
 import torch
 from torch.utils import _pytree as pytree
 
-from devtest.case.base import TestCase
 from devtest.checks.agreement import Agreement, copied, outcome_of, tensors_in
+from devtest.opinfo.axis import leading_dtype
 from devtest.opinfo.declaration import Function
-from devtest.opinfo.info import OpInfo
+from devtest.opinfo.inputs import SampleInput
 
 __unittest = __tracebackhide__ = True
 
 
-def check_compiled(
-    case: TestCase, op: OpInfo, device: str, dtype: torch.dtype, backend: str
-) -> None:
-    """Check that each sample compiles to one graph, with eager's results and gradients."""
-    if op.skip_correctness_check_compile_vs_eager:
-        raise SkipTest(f"{op.full_name} declares skip_correctness_check_compile_vs_eager")
-    agreement, label = Agreement(case, op), f"torch.compile with {backend}"
-    for sample in agreement.samples(device, dtype):
-        expected = outcome_of(op.op, sample)
-        compiler = _Compiler(backend)
+def check_compiled(agreement: Agreement, backend: str) -> None:
+    """Check that the samples compile to one graph, with eager's results and gradients."""
+    label = f"torch.compile with {backend}"
+
+    def check(function: Function, sample: SampleInput) -> None:
+        expected, compiler = outcome_of(function, sample), _Compiler(backend)
         with agreement.blaming(label), warnings.catch_warnings(action="ignore"):
-            actual = outcome_of(functools.partial(compiler.call, op.op), sample)
+            actual = outcome_of(functools.partial(compiler.call, function), sample)
         if compiler.has_run_a_graph:
             agreement.hold(label, actual, expected)
+
+    _together_then_apart(agreement, check, grad=True)
     agreement.conclude("no compiled graph ran: the compiler is off, or had nothing to compile")
 
 
-def check_exported(case: TestCase, op: OpInfo, device: str, dtype: torch.dtype) -> None:
-    """Check that each sample exports to a program that gives eager's results."""
-    agreement, label = Agreement(case, op), "torch.export"
-    for sample in agreement.samples(device, dtype, grad=False):
-        expected = outcome_of(op.op, sample)
-        with agreement.blaming(label), warnings.catch_warnings(action="ignore"):
-            actual = outcome_of(functools.partial(_call_exported, op.op), sample)
-        agreement.hold(label, actual, expected)
+def check_exported(agreement: Agreement) -> None:
+    """Check that the samples export to a program that gives eager's results."""
+
+    def check(function: Function, sample: SampleInput) -> None:
+        expected = outcome_of(function, sample)
+        with agreement.blaming("torch.export"), warnings.catch_warnings(action="ignore"):
+            actual = outcome_of(functools.partial(_call_exported, function), sample)
+        agreement.hold("torch.export", actual, expected)
+
+    _together_then_apart(agreement, check, grad=False)
     agreement.conclude("it has no samples to export")
+
+
+def _together_then_apart(
+    agreement: Agreement, check: Callable[[Function, SampleInput], None], grad: bool
+) -> None:
+    """Most of a capture's cost is fixed, so samples get one each only to say which is at fault."""
+    op = agreement.op
+    samples = list(agreement.samples(grad))
+    if agreement.dtype is not leading_dtype(op, agreement.device):
+        samples = sorted(samples, key=_count_elements)[-1:]
+    function = op.op
+
+    def every_call(calls: Sequence[tuple[Any, Any]]) -> list[Any]:
+        return [function(*args, **kwargs) for args, kwargs in calls]
+
+    def picked(outputs: Sequence[Any]) -> list[Any]:
+        return [each.output_process_fn_grad(y) for each, y in zip(samples, outputs, strict=True)]
+
+    calls = [((each.input, *each.args), each.kwargs) for each in samples]
+    try:
+        check(every_call, SampleInput(calls).with_metadata(output_process_fn_grad=picked))
+    except Exception:
+        pass
+    else:
+        return
+    agreement.each(functools.partial(check, function), grad)
+
+
+def _count_elements(sample: SampleInput) -> int:
+    return sum(x.numel() for x in tensors_in((sample.input, sample.args, sample.kwargs)))
 
 
 class _Compiler:

@@ -12,6 +12,7 @@ from devtest.case.samples import untracked
 from devtest.checks import survey
 from devtest.checks.backward import backward_of, cotangents_for
 from devtest.checks.call import Call
+from devtest.checks.excuses import Excuses
 from devtest.checks.gathering import as_call
 from devtest.checks.judge import refusals
 from devtest.checks.memory import same_bits
@@ -21,7 +22,7 @@ from devtest.devices.registry import type_of
 from devtest.errors import UsageError
 from devtest.opinfo.info import OpInfo
 from devtest.opinfo.inputs import SampleInput
-from devtest.opinfo.probing import CANDIDATES, dtypes_dispatch_hint
+from devtest.opinfo.probing import CANDIDATES, UNSUPPORTED, dtypes_dispatch_hint
 from devtest.tensors.dtype_sets import dtype_name
 
 __unittest = __tracebackhide__ = True
@@ -32,13 +33,19 @@ Obstacles = Mapping[torch.dtype, str | None]
 _SUFFIXES = {"cuda": "IfCUDA", "mps": "IfMPS", "hpu": "IfHpu"}
 
 
-def check_errors(case: unittest.TestCase, op: OpInfo, device: str) -> None:
+def check_errors(case: unittest.TestCase, op: OpInfo, device: str, excuses: Excuses) -> None:
     """Check that each error input raises the declared type, with the declared words."""
     drew_any = False
     for error in op.error_inputs(device):
         sample, drew_any = error.sample_input, True
-        with case.assertRaisesRegex(error.error_type, error.error_regex):
-            op(sample.input, *sample.args, **sample.kwargs)
+        # torch's words bind only the devices on which the entry has been tried.
+        pattern = error.error_regex if op.has_verified_dtypes(device) else ""
+        try:
+            with case.assertRaisesRegex(error.error_type, pattern):
+                op(sample.input, *sample.args, **sample.kwargs)
+        except Exception as failure:
+            if not excuses.cover_error(failure, sample):
+                raise
     if not drew_any:
         raise unittest.SkipTest(f"{op.full_name} has no error inputs to try")
 
@@ -76,10 +83,12 @@ def check_dtypes(op: OpInfo, device: str) -> None:
         raise AssertionError("\n".join([heading, *lines]))
 
 
-def require_derivative(op: OpInfo, samples: Sequence[SampleInput], order: int) -> None:
+def require_derivative(op: OpInfo, samples: Sequence[SampleInput], order: int, device: str) -> None:
     """Fail if the operator lacks a derivative that it declares."""
     with warnings.catch_warnings(action="ignore"):
         obstacle = _backward_obstacle(op, samples, order)
+    if obstacle and not op.has_verified_dtypes(device):
+        raise unittest.SkipTest(f"{UNSUPPORTED}{obstacle}")
     if obstacle:
         flag = "supports_autograd" if order == 1 else "supports_gradgrad"
         raise AssertionError(
@@ -108,6 +117,7 @@ def _backward_obstacle(op: OpInfo, samples: Sequence[SampleInput], order: int) -
     """Say why there is no such derivative: of any input, or of one that asks for it and matters."""
     subject = Subject.of(op, None, None)
     calls = [as_call(sample, subject) for sample in samples]
+    subject = subject.for_derivatives(calls)
     with contextlib.suppress(UsageError):  # It may draw random numbers, and still have a gradient.
         subject = survey.learn(subject, calls)
     reasons = []

@@ -1,7 +1,6 @@
 """Running every check on one derived input."""
 
 import dataclasses
-import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -18,10 +17,13 @@ from devtest.checks.judge.slopes import Slopes
 from devtest.checks.subject import Invalid, Subject, as_array
 from devtest.checks.trial import Crash, Trial
 from devtest.compare.tolerance import is_inexact
+from devtest.devices.registry import type_of
 
 _DERIVATIVES = {1: Check.GRADIENT, 2: Check.SECOND_GRADIENT}
 _SMALL_ENOUGH_TO_WATCH = 2**16
 _LONGEST_WATCHED = 300
+_WORK_OF_A_CALL = 4000
+_CALLS_OF_A_DERIVATIVE = 6
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,7 +53,9 @@ class Examiner:
         )
         try:
             trial = Trial(subject, call, precision, self.ledger, not recipe.families)
-            if symptom := trial.judge_values() or _changed_dtype(recipe, trial.outputs):
+            work = _WORK_OF_A_CALL + call.count_elements() + sum(y.numel() for y in trial.outputs)
+            self.ledger.work += work * _CALLS_OF_A_DERIVATIVE**recipe.order
+            if symptom := trial.judge_values() or _wrong_kind(recipe, call, trial.outputs):
                 return symptom
             if order := recipe.order:
                 if recipe.families and _overflowed(trial):
@@ -145,7 +149,14 @@ class Examiner:
             self.ledger.leave_out(topics[0] if len(topics) == 1 else prefix, why)
 
 
-def _changed_dtype(recipe: Recipe, outputs: Sequence[torch.Tensor]) -> Symptom | None:
+def _wrong_kind(recipe: Recipe, call: Call, outputs: Sequence[torch.Tensor]) -> Symptom | None:
+    """Object to a dtype that the sample did not give, or that a factory was not asked for."""
+    if recipe.basis.subject.is_factory:
+        asked = dict(zip(call.names, call.leaves, strict=True))
+        dtype, device = asked.get("dtype"), asked.get("device")
+        for y in outputs:
+            if dtype not in (None, y.dtype) or (device and type_of(device) != y.device.type):
+                return Symptom(Check.VALUES, f"It gives {y.dtype} on {y.device}.")
     usual = recipe.basis.outputs
     if recipe.mixed or recipe.scalars or recipe.rank or len(outputs) != len(usual):
         return None
@@ -198,5 +209,4 @@ def _narrows(call: Call, outputs: Sequence[torch.Tensor]) -> bool:
 
 def _can_watch(call: Call) -> bool:
     """Watching costs time for each operator inside a kernel that is written in Python."""
-    elements = sum(math.prod(x.values.shape) for _, x in call.operands())
-    return elements <= _SMALL_ENOUGH_TO_WATCH and call.longest() <= _LONGEST_WATCHED
+    return call.count_elements() <= _SMALL_ENOUGH_TO_WATCH and call.longest() <= _LONGEST_WATCHED

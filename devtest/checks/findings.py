@@ -86,6 +86,8 @@ class Ledger:
 
     report: Report
     muted: set[Check] = dataclasses.field(default_factory=set)
+    work: int = 0
+    """The elements that have been read and written, with a fixed number for each call."""
 
     def count(self, check: Check, judged: bool = True) -> None:
         if judged:

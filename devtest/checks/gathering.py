@@ -44,7 +44,7 @@ def gather(
             "samples: a list of argument tuples, or a function of (device, dtype) that gives them."
         )
     names = {name.partition("[")[0] for calls in found.values() for c in calls for name in c.names}
-    if unknown := sorted(set(subject.mutates) - names):
+    if unknown := sorted(set(subject.mutates) - names - {*subject.parameters}):
         raise UsageError(f"mutates names {unknown}, but the arguments are {sorted(names)}.")
     return _without_refused(found, subject, ledger) if listed is None else found
 
@@ -56,7 +56,9 @@ def _priority(dtype: torch.dtype) -> tuple[object, ...]:
 
 def as_call(sample: Any, subject: Subject) -> Call:
     if isinstance(sample, SampleInput):
-        return Call.of((sample.input, *sample.args), sample.kwargs, subject.parameters)
+        call = Call.of((sample.input, *sample.args), sample.kwargs, subject.parameters)
+        pick = sample.output_process_fn_grad if sample.picks_output else None
+        return dataclasses.replace(call, pick=pick)
     if not isinstance(sample, tuple | list | torch.Tensor):
         raise UsageError(
             f"A sample of {subject.name} is a {type(sample).__name__}. "

@@ -9,7 +9,7 @@ import torch
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from devtest.checks.call import Operand
+from devtest.checks.call import Call, Operand
 from devtest.compare.tolerance import is_inexact
 
 GUARD = 1024
@@ -38,6 +38,8 @@ _FILLED = (
 )
 _TORCH_NAMESPACES = ("aten", "prim", "prims", "profiler")
 _MAP_NORESERVE = 0x4000
+_Key = torch._C.DispatchKey
+_LAZY_BITS = torch._C.DispatchKeySet(_Key.Conjugate).add(_Key.Negative).add(_Key.ZeroTensor)
 
 
 def span(shape: torch.Size, strides: tuple[int, ...]) -> int:
@@ -74,10 +76,17 @@ class Placed:
         return not same_bits(self._storage[~own], self._before[~own])
 
 
+def laid_out(call: Call) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Return the arguments of a call, with real tensors."""
+    return call.arguments([Placed(x).tensor if type(x) is Operand else x for x in call.leaves])
+
+
 def same_bits(first: torch.Tensor, second: torch.Tensor) -> bool:
     if first.shape != second.shape or first.dtype != second.dtype:
         return False
-    x, y = (side.detach().contiguous().view(-1) for side in (first, second))
+    x, y = (
+        side.detach().resolve_conj().resolve_neg().contiguous().view(-1) for side in (first, second)
+    )
     return not len(x) or torch.equal(_bytes(x), _bytes(y))
 
 
@@ -136,7 +145,8 @@ class Watcher(TorchDispatchMode):
                 result = func.redispatch(_backend_keys(args, kwargs), *args, **kwargs)
             self.custom_calls.append(CustomCall(func, args, kwargs, result))
             return result
-        result = func(*args, **kwargs)
+        with _honouring_lazy_bits():
+            result = func(*args, **kwargs)
         uninitialised = func.overloadpacket in _UNINITIALISED
         if (uninitialised or func.overloadpacket in _FILLED) and "out" not in kwargs:
             return self._with_guard(result, uninitialised)
@@ -169,6 +179,12 @@ class Watcher(TorchDispatchMode):
     @staticmethod
     def _filled(size: int, like: torch.Tensor, value: float) -> torch.Tensor:
         return torch.full((size,), value, dtype=like.dtype, device=like.device)
+
+
+def _honouring_lazy_bits() -> Any:
+    """A mode turns off the keys that resolve the conjugate views which a kernel makes inside."""
+    excluded = torch._C._dispatch_tls_local_exclude_set() - _LAZY_BITS
+    return torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), excluded)
 
 
 def _backend_keys(args: Any, kwargs: Any) -> Any:

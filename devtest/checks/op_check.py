@@ -12,10 +12,11 @@ import torch
 from devtest import settings
 from devtest.case.samples import untracked
 from devtest.checks import survey
-from devtest.checks.derive.recipe import FAMILIES
+from devtest.checks.excuses import Excuses
 from devtest.checks.findings import Check, Ledger, OpCheckError, Report
 from devtest.checks.gathering import Samples, gather
-from devtest.checks.search import Scope, Search
+from devtest.checks.scope import Scope
+from devtest.checks.search import Search
 from devtest.checks.subject import Function, Subject
 from devtest.errors import UsageError
 from devtest.opinfo.info import OpInfo
@@ -72,23 +73,23 @@ def check_op(
     if isinstance(op, OpInfo):
         samples = op.sample_inputs if samples is None else samples
         dtypes = op.supported_dtypes(device) if dtypes is None else dtypes
+    subject = Subject.of(op, ref, valid)
+    written = {*subject.mutates, *([mutates] if isinstance(mutates, str) else mutates)}
+    subject = dataclasses.replace(subject, mutates=written)
     scope = Scope(
         depth=depth,
         seconds=60.0 * max(depth, 1) if seconds is None else seconds,
-        families=FAMILIES,
-        orders=set(range(derivatives + 1)),
+        orders=set(range(1 if subject.verify or subject.wrapper else derivatives + 1)),
         slack=slack,
         seed=settings.run_options().seed,
-    )
-    subject = dataclasses.replace(
-        Subject.of(op, ref, valid),
-        mutates=frozenset([mutates] if isinstance(mutates, str) else mutates),
     )
     with untracked():
         report = investigate(subject, samples, dtypes, str(device), scope)
     if not report.findings and not any(report.checked[check] for check in _JUDGING):
         report.not_checked["anything"] = "every output was empty or NaN, so nothing was judged"
         raise OpCheckError(report)
+    if (subject.verify or subject.wrapper) and derivatives:
+        report.not_checked["derivatives"] = "only a part of it has any, which OpSuite checks"
     if isinstance(op, torch.nn.Module) and any(x.requires_grad for x in op.parameters()):
         report.not_checked["the gradients of its parameters"] = "they are not among its arguments"
     return report
@@ -100,6 +101,7 @@ def investigate(
     dtypes: Iterable[torch.dtype] | None,
     device: str,
     scope: Scope,
+    excuses: Excuses | None = None,
 ) -> Report:
     """Run the search in a quiet, repeatable setting, and raise if it finds anything."""
     ledger = Ledger(Report(subject.name))
@@ -112,16 +114,18 @@ def investigate(
     ):
         torch.manual_seed(scope.seed)
         by_dtype = gather(subject, samples, dtypes, device, ledger)
+        if 0 not in scope.orders:
+            subject = subject.for_derivatives([*itertools.chain(*by_dtype.values())])
         if scope.depth:
             survey.require_valid(subject, itertools.chain(*by_dtype.values()))
         subject = survey.learn(
             subject, by_dtype.get(torch.float64) or next(iter(by_dtype.values()))
         )
         bases = [list(survey.bases_of(subject, calls, dtype)) for dtype, calls in by_dtype.items()]
-        Search(ledger, scope).run(bases)
+        Search(ledger, scope, excuses).run(bases)
     if subject.may_alias:
         ledger.leave_out(Check.ALIASING, "it may return a view of its input")
-    if subject.ref is None:
+    if subject.ref is None and subject.verify is None:
         reason = f"there is none, so its own {dtype_name(subject.widest)} result stood in"
         ledger.leave_out("the reference", reason)
     if ledger.report.findings:

@@ -1,8 +1,9 @@
 """The search of ``check_op``, cut into portions that each make one test."""
 
 import dataclasses
-from collections.abc import Collection, Iterable, Sequence
-from typing import NoReturn
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NoReturn
 from unittest import SkipTest
 
 import torch
@@ -10,20 +11,25 @@ import torch
 from devtest import settings
 from devtest.case.samples import untracked
 from devtest.checks.declarations import require_derivative
-from devtest.checks.derive.recipe import FAMILIES
+from devtest.checks.excuses import Excuses
 from devtest.checks.findings import Check, OpCheckError, Report
 from devtest.checks.judge.precision import unit_of
 from devtest.checks.op_check import investigate
-from devtest.checks.search import Scope
+from devtest.checks.scope import Effort, Scope
 from devtest.checks.subject import Subject
 from devtest.errors import UsageError
+from devtest.opinfo.axis import leading_dtype
 from devtest.opinfo.info import OpInfo
 from devtest.opinfo.inputs import SampleInput
+from devtest.opinfo.probing import CANDIDATES
 
 __unittest = __tracebackhide__ = True
 
-_SECONDS = 60.0
 _MUTE = ", since each was empty, NaN or its own reference"
+_LEADING = Effort(samples=3, is_thorough=True, growth=0.15)
+# Sums in 16 bits go wrong only at length.
+_SHORT_FLOAT = Effort(samples=1, is_thorough=False, growth=0.05)
+_OTHER = Effort(samples=1, is_thorough=False, growth=0.015)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,6 +39,7 @@ class Portions:
     op: OpInfo
     device: str
     dtype: torch.dtype
+    excuses: Excuses
     depth: int
     slack: float
     tolerance: float
@@ -41,66 +48,68 @@ class Portions:
     def __post_init__(self) -> None:
         if not (isinstance(self.depth, int) and self.depth >= 0 and self.slack > 0):
             raise UsageError("An OpSuite takes a depth from 0, and slack above 0.")
-        if self.op.has_nondeterministic_output:
-            raise SkipTest(f"{self.op.full_name} declares has_nondeterministic_output")
 
-    def check_given(self, samples: Iterable[SampleInput]) -> None:
+    def check_given(self, samples: Iterator[SampleInput]) -> None:
         """Check the results of these inputs as they are."""
-        report = self._search(list(samples), families=(), order=0)
+        report = self._search(self._usable(samples), depth=0)
         if not report.checked[Check.VALUES]:
             self._skip(f"no result could be judged{_MUTE}", report)
 
-    def check_derived(self, *families: str) -> None:
-        """Check the results of the inputs that these kinds of change make of the samples."""
+    def check_derived(self, portion: str) -> None:
+        """Check the results of the inputs that one portion of the plan makes of the samples."""
         if not self.depth:
             raise SkipTest("depth is 0, so no input is derived")
-        samples = list(self.op.sample_inputs(self.device, self.dtype))
-        # Every search starts with the samples, which must not be taken for derived inputs.
-        on_samples = self._search(samples, families=(), order=0).checked[Check.VALUES]
-        report, kinds = self._search(samples, families, order=0), " or ".join(families)
-        if not any(report.inputs[family] for family in families):
-            self._skip(f"no input with other {kinds} could be derived and run", report)
-        if report.checked[Check.VALUES] <= on_samples:
-            self._skip(f"no result for other {kinds} could be judged{_MUTE}", report)
+        samples = self._usable(self.op.sample_inputs(self.device, self.dtype))
+        report = self._search(samples, portions=[portion], with_samples=False)
+        if not report.inputs:
+            self._skip(f"no input with other {portion} could be derived and run", report)
+        if not report.checked[Check.VALUES]:
+            self._skip(f"no result for other {portion} could be judged{_MUTE}", report)
 
     def check_derivative(self, order: int) -> None:
         """Check the first or second derivative, on the samples and on derived inputs."""
-        op, name = self.op, self.op.full_name
-        for flag in ("supports_autograd", "supports_gradgrad")[:order]:
-            if not getattr(op, flag):
-                raise SkipTest(f"{name} declares {flag}=False")
-        if self.dtype not in op.supported_backward_dtypes(self.device):
-            raise SkipTest(f"{self.dtype} is not among the backward_dtypes of {name}")
-        samples = list(op.sample_inputs(self.device, self.dtype, requires_grad=True))
-        report = self._search(samples, FAMILIES, order)
-        require_derivative(op, samples, order)
+        samples = self._usable(self.op.sample_inputs(self.device, self.dtype, requires_grad=True))
+        # In another layout, the same random numbers fall on other elements.
+        report = self._search(samples, orders={order}, depth=0 if self.op.is_random else self.depth)
+        require_derivative(self.op, samples, order, self.device)
         if not report.checked[Check.GRADIENT if order == 1 else Check.SECOND_GRADIENT]:
             self._skip("no derivative could be judged", report)
 
-    def _search(
-        self, samples: Sequence[SampleInput], families: Collection[str], order: int
-    ) -> Report:
-        options = settings.run_options()
-        if not samples:
-            wanted = "samples" if options.sample is None else f"sample {options.sample}"
-            raise SkipTest(f"{self.op.full_name} has no {wanted}")
-        unit = unit_of(self.dtype, 1)
-        scope = Scope(
-            depth=self.depth if families else 0,
-            seconds=_SECONDS * max(self.depth, 1),
-            families=families,
-            orders={order},
+    def _usable(self, samples: Iterator[SampleInput]) -> list[SampleInput]:
+        if usable := list(self.excuses.supported(samples)):
+            return usable
+        number = settings.run_options().sample
+        wanted = "samples" if number is None else f"sample {number}"
+        raise SkipTest(f"{self.op.full_name} has no {wanted}")
+
+    def _search(self, samples: Sequence[SampleInput], **changes: Any) -> Report:
+        options, unit = settings.run_options(), unit_of(self.dtype, 1)
+        usual = Scope(
+            depth=self.depth,
+            seconds=math.inf,
+            orders={0},
             slack=max(self.slack, self.tolerance / unit if unit else 0),
             seed=options.seed,
+            effort=self._effort(),
         )
-        subject = Subject.of(self.op, None, None)
+        subject, scope = Subject.of(self.op, None, None), dataclasses.replace(usual, **changes)
         try:
             with untracked():
-                return investigate(subject, lambda *_: samples, [self.dtype], self.device, scope)
+                return investigate(
+                    subject, lambda *_: samples, [self.dtype], self.device, scope, self.excuses
+                )
         except OpCheckError as error:
             if options.sample:
                 error.add_note(f"Only sample {options.sample} was drawn. It is number 0 above.")
             raise
+
+    def _effort(self) -> Effort:
+        """The dtypes of an operator mostly share one kernel template, so one gets the most."""
+        dtype = self.dtype
+        if self.depth > 1 or dtype is leading_dtype(self.op, self.device):
+            return _LEADING
+        effort = _SHORT_FLOAT if dtype.is_floating_point and dtype.itemsize <= 2 else _OTHER
+        return effort._replace(lap=CANDIDATES.index(dtype) if dtype in CANDIDATES else 0)
 
     def _skip(self, verdict: str, report: Report) -> NoReturn:
         reasons = [f"{what}: {why}" for what, why in report.not_checked.items()]

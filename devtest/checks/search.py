@@ -1,16 +1,18 @@
 """The search: which inputs are examined, in what order, and when to stop."""
 
-import dataclasses
 import itertools
 import time
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
-from devtest.checks.climbing import Climb
+from devtest.checks.climbing import Budget, Climb, ladders_for
 from devtest.checks.derive import layouts, plan, values
 from devtest.checks.derive.basis import Basis
 from devtest.checks.derive.recipe import POSITIVE, Recipe
 from devtest.checks.examiner import Examiner
+from devtest.checks.excuses import Excuses
 from devtest.checks.findings import Check, Ledger, Symptom
+from devtest.checks.memory import laid_out
+from devtest.checks.scope import Scope
 from devtest.checks.shrink import explain
 from devtest.checks.subject import Invalid
 
@@ -27,22 +29,9 @@ _COTANGENTS = (
 )
 
 
-@dataclasses.dataclass(frozen=True)
-class Scope:
-    """How much to do."""
-
-    depth: int
-    seconds: float
-    families: Collection[str]
-    orders: Collection[int]
-    """0 for the operator itself, and 1 and 2 for its derivatives."""
-    slack: float
-    seed: int
-
-
 class Search:
-    def __init__(self, ledger: Ledger, scope: Scope) -> None:
-        self._ledger, self._scope = ledger, scope
+    def __init__(self, ledger: Ledger, scope: Scope, excuses: Excuses | None = None) -> None:
+        self._ledger, self._scope, self._excuses = ledger, scope, excuses
         self._examiner = Examiner(ledger, scope.slack)
         self._deadline = time.perf_counter() + scope.seconds
         self._causes: list[tuple[int, frozenset[str]]] = []
@@ -51,20 +40,21 @@ class Search:
     def run(self, by_dtype: Sequence[Sequence[Basis]]) -> None:
         """Examine every sample, then what is derived from a few, then ever larger inputs."""
         scope, start = self._scope, time.thread_time()
-        for order in sorted(scope.orders):
+        for order in sorted(scope.orders) if scope.with_samples else ():
             for basis in itertools.chain(*by_dtype):
                 for recipe in self._as_given(basis, order):
                     self._try(recipe)
-        turns = list(_turns(by_dtype, scope.depth))
+        turns = list(_turns(by_dtype, scope))
         for number, basis in enumerate(turns):
             if self._is_worth_trying(Recipe(basis), is_derived=True):
-                thorough = number < scope.depth
-                recipes = plan.recipes(basis, scope.seed + number, thorough)
+                thorough = scope.effort.is_thorough and number < scope.depth
+                recipes = plan.recipes(basis, scope.seed + number, thorough, scope.portions)
                 for recipe in _with_derivatives(recipes, thorough):
                     self._try(recipe)
-        if turns and self._is_worth_trying(Recipe(turns[0]), is_derived=True):
-            spent = time.thread_time() - start
-            climb = Climb(turns, scope.depth, self._try, min(scope.orders), spent)
+        order = min(scope.orders)
+        if turns and order < 2 and self._is_worth_trying(Recipe(turns[0]), is_derived=True):
+            budget = Budget.of(scope, self._ledger, time.thread_time() - start)
+            climb = Climb(ladders_for(turns, scope), self._try, order, budget)
             self._ledger.report.longest = climb.run()
 
     def _as_given(self, basis: Basis, order: int) -> Iterator[Recipe]:
@@ -78,17 +68,16 @@ class Search:
                     self._ledger.leave_out(what, reason)
             if basis.outputs and not reasons:
                 self._ledger.leave_out("derivatives", "it has no floating input and output")
-            if basis.number < 3:
+            if basis.number < self._scope.effort.samples:
                 yield from (recipe.but(cotangent=name) for name in _COTANGENTS)
                 yield from (recipe.but(wanted=(slot,)) for slot in slots if len(slots) > 1)
 
     def _try(self, recipe: Recipe) -> bool:
         """Examine one input, and return whether it ran and was sound."""
-        scope, families = self._scope, recipe.families
-        in_scope = recipe.order in scope.orders and (
-            recipe.cotangent or families <= {*scope.families}
-        )
-        if not (in_scope and self._is_worth_trying(recipe, is_derived=bool(families))):
+        if recipe.order not in self._scope.orders:
+            return False
+        families = recipe.families
+        if not self._is_worth_trying(recipe, is_derived=bool(families)):
             return False
         if recipe.order and not recipe.basis.differentiable:
             return False
@@ -97,7 +86,7 @@ class Search:
         except Invalid:
             return False
         self._ledger.report.inputs.update(sorted(families) or ["samples"])
-        if symptom:
+        if symptom and not self._is_known(recipe, symptom):
             self._record(recipe.but(order=symptom.order), symptom)
         return symptom is None
 
@@ -111,6 +100,13 @@ class Search:
             return False
         families = recipe.families
         return not any(recipe.order >= order and families >= cause for order, cause in self._causes)
+
+    def _is_known(self, recipe: Recipe, symptom: Symptom) -> bool:
+        if not (self._excuses and self._excuses.has_defects):
+            return False
+        call = recipe.build()
+        text = f"{symptom.check.capitalize()}: {recipe}.\nInput: {call}\n{symptom.text}"
+        return self._excuses.cover(text, *laid_out(call), symptom.order)
 
     def _record(self, recipe: Recipe, symptom: Symptom) -> None:
         finding, cause = explain(recipe, symptom, self._examiner, minimise=self._scope.depth > 0)
@@ -144,13 +140,15 @@ def _with_derivatives(recipes: Iterable[Recipe], thorough: bool) -> Iterator[Rec
             yield recipe.but(order=2)
 
 
-def _turns(by_dtype: Sequence[Sequence[Basis]], depth: int) -> Iterator[Basis]:
+def _turns(by_dtype: Sequence[Sequence[Basis]], scope: Scope) -> Iterator[Basis]:
     """Pair dtypes with samples, so that each dtype has a turn, and so has each kind of sample."""
+    if not scope.depth:
+        return
     ranked = [found for bases in by_dtype if (found := _most_telling(bases))]
-    count = max(len(ranked), min(len(ranked[0]), 3)) if ranked else 0
-    for lap, turn in itertools.product(range(depth), range(count)):
+    count = max(len(ranked), min(len(ranked[0]), scope.effort.samples)) if ranked else 0
+    for lap, turn in itertools.product(range(scope.depth), range(count)):
         bases = ranked[turn % len(ranked)]
-        yield bases[(turn + lap) % len(bases)]
+        yield bases[(turn + lap + scope.effort.lap % min(len(bases), 3)) % len(bases)]
 
 
 def _most_telling(bases: Sequence[Basis]) -> list[Basis]:

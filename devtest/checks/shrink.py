@@ -4,12 +4,12 @@ import time
 from collections.abc import Iterator
 
 from devtest.checks import reproduction
-from devtest.checks.call import Call, Operand
+from devtest.checks.call import Call
 from devtest.checks.derive.layouts import SAME
 from devtest.checks.derive.recipe import Change, Recipe
 from devtest.checks.examiner import Examiner
 from devtest.checks.findings import Finding, Symptom
-from devtest.checks.memory import Placed
+from devtest.checks.memory import laid_out
 from devtest.checks.subject import Invalid
 
 _SECONDS = 1.0
@@ -30,9 +30,7 @@ def explain(
     options += [f"mutates={sorted(subject.mutates)}"] * bool(subject.mutates)
     options += [f"slack={examiner.slack}"] * (examiner.slack != 1)
     code = reproduction.source(call, ", ".join(options))
-    args, kwargs = call.arguments(
-        [Placed(x).tensor if type(x) is Operand else x for x in call.leaves]
-    )
+    args, kwargs = laid_out(call)
     return Finding(
         symptom.check, str(cause), str(call), shrinker.symptom.text, code, args, kwargs
     ), cause

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import inspect
 import itertools
 from collections.abc import Callable, Collection, Sequence
@@ -10,7 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from devtest.case.seeding import set_rng_seed
 from devtest.checks.call import Call, Operand
+from devtest.checks.judge.properties import property_objection
 from devtest.checks.memory import Placed, Watcher
 from devtest.compare.host import Array
 from devtest.errors import UsageError
@@ -46,14 +49,35 @@ class Subject:
     """Whether an output may be a view of an input."""
     widest: torch.dtype = torch.float64
     """The most precise floating dtype in which it runs."""
+    verify: Function | None = None
+    is_random: bool = False
+    is_repeatable: bool = True
+    is_factory: bool = False
+    wrapper: Function | None = None
+    """An ``OpInfo``'s ``gradcheck_wrapper``."""
+    picks: bool = False
+    """Whether only what a call picks of the result counts. ``ref`` then says only what is valid."""
 
     @classmethod
     def of(cls, op: Any, ref: Function | None, valid: Function | None) -> "Subject":
         """Take a function, an ``autograd.Function``, a ``torch.library`` operator or an OpInfo."""
         if isinstance(op, OpInfo):
-            parameters = _parameters(op.op) or _parameters(ref or op.ref)
-            ref, valid = ref or op.ref, valid or _domain_test(op)
-            return cls(op.full_name, op.op, parameters, ref, valid, may_alias=_is_torchs_own(op.op))
+            return cls(
+                op.full_name,
+                functools.partial(_seeded, op.op) if op.is_random else op.op,
+                _parameters(op.op) or _parameters(ref or op.ref),
+                ref or op.ref,
+                valid or _domain_test(op),
+                mutates=frozenset(op.mutates),
+                may_alias=_is_torchs_own(op.op),
+                verify=op.verify,
+                is_random=op.is_random,
+                is_repeatable=not op.has_nondeterministic_output,
+                is_factory=op.is_factory_function,
+                wrapper=None
+                if op.gradcheck_wrapper is OpInfo.gradcheck_wrapper
+                else op.gradcheck_wrapper,
+            )
         if isinstance(op, type) and issubclass(op, torch.autograd.Function):
             parameters = [name for name in _parameters(op.forward) if name != "ctx"]
             return cls(op.__name__, op.apply, parameters, ref, valid)
@@ -64,14 +88,29 @@ class Subject:
         function = _sparing_buffers(op) if isinstance(op, torch.nn.Module) else op
         return cls(str(name), function, parameters, ref, valid, may_alias=_is_torchs_own(op))
 
+    @property
+    def is_its_own_truth(self) -> bool:
+        return self.ref is None or self.picks
+
+    def for_derivatives(self, calls: Sequence[Call]) -> "Subject":
+        """Return the operator whose derivatives are checked: the part of it that is unique."""
+        if not (self.verify or self.wrapper or any(call.pick for call in calls)):
+            return self
+        function = functools.partial(self.wrapper, self.function) if self.wrapper else self.function
+        return dataclasses.replace(self, function=function, verify=None, picks=True)
+
     def mutated_slots(self, call: Call) -> list[int]:
+        if not self.mutates:
+            return []
         names = {slot: call.names[slot].partition("[")[0] for slot, _ in call.operands()}
         return [slot for slot, name in names.items() if name in self.mutates]
 
     def apply(self, call: Call, leaves: Sequence[Any]) -> list[torch.Tensor]:
         """Call the operator on real tensors, and return its outputs as a flat list of tensors."""
         args, kwargs = call.arguments(leaves)
-        outputs = [_as_tensor(x) for x in without_last_nones(_flat(self.function(*args, **kwargs)))]
+        result = self.function(*args, **kwargs)
+        result = call.pick(result) if self.picks and call.pick else result
+        outputs = [_as_tensor(x) for x in without_last_nones(_flat(result))]
         written = [leaves[slot] for slot in self.mutated_slots(call)]
         return outputs + [x for x in written if not any(x is y for y in outputs)]
 
@@ -95,6 +134,8 @@ class Subject:
 
     def in_domain(self, call: Call) -> bool:
         """Ask ``valid``, if there is one. It gets the tensors on the CPU."""
+        if (self.picks or (self.verify and not self.ref)) and not call.is_finite():
+            return False
         if self.valid is None:
             return True
         args, kwargs = call.arguments([x.values if type(x) is Operand else x for x in call.leaves])
@@ -107,10 +148,20 @@ class Subject:
         """Return the reference's outputs, or else the operator's own at its best precision."""
         try:
             if self.ref is not None:
-                return self._from_reference(self.ref, call)
+                truth = self._from_reference(self.ref, call)
+                if not self.picks:
+                    return truth
             return [as_array(output) for output in self.run(self.widened(call)).outputs]
         except Exception as error:
             raise Invalid(f"{type(error).__name__}: {error}") from error
+
+    def lacking_property(
+        self, call: Call, outputs: Sequence[torch.Tensor], unit: float
+    ) -> str | None:
+        """Describe how the outputs fail ``verify``, if they do."""
+        assert self.verify is not None
+        arguments = call.arguments([_for_reference(leaf) for leaf in call.leaves])
+        return property_objection(self.verify, list(map(as_array, outputs)), arguments, unit)
 
     def accepts(self, call: Call) -> bool:
         """Say whether ``call`` is valid, going by ``valid`` and then by who gives the truth."""
@@ -161,6 +212,11 @@ def _flat(result: Any) -> list[Any]:
 def without_last_nones(items: Sequence[Any]) -> list[Any]:
     """An optional output at the end may be None or absent."""
     return list(itertools.dropwhile(lambda item: item is None, items[::-1]))[::-1]
+
+
+def _seeded(function: Function, /, *args: Any, **kwargs: Any) -> Any:
+    set_rng_seed()
+    return function(*args, **kwargs)
 
 
 def _sparing_buffers(module: torch.nn.Module) -> Function:
@@ -217,9 +273,11 @@ def _is_torchs_own(function: Any) -> bool:
 def _domain_test(op: OpInfo) -> Function | None:
     low, high = op.domain
     if low is None and high is None:
-        return None
+        return op.valid
 
     def in_domain(x: Any, /, *args: Any, **kwargs: Any) -> bool:
+        if op.valid and not op.valid(x, *args, **kwargs):
+            return False
         if not isinstance(x, torch.Tensor) or x.is_complex():
             return True
         values = x.double()

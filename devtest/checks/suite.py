@@ -1,22 +1,25 @@
 """``OpSuite``: the checks of an operator as ready-made test templates."""
 
 import dataclasses
+import functools
 import types
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, ClassVar
+from unittest import SkipTest
 
 import torch
 
 from devtest.case.base import TestCase
 from devtest.case.marks import Function, Misuse, copy_of, marks_of
-from devtest.checks import captured, declarations, variants
-from devtest.checks.derive.recipe import FAMILIES
+from devtest.checks import applicability as when, captured, declarations, variants
+from devtest.checks.agreement import Agreement
+from devtest.checks.excuses import Excuses
 from devtest.checks.portions import Portions
 from devtest.generate.metaclass import GeneratedClass
 from devtest.generate.requirements import slowTest
 from devtest.generate.signatures import parameter_names
-from devtest.opinfo.axis import OpDTypes, ops
-from devtest.opinfo.info import DIFFERENTIABLE, OpInfo
+from devtest.opinfo.axis import OpDTypes, Operators, ops
+from devtest.opinfo.info import OpInfo
 
 __unittest = __tracebackhide__ = True
 
@@ -28,15 +31,31 @@ class _Template:
     """A test that awaits its operators. No runner collects it, but ``super()`` can call it."""
 
     function: Function
-    options: dict[str, Any]
-    """The keywords of ``@ops``."""
+    applies: Callable[..., bool]
 
     def __get__(self, instance: object, owner: type) -> Any:
         return self if instance is None else types.MethodType(self.function, instance)
 
 
-def _template(**options: Any) -> Function:
-    return lambda function: _Template(function, options)
+def _check_if(applies: Callable[..., bool]) -> Function:
+    """Make a template of a check, for the operators and dtypes to which it applies."""
+
+    def template(check: Function) -> _Template:
+        @functools.wraps(check)
+        def test(self: "OpSuite", /, *args: Any, **kwargs: Any) -> None:
+            given = dict(zip([*parameter_names(check)][1:], args, strict=False)) | kwargs
+            op, device = given["op"], given["device"]
+            self._excuses = Excuses(op, check.__name__, device, given.get("dtype"))
+            try:
+                check(self, **given)
+            except SkipTest:
+                self._excuses.conclude()
+                raise
+            self._excuses.conclude()
+
+        return _Template(test, applies)
+
+    return template
 
 
 class OpSuite(TestCase):
@@ -57,6 +76,7 @@ class OpSuite(TestCase):
     slack: ClassVar[float] = 1.0
 
     _as_written: ClassVar[dict[str, Any]]
+    _excuses: Excuses
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -68,80 +88,81 @@ class OpSuite(TestCase):
         for name, test in _written_tests(cls).items():
             setattr(cls, name, _with_operators(name, test, cls.op_list))
 
-    @_template()
+    @_check_if(when.has_a_result)
     def test_samples(self, device: str, dtype: torch.dtype, op: OpInfo) -> None:
         self._portions(op, device, dtype).check_given(op.sample_inputs(device, dtype))
 
-    @_template()
+    @_check_if(when.has_reference_inputs)
     def test_reference_inputs(self, device: str, dtype: torch.dtype, op: OpInfo) -> None:
-        if op.reference_inputs_func is None:
-            self.skipTest(f"{op.full_name} has no reference inputs apart from its samples")
         self._portions(op, device, dtype).check_given(op.reference_inputs(device, dtype))
 
-    @_template()
+    @_check_if(when.takes_tensors)
     def test_sizes(self, device: str, dtype: torch.dtype, op: OpInfo) -> None:
         self._portions(op, device, dtype).check_derived("sizes")
 
-    @_template()
+    @_check_if(when.takes_tensors)
     def test_layouts(self, device: str, dtype: torch.dtype, op: OpInfo) -> None:
         self._portions(op, device, dtype).check_derived("layouts")
 
-    @_template()
+    @_check_if(when.takes_tensors)
     def test_values(self, device: str, dtype: torch.dtype, op: OpInfo) -> None:
         self._portions(op, device, dtype).check_derived("values")
 
-    @_template()
+    @_check_if(when.takes_arguments)
     def test_arguments(self, device: str, dtype: torch.dtype, op: OpInfo) -> None:
         self._portions(op, device, dtype).check_derived("arguments")
 
-    @_template()
+    @_check_if(when.takes_tensors)
     def test_combinations(self, device: str, dtype: torch.dtype, op: OpInfo) -> None:
-        self._portions(op, device, dtype).check_derived(*FAMILIES)
+        self._portions(op, device, dtype).check_derived("combinations")
 
-    @_template(allowed_dtypes=DIFFERENTIABLE)
+    @_check_if(when.has_a_derivative)
     def test_first_derivative(self, device: str, dtype: torch.dtype, op: OpInfo) -> None:
         self._portions(op, device, dtype).check_derivative(1)
 
-    @_template(allowed_dtypes=DIFFERENTIABLE)
+    @_check_if(when.has_a_second_derivative)
     def test_second_derivative(self, device: str, dtype: torch.dtype, op: OpInfo) -> None:
         self._portions(op, device, dtype).check_derivative(2)
 
-    @_template(dtypes=OpDTypes.none)
+    @_check_if(when.declares_its_dtypes)
     def test_dtypes(self, device: str, op: OpInfo) -> None:
         declarations.check_dtypes(op, device)
 
-    @_template(dtypes=OpDTypes.none)
+    @_check_if(when.has_errors)
     def test_errors(self, device: str, op: OpInfo) -> None:
-        declarations.check_errors(self, op, device)
+        declarations.check_errors(self, op, device, self._excuses)
 
-    @_template()
+    @_check_if(when.has_other_names)
     def test_variants(self, device: str, dtype: torch.dtype, op: OpInfo) -> None:
-        variants.check_other_names(self, op, device, dtype)
+        variants.check_other_names(self._agreement(op, device, dtype))
 
-    @_template()
+    @_check_if(when.works_in_place)
     def test_inplace(self, device: str, dtype: torch.dtype, op: OpInfo) -> None:
-        variants.check_inplace(self, op, device, dtype)
+        variants.check_inplace(self._agreement(op, device, dtype))
 
-    @_template()
+    @_check_if(when.takes_out)
     def test_out(self, device: str, dtype: torch.dtype, op: OpInfo) -> None:
-        variants.check_out(self, op, device, dtype)
+        variants.check_out(self._agreement(op, device, dtype))
 
-    @_template()
+    @_check_if(when.compiles_faithfully)
     def test_compile(self, device: str, dtype: torch.dtype, op: OpInfo) -> None:
-        captured.check_compiled(self, op, device, dtype, "aot_eager")
+        captured.check_compiled(self._agreement(op, device, dtype), "aot_eager")
 
-    @_template(dtypes=OpDTypes.any_one)
+    @_check_if(when.suits_inductor)
     @slowTest
     def test_inductor(self, device: str, dtype: torch.dtype, op: OpInfo) -> None:
-        captured.check_compiled(self, op, device, dtype, "inductor")
+        captured.check_compiled(self._agreement(op, device, dtype), "inductor")
 
-    @_template()
+    @_check_if(when.is_repeatable)
     def test_export(self, device: str, dtype: torch.dtype, op: OpInfo) -> None:
-        captured.check_exported(self, op, device, dtype)
+        captured.check_exported(self._agreement(op, device, dtype))
 
     def _portions(self, op: OpInfo, device: str, dtype: torch.dtype) -> Portions:
         tolerance = max(self.precision, self.rel_tol)
-        return Portions(op, device, dtype, self.depth, self.slack, tolerance)
+        return Portions(op, device, dtype, self._excuses, self.depth, self.slack, tolerance)
+
+    def _agreement(self, op: OpInfo, device: str, dtype: torch.dtype) -> Agreement:
+        return Agreement(self, op, device, dtype, self._excuses)
 
 
 def _written_tests(cls: type) -> dict[str, Any]:
@@ -162,8 +183,8 @@ def _with_operators(name: str, test: Any, op_list: Iterable[OpInfo]) -> Any:
     parameters = parameter_names(function)
     if "op" not in parameters or any(hasattr(mark, "operators") for mark in marks_of(function)):
         return test
-    options = getattr(vars(OpSuite).get(name), "options", {})
-    if "dtype" not in parameters:
-        options = {"dtypes": OpDTypes.none}
-    mark = ops(op_list, **options) if op_list else _NO_OPERATORS
+    dtypes = OpDTypes.supported if "dtype" in parameters else OpDTypes.none
+    mark = ops(op_list, dtypes=dtypes) if op_list else _NO_OPERATORS
+    if isinstance(mark, Operators) and (template := vars(OpSuite).get(name)):
+        mark = dataclasses.replace(mark, applies=template.applies)
     return mark(copy_of(function))

@@ -26,10 +26,11 @@ def learn(subject: Subject, calls: Sequence[Call]) -> Subject:
     subject = dataclasses.replace(subject, mutates=written.union(subject.mutates))
     before = _random_state(calls)
     runs = {call: run for call in calls if (run := _try(subject, call))}
-    if not torch.equal(before, _random_state(calls)):
+    if not (subject.is_random or torch.equal(before, _random_state(calls))):
         raise UsageError(
             f"{subject.name} draws random numbers, so no two of its results agree. "
-            "Pass it the noise or the mask as an argument, or switch its randomness off."
+            "Pass it the noise or the mask as an argument, switch its randomness off, or describe "
+            "it in an OpInfo with is_random=True and a verify function."
         )
     may_alias = subject.may_alias or any(map(_returns_a_view, runs.values()))
     return dataclasses.replace(
@@ -130,7 +131,7 @@ def _stands_in(subject: Subject, call: Call) -> bool:
     """Say whether it runs in ``subject.widest`` and, as far as can be told, gives no garbage."""
     wide = subject.widened(call)
     run = _try(subject, wide)
-    if run is None or subject.ref is None:
+    if run is None or subject.is_its_own_truth:
         return run is not None
     roughly = Precision.of(call.cast(lambda _: torch.half), torch.half, floors=(), slack=1)
     try:

@@ -72,7 +72,7 @@ class Trial:
 
     def judge_memory(self, with_fake: bool, poison: int) -> Symptom | None:
         """Call it again in poisoned and guarded memory, and check the fake kernels that it used."""
-        watched = self._watched(POISONS[poison % 2])
+        watched = self._watched(POISONS[poison % 2]) if self.subject.is_repeatable else None
         if watched is None:
             return None
         run, watcher = watched
@@ -118,7 +118,8 @@ class Trial:
             x.strides or x.offset or (x.is_inexact and x.values.dtype is not subject.widest)
             for x in operands
         )
-        self._ledger.count(self._topic, oracle.has_judged and bool(subject.ref or differs))
+        is_independent = bool(subject.verify) or not subject.is_its_own_truth
+        self._ledger.count(self._topic, oracle.has_judged and (is_independent or differs))
         return None
 
     def _side_effects(self) -> Symptom | None:

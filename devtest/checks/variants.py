@@ -4,11 +4,9 @@ import functools
 import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
-from unittest import SkipTest
 
 import torch
 
-from devtest.case.base import TestCase
 from devtest.checks.agreement import Agreement, outcome_of, tensors_in
 from devtest.checks.call import Operand
 from devtest.checks.memory import Placed
@@ -35,74 +33,78 @@ class _Variant(NamedTuple):
         return isinstance(sample.input, torch.Tensor) or not self.needs_tensor
 
 
-def check_other_names(case: TestCase, op: OpInfo, device: str, dtype: torch.dtype) -> None:
+def check_other_names(agreement: Agreement) -> None:
     """Check that the method, the operator and each alias do what the function does."""
-    variants, agreement = list(_other_names(op)), Agreement(case, op)
-    if not variants:
-        raise SkipTest(f"{op.full_name} has no method, operator or alias")
-    for sample in agreement.samples(device, dtype):
-        expected = outcome_of(op.op, sample)
-        for variant in variants:
+
+    def check(sample: SampleInput) -> None:
+        expected = outcome_of(agreement.op.op, sample)
+        for variant in other_names(agreement.op):
             if variant.takes(sample):
                 with agreement.blaming(variant.label):
                     actual = outcome_of(variant.function, sample)
                 agreement.hold(variant.label, actual, expected)
+
+    agreement.each(check)
     agreement.conclude("no sample suits its method, operator or alias")
 
 
-def check_inplace(case: TestCase, op: OpInfo, device: str, dtype: torch.dtype) -> None:
+def check_inplace(agreement: Agreement) -> None:
     """Check that each in-place form leaves the function's result in its input, and returns it."""
-    variants, agreement = list(_inplace_forms(op)), Agreement(case, op)
-    if not variants:
-        raise SkipTest(f"{op.full_name} has no in-place variant")
-    for sample in agreement.samples(device, dtype, grad=bool(op.supports_inplace_autograd)):
-        expected = outcome_of(op.op, sample)
-        if not _can_hold(sample.input, expected.output):
-            continue
-        result = expected.output.to(sample.input.dtype)
-        expected = expected._replace(output=result, arguments=[result, *expected.arguments[1:]])
-        for variant in variants:
-            if variant.takes(sample):
-                with agreement.blaming(variant.label):
-                    actual = outcome_of(variant.function, sample)
-                if actual.output is not actual.arguments[0]:
-                    raise AssertionError(f"{variant.label} does not return its input.")
-                if not expected.gradients:  # As for eq_, whose result is floating only in place.
-                    actual = actual._replace(gradients=())
-                agreement.hold(variant.label, actual, expected)
+    check = functools.partial(_check_inplace, agreement)
+    agreement.each(check, grad=bool(agreement.op.supports_inplace_autograd))
     agreement.conclude("no sample's input can hold its result")
 
 
-def check_out(case: TestCase, op: OpInfo, device: str, dtype: torch.dtype) -> None:
+def check_out(agreement: Agreement) -> None:
     """Check that ``out=`` is filled with the result, in any layout and no further, and returned."""
-    if not op.supports_out:
-        raise SkipTest(f"{op.full_name} declares supports_out=False")
-    agreement = Agreement(case, op)
-    for sample in agreement.samples(device, dtype, grad=False):
-        expected = outcome_of(op.op, sample)
-        results = tensors_in(expected.output)
-        is_single = isinstance(expected.output, torch.Tensor)
-        if not (is_single or is_iterable_of_tensors(expected.output)):
-            continue
-        for layout in _OUT_LAYOUTS if all(y.layout is torch.strided for y in results) else ():
-            label = f"out= ({layout})"
-            places = [_spoilt_place(result, layout) for result in results]
-            # The operator gets aliases, so that it cannot hide a swap of their memory.
-            outs = [place.tensor.detach() for place in places]
-            function = functools.partial(op.op, out=outs[0] if is_single else tuple(outs))
-            with agreement.blaming(label, "If it takes no out=, write supports_out=False."):
-                actual = outcome_of(function, sample)
-            if list(map(id, tensors_in(actual.output))) != list(map(id, outs)):
-                raise AssertionError(f"With {label}, {op.full_name} returns another tensor.")
-            written = [place.tensor for place in places]
-            actual = actual._replace(output=written[0] if is_single else written)
-            agreement.hold(label, actual, expected)
-            if any(place.was_overrun() for place in places):
-                raise AssertionError(f"With {label}, {op.full_name} writes outside its elements.")
+    agreement.each(functools.partial(_check_out, agreement), grad=False)
     agreement.conclude("no sample's result is made of dense tensors")
 
 
-def _other_names(op: OpInfo) -> Iterator[_Variant]:
+def _check_inplace(agreement: Agreement, sample: SampleInput) -> None:
+    expected = outcome_of(agreement.op.op, sample)
+    if not _can_hold(sample.input, expected.output):
+        return
+    result = expected.output.to(sample.input.dtype)
+    expected = expected._replace(output=result, arguments=[result, *expected.arguments[1:]])
+    for variant in inplace_forms(agreement.op):
+        if variant.takes(sample):
+            with agreement.blaming(variant.label):
+                actual = outcome_of(variant.function, sample)
+            if actual.output is not actual.arguments[0]:
+                raise AssertionError(f"{variant.label} does not return its input.")
+            if not expected.gradients:  # As for eq_, whose result is floating only in place.
+                actual = actual._replace(gradients=())
+            agreement.hold(variant.label, actual, expected)
+
+
+def _check_out(agreement: Agreement, sample: SampleInput) -> None:
+    op = agreement.op
+    expected = outcome_of(op.op, sample)
+    results = tensors_in(expected.output)
+    is_single = isinstance(expected.output, torch.Tensor)
+    if not (is_single or is_iterable_of_tensors(expected.output)):
+        return
+    for layout in _OUT_LAYOUTS if all(y.layout is torch.strided for y in results) else ():
+        label = f"out= ({layout})"
+        places = [_spoilt_place(result, layout) for result in results]
+        # The operator gets aliases, so that it cannot hide a swap of their memory.
+        outs = [place.tensor.detach() for place in places]
+        function = functools.partial(op.op, out=outs[0] if is_single else tuple(outs))
+        with agreement.blaming(label, "If it takes no out=, write supports_out=False."):
+            actual = outcome_of(function, sample)
+        if list(map(id, tensors_in(actual.output))) != list(map(id, outs)):
+            raise AssertionError(f"With {label}, {op.full_name} returns another tensor.")
+        written = [place.tensor for place in places]
+        actual = actual._replace(output=written[0] if is_single else written)
+        if op.is_random and layout != "contiguous":  # The numbers may be drawn in another order.
+            expected = expected._replace(output=actual.output)
+        agreement.hold(label, actual, expected)
+        if any(place.was_overrun() for place in places):
+            raise AssertionError(f"With {label}, {op.full_name} writes outside its elements.")
+
+
+def other_names(op: OpInfo) -> Iterator[_Variant]:
     if op.method_variant:
         yield _Variant("The method", op.method_variant)
     if op.operator_variant:
@@ -113,7 +115,7 @@ def _other_names(op: OpInfo) -> Iterator[_Variant]:
             yield _Variant(f"The method {alias.name}", alias.method_variant)
 
 
-def _inplace_forms(op: OpInfo) -> Iterator[_Variant]:
+def inplace_forms(op: OpInfo) -> Iterator[_Variant]:
     if op.inplace_variant:
         yield _Variant("The in-place variant", op.inplace_variant)
     if op.inplace_operator_variant:

@@ -2,15 +2,19 @@
 
 import dataclasses
 import enum
-from collections.abc import Collection, Iterable, Mapping, Sequence
+import functools
+import unittest
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 
-from devtest.case.marks import Context, Decorator, Mark, factory, marks_of
+from devtest.case.marks import Context, Decorator, Function, Mark, factory, marks_of
+from devtest.case.samples import untracked
 from devtest.errors import UsageError
 from devtest.generate.axes import Axis, NothingToRun, Option, Site, require_device
 from devtest.generate.foreign import translated
+from devtest.opinfo.probing import UNSUPPORTED, headline, lack_of_support, says_unsupported
 from devtest.opinfo.rules import OpRules, facts_of, warn_if_misdirected
 from devtest.tensors.dtype_sets import get_all_dtypes
 
@@ -60,14 +64,20 @@ def ops(
         )
     wanted = dtypes if isinstance(dtypes, OpDTypes) else _dtype_set(dtypes, "dtypes")
     allowed = None if allowed_dtypes is None else _dtype_set(allowed_dtypes, "allowed_dtypes")
-    return _Operators(operators, wanted, allowed)
+    return Operators(operators, wanted, allowed)
+
+
+def leading_dtype(op: Any, device: str) -> torch.dtype | None:
+    """Return the dtype that ``OpDTypes.any_one`` picks."""
+    return next(iter(_dtypes_of(op, OpDTypes.any_one, device)), None)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class _Operators(Axis):
+class Operators(Axis):
     operators: tuple[Any, ...]
     wanted: OpDTypes | frozenset[torch.dtype]
     allowed: frozenset[torch.dtype] | None
+    applies: Callable[[Any, str, torch.dtype | None], bool] = lambda op, device_type, dtype: True
 
     def options(self, site: Site) -> Sequence[Option]:
         device_type = require_device(site, "@ops")
@@ -75,11 +85,15 @@ class _Operators(Axis):
         for op in self.operators:
             label, marks = op.formatted_name, (_OWN_RULES,)
             if self.wanted is OpDTypes.none:
-                options.append(Option(label, {"op": op}, marks))
+                options += [Option(label, {"op": op}, marks)] * self.applies(op, device_type, None)
                 continue
             dtypes = _dtypes_of(op, self.wanted, device_type)
             dtypes = dtypes if self.allowed is None else self.allowed.intersection(dtypes)
-            options += [Option(label, {"op": op, "dtype": dtype}, marks) for dtype in dtypes]
+            options += [
+                Option(label, {"op": op, "dtype": dtype}, marks)
+                for dtype in dtypes
+                if self.applies(op, device_type, dtype)
+            ]
         if not options:
             raise NothingToRun(f"No operator has a dtype that this test asks for on {device_type}")
         return options
@@ -100,10 +114,36 @@ class _OwnRules(Mark):
     """The decorators that a test's operator carries."""
 
     def decorators(self, context: Context) -> Iterable[Decorator]:
-        return map(translated, context.arguments["op"].get_decorators(*facts_of(context)))
+        op, dtype, device = context.arguments["op"], context.arguments.get("dtype"), context[2]
+        is_guess = device and not getattr(op, "has_verified_dtypes", bool)(device)
+        if device and is_guess and dtype in op.supported_dtypes(device):
+            yield functools.partial(_probing, op, device, dtype)
+        yield from map(translated, op.get_decorators(*facts_of(context)))
 
 
 _OWN_RULES = _OwnRules()
+
+
+def _probing(op: Any, device: str, dtype: Any, function: Function) -> Function:
+    """Make a skip of a test that stops for want of a kernel, if the operator alone stops so too."""
+
+    def is_lacking() -> bool:
+        try:
+            with untracked():
+                return any(lack_of_support(op, each) for each in op.sample_inputs(device, dtype))
+        except Exception as error:  # The device may have no such tensors at all.
+            return says_unsupported(error)
+
+    @functools.wraps(function)
+    def test(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return function(*args, **kwargs)
+        except Exception as error:
+            if says_unsupported(error) and is_lacking():
+                raise unittest.SkipTest(f"{UNSUPPORTED}{headline(error)}") from None
+            raise
+
+    return test
 
 
 def _dtypes_of(

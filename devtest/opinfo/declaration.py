@@ -92,6 +92,8 @@ class Declaration:
     """``verify(result, *args, **kwargs)`` asserts, on NumPy arrays, what defines a right result."""
     is_random: bool = False
     """Whether it draws from torch's generator."""
+    mutates: Iterable[str] = ()
+    """The names of the arguments that it is meant to write to."""
     defects: Iterable[Defect] = ()
     """The faults that it is known to have."""
     aliases: Any = None
@@ -119,6 +121,8 @@ class Declaration:
     error_inputs_sparse_func: Maker | None = None
 
     dtypes: Dtypes = None
+    dtypes_verified_on: Iterable[str] | None = None
+    """The device types on which the dtypes have been tried. None vouches for every list."""
     dtypesIf: dict[str, Dtypes] = field(default_factory=dict)
     """The dtypes by device type. Any attribute ``dtypesIfX`` stands for ``dtypesIf["x"]``."""
     # A plain default would be a class attribute, and hide these from __getattr__.

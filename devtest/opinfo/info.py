@@ -115,6 +115,10 @@ class OpInfo(Declaration):
         declared = getattr(self, f"backward_dtypes{suffix}") if self.supports_autograd else ()
         return set(declared).intersection(DIFFERENTIABLE)
 
+    def has_verified_dtypes(self, device_type: str | torch.device) -> bool:
+        """Say whether the dtypes for a device can be trusted, or are only a guess to be probed."""
+        return self.dtypes_verified_on is None or type_of(device_type) in self.dtypes_verified_on
+
     def supports_dtype(self, dtype: torch.dtype, device_type: str | torch.device) -> bool:
         return dtype in self.supported_dtypes(device_type)
 

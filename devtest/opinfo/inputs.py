@@ -79,6 +79,11 @@ class SampleInput:
         self.name = self.name if name is None else name
         return self
 
+    @property
+    def picks_output(self) -> bool:
+        """Whether it has an ``output_process_fn_grad``."""
+        return self.output_process_fn_grad is not _unchanged
+
     def transform(self, f: Callable[[Any], Any]) -> "SampleInput":
         """Return a sample with ``f`` applied, under ``no_grad``, to every tensor and dtype."""
         with torch.no_grad():

@@ -1,6 +1,7 @@
 """Finding an operator's dtypes by trying them, and writing the answer as a dtype set."""
 
 import functools
+import re
 import warnings
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
@@ -16,6 +17,13 @@ from devtest.tensors import dtype_sets as sets
 from devtest.tensors.dtype_sets import DtypeSet
 
 CANDIDATES = sets.all_types_and_complex_and(torch.bool, torch.float16, torch.bfloat16)
+UNSUPPORTED = "Unsupported: "
+"""How the reason for a skip starts, if a device has no kernel for the operator and dtype."""
+_NO_KERNEL = re.compile(
+    r"not (yet |currently )?(implemented|supported)|(not|n't) (yet |currently )?support"
+    r"|unsupported|could not run|only (supports|implemented for)",
+    re.IGNORECASE,
+)
 _EXACT = (
     sets.empty_types,
     sets.integral_types,
@@ -71,6 +79,31 @@ def get_supported_dtypes(op: Function, sample_inputs_fn: Maker, device_type: str
         elif _runs(op, samples):
             supported.append(dtype)
     return DtypeSet(supported)
+
+
+def says_unsupported(error: BaseException) -> bool:
+    """Say whether an error only means that there is no kernel for what was asked."""
+    if isinstance(error, NotImplementedError):
+        return True
+    is_internal = re.search("INTERNAL ASSERT|CUDA error|HIP error", str(error))
+    is_refusal = isinstance(error, RuntimeError | TypeError) and not is_internal
+    return is_refusal and bool(_NO_KERNEL.search(str(error).partition("\n")[0]))
+
+
+def lack_of_support(op: Function, sample: SampleInput) -> str | None:
+    """Return the words in which ``op`` says that it has no kernel for a sample, if it does."""
+    own = sample.transform(lambda x: x.detach().clone() if torch.is_tensor(x) else x)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            op(own.input, *own.args, **own.kwargs)
+    except Exception as error:
+        return headline(error) if says_unsupported(error) else None
+    return None
+
+
+def headline(error: BaseException) -> str:
+    """Return the first sentence of an error. The dispatcher's goes on for a page."""
+    return re.split(r"\n|(?<=\.) ", str(error).strip())[0] or type(error).__name__
 
 
 def _runs(op: Function, samples: Iterable[SampleInput]) -> bool:

@@ -46,7 +46,7 @@ def size_ladders(basis: Basis, depth: int) -> Iterator[Ladder]:
 
 def side_steps(rung: Recipe, number: int) -> Iterator[Recipe]:
     """Yield what else is worth trying at the size of the ladder's rung ``number``, from 0."""
-    if number in (1, 2):
+    if number in (1, 2) and (rung.values or not rung.order):
         yield rung.but(order=1, cotangent=POSITIVE if rung.values else None)
     if number in (1, 2, 3) and rung.sizes and not rung.order and (plain := rung.basis.plain_floats):
         # A sum that is stored in 16 bits overflows, though the mean would not.

@@ -3,7 +3,7 @@
 import itertools
 import math
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 import torch
 
@@ -11,6 +11,8 @@ from devtest.checks.derive import layouts, scalars, values
 from devtest.checks.derive.axes import sizes_of
 from devtest.checks.derive.basis import Basis
 from devtest.checks.derive.recipe import Change, Recipe
+
+PORTIONS = ("layouts", "sizes", "arguments", "values", "combinations")
 
 # Around the widths of vectors, warps and tiles.
 _SIZES = (0, 1, 2, 3, 7, 19, 33, 67, 128, 131)
@@ -20,17 +22,14 @@ _ELEMENTS = 2**13
 _MOST_ELEMENTS = 2**15
 
 
-def recipes(basis: Basis, seed: int, thorough: bool) -> Iterator[Recipe]:
+def recipes(basis: Basis, seed: int, thorough: bool, portions: Collection[str]) -> Iterator[Recipe]:
     """Yield the derived inputs, those with one change first.
 
     A thorough plan changes each tensor on its own. Any other picks one.
     """
     planner = _Planner(basis, random.Random(seed), thorough, seed)
-    yield from planner.layouts()
-    yield from planner.sizes()
-    yield from planner.arguments()
-    yield from planner.values()
-    yield from planner.crossings()
+    for portion in portions:
+        yield from getattr(planner, portion)()
 
 
 def within(basis: Basis, sizes: dict[int, int], elements: int) -> dict[int, int]:
@@ -58,7 +57,8 @@ def count_elements(basis: Basis, sizes: dict[int, int]) -> int:
 class _Planner:
     def __init__(self, basis: Basis, rng: random.Random, thorough: bool, seed: int) -> None:
         self.basis, self.rng, self.thorough = basis, rng, thorough
-        self.start = Recipe(basis, within(basis, {}, _MOST_ELEMENTS), seed=seed)
+        is_large = basis.call.count_elements() > _MOST_ELEMENTS
+        self.start = Recipe(basis, within(basis, {}, _MOST_ELEMENTS) if is_large else {}, seed=seed)
         self.tensors = [slot for slot, _ in basis.call.operands()]
         self.written = basis.subject.mutated_slots(basis.call)
         self.ranks = self._other_ranks()
@@ -127,7 +127,7 @@ class _Planner:
                     if name not in values.WIDE or self.basis.dtype.itemsize >= 4:
                         yield self.start.but(sizes=sizes, values=Change(name, slots[:1]))
 
-    def crossings(self) -> Iterator[Recipe]:
+    def combinations(self) -> Iterator[Recipe]:
         """Faults hide in pairs: an overrun needs an odd size, and a flag may change the path."""
         rng, free = self.rng, scalars.free_slots(self.basis)
         all_layouts = [change for change in self._layout_changes() if change.name != layouts.FAR]

@@ -14,7 +14,7 @@ from devtest.checks.derive.resizing import change_rank, with_sizes
 from devtest.checks.derive.values import revalue
 from devtest.tensors.dtype_sets import dtype_name
 
-FAMILIES = ("sizes", "layouts", "values", "arguments")
+_FAMILIES = ("sizes", "layouts", "values", "arguments")
 POSITIVE = "all positive"
 _HUGE_INTEGER = 2**10
 
@@ -55,7 +55,7 @@ class Recipe:
         """The kinds of change in it."""
         layout = self.layout or self.cotangent
         used = (self.sizes or self.rank, layout, self.values, self.scalars or self.mixed)
-        return frozenset(name for name, is_used in zip(FAMILIES, used, strict=True) if is_used)
+        return frozenset(name for name, is_used in zip(_FAMILIES, used, strict=True) if is_used)
 
     @property
     def has_huge_integer(self) -> bool:

@@ -15,7 +15,7 @@ import torch
 
 from devtest.checks.call import Call, Operand
 from devtest.checks.judge import special
-from devtest.checks.judge.precision import Precision, root_mean_square
+from devtest.checks.judge.precision import Precision, root_mean_square, unit_of
 from devtest.checks.subject import Invalid, Subject, Truth, as_array
 from devtest.compare.comparison import Rules, compare
 from devtest.compare.handlers import BY_VALUE
@@ -36,6 +36,8 @@ class Oracle:
         self._names = names
         self._subject, self._call, self._precision = subject, call, precision
         self.truth = subject.truth(call)
+        if subject.verify and not subject.ref:
+            self.truth = [None] * len(self.truth)
         self._specials = special.Specials(subject, call, precision.minds_zero_signs)
         self._has_a_scalar = any(not x.values.dim() for _, x in call.operands())
         self._nudged: list[Truth] = []
@@ -66,6 +68,12 @@ class Oracle:
                 return f"{name} is wrong. {mismatches(actual, truth, wrong)}"
             if complaint := self._specials.subtler_fault(index, actual, truth, output.dtype):
                 return f"{name} {complaint}"
+        if self._subject.verify and self._call.is_finite():
+            self.has_judged |= any(output.numel() for output in outputs)
+            unit = max(unit_of(y.dtype, self._precision.terms) for y in outputs)
+            return self._subject.lacking_property(
+                self._call, outputs, max(unit, self._precision.unit)
+            )
         return None
 
     def _shape_is_open(self, index: int, truth: Array) -> bool:
