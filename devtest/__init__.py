@@ -1,6 +1,8 @@
 """Write a test once, run it on every device, dtype and operator, and trust the verdict.
 
 Every public name is listed in ``__init__.pyi`` and loaded on first use.
+
+PYTEST_DONT_REWRITE, or pytest warns when a file imports devtest and then calls ``pytest.main``.
 """
 
 import sys

@@ -176,17 +176,17 @@ def _give_device(arguments: dict[str, Any], template: Function, device_type: str
 
 
 def _bound_to(arguments: dict[str, Any], function: Function, variant: Variant) -> Function:
-    def test(self: unittest.TestCase) -> None:
+    def test(self: unittest.TestCase, /, **fixtures: object) -> None:
         try:
-            result = function(self, **arguments)
+            result = function(self, **arguments, **fixtures)
         except TypeError as error:
             calling.check_type_error(self, function, error, arguments)
             raise
         if result is not None:
             calling.check_result(self, function, result)
 
-    async def awaited(self: unittest.TestCase) -> None:
-        await function(self, **arguments)
+    async def awaited(self: unittest.TestCase, /, **fixtures: object) -> None:
+        await function(self, **arguments, **fixtures)
 
     if hasattr(variant.owner, "asyncSetUp") and inspect.iscoroutinefunction(function):
         test = awaited  # type: ignore[assignment]

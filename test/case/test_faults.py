@@ -61,7 +61,7 @@ def test_the_run_stops_red_at_the_test_that_poisoned_the_device(tmp_path, source
 
 
 def test_a_runner_that_cannot_stop_blames_one_test(tmp_path):
-    done = python(tmp_path, "-m", "pytest", "-rs", write(tmp_path, suite()))
+    done = python(tmp_path, "-m", "pytest", "-p", "no:devtest", "-rs", write(tmp_path, suite()))
     assert "1 failed, 1 passed, 1 skipped" in done.stdout
     assert "T.test_b left fragile unusable" in done.stdout
 

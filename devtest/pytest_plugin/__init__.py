@@ -1,0 +1,67 @@
+"""The pytest plugin.
+
+pytest loads this module in every run, so it imports neither torch nor any part that needs it until
+a test file has done so, or an option asks for devtest.
+"""
+
+import sys
+from collections.abc import Generator
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+from devtest.pytest_plugin import options
+
+if TYPE_CHECKING:
+    from devtest.pytest_plugin.collection import Collection
+
+_COLLECTION = "devtest-collection"
+_OLDEST_PYTEST = (8, 2)
+_IS_SUPPORTED = getattr(pytest, "version_tuple", ()) >= _OLDEST_PYTEST
+
+
+def pytest_addoption(parser: "pytest.Parser") -> None:
+    options.declare(parser)
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_load_initial_conftests(
+    early_config: "pytest.Config", parser: "pytest.Parser", args: list[str]
+) -> None:
+    options.lend_short_flags(early_config, parser, args)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_configure(config: "pytest.Config") -> None:
+    if flags := options.flags_given(config):
+        if not _IS_SUPPORTED:
+            raise pytest.UsageError(f"{flags[0]} needs pytest 8.2 or later.")
+        options.apply(config)
+        _collection(config)
+
+
+def pytest_sessionstart(session: "pytest.Session") -> None:
+    plugins = session.config.pluginmanager
+    if _IS_SUPPORTED and (distributor := plugins.get_plugin("dsession")):
+        from devtest.pytest_plugin.controller import Controller
+
+        plugins.register(Controller(session, distributor), "devtest-controller")
+
+
+# In the older form of a wrapper, which no version of pluggy refuses to load.
+@pytest.hookimpl(hookwrapper=True, trylast=True)
+def pytest_make_collect_report(collector: "pytest.Collector") -> Generator[None, Any, None]:
+    outcome = yield
+    in_use = _IS_SUPPORTED and "devtest.case.marks" in sys.modules
+    if in_use and isinstance(collector, pytest.Module) and outcome.excinfo is None:
+        report = outcome.get_result()
+        report.result = _collection(collector.config).adopt(collector, report.result)
+
+
+def _collection(config: "pytest.Config") -> "Collection":
+    """Return the working part of the plugin, which is registered when first needed."""
+    from devtest.pytest_plugin.collection import Collection
+
+    if not config.pluginmanager.has_plugin(_COLLECTION):
+        config.pluginmanager.register(Collection(config), _COLLECTION)
+    return config.pluginmanager.get_plugin(_COLLECTION)  # type: ignore[return-value]
