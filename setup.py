@@ -11,13 +11,17 @@ setup(
     packages=find_packages(include=["devtest", "devtest.*"]),
     package_data={"devtest": ["py.typed", "__init__.pyi"]},
     python_requires=">=3.11",
-    entry_points={"pytest11": ["devtest = devtest.pytest_plugin"]},
+    entry_points={
+        "console_scripts": ["devtest = devtest.cli:main"],
+        "pytest11": ["devtest = devtest.pytest_plugin"],
+    },
     install_requires=[
         "expecttest>=0.3",
         "filelock>=3.12",
         "lazy_loader>=0.4",
         "numpy>=2",
         "psutil>=5.9",
+        "rich>=13",
         "scipy>=1.13",
         "torch>=2.11",
     ],

@@ -27,3 +27,7 @@ def suggestion(name: str, known: Iterable[str]) -> str:
     """Return ``" Did you mean 'cuda'?"`` for the nearest known name, or ``""`` if none is near."""
     nearest = difflib.get_close_matches(name, list(known), n=1)
     return f" Did you mean {nearest[0]!r}?" if nearest else ""
+
+
+def unknown_op(name: str, known: Iterable[str]) -> UsageError:
+    return UsageError(f"--op names {name!r}, which no test here has.{suggestion(name, known)}")

@@ -9,6 +9,7 @@ import sys
 import threading
 import types
 from collections.abc import Callable, Iterator
+from typing import NoReturn
 
 CAN_FORK = sys.platform not in ("win32", "darwin")
 """The system libraries of macOS do not survive a fork."""
@@ -38,6 +39,20 @@ def keep_last_stack(descriptor: int) -> None:
     faulthandler.enable(descriptor)
     if sys.platform != "win32":
         faulthandler.register(signal.SIGTERM, descriptor, chain=True)
+
+
+def intercept_exit(last_words: Callable[[int], int]) -> Callable[[], None]:
+    """Have ``os._exit``, in this process alone, first pass its code through ``last_words``.
+
+    Return the function that undoes this.
+    """
+    real_exit, pid = os._exit, os.getpid()
+
+    def _exit(status: int) -> NoReturn:
+        real_exit(last_words(status) if os.getpid() == pid else status)
+
+    os._exit = _exit
+    return lambda: setattr(os, "_exit", real_exit)
 
 
 def lead_group() -> None:

@@ -13,6 +13,10 @@ CUSTOM_DEVICES_KEY = "PYTORCH_TESTING_DEVICE_FOR_CUSTOM"
 SLOW_KEY = "PYTORCH_TEST_WITH_SLOW"
 SAMPLE_KEY = "PYTORCH_OPINFO_SAMPLE_INPUT_INDEX"
 SEED_KEY = "DEVTEST_SEED"
+CACHE_KEY = "DEVTEST_CACHE_DIR"
+
+SIM = "sim"
+"""The device type that exists only when it is asked for, and shares no process with a GPU."""
 
 SEED = 1234
 SEED_LIMIT = 2**32  # NumPy takes nothing larger.
@@ -44,6 +48,21 @@ def child_environment(**variables: str) -> dict[str, str]:
     return {**os.environ, **variables}
 
 
+@contextlib.contextmanager
+def exported(variables: dict[str, str]) -> Iterator[None]:
+    """Set variables for the length of a block."""
+    previous = {key: os.environ.get(key) for key in variables}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for key, value in previous.items():
+            if value is None:
+                os.environ.pop(key, None)
+            else:
+                os.environ[key] = value
+
+
 def parse_number(value: str, source: str) -> int:
     """Read a seed or a sample's index. ``source`` names where the value came from."""
     if not (value.isdecimal() and int(value) < SEED_LIMIT):
@@ -56,8 +75,10 @@ class RunOptions(NamedTuple):
 
     seed: int = SEED
     sample: int | None = None
-    takes_flags: bool = False
-    """Whether ``run_tests`` drives this run, so that a rerun command may use its flags."""
+    command: tuple[str, ...] = ()
+    """If devtest drives the run, the words that run the file. A test's name extends the last."""
+    module: str = "__main__"
+    """The module that ``command`` finds tests in."""
     timeout: float | None = None
     """The seconds after which a supervisor kills the worker in which a test is still running."""
 

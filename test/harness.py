@@ -1,6 +1,7 @@
 """Ways to run a test file, in this process or in a new one, and read what came of each test."""
 
 import itertools
+import json
 import os
 import subprocess
 import sys
@@ -84,3 +85,31 @@ def python(folder, *arguments, **variables):
         text=True,
         timeout=120,
     )
+
+
+def devtest(folder, *arguments, **variables):
+    """Run the ``devtest`` command. The finished process has the run's ``events`` if it had any."""
+    stream = folder / "events.jsonl"
+    flags = ["--events", stream] if arguments[0] in ("run", "check") else []
+    done = python(folder, "-m", "devtest", *arguments, *flags, **variables)
+    done.events = Events(stream) if stream.exists() else None
+    return done
+
+
+class Events(list):
+    """An event stream. Reading it checks that each collected test has exactly one result."""
+
+    def __init__(self, path):
+        super().__init__(map(json.loads, path.read_text().splitlines()))
+        collected = [(e["file"], name) for e in self.of("collected") for name in e["tests"]]
+        if self[-1]["event"] == "ended":
+            assert sorted(collected) == sorted((e["file"], e["name"]) for e in self.of("result"))
+        self.results = {event["name"]: event for event in self.of("result")}
+        self.outcomes = {name: event["outcome"] for name, event in self.results.items()}
+        self.problems = {(event["file"], event["name"]): event for event in self.of("problem")}
+
+    def of(self, kind):
+        return [event for event in self if event["event"] == kind]
+
+    def text(self, name):
+        return "".join(incident["text"] for incident in self.results[name]["incidents"])

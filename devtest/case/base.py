@@ -51,6 +51,11 @@ class TestCase(EqualityAssertions, Assertions, ExpectAssertions, SubprocessHelpe
                 setattr(self, name, method)
         return result
 
+    def _resolved_method(self) -> Any:
+        """Return the test's method as ``run`` would call it, with every mark acted on."""
+        method = getattr(self, self._testMethodName)
+        return self._stand_in_for(method) or method
+
     def _stand_in_for(self, method: Any) -> Callable[[], object] | None:
         """Act on what no instantiation could: marks on a plain test, or a subclass's device."""
         variant = getattr(method, "variant", None)

@@ -1,53 +1,34 @@
 """The one command that runs a failed test again."""
 
 import os.path
-import shlex
 import sys
 import unittest
 
-from devtest import settings
+from devtest import commands, settings
 
 
 def rerun_command(test: unittest.TestCase, sample: int | None, under_pytest: bool) -> str | None:
-    """Return a shell command in the manner of the present run, or None if the test has no file.
-
-    Only a run that ``run_tests`` drives is known to have a file that takes its flags.
-    """
+    """Return a shell command in the manner of the present run, or None if the test has no file."""
     cls, options = type(test), settings.run_options()
-    module = sys.modules["__main__"] if options.takes_flags else sys.modules.get(cls.__module__)
+    module = sys.modules.get(options.module if options.command else cls.__module__)
     file = getattr(module, "__file__", None)
     bound_as = [key for key, value in getattr(module, "__dict__", {}).items() if value is cls]
-    if file is None or not bound_as:
+    if not (bound_as and (file or options.module != "__main__")):
         return None
     variant = getattr(getattr(test, test._testMethodName), "variant", None)
     if not (variant and variant.operators):  # --sample would not select it.
         sample = None
-    variables: dict[str, object] = {}
-    if settings.flag(settings.SLOW_KEY):
-        variables[settings.SLOW_KEY] = 1
-    choices = [
-        ("--sample", settings.SAMPLE_KEY, sample),
-        ("--seed", settings.SEED_KEY, None if options.seed == settings.SEED else options.seed),
-    ]
-    name = f"{bound_as[0]}.{test._testMethodName}"
+    name, device = f"{bound_as[0]}.{test._testMethodName}", getattr(cls, "device_type", "")
+    if options.command:
+        return commands.rerun(options, name, sample, device)
     if under_pytest:
-        words = ["pytest", "::".join([_short(file), *name.split(".")])]
-    elif cls.__module__ == "__main__" or options.takes_flags:
-        words = ["python", *_main_script(), name]
+        words = ["pytest", "::".join([_short(str(file)), *name.split(".")])]
+    elif cls.__module__ == "__main__":
+        spec = getattr(module, "__spec__", None)
+        words = ["python", *(["-m", spec.name] if spec else [_short(str(file))]), name]
     else:
         words = ["python", "-m", "unittest", f"{cls.__module__}.{name}"]
-    for flag, variable, value in choices:
-        if value is not None and options.takes_flags:
-            words += [flag, str(value)]
-        elif value is not None:
-            variables[variable] = value
-    return " ".join([*(f"{key}={value}" for key, value in variables.items()), shlex.join(words)])
-
-
-def _main_script() -> list[str]:
-    main = sys.modules["__main__"]
-    spec = getattr(main, "__spec__", None)
-    return ["-m", spec.name] if spec else [_short(getattr(main, "__file__", sys.argv[0]))]
+    return commands.rerun_by(words, options, sample, device)
 
 
 def _short(file: str) -> str:

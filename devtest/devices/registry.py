@@ -9,7 +9,7 @@ from devtest.devices.device_type import Accelerator, Cpu, DeviceType, Lazy
 from devtest.errors import UsageError, suggestion
 
 PRIVATEUSE1 = "privateuse1"
-SIM = "sim"
+SIM = settings.SIM
 
 # A suite may name these on a machine that lacks them: torch's own, then some vendors' back ends.
 _OTHER_NAMES = ("meta", "xla", "ipu", "maia", "vulkan", "gcu", "mlu", "musa", "npu", "openreg")

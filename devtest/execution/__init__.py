@@ -1,1 +1,1 @@
-"""``run_tests``: read the command line, select tests, run them and sum up."""
+"""Collecting tests and running them: in this process, or as a worker of a supervisor."""

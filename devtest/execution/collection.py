@@ -1,53 +1,66 @@
-"""From a module and the names on the command line to a suite."""
+"""From a module and the names on the command line to a list of tests."""
 
+import copy
+import itertools
 import types
 import unittest
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from devtest.case.base import TestCase
-from devtest.case.seeding import set_rng_seed
 from devtest.errors import UsageError, suggestion
 from devtest.execution.filters import Filter
 from devtest.generate.metaclass import own_members, variant_of
 
 
-def collect(module: types.ModuleType, names: Sequence[str], wanted: Filter) -> unittest.TestSuite:
+class Entry(NamedTuple):
+    """One test. It is instantiated only when it is run, unless ``load_tests`` has done so."""
+
+    name: str
+    cls: Any
+    method: str
+    runnable: Any = None
+
+
+class Collection(NamedTuple):
+    entries: list[Entry]
+    unmatched: dict[str, str]
+    """The complaint about each name that selects nothing."""
+
+    def names_by_class(self) -> list[list[str]]:
+        runs = itertools.groupby(self.entries, key=lambda entry: entry.cls)
+        return [[entry.name for entry in entries] for _, entries in runs]
+
+
+def collect(module: types.ModuleType, names: Sequence[str], wanted: Filter) -> Collection:
     """Return the tests that ``names`` select, or all of the module's, less those filtered out."""
-    loader = _Loader(wanted)
+    classes = {
+        key: value
+        for key, value in sorted(vars(module).items())
+        if isinstance(value, type)
+        and issubclass(value, unittest.TestCase)
+        and value is not unittest.FunctionTestCase
+    }
+    chosen: dict[str, dict[str, None]] = {}
+    unmatched = {}
+    for name in names:
+        try:
+            for key, tests in _resolve(classes, name.removeprefix(f"{module.__name__}.")):
+                chosen.setdefault(key, {}).update(dict.fromkeys(tests))
+        except UsageError as error:
+            unmatched[name] = str(error)
     if names:
-        chosen: dict[type, dict[str, None]] = {}
-        for name in names:
-            for cls, tests in _resolve(module, name):
-                chosen.setdefault(cls, {}).update(dict.fromkeys(tests))
-        return _Suite(
-            _Suite(cls(test) for test in tests if wanted.allows(cls, test))
-            for cls, tests in chosen.items()
-        )
-    suite = loader.loadTestsFromModule(module)
-    # What load_tests adds has not been past the filter.
-    return _filtered(suite, wanted) if wanted and hasattr(module, "load_tests") else suite
-
-
-class _Suite(unittest.TestSuite):
-    """Seeds before each class, so that ``setUpClass`` builds the same data in a rerun."""
-
-    def run(self, result: unittest.TestResult, debug: bool = False) -> unittest.TestResult:
-        set_rng_seed()
-        return super().run(result, debug)
-
-
-class _Loader(unittest.TestLoader):
-    suiteClass = _Suite
-
-    def __init__(self, wanted: Filter) -> None:
-        super().__init__()
-        self._wanted = wanted
-
-    def loadTestsFromTestCase(self, testCaseClass: Any) -> unittest.TestSuite:
-        cls, wanted = testCaseClass, self._wanted
-        names = _test_names(cls) if cls is not unittest.FunctionTestCase else []
-        return _Suite([cls(name) for name in names if not wanted or wanted.allows(cls, name)])
+        entries = [Entry(f"{k}.{t}", classes[k], t) for k, tests in chosen.items() for t in tests]
+    else:
+        entries = [Entry(f"{k}.{t}", c, t) for k, c in classes.items() for t in _test_names(c)]
+    if hasattr(module, "load_tests") and (unmatched or not names):
+        loaded = list(_loaded(module, classes))
+        entries = [*entries, *(e for e in loaded if e.name in unmatched)] if names else loaded
+        unmatched = {name: unmatched[name] for name in unmatched.keys() - {e.name for e in loaded}}
+    if wanted:
+        entries = [e for e in entries if _is_load_error(e.cls) or wanted.allows(e.cls, e.method)]
+    return Collection(entries, unmatched)
 
 
 def _test_names(cls: type) -> list[str]:
@@ -59,26 +72,22 @@ def _test_names(cls: type) -> list[str]:
     return names or (["runTest"] if hasattr(cls, "runTest") else [])
 
 
-def _resolve(module: types.ModuleType, name: str) -> list[tuple[type, list[str]]]:
+def _resolve(classes: dict[str, type], name: str) -> list[tuple[str, list[str]]]:
     """Find the tests meant by ``Class`` or ``Class.test``, as generated or as in the source."""
-    classes = {
-        key: value
-        for key, value in sorted(vars(module).items())
-        if isinstance(value, type) and issubclass(value, unittest.TestCase)
-    }
-    class_name, _, test_name = name.removeprefix(f"{module.__name__}.").partition(".")
-    known = {key: [cls] for key, cls in classes.items()}
-    for cls in classes.values():
+    class_name, _, test_name = name.partition(".")
+    known = {key: [key] for key in classes}
+    for key, cls in classes.items():
         if template_name := own_members(cls).get("template_name"):
-            known.setdefault(template_name, []).append(cls)
+            known.setdefault(template_name, []).append(key)
     if class_name not in known:
         raise UsageError(
             f"No test class is named {class_name!r}, at least for the selected devices."
             + suggestion(class_name, known)
         )
-    found = [(cls, _tests_named(cls, test_name)) for cls in known[class_name]]
+    found = [(key, _tests_named(classes[key], test_name)) for key in known[class_name]]
     if test_name and not any(tests for _, tests in found):
-        sources = {_source_name(cls, test) for cls, _ in found for test in _test_names(cls)}
+        searched = (classes[key] for key in known[class_name])
+        sources = {_source_name(cls, test) for cls in searched for test in _test_names(cls)}
         raise UsageError(f"{class_name} has no test {test_name!r}.{suggestion(test_name, sources)}")
     return found
 
@@ -98,16 +107,34 @@ def _source_name(cls: type, name: str) -> str:
     return variant.site.test_name if variant else name
 
 
-def _filtered(suite: Iterable[Any], wanted: Filter) -> unittest.TestSuite:
-    def kept() -> Iterator[Any]:
-        for test in suite:
-            if isinstance(test, unittest.TestSuite):
-                yield _filtered(test, wanted)
-            elif _is_load_error(test) or wanted.allows(type(test), test._testMethodName):
-                yield test
+def _loaded(module: types.ModuleType, classes: dict[str, type]) -> Iterator[Entry]:
+    """Yield what ``load_tests`` makes of the module, under names that are distinct."""
+    keys = {cls: key for key, cls in reversed(classes.items())}
+    seen: Counter[str] = Counter()
+    suite = unittest.TestLoader().loadTestsFromModule(module)
+    if suite is None:
+        raise UsageError("load_tests returned None. Return the suite of the tests to run.")
+    for test, runnable in _flattened(suite):
+        cls, method = type(test), getattr(test, "_testMethodName", "runTest")
+        name = f"{keys[cls]}.{method}" if cls in keys else test.id()
+        name = name.removeprefix(f"{module.__name__}.")
+        seen[name] += 1
+        yield Entry(name if seen[name] == 1 else f"{name}#{seen[name]}", cls, method, runnable)
 
-    return _Suite(kept())
+
+def _flattened(suite: Any) -> Iterator[tuple[Any, Any]]:
+    """Yield each test, and what runs it: a suite with a ``run`` of its own is kept around it."""
+    if not isinstance(suite, Iterable):
+        yield suite, suite
+        return
+    is_plain = type(suite).run in (unittest.TestSuite.run, unittest.BaseTestSuite.run)  # type: ignore[attr-defined]
+    for member in suite:
+        for test, runnable in _flattened(member):
+            if not is_plain:
+                alone: Any = copy.copy(suite)
+                alone._tests, runnable = [runnable], alone
+            yield test, runnable
 
 
-def _is_load_error(test: object) -> bool:
-    return type(test).__module__ == unittest.loader.__name__
+def _is_load_error(cls: type) -> bool:
+    return cls.__module__ == unittest.loader.__name__

@@ -6,11 +6,13 @@ from collections.abc import Collection, Iterable
 import torch
 
 from devtest.case.marks import Misuse, marks_of
-from devtest.errors import UsageError, suggestion
-from devtest.execution.keywords import Matcher
+from devtest.devices.selection import parse_required, requested_by_environment
+from devtest.errors import UsageError, suggestion, unknown_op
+from devtest.execution.keywords import Matcher, compile_keywords
 from devtest.generate.axes import Axis
 from devtest.generate.metaclass import variant_of
 from devtest.generate.variants import Variant, dtypes_in
+from devtest.runner.protocol import Selection
 
 _DTYPES = {name: value for name, value in vars(torch).items() if isinstance(value, torch.dtype)}
 
@@ -39,6 +41,18 @@ class Filter:
     needs_op: bool = False
     ops_seen: set[str] = dataclasses.field(default_factory=set, init=False)
 
+    @classmethod
+    def of(cls, typed: Selection) -> "Filter":
+        """Read the flags, or raise."""
+        requested_by_environment()  # A bad variable is an error even with no template here.
+        return cls(
+            keywords=[compile_keywords(expression) for expression in typed.keywords],
+            devices=parse_required(typed.devices, "--device"),
+            dtypes=parse_dtypes(typed.dtypes),
+            ops=typed.ops,
+            needs_op=typed.needs_op,
+        )
+
     def __bool__(self) -> bool:
         return bool(self.keywords or self.devices or self.dtypes or self.ops or self.needs_op)
 
@@ -57,8 +71,7 @@ class Filter:
         """Raise if ``--op`` named an operator that none of the judged tests has."""
         for name in self.ops:
             if name not in self.ops_seen:
-                hint = suggestion(name, self.ops_seen)
-                raise UsageError(f"--op names {name!r}, which no test here has.{hint}")
+                raise unknown_op(name, self.ops_seen)
 
     def _allows_arguments(self, variant: Variant) -> bool:
         if self.ops or self.needs_op:

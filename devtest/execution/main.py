@@ -1,15 +1,19 @@
 """``run_tests``."""
 
+import argparse
 import os.path
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from devtest import settings
 from devtest.errors import UsageError
-from devtest.execution.arguments import filter_from, make_parser, options_from
-from devtest.execution.collection import collect
-from devtest.execution.console import BAD_USAGE, run_suite
+from devtest.events import BAD_USAGE
+from devtest.execution import in_process, loading
+from devtest.runner import options
+from devtest.runner.discovery import shown
+from devtest.runner.protocol import Source
+
+__unittest = True
 
 
 def run_tests(argv: Sequence[str] | None = None) -> NoReturn:
@@ -18,15 +22,42 @@ def run_tests(argv: Sequence[str] | None = None) -> NoReturn:
     ``argv`` starts with the program's name, as ``sys.argv`` does. The exit status is 0 if the
     tests passed, 1 if any failed, 2 for a bad option or name, and 5 if no test ran.
     """
+    if serve := loading.take_over():
+        serve()
+        sys.exit(0)
     program, *words = argv or sys.argv
-    parser = make_parser(os.path.basename(program))
+    parser = argparse.ArgumentParser(
+        prog=os.path.basename(program),
+        description="Run the tests of this file: in this process, unless -j, --timeout or "
+        "--last-failed asks for workers.",
+    )
+    parser.add_argument(
+        "names", nargs="*", metavar="NAME", help="Class or Class.test, as generated or as written"
+    )
+    options.add_all(parser)
     arguments = parser.parse_intermixed_args(words)
     try:
-        options, wanted = options_from(arguments), filter_from(arguments)
-        suite = collect(sys.modules["__main__"], arguments.names, wanted)
-        if wanted.ops and suite.countTestCases():
-            wanted.check_ops()
+        status = _run(_main_source(program, arguments.names), arguments)
     except UsageError as error:
         parser.exit(BAD_USAGE, f"{parser.prog}: error: {error}\n")
-    with settings.using(options):
-        sys.exit(run_suite(suite, arguments))
+    sys.exit(status)
+
+
+def _main_source(program: str, names: Sequence[str]) -> Source:
+    main = sys.modules["__main__"]
+    file = shown(getattr(main, "__file__", None) or program)
+    module = getattr(getattr(main, "__spec__", None), "name", "")
+    command = ("python", *(("-m", module) if module else (file,)), "")
+    loader = f"{loading.__name__}:{loading.run_script.__name__}"
+    return Source(file, tuple(names), loader, (module, *sys.argv), command)
+
+
+def _run(source: Source, arguments: argparse.Namespace) -> int:
+    if not (arguments.jobs or arguments.timeout or arguments.last_failed):
+        return in_process.run(sys.modules["__main__"], source, arguments)
+    if not os.path.isfile(source.file):
+        raise UsageError("Workers need the tests in a file. Save them in one, or run without -j.")
+    from devtest.runner.run import run
+
+    arguments.jobs = arguments.jobs or 1
+    return run([source], arguments)

@@ -3,7 +3,7 @@
 import types
 import warnings
 import weakref
-from collections.abc import Iterable, Iterator, MutableMapping
+from collections.abc import Callable, Iterable, Iterator, MutableMapping
 from typing import Any, TypeVar
 
 from devtest.case.marks import Context, Function, Mark, class_marks, copy_of, marks_of, resolve
@@ -23,6 +23,7 @@ from devtest.generate.variants import variants_of
 C = TypeVar("C", bound=type)
 
 _instantiated: weakref.WeakSet[type] = weakref.WeakSet()
+_calls: list[Callable[[str], None]] = []
 
 
 def instantiate_device_type_tests(
@@ -47,7 +48,10 @@ def instantiate_device_type_tests(
             "Write instantiate_device_type_tests(TheClass, globals())."
         )
     opt_ins = {"lazy": include_lazy, "mps": allow_mps, "xpu": allow_xpu}
-    selected = selection.select(only_for, except_for, [name for name in opt_ins if opt_ins[name]])
+    opted_in = [name for name in opt_ins if opt_ins[name]]
+    only_for = selection.parse_names(only_for, "only_for")
+    except_for = selection.parse_names(except_for, "except_for")
+    selected = selection.select(only_for, except_for, opted_in)
     _instantiated.add(template)
     templates = dict(_device_templates(template))
     for name, test in templates.items():
@@ -56,12 +60,29 @@ def instantiate_device_type_tests(
                 mark.audit(template.__name__, name, templates, scope)
     if scope.get(template.__name__) is template:
         del scope[template.__name__]
-    for device_type in selected:
+
+    def generate(device_type: DeviceType) -> None:
         generated = _generate_class(template, templates, device_type, scope.get("__name__"))
         if isinstance(scope.get(generated.__name__), GeneratedClass):
             message = f"{generated.__name__} replaces a class of that name, whose tests are lost."
-            warnings.warn(message, UsageWarning, stacklevel=2)
+            warnings.warn(message, UsageWarning, stacklevel=3)
         scope[generated.__name__] = generated
+
+    def generate_late(name: str) -> None:
+        for device_type in selection.select(only_for, except_for, opted_in):
+            if device_type.name == name and device_type not in selected:
+                selected.append(device_type)
+                generate(device_type)
+
+    for device_type in selected:
+        generate(device_type)
+    _calls.append(generate_late)
+
+
+def instantiate_late(name: str) -> None:
+    """Give each template so far its class for a device type that has only now been asked for."""
+    for generate_late in _calls:
+        generate_late(name)
 
 
 def instantiate_parametrized_tests(generic_cls: C) -> C:

@@ -14,10 +14,12 @@ from devtest.case.marks import (
     Decorator,
     Function,
     Mark,
+    class_marks,
     device_type_of,
     each_test,
     factory,
     is_test,
+    marks_of,
 )
 from devtest.devices.registry import device_types, type_of
 from devtest.errors import UsageError
@@ -43,6 +45,21 @@ def slowTestIf(condition: object) -> Callable[[T], T]:
 
 class Serial(Mark):
     """Says that a test must not run beside others. In a single process, none does."""
+
+    def decorators(self, context: Context) -> Iterable[Decorator]:
+        return [_flag_as_serial]
+
+
+def _flag_as_serial(function: Function) -> Function:
+    function.runs_alone = True  # type: ignore[attr-defined]
+    return function
+
+
+def is_serial(cls: type, name: str) -> bool:
+    """Say whether a test must run alone. A generated one has had its marks resolved."""
+    method = getattr(cls, name, None)
+    marks = (*marks_of(method), *class_marks(cls))
+    return hasattr(method, "runs_alone") or any(isinstance(mark, Serial) for mark in marks)
 
 
 def serialTest(condition: Any = True) -> Any:

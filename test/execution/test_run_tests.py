@@ -212,7 +212,7 @@ class C(TestCase):
         ("-k nothing", 5, "Ran 0 tests"),
         ("--dtype float32", 1, "generates test_misused_cpu_float16 twice"),
         ("--sample 99 -k 'not misused'", 5, "NO TESTS RAN (skipped=1)"),
-        ("C", 1, "FAILED (interrupted)"),
+        ("C", 1, "1 not run: C.setUpClass failed"),
         ("C.setUp", 2, "has no test"),
     ],
 )

@@ -1,0 +1,40 @@
+"""The ``devtest`` command. Each module here is one subcommand, with ``declare`` and ``run``."""
+
+import argparse
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from devtest.errors import UsageError
+from devtest.events import BAD_USAGE, FAILED
+
+_COMMANDS = {
+    "run": "run tests on supervised workers",
+    "watch": "run tests again whenever a file is saved",
+    "list": "show each test, where it comes from, and why it is skipped",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> NoReturn:
+    """Run the subcommand that ``argv`` names, and exit. ``argv`` lacks the program's name."""
+    words = list(sys.argv[1:] if argv is None else argv)
+    parser = argparse.ArgumentParser(
+        prog="devtest",
+        usage="devtest COMMAND [-h] ...",
+        description="commands:\n" + "".join(f"  {n:<8} {t}\n" for n, t in _COMMANDS.items()),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("command", choices=_COMMANDS, metavar="COMMAND")
+    name = parser.parse_args(words[:1]).command
+    command = importlib.import_module(f"{__name__}.{name}")
+    parser = argparse.ArgumentParser(prog=f"devtest {name}", description=command.__doc__)
+    command.declare(parser)
+    try:
+        sys.exit(command.run(parser.parse_intermixed_args(words[1:])))
+    except UsageError as error:
+        parser.exit(BAD_USAGE, f"{parser.prog}: error: {error}\n")
+    except BrokenPipeError:  # As after `| head`. Python would fail again on flushing at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(FAILED)

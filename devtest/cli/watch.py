@@ -1,0 +1,44 @@
+"""Run tests, and run them again, failures first, whenever a file that they read is saved."""
+
+import argparse
+import contextlib
+import sys
+
+from devtest import events
+from devtest.errors import UsageError
+from devtest.runner import options
+from devtest.runner.discovery import discover, shown
+from devtest.runner.run import Runner
+from devtest.runner.watcher import Watcher
+
+
+def declare(parser: argparse.ArgumentParser) -> None:
+    options.add_paths(parser)
+    options.add_all(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    """Return the status of the last run, once Ctrl-C has been pressed."""
+    sources, outputs = discover(arguments.paths), options.outputs_from(arguments)
+
+    def find_tests() -> list[str]:
+        nonlocal sources
+        with contextlib.suppress(UsageError):  # An editor may remove a file while it saves.
+            sources = discover(arguments.paths)
+        return [source.file for source in sources]
+
+    watcher = Watcher(find_tests)
+    with Runner(sources, arguments, repeats=True) as runner:
+        status = runner.run(sources, outputs, watcher=watcher)
+        while not runner.interrupts.count:
+            print("Watching for changes. Ctrl-C ends it.", file=sys.stderr, flush=True)
+            changed = watcher.wait(gives_up=lambda: runner.interrupts.count)
+            if runner.interrupts.count:
+                break
+            print(f"\nChanged: {', '.join(map(shown, changed[:5]))}", file=sys.stderr, flush=True)
+            try:
+                status = runner.run(sources, outputs, watcher=watcher)
+            except UsageError as error:  # Such as a test that was renamed, and may be named back.
+                status = events.BAD_USAGE
+                print(f"error: {error}", file=sys.stderr)
+        return status

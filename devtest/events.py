@@ -1,0 +1,127 @@
+"""What happens in a run, as data. Every report is made from these events and nothing else."""
+
+import json
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
+
+VERSION = 1
+
+PASSED, FAILED, BAD_USAGE, NO_TESTS = 0, 1, 2, 5
+"""The exit statuses."""
+
+INTERRUPTED = "the run was interrupted"
+CUT_SHORT = "it was running when the run was interrupted"
+FAILED_FAST = "the run stopped at its first failure"
+"""Reasons for ``not_run``."""
+
+Outcome = Literal[
+    "passed", "failed", "error", "skipped", "expected_failure", "unexpected_success", "not_run"
+]
+RED: frozenset[Outcome] = frozenset({"failed", "error", "unexpected_success"})
+
+
+class Incident(NamedTuple):
+    """One thing that a test, or one of its subtests, raised. A crash counts as an error."""
+
+    outcome: Outcome
+    type: str
+    message: str
+    text: str
+    """The traceback or stack, then the message and its notes."""
+    subtest: str = ""
+
+
+class Facets(NamedTuple):
+    """What a test was generated for. Each is empty where it does not apply."""
+
+    device: str = ""
+    dtype: str = ""
+    op: str = ""
+
+
+class Began(NamedTuple):
+    """The first event."""
+
+    time: float
+    argv: list[str]
+    seed: int
+    jobs: int
+    """The number of workers, or 0 for a run in one process."""
+    version: int = VERSION
+
+
+class Collected(NamedTuple):
+    """Tests that are to run. Each will have exactly one ``Result``."""
+
+    file: str
+    module: str
+    tests: list[str]
+
+
+class Result(NamedTuple):
+    file: str
+    name: str
+    outcome: Outcome
+    seconds: float = 0.0
+    reason: str = ""
+    """Why it was skipped, expected to fail, or not run."""
+    incidents: tuple[Incident, ...] = ()
+    output: str = ""
+    facets: Facets = Facets()
+
+
+class Problem(NamedTuple):
+    """An error outside any test: in an import, a class or module fixture, or a worker's exit."""
+
+    file: str
+    name: str
+    incident: Incident
+    output: str = ""
+
+
+class Printed(NamedTuple):
+    """What a worker wrote outside any test."""
+
+    file: str
+    output: str
+
+
+class Described(NamedTuple):
+    """One test, for ``devtest list``."""
+
+    file: str
+    name: str
+    template: str
+    """Its name in the source."""
+    location: str
+    parameters: dict[str, str]
+    outcome: Outcome | None
+    """What is known beforehand: a skip, an expected failure, or the error of a misuse."""
+    reason: str
+
+
+class Ended(NamedTuple):
+    """The last event. A stream that lacks it is of a run that died."""
+
+    status: int
+    seconds: float
+    interrupted: bool
+
+
+Event = Began | Collected | Result | Problem | Printed | Described | Ended
+Listener = Callable[[Event], None]
+
+
+def to_json(event: Event) -> str:
+    """Return the event as one line of ASCII."""
+    return json.dumps({"event": type(event).__name__.lower(), **_fields(event)})
+
+
+def _fields(record: Any) -> dict[str, Any]:
+    fields: dict[str, Any] = record._asdict()
+    if "facets" in fields:
+        fields.update(fields.pop("facets")._asdict())
+        fields["incidents"] = [incident._asdict() for incident in record.incidents]
+    if "incident" in fields:
+        fields["incident"] = record.incident._asdict()
+    return fields

@@ -1,0 +1,150 @@
+"""Running a module's tests in this process, as unittest does."""
+
+import argparse
+import contextlib
+import faulthandler
+import signal
+import sys
+import types
+import unittest
+from collections.abc import Callable, Iterator
+
+from devtest import processes, settings
+from devtest.case import faults
+from devtest.case.samples import SampleLog
+from devtest.distributed import torchrun
+from devtest.errors import UsageError
+from devtest.events import (
+    CUT_SHORT,
+    FAILED_FAST,
+    INTERRUPTED,
+    Collected,
+    Facets,
+    Incident,
+    Problem,
+    Result,
+)
+from devtest.execution.collection import Entry, collect
+from devtest.execution.filters import Filter
+from devtest.execution.performer import Performer, showing_warnings
+from devtest.generate.instantiate import instantiate_late
+from devtest.report.reports import Outputs, Reports
+from devtest.runner import options
+from devtest.runner.protocol import Phase, Source
+
+__unittest = True
+
+
+def run(module: types.ModuleType, source: Source, arguments: argparse.Namespace) -> int:
+    """Return the exit status."""
+    launch, request = torchrun.join(), options.request_from(arguments)
+    outputs = options.outputs_from(arguments) if not launch or launch.leads else Outputs(None)
+    with contextlib.ExitStack() as undo:
+        wanted = Filter.of(request.selection)
+        if settings.SIM in wanted.devices:  # The module did not know of it when it was imported.
+            only_for = {
+                settings.PYTORCH_TESTING_DEVICE_ONLY_FOR_KEY: ",".join(sorted(wanted.devices))
+            }
+            undo.enter_context(settings.exported(only_for))
+            instantiate_late(settings.SIM)
+        entries, unmatched = collect(module, source.names, wanted)
+        if unmatched:
+            raise UsageError(next(iter(unmatched.values())))
+        if entries:
+            wanted.check_ops()
+        undo.enter_context(settings.using(request.options._replace(command=source.command)))
+        reports = undo.enter_context(Reports(outputs, seed=request.options.seed, jobs=0))
+        reports(Collected(source.file, module.__name__, [entry.name for entry in entries]))
+        audience = _Audience(source.file, reports, announces=arguments.verbosity > 1)
+        performer = Performer(source.file, request, audience, has_facets=bool(outputs.events))
+        performer.recorder.buffer = arguments.buffer
+        if arguments.catch:
+            unittest.installHandler()
+        unittest.registerResult(performer.recorder)
+        samples_before = SampleLog.totals.copy()
+        with showing_warnings(), _last_words():
+            stopped = _run_all(entries, performer, audience)
+        if launch:
+            reds = {event.name: _text_of(event) for event in reports.tally.red}
+            for name, text in launch.conclude(reds).items():
+                reports.complain(source.file, name, text)
+        return reports.conclude(
+            stopped=stopped,
+            checked_nothing=options.lacks_sample(request, SampleLog.totals - samples_before),
+        )
+
+
+def _run_all(entries: list[Entry], performer: Performer, audience: "_Audience") -> str:
+    """Return why the run stopped early, if it did."""
+    recorder = performer.recorder
+    try:
+        for entry in entries:
+            performer.leave_class_for(entry)
+            if recorder.shouldStop:
+                break
+            performer.run(entry)
+        performer.finish()
+    except KeyboardInterrupt:
+        recorder.buffer = False  # unittest has put the streams back.
+        audience.note_interrupt(recorder.incident("not_run", sys.exc_info()))
+        return INTERRUPTED
+    if not recorder.shouldStop:
+        return ""
+    if recorder.failfast and audience.reports.tally.red:
+        return FAILED_FAST
+    return faults.standing_fault() or INTERRUPTED
+
+
+class _Audience:
+    def __init__(self, file: str, reports: Reports, *, announces: bool) -> None:
+        self.reports = reports
+        self.emit = reports
+        self._file, self._announces = file, announces
+        self._running: str | None = None
+
+    def perform(self, phase: Phase, name: str, facets: Facets, step: Callable[[], object]) -> None:
+        """Call ``step`` from a frame of its name, so that the stack of a crash names it."""
+        if phase is Phase.TESTING:
+            self._running = name
+            if self._announces and self.reports.console:
+                self.reports.console.announce(self._file, name)
+        types.FunctionType(_NAMED_FRAME.replace(co_name=name), _NAMED_GLOBALS)(step)
+        self._running = None
+
+    def take_output(self) -> str:
+        return ""
+
+    def note_interrupt(self, incident: Incident) -> None:
+        if self._running:
+            self.emit(Result(self._file, self._running, "not_run", 0, CUT_SHORT, (incident,)))
+
+
+_NAMED_GLOBALS = {"__unittest": True, "__name__": __name__}
+_NAMED_FRAME = (lambda step: step()).__code__.replace(co_filename="<the running test>")
+
+
+@contextlib.contextmanager
+def _last_words() -> Iterator[None]:
+    """Have a stack shown if the process crashes, is told to end, or leaves by ``os._exit``."""
+
+    def explain(code: int) -> int:
+        print(
+            f"\nos._exit({code}) ended the run, so it has FAILED.", file=sys.__stderr__, flush=True
+        )
+        faulthandler.dump_traceback(2, all_threads=False)
+        return code or 1
+
+    with contextlib.ExitStack() as undo:
+        if not faulthandler.is_enabled():
+            faulthandler.enable(2)
+            undo.callback(faulthandler.disable)
+        if hasattr(faulthandler, "register"):
+            faulthandler.register(signal.SIGTERM, 2, chain=True)
+            undo.callback(faulthandler.unregister, signal.SIGTERM)
+        undo.callback(processes.intercept_exit(explain))
+        yield
+
+
+def _text_of(event: Result | Problem) -> str:
+    incidents = event.incidents if isinstance(event, Result) else [event.incident]
+    return "\n".join(incident.text for incident in incidents)

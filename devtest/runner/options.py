@@ -1,0 +1,133 @@
+"""The options that ``run_tests`` and the commands share."""
+
+import argparse
+import math
+from collections.abc import Mapping
+from pathlib import Path
+
+from devtest import settings
+from devtest.report.console import Display
+from devtest.report.reports import Outputs
+from devtest.runner.protocol import Request, Selection
+
+DEFAULT_TIMEOUT = 900.0
+
+
+def add_paths(parser: argparse.ArgumentParser) -> None:
+    text = "a folder, a file, or FILE::Class.test (default: the current folder)"
+    parser.add_argument("paths", nargs="*", default=["."], metavar="PATH", help=text)
+
+
+def add_selection(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("choosing tests").add_argument
+    add(
+        "-k",
+        dest="keywords",
+        action="append",
+        default=[],
+        metavar="EXPR",
+        help="substrings or globs of the test's name, with and, or, not",
+    )
+    for flag, what in (("device", "device types"), ("dtype", "dtypes"), ("op", "operators")):
+        add(
+            f"--{flag}",
+            action="extend",
+            type=_names,
+            default=[],
+            help=f"only these {what}, comma-separated",
+        )
+    add("--sample", metavar="INDEX", help="only this sample of each operator")
+    add("--seed", help=f"the seed that each test starts from (default {settings.SEED})")
+
+
+def add_workers(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("workers").add_argument
+    add("-j", "--jobs", type=_jobs, metavar="N", help="use N workers, or one for each core if auto")
+    add(
+        "--timeout",
+        type=_seconds,
+        metavar="SECONDS",
+        help=f"kill a test that takes longer (default {DEFAULT_TIMEOUT:g}; 0 for no limit)",
+    )
+
+
+def add_running(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("running and reporting").add_argument
+    add("--last-failed", "--lf", action="store_true", help="only the tests that last failed")
+    add("-f", "--failfast", action="store_true", help="stop at the first failure")
+    add("-c", "--catch", action="store_true", help="on Ctrl-C, finish the test and sum up")
+    for flags, level, text in (
+        (("-v", "--verbose"), 2, "a line for each test"),
+        (("-q", "--quiet"), 0, "only failures and the summary"),
+    ):
+        add(*flags, dest="verbosity", action="store_const", const=level, default=1, help=text)
+    add("-b", "--buffer", action="store_true", help="show a test's output only if it fails")
+    add("--locals", action="store_true", help="show local variables in tracebacks")
+    add("--durations", type=_count, metavar="N", help="list the N slowest tests, or all for 0")
+    add("--events", type=Path, metavar="FILE", help="write every event, as JSON Lines")
+    add("--junit", type=Path, metavar="FILE", help="write JUnit XML")
+
+
+def add_all(parser: argparse.ArgumentParser) -> None:
+    add_selection(parser)
+    add_workers(parser)
+    add_running(parser)
+
+
+def request_from(arguments: argparse.Namespace) -> Request:
+    """Return what the environment asks for, as the flags override it."""
+    given = {
+        name: settings.parse_number(value, f"--{name}")
+        for name in ("seed", "sample")
+        if (value := getattr(arguments, name)) is not None
+    }
+    lists = arguments.keywords, arguments.device, arguments.dtype, arguments.op
+    return Request(
+        Selection(*map(tuple, lists), needs_op=arguments.sample is not None),  # type: ignore[misc, arg-type]
+        settings.run_options()._replace(**given),
+        failfast=getattr(arguments, "failfast", False),
+        show_locals=getattr(arguments, "locals", False),
+    )
+
+
+def outputs_from(arguments: argparse.Namespace) -> Outputs:
+    display = Display(arguments.verbosity, arguments.buffer, arguments.durations)
+    # A test may change the directory.
+    files = (path and path.absolute() for path in (arguments.events, arguments.junit))
+    return Outputs(display, *files)
+
+
+def lacks_sample(request: Request, samples: Mapping[str, int]) -> bool:
+    """Say whether one sample was asked for, and no test had it."""
+    return request.options.sample is not None and samples.keys() == {"unmet"}
+
+
+def _names(text: str) -> list[str]:
+    if names := settings.split_names(text):
+        return names
+    raise argparse.ArgumentTypeError("expected a comma-separated list of names")
+
+
+def _count(text: str) -> int:
+    if text.isdecimal():
+        return int(text)
+    raise argparse.ArgumentTypeError(f"expected a whole number, not {text!r}")
+
+
+def _jobs(text: str) -> int:
+    if text == "auto":
+        from devtest.runner.machine import default_jobs
+
+        return default_jobs()
+    if text.isdecimal() and int(text):
+        return int(text)
+    raise argparse.ArgumentTypeError(f"expected auto or a number from 1, not {text!r}")
+
+
+def _seconds(text: str) -> float:
+    try:
+        if 0 <= float(text) < math.inf:
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"expected a number of seconds, not {text!r}")

@@ -1,0 +1,203 @@
+"""What a supervisor and its workers tell each other.
+
+A worker gets one ``Order``, then asks over a pipe for batches of test names until it is sent None.
+All that it has to say goes to its journal, a file: writing there never blocks, wakes nobody, and
+survives the writer.
+"""
+
+import enum
+import os
+import struct
+from collections.abc import Iterator
+from pathlib import Path
+from pickle import dumps, loads
+from typing import NamedTuple
+
+from devtest.events import Described, Facets, Printed, Problem, Result
+from devtest.settings import RunOptions
+
+SLICE_SECONDS = 0.1
+"""After this long a worker gives back the rest of its batch, which others may be idle for."""
+
+_LONGEST_OUTPUT = 2**20
+_LENGTH = struct.Struct("<I")
+
+
+class Source(NamedTuple):
+    """A file of tests."""
+
+    file: str
+    """Its path, as reports show it."""
+    names: tuple[str, ...] = ()
+    """The classes and tests that were asked for, or nothing for all."""
+    loader: str = "devtest.execution.loading:import_file"
+    """Called in a worker as ``loader(source, serve)``. It passes the module to ``serve``."""
+    arguments: tuple[str, ...] = ()
+    """For the loader."""
+    command: tuple[str, ...] = ()
+    """As ``RunOptions.command``."""
+
+
+class Selection(NamedTuple):
+    """The filters as they were typed. Only a process with torch can tell if they are valid."""
+
+    keywords: tuple[str, ...] = ()
+    devices: tuple[str, ...] = ()
+    dtypes: tuple[str, ...] = ()
+    ops: tuple[str, ...] = ()
+    needs_op: bool = False
+
+
+class Request(NamedTuple):
+    """How every test of a run is chosen and run."""
+
+    selection: Selection
+    options: RunOptions
+    failfast: bool = False
+    show_locals: bool = False
+    only_describes: bool = False
+    tracks_files: bool = False
+
+
+class Lane(NamedTuple):
+    """Device types that can share a process."""
+
+    devices: tuple[str, ...]
+    """Its part of ``--device``."""
+    variables: dict[str, str]
+    takes_plain_tests: bool = True
+    """Tests without a device type run in one lane only."""
+
+
+class Order(NamedTuple):
+    source: Source
+    request: Request
+    lane: Lane
+    environment: dict[str, str]
+    jobs: int
+    slot: int
+    """Which of the run's ``jobs`` places this worker fills. It decides the device."""
+    is_alone: bool
+    """Whether no other worker runs, so that ``@serialTest`` may."""
+    files: "WorkerFiles"
+
+
+class Phase(enum.StrEnum):
+    STARTING = "start"
+    IMPORTING = "import"
+    SETTING_UP_MODULE = "setUpModule"
+    SETTING_UP_CLASS = "setUpClass"
+    TESTING = "test"
+    TEARING_DOWN = "tearDown"
+    WAITING = "between tests"
+    EXITING = "exit"
+
+
+class Step(NamedTuple):
+    """What the worker is about to do, and so what a death is blamed on."""
+
+    phase: str
+    name: str
+    facets: Facets = Facets()
+
+
+class Found(NamedTuple):
+    """The outcome of collection."""
+
+    module: str
+    classes: list[list[str]]
+    """The selected tests, class by class."""
+    unmatched: dict[str, str]
+    """The complaint about each name that was asked for in vain."""
+    ops: set[str]
+    """The names that ``--op`` could have matched."""
+
+
+class Declined(NamedTuple):
+    """The file raised ``SkipTest`` as it was imported."""
+
+    reason: str
+
+
+class Refused(NamedTuple):
+    """An option is bad, whatever the file."""
+
+    complaint: str
+
+
+class Deferred(NamedTuple):
+    """The test must run alone, and was not started."""
+
+    name: str
+
+
+class Opened(NamedTuple):
+    """A file of the user's that the tests depend on."""
+
+    path: str
+
+
+class Farewell(NamedTuple):
+    """The worker has done all that it does before it exits."""
+
+    samples: dict[str, int]
+    """As ``SampleLog.totals``."""
+    used_dynamo: bool | None
+    """Unknown if the server had imported it."""
+
+
+Message = Step | Found | Declined | Refused | Deferred | Opened | Farewell
+Note = Message | Result | Problem | Printed | Described
+
+
+class WorkerFiles(NamedTuple):
+    journal: Path
+    output: Path
+    """Its stdout and stderr since the last step ended."""
+    last_stack: Path
+    recent_stack: Path
+    """A step's name, and a stack taken during it, for a death that leaves no last words."""
+
+    @classmethod
+    def create(cls, folder: Path, number: int) -> "WorkerFiles":
+        files = cls(*(folder / f"{number}.{kind}" for kind in cls._fields))
+        for path in files:
+            path.touch()
+        return files
+
+    def read_output(self) -> str:
+        """Return what has been captured, without the middle if it is very long."""
+        with self.output.open("rb") as stream:
+            data = stream.read(_LONGEST_OUTPUT)
+            if cut := stream.seek(0, os.SEEK_END) - len(data):
+                stream.seek(-_LONGEST_OUTPUT // 2, os.SEEK_END)
+                gap = f"\n[{cut} bytes cut]\n".encode()
+                data = data[: _LONGEST_OUTPUT // 2] + gap + stream.read()
+        return data.decode(errors="backslashreplace")
+
+
+def encode(note: Note) -> bytes:
+    data = dumps(note)
+    return _LENGTH.pack(len(data)) + data
+
+
+class JournalReader:
+    """Follows a journal as it grows."""
+
+    def __init__(self, path: Path) -> None:
+        self._stream = path.open("rb", buffering=0)
+        self._rest = b""
+
+    def read(self) -> Iterator[Note]:
+        """Yield the new notes. One that is only partly written waits for the next call."""
+        data, start = self._rest + self._stream.readall(), 0
+        while (body := start + _LENGTH.size) <= len(data):
+            end = body + _LENGTH.unpack_from(data, start)[0]
+            if end > len(data):
+                break
+            yield loads(data[body:end])
+            start = end
+        self._rest = data[start:]
+
+    def close(self) -> None:
+        self._stream.close()

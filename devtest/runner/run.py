@@ -1,0 +1,140 @@
+"""A supervised run, from its options to its exit status."""
+
+import argparse
+import contextlib
+import os
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Self
+
+from devtest import settings
+from devtest.errors import UsageError, unknown_op
+from devtest.events import Listener
+from devtest.report.reports import Outputs, Reports
+from devtest.runner import machine, options
+from devtest.runner.history import History, Record
+from devtest.runner.interrupts import Interrupts
+from devtest.runner.job import Job, Priorities
+from devtest.runner.protocol import Request, Selection, Source
+from devtest.runner.server import Server
+from devtest.runner.supervisor import Supervisor
+from devtest.runner.watcher import Watcher
+
+
+def run(
+    sources: Sequence[Source], arguments: argparse.Namespace, listeners: Iterable[Listener] = ()
+) -> int:
+    """Run ``sources`` once, as the command line asks, and return the exit status."""
+    with Runner(sources, arguments) as runner:
+        return runner.run(sources, options.outputs_from(arguments), listeners)
+
+
+class Runner:
+    """Keeps a server for any number of runs."""
+
+    def __init__(
+        self, sources: Sequence[Source], arguments: argparse.Namespace, *, repeats: bool = False
+    ) -> None:
+        if settings.text("TORCHELASTIC_RUN_ID"):
+            raise UsageError(
+                "Under torchrun each process runs the tests itself. Use `torchrun test_foo.py` "
+                "or `torchrun -m pytest`, without workers."
+            )
+        timeout = options.DEFAULT_TIMEOUT if arguments.timeout is None else arguments.timeout
+        request = options.request_from(arguments)
+        self.request = request._replace(options=request.options._replace(timeout=timeout or None))
+        self.only_failures: bool = getattr(arguments, "last_failed", False)
+        self.interrupts = Interrupts(lets_tests_finish=getattr(arguments, "catch", False))
+        # An edit to an expectation moves the lines that another process would go by.
+        jobs = 1 if settings.flag("EXPECTTEST_ACCEPT") else arguments.jobs or machine.default_jobs()
+        self._history = History()
+        self._records: dict[str, Record] = {}
+        # It takes as long as torch itself, which is worth it if workers would each import it.
+        users = sum(self._record(source).uses_dynamo for source in sources)
+        self._server = Server(jobs, preloads_dynamo=repeats or users > jobs)
+        self._undo = contextlib.ExitStack()
+
+    def __enter__(self) -> Self:
+        self._undo.enter_context(self.interrupts)
+        self._undo.enter_context(self._server)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._undo.close()
+
+    def run(
+        self,
+        sources: Sequence[Source],
+        outputs: Outputs,
+        listeners: Iterable[Listener] = (),
+        watcher: Watcher | None = None,
+    ) -> int:
+        request = self.request._replace(tracks_files=watcher is not None)
+        priorities = Priorities(self._server.jobs, watcher is not None, self._has_failures(sources))
+        seed = request.options.seed
+        with Reports(outputs, seed=seed, jobs=priorities.jobs, listeners=listeners) as reports:
+            jobs = list(self._jobs(sources, priorities, reports))
+            supervisor = Supervisor(self._server, jobs, request, reports, self.interrupts)
+            if watcher:
+                supervisor.on_opened, supervisor.is_stale = watcher.add, watcher.sees_new_code
+            supervisor.run()
+            if not request.only_describes:
+                self._remember(jobs, is_complete=not supervisor.stopped)
+            if reports.tally.collected and not (supervisor.stopped or reports.tally.red):
+                _check_ops(request, jobs)
+            return reports.conclude(
+                stopped=supervisor.stopped,
+                checked_nothing=options.lacks_sample(request, supervisor.samples),
+            )
+
+    def _record(self, source: Source) -> Record:
+        if source.file not in self._records:
+            self._records[source.file] = self._history.load(source.file)
+        return self._records[source.file]
+
+    def _has_failures(self, sources: Sequence[Source]) -> bool:
+        if not self.only_failures or any(self._record(source).is_red for source in sources):
+            return self.only_failures
+        print("No failure is on record, so every test is run.", file=sys.stderr)
+        return False
+
+    def _jobs(
+        self, sources: Sequence[Source], priorities: Priorities, emit: Listener
+    ) -> Iterator[Job]:
+        def rank(source: Source) -> tuple[bool, float, int]:
+            """The longest goes first, and one that was never timed may be the longest."""
+            record = self._record(source)
+            is_urgent = priorities.failures_first and record.is_red
+            if priorities.jobs == 1:
+                return not is_urgent, 0, 0
+            seconds = sum(record.seconds.values()) or float("inf")
+            return not is_urgent, -seconds, -_size(source.file)
+
+        for source in sorted(sources, key=rank):
+            if self._record(source).is_red or not priorities.only_failures:
+                for lane in machine.lanes(self.request.selection.devices):
+                    yield Job(source, lane, self._record(source), priorities, emit)
+
+    def _remember(self, jobs: Sequence[Job], *, is_complete: bool) -> None:
+        by_file: dict[str, list[Job]] = {}
+        for job in jobs:
+            by_file.setdefault(job.source.file, []).append(job)
+        for lanes in by_file.values():
+            record, is_broken = lanes[0].record, any(job.has_problems for job in lanes)
+            is_whole = self.request.selection == Selection() and not lanes[0].source.names
+            if is_complete and is_whole and not is_broken:
+                classes = (names for job in lanes if job.found for names in job.found.classes)
+                record.forget_all_but({name for names in classes for name in names})
+            record.is_broken = is_broken or (record.is_broken and not is_complete)
+        self._history.save({file: lanes[0].record for file, lanes in by_file.items()})
+
+
+def _size(file: str) -> int:
+    return os.path.getsize(file) if os.path.isfile(file) else 0
+
+
+def _check_ops(request: Request, jobs: Sequence[Job]) -> None:
+    known = {name for job in jobs if job.found for name in job.found.ops}
+    for name in request.selection.ops:
+        if name not in known:
+            raise unknown_op(name, known)

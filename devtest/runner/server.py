@@ -1,0 +1,94 @@
+"""Where workers come from: a server that has imported torch, and none of the user's code."""
+
+import contextlib
+import multiprocessing
+import os
+import pkgutil
+import signal
+import sys
+from collections.abc import Iterator
+from multiprocessing.connection import Connection
+from multiprocessing.process import BaseProcess
+from typing import Any, Self
+
+from devtest import processes, settings
+from devtest.runner import machine
+from devtest.runner.protocol import Order
+
+_WORKER = "devtest.execution.worker"
+_FINISHING_TOUCH = "devtest.execution.preloaded"
+
+
+class Server:
+    """Forks workers in milliseconds, or spawns them where there is no fork."""
+
+    def __init__(self, jobs: int, *, preloads_dynamo: bool) -> None:
+        self.jobs = jobs
+        self._limits = machine.thread_limits(jobs)
+        self._preload = [_WORKER, *["torch._dynamo"] * preloads_dynamo, _FINISHING_TOUCH]
+        self._context: Any = multiprocessing.get_context(
+            "forkserver" if processes.CAN_FORK else "spawn"
+        )
+
+    def __enter__(self) -> Self:
+        """Start importing torch, without waiting for it."""
+        if processes.CAN_FORK:
+            from multiprocessing import forkserver
+
+            forkserver.set_forkserver_preload(self._preload)
+            with self._launching():
+                forkserver.ensure_running()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        """Left to itself, the server would first finish its imports."""
+        if processes.CAN_FORK:
+            from multiprocessing import forkserver
+
+            server: Any = forkserver._forkserver  # type: ignore[attr-defined]
+            if server._forkserver_pid is not None:
+                os.kill(server._forkserver_pid, signal.SIGKILL)
+                with contextlib.suppress(OSError):
+                    server._stop()
+
+    def environment(self, *, is_alone: bool) -> dict[str, str]:
+        return settings.child_environment(**({} if is_alone else self._limits))
+
+    def start(self, order: Order, pipe: Connection) -> BaseProcess:
+        process: BaseProcess = self._context.Process(target=_enter, args=(order, pipe))
+        with self._launching():  # It starts the server anew if that has died.
+            process.start()
+        return process
+
+    @contextlib.contextmanager
+    def _launching(self) -> Iterator[None]:
+        # The server must import the torch and devtest that we would, whatever the directory holds.
+        path = os.pathsep.join(filter(None, sys.path[0 if sys.flags.safe_path else 1 :]))
+        home = os.path.dirname(os.path.dirname(processes.__file__))
+        variables = {"PYTHONSAFEPATH": "1", "PYTHONPATH": os.pathsep.join([path, home])}
+        with (
+            settings.exported({**variables, **self._limits}),
+            processes.main_module_hidden(),
+            _interrupts_held(),
+        ):
+            yield
+
+
+@contextlib.contextmanager
+def _interrupts_held() -> Iterator[None]:
+    """A new process inherits the mask, so Ctrl-C cannot make it print a traceback as it starts."""
+    if not hasattr(signal, "pthread_sigmask"):
+        yield
+        return
+    from multiprocessing import resource_tracker
+
+    resource_tracker.ensure_running()  # Starting it would lift the mask.
+    previous = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, previous)
+
+
+def _enter(order: Order, pipe: Connection) -> None:
+    pkgutil.resolve_name(f"{_WORKER}:main")(order, pipe)
