@@ -19,7 +19,8 @@ Dtype = torch.dtype | None
 
 
 def has_a_result(op: OpInfo, device: str, dtype: Dtype) -> bool:
-    return op.verify is not None or not op.has_nondeterministic_output
+    is_unique = not (op.has_nondeterministic_output or (op.is_random and op.ref is None))
+    return is_unique or op.verify is not None
 
 
 def has_reference_inputs(op: OpInfo, device: str, dtype: Dtype) -> bool:

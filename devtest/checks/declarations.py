@@ -128,7 +128,7 @@ def _backward_obstacle(op: OpInfo, samples: Sequence[SampleInput], order: int) -
             if reason:
                 reason = f"for {call.names[slot]} there is none: {reason}"
                 is_asked_for = getattr(leaves[slot], "requires_grad", False)
-                if is_asked_for and _matters(subject, call, slot):
+                if is_asked_for and not subject.is_adopted and _matters(subject, call, slot):
                     return reason
             reasons.append(reason)
     if not reasons:

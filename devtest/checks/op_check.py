@@ -19,7 +19,7 @@ from devtest.checks.scope import Scope
 from devtest.checks.search import Search
 from devtest.checks.subject import Function, Subject
 from devtest.errors import UsageError
-from devtest.opinfo.info import OpInfo
+from devtest.opinfo.adoption import as_ours
 from devtest.support.precision import tf32_off
 from devtest.support.randomness import freeze_rng_state
 from devtest.tensors.dtype_sets import dtype_name
@@ -70,7 +70,8 @@ def check_op(
         raise UsageError(
             "check_op takes derivatives of 0, 1 or 2, a depth from 0, and slack above 0."
         )
-    if isinstance(op, OpInfo):
+    if hasattr(op, "sample_inputs_func"):
+        op = as_ours(op)
         samples = op.sample_inputs if samples is None else samples
         dtypes = op.supported_dtypes(device) if dtypes is None else dtypes
     subject = Subject.of(op, ref, valid)

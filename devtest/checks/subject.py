@@ -17,6 +17,7 @@ from devtest.checks.judge.properties import property_objection
 from devtest.checks.memory import Placed, Watcher
 from devtest.compare.host import Array
 from devtest.errors import UsageError
+from devtest.opinfo.adoption import Adopted
 from devtest.opinfo.info import OpInfo
 from devtest.tensors.conversion import to_numpy
 
@@ -53,6 +54,8 @@ class Subject:
     is_random: bool = False
     is_repeatable: bool = True
     is_factory: bool = False
+    is_adopted: bool = False
+    """Whether it comes from torch's database, so that its samples must show what it writes to."""
     wrapper: Function | None = None
     """An ``OpInfo``'s ``gradcheck_wrapper``."""
     picks: bool = False
@@ -74,6 +77,7 @@ class Subject:
                 is_random=op.is_random,
                 is_repeatable=not op.has_nondeterministic_output,
                 is_factory=op.is_factory_function,
+                is_adopted=isinstance(op, Adopted),
                 wrapper=None
                 if op.gradcheck_wrapper is OpInfo.gradcheck_wrapper
                 else op.gradcheck_wrapper,

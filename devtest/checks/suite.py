@@ -18,6 +18,7 @@ from devtest.checks.portions import Portions
 from devtest.generate.metaclass import GeneratedClass
 from devtest.generate.requirements import slowTest
 from devtest.generate.signatures import parameter_names
+from devtest.opinfo.adoption import CounterpartRules, as_ours
 from devtest.opinfo.axis import OpDTypes, Operators, ops
 from devtest.opinfo.info import OpInfo
 
@@ -44,8 +45,8 @@ def _check_if(applies: Callable[..., bool]) -> Function:
         @functools.wraps(check)
         def test(self: "OpSuite", /, *args: Any, **kwargs: Any) -> None:
             given = dict(zip([*parameter_names(check)][1:], args, strict=False)) | kwargs
-            op, device = given["op"], given["device"]
-            self._excuses = Excuses(op, check.__name__, device, given.get("dtype"))
+            op = given["op"] = as_ours(given["op"])
+            self._excuses = Excuses(op, check.__name__, given["device"], given.get("dtype"))
             try:
                 check(self, **given)
             except SkipTest:
@@ -186,5 +187,5 @@ def _with_operators(name: str, test: Any, op_list: Iterable[OpInfo]) -> Any:
     dtypes = OpDTypes.supported if "dtype" in parameters else OpDTypes.none
     mark = ops(op_list, dtypes=dtypes) if op_list else _NO_OPERATORS
     if isinstance(mark, Operators) and (template := vars(OpSuite).get(name)):
-        mark = dataclasses.replace(mark, applies=template.applies)
-    return mark(copy_of(function))
+        mark = dataclasses.replace(mark, applies=lambda op, *at: template.applies(as_ours(op), *at))
+    return mark(CounterpartRules()(copy_of(function)))

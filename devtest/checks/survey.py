@@ -24,6 +24,8 @@ def learn(subject: Subject, calls: Sequence[Call]) -> Subject:
     """Return the subject with what its samples show: its side effects, and its widest dtype."""
     written = {name for call in calls for name in _meant_writes(subject, call)}
     subject = dataclasses.replace(subject, mutates=written.union(subject.mutates))
+    if subject.is_adopted and not all(_has_a_truth(subject, call) for call in calls):
+        subject = dataclasses.replace(subject, ref=None)
     before = _random_state(calls)
     runs = {call: run for call in calls if (run := _try(subject, call))}
     if not (subject.is_random or torch.equal(before, _random_state(calls))):
@@ -88,9 +90,10 @@ def _meant_writes(subject: Subject, call: Call) -> Iterator[str]:
     is_in_place = re.search(r"[^_]_(\.\w+)?$", subject.name)
     for position, (slot, placed) in enumerate(run.inputs.items()):
         name = call.names[slot].partition("[")[0]
-        is_output = not run.outputs or _OUTPUT_NAME.match(name)
+        is_output = subject.is_adopted or not run.outputs or _OUTPUT_NAME.match(name)
+        is_returned = any(shares_memory(placed.tensor, output) for output in run.outputs)
         if (
-            (is_in_place and not position)
+            (is_in_place and not position and (placed.was_changed() or is_returned))
             or (is_output and placed.was_changed())
             or any(shares_memory(placed.tensor, tensor) for tensor in declared)
         ):
@@ -138,6 +141,14 @@ def _stands_in(subject: Subject, call: Call) -> bool:
         return Oracle(subject, wide, roughly).objection(run.outputs) is None
     except Invalid:
         return True
+
+
+def _has_a_truth(subject: Subject, call: Call) -> bool:
+    try:
+        subject.truth(call)
+    except Invalid:
+        return False
+    return True
 
 
 def _require_reference(subject: Subject, call: Call, number: int) -> None:

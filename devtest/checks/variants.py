@@ -93,7 +93,8 @@ def _check_out(agreement: Agreement, sample: SampleInput) -> None:
         function = functools.partial(op.op, out=outs[0] if is_single else tuple(outs))
         with agreement.blaming(label, "If it takes no out=, write supports_out=False."):
             actual = outcome_of(function, sample)
-        if list(map(id, tensors_in(actual.output))) != list(map(id, outs)):
+        fills_a_list = actual.output is None and not is_single  # As split_copy does.
+        if not fills_a_list and list(map(id, tensors_in(actual.output))) != list(map(id, outs)):
             raise AssertionError(f"With {label}, {op.full_name} returns another tensor.")
         written = [place.tensor for place in places]
         actual = actual._replace(output=written[0] if is_single else written)

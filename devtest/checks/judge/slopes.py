@@ -20,6 +20,7 @@ from devtest.compare.host import Array
 
 # The larger step is for a truth that is computed, perhaps without saying so, in float32.
 _STEPS = (1e-6, 1e-3)
+_LEAST_STEP = 1e-13
 _TELLING = 0.02
 """The share of the slope that the doubt may reach in a check that counts as run."""
 
@@ -111,7 +112,12 @@ class Slopes:
                     self.has_judged |= found.scale > 0
                     return None
         best = min(measurements, key=lambda found: found.doubt, default=None)
-        return best if best and best.disagrees else None
+        if not (best and best.disagrees):
+            return None
+        # A staircase whose steps are finer than ours looks like a slope, as in trunc(x / 1e-8).
+        close = self._measure(direction, _LEAST_STEP)
+        is_flat = close and close.claimed == close.measured == 0 and self._is_whole
+        return None if is_flat else best
 
     def _directions(self, slots: Sequence[int], along_ties: bool) -> Direction:
         """Along ties it is a function of the value, which any valid subgradient must follow."""
@@ -163,11 +169,12 @@ class Slopes:
         moved = {slot: np.array(self._points[slot] + step * u) for slot, u in direction.items()}
         tensors = {slot: torch.from_numpy(x) for slot, x in moved.items()}
         truth = self.subject.truth(self.call.with_values(tensors))
-        shares, self._is_in_float32 = [np.empty(0)], True
+        shares, self._is_in_float32, self._is_whole = [np.empty(0)], True, True
         for index, cotangent in self.cotangents.items():
             output = truth[index] if index < len(truth) else None
             if output is None or output.size != cotangent.size:
                 raise Invalid("an output has no reference, or has changed its shape")
             self._is_in_float32 &= bool((output.real == output.real.astype(np.float32)).all())
+            self._is_whole &= bool((output.real == np.floor(output.real)).all())
             shares.append((cotangent.conj().ravel() * output.ravel()).real)
         return np.concatenate(shares)

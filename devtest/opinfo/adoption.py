@@ -1,0 +1,142 @@
+"""An ``OpInfo`` of torch's own framework, read as one of ours. Nothing of it is imported."""
+
+import dataclasses
+import functools
+import unittest
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from devtest.case.marks import Context, Decorator, Mark
+from devtest.generate.foreign import translated
+from devtest.opinfo.declaration import DTYPES_IF, Function, Maker
+from devtest.opinfo.info import OpInfo
+from devtest.opinfo.inputs import ErrorInput, SampleInput
+from devtest.opinfo.rules import facts_of
+
+_NUMERICS = (
+    "TestCommon.test_numpy_ref",
+    "TestCommon.test_compare_cpu",
+    "TestReductions.test_ref_small_input",
+    "TestUnaryUfuncs.test_reference_numerics_normal",
+    "TestBinaryUfuncs.test_reference_numerics",
+)
+_EXTREMES = (
+    *_NUMERICS,
+    *(f"TestUnaryUfuncs.test_reference_numerics_{x}" for x in ("small", "large", "extremal")),
+    *(
+        f"TestBinaryUfuncs.test_reference_numerics_{x}_values"
+        for x in ("small", "large", "extremal")
+    ),
+    "TestReductions.test_ref_extremal_values",
+)
+_LAYOUTS = (*_NUMERICS, "TestCommon.test_noncontiguous_samples")
+_GRADIENT = ("TestBwdGradients.test_fn_grad",)
+_CAPTURE = ("TestEagerFusionOpInfo.test_aot_autograd_exhaustive", "TestFakeTensor.test_fake")
+COUNTERPARTS = {
+    "test_samples": _NUMERICS,
+    "test_reference_inputs": _EXTREMES,
+    "test_sizes": _NUMERICS,
+    "test_layouts": _LAYOUTS,
+    "test_values": _EXTREMES,
+    "test_arguments": _NUMERICS,
+    "test_combinations": (*_EXTREMES, *_LAYOUTS),
+    "test_first_derivative": _GRADIENT,
+    "test_second_derivative": (*_GRADIENT, "TestBwdGradients.test_fn_gradgrad"),
+    "test_dtypes": ("TestCommon.test_dtypes",),
+    "test_errors": ("TestCommon.test_errors",),
+    "test_variants": ("TestCommon.test_variant_consistency_eager",),
+    "test_inplace": ("TestCommon.test_variant_consistency_eager",),
+    "test_out": ("TestCommon.test_out",),
+    "test_compile": _CAPTURE,
+    "test_inductor": (*_CAPTURE, "TestInductorOpInfo.test_comprehensive"),
+    "test_export": _CAPTURE,
+}
+"""For each test of ``OpSuite``, the tests of torch's suite whose rules it inherits."""
+
+_NOT_CARRIED_OVER = ("aliases", "decorators", "skips", "_implied")
+_ADOPTED_AS = "_devtest_adopted_as"
+
+
+class Adopted(OpInfo):
+    """It could not declare what it writes to, and its reference may not take every sample."""
+
+
+def as_ours(op: Any) -> OpInfo:
+    """Return an ``OpInfo`` of ours as it is, and the equivalent of one of torch's."""
+    if isinstance(op, OpInfo):
+        return op
+    if _ADOPTED_AS not in vars(op) or vars(op)[_ADOPTED_AS][0] is not op:  # It may be a copy.
+        vars(op)[_ADOPTED_AS] = op, _adopt(op)
+    ours: OpInfo = vars(op)[_ADOPTED_AS][1]
+    return ours
+
+
+def _adopt(op: Any) -> Adopted:
+    names = [field.name for field in dataclasses.fields(OpInfo)]
+    fields = {
+        name: getattr(op, name)
+        for name in names
+        if name not in _NOT_CARRIED_OVER and hasattr(op, name) and not name.startswith(DTYPES_IF)
+    }
+    for name in ("sample_inputs_func", "reference_inputs_func", "error_inputs_func"):
+        fields[name] = fields[name] and functools.partial(_converting, op, fields[name])
+    code = getattr(op.op, "__code__", None)
+    fields |= {
+        "aliases": [alias.name for alias in op.aliases],
+        "dtypesIf": dict(op.dtypesIf),
+        "ref": op.ref and functools.partial(_as_reference, op),
+        "is_random": "wrapper_set_seed" in getattr(code, "co_names", ()),
+    }
+    if getattr(fields["gradcheck_wrapper"], "__qualname__", "") == "OpInfo.<lambda>":
+        del fields["gradcheck_wrapper"]  # The default, which only calls the operator.
+    return Adopted(**fields)
+
+
+class CounterpartRules(Mark):
+    """The skips and tolerances that one of torch's operators has for the like test of torch's."""
+
+    def decorators(self, context: Context) -> Iterable[Decorator]:
+        op = context.arguments.get("op")
+        if op is None or isinstance(op, OpInfo):
+            return
+        class_name, test_name, *facts = facts_of(context)
+        applied = set(map(id, op.get_decorators(class_name, test_name, *facts)))
+        for name in COUNTERPARTS.get(test_name, ()):
+            for decorator in op.get_decorators(*name.split("."), *facts):
+                if decorator is unittest.expectedFailure:  # Our check may not meet that failure.
+                    yield unittest.skip(f"torch expects {name} to fail for {op.full_name}")
+                elif id(decorator) not in applied:
+                    yield translated(decorator)
+
+
+def _converting(op: Any, maker: Maker, _: OpInfo, /, *args: Any, **kwargs: Any) -> Iterator[Any]:
+    for item in maker(op, *args, **kwargs):
+        if hasattr(item, "error_type"):
+            sample = _as_sample(item.sample_input)
+            yield ErrorInput(sample, error_type=item.error_type, error_regex=item.error_regex)
+        else:
+            yield _as_sample(item)
+
+
+def _as_sample(theirs: Any) -> SampleInput:
+    pick: Function = theirs.output_process_fn_grad
+    is_default = getattr(pick, "__qualname__", "").startswith("SampleInput.")
+    return SampleInput(theirs.input, args=tuple(theirs.args), kwargs=theirs.kwargs).with_metadata(
+        output_process_fn_grad=None if is_default else pick,
+        broadcasts_input=theirs.broadcasts_input,
+        name=theirs.name,
+    )
+
+
+def _as_reference(op: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """NumPy would take the sine of an int8 in float16, and may have keywords of its own."""
+    if hasattr(op, "sample_kwargs") and isinstance(args[0], np.ndarray):
+        first = torch.from_numpy(args[0])
+        torchs, numpys = op.sample_kwargs("cpu", first.dtype, first)
+        kwargs = numpys if kwargs == torchs else kwargs
+    if op.promotes_int_to_float:
+        args = tuple(x + 0.0 if isinstance(x, np.ndarray) else x for x in args)
+    return op.ref(*args, **kwargs)
