@@ -1,5 +1,6 @@
-"""Registering Python kernels, and calling torch from inside them."""
+"""Registering Python kernels, and making them as inconspicuous as compiled ones."""
 
+import dis
 import functools
 import operator
 from collections.abc import Callable
@@ -13,10 +14,10 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 KEY = "PrivateUse1"
 AUTOGRAD_KEY = "AutogradPrivateUse1"
+_RESUME_WITHOUT_SIGNALS = 2
 
 # A registration lasts as long as its library.
-_aten = torch.library.Library("aten", "IMPL")
-_every_namespace = torch.library.Library("_", "IMPL")
+_library = functools.cache(lambda namespace: torch.library.Library(namespace, "IMPL"))
 
 
 def key_set(*names: str) -> _C.DispatchKeySet:
@@ -33,18 +34,18 @@ _ABOVE_KERNELS = key_set(
 
 def overload(name: str) -> OpOverload:
     """Return the operator of a name such as ``aten::add.Tensor``."""
-    packet, _, variant = name.removeprefix("aten::").partition(".")
-    found: OpOverload = getattr(getattr(torch.ops.aten, packet), variant or "default")
+    path = name.replace("::", ".") + ("" if "." in name else ".default")
+    found: OpOverload = operator.attrgetter(path)(torch.ops)
     return found
 
 
 def register(op: OpOverload, kernel: Callable[..., Any], *keys: str) -> None:
     for key in keys or (KEY,):
-        _aten.impl(op, kernel, key)
+        _library(op.namespace).impl(op, kernel, key)
 
 
 def register_fallback(kernel: Callable[..., Any], key: str) -> None:
-    _every_namespace.fallback(kernel, key)
+    _library("_").fallback(kernel, key)
 
 
 def uncompiled(function: F) -> F:
@@ -52,6 +53,18 @@ def uncompiled(function: F) -> F:
     frames = _C._dynamo.eval_frame
     skip = frames._FrameAction.SKIP
     frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
+def uninterrupted(function: F) -> F:
+    """Keep signal handlers out of a function that has no call and no loop.
+
+    The only other place where the interpreter runs them is the instruction that starts it.
+    """
+    code = function.__code__
+    if code.co_code[0] == dis.opmap["RESUME"]:
+        start = bytes((code.co_code[0], _RESUME_WITHOUT_SIGNALS))
+        function.__code__ = code.replace(co_code=start + code.co_code[2:])
     return function
 
 

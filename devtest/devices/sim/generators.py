@@ -1,13 +1,18 @@
 """Random numbers: a CPU generator for each device, and ``torch.Generator("sim")``."""
 
+import weakref
 from collections.abc import Callable
 from typing import Any, Self
 
 import torch
 from torch import _C
 
+from devtest.devices.sim.dispatch import uncompiled
 from devtest.devices.sim.indices import COUNT, NAME, index_of
 from devtest.devices.sim.schemas import Schema
+
+# A kernel gets a new Python object for its generator, so they are known by their addresses.
+_on_sim: weakref.WeakValueDictionary[int, "SimGenerator"] = weakref.WeakValueDictionary()
 
 
 class SimGenerator(_C.Generator):
@@ -18,6 +23,7 @@ class SimGenerator(_C.Generator):
     def __new__(cls, index: int) -> Self:
         generator = super().__new__(cls)
         generator._index = index
+        _on_sim[generator._cdata] = generator  # type: ignore[attr-defined]
         return generator
 
     @property
@@ -53,6 +59,7 @@ class Generator(_C.Generator, metaclass=_StandsForGenerator):
 
     __module__ = "torch"
 
+    @uncompiled
     def __new__(cls, device: Any = "cpu") -> Any:
         if torch.device(device).type == NAME:
             return SimGenerator(index_of(device))
@@ -68,7 +75,7 @@ def draw(
     given = dict(zip(schema.parameters, args, strict=False), **named).get("generator")
     if given is None:
         return function(*args, **{**named, "generator": defaults[index]})
-    if not isinstance(given, SimGenerator):
+    if given._cdata not in _on_sim:
         raise RuntimeError(
             f"Expected a 'sim' device type for generator but found '{given.device.type}'"
         )

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import _C
 
+from devtest.devices.sim.dispatch import uncompiled, uninterrupted
 from devtest.devices.sim.indices import COUNT, NAME
 
 HOST = torch.device("cpu")
@@ -40,6 +41,8 @@ class Block:
         self._usage, self.size = charged_to, self.host.nbytes()
         charged_to.add(self.size)
 
+    @uncompiled
+    @uninterrupted
     def __del__(self) -> None:
         self._usage.current -= self.size
 

@@ -1,16 +1,24 @@
 """``torch.sim``: the part of ``torch.cuda``'s interface that device-generic code calls."""
 
 import contextlib
+import time
 from collections.abc import Iterable, Iterator
 
 import torch
-from torch import Event as Event, Stream as Stream
+from torch import Stream as Stream
 
-from devtest.devices.sim import generators, indices, memory, transfers
+from devtest.devices.sim import generators, indices, inductor, memory, transfers
 from devtest.devices.sim.asserts import fault
 from devtest.devices.sim.indices import DeviceLike, index_of
 
 default_generators = generators.defaults
+_initialized = True  # Without it, checkpointing would not replay this device's random numbers.
+
+
+def __getattr__(name: str) -> type:
+    if name in inductor.HOOKS:
+        return inductor.hook()
+    raise AttributeError(f"module 'torch.sim' has no attribute {name!r}")
 
 
 def is_available() -> bool:
@@ -79,6 +87,24 @@ default_stream = current_stream
 def stream(stream: Stream | None) -> contextlib.AbstractContextManager[None]:
     """Every kernel has finished when its call returns, so all streams are the same."""
     return contextlib.nullcontext()
+
+
+class Event(torch.Event):
+    """A moment on the host's clock."""
+
+    _seconds: float | None = None
+
+    def record(self, stream: Stream | None = None) -> None:
+        self._seconds = time.perf_counter()
+
+    def synchronize(self) -> None:
+        fault.synchronize()
+
+    def elapsed_time(self, end_event: "Event") -> float:
+        """Return the milliseconds from this event to ``end_event``."""
+        if self._seconds is None or end_event._seconds is None:
+            raise ValueError("Both events must be recorded before calculating elapsed time.")
+        return (end_event._seconds - self._seconds) * 1000
 
 
 def manual_seed(seed: int) -> None:

@@ -23,7 +23,7 @@ from devtest.devices.sim.launch import Function, kernel_for
 aten = torch.ops.aten
 
 # These have no CPU kernel of their own, but pick an implementation by the device.
-_CONVOLUTIONS = ("convolution", "_convolution", "convolution_backward")
+_CONVOLUTIONS = ("aten::convolution", "aten::_convolution", "aten::convolution_backward")
 _OTHER_LAYOUTS = ("Sparse", "SparseCsr", "Quantized", "NestedTensor")
 
 
@@ -63,6 +63,8 @@ def _special_kernels() -> dict[OpOverload, Function]:
         aten.set_.source_Tensor: _view(aten.set_.source_Tensor),
         aten.set_.source_Storage: _view(aten.set_.source_Storage),
         aten.set_.source_Storage_storage_offset: unobserved(_set_storage),
+        # A "no" keeps nn.TransformerEncoder off its fast path, which needs nested tensors.
+        aten._nested_tensor_from_mask_left_aligned.default: uncompiled(lambda tensor, mask: False),
         aten.record_stream.default: uncompiled(lambda tensor, stream: None),
     }
 

@@ -1,9 +1,12 @@
 """The methods of a storage that would call sim's allocator, which Python cannot supply."""
 
+import operator
+from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import torch
 from torch import _C, UntypedStorage
+from torch.multiprocessing.reductions import reduce_storage
 
 from devtest.devices.sim import memory
 from devtest.devices.sim.dispatch import unobserved
@@ -16,6 +19,7 @@ def install() -> None:
     storage.new = _new
     storage.resize_ = _resize
     storage.resizable = _is_resizable
+    ForkingPickler.register(UntypedStorage, _reduce)
 
 
 def _create(cls: type[UntypedStorage], *args: Any, **kwargs: Any) -> Any:
@@ -59,3 +63,10 @@ def _resize_block(storage: UntypedStorage, size: int) -> UntypedStorage:
     host.resize_(size)
     memory.poison(host, torch.uint8, before)
     return memory.follow(storage)
+
+
+def _reduce(storage: UntypedStorage) -> Any:
+    """Send another process a copy. An error here would only leave it waiting on its queue."""
+    if storage.device.type != NAME:
+        return reduce_storage(storage)
+    return operator.methodcaller("to", device=storage.device), (storage.cpu(),)
