@@ -1,0 +1,134 @@
+import json
+import shlex
+
+import pytest
+from harness import devtest, write
+
+SUITE = """
+import os
+from devtest import dtypes, op_db, ops
+
+class T(TestCase):
+    @dtypes(torch.float16, torch.int8)
+    def test_add(self, device, dtype):
+        print("adding", dtype)
+        self.assertFalse(dtype is torch.int8 and os.path.exists("broken"))
+
+    @ops([op for op in op_db if op.name == "asinh"], dtypes=[torch.float32])
+    def test_op(self, device, dtype, op):
+        for sample in op.sample_inputs(device, dtype): pass
+
+devtest.instantiate_device_type_tests(T, globals())
+"""
+PLAIN = """
+import doctest
+
+def double(x):
+    '''
+    >>> double(2)
+    4
+    '''
+    return 2 * x
+
+class P(unittest.TestCase):
+    def test_p(self): self.assertTrue(Wrapped.inside)
+
+class Skipped(unittest.TestCase):
+    @classmethod
+    def setUpClass(cls): raise unittest.SkipTest("no library")
+    def test_s(self): pass
+
+class Wrapped(unittest.TestSuite):
+    inside = False
+    def run(self, result):
+        Wrapped.inside = True
+        return super().run(result)
+
+def load_tests(loader, tests, pattern):
+    return unittest.TestSuite([Wrapped([tests, P("test_p")]), doctest.DocTestSuite(__name__)])
+"""
+INT8 = "TCPU.test_add_cpu_int8"
+
+
+@pytest.fixture
+def project(tmp_path):
+    write(tmp_path, SUITE)
+    for folder in ("sub", ".hidden", "env"):
+        (tmp_path / folder).mkdir()
+        write(tmp_path / folder, PLAIN, "plain_test.py")
+    (tmp_path / "env" / "pyvenv.cfg").touch()
+    write(tmp_path, "raise unittest.SkipTest('no such library')", "test_skipped.py")
+    write(tmp_path, "raise RuntimeError", "helper.py")
+    return tmp_path
+
+
+def test_a_folder_is_searched_and_the_events_say_what_ran(project):
+    done = devtest(project, "run", ".", "test_it.py", "-v")
+    assert done.returncode == 0 and done.stderr.endswith("\nOK (skipped=2)\n"), done.stderr
+    assert done.stderr.isascii() and "\x1b" not in done.stderr
+    assert "(test_it.TCPU.test_add_cpu_int8) ... ok\nadding torch.int8\n" in done.stderr
+    assert sorted(done.events.outcomes) == [
+        *("P.test_p", "P.test_p#2", "Skipped.test_s", "TCPU.test_add_cpu_float16", INT8),
+        *("TCPU.test_op_asinh_cpu_float32", "double", "import"),
+    ]
+    first, result = done.events[0], done.events.results["TCPU.test_op_asinh_cpu_float32"]
+    assert (first["event"], first["version"], first["seed"]) == ("began", 1, 1234)
+    assert (result["device"], result["dtype"], result["op"]) == ("cpu", "float32", "asinh")
+    assert done.events.results["Skipped.test_s"]["reason"] == "no library"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "text"),
+    [
+        ("test_it.py::T::test_add sub --dtype half", 0, "Ran 1 test"),
+        ("test_it.py sub --op asinh --sample 0", 0, "Ran 1 test"),
+        ("test_it.py -k nothing", 5, "NO TESTS RAN"),
+        ("test_it.py --sample 99", 5, "NO TESTS RAN (skipped=1)"),
+        ("test_it.py::T.test_ad", 2, "Did you mean 'test_add'?"),
+        ("--op asinh,asihn", 2, "Did you mean 'asinh'?"),
+        ("--dtype flaot32", 2, "Did you mean 'float32'?"),
+        ("test_ti.py", 2, "Did you mean 'test_it.py'?"),
+        ("sub::P", 2, "is a folder"),
+        ("env/pyvenv.cfg", 2, "not a Python file"),
+        ("-j 0", 2, "a number from 1"),
+        ("--timeout nan", 2, "a number of seconds"),
+        ("--junit sub", 2, "Cannot write"),
+    ],
+)
+def test_exit_status(project, arguments, status, text):
+    done = devtest(project, "run", *shlex.split(arguments))
+    assert done.returncode == status and text in done.stderr and "Traceback" not in done.stderr
+
+
+def test_last_failed_runs_what_failed_until_it_passes(project):
+    def names(*flags):
+        return sorted(devtest(project, "run", *flags).events.outcomes)
+
+    (project / "broken").touch()
+    write(project, "raise RuntimeError", "test_late.py")
+    assert len(names()) == 8
+    write(project, "class L(TestCase):\n def test(self): pass", "test_late.py")
+    (project / "broken").unlink()
+    assert names("--last-failed") == ["L.test", INT8]
+    for record in (project / ".devtest_cache").glob("*.json"):
+        assert json.loads(record.read_text())["version"] == 1
+    record.write_text("{")
+    assert len(names("--last-failed")) == 9
+
+
+def test_failfast_and_buffer(project):
+    (project / "broken").touch()
+    done = devtest(project, "run", "test_it.py", "-j", 1, "-f", "-b")
+    assert list(done.events.outcomes.values()) == ["passed", "failed", "not_run"]
+    assert "Captured output:\nadding torch.int8" in done.stderr
+    assert "adding torch.float16" not in done.stderr
+    assert done.stderr.endswith("FAILED (failures=1)\n")
+
+
+def test_tests_that_would_go_unrun_are_not_green(tmp_path):
+    write(tmp_path, "def test_free(): pass\nclass TestBare:\n def test(self): pass", "test_a.py")
+    write(tmp_path, "class T(unittest.TestCase):\n def run(self, r): pass\n def test(s): pass")
+    done = devtest(tmp_path, "run")
+    assert "test_free, TestBare: only pytest" in done.stderr
+    assert "reported no outcome" in done.events.text("T.test")
+    assert done.stderr.endswith("FAILED (errors=2)\n")
