@@ -91,7 +91,7 @@ def _settings() -> list[_Setting]:
     for kernel in ("flash", "mem_efficient", "math", "cudnn"):
         getter, setter = f"_get_{kernel}_sdp_enabled", f"_set_sdp_use_{kernel}"
         settings.append(_Setting(getattr(_C, getter), getattr(_C, setter)))
-    for device in ("cpu", "cuda"):
+    for device in ("cpu", "cuda", "privateuseone"):
         for get, set_ in (
             (torch.is_autocast_enabled, torch.set_autocast_enabled),
             (torch.get_autocast_dtype, torch.set_autocast_dtype),
