@@ -1,3 +1,4 @@
+import re
 from pathlib import Path
 
 import pytest
@@ -10,3 +11,22 @@ EXAMPLES = Path(__file__).parents[1] / "examples"
 def test_an_example_passes_as_a_script(path):
     done = python(EXAMPLES, path.name)
     assert done.returncode == 0 and "\nOK" in done.stderr, done.stderr
+
+
+@pytest.mark.parametrize("name", ["test_operators.py", "test_softmax.py"])
+def test_a_device_generic_example_passes_on_sim(name):
+    done = python(EXAMPLES, name, "-v", PYTORCH_TESTING_DEVICE_ONLY_FOR="sim")
+    assert done.returncode == 0 and re.search(r"SIM\.test_\w+\) \.\.\. ok", done.stderr), (
+        done.stderr
+    )
+
+
+def test_each_device_bug_fails_on_sim_at_its_line():
+    path = EXAMPLES / "test_device_bugs.py"
+    done = python(EXAMPLES, path.name, PYTORCH_TESTING_DEVICE_ONLY_FOR="cpu,sim")
+    assert "Ran 8 tests" in done.stderr and "FAILED (errors=4)" in done.stderr, done.stderr
+    lines = path.read_text(encoding="utf-8").splitlines()
+    faulty = {number for number, line in enumerate(lines, 1) if "# BUG" in line}
+    tracebacks = done.stderr.split("Traceback")[1:]
+    blamed = {int(re.findall(rf'{path.name}", line (\d+)', text)[-1]) for text in tracebacks}
+    assert blamed == faulty

@@ -71,12 +71,17 @@ def uninterrupted(function: F) -> F:
 def unobserved(function: Callable[..., Any]) -> Callable[..., Any]:
     """Hide a function's torch calls from autograd, autocast, modes and subclasses.
 
-    They have all seen the operator already, and a real kernel would show them nothing more.
+    They have all seen the operator already, and a real kernel would show them nothing more. The
+    traceback of one of torch's errors ends at the line that called the operator.
     """
 
     @uncompiled
     def call(*args: Any, **kwargs: Any) -> Any:
-        with _C.DisableTorchFunction(), _C._ExcludeDispatchKeyGuard(_ABOVE_KERNELS):
-            return function(*args, **kwargs)
+        try:
+            with _C.DisableTorchFunction(), _C._ExcludeDispatchKeyGuard(_ABOVE_KERNELS):
+                return function(*args, **kwargs)
+        except (IndexError, RuntimeError, ValueError) as refusal:
+            refusal.__traceback__ = None
+            raise
 
     return call

@@ -71,7 +71,7 @@ def _special_kernels() -> dict[OpOverload, Function]:
 
 def _view(op: OpOverload) -> Function:
     """The CPU's kernel of a view touches no data, so it can be given the sim tensor itself."""
-    return uncompiled(lambda *args, **kwargs: op.redispatch(CPU, *args, **kwargs))
+    return unobserved(lambda *args, **kwargs: op.redispatch(CPU, *args, **kwargs))
 
 
 def _poisoned(allocate: Function, *args: Any, **options: Any) -> Tensor:
@@ -99,7 +99,7 @@ def _set_storage(tensor: Tensor, storage: Any, *geometry: Any) -> Tensor:
         )
     host = memory.block_of(storage).host
     before = host.nbytes()
-    alias = memory.elements(host, tensor.dtype)
+    alias = torch.empty(0, dtype=tensor.dtype, device=memory.HOST)
     aten.set_.source_Storage_storage_offset(alias, host, *geometry)
     memory.poison(host, tensor.dtype, before)
     aliases.bind(tensor, memory.follow(storage), alias)

@@ -1,0 +1,47 @@
+"""Nothing undoes sim's registration or a device-side assert, so a test of either gets a fork."""
+
+import importlib
+import multiprocessing
+import traceback
+
+import pytest
+import torch
+
+import devtest
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem):
+    marker = pyfuncitem.get_closest_marker("forked_with_sim")
+    if marker is None:
+        return None
+    if "fork" not in multiprocessing.get_all_start_methods() or torch.accelerator.is_available():
+        pytest.skip("needs fork, and no real accelerator")
+    importlib.import_module("torch._dynamo")  # Once, and not in each fork with an optimizer.
+    context = multiprocessing.get_context("fork")
+    receiver, sender = context.Pipe(duplex=False)
+    child = context.Process(target=_run, args=(pyfuncitem, marker.kwargs.get("on", True), sender))
+    child.start()
+    sender.close()
+    try:
+        failure = receiver.recv() if receiver.poll(300) else "It hangs."
+    except EOFError:
+        failure = "The process crashed."
+    child.kill()
+    child.join()
+    if failure:
+        pytest.fail(failure, pytrace=False)
+    return True
+
+
+def _run(item, on, sender):
+    try:
+        torch.set_num_threads(1)
+        if on:
+            devtest.enable_sim()
+        torch.manual_seed(0)
+        item.obj(**{name: item.funcargs[name] for name in item._fixtureinfo.argnames})
+    except BaseException:
+        sender.send(traceback.format_exc())
+    else:
+        sender.send(None)

@@ -1,0 +1,63 @@
+"""Whole runs on sim, under each runner."""
+
+from pathlib import Path
+
+import pytest
+from harness import python, write
+
+ON_SIM = {"PYTORCH_TESTING_DEVICE_ONLY_FOR": "sim"}
+
+POISONING = """
+class T({base}):
+    def test_a_index_out_of_range(self, {device}):
+        torch.rand(10, device=device)[torch.tensor([25])].cpu()
+
+    def test_b_harmless(self, {device}):
+        self.assertEqual(torch.ones(2, device=device), torch.ones(2))
+{ending}
+"""
+INSTANTIATE = "devtest.instantiate_device_type_tests(T, globals(), only_for='sim')"
+PLAIN = POISONING.format(base="TestCase", device="device='sim'", ending="")
+GENERIC = POISONING.format(base="TestCase", device="device", ending=INSTANTIATE)
+DISTRIBUTED = POISONING.format(
+    base="devtest.MultiProcessTestCase", device="device", ending=INSTANTIATE
+)
+ASSERT = "sim error: device-side assert triggered"
+
+scenarios = pytest.mark.parametrize(
+    "source", [PLAIN, GENERIC, DISTRIBUTED], ids=["plain", "generic", "distributed"]
+)
+
+
+@scenarios
+def test_python_stops_at_the_assert_unless_the_case_is_distributed(tmp_path, source):
+    done = python(tmp_path, write(tmp_path, source), **ON_SIM)
+    assert done.returncode == 1 and ASSERT in done.stderr
+    assert ("Ran 2 tests" if source is DISTRIBUTED else "Ran 1 test") in done.stderr
+
+
+@scenarios
+def test_pytest_skips_the_rest_unless_the_case_is_distributed(tmp_path, source):
+    done = python(tmp_path, "-m", "pytest", "-rs", write(tmp_path, source), **ON_SIM)
+    assert done.returncode == 1 and ASSERT in done.stdout
+    assert ("2 failed" if source is DISTRIBUTED else "1 failed, 1 skipped") in done.stdout
+
+
+def test_the_device_generic_tests_pass_on_sim():
+    path = Path(__file__).parents[1] / "test_generic.py"
+    done = python(path.parent, "-m", "unittest", "-v", path.stem, **ON_SIM)
+    assert done.returncode == 0 and done.stderr.endswith("\nOK\n"), done.stderr
+    assert "TestMachinerySIM.test_check_op_sim) ... ok" in done.stderr
+
+
+def test_nothing_of_sim_is_imported_unless_it_is_asked_for(tmp_path):
+    source = """
+        import sys
+        class T(TestCase):
+            @devtest.onlyOn(["cpu", "sim"])
+            def test(self, device):
+                self.assertEqual([name for name in sys.modules if "devices.sim" in name], [])
+        devtest.instantiate_device_type_tests(T, globals())
+    """
+    done = python(tmp_path, write(tmp_path, source))
+    assert done.returncode == 0, done.stderr
