@@ -16,6 +16,7 @@ from .checks.gradients import (
     gradcheck as gradcheck,
     gradgradcheck as gradgradcheck,
 )
+from .checks.judge.properties import assert_near as assert_near
 from .checks.op_check import check_op as check_op
 from .checks.suite import OpSuite as OpSuite
 from .compare.close import assert_close as assert_close
@@ -23,13 +24,35 @@ from .devices.device_type import DeviceType as DeviceType
 from .devices.registry import register_device_type as register_device_type
 from .devices.selection import get_all_device_types as get_all_device_types
 from .devices.sim.activation import enable_sim as enable_sim
-from .distributed.case import MultiProcessTestCase as MultiProcessTestCase
+from .distributed.case import (
+    DEFAULT_WORLD_SIZE as DEFAULT_WORLD_SIZE,
+    MultiProcessTestCase as MultiProcessTestCase,
+)
+from .distributed.continuous import MultiProcContinuousTest as MultiProcContinuousTest
+from .distributed.presets import (
+    DistributedTestBase as DistributedTestBase,
+    MultiThreadedTestCase as MultiThreadedTestCase,
+)
 from .distributed.requirements import (
     TEST_SKIPS as TEST_SKIPS,
+    at_least_x_gpu as at_least_x_gpu,
+    nccl_skip_if_lt_x_gpu as nccl_skip_if_lt_x_gpu,
+    require_n_gpus_for_nccl_backend as require_n_gpus_for_nccl_backend,
+    requires_accelerator_dist_backend as requires_accelerator_dist_backend,
     requires_gloo as requires_gloo,
+    requires_mpi as requires_mpi,
     requires_nccl as requires_nccl,
+    requires_nccl_version as requires_nccl_version,
+    requires_ucc as requires_ucc,
     skip_if_lt_x_gpu as skip_if_lt_x_gpu,
     skip_if_no_gpu as skip_if_no_gpu,
+    skip_if_rocm_multiprocess as skip_if_rocm_multiprocess,
+    skip_if_win32 as skip_if_win32,
+)
+from .distributed.variations import (
+    run_subtests as run_subtests,
+    with_dist_debug_levels as with_dist_debug_levels,
+    with_nccl_blocking_wait as with_nccl_blocking_wait,
 )
 from .errors import (
     DeviceFault as DeviceFault,
@@ -124,6 +147,7 @@ from .opdb import (
     unary_ufuncs as unary_ufuncs,
 )
 from .opinfo.axis import OpDTypes as OpDTypes, ops as ops
+from .opinfo.defects import Defect as Defect
 from .opinfo.elementwise import BinaryUfuncInfo as BinaryUfuncInfo, UnaryUfuncInfo as UnaryUfuncInfo
 from .opinfo.info import OpInfo as OpInfo
 from .opinfo.inputs import ErrorInput as ErrorInput, SampleInput as SampleInput

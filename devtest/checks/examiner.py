@@ -8,6 +8,7 @@ import torch
 
 from devtest.checks.backward import backward_of, cotangents_for
 from devtest.checks.call import Call
+from devtest.checks.derive.basis import Basis
 from devtest.checks.derive.layouts import lay_out
 from devtest.checks.derive.recipe import POSITIVE, Recipe
 from devtest.checks.findings import Check, Ledger, Report, Symptom
@@ -32,6 +33,7 @@ class Examiner:
     slack: float
     _gradient_scales: dict[object, dict[int, float]] = dataclasses.field(default_factory=dict)
     """By sample, order and slot: the magnitude of the first gradient seen, the sample's own."""
+    _least_scales: dict[object, dict[int, float]] = dataclasses.field(default_factory=dict)
 
     def aside(self) -> "Examiner":
         """Return an examiner that knows what this one does, and whose work is not reported."""
@@ -91,7 +93,11 @@ class Examiner:
             extended = lay_out(extended, recipe.cotangent, seeds)
 
         scales = self._gradient_scales.setdefault((basis, order), {})
-        floors = floors_for(call, basis.call, [scales.get(s, 0) for s in wanted], of_gradients=True)
+        least = self._least_scales.get((basis, order))
+        if least is None:
+            least = self._least_scales[basis, order] = _least_scales(basis, subject, call, order)
+        usual = [max(scales.get(slot, 0), least.get(slot, 0)) for slot in wanted]
+        floors = floors_for(call, basis.call, usual, of_gradients=True)
         if recipe.cotangent == POSITIVE:  # The rounding of a saved mean then does not average out.
             floors = [x * pile_up(call, basis.call, s) for s, x in zip(wanted, floors, strict=True)]
         precision = Precision.of(extended, basis.dtype, floors, self.slack)
@@ -147,6 +153,23 @@ class Examiner:
         topics = [f"{prefix} with other {family}" for family in sorted(recipe.families)]
         if not any(topic in self.ledger.report.not_checked for topic in topics):
             self.ledger.leave_out(topics[0] if len(topics) == 1 else prefix, why)
+
+
+def _least_scales(basis: Basis, subject: Subject, call: Call, order: int) -> dict[int, float]:
+    """Return the magnitudes, by slot, at which gradients round even where they all but vanish.
+
+    An elementwise one, such as ``1 - y * y``, works from a rounded output. A second derivative
+    works from the first, which ``subject`` then gives.
+    """
+    alike = {y.shape: scale for y, scale in zip(basis.outputs, basis.scales, strict=True)}
+    scales = {slot: alike.get(x.values.shape, 0.0) for slot, x in basis.call.operands()}
+    if order == 2:
+        first = [root_mean_square(np.asarray(x)) for x in subject.truth(call)]
+        scales = dict.fromkeys(call.inexact_slots(), max(*scales.values(), *first))
+    return {
+        slot: min(scale / max(root_mean_square(as_array(call.leaves[slot].values)), 1), 1)
+        for slot, scale in scales.items()
+    }
 
 
 def _wrong_kind(recipe: Recipe, call: Call, outputs: Sequence[torch.Tensor]) -> Symptom | None:

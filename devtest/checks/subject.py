@@ -137,12 +137,14 @@ class Subject:
         )
 
     def in_domain(self, call: Call) -> bool:
-        """Ask ``valid``, if there is one. It gets the tensors on the CPU."""
+        """Ask ``valid``, if there is one. It gets the tensors on the CPU, in their layouts."""
         if (self.picks or (self.verify and not self.ref)) and not call.is_finite():
             return False
         if self.valid is None:
             return True
-        args, kwargs = call.arguments([x.values if type(x) is Operand else x for x in call.leaves])
+        args, kwargs = call.arguments(
+            [_on_cpu(x) if type(x) is Operand else x for x in call.leaves]
+        )
         try:
             return bool(self.valid(*args, **kwargs))
         except (IndexError, RuntimeError, ValueError, ZeroDivisionError):  # As on a lower rank.
@@ -198,6 +200,12 @@ def as_array(value: Any) -> Array:
     )
 
 
+def _on_cpu(operand: Operand) -> torch.Tensor:
+    if not (operand.strides or operand.offset):
+        return operand.values
+    return Placed(dataclasses.replace(operand, device=operand.values.device)).tensor
+
+
 def _for_reference(leaf: Any) -> Any:
     if type(leaf) is torch.dtype:
         return as_array(torch.zeros((), dtype=leaf)).dtype.type
@@ -237,7 +245,7 @@ def _as_tensor(output: Any) -> torch.Tensor:
     if isinstance(output, torch.Tensor):
         if output.is_meta:
             raise UsageError("Meta tensors have no values. Give check_op samples on a real device.")
-        return output
+        return output.clone() if output._is_zerotensor() else output  # That has no storage.
     if output is None:  # It keeps the place of an optional output.
         return torch.empty(0, dtype=torch.bool, device="cpu")
     if not isinstance(output, int | float | complex | np.generic | np.ndarray):

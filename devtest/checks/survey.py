@@ -41,13 +41,19 @@ def learn(subject: Subject, calls: Sequence[Call]) -> Subject:
 
 
 def bases_of(subject: Subject, calls: Sequence[Call], dtype: torch.dtype | None) -> Iterator[Basis]:
+    outputs = {}
     for number, call in enumerate(calls):
         if subject.ref is not None:
             _require_reference(subject, call, number)
         run = _try(subject, call)
-        outputs = [output.clone() for output in run.outputs] if run else []
-        siblings = [other for other in calls if _are_alike(call, other)]
-        yield Basis(subject, call, siblings, number, dtype or call.main_dtype(), outputs)
+        outputs[call] = [output.clone() for output in run.outputs] if run else []
+    forms = {call: _form(call) for call in calls}
+    for number, call in enumerate(calls):
+        siblings = [other for other in calls if forms[other] == forms[call]]
+        usual = outputs[max(siblings, key=Call.count_elements)]
+        yield Basis(
+            subject, call, siblings, number, dtype or call.main_dtype(), outputs[call], usual
+        )
 
 
 def require_valid(subject: Subject, calls: Iterable[Call]) -> None:
@@ -162,8 +168,6 @@ def _require_reference(subject: Subject, call: Call, number: int) -> None:
         ) from error.__cause__
 
 
-def _are_alike(first: Call, second: Call) -> bool:
-    def kinds(call: Call) -> list[object]:
-        return [x.values.dtype if type(x) is Operand else type(x) is int for x in call.leaves]
-
-    return first.structure == second.structure and kinds(first) == kinds(second)
+def _form(call: Call) -> object:
+    kinds = [x.values.dtype if type(x) is Operand else type(x) is int for x in call.leaves]
+    return kinds, call.structure

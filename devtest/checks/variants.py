@@ -9,6 +9,7 @@ import torch
 
 from devtest.checks.agreement import Agreement, outcome_of, tensors_in
 from devtest.checks.call import Operand
+from devtest.checks.judge import refusals
 from devtest.checks.memory import Placed
 from devtest.compare.tolerance import is_inexact
 from devtest.opinfo.declaration import Function
@@ -65,10 +66,11 @@ def _check_inplace(agreement: Agreement, sample: SampleInput) -> None:
     expected = outcome_of(agreement.op.op, sample)
     if not _can_hold(sample.input, expected.output):
         return
+    is_cast = expected.output.dtype is not sample.input.dtype
     result = expected.output.to(sample.input.dtype)
     expected = expected._replace(output=result, arguments=[result, *expected.arguments[1:]])
     for variant in inplace_forms(agreement.op):
-        if variant.takes(sample):
+        if variant.takes(sample) and not (is_cast and _refuses(variant.function, sample)):
             with agreement.blaming(variant.label):
                 actual = outcome_of(variant.function, sample)
             if actual.output is not actual.arguments[0]:
@@ -130,6 +132,14 @@ def _can_hold(input: Any, result: Any) -> bool:
     if not (isinstance(input, torch.Tensor) and isinstance(result, torch.Tensor)):
         return False
     return input.shape == result.shape and torch.can_cast(result.dtype, input.dtype)
+
+
+def _refuses(function: Function, sample: SampleInput) -> bool:
+    try:
+        outcome_of(function, sample)
+    except Exception as error:
+        return refusals.is_refusal(error)
+    return False
 
 
 def _spoilt_place(result: torch.Tensor, layout: str) -> Placed:

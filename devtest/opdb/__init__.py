@@ -7,6 +7,9 @@ from devtest.opinfo.reduction import ReductionOpInfo
 
 op_db: list[OpInfo] = [*unary.OPS, *binary.OPS, *sorting.OPS]
 
+for _op in op_db:
+    _op.dtypes_verified_on = ("cpu",)
+
 unary_ufuncs = [op for op in op_db if isinstance(op, UnaryUfuncInfo)]
 binary_ufuncs = [op for op in op_db if isinstance(op, BinaryUfuncInfo)]
 reduction_ops = [op for op in op_db if isinstance(op, ReductionOpInfo)]

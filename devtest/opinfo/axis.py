@@ -72,12 +72,16 @@ def leading_dtype(op: Any, device: str) -> torch.dtype | None:
     return next(iter(_dtypes_of(op, OpDTypes.any_one, device)), None)
 
 
+def _always(op: Any, device_type: str, dtype: torch.dtype | None) -> bool:
+    return True
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Operators(Axis):
     operators: tuple[Any, ...]
     wanted: OpDTypes | frozenset[torch.dtype]
     allowed: frozenset[torch.dtype] | None
-    applies: Callable[[Any, str, torch.dtype | None], bool] = lambda op, device_type, dtype: True
+    applies: Callable[[Any, str, torch.dtype | None], bool] = _always
 
     def options(self, site: Site) -> Sequence[Option]:
         device_type = require_device(site, "@ops")
@@ -94,6 +98,8 @@ class Operators(Axis):
                 for dtype in dtypes
                 if self.applies(op, device_type, dtype)
             ]
+        if not options and self.applies is not _always:
+            raise NothingToRun(f"This check applies to none of the operators on {device_type}")
         if not options:
             raise NothingToRun(f"No operator has a dtype that this test asks for on {device_type}")
         return options

@@ -1,59 +1,16 @@
 import dataclasses
+import itertools
+import time
 import unittest
 
 import numpy as np
 import pytest
 import torch
+from checks.suites import CHECKS, FLOATS, cube, entry, only, outcomes, samples, spoilt_if, verdict
 from harness import python, run, write
 
 import devtest
 from devtest import DecorateInfo, ErrorInput, OpInfo, SampleInput, make_tensor
-
-CHECKS = [name.removeprefix("test_") for name in vars(devtest.OpSuite) if name.startswith("test_")]
-FLOATS = [torch.float32]
-
-
-def cube(x, scale=2, out=None):
-    return torch.mul(x * x * x, scale, out=out)
-
-
-def samples(op, device, dtype, requires_grad, **kwargs):
-    for shape in [(3, 4), (5,)]:
-        x = make_tensor(shape, device, dtype, low=0.5, high=2, requires_grad=requires_grad)
-        yield SampleInput(x, scale=2)
-
-
-def only(*tensors):
-    def maker(op, device, dtype, requires_grad, **kwargs):
-        return [SampleInput(x.to(dtype, copy=True).requires_grad_(requires_grad)) for x in tensors]
-
-    return maker
-
-
-def entry(op=cube, **fields):
-    usual = {
-        "dtypes": FLOATS,
-        "sample_inputs_func": samples,
-        "ref": lambda x, scale=2: x**3 * scale,
-    }
-    return OpInfo("cube", op=op, **usual | fields)
-
-
-def outcomes(checks, *op_list, **attributes):
-    """Run some of the checks, and remove the others."""
-    members = {f"test_{name}": None for name in CHECKS if name not in checks}
-    suite = type("TestIt", (devtest.OpSuite,), {"op_list": op_list, **members, **attributes})
-    return run("devtest.instantiate_device_type_tests(suites.pop(), globals())", suites=[suite])
-
-
-def verdict(check, op, **attributes):
-    done = outcomes([check], op, **attributes)
-    [(name, kind)] = done.kinds.items()
-    return kind, done.texts[name]
-
-
-def spoilt_if(condition):
-    return lambda x, scale=2: cube(x, scale) + float(condition(x, scale))
 
 
 def with_backward(gradient):
@@ -207,21 +164,26 @@ NOTHING_TO_JUDGE = [
     ("samples", entry(ref=None, dtypes=[torch.float64]), "its own reference"),
     ("values", entry(ref=None, dtypes=[torch.float64]), "its own reference"),
     ("samples", entry(sample_inputs_func=only()), "has no samples"),
-    ("samples", entry(has_nondeterministic_output=True), "has_nondeterministic_output"),
-    ("reference_inputs", entry(), "no reference inputs"),
     ("arguments", entry(sample_inputs_func=ONES), "no input with other arguments"),
-    ("first_derivative", entry(supports_autograd=False), "supports_autograd=False"),
-    ("first_derivative", entry(backward_dtypes=[torch.float64]), "backward_dtypes"),
-    ("second_derivative", entry(supports_gradgrad=False), "supports_gradgrad=False"),
-    ("errors", entry(), "no error inputs"),
     ("dtypes", entry(sample_inputs_func=only()), "no samples"),
-    ("variants", entry(), "no method, operator or alias"),
-    ("inplace", entry(), "no in-place variant"),
     ("inplace", entry(lambda x, scale: x.sum(), inplace_variant=cube), "can hold its result"),
-    ("out", entry(supports_out=False), "supports_out=False"),
     ("inductor", entry(), "test is slow"),
     *((check, EMPTY, "empty") for check in ("samples", "variants", "out", "compile", "export")),
     ("first_derivative", EMPTY, "no derivative could be judged"),
+]
+NOT_APPLICABLE = [
+    ("samples", entry(has_nondeterministic_output=True)),
+    ("reference_inputs", entry()),
+    ("first_derivative", entry(supports_autograd=False)),
+    ("first_derivative", entry(backward_dtypes=[torch.float64])),
+    ("second_derivative", entry(supports_gradgrad=False)),
+    ("errors", entry()),
+    ("variants", entry()),
+    ("inplace", entry()),
+    ("out", entry(supports_out=False)),
+    ("samples", entry(ref=None, is_random=True)),
+    ("layouts", entry(is_factory_function=True)),
+    ("arguments", devtest.UnaryUfuncInfo("sin", dtypes=FLOATS)),
 ]
 
 
@@ -247,18 +209,23 @@ def test_a_check_that_judges_nothing_is_a_skip(check, op, words):
     assert kind == "skip" and words in text, text
 
 
-@pytest.mark.parametrize(
-    ("name", "dtype"), [("topk", "int8"), ("xlogy", "bfloat16"), ("asinh", "complex64")]
-)
-def test_a_slice_of_the_database_is_green(name, dtype):
-    [op] = [op for op in devtest.op_db if op.name == name]
-    others = op.supported_dtypes("cpu") - {getattr(torch, dtype)}
-    rule = DecorateInfo(unittest.skip("another dtype"), dtypes=others)
-    done = outcomes(set(CHECKS) - {"combinations"}, dataclasses.replace(op, skips=[rule]))
-    assert set(done.kinds.values()) == {"pass", "skip"}, done.texts
-    for check in ("samples", "sizes", "out", "compile", "export"):
-        assert done.kinds[f"TestItCPU.test_{check}_{name}_cpu_{dtype}"] == "pass"
-    assert done.kinds[f"TestItCPU.test_dtypes_{name}_cpu"] == "pass"
+@pytest.mark.parametrize(("check", "op"), NOT_APPLICABLE, ids=label)
+def test_a_check_that_does_not_apply_is_not_generated(check, op):
+    assert verdict(check, op) == ("skip", "This check applies to none of the operators on cpu")
+    assert len(outcomes([check], op, dataclasses.replace(SOUND, variant_test_name="b")).kinds) == 1
+
+
+def test_the_search_does_not_depend_on_the_clock(monkeypatch):
+    def shapes_seen():
+        seen = []
+        noting = entry(lambda x, scale: (seen.append(x.shape), cube(x, scale))[1])
+        assert verdict("sizes", noting)[0] == "pass"
+        return seen
+
+    usual, ticks = shapes_seen(), itertools.count(step=100)
+    for clock in ("thread_time", "perf_counter"):
+        monkeypatch.setattr(time, clock, lambda: next(ticks))
+    assert shapes_seen() == usual and max(max(shape, default=0) for shape in usual) > 4096
 
 
 def test_a_gradient_of_zero_counts_as_differentiable():
@@ -367,7 +334,7 @@ def test_the_command_line_picks_a_sample_and_the_compiler_stays_unloaded(tmp_pat
         class TestIt(OpSuite):
             op_list = [
                 devtest.UnaryUfuncInfo("bad", op=wrong_on_scalars, ref=np.arcsinh),
-                *devtest.op_db,
+                *devtest.unary_ufuncs,
             ]
 
         devtest.instantiate_device_type_tests(TestIt, globals())

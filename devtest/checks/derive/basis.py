@@ -13,6 +13,8 @@ from devtest.checks.judge import refusals
 from devtest.checks.judge.precision import root_mean_square
 from devtest.checks.subject import as_array
 
+_TELLING_COUNT = 16
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Basis(Sample):
@@ -20,6 +22,8 @@ class Basis(Sample):
     dtype: torch.dtype
     outputs: Sequence[torch.Tensor]
     """What the operator returned. There are none if it raised."""
+    usual_outputs: Sequence[torch.Tensor] = ()
+    """What it returned for the sibling with the most elements."""
 
     @cached_property
     def axes(self) -> list[Axis]:
@@ -32,8 +36,12 @@ class Basis(Sample):
 
     @cached_property
     def scales(self) -> list[float]:
-        """The magnitude of each output."""
-        return [root_mean_square(as_array(output)) for output in self.outputs]
+        """The magnitude of each output. A few elements may all lie in a tail, so others count."""
+        scales = [root_mean_square(as_array(output)) for output in self.outputs]
+        for index, (own, usual) in enumerate(zip(self.outputs, self.usual_outputs, strict=False)):
+            if own.numel() < _TELLING_COUNT <= usual.numel():
+                scales[index] = max(scales[index], min(root_mean_square(as_array(usual)), 1))
+        return scales
 
     @cached_property
     def differentiable(self) -> tuple[int, ...]:
