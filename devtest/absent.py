@@ -26,12 +26,8 @@ _ADVICE = {
     "compare_equal_outs_and_grads": (
         "Call assertEqual on the two outputs, then on torch.autograd.grad of each."
     ),
-    "MultiProcContinuousTest MultiProcContinousTest MultiThreadedTestCase": (
-        "Use MultiProcessTestCase, which starts new processes for each test."
-    ),
-    "with_dist_debug_levels": (
-        "Use @parametrize over the levels, and call torch.distributed.set_debug_level."
-    ),
+    "MultiProcContinousTest": "It is now spelt MultiProcContinuousTest.",
+    "spawn_threads_and_init_comms": "Derive the class from MultiThreadedTestCase.",
     "download_file": "Use torch.hub.download_url_to_file, or keep the file beside the tests.",
     "find_library_location": 'Use Path(torch.__file__).parent / "lib" / name.',
     "get_cycles_per_ms": "Time torch.cuda._sleep(cycles) between two torch.cuda.Events.",

@@ -1,30 +1,53 @@
 """``MultiProcessTestCase``: a test that runs once in each of several processes."""
 
 import ast
+import contextlib
 import functools
 import inspect
-import tempfile
+import math
+import shutil
+import sys
+import time
 import unittest
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
-from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
 
 from devtest import settings
 from devtest.case.base import TestCase
-from devtest.distributed.launch import ClassAddress, process_class
-from devtest.distributed.rank import Assignment, Reporter, is_rank
+from devtest.distributed import torchrun
+from devtest.distributed.fellows import Fellows
+from devtest.distributed.launch import ClassAddress
+from devtest.distributed.meeting import Meeting
+from devtest.distributed.rank import Assignment, Reporter, own_assignment
+from devtest.distributed.reports import Kind, Record, Report
 from devtest.distributed.requirements import skip_reason
+from devtest.distributed.server import temporary_folder
+from devtest.distributed.verdict import judge
 from devtest.distributed.world import World
 from devtest.errors import UsageError
 from devtest.generate.device_case import DeviceTypeTestBase
 
 __unittest = __tracebackhide__ = True
 
-TIMEOUT_KEY = "DISTRIBUTED_TESTS_DEFAULT_TIMEOUT"
+DEFAULT_WORLD_SIZE = 4
+_SECONDS_TO_REPORT = 3
+
+
+class DefaultSize:
+    """The ``world_size`` of a class that names none: all of torchrun's ranks, or ``otherwise``."""
+
+    def __init__(self, otherwise: Callable[[Any], int]) -> None:
+        self._otherwise = otherwise
+
+    def __get__(self, test: object, owner: type) -> int:
+        if assignment := own_assignment():
+            return assignment.meeting.size
+        place = torchrun.placement()
+        return place.size if place else self._otherwise(test or owner)
 
 
 class MultiProcessTestCase(TestCase):
@@ -33,16 +56,21 @@ class MultiProcessTestCase(TestCase):
     Call ``self._spawn_processes()`` in ``setUp``; without that, the test runs in this process.
     ``setUp`` and ``tearDown`` run in the parent alone. A rank imports the class afresh, and finds
     its number in ``rank`` and the path for a file store in ``file_name``.
+
+    Under torchrun, each of its processes is the parent of one rank, and all reach one verdict.
     """
 
     MAIN_PROCESS_RANK = -1
+    TEST_ERROR_EXIT_CODE = 10
 
     stops_on_device_fault = False
     rank = MAIN_PROCESS_RANK
     processes: Sequence[BaseProcess] = ()
     _world: World | None = None
+    _fellows: Fellows | None = None
+    _started = math.inf
 
-    world_size = 4
+    world_size = DefaultSize(lambda test: DEFAULT_WORLD_SIZE)
     destroy_pg_upon_exit = True
     """Whether a rank that passed destroys the default process group."""
     rank_timeout: float | None = None
@@ -53,64 +81,153 @@ class MultiProcessTestCase(TestCase):
         return self.rank == 0
 
     @functools.cached_property
-    def file_name(self) -> str:
-        """An empty file that the ranks share, and that is removed after the test."""
-        path = self._rank_folder / "store"
-        path.touch()
-        self.addCleanup(delattr, self, "file_name")
-        return str(path)
+    def local_rank(self) -> int:
+        """This rank's number on its machine, which picks its GPU."""
+        assignment = own_assignment()
+        return assignment.meeting.local_rank(self.rank) if assignment else self.rank
 
     @functools.cached_property
-    def _rank_folder(self) -> Path:
-        self.addCleanup(delattr, self, "_rank_folder")
-        return Path(self.enterContext(tempfile.TemporaryDirectory(prefix="devtest-")))
+    def file_name(self) -> str:
+        """An empty file that the ranks share, and that is removed afterwards."""
+        self.addCleanup(delattr, self, "file_name")
+        return self._new_file(self.addCleanup)
+
+    def _new_file(self, add_cleanup: Callable[..., None]) -> str:
+        if self._fellows:
+            path = self._fellows.store_file
+        else:
+            path = temporary_folder() / "store"
+            add_cleanup(shutil.rmtree, path.parent, ignore_errors=True)
+        path.touch()
+        return str(path)
+
+    def _current_test_name(self) -> str:
+        return self._testMethodName
 
     def _spawn_processes(self) -> None:
         """Start the ranks. They see the environment, directory and ``sys.path`` of this moment."""
-        self._start_processes(process_class())
+        self._start_processes(None)
 
     def _fork_processes(self) -> None:
         """An older name for ``_spawn_processes``."""
         self._spawn_processes()
 
-    def _start_processes(self, proc: Callable[..., BaseProcess]) -> None:
+    def _start_processes(self, proc: Callable[..., BaseProcess] | None) -> None:
         """Start the ranks with ``proc``, the ``Process`` class of a multiprocessing context."""
-        if is_rank() or self._world is not None:
+        if own_assignment() or self._world is not None:
             raise UsageError(
                 f"{self.id()} has started its ranks already. Call _spawn_processes once, in setUp."
             )
+        assignment = self._assignment(self._meeting(), self.file_name)
+        world = World()
+        self.addCleanup(world.stop)
+        self._adopt(world)
+        world.start(assignment, proc)
+
+    def _adopt(self, world: World) -> None:
+        self._world, self.processes = world, world.processes
+        # A runner may keep every test, and each Process object holds descriptors.
+        self.addCleanup(vars(self).update, _world=None, processes=())
+
+    def _meeting(self) -> Meeting:
         if (size := int(self.world_size)) < 1:
             raise UsageError(f"{self.id()} has world_size {size}. Make it 1 or more, or skip.")
-        world = World(self._assignment())
-        self._world, self.processes = world, world.processes
-        self.addCleanup(delattr, self, "_world")
-        self.addCleanup(world.stop)
-        world.start(size, proc)
+        if torchrun.is_worker():
+            raise UsageError(
+                f"{self.id()} runs in a worker under torchrun, where each process must run every "
+                "test itself. Use `torchrun test_foo.py` or `torchrun -m pytest`, without workers."
+            )
+        return self._fellows.agree(size) if self._fellows else Meeting.here(size)
 
-    def _assignment(self) -> Assignment:
-        timeout = self.rank_timeout
-        if timeout is None:
-            timeout = settings.parse_number(settings.text(TIMEOUT_KEY) or "300", TIMEOUT_KEY)
+    def _assignment(self, meeting: Meeting, file_name: str) -> Assignment:
         return Assignment(
             test_class=ClassAddress.of(type(self)),
             test_name=self._testMethodName,
-            file_name=self.file_name,
+            file_name=file_name,
             run_keywords={"fake_pg": True} if getattr(self, "fake_pg", False) else {},
             options=settings.run_options(),
-            folder=self._rank_folder,
-            timeout=timeout,
+            meeting=meeting,
+            threads=meeting.threads_per_rank(),
+            timeout=self._seconds_for_ranks(),
         )
+
+    def _seconds_for_ranks(self) -> float:
+        return torchrun.default_timeout() if self.rank_timeout is None else self.rank_timeout
+
+    def run(self, result: Any = None) -> Any:
+        self._started = time.monotonic()
+        if own_assignment() or (launch := torchrun.join()) is None:
+            return super().run(result)
+        self._fellows = Fellows(launch, self.id())
+        result = super().run(result)
+        # If it has come this far without a word to the others, a decorator has skipped it.
+        holders = (self, getattr(self, self._testMethodName))
+        reasons = (getattr(holder, "__unittest_skip_why__", "") for holder in holders)
+        rank = launch.place.rank
+        self._excuse(Report(Kind.SKIP, next(filter(None, reasons), f"Skipped on rank {rank}")))
+        return result
+
+    def _excuse(self, report: Report) -> None:
+        if self._fellows:
+            self._fellows.excuse(report)
+
+    def _stand_in_for(self, method: Any) -> Callable[[], object] | None:
+        # Marks look at `device`, which is often a property that fails for the parent's rank.
+        rank, self.rank = self.rank, max(self.rank, 0)
+        try:
+            return super()._stand_in_for(method)
+        finally:
+            self.rank = rank
+            vars(self).pop("local_rank", None)
+
+    @contextlib.contextmanager
+    def _outside_ranks(self) -> Iterator[None]:
+        """Around the user's code: the other parents hear what it raises, and exit codes skip."""
+        try:
+            yield
+        except KeyboardInterrupt:
+            raise
+        except BaseException as error:
+            text = unittest.TestResult()._exc_info_to_string(sys.exc_info(), self)  # type: ignore[attr-defined]
+            self._excuse(Report.of(error, text))
+            if isinstance(error, SystemExit) and (reason := skip_reason(error)):
+                raise unittest.SkipTest(reason) from None
+            raise
+
+    def _callSetUp(self) -> None:
+        with self._outside_ranks():
+            super()._callSetUp()  # type: ignore[misc]
+            self._after_set_up()
+
+    def _after_set_up(self) -> None:
+        """The place to start ranks without being asked."""
 
     def _callTestMethod(self, method: Callable[[], object]) -> None:
         if self._world is None:
-            try:
+            with self._outside_ranks():
                 super()._callTestMethod(method)
-            except SystemExit as request:
-                if (reason := skip_reason(request)) is None:
-                    raise
-                raise unittest.SkipTest(reason) from None
-        if self._world is not None and (objection := self._world.finish()):
+        if self._world is None:
+            self._excuse(Report(Kind.MISUSE, "Its parent did not call _spawn_processes."))
+            return
+        seconds, limit = self._time_limit()
+        if objection := judge(self._hear(self._world, seconds), limit):
             _raise_from(method, objection)
+
+    def _time_limit(self) -> tuple[float, str]:
+        """Return the seconds that the ranks have from now, and the name of that limit."""
+        own, run = self._seconds_for_ranks(), settings.run_options().timeout
+        if run:
+            # A supervisor would kill this process, and have only its stack to show.
+            left = run - min(_SECONDS_TO_REPORT, run / 4) - max(0, time.monotonic() - self._started)
+            if left < own:
+                return left, f"nearly {run:g} s (--timeout)"
+        return own, f"{own:g} s (rank_timeout)"
+
+    def _hear(self, world: World, timeout: float) -> list[Record]:
+        """Wait for the ranks, and return the record of each, wherever it ran."""
+        if (fellows := self._fellows) is None:
+            return world.listen(timeout)
+        return fellows.share(world.listen(timeout, fellows.launch.is_alarmed), timeout)
 
     @classmethod
     def _run(
@@ -123,13 +240,25 @@ class MultiProcessTestCase(TestCase):
 
     def run_test(self, test_name: str, parent_pipe: Connection) -> None:
         """In a rank: run the test and report to the parent. It returns only if the test passed."""
-        self._testMethodName = test_name
-        vars(self).update(setUp=lambda: None, tearDown=lambda: None)
         if isinstance(self, DeviceTypeTestBase):
             self._backend.set_up()
+        self._run_in_rank(test_name, parent_pipe).finish()
+        self._leave_group()
+
+    def _run_in_rank(self, test_name: str, parent_pipe: Connection) -> Reporter:
+        self._testMethodName = test_name
+        vars(self).update(setUp=self._set_up_rank, tearDown=self._tear_down_rank)
         reporter = Reporter(parent_pipe)
         self.run(reporter)
-        reporter.finish()
+        return reporter
+
+    def _set_up_rank(self) -> None:
+        """What a rank does in place of ``setUp``."""
+
+    def _tear_down_rank(self) -> None:
+        """What a rank does in place of ``tearDown``."""
+
+    def _leave_group(self) -> None:
         if self.destroy_pg_upon_exit and dist.is_available() and dist.is_initialized():
             dist.destroy_process_group()
 

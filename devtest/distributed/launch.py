@@ -1,47 +1,21 @@
-"""Starting a rank quickly, in the surroundings that a freshly spawned process would have."""
+"""Giving a rank the surroundings that a freshly spawned process would have, and its class."""
 
 import contextlib
 import functools
 import importlib
 import importlib.util
-import multiprocessing
 import multiprocessing.spawn
 import os
 import sys
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
-from multiprocessing.process import BaseProcess
 from typing import Any
 
 from devtest import settings
 from devtest.errors import UsageError
-
-_READ_AT_IMPORT = ("TORCH", "PYTORCH", "PYTHON", "LD_", "OMP_", "MKL_", "OPENBLAS_", "ATEN_")
-
-_server_variables: dict[str, str] | None = None
-
-
-def process_class() -> Callable[..., BaseProcess]:
-    """Return the fastest kind of process that behaves as a spawned one.
-
-    That is a fork of a server that has imported torch and nothing of the user's, for as long as
-    the variables that torch reads on import are those that the server saw.
-    """
-    global _server_variables
-    # The system libraries of macOS do not survive a fork.
-    if sys.platform in ("win32", "darwin"):
-        return multiprocessing.get_context("spawn").Process
-    environment = settings.child_environment()
-    variables = {key: environment[key] for key in environment if key.startswith(_READ_AT_IMPORT)}
-    if _server_variables is None:
-        _server_variables = variables
-        runners = [name for name in ("pytest", "devtest.execution.main") if name in sys.modules]
-        multiprocessing.set_forkserver_preload(["devtest.distributed.case", *runners])
-    if variables != _server_variables:
-        return multiprocessing.get_context("spawn").Process
-    return multiprocessing.get_context("forkserver").Process
+from devtest.processes import main_module_hidden
 
 
 @dataclass(frozen=True)
@@ -53,12 +27,15 @@ class Surroundings:
     main_module: dict[str, Any]
 
     def enter(self) -> None:
-        """In a rank: take them on, and only then import the main module, which may read them."""
+        """In a rank: take on the environment and the streams."""
         os.environ.clear()
         os.environ.update(self.environment)
         for descriptor, stream in self.streams.items():
             with stream:
                 os.dup2(stream.fileno(), descriptor)
+
+    def import_main(self) -> None:
+        """In a rank, once all is in place that the main module may read."""
         try:
             multiprocessing.spawn.prepare({"start_method": "spawn", **self.main_module})
         except SystemExit:
@@ -80,8 +57,7 @@ def handing_over() -> Iterator[Surroundings]:
             for descriptor in (() if sys.platform == "win32" else (1, 2))
         }
         # multiprocessing would import the main module before Surroundings.enter could run.
-        undo.callback(sys.modules.__setitem__, "__main__", sys.modules["__main__"])
-        sys.modules["__main__"] = types.ModuleType("__main__")
+        undo.enter_context(main_module_hidden())
         yield Surroundings(settings.child_environment(), streams, main_module)
 
 

@@ -1,41 +1,26 @@
 """The life of a rank: it runs one test and tells its parent what came of it."""
 
-import contextlib
-import enum
 import faulthandler
-import multiprocessing
 import os
 import re
-import shutil
 import signal
 import sys
-import threading
 import traceback
 import unittest
+from collections.abc import Collection
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from devtest import settings
+import torch
+
+from devtest import processes, settings
 from devtest.distributed.launch import ClassAddress, Surroundings
+from devtest.distributed.meeting import Meeting
+from devtest.distributed.preload import wish_for_imports
+from devtest.distributed.reports import Kind, Report
 from devtest.distributed.requirements import skip_reason
-from devtest.errors import UsageError
-
-
-class Kind(enum.Enum):
-    """What a rank can report. The values complete a sentence that starts with "Rank 0"."""
-
-    MISUSE = "cannot run the test"
-    FAILURE = "failed"
-    ERROR = "raised an error"
-    SKIP = "skipped"
-    FINISHED = "finished"
-
-
-class Report(NamedTuple):
-    kind: Kind
-    text: str = ""
 
 
 @dataclass(frozen=True)
@@ -47,82 +32,83 @@ class Assignment:
     file_name: str
     run_keywords: dict[str, Any]
     options: settings.RunOptions
-    folder: Path
+    meeting: Meeting
+    threads: int | None
     timeout: float
 
-    def stack_file(self, rank: int) -> Path:
-        return self.folder / f"stack-{rank}.txt"
+
+@dataclass(frozen=True)
+class Ties:
+    """What binds one rank to its parent."""
+
+    pipe: Connection
+    lifeline: Connection
+    folder: Path
+    wishes: Path | None
+
+
+def stack_file(folder: Path, rank: int) -> Path:
+    return folder / f"stack-{rank}.txt"
 
 
 class _Dismissal(SystemExit):
     """Ends a rank that has reported a failure or a skip, before it can wait for the others."""
 
 
-_is_rank = False
+_assignment: Assignment | None = None
 
 
-def is_rank() -> bool:
-    """Say whether this process is a rank."""
-    return _is_rank
+def own_assignment() -> Assignment | None:
+    """Return what this process was told, if it is a rank."""
+    return _assignment
 
 
-def main(rank: int, assignment: Assignment, surroundings: Surroundings, pipe: Connection) -> None:
+def main(rank: int, assignment: Assignment, surroundings: Surroundings, ties: Ties) -> None:
     """The entry point of a rank's process."""
-    global _is_rank
-    _is_rank = True
-    if sys.platform != "win32":
-        os.setpgid(0, 0)  # Stopping the group then stops whatever the test starts.
-    _keep_last_stack(assignment.stack_file(rank), assignment.timeout)
-    threading.Thread(target=_end_with_parent, args=[assignment.folder], daemon=True).start()
+    global _assignment
+    _assignment = assignment
+    processes.lead_group()
+    _end_with_parent(ties.lifeline)
+    _keep_last_stack(stack_file(ties.folder, rank), assignment.timeout)
     try:
         surroundings.enter()
+        assignment.meeting.enter(rank, assignment.file_name)
+        if assignment.threads:
+            torch.set_num_threads(assignment.threads)
+        surroundings.import_main()
+        arguments = (rank, assignment.test_name, assignment.file_name, ties.pipe)
         with settings.using(assignment.options):
-            assignment.test_class.load()._run(
-                rank, assignment.test_name, assignment.file_name, pipe, **assignment.run_keywords
-            )
+            assignment.test_class.load()._run(*arguments, **assignment.run_keywords)
     except _Dismissal:
         pass
     except BaseException as error:
         if isinstance(error, SystemExit) and skip_reason(error) is None:
             raise
-        pipe.send(_report(error, traceback.format_exc()))
-        pipe.send(Report(Kind.FINISHED))
+        ties.pipe.send(Report.of(error, traceback.format_exc()))
+        ties.pipe.send(Report(Kind.FINISHED))
+    finally:
+        if ties.wishes:
+            wish_for_imports(ties.wishes)
 
 
 def _keep_last_stack(path: Path, timeout: float) -> None:
     """Have the stacks of all threads written to ``path`` if the rank crashes or is stopped."""
     descriptor = os.open(path, os.O_WRONLY | os.O_CREAT)
-    faulthandler.enable(descriptor)
-    if sys.platform == "win32":
+    processes.keep_last_stack(descriptor)
+    if sys.platform == "win32":  # A process gets no warning there.
         faulthandler.dump_traceback_later(timeout * 0.9, file=descriptor)
-    else:
-        faulthandler.register(signal.SIGTERM, descriptor, chain=True)
 
 
-def _end_with_parent(folder: Path) -> None:
-    parent = multiprocessing.parent_process()
-    assert parent is not None
-    parent.join()
-    shutil.rmtree(folder, ignore_errors=True)
-    kill_group(os.getpid())
-    os._exit(1)
+def _end_with_parent(lifeline: Connection) -> None:
+    if sys.platform == "linux":
+        import fcntl
 
-
-def kill_group(pid: int) -> None:
-    """Kill a rank and the processes that it started, where the system has process groups."""
-    if sys.platform != "win32":
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(pid, signal.SIGKILL)
-
-
-def _report(error: BaseException, text: str) -> Report:
-    if (reason := skip_reason(error)) is not None:
-        return Report(Kind.SKIP, reason)
-    if isinstance(error, UsageError):
-        return Report(Kind.MISUSE, text)
-    if isinstance(error, SystemExit):
-        return Report(Kind.ERROR, f"{text}It exited with {error.code or 0!r} before finishing.")
-    return Report(Kind.FAILURE if isinstance(error, AssertionError) else Kind.ERROR, text)
+        # The kernel does it, since a rank that hangs may never let another thread run.
+        fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
+        fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+    # For other systems, a parent that is gone already, and a lifeline that a fork has copied.
+    processes.end_with_parent(lambda: None)
 
 
 class Reporter(unittest.TestResult):
@@ -134,16 +120,16 @@ class Reporter(unittest.TestResult):
     def __init__(self, pipe: Connection) -> None:
         super().__init__()
         self._pipe = pipe
-        self._is_clean = True
+        self._said: set[Kind] = set()
 
     def _send(self, report: Report) -> None:
-        self._is_clean = False
+        self._said.add(report.kind)
         self._pipe.send(report)
 
     def addError(self, test: unittest.TestCase, err: Any, heading: str = "") -> None:
         text = self._exc_info_to_string(err, test)  # type: ignore[attr-defined]
         # The parent adds the command that reruns the test, since only it knows the runner.
-        self._send(_report(err[1], heading + re.sub(r"(?m)^Rerun: .*\n", "", text)))
+        self._send(Report.of(err[1], heading + re.sub(r"(?m)^Rerun: .*\n", "", text)))
 
     addFailure = addExpectedFailure = addError
 
@@ -154,12 +140,12 @@ class Reporter(unittest.TestResult):
     def addSkip(self, test: unittest.TestCase, reason: str) -> None:
         self._send(Report(Kind.SKIP, reason))
 
-    def finish(self) -> None:
-        """Tell the parent that the test is over, and end the rank unless it passed."""
+    def finish(self, *, bearable: Collection[Kind] = ()) -> None:
+        """Tell the parent that the test is over. End the rank if it said more than is bearable."""
         if not self.testsRun:
             self._send(
                 Report(Kind.MISUSE, "Its `run` never started it. Call `super().run(result)`.")
             )
         self._pipe.send(Report(Kind.FINISHED))
-        if not self._is_clean:
+        if self._said.difference(bearable):
             raise _Dismissal

@@ -1,7 +1,10 @@
 """Skips for tests that need several GPUs or a communication back end."""
 
 import functools
+import importlib
+import sys
 import unittest
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -9,6 +12,7 @@ import torch.distributed as dist
 
 from devtest import settings
 from devtest.case.marks import Decorator, Function, each_test, factory
+from devtest.distributed import torchrun
 
 
 class Skip(NamedTuple):
@@ -37,8 +41,9 @@ TEST_SKIPS = {
 
 
 def skip_reason(error: BaseException) -> str | None:
-    """Return the reason if ``error`` asks for a skip, in unittest's way or by an exit code."""
-    if isinstance(error, unittest.SkipTest):
+    """Return the reason if ``error`` asks for a skip, by an exception or an exit code."""
+    pytest = sys.modules.get("pytest")
+    if isinstance(error, unittest.SkipTest) or (pytest and type(error) is pytest.skip.Exception):
         return str(error)
     if isinstance(error, SystemExit):
         return next((s.message for s in TEST_SKIPS.values() if s.exit_code == error.code), None)
@@ -46,15 +51,22 @@ def skip_reason(error: BaseException) -> str | None:
 
 
 def _gpu_count() -> int:
+    """Count the GPUs of this machine, or under torchrun those of all, taken to be alike."""
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     # MPS has no collectives.
     if accelerator is None or accelerator.type == "mps":
         return 0
-    return torch.accelerator.device_count()
+    place = torchrun.placement()
+    return torch.accelerator.device_count() * (place.machines if place else 1)
 
 
 def _too_few(needed: int) -> str:
-    return f"Needs {needed} or more GPUs; this machine has {_gpu_count()}"
+    return f"Needs {needed} or more GPUs; found {_gpu_count()}"
+
+
+def at_least_x_gpu(x: int) -> bool:
+    """Say whether there are ``x`` GPUs or more."""
+    return _gpu_count() >= x
 
 
 @factory
@@ -80,14 +92,75 @@ def skip_if_no_gpu(test: Function) -> Function:
 
 
 @factory
+def nccl_skip_if_lt_x_gpu(backend: str, x: int) -> Decorator:
+    """Skip if ``backend`` is NCCL and there are fewer than ``x`` GPUs."""
+    return skip_if_lt_x_gpu(x if backend == "nccl" else 0)  # type: ignore[no-any-return]
+
+
+@factory
+def require_n_gpus_for_nccl_backend(n: int, backend: str) -> Decorator:
+    """``nccl_skip_if_lt_x_gpu``, with the arguments the other way round."""
+    return nccl_skip_if_lt_x_gpu(backend, n)
+
+
+def has_backend(name: str) -> bool:
+    """Say whether torch was built with a back end, or an extension has registered it."""
+    if not dist.is_available():
+        return False
+    return bool(getattr(dist, f"is_{name}_available", lambda: dist.is_backend_available(name))())
+
+
+@factory
 def requires_nccl() -> Decorator:
     """Skip unless torch was built with NCCL."""
-    built = dist.is_available() and dist.is_nccl_available()
-    return unittest.skipUnless(built, TEST_SKIPS["nccl"].message)
+    return unittest.skipUnless(has_backend("nccl"), TEST_SKIPS["nccl"].message)
 
 
 @factory
 def requires_gloo() -> Decorator:
     """Skip unless torch was built with Gloo."""
-    built = dist.is_available() and dist.is_gloo_available()
-    return unittest.skipUnless(built, "torch was built without Gloo")
+    return unittest.skipUnless(has_backend("gloo"), "torch was built without Gloo")
+
+
+@factory
+def requires_mpi() -> Decorator:
+    """Skip unless torch was built with MPI."""
+    return unittest.skipUnless(has_backend("mpi"), "torch was built without MPI")
+
+
+@factory
+def requires_ucc() -> Decorator:
+    """Skip unless torch was built with UCC."""
+    return unittest.skipUnless(has_backend("ucc"), "torch was built without UCC")
+
+
+@factory
+def requires_accelerator_dist_backend(backends: Iterable[str] | None = None) -> Decorator:
+    """Skip unless one of ``backends`` is there: by default NCCL, XCCL or HCCL."""
+    names = ["nccl", "xccl", "hccl"] if backends is None else list(backends)
+    return unittest.skipUnless(any(map(has_backend, names)), f"Needs one of {', '.join(names)}")
+
+
+@factory
+def requires_nccl_version(version: tuple[int, ...], msg: str) -> Decorator:
+    """Where there is CUDA, skip unless NCCL is at least ``version``. ``msg`` says why."""
+    if not torch.cuda.is_available():
+        return lambda test: test
+    if not has_backend("nccl"):
+        return requires_nccl()
+    found = importlib.import_module("torch.cuda.nccl").version()
+    return unittest.skipIf(found < tuple(version), f"Needs NCCL {version}, not {found}: {msg}")
+
+
+@factory
+def skip_if_win32() -> Decorator:
+    """Skip on Windows."""
+    return unittest.skipIf(sys.platform == "win32", "Does not work on Windows")
+
+
+def skip_if_rocm_multiprocess(func: Any) -> Any:
+    """Skip on ROCm."""
+    # Importing the flags asks each driver for its devices, which the fork server must not do.
+    from devtest.support.backends import TEST_WITH_ROCM
+
+    return unittest.skipIf(TEST_WITH_ROCM, TEST_SKIPS["skipIfRocm"].message)(func)

@@ -1,6 +1,9 @@
 """The parent's side of the ranks: starting them, listening to them, and stopping them."""
 
 import atexit
+import contextlib
+import dataclasses
+import shutil
 import time
 from collections.abc import Callable
 from multiprocessing.connection import Connection, Pipe, wait
@@ -8,8 +11,10 @@ from multiprocessing.process import BaseProcess
 
 from devtest.distributed import rank as rank_process
 from devtest.distributed.launch import handing_over
-from devtest.distributed.rank import Assignment
-from devtest.distributed.verdict import Record, judge
+from devtest.distributed.rank import Assignment, stack_file
+from devtest.distributed.reports import Record
+from devtest.distributed.server import Starter, temporary_folder
+from devtest.processes import kill_group
 
 # After one rank has failed, the others get this long to report failures of their own.
 _GRACE_SECONDS = 1.0
@@ -17,80 +22,102 @@ _GRACE_SECONDS = 1.0
 _POLL_SECONDS = 0.2
 
 
+@dataclasses.dataclass
+class _Child:
+    process: BaseProcess
+    pipe: Connection
+    lifeline: Connection
+    """Nothing is sent on it. When it closes, the kernel kills the rank."""
+    record: Record
+
+    def update(self) -> None:
+        # The exit code comes first: what a rank said before it ended is then sure to be read.
+        self.record.exit_code = self.process.exitcode
+        try:
+            while not self.pipe.closed and self.pipe.poll():
+                self.record.reports.append(self.pipe.recv())
+        except (EOFError, OSError):
+            self.pipe.close()
+
+
 class World:
-    """The processes that run one test."""
+    """The ranks that are this process's children."""
 
-    def __init__(self, assignment: Assignment) -> None:
-        self._assignment = assignment
+    def __init__(self) -> None:
         self.processes: list[BaseProcess] = []
-        self._records: list[Record] = []
-        self._pipes: dict[Connection, Record] = {}
-        self._stopped = False
-
-    def start(self, size: int, process_class: Callable[..., BaseProcess]) -> None:
+        self.is_stopped = False
+        self._children: list[_Child] = []
+        self._folder = temporary_folder()
         # Ctrl-C skips a test's cleanups, and multiprocessing waits for its children at exit.
         atexit.register(self.stop)
+
+    def start(self, assignment: Assignment, proc: Callable[..., BaseProcess] | None) -> None:
+        """Start the ranks, with the ``Process`` class ``proc`` if one is given."""
+        if not assignment.meeting.own_ranks:
+            return
+        starter = Starter(proc)
         with handing_over() as surroundings:
-            for rank in range(size):
-                ours, theirs = Pipe()
-                arguments = (rank, self._assignment, surroundings, theirs)
-                process = process_class(
-                    target=rank_process.main, name=f"rank {rank}", args=arguments
-                )
-                with theirs:
-                    process.start()
+            for rank in assignment.meeting.own_ranks:
+                (ours, theirs), (their_lifeline, lifeline) = Pipe(), Pipe(duplex=False)
+                ties = rank_process.Ties(theirs, their_lifeline, self._folder, starter.wishes)
+                with theirs, their_lifeline:
+                    process = starter.start(
+                        f"rank {rank}", rank_process.main, rank, assignment, surroundings, ties
+                    )
                 self.processes.append(process)
-                self._records.append(Record(rank))
-                self._pipes[ours] = self._records[rank]
+                self._children.append(_Child(process, ours, lifeline, Record(rank)))
 
-    def finish(self) -> Exception | None:
-        """Wait for the ranks, and return what the test should raise."""
-        try:
-            self._listen()
-        finally:
-            self.stop()
-        for record in self._records:
-            stack_file = self._assignment.stack_file(record.rank)
-            record.stacks = stack_file.read_text(errors="replace") if stack_file.exists() else ""
-        return judge(self._records, self._assignment.timeout)
+    def assign(self, test_name: str | None) -> None:
+        """Give waiting ranks another test, or with None tell them to end."""
+        for child in self._children:
+            child.record = Record(child.record.rank)
+            with contextlib.suppress(OSError):  # `listen` finds out how it died.
+                child.pipe.send(test_name)
 
-    def _listen(self) -> None:
-        """Return once all ranks have ended, one has gone wrong, or the time is up."""
-        deadline = time.monotonic() + self._assignment.timeout
-        while (running := self._update()) and time.monotonic() < deadline:
-            if any(record.has_given_up for record in self._records):
+    def listen(self, timeout: float, is_alarmed: Callable[[], bool] = bool) -> list[Record]:
+        """Return once no rank is busy, one has gone wrong, or the time is up.
+
+        If any is still busy then, all are stopped. ``is_alarmed`` speaks for ranks elsewhere.
+        """
+        records = [child.record for child in self._children]
+        deadline = time.monotonic() + timeout
+        while (busy := self._busy()) and (left := deadline - time.monotonic()) > 0:
+            if any(record.has_given_up for record in records) or is_alarmed():
                 deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
-            wait([*self._pipes, *(process.sentinel for process in running)], _POLL_SECONDS)
+            pipes = [child.pipe for child in busy if not child.pipe.closed]
+            wait([*pipes, *(child.process.sentinel for child in busy)], min(left, _POLL_SECONDS))
+        if busy:
+            self._end_processes()
+        for record in records:
+            with contextlib.suppress(FileNotFoundError):
+                record.stacks = stack_file(self._folder, record.rank).read_text(errors="replace")
+        return records
 
-    def _update(self) -> list[BaseProcess]:
-        """Bring the records up to date, and return the processes that are still running."""
-        # Exit codes come first: what a rank said before it ended is then sure to be read.
-        for record, process in zip(self._records, self.processes, strict=True):
-            record.exit_code = process.exitcode
-        for pipe, record in list(self._pipes.items()):
-            try:
-                while pipe.poll():
-                    record.reports.append(pipe.recv())
-            except (EOFError, OSError):
-                del self._pipes[pipe]
-                pipe.close()
-        return [self.processes[r.rank] for r in self._records if r.exit_code is None]
+    def _busy(self) -> list[_Child]:
+        for child in self._children:
+            child.update()
+        return [child for child in self._children if child.record.is_busy]
 
     def stop(self) -> None:
-        """End every rank, and whatever it started. A rank that is asked first leaves its stack."""
-        if self._stopped:
-            return
-        self._stopped = True
+        """End every rank, and whatever it started."""
         atexit.unregister(self.stop)
+        self._end_processes()
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+    def _end_processes(self) -> None:
+        """Ask first, so that each rank leaves its stack."""
+        if self.is_stopped:
+            return
+        self.is_stopped = True
         for process in self.processes:
             if process.is_alive():
                 process.terminate()
         deadline = time.monotonic() + _GRACE_SECONDS
-        for process in self.processes:
-            process.join(max(0, deadline - time.monotonic()))
-            assert process.pid is not None
-            rank_process.kill_group(process.pid)
-            process.kill()
-            process.join()
-        for pipe in self._pipes:
-            pipe.close()
+        for child in self._children:
+            child.process.join(max(0, deadline - time.monotonic()))
+            assert child.process.pid is not None
+            kill_group(child.process.pid)
+            child.process.kill()
+            child.process.join()
+            child.pipe.close()
+            child.lifeline.close()

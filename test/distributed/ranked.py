@@ -1,5 +1,6 @@
 """Tests for ranks to run. Most of them go wrong on purpose."""
 
+import importlib
 import multiprocessing
 import os
 import random
@@ -11,6 +12,7 @@ import unittest
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 import torch.distributed as dist
 
@@ -95,6 +97,13 @@ class Endings(Pair):
         if self.rank == 1:
             self.skipTest("not today")
 
+    def test_skip_by_pytest(self):
+        pytest.skip("not today")
+
+    def test_env(self):
+        dist.init_process_group("gloo")
+        self.assertEqual((dist.get_rank(), dist.get_world_size()), (self.rank, 2))
+
     def test_skip_by_exit_code(self):
         sys.exit(devtest.TEST_SKIPS["multi-gpu-2"].exit_code)
 
@@ -134,6 +143,23 @@ class Probes(Pair):
 
     def test_threads(self):
         self.note(torch.get_num_threads())
+
+    def test_capability(self):
+        self.note(torch.backends.cpu.get_cpu_capability())
+
+    def test_imports(self):
+        self.note("torch.distributed.optim" in sys.modules)
+        importlib.import_module("torch.distributed.optim")
+
+    @devtest.with_dist_debug_levels(["DETAIL", "OFF"])
+    def test_debug_levels(self):
+        self.levels = [*getattr(self, "levels", []), dist.get_debug_level().name]
+        self.note(self.levels)
+
+    def test_subtests(self):
+        self.connect()
+        choices = {"a": [1, 2], "b": [3, 4]}
+        devtest.run_subtests(self, choices, lambda c, a, b: self.assertNotEqual(a * b, c), 6)
 
     def test_child(self):
         self.note(subprocess.Popen([sys.executable, "-c", "import time; time.sleep(100)"]).pid)
@@ -177,6 +203,99 @@ class OwnRun(Pair):
         dist.barrier()
 
     test_forgotten = test_late = test_connected
+
+
+@devtest.instantiate_parametrized_tests
+class DeviceOfTheRank(Pair):
+    @property
+    def device(self):
+        return torch.device(f"cuda:{self.local_rank}")
+
+    @devtest.parametrize("n", [1])
+    def test(self, n):
+        self.assertEqual(self.device.index, self.rank)
+
+
+class SkipInSetUp(Pair):
+    def setUp(self):
+        sys.exit(devtest.TEST_SKIPS["multi-gpu-2"].exit_code)
+
+    def test(self):
+        self.fail()
+
+
+class Preset(devtest.DistributedTestBase):
+    world_size = 2
+
+    def test(self):
+        self.assertEqual(self.create_pg("cpu").size(), 2)
+        self.assertEqual(dist.get_backend(), "gloo")
+        self.assertEqual(self.rank_to_device("cpu"), {0: [0], 1: [0]})
+
+
+class Threaded(devtest.MultiThreadedTestCase):
+    world_size = 2
+
+    def setUp(self):
+        self._spawn_threads()
+
+    def perThreadSetUp(self):
+        self.total = torch.ones(())
+        dist.all_reduce(self.total)
+
+    def perThreadTearDown(self):
+        self.assertEqualOnRank(self.total, 2, "changed", rank=1)
+
+    def test_right(self):
+        self.assertEqual(self.total, 2)
+
+    def test_wrong(self):
+        self.total += 1
+
+
+class Continuous(devtest.MultiProcContinuousTest):
+    """Each test notes the process of rank 0, and checks that the group works."""
+
+    world_size = 2
+    rank_timeout = 60
+
+    def test(self):
+        if self.rank == 0:
+            with open("pids.txt", "a") as pids:
+                print(os.getpid(), file=pids)
+        total = torch.ones(())
+        dist.all_reduce(total, group=self.pg)
+        self.assertEqual(total, 2)
+        self.assertEqual(torch.get_default_dtype(), torch.float32)
+        torch.set_default_dtype(torch.float64)
+
+    def test_skip(self):
+        self.skipTest("everywhere")
+
+    def test_skip_alone(self):
+        if self.rank == 1:
+            self.skipTest("alone")
+
+    def test_failure(self):
+        self.assertEqual(self.rank, 0)
+
+    def test_abort(self):
+        os.abort() if self.rank == 1 else hang()
+
+    def test_bad_end(self):
+        dist.destroy_process_group = lambda: os._exit(9)
+
+
+class NoBackend(Continuous):
+    @classmethod
+    def backend_str(cls):
+        return "ucc"
+
+
+class NoGroup(Continuous):
+    @classmethod
+    def _init_pg(cls, rank, world_size, rdvz_file):
+        raise ValueError("no group")
 
 
 class Empty(Pair):

@@ -1,37 +1,45 @@
 import contextlib
 import importlib.util
+import multiprocessing
 import os
 import signal
 import subprocess
 import sys
-import tempfile
+import unittest
 from pathlib import Path
 
 import harness
 import psutil
 import pytest
+import torch
 
 import devtest
+from devtest import settings
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's signals and loopback")
 
 
 @pytest.fixture
-def run(tmp_path, monkeypatch):
-    """Run one test of ranked.py, check that it leaves nothing, and return its kind and text."""
+def ranked(tmp_path, monkeypatch):
     spec = importlib.util.spec_from_file_location("ranked", Path(__file__).with_name("ranked.py"))
-    ranked = importlib.util.module_from_spec(spec)
-    monkeypatch.setitem(sys.modules, "ranked", ranked)
-    spec.loader.exec_module(ranked)
+    module = importlib.util.module_from_spec(spec)
+    monkeypatch.setitem(sys.modules, "ranked", module)
+    spec.loader.exec_module(module)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    return module
+
+
+@pytest.fixture
+def run(ranked):
+    """Run one test of ranked.py, check that it leaves nothing, and return its kind and text."""
 
     def run(name):
         class_name, method = name.split(".")
         test, outcomes = getattr(ranked, class_name)(method), harness.Outcomes()
         store = Path(test.file_name)
         test.run(outcomes)
-        assert not any(process.is_alive() for process in test.processes)
+        assert not multiprocessing.active_children()
         assert not store.parent.exists()
         return outcomes.kinds[name], outcomes.texts[name]
 
@@ -82,6 +90,14 @@ ENDINGS = {
     "OwnRun.test_connected": ["pass"],
     "OwnRun.test_forgotten": ["error", "exited with 0 before finishing"],
     "OwnRun.test_late": ["fail", "after the test"],
+    "Endings.test_skip_by_pytest": ["skip", "not today"],
+    "Endings.test_env": ["pass"],
+    "Probes.test_subtests": ["fail", "In subtest (a=2, b=3)"],
+    "DeviceOfTheRank.test_n_1": ["pass"],
+    "SkipInSetUp.test": ["skip", "2 or more GPUs"],
+    "Preset.test": ["pass"],
+    "Threaded.test_right": ["pass"],
+    "Threaded.test_wrong": ["fail", "Rank 1 failed", "changed"],
     "Empty.test": ["error", "UsageError", "world_size 0"],
 }
 
@@ -118,11 +134,71 @@ def test_ranks_see_the_surroundings_of_the_moment(run, monkeypatch, tmp_path, ca
 
 
 def test_a_variable_that_torch_reads_on_import_takes_effect(run, monkeypatch):
-    run("Probes.test_threads")
-    monkeypatch.setenv("OMP_NUM_THREADS", "1")
-    monkeypatch.setenv("MKL_NUM_THREADS", "1")
+    run("Probes.test_capability")
+    monkeypatch.setenv("ATEN_CPU_CAPABILITY", "default")
+    assert run("Probes.test_capability") == ("pass", "")
+    assert notes() == ["DEFAULT"] * 2
+
+
+@pytest.mark.parametrize(("own", "each"), [(1, "1"), (7, "3")])
+def test_ranks_share_the_threads_of_their_parent(run, monkeypatch, own, each):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: own)
+    monkeypatch.setattr(settings, "text", lambda variable: "")
     assert run("Probes.test_threads") == ("pass", "")
-    assert notes() == ["1", "1"]
+    assert notes() == [each] * 2
+
+
+def test_a_slow_import_is_paid_for_once(run):
+    for _ in range(2):
+        assert run("Probes.test_imports") == ("pass", "")
+    assert notes() == ["True"] * 2
+
+
+def test_debug_levels(run):
+    assert run("Probes.test_debug_levels") == ("pass", "")
+    assert notes() == [str(["DETAIL", "OFF"])] * 2
+
+
+def test_ranks_are_stopped_before_a_supervisor_would_kill_their_parent(run, ranked):
+    ranked.Hang.rank_timeout = 300
+    with settings.using(settings.RunOptions(timeout=3)):
+        kind, text = run("Hang.test")
+    assert kind == "error" and "Rank 1 timed out after nearly 3 s (--timeout)" in text
+
+
+def run_in_order(cls, *names):
+    outcomes = harness.Outcomes()
+    unittest.TestSuite(map(cls, names)).run(outcomes)
+    assert not multiprocessing.active_children()
+    return outcomes
+
+
+@pytest.mark.parametrize(
+    ("between", "kind", "are_kept"),
+    [
+        ("test", "pass", True),
+        ("test_skip", "skip", True),
+        ("test_skip_alone", "skip", False),
+        ("test_failure", "fail", False),
+        ("test_abort", "error", False),
+    ],
+)
+def test_continuous_ranks_last_until_something_goes_wrong(ranked, between, kind, are_kept):
+    outcomes = run_in_order(ranked.Continuous, "test", between, "test")
+    assert outcomes.kinds == {"Continuous.test": "pass", f"Continuous.{between}": kind}
+    pids = Path("pids.txt").read_text().split()
+    assert len(pids) > 1 and (len(set(pids)) == 1) == are_kept
+
+
+def test_a_continuous_rank_that_dies_after_the_last_test_counts(ranked):
+    outcomes = run_in_order(ranked.Continuous, "test_bad_end")
+    assert list(outcomes.kinds.values()) == ["pass", "error"]
+    assert "Rank 1 exited with 9" in "".join(outcomes.texts.values())
+
+
+def test_continuous_ranks_without_a_group(ranked):
+    assert run_in_order(ranked.NoBackend, "test").kinds == {"NoBackend.test": "skip"}
+    assert "ValueError: no group" in run_in_order(ranked.NoGroup, "test").texts["NoGroup.test"]
 
 
 def test_what_a_dead_rank_started_is_stopped(run):
@@ -153,7 +229,8 @@ def test_a_class_that_ranks_cannot_import_is_explained():
 
 
 GENERATED = """
-    import os
+    import multiprocessing
+import os
     WORD = os.environ.get("WORD")
 
     class Toy(devtest.DeviceType):
@@ -214,7 +291,7 @@ def test_a_main_module_without_a_guard_is_explained(tmp_path):
 @pytest.mark.parametrize("ending", ["SIGKILL", "SIGINT"])
 def test_ranks_end_with_their_parent(tmp_path, ending):
     source = """
-        import os, signal, threading
+        import ctypes, os, signal, threading
         class T(devtest.MultiProcessTestCase):
             world_size = 1
             def setUp(self):
@@ -222,15 +299,17 @@ def test_ranks_end_with_their_parent(tmp_path, ending):
                 self._spawn_processes()
                 threading.Event().wait()
             def test(self):
-                print(os.getpid(), flush=True)
-                threading.Event().wait()
+                ctypes.PyDLL(None).printf(b"%d\\n", os.getpid())
+                ctypes.PyDLL(None).fflush(None)
+                ctypes.PyDLL(None).sleep(1000)  # No other thread can run meanwhile.
     """
     command = [sys.executable, harness.write(tmp_path, source)]
-    with tempfile.TemporaryDirectory() as scratch:
-        env = {**os.environ, "TMPDIR": scratch}
-        with subprocess.Popen(command, stdout=subprocess.PIPE, env=env) as parent:
-            pid = int(parent.stdout.readline())
-            parent.send_signal(getattr(signal, ending))
-            parent.wait(60)
-        wait_for_end(pid)
-        assert not list(Path(scratch).glob("devtest-*"))
+    env = {**os.environ, "TMPDIR": str(tmp_path)}
+    with subprocess.Popen(command, stdout=subprocess.PIPE, env=env) as parent:
+        pid = int(parent.stdout.readline())
+        server = psutil.Process(pid).ppid()
+        parent.send_signal(getattr(signal, ending))
+        parent.wait(60)
+    wait_for_end(pid)
+    wait_for_end(server)
+    assert ending == "SIGKILL" or not list(tmp_path.glob("**/devtest-*"))

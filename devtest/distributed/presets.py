@@ -1,0 +1,72 @@
+"""Ready-made ways to give the ranks of a ``MultiProcessTestCase`` a process group."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from devtest.distributed.case import MultiProcessTestCase
+
+
+class DistributedTestBase(MultiProcessTestCase):
+    """Starts its ranks in ``setUp``. A test calls ``create_pg(device)``."""
+
+    def setUp(self) -> None:
+        super().setUp()
+        self._spawn_processes()
+
+    def backend(self, device: str) -> str:
+        """Return the usual back end of ``device``, or gloo if it has none."""
+        return dist.Backend.default_device_backend_map.get(str(device).partition(":")[0], "gloo")
+
+    def create_pg(self, device: str, world_size: int | None = None) -> "dist.ProcessGroup":
+        """Make the default group. With NCCL or XCCL, the rank's GPU becomes the default device."""
+        size, backend = world_size or self.world_size, self.backend(device)
+        store = dist.FileStore(self.file_name, size)
+        dist.init_process_group(backend, store=store, rank=self.rank, world_size=size)
+        if "nccl" in backend or "xccl" in backend:
+            torch.accelerator.set_device_index(self.local_rank)
+            torch.set_default_device(torch.device(torch.device(device).type, self.local_rank))
+        return dist.distributed_c10d._get_default_group()
+
+    def rank_to_device(self, device: str) -> dict[int, list[int]]:
+        """Deal the indices of the devices out to the ranks."""
+        count = torch.get_device_module(device).device_count()
+        return {rank: [rank % count] for rank in range(self.world_size)}
+
+
+class MultiThreadedTestCase(MultiProcessTestCase):
+    """Gives each rank a gloo group. The ranks are processes, which start nearly as fast as threads.
+
+    They share no memory, so each has its own random generator, and one that hangs can be stopped.
+    """
+
+    MAIN_THREAD_RANK = MultiProcessTestCase.MAIN_PROCESS_RANK
+
+    def perThreadSetUp(self) -> None:
+        """Runs in each rank before the test, once the group exists."""
+
+    def perThreadTearDown(self) -> None:
+        """Runs in each rank after the test."""
+
+    def assertEqualOnRank(self, x: Any, y: Any, msg: str | None = None, *, rank: int = 0) -> None:
+        if self.rank == rank:
+            self.assertEqual(x, y, msg)
+
+    def assertNotEqualOnRank(
+        self, x: Any, y: Any, msg: str | None = None, *, rank: int = 0
+    ) -> None:
+        if self.rank == rank:
+            self.assertNotEqual(x, y, msg)
+
+    def _spawn_threads(self) -> None:
+        """Start the ranks. Call it in ``setUp``."""
+        self._spawn_processes()
+
+    def _set_up_rank(self) -> None:
+        store = dist.FileStore(self.file_name, self.world_size)
+        dist.init_process_group("gloo", store=store, rank=self.rank, world_size=self.world_size)
+        self.perThreadSetUp()
+
+    def _tear_down_rank(self) -> None:
+        self.perThreadTearDown()

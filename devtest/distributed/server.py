@@ -1,0 +1,95 @@
+"""The fork server from which ranks start: it has imported torch, and nothing of the user's."""
+
+import multiprocessing
+import multiprocessing.forkserver
+import multiprocessing.util
+import os
+import sys
+import tempfile
+import threading
+from collections.abc import Callable
+from multiprocessing.process import BaseProcess
+from pathlib import Path
+
+from devtest import settings
+from devtest.distributed import preload
+from devtest.processes import CAN_FORK
+
+_READ_AT_IMPORT = (
+    *("TORCH", "PYTORCH", "PYTHON", "LD_", "OMP_", "MKL_", "OPENBLAS_", "ATEN_", "TRITON_"),
+)
+_READ_LATER = ("TORCH_NCCL_", "TORCHELASTIC_")
+# Each of these is imported by nearly every test file or its runner, and touches no device.
+_PRELOADED = (
+    *("devtest.distributed.case", "devtest.distributed.continuous", "devtest.generate.instantiate"),
+    *("devtest.generate.parameters", "devtest.execution.main", "pytest"),
+)
+
+
+class _Server:
+    """It is not multiprocessing's own server, which the code under test may want for itself."""
+
+    def __init__(self, variables: dict[str, str]) -> None:
+        self.variables = variables
+        self.wishes = temporary_folder()
+        loaded = [name for name in _PRELOADED if name in sys.modules]
+        self._server = multiprocessing.forkserver.ForkServer()
+        self._server.set_forkserver_preload(["torch", *loaded, preload.__name__])
+
+    def start(self, process: BaseProcess) -> None:
+        # multiprocessing has no argument for the server, or for the server's environment.
+        usual = multiprocessing.forkserver.connect_to_new_process
+        multiprocessing.forkserver.connect_to_new_process = self._server.connect_to_new_process
+        os.environ[preload.WISHES_KEY] = str(self.wishes)
+        try:
+            process.start()
+        finally:
+            multiprocessing.forkserver.connect_to_new_process = usual
+            del os.environ[preload.WISHES_KEY]
+
+    def retire(self) -> None:
+        """Let it end with the last of its ranks."""
+        threading.Thread(target=self._server._stop, daemon=True).start()  # type: ignore[attr-defined]
+
+
+_current: _Server | None = None
+
+
+class Starter:
+    """Starts processes of the class ``proc``, or else of the fastest kind that acts as spawned."""
+
+    def __init__(self, proc: Callable[..., BaseProcess] | None) -> None:
+        self._server = _server_for_now() if CAN_FORK and proc is None else None
+        method = "forkserver" if self._server else "spawn"
+        self._proc = proc or multiprocessing.get_context(method).Process  # type: ignore[attr-defined]
+        self.wishes = self._server.wishes if self._server else None
+        """Where a rank may ask for imports, for the sake of later ranks."""
+
+    def start(self, name: str, target: Callable[..., None], *arguments: object) -> BaseProcess:
+        process = self._proc(target=target, name=name, args=arguments)
+        if self._server:
+            self._server.start(process)
+        else:
+            process.start()
+        return process
+
+
+def temporary_folder() -> Path:
+    """Make a folder that goes when the run ends, even if this process is a worker and is killed."""
+    return Path(tempfile.mkdtemp(prefix="devtest-", dir=multiprocessing.util.get_temp_dir()))
+
+
+def _server_for_now() -> _Server:
+    """Return a server that imported torch under the variables that a new process would see."""
+    global _current
+    variables = {
+        key: value
+        for key, value in settings.child_environment().items()
+        if key.startswith(_READ_AT_IMPORT) and not key.startswith(_READ_LATER)
+    }
+    if _current is None or _current.variables != variables:
+        if _current:
+            _current.retire()
+        _current = _Server(variables)
+    preload.wish_for_imports(_current.wishes)
+    return _current
