@@ -82,8 +82,12 @@ def takes_out(op: OpInfo, device: str, dtype: Dtype) -> bool:
     return op.supports_out and is_repeatable(op, device, dtype)
 
 
+def is_traceable(op: OpInfo, device: str, dtype: Dtype) -> bool:
+    return op.supports_tracing and is_repeatable(op, device, dtype)
+
+
 def compiles_faithfully(op: OpInfo, device: str, dtype: Dtype) -> bool:
-    return not op.skip_correctness_check_compile_vs_eager and is_repeatable(op, device, dtype)
+    return not op.skip_correctness_check_compile_vs_eager and is_traceable(op, device, dtype)
 
 
 def suits_inductor(op: OpInfo, device: str, dtype: Dtype) -> bool:

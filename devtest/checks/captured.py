@@ -1,7 +1,6 @@
 """An operator under ``torch.compile`` and ``torch.export``, held to its eager result."""
 
 import functools
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -22,7 +21,7 @@ def check_compiled(agreement: Agreement, backend: str) -> None:
 
     def check(function: Function, sample: SampleInput) -> None:
         expected, compiler = outcome_of(function, sample), _Compiler(backend)
-        with agreement.blaming(label), warnings.catch_warnings(action="ignore"):
+        with agreement.blaming(label):
             actual = outcome_of(functools.partial(compiler.call, function), sample)
         if compiler.has_run_a_graph:
             agreement.hold(label, actual, expected)
@@ -36,7 +35,7 @@ def check_exported(agreement: Agreement) -> None:
 
     def check(function: Function, sample: SampleInput) -> None:
         expected = outcome_of(function, sample)
-        with agreement.blaming("torch.export"), warnings.catch_warnings(action="ignore"):
+        with agreement.blaming("torch.export"):
             actual = outcome_of(functools.partial(_call_exported, function), sample)
         agreement.hold("torch.export", actual, expected)
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import unittest
-import warnings
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
 import torch
@@ -55,7 +54,7 @@ def check_dtypes(op: OpInfo, device: str) -> None:
     declared = op.supported_dtypes(device)
     forward: dict[torch.dtype, str | None] = {}
     backward: dict[torch.dtype, str | None] = {}
-    with untracked(), warnings.catch_warnings(action="ignore"):
+    with untracked():
         for dtype in sorted(declared.union(CANDIDATES), key=str):
             try:
                 samples = list(op.sample_inputs(device, dtype))
@@ -85,8 +84,7 @@ def check_dtypes(op: OpInfo, device: str) -> None:
 
 def require_derivative(op: OpInfo, samples: Sequence[SampleInput], order: int, device: str) -> None:
     """Fail if the operator lacks a derivative that it declares."""
-    with warnings.catch_warnings(action="ignore"):
-        obstacle = _backward_obstacle(op, samples, order)
+    obstacle = _backward_obstacle(op, samples, order)
     if obstacle and not op.has_verified_dtypes(device):
         raise unittest.SkipTest(f"{UNSUPPORTED}{obstacle}")
     if obstacle:

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import types
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, ClassVar
 from unittest import SkipTest
@@ -48,7 +49,8 @@ def _check_if(applies: Callable[..., bool]) -> Function:
             op = given["op"] = as_ours(given["op"])
             self._excuses = Excuses(op, check.__name__, given["device"], given.get("dtype"))
             try:
-                check(self, **given)
+                with warnings.catch_warnings(action="ignore"):
+                    check(self, **given)
             except SkipTest:
                 self._excuses.conclude()
                 raise
@@ -154,7 +156,7 @@ class OpSuite(TestCase):
     def test_inductor(self, device: str, dtype: torch.dtype, op: OpInfo) -> None:
         captured.check_compiled(self._agreement(op, device, dtype), "inductor")
 
-    @_check_if(when.is_repeatable)
+    @_check_if(when.is_traceable)
     def test_export(self, device: str, dtype: torch.dtype, op: OpInfo) -> None:
         captured.check_exported(self._agreement(op, device, dtype))
 

@@ -116,8 +116,8 @@ class Slopes:
             return None
         # A staircase whose steps are finer than ours looks like a slope, as in trunc(x / 1e-8).
         close = self._measure(direction, _LEAST_STEP)
-        is_flat = close and close.claimed == close.measured == 0 and self._is_whole
-        return None if is_flat else best
+        is_flat = close and close.claimed == close.measured == 0
+        return None if is_flat and (self._is_whole or not self._is_in_float32) else best
 
     def _directions(self, slots: Sequence[int], along_ties: bool) -> Direction:
         """Along ties it is a function of the value, which any valid subgradient must follow."""
