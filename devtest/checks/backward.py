@@ -31,7 +31,9 @@ def backward_of(
     structure = pytree.tree_structure(((0,) * len(leaves), {}))
     function = functools.partial(_gradients, subject, call, tuple(wanted))
     # A gradient may well be its cotangent.
-    backward = Subject(subject.name, function, may_alias=True, widest=subject.widest)
+    backward = Subject(
+        subject.name, function, may_alias=True, widest=subject.widest, is_random=subject.is_random
+    )
     return backward, Call(leaves, names, structure)
 
 

@@ -76,7 +76,7 @@ class Examiner:
         basis, subject, order = recipe.basis, recipe.basis.subject, recipe.order
         wanted = list(recipe.wanted or basis.differentiable)
         generator = torch.Generator().manual_seed(recipe.seed)
-        is_a_staircase = _narrows(call, outputs)
+        is_a_staircase = _narrows(call, outputs) or basis.narrows_when_widened
         if order == 2:  # The second derivative is the first derivative of the backward pass.
             slots = len(call.leaves)
             subject, call = backward_of(subject, call, wanted, cotangents_for(outputs, generator))
@@ -124,6 +124,10 @@ class Examiner:
     ) -> Symptom | None:
         """This dtype's gradient has been held to the widest one's. Hold that to the truth."""
         gradients = {slot: x for slot, x in zip(wanted, trial.truth, strict=True) if x is not None}
+        if subject.is_random:  # torch takes the gradient of many a draw to be zero.
+            gradients = {slot: x for slot, x in gradients.items() if x.any()}
+        if not gradients:
+            return None
         floating = [index for index, output in enumerate(outputs) if is_inexact(output.dtype)]
         seeds = (as_array(x.values) for x in trial.call.leaves[len(call.leaves) :])
         cotangents = dict(zip(floating, seeds, strict=True))

@@ -44,6 +44,14 @@ class Basis(Sample):
         return scales
 
     @cached_property
+    def narrows_when_widened(self) -> bool:
+        """Whether it gives a short float even in its widest dtype, as a cast does."""
+        if self.dtype.itemsize >= 4 or self.subject.widest.itemsize < 4:
+            return False
+        outputs = self.subject.run(self.subject.widened(self.call)).outputs
+        return any(y.is_floating_point() and y.itemsize < 4 for y in outputs)
+
+    @cached_property
     def differentiable(self) -> tuple[int, ...]:
         """The slots that the operator gives a gradient for, or breaks on trying to."""
         return tuple(slot for slot, reason in self.gradient_refusals.items() if reason is None)

@@ -24,6 +24,7 @@ from devtest.compare.tolerance import EXACT, is_inexact
 from devtest.compare.wording import describe
 
 _ROUNDS = 8
+_ROUNDED_INTEGERS = 2**12
 AS_THEY_ARE = Rules(handlers=BY_VALUE, given=EXACT, check_dtype=False)
 
 
@@ -40,6 +41,8 @@ class Oracle:
             self.truth = [None] * len(self.truth)
         self._specials = special.Specials(subject, call, precision.minds_zero_signs)
         self._has_a_scalar = any(not x.values.dim() for _, x in call.operands())
+        self._promoted_unit = 0.0
+        """How much integers are rounded by an operator that makes floats of them."""
         self._nudged: list[Truth] = []
         self._draws = self._truths(self._nudges())
         self.has_judged = False
@@ -105,6 +108,11 @@ class Oracle:
     def _wrong_floats(self, index: int, actual: Array, truth: Array, dtype: torch.dtype) -> Array:
         largest = torch.finfo(dtype).max
         judged = np.abs(truth) < largest * (1 - 2 * torch.finfo(dtype).eps)
+        if self._precision.headroom > 1:
+            is_close_to_it = np.abs(truth) > largest / self._precision.headroom
+            judged &= ~(is_close_to_it & np.isinf(actual) & ((actual * truth).real > 0))
+        if not self._call.inexact_slots():
+            self._promoted_unit = unit_of(dtype, 0)
         if not self._specials.binds(truth):
             judged &= np.isfinite(actual)
         self.has_judged |= bool(judged.any())
@@ -174,7 +182,10 @@ class Oracle:
             noise = {slot: _noise(call.leaves[slot], generator) for slot in slots}
             # Opposite nudges are sure to break a tie of two in both ways.
             for step in (size, -size):
-                yield call.replacing({s: _nudge(call.leaves[s], step * noise[s]) for s in slots})
+                rounding = self._promoted_unit / self._precision.unit
+                yield call.replacing(
+                    {s: _nudge(call.leaves[s], step * noise[s], rounding) for s in slots}
+                )
 
 
 def _is_float(leaf: object) -> bool:
@@ -194,12 +205,14 @@ def _noise(leaf: Operand | float, generator: torch.Generator) -> torch.Tensor:
     return noise + 0.25 * noise.sign()
 
 
-def _nudge(leaf: Operand | float, change: torch.Tensor) -> Operand | float:
+def _nudge(leaf: Operand | float, change: torch.Tensor, rounding: float) -> Operand | float:
     if not isinstance(leaf, Operand):
         return leaf * (1 + change.item())
     if not leaf.is_inexact:
         # Away from zero, so that a reference that casts to an integer gets the value back.
         values = leaf.values.double()
+        if rounding and values.numel() and values.abs().max() > _ROUNDED_INTEGERS:
+            return leaf.holding(values * (1 + change * rounding))
         return leaf.holding(values + torch.where(values < 0, -0.01, 0.01) + change * 1e9)
     if leaf.values.is_complex():
         return leaf.holding(

@@ -56,6 +56,8 @@ class Precision:
     """Whether an output that copies its input must keep -0.0. At odd sizes, arithmetic copies."""
     outliers: float = 0.0
     """The share of the elements that may be off by a finite amount."""
+    headroom: float = 1.0
+    """The factor by which a step on the way may exceed the result, and so overflow before it."""
 
     @classmethod
     def of(cls, call: Call, dtype: torch.dtype, floors: Sequence[float], slack: float) -> Self:
@@ -81,7 +83,9 @@ class Precision:
         unit = max(self.unit * 2 * order, _GROSS * (is_degenerate or order == 2)) * (
             1 + is_degenerate
         )
-        return dataclasses.replace(self, unit=unit, outliers=0.05 * order * self.is_narrow)
+        return dataclasses.replace(
+            self, unit=unit, outliers=0.05 * order * self.is_narrow, headroom=4**order
+        )
 
     def allowance(self, index: int, truth: Array, dtype: torch.dtype) -> Array:
         """Return the error allowed in each element, before the input's conditioning counts."""
