@@ -50,13 +50,33 @@ class Controller:
         distributor, scheduler = self._distributor, self._distributor.sched
         if node not in scheduler.nodes:
             return
-        # Schedulers with this list drop its first test as the one that crashed, so add a spare.
-        if pending := getattr(scheduler, "node2pending", {}).get(node):
-            pending.insert(0, pending[0])
-            # With --dist=each, xdist forgets to record what a replacement collected.
-            collected = scheduler.node2collection
-            collected.setdefault(node, next(iter(collected.values())))
+        if hasattr(scheduler, "node2pending"):
+            _ready_by_test(scheduler, node)
+        elif hasattr(scheduler, "assigned_work"):
+            _ready_by_scope(scheduler, node)
         if scheduler.remove_node(node):
             distributor.report_line(f"\nreplacing worker {node.gateway.id}: {fault}")
             distributor.shuttingdown = False
             distributor._clone_node(node)
+
+
+def _ready_by_test(scheduler: Any, node: Any) -> None:
+    """Prepare ``load``, ``worksteal`` or ``each`` to take back all of a worker's tests."""
+    if pending := scheduler.node2pending[node]:
+        pending.insert(0, pending[0])  # The first is dropped, as the test that crashed.
+        collected = scheduler.node2collection  # `each` leaves replacements out of this.
+        collected.setdefault(node, next(iter(collected.values())))
+
+
+def _ready_by_scope(scheduler: Any, node: Any) -> None:
+    """Do the same for ``loadscope`` and its kin, which in older versions of xdist would hang."""
+    work = scheduler.assigned_work[node]
+    for finished in [scope for scope, tests in work.items() if all(tests.values())]:
+        del work[finished]
+
+    def reschedule(worker: Any) -> None:
+        # A replacement needs its collection, and then two tests before it starts on the first.
+        for _ in range(2 if worker in scheduler.registered_collections else 0):
+            type(scheduler)._reschedule(scheduler, worker)
+
+    scheduler._reschedule = reschedule

@@ -65,7 +65,7 @@ class Project:
         child.start()
         theirs.close()
         try:
-            assert ours.poll(600), "pytest hangs"
+            assert ours.poll(180), "pytest hangs"
             status, *recorded = ours.recv()
         finally:
             child.kill()
