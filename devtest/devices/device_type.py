@@ -10,8 +10,9 @@ import torch
 class DeviceType:
     """What devtest needs to know about one kind of device.
 
-    Subclass it, set ``name``, and pass an instance to ``register_device_type``. The defaults
-    describe a single synchronous device that is always present.
+    Subclass it and set ``name``. Then name the class in an entry point of the group
+    ``devtest.devices``, or pass an instance to ``register_device_type``. The defaults describe a
+    single synchronous device that is always present.
     """
 
     name: str
@@ -24,7 +25,7 @@ class DeviceType:
         return True
 
     def devices(self) -> list[str]:
-        """Return the device strings, with the one that tests get as ``device`` first."""
+        """Return the device strings, the primary one first. It must not initialise the device."""
         return [self.name]
 
     def set_up(self) -> None:
@@ -50,6 +51,9 @@ class DeviceType:
     def memory_allocated(self, device: str) -> int | None:
         """Return the bytes that live tensors hold on ``device``, or None if nobody counts them."""
         return None
+
+    def release_workspaces(self) -> None:
+        """Free the scratch memory that libraries keep, which the leak check must not count."""
 
 
 class Cpu(DeviceType):
@@ -80,8 +84,10 @@ class Lazy(DeviceType):
 class Accelerator(DeviceType):
     """Any back end with a device module such as ``torch.cuda`` or ``torch.npu``."""
 
-    def __init__(self, name: str) -> None:
-        self.name = name
+    def __init__(self, name: str | None = None) -> None:
+        """A subclass may set ``name`` as a class attribute instead."""
+        if name is not None:
+            self.name = name
 
     def _call(self, function: str, *args: object, default: Any = None) -> Any:
         """Call into the device module. Vendors' modules implement only part of the interface."""
@@ -98,7 +104,7 @@ class Accelerator(DeviceType):
         return [f"{self.name}:{index}" for index in (primary, *others)]
 
     def make_current(self, device: str) -> None:
-        self._call("set_device", torch.device(device).index)
+        self._call("set_device", _index_of(device))
 
     def seed(self, seed: int) -> None:
         if self.is_available() and not self._call("_is_in_bad_fork"):
@@ -121,3 +127,19 @@ class Accelerator(DeviceType):
         self._call("empty_cache")
         free, _total = self._call("mem_get_info", device, default=(None, None))
         return None if free is None else int(free)
+
+    def memory_allocated(self, device: str) -> int | None:
+        size = self._call("memory_allocated", _index_of(device))
+        if size is None:
+            size = self._call("current_allocated_memory")  # MPS's name for it.
+        return None if size is None else int(size)
+
+    def release_workspaces(self) -> None:
+        if self.name == "cuda" and (
+            clear := getattr(torch._C, "_cuda_clearCublasWorkspaces", None)
+        ):
+            clear()
+
+
+def _index_of(device: str) -> int:
+    return int(device.partition(":")[2] or 0)

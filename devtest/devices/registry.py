@@ -5,6 +5,7 @@ import functools
 import torch
 
 from devtest import settings
+from devtest.devices import plugins
 from devtest.devices.device_type import Accelerator, Cpu, DeviceType, Lazy
 from devtest.errors import UsageError, suggestion
 
@@ -18,6 +19,7 @@ _types: dict[str, DeviceType] = {
     device_type.name: device_type
     for device_type in (Cpu(), *map(Accelerator, ("cuda", "mps", "xpu", "hpu", "mtia")), Lazy())
 }
+_registered: set[str] = set()
 _preferred: int | None = None
 
 
@@ -30,6 +32,7 @@ def register_device_type(device_type: DeviceType) -> None:
             "Pass an instance of a DeviceType subclass that sets `name`, in lower case."
         )
     _types[name] = device_type
+    _registered.add(name)
     _active.cache_clear()
 
 
@@ -40,10 +43,23 @@ def privateuse1_name() -> str:
 
 def device_types() -> dict[str, DeviceType]:
     """Return every type that has an implementation, available or not."""
+    for name in plugins.installed():
+        if name not in _registered and plugins.is_wanted(name):
+            load_plugin(name)
     vendor = privateuse1_name()
     if vendor not in _types and hasattr(torch, vendor):
         register_device_type(Accelerator(vendor))
     return _types
+
+
+def load_plugin(name: str) -> None:
+    """Register the installed plug-in of this name, unless there is none or code has taken it."""
+    if name in plugins.installed() and name not in _registered:
+        if plugins.is_being_imported(name):
+            return
+        device_type = plugins.load(name)
+        if name not in _registered:
+            register_device_type(device_type)
 
 
 def start_sim() -> None:
@@ -105,13 +121,13 @@ def prepare(device_type: DeviceType) -> None:
 def canonical_name(name: str, source: str) -> str:
     """Trim and case-fold a device type's name, or raise. ``source`` says where it came from."""
     folded = str(name).strip().casefold()
+    known = [*device_types(), *plugins.installed(), SIM]
     if folded in (PRIVATEUSE1, "privateuseone"):
         return privateuse1_name()
-    known = [*device_types(), SIM, *_OTHER_NAMES, privateuse1_name()]
-    if folded not in known:
+    if folded not in (*known, *_OTHER_NAMES, privateuse1_name()):
         raise UsageError(
             f"{source} names {name!r}, which is not a device type."
-            f"{suggestion(folded, [*device_types(), SIM])} "
+            f"{suggestion(folded, known)} "
             "If it is a vendor's back end, import its package first."
         )
     return folded

@@ -9,6 +9,7 @@ from devtest.devices.registry import (
     canonical_name,
     device_types,
     environment_names_sim,
+    load_plugin,
     start_sim,
 )
 from devtest.errors import UsageError
@@ -17,6 +18,8 @@ Names = str | Iterable[str] | None
 
 # Few suites pass on these, so a template has to opt in.
 OPT_IN = frozenset({"mps", "xpu", "mtia", "lazy", SIM})
+# These have no keyword such as allow_mps.
+_OPT_IN_BY_NAME = frozenset({"mtia", SIM})
 
 
 def parse_names(names: Names, source: str) -> set[str]:
@@ -30,6 +33,8 @@ def parse_required(names: Names, source: str) -> set[str]:
     required = parse_names(names, source)
     if SIM in required:
         start_sim()
+    for name in sorted(required):
+        load_plugin(name)
     present = [name for name, device_type in device_types().items() if device_type.is_available()]
     if absent := sorted(required.difference(present)):
         raise UsageError(
@@ -55,14 +60,15 @@ def select(
     """Return the available types that both the arguments and the environment allow."""
     only, excepted = parse_names(only_for, "only_for"), parse_names(except_for, "except_for")
     _refuse_overlap(only, excepted, "only_for and except_for")
+    custom = settings.CUSTOM_DEVICES_KEY
+    opted_in = {*opted_in, *parse_names(settings.text(custom), custom)}
     if only:
-        custom = settings.CUSTOM_DEVICES_KEY
         only |= parse_required(settings.text(custom), custom)
         only |= {"lazy"}.intersection(opted_in)  # include_lazy adds to only_for, as in torch.
     wanted, unwanted = requested_by_environment()
     return [
         device_type
-        for device_type in defaults({*opted_in, *only & {SIM}})
+        for device_type in defaults({*opted_in, *(only | wanted) & _OPT_IN_BY_NAME})
         if (not only or device_type.name in only)
         and (not wanted or device_type.name in wanted)
         and device_type.name not in excepted | unwanted
