@@ -1,4 +1,5 @@
 from .case.base import TestCase as TestCase
+from .case.leaks import CudaMemoryLeakCheck as CudaMemoryLeakCheck
 from .case.overrides import (
     precisionOverride as precisionOverride,
     tol as tol,
@@ -20,7 +21,7 @@ from .checks.judge.properties import assert_near as assert_near
 from .checks.op_check import check_op as check_op
 from .checks.suite import OpSuite as OpSuite
 from .compare.close import assert_close as assert_close
-from .devices.device_type import DeviceType as DeviceType
+from .devices.device_type import Accelerator as Accelerator, DeviceType as DeviceType
 from .devices.registry import register_device_type as register_device_type
 from .devices.selection import get_all_device_types as get_all_device_types
 from .devices.sim.activation import enable_sim as enable_sim
@@ -266,6 +267,7 @@ from .support.modes import (
     IS_SANDCASTLE as IS_SANDCASTLE,
     NOTEST_CPU as NOTEST_CPU,
     PYTORCH_CUDA_MEMCHECK as PYTORCH_CUDA_MEMCHECK,
+    TEST_CUDA_MEM_LEAK_CHECK as TEST_CUDA_MEM_LEAK_CHECK,
     TEST_WITH_AOT_EAGER as TEST_WITH_AOT_EAGER,
     TEST_WITH_ASAN as TEST_WITH_ASAN,
     TEST_WITH_CROSSREF as TEST_WITH_CROSSREF,

@@ -12,6 +12,7 @@ from devtest.case import calling, faults
 from devtest.case.assertions import Assertions
 from devtest.case.equality import EqualityAssertions
 from devtest.case.expect import ExpectAssertions
+from devtest.case.leaks import LeakAssertions
 from devtest.case.marks import MARKS, Context, class_marks, device_type_of, marks_of
 from devtest.case.overrides import overrides_of
 from devtest.case.referee import Referee
@@ -20,7 +21,7 @@ from devtest.case.subprocesses import SubprocessHelpers
 __unittest = __tracebackhide__ = True
 
 
-class TestCase(EqualityAssertions, Assertions, ExpectAssertions, SubprocessHelpers):
+class TestCase(EqualityAssertions, Assertions, ExpectAssertions, LeakAssertions, SubprocessHelpers):
     """A ``unittest.TestCase`` that understands tensors and isolates its tests.
 
     Each test starts from the run's seed, leaves torch's global settings as it found them, and is

@@ -1,5 +1,6 @@
 """Calling a test's body, and noticing when it did not really run."""
 
+import ast
 import functools
 import inspect
 import os.path
@@ -27,6 +28,21 @@ def misuse(function: Function, complaint: str) -> UsageError:
     code = getattr(body, "__code__", None)
     place = f"   ({os.path.basename(code.co_filename)}:{code.co_firstlineno})" if code else ""
     return UsageError(f"{getattr(body, '__qualname__', body)} {complaint}{place}")
+
+
+def raise_from(method: Function, error: Exception) -> None:
+    """Raise as if from the first line of ``method``, for an error that arose outside it.
+
+    A traceback then points at the test. Without one frame of the user's, pytest shows unittest's.
+    """
+    body = getattr(inspect.unwrap(method), "__code__", None)
+    if body is None:
+        raise error
+    tree = ast.parse("raise error")
+    for node in ast.walk(tree):
+        vars(node).update(col_offset=-1, end_col_offset=-1)
+    code = compile(tree, body.co_filename, "exec")
+    exec(code.replace(co_name=body.co_name, co_firstlineno=body.co_firstlineno), {"error": error})
 
 
 def resolved(function: Function, marks: Sequence[Mark], context: Context) -> Function:

@@ -6,7 +6,8 @@ from collections.abc import Callable
 from types import TracebackType
 from typing import Any
 
-from devtest.case import faults
+from devtest.case import faults, leaks
+from devtest.case.calling import raise_from
 from devtest.case.rerun import rerun_command
 from devtest.case.samples import SampleLog
 from devtest.case.seeding import set_rng_seed
@@ -14,6 +15,8 @@ from devtest.case.state import SavedState
 from devtest.errors import KnownFailure, UsageError
 
 ExcInfo = tuple[type[BaseException], BaseException, TracebackType | None]
+
+_SUCCESS = ("addSuccess", ())
 
 
 class Referee:
@@ -23,10 +26,16 @@ class Referee:
     test's last cleanup has run, because a device fault or a leak may yet overturn it.
     """
 
-    def __init__(self, test: unittest.TestCase, result: Any, stops_on_fault: bool) -> None:
+    def __init__(
+        self, test: unittest.TestCase, result: Any, stops_on_fault: bool, is_repeat: bool = False
+    ) -> None:
         self._test, self._result, self._stops_on_fault = test, result, stops_on_fault
         self._held: tuple[str, tuple[Any, ...]] | None = None
         self._poisoned = False
+        # A test that works in other processes cannot be run again in just one of them.
+        self._may_repeat = stops_on_fault and not is_repeat
+        self._watch = leaks.Watch.of(test) if self._may_repeat else None
+        self._suspected_leak: ExcInfo | None = None
         self._state = SavedState()
         self._outer_samples, self._samples = SampleLog.current, SampleLog()
         SampleLog.current = self._samples
@@ -59,6 +68,10 @@ class Referee:
     def addFailure(self, test: unittest.TestCase, error: ExcInfo) -> None:
         if isinstance(error[1], KnownFailure) and hasattr(self._result, "addExpectedFailure"):
             self.addExpectedFailure(test, error)
+        elif (
+            isinstance(error[1], leaks.MemoryLeak) and self._may_repeat and not self._suspected_leak
+        ):
+            self._suspected_leak = self._explained(error)
         else:
             self._result.addFailure(test, self._explained(error))
 
@@ -77,17 +90,44 @@ class Referee:
     def stopTest(self, test: unittest.TestCase) -> None:
         try:
             if objection := self._close():
-                error = (type(objection), objection, None)
-                (self.addFailure if type(objection) is AssertionError else self.addError)(
-                    test, error
-                )
+                self._object(objection)
+            elif self._suspected_leak or self._watch:
+                self._judge_memory()
+            if self._suspected_leak:
+                self._result.addFailure(test, self._suspected_leak)
             elif self._held:
                 getattr(self._result, self._held[0])(test, *self._held[1])
         finally:
-            self._held = None
+            self._held = self._suspected_leak = None
             self._result.stopTest(test)
         if self._poisoned and self._stops_on_fault and hasattr(self._result, "stop"):
             self._result.stop()
+
+    def _object(self, objection: Exception) -> None:
+        is_failure = isinstance(objection, AssertionError)
+        add = self._result.addFailure if is_failure else self._result.addError
+        try:  # pytest cannot show an error that has no traceback.
+            raise_from(getattr(self._test, self._test._testMethodName), objection)
+        except Exception:
+            info = (type(objection), objection, _without_own_frames(objection.__traceback__))
+        add(self._test, self._explained(info))
+        self._held = None
+
+    def _judge_memory(self) -> None:
+        self._samples.open = None  # It would keep a sample's tensors alive.
+        if self._suspected_leak:
+            if leaks.is_only_a_cache(self._repeat):
+                self._suspected_leak, self._held = None, _SUCCESS
+        elif self._watch and self._held == _SUCCESS and (leak := self._watch.verdict(self._repeat)):
+            self._object(leak)
+
+    def _repeat(self) -> str | None:
+        result = unittest.TestResult()
+        referee = Referee(self._test, result, self._stops_on_fault, is_repeat=True)
+        unittest.TestCase.run(self._test, referee)  # type: ignore[arg-type]
+        self._poisoned |= referee._poisoned
+        troubles = [text for _, text in (*result.errors, *result.failures, *result.skipped)]
+        return troubles[0] if troubles else None
 
     def _hold_unless_unsampled(self, verdict: str) -> None:
         reason = self._samples.reason_to_skip()

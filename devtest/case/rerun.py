@@ -6,6 +6,7 @@ import sys
 import unittest
 
 from devtest import settings
+from devtest.devices.registry import environment_names_sim
 
 
 def rerun_command(test: unittest.TestCase, sample: int | None, under_pytest: bool) -> str | None:
@@ -23,8 +24,13 @@ def rerun_command(test: unittest.TestCase, sample: int | None, under_pytest: boo
     if not (variant and variant.operators):  # --sample would not select it.
         sample = None
     variables: dict[str, object] = {}
-    if settings.flag(settings.SLOW_KEY):
-        variables[settings.SLOW_KEY] = 1
+    for switch in (settings.SLOW_KEY, settings.LEAK_CHECK_KEY):
+        if settings.flag(switch):
+            variables[switch] = 1
+    if environment_names_sim():  # Without this, its classes would not exist.
+        for key in (settings.PYTORCH_TESTING_DEVICE_ONLY_FOR_KEY, settings.CUSTOM_DEVICES_KEY):
+            if names := settings.split_names(settings.text(key)):
+                variables[key] = ",".join(names)
     choices = [
         ("--sample", settings.SAMPLE_KEY, sample),
         ("--seed", settings.SEED_KEY, None if options.seed == settings.SEED else options.seed),

@@ -1,9 +1,7 @@
 """``MultiProcessTestCase``: a test that runs once in each of several processes."""
 
-import ast
 import contextlib
 import functools
-import inspect
 import math
 import shutil
 import sys
@@ -18,6 +16,7 @@ import torch.distributed as dist
 
 from devtest import settings
 from devtest.case.base import TestCase
+from devtest.case.calling import raise_from
 from devtest.distributed import torchrun
 from devtest.distributed.fellows import Fellows
 from devtest.distributed.launch import ClassAddress
@@ -210,8 +209,8 @@ class MultiProcessTestCase(TestCase):
             self._excuse(Report(Kind.MISUSE, "Its parent did not call _spawn_processes."))
             return
         seconds, limit = self._time_limit()
-        if objection := judge(self._hear(self._world, seconds), limit):
-            _raise_from(method, objection)
+        if objection := judge(self._hear_out(self._world, seconds), limit):
+            raise_from(method, objection)
 
     def _time_limit(self) -> tuple[float, str]:
         """Return the seconds that the ranks have from now, and the name of that limit."""
@@ -222,6 +221,15 @@ class MultiProcessTestCase(TestCase):
             if left < own:
                 return left, f"nearly {run:g} s (--timeout)"
         return own, f"{own:g} s (rank_timeout)"
+
+    def _hear_out(self, world: World, timeout: float) -> list[Record]:
+        """Wait for the ranks to finish the test, and then for them to end."""
+        deadline = time.monotonic() + timeout
+        records = self._hear(world, timeout)
+        if not all(record.is_sound for record in records):
+            return records
+        world.release()
+        return self._hear(world, max(deadline - time.monotonic(), _SECONDS_TO_REPORT / 2))
 
     def _hear(self, world: World, timeout: float) -> list[Record]:
         """Wait for the ranks, and return the record of each, wherever it ran."""
@@ -242,7 +250,7 @@ class MultiProcessTestCase(TestCase):
         """In a rank: run the test and report to the parent. It returns only if the test passed."""
         if isinstance(self, DeviceTypeTestBase):
             self._backend.set_up()
-        self._run_in_rank(test_name, parent_pipe).finish()
+        self._run_in_rank(test_name, parent_pipe).linger()
         self._leave_group()
 
     def _run_in_rank(self, test_name: str, parent_pipe: Connection) -> Reporter:
@@ -250,6 +258,7 @@ class MultiProcessTestCase(TestCase):
         vars(self).update(setUp=self._set_up_rank, tearDown=self._tear_down_rank)
         reporter = Reporter(parent_pipe)
         self.run(reporter)
+        reporter.finish()
         return reporter
 
     def _set_up_rank(self) -> None:
@@ -261,18 +270,3 @@ class MultiProcessTestCase(TestCase):
     def _leave_group(self) -> None:
         if self.destroy_pg_upon_exit and dist.is_available() and dist.is_initialized():
             dist.destroy_process_group()
-
-
-def _raise_from(method: Callable[[], object], error: Exception) -> None:
-    """Raise as if from the first line of ``method``, which the parent itself never enters.
-
-    A traceback then points at the test. Without one frame of the user's, pytest shows unittest's.
-    """
-    body = getattr(inspect.unwrap(method), "__code__", None)
-    if body is None:
-        raise error
-    tree = ast.parse("raise error")
-    for node in ast.walk(tree):
-        vars(node).update(col_offset=-1, end_col_offset=-1)
-    code = compile(tree, body.co_filename, "exec")
-    exec(code.replace(co_name=body.co_name, co_firstlineno=body.co_firstlineno), {"error": error})

@@ -1,6 +1,6 @@
-"""Decorators that address parts of torch's own runner which devtest does not have.
+"""Decorators that set the attributes that torch's do.
 
-They set the attributes that torch's do, for base classes and plugins that read them.
+devtest reads the one for its leak check. The others are for base classes and plugins.
 """
 
 from collections.abc import Iterator
@@ -38,7 +38,7 @@ def unMarkDynamoStrictTest(cls: Any = None) -> Any:
 
 @factory
 def skipCUDAMemoryLeakCheckIf(condition: object) -> Decorator:
-    """Exempt a test from a leak check. It skips no test, and devtest makes no such check."""
+    """Exempt a test or a class from ``PYTORCH_TEST_CUDA_MEM_LEAK_CHECK``. It skips no test."""
     return _setting(_do_cuda_memory_leak_check=False) if condition else _setting()
 
 

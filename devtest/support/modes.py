@@ -17,6 +17,7 @@ IS_REMOTE_GPU = settings.flag("PYTORCH_TEST_REMOTE_GPU")
 IS_SANDCASTLE = switch("SANDCASTLE", if_unset=settings.text("TW_JOB_USER") == "sandcastle")
 
 TEST_WITH_SLOW = settings.flag(settings.SLOW_KEY)
+TEST_CUDA_MEM_LEAK_CHECK = settings.flag(settings.LEAK_CHECK_KEY)
 NOTEST_CPU = "cpu" in settings.split_names(
     settings.text(settings.PYTORCH_TESTING_DEVICE_EXCEPT_FOR_KEY).casefold()
 )
