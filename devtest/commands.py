@@ -25,24 +25,22 @@ def rerun_by(
 
 def _choices(options: RunOptions, sample: int | None, device: str) -> list[tuple[str, str, str]]:
     """Return the flag, the variable and the value of each option that the test depends on."""
+    only_for = settings.PYTORCH_TESTING_DEVICE_ONLY_FOR_KEY
+    # A test without a device type may use sim as well.
+    devices = [device] if device else settings.split_names(settings.text(only_for).casefold())
     choices = [
         ("--sample", settings.SAMPLE_KEY, sample),
         ("--seed", settings.SEED_KEY, None if options.seed == settings.SEED else options.seed),
-        (
-            "--device",
-            settings.PYTORCH_TESTING_DEVICE_ONLY_FOR_KEY,
-            device == settings.SIM and device,
-        ),
+        ("--device", only_for, settings.SIM if settings.SIM in devices else None),
     ]
-    return [
-        (flag, key, str(value))
-        for flag, key, value in choices
-        if value is not None and value is not False
-    ]
+    return [(flag, key, str(value)) for flag, key, value in choices if value is not None]
 
 
 def _line(variables: dict[str, str], words: Sequence[str]) -> str:
-    if settings.flag(settings.SLOW_KEY):
-        variables = {settings.SLOW_KEY: "1", **variables}
-    assignments = (f"{key}={shlex.quote(value)}" for key, value in variables.items())
+    inherited = {
+        key: "1" for key in (settings.SLOW_KEY, settings.LEAK_CHECK_KEY) if settings.flag(key)
+    }
+    if custom := settings.text(settings.CUSTOM_DEVICES_KEY):
+        inherited[settings.CUSTOM_DEVICES_KEY] = custom
+    assignments = (f"{key}={shlex.quote(value)}" for key, value in (inherited | variables).items())
     return " ".join([*assignments, shlex.join(words)])

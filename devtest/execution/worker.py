@@ -156,7 +156,9 @@ class _Worker:
                 break
             if order.request.only_describes:
                 journal.emit(describe(self._file, entry))
-            elif not order.is_alone and is_serial(entry.cls, entry.method):
+            elif not order.is_alone and is_serial(
+                getattr(entry.cls, entry.method, None), entry.cls
+            ):
                 journal.emit(Deferred(name))
             else:
                 performer.run(entry)

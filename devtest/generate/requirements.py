@@ -55,10 +55,9 @@ def _flag_as_serial(function: Function) -> Function:
     return function
 
 
-def is_serial(cls: type, name: str) -> bool:
+def is_serial(method: object, cls: type | None) -> bool:
     """Say whether a test must run alone. A generated one has had its marks resolved."""
-    method = getattr(cls, name, None)
-    marks = (*marks_of(method), *class_marks(cls))
+    marks = (*marks_of(method), *(class_marks(cls) if cls else ()))
     return hasattr(method, "runs_alone") or any(isinstance(mark, Serial) for mark in marks)
 
 

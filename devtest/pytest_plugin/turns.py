@@ -12,9 +12,7 @@ from typing import Any
 
 import pytest
 
-from devtest.case.marks import class_marks, marks_of
-from devtest.generate.requirements import Serial
-from devtest.pytest_plugin.nodes import DevtestItem
+from devtest.generate.requirements import is_serial
 
 _POLL_SECONDS = 0.002
 
@@ -36,11 +34,7 @@ class Turns:
     def is_serial(item: pytest.Item) -> bool:
         if not isinstance(item, pytest.Function):
             return False
-        marks = [*marks_of(item.obj), *(class_marks(item.cls) if item.cls else ())]
-        if isinstance(item, DevtestItem) and (variant := getattr(item.obj, "variant", None)):
-            marks += marks_of(variant.site.template)
-            marks += (mark for option in variant.options for mark in option.marks)
-        return any(isinstance(mark, Serial) for mark in marks)
+        return is_serial(item.obj, item.cls)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, Any, Any]:
