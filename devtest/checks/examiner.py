@@ -111,7 +111,8 @@ class Examiner:
             symptom = trial.judge_memory(with_fake=True, poison=recipe.seed)
         if symptom or recipe.layout or recipe.cotangent or is_a_staircase:
             return symptom
-        return self._wrong_slope(subject, call, wanted, trial, outputs, order)
+        ignored = basis.side_outputs if order == 1 else ()
+        return self._wrong_slope(subject, call, wanted, trial, outputs, order, ignored)
 
     def _wrong_slope(
         self,
@@ -121,6 +122,7 @@ class Examiner:
         trial: Trial,
         outputs: Sequence[torch.Tensor],
         order: int,
+        ignored: Sequence[int],
     ) -> Symptom | None:
         """This dtype's gradient has been held to the widest one's. Hold that to the truth."""
         gradients = {slot: x for slot, x in zip(wanted, trial.truth, strict=True) if x is not None}
@@ -130,7 +132,7 @@ class Examiner:
             return None
         floating = [index for index, output in enumerate(outputs) if is_inexact(output.dtype)]
         seeds = (as_array(x.values) for x in trial.call.leaves[len(call.leaves) :])
-        cotangents = dict(zip(floating, seeds, strict=True))
+        cotangents = {i: x for i, x in zip(floating, seeds, strict=True) if i not in ignored}
         unit = max(unit_of(subject.widest, call.longest()), 2e-5) * self.slack
         floors = dict(zip(wanted, trial.precision.floors, strict=True))
         slopes = Slopes(subject, call, gradients, cotangents, unit, floors)
@@ -184,12 +186,14 @@ def _wrong_kind(recipe: Recipe, call: Call, outputs: Sequence[torch.Tensor]) -> 
         for y in outputs:
             if dtype not in (None, y.dtype) or (device and type_of(device) != y.device.type):
                 return Symptom(Check.VALUES, f"It gives {y.dtype} on {y.device}.")
-    usual = recipe.basis.outputs
+    usual, where = recipe.basis.outputs, "on the sample"
+    if not recipe.families and recipe.basis.outputs_on_cpu is not None:
+        usual, where = recipe.basis.outputs_on_cpu, "on the CPU"
     if recipe.mixed or recipe.scalars or recipe.rank or len(outputs) != len(usual):
         return None
     for index, (output, other) in enumerate(zip(outputs, usual, strict=True)):
         if output.dtype is not other.dtype:
-            text = f"Output {index} is {output.dtype} here, but {other.dtype} on the sample."
+            text = f"Output {index} is {output.dtype} here, but {other.dtype} {where}."
             return Symptom(Check.VALUES, text)
     return None
 

@@ -144,6 +144,8 @@ def _turns(by_dtype: Sequence[Sequence[Basis]], scope: Scope) -> Iterator[Basis]
     """Pair dtypes with samples, so that each dtype has a turn, and so has each kind of sample."""
     if not scope.depth:
         return
+    if [*scope.portions] == ["arguments"]:
+        by_dtype = [[*filter(plan.has_arguments, bases)] for bases in by_dtype]
     ranked = [found for bases in by_dtype if (found := _most_telling(bases))]
     count = max(len(ranked), min(len(ranked[0]), scope.effort.samples)) if ranked else 0
     for lap, turn in itertools.product(range(scope.depth), range(count)):

@@ -35,6 +35,8 @@ class Run(NamedTuple):
 
     outputs: list[torch.Tensor]
     inputs: dict[int, Placed]
+    unrecorded: list[int]
+    """The outputs that are arguments which it wrote to behind autograd's back."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -54,6 +56,8 @@ class Subject:
     is_random: bool = False
     is_repeatable: bool = True
     is_factory: bool = False
+    runs_on_cpu: bool = False
+    """Whether its CPU kernel has been tried, and so shows other devices what dtypes to return."""
     is_adopted: bool = False
     """Whether it comes from torch's database, so that its samples must show what it writes to."""
     wrapper: Function | None = None
@@ -77,6 +81,7 @@ class Subject:
                 is_random=op.is_random,
                 is_repeatable=not op.has_nondeterministic_output,
                 is_factory=op.is_factory_function,
+                runs_on_cpu="cpu" in (op.dtypes_verified_on or ()),
                 is_adopted=isinstance(op, Adopted),
                 wrapper=None
                 if op.gradcheck_wrapper is OpInfo.gradcheck_wrapper
@@ -129,7 +134,13 @@ class Subject:
             leaves[slot] = leaves[slot].detach().requires_grad_()
         with watcher or contextlib.nullcontext():
             outputs = self.apply(call, leaves)
-        return Run([output.detach() for output in outputs], inputs)
+        written = [leaves[slot] for slot in self.mutated_slots(call)]
+        unrecorded = [
+            index
+            for index, y in enumerate(outputs)
+            if not y.requires_grad and any(y is x for x in written)
+        ]
+        return Run([output.detach() for output in outputs], inputs, unrecorded)
 
     def widened(self, call: Call) -> Call:
         return call.cast(

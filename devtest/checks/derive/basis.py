@@ -1,19 +1,25 @@
 """A sample as a starting point for derived inputs: its axes, and what can be differentiated."""
 
+import contextlib
 import dataclasses
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 
 import torch
 
 from devtest.checks.backward import backward_of, cotangents_for
-from devtest.checks.derive.axes import Axis, find_axes
+from devtest.checks.derive.axes import Axis, find_axes, sizes_of
+from devtest.checks.derive.resizing import with_sizes
 from devtest.checks.derive.sample import Sample
 from devtest.checks.judge import refusals
 from devtest.checks.judge.precision import root_mean_square
-from devtest.checks.subject import as_array
+from devtest.checks.memory import shares_memory
+from devtest.checks.subject import Invalid, as_array
 
 _TELLING_COUNT = 16
+_FAR_OFFSET = 4096
+_MOST_OUTPUTS = 2**22
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -44,12 +50,74 @@ class Basis(Sample):
         return scales
 
     @cached_property
+    def outputs_on_cpu(self) -> Sequence[torch.Tensor] | None:
+        """What the CPU returns, if it sets the standard and this sample lies elsewhere."""
+        moved = {
+            slot: dataclasses.replace(x, device=x.values.device)
+            for slot, x in self.call.operands()
+            if x.device != x.values.device
+        }
+        if moved and self.subject.runs_on_cpu:
+            with contextlib.suppress(RuntimeError):
+                return self.subject.run(self.call.replacing(moved)).outputs
+        return None
+
+    @cached_property
     def narrows_when_widened(self) -> bool:
         """Whether it gives a short float even in its widest dtype, as a cast does."""
         if self.dtype.itemsize >= 4 or self.subject.widest.itemsize < 4:
             return False
         outputs = self.subject.run(self.subject.widened(self.call)).outputs
         return any(y.is_floating_point() and y.itemsize < 4 for y in outputs)
+
+    @cached_property
+    def side_outputs(self) -> list[int]:
+        """The outputs, such as running statistics, that are no part of what is differentiated."""
+        if not self.subject.mutates or set(self.subject.mutated_slots(self.call)) & {
+            *self.differentiable
+        }:
+            return []
+        with torch.enable_grad():
+            return self.subject.run(self.call, tracked=self.differentiable).unrecorded
+
+    @cached_property
+    def copies_storage(self) -> bool:
+        """Whether an output is as large as all the memory that an input lies in, gaps included."""
+        changes = {s: dataclasses.replace(x, offset=_FAR_OFFSET) for s, x in self.call.operands()}
+        try:
+            run = self.subject.run(self.call.replacing(changes))
+        except Exception:
+            return False
+        return any(
+            y.layout is torch.strided
+            and y.storage_offset() >= _FAR_OFFSET
+            and not any(shares_memory(y, placed.tensor) for placed in run.inputs.values())
+            for y in run.outputs
+        )
+
+    def would_outgrow(self, sizes: Mapping[int, int], inputs: int) -> bool:
+        """Foresee outputs that dwarf these many input elements, as a power of a size does."""
+        factors = {n: max(size / self.axes[n].size, 1) for n, size in sizes.items()}
+        limit = max(_MOST_OUTPUTS, 64 * inputs) / max(sum(y.numel() for y in self.outputs), 1)
+        if math.prod(factors.values()) ** 4 <= limit:
+            return False
+        return bool(math.prod(x ** self._degrees[n] for n, x in factors.items()) > limit)
+
+    @cached_property
+    def _degrees(self) -> list[float]:
+        """For each axis, the power of its size with which the outputs grow."""
+
+        def count(axis: Axis, size: int) -> int:
+            call = with_sizes(self, sizes_of([(axis, size)]), torch.Generator().manual_seed(0))
+            return max(sum(x.size for x in self.subject.truth(call) if x is not None), 1)
+
+        degrees = []
+        for axis in self.axes:
+            try:
+                degrees.append(math.log2(count(axis, 4 * axis.size) / count(axis, 2 * axis.size)))
+            except Invalid:
+                degrees.append(1.0)
+        return [max(round(degree), 0) for degree in degrees]
 
     @cached_property
     def differentiable(self) -> tuple[int, ...]:

@@ -32,6 +32,22 @@ def recipes(basis: Basis, seed: int, thorough: bool, portions: Collection[str]) 
         yield from getattr(planner, portion)()
 
 
+def has_arguments(basis: Basis) -> bool:
+    """Say whether a sample has a number or a flag to vary, or a dtype to mix."""
+    is_scalar = (type(leaf) in scalars.KINDS for leaf in basis.call.leaves)
+    return any(is_scalar) or any(_mixtures(basis))
+
+
+def _mixtures(basis: Basis) -> Iterator[tuple[int, torch.dtype]]:
+    floats, written = basis.call.inexact_slots(), basis.subject.mutated_slots(basis.call)
+    for slot, operand in basis.call.operands():
+        dtype = operand.values.dtype
+        if len(floats) > 1 and dtype.is_floating_point and slot not in written:
+            yield slot, torch.float32 if dtype is not torch.float32 else torch.bfloat16
+        elif dtype is torch.int64 and dtype is not basis.dtype:
+            yield slot, torch.int32
+
+
 def within(basis: Basis, sizes: dict[int, int], elements: int) -> dict[int, int]:
     """Add smaller sizes for the axes that are not in ``sizes``, until the input is small enough."""
     sizes = dict(sizes)
@@ -65,7 +81,8 @@ class _Planner:
 
     def layouts(self) -> Iterator[Recipe]:
         for change in self._layout_changes():
-            yield self.start.but(layout=change)
+            if change.name != layouts.FAR or not self.basis.copies_storage:
+                yield self.start.but(layout=change)
         for more in self.ranks:
             if self.basis.rank + more in (4, 5):  # Those of channels_last and channels_last_3d.
                 everything = Change("channels_last", tuple(self.tensors))
@@ -102,14 +119,8 @@ class _Planner:
                 if self.basis.is_dim(slot):  # Other arguments may fit only a dim of the same size.
                     cube = {n: axis.nearest(5) for n, axis in enumerate(self.basis.axes)}
                     yield self.start.but(scalars={slot: value}, sizes=cube)
-        floats = self.basis.call.inexact_slots()
-        for slot, operand in self.basis.call.operands():
-            dtype = operand.values.dtype
-            if len(floats) > 1 and dtype.is_floating_point and slot not in self.written:
-                other = torch.float32 if dtype is not torch.float32 else torch.bfloat16
-                yield self.start.but(mixed=(slot, other))
-            elif dtype is torch.int64 and dtype is not self.basis.dtype:
-                yield self.start.but(mixed=(slot, torch.int32))
+        for mixture in _mixtures(self.basis):
+            yield self.start.but(mixed=mixture)
 
     def values(self) -> Iterator[Recipe]:
         for change in self._value_changes():

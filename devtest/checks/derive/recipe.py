@@ -12,6 +12,7 @@ from devtest.checks.derive.basis import Basis
 from devtest.checks.derive.layouts import lay_out
 from devtest.checks.derive.resizing import change_rank, with_sizes
 from devtest.checks.derive.values import revalue
+from devtest.checks.subject import Invalid
 from devtest.tensors.dtype_sets import dtype_name
 
 _FAMILIES = ("sizes", "layouts", "values", "arguments")
@@ -72,6 +73,8 @@ class Recipe:
         generator = torch.Generator().manual_seed(self.seed)
         if self.sizes or self.scalars:
             call = self._resized(generator)
+            if self.basis.would_outgrow(self.sizes, call.count_elements()):
+                raise Invalid("its outputs would be too large")
         if self.rank:
             call = change_rank(call, self.rank, generator)
         if self.values:

@@ -8,6 +8,7 @@ import torch
 
 from devtest.checks.derive.basis import Basis
 
+KINDS = (bool, int, float, str)
 _SIGNED_NAME = re.compile("offset|shift|diag|roll|delta|bias|alpha|exponent")
 _COEFFICIENT_NAME = re.compile(r"alpha|beta|momentum|\w*decay|\w*smoothing")
 
@@ -18,7 +19,7 @@ def free_slots(basis: Basis) -> list[int]:
     return [
         slot
         for slot, leaf in enumerate(basis.call.leaves)
-        if type(leaf) in (bool, int, float, str) and (slot, None) not in tied
+        if type(leaf) in KINDS and (slot, None) not in tied
     ]
 
 

@@ -20,6 +20,7 @@ from devtest.compare.host import Array
 
 # The larger step is for a truth that is computed, perhaps without saying so, in float32.
 _STEPS = (1e-6, 1e-3)
+_SHORT_STEP = 1e-10
 _LEAST_STEP = 1e-13
 _TELLING = 0.02
 """The share of the slope that the doubt may reach in a check that counts as run."""
@@ -114,10 +115,20 @@ class Slopes:
         best = min(measurements, key=lambda found: found.doubt, default=None)
         if not (best and best.disagrees):
             return None
-        # A staircase whose steps are finer than ours looks like a slope, as in trunc(x / 1e-8).
-        close = self._measure(direction, _LEAST_STEP)
-        is_flat = close and close.claimed == close.measured == 0
-        return None if is_flat and (self._is_whole or not self._is_in_float32) else best
+        # A staircase or a sawtooth that is finer than our steps looks like another slope.
+        close = self._measure(direction, _SHORT_STEP)
+        if close and close.is_telling and close.scale and not close.disagrees:
+            return None
+        return None if best.claimed == 0 and self._is_flat(direction) else best
+
+    def _is_flat(self, direction: Direction) -> bool:
+        """Say whether no output moves on both sides of the least step. One may lie on a jump."""
+        try:
+            ahead, behind = (self._value(direction, h) for h in (_LEAST_STEP, -_LEAST_STEP))
+        except Invalid:
+            return False
+        is_exact = self._is_whole or not self._is_in_float32
+        return is_exact and bool(((ahead == self._centre) | (behind == self._centre)).all())
 
     def _directions(self, slots: Sequence[int], along_ties: bool) -> Direction:
         """Along ties it is a function of the value, which any valid subgradient must follow."""
