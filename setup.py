@@ -23,6 +23,7 @@ setup(
         "psutil>=5.9",
         "rich>=13",
         "scipy>=1.13",
+        "tomli>=2.2",
         "torch>=2.11",
     ],
     classifiers=[

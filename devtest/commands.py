@@ -31,6 +31,7 @@ def _choices(options: RunOptions, sample: int | None, device: str) -> list[tuple
     choices = [
         ("--sample", settings.SAMPLE_KEY, sample),
         ("--seed", settings.SEED_KEY, None if options.seed == settings.SEED else options.seed),
+        ("--expectations", settings.EXPECTATIONS_KEY, options.expectations),
         ("--device", only_for, settings.SIM if settings.SIM in devices else None),
     ]
     return [(flag, key, str(value)) for flag, key, value in choices if value is not None]

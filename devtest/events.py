@@ -39,6 +39,17 @@ class Facets(NamedTuple):
     op: str = ""
 
 
+class Use(NamedTuple):
+    """An entry of an expectations file that applied to a test."""
+
+    path: str
+    kind: str
+    number: int
+    """Its place among the file's entries of that kind, from 0."""
+    passed: bool = False
+    """Whether it expected a failure in vain."""
+
+
 class Began(NamedTuple):
     """The first event."""
 
@@ -68,6 +79,7 @@ class Result(NamedTuple):
     incidents: tuple[Incident, ...] = ()
     output: str = ""
     facets: Facets = Facets()
+    expectations: tuple[Use, ...] = ()
 
 
 class Problem(NamedTuple):
@@ -84,6 +96,12 @@ class Printed(NamedTuple):
 
     file: str
     output: str
+
+
+class Remark(NamedTuple):
+    """Something for the user to know that does not change the verdict."""
+
+    text: str
 
 
 class Described(NamedTuple):
@@ -108,7 +126,7 @@ class Ended(NamedTuple):
     interrupted: bool
 
 
-Event = Began | Collected | Result | Problem | Printed | Described | Ended
+Event = Began | Collected | Result | Problem | Printed | Remark | Described | Ended
 Listener = Callable[[Event], None]
 
 
@@ -122,6 +140,7 @@ def _fields(record: Any) -> dict[str, Any]:
     if "facets" in fields:
         fields.update(fields.pop("facets")._asdict())
         fields["incidents"] = [incident._asdict() for incident in record.incidents]
+        fields["expectations"] = [use._asdict() for use in record.expectations]
     if "incident" in fields:
         fields["incident"] = record.incident._asdict()
     return fields

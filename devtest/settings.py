@@ -14,6 +14,7 @@ SLOW_KEY = "PYTORCH_TEST_WITH_SLOW"
 SAMPLE_KEY = "PYTORCH_OPINFO_SAMPLE_INPUT_INDEX"
 LEAK_CHECK_KEY = "PYTORCH_TEST_CUDA_MEM_LEAK_CHECK"
 SEED_KEY = "DEVTEST_SEED"
+EXPECTATIONS_KEY = "DEVTEST_EXPECTATIONS"
 CACHE_KEY = "DEVTEST_CACHE_DIR"
 
 SIM = "sim"
@@ -76,6 +77,8 @@ class RunOptions(NamedTuple):
 
     seed: int = SEED
     sample: int | None = None
+    expectations: str | None = None
+    """The path of the run's expectations file."""
     command: tuple[str, ...] = ()
     """If devtest drives the run, the words that run the file. A test's name extends the last."""
     module: str = "__main__"
@@ -95,6 +98,7 @@ def run_options() -> RunOptions:
     return RunOptions(
         seed=parse_number(seed, SEED_KEY) if seed else SEED,
         sample=parse_number(sample, SAMPLE_KEY) if sample else None,
+        expectations=text(EXPECTATIONS_KEY) or None,
     )
 
 

@@ -8,7 +8,7 @@ import unittest
 from collections.abc import Callable
 from typing import Any
 
-from devtest.case import calling, faults
+from devtest.case import calling, expected, faults
 from devtest.case.assertions import Assertions
 from devtest.case.equality import EqualityAssertions
 from devtest.case.expect import ExpectAssertions
@@ -46,11 +46,17 @@ class TestCase(EqualityAssertions, Assertions, ExpectAssertions, LeakAssertions,
         if stand_in:
             setattr(self, name, stand_in)
         try:
-            super().run(Referee(self, result, self.stops_on_device_fault))  # type: ignore[arg-type]
+            if entries := expected.entries_for(self):
+                expected.Excuser(self, result, entries).run(self._run_refereed)
+            else:
+                self._run_refereed(result)
         finally:
             if stand_in:
                 setattr(self, name, method)
         return result
+
+    def _run_refereed(self, result: Any) -> None:
+        super().run(Referee(self, result, self.stops_on_device_fault))  # type: ignore[arg-type]
 
     def _resolved_method(self) -> Any:
         """Return the test's method as ``run`` would call it, with every mark acted on."""

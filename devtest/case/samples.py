@@ -32,6 +32,9 @@ class SampleLog:
     totals: ClassVar[Counter[str]] = Counter()
     """How many samples this process has "drawn", and how many requests were "unmet"."""
 
+    restriction: ClassVar[Callable[[int], bool] | None] = None
+    """Which samples may be handed out, by their index, if not all."""
+
     open: Draw | None = None
     """The latest draw from a loop that has not ended."""
     shortfall: str | None = None
@@ -110,7 +113,8 @@ def track_samples(
             return
         finally:
             log.making_sample = False
-        if options.sample in (None, number):
+        is_allowed = SampleLog.restriction is None or SampleLog.restriction(number)
+        if is_allowed and options.sample in (None, number):
             log.note(Draw(kind, number, sample))
             yield sample
             if options.sample is not None:

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import _C
@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from devtest.compare.mismatch import Difference, Mismatch, Path
 from devtest.compare.scalars import NanRule
 from devtest.compare.screens import all_true
-from devtest.compare.tolerance import Override, Tolerance, default_tolerance
+from devtest.compare.tolerance import Override, Tolerance, default_tolerance, is_inexact
 
 Handler = Callable[["Comparison", Any, Any, Path], None]
 
@@ -36,6 +36,9 @@ class Rules:
     check_sparse_structure: bool = False
     _defaults: dict[Any, Tolerance] = dataclasses.field(default_factory=dict, init=False)
 
+    floor: ClassVar[Override | None] = None
+    """What the running test's back end allows in every floating comparison, whatever is given."""
+
     def tolerance(
         self, first: torch.dtype, second: torch.dtype, holder: torch.dtype | None = None
     ) -> Tolerance:
@@ -44,6 +47,10 @@ class Rules:
         found = self.given or self._defaults.get(key)
         if found is None:
             found = self._defaults[key] = default_tolerance(*key, self.overrides)
+        if Rules.floor is not None and (is_inexact(first) or is_inexact(second)):
+            rtol, atol, origin, _ = Rules.floor
+            if rtol >= found.rtol or atol >= found.atol:
+                return Tolerance(max(rtol, found.rtol), max(atol, found.atol), origin)
         return found
 
 

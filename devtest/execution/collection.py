@@ -8,7 +8,10 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from devtest import settings
 from devtest.case.base import TestCase
+from devtest.case.marks import device_type_of
+from devtest.devices.expected import tables_for
 from devtest.errors import UsageError, suggestion
 from devtest.execution.filters import Filter
 from devtest.generate.metaclass import own_members, variant_of
@@ -61,6 +64,13 @@ def collect(module: types.ModuleType, names: Sequence[str], wanted: Filter) -> C
     if wanted:
         entries = [e for e in entries if _is_load_error(e.cls) or wanted.allows(e.cls, e.method)]
     return Collection(entries, unmatched)
+
+
+def has_expectations(entries: Iterable[Entry]) -> bool:
+    """Read the expectations files of these tests' devices now, so that a bad one is one error."""
+    devices = {device_type_of(cls, {}) for cls in {entry.cls for entry in entries}}
+    tables = [tables_for(device) for device in devices if device]
+    return any(tables) or bool(settings.run_options().expectations)
 
 
 def _test_names(cls: type) -> list[str]:

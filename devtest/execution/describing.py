@@ -7,9 +7,11 @@ from typing import Any
 import torch
 
 from devtest.case.base import TestCase
-from devtest.case.marks import Misuse, class_marks, marks_of
+from devtest.case.expected import entries_for, skip_among
+from devtest.case.marks import Misuse, class_marks, device_type_of, marks_of
 from devtest.events import Described, Facets, Outcome
 from devtest.execution.collection import Entry
+from devtest.expectations.entries import XFAIL
 from devtest.generate.axes import Axis
 from devtest.generate.metaclass import variant_of
 from devtest.generate.variants import dtypes_in
@@ -20,11 +22,12 @@ from devtest.tensors.dtype_sets import dtype_name
 def facets_of(entry: Entry) -> Facets:
     variant = variant_of(entry.cls, entry.method)
     if variant is None:
-        return Facets()
+        return Facets(device_type_of(entry.cls, {}) or "")
     arguments = variant.arguments
     dtypes = (dtype_name(d) for d in dtypes_in(arguments) if isinstance(d, torch.dtype))
+    device = variant.site.device_type or device_type_of(entry.cls, arguments)
     op = getattr(arguments.get("op"), "full_name", "")
-    return Facets(variant.site.device_type or "", ",".join(dtypes), str(op))
+    return Facets(device or "", ",".join(dtypes), str(op))
 
 
 def describe(file: str, entry: Entry) -> Described:
@@ -51,11 +54,17 @@ def _prospect(entry: Entry) -> tuple[Outcome | None, str]:
             return "error", " ".join(f"It {mark.complaint}".splitlines())
         if isinstance(mark, Axis):
             return "error", "It is a template, but its class was never instantiated."
+    entries = []
     if issubclass(cls, TestCase):
-        method = cls(entry.method)._resolved_method()
+        test = cls(entry.method)
+        method, entries = test._resolved_method(), entries_for(test)
     for holder in (cls, method):
         if getattr(holder, "__unittest_skip__", False):
             return "skipped", str(getattr(holder, "__unittest_skip_why__", ""))
+    if skip := skip_among(entries):
+        return "skipped", skip.reason
+    if reasons := [each.reason for each in entries if each.kind == XFAIL]:
+        return "expected_failure", "; ".join(reasons)
     if any(getattr(holder, "__unittest_expecting_failure__", False) for holder in (cls, method)):
         return "expected_failure", ""
     return None, ""

@@ -11,7 +11,7 @@ from devtest.errors import UsageError, suggestion, unknown_op
 from devtest.execution.keywords import Matcher, compile_keywords
 from devtest.generate.axes import Axis
 from devtest.generate.metaclass import variant_of
-from devtest.generate.variants import Variant, dtypes_in
+from devtest.generate.variants import Variant
 from devtest.runner.protocol import Selection
 
 _DTYPES = {name: value for name, value in vars(torch).items() if isinstance(value, torch.dtype)}
@@ -75,13 +75,11 @@ class Filter:
 
     def _allows_arguments(self, variant: Variant) -> bool:
         if self.ops or self.needs_op:
-            names = {
-                n for op in variant.operators for n in (op.name, op.full_name, op.formatted_name)
-            }
+            names = variant.operator_names
             self.ops_seen.update(names)
             if not names or (self.ops and names.isdisjoint(self.ops)):
                 return variant.is_misuse
-        dtypes = dtypes_in(variant.arguments)
+        dtypes = variant.dtypes
         wanted = not self.dtypes or any(dtype is each for dtype in dtypes for each in self.dtypes)
         return wanted or variant.is_misuse
 

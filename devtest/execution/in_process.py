@@ -22,11 +22,13 @@ from devtest.events import (
     Facets,
     Incident,
     Problem,
+    Remark,
     Result,
 )
-from devtest.execution.collection import Entry, collect
+from devtest.execution.collection import Entry, collect, has_expectations
 from devtest.execution.filters import Filter
 from devtest.execution.performer import Performer, showing_warnings
+from devtest.expectations.audit import Audit
 from devtest.generate.instantiate import instantiate_late
 from devtest.report.reports import Outputs, Reports
 from devtest.runner import options
@@ -38,8 +40,11 @@ __unittest = True
 def run(module: types.ModuleType, source: Source, arguments: argparse.Namespace) -> int:
     """Return the exit status."""
     launch, request = torchrun.join(), options.request_from(arguments)
-    outputs = options.outputs_from(arguments) if not launch or launch.leads else Outputs(None)
+    leads = not launch or launch.leads
+    outputs = options.outputs_from(arguments) if leads else Outputs(None)
+    audit = Audit(request.options.expectations, updates=request.updates_expectations and leads)
     with contextlib.ExitStack() as undo:
+        undo.enter_context(settings.using(request.options._replace(command=source.command)))
         wanted = Filter.of(request.selection)
         if settings.SIM in wanted.devices:  # The module did not know of it when it was imported.
             only_for = {
@@ -52,11 +57,14 @@ def run(module: types.ModuleType, source: Source, arguments: argparse.Namespace)
             raise UsageError(next(iter(unmatched.values())))
         if entries:
             wanted.check_ops()
-        undo.enter_context(settings.using(request.options._replace(command=source.command)))
-        reports = undo.enter_context(Reports(outputs, seed=request.options.seed, jobs=0))
+        audits = [audit] if has_expectations(entries) or request.updates_expectations else []
+        seed = request.options.seed
+        reports = undo.enter_context(Reports(outputs, seed=seed, jobs=0, listeners=audits))
         reports(Collected(source.file, module.__name__, [entry.name for entry in entries]))
         audience = _Audience(source.file, reports, announces=arguments.verbosity > 1)
-        performer = Performer(source.file, request, audience, has_facets=bool(outputs.events))
+        performer = Performer(
+            source.file, request, audience, has_facets=bool(outputs.events or audits)
+        )
         performer.recorder.buffer = arguments.buffer
         if arguments.catch:
             unittest.installHandler()
@@ -68,6 +76,9 @@ def run(module: types.ModuleType, source: Source, arguments: argparse.Namespace)
             reds = {event.name: _text_of(event) for event in reports.tally.red}
             for name, text in launch.conclude(reds).items():
                 reports.complain(source.file, name, text)
+        is_full = request.is_unfiltered and not (source.names or stopped)
+        for text in audit.conclude(is_full=is_full, has_all_files=False):
+            reports(Remark(text))
         return reports.conclude(
             stopped=stopped,
             checked_nothing=options.lacks_sample(request, SampleLog.totals - samples_before),

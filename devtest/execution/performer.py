@@ -71,10 +71,8 @@ class Performer:
         if incidents and not issubclass(entry.cls, TestCase):
             rerun = f"Rerun: {commands.rerun(settings.run_options(), entry.name)}\n"
             incidents = tuple(i._replace(text=i.text + rerun) for i in incidents)
-        output = self._audience.take_output()
-        self._audience.emit(
-            Result(self._file, entry.name, outcome, seconds, reason, incidents, output, facets)
-        )
+        details = incidents, self._audience.take_output(), facets, self.recorder.take_expectations()
+        self._audience.emit(Result(self._file, entry.name, outcome, seconds, reason, *details))
 
     def leave_class_for(self, entry: Entry) -> None:
         """Tear down what ``entry`` does not share. That may poison a device, and stop the run."""

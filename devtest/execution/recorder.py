@@ -4,7 +4,7 @@ import unittest
 from typing import Any
 
 from devtest.errors import KnownFailure
-from devtest.events import Incident, Outcome
+from devtest.events import Incident, Outcome, Use
 
 _UNEXPECTED = "The test passed, though it is expected to fail. Remove the expectation."
 _SILENT = "The test's `run` reported no outcome. Call `super().run(result)`, or raise SkipTest."
@@ -18,6 +18,16 @@ class Recorder(unittest.TestResult):
         super().__init__()
         self._verdict: tuple[Outcome, str] | None = None
         self._incidents: list[Incident] = []
+        self._expectations: tuple[Use, ...] = ()
+        self._account = ""
+
+    def note_expectations(self, uses: tuple[Use, ...], account: str) -> None:
+        """Learn, before its verdict, which entries applied to the test and what they did."""
+        self._expectations, self._account = uses, account
+
+    def take_expectations(self) -> tuple[Use, ...]:
+        uses, self._expectations, self._account = self._expectations, (), ""
+        return uses
 
     def take(self) -> tuple[Outcome, str, tuple[Incident, ...]]:
         """Return the outcome, its reason and the incidents of all that ran since the last call."""
@@ -38,7 +48,7 @@ class Recorder(unittest.TestResult):
         return Incident(outcome, info[0].__name__, _text_of(info[1]), text)
 
     def addSuccess(self, test: unittest.TestCase) -> None:
-        self._verdict = "passed", ""
+        self._verdict = "passed", self._account
 
     def addSkip(self, test: unittest.TestCase, reason: str) -> None:
         super().addSkip(test, reason)
@@ -53,7 +63,8 @@ class Recorder(unittest.TestResult):
 
     def addUnexpectedSuccess(self, test: unittest.TestCase) -> None:
         super().addUnexpectedSuccess(test)
-        self._incidents.append(Incident("unexpected_success", "", _UNEXPECTED, _UNEXPECTED))
+        text = self._account or _UNEXPECTED
+        self._incidents.append(Incident("unexpected_success", "", text, text))
 
     def addFailure(self, test: unittest.TestCase, err: Any) -> None:
         self._note_red("failed", test, err)

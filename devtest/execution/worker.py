@@ -20,12 +20,13 @@ from devtest.case.samples import SampleLog
 from devtest.devices.registry import prefer_device
 from devtest.errors import UsageError
 from devtest.events import Incident, Printed, Problem
-from devtest.execution.collection import Entry, collect
+from devtest.execution.collection import Entry, collect, has_expectations
 from devtest.execution.describing import describe
 from devtest.execution.filters import Filter
 from devtest.execution.journal import Journal
 from devtest.execution.loading import pytest_style_tests, without_loaders
 from devtest.execution.performer import Performer, showing_warnings
+from devtest.expectations.table import Table
 from devtest.generate.requirements import is_serial
 from devtest.runner import machine
 from devtest.runner.protocol import (
@@ -47,6 +48,7 @@ def main(order: Order, pipe: Connection) -> None:
     processes.lead_group()
     journal = Journal(order.files)
     _shed_the_server(order)
+    Table.shared_folder = order.files.journal.parent
     if order.request.tracks_files:
         journal.track_files()
     had_dynamo = "torch._dynamo" in sys.modules
@@ -111,6 +113,11 @@ class _Worker:
             journal.emit(Refused(str(error)))
             return
         entries = self._collect(module, wanted)
+        try:
+            has_expectations(entries.values())
+        except UsageError as error:
+            journal.emit(Refused(str(error)))
+            return
         options = settings.run_options()._replace(
             command=order.source.command, module=module.__name__
         )

@@ -17,6 +17,7 @@ from devtest.case.marks import (
     copy_of,
     factory,
 )
+from devtest.devices.expected import also_runs
 from devtest.devices.registry import PRIVATEUSE1, canonical_name, device_types
 
 T = TypeVar("T")
@@ -70,6 +71,8 @@ class _Only(Condition):
 
     def decorators(self, context: Context) -> Iterable[Decorator]:
         if self._devices.hold(context):
+            return []
+        if not set(also_runs(_device_type(context))).isdisjoint(self._devices.names()):
             return []
         return [unittest.skip(f"Only runs on {', '.join(self._devices.names())}")]
 

@@ -4,7 +4,7 @@ import types
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator, MutableMapping
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from devtest.case.marks import Context, Function, Mark, class_marks, copy_of, marks_of, resolve
 from devtest.case.seeding import set_rng_seed
@@ -191,7 +191,19 @@ def _marked_helpers(template: type, device_type: DeviceType) -> dict[str, Functi
 def _class_skip(template: type, device_type: DeviceType) -> dict[str, Any]:
     """Return unittest's attributes if the whole class is skipped, to spare its ``setUpClass``."""
     conditions = [mark for mark in class_marks(template) if isinstance(mark, Condition)]
-    probe = resolve(lambda: None, conditions, Context(template.__name__, "", device_type.name, {}))
-    return {
-        name: value for name, value in vars(probe).items() if name.startswith("__unittest_skip")
-    }
+    context = Context(template.__name__, "", device_type.name, {})
+    names = ("__unittest_skip__", "__unittest_skip_why__") if conditions else ()
+    return {name: _ClassSkip(name, template, conditions, context) for name in names}
+
+
+class _ClassSkip(NamedTuple):
+    """One of those attributes, settled when it is read: a later flag may opt the device in."""
+
+    name: str
+    template: type
+    conditions: list[Condition]
+    context: Context
+
+    def __get__(self, instance: object, owner: type) -> Any:
+        probe = resolve(lambda: None, self.conditions, self.context)
+        return getattr(probe, self.name, getattr(self.template, self.name, False))

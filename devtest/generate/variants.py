@@ -51,6 +51,15 @@ class Variant:
         return [value for value in self.arguments.values() if hasattr(value, "sample_inputs")]
 
     @property
+    def operator_names(self) -> set[str]:
+        """Every name by which its operators can be asked for."""
+        return {n for op in self.operators for n in (op.name, op.full_name, op.formatted_name)}
+
+    @property
+    def dtypes(self) -> Sequence[Any]:
+        return dtypes_in(self.arguments)
+
+    @property
     def is_misuse(self) -> bool:
         """Whether it stands for a template that could not be expanded."""
         return any(isinstance(mark, Misuse) for option in self.options for mark in option.marks)

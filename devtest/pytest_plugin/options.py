@@ -19,6 +19,7 @@ _FLAGS = {
     "dtype": ("DTYPES", "only tests generated for these dtypes"),
     "op": ("NAMES", "only tests of these operators"),
     "sample": ("INDEX", "only tests of operators, each on this one sample"),
+    "expectations": ("FILE", "a device's skips, expected failures and tolerances"),
     "seed": ("N", f"the seed that each test starts from (default {settings.SEED})"),
 }
 _LISTS = ("device", "dtype", "op")
@@ -74,11 +75,15 @@ def apply(config: "pytest.Config") -> None:
     undo = contextlib.ExitStack()
     config.add_cleanup(undo.close)
     with refusing():
-        numbers = {
+        given: dict[str, Any] = {
             n: number(config, n) for n in ("seed", "sample") if _value(config, n) is not None
         }
-        if numbers:
-            undo.enter_context(settings.using(settings.run_options()._replace(**numbers)))  # type: ignore[arg-type]
+        if path := _value(config, "expectations"):
+            from devtest.expectations.table import table_at
+
+            given["expectations"] = table_at(path).path
+        if given:
+            undo.enter_context(settings.using(settings.run_options()._replace(**given)))
         if devices := names(config, "device"):
             # Some device types exist only when this variable names them.
             environment = undo.enter_context(pytest.MonkeyPatch.context())

@@ -5,7 +5,17 @@ import sys
 from typing import NamedTuple
 
 from devtest import events
-from devtest.events import Collected, Ended, Event, Incident, Outcome, Printed, Problem, Result
+from devtest.events import (
+    Collected,
+    Ended,
+    Event,
+    Incident,
+    Outcome,
+    Printed,
+    Problem,
+    Remark,
+    Result,
+)
 from devtest.report.tally import Tally
 
 _MOST_RECAPPED = 20
@@ -60,6 +70,8 @@ class Console:
             self._show_captured(event.output)
         elif type(event) is Printed and not self._display.buffer:
             self._lines(event.output)
+        elif type(event) is Remark:
+            self._lines(event.text, "yellow")
         elif type(event) is Ended and self._display.sums_up:
             self._sum_up(event)
         if self._live or type(event) is Ended:

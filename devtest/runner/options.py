@@ -38,6 +38,7 @@ def add_selection(parser: argparse.ArgumentParser) -> None:
         )
     add("--sample", metavar="INDEX", help="only this sample of each operator")
     add("--seed", help=f"the seed that each test starts from (default {settings.SEED})")
+    add("--expectations", metavar="FILE", help="a device's skips, expected failures and tolerances")
 
 
 def add_workers(parser: argparse.ArgumentParser) -> None:
@@ -54,6 +55,7 @@ def add_workers(parser: argparse.ArgumentParser) -> None:
 def add_running(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("running and reporting").add_argument
     add("--last-failed", "--lf", action="store_true", help="only the tests that last failed")
+    add("--update-expectations", action="store_true", help="bring that file in line with this run")
     add("-f", "--failfast", action="store_true", help="stop at the first failure")
     add("-c", "--catch", action="store_true", help="on Ctrl-C, finish the test and sum up")
     for flags, level, text in (
@@ -81,11 +83,13 @@ def request_from(arguments: argparse.Namespace) -> Request:
         for name in ("seed", "sample")
         if (value := getattr(arguments, name)) is not None
     }
+    options = settings.run_options()._replace(**given)
     lists = arguments.keywords, arguments.device, arguments.dtype, arguments.op
     return Request(
         Selection(*map(tuple, lists), needs_op=arguments.sample is not None),  # type: ignore[misc, arg-type]
-        settings.run_options()._replace(**given),
+        options._replace(expectations=arguments.expectations or options.expectations),
         failfast=getattr(arguments, "failfast", False),
+        updates_expectations=getattr(arguments, "update_expectations", False),
         show_locals=getattr(arguments, "locals", False),
     )
 

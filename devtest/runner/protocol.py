@@ -55,8 +55,14 @@ class Request(NamedTuple):
     options: RunOptions
     failfast: bool = False
     show_locals: bool = False
+    updates_expectations: bool = False
     only_describes: bool = False
     tracks_files: bool = False
+
+    @property
+    def is_unfiltered(self) -> bool:
+        """Whether every test of the selected devices runs, on every sample."""
+        return self.selection._replace(devices=()) == Selection() and self.options.sample is None
 
 
 class Lane(NamedTuple):

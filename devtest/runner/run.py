@@ -9,7 +9,8 @@ from typing import Self
 
 from devtest import settings
 from devtest.errors import UsageError, unknown_op
-from devtest.events import Listener
+from devtest.events import Listener, Remark
+from devtest.expectations.audit import Audit
 from devtest.report.reports import Outputs, Reports
 from devtest.runner import machine, options
 from devtest.runner.history import History, Record
@@ -47,6 +48,7 @@ class Runner:
         self.interrupts = Interrupts(lets_tests_finish=getattr(arguments, "catch", False))
         # An edit to an expectation moves the lines that another process would go by.
         jobs = 1 if settings.flag("EXPECTTEST_ACCEPT") else arguments.jobs or machine.default_jobs()
+        self._searches_folders = any(map(os.path.isdir, getattr(arguments, "paths", ())))
         self._history = History()
         self._records: dict[str, Record] = {}
         # It takes as long as torch itself, which is worth it if workers would each import it.
@@ -72,6 +74,8 @@ class Runner:
         request = self.request._replace(tracks_files=watcher is not None)
         priorities = Priorities(self._server.jobs, watcher is not None, self._has_failures(sources))
         seed = request.options.seed
+        audit = Audit(request.options.expectations, updates=request.updates_expectations)
+        listeners = [*listeners, audit]
         with Reports(outputs, seed=seed, jobs=priorities.jobs, listeners=listeners) as reports:
             jobs = list(self._jobs(sources, priorities, reports))
             supervisor = Supervisor(self._server, jobs, request, reports, self.interrupts)
@@ -80,6 +84,10 @@ class Runner:
             supervisor.run()
             if not request.only_describes:
                 self._remember(jobs, is_complete=not supervisor.stopped)
+                is_whole = request.is_unfiltered and not any(source.names for source in sources)
+                is_full = is_whole and not (supervisor.stopped or priorities.only_failures)
+                for text in audit.conclude(is_full=is_full, has_all_files=self._searches_folders):
+                    reports(Remark(text))
             if reports.tally.collected and not (supervisor.stopped or reports.tally.red):
                 _check_ops(request, jobs)
             return reports.conclude(

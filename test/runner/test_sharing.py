@@ -74,7 +74,7 @@ def test_one_class_is_split_with_its_fixtures_devices_and_cores(tmp_path, monkey
         by_worker[entry["pid"]].append(entry["what"])
     for steps in by_worker.values():
         order = [what for what, _ in itertools.groupby(steps)]
-        assert order == "setUpModule setUpClass test tearDownClass cleanup tearDownModule".split()
+        assert order == ["setUpModule", "setUpClass", "test", "tearDownClass", "cleanup", "tearDownModule"]
 
     tests = [entry for entry in read_log(tmp_path) if entry["what"] == "test"]
     shared, serial = ([t for t in tests if t["kind"] == kind] for kind in ("shared", "serial"))

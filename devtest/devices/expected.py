@@ -1,0 +1,26 @@
+"""The expectations files that hold for a device type: its plug-in's, and the run's."""
+
+import functools
+import os
+
+from devtest import settings
+from devtest.devices.registry import device_types
+from devtest.expectations.table import Table, table_at
+
+
+def tables_for(device: str) -> tuple[Table, ...]:
+    supplied = getattr(device_types().get(device), "expectations", None)
+    named = settings.run_options().expectations
+    return _tables(device, supplied and os.fspath(supplied), named) if supplied or named else ()
+
+
+def also_runs(device: str) -> list[str]:
+    """Return the device types whose ``@onlyX`` tests ``device`` has opted in to."""
+    return [name for table in tables_for(device) for name in table.also_runs(device)]
+
+
+@functools.cache
+def _tables(device: str, supplied: str | None, named: str | None) -> tuple[Table, ...]:
+    if supplied and named and os.path.realpath(supplied) == os.path.realpath(named):
+        return (table_at(named, device),)
+    return tuple(table_at(path, owner) for path, owner in ((named, ""), (supplied, device)) if path)

@@ -1,0 +1,1 @@
+"""Expectations files: a back end's skips, expected failures and tolerances, outside the tests."""

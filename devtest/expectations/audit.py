@@ -1,0 +1,156 @@
+"""What a run has to say about its expectations: which are out of date, and what they should be."""
+
+import os.path
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+
+from devtest.atomic import write_atomically
+from devtest.errors import UsageError
+from devtest.events import Collected, Event, Problem, Result, Use
+from devtest.expectations.editing import Fields, edited
+from devtest.expectations.entries import SKIP, VERSION, XFAIL, Entry, listed, matches
+from devtest.expectations.reading import parse, read_text
+from devtest.expectations.table import Table, table_at
+
+_MOST_SHOWN = 10
+_LONGEST_REASON = 200
+# Such a test must not run at all, since it takes its process or its device with it.
+_FATAL = ("Crash", "Timeout", "DeviceFault")
+
+
+class Audit:
+    """Listens to a run. ``path`` is the file that the user named, if any."""
+
+    def __init__(self, path: str | None, *, updates: bool) -> None:
+        if updates and not path:
+            raise UsageError("--update-expectations needs a file. Name it with --expectations.")
+        if updates and path and not os.path.exists(path):
+            _write(path, f"version = {VERSION}\n")
+        self._path, self._updates = path, updates
+        self._tables = {path: table_at(path)} if path else {}
+        self._files: set[str] = set()
+        self._devices: set[str] = set()
+        self._uses: defaultdict[tuple[str, str, int], list[tuple[Result, Use]]] = defaultdict(list)
+        self._red: list[Result] = []
+        self._is_whole = True
+
+    def __call__(self, event: Event) -> None:
+        if type(event) is Result:
+            self._devices.add(event.facets.device)
+            if event.outcome in ("failed", "error"):
+                self._red.append(event)
+            for use in event.expectations:
+                self._uses[use.path, use.kind, use.number].append((event, use))
+                if use.path not in self._tables:
+                    self._tables[use.path] = table_at(use.path, event.facets.device)
+            self._is_whole &= event.outcome != "not_run"
+        elif type(event) is Problem:
+            self._is_whole = False
+        elif type(event) is Collected:
+            self._files.add(os.path.basename(event.file))
+
+    def conclude(self, *, is_full: bool, has_all_files: bool) -> Iterator[str]:
+        """Yield remarks, and update the file if asked.
+
+        Only a run that ``is_full``, unfiltered and finished, shows that an entry matches nothing.
+        """
+        is_full &= self._is_whole
+        for table in self._tables.values():
+            entries = [e for device in sorted(self._devices) for e in table.entries(device)]
+            idle = [
+                entry
+                for entry in entries
+                if is_full and entry[:3] not in self._uses and (has_all_files or self._ran(entry))
+            ]
+            if self._updates and table.path == self._path:
+                yield from self._update(table, entries, idle)
+                continue
+            passing = [e for e in entries if (uses := self._uses.get(e[:3])) and _all_pass(uses)]
+            yield from _remarks(table, idle, "matches no test of this run")
+            yield from _remarks(table, passing, "now passes")
+
+    def _ran(self, entry: Entry) -> bool:
+        patterns = listed(entry.fields.get("file", "*"))
+        return all(any(matches(pattern, file) for file in self._files) for pattern in patterns)
+
+    def _update(self, table: Table, entries: list[Entry], idle: list[Entry]) -> Iterator[str]:
+        # Any other idle entry may be meant for a file that this run did not have.
+        gone = {entry[:3] for entry in idle if _has_one_file(entry) and self._ran(entry)}
+        changes: dict[tuple[str, int], Fields | None] = {key[1:]: None for key in gone}
+        for entry in entries:
+            if entry.kind == XFAIL and entry.fields.get("strict", True):
+                uses = self._uses.get(entry[:3], ())
+                if missed := [result.name for result, use in uses if use.passed]:
+                    changes[entry.kind, entry.number] = _without(entry, missed)
+        recordable = [result for result in self._red if _can_be_expected(result)]
+        new = [_entry_for(result, table.device) for result in sorted(recordable)]
+        before = read_text(Path(table.path))
+        after = edited(before, changes, new)
+        remarks = list(_remarks(table, [e for e in idle if e[:3] not in gone], "matches no test"))
+        try:
+            parse(after, table.path, needs_device=True)
+        except UsageError:
+            yield f"{table.path} is unchanged. Write its entries as [[tables]], not inline."
+            return
+        if after != before:
+            _write(table.path, after)
+        removed = sum(fields is None for fields in changes.values())
+        yield f"{table.path}: {len(new)} added, {removed} removed, {len(changes) - removed} narrowed."
+        if left := len(self._red) - len(recordable):
+            yield f"{left} failed without a device or through a misuse, which no entry excuses."
+        yield from remarks
+
+
+def _all_pass(uses: list[tuple[Result, Use]]) -> bool:
+    return all(use.passed for _, use in uses)
+
+
+def _remarks(table: Table, entries: list[Entry], what: str) -> Iterator[str]:
+    for entry in entries[:_MOST_SHOWN]:
+        subject = entry.fields.get("test") or entry.fields.get("op") or entry.reason
+        yield f"{table.place_of(entry)}: the {entry.kind} for {subject!r} {what}."
+    if len(entries) > _MOST_SHOWN:
+        yield f"{table.path}: so do {len(entries) - _MOST_SHOWN} more entries."
+
+
+def _has_one_file(entry: Entry) -> bool:
+    return isinstance(file := entry.fields.get("file"), str) and "*" not in file
+
+
+def _without(entry: Entry, names: list[str]) -> Fields | None:
+    """Return the entry less these tests, or None if that leaves it none."""
+    tests = listed(entry.fields.get("test"))
+    others = [test for test in tests if test not in names]
+    if tests and not others:
+        return None
+    unless = sorted({*listed(entry.fields.get("unless")), *set(names).difference(tests)})
+    return {
+        **entry.fields,
+        **({"test": others} if others != tests else {}),
+        **({"unless": unless} if unless else {}),
+    }
+
+
+def _can_be_expected(result: Result) -> bool:
+    return bool(result.facets.device) and all(i.type != "UsageError" for i in result.incidents)
+
+
+def _entry_for(result: Result, usual_device: str) -> tuple[str, Fields]:
+    red = [incident for incident in result.incidents if incident.outcome != "skipped"]
+    is_fatal = any(i.type in _FATAL or " unusable in this process" in i.text for i in red)
+    fields: Fields = {"file": os.path.basename(result.file), "test": result.name}
+    if result.facets.device != usual_device:
+        fields["device"] = result.facets.device
+    if not is_fatal:
+        fields["error"] = "|".join(sorted({incident.type for incident in red}))
+    headline = next(iter(red[0].message.strip().splitlines()), "")
+    fields["reason"] = f"{red[0].type}: {headline}".removesuffix(": ")[:_LONGEST_REASON]
+    return SKIP if is_fatal else XFAIL, fields
+
+
+def _write(path: str, text: str) -> None:
+    try:
+        write_atomically(Path(path), text.encode())
+    except (OSError, UsageError) as error:
+        raise UsageError(f"Cannot write {path}: {error}") from None

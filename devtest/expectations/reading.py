@@ -1,0 +1,183 @@
+"""Reading an expectations file, and refusing a malformed one with its line."""
+
+import functools
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NoReturn
+
+from devtest.errors import UsageError, suggestion
+from devtest.expectations.entries import KINDS, SKIP, TOLERANCE, VERSION, XFAIL, dtypes_of
+from devtest.expectations.layout import blocks_of, line_of
+
+_LARGEST_FILE = 2**27
+_DTYPES = (
+    *(f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)),
+    *("bool", "bfloat16", "float16", "float32", "float64", "complex32", "complex64", "complex128"),
+    *("qint8", "qint32", "quint8", "quint4x2", "quint2x4", "float4_e2m1fn_x2"),
+    *(f"float8_{kind}" for kind in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")),
+)
+
+Check = Callable[[Any], str]
+"""Returns the rest of a sentence that says what is wrong with a value, or nothing."""
+
+
+def _text(value: Any) -> str:
+    return "" if type(value) is str and value.strip() else "must be a string that is not empty"
+
+
+def _one_or_more(check: Check) -> Check:
+    def check_all(value: Any) -> str:
+        if type(value) is not list:
+            return check(value)
+        return next(filter(None, map(check, value)), "") if value else "must not be an empty list"
+
+    return check_all
+
+
+def _test(value: Any) -> str:
+    if complaint := _text(value):
+        return complaint
+    return "must be Class.test. Give the file under `file`" if "::" in value else ""
+
+
+def _file(value: Any) -> str:
+    return _text(value) or ("must be a name without folders" if "/" in value else "")
+
+
+def _dtype(value: Any) -> str:
+    if complaint := _text(value):
+        return complaint
+    [name] = dtypes_of(value)
+    return "" if name in _DTYPES else f"names {value!r}, no dtype.{suggestion(name, _DTYPES)}"
+
+
+@functools.cache
+def _device_name(name: str) -> str:
+    """Any name may be a vendor's, so only a slip in a common one is refused."""
+    for known in ("cpu", "cuda", "sim"):
+        if name != known and sorted(name) == sorted(known):
+            return f"names {name!r}. Did you mean {known!r}?"
+    return "" if name.isidentifier() else "must be a device type, such as cuda"
+
+
+def _device(value: Any) -> str:
+    return _text(value) or _device_name(value.strip().casefold())
+
+
+def _index(value: Any) -> str:
+    return "" if type(value) is int and value >= 0 else "must be a whole number from 0"
+
+
+def _amount(value: Any) -> str:
+    is_fine = type(value) in (int, float) and 0 <= value < float("inf")
+    return "" if is_fine else "must be a finite number from 0, without quotes"
+
+
+def _truth(value: Any) -> str:
+    return "" if type(value) is bool else "must be true or false"
+
+
+def _regex(value: Any) -> str:
+    if (complaint := _text(value)) or value.isidentifier() or not _SPECIAL.search(value):
+        return complaint
+    try:
+        re.compile(value)
+    except (re.error, RecursionError, OverflowError) as error:
+        return f"is not a regular expression: {error}"
+    return ""
+
+
+_SPECIAL = re.compile(r"[\\()\[*+?{]")
+_CONDITIONS = {
+    "test": _one_or_more(_test),
+    "op": _one_or_more(_text),
+    "dtype": _one_or_more(_dtype),
+    "file": _one_or_more(_file),
+}
+_COMMON = {
+    **_CONDITIONS,
+    "sample": _one_or_more(_index),
+    "unless": _one_or_more(_test),
+    "device": _device,
+    "reason": _text,
+}
+_KEYS: dict[str, dict[str, Check]] = {
+    SKIP: _COMMON,
+    XFAIL: {**_COMMON, "error": _regex, "strict": _truth},
+    TOLERANCE: {**_COMMON, "atol": _amount, "rtol": _amount},
+}
+_HEADER: dict[str, Check] = {
+    "version": _index,
+    "device": _device,
+    "also_runs": _one_or_more(_device),
+}
+
+
+def read_text(path: Path) -> str:
+    try:
+        if path.stat().st_size > _LARGEST_FILE:
+            raise UsageError(f"{path} is larger than 128 MiB. Use patterns in place of names.")
+        return path.read_bytes().decode("utf-8-sig")
+    except OSError as error:
+        raise UsageError(f"Cannot read the expectations in {path}: {error.strerror}.") from None
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise UsageError(f"{path}:{line}: this is not UTF-8. Save the file as UTF-8.") from None
+
+
+def parse(text: str, path: str, *, needs_device: bool) -> dict[str, Any]:
+    """Return the document, once it is known to be sound."""
+    import tomli  # The standard library's copy of it takes three times as long.
+
+    def refuse(complaint: str, kind: str, number: int = 2**62, key: str = "") -> NoReturn:
+        line = line_of(text, blocks_of(text), kind, number, key)
+        raise UsageError(f"{path}:{line}: {complaint}{'.' * (complaint[-1] not in '.?')}")
+
+    try:
+        document = tomli.loads(text)
+    except tomli.TOMLDecodeError as error:
+        raise UsageError(f"{path}:{error.lineno}: this is not TOML: {error.msg}.") from None
+    except RecursionError:
+        raise UsageError(f"{path} is nested too deep. Entries hold only flat lists.") from None
+    if (version := document.get("version", VERSION)) != VERSION:
+        refuse(f"version {version!r} is unknown. This devtest reads version {VERSION}", "version")
+    for key, value in document.items():
+        if key in KINDS:
+            if not (type(value) is list and all(type(entry) is dict for entry in value)):
+                refuse(f"`{key}` must be a list of tables. Start each entry with [[{key}]]", key)
+        elif complaint := _complaint(key, value, _HEADER, KINDS):
+            refuse(complaint, key)
+    needs_device = needs_device and "device" not in document
+    if needs_device and "also_runs" in document:
+        refuse('`also_runs` needs a device. Write device = "..." above it', "also_runs")
+    for kind in KINDS:
+        checks = _KEYS[kind]
+        for number, entry in enumerate(document.get(kind, ())):
+            for key, value in entry.items():
+                if key not in checks or checks[key](value):
+                    refuse(_complaint(key, value, checks), kind, number, key)
+            if lack := _lack(kind, entry, needs_device):
+                refuse(f"this [[{kind}]] {lack}", kind, number)
+    return document
+
+
+def _complaint(key: str, value: Any, checks: dict[str, Check], also: tuple[str, ...] = ()) -> str:
+    if key in checks:
+        return (complaint := checks[key](value)) and f"`{key}` {complaint}"
+    if key in _HEADER:
+        return f"`{key}` belongs at the top of the file, before any entry"
+    known = [*checks, *also]
+    return f"`{key}` is not a key here.{suggestion(key.casefold(), known) or f' Use {known}.'}"
+
+
+def _lack(kind: str, entry: dict[str, Any], needs_device: bool) -> str:
+    if "reason" not in entry:
+        return 'has no reason. Add reason = "..."'
+    if needs_device and "device" not in entry:
+        return 'has no device. Add device = "..." to it, or to the top of the file'
+    if kind == TOLERANCE:
+        return "" if "atol" in entry or "rtol" in entry else "has neither `atol` nor `rtol`"
+    if "error" not in entry and entry.keys().isdisjoint(_CONDITIONS):
+        return "would hold for every test. Give it a `test`, an `op`, a `dtype` or a `file`"
+    return ""

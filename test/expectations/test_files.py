@@ -1,0 +1,134 @@
+"""Reading expectations files as people write them, and updating them."""
+
+import tomllib
+
+import pytest
+from harness import devtest, write
+
+SOUND = """\
+device = "cpu"
+
+[[skip]]
+test = "test_raises"
+reason = '''
+[[skip]]
+# not a comment'''
+
+[[xfail]]  # A comment.
+"""
+
+
+@pytest.mark.parametrize(
+    ("rest", "complaint"),
+    [
+        ('test = "a"', "FILE:9: this [[xfail]] has no reason"),
+        ('reason = "r"', "FILE:9: this [[xfail]] would hold for every test"),
+        ('reason = "r"\ntets = "a"', "FILE:11: `tets` is not a key here. Did you mean 'test'?"),
+        ('Reason = "r"', "FILE:10: `Reason` is not a key here. Did you mean 'reason'?"),
+        ('reason = ""', "FILE:10: `reason` must be a string that is not empty"),
+        ('dtype = ["half", "flaot32"]', "FILE:10: `dtype` names 'flaot32', no dtype. Did you"),
+        ('error = "a("', "FILE:10: `error` is not a regular expression"),
+        ("sample = true", "FILE:10: `sample` must be a whole number"),
+        ("op = []", "FILE:10: `op` must not be an empty list"),
+        ("atol = 1", "FILE:10: `atol` is not a key here"),
+        ('test = "a.py::T"', "FILE:10: `test` must be Class.test"),
+        ('also_runs = "cuda"', "FILE:10: `also_runs` belongs at the top"),
+        (
+            'op = "a"\nreason = "r"\n[[tolerance]]\natol = "1e-3"',
+            "FILE:13: `atol` must be a finite",
+        ),
+        ('op = "a"\nreason = "r"\n[[skips]]', "FILE:12: `skips` is not a key here. Did you"),
+        ('op = "a"\nreason = "r"\n[tolerance]', "FILE:12: `tolerance` must be a list of tables"),
+        ("test = a", "FILE:10: this is not TOML"),
+        ("test = " + "[" * 100_000, "nested too deep"),
+    ],
+    ids=lambda value: value[:24],
+)
+def test_a_malformed_entry_is_refused_with_its_line(expect, rest, complaint):
+    run = expect(SOUND + rest)
+    assert run.status == 2 and complaint in run.printed
+
+
+@pytest.mark.parametrize(
+    ("text", "complaint"),
+    [
+        (b"# Hello\nversion = 2", "FILE:2: version 2 is unknown"),
+        (b'[[skip]]\ntest = "a"\nreason = "r"', "FILE:1: this [[skip]] has no device"),
+        (b"\n# caf\xe9", "FILE:2: this is not UTF-8"),
+        (b'device = "cdua"', "FILE:1: `device` names 'cdua'. Did you mean 'cuda'?"),
+    ],
+)
+def test_a_malformed_file_is_refused(expect, text, complaint):
+    run = expect(text)
+    assert run.status == 2 and complaint in run.printed
+
+
+def test_a_file_as_windows_saves_it(expect):
+    text = '\ufeffdevice = " CPU"\r\n\r\n[[skip]]\r\ntest = "test_raises "\r\nreason = "r"\r\n'
+    assert expect(text, "T.test_raises").printed.endswith("OK (skipped=2)\n")
+
+
+BEFORE = """\
+# Owned by the kernels team.
+device = "cpu"
+
+# Fixed in the next driver.
+[[xfail]]
+test = "TCPU.test_fine_cpu"  # See the ticket.
+reason = "Wrong # of bits"
+
+[[xfail]]
+test = "test_op"
+reason = "Sign errors"
+
+# About the next entry.
+[[skip]]
+test   = 'test_parts'    # Aligned by hand.
+reason = "Slow"
+
+[[skip]]
+file = "test_it.py"
+test = "test_gone"
+reason = "Renamed"
+
+[[skip]]
+test = "test_elsewhere"
+reason = "In another file"
+"""
+
+
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+def test_an_update_makes_the_next_run_green_and_keeps_comments(expect, newline):
+    first = expect(BEFORE.replace("\n", newline), "--update-expectations")
+    assert "FILE: 4 added, 2 removed, 1 narrowed." in first.printed
+    assert "1 failed without a device or through a misuse" in first.printed
+    after = first.file.read_bytes().decode()
+    assert after.count("\n") == after.count(newline)
+    for line in BEFORE.splitlines():
+        if "#" in line and "bits" not in line:
+            assert line[line.index("#") :] in after
+    assert "test   = 'test_parts'    # Aligned" in after and "test_elsewhere" in after
+    assert "test_gone" not in after and "test_fine" not in after
+    narrowed, added = tomllib.loads(after)["xfail"][:2]
+    assert narrowed["unless"] == ["TCPU.test_op_abs_cpu_float32"]
+    assert (added["file"], added["error"]) == ("test_it.py", "AssertionError")
+
+    second = expect(after, "-k 'not misused' --update-expectations")
+    assert second.status == 0 and second.file.read_bytes().decode() == after
+
+
+def test_an_update_starts_a_file_and_skips_what_kills(tmp_path):
+    source = r"""
+        import os
+        class T(TestCase):
+            def test_dies(self, device): os.abort()
+            @devtest.parametrize("word", ['"a\\b'])
+            def test_odd(self, device, word): raise OSError("\x7f\x00\ud800'''é")
+        devtest.instantiate_device_type_tests(T, globals())
+    """
+    write(tmp_path, source)
+    flags = ("run", "--expectations", "new.toml")
+    assert devtest(tmp_path, *flags).returncode == 2
+    assert devtest(tmp_path, *flags, "--update-expectations").returncode == 1
+    assert devtest(tmp_path, *flags).stderr.endswith("OK (skipped=1, expected failures=1)\n")
+    assert tomllib.loads((tmp_path / "new.toml").read_text("utf-8"))["version"] == 1
