@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from devtest.distributed.case import DefaultSize, MultiProcessTestCase
 from devtest.distributed.rank import own_assignment
-from devtest.distributed.reports import PROBLEMS, Kind, Record, Report
+from devtest.distributed.reports import Kind, Record, Report
 from devtest.distributed.requirements import has_backend
 from devtest.distributed.verdict import judge
 from devtest.distributed.world import World
@@ -104,12 +104,11 @@ class MultiProcContinuousTest(MultiProcessTestCase):
             raise unittest.SkipTest(f"There is no {_device_type(self)} device")
         self._start_processes(None)
 
-    def _hear(self, world: World, timeout: float) -> list[Record]:
-        records = super()._hear(world, timeout)
+    def _hear_out(self, world: World, timeout: float) -> list[Record]:
+        records = self._hear(world, timeout)
         # A rank that failed, or skipped alone, may have left the group in mid-operation.
-        all_wait = all(r.said(Kind.WAITING) and r.exit_code is None for r in records)
-        alike = len({bool(record.said(Kind.SKIP)) for record in records}) == 1
-        if not (all_wait and alike) or any(record.said(*PROBLEMS) for record in records):
+        all_wait = all(record.is_sound and record.exit_code is None for record in records)
+        if not all_wait or len({bool(record.said(Kind.SKIP)) for record in records}) > 1:
             world.stop()
         return records
 
@@ -129,9 +128,7 @@ class MultiProcContinuousTest(MultiProcessTestCase):
         while name is not None:
             test = cls(name)
             test.file_name = file_name
-            test._run_in_rank(name, parent_pipe).finish(bearable=[Kind.SKIP])
-            parent_pipe.send(Report(Kind.WAITING))
-            name = parent_pipe.recv()
+            name = test._run_in_rank(name, parent_pipe).wait()
         test._leave_group()
         parent_pipe.send(Report(Kind.FINISHED))
 

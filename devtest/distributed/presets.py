@@ -1,11 +1,14 @@
 """Ready-made ways to give the ranks of a ``MultiProcessTestCase`` a process group."""
 
-from typing import Any
+import itertools
+from collections.abc import Iterator
+from typing import Any, ClassVar
 
 import torch
 import torch.distributed as dist
 
-from devtest.distributed.case import MultiProcessTestCase
+from devtest.distributed.case import DEFAULT_WORLD_SIZE, DefaultSize, MultiProcessTestCase
+from devtest.distributed.continuous import MultiProcContinuousTest
 
 
 class DistributedTestBase(MultiProcessTestCase):
@@ -35,13 +38,16 @@ class DistributedTestBase(MultiProcessTestCase):
         return {rank: [rank % count] for rank in range(self.world_size)}
 
 
-class MultiThreadedTestCase(MultiProcessTestCase):
-    """Gives each rank a gloo group. The ranks are processes, which start nearly as fast as threads.
+class MultiThreadedTestCase(MultiProcContinuousTest):
+    """Gives each test a new gloo group. The ranks are not threads, but processes of the class.
 
-    They share no memory, so each has its own random generator, and one that hangs can be stopped.
+    Threads would see what the fixtures do, so each rank runs those of the class and the test too.
     """
 
     MAIN_THREAD_RANK = MultiProcessTestCase.MAIN_PROCESS_RANK
+
+    world_size = DefaultSize(lambda test: DEFAULT_WORLD_SIZE)
+    _stores: ClassVar[Iterator["dist.Store"]]
 
     def perThreadSetUp(self) -> None:
         """Runs in each rank before the test, once the group exists."""
@@ -60,13 +66,28 @@ class MultiThreadedTestCase(MultiProcessTestCase):
             self.assertNotEqual(x, y, msg)
 
     def _spawn_threads(self) -> None:
-        """Start the ranks. Call it in ``setUp``."""
-        self._spawn_processes()
+        """Do nothing: the ranks get the test once ``setUp`` is over."""
+
+    @classmethod
+    def _init_pg(cls, rank: int, world_size: int, rdvz_file: str) -> None:
+        store = dist.FileStore(rdvz_file, world_size)
+        cls._stores = (dist.PrefixStore(str(number), store) for number in itertools.count())
+        cls.setUpClass()
 
     def _set_up_rank(self) -> None:
-        store = dist.FileStore(self.file_name, self.world_size)
+        # Only now is it certain that no rank still uses the last test's group.
+        if dist.is_initialized():
+            dist.destroy_process_group()
+        type(self).setUp(self)
+        store = next(self._stores)
         dist.init_process_group("gloo", store=store, rank=self.rank, world_size=self.world_size)
         self.perThreadSetUp()
 
     def _tear_down_rank(self) -> None:
         self.perThreadTearDown()
+        type(self).tearDown(self)
+
+    def _leave_group(self) -> None:
+        super()._leave_group()
+        self.tearDownClass()
+        self.doClassCleanups()

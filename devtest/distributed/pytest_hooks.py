@@ -4,6 +4,7 @@ The pytest plugin loads these hooks once a file has imported ``MultiProcessTestC
 """
 
 import io
+import os
 from collections.abc import Generator
 
 import pytest
@@ -24,7 +25,7 @@ def _silence(config: pytest.Config) -> None:
         config.get_terminal_writer()._file = io.StringIO()
     for plugin in plugins.get_plugins():
         if type(plugin).__name__ == "LogXML":
-            plugins.unregister(plugin)
+            vars(plugin).update(logfile=os.devnull)
 
 
 class _SharedSession:

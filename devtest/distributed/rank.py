@@ -1,5 +1,6 @@
 """The life of a rank: it runs one test and tells its parent what came of it."""
 
+import contextlib
 import faulthandler
 import os
 import re
@@ -7,7 +8,6 @@ import signal
 import sys
 import traceback
 import unittest
-from collections.abc import Collection
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -19,8 +19,11 @@ from devtest import processes, settings
 from devtest.distributed.launch import ClassAddress, Surroundings
 from devtest.distributed.meeting import Meeting
 from devtest.distributed.preload import wish_for_imports
-from devtest.distributed.reports import Kind, Report
+from devtest.distributed.reports import PROBLEMS, Kind, Report
 from devtest.distributed.requirements import skip_reason
+
+# Leaving in the end is what tells a rank, stuck in a collective with this one, that it is alone.
+_LINGER_SECONDS = 3
 
 
 @dataclass(frozen=True)
@@ -140,12 +143,25 @@ class Reporter(unittest.TestResult):
     def addSkip(self, test: unittest.TestCase, reason: str) -> None:
         self._send(Report(Kind.SKIP, reason))
 
-    def finish(self, *, bearable: Collection[Kind] = ()) -> None:
-        """Tell the parent that the test is over. End the rank if it said more than is bearable."""
+    def finish(self) -> None:
+        """Tell the parent that the test is over, and end the rank if it went wrong."""
         if not self.testsRun:
-            self._send(
-                Report(Kind.MISUSE, "Its `run` never started it. Call `super().run(result)`.")
-            )
+            advice = "Its `run` never started it. Call `super().run(result)`."
+            self._send(Report(Kind.MISUSE, advice))
+        for stream in (sys.stdout, sys.stderr):
+            with contextlib.suppress(OSError, ValueError):
+                stream.flush()
         self._pipe.send(Report(Kind.FINISHED))
-        if self._said.difference(bearable):
+        if self._said.intersection(PROBLEMS):
+            raise _Dismissal
+
+    def wait(self, seconds: float | None = None) -> str | None:
+        """Wait until all ranks have finished. Return the name of another test, if there is one."""
+        self._pipe.send(Report(Kind.WAITING))
+        return self._pipe.recv() if self._pipe.poll(seconds) else None
+
+    def linger(self) -> None:
+        """Stay for the others, who may still be connecting to this rank. End it if it skipped."""
+        self.wait(_LINGER_SECONDS)
+        if self._said:
             raise _Dismissal

@@ -18,7 +18,7 @@ class Kind(enum.Enum):
     ERROR = "raised an error"
     SKIP = "skipped"
     FINISHED = "finished"
-    WAITING = "waits for another test"
+    WAITING = "waits for the others"
 
 
 PROBLEMS: dict[Kind, type[Exception]] = {
@@ -62,6 +62,11 @@ class Record:
     @property
     def is_busy(self) -> bool:
         return self.exit_code is None and not self.said(Kind.WAITING)
+
+    @property
+    def is_sound(self) -> bool:
+        """Whether it has passed or skipped."""
+        return not (self.is_busy or self.has_died or self.said(*PROBLEMS))
 
     @property
     def has_died(self) -> bool:

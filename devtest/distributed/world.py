@@ -12,7 +12,7 @@ from multiprocessing.process import BaseProcess
 from devtest.distributed import rank as rank_process
 from devtest.distributed.launch import handing_over
 from devtest.distributed.rank import Assignment, stack_file
-from devtest.distributed.reports import Record
+from devtest.distributed.reports import Kind, Record
 from devtest.distributed.server import Starter, temporary_folder
 from devtest.processes import kill_group
 
@@ -29,6 +29,10 @@ class _Child:
     lifeline: Connection
     """Nothing is sent on it. When it closes, the kernel kills the rank."""
     record: Record
+
+    def tell(self, test_name: str | None) -> None:
+        with contextlib.suppress(OSError):  # `update` finds out how it ended.
+            self.pipe.send(test_name)
 
     def update(self) -> None:
         # The exit code comes first: what a rank said before it ended is then sure to be read.
@@ -68,11 +72,16 @@ class World:
                 self._children.append(_Child(process, ours, lifeline, Record(rank)))
 
     def assign(self, test_name: str | None) -> None:
-        """Give waiting ranks another test, or with None tell them to end."""
+        """Give waiting ranks a new test, with new records. None tells them to end."""
         for child in self._children:
             child.record = Record(child.record.rank)
-            with contextlib.suppress(OSError):  # `listen` finds out how it died.
-                child.pipe.send(test_name)
+            child.tell(test_name)
+
+    def release(self) -> None:
+        """Let waiting ranks end. What they still do counts for the same test."""
+        for child in self._children:
+            child.record.reports = [r for r in child.record.reports if r.kind != Kind.WAITING]
+            child.tell(None)
 
     def listen(self, timeout: float, is_alarmed: Callable[[], bool] = bool) -> list[Record]:
         """Return once no rank is busy, one has gone wrong, or the time is up.

@@ -8,10 +8,13 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 import unittest
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
+import psutil
 import pytest
 import torch
 import torch.distributed as dist
@@ -147,6 +150,19 @@ class Probes(Pair):
     def test_capability(self):
         self.note(torch.backends.cpu.get_cpu_capability())
 
+    def test_lingering(self):
+        self.connect()
+        self.note(os.getpid())
+        dist.barrier()
+        if self.rank == 0:
+            time.sleep(0.1)
+            self.assertTrue(psutil.pid_exists(int(Path("1.txt").read_text())))
+
+    def test_alone(self):
+        self.connect()
+        if self.rank == 0:
+            dist.barrier()
+
     def test_imports(self):
         self.note("torch.distributed.optim" in sys.modules)
         importlib.import_module("torch.distributed.optim")
@@ -185,10 +201,14 @@ class BrokenSetUp(Pair):
         hang()
 
 
-class OwnRun(Pair):
+class OwnProcesses(Pair):
     def setUp(self):
-        self._start_processes(multiprocessing.get_context("forkserver").Process)
+        self._start_processes(multiprocessing.get_context("spawn").Process)
 
+    test_all_reduce = Endings.test_all_reduce
+
+
+class OwnRun(Pair):
     @classmethod
     def _run(cls, rank, test_name, file_name, pipe):
         self = cls(test_name)
@@ -236,7 +256,12 @@ class Preset(devtest.DistributedTestBase):
 class Threaded(devtest.MultiThreadedTestCase):
     world_size = 2
 
+    @classmethod
+    def setUpClass(cls):
+        cls.word = "class"
+
     def setUp(self):
+        self.enterContext(mock.patch.dict(os.environ, WORD=self._testMethodName))
         self._spawn_threads()
 
     def perThreadSetUp(self):
@@ -248,6 +273,9 @@ class Threaded(devtest.MultiThreadedTestCase):
 
     def test_right(self):
         self.assertEqual(self.total, 2)
+        self.assertEqual((self.word, os.environ["WORD"]), ("class", self._testMethodName))
+
+    test_again = test_right
 
     def test_wrong(self):
         self.total += 1

@@ -87,6 +87,7 @@ ENDINGS = {
     "Endings.test_spawn_again": ["error", "UsageError", "Call _spawn_processes once"],
     "Hang.test": ["error", "Rank 0 timed out after 2 s", "Rank 1 timed out", "in hang"],
     "BrokenSetUp.test": ["error", "after the start"],
+    "OwnProcesses.test_all_reduce": ["pass"],
     "OwnRun.test_connected": ["pass"],
     "OwnRun.test_forgotten": ["error", "exited with 0 before finishing"],
     "OwnRun.test_late": ["fail", "after the test"],
@@ -96,8 +97,8 @@ ENDINGS = {
     "DeviceOfTheRank.test_n_1": ["pass"],
     "SkipInSetUp.test": ["skip", "2 or more GPUs"],
     "Preset.test": ["pass"],
-    "Threaded.test_right": ["pass"],
-    "Threaded.test_wrong": ["fail", "Rank 1 failed", "changed"],
+    "Probes.test_lingering": ["pass"],
+    "Probes.test_alone": ["error", "Rank 0 raised an error", "in test_alone"],
     "Empty.test": ["error", "UsageError", "world_size 0"],
 }
 
@@ -207,6 +208,12 @@ def test_what_a_dead_rank_started_is_stopped(run):
         wait_for_end(int(path.read_text()))
 
 
+def test_tests_that_were_written_for_threads(ranked):
+    outcomes = run_in_order(ranked.Threaded, "test_right", "test_again", "test_wrong")
+    assert list(outcomes.kinds.values()) == ["pass", "pass", "fail"], outcomes.texts
+    assert "Rank 1 failed" in outcomes.texts["Threaded.test_wrong"]
+
+
 def test_without_ranks_the_body_runs_here():
     outcomes = harness.run("""
         class T(devtest.MultiProcessTestCase):
@@ -229,8 +236,7 @@ def test_a_class_that_ranks_cannot_import_is_explained():
 
 
 GENERATED = """
-    import multiprocessing
-import os
+    import os
     WORD = os.environ.get("WORD")
 
     class Toy(devtest.DeviceType):

@@ -135,7 +135,8 @@ def test_rank_0_speaks_for_all(tmp_path, runner):
 @pytest.mark.parametrize("runner", RUNNERS)
 @pytest.mark.parametrize(("chosen", "status"), [("test_sum", 0), ("test_local", 1)])
 def test_all_machines_exit_alike(tmp_path, runner, chosen, status):
-    arguments = (*RUNNERS[runner][0], harness.write(tmp_path, MIXED), "-k", chosen)
+    words, junit = RUNNERS[runner]
+    arguments = (*words, harness.write(tmp_path, MIXED), "-k", chosen, f"{junit}=out.xml")
     statuses, logs = torchrun(tmp_path, *arguments, machines=2, each=1)
     assert statuses == [status] * 2, logs
 
