@@ -53,7 +53,7 @@ def collect(module: types.ModuleType, names: Sequence[str], wanted: Filter) -> C
     if names:
         entries = [Entry(f"{k}.{t}", classes[k], t) for k, tests in chosen.items() for t in tests]
     else:
-        entries = [Entry(f"{k}.{t}", c, t) for k, c in classes.items() for t in _test_names(c)]
+        entries = [Entry(f"{k}.{t}", c, t) for k, c in classes.items() for t in names_of_tests(c)]
     if hasattr(module, "load_tests") and (unmatched or not names):
         loaded = list(_loaded(module, classes))
         entries = [*entries, *(e for e in loaded if e.name in unmatched)] if names else loaded
@@ -63,7 +63,8 @@ def collect(module: types.ModuleType, names: Sequence[str], wanted: Filter) -> C
     return Collection(entries, unmatched)
 
 
-def _test_names(cls: type) -> list[str]:
+def names_of_tests(cls: type) -> list[str]:
+    """Return what unittest would load from ``cls``, without building a method."""
     names = [
         name
         for name in dir(cls)
@@ -87,7 +88,7 @@ def _resolve(classes: dict[str, type], name: str) -> list[tuple[str, list[str]]]
     found = [(key, _tests_named(classes[key], test_name)) for key in known[class_name]]
     if test_name and not any(tests for _, tests in found):
         searched = (classes[key] for key in known[class_name])
-        sources = {_source_name(cls, test) for cls in searched for test in _test_names(cls)}
+        sources = {source_name(cls, test) for cls in searched for test in names_of_tests(cls)}
         raise UsageError(f"{class_name} has no test {test_name!r}.{suggestion(test_name, sources)}")
     return found
 
@@ -95,14 +96,15 @@ def _resolve(classes: dict[str, type], name: str) -> list[tuple[str, list[str]]]
 def _tests_named(cls: type, name: str) -> list[str]:
     if variant_of(cls, name):
         return [name]
-    tests = _test_names(cls)
-    named = [test for test in tests if not name or name in (test, _source_name(cls, test))]
+    tests = names_of_tests(cls)
+    named = [test for test in tests if not name or name in (test, source_name(cls, test))]
     # unittest also runs a method by name when that name does not start with "test".
     other = callable(getattr(cls, name, None)) and not hasattr(TestCase, name)
     return named or ([name] if other else [])
 
 
-def _source_name(cls: type, name: str) -> str:
+def source_name(cls: type, name: str) -> str:
+    """Return the name of a test's template, or its own if it has none."""
     variant = variant_of(cls, name)
     return variant.site.test_name if variant else name
 

@@ -15,17 +15,21 @@ class Containment:
 
     def __init__(self) -> None:
         self._blamed: str | None = None
+        self._culprit: pytest.Item | None = None
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(
         self, item: pytest.Item, call: pytest.CallInfo[None]
     ) -> Generator[None, Any, pytest.TestReport]:
         report: pytest.TestReport = yield
+        if item is self._culprit and call.when == "setup":  # A plugin is giving it a second try.
+            self._blamed = None
         # Another kind of test may poison a device on purpose, and have a fixture that mends it.
         if isinstance(item, DevtestItem) or call.when == "teardown":
-            unreported = faults.new_fault(_culprit(item, call.when))
+            unreported = faults.new_fault(_name_of(item, call.when))
             if fault := faults.standing_fault():
                 if fault != self._blamed:
+                    self._culprit = item
                     _blame(report, str(unreported or fault), explained=not unreported)
                 _stop(item, fault)
             self._blamed = fault
@@ -38,7 +42,7 @@ def overturn(report: pytest.TestReport) -> None:
     vars(report).pop("wasxfail", None)
 
 
-def _culprit(item: pytest.Item, phase: str) -> str:
+def _name_of(item: pytest.Item, phase: str) -> str:
     if not isinstance(item, DevtestItem):
         return item.nodeid
     return f"{item.parent.name}.{item.name}" + ("" if phase == "call" else f", in its {phase},")

@@ -13,6 +13,7 @@ from _pytest.unittest import TestCaseFunction, UnitTestCase
 from devtest.case.calling import misuse
 from devtest.case.marks import MARKS, Function, copy_of
 from devtest.case.seeding import set_rng_seed
+from devtest.execution.collection import names_of_tests, source_name
 from devtest.execution.filters import Filter
 from devtest.generate.metaclass import GeneratedClass, own_members, variant_of
 from devtest.pytest_plugin.arguments import Plan, Planner, passing
@@ -55,18 +56,12 @@ class DevtestClass(UnitTestCase):
     def tests_by_source(self) -> dict[str, list[str]]:
         grouped = defaultdict(list)
         for name in self._tests:
-            grouped[_source_name(self.case, name)].append(name)
+            grouped[source_name(self.case, name)].append(name)
         return dict(grouped)
 
     @functools.cached_property
     def _tests(self) -> list[str]:
-        cls = self.case
-        names = [
-            name
-            for name in dir(cls)
-            if name.startswith("test") and (variant_of(cls, name) or callable(getattr(cls, name)))
-        ]
-        return names or (["runTest"] if hasattr(cls, "runTest") else [])
+        return names_of_tests(self.case)
 
     def _tests_named(self, name: str) -> list[str]:
         return [name] if variant_of(self.case, name) else self.tests_by_source.get(name, [])
@@ -115,14 +110,14 @@ class DevtestItem(TestCaseFunction):
         """The test's body with its marks. ``-k`` searches attribute names, so ours are left out."""
         method = super().function
         body = copy_of(inspect.unwrap(method))
-        ours = ("variant", "__wrapped__", MARKS, "_devtest", "__unittest")
+        ours = ("variant", "runs_alone", "__wrapped__", MARKS, "_devtest", "__unittest")
         body.__dict__ = {k: v for k, v in vars(method).items() if not k.startswith(ours)}
         return body
 
     def source_ids(self) -> set[str]:
         """Return the ids that name this test if either name may be the one in the source."""
         module = self.parent.nodeid.removesuffix(self.parent.name)
-        source = _source_name(self.case, self.originalname)
+        source = source_name(self.case, self.originalname)
         tests = (self.originalname, self.name, source, source + self._plan.suffix)
         return {f"{module}{cls}::{test}" for cls in self.parent.class_names for test in tests}
 
@@ -138,11 +133,6 @@ class DevtestItem(TestCaseFunction):
         names = self._plan.fixtures.argnames
         with passing({name: self.funcargs[name] for name in names}, self.instance):
             super().runtest()
-
-
-def _source_name(cls: type, name: str) -> str:
-    variant = variant_of(cls, name)
-    return variant.site.test_name if variant else name
 
 
 def _splits(name: str) -> Iterator[tuple[str, str]]:

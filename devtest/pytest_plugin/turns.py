@@ -32,9 +32,7 @@ class Turns:
 
     @staticmethod
     def is_serial(item: pytest.Item) -> bool:
-        if not isinstance(item, pytest.Function):
-            return False
-        return is_serial(item.obj, item.cls)
+        return isinstance(item, pytest.Function) and is_serial(item.obj, item.cls)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, Any, Any]:

@@ -60,6 +60,21 @@ def test_one_test_is_blamed_and_the_run_stops_red(project, source, outcome):
     assert "left fragile unusable; later tests not run: 1" in run.output
 
 
+def test_a_plugin_that_retries_failures_cannot_turn_a_fault_into_a_skip(project):
+    project.add(
+        "conftest.py",
+        """
+        from _pytest.runner import runtestprotocol
+
+        def pytest_runtest_protocol(item, nextitem):
+            if item.parent.name == "B":
+                runtestprotocol(item, log=False, nextitem=nextitem)
+        """,
+    )
+    project.tests(FRAGILE.format(B + "def test(self): poison()"))
+    assert project.run().outcomes == {"A::test": "passed", "B::test": "error"}
+
+
 MANY = """
 class B(TestCase):
     @devtest.parametrize("n", range(9))
