@@ -18,7 +18,7 @@ import torch
 from devtest import processes, settings
 from devtest.distributed.launch import ClassAddress, Surroundings
 from devtest.distributed.meeting import Meeting
-from devtest.distributed.preload import wish_for_imports
+from devtest.distributed.warming import wish_for_imports
 from devtest.distributed.reports import PROBLEMS, Kind, Report
 from devtest.distributed.requirements import skip_reason
 

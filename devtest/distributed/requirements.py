@@ -94,7 +94,7 @@ def skip_if_no_gpu(test: Function) -> Function:
 @factory
 def nccl_skip_if_lt_x_gpu(backend: str, x: int) -> Decorator:
     """Skip if ``backend`` is NCCL and there are fewer than ``x`` GPUs."""
-    return skip_if_lt_x_gpu(x if backend == "nccl" else 0)  # type: ignore[no-any-return]
+    return skip_if_lt_x_gpu(x if backend == "nccl" else 0)
 
 
 @factory

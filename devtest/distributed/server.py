@@ -3,7 +3,6 @@
 import multiprocessing
 import multiprocessing.forkserver
 import multiprocessing.util
-import os
 import sys
 import tempfile
 import threading
@@ -12,17 +11,20 @@ from multiprocessing.process import BaseProcess
 from pathlib import Path
 
 from devtest import settings
-from devtest.distributed import preload
+from devtest.distributed import warming
 from devtest.processes import CAN_FORK
 
-_READ_AT_IMPORT = (
-    *("TORCH", "PYTORCH", "PYTHON", "LD_", "OMP_", "MKL_", "OPENBLAS_", "ATEN_", "TRITON_"),
-)
+_READ_AT_IMPORT = ("TORCH", "PYTORCH", "PYTHON", "LD_", "OMP_", "MKL_", "OPENBLAS_", "ATEN_")
 _READ_LATER = ("TORCH_NCCL_", "TORCHELASTIC_")
-# Each of these is imported by nearly every test file or its runner, and touches no device.
-_PRELOADED = (
-    *("devtest.distributed.case", "devtest.distributed.continuous", "devtest.generate.instantiate"),
-    *("devtest.generate.parameters", "devtest.execution.main", "pytest"),
+# None of these touches a device on import.
+_ALWAYS = ("torch", "numpy.random", "devtest.distributed.case", "devtest.support.platforms")
+_IF_LOADED = (
+    "devtest.distributed.presets",
+    "devtest.distributed.continuous",
+    "devtest.execution.main",
+    "devtest.generate.instantiate",
+    "devtest.generate.parameters",
+    "pytest",
 )
 
 
@@ -32,20 +34,19 @@ class _Server:
     def __init__(self, variables: dict[str, str]) -> None:
         self.variables = variables
         self.wishes = temporary_folder()
-        loaded = [name for name in _PRELOADED if name in sys.modules]
+        loaded = [name for name in _IF_LOADED if name in sys.modules]
         self._server = multiprocessing.forkserver.ForkServer()
-        self._server.set_forkserver_preload(["torch", *loaded, preload.__name__])
+        self._server.set_forkserver_preload([*_ALWAYS, *loaded, "devtest.distributed.preloaded"])
 
     def start(self, process: BaseProcess) -> None:
-        # multiprocessing has no argument for the server, or for the server's environment.
+        # multiprocessing has no argument for the server.
         usual = multiprocessing.forkserver.connect_to_new_process
         multiprocessing.forkserver.connect_to_new_process = self._server.connect_to_new_process
-        os.environ[preload.WISHES_KEY] = str(self.wishes)
         try:
-            process.start()
+            with settings.exported({warming.WISHES_KEY: str(self.wishes)}):
+                process.start()
         finally:
             multiprocessing.forkserver.connect_to_new_process = usual
-            del os.environ[preload.WISHES_KEY]
 
     def retire(self) -> None:
         """Let it end with the last of its ranks."""
@@ -91,5 +92,5 @@ def _server_for_now() -> _Server:
         if _current:
             _current.retire()
         _current = _Server(variables)
-    preload.wish_for_imports(_current.wishes)
+    warming.wish_for_imports(_current.wishes)
     return _current

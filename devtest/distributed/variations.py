@@ -1,8 +1,8 @@
 """Running a rank's test under other settings of ``torch.distributed``."""
 
-import contextlib
 import functools
 import itertools
+import os
 import sys
 import unittest
 from collections.abc import Iterable, Iterator, Mapping
@@ -10,29 +10,21 @@ from typing import Any
 
 import torch.distributed as dist
 
+from devtest import settings
 from devtest.case.marks import Decorator, Function, each_test, factory
 from devtest.case.scope import scope
 from devtest.errors import UsageError
 
 __unittest = __tracebackhide__ = True
 
-
-@contextlib.contextmanager
-def _variables(**values: str | None) -> Iterator[None]:
-    """Set variables for the length of a block. None removes one."""
-    from unittest import mock  # It brings in asyncio.
-
-    with mock.patch.dict("os.environ") as environment:
-        for key, value in values.items():
-            environment.pop(key, None)
-            if value is not None:
-                environment[key] = value
-        yield
+_ASYNC_ERRORS_KEY = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
 
 
 @scope
 def _blocking_wait() -> Iterator[None]:
-    with _variables(TORCH_NCCL_BLOCKING_WAIT="1", TORCH_NCCL_ASYNC_ERROR_HANDLING=None):
+    # The two ways to handle errors exclude each other.
+    with settings.exported({"TORCH_NCCL_BLOCKING_WAIT": "1", _ASYNC_ERRORS_KEY: "0"}):
+        del os.environ[_ASYNC_ERRORS_KEY]
         yield
 
 
@@ -52,7 +44,7 @@ def with_dist_debug_levels(levels: Iterable[str]) -> Decorator:
         def at_each_level(*args: Any, **kwargs: Any) -> Any:
             try:
                 for level in levels:
-                    with _variables(TORCH_DISTRIBUTED_DEBUG=level):
+                    with settings.exported({"TORCH_DISTRIBUTED_DEBUG": level}):
                         dist.set_debug_level_from_env()
                         result = test(*args, **kwargs)
                         _barrier()

@@ -273,6 +273,8 @@ GENERATED = """
     [
         ((), "FAILED (failures=1)"),
         (("-m", "pytest", "--import-mode=importlib"), "1 failed, 1 pass"),
+        pytest.param(("-m", "pytest", "-n1"), "1 failed, 1 pass", marks=pytest.mark.launchers),
+        pytest.param(("-m", "devtest", "run"), "FAILED (failures=1)", marks=pytest.mark.launchers),
     ],
 )
 def test_generated_tests_under_each_runner(tmp_path, runner, summary):
@@ -281,6 +283,56 @@ def test_generated_tests_under_each_runner(tmp_path, runner, summary):
     assert finished.returncode == 1
     assert summary in output and "Rank 1 failed:" in output, output
     assert "testPartExecutor" not in output
+
+
+@pytest.mark.launchers
+def test_generated_tests_in_the_workers_of_a_script(tmp_path):
+    finished = harness.python(tmp_path, harness.write(tmp_path, GENERATED), "-j2")
+    assert "FAILED (failures=1)" in finished.stderr and "Rank 1 failed:" in finished.stderr
+
+
+SUPERVISED = """
+    import ctypes, os, pathlib, signal, time
+
+    class T(devtest.MultiProcessTestCase):
+        world_size = 2
+
+        def setUp(self):
+            self._spawn_processes()
+            if self._testMethodName == "test_worker_dies":
+                while len(list(pathlib.Path().glob("*.pid"))) < 2:
+                    time.sleep(0.01)
+                os.kill(os.getpid(), signal.SIGKILL)
+
+        def test_abort(self):
+            print("printed by", self.rank, flush=True)
+            if self.rank == 1:
+                os.abort()
+
+        def test_exit_7(self):
+            if self.rank == 1:
+                os._exit(7)
+
+        def test_worker_dies(self):
+            pathlib.Path(f"{os.getpid()}.pid").touch()
+            ctypes.PyDLL(None).sleep(1000)
+
+        def test_zero_faults(self):
+            self.assertLess(self.rank, 2)
+"""
+
+
+def test_faults_under_a_supervisor(tmp_path):
+    file = harness.write(tmp_path, SUPERVISED)
+    done = harness.devtest(tmp_path, "run", file, "-j1", TMPDIR=str(tmp_path))
+    assert done.returncode == 1 and done.events.outcomes["T.test_zero_faults"] == "passed"
+    assert "Rank 1 was killed by SIGABRT" in done.events.text("T.test_abort")
+    assert "Rank 1 exited with 7" in done.events.text("T.test_exit_7")
+    assert "SIGKILL" in done.events.text("T.test_worker_dies")
+    assert "printed by 1" in done.stdout + done.stderr
+    for path in tmp_path.glob("*.pid"):
+        wait_for_end(int(path.stem))
+    assert not list(tmp_path.glob("**/devtest-*"))
 
 
 def test_a_main_module_without_a_guard_is_explained(tmp_path):

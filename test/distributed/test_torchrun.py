@@ -83,7 +83,7 @@ def test_two_machines_reach_the_same_verdicts(tmp_path):
             assert all(phrase in seen[name][1] for phrase in phrases), seen[name][1]
 
 
-@pytest.mark.torchrun
+@pytest.mark.launchers
 @pytest.mark.parametrize(("machines", "each"), [(1, 3), (2, 2)])
 def test_every_way_to_meet(tmp_path, machines, each):
     names = ("Meetings", "Sizes.test_small")
@@ -117,7 +117,7 @@ MIXED = """
 RUNNERS = {"python": ((), "--junit"), "pytest": (("-m", "pytest"), "--junitxml")}
 
 
-@pytest.mark.torchrun
+@pytest.mark.launchers
 @pytest.mark.parametrize("runner", RUNNERS)
 def test_rank_0_speaks_for_all(tmp_path, runner):
     words, junit = RUNNERS[runner]
@@ -131,7 +131,7 @@ def test_rank_0_speaks_for_all(tmp_path, runner):
     assert len([*report.iter("failure"), *report.iter("error")]) == 2
 
 
-@pytest.mark.torchrun
+@pytest.mark.launchers
 @pytest.mark.parametrize("runner", RUNNERS)
 @pytest.mark.parametrize(("chosen", "status"), [("test_sum", 0), ("test_local", 1)])
 def test_all_machines_exit_alike(tmp_path, runner, chosen, status):
@@ -141,7 +141,7 @@ def test_all_machines_exit_alike(tmp_path, runner, chosen, status):
     assert statuses == [status] * 2, logs
 
 
-@pytest.mark.torchrun
+@pytest.mark.launchers
 @pytest.mark.parametrize("runner", RUNNERS)
 def test_a_rank_that_selects_nothing_is_not_waited_for(tmp_path, runner):
     command = " ".join([sys.executable, *RUNNERS[runner][0], str(harness.write(tmp_path, MIXED))])
@@ -150,7 +150,7 @@ def test_a_rank_that_selects_nothing_is_not_waited_for(tmp_path, runner):
     assert statuses == [1, 1] and "Select the same tests on every rank" in logs[0], logs
 
 
-@pytest.mark.torchrun
+@pytest.mark.launchers
 def test_workers_under_torchrun_are_refused(tmp_path):
     arguments = ("-m", "pytest", "-n1", harness.write(tmp_path, MIXED), "-k", "test_sum")
     statuses, [log] = torchrun(tmp_path, *arguments, each=1)

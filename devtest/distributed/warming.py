@@ -1,4 +1,4 @@
-"""What the fork server of the ranks runs. In any other process, importing this does nothing."""
+"""Keeping the fork server warm: it imports, once, what each rank would otherwise import anew."""
 
 import atexit
 import contextlib
@@ -8,8 +8,6 @@ import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
-
-from devtest import settings
 
 WISHES_KEY = "DEVTEST_RANK_SERVER_WISHES"
 """Given to the server alone: a folder with a file named after each module that it should import."""
@@ -58,7 +56,8 @@ def _holds_in_a_fork(claim: Callable[[], bool]) -> bool:
         os._exit(1)
 
 
-def _serve(wishes: Path) -> None:
+def prepare_server(wishes: Path) -> None:
+    """In the server: grant wishes before each fork, and be quick to exit."""
     server, pending = os.getpid(), set(_SLOW_IMPORTS)
 
     def grant_wishes() -> None:
@@ -74,7 +73,3 @@ def _serve(wishes: Path) -> None:
     os.register_at_fork(before=grant_wishes)
     # Taking torch apart costs half a second, during which the run's output pipes stay open.
     atexit.register(lambda: os.getpid() == server and os._exit(0))
-
-
-if _wishes := settings.text(WISHES_KEY):
-    _serve(Path(_wishes))
