@@ -59,6 +59,8 @@ class Examiner:
             self.ledger.work += work * _CALLS_OF_A_DERIVATIVE**recipe.order
             if symptom := trial.judge_values() or _wrong_kind(recipe, call, trial.outputs):
                 return symptom
+            if not (recipe.families or recipe.order) and (symptom := trial.judge_by_cpu()):
+                return symptom
             if order := recipe.order:
                 if recipe.families and _overflowed(trial):
                     return None
@@ -186,14 +188,12 @@ def _wrong_kind(recipe: Recipe, call: Call, outputs: Sequence[torch.Tensor]) -> 
         for y in outputs:
             if dtype not in (None, y.dtype) or (device and type_of(device) != y.device.type):
                 return Symptom(Check.VALUES, f"It gives {y.dtype} on {y.device}.")
-    usual, where = recipe.basis.outputs, "on the sample"
-    if not recipe.families and recipe.basis.outputs_on_cpu is not None:
-        usual, where = recipe.basis.outputs_on_cpu, "on the CPU"
+    usual = recipe.basis.outputs
     if recipe.mixed or recipe.scalars or recipe.rank or len(outputs) != len(usual):
         return None
     for index, (output, other) in enumerate(zip(outputs, usual, strict=True)):
         if output.dtype is not other.dtype:
-            text = f"Output {index} is {output.dtype} here, but {other.dtype} {where}."
+            text = f"Output {index} is {output.dtype} here, but {other.dtype} on the sample."
             return Symptom(Check.VALUES, text)
     return None
 

@@ -57,7 +57,7 @@ class Subject:
     is_repeatable: bool = True
     is_factory: bool = False
     runs_on_cpu: bool = False
-    """Whether its CPU kernel has been tried, and so shows other devices what dtypes to return."""
+    """Whether its CPU kernel has been tried, and so shows other devices what to return."""
     is_adopted: bool = False
     """Whether it comes from torch's database, so that its samples must show what it writes to."""
     wrapper: Function | None = None

@@ -9,6 +9,7 @@ from devtest.checks.findings import Check, Ledger, Symptom
 from devtest.checks.judge.fakes import NoFakeKernel, fake_objection
 from devtest.checks.judge.oracle import Oracle
 from devtest.checks.judge.precision import Precision
+from devtest.checks.judge.twin import difference_from_cpu
 from devtest.checks.memory import POISONS, Watcher, same_bits, shares_memory
 from devtest.checks.subject import Run, Subject, Truth, without_last_nones
 from devtest.errors import UsageError
@@ -58,6 +59,10 @@ class Trial:
 
     def judge_values(self) -> Symptom | None:
         return self._side_effects() or self._wrong_values()
+
+    def judge_by_cpu(self) -> Symptom | None:
+        text = difference_from_cpu(self.subject, self.call, self._first)
+        return Symptom(Check.VALUES, text) if text else None
 
     def judge_in_training(self, slots: Sequence[int]) -> Symptom | None:
         """A kernel often takes another path when it must save something for its backward."""

@@ -1,6 +1,5 @@
 """A sample as a starting point for derived inputs: its axes, and what can be differentiated."""
 
-import contextlib
 import dataclasses
 import math
 from collections.abc import Mapping, Sequence
@@ -48,19 +47,6 @@ class Basis(Sample):
             if own.numel() < _TELLING_COUNT <= usual.numel():
                 scales[index] = max(scales[index], min(root_mean_square(as_array(usual)), 1))
         return scales
-
-    @cached_property
-    def outputs_on_cpu(self) -> Sequence[torch.Tensor] | None:
-        """What the CPU returns, if it sets the standard and this sample lies elsewhere."""
-        moved = {
-            slot: dataclasses.replace(x, device=x.values.device)
-            for slot, x in self.call.operands()
-            if x.device != x.values.device
-        }
-        if moved and self.subject.runs_on_cpu:
-            with contextlib.suppress(RuntimeError):
-                return self.subject.run(self.call.replacing(moved)).outputs
-        return None
 
     @cached_property
     def narrows_when_widened(self) -> bool:

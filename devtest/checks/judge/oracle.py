@@ -88,7 +88,8 @@ class Oracle:
         )
 
     def _wrong_integers(self, index: int, actual: Array, truth: Array) -> Array:
-        judged = np.isfinite(truth) & (not self._specials.leave_ties)
+        may_be_an_index = actual.dtype.kind != "b"
+        judged = np.isfinite(truth) & (not (may_be_an_index and self._specials.leave_ties))
         self.has_judged |= bool(judged.any())
         wrong: Array = judged & (actual != truth)
         if not wrong.any():

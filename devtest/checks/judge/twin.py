@@ -1,0 +1,43 @@
+"""What a reference on arrays cannot say, and the same operator on the CPU can."""
+
+import dataclasses
+
+import torch
+
+from devtest.checks.call import Call
+from devtest.checks.memory import shares_memory
+from devtest.checks.subject import Run, Subject
+
+
+def difference_from_cpu(subject: Subject, call: Call, run: Run) -> str | None:
+    """Describe an output whose dtype, aliasing or requested memory format is not the CPU's."""
+    moved = {
+        slot: dataclasses.replace(x, device=x.values.device)
+        for slot, x in call.operands()
+        if x.device != x.values.device
+    }
+    if not (moved and subject.runs_on_cpu):
+        return None
+    try:
+        twin = subject.run(call.replacing(moved))
+    except RuntimeError:
+        return None
+    formats = [leaf for leaf in call.leaves if type(leaf) is torch.memory_format]
+    for index, (y, other) in enumerate(zip(run.outputs, twin.outputs, strict=False)):
+        if y.dtype is not other.dtype:
+            return f"Output {index} is {y.dtype}, but {other.dtype} on the CPU."
+        if formats and _telling_strides(y) != _telling_strides(other):
+            return f"Output {index} has strides {y.stride()}, but {other.stride()} on the CPU."
+        has_crossed = y.device.type == "cpu" or other.device.type != "cpu"
+        if not has_crossed and _is_view(other, twin) and not _is_view(y, run):
+            return f"Output {index} is a copy, but a view of an input on the CPU."
+    return None
+
+
+def _telling_strides(tensor: torch.Tensor) -> list[int]:
+    pairs = zip(tensor.shape, tensor.stride(), strict=True) if tensor.numel() else ()
+    return [stride for size, stride in pairs if size > 1]
+
+
+def _is_view(output: torch.Tensor, run: Run) -> bool:
+    return any(shares_memory(output, placed.tensor) for placed in run.inputs.values())
