@@ -1,11 +1,35 @@
 """Descriptions of torch's own operators, one file for each family."""
 
-from devtest.opdb import binary, sorting, unary
+from devtest.opdb import (
+    binary,
+    fft,
+    linalg,
+    matmul,
+    ranks,
+    reductions,
+    scans,
+    searching,
+    sorting,
+    statistics,
+    unary,
+)
 from devtest.opinfo.elementwise import BinaryUfuncInfo, UnaryUfuncInfo
 from devtest.opinfo.info import OpInfo
 from devtest.opinfo.reduction import ReductionOpInfo
 
-op_db: list[OpInfo] = [*unary.OPS, *binary.OPS, *sorting.OPS]
+op_db: list[OpInfo] = [
+    *unary.OPS,
+    *binary.OPS,
+    *reductions.OPS,
+    *statistics.OPS,
+    *ranks.OPS,
+    *scans.OPS,
+    *sorting.OPS,
+    *searching.OPS,
+    *matmul.OPS,
+    *linalg.OPS,
+    *fft.OPS,
+]
 
 for _op in op_db:
     _op.dtypes_verified_on = ("cpu",)

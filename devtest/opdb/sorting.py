@@ -1,64 +1,186 @@
-"""Operators that order or select elements."""
+"""Operators that order elements, or merge the equal ones."""
 
-import math
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
 
-from devtest.opdb.shorthand import FORWARD_AD, REAL
+from devtest.opdb.dims import as_rows, from_rows, require
+from devtest.opdb.reducing import reduction_errors
+from devtest.opdb.selecting import assert_picks, exactly, has_ties
+from devtest.opdb.shorthand import FORWARD_AD, REAL, REAL_AND_BOOL, Make, defect, errors, samples
 from devtest.opinfo.info import OpInfo
-from devtest.opinfo.inputs import ErrorInput, SampleInput
-from devtest.tensors.creation import Device, make_tensor
+from devtest.opinfo.inputs import SampleInput
 
 
-def _distinct(shape: tuple[int, ...], device: Device, dtype: torch.dtype) -> torch.Tensor:
-    """Return up to 128 different values in random order, since ties leave indices unspecified."""
-    count = math.prod(shape)
-    values = torch.randperm(count) - (count // 2 if dtype.is_signed else 0)
-    return values.reshape(shape).to(device=device, dtype=dtype)
+def _order(rows: Any, descending: bool) -> Any:
+    """Equal elements keep their order in both directions, and NaN is the greatest."""
+    if descending:
+        return rows.shape[-1] - 1 - _order(rows[..., ::-1], False)[..., ::-1]
+    return np.argsort(rows, kind="stable")
+
+
+def _first(x: Any, count: int | None, dim: int, descending: bool, stable: bool) -> Any:
+    """Return the first values of each row, and their indices unless a tie leaves those open."""
+    rows = as_rows(x, dim)
+    order = _order(rows, descending)[..., :count]
+    values = from_rows(np.take_along_axis(rows, order, -1), x, dim)
+    return values, from_rows(order, x, dim) if stable or not has_ties(rows) else None
+
+
+def _sort(x: Any, dim: int = -1, descending: bool = False, *, stable: bool = False) -> Any:
+    return _first(x, None, dim, descending, stable)
+
+
+def _argsort(x: Any, dim: int = -1, descending: bool = False, *, stable: bool = False) -> Any:
+    indices = _sort(x, dim, descending, stable=stable)[1]
+    return (None,) if indices is None else indices
 
 
 def _topk(x: Any, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Any:
-    if x.ndim == 0:
-        return x, np.zeros((), np.int64)
-    order = np.argsort(x, axis=dim)
-    indices = (np.flip(order, dim) if largest else order).take(np.arange(k), axis=dim)
-    return np.take_along_axis(x, indices, dim), indices
+    require(0 <= k <= as_rows(x, dim).shape[-1], "a k within the row")
+    require(sorted or k < 2, "sorted=True for the order to be defined")
+    return _first(x, k, dim, largest, stable=False)
 
 
-def _topk_samples(
-    op: OpInfo, device: Device, dtype: torch.dtype, requires_grad: bool, **kwargs: Any
-) -> Iterator[SampleInput]:
-    def make(*shape: int) -> torch.Tensor:
-        return _distinct(shape, device, dtype).requires_grad_(
-            requires_grad and dtype.is_floating_point
-        )
-
-    yield SampleInput(make(11), 3)
-    yield SampleInput(make(2, 11), 3, dim=1)
-    yield SampleInput(make(3, 7, 4), 2, -2, False)
-    yield SampleInput(make(5, 3), 5, dim=0, largest=False)
-    yield SampleInput(make(3, 5), 1, sorted=False)
-    yield SampleInput(make(3, 5), 0)
-    yield SampleInput(make(0, 5), 2)
-    yield SampleInput(make(), 1)
+def _is_an_order(
+    result: Any, x: Any, dim: int = -1, descending: bool = False, *, stable: bool = False
+) -> None:
+    indices = result[1] if isinstance(result, tuple) else result
+    values, only_order = _sort(x, dim, descending, stable=stable)
+    assert_picks(*(as_rows(each, dim) for each in (x, indices, values)))
+    assert only_order is None or np.array_equal(indices, only_order)
 
 
-def _topk_errors(op: OpInfo, device: Device, **kwargs: Any) -> Iterator[ErrorInput]:
-    x = make_tensor((2, 3), device, torch.float32)
-    yield ErrorInput(SampleInput(x, 4), error_regex="k out of range")
-    yield ErrorInput(SampleInput(x, 1, dim=2), error_type=IndexError, error_regex="out of range")
+def _is_found(result: Any, x: Any, k: int, dim: int = -1, *args: Any, **kwargs: Any) -> None:
+    values, indices = result
+    assert_picks(*(as_rows(each, dim) for each in (x, indices, values)))
 
+
+def _asked_for(found: Any, return_inverse: bool, return_counts: bool) -> Any:
+    return [
+        x for x, wanted in zip(found, (True, return_inverse, return_counts), strict=True) if wanted
+    ]
+
+
+def _unique(
+    x: Any,
+    sorted: bool = True,
+    return_inverse: bool = False,
+    return_counts: bool = False,
+    dim: int | None = None,
+) -> Any:
+    require(sorted, "sorted=True for the order to be defined")
+    values, inverse, counts = np.unique(x, False, True, True, dim, equal_nan=False)
+    inverse = inverse.reshape(x.shape if dim is None else -1)
+    return _asked_for((values, inverse, counts), return_inverse, return_counts)
+
+
+def _unique_consecutive(
+    x: Any, return_inverse: bool = False, return_counts: bool = False, dim: int | None = None
+) -> Any:
+    items = x.ravel() if dim is None else np.moveaxis(x, dim, 0)
+    is_new = np.ones(len(items), bool)
+    is_new[1:] = (items[1:] != items[:-1]).any(tuple(range(1, items.ndim)))
+    inverse = (is_new.cumsum() - 1).reshape(x.shape if dim is None else -1)
+    found = np.moveaxis(items[is_new], 0, dim or 0), inverse, np.bincount(inverse.ravel())
+    return _asked_for(found, return_inverse, return_counts)
+
+
+def _repeats(make: Make, *shape: int, levels: int = 4) -> torch.Tensor:
+    return make.of(torch.randint(levels, shape))
+
+
+@samples
+def _sort_samples(make: Make) -> Iterator[Any]:
+    yield make.distinct(3, 7, 4), 1, True
+    yield make.distinct(2, 11), -1, False
+    yield SampleInput(_repeats(make, 3, 19), dim=1, descending=True, stable=True)
+    yield from (make.distinct(11), make(0, 5), make())
+
+
+@samples
+def _topk_samples(make: Make) -> Iterator[Any]:
+    yield make.distinct(11), 3
+    yield SampleInput(make.distinct(2, 11), 3, dim=1)
+    yield make.distinct(3, 7, 4), 2, -2, False
+    yield SampleInput(make.distinct(5, 3), 5, dim=0, largest=False)
+    yield SampleInput(make.distinct(3, 5), 1, sorted=False)
+    yield make(3, 5), 0
+    yield make(0, 5), 2
+    yield make(), 1
+
+
+@errors
+def _topk_errors(make: Make) -> Iterator[Any]:
+    yield (make(2, 3), 4), "k out of range"
+    yield SampleInput(make(2, 3), 1, dim=2), "out of range", IndexError
+
+
+@samples
+def _unique_samples(make: Make) -> Iterator[Any]:
+    everything = {"return_inverse": True, "return_counts": True}
+    yield SampleInput(_repeats(make, 3, 7), **everything)
+    yield SampleInput(_repeats(make, 9, 2, levels=2), dim=0, **everything)
+    yield from (_repeats(make, 11), make())
+
+
+_NAN_SPOILS_THE_ORDER = defect(
+    "with a dim, one NaN leaves the other slices unsorted, and equal ones unmerged",
+    when=lambda x, dim=None, **options: dim is not None and x.isnan().any(),
+)
 
 OPS = [
     OpInfo(
+        "sort",
+        _sort,
+        verify=_is_an_order,
+        dtypes=REAL_AND_BOOL,
+        sample_inputs_func=_sort_samples,
+        error_inputs_func=reduction_errors,
+        **FORWARD_AD,
+    ),
+    OpInfo(
+        "argsort",
+        _argsort,
+        verify=_is_an_order,
+        dtypes=REAL_AND_BOOL,
+        sample_inputs_func=_sort_samples,
+        error_inputs_func=reduction_errors,
+        supports_autograd=False,
+        supports_out=False,
+    ),
+    OpInfo(
+        "msort",
+        lambda x: _sort(x, 0)[0],
+        dtypes=REAL_AND_BOOL,
+        sample_inputs_func=samples(lambda make: [make.distinct(6, 3), make.distinct(11), make()]),
+        **FORWARD_AD,
+    ),
+    OpInfo(
         "topk",
         _topk,
+        verify=_is_found,
         dtypes=REAL,
         sample_inputs_func=_topk_samples,
         error_inputs_func=_topk_errors,
         **FORWARD_AD,
+    ),
+    *(
+        OpInfo(
+            name,
+            ref,
+            dtypes=[*REAL_AND_BOOL, torch.uint16, torch.uint32, torch.uint64],
+            verify=exactly(ref),
+            sample_inputs_func=_unique_samples,
+            defects=defects,
+            supports_autograd=False,
+            supports_out=False,
+        )
+        for name, ref, defects in [
+            ("unique", _unique, [_NAN_SPOILS_THE_ORDER]),
+            ("unique_consecutive", _unique_consecutive, []),
+        ]
     ),
 ]

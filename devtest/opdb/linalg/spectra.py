@@ -1,0 +1,202 @@
+"""Eigenvalues and singular values. The vectors are not unique, and are judged by what they do."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from devtest.opdb.linalg.matrices import (
+    adjoint,
+    assert_orthonormal,
+    full_rank,
+    hermitian,
+    hermitian_part,
+    is_finite,
+    is_hermitian,
+    is_well_conditioned,
+    lapack,
+    matrix_errors,
+    on_hermitian_part,
+    square_errors,
+    widened,
+)
+from devtest.opdb.shorthand import Make, assert_near, samples
+from devtest.opinfo.declaration import Function, Maker
+from devtest.opinfo.info import OpInfo
+from devtest.opinfo.inputs import SampleInput
+
+_LEAST_GAP = 2e-3
+_LONGEST_SIDE = 1100  # A full U has its square.
+
+
+def _eigvalsh(a: Any, UPLO: str = "L") -> Any:
+    return np.linalg.eigvalsh(hermitian_part(a), UPLO)
+
+
+def _is_eigh(result: Any, a: Any, UPLO: str = "L") -> None:
+    values, vectors = result
+    assert vectors.shape == a.shape
+    assert_orthonormal(vectors)
+    assert_near(vectors * values[..., None, :] @ adjoint(vectors), a)
+
+
+def _are_eigenvalues(values: Any, a: Any) -> None:
+    """They come in any order. The sums of their powers, which are traces, fix them as a set."""
+    assert values.shape == a.shape[:-1]
+    if not a.any():
+        assert not values.any()
+        return
+    size, scale = a.shape[-1], np.linalg.matrix_norm(a, ord=2).max()
+    for power in range(1, min(size, 8) + 1):
+        trace = np.linalg.trace(np.linalg.matrix_power(a / scale, power))
+        assert_near(1 + (((values / scale) ** power).sum(-1) - trace) / (size * power), 1)
+
+
+def _is_eig(result: Any, a: Any) -> None:
+    values, vectors = result
+    _are_eigenvalues(values, a)
+    assert vectors.shape == a.shape
+    assert_near(np.linalg.norm(vectors, axis=-2), 1)
+    assert_near(a + a @ vectors - vectors * values[..., None, :], a)
+
+
+def _is_svd(result: Any, a: Any, full_matrices: bool = True) -> None:
+    u, values, vh = result
+    *batch, rows, columns = a.shape
+    rank = min(rows, columns)
+    assert u.shape == (*batch, rows, rows if full_matrices else rank)
+    assert vh.shape == (*batch, columns if full_matrices else rank, columns)
+    assert_orthonormal(u)
+    assert_orthonormal(adjoint(vh))
+    assert_near(u[..., :rank] * values[..., None, :] @ vh[..., :rank, :], a)
+
+
+def _is_older_svd(result: Any, a: Any, some: bool = True) -> None:
+    _is_svd((result[0], result[1], adjoint(result[2])), a, not some)
+
+
+def _svd(a: Any, full_matrices: bool = True, some: bool = True) -> Any:
+    return None, np.linalg.svdvals(a), None
+
+
+def _are_apart(values: Any) -> bool:
+    """The derivatives divide by the gaps. The reference inputs have the repeated values."""
+    gaps = np.abs(values[..., None] - values[..., None, :]) + np.diag([np.inf] * values.shape[-1])
+    return bool((gaps > _LEAST_GAP * np.abs(values).max(-1, initial=0)[..., None, None]).all())
+
+
+def _has_distinct_singular_values(a: torch.Tensor, *args: Any, **kwargs: Any) -> bool:
+    if not (is_well_conditioned(a) and max(a.shape[-2:]) <= _LONGEST_SIDE):
+        return False
+    return _are_apart(np.linalg.svdvals(widened(a)))
+
+
+def _has_distinct_eigenvalues(a: torch.Tensor, *args: Any, **kwargs: Any) -> bool:
+    return is_finite(a) and _are_apart(np.linalg.eigvals(widened(a)))
+
+
+def _eigh_invariants(result: Any) -> Any:
+    values, vectors = result
+    return values, vectors * values[..., None, :] ** 2 @ vectors.mH
+
+
+def _eigvals_invariants(values: torch.Tensor) -> Any:
+    return values.sum(-1), (values * values).sum(-1)
+
+
+def _eig_invariants(result: Any) -> Any:
+    values, vectors = result
+    return *_eigvals_invariants(values), vectors @ vectors.mH
+
+
+def _svd_invariants(result: Any) -> Any:
+    u, values, vh = result
+    rank = values.shape[-1]
+    return values, u[..., :rank] * values[..., None, :] ** 2 @ vh[..., :rank, :]
+
+
+def _older_svd_invariants(result: Any) -> Any:
+    return _svd_invariants((result[0], result[1], result[2].mH))
+
+
+def _differentiating(invariants: Function | None, write: Function) -> Maker:
+    """Have the derivatives taken of what does not depend on the order, signs or phases."""
+    return samples(
+        lambda make: (x.with_metadata(output_process_fn_grad=invariants) for x in write(make))
+    )
+
+
+def _hermitian_samples(make: Make) -> Iterator[SampleInput]:
+    yield SampleInput(hermitian(make, 2, 4, 4))
+    yield SampleInput(hermitian(make, 3, 3), UPLO="U")
+    yield SampleInput(make(0, 0))
+
+
+def _general_samples(make: Make) -> Iterator[SampleInput]:
+    yield SampleInput(full_rank(make, 2, 4, 4))
+    yield SampleInput(full_rank(make, 3, 3))
+
+
+def _svd_samples(make: Make) -> Iterator[SampleInput]:
+    yield SampleInput(full_rank(make, 2, 5, 3), False)
+    yield SampleInput(full_rank(make, 3, 4), True)
+    yield SampleInput(full_rank(make, 4, 4))
+
+
+@samples
+def _repeated_and_large(make: Make) -> Iterator[Any]:
+    yield make.of(torch.stack([torch.zeros(5, 5), torch.eye(5), torch.ones(5, 5)]))
+    yield hermitian(make, 131, 131)
+
+
+def _spectral(name: str, ref: Function | None, maker: Maker, **options: Any) -> OpInfo:
+    usual = {"error": square_errors, "valid": _has_distinct_eigenvalues}
+    return lapack(name, ref, maker, reference_inputs_func=_repeated_and_large, **usual | options)
+
+
+_HERMITIAN: dict[str, Any] = {
+    "valid": lambda a, UPLO="L": is_hermitian(a) and _has_distinct_eigenvalues(a),
+    "gradcheck_wrapper": on_hermitian_part,
+}
+_SINGULAR: dict[str, Any] = {"error": matrix_errors, "valid": _has_distinct_singular_values}
+
+OPS = [
+    _spectral("linalg.eigvalsh", _eigvalsh, samples(_hermitian_samples), **_HERMITIAN),
+    _spectral(
+        "linalg.eigh",
+        lambda a, UPLO="L": (_eigvalsh(a, UPLO), None),
+        _differentiating(_eigh_invariants, _hermitian_samples),
+        verify=_is_eigh,
+        **_HERMITIAN,
+    ),
+    _spectral(
+        "linalg.eigvals",
+        None,
+        _differentiating(_eigvals_invariants, _general_samples),
+        verify=_are_eigenvalues,
+    ),
+    _spectral(
+        "linalg.eig", None, _differentiating(_eig_invariants, _general_samples), verify=_is_eig
+    ),
+    _spectral(
+        "linalg.svdvals",
+        np.linalg.svdvals,
+        samples(lambda make: [full_rank(make, 2, 5, 3), full_rank(make, 3, 4), make(0, 3)]),
+        **_SINGULAR,
+    ),
+    _spectral(
+        "linalg.svd",
+        _svd,
+        _differentiating(_svd_invariants, _svd_samples),
+        verify=_is_svd,
+        **_SINGULAR,
+    ),
+    _spectral(
+        "svd",
+        _svd,
+        _differentiating(_older_svd_invariants, _svd_samples),
+        verify=_is_older_svd,
+        **_SINGULAR,
+    ),
+]

@@ -1,0 +1,247 @@
+"""Sums, products, extremes and truth values over some dims."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from devtest.opdb.dims import accumulating, as_rows, axes_of, one_per_row, reducing, require
+from devtest.opdb.reducing import (
+    NANSUM_STALLS,
+    multiplies_in_any_order,
+    near_one,
+    reduction,
+    reduction_errors,
+    reduction_samples,
+    selection_errors,
+    with_some,
+)
+from devtest.opdb.selecting import exactly
+from devtest.opdb.shorthand import (
+    EVERY,
+    FLOAT_VALUED,
+    FORWARD_AD,
+    NUMBERS,
+    REAL,
+    REAL_AND_BOOL,
+    Make,
+    errors,
+    samples,
+    scipy_special,
+)
+from devtest.opinfo.declaration import Function
+from devtest.opinfo.info import OpInfo
+from devtest.opinfo.inputs import SampleInput
+
+
+def _position(find: Function) -> Function:
+    def ref(x: Any, dim: int | None = None, keepdim: bool = False) -> Any:
+        return one_per_row(find(as_rows(x, dim), axis=-1), x, dim, keepdim)
+
+    return ref
+
+
+def _with_position(extreme: Function, find: Function) -> Function:
+    def ref(x: Any, dim: int, keepdim: bool = False) -> Any:
+        return reducing(extreme)(x, dim, keepdim), _position(find)(x, dim, keepdim)
+
+    return ref
+
+
+def _aminmax(x: Any, *, dim: int | None = None, keepdim: bool = False) -> Any:
+    return reducing(np.min)(x, dim, keepdim), reducing(np.max)(x, dim, keepdim)
+
+
+def _logsumexp(x: Any, dim: Any, keepdim: bool = False) -> Any:
+    return scipy_special.logsumexp(x + np.float64(0), axes_of(x, dim), keepdims=keepdim)
+
+
+def _trace(x: Any) -> Any:
+    require(x.ndim == 2, "a matrix")
+    return np.trace(accumulating(x))
+
+
+@samples
+def _one_dim(make: Make) -> Iterator[Any]:
+    yield make(3, 5, 4), 1, True
+    yield make(4, 7), -1, False
+    yield SampleInput(make(6, 3), dim=0)
+    yield make(0, 3), 1
+    yield make(), 0
+
+
+@samples
+def _no_dim(make: Make) -> Iterator[Any]:
+    yield from (make(2, 3, 5), make(11), make())
+
+
+@errors
+def _no_elements(make: Make) -> Iterator[Any]:
+    yield make(0, 3), "Specify the reduction dim"
+
+
+@samples
+def _aminmax_samples(make: Make) -> Iterator[Any]:
+    yield make(2, 3, 5)
+    yield SampleInput(make(3, 5, 4), dim=1, keepdim=True)
+    yield SampleInput(make(4, 7), dim=-1, keepdim=False)
+    yield SampleInput(make(), dim=0)
+
+
+@samples
+def _count_samples(make: Make) -> Iterator[Any]:
+    for shape, dim in [
+        ((2, 3, 5), None),
+        ((4, 7), 1),
+        ((3, 2, 4), (0, -1)),
+        ((0, 3), 0),
+        ((), None),
+    ]:
+        yield SampleInput(with_some(0, 0.4)(make, *shape), dim=dim)
+
+
+@samples
+def _logsumexp_samples(make: Make) -> Iterator[Any]:
+    yield make(3, 5, 4), 1, True
+    yield make(4, 7), -1, False
+    yield SampleInput(make(3, 2, 4), dim=(0, -1))
+    yield make(), 0
+
+
+@samples
+def _trace_samples(make: Make) -> Iterator[Any]:
+    yield from (make(3, 5), make(4, 2), make(4, 4), make(0, 3))
+
+
+_ADDS: dict[str, Any] = {"identity": 0, "promotes_int_to_int64": True, **FORWARD_AD}
+
+
+def _extremes(name: str, extreme: Function, find: Function) -> list[OpInfo]:
+    return [
+        reduction(
+            f"a{name}",
+            reducing(extreme),
+            dtypes=REAL_AND_BOOL,
+            error_inputs_func=selection_errors,
+            nan_policy="propagate",
+            **FORWARD_AD,
+        ),
+        reduction(
+            f"arg{name}",
+            _position(find),
+            verify=exactly(_position(find)),
+            dtypes=REAL,
+            error_inputs_func=selection_errors,
+            result_dtype=torch.int64,
+            supports_multiple_dims=False,
+            supports_autograd=False,
+        ),
+        OpInfo(
+            name,
+            _with_position(extreme, find),
+            verify=exactly(_with_position(extreme, find)),
+            variant_test_name="reduction_with_dim",
+            dtypes=REAL_AND_BOOL,
+            sample_inputs_func=_one_dim,
+            error_inputs_func=selection_errors,
+            **FORWARD_AD,
+        ),
+        OpInfo(
+            name,
+            reducing(extreme),
+            variant_test_name="reduction_no_dim",
+            dtypes=REAL_AND_BOOL,
+            sample_inputs_func=_no_dim,
+            error_inputs_func=_no_elements,
+            **FORWARD_AD,
+        ),
+    ]
+
+
+OPS = [
+    *_extremes("max", np.max, np.argmax),
+    *_extremes("min", np.min, np.argmin),
+    reduction(
+        "sum",
+        reducing(np.sum),
+        dtypes=EVERY,
+        sample_inputs_func=reduction_samples(takes_dtype=True),
+        nan_policy="propagate",
+        supports_out=False,  # It takes out= only with a dim, and so does prod.
+        **_ADDS,
+    ),
+    reduction(
+        "nansum",
+        reducing(np.nansum),
+        dtypes=REAL_AND_BOOL,
+        sample_inputs_func=reduction_samples(values=with_some(math.nan, 0.2), takes_dtype=True),
+        nan_policy="omit",
+        defects=[NANSUM_STALLS],
+        **_ADDS,
+    ),
+    reduction(
+        "prod",
+        reducing(np.prod),
+        dtypes=EVERY,
+        sample_inputs_func=reduction_samples(values=near_one, takes_dtype=True),
+        reference_inputs_func=None,
+        valid=multiplies_in_any_order,
+        identity=1,
+        nan_policy="propagate",
+        promotes_int_to_int64=True,
+        supports_multiple_dims=False,
+        supports_out=False,
+        **FORWARD_AD,
+    ),
+    *(
+        reduction(
+            name,
+            reducing(function),
+            dtypes=EVERY,
+            sample_inputs_func=reduction_samples(values=with_some(0, zeros)),
+            identity=name == "all",
+            result_dtype=torch.bool,
+            supports_autograd=False,
+        )
+        for name, function, zeros in [("all", np.all, 0.12), ("any", np.any, 0.88)]
+    ),
+    reduction(
+        "count_nonzero",
+        reducing(np.count_nonzero),
+        dtypes=EVERY,
+        sample_inputs_func=_count_samples,
+        reference_inputs_func=None,
+        identity=0,
+        result_dtype=torch.int64,
+        supports_out=False,
+        supports_autograd=False,
+    ),
+    OpInfo(
+        "aminmax",
+        _aminmax,
+        dtypes=REAL_AND_BOOL,
+        sample_inputs_func=_aminmax_samples,
+        error_inputs_func=selection_errors,
+        **FORWARD_AD,
+    ),
+    OpInfo(
+        "logsumexp",
+        _logsumexp,
+        aliases=["special.logsumexp"],
+        dtypes=EVERY,
+        sample_inputs_func=_logsumexp_samples,
+        error_inputs_func=reduction_errors,
+        **FLOAT_VALUED,
+    ),
+    OpInfo(
+        "trace",
+        _trace,
+        dtypes=NUMBERS,
+        sample_inputs_func=_trace_samples,
+        error_inputs_func=errors(lambda make: [(make(2, 3, 3), "expected a matrix")]),
+        supports_out=False,
+        **FORWARD_AD,
+    ),
+]
