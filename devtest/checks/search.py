@@ -156,6 +156,7 @@ def _turns(by_dtype: Sequence[Sequence[Basis]], scope: Scope) -> Iterator[Basis]
 def _most_telling(bases: Sequence[Basis]) -> list[Basis]:
     """Order the samples that have something to vary: one of each rank and form, richest first."""
     usable = [b for b in bases if b.outputs and all(x.values.numel() for _, x in b.call.operands())]
+    usable = [basis for basis in usable if basis.call.longest() > 1] or usable
     usable.sort(key=lambda basis: -sum(size > 1 for size in basis.sizes.values()))
     firsts = {(basis.call.names, basis.rank): basis for basis in reversed(usable)}.values()
     return sorted(usable, key=lambda basis: basis not in firsts)

@@ -24,6 +24,11 @@ class Contents:
     restore: Callable[[torch.Tensor], torch.Tensor] | None
     """For a matrix with a structure that the operator may rely on, what gives that back."""
 
+    @property
+    def is_a_matrix(self) -> bool:
+        """Whether its structure is that of a matrix, which any positive factor keeps."""
+        return self.restore in (_positive_definite, _lower, _upper)
+
     def draw(self, shape: Shape, generator: torch.Generator) -> torch.Tensor:
         """Return values that are spread as the samples' are, and lie within their range."""
         parts = (*shape, 2) if self.dtype.is_complex else shape
@@ -86,9 +91,9 @@ def _structure(x: torch.Tensor) -> Callable[[torch.Tensor], torch.Tensor] | None
     if x.dim() > 1 and x.shape[-1] == x.shape[-2] > 1:
         if torch.allclose(x, x.mH):
             return _positive_definite
-        for part in (torch.tril, torch.triu):
+        for part, restore in ((torch.tril, _lower), (torch.triu, _upper)):
             if torch.equal(x, part(x)):
-                return lambda values: part(_positive_definite(values))
+                return restore
     if x.is_complex() or x.shape[-1] < 2:
         return None
     if x.min() >= 0 and (x.sum(-1) - 1).abs().max() < 0.02:
@@ -96,6 +101,14 @@ def _structure(x: torch.Tensor) -> Callable[[torch.Tensor], torch.Tensor] | None
     if x.logsumexp(-1).abs().max() < 0.02:
         return lambda values: values.log_softmax(-1)
     return None
+
+
+def _lower(x: torch.Tensor) -> torch.Tensor:
+    return _positive_definite(x).tril()
+
+
+def _upper(x: torch.Tensor) -> torch.Tensor:
+    return _positive_definite(x).triu()
 
 
 def _positive_definite(x: torch.Tensor) -> torch.Tensor:

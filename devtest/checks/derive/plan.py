@@ -181,6 +181,8 @@ class _Planner:
             contents = basis.contents[slot]
             if contents.dtype is torch.bool:
                 yield from (Change(name, (slot,)) for name in values.BOOLS)
+            elif contents.is_a_matrix and not basis.plain_floats:
+                yield from (Change(name, (slot,)) for name in values.SCALINGS)
             elif not operand.is_inexact and basis.has_referee:
                 if basis.subject.valid or not (contents.is_sorted or contents.is_distinct):
                     yield from (Change(name, (slot,)) for name in values.INTEGERS)

@@ -70,6 +70,7 @@ FINITE: dict[str, Transform] = {
     "half zeros": lambda x, noise: x.masked_fill(noise < 0.5, 0),
     "with -0.0": lambda x, noise: (-x.abs() - 0.1).masked_fill(noise < 0.3, -0.0),
 }
+SCALINGS = ("times 300", "times 0.001")
 WIDE: dict[str, Transform] = {
     "far from zero": lambda x, noise: x + 1000 * _spread(x),
     "times 1e-8": lambda x, noise: x * 1e-8,
@@ -113,5 +114,6 @@ def revalue(
         wide = contents.pool.dtype if not values.is_complex() else torch.complex128
         noise = torch.rand(values.shape, generator=generator, dtype=torch.float64, device="cpu")
         changed = _ALL[name](values.to(wide), noise)
-        changes[slot] = changed.to(values.dtype) if name in INTEGERS else contents.kept(changed)
+        is_kept = name in INTEGERS or contents.is_a_matrix
+        changes[slot] = changed.to(values.dtype) if is_kept else contents.kept(changed)
     return call.with_values(changes)
