@@ -11,6 +11,10 @@ class UsageError(Exception):
     """
 
 
+class BadOption(UsageError):
+    """The command line is wrong, so that no test of any file should run."""
+
+
 class DeviceFault(RuntimeError):
     """A test left a device unusable, as a device-side assert does."""
 

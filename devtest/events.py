@@ -14,6 +14,9 @@ CUT_SHORT = "it was running when the run was interrupted"
 FAILED_FAST = "the run stopped at its first failure"
 """Reasons for ``not_run``."""
 
+UNSUPPORTED = "Unsupported: "
+"""Starts the reason of a skip for which the device's lack of a kernel is to blame."""
+
 Outcome = Literal[
     "passed", "failed", "error", "skipped", "expected_failure", "unexpected_success", "not_run"
 ]

@@ -24,6 +24,9 @@ from devtest.tensors.dtype_sets import dtype_name
 
 __unittest = __tracebackhide__ = True
 
+_VERDICTS = ("addExpectedFailure", "addSuccess", "addSkip")
+"""Of those that the passes had, the first is the test's."""
+
 
 def entries_for(test: unittest.TestCase) -> list[Entry]:
     """Return the entries that are about this test. One without a device has none."""
@@ -117,7 +120,7 @@ class Excuser:
             uses = tuple(Use(*key, passed=key in passed) for key in self._used)
             self._result.note_expectations(uses, self._account(stale))
         if self._is_red:
-            return None
+            return
         under_pytest = hasattr(self._result, "nodeid")
         if stale or "addUnexpectedSuccess" in self._verdicts:
             self._result.addUnexpectedSuccess(self._test, *[self._account(stale)] * under_pytest)
@@ -126,10 +129,8 @@ class Excuser:
             known.__cause__ = next(iter(self._excused.values()))
             info = (KnownFailure, known, None)
             self._result.addExpectedFailure(self._test, info, *[str(known)] * under_pytest)
-        else:
-            for verdict in ("addExpectedFailure", "addSuccess", "addSkip"):
-                if verdict in self._verdicts:
-                    return getattr(self._result, verdict)(self._test, *self._verdicts[verdict])  # type: ignore[no-any-return]
+        elif verdict := next((name for name in _VERDICTS if name in self._verdicts), None):
+            getattr(self._result, verdict)(self._test, *self._verdicts[verdict])
 
     def _account(self, stale: list[Entry]) -> str:
         """Say which entries are out of date, or else how the test was spared."""

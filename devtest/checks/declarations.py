@@ -19,9 +19,10 @@ from devtest.checks.subject import Subject
 from devtest.compare.tolerance import is_inexact
 from devtest.devices.registry import type_of
 from devtest.errors import UsageError
+from devtest.events import UNSUPPORTED
 from devtest.opinfo.info import OpInfo
 from devtest.opinfo.inputs import SampleInput
-from devtest.opinfo.probing import CANDIDATES, UNSUPPORTED, dtypes_dispatch_hint
+from devtest.opinfo.probing import CANDIDATES, dtypes_dispatch_hint
 from devtest.tensors.dtype_sets import dtype_name
 
 __unittest = __tracebackhide__ = True

@@ -9,9 +9,10 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from devtest.errors import KnownFailure, UsageError
+from devtest.events import UNSUPPORTED
 from devtest.opinfo.info import OpInfo
 from devtest.opinfo.inputs import SampleInput
-from devtest.opinfo.probing import UNSUPPORTED, headline, lack_of_support, says_unsupported
+from devtest.opinfo.probing import headline, lack_of_support, says_unsupported
 
 __unittest = __tracebackhide__ = True
 

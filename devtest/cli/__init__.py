@@ -14,6 +14,7 @@ _COMMANDS = {
     "run": "run tests on supervised workers",
     "watch": "run tests again whenever a file is saved",
     "list": "show each test, where it comes from, and why it is skipped",
+    "check": "check operators on a device, and print a table of operator by dtype",
 }
 
 

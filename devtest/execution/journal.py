@@ -33,7 +33,12 @@ class Journal:
         self._pid = os.getpid()
         self._capture_output()
         processes.keep_last_stack(last_stack)
-        processes.intercept_exit(lambda code: faulthandler.dump_traceback(last_stack) or code)
+
+        def leave_stack(code: int) -> int:
+            faulthandler.dump_traceback(last_stack)
+            return code
+
+        processes.intercept_exit(leave_stack)
         processes.end_with_parent(
             lambda: shutil.rmtree(files.journal.parent, ignore_errors=True), self._glimpse
         )

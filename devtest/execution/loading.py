@@ -29,26 +29,37 @@ def take_over() -> Callable[[], object] | None:
 
 
 def import_file(source: Source, serve: Serve) -> None:
-    """Import the file under the name that its packages give it, as pytest and unittest do."""
-    path = Path(source.file).absolute()
-    root, parts = path.parent, [path.stem.replace(".", "_")]
-    while (root / "__init__.py").is_file() and root.name.isidentifier():
-        root, parts = root.parent, [root.name, *parts]
     sys.argv = [source.file]
-    sys.path[:] = dict.fromkeys([str(root), os.getcwd(), *sys.path, str(path.parent)])
-    name, package = ".".join(parts), ".".join(parts[:-1])
     # The file may call run_tests without asking whether it is the main one.
-    _awaited.append(lambda: serve(sys.modules[name]))
+    _awaited.append(lambda: serve(sys.modules[".".join(_name_of(Path(source.file))[1])]))
     try:
-        parent = importlib.import_module(package) if package else None
-        module = sys.modules.get(name) or _execute(name, path)
+        module = import_path(source.file)
     finally:
         _awaited.clear()
+    serve(module)
+
+
+def import_path(file: str) -> types.ModuleType:
+    """Import a file under the name that its packages give it, as pytest and unittest do."""
+    path = Path(file).absolute()
+    root, parts = _name_of(path)
+    sys.path[:] = dict.fromkeys([str(root), os.getcwd(), *sys.path, str(path.parent)])
+    name, package = ".".join(parts), ".".join(parts[:-1])
+    parent = importlib.import_module(package) if package else None
+    module = sys.modules.get(name) or _execute(name, path)
     if not path.samefile(getattr(module, "__file__", None) or os.devnull):
-        raise UsageError(f"{source.file} has the name of another module, {module}. Rename it.")
+        raise UsageError(f"{file} has the name of another module, {module}. Rename it.")
     if parent:
         setattr(parent, parts[-1], module)
-    serve(module)
+    return module
+
+
+def _name_of(path: Path) -> tuple[Path, list[str]]:
+    """Return the folder above the file's packages, and the parts of its module's name."""
+    root, parts = path.absolute().parent, [path.stem.replace(".", "_")]
+    while (root / "__init__.py").is_file() and root.name.isidentifier():
+        root, parts = root.parent, [root.name, *parts]
+    return root, parts
 
 
 def run_script(source: Source, serve: Serve) -> None:

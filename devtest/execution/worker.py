@@ -1,6 +1,7 @@
 """A worker: a process that loads one file, and runs the tests that its supervisor hands it."""
 
 import atexit
+import contextlib
 import multiprocessing
 import os
 import pkgutil
@@ -9,6 +10,7 @@ import sys
 import threading
 import types
 import unittest
+from collections.abc import Iterator
 from multiprocessing.connection import Connection
 from time import monotonic
 
@@ -17,8 +19,8 @@ import torch
 
 from devtest import processes, settings
 from devtest.case.samples import SampleLog
-from devtest.devices.registry import prefer_device
-from devtest.errors import UsageError
+from devtest.devices.registry import environment_names_sim, prefer_device
+from devtest.errors import BadOption, UsageError
 from devtest.events import Incident, Printed, Problem
 from devtest.execution.collection import Entry, collect, has_expectations
 from devtest.execution.describing import describe
@@ -77,8 +79,16 @@ def _shed_the_server(order: Order) -> None:
     np.random.seed()
     if order.is_alone and machine.thread_limits(order.jobs):
         torch.set_num_threads(machine.cores())
-    if order.jobs > 1:
+    if order.jobs > 1 and not environment_names_sim():  # Its indices share one processor.
         prefer_device(order.slot)
+
+
+@contextlib.contextmanager
+def _refusing() -> Iterator[None]:
+    try:
+        yield
+    except UsageError as error:
+        raise BadOption(str(error)) from None
 
 
 class _Worker:
@@ -94,6 +104,8 @@ class _Worker:
         try:
             with settings.using(self._order.request.options):
                 pkgutil.resolve_name(source.loader)(source, self._serve)
+        except BadOption as error:
+            journal.emit(Refused(str(error)))
         except unittest.SkipTest as skip:
             journal.emit(Declined(str(skip)))
         except BaseException as error:
@@ -107,17 +119,11 @@ class _Worker:
 
     def _serve(self, module: types.ModuleType) -> None:
         order, journal = self._order, self._journal
-        try:
+        with _refusing():
             wanted = Filter.of(order.request.selection._replace(devices=order.lane.devices))
-        except UsageError as error:
-            journal.emit(Refused(str(error)))
-            return
         entries = self._collect(module, wanted)
-        try:
+        with _refusing():
             has_expectations(entries.values())
-        except UsageError as error:
-            journal.emit(Refused(str(error)))
-            return
         options = settings.run_options()._replace(
             command=order.source.command, module=module.__name__
         )

@@ -96,7 +96,8 @@ class Audit:
         if after != before:
             _write(table.path, after)
         removed = sum(fields is None for fields in changes.values())
-        yield f"{table.path}: {len(new)} added, {removed} removed, {len(changes) - removed} narrowed."
+        narrowed = len(changes) - removed
+        yield f"{table.path}: {len(new)} added, {removed} removed, {narrowed} narrowed."
         if left := len(self._red) - len(recordable):
             yield f"{left} failed without a device or through a misuse, which no entry excuses."
         yield from remarks

@@ -12,9 +12,10 @@ import torch
 from devtest.case.marks import Context, Decorator, Function, Mark, factory, marks_of
 from devtest.case.samples import untracked
 from devtest.errors import UsageError
+from devtest.events import UNSUPPORTED
 from devtest.generate.axes import Axis, NothingToRun, Option, Site, require_device
 from devtest.generate.foreign import translated
-from devtest.opinfo.probing import UNSUPPORTED, headline, lack_of_support, says_unsupported
+from devtest.opinfo.probing import headline, lack_of_support, says_unsupported
 from devtest.opinfo.rules import OpRules, facts_of, warn_if_misdirected
 from devtest.tensors.dtype_sets import get_all_dtypes
 

@@ -17,8 +17,6 @@ from devtest.tensors import dtype_sets as sets
 from devtest.tensors.dtype_sets import DtypeSet
 
 CANDIDATES = sets.all_types_and_complex_and(torch.bool, torch.float16, torch.bfloat16)
-UNSUPPORTED = "Unsupported: "
-"""How the reason for a skip starts, if a device has no kernel for the operator and dtype."""
 _NO_KERNEL = re.compile(
     r"not (yet |currently )?(implemented|supported)|(not|n't) (yet |currently )?support"
     r"|unsupported|could not run|only (supports|implemented for)",

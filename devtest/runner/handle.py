@@ -78,6 +78,7 @@ class Handle:
         self._process.terminate()
         self._process.join(_LAST_WORDS_SECONDS)
         self._process.kill()
+        self.kill_group()
         for member in family:
             with contextlib.suppress(psutil.Error):
                 member.kill()
@@ -100,8 +101,11 @@ class Handle:
             return f"{cause}, which is what the system does when memory runs out"
         return cause
 
-    def close(self) -> None:
+    def kill_group(self) -> None:
+        """End what it left running, and itself if only the server's death made it seem dead."""
         processes.kill_group(self._pid)
+
+    def close(self) -> None:
         self._pipe.close()
         self._journal.close()
         self._process.close()

@@ -4,6 +4,7 @@ import argparse
 import math
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from devtest import settings
 from devtest.report.console import Display
@@ -78,7 +79,7 @@ def add_all(parser: argparse.ArgumentParser) -> None:
 
 def request_from(arguments: argparse.Namespace) -> Request:
     """Return what the environment asks for, as the flags override it."""
-    given = {
+    given: dict[str, Any] = {
         name: settings.parse_number(value, f"--{name}")
         for name in ("seed", "sample")
         if (value := getattr(arguments, name)) is not None

@@ -45,7 +45,7 @@ class Server:
         if processes.CAN_FORK:
             from multiprocessing import forkserver
 
-            server: Any = forkserver._forkserver  # type: ignore[attr-defined]
+            server: Any = forkserver._forkserver
             if server._forkserver_pid is not None:
                 os.kill(server._forkserver_pid, signal.SIGKILL)
                 with contextlib.suppress(OSError):

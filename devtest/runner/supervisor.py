@@ -107,13 +107,21 @@ class Supervisor:
         files = WorkerFiles.create(folder, self._started)
         place = (self._server.jobs, slot, is_alone)
         order = Order(job.source, self._request, job.lane, environment, *place, files)
-        self._shifts[slot] = shift = Shift(Handle(self._server, order), job)
+        try:
+            shift = self._shifts[slot] = Shift(Handle(self._server, order), job)
+        except (EOFError, OSError) as error:
+            self.stopped = "no worker could be started"
+            text = f"No worker could be started: {error!r}\nCheck that Python can import torch."
+            self._reports.complain(job.source.file, Phase.STARTING.value, text)
+            return
         job.shifts.append(shift)
 
     def _attend(self, shift: Shift) -> None:
         handle = shift.handle
         # These two come first: whatever the worker said before either is then sure to be read.
         exit_code, asks = handle.exit_code, handle.asks_for_work()
+        if exit_code is not None:
+            handle.kill_group()
         self._listen(shift)
         limit = _START_SECONDS if handle.step.phase == Phase.STARTING else self._timeout
         if exit_code is not None:

@@ -1,6 +1,7 @@
 """Whatever happens to a worker, its test is named and the others run."""
 
 import json
+import os
 import random
 import signal
 import subprocess
@@ -312,3 +313,26 @@ def test_in_one_process_a_crash_names_its_test_and_keeps_earlier_failures(tmp_pa
     assert "AssertionError: earlier" in done.stderr and "TCPU.test_b_cpu_int8" in done.stderr
     last = json.loads((tmp_path / "events").read_text().splitlines()[-1])
     assert last["outcome"] == "failed" and "<error" in (tmp_path / "xml").read_text()
+
+
+def test_the_death_of_the_server_costs_only_the_running_test(tmp_path):
+    source = """
+        import os, time
+        class T(TestCase):
+            def test_a(self):
+                os.kill(os.getppid(), 9)
+                time.sleep(1000)
+            def test_b(self): pass
+    """
+    write(tmp_path, source)
+    assert devtest(tmp_path, "run", "-j", 1).events.outcomes == {
+        "T.test_a": "error",
+        "T.test_b": "passed",
+    }
+
+
+def test_a_torch_that_cannot_be_imported_ends_the_run_red(tmp_path):
+    write(tmp_path, PASSING.format("T"))
+    (tmp_path / "torch.py").write_text("raise OSError('no such library')")
+    done = devtest(tmp_path, "run", PYTHONPATH=os.pathsep.join([str(tmp_path), *sys.path]))
+    assert "no such library" in done.stderr and done.stderr.endswith("FAILED (errors=1)\n")

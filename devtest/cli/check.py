@@ -1,0 +1,40 @@
+"""Run every check of OpSuite on a list of operators, and print a table of operator by dtype."""
+
+import argparse
+import sys
+
+from devtest.errors import UsageError
+from devtest.report.matrix import Matrix
+from devtest.runner import options
+from devtest.runner.protocol import Source
+from devtest.runner.run import run as run_sources
+
+_DATABASE = "devtest:op_db"
+
+
+def declare(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "words",
+        nargs="*",
+        metavar="[MODULE:OPS] NAME",
+        help="your own list of OpInfos in place of op_db; then tests, such as TestOps.test_out",
+    )
+    options.add_all(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    names: list[str] = arguments.words
+    named = [names.pop(0)] if names and ":" in names[0] else []
+    if strange := [name for name in names if not name.startswith("TestOps")]:
+        raise UsageError(
+            f"{strange[0]!r} is neither MODULE:OPS nor a test, such as TestOps.test_out. "
+            "To pick operators, use --op."
+        )
+    [target] = named or [_DATABASE]
+    command = ("devtest", "check", *named, "")
+    source = Source(target, tuple(names), "devtest.opdb.loading:load_suite", (), command)
+    matrix = Matrix()
+    status = run_sources([source], arguments, [matrix])
+    sys.stdout.writelines(f"{line}\n" for line in matrix.lines())
+    sys.stdout.flush()
+    return status
