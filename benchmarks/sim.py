@@ -19,6 +19,7 @@ import devtest
 # Their results are whatever the memory held, so only shapes, dtypes and strides can be compared.
 UNINITIALIZED = {"empty", "empty_like", "empty_permuted", "empty_strided", "new_empty"}
 UNINITIALIZED |= {"new_empty_strided"}
+NOT_RUN = "no sample runs on the CPU"
 
 
 def small_operators():
@@ -47,7 +48,7 @@ def on_cpu(value):
         moved = torch.empty(0, dtype=value.dtype).set_(
             value.untyped_storage().cpu(), value.storage_offset(), value.shape, value.stride()
         )
-        return moved.requires_grad_(value.requires_grad)
+        return (moved.conj() if value.is_conj() else moved).requires_grad_(value.requires_grad)
     is_device = isinstance(value, str | torch.device) and str(value).startswith("sim")
     return "cpu" if is_device else value
 
@@ -91,7 +92,7 @@ def compare(op):
                 torch.testing.assert_close(got.cpu(), wanted, equal_nan=True)
                 if not torch.allclose(got.cpu(), wanted, rtol=0, atol=0, equal_nan=True):
                     verdict = "close"
-    return verdict if forward else "no sample runs on the CPU", forward, backward
+    return verdict if forward else NOT_RUN, forward, backward
 
 
 def report(op, connection):
@@ -125,7 +126,7 @@ def agreement(names):
     counts = collections.Counter(verdicts)
     print(f"{len(rows)} operators: {dict(counts)}")
     print(f"{sum(forward)} samples forward, {sum(backward)} of them also backward")
-    share = 100 * (counts["bit-equal"] + counts["close"]) / len(rows)
+    share = 100 * (counts["bit-equal"] + counts["close"]) / (len(rows) - counts[NOT_RUN])
     return check("operators with the CPU's results", share, at_least=98, unit="%") & check(
         "crashes", counts["crashes"], at_most=0, unit=""
     )

@@ -41,11 +41,14 @@ def on_device(result: Tensor, index: int) -> Tensor:
 
 
 def write_back(tensor: Tensor, alias: Tensor) -> None:
-    """Repeat on a sim tensor what a kernel did to its alias's size, strides and storage."""
+    """Repeat on a sim tensor what a kernel did to its alias's geometry, storage and signs."""
+    if tensor.is_complex():
+        _copy_signs(alias, tensor)
     storage = tensor.untyped_storage()
     block = memory.block_of(storage)
     if alias.untyped_storage() is not block.host:
-        bind(tensor, memory.adopt(alias, tensor.device.index), alias)
+        whole = memory.elements(alias.untyped_storage(), alias.dtype)
+        bind(tensor, memory.adopt(whole, tensor.device.index), alias)
     elif (
         storage.nbytes() != block.host.nbytes()
         or tensor.shape != alias.shape

@@ -22,8 +22,11 @@ from devtest.devices.sim.launch import Function, kernel_for
 
 aten = torch.ops.aten
 
-# These have no CPU kernel of their own, but pick an implementation by the device.
-_CONVOLUTIONS = ("aten::convolution", "aten::_convolution", "aten::convolution_backward")
+# One kernel serves every device here, but it picks an implementation from those that it knows.
+_BRANCH_ON_DEVICE = (
+    *("aten::convolution", "aten::_convolution", "aten::convolution_backward"),
+    *("aten::conj_physical_", "aten::mode.values"),
+)
 _OTHER_LAYOUTS = ("Sparse", "SparseCsr", "Quantized", "NestedTensor")
 
 
@@ -46,7 +49,7 @@ def _with_cpu_kernels() -> list[OpOverload]:
         if name.startswith("aten::")
         and not _C._dispatch_has_kernel_for_dispatch_key(name, "CompositeImplicitAutograd")
     ]
-    return list(map(overload, [*names, *_CONVOLUTIONS]))
+    return list(map(overload, [*names, *_BRANCH_ON_DEVICE]))
 
 
 def _special_kernels() -> dict[OpOverload, Function]:

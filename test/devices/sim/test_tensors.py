@@ -26,6 +26,11 @@ def test_results_are_plain_tensors_with_the_cpus_values_and_strides():
         lambda x: torch.cat([x, x])[::2].unfold(1, 2, 1),
         lambda x: x.view(torch.int32) << 1,
         lambda x: x.real.sort().indices,
+        lambda x: x.clone().conj_physical_(),
+        lambda x: torch.mode(x.real, out=(x.real.new_empty(0), x.real.long().resize_(0))).values,
+        lambda x: torch.linalg.lu_solve(
+            *torch.linalg.lu_factor(x[:, :3]), x[:, 1:], left=False, out=x.new_empty(0)
+        ),
     ]
     for function in functions:
         actual, expected = function(host.to("sim:1")), function(host)

@@ -31,7 +31,8 @@ def test_distilgpt2_takes_the_same_training_step_as_on_the_cpu():
     tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL, pad_token="<|endoftext|>")
     batch = tokenizer(TEXTS, padding=True, return_tensors="pt")
     batch["labels"] = batch.input_ids.masked_fill(batch.attention_mask == 0, -100)
-    model = transformers.AutoModelForCausalLM.from_pretrained(MODEL)
+    # Its downloadable kernels know a fixed list of devices.
+    model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, use_kernels=False)
     with torch.no_grad():
         before = model(**batch).loss
 
