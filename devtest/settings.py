@@ -44,6 +44,13 @@ def split_names(names: str) -> list[str]:
     return [name.strip() for name in names.split(",") if name.strip()]
 
 
+def first_environment() -> dict[str, str]:
+    """Return the variables with which this process started, whatever it has set since."""
+    import psutil
+
+    return dict(psutil.Process().environ())
+
+
 def child_environment(**variables: str) -> dict[str, str]:
     """Return this process's environment with ``variables`` added."""
     return {**os.environ, **variables}

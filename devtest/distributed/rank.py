@@ -18,9 +18,9 @@ import torch
 from devtest import processes, settings
 from devtest.distributed.launch import ClassAddress, Surroundings
 from devtest.distributed.meeting import Meeting
-from devtest.distributed.warming import wish_for_imports
 from devtest.distributed.reports import PROBLEMS, Kind, Report
 from devtest.distributed.requirements import skip_reason
+from devtest.distributed.warming import wish_for_imports
 
 # Leaving in the end is what tells a rank, stuck in a collective with this one, that it is alone.
 _LINGER_SECONDS = 3

@@ -23,6 +23,10 @@ from devtest.distributed.link import Link, listen
 
 TIMEOUT_KEY = "DISTRIBUTED_TESTS_DEFAULT_TIMEOUT"
 
+_RUN_KEY = "TORCHELASTIC_RUN_ID"
+_NUMBER_KEYS = (
+    *("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_WORLD_SIZE", "MASTER_PORT"),
+)
 # Set once a process has taken its place, so that a process which it starts does not claim it too.
 _JOINED_KEY = "DEVTEST_JOINED_TORCHRUN"
 _LEAST_PATIENCE = 60
@@ -42,6 +46,8 @@ class Placement(NamedTuple):
     machines: int
     host: str
     port: int
+    has_store: bool
+    """Whether torchrun itself runs a store at that host and port."""
 
 
 class Answer(NamedTuple):
@@ -58,15 +64,20 @@ def default_timeout() -> int:
 
 @functools.cache
 def placement() -> Placement | None:
-    """Return this process's place in a launch. It is read once, as tests change the variables."""
-    if not settings.text("TORCHELASTIC_RUN_ID"):
+    """Return this process's place in a launch, or None if there is no launch."""
+    if not settings.text(_RUN_KEY):
         return None
-    keys = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_WORLD_SIZE")
+    # A test file may have set MASTER_PORT and the like for its own ranks.
+    first = settings.first_environment()
+    given = first if _RUN_KEY in first else settings.child_environment()
+    if not all(key in given for key in ("MASTER_ADDR", *_NUMBER_KEYS)):
+        return None
     rank, size, local_rank, local_size, machines, port = (
-        settings.parse_number(settings.text(key), key) for key in (*keys, "MASTER_PORT")
+        settings.parse_number(given[key], key) for key in _NUMBER_KEYS
     )
-    host = settings.text("MASTER_ADDR")
-    return Placement(rank, size, local_rank, local_size, machines, host, port)
+    has_store = given.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+    host = given["MASTER_ADDR"]
+    return Placement(rank, size, local_rank, local_size, machines, host, port, has_store)
 
 
 def is_worker() -> bool:
@@ -112,7 +123,13 @@ class Launch:
 
         place, timeout = self.place, datetime.timedelta(seconds=self.patience)
         # Where this process hosts the store, it lasts only as long as the reference.
-        self._store = store = next(dist.rendezvous("env://", timeout=timeout))[0]
+        self._store = store = dist.TCPStore(
+            place.host,
+            place.port,
+            is_master=self.leads and not place.has_store,
+            timeout=timeout,
+            multi_tenant=True,
+        )
         # torchrun's store outlives restarts, and each command of a script that it runs.
         attempt = settings.text("TORCHELASTIC_RESTART_COUNT")
         key = f"devtest/{attempt}/{store.add(f'devtest/{attempt}/joins/{place.rank}', 1)}"

@@ -18,12 +18,15 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's si
 LAUNCHED = Path(__file__).with_name("launched.py")
 
 
-def torchrun(folder, *arguments, machines=1, each=2):
+def torchrun(folder, *arguments, machines=1, each=2, **variables):
     """Return the exit status and the output of each launcher."""
     command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={each}"]
-    command += [f"--nnodes={machines}", "--master-addr=127.0.0.1"]
-    command += [f"--master-port={devtest.find_free_port()}"]
-    env = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "TMPDIR": str(folder)}
+    if machines == 1:
+        command += ["--standalone", "--local-addr=127.0.0.1"]
+    else:
+        command += [f"--nnodes={machines}", "--master-addr=127.0.0.1"]
+        command += [f"--master-port={devtest.find_free_port()}"]
+    env = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "TMPDIR": str(folder), **variables}
     env["PYTHONPATH"] = str(Path(harness.__file__).parent)
     logs = [folder / f"machine-{number}.log" for number in range(machines)]
     with contextlib.ExitStack() as stack:
@@ -94,8 +97,17 @@ def test_every_way_to_meet(tmp_path, machines, each):
     assert not list(tmp_path.glob("**/devtest-*"))
 
 
+@pytest.mark.launchers
+def test_a_launch_without_a_store_of_its_own(tmp_path):
+    variables = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
+    statuses, logs = torchrun(tmp_path, LAUNCHED, "Meetings.test_env", **variables)
+    assert statuses == [0] and outcomes(tmp_path, 1) == {"Meetings.test_env": ["pass", ""]}, logs
+
+
 MIXED = """
     import os
+
+    os.environ["MASTER_PORT"] = str(devtest.find_free_port())
 
     class Plain(TestCase):
         def test_local(self):
