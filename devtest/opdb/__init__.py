@@ -3,11 +3,14 @@
 from devtest.opdb import (
     binary,
     fft,
+    indexing,
     linalg,
     matmul,
+    nn,
     ranks,
     reductions,
     scans,
+    scatter,
     searching,
     sorting,
     statistics,
@@ -29,6 +32,9 @@ op_db: list[OpInfo] = [
     *matmul.OPS,
     *linalg.OPS,
     *fft.OPS,
+    *indexing.OPS,
+    *scatter.OPS,
+    *nn.OPS,
 ]
 
 for _op in op_db:

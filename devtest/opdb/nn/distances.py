@@ -1,0 +1,147 @@
+"""Distances and similarities between rows, and the losses that are built on them."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from devtest.opdb.dims import require
+from devtest.opdb.nn.entry import ONCE_DIFFERENTIABLE, functional, layer
+from devtest.opdb.nn.losses import loss, signs
+from devtest.opdb.shorthand import NUMBERS, REAL_AND_BOOL, Make, errors, samples
+from devtest.opinfo.inputs import SampleInput
+from devtest.tensors.dtype_sets import floating_types
+
+
+def _pairwise_distance(
+    x: Any, y: Any, p: float = 2.0, eps: float = 1e-6, keepdim: bool = False
+) -> Any:
+    require(x.shape[-1] == y.shape[-1])
+    return np.linalg.norm(x - y + eps, p, -1, keepdim)
+
+
+def _cdist(x: Any, y: Any, p: float = 2.0, compute_mode: str = "") -> Any:
+    require(p >= 0)
+    return _pairwise_distance(x[..., np.newaxis, :], y[..., np.newaxis, :, :], p, eps=0)
+
+
+def _pdist(x: Any, p: float = 2.0) -> Any:
+    require(x.ndim == 2)
+    return _cdist(x, x, p)[np.triu_indices(len(x), 1)]
+
+
+def _cosine_similarity(x: Any, y: Any, dim: int = 1, eps: float = 1e-8) -> Any:
+    x, y = (
+        rows / np.maximum(np.linalg.norm(rows, axis=dim, keepdims=True), eps)
+        for rows in np.broadcast_arrays(x, y)
+    )
+    return (x * y).sum(dim)
+
+
+def _cosine_embedding(x: Any, y: Any, target: Any, margin: float = 0.0) -> Any:
+    require(x.ndim <= 2 and x.shape == y.shape and target.shape == x.shape[:-1])
+    require((np.abs(target) == 1).all())
+    x, y = x.astype(float), y.astype(float)
+    # torch keeps the norms from zero by this constant, which it does not document.
+    cosine = (x * y).sum(-1) / np.sqrt(((x * x).sum(-1) + 1e-12) * ((y * y).sum(-1) + 1e-12))
+    return np.where(target == 1, 1 - cosine, np.maximum(cosine - margin, 0))
+
+
+def _triplet_margin(
+    anchor: Any, positive: Any, negative: Any, margin: float = 1.0, swap: bool = False, **norm: Any
+) -> Any:
+    require(margin > 0 and anchor.shape == positive.shape == negative.shape)
+    far = _pairwise_distance(anchor, negative, **norm)
+    if swap:
+        far = np.minimum(far, _pairwise_distance(positive, negative, **norm))
+    return np.maximum(_pairwise_distance(anchor, positive, **norm) - far + margin, 0)
+
+
+def _has_powers_in_range(x: Any, y: Any, p: float = 2.0, eps: float = 1e-6, *rest: Any) -> bool:
+    """As in NumPy, a norm's powers are added up without scaling."""
+    peak = (x - y + eps).abs().nan_to_num(1, 1).max().item() or 1
+    return p == math.inf or abs(p * math.log10(peak)) < 30
+
+
+def _is_not_parallel(x: Any, y: Any, dim: int = 1, *rest: Any) -> bool:
+    """Along a dim that has one element, or is broadcast, the gradient is nothing but rounding."""
+    dim = range(-max(x.ndim, y.ndim), 0)[dim]
+    return bool(x.shape[dim] == y.shape[dim] != 1)
+
+
+def _outweighs_eps(*triplet: Any, eps: float = 1e-6, **settings: Any) -> bool:
+    """Otherwise all three distances round to the same, and ``swap`` meets a tie."""
+    return bool(triplet[0].abs().max() > eps)
+
+
+@samples
+def _pairwise_samples(make: Make) -> Iterator[Any]:
+    yield make(3, 7), make(3, 7)
+    yield make(2, 3, 5), make(3, 5), 3.0, 0.25, True
+    yield make(6), make(6), 1.0, 1e-6, False
+
+
+@samples
+def _cdist_samples(make: Make) -> Iterator[Any]:
+    yield make(2, 4, 5), make(2, 3, 5), 3.0
+    yield make(4, 7), make(3, 7), 2.0, "donot_use_mm_for_euclid_dist"
+    yield make(4, 7), make(2, 3, 7), 2.0, "use_mm_for_euclid_dist"
+    yield make(3, 5), make(4, 5), 1.0
+    yield make(3, 5), make(4, 5), math.inf
+
+
+@samples
+def _cosine_samples(make: Make) -> Iterator[Any]:
+    yield make(3, 7), make(3, 7)
+    yield make(2, 4, 5), make(4, 5), -1, 1e-3
+
+
+@samples
+def _cosine_embedding_samples(make: Make) -> Iterator[Any]:
+    yield SampleInput(make(7, 5), make(7, 5), signs(make, 7), -0.25, reduction="none")
+    yield make(3, 6), make(3, 6), signs(make, 3)
+    yield SampleInput(make(4), make(4), signs(make), reduction="sum")
+
+
+@samples
+def _triplet_samples(make: Make) -> Iterator[Any]:
+    norm = {} if "distance" in make.op.name else {"p": 3.0, "eps": 0.25}
+    triplet = make(7, 5), make(7, 5), make(7, 5)
+    yield SampleInput(*triplet, margin=4.0, swap=True, reduction="none", **norm)
+    yield make(6, 4), make(6, 4), make(6, 4)
+
+
+_ALL_PAIRS: dict[str, Any] = {"dtypes": floating_types(), **ONCE_DIFFERENTIABLE}
+
+OPS = [
+    functional(
+        "pairwise_distance",
+        _pairwise_distance,
+        _pairwise_samples,
+        dtypes=NUMBERS,
+        valid=_has_powers_in_range,
+    ),
+    layer(
+        "cdist",
+        _cdist,
+        _cdist_samples,
+        error_inputs_func=errors(lambda make: [((make(2, 3), make(2, 4)), "number of columns")]),
+        **_ALL_PAIRS,
+    ),
+    functional(
+        "pdist",
+        _pdist,
+        samples(lambda make: [(make(4, 7), p) for p in (2.0, 1.0, 3.0, math.inf)]),
+        error_inputs_func=errors(lambda make: [(make(3), "only supports 2D")]),
+        **_ALL_PAIRS,
+    ),
+    functional("cosine_similarity", _cosine_similarity, _cosine_samples, valid=_is_not_parallel),
+    loss(
+        "cosine_embedding_loss", _cosine_embedding, _cosine_embedding_samples, dtypes=REAL_AND_BOOL
+    ),
+    *(
+        loss(name, _triplet_margin, _triplet_samples, dtypes=NUMBERS, valid=_outweighs_eps)
+        for name in ("triplet_margin_loss", "triplet_margin_with_distance_loss")
+    ),
+]

@@ -1,0 +1,196 @@
+"""Resizing images, by a filter along each dim in turn."""
+
+import functools
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from devtest.opdb.dims import require
+from devtest.opdb.nn.adaptive_pooling import adaptive_avg_pool
+from devtest.opdb.nn.entry import functional
+from devtest.opdb.nn.windows import per_dim
+from devtest.opdb.shorthand import FLOATS, Make, defect, errors, samples
+from devtest.opinfo.info import OpInfo
+from devtest.opinfo.inputs import SampleInput
+
+_RANKS = {"linear": 1, "bilinear": 2, "bicubic": 2, "trilinear": 3}
+
+
+def tent(distance: Any) -> Any:
+    return np.maximum(1 - np.abs(distance), 0)
+
+
+def cubic(distance: Any, a: float = -0.75) -> Any:
+    """The convolution kernel of Keys."""
+    t = np.minimum(np.abs(distance), 2)
+    return np.where(t <= 1, ((a + 2) * t - (a + 3)) * t * t + 1, a * (t - 1) * (t - 2) ** 2)
+
+
+class _Axis(NamedTuple):
+    length: int
+    count: int
+    step: float
+    """The distance between two output pixels, in input pixels."""
+
+    def nearest(self, mode: str) -> Any:
+        return (np.arange(self.count) + 0.5 * (mode == "nearest-exact")) * self.step
+
+    def taps(self, mode: str, align_corners: bool, antialias: bool) -> tuple[Any, Any]:
+        """Return the indices and the weights of the input pixels of each output pixel."""
+        step, centres = self.step, (np.arange(self.count) + 0.5) * self.step - 0.5
+        if align_corners:
+            centres = np.linspace(0, self.length - 1, self.count)
+        stretch = max(step, 1) if antialias else 1
+        reach = math.ceil(stretch * (2 if mode == "bicubic" else 1))
+        index = np.floor(centres).astype(int)[:, np.newaxis] + np.arange(1 - reach, reach + 1)
+        distance = (index - centres[:, np.newaxis]) / stretch
+        weights = (
+            cubic(distance, -0.5 if antialias else -0.75) if mode == "bicubic" else tent(distance)
+        )
+        if antialias:  # The filter is cut off at the edge, where it is otherwise continued.
+            weights = weights * ((index >= 0) & (index < self.length))
+        return index.clip(0, self.length - 1), weights / weights.sum(-1, keepdims=True)
+
+
+def _axes(
+    x: Any,
+    size: Any = None,
+    scale_factor: Any = None,
+    recompute_scale_factor: bool = False,
+    **_: Any,
+) -> list[_Axis]:
+    require(3 <= x.ndim <= 5 and all(x.shape[1:]))
+    lengths = np.array(x.shape[2:])
+    counts = (lengths * scale_factor).astype(int) if size is None else per_dim(size, len(lengths))
+    require(min(counts) > 0)
+    is_as_given = size is None and not recompute_scale_factor
+    steps = 1 / per_dim(scale_factor, len(lengths)) if is_as_given else lengths / counts
+    return list(map(_Axis, lengths, counts, steps))
+
+
+def _resized(
+    x: Any, mode: str, align_corners: bool = False, antialias: bool = False, **sizes: Any
+) -> Any:
+    axes = _axes(x, **sizes)
+    require(_RANKS.get(mode, len(axes)) == len(axes) and not (align_corners and antialias))
+    if mode == "area":
+        return adaptive_avg_pool(len(axes), x, [axis.count for axis in axes])
+    is_bytes = x.dtype == np.uint8
+    for dim, axis in reversed(list(enumerate(axes, 2))):
+        if mode.startswith("nearest"):
+            x = x.take(axis.nearest(mode).astype(int), dim, mode="clip")
+        else:
+            index, weights = axis.taps(mode, align_corners, antialias)
+            x = np.moveaxis((np.moveaxis(x, dim, -1)[..., index] * weights).sum(-1), -1, dim)
+            x = x.clip(0, 255) if is_bytes else x
+    return x
+
+
+def _is_decided(x: Any, mode: str, **settings: Any) -> bool:
+    """Say whether the result is the same however the positions are rounded.
+
+    A scale that leaves a length as it is may also be taken for no scale at all.
+    """
+    for axis in _axes(x, **settings):
+        if axis.length == axis.count and axis.step != 1:
+            return False
+        if mode.startswith("nearest") and (axis.step * 64) % 1:
+            places = axis.nearest(mode)
+            if (np.abs(places - places.round()) < 4e-7 * places).any():
+                return False
+    return True
+
+
+def _resizing(name: str, inputs: Any, fixed: dict[str, Any], **options: Any) -> OpInfo:
+    """Describe an operator that resizes with the ``fixed`` settings, and those of its samples."""
+
+    def ref(x: Any, **settings: Any) -> Any:
+        y = _resized(x, **fixed | settings)
+        return y if y.dtype == x.dtype else None
+
+    def is_within_rounding(y: Any, x: Any, **settings: Any) -> None:
+        """Bytes are filtered in fixed point, and rounded after each dim."""
+        if x.dtype == np.uint8:
+            np.testing.assert_allclose(y, _resized(x, **fixed | settings), rtol=0, atol=1.5)
+
+    takes_bytes = torch.uint8 in options.get("dtypes", ())
+    return functional(
+        name,
+        ref,
+        samples(inputs),
+        valid=lambda x, **settings: _is_decided(x, **fixed | settings),
+        verify=is_within_rounding if takes_bytes else None,
+        **options,
+    )
+
+
+def _image(make: Make, rank: int) -> torch.Tensor:
+    options = {"low": 0, "high": 256} if make.dtype is torch.uint8 else {}
+    return make(2, 3, *(4, 5, 7)[-rank:], **options)
+
+
+def _samples(mode: str, make: Make) -> Iterator[SampleInput]:
+    first, second, third = [_RANKS[mode]] * 3 if mode in _RANKS else (2, 1, 3)
+    aligned = {"align_corners": True} if mode in _RANKS else {}
+    yield SampleInput(_image(make, first), size=(3, 8, 4)[-first:], mode=mode)
+    yield SampleInput(_image(make, second), scale_factor=1.7, mode=mode)
+    yield SampleInput(
+        _image(make, third), scale_factor=0.6, mode=mode, recompute_scale_factor=True, **aligned
+    )
+
+
+def _antialias_samples(make: Make) -> Iterator[SampleInput]:
+    yield SampleInput(_image(make, 2), size=(4, 3), mode="bilinear", antialias=True)
+    yield SampleInput(_image(make, 2), size=(8, 4), mode="bicubic", antialias=True)
+
+
+def _upsample_samples(make: Make) -> Iterator[SampleInput]:
+    yield SampleInput(_image(make, 2), size=(8, 9))
+    yield SampleInput(_image(make, 2), scale_factor=2.0)
+
+
+@errors
+def _errors(make: Make) -> Iterator[Any]:
+    x, mode = make(1, 1, 2, 2), make.op.variant_test_name
+    yield SampleInput(x, mode=mode), "either size or scale_factor", ValueError
+    yield SampleInput(x, 3, 2.0, mode), "only one of size or scale_factor", ValueError
+
+
+_WITH_BYTES = (*FLOATS, torch.uint8)
+
+OPS = [
+    *(
+        _resizing(
+            "interpolate",
+            functools.partial(_samples, mode),
+            {},
+            variant_test_name=mode,
+            dtypes=FLOATS if mode in ("linear", "trilinear", "area") else _WITH_BYTES,
+            error_inputs_func=_errors,
+        )
+        for mode in ("nearest", "nearest-exact", *_RANKS, "area")
+    ),
+    _resizing(
+        "interpolate",
+        _antialias_samples,
+        {},
+        variant_test_name="antialias",
+        dtypes=[torch.float32, torch.float64, torch.uint8],
+        defects=[
+            defect(
+                "antialiasing to a width of 1 repeats the first row",
+                when=lambda x, size, **_: size[1] == 1,
+            )
+        ],
+    ),
+    _resizing("upsample_nearest", _upsample_samples, {"mode": "nearest"}, dtypes=_WITH_BYTES),
+    _resizing(
+        "upsample_bilinear",
+        _upsample_samples,
+        {"mode": "bilinear", "align_corners": True},
+        dtypes=_WITH_BYTES,
+    ),
+]

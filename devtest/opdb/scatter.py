@@ -1,0 +1,319 @@
+"""Writing elements by index, by mask or through a view, into a copy of the input."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from devtest.opdb.dims import require
+from devtest.opdb.indexing import along, indexing, slices
+from devtest.opdb.shorthand import (
+    EVERY,
+    FLOATS,
+    NUMBERS,
+    REAL,
+    REAL_AND_BOOL,
+    Make,
+    defect,
+    errors,
+    samples,
+)
+from devtest.opinfo.inputs import SampleInput
+
+_UFUNCS: dict[str, Any] = {
+    "sum": np.add,
+    "mean": np.add,
+    "prod": np.multiply,
+    "amin": np.minimum,
+    "amax": np.maximum,
+}
+
+
+def _written(
+    x: Any, where: Any, source: Any, reduce: str | None = None, include_self: bool = True
+) -> Any:
+    """Return ``x`` with ``source`` put at, or reduced into, the NumPy index ``where``.
+
+    To put two values in one place is invalid, since either may win.
+    """
+    places = np.arange(x.size).reshape(x.shape)[where]
+    require(np.shape(source) in ((), places.shape))
+    places, values = places.ravel(), np.broadcast_to(source, places.shape).astype(x.dtype).ravel()
+    result, counts = x.flatten(), np.bincount(places, minlength=x.size)
+    if reduce is None:
+        require(counts.max(initial=0) <= 1)
+        result[places] = values
+        return result.reshape(x.shape)
+    if not include_self:  # The first value for each place takes over from the input.
+        _, first = np.unique(places, return_index=True)
+        result[places[first]] = values[first]
+        places, values = np.delete(places, first), np.delete(values, first)
+    _UFUNCS[reduce].at(result, places, values)
+    if reduce == "mean":
+        divide = np.divide if x.dtype.kind in "fc" else np.floor_divide
+        result = divide(result, np.maximum(counts + include_self, 1))
+    return result.reshape(x.shape)
+
+
+def _scatter(x: Any, dim: int, index: Any, src: Any, *args: Any, **kwargs: Any) -> Any:
+    if isinstance(src, np.ndarray):
+        require(src.ndim == index.ndim)
+        src = src[tuple(map(slice, index.shape))]
+    return _written(x, along(x, dim, index), src, *args, **kwargs)
+
+
+def _index_write(x: Any, dim: int, index: Any, source: Any, *args: Any, **kwargs: Any) -> Any:
+    require(source.ndim == x.ndim)
+    return _written(x, slices(x, dim, index), source, *args, **kwargs)
+
+
+def _index_add(x: Any, dim: int, index: Any, source: Any, alpha: Any = 1) -> Any:
+    return _index_write(x, dim, index, source * np.asarray(alpha).astype(x.dtype), "sum")
+
+
+def _index_fill(x: Any, dim: int, index: Any, value: Any) -> Any:
+    require(np.ndim(value) == 0)
+    return _written(x, slices(x, dim, np.unique(index)), value)
+
+
+def _index_put(x: Any, indices: Any, values: Any, accumulate: bool = False) -> Any:
+    values = np.broadcast_to(values, x[indices].shape)
+    return _written(x, indices, values, "sum" if accumulate else None)
+
+
+def _put(x: Any, index: Any, source: Any, accumulate: bool = False) -> Any:
+    require(index.size == source.size)
+    return _index_put(x.ravel(), index.ravel(), source.ravel(), accumulate).reshape(x.shape)
+
+
+def _masked_fill(x: Any, mask: Any, value: Any) -> Any:
+    require(np.ndim(value) == 0)
+    return np.where(mask, np.asarray(value).astype(x.dtype), x)
+
+
+def _masked_scatter(x: Any, mask: Any, source: Any) -> Any:
+    x, mask = np.broadcast_arrays(x, mask)
+    return _written(x, mask, source.ravel()[: mask.sum()])
+
+
+def _through_view(x: Any, src: Any, view: Any) -> Any:
+    """Write ``src`` to the elements that ``view``, a function of an array, picks."""
+    places = view(np.arange(x.size).reshape(x.shape))
+    require(places.shape == src.shape)
+    return _written(x.ravel(), places, src).reshape(x.shape)
+
+
+def _slice_scatter(
+    x: Any, src: Any, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1
+) -> Any:
+    require(step > 0)
+    return _through_view(x, src, lambda a: a.take(np.arange(a.shape[dim])[start:end:step], dim))
+
+
+def _diagonal_scatter(x: Any, src: Any, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Any:
+    return _through_view(x, src, lambda a: a.diagonal(offset, dim1, dim2))
+
+
+def _as_strided_scatter(x: Any, src: Any, size: Any, stride: Any, storage_offset: int = 0) -> Any:
+    require(min(*stride, storage_offset) >= 0 and src.shape == size)
+    places = storage_offset + np.tensordot(stride, np.indices(size), 1)
+    return _through_view(x, src, lambda a: a.ravel()[places])
+
+
+@samples
+def _scatter_samples(make: Make) -> Iterator[Any]:
+    yield make(3, 7), 1, make.index(7, 3, 1), make(3, 1)
+    yield make(4, 3, 7), -1, make.index(7, 2, 3, 5, unique=True), make(2, 3, 5)
+    yield make(9), 0, make.index(9, 5, unique=True), make(5)
+    yield make(5, 4), 0, make.index(5, 1, 3), 1
+
+
+def _accumulating_samples(make: Make) -> Iterator[Any]:
+    small = functools.partial(make, low=-2, high=3)
+    yield small(3, 4), 1, make.index(4, 3, 7), small(3, 7)
+    yield small(4, 3, 6), 0, make.index(4, 5, 2, 6), small(5, 2, 6)
+    yield small(5), -1, make.index(5, 9), small(9)
+
+
+def _index_samples(make: Make, unique: bool = False) -> Iterator[Any]:
+    small = functools.partial(make, low=-2, high=3)
+    yield small(3, 7), 1, make.index(7, 5, unique=unique), small(3, 5)
+    yield small(6, 3, 4), 0, make.index(6, 5, unique=unique), small(5, 3, 4)
+
+
+def _reducing(operands: Any) -> Any:
+    @samples
+    def inputs(make: Make) -> Iterator[SampleInput]:
+        for number, given in enumerate(operands(make)):
+            yield SampleInput(*given, make.op.variant_test_name, include_self=number != 1)
+
+    return inputs
+
+
+@samples
+def _index_add_samples(make: Make) -> Iterator[Any]:
+    first, second = _index_samples(make)
+    yield SampleInput(*first, alpha=True if make.dtype is torch.bool else 2)
+    yield second
+
+
+@samples
+def _index_fill_samples(make: Make) -> Iterator[Any]:
+    yield make(3, 7), 1, make.index(7, 4), 1
+    yield make(6, 3, 4), 0, make.index(6, 2), make()
+
+
+@samples
+def _index_put_samples(make: Make) -> Iterator[Any]:
+    yield make(3, 4), (make.index(3, 7), make.index(8, 7) - 4), make(7), True
+    yield make(9, 4), (make.index(9, 5, unique=True),), make(5, 4)
+    yield make(3, 5), (make.mask(3, 5),), make()
+
+
+@samples
+def _put_samples(make: Make) -> Iterator[Any]:
+    yield make(3, 4), make.index(8, 7) - 4, make(7), True
+    yield make(9), make.index(9, 5, unique=True), make(5)
+
+
+@samples
+def _masked_fill_samples(make: Make) -> Iterator[Any]:
+    yield make(3, 7), make.mask(3, 7), 1
+    yield make(2, 4, 5), make.mask(4, 1), make()
+    yield SampleInput(make(5), make.mask(3, 5), 0).with_metadata(broadcasts_input=True)
+
+
+@samples
+def _masked_scatter_samples(make: Make) -> Iterator[Any]:
+    yield make(3, 7), make.mask(3, 7), make(3, 7)
+    yield make(2, 4, 5), make.mask(5), make(43)
+
+
+@errors
+def _scatter_errors(make: Make) -> Iterator[Any]:
+    reduce = [make.op.variant_test_name] if make.op.variant_test_name else []
+    yield (make(2, 3), 1, make.index(3, 2, 2), make(2, 1), *reduce), "Expected index"
+    yield (make(3), 0, make.index(3, 2), make(2).double(), *reduce), "Expected self.dtype"
+
+
+@errors
+def _index_errors(make: Make) -> Iterator[Any]:
+    reduce = [make.op.variant_test_name] if make.op.variant_test_name else []
+    yield (make(3), 0, make.index(3, 2), make(4), *reduce), "Number of indices", Exception
+
+
+_COUNTS_AN_EXCLUDED_TIE = defect(
+    "with include_self=False, a source that equals the input it replaces gets half its gradient",
+    when=lambda x, dim, index, source, reduce, include_self: (
+        not include_self and reduce in ("amin", "amax") and torch.isin(source, x).any()
+    ),
+    derivative=1,
+    anywhere=True,
+)
+
+_NO_OUT: dict[str, Any] = {"supports_out": False}
+_BACKWARD_ONLY: dict[str, Any] = {"supports_forward_ad": False, "supports_fwgrad_bwgrad": False}
+_WRONG_SHAPE = "expected src to have a size equal to"
+
+OPS = [
+    indexing("scatter", _scatter, _scatter_samples, error_inputs_func=_scatter_errors),
+    indexing(
+        "scatter_add",
+        functools.partial(_scatter, reduce="sum"),
+        samples(_accumulating_samples),
+        error_inputs_func=_scatter_errors,
+    ),
+    *(
+        indexing(
+            "scatter_reduce",
+            _scatter,
+            _reducing(_accumulating_samples),
+            variant_test_name=reduce,
+            dtypes={"mean": NUMBERS, "sum": EVERY, "prod": EVERY}.get(reduce, REAL_AND_BOOL),
+            backward_dtypes=FLOATS,
+            error_inputs_func=_scatter_errors,
+            defects=[_COUNTS_AN_EXCLUDED_TIE],
+            **_BACKWARD_ONLY if reduce == "prod" else {},
+        )
+        for reduce in _UFUNCS
+    ),
+    indexing("index_add", _index_add, _index_add_samples, error_inputs_func=_index_errors),
+    indexing(
+        "index_copy",
+        _index_write,
+        samples(functools.partial(_index_samples, unique=True)),
+        error_inputs_func=_index_errors,
+    ),
+    *(
+        indexing(
+            "index_reduce",
+            _index_write,
+            _reducing(_index_samples),
+            variant_test_name=reduce,
+            dtypes=REAL,
+            error_inputs_func=_index_errors,
+            defects=[_COUNTS_AN_EXCLUDED_TIE],
+            **_BACKWARD_ONLY,
+        )
+        for reduce in ("mean", "prod", "amin", "amax")
+    ),
+    indexing("index_fill", _index_fill, _index_fill_samples, **_NO_OUT),
+    indexing("index_put", _index_put, _index_put_samples, **_NO_OUT),
+    indexing("put", _put, _put_samples, **_NO_OUT),
+    indexing(
+        "masked_fill",
+        _masked_fill,
+        _masked_fill_samples,
+        error_inputs_func=errors(
+            lambda make: [((make(3), make.mask(3), make(3)), "0-dimensional")]
+        ),
+        **_NO_OUT,
+    ),
+    indexing("masked_scatter", _masked_scatter, _masked_scatter_samples, **_NO_OUT),
+    indexing(
+        "select_scatter",
+        lambda x, src, dim, index: _through_view(x, src, lambda a: a.take(index, dim)),
+        samples(lambda make: [(make(3, 7, 4), make(3, 4), 1, 2), (make(5), make(), 0, -1)]),
+        backward_dtypes=FLOATS,
+        error_inputs_func=errors(lambda make: [((make(2, 3), make(2), 0, 0), _WRONG_SHAPE)]),
+        **_NO_OUT,
+    ),
+    indexing(
+        "slice_scatter",
+        _slice_scatter,
+        samples(
+            lambda make: [(make(4, 8), make(4, 3), 1, 1, 7, 2), (make(7, 3), make(2, 3), 0, -2)]
+        ),
+        backward_dtypes=FLOATS,
+        error_inputs_func=errors(lambda make: [((make(3), make(2)), _WRONG_SHAPE)]),
+    ),
+    indexing(
+        "diagonal_scatter",
+        _diagonal_scatter,
+        samples(lambda make: [(make(4, 7), make(4)), (make(5, 2, 4), make(2, 3), -1, 2, 0)]),
+        error_inputs_func=errors(lambda make: [((make(3, 3), make(2)), _WRONG_SHAPE)]),
+        **_NO_OUT,
+    ),
+    indexing(
+        "as_strided_scatter",
+        _as_strided_scatter,
+        samples(
+            lambda make: [
+                (make(4, 7), make(2, 3), (2, 3), (9, 2), 1),
+                (make(9), make(4), (4,), (2,)),
+            ]
+        ),
+        valid=lambda x, *rest: x.is_contiguous() and not x.storage_offset(),
+        defects=[
+            defect(
+                "the input gets the gradient of the elements that were overwritten, and no other",
+                match="gradient of self",
+                derivative=1,
+                anywhere=True,
+            )
+        ],
+        **_NO_OUT,
+    ),
+]
