@@ -1,7 +1,7 @@
 """Time ``devtest run`` and ``devtest watch``. Exits with 1 if a target is missed.
 
-The peer is torch's framework, under pytest-xdist where several cores are used. Each time is the best
-of several turns, and no turn has timings or failures on record from another.
+The peer is torch's framework, under pytest-xdist where several cores are used. Each time is the
+best of several turns, and no turn has timings or failures on record from another.
 """
 
 import os

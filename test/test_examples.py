@@ -2,7 +2,7 @@ import re
 from pathlib import Path
 
 import pytest
-from harness import python
+from harness import devtest, python
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
@@ -30,3 +30,11 @@ def test_each_device_bug_fails_on_sim_at_its_line():
     tracebacks = done.stderr.split("Traceback")[1:]
     blamed = {int(re.findall(rf'{path.name}", line (\d+)', text)[-1]) for text in tracebacks}
     assert blamed == faulty
+
+
+def test_the_expectations_make_sim_green_and_each_is_used(tmp_path):
+    files = [EXAMPLES / name for name in ("test_softmax.py", "test_device_bugs.py")]
+    flags = ["--device", "sim", "--expectations", EXAMPLES / "expectations.toml"]
+    done = devtest(tmp_path, "run", *files, *flags)
+    assert done.returncode == 0 and not done.events.of("remark"), done.stderr
+    assert done.events.outcomes["TestSoftmaxSIM.test_matches_the_cpu_sim"] == "passed"
