@@ -2,12 +2,14 @@
 
 import functools
 import threading
+from contextlib import AbstractContextManager
 
 import torch
 
 from devtest import settings
 from devtest.devices import registry
 from devtest.devices.device_type import Accelerator
+from devtest.devices.sim.asserts import fault
 from devtest.errors import UsageError
 
 _HOOKS = (
@@ -27,8 +29,8 @@ class Sim(Accelerator):
     def __init__(self) -> None:
         super().__init__(registry.SIM)
 
-    def memory_allocated(self, device: str) -> int:
-        return int(self._call("memory_allocated", device))
+    def recoverable_errors(self) -> AbstractContextManager[None]:
+        return fault.disarmed()
 
 
 def enable_sim() -> None:

@@ -81,5 +81,5 @@ def _seed(index: int) -> Tensor:
     read = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
     address = read(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor")
     device = (ctypes.c_int32 * 2).from_address(address + _DLPACK_DEVICE_OFFSET)
-    device[:] = _DLPACK_EXTENSION_DEVICE, index
+    device[:] = [_DLPACK_EXTENSION_DEVICE, index]
     return _C._from_dlpack(capsule)

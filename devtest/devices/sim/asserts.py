@@ -1,7 +1,9 @@
 """Device-side asserts: silent until the host next waits for the device, and then for good."""
 
+import contextlib
 import os
 import sys
+from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
@@ -22,6 +24,16 @@ class Fault:
 
     description: str | None = None
     reported = False
+    is_armed = True
+
+    @contextlib.contextmanager
+    def disarmed(self) -> Iterator[None]:
+        """Let kernels raise the CPU's errors at once, in place of asserting."""
+        was_armed, self.is_armed = self.is_armed, False
+        try:
+            yield
+        finally:
+            self.is_armed = was_armed
 
     def trigger(self, op: object, error: Exception) -> None:
         if self.description is None:

@@ -63,7 +63,7 @@ class Generator(_C.Generator, metaclass=_StandsForGenerator):
     def __new__(cls, device: Any = "cpu") -> Any:
         if torch.device(device).type == NAME:
             return SimGenerator(index_of(device))
-        return _C.Generator.__new__(_C.Generator if cls is Generator else cls, device)
+        return _C.Generator.__new__(_C.Generator if cls is Generator else cls, device)  # type: ignore[call-arg]
 
 
 def draw(

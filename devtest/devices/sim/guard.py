@@ -52,11 +52,11 @@ _interrupt_later = _c_api(
 )
 
 
-class Guard(_C._acc.DeviceGuard):  # type: ignore[misc,name-defined]
+class Guard(_C._acc.DeviceGuard):
     @property
     @uncompiled
     @uninterrupted
-    def type_(self) -> Callable[[], object]:
+    def type_(self) -> Callable[[], object]:  # type: ignore[override]
         try:
             _ = +_pending_error
         except BaseException as error:

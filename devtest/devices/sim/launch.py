@@ -98,7 +98,7 @@ class Launch:
         try:
             return self._call(args, kwargs)
         except (IndexError, RuntimeError) as error:
-            if not self._schema.has_checks:
+            if not (self._schema.has_checks and fault.is_armed):
                 raise
             refusal = error
         try:

@@ -100,7 +100,7 @@ class Event(torch.Event):
     def synchronize(self) -> None:
         fault.synchronize()
 
-    def elapsed_time(self, end_event: "Event") -> float:
+    def elapsed_time(self, end_event: "Event") -> float:  # type: ignore[override]
         """Return the milliseconds from this event to ``end_event``."""
         if self._seconds is None or end_event._seconds is None:
             raise ValueError("Both events must be recorded before calculating elapsed time.")

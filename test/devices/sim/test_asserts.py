@@ -4,6 +4,8 @@ import pytest
 import torch
 from torch.nn import functional
 
+from devtest.devices.registry import device_types
+
 pytestmark = pytest.mark.forked_with_sim
 
 TRIGGERS = {
@@ -44,6 +46,13 @@ def test_whatever_waits_for_the_device_reports_the_assert():
         x.to("sim:1").add_(1)
         with pytest.raises(torch.AcceleratorError):
             wait()
+
+
+def test_a_search_for_bad_inputs_can_ask_for_plain_errors():
+    x = torch.ones(2, device="sim")
+    with device_types()["sim"].recoverable_errors(), pytest.raises(IndexError):
+        x[torch.tensor([2])]
+    torch.sim.synchronize()
 
 
 def test_what_the_host_can_see_is_refused_at_once():

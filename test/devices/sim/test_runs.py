@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import pytest
-from harness import python, write
+from harness import devtest, python, write
 
 ON_SIM = {"PYTORCH_TESTING_DEVICE_ONLY_FOR": "sim"}
 
@@ -37,10 +37,17 @@ def test_python_stops_at_the_assert_unless_the_case_is_distributed(tmp_path, sou
 
 
 @scenarios
-def test_pytest_skips_the_rest_unless_the_case_is_distributed(tmp_path, source):
-    done = python(tmp_path, "-m", "pytest", "-rs", write(tmp_path, source), **ON_SIM)
+def test_pytest_stops_at_the_assert_unless_the_case_is_distributed(tmp_path, source):
+    done = python(tmp_path, "-m", "pytest", write(tmp_path, source), **ON_SIM)
     assert done.returncode == 1 and ASSERT in done.stdout
-    assert ("2 failed" if source is DISTRIBUTED else "1 failed, 1 skipped") in done.stdout
+    assert ("2 failed" if source is DISTRIBUTED else "later tests not run: 1") in done.stdout
+
+
+@scenarios
+def test_a_poisoned_worker_is_replaced_and_the_rest_run(tmp_path, source):
+    done = devtest(tmp_path, "run", write(tmp_path, source), "--device", "sim", "-j", "1")
+    assert done.returncode == 1 and ASSERT in done.stderr
+    assert "Ran 2 tests" in done.stderr and "FAILED (errors=1)" in done.stderr, done.stderr
 
 
 def test_the_device_generic_tests_pass_on_sim():
