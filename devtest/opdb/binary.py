@@ -1,46 +1,84 @@
-"""Elementwise functions of two tensors."""
+"""Elementwise functions of two tensors, apart from arithmetic and powers."""
 
-import unittest
 from typing import Any
 
 import numpy as np
 import torch
 
-from devtest.opdb.shorthand import FLOAT_VALUED, REAL_AND_BOOL
+from devtest.opdb.shorthand import FLOATS, REAL_AND_BOOL, defect, scipy_special
+from devtest.opdb.ufuncs import INTEGERS, NO_GRADIENT, TENSORS_ONLY, binary, float_binary, somewhere
 from devtest.opinfo.elementwise import BinaryUfuncInfo
-from devtest.opinfo.rules import DecorateInfo
+from devtest.tensors.dtype_sets import floating_types, floating_types_and
 
-# A skip and not an expected failure, since whether it shows depends on the seed.
-_ATAN2_OVERFLOWS = unittest.skip(
-    "torch's backward takes 1 / (x**2 + y**2) in float16, which overflows for inputs below 0.004"
+_ATAN2_OVERFLOWS = defect(
+    "the derivative of atan2 takes 1 / (x**2 + y**2) in float16, which overflows below 0.004",
+    when=somewhere(lambda y, x: y.hypot(x) < 0.004),
+    dtypes=[torch.float16],
+    derivative=1,
+    anywhere=True,
+)
+_NEXTAFTER_AT_TIES = defect(
+    "nextafter(x, x) is x, but neither operand gets a gradient",
+    when=somewhere(torch.eq),
+    derivative=1,
+    anywhere=True,
+)
+_GCD_IS_NEGATIVE = defect(
+    "gcd can be negative for the least integer, whose absolute value overflows",
+    when=lambda *operands: any((x == torch.iinfo(x.dtype).min).any() for x in operands),
+    dtypes=[torch.int8, torch.int16, torch.int32, torch.int64],
 )
 
 
-def _xlogy(x: Any, y: Any) -> Any:
-    with np.errstate(all="ignore"):
-        return np.where((x == 0) & ~np.isnan(y), 0.0, x * np.log(y, dtype=np.float64))
+def _complex(real: Any, imag: Any) -> Any:
+    """``real + 1j * imag`` would spread an infinity from one part to the other."""
+    result = np.empty(np.broadcast(real, imag).shape, np.result_type(real, imag, np.complex64))
+    result.real, result.imag = real, imag
+    return result
+
+
+def _steps_towards(result: Any, x: Any, y: Any) -> None:
+    """One step is far less than the rounding error that the reference allows."""
+    assert np.array_equal(np.sign(result - x), np.sign(y - x)), "It does not move towards other."
 
 
 OPS = [
-    BinaryUfuncInfo(
+    float_binary(
         "atan2",
         np.arctan2,
-        aliases=["arctan2"],
+        "arctan2",
         dtypes=REAL_AND_BOOL,
-        supports_rhs_python_scalar=False,
-        skips=[
-            DecorateInfo(_ATAN2_OVERFLOWS, test_name=name, dtypes=[torch.float16])
-            for name in ("test_first_derivative", "test_second_derivative")
-        ],
-        **FLOAT_VALUED,
+        defects=[_ATAN2_OVERFLOWS],
+        **TENSORS_ONLY,
     ),
-    BinaryUfuncInfo(
+    float_binary("copysign", np.copysign, dtypes=REAL_AND_BOOL),
+    float_binary(
         "xlogy",
-        _xlogy,
-        aliases=["special.xlogy"],
+        scipy_special.xlogy,
+        "special.xlogy",
         dtypes=REAL_AND_BOOL,
         rhs_make_tensor_kwargs={"low": 0.01},
         supports_one_python_scalar=True,
-        **FLOAT_VALUED,
     ),
+    binary("hypot", np.hypot, dtypes=FLOATS, **TENSORS_ONLY),
+    binary("complex", _complex, dtypes=floating_types_and(torch.float16), **TENSORS_ONLY),
+    binary(
+        "polar",
+        lambda size, angle: _complex(size * np.cos(angle), size * np.sin(angle)),
+        dtypes=floating_types(),
+        domain=(0, None),
+        **TENSORS_ONLY,
+    ),
+    binary(
+        "nextafter",
+        np.nextafter,
+        verify=_steps_towards,
+        dtypes=FLOATS,
+        defects=[_NEXTAFTER_AT_TIES],
+        **TENSORS_ONLY,
+    ),
+    BinaryUfuncInfo(
+        "gcd", np.gcd, dtypes=INTEGERS, defects=[_GCD_IS_NEGATIVE], **TENSORS_ONLY, **NO_GRADIENT
+    ),
+    BinaryUfuncInfo("lcm", np.lcm, dtypes=INTEGERS, **TENSORS_ONLY, **NO_GRADIENT),
 ]

@@ -1,19 +1,204 @@
 """Elementwise functions of one tensor."""
 
+from collections.abc import Iterator
+from typing import Any
+
 import numpy as np
 import torch
 
-from devtest.opdb.shorthand import EVERY, FLOAT_VALUED
+from devtest.opdb.shorthand import (
+    EVERY,
+    FLOATS,
+    FORWARD_AD,
+    NUMBERS,
+    REAL,
+    REAL_AND_BOOL,
+    Make,
+    defect,
+    errors,
+)
+from devtest.opdb.ufuncs import always_with, as_floats, float_unary, more_samples, somewhere
+from devtest.opinfo.declaration import Function
 from devtest.opinfo.elementwise import UnaryUfuncInfo
+from devtest.opinfo.inputs import SampleInput
+from devtest.tensors.dtype_sets import complex_types
+
+_POSITIVE = (0, None)
+_UNIT = (-1, 1)
+
+_SINC_CANCELS = defect(
+    "the derivative of sinc is a difference that cancels near zero",
+    when=somewhere(lambda x: (x != 0) & (x.abs() < 0.05)),
+    derivative=1,
+    anywhere=True,
+)
+_SINC_AT_ZERO = defect(
+    "the second derivative of sinc is NaN at zero",
+    when=somewhere(lambda x: x == 0),
+    derivative=2,
+    anywhere=True,
+)
+_SIGMOID_OVERFLOWS = defect(
+    "the complex sigmoid is NaN, and not 0, where exp(-x) overflows",
+    when=somewhere(lambda x: x.real < -88),
+    dtypes=complex_types(),
+    match="NaN mismatches|but got .?nan",
+)
+_ALIAS_REFUSES_INTEGERS = defect(
+    "special.round, an alias of round, refuses integers",
+    tests=["test_variants"],
+    match="special.round raises NotImplementedError",
+)
+
+
+def _analytic(name: str, ref: Function, *aliases: str, **options: Any) -> UnaryUfuncInfo:
+    return float_unary(name, ref, *aliases, dtypes=EVERY, **options)
+
+
+def _plain(name: str, ref: Function, *aliases: str, **options: Any) -> UnaryUfuncInfo:
+    """Describe a function that leaves integers as integers."""
+    return UnaryUfuncInfo(name, ref, aliases=aliases, **FORWARD_AD, **options)
+
+
+def _sigmoid(x: Any) -> Any:
+    small = np.exp(np.where(x.real < 0, x, -x))
+    return np.where(x.real < 0, small, 1) / (1 + small)
+
+
+def _log1p(x: Any) -> Any:
+    """NumPy's complex one adds 1 first, which loses a small real part."""
+    if not np.iscomplexobj(x):
+        return np.log1p(x)
+    near_zero = np.log1p(x.real * (2 + x.real) + x.imag**2) / 2 + 1j * np.angle(1 + x)
+    return np.where(np.abs(x) < 0.5, near_zero, np.log1p(x))
+
+
+def _sign(x: Any) -> Any:
+    """torch gives 0 for NaN."""
+    if np.iscomplexobj(x):
+        return np.sign(x)
+    return np.where(x > 0, 1, np.where(x < 0, -1, 0)).astype(x.dtype)
+
+
+def _angle(x: Any) -> Any:
+    """The angle of a real -0.0 is 0."""
+    return np.angle(x if np.iscomplexobj(x) else as_floats(x) + 0.0)
+
+
+def _nan_to_num(
+    x: Any, nan: float | None = None, posinf: float | None = None, neginf: float | None = None
+) -> Any:
+    return np.nan_to_num(x, nan=nan or 0.0, posinf=posinf, neginf=neginf)
+
+
+@more_samples
+def _nan_to_num_samples(make: Make) -> Iterator[Any]:
+    if make.dtype.is_floating_point:
+        values = [[1.5, np.nan, -np.inf], [np.inf, -4.0, 0.25]]
+        yield SampleInput(make.of(values), nan=2.0, posinf=7.0, neginf=-3.0)
+        yield make.of(values), None, 5.0, -6.0
+    else:
+        yield SampleInput(make(2, 3), nan=2.0, posinf=7.0, neginf=-3.0)
+
+
+def _round_to(decimals: int, dtypes: Any) -> UnaryUfuncInfo:
+    return _plain(
+        "round",
+        np.round,
+        "special.round",
+        variant_test_name=f"decimals_{decimals}".replace("-", "neg_"),
+        dtypes=dtypes,
+        # Smaller values would all round to zero.
+        domain=(-9000, 9000) if decimals < 0 else (None, None),
+        # With more decimals the steps are finer than float64, and there is nothing left to round.
+        valid=lambda x, decimals: abs(decimals) < 10,
+        **always_with(decimals=decimals),
+    )
+
+
+def _refuses(dtype: torch.dtype, pattern: str) -> dict[str, Any]:
+    return {"error_inputs_func": errors(lambda make: [(make(3, dtype=dtype), pattern)])}
+
 
 OPS = [
-    UnaryUfuncInfo(
+    _analytic("sin", np.sin),
+    _analytic("cos", np.cos),
+    _analytic("tan", np.tan),
+    _analytic("asin", np.arcsin, "arcsin", domain=_UNIT),
+    _analytic("acos", np.arccos, "arccos", domain=_UNIT),
+    _analytic("atan", np.arctan, "arctan"),
+    _analytic("sinh", np.sinh),
+    _analytic("cosh", np.cosh),
+    _analytic("tanh", np.tanh, "nn.functional.tanh"),
+    _analytic(
         "asinh",
         np.arcsinh,
-        aliases=["arcsinh"],
-        dtypes=EVERY,
+        "arcsinh",
         dtypesIfCUDA=[*EVERY, torch.complex32],
         supports_inplace_autograd=False,
-        **FLOAT_VALUED,
+    ),
+    _analytic("acosh", np.arccosh, "arccosh", domain=(1, None), supports_inplace_autograd=False),
+    _analytic("atanh", np.arctanh, "arctanh", domain=_UNIT, supports_inplace_autograd=False),
+    _analytic("sinc", np.sinc, "special.sinc", defects=[_SINC_CANCELS, _SINC_AT_ZERO]),
+    _analytic("exp", np.exp),
+    _analytic("exp2", np.exp2, "special.exp2"),
+    _analytic("expm1", np.expm1, "special.expm1"),
+    _analytic(
+        "sigmoid", _sigmoid, "special.expit", "nn.functional.sigmoid", defects=[_SIGMOID_OVERFLOWS]
+    ),
+    _analytic("log", np.log, domain=_POSITIVE),
+    _analytic("log2", np.log2, domain=_POSITIVE),
+    _analytic("log10", np.log10, domain=_POSITIVE),
+    _analytic("log1p", _log1p, "special.log1p", domain=(-1, None)),
+    _analytic("sqrt", np.sqrt, domain=_POSITIVE),
+    _analytic("rsqrt", lambda x: 1 / np.sqrt(x), domain=_POSITIVE),
+    _analytic("reciprocal", np.reciprocal),
+    float_unary("deg2rad", np.deg2rad, dtypes=REAL_AND_BOOL),
+    float_unary("rad2deg", np.rad2deg, dtypes=REAL_AND_BOOL),
+    _plain("ceil", np.ceil, dtypes=REAL),
+    _plain("floor", np.floor, dtypes=REAL),
+    _plain("trunc", np.trunc, "fix", dtypes=REAL),
+    _plain("round", np.round, "special.round", dtypes=REAL, defects=[_ALIAS_REFUSES_INTEGERS]),
+    _round_to(0, FLOATS),
+    _round_to(3, FLOATS),
+    _round_to(-3, FLOATS),
+    _plain("frac", lambda x: x - np.trunc(x), dtypes=FLOATS),
+    _plain("frexp", np.frexp, dtypes=FLOATS, **_refuses(torch.int64, "only supports floating")),
+    _plain("abs", np.abs, "absolute", dtypes=NUMBERS, supports_complex_to_float=True),
+    _plain("neg", np.negative, "negative", dtypes=NUMBERS, **_refuses(torch.bool, "bool tensor")),
+    _plain(
+        "positive",
+        np.positive,
+        dtypes=NUMBERS,
+        supports_out=False,
+        **_refuses(torch.bool, "bool tensor"),
+    ),
+    _plain("square", np.square, dtypes=EVERY),
+    _plain("sign", _sign, dtypes=REAL_AND_BOOL, **_refuses(torch.complex64, "use torch.sgn")),
+    _plain("sgn", _sign, dtypes=EVERY),
+    _plain(
+        "nan_to_num",
+        _nan_to_num,
+        dtypes=EVERY,
+        backward_dtypes=FLOATS,
+        sample_inputs_func=_nan_to_num_samples,
+    ),
+    _plain("angle", _angle, dtypes=EVERY, supports_complex_to_float=True),
+    _plain("real", np.real, dtypes=EVERY, supports_out=False),
+    _plain(
+        "imag",
+        np.imag,
+        dtypes=complex_types(),
+        supports_out=False,
+        **_refuses(torch.float32, "non-complex"),
+    ),
+    _plain("conj", np.conj, dtypes=EVERY, supports_out=False),
+    _plain("conj_physical", np.conj, dtypes=EVERY),
+    _plain(
+        "fill",
+        lambda x, value: np.full_like(x, value),
+        dtypes=EVERY,
+        supports_out=False,
+        **always_with(value=3),
     ),
 ]

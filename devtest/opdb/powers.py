@@ -1,0 +1,125 @@
+"""Elementwise powers, and functions of exponents."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from devtest.compare.tolerance import is_inexact
+from devtest.opdb.shorthand import EVERY, FLOATS, INEXACT, NUMBERS, Make, defect, errors
+from devtest.opdb.ufuncs import (
+    TENSORS_ONLY,
+    binary,
+    float_binary,
+    more_samples,
+    reflected,
+    somewhere,
+)
+from devtest.tensors.dtype_sets import complex_types
+
+_BASES = {"low": 0.125, "high": 4}
+_EXPONENTS = {"low": 0, "high": 4}
+
+_ZERO_TO_THE_ZERO = defect(
+    "a complex 0 to the power of a tensor's 0 is NaN, and not 1",
+    when=somewhere(lambda x, y: (x == 0) & (y == 0)),
+    dtypes=complex_types(),
+)
+_ZERO_BASE_HAS_NO_GRADIENT = defect(
+    "the gradient of a complex power is NaN where the base is 0",
+    when=somewhere(lambda x, y: (x == 0) | (y == 0)),
+    dtypes=complex_types(),
+    match="nan|NaN",
+    derivative=1,
+    anywhere=True,
+)
+_LDEXP_OVERFLOWS = defect(
+    "ldexp takes 2**n first, which overflows though the product would not",
+    when=somewhere(lambda x, n: n.real >= 128),
+    match="(NaN|Infinity) mismatches",
+    anywhere=True,
+)
+_LOGADDEXP_UNDERFLOWS = defect(
+    "the complex logaddexp is NaN where exp(low - high) is subnormal",
+    when=somewhere(lambda x, y: (x - y).real.abs() > 87),
+    dtypes=complex_types(),
+    match="NaN mismatches|but got .?nan",
+)
+_LOGADDEXP_CURVATURE = defect(
+    "the second derivative is NaN where the exponential of the operands' difference overflows",
+    when=somewhere(lambda x, y: (x - y).real.abs() > 11),
+    match="NaN mismatches|but got .?nan",
+    derivative=2,
+    anywhere=True,
+)
+
+
+@more_samples
+def _power_samples(make: Make) -> Iterator[Any]:
+    """Kernels have paths of their own for roots, and for small whole exponents."""
+    for exponent in (2, 0.5, -0.5) if is_inexact(make.dtype) else (2,):
+        yield make(19, **_BASES), exponent
+    yield 2, make(19, **_EXPONENTS)
+
+
+@errors
+def _power_errors(make: Make) -> Iterator[Any]:
+    yield (make(3, dtype=torch.int64), -1), "Integers to negative integer powers"
+
+
+def _logaddexp(x: Any, y: Any) -> Any:
+    if not np.iscomplexobj(x):
+        return np.logaddexp(x, y)
+    high, low = np.where(x.real < y.real, y, x), np.where(x.real < y.real, x, y)
+    return high + np.log1p(np.exp(low - high))
+
+
+OPS = [
+    binary(
+        "pow",
+        np.power,
+        dtypes=NUMBERS,
+        lhs_make_tensor_kwargs=_BASES,
+        rhs_make_tensor_kwargs=_EXPONENTS,
+        sample_inputs_func=_power_samples,
+        error_inputs_func=_power_errors,
+        supports_one_python_scalar=True,
+        supports_inplace_autograd=False,
+        defects=[_ZERO_TO_THE_ZERO, _ZERO_BASE_HAS_NO_GRADIENT],
+    ),
+    float_binary(
+        "float_power",
+        np.power,
+        dtypes=EVERY,
+        lhs_make_tensor_kwargs=_BASES,
+        rhs_make_tensor_kwargs=_EXPONENTS,
+        supports_one_python_scalar=True,
+        defects=[_ZERO_TO_THE_ZERO, _ZERO_BASE_HAS_NO_GRADIENT],
+    ),
+    reflected(
+        "__rpow__",
+        np.power,
+        dtypes=NUMBERS,
+        lhs_make_tensor_kwargs=_EXPONENTS,
+        rhs_make_tensor_kwargs=_BASES,
+        defects=[_ZERO_TO_THE_ZERO, _ZERO_BASE_HAS_NO_GRADIENT],
+    ),
+    float_binary(
+        "ldexp",
+        lambda x, n: x * np.exp2(n),
+        dtypes=EVERY,
+        defects=[_LDEXP_OVERFLOWS],
+        **TENSORS_ONLY,
+    ),
+    binary(
+        "logaddexp",
+        _logaddexp,
+        dtypes=INEXACT,
+        defects=[_LOGADDEXP_UNDERFLOWS, _LOGADDEXP_CURVATURE],
+        **TENSORS_ONLY,
+    ),
+    binary(
+        "logaddexp2", np.logaddexp2, dtypes=FLOATS, defects=[_LOGADDEXP_CURVATURE], **TENSORS_ONLY
+    ),
+]

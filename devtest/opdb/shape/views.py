@@ -1,0 +1,138 @@
+"""Views that permute dims or pick a part of a tensor, and their twins that copy."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.lib.array_utils import normalize_axis_index
+
+from devtest.opdb.dims import require
+from devtest.opdb.shape.moving import BAD_DIM, Calls, mover, refusals, with_copy
+from devtest.opdb.shorthand import FLOATS, defect
+
+
+def _transpose(x: Any, dim0: int, dim1: int) -> Any:
+    swapped = np.atleast_1d(x).swapaxes(dim0, dim1)
+    return swapped if x.ndim else x
+
+
+def _t(x: Any) -> Any:
+    require(x.ndim <= 2, "at most two dims")
+    return x.T
+
+
+def _narrow(x: Any, dim: int, start: int, length: int) -> Any:
+    size = x.shape[dim]
+    first = start + size if start < 0 else start
+    require(0 <= first <= first + length <= size, "a range within the dim")
+    return x.take(np.arange(first, first + length), dim)
+
+
+def _slice(x: Any, dim: int, start: int | None, end: int | None, step: int = 1) -> Any:
+    require(step > 0, "a positive step")
+    return x.take(np.arange(x.shape[dim])[start:end:step], dim)
+
+
+def _unfold(x: Any, dim: int, size: int, step: int) -> Any:
+    windows = np.lib.stride_tricks.sliding_window_view(x, size, dim)
+    return _slice(windows, normalize_axis_index(dim, x.ndim), None, None, step)
+
+
+def _as_strided(x: Any, size: Any, stride: Any, storage_offset: int = 0) -> Any:
+    require(all(n >= 0 for n in (*size, *stride, storage_offset)), "no negative argument")
+    places = np.tensordot(np.array(stride, int), np.indices(size), 1)
+    return x.ravel()[storage_offset + places]
+
+
+_UP_TO_MATRICES: Calls = [((4, 7),), ((19,),), ((),), ((0, 3),)]
+_MATRICES: Calls = [((2, 3, 5),), ((4, 7),), ((0, 3),)]
+
+_NARROW_IGNORES_STRIDES = defect(
+    "narrow_copy writes to out= as if it were contiguous",
+    tests=["test_out"],
+    match="with gaps|transposed",
+)
+
+
+OPS = [
+    *with_copy(
+        "permute",
+        lambda x, dims: x.transpose(dims),
+        [((2, 3, 5, 4), (2, 0, -1, 1)), ((2, 3, 5), (1, 2, 0)), ((4, 7), (1, 0)), ((), ())],
+        error_inputs_func=refusals(((2, 3), (0, 0), "duplicate dims")),
+    ),
+    *with_copy(
+        "transpose",
+        _transpose,
+        [((2, 3, 5), 0, -1), ((4, 7), 1, 0), ((19,), 0, 0), ((), 0, -1)],
+        aliases=["swapdims", "swapaxes"],
+        error_inputs_func=refusals(((2, 3), 0, 2, *BAD_DIM)),
+    ),
+    mover(
+        "movedim",
+        np.moveaxis,
+        [((2, 3, 5, 4), (0, 1), (-1, 0)), ((2, 3, 5), 0, 2), ((4, 7), -1, 0)],
+        aliases=["moveaxis"],
+        error_inputs_func=refusals(((2, 3), (0, 0), (0, 1), "repeated dim")),
+    ),
+    *with_copy(
+        "t", _t, _UP_TO_MATRICES, error_inputs_func=refusals(((2, 3, 4), "<= 2 dimensions"))
+    ),
+    mover("T", np.transpose, [((4, 7),), ((19,),), ((0, 3),)], op=lambda x: x.T),
+    mover("H", lambda x: _t(x).conj(), [((4, 7),), ((0, 3),)], op=lambda x: x.H),
+    mover("mT", np.matrix_transpose, _MATRICES, op=lambda x: x.mT),
+    mover(
+        "mH",
+        lambda x: np.matrix_transpose(x).conj(),
+        _MATRICES,
+        op=lambda x: x.mH,
+        aliases=["adjoint"],
+    ),
+    *with_copy(
+        "narrow",
+        _narrow,
+        [((3, 9, 5), 1, 2, 4), ((4, 7), -1, -3, 2), ((19,), 0, 19, 0)],
+        error_inputs_func=refusals(((2, 3), 1, 2, 2, "exceeds dimension size")),
+        twin={"defects": [_NARROW_IGNORES_STRIDES]},
+    ),
+    *with_copy(
+        "select",
+        lambda x, dim, index: np.moveaxis(x, dim, 0)[index],
+        [((3, 9, 5), 1, 4), ((4, 7), -1, -2), ((19,), 0, 0)],
+        error_inputs_func=refusals(((2, 3), 1, 3, "out of range", IndexError)),
+        twin={"backward_dtypes": FLOATS},
+    ),
+    *with_copy(
+        "slice",
+        _slice,
+        [((3, 9, 5), 1, 1, 8, 2), ((4, 7), -1, -5, 99), ((19,), 0, None, -2, 3), ((5,), 0, 4, 2)],
+        op=torch.ops.aten.slice.Tensor,
+        error_inputs_func=refusals(((5,), 0, 0, 5, -1, "step must be positive")),
+        twin={"backward_dtypes": FLOATS},
+    ),
+    *with_copy(
+        "diagonal",
+        lambda x, offset=0, dim1=0, dim2=1: x.diagonal(offset, dim1, dim2),
+        [((3, 5, 7), 1, 2, 0), ((4, 7), -2), ((6, 6),), ((2, 3), 4)],
+        error_inputs_func=refusals(((2, 3), 0, 1, 1, "cannot be identical")),
+    ),
+    *with_copy(
+        "unfold",
+        _unfold,
+        [((4, 11, 5), 1, 3, 2), ((19,), 0, 2, 5), ((3, 7), -1, 7, 1)],
+        error_inputs_func=refusals(((5,), 0, 6, 1, "maximum size"), ((5,), 0, 2, 0, "must be > 0")),
+    ),
+    *with_copy(
+        "as_strided",
+        _as_strided,
+        [
+            ((5, 8), (3, 4), (7, 2), 6),
+            ((19,), (5, 3), (1, 1)),
+            ((7,), (2, 3), (0, 2)),
+            ((3,), (), ()),
+        ],
+        error_inputs_func=refusals(((5,), (2,), (-1,), "Negative strides")),
+        # It addresses the storage, of which the reference sees only the elements.
+        valid=lambda x, *args: x.is_contiguous() and not x.storage_offset(),
+    ),
+]

@@ -1,0 +1,49 @@
+"""The Bessel and Airy functions."""
+
+from typing import Any
+
+import torch
+
+from devtest.opdb.shorthand import defect, scipy_special as sp
+from devtest.opdb.special.common import POSITIVE, SLIGHTLY, WIDE, smooth
+from devtest.opdb.ufuncs import NO_GRADIENT, float_unary, somewhere
+from devtest.opinfo.declaration import Function
+from devtest.opinfo.elementwise import UnaryUfuncInfo
+from devtest.tensors.dtype_sets import floating_types
+
+_NO_NARROW_CURVATURE = defect(
+    "the second derivative needs that of i1, which has no kernel for 16 bits",
+    dtypes=[torch.float16, torch.bfloat16],
+    tests=["test_second_derivative"],
+    match='"i1e?_backward" not implemented',
+)
+_BESSEL_IS_ROUGH = defect(
+    "it is right to only 6 or 7 digits in float64 for arguments from 2 to 16",
+    when=somewhere(lambda x: (x.abs() > 2) & (x.abs() < 16)),
+    dtypes=[torch.float64],
+    match=SLIGHTLY,
+)
+
+
+def _forward_only(name: str, ref: Function, **options: Any) -> UnaryUfuncInfo:
+    return float_unary(f"special.{name}", ref, dtypes=WIDE, **NO_GRADIENT, **options)
+
+
+OPS = [
+    smooth("i0", sp.i0, "special.i0", defects=[_NO_NARROW_CURVATURE]),
+    smooth("special.i0e", sp.i0e, defects=[_NO_NARROW_CURVATURE]),
+    smooth("special.i1", sp.i1, backward_dtypes=floating_types()),
+    smooth("special.i1e", sp.i1e, backward_dtypes=floating_types()),
+    _forward_only("airy_ai", lambda x: sp.airy(x)[0], defects=[_BESSEL_IS_ROUGH]),
+    _forward_only("bessel_j0", sp.j0, defects=[_BESSEL_IS_ROUGH]),
+    _forward_only("bessel_j1", sp.j1, defects=[_BESSEL_IS_ROUGH]),
+    _forward_only("bessel_y0", sp.y0, domain=POSITIVE, defects=[_BESSEL_IS_ROUGH]),
+    _forward_only("bessel_y1", sp.y1, domain=POSITIVE, defects=[_BESSEL_IS_ROUGH]),
+    _forward_only("modified_bessel_i0", sp.i0),
+    _forward_only("modified_bessel_i1", sp.i1),
+    _forward_only("modified_bessel_k0", sp.k0, domain=POSITIVE),
+    _forward_only("modified_bessel_k1", sp.k1, domain=POSITIVE),
+    _forward_only("scaled_modified_bessel_k0", sp.k0e, domain=POSITIVE),
+    _forward_only("scaled_modified_bessel_k1", sp.k1e, domain=POSITIVE),
+    _forward_only("spherical_bessel_j0", lambda x: sp.spherical_jn(0, x)),
+]

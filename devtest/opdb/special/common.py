@@ -1,0 +1,20 @@
+"""What the entries of the special functions share."""
+
+from typing import Any
+
+import torch
+
+from devtest.opdb.shorthand import REAL_AND_BOOL
+from devtest.opdb.ufuncs import float_unary
+from devtest.opinfo.declaration import Function
+from devtest.opinfo.elementwise import UnaryUfuncInfo
+from devtest.tensors.dtype_sets import all_types_and
+
+WIDE = all_types_and(torch.bool)
+"""The real dtypes without the 16-bit floats."""
+POSITIVE = (0, None)
+SLIGHTLY = r"[Aa]bsolute difference: [\d.]+e-(0[6-9]|[1-9]\d)"
+
+
+def smooth(name: str, ref: Function, *aliases: str, **options: Any) -> UnaryUfuncInfo:
+    return float_unary(name, ref, *aliases, **{"dtypes": REAL_AND_BOOL} | options)

@@ -1,0 +1,149 @@
+"""What the entries of the elementwise families share."""
+
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from devtest.opdb.shorthand import FLOAT_VALUED, FORWARD_AD, Make, samples
+from devtest.opinfo.declaration import Function, Maker
+from devtest.opinfo.elementwise import (
+    BinaryUfuncInfo,
+    UnaryUfuncInfo,
+    reference_inputs_elementwise_binary,
+    sample_inputs_elementwise_binary,
+    sample_inputs_elementwise_unary,
+)
+from devtest.opinfo.info import OpInfo
+from devtest.opinfo.inputs import SampleInput
+from devtest.tensors.dtype_sets import integral_types, integral_types_and
+
+INTEGERS = integral_types()
+INTEGERS_AND_BOOL = integral_types_and(torch.bool)
+
+NO_GRADIENT: dict[str, Any] = {"supports_autograd": False}
+TENSORS_ONLY: dict[str, Any] = {"supports_rhs_python_scalar": False}
+"""For a binary operator that takes no Python number on either side."""
+
+
+def as_floats(x: Any) -> Any:
+    """Return integers and bools as float64. NumPy would take the sine of int8 in float16."""
+    return x * 1.0 if np.result_type(x).kind in "biu" else x
+
+
+def in_floats(ref: Function) -> Function:
+    """Return ``ref`` with its operands made floats first, and its result in their dtype."""
+
+    def on_floats(*operands: Any, **options: Any) -> Any:
+        floats = [as_floats(x) for x in operands]
+        return np.asarray(ref(*floats, **options), np.result_type(*floats))
+
+    return on_floats
+
+
+def truncated(x: Any, dtype: Any) -> Any:
+    """Convert floats to integers. One that does not fit is undefined, which NaN stands for."""
+    whole, limits = np.trunc(x), np.iinfo(dtype)
+    fits = (limits.min <= whole) & (whole < limits.max + 1)
+    return whole.astype(dtype) if fits.all() else np.where(fits, whole, np.nan)
+
+
+def float_unary(name: str, ref: Function, *aliases: str, **options: Any) -> UnaryUfuncInfo:
+    """Describe a function of one tensor that gives floats whatever it is given."""
+    return UnaryUfuncInfo(name, in_floats(ref), aliases=aliases, **_float_valued(options))
+
+
+def float_binary(name: str, ref: Function, *aliases: str, **options: Any) -> BinaryUfuncInfo:
+    """Describe a function of two tensors that gives floats whatever it is given."""
+    return BinaryUfuncInfo(name, in_floats(ref), aliases=aliases, **_float_valued(options))
+
+
+def binary(name: str, ref: Function, *aliases: str, **options: Any) -> BinaryUfuncInfo:
+    """Describe a differentiable function of two tensors that leaves integers as integers."""
+    return BinaryUfuncInfo(name, ref, aliases=aliases, **FORWARD_AD, **options)
+
+
+def reflected(name: str, ref: Function, **options: Any) -> BinaryUfuncInfo:
+    """Describe a method such as ``__rsub__``, which takes the right operand first."""
+    return binary(name, swapped(ref), **reflected_method(name), **options)
+
+
+def coefficient(dtype: torch.dtype) -> Any:
+    """Return an unremarkable Python number of the dtype's own kind."""
+    if dtype.is_complex:
+        return 0.5 - 1.5j
+    return -1.25 if dtype.is_floating_point else True if dtype is torch.bool else 3
+
+
+def _float_valued(options: dict[str, Any]) -> dict[str, Any]:
+    has_gradient = options.get("supports_autograd", True)
+    return (FLOAT_VALUED if has_gradient else {"promotes_int_to_float": True}) | options
+
+
+def always_with(**keywords: Any) -> dict[str, Any]:
+    """Return the options of an entry all of whose inputs come with these keywords."""
+    return {
+        "sample_kwargs": lambda device, dtype, x: (dict(keywords), dict(keywords)),
+        "sample_inputs_func": functools.partial(_samples_with, keywords),
+    }
+
+
+def more_samples(write: Callable[[Make], Iterable[Any]]) -> Maker:
+    """Like ``samples``, for those that follow the usual ones of an elementwise operator."""
+
+    def maker(op: OpInfo, *args: Any, **kwargs: Any) -> Iterator[SampleInput]:
+        yield from _samples_with({}, op, *args, **kwargs)
+        yield from samples(write)(op, *args, **kwargs)
+
+    return maker
+
+
+def _samples_with(
+    keywords: dict[str, Any], op: OpInfo, *args: Any, **kwargs: Any
+) -> Iterator[SampleInput]:
+    if isinstance(op, BinaryUfuncInfo):
+        return sample_inputs_elementwise_binary(op, *args, **kwargs)
+    return sample_inputs_elementwise_unary(op, *args, **{"op_kwargs": keywords, **kwargs})
+
+
+def valid_reference_inputs(op: OpInfo, *args: Any, **kwargs: Any) -> Iterator[SampleInput]:
+    """Yield those of a binary operator's usual reference inputs that its ``valid`` accepts."""
+    assert isinstance(op, BinaryUfuncInfo) and op.valid
+    for sample in reference_inputs_elementwise_binary(op, *args, **kwargs):
+        if op.valid(sample.input, *sample.args, **sample.kwargs):
+            yield sample
+
+
+def reflected_method(name: str) -> dict[str, Any]:
+    """Return the options of an entry for a method such as ``__rsub__``."""
+    method = getattr(torch.Tensor, name)
+    return {"op": lambda x, y: method(_tensor(x), y), "supports_out": False}
+
+
+def _tensor(x: Any) -> torch.Tensor:
+    """Such a method answers a number in place of its tensor with ``NotImplemented``."""
+    if not isinstance(x, torch.Tensor):
+        raise TypeError(f"{x!r} is not a tensor.")
+    return x
+
+
+def somewhere(condition: Function) -> Function:
+    """Return a defect's ``when``: whether ``condition`` holds for some element of the operands.
+
+    It gets them as tensors of float64 or complex128, and no keywords.
+    """
+
+    def when(*operands: Any, **keywords: Any) -> bool:
+        tensors = (torch.as_tensor(x).cpu() for x in operands)
+        return bool(
+            condition(*(x.cdouble() if x.is_complex() else x.double() for x in tensors)).any()
+        )
+
+    return when
+
+
+def swapped(function: Function) -> Function:
+    """Return ``function`` with its two operands in the other order."""
+    return lambda x, y, **options: function(y, x, **options)
