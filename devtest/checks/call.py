@@ -88,6 +88,15 @@ class Call:
     def with_values(self, changes: Mapping[int, torch.Tensor]) -> "Call":
         return self.replacing({slot: self.leaves[slot].holding(x) for slot, x in changes.items()})
 
+    def on_cpu(self) -> "Call | None":
+        """Return the call with its tensors on the CPU, unless they are all there already."""
+        moved = {
+            slot: dataclasses.replace(x, device=x.values.device)
+            for slot, x in self.operands()
+            if x.device != x.values.device
+        }
+        return self.replacing(moved) if moved else None
+
     def cast(self, choose: Callable[[torch.dtype], torch.dtype]) -> "Call":
         """Return the call in contiguous tensors, with every floating dtype replaced."""
 

@@ -37,7 +37,10 @@ def check_errors(case: unittest.TestCase, op: OpInfo, device: str, excuses: Excu
     """Check that each error input raises the declared type, with the declared words."""
     drew_any = False
     for error in op.error_inputs(device):
-        sample, drew_any = error.sample_input, True
+        sample = error.sample_input
+        if not (op.has_verified_dtypes(device) or _is_refused_unread(op, sample)):
+            continue
+        drew_any = True
         # torch's words bind only the devices on which the entry has been tried.
         pattern = error.error_regex if op.has_verified_dtypes(device) else ""
         try:
@@ -94,6 +97,16 @@ def require_derivative(op: OpInfo, samples: Sequence[SampleInput], order: int, d
             f"{op.full_name} declares {flag}, but {obstacle}.\n"
             f"Give it that derivative, or write {flag}=False."
         )
+
+
+def _is_refused_unread(op: OpInfo, sample: SampleInput) -> bool:
+    """A GPU meets a bad value with an assert that poisons it, so only bad shapes are tried."""
+    hollow = sample.transform(lambda x: x.to("meta") if torch.is_tensor(x) else x)
+    try:
+        op(hollow.input, *hollow.args, **hollow.kwargs)
+    except Exception as error:
+        return not isinstance(error, NotImplementedError)
+    return False
 
 
 def _mention(samples: Sequence[SampleInput], dtype: torch.dtype) -> bool:

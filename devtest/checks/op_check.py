@@ -1,5 +1,6 @@
 """``check_op``."""
 
+import contextlib
 import dataclasses
 import itertools
 import warnings
@@ -18,6 +19,7 @@ from devtest.checks.gathering import Samples, gather
 from devtest.checks.scope import Scope
 from devtest.checks.search import Search
 from devtest.checks.subject import Function, Subject
+from devtest.devices.registry import active_types
 from devtest.errors import UsageError
 from devtest.opinfo.adoption import as_ours
 from devtest.support.precision import tf32_off
@@ -112,7 +114,10 @@ def investigate(
         np.errstate(all="ignore"),
         tf32_off(),
         torch.inference_mode(False),
+        contextlib.ExitStack() as stack,
     ):
+        for device_type in active_types():
+            stack.enter_context(device_type.recoverable_errors())
         torch.manual_seed(scope.seed)
         by_dtype = gather(subject, samples, dtypes, device, ledger)
         if 0 not in scope.orders:

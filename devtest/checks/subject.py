@@ -151,15 +151,18 @@ class Subject:
         """Ask ``valid``, if there is one. It gets the tensors on the CPU, in their layouts."""
         if (self.picks or (self.verify and not self.ref)) and not call.is_finite():
             return False
-        if self.valid is None:
-            return True
-        args, kwargs = call.arguments(
-            [_on_cpu(x) if type(x) is Operand else x for x in call.leaves]
-        )
         try:
-            return bool(self.valid(*args, **kwargs))
-        except (IndexError, RuntimeError, ValueError, ZeroDivisionError):  # As on a lower rank.
-            return False
+            if self.valid is not None:
+                leaves = [_on_cpu(x) if type(x) is Operand else x for x in call.leaves]
+                args, kwargs = call.arguments(leaves)
+                if not self.valid(*args, **kwargs):
+                    return False
+            # What the CPU refuses with an error, a GPU may refuse with an assert that poisons it.
+            if self.runs_on_cpu and (moved := call.on_cpu()):
+                self.run(moved)
+        except (IndexError, MemoryError, RuntimeError, ValueError, ZeroDivisionError):
+            return False  # As on a lower rank.
+        return True
 
     def truth(self, call: Call) -> Truth:
         """Return the reference's outputs, or else the operator's own at its best precision."""

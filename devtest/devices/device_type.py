@@ -1,5 +1,6 @@
 """The interface of a device type, and the types that torch ships."""
 
+import contextlib
 import gc
 import os
 from typing import Any
@@ -54,6 +55,10 @@ class DeviceType:
 
     def release_workspaces(self) -> None:
         """Free the scratch memory that libraries keep, which the leak check must not count."""
+
+    def recoverable_errors(self) -> contextlib.AbstractContextManager[None]:
+        """Return a context in which bad input raises an error and poisons nothing, if it can."""
+        return contextlib.nullcontext()
 
 
 class Cpu(DeviceType):

@@ -1,24 +1,22 @@
 """A sample as a starting point for derived inputs: its axes, and what can be differentiated."""
 
 import dataclasses
-import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 
 import torch
 
 from devtest.checks.backward import backward_of, cotangents_for
-from devtest.checks.derive.axes import Axis, find_axes, sizes_of
-from devtest.checks.derive.resizing import with_sizes
+from devtest.checks.derive.axes import Axis, find_axes
+from devtest.checks.derive.growth import Growth
 from devtest.checks.derive.sample import Sample
 from devtest.checks.judge import refusals
 from devtest.checks.judge.precision import root_mean_square
 from devtest.checks.memory import shares_memory
-from devtest.checks.subject import Invalid, as_array
+from devtest.checks.subject import as_array
 
 _TELLING_COUNT = 16
 _FAR_OFFSET = 4096
-_MOST_OUTPUTS = 2**22
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -81,29 +79,9 @@ class Basis(Sample):
             for y in run.outputs
         )
 
-    def would_outgrow(self, sizes: Mapping[int, int], inputs: int) -> bool:
-        """Foresee outputs that dwarf these many input elements, as a power of a size does."""
-        factors = {n: max(size / self.axes[n].size, 1) for n, size in sizes.items()}
-        limit = max(_MOST_OUTPUTS, 64 * inputs) / max(sum(y.numel() for y in self.outputs), 1)
-        if math.prod(factors.values()) ** 4 <= limit:
-            return False
-        return bool(math.prod(x ** self._degrees[n] for n, x in factors.items()) > limit)
-
     @cached_property
-    def _degrees(self) -> list[float]:
-        """For each axis, the power of its size with which the outputs grow."""
-
-        def count(axis: Axis, size: int) -> int:
-            call = with_sizes(self, sizes_of([(axis, size)]), torch.Generator().manual_seed(0))
-            return max(sum(x.size for x in self.subject.truth(call) if x is not None), 1)
-
-        degrees = []
-        for axis in self.axes:
-            try:
-                degrees.append(math.log2(count(axis, 4 * axis.size) / count(axis, 2 * axis.size)))
-            except Invalid:
-                degrees.append(1.0)
-        return [max(round(degree), 0) for degree in degrees]
+    def growth(self) -> Growth:
+        return Growth(self, self.axes, sum(output.numel() for output in self.outputs))
 
     @cached_property
     def differentiable(self) -> tuple[int, ...]:

@@ -73,7 +73,7 @@ class Recipe:
         generator = torch.Generator().manual_seed(self.seed)
         if self.sizes or self.scalars:
             call = self._resized(generator)
-            if self.basis.would_outgrow(self.sizes, call.count_elements()):
+            if self.sizes and self.basis.growth.is_excessive(self.sizes, call.count_elements()):
                 raise Invalid("its outputs would be too large")
         if self.rank:
             call = change_rank(call, self.rank, generator)

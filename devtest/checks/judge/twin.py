@@ -1,6 +1,5 @@
 """What a reference on arrays cannot say, and the same operator on the CPU can."""
 
-import dataclasses
 
 import torch
 
@@ -11,15 +10,10 @@ from devtest.checks.subject import Run, Subject
 
 def difference_from_cpu(subject: Subject, call: Call, run: Run) -> str | None:
     """Describe an output whose dtype, aliasing or requested memory format is not the CPU's."""
-    moved = {
-        slot: dataclasses.replace(x, device=x.values.device)
-        for slot, x in call.operands()
-        if x.device != x.values.device
-    }
-    if not (moved and subject.runs_on_cpu):
+    if not (subject.runs_on_cpu and (moved := call.on_cpu())):
         return None
     try:
-        twin = subject.run(call.replacing(moved))
+        twin = subject.run(moved)
     except RuntimeError:
         return None
     formats = [leaf for leaf in call.leaves if type(leaf) is torch.memory_format]
