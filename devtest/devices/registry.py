@@ -77,14 +77,14 @@ def environment_names_sim() -> bool:
 
 def active_types() -> tuple[DeviceType, ...]:
     """Return the types, other than the CPU, that each test must seed and check for faults."""
-    if SIM not in _types and environment_names_sim():  # A plain TestCase selects nothing.
-        start_sim()
     return _active(torch._C._get_privateuse1_backend_name())
 
 
 @functools.cache
 def _active(vendor: str) -> tuple[DeviceType, ...]:
     """The vendor's name is only a key: a back end may be imported at any time."""
+    if environment_names_sim():  # A plain TestCase selects nothing.
+        start_sim()
     return tuple(
         device_type
         for device_type in device_types().values()

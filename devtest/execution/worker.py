@@ -18,6 +18,7 @@ import numpy as np
 import torch
 
 from devtest import processes, settings
+from devtest.case import faults
 from devtest.case.samples import SampleLog
 from devtest.devices.registry import environment_names_sim, prefer_device
 from devtest.errors import BadOption, UsageError
@@ -165,7 +166,7 @@ class _Worker:
         for name in batch or ():
             entry = entries[name]
             performer.leave_class_for(entry)
-            if performer.recorder.shouldStop:
+            if self._must_retire():
                 break
             if order.request.only_describes:
                 journal.emit(describe(self._file, entry))
@@ -177,4 +178,7 @@ class _Worker:
                 performer.run(entry)
             if monotonic() > deadline:
                 break
-        return bool(batch) and not performer.recorder.shouldStop
+        return bool(batch) and not self._must_retire()
+
+    def _must_retire(self) -> bool:
+        return self._performer.recorder.shouldStop or bool(faults.standing_fault())
