@@ -5,10 +5,12 @@ from typing import Any
 import torch
 from torch import _C
 
+from devtest.devices.sim.dispatch import uncompiled
 from devtest.devices.sim.guard import set_aside
 
 
 class Engine(_C._ImperativeEngine):
+    @uncompiled
     def run_backward(self, *args: Any, **kwargs: Any) -> Any:
         """Run on the caller's thread, since torch has no worker thread for ``sim:1``."""
         with torch.autograd.set_multithreading_enabled(False):

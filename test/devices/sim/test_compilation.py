@@ -3,7 +3,7 @@
 from harness import python, write
 
 SUITE = """
-from torch._dynamo.testing import CompileCounter
+from torch._dynamo.convert_frame import input_codes
 from torch._subclasses import FakeTensorMode
 
 class T(TestCase):
@@ -16,10 +16,11 @@ class T(TestCase):
         self.assertEqual(torch.autograd.grad(y.sum(), self.model.bias)[0], [3, 3])
 
     def test_kernels_are_not_compiled_after_a_graph_break(self):
-        counter = CompileCounter()
-        eager = torch.compiler.disable(lambda x: x.clone().exp().sum().backward(), recursive=False)
-        torch.compile(lambda x: eager(x.sin()), backend=counter)(self.x.requires_grad_())
-        self.assertEqual(counter.frame_count, 1)
+        eager = torch.compiler.disable(lambda x: x.t().exp().sum().backward(), recursive=False)
+        torch.compile(lambda x: eager(x.sin()), backend="eager")(self.x.requires_grad_())
+        files = {code().co_filename for code in input_codes.seen if code()}
+        self.assertIn(__file__, files)
+        self.assertEqual([file for file in files if "devices" in file], [])
 
     def test_export(self):
         exported = torch.export.export(self.model, (self.x,))
