@@ -55,6 +55,13 @@ from .distributed.variations import (
     with_dist_debug_levels as with_dist_debug_levels,
     with_nccl_blocking_wait as with_nccl_blocking_wait,
 )
+from .dumps.metrics import (
+    argmax_coord as argmax_coord,
+    calc_rel_diff as calc_rel_diff,
+    compute_smaller_dtype as compute_smaller_dtype,
+    try_unify_shape as try_unify_shape,
+)
+from .dumps.recorder import Recording as Recording, dump as dump, record as record
 from .errors import (
     DeviceFault as DeviceFault,
     UsageError as UsageError,
@@ -168,6 +175,15 @@ from .settings import (
     PYTORCH_TESTING_DEVICE_EXCEPT_FOR_KEY as PYTORCH_TESTING_DEVICE_EXCEPT_FOR_KEY,
     PYTORCH_TESTING_DEVICE_ONLY_FOR_KEY as PYTORCH_TESTING_DEVICE_ONLY_FOR_KEY,
     SEED as SEED,
+)
+from .suites.registration import (
+    register_amd_ci as register_amd_ci,
+    register_cpu_ci as register_cpu_ci,
+    register_cuda_ci as register_cuda_ci,
+    register_hpu_ci as register_hpu_ci,
+    register_mps_ci as register_mps_ci,
+    register_npu_ci as register_npu_ci,
+    register_xpu_ci as register_xpu_ci,
 )
 from .support.backends import (
     ROCM_VERSION as ROCM_VERSION,

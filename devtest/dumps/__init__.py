@@ -1,0 +1,1 @@
+"""Finding the layer at which two runs of a model diverge."""

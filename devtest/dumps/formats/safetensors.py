@@ -1,0 +1,132 @@
+"""The safetensors format: the length of a JSON header, the header, then the tensors' bytes.
+
+The library of that name can neither add to a file nor let go of the pages that it has read.
+"""
+
+import json
+import math
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from devtest.compare.host import Array, read as as_array
+from devtest.dumps.entries import Entry, Key, Run
+from devtest.dumps.sources import InFile, row_major_strides
+from devtest.errors import UsageError
+
+_DTYPES = {
+    "BOOL": torch.bool,
+    **{f"I{bits}": getattr(torch, f"int{bits}") for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": getattr(torch, f"uint{bits}") for bits in (8, 16, 32, 64)},
+    **{f"F{bits}": getattr(torch, f"float{bits}") for bits in (16, 32, 64)},
+    "BF16": torch.bfloat16,
+    "C64": torch.complex64,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+}
+_CODES = {dtype: code for code, dtype in _DTYPES.items()}
+# Only recent releases of the library know these, so they are read but not written.
+_DTYPES |= {
+    "F8_E4M3FNUZ": torch.float8_e4m3fnuz,
+    "F8_E5M2FNUZ": torch.float8_e5m2fnuz,
+    "F8_E8M0": torch.float8_e8m0fnu,
+}
+_HEADER_ROOM = 2**16 - 8
+_ALIGNMENT = 16
+_STRETCH = 2**22
+
+
+def sources_in(path: Path) -> dict[str, InFile]:
+    """Read a file's header. A type that torch cannot compute with is given as its bytes."""
+    size = path.stat().st_size
+    with path.open("rb") as file:
+        start = 8 + int.from_bytes(file.read(8), "little")
+        if start > size:
+            raise ValueError(f"the header of {path.name} is cut short")
+        header = json.loads(file.read(start - 8))
+    header.pop("__metadata__", None)
+    sources = {}
+    for name, item in header.items():
+        begin, end = item["data_offsets"]
+        dtype = _DTYPES.get(item["dtype"])
+        dtype, shape = (dtype, tuple(item["shape"])) if dtype else (torch.uint8, (end - begin,))
+        is_sound = all(type(number) is int and number >= 0 for number in (begin, *shape))
+        if not (is_sound and begin + math.prod(shape) * dtype.itemsize == end <= size - start):
+            raise ValueError(f"{path.name} does not hold the bytes of {name!r}")
+        sources[name] = InFile(shape, dtype, path, start + begin, row_major_strides(shape))
+    return sources
+
+
+def read(paths: Sequence[Path]) -> Run:
+    """Read a file, or the several that a checkpoint is split into, with ``a.2`` before ``a.10``."""
+    sources: dict[str, InFile] = {}
+    for path in paths:
+        for name, source in sources_in(path).items():
+            if (earlier := sources.setdefault(name, source)) is not source:
+                raise UsageError(f"{earlier.path} and {path} both hold {name!r}. Name one of them.")
+    names = sorted(sources, key=lambda name: re.sub(r"\d+", lambda n: n[0].zfill(20), name))
+    return Run([Entry(Key(name, rank=0), sources[name]) for name in names], is_ordered=False)
+
+
+class Appender:
+    """A new file that is whole after each tensor, since its header has blank room to grow into."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._file = path.open("x+b")
+        self._file.write(_HEADER_ROOM.to_bytes(8, "little") + b"{}".ljust(_HEADER_ROOM))
+        self._file.flush()
+        self._brace = 9
+        self._size = 0
+        self._spans: list[tuple[int, int]] = []
+
+    @property
+    def is_full(self) -> bool:
+        return self._brace > _HEADER_ROOM - 2048
+
+    def append(self, tensor: torch.Tensor) -> str:
+        """Add a contiguous tensor on the host, and return its key."""
+        data, key = _bytes_of(tensor), str(len(self._spans))
+        # The format allows no gaps, so what keeps a tensor aligned has to be a tensor too.
+        gap = -self._size % min(tensor.itemsize, _ALIGNMENT)
+        begin = self._size + gap
+        items = [_item(f"gap{key}", "U8", [gap], self._size, begin)] if gap else []
+        code = _CODES.get(tensor.dtype)
+        shape = list(tensor.shape) if code else [data.size]
+        items.append(_item(key, code or "U8", shape, begin, begin + data.size))
+        text = ("," * bool(self._spans) + ",".join(items)).encode()
+
+        self._file.seek(8 + _HEADER_ROOM + self._size)
+        self._file.write(bytes(gap))
+        self._file.write(data.data)
+        self._file.seek(self._brace)
+        self._file.write(text + b"}")
+        self._file.flush()
+        self._brace += len(text)
+        self._size = begin + data.size
+        self._spans.append((begin, data.size))
+        return key
+
+    def holds(self, key: str, tensor: torch.Tensor) -> bool:
+        """Say whether the bytes under ``key`` are those of ``tensor``."""
+        (begin, size), data = self._spans[int(key)], _bytes_of(tensor)
+        self._file.seek(8 + _HEADER_ROOM + begin)
+        stretches = (data[start : start + _STRETCH] for start in range(0, size, _STRETCH))
+        return size == data.size and all(
+            np.array_equal(np.frombuffer(self._file.read(part.size), np.uint8), part)
+            for part in stretches
+        )
+
+    def close(self) -> None:
+        self._file.close()
+
+
+def _bytes_of(tensor: torch.Tensor) -> Array:
+    return as_array(tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8))
+
+
+def _item(key: str, code: str, shape: list[int], begin: int, end: int) -> str:
+    return f'"{key}":{{"dtype":"{code}","shape":{shape},"data_offsets":[{begin},{end}]}}'

@@ -1,0 +1,1 @@
+"""Named groups of test files. Nothing here imports torch."""
