@@ -1,66 +1,86 @@
-import numpy as np
+"""What holds for the database as a whole."""
+
+import json
+
 import pytest
 import torch
+from harness import python
+from opdb.core import core_operators, reached_by
 
 import devtest
-
-every_op = pytest.mark.parametrize("op", devtest.op_db, ids=lambda op: op.full_name)
-
-
-def widened(array):
-    array = np.asarray(array)
-    return array.astype(np.result_type(array, np.float64))
+from devtest import op_db
+from devtest.checks.gathering import as_call
+from devtest.checks.subject import Subject
+from devtest.opinfo.axis import leading_dtype
 
 
-def test_the_families_are_parts_of_the_database():
-    names = [op.formatted_name for op in devtest.op_db]
-    assert len(set(names)) == len(names)
-    assert {"asinh", "atan2", "topk", "xlogy"} <= set(names)
+def test_it_is_large_and_no_name_is_taken_twice():
+    assert len({op.name for op in op_db}) >= 400
+    assert len({op.formatted_name for op in op_db}) == len(op_db)
+
+
+def test_the_families_are_parts_of_it():
     assert "asinh" in [op.name for op in devtest.unary_ufuncs]
     assert "xlogy" in [op.name for op in devtest.binary_ufuncs]
+    assert "sum" in [op.name for op in devtest.reduction_ops]
 
 
-@every_op
-def test_cpu_dtypes_are_true(op):
-    assert set(devtest.get_supported_dtypes(op.op, op.sample_inputs_func, "cpu")) == op.dtypesIfCPU
+def test_every_entry_can_say_what_is_right():
+    assert [op for op in op_db if not (op.ref or op.verify)] == []
+    assert sum(op.ref is not None for op in op_db) >= 0.9 * len(op_db)
 
 
-@every_op
-@pytest.mark.filterwarnings("ignore::RuntimeWarning")
-def test_the_reference_agrees_in_every_dtype(op):
-    for dtype in op.supported_dtypes("cpu"):
-        for sample in op.reference_inputs("cpu", dtype):
-            actual = op(sample.input, *sample.args, **sample.kwargs)
-            exact = sample.transform(lambda x: widened(devtest.SampleInput(x).numpy().input))
-            expected = op.ref(exact.input, *exact.args, **exact.kwargs)
-            pairs = zip(actual, expected, strict=True) if isinstance(actual, tuple) else None
-            for a, e in pairs or [(actual, expected)]:
-                e = torch.tensor(np.array(e)).to(a.dtype)
-                torch.testing.assert_close(
-                    a, e, equal_nan=True, msg=lambda text, s=sample: f"{text}\n{s.summary()}"
-                )
+def test_only_the_dtypes_of_the_cpu_are_trusted():
+    assert all(op.has_verified_dtypes("cpu") for op in op_db)
+    assert not any(op.has_verified_dtypes("cuda:0") for op in op_db)
 
 
-@every_op
-def test_gradients_and_aliases(op):
-    forward = op.supports_forward_ad
-    for sample in op.sample_inputs("cpu", torch.float64, requires_grad=True):
-        arguments = (sample.input, *sample.args)
-
-        def call(*arguments, function=op, sample=sample):
-            return function(*arguments, **sample.kwargs)
-
-        assert devtest.gradcheck(call, arguments, check_forward_ad=forward)
-        assert devtest.gradgradcheck(call, arguments, check_fwd_over_rev=op.supports_fwgrad_bwgrad)
-        for alias in op.aliases:
-            assert torch.equal(call(*arguments, function=alias), call(*arguments))
+class NoTorch(torch.overrides.TorchFunctionMode):
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        raise AssertionError(f"A reference calls {func}")
 
 
-@pytest.mark.parametrize("op", [op for op in devtest.op_db if op.error_inputs_func], ids=repr)
-def test_error_inputs_raise(op):
-    errors = list(op.error_inputs("cpu"))
-    assert errors
-    for error in errors:
-        sample = error.sample_input
-        with pytest.raises(error.error_type, match=error.error_regex or None):
-            op(sample.input, *sample.args, **sample.kwargs)
+@pytest.mark.filterwarnings("ignore")
+def test_no_reference_calls_torch():
+    for op in (op for op in op_db if op.ref):
+
+        def ref(*args, op=op, **kwargs):
+            with NoTorch():
+                return op.ref(*args, **kwargs)
+
+        subject = Subject.of(op, ref, None)
+        for sample in op.sample_inputs("cpu", leading_dtype(op, "cpu")):
+            subject.truth(as_call(sample, subject))
+
+
+def test_the_samples_reach_the_core_operators():
+    core = core_operators()
+    missing = core.difference(*map(reached_by, op_db))
+    assert len(core) > 150 and len(missing) <= 0.05 * len(core), sorted(map(str, missing))
+
+
+def test_importing_it_loads_nothing_heavy_and_draws_nothing(tmp_path):
+    source = """if True:
+        import sys, torch
+        before, state = set(sys.modules), torch.get_rng_state()
+        from devtest import op_db
+        assert torch.equal(state, torch.get_rng_state())
+        print(*set(sys.modules) - before)
+    """
+    done = python(tmp_path, "-c", source)
+    assert done.returncode == 0, done.stderr
+    heavy = ("scipy", "sympy", "torch._dynamo", "torch.testing._internal")
+    assert [name for name in done.stdout.split() if name.startswith(heavy)] == []
+
+
+def test_the_names_are_those_of_torchs_database(tmp_path):
+    source = """if True:
+        import json
+        from torch.testing._internal.common_methods_invocations import op_db
+        print(json.dumps([[op.name, op.variant_test_name] for op in op_db]))
+    """
+    theirs = set(map(tuple, json.loads(python(tmp_path, "-c", source).stdout)))
+    ours = {(op.name, op.variant_test_name) for op in op_db}
+    shared = {name for name, _ in ours} & {name for name, _ in theirs}
+    assert len(shared) >= 400
+    assert shared - {name for name, _ in ours & theirs} == set()

@@ -1,0 +1,105 @@
+"""OpSuite over a slice of the database: green as it is, and red once an operator is spoilt.
+
+``devtest check`` runs the whole.
+"""
+
+import dataclasses
+import functools
+
+import pytest
+import torch
+from checks.suites import CHECKS, outcomes
+from torch.utils._pytree import tree_map_only
+
+from devtest import op_db
+from devtest.opinfo.axis import leading_dtype
+
+BY_NAME = {op.full_name: op for op in op_db}
+
+
+def in_one_dtype(op, /, dtype=None, **changes):
+    return dataclasses.replace(op, dtypes=[dtype or leading_dtype(op, "cpu")], **changes)
+
+
+def red(done):
+    return {
+        name: done.texts[name] for name, kind in done.kinds.items() if kind in ("fail", "error")
+    }
+
+
+def test_every_entry_agrees_with_its_reference_on_its_samples():
+    done = outcomes(["samples"], *map(in_one_dtype, op_db))
+    assert not red(done)
+    assert sum(kind in ("pass", "xfail") for kind in done.kinds.values()) == len(op_db)
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [
+        ("asinh", torch.complex64),
+        ("xlogy", torch.bfloat16),
+        ("topk", torch.int8),
+        ("gather", torch.float16),
+        ("linalg.eigh", torch.float64),
+        ("nn.functional.dropout", torch.float64),
+        ("triu_indices", torch.int32),
+    ],
+    ids=str,
+)
+def test_a_slice_passes_every_check(name, dtype):
+    done = outcomes(set(CHECKS) - {"dtypes"}, in_one_dtype(BY_NAME[name], dtype))
+    assert not red(done)
+    assert list(done.kinds.values()).count("pass") >= 4
+    assert set(outcomes(["dtypes"], BY_NAME[name]).kinds.values()) == {"pass"}
+
+
+def slightly_scaled(function, *args, **kwargs):
+    def scale(y):
+        return y * 1.001 if y.is_floating_point() or y.is_complex() else y
+
+    return tree_map_only(torch.Tensor, scale, function(*args, **kwargs))
+
+
+def gives_floats(op):
+    """Zeros and infinities stay as they are under any scale."""
+    for sample in op.sample_inputs("cpu", leading_dtype(op, "cpu")):
+        output = op(sample.input, *sample.args, **sample.kwargs)
+        for y in torch.utils._pytree.tree_leaves(output):
+            if torch.is_tensor(y) and y.dtype is torch.float32 and y.nan_to_num(0, 0, 0).any():
+                return True
+    return False
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_slight_scale_turns_it_red():
+    chosen = [op for op in op_db[::7] if op.ref and not op.mutates and gives_floats(op)]
+    spoilt = [in_one_dtype(op, op=functools.partial(slightly_scaled, op.op)) for op in chosen]
+    done = outcomes(["samples"], *spoilt)
+    assert len(chosen) > 50
+    assert [name for name, kind in done.kinds.items() if kind not in ("fail", "skip")] == []
+    assert len(red(done)) == len(chosen)
+
+
+@pytest.mark.parametrize(
+    ("name", "dropped"),
+    [
+        ("add", "alpha"),
+        ("sum", "keepdim"),
+        ("var", "correction"),
+        ("sort", "descending"),
+        ("addmm", "beta"),
+        ("nn.functional.gelu", "approximate"),
+        ("searchsorted", "right"),
+        ("linalg.solve_triangular", "unitriangular"),
+        ("nn.functional.conv2d", "padding"),
+        ("nn.functional.cross_entropy", "label_smoothing"),
+        ("nn.functional.scaled_dot_product_attention", "is_causal"),
+    ],
+)
+def test_a_dropped_argument_turns_it_red(name, dropped):
+    op = BY_NAME[name]
+
+    def forgetful(*args, **kwargs):
+        return op(*args, **{key: value for key, value in kwargs.items() if key != dropped})
+
+    assert red(outcomes(["samples", "values"], in_one_dtype(op, op=forgetful)))
