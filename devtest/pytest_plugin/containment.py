@@ -64,4 +64,4 @@ def _stop(item: pytest.Item, fault: str) -> None:
         getattr(item, "cls", None), "stops_on_device_fault", True
     ):
         later = len(session.items) - 1 - session.items.index(item)
-        session.shouldfail = f"{fault}; later tests not run: {later}"
+        session.shouldfail = f"{fault}; later tests not run: {later}" if later else fault

@@ -19,6 +19,12 @@ class T(TestCase):
         self.assertEqual(x + x, torch.full((3,), 2.0))
 devtest.instantiate_device_type_tests(T, globals(), {})
 """
+DOUBLE = """
+class U(TestCase):
+    @devtest.dtypes(torch.float64)
+    def test(self, device, dtype): pass
+devtest.instantiate_device_type_tests(U, globals())
+"""
 
 
 def test_the_example_is_found_once_it_is_installed(tmp_path):
@@ -26,10 +32,11 @@ def test_the_example_is_found_once_it_is_installed(tmp_path):
     offline = ("--no-deps", "--no-index", "--no-build-isolation")
     done = python(tmp_path, "-m", "pip", "install", *offline, "--target", "site", "./source")
     assert done.returncode == 0, done.stderr
-    path = write(tmp_path, TEMPLATE.format(""))
+    path = write(tmp_path, TEMPLATE.format("") + DOUBLE)
     done = python(tmp_path, path, "-v", PYTHONPATH=str(tmp_path / "site"))
     assert done.returncode == 0 and "TACME.test_acme" in done.stderr, done.stderr
     assert done.stdout.split() == ["lazy:0", "cpu"]
+    assert "OK (skipped=1)" in done.stderr and "no double precision" in done.stderr
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 """Runs pytest in a forked process, which spares each run the import of torch."""
 
 import collections
+import gc
 import multiprocessing
 import os
 import sys
@@ -34,6 +35,7 @@ class Recorder:
 
 
 def _main(folder, arguments, pipe):
+    gc.freeze()  # pytest collects garbage several times, which would copy the parent's memory.
     os.chdir(folder)
     sys.stdout = sys.stderr = log = (folder / "output.txt").open("w", buffering=1)
     os.dup2(log.fileno(), 1)

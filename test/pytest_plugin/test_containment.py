@@ -69,6 +69,7 @@ def test_a_plugin_that_retries_failures_cannot_turn_a_fault_into_a_skip(project)
         def pytest_runtest_protocol(item, nextitem):
             if item.parent.name == "B":
                 runtestprotocol(item, log=False, nextitem=nextitem)
+                item.obj  # Such plugins renew the instance.
         """,
     )
     project.tests(FRAGILE.format(B + "def test(self): poison()"))
@@ -97,9 +98,9 @@ EXPECTED |= {"A::test": "passed", "C::test": "passed"}
 @pytest.mark.parametrize(
     "words",
     [
-        "-n2",
+        "-n1",
         pytest.param("-n1 --dist=loadscope", marks=pytest.mark.workers),
-        pytest.param("-n1", marks=pytest.mark.workers),
+        pytest.param("-n2", marks=pytest.mark.workers),
         pytest.param("-n2 --dist=worksteal", marks=pytest.mark.workers),
         pytest.param("-n2 --dist=loadfile", marks=pytest.mark.workers),
         pytest.param("-n2 --dist=loadgroup", marks=pytest.mark.workers),
@@ -120,6 +121,7 @@ def test_under_xdist_exitfirst_still_stops(project):
     assert run.outcomes == {"A::test": "passed", "B::test_n_0": "failed"} and run.status
 
 
+@pytest.mark.workers
 def test_a_serial_test_runs_alone_under_xdist(project):
     project.tests("""
         import glob, os, time

@@ -1,10 +1,13 @@
 """A vendor's plug-in. Acme's chip runs traced graphs, for which torch's lazy tensors stand in."""
 
+from pathlib import Path
+
 import devtest
 
 
 class Acme(devtest.DeviceType):
     name = "acme"
+    expectations = Path(__file__).with_name("expectations.toml")
     started = False
 
     def devices(self):
