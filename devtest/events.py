@@ -61,6 +61,11 @@ class Began(NamedTuple):
     seed: int
     jobs: int
     """The number of workers, or 0 for a run in one process."""
+    shard: int = 0
+    shards: int = 0
+    """With ``--shard``, their number."""
+    plan: str = ""
+    """The same in all shards that divided the tests in the same way."""
     version: int = VERSION
 
 
@@ -70,6 +75,9 @@ class Collected(NamedTuple):
     file: str
     module: str
     tests: list[str]
+    total: int = 0
+    digest: str = ""
+    """With ``--shard``, the number of tests that these are a part of, and a hash of their names."""
 
 
 class Result(NamedTuple):

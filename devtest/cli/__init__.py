@@ -15,6 +15,7 @@ _COMMANDS = {
     "watch": "run tests again whenever a file is saved",
     "list": "show each test, where it comes from, and why it is skipped",
     "check": "check operators on a device, and print a table of operator by dtype",
+    "report": "merge the events of a run's shards, and write reports",
 }
 
 

@@ -39,7 +39,7 @@ def describe(file: str, entry: Entry) -> Described:
         return Described(file, entry.name, entry.name, location, {}, *_prospect(entry))
     site = variant.site
     arguments = {"device": site.device_type} if site.device_type else {}
-    parameters = {key: _shown(value) for key, value in (arguments | variant.arguments).items()}
+    parameters = {key: shown_value(value) for key, value in (arguments | variant.arguments).items()}
     template = f"{site.class_name}.{site.test_name}"
     return Described(file, entry.name, template, location, parameters, *_prospect(entry))
 
@@ -70,7 +70,7 @@ def _prospect(entry: Entry) -> tuple[Outcome | None, str]:
     return None, ""
 
 
-def _shown(value: Any) -> str:
+def shown_value(value: Any) -> str:
     if isinstance(value, torch.dtype):
         return dtype_name(value)
     if isinstance(value, str) and value.isidentifier():

@@ -64,7 +64,13 @@ class Filter:
                 return False
         if self.devices and hasattr(cls, "template_name") and cls.device_type not in self.devices:  # type: ignore[attr-defined]
             return False
-        full_name = f"{cls.__module__}.{cls.__qualname__}.{name}"
+        return self._allows_name(f"{cls.__module__}.{cls.__qualname__}.{name}")
+
+    def allows_plain(self, full_name: str) -> bool:
+        """Judge a test that devtest knows only by name."""
+        return not (self.dtypes or self.ops or self.needs_op) and self._allows_name(full_name)
+
+    def _allows_name(self, full_name: str) -> bool:
         return not self.keywords or any(matches(full_name) for matches in self.keywords)
 
     def check_ops(self) -> None:

@@ -8,6 +8,7 @@ import sys
 import types
 import unittest
 from collections.abc import Callable, Iterator
+from typing import Any
 
 from devtest import processes, settings
 from devtest.case import faults
@@ -58,9 +59,17 @@ def run(module: types.ModuleType, source: Source, arguments: argparse.Namespace)
         if entries:
             wanted.check_ops()
         audits = [audit] if has_expectations(entries) or request.updates_expectations else []
-        seed = request.options.seed
-        reports = undo.enter_context(Reports(outputs, seed=seed, jobs=0, listeners=audits))
-        reports(Collected(source.file, module.__name__, [entry.name for entry in entries]))
+        collected = Collected(source.file, module.__name__, [entry.name for entry in entries])
+        facts: dict[str, Any] = {}
+        if arguments.shard:
+            from devtest.runner.plan import Plan
+
+            plan = Plan([source], arguments, request)
+            collected, facts = plan.share(*collected[:3]), plan.facts
+            ours = set(collected.tests)
+            entries = [entry for entry in entries if entry.name in ours]
+        reports = Reports(outputs, audits, jobs=0, seed=request.options.seed, **facts)
+        undo.enter_context(reports)(collected)
         audience = _Audience(source.file, reports, announces=arguments.verbosity > 1)
         performer = Performer(
             source.file, request, audience, has_facets=bool(outputs.events or audits)
@@ -76,7 +85,7 @@ def run(module: types.ModuleType, source: Source, arguments: argparse.Namespace)
             reds = {event.name: _text_of(event) for event in reports.tally.red}
             for name, text in launch.conclude(reds).items():
                 reports.complain(source.file, name, text)
-        is_full = request.is_unfiltered and not (source.names or stopped)
+        is_full = request.is_unfiltered and not (source.names or stopped or arguments.shard)
         for text in audit.conclude(is_full=is_full, has_all_files=False):
             reports(Remark(text))
         return reports.conclude(

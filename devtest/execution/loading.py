@@ -4,20 +4,25 @@ import importlib
 import importlib.util
 import inspect
 import os
+import re
 import runpy
 import sys
 import types
 import unittest
 from collections.abc import Callable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from devtest.errors import UsageError
-from devtest.runner.protocol import Source
+from devtest.runner.protocol import Redirected
+
+if TYPE_CHECKING:
+    from devtest.execution.desk import Desk
 
 __unittest = True
 
-Serve = Callable[[types.ModuleType], object]
-
+_IMPORTS_PYTEST = re.compile(rb"^[ \t]*(?:import|from) pytest\b", re.MULTILINE)
+_LOOKS_LIKE_PYTEST = re.compile(rb"^(?:def test|class Test\w*:)", re.MULTILINE)
 _LOADERS = ("devtest.execution.", "importlib", "_frozen_importlib", "runpy")
 
 _awaited: list[Callable[[], object]] = []
@@ -28,15 +33,29 @@ def take_over() -> Callable[[], object] | None:
     return _awaited.pop() if _awaited else None
 
 
-def import_file(source: Source, serve: Serve) -> None:
-    sys.argv = [source.file]
+def import_file(desk: "Desk") -> None:
+    """Serve a file's unittest tests, or send it on to pytest if it has tests for that."""
+    sys.argv, text = [desk.file], Path(desk.file).read_bytes()
+    if _IMPORTS_PYTEST.search(text) and b"def load_tests" not in text:
+        return _redirect(desk)
     # The file may call run_tests without asking whether it is the main one.
-    _awaited.append(lambda: serve(sys.modules[".".join(_name_of(Path(source.file))[1])]))
+    _awaited.append(lambda: desk.serve(sys.modules[".".join(_name_of(Path(desk.file))[1])]))
     try:
-        module = import_path(source.file)
+        module = import_path(desk.file)
+    except ModuleNotFoundError:  # pytest's configuration may add to the path.
+        if _LOOKS_LIKE_PYTEST.search(text):
+            return _redirect(desk)
+        raise
     finally:
         _awaited.clear()
-    serve(module)
+    return _redirect(desk) if _has_pytest_style_tests(module) else desk.serve(module)
+
+
+def _redirect(desk: "Desk") -> None:
+    if importlib.util.find_spec("pytest") is None:
+        raise UsageError(f"{desk.file} has tests that only pytest can run. Install pytest.")
+    desk.journal.take_output()  # The next import will say it again.
+    desk.journal.emit(Redirected("devtest.pytest_plugin.driver:run_through_pytest"))
 
 
 def import_path(file: str) -> types.ModuleType:
@@ -62,10 +81,11 @@ def _name_of(path: Path) -> tuple[Path, list[str]]:
     return root, parts
 
 
-def run_script(source: Source, serve: Serve) -> None:
+def run_script(desk: "Desk") -> None:
     """Run the main module again up to ``run_tests``, so that all it does before that holds here."""
+    source = desk.order.source
     module, *sys.argv = source.arguments
-    _awaited.append(lambda: serve(sys.modules["__main__"]))
+    _awaited.append(lambda: desk.serve(sys.modules["__main__"]))
     if module:
         runpy.run_module(module, run_name="__main__", alter_sys=True)
     else:
@@ -74,29 +94,31 @@ def run_script(source: Source, serve: Serve) -> None:
         raise UsageError(f"Run again in a worker, {source.file} did not call run_tests.")
 
 
-def pytest_style_tests(module: types.ModuleType, *, has_others: bool) -> list[str]:
-    """Name what pytest would collect and unittest would not."""
-    is_for_pytest = not has_others or "pytest" in vars(module)
-    names = []
-    for name, value in vars(module).items():
-        if not (inspect.isfunction(value) or isinstance(value, type)):
-            continue
-        if value.__module__ != module.__name__ or not getattr(value, "__test__", True):
-            continue
-        if inspect.isfunction(value):
-            # Among unittest's classes, one with parameters is a helper.
-            is_test = name.startswith("test") and (is_for_pytest or not value.__code__.co_argcount)
-        else:
-            is_test = (
-                name.startswith("Test")
-                and not issubclass(value, unittest.TestCase)
-                and not type.__subclasses__(value)  # A mixin, or a template.
-                and not name.endswith(("Base", "Mixin"))
-                and any(member.startswith("test") for member in vars(value))
-            )
-        if is_test:
-            names.append(name)
-    return names
+def _has_pytest_style_tests(module: types.ModuleType) -> bool:
+    """Say whether pytest would collect something that unittest would not."""
+    members = [
+        (name, value)
+        for name, value in vars(module).items()
+        if inspect.isfunction(value) or isinstance(value, type)
+        if not str(value.__module__).startswith(("devtest.", "unittest.", "torch."))
+        and getattr(value, "__test__", True)
+    ]
+    has_cases = any(isinstance(v, type) and issubclass(v, unittest.TestCase) for _, v in members)
+    return any(
+        # Among unittest's classes, a function with parameters is a helper.
+        name.startswith("test") and not (has_cases and value.__code__.co_argcount)
+        if inspect.isfunction(value)
+        else name.startswith("Test") and _is_bare_test_class(value, has_cases)
+        for name, value in members
+    )
+
+
+def _is_bare_test_class(cls: type, has_cases: bool) -> bool:
+    is_mixin = has_cases and (type.__subclasses__(cls) or cls.__name__.endswith(("Base", "Mixin")))
+    has_tests = not issubclass(cls, unittest.TestCase) and any(
+        n.startswith("test") for n in dir(cls)
+    )
+    return has_tests and not is_mixin
 
 
 def without_loaders(trace: types.TracebackType | None) -> types.TracebackType | None:

@@ -28,8 +28,8 @@ def run_tests(argv: Sequence[str] | None = None) -> NoReturn:
     program, *words = argv or sys.argv
     parser = argparse.ArgumentParser(
         prog=os.path.basename(program),
-        description="Run the tests of this file: in this process, unless -j, --timeout or "
-        "--last-failed asks for workers.",
+        description="Run the tests of this file: in this process, unless -j, --timeout, "
+        "--last-failed or --suite asks for workers.",
     )
     parser.add_argument(
         "names", nargs="*", metavar="NAME", help="Class or Class.test, as generated or as written"
@@ -53,7 +53,8 @@ def _main_source(program: str, names: Sequence[str]) -> Source:
 
 
 def _run(source: Source, arguments: argparse.Namespace) -> int:
-    if not (arguments.jobs or arguments.timeout or arguments.last_failed):
+    needs_workers = ("jobs", "timeout", "last_failed", "suite", "nightly")
+    if not any(getattr(arguments, option) for option in needs_workers):
         return in_process.run(sys.modules["__main__"], source, arguments)
     if not os.path.isfile(source.file):
         raise UsageError("Workers need the tests in a file. Save them in one, or run without -j.")

@@ -10,20 +10,20 @@ from typing import Any
 from devtest import settings
 from devtest.checks.suite import OpSuite
 from devtest.errors import BadOption, suggestion
-from devtest.execution.loading import Serve, import_path
+from devtest.execution.desk import Desk
+from devtest.execution.loading import import_path
 from devtest.generate.instantiate import instantiate_device_type_tests
-from devtest.runner.protocol import Source
 
 
-def load_suite(source: Source, serve: Serve) -> None:
+def load_suite(desk: Desk) -> None:
     module = sys.modules["operators"] = types.ModuleType("operators")
-    module.__file__ = source.file
-    members = {"op_list": _operators(source.file), "__module__": module.__name__}
+    module.__file__ = desk.file
+    members = {"op_list": _operators(desk.file), "__module__": module.__name__}
     if not settings.flag(settings.SLOW_KEY):  # It would be one skip for each operator.
         members["test_inductor"] = None
     suite = type("TestOps", (OpSuite,), members)
     instantiate_device_type_tests(suite, vars(module), allow_mps=True, allow_xpu=True)
-    serve(module)
+    desk.serve(module)
 
 
 def _operators(target: str) -> Any:

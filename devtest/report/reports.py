@@ -5,7 +5,7 @@ import sys
 import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 from devtest.errors import UsageError
 from devtest.events import (
@@ -29,18 +29,20 @@ class Outputs(NamedTuple):
     display: Display | None = Display()
     events: Path | None = None
     junit: Path | None = None
+    timings: Path | None = None
 
 
 class Reports:
     """Passes each event to every report, and has the last word on the run."""
 
     def __init__(
-        self, outputs: Outputs, *, seed: int, jobs: int, listeners: Iterable[Listener] = ()
+        self, outputs: Outputs, listeners: Iterable[Listener] = (), *, jobs: int, **facts: Any
     ) -> None:
+        """``jobs`` and ``facts`` are fields of ``Began``."""
         self.tally = Tally()
         self.console = _console(self.tally, outputs.display, jobs)
         self._listeners: list[Listener] = [self.tally, *listeners]
-        self._outputs, self._began = outputs, Began(time.time(), sys.argv, seed, jobs)
+        self._outputs, self._began = outputs, Began(time.time(), sys.argv, jobs=jobs, **facts)
         self._files = contextlib.ExitStack()
         self._start = time.perf_counter()
 
@@ -59,6 +61,11 @@ class Reports:
 
                 with _opening(path):
                     self._listen(JUnit(path))
+            if path := self._outputs.timings:
+                from devtest.report.timings import Timings
+
+                with _opening(path):
+                    self._listen(Timings(path))
             self._files = self._files.pop_all()
         return self
 
@@ -73,7 +80,9 @@ class Reports:
         if self.console:
             self.console.refresh(running)
 
-    def conclude(self, *, stopped: str, checked_nothing: bool) -> int:
+    def conclude(
+        self, *, stopped: str, checked_nothing: bool = False, seconds: float | None = None
+    ) -> int:
         """Account for every test that has no result, sum up, and return the exit status.
 
         ``stopped`` says why the run ended early. If it did not, such a test was lost.
@@ -89,7 +98,8 @@ class Reports:
             self(problem)
         interrupted = stopped == INTERRUPTED
         status = self.tally.status(interrupted=interrupted, checked_nothing=checked_nothing)
-        self(Ended(status, time.perf_counter() - self._start, interrupted))
+        seconds = time.perf_counter() - self._start if seconds is None else seconds
+        self(Ended(status, seconds, interrupted))
         return status
 
     def complain(self, file: str, name: str, text: str) -> None:

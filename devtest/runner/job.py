@@ -2,12 +2,14 @@
 
 import dataclasses
 import time
+from collections.abc import Container
 
-from devtest.events import Collected, Described, Incident, Listener, Printed, Problem, Result
+from devtest.events import Described, Incident, Listener, Printed, Problem, Result
 from devtest.runner.backlog import Backlog, Group
 from devtest.runner.handle import Handle
 from devtest.runner.history import Record
-from devtest.runner.protocol import Declined, Deferred, Found, Lane, Note, Phase, Source
+from devtest.runner.plan import Plan
+from devtest.runner.protocol import Declined, Deferred, Found, Lane, Note, Phase, Redirected, Source
 
 _MOST_FRUITLESS = 3
 _FORK_SECONDS = 0.05
@@ -36,6 +38,7 @@ class Shift:
 @dataclasses.dataclass(frozen=True)
 class Priorities:
     jobs: int
+    plan: Plan
     failures_first: bool = False
     only_failures: bool = False
 
@@ -51,11 +54,12 @@ class Job:
     ) -> None:
         self.source, self.lane, self.record = source, lane, record
         self._priorities, self._emit = priorities, emit
+        self._is_redirected = False
         self._takes_all = not priorities.only_failures or record.is_broken
         self.found: Found | None = None
         self.shifts: list[Shift] = []
         self.has_problems = False
-        self._backlog = self._queue([])
+        self._backlog = Backlog((), {}, (), priorities.jobs)
         self._serial: dict[str, None] = {}
         self._start_seconds = _FORK_SECONDS
         self._fruitless = 0
@@ -64,7 +68,7 @@ class Job:
     @property
     def is_abandoned(self) -> bool:
         """Whether tests wait, with no worker to take them."""
-        return not self.shifts and bool(self._backlog)
+        return not self.shifts and (bool(self._backlog) or self._is_redirected)
 
     def help_wanted(self) -> float:
         """Estimate the seconds that one more worker would save."""
@@ -74,11 +78,9 @@ class Job:
 
     def release_serial_tests(self) -> bool:
         """Queue the tests that must run alone, and say whether there are any."""
-        if not (self._serial and self.found):
+        if not self._serial:
             return False
-        self._backlog = self._queue(
-            [[n for n in c if n in self._serial] for c in self.found.classes]
-        )
+        self._backlog = self._queue(self._serial)
         self._serial = {}
         return True
 
@@ -87,15 +89,29 @@ class Job:
             self._settle(shift, note)
         elif type(note) is Found:
             self._collect(shift, note)
-        elif type(note) is Declined and self.found is None and self.lane.takes_plain_tests:
-            file, name = self.source.file, Phase.IMPORTING.value
-            self._emit(Collected(file, "", [name]))
-            self._emit(Result(file, name, "skipped", reason=note.reason))
+        elif type(note) is Declined and self.found is None:
+            self.skip_whole(note.reason)
+        elif type(note) is Redirected:
+            self.source, self._is_redirected = self.source._replace(loader=note.loader), True
+            shift.is_fruitful = True
         elif type(note) is Problem:
             shift.is_fruitful |= shift.has_collected
             self._complain(note)
         elif type(note) is Printed and (shift.has_collected or self.found is None):
             self._emit(note)
+
+    def begin(self, handle: Handle) -> Shift:
+        self._is_redirected = False
+        self.shifts.append(Shift(handle, self))
+        return self.shifts[-1]
+
+    def skip_whole(self, reason: str) -> None:
+        """Report a file whose tests will never be known as one skipped test."""
+        if self.lane.takes_plain_tests:
+            share = self._priorities.plan.share(self.source.file, "", [Phase.IMPORTING.value])
+            self._emit(share)
+            for name in share.tests:
+                self._emit(Result(share.file, name, "skipped", reason=reason))
 
     def next_batch(self, shift: Shift) -> list[str] | None:
         self._take_back(shift)
@@ -136,20 +152,24 @@ class Job:
             reason = f"{_MOST_FRUITLESS} workers in a row could not start on {self.source.file}"
             self._give_up(self._backlog.drain(), reason)
 
-    def _queue(self, classes: list[list[str]]) -> Backlog:
-        urgent = self.record.failed if self._priorities.failures_first else ()
-        return Backlog(classes, dict(self.record.seconds), urgent, self._priorities.jobs)
+    def _queue(self, wanted: Container[str]) -> Backlog:
+        priorities, classes = self._priorities, self.found.classes if self.found else ()
+        return Backlog(
+            ([name for name in names if name in wanted] for names in classes),
+            {**priorities.plan.timings.get(self.source.file, {}), **self.record.seconds},
+            self.record.failed if priorities.failures_first else (),
+            priorities.jobs,
+        )
 
     def _collect(self, shift: Shift, found: Found) -> None:
         shift.has_collected = True
         if self.found is None:
             self.found = found
             self._start_seconds += time.monotonic() - shift.began
-            classes = found.classes
-            if not self._takes_all:
-                classes = [[n for n in names if n in self.record.failed] for names in classes]
-            self._backlog = self._queue(classes)
-            self._emit(Collected(self.source.file, found.module, _flat(classes)))
+            names = [n for n in _flat(found.classes) if self._takes_all or n in self.record.failed]
+            share = self._priorities.plan.share(self.source.file, found.module, names)
+            self._backlog = self._queue(set(share.tests))
+            self._emit(share)
         elif found.classes != self.found.classes and (
             odd := set(_flat(found.classes)) ^ set(_flat(self.found.classes))
         ):

@@ -2,16 +2,18 @@
 
 import argparse
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from devtest import settings
+from devtest.errors import UsageError
 from devtest.report.console import Display
 from devtest.report.reports import Outputs
 from devtest.runner.protocol import Request, Selection
 
 DEFAULT_TIMEOUT = 900.0
+_MOST_SHARDS = 10_000
 
 
 def add_paths(parser: argparse.ArgumentParser) -> None:
@@ -40,6 +42,10 @@ def add_selection(parser: argparse.ArgumentParser) -> None:
     add("--sample", metavar="INDEX", help="only this sample of each operator")
     add("--seed", help=f"the seed that each test starts from (default {settings.SEED})")
     add("--expectations", metavar="FILE", help="a device's skips, expected failures and tolerances")
+    add("--suite", metavar="NAME", help="only the files registered for this suite")
+    add("--nightly", action="store_true", help="also the suite's nightly files")
+    add("--shard", type=_shard, metavar="I/N", help="only part I, from 1, of N parts")
+    add("--timings", type=Path, metavar="FILE", help="balance by these timings, or these events")
 
 
 def add_workers(parser: argparse.ArgumentParser) -> None:
@@ -54,18 +60,22 @@ def add_workers(parser: argparse.ArgumentParser) -> None:
 
 
 def add_running(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("running and reporting").add_argument
+    add = parser.add_argument_group("running").add_argument
     add("--last-failed", "--lf", action="store_true", help="only the tests that last failed")
     add("--update-expectations", action="store_true", help="bring that file in line with this run")
     add("-f", "--failfast", action="store_true", help="stop at the first failure")
     add("-c", "--catch", action="store_true", help="on Ctrl-C, finish the test and sum up")
+    add("--locals", action="store_true", help="show local variables in tracebacks")
+
+
+def add_reporting(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("reporting").add_argument
     for flags, level, text in (
         (("-v", "--verbose"), 2, "a line for each test"),
         (("-q", "--quiet"), 0, "only failures and the summary"),
     ):
         add(*flags, dest="verbosity", action="store_const", const=level, default=1, help=text)
     add("-b", "--buffer", action="store_true", help="show a test's output only if it fails")
-    add("--locals", action="store_true", help="show local variables in tracebacks")
     add("--durations", type=_count, metavar="N", help="list the N slowest tests, or all for 0")
     add("--events", type=Path, metavar="FILE", help="write every event, as JSON Lines")
     add("--junit", type=Path, metavar="FILE", help="write JUnit XML")
@@ -75,6 +85,7 @@ def add_all(parser: argparse.ArgumentParser) -> None:
     add_selection(parser)
     add_workers(parser)
     add_running(parser)
+    add_reporting(parser)
 
 
 def request_from(arguments: argparse.Namespace) -> Request:
@@ -102,6 +113,13 @@ def outputs_from(arguments: argparse.Namespace) -> Outputs:
     return Outputs(display, *files)
 
 
+def refuse_overwriting(outputs: Outputs, inputs: Iterable[Path]) -> None:
+    written = {path.resolve() for path in outputs if isinstance(path, Path)}
+    for path in inputs:
+        if path.resolve() in written:
+            raise UsageError(f"{path} would be overwritten as it is read. Choose another name.")
+
+
 def lacks_sample(request: Request, samples: Mapping[str, int]) -> bool:
     """Say whether one sample was asked for, and no test had it."""
     return request.options.sample is not None and samples.keys() == {"unmet"}
@@ -127,6 +145,15 @@ def _jobs(text: str) -> int:
     if text.isdecimal() and int(text):
         return int(text)
     raise argparse.ArgumentTypeError(f"expected auto or a number from 1, not {text!r}")
+
+
+def _shard(text: str) -> tuple[int, int]:
+    index, _, count = (part.strip() for part in text.partition("/"))
+    if index.isdecimal() and count.isdecimal() and 1 <= int(index) <= int(count) <= _MOST_SHARDS:
+        return int(index), int(count)
+    raise argparse.ArgumentTypeError(
+        f"expected I/N, with I from 1 to N and N at most {_MOST_SHARDS}, not {text!r}"
+    )
 
 
 def _seconds(text: str) -> float:

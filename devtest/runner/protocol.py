@@ -31,7 +31,7 @@ class Source(NamedTuple):
     names: tuple[str, ...] = ()
     """The classes and tests that were asked for, or nothing for all."""
     loader: str = "devtest.execution.loading:import_file"
-    """Called in a worker as ``loader(source, serve)``. It passes the module to ``serve``."""
+    """The function that a worker calls with its ``Desk``."""
     arguments: tuple[str, ...] = ()
     """For the loader."""
     command: tuple[str, ...] = ()
@@ -125,6 +125,12 @@ class Declined(NamedTuple):
     reason: str
 
 
+class Redirected(NamedTuple):
+    """The file needs another loader, in a fresh worker."""
+
+    loader: str
+
+
 class Refused(NamedTuple):
     """An option is bad, whatever the file."""
 
@@ -152,7 +158,7 @@ class Farewell(NamedTuple):
     """Unknown if the server had imported it."""
 
 
-Message = Step | Found | Declined | Refused | Deferred | Opened | Farewell
+Message = Step | Found | Declined | Redirected | Refused | Deferred | Opened | Farewell
 Note = Message | Result | Problem | Printed | Described
 
 

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import math
 import os
 import sys
 from collections.abc import Iterable, Iterator, Sequence
@@ -16,6 +17,7 @@ from devtest.runner import machine, options
 from devtest.runner.history import History, Record
 from devtest.runner.interrupts import Interrupts
 from devtest.runner.job import Job, Priorities
+from devtest.runner.plan import Plan
 from devtest.runner.protocol import Request, Selection, Source
 from devtest.runner.server import Server
 from devtest.runner.supervisor import Supervisor
@@ -48,7 +50,9 @@ class Runner:
         self.interrupts = Interrupts(lets_tests_finish=getattr(arguments, "catch", False))
         # An edit to an expectation moves the lines that another process would go by.
         jobs = 1 if settings.flag("EXPECTTEST_ACCEPT") else arguments.jobs or machine.default_jobs()
-        self._searches_folders = any(map(os.path.isdir, getattr(arguments, "paths", ())))
+        self._arguments = arguments
+        paths = getattr(arguments, "paths", ())
+        self._searches_folders = arguments.suite is None and any(map(os.path.isdir, paths))
         self._history = History()
         self._records: dict[str, Record] = {}
         # It takes as long as torch itself, which is worth it if workers would each import it.
@@ -72,11 +76,13 @@ class Runner:
         watcher: Watcher | None = None,
     ) -> int:
         request = self.request._replace(tracks_files=watcher is not None)
-        priorities = Priorities(self._server.jobs, watcher is not None, self._has_failures(sources))
-        seed = request.options.seed
+        plan = Plan(sources, self._arguments, request)
+        is_whole = request.is_unfiltered and not (plan.count or any(s.names for s in sources))
+        sources, workers = plan.sources, self._server.jobs
+        priorities = Priorities(workers, plan, watcher is not None, self._has_failures(sources))
         audit = Audit(request.options.expectations, updates=request.updates_expectations)
-        listeners = [*listeners, audit]
-        with Reports(outputs, seed=seed, jobs=priorities.jobs, listeners=listeners) as reports:
+        facts = {"seed": request.options.seed, **plan.facts}
+        with Reports(outputs, [*listeners, audit], jobs=workers, **facts) as reports:
             jobs = list(self._jobs(sources, priorities, reports))
             supervisor = Supervisor(self._server, jobs, request, reports, self.interrupts)
             if watcher:
@@ -84,11 +90,12 @@ class Runner:
             supervisor.run()
             if not request.only_describes:
                 self._remember(jobs, is_complete=not supervisor.stopped)
-                is_whole = request.is_unfiltered and not any(source.names for source in sources)
                 is_full = is_whole and not (supervisor.stopped or priorities.only_failures)
                 for text in audit.conclude(is_full=is_full, has_all_files=self._searches_folders):
                     reports(Remark(text))
-            if reports.tally.collected and not (supervisor.stopped or reports.tally.red):
+            if reports.tally.collected and not (
+                supervisor.stopped or reports.tally.red or plan.count
+            ):
                 _check_ops(request, jobs)
             return reports.conclude(
                 stopped=supervisor.stopped,
@@ -115,13 +122,18 @@ class Runner:
             is_urgent = priorities.failures_first and record.is_red
             if priorities.jobs == 1:
                 return not is_urgent, 0, 0
-            seconds = sum(record.seconds.values()) or float("inf")
+            known = record.seconds or priorities.plan.timings.get(source.file, {})
+            seconds = sum(known.values()) or priorities.plan.estimates[source.file] or math.inf
             return not is_urgent, -seconds, -_size(source.file)
 
         for source in sorted(sources, key=rank):
             if self._record(source).is_red or not priorities.only_failures:
                 for lane in machine.lanes(self.request.selection.devices):
-                    yield Job(source, lane, self._record(source), priorities, emit)
+                    job = Job(source, lane, self._record(source), priorities, emit)
+                    if reason := priorities.plan.disabled.get(source.file):
+                        job.skip_whole(f"Disabled: {reason}")
+                    else:
+                        yield job
 
     def _remember(self, jobs: Sequence[Job], *, is_complete: bool) -> None:
         by_file: dict[str, list[Job]] = {}

@@ -108,13 +108,11 @@ class Supervisor:
         place = (self._server.jobs, slot, is_alone)
         order = Order(job.source, self._request, job.lane, environment, *place, files)
         try:
-            shift = self._shifts[slot] = Shift(Handle(self._server, order), job)
+            self._shifts[slot] = job.begin(Handle(self._server, order))
         except (EOFError, OSError) as error:
             self.stopped = "no worker could be started"
             text = f"No worker could be started: {error!r}\nCheck that Python can import torch."
             self._reports.complain(job.source.file, Phase.STARTING.value, text)
-            return
-        job.shifts.append(shift)
 
     def _attend(self, shift: Shift) -> None:
         handle = shift.handle
@@ -159,7 +157,7 @@ class Supervisor:
 
     def _check_names(self, job: Job, found: Found) -> None:
         """A name is wrong only if no lane of its file has it."""
-        lanes = [other.found for other in self._jobs if other.source == job.source]
+        lanes = [other.found for other in self._jobs if other.source.file == job.source.file]
         for name, complaint in found.unmatched.items():
             if all(lane and name in lane.unmatched for lane in lanes):
                 raise UsageError(f"{job.source.file}: {complaint}")

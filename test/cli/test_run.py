@@ -125,10 +125,9 @@ def test_failfast_and_buffer(project):
     assert done.stderr.endswith("FAILED (failures=1)\n")
 
 
-def test_tests_that_would_go_unrun_are_not_green(tmp_path):
-    write(tmp_path, "def test_free(): pass\nclass TestBare:\n def test(self): pass", "test_a.py")
+def test_tests_that_unittest_would_pass_over_are_not_green(tmp_path):
+    write(tmp_path, "class TestBare:\n def test(self): assert 0", "test_a.py")
     write(tmp_path, "class T(unittest.TestCase):\n def run(self, r): pass\n def test(s): pass")
     done = devtest(tmp_path, "run")
-    assert "test_free, TestBare: only pytest" in done.stderr
+    assert done.events.outcomes == {"TestBare.test": "failed", "T.test": "error"}
     assert "reported no outcome" in done.events.text("T.test")
-    assert done.stderr.endswith("FAILED (errors=2)\n")

@@ -1,0 +1,103 @@
+"""Where a worker says what it has found, and is handed the tests to run."""
+
+import contextlib
+import types
+from collections.abc import Callable, Iterator
+from multiprocessing.connection import Connection
+from time import monotonic
+
+from devtest import settings
+from devtest.case import faults
+from devtest.errors import BadOption, UsageError
+from devtest.events import Printed
+from devtest.execution.collection import collect, has_expectations
+from devtest.execution.describing import describe
+from devtest.execution.filters import Filter
+from devtest.execution.journal import Journal
+from devtest.execution.performer import Performer, showing_warnings
+from devtest.generate.requirements import is_serial
+from devtest.runner.protocol import SLICE_SECONDS, Deferred, Found, Order, Phase
+
+__unittest = True
+
+
+class Desk:
+    """A source's loader gets this. It calls ``serve``, or else drives the steps of that itself."""
+
+    def __init__(self, order: Order, pipe: Connection, journal: Journal) -> None:
+        self.order, self.journal, self._pipe = order, journal, pipe
+        self.file = order.source.file
+        self.phase = Phase.IMPORTING
+        """Importing, testing or exiting."""
+
+    def serve(self, module: types.ModuleType) -> None:
+        """Run those of a module's unittest tests that the supervisor hands out."""
+        order, wanted = self.order, self.filter()
+        found = collect(module, order.source.names, wanted)
+        if not order.lane.takes_plain_tests:
+            found.entries[:] = [e for e in found.entries if hasattr(e.cls, "template_name")]
+        with refusing():
+            has_expectations(found.entries)
+        entries = {entry.name: entry for entry in found.entries}
+        performer = Performer(self.file, order.request, self.journal)
+        names = Found(module.__name__, found.names_by_class(), found.unmatched, wanted.ops_seen)
+        with self.serving(names), showing_warnings():
+            for name in self.assignments(lambda: performer.recorder.shouldStop):
+                entry = entries[name]
+                performer.leave_class_for(entry)
+                if performer.recorder.shouldStop:
+                    break
+                if order.request.only_describes:
+                    self.journal.emit(describe(self.file, entry))
+                elif not self.defers(name, getattr(entry.cls, entry.method, None), entry.cls):
+                    performer.run(entry)
+            performer.finish()
+
+    def filter(self) -> Filter:
+        """Read the run's filters. Call it after the import, which may register a device type."""
+        with refusing():
+            return Filter.of(self.order.request.selection._replace(devices=self.order.lane.devices))
+
+    @contextlib.contextmanager
+    def serving(self, found: Found) -> Iterator[None]:
+        """Tell the supervisor what there is to run. The block runs it."""
+        self.pass_on_output()
+        self.journal.emit(found)
+        self.phase, command = Phase.TESTING, self.order.source.command
+        with settings.using(settings.run_options()._replace(command=command, module=found.module)):
+            yield
+        self.phase = Phase.EXITING
+        self.journal.begin(Phase.EXITING, Phase.EXITING.value)
+
+    def assignments(self, must_stop: Callable[[], object]) -> Iterator[str]:
+        """Yield the names of tests, until there are no more or this process is unfit for them."""
+        while True:
+            self._pipe.send_bytes(b"?")
+            if not (batch := self._pipe.recv()):
+                return
+            deadline = monotonic() + SLICE_SECONDS
+            for name in batch:
+                yield name
+                if must_stop() or faults.standing_fault():
+                    return
+                if monotonic() > deadline:
+                    break
+
+    def defers(self, name: str, method: object, cls: type | None) -> bool:
+        """Hand a test back if it must run alone, and this worker is not."""
+        if must_wait := not self.order.is_alone and is_serial(method, cls):
+            self.journal.emit(Deferred(name))
+        return must_wait
+
+    def pass_on_output(self) -> None:
+        if output := self.journal.take_output():
+            self.journal.emit(Printed(self.file, output))
+
+
+@contextlib.contextmanager
+def refusing() -> Iterator[None]:
+    """Make a misuse in the block end the whole run, as a bad option."""
+    try:
+        yield
+    except UsageError as error:
+        raise BadOption(str(error)) from None

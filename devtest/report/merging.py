@@ -1,0 +1,127 @@
+"""Making one run of the event streams of several, and checking that they fit together."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from devtest.events import (
+    INTERRUPTED,
+    NO_TESTS,
+    PASSED,
+    Began,
+    Collected,
+    Ended,
+    Event,
+    Problem,
+    Remark,
+    Result,
+)
+from devtest.report.reports import Reports
+from devtest.report.stream import read_events
+
+_MOST_NAMED = 5
+_DIED = "its run died"
+
+
+class Merger:
+    """Replays streams into ``reports``. Whatever does not fit becomes an error there."""
+
+    def __init__(self, reports: Reports) -> None:
+        self._reports = reports
+        self._runs: list[tuple[Path, Began]] = []
+        self._tests: set[tuple[str, str]] = set()
+        self._doubled: list[str] = []
+        self._shares: defaultdict[tuple[str, str, int], int] = defaultdict(int)
+        self._statuses: dict[Path, int] = {}
+        self._said: set[object] = set()
+        self._seconds, self._stopped = 0.0, ""
+
+    def add(self, path: Path) -> None:
+        end, again, has_begun = None, set(), False
+        for event in read_events(path):
+            if type(event) is Began:  # Streams may have been joined into one file.
+                if has_begun and end is None:
+                    self._died(path)
+                end, again, has_begun = None, set(), True
+                self._runs.append((path, event))
+            elif type(event) is Ended:
+                end = event
+                self._seconds = max(self._seconds, event.seconds)
+                self._stopped = self._stopped or INTERRUPTED * event.interrupted
+                self._statuses[path] = event.status
+            elif type(event) is Collected:
+                again |= self._collect(event)
+            elif type(event) is not Result or (event.file, event.name) not in again:
+                self._pass_on(event)
+        if end is None:
+            self._died(path)
+
+    def conclude(self) -> int:
+        for text in self._misfits():
+            self._reports.complain("devtest report", "shards", text)
+        statuses = self._statuses
+        for path, status in statuses.items() if not self._reports.tally.red else ():
+            if status not in (PASSED, NO_TESTS) and not self._stopped:
+                self._reports.complain(str(path), "run", f"The run ended with status {status}.")
+        return self._reports.conclude(
+            stopped=self._stopped,
+            checked_nothing=set(statuses.values()) == {NO_TESTS},
+            seconds=self._seconds,
+        )
+
+    def _died(self, path: Path) -> None:
+        self._stopped = _DIED
+        self._reports.complain(str(path), "run", "The run died, or its file was cut short.")
+
+    def _collect(self, event: Collected) -> set[tuple[str, str]]:
+        """Pass on the new tests, and return the others."""
+        tests = {(event.file, name) for name in event.tests}
+        again = tests & self._tests
+        self._tests |= tests
+        self._doubled += sorted(map("::".join, again))
+        self._shares[event.file, event.digest, event.total] += len(tests - again)
+        self._reports(
+            event._replace(tests=[n for n in event.tests if (event.file, n) not in again])
+        )
+        return again
+
+    def _pass_on(self, event: Event) -> None:
+        """Every shard that opens a broken file reports it."""
+        if type(event) is Problem or type(event) is Remark:
+            key = event if type(event) is Remark else (*event[:2], event.incident.message)  # type: ignore[union-attr]
+            if key in self._said:
+                return
+            self._said.add(key)
+        self._reports(event)
+
+    def _misfits(self) -> Iterator[str]:
+        sharded = [(path, began) for path, began in self._runs if began.shards]
+        plans = {(began.shards, began.plan): path for path, began in sharded}
+        if len(plans) > 1 or 0 < len(sharded) < len(self._runs):
+            paths = [*plans.values(), *(path for path, began in self._runs if not began.shards)]
+            yield (
+                f"{_some(list(map(str, paths)))} are not shards of one run. "
+                "Each needs the same files, filters, timings and count."
+            )
+            return
+        seen = Counter(began.shard for _, began in sharded)
+        count = sharded[0][1].shards if sharded else 0
+        missing = [f"{n}/{count}" for n in range(1, count + 1) if n not in seen]
+        twice = [f"{n}/{count}" for n in sorted(seen) if seen[n] > 1]
+        if missing:
+            yield f"Missing shard: {_some(missing)}."
+        if twice:
+            yield f"Doubled shard: {_some(twice)}."
+        elif self._doubled:
+            yield f"Reported twice: {_some(self._doubled)}."
+        short = sorted({file for (file, _, total), had in self._shares.items() if had < total})
+        if short and not (missing or self._stopped):
+            yield (
+                f"The shards did not find the same tests in {_some(short)}, so some ran nowhere. "
+                "Give each the same code, devices and variables."
+            )
+
+
+def _some(names: Sequence[str]) -> str:
+    more = len(names) - _MOST_NAMED
+    return ", ".join(names[:_MOST_NAMED]) + f" and {more} more" * (more > 0)

@@ -1,0 +1,62 @@
+"""This machine's part of a run: ``--suite`` and ``--shard``."""
+
+import argparse
+import hashlib
+from collections.abc import Sequence
+
+from devtest import settings
+from devtest.errors import UsageError
+from devtest.events import Collected
+from devtest.report.timings import read_timings
+from devtest.runner.protocol import Request, Source
+from devtest.suites import choosing, shards
+
+
+class Plan:
+    def __init__(
+        self, sources: Sequence[Source], arguments: argparse.Namespace, request: Request
+    ) -> None:
+        self.shard, self.count = arguments.shard or (0, 0)
+        if self.count and getattr(arguments, "last_failed", False):
+            raise UsageError("--last-failed differs between machines. Use it without --shard.")
+        self.timings = read_timings(arguments.timings) if arguments.timings else {}
+        self.disabled: dict[str, str] = {}
+        """The reason for each file that is to be a skip, without being imported."""
+        files = [source.file for source in sources]
+        self.estimates = estimates = self._estimates(files, arguments, request)
+        self._divisions = shards.divide(estimates, self.timings, self.count) if self.count else {}
+        names = sorted(source[:2] for source in sources if source.names)
+        choice = request.selection, request.options.sample, names
+        plan = shards.fingerprint(self._divisions, *choice) if self.count else ""
+        self.facts = {"shard": self.shard, "shards": self.count, "plan": plan}
+        """For ``Began``."""
+        self.sources = [
+            source
+            for source in sources
+            if source.file in estimates
+            and (not self.count or self._divisions[source.file].touches(self.shard))
+        ]
+
+    def share(self, file: str, module: str, names: list[str]) -> Collected:
+        """Return the event for those of a file's tests that are to run here."""
+        if not self.count:
+            return Collected(file, module, names)
+        ours = self._divisions[file].part(names, self.shard)
+        digest = hashlib.sha256(ascii(sorted(names)).encode()).hexdigest()[:12]
+        return Collected(file, module, [name for name in names if name in ours], len(names), digest)
+
+    def _estimates(
+        self, files: list[str], arguments: argparse.Namespace, request: Request
+    ) -> dict[str, float | None]:
+        """Return the files of the whole run, with their seconds where that matters."""
+        if arguments.suite is None:
+            if arguments.nightly:
+                raise UsageError("--nightly adds to a suite. Name one with --suite.")
+            return {file: choosing.estimate_of(file) if self.count else None for file in files}
+        only_for = settings.split_names(settings.text(settings.PYTORCH_TESTING_DEVICE_ONLY_FOR_KEY))
+        devices = [name.casefold() for name in request.selection.devices or only_for]
+        members = choosing.members(
+            files, arguments.suite, nightly=arguments.nightly, devices=devices
+        )
+        self.disabled = {file: each.disabled for file, each in members.items() if each.disabled}
+        return {file: 1e-5 if each.disabled else each.est_time for file, each in members.items()}
