@@ -86,13 +86,21 @@ def class_marks(cls: type) -> tuple[Mark, ...]:
 def device_type_of(holder: object, arguments: Mapping[str, Any]) -> str | None:
     """Find the device of a test: its class's, or else what it gets or keeps as ``device``."""
     for device in (
-        getattr(holder, "device_type", None),
+        _peek(holder, "device_type"),
         arguments.get("device"),
-        getattr(holder, "device", None),
+        _peek(holder, "device"),
+        _peek(holder, "_device_of_a_rank"),
     ):
         if isinstance(device, str | torch.device):
             return type_of(device)
     return None
+
+
+def _peek(holder: object, name: str) -> object:
+    try:
+        return getattr(holder, name, None)
+    except Exception:  # A property may work only after setUp, or only in a rank.
+        return None
 
 
 def resolve(function: Function, marks: Sequence[Mark], context: Context) -> Function:

@@ -1,6 +1,7 @@
 """``MultiProcessTestCase``: a test that runs once in each of several processes."""
 
 import contextlib
+import copy
 import functools
 import math
 import shutil
@@ -170,14 +171,12 @@ class MultiProcessTestCase(TestCase):
         if self._fellows:
             self._fellows.excuse(report)
 
-    def _stand_in_for(self, method: Any) -> Callable[[], object] | None:
-        # Marks look at `device`, which is often a property that fails for the parent's rank.
-        rank, self.rank = self.rank, max(self.rank, 0)
-        try:
-            return super()._stand_in_for(method)
-        finally:
-            self.rank = rank
-            vars(self).pop("local_rank", None)
+    @property
+    def _device_of_a_rank(self) -> object:
+        """For marks, in the parent: ``device`` is often a property that fails for rank -1."""
+        stand_in = copy.copy(self)
+        stand_in.rank = stand_in.local_rank = 0
+        return getattr(stand_in, "device", None)
 
     @contextlib.contextmanager
     def _outside_ranks(self) -> Iterator[None]:
@@ -187,8 +186,9 @@ class MultiProcessTestCase(TestCase):
         except KeyboardInterrupt:
             raise
         except BaseException as error:
-            text = unittest.TestResult()._exc_info_to_string(sys.exc_info(), self)  # type: ignore[attr-defined]
-            self._excuse(Report.of(error, text))
+            if self._fellows:
+                formatter: Any = unittest.TestResult()
+                self._excuse(Report.of(error, formatter._exc_info_to_string(sys.exc_info(), self)))
             if isinstance(error, SystemExit) and (reason := skip_reason(error)):
                 raise unittest.SkipTest(reason) from None
             raise

@@ -15,7 +15,6 @@ WISHES_KEY = "DEVTEST_RANK_SERVER_WISHES"
 # Parts of torch that take up to a second to import, often lazily: an optimizer's step needs dynamo.
 _SLOW_IMPORTS = (
     "torch._dynamo",
-    "torch._inductor.compile_fx",
     "torch.distributed.checkpoint",
     "torch.distributed.fsdp",
     "torch.distributed.optim",

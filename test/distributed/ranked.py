@@ -235,6 +235,20 @@ class DeviceOfTheRank(Pair):
     def test(self, n):
         self.assertEqual(self.device.index, self.rank)
 
+    @devtest.expectedFailureCUDA
+    def test_mark(self):
+        self.assertEqual(self.rank, 0)
+
+
+class OnCpu(Pair):
+    device = "cpu"
+
+    def test_wrong(self):
+        self.assertEqual(self.rank, 0)
+
+    def test_right(self):
+        self.assertLess(self.rank, 2)
+
 
 class SkipInSetUp(Pair):
     def setUp(self):

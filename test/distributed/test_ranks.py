@@ -95,6 +95,7 @@ ENDINGS = {
     "Endings.test_env": ["pass"],
     "Probes.test_subtests": ["fail", "In subtest (a=2, b=3)"],
     "DeviceOfTheRank.test_n_1": ["pass"],
+    "DeviceOfTheRank.test_mark": ["xfail"],
     "SkipInSetUp.test": ["skip", "2 or more GPUs"],
     "Preset.test": ["pass"],
     "Probes.test_lingering": ["pass"],
@@ -153,6 +154,13 @@ def test_a_slow_import_is_paid_for_once(run):
     for _ in range(2):
         assert run("Probes.test_imports") == ("pass", "")
     assert notes() == ["True"] * 2
+
+
+def test_expectations_hold_for_the_ranks_together(run, monkeypatch, tmp_path):
+    path = tmp_path / "expectations.toml"
+    path.write_text('[[xfail]]\ndevice = "cpu"\ntest = "OnCpu"\nerror = "Scalars"\nreason = "r"')
+    monkeypatch.setenv("DEVTEST_EXPECTATIONS", str(path))
+    assert (run("OnCpu.test_wrong")[0], run("OnCpu.test_right")[0]) == ("xfail", "xpass")
 
 
 def test_debug_levels(run):
