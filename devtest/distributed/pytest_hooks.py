@@ -1,6 +1,7 @@
 """``torchrun -m pytest``: rank 0 speaks for all, and every process exits with the same status.
 
 The pytest plugin loads these hooks once a file has imported ``MultiProcessTestCase``.
+It may be imported by then, and has no asserts: PYTEST_DONT_REWRITE.
 """
 
 import io
