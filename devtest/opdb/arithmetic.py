@@ -20,6 +20,7 @@ from devtest.opdb.shorthand import (
 )
 from devtest.opdb.ufuncs import (
     NO_GRADIENT,
+    NOT_FINITE,
     always_with,
     as_floats,
     binary,
@@ -37,10 +38,12 @@ from devtest.opinfo.inputs import SampleInput
 
 _ANY_NUMBERS: dict[str, Any] = {"supports_two_python_scalars": True}
 _NONZERO = {"exclude_zero": True}
+
 _RECIPROCAL_OVERFLOWS = defect(
     "the derivative of y / x squares 1 / x in float16, which overflows below 0.004",
     when=somewhere(lambda x, y: x.abs() < 0.004),
     dtypes=[torch.float16],
+    match=NOT_FINITE,
     derivative=1,
     anywhere=True,
 )
@@ -71,9 +74,9 @@ def _divide(x: Any, y: Any, *, rounding_mode: str | None = None) -> Any:
         return np.divide(as_floats(x), as_floats(y))
     if rounding_mode == "floor":
         return np.floor_divide(x, y)
-    return (
-        (x - np.fmod(x, y)) // y if np.result_type(x, y).kind in "iu" else np.trunc(np.divide(x, y))
-    )
+    if np.result_type(x, y).kind in "iu":
+        return (x - np.fmod(x, y)) // y
+    return np.trunc(np.divide(x, y))
 
 
 def _can_divide(x: Any, y: Any, **options: Any) -> bool:

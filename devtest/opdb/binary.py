@@ -6,7 +6,15 @@ import numpy as np
 import torch
 
 from devtest.opdb.shorthand import FLOATS, REAL_AND_BOOL, defect, scipy_special
-from devtest.opdb.ufuncs import INTEGERS, NO_GRADIENT, TENSORS_ONLY, binary, float_binary, somewhere
+from devtest.opdb.ufuncs import (
+    INTEGERS,
+    NO_GRADIENT,
+    NOT_FINITE,
+    TENSORS_ONLY,
+    binary,
+    float_binary,
+    somewhere,
+)
 from devtest.opinfo.elementwise import BinaryUfuncInfo
 from devtest.tensors.dtype_sets import floating_types, floating_types_and
 
@@ -14,6 +22,7 @@ _ATAN2_OVERFLOWS = defect(
     "the derivative of atan2 takes 1 / (x**2 + y**2) in float16, which overflows below 0.004",
     when=somewhere(lambda y, x: y.hypot(x) < 0.004),
     dtypes=[torch.float16],
+    match=NOT_FINITE,
     derivative=1,
     anywhere=True,
 )

@@ -9,9 +9,12 @@ import torch
 from devtest.opdb.dims import require
 from devtest.opdb.shorthand import EVERY, FORWARD_AD, Make, errors, samples
 from devtest.opdb.ufuncs import NO_GRADIENT, truncated
+from devtest.opinfo.declaration import Function
 from devtest.opinfo.elementwise import UnaryUfuncInfo
 from devtest.opinfo.info import OpInfo
 from devtest.opinfo.inputs import SampleInput
+
+_COPIES: dict[str, Any] = {"dtypes": EVERY, "supports_out": False, **FORWARD_AD}
 
 
 def _converted(x: Any, dtype: Any) -> Any:
@@ -72,10 +75,14 @@ def _format_errors(make: Make) -> Iterator[Any]:
     yield SampleInput(make(2, 3), memory_format=torch.channels_last), "required rank 4 tensor"
 
 
-@samples
-def _lazily_conjugated(make: Make) -> Iterator[Any]:
-    yield from (make(3, 5), make(), make(0))
-    yield make.constant(7).conj().requires_grad_(make(1).requires_grad)
+def _resolving(name: str, lazy_view: Function) -> OpInfo:
+    def write(make: Make) -> Iterator[Any]:
+        yield from (make(3, 5), make(), make(0))
+        if make.dtype is not torch.bool:
+            x = make(7)
+            yield lazy_view(x.detach()).requires_grad_(x.requires_grad)
+
+    return OpInfo(name, _same, sample_inputs_func=samples(write), **_COPIES)
 
 
 @samples
@@ -107,9 +114,6 @@ def _on_a_copy(name: str) -> dict[str, Any]:
         "dtypes": EVERY,
         "supports_out": False,
     }
-
-
-_COPIES: dict[str, Any] = {"dtypes": EVERY, "supports_out": False, **FORWARD_AD}
 
 
 OPS = [
@@ -151,8 +155,8 @@ OPS = [
         **_method("contiguous"),
         **FORWARD_AD,
     ),
-    OpInfo("resolve_conj", _same, sample_inputs_func=_lazily_conjugated, **_COPIES),
-    OpInfo("resolve_neg", _same, sample_inputs_func=_any_samples, **_COPIES),
+    _resolving("resolve_conj", torch.conj),
+    _resolving("resolve_neg", torch._neg_view),
     OpInfo(
         "copy",
         lambda x, src: np.broadcast_to(src, x.shape).astype(x.dtype),

@@ -9,6 +9,7 @@ import torch
 from devtest.compare.tolerance import is_inexact
 from devtest.opdb.shorthand import EVERY, FLOATS, INEXACT, NUMBERS, Make, defect, errors
 from devtest.opdb.ufuncs import (
+    NOT_FINITE,
     TENSORS_ONLY,
     binary,
     float_binary,
@@ -25,31 +26,32 @@ _ZERO_TO_THE_ZERO = defect(
     "a complex 0 to the power of a tensor's 0 is NaN, and not 1",
     when=somewhere(lambda x, y: (x == 0) & (y == 0)),
     dtypes=complex_types(),
+    match=NOT_FINITE,
 )
 _ZERO_BASE_HAS_NO_GRADIENT = defect(
     "the gradient of a complex power is NaN where the base is 0",
     when=somewhere(lambda x, y: (x == 0) | (y == 0)),
     dtypes=complex_types(),
-    match="nan|NaN",
+    match=NOT_FINITE,
     derivative=1,
     anywhere=True,
 )
 _LDEXP_OVERFLOWS = defect(
     "ldexp takes 2**n first, which overflows though the product would not",
     when=somewhere(lambda x, n: n.real >= 128),
-    match="(NaN|Infinity) mismatches",
+    match=NOT_FINITE,
     anywhere=True,
 )
 _LOGADDEXP_UNDERFLOWS = defect(
     "the complex logaddexp is NaN where exp(low - high) is subnormal",
     when=somewhere(lambda x, y: (x - y).real.abs() > 87),
     dtypes=complex_types(),
-    match="NaN mismatches|but got .?nan",
+    match=NOT_FINITE,
 )
 _LOGADDEXP_CURVATURE = defect(
     "the second derivative is NaN where the exponential of the operands' difference overflows",
     when=somewhere(lambda x, y: (x - y).real.abs() > 11),
-    match="NaN mismatches|but got .?nan",
+    match=NOT_FINITE,
     derivative=2,
     anywhere=True,
 )

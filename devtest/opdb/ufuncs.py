@@ -27,6 +27,9 @@ NO_GRADIENT: dict[str, Any] = {"supports_autograd": False}
 TENSORS_ONLY: dict[str, Any] = {"supports_rhs_python_scalar": False}
 """For a binary operator that takes no Python number on either side."""
 
+NOT_FINITE = r"(NaN|Infinity) mismatches|(but got|gives) .?(nan|inf)"
+"""A defect's ``match``, for a result that is wrongly NaN or infinite."""
+
 
 def as_floats(x: Any) -> Any:
     """Return integers and bools as float64. NumPy would take the sine of int8 in float16."""
@@ -137,9 +140,8 @@ def somewhere(condition: Function) -> Function:
 
     def when(*operands: Any, **keywords: Any) -> bool:
         tensors = (torch.as_tensor(x).cpu() for x in operands)
-        return bool(
-            condition(*(x.cdouble() if x.is_complex() else x.double() for x in tensors)).any()
-        )
+        wide = (x.to(torch.promote_types(x.dtype, torch.float64)) for x in tensors)
+        return bool(condition(*wide).any())
 
     return when
 

@@ -17,7 +17,14 @@ from devtest.opdb.shorthand import (
     defect,
     errors,
 )
-from devtest.opdb.ufuncs import always_with, as_floats, float_unary, more_samples, somewhere
+from devtest.opdb.ufuncs import (
+    NOT_FINITE,
+    always_with,
+    as_floats,
+    float_unary,
+    more_samples,
+    somewhere,
+)
 from devtest.opinfo.declaration import Function
 from devtest.opinfo.elementwise import UnaryUfuncInfo
 from devtest.opinfo.inputs import SampleInput
@@ -35,6 +42,7 @@ _SINC_CANCELS = defect(
 _SINC_AT_ZERO = defect(
     "the second derivative of sinc is NaN at zero",
     when=somewhere(lambda x: x == 0),
+    match=NOT_FINITE,
     derivative=2,
     anywhere=True,
 )
@@ -42,7 +50,7 @@ _SIGMOID_OVERFLOWS = defect(
     "the complex sigmoid is NaN, and not 0, where exp(-x) overflows",
     when=somewhere(lambda x: x.real < -88),
     dtypes=complex_types(),
-    match="NaN mismatches|but got .?nan",
+    match=NOT_FINITE,
 )
 _ALIAS_REFUSES_INTEGERS = defect(
     "special.round, an alias of round, refuses integers",

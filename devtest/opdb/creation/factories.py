@@ -14,7 +14,11 @@ _MOST_ELEMENTS = 2**21
 
 def factory(name: str, ref: Function | None, makes: Maker, **options: Any) -> OpInfo:
     """Describe a function that takes no tensor."""
-    usual = {"dtypes": EVERY, "is_factory_function": True, "supports_autograd": False}
+    usual: dict[str, Any] = {
+        "dtypes": EVERY,
+        "is_factory_function": True,
+        "supports_autograd": False,
+    }
     return OpInfo(name, ref, sample_inputs_func=makes, **usual | options)
 
 

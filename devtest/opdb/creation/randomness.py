@@ -115,9 +115,8 @@ def _filler(
 
 
 def _is_resolved(mean: Any, std: Any) -> bool:
-    """A spread that is small beside the mean, or than the least normal float16, is rounded away."""
+    """In 16 bits, a spread is rounded away if it is tiny, or small beside the mean."""
     mean, std = (torch.as_tensor(x).double() for x in (mean, std))
-    torch.broadcast_tensors(mean, std)
     return bool(((std > 1e-3) & (std < 1e3) & (mean.abs() <= 4 * std)).all())
 
 

@@ -14,7 +14,9 @@ WIDE = all_types_and(torch.bool)
 """The real dtypes without the 16-bit floats."""
 POSITIVE = (0, None)
 SLIGHTLY = r"[Aa]bsolute difference: [\d.]+e-(0[6-9]|[1-9]\d)"
+"""A defect's ``match``, for a result that is off by less than 1e-5."""
 
 
 def smooth(name: str, ref: Function, *aliases: str, **options: Any) -> UnaryUfuncInfo:
+    """Describe a differentiable function of one real tensor."""
     return float_unary(name, ref, *aliases, **{"dtypes": REAL_AND_BOOL} | options)

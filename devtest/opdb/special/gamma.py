@@ -9,7 +9,7 @@ import torch
 from devtest.opdb.dims import require
 from devtest.opdb.shorthand import FLOATS, REAL, defect, errors, scipy_special as sp
 from devtest.opdb.special.common import POSITIVE, SLIGHTLY, WIDE, smooth
-from devtest.opdb.ufuncs import TENSORS_ONLY, always_with, in_floats, somewhere
+from devtest.opdb.ufuncs import NOT_FINITE, TENSORS_ONLY, always_with, in_floats, somewhere
 from devtest.opinfo.declaration import Function
 from devtest.opinfo.defects import Defect
 from devtest.opinfo.elementwise import (
@@ -28,7 +28,7 @@ _TRIGAMMA_IS_ROUGH = defect(
 _POLYGAMMA_AT_INFINITY = defect(
     "polygamma of order 2 or more is NaN at infinity, and not 0",
     when=lambda x, n: n > 1 and x.isposinf().any(),
-    match="NaN mismatches|but got nan",
+    match=NOT_FINITE,
 )
 _POLYGAMMA_UNDERFLOWS = defect(
     "polygamma rounds zeta(n + 1, x) to float16 before it multiplies by n!",
@@ -38,7 +38,7 @@ _POLYGAMMA_UNDERFLOWS = defect(
 _ZETA_OF_HUGE_OPERANDS = defect(
     "zeta is NaN, and not 0, where an operand is huge or infinite",
     when=somewhere(lambda x, q: torch.maximum(x, q) > 1e19),
-    match="NaN mismatches|but got nan",
+    match=NOT_FINITE,
 )
 _IGAMMA_IS_ROUGH = defect(
     "the incomplete gamma functions are right to only 10 digits in float64 for large a near x",
@@ -74,9 +74,8 @@ def _lgamma(x: Any) -> Any:
 
 def _multigammaln(x: Any, p: int) -> Any:
     require(0 < p < 100, "a small positive p")
-    return _lgamma(x[..., None] - np.arange(p, dtype=x.dtype) / 2).sum(-1) + p * (
-        p - 1
-    ) / 4 * np.log(np.pi)
+    terms = _lgamma(x[..., None] - np.arange(p) / 2)
+    return terms.sum(-1) + p * (p - 1) / 4 * np.log(np.pi)
 
 
 def _mvlgamma(p: int) -> UnaryUfuncInfo:
