@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 from unittest import SkipTest
 
+import numpy as np
 import torch
 from torch.utils import _pytree as pytree
 
@@ -14,6 +15,8 @@ from devtest.case.seeding import set_rng_seed
 from devtest.checks.backward import cotangents_for
 from devtest.checks.excuses import Excuses
 from devtest.checks.judge import refusals
+from devtest.checks.judge.precision import root_mean_square, unit_of
+from devtest.checks.subject import as_array
 from devtest.opinfo.declaration import Function
 from devtest.opinfo.info import OpInfo
 from devtest.opinfo.inputs import SampleInput
@@ -100,7 +103,11 @@ class Agreement:
         """Assert that two calls gave, left behind and passed back the same."""
         for part, x, y in zip(Outcome._fields, actual, expected, strict=True):
             heading = f"{what} and the plain call of {self.op.full_name} differ in their {part}."
-            self._case.assertEqual(x, y, functools.partial("{}\n{}".format, heading))
+            try:
+                self._case.assertEqual(x, y, functools.partial("{}\n{}".format, heading))
+            except AssertionError:
+                if not _differ_by_rounding(x, y):
+                    raise
         results = expected.arguments if expected.output is None else expected.output
         self._has_compared = True
         self._has_judged |= any(map(_is_telling, pytree.tree_leaves(results)))
@@ -110,6 +117,24 @@ class Agreement:
         if not self._has_judged:
             reason = "every output is empty or NaN" if self._has_compared else otherwise
             raise SkipTest(f"{self.op.full_name}: {reason}")
+
+
+def _differ_by_rounding(actual: Any, expected: Any) -> bool:
+    """In 16 bits, one more rounding on the way is large beside an element that has cancelled."""
+
+    def is_near(x: Any, y: Any) -> bool:
+        if not (torch.is_tensor(x) and torch.is_tensor(y)):
+            return False
+        if (x.shape, x.dtype, x.device) != (y.shape, y.dtype, y.device):
+            return False
+        unit = unit_of(y.dtype, 0) if y.itemsize == 2 else 0
+        got, wanted = as_array(x), as_array(y)
+        if not unit:
+            return np.array_equal(got, wanted, equal_nan=True)
+        return np.allclose(got, wanted, unit, unit * root_mean_square(wanted), equal_nan=True)
+
+    first, second = pytree.tree_leaves(actual), pytree.tree_leaves(expected)
+    return len(first) == len(second) and all(map(is_near, first, second))
 
 
 def _is_telling(leaf: Any) -> bool:

@@ -19,6 +19,7 @@ from devtest.checks.subject import Invalid
 # Such a fault shows on almost any input. Its check is dropped, so that it hides no other.
 _SIDE_CHECKS = (Check.FAKE, Check.MUTATION, Check.ALIASING, Check.OVERRUN)
 _MOST_FINDINGS = 4
+_EXTREMES = (*values.WIDE, "times 0.001")
 _COTANGENTS = (
     POSITIVE,
     "with gaps",
@@ -135,7 +136,7 @@ def _with_derivatives(recipes: Iterable[Recipe], thorough: bool) -> Iterator[Rec
         if changes_all or number % (2 if thorough else 6) == 0 or (thorough and recipe.scalars):
             yield recipe.but(order=1)
         # Sound formulas for a second derivative overflow or cancel long before it does.
-        is_extreme = changed and (changed.name in values.WIDE or recipe.basis.dtype.itemsize < 4)
+        is_extreme = changed and (changed.name in _EXTREMES or recipe.basis.dtype.itemsize < 4)
         if thorough and number % 8 == 0 and not (recipe.layout or is_extreme):
             yield recipe.but(order=2)
 

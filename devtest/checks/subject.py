@@ -201,6 +201,8 @@ class Subject:
         works_in_place = not all(
             np.array_equal(leaves[s], _for_reference(call.leaves[s]), equal_nan=True) for s in slots
         )
+        if result is None and not slots:
+            return [None]
         if result is None or works_in_place:
             results = without_last_nones(results) + [leaves[slot] for slot in slots]
         return [None if x is None else as_array(x) for x in results]

@@ -125,6 +125,7 @@ class Slopes:
         """Say whether no output moves on both sides of the least step. One may lie on a jump."""
         try:
             ahead, behind = (self._value(direction, h) for h in (_LEAST_STEP, -_LEAST_STEP))
+            self._value(direction, _STEPS[-1])  # Outputs that have moved show their precision.
         except Invalid:
             return False
         is_exact = self._is_whole or not self._is_in_float32

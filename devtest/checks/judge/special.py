@@ -114,7 +114,7 @@ def _is_truncated(actual: Array, truth: Array, dtype: torch.dtype) -> bool:
     telling = cut != nearest
     # Values that huddle between a few neighbours can all go one way by chance.
     is_spread = len(np.unique(cut[telling])) >= 40 and telling.mean() <= 0.7
-    return bool(is_spread and (actual[normal][first] == cut).mean() > 0.98)
+    return bool(is_spread and (actual[normal][first] == cut)[telling].mean() > 0.98)
 
 
 def _parts(values: torch.Tensor) -> Array:

@@ -1,6 +1,5 @@
 """What a reference on arrays cannot say, and the same operator on the CPU can."""
 
-
 import torch
 
 from devtest.checks.call import Call
