@@ -101,6 +101,10 @@ class Problem(NamedTuple):
     incident: Incident
     output: str = ""
 
+    def as_result(self) -> Result:
+        """For a report that knows only tests."""
+        return Result(self.file, self.name, "error", incidents=(self.incident,), output=self.output)
+
 
 class Printed(NamedTuple):
     """What a worker wrote outside any test."""

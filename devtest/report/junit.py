@@ -9,10 +9,8 @@ from xml.etree import ElementTree as xml
 
 from devtest.atomic import write_atomically
 from devtest.events import Began, Ended, Event, Incident, Problem, Result
+from devtest.report.text import printable
 
-_FORBIDDEN = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
-_COLORS = re.compile("\x1b\\[[0-9;]*m")
-_LONGEST_TEXT = 2**20  # libxml2 refuses a node of 10 MB.
 _LONGEST_MESSAGE = 2000
 _TAGS = {"failed": "failure", "unexpected_success": "failure", "error": "error"}
 _COUNTERS = {"failures": "failure", "errors": "error", "skipped": "skipped"}
@@ -30,8 +28,7 @@ class JUnit:
         if type(event) is Result:
             self._results[event.file].append(event)
         elif type(event) is Problem:
-            file, name, incident, output = event
-            self(Result(file, name, "error", incidents=(incident,), output=output))
+            self(event.as_result())
         elif type(event) is Began:  # A run that dies must not leave an earlier, green report.
             self._save(_unfinished("The run died before it could write its report."))
         elif type(event) is Ended:
@@ -46,7 +43,7 @@ class JUnit:
         write_atomically(self._path, xml.tostring(root, "utf-8", xml_declaration=True) + b"\n")
 
     def _suite(self, file: str, results: list[Result]) -> xml.Element:
-        suite = xml.Element("testsuite", name=_legal(file), tests=str(len(results)))
+        suite = xml.Element("testsuite", name=printable(file), tests=str(len(results)))
         # The path tells apart files of one name, which CI systems would merge.
         package = ".".join(part for part in Path(file).with_suffix("").parts if part != "..")
         suite.extend(_case(package.lstrip("/\\."), result) for result in results)
@@ -66,30 +63,21 @@ def _case(package: str, result: Result) -> xml.Element:
     cls, _, name = result.name.rpartition(".")
     case = xml.Element(
         "testcase",
-        classname=_legal(f"{package}.{cls}" if cls else package),
-        name=_legal(name),
+        classname=printable(f"{package}.{cls}" if cls else package),
+        name=printable(name),
         time=f"{result.seconds:.3f}",
     )
     if red := [incident for incident in result.incidents if incident.outcome in _TAGS]:
         # Many readers take one verdict for each case, so the subtests share it.
-        message = _legal(red[0].message, _LONGEST_MESSAGE)
+        message = printable(red[0].message, _LONGEST_MESSAGE)
         verdict = xml.SubElement(
-            case, _TAGS[result.outcome], message=message, type=_legal(red[0].type)
+            case, _TAGS[result.outcome], message=message, type=printable(red[0].type)
         )
-        verdict.text = _legal("\n".join(f"{i.subtest}\n{i.text}".lstrip("\n") for i in red))
+        verdict.text = printable("\n".join(f"{i.subtest}\n{i.text}".lstrip("\n") for i in red))
     elif result.outcome != "passed":
         kind = "" if result.outcome == "skipped" else result.outcome.replace("_", " ")
         message = ": ".join(filter(None, (kind, result.reason)))
-        xml.SubElement(case, "skipped", message=_legal(message, _LONGEST_MESSAGE))
+        xml.SubElement(case, "skipped", message=printable(message, _LONGEST_MESSAGE))
     if result.output:
-        xml.SubElement(case, "system-out").text = _legal(result.output)
+        xml.SubElement(case, "system-out").text = printable(result.output)
     return case
-
-
-def _legal(text: str, limit: int = _LONGEST_TEXT) -> str:
-    """Spell out the characters that XML cannot hold, and cut the middle from a long text."""
-    if len(text) > limit:
-        text = f"{text[: limit // 2]} [{len(text) - limit} characters cut] {text[-limit // 2 :]}"
-    if text.isprintable():
-        return text
-    return _FORBIDDEN.sub(lambda found: ascii(found[0])[1:-1], _COLORS.sub("", text))

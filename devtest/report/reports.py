@@ -29,6 +29,9 @@ class Outputs(NamedTuple):
     display: Display | None = Display()
     events: Path | None = None
     junit: Path | None = None
+    html: Path | None = None
+    baseline: tuple[Path, ...] = ()
+    """The events of an earlier run, for the page to compare with."""
     timings: Path | None = None
 
 
@@ -51,6 +54,12 @@ class Reports:
             self._listeners.append(self.console)
             self._files.callback(self.console.close)
         with self._files:
+            if path := self._outputs.html:  # First, since the baseline may be the file of events.
+                from devtest.report.page import Page
+
+                page = Page(path, self.tally, self._outputs.baseline)
+                with _opening(path):
+                    self._listen(page)
             if path := self._outputs.events:
                 with _opening(path):
                     # By line, so that a crash keeps everything up to it.

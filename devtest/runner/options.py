@@ -79,6 +79,15 @@ def add_reporting(parser: argparse.ArgumentParser) -> None:
     add("--durations", type=_count, metavar="N", help="list the N slowest tests, or all for 0")
     add("--events", type=Path, metavar="FILE", help="write every event, as JSON Lines")
     add("--junit", type=Path, metavar="FILE", help="write JUnit XML")
+    add("--html", type=Path, metavar="FILE", help="write a page that needs no other file")
+    add(
+        "--baseline",
+        type=Path,
+        action="append",
+        default=[],
+        metavar="EVENTS",
+        help="show on that page what has changed since this earlier run",
+    )
 
 
 def add_all(parser: argparse.ArgumentParser) -> None:
@@ -109,8 +118,11 @@ def request_from(arguments: argparse.Namespace) -> Request:
 def outputs_from(arguments: argparse.Namespace) -> Outputs:
     display = Display(arguments.verbosity, arguments.buffer, arguments.durations)
     # A test may change the directory.
-    files = (path and path.absolute() for path in (arguments.events, arguments.junit))
-    return Outputs(display, *files)
+    paths = arguments.events, arguments.junit, arguments.html
+    events, junit, html = (path and path.absolute() for path in paths)
+    if arguments.baseline and not html:
+        raise UsageError("--baseline is for the page. Add --html FILE.")
+    return Outputs(display, events, junit, html, tuple(arguments.baseline))
 
 
 def refuse_overwriting(outputs: Outputs, inputs: Iterable[Path]) -> None:
