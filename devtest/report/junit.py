@@ -1,7 +1,6 @@
 """``--junit``: the XML that CI systems read."""
 
 import datetime
-import re
 import time
 from collections import Counter, defaultdict
 from pathlib import Path

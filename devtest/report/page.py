@@ -73,7 +73,9 @@ class Page:
             self._remarks.append(event.text)
         elif type(event) is Began:  # A run that dies must not leave an earlier, green page.
             self._time = datetime.datetime.fromtimestamp(event.time).astimezone()
-            write_atomically(self._path, b"<!doctype html><title>devtest</title>The run has not ended.")
+            write_atomically(
+                self._path, b"<!doctype html><title>devtest</title>The run has not ended."
+            )
         elif type(event) is Ended:
             write_atomically(self._path, self._render(event).encode())
 
@@ -117,7 +119,9 @@ class Page:
             if result.outcome in ("skipped", "expected_failure", "not_run"):
                 groups[result.outcome.replace("_", " "), result.reason].append(key)
         ranked = sorted(((*kind, keys) for kind, keys in groups.items()), key=lambda g: -len(g[2]))
-        rest = [(file, f"{name}  {why}") for _, why, ks in ranked[_MOST_REASONS:] for file, name in ks]
+        rest = [
+            (file, f"{name}  {why}") for _, why, ks in ranked[_MOST_REASONS:] for file, name in ks
+        ]
         return ranked[:_MOST_REASONS] + [("", "other reasons", rest)] * bool(rest)
 
     def _changes(self) -> dict[str, list[Key]] | None:
