@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from devtest.opdb.dims import require
-from devtest.opdb.shorthand import EVERY, FORWARD_AD, Make, errors, samples
+from devtest.opdb.shorthand import EVERY, FORWARD_AD, Make, defect, errors, samples
 from devtest.opinfo.declaration import Function, Maker
 from devtest.opinfo.info import OpInfo
 from devtest.opinfo.inputs import SampleInput
@@ -124,6 +124,14 @@ OPS = [
         "masked_select",
         _masked_select,
         _masked_select_samples,
+        defects=[
+            defect(
+                "when traced, it may select no more elements than it had before broadcasting",
+                tests=["test_compile", "test_inductor", "test_export"],
+                match="Runtime assertion failed",
+                anywhere=True,
+            )
+        ],
         error_inputs_func=errors(lambda make: [((make(3), make(3)), "expected BoolTensor")]),
     ),
     OpInfo(

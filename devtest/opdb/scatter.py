@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils._pytree import tree_leaves
 
 from devtest.opdb.dims import require
 from devtest.opdb.indexing import along, indexing, slices
@@ -204,6 +205,17 @@ def _index_errors(make: Make) -> Iterator[Any]:
     yield (make(3), 0, make.index(3, 2), make(4), *reduce), "Number of indices", Exception
 
 
+def _uses_all_of_src(x: Any, dim: int, index: Any, src: Any, *args: Any, **kwargs: Any) -> bool:
+    """As documented, there is no backward pass otherwise."""
+    return not torch.is_tensor(src) or bool(src.shape == index.shape)
+
+
+def _repeats_often(index: Any) -> bool:
+    if not torch.is_tensor(index) or index.dtype is not torch.int64:
+        return False
+    return bool(index.unique(return_counts=True)[1].max() > 16)
+
+
 _COUNTS_AN_EXCLUDED_TIE = defect(
     "with include_self=False, a source that equals the input it replaces gets half its gradient",
     when=lambda x, dim, index, source, reduce, include_self: (
@@ -213,17 +225,28 @@ _COUNTS_AN_EXCLUDED_TIE = defect(
     anywhere=True,
 )
 
+_ACCUMULATES_IN_16_BITS = defect(
+    "it accumulates in 16 bits, so that many values for one place are lost",
+    when=lambda x, *args, **kwargs: any(map(_repeats_often, tree_leaves(args))),
+    dtypes=[torch.float16, torch.bfloat16],
+)
+_ASSERTS_ON_AN_EXPANDED_SOURCE = defect(
+    "an expanded source in 16 bits fails an internal assertion",
+    dtypes=[torch.float16, torch.bfloat16],
+    match="ninputs",
+)
+_SCATTERS: dict[str, Any] = {"valid": _uses_all_of_src, "error_inputs_func": _scatter_errors}
 _NO_OUT: dict[str, Any] = {"supports_out": False}
 _BACKWARD_ONLY: dict[str, Any] = {"supports_forward_ad": False, "supports_fwgrad_bwgrad": False}
 _WRONG_SHAPE = "expected src to have a size equal to"
 
 OPS = [
-    indexing("scatter", _scatter, _scatter_samples, error_inputs_func=_scatter_errors),
+    indexing("scatter", _scatter, _scatter_samples, **_SCATTERS),
     indexing(
         "scatter_add",
         functools.partial(_scatter, reduce="sum"),
         samples(_accumulating_samples),
-        error_inputs_func=_scatter_errors,
+        **_SCATTERS,
     ),
     *(
         indexing(
@@ -233,13 +256,19 @@ OPS = [
             variant_test_name=reduce,
             dtypes={"mean": NUMBERS, "sum": EVERY, "prod": EVERY}.get(reduce, REAL_AND_BOOL),
             backward_dtypes=FLOATS,
-            error_inputs_func=_scatter_errors,
             defects=[_COUNTS_AN_EXCLUDED_TIE],
+            **_SCATTERS,
             **_BACKWARD_ONLY if reduce == "prod" else {},
         )
         for reduce in _UFUNCS
     ),
-    indexing("index_add", _index_add, _index_add_samples, error_inputs_func=_index_errors),
+    indexing(
+        "index_add",
+        _index_add,
+        _index_add_samples,
+        error_inputs_func=_index_errors,
+        defects=[_ACCUMULATES_IN_16_BITS],
+    ),
     indexing(
         "index_copy",
         _index_write,
@@ -254,14 +283,18 @@ OPS = [
             variant_test_name=reduce,
             dtypes=REAL,
             error_inputs_func=_index_errors,
-            defects=[_COUNTS_AN_EXCLUDED_TIE],
+            defects=[
+                _COUNTS_AN_EXCLUDED_TIE,
+                _ACCUMULATES_IN_16_BITS,
+                _ASSERTS_ON_AN_EXPANDED_SOURCE,
+            ],
             **_BACKWARD_ONLY,
         )
         for reduce in ("mean", "prod", "amin", "amax")
     ),
     indexing("index_fill", _index_fill, _index_fill_samples, **_NO_OUT),
     indexing("index_put", _index_put, _index_put_samples, **_NO_OUT),
-    indexing("put", _put, _put_samples, **_NO_OUT),
+    indexing("put", _put, _put_samples, defects=[_ACCUMULATES_IN_16_BITS], **_NO_OUT),
     indexing(
         "masked_fill",
         _masked_fill,

@@ -149,7 +149,17 @@ OPS = [
         error_inputs_func=_refuses("approximate argument must be", approximate="cubic"),
     ),
     _activation(
-        "silu", lambda x: x / (1 + np.exp(-x)), inplace=True, dtypes=INEXACT, backward_dtypes=FLOATS
+        "silu",
+        lambda x: x / (1 + np.exp(-x)),
+        inplace=True,
+        dtypes=INEXACT,
+        backward_dtypes=FLOATS,
+        defects=[
+            defect(
+                "a complex number far to the left gives NaN, not 0",
+                when=lambda x: x.is_complex() and (-x.real).exp().isinf().any(),
+            )
+        ],
     ),
     _activation("mish", lambda x: x * np.tanh(np.logaddexp(0, x)), inplace=True),
     _activation(
@@ -182,7 +192,18 @@ OPS = [
         error_inputs_func=_refuses("lambda must be", lambd=-1.0),
     ),
     _activation("tanhshrink", lambda x: x - np.tanh(x + 0.0), dtypes=NUMBERS),
-    _activation("softsign", lambda x: x / (1 + np.abs(x + 0.0)), dtypes=NUMBERS),
+    _activation(
+        "softsign",
+        lambda x: x / (1 + np.abs(x + 0.0)),
+        dtypes=NUMBERS,
+        defects=[
+            defect(
+                "the denominator wraps round at the ends of an integer dtype",
+                when=lambda x: not x.is_complex() and (x.abs() + 1 <= 0).any(),
+                anywhere=True,
+            )
+        ],
+    ),
     _activation("softplus", _softplus, {"beta": 2.0, "threshold": 3.0}, supports_out=True),
     _activation("logsigmoid", lambda x: -np.logaddexp(0, -x), supports_out=True),
     _activation(

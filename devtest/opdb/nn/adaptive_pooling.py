@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 
 from devtest.opdb.dims import require
 from devtest.opdb.nn.pooling import greatest, planes, pooling
@@ -78,6 +79,25 @@ def _fractional_windows(length: int, size: int, count: int, draw: float) -> Any:
     return np.append(steps[:-1] - steps[0], length - size)[:, np.newaxis] + np.arange(size)
 
 
+def _has_exact_starts(x: Any, kernel_size: Any, output_size: Any, **settings: Any) -> bool:
+    """Say whether the windows start at the same places when those are worked out in the dtype."""
+
+    def starts(draws: Any) -> list[Any]:
+        sizes = zip(x.shape[2:], kernel_size, output_size, strict=True)
+        return [
+            (
+                (draws[..., None] + torch.arange(n))
+                * (draws.new_tensor(length - size) / max(n - 1, 1))
+            )
+            .long()
+            .tolist()
+            for length, size, n in sizes
+        ]
+
+    draws = settings["_random_samples"]
+    return starts(draws) == starts(draws.double())
+
+
 def _avg_samples(rank: int, make: Make) -> Iterator[Any]:
     yield make(2, 4, *(5, 7, 8)[-rank:]), (2, 5, 3)[-rank:]
     yield make(2, *(4, 6, 3)[-rank:]), (2, None, 5)[-rank:]
@@ -95,7 +115,7 @@ def _fractional_samples(rank: int, make: Make) -> Iterator[Any]:
         (2, 3, 2)[-rank:],
         output_size=(3, 3, 5)[-rank:],
         return_indices=True,
-        _random_samples=make.constant(1, 4, rank, low=0, high=0.99),
+        _random_samples=make.constant.of(make.index(8, 1, 4, rank) / 8),
     )
 
 
@@ -117,5 +137,14 @@ OPS = [
         )
         for rank in (1, 2, 3)
     ),
-    *(pooling("fractional_max_pool", n, _fractional_max_pool, _fractional_samples) for n in (2, 3)),
+    *(
+        pooling(
+            "fractional_max_pool",
+            n,
+            _fractional_max_pool,
+            _fractional_samples,
+            valid=_has_exact_starts,
+        )
+        for n in (2, 3)
+    ),
 ]

@@ -5,12 +5,13 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+import torch
 
 from devtest.opdb.dims import require
 from devtest.opdb.nn.entry import ONCE_DIFFERENTIABLE, functional
 from devtest.opdb.nn.linear import linear
 from devtest.opdb.nn.softmax import safe_softmax
-from devtest.opdb.shorthand import Make, errors, samples
+from devtest.opdb.shorthand import Make, defect, errors, samples
 from devtest.opinfo.inputs import SampleInput
 
 
@@ -74,6 +75,13 @@ def _multi_head_attention(
     return linear(joined, out_proj_weight, out_proj_bias), shown if need_weights else None
 
 
+def _suits_16_bits(query: Any, key: Any, value: Any, *settings: Any, **kwargs: Any) -> bool:
+    """Each of its layers hands on 16 bits, which hold only modest scores well enough."""
+    weight, bias = (x.double() for x in settings[2:4])
+    peaks = ((x.double() @ weight.T + bias).abs().max() for x in (query, key, value))
+    return query.itemsize > 2 or not any(peak > 8 for peak in peaks)
+
+
 @samples
 def _attention_samples(make: Make) -> Iterator[Any]:
     small = functools.partial(make, low=-1.5, high=1.5)
@@ -109,18 +117,27 @@ def _attention_errors(make: Make) -> Iterator[Any]:
     yield (make(2, 3), make(2, 3), make(2, 3).double()), "to have the same dtype"
 
 
+_DROPS_NAN = defect(
+    "a NaN among the scores can give a row of zeros",
+    when=lambda *args, **kwargs: any(x.isnan().any() for x in args if torch.is_tensor(x)),
+    match="NaN mismatches",
+)
+
 OPS = [
     functional(
         "scaled_dot_product_attention",
         _attention,
         _attention_samples,
         error_inputs_func=_attention_errors,
+        defects=[_DROPS_NAN],
         **ONCE_DIFFERENTIABLE,
     ),
     functional(
         "multi_head_attention_forward",
         _multi_head_attention,
         _multi_head_samples,
+        valid=_suits_16_bits,
+        defects=[_DROPS_NAN],
         **ONCE_DIFFERENTIABLE,
     ),
 ]

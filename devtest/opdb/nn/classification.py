@@ -9,6 +9,7 @@ import torch.nn.functional as F
 
 from devtest.opdb.dims import require
 from devtest.opdb.nn.entry import ONCE_DIFFERENTIABLE, functional
+from devtest.opdb.nn.half_precision import overflows
 from devtest.opdb.nn.losses import loss, reduced, with_logits
 from devtest.opdb.nn.softmax import log_softmax
 from devtest.opdb.shorthand import Make, defect, errors, samples
@@ -187,20 +188,37 @@ _ASSUMES_LOG_SOFTMAX = defect(
     derivative=1,
     anywhere=True,
 )
-_CTC: dict[str, Any] = {"dtypes": floating_types(), **ONCE_DIFFERENTIABLE}
-_MARGIN = _CTC | {"defects": [_DROPS_NAN]}
+_READS_PAST_THE_END = defect(
+    "its decomposition counts class 0 as a target for each place from the first -1 on",
+    tests=["test_compile", "test_inductor"],
+    match="differ in their",
+    anywhere=True,
+)
+_BY_CLASS: dict[str, Any] = {
+    "error_inputs_func": _class_errors,
+    "defects": [overflows("the sum behind the mean")],
+}
+_MARGIN: dict[str, Any] = {"dtypes": floating_types(), **ONCE_DIFFERENTIABLE}
+_CTC = _MARGIN | {"supports_tracing": False}
 
 OPS = [
-    functional("nll_loss", _nll_loss, _nll_samples, error_inputs_func=_class_errors),
-    functional(
-        "cross_entropy", _cross_entropy, _cross_entropy_samples, error_inputs_func=_class_errors
+    functional("nll_loss", _nll_loss, _nll_samples, **_BY_CLASS),
+    functional("cross_entropy", _cross_entropy, _cross_entropy_samples, **_BY_CLASS),
+    loss(
+        "multi_margin_loss", _multi_margin, _multi_margin_samples, defects=[_DROPS_NAN], **_MARGIN
     ),
-    loss("multi_margin_loss", _multi_margin, _multi_margin_samples, **_MARGIN),
-    loss("multilabel_margin_loss", _multilabel_margin, _multilabel_margin_samples, **_MARGIN),
+    loss(
+        "multilabel_margin_loss",
+        _multilabel_margin,
+        _multilabel_margin_samples,
+        defects=[_DROPS_NAN, _READS_PAST_THE_END],
+        **_MARGIN,
+    ),
     loss(
         "multilabel_soft_margin_loss",
         lambda *args: with_logits(*args).mean(-1),
         _multilabel_samples,
+        defects=[overflows("the sum over the classes", anywhere=True)],
     ),
     functional("ctc_loss", _ctc_loss, _ctc_samples, defects=[_ASSUMES_LOG_SOFTMAX], **_CTC),
     functional(

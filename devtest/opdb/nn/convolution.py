@@ -10,8 +10,10 @@ import torch
 
 from devtest.opdb.dims import require
 from devtest.opdb.nn.entry import functional, layer
+from devtest.opdb.nn.half_precision import overflows
 from devtest.opdb.nn.windows import Window, padded, per_dim
 from devtest.opdb.shorthand import FLOATS, INEXACT, Make, defect, errors, samples
+from devtest.opinfo.defects import Defect
 from devtest.opinfo.info import OpInfo
 from devtest.opinfo.inputs import SampleInput
 
@@ -142,6 +144,7 @@ def _conv_errors(rank: int, make: Make) -> Iterator[Any]:
     yield SampleInput(x, weight, padding=-1), "negative padding"
 
 
+_OVERFLOWS = overflows("in a transposed convolution, the share of one tap")
 _LOSES_ITS_CHANNELS = defect(
     "an input without channels gives an output without channels",
     when=lambda x, weight, *args, **kwargs: weight.shape[1] == 0,
@@ -149,14 +152,14 @@ _LOSES_ITS_CHANNELS = defect(
 )
 
 
-def _conv_entry(name: str, rank: int, ref: Any, inputs: Any) -> OpInfo:
+def _conv_entry(name: str, rank: int, ref: Any, inputs: Any, *defects: Defect) -> OpInfo:
     return functional(
         f"{name}{rank}d",
         functools.partial(ref, rank),
         samples(functools.partial(inputs, rank)),
         aliases=[f"{name}{rank}d"],
         dtypes=[*INEXACT, torch.int64],
-        defects=[_LOSES_ITS_CHANNELS],
+        defects=defects,
         error_inputs_func=errors(functools.partial(_conv_errors, rank)),
     )
 
@@ -180,14 +183,17 @@ def _fold_samples(make: Make) -> Iterator[Any]:
 
 
 OPS = [
-    *(_conv_entry("conv", rank, _conv, _conv_samples) for rank in (1, 2, 3)),
-    *(_conv_entry("conv_transpose", n, _conv_transpose, _transposed_samples) for n in (1, 2, 3)),
+    *(_conv_entry("conv", rank, _conv, _conv_samples, _LOSES_ITS_CHANNELS) for rank in (1, 2, 3)),
+    *(
+        _conv_entry("conv_transpose", n, _conv_transpose, _transposed_samples, _OVERFLOWS)
+        for n in (1, 2, 3)
+    ),
     layer(
         "convolution",
         _convolution,
         _convolution_samples,
         dtypes=[*FLOATS, torch.int64],
-        defects=[_LOSES_ITS_CHANNELS],
+        defects=[_LOSES_ITS_CHANNELS, _OVERFLOWS],
     ),
     functional(
         "unfold",

@@ -1,5 +1,6 @@
 """Distances and similarities between rows, and the losses that are built on them."""
 
+import functools
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -8,6 +9,7 @@ import numpy as np
 
 from devtest.opdb.dims import require
 from devtest.opdb.nn.entry import ONCE_DIFFERENTIABLE, functional, layer
+from devtest.opdb.nn.half_precision import loses_its_epsilon, overflows
 from devtest.opdb.nn.losses import loss, signs
 from devtest.opdb.shorthand import NUMBERS, REAL_AND_BOOL, Make, errors, samples
 from devtest.opinfo.inputs import SampleInput
@@ -70,9 +72,12 @@ def _is_not_parallel(x: Any, y: Any, dim: int = 1, *rest: Any) -> bool:
     return bool(x.shape[dim] == y.shape[dim] != 1)
 
 
-def _outweighs_eps(*triplet: Any, eps: float = 1e-6, **settings: Any) -> bool:
-    """Otherwise all three distances round to the same, and ``swap`` meets a tie."""
-    return bool(triplet[0].abs().max() > eps)
+def _has_distinct_distances(
+    anchor: Any, positive: Any, negative: Any, eps: float = 1e-6, **settings: Any
+) -> bool:
+    """A far anchor or a large ``eps`` makes them round to the same, and the loss is their gap."""
+    gap, reach = ((positive - x).abs().nan_to_num(0, 0, 0).max() for x in (negative, anchor))
+    return bool(gap > max(eps, reach / 8))
 
 
 @samples
@@ -99,9 +104,10 @@ def _cosine_samples(make: Make) -> Iterator[Any]:
 
 @samples
 def _cosine_embedding_samples(make: Make) -> Iterator[Any]:
-    yield SampleInput(make(7, 5), make(7, 5), signs(make, 7), -0.25, reduction="none")
-    yield make(3, 6), make(3, 6), signs(make, 3)
-    yield SampleInput(make(4), make(4), signs(make), reduction="sum")
+    small = functools.partial(make, low=-2, high=3)
+    yield SampleInput(small(7, 5), small(7, 5), signs(make, 7), -0.25, reduction="none")
+    yield small(3, 6), small(3, 6), signs(make, 3)
+    yield SampleInput(small(4), small(4), signs(make), reduction="sum")
 
 
 @samples
@@ -112,6 +118,25 @@ def _triplet_samples(make: Make) -> Iterator[Any]:
     yield make(6, 4), make(6, 4), make(6, 4)
 
 
+def _squared_norms(x: Any, y: Any, *args: Any) -> Any:
+    return (x * x).sum(-1) * (y * y).sum(-1)
+
+
+_COSINE_DEFECTS = [
+    overflows(
+        "the product of the squared norms",
+        lambda *args, **_: _squared_norms(*args).isinf().any(),
+        anywhere=True,
+    ),
+    loses_its_epsilon(lambda *args, **_: not _squared_norms(*args).all(), anywhere=True),
+]
+_POWER_OVERFLOWS = overflows(
+    "in the gradient of a norm, a power",
+    match="NaN mismatches|Infinity mismatches",
+    when=None,
+    derivative=1,
+    anywhere=True,
+)
 _ALL_PAIRS: dict[str, Any] = {"dtypes": floating_types(), **ONCE_DIFFERENTIABLE}
 
 OPS = [
@@ -121,6 +146,7 @@ OPS = [
         _pairwise_samples,
         dtypes=NUMBERS,
         valid=_has_powers_in_range,
+        defects=[_POWER_OVERFLOWS],
     ),
     layer(
         "cdist",
@@ -136,12 +162,29 @@ OPS = [
         error_inputs_func=errors(lambda make: [(make(3), "only supports 2D")]),
         **_ALL_PAIRS,
     ),
-    functional("cosine_similarity", _cosine_similarity, _cosine_samples, valid=_is_not_parallel),
+    functional(
+        "cosine_similarity",
+        _cosine_similarity,
+        _cosine_samples,
+        valid=_is_not_parallel,
+        defects=[overflows("a norm", anywhere=True)],
+    ),
     loss(
-        "cosine_embedding_loss", _cosine_embedding, _cosine_embedding_samples, dtypes=REAL_AND_BOOL
+        "cosine_embedding_loss",
+        _cosine_embedding,
+        _cosine_embedding_samples,
+        dtypes=REAL_AND_BOOL,
+        defects=_COSINE_DEFECTS,
     ),
     *(
-        loss(name, _triplet_margin, _triplet_samples, dtypes=NUMBERS, valid=_outweighs_eps)
+        loss(
+            name,
+            _triplet_margin,
+            _triplet_samples,
+            dtypes=NUMBERS,
+            valid=_has_distinct_distances,
+            defects=[_POWER_OVERFLOWS],
+        )
         for name in ("triplet_margin_loss", "triplet_margin_with_distance_loss")
     ),
 ]

@@ -8,6 +8,7 @@ import torch
 
 from devtest.opdb.dims import require
 from devtest.opdb.nn.entry import BACKWARD_ONLY, ONCE_DIFFERENTIABLE, functional
+from devtest.opdb.nn.half_precision import overflows
 from devtest.opdb.shorthand import EVERY, FLOATS, INEXACT, Make, defect, errors, samples
 from devtest.opinfo.inputs import SampleInput
 
@@ -80,6 +81,11 @@ def _bag_errors(make: Make) -> Iterator[Any]:
     yield SampleInput(make.index(3, 2, 2), make(3, 2), mode="min"), "mode has to be", ValueError
 
 
+_DROPS_NAN = defect(
+    "the maximum drops a NaN that is not first in its bag",
+    when=lambda index, weight, *args, mode, **kwargs: mode == "max" and weight.isnan().any(),
+)
+
 OPS = [
     functional(
         "embedding",
@@ -108,14 +114,7 @@ OPS = [
         _embedding_bag,
         _bag_samples,
         error_inputs_func=_bag_errors,
-        defects=[
-            defect(
-                "the maximum drops a NaN that is not first in its bag",
-                when=lambda index, weight, *args, mode, **kwargs: (
-                    mode == "max" and weight.isnan().any()
-                ),
-            )
-        ],
+        defects=[_DROPS_NAN, overflows("the sum behind the mean")],
         **ONCE_DIFFERENTIABLE,
     ),
     functional(

@@ -7,11 +7,12 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 
 from devtest.opdb.dims import require
 from devtest.opdb.nn.entry import BACKWARD_ONLY, functional, layer
 from devtest.opdb.nn.interpolation import cubic, tent
-from devtest.opdb.shorthand import Make, errors, samples
+from devtest.opdb.shorthand import Make, defect, errors, samples
 
 _MODES = ("bilinear", "nearest", "bicubic")
 _PADDINGS = ("zeros", "border", "reflection")
@@ -109,22 +110,32 @@ def _grid_errors(make: Make) -> Iterator[Any]:
     yield (*_operands(make, 2), "cubic"), "expected mode to be", ValueError
 
 
+_SAMPLING: dict[str, Any] = {
+    "valid": _is_off_centre,
+    "defects": [
+        defect(
+            "in 16 bits, positions and weights are computed in 16 bits too",
+            dtypes=[torch.float16, torch.bfloat16],
+            match="is wrong",
+        )
+    ],
+    **BACKWARD_ONLY,
+}
+
 OPS = [
     functional(
         "grid_sample",
         _grid_sample,
         _grid_samples,
         error_inputs_func=_grid_errors,
-        valid=_is_off_centre,
-        **BACKWARD_ONLY,
+        **_SAMPLING,
     ),
     *(
         layer(
             f"grid_sampler_{rank}d",
             functools.partial(_grid_sampler, rank),
             samples(functools.partial(_sampler_samples, rank)),
-            valid=_is_off_centre,
-            **BACKWARD_ONLY,
+            **_SAMPLING,
         )
         for rank in (2, 3)
     ),

@@ -109,7 +109,7 @@ def _resizing(name: str, inputs: Any, fixed: dict[str, Any], **options: Any) -> 
 
     def ref(x: Any, **settings: Any) -> Any:
         y = _resized(x, **fixed | settings)
-        return y if y.dtype == x.dtype else None
+        return y if y.dtype == x.dtype else [None]
 
     def is_within_rounding(y: Any, x: Any, **settings: Any) -> None:
         """Bytes are filtered in fixed point, and rounded after each dim."""
@@ -159,6 +159,19 @@ def _errors(make: Make) -> Iterator[Any]:
     yield SampleInput(x, 3, 2.0, mode), "only one of size or scale_factor", ValueError
 
 
+_SEPARABLE_DEFECTS = [
+    defect(
+        "with antialiasing or in uint8, an output of width 1 repeats its first row",
+        when=lambda x, antialias=False, **settings: (
+            (antialias or x.dtype is torch.uint8) and _axes(x, **settings)[-1].count == 1
+        ),
+    ),
+    defect(
+        "resizing bytes to a single pixel fails an internal assertion",
+        dtypes=[torch.uint8],
+        match="num_channels == unpacked_output",
+    ),
+]
 _WITH_BYTES = (*FLOATS, torch.uint8)
 
 OPS = [
@@ -170,6 +183,7 @@ OPS = [
             variant_test_name=mode,
             dtypes=FLOATS if mode in ("linear", "trilinear", "area") else _WITH_BYTES,
             error_inputs_func=_errors,
+            defects=_SEPARABLE_DEFECTS if mode in ("bilinear", "bicubic") else [],
         )
         for mode in ("nearest", "nearest-exact", *_RANKS, "area")
     ),
@@ -179,12 +193,7 @@ OPS = [
         {},
         variant_test_name="antialias",
         dtypes=[torch.float32, torch.float64, torch.uint8],
-        defects=[
-            defect(
-                "antialiasing to a width of 1 repeats the first row",
-                when=lambda x, size, **_: size[1] == 1,
-            )
-        ],
+        defects=_SEPARABLE_DEFECTS,
     ),
     _resizing("upsample_nearest", _upsample_samples, {"mode": "nearest"}, dtypes=_WITH_BYTES),
     _resizing(
@@ -192,5 +201,6 @@ OPS = [
         _upsample_samples,
         {"mode": "bilinear", "align_corners": True},
         dtypes=_WITH_BYTES,
+        defects=_SEPARABLE_DEFECTS,
     ),
 ]

@@ -7,7 +7,8 @@ import numpy as np
 
 from devtest.opdb.dims import require
 from devtest.opdb.nn.entry import functional
-from devtest.opdb.shorthand import NUMBERS, Make, defect, errors, samples
+from devtest.opdb.nn.half_precision import overflows
+from devtest.opdb.shorthand import FLOATS, NUMBERS, Make, defect, errors, samples
 
 
 def linear(x: Any, weight: Any, bias: Any = None) -> Any:
@@ -56,6 +57,8 @@ OPS = [
         _bilinear,
         _bilinear_samples,
         dtypes=NUMBERS,
+        backward_dtypes=FLOATS,
+        defects=[overflows("the product with the first input")],
         error_inputs_func=errors(
             lambda make: [
                 ((make(2, 3), make(4, 3), make(1, 3, 3)), "batch dimensions do not match")

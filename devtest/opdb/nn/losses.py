@@ -8,6 +8,7 @@ import numpy as np
 
 from devtest.opdb.dims import require
 from devtest.opdb.nn.entry import functional
+from devtest.opdb.nn.half_precision import loses_its_epsilon, overflows
 from devtest.opdb.shorthand import (
     FLOATS,
     INEXACT,
@@ -35,8 +36,8 @@ def reduced(losses: Any, reduction: str) -> Any:
 
 
 def signs(make: Make, *shape: int) -> Any:
-    """Return targets of -1 and 1."""
-    return make.constant.of(make.index(2, *shape) * 2 - 1)
+    """Return targets of 1 and, if the dtype has it, -1."""
+    return make.constant.of(1 - 2 * make.index(1 + make.dtype.is_signed, *shape))
 
 
 def loss(name: str, terms: Function, inputs: Function, **options: Any) -> OpInfo:
@@ -180,7 +181,7 @@ OPS = [
     _elementwise("hinge_embedding_loss", _hinge_embedding, _labelled, {"margin": 2.0}),
     _elementwise(
         "margin_ranking_loss",
-        lambda x, other, target, margin=0: np.maximum(margin - target * (x - other), 0),
+        lambda x, other, target, margin=0: np.maximum(-target * (x - other) + margin, 0),
         lambda make, *shape: (*_pair(make, *shape), signs(make, *shape)),
         {"margin": 2.0},
         dtypes=REAL,
@@ -202,9 +203,17 @@ OPS = [
         lambda make, *shape: (*_pair(make, *shape), make(*shape, low=0.5)),
         {"full": True, "eps": 1e-4},
         supports_tracing=False,
+        defects=[overflows("the squared error", anywhere=True)],
         # As documented, autograd does not see the clamp.
         valid=lambda x, target, var, eps=1e-6, **_: not (var < eps).any(),
     ),
-    loss("binary_cross_entropy", _binary_cross_entropy, _binary_samples(low=0.05, high=0.95)),
+    loss(
+        "binary_cross_entropy",
+        _binary_cross_entropy,
+        _binary_samples(low=0.05, high=0.95),
+        defects=[
+            loses_its_epsilon(lambda x, *args, **kwargs: (x * (1 - x) == 0).any(), derivative=1)
+        ],
+    ),
     loss("binary_cross_entropy_with_logits", with_logits, _binary_samples()),
 ]

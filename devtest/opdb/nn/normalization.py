@@ -11,6 +11,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from devtest.opdb.dims import require
 from devtest.opdb.nn.entry import functional, layer
+from devtest.opdb.nn.half_precision import loses_its_epsilon, overflows
 from devtest.opdb.shorthand import FLOATS, INEXACT, Make, defect, errors, samples
 from devtest.opinfo.declaration import Maker
 from devtest.opinfo.inputs import SampleInput
@@ -230,7 +231,7 @@ OPS = [
     layer(
         "native_group_norm",
         _native_group_norm,
-        _native_group_samples,
+        _without_statistics(_native_group_samples),
         valid=lambda x, *rest: _has_spread(x, rest[-2]),
         defects=[
             defect(
@@ -273,6 +274,15 @@ OPS = [
         _local_response_norm,
         samples(lambda make: [(make(2, 7, 5), 4, 0.5, 0.6, 2.0), (make(2, 5, 4), 3)]),
         dtypes=[*FLOATS, torch.int64],
+        defects=[
+            overflows("a square", anywhere=True),
+            defect(
+                "an empty input of integers gives integers",
+                when=lambda x, *rest: not x.numel(),
+                dtypes=[torch.int64],
+                anywhere=True,
+            ),
+        ],
         error_inputs_func=errors(lambda make: [((make(2, 3), 1), "3D or higher", ValueError)]),
     ),
     functional(
@@ -281,5 +291,9 @@ OPS = [
         samples(lambda make: [(make(3, 4, 5), 3.0, -1, 1e-3), (make(7), 1.0, 0, 50.0), make(2, 9)]),
         dtypes=INEXACT,
         supports_out=True,
+        defects=[
+            loses_its_epsilon(lambda x, *rest: not (rest or x.any(1).all()), anywhere=True),
+            overflows("the norm", anywhere=True),
+        ],
     ),
 ]

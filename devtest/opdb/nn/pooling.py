@@ -10,6 +10,7 @@ import torch
 
 from devtest.opdb.dims import require
 from devtest.opdb.nn.entry import functional
+from devtest.opdb.nn.half_precision import overflows
 from devtest.opdb.nn.windows import Window, padded, per_dim, positions
 from devtest.opdb.shorthand import FLOATS, REAL, Make, defect, errors, samples
 from devtest.opinfo.declaration import Function
@@ -95,10 +96,10 @@ def _lp_pool(
     rank: int, x: Any, norm_type: int, kernel_size: Any, stride: Any = None, ceil_mode: bool = False
 ) -> Any:
     require(norm_type > 0)
-    powers = _avg_pool(
-        rank, (x + 0.0) ** norm_type, kernel_size, stride, 0, ceil_mode, divisor_override=1
-    )
-    return powers ** (1 / norm_type)
+    sums = _avg_pool(rank, x**norm_type, kernel_size, stride, 0, ceil_mode, divisor_override=1)
+    if x.dtype.kind != "f":  # Integers go by way of their mean, which is truncated.
+        sums = sums - np.fmod(sums, math.prod(per_dim(kernel_size, rank)))
+    return sums ** (1 / norm_type)
 
 
 def _max_unpool(rank: int, x: Any, indices: Any, kernel_size: Any, stride: Any = None) -> Any:
@@ -133,7 +134,7 @@ def _avg_samples(rank: int, make: Make) -> Iterator[Any]:
 
 def _lp_samples(rank: int, make: Make) -> Iterator[Any]:
     image = (5, 6, 8)[-rank:]
-    yield make(1, 4, *image), 2, 3, 2
+    yield make(1, 4, *image), 2, 3, 2, False
     yield make(4, *image, low=0.5, high=4), 3, 2
 
 
@@ -166,6 +167,14 @@ def _unpool_errors(rank: int) -> Function:
 _IGNORES_THE_LAYOUT_OF_OUT = defect(
     "it fills out= as if that were contiguous", tests=["test_out"], match="with gaps|transposed"
 )
+_LP_DEFECTS = [
+    defect(
+        "with ceil_mode, a window that hangs over the edge is scaled up as if it were full",
+        when=lambda x, *settings: settings[3:] == (True,),
+        anywhere=True,
+    ),
+    overflows("a power", lambda x, p, *rest: (8 * x**p).isinf().any(), anywhere=True),
+]
 _AVERAGED = {1: FLOATS, 2: FLOATS, 3: (torch.float32, torch.float64)}
 
 OPS = [
@@ -196,6 +205,7 @@ OPS = [
             _lp_pool,
             _lp_samples,
             dtypes=[*_AVERAGED[rank], torch.int64, torch.bool],
+            defects=_LP_DEFECTS,
         ),
         pooling(
             "max_unpool", rank, _max_unpool, _unpool_samples, error_inputs_func=_unpool_errors(rank)

@@ -94,7 +94,12 @@ OPS = [
     ),
     functional("softmin", _softmin, _samples, error_inputs_func=_errors),
     functional("softmin", _softmin, _widening_samples, **_WITH_DTYPE | {"dtypes": NUMBERS}),
-    layer("_safe_softmax", safe_softmax, _samples),
+    layer(
+        "torch.ops.aten._safe_softmax.default",
+        safe_softmax,
+        _samples,
+        op=torch.ops.aten._safe_softmax.default,
+    ),
     layer("_softmax_backward_data", _softmax_backward, _backward_samples),
     layer("_log_softmax_backward_data", _log_softmax_backward, _backward_samples),
     functional(
