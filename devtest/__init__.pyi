@@ -61,7 +61,13 @@ from .dumps.metrics import (
     compute_smaller_dtype as compute_smaller_dtype,
     try_unify_shape as try_unify_shape,
 )
+from .dumps.models import (
+    ModelDiff as ModelDiff,
+    assert_models_close as assert_models_close,
+    diff_models as diff_models,
+)
 from .dumps.recorder import Recording as Recording, dump as dump, record as record
+from .dumps.runs import RunDiff as RunDiff, diff_runs as diff_runs
 from .errors import (
     DeviceFault as DeviceFault,
     UsageError as UsageError,

@@ -16,6 +16,7 @@ _COMMANDS = {
     "list": "show each test, where it comes from, and why it is skipped",
     "check": "check operators on a device, and print a table of operator by dtype",
     "report": "merge the events of a run's shards, and write reports",
+    "diff": "name the first tensor at which two runs diverge",
 }
 
 

@@ -30,6 +30,11 @@ class Watcher(Protocol):
     def leave(self, name: str, module: nn.Module, args: tuple[Any, ...], output: Any) -> Any: ...
 
 
+def arguments_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[int | str, Any]:
+    """Return a call's arguments by position or keyword."""
+    return dict([*enumerate(args), *kwargs.items()])
+
+
 def plain_name(model: nn.Module, name: str) -> str:
     """Drop the parts of a name that compiling, checkpointing and data parallelism add."""
     parts = [part for part in name.split(".") if part not in _WRAPPERS]

@@ -46,9 +46,9 @@ def local_part(value: Any) -> tuple[torch.Tensor, Placement] | None:
     if (position := value.device_mesh.get_coordinate()) is None:
         return None
     local = value.detach().to_local()
-    return local.wait() if hasattr(local, "wait") else local, tuple(
-        zip(shardings, position, strict=True)
-    )
+    if hasattr(local, "wait"):  # A collective may still be filling it.
+        local = local.wait()
+    return local, tuple(zip(shardings, position, strict=True))
 
 
 def shape_of(value: Value) -> Shape | None:
@@ -69,7 +69,7 @@ def likely_sharding(parts: Sequence[Entry], whole: Shape | None) -> Sharding:
 
 
 def join(parts: Sequence[Entry], replicas: Replicas, depth: int = 0) -> Value:
-    """Make one value of parts that all have a placement, and add what must agree to ``replicas``."""
+    """Make one value of parts that have placements, and add what must agree to ``replicas``."""
     if len({tuple(how for how, _ in part.placement) for part in parts}) > 1:
         raise CannotJoin("the ranks disagree on how it is sharded")
     if depth == len(parts[0].placement):  # Ranks outside the mesh's dims hold copies.

@@ -17,7 +17,7 @@ from devtest.dumps import ranks
 from devtest.dumps.entries import Key, Placement, Tags, checked_sharding
 from devtest.dumps.formats import recording
 from devtest.dumps.gradients import GradientTaps
-from devtest.dumps.hooks import ROOT, modules_of, plain_name, untraced, watching
+from devtest.dumps.hooks import ROOT, arguments_of, modules_of, plain_name, untraced, watching
 from devtest.dumps.leaves import is_numbers, leaves, on_host, tensors
 from devtest.dumps.patterns import Filter, Names
 from devtest.errors import UsageError
@@ -195,7 +195,7 @@ class _Watcher:
     def enter(
         self, name: str, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> None:
-        self._keep(name, "input", dict(enumerate(args)) | kwargs)
+        self._keep(name, "input", arguments_of(args, kwargs))
 
     def leave(self, name: str, module: nn.Module, args: tuple[Any, ...], output: Any) -> None:
         self._keep(name, "output", output)

@@ -1,7 +1,6 @@
 """NumPy's npy and npz files."""
 
 import functools
-import struct
 import zipfile
 import zlib
 from collections.abc import Callable
@@ -15,10 +14,9 @@ from numpy.lib import format as npy
 from devtest.compare.dense import torch_dtype
 from devtest.compare.host import Array
 from devtest.dumps.entries import Entry, Key, Run, Unreadable, Value
+from devtest.dumps.formats.archives import start_of
 from devtest.dumps.sources import InFile, InMemory, row_major_strides
 from devtest.errors import UsageError
-
-_LENGTHS_IN_LOCAL_HEADER = struct.Struct("<26xHH")
 
 
 def read_npy(path: Path) -> Run:
@@ -41,19 +39,10 @@ def read_npz(path: Path) -> Run:
         for info in archive.infolist():
             with archive.open(info) as member:
                 value = _value(
-                    member, path, _start_of(info, file), functools.partial(load, info.filename)
+                    member, path, start_of(info, file), functools.partial(load, info.filename)
                 )
             entries.append(Entry(Key(info.filename.removesuffix(".npy"), rank=0), value))
     return Run(entries, is_ordered=False)
-
-
-def _start_of(info: zipfile.ZipInfo, archive: IO[bytes]) -> int | None:
-    """Return where a member's bytes lie in the archive, or None if they are compressed."""
-    if info.compress_type != zipfile.ZIP_STORED:
-        return None
-    archive.seek(info.header_offset)
-    lengths = _LENGTHS_IN_LOCAL_HEADER.unpack(archive.read(_LENGTHS_IN_LOCAL_HEADER.size))
-    return archive.tell() + int(sum(lengths))
 
 
 def _value(stream: IO[bytes], path: Path, start: int | None, load: Callable[[], Array]) -> Value:

@@ -1,4 +1,4 @@
-"""Files of ``torch.save``, read by torch's restricted unpickler: state dicts, and SGLang's dumps."""
+"""State dicts and SGLang's dumps, which torch's restricted unpickler reads."""
 
 import contextlib
 import re
@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from devtest.dumps.entries import Entry, Key, Run, Unreadable, Value, numbered, value_of
+from devtest.dumps.formats.archives import start_of
 from devtest.dumps.leaves import leaves
 from devtest.dumps.sources import InFile
 from devtest.errors import UsageError
@@ -58,33 +59,29 @@ def _dumped_value(content: Any) -> Any:
 
 def _values_in(path: Path, pick: Callable[[Any], Any], name: str) -> list[tuple[str, Value]]:
     """Point to the tensors where they lie in the file, or load them if they are not plain."""
-    is_zip = zipfile.is_zipfile(path)
-    if is_zip and _lies_as_in_memory(path):
-        with contextlib.suppress(UsageError, LookupError):
-            outline = pick(_load(path, map_location="meta"))
-            return [(where, _in_place(leaf, path)) for where, leaf in leaves(outline, name)]
+    with contextlib.suppress(UsageError, LookupError, zipfile.BadZipFile):
+        starts = _starts_of_members(path)
+        outline = pick(_load(path, map_location="meta"))
+        return [(where, _in_place(leaf, path, starts)) for where, leaf in leaves(outline, name)]
     content = pick(_load(path, map_location="cpu"))
     return [(where, value_of(leaf)) for where, leaf in leaves(content, name)]
 
 
-def _lies_as_in_memory(path: Path) -> bool:
-    """Say whether the archive is as torch wrote it, on a little-endian machine."""
-    with contextlib.suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
-        members = archive.infolist()
-        return all(member.compress_type == zipfile.ZIP_STORED for member in members) and all(
-            archive.read(member) == b"little"
-            for member in members
-            if member.filename.endswith("/byteorder")
-        )
-    return False
+def _starts_of_members(path: Path) -> set[int]:
+    with path.open("rb") as file, zipfile.ZipFile(file) as archive:
+        for name in archive.namelist():
+            if name.endswith("/byteorder") and archive.read(name) != b"little":
+                raise LookupError
+        return set(filter(None, (start_of(member, file) for member in archive.infolist())))
 
 
-def _in_place(leaf: Any, path: Path) -> Value:
+def _in_place(leaf: Any, path: Path, starts: set[int]) -> Value:
     if not isinstance(leaf, torch.Tensor):
         return value_of(leaf)
     is_plain = leaf.layout is torch.strided and not (leaf.is_conj() or leaf.is_neg())
-    start = getattr(leaf.untyped_storage(), "_checkpoint_offset", None) if is_plain else None
-    if start is None or leaf.is_quantized or leaf.is_nested:
+    # torch works the offset out, which is wrong for an archive that another tool has rewritten.
+    start = getattr(leaf.untyped_storage(), "_checkpoint_offset", 0) if is_plain else 0
+    if start not in starts or leaf.is_quantized or leaf.is_nested:
         raise LookupError
     offset = start + leaf.storage_offset() * leaf.itemsize
     return InFile(tuple(leaf.shape), leaf.dtype, path, offset, leaf.stride())
