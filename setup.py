@@ -9,7 +9,7 @@ setup(
     long_description=Path(__file__).with_name("README.rst").read_text(encoding="utf-8"),
     long_description_content_type="text/x-rst",
     packages=find_packages(include=["devtest", "devtest.*"]),
-    package_data={"devtest": ["py.typed", "__init__.pyi", "dumps/page.html"]},
+    package_data={"devtest": ["py.typed", "__init__.pyi", "*/*.html"]},
     python_requires=">=3.11",
     entry_points={
         "console_scripts": ["devtest = devtest.cli:main"],
