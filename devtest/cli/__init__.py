@@ -10,7 +10,7 @@ from typing import NoReturn
 from devtest.errors import UsageError
 from devtest.events import BAD_USAGE, FAILED
 
-_COMMANDS = {
+COMMANDS = {
     "run": "run tests on supervised workers",
     "watch": "run tests again whenever a file is saved",
     "list": "show each test, where it comes from, and why it is skipped",
@@ -20,22 +20,29 @@ _COMMANDS = {
 }
 
 
+def parser_of(name: str) -> argparse.ArgumentParser:
+    """Return a subcommand's parser. What it parses has the function to call as ``run``."""
+    command = importlib.import_module(f"{__name__}.{name}")
+    parser = argparse.ArgumentParser(prog=f"devtest {name}", description=command.__doc__)
+    parser.set_defaults(run=command.run)
+    command.declare(parser)
+    return parser
+
+
 def main(argv: Sequence[str] | None = None) -> NoReturn:
     """Run the subcommand that ``argv`` names, and exit. ``argv`` lacks the program's name."""
-    words = list(sys.argv[1:] if argv is None else argv)
+    words = sys.argv[1:] if argv is None else argv
     parser = argparse.ArgumentParser(
         prog="devtest",
         usage="devtest COMMAND [-h] ...",
-        description="commands:\n" + "".join(f"  {n:<8} {t}\n" for n, t in _COMMANDS.items()),
+        description="commands:\n" + "".join(f"  {n:<8} {t}\n" for n, t in COMMANDS.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    parser.add_argument("command", choices=_COMMANDS, metavar="COMMAND")
-    name = parser.parse_args(words[:1]).command
-    command = importlib.import_module(f"{__name__}.{name}")
-    parser = argparse.ArgumentParser(prog=f"devtest {name}", description=command.__doc__)
-    command.declare(parser)
+    parser.add_argument("command", choices=COMMANDS, metavar="COMMAND")
+    parser = parser_of(parser.parse_args(words[:1]).command)
+    arguments = parser.parse_intermixed_args(words[1:])
     try:
-        sys.exit(command.run(parser.parse_intermixed_args(words[1:])))
+        sys.exit(arguments.run(arguments))
     except UsageError as error:
         parser.exit(BAD_USAGE, f"{parser.prog}: error: {error}\n")
     except BrokenPipeError:  # As after `| head`. Python would fail again on flushing at exit.

@@ -41,8 +41,9 @@ class Record:
             self.failed.discard(result.name)
 
     def forget_all_but(self, names: set[str]) -> None:
-        """Drop the failures of tests that no longer exist."""
+        """Drop the tests that no longer exist."""
         self.failed &= names
+        self.seconds = {name: seconds for name, seconds in self.seconds.items() if name in names}
 
 
 class History:

@@ -145,7 +145,7 @@ class Runner:
             if is_complete and is_whole and not is_broken:
                 classes = (names for job in lanes if job.found for names in job.found.classes)
                 record.forget_all_but({name for names in classes for name in names})
-            record.is_broken = is_broken or (record.is_broken and not is_complete)
+            record.is_broken = is_broken or (record.is_broken and not (is_complete and is_whole))
         self._history.save({file: lanes[0].record for file, lanes in by_file.items()})
 
 
