@@ -69,6 +69,7 @@ class Subject:
     def of(cls, op: Any, ref: Function | None, valid: Function | None) -> "Subject":
         """Take a function, an ``autograd.Function``, a ``torch.library`` operator or an OpInfo."""
         if isinstance(op, OpInfo):
+            runs_on_cpu = "cpu" in (op.dtypes_verified_on or ())
             return cls(
                 op.full_name,
                 functools.partial(_seeded, op.op) if op.is_random else op.op,
@@ -76,12 +77,12 @@ class Subject:
                 ref or op.ref,
                 valid or _domain_test(op),
                 mutates=frozenset(op.mutates),
-                may_alias=_is_torchs_own(op.op),
+                may_alias=runs_on_cpu or _is_torchs_own(op.op),
                 verify=op.verify,
                 is_random=op.is_random,
                 is_repeatable=not op.has_nondeterministic_output,
                 is_factory=op.is_factory_function,
-                runs_on_cpu="cpu" in (op.dtypes_verified_on or ()),
+                runs_on_cpu=runs_on_cpu,
                 is_adopted=isinstance(op, Adopted),
                 wrapper=None
                 if op.gradcheck_wrapper is OpInfo.gradcheck_wrapper

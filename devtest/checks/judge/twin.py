@@ -22,8 +22,9 @@ def difference_from_cpu(subject: Subject, call: Call, run: Run) -> str | None:
         if formats and _telling_strides(y) != _telling_strides(other):
             return f"Output {index} has strides {y.stride()}, but {other.stride()} on the CPU."
         has_crossed = y.device.type == "cpu" or other.device.type != "cpu"
-        if not has_crossed and _is_view(other, twin) and not _is_view(y, run):
-            return f"Output {index} is a copy, but a view of an input on the CPU."
+        if not has_crossed and (is_view := _is_view(y, run)) != _is_view(other, twin):
+            here, there = ("view", "copy") if is_view else ("copy", "view")
+            return f"Output {index} is a {here} of an input, but a {there} on the CPU."
     return None
 
 
