@@ -1,6 +1,7 @@
 """Holding an ``OpInfo`` to what it declares: its dtypes, its derivatives and its errors."""
 
 import contextlib
+import re
 import unittest
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
@@ -22,7 +23,7 @@ from devtest.errors import UsageError
 from devtest.events import UNSUPPORTED
 from devtest.opinfo.info import OpInfo
 from devtest.opinfo.inputs import SampleInput
-from devtest.opinfo.probing import CANDIDATES, dtypes_dispatch_hint
+from devtest.opinfo.probing import CANDIDATES, dtypes_dispatch_hint, says_unsupported
 from devtest.tensors.dtype_sets import dtype_name
 
 __unittest = __tracebackhide__ = True
@@ -41,11 +42,14 @@ def check_errors(case: unittest.TestCase, op: OpInfo, device: str, excuses: Excu
         if not (op.has_verified_dtypes(device) or _is_refused_unread(op, sample)):
             continue
         drew_any = True
-        # torch's words bind only the devices on which the entry has been tried.
-        pattern = error.error_regex if op.has_verified_dtypes(device) else ""
         try:
-            with case.assertRaisesRegex(error.error_type, pattern):
+            with case.assertRaises(error.error_type) as caught:
                 op(sample.input, *sample.args, **sample.kwargs)
+            raised = caught.exception
+            # torch's words bind only the devices on which the entry has been tried.
+            minds_words = op.has_verified_dtypes(device) or says_unsupported(raised)
+            if minds_words and not re.search(error.error_regex, str(raised)):
+                raise AssertionError(f'"{error.error_regex}" does not match "{raised}"') from raised
         except Exception as failure:
             if not excuses.cover_error(failure, sample):
                 raise

@@ -19,6 +19,7 @@ from devtest.checks.subject import Invalid, Subject, as_array
 from devtest.checks.trial import Crash, Trial
 from devtest.compare.tolerance import is_inexact
 from devtest.devices.registry import type_of
+from devtest.opinfo.probing import says_unsupported
 
 _DERIVATIVES = {1: Check.GRADIENT, 2: Check.SECOND_GRADIENT}
 _SMALL_ENOUGH_TO_WATCH = 2**16
@@ -204,6 +205,8 @@ def _must_have_worked(recipe: Recipe, call: Call, crash: Crash, order: int) -> b
         return False
     if not recipe.families and not order:
         return True
+    if basis.subject.runs_on_cpu and call.on_cpu() and not (order or recipe.mixed):
+        return not says_unsupported(error)  # The CPU has taken this very input.
     if not crash.is_valid and (recipe.scalars or recipe.rank or recipe.values or basis.has_referee):
         return False
     if refusals.is_surely_a_crash(error):

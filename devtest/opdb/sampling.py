@@ -26,7 +26,7 @@ class Make:
 
     def __call__(self, *shape: int, **options: Any) -> torch.Tensor:
         """Return random values. It takes ``make_tensor``'s keywords, ``dtype`` among them."""
-        usual = {"device": self.device, "dtype": self.dtype, "requires_grad": self.requires_grad}
+        usual = {**self.placement, "requires_grad": self.requires_grad}
         return make_tensor(shape, **usual | options)
 
     @property
@@ -43,7 +43,7 @@ class Make:
         """Return given values: a nested list, an array, or a tensor that was built on the CPU."""
         if not isinstance(values, torch.Tensor):
             values = torch.tensor(values, dtype=self.dtype, device="cpu")
-        tensor = values.detach().to(self.device, self.dtype, copy=True)
+        tensor: torch.Tensor = values.detach().to(self.device, self.dtype, copy=True)
         return tensor.requires_grad_(self.requires_grad and is_inexact(self.dtype))
 
     def distinct(self, *shape: int) -> torch.Tensor:

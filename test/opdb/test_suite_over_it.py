@@ -53,6 +53,29 @@ def test_a_slice_passes_every_check(name, dtype):
     assert set(outcomes(["dtypes"], BY_NAME[name]).kinds.values()) == {"pass"}
 
 
+@pytest.mark.parametrize(
+    ("check", "name", "dtype", "hazard"),
+    [
+        ("first_derivative", "tanh", torch.bfloat16, "a saturated 0-d sample"),
+        ("first_derivative", "sgn", torch.float64, "a gradient without storage"),
+        ("first_derivative", "round.decimals_3", torch.bfloat16, "a fine staircase"),
+        ("first_derivative", "__rmod__", torch.float32, "a fine sawtooth"),
+        ("first_derivative", "rsqrt", torch.float16, "overflow on the way"),
+        ("first_derivative", "nn.functional.batch_norm", torch.float64, "running statistics"),
+        ("second_derivative", "copysign", torch.float32, "a truth of zero"),
+        ("samples", "linalg.pinv", torch.complex64, "conjugate views inside a kernel"),
+        ("values", "special.bessel_j0", torch.int32, "integers that become float32"),
+        ("sizes", "nn.functional.embedding.max_norm", torch.bfloat16, "mostly copied values"),
+        ("inplace", "nn.functional.elu", torch.bfloat16, "a gradient from a rounded result"),
+        ("out", "unbind_copy", torch.float32, "out= that returns nothing"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_sound_kernel_is_not_blamed_for(check, name, dtype, hazard):
+    done = outcomes([check], in_one_dtype(BY_NAME[name], dtype))
+    assert [*done.kinds.values()] == ["pass"], done.texts
+
+
 def slightly_scaled(function, *args, **kwargs):
     def scale(y):
         return y * 1.001 if y.is_floating_point() or y.is_complex() else y
@@ -84,6 +107,7 @@ def test_a_slight_scale_turns_it_red():
     ("name", "dropped"),
     [
         ("add", "alpha"),
+        ("isclose", "equal_nan"),
         ("sum", "keepdim"),
         ("var", "correction"),
         ("sort", "descending"),

@@ -31,7 +31,7 @@ def assert_near(actual: Any, expected: Any, slack: float = 1.0) -> None:
 
 
 def property_objection(
-    verify: Callable[..., object],
+    verify: Callable[..., Any],
     outputs: Sequence[Any],
     arguments: tuple[tuple[Any, ...], dict[str, Any]],
     unit: float,
