@@ -33,7 +33,7 @@ def _from_tensors(make: Make) -> Iterator[Any]:
 
 @samples
 def _new_samples(make: Make) -> Iterator[Any]:
-    yield from ((make.constant(2), size) for size in _SIZES)
+    yield from ((make.constant(*size[::-1]), size) for size in _SIZES)
     yield SampleInput(make.constant(2), (4, 7), dtype=torch.float32)
 
 

@@ -125,7 +125,7 @@ OPS = [
     mover(
         "combinations",
         _combinations,
-        [((6,), 3, False), ((4,), 2, True), ((5,),), ((2,), 3)],
+        [((6,), 3, False), ((4,), 2, True), ((5,),), ((0,), 3)],
         valid=lambda x, r=2, *flag: 0 < r <= 8 and x.numel() ** r <= 2**16,
         supports_tracing=False,
         error_inputs_func=refusals(((2, 3), "Expect a 1D vector")),

@@ -119,7 +119,7 @@ OPS = [
     *with_copy(
         "expand",
         _expand,
-        [((3, 1, 5), (-1, 4, 5)), ((7,), (2, 7)), ((), (3,)), ((1, 3), (0, 3))],
+        [((3, 1, 5), (-1, 4, 5)), ((7,), (2, 7)), ((), (3,)), ((0, 1), (0, 3))],
         error_inputs_func=refusals(((2, 3), (2, 4), "must match the existing size")),
     ),
     mover(
@@ -130,7 +130,7 @@ OPS = [
     mover(
         "broadcast_to",
         _expand,
-        [((3, 1, 5), (3, 4, 5)), ((7,), (2, 7)), ((), (3,)), ((1, 3), (0, 3))],
+        [((3, 1, 5), (3, 4, 5)), ((7,), (2, 7)), ((), (3,)), ((0, 1), (0, 3))],
         error_inputs_func=refusals(((2, 3), (2, 4), "must match the existing size")),
     ),
     mover("broadcast_tensors", np.broadcast_arrays, samples(_broadcast_samples)),

@@ -91,7 +91,7 @@ OPS = [
     *with_copy(
         "narrow",
         _narrow,
-        [((3, 9, 5), 1, 2, 4), ((4, 7), -1, -3, 2), ((19,), 0, 19, 0)],
+        [((3, 9, 5), 1, 2, 4), ((4, 7), -1, -3, 2), ((19,), 0, 0, 19), ((0, 3), 0, 0, 0)],
         error_inputs_func=refusals(((2, 3), 1, 2, 2, "exceeds dimension size")),
         twin={"defects": [_NARROW_IGNORES_STRIDES]},
     ),
@@ -105,7 +105,7 @@ OPS = [
     *with_copy(
         "slice",
         _slice,
-        [((3, 9, 5), 1, 1, 8, 2), ((4, 7), -1, -5, 99), ((19,), 0, None, -2, 3), ((5,), 0, 4, 2)],
+        [((3, 9, 5), 1, 1, 8, 2), ((4, 7), -1, -5, 99), ((19,), 0, None, -2, 3), ((0, 5), 1, 4, 2)],
         op=torch.ops.aten.slice.Tensor,
         error_inputs_func=refusals(((5,), 0, 0, 5, -1, "step must be positive")),
         twin={"backward_dtypes": FLOATS},
@@ -113,7 +113,7 @@ OPS = [
     *with_copy(
         "diagonal",
         lambda x, offset=0, dim1=0, dim2=1: x.diagonal(offset, dim1, dim2),
-        [((3, 5, 7), 1, 2, 0), ((4, 7), -2), ((6, 6),), ((2, 3), 4)],
+        [((3, 5, 7), 1, 2, 0), ((4, 7), -2), ((6, 6),), ((0, 3), 4)],
         error_inputs_func=refusals(((2, 3), 0, 1, 1, "cannot be identical")),
     ),
     *with_copy(

@@ -9,13 +9,15 @@ from devtest.opdb.special.common import POSITIVE, SLIGHTLY, WIDE, smooth
 from devtest.opdb.ufuncs import NO_GRADIENT, float_unary, somewhere
 from devtest.opinfo.declaration import Function
 from devtest.opinfo.elementwise import UnaryUfuncInfo
+from devtest.opinfo.rules import SkipInfo
 from devtest.tensors.dtype_sets import floating_types
 
-_NO_NARROW_CURVATURE = defect(
-    "the second derivative needs that of i1, which has no kernel for 16 bits",
+# The second derivatives of i0 and i0e need the first of i1 and i1e, which lack 16-bit kernels.
+_NO_NARROW_CURVATURE = SkipInfo(
+    test_name="test_second_derivative",
+    device_type="cpu",
     dtypes=[torch.float16, torch.bfloat16],
-    tests=["test_second_derivative"],
-    match='"i1e?_backward" not implemented',
+    expected_failure=True,
 )
 _BESSEL_IS_ROUGH = defect(
     "it is right to only 6 or 7 digits in float64 for arguments from 2 to 16",
@@ -30,8 +32,8 @@ def _forward_only(name: str, ref: Function, **options: Any) -> UnaryUfuncInfo:
 
 
 OPS = [
-    smooth("i0", sp.i0, "special.i0", defects=[_NO_NARROW_CURVATURE]),
-    smooth("special.i0e", sp.i0e, defects=[_NO_NARROW_CURVATURE]),
+    smooth("i0", sp.i0, "special.i0", skips=[_NO_NARROW_CURVATURE]),
+    smooth("special.i0e", sp.i0e, skips=[_NO_NARROW_CURVATURE]),
     smooth("special.i1", sp.i1, backward_dtypes=floating_types()),
     smooth("special.i1e", sp.i1e, backward_dtypes=floating_types()),
     _forward_only("airy_ai", lambda x: sp.airy(x)[0], defects=[_BESSEL_IS_ROUGH]),

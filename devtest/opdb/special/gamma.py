@@ -86,6 +86,7 @@ def _mvlgamma(p: int) -> UnaryUfuncInfo:
         variant_test_name=f"mvlgamma_p_{p}",
         dtypes=REAL,
         domain=((p + 1) // 2, None),
+        valid=lambda x, p: (x > (p - 1) / 2).all(),
         error_inputs_func=errors(lambda make: [((make(3), 0), "p has to be greater than")]),
         **always_with(p=p),
     )
