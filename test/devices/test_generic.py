@@ -77,5 +77,13 @@ class TestMachinery(TestCase):
             devtest.check_op(lambda x: x[..., : x.shape[-1] // 8 * 8].sum(-1), rows, **options)
         self.assertNotEqual(caught.exception.report.findings[0].args[0].shape[-1] % 8, 0)
 
+    @devtest.onlyOn(["cpu", "sim"])
+    def test_check_op_survives_its_own_invalid_inputs(self, device):
+        sample = (
+            make_tensor((4, 3), device, torch.float32),
+            torch.tensor([0, 2, 1, 1], device=device),
+        )
+        devtest.check_op(torch.nn.functional.cross_entropy, [sample], dtypes=[torch.float32])
+
 
 devtest.instantiate_device_type_tests(TestMachinery, globals())
