@@ -22,6 +22,7 @@ setup(
         "lazy_loader>=0.4",
         "numpy>=2",
         "psutil>=5.9",
+        "PyYAML>=6.0.1",
         "rich>=13",
         "scipy>=1.13",
         "tomli>=2.2",

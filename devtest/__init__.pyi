@@ -21,6 +21,9 @@ from .checks.judge.properties import assert_near as assert_near
 from .checks.op_check import check_op as check_op
 from .checks.suite import OpSuite as OpSuite
 from .compare.close import assert_close as assert_close
+from .declarative.files.axis import cases as cases
+from .declarative.files.case import Case as Case
+from .declarative.optest.base import OpTest as OpTest
 from .devices.device_type import Accelerator as Accelerator, DeviceType as DeviceType
 from .devices.registry import register_device_type as register_device_type
 from .devices.selection import get_all_device_types as get_all_device_types

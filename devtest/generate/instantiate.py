@@ -79,6 +79,12 @@ def instantiate_device_type_tests(
     _calls.append(generate_late)
 
 
+def note_instantiated(cls: type, generate_late: Callable[[str], None]) -> None:
+    """For a class that makes its own variants, which ``instantiate_late`` must reach too."""
+    _instantiated.add(cls)
+    _calls.append(generate_late)
+
+
 def instantiate_late(name: str) -> None:
     """Give each template so far its class for a device type that has only now been asked for."""
     for generate_late in _calls:
@@ -95,7 +101,7 @@ def instantiate_parametrized_tests(generic_cls: C) -> C:
     on_class = class_marks(generic_cls)
     everywhere = _has_axis(on_class)
     variants = []
-    for name, owner, test in _tests_of(generic_cls):
+    for name, owner, test in tests_of(generic_cls):
         if everywhere or _has_axis(all_marks(test)):
             variants += variants_of(Site(generic_cls.__name__, name, None, test), on_class)
             if owner is generic_cls:
@@ -125,7 +131,8 @@ def _members(cls: type) -> dict[str, tuple[type, Any]]:
     }
 
 
-def _tests_of(cls: type) -> Iterator[tuple[str, type, Function]]:
+def tests_of(cls: type) -> Iterator[tuple[str, type, Function]]:
+    """Yield the name, the defining class and the function of each test that was not generated."""
     for name, (owner, value) in _members(cls).items():
         if name.startswith("test") and not hasattr(value, "variant"):
             test = getattr(cls, name)
@@ -137,7 +144,7 @@ def _tests_of(cls: type) -> Iterator[tuple[str, type, Function]]:
 def _device_templates(cls: type) -> Iterator[tuple[str, Function]]:
     """An inherited test that needs nothing from instantiation keeps its name, as in torch."""
     everywhere = _has_axis(class_marks(cls))
-    for name, owner, test in _tests_of(cls):
+    for name, owner, test in tests_of(cls):
         if (
             owner in _instantiated
             or everywhere

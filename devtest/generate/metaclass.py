@@ -69,6 +69,14 @@ def variant_of(cls: type, name: str) -> Variant | None:
     return None
 
 
+def generated_for(cls: type, name: str) -> str | None:
+    """Return the device type that a test was generated for: its class's, or else its own."""
+    if hasattr(cls, "template_name"):
+        return getattr(cls, "device_type", None)
+    variant = variant_of(cls, name)
+    return variant.site.device_type if variant else None
+
+
 def claim_names(cls: type, variants: Iterable[Variant], used: Iterable[str]) -> list[Variant]:
     """Make ``cls`` the owner of each variant. A name that is already another's is an error."""
     claimed, taken = list(variants), set(used)

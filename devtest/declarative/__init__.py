@@ -1,0 +1,1 @@
+"""Tests that are data: ``OpTest``, and ``@cases`` over a file of records."""

@@ -1,0 +1,1 @@
+"""``@cases``: from a file to records, and from a record to a test."""

@@ -1,0 +1,179 @@
+"""The records of a case file, each with a name of its own and its place."""
+
+import functools
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from devtest.declarative.files.document import TOO_DEEP, Document, Malformed
+from devtest.declarative.files.formats import PARSERS
+from devtest.errors import UsageError, suggestion
+from devtest.runner.discovery import shown
+
+LARGEST_FILE = 2**27
+
+_DTYPES = {name: value for name, value in vars(torch).items() if isinstance(value, torch.dtype)}
+_DTYPE_SETS = {
+    **{name: {dtype} for name, dtype in _DTYPES.items()},
+    "floating": {dtype for dtype in _DTYPES.values() if dtype.is_floating_point},
+    "complex": {dtype for dtype in _DTYPES.values() if dtype.is_complex},
+    "integral": {dtype for name, dtype in _DTYPES.items() if name.startswith(("int", "uint"))},
+}
+_NOT_IN_A_NAME = re.compile(r"\W+")
+
+
+class Record(Mapping[str, Any]):
+    """One record as it was written. ``label`` is its part of a test's name."""
+
+    __slots__ = ("dtypes", "fields", "file", "label", "number", "skip")
+
+    def __init__(self, file: "CaseFile", number: int, fields: Any) -> None:
+        self.file, self.number, self.fields, self.label = file, number, fields, ""
+        if not (isinstance(fields, dict) and fields):
+            raise Malformed(f"it is {fields!r:.40}, but must have keys and values")
+        self.skip = _reason_to_skip(fields.get("skip"))
+        self.dtypes = _allowed_dtypes(fields.get("dtypes"))
+
+    def __getitem__(self, key: str) -> Any:
+        return self.fields[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.fields)
+
+    def __len__(self) -> int:
+        return len(self.fields)
+
+    def __repr__(self) -> str:
+        return f"{self.file.path.name}#{self.number}"
+
+    def describe(self) -> str:
+        name = f" ({self.fields['name']!r})" if "name" in self.fields else ""
+        return f"Record {self.number}{name} of {self.file.place(self.file.line_of(self.number))}"
+
+
+def records_in(path: Path) -> Sequence[Record]:
+    """Read a file, once for as long as it stays the same, or raise ``UsageError``."""
+    try:
+        status = path.stat()
+        if status.st_size > LARGEST_FILE:
+            raise UsageError(f"{shown(str(path))} is larger than 128 MiB. Split it.")
+        return _remembered(path, (status.st_ino, status.st_size, status.st_mtime_ns)).records
+    except OSError as error:
+        hint = suggestion(path.name, (each.name for each in path.parent.glob("*")))
+        raise UsageError(f"Cannot read {shown(str(path))}: {error.strerror}.{hint}") from None
+
+
+@functools.lru_cache(maxsize=8)
+def _remembered(path: Path, stamp: object) -> "CaseFile":
+    return CaseFile(path)
+
+
+class CaseFile:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.records: list[Record] = []
+        try:
+            self._document = _parsed(path)
+            self._rows = _rows(self._document.content)
+            self._make_records()
+        except Malformed as error:
+            text = f"{self.place(error.line)}: {error}"
+            raise UsageError(text if text.endswith((".", "?")) else f"{text}.") from None
+        _label(self.records)
+
+    def place(self, line: int | None) -> str:
+        return shown(str(self.path)) + (f":{line}" if line else "")
+
+    def line_of(self, number: int) -> int | None:
+        return self._lines[number - 1] if len(self._lines) == len(self._rows) else None
+
+    @functools.cached_property
+    def _lines(self) -> Sequence[int]:
+        return self._document.find_lines()
+
+    def _make_records(self) -> None:
+        for number, fields in enumerate(self._rows, 1):
+            try:
+                self.records.append(Record(self, number, fields))
+            except Malformed as error:
+                raise Malformed(f"record {number}: {error}", self.line_of(number)) from None
+
+
+def dtype_named(name: object) -> torch.dtype:
+    """Read the likes of ``float32``, ``half`` and ``torch.int8``."""
+    return _looked_up(name, _DTYPES)  # type: ignore[no-any-return]
+
+
+def _looked_up(name: object, table: Mapping[str, Any]) -> Any:
+    key = str(name).strip().casefold().removeprefix("torch.")
+    if key not in table:
+        raise Malformed(f"{name!r:.40} is not a dtype.{suggestion(key, table)}")
+    return table[key]
+
+
+def _parsed(path: Path) -> Document:
+    if (parse := PARSERS.get(path.suffix.lower())) is None:
+        raise Malformed(f"its name must end in one of {', '.join(PARSERS)}")
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+        return parse(text) if text.strip() else Document([], list)
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise Malformed("this is not UTF-8. Save the file as UTF-8", line) from None
+    except RecursionError:
+        raise Malformed(TOO_DEEP) from None
+    except ValueError as error:  # An integer of thousands of digits.
+        raise Malformed(str(error).partition(";")[0]) from None
+
+
+def _rows(content: Any) -> list[Any]:
+    """Take a list of records, such a list under one key, or records under their names."""
+    if isinstance(content, dict):
+        values = list(content.values())
+        if len(values) == 1 and isinstance(values[0], list):
+            content = values[0]
+        elif all(isinstance(value, dict) for value in values):
+            content = [row and {"name": name} | row for name, row in content.items()]
+    if not isinstance(content, list):
+        found = f"the keys {', '.join(content):.80}" if isinstance(content, dict) else "one value"
+        raise Malformed(
+            f"it holds {found}, and not records. Write a list of records, such a list under one "
+            "key (in TOML, [[cases]]), or each record under its name"
+        )
+    if not content:
+        raise Malformed("it has no records, so nothing would be tested. Add one")
+    return content
+
+
+def _label(records: Sequence[Record]) -> None:
+    """Number the repeats of a name from 2, so that adding a record at the end renames none."""
+    repeats: dict[str, int] = {}
+    for record in records:
+        name = record.fields.get("name")
+        stem = _NOT_IN_A_NAME.sub("_", "" if name is None else str(name).strip())
+        label = stem = stem or f"case_{record.number}"
+        while label in repeats:
+            repeats[stem] += 1
+            label = f"{stem}_{repeats[stem]}"
+        repeats[label], record.label = 1, label
+
+
+def _reason_to_skip(skip: object) -> str | None:
+    if skip is None or isinstance(skip, bool):
+        return "The record is marked as skipped" if skip else None
+    # Such a word was meant as false, and must not become a reason.
+    if not isinstance(skip, str) or skip.strip().casefold() in ("", "no", "n", "off", "false"):
+        raise Malformed(f"`skip` is {skip!r:.40}. Write a reason, or true or false without quotes")
+    return skip
+
+
+def _allowed_dtypes(names: object) -> set[torch.dtype] | None:
+    if names is None:
+        return None
+    if names == []:
+        raise Malformed("`dtypes` is empty. List at least one, or write `skip`")
+    listed = names if isinstance(names, list) else [names]
+    return {dtype for name in listed for dtype in _looked_up(name, _DTYPE_SETS)}

@@ -1,0 +1,138 @@
+"""YAML as plain data, by the core schema of version 1.2.
+
+PyYAML parses. Its own loaders follow version 1.1, where ``1e-3`` is a string and ``no`` is false;
+they drop a repeated key, have no limits, and are slow. So values are built here from its events.
+"""
+
+import math
+import re
+from collections.abc import Callable
+from typing import Any
+
+import yaml
+
+from devtest.declarative.files.document import DEEPEST, TOO_DEEP, Document, Malformed, repeated
+
+MOST_ALIASED = 10_000_000
+
+_Parser = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
+_STANDARD = "tag:yaml.org,2002:"
+_AS_TEXT = ("!", f"{_STANDARD}str")
+_TAGS = {*_AS_TEXT, *(_STANDARD + kind for kind in ("int", "float", "bool", "null", "seq", "map"))}
+_WORDS = {
+    **dict.fromkeys(("", "~", "null", "Null", "NULL")),
+    **dict.fromkeys(("true", "True", "TRUE"), True),
+    **dict.fromkeys(("false", "False", "FALSE"), False),
+    **dict.fromkeys((".nan", ".NaN", ".NAN"), math.nan),
+    **{
+        sign + word: float(f"{sign}inf")
+        for sign in ("", "+", "-")
+        for word in (".inf", ".Inf", ".INF")
+    },
+}
+_NUMBERS: dict[str, Callable[[str], Any]] = {
+    r"[-+]?[0-9]+": int,
+    r"[-+]?(?:\.[0-9]+|[0-9]+(?:\.[0-9]*)?)(?:[eE][-+]?[0-9]+)?": float,
+    r"0o[0-7]+|0x[0-9a-fA-F]+": lambda text: int(text, 0),
+}
+_NUMBER = re.compile("|".join(f"({pattern})" for pattern in _NUMBERS))
+_CONVERSIONS = [*_NUMBERS.values()]
+
+
+def parse(text: str) -> Document:
+    """Several documents in one file are one record each."""
+    try:
+        builder = _Builder(text)
+        documents = builder.documents()
+    except yaml.MarkedYAMLError as error:
+        mark, opening = error.problem_mark, error.context_mark
+        context = f" {error.context} from line {opening.line + 1}" if opening else ""
+        complaint = f"this is not YAML: {error.problem}{context}"
+        raise Malformed(complaint, mark and mark.line + 1) from None
+    except yaml.reader.ReaderError as error:
+        line = text.count("\n", 0, text.find(chr(error.character))) + 1
+        raise Malformed(f"this is not YAML: {error.reason}", line) from None
+    content = documents[0] if len(documents) == 1 else documents
+    level = 1 if len(documents) == 1 and isinstance(content, dict) else 0
+    return Document(content, lambda: builder.mapping_lines[level])
+
+
+class _Builder:
+    def __init__(self, text: str) -> None:
+        self._next: Callable[[], Any] = _Parser(text).get_event
+        self._plain = dict[str, Any](_WORDS)
+        self._anchors: dict[str, tuple[Any, int]] = {}
+        self._count = self._aliased = self._open_mappings = 0
+        self.mapping_lines: tuple[list[int], list[int]] = [], []
+        """Where the outermost mappings start, and those one level in."""
+
+    def documents(self) -> list[Any]:
+        documents = []
+        while event := self._next():
+            if isinstance(event, yaml.NodeEvent):
+                documents.append(self._value(event, 0))
+        return [document for document in documents if document is not None]
+
+    def _value(self, event: Any, depth: int) -> Any:
+        kind, before = type(event), self._count
+        if kind is yaml.AliasEvent:
+            return self._alias(event)
+        if event.tag and event.tag not in _TAGS:
+            raise _fault(event, f"the tag {event.tag} is not read. Write plain data")
+        if depth > DEEPEST:
+            raise _fault(event, TOO_DEEP)
+        self._count += 1
+        if kind is yaml.ScalarEvent:
+            value = self._scalar(event)
+        elif kind is yaml.SequenceStartEvent:
+            value = []
+            while type(item := self._next()) is not yaml.SequenceEndEvent:
+                value.append(self._value(item, depth + 1))
+        else:
+            value = self._mapping(event, depth + 1)
+        if event.anchor:
+            self._anchors[event.anchor] = value, self._count - before
+        return value
+
+    def _scalar(self, event: Any) -> Any:
+        text = event.value
+        if event.tag in _AS_TEXT if event.tag else event.style:
+            return text
+        if text not in self._plain:
+            number = _NUMBER.fullmatch(text)
+            form = number and number.lastindex
+            self._plain[text] = _CONVERSIONS[form - 1](text) if form else text
+        return self._plain[text]
+
+    def _mapping(self, start: Any, depth: int) -> dict[str, Any]:
+        if self._open_mappings < len(self.mapping_lines):
+            self.mapping_lines[self._open_mappings].append(start.start_mark.line + 1)
+        self._open_mappings += 1
+        mapping: dict[str, Any] = {}
+        while type(key := self._next()) is not yaml.MappingEndEvent:
+            if type(key) is not yaml.ScalarEvent:
+                raise _fault(key, "a key must be a plain word or a string")
+            if key.value in mapping:
+                raise _fault(key, repeated(key.value))
+            mapping[key.value] = self._value(self._next(), depth)
+        self._open_mappings -= 1
+        bases = mapping.pop("<<", [])
+        for base in bases if isinstance(bases, list) else [bases]:
+            if not isinstance(base, dict):
+                raise _fault(start, "`<<` merges only mappings, such as `<<: *first`")
+            mapping = base | mapping
+        return mapping
+
+    def _alias(self, event: Any) -> Any:
+        if event.anchor not in self._anchors:
+            raise _fault(event, f"*{event.anchor} names no anchor that ends before it")
+        value, size = self._anchors[event.anchor]
+        self._count += size
+        self._aliased += size
+        if self._aliased > MOST_ALIASED:
+            raise _fault(event, f"its aliases stand for more than {MOST_ALIASED:,} values")
+        return value
+
+
+def _fault(event: Any, complaint: str) -> Malformed:
+    return Malformed(complaint, event.start_mark.line + 1)
