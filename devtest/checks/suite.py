@@ -69,7 +69,7 @@ class OpSuite(TestCase):
     ``op`` and has no ``@ops`` of its own. A test that could judge nothing is a skip that says why.
 
     Attributes:
-        op_list: The ``OpInfo``s to check.
+        op_list: The operators to check.
         depth: How far to search among derived inputs, as in ``check_op``.
         slack: A factor on the rounding error that the search allows, as in ``check_op``.
     """

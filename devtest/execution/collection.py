@@ -14,7 +14,7 @@ from devtest.case.marks import device_type_of
 from devtest.devices.expected import tables_for
 from devtest.errors import UsageError, suggestion
 from devtest.execution.filters import Filter
-from devtest.generate.metaclass import own_members, variant_of
+from devtest.generate.metaclass import generated_for, own_members, variant_of
 
 
 class Entry(NamedTuple):
@@ -68,7 +68,8 @@ def collect(module: types.ModuleType, names: Sequence[str], wanted: Filter) -> C
 
 def has_expectations(entries: Iterable[Entry]) -> bool:
     """Read the expectations files of these tests' devices now, so that a bad one is one error."""
-    devices = {device_type_of(cls, {}) for cls in {entry.cls for entry in entries}}
+    generated = {(entry.cls, generated_for(entry.cls, entry.method)) for entry in entries}
+    devices = {device or device_type_of(cls, {}) for cls, device in generated}
     tables = [tables_for(device) for device in devices if device]
     return any(tables) or bool(settings.run_options().expectations)
 

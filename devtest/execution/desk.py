@@ -15,6 +15,7 @@ from devtest.execution.describing import describe
 from devtest.execution.filters import Filter
 from devtest.execution.journal import Journal
 from devtest.execution.performer import Performer, showing_warnings
+from devtest.generate.metaclass import generated_for
 from devtest.generate.requirements import is_serial
 from devtest.runner.protocol import SLICE_SECONDS, Deferred, Found, Order, Phase
 
@@ -35,7 +36,7 @@ class Desk:
         order, wanted = self.order, self.filter()
         found = collect(module, order.source.names, wanted)
         if not order.lane.takes_plain_tests:
-            found.entries[:] = [e for e in found.entries if hasattr(e.cls, "template_name")]
+            found.entries[:] = [e for e in found.entries if generated_for(e.cls, e.method)]
         with refusing():
             has_expectations(found.entries)
         entries = {entry.name: entry for entry in found.entries}

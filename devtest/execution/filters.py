@@ -10,7 +10,7 @@ from devtest.devices.selection import parse_required, requested_by_environment
 from devtest.errors import UsageError, suggestion, unknown_op
 from devtest.execution.keywords import Matcher, compile_keywords
 from devtest.generate.axes import Axis
-from devtest.generate.metaclass import variant_of
+from devtest.generate.metaclass import generated_for, variant_of
 from devtest.generate.variants import Variant
 from devtest.runner.protocol import Selection
 
@@ -62,7 +62,7 @@ class Filter:
             variant = variant_of(cls, name)
             if not (self._allows_arguments(variant) if variant else _is_misused(cls, name)):
                 return False
-        if self.devices and hasattr(cls, "template_name") and cls.device_type not in self.devices:  # type: ignore[attr-defined]
+        if self.devices and generated_for(cls, name) not in (None, *self.devices):
             return False
         return self._allows_name(f"{cls.__module__}.{cls.__qualname__}.{name}")
 

@@ -128,7 +128,7 @@ class OpInfo(Declaration):
     def sample_inputs(
         self, device: Device, dtype: torch.dtype, requires_grad: bool = False, **kwargs: Any
     ) -> Iterator[Any]:
-        """Yield a few small ``SampleInput``s that cover the ways to call the operator.
+        """Yield a few small samples that cover the ways to call the operator.
 
         With ``include_conjugated_inputs=True``, conjugated samples follow.
         """
@@ -160,7 +160,7 @@ class OpInfo(Declaration):
         return self._track("Reference input", maker, device, dtype, requires_grad, **kwargs)
 
     def error_inputs(self, device: Device, **kwargs: Any) -> Iterator[Any]:
-        """Yield the ``ErrorInput``s, if the operator has any."""
+        """Yield each ``ErrorInput``, if the operator has any."""
         return self._track("Error input", self.error_inputs_func or _nothing, device, **kwargs)
 
     def sample_inputs_sparse(
@@ -184,7 +184,7 @@ class OpInfo(Declaration):
     def error_inputs_sparse(
         self, device: Device, layout: torch.layout, **kwargs: Any
     ) -> Iterator[Any]:
-        """Yield the ``ErrorInput``s for a sparse layout, if the operator supports it."""
+        """Yield each ``ErrorInput`` for a sparse layout, if the operator supports it."""
         maker = self.error_inputs_sparse_func if self.supports_sparse_layout(layout) else None
         return self._track("Error input", maker or _nothing, device, layout, **kwargs)
 

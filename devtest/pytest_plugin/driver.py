@@ -18,6 +18,7 @@ from devtest.execution.collection import Entry
 from devtest.execution.describing import describe, facets_of, shown_value
 from devtest.execution.desk import Desk
 from devtest.execution.filters import Filter
+from devtest.generate.metaclass import generated_for
 from devtest.pytest_plugin.nodes import DevtestItem
 from devtest.runner.protocol import Declined, Found, Phase
 
@@ -111,7 +112,7 @@ class _Driver:
     def _wants(self, wanted: Filter, name: str, item: pytest.Item) -> bool:
         takes_plain_tests = self._desk.order.lane.takes_plain_tests
         if isinstance(item, DevtestItem):
-            is_ours = takes_plain_tests or hasattr(item.case, "template_name")
+            is_ours = takes_plain_tests or bool(generated_for(item.case, item.originalname))
             return is_ours and wanted.allows(item.case, item.originalname)
         return takes_plain_tests and wanted.allows_plain(f"{item.path.stem}.{name}")
 
