@@ -50,6 +50,11 @@ _ADVICE = {
 }
 
 
+def advice_for(name: str) -> str:
+    """Return what to use in place of a name of torch's framework, or "" if nothing is known."""
+    return next((advice for names, advice in _ADVICE.items() if name in names.split()), "")
+
+
 def error(name: str, known: Sequence[str], asker: FrameType | None) -> Exception:
     """Return the exception for a missing ``name`` that the code running in ``asker`` wanted.
 
@@ -81,8 +86,7 @@ class _Explanation:
         return repr(str(self))
 
     def advice(self) -> str:
-        for names, advice in _ADVICE.items():
-            if self._name in names.split():
-                return advice
+        if advice := advice_for(self._name):
+            return advice
         fallback = f"If it exists in {_PEER}, you can keep importing it from there."
         return f"{suggestion(self._name, self._known)} {fallback}".lstrip()

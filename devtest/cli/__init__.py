@@ -17,6 +17,7 @@ _COMMANDS = {
     "check": "check operators on a device, and print a table of operator by dtype",
     "report": "merge the events of a run's shards, and write reports",
     "diff": "name the first tensor at which two runs diverge",
+    "migrate": "rewrite imports of torch.testing._internal to devtest",
 }
 
 

@@ -1,27 +1,61 @@
 """Decorators of torch's own framework, such as ``@modules`` and ``@optims``, on our templates.
 
 A file keeps importing those, since their databases have no counterpart here. They are read through
-the generator that they leave on the test, so that nothing of torch's framework is imported.
+the attributes that they leave on the test, so that nothing of torch's framework is imported.
 """
 
 import dataclasses
 import functools
 import types
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from devtest.case import overrides
 from devtest.case.marks import Context, Decorator, Function, Mark, marks_of
 from devtest.errors import UsageError
 from devtest.generate.axes import Axis, Option, Site
+from devtest.generate.dtype_axis import dtypes
 
+_PEER = "torch.testing._internal"
 _GENERATOR = "parametrize_fn"
+_DTYPES = "dtypes"
+_OVERRIDES = {
+    "precision_overrides": "precisionOverride",
+    "tolerance_overrides": "toleranceOverride",
+}
+_TRACES = frozenset({_GENERATOR, _DTYPES, *_OVERRIDES})
 
 
 def all_marks(function: object) -> tuple[Mark, ...]:
-    """Return a template's marks, and last the axis of any foreign decorators above them."""
-    expand = getattr(function, _GENERATOR, None)
-    return marks_of(function) if expand is None else (*marks_of(function), _ForeignAxis(expand))
+    """Return a template's marks, and last those that stand for any foreign decorators on it."""
+    marks = marks_of(function)
+    if _TRACES.isdisjoint(getattr(function, "__dict__", ())):
+        return marks
+    return (*marks, *_foreign_marks(vars(function)))
+
+
+def _foreign_marks(attributes: Mapping[str, Any]) -> Iterator[Mark]:
+    for attribute, name in _OVERRIDES.items():
+        if attribute in attributes:
+            yield getattr(overrides, name)(attributes[attribute])
+    if isinstance(lists := attributes.get(_DTYPES), Mapping):
+        yield from (dtypes(*entries, device_type=device) for device, entries in lists.items())
+    if _GENERATOR in attributes:
+        yield _ForeignAxis(attributes[_GENERATOR])
+
+
+def with_tolerance(function: Function, owner: type) -> Function:
+    """Have a test set its own tolerance on torch's bases, whose ranks call it without ``run``."""
+    loose = [override for override in overrides.overrides_of(function) if override.dtype is None]
+    if not (loose and any(base.__module__.startswith(_PEER) for base in owner.__mro__)):
+        return function
+
+    @functools.wraps(function)
+    def test(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        self.precision, self.rel_tol = loose[0].atol, loose[0].rtol or self.rel_tol
+        return function(self, *args, **kwargs)
+
+    return test
 
 
 def take_over(function: object) -> None:
@@ -33,7 +67,7 @@ def take_over(function: object) -> None:
 def translated(decorator: Any) -> Decorator:
     """Return our counterpart of torch's tolerance decorators, and any other decorator as it is."""
     name = type(decorator).__name__
-    is_override = name in ("precisionOverride", "toleranceOverride")
+    is_override = name in _OVERRIDES.values()
     ours: Decorator = getattr(overrides, name)(decorator.d) if is_override else decorator
     return ours
 

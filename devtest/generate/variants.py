@@ -15,13 +15,12 @@ from devtest.case.marks import (
     Misuse,
     class_marks,
     device_type_of,
-    marks_of,
 )
 from devtest.devices.registry import device_types, devices_of, type_of
 from devtest.errors import UsageError
 from devtest.generate.axes import Axis, NothingToRun, Option, Site
 from devtest.generate.dtype_axis import Dtypes, choose_dtypes
-from devtest.generate.foreign import all_marks
+from devtest.generate.foreign import all_marks, with_tolerance
 from devtest.generate.signatures import parameter_names
 
 __unittest = __tracebackhide__ = True
@@ -76,7 +75,8 @@ class Variant:
         """Make the method. Without a device of its own, it has the one that ``holder`` names."""
         class_name, test_name, device_type, template = self.site
         arguments = self.arguments
-        marks = [m for m in marks_of(template) + class_marks(self.owner) if not isinstance(m, Axis)]
+        found = all_marks(template) + class_marks(self.owner)
+        marks = [mark for mark in found if not isinstance(mark, Axis)]
         for option in self.options:
             marks += option.marks
         if device_type:
@@ -85,7 +85,7 @@ class Variant:
         if marks:
             device_type = device_type or device_type_of(holder, arguments)
             context = Context(class_name, test_name, device_type, arguments)
-            function = calling.resolved(template, marks, context)
+            function = with_tolerance(calling.resolved(template, marks, context), self.owner)
         return _bound_to(arguments, function, self)
 
 

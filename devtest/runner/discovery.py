@@ -36,7 +36,7 @@ def _files_at(path: str, has_name: bool) -> Iterator[str]:
     if os.path.isdir(path):
         if has_name:
             raise UsageError(f"{path} is a folder. Put the test's name after its file.")
-        yield from _search(path)
+        yield from search(path, _TEST_FILE)
     elif not os.path.exists(path):
         folder, name = os.path.split(path)
         near = suggestion(name, os.listdir(folder or ".") if os.path.isdir(folder or ".") else ())
@@ -48,7 +48,9 @@ def _files_at(path: str, has_name: bool) -> Iterator[str]:
         raise UsageError(f"{path} is not a Python file. Give .py files, or folders to search.")
 
 
-def _search(root: str) -> Iterator[str]:
+def search(root: str, wanted: re.Pattern[str]) -> Iterator[str]:
+    """Yield the files below ``root`` with a ``wanted`` name, outside builds and environments."""
+
     def refuse(error: OSError) -> None:
         raise UsageError(f"Cannot search {error.filename}: {error.strerror}.")
 
@@ -61,5 +63,5 @@ def _search(root: str) -> Iterator[str]:
         visited.add(os.path.realpath(folder))
         folders[:] = sorted(f for f in folders if f not in _NOT_SEARCHED and f[0] != ".")
         for file in sorted(files):
-            if _TEST_FILE.fullmatch(file):
+            if wanted.fullmatch(file):
                 yield os.path.join(folder, file)

@@ -1,0 +1,52 @@
+"""Rewrite imports of torch.testing._internal to devtest, and list the names that have to stay."""
+
+import argparse
+import difflib
+import io
+import os
+import sys
+from collections.abc import Iterator
+
+from devtest.atomic import write_atomically
+from devtest.errors import UsageError
+from devtest.events import FAILED
+from devtest.migration.plan import Change, plan
+from devtest.runner.discovery import shown
+
+
+def declare(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("paths", nargs="+", metavar="PATH", help="files, or folders to search")
+    parser.add_argument("--diff", action="store_true", help="print a patch, and change no file")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    planned = plan(arguments.paths)
+    errors = dict(planned.errors)
+    for change in planned.changes:
+        if arguments.diff:
+            sys.stdout.buffer.writelines(_patch(change))
+        elif change.after != change.before:
+            try:
+                write_atomically(change.path, change.after)
+            except (OSError, UsageError) as error:
+                errors[change.path] = f"it cannot be written: {getattr(error, 'strerror', error)}"
+    done = [change for change in planned.changes if change.path not in errors]
+    lines = [f"{change.name}:{line}: {text}" for change in done for line, text in change.remarks]
+    rewritten = sum(change.after != change.before for change in done)
+    lines.append(
+        f"{'Would rewrite' if arguments.diff else 'Rewrote'} {rewritten} of {planned.searched} "
+        f"files; still on torch's framework: {sum(change.needs_framework for change in done)}."
+    )
+    sys.stdout.buffer.writelines(os.fsencode(f"{line}\n") for line in lines)
+    sys.stdout.flush()
+    for path, error in errors.items():
+        print(f"{shown(str(path))}: not migrated: {error}", file=sys.stderr)
+    return FAILED if errors else 0
+
+
+def _patch(change: Change) -> Iterator[bytes]:
+    """Yield a diff of the very bytes, for ``git apply`` or ``patch -p1``."""
+    before, after = (io.BytesIO(data).readlines() for data in (change.before, change.after))
+    name = os.fsencode(change.name.lstrip("/")) + b"\t" * (" " in change.name)
+    for line in difflib.diff_bytes(difflib.unified_diff, before, after, b"a/" + name, b"b/" + name):
+        yield line if line.endswith(b"\n") else line + b"\n\\ No newline at end of file\n"

@@ -1,0 +1,166 @@
+"""What stays with torch's framework, because a test would otherwise mean something else."""
+
+import ast
+
+import pytest
+
+UTILS = "from T.common_utils import TestCase, parametrize, run_tests\n"
+SKIP = "from T.common_device_type import instantiate_device_type_tests as make, onlyCUDA\n"
+DTENSOR = "from T.distributed._tensor.common_dtensor import DTensorTestBase\n"
+SKIPPED = "    @onlyCUDA\n    def test_a(self): ...\n"
+
+
+def moved(text):
+    imports = (n for n in ast.walk(ast.parse(text)) if isinstance(n, ast.ImportFrom))
+    return {alias.name for n in imports if n.module == "devtest" for alias in n.names}
+
+
+def test_a_name_with_no_counterpart_is_listed_with_advice(migrate):
+    _, report = migrate("\nfrom T.common_utils import (\nIS_CI,\nshell,\ndownload_file)\n")
+    assert "test_it.py:4: kept shell: no counterpart\n" in report
+    assert "test_it.py:5: kept download_file: no counterpart. Use torch.hub" in report
+    assert report.endswith("Rewrote 1 of 1 files; still on torch's framework: 1.\n")
+
+
+@pytest.mark.parametrize(
+    ("lines", "reason"),
+    [
+        ("import T.common_utils as u\nu.TEST_WITH_SLOW = True", "line 3 sets common_utils.TEST_"),
+        ("import T.common_utils as u\nu.SEED = 7", "sets common_utils.SEED"),
+        ("import T.common_utils as u\nu.SEED += 1234", "sets common_utils.SEED"),
+        ("import T.common_cuda\ndel T.common_cuda.TEST_CUDA", "sets common_cuda.TEST_CUDA"),
+        ("mock.patch('T.common_utils.IS_CI', True)", "loads common_utils.IS_CI by its name"),
+        ("mock.patch(f'T.common_utils.{flag}', True)", "by its name"),
+        ("from T import common_utils as u\npatch.object(u, 'IS_CI')", "patches common_utils"),
+        ("import torch\nsetattr(T.common_utils, 'SEED', 1)", "patches common_utils"),
+        ("from T.common_distributed import TIMEOUT_OVERRIDE", "uses TIMEOUT_OVERRIDE"),
+        ("import torch\nT.common_dtype.all_types", "uses common_dtype without importing it"),
+        ("import T.common_cuda\ndef f(devtest): T.common_cuda.TEST_CUDA", "the name `devtest`"),
+        ("from T.common_cuda import *\nfrom helpers import *", "names helpers"),
+        ("from unittest import skip\nfrom T.common_cuda import *", "would hide skip"),
+    ],
+)
+def test_a_file_that_could_change_its_meaning_stays_whole(migrate, lines, reason):
+    after, report = migrate(UTILS + lines)
+    assert after == UTILS + lines
+    assert reason in report
+
+
+def test_a_patch_in_a_file_of_its_own_is_pointed_out(migrate):
+    report = migrate(UTILS, conftest="patch('T.common_utils.SEED', 1).start()")[-1]
+    assert "conftest.py:1: patches or loads common_utils.SEED by its name, which migrated" in report
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "from T import common_utils as u\nu.IS_CI, u.shell\n",
+        "import T.common_utils\nT.common_utils.IS_CI, T.common_utils.shell\n",
+        "import torch\nfrom T.common_utils import IS_CI\nT.common_utils.shell\n",
+        "from T.common_utils import *\nIS_CI\ndef f(): shell\ndef g(shell): ...\n",
+        "from T.common_utils import IS_CI\nfrom T.common_utils import *\nshell\n",
+    ],
+)
+def test_a_module_stays_for_one_name_without_a_counterpart(migrate, source):
+    after, report = migrate(source)
+    assert after == source
+    assert "kept shell: no counterpart" in report
+
+
+@pytest.mark.parametrize(
+    ("lines", "stay"),
+    [
+        (DTENSOR + "class A(DTensorTestBase): ...\nclass B(TestCase): ...", ""),
+        (DTENSOR + "class A(TestCase): ...\nclass B(DTensorTestBase, A): ...", "TestCase"),
+        (DTENSOR + "A = TestCase if 1 else object\nclass B(DTensorTestBase, A): ...", "TestCase"),
+        ("import torch\nclass A(torch._dynamo.test_case.TestCase, TestCase): ...", "TestCase"),
+        ("class A(TestCase):\n def test(self): self.generate_simple_inputs()", "TestCase"),
+        ("class M:\n def _check_return_codes(self): ...\nclass A(M, TestCase): ...", "TestCase"),
+        ("from torch._inductor import test_case as t\nclass A(TestCase): t.run_tests", "TestCase"),
+        ("from T.jit_utils import freeze\nclass A(TestCase): ...", "TestCase run_tests"),
+        ("import T.common_utils as u\nu.shell, u.instantiate_parametrized_tests", "parametrize"),
+        (
+            "from T.common_nn import *\ninstantiate_parametrized_tests",
+            "parametrize run_tests TestCase",
+        ),
+        ("test.parametrize_fn", "parametrize"),
+    ],
+)
+def test_mixtures_of_bases_generators_and_runners(migrate, lines, stay):
+    after, report = migrate(UTILS + lines)
+    assert moved(after) == {"TestCase", "parametrize", "run_tests"} - set(stay.split())
+    assert all(name in report for name in stay.split())
+
+
+@pytest.mark.parametrize(
+    ("lines", "moves"),
+    [
+        (f"class A(TestCase):\n{SKIPPED}", True),
+        (f"class A(DTensorTestBase):\n{SKIPPED}make(A, globals())", True),
+        (f"class A:\n{SKIPPED}class B(A, TestCase): ...", True),
+        ("OpInfo(decorators=[onlyCUDA])\ndef test_a(): ...", True),
+        (f"class A(DTensorTestBase):\n{SKIPPED}", False),
+        (f"class A(unittest.TestCase):\n{SKIPPED}", False),
+        (f"class A(TestCase):\n{SKIPPED}    _precision = 1", False),
+        (f"class A:\n{SKIPPED}class B(A, TestCase): ...\nclass C(A, DTensorTestBase): ...", False),
+        ("@onlyCUDA\nclass A(DTensorTestBase): ...", False),
+        ("class A(TestCase):\n    @onlyCUDA\n    def helper(self): ...", False),
+        ("@onlyCUDA\ndef test_a(): ...", False),
+        ("gpu = onlyCUDA\nclass A(DTensorTestBase):\n    @gpu\n    def test_a(self): ...", False),
+    ],
+)
+def test_a_skip_moves_only_where_devtest_would_read_it(migrate, lines, moves):
+    assert ("onlyCUDA" in moved(migrate(UTILS + SKIP + DTENSOR + lines)[0])) == moves
+
+
+def test_the_parts_of_an_operator_stay_together(migrate):
+    source = (
+        "from T.common_device_type import ops\nfrom T.common_dtype import all_types\n"
+        "from T.common_methods_invocations import UnaryUfuncInfo, op_db, %s\n"
+    )
+    assert moved(migrate(source % "python_ref_db")[0]) == {"ops"}
+    after, report = migrate(source % "S")
+    assert moved(after) == {"ops", "all_types", "UnaryUfuncInfo", "op_db"}
+    assert "op_db is now devtest's, with other entries" in report
+
+
+@pytest.mark.parametrize(
+    "line", ["from pkg.base import Base", "from .base import Base", "from base import *"]
+)
+def test_classes_are_followed_through_other_files(migrate, line):
+    base, other, _, report = migrate(
+        pkg__base=f"{UTILS}class Base(TestCase): ...",
+        other__base=f"{UTILS}class Base(TestCase): ...",
+        pkg__test_it=f"{line}\n{DTENSOR}class Both(DTensorTestBase, Base): ...",
+    )
+    assert moved(other) - moved(base) == {"TestCase"}
+    assert "base.py:1: kept TestCase: Both also derives from torch's DTensorTestBase" in report
+
+
+def test_a_file_that_never_names_the_framework_has_its_say(migrate):
+    _, base, _ = migrate(
+        "import base\nclass A(base.Base):\n    def test(self): self.genSparseCSRTensor()",
+        base=f"{UTILS}class Base(TestCase): ...",
+    )
+    assert "TestCase" not in moved(base)
+
+
+def test_a_generator_that_a_helper_passes_on_holds_the_decorators(migrate):
+    after, *_ = migrate(
+        f"{UTILS}from helper import instantiate_parametrized_tests",
+        helper="from T.common_utils import instantiate_parametrized_tests\npatch('T.opinfo.core')",
+    )
+    assert moved(after) == {"TestCase", "run_tests"}
+
+
+def test_circles_end(migrate):
+    after, *_ = migrate(
+        f"{UTILS}from a import A\nx = x.y\nclass B(A, x, TestCase): ...",
+        a="from test_it import B\nfrom a import *\nclass A(B, A): ...",
+    )
+    assert "TestCase" in moved(after)
+
+
+def test_a_script_in_a_string_is_pointed_out(migrate):
+    report = migrate("\nrun('from T.common_utils import IS_CI')")[-1]
+    assert "test_it.py:2: a string imports torch's framework" in report
