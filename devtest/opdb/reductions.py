@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from devtest.case.overrides import tol, toleranceOverride
 from devtest.opdb.dims import accumulating, as_rows, axes_of, one_per_row, reducing, require
 from devtest.opdb.reducing import (
     NANSUM_STALLS,
@@ -34,6 +35,7 @@ from devtest.opdb.shorthand import (
 from devtest.opinfo.declaration import Function
 from devtest.opinfo.info import OpInfo
 from devtest.opinfo.inputs import SampleInput
+from devtest.opinfo.rules import DecorateInfo
 
 
 def _position(find: Function) -> Function:
@@ -115,6 +117,11 @@ def _trace_samples(make: Make) -> Iterator[Any]:
     yield from (make(3, 5), make(4, 2), make(4, 4), make(0, 3))
 
 
+# Eager divides the product by each factor. The compiler multiplies the others together.
+_ANOTHER_FORMULA = DecorateInfo(
+    toleranceOverride({torch.float16: tol(1e-5, 1e-2), torch.bfloat16: tol(1e-5, 8e-2)}),
+    test_name="test_compile",
+)
 _ADDS: dict[str, Any] = {"identity": 0, "promotes_int_to_int64": True, **FORWARD_AD}
 
 
@@ -188,6 +195,7 @@ OPS = [
         sample_inputs_func=reduction_samples(values=near_one, takes_dtype=True),
         reference_inputs_func=None,
         valid=multiplies_in_any_order,
+        decorators=[_ANOTHER_FORMULA],
         identity=1,
         nan_policy="propagate",
         promotes_int_to_int64=True,

@@ -157,9 +157,16 @@ def _may_wrap(y: torch.Tensor, x: torch.Tensor | None = None, **options: Any) ->
     if is_inexact(y.dtype):
         return False
     width = 1 if x is None else x.max().item() - x.min().item()
-    return bool(2 * y.long().abs().max() * width > torch.iinfo(y.dtype).max)
+    may_step_down = x is not None and not y.dtype.is_signed
+    return may_step_down or bool(2 * y.long().abs().max() * width > torch.iinfo(y.dtype).max)
 
 
+_NAN_FROM_A_SUBNORMAL = defect(
+    "a complex term is turned into NaN if its share of the total is subnormal",
+    when=lambda x, dim: x.isfinite().all() and x.real.max() - x.real.min() > 700,
+    match="nan",
+    dtypes=[torch.complex128],
+)
 _TRAPEZOID_DEFECTS = [
     defect(
         "integers are added and multiplied in their own dtype, so the float result wraps round",
@@ -202,7 +209,14 @@ OPS = [
     ),
     _scan("cummax", _running_extreme(np.maximum), REAL_AND_BOOL, _scan_samples()),
     _scan("cummin", _running_extreme(np.minimum), REAL_AND_BOOL, _scan_samples()),
-    _scan("logcumsumexp", _logcumsumexp, INEXACT, _scan_samples(), verify=_adds_each_exponential),
+    _scan(
+        "logcumsumexp",
+        _logcumsumexp,
+        INEXACT,
+        _scan_samples(),
+        verify=_adds_each_exponential,
+        defects=[_NAN_FROM_A_SUBNORMAL],
+    ),
     OpInfo(
         "diff",
         _diff,

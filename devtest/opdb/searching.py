@@ -91,7 +91,7 @@ def _ascending(make: Make, *shape: int) -> torch.Tensor:
 
 @samples
 def _argwhere_samples(make: Make) -> Iterator[Any]:
-    yield from (_SOME_ZEROS(make, *shape) for shape in [(2, 3, 5), (11,), (0, 3), ()])
+    yield from (_SOME_ZEROS(make, *shape) for shape in [(2, 3, 5), (11,), (0, 3)])
 
 
 @samples

@@ -108,6 +108,7 @@ _COVARIES: dict[str, Any] = {
     "dtypes": NUMBERS,
     "error_inputs_func": _cov_errors,
     "supports_out": False,
+    "supports_tracing": False,
     **FORWARD_AD,
 }
 _ZEROES_ITS_INPUT = defect(

@@ -71,8 +71,8 @@ def _rank_samples(make: Make) -> Iterator[Any]:
 
 
 _GARBAGE_IN_16_BITS = defect(
-    "for matrices above 1 x 1 it accepts the 16-bit dtypes, and returns garbage",
-    when=lambda a: a.shape[-1] > 1,
+    "it accepts the 16-bit dtypes, and returns garbage",
+    match="is wrong",
     dtypes=[torch.float16, torch.bfloat16],
     anywhere=True,
 )

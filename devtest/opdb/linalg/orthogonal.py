@@ -71,11 +71,12 @@ def _is_packed_qr(result: Any, a: Any) -> None:
 
 
 def _stays_bounded(a: torch.Tensor, tau: torch.Tensor, *args: Any, **kwargs: Any) -> bool:
-    """Reflections keep lengths. Other vectors and scales multiply them, without bound."""
+    """Reflections keep lengths. Other factors stretch, or shrink, and the backward inverts them."""
     if a.dim() < 2 or not is_finite(a, tau):
         return False
     lengths = 1 + (np.abs(np.tril(widened(a), -1)) ** 2).sum(-2)[..., : tau.shape[-1]]
-    return bool((np.maximum(np.abs(1 - widened(tau) * lengths), 1).prod(-1) < 100).all())
+    stretches = np.abs(1 - widened(tau) * lengths) + 1e-9
+    return bool((np.maximum(stretches, 1 / stretches).prod(-1) < 100).all())
 
 
 def _without_signs(result: Any) -> Any:
@@ -112,6 +113,10 @@ def _ormqr_samples(make: Make) -> Iterator[Any]:
     yield *_reflections(make, 4, 3), make(2, 4), False, True
 
 
+# Few derived inputs of such sizes are reflections.
+_LARGE_PRODUCT = samples(lambda make: [_reflections(make, 259, 131)])
+_LARGE_ORMQR = samples(lambda make: [(*_reflections(make, 259, 131), make(259, 67))])
+
 OPS = [
     lapack(
         "linalg.qr",
@@ -137,7 +142,15 @@ OPS = [
         _householder_samples,
         errors(lambda make: [((make(2, 3), make(2)), "greater than or equal to")]),
         aliases=["orgqr"],
+        reference_inputs_func=_LARGE_PRODUCT,
         valid=_stays_bounded,
     ),
-    lapack("ormqr", _ormqr, _ormqr_samples, valid=_stays_bounded, **NO_FORWARD_AD),
+    lapack(
+        "ormqr",
+        _ormqr,
+        _ormqr_samples,
+        reference_inputs_func=_LARGE_ORMQR,
+        valid=_stays_bounded,
+        **NO_FORWARD_AD,
+    ),
 ]

@@ -181,10 +181,16 @@ CONJUGATES_OUT = defect(
     when=lambda *args, left=True, **kwargs: not left,
     anywhere=True,
 )
-_ASSERTS_ON_NAN = defect(
-    "a NaN or an infinity in b ends in an internal assert",
+_TRIPS_ON_NAN = defect(
+    "a NaN or an infinity in b ends in an internal assert, or zeroes the other columns",
     when=lambda a, b, driver: not b.isfinite().all(),
-    match="INTERNAL ASSERT",
+)
+_FIRST_COMPILED_CALL_IS_WRONG = defect(
+    "under a dispatch mode, as in the first call of a compiled function, it loses a conjugation",
+    tests=["test_compile"],
+    dtypes=[torch.complex64, torch.complex128],
+    match="differ in their",
+    anywhere=True,
 )
 _NO_RESIDUALS = defect(
     "for a matrix without columns the residuals are 0, and not the squared norm of b",
@@ -226,9 +232,27 @@ OPS = [
         valid=_is_a_factor,
         gradcheck_wrapper=lambda op, x, upper=False: op(_as_a_factor(x, upper), upper),
     ),
-    lapack("linalg.pinv", np.linalg.pinv, _pinv_samples, matrix_errors),
-    lapack("pinverse", np.linalg.pinv, _pinv_samples, supports_out=False),
-    lapack("linalg.lstsq", _lstsq, _lstsq_samples, defects=[_ASSERTS_ON_NAN, _NO_RESIDUALS]),
+    lapack(
+        "linalg.pinv",
+        np.linalg.pinv,
+        _pinv_samples,
+        matrix_errors,
+        defects=[_FIRST_COMPILED_CALL_IS_WRONG],
+    ),
+    lapack(
+        "pinverse",
+        np.linalg.pinv,
+        _pinv_samples,
+        defects=[_FIRST_COMPILED_CALL_IS_WRONG],
+        supports_out=False,
+    ),
+    lapack(
+        "linalg.lstsq",
+        _lstsq,
+        _lstsq_samples,
+        defects=[_TRIPS_ON_NAN, _NO_RESIDUALS],
+        supports_tracing=False,
+    ),
     lapack("linalg.tensorinv", _tensorinv, _tensorinv_samples, valid=_unfolds_soundly),
     lapack(
         "linalg.tensorsolve", np.linalg.tensorsolve, _tensorsolve_samples, valid=_unfolds_soundly

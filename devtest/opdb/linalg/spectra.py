@@ -21,7 +21,7 @@ from devtest.opdb.linalg.matrices import (
     square_errors,
     widened,
 )
-from devtest.opdb.shorthand import Make, assert_near, samples
+from devtest.opdb.shorthand import Make, assert_near, defect, samples
 from devtest.opinfo.declaration import Function, Maker
 from devtest.opinfo.info import OpInfo
 from devtest.opinfo.inputs import SampleInput
@@ -155,6 +155,22 @@ def _spectral(name: str, ref: Function | None, maker: Maker, **options: Any) -> 
     return lapack(name, ref, maker, reference_inputs_func=_repeated_and_large, **usual | options)
 
 
+_SVD_DEFECTS = [
+    defect(
+        "the relative error of the complex gradient grows with the square of the matrix's scale",
+        when=lambda a, *args: a.abs().max() > 10,
+        dtypes=[torch.complex64],
+        derivative=1,
+        anywhere=True,
+    ),
+    defect(
+        "the complex backward branches on data, and cannot be compiled",
+        tests=["test_compile"],
+        dtypes=[torch.complex64, torch.complex128],
+        match="raises",
+        anywhere=True,
+    ),
+]
 _HERMITIAN: dict[str, Any] = {
     "valid": lambda a, UPLO="L": is_hermitian(a) and _has_distinct_eigenvalues(a),
     "gradcheck_wrapper": on_hermitian_part,
@@ -190,6 +206,7 @@ OPS = [
         _svd,
         _differentiating(_svd_invariants, _svd_samples),
         verify=_is_svd,
+        defects=_SVD_DEFECTS,
         **_SINGULAR,
     ),
     _spectral(
@@ -197,6 +214,7 @@ OPS = [
         _svd,
         _differentiating(_older_svd_invariants, _svd_samples),
         verify=_is_older_svd,
+        defects=_SVD_DEFECTS,
         **_SINGULAR,
     ),
 ]
