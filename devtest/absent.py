@@ -28,6 +28,7 @@ _ADVICE = {
     ),
     "MultiProcContinousTest": "It is now spelt MultiProcContinuousTest.",
     "spawn_threads_and_init_comms": "Derive the class from MultiThreadedTestCase.",
+    "get_timeout TIMEOUT_DEFAULT TIMEOUT_OVERRIDE": "Set `rank_timeout` on the class.",
     "download_file": "Use torch.hub.download_url_to_file, or keep the file beside the tests.",
     "find_library_location": 'Use Path(torch.__file__).parent / "lib" / name.',
     "get_cycles_per_ms": "Time torch.cuda._sleep(cycles) between two torch.cuda.Events.",

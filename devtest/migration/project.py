@@ -4,6 +4,7 @@ import ast
 import functools
 import os
 import re
+import sys
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -17,6 +18,7 @@ from devtest.migration.usage import Usage
 
 _WORD = re.compile(rb"\w+")
 _STAR = re.compile(rb"import\s*\*")
+_NOT_FOLLOWED = sys.stdlib_module_names | {"torch", "devtest"}
 _TORCHS = (FRAMEWORK, *DERIVED)
 
 
@@ -98,10 +100,14 @@ class Project:
     def _module_at(self, path: Path) -> Module | None:
         if path not in self._modules:
             try:
-                self._modules[path] = Module(path, Source(self._files[path]))
-            except UsageError:
+                data = self._files[path] if path in self._files else path.read_bytes()
+                self._modules[path] = Module(path, Source(data))
+            except (OSError, UsageError):
                 self._modules[path] = None
         return self._modules[path]
+
+    def __contains__(self, module: Module) -> bool:
+        return module.path in self._files
 
     def lineage(self, cls: Class) -> list[Meaning]:
         """Return a class and all that it derives from."""
@@ -117,7 +123,8 @@ class Project:
     def named(self, module: Module, *dotted: str, everywhere: bool = False) -> list[Meaning]:
         """Return all that some dotted names, as written in ``module``, may stand for.
 
-        Imports are followed into the files that have to do with the framework, or ``everywhere``.
+        Imports are followed into the files that have to do with the framework, or ``everywhere``,
+        which includes files that are not being migrated and installed packages.
         """
         found: list[Meaning] = []
         pending = [(module, spelling) for spelling in dotted]
@@ -148,25 +155,34 @@ class Project:
         return () if name in module.assigned else (star + name for star in module.stars)
 
     def _locate(self, importer: Module, dotted: str, everywhere: bool) -> tuple[Module, str] | None:
-        """Split a dotted name into a file of the project and the rest."""
+        """Split a dotted name into a file and the rest."""
         parts = dotted.lstrip(".").split(".")
         level = len(dotted) - len(dotted.lstrip("."))
-        if not level and parts[0] in ("torch", "devtest", "unittest"):
+        if not level and parts[0] in _NOT_FOLLOWED:
             return None
-        here = importer.path
         for count in reversed(range(0 if level else 1, len(parts))):
-            if level:
-                wanted = Path(os.path.normpath(here.joinpath(*[".."] * level, *parts[:count])))
-                paths = [p for p in self._by_name.get(wanted.name, ()) if _importable(p) == wanted]
-            else:
-                named = self._by_name.get(parts[count - 1], ())
-                paths = [p for p in named if list(_importable(p).parts[-count:]) == parts[:count]]
-            # sys.path is unknown, so of several files with that name the nearest is taken.
-            path = max(paths, key=lambda p: len(os.path.commonpath([p, here])), default=None)
-            if path:
+            if path := self._file_of(importer.path, level, parts[:count], everywhere):
                 module = self._module_at(path) if everywhere or path in self._concerned else None
                 return module and (module, ".".join(parts[count:]))
         return None
+
+    def _file_of(self, here: Path, level: int, parts: list[str], everywhere: bool) -> Path | None:
+        """The tests' ``sys.path`` is unknown, so the nearest file of that name is taken."""
+        if level:
+            wanted = [folder.joinpath(*parts) for folder in here.parents[level - 1 : level]]
+            given = (
+                p for w in wanted for p in self._by_name.get(w.name, ()) if _importable(p) == w
+            )
+        else:
+            named = self._by_name.get(parts[-1], ())
+            given = (p for p in named if list(_importable(p).parts[-len(parts) :]) == parts)
+        nearest = max(given, key=lambda p: len(os.path.commonpath([p, here])), default=None)
+        if nearest or not everywhere:
+            return nearest
+        if not level:
+            wanted = [Path(folder, *parts) for folder in (*here.parents, *sys.path)]
+        others = (file for w in wanted for file in (w / "__init__.py", Path(f"{w}.py")))
+        return next((file.resolve() for file in others if os.path.isfile(file)), None)
 
 
 def _names_framework(data: bytes) -> bool:

@@ -13,7 +13,6 @@ from devtest.migration.names import DERIVED, FRAMEWORK, PACKAGES, is_within, sho
 from devtest.migration.project import Class, Meaning, Outside, Project, spellings
 from devtest.migration.usage import Taken, Usage
 
-NO_COUNTERPART = "no counterpart"
 Held = tuple[Module, str]
 """One name from the framework, in the file that imports it."""
 
@@ -38,7 +37,7 @@ def settle(project: Project) -> dict[Held, str]:
     for group, reason in due:
         for held in sorted(set(group) - kept.keys(), key=lambda held: (held[0].path, held[1])):
             kept[held] = reason
-            cause = short(held[1])
+            cause = short(held[1]) + ("" if held[0] in project else f" in {held[0].path.name}")
             due += [(rule.held, rule.reason.format(cause)) for rule in waiting.pop(held, ())]
     return kept
 
@@ -50,6 +49,8 @@ class _Rules:
         self._project, self._usage, self._module = project, usage, usage.module
         self._classes = [Class(usage.module, node) for node in usage.module.all(ast.ClassDef)]
         self._imported = project.named(usage.module, *usage.module.origins)
+        familiar = [name for name in usage.module.origins if name in names.COUNTERPARTS]
+        self._imported += project.named(usage.module, *familiar, everywhere=True)
         self._names = {(usage.module, taken.name) for taken in usage.taken}
         # A helper file may pass some on.
         self._names.update(_held(self._imported))
@@ -57,6 +58,7 @@ class _Rules:
     def __iter__(self) -> Iterator[Keep]:
         yield from self._missing()
         yield from self._obstacles()
+        yield from self._out_of_reach()
         yield from self._whole_modules()
         yield from self._generation()
         yield from self._operators()
@@ -77,19 +79,24 @@ class _Rules:
                 advice = (
                     absent.advice_for(taken.name) if names.replaced_module(taken.dotted) else ""
                 )
-                yield Keep(self._own([taken]), f"{NO_COUNTERPART}. {advice}".rstrip(". "))
+                yield Keep(self._own([taken]), f"no counterpart. {advice}".rstrip(". "))
 
     def _obstacles(self) -> Iterator[Keep]:
         """devtest would never see a patch, and what a patch reaches cannot be told from here."""
         for line, deed in sorted(self._usage.obstacles):
             yield Keep(self._own(self._usage.taken), f"line {line} {deed}")
 
+    def _out_of_reach(self) -> Iterator[Keep]:
+        bases = (held for cls in self._classes for held in self._bases_of(cls))
+        beyond = [held for held in (*self._names, *bases) if held[0] not in self._project]
+        yield Keep(beyond, "its file is not being migrated")
+
     def _whole_modules(self) -> Iterator[Keep]:
         for home, reached in self._usage.through.items():
             group = [(self._module, name) for name in (home, *reached)]
             yield Keep(group, f"one import of {short(home)} gives both this and {{}}", group)
-        everything = self._own(self._usage.taken)
-        yield Keep(self._among(PACKAGES), "the file still uses {}", everything)
+        packages = [taken for taken in self._usage.taken if taken.name in PACKAGES]
+        yield Keep(self._own(packages), "the file still uses {}", self._own(self._usage.taken))
 
     def _generation(self) -> Iterator[Keep]:
         """torch's generator reads none of devtest's marks."""

@@ -153,6 +153,25 @@ def test_a_generator_that_a_helper_passes_on_holds_the_decorators(migrate):
     assert moved(after) == {"TestCase", "run_tests"}
 
 
+@pytest.mark.parametrize("folder", [".", "site-packages"])
+def test_a_helper_that_is_not_migrated_counts_as_torchs(tmp_path, command, folder, monkeypatch):
+    helper = tmp_path / folder / "vendor.py"
+    helper.parent.mkdir(exist_ok=True)
+    monkeypatch.syspath_prepend(tmp_path / "site-packages")
+    theirs = "from torch.testing._internal.common_utils import "
+    helper.write_text(
+        f"{theirs}TestCase, instantiate_parametrized_tests\nclass Base(TestCase): ..."
+    )
+    path = tmp_path / "test_it.py"
+    path.write_text(
+        f"{theirs}IS_CI, TestCase, parametrize\nclass A(Base, TestCase): ...\n"
+        "from vendor import Base, instantiate_parametrized_tests"
+    )
+    assert "A also derives from torch's TestCase in vendor.py" in command(path).report
+    assert moved(path.read_text()) == {"IS_CI"}
+    assert not moved(helper.read_text())
+
+
 def test_circles_end(migrate):
     after, *_ = migrate(
         f"{UTILS}from a import A\nx = x.y\nclass B(A, x, TestCase): ...",
