@@ -114,7 +114,7 @@ class Inquiry:
             return limits.EXACT
         dtype = limits.coarsest(self._maker(point).precision, x.dtype)
         if yardstick is None:
-            return Inheritance().limits(dtype, measured.count)
+            return Inheritance().limits(dtype, measured)
         origin = f"the reference's own error in {dtype_name(dtype)}"
         good = measure(x, yardstick.values)
         if good.error > _MOST_FROM_ROUNDING:

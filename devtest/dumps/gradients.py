@@ -25,7 +25,7 @@ class GradientTaps(contextlib.ExitStack):
         if parameter.requires_grad:
             self._tap(parameter, lambda: [Key(name, step())])
 
-    def await_next(self, tensor: torch.Tensor, key: Key) -> None:
+    def await_next(self, tensor: torch.Tensor, key: Key, is_recomputed: bool) -> None:
         """Keep the next gradient of a tensor as it is now, before any change in place."""
         if not (tensor.requires_grad and torch.is_grad_enabled()):
             return
@@ -35,7 +35,8 @@ class GradientTaps(contextlib.ExitStack):
             self._awaited[tensor] = tensor._version, keys
             # In reverse, so that the module which made a gradient comes before those that get it.
             self._tap(tensor, lambda: [keys.pop() for _ in range(len(keys))])
-        keys.append(key)
+        if not (is_recomputed and key in keys):
+            keys.append(key)
 
     def _tap(self, tensor: torch.Tensor, keys: Callable[[], list[Key]]) -> None:
         def hook(gradient: torch.Tensor | None) -> None:

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections import deque
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -20,6 +21,8 @@ _ROW, _ELEMENT = 4, 10
 _GROWTH = 3
 """How many times the error that is known to be fair a tensor may have."""
 _MOST_INHERITED = 0.25
+_RECENT = 4
+"""For how many tensors the error of a single row or element is passed on."""
 
 
 class Limits(NamedTuple):
@@ -35,9 +38,8 @@ class Limits(NamedTuple):
     origin: str
 
     @classmethod
-    def around(cls, error: float, origin: str, gain: float | None = None) -> "Limits":
-        gain = error if gain is None else gain
-        return cls(error, gain, _ROW * error, _ELEMENT * error, 0.0, origin)
+    def around(cls, error: float, origin: str) -> "Limits":
+        return cls(error, error, _ROW * error, _ELEMENT * error, 0.0, origin)
 
 
 EXACT = Limits.around(0.0, "integers must be equal")
@@ -53,7 +55,7 @@ def usual_error(dtype: torch.dtype) -> float:
     if not is_inexact(dtype):
         return 0.0
     info = torch.finfo(dtype.to_real())
-    return {64: 1e-10, 32: 1e-4, 16: 4 * info.eps}.get(info.bits, info.eps / 2)
+    return {64: 1e-10, 32: 1e-4, 16: min(8 * info.eps, 1 / 32)}.get(info.bits, info.eps / 2)
 
 
 def coarsest(*dtypes: torch.dtype) -> torch.dtype:
@@ -62,7 +64,8 @@ def coarsest(*dtypes: torch.dtype) -> torch.dtype:
 
 def _one_rounding(dtype: torch.dtype) -> float:
     """Return an error that no single operator should need to exceed, with room to spare."""
-    return max(usual_error(dtype) / 8, torch.finfo(dtype.to_real()).eps / 2)
+    info = torch.finfo(dtype.to_real())
+    return info.eps / 2 if info.bits < 32 else usual_error(dtype) / 8
 
 
 def for_replicas(dtype: torch.dtype) -> Limits:
@@ -93,26 +96,50 @@ class Inheritance:
     def __init__(self, precision: torch.dtype | None = None) -> None:
         self._dtype = precision or torch.float64
         self._error = self._gain = 0.0
+        self._recent: deque[Measurement] = deque(maxlen=_RECENT)
 
     def precision(self, dtype: torch.dtype) -> torch.dtype:
         """A float32 tensor is no more precise than the bfloat16 ones that it was made from."""
         return coarsest(dtype, self._dtype)
 
-    def limits(self, dtype: torch.dtype, count: int) -> Limits:
+    def limits(self, dtype: torch.dtype, measured: Measurement) -> Limits:
         dtype = self.precision(dtype)
         usual, origin = usual_error(dtype), f"the {dtype_name(dtype)} default"
         inherited = min(_GROWTH * self._error, _MOST_INHERITED)
         if inherited > usual:
-            origin = f"{_GROWTH} times the error of earlier {dtype_name(dtype)} tensors"
+            origin = f"{_GROWTH} times the error of earlier tensors, in {dtype_name(dtype)}"
         error = max(usual, inherited)
-        gain = max(usual / 2, 2 * self._gain) + error / math.sqrt(count or 1)
-        return Limits.around(error, origin, min(gain, error))
+        # Errors are correlated, so some of what is mere noise shows as a gain.
+        noise = math.sqrt(
+            max((measured.error - measured.gain) * (measured.error + measured.gain), 0)
+        )
+        gain = max(0.75 * usual, 1.25 * self._gain, 0.6 * noise)
+        gain = min(max(gain, 2 * error / math.sqrt(measured.count or 1)), error)
+        row = max((before.row_error for before in self._recent), default=0)
+        if self._recent and _only_keeps_error(measured, self._recent[-1]):
+            row = math.inf
+        element = max((before.greatest / before.scale for before in self._recent), default=0)
+        return Limits(
+            error,
+            gain,
+            row_error=max(_ROW * error, _GROWTH * row),
+            element=_ELEMENT * error,
+            greatest=_GROWTH * element * measured.scale,
+            origin=origin,
+        )
 
     def add(self, measured: Measurement, dtype: torch.dtype) -> None:
         if measured.error:
             self._dtype = self.precision(dtype)
             self._error = max(self._error, measured.error)
             self._gain = max(self._gain, abs(measured.gain))
+            self._recent.append(measured)
+
+
+def _only_keeps_error(now: Measurement, before: Measurement) -> bool:
+    """An activation function adds no error, but shrinks most rows so that another's stands out."""
+    is_alike = now.count == before.count and now.scale > before.scale / 16
+    return is_alike and now.greatest <= 1.25 * before.greatest
 
 
 def objections(
@@ -149,7 +176,9 @@ def _count_outliers(
         if find_deviation(block.candidate, block.reference, tolerance, True):
             with np.errstate(all="ignore"):
                 x, y, _ = cleaned(block, (reference.dtype, candidate.dtype))
-            count += found.wrong if (found := find_deviation(y, x, tolerance, True)) else 0
+            # In a sparse row, the few large values set the size of every error.
+            excess = np.abs(y - x) - limits.error * np.abs(x).max(axis=1, keepdims=True)
+            count += int((excess > tolerance.atol + tolerance.rtol * np.abs(x)).sum())
     return count
 
 

@@ -207,4 +207,4 @@ class _Watcher:
             if not is_recomputed:
                 self._recording.add(Key(f"{module}:{path}", step), tensor)
             if self._taps:
-                self._taps.await_next(tensor, Key(f"{module}:grad_{path}", step))
+                self._taps.await_next(tensor, Key(f"{module}:grad_{path}", step), is_recomputed)

@@ -22,6 +22,7 @@ from devtest.dumps.rows import Row, Status, mismatch, outline, status_of
 from devtest.dumps.rules import Rules
 from devtest.dumps.sources import Source
 from devtest.errors import UsageError
+from devtest.support.guards import disable_gc
 
 PathLike = str | os.PathLike[str]
 
@@ -61,6 +62,7 @@ class RunDiff:
         return text.describe_runs(self)
 
 
+@disable_gc()  # It would scan the entries again and again, for a third of the time.
 def diff_runs(
     reference: PathLike,
     candidate: PathLike,
@@ -188,7 +190,7 @@ class _Judge:
         dtype = limits.coarsest(x, y)
         if good := self.good.get(key):
             return limits.like(good, self.inheritance.precision(dtype), "the baseline")
-        return self.inheritance.limits(dtype, measured.count)
+        return self.inheritance.limits(dtype, measured)
 
 
 def _disagreement(whose: str, x: Value, y: Value) -> Iterator[str]:

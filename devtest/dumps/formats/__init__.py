@@ -7,7 +7,6 @@ from devtest.dumps.entries import Run
 from devtest.dumps.formats import arrays, pickles, recording, safetensors
 from devtest.errors import UsageError
 
-_DAMAGE = (ValueError, TypeError, LookupError, AttributeError, EOFError, zipfile.BadZipFile)
 
 
 def read_run(path: Path) -> Run:
@@ -16,7 +15,9 @@ def read_run(path: Path) -> Run:
         return _read_folder(path) if path.is_dir() else _read_file(path)
     except OSError as error:
         raise UsageError(f"Cannot read {error.filename or path}: {error.strerror}.") from None
-    except _DAMAGE as error:
+    except UsageError:
+        raise
+    except Exception as error:  # What a parser raises for damage has no bounds.
         raise UsageError(f"{path} is damaged: {type(error).__name__}: {error}") from None
 
 

@@ -31,7 +31,7 @@ def read_npz(path: Path) -> Run:
         try:
             with zipfile.ZipFile(path) as archive, archive.open(name) as member:
                 return npy.read_array(member, allow_pickle=False)
-        except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        except (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
             raise UsageError(f"{path} is damaged: {error}") from None
 
     entries = []
