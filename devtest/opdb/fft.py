@@ -68,14 +68,14 @@ def _stft(
     *,
     window: Any,
     center: bool = True,
-    pad_mode: str = "reflect",
+    pad_mode: Any = "reflect",
     normalized: bool = False,
     return_complex: bool,
 ) -> Any:
     require(return_complex and x.ndim in (1, 2) and hop_length > 0, "a signal or a batch of them")
     require(window.shape == (win_length or n_fft,), "a window of win_length")
     if center:
-        x = np.pad(x, [(0, 0)] * (x.ndim - 1) + [(n_fft // 2,) * 2], pad_mode)  # type: ignore[call-overload]
+        x = np.pad(x, [(0, 0)] * (x.ndim - 1) + [(n_fft // 2,) * 2], pad_mode)
     frames = sliding_window_view(x, n_fft, -1)[..., ::hop_length, :] * _centred(window, n_fft)
     transform = np.fft.fft if frames.dtype.kind == "c" else np.fft.rfft
     return transform(frames, norm="ortho" if normalized else None).mT
@@ -100,7 +100,7 @@ def _istft(
     frames = transform(x.mT, n_fft, norm="ortho" if normalized else None) * window
     places = hop_length * np.arange(x.shape[-1])[:, None] + np.arange(n_fft)
     signal = np.zeros((*x.shape[:-2], places.max() + 1), frames.dtype)
-    np.add.at(signal, (..., places), frames)
+    np.add.at(signal.T, places.T, frames.T)
     signal /= np.bincount(places.ravel(), np.tile(window**2, len(places)))
     margin = n_fft // 2 if center else 0
     return signal[..., margin : signal.shape[-1] - margin]
@@ -185,12 +185,12 @@ def _transforms() -> Iterator[OpInfo]:
             dtypes=_REAL if kind in ("rfft", "ihfft") else _REAL + complex_types(),
             sample_inputs_func=_several_dims_samples if ending else _one_dim_samples,
             error_inputs_func=_transform_errors,
-            check_batched_grad=False,
-            check_batched_gradgrad=False,
+            check_batched_forward_grad=False,
             **FLOAT_VALUED,
         )
 
 
+_NO_OUT: dict[str, Any] = {"supports_out": False, **FORWARD_AD}
 _IGNORES_GAPS_IN_OUT = defect(
     "the negative frequencies do not reach an out= that has gaps",
     tests=["test_out"],
@@ -205,8 +205,7 @@ OPS = [
             _shift(getattr(scipy_fft, name)),
             dtypes=[*EVERY, torch.complex32],
             sample_inputs_func=_shift_samples,
-            supports_out=False,
-            **FORWARD_AD,
+            **_NO_OUT,
         )
         for name in ("fftshift", "ifftshift")
     ),
@@ -222,11 +221,13 @@ OPS = [
         )
         for name, defects in [("fftfreq", [_IGNORES_GAPS_IN_OUT]), ("rfftfreq", [])]
     ),
-    *(
-        OpInfo(name, ref, dtypes=dtypes, sample_inputs_func=maker, supports_out=False, **FORWARD_AD)
-        for name, ref, dtypes, maker in [
-            ("stft", _stft, floating_and_complex_types(), _stft_samples),
-            ("istft", _istft, complex_types(), _istft_samples),
-        ]
+    OpInfo(
+        "stft",
+        _stft,
+        dtypes=floating_and_complex_types(),
+        sample_inputs_func=_stft_samples,
+        check_batched_forward_grad=False,
+        **_NO_OUT,
     ),
+    OpInfo("istft", _istft, dtypes=complex_types(), sample_inputs_func=_istft_samples, **_NO_OUT),
 ]

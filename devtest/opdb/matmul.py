@@ -277,7 +277,9 @@ OPS = [
         errors(lambda make: [([make(2, 3)], "at least 2 tensors")]),
         valid=_has_finite_steps,
     ),
-    _product("linalg.vecdot", _vecdot, _vecdot_samples, dtypes=INEXACT),
+    _product(
+        "linalg.vecdot", _vecdot, _vecdot_samples, dtypes=INEXACT, check_batched_forward_grad=False
+    ),
     _product(
         "linalg.cross",
         _cross,

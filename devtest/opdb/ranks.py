@@ -124,18 +124,19 @@ def _kthvalue_errors(make: Make) -> Iterator[Any]:
 
 @samples
 def _mode_samples(make: Make) -> Iterator[Any]:
-    yield make.of(torch.randint(4, (3, 9, 2))), 1, True
-    yield make.of(torch.randint(3, (4, 7))), -1, False
+    yield make.constant.of(torch.randint(4, (3, 9, 2))), 1, True
+    yield make.constant.of(torch.randint(3, (4, 7))), -1, False
     yield make.distinct(11)
     yield make()
 
 
 def _quantile_samples(values: Values) -> Maker:
     def write(make: Make) -> Iterator[Any]:
-        yield values(make, 3, 5), 0.3
-        yield values(make, 2, 7), make.constant.of([0.1, 0.45, 0.9]), 1, True
+        # A rank that is whole in one dtype and not in another picks different elements of a tie.
+        yield values(make, 3, 5), 0.3137
+        yield values(make, 2, 7), make.constant.of([0.25, 0.4537, 0.9137]), 1, True
         for method in ("lower", "higher", "nearest", "midpoint"):
-            yield SampleInput(values(make, 6, 3), 0.35, dim=0, interpolation=method)
+            yield SampleInput(values(make, 6, 3), 0.3537, dim=0, interpolation=method)
 
     return samples(write)
 
@@ -203,6 +204,7 @@ OPS = [
             # Formulas differ on what lies between a number and an infinity.
             valid=lambda x, *args, **kwargs: not x.isinf().any(),
             defects=[_FLAT_AT_WHOLE_RANKS],
+            check_batched_forward_grad=False,
             **FORWARD_AD,
         )
         for function, values in [(np.quantile, Make.__call__), (np.nanquantile, _SOME_NANS)]

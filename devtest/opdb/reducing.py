@@ -21,7 +21,7 @@ def with_some(value: float, share: float) -> Values:
 
     def values(make: Make, *shape: int) -> torch.Tensor:
         x = make(*shape, exclude_zero=True)
-        if math.isnan(value) and not make.dtype.is_floating_point:
+        if math.isnan(value) and not (shape and make.dtype.is_floating_point):
             return x
         return x.masked_fill_((torch.rand(shape, device="cpu") < share).to(x.device), value)
 
@@ -66,7 +66,8 @@ def reduction_samples(
         if getattr(make.op, "supports_multiple_dims", True):
             yield SampleInput(values(make, 3, 2, 4), dim=(0, -1), keepdim=False)
         yield SampleInput(values(make, 4, 7), dim=-1, keepdim=False)
-        yield values(make)
+        if not more:  # One element has no spread.
+            yield values(make)
         if getattr(make.op, "identity", None) is not None:
             yield SampleInput(values(make, 0, 3), dim=0)
         if takes_dtype:
@@ -99,7 +100,7 @@ NANSUM_STALLS = defect(
 
 
 def reduction(name: str, ref: Function, **options: Any) -> ReductionOpInfo:
-    usual = {
+    usual: dict[str, Any] = {
         "sample_inputs_func": reduction_samples(),
         "reference_inputs_func": sample_inputs_reduction,
         "error_inputs_func": reduction_errors,

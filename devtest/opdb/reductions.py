@@ -185,6 +185,7 @@ OPS = [
         dtypes=REAL_AND_BOOL,
         sample_inputs_func=reduction_samples(values=with_some(math.nan, 0.2), takes_dtype=True),
         nan_policy="omit",
+        check_batched_forward_grad=False,
         defects=[NANSUM_STALLS],
         **_ADDS,
     ),

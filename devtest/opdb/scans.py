@@ -73,7 +73,7 @@ def _diff(x: Any, n: int = 1, dim: int = -1, prepend: Any = None, append: Any = 
     return np.diff(np.concatenate(parts, dim) if n else x, n, dim)
 
 
-def _gradient(x: Any, *, spacing: Any = 1, dim: Any = None, edge_order: int = 1) -> Any:
+def _gradient(x: Any, *, spacing: Any = 1, dim: Any = None, edge_order: Any = 1) -> Any:
     steps = spacing if isinstance(spacing, list) else [spacing]
     require(x.ndim and edge_order in (1, 2), "a dim, and an edge order of 1 or 2")
     return np.gradient(x + np.float64(0), *steps, axis=axes_of(x, dim), edge_order=edge_order)
@@ -102,7 +102,7 @@ def _scan_samples(values: Values = Make.__call__) -> Maker:
     def write(make: Make) -> Iterator[Any]:
         yield values(make, 3, 5, 4), 1
         yield values(make, 2, 7), -1
-        yield values(make, 0, 3), 0
+        yield values(make, 0, 3), 1
         yield values(make), 0
 
     return samples(write)

@@ -77,7 +77,8 @@ def _histogramdd(
     x: Any, bins: Any, *, range: Any = None, weight: Any = None, density: bool = False
 ) -> Any:
     require(x.ndim == 2, "a matrix of points")
-    return np.histogramdd(x, bins, range and np.reshape(range, (-1, 2)), density, weight)
+    ends = range and list(zip(range[::2], range[1::2], strict=True))
+    return np.histogramdd(x, bins, ends, density, weight)
 
 
 def _spans_a_range(x: torch.Tensor, *args: Any, **kwargs: Any) -> bool:

@@ -10,6 +10,7 @@ from devtest.opdb.dims import as_rows, from_rows, require
 from devtest.opdb.reducing import reduction_errors
 from devtest.opdb.selecting import assert_picks, exactly, has_ties
 from devtest.opdb.shorthand import FORWARD_AD, REAL, REAL_AND_BOOL, Make, defect, errors, samples
+from devtest.opinfo.declaration import Function
 from devtest.opinfo.info import OpInfo
 from devtest.opinfo.inputs import SampleInput
 
@@ -89,7 +90,8 @@ def _unique_consecutive(
 
 
 def _repeats(make: Make, *shape: int, levels: int = 4) -> torch.Tensor:
-    return make.of(torch.randint(levels, shape))
+    """Ties are kinks, so these ask for no gradient."""
+    return make.constant.of(torch.randint(levels, shape))
 
 
 @samples
@@ -120,10 +122,23 @@ def _topk_errors(make: Make) -> Iterator[Any]:
 
 @samples
 def _unique_samples(make: Make) -> Iterator[Any]:
-    everything = {"return_inverse": True, "return_counts": True}
+    everything: dict[str, Any] = {"return_inverse": True, "return_counts": True}
     yield SampleInput(_repeats(make, 3, 7), **everything)
     yield SampleInput(_repeats(make, 9, 2, levels=2), dim=0, **everything)
     yield from (_repeats(make, 11), make())
+
+
+def _merging(name: str, ref: Function, **options: Any) -> OpInfo:
+    return OpInfo(
+        name,
+        ref,
+        dtypes=[*REAL_AND_BOOL, torch.uint16, torch.uint32, torch.uint64],
+        verify=exactly(ref),
+        sample_inputs_func=_unique_samples,
+        supports_autograd=False,
+        supports_out=False,
+        **options,
+    )
 
 
 _NAN_SPOILS_THE_ORDER = defect(
@@ -167,20 +182,6 @@ OPS = [
         error_inputs_func=_topk_errors,
         **FORWARD_AD,
     ),
-    *(
-        OpInfo(
-            name,
-            ref,
-            dtypes=[*REAL_AND_BOOL, torch.uint16, torch.uint32, torch.uint64],
-            verify=exactly(ref),
-            sample_inputs_func=_unique_samples,
-            defects=defects,
-            supports_autograd=False,
-            supports_out=False,
-        )
-        for name, ref, defects in [
-            ("unique", _unique, [_NAN_SPOILS_THE_ORDER]),
-            ("unique_consecutive", _unique_consecutive, []),
-        ]
-    ),
+    _merging("unique", _unique, defects=[_NAN_SPOILS_THE_ORDER]),
+    _merging("unique_consecutive", _unique_consecutive),
 ]

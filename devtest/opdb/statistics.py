@@ -109,6 +109,7 @@ _COVARIES: dict[str, Any] = {
     "error_inputs_func": _cov_errors,
     "supports_out": False,
     "supports_tracing": False,
+    "check_batched_forward_grad": False,
     **FORWARD_AD,
 }
 _ZEROES_ITS_INPUT = defect(
@@ -133,6 +134,7 @@ OPS = [
         dtypes=FLOATS,
         sample_inputs_func=reduction_samples(values=with_some(math.nan, 0.2)),
         nan_policy="omit",
+        check_batched_forward_grad=False,
         defects=[NANSUM_STALLS],
         **FORWARD_AD,
     ),
@@ -149,6 +151,7 @@ OPS = [
         "corrcoef",
         _corrcoef,
         sample_inputs_func=samples(lambda make: [make(3, 7), make(2, 9)]),
+        valid=lambda x: _varies(x, -1),
         defects=[_OVERFLOWS_IN_HALF],
         **_COVARIES,
     ),

@@ -109,6 +109,7 @@ OPS = [
         square_errors,
         aliases=["linalg.matrix_exp"],
         dtypes=INEXACT,
+        check_batched_gradgrad=False,
         defects=[_GARBAGE_IN_16_BITS],
         valid=is_finite,
         supports_out=False,

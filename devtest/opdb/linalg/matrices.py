@@ -145,7 +145,7 @@ def lapack(
     name: str, ref: Function | None, maker: Maker, error: Maker | None = None, **options: Any
 ) -> OpInfo:
     """Describe an operator that takes LAPACK's four dtypes, and by default needs full rank."""
-    usual = {"dtypes": floating_and_complex_types(), "valid": is_well_conditioned}
+    usual: dict[str, Any] = {"dtypes": floating_and_complex_types(), "valid": is_well_conditioned}
     if options.get("supports_autograd", True):
         usual |= FORWARD_AD
     return OpInfo(name, ref, sample_inputs_func=maker, error_inputs_func=error, **usual | options)

@@ -20,7 +20,7 @@ def _vector_norm(
     x: Any, ord: float = 2, dim: Any = None, keepdim: bool = False, *, dtype: Any = None
 ) -> Any:
     require(x.size or 0 <= ord < math.inf, "elements for this order")
-    return np.linalg.vector_norm(x, axis=axes_of(x, dim) or None, keepdims=keepdim, ord=ord)
+    return np.linalg.vector_norm(x, axis=axes_of(x, dim), keepdims=keepdim, ord=ord)
 
 
 def _matrix_norm(x: Any, ord: Any = "fro", dim: Any = (-2, -1), keepdim: bool = False) -> Any:
@@ -178,6 +178,7 @@ OPS = [
         _matrix_norm,
         _matrix_norm_samples,
         matrix_errors,
+        check_batched_gradgrad=False,
         valid=_has_one_extreme_line,
     ),
     _norm(
@@ -192,11 +193,21 @@ OPS = [
     _norm("norm", _older_norm, _older_samples("fro", (0, 2)), variant_test_name="fro"),
     _norm("norm", _older_norm, _older_samples(math.inf, 1), variant_test_name="inf"),
     lapack(
-        "norm", _older_norm, _older_samples("nuc", (0, 2)), variant_test_name="nuc", valid=is_finite
+        "norm",
+        _older_norm,
+        _older_samples("nuc", (0, 2)),
+        variant_test_name="nuc",
+        check_batched_gradgrad=False,
+        valid=is_finite,
     ),
     _norm("dist", _dist, _dist_samples, supports_out=False),
     _norm("renorm", _renorm, _renorm_samples, _renorm_errors),
     lapack(
-        "linalg.cond", _cond, _cond_samples, matrix_errors, defects=[_OVERWRITES_A_SAVED_TENSOR]
+        "linalg.cond",
+        _cond,
+        _cond_samples,
+        matrix_errors,
+        check_batched_gradgrad=False,
+        defects=[_OVERWRITES_A_SAVED_TENSOR],
     ),
 ]

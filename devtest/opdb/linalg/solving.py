@@ -9,6 +9,7 @@ import torch
 
 from devtest.opdb.dims import require
 from devtest.opdb.linalg.matrices import (
+    NO_FORWARD_AD,
     adjoint,
     full_rank,
     is_finite,
@@ -216,6 +217,7 @@ OPS = [
         valid=lambda b, a, upper=True, transpose=False, unit=False: _has_a_sound_triangle(
             a, b, upper=upper, unitriangular=unit
         ),
+        **NO_FORWARD_AD,  # It runs, but follows the triangle that the operator ignores.
     ),
     lapack(
         "cholesky_solve",
@@ -231,6 +233,7 @@ OPS = [
         square_errors,
         valid=_is_a_factor,
         gradcheck_wrapper=lambda op, x, upper=False: op(_as_a_factor(x, upper), upper),
+        **NO_FORWARD_AD,  # It runs, but its formula is wrong.
     ),
     lapack(
         "linalg.pinv",

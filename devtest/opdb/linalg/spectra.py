@@ -30,7 +30,7 @@ _LEAST_GAP = 2e-3
 _LONGEST_SIDE = 1100  # A full U has its square.
 
 
-def _eigvalsh(a: Any, UPLO: str = "L") -> Any:
+def _eigvalsh(a: Any, UPLO: Any = "L") -> Any:
     return np.linalg.eigvalsh(hermitian_part(a), UPLO)
 
 
@@ -151,7 +151,13 @@ def _repeated_and_large(make: Make) -> Iterator[Any]:
 
 
 def _spectral(name: str, ref: Function | None, maker: Maker, **options: Any) -> OpInfo:
-    usual = {"error": square_errors, "valid": _has_distinct_eigenvalues}
+    usual: dict[str, Any] = {"error": square_errors, "valid": _has_distinct_eigenvalues}
+    # vmap lacks rules for what their complex derivatives call.
+    usual |= {
+        "check_batched_grad": False,
+        "check_batched_gradgrad": False,
+        "check_batched_forward_grad": False,
+    }
     return lapack(name, ref, maker, reference_inputs_func=_repeated_and_large, **usual | options)
 
 

@@ -29,6 +29,7 @@ from devtest.opdb.linalg.matrices import (
 )
 from devtest.opdb.linalg.solving import CONJUGATES_OUT, solve_matrices
 from devtest.opdb.shorthand import EVERY, Make, assert_near, errors, samples, scipy_linalg
+from devtest.opinfo.declaration import Maker
 from devtest.opinfo.inputs import SampleInput
 
 
@@ -146,6 +147,14 @@ def _lu_unpack_samples(make: Make) -> Iterator[Any]:
     yield from (_packed_lu(make, *shape) for shape in [(2, 4, 4), (5, 3), (3, 5)])
 
 
+def _without_the_permutation(maker: Maker) -> Maker:
+    """P is floating, but has no gradient."""
+    return lambda *args, **kwargs: (
+        sample.with_metadata(output_process_fn_grad=lambda plu: plu[1:])
+        for sample in maker(*args, **kwargs)
+    )
+
+
 @samples
 def _lu_solve_samples(make: Make) -> Iterator[Any]:
     yield *_packed_lu(make, 2, 4, 4), make(2, 4, 3)
@@ -169,7 +178,11 @@ def _ldl_solve_samples(make: Make) -> Iterator[Any]:
     yield SampleInput(packed, pivots, make(2, 3, 5), hermitian=True)
 
 
-_HERMITIAN: dict[str, Any] = {"valid": _is_sound_hermitian, "gradcheck_wrapper": on_hermitian_part}
+_HERMITIAN: dict[str, Any] = {
+    "valid": _is_sound_hermitian,
+    "gradcheck_wrapper": on_hermitian_part,
+    "check_batched_forward_grad": False,
+}
 _LDL: dict[str, Any] = {"verify": _is_ldl, "valid": _is_sound_hermitian, "supports_autograd": False}
 
 OPS = [
@@ -191,12 +204,18 @@ OPS = [
     lapack(
         "linalg.lu",
         lambda a: _lu_unpack(*_lu_factor(a)),
-        _lu_samples,
+        _without_the_permutation(_lu_samples),
         matrix_errors,
         valid=is_factorable,
     ),
     lapack("lu", _lu_factor, _lu_samples, valid=is_factorable),
-    lapack("lu_unpack", _lu_unpack, _lu_unpack_samples, dtypes=EVERY, valid=None),
+    lapack(
+        "lu_unpack",
+        _lu_unpack,
+        _without_the_permutation(_lu_unpack_samples),
+        dtypes=EVERY,
+        valid=None,
+    ),
     lapack(
         "linalg.lu_solve",
         _lu_solve,
