@@ -20,7 +20,7 @@ def check_compiled(agreement: Agreement, backend: str) -> None:
     label = f"torch.compile with {backend}"
 
     def check(function: Function, sample: SampleInput) -> None:
-        expected, compiler = outcome_of(function, sample), _Compiler(backend)
+        expected, compiler = outcome_of(function, sample), Compiler(backend)
         with agreement.blaming(label):
             actual = outcome_of(functools.partial(compiler.call, function), sample)
         if compiler.has_run_a_graph:
@@ -36,7 +36,7 @@ def check_exported(agreement: Agreement) -> None:
     def check(function: Function, sample: SampleInput) -> None:
         expected = outcome_of(function, sample)
         with agreement.blaming("torch.export"):
-            actual = outcome_of(functools.partial(_call_exported, function), sample)
+            actual = outcome_of(functools.partial(call_exported, function), sample)
         agreement.hold("torch.export", actual, expected)
 
     _together_then_apart(agreement, check, grad=False)
@@ -73,7 +73,7 @@ def _count_elements(sample: SampleInput) -> int:
     return sum(x.numel() for x in tensors_in((sample.input, sample.args, sample.kwargs)))
 
 
-class _Compiler:
+class Compiler:
     """Compiles one call, and notices whether compiled code ran or torch fell back to eager."""
 
     def __init__(self, backend: str) -> None:
@@ -116,7 +116,8 @@ class _OfTensors(torch.nn.Module):
         return self._function(*args, **kwargs)
 
 
-def _call_exported(function: Function, /, *args: Any, **kwargs: Any) -> Any:
+def call_exported(function: Function, /, *args: Any, **kwargs: Any) -> Any:
+    """Export one call, and return what the exported program gives for it."""
     tensors = tensors_in((args, kwargs))
     module = _OfTensors(function, (args, kwargs))
     return torch.export.export(module, tuple(map(copied, tensors))).module()(*tensors)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from devtest.case.marks import Function
-from devtest.checks.captured import _call_exported as call_exported, _Compiler as Compiler
+from devtest.checks.captured import Compiler, call_exported
 from devtest.errors import UsageError, UsageWarning, suggestion
 
 __unittest = __tracebackhide__ = True

@@ -14,6 +14,7 @@ from devtest.checks.subject import Invalid, Subject
 from devtest.compare.host import Array
 
 _TINY = -1e-30
+_NOISE = 1e-13
 
 
 class Specials:
@@ -53,7 +54,9 @@ class Specials:
             reach = 1 + 2 * float(np.abs(self._values[np.isfinite(self._values)]).max(initial=0))
             low, high = (self._truth_with(index, torch.isnan, x) for x in (-reach, reach))
             if low is not None and high is not None:
-                wrong |= dropped & (low != high) & np.isfinite(low) & np.isfinite(high)
+                # Not by rounding alone, as through the cosine of a right angle.
+                follows = np.abs(low - high) > _NOISE * (reach + np.abs(low))
+                wrong |= dropped & follows & np.isfinite(low) & np.isfinite(high)
         if self._infinities:
             wrong |= np.isinf(truth) & (actual != truth) & ~np.isnan(actual)
             # Where infinities mostly vanish from the result they are a mask, and all may be masked.
