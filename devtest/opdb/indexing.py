@@ -6,10 +6,12 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils._pytree import tree_leaves
 
 from devtest.opdb.dims import require
 from devtest.opdb.shorthand import EVERY, FORWARD_AD, Make, defect, errors, samples
 from devtest.opinfo.declaration import Function, Maker
+from devtest.opinfo.defects import Defect
 from devtest.opinfo.info import OpInfo
 from devtest.opinfo.inputs import SampleInput
 from devtest.tensors.dtype_sets import integral_types
@@ -33,6 +35,17 @@ def slices(x: Any, dim: int, index: Any) -> tuple[Any, ...]:
     """Return the NumPy index of the slices of ``x`` that ``index_select`` and its kin address."""
     require(index.ndim <= 1 and ((index >= 0) & (index < x.shape[dim])).all())
     return (*[slice(None)] * range(x.ndim)[dim], index.reshape(-1))
+
+
+def repeats_often(*args: Any, **kwargs: Any) -> bool:
+    """Say whether a tensor of indices among the arguments names one place many times."""
+    indices = (x for x in tree_leaves(args) if torch.is_tensor(x) and x.dtype is torch.int64)
+    return any((index.unique(return_counts=True)[1] > 16).any() for index in indices)
+
+
+def accumulates_in_16_bits(**narrow: Any) -> Defect:
+    reason = "it accumulates in 16 bits, so that many values for one place are lost"
+    return defect(reason, when=repeats_often, dtypes=[torch.float16, torch.bfloat16], **narrow)
 
 
 def _take_along_dim(x: Any, index: Any, dim: int | None = None) -> Any:

@@ -6,10 +6,9 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils._pytree import tree_leaves
 
 from devtest.opdb.dims import require
-from devtest.opdb.indexing import along, indexing, slices
+from devtest.opdb.indexing import accumulates_in_16_bits, along, indexing, repeats_often, slices
 from devtest.opdb.shorthand import (
     EVERY,
     FLOATS,
@@ -210,10 +209,9 @@ def _uses_all_of_src(x: Any, dim: int, index: Any, src: Any, *args: Any, **kwarg
     return not torch.is_tensor(src) or bool(src.shape == index.shape)
 
 
-def _repeats_often(index: Any) -> bool:
-    if not torch.is_tensor(index) or index.dtype is not torch.int64:
-        return False
-    return bool(index.unique(return_counts=True)[1].max() > 16)
+def _stays_in_range(x: Any, dim: int, index: Any, src: Any, reduce: str, **kwargs: Any) -> bool:
+    """Whether a long product leaves the range on its way depends on the order of its factors."""
+    return reduce != "prod" or not repeats_often(index)
 
 
 _COUNTS_AN_EXCLUDED_TIE = defect(
@@ -225,11 +223,6 @@ _COUNTS_AN_EXCLUDED_TIE = defect(
     anywhere=True,
 )
 
-_ACCUMULATES_IN_16_BITS = defect(
-    "it accumulates in 16 bits, so that many values for one place are lost",
-    when=lambda x, *args, **kwargs: any(map(_repeats_often, tree_leaves(args))),
-    dtypes=[torch.float16, torch.bfloat16],
-)
 _ASSERTS_ON_AN_EXPANDED_SOURCE = defect(
     "an expanded source in 16 bits fails an internal assertion",
     dtypes=[torch.float16, torch.bfloat16],
@@ -256,8 +249,9 @@ OPS = [
             variant_test_name=reduce,
             dtypes={"mean": NUMBERS, "sum": EVERY, "prod": EVERY}.get(reduce, REAL_AND_BOOL),
             backward_dtypes=FLOATS,
+            error_inputs_func=_scatter_errors,
+            valid=lambda *args, **kwargs: _uses_all_of_src(*args) and _stays_in_range(*args),
             defects=[_COUNTS_AN_EXCLUDED_TIE],
-            **_SCATTERS,
             **_BACKWARD_ONLY if reduce == "prod" else {},
         )
         for reduce in _UFUNCS
@@ -267,7 +261,7 @@ OPS = [
         _index_add,
         _index_add_samples,
         error_inputs_func=_index_errors,
-        defects=[_ACCUMULATES_IN_16_BITS],
+        defects=[accumulates_in_16_bits()],
     ),
     indexing(
         "index_copy",
@@ -283,9 +277,10 @@ OPS = [
             variant_test_name=reduce,
             dtypes=REAL,
             error_inputs_func=_index_errors,
+            valid=_stays_in_range,
             defects=[
                 _COUNTS_AN_EXCLUDED_TIE,
-                _ACCUMULATES_IN_16_BITS,
+                accumulates_in_16_bits(),
                 _ASSERTS_ON_AN_EXPANDED_SOURCE,
             ],
             **_BACKWARD_ONLY,
@@ -294,7 +289,7 @@ OPS = [
     ),
     indexing("index_fill", _index_fill, _index_fill_samples, **_NO_OUT),
     indexing("index_put", _index_put, _index_put_samples, **_NO_OUT),
-    indexing("put", _put, _put_samples, defects=[_ACCUMULATES_IN_16_BITS], **_NO_OUT),
+    indexing("put", _put, _put_samples, defects=[accumulates_in_16_bits()], **_NO_OUT),
     indexing(
         "masked_fill",
         _masked_fill,

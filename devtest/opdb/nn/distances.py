@@ -112,7 +112,7 @@ def _cosine_embedding_samples(make: Make) -> Iterator[Any]:
 
 @samples
 def _triplet_samples(make: Make) -> Iterator[Any]:
-    norm = {} if "distance" in make.op.name else {"p": 3.0, "eps": 0.25}
+    norm: dict[str, Any] = {} if "distance" in make.op.name else {"p": 3.0, "eps": 0.25}
     triplet = make(7, 5), make(7, 5), make(7, 5)
     yield SampleInput(*triplet, margin=4.0, swap=True, reduction="none", **norm)
     yield make(6, 4), make(6, 4), make(6, 4)
@@ -120,6 +120,13 @@ def _triplet_samples(make: Make) -> Iterator[Any]:
 
 def _squared_norms(x: Any, y: Any, *args: Any) -> Any:
     return (x * x).sum(-1) * (y * y).sum(-1)
+
+
+def _has_an_angle(x: Any, y: Any, *args: Any, **kwargs: Any) -> bool:
+    """Rows of one element are parallel, and the squares of large integers wrap round."""
+    return _is_not_parallel(x, y, -1) and (
+        x.is_floating_point() or (x.double().abs() + y.double().abs()).max() < 2**10
+    )
 
 
 _COSINE_DEFECTS = [
@@ -174,6 +181,7 @@ OPS = [
         _cosine_embedding,
         _cosine_embedding_samples,
         dtypes=REAL_AND_BOOL,
+        valid=_has_an_angle,
         defects=_COSINE_DEFECTS,
     ),
     *(

@@ -22,6 +22,7 @@ from devtest.opdb.shorthand import (
     samples,
 )
 from devtest.opinfo.info import OpInfo
+from devtest.tensors.dtype_sets import complex_types
 
 _SELU_SATURATION = -1.7580993408473766
 
@@ -120,7 +121,15 @@ OPS = [
         backward_dtypes=FLOATS,
         verify=_drops_by_its_mask,
         defects=[
-            defect("the mask of an empty input is not bool", when=lambda x, p, train: not x.numel())
+            defect(
+                "the mask of an empty input is not bool", when=lambda x, p, train: not x.numel()
+            ),
+            defect(
+                "a complex input cannot be traced",
+                tests=["test_compile", "test_export"],
+                dtypes=complex_types(),
+                anywhere=True,
+            ),
         ],
         valid=lambda x, p, train: 0 <= p <= 1,
     ),

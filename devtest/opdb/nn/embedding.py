@@ -6,8 +6,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from devtest.compare.tolerance import is_inexact
 from devtest.opdb.dims import require
-from devtest.opdb.nn.entry import BACKWARD_ONLY, ONCE_DIFFERENTIABLE, functional
+from devtest.opdb.indexing import accumulates_in_16_bits
+from devtest.opdb.nn.entry import BACKWARD_ONLY, ONCE_DIFFERENTIABLE, functional, layer
 from devtest.opdb.nn.half_precision import overflows
 from devtest.opdb.shorthand import EVERY, FLOATS, INEXACT, Make, defect, errors, samples
 from devtest.opinfo.inputs import SampleInput
@@ -22,6 +24,17 @@ def _renormed_embedding(index: Any, weight: Any, max_norm: float, norm_type: flo
     norms = np.linalg.norm(rows := _embedding(index, weight), norm_type, -1, keepdims=True)
     weight[index] = np.where(norms > max_norm, rows * max_norm / (norms + 1e-7), rows)
     return weight[index]
+
+
+def _embedding_backward(
+    grad: Any, index: Any, num_weights: int, padding_idx: int, scale_grad_by_freq: bool
+) -> Any:
+    require(grad.shape[:-1] == index.shape and (index >= 0).all() and padding_idx >= -1)
+    result, is_counted = np.zeros((num_weights, grad.shape[-1]), grad.dtype), index != padding_idx
+    counts = np.bincount(index.ravel(), minlength=num_weights)[:, np.newaxis]
+    require(len(counts) == num_weights and (grad.dtype.kind in "fc" or not scale_grad_by_freq))
+    np.add.at(result, index[is_counted], grad[is_counted])
+    return result / np.maximum(counts, 1) if scale_grad_by_freq else result
 
 
 def _embedding_bag(
@@ -67,6 +80,12 @@ def _embedding_samples(make: Make) -> Iterator[Any]:
 
 
 @samples
+def _backward_samples(make: Make) -> Iterator[Any]:
+    yield make(2, 6, 5), make.index(4, 2, 6), 4, 1, False
+    yield make(9, 4), make.index(3, 9), 3, -1, is_inexact(make.dtype)
+
+
+@samples
 def _bag_samples(make: Make) -> Iterator[Any]:
     index, offsets = make.index(7, 9), torch.tensor([0, 2, 2, 6, 9], device=make.device)
     yield SampleInput(index, make(7, 3), offsets[:-1], mode="sum", per_sample_weights=make(9))
@@ -81,6 +100,12 @@ def _bag_errors(make: Make) -> Iterator[Any]:
     yield SampleInput(make.index(3, 2, 2), make(3, 2), mode="min"), "mode has to be", ValueError
 
 
+_FORGETS_THE_FREQUENCY = defect(
+    "its derivative ignores scale_grad_by_freq",
+    when=lambda *args: args[-1],
+    derivative=1,
+    anywhere=True,
+)
 _DROPS_NAN = defect(
     "the maximum drops a NaN that is not first in its bag",
     when=lambda index, weight, *args, mode, **kwargs: mode == "max" and weight.isnan().any(),
@@ -93,6 +118,7 @@ OPS = [
         _embedding_samples,
         dtypes=EVERY,
         backward_dtypes=FLOATS,
+        defects=[accumulates_in_16_bits(derivative=1)],
         error_inputs_func=errors(lambda make: [((make.index(3, 2), make(3)), "must be 2-D")]),
     ),
     functional(
@@ -109,6 +135,15 @@ OPS = [
         supports_autograd=False,
         **BACKWARD_ONLY,
     ),
+    layer(
+        "embedding_dense_backward",
+        _embedding_backward,
+        _backward_samples,
+        op=torch.ops.aten.embedding_dense_backward,
+        dtypes=EVERY,
+        backward_dtypes=FLOATS,
+        defects=[accumulates_in_16_bits(), _FORGETS_THE_FREQUENCY],
+    ),
     functional(
         "embedding_bag",
         _embedding_bag,
@@ -120,7 +155,9 @@ OPS = [
     functional(
         "one_hot",
         _one_hot,
-        samples(lambda make: [(make(3, 4, low=0, high=5), 7), make(6, low=0, high=4)]),
+        samples(lambda make: [(make(3, 4, low=0, high=5), 7), (make(6, low=0, high=4), 4)]),
+        # Without num_classes the shape depends on the data, which cannot be traced.
+        reference_inputs_func=samples(lambda make: [make(3, 4, low=0, high=5)]),
         dtypes=[torch.int64],
         error_inputs_func=errors(lambda make: [(make(3), "only applicable to index tensor")]),
         supports_autograd=False,

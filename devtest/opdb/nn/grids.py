@@ -63,7 +63,7 @@ def _grid_sample(
     total = np.zeros((*grid.shape[:-1], x.shape[1]))
     for corner in itertools.product(*along_dims):
         indices, weights = zip(*corner, strict=True)
-        total += math.prod(weights)[..., np.newaxis] * image[batch, *indices]
+        total += np.expand_dims(math.prod(weights), -1) * image[batch, *indices]
     return np.moveaxis(total, -1, 1)
 
 

@@ -1,13 +1,15 @@
 """Resizing images, by a filter along each dim in turn."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 
+from devtest.case.overrides import tol, toleranceOverride
 from devtest.opdb.dims import require
 from devtest.opdb.nn.adaptive_pooling import adaptive_avg_pool
 from devtest.opdb.nn.entry import functional
@@ -15,6 +17,7 @@ from devtest.opdb.nn.windows import per_dim
 from devtest.opdb.shorthand import FLOATS, Make, defect, errors, samples
 from devtest.opinfo.info import OpInfo
 from devtest.opinfo.inputs import SampleInput
+from devtest.opinfo.rules import DecorateInfo
 
 _RANKS = {"linear": 1, "bilinear": 2, "bicubic": 2, "trilinear": 3}
 
@@ -29,7 +32,8 @@ def cubic(distance: Any, a: float = -0.75) -> Any:
     return np.where(t <= 1, ((a + 2) * t - (a + 3)) * t * t + 1, a * (t - 1) * (t - 2) ** 2)
 
 
-class _Axis(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class _Axis:
     length: int
     count: int
     step: float
@@ -134,7 +138,7 @@ def _image(make: Make, rank: int) -> torch.Tensor:
 
 def _samples(mode: str, make: Make) -> Iterator[SampleInput]:
     first, second, third = [_RANKS[mode]] * 3 if mode in _RANKS else (2, 1, 3)
-    aligned = {"align_corners": True} if mode in _RANKS else {}
+    aligned: dict[str, Any] = {"align_corners": True} if mode in _RANKS else {}
     yield SampleInput(_image(make, first), size=(3, 8, 4)[-first:], mode=mode)
     yield SampleInput(_image(make, second), scale_factor=1.7, mode=mode)
     yield SampleInput(
@@ -172,6 +176,10 @@ _SEPARABLE_DEFECTS = [
         match="num_channels == unpacked_output",
     ),
 ]
+# Compiled code filters bytes in floating point, so its roundings may go the other way.
+_FILTERS_IN_FLOATS = DecorateInfo(
+    toleranceOverride({torch.uint8: tol(1, 0)}), test_name="test_compile"
+)
 _WITH_BYTES = (*FLOATS, torch.uint8)
 
 OPS = [
@@ -201,6 +209,7 @@ OPS = [
         _upsample_samples,
         {"mode": "bilinear", "align_corners": True},
         dtypes=_WITH_BYTES,
+        decorators=[_FILTERS_IN_FLOATS],
         defects=_SEPARABLE_DEFECTS,
     ),
 ]

@@ -63,12 +63,14 @@ def _elementwise(
     name: str, terms: Function, operands: Operands, *settings: dict[str, Any], **options: Any
 ) -> OpInfo:
     """Describe a loss of tensors of one shape, with a sample for each reduction."""
-    first, second = (*settings, {}, {})[:2]
+    given = (*settings, {}, {})
+    first: dict[str, Any] = {"reduction": "none"} | given[0]
+    second: dict[str, Any] = {"reduction": "sum"} | given[1]
 
     @samples
     def inputs(make: Make) -> Iterator[SampleInput]:
-        yield SampleInput(*operands(make, 3, 7), **{"reduction": "none"} | first)
-        yield SampleInput(*operands(make, 2, 3, 5), **{"reduction": "sum"} | second)
+        yield SampleInput(*operands(make, 3, 7), **first)
+        yield SampleInput(*operands(make, 2, 3, 5), **second)
         yield SampleInput(*operands(make, 11))
 
     def of_one_shape(*tensors: Any, **kwargs: Any) -> Any:
@@ -148,7 +150,7 @@ def _binary_samples(**domain: float) -> Function:
         def operands(*shape: int) -> tuple[Any, ...]:
             return make(*shape, **domain), make(*shape, low=0, high=1)
 
-        weights = {"weight": make.constant(3, 7, low=0.1)}
+        weights: dict[str, Any] = {"weight": make.constant(3, 7, low=0.1)}
         if not domain:
             weights["pos_weight"] = make.constant(7, low=0.1)
         yield SampleInput(*operands(3, 7), **weights, reduction="none")

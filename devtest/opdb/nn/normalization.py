@@ -196,7 +196,17 @@ def _without_statistics(inputs: Maker) -> Maker:
     return maker
 
 
+def _has_a_strided_vector(x: torch.Tensor, *rest: Any) -> bool:
+    return any(torch.is_tensor(vector) and not vector.is_contiguous() for vector in rest)
+
+
+_IGNORES_STRIDES = defect(
+    "for a matrix or channels last, the backward ignores the strides of weight and statistics",
+    when=_has_a_strided_vector,
+    derivative=1,
+)
 _TRACKS: dict[str, Any] = {"mutates": ["running_mean", "running_var"]}
+_BY_BATCH = _TRACKS | {"defects": [_IGNORES_STRIDES]}
 
 OPS = [
     functional(
@@ -233,17 +243,14 @@ OPS = [
         _native_group_norm,
         _without_statistics(_native_group_samples),
         valid=lambda x, *rest: _has_spread(x, rest[-2]),
-        defects=[
-            defect(
-                "it reads a weight or bias with gaps as if it had none",
-                when=lambda x, *rest: any(
-                    v is not None and not v.is_contiguous() for v in rest[:2]
-                ),
-            )
-        ],
+        defects=[defect("it ignores the stride of a weight or bias", when=_has_a_strided_vector)],
     ),
     functional(
-        "batch_norm", _batch_norm, _tracking_samples, error_inputs_func=_tracking_errors, **_TRACKS
+        "batch_norm",
+        _batch_norm,
+        _tracking_samples,
+        error_inputs_func=_tracking_errors,
+        **_BY_BATCH,
     ),
     functional(
         "instance_norm",
@@ -256,18 +263,19 @@ OPS = [
         "native_batch_norm",
         _native_batch_norm,
         _without_statistics(_native_batch_samples),
-        **_TRACKS,
+        **_BY_BATCH,
     ),
     layer(
         "_native_batch_norm_legit",
         _native_batch_norm,
         _without_statistics(_native_batch_samples),
-        **_TRACKS,
+        **_BY_BATCH,
     ),
     layer(
         "_native_batch_norm_legit_no_training",
         lambda x, *rest: _native_batch_norm(x, *rest[:4], False, *rest[4:]),
         _inference_samples,
+        defects=[_IGNORES_STRIDES],
     ),
     functional(
         "local_response_norm",

@@ -129,7 +129,9 @@ def _avg_samples(rank: int, make: Make) -> Iterator[Any]:
     image = (5, 6, 8)[-rank:]
     yield make(2, 4, *image), *_window_settings(rank), True, False
     yield make(4, *image), 3, 2, 1, True, True
-    yield SampleInput(make(1, 3, *image), 2, **{"divisor_override": 3} if rank > 1 else {})
+    yield SampleInput(
+        make(1, 3, *image), args=(2,), kwargs={"divisor_override": 3} if rank > 1 else {}
+    )
 
 
 def _lp_samples(rank: int, make: Make) -> Iterator[Any]:

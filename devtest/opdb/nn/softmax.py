@@ -58,7 +58,7 @@ def _samples(make: Make) -> Iterator[Any]:
 
 @samples
 def _widening_samples(make: Make) -> Iterator[Any]:
-    wide = torch.float64 if make.dtype is torch.float64 else torch.float32
+    wide = torch.float64 if make.dtype in (torch.float64, torch.complex128) else torch.float32
     yield SampleInput(make(3, 11), -1, dtype=wide)
     yield SampleInput(make(5, 2, 3), 0, dtype=wide)
 
@@ -113,5 +113,7 @@ OPS = [
         ),
         is_random=True,
         verify=_is_a_distribution,
+        # The gradient of a hard sample is meant to be that of the soft one.
+        gradcheck_wrapper=lambda op, x, **settings: op(x, **settings | {"hard": False}),
     ),
 ]

@@ -15,12 +15,12 @@ def per_dim(value: Any, rank: int) -> Any:
     return np.broadcast_to(value, rank)
 
 
-def padded(x: Any, before: Sequence[int], after: Sequence[int], fill: float = 0) -> Any:
+def padded(x: Any, before: Any, after: Any, fill: float = 0) -> Any:
     """Pad the last dims with ``fill``. A negative amount crops."""
     sizes = x.shape[x.ndim - len(before) :]
     ends = list(zip(before, sizes, after, strict=True))
     require(all(n + min(left, 0) + min(right, 0) >= 0 for left, n, right in ends))
-    result = np.full((*x.shape[: x.ndim - len(ends)], *map(sum, ends)), fill, x.dtype)
+    result: Any = np.full((*x.shape[: x.ndim - len(ends)], *map(sum, ends)), fill, x.dtype)
     kept = (slice(max(-left, 0), n + min(right, 0)) for left, n, right in ends)
     place = (slice(max(left, 0), left + n + min(right, 0)) for left, n, right in ends)
     result[..., *place] = x[..., *kept]
@@ -43,7 +43,7 @@ class Window:
 
     def over(self, x: Any) -> Any:
         """Return what it covers, in the shape ``(..., *places, taps)``."""
-        views = sliding_window_view(x, tuple(self.span), tuple(range(-self.rank, 0)))
+        views: Any = sliding_window_view(x, tuple(self.span), tuple(range(-self.rank, 0)))
         views = views[..., *(slice(None, None, step) for step in (*self.stride, *self.dilation))]
         return views.reshape(*views.shape[: -self.rank], math.prod(self.size))
 
