@@ -120,10 +120,11 @@ def investigate(
             stack.enter_context(device_type.recoverable_errors())
         torch.manual_seed(scope.seed)
         by_dtype = gather(subject, samples, dtypes, device, ledger)
-        if 0 not in scope.orders:
-            subject = subject.for_derivatives([*itertools.chain(*by_dtype.values())])
+        calls = [*itertools.chain(*by_dtype.values())]
         if scope.depth:
-            survey.require_valid(subject, itertools.chain(*by_dtype.values()))
+            survey.require_valid(subject, calls)
+        if 0 not in scope.orders:
+            subject = subject.for_derivatives(calls)
         subject = survey.learn(
             subject, by_dtype.get(torch.float64) or next(iter(by_dtype.values()))
         )

@@ -9,6 +9,7 @@ import functools
 import pytest
 import torch
 from checks.suites import CHECKS, outcomes
+from harness import python
 from torch.utils._pytree import tree_map_only
 
 from devtest import op_db
@@ -74,6 +75,14 @@ def test_a_slice_passes_every_check(name, dtype):
 def test_a_sound_kernel_is_not_blamed_for(check, name, dtype, hazard):
     done = outcomes([check], in_one_dtype(BY_NAME[name], dtype))
     assert [*done.kinds.values()] == ["pass"], done.texts
+
+
+def test_nor_for_what_only_another_seed_shows(tmp_path):
+    """Near overflow, beside a pole, on ties, and with a variance at the edge of its domain."""
+    names = "i0,digamma,quantile,nanmedian,native_batch_norm"
+    options = ("--op", names, "--dtype", "float32", "--seed", 7, "-k", "first or values", "-j", 1)
+    done = python(tmp_path, "-m", "devtest", "check", "--device", "cpu", *options)
+    assert done.returncode == 0, done.stderr + done.stdout
 
 
 def slightly_scaled(function, *args, **kwargs):

@@ -109,9 +109,9 @@ class Oracle:
     def _wrong_floats(self, index: int, actual: Array, truth: Array, dtype: torch.dtype) -> Array:
         largest = torch.finfo(dtype).max
         judged = np.abs(truth) < largest * (1 - 2 * torch.finfo(dtype).eps)
-        if self._precision.headroom > 1:
-            is_close_to_it = np.abs(truth) > largest / self._precision.headroom
-            judged &= ~(is_close_to_it & np.isinf(actual) & ((actual * truth).real > 0))
+        if (overflows := np.isinf(actual)).any():
+            is_close_to_it = np.abs(truth) > largest / self._precision.headroom(dtype)
+            judged &= ~(overflows & is_close_to_it & ((actual * truth).real > 0))
         if not self._call.inexact_slots():
             self._promoted_unit = unit_of(dtype, 0)
         if not self._specials.binds(truth):
@@ -132,7 +132,21 @@ class Oracle:
                 break
         if wrong.any() and wrong.mean() <= self._precision.outliers:
             wrong &= ~np.isfinite(actual)
+        if wrong.any() and self._precision.order and self._follows_ties(index, actual, allowed):
+            wrong = np.zeros(truth.shape, bool)
         return wrong | self._specials.wrong(index, actual, truth)
+
+    def _follows_ties(self, index: int, actual: Array, allowed: Array) -> bool:
+        """Say whether a gradient is the true one in other places, as ties are seen to make it."""
+        truth = np.asarray(self.truth[index])
+
+        def is_rearranged(other: Array) -> bool:
+            gaps = np.abs(np.sort(other, axis=None) - np.sort(truth, axis=None))
+            return bool((gaps <= allowed.max()).all() and (np.abs(other - truth) > allowed).any())
+
+        return is_rearranged(actual) and (
+            self._specials.leave_ties or any(map(is_rearranged, self._others(index)))
+        )
 
     def _others(self, index: int) -> Iterator[Array]:
         shape = np.asarray(self.truth[index]).shape
@@ -179,11 +193,15 @@ class Oracle:
     def _nudges(self) -> Iterator[Call]:
         generator = torch.Generator().manual_seed(0)
         call, size, slots = self._call, self._precision.unit / 3, self._movable()
-        for _ in range(_ROUNDS if slots else 0):
-            noise = {slot: _noise(call.leaves[slot], generator) for slot in slots}
+        for number in range(2 * _ROUNDS if slots else 0):
+            # A zero may lie on the edge of the domain. If no nudge was valid, zeros stay.
+            if number == _ROUNDS and self._nudged:
+                return
+            keeps_zeros = number >= _ROUNDS
+            noise = {slot: _noise(call.leaves[slot], generator, keeps_zeros) for slot in slots}
+            rounding = self._promoted_unit / self._precision.unit
             # Opposite nudges are sure to break a tie of two in both ways.
             for step in (size, -size):
-                rounding = self._promoted_unit / self._precision.unit
                 yield call.replacing(
                     {s: _nudge(call.leaves[s], step * noise[s], rounding) for s in slots}
                 )
@@ -200,9 +218,11 @@ def _jumps(truth: Array, other: Array) -> Array:
     return np.asarray(np.abs(other - truth) >= 0.5 if truth.dtype.kind == "f" else other != truth)
 
 
-def _noise(leaf: Operand | float, generator: torch.Generator) -> torch.Tensor:
+def _noise(leaf: Operand | float, generator: torch.Generator, keeps_zeros: bool) -> torch.Tensor:
     shape = leaf.values.shape if isinstance(leaf, Operand) else ()
     noise = torch.rand(shape, generator=generator, dtype=torch.float64, device="cpu") * 1.5 - 0.75
+    if keeps_zeros and isinstance(leaf, Operand):
+        noise = noise * (leaf.values != 0)
     return noise + 0.25 * noise.sign()
 
 

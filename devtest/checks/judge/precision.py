@@ -56,8 +56,8 @@ class Precision:
     """Whether an output that copies its input must keep -0.0. At odd sizes, arithmetic copies."""
     outliers: float = 0.0
     """The share of the elements that may be off by a finite amount."""
-    headroom: float = 1.0
-    """The factor by which a step on the way may exceed the result, and so overflow before it."""
+    order: int = 0
+    """Which derivative the outputs are."""
 
     @classmethod
     def of(cls, call: Call, dtype: torch.dtype, floors: Sequence[float], slack: float) -> Self:
@@ -84,8 +84,15 @@ class Precision:
             1 + is_degenerate
         )
         return dataclasses.replace(
-            self, unit=unit, outliers=0.05 * order * self.is_narrow, headroom=4**order
+            self, unit=unit, outliers=0.05 * order * self.is_narrow, order=order
         )
+
+    def headroom(self, dtype: torch.dtype) -> float:
+        """Return by how much a step on the way may exceed the result, and so overflow before it.
+
+        float16's whole range is in common use, so only its derivatives get any.
+        """
+        return 4.0**self.order * (1 if torch.finfo(dtype).max < 1e5 else 256)
 
     def allowance(self, index: int, truth: Array, dtype: torch.dtype) -> Array:
         """Return the error allowed in each element, before the input's conditioning counts."""

@@ -117,7 +117,8 @@ class Slopes:
             return None
         # A staircase or a sawtooth that is finer than our steps looks like another slope.
         close = self._measure(direction, _SHORT_STEP)
-        if close and close.is_telling and close.scale and not close.disagrees:
+        telling = max(abs(best.claimed - best.measured) / 4, 1.5 * best.doubt)
+        if close and close.scale and close.doubt < telling and not close.disagrees:
             return None
         return None if best.claimed == 0 and self._is_flat(direction) else best
 
