@@ -28,6 +28,7 @@ _ADVICE = {
     ),
     "MultiProcContinousTest": "It is now spelt MultiProcContinuousTest.",
     "spawn_threads_and_init_comms": "Derive the class from MultiThreadedTestCase.",
+    "get_timeout TIMEOUT_DEFAULT TIMEOUT_OVERRIDE": "Set `rank_timeout` on the class.",
     "download_file": "Use torch.hub.download_url_to_file, or keep the file beside the tests.",
     "find_library_location": 'Use Path(torch.__file__).parent / "lib" / name.',
     "get_cycles_per_ms": "Time torch.cuda._sleep(cycles) between two torch.cuda.Events.",
@@ -48,6 +49,11 @@ _ADVICE = {
     "tf32_is_not_fp32": "Use torch.cuda.is_tf32_supported().",
     "repeat_test_for_types": 'Use @dtypes, or @parametrize("dtype", ...).',
 }
+
+
+def advice_for(name: str) -> str:
+    """Return what to use in place of a name of torch's framework, or "" if nothing is known."""
+    return next((advice for names, advice in _ADVICE.items() if name in names.split()), "")
 
 
 def error(name: str, known: Sequence[str], asker: FrameType | None) -> Exception:
@@ -81,8 +87,7 @@ class _Explanation:
         return repr(str(self))
 
     def advice(self) -> str:
-        for names, advice in _ADVICE.items():
-            if self._name in names.split():
-                return advice
+        if advice := advice_for(self._name):
+            return advice
         fallback = f"If it exists in {_PEER}, you can keep importing it from there."
         return f"{suggestion(self._name, self._known)} {fallback}".lstrip()

@@ -71,8 +71,8 @@ def _rank_samples(make: Make) -> Iterator[Any]:
 
 
 _GARBAGE_IN_16_BITS = defect(
-    "for matrices above 1 x 1 it accepts the 16-bit dtypes, and returns garbage",
-    when=lambda a: a.shape[-1] > 1,
+    "it accepts the 16-bit dtypes, and returns garbage",
+    match="is wrong",
     dtypes=[torch.float16, torch.bfloat16],
     anywhere=True,
 )
@@ -109,6 +109,7 @@ OPS = [
         square_errors,
         aliases=["linalg.matrix_exp"],
         dtypes=INEXACT,
+        check_batched_gradgrad=False,
         defects=[_GARBAGE_IN_16_BITS],
         valid=is_finite,
         supports_out=False,

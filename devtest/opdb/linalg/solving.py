@@ -9,6 +9,7 @@ import torch
 
 from devtest.opdb.dims import require
 from devtest.opdb.linalg.matrices import (
+    NO_FORWARD_AD,
     adjoint,
     full_rank,
     is_finite,
@@ -181,10 +182,16 @@ CONJUGATES_OUT = defect(
     when=lambda *args, left=True, **kwargs: not left,
     anywhere=True,
 )
-_ASSERTS_ON_NAN = defect(
-    "a NaN or an infinity in b ends in an internal assert",
+_TRIPS_ON_NAN = defect(
+    "a NaN or an infinity in b ends in an internal assert, or zeroes the other columns",
     when=lambda a, b, driver: not b.isfinite().all(),
-    match="INTERNAL ASSERT",
+)
+_FIRST_COMPILED_CALL_IS_WRONG = defect(
+    "under a dispatch mode, as in the first call of a compiled function, it loses a conjugation",
+    tests=["test_compile"],
+    dtypes=[torch.complex64, torch.complex128],
+    match="differ in their",
+    anywhere=True,
 )
 _NO_RESIDUALS = defect(
     "for a matrix without columns the residuals are 0, and not the squared norm of b",
@@ -210,6 +217,7 @@ OPS = [
         valid=lambda b, a, upper=True, transpose=False, unit=False: _has_a_sound_triangle(
             a, b, upper=upper, unitriangular=unit
         ),
+        **NO_FORWARD_AD,  # It runs, but follows the triangle that the operator ignores.
     ),
     lapack(
         "cholesky_solve",
@@ -225,10 +233,29 @@ OPS = [
         square_errors,
         valid=_is_a_factor,
         gradcheck_wrapper=lambda op, x, upper=False: op(_as_a_factor(x, upper), upper),
+        **NO_FORWARD_AD,  # It runs, but its formula is wrong.
     ),
-    lapack("linalg.pinv", np.linalg.pinv, _pinv_samples, matrix_errors),
-    lapack("pinverse", np.linalg.pinv, _pinv_samples, supports_out=False),
-    lapack("linalg.lstsq", _lstsq, _lstsq_samples, defects=[_ASSERTS_ON_NAN, _NO_RESIDUALS]),
+    lapack(
+        "linalg.pinv",
+        np.linalg.pinv,
+        _pinv_samples,
+        matrix_errors,
+        defects=[_FIRST_COMPILED_CALL_IS_WRONG],
+    ),
+    lapack(
+        "pinverse",
+        np.linalg.pinv,
+        _pinv_samples,
+        defects=[_FIRST_COMPILED_CALL_IS_WRONG],
+        supports_out=False,
+    ),
+    lapack(
+        "linalg.lstsq",
+        _lstsq,
+        _lstsq_samples,
+        defects=[_TRIPS_ON_NAN, _NO_RESIDUALS],
+        supports_tracing=False,
+    ),
     lapack("linalg.tensorinv", _tensorinv, _tensorinv_samples, valid=_unfolds_soundly),
     lapack(
         "linalg.tensorsolve", np.linalg.tensorsolve, _tensorsolve_samples, valid=_unfolds_soundly

@@ -21,7 +21,7 @@ from devtest.opdb.linalg.matrices import (
     square_errors,
     widened,
 )
-from devtest.opdb.shorthand import Make, assert_near, samples
+from devtest.opdb.shorthand import Make, assert_near, defect, samples
 from devtest.opinfo.declaration import Function, Maker
 from devtest.opinfo.info import OpInfo
 from devtest.opinfo.inputs import SampleInput
@@ -30,7 +30,7 @@ _LEAST_GAP = 2e-3
 _LONGEST_SIDE = 1100  # A full U has its square.
 
 
-def _eigvalsh(a: Any, UPLO: str = "L") -> Any:
+def _eigvalsh(a: Any, UPLO: Any = "L") -> Any:
     return np.linalg.eigvalsh(hermitian_part(a), UPLO)
 
 
@@ -151,10 +151,32 @@ def _repeated_and_large(make: Make) -> Iterator[Any]:
 
 
 def _spectral(name: str, ref: Function | None, maker: Maker, **options: Any) -> OpInfo:
-    usual = {"error": square_errors, "valid": _has_distinct_eigenvalues}
+    usual: dict[str, Any] = {"error": square_errors, "valid": _has_distinct_eigenvalues}
+    # vmap lacks rules for what their complex derivatives call.
+    usual |= {
+        "check_batched_grad": False,
+        "check_batched_gradgrad": False,
+        "check_batched_forward_grad": False,
+    }
     return lapack(name, ref, maker, reference_inputs_func=_repeated_and_large, **usual | options)
 
 
+_SVD_DEFECTS = [
+    defect(
+        "the relative error of the complex gradient grows with the square of the matrix's scale",
+        when=lambda a, *args: a.abs().max() > 10,
+        dtypes=[torch.complex64],
+        derivative=1,
+        anywhere=True,
+    ),
+    defect(
+        "the complex backward branches on data, and cannot be compiled",
+        tests=["test_compile"],
+        dtypes=[torch.complex64, torch.complex128],
+        match="raises",
+        anywhere=True,
+    ),
+]
 _HERMITIAN: dict[str, Any] = {
     "valid": lambda a, UPLO="L": is_hermitian(a) and _has_distinct_eigenvalues(a),
     "gradcheck_wrapper": on_hermitian_part,
@@ -190,6 +212,7 @@ OPS = [
         _svd,
         _differentiating(_svd_invariants, _svd_samples),
         verify=_is_svd,
+        defects=_SVD_DEFECTS,
         **_SINGULAR,
     ),
     _spectral(
@@ -197,6 +220,7 @@ OPS = [
         _svd,
         _differentiating(_older_svd_invariants, _svd_samples),
         verify=_is_older_svd,
+        defects=_SVD_DEFECTS,
         **_SINGULAR,
     ),
 ]
