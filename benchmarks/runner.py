@@ -21,10 +21,17 @@ XDIST = ["-m", "pytest", "-q", "-n", "2", "-p", "no:devtest", "-p", "no:cachepro
 ENTRY = """
 [[xfail]]
 file = "test_ops.py"
-test = "TestCommonCPU.test_variant_consistency_op{0}_cpu_float32{1}"
+{}
 error = "RuntimeError"
-reason = "Operator {0} has no kernel for this dtype yet"
+reason = "The operator has no kernel for this dtype yet"
 """
+NAMES = [f"TestCommonCPU.test_variant_consistency_op{n}_cpu_float32" for n in range(32_000)]
+LAYOUTS = {
+    "names": "".join(ENTRY.format(f'test = "{name}"') for name in NAMES),
+    "patterns": "".join(ENTRY.format(f'test = "{name}*"') for name in NAMES),
+    "operators": "".join(ENTRY.format(f'test = "test_*"\nop = "op{n}"') for n in range(32_000)),
+    "names in one list": ENTRY.format(f"test = {NAMES}"),
+}
 
 
 def project(folder: Path, framework: str, files: int, templates: int, values: int = 5) -> Path:
@@ -104,8 +111,7 @@ def expectations(folder: Path) -> bool:
         ("20 files on workers", RUN, "Ran 4000 tests"),
     ):
         bare = best_time(folder, arguments, proof)
-        for kind, ending in (("names", ""), ("patterns", "*")):
-            entries = "".join(ENTRY.format(number, ending) for number in range(32_000))
+        for kind, entries in LAYOUTS.items():
             (folder / "many.toml").write_text(f'device = "cpu"\n{entries}')
             added = best_time(folder, [*arguments, "--expectations", "many.toml"], proof) - bare
             results.append(check(f"32,000 {kind}, {label}", added, at_most=1, unit=" s"))

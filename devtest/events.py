@@ -1,7 +1,7 @@
 """What happens in a run, as data. Every report is made from these events and nothing else."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, Literal, NamedTuple
 
 VERSION = 1
@@ -20,7 +20,8 @@ UNSUPPORTED = "Unsupported: "
 Outcome = Literal[
     "passed", "failed", "error", "skipped", "expected_failure", "unexpected_success", "not_run"
 ]
-RED: frozenset[Outcome] = frozenset({"failed", "error", "unexpected_success"})
+RED: tuple[Outcome, ...] = ("error", "failed", "unexpected_success")
+"""The gravest first."""
 
 
 class Incident(NamedTuple):
@@ -32,6 +33,12 @@ class Incident(NamedTuple):
     text: str
     """The traceback or stack, then the message and its notes."""
     subtest: str = ""
+
+    def with_rerun(self, command: str) -> "Incident":
+        """End the text with the command that runs the test again, unless it has one."""
+        if "\nRerun: " in self.text:
+            return self
+        return self._replace(text=f"{self.text.rstrip()}\nRerun: {command}\n")
 
 
 class Facets(NamedTuple):
@@ -143,6 +150,19 @@ class Ended(NamedTuple):
 
 Event = Began | Collected | Result | Problem | Printed | Remark | Described | Ended
 Listener = Callable[[Event], None]
+
+
+def gravest(incidents: Iterable[Incident]) -> Outcome | None:
+    """Return the red outcome that a test with these incidents has, if any."""
+    outcomes = {incident.outcome for incident in incidents}
+    return next((outcome for outcome in RED if outcome in outcomes), None)
+
+
+def split_name(name: str) -> tuple[str, str]:
+    """Return a test's class, if any, and the rest. pytest's parameters may hold dots."""
+    path, bracket, parameters = name.partition("[")
+    cls, _, test = path.rpartition(".")
+    return cls, test + bracket + parameters
 
 
 def to_json(event: Event) -> str:

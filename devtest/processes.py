@@ -68,6 +68,19 @@ def kill_group(pid: int) -> None:
             os.killpg(pid, signal.SIGKILL)
 
 
+def kill_group_on_close(lifeline: int) -> None:
+    """On Linux, have this process's group killed when the other end of a pipe is closed.
+
+    The kernel does it, since a process that hangs may never let another thread run.
+    """
+    if sys.platform == "linux":
+        import fcntl
+
+        fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
+        fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+
+
 def end_with_parent(
     clean_up: Callable[[], object], meanwhile: Callable[[], object] | None = None
 ) -> None:

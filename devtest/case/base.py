@@ -46,7 +46,7 @@ class TestCase(EqualityAssertions, Assertions, ExpectAssertions, LeakAssertions,
         if stand_in:
             setattr(self, name, stand_in)
         try:
-            if entries := expected.entries_for(self):
+            if entries := expected.entries_for(self, result):
                 expected.Excuser(self, result, entries).run(self._run_refereed)
             else:
                 self._run_refereed(result)

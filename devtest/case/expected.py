@@ -1,7 +1,6 @@
 """Running a test as the expectations of its device say."""
 
 import contextlib
-import os.path
 import re
 import sys
 import unittest
@@ -10,6 +9,7 @@ from typing import Any
 
 import torch
 
+from devtest import settings
 from devtest.case import faults
 from devtest.case.marks import device_type_of
 from devtest.case.referee import ExcInfo
@@ -19,7 +19,16 @@ from devtest.compare.tolerance import Override
 from devtest.devices.expected import tables_for
 from devtest.errors import KnownFailure, UsageError
 from devtest.events import Use
-from devtest.expectations.entries import SKIP, TOLERANCE, XFAIL, Candidate, Entry
+from devtest.expectations.entries import (
+    SKIP,
+    TOLERANCE,
+    XFAIL,
+    Candidate,
+    Entry,
+    Key,
+    endings_of,
+    names_of,
+)
 from devtest.tensors.dtype_sets import dtype_name
 
 __unittest = __tracebackhide__ = True
@@ -28,22 +37,28 @@ _VERDICTS = ("addExpectedFailure", "addSuccess", "addSkip")
 """Of those that the passes had, the first is the test's."""
 
 
-def entries_for(test: unittest.TestCase) -> list[Entry]:
+def entries_for(test: unittest.TestCase, result: Any = None) -> list[Entry]:
     """Return the entries that are about this test. One without a device has none."""
     variant = getattr(getattr(test, test._testMethodName, None), "variant", None)
     device = variant and variant.site.device_type
     device = device or device_type_of(test, variant.arguments if variant else {})
     if not (device and (tables := tables_for(device))):
         return []
-    cls = type(test)
-    name = source_name = f"{cls.__name__}.{test._testMethodName}"
+    cls, options = type(test), settings.run_options()
+    classes, tests = {cls.__name__}, {test._testMethodName}
     ops, dtypes = frozenset[str](), frozenset[str]()
     if variant:
-        source_name = f"{variant.site.class_name}.{variant.site.test_name}"
+        classes.add(variant.site.class_name)
+        tests.add(variant.site.test_name)
         ops = frozenset(variant.operator_names)
         dtypes = frozenset(dtype_name(d) for d in variant.dtypes if isinstance(d, torch.dtype))
-    file = os.path.basename(getattr(sys.modules.get(cls.__module__), "__file__", None) or "")
-    candidate = Candidate(file, name, source_name, ops, dtypes)
+    # The file that is being run, which may have imported the class.
+    module = sys.modules.get(options.module if options.command else cls.__module__)
+    file = getattr(module, "__file__", None) or ""
+    if hasattr(result, "nodeid"):  # pytest's item, whose name has pytest's own parameters too.
+        tests.add(result.name)
+        file = str(result.path)
+    candidate = Candidate(names_of(classes, tests), endings_of(file), ops, dtypes)
     return [entry for table in tables for entry in table.entries_for(candidate, device)]
 
 
@@ -61,9 +76,9 @@ class Excuser:
     def __init__(self, test: Any, result: Any, entries: list[Entry]) -> None:
         self._test, self._result, self._entries = test, result, entries
         self._in_force: list[Entry] = []
-        self._used: dict[tuple[str, str, int], Entry] = {}
-        self._excused: dict[tuple[str, str, int], BaseException] = {}
-        self._passed: set[tuple[str, str, int]] = set()
+        self._used: dict[Key, Entry] = {}
+        self._excused: dict[Key, BaseException] = {}
+        self._passed: set[Key] = set()
         self._verdicts: dict[str, tuple[Any, ...]] = {}
         self._is_red = False
 
@@ -75,7 +90,7 @@ class Excuser:
         try:
             if skip := skip_among(self._entries):
                 self._verdicts["addSkip"] = (skip.reason,)
-                self._used = {entry[:3]: entry for entry in self._entries}
+                self._used = {entry.key: entry for entry in self._entries}
             else:
                 self._run_passes(run_once)
             self._conclude()
@@ -87,7 +102,7 @@ class Excuser:
         apart = {number for entry in self._entries for number in entry.samples}
         before = SampleLog.totals.copy()
         self._run_pass(run_once, general, lambda number: number not in apart)
-        self._used.update({entry[:3]: entry for entry in general})
+        self._used.update({entry.key: entry for entry in general})
         takes_samples = SampleLog.totals != before
         for sample in sorted(apart) if takes_samples else ():
             own = [entry for entry in self._entries if sample in entry.samples]
@@ -97,7 +112,7 @@ class Excuser:
             elif not faults.standing_fault():
                 self._run_pass(run_once, general + own, sample.__eq__)
             if skip or SampleLog.totals["drawn"] > drawn:
-                self._used.update({entry[:3]: entry for entry in own})
+                self._used.update({entry.key: entry for entry in own})
 
     def _run_pass(
         self, run_once: Callable[[Any], object], entries: list[Entry], takes: Callable[[int], bool]
@@ -152,7 +167,7 @@ class Excuser:
             text = f"{type(error).__name__}: {error}"
             for entry in self._in_force:
                 if entry.kind == XFAIL and re.search(entry.fields.get("error", ""), text):
-                    self._excused.setdefault(entry[:3], error)
+                    self._excused.setdefault(entry.key, error)
                     return True
         self._is_red = True
         return False
@@ -164,7 +179,7 @@ class Excuser:
 
     def addSuccess(self, test: unittest.TestCase) -> None:
         self._verdicts["addSuccess"] = ()
-        self._passed.update(entry[:3] for entry in self._in_force if entry.kind == XFAIL)
+        self._passed.update(entry.key for entry in self._in_force if entry.kind == XFAIL)
 
     def addSkip(self, test: unittest.TestCase, reason: str) -> None:
         if test is self._test:

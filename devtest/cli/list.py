@@ -3,7 +3,7 @@
 import argparse
 import sys
 
-from devtest.events import Described, Event, to_json
+from devtest.events import Described, Event, Result, to_json
 from devtest.report.console import Display
 from devtest.report.listing import format_listing
 from devtest.report.reports import Outputs
@@ -25,6 +25,9 @@ def run(arguments: argparse.Namespace) -> int:
     def keep(event: Event) -> None:
         if type(event) is Described:
             tests.append(event)
+        elif type(event) is Result and event.outcome == "skipped":  # A whole file.
+            file, name = event.file, event.name
+            tests.append(Described(file, name, name, file, {}, event.outcome, event.reason))
 
     sources = discover(arguments.paths)
     with Runner(sources, arguments) as runner:

@@ -6,6 +6,7 @@ from pathlib import Path
 from devtest import settings
 from devtest.report.merging import Merger
 from devtest.report.reports import Reports
+from devtest.report.stream import read_events
 from devtest.runner import options
 
 
@@ -21,7 +22,8 @@ def declare(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     outputs = options.outputs_from(arguments)._replace(timings=arguments.new_timings)
     options.refuse_overwriting(outputs, arguments.streams)
-    with Reports(outputs, seed=settings.SEED, jobs=0) as reports:
+    seed = getattr(next(read_events(arguments.streams[0]), None), "seed", settings.SEED)
+    with Reports(outputs, seed=seed, jobs=0) as reports:
         merger = Merger(reports)
         for path in arguments.streams:
             merger.add(path)

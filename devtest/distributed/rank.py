@@ -4,7 +4,6 @@ import contextlib
 import faulthandler
 import os
 import re
-import signal
 import sys
 import traceback
 import unittest
@@ -103,13 +102,7 @@ def _keep_last_stack(path: Path, timeout: float) -> None:
 
 
 def _end_with_parent(lifeline: Connection) -> None:
-    if sys.platform == "linux":
-        import fcntl
-
-        # The kernel does it, since a rank that hangs may never let another thread run.
-        fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
-        fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
-        fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+    processes.kill_group_on_close(lifeline)
     # For other systems, a parent that is gone already, and a lifeline that a fork has copied.
     processes.end_with_parent(lambda: None)
 

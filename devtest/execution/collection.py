@@ -30,6 +30,7 @@ class Collection(NamedTuple):
     entries: list[Entry]
     unmatched: dict[str, str]
     """The complaint about each name that selects nothing."""
+    before_filters: int
 
     def names_by_class(self) -> list[list[str]]:
         runs = itertools.groupby(self.entries, key=lambda entry: entry.cls)
@@ -61,9 +62,10 @@ def collect(module: types.ModuleType, names: Sequence[str], wanted: Filter) -> C
         loaded = list(_loaded(module, classes))
         entries = [*entries, *(e for e in loaded if e.name in unmatched)] if names else loaded
         unmatched = {name: unmatched[name] for name in unmatched.keys() - {e.name for e in loaded}}
+    found = len(entries)
     if wanted:
         entries = [e for e in entries if _is_load_error(e.cls) or wanted.allows(e.cls, e.method)]
-    return Collection(entries, unmatched)
+    return Collection(entries, unmatched, found)
 
 
 def has_expectations(entries: Iterable[Entry]) -> bool:
@@ -131,8 +133,13 @@ def _loaded(module: types.ModuleType, classes: dict[str, type]) -> Iterator[Entr
         cls, method = type(test), getattr(test, "_testMethodName", "runTest")
         name = f"{keys[cls]}.{method}" if cls in keys else test.id()
         name = name.removeprefix(f"{module.__name__}.")
-        seen[name] += 1
-        yield Entry(name if seen[name] == 1 else f"{name}#{seen[name]}", cls, method, runnable)
+        yield Entry(distinct(name, seen), cls, method, runnable)
+
+
+def distinct(name: str, seen: Counter[str]) -> str:
+    """Number the second and later tests of one name."""
+    seen[name] += 1
+    return name if seen[name] == 1 else f"{name}#{seen[name]}"
 
 
 def _flattened(suite: Any) -> Iterator[tuple[Any, Any]]:

@@ -20,6 +20,8 @@ from devtest.tensors.dtype_sets import dtype_name
 
 
 def facets_of(entry: Entry) -> Facets:
+    if not issubclass(entry.cls, TestCase):  # No expectation could apply to it.
+        return Facets()
     variant = variant_of(entry.cls, entry.method)
     if variant is None:
         return Facets(device_type_of(entry.cls, {}) or "")

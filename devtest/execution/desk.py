@@ -1,20 +1,21 @@
 """Where a worker says what it has found, and is handed the tests to run."""
 
 import contextlib
+import os.path
 import types
 from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
 from time import monotonic
 
 from devtest import settings
-from devtest.case import faults
 from devtest.errors import BadOption, UsageError
-from devtest.events import Printed
+from devtest.events import Printed, Remark
 from devtest.execution.collection import collect, has_expectations
 from devtest.execution.describing import describe
 from devtest.execution.filters import Filter
 from devtest.execution.journal import Journal
 from devtest.execution.performer import Performer, showing_warnings
+from devtest.execution.routing import FileText
 from devtest.generate.metaclass import generated_for
 from devtest.generate.requirements import is_serial
 from devtest.runner.protocol import SLICE_SECONDS, Deferred, Found, Order, Phase
@@ -35,6 +36,8 @@ class Desk:
         """Run those of a module's unittest tests that the supervisor hands out."""
         order, wanted = self.order, self.filter()
         found = collect(module, order.source.names, wanted)
+        if not found.before_filters:
+            self.explain_emptiness()
         if not order.lane.takes_plain_tests:
             found.entries[:] = [e for e in found.entries if generated_for(e.cls, e.method)]
         with refusing():
@@ -43,10 +46,10 @@ class Desk:
         performer = Performer(self.file, order.request, self.journal)
         names = Found(module.__name__, found.names_by_class(), found.unmatched, wanted.ops_seen)
         with self.serving(names), showing_warnings():
-            for name in self.assignments(lambda: performer.recorder.shouldStop):
+            for name in self.assignments(performer.must_stop):
                 entry = entries[name]
                 performer.leave_class_for(entry)
-                if performer.recorder.shouldStop:
+                if performer.must_stop():
                     break
                 if order.request.only_describes:
                     self.journal.emit(describe(self.file, entry))
@@ -79,7 +82,7 @@ class Desk:
             deadline = monotonic() + SLICE_SECONDS
             for name in batch:
                 yield name
-                if must_stop() or faults.standing_fault():
+                if must_stop():
                     return
                 if monotonic() > deadline:
                     break
@@ -89,6 +92,19 @@ class Desk:
         if must_wait := not self.order.is_alone and is_serial(method, cls):
             self.journal.emit(Deferred(name))
         return must_wait
+
+    def explain_emptiness(self) -> None:
+        """Keep a file that seems to have tests, and gave none, from passing unnoticed."""
+        order = self.order
+        if order.source.names or not (order.lane.takes_plain_tests and os.path.isfile(self.file)):
+            return
+        text = FileText(self.file)
+        if text.depends_on_devices:
+            self.journal.emit(Remark(f"{self.file} has no test for the selected devices."))
+        elif text.is_registered:
+            raise UsageError(f"{self.file} is registered for a suite, but no test was found in it.")
+        elif text.defines_tests:
+            self.journal.emit(Remark(f"No test was collected from {self.file}."))
 
     def pass_on_output(self) -> None:
         if output := self.journal.take_output():

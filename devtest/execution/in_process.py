@@ -53,7 +53,7 @@ def run(module: types.ModuleType, source: Source, arguments: argparse.Namespace)
             }
             undo.enter_context(settings.exported(only_for))
             instantiate_late(settings.SIM)
-        entries, unmatched = collect(module, source.names, wanted)
+        entries, unmatched, _ = collect(module, source.names, wanted)
         if unmatched:
             raise UsageError(next(iter(unmatched.values())))
         if entries:

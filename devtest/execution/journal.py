@@ -32,7 +32,8 @@ class Journal:
         self._glimpsed: Step | None = None
         self._pid = os.getpid()
         self._capture_output()
-        processes.keep_last_stack(last_stack)
+        self._last_stack = last_stack
+        self.keep_last_stack()
 
         def leave_stack(code: int) -> int:
             faulthandler.dump_traceback(last_stack)
@@ -42,6 +43,10 @@ class Journal:
         processes.end_with_parent(
             lambda: shutil.rmtree(files.journal.parent, ignore_errors=True), self._glimpse
         )
+
+    def keep_last_stack(self) -> None:
+        """Call this again whenever something has turned faulthandler to another file."""
+        processes.keep_last_stack(self._last_stack)
 
     def emit(self, note: Note) -> None:
         if _getpid() != self._pid:  # A test forked, and its child has run on to here.

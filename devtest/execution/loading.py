@@ -1,19 +1,18 @@
 """The ways in which a worker gets hold of its module."""
 
+import contextlib
 import importlib
 import importlib.util
-import inspect
 import os
-import re
 import runpy
 import sys
 import types
-import unittest
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from devtest.errors import UsageError
+from devtest.execution.routing import FileText, has_pytest
 from devtest.runner.protocol import Redirected
 
 if TYPE_CHECKING:
@@ -21,8 +20,6 @@ if TYPE_CHECKING:
 
 __unittest = True
 
-_IMPORTS_PYTEST = re.compile(rb"^[ \t]*(?:import|from) pytest\b", re.MULTILINE)
-_LOOKS_LIKE_PYTEST = re.compile(rb"^(?:def test|class Test\w*:)", re.MULTILINE)
 _LOADERS = ("devtest.execution.", "importlib", "_frozen_importlib", "runpy")
 
 _awaited: list[Callable[[], object]] = []
@@ -33,36 +30,55 @@ def take_over() -> Callable[[], object] | None:
     return _awaited.pop() if _awaited else None
 
 
-def import_file(desk: "Desk") -> None:
-    """Serve a file's unittest tests, or send it on to pytest if it has tests for that."""
-    sys.argv, text = [desk.file], Path(desk.file).read_bytes()
-    if _IMPORTS_PYTEST.search(text) and b"def load_tests" not in text:
-        return _redirect(desk)
-    # The file may call run_tests without asking whether it is the main one.
-    _awaited.append(lambda: desk.serve(sys.modules[".".join(_name_of(Path(desk.file))[1])]))
+@contextlib.contextmanager
+def awaiting_run_tests(instead: Callable[[], object]) -> Iterator[None]:
+    """Have the first call of ``run_tests`` in the block call ``instead``, and then exit."""
+    _awaited.append(instead)
     try:
-        module = import_path(desk.file)
-    except ModuleNotFoundError:  # pytest's configuration may add to the path.
-        if _LOOKS_LIKE_PYTEST.search(text):
-            return _redirect(desk)
-        raise
+        yield
     finally:
         _awaited.clear()
-    return _redirect(desk) if _has_pytest_style_tests(module) else desk.serve(module)
+
+
+def import_file(desk: "Desk") -> None:
+    """Serve a file's unittest tests, or send it on to pytest if it has tests for that."""
+    text, path = FileText(desk.file), Path(desk.file)
+    if text.has_tests_only_as_script:
+        extend_path(path)
+        return run_script(desk)
+    if text.prefers_pytest():
+        return _redirect(desk)
+    try:
+        # The file may call run_tests without asking whether it is the main one.
+        with awaiting_run_tests(lambda: desk.serve(sys.modules[".".join(_name_of(path)[1])])):
+            module = import_path(desk.file)
+    except ModuleNotFoundError:  # pytest's configuration may add to the path.
+        if text.defines_tests and has_pytest() and b"TestCase" not in path.read_bytes():
+            return _redirect(desk)
+        raise
+    if text.needs_pytest(module) or (hasattr(module, "load_tests") and text.prefers_pytest(module)):
+        return _redirect(desk)
+    return desk.serve(module)
 
 
 def _redirect(desk: "Desk") -> None:
-    if importlib.util.find_spec("pytest") is None:
+    if not has_pytest():
         raise UsageError(f"{desk.file} has tests that only pytest can run. Install pytest.")
     desk.journal.take_output()  # The next import will say it again.
     desk.journal.emit(Redirected("devtest.pytest_plugin.driver:run_through_pytest"))
 
 
+def extend_path(file: Path) -> None:
+    """Let a file import its packages, what is in the current folder, and its neighbours."""
+    folders = [str(_name_of(file)[0]), os.getcwd(), *sys.path, str(file.absolute().parent)]
+    sys.path[:] = dict.fromkeys(folders)
+
+
 def import_path(file: str) -> types.ModuleType:
     """Import a file under the name that its packages give it, as pytest and unittest do."""
     path = Path(file).absolute()
-    root, parts = _name_of(path)
-    sys.path[:] = dict.fromkeys([str(root), os.getcwd(), *sys.path, str(path.parent)])
+    extend_path(path)
+    parts = _name_of(path)[1]
     name, package = ".".join(parts), ".".join(parts[:-1])
     parent = importlib.import_module(package) if package else None
     module = sys.modules.get(name) or _execute(name, path)
@@ -84,41 +100,14 @@ def _name_of(path: Path) -> tuple[Path, list[str]]:
 def run_script(desk: "Desk") -> None:
     """Run the main module again up to ``run_tests``, so that all it does before that holds here."""
     source = desk.order.source
-    module, *sys.argv = source.arguments
-    _awaited.append(lambda: desk.serve(sys.modules["__main__"]))
-    if module:
-        runpy.run_module(module, run_name="__main__", alter_sys=True)
-    else:
-        runpy.run_path(os.path.abspath(source.file), run_name="__main__")
-    if take_over():
-        raise UsageError(f"Run again in a worker, {source.file} did not call run_tests.")
-
-
-def _has_pytest_style_tests(module: types.ModuleType) -> bool:
-    """Say whether pytest would collect something that unittest would not."""
-    members = [
-        (name, value)
-        for name, value in vars(module).items()
-        if inspect.isfunction(value) or isinstance(value, type)
-        if not str(value.__module__).startswith(("devtest.", "unittest.", "torch."))
-        and getattr(value, "__test__", True)
-    ]
-    has_cases = any(isinstance(v, type) and issubclass(v, unittest.TestCase) for _, v in members)
-    return any(
-        # Among unittest's classes, a function with parameters is a helper.
-        name.startswith("test") and not (has_cases and value.__code__.co_argcount)
-        if inspect.isfunction(value)
-        else name.startswith("Test") and _is_bare_test_class(value, has_cases)
-        for name, value in members
-    )
-
-
-def _is_bare_test_class(cls: type, has_cases: bool) -> bool:
-    is_mixin = has_cases and (type.__subclasses__(cls) or cls.__name__.endswith(("Base", "Mixin")))
-    has_tests = not issubclass(cls, unittest.TestCase) and any(
-        n.startswith("test") for n in dir(cls)
-    )
-    return has_tests and not is_mixin
+    module, *sys.argv = source.arguments or ("", source.file)
+    with awaiting_run_tests(lambda: desk.serve(sys.modules["__main__"])):
+        if module:
+            runpy.run_module(module, run_name="__main__", alter_sys=True)
+        else:
+            runpy.run_path(os.path.abspath(source.file), run_name="__main__")
+        if take_over():
+            raise UsageError(f"Run as a script in a worker, {source.file} did not call run_tests.")
 
 
 def without_loaders(trace: types.TracebackType | None) -> types.TracebackType | None:

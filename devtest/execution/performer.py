@@ -69,8 +69,8 @@ class Performer:
         seconds = perf_counter() - start
         outcome, reason, incidents = self.recorder.take()
         if incidents and not issubclass(entry.cls, TestCase):
-            rerun = f"Rerun: {commands.rerun(settings.run_options(), entry.name)}\n"
-            incidents = tuple(i._replace(text=i.text + rerun) for i in incidents)
+            rerun = commands.rerun(settings.run_options(), entry.name)
+            incidents = tuple(incident.with_rerun(rerun) for incident in incidents)
         details = incidents, self._audience.take_output(), facets, self.recorder.take_expectations()
         self._audience.emit(Result(self._file, entry.name, outcome, seconds, reason, *details))
 
@@ -80,6 +80,11 @@ class Performer:
             self._leave_class()
             if entry.cls.__module__ != self._module:
                 self._leave_module()
+
+    def must_stop(self) -> bool:
+        """Say whether this process is to run no more tests. Those of a failed fixture need no run."""
+        is_blocked = self._module_obstacle or (self._class is not None and self._class_obstacle)
+        return not is_blocked and bool(self.recorder.shouldStop or faults.standing_fault())
 
     def finish(self) -> None:
         self._leave_class()

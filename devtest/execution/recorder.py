@@ -4,11 +4,10 @@ import unittest
 from typing import Any
 
 from devtest.errors import KnownFailure
-from devtest.events import Incident, Outcome, Use
+from devtest.events import Incident, Outcome, Use, gravest
 
 _UNEXPECTED = "The test passed, though it is expected to fail. Remove the expectation."
 _SILENT = "The test's `run` reported no outcome. Call `super().run(result)`, or raise SkipTest."
-_GRAVITY: list[Outcome] = ["error", "failed", "unexpected_success"]
 
 
 class Recorder(unittest.TestResult):
@@ -36,8 +35,7 @@ class Recorder(unittest.TestResult):
             return *verdict, ()
         incidents = tuple(self._incidents) or (Incident("error", "UsageError", _SILENT, _SILENT),)
         self._incidents.clear()
-        outcomes = {incident.outcome for incident in incidents}
-        if red := next((outcome for outcome in _GRAVITY if outcome in outcomes), None):
+        if red := gravest(incidents):
             return red, "", incidents
         return *(verdict or ("skipped", incidents[0].message)), incidents
 
@@ -45,7 +43,7 @@ class Recorder(unittest.TestResult):
         """Describe an exception, given as ``sys.exc_info()`` does."""
         if text is None:
             text = self._exc_info_to_string(info, _NO_TEST)  # type: ignore[attr-defined]
-        return Incident(outcome, info[0].__name__, _text_of(info[1]), text)
+        return Incident(outcome, info[0].__name__, text_of(info[1]), text)
 
     def addSuccess(self, test: unittest.TestCase) -> None:
         self._verdict = "passed", self._account
@@ -96,7 +94,7 @@ def _label(test: Any) -> str:
     return test._subDescription() if hasattr(test, "_subDescription") else ""
 
 
-def _text_of(error: BaseException) -> str:
+def text_of(error: BaseException) -> str:
     try:
         return str(error)
     except Exception:  # The failure that is being reported matters more.

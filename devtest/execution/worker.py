@@ -38,6 +38,8 @@ __unittest = True
 def main(order: Order, pipe: Connection) -> None:
     """The entry point of a worker's process."""
     processes.lead_group()
+    if parent := multiprocessing.parent_process():
+        processes.kill_group_on_close(parent.sentinel)
     journal = Journal(order.files)
     _shed_the_server(order)
     Table.shared_folder = order.files.journal.parent
@@ -56,6 +58,7 @@ def main(order: Order, pipe: Connection) -> None:
 
 def _shed_the_server(order: Order) -> None:
     """Become what a fresh interpreter would be."""
+    sys.argv = [order.source.file]
     os.environ.clear()
     os.environ.update({**order.environment, **order.lane.variables})
     multiprocessing.set_start_method(None, force=True)

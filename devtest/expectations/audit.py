@@ -9,7 +9,16 @@ from devtest.atomic import write_atomically
 from devtest.errors import UsageError
 from devtest.events import Collected, Event, Problem, Result, Use
 from devtest.expectations.editing import Fields, edited
-from devtest.expectations.entries import SKIP, VERSION, XFAIL, Entry, listed, matches
+from devtest.expectations.entries import (
+    SKIP,
+    VERSION,
+    XFAIL,
+    Entry,
+    Key,
+    Patterns,
+    endings_of,
+    listed,
+)
 from devtest.expectations.reading import parse, read_text
 from devtest.expectations.table import Table, table_at
 
@@ -31,7 +40,7 @@ class Audit:
         self._tables = {path: table_at(path)} if path else {}
         self._files: set[str] = set()
         self._devices: set[str] = set()
-        self._uses: defaultdict[tuple[str, str, int], list[tuple[Result, Use]]] = defaultdict(list)
+        self._uses: defaultdict[Key, list[tuple[Result, Use]]] = defaultdict(list)
         self._red: list[Result] = []
         self._is_whole = True
 
@@ -48,7 +57,7 @@ class Audit:
         elif type(event) is Problem:
             self._is_whole = False
         elif type(event) is Collected:
-            self._files.add(os.path.basename(event.file))
+            self._files |= endings_of(event.file)
 
     def conclude(self, *, is_full: bool, has_all_files: bool) -> Iterator[str]:
         """Yield remarks, and update the file if asked.
@@ -61,33 +70,33 @@ class Audit:
             idle = [
                 entry
                 for entry in entries
-                if is_full and entry[:3] not in self._uses and (has_all_files or self._ran(entry))
+                if is_full and entry.key not in self._uses and (has_all_files or self._ran(entry))
             ]
             if self._updates and table.path == self._path:
                 yield from self._update(table, entries, idle)
                 continue
-            passing = [e for e in entries if (uses := self._uses.get(e[:3])) and _all_pass(uses)]
+            passing = [e for e in entries if (uses := self._uses.get(e.key)) and _all_pass(uses)]
             yield from _remarks(table, idle, "matches no test of this run")
             yield from _remarks(table, passing, "now passes")
 
     def _ran(self, entry: Entry) -> bool:
         patterns = listed(entry.fields.get("file", "*"))
-        return all(any(matches(pattern, file) for file in self._files) for pattern in patterns)
+        return all(Patterns(pattern).match(self._files) for pattern in patterns)
 
     def _update(self, table: Table, entries: list[Entry], idle: list[Entry]) -> Iterator[str]:
         # Any other idle entry may be meant for a file that this run did not have.
-        gone = {entry[:3] for entry in idle if _has_one_file(entry) and self._ran(entry)}
+        gone = {entry.key for entry in idle if _has_one_file(entry) and self._ran(entry)}
         changes: dict[tuple[str, int], Fields | None] = {key[1:]: None for key in gone}
         for entry in entries:
             if entry.kind == XFAIL and entry.fields.get("strict", True):
-                uses = self._uses.get(entry[:3], ())
-                if missed := [result.name for result, use in uses if use.passed]:
+                uses = self._uses.get(entry.key, ())
+                if missed := {result.name for result, use in uses if use.passed}:
                     changes[entry.kind, entry.number] = _without(entry, missed)
         recordable = [result for result in self._red if _can_be_expected(result)]
         new = [_entry_for(result, table.device) for result in sorted(recordable)]
         before = read_text(Path(table.path))
         after = edited(before, changes, new)
-        remarks = list(_remarks(table, [e for e in idle if e[:3] not in gone], "matches no test"))
+        remarks = list(_remarks(table, [e for e in idle if e.key not in gone], "matches no test"))
         try:
             parse(after, table.path, needs_device=True)
         except UsageError:
@@ -119,13 +128,13 @@ def _has_one_file(entry: Entry) -> bool:
     return isinstance(file := entry.fields.get("file"), str) and "*" not in file
 
 
-def _without(entry: Entry, names: list[str]) -> Fields | None:
+def _without(entry: Entry, names: set[str]) -> Fields | None:
     """Return the entry less these tests, or None if that leaves it none."""
     tests = listed(entry.fields.get("test"))
     others = [test for test in tests if test not in names]
     if tests and not others:
         return None
-    unless = sorted({*listed(entry.fields.get("unless")), *set(names).difference(tests)})
+    unless = sorted({*listed(entry.fields.get("unless")), *names.difference(tests)})
     return {
         **entry.fields,
         **({"test": others} if others != tests else {}),
@@ -140,11 +149,13 @@ def _can_be_expected(result: Result) -> bool:
 def _entry_for(result: Result, usual_device: str) -> tuple[str, Fields]:
     red = [incident for incident in result.incidents if incident.outcome != "skipped"]
     is_fatal = any(i.type in _FATAL or " unusable in this process" in i.text for i in red)
-    fields: Fields = {"file": os.path.basename(result.file), "test": result.name}
+    file = os.path.basename(result.file) if os.path.isabs(result.file) else result.file
+    fields: Fields = {"file": file, "test": result.name}
     if result.facets.device != usual_device:
         fields["device"] = result.facets.device
     if not is_fatal:
-        fields["error"] = "|".join(sorted({incident.type for incident in red}))
+        types = sorted({incident.type for incident in red})
+        fields["error"] = f"^{types[0]}:" if len(types) == 1 else f"^({'|'.join(types)}):"
     headline = next(iter(red[0].message.strip().splitlines()), "")
     fields["reason"] = f"{red[0].type}: {headline}".removesuffix(": ")[:_LONGEST_REASON]
     return SKIP if is_fatal else XFAIL, fields

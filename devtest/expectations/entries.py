@@ -1,35 +1,66 @@
 """One entry of an expectations file, and which tests it is about."""
 
-from collections.abc import Iterable
+import dataclasses
+import functools
+from collections.abc import Collection
+from pathlib import Path
 from typing import Any, NamedTuple
 
 VERSION = 1
 SKIP, XFAIL, TOLERANCE = KINDS = ("skip", "xfail", "tolerance")
 
+Key = tuple[str, str, int]
+"""What tells an entry from all others: its file, kind and number."""
+
 DTYPE_ALIASES = {
-    "half": "float16", "float": "float32", "double": "float64",
-    "chalf": "complex32", "cfloat": "complex64", "cdouble": "complex128",
-    "short": "int16", "int": "int32", "long": "int64",
+    "half": "float16",
+    "float": "float32",
+    "double": "float64",
+    "chalf": "complex32",
+    "cfloat": "complex64",
+    "cdouble": "complex128",
+    "short": "int16",
+    "int": "int32",
+    "long": "int64",
 }
 
 
 class Candidate(NamedTuple):
     """A test, under all the names by which an entry may mean it."""
 
-    file: str
-    """Without its folders."""
-    name: str
-    """As generated: ``TestFooCPU.test_bar_cpu``."""
-    source_name: str
+    names: frozenset[str]
+    files: frozenset[str]
     ops: frozenset[str]
     dtypes: frozenset[str]
 
-    def names(self) -> set[str]:
-        classes, tests = zip(*(n.split(".", 1) for n in (self.name, self.source_name)), strict=True)
-        return {*classes, *tests, *(f"{cls}.{test}" for cls in classes for test in tests)}
+
+def names_of(classes: Collection[str], tests: Collection[str]) -> frozenset[str]:
+    return frozenset([*classes, *tests, *(f"{cls}.{test}" for cls in classes for test in tests)])
 
 
-class Entry(NamedTuple):
+@functools.lru_cache(maxsize=1024)
+def endings_of(file: str) -> frozenset[str]:
+    """Return ``c.py``, ``b/c.py`` and so on, for a file ``/a/b/c.py``."""
+    parts = Path(file).absolute().as_posix().split("/")
+    return frozenset("/".join(parts[at:]) for at in range(len(parts)))
+
+
+class Patterns:
+    """The value of a condition. A name without ``*`` costs nothing, however many there are."""
+
+    def __init__(self, value: Any) -> None:
+        patterns = {pattern.strip() for pattern in listed(value)}
+        self.globs = sorted(pattern for pattern in patterns if "*" in pattern)
+        self.literals = patterns.difference(self.globs)
+
+    def match(self, names: Collection[str]) -> bool:
+        return not self.literals.isdisjoint(names) or any(
+            matches(glob, name) for glob in self.globs for name in names
+        )
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Entry:
     """A table of the file, after validation."""
 
     path: str
@@ -39,6 +70,10 @@ class Entry(NamedTuple):
     fields: dict[str, Any]
 
     @property
+    def key(self) -> Key:
+        return self.path, self.kind, self.number
+
+    @property
     def reason(self) -> str:
         return str(self.fields["reason"]).strip()
 
@@ -46,16 +81,21 @@ class Entry(NamedTuple):
     def samples(self) -> list[int]:
         return listed(self.fields.get("sample"))
 
-    def concerns(self, test: Candidate, names: Iterable[str]) -> bool:
-        """Say whether every condition but the device holds. ``names`` are ``test.names()``."""
-        fields = self.fields
+    def allows(self, test: Candidate) -> bool:
+        """Say whether every condition holds but ``test`` and ``device``, which a table looks up."""
+        wanted = self._conditions
         return (
-            ("op" not in fields or _any_match(fields["op"], test.ops))
-            and ("dtype" not in fields or not test.dtypes.isdisjoint(dtypes_of(fields["dtype"])))
-            and ("file" not in fields or _any_match(fields["file"], [test.file]))
-            and ("test" not in fields or _any_match(fields["test"], names))
-            and not _any_match(fields.get("unless"), names)
+            ("op" not in wanted or wanted["op"].match(test.ops))
+            and ("dtype" not in wanted or wanted["dtype"].match(test.dtypes))
+            and ("file" not in wanted or wanted["file"].match(test.files))
+            and not ("unless" in wanted and wanted["unless"].match(test.names))
         )
+
+    @functools.cached_property
+    def _conditions(self) -> dict[str, Patterns]:
+        values = {key: self.fields.get(key) for key in ("op", "file", "unless")}
+        values["dtype"] = dtypes_of(self.fields.get("dtype"))
+        return {key: Patterns(value) for key, value in values.items() if value}
 
 
 def listed(value: Any) -> list[Any]:
@@ -70,7 +110,7 @@ def dtypes_of(value: Any) -> list[str]:
 
 def matches(pattern: str, name: str) -> bool:
     """Only ``*`` is special, since names hold brackets and question marks of their own."""
-    first, *rest = pattern.strip().split("*")
+    first, *rest = pattern.split("*")
     if not rest:
         return first == name
     if not name.startswith(first):
@@ -81,7 +121,3 @@ def matches(pattern: str, name: str) -> bool:
             return False
         at += len(part)
     return name.endswith(rest[-1], at)
-
-
-def _any_match(patterns: Any, names: Iterable[str]) -> bool:
-    return any(matches(pattern, name) for pattern in listed(patterns) for name in names)

@@ -41,10 +41,6 @@ def _test(value: Any) -> str:
     return "must be Class.test. Give the file under `file`" if "::" in value else ""
 
 
-def _file(value: Any) -> str:
-    return _text(value) or ("must be a name without folders" if "/" in value else "")
-
-
 def _dtype(value: Any) -> str:
     if complaint := _text(value):
         return complaint
@@ -93,7 +89,7 @@ _CONDITIONS = {
     "test": _one_or_more(_test),
     "op": _one_or_more(_text),
     "dtype": _one_or_more(_dtype),
-    "file": _one_or_more(_file),
+    "file": _one_or_more(_text),
 }
 _COMMON = {
     **_CONDITIONS,

@@ -5,17 +5,18 @@ import functools
 import hashlib
 import marshal
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sized
 from pathlib import Path
 from typing import Any, ClassVar
 
 from devtest.atomic import write_atomically
 from devtest.expectations import layout
-from devtest.expectations.entries import KINDS, Candidate, Entry, listed
+from devtest.expectations.entries import KINDS, Candidate, Entry, listed, matches
 from devtest.expectations.reading import parse, read_text
 
 _GRAM = 6
-_Places = dict[str, list[int]]
+_Index = tuple[dict[str, list[int]], dict[str, list[tuple[str, int]]]]
+"""The rows for one operator, or for any: by their tests' names, and by letters of their patterns."""
 
 
 def table_at(path: str, owner: str = "") -> "Table":
@@ -40,7 +41,8 @@ class Table:
 
     def __init__(self, path: str, owner: str = "") -> None:
         self.path, self._owner = path, owner
-        self._header, self._rows, self._by_name, self._by_gram, self._general = self._load()
+        self._header, self._rows, self._indexes = self._load()
+        self._unpacked: dict[int, Entry] = {}
         self.device: str = owner or self._header.get("device", "").strip().casefold()
 
     def also_runs(self, device: str) -> list[str]:
@@ -52,16 +54,12 @@ class Table:
         return filter(None, (self._entry(place, device) for place in range(len(self._rows))))
 
     def entries_for(self, test: Candidate, device: str) -> list[Entry]:
-        names = test.names()
-        keys, places = (*names, *test.ops), set(self._general)
-        for key in keys:
-            places.update(self._by_name.get(key, ()))
-        if by_gram := self._by_gram:
-            grams = {key[at : at + _GRAM] for key in keys for at in range(len(key) - _GRAM + 1)}
-            for gram in by_gram.keys() & grams:
-                places.update(by_gram[gram])
+        places: set[int] = set()
+        for op in ("", *test.ops):
+            if index := self._indexes.get(op):
+                places.update(_look_up(index, test.names))
         entries = (self._entry(place, device) for place in sorted(places))
-        return [entry for entry in entries if entry and entry.concerns(test, names)]
+        return [entry for entry in entries if entry and entry.allows(test)]
 
     def place_of(self, entry: Entry) -> str:
         """Return ``"file:line"``."""
@@ -73,12 +71,11 @@ class Table:
         return text, layout.blocks_of(text)
 
     def _entry(self, place: int, device: str) -> Entry | None:
-        kind, number, fields = self._rows[place]
-        fields = marshal.loads(fields)
-        own = fields.get("device", self.device).strip().casefold()
-        if own == device and self._owner in ("", device):
-            return Entry(self.path, kind, number, fields)
-        return None
+        if (entry := self._unpacked.get(place)) is None:
+            kind, number, packed = self._rows[place]
+            entry = self._unpacked[place] = Entry(self.path, kind, number, marshal.loads(packed))
+        own = entry.fields.get("device", self.device).strip().casefold()
+        return entry if own == device and self._owner in ("", device) else None
 
     def _load(self) -> Any:
         if self.shared_folder is None:
@@ -93,30 +90,42 @@ class Table:
     def _build(self) -> Any:
         document = parse(read_text(Path(self.path)), self.path, needs_device=not self._owner)
         rows: list[tuple[str, int, bytes]] = []
-        by_name: _Places = {}
-        by_gram: _Places = {}
-        general = []
+        indexes: dict[str, _Index] = {}
         for kind in KINDS:
             for number, fields in enumerate(document.pop(kind, ())):
-                place = len(rows)
+                tests, ops = listed(fields.get("test", "*")), listed(fields.get("op"))
+                is_by_op = ops and min(len(tests), len(ops)) == 1 and "*" not in "".join(ops)
+                for op in ops if is_by_op else [""]:
+                    _add(indexes.setdefault(op.strip(), ({}, {})), tests, len(rows))
                 # Packed, so that loading makes no objects for entries that are never looked at.
                 rows.append((kind, number, marshal.dumps(fields)))
-                for pattern in listed(fields.get("test", fields.get("op", "*"))):
-                    if "*" not in pattern:
-                        by_name.setdefault(pattern.strip(), []).append(place)
-                    elif gram := _rarest_gram(pattern.strip(), by_gram):
-                        by_gram.setdefault(gram, []).append(place)
-                    elif "op" in fields and not any("*" in op for op in listed(fields["op"])):
-                        for op in listed(fields["op"]):
-                            by_name.setdefault(op.strip(), []).append(place)
-                    else:
-                        general.append(place)
-        return document, rows, by_name, by_gram, general
+        return document, rows, indexes
 
 
-def _rarest_gram(pattern: str, by_gram: _Places) -> str | None:
+def _add(index: _Index, patterns: list[str], place: int) -> None:
+    by_name, by_gram = index
+    for pattern in map(str.strip, patterns):
+        if "*" in pattern:
+            by_gram.setdefault(_rarest_gram(pattern, by_gram), []).append((pattern, place))
+        else:
+            by_name.setdefault(pattern, []).append(place)
+
+
+def _look_up(index: _Index, names: frozenset[str]) -> Iterator[int]:
+    by_name, by_gram = index
+    for name in names:
+        yield from by_name.get(name, ())
+    if by_gram:
+        grams = {name[at : at + _GRAM] for name in names for at in range(len(name) - _GRAM + 1)}
+        for gram in by_gram.keys() & {"", *grams}:
+            for pattern, place in by_gram[gram]:
+                if any(matches(pattern, name) for name in names):
+                    yield place
+
+
+def _rarest_gram(pattern: str, by_gram: Mapping[str, Sized]) -> str:
     """Pick a few letters that every name which fits the pattern has, and few other patterns use."""
-    rarest, least = None, 2**62
+    rarest, least = "", 2**62
     for part in pattern.split("*"):
         for at in range(len(part) - _GRAM, -1, -1):
             gram = part[at : at + _GRAM]

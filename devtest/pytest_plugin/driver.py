@@ -3,8 +3,10 @@
 import contextlib
 import io
 import itertools
-import sys
+import re
+from collections import Counter
 from collections.abc import Generator, Iterator
+from pathlib import Path
 from time import perf_counter
 from typing import Any
 
@@ -12,34 +14,51 @@ import pytest
 
 from devtest import commands, settings
 from devtest.case import faults
-from devtest.errors import BadOption, UsageError
-from devtest.events import RED, Described, Facets, Incident, Outcome, Problem, Result, Use
-from devtest.execution.collection import Entry
+from devtest.errors import UsageError, suggestion
+from devtest.events import (
+    Described,
+    Facets,
+    Incident,
+    Outcome,
+    Problem,
+    Remark,
+    Result,
+    Use,
+    gravest,
+)
+from devtest.execution.collection import Entry, distinct
 from devtest.execution.describing import describe, facets_of, shown_value
 from devtest.execution.desk import Desk
 from devtest.execution.filters import Filter
+from devtest.execution.loading import awaiting_run_tests, extend_path, take_over
+from devtest.execution.recorder import text_of
+from devtest.execution.routing import has_own_loader
 from devtest.generate.metaclass import generated_for
 from devtest.pytest_plugin.nodes import DevtestItem
 from devtest.runner.protocol import Declined, Found, Phase
 
-# The worker captures output and stacks itself, and the supervisor keeps the history.
-_FLAGS = ("-s", "-p", "no:faulthandler", "--color=no", "--tb=short", "--maxfail=0")
+# The worker captures output itself, and the supervisor decides when to stop.
+_FLAGS = ("-s", "--color=no", "--tb=short", "--maxfail=0")
+_UNEXPECTED_SUCCESS = re.compile(r"^(\[XPASS|(Failed: )?Unexpected success)")
 
 
 def run_through_pytest(desk: Desk) -> None:
-    source = desk.order.source
-    targets = [f"{source.file}::{_as_node(name)}" for name in source.names] or [source.file]
     driver = _Driver(desk)
-    with driver.muting:
+    extend_path(Path(desk.file))
+    with driver.muting, awaiting_run_tests(_refuse_run_tests):
         driver.muting.enter_context(contextlib.redirect_stdout(io.StringIO()))
         locals_flag = ["--showlocals"] * desk.order.request.show_locals
-        status = pytest.main([*_FLAGS, *locals_flag, *targets], [driver])
+        status = pytest.main([*_FLAGS, *locals_flag, desk.file], [driver])
+    desk.journal.keep_last_stack()
     if driver.error:
         raise driver.error
-    if desk.phase is not Phase.EXITING and not driver.has_explained:
-        if source.names and status == pytest.ExitCode.USAGE_ERROR:
-            raise BadOption(f"{source.file}: {desk.journal.take_output().strip()}")
-        raise UsageError(f"pytest ended with {status!r} before it had run the file.")
+    is_fine = status in (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED)
+    if not (driver.has_explained or (is_fine and desk.phase is Phase.EXITING)):
+        raise UsageError(f"pytest ended with status {int(status)}, which no test accounts for.")
+
+
+def _refuse_run_tests() -> None:
+    raise UsageError('pytest runs this file. Call run_tests under `if __name__ == "__main__":`.')
 
 
 class _Driver:
@@ -56,12 +75,30 @@ class _Driver:
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, Any, Any]:
-        """The project's ``addopts`` may ask for xdist."""
-        vars(config.option).update(numprocesses=0, dist="no", tx=[])
+        """The project's ``addopts`` may ask for xdist, for a report, or for other files."""
+        vars(config.option).update(numprocesses=0, dist="no", tx=[], xmlpath=None)
+        config.args = [self._desk.file]
         return (yield)
 
     def pytest_sessionstart(self) -> None:
         self.muting.close()
+        self._journal.keep_last_stack()
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_collection(self, session: pytest.Session) -> bool | None:
+        """A file that a search found is left out if pytest's own search would leave it out."""
+        file, config = Path(self._desk.file).absolute(), session.config
+        paths = [file, *(p for p in file.parents if config.rootpath in p.parents)]
+        if self._desk.order.source.was_named or not any(
+            session.gethookproxy(path.parent).pytest_ignore_collect(
+                collection_path=path, config=config
+            )
+            for path in paths
+        ):
+            return None
+        self._journal.emit(Remark(f"{self._desk.file} is left out, as pytest is configured to do."))
+        self.has_explained = True
+        return True
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if report.skipped:
@@ -75,11 +112,12 @@ class _Driver:
         report = yield
         if error := call.excinfo:
             is_failure = error.errisinstance((AssertionError, pytest.fail.Exception))
-            report.devtest_error = is_failure, error.typename, error.exconly().partition(": ")[2]
+            report.devtest_error = is_failure, error.typename, text_of(error.value)
         return report
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         self._reports.append(report)
+        self.has_explained |= report.failed
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
@@ -92,13 +130,28 @@ class _Driver:
 
     def _serve(self, session: pytest.Session) -> None:
         desk, wanted = self._desk, self._desk.filter()
-        items = {
-            name: item for name, item in _named(session.items) if self._wants(wanted, name, item)
-        }
+        take_over()  # From here on, a call of run_tests is a test's own.
+        everything = dict(_named(session.items))
+        if not everything:
+            desk.explain_emptiness()
+        asked = {name: _meant_by(name, everything) for name in desk.order.source.names}
+        chosen = (name for names in asked.values() for name in names) if asked else everything
+        items = {n: everything[n] for n in chosen if self._wants(wanted, n, everything[n])}
         classes = [list(names) for _, names in itertools.groupby(items, lambda n: items[n].parent)]
-        module = next((item.module.__name__ for item in items.values() if _has_module(item)), "")
-        with desk.serving(Found(module, classes, {}, wanted.ops_seen)):
-            for name in desk.assignments(lambda: False):
+        module = getattr(session.items[0], "module", None) if everything else None
+        if module and has_own_loader(module) and not asked:
+            text = (
+                "pytest runs this file, and ignores its load_tests. Move that to a file of its own."
+            )
+            self._complain("collection", "UsageError", text)
+        unmatched = {
+            name: f"No test is named {name!r}.{suggestion(name, everything)}"
+            for name in asked
+            if not asked[name]
+        }
+        found = Found(getattr(module, "__name__", ""), classes, unmatched, wanted.ops_seen)
+        with desk.serving(found):
+            for name in desk.assignments(faults.standing_fault):
                 item = items[name]
                 self._tear_down_for(session, item)
                 if faults.standing_fault():
@@ -133,40 +186,53 @@ class _Driver:
         facets = facets_of(_entry(name, item)) if isinstance(item, DevtestItem) else Facets()
         self._journal.begin(Phase.TESTING, name, facets)
         self._reports, self._uses, start = [], (), perf_counter()
-        vars(item)["note_expectations"] = lambda uses, account: setattr(self, "_uses", uses)
-        item.config.hook.pytest_runtest_protocol(item=item, nextitem=item.parent)
-        seconds, incidents = perf_counter() - start, list(_incidents(self._reports))
+        item.note_expectations = self._note_expectations  # type: ignore[attr-defined]
+        try:
+            item.config.hook.pytest_runtest_protocol(item=item, nextitem=item.parent)
+            incidents = list(_incidents(self._reports))
+        except pytest.exit.Exception as request:
+            incidents = [Incident("error", "Exit", str(request), f"pytest.exit: {request}")]
+        seconds = perf_counter() - start
         if fault := faults.new_fault(name):
-            incidents.append(Incident("error", type(fault).__name__, str(fault), f"{fault}\n"))
-        rerun = f"Rerun: {commands.rerun(settings.run_options(), name, device=facets.device)}\n"
-        whole = tuple(
-            i if "Rerun: " in i.text else i._replace(text=i.text + rerun) for i in incidents
-        )
+            incidents.append(Incident("error", type(fault).__name__, str(fault), str(fault)))
+        rerun = commands.rerun(settings.run_options(), name, device=facets.device)
+        whole = tuple(incident.with_rerun(rerun) for incident in incidents)
         outcome, reason = _verdict(self._reports, whole)
         details = whole, self._journal.take_output(), facets, self._uses
         self._journal.emit(Result(self._desk.file, name, outcome, seconds, reason, *details))
+
+    def _note_expectations(self, uses: tuple[Use, ...], account: str) -> None:
+        self._uses = uses
 
     def _complain(self, name: str, kind: str, text: str) -> None:
         incident = Incident("error", kind, text.strip().rpartition("\n")[2], text)
         self._journal.emit(Problem(self._desk.file, name, incident, self._journal.take_output()))
 
 
-def _as_node(name: str) -> str:
-    path, bracket, parameters = name.partition("[")
-    return path.replace(".", "::") + bracket + parameters
-
-
 def _named(items: list[pytest.Item]) -> Iterator[tuple[str, pytest.Item]]:
-    seen: dict[str, int] = {}
-    for item in items:
-        path, bracket, parameters = item.nodeid.partition("::")[2].partition("[")
-        name = path.replace("::", ".") + bracket + parameters
-        seen[name] = count = seen.get(name, 0) + 1
-        yield name if count == 1 else f"{name}#{count}", item
+    seen: Counter[str] = Counter()
+    return ((distinct(_name_in(item.nodeid), seen), item) for item in items)
 
 
-def _has_module(item: Any) -> bool:
-    return getattr(getattr(item, "module", None), "__name__", None) in sys.modules
+def _name_in(nodeid: str) -> str:
+    path, bracket, parameters = nodeid.partition("::")[2].partition("[")
+    return path.replace("::", ".") + bracket + parameters
+
+
+def _meant_by(asked: str, items: dict[str, pytest.Item]) -> list[str]:
+    """Find the tests meant by a name or its first parts, as generated or as in the source."""
+    if asked in items:
+        return [asked]
+    asked = _name_in(f"::{asked}")
+
+    def is_meant(name: str, item: pytest.Item) -> bool:
+        ids = item.source_ids() if isinstance(item, DevtestItem) else ()
+        return any(
+            each == asked or each.startswith((f"{asked}.", f"{asked}["))
+            for each in (name, *map(_name_in, ids))
+        )
+
+    return [name for name, item in items.items() if is_meant(name, item)]
 
 
 def _entry(name: str, item: DevtestItem) -> Entry:
@@ -193,7 +259,7 @@ def _incidents(reports: list[pytest.TestReport]) -> Iterator[Incident]:
             text = report.longreprtext.rstrip("\n") + "\n"
             is_failure, kind, message = getattr(report, "devtest_error", (True, "", text.strip()))
             outcome: Outcome = "failed" if is_failure and report.when == "call" else "error"
-            if not kind and text.lower().startswith(("[xpass", "unexpected success")):
+            if kind in ("", "Failed") and _UNEXPECTED_SUCCESS.search(text):
                 outcome = "unexpected_success"
             yield Incident(outcome, kind, message, text)
 
@@ -201,8 +267,8 @@ def _incidents(reports: list[pytest.TestReport]) -> Iterator[Incident]:
 def _verdict(
     reports: list[pytest.TestReport], incidents: tuple[Incident, ...]
 ) -> tuple[Outcome, str]:
-    if red := [incident.outcome for incident in incidents if incident.outcome in RED]:
-        return min(red), ""  # An error comes before a failure in the alphabet too.
+    if red := gravest(incidents):
+        return red, ""
     for report in reports:
         if report.skipped and not hasattr(report, "context"):  # A subtest's report has one.
             if hasattr(report, "wasxfail"):

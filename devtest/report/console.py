@@ -15,6 +15,7 @@ from devtest.events import (
     Problem,
     Remark,
     Result,
+    split_name,
 )
 from devtest.report.tally import Tally
 
@@ -111,10 +112,8 @@ class Console:
         self._write(text if text.endswith("\n") else text + "\n", style)
 
     def _title(self, file: str, name: str) -> str:
-        module = self._modules.get(file)
-        if module is None or "." not in name:
-            return f"{name} ({file})"
-        return f"{name.rpartition('.')[2]} ({module}.{name})"
+        module, (cls, test) = self._modules.get(file), split_name(name)
+        return f"{test} ({module}.{name})" if module and cls else f"{name} ({file})"
 
     def _show_result(self, result: Result) -> None:
         look, display = _LOOKS[result.outcome], self._display

@@ -7,7 +7,7 @@ from pathlib import Path
 from xml.etree import ElementTree as xml
 
 from devtest.atomic import write_atomically
-from devtest.events import Began, Ended, Event, Incident, Problem, Result
+from devtest.events import Began, Ended, Event, Incident, Problem, Result, split_name
 from devtest.report.text import printable
 
 _LONGEST_MESSAGE = 2000
@@ -59,7 +59,7 @@ def _unfinished(text: str) -> dict[str, list[Result]]:
 
 
 def _case(package: str, result: Result) -> xml.Element:
-    cls, _, name = result.name.rpartition(".")
+    cls, name = split_name(result.name)
     case = xml.Element(
         "testcase",
         classname=printable(f"{package}.{cls}" if cls else package),

@@ -56,7 +56,7 @@ class Matrix:
 
 
 def _word(outcomes: set[str]) -> str:
-    if outcomes & RED:
+    if outcomes.intersection(RED):
         return "FAIL"
     if "expected_failure" in outcomes:
         return "known"

@@ -101,7 +101,7 @@ class Merger:
             paths = [*plans.values(), *(path for path, began in self._runs if not began.shards)]
             yield (
                 f"{_some(list(map(str, paths)))} are not shards of one run. "
-                "Each needs the same files, filters, timings and count."
+                "Each needs the same files, filters, seed, timings and count."
             )
             return
         seen = Counter(began.shard for _, began in sharded)

@@ -32,7 +32,7 @@ def read_timings(path: Path) -> dict[str, dict[str, float]]:
     """Read a timings file, or take the timings from a stream of events."""
     try:
         data = path.read_bytes()
-        if b'"event"' in data.lstrip()[:20]:
+        if b'"began"' in data.lstrip().partition(b"\n")[0]:
             timings = Timings()
             for event in read_events(path):
                 timings(event)
@@ -52,5 +52,5 @@ def read_timings(path: Path) -> dict[str, dict[str, float]]:
         raise UsageError(f"Cannot read the timings in {path}: {error.strerror}.") from None
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         raise UsageError(
-            f"{path} is not a timings file ({error!r}). Make one with `devtest report --timings`."
+            f"{path} is not a timings file ({error}). Make one with `devtest report --timings`."
         ) from None

@@ -20,9 +20,15 @@ def discover(targets: Sequence[str]) -> list[Source]:
         for file in _files_at(path, has_name=bool(name)):
             _, names = wanted.setdefault(os.path.realpath(file), (shown(file), []))
             names.append(name.replace("::", ".", 1))
+    named = {os.path.realpath(target.partition("::")[0]) for target in targets}
     return [
-        Source(file, tuple(names) if all(names) else (), command=("devtest", "run", f"{file}::"))
-        for file, names in wanted.values()
+        Source(
+            file,
+            tuple(names) if all(names) else (),
+            command=("devtest", "run", f"{file}::"),
+            was_named=path in named,
+        )
+        for path, (file, names) in wanted.items()
     ]
 
 

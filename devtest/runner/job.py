@@ -4,7 +4,7 @@ import dataclasses
 import time
 from collections.abc import Container
 
-from devtest.events import Described, Incident, Listener, Printed, Problem, Result
+from devtest.events import Described, Incident, Listener, Printed, Problem, Remark, Result
 from devtest.runner.backlog import Backlog, Group
 from devtest.runner.handle import Handle
 from devtest.runner.history import Record
@@ -97,7 +97,7 @@ class Job:
         elif type(note) is Problem:
             shift.is_fruitful |= shift.has_collected
             self._complain(note)
-        elif type(note) is Printed and (shift.has_collected or self.found is None):
+        elif isinstance(note, Printed | Remark) and (shift.has_collected or self.found is None):
             self._emit(note)
 
     def begin(self, handle: Handle) -> Shift:
@@ -133,8 +133,10 @@ class Job:
         step, output = handle.step, handle.order.files.read_output()
         if step.phase == Phase.TESTING and step.name in shift.unanswered:
             reason = incident.message if incident.outcome == "not_run" else ""
-            verdict = (incident.outcome, handle.step_seconds, reason, (incident,))
-            self._settle(shift, Result(file, step.name, *verdict, output, step.facets))
+            result = Result(file, step.name, incident.outcome, handle.step_seconds, reason)
+            self._settle(
+                shift, result._replace(incidents=(incident,), output=output, facets=step.facets)
+            )
         elif incident.outcome != "not_run":
             self._complain(Problem(file, step.name, incident, output))
             if step.phase in (Phase.SETTING_UP_CLASS, Phase.SETTING_UP_MODULE):
@@ -182,7 +184,9 @@ class Job:
             self._complain(Problem(self.source.file, "collection", incident))
 
     def _settle(self, shift: Shift, note: Result | Described | Deferred) -> None:
-        shift.unanswered.pop(note.name, None)
+        if note.name not in shift.unanswered:  # It ended after all, as it was being stopped.
+            return
+        del shift.unanswered[note.name]
         shift.answered += 1
         shift.is_fruitful = True
         shift.handle.end_step()

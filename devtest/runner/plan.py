@@ -25,8 +25,8 @@ class Plan:
         files = [source.file for source in sources]
         self.estimates = estimates = self._estimates(files, arguments, request)
         self._divisions = shards.divide(estimates, self.timings, self.count) if self.count else {}
-        names = sorted(source[:2] for source in sources if source.names)
-        choice = request.selection, request.options.sample, names
+        names = sorted((source.file, source.names) for source in sources if source.names)
+        choice = request.selection, request.options.sample, request.options.seed, names
         plan = shards.fingerprint(self._divisions, *choice) if self.count else ""
         self.facts = {"shard": self.shard, "shards": self.count, "plan": plan}
         """For ``Began``."""

@@ -13,7 +13,7 @@ from pathlib import Path
 from pickle import dumps, loads
 from typing import NamedTuple
 
-from devtest.events import Described, Facets, Printed, Problem, Result
+from devtest.events import Described, Facets, Printed, Problem, Remark, Result
 from devtest.settings import RunOptions
 
 SLICE_SECONDS = 0.1
@@ -36,6 +36,8 @@ class Source(NamedTuple):
     """For the loader."""
     command: tuple[str, ...] = ()
     """As ``RunOptions.command``."""
+    was_named: bool = True
+    """Whether the user named the file, and not just a folder above it."""
 
 
 class Selection(NamedTuple):
@@ -159,7 +161,7 @@ class Farewell(NamedTuple):
 
 
 Message = Step | Found | Declined | Redirected | Refused | Deferred | Opened | Farewell
-Note = Message | Result | Problem | Printed | Described
+Note = Message | Result | Problem | Printed | Remark | Described
 
 
 class WorkerFiles(NamedTuple):

@@ -4,8 +4,10 @@ import contextlib
 import multiprocessing
 import os
 import pkgutil
+import shutil
 import signal
 import sys
+import tempfile
 from collections.abc import Iterator
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
@@ -32,6 +34,7 @@ class Server:
 
     def __enter__(self) -> Self:
         """Start importing torch, without waiting for it."""
+        self.folder = tempfile.mkdtemp(prefix="devtest-")
         if processes.CAN_FORK:
             from multiprocessing import forkserver
 
@@ -42,6 +45,7 @@ class Server:
 
     def __exit__(self, *exception: object) -> None:
         """Left to itself, the server would first finish its imports."""
+        shutil.rmtree(self.folder, ignore_errors=True)
         if processes.CAN_FORK:
             from multiprocessing import forkserver
 
@@ -66,6 +70,7 @@ class Server:
         path = os.pathsep.join(filter(None, sys.path[0 if sys.flags.safe_path else 1 :]))
         home = os.path.dirname(os.path.dirname(processes.__file__))
         variables = {"PYTHONSAFEPATH": "1", "PYTHONPATH": os.pathsep.join([path, home])}
+        variables[settings.SERVER_FOLDER_KEY] = self.folder
         with (
             settings.exported({**variables, **self._limits}),
             processes.main_module_hidden(),

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from devtest import commands
 from devtest.errors import UsageError
-from devtest.events import CUT_SHORT, FAILED_FAST, INTERRUPTED, Incident
+from devtest.events import CUT_SHORT, FAILED_FAST, INTERRUPTED
 from devtest.report.reports import Reports
 from devtest.runner.handle import Handle
 from devtest.runner.interrupts import Interrupts
@@ -55,7 +55,9 @@ class Supervisor:
         """Asked at each tick. Once it holds, the run is interrupted."""
 
     def run(self) -> None:
-        with tempfile.TemporaryDirectory(prefix="devtest-", ignore_cleanup_errors=True) as folder:
+        with tempfile.TemporaryDirectory(
+            dir=self._server.folder, ignore_cleanup_errors=True
+        ) as folder:
             try:
                 while self._staff(Path(folder)):
                     shifts = list(self._shifts.values())
@@ -105,8 +107,8 @@ class Supervisor:
         slot = next(slot for slot in range(self._server.jobs) if slot not in self._shifts)
         environment = self._server.environment(is_alone=is_alone)
         files = WorkerFiles.create(folder, self._started)
-        place = (self._server.jobs, slot, is_alone)
-        order = Order(job.source, self._request, job.lane, environment, *place, files)
+        jobs = self._server.jobs
+        order = Order(job.source, self._request, job.lane, environment, jobs, slot, is_alone, files)
         try:
             self._shifts[slot] = job.begin(Handle(self._server, order))
         except (EOFError, OSError) as error:
@@ -131,8 +133,11 @@ class Supervisor:
         elif limit and handle.step_seconds > limit:
             complaint = f"{handle.step.name} timed out after {limit:g} s (--timeout)."
             handle.stop()
-            self._listen(shift)
+            # Before listening: a step that ends because it was told to has still taken too long.
             self._blame(shift, "Timeout", complaint)
+            self._listen(shift)
+            if handle.step.name in shift.unanswered:
+                self._blame(shift, "Timeout", f"Its worker was stopped, since {complaint}")
             self._dismiss(shift)
 
     @property
@@ -172,7 +177,7 @@ class Supervisor:
         if handle.step.phase == Phase.TESTING:
             options = self._request.options._replace(command=shift.job.source.command)
             rerun = commands.rerun(options, handle.step.name, device=handle.step.facets.device)
-            incident = Incident(*incident[:3], f"{incident.text}Rerun: {rerun}\n")
+            incident = incident.with_rerun(rerun)
         shift.job.blame(shift, incident)
         self._heed_failfast()
 

@@ -131,3 +131,52 @@ def test_tests_that_unittest_would_pass_over_are_not_green(tmp_path):
     done = devtest(tmp_path, "run")
     assert done.events.outcomes == {"TestBare.test": "failed", "T.test": "error"}
     assert "reported no outcome" in done.events.text("T.test")
+
+
+CASE = "class Fine(TestCase):\n def test(self): pass\n"
+LOADER = "def load_tests(loader, tests, pattern): return tests\n"
+UNUSUAL = {
+    "test_fixture.py": CASE + "def test_fixture(tmp_path): assert 0",
+    "test_helper.py": "def test_one(x): pass\nclass H(TestCase):\n def test(self): test_one(1)",
+    "test_base.py": CASE + "class TestKnowledgeBase:\n def test(self): assert 0",
+    "test_script.py": "if __name__ == '__main__':\n class S(TestCase):\n  def test(self): 1 / 0\n"
+    " devtest.run_tests()",
+    "test_empty.py": "devtest.register_cpu_ci(1, 'a')\nclass Mixin:\n def test(self): pass",
+    "test_both.py": LOADER + "def test_both(): pass",
+    "test_unguarded.py": "import os, pytest\ndevtest.run_tests()",
+    "test_cwd.py": "import pytest, mine\n@pytest.mark.skip\ndef test_cwd(): pass",
+    "auto/test_auto.py": "class Auto(unittest.TestCase):\n def test(self): pass",
+    "auto/test_ignored.py": "raise SystemExit",
+    "named/test_named.py": "class MyTests:\n def test(self): assert 0",
+}
+AUTOUSE = """
+import pytest
+collect_ignore = ["test_ignored.py"]
+@pytest.fixture(autouse=True)
+def check(): raise OSError
+"""
+
+
+def test_no_layout_hides_a_test(tmp_path):
+    for name, source in UNUSUAL.items():
+        (path := tmp_path / "t" / name).parent.mkdir(parents=True, exist_ok=True)
+        write(path.parent, source, path.name)
+    (tmp_path / "mine.py").touch()
+    (tmp_path / "t/auto/conftest.py").write_text(AUTOUSE)
+    (tmp_path / "t/named/pytest.ini").write_text(
+        "[pytest]\npython_classes = *Tests\nfaulthandler_timeout = 99\naddopts = --strict-config t"
+    )
+    done = devtest(tmp_path, "run", PYTHONSAFEPATH="1")
+    assert done.events.outcomes == {
+        **dict.fromkeys(["Fine.test", "H.test", "test_both"], "passed"),
+        **dict.fromkeys(["test_fixture", "TestKnowledgeBase.test", "MyTests.test"], "failed"),
+        **dict.fromkeys(["S.test", "Auto.test"], "error"),
+        "test_cwd": "skipped",
+    }
+    problems = {
+        file: event["incident"]["text"] for (file, _), event in done.events.problems.items()
+    }
+    assert "no test was found" in problems.pop("t/test_empty.py")
+    assert "ignores its load_tests" in problems.pop("t/test_both.py")
+    assert "Call run_tests under" in problems.pop("t/test_unguarded.py")
+    assert not problems and "test_ignored.py is left out" in done.stderr

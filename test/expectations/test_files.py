@@ -111,7 +111,7 @@ def test_an_update_makes_the_next_run_green_and_keeps_comments(expect, newline):
     assert "test_gone" not in after and "test_fine" not in after
     narrowed, added = tomllib.loads(after)["xfail"][:2]
     assert narrowed["unless"] == ["TCPU.test_op_abs_cpu_float32"]
-    assert (added["file"], added["error"]) == ("test_it.py", "AssertionError")
+    assert (added["file"], added["error"]) == ("test_it.py", "^AssertionError:")
 
     second = expect(after, "-k 'not misused' --update-expectations")
     assert second.status == 0 and second.file.read_bytes().decode() == after
@@ -132,3 +132,22 @@ def test_an_update_starts_a_file_and_skips_what_kills(tmp_path):
     assert devtest(tmp_path, *flags, "--update-expectations").returncode == 1
     assert devtest(tmp_path, *flags).stderr.endswith("OK (skipped=1, expected failures=1)\n")
     assert tomllib.loads((tmp_path / "new.toml").read_text("utf-8"))["version"] == 1
+
+
+def test_an_update_tells_files_of_one_name_apart_and_follows_imports(tmp_path):
+    source = """
+        import pytest
+        class T(TestCase):
+            @pytest.mark.parametrize("n", [0.5, 2])
+            def test(self, device, n): self.assertEqual(n, {})
+        devtest.instantiate_device_type_tests(T, globals())
+    """
+    for folder, value in (("a", 0.5), ("b", 2)):
+        (tmp_path / folder).mkdir()
+        write(tmp_path / folder, source.format(value))
+    write(tmp_path, "class U(TestCase):\n device = 'cpu'\n def test(self): 1 / 0", "common.py")
+    write(tmp_path, "from common import U")
+    flags = ("run", "--expectations", "new.toml")
+    devtest(tmp_path, *flags, "--update-expectations")
+    assert devtest(tmp_path, *flags, "a", "--update-expectations").returncode == 0
+    assert devtest(tmp_path, *flags).stderr.endswith("OK (expected failures=3)\n")

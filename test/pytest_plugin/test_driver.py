@@ -89,5 +89,7 @@ def test_filters_names_and_the_listing(project):
     done = devtest(project, "run", "--dtype", "int8")
     assert list(done.events.outcomes) == ["TCPU.test_template_cpu_int8"]
     assert devtest(project, "run", "test_it.py::test_nothing").returncode == 2
+    done = devtest(project, "run", "test_it.py::TSIM::test_template", "--device", "cpu,sim")
+    assert done.returncode == 0 and len(done.events.outcomes) == 2
     listing = devtest(project, "list", "-k", "value or skip").stdout
     assert "test_value[1.5]  x=1.5" in listing and "[skipped: not today]" in listing

@@ -38,6 +38,10 @@ def deaf():
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     time.sleep(1000)
 
+def polite():
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    signal.pause()
+
 def starve():
     time.sleep(1.5)
     os.kill(os.getpid(), signal.SIGKILL)
@@ -51,7 +55,7 @@ WAYS = {
     "exit": lambda: os._exit(0),
     "c_exit": lambda: ctypes.CDLL(None).exit(0),
     "poison": lambda: setattr(fragile, "poisoned", True),
-    **{way.__name__: way for way in (spin, hang, deaf, starve, interrupt)},
+    **{way.__name__: way for way in (spin, hang, deaf, polite, starve, interrupt)},
 }
 
 @devtest.instantiate_parametrized_tests
@@ -80,8 +84,11 @@ class SetUpDies(TestCase):
 
 class SetUpPoisons(TestCase):
     @classmethod
-    def setUpClass(cls): fragile.poisoned = True
+    def setUpClass(cls):
+        open("poisonings", "a").write("x")
+        fragile.poisoned = True
     def test_a(self): pass
+    test_b = test_c = test_d = test_e = test_f = test_g = test_h = test_a
 
 class TearDownDies(TestCase):
     @classmethod
@@ -131,6 +138,7 @@ def test_a_death_is_blamed_on_its_test_and_the_rest_run(massacre):
         ("spin", "timed out after 5 s", "in spin"),
         ("hang", "timed out after 5 s", "in hang"),
         ("deaf", "timed out after 5 s", "in deaf"),
+        ("polite", "timed out after 5 s", "in polite"),
         ("interrupt", "exited with 1", ""),
         ("poison", "left fragile unusable", ""),
     ]:
@@ -146,8 +154,10 @@ def test_a_death_is_blamed_on_its_test_and_the_rest_run(massacre):
 
     outcomes = {k: v for k, v in massacre.events.outcomes.items() if not k.startswith("T.")}
     assert {name for name in outcomes if outcomes[name] != "passed"} == {
-        *("Plain.test_a", "SetUpDies.test_a", "SetUpDies.test_b", "SetUpPoisons.test_a", "C.test")
+        *("Plain.test_a", "SetUpDies.test_a", "SetUpDies.test_b", "C.test"),
+        *(f"SetUpPoisons.test_{letter}" for letter in "abcdefgh"),
     }
+    assert len((massacre.folder / "poisonings").read_text()) <= 6  # Not once for each test.
     problems = {key: e["incident"]["text"] for key, e in massacre.events.problems.items()}
     for key, text in {
         ("test_it.py", "SetUpDies.setUpClass"): "in setUpClass\nCrash",
@@ -237,13 +247,15 @@ def test_workers_killed_at_random_moments_lose_and_repeat_nothing(tmp_path, seed
 
 
 STUCK = """
-import os, subprocess, time
+import ctypes, os, subprocess, time
 
 class T(TestCase):
     def test_a(self): self.fail("early")
     def test_b(self):
         subprocess.Popen(["sleep", "1000"])
         open("stuck", "w").close()
+        if os.path.exists("hold the GIL"):
+            ctypes.PyDLL(None).sleep(1000)
         while not os.path.exists("released"):
             time.sleep(0.01)
     def test_c(self): pass
@@ -261,6 +273,7 @@ def start_stuck(folder, *arguments):
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_ending_the_supervisor_leaves_no_process(tmp_path, number):
+    (tmp_path / "hold the GIL").touch()
     run, family = start_stuck(tmp_path, "--junit", "report.xml")
     run.send_signal(number)
     printed = run.communicate(timeout=60)[1]
