@@ -117,14 +117,11 @@ def _expectations(case: "Case", outputs: Sequence[str] | None) -> tuple[list[str
     expected = sorted((key for key in case if key.startswith(_OUTPUT)), key=_OUTPUT.__ne__)
     gradients = [key for key in expected if f"{key}_".startswith(f"{_GRADIENT}_")]
     if outputs is not None:
-        named = [outputs] if isinstance(outputs, str) else list(outputs)
-        while named[1:] and named[-1] not in case:  # The later ones are optional.
-            named.pop()
-        expected = named
-    elif _COTANGENT in case and _OUTPUT in case and not gradients:
+        expected = [outputs] if isinstance(outputs, str) else list(outputs)
+    if _COTANGENT in case and not gradients:
+        if _OUTPUT not in case or _OUTPUT in (outputs or ()):
+            raise UsageError(f"The record has `{_COTANGENT}`, but no `{_GRADIENT}` to go with it.")
         gradients = [_OUTPUT]
-    if _COTANGENT in case and not gradients and outputs is None:
-        raise UsageError(f"The record has `{_COTANGENT}`, but no `{_GRADIENT}` to go with it.")
     if not (expected or gradients):
         raise UsageError(
             f"The record has no `{_OUTPUT}`, so there is nothing to check. Add it, or name the "

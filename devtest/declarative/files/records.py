@@ -2,6 +2,7 @@
 
 import functools
 import re
+import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -31,9 +32,10 @@ class Record(Mapping[str, Any]):
     __slots__ = ("dtypes", "fields", "file", "label", "number", "skip")
 
     def __init__(self, file: "CaseFile", number: int, fields: Any) -> None:
-        self.file, self.number, self.fields, self.label = file, number, fields, ""
         if not (isinstance(fields, dict) and fields):
             raise Malformed(f"it is {fields!r:.40}, but must have keys and values")
+        self.file, self.number, self.label = file, number, ""
+        self.fields: dict[str, Any] = fields
         self.skip = _reason_to_skip(fields.get("skip"))
         self.dtypes = _allowed_dtypes(fields.get("dtypes"))
 
@@ -153,8 +155,8 @@ def _label(records: Sequence[Record]) -> None:
     repeats: dict[str, int] = {}
     for record in records:
         name = record.fields.get("name")
-        stem = _NOT_IN_A_NAME.sub("_", "" if name is None else str(name).strip())
-        label = stem = stem or f"case_{record.number}"
+        text = "" if name is None else unicodedata.normalize("NFC", str(name).strip())
+        label = stem = _NOT_IN_A_NAME.sub("_", text) or f"case_{record.number}"
         while label in repeats:
             repeats[stem] += 1
             label = f"{stem}_{repeats[stem]}"

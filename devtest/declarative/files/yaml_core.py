@@ -46,9 +46,10 @@ def parse(text: str) -> Document:
         documents = builder.documents()
     except yaml.MarkedYAMLError as error:
         mark, opening = error.problem_mark, error.context_mark
-        context = f" {error.context} from line {opening.line + 1}" if opening else ""
-        complaint = f"this is not YAML: {error.problem}{context}"
-        raise Malformed(complaint, mark and mark.line + 1) from None
+        complaint = f"this is not YAML: {error.problem}"
+        if mark and opening and opening.line != mark.line:
+            complaint += f" {error.context} from line {opening.line + 1}"
+        raise Malformed(complaint, mark.line + 1 if mark else None) from None
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, text.find(chr(error.character))) + 1
         raise Malformed(f"this is not YAML: {error.reason}", line) from None

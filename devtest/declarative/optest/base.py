@@ -119,7 +119,7 @@ class OpTest(TestCase, metaclass=SelfInstantiating):
         numeric_grad_delta: float | None = None,
         *,
         max_relative_error: float = 0.005,
-        atol: float = 1e-5,
+        atol: float = 0,
         user_defined_grads: Any = None,
         user_defined_grad_outputs: Any = None,
     ) -> None:
@@ -129,6 +129,7 @@ class OpTest(TestCase, metaclass=SelfInstantiating):
             output_names: The outputs through which the gradient flows.
             no_grad_set: Inputs that do not require grad. Every other floating one does.
             numeric_grad_delta: The step of the finite differences.
+            atol: An absolute error to allow, if that for rounding is too small.
             user_defined_grads: The gradients to expect, in place of finite differences.
             user_defined_grad_outputs: The cotangents. Without them, ``user_defined_grads`` are
                 those of the mean of the outputs.

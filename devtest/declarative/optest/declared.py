@@ -13,7 +13,7 @@ from devtest.checks.agreement import copied, tensors_in
 from devtest.declarative.holding import CannotHold, held_as
 from devtest.declarative.judging import match_outputs
 from devtest.declarative.modes import Mode
-from devtest.declarative.optest.signatures import arrange, find_operator, takes_device
+from devtest.declarative.optest.signatures import arrange, find_operator, takes
 from devtest.errors import UsageError, suggestion
 from devtest.tensors.conversion import has_corresponding_torch_dtype, numpy_to_torch_dtype
 from devtest.tensors.trees import map_leaves
@@ -73,13 +73,13 @@ class Declared:
         op_type = test.op_type
         if inspect.ismethod(op_type) and op_type.__func__ is getattr(type(test), "op_type", None):
             op_type = op_type.__func__  # A function in the class's body was not meant as a method.
-        self.op = find_operator(op_type)
         self.name = op_type if isinstance(op_type, str) else getattr(op_type, "__name__", "op")
         self.inputs = Slots("inputs", test.inputs, dtype)
         self.outputs = Slots("outputs", test.outputs, dtype)
         if not isinstance(test.attrs, Mapping | None):
             raise UsageError(f"`attrs` must be a dict by name, but is {test.attrs!r:.60}.")
         self.attrs = map_leaves(_as_attribute, dict(test.attrs or {}))
+        self.op = find_operator(op_type, self.attrs)
 
     def inputs_on(self, device: str) -> dict[str, Any]:
         return _moved(self.inputs.values, device)  # type: ignore[no-any-return]
@@ -89,7 +89,7 @@ class Declared:
         attrs = _moved(self.attrs, device)
         default: Any = contextlib.nullcontext()
         if not tensors_in((inputs, attrs)) and "device" not in attrs:
-            if takes_device(self.op):
+            if takes(self.op, "device"):
                 attrs["device"] = torch.device(device)
             elif device != "cpu":
                 default = torch.device(device)

@@ -57,7 +57,7 @@ class SelfInstantiating(GeneratedClass):
         return selection.select(cls.only_for, cls.except_for, opted_in)
 
     def _expand(cls) -> None:
-        if issubclass(cls, DeviceTypeTestBase):  # It was instantiated after all.
+        if DeviceTypeTestBase in cls.__mro__:  # It was instantiated after all.
             return
         for name in own_members(cls).get("_generated", ()):
             delattr(cls, name)

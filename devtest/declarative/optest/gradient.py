@@ -5,7 +5,6 @@ the inputs widened. The gradient in the inputs' own dtypes is then held to the w
 """
 
 import dataclasses
-import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -22,11 +21,17 @@ from devtest.declarative.modes import eager
 from devtest.declarative.optest.declared import Declared, Slots
 from devtest.errors import UsageError
 from devtest.support.randomness import wrapper_set_seed
+from devtest.tensors.dtype_sets import dtype_name
 
 __unittest = __tracebackhide__ = True
 
-_SINGLE = torch.finfo(torch.float32).eps
+Tensors = Sequence[torch.Tensor]
+
+_LIMITS = Limits()
+_SINGLE, _DOUBLE = torch.finfo(torch.float32).eps, torch.finfo(torch.float64).eps
 _LONG_STEP = _SINGLE ** (1 / 3)  # Where rounding and curvature are equal in single precision.
+_NUDGE = 1e-9  # After it, no input is a float32 value.
+_LEAST_SCALE = 1e-3
 _ROUNDINGS = 4
 
 
@@ -66,13 +71,15 @@ class GradientCheck:
         if grad_outputs is None:
             count = len(self._outputs)
             cotangents = [torch.ones(y.shape).double() / (y.numel() * count) for y in self._outputs]
-            note = "`user_defined_grads` is taken as the gradient of the mean of the outputs. For "
-            note += "another loss, pass `user_defined_grad_outputs`."
+            note = (
+                "`user_defined_grads` is taken as the gradient of the mean of the outputs. For "
+                "another loss, pass `user_defined_grad_outputs`."
+            )
         else:
             cotangents, note = self._given_cotangents(grad_outputs), "For the given cotangent."
         actual = self._gradients(cotangents)
         with noting(note):
-            self._hold(actual, expected, "")
+            self._hold(actual, expected, cotangents)
 
     def against_differences(self, step: float | None, grad_outputs: Any) -> None:
         if grad_outputs is None:
@@ -90,46 +97,47 @@ class GradientCheck:
         if not all(map(torch.all, is_finite)):
             actual = self._gradients(cotangents)
         width = self._widest()
-        for name in self.checked:
-            if self.declared.inputs.values[name].numel():
-                self._check_differences(name, cotangents, width, step)
-        if any(is_floating(x) and x.dtype.to_real() is not width for x in self._inputs().values()):
-            self._hold(actual, self._gradients(cotangents, width), f", beside that in {width},")
+        wide = self._gradients(cotangents, width)
+        for name, gradient in zip(self.checked, wide, strict=True):
+            if gradient.numel():
+                # A mean's whole gradient may be below gradcheck's usual atol.
+                atol = _LIMITS.atol * min(max(_largest(gradient), _LEAST_SCALE), 1)
+                self._check_differences(name, cotangents, width, step, max(atol, self.atol))
+        self._hold(actual, wide, cotangents, f", beside that in {dtype_name(width)},")
 
     def _check_differences(
-        self, name: str, cotangents: Sequence[torch.Tensor], width: torch.dtype, step: float | None
+        self, name: str, cotangents: Tensors, width: torch.dtype, step: float | None, atol: float
     ) -> None:
-        def terms(x: torch.Tensor) -> list[torch.Tensor]:
+        def terms(x: torch.Tensor) -> torch.Tensor:
             moved = {name: _widened(x, width).to(self.device)}
             outputs = self._forward(self._inputs(width) | moved)
-            return [_widened(outputs[each].cpu(), torch.float64) for each in self.through]
+            return _joined([outputs[each] for each in self.through]).where(weights != 0, 0)
 
-        def loss(x: torch.Tensor) -> torch.Tensor:
-            pairs = zip(terms(x), cotangents, strict=True)
-            return torch.stack([(y.where(v != 0, 0) * v.conj()).real.sum() for y, v in pairs]).sum()
+        def check(step: float, eps: float, **options: Any) -> None:
+            noise = _ROUNDINGS * eps * float(nearby.norm()) / step
+            gradcheck(
+                lambda x: terms(x) @ weights,
+                (point.clone().requires_grad_(),),
+                eps=step,
+                rtol=self.rtol,
+                atol=atol + noise,
+                nondet_tol=GRADCHECK_NONDET_TOL + noise,
+                check_batched_grad=False,
+                check_undefined_grad=False,
+                **options,
+            )
 
-        point = _widened(self.declared.inputs.values[name].cpu(), torch.float64).clone()
-        check = functools.partial(
-            gradcheck,
-            loss,
-            (point.requires_grad_(),),
-            rtol=self.rtol,
-            nondet_tol=GRADCHECK_NONDET_TOL,
-            check_batched_grad=False,
-            check_undefined_grad=False,
-        )
+        weights = _joined(cotangents)
+        point = _widened(self.declared.inputs.values[name].cpu(), torch.float64)
+        nearby = terms(point * (1 + _NUDGE)).detach().nan_to_num(0, 0, 0)
         try:
             try:
-                check(eps=step or Limits().eps, atol=self.atol)
+                check(step or _LIMITS.eps, _DOUBLE)
             except GradcheckError:
                 # An operator may work in single precision, whatever it is given.
-                nearby = terms(point.detach() * (1 + 1e-9) + 1e-12)
-                if not all(_widened(y, torch.float32).to(y.dtype).equal(y) for y in nearby):
+                if not nearby.float().double().equal(nearby):
                     raise
-                step = step or _LONG_STEP
-                noise = _SINGLE * float(sum(y.detach().norm() for y in nearby)) / step
-                atol = self.atol + _ROUNDINGS * noise
-                check(eps=step, atol=atol, nondet_tol=atol, fast_mode=False)
+                check(step or _LONG_STEP, _SINGLE, fast_mode=False)
         except GradcheckError as error:
             heading = f"The gradient for {name!r} {self._where} differs from finite differences."
             through = f"Through {', '.join(self.through)}, with max_relative_error={self.rtol:g}."
@@ -162,9 +170,7 @@ class GradientCheck:
             result = wrapper_set_seed(self.declared.call, eager, self.device, copies)
         return self.declared.named_outputs(result, self._where)
 
-    def _gradients(
-        self, cotangents: Sequence[torch.Tensor], width: torch.dtype | None = None
-    ) -> Sequence[torch.Tensor]:
+    def _gradients(self, cotangents: Tensors, width: torch.dtype | None = None) -> Tensors:
         inputs = self._inputs(width)
         outputs = self._forward(inputs)
         roots = [outputs[name] for name in self.through]
@@ -181,18 +187,27 @@ class GradientCheck:
                 )
         return [v.to(y.dtype) for v, y in zip(cotangents, self._outputs, strict=True)]
 
-    def _hold(self, actual: Sequence[Any], expected: Sequence[Any], aside: str) -> None:
-        """An element may be the small difference of terms as large as the largest."""
+    def _hold(
+        self, actual: Tensors, expected: Tensors, cotangents: Tensors, aside: str = ""
+    ) -> None:
+        """An element may be the small difference of terms as large as the largest.
+
+        If all are next to nothing, those terms were about as large as the cotangent.
+        """
+        test, unit = self.judge.test, max(map(_largest, cotangents))
         for name, x, y in zip(self.checked, actual, expected, strict=True):
-            sizes = _widened(y.cpu(), torch.float64).abs().nan_to_num(0, 0, 0)
-            largest = float(sizes.max()) if sizes.numel() else 0.0
-            dtypes = [x.dtype, *(each.dtype for each in self._outputs)]
-            rounding = _ROUNDINGS * max(torch.finfo(dtype).eps for dtype in dtypes)
-            overrides = self.judge.test.rel_tol, self.judge.test.precision
-            rtol = max(self.rtol, default_tolerance(x.dtype, x.dtype, None, ()).rtol, overrides[0])
-            atol = max(self.atol * min(largest or 1, 1), rounding * largest, overrides[1])
+            largest = _largest(y) if _largest(y) > _LIMITS.atol * unit else unit
+            eps = max(torch.finfo(each.dtype).eps for each in (x, *self._outputs))
+            default = default_tolerance(x.dtype, x.dtype, None, ())
+            rtol = max(self.rtol, default.rtol, test.rel_tol)
+            atol = max(self.atol, test.precision, _LIMITS.atol * unit, _ROUNDINGS * eps * largest)
             judge = dataclasses.replace(self.judge, rtol=rtol, atol=atol, exact_dtype=False)
             judge.hold(f"The gradient for {name!r} {self._where}{aside}", x, y)
+
+
+def _largest(x: torch.Tensor) -> float:
+    sizes = _widened(x.detach().cpu(), torch.float64).abs().nan_to_num(0, 0, 0)
+    return float(sizes.max()) if sizes.numel() else 0.0
 
 
 def _listed(option: str, given: Any, names: Sequence[str]) -> list[torch.Tensor]:
@@ -208,3 +223,9 @@ def _listed(option: str, given: Any, names: Sequence[str]) -> list[torch.Tensor]
 
 def _widened(x: torch.Tensor, width: torch.dtype) -> torch.Tensor:
     return x.to(width.to_complex() if x.is_complex() else width)
+
+
+def _joined(tensors: Tensors) -> torch.Tensor:
+    """Return all the real and imaginary parts as one float64 vector on the CPU."""
+    wide = (_widened(x.cpu().to_dense(), torch.float64).resolve_conj() for x in tensors)
+    return torch.cat([(torch.view_as_real(x) if x.is_complex() else x).flatten() for x in wide])

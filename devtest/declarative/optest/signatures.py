@@ -1,7 +1,7 @@
 """Finding an operator by name, and fitting named inputs and attributes to its parameters."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -23,20 +23,21 @@ class _Signature(NamedTuple):
         return folded.get(name.casefold())
 
 
-def find_operator(op_type: Any) -> Function:
-    """Return a callable as it is, or look a name up in torch, its functional, and its ops."""
+def find_operator(op_type: Any, attrs: Collection[str]) -> Function:
+    """Return a callable as it is, or look a name up in torch's functional, in torch and in its ops.
+
+    Where ``torch.dropout`` and the like differ from the functional, the latter is the documented
+    one. It is taken unless only the other knows all of ``attrs``.
+    """
     if callable(op_type):
         return op_type  # type: ignore[no-any-return]
     if not (isinstance(op_type, str) and op_type):
         raise UsageError(f"`op_type` is {op_type!r}.\nIn setUp, set it to a name or a function.")
-    path = op_type.removeprefix("torch.").replace("::", ".").split(".")
-    roots = [torch, torch.nn.functional, torch.ops, torch.ops.aten]
-    for root in roots[2:3] if "::" in op_type else roots:
-        found: Any = root
-        for part in path:
-            found = getattr(found, part, None)
-        if callable(found) and not inspect.ismodule(found):
-            return found  # type: ignore[no-any-return]
+    public = _found(f"torch.nn.functional.{op_type}", f"torch.{op_type}", op_type)
+    if public:
+        return max(public, key=lambda op: all(takes(op, name) for name in attrs))
+    if registered := _found(f"torch.ops.{op_type.replace('::', '.')}", f"torch.ops.aten.{op_type}"):
+        return registered[0]
     raise UsageError(
         f"`op_type` is {op_type!r}, which is not in torch, torch.nn.functional or torch.ops."
         f"{suggestion(op_type, [*dir(torch), *dir(torch.nn.functional)])}\n"
@@ -44,8 +45,21 @@ def find_operator(op_type: Any) -> Function:
     )
 
 
-def takes_device(op: Function) -> bool:
-    return any(signature.parameter_for("device") == "device" for signature in _signatures(op))
+def _found(*paths: str) -> list[Function]:
+    """Return the functions at those of the dotted paths that exist."""
+    functions = []
+    for path in paths:
+        root, *parts = path.split(".")
+        found: Any = torch if root == "torch" else None
+        for part in parts:
+            found = getattr(found, part, None)
+        if callable(found) and not inspect.ismodule(found):
+            functions.append(found)
+    return functions
+
+
+def takes(op: Function, keyword: str) -> bool:
+    return any(keyword in (*each.positional, *each.keyword_only) for each in _signatures(op))
 
 
 def arrange(
