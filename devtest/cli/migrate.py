@@ -39,8 +39,8 @@ def run(arguments: argparse.Namespace) -> int:
     )
     sys.stdout.buffer.writelines(os.fsencode(f"{line}\n") for line in lines)
     sys.stdout.flush()
-    for path, error in errors.items():
-        print(f"{shown(str(path))}: not migrated: {error}", file=sys.stderr)
+    for path, reason in errors.items():
+        print(f"{shown(str(path))}: not migrated: {reason}", file=sys.stderr)
     return FAILED if errors else 0
 
 

@@ -16,6 +16,7 @@ from devtest.migration.source import NEWLINE, Source
 N = TypeVar("N", bound=ast.AST)
 Import = ast.Import | ast.ImportFrom
 FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
+_BUILTINS = frozenset(dir(builtins))
 
 
 class Module:
@@ -36,6 +37,12 @@ class Module:
         for statement in self.imports:
             for alias in statement.names:
                 self._bind(statement, alias)
+        # Only a star import makes it matter which names are bound nowhere.
+        symbols = _global_symbols(source) if self.stars else []
+        self.global_names = {s.get_name() for s in symbols if s.is_assigned() or s.is_imported()}
+        used = {symbol.get_name() for symbol in symbols if symbol.is_referenced()}
+        self.free_names = {n for n in used - self.global_names - _BUILTINS if not n.startswith("_")}
+        """The names that only a star import can supply."""
 
     def _bind(self, statement: Import, alias: ast.alias) -> None:
         dotted = imported(statement, alias)
@@ -60,9 +67,22 @@ class Module:
         return next(outer for outer in self.around(node) if isinstance(outer, scopes))
 
     def origins_of(self, name: str) -> set[str]:
-        if self.stars and name in self.free_names:
+        if name in self.free_names:
             return {star + name for star in self.stars}
         return self.origins.get(name, set())
+
+    def definitions(self) -> Iterator[tuple[int, str]]:
+        """Yield the line and the name of each assignment, function and class."""
+        names = self.all(ast.Name)
+        yield from ((n.lineno, n.id) for n in names if not isinstance(n.ctx, ast.Load))
+        yield from ((n.lineno, n.name) for n in self.all(ast.ClassDef))
+        yield from ((n.lineno, n.name) for n in self.all(ast.FunctionDef))
+        yield from ((n.lineno, n.name) for n in self.all(ast.AsyncFunctionDef))
+
+    def borrowed(self) -> set[str]:
+        """Return each imported name, and each dotted name that the file starts with one."""
+        roots = (root for root in self.all(ast.Name) if self.origins_of(root.id))
+        return {*self.origins, *(root.id + self.chain_from(root)[1] for root in roots)}
 
     def chain_from(self, root: ast.Name) -> tuple[list[ast.expr], str]:
         """For ``a`` in ``a.b.c``, return the nodes of ``a``, ``a.b`` and ``a.b.c``, and ".b.c"."""
@@ -85,33 +105,17 @@ class Module:
                     found[target.id].append(assignment.value)
         return dict(found)
 
-    @functools.cached_property
-    def global_names(self) -> frozenset[str]:
-        """The names that the file binds at its top level."""
-        return frozenset(
-            symbol.get_name()
-            for symbol in self._global_symbols
-            if symbol.is_assigned() or symbol.is_imported()
-        )
 
-    @functools.cached_property
-    def free_names(self) -> frozenset[str]:
-        """The names that only a star import can supply."""
-        used = {symbol.get_name() for symbol in self._global_symbols if symbol.is_referenced()}
-        unbound = used - self.global_names - set(dir(builtins))
-        return frozenset(name for name in unbound if not name.startswith("_"))
-
-    @functools.cached_property
-    def _global_symbols(self) -> list[symtable.Symbol]:
-        try:
-            with warnings.catch_warnings(action="ignore"):
-                top = symtable.symtable(NEWLINE.sub("\n", self.source.text), "", "exec")
-        except SyntaxError as error:
-            raise UsageError(f"line {error.lineno}: {error.msg}. Correct it.") from None
-        tables = [top]
-        for table in tables:
-            tables += table.get_children()
-        return [s for table in tables for s in table.get_symbols() if table is top or s.is_global()]
+def _global_symbols(source: Source) -> list[symtable.Symbol]:
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            top = symtable.symtable(NEWLINE.sub("\n", source.text), "", "exec")
+    except SyntaxError as error:
+        raise UsageError(f"line {error.lineno}: {error.msg}. Correct it.") from None
+    tables = [top]
+    for table in tables:
+        tables += table.get_children()
+    return [s for table in tables for s in table.get_symbols() if table is top or s.is_global()]
 
 
 def imported(statement: Import, alias: ast.alias) -> str:

@@ -152,7 +152,7 @@ class Project:
     @staticmethod
     def _starred(module: Module, name: str) -> Iterable[str]:
         """A file passes on what its star imports bring, even if it never uses it."""
-        return () if name in module.assigned else (star + name for star in module.stars)
+        return () if name in module.global_names else (star + name for star in module.stars)
 
     def _locate(self, importer: Module, dotted: str, everywhere: bool) -> tuple[Module, str] | None:
         """Split a dotted name into a file and the rest."""
@@ -163,7 +163,7 @@ class Project:
         for count in reversed(range(0 if level else 1, len(parts))):
             if path := self._file_of(importer.path, level, parts[:count], everywhere):
                 module = self._module_at(path) if everywhere or path in self._concerned else None
-                return module and (module, ".".join(parts[count:]))
+                return (module, ".".join(parts[count:])) if module else None
         return None
 
     def _file_of(self, here: Path, level: int, parts: list[str], everywhere: bool) -> Path | None:
@@ -180,7 +180,7 @@ class Project:
         if nearest or not everywhere:
             return nearest
         if not level:
-            wanted = [Path(folder, *parts) for folder in (*here.parents, *sys.path)]
+            wanted = [folder.joinpath(*parts) for folder in (*here.parents, *map(Path, sys.path))]
         others = (file for w in wanted for file in (w / "__init__.py", Path(f"{w}.py")))
         return next((file.resolve() for file in others if os.path.isfile(file)), None)
 

@@ -48,18 +48,19 @@ class _Rules:
     def __init__(self, project: Project, usage: Usage) -> None:
         self._project, self._usage, self._module = project, usage, usage.module
         self._classes = [Class(usage.module, node) for node in usage.module.all(ast.ClassDef)]
-        self._imported = project.named(usage.module, *usage.module.origins)
-        familiar = [name for name in usage.module.origins if name in names.COUNTERPARTS]
+        borrowed = sorted(usage.module.borrowed())
+        familiar = [name for name in borrowed if name.rpartition(".")[2] in names.COUNTERPARTS]
+        self._imported = project.named(usage.module, *borrowed)
         self._imported += project.named(usage.module, *familiar, everywhere=True)
-        self._names = {(usage.module, taken.name) for taken in usage.taken}
-        # A helper file may pass some on.
-        self._names.update(_held(self._imported))
+        self._names = {*self._own(usage.taken), *_held(self._imported)}
 
     def __iter__(self) -> Iterator[Keep]:
         yield from self._missing()
         yield from self._obstacles()
         yield from self._out_of_reach()
         yield from self._whole_modules()
+        yield from self._passed_on()
+        yield from self._altered()
         yield from self._generation()
         yield from self._operators()
         yield from self._runner()
@@ -76,10 +77,15 @@ class _Rules:
     def _missing(self) -> Iterator[Keep]:
         for taken in self._usage.taken:
             if not taken.has_counterpart:
-                advice = (
-                    absent.advice_for(taken.name) if names.replaced_module(taken.dotted) else ""
-                )
-                yield Keep(self._own([taken]), f"no counterpart. {advice}".rstrip(". "))
+                yield Keep(self._own([taken]), f"no counterpart{self._advice(taken)}")
+
+    def _advice(self, taken: Taken) -> str:
+        if not names.replaced_module(taken.dotted):
+            return ""
+        if advice := absent.advice_for(taken.name):
+            return f". {advice}"
+        is_starred = taken.name in self._module.free_names
+        return ". Import it by name, not by a star, and migrate again." if is_starred else ""
 
     def _obstacles(self) -> Iterator[Keep]:
         """devtest would never see a patch, and what a patch reaches cannot be told from here."""
@@ -97,6 +103,24 @@ class _Rules:
             yield Keep(group, f"one import of {short(home)} gives both this and {{}}", group)
         packages = [taken for taken in self._usage.taken if taken.name in PACKAGES]
         yield Keep(self._own(packages), "the file still uses {}", self._own(self._usage.taken))
+
+    def _passed_on(self) -> Iterator[Keep]:
+        """A helper file may hand on a whole module, of which this one uses other names."""
+        for meaning in self._imported:
+            if isinstance(meaning, Outside) and meaning.module is not self._module:
+                home, name = names.replaced_module(meaning.dotted), _name(meaning)
+                if home and name != home:
+                    group = [(meaning.module, home), (meaning.module, name)]
+                    yield Keep(group, f"{self._module.path.name} takes {{}} too", group)
+                    if name not in names.COUNTERPARTS:
+                        yield Keep(group, f"{self._module.path.name} takes {name} through it")
+
+    def _altered(self) -> Iterator[Keep]:
+        """``TestCase.precision = 0.1`` also reaches the bases that stay with torch."""
+        bases = [held for cls in self._classes for held in self._bases_of(cls)]
+        for name, mentions in self._usage.mentions.items():
+            if any(_alters(self._module.parents[node], node) for node in mentions):
+                yield Keep([(self._module, name)], "it is patched, and {} would not notice", bases)
 
     def _generation(self) -> Iterator[Keep]:
         """torch's generator reads none of devtest's marks."""
@@ -125,14 +149,8 @@ class _Rules:
         bases = [held for cls in classes for held in self._bases_of(cls)]
         reason = "torch's run_tests accepts only torch's classes"
         yield Keep(bases, reason, run_tests)
-        if any(_is_derived(meaning, "run_tests") for meaning in self._project_runners()):
+        if any(_is_derived(meaning, "run_tests") for meaning in self._imported):
             yield Keep(bases, reason)
-
-    def _project_runners(self) -> Iterator[Meaning]:
-        yield from self._imported
-        for attribute in self._module.all(ast.Attribute):
-            if attribute.attr == "run_tests":
-                yield from self._project.named(self._module, *spellings(attribute))
 
     def _bases_of(self, cls: Class) -> list[Held]:
         return _held(self._project.lineage(cls))
@@ -181,7 +199,7 @@ class _Rules:
             inner = outer
         # It is kept in a variable, for use on any test of the file.
         yield from (cls.node for cls in self._classes if any(map(_is_test, cls.node.body)))
-        yield from filter(_is_test, module.source.tree.body)  # type: ignore[misc]
+        yield from filter(_is_test, module.source.tree.body)
 
     def _readers(self, node: ast.ClassDef) -> list[Held] | None:
         """Return the names that must move for a class's marks to be read, or None if none do."""
@@ -189,7 +207,7 @@ class _Rules:
         if generators := self._generators(node):
             return _held(generators)
         lineage = self._project.lineage(cls)
-        if any(_last(meaning) in names.BASES and _can_be_ours(meaning) for meaning in lineage):
+        if any(_name(meaning) in names.BASES and _can_be_ours(meaning) for meaning in lineage):
             return _held(lineage)
         heirs = [c for c in self._classes if c != cls and cls in self._project.lineage(c)]
         readers = [self._readers(heir.node) for heir in heirs if not node.bases]
@@ -207,18 +225,27 @@ class _Rules:
         for call in self._module.all(ast.Call):
             if call.args and isinstance(first := call.args[0], ast.Name):
                 for meaning in self._project.named(self._module, *spellings(call.func)):
-                    if _last(meaning) == "instantiate_device_type_tests" and _can_be_ours(meaning):
+                    if _name(meaning) == "instantiate_device_type_tests" and _can_be_ours(meaning):
                         found[first.id].append(meaning)
         return found
 
 
-def _last(meaning: Meaning) -> str:
-    return meaning.dotted.rpartition(".")[2] if isinstance(meaning, Outside) else ""
+def _name(meaning: Meaning) -> str:
+    """Return the name as ``Taken`` has it: for ``common_utils.TestCase.run``, ``TestCase``."""
+    if not isinstance(meaning, Outside):
+        return ""
+    if home := names.replaced_module(meaning.dotted):
+        return (
+            meaning.dotted.removeprefix(f"{home}.").partition(".")[0]
+            if meaning.dotted != home
+            else home
+        )
+    return meaning.dotted.rpartition(".")[2]
 
 
 def _held(meanings: Iterable[Meaning]) -> list[Held]:
     return [
-        (meaning.module, _last(meaning))
+        (meaning.module, _name(meaning))
         for meaning in meanings
         if isinstance(meaning, Outside) and is_within(meaning.dotted, FRAMEWORK)
     ]
@@ -230,6 +257,17 @@ def _can_be_ours(meaning: Meaning) -> bool:
 
 def _is_derived(meaning: Meaning, name: str) -> bool:
     return isinstance(meaning, Outside) and meaning.dotted in [f"{m}.{name}" for m in DERIVED]
+
+
+def _alters(outer: ast.AST, target: ast.expr) -> bool:
+    match outer:
+        case (
+            ast.Attribute(ctx=ast.Store() | ast.Del()) | ast.Subscript(ctx=ast.Store() | ast.Del())
+        ):
+            return outer.value is target
+        case ast.Call(ast.Name(name) | ast.Attribute(attr=name), [first, *_]):
+            return first is target and name in ("setattr", "object", "multiple", "dict")
+    return False
 
 
 def _is_test(node: ast.AST) -> bool:

@@ -108,22 +108,14 @@ class Usage:
         """Return the file's own names, bound before a star import, that devtest exports too."""
         module = self.module
         clashing = module.global_names & names.EXPORTED
-        bindings = [
-            *((n, n.id) for n in module.all(ast.Name) if isinstance(n.ctx, ast.Store)),
-            *((n, n.name) for kind in (ast.ClassDef, *FUNCTIONS) for n in module.all(kind)),
-            *(
-                (statement, bound(alias))
-                for statement in module.imports
-                for alias in statement.names
-                if not is_within(imported(statement, alias), "devtest", *REPLACED)
-                or bound(alias) != alias.name
-            ),
-        ]
-        return sorted(
-            name
-            for node, name in bindings
-            if name in clashing and node.lineno <= star.lineno and node is not star
+        imports = (
+            (statement.lineno, bound(alias))
+            for statement in module.imports
+            for alias in statement.names
+            if alias.asname or not is_within(imported(statement, alias), "devtest", *REPLACED)
         )
+        bindings = (*module.definitions(), *imports)
+        return sorted(name for line, name in bindings if name in clashing and line <= star.lineno)
 
     def _read_use(self, root: ast.Name, origin: str) -> None:
         links, tail = self.module.chain_from(root)
@@ -189,12 +181,7 @@ class Usage:
 
     def _need_own_name(self, line: int) -> None:
         module = self.module
-        uses = (n for n in module.all(ast.Name) if not isinstance(n.ctx, ast.Load))
-        taken = {
-            *(name.id for name in uses),
-            *(argument.arg for argument in module.all(ast.arg)),
-            *(node.name for kind in (ast.ClassDef, *FUNCTIONS) for node in module.all(kind)),
-        }
+        taken = {name for _, name in module.definitions()} | {a.arg for a in module.all(ast.arg)}
         if "devtest" in taken or module.origins.get("devtest", set()) - {"devtest"}:
             self.obstacles.append((line, "needs the name `devtest`, which the file has given away"))
 

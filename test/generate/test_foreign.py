@@ -24,6 +24,12 @@ class TestMixed(common_utils.TestCase):
     def test_swap(self):
         self.assertTrue(torch.__future__.get_swap_module_params_on_conversion())
 
+    @loose
+    @peer.dtypesIfCPU(torch.half)
+    @peer.dtypes(torch.int8)
+    def test_loose(self, device, dtype):
+        self.assertEqual(1.0, 2.0)
+
     @devtest.ops([op])
     def test_op(self, device, dtype, op):
         self.assertEqual(1.0, 2.0)
@@ -36,6 +42,7 @@ def test_torchs_bases_axes_and_tolerances_are_honoured(tmp_path):
     done = python(tmp_path, write(tmp_path, MIXED), "-v")
     assert done.returncode == 0, done.stderr
     assert [line.split()[0] for line in done.stderr.splitlines() if line.endswith(" ok")] == [
+        "test_loose_cpu_float16",
         "test_op_neg_cpu_float16",
         "test_optim_a_1_SGD_b_2_cpu_float32",
         "test_swap_swap_True_cpu",

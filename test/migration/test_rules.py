@@ -83,6 +83,9 @@ def test_a_module_stays_for_one_name_without_a_counterpart(migrate, source):
             "from T.common_nn import *\ninstantiate_parametrized_tests",
             "parametrize run_tests TestCase",
         ),
+        ("TestCase.precision = 0.1\nclass A(TestCase): ...", ""),
+        (DTENSOR + "TestCase.precision = 0.1\nclass A(DTensorTestBase): ...", "TestCase"),
+        (DTENSOR + "patch.object(TestCase, 'setUp')\nclass A(DTensorTestBase): ...", "TestCase"),
         ("test.parametrize_fn", "parametrize"),
     ],
 )
@@ -170,6 +173,21 @@ def test_a_helper_that_is_not_migrated_counts_as_torchs(tmp_path, command, folde
     assert "A also derives from torch's TestCase in vendor.py" in command(path).report
     assert moved(path.read_text()) == {"IS_CI"}
     assert not moved(helper.read_text())
+
+
+@pytest.mark.parametrize(
+    ("helper", "user"),
+    [
+        ("from T.common_utils import *\ndef own(): ...", "from helper import *\nown(%s)"),
+        ("from T.common_utils import *", "from helper import %s"),
+        ("from T import common_utils", "import helper\nhelper.common_utils.%s"),
+    ],
+)
+def test_a_module_that_a_helper_hands_on_stays_for_its_users(migrate, helper, user):
+    assert "devtest" in migrate(user % "IS_CI", helper=helper)[1]
+    _, after, report = migrate(user % "shell", helper=helper)
+    assert after == helper
+    assert "test_it.py takes shell through it" in report
 
 
 def test_circles_end(migrate):
