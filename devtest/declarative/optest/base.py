@@ -12,10 +12,10 @@ from devtest.case.scope import noting
 from devtest.checks.agreement import tensors_in
 from devtest.checks.judge import refusals
 from devtest.declarative.judging import Judge
-from devtest.declarative.modes import Mode, eager, modes_named
 from devtest.declarative.optest.declared import Declared
 from devtest.declarative.optest.expansion import SelfInstantiating
 from devtest.declarative.optest.gradient import GradientCheck
+from devtest.declarative.optest.modes import Mode, eager, modes_named
 from devtest.devices.registry import device_types, devices_of, prepare
 from devtest.devices.selection import Names
 from devtest.errors import UsageError

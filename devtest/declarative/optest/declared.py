@@ -12,7 +12,7 @@ import torch
 from devtest.checks.agreement import copied, tensors_in
 from devtest.declarative.holding import CannotHold, held_as
 from devtest.declarative.judging import match_outputs
-from devtest.declarative.modes import Mode
+from devtest.declarative.optest.modes import Mode
 from devtest.declarative.optest.signatures import arrange, find_operator, takes
 from devtest.errors import UsageError, suggestion
 from devtest.tensors.conversion import has_corresponding_torch_dtype, numpy_to_torch_dtype

@@ -17,8 +17,8 @@ from devtest.checks.gradients import GRADCHECK_NONDET_TOL, gradcheck
 from devtest.checks.jacobian import Limits
 from devtest.compare.tolerance import default_tolerance
 from devtest.declarative.judging import Judge, gradients_of, is_floating
-from devtest.declarative.modes import eager
 from devtest.declarative.optest.declared import Declared, Slots
+from devtest.declarative.optest.modes import eager
 from devtest.errors import UsageError
 from devtest.support.randomness import wrapper_set_seed
 from devtest.tensors.dtype_sets import dtype_name
