@@ -26,6 +26,12 @@ _ATAN2_OVERFLOWS = defect(
     derivative=1,
     anywhere=True,
 )
+_COPYSIGN_CURVES = defect(
+    "the derivative of copysign is taken as result / x, whose own derivative fails to cancel",
+    when=somewhere(lambda x, y: x.abs() < 0.25),
+    derivative=2,
+    anywhere=True,
+)
 _NEXTAFTER_AT_TIES = defect(
     "nextafter(x, x) is x, but neither operand gets a gradient",
     when=somewhere(torch.eq),
@@ -60,7 +66,7 @@ OPS = [
         defects=[_ATAN2_OVERFLOWS],
         **TENSORS_ONLY,
     ),
-    float_binary("copysign", np.copysign, dtypes=REAL_AND_BOOL),
+    float_binary("copysign", np.copysign, dtypes=REAL_AND_BOOL, defects=[_COPYSIGN_CURVES]),
     float_binary(
         "xlogy",
         scipy_special.xlogy,

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from devtest.opdb.shorthand import FLOAT_VALUED, FORWARD_AD, Make, samples
+from devtest.opdb.shorthand import FLOAT_VALUED, FORWARD_AD, Make, defect, samples
 from devtest.opinfo.declaration import Function, Maker
 from devtest.opinfo.elementwise import (
     BinaryUfuncInfo,
@@ -149,3 +149,15 @@ def somewhere(condition: Function) -> Function:
 def swapped(function: Function) -> Function:
     """Return ``function`` with its two operands in the other order."""
     return lambda x, y, **options: function(y, x, **options)
+
+
+def _is_just_past_exp(x: torch.Tensor) -> torch.Tensor:
+    size = x.real.abs()
+    return ((size > 88.7) & (size < 92)) | ((size > 709.7) & (size < 714))
+
+
+OVERFLOWS_EARLY = defect(
+    "it is infinite as soon as exp(|x|) is, though the result is smaller and would fit",
+    when=somewhere(_is_just_past_exp),
+    match=NOT_FINITE,
+)

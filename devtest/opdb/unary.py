@@ -19,6 +19,7 @@ from devtest.opdb.shorthand import (
 )
 from devtest.opdb.ufuncs import (
     NOT_FINITE,
+    OVERFLOWS_EARLY,
     always_with,
     as_floats,
     float_unary,
@@ -135,8 +136,8 @@ OPS = [
     _analytic("asin", np.arcsin, "arcsin", domain=_UNIT),
     _analytic("acos", np.arccos, "arccos", domain=_UNIT),
     _analytic("atan", np.arctan, "arctan"),
-    _analytic("sinh", np.sinh),
-    _analytic("cosh", np.cosh),
+    _analytic("sinh", np.sinh, defects=[OVERFLOWS_EARLY]),
+    _analytic("cosh", np.cosh, defects=[OVERFLOWS_EARLY]),
     _analytic("tanh", np.tanh, "nn.functional.tanh"),
     _analytic(
         "asinh",

@@ -6,7 +6,7 @@ import torch
 
 from devtest.opdb.shorthand import defect, scipy_special as sp
 from devtest.opdb.special.common import POSITIVE, SLIGHTLY, WIDE, smooth
-from devtest.opdb.ufuncs import NO_GRADIENT, float_unary, somewhere
+from devtest.opdb.ufuncs import NO_GRADIENT, OVERFLOWS_EARLY, float_unary, somewhere
 from devtest.opinfo.declaration import Function
 from devtest.opinfo.elementwise import UnaryUfuncInfo
 from devtest.opinfo.rules import SkipInfo
@@ -32,17 +32,17 @@ def _forward_only(name: str, ref: Function, **options: Any) -> UnaryUfuncInfo:
 
 
 OPS = [
-    smooth("i0", sp.i0, "special.i0", skips=[_NO_NARROW_CURVATURE]),
+    smooth("i0", sp.i0, "special.i0", defects=[OVERFLOWS_EARLY], skips=[_NO_NARROW_CURVATURE]),
     smooth("special.i0e", sp.i0e, skips=[_NO_NARROW_CURVATURE]),
-    smooth("special.i1", sp.i1, backward_dtypes=floating_types()),
+    smooth("special.i1", sp.i1, defects=[OVERFLOWS_EARLY], backward_dtypes=floating_types()),
     smooth("special.i1e", sp.i1e, backward_dtypes=floating_types()),
     _forward_only("airy_ai", lambda x: sp.airy(x)[0], defects=[_BESSEL_IS_ROUGH]),
     _forward_only("bessel_j0", sp.j0, defects=[_BESSEL_IS_ROUGH]),
     _forward_only("bessel_j1", sp.j1, defects=[_BESSEL_IS_ROUGH]),
     _forward_only("bessel_y0", sp.y0, domain=POSITIVE, defects=[_BESSEL_IS_ROUGH]),
     _forward_only("bessel_y1", sp.y1, domain=POSITIVE, defects=[_BESSEL_IS_ROUGH]),
-    _forward_only("modified_bessel_i0", sp.i0),
-    _forward_only("modified_bessel_i1", sp.i1),
+    _forward_only("modified_bessel_i0", sp.i0, defects=[OVERFLOWS_EARLY]),
+    _forward_only("modified_bessel_i1", sp.i1, defects=[OVERFLOWS_EARLY]),
     _forward_only("modified_bessel_k0", sp.k0, domain=POSITIVE),
     _forward_only("modified_bessel_k1", sp.k1, domain=POSITIVE),
     _forward_only("scaled_modified_bessel_k0", sp.k0e, domain=POSITIVE),

@@ -25,6 +25,11 @@ _TRIGAMMA_IS_ROUGH = defect(
     dtypes=[torch.float64],
     match=SLIGHTLY,
 )
+_TRIGAMMA_MISSES_POLES = defect(
+    "trigamma is finite at the negative integers, where it has poles",
+    when=lambda x, n: n == 1 and ((x < 0) & (x.double() % 1 == 0)).any(),
+    match="Infinity mismatches|Expected inf",
+)
 _POLYGAMMA_AT_INFINITY = defect(
     "polygamma of order 2 or more is NaN at infinity, and not 0",
     when=lambda x, n: n > 1 and x.isposinf().any(),
@@ -62,7 +67,12 @@ def _polygamma(name: str, n: int, variant: str) -> UnaryUfuncInfo:
         variant_test_name=f"{variant}_n_{n}",
         domain=POSITIVE if n > 1 else (None, None),
         error_inputs_func=errors(lambda make: [((make(3), -1), "does not support negative n")]),
-        defects=[_TRIGAMMA_IS_ROUGH, _POLYGAMMA_AT_INFINITY, _POLYGAMMA_UNDERFLOWS],
+        defects=[
+            _TRIGAMMA_IS_ROUGH,
+            _TRIGAMMA_MISSES_POLES,
+            _POLYGAMMA_AT_INFINITY,
+            _POLYGAMMA_UNDERFLOWS,
+        ],
         **always_with(n=n),
     )
 
