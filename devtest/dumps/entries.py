@@ -71,5 +71,5 @@ def value_of(leaf: object) -> Value:
 
 def checked_sharding(value: object, where: str) -> Sharding:
     if type(value) is int or value in ("sum", "replicated"):
-        return value  # type: ignore[return-value]
+        return value
     raise UsageError(f"{where} must be a dim, 'sum' or 'replicated', not {value!r}.")

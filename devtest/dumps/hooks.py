@@ -58,7 +58,17 @@ def modules_of(model: nn.Module) -> dict[str, nn.Module]:
 
 def untraced(function: F) -> F:
     """Keep ``torch.compile`` out of a function, without loading the compiler to say so."""
-    return torch.compiler.disable(function) if "torch._dynamo" in sys.modules else function  # type: ignore[no-any-return]
+    return torch.compiler.disable(function) if "torch._dynamo" in sys.modules else function
+
+
+class _Hook(functools.partial[Any]):
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of the model that is made meanwhile, such as a moving average, is not watched."""
+        return functools.partial, (_ignore,)
+
+
+def _ignore(*call: object) -> None:
+    pass
 
 
 @contextlib.contextmanager
@@ -67,7 +77,7 @@ def watching(modules: dict[str, nn.Module], watcher: Watcher) -> Iterator[None]:
     enter, leave = untraced(watcher.enter), untraced(watcher.leave)
     with contextlib.ExitStack() as hooks:
         for name, module in modules.items():
-            before, after = functools.partial(enter, name), functools.partial(leave, name)
+            before, after = _Hook(enter, name), _Hook(leave, name)
             hooks.enter_context(
                 module.register_forward_pre_hook(before, prepend=True, with_kwargs=True)
             )

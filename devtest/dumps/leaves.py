@@ -81,7 +81,24 @@ def on_host(value: Any) -> torch.Tensor:
     """Return plain, dense, contiguous numbers on the CPU. They may share ``value``'s memory."""
     if not isinstance(value, torch.Tensor):
         return as_tensor(np.asarray(value)).contiguous()
-    tensor: Any = value.detach()
+    with torch._C._DisableFuncTorch():
+        return _plain(_outside_transforms(value).detach())
+
+
+def _outside_transforms(tensor: torch.Tensor) -> torch.Tensor:
+    """Take off the wrappers of ``torch.func``. The dim that ``vmap`` hides comes first."""
+    functorch = torch._C._functorch
+    if functorch.is_batchedtensor(tensor):
+        inner = functorch.get_unwrapped(tensor)
+        whole = _outside_transforms(inner)
+        hidden = whole.ndim - inner.ndim
+        return whole.movedim(hidden + functorch.maybe_get_bdim(tensor), hidden)
+    if functorch.is_gradtrackingtensor(tensor):
+        return _outside_transforms(functorch.get_unwrapped(tensor))
+    return tensor
+
+
+def _plain(tensor: Any) -> torch.Tensor:
     if subclasses.is_distributed(tensor):
         tensor = tensor.full_tensor()
     if tensor.is_meta:

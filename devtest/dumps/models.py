@@ -79,6 +79,9 @@ class ModelDiff:
         torch.save(content, buffer := io.BytesIO())
         write_atomically(Path(path), buffer.getvalue())
 
+    def __bool__(self) -> bool:
+        raise UsageError("A diff is neither true nor false. Ask whether it has `passed`.")
+
     def __str__(self) -> str:
         failed = [step for step in self.steps if not step.row.passed]
         judged = counted(len({step.module for step in self.steps}), "module")

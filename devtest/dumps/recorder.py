@@ -4,6 +4,7 @@ import atexit
 import contextlib
 import operator
 import os
+import sys
 import threading
 from collections.abc import Container, Iterator
 from pathlib import Path
@@ -50,8 +51,9 @@ def _start_from_environment() -> bool:
             for key in (settings.DUMP_ONLY_KEY, settings.DUMP_IGNORE_KEY)
         )
         remedy = f"Delete it, or set {settings.DUMP_KEY} to another folder."
-        _active.append(Recording(Path(folder), Filter(only, ignore), remedy))
-        atexit.register(_active[-1].close, is_complete=True)
+        _active.append(current := Recording(Path(folder), Filter(only, ignore), remedy))
+        # Python sets `last_value` when an exception ends the program.
+        atexit.register(lambda: current.close(is_complete=not hasattr(sys, "last_value")))
     _has_read_environment = True
     return bool(folder)
 
@@ -167,7 +169,8 @@ class Recording:
     def close(self, is_complete: bool) -> None:
         with self._lock:
             for (process, _), writer in self._writers.items():
-                writer.close(is_complete and process == os.getpid())
+                if process == os.getpid():
+                    writer.close(is_complete)
 
     def _own_rank(self) -> int:
         return ranks.whereabouts()[0] if self._rank is None else self._rank

@@ -58,6 +58,9 @@ class RunDiff:
         """The name of ``first``."""
         return row.key.name if (row := self.first) else None
 
+    def __bool__(self) -> bool:
+        raise UsageError("A diff is neither true nor false. Ask whether it has `passed`.")
+
     def __str__(self) -> str:
         return text.describe_runs(self)
 

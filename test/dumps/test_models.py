@@ -241,6 +241,11 @@ def test_autocast_and_a_reference_that_cannot_run_in_float64():
     assert result.passed and "own dtype" in str(result)
 
 
+def test_asserting_a_diff_itself_cannot_pass():
+    with pytest.raises(UsageError, match="passed"):
+        assert diff_models(nn.ReLU(), nn.Tanh(), torch.randn(9))
+
+
 def test_nothing_to_compare():
     for function in (lambda x: None, lambda x: x * torch.nan):
         with pytest.raises(UsageError, match="no number"):

@@ -178,6 +178,16 @@ def test_a_recording_is_replaced_only_on_request(save):
     assert Path("a/notes.txt").exists()
 
 
+def test_function_transforms_and_a_copy_made_meanwhile():
+    model, x = nn.Linear(2, 3), torch.randn(2, 5)
+    with record(model, "a", only="*:output"):
+        twin = copy.deepcopy(model)
+        torch.func.vmap(torch.func.grad(lambda x: model(x).sum()), in_dims=1)(x)
+        twin(x.T)
+    [(_, value)] = recorded("a")
+    torch.testing.assert_close(value, twin(x.T))
+
+
 def test_misuse():
     with record(None, "a"):
         for value, tags in [(object(), {}), (1, {"step": "x"}), (1, {"shard": "mean"})]:

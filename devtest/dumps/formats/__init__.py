@@ -8,7 +8,6 @@ from devtest.dumps.formats import arrays, pickles, recording, safetensors
 from devtest.errors import UsageError
 
 
-
 def read_run(path: Path) -> Run:
     """List what a folder or a file holds. The values stay on disk until they are compared."""
     try:

@@ -83,7 +83,7 @@ def _in_place(leaf: Any, path: Path, starts: set[int]) -> Value:
     start = getattr(leaf.untyped_storage(), "_checkpoint_offset", 0) if is_plain else 0
     if start not in starts or leaf.is_quantized or leaf.is_nested:
         raise LookupError
-    offset = start + leaf.storage_offset() * leaf.itemsize
+    offset = start + int(leaf.storage_offset()) * leaf.itemsize
     return InFile(tuple(leaf.shape), leaf.dtype, path, offset, leaf.stride())
 
 

@@ -125,7 +125,8 @@ class Appender:
 
 
 def _bytes_of(tensor: torch.Tensor) -> Array:
-    return as_array(tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8))
+    with torch._C._DisableFuncTorch():
+        return as_array(tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8))
 
 
 def _item(key: str, code: str, shape: list[int], begin: int, end: int) -> str:
