@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import inspect
 import itertools
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
@@ -11,8 +10,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from devtest.case.seeding import set_rng_seed
 from devtest.checks.call import Call, Operand
+from devtest.checks.callables import (
+    domain_test,
+    is_torchs_own,
+    parameters_of,
+    seeded,
+    sparing_buffers,
+)
 from devtest.checks.judge.properties import property_objection
 from devtest.checks.memory import Placed, Watcher
 from devtest.compare.host import Array
@@ -72,12 +77,12 @@ class Subject:
             runs_on_cpu = "cpu" in (op.dtypes_verified_on or ())
             return cls(
                 op.full_name,
-                functools.partial(_seeded, op.op) if op.is_random else op.op,
-                _parameters(op.op) or _parameters(ref or op.ref),
+                functools.partial(seeded, op.op) if op.is_random else op.op,
+                parameters_of(op.op) or parameters_of(ref or op.ref),
                 ref or op.ref,
-                valid or _domain_test(op),
+                valid or domain_test(op),
                 mutates=frozenset(op.mutates),
-                may_alias=runs_on_cpu or _is_torchs_own(op.op),
+                may_alias=runs_on_cpu or is_torchs_own(op.op),
                 verify=op.verify,
                 is_random=op.is_random,
                 is_repeatable=not op.has_nondeterministic_output,
@@ -89,14 +94,14 @@ class Subject:
                 else op.gradcheck_wrapper,
             )
         if isinstance(op, type) and issubclass(op, torch.autograd.Function):
-            parameters = [name for name in _parameters(op.forward) if name != "ctx"]
+            parameters = [name for name in parameters_of(op.forward) if name != "ctx"]
             return cls(op.__name__, op.apply, parameters, ref, valid)
         if not callable(op):
             raise UsageError(f"check_op was given {op!r}. Pass a function or an OpInfo.")
         name = getattr(op, "_name", None) or getattr(op, "__name__", type(op).__name__)
-        parameters = _parameters(op) or _parameters(ref) or _parameters(valid)
-        function = _sparing_buffers(op) if isinstance(op, torch.nn.Module) else op
-        return cls(str(name), function, parameters, ref, valid, may_alias=_is_torchs_own(op))
+        parameters = parameters_of(op) or parameters_of(ref) or parameters_of(valid)
+        function = sparing_buffers(op) if isinstance(op, torch.nn.Module) else op
+        return cls(str(name), function, parameters, ref, valid, may_alias=is_torchs_own(op))
 
     @property
     def is_its_own_truth(self) -> bool:
@@ -243,21 +248,6 @@ def without_last_nones(items: Sequence[Any]) -> list[Any]:
     return list(itertools.dropwhile(lambda item: item is None, items[::-1]))[::-1]
 
 
-def _seeded(function: Function, /, *args: Any, **kwargs: Any) -> Any:
-    set_rng_seed()
-    return function(*args, **kwargs)
-
-
-def _sparing_buffers(module: torch.nn.Module) -> Function:
-    """Running statistics would otherwise keep the NaNs that derived inputs put there."""
-
-    def call(*args: Any, **kwargs: Any) -> Any:
-        buffers = {name: buffer.clone() for name, buffer in module.named_buffers()}
-        return torch.func.functional_call(module, buffers, args, kwargs)
-
-    return module if isinstance(module, torch.jit.ScriptModule) else call
-
-
 def _as_tensor(output: Any) -> torch.Tensor:
     if isinstance(output, torch.Tensor):
         if output.is_meta:
@@ -271,47 +261,3 @@ def _as_tensor(output: Any) -> torch.Tensor:
             "Wrap it in a function that returns tensors or numbers."
         )
     return torch.from_numpy(np.array(output))
-
-
-def _parameters(function: Any) -> list[str]:
-    """Return the names of the positional parameters, or none if they cannot be told."""
-    name = getattr(function, "__name__", "")
-    if inspect.isbuiltin(function) and hasattr(torch.ops.aten, name):
-        function = getattr(torch.ops.aten, name)
-    overloads = [getattr(function, each) for each in getattr(function, "overloads", list)()]
-    for candidate in (getattr(function, "_opoverload", function), *overloads):
-        if isinstance(candidate, torch._ops.OpOverload):
-            return [argument.name for argument in candidate._schema.arguments]
-    try:
-        parameters = inspect.signature(getattr(function, "forward", function)).parameters.values()
-    except (TypeError, ValueError):
-        return []
-    return [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
-
-
-def _is_torchs_own(function: Any) -> bool:
-    """Many of torch's functions return their input when there is nothing to do."""
-    module = getattr(function, "__module__", None) or ""
-    return (
-        inspect.isroutine(function)
-        and module.split(".")[0] == "torch"
-        and not inspect.ismethod(function)
-    )
-
-
-def _domain_test(op: OpInfo) -> Function | None:
-    low, high = op.domain
-    if low is None and high is None:
-        return op.valid
-
-    def in_domain(x: Any, /, *args: Any, **kwargs: Any) -> bool:
-        if op.valid and not op.valid(x, *args, **kwargs):
-            return False
-        if not isinstance(x, torch.Tensor) or x.is_complex():
-            return True
-        values = x.double()
-        return bool(
-            (low is None or (values >= low).all()) and (high is None or (values < high).all())
-        )
-
-    return in_domain

@@ -1,34 +1,39 @@
 """Descriptions of torch's own operators, one file for each family."""
 
-from devtest.opdb import (
-    arithmetic,
-    binary,
-    casts,
-    choosing,
-    comparison,
-    creation,
-    fft,
-    fused,
-    indexing,
-    linalg,
-    logic,
-    matmul,
-    nn,
-    powers,
-    ranks,
-    reductions,
-    scans,
-    scatter,
-    searching,
-    shape,
-    sorting,
-    special,
-    statistics,
-    unary,
-)
 from devtest.opinfo.elementwise import BinaryUfuncInfo, UnaryUfuncInfo
 from devtest.opinfo.info import OpInfo
 from devtest.opinfo.reduction import ReductionOpInfo
+from devtest.support.guards import disable_gc
+
+# So many new objects would set off a full collection, which takes as long as making them.
+with disable_gc():
+    from devtest.opdb import (
+        arithmetic,
+        binary,
+        casts,
+        choosing,
+        comparison,
+        creation,
+        fft,
+        fused,
+        indexing,
+        linalg,
+        logic,
+        matmul,
+        nn,
+        overwriting,
+        powers,
+        ranks,
+        reductions,
+        scans,
+        scatter,
+        searching,
+        shape,
+        sorting,
+        special,
+        statistics,
+        unary,
+    )
 
 op_db: list[OpInfo] = [
     *unary.OPS,
@@ -54,6 +59,7 @@ op_db: list[OpInfo] = [
     *fft.OPS,
     *indexing.OPS,
     *scatter.OPS,
+    *overwriting.OPS,
     *nn.OPS,
 ]
 
