@@ -1,4 +1,4 @@
-"""Writing elements by index, by mask or through a view, into a copy of the input."""
+"""Writing elements by index, into a copy of the input."""
 
 import functools
 from collections.abc import Iterator
@@ -31,7 +31,7 @@ _UFUNCS: dict[str, Any] = {
 }
 
 
-def _written(
+def written(
     x: Any, where: Any, source: Any, reduce: str | None = None, include_self: bool = True
 ) -> Any:
     """Return ``x`` with ``source`` put at, or reduced into, the NumPy index ``where``.
@@ -61,12 +61,12 @@ def _scatter(x: Any, dim: int, index: Any, src: Any, *args: Any, **kwargs: Any) 
     if isinstance(src, np.ndarray):
         require(src.ndim == index.ndim)
         src = src[tuple(map(slice, index.shape))]
-    return _written(x, along(x, dim, index), src, *args, **kwargs)
+    return written(x, along(x, dim, index), src, *args, **kwargs)
 
 
 def _index_write(x: Any, dim: int, index: Any, source: Any, *args: Any, **kwargs: Any) -> Any:
     require(source.ndim == x.ndim)
-    return _written(x, slices(x, dim, index), source, *args, **kwargs)
+    return written(x, slices(x, dim, index), source, *args, **kwargs)
 
 
 def _index_add(x: Any, dim: int, index: Any, source: Any, alpha: Any = 1) -> Any:
@@ -75,51 +75,17 @@ def _index_add(x: Any, dim: int, index: Any, source: Any, alpha: Any = 1) -> Any
 
 def _index_fill(x: Any, dim: int, index: Any, value: Any) -> Any:
     require(np.ndim(value) == 0)
-    return _written(x, slices(x, dim, np.unique(index)), value)
+    return written(x, slices(x, dim, np.unique(index)), value)
 
 
 def _index_put(x: Any, indices: Any, values: Any, accumulate: bool = False) -> Any:
     values = np.broadcast_to(values, x[indices].shape)
-    return _written(x, indices, values, "sum" if accumulate else None)
+    return written(x, indices, values, "sum" if accumulate else None)
 
 
 def _put(x: Any, index: Any, source: Any, accumulate: bool = False) -> Any:
     require(index.size == source.size)
     return _index_put(x.ravel(), index.ravel(), source.ravel(), accumulate).reshape(x.shape)
-
-
-def _masked_fill(x: Any, mask: Any, value: Any) -> Any:
-    require(np.ndim(value) == 0)
-    return np.where(mask, np.asarray(value).astype(x.dtype), x)
-
-
-def _masked_scatter(x: Any, mask: Any, source: Any) -> Any:
-    x, mask = np.broadcast_arrays(x, mask)
-    return _written(x, mask, source.ravel()[: mask.sum()])
-
-
-def _through_view(x: Any, src: Any, view: Any) -> Any:
-    """Write ``src`` to the elements that ``view``, a function of an array, picks."""
-    places = view(np.arange(x.size).reshape(x.shape))
-    require(places.shape == src.shape)
-    return _written(x.ravel(), places, src).reshape(x.shape)
-
-
-def _slice_scatter(
-    x: Any, src: Any, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1
-) -> Any:
-    require(step > 0)
-    return _through_view(x, src, lambda a: a.take(np.arange(a.shape[dim])[start:end:step], dim))
-
-
-def _diagonal_scatter(x: Any, src: Any, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Any:
-    return _through_view(x, src, lambda a: a.diagonal(offset, dim1, dim2))
-
-
-def _as_strided_scatter(x: Any, src: Any, size: Any, stride: Any, storage_offset: int = 0) -> Any:
-    require(min(*stride, storage_offset) >= 0 and src.shape == size)
-    places = storage_offset + np.tensordot(stride, np.indices(size), 1)
-    return _through_view(x, src, lambda a: a.ravel()[places])
 
 
 @samples
@@ -178,19 +144,6 @@ def _put_samples(make: Make) -> Iterator[Any]:
     yield make(9), make.index(9, 5, unique=True), make(5)
 
 
-@samples
-def _masked_fill_samples(make: Make) -> Iterator[Any]:
-    yield make(3, 7), make.mask(3, 7), 1
-    yield make(2, 4, 5), make.mask(4, 1), make()
-    yield SampleInput(make(5), make.mask(3, 5), 0).with_metadata(broadcasts_input=True)
-
-
-@samples
-def _masked_scatter_samples(make: Make) -> Iterator[Any]:
-    yield make(3, 7), make.mask(3, 7), make(3, 7)
-    yield make(2, 4, 5), make.mask(5), make(43)
-
-
 @errors
 def _scatter_errors(make: Make) -> Iterator[Any]:
     reduce = [make.op.variant_test_name] if make.op.variant_test_name else []
@@ -229,9 +182,7 @@ _ASSERTS_ON_AN_EXPANDED_SOURCE = defect(
     match="ninputs",
 )
 _SCATTERS: dict[str, Any] = {"valid": _uses_all_of_src, "error_inputs_func": _scatter_errors}
-_NO_OUT: dict[str, Any] = {"supports_out": False}
 _BACKWARD_ONLY: dict[str, Any] = {"supports_forward_ad": False, "supports_fwgrad_bwgrad": False}
-_WRONG_SHAPE = "expected src to have a size equal to"
 
 OPS = [
     indexing("scatter", _scatter, _scatter_samples, **_SCATTERS),
@@ -287,61 +238,7 @@ OPS = [
         )
         for reduce in ("mean", "prod", "amin", "amax")
     ),
-    indexing("index_fill", _index_fill, _index_fill_samples, **_NO_OUT),
-    indexing("index_put", _index_put, _index_put_samples, **_NO_OUT),
-    indexing("put", _put, _put_samples, defects=[accumulates_in_16_bits()], **_NO_OUT),
-    indexing(
-        "masked_fill",
-        _masked_fill,
-        _masked_fill_samples,
-        error_inputs_func=errors(
-            lambda make: [((make(3), make.mask(3), make(3)), "0-dimensional")]
-        ),
-        **_NO_OUT,
-    ),
-    indexing("masked_scatter", _masked_scatter, _masked_scatter_samples, **_NO_OUT),
-    indexing(
-        "select_scatter",
-        lambda x, src, dim, index: _through_view(x, src, lambda a: a.take(index, dim)),
-        samples(lambda make: [(make(3, 7, 4), make(3, 4), 1, 2), (make(5), make(), 0, -1)]),
-        backward_dtypes=FLOATS,
-        error_inputs_func=errors(lambda make: [((make(2, 3), make(2), 0, 0), _WRONG_SHAPE)]),
-        **_NO_OUT,
-    ),
-    indexing(
-        "slice_scatter",
-        _slice_scatter,
-        samples(
-            lambda make: [(make(4, 8), make(4, 3), 1, 1, 7, 2), (make(7, 3), make(2, 3), 0, -2)]
-        ),
-        backward_dtypes=FLOATS,
-        error_inputs_func=errors(lambda make: [((make(3), make(2)), _WRONG_SHAPE)]),
-    ),
-    indexing(
-        "diagonal_scatter",
-        _diagonal_scatter,
-        samples(lambda make: [(make(4, 7), make(4)), (make(5, 2, 4), make(2, 3), -1, 2, 0)]),
-        error_inputs_func=errors(lambda make: [((make(3, 3), make(2)), _WRONG_SHAPE)]),
-        **_NO_OUT,
-    ),
-    indexing(
-        "as_strided_scatter",
-        _as_strided_scatter,
-        samples(
-            lambda make: [
-                (make(4, 7), make(2, 3), (2, 3), (9, 2), 1),
-                (make(9), make(4), (4,), (2,)),
-            ]
-        ),
-        valid=lambda x, *rest: x.is_contiguous() and not x.storage_offset(),
-        defects=[
-            defect(
-                "the input gets the gradient of the elements that were overwritten, and no other",
-                match="gradient of self",
-                derivative=1,
-                anywhere=True,
-            )
-        ],
-        **_NO_OUT,
-    ),
+    indexing("index_fill", _index_fill, _index_fill_samples, supports_out=False),
+    indexing("index_put", _index_put, _index_put_samples, supports_out=False),
+    indexing("put", _put, _put_samples, defects=[accumulates_in_16_bits()], supports_out=False),
 ]

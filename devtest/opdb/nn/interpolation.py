@@ -113,7 +113,7 @@ def _resizing(name: str, inputs: Any, fixed: dict[str, Any], **options: Any) -> 
 
     def ref(x: Any, **settings: Any) -> Any:
         y = _resized(x, **fixed | settings)
-        return y if y.dtype == x.dtype else [None]
+        return y if y.dtype == x.dtype else None
 
     def is_within_rounding(y: Any, x: Any, **settings: Any) -> None:
         """Bytes are filtered in fixed point, and rounded after each dim."""
