@@ -9,7 +9,10 @@ import sys
 import threading
 import types
 from collections.abc import Callable, Iterator
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
+
+if TYPE_CHECKING:
+    from _typeshed import FileDescriptorLike
 
 CAN_FORK = sys.platform not in ("win32", "darwin")
 """The system libraries of macOS do not survive a fork."""
@@ -68,7 +71,7 @@ def kill_group(pid: int) -> None:
             os.killpg(pid, signal.SIGKILL)
 
 
-def kill_group_on_close(lifeline: int) -> None:
+def kill_group_on_close(lifeline: "FileDescriptorLike") -> None:
     """On Linux, have this process's group killed when the other end of a pipe is closed.
 
     The kernel does it, since a process that hangs may never let another thread run.

@@ -65,6 +65,7 @@ class Journal:
         step()
 
     def take_output(self) -> str:
+        self._step = None  # Output is taken when a step is over.
         if not fstat(self._output).st_size:
             return ""
         output = self._files.read_output()

@@ -82,7 +82,7 @@ class Performer:
                 self._leave_module()
 
     def must_stop(self) -> bool:
-        """Say whether this process is to run no more tests. Those of a failed fixture need no run."""
+        """Say whether to run no more tests here. Those of a failed fixture are only reported."""
         is_blocked = self._module_obstacle or (self._class is not None and self._class_obstacle)
         return not is_blocked and bool(self.recorder.shouldStop or faults.standing_fault())
 

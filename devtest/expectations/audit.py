@@ -39,6 +39,7 @@ class Audit:
         self._path, self._updates = path, updates
         self._tables = {path: table_at(path)} if path else {}
         self._files: set[str] = set()
+        self._endings: set[str] = set()
         self._devices: set[str] = set()
         self._uses: defaultdict[Key, list[tuple[Result, Use]]] = defaultdict(list)
         self._red: list[Result] = []
@@ -57,7 +58,8 @@ class Audit:
         elif type(event) is Problem:
             self._is_whole = False
         elif type(event) is Collected:
-            self._files |= endings_of(event.file)
+            self._files.add(event.file)
+            self._endings |= endings_of(event.file)
 
     def conclude(self, *, is_full: bool, has_all_files: bool) -> Iterator[str]:
         """Yield remarks, and update the file if asked.
@@ -81,11 +83,11 @@ class Audit:
 
     def _ran(self, entry: Entry) -> bool:
         patterns = listed(entry.fields.get("file", "*"))
-        return all(Patterns(pattern).match(self._files) for pattern in patterns)
+        return all(Patterns(pattern).match(self._endings) for pattern in patterns)
 
     def _update(self, table: Table, entries: list[Entry], idle: list[Entry]) -> Iterator[str]:
         # Any other idle entry may be meant for a file that this run did not have.
-        gone = {entry.key for entry in idle if _has_one_file(entry) and self._ran(entry)}
+        gone = {entry.key for entry in idle if str(entry.fields.get("file")) in self._files}
         changes: dict[tuple[str, int], Fields | None] = {key[1:]: None for key in gone}
         for entry in entries:
             if entry.kind == XFAIL and entry.fields.get("strict", True):
@@ -122,10 +124,6 @@ def _remarks(table: Table, entries: list[Entry], what: str) -> Iterator[str]:
         yield f"{table.place_of(entry)}: the {entry.kind} for {subject!r} {what}."
     if len(entries) > _MOST_SHOWN:
         yield f"{table.path}: so do {len(entries) - _MOST_SHOWN} more entries."
-
-
-def _has_one_file(entry: Entry) -> bool:
-    return isinstance(file := entry.fields.get("file"), str) and "*" not in file
 
 
 def _without(entry: Entry, names: set[str]) -> Fields | None:

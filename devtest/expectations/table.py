@@ -16,7 +16,7 @@ from devtest.expectations.reading import parse, read_text
 
 _GRAM = 6
 _Index = tuple[dict[str, list[int]], dict[str, list[tuple[str, int]]]]
-"""The rows for one operator, or for any: by their tests' names, and by letters of their patterns."""
+"""The rows for one operator, or for any: by their tests' names, and by letters of a pattern."""
 
 
 def table_at(path: str, owner: str = "") -> "Table":

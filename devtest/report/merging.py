@@ -37,7 +37,8 @@ class Merger:
         self._seconds, self._stopped = 0.0, ""
 
     def add(self, path: Path) -> None:
-        end, again, has_begun = None, set(), False
+        end, has_begun = None, False
+        again: set[tuple[str, str]] = set()
         for event in read_events(path):
             if type(event) is Began:  # Streams may have been joined into one file.
                 if has_begun and end is None:

@@ -43,7 +43,7 @@ def _event(line: str, place: str, has_begun: bool) -> Event | None:
                 fields[key] = tuple(_build(part, each) for each in fields.get(key, ()))
         elif kind is events.Problem:
             fields["incident"] = _build(Incident, fields["incident"])
-        return kind and _build(kind, fields)  # type: ignore[no-any-return]
+        return kind and _build(kind, fields)
     except (ValueError, LookupError, TypeError, RecursionError) as error:
         if has_begun and isinstance(error, json.JSONDecodeError) and not line.endswith("\n"):
             return None

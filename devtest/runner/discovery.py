@@ -7,7 +7,10 @@ from collections.abc import Iterator, Sequence
 from devtest.errors import UsageError, suggestion
 from devtest.runner.protocol import Source
 
-_NOT_SEARCHED = frozenset({"__pycache__", "build", "dist", "node_modules", "site-packages"})
+_NOT_SEARCHED = frozenset({"__pycache__", "node_modules", "site-packages"})
+_PROJECT_FILES = frozenset({"pyproject.toml", "setup.py", "CMakeLists.txt"})
+_BUILT = frozenset({"build", "dist"})
+"""Beside a project's files these hold copies. Elsewhere `dist` may mean distributed tests."""
 _TEST_FILE = re.compile(r"(test.*|[^.].*_test)\.py")
 _ENVIRONMENT_MARKS = ("pyvenv.cfg", "conda-meta")
 
@@ -67,7 +70,8 @@ def search(root: str, wanted: re.Pattern[str]) -> Iterator[str]:
             folders.clear()
             continue
         visited.add(os.path.realpath(folder))
-        folders[:] = sorted(f for f in folders if f not in _NOT_SEARCHED and f[0] != ".")
+        unwanted = _NOT_SEARCHED | _BUILT if _PROJECT_FILES.intersection(files) else _NOT_SEARCHED
+        folders[:] = sorted(f for f in folders if f not in unwanted and f[0] != ".")
         for file in sorted(files):
             if wanted.fullmatch(file):
                 yield os.path.join(folder, file)

@@ -22,6 +22,7 @@ class Handle:
         self.step = Step(Phase.STARTING, Phase.STARTING.value)
         """What it was last known to be doing."""
         self.said_farewell = False
+        self._output = ""
         self._journal = JournalReader(order.files.journal)
         self._pipe, theirs = Pipe()
         with theirs:
@@ -72,7 +73,7 @@ class Handle:
         """End the worker and all that it started. It is asked first, so that it leaves a stack."""
         import psutil
 
-        family = []
+        self._output, family = self.output(), []
         with contextlib.suppress(psutil.Error):  # Some may have left its process group.
             family = psutil.Process(self._pid).children(recursive=True)
         self._process.terminate()
@@ -83,6 +84,10 @@ class Handle:
             with contextlib.suppress(psutil.Error):
                 member.kill()
         self._process.join()
+
+    def output(self) -> str:
+        """Return what its last step wrote, even if that ended as the worker was being stopped."""
+        return self.order.files.read_output() or self._output
 
     def last_words(self, outcome: Outcome, kind: str, message: str) -> Incident:
         """Make the account of a step that the worker did not live through."""

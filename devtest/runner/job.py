@@ -130,7 +130,7 @@ class Job:
     def blame(self, shift: Shift, incident: Incident) -> None:
         """Report the step that a worker did not live through."""
         handle, file = shift.handle, self.source.file
-        step, output = handle.step, handle.order.files.read_output()
+        step, output = handle.step, handle.output()
         if step.phase == Phase.TESTING and step.name in shift.unanswered:
             reason = incident.message if incident.outcome == "not_run" else ""
             result = Result(file, step.name, incident.outcome, handle.step_seconds, reason)

@@ -16,7 +16,8 @@ class Plan:
     def __init__(
         self, sources: Sequence[Source], arguments: argparse.Namespace, request: Request
     ) -> None:
-        self.shard, self.count = arguments.shard or (0, 0)
+        part: tuple[int, int] = arguments.shard or (0, 0)
+        self.shard, self.count = part
         if self.count and getattr(arguments, "last_failed", False):
             raise UsageError("--last-failed differs between machines. Use it without --shard.")
         self.timings = read_timings(arguments.timings) if arguments.timings else {}

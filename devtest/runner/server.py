@@ -44,8 +44,26 @@ class Server:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        """Left to itself, the server would first finish its imports."""
+        self._kill()  # Left to itself, it would first finish its imports.
         shutil.rmtree(self.folder, ignore_errors=True)
+
+    def environment(self, *, is_alone: bool) -> dict[str, str]:
+        return settings.child_environment(**({} if is_alone else self._limits))
+
+    def start(self, order: Order, pipe: Connection) -> BaseProcess:
+        try:
+            return self._start(order, pipe)
+        except (ConnectionError, EOFError):  # The server may have just been killed.
+            self._kill()
+            return self._start(order, pipe)
+
+    def _start(self, order: Order, pipe: Connection) -> BaseProcess:
+        process: BaseProcess = self._context.Process(target=_enter, args=(order, pipe))
+        with self._launching():
+            process.start()
+        return process
+
+    def _kill(self) -> None:
         if processes.CAN_FORK:
             from multiprocessing import forkserver
 
@@ -54,15 +72,6 @@ class Server:
                 os.kill(server._forkserver_pid, signal.SIGKILL)
                 with contextlib.suppress(OSError):
                     server._stop()
-
-    def environment(self, *, is_alone: bool) -> dict[str, str]:
-        return settings.child_environment(**({} if is_alone else self._limits))
-
-    def start(self, order: Order, pipe: Connection) -> BaseProcess:
-        process: BaseProcess = self._context.Process(target=_enter, args=(order, pipe))
-        with self._launching():  # It starts the server anew if that has died.
-            process.start()
-        return process
 
     @contextlib.contextmanager
     def _launching(self) -> Iterator[None]:

@@ -147,7 +147,7 @@ UNUSUAL = {
     "test_cwd.py": "import pytest, mine\n@pytest.mark.skip\ndef test_cwd(): pass",
     "auto/test_auto.py": "class Auto(unittest.TestCase):\n def test(self): pass",
     "auto/test_ignored.py": "raise SystemExit",
-    "named/test_named.py": "class MyTests:\n def test(self): assert 0",
+    "dist/test_named.py": "class MyTests:\n def test(self): assert 0",
 }
 AUTOUSE = """
 import pytest
@@ -163,7 +163,7 @@ def test_no_layout_hides_a_test(tmp_path):
         write(path.parent, source, path.name)
     (tmp_path / "mine.py").touch()
     (tmp_path / "t/auto/conftest.py").write_text(AUTOUSE)
-    (tmp_path / "t/named/pytest.ini").write_text(
+    (tmp_path / "t/dist/pytest.ini").write_text(
         "[pytest]\npython_classes = *Tests\nfaulthandler_timeout = 99\naddopts = --strict-config t"
     )
     done = devtest(tmp_path, "run", PYTHONSAFEPATH="1")
