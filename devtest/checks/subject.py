@@ -163,11 +163,19 @@ class Subject:
                 args, kwargs = call.arguments(leaves)
                 if not self.valid(*args, **kwargs):
                     return False
-            # What the CPU refuses with an error, a GPU may refuse with an assert that poisons it.
-            if self.runs_on_cpu and (moved := call.on_cpu()):
-                self.run(moved)
         except (IndexError, MemoryError, RuntimeError, ValueError, ZeroDivisionError):
             return False  # As on a lower rank.
+        moved = call.on_cpu() if self.runs_on_cpu else None
+        return moved is None or self._takes(moved)
+
+    def _takes(self, call: Call) -> bool:
+        """What the CPU refuses with an error, a GPU may refuse with an assert that poisons it."""
+        try:
+            if self.ref is not None:  # It goes first, to keep invalid input from the kernel.
+                self._from_reference(self.ref, call)
+            self.run(call)
+        except Exception:
+            return False
         return True
 
     def truth(self, call: Call) -> Truth:

@@ -29,6 +29,7 @@ SOURCE = """
             planted("sin", "wide", lambda x: x.sin().double()),
             planted("sin", "strict", needing_contiguity),
             planted("t", "copy", lambda x: x.t().clone()),
+            *(op for op in devtest.op_db if op.name == "native_batch_norm"),
             planted("gather", "right", torch.gather),
             planted("gather", "missing", missing),
         ]
@@ -36,7 +37,7 @@ SOURCE = """
     devtest.instantiate_device_type_tests(TestIt, globals())
     kinds = {}
     for name in unittest.TestLoader().getTestCaseNames(TestItSIM):
-        if name.startswith(("test_samples", "test_layouts", "test_errors")):
+        if name.startswith(("test_samples", "test_layouts", "test_errors", "test_arguments_n")):
             if name.endswith(("_float32", "_sim")):
                 result = TestItSIM(name).run()
                 reason = result.skipped[0][1] if result.skipped else None
@@ -59,6 +60,7 @@ def test_missing_kernels_are_told_from_wrong_ones(tmp_path):
         "layouts_sin_strict": False,
         "samples_t_copy": False,
         "errors_gather_right": True,
+        "arguments_native_batch_norm": True,  # Its kernel crashes on what the reference refuses.
     }
     kinds = json.loads(done.stdout)
     assert {name: kinds[name] for name in expected} == expected

@@ -69,7 +69,9 @@ class Oracle:
                 wrong = self._wrong_integers(index, actual, truth)
             if wrong.any():
                 return f"{name} is wrong. {mismatches(actual, truth, wrong)}"
-            if complaint := self._specials.subtler_fault(index, actual, truth, output.dtype):
+            # A gradient is often scaled by one rounded constant, which looks like truncation.
+            rounded_to = None if self._precision.order else output.dtype
+            if complaint := self._specials.subtler_fault(index, actual, truth, rounded_to):
                 return f"{name} {complaint}"
         if self._subject.verify and self._call.is_finite():
             self.has_judged |= any(output.numel() for output in outputs)

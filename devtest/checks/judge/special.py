@@ -66,14 +66,14 @@ class Specials:
         return wrong
 
     def subtler_fault(
-        self, index: int, actual: Array, truth: Array, dtype: torch.dtype
+        self, index: int, actual: Array, truth: Array, dtype: torch.dtype | None
     ) -> str | None:
         """Find the faults that are too small for any tolerance, but leave a sure sign."""
         if actual.dtype.kind != "f" or truth.dtype.kind != "f":
             return None
         if self._minds_zero_signs and self._loses_negative_zero(index, actual, truth):
             return "only selects elements of its input, but turns -0.0 into +0.0."
-        if dtype.itemsize == 2 and _is_truncated(actual, truth, dtype):
+        if dtype and dtype.itemsize == 2 and _is_truncated(actual, truth, dtype):
             return "is rounded towards zero, and not to the nearest value."
         return None
 
