@@ -10,7 +10,7 @@ import numpy as np
 from devtest.opdb.dims import require
 from devtest.opdb.nn.entry import ONCE_DIFFERENTIABLE, functional, layer
 from devtest.opdb.nn.half_precision import loses_its_epsilon, overflows
-from devtest.opdb.nn.losses import loss, signs
+from devtest.opdb.nn.losses import are_signs, loss, signs
 from devtest.opdb.shorthand import NUMBERS, REAL_AND_BOOL, Make, errors, samples
 from devtest.opinfo.inputs import SampleInput
 from devtest.tensors.dtype_sets import floating_types
@@ -43,11 +43,11 @@ def _cosine_similarity(x: Any, y: Any, dim: int = 1, eps: float = 1e-8) -> Any:
 
 def _cosine_embedding(x: Any, y: Any, target: Any, margin: float = 0.0) -> Any:
     require(x.ndim <= 2 and x.shape == y.shape and target.shape == x.shape[:-1])
-    require((np.abs(target) == 1).all())
+
     x, y = x.astype(float), y.astype(float)
     # torch keeps the norms from zero by this constant, which it does not document.
     cosine = (x * y).sum(-1) / np.sqrt(((x * x).sum(-1) + 1e-12) * ((y * y).sum(-1) + 1e-12))
-    return np.where(target == 1, 1 - cosine, np.maximum(cosine - margin, 0))
+    return np.where(target > 0, 1 - cosine, np.maximum(cosine - margin, 0))
 
 
 def _triplet_margin(
@@ -122,10 +122,12 @@ def _squared_norms(x: Any, y: Any, *args: Any) -> Any:
     return (x * x).sum(-1) * (y * y).sum(-1)
 
 
-def _has_an_angle(x: Any, y: Any, *args: Any, **kwargs: Any) -> bool:
+def _has_an_angle(x: Any, y: Any, target: Any, *args: Any, **kwargs: Any) -> bool:
     """Rows of one element are parallel, and the squares of large integers wrap round."""
-    return _is_not_parallel(x, y, -1) and (
-        x.is_floating_point() or (x.double().abs() + y.double().abs()).max() < 2**10
+    return (
+        are_signs(target)
+        and _is_not_parallel(x, y, -1)
+        and (x.is_floating_point() or (x.double().abs() + y.double().abs()).max() < 2**10)
     )
 
 

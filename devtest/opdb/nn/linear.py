@@ -32,7 +32,9 @@ def _linear_samples(make: Make) -> Iterator[Any]:
 
 @samples
 def _bilinear_samples(make: Make) -> Iterator[Any]:
-    yield make(2, 3), make(2, 4), make(5, 3, 4), make(5)
+    # Of complex arguments only the bias has a gradient, which would count as support.
+    bias = None if make.dtype.is_complex else make(5)
+    yield make(2, 3), make(2, 4), make(5, 3, 4), bias
     yield make(4), make(2), make(3, 4, 2)
 
 

@@ -40,6 +40,10 @@ def signs(make: Make, *shape: int) -> Any:
     return make.constant.of(1 - 2 * make.index(1 + make.dtype.is_signed, *shape))
 
 
+def are_signs(target: Any) -> bool:
+    return bool((target.double().abs() == 1).all())
+
+
 def loss(name: str, terms: Function, inputs: Function, **options: Any) -> OpInfo:
     """Describe a loss by its ``terms``, which are what it gives with ``reduction="none"``."""
 
@@ -128,8 +132,7 @@ def _soft_margin(x: Any, target: Any) -> Any:
 
 
 def _hinge_embedding(x: Any, target: Any, margin: float = 1.0) -> Any:
-    require((np.abs(target) == 1).all())
-    return np.where(target == 1, x, np.maximum(margin - x, 0))
+    return np.where(target > 0, x, np.maximum(margin - x, 0))
 
 
 def _pair(make: Make, *shape: int) -> tuple[Any, ...]:
@@ -180,7 +183,13 @@ OPS = [
             )
         ],
     ),
-    _elementwise("hinge_embedding_loss", _hinge_embedding, _labelled, {"margin": 2.0}),
+    _elementwise(
+        "hinge_embedding_loss",
+        _hinge_embedding,
+        _labelled,
+        {"margin": 2.0},
+        valid=lambda x, target, **_: are_signs(target),
+    ),
     _elementwise(
         "margin_ranking_loss",
         lambda x, other, target, margin=0: np.maximum(-target * (x - other) + margin, 0),
