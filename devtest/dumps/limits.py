@@ -116,15 +116,16 @@ class Inheritance:
         gain = max(0.75 * usual, 1.25 * self._gain, 0.6 * noise)
         gain = min(max(gain, 2 * error / math.sqrt(measured.count or 1)), error)
         row = max((before.row_error for before in self._recent), default=0)
-        if self._recent and _only_keeps_error(measured, self._recent[-1]):
-            row = math.inf
         element = max((before.greatest / before.scale for before in self._recent), default=0)
+        greatest = element * measured.scale
+        if self._recent and _only_keeps_error(measured, self._recent[-1]):
+            row, greatest = math.inf, measured.greatest
         return Limits(
             error,
             gain,
             row_error=max(_ROW * error, _GROWTH * row),
             element=_ELEMENT * error,
-            greatest=_GROWTH * element * measured.scale,
+            greatest=greatest,
             origin=origin,
         )
 
@@ -138,7 +139,7 @@ class Inheritance:
 
 def _only_keeps_error(now: Measurement, before: Measurement) -> bool:
     """An activation function adds no error, but shrinks most rows so that another's stands out."""
-    is_alike = now.count == before.count and now.scale > before.scale / 16
+    is_alike = now.count == before.count and before.scale / 16 < now.scale <= 1.01 * before.scale
     return is_alike and now.greatest <= 1.25 * before.greatest
 
 

@@ -18,7 +18,7 @@ Window = tuple[slice, ...]
 """A slice of each dim, with both ends given."""
 
 _WINDOW = 2**20
-_WORTH_MAPPING = 2**16
+_WORTH_MAPPING, _MOST_MAPPED = 2**16, 2**24
 
 
 def windows(shape: Shape) -> Iterator[Window]:
@@ -72,25 +72,37 @@ class InFile(Source):
     def read(self, window: Window) -> torch.Tensor:
         shape = [cut.stop - cut.start for cut in window]
         first = sum(cut.start * step for cut, step in zip(window, self.strides, strict=True))
-        count = 1 + sum((size - 1) * step for size, step in zip(shape, self.strides, strict=True))
-        start, length = self.offset + first * self.dtype.itemsize, count * self.dtype.itemsize
-        data: bytearray | mmap.mmap
-        try:
-            with open(self.path, "rb", buffering=0) as file:
-                if length < _WORTH_MAPPING or start % self.dtype.itemsize:
-                    skip, data = 0, bytearray(length)
-                    file.seek(start)
-                    if file.readinto(data) < length:
-                        raise ValueError("it is cut short")
-                else:
-                    skip = start % mmap.ALLOCATIONGRANULARITY
-                    data = mmap.mmap(
-                        file.fileno(), skip + length, access=mmap.ACCESS_COPY, offset=start - skip
-                    )
-        except (OSError, ValueError) as error:
-            raise UsageError(f"Cannot read {self.path}: {error}") from None
+        reaches = [(size - 1) * step for size, step in zip(shape, self.strides, strict=True)]
+        count, width = 1 + sum(reaches), self.dtype.itemsize
+        if count * width > _MOST_MAPPED:  # A transposed tensor's window is strewn all over it.
+            return self._read_in_halves(window, reaches.index(max(reaches)))
+        data, skip = self._bytes(self.offset + first * width, count * width)
+        if skip % width:  # Numbers must be aligned, which those in a zip archive are not.
+            raw = torch.frombuffer(data, dtype=torch.uint8, offset=skip)
+            raw = raw.as_strided((*shape, width), (*(step * width for step in self.strides), 1))
+            return raw.clone().view(self.dtype).squeeze(-1)
         values = torch.frombuffer(data, dtype=self.dtype, count=count, offset=skip)
         return values.as_strided(shape, self.strides)
+
+    def _read_in_halves(self, window: Window, dim: int) -> torch.Tensor:
+        start, stop = window[dim].start, window[dim].stop
+        cuts = slice(start, (start + stop) // 2), slice((start + stop) // 2, stop)
+        return torch.cat([self.read((*window[:dim], cut, *window[dim + 1 :])) for cut in cuts], dim)
+
+    def _bytes(self, start: int, length: int) -> tuple[bytearray | mmap.mmap, int]:
+        """Return a buffer, and where in it the bytes begin."""
+        try:
+            with open(self.path, "rb", buffering=0) as file:
+                if length >= _WORTH_MAPPING:
+                    skip = start % mmap.ALLOCATIONGRANULARITY
+                    size, access = skip + length, mmap.ACCESS_COPY
+                    return mmap.mmap(file.fileno(), size, access=access, offset=start - skip), skip
+                file.seek(start)
+                if file.readinto(data := bytearray(length)) < length:
+                    raise ValueError("it is cut short")
+                return data, 0
+        except (OSError, ValueError) as error:
+            raise UsageError(f"Cannot read {self.path}: {error}") from None
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

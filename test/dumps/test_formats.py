@@ -55,6 +55,13 @@ def test_each_format_against_a_recording(path, save, diff):
     assert diff(path, save("a", values)).first["details"]["worst"]["at"] == [999, 7]
 
 
+@pytest.mark.parametrize("name", ["x", "xx"])
+def test_a_large_transposed_array_at_any_alignment(name, save, diff):
+    x = torch.arange(2200 * 1000, dtype=torch.float64).view(2200, 1000).T
+    np.savez("x.npz", **{name: x.numpy()})
+    assert diff("x.npz", save("a", {name: x})).rows[name]["status"] == "equal"
+
+
 def test_a_checkpoint_with_nesting_and_unusual_tensors(save, diff):
     grid = torch.randn(2, 2, dtype=torch.complex64)
     for odd in (torch.eye(3).to_sparse(), grid.conj(), torch.nn.Parameter(grid)):
