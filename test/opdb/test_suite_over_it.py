@@ -68,6 +68,7 @@ def test_a_slice_passes_every_check(name, dtype):
         ("values", "special.bessel_j0", torch.int32, "integers that become float32"),
         ("sizes", "nn.functional.embedding.max_norm", torch.bfloat16, "mostly copied values"),
         ("inplace", "nn.functional.elu", torch.bfloat16, "a gradient from a rounded result"),
+        ("arguments", "nn.functional.hinge_embedding_loss", torch.float32, "labels as floats"),
         ("out", "unbind_copy", torch.float32, "out= that returns nothing"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

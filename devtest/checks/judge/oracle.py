@@ -196,11 +196,11 @@ class Oracle:
         generator = torch.Generator().manual_seed(0)
         call, size, slots = self._call, self._precision.unit / 3, self._movable()
         for number in range(2 * _ROUNDS if slots else 0):
-            # A zero may lie on the edge of the domain. If no nudge was valid, zeros stay.
+            # If no nudge was valid, whole numbers stay: they may be labels, or end the domain.
             if number == _ROUNDS and self._nudged:
                 return
-            keeps_zeros = number >= _ROUNDS
-            noise = {slot: _noise(call.leaves[slot], generator, keeps_zeros) for slot in slots}
+            keeps_whole = number >= _ROUNDS
+            noise = {slot: _noise(call.leaves[slot], generator, keeps_whole) for slot in slots}
             rounding = self._promoted_unit / self._precision.unit
             # Opposite nudges are sure to break a tie of two in both ways.
             for step in (size, -size):
@@ -220,11 +220,11 @@ def _jumps(truth: Array, other: Array) -> Array:
     return np.asarray(np.abs(other - truth) >= 0.5 if truth.dtype.kind == "f" else other != truth)
 
 
-def _noise(leaf: Operand | float, generator: torch.Generator, keeps_zeros: bool) -> torch.Tensor:
+def _noise(leaf: Operand | float, generator: torch.Generator, keeps_whole: bool) -> torch.Tensor:
     shape = leaf.values.shape if isinstance(leaf, Operand) else ()
     noise = torch.rand(shape, generator=generator, dtype=torch.float64, device="cpu") * 1.5 - 0.75
-    if keeps_zeros and isinstance(leaf, Operand):
-        noise = noise * (leaf.values != 0)
+    if keeps_whole and isinstance(leaf, Operand):
+        noise = noise * (leaf.values != leaf.values.real.double().round())
     return noise + 0.25 * noise.sign()
 
 
