@@ -17,6 +17,8 @@ Matrix = Callable[..., torch.Tensor]
 """Called as ``matrix(make, *shape)``."""
 
 _WORST_CONDITION = 300
+_LEAST_GAP = 2e-3
+_LONGEST_SIDE = 1100  # A full U has its square.
 
 
 def adjoint(a: Any) -> Any:
@@ -120,6 +122,18 @@ def is_well_conditioned(a: torch.Tensor, *args: Any, **kwargs: Any) -> bool:
 
 def is_factorable(a: torch.Tensor, *args: Any, **kwargs: Any) -> bool:
     return is_well_conditioned(a) and is_well_conditioned(a[..., : a.shape[-2]])
+
+
+def are_apart(values: Any) -> bool:
+    """Say whether a spectrum has gaps, by which its derivatives divide."""
+    gaps = np.abs(values[..., None] - values[..., None, :]) + np.diag([np.inf] * values.shape[-1])
+    return bool((gaps > _LEAST_GAP * np.abs(values).max(-1, initial=0)[..., None, None]).all())
+
+
+def has_distinct_singular_values(a: torch.Tensor, *args: Any, **kwargs: Any) -> bool:
+    if not (is_well_conditioned(a) and max(a.shape[-2:]) <= _LONGEST_SIDE):
+        return False
+    return are_apart(np.linalg.svdvals(widened(a)))
 
 
 def is_hermitian(a: torch.Tensor, *args: Any, **kwargs: Any) -> bool:

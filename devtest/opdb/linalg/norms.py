@@ -8,7 +8,12 @@ import numpy as np
 import torch
 
 from devtest.opdb.dims import axes_of, require
-from devtest.opdb.linalg.matrices import full_rank, is_finite, lapack, matrix_errors
+from devtest.opdb.linalg.matrices import (
+    full_rank,
+    has_distinct_singular_values,
+    lapack,
+    matrix_errors,
+)
 from devtest.opdb.reducing import reduction, reduction_samples
 from devtest.opdb.shorthand import FORWARD_AD, INEXACT, Make, defect, errors, samples
 from devtest.opinfo.declaration import Function, Maker
@@ -68,17 +73,16 @@ def _powers_leave_float16(x: torch.Tensor, p: Any = 2, *args: Any, **kwargs: Any
     return bool(sizes.norm(p) ** p > 65504 or sizes.min() ** p < 2**-14)
 
 
-def _has_one_extreme_line(
+def _is_off_the_kinks(
     x: torch.Tensor, ord: Any = None, dim: Any = None, keepdim: bool = False
 ) -> bool:
-    """Sums of rows or columns that are rounded to 16 bits tie by chance, which is a kink."""
+    """A matrix norm has a kink where singular values, or rounded sums of lines, meet by chance."""
     dims = (-2, -1) if dim is None else dim
-    if (
-        x.itemsize > 2
-        or isinstance(dims, int)
-        or x.dim() < 2
-        or ord not in (1, -1, math.inf, -math.inf)
-    ):
+    if isinstance(dims, int) or x.dim() < 2:
+        return True
+    if ord in (2, -2, "nuc"):
+        return has_distinct_singular_values(x.movedim(dims, (-2, -1)))
+    if x.itemsize > 2 or ord not in (1, -1, math.inf, -math.inf):
         return True
     sums = x.abs().sum(dims[abs(ord) != 1], keepdim=True)
     extreme = sums.amax(dims, keepdim=True) if ord > 0 else sums.amin(dims, keepdim=True)
@@ -179,14 +183,14 @@ OPS = [
         _matrix_norm_samples,
         matrix_errors,
         check_batched_gradgrad=False,
-        valid=_has_one_extreme_line,
+        valid=_is_off_the_kinks,
     ),
     _norm(
         "linalg.norm",
         _either_norm,
         _either_norm_samples,
         errors(lambda make: [((make(2, 3, 4), 2), "1D or 2D")]),
-        valid=_has_one_extreme_line,
+        valid=_is_off_the_kinks,
         defects=_P_NORM_DEFECTS,
     ),
     _norm("norm", _older_norm, _older_samples(3.0, 1), defects=_P_NORM_DEFECTS),
@@ -198,7 +202,7 @@ OPS = [
         _older_samples("nuc", (0, 2)),
         variant_test_name="nuc",
         check_batched_gradgrad=False,
-        valid=is_finite,
+        valid=_is_off_the_kinks,
     ),
     _norm("dist", _dist, _dist_samples, supports_out=False),
     _norm("renorm", _renorm, _renorm_samples, _renorm_errors),
@@ -207,6 +211,7 @@ OPS = [
         _cond,
         _cond_samples,
         matrix_errors,
+        valid=has_distinct_singular_values,
         check_batched_gradgrad=False,
         defects=[_OVERWRITES_A_SAVED_TENSOR],
     ),

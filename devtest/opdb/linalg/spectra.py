@@ -8,13 +8,14 @@ import torch
 
 from devtest.opdb.linalg.matrices import (
     adjoint,
+    are_apart,
     assert_orthonormal,
     full_rank,
+    has_distinct_singular_values,
     hermitian,
     hermitian_part,
     is_finite,
     is_hermitian,
-    is_well_conditioned,
     lapack,
     matrix_errors,
     on_hermitian_part,
@@ -25,9 +26,6 @@ from devtest.opdb.shorthand import Make, assert_near, defect, samples
 from devtest.opinfo.declaration import Function, Maker
 from devtest.opinfo.info import OpInfo
 from devtest.opinfo.inputs import SampleInput
-
-_LEAST_GAP = 2e-3
-_LONGEST_SIDE = 1100  # A full U has its square.
 
 
 def _eigvalsh(a: Any, UPLO: Any = "L") -> Any:
@@ -80,20 +78,8 @@ def _svd(a: Any, full_matrices: bool = True, some: bool = True) -> Any:
     return None, np.linalg.svdvals(a), None
 
 
-def _are_apart(values: Any) -> bool:
-    """The derivatives divide by the gaps. The reference inputs have the repeated values."""
-    gaps = np.abs(values[..., None] - values[..., None, :]) + np.diag([np.inf] * values.shape[-1])
-    return bool((gaps > _LEAST_GAP * np.abs(values).max(-1, initial=0)[..., None, None]).all())
-
-
-def _has_distinct_singular_values(a: torch.Tensor, *args: Any, **kwargs: Any) -> bool:
-    if not (is_well_conditioned(a) and max(a.shape[-2:]) <= _LONGEST_SIDE):
-        return False
-    return _are_apart(np.linalg.svdvals(widened(a)))
-
-
 def _has_distinct_eigenvalues(a: torch.Tensor, *args: Any, **kwargs: Any) -> bool:
-    return is_finite(a) and _are_apart(np.linalg.eigvals(widened(a)))
+    return is_finite(a) and are_apart(np.linalg.eigvals(widened(a)))
 
 
 def _eigh_invariants(result: Any) -> Any:
@@ -146,6 +132,7 @@ def _svd_samples(make: Make) -> Iterator[SampleInput]:
 
 @samples
 def _repeated_and_large(make: Make) -> Iterator[Any]:
+    """These have no derivative, or a poor one, so no derived input is like them."""
     yield make.of(torch.stack([torch.zeros(5, 5), torch.eye(5), torch.ones(5, 5)]))
     yield hermitian(make, 131, 131)
 
@@ -181,7 +168,7 @@ _HERMITIAN: dict[str, Any] = {
     "valid": lambda a, UPLO="L": is_hermitian(a) and _has_distinct_eigenvalues(a),
     "gradcheck_wrapper": on_hermitian_part,
 }
-_SINGULAR: dict[str, Any] = {"error": matrix_errors, "valid": _has_distinct_singular_values}
+_SINGULAR: dict[str, Any] = {"error": matrix_errors, "valid": has_distinct_singular_values}
 
 OPS = [
     _spectral("linalg.eigvalsh", _eigvalsh, samples(_hermitian_samples), **_HERMITIAN),
