@@ -15,11 +15,12 @@ from devtest.opdb.linalg.matrices import (
     full_rank,
     is_factorable,
     is_finite,
+    is_well_conditioned,
     lapack,
     matrix_errors,
     widened,
 )
-from devtest.opdb.shorthand import Make, assert_near, errors, samples
+from devtest.opdb.shorthand import Make, assert_near, defect, errors, samples
 from devtest.opinfo.declaration import Maker
 from devtest.opinfo.inputs import SampleInput
 
@@ -117,6 +118,12 @@ def _ormqr_samples(make: Make) -> Iterator[Any]:
 _LARGE_PRODUCT = samples(lambda make: [_reflections(make, 259, 131)])
 _LARGE_ORMQR = samples(lambda make: [(*_reflections(make, 259, 131), make(259, 67))])
 
+_NAN_FROM_A_SUBNORMAL = defect(
+    "a complex column that has shrunk to subnormals, as in a matrix of low rank, turns into NaN",
+    when=lambda a: a.is_complex() and not is_well_conditioned(a),
+    match="there is nan",
+)
+
 OPS = [
     lapack(
         "linalg.qr",
@@ -133,6 +140,7 @@ OPS = [
         samples(lambda make: [make(2, 5, 3), make(3, 4)]),
         matrix_errors,
         verify=_is_packed_qr,
+        defects=[_NAN_FROM_A_SUBNORMAL],
         valid=lambda a: a.dim() > 1 and is_finite(a),
         supports_autograd=False,
     ),
