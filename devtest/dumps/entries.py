@@ -14,6 +14,9 @@ Sharding = int | Literal["sum", "replicated"]
 Placement = tuple[tuple[Sharding, int], ...]
 """For each dim of a mesh of ranks, outermost first, the sharding and this rank's position."""
 
+UNNAMED = "tensor"
+"""The name of a value that is all that its file holds."""
+
 
 class Unreadable(NamedTuple):
     reason: str
@@ -52,6 +55,10 @@ class Run(NamedTuple):
     is_ordered: bool
     """Whether the entries are in order of execution."""
     notes: tuple[str, ...] = ()
+
+    @property
+    def ranks(self) -> set[int | None]:
+        return {entry.key.rank for entry in self.entries}
 
 
 def numbered(entries: Iterable[Entry]) -> list[Entry]:

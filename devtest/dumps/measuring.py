@@ -36,6 +36,13 @@ class Measurement:
     """How many NaNs are on one side only."""
     infinities: int
     """How many infinities the other side does not match."""
+    masked: int
+    """How many elements agree as a mask's fill, and so are no part of ``count``."""
+
+    @property
+    def has_numbers(self) -> bool:
+        """Whether any finite value was compared."""
+        return bool(self.count or self.masked)
 
     @property
     def is_zero(self) -> bool:
@@ -68,7 +75,7 @@ class _Sums:
 
     def __init__(self, dtypes: tuple[torch.dtype, torch.dtype]) -> None:
         self._dtypes = dtypes
-        self._count = self._nans = self._infinities = 0
+        self._count = self._masked = self._nans = self._infinities = 0
         self._size = self._error = self._gain = self._greatest = 0.0
         self._rows: list[tuple[Array, Array]] = []
         self._row_count = 0
@@ -106,6 +113,7 @@ class _Sums:
             self._nans += int((np.isnan(first) != np.isnan(second)).sum())
             is_infinite = np.isinf(first) | np.isinf(second)
             self._infinities += int((is_infinite & ~is_nan & (first != second)).sum())
+            self._masked += int((~is_nan & ~is_infinite).sum())
         difference = y - x
         if not any(map(is_inexact, self._dtypes)):  # Beyond 2**53, float64 hides a difference.
             difference[(difference == 0) & (block.reference != block.candidate)] = 1
@@ -161,6 +169,7 @@ class _Sums:
             self._greatest,
             self._nans,
             self._infinities,
+            self._masked,
         )
 
 

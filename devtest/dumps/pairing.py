@@ -34,7 +34,9 @@ def parts_of(run: Run, rules: Rules, is_renamed: bool = False) -> Parts:
     return parts
 
 
-def pairs(reference: Parts, candidate: Parts, rules: Rules, by_candidate: bool) -> Iterator[Pair]:
+def pairs(
+    reference: Parts, candidate: Parts, rules: Rules, by_candidate: bool, have_same_ranks: bool
+) -> Iterator[Pair]:
     """Yield a pair for each key of either run, in the order of the reference or the candidate."""
     for key in _merged(candidate, reference) if by_candidate else _merged(reference, candidate):
         first, second = reference.get(key, []), candidate.get(key, [])
@@ -45,9 +47,10 @@ def pairs(reference: Parts, candidate: Parts, rules: Rules, by_candidate: bool) 
             )
         by_rank = [{part.key.rank: part.value for part in side} for side in (first, second)]
         is_placed = any(part.placement for part in first + second)
-        if len(first) > 1 and by_rank[0].keys() == by_rank[1].keys() and not is_placed:
-            for rank in sorted(by_rank[0], key=lambda rank: rank or 0):
-                yield _pair(key._replace(rank=rank), by_rank[0][rank], by_rank[1][rank], [])
+        is_alike = have_same_ranks or by_rank[0].keys() == by_rank[1].keys()
+        if first and second and len(first + second) > 2 and is_alike and not is_placed:
+            for rank in sorted(by_rank[0] | by_rank[1], key=lambda rank: rank or 0):
+                yield _pair(key._replace(rank=rank), by_rank[0].get(rank), by_rank[1].get(rank), [])
         elif first and second:
             replicas: ranks.Replicas = []
             x = _joined(first, second[0].value if len(second) == 1 else None, replicas, "reference")
@@ -88,7 +91,9 @@ def _joined(parts: list[Entry], other: Value | None, replicas: ranks.Replicas, s
     return whole
 
 
-def _pair(key: Key, reference: Value, candidate: Value, replicas: ranks.Replicas) -> Pair:
+def _pair(
+    key: Key, reference: Value | None, candidate: Value | None, replicas: ranks.Replicas
+) -> Pair:
     if isinstance(reference, Source) and isinstance(candidate, Source):
         reference, candidate = without_leading_ones(reference, candidate)
     return Pair(key, reference, candidate, replicas)

@@ -100,7 +100,9 @@ def diff_runs(
     rules.require_use(old_names, [*new_names, *map(rules.renaming.apply, old_names)])
     truth, notes = parts_of(first, rules, is_renamed=True), first.notes + second.notes
     by_candidate = second.is_ordered and not first.is_ordered
-    paired = list(pairs(truth, parts_of(second, rules), rules, by_candidate))
+    paired = list(
+        pairs(truth, parts_of(second, rules), rules, by_candidate, first.ranks == second.ranks)
+    )
 
     good: dict[Key, Measurement] = {}
     if baseline is not None:
@@ -108,7 +110,9 @@ def diff_runs(
         # The baseline may go by either run's names.
         namings = (parts_of(known, rules, is_renamed) for is_renamed in (False, True))
         parts = max(namings, key=lambda parts: len(parts.keys() & truth.keys()))
-        good = _measure_all(list(pairs(truth, parts, rules, by_candidate)))
+        good = _measure_all(
+            list(pairs(truth, parts, rules, by_candidate, first.ranks == known.ranks))
+        )
         if not good:
             raise UsageError(f"The baseline {baseline} has no tensor in common with {reference}.")
         notes += known.notes
@@ -119,7 +123,7 @@ def diff_runs(
     is_ordered = first.is_ordered or second.is_ordered
     judge = _Judge(rules, good, Inheritance(precision), is_ordered)
     rows = [judge.row(pair, measured.get(pair.key)) for pair in paired]
-    if rows and not any(row.measured.count if row.measured else True for row in rows):
+    if rows and all(row.passed and row.measured and not row.measured.has_numbers for row in rows):
         raise UsageError("There was no number to compare: every tensor is empty or not finite.")
     return RunDiff(str(reference), str(candidate), rows, is_ordered, notes)
 

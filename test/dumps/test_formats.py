@@ -130,3 +130,9 @@ def test_what_is_no_run(save, diff):
         assert (done := diff(path, path)).status == 2 and words in done.text
     assert diff(save("a", {}), "a").status == 5
     assert diff(save("a", {"x": torch.full((3,), torch.nan)}), "a").status == 2
+
+
+def test_lone_tensors_match_whatever_saved_them(diff):
+    torch.save(x := torch.randn(5), "a.pt")
+    np.save("b.npy", x.numpy())
+    assert diff("a.pt", "b.npy").status == 0

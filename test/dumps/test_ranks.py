@@ -88,3 +88,15 @@ def test_dtensors_on_a_mesh_of_real_ranks(tmp_path, save, diff):
     assert (done := python(tmp_path, write(tmp_path, source))).returncode == 0, done.stderr
     save("a", dict.fromkeys(["tiles", "rows", "copies", "terms", "mean"], X))
     assert "OK (5 tensors: 5 equal)" in diff("a", "b").text
+
+
+@pytest.mark.parametrize("options", [(), ("--only", "y")])
+def test_a_tensor_that_one_of_the_same_ranks_lacks_fails(save, diff, options):
+    values = {"x": torch.randn(8), "y": torch.randn(8)}
+    for rank in range(2):
+        save("a", values, rank=rank)
+        save("b", {"x": values["x"]} if rank else values, rank=rank)
+    first = diff("a", "b", *options).first
+    assert (first["name"], first["rank"], first["status"]) == ("y", 1, "only_in_reference")
+    assert diff("b", "a", *options).first["status"] == "only_in_candidate"
+    assert diff("a", "b", "--shard", "y=replicated", *options).status == 0

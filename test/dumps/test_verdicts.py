@@ -131,3 +131,15 @@ def test_a_baseline_tightens_and_loosens(row, save):
     assert row(x, subtle).passed and not row(x, noisy[0]).passed
     assert not row(x, subtle, baseline=save("c", {"x": x.bfloat16()})).passed
     assert row(x, noisy[0], baseline=save("c", {"x": noisy[1]})).passed
+
+
+@pytest.mark.parametrize("wrong", [math.nan, math.inf])
+def test_a_candidate_with_no_finite_value_has_diverged(save, diff, wrong):
+    found = diff(save("a", {"x": torch.randn(8)}), save("b", {"x": torch.full((8,), wrong)}))
+    assert (found.status, found.first["name"]) == (1, "x")
+
+
+def test_values_as_low_as_a_mask_are_still_numbers(row):
+    log_likelihood = torch.tensor([-23456.7, -34567.8])
+    assert row(log_likelihood, log_likelihood.bfloat16()).passed
+    assert not row(log_likelihood, log_likelihood * 1.01).passed

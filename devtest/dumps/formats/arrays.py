@@ -13,7 +13,7 @@ from numpy.lib import format as npy
 
 from devtest.compare.dense import torch_dtype
 from devtest.compare.host import Array
-from devtest.dumps.entries import Entry, Key, Run, Unreadable, Value
+from devtest.dumps.entries import UNNAMED, Entry, Key, Run, Unreadable, Value
 from devtest.dumps.formats.archives import start_of
 from devtest.dumps.sources import InFile, InMemory, row_major_strides
 from devtest.errors import UsageError
@@ -22,7 +22,7 @@ from devtest.errors import UsageError
 def read_npy(path: Path) -> Run:
     with path.open("rb") as file:
         value = _value(file, path, 0, lambda: np.load(path, allow_pickle=False))
-    return Run([Entry(Key("array", rank=0), value)], is_ordered=False)
+    return Run([Entry(Key(UNNAMED, rank=0), value)], is_ordered=False)
 
 
 def read_npz(path: Path) -> Run:

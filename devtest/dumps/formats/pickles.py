@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from devtest.dumps.entries import Entry, Key, Run, Unreadable, Value, numbered, value_of
+from devtest.dumps.entries import UNNAMED, Entry, Key, Run, Unreadable, Value, numbered, value_of
 from devtest.dumps.formats.archives import start_of
 from devtest.dumps.leaves import leaves
 from devtest.dumps.sources import InFile
@@ -25,7 +25,7 @@ def read(path: Path) -> Run:
     if "name" in _tags_of(path):
         return read_sglang([path])
     found = _values_in(path, lambda content: content, "")
-    entries = (Entry(Key(name or "tensor", rank=0), value) for name, value in found)
+    entries = (Entry(Key(name or UNNAMED, rank=0), value) for name, value in found)
     return Run(numbered(entries), is_ordered=False)
 
 
