@@ -63,8 +63,11 @@ def run(arguments: argparse.Namespace) -> int:
         options[keyword] = options.get(keyword, []) + getattr(arguments, keyword)
     formats = [(arguments.json, document.to_json), (arguments.html, page.to_html)]
     inputs = (arguments.reference, arguments.candidate, arguments.baseline, arguments.rules)
-    for name, _ in formats:
-        if name and Path(name).resolve() in {Path(path).resolve() for path in inputs if path}:
+    places = [Path(name).resolve() for name, _ in formats if name]
+    if len(set(places)) < len(places):
+        raise UsageError("--json and --html name the same place. Give each a file of its own.")
+    for name in filter(None, inputs):
+        if Path(name).resolve() in places:
             raise UsageError(f"{name} is an input, so the report cannot go there.")
 
     diff = runs.diff_runs(

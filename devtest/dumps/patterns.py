@@ -52,7 +52,11 @@ def _compile(pattern: str) -> re.Pattern[str]:
 
 
 def any_of(patterns: Names) -> Table[bool]:
-    return Table(dict.fromkeys([patterns] if isinstance(patterns, str) else patterns, True))
+    is_many = isinstance(patterns, Iterable) and not isinstance(patterns, str)
+    listed = list(patterns) if is_many else [patterns]
+    if wrong := [pattern for pattern in listed if not isinstance(pattern, str)]:
+        raise UsageError(f"A pattern must be text such as 'layers.*.mlp', not {wrong[0]!r}.")
+    return Table(dict.fromkeys(map(str, listed), True))
 
 
 class Filter:

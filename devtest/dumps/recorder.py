@@ -85,9 +85,11 @@ def record(
     modules = {} if model is None else modules_of(model)
     remedy = "Choose another folder, or pass overwrite=True."
     own_rank, world_size = ranks.whereabouts() if rank is None else (_count(rank, "rank"), None)
-    if overwrite:
-        recording.remove(Path(path), own_rank, world_size)
+    if not (steps is None or isinstance(steps, Container)):
+        raise UsageError(f"`steps` must be a collection such as [3] or range(3), not {steps!r}.")
     current = Recording(Path(path), Filter(only, ignore), remedy, steps, rank)
+    if overwrite:
+        recording.remove(current.path, own_rank, world_size)
     current.writer(own_rank)
     is_complete = False
     with contextlib.ExitStack() as stack:

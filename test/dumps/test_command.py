@@ -143,3 +143,8 @@ def test_the_page_is_self_contained_and_names_stay_text(save, diff):
     assert {found["href"] for _, found in page.tags if "href" in found} == rows
     heights = [float(found["cy"]) for tag, found in page.tags if tag == "circle"]
     assert heights[0] > heights[1] > heights[2] > heights[5] > heights[3] == heights[4]
+
+
+def test_two_reports_cannot_share_a_place(save, diff, tmp_path):
+    found = diff(save("a", {"x": 1}), "a", "--html", tmp_path / "report.json")
+    assert found.status == 2 and "--json and --html" in found.text

@@ -254,3 +254,13 @@ def test_version_1_opens_and_a_later_one_is_refused(save, diff):
     assert diff("a", "b").text.endswith("\n\nOK (2 tensors: 2 equal)\n")
     Path("a/rank-0.jsonl").write_text(index.replace('"version": 1', '"version": 2'))
     assert (done := diff("a", "b")).status == 2 and "Upgrade" in done.text
+
+
+@pytest.mark.parametrize(
+    "options", [{"steps": 3}, {"steps": iter([0])}, {"only": 3}, {"ignore": [nn.ReLU]}]
+)
+def test_a_bad_option_does_not_cost_the_old_recording(save, options):
+    save("a", {"x": 1})
+    with pytest.raises(UsageError, match="must be"), record(None, "a", overwrite=True, **options):
+        pass
+    assert [line["name"] for line in lines("a")] == ["x"]
