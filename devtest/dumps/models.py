@@ -7,7 +7,7 @@ import os
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
@@ -15,7 +15,7 @@ from torch import nn
 from devtest.atomic import write_atomically
 from devtest.dumps import text
 from devtest.dumps.blame import Inquiry, Step
-from devtest.dumps.borrowing import borrowed, copy_of, state_of
+from devtest.dumps.borrowing import borrowed, copy_of, generators_of, state_of
 from devtest.dumps.hooks import ROOT, Watcher, modules_of, watching
 from devtest.dumps.limits import coarsest, counted, share
 from devtest.dumps.patterns import Names, any_of
@@ -25,6 +25,8 @@ from devtest.dumps.tracing import Call, Trace
 from devtest.errors import UsageError
 
 __unittest = __tracebackhide__ = True
+
+W = TypeVar("W", bound=Watcher)
 
 _MOST_LISTED = 12
 
@@ -156,12 +158,12 @@ def diff_models(
         if ours.setdefault(new := name and rules.renaming.apply(name), module) is not module:
             raise UsageError(f"The renaming gives two modules the name {new!r}.")
     run = _Runner(inputs, keywords)
-    run(candidate, theirs, trace := Trace())
+    trace = run.first(candidate, theirs, Trace)
 
     ignored = any_of(ignore)
     calls = {name: some for name, some in trace.calls.items() if not (name and ignored.get(name))}
     inquiry = Inquiry(calls, rules.thresholds)
-    run(reference, ours, plain := Replay(calls, inquiry.note_total, steers=False))
+    plain = run.first(reference, ours, lambda: Replay(calls, inquiry.note_total, steers=False))
     calls = _comparable(calls, plain.counts, _floating_dtype(reference))
 
     notes = []
@@ -201,7 +203,9 @@ def assert_models_close(
 
 def _is_result(step: Step) -> bool:
     measured = step.row.measured
-    return step.row.key.name.startswith(f"{ROOT}:output") and bool(measured and measured.count)
+    return step.row.key.name.startswith(f"{ROOT}:output") and bool(
+        measured and measured.has_numbers
+    )
 
 
 def _comparable(
@@ -232,9 +236,10 @@ def _device(model: nn.Module) -> torch.device | None:
 
 def _draw_detector(model: nn.Module) -> Callable[[], bool]:
     device = _device(model) or torch.device("cpu")
+    generators = [torch.default_generator, *generators_of(model)]
 
     def states() -> Iterator[torch.Tensor]:
-        yield torch.get_rng_state()
+        yield from (generator.get_state() for generator in generators)
         if device.type != "cpu":
             yield torch.get_device_module(device).get_rng_state(device)
 
@@ -253,6 +258,18 @@ class _Runner:
 
     inputs: tuple[Any, ...]
     keywords: dict[str, Any]
+    _taking_inputs_as_given: set[int] = dataclasses.field(default_factory=set)
+
+    def first(self, model: nn.Module, modules: dict[str, nn.Module], new: Callable[[], W]) -> W:
+        """Run a model under a new watcher. One of mixed dtypes may need its inputs unconverted."""
+        try:
+            self(model, modules, watcher := new())
+        except RuntimeError:
+            if len({x.dtype for x in state_of(model) if x.is_floating_point()}) < 2:
+                raise
+            self._taking_inputs_as_given.add(id(model))
+            self(model, modules, watcher := new())
+        return watcher
 
     def __call__(
         self,
@@ -263,6 +280,7 @@ class _Runner:
     ) -> None:
         with torch.inference_mode(False), torch.no_grad(), borrowed(model, dtype):
             given = self.inputs, self.keywords
-            args, kwargs = copy_of(given, dtype or _floating_dtype(model), _device(model))
+            own = None if id(model) in self._taking_inputs_as_given else _floating_dtype(model)
+            args, kwargs = copy_of(given, dtype or own, _device(model))
             with watching(modules, watcher):
                 model(*args, **kwargs)
