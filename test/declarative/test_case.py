@@ -192,3 +192,47 @@ def test_outputs_under_other_names(verdict):
 def test_a_tolerance_is_not_for_indices(verdict):
     assert verdict(FULL | {"expected": [1, 3, 4]}, check(atol=1)) == "pass: "
     assert verdict(FULL | {"expected_arg": [0, 1, 2]}, check(atol=1)).startswith("fail")
+
+
+def test_beside_a_lone_grad_further_outputs_keep_their_places(verdict):
+    record = {"x": [1, 3, 2], "dim": 0, "grad": [1, 2, 4], "expected": [1, 6, 0]}
+    assert verdict(record | {"expected_arg": [0, 1, 1]}, check()) == "pass: "
+    assert "`expected_arg`" in verdict(record | {"expected_arg": [0, 1, 2]}, check())
+
+
+def test_a_grad_that_is_an_argument_is_no_cotangent(verdict):
+    def body(case):
+        case.check(torch.ops.aten.tanh_backward, "grad", "y")
+
+    record = {"grad": [2], "y": [3]}
+    assert verdict(record | {"expected": [-16]}, body) == "pass: "
+    assert "The output `expected`" in verdict(record | {"expected": [2]}, body)
+
+
+def test_a_gradient_is_not_dropped_for_want_of_a_tensor(verdict):
+    record = {"x": 2.0, "expected": 2.0, "expected_grad": 9}
+    text = verdict(record, lambda case: case.check(torch.tensor, "x"))
+    assert text.startswith("error") and "no argument is a floating tensor" in text
+
+
+@pytest.mark.parametrize(
+    "key, written, passed",
+    [
+        ("dims", [0, 1], [0, 1]),
+        ("kernel_size", [], []),
+        ("shape", {"data": [2]}, torch.tensor([2.0])),
+        ("size", [0.5], torch.tensor([0.5])),
+        ("alpha", "1+2j", 1 + 2j),
+        ("alpha", "-inf", -math.inf),
+        *(("equation", text, text) for text in ("j", "ij->j", "1", None)),
+    ],
+)
+def test_arguments(verdict, key, written, passed):
+    def body(case):
+        assert repr(case.argument(key)) == repr(passed)
+
+    assert verdict({key: written}, body) == "pass: "
+
+
+def test_a_fill_must_be_a_number(verdict):
+    assert "UsageError: `fill` is 'dim'" in verdict(FULL, check(fill="dim"))

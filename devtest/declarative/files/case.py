@@ -20,6 +20,7 @@ from devtest.errors import UsageError, suggestion
 __unittest = __tracebackhide__ = True
 
 _INDEX_KEY = re.compile(r"(.*_)?(index|indices|idx|arg|argmax|argmin)|(index|indices)_.*", re.I)
+_SIZES_KEY = re.compile(r"(.*_)?(dims?|ax[ei]s|shape|sizes?|strides?|padding|dilation)", re.I)
 _NOT_FINITE = re.compile(r"[-+]?\.?(nan|inf|infinity)", re.I)
 
 
@@ -78,11 +79,20 @@ class Case(Mapping[str, Any]):
         return tensor.to(self.device).requires_grad_(requires_grad)
 
     def argument(self, key: str) -> Any:
-        """Return a tensor for a list or a table, a number for ``"nan"``, and all else as it is."""
+        """Return a tensor for a list or a table, a number for ``"nan"``, and all else as it is.
+
+        The integers under a key such as ``dims`` or ``shape`` stay a list.
+        """
         value = self[key]
         if isinstance(value, list | dict):
-            return self.tensor(key)
-        return _number(value) if isinstance(value, str) and _NOT_FINITE.fullmatch(value) else value
+            is_sizes = _SIZES_KEY.fullmatch(key) and all(type(x) is int for x in value)
+            return list(value) if is_sizes and key not in self._indices else self.tensor(key)
+        if isinstance(value, str) and value.isalpha() and not _NOT_FINITE.fullmatch(value):
+            return value  # Also "j", which Python would read as a number.
+        try:
+            return _number(value)
+        except Malformed:
+            return value
 
     def check(
         self,
@@ -111,7 +121,12 @@ class Case(Mapping[str, Any]):
         if op is None and inplace is None:
             raise UsageError("case.check was given no function. Pass `op`, `inplace` or both.")
         check = Check(self, judge, keys, outputs)
-        filling = None if fill is None else self._in_own_dtype("fill", _numbers(fill))
+        try:
+            filling = None if fill is None else self._in_own_dtype("fill", _numbers(fill))
+        except Malformed:
+            raise UsageError(
+                f"`fill` is {fill!r:.40}, but must be a number. For a key's, write case[key]."
+            ) from None
         if op is not None:
             check.out_of_place(op)
         if inplace is not None:

@@ -9,6 +9,7 @@ import torch
 from devtest.case.marks import Function
 from devtest.case.scope import noting
 from devtest.checks.agreement import copied, tensors_in
+from devtest.compare.tolerance import is_inexact
 from devtest.declarative.judging import Judge, gradients_of, is_floating, match_outputs
 from devtest.errors import UsageError, suggestion
 from devtest.tensors.dtype_sets import dtype_name
@@ -34,13 +35,22 @@ class Check:
                 'Write case.check(op, "input", "dim"), and bind the rest with functools.partial.'
             )
         self._arguments = [case.argument(key) for key in keys]
-        output_keys, gradient_keys = _expectations(case, outputs)
+        has_cotangent = _COTANGENT in case and _COTANGENT not in keys
+        output_keys, gradient_keys = _expectations(case, outputs, has_cotangent)
+        self._names = [_field(key) for key in output_keys]
+        if _OUTPUT in gradient_keys and outputs is None:
+            self._names.insert(0, _OUTPUT)  # The others keep their places.
         self._outputs = {key: case.tensor(key) for key in output_keys}
         self._gradients: dict[int, torch.Tensor] = {}
         self._cotangent = None
         if gradient_keys and any(map(is_floating, self._arguments)):
             self._gradients = {self._slot_of(key): case.tensor(key) for key in gradient_keys}
-            self._cotangent = case.tensor(_COTANGENT) if _COTANGENT in case else None
+            self._cotangent = case.tensor(_COTANGENT) if has_cotangent else None
+        elif gradient_keys and is_inexact(case.dtype):
+            raise UsageError(
+                f"The record expects a gradient in `{gradient_keys[0]}`, but no argument is a "
+                'floating tensor. Write a list, or {"data": 2.5} for a tensor of no dimensions.'
+            )
         elif not output_keys:
             raise SkipTest(
                 f"The record expects only a gradient, and {dtype_name(case.dtype)} has none"
@@ -68,7 +78,7 @@ class Check:
             result = op(*given)
         if in_place:
             result = _with_target(result, given[0], variant)
-        outputs, _ = match_outputs(result, [_field(key) for key in self._outputs] or [_OUTPUT])
+        outputs, _ = match_outputs(result, self._names)
         for key, expected in self._outputs.items():
             if _field(key) not in outputs:
                 raise AssertionError(f"The result {where} has no output for `{key}`.")
@@ -112,13 +122,15 @@ class Check:
         return floating[name]
 
 
-def _expectations(case: "Case", outputs: Sequence[str] | None) -> tuple[list[str], list[str]]:
+def _expectations(
+    case: "Case", outputs: Sequence[str] | None, has_cotangent: bool
+) -> tuple[list[str], list[str]]:
     """Return the keys of a record's outputs, and those of its gradients."""
     expected = sorted((key for key in case if key.startswith(_OUTPUT)), key=_OUTPUT.__ne__)
     gradients = [key for key in expected if f"{key}_".startswith(f"{_GRADIENT}_")]
     if outputs is not None:
         expected = [outputs] if isinstance(outputs, str) else list(outputs)
-    if _COTANGENT in case and not gradients:
+    if has_cotangent and not gradients:
         if _OUTPUT not in case or _OUTPUT in (outputs or ()):
             raise UsageError(f"The record has `{_COTANGENT}`, but no `{_GRADIENT}` to go with it.")
         gradients = [_OUTPUT]
