@@ -42,6 +42,7 @@ CALLS = {
     "list out": ("unbind", {"X": X}, {"Out": list(X)}),
     "empty list": ("unbind", {"X": X[:0]}, {"Out": []}),
     "no input": ("ones", {}, {"Out": np.ones(2, np.int8)}, {"size": [2], "dtype": np.int8}),
+    "dtype by name": ("sum", {"X": X}, {"Out": X.sum(dtype=float)}, {"dtype": "float64"}),
     "scalar": ("sum", {"X": X}, {"Out": X.sum()}),
     "in place": ("neg_", {"X": X}, {"Out": -X}),
     "bfloat16": ("exp", {"X": torch.tensor(X).bfloat16()}, {"Out": np.exp(X)}),
@@ -114,6 +115,29 @@ def test_dtype_casts_floating_arrays_and_reads_bits():
     declare(add, {"x": X, "y": bits}, {"Out": 2.0 * X}, dtype=torch.bfloat16).check_output()
     with pytest.raises(unittest.SkipTest, match=r"int32 cannot hold 0\.5"):
         declare("neg", {"x": X}, {"Out": -X}, dtype=torch.int32).check_output()
+
+
+def test_a_complex_dtype_narrows_complex_arrays():
+    def neg(x):
+        assert x.dtype is torch.complex64
+        return -x
+
+    z = X.astype(complex) * 1j
+    declare(neg, {"x": z}, {"Out": -z}, dtype=torch.complex64).check_output()
+
+
+@pytest.mark.parametrize("x, dtype", [(INDEX, torch.int8), (torch.tensor(X), torch.bfloat16)])
+def test_a_dtype_in_which_nothing_would_run_is_an_error(x, dtype):
+    with pytest.raises(UsageError, match="no input, attribute or output has it"):
+        declare("neg", {"X": x}, {"Out": -x}, dtype=dtype).check_output()
+
+
+def test_given_gradients_may_be_the_bits_of_bfloat16():
+    plus, minus = ((x.view(np.uint32) >> 16).astype(np.uint16) for x in (X, -X))
+    test = declare("neg", {"X": plus}, {"Out": minus}, dtype=torch.bfloat16)
+    test.check_grad("X", "Out", user_defined_grads=[minus], user_defined_grad_outputs=[plus])
+    with pytest.raises(AssertionError, match="gradient for 'X'"):
+        test.check_grad("X", "Out", user_defined_grads=[plus], user_defined_grad_outputs=[plus])
 
 
 def test_expected_errors():
@@ -260,7 +284,8 @@ FAMILY = """
         op_type = lambda x: -x
 
         def setUp(self):
-            self.inputs, self.outputs = {"x": torch.ones(2)}, {"out": torch.full([2], self.value())}
+            x = torch.ones(2, dtype=self.dtype)
+            self.inputs, self.outputs = {"x": x}, {"out": x * self.value()}
 
         def value(self):
             return -1.0

@@ -16,6 +16,7 @@ from devtest.declarative.optest.modes import Mode
 from devtest.declarative.optest.signatures import arrange, find_operator, takes
 from devtest.errors import UsageError, suggestion
 from devtest.tensors.conversion import has_corresponding_torch_dtype, numpy_to_torch_dtype
+from devtest.tensors.dtype_sets import dtype_name
 from devtest.tensors.trees import map_leaves
 
 __unittest = __tracebackhide__ = True
@@ -80,6 +81,22 @@ class Declared:
             raise UsageError(f"`attrs` must be a dict by name, but is {test.attrs!r:.60}.")
         self.attrs = map_leaves(_as_attribute, dict(test.attrs or {}))
         self.op = find_operator(op_type, self.attrs)
+        self.dtype = dtype
+        if isinstance(op_type, str) and isinstance(name := self.attrs.get("dtype"), str):
+            self.attrs["dtype"] = getattr(torch, name, name)
+        if dtype is not None:
+            self._require_use_of(dtype)
+
+    def _require_use_of(self, dtype: torch.dtype) -> None:
+        """Otherwise a test would pass in the name of a dtype in which nothing ran."""
+        tensors = tensors_in((self.inputs.values, self.attrs, self.outputs.values))
+        used = [x.dtype for x in tensors]
+        used += [x for x in self.attrs.values() if isinstance(x, torch.dtype)]
+        if used and dtype not in used:
+            raise UsageError(
+                f"The test's dtype is {dtype_name(dtype)}, but no input, attribute or output has "
+                "it.\nOnly floating NumPy values are converted. Make the others in `self.dtype`."
+            )
 
     def inputs_on(self, device: str) -> dict[str, Any]:
         return _moved(self.inputs.values, device)  # type: ignore[no-any-return]
@@ -143,7 +160,7 @@ def _as_tensor(name: str, value: Any, dtype: torch.dtype | None) -> Any:
     array = np.array(value, value.dtype.newbyteorder("="), order="C")
     if array.dtype == np.uint16 and dtype is torch.bfloat16:
         return torch.from_numpy(array).view(dtype)
-    if dtype is not None and array.dtype.kind == "f":
+    if dtype is not None and array.dtype.kind in ("fc" if dtype.is_complex else "f"):
         try:
             return held_as(array, dtype)
         except CannotHold as error:

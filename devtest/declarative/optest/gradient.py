@@ -67,7 +67,7 @@ class GradientCheck:
 
     def against_given(self, grads: Any, grad_outputs: Any) -> None:
         """Without cotangents, ``grads`` are of the mean of the outputs' means, as in Paddle."""
-        expected = _listed("user_defined_grads", grads, self.checked)
+        expected = self._listed("user_defined_grads", grads, self.checked)
         if grad_outputs is None:
             count = len(self._outputs)
             cotangents = [torch.ones(y.shape).double() / (y.numel() * count) for y in self._outputs]
@@ -178,7 +178,7 @@ class GradientCheck:
             return gradients_of(roots, [inputs[name] for name in self.checked], cotangents)
 
     def _given_cotangents(self, grad_outputs: Any) -> list[torch.Tensor]:
-        cotangents = _listed("user_defined_grad_outputs", grad_outputs, self.through)
+        cotangents = self._listed("user_defined_grad_outputs", grad_outputs, self.through)
         for name, v, y in zip(self.through, cotangents, self._outputs, strict=True):
             if v.shape != y.shape:
                 raise UsageError(
@@ -186,6 +186,19 @@ class GradientCheck:
                     f"`user_defined_grad_outputs` has {list(v.shape)}."
                 )
         return [v.to(y.dtype) for v, y in zip(cotangents, self._outputs, strict=True)]
+
+    def _listed(self, option: str, given: Any, names: Sequence[str]) -> list[torch.Tensor]:
+        """Read one array for each name: from a list in their order, from a dict, or alone."""
+        if isinstance(given, Mapping):
+            given = [given[name] for name in names] if given.keys() == set(names) else []
+        values = given if isinstance(given, list | tuple) else [given]
+        if len(values) != len(names):
+            raise UsageError(f"`{option}` must have one array for each of {', '.join(names)}.")
+        # Only the bits of bfloat16 need the dtype. Numbers keep the precision that they were given.
+        are_bits = all(getattr(value, "dtype", None) == "uint16" for value in values)
+        dtype = self.declared.dtype if are_bits else None
+        slots = Slots(option, dict(zip(names, values, strict=True)), dtype)
+        return [torch.as_tensor(value) for value in slots.grouped(slots.values).values()]
 
     def _hold(
         self, actual: Tensors, expected: Tensors, cotangents: Tensors, aside: str = ""
@@ -208,17 +221,6 @@ class GradientCheck:
 def _largest(x: torch.Tensor) -> float:
     sizes = _widened(x.detach().cpu(), torch.float64).abs().nan_to_num(0, 0, 0)
     return float(sizes.max()) if sizes.numel() else 0.0
-
-
-def _listed(option: str, given: Any, names: Sequence[str]) -> list[torch.Tensor]:
-    """Read one array for each name: from a list in their order, from a dict, or alone."""
-    if isinstance(given, Mapping):
-        given = [given[name] for name in names] if given.keys() == set(names) else []
-    values = given if isinstance(given, list | tuple) else [given]
-    if len(values) != len(names):
-        raise UsageError(f"`{option}` must have one array for each of {', '.join(names)}.")
-    slots = Slots(option, dict(zip(names, values, strict=True)), None)
-    return [torch.as_tensor(value) for value in slots.grouped(slots.values).values()]
 
 
 def _widened(x: torch.Tensor, width: torch.dtype) -> torch.Tensor:
