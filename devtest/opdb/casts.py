@@ -7,14 +7,23 @@ import numpy as np
 import torch
 
 from devtest.opdb.dims import require
-from devtest.opdb.shorthand import EVERY, FORWARD_AD, Make, errors, samples
+from devtest.opdb.shorthand import EVERY, FORWARD_AD, Make, defect, errors, samples
 from devtest.opdb.ufuncs import NO_GRADIENT, truncated
 from devtest.opinfo.declaration import Function
 from devtest.opinfo.elementwise import UnaryUfuncInfo
 from devtest.opinfo.info import OpInfo
 from devtest.opinfo.inputs import SampleInput
+from devtest.tensors.dtype_sets import complex_types
 
 _COPIES: dict[str, Any] = {"dtypes": EVERY, "supports_out": False, **FORWARD_AD}
+
+_COMPLEX_ITEM_IS_NOT_TRACED = defect(
+    "the fake kernel of item refuses complex numbers",
+    tests=["test_compile", "test_export"],
+    dtypes=complex_types(),
+    match="NYI for|Unsupported",
+    anywhere=True,
+)
 
 
 def _converted(x: Any, dtype: Any) -> Any:
@@ -135,6 +144,7 @@ OPS = [
         lambda x: x.item(),
         sample_inputs_func=samples(lambda make: [make(), make(1), make(1, 1, 1)]),
         error_inputs_func=errors(lambda make: [(make(2), "cannot be converted to Scalar")]),
+        defects=[_COMPLEX_ITEM_IS_NOT_TRACED],
         **_method("item"),
         **NO_GRADIENT,
     ),
