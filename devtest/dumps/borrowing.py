@@ -17,6 +17,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from devtest.compare.subclasses import ORDINARY
+from devtest.dumps.leaves import leaves
 from devtest.errors import UsageError
 
 T = TypeVar("T")
@@ -38,7 +39,10 @@ def converted(tensor: torch.Tensor, dtype: torch.dtype | None, device: Any = Non
 
 
 def copy_of(value: T, dtype: torch.dtype | None, device: torch.device | None) -> T:
-    """Copy any object, such as a cache of keys and values, converting the tensors inside it."""
+    """Copy any object, such as a cache of keys and values, converting the tensors inside it.
+
+    An argument that cannot be copied, such as a lock or a process group, is passed on as it is.
+    """
 
     class Converting(TorchFunctionMode):
         def __torch_function__(
@@ -49,7 +53,19 @@ def copy_of(value: T, dtype: torch.dtype | None, device: torch.device | None) ->
             return function(*args, **(kwargs or {}))
 
     with Converting():
-        return copy.deepcopy(value)
+        try:
+            return copy.deepcopy(value)
+        except TypeError:
+            shared = {id(leaf): leaf for _, leaf in leaves(value) if not _can_be_copied(leaf)}
+            return copy.deepcopy(value, shared)
+
+
+def _can_be_copied(value: object) -> bool:
+    try:
+        copy.deepcopy(value)
+    except TypeError:
+        return False
+    return True
 
 
 def generators_of(model: nn.Module) -> list[torch.Generator]:

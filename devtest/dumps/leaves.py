@@ -42,6 +42,13 @@ def tensors(value: Any, path: str = "") -> Iterator[tuple[str, torch.Tensor]]:
     return (leaf for leaf in leaves(value, path) if isinstance(leaf[1], torch.Tensor))
 
 
+def numbers(value: Any, path: str = "") -> Iterator[tuple[str, torch.Tensor]]:
+    """Yield the tensors, and also arrays and plain numbers, as tensors."""
+    for where, leaf in leaves(value, path):
+        if is_numbers(leaf):
+            yield where, leaf if isinstance(leaf, torch.Tensor) else on_host(leaf)
+
+
 def replaced(value: Any, replacements: Mapping[str, Any], path: str = "") -> Any:
     """Return ``value`` with other leaves at some paths. Containers keep their types."""
     if path in replacements:

@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import enum
 import operator
 import os
 import sys
@@ -87,6 +88,8 @@ def record(
     own_rank, world_size = ranks.whereabouts() if rank is None else (_count(rank, "rank"), None)
     if not (steps is None or isinstance(steps, Container)):
         raise UsageError(f"`steps` must be a collection such as [3] or range(3), not {steps!r}.")
+    if gradients and model is not None and any(map(nn.parameter.is_lazy, model.parameters())):
+        raise UsageError("Lazy modules have no parameters to follow yet. Run the model once first.")
     current = Recording(Path(path), Filter(only, ignore), remedy, steps, rank)
     if overwrite:
         recording.remove(current.path, own_rank, world_size)
@@ -178,7 +181,7 @@ class Recording:
         return ranks.whereabouts()[0] if self._rank is None else self._rank
 
 
-_WORDS = (str, bytes, int, torch.dtype, torch.device)
+_WORDS = (str, bytes, int, range, enum.Enum, torch.dtype, torch.device)
 
 
 def _count(value: Any, what: str) -> int:

@@ -17,7 +17,7 @@ from torch import nn
 from devtest.compare.tolerance import is_inexact
 from devtest.dumps.hooks import arguments_of
 from devtest.dumps.leaves import replaced, tensors
-from devtest.dumps.tracing import Call, Tensors, by_parameter
+from devtest.dumps.tracing import Call, Tensors, by_parameter, outputs_of
 
 
 class Site(NamedTuple):
@@ -89,7 +89,7 @@ class Replay:
             pass  # That call raised, and its caller went on.
         if not frame.call:
             return None
-        results, replacements = dict(tensors(output, "output")), {}
+        results, replacements = dict(outputs_of(output, is_result=not self._open)), {}
         counterparts = _counterparts(results, frame.call.outputs)
         for path, ours in results.items():
             point = Point(frame.site, path, frame.site, frame.call.ended)
@@ -103,7 +103,7 @@ class Replay:
         for original, stand_in, version in frame.swaps:
             if stand_in._version != version:  # The caller may count on a change in place.
                 original.copy_(stand_in)
-        return replaced(output, replacements, "output")
+        return replaced(output, replacements, "output") if self._open else None
 
 
 def _counterparts(ours: Tensors, theirs: Tensors) -> Tensors:

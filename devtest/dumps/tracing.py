@@ -3,13 +3,14 @@
 import dataclasses
 import inspect
 import itertools
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import nn
 
 from devtest.dumps.hooks import arguments_of
-from devtest.dumps.leaves import on_host, replaced, tensors
+from devtest.dumps.leaves import numbers, on_host, replaced, tensors
 from devtest.dumps.limits import coarsest
 
 Tensors = dict[str, torch.Tensor]
@@ -26,6 +27,11 @@ def by_parameter(module: nn.Module, path: str) -> str:
         if parameter.kind is parameter.POSITIONAL_OR_KEYWORD:
             return ".".join((role, parameter.name, *rest))
     return path
+
+
+def outputs_of(output: Any, is_result: bool) -> Iterable[tuple[str, torch.Tensor]]:
+    """Plain numbers count only in the model's result, since a replay cannot put others in place."""
+    return (numbers if is_result else tensors)(output, "output")
 
 
 def snapshot(tensor: torch.Tensor, like: torch.Tensor | None) -> torch.Tensor:
@@ -65,7 +71,7 @@ class Trace:
         self, name: str, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> None:
         arguments = arguments_of(args, kwargs)
-        inputs = self._keep(arguments, "input")
+        inputs = self._keep(tensors(arguments, "input"))
         used = [tensor.dtype for tensor in (*inputs.values(), *module.parameters())]
         devices = {tensor.device.type for _, tensor in tensors(arguments)}
         used += [
@@ -81,13 +87,14 @@ class Trace:
     def leave(self, name: str, module: nn.Module, args: tuple[Any, ...], output: Any) -> None:
         while (call := self._open.pop()).module is not module:
             pass  # That call raised, and its caller went on.
-        call.outputs, call.ended = self._keep(output, "output"), next(self._clock)
+        call.outputs = self._keep(outputs_of(output, is_result=not self._open))
+        call.ended = next(self._clock)
         call.precision = coarsest(call.precision, *(y.dtype for y in call.outputs.values()))
         if self._open:
             self._open[-1].precision = coarsest(self._open[-1].precision, call.precision)
 
-    def _keep(self, values: Any, role: str) -> Tensors:
+    def _keep(self, values: Iterable[tuple[str, torch.Tensor]]) -> Tensors:
         kept = {}
-        for path, tensor in tensors(values, role):
+        for path, tensor in values:
             kept[path] = self._latest[id(tensor)] = snapshot(tensor, self._latest.get(id(tensor)))
         return kept

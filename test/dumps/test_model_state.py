@@ -2,6 +2,7 @@
 
 import copy
 import random
+import threading
 from collections import defaultdict, deque
 
 import numpy as np
@@ -91,3 +92,23 @@ def test_a_candidate_may_keep_its_first_layer_wide():
     candidate[0].compute = lambda _, x: x.bfloat16()
     candidate[1].bfloat16()
     assert diff_models(reference, candidate, torch.randn(8, 32)).passed
+
+
+def test_an_argument_that_cannot_be_copied_is_passed_on():
+    class Guarded(nn.ReLU):
+        def forward(self, x, lock):
+            with lock:
+                return x.relu_()
+
+    x = -torch.ones(4)
+    assert diff_models(Guarded(), Guarded(), x, lock=threading.Lock()).passed
+    assert x.sum() == -4
+
+
+@pytest.mark.parametrize("plain", [lambda x: x.abs().mean().item(), lambda x: x.float().numpy()])
+def test_a_result_that_is_no_tensor_is_compared(plain):
+    reference = Custom(lambda _, x: (x, plain(x)))
+    assert is_cleared(reference)
+    candidate = copy.deepcopy(reference)
+    candidate.compute = lambda _, x: (x, 1.1 * plain(x))
+    assert diff_models(reference, candidate, torch.randn(8, 32)).guilty == [""]

@@ -1,5 +1,6 @@
 import copy
 import dataclasses
+import enum
 import json
 import threading
 from pathlib import Path
@@ -264,3 +265,15 @@ def test_a_bad_option_does_not_cost_the_old_recording(save, options):
     with pytest.raises(UsageError, match="must be"), record(None, "a", overwrite=True, **options):
         pass
     assert [line["name"] for line in lines("a")] == ["x"]
+
+
+def test_the_gradients_of_a_lazy_model_are_refused_in_time(save):
+    recording = record(nn.LazyLinear(3), save("a", {"x": 1}), gradients=True, overwrite=True)
+    with pytest.raises(UsageError, match="Run the model once"), recording:
+        pass
+    assert lines("a")
+
+
+def test_choices_are_kept_as_text(save):
+    save("a", {"mode": enum.Enum("Mode", "DECODE").DECODE, "layers": range(3)})
+    assert [line["text"] for line in lines("a")] == ["<Mode.DECODE: 1>", "range(0, 3)"]
