@@ -343,3 +343,23 @@ def test_unittest_loads_a_test_by_its_source_name():
     result = unittest.TestResult()
     unittest.TestLoader().loadTestsFromNames(["A.test_it", "B.test_it"], module).run(result)
     assert (result.testsRun, len(result.failures), len(result.errors)) == (2, 1, 0)
+
+
+def test_dtypes_multiply_tests_that_take_no_dtype():
+    more = """
+    @devtest.dtypes(torch.half, torch.int8)
+    class B(A):
+        value = lambda self: 1 if self.dtype is torch.int8 else -1
+
+        @unittest.expectedFailure
+        @devtest.dtypes(torch.double)
+        def test_own(self, **given):
+            assert given.get("dtype") is not self.dtype
+    """
+    kinds = run(FAMILY + more).kinds
+    assert kinds.pop("B.test_own_cpu_float64") == "xfail"
+    assert kinds == {
+        "A.test_it_cpu": "pass",
+        "B.test_it_cpu_float16": "pass",
+        "B.test_it_cpu_int8": "fail",
+    }

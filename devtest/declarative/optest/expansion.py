@@ -1,9 +1,11 @@
 """The metaclass that gives a class its tests for each device, with no call to instantiate it."""
 
+import functools
+import inspect
 from collections.abc import Iterable
 from typing import Any
 
-from devtest.case.marks import MARKS, class_marks
+from devtest.case.marks import MARKS, Function, class_marks
 from devtest.devices import selection
 from devtest.devices.device_type import DeviceType
 from devtest.generate.axes import Site
@@ -11,6 +13,8 @@ from devtest.generate.device_case import DeviceTypeTestBase
 from devtest.generate.instantiate import note_instantiated, tests_of
 from devtest.generate.metaclass import GeneratedClass, claim_names, own_members, variant_of
 from devtest.generate.variants import variants_of
+
+__unittest = __tracebackhide__ = True
 
 _SETTINGS = (MARKS, "__name__", "only_for", "except_for", "allow_mps", "allow_xpu")
 
@@ -70,7 +74,26 @@ class SelfInstantiating(GeneratedClass):
                 Site(cls.__name__, name, device_type.name, test), class_marks(cls)
             )
         ]
+        for variant in variants:
+            template = variant.site.template
+            if "dtype" in variant.arguments and not _takes_dtype(template):
+                variant.site = variant.site._replace(template=_without_dtype(template))
         cls._templates = frozenset(templates)
         cls._generated = frozenset(variant.name for variant in variants)
         for variant in claim_names(cls, variants, templates):
             setattr(cls, variant.name, variant)
+
+
+def _takes_dtype(template: Function) -> bool:
+    parameters = inspect.signature(template).parameters.values()
+    return any(each.name == "dtype" or each.kind is each.VAR_KEYWORD for each in parameters)
+
+
+def _without_dtype(template: Function) -> Function:
+    """A test need not take the argument, since it has ``self.dtype``."""
+
+    @functools.wraps(template)
+    def test(*args: Any, dtype: object, **kwargs: Any) -> Any:
+        return template(*args, **kwargs)
+
+    return test
