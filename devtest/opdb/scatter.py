@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from devtest.opdb.dims import require
-from devtest.opdb.indexing import accumulates_in_16_bits, along, indexing, repeats_often, slices
+from devtest.opdb.indexing import accumulates_in_16_bits, along, indexing, slices
 from devtest.opdb.shorthand import (
     EVERY,
     FLOATS,
@@ -164,7 +164,7 @@ def _uses_all_of_src(x: Any, dim: int, index: Any, src: Any, *args: Any, **kwarg
 
 def _stays_in_range(x: Any, dim: int, index: Any, src: Any, reduce: str, **kwargs: Any) -> bool:
     """Whether a long product leaves the range on its way depends on the order of its factors."""
-    return reduce != "prod" or not repeats_often(index)
+    return reduce != "prod" or max(index.shape, default=0) <= 16
 
 
 _COUNTS_AN_EXCLUDED_TIE = defect(

@@ -43,7 +43,6 @@ def _cosine_similarity(x: Any, y: Any, dim: int = 1, eps: float = 1e-8) -> Any:
 
 def _cosine_embedding(x: Any, y: Any, target: Any, margin: float = 0.0) -> Any:
     require(x.ndim <= 2 and x.shape == y.shape and target.shape == x.shape[:-1])
-
     x, y = x.astype(float), y.astype(float)
     # torch keeps the norms from zero by this constant, which it does not document.
     cosine = (x * y).sum(-1) / np.sqrt(((x * x).sum(-1) + 1e-12) * ((y * y).sum(-1) + 1e-12))
