@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 
@@ -10,3 +11,5 @@ for variable in list(os.environ):
         del os.environ[variable]
 # They also name the generated tests, which would double on a machine with a GPU.
 os.environ["PYTORCH_TESTING_DEVICE_EXCEPT_FOR"] = "cuda,hpu"
+# In the background of a shell, Ctrl-C is ignored, and the children of tests would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -18,7 +18,8 @@ def rerun_command(test: unittest.TestCase, sample: int | None, under_pytest: boo
     variant = getattr(getattr(test, test._testMethodName), "variant", None)
     if not (variant and variant.operators):  # --sample would not select it.
         sample = None
-    name, device = f"{bound_as[0]}.{test._testMethodName}", getattr(cls, "device_type", "")
+    name = f"{bound_as[0]}.{test._testMethodName}"
+    device = (variant and variant.site.device_type) or getattr(cls, "device_type", "")
     if options.command:
         return commands.rerun(options, name, sample, device)
     if under_pytest:
