@@ -1,7 +1,7 @@
 """Simulate a fleet of 64 shards on 100,000 tests of skewed length. Exits with 1 on a miss.
 
 Files' sizes follow Zipf's law. A test's seconds are log-normal, times a factor for its file. The
-ideal is the mean load, or the longest test if that is more. Each figure is the worst of five fleets.
+ideal is the mean load, or the longest test if that is more. Each figure is the worst of five.
 """
 
 import random

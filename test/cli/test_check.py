@@ -47,7 +47,8 @@ def test_a_users_operators_end_in_a_table_and_a_failure_reruns(tmp_path):
 
 
 def test_the_database_on_sim(tmp_path):
-    done = devtest(tmp_path, *shlex.split("check --device sim --op asinh --dtype float32 -k samples"))
+    command = "check --device sim --op asinh --dtype float32 -k samples"
+    done = devtest(tmp_path, *shlex.split(command))
     assert done.returncode == 0 and re.search(r"sim +f32\n.*\nasinh +ok\n", done.stdout)
 
 

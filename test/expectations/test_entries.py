@@ -66,10 +66,8 @@ def test_outcomes(expect, name, entries, outcome):
     run = expect(text, f"{name} -v")
     assert run.outcomes == {name: outcome}
     assert run.status == (outcome in ("failed", "error", "unexpected_success"))
-    if (
-        outcome in ("expected_failure", "unexpected_success")
-        or ("tolerance" in text
-        and not run.status)
+    if outcome in ("expected_failure", "unexpected_success") or (
+        "tolerance" in text and not run.status
     ):
         assert "because" in run.printed
 
