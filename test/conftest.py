@@ -9,7 +9,9 @@ pytest.register_assert_rewrite("harness")
 for variable in list(os.environ):
     if variable.startswith(("PYTORCH_TEST", "PYTORCH_OPINFO", "DEVTEST_", "EXPECTTEST_")):
         del os.environ[variable]
-# They also name the generated tests, which would double on a machine with a GPU.
+# A process that a test starts is no worker of xdist, even if this one is.
+os.environ.pop("PYTEST_XDIST_WORKER", None)
+# The tests also name the generated tests, which would double on a machine with a GPU.
 os.environ["PYTORCH_TESTING_DEVICE_EXCEPT_FOR"] = "cuda,hpu"
 # In the background of a shell, Ctrl-C is ignored, and the children of tests would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -86,6 +86,8 @@ def test_a_wrong_one_fails(call, complaint):
     "mode, is_on", [("compile", "is_dynamo_compiling"), ("export", "is_exporting")]
 )
 def test_a_fault_in_one_mode_is_found_and_named(mode, is_on):
+    if mode == "export" and torch.__version__ < "2.12":
+        pytest.skip("This torch says that it is exporting whenever it compiles.")
     is_on = getattr(torch.compiler, is_on)
     test = declare(lambda x: x + is_on(), {"X": X}, {"Out": X})
     del test.modes
