@@ -1,6 +1,7 @@
 """A worker: a process that loads one file, and runs the tests that its supervisor hands it."""
 
 import atexit
+import gc
 import multiprocessing
 import os
 import pkgutil
@@ -58,6 +59,7 @@ def main(order: Order, pipe: Connection) -> None:
 
 def _shed_the_server(order: Order) -> None:
     """Become what a fresh interpreter would be."""
+    gc.enable()
     sys.argv = [order.source.file]
     os.environ.clear()
     os.environ.update({**order.environment, **order.lane.variables})

@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable, Mapping
 from devtest.runner.protocol import SLICE_SECONDS
 
 _LARGEST_BATCH = 1000
+_GROWTH = 8
 _LONG_SECONDS = 1.0
 
 
@@ -103,10 +104,13 @@ class Backlog:
         group.workers += 1
         return group
 
-    def take(self, group: Group, last_count: int) -> list[str]:
-        """Return a batch. It starts small, since nobody can take it from a worker that is stuck."""
-        share = len(group.names) if self._jobs == 1 else len(group.names) // (2 * self._jobs)
-        return group.take(max(1, min(4 * last_count, share, _LARGEST_BATCH)))
+    def take(self, group: Group, last_count: int, *, is_ending: bool) -> list[str]:
+        """Return a batch. It starts small, since nobody can take it from a worker that is stuck.
+
+        Once the run ``is_ending``, and others may soon have nothing else to do, it shrinks again.
+        """
+        share = len(group.names) // (2 * self._jobs) if is_ending else len(group.names)
+        return group.take(max(1, min(_GROWTH * last_count, share, _LARGEST_BATCH)))
 
     def leave(self, group: Group | None) -> None:
         if group is not None:

@@ -113,7 +113,7 @@ class Job:
             for name in share.tests:
                 self._emit(Result(share.file, name, "skipped", reason=reason))
 
-    def next_batch(self, shift: Shift) -> list[str] | None:
+    def next_batch(self, shift: Shift, *, is_ending: bool) -> list[str] | None:
         self._take_back(shift)
         if shift.is_spurned:
             return None
@@ -123,7 +123,7 @@ class Job:
             return None
         if shift.group is not previous:
             shift.joined, shift.answered = time.monotonic(), 0
-        batch = self._backlog.take(shift.group, shift.answered)
+        batch = self._backlog.take(shift.group, shift.answered, is_ending=is_ending)
         shift.unanswered, shift.answered = dict.fromkeys(batch), 0
         return batch
 

@@ -18,7 +18,7 @@ from devtest.runner import machine
 from devtest.runner.protocol import Order
 
 _WORKER = "devtest.execution.worker"
-_FINISHING_TOUCH = "devtest.execution.preloaded"
+_FIRST, _LAST = "devtest.runner.preloading", "devtest.execution.preloaded"
 
 
 class Server:
@@ -27,7 +27,7 @@ class Server:
     def __init__(self, jobs: int, *, preloads_dynamo: bool) -> None:
         self.jobs = jobs
         self._limits = machine.thread_limits(jobs)
-        self._preload = [_WORKER, *["torch._dynamo"] * preloads_dynamo, _FINISHING_TOUCH]
+        self._preload = [_FIRST, _WORKER, *["torch._dynamo"] * preloads_dynamo, _LAST]
         self._context: Any = multiprocessing.get_context(
             "forkserver" if processes.CAN_FORK else "spawn"
         )

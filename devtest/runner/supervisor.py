@@ -129,7 +129,8 @@ class Supervisor:
                 self._blame(shift, "Crash", f"{handle.cause_of_death()}.")
             self._dismiss(shift)
         elif asks:
-            handle.send(None if self.stopped else shift.job.next_batch(shift))
+            is_ending = self._server.jobs > 1 and not self._unopened
+            handle.send(None if self.stopped else shift.job.next_batch(shift, is_ending=is_ending))
         elif limit and handle.step_seconds > limit:
             complaint = f"{handle.step.name} timed out after {limit:g} s (--timeout)."
             handle.stop()
