@@ -3,13 +3,21 @@
 import atexit
 import gc
 import os
+import pkgutil
 import shutil
 import weakref
 
-import devtest
 from devtest import settings
+from devtest.devices import plugins
 
-_USED_BY_MOST = ("run_tests", "instantiate_device_type_tests", "parametrize", "make_tensor", "ops")
+_USED_BY_MOST = (
+    *("numpy.random", "multiprocessing.popen_forkserver", "devtest.runner.server"),
+    "devtest:run_tests",
+    *(
+        f"devtest:{name}"
+        for name in ("instantiate_device_type_tests", "parametrize", "make_tensor")
+    ),
+)
 
 
 def _tidy_up(folder: str, server: int) -> None:
@@ -19,7 +27,8 @@ def _tidy_up(folder: str, server: int) -> None:
 
 
 for name in _USED_BY_MOST:
-    getattr(devtest, name)
+    pkgutil.resolve_name(name)
+plugins.installed()  # Their names alone: a back end may touch its device when it is imported.
 # These unregister torch's own operators, which would take each worker longer than its start.
 for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
     finalizer.atexit = False

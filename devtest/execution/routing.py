@@ -49,13 +49,9 @@ class FileText:
         if has_own_loader(module) if module else b"load_tests" in self._text:
             return False
         conftests = (folder / "conftest.py" for folder in self._path.parents)
-        return has_pytest() and bool(
-            (b"pytest" in self._text and _IMPORTS_PYTEST.search(self._text))
-            or any(
-                each.is_file() and _ACTS_ON_EVERY_TEST.search(each.read_bytes())
-                for each in conftests
-            )
-        )
+        texts = (conftest.read_bytes() for conftest in conftests if conftest.is_file())
+        imports_it = b"pytest" in self._text and _IMPORTS_PYTEST.search(self._text)
+        return bool(imports_it or any(map(_ACTS_ON_EVERY_TEST.search, texts))) and has_pytest()
 
     def needs_pytest(self, module: types.ModuleType) -> bool:
         """Say whether pytest would collect something that unittest would not."""
