@@ -5,6 +5,7 @@ Every public name is listed in ``__init__.pyi`` and loaded on first use.
 PYTEST_DONT_REWRITE, or pytest warns when a file imports devtest and then calls ``pytest.main``.
 """
 
+import gc
 import sys
 
 import lazy_loader
@@ -17,4 +18,11 @@ _load, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
 def __getattr__(name: str) -> object:
     if name not in __all__:
         raise absent.error(name, __all__, asker=sys._getframe().f_back)
-    return _load(name)
+    # A collection that these imports set off would walk all of torch, and take longer than they do.
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        return _load(name)
+    finally:
+        if was_collecting:
+            gc.enable()

@@ -4,12 +4,12 @@ import functools
 import os
 
 from devtest import settings
-from devtest.devices.registry import device_types
+from devtest.devices.registry import type_named
 from devtest.expectations.table import Table, table_at
 
 
 def tables_for(device: str) -> tuple[Table, ...]:
-    supplied = getattr(device_types().get(device), "expectations", None)
+    supplied = getattr(type_named(device), "expectations", None)
     named = settings.run_options().expectations
     return _tables(device, supplied and os.fspath(supplied), named) if supplied or named else ()
 

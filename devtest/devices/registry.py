@@ -52,6 +52,11 @@ def device_types() -> dict[str, DeviceType]:
     return _types
 
 
+def type_named(name: str) -> DeviceType | None:
+    """Look one type up. This is quick enough for every test to do."""
+    return _types.get(name) or device_types().get(name)
+
+
 def load_plugin(name: str) -> None:
     """Register the installed plug-in of this name, unless there is none or code has taken it."""
     if name in plugins.installed() and name not in _registered:

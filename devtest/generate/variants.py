@@ -16,7 +16,7 @@ from devtest.case.marks import (
     class_marks,
     device_type_of,
 )
-from devtest.devices.registry import device_types, devices_of, type_of
+from devtest.devices.registry import devices_of, type_named, type_of
 from devtest.errors import UsageError
 from devtest.generate.axes import Axis, NothingToRun, Option, Site
 from devtest.generate.dtype_axis import Dtypes, choose_dtypes
@@ -176,11 +176,12 @@ def _give_device(arguments: dict[str, Any], template: Function, device_type: str
     chosen = arguments.get("device", device_type)
     if chosen is not device_type and type_of(chosen) != device_type:
         return [Decorate(unittest.skip(f"Parametrized for {chosen}, not for {device_type}"))]
-    parameters = parameter_names(template)
+    parameters, backend = parameter_names(template), type_named(device_type)
+    assert backend is not None
     if "device" in parameters and "device" not in arguments:
-        arguments["device"] = devices_of(device_types()[device_type])[0]
+        arguments["device"] = devices_of(backend)[0]
     if "devices" in parameters and "devices" not in arguments:
-        arguments["devices"] = devices_of(device_types()[device_type])
+        arguments["devices"] = devices_of(backend)
     return []
 
 
