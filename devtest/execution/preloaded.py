@@ -1,4 +1,4 @@
-"""The last import of the server that workers are forked from. Nothing else may import this."""
+"""The last import of the server that workers are forked from. Elsewhere it does nothing."""
 
 import atexit
 import gc
@@ -26,12 +26,17 @@ def _tidy_up(folder: str, server: int) -> None:
         shutil.rmtree(folder, ignore_errors=True)
 
 
-for name in _USED_BY_MOST:
-    pkgutil.resolve_name(name)
-plugins.installed()  # Their names alone: a back end may touch its device when it is imported.
-# These unregister torch's own operators, which would take each worker longer than its start.
-for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
-    finalizer.atexit = False
-atexit.register(_tidy_up, settings.text(settings.SERVER_FOLDER_KEY), os.getpid())
-# A collection in a worker would otherwise write to, and so copy, every page of torch's objects.
-gc.freeze()
+def _prepare(folder: str) -> None:
+    for name in _USED_BY_MOST:
+        pkgutil.resolve_name(name)
+    plugins.installed()  # Their names alone: a back end may touch its device when it is imported.
+    # These unregister torch's own operators, which would take each worker longer than its start.
+    for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
+        finalizer.atexit = False
+    atexit.register(_tidy_up, folder, os.getpid())
+    # A collection in a worker would otherwise write to, and so copy, every page of torch's objects.
+    gc.freeze()
+
+
+if server_folder := settings.text(settings.SERVER_FOLDER_KEY):
+    _prepare(server_folder)
