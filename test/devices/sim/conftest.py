@@ -9,6 +9,10 @@ import torch
 
 import devtest
 
+# The first backward pass starts a thread for each device type that is known by then, and a fork of
+# such a process cannot use autograd. Now, before any test has run, there is none.
+torch.ones((), requires_grad=True).backward()
+
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_pyfunc_call(pyfuncitem):
