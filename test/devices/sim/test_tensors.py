@@ -108,8 +108,11 @@ def test_views_follow_a_storage_that_is_reallocated():
     view = out.view(1)
     assert torch.arange(5.0, 9.0, out=out.resize_(0)) is out
     assert out.tolist() == [5, 6, 7, 8] and view.item() == 5
-    if hasattr(torch.UntypedStorage, "_swap_data_ptr_"):  # torch 2.11 cannot move a storage.
-        assert view.data_ptr() == out.data_ptr()
+    if not hasattr(torch.UntypedStorage, "_swap_data_ptr_"):  # torch 2.11 cannot move a storage.
+        with pytest.raises(NotImplementedError, match="Resizing a storage"):
+            out.untyped_storage().resize_(0)
+        return
+    assert view.data_ptr() == out.data_ptr()
 
     out.untyped_storage().resize_(0)
     with pytest.raises(RuntimeError, match="out of bounds for storage"):
