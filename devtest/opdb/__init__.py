@@ -7,33 +7,35 @@ from devtest.support.guards import disable_gc
 
 # So many new objects would set off a full collection, which takes as long as making them.
 with disable_gc():
-    from devtest.opdb import (
-        arithmetic,
-        binary,
-        casts,
-        choosing,
-        comparison,
-        creation,
-        fft,
-        fused,
-        indexing,
-        linalg,
-        logic,
-        matmul,
-        nn,
-        overwriting,
-        powers,
-        ranks,
-        reductions,
-        scans,
-        scatter,
-        searching,
-        shape,
-        sorting,
-        special,
-        statistics,
-        unary,
-    )
+    import torch
+
+from devtest.opdb import (
+    arithmetic,
+    binary,
+    casts,
+    choosing,
+    comparison,
+    creation,
+    fft,
+    fused,
+    indexing,
+    linalg,
+    logic,
+    matmul,
+    nn,
+    overwriting,
+    powers,
+    ranks,
+    reductions,
+    scans,
+    scatter,
+    searching,
+    shape,
+    sorting,
+    special,
+    statistics,
+    unary,
+)
 
 op_db: list[OpInfo] = [
     *unary.OPS,
@@ -62,6 +64,9 @@ op_db: list[OpInfo] = [
     *overwriting.OPS,
     *nn.OPS,
 ]
+
+if torch.__version__ >= "2.14":  # It has only a stub for each of these, which raises.
+    op_db = [op for op in op_db if op.name not in ("cholesky", "qr")]
 
 for _op in op_db:
     _op.dtypes_verified_on = ("cpu",)

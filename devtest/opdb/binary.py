@@ -90,6 +90,7 @@ OPS = [
         verify=_steps_towards,
         dtypes=FLOATS,
         defects=[_NEXTAFTER_AT_TIES],
+        supports_autograd=torch.__version__ >= "2.13",
         **TENSORS_ONLY,
     ),
     BinaryUfuncInfo(

@@ -135,6 +135,7 @@ class Declaration:
     backward_dtypesIfCUDA: Dtypes = None
     backward_dtypesIfROCM: Dtypes = None
     backward_dtypesIfMPS: Dtypes = None
+    backward_dtypesIfXPU: Dtypes = None
     backward_dtypesIfHpu: Dtypes = None
 
     supports_out: bool = True
@@ -250,6 +251,7 @@ class Declaration:
         settle("backward_dtypesIfCUDA", backward, cuda)
         rocm = self.backward_dtypesIfCUDA if declared_for_cuda else self.dtypesIfROCM
         settle("backward_dtypesIfROCM", rocm)
+        settle("backward_dtypesIfXPU", self.backward_dtypesIfCUDA)
         settle("backward_dtypesIfHpu", backward, dtypes)
         settle("backward_dtypesIfMPS", backward, self.dtypesIfMPS)
         self.backward_dtypesIfMPS.difference_update(double_types())

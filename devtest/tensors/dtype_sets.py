@@ -145,8 +145,13 @@ def get_all_fp_dtypes(
     return [*floating_types(), *(dtype for dtype, wanted in optional.items() if wanted)]
 
 
-def get_all_complex_dtypes(include_complex32: bool = False) -> list[torch.dtype]:
-    return [*([torch.complex32] if include_complex32 else []), *complex_types()]
+def get_all_complex_dtypes(
+    include_complex32: bool = False, include_bcomplex32: bool = False
+) -> list[torch.dtype]:
+    """``bcomplex32`` came with torch 2.14, and is left out before that."""
+    wanted = {"complex32": include_complex32, "bcomplex32": include_bcomplex32}
+    narrow = [vars(torch)[name] for name in wanted if wanted[name] and name in vars(torch)]
+    return [*narrow, *complex_types()]
 
 
 def get_all_qint_dtypes() -> list[torch.dtype]:
@@ -160,13 +165,14 @@ def get_all_dtypes(
     include_complex: bool = True,
     include_complex32: bool = False,
     include_qint: bool = False,
+    include_bcomplex32: bool = False,
 ) -> list[torch.dtype]:
     """Return the integral and floating dtypes, and the other kinds that are switched on."""
     return [
         *integral_types(),
         *get_all_fp_dtypes(include_half, include_bfloat16),
         *([torch.bool] if include_bool else []),
-        *(get_all_complex_dtypes(include_complex32) if include_complex else []),
+        *(get_all_complex_dtypes(include_complex32, include_bcomplex32) if include_complex else []),
         *(get_all_qint_dtypes() if include_qint else []),
     ]
 

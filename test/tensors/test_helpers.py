@@ -20,11 +20,17 @@ def calls(name, function):
         return [(), (torch.bool, torch.float32)]
     return itertools.product((False, True), repeat=len(parameters))
 
+def call(function, args):
+    parameters = inspect.signature(function).parameters
+    if any(parameter.kind is parameter.KEYWORD_ONLY for parameter in parameters.values()):
+        return function(**dict(zip(parameters, args)))
+    return function(*args)
+
 same = {}
 for name in devtest.__all__:
     if inspect.isfunction(theirs := getattr(common_dtype, name, None)):
         ours = getattr(devtest, name)
-        same[name] = all(ours(*args) == theirs(*args) for args in calls(name, theirs))
+        same[name] = all(ours(*args) == call(theirs, args) for args in calls(name, theirs))
 for module, name in [
     (common_dtype, "float_to_corresponding_complex_type_map"),
     (common_utils, "numpy_to_torch_dtype_dict"),
