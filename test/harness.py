@@ -9,6 +9,12 @@ import textwrap
 import types
 import unittest
 
+import pytest
+import torch
+
+on_torch_2_13 = pytest.mark.skipif(
+    not torch.__version__.startswith("2.13."), reason="it compares with torch 2.13"
+)
 PRELUDE = "import unittest\nimport torch\nimport devtest\nfrom devtest import TestCase\n"
 _numbers = itertools.count()
 

@@ -1,8 +1,6 @@
 """The tables of names against the installed torch, and a mixed file before and after."""
 
-import pytest
-import torch
-from harness import python
+from harness import on_torch_2_13, python
 
 AUDIT = """
 import importlib, importlib.util, inspect
@@ -73,7 +71,7 @@ def test_the_tables_agree_with_both_frameworks(tmp_path):
     assert (done.returncode, done.stdout) == (0, ""), done.stderr
 
 
-@pytest.mark.skipif(torch.__version__ < "2.13", reason="its own framework fails the file's skip")
+@on_torch_2_13
 def test_a_mixed_file_ends_as_it_did(tmp_path, migrate):
     def outcomes():
         lines = python(tmp_path, "test_it.py", "-v").stderr.splitlines()

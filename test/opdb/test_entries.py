@@ -4,7 +4,7 @@ import json
 
 import pytest
 import torch
-from harness import python
+from harness import on_torch_2_13, python
 from opdb.core import core_operators, reached_by
 
 import devtest
@@ -53,6 +53,7 @@ def test_no_reference_calls_torch():
             subject.truth(as_call(sample, subject))
 
 
+@on_torch_2_13
 def test_the_samples_reach_the_core_operators():
     core = core_operators()
     missing = core.difference(*map(reached_by, op_db))

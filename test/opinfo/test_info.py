@@ -6,7 +6,7 @@ import types
 
 import pytest
 import torch
-from harness import python, run
+from harness import on_torch_2_13, python, run
 
 import devtest
 from devtest import BinaryUfuncInfo, OpInfo, ReductionOpInfo, SampleInput, UnaryUfuncInfo
@@ -56,6 +56,7 @@ def neg(**keywords):
     return OpInfo("neg", **{"dtypes": FLOATS, "sample_inputs_func": three_samples, **keywords})
 
 
+@on_torch_2_13
 def test_attributes_and_defaults_are_torchs(tmp_path):
     child = python(tmp_path, "-c", PEER)
     assert child.returncode == 0, child.stderr

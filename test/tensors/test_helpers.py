@@ -4,7 +4,7 @@ import math
 import numpy as np
 import pytest
 import torch
-from harness import python
+from harness import on_torch_2_13, python
 
 import devtest
 
@@ -41,6 +41,7 @@ print(json.dumps(same))
 """
 
 
+@on_torch_2_13
 def test_dtype_sets_and_tables_are_torchs(tmp_path):
     child = python(tmp_path, "-c", PEER)
     assert child.returncode == 0, child.stderr
