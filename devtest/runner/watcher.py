@@ -40,13 +40,16 @@ class Watcher:
             self._next_poll = start + max(_POLL_SECONDS, 20 * (time.monotonic() - start))
         return bool(self._changed)
 
-    def wait(self, gives_up: Callable[[], object]) -> list[str]:
-        """Return the files that have changed, as soon as there are any and they are at rest."""
+    def accept_data(self) -> None:
+        """After a run: take the data files as they are now, since tests may have written them."""
         for path in self._stamps.keys() - self._code:
             if stamp := _stamp(path):
                 self._stamps[path] = stamp
             else:
                 del self._stamps[path]
+
+    def wait(self, gives_up: Callable[[], object]) -> list[str]:
+        """Return the files that have changed, as soon as there are any and they are at rest."""
         while not gives_up():
             start = time.monotonic()
             is_moving = self._poll(self._stamps) | self._search()

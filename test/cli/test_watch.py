@@ -3,6 +3,7 @@ import re
 import signal
 import subprocess
 import sys
+import threading
 
 from harness import write
 
@@ -48,6 +49,8 @@ def test_each_save_reruns_fresh_code_with_failures_first(tmp_path):
     watch = subprocess.Popen(
         command, cwd=tmp_path, env=environment, stderr=subprocess.PIPE, text=True
     )
+    guard = threading.Timer(120, watch.kill)  # A missed save must fail the test, and not hang it.
+    guard.start()
     try:
         assert next_run()[0] == [("a", "ok"), ("data", "ok"), ("kernel", "ok")]
         save("VALUE = 2")
@@ -69,4 +72,5 @@ def test_each_save_reruns_fresh_code_with_failures_first(tmp_path):
         watch.send_signal(signal.SIGINT)
         assert watch.communicate(timeout=60)[1] == "" and watch.returncode == 1
     finally:
+        guard.cancel()
         watch.kill()
