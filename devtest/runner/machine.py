@@ -42,7 +42,8 @@ def lanes(flagged: Sequence[str]) -> list[Lane]:
     if settings.SIM not in devices:
         return [Lane(tuple(flagged), {})]
     others = tuple(name for name in devices if name != settings.SIM)
-    sim = Lane((), {key: settings.SIM, "CUDA_VISIBLE_DEVICES": ""}, takes_plain_tests=not others)
+    # On Windows, an empty value would unset the variable, and so hide no GPU.
+    sim = Lane((), {key: settings.SIM, "CUDA_VISIBLE_DEVICES": "-1"}, takes_plain_tests=not others)
     if not others:
         return [sim]
     return [Lane(others, {key: ""}) if flagged else Lane((), {key: ",".join(others)}), sim]
