@@ -2,7 +2,6 @@
 
 import contextlib
 import faulthandler
-import multiprocessing
 import os
 import signal
 import sys
@@ -84,23 +83,17 @@ def kill_group_on_close(lifeline: "FileDescriptorLike") -> None:
         fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
 
 
-def end_with_parent(
-    clean_up: Callable[[], object], meanwhile: Callable[[], object] | None = None
-) -> None:
-    """Kill this process's group once its parent is gone. ``meanwhile`` runs five times a second."""
-    parent = multiprocessing.parent_process()
-    assert parent is not None
-
-    def watch() -> None:
-        while parent.is_alive():
-            parent.join(0.2 if meanwhile else None)
-            if meanwhile:
-                meanwhile()
-        clean_up()
-        kill_group(os.getpid())
-        os._exit(1)
-
-    threading.Thread(target=watch, name="devtest watchdog", daemon=True).start()
+@contextlib.contextmanager
+def signals_blocked(*signals: int) -> Iterator[None]:
+    """Block signals in this thread. A thread or process started in the block inherits that."""
+    if sys.platform == "win32":
+        yield
+        return
+    previous = signal.pthread_sigmask(signal.SIG_BLOCK, signals)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, previous)
 
 
 def cause_of_death(exit_code: int) -> str:

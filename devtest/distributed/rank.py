@@ -20,6 +20,7 @@ from devtest.distributed.meeting import Meeting
 from devtest.distributed.reports import PROBLEMS, Kind, Report
 from devtest.distributed.requirements import skip_reason
 from devtest.distributed.warming import wish_for_imports
+from devtest.watchdog import Watchdog
 
 # Leaving in the end is what tells a rank, stuck in a collective with this one, that it is alone.
 _LINGER_SECONDS = 3
@@ -104,7 +105,7 @@ def _keep_last_stack(path: Path, timeout: float) -> None:
 def _end_with_parent(lifeline: Connection) -> None:
     processes.kill_group_on_close(lifeline)
     # For other systems, a parent that is gone already, and a lifeline that a fork has copied.
-    processes.end_with_parent(lambda: None)
+    Watchdog()
 
 
 class Reporter(unittest.TestResult):

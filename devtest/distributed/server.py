@@ -1,14 +1,16 @@
 """The fork server from which ranks start: it has imported torch, and nothing of the user's."""
 
+import contextlib
 import multiprocessing
 import multiprocessing.forkserver
 import multiprocessing.util
+import os
 import sys
 import tempfile
-import threading
 from collections.abc import Callable
 from multiprocessing.process import BaseProcess
 from pathlib import Path
+from typing import Any
 
 from devtest import settings
 from devtest.distributed import warming
@@ -35,7 +37,7 @@ class _Server:
         self.variables = variables
         self.wishes = temporary_folder()
         loaded = [name for name in _IF_LOADED if name in sys.modules]
-        self._server = multiprocessing.forkserver.ForkServer()
+        self._server: Any = multiprocessing.forkserver.ForkServer()
         self._server.set_forkserver_preload([*_ALWAYS, *loaded, "devtest.distributed.preloaded"])
 
     def start(self, process: BaseProcess) -> None:
@@ -49,11 +51,21 @@ class _Server:
             multiprocessing.forkserver.connect_to_new_process = usual
 
     def retire(self) -> None:
-        """Let it end with the last of its ranks."""
-        threading.Thread(target=self._server._stop, daemon=True).start()  # type: ignore[attr-defined]
+        """Let it end with the last of its ranks, and reap the servers that have ended."""
+        if self._server._forkserver_pid is not None:
+            os.close(self._server._forkserver_alive_fd)
+            _retired.append(self._server._forkserver_pid)
+        _retired[:] = filter(_is_running, _retired)
+
+
+def _is_running(child: int) -> bool:
+    with contextlib.suppress(ChildProcessError):
+        return os.waitpid(child, os.WNOHANG)[0] == 0
+    return False
 
 
 _current: _Server | None = None
+_retired: list[int] = []
 
 
 class Starter:

@@ -10,12 +10,14 @@ import shutil
 import site
 import sys
 from collections.abc import Callable
-from os import fstat, ftruncate, write
+from os import ftruncate, write
 from typing import Any
 
 from devtest import processes
 from devtest.events import Facets
+from devtest.runner.output import WorkerOutput
 from devtest.runner.protocol import Note, Opened, Phase, Step, WorkerFiles, encode
+from devtest.watchdog import Watchdog
 
 __unittest = True
 
@@ -25,9 +27,10 @@ _APPEND = os.O_WRONLY | os.O_APPEND | getattr(os, "O_BINARY", 0)
 class Journal:
     def __init__(self, files: WorkerFiles) -> None:
         self._files = files
-        self._notes, self._output, last_stack, self._recent_stack = (
-            os.open(path, _APPEND) for path in files
+        self._notes, last_stack, self._recent_stack = (
+            os.open(path, _APPEND) for path in (files.journal, files.last_stack, files.recent_stack)
         )
+        self._output = WorkerOutput(files)
         self._step: Step | None = None
         self._glimpsed: Step | None = None
         self._pid = os.getpid()
@@ -40,8 +43,8 @@ class Journal:
             return code
 
         processes.intercept_exit(leave_stack)
-        processes.end_with_parent(
-            lambda: shutil.rmtree(files.journal.parent, ignore_errors=True), self._glimpse
+        self._watchdog = Watchdog(
+            self._glimpse, lambda: shutil.rmtree(files.journal.parent, ignore_errors=True)
         )
 
     def keep_last_stack(self) -> None:
@@ -59,6 +62,7 @@ class Journal:
     def begin(self, phase: Phase, name: str, facets: Facets = Facets()) -> None:  # noqa: B008
         self._step = Step(phase.value, name, facets)
         self.emit(self._step)
+        self._watchdog.ensure_running()
 
     def perform(self, phase: Phase, name: str, facets: Facets, step: Callable[[], object]) -> None:
         self.begin(phase, name, facets)
@@ -66,11 +70,9 @@ class Journal:
 
     def take_output(self) -> str:
         self._step = None  # Output is taken when a step is over.
-        if not fstat(self._output).st_size:
+        if self._output.is_empty() or _getpid() != self._pid:
             return ""
-        output = self._files.read_output()
-        ftruncate(self._output, 0)
-        return output
+        return self._output.take()
 
     def track_files(self) -> None:
         """From now on, name each file that is read and that belongs to no installed package."""
@@ -102,9 +104,9 @@ class Journal:
         sys.addaudithook(hook)
 
     def _capture_output(self) -> None:
-        """Send both streams to the file, with no buffer on the way that a crash would lose."""
+        """Capture both streams, with no buffer on the way that a crash would lose."""
         for descriptor, name in ((1, "stdout"), (2, "stderr")):
-            os.dup2(self._output, descriptor)
+            os.dup2(self._output.descriptor, descriptor)
             raw = io.FileIO(descriptor, "w", closefd=False)
             stream = io.TextIOWrapper(raw, "utf-8", "backslashreplace", write_through=True)
             setattr(sys, name, stream)

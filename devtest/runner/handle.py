@@ -9,6 +9,7 @@ from typing import Any
 
 from devtest import processes
 from devtest.events import Incident, Outcome
+from devtest.runner.output import OutputCollector
 from devtest.runner.protocol import Farewell, JournalReader, Note, Order, Phase, Step
 from devtest.runner.server import Server
 
@@ -24,6 +25,7 @@ class Handle:
         self.said_farewell = False
         self._output = ""
         self._journal = JournalReader(order.files.journal)
+        self._collector = OutputCollector(order.files)
         self._pipe, theirs = Pipe()
         with theirs:
             self._process = server.start(order, theirs)
@@ -87,7 +89,7 @@ class Handle:
 
     def output(self) -> str:
         """Return what its last step wrote, even if that ended as the worker was being stopped."""
-        return self.order.files.read_output() or self._output
+        return self._collector.read() or self._output
 
     def last_words(self, outcome: Outcome, kind: str, message: str) -> Incident:
         """Make the account of a step that the worker did not live through."""
@@ -113,6 +115,7 @@ class Handle:
     def close(self) -> None:
         self._pipe.close()
         self._journal.close()
+        self._collector.close()
         self._process.close()
         for path in self.order.files:
             with contextlib.suppress(OSError):

@@ -6,7 +6,6 @@ survives the writer.
 """
 
 import enum
-import os
 import struct
 from collections.abc import Iterator
 from pathlib import Path
@@ -19,7 +18,6 @@ from devtest.settings import RunOptions
 SLICE_SECONDS = 0.1
 """After this long a worker gives back the rest of its batch, which others may be idle for."""
 
-_LONGEST_OUTPUT = 2**20
 _LENGTH = struct.Struct("<I")
 
 
@@ -166,8 +164,12 @@ Note = Message | Result | Problem | Printed | Remark | Described
 
 class WorkerFiles(NamedTuple):
     journal: Path
+    pipe: Path
+    """The named pipe that its stdout and stderr go to, if the system has such pipes."""
     output: Path
-    """Its stdout and stderr since the last step ended."""
+    """What it has written since the last step ended, other than what is still in the pipe."""
+    cut: Path
+    """The number of bytes that were cut from ``output``. It is empty until that is first used."""
     last_stack: Path
     recent_stack: Path
     """A step's name, and a stack taken during it, for a death that leaves no last words."""
@@ -176,18 +178,9 @@ class WorkerFiles(NamedTuple):
     def create(cls, folder: Path, number: int) -> "WorkerFiles":
         files = cls(*(folder / f"{number}.{kind}" for kind in cls._fields))
         for path in files:
-            path.touch()
+            if path != files.pipe:
+                path.touch()
         return files
-
-    def read_output(self) -> str:
-        """Return what has been captured, without the middle if it is very long."""
-        with self.output.open("rb") as stream:
-            data = stream.read(_LONGEST_OUTPUT)
-            if cut := stream.seek(0, os.SEEK_END) - len(data):
-                stream.seek(-_LONGEST_OUTPUT // 2, os.SEEK_END)
-                gap = f"\n[{cut} bytes cut]\n".encode()
-                data = data[: _LONGEST_OUTPUT // 2] + gap + stream.read()
-        return data.decode(errors="backslashreplace")
 
 
 def encode(note: Note) -> bytes:

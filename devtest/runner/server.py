@@ -88,20 +88,13 @@ class Server:
             yield
 
 
-@contextlib.contextmanager
-def _interrupts_held() -> Iterator[None]:
+def _interrupts_held() -> contextlib.AbstractContextManager[None]:
     """A new process inherits the mask, so Ctrl-C cannot make it print a traceback as it starts."""
-    if not hasattr(signal, "pthread_sigmask"):
-        yield
-        return
-    from multiprocessing import resource_tracker
+    if sys.platform != "win32":
+        from multiprocessing import resource_tracker
 
-    resource_tracker.ensure_running()  # Starting it would lift the mask.
-    previous = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
-    try:
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, previous)
+        resource_tracker.ensure_running()  # Starting it would lift the mask.
+    return processes.signals_blocked(signal.SIGINT)
 
 
 def _enter(order: Order, pipe: Connection) -> None:

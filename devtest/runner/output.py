@@ -1,0 +1,180 @@
+"""Capturing a worker's stdout and stderr, in a bounded amount of memory and disk.
+
+The worker writes to a named pipe, and empties it after each step. In the meantime its supervisor
+moves what arrives to a file, and cuts the middle out of that file as it grows. Both the pipe and
+the file outlive a worker that crashes. Where there are no named pipes or no file locks, the worker
+writes straight to the file, and the middle is cut only when the file is read.
+"""
+
+import contextlib
+import os
+import select
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from io import FileIO
+from multiprocessing.connection import wait
+
+from devtest.runner.protocol import WorkerFiles
+
+if sys.platform != "win32":
+    from fcntl import LOCK_EX, LOCK_NB, LOCK_UN, lockf
+
+_LIMIT = 2**20
+"""The most bytes that are reported for one step: the first half, and the last."""
+_SHORT = 2**12
+_PAUSE_SECONDS = 0.002
+
+
+class _Capture:
+    """What the worker and the supervisor both do. Each holds a lock on the file meanwhile."""
+
+    def __init__(self, files: WorkerFiles) -> None:
+        self._file = FileIO(files.output, "a+")
+        self._cut = FileIO(files.cut, "r+")
+        self._pipe: FileIO | None = None
+        if files.pipe.is_fifo():
+            self._pipe = FileIO(os.open(files.pipe, os.O_RDONLY | os.O_NONBLOCK))
+
+    def _append(self, data: bytes) -> int:
+        """Add to the file, and return its size."""
+        with contextlib.suppress(OSError):  # A full disk must not leave the worker blocked.
+            self._file.write(data)
+            if self._file.tell() > 2 * _LIMIT:
+                _, cut, tail = self._parts()
+                self._file.truncate(_LIMIT // 2)
+                self._file.write(tail)
+                self._cut.seek(0)
+                self._cut.write(b"%d" % cut)
+        return _size(self._file)
+
+    def _parts(self) -> tuple[bytes, int, bytes]:
+        """Return the start of the output, the number of bytes in the middle, and the end."""
+        excess = max(0, _size(self._file) - _LIMIT)
+        self._file.seek(0)
+        head = self._file.read(_LIMIT // 2)
+        self._file.seek(excess, os.SEEK_CUR)
+        self._cut.seek(0)
+        return head, int(self._cut.read() or 0) + excess, self._file.read(_LIMIT // 2)
+
+    def _text(self) -> str:
+        head, cut, tail = self._parts()
+        gap = f"\n[{cut} bytes cut]\n".encode() if cut else b""
+        return _decode(head + gap + tail)
+
+
+class WorkerOutput(_Capture):
+    """The worker's side. ``descriptor`` is where its streams must go."""
+
+    def __init__(self, files: WorkerFiles) -> None:
+        super().__init__(files)
+        self.descriptor = self._file.fileno()
+        if self._pipe:
+            self.descriptor = os.open(files.pipe, os.O_WRONLY)
+            self._poller = select.poll()
+            self._poller.register(self._pipe, select.POLLIN)
+
+    def is_empty(self) -> bool:
+        if self._pipe is None:
+            return not _size(self._file)
+        # This order needs no lock, since the supervisor writes to `cut` before it reads the pipe.
+        return not (self._poller.poll(0) or _size(self._cut))
+
+    def take(self) -> str:
+        """Return what has been written since the last call."""
+        if self._pipe is None:
+            return self._take_file()
+        lockf(self._file, LOCK_EX)
+        try:
+            data = self._pipe.read(_LIMIT) or b""
+            if not _size(self._cut):
+                return _decode(data)
+            self._append(data)
+            return self._take_file()
+        finally:
+            lockf(self._file, LOCK_UN)
+
+    def _take_file(self) -> str:
+        text = self._text()
+        self._file.truncate(0)
+        self._cut.truncate(0)
+        return text
+
+
+class OutputCollector(_Capture):
+    """The supervisor's side. It has a thread, so that a busy supervisor never blocks a test."""
+
+    def __init__(self, files: WorkerFiles) -> None:
+        _make_pipe(files)
+        super().__init__(files)
+        self._thread_lock = threading.Lock()
+        if self._pipe:
+            # Without a writer, the pipe would seem to have ended before the worker opens it.
+            self._writer = os.open(files.pipe, os.O_WRONLY)
+            threading.Thread(target=self._follow, args=(self._pipe,), daemon=True).start()
+
+    def read(self) -> str:
+        """Return what the worker has written and not taken."""
+        if self._pipe is None:
+            return self._text()
+        with contextlib.suppress(BlockingIOError, PermissionError), self._locked():
+            self._drain(self._pipe)
+            return self._text()
+        return ""
+
+    def close(self) -> None:
+        if self._pipe:
+            os.close(self._writer)
+        else:
+            self._close_files()
+
+    def _close_files(self) -> None:
+        self._file.close()
+        self._cut.close()
+
+    @contextlib.contextmanager
+    def _locked(self) -> Iterator[None]:
+        """Raise an ``OSError`` if the worker is taking its output. It may have been suspended."""
+        with self._thread_lock:
+            lockf(self._file, LOCK_EX | LOCK_NB)
+            try:
+                yield
+            finally:
+                lockf(self._file, LOCK_UN)
+
+    def _drain(self, pipe: FileIO) -> int | None:
+        """Move the pipe's contents to the file. Return its size, or None if no writer is left."""
+        with contextlib.suppress(OSError):
+            if not _size(self._cut):
+                self._cut.write(b"0")
+        data = pipe.read(_LIMIT)
+        return None if data == b"" else self._append(data or b"")
+
+    def _follow(self, pipe: FileIO) -> None:
+        """Drain the pipe until it ends. A process that a test started may outlive the worker."""
+        size: int | None = 0
+        with pipe:
+            while size is not None:
+                wait([pipe.fileno()], 1)  # On macOS, the end of a named pipe wakes nobody.
+                if size < _SHORT:  # A quick test that prints little empties the pipe itself.
+                    time.sleep(_PAUSE_SECONDS)
+                size = 0
+                with contextlib.suppress(BlockingIOError, PermissionError), self._locked():
+                    size = self._drain(pipe)
+        self._close_files()
+
+
+def _make_pipe(files: WorkerFiles) -> None:
+    if sys.platform != "win32":
+        with contextlib.suppress(OSError), FileIO(files.output, "a") as file:
+            lockf(file, LOCK_EX | LOCK_NB)  # Some network file systems refuse.
+            os.mkfifo(files.pipe, 0o600)
+
+
+def _size(file: FileIO) -> int:
+    return file.seek(0, os.SEEK_END)
+
+
+def _decode(data: bytes) -> str:
+    return data.decode(errors="backslashreplace")
