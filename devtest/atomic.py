@@ -1,25 +1,122 @@
-"""Writing a file so that nobody ever reads half of it."""
+"""Replacing a file's content, so that it keeps its identity and a failure loses nothing."""
 
+import contextlib
+import errno
 import os
+import re
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 from devtest.errors import UsageError
 
+_STANDARD_STREAMS = {"/dev/stdout": 1, "/dev/stderr": 2}
+
+
+class WriteError(UsageError):
+    """A file could not be written, or must not be."""
+
+    def __init__(self, path: Path, reason: str) -> None:
+        super().__init__(path, reason)
+        self.path, self.reason = path, reason
+
+    @classmethod
+    def caused_by(cls, error: OSError, path: Path) -> "WriteError":
+        return cls(path, f"{error.strerror or error}.")
+
+    def __str__(self) -> str:
+        return f"Cannot write {self.path}: {self.reason}"
+
+
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Turn an ``OSError`` in the block into a ``WriteError`` that names ``path``."""
+    try:
+        yield
+    except OSError as error:
+        raise WriteError.caused_by(error, path) from error
+
 
 def write_atomically(path: Path, data: bytes) -> None:
-    """Replace a file's content in one step, keeping its mode and any symbolic link to it."""
-    if path.is_char_device() or path.is_fifo():  # Such as /dev/stdout, which must stay what it is.
-        path.write_bytes(data)
-        return
-    path = path.resolve()
-    if path.exists() and not os.access(path, os.W_OK):
-        raise UsageError("the file is read-only. Make it writable.")
+    """Replace a file's content, and keep its owner, mode, attributes and links.
+
+    A new file takes the place of the old one in one step. Where that would change more than the
+    content, as it would for a hard link, the file is overwritten, and restored if that fails.
+
+    Raises:
+        WriteError: If the file cannot be written. It then has its old content.
+    """
+    with writing(path):
+        if is_stream(path):
+            with open_for_writing(path) as stream:
+                stream.write(data)
+            return
+        target = Path(os.path.realpath(path))
+        try:
+            old = target.stat()
+        except FileNotFoundError:
+            _replace(target, data, None)
+            return
+        if not os.access(target, os.W_OK):
+            raise WriteError(path, "the file is read-only. Make it writable.")
+        if old.st_nlink > 1:
+            _overwrite(target, data)
+            return
+        try:
+            _replace(target, data, old)
+        except OSError as error:
+            # The file is another user's, its folder is read-only, or it is a mount point.
+            if error.errno not in (errno.EPERM, errno.EACCES, errno.EROFS, errno.EBUSY):
+                raise
+            _overwrite(target, data)
+
+
+def is_stream(path: Path) -> bool:
+    """Say whether ``path`` is a device, a pipe or an open descriptor, which cannot be replaced."""
+    return _descriptor(path) is not None or path.is_char_device() or path.is_fifo()
+
+
+def open_for_writing(path: Path) -> BinaryIO:
+    """Open and empty a file. What was already written to ``/dev/stdout`` and its like is kept."""
+    descriptor = _descriptor(path)
+    return open(path if descriptor is None else os.dup(descriptor), "wb")
+
+
+def _descriptor(path: Path) -> int | None:
+    if found := re.fullmatch(r"/(?:dev|proc/self)/fd/(\d{1,9})", str(path)):
+        return int(found[1])
+    return _STANDARD_STREAMS.get(str(path))
+
+
+def _replace(path: Path, data: bytes, old: os.stat_result | None) -> None:
     draft = path.with_name(f".{os.urandom(8).hex()}.tmp")
+    file = draft.open("xb")
     try:
-        draft.write_bytes(data)
-        if path.exists():
-            shutil.copymode(path, draft)
+        with file:
+            if old:
+                new = draft.stat()
+                if (new.st_uid, new.st_gid) != (old.st_uid, old.st_gid):
+                    os.chown(draft, old.st_uid, old.st_gid)
+                # Before the data, so that a private file's content is never readable by others.
+                shutil.copystat(path, draft)
+                os.utime(draft)
+            file.write(data)
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def _overwrite(path: Path, data: bytes) -> None:
+    def put(content: bytes) -> None:
+        # Truncating last keeps the old content's blocks, so a full disk has room to restore it.
+        with path.open("r+b") as file:
+            file.write(content)
+            file.truncate()
+
+    before = path.read_bytes()
+    try:
+        put(data)
+    except BaseException:
+        put(before)
+        raise

@@ -2,13 +2,11 @@
 
 import argparse
 import importlib
-import os
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from devtest.errors import UsageError
-from devtest.events import BAD_USAGE, FAILED
+from devtest.runner import options
 
 COMMANDS = {
     "run": "run tests on supervised workers",
@@ -41,11 +39,6 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
     )
     parser.add_argument("command", choices=COMMANDS, metavar="COMMAND")
     parser = parser_of(parser.parse_args(words[:1]).command)
-    arguments = parser.parse_intermixed_args(words[1:])
-    try:
+    arguments = options.parse(parser, words[1:])
+    with options.exiting_on_error(parser):
         sys.exit(arguments.run(arguments))
-    except UsageError as error:
-        parser.exit(BAD_USAGE, f"{parser.prog}: error: {error}\n")
-    except BrokenPipeError:  # As after `| head`. Python would fail again on flushing at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        sys.exit(FAILED)

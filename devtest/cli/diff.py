@@ -2,13 +2,15 @@
 safetensors, npz or state-dict file."""
 
 import argparse
+import contextlib
 import sys
 from pathlib import Path
 from typing import Any
 
-from devtest.atomic import write_atomically
+from devtest.atomic import WriteError
 from devtest.errors import UsageError
 from devtest.events import FAILED, NO_TESTS, PASSED
+from devtest.report.files import DIFF_JSON, DIFF_PAGE, ReportFile, ReportKind, check_files
 
 _PRECISIONS = ("float8_e5m2", "float8_e4m3fn", "bfloat16", "float16", "float32")
 _COLORS = {
@@ -42,6 +44,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
     add("-v", "--verbose", action="store_true", help="list every tensor")
     add("--json", nargs="?", const="-", metavar="FILE", help="write JSON, by default to stdout")
     add("--html", metavar="FILE", help="write a page that plots the error by layer")
+    parser.set_defaults(report_kinds=(DIFF_JSON, DIFF_PAGE))
 
 
 def _assignment(text: str) -> tuple[str, str]:
@@ -52,6 +55,13 @@ def _assignment(text: str) -> tuple[str, str]:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    if arguments.json == arguments.html == "-":
+        raise UsageError("--json and --html both name stdout. Give one of them a file.")
+    names = {DIFF_JSON: arguments.json, DIFF_PAGE: arguments.html}
+    files = {kind: kind.at(name) for kind, name in names.items() if name and name != "-"}
+    inputs = (arguments.reference, arguments.candidate, arguments.baseline, arguments.rules)
+    check_files(files.values(), filter(None, inputs))
+
     import torch
 
     from devtest.dumps import document, page, rules, runs, text
@@ -61,14 +71,6 @@ def run(arguments: argparse.Namespace) -> int:
         options[keyword] = options.get(keyword, {}) | dict(getattr(arguments, flag))
     for keyword in ("only", "ignore"):
         options[keyword] = options.get(keyword, []) + getattr(arguments, keyword)
-    formats = [(arguments.json, document.to_json), (arguments.html, page.to_html)]
-    inputs = (arguments.reference, arguments.candidate, arguments.baseline, arguments.rules)
-    places = [Path(name).resolve() for name, _ in formats if name]
-    if len(set(places)) < len(places):
-        raise UsageError("--json and --html name the same place. Give each a file of its own.")
-    for name in filter(None, inputs):
-        if Path(name).resolve() in places:
-            raise UsageError(f"{name} is an input, so the report cannot go there.")
 
     diff = runs.diff_runs(
         arguments.reference,
@@ -79,9 +81,8 @@ def run(arguments: argparse.Namespace) -> int:
     )
     if "-" not in (arguments.json, arguments.html):
         _show(text.describe_runs(diff, every_row=arguments.verbose))
-    for name, render in formats:
-        if name:
-            _write(name, render(diff).encode())
+    renderers = {DIFF_JSON: document.to_json, DIFF_PAGE: page.to_html}
+    _write({kind: renderers[kind](diff) for kind, name in names.items() if name}, files)
     return PASSED if diff.passed else FAILED if diff.rows else NO_TESTS
 
 
@@ -98,13 +99,18 @@ def _show(report: str) -> None:
     Console(soft_wrap=True).print(colored)
 
 
-def _write(name: str, data: bytes) -> None:
-    if name == "-":
-        sys.stdout.buffer.write(data)
-        sys.stdout.flush()
-        return
+def _write(reports: dict[ReportKind, str], files: dict[ReportKind, ReportFile]) -> None:
+    """Write each report to its file, or else to stdout. If one fails, none is left to pass."""
     try:
-        Path(name).parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(Path(name), data)
-    except (OSError, UsageError) as error:
-        raise UsageError(f"Cannot write {name}: {getattr(error, 'strerror', error)}") from None
+        for kind, report in reports.items():
+            data = report.encode(errors="backslashreplace")
+            if kind in files:
+                files[kind].write(data)
+            else:
+                sys.stdout.buffer.write(data)
+                sys.stdout.flush()
+    except (WriteError, OSError):
+        for file in files.values():
+            with contextlib.suppress(WriteError):
+                file.invalidate()
+        raise

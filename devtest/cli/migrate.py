@@ -7,8 +7,7 @@ import os
 import sys
 from collections.abc import Iterator
 
-from devtest.atomic import write_atomically
-from devtest.errors import UsageError
+from devtest.atomic import WriteError, write_atomically
 from devtest.events import FAILED
 from devtest.migration.plan import Change, plan
 from devtest.runner.discovery import shown
@@ -28,8 +27,8 @@ def run(arguments: argparse.Namespace) -> int:
         elif change.after != change.before:
             try:
                 write_atomically(change.path, change.after)
-            except (OSError, UsageError) as error:
-                errors[change.path] = f"it cannot be written: {getattr(error, 'strerror', error)}"
+            except WriteError as error:
+                errors[change.path] = f"it cannot be written: {error.reason}"
     done = [change for change in planned.changes if change.path not in errors]
     lines = [f"{change.name}:{line}: {text}" for change in done for line, text in change.remarks]
     rewritten = sum(change.after != change.before for change in done)

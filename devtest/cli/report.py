@@ -1,9 +1,13 @@
 """Merge the event streams of a run's shards. It fails if one is red, missing or doubled."""
 
 import argparse
+import itertools
+import sys
 from pathlib import Path
 
 from devtest import settings
+from devtest.events import Began
+from devtest.report.files import MERGED_EVENTS, TIMINGS, check_files
 from devtest.report.merging import Merger
 from devtest.report.reports import Reports
 from devtest.report.stream import read_events
@@ -13,18 +17,23 @@ from devtest.runner import options
 def declare(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("streams", nargs="+", type=Path, metavar="EVENTS", help="from --events")
     parser.add_argument(
-        "--timings", dest="new_timings", type=Path, metavar="FILE", help="write timings for --shard"
+        TIMINGS.flag, type=TIMINGS.at, metavar="FILE", help="write timings for --shard"
     )
-    options.add_reporting(parser)
+    options.add_reporting(parser, MERGED_EVENTS)
     parser.set_defaults(verbosity=0, buffer=True)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    outputs = options.outputs_from(arguments)._replace(timings=arguments.new_timings)
-    options.refuse_overwriting(outputs, arguments.streams)
-    seed = getattr(next(read_events(arguments.streams[0]), None), "seed", settings.SEED)
-    with Reports(outputs, seed=seed, jobs=0) as reports:
+    outputs = options.outputs_from(arguments)._replace(timings=arguments.timings)
+    check_files(outputs.files, arguments.streams)
+    # Each file is read only once, since it may be a pipe.
+    streams = [read_events(path) for path in arguments.streams]
+    head = list(itertools.islice(streams[0], 1))
+    streams[0] = itertools.chain(head, streams[0])
+    seed = next((event.seed for event in head if type(event) is Began), settings.SEED)
+    argv = [sys.argv[0], "report", *arguments.command_line]
+    with Reports(outputs, argv=argv, seed=seed, jobs=0) as reports:
         merger = Merger(reports)
-        for path in arguments.streams:
-            merger.add(path)
+        for path, events in zip(arguments.streams, streams, strict=True):
+            merger.add(path, events)
         return merger.conclude()

@@ -6,6 +6,7 @@ import sys
 
 from devtest import events
 from devtest.errors import UsageError
+from devtest.report.stale import invalidate_reports
 from devtest.runner import options
 from devtest.runner.discovery import discover, shown
 from devtest.runner.run import Runner
@@ -37,6 +38,7 @@ def run(arguments: argparse.Namespace) -> int:
             if runner.interrupts.count:
                 break
             print(f"\nChanged: {', '.join(map(shown, changed[:5]))}", file=sys.stderr, flush=True)
+            invalidate_reports(arguments.command_line, arguments.report_kinds)
             try:
                 status = runner.run(sources, outputs, watcher=watcher)
             except UsageError as error:  # Such as a test that was renamed, and may be named back.

@@ -7,13 +7,14 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from devtest.errors import UsageError
-from devtest.events import BAD_USAGE
-from devtest.execution import in_process, loading
+from devtest.execution import early_exit, in_process, loading
 from devtest.runner import options
 from devtest.runner.discovery import shown
 from devtest.runner.protocol import Source
 
 __unittest = True
+
+early_exit.watch()
 
 
 def run_tests(argv: Sequence[str] | None = None) -> NoReturn:
@@ -22,6 +23,7 @@ def run_tests(argv: Sequence[str] | None = None) -> NoReturn:
     ``argv`` starts with the program's name, as ``sys.argv`` does. The exit status is 0 if the
     tests passed, 1 if any failed, 2 for a bad option or name, and 5 if no test ran.
     """
+    early_exit.cancel()
     if serve := loading.take_over():
         serve()
         sys.exit(0)
@@ -35,12 +37,11 @@ def run_tests(argv: Sequence[str] | None = None) -> NoReturn:
         "names", nargs="*", metavar="NAME", help="Class or Class.test, as generated or as written"
     )
     options.add_all(parser)
-    arguments = parser.parse_intermixed_args(words)
-    try:
-        status = _run(_main_source(program, arguments.names), arguments)
-    except UsageError as error:
-        parser.exit(BAD_USAGE, f"{parser.prog}: error: {error}\n")
-    sys.exit(status)
+    with options.exiting_on_error(parser):
+        if not early_exit.writes_reports():
+            parser.set_defaults(report_kinds=())
+        arguments = options.parse(parser, words)
+        sys.exit(_run(_main_source(program, arguments.names), arguments))
 
 
 def _main_source(program: str, names: Sequence[str]) -> Source:

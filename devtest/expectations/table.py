@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping, Sized
 from pathlib import Path
 from typing import Any, ClassVar
 
-from devtest.atomic import write_atomically
+from devtest.atomic import WriteError, write_atomically
 from devtest.expectations import layout
 from devtest.expectations.entries import KINDS, Candidate, Entry, listed, matches
 from devtest.expectations.reading import parse, read_text
@@ -84,7 +84,9 @@ class Table:
         shared = self.shared_folder / f"{key}.table"
         with contextlib.suppress(FileNotFoundError):
             return marshal.loads(shared.read_bytes())
-        write_atomically(shared, marshal.dumps(built := self._build()))
+        built = self._build()
+        with contextlib.suppress(WriteError):  # The next worker will parse the file again.
+            write_atomically(shared, marshal.dumps(built))
         return built
 
     def _build(self) -> Any:

@@ -1,13 +1,23 @@
 """``--junit``: the XML that CI systems read."""
 
 import datetime
+import os.path
 import time
 from collections import Counter, defaultdict
 from pathlib import Path
 from xml.etree import ElementTree as xml
 
-from devtest.atomic import write_atomically
-from devtest.events import Began, Ended, Event, Incident, Problem, Result, split_name
+from devtest.events import (
+    NO_TESTS,
+    PASSED,
+    RED,
+    Ended,
+    Event,
+    Incident,
+    Problem,
+    Result,
+    split_name,
+)
 from devtest.report.text import printable
 
 _LONGEST_MESSAGE = 2000
@@ -18,8 +28,7 @@ _COUNTERS = {"failures": "failure", "errors": "error", "skipped": "skipped"}
 class JUnit:
     """Writes one suite for each file, with one case for each test and each problem."""
 
-    def __init__(self, path: Path) -> None:
-        self._path = path
+    def __init__(self) -> None:
         self._start = time.time()
         self._results: defaultdict[str, list[Result]] = defaultdict(list)
 
@@ -28,34 +37,42 @@ class JUnit:
             self._results[event.file].append(event)
         elif type(event) is Problem:
             self(event.as_result())
-        elif type(event) is Began:  # A run that dies must not leave an earlier, green report.
-            self._save(_unfinished("The run died before it could write its report."))
-        elif type(event) is Ended:
-            self._save(_unfinished("The run was interrupted.") if event.interrupted else {})
 
-    def _save(self, extra: dict[str, list[Result]]) -> None:
+    def render(self, end: Ended) -> bytes:
+        if text := self._unexplained_status(end):
+            incident = Incident("error", "RuntimeError", text, text)
+            extra = [("devtest", [Result("devtest", "run", "error", incidents=(incident,))])]
+        else:
+            extra = []
         root = xml.Element("testsuites", name="devtest")
-        root.extend(self._suite(*entry) for entry in {**self._results, **extra}.items())
+        root.extend(self._suite(*entry) for entry in [*self._results.items(), *extra])
         for counter in ("tests", "failures", "errors"):
             root.set(counter, str(sum(int(suite.attrib[counter]) for suite in root)))
         root.set("time", f"{time.time() - self._start:.3f}")
-        write_atomically(self._path, xml.tostring(root, "utf-8", xml_declaration=True) + b"\n")
+        data: bytes = xml.tostring(root, "utf-8", xml_declaration=True)
+        return data + b"\n"
+
+    def _unexplained_status(self, end: Ended) -> str | None:
+        """Say why the run is not OK, if a reader of its cases could think that it is."""
+        if end.interrupted:
+            return "The run was interrupted."
+        outcomes = {result.outcome for results in self._results.values() for result in results}
+        if end.status == PASSED or outcomes.intersection(RED):
+            return None
+        if end.status != NO_TESTS:
+            return "Some tests were not run."
+        return "The run checked nothing of what was asked for." if "passed" in outcomes else None
 
     def _suite(self, file: str, results: list[Result]) -> xml.Element:
         suite = xml.Element("testsuite", name=printable(file), tests=str(len(results)))
         # The path tells apart files of one name, which CI systems would merge.
-        package = ".".join(part for part in Path(file).with_suffix("").parts if part != "..")
+        package = ".".join(part for part in Path(os.path.splitext(file)[0]).parts if part != "..")
         suite.extend(_case(package.lstrip("/\\."), result) for result in results)
         tags = Counter(case[0].tag for case in suite if len(case))
         suite.attrib.update({counter: str(tags[tag]) for counter, tag in _COUNTERS.items()})
         suite.set("time", f"{sum(result.seconds for result in results):.3f}")
         suite.set("timestamp", f"{datetime.datetime.fromtimestamp(self._start):%Y-%m-%dT%H:%M:%S}")
         return suite
-
-
-def _unfinished(text: str) -> dict[str, list[Result]]:
-    incident = Incident("error", "RuntimeError", text, text)
-    return {"devtest": [Result("devtest", "run", "error", incidents=(incident,))]}
 
 
 def _case(package: str, result: Result) -> xml.Element:
@@ -66,11 +83,13 @@ def _case(package: str, result: Result) -> xml.Element:
         name=printable(name),
         time=f"{result.seconds:.3f}",
     )
-    if red := [incident for incident in result.incidents if incident.outcome in _TAGS]:
+    if result.outcome in _TAGS:
         # Many readers take one verdict for each case, so the subtests share it.
-        message = printable(red[0].message, _LONGEST_MESSAGE)
+        red = [incident for incident in result.incidents if incident.outcome in _TAGS]
+        first = red[0] if red else Incident(result.outcome, "", result.outcome, "")
+        message = printable(first.message, _LONGEST_MESSAGE)
         verdict = xml.SubElement(
-            case, _TAGS[result.outcome], message=message, type=printable(red[0].type)
+            case, _TAGS[result.outcome], message=message, type=printable(first.type)
         )
         verdict.text = printable("\n".join(f"{i.subtest}\n{i.text}".lstrip("\n") for i in red))
     elif result.outcome != "passed":

@@ -17,6 +17,8 @@ LEGEND = {
 NO_DTYPE = "other"
 """The column of the tests that have an operator and no dtype."""
 
+_MOST_DTYPES = 100
+"""More than torch has. A made-up file of events must not make the table grow without bound."""
 _KINDS = ("bool", "uint", "int", "bfloat", "float", "complex")
 _SHORT = {"uint": "u", "int": "i", "bfloat": "bf", "float": "f", "complex": "c"}
 
@@ -24,12 +26,16 @@ _SHORT = {"uint": "u", "int": "i", "bfloat": "bf", "float": "f", "complex": "c"}
 class Matrix:
     def __init__(self) -> None:
         self._seen: defaultdict[tuple[str, str, str], set[str]] = defaultdict(set)
+        self._dtypes: set[str] = set()
 
     def __call__(self, event: Event) -> None:
         if type(event) is Result and event.facets.op:
             device, dtype, op = event.facets
             lacks_kernel = event.outcome == "skipped" and event.reason.startswith(UNSUPPORTED)
-            self._seen[device, op, dtype or NO_DTYPE].add("none" if lacks_kernel else event.outcome)
+            if dtype and len(self._dtypes) < _MOST_DTYPES:
+                self._dtypes.add(dtype)
+            column = dtype if dtype in self._dtypes else NO_DTYPE
+            self._seen[device, op, column].add("none" if lacks_kernel else event.outcome)
 
     def tables(self) -> Iterator[tuple[str, list[str], dict[str, dict[str, str]]]]:
         """Yield each device, its dtypes in order, and each operator's word for each dtype."""
@@ -66,7 +72,7 @@ def _word(outcomes: set[str]) -> str:
 
 
 def _rank(dtype: str) -> tuple[int, int, str]:
-    kind, bits = re.match(r"([a-z]*)(\d*)", dtype).groups()  # type: ignore[union-attr]
+    kind, bits = re.match(r"([a-z]*)(\d{0,9})", dtype).groups()  # type: ignore[union-attr]
     return _KINDS.index(kind) if kind in _KINDS else len(_KINDS), int(bits or 0), dtype
 
 

@@ -1,7 +1,7 @@
 """Making one run of the event streams of several, and checking that they fit together."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from devtest.events import (
@@ -17,7 +17,6 @@ from devtest.events import (
     Result,
 )
 from devtest.report.reports import Reports
-from devtest.report.stream import read_events
 
 _MOST_NAMED = 5
 _DIED = "its run died"
@@ -32,43 +31,63 @@ class Merger:
         self._tests: set[tuple[str, str]] = set()
         self._doubled: list[str] = []
         self._shares: defaultdict[tuple[str, str, int], int] = defaultdict(int)
-        self._statuses: dict[Path, int] = {}
+        self._statuses: list[tuple[Path, int]] = []
+        self._misses_request = False
+        """Whether a whole run passed tests, and yet checked nothing of what it was asked for."""
         self._said: set[object] = set()
         self._seconds, self._stopped = 0.0, ""
 
-    def add(self, path: Path) -> None:
-        end, has_begun = None, False
+    def add(self, path: Path, events: Iterable[Event]) -> None:
+        """Replay one file, into which the streams of several runs may have been joined."""
+        began: Began | None = None
+        has_ended = False
         again: set[tuple[str, str]] = set()
-        for event in read_events(path):
-            if type(event) is Began:  # Streams may have been joined into one file.
-                if has_begun and end is None:
+        outcomes: set[str] = set()
+        for event in events:
+            if type(event) is Began:
+                if began and not has_ended:
                     self._died(path)
-                end, again, has_begun = None, set(), True
+                began, has_ended, again, outcomes = event, False, set(), set()
                 self._runs.append((path, event))
             elif type(event) is Ended:
-                end = event
-                self._seconds = max(self._seconds, event.seconds)
-                self._stopped = self._stopped or INTERRUPTED * event.interrupted
-                self._statuses[path] = event.status
-            elif type(event) is Collected:
-                again |= self._collect(event)
-            elif type(event) is not Result or (event.file, event.name) not in again:
-                self._pass_on(event)
-        if end is None:
+                assert began, "The reader requires it of the first event."
+                has_ended = True
+                self._end(path, began, event, outcomes)
+            else:
+                has_ended = False  # Whatever follows an end is from a run that lost its start.
+                if type(event) is Result:
+                    outcomes.add(event.outcome)
+                if type(event) is Collected:
+                    again |= self._collect(event)
+                elif type(event) is not Result or (event.file, event.name) not in again:
+                    self._pass_on(event)
+        if not has_ended:
             self._died(path)
 
     def conclude(self) -> int:
         for text in self._misfits():
             self._reports.complain("devtest report", "shards", text)
-        statuses = self._statuses
-        for path, status in statuses.items() if not self._reports.tally.red else ():
-            if status not in (PASSED, NO_TESTS) and not self._stopped:
-                self._reports.complain(str(path), "run", f"The run ended with status {status}.")
+        if not (self._reports.tally.red or self._stopped):
+            for path, status in self._statuses:
+                if status not in (PASSED, NO_TESTS):
+                    self._reports.complain(str(path), "run", f"The run ended with status {status}.")
+        statuses = {status for _, status in self._statuses}
         return self._reports.conclude(
             stopped=self._stopped,
-            checked_nothing=set(statuses.values()) == {NO_TESTS},
+            checked_nothing=statuses == {NO_TESTS} or self._misses_request,
             seconds=self._seconds,
         )
+
+    def _end(self, path: Path, began: Began, end: Ended, outcomes: set[str]) -> None:
+        self._seconds = max(self._seconds, end.seconds)
+        self._statuses.append((path, end.status))
+        if end.interrupted and not self._stopped:
+            self._stopped = INTERRUPTED
+        if end.status == PASSED and not outcomes:
+            self._reports.complain(str(path), "run", "The run passed, but its results are missing.")
+        elif end.status == NO_TESTS and not began.shards:
+            self._reports(Remark(f"{path}: this run checked nothing of what was asked for."))
+            self._misses_request |= "passed" in outcomes
 
     def _died(self, path: Path) -> None:
         self._stopped = _DIED

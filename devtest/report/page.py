@@ -11,7 +11,6 @@ from typing import NamedTuple
 
 import jinja2
 
-from devtest.atomic import write_atomically
 from devtest.events import PASSED, RED, Began, Ended, Event, Problem, Remark, Result
 from devtest.report.matrix import LEGEND, Matrix
 from devtest.report.stream import read_events
@@ -54,8 +53,8 @@ class Failure(NamedTuple):
 class Page:
     """``baseline`` holds the event streams of an earlier run."""
 
-    def __init__(self, path: Path, tally: Tally, baseline: Iterable[Path] = ()) -> None:
-        self._path, self._tally = path, tally
+    def __init__(self, tally: Tally, baseline: Iterable[Path] = ()) -> None:
+        self._tally = tally
         self._matrix = Matrix()
         self._results: dict[Key, Result] = {}
         self._remarks: list[str] = []
@@ -71,15 +70,10 @@ class Page:
             self._results[event.file, event.name] = event
         elif type(event) is Remark:
             self._remarks.append(event.text)
-        elif type(event) is Began:  # A run that dies must not leave an earlier, green page.
+        elif type(event) is Began:
             self._time = datetime.datetime.fromtimestamp(event.time).astimezone()
-            write_atomically(
-                self._path, b"<!doctype html><title>devtest</title>The run has not ended."
-            )
-        elif type(event) is Ended:
-            write_atomically(self._path, self._render(event).encode())
 
-    def _render(self, end: Ended) -> str:
+    def render(self, end: Ended) -> bytes:
         environment = jinja2.Environment(
             loader=jinja2.FileSystemLoader(Path(__file__).parent),
             autoescape=True,
@@ -91,7 +85,7 @@ class Page:
         failures = _every_kind_first([Failure(_as_result(event)) for event in self._tally.red])
         shown, others = failures[:_MOST_IN_FULL], failures[_MOST_IN_FULL:]
         results = self._results.values()
-        return environment.get_template("page.html").render(
+        page = environment.get_template("page.html").render(
             verdict=self._tally.verdict(end.status),
             is_green=end.status == PASSED,
             tally=self._tally,
@@ -111,6 +105,7 @@ class Page:
             changes=self._changes(),
             longest=_LONGEST_TEXT,
         )
+        return page.encode(errors="backslashreplace")
 
     def _reasons(self) -> list[tuple[str, str, list[Key]]]:
         """Group the tests that were skipped, excused or not run, the largest group first."""

@@ -3,11 +3,11 @@
 import contextlib
 import sys
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, BinaryIO, NamedTuple, Protocol, Self
 
-from devtest.errors import UsageError
+from devtest.atomic import WriteError
 from devtest.events import (
     INTERRUPTED,
     Began,
@@ -16,10 +16,12 @@ from devtest.events import (
     Incident,
     Listener,
     Problem,
+    Remark,
     Result,
     to_json,
 )
 from devtest.report.console import Console, Display
+from devtest.report.files import ReportFile, check_files
 from devtest.report.tally import Tally
 
 
@@ -27,61 +29,80 @@ class Outputs(NamedTuple):
     """Where a run is reported."""
 
     display: Display | None = Display()
-    events: Path | None = None
-    junit: Path | None = None
-    html: Path | None = None
+    events: ReportFile | None = None
+    junit: ReportFile | None = None
+    html: ReportFile | None = None
     baseline: tuple[Path, ...] = ()
     """The events of an earlier run, for the page to compare with."""
-    timings: Path | None = None
+    timings: ReportFile | None = None
+
+    @property
+    def files(self) -> list[ReportFile]:
+        return [field for field in self if isinstance(field, ReportFile)]
+
+
+class Document(Protocol):
+    """A report that listens to a whole run, and is written at its end."""
+
+    def __call__(self, event: Event) -> None: ...
+
+    def render(self, end: Ended) -> bytes: ...
 
 
 class Reports:
-    """Passes each event to every report, and has the last word on the run."""
+    """Passes each event to every report, and decides the exit status.
+
+    A file that cannot be opened is a ``UsageError``. One that fails later is an error of the run,
+    which goes on and is written to the other reports.
+    """
 
     def __init__(
-        self, outputs: Outputs, listeners: Iterable[Listener] = (), *, jobs: int, **facts: Any
+        self,
+        outputs: Outputs,
+        listeners: Iterable[Listener] = (),
+        *,
+        jobs: int,
+        remarks: Sequence[str] = (),
+        **facts: Any,
     ) -> None:
-        """``jobs`` and ``facts`` are fields of ``Began``."""
+        """``jobs`` and ``facts`` are fields of ``Began``. ``remarks`` are reported after it."""
         self.tally = Tally()
         self.console = _console(self.tally, outputs.display, jobs)
         self._listeners: list[Listener] = [self.tally, *listeners]
-        self._outputs, self._began = outputs, Began(time.time(), sys.argv, jobs=jobs, **facts)
-        self._files = contextlib.ExitStack()
+        self._outputs, self._remarks = outputs, remarks
+        self._began = Began(time.time(), jobs=jobs, **{"argv": sys.argv, **facts})
+        self._documents: dict[ReportFile, Document] = {}
+        self._log: _EventLog | None = None
+        self._opened = contextlib.ExitStack()
         self._start = time.perf_counter()
 
     def __enter__(self) -> Self:
-        if self.console:
-            self._listeners.append(self.console)
-            self._files.callback(self.console.close)
-        with self._files:
-            if path := self._outputs.html:  # First, since the baseline may be the file of events.
-                from devtest.report.page import Page
-
-                page = Page(path, self.tally, self._outputs.baseline)
-                with _opening(path):
-                    self._listen(page)
-            if path := self._outputs.events:
-                with _opening(path):
-                    # By line, so that a crash keeps everything up to it.
-                    stream = self._files.enter_context(path.open("w", 1, encoding="ascii"))
-                    self._listen(lambda event: print(to_json(event), file=stream))
-            if path := self._outputs.junit:
-                from devtest.report.junit import JUnit
-
-                with _opening(path):
-                    self._listen(JUnit(path))
-            if path := self._outputs.timings:
-                from devtest.report.timings import Timings
-
-                with _opening(path):
-                    self._listen(Timings(path))
-            self._files = self._files.pop_all()
+        with self._opened:
+            if self.console:
+                self._listeners.append(self.console)
+                self._opened.callback(self.console.close)
+            check_files(self._outputs.files)
+            # These come first, since the page's baseline may be the file of events.
+            self._documents = _documents(self._outputs, self.tally)
+            for file, document in self._documents.items():
+                file.invalidate()
+                document(self._began)
+                self._listeners.append(document)
+            if self._outputs.events:
+                self._log = _EventLog(self._outputs.events)
+                self._opened.callback(self._log.close)
+                self._log.write(self._began)
+            for text in self._remarks:
+                self(Remark(text))
+            self._opened = self._opened.pop_all()
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._files.close()
+        self._opened.close()
 
     def __call__(self, event: Event) -> None:
+        if self._log:
+            self._record(self._log, event)
         for listener in self._listeners:
             listener(event)
 
@@ -106,19 +127,84 @@ class Reports:
         for problem in self.tally.surplus():
             self(problem)
         interrupted = stopped == INTERRUPTED
-        status = self.tally.status(interrupted=interrupted, checked_nothing=checked_nothing)
         seconds = time.perf_counter() - self._start if seconds is None else seconds
-        self(Ended(status, seconds, interrupted))
+        # A file that fails turns the run red, so those before it are written again.
+        while True:
+            status = self.tally.status(interrupted=interrupted, checked_nothing=checked_nothing)
+            end = Ended(status, seconds, interrupted)
+            if self._save_documents(end) and (not self._log or self._record(self._log, end)):
+                break
+        for listener in self._listeners:
+            listener(end)
         return status
 
     def complain(self, file: str, name: str, text: str) -> None:
         """Report an error that is the run's own finding, and no exception's."""
         self(Problem(file, name, Incident("error", "RuntimeError", text, text)))
 
-    def _listen(self, listener: Listener) -> None:
-        listener(self._began)
-        # The files come before the console, whose last line must not claim what they then fail.
-        self._listeners.insert(1, listener)
+    def _record(self, log: "_EventLog", event: Event) -> bool:
+        """Return whether the event was written."""
+        try:
+            log.write(event)
+        except WriteError as error:
+            self._log = None
+            self.complain("devtest", "--events", str(error))
+            return False
+        return True
+
+    def _save_documents(self, end: Ended) -> bool:
+        """Return whether all were written. Streams come last, as they can be written only once."""
+        for file in sorted(self._documents, key=lambda file: file.is_stream):
+            try:
+                file.write(self._documents[file].render(end))
+            except WriteError as error:
+                del self._documents[file]
+                with contextlib.suppress(WriteError):
+                    file.invalidate()
+                self.complain("devtest", file.kind.flag, str(error))
+                return False
+            if file.is_stream:
+                del self._documents[file]
+        return True
+
+
+class _EventLog:
+    """Writes each event at once, so that a crash keeps everything up to it."""
+
+    def __init__(self, file: ReportFile) -> None:
+        self._path = file.path
+        self._stream: BinaryIO = file.open()
+
+    def write(self, event: Event) -> None:
+        try:
+            self._stream.write(f"{to_json(event)}\n".encode())
+            self._stream.flush()
+            if type(event) is Ended:  # A network file system may report a full disk only here.
+                self._stream.close()
+        except OSError as error:
+            self.close()
+            raise WriteError.caused_by(error, self._path) from error
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):  # `write` has reported it.
+            self._stream.close()
+
+
+def _documents(outputs: Outputs, tally: Tally) -> dict[ReportFile, Document]:
+    documents: dict[ReportFile, Document] = {}
+    if outputs.junit:
+        from devtest.report.junit import JUnit
+
+        documents[outputs.junit] = JUnit()
+    if outputs.html:
+        from devtest.report.page import Page
+
+        documents[outputs.html] = Page(tally, outputs.baseline)
+    if outputs.timings:
+        from devtest.report.timings import Timings
+
+        documents[outputs.timings] = Timings()
+    return documents
 
 
 def _console(tally: Tally, display: Display | None, jobs: int) -> Console | None:
@@ -127,12 +213,3 @@ def _console(tally: Tally, display: Display | None, jobs: int) -> Console | None
 
         return Terminal(tally, display)
     return display and Console(tally, display, live=not jobs)
-
-
-@contextlib.contextmanager
-def _opening(path: Path) -> Iterator[None]:
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        yield
-    except (OSError, UsageError) as error:
-        raise UsageError(f"Cannot write {path}: {error}") from None

@@ -1,66 +1,171 @@
 """Reading back what ``--events`` wrote."""
 
+import contextlib
+import functools
 import json
-from collections.abc import Iterator
+import reprlib
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, TextIO, get_args
 
 from devtest import events
 from devtest.errors import UsageError
-from devtest.events import Began, Event, Facets, Incident, Use
+from devtest.events import Began, Described, Ended, Event, Facets, Incident, Problem, Result, Use
 
-_KINDS = {kind.__name__.lower(): kind for kind in get_args(Event)}
-_OUTCOMES = frozenset(get_args(events.Outcome))
-_TYPES = {str: (str,), int: (int,), float: (int, float), bool: (bool,)}
+MOST_SHARDS = 10_000
+MOST_SECONDS = 10**9
+
+_LONGEST_PATH = 4096
+_LONG_LINE = 2**20
+_REMEDY = "Give a file that --events wrote."
+_KINDS = {kind.__name__.lower(): kind for kind in get_args(Event) if kind is not Described}
+_OUTCOMES = get_args(events.Outcome)
+
+_Check = Callable[[Any], bool]
+
+
+def is_duration(value: object) -> bool:
+    return isinstance(value, int | float) and type(value) is not bool and 0 <= value <= MOST_SECONDS
 
 
 def read_events(path: Path) -> Iterator[Event]:
-    """Yield a stream's events. A last line that was cut short is left out, as if never written."""
+    """Yield a stream's events. A run's last line is left out if it was cut short."""
+    with reading(path), path.open(encoding="utf-8-sig") as stream:
+        previous: Event | None = None
+        for number, line in enumerate(_lines(stream), 1):
+            try:
+                event = _event(line, previous) if line.strip() else None
+            except (ValueError, TypeError, RecursionError) as error:
+                raise UsageError(
+                    f"{path}:{number}: this is not an event ({error}). {_REMEDY}"
+                ) from None
+            except UsageError as error:
+                raise UsageError(f"{path}:{number}: {error}") from None
+            if event:
+                previous = event
+                yield event
+
+
+@contextlib.contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Turn a failure to read or decode ``path`` in the block into a ``UsageError``."""
     try:
-        with path.open(encoding="utf-8-sig") as stream:
-            has_begun = False
-            for number, line in enumerate(stream, 1):
-                if line.strip() and (event := _event(line, f"{path}:{number}", has_begun)):
-                    has_begun = True
-                    yield event
+        yield
     except OSError as error:
         raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
     except UnicodeDecodeError:
-        raise UsageError(f"{path} is not UTF-8 text. Give a file that --events wrote.") from None
+        raise UsageError(f"{path} is not UTF-8 text. Unpack it, or save it as UTF-8.") from None
 
 
-def _event(line: str, place: str, has_begun: bool) -> Event | None:
+def _lines(stream: TextIO) -> Iterator[str]:
+    """Read a very long line to its end only if it starts as an event does."""
+    while line := stream.readline(_LONG_LINE):
+        if line.startswith('{"event":') and not line.endswith("\n"):
+            line += stream.readline()
+        elif len(line) == _LONG_LINE and not line.endswith("\n"):
+            line += "\n"  # So that it is refused, and not taken for a line that was cut short.
+        yield line
+
+
+def _event(line: str, previous: Event | None) -> Event | None:
     try:
         fields = json.loads(line)
-        kind = _KINDS.get(fields["event"])
-        if not has_begun and kind is not Began:
-            raise ValueError("the first event must be `began`")
-        if kind is Began and fields["version"] > events.VERSION:
-            raise UsageError(f"{place}: version {fields['version']} is newer than this devtest.")
-        if kind is events.Result:
-            fields["facets"] = _build(Facets, fields)
-            for key, part in (("incidents", Incident), ("expectations", Use)):
-                fields[key] = tuple(_build(part, each) for each in fields.get(key, ()))
-        elif kind is events.Problem:
-            fields["incident"] = _build(Incident, fields["incident"])
-        return kind and _build(kind, fields)
-    except (ValueError, LookupError, TypeError, RecursionError) as error:
-        if has_begun and isinstance(error, json.JSONDecodeError) and not line.endswith("\n"):
+    except json.JSONDecodeError:
+        if previous and type(previous) is not Ended and not line.endswith("\n"):
             return None
-        raise UsageError(
-            f"{place}: this is not an event ({error}). Give a file that --events wrote."
-        ) from None
+        raise
+    if type(fields) is not dict or type(name := fields.get("event")) is not str:
+        raise TypeError("expected an object with the key `event`")
+    kind = _KINDS.get(name)
+    if kind is Began:
+        return _began(fields)
+    if previous is None:
+        raise ValueError("the first event must be `began`")
+    if kind is None:  # A later release may add kinds.
+        if name.strip().casefold() in _KINDS:
+            raise ValueError(f"`event` cannot be {name!r}")
+        return None
+    if kind is Result:
+        return _result(fields)
+    if kind is Problem and "incident" in fields:
+        fields["incident"] = _build(Incident, fields["incident"])
+    event: Event = _build(kind, fields)
+    return event
 
 
-def _build(kind: Any, fields: dict[str, Any]) -> Any:
-    """Leave out the fields of later releases, and refuse a value of the wrong type."""
-    known = {key: fields[key] for key in kind._fields if key in fields}
-    for key, value in known.items():
-        allowed = _TYPES.get(kind.__annotations__[key])
-        if (allowed and type(value) not in allowed) or (
-            key == "outcome" and value not in _OUTCOMES
-        ):
-            raise TypeError(f"`{key}` cannot be {value!r}")
-    if not all(type(name) is str for name in known.get("tests", ())):
-        raise TypeError("`tests` must be names")
+def _began(fields: dict[str, Any]) -> Began:
+    if type(version := fields.get("version")) is int and version > events.VERSION:
+        raise UsageError(f"version {version} is newer than this devtest. Upgrade devtest.")
+    began: Began = _build(Began, {**fields, "version": version})
+    if began.shards > MOST_SHARDS:
+        raise ValueError(f"`shards` is {began.shards}, and a run has at most {MOST_SHARDS}")
+    if not min(1, began.shards) <= began.shard <= began.shards:
+        raise ValueError(f"there is no shard {began.shard} of {began.shards}")
+    return began
+
+
+def _result(fields: dict[str, Any]) -> Result:
+    fields["facets"] = _build(Facets, fields)
+    for key, part in (("incidents", Incident), ("expectations", Use)):
+        if key in fields:
+            if type(fields[key]) is not list:
+                raise TypeError(f"`{key}` must be a list")
+            fields[key] = tuple(_build(part, each) for each in fields[key])
+    result: Result = _build(Result, fields)
+    if result.outcome not in events.RED and (outcome := events.gravest(result.incidents)):
+        return result._replace(outcome=outcome)
+    return result
+
+
+def _build(kind: Any, fields: Any) -> Any:
+    """Leave out the fields of later releases, and refuse a value that no run gives."""
+    if type(fields) is not dict:
+        raise TypeError(f"expected an object, not {reprlib.repr(fields)}")
+    known = {}
+    for key, is_valid in _checks(kind).items():
+        if key in fields:
+            if not is_valid(fields[key]):
+                raise TypeError(f"`{key}` cannot be {reprlib.repr(fields[key])}")
+            known[key] = fields[key]
+        elif key not in kind._field_defaults:
+            raise TypeError(f"`{key}` is missing")
+        elif misspelt := _misspelling(key, fields):
+            raise TypeError(f"`{misspelt}` should be `{key}`")
     return kind(**known)
+
+
+def _misspelling(key: str, fields: dict[str, Any]) -> str | None:
+    """Find ``key`` in another letter case or number. Any other key may be a later release's."""
+    stem = key.removesuffix("s")
+    others = fields.keys() - _ALL_KEYS
+    return next((each for each in others if each.strip().casefold() in (stem, f"{stem}s")), None)
+
+
+def _is_path(value: Any) -> bool:
+    return type(value) is str and len(value) <= _LONGEST_PATH
+
+
+_ALL_KEYS = {key for kind in (*_KINDS.values(), Facets) for key in kind._fields}
+_CHECKS_BY_KEY: dict[str, _Check] = {
+    "file": _is_path,
+    "module": _is_path,
+    "seconds": is_duration,
+    "outcome": lambda value: value in _OUTCOMES,
+    "version": lambda value: type(value) is int and value == events.VERSION,
+}
+_CHECKS_BY_TYPE: dict[object, _Check] = {
+    str: lambda value: type(value) is str,
+    bool: lambda value: type(value) is bool,
+    int: lambda value: type(value) is int and value >= 0,
+    float: lambda value: type(value) in (int, float),
+    list[str]: lambda value: type(value) is list and all(type(each) is str for each in value),
+}
+
+
+@functools.cache
+def _checks(kind: Any) -> dict[str, _Check]:
+    """Return the check of each field. The parts of an event were checked as they were built."""
+    return {
+        key: _CHECKS_BY_KEY.get(key) or _CHECKS_BY_TYPE.get(annotation, lambda part: True)
+        for key, annotation in kind.__annotations__.items()
+    }

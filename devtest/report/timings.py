@@ -1,56 +1,66 @@
 """The timings file, by which shards are balanced."""
 
 import json
-import math
+import reprlib
 from collections import defaultdict
 from pathlib import Path
+from typing import Any
 
-from devtest.atomic import write_atomically
 from devtest.errors import UsageError
 from devtest.events import Ended, Event, Result
-from devtest.report.stream import read_events
+from devtest.report.files import EVENTS
+from devtest.report.stream import is_duration, read_events, reading
 
 VERSION = 1
+_LARGEST_FILE = 2**27
 
 
 class Timings:
-    """Listens to a run, and at its end writes the seconds of each test to ``path``."""
+    """Listens to a run, and notes the seconds of each test."""
 
-    def __init__(self, path: Path | None = None) -> None:
-        self._path = path
+    def __init__(self) -> None:
         self.files: defaultdict[str, dict[str, float]] = defaultdict(dict)
 
     def __call__(self, event: Event) -> None:
         if type(event) is Result and event.outcome != "not_run":
             self.files[event.file][event.name] = round(event.seconds, 5)
-        elif type(event) is Ended and self._path:
-            text = json.dumps({"version": VERSION, "files": self.files}, indent=0, sort_keys=True)
-            write_atomically(self._path, f"{text}\n".encode())
+
+    def render(self, end: Ended) -> bytes:
+        text = json.dumps({"version": VERSION, "files": self.files}, indent=0, sort_keys=True)
+        return f"{text}\n".encode()
 
 
 def read_timings(path: Path) -> dict[str, dict[str, float]]:
-    """Read a timings file, or take the timings from a stream of events."""
-    try:
-        data = path.read_bytes()
-        if b'"began"' in data.lstrip().partition(b"\n")[0]:
+    """Read a timings file, or take the timings from a file of events."""
+    with reading(path):
+        if path.is_file() and EVENTS.recognizes(path):
             timings = Timings()
             for event in read_events(path):
                 timings(event)
             return timings.files
-        stored = json.loads(data)
-        if stored["version"] != VERSION:
-            raise UsageError(
-                f"{path} has version {stored['version']!r}. This devtest reads {VERSION}."
-            )
-        files: dict[str, dict[str, float]] = stored["files"]
-        for tests in files.values():
-            for name, seconds in tests.items():
-                if type(seconds) not in (int, float) or not 0 <= seconds < math.inf:
-                    raise ValueError(f"{name} takes {seconds!r} seconds")
-        return files
-    except OSError as error:
-        raise UsageError(f"Cannot read the timings in {path}: {error.strerror}.") from None
-    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        with path.open("rb") as file:
+            data = file.read(_LARGEST_FILE + 1)
+    try:
+        if len(data) > _LARGEST_FILE:
+            raise ValueError("it is larger than 128 MiB")
+        return _files_of(json.loads(data)) if data.strip() else {}
+    except (ValueError, RecursionError) as error:
         raise UsageError(
             f"{path} is not a timings file ({error}). Make one with `devtest report --timings`."
         ) from None
+
+
+def _files_of(stored: Any) -> dict[str, dict[str, float]]:
+    if type(stored) is not dict or not stored.keys() >= {"version", "files"}:
+        raise ValueError("expected an object with the keys `version` and `files`")
+    if stored["version"] != VERSION:
+        version = reprlib.repr(stored["version"])
+        raise ValueError(f"it has version {version}, and this devtest reads {VERSION}")
+    files: dict[str, dict[str, float]] = stored["files"]
+    if type(files) is not dict or any(type(tests) is not dict for tests in files.values()):
+        raise ValueError("`files` must be {FILE: {TEST: SECONDS}}")
+    for tests in files.values():
+        for name, seconds in tests.items():
+            if not is_duration(seconds):
+                raise ValueError(f"{name[:200]} takes {reprlib.repr(seconds)} seconds")
+    return files

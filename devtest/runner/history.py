@@ -6,15 +6,25 @@ It only orders and selects tests, so a record that cannot be read is as good as 
 import dataclasses
 import hashlib
 import json
+import os.path
 import sys
 from pathlib import Path
 
 from devtest import settings
-from devtest.atomic import write_atomically
-from devtest.errors import UsageError
+from devtest.atomic import WriteError, write_atomically, writing
 from devtest.events import RED, Result
+from devtest.report.stream import is_duration
 
 VERSION = 1
+_UNREADABLE = (
+    OSError,
+    ValueError,
+    LookupError,
+    TypeError,
+    AttributeError,
+    ArithmeticError,
+    RecursionError,
+)
 
 
 @dataclasses.dataclass
@@ -55,22 +65,24 @@ class History:
     def load(self, file: str) -> Record:
         try:
             stored = json.loads(self._path(file).read_bytes())
-            if stored["version"] == VERSION:
+            seconds = {name: micros / 1e6 for name, micros in stored["microseconds"].items()}
+            if stored["version"] == VERSION and all(map(is_duration, seconds.values())):
                 return Record(
-                    {name: micros / 1e6 for name, micros in stored["microseconds"].items()},
-                    set(stored["failed"]),
+                    seconds,
+                    set(map(str, stored["failed"])),
                     bool(stored["is_broken"]),
                     bool(stored["uses_dynamo"]),
                 )
-        except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        except _UNREADABLE:
             pass
         return Record()
 
     def save(self, records: dict[str, Record]) -> None:
         try:
-            if records and not self._folder.exists():
-                self._folder.mkdir(parents=True, exist_ok=True)
-                (self._folder / ".gitignore").write_text("*\n")
+            if records and not os.path.exists(self._folder):
+                with writing(self._folder):
+                    self._folder.mkdir(parents=True, exist_ok=True)
+                write_atomically(self._folder / ".gitignore", b"*\n")
             for file, record in records.items():
                 stored = {
                     "version": VERSION,
@@ -81,9 +93,9 @@ class History:
                     "microseconds": {name: int(s * 1e6) for name, s in record.seconds.items()},
                 }
                 write_atomically(self._path(file), json.dumps(stored).encode())
-        except (OSError, UsageError) as error:
+        except WriteError as error:
             print(
-                f"Timings and failures are not kept: {error}. Set {settings.CACHE_KEY} to a "
+                f"Timings and failures are not kept. {error} Set {settings.CACHE_KEY} to a "
                 "folder that can be written.",
                 file=sys.stderr,
             )

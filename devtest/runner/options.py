@@ -1,19 +1,26 @@
 """The options that ``run_tests`` and the commands share."""
 
 import argparse
+import contextlib
+import errno
 import math
-from collections.abc import Iterable, Mapping
+import os
+import sys
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from devtest import settings
 from devtest.errors import UsageError
+from devtest.events import BAD_USAGE, FAILED
 from devtest.report.console import Display
+from devtest.report.files import EVENTS, JUNIT, PAGE, ReportKind
 from devtest.report.reports import Outputs
+from devtest.report.stale import invalidate_reports
 from devtest.runner.protocol import Request, Selection
 
 DEFAULT_TIMEOUT = 900.0
-_MOST_SHARDS = 10_000
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def add_paths(parser: argparse.ArgumentParser) -> None:
@@ -68,7 +75,8 @@ def add_running(parser: argparse.ArgumentParser) -> None:
     add("--locals", action="store_true", help="show local variables in tracebacks")
 
 
-def add_reporting(parser: argparse.ArgumentParser) -> None:
+def add_reporting(parser: argparse.ArgumentParser, events: ReportKind = EVENTS) -> None:
+    parser.set_defaults(report_kinds=(events, JUNIT, PAGE))
     add = parser.add_argument_group("reporting").add_argument
     for flags, level, text in (
         (("-v", "--verbose"), 2, "a line for each test"),
@@ -77,9 +85,9 @@ def add_reporting(parser: argparse.ArgumentParser) -> None:
         add(*flags, dest="verbosity", action="store_const", const=level, default=1, help=text)
     add("-b", "--buffer", action="store_true", help="show a test's output only if it fails")
     add("--durations", type=_count, metavar="N", help="list the N slowest tests, or all for 0")
-    add("--events", type=Path, metavar="FILE", help="write every event, as JSON Lines")
-    add("--junit", type=Path, metavar="FILE", help="write JUnit XML")
-    add("--html", type=Path, metavar="FILE", help="write a page that needs no other file")
+    add(events.flag, type=events.at, metavar="FILE", help="write every event, as JSON Lines")
+    add(JUNIT.flag, type=JUNIT.at, metavar="FILE", help="write JUnit XML")
+    add(PAGE.flag, type=PAGE.at, metavar="FILE", help="write a page that needs no other file")
     add(
         "--baseline",
         type=Path,
@@ -95,6 +103,49 @@ def add_all(parser: argparse.ArgumentParser) -> None:
     add_workers(parser)
     add_running(parser)
     add_reporting(parser)
+
+
+def parse(parser: argparse.ArgumentParser, words: Sequence[str]) -> argparse.Namespace:
+    """Parse a command line, and invalidate the reports that it names even if it is wrong.
+
+    The parser's default for ``report_kinds`` says which options name reports.
+    """
+    kinds = parser.get_default("report_kinds") or ()
+    try:
+        arguments = parser.parse_intermixed_args(words)
+    except SystemExit as stop:
+        if stop.code:  # After --help, the reports are still current.
+            invalidate_reports(words, kinds)
+        raise
+    invalidate_reports(words, kinds)
+    arguments.command_line = list(words)
+    return arguments
+
+
+@contextlib.contextmanager
+def exiting_on_error(parser: argparse.ArgumentParser) -> Iterator[None]:
+    """End the program with one line, and no traceback, on a misuse or a full disk."""
+    try:
+        yield
+    except UsageError as error:
+        parser.exit(BAD_USAGE, f"{parser.prog}: error: {error}\n")
+    except BrokenPipeError:  # As after `| head`.
+        _discard_stdout()
+        parser.exit(FAILED)
+    except OSError as error:
+        if error.errno not in _NO_ROOM:
+            raise
+        _discard_stdout()
+        target = error.filename or "the output or a temporary file"
+        parser.exit(FAILED, f"{parser.prog}: error: Cannot write {target}: {error.strerror}.\n")
+
+
+def _discard_stdout() -> None:
+    """Keep Python from failing again when it flushes stdout at exit."""
+    try:
+        sys.stdout.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def request_from(arguments: argparse.Namespace) -> Request:
@@ -117,19 +168,10 @@ def request_from(arguments: argparse.Namespace) -> Request:
 
 def outputs_from(arguments: argparse.Namespace) -> Outputs:
     display = Display(arguments.verbosity, arguments.buffer, arguments.durations)
-    # A test may change the directory.
-    paths = arguments.events, arguments.junit, arguments.html
-    events, junit, html = (path and path.absolute() for path in paths)
-    if arguments.baseline and not html:
+    if arguments.baseline and not arguments.html:
         raise UsageError("--baseline is for the page. Add --html FILE.")
-    return Outputs(display, events, junit, html, tuple(arguments.baseline))
-
-
-def refuse_overwriting(outputs: Outputs, inputs: Iterable[Path]) -> None:
-    written = {path.resolve() for path in outputs if isinstance(path, Path)}
-    for path in inputs:
-        if path.resolve() in written:
-            raise UsageError(f"{path} would be overwritten as it is read. Choose another name.")
+    files = arguments.events, arguments.junit, arguments.html
+    return Outputs(display, *files, tuple(arguments.baseline))
 
 
 def lacks_sample(request: Request, samples: Mapping[str, int]) -> bool:
@@ -160,11 +202,13 @@ def _jobs(text: str) -> int:
 
 
 def _shard(text: str) -> tuple[int, int]:
+    from devtest.report.stream import MOST_SHARDS
+
     index, _, count = (part.strip() for part in text.partition("/"))
-    if index.isdecimal() and count.isdecimal() and 1 <= int(index) <= int(count) <= _MOST_SHARDS:
+    if index.isdecimal() and count.isdecimal() and 1 <= int(index) <= int(count) <= MOST_SHARDS:
         return int(index), int(count)
     raise argparse.ArgumentTypeError(
-        f"expected I/N, with I from 1 to N and N at most {_MOST_SHARDS}, not {text!r}"
+        f"expected I/N, with I from 1 to N and N at most {MOST_SHARDS}, not {text!r}"
     )
 
 

@@ -2,10 +2,13 @@
 
 import argparse
 import hashlib
+import os.path
 from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
 
 from devtest import settings
-from devtest.errors import UsageError
+from devtest.errors import UsageError, suggestion
 from devtest.events import Collected
 from devtest.report.timings import read_timings
 from devtest.runner.protocol import Request, Source
@@ -20,7 +23,7 @@ class Plan:
         self.shard, self.count = part
         if self.count and getattr(arguments, "last_failed", False):
             raise UsageError("--last-failed differs between machines. Use it without --shard.")
-        self.timings = read_timings(arguments.timings) if arguments.timings else {}
+        self.timings, remarks = _timings(arguments.timings)
         self.disabled: dict[str, str] = {}
         """The reason for each file that is to be a skip, without being imported."""
         files = [source.file for source in sources]
@@ -29,8 +32,13 @@ class Plan:
         names = sorted((source.file, source.names) for source in sources if source.names)
         choice = request.selection, request.options.sample, request.options.seed, names
         plan = shards.fingerprint(self._divisions, *choice) if self.count else ""
-        self.facts = {"shard": self.shard, "shards": self.count, "plan": plan}
-        """For ``Began``."""
+        self.facts: dict[str, Any] = {
+            "shard": self.shard,
+            "shards": self.count,
+            "plan": plan,
+            "remarks": remarks,
+        }
+        """Keywords for ``Reports``."""
         self.sources = [
             source
             for source in sources
@@ -61,3 +69,20 @@ class Plan:
         )
         self.disabled = {file: each.disabled for file, each in members.items() if each.disabled}
         return {file: 1e-5 if each.disabled else each.est_time for file, each in members.items()}
+
+
+def _timings(path: Path | None) -> tuple[dict[str, dict[str, float]], list[str]]:
+    """Return the timings, and any remark on them.
+
+    A project has no file before its first run. If only some shards lack it, their plans differ,
+    and ``devtest report`` fails.
+    """
+    if path is None:
+        return {}, []
+    if os.path.exists(path):
+        return read_timings(path), []
+    neighbours = (other.name for other in path.parent.glob("*.json*"))
+    return {}, [
+        f"--timings: {path} does not exist, so tests are divided without timings. "
+        f"`devtest report --timings {path}` writes it.{suggestion(path.name, neighbours)}"
+    ]

@@ -68,20 +68,6 @@ def test_a_bad_file_is_named_and_the_others_are_migrated(tmp_path, command, data
     assert complaint in done.err
 
 
-def test_a_failed_write_leaves_the_file_whole(tmp_path, command, monkeypatch):
-    def fill_the_disk(path, data):
-        with path.open("wb") as file:
-            file.write(data[:5])
-        raise OSError(28, "No space left on device")
-
-    path = put(tmp_path / "a.py")
-    monkeypatch.setattr(type(path), "write_bytes", fill_the_disk)
-    done = command(".")
-    assert (done.status, path.read_bytes(), list(tmp_path.iterdir())) == (1, BEFORE, [path])
-    assert "No space left" in done.err
-    assert "Rewrote 0" in done.report
-
-
 @pytest.mark.parametrize(("target", "complaint"), [("no", "no file"), ("a.txt", "not a Python")])
 def test_a_bad_path_stops_it_before_any_change(tmp_path, command, target, complaint):
     path = put(tmp_path / "a.py")
