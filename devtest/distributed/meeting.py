@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 from devtest import settings
+from devtest.distributed import loopback
 from devtest.distributed.torchrun import Placement
 from devtest.support.ports import find_free_port
 
@@ -51,6 +52,13 @@ class Meeting:
             return self.size
         return min(self.place.local_size, self.size - (self.place.rank - self.place.local_rank))
 
+    @property
+    def loopback_address(self) -> str | None:
+        """A loopback address by which every rank can reach rank 0, if there is one."""
+        if self.place and self.local_size < self.size:
+            return self.place.loopback_address
+        return loopback.ADDRESS
+
     def local_rank(self, rank: int) -> int:
         return self.place.local_rank if self.place else rank
 
@@ -64,13 +72,15 @@ class Meeting:
     def enter(self, rank: int, file_name: str) -> None:
         """In a rank, before any of the user's code: make ``env://`` and ``file_name`` work."""
         os.environ.update(RANK=str(rank), WORLD_SIZE=str(self.size))
+        if self.loopback_address:
+            loopback.confine_rank()
         if self.place is None:
-            os.environ.setdefault("MASTER_ADDR", "127.0.0.1")
+            os.environ.setdefault("MASTER_ADDR", loopback.ADDRESS)
             os.environ.setdefault("MASTER_PORT", str(self.port))
             return
         # Rank 0 hosts a new store, since torchrun's own holds the keys of earlier tests.
         os.environ.update(
-            MASTER_ADDR=self.place.host,
+            MASTER_ADDR=self.loopback_address or self.place.host,
             MASTER_PORT=str(self.port),
             TORCHELASTIC_USE_AGENT_STORE="False",
             LOCAL_RANK=str(self.place.local_rank),

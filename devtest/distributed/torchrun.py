@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from devtest import settings
+from devtest.distributed import loopback
 from devtest.distributed.link import Link, listen
 
 TIMEOUT_KEY = "DISTRIBUTED_TESTS_DEFAULT_TIMEOUT"
@@ -48,6 +49,15 @@ class Placement(NamedTuple):
     port: int
     has_store: bool
     """Whether torchrun itself runs a store at that host and port."""
+
+    @property
+    def loopback_address(self) -> str | None:
+        """A loopback address by which every process can reach rank 0, if there is one."""
+        with contextlib.suppress(ValueError):
+            if ipaddress.ip_address(self.host).is_loopback:
+                return self.host
+        is_local = self.local_size == self.size or self.host == "localhost"
+        return loopback.ADDRESS if is_local else None
 
 
 class Answer(NamedTuple):
@@ -122,13 +132,13 @@ class Launch:
         import torch.distributed as dist
 
         place, timeout = self.place, datetime.timedelta(seconds=self.patience)
+        hosts_store, local_address = self.leads and not place.has_store, place.loopback_address
+        endpoint: dict[str, Any] = {"port": place.port}
+        if hosts_store and local_address:
+            endpoint = loopback.store_listener(place.host, place.port)
         # Where this process hosts the store, it lasts only as long as the reference.
         self._store = store = dist.TCPStore(
-            place.host,
-            place.port,
-            is_master=self.leads and not place.has_store,
-            timeout=timeout,
-            multi_tenant=True,
+            place.host, is_master=hosts_store, timeout=timeout, multi_tenant=True, **endpoint
         )
         # torchrun's store outlives restarts, and each command of a script that it runs.
         attempt = settings.text("TORCHELASTIC_RESTART_COUNT")
@@ -137,10 +147,10 @@ class Launch:
             host, port, token = json.loads(store.get(key))
             self._link.dial((host, port), token, self.patience)
             return
-        loopback = _loopback(place)
-        listener, token = listen(loopback=loopback)
+        listener, token = listen(loopback=local_address)
         with listener:
-            store.set(key, json.dumps([loopback or place.host, listener.getsockname()[1], token]))
+            host, port = local_address or place.host, listener.getsockname()[1]
+            store.set(key, json.dumps([host, port, token]))
             self._link.admit(listener, token, self.patience)
 
     def gather(
@@ -188,11 +198,3 @@ class Launch:
             self.gather([EXIT], None, urgent=True)
         finally:
             shutil.rmtree(self._own_folder, ignore_errors=True)
-
-
-def _loopback(place: Placement) -> str | None:
-    """Return a loopback address by which all can reach rank 0, if there is one."""
-    with contextlib.suppress(ValueError):
-        if ipaddress.ip_address(place.host).is_loopback:
-            return place.host
-    return "127.0.0.1" if place.local_size == place.size or place.host == "localhost" else None

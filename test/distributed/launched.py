@@ -10,6 +10,7 @@ import threading
 import unittest
 from pathlib import Path
 
+import psutil
 import torch
 import torch.distributed as dist
 
@@ -24,6 +25,10 @@ def add_ranks(test):
     test.assertEqual(total, sum(range(test.world_size + 1)))
     test.assertEqual(test.rank, LAUNCH_RANK)
     test.assertEqual(test.local_rank, int(os.environ["LOCAL_RANK"]))
+    rank = psutil.Process()
+    sockets = [*rank.net_connections(), *rank.parent().parent().net_connections()]
+    hosts = {each.laddr.ip for each in sockets if each.status == psutil.CONN_LISTEN}
+    test.assertEqual(hosts, {"127.0.0.1"})
 
 
 class Ranks(devtest.MultiProcessTestCase):

@@ -182,6 +182,39 @@ class Probes(Pair):
         os._exit(1)
 
 
+class Sockets(Pair):
+    def check(self, count):
+        """Rank 0 has ``count`` listening sockets: that of gloo, and those of its stores."""
+        dist.barrier()
+        sockets = psutil.Process().net_connections()
+        hosts = [each.laddr.ip for each in sockets if each.status == psutil.CONN_LISTEN]
+        self.assertEqual(hosts, ["127.0.0.1"] * (count if self.rank == 0 else 1))
+        dist.barrier()
+
+    def test_env(self):
+        for key in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+            self.assertEqual(os.environ[key], "lo")
+        dist.init_process_group("gloo")
+        self.check(2)
+        self.assertIsInstance(next(dist.rendezvous("env://"))[0], dist.TCPStore)
+        self.check(2)
+
+    def test_tcp(self):
+        url = f"tcp://localhost:{os.environ['MASTER_PORT']}?use_libuv=0"
+        dist.init_process_group("gloo", url, rank=self.rank, world_size=2)
+        self.check(2)
+
+    def test_own_store(self):
+        self.connect()
+        if self.rank == 0:
+            store = dist.TCPStore("localhost", 0, 1, True)
+            dist.TCPStore(host_name="127.0.0.1", port=store.port).set("key", "value")
+            self.assertEqual(store.get("key"), b"value")
+            with self.assertRaisesRegex(dist.DistNetworkError, "(?i)address already in use"):
+                dist.TCPStore("localhost", store.port, is_master=True)
+        self.check(2)
+
+
 class Hang(Pair):
     rank_timeout = 2
 

@@ -26,7 +26,8 @@ def ranked(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "ranked", module)
     spec.loader.exec_module(module)
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    for key in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+        monkeypatch.delenv(key, raising=False)
     return module
 
 
@@ -93,6 +94,9 @@ ENDINGS = {
     "OwnRun.test_late": ["fail", "after the test"],
     "Endings.test_skip_by_pytest": ["skip", "not today"],
     "Endings.test_env": ["pass"],
+    "Sockets.test_env": ["pass"],
+    "Sockets.test_tcp": ["pass"],
+    "Sockets.test_own_store": ["pass"],
     "Probes.test_subtests": ["fail", "In subtest (a=2, b=3)"],
     "DeviceOfTheRank.test_n_1": ["pass"],
     "DeviceOfTheRank.test_mark": ["xfail"],

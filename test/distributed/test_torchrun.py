@@ -26,7 +26,7 @@ def torchrun(folder, *arguments, machines=1, each=2, **variables):
     else:
         command += [f"--nnodes={machines}", "--master-addr=127.0.0.1"]
         command += [f"--master-port={devtest.find_free_port()}"]
-    env = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "TMPDIR": str(folder), **variables}
+    env = {**os.environ, "TMPDIR": str(folder), **variables}
     env["PYTHONPATH"] = str(Path(harness.__file__).parent)
     logs = [folder / f"machine-{number}.log" for number in range(machines)]
     with contextlib.ExitStack() as stack:
