@@ -23,13 +23,15 @@ class Surroundings:
     """What a rank needs of its parent and the server cannot give, having been started earlier."""
 
     environment: dict[str, str]
+    path: list[str]
     streams: dict[int, Connection]
     main_module: dict[str, Any]
 
     def enter(self) -> None:
-        """In a rank: take on the environment and the streams."""
+        """In a rank: take on the environment, the import path and the streams."""
         os.environ.clear()
         os.environ.update(self.environment)
+        sys.path[:] = self.path
         for descriptor, stream in self.streams.items():
             with stream:
                 os.dup2(stream.fileno(), descriptor)
@@ -58,7 +60,9 @@ def handing_over() -> Iterator[Surroundings]:
         }
         # multiprocessing would import the main module before Surroundings.enter could run.
         undo.enter_context(main_module_hidden())
-        yield Surroundings(settings.child_environment(), streams, main_module)
+        yield Surroundings(
+            settings.child_environment(), preparation["sys_path"], streams, main_module
+        )
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,6 @@
 import contextlib
 import multiprocessing
 import multiprocessing.forkserver
-import multiprocessing.util
 import os
 import sys
 import tempfile
@@ -12,7 +11,7 @@ from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any
 
-from devtest import settings
+from devtest import interpreters, settings
 from devtest.distributed import warming
 from devtest.processes import CAN_FORK
 
@@ -36,6 +35,7 @@ class _Server:
     def __init__(self, variables: dict[str, str]) -> None:
         self.variables = variables
         self.wishes = temporary_folder()
+        self.path = interpreters.import_path()
         loaded = [name for name in _IF_LOADED if name in sys.modules]
         self._server: Any = multiprocessing.forkserver.ForkServer()
         self._server.set_forkserver_preload([*_ALWAYS, *loaded, "devtest.distributed.preloaded"])
@@ -77,19 +77,21 @@ class Starter:
         self._proc = proc or multiprocessing.get_context(method).Process  # type: ignore[attr-defined]
         self.wishes = self._server.wishes if self._server else None
         """Where a rank may ask for imports, for the sake of later ranks."""
+        self._path = self._server.path if self._server else interpreters.import_path()
 
     def start(self, name: str, target: Callable[..., None], *arguments: object) -> BaseProcess:
         process = self._proc(target=target, name=name, args=arguments)
-        if self._server:
-            self._server.start(process)
-        else:
-            process.start()
+        with interpreters.importing_from(self._path):
+            if self._server:
+                self._server.start(process)
+            else:
+                process.start()
         return process
 
 
 def temporary_folder() -> Path:
     """Make a folder that goes when the run ends, even if this process is a worker and is killed."""
-    return Path(tempfile.mkdtemp(prefix="devtest-", dir=multiprocessing.util.get_temp_dir()))
+    return Path(tempfile.mkdtemp(prefix="devtest-", dir=interpreters.socket_folder()))
 
 
 def _server_for_now() -> _Server:

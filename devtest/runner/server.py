@@ -13,7 +13,7 @@ from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from typing import Any, Self
 
-from devtest import processes, settings
+from devtest import interpreters, processes, settings
 from devtest.runner import machine
 from devtest.runner.protocol import Order
 
@@ -28,12 +28,17 @@ class Server:
         self.jobs = jobs
         self._limits = machine.thread_limits(jobs)
         self._preload = [_FIRST, _WORKER, *["torch._dynamo"] * preloads_dynamo, _LAST]
+        # `python -m devtest` puts the current folder first, where torch has not been looked for.
+        is_command = "torch" not in sys.modules and not sys.flags.safe_path
+        self._path = interpreters.import_path(skip=int(is_command))
         self._context: Any = multiprocessing.get_context(
             "forkserver" if processes.CAN_FORK else "spawn"
         )
 
     def __enter__(self) -> Self:
         """Start importing torch, without waiting for it."""
+        if processes.CAN_FORK:
+            interpreters.socket_folder()
         self.folder = tempfile.mkdtemp(prefix="devtest-")
         if processes.CAN_FORK:
             from multiprocessing import forkserver
@@ -58,7 +63,7 @@ class Server:
             return self._start(order, pipe)
 
     def _start(self, order: Order, pipe: Connection) -> BaseProcess:
-        process: BaseProcess = self._context.Process(target=_enter, args=(order, pipe))
+        process: BaseProcess = self._context.Process(target=_enter, args=(order, pipe, sys.path))
         with self._launching():
             process.start()
         return process
@@ -75,13 +80,9 @@ class Server:
 
     @contextlib.contextmanager
     def _launching(self) -> Iterator[None]:
-        # The server must import the torch and devtest that we would, whatever the directory holds.
-        path = os.pathsep.join(filter(None, sys.path[0 if sys.flags.safe_path else 1 :]))
-        home = os.path.dirname(os.path.dirname(processes.__file__))
-        variables = {"PYTHONSAFEPATH": "1", "PYTHONPATH": os.pathsep.join([path, home])}
-        variables[settings.SERVER_FOLDER_KEY] = self.folder
         with (
-            settings.exported({**variables, **self._limits}),
+            settings.exported({settings.SERVER_FOLDER_KEY: self.folder, **self._limits}),
+            interpreters.importing_from(self._path),
             processes.main_module_hidden(),
             _interrupts_held(),
         ):
@@ -97,5 +98,7 @@ def _interrupts_held() -> contextlib.AbstractContextManager[None]:
     return processes.signals_blocked(signal.SIGINT)
 
 
-def _enter(order: Order, pipe: Connection) -> None:
-    pkgutil.resolve_name(f"{_WORKER}:main")(order, pipe)
+def _enter(order: Order, pipe: Connection, path: list[str]) -> None:
+    main = pkgutil.resolve_name(f"{_WORKER}:main")
+    sys.path[:] = path
+    main(order, pipe)
