@@ -17,12 +17,12 @@ __unittest = __tracebackhide__ = True
 
 Message = str | Callable[[str], str] | None
 
-_DEFAULT_RULES = Rules(handlers=BY_VALUE)
+_DEFAULT_RULES = Rules(handlers=BY_VALUE, obeys_floor=True)
 
 
 class EqualityAssertions(unittest.TestCase):
     precision: float = 0
-    """The least ``atol`` of this test's floating comparisons, unless a call gives its own."""
+    """The least ``atol`` of this test's floating comparisons, except with ``atol=0, rtol=0``."""
     rel_tol: float = 0
     """Likewise for ``rtol``."""
     _tolerance_overrides: tuple[Override, ...] = ()
@@ -46,8 +46,9 @@ class EqualityAssertions(unittest.TestCase):
 
         The leaves are tensors, arrays and numbers, in any mix, inside sequences, mappings and
         dataclasses. Anything else must be equal by ``==``. Give both ``atol`` and ``rtol``, or
-        neither for the defaults of the dtype. A ``msg`` string is added to the diagnosis; a
-        callable is given the diagnosis and returns the message.
+        neither for the defaults of the dtype. The test's overrides and ``self.precision`` loosen
+        either, except that ``atol=0, rtol=0`` stays exact. A ``msg`` string is added to the
+        diagnosis; a callable is given the diagnosis and returns the message.
         """
         stricter = exact_device or exact_layout or exact_stride or exact_is_coalesced
         looser = self.precision or self.rel_tol or self._tolerance_overrides
@@ -144,5 +145,10 @@ def _rules(
     origins = (o.origin for o in overrides if o.dtype is None and o[:2] == terms)
     own = Override(*terms, next(origins, "self.precision" if precision else "self.rel_tol"))
     named = tuple(override for override in overrides if override.dtype is not None)
-    given = given_tolerance(rtol, atol)
-    return Rules(handlers=BY_VALUE, given=given, overrides=(own, *named), **options)
+    return Rules(
+        handlers=BY_VALUE,
+        given=given_tolerance(rtol, atol),
+        overrides=(own, *named),
+        obeys_floor=True,
+        **options,
+    )

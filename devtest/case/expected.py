@@ -216,7 +216,7 @@ def _loosened(test: Any, entries: list[Entry]) -> Iterator[None]:
     rtol, atol = (max(entry.fields.get(key, 0) for entry in entries) for key in ("rtol", "atol"))
     previous = Rules.floor, test.precision, test.rel_tol
     Rules.floor = Override(rtol, atol, f"{entries[0].path} ({entries[0].reason})")
-    # OpSuite's search goes by these two.
+    # Helpers that compare in their own way go by these two.
     test.precision, test.rel_tol = max(test.precision, atol), max(test.rel_tol, rtol)
     try:
         yield

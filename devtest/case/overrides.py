@@ -1,4 +1,4 @@
-"""Decorators that loosen the default tolerances of one test."""
+"""Decorators that loosen the tolerances of one test."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
@@ -22,8 +22,9 @@ class tol(NamedTuple):
 
 @factory
 def precisionOverride(d: Mapping[torch.dtype, float]) -> Mark:
-    """Raise the default ``atol``, by dtype: ``@precisionOverride({torch.half: 1e-2})``.
+    """Set the least ``atol``, by dtype: ``@precisionOverride({torch.half: 1e-2})``.
 
+    It also raises an ``atol`` that ``assertEqual`` is given, unless that call has both terms at 0.
     In a test with a ``dtype`` argument, that dtype's entry holds for all its floating values.
     Otherwise, and always for integers, an entry holds for values of the dtype that it names.
     """

@@ -11,9 +11,11 @@ import torch
 
 from devtest.checks.judge.oracle import AS_THEY_ARE, mismatches
 from devtest.checks.judge.precision import root_mean_square
-from devtest.compare.comparison import compare
-from devtest.compare.host import Array, read
+from devtest.compare.comparison import compare, isolation
+from devtest.compare.host import Array, has_memory, read
+from devtest.compare.subclasses import is_active, plain_copy, unwrapped
 from devtest.compare.tolerance import is_inexact
+from devtest.compare.tracing import untraced
 from devtest.compare.wording import describe
 from devtest.errors import UsageError
 from devtest.tensors.dtype_sets import dtype_name
@@ -49,13 +51,12 @@ def assert_accurate(
     if not 0 <= scale < math.inf:
         raise UsageError(f"`scale` is a finite magnitude, so it cannot be {scale!r}.")
     failures, has_numbers = [], False
-    for result, truth, where in _pairs(actual, exact, ()):
-        with np.errstate(all="ignore"):
-            lines = "\n".join(_objections(result, truth, terms, scale))
-        if lines:
-            headline = f"The result is not as accurate as {dtype_name(result.dtype)} allows!{where}"
-            failures.append(f"{headline}\n{lines}")
-        has_numbers |= bool((truth == truth).any())
+    with isolation(), np.errstate(all="ignore"):
+        for result, truth, where in _pairs(actual, exact, ()):
+            if lines := "\n".join(_objections(result, truth, terms, scale)):
+                headline = f"The result is not as accurate as {dtype_name(result.dtype)} allows!"
+                failures.append(f"{headline}{where}\n{lines}")
+            has_numbers |= bool((truth == truth).any())
     if failures:
         raise AssertionError("\n\n".join(failures))
     if not (has_numbers or allow_empty):
@@ -88,7 +89,14 @@ def _on_host(value: Any, role: str, where: str) -> torch.Tensor:
     if isinstance(value, torch.Tensor):
         if value.is_meta or value.is_nested or value.is_quantized:
             raise UsageError(f"`{role}` is a meta, nested or quantized tensor.{where}")
-        return value.detach().to_dense().cpu()
+        tensor = untraced(value).detach().to_dense()
+        try:
+            tensor = plain_copy(tensor if is_active(tensor) else unwrapped(tensor)).cpu()
+        except (AssertionError, RuntimeError, TypeError) as error:  # It is not a verdict.
+            raise UsageError(f"The values of `{role}` cannot be read: {error}{where}") from error
+        if tensor.numel() and not has_memory(tensor):
+            raise UsageError(f"`{role}` has no values: it is batched by vmap, or was freed.{where}")
+        return tensor
     array = np.asarray(value)
     if array.dtype.kind not in "biufc" or np.ma.is_masked(value):
         raise UsageError(

@@ -17,6 +17,10 @@ from devtest.checks.excuses import Excuses
 from devtest.checks.judge import refusals
 from devtest.checks.judge.precision import root_mean_square, unit_of
 from devtest.checks.subject import as_array
+from devtest.compare.comparison import Rules, compare
+from devtest.compare.handlers import BY_VALUE
+from devtest.compare.tolerance import EXACT
+from devtest.compare.wording import describe
 from devtest.opinfo.declaration import Function
 from devtest.opinfo.info import OpInfo
 from devtest.opinfo.inputs import SampleInput
@@ -24,6 +28,8 @@ from devtest.support.randomness import freeze_rng_state
 from devtest.tensors.trees import map_leaves
 
 __unittest = __tracebackhide__ = True
+
+_IDENTICAL = Rules(handlers=BY_VALUE, given=EXACT)
 
 
 class Outcome(NamedTuple):
@@ -33,6 +39,14 @@ class Outcome(NamedTuple):
     arguments: list[torch.Tensor]
     """The tensors that it was given, as it left them."""
     gradients: tuple[torch.Tensor, ...]
+    originals: list[torch.Tensor | None]
+    """The same tensors before the call, with None for one that is meant to be overwritten."""
+
+
+def change_in(now: torch.Tensor, before: torch.Tensor) -> str | None:
+    """Describe how a tensor has changed, if it has. No tolerance of the test applies."""
+    comparison = compare(now, before, _IDENTICAL)
+    return describe(comparison) if comparison.total else None
 
 
 def tensors_in(tree: Any) -> list[torch.Tensor]:
@@ -53,7 +67,7 @@ def outcome_of(function: Function, sample: SampleInput) -> Outcome:
         cotangents = cotangents_for(roots, torch.Generator().manual_seed(0))
         seeds = [each.values.to(each.device) for each in cotangents]
         gradients = torch.autograd.grad(roots, variables, seeds, materialize_grads=True)
-    return Outcome(output, tensors_in((args, kwargs)), gradients)
+    return Outcome(output, tensors_in((args, kwargs)), gradients, [*tensors_in(given)])
 
 
 def copied(leaf: Any) -> Any:
@@ -101,16 +115,28 @@ class Agreement:
 
     def hold(self, what: str, actual: Outcome, expected: Outcome) -> None:
         """Assert that two calls gave, left behind and passed back the same."""
-        for part, x, y in zip(Outcome._fields, actual, expected, strict=True):
+        for part in ("output", "arguments", "gradients"):
+            x, y = getattr(actual, part), getattr(expected, part)
             heading = f"{what} and the plain call of {self.op.full_name} differ in their {part}."
             try:
                 self._case.assertEqual(x, y, functools.partial("{}\n{}".format, heading))
             except AssertionError:
                 if not _differ_by_rounding(x, y):
                     raise
+        self._hold_unchanged(what, actual, expected)
         results = expected.arguments if expected.output is None else expected.output
         self._has_compared = True
         self._has_judged |= any(map(_is_telling, pytree.tree_leaves(results)))
+
+    def _hold_unchanged(self, what: str, actual: Outcome, expected: Outcome) -> None:
+        """No tolerance excuses a change in an argument that the plain call leaves alone."""
+        versions = zip(actual.arguments, expected.arguments, expected.originals, strict=True)
+        for x, y, before in versions:
+            if before is not None and (change := change_in(x, before)) and not change_in(y, before):
+                raise AssertionError(
+                    f"{what} changes an argument that the plain call of {self.op.full_name} "
+                    f"leaves alone.\n{change}"
+                )
 
     def conclude(self, otherwise: str) -> None:
         """Skip unless something was judged. ``otherwise`` says why nothing may have been tried."""

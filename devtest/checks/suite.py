@@ -16,6 +16,7 @@ from devtest.checks import applicability as when, captured, declarations, varian
 from devtest.checks.agreement import Agreement
 from devtest.checks.excuses import Excuses
 from devtest.checks.portions import Portions
+from devtest.compare.comparison import Rules
 from devtest.generate.metaclass import GeneratedClass
 from devtest.generate.requirements import slowTest
 from devtest.generate.signatures import parameter_names
@@ -162,6 +163,8 @@ class OpSuite(TestCase):
 
     def _portions(self, op: OpInfo, device: str, dtype: torch.dtype) -> Portions:
         tolerance = max(self.precision, self.rel_tol)
+        if Rules.floor:  # An override replaces what the expectations have put in those two.
+            tolerance = max(tolerance, Rules.floor.atol, Rules.floor.rtol)
         return Portions(op, device, dtype, self._excuses, self.depth, self.slack, tolerance)
 
     def _agreement(self, op: OpInfo, device: str, dtype: torch.dtype) -> Agreement:

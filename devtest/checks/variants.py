@@ -68,7 +68,11 @@ def _check_inplace(agreement: Agreement, sample: SampleInput) -> None:
         return
     is_cast = expected.output.dtype is not sample.input.dtype
     result = expected.output.to(sample.input.dtype)
-    expected = expected._replace(output=result, arguments=[result, *expected.arguments[1:]])
+    expected = expected._replace(
+        output=result,
+        arguments=[result, *expected.arguments[1:]],
+        originals=[None, *expected.originals[1:]],
+    )
     for variant in inplace_forms(agreement.op):
         if variant.takes(sample) and not (is_cast and _refuses(variant.function, sample)):
             with agreement.blaming(variant.label):

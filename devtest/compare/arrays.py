@@ -9,6 +9,7 @@ from devtest.compare.comparison import Comparison
 from devtest.compare.dense import as_tensor, compare_dense, is_readable, torch_dtype
 from devtest.compare.mismatch import Difference, Path
 from devtest.compare.tensors import compare_tensors
+from devtest.compare.times import compare_time_arrays
 
 
 def compare_arrays(comparison: Comparison, actual: Any, expected: Any, path: Path) -> None:
@@ -53,20 +54,26 @@ def _compare_masked(comparison: Comparison, actual: Any, expected: Any, path: Pa
     if not comparison.agree("shape", first.shape, second.shape, path):
         return
     if np.array_equal(first, second):
-        x, y = (v.filled(v.dtype.type()) if isinstance(v, np.ma.MaskedArray) else v for v in sides)
-        compare_arrays(comparison, x, y, path)
+        compare_arrays(comparison, _zero_filled(actual), _zero_filled(expected), path)
     else:
         index = tuple(np.argwhere(first != second)[0].tolist())
         comparison.report(Difference(path, f"The masks do not match, first at index {index}."))
+
+
+def _zero_filled(side: Any) -> Any:
+    if not np.ma.isMaskedArray(side):
+        return side
+    zero: Any = np.zeros((), side.dtype)
+    return side.filled(zero)
 
 
 def _compare_as_lists(comparison: Comparison, actual: Any, expected: Any, path: Path) -> None:
     """Compare arrays of a dtype that torch lacks: text, objects, dates, records, long doubles."""
     kinds = {x.dtype.kind if isinstance(x, np.ndarray) else "f" for x in (actual, expected)}
     if kinds in ({"m"}, {"M"}):
-        unit = np.promote_types(actual.dtype, expected.dtype)
-        actual, expected = actual.astype(unit), expected.astype(unit)
-    elif kinds & set("mMV") and not comparison.agree("dtype", actual.dtype, expected.dtype, path):
+        compare_time_arrays(comparison, actual, expected, path)
+        return
+    if kinds & set("mMV") and not comparison.agree("dtype", actual.dtype, expected.dtype, path):
         return  # As Python values, these could not be told from plain numbers and tuples.
     comparison.visit(actual.tolist(), expected.tolist(), path)
 

@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable
 from typing import Any, Literal
 
+from devtest.compare import denormals
 from devtest.compare.comparison import Comparison, Rules, compare
 from devtest.compare.deviation import Index, summarise
 from devtest.compare.handlers import BY_RELATED_TYPE, BY_SAME_TYPE
@@ -96,6 +97,7 @@ def _rules(
     return Rules(
         handlers=BY_RELATED_TYPE if allow_subclasses else BY_SAME_TYPE,
         given=given_tolerance(rtol, atol),
+        obeys_floor=True,
         nan=_NAN_RULES[equal_nan],
         check_sparse_structure=True,
         **checks,
@@ -123,6 +125,7 @@ def _takes_three(function: Callable[..., str]) -> bool:
     return False
 
 
+@denormals.preserved()
 def _diagnostics(mismatch: ScalarMismatch | TensorMismatch) -> Diagnostics:
     if isinstance(mismatch, ScalarMismatch):
         size, deviation = 1, summarise([(0, mismatch.actual, mismatch.expected)], ())

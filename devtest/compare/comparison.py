@@ -1,18 +1,19 @@
 """The rules of a comparison, and its state while it walks two values."""
 
+import contextlib
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ClassVar
 
 import torch
-from torch import _C
-from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
-from torch.utils._python_dispatch import _disable_current_modes
+from torch._C import _are_functorch_transforms_active, _len_torch_dispatch_stack
 
+from devtest.compare import denormals
+from devtest.compare.denormals import SMALLEST
 from devtest.compare.mismatch import Difference, Mismatch, Path
 from devtest.compare.scalars import NanRule
 from devtest.compare.screens import all_true
-from devtest.compare.tolerance import Override, Tolerance, default_tolerance, is_inexact
+from devtest.compare.tolerance import Override, Tolerance, default_tolerance, is_inexact, loosened
 
 Handler = Callable[["Comparison", Any, Any, Path], None]
 
@@ -27,6 +28,8 @@ class Rules:
     """Which function compares which pair of types."""
     given: Tolerance | None = None
     overrides: tuple[Override, ...] = ()
+    obeys_floor: bool = False
+    """True for the comparisons that a test makes, and False for devtest's own exact checks."""
     nan: NanRule = True
     check_dtype: bool = True
     check_device: bool = False
@@ -34,20 +37,23 @@ class Rules:
     check_stride: bool = False
     check_is_coalesced: bool = False
     check_sparse_structure: bool = False
-    _defaults: dict[Any, Tolerance] = dataclasses.field(default_factory=dict, init=False)
+    _tolerances: dict[Any, Tolerance] = dataclasses.field(default_factory=dict, init=False)
 
     floor: ClassVar[Override | None] = None
-    """What the running test's back end allows in every floating comparison, whatever is given."""
+    """What the running test's back end allows in its floating comparisons, whatever they give."""
 
     def tolerance(
         self, first: torch.dtype, second: torch.dtype, holder: torch.dtype | None = None
     ) -> Tolerance:
         """Return the tolerance between values of two dtypes."""
         key = first, second, holder
-        found = self.given or self._defaults.get(key)
+        found = self._tolerances.get(key)
         if found is None:
-            found = self._defaults[key] = default_tolerance(*key, self.overrides)
-        if Rules.floor is not None and (is_inexact(first) or is_inexact(second)):
+            found = self.given or default_tolerance(first, second)
+            if not (self.given and self.given.is_exact):
+                found = loosened(found, self.overrides, *key)
+            self._tolerances[key] = found
+        if Rules.floor and self.obeys_floor and (is_inexact(first) or is_inexact(second)):
             rtol, atol, origin, _ = Rules.floor
             if rtol >= found.rtol or atol >= found.atol:
                 return Tolerance(max(rtol, found.rtol), max(atol, found.atol), origin)
@@ -95,12 +101,28 @@ class Comparison:
         return False
 
 
-def compare(actual: Any, expected: Any, rules: Rules) -> Comparison:
+@contextlib.contextmanager
+def isolation() -> Iterator[None]:
+    """Suspend the test's dispatch modes, function transforms and flushing of denormals."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(denormals.preserved())
+        # These names are private, so only a test that needs one depends on it.
+        if _len_torch_dispatch_stack():
+            stack.enter_context(torch.utils._python_dispatch._disable_current_modes())
+        if _are_functorch_transforms_active():
+            from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
+
+            stack.enter_context(temporarily_clear_interpreter_stack())
+        yield
+
+
+def compare(actual: Any, expected: Any, rules: Rules, is_isolated: bool = False) -> Comparison:
     """Walk two values and return the finished comparison. They match if ``total`` is 0."""
-    if _C._len_torch_dispatch_stack() or _C._are_functorch_transforms_active():
-        # The test's dispatch modes and function transforms must not act on this work.
-        with _disable_current_modes(), temporarily_clear_interpreter_stack():
-            return compare(actual, expected, rules)
+    if not is_isolated and (
+        _len_torch_dispatch_stack() or _are_functorch_transforms_active() or not SMALLEST
+    ):
+        with isolation():
+            return compare(actual, expected, rules, is_isolated=True)
     comparison = Comparison(rules)
     try:
         rules.handlers[type(actual), type(expected)](comparison, actual, expected, None)
@@ -113,7 +135,8 @@ def compare(actual: Any, expected: Any, rules: Rules) -> Comparison:
 
 
 # What torch.compiler.disable does, without importing the compiler or adding a call.
-_frames = _C._dynamo.eval_frame
-_SKIP = _frames._FrameAction.SKIP
-_frames.set_code_exec_strategy(compare.__code__, _frames._FrameExecStrategy(_SKIP, _SKIP))
 vars(compare)["_torchdynamo_disable"] = True
+with contextlib.suppress(AttributeError, TypeError):  # Only torch.compile depends on these names.
+    _frames = torch._C._dynamo.eval_frame
+    _SKIP = _frames._FrameAction.SKIP
+    _frames.set_code_exec_strategy(compare.__code__, _frames._FrameExecStrategy(_SKIP, _SKIP))

@@ -111,7 +111,7 @@ def _settled_on_device(
 ) -> bool:
     if isinstance(actual, np.ndarray) or isinstance(expected, np.ndarray) or actual.is_cpu:
         return False
-    if actual.device != expected.device or not screens.can_screen(actual, expected):
+    if actual.device != expected.device or not screens.can_screen(actual, expected, tolerance):
         return False
     nan = comparison.rules.nan
     return comparison.relies_on(screens.screen_on_device(actual, expected, tolerance, nan))

@@ -2,7 +2,16 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
+import io
+from collections.abc import (
+    AsyncIterator,
+    Callable,
+    Coroutine,
+    Iterator,
+    Mapping,
+    Sequence,
+    ValuesView,
+)
 from typing import Any
 
 import numpy as np
@@ -10,7 +19,7 @@ import torch
 from torch import nn
 from torch.utils.data import Subset
 
-from devtest.compare import arrays, containers, numbers, objects, tensors
+from devtest.compare import arrays, containers, numbers, objects, tensors, times
 from devtest.compare.comparison import Comparison, Handler
 from devtest.compare.lists import compare_with_list
 from devtest.compare.mismatch import Difference, Path
@@ -42,8 +51,10 @@ def _by_value(first: type, second: type) -> Handler:
         return handler
     if pair.both(_TENSOR_LIKE):
         return arrays.compare_arrays
-    if pair.either(np.timedelta64):  # NumPy counts it among the integers.
-        return objects.compare_objects
+    if _is_transient(first) or _is_transient(second):
+        return objects.compare_transients
+    if pair.either(times.TIME_TYPES):  # NumPy counts a duration among the integers.
+        return times.compare_times
     if {first, second} <= PYTHON_NUMBERS:
         return numbers.compare_numbers
     if pair.both(NUMBER_TYPES + _TENSOR_LIKE):
@@ -65,6 +76,12 @@ def _by_type(first: type, second: type, allow_subclasses: bool) -> Handler:
     related = first is second or (
         allow_subclasses and (issubclass(first, second) or issubclass(second, first))
     )
+    if _is_transient(first) or _is_transient(second):
+        return _refuse_type
+    if pair.both(times.TIME_TYPES):
+        return times.compare_times
+    if pair.either(times.TIME_TYPES):
+        return _report_types
     if pair.both(NUMBER_TYPES):
         return numbers.compare_typed_numbers
     if pair.either(_TENSOR_LIKE) and not related:
@@ -111,13 +128,25 @@ def _is_plain_dataclass(cls: type) -> bool:
     return dataclasses.is_dataclass(cls) and generated and bool(dataclasses.fields(cls))
 
 
+def _is_transient(cls: type) -> bool:
+    """Say whether instances give their values only when they are run, and ``==`` is identity.
+
+    A file is an iterator too, but tests do mean its identity, as with ``sys.stdout``.
+    """
+    is_lazy = issubclass(cls, Iterator | AsyncIterator | Coroutine | ValuesView)
+    equality: object = cls.__eq__
+    return is_lazy and equality is object.__eq__ and not issubclass(cls, io.IOBase)
+
+
 def _report_types(comparison: Comparison, actual: Any, expected: Any, path: Path) -> None:
     headline = f"The types do not match: {type(actual)} != {type(expected)}."
     comparison.report(Difference(path, headline))
 
 
 def _refuse_type(comparison: Comparison, actual: Any, expected: Any, path: Path) -> None:
+    kind = type(expected) if _is_transient(type(expected)) else type(actual)
+    advice = "Use TestCase.assertEqual for other values."
     raise ValueError(
-        f"assert_close compares numbers, tensors, arrays and their containers, not {type(actual)}."
-        " Use TestCase.assertEqual for other values."
+        f"assert_close compares numbers, tensors, arrays and their containers, not {kind}. "
+        + (objects.TRANSIENT_ADVICE if _is_transient(kind) else advice)
     )

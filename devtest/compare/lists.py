@@ -14,6 +14,7 @@ from devtest.compare.rounding import rounded_array
 from devtest.compare.scalars import EXACT_IN_FLOAT64, PYTHON_NUMBERS
 from devtest.compare.tensors import NO_DATA, compare_nested, lacks_data
 from devtest.compare.tolerance import is_inexact
+from devtest.compare.tracing import untraced
 
 
 def compare_with_list(comparison: Comparison, actual: Any, expected: Any, path: Path) -> None:
@@ -24,8 +25,9 @@ def compare_with_list(comparison: Comparison, actual: Any, expected: Any, path: 
     if isinstance(tensor, torch.Tensor):
         if tensor.is_nested:
             return compare_nested(comparison, actual, expected, path)
-        if lacks_data(tensor):
+        if tensor.is_meta:
             return comparison.report(Difference(path, NO_DATA))
+        tensor = untraced(tensor)
         if tensor.is_quantized:
             tensor, dtype = tensor.dequantize(), torch.float32
         tensor = tensor if tensor.layout is torch.strided else tensor.to_dense()

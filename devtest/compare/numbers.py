@@ -10,8 +10,9 @@ from devtest.compare.dense import torch_dtype
 from devtest.compare.mismatch import Difference, Path, ScalarMismatch
 from devtest.compare.rounding import rounded
 from devtest.compare.scalars import PYTHON_NUMBERS, Number, is_close
-from devtest.compare.tensors import lacks_data
+from devtest.compare.times import missing_unit
 from devtest.compare.tolerance import EXACT
+from devtest.compare.tracing import untraced
 
 NUMBER_TYPES = (bool, int, float, complex, np.bool_, np.number)
 
@@ -78,10 +79,13 @@ def _value(number: Any) -> Number | None:
     if type(number) in PYTHON_NUMBERS:
         return number
     if isinstance(number, torch.Tensor):
-        count, absent = number.numel(), lacks_data(number)
+        number = untraced(number)
+        count, absent = number.numel(), number.is_meta
         if count == 1 and (number.is_nested or number.layout is not torch.strided):
             number = number.values() if number.is_nested else number.to_dense()
     elif isinstance(number, np.ndarray):
+        if number.dtype.kind in "mM":
+            raise missing_unit()
         count, absent = number.size, type(number) is not np.ndarray and np.ma.is_masked(number)
     elif isinstance(number, np.generic):
         return number.item()

@@ -8,10 +8,13 @@ from typing import Any
 
 from devtest.compare.comparison import Comparison
 from devtest.compare.mismatch import Difference, Path
+from devtest.errors import UsageError
 
 _SHORT_TEXT = 200
 _MOST_LINES = 200
 _DIFFED_LINES = 2000  # difflib is quadratic at worst.
+
+TRANSIENT_ADVICE = "Pass list(...) of an iterator or a view, and await a coroutine."
 
 _brief = reprlib.Repr()
 _brief.maxstring = _brief.maxother = _SHORT_TEXT
@@ -34,6 +37,18 @@ def compare_objects(comparison: Comparison, actual: Any, expected: Any, path: Pa
     kinds = f"The types are {type(actual)} and {type(expected)}."
     detail = "" if type(actual) is type(expected) else kinds
     comparison.report(Difference(path, "Object comparison failed: {} != {}".format(*shown), detail))
+
+
+def compare_transients(comparison: Comparison, actual: Any, expected: Any, path: Path) -> None:
+    """Refuse to call an iterator or the like unequal, since that says nothing about its values."""
+    if actual is None or expected is None:
+        compare_objects(comparison, actual, expected, path)
+    elif (actual == expected) is not True:  # It may be the same object, or meet a wildcard.
+        raise UsageError(
+            f"A {type(actual).__name__} cannot be compared with a {type(expected).__name__}: "
+            f"they would differ whatever their values.\n{TRANSIENT_ADVICE} "
+            "For identity, use assertIs or assertIsNot."
+        )
 
 
 def compare_sets(comparison: Comparison, actual: Any, expected: Any, path: Path) -> None:

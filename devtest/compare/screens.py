@@ -8,6 +8,7 @@ import math
 
 import torch
 
+from devtest.compare import denormals
 from devtest.compare.blocks import paired_blocks
 from devtest.compare.scalars import NanRule
 from devtest.compare.tolerance import Tolerance, is_inexact
@@ -17,8 +18,12 @@ _DEVICE_BLOCK_BYTES = 2**22
 _HAS_ARITHMETIC = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 
 
-def can_screen(actual: torch.Tensor, expected: torch.Tensor) -> bool:
-    """Say whether torch can relate the two dtypes without rounding either side."""
+def can_screen(actual: torch.Tensor, expected: torch.Tensor, tolerance: Tolerance) -> bool:
+    """Say whether torch's operators can relate two tensors without rounding either side."""
+    # A subclass or a simulated device computes in torch's threads on the CPU.
+    minds_denormals = tolerance.inner[1] <= 0 and is_inexact(actual.dtype) and not actual.is_cuda
+    if minds_denormals and denormals.are_flushed_by_workers(actual.numel()):
+        return False
     if actual.dtype is expected.dtype:
         return not actual.is_quantized
     return is_inexact(actual.dtype) and is_inexact(expected.dtype)

@@ -14,8 +14,9 @@ ORDINARY = frozenset({torch.Tensor, torch.nn.Parameter})
 
 _PASSIVE_HOOKS = (
     vars(torch.Tensor)["__torch_function__"].__func__,
-    torch._C._disabled_torch_function_impl,
-    torch._C._disabled_torch_dispatch_impl,
+    # Without these private names, a passive subclass only takes the slower path of an active one.
+    getattr(torch._C, "_disabled_torch_function_impl", None),
+    getattr(torch._C, "_disabled_torch_dispatch_impl", None),
 )
 
 
@@ -53,11 +54,11 @@ def settle_or_copy(
     """
     try:
         nan = comparison.rules.nan
-        if screens.can_screen(actual, expected) and screens.screen_plainly(
+        if screens.can_screen(actual, expected, tolerance) and screens.screen_plainly(
             actual, expected, tolerance, nan
         ):
             return None
-        return _plain_copy(actual), _plain_copy(expected)
+        return plain_copy(actual), plain_copy(expected)
     except (RuntimeError, TypeError, AssertionError, AttributeError):
         if type(actual) is not type(expected) or not hasattr(actual, "__tensor_flatten__"):
             raise
@@ -88,7 +89,8 @@ def compare_distributed(comparison: Comparison, actual: Any, expected: Any, path
         comparison.visit(actual.to_local(), expected.to_local(), path)
 
 
-def _plain_copy(tensor: torch.Tensor) -> torch.Tensor:
+def plain_copy(tensor: torch.Tensor) -> torch.Tensor:
+    """Return the values of an active subclass as a plain tensor, and any other as it is."""
     if not is_active(tensor):
         return tensor
     copy = torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)

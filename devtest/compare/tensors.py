@@ -3,7 +3,6 @@
 from typing import Any
 
 import torch
-from torch._subclasses import FakeTensor
 
 from devtest.compare import sparse
 from devtest.compare.comparison import Comparison
@@ -13,9 +12,10 @@ from devtest.compare.elements import SMALL, find_deviation
 from devtest.compare.host import address_of
 from devtest.compare.mismatch import Difference, Path, TensorMismatch
 from devtest.compare.subclasses import ORDINARY, compare_distributed, is_distributed
+from devtest.compare.tracing import is_fake, untraced
 from devtest.tensors.dtype_sets import get_all_dtypes
 
-NO_DATA = "Nothing was compared: one side is a meta or fake tensor, which has no values."
+NO_DATA = "Nothing was compared: one side is a meta tensor, which has no values."
 
 _HAS_EQUAL = frozenset(get_all_dtypes())
 
@@ -51,7 +51,7 @@ def compare_tensors(comparison: Comparison, actual: Any, expected: Any, path: Pa
 
 
 def lacks_data(tensor: torch.Tensor) -> bool:
-    return tensor.is_meta or isinstance(tensor, FakeTensor)
+    return tensor.is_meta or is_fake(tensor)
 
 
 def compare_storages(comparison: Comparison, actual: Any, expected: Any, path: Path) -> None:
@@ -79,12 +79,14 @@ def _compare_any_tensors(comparison: Comparison, actual: Any, expected: Any, pat
         raise ValueError("Unsupported tensor layout torch._mkldnn. Call to_dense() first.")
     if not _attributes_agree(comparison, actual, expected, path):
         return None
-    if lacks_data(actual) or lacks_data(expected):
+    if actual.is_meta or expected.is_meta:
         if lacks_data(actual) != lacks_data(expected) and actual.numel():
             comparison.report(Difference(path, NO_DATA))
         elif actual.is_nested and expected.is_nested:
             comparison.agree("values().shape", actual.values().shape, expected.values().shape, path)
-    elif actual.is_nested or expected.is_nested:
+        return None
+    actual, expected = untraced(actual), untraced(expected)
+    if actual.is_nested or expected.is_nested:
         if not _jagged_values_match(comparison, actual, expected):
             compare_nested(comparison, actual, expected, path)
     elif sparse.is_sparse(actual) and sparse.is_sparse(expected):

@@ -1,6 +1,7 @@
 """How far apart two values may be, and where that allowance came from."""
 
 import dataclasses
+import datetime
 import math
 from collections.abc import Iterable
 from functools import cached_property
@@ -45,7 +46,7 @@ class Tolerance:
 
 
 class Override(NamedTuple):
-    """A loosening of the default tolerance. With a ``dtype``, it is for values of that dtype."""
+    """A loosening of a test's tolerances. With a ``dtype``, it is for values of that dtype."""
 
     rtol: float
     atol: float
@@ -81,23 +82,34 @@ def given_tolerance(rtol: float | None, atol: float | None) -> Tolerance | None:
 
 def amount(value: Any, name: str) -> float:
     """Return one term of a tolerance as a Python number. An int stays one, and so stays exact."""
+    if type(value) not in (int, float) and is_time(value):
+        raise ValueError(
+            f"{name} must be a number, but got {value!r}. Dates and durations are compared "
+            "exactly. To allow a difference, divide both sides by a unit, such as "
+            "np.timedelta64(1, 'ms'), and give the tolerance in that unit."
+        )
     number = int(value) if isinstance(value, (int, np.integer)) else float(value)
     if not number >= 0:
         raise ValueError(f"{name} must be zero or positive, but got {value}.")
     return number
 
 
-def default_tolerance(
+def default_tolerance(first: torch.dtype, second: torch.dtype) -> Tolerance:
+    """Return the looser of two dtypes' defaults."""
+    return max(_default(first), _default(second), key=lambda default: default.rtol)
+
+
+def loosened(
+    tolerance: Tolerance,
+    overrides: Iterable[Override],
     first: torch.dtype,
     second: torch.dtype,
     holder: torch.dtype | None,
-    overrides: Iterable[Override],
 ) -> Tolerance:
-    """Return the looser of two dtypes' defaults, loosened further by the overrides that apply.
+    """Raise each term of a tolerance to that of the overrides which apply to two dtypes.
 
     ``holder`` is a further dtype that an override may name: that of the tensor behind a number.
     """
-    tolerance = max(_default(first), _default(second), key=lambda default: default.rtol)
     if torch.bool in (first, second, holder):
         return tolerance
     inexact = is_inexact(first) or is_inexact(second)
@@ -115,3 +127,10 @@ def _default(dtype: torch.dtype) -> Tolerance:
 
 def is_inexact(dtype: torch.dtype) -> bool:
     return dtype.is_floating_point or dtype.is_complex
+
+
+def is_time(value: object) -> bool:
+    """Say whether a value is a date or a duration, or an array of them."""
+    if isinstance(value, np.ndarray | np.generic):
+        return value.dtype.kind in "mM"
+    return isinstance(value, datetime.timedelta | datetime.date)

@@ -8,10 +8,11 @@ from typing import Any
 
 import torch
 
+from devtest.compare import denormals
 from devtest.compare.comparison import Rules, compare
 from devtest.compare.mismatch import Mismatch, TensorMismatch
 from devtest.compare.scalars import Number, distances, is_close, is_infinite
-from devtest.compare.tolerance import EXACT, Tolerance
+from devtest.compare.tolerance import EXACT, Tolerance, is_time
 from devtest.compare.wording import describe
 
 Verdict = tuple[bool, str | None]
@@ -19,6 +20,7 @@ Verdict = tuple[bool, str | None]
 _UNLIKE = "Attempted to compare equality of tensors"
 
 
+@denormals.preserved()
 def judge_tensors(a: torch.Tensor, b: torch.Tensor, rules: Rules) -> Verdict:
     if rules.check_device and a.device != b.device:
         return False, f"{_UNLIKE} on different devices! Got devices {a.device} and {b.device}."
@@ -28,9 +30,8 @@ def judge_tensors(a: torch.Tensor, b: torch.Tensor, rules: Rules) -> Verdict:
         return False, f"{_UNLIKE} with different dtypes. Got dtypes {a.dtype} and {b.dtype}."
     parts = [("", a, b)]
     if a.is_complex() or b.is_complex():
-        rules = dataclasses.replace(
-            rules, given=rules.tolerance(a.dtype, b.dtype), check_dtype=False
-        )
+        given = rules.tolerance(a.dtype, b.dtype)
+        rules = dataclasses.replace(rules, given=given, overrides=(), check_dtype=False)
         a_imag, b_imag = (x.imag if x.is_complex() else torch.zeros_like(x) for x in (a, b))
         parts = [
             ("Real parts failed to compare as equal! ", a.real, b.real),
@@ -43,7 +44,11 @@ def judge_tensors(a: torch.Tensor, b: torch.Tensor, rules: Rules) -> Verdict:
     return True, None
 
 
+@denormals.preserved()
 def judge_scalars(a: Any, b: Any, rules: Rules) -> Verdict:
+    if is_time(a) or is_time(b):  # item() would drop the unit.
+        comparison = compare(a, b, rules)
+        return (False, describe(comparison)) if comparison.total else (True, None)
     a, b = (x.item() if hasattr(x, "item") else x for x in (a, b))
     if isinstance(a, int) and isinstance(b, int):
         tolerance = rules.given or EXACT

@@ -3,6 +3,7 @@
 import functools
 import math
 
+from devtest.compare import denormals
 from devtest.compare.comparison import Comparison
 from devtest.compare.deviation import Deviation, Element
 from devtest.compare.mismatch import Difference, Mismatch, Path, ScalarMismatch, TensorMismatch
@@ -12,6 +13,13 @@ from devtest.compare.tolerance import EXACT, Tolerance
 
 def describe(comparison: Comparison) -> str:
     """Word every mismatch that a comparison kept, and count those that it did not."""
+    if denormals.are_flushed():
+        with denormals.preserved():
+            return _describe_all(comparison)
+    return _describe_all(comparison)
+
+
+def _describe_all(comparison: Comparison) -> str:
     if comparison.total == 1:
         return _describe(comparison.mismatches[0])
     parts = [_describe(mismatch) for mismatch in comparison.mismatches]

@@ -43,7 +43,7 @@ class Judge:
         is_given = self.atol is not None or self.rtol is not None
         if not (is_given and isinstance(dtype, torch.dtype) and is_inexact(dtype)):
             return {}
-        default = default_tolerance(dtype, dtype, None, ())
+        default = default_tolerance(dtype, dtype)
         return {
             "atol": default.atol if self.atol is None else self.atol,
             "rtol": default.rtol if self.rtol is None else self.rtol,

@@ -70,10 +70,6 @@ def bits(*values):
     return T(values, dtype=torch.uint8).view(torch.float4_e2m1fn_x2)
 
 
-def fake():
-    return FakeTensorMode().from_tensor(torch.ones(3))
-
-
 def cycle(first):
     items = [first]
     items += [items, items]
@@ -149,7 +145,6 @@ MATCHES = {
     "sparse and number": lambda: (torch.ones(1, 1).to_sparse_csr(), 1, {}),
     "subclass and list": lambda: (Wrapper(torch.ones(3)), [1, 1, 1], {}),
     "NumPy's integer as atol": lambda: (2**60, 2**61 + 1, tolerance(np.int64(2**60 + 1))),
-    "both fake": lambda: (fake(), fake(), {}),
     "packed bits": lambda: (bits(1, 2), bits(1, 2), {}),
     "storage": lambda: (T([1.0]).storage(), T([1.0]).storage(), {}),
     "modules": lambda: (torch.nn.ParameterList([T([1.0])]), [T([1.0])], {}),
@@ -209,7 +204,6 @@ MISMATCHES = {
     "dataclass": lambda: ([Output(T(1))], [Output(T(2))], {}, "At index 0, field 'logits'."),
     "dataclass with more state": lambda: (Layer(2), Layer(2), {}, "Object comparison failed"),
     "array and None": lambda: (np.ones(3), None, {}, "!= None"),
-    "fake": lambda: (fake(), torch.ones(3), {}, "Nothing was compared"),
     "jagged meta": lambda: (jagged(1, 2).to("meta"), jagged(2, 2).to("meta"), {}, "shape"),
     "a sign that a cast drops": lambda: (
         T([1.0]).to(torch.float8_e8m0fnu),

@@ -114,6 +114,14 @@ def test_verdict_pairs():
     assert case._compareScalars(1, 3, atol=1, rtol=0)[1].endswith("and atol=1 is only 1!")
 
 
+def test_verdict_pairs_take_the_looser_of_the_call_and_the_test():
+    loose = devtest.TestCase()
+    loose.precision = 2
+    for judge, pair in ((loose._compareTensors, T([1j, 0])), (loose._compareScalars, (1.0, 0.0))):
+        assert judge(*pair, atol=1e-4, rtol=0)[0]
+        assert not judge(*pair, atol=0, rtol=0)[0]
+
+
 def test_verdict_pairs_judge_complex_parts_separately():
     options = {"atol": 0.5, "rtol": 0.5}
     a, b = 1 + 50j, 4 + 50j

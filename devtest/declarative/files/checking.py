@@ -8,7 +8,7 @@ import torch
 
 from devtest.case.marks import Function
 from devtest.case.scope import noting
-from devtest.checks.agreement import copied, tensors_in
+from devtest.checks.agreement import change_in, copied, tensors_in
 from devtest.compare.tolerance import is_inexact
 from devtest.declarative.judging import Judge, gradients_of, is_floating, match_outputs
 from devtest.errors import UsageError, suggestion
@@ -83,10 +83,12 @@ class Check:
             if _field(key) not in outputs:
                 raise AssertionError(f"The result {where} has no output for `{key}`.")
             self._judge.hold(f"The output `{key}` {where}", outputs[_field(key)], expected)
-        exact = Judge(self._judge.test, None, 0, 0)
         for key, now, before in zip(self._keys, given[len(extra) :], originals, strict=True):
-            if isinstance(now, torch.Tensor) and not (in_place and now is given[0]):
-                exact.hold(f"The argument `{key}` was changed, so the call {where}", now, before)
+            is_read_only = isinstance(now, torch.Tensor) and not (in_place and now is given[0])
+            if is_read_only and (change := change_in(now, before)):
+                raise AssertionError(
+                    f"The argument `{key}` was changed, so the call {where} is wrong.\n{change}"
+                )
         if variables:
             with noting(f"In the backward pass {where}."):
                 gradients = self._backward(tensors_in(result)[:1], variables)

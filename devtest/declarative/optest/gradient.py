@@ -207,13 +207,13 @@ class GradientCheck:
 
         If all are next to nothing, those terms were about as large as the cotangent.
         """
-        test, unit = self.judge.test, max(map(_largest, cotangents))
+        unit = max(map(_largest, cotangents))
         for name, x, y in zip(self.checked, actual, expected, strict=True):
             largest = _largest(y) if _largest(y) > _LIMITS.atol * unit else unit
             eps = max(torch.finfo(each.dtype).eps for each in (x, *self._outputs))
-            default = default_tolerance(x.dtype, x.dtype, None, ())
-            rtol = max(self.rtol, default.rtol, test.rel_tol)
-            atol = max(self.atol, test.precision, _LIMITS.atol * unit, _ROUNDINGS * eps * largest)
+            default = default_tolerance(x.dtype, x.dtype)
+            rtol = max(self.rtol, default.rtol)
+            atol = max(self.atol, _LIMITS.atol * unit, _ROUNDINGS * eps * largest)
             judge = dataclasses.replace(self.judge, rtol=rtol, atol=atol, exact_dtype=False)
             judge.hold(f"The gradient for {name!r} {self._where}{aside}", x, y)
 
