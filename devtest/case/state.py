@@ -1,15 +1,18 @@
-"""The state guard: torch's global settings, saved before a test and put back after it."""
+"""The state guard: torch's global settings and the working directory, put back after a test."""
 
+import contextlib
 import functools
+import gc
 import operator
+import os
 import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import _C
-from torch.overrides import _get_current_function_mode_stack
-from torch.utils._python_dispatch import _get_current_dispatch_mode_stack, _pop_mode
+
+from devtest.compare import denormals
 
 # Each has a _get_ and a _set_ function in torch._C.
 _C_SETTINGS = (
@@ -18,10 +21,26 @@ _C_SETTINGS = (
     *("warnAlways", "torch_function_state", "float32_matmul_precision", "cudnn_allow_tf32"),
 )
 
+_inference_guards: set[torch.inference_mode] = set()
+"""They are kept alive, since one that is destroyed brings back the state from before it."""
+
 
 class _Setting(NamedTuple):
     get: Callable[[], Any]
     set: Callable[[Any], object]
+
+
+def _set_directory(path: str) -> None:
+    with contextlib.suppress(OSError):  # The test may have removed the one that it started in.
+        os.chdir(path)
+
+
+def _set_inference_mode(enabled: bool) -> None:
+    """Enter a guard that is never left, since torch has no setter for this mode."""
+    guard = torch.inference_mode(enabled)
+    guard.__enter__()
+    # This finds the test's own guard too, which could otherwise be destroyed during a later test.
+    _inference_guards.update(x for x in gc.get_objects() if type(x) is torch.inference_mode)
 
 
 def _set_deterministic(mode: bool) -> None:
@@ -45,33 +64,42 @@ def _set_cublas(setter: Callable[..., object]) -> Callable[[Any], object]:
     return lambda value: setter(*value) if isinstance(value, tuple) else setter(value)
 
 
+def _find(path: str, *arguments: str) -> Any:
+    """Return what torch has at ``path``, with ``arguments`` bound, or None if it has nothing."""
+    try:
+        found = operator.attrgetter(path)(torch)
+    except AttributeError:
+        return None
+    return functools.partial(found, *arguments) if arguments else found
+
+
+def _named(getter: str, setter: str, *arguments: str) -> _Setting:
+    return _Setting(_find(getter, *arguments), _find(setter, *arguments))
+
+
 def _settings() -> list[_Setting]:
     """List the settings in the order of their restoration: a general one before a specific one.
 
-    They go through torch's C functions, since each getter runs twice for every test.
+    They go through torch's C functions, since each getter runs twice for every test. Those are
+    private, so a setting is left out if this release of torch lacks one of its two.
     """
-    partial = functools.partial
-    printing = vars(torch._tensor_str.PRINT_OPTS)
     futures = torch.__future__
     settings = [
+        _Setting(os.getcwd, _set_directory),
+        _Setting(torch.is_inference_mode_enabled, _set_inference_mode),
         _Setting(torch.get_default_dtype, torch.set_default_dtype),
-        _Setting(
-            partial(getattr, torch._GLOBAL_DEVICE_CONTEXT, "device_context", None),
-            _set_default_device,
-        ),
-        _Setting(torch.is_grad_enabled, _C._set_grad_enabled),
-        _Setting(_C._is_fwd_grad_enabled, _C._set_fwd_grad_enabled),
+        _Setting(torch.is_grad_enabled, torch.set_grad_enabled),
+        _named("_C._is_fwd_grad_enabled", "_C._set_fwd_grad_enabled"),
         _Setting(torch.is_autocast_cache_enabled, torch.set_autocast_cache_enabled),
         _Setting(torch.backends.mha.get_fastpath_enabled, torch.backends.mha.set_fastpath_enabled),
         _Setting(torch.is_anomaly_enabled, torch.set_anomaly_enabled),
         _Setting(torch.get_num_threads, torch.set_num_threads),
-        _Setting(_C._get_deterministic_algorithms, _set_deterministic),
-        _Setting(_C._get_deterministic_algorithms_warn_only, _set_warn_only),
-        _Setting(_C._is_multithreading_enabled, _C._set_multithreading_enabled),
-        _Setting(_C._check_sparse_tensor_invariants, _C._set_check_sparse_tensor_invariants),
-        # torch has no getter for this one, but it also governs Python's own floats.
-        _Setting(partial(operator.eq, 5e-324, 0.0), torch.set_flush_denormal),
-        _Setting(printing.copy, printing.update),
+        _Setting(_find("_C._get_deterministic_algorithms"), _set_deterministic),
+        _Setting(_find("_C._get_deterministic_algorithms_warn_only"), _set_warn_only),
+        _named("_C._is_multithreading_enabled", "_C._set_multithreading_enabled"),
+        _named("_C._check_sparse_tensor_invariants", "_C._set_check_sparse_tensor_invariants"),
+        _Setting(denormals.are_flushed, torch.set_flush_denormal),
+        _named("_tensor_str.PRINT_OPTS.__dict__.copy", "_tensor_str.PRINT_OPTS.__dict__.update"),
         _Setting(
             futures.get_swap_module_params_on_conversion,
             futures.set_swap_module_params_on_conversion,
@@ -81,54 +109,69 @@ def _settings() -> list[_Setting]:
             futures.set_overwrite_module_params_on_conversion,
         ),
     ]
+    if per_thread := _find("_GLOBAL_DEVICE_CONTEXT"):
+        # getattr with a default takes five times as long when the attribute is absent.
+        settings.append(
+            _Setting(lambda: per_thread.__dict__.get("device_context"), _set_default_device)
+        )
     for name in _C_SETTINGS:
-        settings.append(_Setting(getattr(_C, f"_get_{name}"), getattr(_C, f"_set_{name}")))
+        settings.append(_named(f"_C._get_{name}", f"_C._set_{name}"))
     for dtype in ("fp16", "bf16"):
         name = f"cublas_allow_{dtype}_reduced_precision_reduction"
-        settings.append(
-            _Setting(getattr(_C, f"_get_{name}"), _set_cublas(getattr(_C, f"_set_{name}")))
-        )
+        if setter := _find(f"_C._set_{name}"):
+            settings.append(_Setting(_find(f"_C._get_{name}"), _set_cublas(setter)))
     for kernel in ("flash", "mem_efficient", "math", "cudnn"):
-        getter, setter = f"_get_{kernel}_sdp_enabled", f"_set_sdp_use_{kernel}"
-        settings.append(_Setting(getattr(_C, getter), getattr(_C, setter)))
+        settings.append(_named(f"_C._get_{kernel}_sdp_enabled", f"_C._set_sdp_use_{kernel}"))
     for device in ("cpu", "cuda", "privateuseone"):
-        for get, set_ in (
-            (torch.is_autocast_enabled, torch.set_autocast_enabled),
-            (torch.get_autocast_dtype, torch.set_autocast_dtype),
-        ):
-            settings.append(_Setting(partial(get, device), partial(set_, device)))
+        settings.append(_named("is_autocast_enabled", "set_autocast_enabled", device))
+        settings.append(_named("get_autocast_dtype", "set_autocast_dtype", device))
     operations = ("all", "matmul", "conv", "rnn")
     for key in [("generic", "all"), *((b, op) for b in ("cuda", "mkldnn") for op in operations)]:
-        read, write = _C._get_fp32_precision_getter, _C._set_fp32_precision_setter
-        settings.append(_Setting(partial(read, *key), partial(write, *key)))
-    return settings
+        settings.append(
+            _named("_C._get_fp32_precision_getter", "_C._set_fp32_precision_setter", *key)
+        )
+    return [setting for setting in settings if None not in setting]
 
 
 _SETTINGS = _settings()
 _GETTERS = [setting.get for setting in _SETTINGS]
 _UNREADABLE = object()
+# The older TF32 flags refuse to answer once the newer ones are set, and so does os.getcwd in a
+# directory that has been deleted.
+_REFUSALS = (RuntimeError, OSError)
+
+_function_depth = _find("_C._len_torch_function_stack") or (lambda: 0)
+_dispatch_depth = _find("_C._len_torch_dispatch_stack") or (lambda: 0)
 
 
 def _read(get: Callable[[], Any]) -> Any:
     try:
         return get()
-    except RuntimeError:  # The older TF32 flags refuse to answer once the newer ones are set.
+    except _REFUSALS:
         return _UNREADABLE
 
 
 def _read_all() -> list[Any]:
     try:
         return list(map(operator.call, _GETTERS))
-    except RuntimeError:
+    except _REFUSALS:
         return list(map(_read, _GETTERS))
 
 
 def _mode_depths() -> tuple[int, int]:
-    return _C._len_torch_function_stack(), _C._len_torch_dispatch_stack()
+    return _function_depth(), _dispatch_depth()
+
+
+def _close_dispatch_mode(mode: Any) -> None:
+    """Take a mode off the stack, without running whatever its own ``__exit__`` does."""
+    if getattr(mode, "old_dispatch_mode_flags", None):  # Entering it also set global flags.
+        torch.utils._python_dispatch.TorchDispatchMode.__exit__(mode, None, None, None)
+    else:
+        _C._pop_torch_dispatch_stack(getattr(mode, "_mode_key", None))
 
 
 class SavedState:
-    """torch's global settings at one moment."""
+    """torch's global settings and the working directory at one moment."""
 
     __slots__ = ("_depths", "_values")
 
@@ -146,9 +189,7 @@ class SavedState:
 
     def _close_modes(self) -> list[object]:
         function_depth, dispatch_depth = self._depths
-        for mode in reversed(_get_current_dispatch_mode_stack()[dispatch_depth:]):
-            _pop_mode(getattr(mode, "_mode_key", None))
-        leaked: list[object] = _get_current_function_mode_stack()[function_depth:]
-        for _ in leaked:
-            _C._pop_torch_function_stack()
-        return leaked
+        for depth in reversed(range(dispatch_depth, _dispatch_depth())):
+            _close_dispatch_mode(_C._get_dispatch_stack_at(depth))
+        leaked = [_C._pop_torch_function_stack() for _ in range(function_depth, _function_depth())]
+        return leaked[::-1]

@@ -1,5 +1,6 @@
 """What happens around each test: seeding, the state guard and tolerances."""
 
+import os
 import random
 
 import numpy as np
@@ -61,6 +62,11 @@ def test_each_test_is_seeded_even_without_super_set_up():
             "torch.__future__.get_swap_module_params_on_conversion()",
         ),
         ("torch._subclasses.FakeTensorMode().__enter__()", "type(torch.ones(1))"),
+        (
+            "torch.utils._python_dispatch.BaseTorchDispatchMode().__enter__()",
+            "torch.utils._python_dispatch.is_in_torch_dispatch_mode()",
+        ),
+        ("os.chdir(os.pardir)", "os.getcwd()"),
     ],
 )
 def test_a_global_setting_is_put_back(change, read):
@@ -77,9 +83,65 @@ def test_a_global_setting_is_put_back(change, read):
                 torch.backends.cudnn.allow_tf32, torch.get_float32_matmul_precision()
         """,
         seen=seen,
+        os=os,
     )
     assert set(outcomes.kinds.values()) == {"pass"}, outcomes.texts
     assert seen[0] == seen[2] != seen[1]
+
+
+def test_inference_mode_is_put_back_whenever_its_guard_is_destroyed():
+    outcomes = run("""
+        guards = []
+        class T(TestCase):
+            def test_a(self):
+                torch.set_grad_enabled(False)
+                guards.append(torch.inference_mode())
+                guards[0].__enter__()
+            def test_b(self):
+                guards.clear()
+                assert not torch.is_inference_mode_enabled()
+                x = torch.ones(1, requires_grad=True)
+                x.clone().view(1).mul_(2).backward()
+                self.assertEqual(x.grad, [2])
+    """)
+    assert outcomes.kinds == {"T.test_a": "pass", "T.test_b": "pass"}, outcomes.texts
+
+
+def test_a_class_may_work_in_inference_mode_and_in_a_folder_of_its_own(tmp_path):
+    before = os.getcwd()
+    outcomes = run(
+        """
+        import contextlib, os, tempfile
+        class T(TestCase):
+            @classmethod
+            def setUpClass(cls):
+                cls.enterClassContext(torch.inference_mode())
+                cls.enterClassContext(contextlib.chdir(folder))
+            def test_a(self):
+                type(self).guard = torch.inference_mode(False)
+                self.guard.__enter__()
+                with tempfile.TemporaryDirectory() as deleted:
+                    os.chdir(deleted)
+            def test_b(self):
+                assert torch.is_inference_mode_enabled() and folder.samefile(".")
+        """,
+        folder=tmp_path,
+    )
+    assert outcomes.kinds == {"T.test_a": "pass", "T.test_b": "pass"}, outcomes.texts
+    assert os.getcwd() == before and not torch.is_inference_mode_enabled()
+
+
+def test_a_test_may_delete_the_folder_that_it_started_in(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    outcomes = run(
+        """
+        class T(TestCase):
+            def test_a(self): folder.rmdir()
+            def test_b(self): pass
+        """,
+        folder=tmp_path,
+    )
+    assert outcomes.kinds == {"T.test_a": "pass", "T.test_b": "pass"}
 
 
 def test_a_class_keeps_the_settings_of_its_own_set_up():
@@ -113,6 +175,20 @@ ONE_AND_ZERO = "torch.ones(1), torch.zeros(1)"
         (f"precisionOverride({F32})", "float32", "1.0, torch.zeros(1).double()", "pass"),
         (f"precisionOverride({F32})", "float64", ONE_AND_ZERO, "fail"),
         (f"precisionOverride({F32})", "float32", ONE_AND_ZERO + ", atol=0, rtol=0", "fail"),
+        (f"precisionOverride({F32})", "float32", ONE_AND_ZERO + ", atol=1e-4, rtol=0", "pass"),
+        (f"precisionOverride({F32})", "float32", "1.0, 0.0, atol=0, rtol=1e-4", "pass"),
+        (f"precisionOverride({F32})", "float32", "1.0, 0.0, atol=0.0, rtol=0.0", "fail"),
+        (f"precisionOverride({F32})", "float32", "3.0, 0.0, atol=1e-4, rtol=0", "fail"),
+        (f"precisionOverride({F32})", "float32", "3.0, 0.0, atol=3, rtol=0", "pass"),
+        (f"precisionOverride({F32})", "float32", "4.0, 1.0, atol=0, rtol=1", "pass"),
+        (f"precisionOverride({F32})", "float32", "3, 5, atol=1, rtol=0", "fail"),
+        (f"precisionOverride({F32})", None, ONE_AND_ZERO + ", atol=1e-4, rtol=0", "pass"),
+        (
+            "precisionOverride({torch.int8: 2})",
+            "int8",
+            "torch.tensor([3], dtype=dtype), [5], atol=1, rtol=0",
+            "pass",
+        ),
         (f"precisionOverride({F32})", "float32", "3, 4", "fail"),
         (f"precisionOverride({F32})", "float32", "torch.tensor(3), torch.tensor(4)", "fail"),
         (f"precisionOverride({F32})", "float32", "torch.tensor(True), torch.tensor(False)", "fail"),
