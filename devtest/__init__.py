@@ -23,6 +23,9 @@ def __getattr__(name: str) -> object:
     gc.disable()
     try:
         return _load(name)
+    except (AttributeError, ImportError) as cause:
+        # Python would take an AttributeError to mean that devtest has no such name.
+        raise absent.loading_error(name, cause) from cause
     finally:
         if was_collecting:
             gc.enable()

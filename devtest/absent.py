@@ -1,4 +1,4 @@
-"""What to tell someone who asks ``devtest`` for a name that it does not have."""
+"""What to tell someone who asks ``devtest`` for a name that it lacks or cannot load."""
 
 import opcode
 import sys
@@ -67,6 +67,19 @@ def error(name: str, known: Sequence[str], asker: FrameType | None) -> Exception
     if asker and _is_importing(asker) and f"devtest.{name}" not in sys.modules:
         return ImportError(f"cannot import name {name!r} from 'devtest'. {explanation.advice()}")
     return AttributeError(explanation, name=name)
+
+
+def loading_error(name: str, cause: AttributeError | ImportError) -> ImportError:
+    """Return the exception for a ``name`` whose module needs something that is missing."""
+    message = f"devtest.{name} could not be loaded: {cause}"
+    if version := getattr(sys.modules.get("torch"), "__version__", None):
+        message += (
+            f"\nIf that is a part of torch, this devtest does not support torch {version}. "
+            "Upgrade devtest, or install another release of torch."
+        )
+    if isinstance(cause, ModuleNotFoundError):
+        return ModuleNotFoundError(message, name=cause.name)
+    return ImportError(message)
 
 
 def _is_importing(frame: FrameType) -> bool:

@@ -1,8 +1,10 @@
 import inspect
+import os
 import pickle
 from unittest import mock
 
 import pytest
+import torch
 from harness import python
 
 import devtest
@@ -73,5 +75,61 @@ def test_submodules_import_even_in_a_circle(tmp_path):
 
 def test_an_error_inside_a_module_is_not_mistaken_for_a_missing_name(monkeypatch):
     monkeypatch.setattr(devtest, "_load", mock.Mock(side_effect=AttributeError("the cause")))
-    with pytest.raises(AttributeError, match=r"^the cause$"):
-        devtest.__getattr__("TestCase")
+    monkeypatch.delitem(vars(devtest), "TestCase", raising=False)
+    with pytest.raises(ImportError, match=r"^devtest.TestCase could not be loaded: the cause"):
+        exec("from devtest import TestCase", {})
+    with pytest.raises(ImportError, match="the cause"):
+        hasattr(devtest, "TestCase")
+
+
+WITHOUT_EACH_NAME = """
+import operator, os, sys, unittest
+import torch, devtest
+
+def outcome():
+    from devtest import TestCase
+
+    class T(TestCase):
+        def test_a(self):
+            torch.set_default_dtype(torch.float64)
+            self.assertEqual(torch.ones(9), torch.ones(9) + 1e-9)
+        def test_b(self):
+            assert torch.get_default_dtype() is torch.float32
+            self.assertNotEqual(torch.ones(9), torch.zeros(9))
+
+    result = unittest.defaultTestLoader.loadTestsFromTestCase(T).run(unittest.TestResult())
+    return "works" if result.wasSuccessful() else result.errors + result.failures
+
+for paths in sys.argv[1:]:
+    if not os.fork():
+        for path in paths.split():
+            owner, name = path.rsplit(".", 1)
+            vars(operator.attrgetter(owner)(sys.modules[__name__])).pop(name, None)
+        try:
+            print(outcome(), flush=True)
+        except ImportError as error:
+            print(repr(error), flush=True)
+        os._exit(0)
+    os.wait()
+"""
+DISPENSABLE = """
+torch._C._get_nnpack_enabled torch._C._set_qengine torch._C._get_fp32_precision_getter
+torch._C._set_cublas_allow_fp16_reduced_precision_reduction torch._C._set_sdp_use_cudnn
+torch._C._is_multithreading_enabled torch._C._get_deterministic_algorithms_warn_only
+torch._C._len_torch_function_stack torch._C._disabled_torch_dispatch_impl
+torch._C._dynamo.eval_frame._FrameAction torch._GLOBAL_DEVICE_CONTEXT torch._tensor_str.PRINT_OPTS
+torch._subclasses.FakeTensor torch.overrides._get_current_function_mode_stack
+torch.utils._python_dispatch._disable_current_modes torch.utils._python_dispatch._pop_mode
+torch._functorch.pyfunctorch.temporarily_clear_interpreter_stack
+"""
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="it forks to import devtest anew")
+def test_a_private_name_that_torch_lacks_is_done_without_or_named(tmp_path):
+    needed = "torch._C._are_functorch_transforms_active"
+    done = python(tmp_path, "-c", WITHOUT_EACH_NAME, DISPENSABLE, needed)
+    without_many, without_needed = done.stdout.splitlines()
+    assert without_many == "works"
+    assert "devtest.TestCase could not be loaded" in without_needed
+    assert "'_are_functorch_transforms_active'" in without_needed
+    assert f"torch {torch.__version__}" in without_needed
