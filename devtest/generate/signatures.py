@@ -1,9 +1,9 @@
 """Which parameters a template takes."""
 
-import inspect
 import types
 from collections.abc import Collection
 
+from devtest import introspection
 from devtest.case.marks import MARKS, Function
 
 
@@ -13,6 +13,6 @@ def parameter_names(function: Function) -> Collection[str]:
         code = function.__code__
         return code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
     try:
-        return inspect.signature(function).parameters.keys()
+        return introspection.signature(function).parameters.keys()
     except ValueError:  # A builtin.
         return ()
