@@ -2,6 +2,8 @@
 
 import contextlib
 import errno
+import glob
+import importlib.util
 import os
 import re
 import shutil
@@ -70,6 +72,17 @@ def write_atomically(path: Path, data: bytes) -> None:
             if error.errno not in (errno.EPERM, errno.EACCES, errno.EROFS, errno.EBUSY):
                 raise
             _overwrite(target, data)
+
+
+def remove_bytecode(source: Path) -> None:
+    """Delete what Python and pytest have compiled from a source file that has just changed.
+
+    Both trust it for as long as the source has the same size, and was saved in the same second.
+    """
+    folder = Path(importlib.util.cache_from_source(str(source))).parent
+    with contextlib.suppress(OSError):
+        for compiled in folder.glob(f"{glob.escape(source.stem)}.*.pyc"):
+            compiled.unlink()
 
 
 def is_stream(path: Path) -> bool:

@@ -1,3 +1,4 @@
+import contextlib
 import os
 import signal
 
@@ -15,3 +16,20 @@ os.environ.pop("PYTEST_XDIST_WORKER", None)
 os.environ["PYTORCH_TESTING_DEVICE_EXCEPT_FOR"] = "cuda,hpu"
 # In the background of a shell, Ctrl-C is ignored, and the children of tests would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.fixture
+def limit_file_size():
+    """Return a context manager in which writing past a size fails, as on a full disk."""
+    resource = pytest.importorskip("resource")
+
+    @contextlib.contextmanager
+    def limited(size):
+        soft, hard = resource.getrlimit(resource.RLIMIT_FSIZE)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (size, hard))
+        try:
+            yield
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, (soft, hard))
+
+    return limited

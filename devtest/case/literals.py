@@ -30,12 +30,19 @@ class CallSite(NamedTuple):
 
 
 class Source:
-    """A Python file as it was imported. A ``UsageError`` from here completes "Cannot accept: "."""
+    """A Python file as it was imported. A ``UsageError`` from here completes "Cannot accept: ".
+
+    A literal is known by its number among the file's constants, which no rewriting changes.
+    """
 
     def __init__(self, data: bytes) -> None:
+        self.data = data
         self._encoding, _ = tokenize.detect_encoding(io.BytesIO(data).readline)
         text = data.decode(self._encoding)
         self._tree = ast.parse(text)
+        self._constants = _constants(self._tree)
+        self._numbers = {node: number for number, node in enumerate(self._constants)}
+        self._definitions = _definitions(self._tree)
         # The parser counts columns in UTF-8 bytes, whatever the file's encoding.
         self._utf8 = text.encode()
         self._lines = self._utf8.splitlines(keepends=True)
@@ -43,8 +50,8 @@ class Source:
         if self.rewritten({}) != data:
             raise UsageError(f"{self._encoding} would change other text. Save the file as UTF-8.")
 
-    def literal(self, site: CallSite, callee: FrameType, value: str) -> ast.Constant:
-        """Return the literal through which the call at ``site`` passed ``value`` to ``callee``."""
+    def literal(self, site: CallSite, callee: FrameType, value: str) -> int:
+        """Find the literal through which the call at ``site`` passed ``value`` to ``callee``."""
         arguments = [
             (name, node)
             for name, node in _bind(self._call(site), callee)
@@ -58,14 +65,15 @@ class Source:
             )
         for _name, node in arguments:
             if isinstance(node, ast.Constant) and node.value == value:
-                return node
+                return self._numbers[node]
         raise UsageError(
             "the expectation is not a plain string literal. Write one in the call; "
             "a helper that hands its caller's literal on, unchanged, passes skip=1."
         )
 
     def _call(self, site: CallSite) -> ast.Call:
-        scopes = [self._tree] if site.function.startswith("<") else self._definitions(site)
+        definitions = self._definitions.get((site.function, site.first_line), [])
+        scopes = [self._tree] if site.function.startswith("<") else definitions
         for node in itertools.chain.from_iterable(map(ast.walk, scopes)):
             if isinstance(node, ast.Call) and (node.end_lineno, node.end_col_offset) == site.end:
                 return node
@@ -74,17 +82,9 @@ class Source:
             "Run again in one process, and without -X no_debug_ranges."
         )
 
-    def _definitions(self, site: CallSite) -> list[ast.AST]:
-        return [
-            node
-            for node in ast.walk(self._tree)
-            if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef)
-            and node.name == site.function
-            and [*node.decorator_list, node][0].lineno == site.first_line
-        ]
-
-    def rewritten(self, texts: Mapping[ast.Constant, str]) -> bytes:
+    def rewritten(self, edits: Mapping[int, str]) -> bytes:
         """Return the file's bytes with each literal replaced by one that means its new text."""
+        texts = {self._constants[number]: text for number, text in edits.items()}
         pieces, position = [], 0
         for node in sorted(texts, key=self._span):
             start, stop = self._span(node)
@@ -111,12 +111,21 @@ class Source:
             tree = ast.parse(data)
         except SyntaxError:
             return False
-        wanted = [texts.get(node, node.value) for node in _constants(self._tree)]
+        wanted = [texts.get(node, node.value) for node in self._constants]
         return [node.value for node in _constants(tree)] == wanted
 
 
 def _constants(tree: ast.AST) -> list[ast.Constant]:
     return [node for node in ast.walk(tree) if isinstance(node, ast.Constant)]
+
+
+def _definitions(tree: ast.AST) -> dict[tuple[str, int], list[ast.AST]]:
+    """Index the functions and classes by their name and first line, as code objects give them."""
+    found: dict[tuple[str, int], list[ast.AST]] = {}
+    for node in ast.walk(tree):
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
+            found.setdefault((node.name, [*node.decorator_list, node][0].lineno), []).append(node)
+    return found
 
 
 def _is_literal(node: ast.expr, value: str) -> bool:

@@ -1,11 +1,12 @@
 """What a run has to say about its expectations: which are out of date, and what they should be."""
 
+import codecs
 import os.path
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
-from devtest.atomic import write_atomically
+from devtest.atomic import WriteError, write_atomically, writing
 from devtest.errors import UsageError
 from devtest.events import Collected, Event, Problem, Result, Use
 from devtest.expectations.editing import Fields, edited
@@ -18,6 +19,7 @@ from devtest.expectations.entries import (
     Patterns,
     endings_of,
     listed,
+    pattern_for,
 )
 from devtest.expectations.reading import parse, read_text
 from devtest.expectations.table import Table, table_at
@@ -34,8 +36,7 @@ class Audit:
     def __init__(self, path: str | None, *, updates: bool) -> None:
         if updates and not path:
             raise UsageError("--update-expectations needs a file. Name it with --expectations.")
-        if updates and path and not os.path.exists(path):
-            _write(path, f"version = {VERSION}\n")
+        self._data_at_start = _prepare(Path(path)) if updates and path else b""
         self._path, self._updates = path, updates
         self._tables = {path: table_at(path)} if path else {}
         self._files: set[str] = set()
@@ -87,16 +88,28 @@ class Audit:
 
     def _update(self, table: Table, entries: list[Entry], idle: list[Entry]) -> Iterator[str]:
         # Any other idle entry may be meant for a file that this run did not have.
-        gone = {entry.key for entry in idle if str(entry.fields.get("file")) in self._files}
+        files = set(map(pattern_for, self._files))
+        gone = {entry.key for entry in idle if str(entry.fields.get("file")) in files}
         changes: dict[tuple[str, int], Fields | None] = {key[1:]: None for key in gone}
         for entry in entries:
             if entry.kind == XFAIL and entry.fields.get("strict", True):
                 uses = self._uses.get(entry.key, ())
-                if missed := {result.name for result, use in uses if use.passed}:
+                if missed := {pattern_for(result.name) for result, use in uses if use.passed}:
                     changes[entry.kind, entry.number] = _without(entry, missed)
-        recordable = [result for result in self._red if _can_be_expected(result)]
-        new = [_entry_for(result, table.device) for result in sorted(recordable)]
-        before = read_text(Path(table.path))
+        path = Path(table.path)
+        before = read_text(path)
+        data = path.read_bytes()
+        # Entries are known by their number, which an edit or another shard may have changed.
+        if changes and not data.startswith(self._data_at_start.rstrip()):
+            yield f"{path} changed during the run, so no entry is removed or narrowed."
+            changes = {}
+        excusable = [result for result in self._red if _can_be_expected(result)]
+        new = []
+        for result in sorted(excusable):
+            if _can_be_named(result.name):
+                new.append(_entry_for(result, self._name_of(result.file), table.device))
+            else:
+                yield f"{path}: no entry can name {result.name!r}. Give the test a plainer name."
         after = edited(before, changes, new)
         remarks = list(_remarks(table, [e for e in idle if e.key not in gone], "matches no test"))
         try:
@@ -105,13 +118,32 @@ class Audit:
             yield f"{table.path} is unchanged. Write its entries as [[tables]], not inline."
             return
         if after != before:
-            _write(table.path, after)
+            encoding = "utf-8-sig" if data.startswith(codecs.BOM_UTF8) else "utf-8"
+            write_atomically(path, after.encode(encoding))
         removed = sum(fields is None for fields in changes.values())
         narrowed = len(changes) - removed
         yield f"{table.path}: {len(new)} added, {removed} removed, {narrowed} narrowed."
-        if left := len(self._red) - len(recordable):
+        if left := len(self._red) - len(excusable):
             yield f"{left} failed without a device or through a misuse, which no entry excuses."
         yield from remarks
+
+    def _name_of(self, file: str) -> str:
+        """Return an ending of the file's path that no other file of the run has."""
+        usual = os.path.basename(file) if os.path.isabs(file) else file
+        taken = {ending for other in self._files - {file} for ending in endings_of(other)}
+        longer = [ending for ending in endings_of(file) - taken if len(ending) >= len(usual)]
+        return min(longer, key=len) if usual in taken and longer else usual
+
+
+def _prepare(path: Path) -> bytes:
+    """Return the content of the file to update, which is created if need be."""
+    if path.suffix == ".py":  # One that is empty, or has only comments, would pass for TOML.
+        raise WriteError(path, "it is a Python file. Put a TOML file's name after --expectations.")
+    with writing(path):
+        if not path.exists():
+            write_atomically(path, f"version = {VERSION}\n".encode())
+    read_text(path)  # It explains why the file cannot be read.
+    return path.read_bytes()
 
 
 def _all_pass(uses: list[tuple[Result, Use]]) -> bool:
@@ -127,7 +159,7 @@ def _remarks(table: Table, entries: list[Entry], what: str) -> Iterator[str]:
 
 
 def _without(entry: Entry, names: set[str]) -> Fields | None:
-    """Return the entry less these tests, or None if that leaves it none."""
+    """Return the entry less the tests with these patterns, or None if that leaves it none."""
     tests = listed(entry.fields.get("test"))
     others = [test for test in tests if test not in names]
     if tests and not others:
@@ -144,11 +176,15 @@ def _can_be_expected(result: Result) -> bool:
     return bool(result.facets.device) and all(i.type != "UsageError" for i in result.incidents)
 
 
-def _entry_for(result: Result, usual_device: str) -> tuple[str, Fields]:
+def _can_be_named(name: str) -> bool:
+    """A pattern's surrounding space is ignored, and TOML cannot hold a lone surrogate."""
+    return name == name.strip().encode(errors="replace").decode()
+
+
+def _entry_for(result: Result, file: str, usual_device: str) -> tuple[str, Fields]:
     red = [incident for incident in result.incidents if incident.outcome != "skipped"]
     is_fatal = any(i.type in _FATAL or " unusable in this process" in i.text for i in red)
-    file = os.path.basename(result.file) if os.path.isabs(result.file) else result.file
-    fields: Fields = {"file": file, "test": result.name}
+    fields: Fields = {"file": pattern_for(file), "test": pattern_for(result.name)}
     if result.facets.device != usual_device:
         fields["device"] = result.facets.device
     if not is_fatal:
@@ -157,10 +193,3 @@ def _entry_for(result: Result, usual_device: str) -> tuple[str, Fields]:
     headline = next(iter(red[0].message.strip().splitlines()), "")
     fields["reason"] = f"{red[0].type}: {headline}".removesuffix(": ")[:_LONGEST_REASON]
     return SKIP if is_fatal else XFAIL, fields
-
-
-def _write(path: str, text: str) -> None:
-    try:
-        write_atomically(Path(path), text.encode())
-    except (OSError, UsageError) as error:
-        raise UsageError(f"Cannot write {path}: {error}") from None

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import re
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -50,8 +51,8 @@ class Patterns:
 
     def __init__(self, value: Any) -> None:
         patterns = {pattern.strip() for pattern in listed(value)}
-        self.globs = sorted(pattern for pattern in patterns if "*" in pattern)
-        self.literals = patterns.difference(self.globs)
+        self.globs = sorted(pattern for pattern in patterns if len(pieces_of(pattern)) > 1)
+        self.literals = {pieces_of(pattern)[0] for pattern in patterns.difference(self.globs)}
 
     def match(self, names: Collection[str]) -> bool:
         return not self.literals.isdisjoint(names) or any(
@@ -108,9 +109,21 @@ def dtypes_of(value: Any) -> list[str]:
     return [DTYPE_ALIASES.get(name, name) for name in folded]
 
 
+def pattern_for(name: str) -> str:
+    """Return the pattern that matches this name and no other."""
+    return name.replace("*", r"\*")
+
+
+def pieces_of(pattern: str) -> list[str]:
+    """Return the texts before, between and after a pattern's wildcards."""
+    if r"\*" not in pattern:
+        return pattern.split("*")
+    return [piece.replace(r"\*", "*") for piece in re.split(r"(?<!\\)\*", pattern)]
+
+
 def matches(pattern: str, name: str) -> bool:
     """Only ``*`` is special, since names hold brackets and question marks of their own."""
-    first, *rest = pattern.split("*")
+    first, *rest = pieces_of(pattern)
     if not rest:
         return first == name
     if not name.startswith(first):

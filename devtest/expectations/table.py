@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 
 from devtest.atomic import WriteError, write_atomically
 from devtest.expectations import layout
-from devtest.expectations.entries import KINDS, Candidate, Entry, listed, matches
+from devtest.expectations.entries import KINDS, Candidate, Entry, listed, matches, pieces_of
 from devtest.expectations.reading import parse, read_text
 
 _GRAM = 6
@@ -128,7 +128,7 @@ def _look_up(index: _Index, names: frozenset[str]) -> Iterator[int]:
 def _rarest_gram(pattern: str, by_gram: Mapping[str, Sized]) -> str:
     """Pick a few letters that every name which fits the pattern has, and few other patterns use."""
     rarest, least = "", 2**62
-    for part in pattern.split("*"):
+    for part in pieces_of(pattern):
         for at in range(len(part) - _GRAM, -1, -1):
             gram = part[at : at + _GRAM]
             if (uses := len(by_gram.get(gram, ()))) == 0:

@@ -1,10 +1,11 @@
 """Noticing that a file which the tests depend on has been saved."""
 
-import contextlib
-import importlib.util
 import os
 import time
 from collections.abc import Callable, Iterable
+from pathlib import Path
+
+from devtest.atomic import remove_bytecode
 
 _POLL_SECONDS = 0.02
 _SEARCH_SECONDS = 0.5
@@ -59,9 +60,7 @@ class Watcher:
             time.sleep(max(_POLL_SECONDS, 5 * (time.monotonic() - start)))
         changed, self._changed = sorted(self._changed), set()
         for path in changed:
-            # Python trusts its bytecode if the size and the second of the source are the same.
-            with contextlib.suppress(OSError):
-                os.unlink(importlib.util.cache_from_source(path))
+            remove_bytecode(Path(path))
         self._run_began = time.time_ns()
         return changed
 

@@ -2,6 +2,7 @@ import codecs
 import importlib.util
 import itertools
 import os
+import py_compile
 import random
 import sys
 import textwrap
@@ -231,6 +232,31 @@ def test_accepting_under_pytest(tmp_path):
     assert "2 passed" in accepted.stdout, accepted.stdout
     assert (tmp_path / "expect" / "T.test_n_2.expect").read_text() == "2"
     assert harness.python(tmp_path, path).returncode == 0
+
+
+def test_workers_cannot_accept_two_outputs_at_one_place(tmp_path):
+    source = """
+        class T(TestCase):
+            def test_both_new(self, device): self.assertExpectedInline(device, 'old')
+            def test_one_new(self, device): self.assertExpectedInline(device, "cpu")
+            def test_same(self, device): self.assertExpectedInline("b", '''a''')
+        devtest.instantiate_device_type_tests(T, globals())
+    """
+    path = harness.write(tmp_path, source)
+    before = path.read_text()
+    variables = {"EXPECTTEST_ACCEPT": "1", "PYTHONDONTWRITEBYTECODE": ""}
+    done = harness.devtest(tmp_path, "run", "--device", "cpu,sim", **variables)
+    errors = sorted(name for name, outcome in done.events.outcomes.items() if outcome != "passed")
+    assert [name.split(".")[1] for name in errors] == ["test_both_new_sim", "test_one_new_sim"]
+    assert all("different outputs" in done.events.text(name) for name in errors)
+    assert path.read_text() == before.replace("'''a'''", "'''b'''")
+
+
+def test_accepting_leaves_no_bytecode_of_the_old_literal(suite):
+    suite.write("def test(self): self.assertExpectedInline('new', '''old''')")
+    compiled = py_compile.compile(suite.path)
+    suite.accepts()
+    assert not os.path.exists(compiled)
 
 
 def test_a_missing_file_says_how_to_accept(suite):

@@ -6,6 +6,8 @@ import pytest
 import torch
 from harness import devtest
 
+from devtest.cli import main
+
 X = torch.arange(1.0, 7.0).view(2, 3)
 
 
@@ -148,3 +150,16 @@ def test_the_page_is_self_contained_and_names_stay_text(save, diff):
 def test_two_reports_cannot_share_a_place(save, diff, tmp_path):
     found = diff(save("a", {"x": 1}), "a", "--html", tmp_path / "report.json")
     assert found.status == 2 and "--json and --html" in found.text
+
+
+@pytest.mark.parametrize("mistake", ["absent", "a --no-such-option", "a --only other"])
+def test_a_diff_that_stops_leaves_no_report_that_passes(save, mistake):
+    def status_of(words):
+        with pytest.raises(SystemExit) as stop:
+            main(["diff", "a", *words.split(), "--json", "d.json", "--html", "d.html"])
+        return stop.value.code, json.loads(Path("d.json").read_text())["passed"]
+
+    save("a", {"x": X})
+    assert status_of("a") == status_of("a") == (0, True)
+    assert status_of(mistake) == (2, False) and "has not ended" in Page("d.html").text
+    assert status_of("a") == (0, True)

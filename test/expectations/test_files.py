@@ -151,3 +151,53 @@ def test_an_update_tells_files_of_one_name_apart_and_follows_imports(tmp_path):
     devtest(tmp_path, *flags, "--update-expectations")
     assert devtest(tmp_path, *flags, "a", "--update-expectations").returncode == 0
     assert devtest(tmp_path, *flags).stderr.endswith("OK (expected failures=3)\n")
+
+
+def test_an_update_names_only_the_test_that_failed(tmp_path):
+    source = r"""
+        import os
+        class T(TestCase):
+            @devtest.parametrize("word", ["*", "a", r"\*", r"\a"])
+            def test(self, device, word):
+                if {} and "*" in word: os.abort() if word == "*" else 1 / 0
+        devtest.instantiate_device_type_tests(T, globals())
+    """
+    (tmp_path / "sub").mkdir()
+    write(tmp_path, source.format(True))
+    write(tmp_path / "sub", source.format(False))
+    flags = ("run", "--expectations", "new.toml")
+    devtest(tmp_path, *flags, "--update-expectations")
+    done = devtest(tmp_path, *flags)
+    assert "Ran 8 tests" in done.stderr
+    assert done.stderr.endswith("OK (skipped=1, expected failures=1)\n")
+
+
+STARRED = """
+class T(TestCase):
+    @devtest.parametrize("word", ["*", "a"])
+    def test(self, device, word): self.assertEqual(word, "*")
+devtest.instantiate_device_type_tests(T, globals())
+"""
+
+
+def test_an_update_narrows_by_the_exact_name_and_keeps_a_byte_order_mark(expect):
+    text = '\ufeffdevice = "cpu"\n[[xfail]]\ntest = "TCPU.test_word_*_cpu"\nreason = "r"\n'
+    after = expect(text, "--update-expectations", STARRED).file.read_bytes()
+    assert after.startswith("\ufeff".encode())
+    assert expect(after, "", STARRED).printed.endswith("OK (expected failures=1)\n")
+
+
+def test_an_update_removes_nothing_from_a_file_that_was_edited_meanwhile(expect):
+    source = """
+        class T(TestCase):
+            def test(self, device):
+                path = devtest.settings.run_options().expectations
+                with open(path) as file: text = file.read()
+                mine = '[[xfail]]\\ntest = "mine"\\nreason = "r"\\n'
+                with open(path, "w") as file: file.write(text.replace("[[", mine + "[["))
+        import devtest.settings
+        devtest.instantiate_device_type_tests(T, globals())
+    """
+    text = 'device = "cpu"\n[[xfail]]\ntest = "test"\nreason = "r"\n'
+    run = expect(text, "--update-expectations", source)
+    assert "changed during the run" in run.printed and '"mine"' in run.file.read_text()

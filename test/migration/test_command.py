@@ -1,10 +1,13 @@
 """``devtest migrate`` and the files on disk."""
 
+import os
 import shutil
 import subprocess
 
 import pytest
 from harness import python
+
+from devtest.cli import main
 
 BEFORE = b"from torch.testing._internal.common_utils import TestCase\r\nx = 1"
 AFTER = b"from devtest import TestCase\r\nx = 1"
@@ -66,6 +69,37 @@ def test_a_bad_file_is_named_and_the_others_are_migrated(tmp_path, command, data
     assert (done.status, bad.read_bytes(), good.read_bytes()) == (1, data, AFTER)
     assert done.err.startswith("bad.py: not migrated: ")
     assert complaint in done.err
+
+
+@pytest.mark.parametrize("links", [[], ["link"]])
+def test_a_failed_write_leaves_the_file_whole(tmp_path, capsys, limit_file_size, links):
+    path = put(tmp_path / "a.py")
+    for name in links:
+        os.link(path, tmp_path / name)
+    with limit_file_size(10), pytest.raises(SystemExit) as stop:
+        main(["migrate", str(path)])
+    assert (stop.value.code, path.read_bytes()) == (1, BEFORE)
+    assert sorted(os.listdir(tmp_path)) == ["a.py", *links]
+    printed = capsys.readouterr()
+    assert "File too large" in printed.err and "Rewrote 0" in printed.out
+
+
+def test_hard_links_stay_one_file(tmp_path, command):
+    first = put(tmp_path / "a.py")
+    for name in ("b.py", "elsewhere"):
+        os.link(first, tmp_path / name)
+    assert command(".").status == 0
+    assert (first.stat().st_nlink, (tmp_path / "elsewhere").read_bytes()) == (3, AFTER)
+
+
+@pytest.mark.skipif(not hasattr(os, "geteuid") or os.geteuid() != 0, reason="needs root")
+def test_a_file_keeps_its_owner_and_gets_a_new_time(tmp_path, command):
+    path = put(tmp_path / "a.py")
+    os.chown(path, 4321, 8765)
+    os.utime(path, (0, 0))
+    assert command(".").status == 0 and path.read_bytes() == AFTER
+    status = path.stat()
+    assert (status.st_uid, status.st_gid) == (4321, 8765) and status.st_mtime > 0
 
 
 @pytest.mark.parametrize(("target", "complaint"), [("no", "no file"), ("a.txt", "not a Python")])

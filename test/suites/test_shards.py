@@ -1,11 +1,13 @@
 import json
 import random
 import shutil
+import sys
 from collections import Counter
 
 import pytest
-from harness import devtest, python, write
+from harness import devtest, load, python, write
 
+from devtest import run_tests
 from devtest.cli import main
 from devtest.suites.shards import divide
 
@@ -115,6 +117,13 @@ def rewritten(change):
     return lambda lines: [json.dumps(change(json.loads(line))) + "\n" for line in lines]
 
 
+def replaced(old, new):
+    return lambda lines: [line.replace(old, new) for line in lines]
+
+
+FAILURE = {"outcome": "failed", "type": "AssertionError", "message": "", "text": "No."}
+
+
 @pytest.mark.parametrize(
     ("edit", "streams", "status", "text"),
     [
@@ -135,6 +144,20 @@ def rewritten(change):
         (rewritten(lambda e: e | {"outcome": "fine"}), "1 2 3", 2, "`outcome` cannot be 'fine'"),
         (rewritten(lambda e: e | {"status": 2}), "1 2 3", 1, "ended with status 2"),
         (rewritten(lambda e: e | {"version": 2}), "1 2 3", 2, "version 2 is newer"),
+        (rewritten(lambda e: e | {"shards": 10**10}), "2", 2, "a run has at most 10000"),
+        (rewritten(lambda e: e | {"shard": 4}), "1 2 3", 2, "no shard 4 of 3"),
+        (rewritten(lambda e: e | {"shards": 0}), "2", 2, "no shard 2 of 0"),
+        (rewritten(lambda e: e | {"seconds": 10**400}), "1 2 3", 2, "`seconds` cannot be 1000"),
+        (rewritten(lambda e: e | {"seconds": float("nan")}), "1 2 3", 2, "cannot be nan"),
+        (rewritten(lambda e: e | {"tests": "abc"}), "1 2 3", 2, "`tests` cannot be 'abc'"),
+        (rewritten(lambda e: e | {"file": "x" * 10**5}), "1 2 3", 2, "`file` cannot be"),
+        (rewritten(lambda e: e | {"incidents": [FAILURE]}), "1 2 3", 1, "FAILED (failures=10)"),
+        (replaced('"shards"', '"Shards"'), "1 2 3", 2, "`Shards` should be `shards`"),
+        (replaced('"result"', '"Result"'), "1 2 3", 2, "`event` cannot be 'Result'"),
+        (lambda lines: ["\0" * 2**21], "2", 2, "2:1: this is not an event"),
+        (lambda lines: [lines[0], lines[-1]], "1 2 3", 1, "its results are missing"),
+        (lambda lines: [*lines, lines[0][:30]], "1 2 3", 2, "this is not an event"),
+        (lambda lines: lines[1:], "2", 2, "the first event must be `began`"),
     ],
 )
 def test_streams_that_do_not_fit_are_not_green(report, tmp_path, edit, streams, status, text):
@@ -142,3 +165,59 @@ def test_streams_that_do_not_fit_are_not_green(report, tmp_path, edit, streams, 
     stream.write_bytes("".join(edit(stream.read_text().splitlines(keepends=True))).encode())
     found, printed = report(*streams.split())
     assert found == status and text in printed
+
+
+def test_each_run_in_a_joined_file_counts(report, tmp_path):
+    joined = "".join((tmp_path / name).read_text() for name in "123")
+    (tmp_path / "joined").write_text(joined.replace('"status": 0', '"status": 1', 1))
+    status, printed = report("joined")
+    assert status == 1 and "ended with status 1" in printed
+
+
+def test_a_failure_without_an_incident_is_no_skip_in_junit(report, tmp_path):
+    stream = tmp_path / "2"
+    stream.write_text(stream.read_text().replace('"passed"', '"failed"', 1))
+    assert report("1", "2", "3", "--junit", "x")[0] == 1
+    assert (tmp_path / "x").read_text().count("<failure") == 1
+
+
+def test_the_first_run_needs_no_timings_but_all_shards_must_agree(report, tmp_path, monkeypatch):
+    def run_shard(index):
+        module = load(SOURCE.format(name="B", seconds=20, count=20), __file__="test_b.py")
+        monkeypatch.setitem(sys.modules, "__main__", module)
+        flags = f"--timings ci/timings.json --shard {index}/2 --events s{index}"
+        with pytest.raises(SystemExit) as stop:
+            run_tests(["test_b.py", *flags.split()])
+        assert stop.value.code == 0
+
+    run_shard(1)
+    run_shard(2)
+    status, printed = report("s1", "s2", "--timings", "ci/timings.json")
+    assert status == 0 and "Ran 20 tests" in printed
+    assert printed.count("ci/timings.json does not exist") == 3  # Each shard, and the merge.
+    run_shard(2)
+    status, printed = report("s1", "s2")
+    assert status == 1 and "not shards of one run" in printed
+
+
+def test_a_misspelt_timings_file_is_named(report, tmp_path):
+    report("1", "2", "3", "--timings", "timings.json")
+    done = devtest(tmp_path, "run", "test_a.py", "--timings", "timing.json", "-q", "-j", 1)
+    assert "timing.json does not exist" in done.stderr and "mean 'timings.json'?" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("text", "complaint"),
+    [
+        ('{"version": 1, "files": {"a": {"b": 1e308}}}', "b takes 1e+308 seconds"),
+        ('{"version": 1, "Files": {}}', "the keys `version` and `files`"),
+        ('{"version": 1, "files": {"a": 3}}', "`files` must be"),
+        ('{"version": 2, "files": {}}', "it has version 2"),
+        ("[" * 10**6, "is not a timings file"),
+    ],
+    ids=range(5),
+)
+def test_bad_timings_are_refused(tmp_path, text, complaint):
+    (tmp_path / "t.json").write_text(text)
+    done = devtest(tmp_path, "run", "--timings", "t.json")
+    assert done.returncode == 2 and complaint in done.stderr
