@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import json
+import re
 import reprlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -81,9 +82,9 @@ def _event(line: str, previous: Event | None) -> Event | None:
         return _began(fields)
     if previous is None:
         raise ValueError("the first event must be `began`")
-    if kind is None:  # A later release may add kinds.
-        if name.strip().casefold() in _KINDS:
-            raise ValueError(f"`event` cannot be {name!r}")
+    if kind is None:  # A later release may add kinds, whose names will be in lower case.
+        if not re.fullmatch("[a-z][a-z0-9_-]*", name):
+            raise ValueError(f"`event` cannot be {reprlib.repr(name)}")
         return None
     if kind is Result:
         return _result(fields)

@@ -46,6 +46,7 @@ def test_each_save_reruns_fresh_code_with_failures_first(tmp_path):
 
     environment = {k: v for k, v in os.environ.items() if k != "PYTHONDONTWRITEBYTECODE"}
     command = [sys.executable, "-m", "devtest", "watch", "-v", "-j", "1", "--timeout", "60"]
+    command += ["--junit", "report.xml", "--timings", "timings.json"]
     watch = subprocess.Popen(
         command, cwd=tmp_path, env=environment, stderr=subprocess.PIPE, text=True
     )
@@ -53,6 +54,11 @@ def test_each_save_reruns_fresh_code_with_failures_first(tmp_path):
     guard.start()
     try:
         assert next_run()[0] == [("a", "ok"), ("data", "ok"), ("kernel", "ok")]
+        (tmp_path / "timings.json").write_text("{")
+        save("VALUE = 3")
+        assert "not a timings file" in next_run()[1]
+        assert "<error" in (tmp_path / "report.xml").read_text()
+        (tmp_path / "timings.json").unlink()
         save("VALUE = 2")
         outcomes, text = next_run()
         assert outcomes[-1] == ("kernel", "FAIL") and "Changed: kernel.py\n" in text
