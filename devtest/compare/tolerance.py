@@ -82,13 +82,17 @@ def given_tolerance(rtol: float | None, atol: float | None) -> Tolerance | None:
 
 def amount(value: Any, name: str) -> float:
     """Return one term of a tolerance as a Python number. An int stays one, and so stays exact."""
-    if type(value) not in (int, float) and is_time(value):
+    number: float
+    if type(value) is float or type(value) is int:
+        number = value
+    elif is_time(value):
         raise ValueError(
             f"{name} must be a number, but got {value!r}. Dates and durations are compared "
             "exactly. To allow a difference, divide both sides by a unit, such as "
             "np.timedelta64(1, 'ms'), and give the tolerance in that unit."
         )
-    number = int(value) if isinstance(value, (int, np.integer)) else float(value)
+    else:
+        number = int(value) if isinstance(value, (int, np.integer)) else float(value)
     if not number >= 0:
         raise ValueError(f"{name} must be zero or positive, but got {value}.")
     return number
