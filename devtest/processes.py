@@ -1,5 +1,6 @@
 """What workers and ranks have in common: how they start, and how their deaths are explained."""
 
+import atexit
 import contextlib
 import faulthandler
 import os
@@ -7,6 +8,7 @@ import signal
 import sys
 import threading
 import types
+import weakref
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, NoReturn
 
@@ -15,6 +17,8 @@ if TYPE_CHECKING:
 
 CAN_FORK = sys.platform not in ("win32", "darwin")
 """The system libraries of macOS do not survive a fork."""
+
+_clear_exit_handlers = atexit._clear
 
 _LIBRARY = os.path.dirname(threading.__file__)
 _MACHINERY = (
@@ -55,6 +59,25 @@ def intercept_exit(last_words: Callable[[int], int]) -> Callable[[], None]:
 
     os._exit = _exit
     return lambda: setattr(os, "_exit", real_exit)
+
+
+def share_exit_handlers() -> None:
+    """In a fork server, after its imports: let each fork inherit the ``atexit`` handlers.
+
+    Python 3.13 clears them in a fork, which would lose buffered logs and leave temporary folders.
+    """
+    # These unregister torch's own operators, which would take each fork longer than its start.
+    for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
+        finalizer.atexit = False
+    if sys.version_info >= (3, 13):
+        # A fork's first call puts the real function back, for the forks of its own.
+        atexit._clear = lambda: setattr(atexit, "_clear", _clear_exit_handlers)
+
+
+def run_exit_handlers() -> None:
+    """Take the steps of an interpreter's exit that a fork would skip."""
+    threading._shutdown()  # type: ignore[attr-defined]
+    atexit._run_exitfuncs()
 
 
 def lead_group() -> None:

@@ -1,4 +1,4 @@
-"""Workers and ranks start whatever the current folder holds, and wherever TMPDIR is."""
+"""Workers and ranks start and exit as new interpreters would, in any folder and any TMPDIR."""
 
 import sys
 
@@ -8,7 +8,11 @@ from harness import python, write
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="tests the fork servers")
 
 SOURCE = """
-import os, tempfile
+import logging.handlers, os, tempfile
+
+scratch = tempfile.TemporaryDirectory()
+log = logging.getLogger("buffered")
+log.addHandler(logging.handlers.MemoryHandler(9, target=logging.FileHandler("log")))
 
 class Checks:
     def test_surroundings(self):
@@ -16,6 +20,7 @@ class Checks:
         self.assertEqual(tempfile.gettempdir(), os.environ["TMPDIR"])
         self.assertNotIn("PYTHONSAFEPATH", os.environ)
         import neighbour
+        log.warning(type(self).__name__)
 
 class Worker(Checks, TestCase):
     pass
@@ -38,6 +43,7 @@ def test_a_long_tmpdir_and_files_named_like_libraries(tmp_path, command):
     done = python(tmp_path, *command, write(tests, SOURCE), TMPDIR=str(temporary))
     assert done.returncode == 0 and "Ran 2 tests" in done.stderr, done.stderr
     assert not list(temporary.iterdir())
+    assert sorted((tmp_path / "log").read_text().split()) == ["Ranks", "Worker"]
 
 
 def test_workers_and_ranks_import_the_copy_that_their_script_did(tmp_path):

@@ -22,7 +22,7 @@ from devtest.distributed import torchrun
 from devtest.distributed.fellows import Fellows
 from devtest.distributed.launch import ClassAddress
 from devtest.distributed.meeting import Meeting
-from devtest.distributed.rank import Assignment, Reporter, own_assignment
+from devtest.distributed.rank import Assignment, Reporter, own_assignment, run_shared_cleanups
 from devtest.distributed.reports import Kind, Record, Report
 from devtest.distributed.requirements import skip_reason
 from devtest.distributed.server import temporary_folder
@@ -268,5 +268,9 @@ class MultiProcessTestCase(TestCase):
         """What a rank does in place of ``tearDown``."""
 
     def _leave_group(self) -> None:
+        run_shared_cleanups(type(self))
+        self._destroy_group()
+
+    def _destroy_group(self) -> None:
         if self.destroy_pg_upon_exit and dist.is_available() and dist.is_initialized():
             dist.destroy_process_group()

@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 from devtest.distributed.case import DEFAULT_WORLD_SIZE, DefaultSize, MultiProcessTestCase
 from devtest.distributed.continuous import MultiProcContinuousTest
+from devtest.distributed.rank import run_shared_cleanups
 
 
 class DistributedTestBase(MultiProcessTestCase):
@@ -88,6 +89,6 @@ class MultiThreadedTestCase(MultiProcContinuousTest):
         type(self).tearDown(self)
 
     def _leave_group(self) -> None:
-        super()._leave_group()
+        self._destroy_group()
         self.tearDownClass()
-        self.doClassCleanups()
+        run_shared_cleanups(type(self))

@@ -9,6 +9,7 @@ import traceback
 import unittest
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
+from os import getpid
 from pathlib import Path
 from typing import Any
 
@@ -73,6 +74,8 @@ def main(rank: int, assignment: Assignment, surroundings: Surroundings, ties: Ti
     processes.lead_group()
     _end_with_parent(ties.lifeline)
     _keep_last_stack(stack_file(ties.folder, rank), assignment.timeout)
+    # The system keeps only the lowest byte of a status, so 256 would read as success.
+    processes.intercept_exit(lambda status: status if status % 256 else int(status != 0))
     try:
         surroundings.enter()
         assignment.meeting.enter(rank, assignment.file_name)
@@ -81,7 +84,9 @@ def main(rank: int, assignment: Assignment, surroundings: Surroundings, ties: Ti
         surroundings.import_main()
         arguments = (rank, assignment.test_name, assignment.file_name, ties.pipe)
         with settings.using(assignment.options):
-            assignment.test_class.load()._run(*arguments, **assignment.run_keywords)
+            test_class = assignment.test_class.load()
+            _forget_cleanups(test_class)
+            test_class._run(*arguments, **assignment.run_keywords)
     except _Dismissal:
         pass
     except BaseException as error:
@@ -90,8 +95,23 @@ def main(rank: int, assignment: Assignment, surroundings: Surroundings, ties: Ti
         ties.pipe.send(Report.of(error, traceback.format_exc()))
         ties.pipe.send(Report(Kind.FINISHED))
     finally:
-        if ties.wishes:
+        if ties.wishes:  # It came from devtest's server, so no exit handler is its parent's.
             wish_for_imports(ties.wishes)
+            processes.run_exit_handlers()
+
+
+def _forget_cleanups(test_class: Any) -> None:
+    """Leave the cleanups that importing the file registers to the parent, which has them too."""
+    test_class._class_cleanups.clear()
+    unittest.case._module_cleanups.clear()  # type: ignore[attr-defined]
+
+
+def run_shared_cleanups(test_class: Any) -> None:
+    """Run the class and module cleanups that this rank's tests registered. Raise if one fails."""
+    test_class.doClassCleanups()
+    unittest.doModuleCleanups()
+    for _, error, _ in test_class.tearDown_exceptions:
+        raise error
 
 
 def _keep_last_stack(path: Path, timeout: float) -> None:
@@ -116,7 +136,7 @@ class Reporter(unittest.TestResult):
 
     def __init__(self, pipe: Connection) -> None:
         super().__init__()
-        self._pipe = pipe
+        self._pipe, self._pid = pipe, getpid()
         self._said: set[Kind] = set()
 
     def _send(self, report: Report) -> None:
@@ -145,8 +165,11 @@ class Reporter(unittest.TestResult):
         for stream in (sys.stdout, sys.stderr):
             with contextlib.suppress(OSError, ValueError):
                 stream.flush()
+        has_problems = bool(self._said.intersection(PROBLEMS))
+        if getpid() != self._pid:  # The test forked, and the child has run on to here.
+            os._exit(has_problems)
         self._pipe.send(Report(Kind.FINISHED))
-        if self._said.intersection(PROBLEMS):
+        if has_problems:
             raise _Dismissal
 
     def wait(self, seconds: float | None = None) -> str | None:

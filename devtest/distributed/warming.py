@@ -9,6 +9,8 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
+from devtest import processes
+
 WISHES_KEY = "DEVTEST_RANK_SERVER_WISHES"
 """Given to the server alone: a folder with a file named after each module that it should import."""
 
@@ -65,10 +67,12 @@ def prepare_server(wishes: Path) -> None:
             pending.difference_update(granted)  # First, since a trial forks too.
             for name in filter(is_safe_to_import, granted):
                 importlib.import_module(name)
+                processes.share_exit_handlers()
             gc.freeze()  # A rank's collector then leaves the shared pages alone.
 
     # Otherwise asking whether there is a GPU would make it unusable in every fork.
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
+    processes.share_exit_handlers()
     os.register_at_fork(before=grant_wishes)
     # Taking torch apart costs half a second, during which the run's output pipes stay open.
     atexit.register(lambda: os.getpid() == server and os._exit(0))

@@ -11,10 +11,10 @@ import site
 import sys
 from collections.abc import Callable
 from os import ftruncate, write
-from typing import Any
+from typing import Any, NoReturn
 
 from devtest import processes
-from devtest.events import Facets
+from devtest.events import RED, Facets, Result
 from devtest.runner.output import WorkerOutput
 from devtest.runner.protocol import Note, Opened, Phase, Step, WorkerFiles, encode
 from devtest.watchdog import Watchdog
@@ -53,7 +53,7 @@ class Journal:
 
     def emit(self, note: Note) -> None:
         if _getpid() != self._pid:  # A test forked, and its child has run on to here.
-            _exit(0)
+            _end_fork(note)
         data = encode(note)
         while written := write(self._notes, data):
             if not (data := data[written:]):
@@ -123,6 +123,14 @@ class Journal:
                 ftruncate(self._recent_stack, 0)
                 write(self._recent_stack, f"{step.name!a}\n".encode())
                 faulthandler.dump_traceback(self._recent_stack)
+
+
+def _end_fork(note: Note) -> NoReturn:
+    """Exit as the child would under unittest, since the test may check its status."""
+    if isinstance(note, Result) and note.outcome in RED:
+        write(2, "".join(each.text for each in note.incidents).encode(errors="backslashreplace"))
+        _exit(1)
+    _exit(0)
 
 
 # Bound now, since a test may leave a mock in their place.

@@ -5,9 +5,8 @@ import gc
 import os
 import pkgutil
 import shutil
-import weakref
 
-from devtest import settings
+from devtest import processes, settings
 from devtest.devices import plugins
 
 _USED_BY_MOST = (
@@ -30,9 +29,7 @@ def _prepare(folder: str) -> None:
     for name in _USED_BY_MOST:
         pkgutil.resolve_name(name)
     plugins.installed()  # Their names alone: a back end may touch its device when it is imported.
-    # These unregister torch's own operators, which would take each worker longer than its start.
-    for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
-        finalizer.atexit = False
+    processes.share_exit_handlers()
     atexit.register(_tidy_up, folder, os.getpid())
     # A collection in a worker would otherwise write to, and so copy, every page of torch's objects.
     gc.freeze()

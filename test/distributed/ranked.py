@@ -77,6 +77,21 @@ class Endings(Pair):
     def test_cleanup(self):
         self.addCleanup(self.assertEqual, self.rank, 0)
 
+    def test_class_cleanup(self):
+        self.addClassCleanup(self.assertEqual, self.rank, 0, "in the class's cleanup")
+
+    def test_module_cleanup(self):
+        unittest.addModuleCleanup(self.assertEqual, self.rank, 0, "in the module's cleanup")
+
+    def test_exit_256(self):
+        if self.rank == 1:
+            os._exit(256)
+
+    def test_only_a_fork_finishes(self):
+        if self.rank == 1 and os.fork():
+            os.wait()
+            os._exit(0)
+
     def test_abort(self):
         os.abort() if self.rank == 1 else hang()
 
@@ -251,11 +266,13 @@ class OwnRun(Pair):
         self.connect()
         self.run_test(test_name, pipe)
         assert test_name != "test_late", "after the test"
+        if test_name == "test_late_exit":
+            sys.exit(256)
 
     def test_connected(self):
         dist.barrier()
 
-    test_forgotten = test_late = test_connected
+    test_forgotten = test_late = test_late_exit = test_connected
 
 
 @devtest.instantiate_parametrized_tests
@@ -326,6 +343,8 @@ class Threaded(devtest.MultiThreadedTestCase):
 
     def test_wrong(self):
         self.total += 1
+
+    test_class_cleanup = Endings.test_class_cleanup
 
 
 class Continuous(devtest.MultiProcContinuousTest):

@@ -72,6 +72,11 @@ ENDINGS = {
     "Endings.test_subtest": ["fail", "Rank 1 failed:\nIn subtest (size=3)"],
     "Endings.test_subtest_then_crash": ["fail", "said first", "exited with 3"],
     "Endings.test_cleanup": ["fail", "Rank 1 failed:"],
+    "Endings.test_class_cleanup": ["fail", "Rank 1 failed:", "in the class's cleanup"],
+    "Endings.test_module_cleanup": ["fail", "Rank 1 failed:", "in the module's cleanup"],
+    "Endings.test_exit_256": ["error", "Rank 1 exited with 1 before finishing"],
+    "Endings.test_only_a_fork_finishes": ["error", "Rank 1 exited with 0 before finishing"],
+    "OwnRun.test_late_exit": ["error", "exited with 1 after finishing"],
     "Endings.test_abort": ["error", "Rank 1 was killed by SIGABRT", "Rank 0 was then stopped"],
     "Endings.test_killed": ["error", "Rank 1 was killed by SIGKILL"],
     "Endings.test_exit_7": ["error", "Rank 1 exited with 7 before finishing"],
@@ -224,6 +229,12 @@ def test_tests_that_were_written_for_threads(ranked):
     outcomes = run_in_order(ranked.Threaded, "test_right", "test_again", "test_wrong")
     assert list(outcomes.kinds.values()) == ["pass", "pass", "fail"], outcomes.texts
     assert "Rank 1 failed" in outcomes.texts["Threaded.test_wrong"]
+
+
+def test_a_class_cleanup_that_fails_in_a_lasting_rank_counts(ranked):
+    outcomes = run_in_order(ranked.Threaded, "test_class_cleanup")
+    assert list(outcomes.kinds.values()) == ["pass", "error"], outcomes.texts
+    assert "in the class's cleanup" in "".join(outcomes.texts.values())
 
 
 def test_without_ranks_the_body_runs_here():

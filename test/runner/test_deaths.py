@@ -74,7 +74,10 @@ class Plain(unittest.TestCase):
     def test_b(self): fragile.synchronize()
     def test_c_forks_and_both_return(self):
         if pid := os.fork():
-            os.waitpid(pid, 0)
+            self.assertEqual(os.waitpid(pid, 0)[1], 0)
+    def test_d_forks_and_the_child_fails(self):
+        self.assertTrue(pid := os.fork(), "in the child")
+        self.assertEqual(os.waitpid(pid, 0)[1], 0)
 
 class SetUpDies(TestCase):
     @classmethod
@@ -155,8 +158,11 @@ def test_a_death_is_blamed_on_its_test_and_the_rest_run(massacre):
     outcomes = {k: v for k, v in massacre.events.outcomes.items() if not k.startswith("T.")}
     assert {name for name in outcomes if outcomes[name] != "passed"} == {
         *("Plain.test_a", "SetUpDies.test_a", "SetUpDies.test_b", "C.test"),
+        "Plain.test_d_forks_and_the_child_fails",
         *(f"SetUpPoisons.test_{letter}" for letter in "abcdefgh"),
     }
+    forked = massacre.events.results["Plain.test_d_forks_and_the_child_fails"]
+    assert "in the child" in forked["output"]
     assert len((massacre.folder / "poisonings").read_text()) <= 6  # Not once for each test.
     problems = {key: e["incident"]["text"] for key, e in massacre.events.problems.items()}
     for key, text in {
