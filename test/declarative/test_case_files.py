@@ -86,6 +86,17 @@ BAD = [
     ("a.yaml", "- {[1]: 1}", ":1: a key must be"),
     ("a.yaml", "[" * 100 + "]" * 100, ":1: it is nested more than 64"),
     ("a.yaml", BOMB, ":22: its aliases stand for more than 10,000,000 values"),
+    ("a.yaml", BOMB[: BOMB.index("  a18")], ": its aliases stand for 1,048,534 values, too many"),
+    ("a.yaml", f"- a: &a {'x' * 10**5}\n  name: [{'*a,' * 10**4}]", ":2: its aliases stand for"),
+    ("a.yaml", f"- a: &a\n    ? {'x' * 10**5}\n  b: [{'*a,' * 10**4}]", ":3: its aliases stand"),
+    ("a.yaml", f"- &a {{name: {'x' * 2000}}}\n- *a", ": record 1: `name` has more than 1,000"),
+    ("a.yaml", f"- name: 0x{'f' * 5000}", ":1: record 1: `name` is a number with thousands"),
+    ("a.toml", f"[[c]]\nskip = 0x{'f' * 5000}", ":1: record 1: `skip` is a number with thousands"),
+    ("a.toml", "[[c]]\n" + "a." * 900 + "a = 1", ": it is nested more than 64"),
+    *(
+        ("a.yaml", f"- skip: {word}", ":1: record 1: `skip` is '")
+        for word in ("None", "'null'", "NIL", "'0'", "N/A", "flase", "false,", "'~'", "' '")
+    ),
     ("a.csv", "x\n1", ": its name must end in one of .json"),
 ]
 
@@ -95,6 +106,21 @@ def test_a_bad_file_is_an_error_of_its_test_that_says_where(tmp_path, name, text
     _, outcomes = read(tmp_path / name, text)
     assert [*outcomes.kinds.values()] == ["error"]
     assert name + complaint in "".join(outcomes.texts.values())
+
+
+@pytest.mark.parametrize(
+    "name, text, hint",
+    [
+        ("a.json", f"[{A},\n]", "comma"),
+        ("a.json", f"// Cases.\n[{A}]", "JSON has no comments"),
+        ("a.toml", "[[c]]\nx =\xa01", "has a no-break space"),
+        ("a.yaml", "- x:\xa01\n  y: 2", "has a no-break space"),
+        ("a.yaml", "a:\n\tx: 1", r"The line is '\tx: 1'"),
+    ],
+    ids=range(5),
+)
+def test_a_syntax_error_names_a_cause_that_is_hard_to_see(tmp_path, name, text, hint):
+    assert hint in read(tmp_path / name, text)[1].texts["T.test"]
 
 
 def test_a_missing_file_gets_a_suggestion(tmp_path):

@@ -14,6 +14,7 @@ import torch
 from devtest.case.base import TestCase
 from devtest.case.marks import Context, Decorator, Function, Mark, factory
 from devtest.declarative.files.case import Case
+from devtest.declarative.files.mistakes import Suspect, WatchedCase, suspects_in
 from devtest.declarative.files.records import Record, records_in
 from devtest.devices.registry import device_types, devices_of
 from devtest.errors import UsageError, suggestion
@@ -77,20 +78,27 @@ class _Binding(Mark):
         record: Record = context.arguments["case"]
         dtypes = [each for each in dtypes_in(context.arguments) if isinstance(each, torch.dtype)]
         dtypes = dtypes or [torch.get_default_dtype()]
-        if record.skip:
-            return [unittest.skip(record.skip)]
-        if record.dtypes is not None and not record.dtypes.issuperset(dtypes):
-            names = ", ".join(map(dtype_name, dtypes))
-            return [unittest.skip(f"The record's `dtypes` leave out {names}")]
-        return [functools.partial(self._with_case, context, dtypes[0])]
+        suspects = list(suspects_in(record.fields))
+        if not any(suspect.is_certain for suspect in suspects):
+            if record.skip:
+                return [unittest.skip(record.skip)]
+            if record.dtypes is not None and not record.dtypes.issuperset(dtypes):
+                names = ", ".join(map(dtype_name, dtypes))
+                return [unittest.skip(f"The record's `dtypes` leave out {names}")]
+        return [functools.partial(self._with_case, context, dtypes[0], suspects)]
 
-    def _with_case(self, context: Context, dtype: torch.dtype, function: Function) -> Function:
+    def _with_case(
+        self, context: Context, dtype: torch.dtype, suspects: list[Suspect], function: Function
+    ) -> Function:
         @functools.wraps(function)
         def test(owner: unittest.TestCase, /, *, case: Record, **arguments: Any) -> Any:
             judge = owner if isinstance(owner, TestCase) else TestCase()
             try:
-                bound = Case(case, judge, _device_of(context), dtype, self.indices)
-                return function(owner, case=bound, **arguments)
+                setting = case, judge, _device_of(context), dtype, self.indices
+                if suspects:
+                    call = functools.partial(function, owner, **arguments)
+                    return WatchedCase(*setting).run_test(call, suspects)
+                return function(owner, case=Case(*setting), **arguments)
             except unittest.SkipTest:
                 raise
             except Exception as error:

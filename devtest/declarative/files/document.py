@@ -3,6 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from devtest.parsing import excerpt
+
 DEEPEST = 64
 TOO_DEEP = f"it is nested more than {DEEPEST} levels deep. A tensor needs one for each dimension"
 
@@ -22,4 +24,4 @@ class Malformed(Exception):
 
 
 def repeated(key: str) -> str:
-    return f"the key {key!r} comes twice, so one value would be lost. Remove or rename one"
+    return f"the key {excerpt(key)} comes twice, so one value would be lost. Remove or rename one"

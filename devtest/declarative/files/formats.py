@@ -2,11 +2,11 @@
 
 import json
 import re
-from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from devtest.declarative.files.document import Document, Malformed, repeated
+from devtest.parsing import RepeatedKey, json_hint, load_toml, syntax_hint, without_repeats
 
 _JSON_TOKEN = re.compile(r'"(?:[^"\\]|\\.)*+"(\s*:)?|[\[\]{}\n]')
 _TOML_HEADER = re.compile(r"""[ \t]*\[\[?\s*(?:[\w-]+|"[^"]*"|'[^']*')\s*\]\]?\s*(?:#.*)?""")
@@ -29,9 +29,10 @@ def parse_toml(text: str) -> Document:
         return [n for n, line in enumerate(text.split("\n"), 1) if _TOML_HEADER.fullmatch(line)]
 
     try:
-        return Document(tomli.loads(text), find_lines)
+        return Document(load_toml(text), find_lines)
     except tomli.TOMLDecodeError as error:
-        raise Malformed(f"this is not TOML: {error.msg}", error.lineno) from None
+        hint = syntax_hint(text, error.lineno)
+        raise Malformed(f"this is not TOML: {error.msg}. {hint}", error.lineno) from None
 
 
 def parse_yaml(text: str) -> Document:
@@ -50,13 +51,7 @@ PARSERS: dict[str, Callable[[str], Document]] = {
 }
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if len(mapping := dict(pairs)) < len(pairs):
-        raise KeyError(Counter(key for key, _ in pairs).most_common(1)[0][0])
-    return mapping
-
-
-_DECODER = json.JSONDecoder(object_pairs_hook=_without_repeats)
+_DECODER = json.JSONDecoder(object_pairs_hook=without_repeats)
 
 
 def _decoded(text: str, first_line: int) -> Any:
@@ -64,10 +59,10 @@ def _decoded(text: str, first_line: int) -> Any:
         return _DECODER.decode(text)
     except json.JSONDecodeError as error:
         complaint = f"this is not JSON: {error.msg.removesuffix(' at')} at column {error.colno}"
-        raise Malformed(complaint, first_line + error.lineno - 1) from None
-    except KeyError as error:
-        key = error.args[0]
-        raise Malformed(repeated(key), first_line + _line_of_repeat(text, key) - 1) from None
+        raise Malformed(f"{complaint}. {json_hint(error)}", first_line + error.lineno - 1) from None
+    except RepeatedKey as error:
+        line = first_line + _line_of_repeat(text, error.key) - 1
+        raise Malformed(repeated(error.key), line) from None
 
 
 def _json_tokens(text: str) -> Iterator[tuple[str, int]]:

@@ -1,6 +1,7 @@
 """The records of a case file, each with a name of its own and its place."""
 
 import functools
+import io
 import re
 import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,9 +13,10 @@ import torch
 from devtest.declarative.files.document import TOO_DEEP, Document, Malformed
 from devtest.declarative.files.formats import PARSERS
 from devtest.errors import UsageError, suggestion
+from devtest.parsing import excerpt, means_no, read_limited
 from devtest.runner.discovery import shown
 
-LARGEST_FILE = 2**27
+_LONGEST_NAME = 1000
 
 _DTYPES = {name: value for name, value in vars(torch).items() if isinstance(value, torch.dtype)}
 _DTYPE_SETS = {
@@ -33,8 +35,9 @@ class Record(Mapping[str, Any]):
 
     def __init__(self, file: "CaseFile", number: int, fields: Any) -> None:
         if not (isinstance(fields, dict) and fields):
-            raise Malformed(f"it is {fields!r:.40}, but must have keys and values")
-        self.file, self.number, self.label = file, number, ""
+            raise Malformed(f"it is {excerpt(fields)}, but must have keys and values")
+        self.file, self.number = file, number
+        self.label = _label_for(fields.get("name")) or f"case_{number}"
         self.fields: dict[str, Any] = fields
         self.skip = _reason_to_skip(fields.get("skip"))
         self.dtypes = _allowed_dtypes(fields.get("dtypes"))
@@ -60,8 +63,6 @@ def records_in(path: Path) -> Sequence[Record]:
     """Read a file, once for as long as it stays the same, or raise ``UsageError``."""
     try:
         status = path.stat()
-        if status.st_size > LARGEST_FILE:
-            raise UsageError(f"{shown(str(path))} is larger than 128 MiB. Split it.")
         return _remembered(path, (status.st_ino, status.st_size, status.st_mtime_ns)).records
     except OSError as error:
         hint = suggestion(path.name, (each.name for each in path.parent.glob("*")))
@@ -84,7 +85,7 @@ class CaseFile:
         except Malformed as error:
             text = f"{self.place(error.line)}: {error}"
             raise UsageError(text if text.endswith((".", "?")) else f"{text}.") from None
-        _label(self.records)
+        _number_repeats(self.records)
 
     def place(self, line: int | None) -> str:
         return shown(str(self.path)) + (f":{line}" if line else "")
@@ -109,10 +110,18 @@ def dtype_named(name: object) -> torch.dtype:
     return _looked_up(name, _DTYPES)  # type: ignore[no-any-return]
 
 
+def names_dtypes(value: object) -> bool:
+    """Say whether ``value`` is what a record's ``dtypes`` may be."""
+    try:
+        return _allowed_dtypes(value) is not None
+    except Malformed:
+        return False
+
+
 def _looked_up(name: object, table: Mapping[str, Any]) -> Any:
-    key = str(name).strip().casefold().removeprefix("torch.")
+    key = name.strip().casefold().removeprefix("torch.") if isinstance(name, str) else ""
     if key not in table:
-        raise Malformed(f"{name!r:.40} is not a dtype.{suggestion(key, table)}")
+        raise Malformed(f"{excerpt(name)} is not a dtype.{suggestion(key[:40], table)}")
     return table[key]
 
 
@@ -120,14 +129,14 @@ def _parsed(path: Path) -> Document:
     if (parse := PARSERS.get(path.suffix.lower())) is None:
         raise Malformed(f"its name must end in one of {', '.join(PARSERS)}")
     try:
-        text = path.read_text(encoding="utf-8-sig")
+        text = io.TextIOWrapper(io.BytesIO(read_limited(path)), encoding="utf-8-sig").read()
         return parse(text) if text.strip() else Document([], list)
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise Malformed("this is not UTF-8. Save the file as UTF-8", line) from None
     except RecursionError:
         raise Malformed(TOO_DEEP) from None
-    except ValueError as error:  # An integer of thousands of digits.
+    except ValueError as error:  # A file that is too large, or an integer with too many digits.
         raise Malformed(str(error).partition(";")[0]) from None
 
 
@@ -150,13 +159,21 @@ def _rows(content: Any) -> list[Any]:
     return content
 
 
-def _label(records: Sequence[Record]) -> None:
+def _label_for(name: object) -> str:
+    try:
+        text = "" if name is None else str(name).strip()
+    except (ValueError, RecursionError):
+        raise Malformed(f"`name` is {excerpt(name)}. Write a few words") from None
+    if len(text) > _LONGEST_NAME:
+        raise Malformed(f"`name` has more than {_LONGEST_NAME:,} characters. Shorten it")
+    return _NOT_IN_A_NAME.sub("_", unicodedata.normalize("NFC", text))
+
+
+def _number_repeats(records: Sequence[Record]) -> None:
     """Number the repeats of a name from 2, so that adding a record at the end renames none."""
     repeats: dict[str, int] = {}
     for record in records:
-        name = record.fields.get("name")
-        text = "" if name is None else unicodedata.normalize("NFC", str(name).strip())
-        label = stem = _NOT_IN_A_NAME.sub("_", text) or f"case_{record.number}"
+        label = stem = record.label
         while label in repeats:
             repeats[stem] += 1
             label = f"{stem}_{repeats[stem]}"
@@ -166,9 +183,10 @@ def _label(records: Sequence[Record]) -> None:
 def _reason_to_skip(skip: object) -> str | None:
     if skip is None or isinstance(skip, bool):
         return "The record is marked as skipped" if skip else None
-    # Such a word was meant as false, and must not become a reason.
-    if not isinstance(skip, str) or skip.strip().casefold() in ("", "no", "n", "off", "false"):
-        raise Malformed(f"`skip` is {skip!r:.40}. Write a reason, or true or false without quotes")
+    if not isinstance(skip, str) or means_no(skip):
+        raise Malformed(
+            f"`skip` is {excerpt(skip)}. Write a reason, or true or false without quotes"
+        )
     return skip
 
 

@@ -12,8 +12,12 @@ from typing import Any
 import yaml
 
 from devtest.declarative.files.document import DEEPEST, TOO_DEEP, Document, Malformed, repeated
+from devtest.parsing import syntax_hint
 
 MOST_ALIASED = 10_000_000
+# A short file has a lower limit, since each test gets a copy of its record.
+_ALWAYS_ALIASED, _ALIASED_PER_CHARACTER = 250_000, 200
+_CHARACTERS_PER_VALUE = 4
 
 _Parser = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 _STANDARD = "tag:yaml.org,2002:"
@@ -49,10 +53,17 @@ def parse(text: str) -> Document:
         complaint = f"this is not YAML: {error.problem}"
         if mark and opening and opening.line != mark.line:
             complaint += f" {error.context} from line {opening.line + 1}"
+        if mark:
+            complaint += f". {syntax_hint(text, mark.line + 1)}"
         raise Malformed(complaint, mark.line + 1 if mark else None) from None
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, text.find(chr(error.character))) + 1
         raise Malformed(f"this is not YAML: {error.reason}", line) from None
+    if builder.aliased > _ALWAYS_ALIASED + _ALIASED_PER_CHARACTER * len(text):
+        raise Malformed(
+            f"its aliases stand for {builder.aliased:,} values, too many for a file of "
+            f"{len(text):,} characters. Build data of this size in the test"
+        )
     content = documents[0] if len(documents) == 1 else documents
     level = 1 if len(documents) == 1 and isinstance(content, dict) else 0
     return Document(content, lambda: builder.mapping_lines[level])
@@ -63,7 +74,7 @@ class _Builder:
         self._next: Callable[[], Any] = _Parser(text).get_event
         self._plain = dict[str, Any](_WORDS)
         self._anchors: dict[str, tuple[Any, int]] = {}
-        self._count = self._aliased = self._open_mappings = 0
+        self._count = self.aliased = self._open_mappings = 0
         self.mapping_lines: tuple[list[int], list[int]] = [], []
         """Where the outermost mappings start, and those one level in."""
 
@@ -84,6 +95,7 @@ class _Builder:
             raise _fault(event, TOO_DEEP)
         self._count += 1
         if kind is yaml.ScalarEvent:
+            self._count += len(event.value) // _CHARACTERS_PER_VALUE
             value = self._scalar(event)
         elif kind is yaml.SequenceStartEvent:
             value = []
@@ -115,24 +127,31 @@ class _Builder:
                 raise _fault(key, "a key must be a plain word or a string")
             if key.value in mapping:
                 raise _fault(key, repeated(key.value))
+            self._count += 1 + len(key.value) // _CHARACTERS_PER_VALUE
             mapping[key.value] = self._value(self._next(), depth)
         self._open_mappings -= 1
-        bases = mapping.pop("<<", [])
-        for base in bases if isinstance(bases, list) else [bases]:
-            if not isinstance(base, dict):
-                raise _fault(start, "`<<` merges only mappings, such as `<<: *first`")
-            mapping = base | mapping
-        return mapping
+        return _merged(mapping, start) if "<<" in mapping else mapping
 
     def _alias(self, event: Any) -> Any:
         if event.anchor not in self._anchors:
             raise _fault(event, f"*{event.anchor} names no anchor that ends before it")
         value, size = self._anchors[event.anchor]
         self._count += size
-        self._aliased += size
-        if self._aliased > MOST_ALIASED:
+        self.aliased += size
+        if self.aliased > MOST_ALIASED:
             raise _fault(event, f"its aliases stand for more than {MOST_ALIASED:,} values")
         return value
+
+
+def _merged(mapping: dict[str, Any], start: Any) -> dict[str, Any]:
+    """Resolve ``<<``. The mapping's own keys win, and then those of the earlier bases."""
+    bases = mapping.pop("<<")
+    merged: dict[str, Any] = {}
+    for base in reversed(bases) if isinstance(bases, list) else [bases]:
+        if not isinstance(base, dict):
+            raise _fault(start, "`<<` merges only mappings, such as `<<: *first`")
+        merged |= base
+    return merged | mapping
 
 
 def _fault(event: Any, complaint: str) -> Malformed:
