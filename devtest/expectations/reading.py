@@ -2,6 +2,7 @@
 
 import functools
 import re
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
@@ -9,8 +10,8 @@ from typing import Any, NoReturn
 from devtest.errors import UsageError, suggestion
 from devtest.expectations.entries import KINDS, SKIP, TOLERANCE, VERSION, XFAIL, dtypes_of
 from devtest.expectations.layout import blocks_of, line_of
+from devtest.parsing import excerpt, load_toml, read_limited, syntax_hint
 
-_LARGEST_FILE = 2**27
 _DTYPES = (
     *(f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)),
     *("bool", "bfloat16", "float16", "float32", "float64", "complex32", "complex64", "complex128"),
@@ -62,11 +63,13 @@ def _device(value: Any) -> str:
 
 
 def _index(value: Any) -> str:
-    return "" if type(value) is int and value >= 0 else "must be a whole number from 0"
+    return (
+        "" if type(value) is int and 0 <= value <= sys.maxsize else "must be a whole number from 0"
+    )
 
 
 def _amount(value: Any) -> str:
-    is_fine = type(value) in (int, float) and 0 <= value < float("inf")
+    is_fine = type(value) in (int, float) and 0 <= value <= sys.float_info.max
     return "" if is_fine else "must be a finite number from 0, without quotes"
 
 
@@ -79,12 +82,19 @@ def _regex(value: Any) -> str:
         return complaint
     try:
         re.compile(value)
-    except (re.error, RecursionError, OverflowError) as error:
+    except (re.error, RecursionError, OverflowError, ValueError) as error:
         return f"is not a regular expression: {error}"
+    if "(" in value and (nested := _NESTED_REPEAT.search(value)):
+        return f"repeats a repeat in {nested[0]}, so a search might never end. Remove one of them"
     return ""
 
 
 _SPECIAL = re.compile(r"[\\()\[*+?{]")
+_ATOM = r"(?:\\.|\[(?:\\.|[^\]\\]){1,80}\]|[^\\()\[|])"
+# The likes of `(\w+\s?)+:`, which take exponential time on a message that they do not match.
+_NESTED_REPEAT = re.compile(
+    rf"(?<!\\)\((?:\?:)?(?:{_ATOM}[?*]){{,8}}{_ATOM}[+*]\??(?:{_ATOM}[?*]){{,8}}\)[+*](?=[^+])"
+)
 _CONDITIONS = {
     "test": _one_or_more(_test),
     "op": _one_or_more(_text),
@@ -112,32 +122,36 @@ _HEADER: dict[str, Check] = {
 
 def read_text(path: Path) -> str:
     try:
-        if path.stat().st_size > _LARGEST_FILE:
-            raise UsageError(f"{path} is larger than 128 MiB. Use patterns in place of names.")
-        return path.read_bytes().decode("utf-8-sig")
+        return read_limited(path).decode("utf-8-sig")
     except OSError as error:
         raise UsageError(f"Cannot read the expectations in {path}: {error.strerror}.") from None
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise UsageError(f"{path}:{line}: this is not UTF-8. Save the file as UTF-8.") from None
+    except ValueError as error:
+        raise UsageError(f"{path}: {error}. Use patterns in place of names.") from None
 
 
 def parse(text: str, path: str, *, needs_device: bool) -> dict[str, Any]:
     """Return the document, once it is known to be sound."""
-    import tomli  # The standard library's copy of it takes three times as long.
+    import tomli
 
     def refuse(complaint: str, kind: str, number: int = 2**62, key: str = "") -> NoReturn:
         line = line_of(text, blocks_of(text), kind, number, key)
         raise UsageError(f"{path}:{line}: {complaint}{'.' * (complaint[-1] not in '.?')}")
 
     try:
-        document = tomli.loads(text)
+        document = load_toml(text)
     except tomli.TOMLDecodeError as error:
-        raise UsageError(f"{path}:{error.lineno}: this is not TOML: {error.msg}.") from None
+        complaint = f"this is not TOML: {error.msg}. {syntax_hint(text, error.lineno)}"
+        raise UsageError(f"{path}:{error.lineno}: {complaint}") from None
     except RecursionError:
         raise UsageError(f"{path} is nested too deep. Entries hold only flat lists.") from None
+    except ValueError:
+        raise UsageError(f"{path} has a number with thousands of digits. Shorten it.") from None
     if (version := document.get("version", VERSION)) != VERSION:
-        refuse(f"version {version!r} is unknown. This devtest reads version {VERSION}", "version")
+        complaint = f"version {excerpt(version)} is unknown. This devtest reads version {VERSION}"
+        refuse(complaint, "version")
     for key, value in document.items():
         if key in KINDS:
             if not (type(value) is list and all(type(entry) is dict for entry in value)):

@@ -1,6 +1,7 @@
 """Which files a suite has."""
 
 import contextlib
+import re
 from collections.abc import Collection, Sequence
 
 from devtest.errors import UsageError, suggestion
@@ -28,6 +29,12 @@ def members(
     if suite not in known:
         hint = suggestion(suite, known) or f" The suites here are: {', '.join(known) or 'none'}."
         raise UsageError(f"No file is registered for the suite {suite!r}.{hint}")
+    for file, each in pairs:
+        if each.suite != suite and _words(each.suite) == _words(suite):
+            raise UsageError(
+                f"{file} is registered for the suite {each.suite!r}, so it would not run with "
+                f"{suite!r}. Spell the name in one way."
+            )
     pairs = [(file, each) for file, each in pairs if each.suite == suite]
     on_device = [(f, e) for f, e in pairs if _DEVICE_OF.get(e.backend, e.backend) in devices]
     chosen: dict[str, Registration] = {}
@@ -35,6 +42,11 @@ def members(
         if (nightly or not each.nightly) and (file not in chosen or chosen[file].disabled):
             chosen[file] = each
     return chosen
+
+
+def _words(suite: str) -> list[str]:
+    """Only letter case and separators are ignored, since `1-gpu` and `2-gpu` are two suites."""
+    return re.split(r"[-_\s]+", suite.strip().casefold())
 
 
 def estimate_of(file: str) -> float | None:

@@ -2,12 +2,13 @@
 
 import ast
 import inspect
-import math
+import sys
 import warnings
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from devtest.errors import UsageError, suggestion
+from devtest.parsing import excerpt, means_no
 from devtest.suites.registration import BACKENDS, register_cpu_ci
 
 _BACKEND_OF = {f"register_{backend}_ci": backend for backend in BACKENDS}
@@ -26,7 +27,7 @@ def registrations_of(file: str) -> list[Registration]:
     """Return what a file registers, or raise if that depends on anything but its text."""
     try:
         source = Path(file).read_bytes()
-        if b"_ci" not in source:
+        if b"_ci" not in source and b"\0" not in source:  # UTF-16 hides the name behind NULs.
             return []
         with warnings.catch_warnings(action="ignore"):  # Its import will give them.
             tree = ast.parse(source, file)
@@ -34,7 +35,8 @@ def registrations_of(file: str) -> list[Registration]:
         raise UsageError(f"Cannot read {file}: {error.strerror}.") from None
     except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
         line = getattr(error, "lineno", None) or 1
-        raise UsageError(f"{file}:{line}: its registrations cannot be read: {error}") from None
+        cause = "save it as UTF-8." if b"\0" in source else str(error) or "it is nested too deep."
+        raise UsageError(f"{file}:{line}: its registrations cannot be read: {cause}") from None
     nodes = list(ast.walk(tree))
     backends = _BACKEND_OF | {
         node.asname: _BACKEND_OF[node.name]
@@ -68,22 +70,33 @@ def _arguments(call: ast.Call) -> dict[str, Any]:
         if not isinstance(node, ast.Constant):
             raise UsageError(
                 f"{key} must be a constant, since the file is not imported to read it, "
-                f"and not {ast.unparse(node)[:80]}."
+                f"and not {_source_of(node)}."
             )
         is_valid, wanted = _RULES[key]
         if not is_valid(node.value):
-            raise UsageError(f"{key} must be {wanted}, not {node.value!r}.")
+            raise UsageError(f"{key} must be {wanted}, not {excerpt(node.value)}.")
         values[key] = node.value
     return values
 
 
-def _is_text(value: object) -> bool:
-    return isinstance(value, str) and bool(value.strip())
+def _source_of(node: ast.expr) -> str:
+    try:
+        return ast.unparse(node)[:80]
+    except (RecursionError, ValueError):
+        return "an expression"
+
+
+def _is_seconds(value: Any) -> bool:
+    return type(value) in (int, float) and value <= sys.float_info.max
+
+
+def _is_reason(value: object) -> bool:
+    return isinstance(value, str) and not means_no(value)
 
 
 _RULES: dict[str, Any] = {
-    "est_time": (lambda value: type(value) in (int, float) and value < math.inf, "seconds"),
-    "suite": (_is_text, "a name"),
+    "est_time": (_is_seconds, "seconds"),
+    "suite": (lambda value: isinstance(value, str) and value.strip(), "a name"),
     "nightly": (lambda value: type(value) is bool, "True or False"),
-    "disabled": (lambda value: value is None or _is_text(value), "a reason, or None"),
+    "disabled": (lambda value: value is None or _is_reason(value), "a reason, or None"),
 }

@@ -28,6 +28,12 @@ reason = '''
         ('reason = ""', "FILE:10: `reason` must be a string that is not empty"),
         ('dtype = ["half", "flaot32"]', "FILE:10: `dtype` names 'flaot32', no dtype. Did you"),
         ('error = "a("', "FILE:10: `error` is not a regular expression"),
+        (r"error = '(\w+\s?)+:'", r"FILE:10: `error` repeats a repeat in (\w+\s?)+,"),
+        ("error = '(?:.*)*x'", "FILE:10: `error` repeats a repeat"),
+        (r"error = '(\w+\.)+Error (\d+, )*\(a+\)+x'", "FILE:9: this [[xfail]] has no reason"),
+        ("sample = " + "9" * 5000, "FILE has a number with thousands of digits"),
+        ('op = "a"\nreason = "r"\n[[tolerance]]\natol = ' + "9" * 400, "`atol` must be a finite"),
+        ("a." * 900 + "a = 1", "nested too deep"),
         ("sample = true", "FILE:10: `sample` must be a whole number"),
         ("op = []", "FILE:10: `op` must not be an empty list"),
         ("atol = 1", "FILE:10: `atol` is not a key here"),
@@ -54,9 +60,11 @@ def test_a_malformed_entry_is_refused_with_its_line(expect, rest, complaint):
     [
         (b"# Hello\nversion = 2", "FILE:2: version 2 is unknown"),
         (b'[[skip]]\ntest = "a"\nreason = "r"', "FILE:1: this [[skip]] has no device"),
+        (b"version = 0x" + b"f" * 5000, "FILE:1: version a number with thousands of digits"),
         (b"\n# caf\xe9", "FILE:2: this is not UTF-8"),
         (b'device = "cdua"', "FILE:1: `device` names 'cdua'. Did you mean 'cuda'?"),
     ],
+    ids=lambda value: repr(value[:24]),
 )
 def test_a_malformed_file_is_refused(expect, text, complaint):
     run = expect(text)

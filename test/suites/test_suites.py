@@ -51,11 +51,20 @@ def test_a_suite_is_chosen_without_importing_the_other_files(project, flags, pas
         (b"register_cpu_ci(1, 'quick', nightly='no')", "nightly must be True or False"),
         (b"register_cpu_ci('quick', 1)", "est_time must be seconds"),
         (b"register_cpu_ci(1, 'quick', disabled='')", "disabled must be a reason"),
+        (b"register_cpu_ci(1, 'quick', disabled='None')", "disabled must be a reason"),
+        (b"register_cpu_ci(1" + b"0" * 400 + b", 'quick')", "est_time must be seconds"),
+        (b"register_cpu_ci(" + b"1+" * 600 + b"1, 'quick')", "est_time must be a constant"),
+        ("register_cpu_ci(1, 'quick')".encode("utf-16"), "cannot be read: save it as UTF-8"),
+        (
+            b"register_cpu_ci(1, 'quik')\nregister_cuda_ci(1, 'Quik ')",
+            "test_f.py is registered for the suite 'Quik ', so it would not run",
+        ),
         (b"register_cpu_ci(**OPTIONS)", "missing a required argument"),
         (b"register_cdua_ci(1, 'quick')", "Did you mean 'register_cuda_ci'?"),
         (b"register_cpu_ci(1, 'quick')\n(", "test_f.py:2: its registrations cannot be read"),
         (b"\xef\xbb\xbf\r\nregister_cpu_ci(1, 'x')\r\n", "suite 'quik'. Did you mean 'quick'?"),
     ],
+    ids=lambda value: repr(value[:40]),
 )
 def test_a_doubtful_registration_is_an_error(project, monkeypatch, capsys, source, complaint):
     (project / "test_f.py").write_bytes(source)
