@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, TypeGuard
 
 from devtest.dumps.leaves import is_numbers, on_host
 from devtest.dumps.sources import InMemory, Source
@@ -76,7 +76,11 @@ def value_of(leaf: object) -> Value:
     return InMemory.of(on_host(leaf)) if is_numbers(leaf) else repr(leaf)
 
 
+def is_sharding(value: object) -> TypeGuard[Sharding]:
+    return type(value) is int or value in ("sum", "replicated")
+
+
 def checked_sharding(value: object, where: str) -> Sharding:
-    if type(value) is int or value in ("sum", "replicated"):
+    if is_sharding(value):
         return value
     raise UsageError(f"{where} must be a dim, 'sum' or 'replicated', not {value!r}.")

@@ -29,13 +29,23 @@ def _below(path: str, key: object) -> str:
     return f"{path}.{key}" if path else str(key)
 
 
-def leaves(value: Any, path: str = "", above: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
-    """Yield all that lies in nested sequences, mappings and dataclasses, with its path."""
+def leaves(
+    value: Any,
+    path: str = "",
+    above: tuple[int, ...] = (),
+    on_visit: Callable[[str, int], None] | None = None,
+) -> Iterator[tuple[str, Any]]:
+    """Yield all that lies in nested sequences, mappings and dataclasses, with its path.
+
+    ``on_visit`` is given the path and the depth of each container and leaf, and may raise.
+    """
+    if on_visit:
+        on_visit(path, len(above))
     if (children := _children(value)) is None:
         yield path, value
     elif id(value) not in above:
         for key, child in children:
-            yield from leaves(child, _below(path, key), (*above, id(value)))
+            yield from leaves(child, _below(path, key), (*above, id(value)), on_visit)
 
 
 def tensors(value: Any, path: str = "") -> Iterator[tuple[str, torch.Tensor]]:

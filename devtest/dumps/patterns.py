@@ -9,9 +9,12 @@ from collections.abc import Iterable, Mapping
 from typing import Generic, TypeVar
 
 from devtest.errors import UsageError, suggestion
+from devtest.parsing import excerpt
 
 T = TypeVar("T")
 Names = str | Iterable[str]
+
+_LONGEST = 10_000
 
 
 class Table(Generic[T]):
@@ -45,8 +48,18 @@ class Table(Generic[T]):
                 raise UsageError(f"The {what} pattern {pattern!r} matches no name.{near}")
 
 
+def require_short(pattern: str) -> None:
+    if len(pattern) > _LONGEST:
+        raise UsageError(f"The pattern {excerpt(pattern)} has more than {_LONGEST:,} characters.")
+
+
 def _compile(pattern: str) -> re.Pattern[str]:
-    body = "(.*?)".join(map(re.escape, pattern.split("*")))
+    require_short(pattern)
+    body, *rest = map(re.escape, pattern.split("*"))
+    if rest:
+        # The first place that fits an inner part is always the best, so there is no need to
+        # backtrack into it, which would take exponential time.
+        body += "".join(f"(?>(.*?){part})" for part in rest[:-1]) + f"(.*?){rest[-1]}"
     is_open = pattern.endswith((".", ":"))
     return re.compile(body if is_open else rf"{body}(?=[.:]|\Z)", re.DOTALL)
 

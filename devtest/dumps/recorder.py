@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import enum
+import errno
 import operator
 import os
 import sys
@@ -92,7 +93,10 @@ def record(
         raise UsageError("Lazy modules have no parameters to follow yet. Run the model once first.")
     current = Recording(Path(path), Filter(only, ignore), remedy, steps, rank)
     if overwrite:
-        recording.remove(current.path, own_rank, world_size)
+        try:
+            recording.remove(current.path, own_rank, world_size)
+        except OSError as error:
+            raise _cannot_record(current.path, error) from None
     current.writer(own_rank)
     is_complete = False
     with contextlib.ExitStack() as stack:
@@ -156,7 +160,10 @@ class Recording:
             )
         with self._lock:
             writer = self.writer(self._own_rank() if key.rank is None else key.rank)
-            writer.add(key, value, placement, identity)
+            try:
+                writer.add(key, value, placement, identity)
+            except OSError as error:
+                raise _cannot_record(self.path, error) from None
 
     def writer(self, rank: int) -> recording.Writer:
         """Return a rank's writer. A forked process must not go on with its parent's."""
@@ -168,20 +175,30 @@ class Recording:
                 if isinstance(error, FileExistsError) and self.path.is_dir():
                     problem = f"{self.path} already holds a recording of rank {rank}."
                     raise UsageError(f"{problem} {self._remedy}") from None
-                raise UsageError(f"Cannot record into {self.path}: {error.strerror}.") from None
+                raise _cannot_record(self.path, error) from None
         return self._writers[owner]
 
     def close(self, is_complete: bool) -> None:
-        with self._lock:
-            for (process, _), writer in self._writers.items():
-                if process == os.getpid():
-                    writer.close(is_complete)
+        try:
+            with self._lock, contextlib.ExitStack() as stack:
+                for (process, _), writer in self._writers.items():
+                    if process == os.getpid():
+                        stack.callback(writer.close, is_complete)
+        except OSError as error:
+            raise _cannot_record(self.path, error) from None
 
     def _own_rank(self) -> int:
         return ranks.whereabouts()[0] if self._rank is None else self._rank
 
 
 _WORDS = (str, bytes, int, range, enum.Enum, torch.dtype, torch.device)
+
+
+def _cannot_record(folder: Path, error: OSError) -> UsageError:
+    message = f"Cannot record into {folder}: {error.strerror}."
+    if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        message += " What was recorded so far can be read. Make room, or record less with `only`."
+    return UsageError(message)
 
 
 def _count(value: Any, what: str) -> int:

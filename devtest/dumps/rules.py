@@ -3,14 +3,23 @@
 import dataclasses
 import json
 import math
-import tomllib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import tomli
+
 from devtest.dumps.entries import Sharding, checked_sharding
-from devtest.dumps.patterns import Filter, Names, Renaming, Table
+from devtest.dumps.patterns import Filter, Names, Renaming, Table, require_short
 from devtest.errors import UsageError, suggestion
+from devtest.parsing import (
+    excerpt,
+    json_hint,
+    load_toml,
+    read_limited,
+    syntax_hint,
+    without_repeats,
+)
 
 _TABLES, _LISTS = ("rename", "thresholds", "shards"), ("only", "ignore")
 
@@ -74,29 +83,27 @@ def _sharding(value: object, pattern: str) -> Sharding:
 def read_rules(path: Path) -> dict[str, Any]:
     """Read a TOML or JSON file into the keywords of ``Rules.of``."""
     try:
-        data = path.read_bytes()
+        data = read_limited(path)
         if path.suffix.casefold() == ".json":
-            content = json.loads(data, object_pairs_hook=_without_repeats)
+            content = json.loads(data, object_pairs_hook=without_repeats)
         else:
-            content = tomllib.loads(data.decode("utf-8-sig"))
+            content = load_toml(data.decode("utf-8-sig"))
         keywords = _keywords(content)
         Rules.of(**keywords)
     except OSError as error:
         raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
     except UnicodeDecodeError:
         raise UsageError(f"{path} is not in UTF-8. Save it in that encoding.") from None
+    except RecursionError:
+        raise UsageError(f"{path} is nested too deep. Write flat tables and lists.") from None
+    except json.JSONDecodeError as error:
+        raise UsageError(f"{path} is not JSON: {error}. {json_hint(error)}") from None
+    except tomli.TOMLDecodeError as error:
+        hint = syntax_hint(error.doc, error.lineno)
+        raise UsageError(f"{path} is not TOML: {error}. {hint}") from None
     except (ValueError, UsageError) as error:
         raise UsageError(f"{path}: {error}") from None
     return keywords
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    table: dict[str, Any] = {}
-    for key, value in pairs:
-        if key in table:
-            raise UsageError(f"{key!r} is given twice. Remove one.")
-        table[key] = value
-    return table
 
 
 def _keywords(content: object) -> dict[str, Any]:
@@ -106,12 +113,12 @@ def _keywords(content: object) -> dict[str, Any]:
     for section, value in content.items():
         if section in _TABLES:
             if not isinstance(value, dict):
-                raise UsageError(f"`{section}` must be a table of patterns, not {value!r}.")
-            keywords[section] = _without_repeats(_flattened(value))
+                raise UsageError(f"`{section}` must be a table of patterns, not {excerpt(value)}.")
+            keywords[section] = without_repeats(_flattened(value))
         elif section in _LISTS:
             keywords[section] = patterns = [value] if isinstance(value, str) else value
             if not (isinstance(patterns, list) and all(isinstance(p, str) for p in patterns)):
-                raise UsageError(f"`{section}` must be a list of patterns, not {value!r}.")
+                raise UsageError(f"`{section}` must be a list of patterns, not {excerpt(value)}.")
         else:
             raise UsageError(
                 f"{section!r} is not one of {', '.join(_TABLES + _LISTS)}."
@@ -126,6 +133,7 @@ def _flattened(table: dict[str, Any], prefix: str = "") -> list[tuple[str, Any]]
     for key, value in table.items():
         if key in _LISTS and not prefix and isinstance(value, list):
             raise UsageError(f"`{key}` is inside a table. Move it above the first one.")
+        require_short(prefix + key)
         is_nested = isinstance(value, dict) and value
         pairs += _flattened(value, f"{prefix}{key}.") if is_nested else [(prefix + key, value)]
     return pairs

@@ -23,10 +23,12 @@ _WORTH_MAPPING, _MOST_MAPPED = 2**16, 2**24
 
 def windows(shape: Shape) -> Iterator[Window]:
     """Cut a shape into stretches that are consecutive in row-major order."""
+    if 0 in shape:  # Its other dims may be of any size.
+        return iter(())
     extents, room = [], _WINDOW
     for size in reversed(shape):
         extents.append(max(1, min(size, room)))
-        room //= max(size, 1)
+        room //= size
     return itertools.product(
         *(
             [slice(start, min(start + extent, size)) for start in range(0, size, extent)]
@@ -59,6 +61,19 @@ class InMemory(Source):
 
     def read(self, window: Window) -> torch.Tensor:
         return self.load()[window].cpu()
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Sparse(Source):
+    """A tensor in the COO layout, of which only one window at a time is made dense."""
+
+    tensor: torch.Tensor
+
+    def read(self, window: Window) -> torch.Tensor:
+        part = self.tensor
+        for dim, cut in enumerate(window):
+            part = part.narrow_copy(dim, cut.start, cut.stop - cut.start)
+        return part.to_dense()
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -114,6 +129,16 @@ class Squeezed(Source):
     def read(self, window: Window) -> torch.Tensor:
         extra = len(self.whole.shape) - len(self.shape)
         return self.whole.read((slice(0, 1),) * extra + window)[(0,) * extra]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Reinterpreted(Source):
+    """The bits of another source, in a dtype of the same size."""
+
+    original: Source
+
+    def read(self, window: Window) -> torch.Tensor:
+        return self.original.read(window).view(self.dtype)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -1,4 +1,6 @@
 import json
+import random
+import re
 from html.parser import HTMLParser
 from pathlib import Path
 
@@ -7,6 +9,7 @@ import torch
 from harness import devtest
 
 from devtest.cli import main
+from devtest.dumps.patterns import Renaming
 
 X = torch.arange(1.0, 7.0).view(2, 3)
 
@@ -119,6 +122,46 @@ def test_bad_options(options, words, save, diff):
     Path("late.toml").write_text('[rename]\nignore = ["x"]')
     done = diff("a", "a", *options.split())
     assert done.status == 2 and words in done.text
+
+
+BAD_RULES = {
+    "deep.json": ("[" * 10**5, "is nested too deep"),
+    "deep.toml": ("only = " + "[" * 10**5, "is nested too deep"),
+    "dotted.toml": ("[rename]\n" + "a." * 900 + "a = 'b'", "is nested too deep"),
+    "long.json": (json.dumps({"rename": {"a" * 10**5: {"b": "c"}}}), "more than 10,000 characters"),
+    "number.toml": ("only = 0x" + "f" * 10**4, "a number with thousands of digits"),
+    "rules.yaml": ("ignore: [x]", "is not TOML"),
+    "case.toml": ("Ignore = ['x']", "Did you mean 'ignore'?"),
+}
+
+
+@pytest.mark.parametrize("name", BAD_RULES)
+def test_a_bad_rules_file(name, save, diff):
+    text, words = BAD_RULES[name]
+    Path(name).write_text(text)
+    done = diff(save("a", {"x": X}), "a", "--rules", name)
+    assert done.status == 2 and name in done.text and words in done.text
+
+
+def test_a_checkpoint_given_as_the_rules_is_not_read(save, diff):
+    with open("model.bin", "wb") as file:
+        file.truncate(2**33)
+    assert "larger than 128 MiB" in diff(save("a", {"x": X}), "a", "--rules", "model.bin").text
+
+
+def test_a_pattern_with_many_stars_does_not_backtrack(save, diff):
+    assert diff(save("a", {"a" * 200: X}), "a", "--ignore", "*a" * 30 + "b").status == 0
+
+
+def test_renaming_agrees_with_a_regular_expression_that_backtracks():
+    rng = random.Random(0)
+    for _ in range(2000):
+        pattern = "".join(rng.choices("ab.**", k=rng.randrange(6))) + rng.choice("ab*")
+        name = "".join(rng.choices("ab.", k=rng.randrange(9)))
+        found = re.match(re.escape(pattern).replace(r"\*", "(.*?)") + r"(?=\.|$)", name)
+        new = "|" + "*|" * pattern.count("*")
+        expected = "|".join(["", *found.groups(), name[found.end() :]]) if found else name
+        assert Renaming({pattern: new}).apply(name) == expected
 
 
 class Page(HTMLParser):

@@ -1,7 +1,9 @@
+import contextlib
 import copy
 import dataclasses
 import enum
 import json
+import resource
 import threading
 from pathlib import Path
 
@@ -9,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 from harness import python
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -179,6 +181,70 @@ def test_a_recording_is_replaced_only_on_request(save):
     assert Path("a/notes.txt").exists()
 
 
+def contents(folder):
+    return {path.name: path.read_bytes() for path in Path(folder).iterdir()}
+
+
+@pytest.mark.parametrize("overwrite", [False, True])
+@pytest.mark.parametrize(
+    "name", ["rank-0.jsonl", "rank-0.00000.safetensors", "rank-0.00001.safetensors"]
+)
+def test_a_file_that_only_has_a_recordings_name_is_kept(save, name, overwrite):
+    if name == "rank-0.00001.safetensors":
+        save("a", {"old": 1})
+    Path("a").mkdir(exist_ok=True)
+    if name.endswith("jsonl"):
+        Path("a", name).write_text('{"step": 1, "loss": 0.5}\n')
+    else:
+        save_file({"weight": torch.ones(2)}, f"a/{name}")
+    before = contents("a")
+    with (
+        pytest.raises(UsageError, match=f"{name} is not part of a recording"),
+        record(None, "a", overwrite=overwrite),
+    ):
+        pass
+    assert contents("a") == before
+
+
+def test_overwriting_leaves_the_files_of_others(save):
+    save("a", {"old": 1}, rank=2)
+    others = ["rank-0.7.safetensors", "rank-00.00000.safetensors", "rank-1.jsonl"]
+    for name in others:
+        Path("a", name).write_text("A log.\n")
+    save("a", {})
+    assert contents("a").keys() == {*others, "rank-0.jsonl"}
+
+
+@contextlib.contextmanager
+def files_limited_to(size):
+    """Make writes fail as on a full disk: what fits is written, and the rest is refused."""
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+@pytest.mark.parametrize("large", [torch.ones(10**6), "text" * 10**6], ids=["tensor", "text"])
+def test_a_full_disk_is_a_message_and_leaves_an_unfinished_recording(large):
+    with record(None, "a"):
+        dump("x", torch.ones(2))
+        with pytest.raises(UsageError, match="Make room"), files_limited_to(100_000):
+            dump("large", large)
+        with pytest.raises(UsageError, match="Make room"):
+            dump("later", 1)
+    result = diff_runs("a", "a")
+    assert result.rows[0].key.name == "x" and "unfinished" in result.notes[0]
+
+
+@pytest.mark.parametrize("size", [10, 1000])
+def test_a_disk_that_is_full_from_the_start_is_a_message(size):
+    with pytest.raises(UsageError, match="Make room"), files_limited_to(size), record(None, "a"):
+        dump("x", torch.ones(2))
+    assert list(contents("a")) == ([] if size == 10 else ["rank-0.jsonl"])
+
+
 def test_function_transforms_and_a_copy_made_meanwhile():
     model, x = nn.Linear(2, 3), torch.randn(2, 5)
     with record(model, "a", only="*:output"):
@@ -255,6 +321,7 @@ def test_version_1_opens_and_a_later_one_is_refused(save, diff):
     assert diff("a", "b").text.endswith("\n\nOK (2 tensors: 2 equal)\n")
     Path("a/rank-0.jsonl").write_text(index.replace('"version": 1', '"version": 2'))
     assert (done := diff("a", "b")).status == 2 and "Upgrade" in done.text
+    assert list(contents(save("a", {}))) == ["rank-0.jsonl"]
 
 
 @pytest.mark.parametrize(

@@ -1,31 +1,47 @@
 """The files that runs are kept in. Nothing in them is evaluated, or unpickled freely."""
 
-import zipfile
 from pathlib import Path
 
-from devtest.dumps.entries import Run
+import torch
+
+from devtest.dumps.entries import Entry, Run
 from devtest.dumps.formats import arrays, pickles, recording, safetensors
+from devtest.dumps.formats.archives import open_archive
+from devtest.dumps.formats.validation import damaged, first_bytes
+from devtest.dumps.sources import Reinterpreted, Source
 from devtest.errors import UsageError
+
+_PACKED = {dtype for name, dtype in recording.DTYPES.items() if name.startswith(("bits", "float4"))}
 
 
 def read_run(path: Path) -> Run:
     """List what a folder or a file holds. The values stay on disk until they are compared."""
     try:
-        return _read_folder(path) if path.is_dir() else _read_file(path)
+        run = _read_folder(path) if path.is_dir() else _read_file(path)
     except OSError as error:
         raise UsageError(f"Cannot read {error.filename or path}: {error.strerror}.") from None
     except UsageError:
         raise
     except Exception as error:  # What a parser raises for damage has no bounds.
-        raise UsageError(f"{path} is damaged: {type(error).__name__}: {error}") from None
+        raise damaged(path, f"{type(error).__name__}: {error!s:.200}") from None
+    return run._replace(entries=list(map(_comparable, run.entries)))
+
+
+def _comparable(entry: Entry) -> Entry:
+    """Give a tensor of packed bits, which torch cannot turn into numbers, as unsigned integers."""
+    value = entry.value
+    if not (isinstance(value, Source) and value.dtype in _PACKED):
+        return entry
+    integers = torch.uint8 if value.dtype.itemsize == 1 else torch.uint16
+    return entry._replace(value=Reinterpreted(value.shape, integers, value))
 
 
 def _read_folder(folder: Path) -> Run:
     if indexes := recording.indexes_in(folder):
         return recording.read(indexes)
-    if files := sorted(folder.glob("*name=*.pt")):
+    if files := _files(folder, "*name=*.pt"):
         return pickles.read_sglang(files)
-    if files := sorted(folder.glob("*.safetensors")):
+    if files := _files(folder, "*.safetensors"):
         return safetensors.read(files)
     inside = sorted(path.name for path in folder.iterdir())
     raise UsageError(
@@ -34,16 +50,20 @@ def _read_folder(folder: Path) -> Run:
     )
 
 
+def _files(folder: Path, pattern: str) -> list[Path]:
+    """When macOS copies a file, it may put its attributes in a file whose name starts with `._`."""
+    return sorted(path for path in folder.glob(pattern) if not path.name.startswith("._"))
+
+
 def _read_file(path: Path) -> Run:
-    with path.open("rb") as file:
-        start = file.read(9)
+    start = first_bytes(path)
     if start.startswith(b"\x93NUMPY"):
         return arrays.read_npy(path)
-    if start.startswith(b"PK") and zipfile.is_zipfile(path):
-        with zipfile.ZipFile(path) as archive:
-            is_npz = all(name.endswith(".npy") for name in archive.namelist())
-        return arrays.read_npz(path) if is_npz else pickles.read(path)
-    if start[8:] == b"{":
+    if start.startswith((b"PK\3\4", b"PK\5\6")):
+        with open_archive(path) as archive:
+            is_pickle = any(name.endswith("/data.pkl") for name in archive.namelist())
+        return pickles.read(path) if is_pickle else arrays.read_npz(path)
+    if start[8:9] == b"{":
         return safetensors.read([path])
     if start.startswith(b"\x80"):
         return pickles.read(path)

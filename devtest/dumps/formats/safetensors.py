@@ -3,19 +3,23 @@
 The library of that name can neither add to a file nor let go of the pages that it has read.
 """
 
+import contextlib
 import json
 import math
 import re
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 
 from devtest.compare.host import Array, read as as_array
 from devtest.dumps.entries import Entry, Key, Run
+from devtest.dumps.formats.validation import checked_shape, damaged, first_bytes, is_count
 from devtest.dumps.sources import InFile, row_major_strides
 from devtest.errors import UsageError
+from devtest.parsing import RepeatedKey, excerpt, without_repeats
 
 _DTYPES = {
     "BOOL": torch.bool,
@@ -35,29 +39,77 @@ _DTYPES |= {
     "F8_E8M0": torch.float8_e8m0fnu,
 }
 _HEADER_ROOM = 2**16 - 8
+_LONGEST_HEADER = 100_000_000
+"""The format's own limit."""
 _ALIGNMENT = 16
 _STRETCH = 2**22
 
 
-def sources_in(path: Path) -> dict[str, InFile]:
-    """Read a file's header. A type that torch cannot compute with is given as its bytes."""
-    size = path.stat().st_size
-    with path.open("rb") as file:
-        start = 8 + int.from_bytes(file.read(8), "little")
-        if start > size:
-            raise ValueError(f"the header of {path.name} is cut short")
-        header = json.loads(file.read(start - 8))
+def sources_in(path: Path, may_be_unfinished: bool = False) -> dict[str, InFile]:
+    """Read a file's header. A type that torch cannot compute with is given as its bytes.
+
+    Only a file that ``may_be_unfinished`` may have bytes after its last tensor.
+    """
+    header, start = _header(path)
     header.pop("__metadata__", None)
-    sources = {}
-    for name, item in header.items():
-        begin, end = item["data_offsets"]
-        dtype = _DTYPES.get(item["dtype"])
-        dtype, shape = (dtype, tuple(item["shape"])) if dtype else (torch.uint8, (end - begin,))
-        is_sound = all(type(number) is int and number >= 0 for number in (begin, *shape))
-        if not (is_sound and begin + math.prod(shape) * dtype.itemsize == end <= size - start):
-            raise ValueError(f"{path.name} does not hold the bytes of {name!r}")
-        sources[name] = InFile(shape, dtype, path, start + begin, row_major_strides(shape))
+    sources = {name: _source(name, item, path, start) for name, item in header.items()}
+    position, size = 0, path.stat().st_size - start
+    for (begin, end), name in sorted((item["data_offsets"], name) for name, item in header.items()):
+        if end > size:
+            cause = f"{excerpt(name)} ends at byte {end:,} of its data, which is cut short at"
+            raise damaged(path, f"{cause} {size:,}")
+        if begin < end:
+            if begin != position:
+                how = "overlaps another tensor" if begin < position else "follows a gap"
+                raise damaged(path, f"{excerpt(name)} {how}")
+            position = end
+    if position < size and not may_be_unfinished:
+        raise damaged(path, f"its last {size - position:,} bytes belong to no tensor")
     return sources
+
+
+def _header(path: Path) -> tuple[dict[str, Any], int]:
+    """Return the header, and the offset at which the tensors' bytes start."""
+    length = int.from_bytes(first_bytes(path)[:8], "little")
+    if length > min(path.stat().st_size - 8, _LONGEST_HEADER):
+        raise damaged(path, f"it is cut short, or its header does not have {length:,} bytes")
+    with path.open("rb") as file:
+        # If the length is wrong, this shows it without reading that much.
+        file.seek(8 + length - 1)
+        if file.read(1) not in b"} \t\r\n":
+            raise damaged(path, f"its header does not end after the {length:,} bytes it declares")
+        file.seek(8)
+        data = file.read(length)
+    try:
+        header = json.loads(data, object_pairs_hook=without_repeats)
+    except RepeatedKey as error:
+        raise damaged(path, f"its header has {excerpt(error.key)} twice") from None
+    except RecursionError:
+        raise damaged(path, "its header is nested too deep") from None
+    except ValueError as error:
+        raise damaged(path, f"its header is not JSON: {error}") from None
+    if not isinstance(header, dict):
+        raise damaged(path, "its header is not a JSON object")
+    return header, 8 + length
+
+
+def _source(name: str, item: Any, path: Path, start: int) -> InFile:
+    match item:
+        case {"dtype": str(code), "shape": declared, "data_offsets": [begin, end]}:
+            shape = checked_shape(declared, name, path)
+        case _:
+            raise damaged(path, f"{excerpt(name)} needs a dtype, a shape and two data_offsets")
+    if not (is_count(begin) and is_count(end) and begin <= end):
+        raise damaged(path, f"{excerpt(name)} has the data_offsets {excerpt([begin, end])}")
+    if (dtype := _DTYPES.get(code)) is None:
+        dtype, shape = torch.uint8, (end - begin,)
+    if (size := math.prod(shape) * dtype.itemsize) != end - begin:
+        raise damaged(
+            path,
+            f"{excerpt(name)} has the shape {shape}, which takes {size:,} bytes, "
+            f"but its data_offsets span {end - begin:,}",
+        )
+    return InFile(shape, dtype, path, start + begin, row_major_strides(shape))
 
 
 def read(paths: Sequence[Path]) -> Run:
@@ -71,14 +123,26 @@ def read(paths: Sequence[Path]) -> Run:
     return Run([Entry(Key(name, rank=0), sources[name]) for name in names], is_ordered=False)
 
 
+def is_from_appender(path: Path) -> bool:
+    """Say whether a file starts as those of ``Appender`` do."""
+    with path.open("rb") as file:
+        start = file.read(12)
+    return start[:8] == _HEADER_ROOM.to_bytes(8, "little") and start[8:] in (b'{"0"', b"{}  ")
+
+
 class Appender:
     """A new file that is whole after each tensor, since its header has blank room to grow into."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self._file = path.open("x+b")
-        self._file.write(_HEADER_ROOM.to_bytes(8, "little") + b"{}".ljust(_HEADER_ROOM))
-        self._file.flush()
+        try:
+            self._file.write(_HEADER_ROOM.to_bytes(8, "little") + b"{}".ljust(_HEADER_ROOM))
+            self._file.flush()
+        except OSError:
+            self.close()
+            path.unlink()
+            raise
         self._brace = 9
         self._size = 0
         self._spans: list[tuple[int, int]] = []
@@ -121,7 +185,8 @@ class Appender:
         )
 
     def close(self) -> None:
-        self._file.close()
+        with contextlib.suppress(OSError):  # It can only repeat the error of a failed write.
+            self._file.close()
 
 
 def _bytes_of(tensor: torch.Tensor) -> Array:
