@@ -250,6 +250,8 @@ def _refusal(path: Path, error: Exception) -> UsageError:
             f"{path} holds {kind:.200}, and loading that could run code. "
             "Save plain tensors, numbers and text only, as state_dict() gives."
         )
+    if isinstance(error, pickle.UnpicklingError):
+        return damaged(path, "its pickle is garbled")
     if "not resizable" in text:
         return damaged(path, "a tensor's shape and strides need more bytes than its storage has")
     return damaged(path, f"torch cannot load it: {text.partition(chr(10))[0].rstrip('.'):.200}")
