@@ -1,7 +1,7 @@
 """What happens in a run, as data. Every report is made from these events and nothing else."""
 
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal, NamedTuple
 
 VERSION = 1
@@ -85,6 +85,8 @@ class Collected(NamedTuple):
     total: int = 0
     digest: str = ""
     """With ``--shard``, the number of tests that these are a part of, and a hash of their names."""
+    numbering: dict[str, str] = {}  # noqa: RUF012
+    """With ``--shard``, ``"CASES/ORDER"`` for each test whose cases are named by position."""
 
 
 class Result(NamedTuple):
@@ -146,6 +148,8 @@ class Ended(NamedTuple):
     status: int
     seconds: float
     interrupted: bool
+    unused_devices: list[str] = []  # noqa: RUF012
+    """The types in ``--device`` that had no test in the files of this run, and were not used."""
 
 
 Event = Began | Collected | Result | Problem | Printed | Remark | Described | Ended
@@ -156,6 +160,27 @@ def gravest(incidents: Iterable[Incident]) -> Outcome | None:
     """Return the red outcome that a test with these incidents has, if any."""
     outcomes = {incident.outcome for incident in incidents}
     return next((outcome for outcome in RED if outcome in outcomes), None)
+
+
+def explain_unused(devices: Iterable[str]) -> str:
+    return (
+        f"--device asks for {', '.join(devices)}, but no selected test is for it, and none used "
+        "it. Instantiate a template for it, or leave it out of --device."
+    )
+
+
+def explain_reordering(numberings: Iterable[Mapping[str, str]]) -> str | None:
+    """Compare the ``numbering`` of several processes, and complain if only the orders differ."""
+    orders: dict[tuple[str, str], str] = {}
+    for numbering in numberings:
+        for test, fingerprint in numbering.items():
+            cases, _, order = fingerprint.partition("/")
+            if orders.setdefault((test, cases), order) != order:
+                return (
+                    f"The cases of {test} have different orders in different processes, so a name "
+                    "does not always mean the same case.\nSort them, if they come from a set."
+                )
+    return None
 
 
 def split_name(name: str) -> tuple[str, str]:

@@ -1,9 +1,17 @@
-"""Reading a callable's signature in the same way on every version of Python."""
+"""Inspecting a test without calling it: its parameters, and what its wrappers hide."""
 
+import collections
+import gc
 import inspect
 import sys
-from collections.abc import Callable
+import types
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
+
+_MOST_OBJECTS_SEARCHED = 200
+
+own_members = vars(type)["__dict__"].__get__
+"""Like ``vars`` of a class, but builds none of the methods that a generated class makes lazily."""
 
 
 def signature(function: Callable[..., Any], *, follow_wrapped: bool = True) -> inspect.Signature:
@@ -18,3 +26,42 @@ def signature(function: Callable[..., Any], *, follow_wrapped: bool = True) -> i
             function, follow_wrapped=follow_wrapped, annotation_format=Format.STRING
         )
     return inspect.signature(function, follow_wrapped=follow_wrapped)
+
+
+def parameter_names(function: Callable[..., Any]) -> Collection[str]:
+    """Return the names in a function's signature. Reading its code is twenty times faster."""
+    inner: Any = function
+    while type(inner) is types.FunctionType and "__signature__" not in inner.__dict__:
+        if "__wrapped__" not in inner.__dict__:
+            if hasattr(inner, "_partialmethod") or hasattr(inner, "__partialmethod__"):
+                break
+            code = inner.__code__
+            return code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+        inner = inner.__dict__["__wrapped__"]
+    try:
+        return signature(function).parameters.keys()
+    except ValueError:  # A builtin.
+        return ()
+
+
+def wrapped_by(wrapper: object) -> Iterator[types.FunctionType | type]:
+    """Yield the functions and classes that ``wrapper`` holds, nearest first, starting with itself.
+
+    Unlike ``inspect.unwrap``, this finds what is under a wrapper without ``functools.wraps``.
+    """
+    seen: set[int] = set()
+    pending = collections.deque([wrapper])
+    while pending and len(seen) < _MOST_OBJECTS_SEARCHED:
+        item = pending.popleft()
+        if id(item) in seen:
+            continue
+        seen.add(id(item))
+        if type(item) is types.FunctionType:
+            yield item
+            pending.extend([*(item.__closure__ or ()), *(item.__defaults__ or ())])
+            pending.extend(vars(item).values())
+        elif issubclass(type(item), type):
+            yield item  # type: ignore[misc]
+        elif not issubclass(type(item), types.ModuleType):
+            # A long list is a test's data, and must not use up the search.
+            pending.extend(gc.get_referents(item)[:12])

@@ -49,6 +49,12 @@ def split_names(names: str) -> list[str]:
     return [name.strip() for name in names.split(",") if name.strip()]
 
 
+def devices_in_environment() -> list[str]:
+    """Return the device types that the variables ask for, case-folded."""
+    keys = (PYTORCH_TESTING_DEVICE_ONLY_FOR_KEY, CUSTOM_DEVICES_KEY)
+    return [name for key in keys for name in split_names(text(key).casefold())]
+
+
 def first_environment() -> dict[str, str]:
     """Return the variables with which this process started, whatever it has set since."""
     import psutil

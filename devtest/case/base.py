@@ -9,11 +9,19 @@ from collections.abc import Callable
 from typing import Any
 
 from devtest.case import calling, expected, faults
+from devtest.case.accounting import account_when_loaded
 from devtest.case.assertions import Assertions
 from devtest.case.equality import EqualityAssertions
 from devtest.case.expect import ExpectAssertions
 from devtest.case.leaks import LeakAssertions
-from devtest.case.marks import MARKS, Context, class_marks, device_type_of, marks_of
+from devtest.case.marks import (
+    MARKS,
+    Context,
+    class_marks,
+    device_type_of,
+    marks_of,
+    with_hidden_marks,
+)
 from devtest.case.overrides import overrides_of
 from devtest.case.referee import Referee
 from devtest.case.subprocesses import SubprocessHelpers
@@ -35,6 +43,10 @@ class TestCase(EqualityAssertions, Assertions, ExpectAssertions, LeakAssertions,
 
     stops_on_device_fault = True
     """Whether a poisoned device ends the run. Turn it off if tests work in other processes."""
+
+    def __init_subclass__(cls, *args: Any, **kwargs: Any) -> None:
+        super().__init_subclass__(*args, **kwargs)
+        account_when_loaded(cls.__module__)
 
     def run(self, result: Any = None) -> Any:
         if result is None:
@@ -67,7 +79,9 @@ class TestCase(EqualityAssertions, Assertions, ExpectAssertions, LeakAssertions,
         """Act on what no instantiation could: marks on a plain test, or a subclass's device."""
         variant = getattr(method, "variant", None)
         function = original = getattr(method, "__func__", method)
-        if variant and function is variant.method and not variant.site.device_type:
+        if variant is None and function is not method:
+            function = with_hidden_marks(function, self._testMethodName, type(self))
+        elif variant and function is variant.method and not variant.site.device_type:
             moved = device_type_of(self, {}) != device_type_of(variant.owner, {})
             function = variant.build(self) if moved else function
         if hasattr(function, MARKS) or hasattr(self, MARKS):
@@ -91,12 +105,6 @@ class TestCase(EqualityAssertions, Assertions, ExpectAssertions, LeakAssertions,
                 if dtype is None:
                     self.precision, self.rel_tol = atol, rtol or self.rel_tol
         if hasattr(self, "asyncSetUp") and inspect.iscoroutinefunction(method):
-            return super()._callTestMethod(method)  # type: ignore[misc, no-any-return]
-        try:
-            result = method()
-        except TypeError as error:
-            calling.check_type_error(self, method, error, None)
-            raise
-        if result is not None:
-            calling.check_result(self, method, result)
-        return None
+            super()._callTestMethod(calling.checked(self, method))  # type: ignore[misc]
+        else:
+            calling.call_checked(self, method)

@@ -1,16 +1,24 @@
 """Calling a test's body, and noticing when it did not really run."""
 
 import ast
+import contextlib
 import functools
 import inspect
 import os.path
 import re
 import unittest
-from collections.abc import Mapping, Sequence
+import weakref
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+import torch
+
+from devtest.case import background
 from devtest.case.marks import Context, Function, Mark, NeedsDevice, device_type_of, resolve
+from devtest.compare.objects import brief
 from devtest.errors import UsageError
+from devtest.introspection import parameter_names
 
 __unittest = __tracebackhide__ = True
 
@@ -19,6 +27,7 @@ NEVER_INSTANTIATED = (
     "instantiate_device_type_tests(TheClass, globals()) after the class, or "
     "instantiate_parametrized_tests(TheClass) if it needs no device."
 )
+NEVER_STARTED = "was never started by its `run`.\nCall `super().run(result)`, or raise SkipTest."
 _DECORATORS = {"dtype": "@dtypes", "dtypes": "@dtypes", "op": "@ops"}
 
 
@@ -66,7 +75,7 @@ def _resolving_when_run(
     def test(self: unittest.TestCase, /, **arguments: Any) -> Any:
         device_type = device_type_of(self, arguments)
         if device_type is None:
-            raise _in_any_case(self, misuse(function, complaint))
+            raise unexcused(self, misuse(function, complaint))
         return resolve(function, marks, context._replace(device_type=device_type))(
             self, **arguments
         )
@@ -78,28 +87,81 @@ def _raiser(function: Function, complaint: str) -> Function:
     """Return a stand-in for a misused test. It keeps a skip, but not an expected failure."""
 
     @functools.wraps(function)
-    def misused(*args: object, **kwargs: object) -> None:
-        raise misuse(function, complaint)
+    def misused(test: object = None, /, *args: object, **kwargs: object) -> None:
+        raise unexcused(test, misuse(function, complaint))
 
     vars(misused).pop("__unittest_expecting_failure__", None)
     return misused
 
 
-def check_result(test: unittest.TestCase, function: Function, result: object) -> None:
-    """Raise if what a test returned shows that its body is still to be run."""
+def check_result(test: object, function: Function, result: Any) -> None:
+    """Raise if what a test returned shows that its body is still to be run, or that it failed."""
     if inspect.iscoroutine(result) or inspect.isasyncgen(result):
         getattr(result, "close", lambda: None)()
         complaint = "is async, so its body never ran.\nMake it a plain def that calls asyncio.run."
     elif inspect.isgenerator(result):
         complaint = "is a generator, so its body never ran.\nUse @parametrize in place of yield."
+    elif isinstance(result, contextlib.ContextDecorator | contextlib.AsyncContextDecorator):
+        complaint = (
+            "returned a context manager, so its body never ran.\n"
+            "If it is a helper, give it a name that does not start with `test`."
+        )
     elif result is test or inspect.isroutine(result) or isinstance(result, functools.partial):
         complaint = (
             "returned a function or the test case, so its body probably never ran.\n"
             "A decorator on it may lack its parentheses."
         )
     else:
+        if _is_false(result):
+            complaint = f"returned {brief(result)}.\nUse an assertion in place of `return`."
+            raise_from(function, AssertionError(str(misuse(function, complaint))))
         return
-    raise _in_any_case(test, misuse(function, complaint))
+    raise unexcused(test, misuse(function, complaint))
+
+
+def _is_false(result: Any) -> bool:
+    """Say whether a value is the result of a comparison that does not hold everywhere."""
+    if isinstance(result, torch.Tensor):
+        return result.dtype is torch.bool and not result.is_meta and not result.all()
+    if isinstance(result, np.ndarray | np.bool_):
+        return result.dtype.kind == "b" and not result.all()
+    return result is False
+
+
+def call_checked(test: unittest.TestCase, method: Callable[[], object]) -> None:
+    """Call a test's method, and raise if it did not run, or failed in a way that did not raise."""
+    try:
+        result = method()
+    except TypeError as error:
+        check_type_error(test, method, error, None)
+        raise
+    if result is not None:
+        check_result(test, method, result)
+    background.raise_failure()
+
+
+def checked(test: unittest.TestCase, method: Any) -> Function:
+    """Return a test's method with the checks of ``call_checked``, for a class that awaits it."""
+    if not inspect.iscoroutinefunction(method):
+        return functools.wraps(method)(lambda: call_checked(test, method))
+
+    @functools.wraps(method)
+    async def awaited() -> None:
+        if (result := await method()) is not None:
+            check_result(test, method, result)
+        background.raise_failure()
+
+    return awaited
+
+
+def check_calls_of(test: Any) -> None:
+    """Give a plain unittest test the checks that ``devtest.TestCase`` makes on its method."""
+    call = type(test)._callTestMethod
+    weak = weakref.ref(test)  # A cycle would keep the test's tensors until the next collection.
+    if call is unittest.TestCase._callTestMethod:  # type: ignore[attr-defined]
+        test._callTestMethod = lambda method: call_checked(weak(), method)  # type: ignore[arg-type]
+    else:
+        test._callTestMethod = lambda method: call(weak(), checked(weak(), method))  # type: ignore[arg-type]
 
 
 def check_type_error(
@@ -124,7 +186,7 @@ def check_type_error(
         complaint = NEVER_INSTANTIATED
     elif problem[1] != "missing":
         source = _DECORATORS.get(argument, "@parametrize")
-        parameters = ", ".join([*inspect.signature(body).parameters, argument])
+        parameters = ", ".join([*parameter_names(body), argument])
         complaint = (
             f"has {source} but takes no `{argument}` argument.\n"
             f"Write `def {body.__name__}({parameters})`, or remove {source}."
@@ -134,7 +196,7 @@ def check_type_error(
     else:
         source = _DECORATORS.get(argument, f'@parametrize("{argument}", ...)')
         complaint = f"takes `{argument}`, which nothing supplies.\nAdd {source}, or remove it."
-    raise _in_any_case(test, misuse(function, complaint)) from None
+    raise unexcused(test, misuse(function, complaint)) from None
 
 
 def _was_entered(body: Function, error: BaseException) -> bool:
@@ -144,7 +206,7 @@ def _was_entered(body: Function, error: BaseException) -> bool:
     return trace is not None
 
 
-def _in_any_case(test: unittest.TestCase, error: UsageError) -> UsageError:
+def unexcused(test: object, error: UsageError) -> UsageError:
     """Keep ``expectedFailure`` from absorbing the error, even on a plain unittest class."""
     if outcome := getattr(test, "_outcome", None):
         outcome.expecting_failure = False

@@ -1,6 +1,7 @@
 """Marks: what a decorator leaves on a test or a class, to be acted on once its device is known."""
 
 import functools
+import inspect
 import types
 import unittest
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -10,6 +11,7 @@ import torch
 
 from devtest.devices.registry import type_of
 from devtest.errors import UsageError
+from devtest.introspection import wrapped_by
 
 T = TypeVar("T")
 P = ParamSpec("P")
@@ -17,6 +19,9 @@ Function = Callable[..., Any]
 Decorator = Callable[[Any], Any]
 
 MARKS = "devtest_marks"  # hypothesis copies only public attributes onto its wrapper.
+
+_marked_names: set[str] = set()
+"""The name of each function that was given a mark."""
 
 
 class NeedsDevice(UsageError):
@@ -35,8 +40,16 @@ class Context(NamedTuple):
 class Mark:
     """An immutable note on a test. Calling it attaches it, so a mark is its own decorator."""
 
+    generates_tests = False
+    """Whether the mark gives the test arguments, and so needs its class to be instantiated."""
+    works_on_any_function = False
+    """Whether the mark has its effect even if nobody calls ``decorators``."""
+    is_read_by_runners = False
+    """Whether the runners look for the mark themselves, also on a class."""
+
     def __call__(self, target: T) -> T:
         setattr(target, MARKS, (*getattr(target, MARKS, ()), self))
+        _marked_names.add(getattr(target, "__name__", ""))
         return target
 
     def decorators(self, context: Context) -> Iterable[Decorator]:
@@ -70,9 +83,41 @@ class Misuse(Mark):
         raise UsageError(self.complaint)
 
 
+_HIDDEN_AXIS = Misuse(
+    "has a decorator that generates tests, but a wrapper above it hides that decorator.\n"
+    "Use functools.wraps in the wrapper, or move the wrapper below the decorator."
+)
+
+
 def marks_of(function: object) -> tuple[Mark, ...]:
     """Return a function's marks, innermost first."""
     return getattr(function, MARKS, ())
+
+
+def with_hidden_marks(function: Function, name: str, cls: type | None) -> Function:
+    """Return a test with the marks that a wrapper without ``functools.wraps`` has hidden.
+
+    ``name`` is the test's name in ``cls``, or in its module. If nothing is hidden, the result is
+    ``function`` itself.
+    """
+    if name not in _marked_names:
+        return function
+    body = inspect.unwrap(function)
+    if type(body) is types.FunctionType and body.__code__.co_name == name:
+        return function
+    owner = next((base for base in cls.__mro__ if name in vars(base)), None) if cls else None
+    qualname = f"{owner.__qualname__}.{name}" if owner else name
+    visible = marks_of(function)
+    inner = (each for each in wrapped_by(body) if each.__qualname__ == qualname)
+    hidden = dict.fromkeys(m for each in inner for m in marks_of(each) if m not in visible)
+    if not hidden:
+        return function
+    # The wrapper hides the test's parameters as well, so its variants cannot be generated.
+    recovered = [_HIDDEN_AXIS] if any(mark.generates_tests for mark in hidden) else hidden
+    copy = copy_of(function)
+    copy.__name__, copy.__qualname__ = name, qualname
+    setattr(copy, MARKS, (*recovered, *visible))
+    return copy
 
 
 def class_marks(cls: type) -> tuple[Mark, ...]:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from types import TracebackType
 from typing import Any
 
-from devtest.case import faults, leaks
+from devtest.case import background, faults, leaks
 from devtest.case.calling import raise_from
 from devtest.case.rerun import rerun_command
 from devtest.case.samples import SampleLog
@@ -40,6 +40,7 @@ class Referee:
         self._outer_samples, self._samples = SampleLog.current, SampleLog()
         SampleLog.current = self._samples
         set_rng_seed()
+        background.start_watching()
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._result, name)
@@ -136,9 +137,10 @@ class Referee:
     def _close(self) -> Exception | None:
         """Undo what the test did to the process. Return a reason to overturn its verdict."""
         SampleLog.current = self._outer_samples
-        leaked = self._state.restore()
-        if fault := self._new_fault():
-            return fault
+        background.stop_watching()
+        leaked, late = self._state.restore(), background.first_failure()
+        if objection := self._new_fault() or late:
+            return objection
         return (
             AssertionError(f"The test left torch function modes on: {leaked}") if leaked else None
         )

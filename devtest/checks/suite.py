@@ -19,7 +19,7 @@ from devtest.checks.portions import Portions
 from devtest.compare.comparison import Rules
 from devtest.generate.metaclass import GeneratedClass
 from devtest.generate.requirements import slowTest
-from devtest.generate.signatures import parameter_names
+from devtest.introspection import parameter_names
 from devtest.opinfo.adoption import CounterpartRules, as_ours
 from devtest.opinfo.axis import OpDTypes, Operators, ops
 from devtest.opinfo.info import OpInfo

@@ -42,6 +42,11 @@ class DeviceType:
         """Say whether this process has used the device, so that it may hold a fault."""
         return True
 
+    def was_used(self) -> bool:
+        """Say whether this process is known to have used the device, for ``--device``."""
+        can_tell = type(self).is_initialized is not DeviceType.is_initialized
+        return can_tell and self.is_initialized()
+
     def synchronize(self) -> None:
         """Wait for queued work, and raise if the device is poisoned."""
 

@@ -10,6 +10,8 @@ from devtest.errors import UsageError
 
 GROUP = "devtest.devices"
 
+_imported_here: set[str] = set()
+
 
 @functools.cache
 def installed() -> dict[str, list[metadata.EntryPoint]]:
@@ -34,9 +36,14 @@ def is_wanted(name: str) -> bool:
     return named and name not in excepted
 
 
+def was_imported_by_others(name: str) -> bool:
+    """Say whether torch or the user's code imported a plug-in, so that devtest did not have to."""
+    return _module_name(name) in sys.modules and name not in _imported_here
+
+
 def is_being_imported(name: str) -> bool:
     """Say whether we were called from the plug-in's own module, which is not complete yet."""
-    module = sys.modules.get(installed()[name][0].value.partition(":")[0].strip())
+    module = sys.modules.get(_module_name(name))
     return getattr(getattr(module, "__spec__", None), "_initializing", False)
 
 
@@ -45,6 +52,8 @@ def load(name: str) -> DeviceType:
     entry, *rivals = installed()[name]
     if rivals:
         raise _broken(entry, f"has the same name as one of {_package(rivals[0])}")
+    if _module_name(name) not in sys.modules:
+        _imported_here.add(name)
     try:
         offered = entry.load()
         device_type = offered() if callable(offered) else offered
@@ -57,6 +66,10 @@ def load(name: str) -> DeviceType:
     if (own_name := getattr(device_type, "name", None)) != name:
         raise _broken(entry, f"gives a DeviceType whose name is {own_name!r}, and not {name!r}")
     return device_type
+
+
+def _module_name(name: str) -> str:
+    return installed()[name][0].value.partition(":")[0].strip()
 
 
 def _package(entry: metadata.EntryPoint) -> str:

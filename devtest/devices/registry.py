@@ -76,8 +76,7 @@ def start_sim() -> None:
 
 def environment_names_sim() -> bool:
     """Say whether a variable asks for sim now: a flag may set one after the tests are imported."""
-    keys = (settings.PYTORCH_TESTING_DEVICE_ONLY_FOR_KEY, settings.CUSTOM_DEVICES_KEY)
-    return any(SIM in settings.split_names(settings.text(key).casefold()) for key in keys)
+    return SIM in settings.devices_in_environment()
 
 
 def active_types() -> tuple[DeviceType, ...]:

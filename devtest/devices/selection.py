@@ -1,15 +1,20 @@
 """Which device types a template is instantiated for."""
 
+import contextlib
 from collections.abc import Collection, Iterable
 
 from devtest import settings
+from devtest.devices import plugins
 from devtest.devices.device_type import DeviceType
 from devtest.devices.registry import (
+    PRIVATEUSE1,
     SIM,
+    active_types,
     canonical_name,
     device_types,
     environment_names_sim,
     load_plugin,
+    privateuse1_name,
     start_sim,
 )
 from devtest.errors import UsageError
@@ -20,6 +25,8 @@ Names = str | Iterable[str] | None
 OPT_IN = frozenset({"mps", "xpu", "mtia", "lazy", SIM})
 # These have no keyword such as allow_mps.
 _OPT_IN_BY_NAME = frozenset({"mtia", SIM})
+
+used_by_ranks: set[str] = set()
 
 
 def parse_names(names: Names, source: str) -> set[str]:
@@ -42,6 +49,44 @@ def parse_required(names: Names, source: str) -> set[str]:
             f"Choose from {', '.join(dict.fromkeys([*present, SIM]))}."
         )
     return required
+
+
+def switch_on(names: Iterable[str]) -> None:
+    """Start sim and load the plug-ins among ``names``, before any of the user's code is imported.
+
+    A name may be that of a back end which that code will register. So nothing is refused here:
+    ``parse_required`` tries again after the import, and explains a failure.
+    """
+    for name in dict.fromkeys(name.casefold() for name in names):
+        with contextlib.suppress(UsageError):
+            if name == SIM:
+                start_sim()
+            else:
+                load_plugin(name)
+
+
+def started_late(flagged: Iterable[str]) -> list[str]:
+    """Return the types that were asked for, and that the user's code has been imported without."""
+    asked = [*(name.casefold() for name in flagged), *settings.devices_in_environment()]
+    return [
+        name
+        for name in dict.fromkeys(asked)
+        if name == SIM or (name in plugins.installed() and not plugins.was_imported_by_others(name))
+    ]
+
+
+def used_types() -> set[str]:
+    """Return the types that this process, or a rank that it started, has put a tensor on."""
+    return used_by_ranks | {each.name for each in active_types() if each.was_used()}
+
+
+def unused(flagged: Iterable[str], with_tests: Collection[str | None]) -> list[str]:
+    """Return the names in ``--device``, other than the CPU, that have no test and were not used."""
+    names = sorted({name.casefold() for name in flagged} - {"cpu"})
+    served = {*with_tests, *used_types()} if names else set()
+    if privateuse1_name() in served:
+        served.update((PRIVATEUSE1, "privateuseone"))
+    return [name for name in names if name not in served]
 
 
 def requested_by_environment() -> tuple[set[str], set[str]]:

@@ -9,12 +9,14 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from devtest import settings
+from devtest.case.accounting import is_placeholder
 from devtest.case.base import TestCase
 from devtest.case.marks import device_type_of
 from devtest.devices.expected import tables_for
 from devtest.errors import UsageError, suggestion
 from devtest.execution.filters import Filter
-from devtest.generate.metaclass import generated_for, own_members, variant_of
+from devtest.generate.metaclass import generated_for, variant_of
+from devtest.introspection import own_members
 
 
 class Entry(NamedTuple):
@@ -30,7 +32,11 @@ class Collection(NamedTuple):
     entries: list[Entry]
     unmatched: dict[str, str]
     """The complaint about each name that selects nothing."""
-    before_filters: int
+    before_filters: list[Entry]
+
+    def device_types(self) -> set[str | None]:
+        """Return the types that the tests are for, including those that a filter left out."""
+        return {device_type_for(entry.cls, entry.method) for entry in self.before_filters}
 
     def names_by_class(self) -> list[list[str]]:
         runs = itertools.groupby(self.entries, key=lambda entry: entry.cls)
@@ -60,12 +66,24 @@ def collect(module: types.ModuleType, names: Sequence[str], wanted: Filter) -> C
         entries = [Entry(f"{k}.{t}", c, t) for k, c in classes.items() for t in names_of_tests(c)]
     if hasattr(module, "load_tests") and (unmatched or not names):
         loaded = list(_loaded(module, classes))
-        entries = [*entries, *(e for e in loaded if e.name in unmatched)] if names else loaded
+        if names:
+            entries += [entry for entry in loaded if entry.name in unmatched]
+        else:  # It may have left the placeholders out.
+            entries = [e for e in entries if is_placeholder(e.cls)]
+            entries += [e for e in loaded if not is_placeholder(e.cls)]
         unmatched = {name: unmatched[name] for name in unmatched.keys() - {e.name for e in loaded}}
-    found = len(entries)
+    found = list(entries)
     if wanted:
         entries = [e for e in entries if _is_load_error(e.cls) or wanted.allows(e.cls, e.method)]
     return Collection(entries, unmatched, found)
+
+
+def device_type_for(cls: type, name: str) -> str | None:
+    """Return the type that a test was generated for, or that its class or its arguments name."""
+    if device_type := generated_for(cls, name):
+        return device_type
+    variant = variant_of(cls, name)
+    return device_type_of(cls, variant.arguments if variant else {})
 
 
 def has_expectations(entries: Iterable[Entry]) -> bool:

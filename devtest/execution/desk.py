@@ -8,15 +8,18 @@ from multiprocessing.connection import Connection
 from time import monotonic
 
 from devtest import settings
+from devtest.case.accounting import account_for
+from devtest.case.accounting.source import SourceFile
 from devtest.errors import BadOption, UsageError
 from devtest.events import Printed, Remark
+from devtest.execution import routing
 from devtest.execution.collection import collect, has_expectations
 from devtest.execution.describing import describe
 from devtest.execution.filters import Filter
 from devtest.execution.journal import Journal
 from devtest.execution.performer import Performer, showing_warnings
-from devtest.execution.routing import FileText
 from devtest.generate.metaclass import generated_for
+from devtest.generate.numbering import fingerprints
 from devtest.generate.requirements import is_serial
 from devtest.runner.protocol import SLICE_SECONDS, Deferred, Found, Order, Phase
 
@@ -31,20 +34,27 @@ class Desk:
         self.file = order.source.file
         self.phase = Phase.IMPORTING
         """Importing, testing or exiting."""
+        self.source = SourceFile(os.path.abspath(self.file))
+        self.device_types: set[str | None] = set()
+        """Those that the file has tests for, whatever the filters."""
 
-    def serve(self, module: types.ModuleType) -> None:
+    def serve(self, module: types.ModuleType, source: SourceFile | None = None) -> None:
         """Run those of a module's unittest tests that the supervisor hands out."""
         order, wanted = self.order, self.filter()
+        account_for(module, source)
         found = collect(module, order.source.names, wanted)
+        if order.request.selection.devices:
+            self.device_types = found.device_types()
         if not found.before_filters:
-            self.explain_emptiness()
+            self.explain_emptiness(module)
         if not order.lane.takes_plain_tests:
             found.entries[:] = [e for e in found.entries if generated_for(e.cls, e.method)]
         with refusing():
             has_expectations(found.entries)
         entries = {entry.name: entry for entry in found.entries}
         performer = Performer(self.file, order.request, self.journal)
-        names = Found(module.__name__, found.names_by_class(), found.unmatched, wanted.ops_seen)
+        classes = found.names_by_class()
+        names = Found(module.__name__, classes, found.unmatched, wanted.ops_seen, fingerprints())
         with self.serving(names), showing_warnings():
             for name in self.assignments(performer.must_stop):
                 entry = entries[name]
@@ -93,17 +103,16 @@ class Desk:
             self.journal.emit(Deferred(name))
         return must_wait
 
-    def explain_emptiness(self) -> None:
+    def explain_emptiness(self, module: types.ModuleType | None = None) -> None:
         """Keep a file that seems to have tests, and gave none, from passing unnoticed."""
         order = self.order
         if order.source.names or not (order.lane.takes_plain_tests and os.path.isfile(self.file)):
             return
-        text = FileText(self.file)
-        if text.depends_on_devices:
+        if routing.depends_on_devices(self.source, module):
             self.journal.emit(Remark(f"{self.file} has no test for the selected devices."))
-        elif text.is_registered:
+        elif routing.is_registered(self.source):
             raise UsageError(f"{self.file} is registered for a suite, but no test was found in it.")
-        elif text.defines_tests:
+        elif routing.defines_tests(self.source):
             self.journal.emit(Remark(f"No test was collected from {self.file}."))
 
     def pass_on_output(self) -> None:

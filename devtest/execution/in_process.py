@@ -10,9 +10,11 @@ import unittest
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from devtest import processes, settings
-from devtest.case import faults
+from devtest import settings
+from devtest.case import background, faults
+from devtest.case.accounting import account_for
 from devtest.case.samples import SampleLog
+from devtest.devices import selection
 from devtest.distributed import torchrun
 from devtest.errors import UsageError
 from devtest.events import (
@@ -26,11 +28,12 @@ from devtest.events import (
     Remark,
     Result,
 )
+from devtest.execution import exit_guard
 from devtest.execution.collection import Entry, collect, has_expectations
 from devtest.execution.filters import Filter
-from devtest.execution.performer import Performer, showing_warnings
+from devtest.execution.performer import Performer, late_problems, showing_warnings
 from devtest.expectations.audit import Audit
-from devtest.generate.instantiate import instantiate_late
+from devtest.generate.numbering import fingerprints
 from devtest.report.reports import Outputs, Reports
 from devtest.runner import options
 from devtest.runner.protocol import Phase, Source
@@ -47,13 +50,9 @@ def run(module: types.ModuleType, source: Source, arguments: argparse.Namespace)
     with contextlib.ExitStack() as undo:
         undo.enter_context(settings.using(request.options._replace(command=source.command)))
         wanted = Filter.of(request.selection)
-        if settings.SIM in wanted.devices:  # The module did not know of it when it was imported.
-            only_for = {
-                settings.PYTORCH_TESTING_DEVICE_ONLY_FOR_KEY: ",".join(sorted(wanted.devices))
-            }
-            undo.enter_context(settings.exported(only_for))
-            instantiate_late(settings.SIM)
-        entries, unmatched, _ = collect(module, source.names, wanted)
+        account_for(module)
+        found = collect(module, source.names, wanted)
+        entries, unmatched = found.entries, found.unmatched
         if unmatched:
             raise UsageError(next(iter(unmatched.values())))
         if entries:
@@ -65,7 +64,7 @@ def run(module: types.ModuleType, source: Source, arguments: argparse.Namespace)
             from devtest.runner.plan import Plan
 
             plan = Plan([source], arguments, request)
-            collected, facts = plan.share(*collected[:3]), plan.facts
+            collected, facts = plan.share(*collected[:3], fingerprints()), plan.facts
             ours = set(collected.tests)
             entries = [entry for entry in entries if entry.name in ours]
         reports = Reports(outputs, audits, jobs=0, seed=request.options.seed, **facts)
@@ -79,8 +78,10 @@ def run(module: types.ModuleType, source: Source, arguments: argparse.Namespace)
             unittest.installHandler()
         unittest.registerResult(performer.recorder)
         samples_before = SampleLog.totals.copy()
-        with showing_warnings(), _last_words():
+        with showing_warnings(), _last_words(), background.watching():
             stopped = _run_all(entries, performer, audience)
+        for problem in late_problems(source.file):
+            reports(problem)
         if launch:
             reds = {event.name: _text_of(event) for event in reports.tally.red}
             for name, text in launch.conclude(reds).items():
@@ -88,9 +89,11 @@ def run(module: types.ModuleType, source: Source, arguments: argparse.Namespace)
         is_full = request.is_unfiltered and not (source.names or stopped or arguments.shard)
         for text in audit.conclude(is_full=is_full, has_all_files=False):
             reports(Remark(text))
+        flagged = request.selection.devices
+        unused = selection.unused(flagged, found.device_types()) if flagged else []
+        lacks_sample = options.lacks_sample(request, SampleLog.totals - samples_before)
         return reports.conclude(
-            stopped=stopped,
-            checked_nothing=options.lacks_sample(request, SampleLog.totals - samples_before),
+            stopped=stopped, checked_nothing=lacks_sample or bool(unused), unused_devices=unused
         )
 
 
@@ -104,6 +107,7 @@ def _run_all(entries: list[Entry], performer: Performer, audience: "_Audience") 
                 break
             performer.run(entry)
         performer.finish()
+        background.wait_for_threads()
     except KeyboardInterrupt:
         recorder.buffer = False  # unittest has put the streams back.
         audience.note_interrupt(recorder.incident("not_run", sys.exc_info()))
@@ -145,15 +149,7 @@ _NAMED_FRAME = (lambda step: step()).__code__.replace(co_filename="<the running 
 
 @contextlib.contextmanager
 def _last_words() -> Iterator[None]:
-    """Have a stack shown if the process crashes, is told to end, or leaves by ``os._exit``."""
-
-    def explain(code: int) -> int:
-        print(
-            f"\nos._exit({code}) ended the run, so it has FAILED.", file=sys.__stderr__, flush=True
-        )
-        faulthandler.dump_traceback(2, all_threads=False)
-        return code or 1
-
+    """Have a stack shown if the process crashes, is told to end, or exits early."""
     with contextlib.ExitStack() as undo:
         if not faulthandler.is_enabled():
             faulthandler.enable(2)
@@ -161,7 +157,7 @@ def _last_words() -> Iterator[None]:
         if hasattr(faulthandler, "register"):
             faulthandler.register(signal.SIGTERM, 2, chain=True)
             undo.callback(faulthandler.unregister, signal.SIGTERM)
-        undo.callback(processes.intercept_exit(explain))
+        undo.enter_context(exit_guard.failing_on_exit())
         yield
 
 

@@ -1,18 +1,18 @@
 """The ways in which a worker gets hold of its module."""
 
-import contextlib
 import importlib
 import importlib.util
 import os
 import runpy
 import sys
 import types
-from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from devtest.case.accounting.source import SourceFile
 from devtest.errors import UsageError
-from devtest.execution.routing import FileText, has_pytest
+from devtest.execution import routing
+from devtest.execution.main_block import awaiting_run_tests, finish_module, take_over
 from devtest.runner.protocol import Redirected
 
 if TYPE_CHECKING:
@@ -20,49 +20,47 @@ if TYPE_CHECKING:
 
 __unittest = True
 
-_LOADERS = ("devtest.execution.", "importlib", "_frozen_importlib", "runpy")
-
-_awaited: list[Callable[[], object]] = []
-
-
-def take_over() -> Callable[[], object] | None:
-    """For ``run_tests``: return what it must call instead, if a worker is loading its module."""
-    return _awaited.pop() if _awaited else None
-
-
-@contextlib.contextmanager
-def awaiting_run_tests(instead: Callable[[], object]) -> Iterator[None]:
-    """Have the first call of ``run_tests`` in the block call ``instead``, and then exit."""
-    _awaited.append(instead)
-    try:
-        yield
-    finally:
-        _awaited.clear()
+_LOADERS = (
+    "devtest.execution.",
+    "devtest.case.accounting.",
+    "functools",
+    "importlib",
+    "_frozen_importlib",
+    "runpy",
+)
 
 
 def import_file(desk: "Desk") -> None:
     """Serve a file's unittest tests, or send it on to pytest if it has tests for that."""
-    text, path = FileText(desk.file), Path(desk.file)
-    if text.has_tests_only_as_script:
-        extend_path(path)
-        return run_script(desk)
-    if text.prefers_pytest():
+    source, path = desk.source, Path(desk.file)
+    if routing.prefers_pytest(source):
         return _redirect(desk)
+
     try:
         # The file may call run_tests without asking whether it is the main one.
         with awaiting_run_tests(lambda: desk.serve(sys.modules[".".join(_name_of(path)[1])])):
-            module = import_path(desk.file)
+            module = import_path(desk.file, source)
     except ModuleNotFoundError:  # pytest's configuration may add to the path.
-        if text.defines_tests and has_pytest() and b"TestCase" not in path.read_bytes():
+        has_cases = any("TestCase" in name for name in source.code.co_names)
+        if routing.defines_tests(source) and routing.has_pytest() and not has_cases:
             return _redirect(desk)
         raise
-    if text.needs_pytest(module) or (hasattr(module, "load_tests") and text.prefers_pytest(module)):
-        return _redirect(desk)
-    return desk.serve(module)
+    return finish_module(module, source, lambda: _serve_or_redirect(desk, module))
+
+
+def _serve_or_redirect(desk: "Desk", module: types.ModuleType) -> None:
+    source = desk.source
+    has_loader = "load_tests" in source.code.co_names
+    if routing.needs_pytest(source, module) or (
+        has_loader and routing.prefers_pytest(source, module)
+    ):
+        _redirect(desk)
+    else:
+        desk.serve(module, source)
 
 
 def _redirect(desk: "Desk") -> None:
-    if not has_pytest():
+    if not routing.has_pytest():
         raise UsageError(f"{desk.file} has tests that only pytest can run. Install pytest.")
     desk.journal.take_output()  # The next import will say it again.
     desk.journal.emit(Redirected("devtest.pytest_plugin.driver:run_through_pytest"))
@@ -74,14 +72,14 @@ def extend_path(file: Path) -> None:
     sys.path[:] = dict.fromkeys(folders)
 
 
-def import_path(file: str) -> types.ModuleType:
+def import_path(file: str, source: SourceFile | None = None) -> types.ModuleType:
     """Import a file under the name that its packages give it, as pytest and unittest do."""
     path = Path(file).absolute()
     extend_path(path)
     parts = _name_of(path)[1]
     name, package = ".".join(parts), ".".join(parts[:-1])
     parent = importlib.import_module(package) if package else None
-    module = sys.modules.get(name) or _execute(name, path)
+    module = sys.modules.get(name) or _execute(name, path, source or SourceFile(str(path)))
     if not path.samefile(getattr(module, "__file__", None) or os.devnull):
         raise UsageError(f"{file} has the name of another module, {module}. Rename it.")
     if parent:
@@ -117,9 +115,9 @@ def without_loaders(trace: types.TracebackType | None) -> types.TracebackType | 
     return trace
 
 
-def _execute(name: str, path: Path) -> types.ModuleType:
+def _execute(name: str, path: Path, source: SourceFile) -> types.ModuleType:
     spec = importlib.util.spec_from_file_location(name, path)
     assert spec is not None and spec.loader is not None
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
+    exec(source.code, vars(module))
     return module

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from devtest.errors import UsageError
-from devtest.execution import early_exit, in_process, loading
+from devtest.execution import early_exit, exit_guard, in_process, loading, main_block, restart
 from devtest.runner import options
 from devtest.runner.discovery import shown
 from devtest.runner.protocol import Source
@@ -24,7 +24,7 @@ def run_tests(argv: Sequence[str] | None = None) -> NoReturn:
     tests passed, 1 if any failed, 2 for a bad option or name, and 5 if no test ran.
     """
     early_exit.cancel()
-    if serve := loading.take_over():
+    if serve := main_block.take_over():
         serve()
         sys.exit(0)
     program, *words = argv or sys.argv
@@ -41,7 +41,9 @@ def run_tests(argv: Sequence[str] | None = None) -> NoReturn:
         if not early_exit.writes_reports():
             parser.set_defaults(report_kinds=())
         arguments = options.parse(parser, words)
-        sys.exit(_run(_main_source(program, arguments.names), arguments))
+        if status := _run(_main_source(program, arguments.names), arguments):
+            exit_guard.keep_failing_status()
+        sys.exit(status)
 
 
 def _main_source(program: str, names: Sequence[str]) -> Source:
@@ -56,6 +58,7 @@ def _main_source(program: str, names: Sequence[str]) -> Source:
 def _run(source: Source, arguments: argparse.Namespace) -> int:
     needs_workers = ("jobs", "timeout", "last_failed", "suite", "nightly")
     if not any(getattr(arguments, option) for option in needs_workers):
+        restart.restart_if_needed(arguments.device)
         return in_process.run(sys.modules["__main__"], source, arguments)
     if not os.path.isfile(source.file):
         raise UsageError("Workers need the tests in a file. Save them in one, or run without -j.")

@@ -13,8 +13,9 @@ from time import perf_counter
 from typing import Any, Protocol
 
 from devtest import commands, settings
-from devtest.case import faults
+from devtest.case import background, faults
 from devtest.case.base import TestCase
+from devtest.case.calling import check_calls_of
 from devtest.case.seeding import set_rng_seed
 from devtest.events import Facets, Outcome, Printed, Problem, Result
 from devtest.execution.collection import Entry
@@ -94,12 +95,19 @@ class Performer:
         recorder, test = self.recorder, entry.runnable
         try:
             test = entry.cls(entry.method) if test is None else test
+            if isinstance(test, unittest.TestCase) and not isinstance(test, TestCase):
+                check_calls_of(test)
             test(recorder)
         except KeyboardInterrupt:
             raise
         except BaseException:  # From an __init__ or a run of the user's.
             recorder.addError(unittest.TestCase(), sys.exc_info())
-        if not isinstance(test, TestCase) and (fault := faults.new_fault(entry.name)):
+        if isinstance(test, TestCase):
+            return
+        if late := background.first_failure():
+            add = recorder.addFailure if isinstance(late, AssertionError) else recorder.addError
+            add(unittest.TestCase(), (type(late), late, late.__traceback__))
+        if fault := faults.new_fault(entry.name):
             recorder.addError(unittest.TestCase(), (type(fault), fault, None))
             recorder.stop()
 
@@ -154,6 +162,7 @@ class Performer:
             self.recorder._setupStdout()  # type: ignore[attr-defined]
             try:
                 function()
+                background.raise_failure()
                 if fault := faults.new_fault(name):
                     raise fault
             except unittest.SkipTest as skip:
@@ -180,3 +189,9 @@ class Performer:
 
 
 _NO_FACETS = Facets()
+
+
+def late_problems(file: str) -> list[Problem]:
+    """At the end of a run, return what the threads that its tests left running have raised."""
+    infos = [(type(error), error, error.__traceback__) for error in background.take_failures()]
+    return [Problem(file, "after the tests", Recorder().incident("error", i)) for i in infos]

@@ -15,13 +15,16 @@ import numpy as np
 import torch
 
 from devtest import processes, settings
+from devtest.case import background
 from devtest.case.samples import SampleLog
+from devtest.devices import selection
 from devtest.devices.registry import environment_names_sim, prefer_device
 from devtest.errors import BadOption
 from devtest.events import Problem
 from devtest.execution.desk import Desk
 from devtest.execution.journal import Journal
 from devtest.execution.loading import without_loaders
+from devtest.execution.performer import late_problems
 from devtest.execution.recorder import Recorder
 from devtest.expectations.table import Table
 from devtest.runner import machine
@@ -47,14 +50,18 @@ def main(order: Order, pipe: Connection) -> None:
     if order.request.tracks_files:
         journal.track_files()
     had_dynamo = "torch._dynamo" in sys.modules
+    background.start_watching()
     _load(desk := Desk(order, pipe, journal))
     journal.begin(Phase.EXITING, Phase.EXITING.value)
     # A forked child would skip these steps of an interpreter's exit, in which a test may die.
     threading._shutdown()  # type: ignore[attr-defined]
     atexit._run_exitfuncs()
+    for problem in late_problems(desk.file):
+        journal.emit(problem)
     desk.pass_on_output()
     used_dynamo = None if had_dynamo else "torch._dynamo" in sys.modules
-    journal.emit(Farewell(dict(SampleLog.totals), used_dynamo))
+    unused = selection.unused(order.request.selection.devices, desk.device_types)
+    journal.emit(Farewell(dict(SampleLog.totals), used_dynamo, unused))
 
 
 def _shed_the_server(order: Order) -> None:
@@ -82,6 +89,7 @@ def _load(desk: Desk) -> None:
     journal.begin(Phase.IMPORTING, Phase.IMPORTING.value)
     try:
         with settings.using(desk.order.request.options):
+            selection.switch_on([*desk.order.lane.devices, *settings.devices_in_environment()])
             pkgutil.resolve_name(desk.order.source.loader)(desk)
     except BadOption as error:
         journal.emit(Refused(str(error)))

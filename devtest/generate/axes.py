@@ -1,13 +1,14 @@
 """Axes: the marks that multiply a template into variants."""
 
-import functools
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
-from devtest.case.calling import NEVER_INSTANTIATED, misuse
-from devtest.case.marks import Context, Decorator, Function, Mark
-from devtest.errors import UsageError, UsageWarning
+from devtest.case.accounting import account_when_loaded
+from devtest.case.calling import NEVER_INSTANTIATED
+from devtest.case.marks import Context, Decorator, Mark
+from devtest.errors import UsageError
+
+T = TypeVar("T")
 
 
 class Option(NamedTuple):
@@ -17,6 +18,8 @@ class Option(NamedTuple):
     """Its part of the test's name, without the dtype, which always comes last."""
     arguments: Mapping[str, Any]
     marks: Sequence[Mark] = ()
+    stands_alone: bool = False
+    """Whether it is one test of its own, which the other axes do not multiply."""
 
 
 class Site(NamedTuple):
@@ -33,6 +36,13 @@ class NothingToRun(Exception):
 
 
 class Axis(Mark):
+    generates_tests = True
+
+    def __call__(self, target: T) -> T:
+        # The class may be a plain unittest one, which devtest would otherwise never see.
+        account_when_loaded(getattr(target, "__module__", ""))
+        return super().__call__(target)
+
     def options(self, site: Site) -> Sequence[Option]:
         """Return at least one option, or raise ``NothingToRun`` or ``UsageError``."""
         raise NotImplementedError
@@ -44,20 +54,7 @@ class Axis(Mark):
 
     def decorators(self, context: Context) -> Iterable[Decorator]:
         """Reached only if the class was never instantiated, since expansion consumes the axes."""
-        return [_warning_of_defaults]
-
-
-def _warning_of_defaults(function: Function) -> Function:
-    """A template that has no defaults cannot be called, which is an error that says why."""
-
-    @functools.wraps(function)
-    def test(*args: Any, **kwargs: Any) -> Any:
-        result = function(*args, **kwargs)
-        complaint = f"{NEVER_INSTANTIATED}\nIt ran only with its default arguments."
-        warnings.warn(str(misuse(function, complaint)), UsageWarning, stacklevel=1)
-        return result
-
-    return test
+        raise UsageError(NEVER_INSTANTIATED)
 
 
 def require_device(site: Site, decorator: str) -> str:

@@ -1,24 +1,31 @@
 """Skips and expected failures that depend on a test's device. Each verb has one factory."""
 
 import functools
+import inspect
+import types
 import unittest
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import torch
 
+from devtest.case.calling import misuse, unexcused
 from devtest.case.marks import (
     Context,
-    Decorate,
     Decorator,
     Function,
     Mark,
     NeedsDevice,
     copy_of,
+    device_type_of,
     factory,
 )
 from devtest.devices.expected import also_runs
 from devtest.devices.registry import PRIVATEUSE1, canonical_name, device_types
+from devtest.errors import UsageError
+from devtest.introspection import parameter_names
+
+__unittest = __tracebackhide__ = True
 
 T = TypeVar("T")
 Names = str | Iterable[str]
@@ -38,76 +45,126 @@ class _Devices:
     def names(self) -> list[str]:
         return self._names + [canonical_name(PRIVATEUSE1, "")] * self._vendors
 
-    def hold(self, context: Context) -> bool:
-        return _device_type(context) in self.names()
+    def include(self, device_type: str | None) -> bool:
+        return _required(device_type) in self.names()
 
 
-def _device_type(context: Context) -> str:
-    if context.device_type is None:
+def _required(device_type: str | None) -> str:
+    if device_type is None:
         raise NeedsDevice(
             "has a decorator that depends on the device, but it has no device.\nCall "
-            "instantiate_device_type_tests(TheClass, globals()), or set `device_type` on the class."
+            "instantiate_device_type_tests(TheClass, globals()), set `device_type` on the class, "
+            "or give the test a `device` argument."
         )
-    return context.device_type
+    return device_type
 
 
 class Condition(Mark):
     """A skip or an expected failure."""
 
+
+class Skip(Condition):
+    """A skip that depends on the device.
+
+    On a function it is a wrapper as well as a mark. The mark skips a test before its ``setUp``.
+    The wrapper skips where no mark is read: in a call through ``super()``, in a helper, in a
+    pytest function, and in a plain unittest class.
+    """
+
+    works_on_any_function = True
+    is_decided_when_run = False
+
+    def reason(self, device_type: str | None, test: object) -> str | None:
+        """Return why ``test`` is skipped on this device type, or None if it is not."""
+        raise NotImplementedError
+
     def __call__(self, target: T) -> T:
-        # In `test_b = onlyCUDA(Base.test_a)`, the test of Base must stay as it is.
-        return super().__call__(copy_of(target) if _is_a_method_already(target) else target)  # type: ignore[arg-type, return-value]
+        if isinstance(target, types.FunctionType):
+            return super().__call__(self._guarded(target))  # type: ignore[return-value]
+        return super().__call__(target)
+
+    def decorators(self, context: Context) -> Iterable[Decorator]:
+        if self.is_decided_when_run:
+            return [self._guarded]
+        reason = self.reason(context.device_type, None)
+        return [] if reason is None else [unittest.skip(reason)]
+
+    def _guarded(self, function: Function) -> Function:
+        def guarded(*args: Any, **kwargs: Any) -> Any:
+            self._check(function, args, kwargs)
+            return function(*args, **kwargs)
+
+        async def awaited(*args: Any, **kwargs: Any) -> Any:
+            self._check(function, args, kwargs)
+            return await function(*args, **kwargs)
+
+        is_async = inspect.iscoroutinefunction(function)
+        return functools.update_wrapper(awaited if is_async else guarded, function)
+
+    def _check(self, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        test = args[0] if args else None
+        device_type = device_type_of(test, kwargs) or device_type_of(
+            None, dict(zip(parameter_names(function), args, strict=False))
+        )
+        try:
+            reason = self.reason(device_type, test)
+        except UsageError as error:
+            raise unexcused(test, misuse(function, str(error))) from None
+        if reason is not None:
+            raise unittest.SkipTest(reason)
 
 
-def _is_a_method_already(target: Any) -> bool:
-    class_name, _, name = getattr(target, "__qualname__", "").rpartition(".")
-    owner = getattr(target, "__globals__", {}).get(class_name)
-    return isinstance(owner, type) and getattr(owner, name, None) is target
-
-
-class _Only(Condition):
+class _Only(Skip):
     def __init__(self, devices: _Devices) -> None:
         self._devices = devices
 
-    def decorators(self, context: Context) -> Iterable[Decorator]:
-        if self._devices.hold(context):
-            return []
-        if not set(also_runs(_device_type(context))).isdisjoint(self._devices.names()):
-            return []
-        return [unittest.skip(f"Only runs on {', '.join(self._devices.names())}")]
+    def reason(self, device_type: str | None, test: object) -> str | None:
+        names, device_type = self._devices.names(), _required(device_type)
+        if device_type in names or not set(also_runs(device_type)).isdisjoint(names):
+            return None
+        return f"Only runs on {', '.join(names)}"
 
 
-class _SkipIf(Condition):
+class _SkipIf(Skip):
     def __init__(self, condition: object, reason: str, devices: _Devices | None) -> None:
         self._condition, self._reason, self._devices = condition, reason, devices
+        self.is_decided_when_run = isinstance(condition, str) or callable(condition)
 
-    def decorators(self, context: Context) -> Iterable[Decorator]:
-        if self._devices and not self._devices.hold(context):
-            return []
-        if isinstance(self._condition, str) or callable(self._condition):
-            return [self._decide_when_run]
-        return [unittest.skip(self._reason)] if self._condition else []
+    def reason(self, device_type: str | None, test: object) -> str | None:
+        if self._devices and not self._devices.include(device_type):
+            return None
+        condition = self._condition
+        if self.is_decided_when_run:
+            condition = condition() if callable(condition) else getattr(test, str(condition), True)
+        return str(self._reason) if condition else None
 
-    def _decide_when_run(self, function: Function) -> Function:
-        condition: Any = self._condition
 
-        @functools.wraps(function)
-        def guarded(test: unittest.TestCase, /, *args: Any, **kwargs: Any) -> Any:
-            if condition() if callable(condition) else getattr(test, condition, True):
-                raise unittest.SkipTest(self._reason)
-            return function(test, *args, **kwargs)
+class _SkipOnMps(Skip):
+    """A test with no device of its own is taken to use MPS wherever there is one."""
 
-        return guarded
+    def reason(self, device_type: str | None, test: object) -> str | None:
+        is_on_mps = device_type == "mps" if device_type else device_types()["mps"].is_available()
+        return "Marked as skipped for MPS" if is_on_mps else None
 
 
 class _ExpectedFailure(Condition):
     def __init__(self, devices: _Devices | None, dtype: torch.dtype | None) -> None:
         self._devices, self._dtype = devices, dtype
 
+    def __call__(self, target: T) -> T:
+        # In `test_b = expectedFailureCPU(Base.test_a)`, the test of Base must stay as it is.
+        return super().__call__(copy_of(target) if _is_a_method_already(target) else target)  # type: ignore[arg-type, return-value]
+
     def decorators(self, context: Context) -> Iterable[Decorator]:
-        on_device = self._devices is None or self._devices.hold(context)
+        on_device = self._devices is None or self._devices.include(context.device_type)
         applies = on_device and self._dtype in (None, context.arguments.get("dtype"))
         return [unittest.expectedFailure] if applies else []
+
+
+def _is_a_method_already(target: Any) -> bool:
+    class_name, _, name = getattr(target, "__qualname__", "").rpartition(".")
+    owner = getattr(inspect.unwrap(target), "__globals__", {}).get(class_name)
+    return isinstance(owner, type) and getattr(owner, name, None) is target
 
 
 @factory
@@ -177,13 +234,4 @@ def onlyNativeDeviceTypesAnd(devices: Iterable[str] | None = None) -> Mark:
 
 
 onlyNativeDeviceTypes = onlyNativeDeviceTypesAnd()
-
-
-def _is_on_mps(context: Context) -> bool:
-    """A test with no device of its own is taken to use MPS wherever there is one."""
-    if context.device_type is None:
-        return device_types()["mps"].is_available()
-    return context.device_type == "mps"
-
-
-skipIfMPS = Decorate(unittest.skip("Marked as skipped for MPS"), _is_on_mps)
+skipIfMPS = _SkipOnMps()

@@ -10,7 +10,7 @@ from devtest.case.marks import Mark, factory
 from devtest.devices.registry import PRIVATEUSE1, canonical_name
 from devtest.errors import UsageError
 from devtest.generate.axes import Axis, NothingToRun, Option, Site, require_device
-from devtest.generate.signatures import parameter_names
+from devtest.introspection import parameter_names
 
 Entry = torch.dtype | tuple[torch.dtype, ...]
 _ALL = "all"

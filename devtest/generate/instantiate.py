@@ -1,29 +1,37 @@
 """The two calls that turn a class of templates into tests."""
 
 import types
-import warnings
 import weakref
-from collections.abc import Callable, Iterable, Iterator, MutableMapping
+from collections.abc import Iterable, Iterator, MutableMapping
 from typing import Any, NamedTuple, TypeVar
 
-from devtest.case.marks import Context, Function, Mark, class_marks, copy_of, marks_of, resolve
+from devtest.case.accounting import note_generated
+from devtest.case.marks import (
+    Context,
+    Function,
+    Mark,
+    class_marks,
+    copy_of,
+    marks_of,
+    resolve,
+    with_hidden_marks,
+)
 from devtest.case.seeding import set_rng_seed
 from devtest.devices import selection
 from devtest.devices.device_type import DeviceType
 from devtest.devices.registry import prepare
-from devtest.errors import UsageError, UsageWarning
+from devtest.errors import UsageError
 from devtest.generate.axes import Axis, Site
 from devtest.generate.conditions import Condition
 from devtest.generate.device_case import DeviceTypeTestBase, base_for
 from devtest.generate.foreign import all_marks
 from devtest.generate.metaclass import GeneratedClass, claim_names, metaclass_for
-from devtest.generate.signatures import parameter_names
 from devtest.generate.variants import variants_of
+from devtest.introspection import parameter_names
 
 C = TypeVar("C", bound=type)
 
 _instantiated: weakref.WeakSet[type] = weakref.WeakSet()
-_calls: list[Callable[[str], None]] = []
 
 
 def instantiate_device_type_tests(
@@ -60,35 +68,16 @@ def instantiate_device_type_tests(
                 mark.audit(template.__name__, name, templates, scope)
     if scope.get(template.__name__) is template:
         del scope[template.__name__]
-
-    def generate(device_type: DeviceType) -> None:
-        generated = _generate_class(template, templates, device_type, scope.get("__name__"))
-        if isinstance(scope.get(generated.__name__), GeneratedClass):
-            message = f"{generated.__name__} replaces a class of that name, whose tests are lost."
-            warnings.warn(message, UsageWarning, stacklevel=3)
-        scope[generated.__name__] = generated
-
-    def generate_late(name: str) -> None:
-        for device_type in selection.select(only_for, except_for, opted_in):
-            if device_type.name == name and device_type not in selected:
-                selected.append(device_type)
-                generate(device_type)
-
-    for device_type in selected:
-        generate(device_type)
-    _calls.append(generate_late)
+    classes = [
+        _generate_class(template, templates, each, scope.get("__name__")) for each in selected
+    ]
+    note_generated(scope, template, classes)
+    scope.update({generated.__name__: generated for generated in classes})
 
 
-def note_instantiated(cls: type, generate_late: Callable[[str], None]) -> None:
-    """For a class that makes its own variants, which ``instantiate_late`` must reach too."""
+def note_instantiated(cls: type) -> None:
+    """Record a class that generates its own variants."""
     _instantiated.add(cls)
-    _calls.append(generate_late)
-
-
-def instantiate_late(name: str) -> None:
-    """Give each template so far its class for a device type that has only now been asked for."""
-    for generate_late in _calls:
-        generate_late(name)
 
 
 def instantiate_parametrized_tests(generic_cls: C) -> C:
@@ -138,7 +127,7 @@ def tests_of(cls: type) -> Iterator[tuple[str, type, Function]]:
             test = getattr(cls, name)
             if callable(test) and not isinstance(test, type):
                 # A copy, so that what is later done to the template does not reach its tests.
-                yield name, owner, copy_of(test)
+                yield name, owner, with_hidden_marks(copy_of(test), name, cls)
 
 
 def _device_templates(cls: type) -> Iterator[tuple[str, Function]]:
@@ -170,7 +159,6 @@ def _generate_class(
         "__doc__": template.__doc__,
         "device_type": device_type.name,
         "setUpClass": classmethod(setUpClass),
-        **_marked_helpers(template, device_type),
         **_class_skip(template, device_type),
     }
     metaclass = metaclass_for(type(template))
@@ -182,17 +170,6 @@ def _generate_class(
     sites = (Site(template.__name__, n, device_type.name, test) for n, test in templates.items())
     generated.adopt(template, templates, (v for site in sites for v in variants_of(site, on_class)))
     return generated  # type: ignore[no-any-return]
-
-
-def _marked_helpers(template: type, device_type: DeviceType) -> dict[str, Function]:
-    """Resolve marks such as ``@onlyCPU`` on methods that tests call, so that they skip there."""
-    helpers = {}
-    for name, (_, value) in _members(template).items():
-        is_helper = isinstance(value, types.FunctionType) and not name.startswith("test")
-        if is_helper and (marks := [m for m in marks_of(value) if not isinstance(m, Axis)]):
-            context = Context(template.__name__, name, device_type.name, {})
-            helpers[name] = resolve(value, marks, context)
-    return helpers
 
 
 def _class_skip(template: type, device_type: DeviceType) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 
 from devtest.errors import UsageError
 from devtest.generate.variants import Variant
+from devtest.introspection import own_members
 
 
 class GeneratedClass(abc.ABCMeta):
@@ -54,10 +55,6 @@ class _Replaced:
         raise AttributeError(
             f"{self._name} is a template. Its tests in {owner.__name__} have longer names."
         )
-
-
-own_members = vars(type)["__dict__"].__get__
-"""Like ``vars`` of a class, but builds no method."""
 
 
 def variant_of(cls: type, name: str) -> Variant | None:

@@ -8,13 +8,15 @@ import torch
 
 from devtest.case.marks import Context, Decorate, Decorator, Mark, factory
 from devtest.errors import UsageError
-from devtest.generate import foreign
+from devtest.generate import foreign, numbering
 from devtest.generate.axes import Axis, Option, Site
 from devtest.settings import split_names
 from devtest.tensors.dtype_sets import dtype_name
 
 T = TypeVar("T")
 Adapter = Callable[[str, dict[str, Any]], Iterable[tuple[str, dict[str, Any]] | None] | None]
+
+_NAMED_BY_VALUE = frozenset({int, float, bool, str, torch.dtype})
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -59,6 +61,7 @@ class _DecorateIf(Axis):
     """An axis of one option, because torch's is one, which shows in the name of a lone test."""
 
     mark: Mark
+    generates_tests = False
 
     def options(self, site: Site) -> Sequence[Option]:
         return [Option("", {}, [self.mark])]
@@ -85,7 +88,13 @@ class _Parameters(Axis):
                 f"has no values for `{', '.join(self.names)}` in @parametrize, so nothing would "
                 "run.\nGive at least one. A generator is empty once it has been used."
             )
-        return [self._option(number, value) for number, value in enumerate(self.values)]
+        values = numbering.in_fixed_order(self.values, must_differ=self.name_fn is None)
+        options = [self._option(number, value) for number, value in enumerate(values)]
+        if not _NAMED_BY_VALUE.issuperset(map(type, values)):
+            test = f"{site.class_name}.{site.test_name}({', '.join(self.names)})"
+            by_label = sorted(options, key=lambda option: option.label)
+            numbering.note_numbered(test, self, [option.arguments for option in by_label])
+        return options
 
     def _option(self, number: int, value: Any) -> Option:
         label = None

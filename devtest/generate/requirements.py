@@ -23,6 +23,7 @@ from devtest.case.marks import (
 )
 from devtest.devices.registry import device_types, type_of
 from devtest.errors import UsageError
+from devtest.generate.conditions import Skip
 
 T = TypeVar("T")
 
@@ -46,6 +47,8 @@ def slowTestIf(condition: object) -> Callable[[T], T]:
 class Serial(Mark):
     """Says that a test must not run beside others. In a single process, none does."""
 
+    works_on_any_function = is_read_by_runners = True
+
     def decorators(self, context: Context) -> Iterable[Decorator]:
         return [_flag_as_serial]
 
@@ -65,7 +68,7 @@ def serialTest(condition: Any = True) -> Any:
     """Mark a test that must run alone. The parentheses are optional."""
     if is_test(condition):
         return Serial()(condition)
-    return Serial() if condition else Mark()
+    return Serial() if condition else lambda test: test
 
 
 @factory
@@ -75,14 +78,14 @@ def deviceCountAtLeast(num_required_devices: int) -> Mark:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class _DeviceCount(Mark):
+class _DeviceCount(Skip):
     required: int
 
-    def decorators(self, context: Context) -> Iterable[Decorator]:
-        if context.device_type not in device_types():
+    def reason(self, device_type: str | None, test: object) -> str | None:
+        if device_type not in device_types():
             raise UsageError(NEVER_INSTANTIATED)
-        enough = len(device_types()[context.device_type].devices()) >= self.required
-        return [] if enough else [unittest.skip(f"fewer than {self.required} devices detected")]
+        enough = len(device_types()[device_type].devices()) >= self.required
+        return None if enough else f"fewer than {self.required} devices detected"
 
 
 @factory

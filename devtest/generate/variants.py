@@ -21,7 +21,7 @@ from devtest.errors import UsageError
 from devtest.generate.axes import Axis, NothingToRun, Option, Site
 from devtest.generate.dtype_axis import Dtypes, choose_dtypes
 from devtest.generate.foreign import all_marks, with_tolerance
-from devtest.generate.signatures import parameter_names
+from devtest.introspection import parameter_names
 
 __unittest = __tracebackhide__ = True
 
@@ -98,7 +98,10 @@ def dtypes_in(arguments: Mapping[str, Any]) -> Sequence[Any]:
 def variants_of(site: Site, on_class: Sequence[Mark]) -> list[Variant]:
     """Expand a template. One that cannot be expanded gives a single test that says why."""
     try:
-        variants = _product(site, _axes(site, on_class))
+        axes = _axes(site, on_class)
+        variants = _product(site, [[o for o in axis if not o.stands_alone] for axis in axes])
+        if alone := [option for axis in axes for option in axis if option.stands_alone]:
+            variants += _product(site, [alone[:1]])
         if len({variant.name for variant in variants}) < len(variants):
             names = [variant.name for variant in variants]
             twice = next(
@@ -196,7 +199,8 @@ def _bound_to(arguments: dict[str, Any], function: Function, variant: Variant) -
             calling.check_result(self, function, result)
 
     async def awaited(self: unittest.TestCase, /, **fixtures: object) -> None:
-        await function(self, **arguments, **fixtures)
+        if (result := await function(self, **arguments, **fixtures)) is not None:
+            calling.check_result(self, function, result)
 
     if hasattr(variant.owner, "asyncSetUp") and inspect.iscoroutinefunction(function):
         test = awaited  # type: ignore[assignment]

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from devtest.case.marks import Context, Decorator, Function, Mark, factory, marks_of
+from devtest.case.marks import Context, Decorate, Decorator, Function, Mark, factory, marks_of
 from devtest.case.samples import untracked
 from devtest.errors import UsageError
 from devtest.events import UNSUPPORTED
@@ -18,6 +18,8 @@ from devtest.generate.foreign import translated
 from devtest.opinfo.probing import headline, lack_of_support, says_unsupported
 from devtest.opinfo.rules import OpRules, facts_of, warn_if_misdirected
 from devtest.tensors.dtype_sets import get_all_dtypes
+
+_MOST_NAMED = 10
 
 
 class OpDTypes(enum.Enum):
@@ -87,6 +89,7 @@ class Operators(Axis):
     def options(self, site: Site) -> Sequence[Option]:
         device_type = require_device(site, "@ops")
         options: list[Option] = []
+        left_out = []
         for op in self.operators:
             label, marks = op.formatted_name, (_OWN_RULES,)
             if self.wanted is OpDTypes.none:
@@ -94,6 +97,9 @@ class Operators(Axis):
                 continue
             dtypes = _dtypes_of(op, self.wanted, device_type)
             dtypes = dtypes if self.allowed is None else self.allowed.intersection(dtypes)
+            # OpSuite's checks each apply to some operators only, but to none that has no dtype.
+            if not (dtypes or (self.applies is not _always and op.supported_dtypes(device_type))):
+                left_out.append(op.full_name)
             options += [
                 Option(label, {"op": op, "dtype": dtype}, marks)
                 for dtype in dtypes
@@ -103,6 +109,9 @@ class Operators(Axis):
             raise NothingToRun(f"This check applies to none of the operators on {device_type}")
         if not options:
             raise NothingToRun(f"No operator has a dtype that this test asks for on {device_type}")
+        if left_out:
+            skip = unittest.skip(_reason_for_leaving_out(left_out, device_type))
+            options.append(Option("", {}, [Decorate(skip)], stands_alone=True))
         return options
 
     def audit(
@@ -115,6 +124,14 @@ class Operators(Axis):
             if isinstance(mark, OpRules):
                 names = {op.full_name for op in self.operators}
                 mark.warn_of_slips(f"{class_name}.{test_name}", names)
+
+
+def _reason_for_leaving_out(names: list[str], device_type: str) -> str:
+    subject = "1 operator has" if len(names) == 1 else f"{len(names)} operators have"
+    listed = ", ".join(names[:_MOST_NAMED])
+    if len(names) > _MOST_NAMED:
+        listed += f" and {len(names) - _MOST_NAMED} more"
+    return f"{subject} no dtype that this test asks for on {device_type}: {listed}"
 
 
 class _OwnRules(Mark):

@@ -12,6 +12,7 @@ import pytest
 from _pytest.compat import getfuncargnames
 from _pytest.fixtures import FuncFixtureInfo
 
+from devtest import introspection
 from devtest.case.marks import Function, class_marks, marks_of
 from devtest.errors import UsageError
 from devtest.generate.axes import Axis
@@ -103,13 +104,13 @@ def _parametrized_by(mark: pytest.Mark) -> list[str]:
 
 
 def _optional(method: Function) -> set[str]:
-    parameters = inspect.signature(method).parameters.values()
+    parameters = introspection.signature(method).parameters.values()
     return {each.name for each in parameters if each.default is not each.empty}
 
 
 def hide_arguments(function: Function, names: Collection[str]) -> None:
     """Leave ``names`` out of the signature of ``function``."""
-    kept = [p for p in inspect.signature(function).parameters.values() if p.name not in names]
+    kept = [p for p in introspection.signature(function).parameters.values() if p.name not in names]
     vars(function)["__signature__"] = inspect.Signature(kept)
 
 

@@ -9,15 +9,13 @@ from pathlib import Path
 import pytest
 from _pytest.unittest import UnitTestCase
 
+from devtest.case.accounting import is_placeholder
 from devtest.case.base import TestCase
-from devtest.case.calling import misuse
-from devtest.case.marks import Misuse, marks_of
 from devtest.devices.selection import parse_required
 from devtest.errors import UsageError
 from devtest.execution.filters import Filter, parse_dtypes
-from devtest.generate.axes import Axis
-from devtest.generate.metaclass import own_members
 from devtest.generate.variants import Variant
+from devtest.introspection import own_members
 from devtest.pytest_plugin import options
 from devtest.pytest_plugin.arguments import hide_arguments
 from devtest.pytest_plugin.containment import Containment
@@ -25,6 +23,7 @@ from devtest.pytest_plugin.names import Node, Parts, aliases
 from devtest.pytest_plugin.nodes import DevtestClass, DevtestItem
 from devtest.pytest_plugin.running import Running
 from devtest.pytest_plugin.turns import Turns
+from devtest.pytest_plugin.verdicts import Verdicts, unread_marks
 from devtest.pytest_plugin.worker_notes import notes_of
 
 
@@ -41,6 +40,8 @@ class Collection:
                 ops=options.names(config, "op"),
                 needs_op=options.number(config, "sample") is not None,
             )
+        self.verdicts = Verdicts(config)
+        config.pluginmanager.register(self.verdicts, "devtest-verdicts")
 
     def adopt(self, module: pytest.Module, nodes: Sequence[Node]) -> list[Node]:
         """Return a module's ``nodes``, with ours in place of those for devtest's classes."""
@@ -98,7 +99,7 @@ class Collection:
 
         def is_kept(item: pytest.Item) -> bool:
             if not isinstance(item, DevtestItem):
-                return not self._filter or _is_unexpanded(item)
+                return not self._filter or bool(unread_marks(item))
             if on_devices and not on_devices.allows(item.case, item.originalname):
                 return False
             return not unwanted or unwanted.isdisjoint(item.source_ids())
@@ -120,29 +121,17 @@ class Collection:
             if notes_of(self._config) is not None and any(map(Turns.is_serial, session.items)):
                 plugins.register(Turns(self._config), "devtest-turns")
 
-    @pytest.hookimpl(tryfirst=True)
-    def pytest_runtest_setup(self, item: pytest.Item) -> None:
-        if _is_unexpanded(item):
-            raise misuse(
-                item.obj,  # type: ignore[attr-defined]
-                "has a decorator that generates tests, but nothing instantiated it.\nPut it in a "
-                "devtest.TestCase, and call instantiate_device_type_tests(TheClass, globals()).",
-            )
-
 
 def _is_ours(cls: type) -> bool:
-    return issubclass(cls, TestCase) or any(
-        name.startswith("test") and hasattr(member, "variant")
-        for base in cls.__mro__
-        for name, member in own_members(base).items()
+    return (
+        issubclass(cls, TestCase)
+        or is_placeholder(cls)
+        or any(
+            name.startswith("test") and hasattr(member, "variant")
+            for base in cls.__mro__
+            for name, member in own_members(base).items()
+        )
     )
-
-
-def _is_unexpanded(item: pytest.Item) -> bool:
-    """Outside devtest's classes, fixtures or defaults would let a template pass as one test."""
-    if isinstance(item, DevtestItem) or not isinstance(item, pytest.Function):
-        return False
-    return any(isinstance(mark, Axis | Misuse) for mark in marks_of(item.obj))
 
 
 def _requests(session: pytest.Session) -> dict[Path, list[Parts]]:

@@ -11,7 +11,7 @@ from typing import Any
 
 import pytest
 
-from devtest.pytest_plugin.worker_notes import judge_samples, notes_of
+from devtest.pytest_plugin.worker_notes import Findings, judge_run, judge_samples, notes_of
 
 
 class Controller:
@@ -19,11 +19,14 @@ class Controller:
         self._session, self._distributor = session, distributor
         self._refusal: str | None = None
         self._samples: Counter[str] = Counter()
+        self._findings: list[Findings] = []
 
     def pytest_testnodedown(self, node: Any) -> None:
         notes = notes_of(node) or {}
         self._refusal = notes.get("refusal", self._refusal)
         self._samples.update(notes.get("samples"))
+        if "findings" in notes:
+            self._findings.append(notes["findings"])
         if (fault := notes.get("fault")) and self._may_go_on(node.workeroutput, fault):
             node.workeroutput["shouldstop"] = False
             self._replace(node, fault)
@@ -37,6 +40,8 @@ class Controller:
 
     def pytest_sessionfinish(self) -> None:
         judge_samples(self._session, self._samples)
+        if self._findings:
+            judge_run(self._session, self._findings)
 
     def _may_go_on(self, output: dict[str, Any], fault: str) -> bool:
         """Say whether the fault is the only reason to stop: there is also ``-x``, and Ctrl-C."""

@@ -30,11 +30,14 @@ from devtest.execution.collection import Entry, distinct
 from devtest.execution.describing import describe, facets_of, shown_value
 from devtest.execution.desk import Desk
 from devtest.execution.filters import Filter
-from devtest.execution.loading import awaiting_run_tests, extend_path, take_over
+from devtest.execution.loading import extend_path
+from devtest.execution.main_block import awaiting_run_tests, take_over
 from devtest.execution.recorder import text_of
 from devtest.execution.routing import has_own_loader
 from devtest.generate.metaclass import generated_for
+from devtest.pytest_plugin import options
 from devtest.pytest_plugin.nodes import DevtestItem
+from devtest.pytest_plugin.verdicts import fingerprints_of
 from devtest.runner.protocol import Declined, Found, Phase
 
 # The worker captures output itself, and the supervisor decides when to stop.
@@ -65,6 +68,7 @@ class _Driver:
     """A plugin that takes the place of pytest's loop and of its console."""
 
     def __init__(self, desk: Desk) -> None:
+        self.__name__ = options.DRIVER  # pluggy registers it under this.
         self._desk, self._journal = desk, desk.journal
         self.muting = contextlib.ExitStack()
         """Open until pytest's console has taken hold of a stream that nobody reads."""
@@ -136,7 +140,10 @@ class _Driver:
             desk.explain_emptiness()
         asked = {name: _meant_by(name, everything) for name in desk.order.source.names}
         chosen = (name for names in asked.values() for name in names) if asked else everything
-        items = {n: everything[n] for n in chosen if self._wants(wanted, n, everything[n])}
+        items = {name: everything[name] for name in chosen}
+        if desk.order.request.selection.devices:
+            desk.device_types = {getattr(item, "device_type", None) for item in items.values()}
+        items = {name: item for name, item in items.items() if self._wants(wanted, name, item)}
         classes = [list(names) for _, names in itertools.groupby(items, lambda n: items[n].parent)]
         module = getattr(session.items[0], "module", None) if everything else None
         if module and has_own_loader(module) and not asked:
@@ -149,7 +156,10 @@ class _Driver:
             for name in asked
             if not asked[name]
         }
-        found = Found(getattr(module, "__name__", ""), classes, unmatched, wanted.ops_seen)
+        numbering = fingerprints_of(session.items)
+        found = Found(
+            getattr(module, "__name__", ""), classes, unmatched, wanted.ops_seen, numbering
+        )
         with desk.serving(found):
             for name in desk.assignments(faults.standing_fault):
                 item = items[name]
@@ -211,7 +221,13 @@ class _Driver:
 
 def _named(items: list[pytest.Item]) -> Iterator[tuple[str, pytest.Item]]:
     seen: Counter[str] = Counter()
-    return ((distinct(_name_in(item.nodeid), seen), item) for item in items)
+    return ((distinct(_name_of(item), seen), item) for item in items)
+
+
+def _name_of(item: pytest.Item) -> str:
+    if isinstance(item, DevtestItem):  # Its name may hold `::`, as one made from "aten::add" does.
+        return f"{item.parent.name}.{item.name}"
+    return _name_in(item.nodeid)
 
 
 def _name_in(nodeid: str) -> str:

@@ -13,9 +13,10 @@ from _pytest.unittest import TestCaseFunction, UnitTestCase
 from devtest.case.calling import misuse
 from devtest.case.marks import MARKS, Function, copy_of
 from devtest.case.seeding import set_rng_seed
-from devtest.execution.collection import names_of_tests, source_name
+from devtest.execution.collection import device_type_for, names_of_tests, source_name
 from devtest.execution.filters import Filter
-from devtest.generate.metaclass import GeneratedClass, own_members, variant_of
+from devtest.generate.metaclass import GeneratedClass, variant_of
+from devtest.introspection import own_members
 from devtest.pytest_plugin.arguments import Plan, Planner, passing
 
 
@@ -104,6 +105,10 @@ class DevtestItem(TestCaseFunction):
     @property
     def case(self) -> type:
         return self.parent.case
+
+    @property
+    def device_type(self) -> str:
+        return device_type_for(self.case, self.originalname) or ""
 
     @functools.cached_property
     def function(self) -> Function:

@@ -5,8 +5,13 @@ only ``--devtest-device`` is declared in advance, and ``--device`` once it has b
 turned out to be nobody's.
 """
 
+import argparse
+import ast
 import contextlib
+import os.path
 from collections.abc import Iterator
+from importlib import metadata
+from pathlib import Path
 from typing import Any
 
 import pytest
@@ -23,6 +28,9 @@ _FLAGS = {
     "seed": ("N", f"the seed that each test starts from (default {settings.SEED})"),
 }
 _LISTS = ("device", "dtype", "op")
+DRIVER = "devtest-driver"
+"""The name of the plugin by which a worker of ``devtest run`` drives pytest."""
+
 _LENT = "_devtest_short_flags"
 
 
@@ -31,6 +39,54 @@ def declare(parser: "pytest.Parser") -> None:
     group = parser.getgroup("devtest", description)
     for name, (metavar, text) in _FLAGS.items():
         group.addoption(f"--devtest-{name}", metavar=metavar, help=text, **_storage(name))
+
+
+def switch_devices_on(config: "pytest.Config", args: list[str]) -> None:
+    """Switch on the devices that are asked for, before any ``conftest.py`` is imported."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    for flag in ("--device", "--devtest-device"):
+        parser.add_argument(flag, action="append", default=[], nargs="?", const="")
+    typed = parser.parse_known_args(args)[0]
+    flagged = settings.split_names(",".join(typed.devtest_device))
+    if typed.device and not _project_has_device_flag(config):
+        flagged += settings.split_names(",".join(typed.device))
+    asked = {*map(str.casefold, flagged), *settings.devices_in_environment()} - {"cpu", "cuda"}
+    installed = metadata.entry_points(group="devtest.devices").names if asked else ()
+    if not asked.isdisjoint({settings.SIM, *map(str.casefold, installed)}):
+        from devtest.devices.selection import switch_on
+
+        if flagged:  # As `apply` will, since a conftest.py may instantiate templates.
+            _export_devices(config, flagged)
+        switch_on(sorted(asked))
+
+
+def _project_has_device_flag(config: "pytest.Config") -> bool:
+    """Say whether a plugin, or a ``conftest.py`` that pytest is about to load, has ``--device``."""
+    if hasattr(config.known_args_namespace, "device"):
+        return True
+    start, paths = config.invocation_params.dir, config.known_args_namespace.file_or_dir
+    named = [start, *(start / str(path).partition("::")[0] for path in paths)]
+    named += [config.rootpath / path for path in config.getini("testpaths")]
+    below = [each for path in named if os.path.isdir(path) for each in path.glob("test*")]
+    folders = {folder for path in (*named, *below) for folder in (path, *path.parents)}
+    return any(_declares_device_flag(folder / "conftest.py") for folder in folders)
+
+
+def _declares_device_flag(conftest: Path) -> bool:
+    with contextlib.suppress(OSError, SyntaxError, ValueError):
+        for node in ast.walk(ast.parse(conftest.read_bytes())):
+            match node:
+                case ast.Call(ast.Attribute(attr="addoption"), flags):
+                    if "--device" in (getattr(flag, "value", None) for flag in flags):
+                        return True
+    return False
+
+
+def _export_devices(config: "pytest.Config", devices: list[str]) -> None:
+    """Some device types exist only when this variable names them."""
+    environment = pytest.MonkeyPatch()
+    config.add_cleanup(environment.undo)
+    environment.setenv(settings.PYTORCH_TESTING_DEVICE_ONLY_FOR_KEY, ",".join(devices))
 
 
 def lend_short_flags(config: "pytest.Config", parser: "pytest.Parser", args: list[str]) -> None:
@@ -65,6 +121,11 @@ def names(config: "pytest.Config", name: str) -> list[str]:
     return [entry for entries in lists for entry in entries]
 
 
+def names_or_none(config: "pytest.Config", name: str) -> list[str]:
+    """Like ``names``, but leave it to ``names`` to refuse an empty list."""
+    return [entry for text in _value(config, name) or () for entry in settings.split_names(text)]
+
+
 def number(config: "pytest.Config", name: str) -> int | None:
     text = _value(config, name)
     return None if text is None else settings.parse_number(text, f"--{name}")
@@ -85,9 +146,7 @@ def apply(config: "pytest.Config") -> None:
         if given:
             undo.enter_context(settings.using(settings.run_options()._replace(**given)))
         if devices := names(config, "device"):
-            # Some device types exist only when this variable names them.
-            environment = undo.enter_context(pytest.MonkeyPatch.context())
-            environment.setenv(settings.PYTORCH_TESTING_DEVICE_ONLY_FOR_KEY, ",".join(devices))
+            _export_devices(config, devices)
 
 
 @contextlib.contextmanager

@@ -1,11 +1,21 @@
 """What an xdist worker leaves for the controller, which has no torch and collects no test."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, TypedDict
 
 import pytest
 
+from devtest.events import explain_reordering, explain_unused
+
 _KEY = "devtest"
+
+
+class Findings(TypedDict):
+    """What one process has learnt that concerns the whole run, and no single test."""
+
+    failures: list[str]
+    unused_devices: list[str]
+    numbering: dict[str, str]
 
 
 class Notes(TypedDict, total=False):
@@ -15,6 +25,7 @@ class Notes(TypedDict, total=False):
     """The device fault for which the worker ended early."""
     samples: dict[str, int]
     """The totals of ``SampleLog``, if one sample was asked for."""
+    findings: Findings
 
 
 def notes_of(holder: Any) -> Notes | None:
@@ -28,3 +39,19 @@ def judge_samples(session: pytest.Session, samples: Mapping[str, int]) -> None:
     if samples.keys() == {"unmet"} and session.exitstatus == pytest.ExitCode.OK:
         session.exitstatus = pytest.ExitCode.NO_TESTS_COLLECTED
         session.shouldfail = "no test has the sample that was asked for"
+
+
+def judge_run(session: pytest.Session, processes: Sequence[Findings]) -> None:
+    """Keep a run from passing if its processes have found a reason, and show the reason."""
+    complaints = [failure for each in processes for failure in each["failures"]]
+    complaints += filter(None, [explain_reordering(each["numbering"] for each in processes)])
+    unused = set.intersection(*[set(each["unused_devices"]) for each in processes] or [set()])
+    if session.exitstatus == pytest.ExitCode.OK:
+        if complaints or session.testsfailed:
+            session.exitstatus = pytest.ExitCode.TESTS_FAILED
+        elif unused and not session.config.option.collectonly:
+            session.exitstatus = pytest.ExitCode.NO_TESTS_COLLECTED
+            complaints.append(explain_unused(sorted(unused)))
+    if reporter := session.config.pluginmanager.get_plugin("terminalreporter"):
+        for complaint in complaints:
+            reporter.write_line(f"\ndevtest: {complaint}", red=True)

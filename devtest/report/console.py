@@ -159,6 +159,8 @@ class Console:
             self._recap()
         for reason, count in tally.not_run.most_common(_MOST_RECAPPED):
             self._lines(f"{count} not run: {reason}", "yellow")
+        if end.unused_devices and end.status == events.NO_TESTS:
+            self._lines(events.explain_unused(end.unused_devices), "yellow")
         self._lines("-" * 70, "dim")
         self._lines(f"Ran {tally.ran} test{'s' * (tally.ran != 1)} in {end.seconds:.3f}s\n\n")
         style = {events.PASSED: "bold green", events.NO_TESTS: "bold yellow"}.get(end.status)

@@ -15,6 +15,7 @@ from devtest.events import (
     Problem,
     Remark,
     Result,
+    explain_reordering,
 )
 from devtest.report.reports import Reports
 
@@ -34,6 +35,8 @@ class Merger:
         self._statuses: list[tuple[Path, int]] = []
         self._misses_request = False
         """Whether a whole run passed tests, and yet checked nothing of what it was asked for."""
+        self._unused_by_shard: list[set[str]] = []
+        self._numberings: defaultdict[str, list[dict[str, str]]] = defaultdict(list)
         self._said: set[object] = set()
         self._seconds, self._stopped = 0.0, ""
 
@@ -72,15 +75,19 @@ class Merger:
                 if status not in (PASSED, NO_TESTS):
                     self._reports.complain(str(path), "run", f"The run ended with status {status}.")
         statuses = {status for _, status in self._statuses}
+        unused = set.intersection(*self._unused_by_shard or [set()])
         return self._reports.conclude(
             stopped=self._stopped,
-            checked_nothing=statuses == {NO_TESTS} or self._misses_request,
+            checked_nothing=statuses == {NO_TESTS} or self._misses_request or bool(unused),
+            unused_devices=unused,
             seconds=self._seconds,
         )
 
     def _end(self, path: Path, began: Began, end: Ended, outcomes: set[str]) -> None:
         self._seconds = max(self._seconds, end.seconds)
         self._statuses.append((path, end.status))
+        if began.shards:
+            self._unused_by_shard.append(set(end.unused_devices))
         if end.interrupted and not self._stopped:
             self._stopped = INTERRUPTED
         if end.status == PASSED and not outcomes:
@@ -98,6 +105,7 @@ class Merger:
         tests = {(event.file, name) for name in event.tests}
         again = tests & self._tests
         self._tests |= tests
+        self._numberings[event.file].append(event.numbering)
         self._doubled += sorted(map("::".join, again))
         self._shares[event.file, event.digest, event.total] += len(tests - again)
         self._reports(
@@ -134,6 +142,9 @@ class Merger:
             yield f"Doubled shard: {_some(twice)}."
         elif self._doubled:
             yield f"Reported twice: {_some(self._doubled)}."
+        for file, numberings in self._numberings.items():
+            if complaint := explain_reordering(numberings):
+                yield f"{file}: {complaint}"
         short = sorted({file for (file, _, total), had in self._shares.items() if had < total})
         if short and not (missing or self._stopped):
             yield (

@@ -111,7 +111,12 @@ class Reports:
             self.console.refresh(running)
 
     def conclude(
-        self, *, stopped: str, checked_nothing: bool = False, seconds: float | None = None
+        self,
+        *,
+        stopped: str,
+        checked_nothing: bool = False,
+        unused_devices: Iterable[str] = (),
+        seconds: float | None = None,
     ) -> int:
         """Account for every test that has no result, sum up, and return the exit status.
 
@@ -131,7 +136,7 @@ class Reports:
         # A file that fails turns the run red, so those before it are written again.
         while True:
             status = self.tally.status(interrupted=interrupted, checked_nothing=checked_nothing)
-            end = Ended(status, seconds, interrupted)
+            end = Ended(status, seconds, interrupted, sorted(unused_devices))
             if self._save_documents(end) and (not self._log or self._record(self._log, end)):
                 break
         for listener in self._listeners:

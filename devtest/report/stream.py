@@ -160,6 +160,7 @@ _CHECKS_BY_TYPE: dict[object, _Check] = {
     int: lambda value: type(value) is int and value >= 0,
     float: lambda value: type(value) in (int, float),
     list[str]: lambda value: type(value) is list and all(type(each) is str for each in value),
+    dict[str, str]: lambda value: type(value) is dict and {*map(type, value.values())} <= {str},
 }
 
 

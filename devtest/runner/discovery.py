@@ -1,5 +1,6 @@
 """From the paths on a command line to files of tests."""
 
+import contextlib
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -8,9 +9,7 @@ from devtest.errors import UsageError, suggestion
 from devtest.runner.protocol import Source
 
 _NOT_SEARCHED = frozenset({"__pycache__", "node_modules", "site-packages"})
-_PROJECT_FILES = frozenset({"pyproject.toml", "setup.py", "CMakeLists.txt"})
-_BUILT = frozenset({"build", "dist"})
-"""Beside a project's files these hold copies. Elsewhere `dist` may mean distributed tests."""
+_PROJECT_FILES = frozenset({"pyproject.toml", "setup.py"})
 _TEST_FILE = re.compile(r"(test.*|[^.].*_test)\.py")
 _ENVIRONMENT_MARKS = ("pyvenv.cfg", "conda-meta")
 
@@ -22,7 +21,7 @@ def discover(targets: Sequence[str]) -> list[Source]:
         path, _, name = target.partition("::")
         for file in _files_at(path, has_name=bool(name)):
             _, names = wanted.setdefault(os.path.realpath(file), (shown(file), []))
-            names.append(name.replace("::", ".", 1))
+            names.append(_dotted(name))
     named = {os.path.realpath(target.partition("::")[0]) for target in targets}
     return [
         Source(
@@ -33,6 +32,12 @@ def discover(targets: Sequence[str]) -> list[Source]:
         )
         for path, (file, names) in wanted.items()
     ]
+
+
+def _dotted(name: str) -> str:
+    """Turn ``Class::test`` into ``Class.test``. A later ``::`` is part of a parameter's label."""
+    first, _, rest = name.partition("::")
+    return f"{first}.{rest}" if rest and first.isidentifier() else name
 
 
 def shown(path: str) -> str:
@@ -70,8 +75,27 @@ def search(root: str, wanted: re.Pattern[str]) -> Iterator[str]:
             folders.clear()
             continue
         visited.add(os.path.realpath(folder))
-        unwanted = _NOT_SEARCHED | _BUILT if _PROJECT_FILES.intersection(files) else _NOT_SEARCHED
-        folders[:] = sorted(f for f in folders if f not in unwanted and f[0] != ".")
+        folders[:] = sorted(
+            name
+            for name in folders
+            if not (name in _NOT_SEARCHED or name[0] == "." or _is_built(folder, name, files))
+        )
         for file in sorted(files):
             if wanted.fullmatch(file):
                 yield os.path.join(folder, file)
+
+
+def _is_built(parent: str, name: str, neighbours: list[str]) -> bool:
+    """Say whether a folder holds the copies that a build made. `dist` may mean distributed."""
+    if name not in ("build", "dist"):
+        return False
+    with contextlib.suppress(OSError):
+        contents = os.listdir(os.path.join(parent, name))
+        if "CMakeCache.txt" in contents:
+            return True
+        # A build puts its copies in folders of their own, such as build/lib.
+        if "__init__.py" in contents or any(map(_TEST_FILE.fullmatch, contents)):
+            return False
+    is_in_tests = os.path.basename(os.path.abspath(parent)) in ("test", "tests")
+    is_cmake_project = name == "build" and "CMakeLists.txt" in neighbours
+    return not is_in_tests and (is_cmake_project or not _PROJECT_FILES.isdisjoint(neighbours))

@@ -4,7 +4,16 @@ import dataclasses
 import time
 from collections.abc import Container
 
-from devtest.events import Described, Incident, Listener, Printed, Problem, Remark, Result
+from devtest.events import (
+    Described,
+    Incident,
+    Listener,
+    Printed,
+    Problem,
+    Remark,
+    Result,
+    explain_reordering,
+)
 from devtest.runner.backlog import Backlog, Group
 from devtest.runner.handle import Handle
 from devtest.runner.history import Record
@@ -108,7 +117,7 @@ class Job:
     def skip_whole(self, reason: str) -> None:
         """Report a file whose tests will never be known as one skipped test."""
         if self.lane.takes_plain_tests:
-            share = self._priorities.plan.share(self.source.file, "", [Phase.IMPORTING.value])
+            share = self._priorities.plan.share(self.source.file, "", [Phase.IMPORTING.value], {})
             self._emit(share)
             for name in share.tests:
                 self._emit(Result(share.file, name, "skipped", reason=reason))
@@ -169,17 +178,13 @@ class Job:
             self.found = found
             self._start_seconds += time.monotonic() - shift.began
             names = [n for n in _flat(found.classes) if self._takes_all or n in self.record.failed]
-            share = self._priorities.plan.share(self.source.file, found.module, names)
+            share = self._priorities.plan.share(
+                self.source.file, found.module, names, found.numbering
+            )
             self._backlog = self._queue(set(share.tests))
             self._emit(share)
-        elif found.classes != self.found.classes and (
-            odd := set(_flat(found.classes)) ^ set(_flat(self.found.classes))
-        ):
+        elif text := _disagreement(self.found, found):
             shift.is_spurned = True
-            text = (
-                f"Two imports of the file gave different tests, such as {min(odd)}.\n"
-                "Make their names independent of chance, time, addresses and process ids."
-            )
             incident = Incident("error", "UsageError", "Workers disagree on the tests.", text)
             self._complain(Problem(self.source.file, "collection", incident))
 
@@ -216,6 +221,18 @@ class Job:
         if (key := (problem.name, problem.incident.message)) not in self._problems:
             self._problems.add(key)
             self._emit(problem)
+
+
+def _disagreement(first: Found, second: Found) -> str | None:
+    """Say how two workers' imports of one file differ, if they do."""
+    if first.classes != second.classes and (
+        odd := set(_flat(first.classes)) ^ set(_flat(second.classes))
+    ):
+        return (
+            f"Two imports of the file gave different tests, such as {min(odd)}.\n"
+            "Make their names independent of chance, time, addresses and process ids."
+        )
+    return explain_reordering([first.numbering, second.numbering])
 
 
 def _flat(classes: list[list[str]]) -> list[str]:

@@ -46,13 +46,17 @@ class Plan:
             and (not self.count or self._divisions[source.file].touches(self.shard))
         ]
 
-    def share(self, file: str, module: str, names: list[str]) -> Collected:
+    def share(
+        self, file: str, module: str, names: list[str], numbering: dict[str, str]
+    ) -> Collected:
         """Return the event for those of a file's tests that are to run here."""
         if not self.count:
             return Collected(file, module, names)
         ours = self._divisions[file].part(names, self.shard)
         digest = hashlib.sha256(ascii(sorted(names)).encode()).hexdigest()[:12]
-        return Collected(file, module, [name for name in names if name in ours], len(names), digest)
+        return Collected(
+            file, module, [name for name in names if name in ours], len(names), digest, numbering
+        )
 
     def _estimates(
         self, files: list[str], arguments: argparse.Namespace, request: Request

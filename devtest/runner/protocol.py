@@ -117,6 +117,8 @@ class Found(NamedTuple):
     """The complaint about each name that was asked for in vain."""
     ops: set[str]
     """The names that ``--op`` could have matched."""
+    numbering: dict[str, str]
+    """As ``Collected.numbering``."""
 
 
 class Declined(NamedTuple):
@@ -156,6 +158,8 @@ class Farewell(NamedTuple):
     """As ``SampleLog.totals``."""
     used_dynamo: bool | None
     """Unknown if the server had imported it."""
+    unused_devices: list[str]
+    """The types in ``--device`` that its file has no test for, and that it did not use."""
 
 
 Message = Step | Found | Declined | Redirected | Refused | Deferred | Opened | Farewell

@@ -78,6 +78,7 @@ class Runner:
         request = self.request._replace(tracks_files=watcher is not None)
         plan = Plan(sources, self._arguments, request)
         is_whole = request.is_unfiltered and not (plan.count or any(s.names for s in sources))
+        has_all_files = len(plan.sources) == len(plan.estimates)
         sources, workers = plan.sources, self._server.jobs
         priorities = Priorities(workers, plan, watcher is not None, self._has_failures(sources))
         audit = Audit(request.options.expectations, updates=request.updates_expectations)
@@ -97,9 +98,14 @@ class Runner:
                 supervisor.stopped or reports.tally.red or plan.count
             ):
                 _check_ops(request, jobs)
+            is_partial = request.only_describes or priorities.only_failures
+            unused = set() if is_partial else supervisor.unused_devices
+            # Another shard may have the tests of a device. `devtest report` then decides.
+            lacks_device = bool(unused) and has_all_files
             return reports.conclude(
                 stopped=supervisor.stopped,
-                checked_nothing=options.lacks_sample(request, supervisor.samples),
+                checked_nothing=lacks_device or options.lacks_sample(request, supervisor.samples),
+                unused_devices=unused,
             )
 
     def _record(self, source: Source) -> Record:

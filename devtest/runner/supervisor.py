@@ -50,6 +50,8 @@ class Supervisor:
         self.stopped = ""
         """Why no more tests are handed out."""
         self.samples: Counter[str] = Counter()
+        self.unused_devices = {name.casefold() for name in request.selection.devices} - {"cpu"}
+        """The types in ``--device`` that no worker so far has had a test for, or has used."""
         self.on_opened: Callable[[str], object] = lambda path: None
         self.is_stale: Callable[[], bool] = lambda: False
         """Asked at each tick. Once it holds, the run is interrupted."""
@@ -151,6 +153,7 @@ class Supervisor:
             job.hear(shift, note)
             if type(note) is Farewell:
                 self.samples.update(note.samples)
+                self.unused_devices.intersection_update(note.unused_devices)
                 if note.used_dynamo is not None:
                     job.record.uses_dynamo = note.used_dynamo
             elif type(note) is Opened:

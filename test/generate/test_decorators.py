@@ -1,5 +1,7 @@
 """Each decorator's outcome, and the misuses that must not pass."""
 
+import sys
+
 import pytest
 from harness import run
 
@@ -8,6 +10,7 @@ import devtest
 DEVICES = ["CPU", "CUDA", "MPS", "XPU", "XLA", "HPU", "Meta", "Lazy", "PRIVATEUSE1"]
 INSTANTIATE = "instantiate_device_type_tests(T, globals())"
 PARAMETRIZE = "instantiate_parametrized_tests(T)"
+BARE_WRAPPER = "(lambda fn: lambda self, *args, **kwargs: fn(self, *args, **kwargs))"
 
 
 def outcome(
@@ -123,7 +126,9 @@ def test_a_mark_on_a_helper_or_on_a_class_with_its_own_device():
 def test_a_mark_returns_what_it_was_given():
     def test(self): ...
 
-    assert devtest.onlyCPU(devtest.dtypes()(devtest.parametrize("x", [1])(test))) is test
+    assert devtest.serialTest(devtest.dtypes()(devtest.parametrize("x", [1])(test))) is test
+    # A skip is also a wrapper, so that it holds for a call through super().
+    assert devtest.onlyCPU(test).__wrapped__ is test
 
 
 MISUSES = {
@@ -172,6 +177,21 @@ MISUSES = {
         {"decorator": "parametrize('x', [1])", "head": "def test(self, x)", "end": ""},
         "instantiate_parametrized_tests",
     ),
+    "never parametrized, with a default": (
+        {"decorator": "parametrize('x', [0])", "head": "def test(self, x=1)", "end": ""},
+        "instantiate_parametrized_tests",
+    ),
+    "dtypes under a bare wrapper": (
+        {
+            "decorator": f"{BARE_WRAPPER};dtypes(torch.half)",
+            "head": "def test(self, device='cpu', dtype=torch.float32)",
+        },
+        "Use functools.wraps",
+    ),
+    "a context manager": (
+        {"decorator": "__import__('contextlib').contextmanager", "body": "yield"},
+        "returned a context manager",
+    ),
     "no device": ({"decorator": "onlyCPU", "head": "def test(self)", "end": ""}, "has no device"),
 } | {
     f"bare {name}": ({"decorator": name}, f"Write `@{name}(...)`")
@@ -206,10 +226,65 @@ def test_a_type_error_from_the_body_is_not_taken_for_a_misuse():
     assert kind == "error" and "UsageError" not in text
 
 
-def test_a_template_with_defaults_runs_on_them_and_says_so():
-    with pytest.warns(devtest.UsageWarning, match="only with its default arguments"):
-        kind, _ = outcome("parametrize('x', [0])", "1 / x", "def test(self, x=1)", end="")
-    assert kind == "pass"
+@pytest.mark.parametrize("base", ["unittest.TestCase", "TestCase"])
+@pytest.mark.parametrize(
+    ("decorator", "advice"),
+    [
+        ("parametrize('x', [0])", "never instantiated"),
+        (f"{BARE_WRAPPER};parametrize('x', [0])", "Use functools.wraps"),
+        ("onlyCUDA", "has no device"),
+        (f"{BARE_WRAPPER};onlyCUDA", "has no device"),
+    ],
+)
+def test_a_mark_in_a_class_that_is_never_instantiated(base, decorator, advice):
+    kind, text = outcome(decorator, head="def test(self, x=1)", end="", base=base)
+    assert kind == "error" and advice in text
+
+
+@pytest.mark.parametrize(
+    ("decorator", "body", "kind"),
+    [
+        ("onlyCUDA", "1 / 0", "skip"),
+        ("onlyCPU", "1 / 0", "error"),
+        ("expectedFailureCPU", "1 / 0", "xfail"),
+        ("expectedFailureCPU", "pass", "xpass"),
+        ("precisionOverride({torch.float32: 1})", "self.assertEqual(torch.ones(1), [1.5])", "pass"),
+    ],
+)
+def test_a_mark_under_a_wrapper_without_wraps_still_holds(decorator, body, kind):
+    assert outcome(f"{BARE_WRAPPER};{decorator}", body, "def test(self)")[0] == kind
+
+
+def test_a_skip_holds_wherever_its_function_is_called():
+    outcomes = run("""
+        @devtest.onlyCUDA
+        def check(device): raise AssertionError
+        class Base:
+            @devtest.onlyCUDA
+            def test_super(self, device): self.fail()
+            @devtest.skipCUDA
+            def test_other_device(self, device): self.fail()
+        class T(Base, TestCase):
+            def test_super(self, device): super().test_super(device)
+            def test_other_device(self, device): super().test_other_device(device)
+            def test_function(self, device): check(device)
+        devtest.instantiate_device_type_tests(T, globals())
+        class Plain(unittest.TestCase):
+            device = "cpu"
+            @devtest.onlyCUDA
+            def test(self): self.fail()
+    """)
+    assert outcomes.kinds == {
+        **dict.fromkeys(["TCPU.test_super_cpu", "TCPU.test_function_cpu", "Plain.test"], "skip"),
+        "TCPU.test_other_device_cpu": "fail",
+    }
+
+
+def test_a_wrapped_template_may_have_annotations_that_cannot_be_evaluated():
+    annotation = "Missing" if sys.version_info >= (3, 14) else "'Missing'"
+    head = f"def test(self, device: {annotation}, dtype: {annotation})"
+    patch = "__import__('unittest.mock').mock.patch.dict({})"
+    assert outcome(f"dtypes(torch.half);{patch};tf32_off();skipCUDA", head=head)[0] == "pass"
 
 
 def test_a_wrapping_decorator_works_on_a_plain_unittest_class():

@@ -19,8 +19,8 @@ from devtest.declarative.files.records import Record, records_in
 from devtest.devices.registry import device_types, devices_of
 from devtest.errors import UsageError, suggestion
 from devtest.generate.axes import Axis, Option, Site
-from devtest.generate.signatures import parameter_names
 from devtest.generate.variants import dtypes_in
+from devtest.introspection import parameter_names
 from devtest.tensors.dtype_sets import dtype_name
 
 __unittest = __tracebackhide__ = True

@@ -1,18 +1,19 @@
 """The metaclass that gives a class its tests for each device, with no call to instantiate it."""
 
 import functools
-import inspect
 from collections.abc import Iterable
 from typing import Any
 
+from devtest import introspection
 from devtest.case.marks import MARKS, Function, class_marks
 from devtest.devices import selection
 from devtest.devices.device_type import DeviceType
 from devtest.generate.axes import Site
 from devtest.generate.device_case import DeviceTypeTestBase
 from devtest.generate.instantiate import note_instantiated, tests_of
-from devtest.generate.metaclass import GeneratedClass, claim_names, own_members, variant_of
+from devtest.generate.metaclass import GeneratedClass, claim_names, variant_of
 from devtest.generate.variants import variants_of
+from devtest.introspection import own_members
 
 __unittest = __tracebackhide__ = True
 
@@ -36,7 +37,7 @@ class SelfInstantiating(GeneratedClass):
 
     def __init__(cls, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        note_instantiated(cls, lambda device_type: cls._expand())
+        note_instantiated(cls)
         cls._expand()
 
     def __setattr__(cls, name: str, value: Any) -> None:
@@ -85,7 +86,7 @@ class SelfInstantiating(GeneratedClass):
 
 
 def _takes_dtype(template: Function) -> bool:
-    parameters = inspect.signature(template).parameters.values()
+    parameters = introspection.signature(template).parameters.values()
     return any(each.name == "dtype" or each.kind is each.VAR_KEYWORD for each in parameters)
 
 

@@ -19,7 +19,7 @@ _HOOKS = (
     "_dynamo.eval_frame.set_code_exec_strategy",
 )
 _REMEDIES = {
-    "cuda": 'set CUDA_VISIBLE_DEVICES=""',
+    "cuda": "set CUDA_VISIBLE_DEVICES=-1",
     "mps": f"set {settings.PYTORCH_TESTING_DEVICE_ONLY_FOR_KEY} to a list without mps",
 }
 _lock = threading.Lock()
@@ -28,6 +28,11 @@ _lock = threading.Lock()
 class Sim(Accelerator):
     def __init__(self) -> None:
         super().__init__(registry.SIM)
+
+    def was_used(self) -> bool:
+        from devtest.devices.sim.memory import usage
+
+        return any(each.was_used for each in usage)
 
     def recoverable_errors(self) -> AbstractContextManager[None]:
         return fault.disarmed()

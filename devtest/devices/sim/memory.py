@@ -18,6 +18,7 @@ class Usage:
 
     current: int = 0
     peak: int = 0
+    was_used: bool = False
 
     def add(self, size: int) -> None:
         self.current += size
@@ -40,6 +41,7 @@ class Block:
         self.tensor, self.host = tensor, tensor.untyped_storage()
         self._usage, self.size = charged_to, self.host.nbytes()
         charged_to.add(self.size)
+        charged_to.was_used = True
 
     @uncompiled
     @uninterrupted

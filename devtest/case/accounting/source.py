@@ -1,0 +1,172 @@
+"""What a Python file defines, read from its code objects and its syntax tree.
+
+Parsing a long file takes as long as hundreds of small tests. The code objects are at hand, so they
+answer first, and the tree is parsed only when they show something unusual.
+"""
+
+import ast
+import functools
+import types
+import warnings
+from collections.abc import Iterable, Iterator
+from importlib.machinery import SourceFileLoader
+from importlib.util import decode_source
+from inspect import CO_OPTIMIZED
+from pathlib import Path
+from typing import NamedTuple
+
+FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
+Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
+
+
+class SourceFile:
+    def __init__(self, path: str, code: types.CodeType | None = None) -> None:
+        """``code`` is the module's code object, if the caller has it already."""
+        self.path = path
+        if code:
+            self.code = code
+
+    @classmethod
+    def of(cls, module: object, code: types.CodeType | None = None) -> "SourceFile | None":
+        """Return a module's file, or None if it has none, as in a notebook."""
+        path = getattr(module, "__file__", None)
+        is_source = isinstance(path, str) and path.endswith(".py") and Path(path).is_file()
+        return cls(str(path), code) if is_source else None
+
+    @functools.cached_property
+    def code(self) -> types.CodeType:
+        code = SourceFileLoader("source", self.path).get_code("source")
+        assert code is not None
+        return code
+
+    @functools.cached_property
+    def text(self) -> str:
+        return decode_source(Path(self.path).read_bytes())
+
+    @functools.cached_property
+    def tree(self) -> ast.Module:
+        return _parse(self.text, self.path)
+
+    @functools.cached_property
+    def class_bodies(self) -> dict[str, list[types.CodeType]]:
+        """The code of each class statement, by qualified name."""
+        bodies: dict[str, list[types.CodeType]] = {}
+        for code in all_code_in(self.code):
+            if not code.co_flags & CO_OPTIMIZED:
+                bodies.setdefault(code.co_qualname, []).append(code)
+        return bodies
+
+    def class_statement(self, body: types.CodeType) -> ast.ClassDef | None:
+        return self._class_statements.get((body.co_name, body.co_firstlineno))
+
+    @functools.cached_property
+    def _class_statements(self) -> dict[tuple[str, int], ast.ClassDef]:
+        classes = (node for node in statements_in(self.tree.body) if type(node) is ast.ClassDef)
+        return {identity_of(node): node for node in classes}
+
+    def uses_name(self, name: str) -> bool:
+        """Say whether the file's code imports or looks up ``name``, also as an attribute."""
+        return name in self.text and any(name in c.co_names for c in all_code_in(self.code))
+
+    def main_blocks(self) -> list[ast.If]:
+        """Return each top-level ``if __name__ == "__main__":``."""
+        if "__main__" not in self.code.co_consts:
+            return []
+        # The block is nearly always the end of the file, which parses on its own.
+        line = self.text.count("\n", 0, max(0, self.text.find("__main__")))
+        try:
+            tree = _parse("\n" * line + self.text.split("\n", line)[-1], self.path)
+        except SyntaxError:
+            tree = self.tree
+        return [node for node in tree.body if isinstance(node, ast.If) and is_main_block(node)]
+
+
+def _parse(text: str, path: str) -> ast.Module:
+    with warnings.catch_warnings(action="ignore"):  # The import has shown them.
+        return ast.parse(text, path)
+
+
+def code_in(code: types.CodeType) -> list[types.CodeType]:
+    """Return the functions and class bodies that are defined directly in ``code``."""
+    return [each for each in code.co_consts if type(each) is types.CodeType]
+
+
+def all_code_in(code: types.CodeType) -> list[types.CodeType]:
+    """Return ``code`` and all that is defined in it, at any depth."""
+    found = [code]
+    for each in found:
+        if types.CodeType in map(type, each.co_consts):
+            found += code_in(each)
+    return found
+
+
+def identity_of(node: Definition) -> tuple[str, int]:
+    """Return the ``co_name`` and ``co_firstlineno`` of the code that a statement defines."""
+    return node.name, min([node.lineno, *(each.lineno for each in node.decorator_list)])
+
+
+def is_main_block(node: ast.stmt) -> bool:
+    if not isinstance(node, ast.If):
+        return False
+    tests = node.test.values[:1] if isinstance(node.test, ast.BoolOp) else [node.test]
+    return ast.unparse(tests[0]) in ("__name__ == '__main__'", "'__main__' == __name__")
+
+
+def names_read_in(nodes: Iterable[ast.AST]) -> set[str]:
+    everything = (each for node in nodes for each in ast.walk(node))
+    return {n.id for n in everything if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Load)}
+
+
+def statements_in(body: list[ast.stmt]) -> Iterator[ast.stmt]:
+    """Yield the statements of a body at any depth, without visiting the expressions."""
+    for node in body:
+        yield node
+        for block in _blocks_of(node):
+            yield from statements_in(block)
+
+
+def _blocks_of(node: ast.stmt) -> Iterator[list[ast.stmt]]:
+    for field in ("body", "orelse", "finalbody"):
+        yield getattr(node, field, [])
+    for clause in (*getattr(node, "handlers", ()), *getattr(node, "cases", ())):
+        yield clause.body
+
+
+class Statement(NamedTuple):
+    """A statement of one scope, which is no ``if``, ``try``, loop or ``with``."""
+
+    node: ast.stmt
+    branches: tuple[int, ...]
+    """The conditional blocks that it is in, outermost first."""
+
+    def runs_whenever(self, other: "Statement") -> bool:
+        return other.branches[: len(self.branches)] == self.branches
+
+    def bound_names(self) -> list[str]:
+        """Return the names that it defines, imports, assigns or deletes."""
+        match node := self.node:
+            case ast.FunctionDef() | ast.AsyncFunctionDef() | ast.ClassDef():
+                return [node.name]
+            case ast.Import() | ast.ImportFrom():
+                return [alias.asname or alias.name for alias in node.names]
+            case ast.Assign() | ast.Delete():
+                targets = (each for target in node.targets for each in ast.walk(target))
+                names = (each for each in targets if isinstance(each, ast.Name))
+                return [name.id for name in names if not isinstance(name.ctx, ast.Load)]
+            case ast.AnnAssign(target=ast.Name(id=name), value=ast.expr()):
+                return [name]
+        return []
+
+
+def statements_of_scope(body: list[ast.stmt], branches: tuple[int, ...] = ()) -> list[Statement]:
+    """Return the statements of a module or a class, in order."""
+    found = []
+    for node in body:
+        if isinstance(node, ast.With):
+            found += statements_of_scope(node.body, branches)
+        elif isinstance(node, Definition) or not any(_blocks_of(node)):
+            found.append(Statement(node, branches))
+        else:
+            for block in _blocks_of(node):
+                found += statements_of_scope(block, (*branches, id(block)))
+    return found

@@ -1,0 +1,208 @@
+"""Keeping pytest from passing by accident, in the files that use devtest."""
+
+import contextlib
+import functools
+import inspect
+import traceback
+import unittest
+from collections.abc import Generator
+from typing import Any
+
+import pytest
+
+from devtest.case import background, calling
+from devtest.case.accounting import account_for
+from devtest.case.accounting.source import SourceFile
+from devtest.case.base import TestCase
+from devtest.case.marks import Mark, Misuse, class_marks, marks_of, with_hidden_marks
+from devtest.devices import selection
+from devtest.execution import exit_guard, main_block
+from devtest.generate import numbering
+from devtest.pytest_plugin import options
+from devtest.pytest_plugin.nodes import DevtestItem
+from devtest.pytest_plugin.worker_notes import Findings, judge_run, notes_of
+
+__unittest = __tracebackhide__ = True
+
+
+class Verdicts:
+    """The hooks that make every failure, and every test that did not run, reach the verdict."""
+
+    def __init__(self, config: pytest.Config) -> None:
+        self._config = config
+        self._files: set[str] = set()
+        self._device_types: set[str] = set()
+        self._late: list[Exception] = []
+        self._numbering: dict[str, str] = {}
+        # A worker of `devtest run` has its supervisor for all that concerns the whole run.
+        self._is_supervised = config.pluginmanager.has_plugin(options.DRIVER)
+        if not self._is_supervised:
+            undo = contextlib.ExitStack()
+            config.add_cleanup(undo.close)
+            undo.enter_context(background.watching())
+            self._exit_guard = undo.enter_context(contextlib.ExitStack())
+            self._exit_guard.enter_context(exit_guard.failing_on_exit(self._stop_capturing))
+
+    def _stop_capturing(self) -> None:
+        if capture := self._config.pluginmanager.get_plugin("capturemanager"):
+            capture.suspend_global_capture()
+
+    def prepare(self, collector: pytest.Module, cleanups_before: int) -> None:
+        """Finish a module that has just been imported. It added the module cleanups after these."""
+        module = collector.obj
+        if str(collector.path) not in self._files and (source := SourceFile.of(module)):
+            self._files.add(str(collector.path))
+            main_block.finish_module(module, source, lambda: None)
+            account_for(module, source, runner="pytest")
+        _run_module_cleanups(collector, cleanups_before)
+
+    def _covers(self, item: pytest.Item) -> bool:
+        return str(item.path) in self._files
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_collection_modifyitems(
+        self, items: list[pytest.Item]
+    ) -> Generator[None, None, None]:
+        """Look at the tests before ``-k`` and the other filters do."""
+        if options.names_or_none(self._config, "device"):
+            self._device_types = {i.device_type for i in items if isinstance(i, DevtestItem)}
+        if notes_of(self._config) is not None:
+            self._numbering = fingerprints_of([item for item in items if self._covers(item)])
+        return (yield)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_setup(self, item: pytest.Item) -> None:
+        if marks := unread_marks(item):
+            raise calling.misuse(item.obj, _complaint_about(marks))  # type: ignore[attr-defined]
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, None, None]:
+        test = getattr(item, "instance", None)
+        if not (isinstance(test, unittest.TestCase) and self._covers(item)):
+            return (yield)
+        if not isinstance(test, TestCase):
+            calling.check_calls_of(test)
+        started: list[object] = []
+        vars(item).update(startTest=started.append)
+        yield
+        if not (started or getattr(item, "_excinfo", None)):
+            raise calling.misuse(item.obj, calling.NEVER_STARTED)  # type: ignore[attr-defined]
+        return None
+
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_pyfunc_call(self, pyfuncitem: pytest.Function) -> Generator[None, object, object]:
+        function = pyfuncitem.obj
+        if not self._covers(pyfuncitem) or inspect.iscoroutinefunction(function):
+            return (yield)
+
+        @functools.wraps(function)
+        def checked(*args: Any, **kwargs: Any) -> object:
+            result = function(*args, **kwargs)
+            if result is not None:
+                calling.check_result(None, function, result)
+            background.raise_failure()
+            return result
+
+        pyfuncitem.obj = checked
+        try:
+            return (yield)
+        finally:
+            pyfuncitem.obj = function
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_teardown(self, item: pytest.Item) -> Generator[None, None, None]:
+        yield
+        if self._covers(item):
+            background.raise_failure()
+        else:  # pytest's own rules hold for this test, but not for a thread that one of ours left.
+            self._late += filter(self._was_raised_in_our_files, background.take_failures())
+
+    def _was_raised_in_our_files(self, error: Exception) -> bool:
+        frames = traceback.walk_tb(error.__traceback__)
+        return any(frame.f_code.co_filename in self._files for frame, _ in frames)
+
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None, None, None]:
+        yield
+        if self._is_supervised:
+            return
+        background.wait_for_threads()
+        errors = (*self._late, *background.take_failures())
+        flagged = options.names_or_none(self._config, "device")
+        findings = Findings(
+            failures=[
+                f"After its test ended:\n{''.join(traceback.format_exception(e))}" for e in errors
+            ],
+            unused_devices=selection.unused(flagged, self._device_types),
+            numbering=self._numbering,
+        )
+        if (notes := notes_of(self._config)) is None:
+            judge_run(session, [findings])
+        else:
+            notes["findings"] = findings
+        if session.exitstatus == pytest.ExitCode.OK:
+            self._exit_guard.close()  # A conftest.py may end with os._exit(0), to skip a slow exit.
+        else:
+            exit_guard.keep_failing_status()
+
+    def pytest_keyboard_interrupt(self, excinfo: pytest.ExceptionInfo[BaseException]) -> None:
+        if isinstance(excinfo.value, pytest.exit.Exception) and excinfo.value.returncode == 0:
+            self._late.append(RuntimeError("pytest.exit ended the run early, with status 0."))
+
+
+def unread_marks(item: pytest.Item) -> list[Mark]:
+    """Return the marks of a test outside any TestCase that nothing will act on."""
+    if not isinstance(item, pytest.Function) or issubclass(item.cls or object, unittest.TestCase):
+        return []
+    function = with_hidden_marks(item.obj, item.originalname, item.cls)
+    marks = [mark for mark in marks_of(function) if not mark.works_on_any_function]
+    if item.cls and not hasattr(function, "variant"):
+        marks += [mark for mark in class_marks(item.cls) if not mark.is_read_by_runners]
+    return marks
+
+
+def _complaint_about(marks: list[Mark]) -> str:
+    if misuses := [mark for mark in marks if isinstance(mark, Misuse)]:
+        return misuses[0].complaint
+    if any(mark.generates_tests for mark in marks):
+        problem = "has a decorator that generates tests, but nothing instantiated it."
+    else:
+        problem = "has a decorator of devtest's that has no effect outside a TestCase."
+    return (
+        f"{problem}\nPut it in a devtest.TestCase, and call "
+        "instantiate_device_type_tests(TheClass, globals())."
+    )
+
+
+def fingerprints_of(items: list[pytest.Item]) -> dict[str, str]:
+    """Return ``numbering.fingerprints``, with the values of pytest's own parameters."""
+    cases = sorted(
+        ((item.nodeid, item.callspec.params) for item in items if hasattr(item, "callspec")),
+        key=lambda case: case[0],
+    )
+    return numbering.fingerprints((nodeid.partition("[")[0], params) for nodeid, params in cases)
+
+
+def _run_module_cleanups(collector: pytest.Module, before: int) -> None:
+    """Have ``unittest.addModuleCleanup`` work, which pytest does not.
+
+    unittest keeps one list for all modules, so the others' entries are held back meanwhile.
+    """
+    registered: list[Any] = unittest.case._module_cleanups  # type: ignore[attr-defined]
+    own = registered[before:]
+    others: list[Any] = []
+    del registered[before:]
+    set_up, tear_down = collector.setup, collector.teardown
+
+    def setup() -> None:
+        others[:], registered[:], own[:] = registered[:], own[:], []
+        set_up()
+
+    def teardown() -> None:
+        try:
+            tear_down()
+            unittest.doModuleCleanups()
+        finally:
+            registered[:] = others
+
+    vars(collector).update(setup=setup, teardown=teardown)
