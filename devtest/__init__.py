@@ -29,3 +29,10 @@ def __getattr__(name: str) -> object:
     finally:
         if was_collecting:
             gc.enable()
+
+
+# A test file that fails on import never reaches run_tests, and must leave no old green report.
+if any(word.partition("=")[0] in ("--junit", "--events", "--html") for word in sys.argv[1:]):
+    from devtest.execution import early_exit
+
+    early_exit.watch()

@@ -33,5 +33,7 @@ def rerun_command(test: unittest.TestCase, sample: int | None, under_pytest: boo
 
 
 def _short(file: str) -> str:
-    here = os.path.join(os.getcwd(), "")
-    return os.path.abspath(file).removeprefix(here)
+    try:
+        return os.path.abspath(file).removeprefix(os.path.join(os.getcwd(), ""))
+    except OSError:  # The test has deleted the working directory.
+        return file

@@ -14,8 +14,6 @@ from devtest.runner.protocol import Source
 
 __unittest = True
 
-early_exit.watch()
-
 
 def run_tests(argv: Sequence[str] | None = None) -> NoReturn:
     """Run the tests of the main module as the command line asks, and exit.

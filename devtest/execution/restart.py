@@ -5,6 +5,8 @@ torch which devices there are. The new process has the same command line, so a d
 coverage tool that started the file starts it again.
 """
 
+import contextlib
+import getopt
 import os
 import runpy
 import subprocess
@@ -22,7 +24,7 @@ sys.path[:] = [*sys.path[0 if sys.flags.safe_path else 1 :], home]
 from devtest.execution.restart import run_program
 run_program(devices.split(","), program)
 """
-_OPTIONS_WITH_A_VALUE = ("-W", "-X", "--check-hash-based-pycs")
+_PYTHON_OPTIONS = "bBc:dEiIm:OPqRsStuvW:xX:", ["check-hash-based-pycs="]
 
 _has_restarted = False
 
@@ -71,22 +73,15 @@ def run_program(devices: Sequence[str], program: Sequence[str]) -> None:
 
 def _split(words: Sequence[str]) -> tuple[list[str], list[str]]:
     """Split Python's command line into its own options, and the program with its arguments."""
-    options, rest = [], list(words)
-    while rest and rest[0].startswith("-") and rest[0] != "-":
-        word = rest.pop(0)
-        letters, flag, module = word.partition("m")
-        if word in _OPTIONS_WITH_A_VALUE:
-            options += [word, rest.pop(0)]
-        elif word.startswith(("-W", "-X", "--")):
-            options.append(word)
-        elif "c" in letters:
-            return options, []
-        elif flag:  # As in -m NAME, -mNAME and -um NAME.
-            options += [] if letters == "-" else [letters]
-            return options, ["-m", module or rest.pop(0), *rest]
-        else:
-            options.append(word)
-    return [option for option in options if option != "--"], rest
+    for count in range(1, len(words) + 1):  # Python's options end at -m, and getopt's do not.
+        with contextlib.suppress(getopt.GetoptError):
+            pairs, script = getopt.getopt(list(words[:count]), *_PYTHON_OPTIONS)
+            options = [word for pair in pairs for word in pair if word]
+            if script:
+                return options, list(words[count - 1 :])
+            if pairs and pairs[-1][0] in ("-m", "-c"):
+                return options[:-2], [*pairs[-1], *words[count:]]
+    return [], []
 
 
 def _starts_main_module(program: Sequence[str]) -> bool:
@@ -95,7 +90,8 @@ def _starts_main_module(program: Sequence[str]) -> bool:
     file = getattr(main, "__file__", "")
     module = getattr(getattr(main, "__spec__", None), "name", "").removesuffix(".__main__")
     names = {os.path.basename(word) for word in program}
-    return os.path.isfile(file) and (os.path.basename(file) in names or module in program)
+    is_rerunnable = os.path.isfile(file) and "-c" not in program[:1]
+    return is_rerunnable and (os.path.basename(file) in names or module in program)
 
 
 def _return_to_first_folder(script: str) -> None:

@@ -41,9 +41,10 @@ def lanes(flagged: Sequence[str]) -> list[Lane]:
     devices = [name.casefold() for name in flagged or settings.split_names(settings.text(key))]
     if settings.SIM not in devices:
         return [Lane(tuple(flagged), {})]
-    others = tuple(name for name in devices if name != settings.SIM)
     # On Windows, an empty value would unset the variable, and so hide no GPU.
-    sim = Lane((), {key: settings.SIM, "CUDA_VISIBLE_DEVICES": "-1"}, takes_plain_tests=not others)
-    if not others:
-        return [sim]
+    no_gpus = {"CUDA_VISIBLE_DEVICES": "-1"}
+    others = tuple(name for name in devices if name != settings.SIM)
+    if set(others) <= {"cpu"}:
+        return [Lane((), {key: ",".join(devices), **no_gpus})]
+    sim = Lane((), {key: settings.SIM, **no_gpus}, takes_plain_tests=False)
     return [Lane(others, {key: ""}) if flagged else Lane((), {key: ",".join(others)}), sim]

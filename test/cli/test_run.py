@@ -180,3 +180,30 @@ def test_no_layout_hides_a_test(tmp_path):
     assert "ignores its load_tests" in problems.pop("t/test_both.py")
     assert "Call run_tests under" in problems.pop("t/test_unguarded.py")
     assert not problems and "test_ignored.py is left out" in done.stderr
+
+
+def test_only_what_a_build_made_is_passed_over(tmp_path):
+    searched = ["test/dist", "test/build/more", "dist", "ops/dist/nccl"]
+    for folder in (*searched, "build/lib/test", "ops/build/test", "test/sub/build"):
+        (tmp_path / folder).mkdir(parents=True)
+        write(tmp_path / folder, CASE)
+    for name in ("setup.py", "test/CMakeLists.txt", "ops/CMakeLists.txt"):
+        (tmp_path / name).touch()
+    (tmp_path / "test/sub/build/CMakeCache.txt").touch()
+    files = {event["file"] for event in devtest(tmp_path, "run").events.of("result")}
+    assert files == {f"{folder}/test_it.py" for folder in searched}
+
+
+@pytest.mark.parametrize("top", ["", "import pytest"])
+def test_a_rerun_line_with_colons_in_the_name_runs(tmp_path, top):
+    source = f"""
+        {top}
+        @devtest.instantiate_parametrized_tests
+        class T(TestCase):
+            @devtest.parametrize("op", ["aten::add", "aten::mul"])
+            def test(self, op): self.assertIn("mul", op)
+    """
+    write(tmp_path, source)
+    text = devtest(tmp_path, "run").events.text("T.test_op_aten::add")
+    words = shlex.split(text.rpartition("Rerun: ")[2])
+    assert devtest(tmp_path, *words[1:]).events.outcomes == {"T.test_op_aten::add": "failed"}

@@ -115,3 +115,18 @@ def test_a_misspelt_rule_is_reported(rule, decorator, meant):
 def test_a_rule_for_a_misspelt_device_is_refused():
     with pytest.raises(devtest.UsageError, match="Did you mean 'cuda'"):
         devtest.SkipInfo("TestOps", device_type="cdua")
+
+
+def test_operators_with_no_dtype_in_common_are_one_skip():
+    operators = [op for op in devtest.op_db if op.name in ("sin", "bitwise_and", "gcd")]
+    source = """
+        class T(TestCase):
+            @devtest.parametrize("n", [1, 2])
+            @devtest.ops(operators, allowed_dtypes=[torch.float32])
+            def test(self, device, dtype, op, n): pass
+        devtest.instantiate_device_type_tests(T, globals())
+    """
+    outcomes = run(source, operators=operators)
+    assert sorted(outcomes.kinds.values()) == ["pass", "pass", "skip"]
+    assert "2 operators have no dtype" in (text := outcomes.texts["TCPU.test_cpu"])
+    assert "bitwise_and" in text and "gcd" in text

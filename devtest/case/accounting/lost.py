@@ -80,6 +80,8 @@ def find_lost_tests(
     yield from _generator_fixtures(module, "", _MODULE_FIXTURES)
     sources = {module.__name__: source}
     for cls in dict.fromkeys(base for each in (*classes, *templates) for base in each.__mro__):
+        if cls.__module__.startswith(("devtest.", "unittest.", "builtins")):
+            continue
         members = own_members(cls)
         yield from _generator_fixtures(cls, cls.__name__, members.keys() & _CLASS_FIXTURES)
         if cls not in generated and any(name.startswith("test") for name in members):
@@ -321,7 +323,9 @@ class _Scope:
     def _reachable(self) -> set[tuple[str, int]]:
         """The functions that the tests of this scope are made of."""
         tests = [v for name, v in self._members.items() if name.startswith("test") and callable(v)]
-        for cls in filter(is_case, self._members.values()):
+        holder = self._holder
+        subclasses: list[type] = type.__subclasses__(holder) if isinstance(holder, type) else []
+        for cls in (*subclasses, *filter(is_case, self._members.values())):
             tests += [v for name, v in own_members(cls).items() if name.startswith("test")]
         functions = (each for test in tests for each in wrapped_by(test))
         codes = (each.__code__ for each in functions if isinstance(each, types.FunctionType))

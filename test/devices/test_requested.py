@@ -1,0 +1,68 @@
+"""A device that is asked for is on before any import, and a run that ignores it is not OK."""
+
+import pytest
+from harness import devtest, python, write
+
+RUNNERS = ["test_it.py", "-m pytest", "-m devtest run"]
+PLAIN = "class P(TestCase):\n def test_plain(self): pass\n"
+GENERIC = """
+class G(TestCase):
+    def test_generic(self, device): pass
+devtest.instantiate_device_type_tests(G, globals())
+"""
+ASKS_EARLY = """
+import project
+class T(TestCase):
+    @unittest.skipIf(not project.HAS_ACCELERATOR, "needs one")
+    def test(self): torch.ones(1, device="sim")
+"""
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        *(f"{runner} --device=sim" for runner in (*RUNNERS, "-uW ignore -m test_it")),
+        "-m devtest run --device=cpu,sim",
+    ],
+)
+def test_the_device_is_on_before_the_project_is_imported(tmp_path, command):
+    (tmp_path / "project.py").write_text(
+        "import torch\nHAS_ACCELERATOR = torch.accelerator.is_available()"
+    )
+    (tmp_path / "conftest.py").write_text("import project")
+    write(tmp_path, ASKS_EARLY)
+    done = python(tmp_path, *command.split())
+    assert done.returncode == 0 and "skipped" not in done.stdout + done.stderr, done.stderr
+
+
+@pytest.mark.parametrize("runner", [*RUNNERS, "-m pytest -n 2"])
+def test_a_device_that_nothing_is_for_or_uses(tmp_path, runner):
+    write(tmp_path, PLAIN)
+    done = python(tmp_path, *runner.split(), "--device=cpu,sim")
+    assert done.returncode == 5 and "no selected test is for it" in done.stdout + done.stderr
+
+
+@pytest.mark.parametrize("runner", RUNNERS)
+def test_a_test_that_a_keyword_leaves_out_still_counts(tmp_path, runner):
+    write(tmp_path, PLAIN + GENERIC)
+    assert python(tmp_path, *runner.split(), "--device=sim", "-k", "plain").returncode == 0
+
+
+def test_the_variable_asks_for_no_test(tmp_path):
+    write(tmp_path, PLAIN)
+    assert devtest(tmp_path, "run", PYTORCH_TESTING_DEVICE_ONLY_FOR="sim").returncode == 0
+
+
+@pytest.mark.parametrize(("second", "status"), [(GENERIC, 0), (PLAIN, 5)])
+def test_shards_with_files_of_their_own_are_judged_together(tmp_path, second, status):
+    for name, source in (("a", PLAIN), ("b", second)):
+        write(tmp_path, f"devtest.register_cpu_ci(1, 's')\n{source}", f"test_{name}.py")
+    for n in "12":
+        flags = f"-m devtest run --device sim --shard {n}/2 --events {n}.jsonl".split()
+        assert python(tmp_path, *flags).returncode == 0
+    assert devtest(tmp_path, "report", "1.jsonl", "2.jsonl").returncode == status
+
+
+def test_a_program_that_cannot_be_started_again_says_so(tmp_path):
+    done = python(tmp_path, "-c", "import devtest; devtest.run_tests()", "--device", "sim")
+    assert done.returncode == 2 and "PYTORCH_TESTING_DEVICE_ONLY_FOR=sim" in done.stderr
