@@ -1,6 +1,7 @@
 """Where in the text of a TOML file its tables and comments stand, which no parser tells."""
 
 import re
+from bisect import bisect_left
 from collections import defaultdict
 from typing import NamedTuple
 
@@ -41,7 +42,8 @@ def blocks_of(text: str) -> dict[str, list[Block]]:
             while (line := text.rfind("\n", start, end - 1) + 1) and _TRAILER.match(
                 text, line, end
             ):
-                if text[line:end].strip() and not any(line <= c.start() < end for c in comments):
+                first, last = (bisect_left(comments, at, key=re.Match.start) for at in (line, end))
+                if text[line:end].strip() and first == last:
                     break  # The last line of a string that only looks like a comment.
                 end = line
             blocks[kind].append(Block(start, end, [c[0] for c in comments if c.start() < end]))

@@ -39,7 +39,9 @@ def _one_or_more(check: Check) -> Check:
 def _test(value: Any) -> str:
     if complaint := _text(value):
         return complaint
-    return "must be Class.test. Give the file under `file`" if "::" in value else ""
+    # A later :: is part of a parameter's label, as in test_op_aten::add.
+    is_pytest_id = ".py::" in value or re.match(r"[\w*]+::test", value)
+    return "must be Class.test. Give the file under `file`" if is_pytest_id else ""
 
 
 def _dtype(value: Any) -> str:
