@@ -69,6 +69,8 @@ def share_exit_handlers() -> None:
     # These unregister torch's own operators, which would take each fork longer than its start.
     for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
         finalizer.atexit = False
+    if logging := sys.modules.get("logging"):
+        logging._handlerList.clear()  # Those of torch buffer nothing, and are slow to close.
     if sys.version_info >= (3, 13):
         # A fork's first call puts the real function back, for the forks of its own.
         atexit._clear = lambda: setattr(atexit, "_clear", _clear_exit_handlers)
