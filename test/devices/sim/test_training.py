@@ -4,6 +4,7 @@ import concurrent.futures
 import copy
 import ctypes
 import functools
+import gc
 import multiprocessing
 import signal
 
@@ -100,6 +101,7 @@ def test_an_error_in_a_hook_reaches_the_caller():
 
 
 def test_ctrl_c_in_compiled_code_is_a_keyboard_interrupt():
+    gc.disable()  # Python drops an interrupt that lands in a callback of the collector.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     x = torch.ones(2, device="sim", requires_grad=True)
     # No Python runs between the signal and autograd's question to the guard.
