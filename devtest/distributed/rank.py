@@ -16,6 +16,7 @@ from typing import Any
 import torch
 
 from devtest import processes, settings
+from devtest.case import background
 from devtest.distributed.launch import ClassAddress, Surroundings
 from devtest.distributed.meeting import Meeting
 from devtest.distributed.reports import PROBLEMS, Kind, Report
@@ -83,10 +84,12 @@ def main(rank: int, assignment: Assignment, surroundings: Surroundings, ties: Ti
             torch.set_num_threads(assignment.threads)
         surroundings.import_main()
         arguments = (rank, assignment.test_name, assignment.file_name, ties.pipe)
-        with settings.using(assignment.options):
+        with settings.using(assignment.options), background.watching():
             test_class = assignment.test_class.load()
             _forget_cleanups(test_class)
             test_class._run(*arguments, **assignment.run_keywords)
+            background.wait_for_threads()
+            background.raise_failure()
     except _Dismissal:
         pass
     except BaseException as error:

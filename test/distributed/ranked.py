@@ -83,6 +83,20 @@ class Endings(Pair):
     def test_module_cleanup(self):
         unittest.addModuleCleanup(self.assertEqual, self.rank, 0, "in the module's cleanup")
 
+    def test_false(self):
+        return self.rank == 0
+
+    def test_thread(self):
+        thread = threading.Thread(target=self.assertEqual, args=(self.rank, 0, "in a thread"))
+        thread.start()
+        thread.join()
+
+    def test_thread_that_outlives_the_test(self):
+        threading.Timer(0.3, self.assertEqual, (self.rank, 0, "in a late thread")).start()
+
+    def test_async_cleanup(self):
+        self.addCleanup(self.test_async)
+
     def test_exit_256(self):
         if self.rank == 1:
             os._exit(256)
@@ -345,6 +359,7 @@ class Threaded(devtest.MultiThreadedTestCase):
         self.total += 1
 
     test_class_cleanup = Endings.test_class_cleanup
+    test_false, test_thread = Endings.test_false, Endings.test_thread
 
 
 class Continuous(devtest.MultiProcContinuousTest):

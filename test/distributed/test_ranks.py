@@ -74,6 +74,10 @@ ENDINGS = {
     "Endings.test_cleanup": ["fail", "Rank 1 failed:"],
     "Endings.test_class_cleanup": ["fail", "Rank 1 failed:", "in the class's cleanup"],
     "Endings.test_module_cleanup": ["fail", "Rank 1 failed:", "in the module's cleanup"],
+    "Endings.test_false": ["fail", "Rank 1 failed:", "False"],
+    "Endings.test_thread": ["fail", "Rank 1 failed:", "in a thread"],
+    "Endings.test_thread_that_outlives_the_test": ["fail", "Rank 1 failed:", "in a late thread"],
+    "Endings.test_async_cleanup": ["error", "UsageError"],
     "Endings.test_exit_256": ["error", "Rank 1 exited with 1 before finishing"],
     "Endings.test_only_a_fork_finishes": ["error", "Rank 1 exited with 0 before finishing"],
     "OwnRun.test_late_exit": ["error", "exited with 1 after finishing"],
@@ -235,6 +239,11 @@ def test_a_class_cleanup_that_fails_in_a_lasting_rank_counts(ranked):
     outcomes = run_in_order(ranked.Threaded, "test_class_cleanup")
     assert list(outcomes.kinds.values()) == ["pass", "error"], outcomes.texts
     assert "in the class's cleanup" in "".join(outcomes.texts.values())
+
+
+def test_failures_that_raise_nothing_count_in_lasting_ranks(ranked):
+    outcomes = run_in_order(ranked.Threaded, "test_false", "test_thread")
+    assert list(outcomes.kinds.values()) == ["fail", "fail"], outcomes.texts
 
 
 def test_without_ranks_the_body_runs_here():
