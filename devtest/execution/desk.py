@@ -109,7 +109,8 @@ class Desk:
         if order.source.names or not (order.lane.takes_plain_tests and os.path.isfile(self.file)):
             return
         if routing.depends_on_devices(self.source, module):
-            self.journal.emit(Remark(f"{self.file} has no test for the selected devices."))
+            devices = order.lane.name or "the selected devices"
+            self.journal.emit(Remark(f"{self.file} has no test for {devices}."))
         elif routing.is_registered(self.source):
             raise UsageError(f"{self.file} is registered for a suite, but no test was found in it.")
         elif routing.defines_tests(self.source):

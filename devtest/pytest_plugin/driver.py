@@ -42,6 +42,7 @@ from devtest.runner.protocol import Declined, Found, Phase
 
 # The worker captures output itself, and the supervisor decides when to stop.
 _FLAGS = ("-s", "--color=no", "--tb=short", "--maxfail=0")
+_DEFAULT_NORECURSEDIRS = sorted("*.egg .* _darcs build CVS dist node_modules venv {arch}".split())  # noqa: SIM905
 _UNEXPECTED_SUCCESS = re.compile(r"^(\[XPASS|(Failed: )?Unexpected success)")
 
 
@@ -92,6 +93,9 @@ class _Driver:
     def pytest_collection(self, session: pytest.Session) -> bool | None:
         """A file that a search found is left out if pytest's own search would leave it out."""
         file, config = Path(self._desk.file).absolute(), session.config
+        # Our search has told these from the output of a build, which pytest's default does not.
+        if sorted(patterns := config.getini("norecursedirs")) == _DEFAULT_NORECURSEDIRS:
+            patterns[:] = [pattern for pattern in patterns if pattern not in ("build", "dist")]
         paths = [file, *(p for p in file.parents if config.rootpath in p.parents)]
         if self._desk.order.source.was_named or not any(
             session.gethookproxy(path.parent).pytest_ignore_collect(

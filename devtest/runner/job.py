@@ -116,11 +116,13 @@ class Job:
 
     def skip_whole(self, reason: str) -> None:
         """Report a file whose tests will never be known as one skipped test."""
-        if self.lane.takes_plain_tests:
-            share = self._priorities.plan.share(self.source.file, "", [Phase.IMPORTING.value], {})
-            self._emit(share)
-            for name in share.tests:
-                self._emit(Result(share.file, name, "skipped", reason=reason))
+        name = Phase.IMPORTING.value
+        if not self.lane.takes_plain_tests:
+            name += f" for {self.lane.name}"
+        share = self._priorities.plan.share(self.source.file, "", [name], {})
+        self._emit(share)
+        if share.tests:
+            self._emit(Result(share.file, name, "skipped", reason=reason))
 
     def next_batch(self, shift: Shift, *, is_ending: bool) -> list[str] | None:
         self._take_back(shift)

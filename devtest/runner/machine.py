@@ -41,10 +41,15 @@ def lanes(flagged: Sequence[str]) -> list[Lane]:
     devices = [name.casefold() for name in flagged or settings.split_names(settings.text(key))]
     if settings.SIM not in devices:
         return [Lane(tuple(flagged), {})]
-    # On Windows, an empty value would unset the variable, and so hide no GPU.
-    no_gpus = {"CUDA_VISIBLE_DEVICES": "-1"}
     others = tuple(name for name in devices if name != settings.SIM)
-    if set(others) <= {"cpu"}:
-        return [Lane((), {key: ",".join(devices), **no_gpus})]
-    sim = Lane((), {key: settings.SIM, **no_gpus}, takes_plain_tests=False)
-    return [Lane(others, {key: ""}) if flagged else Lane((), {key: ",".join(others)}), sim]
+    # A test without a device type runs where there is an accelerator for it to find.
+    has_accelerator = not set(others) <= {"cpu"}
+    # On Windows, an empty value would unset the variable, and so hide no GPU.
+    sim = Lane((), {key: settings.SIM, "CUDA_VISIBLE_DEVICES": "-1"}, not has_accelerator)
+    if not others:
+        return [sim]
+    rest = Lane(others, {key: ""}) if flagged else Lane((), {key: ",".join(others)})
+    return [
+        rest._replace(takes_plain_tests=has_accelerator, name=",".join(others)),
+        sim._replace(name=settings.SIM),
+    ]

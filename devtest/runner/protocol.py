@@ -73,6 +73,8 @@ class Lane(NamedTuple):
     variables: dict[str, str]
     takes_plain_tests: bool = True
     """Tests without a device type run in one lane only."""
+    name: str = ""
+    """Its device types, if the run has another lane."""
 
 
 class Order(NamedTuple):

@@ -136,10 +136,10 @@ class Runner:
             if self._record(source).is_red or not priorities.only_failures:
                 for lane in machine.lanes(self.request.selection.devices):
                     job = Job(source, lane, self._record(source), priorities, emit)
-                    if reason := priorities.plan.disabled.get(source.file):
-                        job.skip_whole(f"Disabled: {reason}")
-                    else:
+                    if not (reason := priorities.plan.disabled.get(source.file)):
                         yield job
+                    elif lane.takes_plain_tests:
+                        job.skip_whole(f"Disabled: {reason}")
 
     def _remember(self, jobs: Sequence[Job], *, is_complete: bool) -> None:
         by_file: dict[str, list[Job]] = {}

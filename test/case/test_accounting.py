@@ -130,6 +130,7 @@ RIGHT = {
     "  def test_inner(self): pass\n  test_inner(self)",
     "a helper named like a test": "def test_one(x): pass\nclass T(TestCase):\n"
     " def test(self): test_one(1)",
+    "a function that holds a doctest": CASE + "def test_it(): '>>> 1'",
     "a model with a test step": CASE + "class Net(torch.nn.Module):\n def test_step(self): 0\n" * 2,
 }
 

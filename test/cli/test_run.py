@@ -186,7 +186,7 @@ def test_only_what_a_build_made_is_passed_over(tmp_path):
     searched = ["test/dist", "test/build/more", "dist", "ops/dist/nccl"]
     for folder in (*searched, "build/lib/test", "ops/build/test", "test/sub/build"):
         (tmp_path / folder).mkdir(parents=True)
-        write(tmp_path / folder, CASE)
+        write(tmp_path / folder, "import pytest\n" + CASE)
     for name in ("setup.py", "test/CMakeLists.txt", "ops/CMakeLists.txt"):
         (tmp_path / name).touch()
     (tmp_path / "test/sub/build/CMakeCache.txt").touch()

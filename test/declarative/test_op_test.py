@@ -365,3 +365,17 @@ def test_dtypes_multiply_tests_that_take_no_dtype():
         "B.test_it_cpu_float16": "pass",
         "B.test_it_cpu_int8": "fail",
     }
+
+
+def test_a_patch_on_a_class_reaches_its_subclasses():
+    outcomes = run("""
+        import os
+        from unittest import mock
+        @mock.patch.dict(os.environ, PATCHED="1")
+        class A(devtest.OpTest):
+            def test(self): self.assertIn("PATCHED", os.environ)
+        class B(A): pass
+        class C(A):
+            def test(self): self.assertNotIn("PATCHED", os.environ)
+    """)
+    assert outcomes.kinds == dict.fromkeys(["A.test_cpu", "B.test_cpu", "C.test_cpu"], "pass")

@@ -66,7 +66,12 @@ def _candidates(module: types.ModuleType) -> dict[str, Any]:
 
 def _is_test_function(name: str, value: object) -> bool:
     is_function = name.startswith("test") and type(value) is types.FunctionType
-    return is_function and not hasattr(value, "_pytestfixturefunction")
+    return is_function and not (hasattr(value, "_pytestfixturefunction") or _is_a_doctest(value))
+
+
+def _is_a_doctest(function: Any) -> bool:
+    """Say whether a function is only there for the examples in its docstring."""
+    return ">>>" in (function.__doc__ or "") and not function.__code__.co_names
 
 
 def _is_test_class(name: str, value: Any) -> bool:

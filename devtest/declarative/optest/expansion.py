@@ -12,7 +12,7 @@ from devtest.generate.axes import Site
 from devtest.generate.device_case import DeviceTypeTestBase
 from devtest.generate.instantiate import note_instantiated, tests_of
 from devtest.generate.metaclass import GeneratedClass, claim_names, variant_of
-from devtest.generate.variants import variants_of
+from devtest.generate.variants import Variant, variants_of
 from devtest.introspection import own_members
 
 __unittest = __tracebackhide__ = True
@@ -82,7 +82,19 @@ class SelfInstantiating(GeneratedClass):
         cls._templates = frozenset(templates)
         cls._generated = frozenset(variant.name for variant in variants)
         for variant in claim_names(cls, variants, templates):
-            setattr(cls, variant.name, variant)
+            setattr(cls, variant.name, _decorated_in_a_base(cls, variant) or variant)
+
+
+def _decorated_in_a_base(cls: type, variant: Variant) -> Function | None:
+    """Return the inherited test of this name, if a decorator on its class has wrapped it."""
+    for base in cls.__mro__:
+        members = own_members(base)
+        method: Any = members.get(variant.name)
+        if hasattr(method, "variant") and method is not method.variant.method:
+            return method  # type: ignore[no-any-return]
+        if variant.site.test_name in members:  # A base further up has another template.
+            break
+    return None
 
 
 def _takes_dtype(template: Function) -> bool:
