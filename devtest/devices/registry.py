@@ -47,7 +47,7 @@ def device_types() -> dict[str, DeviceType]:
         if name not in _registered and plugins.is_wanted(name):
             load_plugin(name)
     vendor = privateuse1_name()
-    if vendor not in _types and hasattr(torch, vendor):
+    if vendor not in _types and vendor in vars(torch):  # hasattr is slow when it fails.
         register_device_type(Accelerator(vendor))
     return _types
 
