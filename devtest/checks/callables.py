@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from devtest import introspection
 from devtest.case.seeding import set_rng_seed
 from devtest.opinfo.declaration import Function
 from devtest.opinfo.info import OpInfo
@@ -20,9 +21,10 @@ def parameters_of(function: Any) -> list[str]:
         if isinstance(candidate, torch._ops.OpOverload):
             return [argument.name for argument in candidate._schema.arguments]
     try:
-        parameters = inspect.signature(getattr(function, "forward", function)).parameters.values()
+        signature = introspection.signature(getattr(function, "forward", function))
     except (TypeError, ValueError):
         return []
+    parameters = signature.parameters.values()
     return [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD]
 
 

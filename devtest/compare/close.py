@@ -2,11 +2,11 @@
 
 import dataclasses
 import functools
-import inspect
 import math
 from collections.abc import Callable
 from typing import Any, Literal
 
+from devtest import introspection
 from devtest.compare import denormals
 from devtest.compare.comparison import Comparison, Rules, compare
 from devtest.compare.deviation import Index, summarise
@@ -117,7 +117,7 @@ def _message(comparison: Comparison, msg: Any) -> str:
 
 def _takes_three(function: Callable[..., str]) -> bool:
     try:
-        inspect.signature(function).bind("the diagnosis")
+        introspection.signature(function).bind("the diagnosis")
     except TypeError:
         return True
     except ValueError:  # A builtin with no signature, such as str.format.

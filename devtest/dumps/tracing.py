@@ -1,7 +1,6 @@
 """One run of the candidate, in which every call's inputs and outputs are kept on the host."""
 
 import dataclasses
-import inspect
 import itertools
 from collections.abc import Iterable
 from typing import Any
@@ -9,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from devtest import introspection
 from devtest.dumps.hooks import arguments_of
 from devtest.dumps.leaves import numbers, on_host, replaced, tensors
 from devtest.dumps.limits import coarsest
@@ -21,7 +21,8 @@ def by_parameter(module: nn.Module, path: str) -> str:
     role, argument, *rest = path.split(".")
     if argument.isdecimal():
         try:
-            parameter = list(inspect.signature(module.forward).parameters.values())[int(argument)]
+            parameters = introspection.signature(module.forward).parameters
+            parameter = list(parameters.values())[int(argument)]
         except (IndexError, ValueError):
             return path
         if parameter.kind is parameter.POSITIONAL_OR_KEYWORD:

@@ -1,7 +1,6 @@
 """Going through a test's inputs: samples, indices and the two forms of a sparse tensor."""
 
 import functools
-import inspect
 import itertools
 import unittest
 from collections.abc import Iterable
@@ -9,6 +8,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from devtest import introspection
 from devtest.case.marks import Function, each_test
 from devtest.case.scope import noting
 
@@ -49,7 +49,7 @@ def coalescedonoff(test: Function) -> Function:
                 result = test(*args, coalesced=coalesced, **kwargs)
         return result
 
-    signature = inspect.signature(test)
+    signature = introspection.signature(test)
     left = [value for name, value in signature.parameters.items() if name != "coalesced"]
     vars(both_ways)["__signature__"] = signature.replace(parameters=left)
     return both_ways

@@ -1,12 +1,12 @@
 """TensorFloat-32, in which recent GPUs multiply float32 values with ten bits of mantissa."""
 
 import functools
-import inspect
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
 import torch
 
+from devtest import introspection
 from devtest.case.marks import Decorator, Function, each_test, factory
 from devtest.case.scope import holding, noting, scope
 from devtest.devices.registry import type_of
@@ -82,7 +82,8 @@ def tf32_on_and_off(tf32_precision: float = 1e-5, *, only_if: object = True) -> 
     def decorate(test: Function) -> Function:
         @functools.wraps(test)
         def both_ways(self: Any, *args: Any, **kwargs: Any) -> Any:
-            positional = dict(zip(inspect.signature(test).parameters, (self, *args), strict=False))
+            names = introspection.signature(test).parameters
+            positional = dict(zip(names, (self, *args), strict=False))
             if not (only_if and _could_use_tf32(positional | kwargs)):
                 return test(self, *args, **kwargs)
             with tf32_off(), noting("TF32 was off."):

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from devtest import introspection
 from devtest.case.base import TestCase
 from devtest.case.marks import Context, Decorator, Function, Mark, factory
 from devtest.declarative.files.case import Case
@@ -65,7 +66,8 @@ class _Cases(Axis):
 
 
 def _takes_any_keyword(function: Function) -> bool:
-    return inspect.getfullargspec(function).varkw is not None
+    parameters = introspection.signature(function, follow_wrapped=False).parameters.values()
+    return any(each.kind is each.VAR_KEYWORD for each in parameters)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from devtest import introspection
 from devtest.case.marks import Function
 from devtest.errors import UsageError, suggestion
 
@@ -109,7 +110,7 @@ def _signatures(op: Any) -> list[_Signature]:
     if isinstance(op, torch._ops.OpOverload):
         return [_of_schema(op._schema)]
     try:
-        spec = inspect.signature(op).parameters.values()
+        spec = introspection.signature(op).parameters.values()
     except (TypeError, ValueError):
         return [_Signature([], [])]
     positional = [p.name for p in spec if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
