@@ -18,6 +18,7 @@ import torch.distributed as dist
 from devtest import settings
 from devtest.case.base import TestCase
 from devtest.case.calling import raise_from
+from devtest.devices import selection
 from devtest.distributed import torchrun
 from devtest.distributed.fellows import Fellows
 from devtest.distributed.launch import ClassAddress
@@ -209,7 +210,10 @@ class MultiProcessTestCase(TestCase):
             self._excuse(Report(Kind.MISUSE, "Its parent did not call _spawn_processes."))
             return
         seconds, limit = self._time_limit()
-        if objection := judge(self._hear_out(self._world, seconds), limit):
+        records = self._hear_out(self._world, seconds)
+        for report in (each for record in records for each in record.said(Kind.FINISHED)):
+            selection.used_by_ranks.update(settings.split_names(report.text))
+        if objection := judge(records, limit):
             raise_from(method, objection)
 
     def _time_limit(self) -> tuple[float, str]:

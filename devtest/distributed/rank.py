@@ -17,6 +17,7 @@ import torch
 
 from devtest import processes, settings
 from devtest.case import background
+from devtest.devices import selection
 from devtest.distributed.launch import ClassAddress, Surroundings
 from devtest.distributed.meeting import Meeting
 from devtest.distributed.reports import PROBLEMS, Kind, Report
@@ -82,6 +83,7 @@ def main(rank: int, assignment: Assignment, surroundings: Surroundings, ties: Ti
         assignment.meeting.enter(rank, assignment.file_name)
         if assignment.threads:
             torch.set_num_threads(assignment.threads)
+        selection.switch_on(settings.devices_in_environment())
         surroundings.import_main()
         arguments = (rank, assignment.test_name, assignment.file_name, ties.pipe)
         with settings.using(assignment.options), background.watching():
@@ -171,7 +173,7 @@ class Reporter(unittest.TestResult):
         has_problems = bool(self._said.intersection(PROBLEMS))
         if getpid() != self._pid:  # The test forked, and the child has run on to here.
             os._exit(has_problems)
-        self._pipe.send(Report(Kind.FINISHED))
+        self._pipe.send(Report(Kind.FINISHED, ",".join(selection.used_types())))
         if has_problems:
             raise _Dismissal
 

@@ -18,6 +18,7 @@ class Kind(enum.Enum):
     ERROR = "raised an error"
     SKIP = "skipped"
     FINISHED = "finished"
+    """Its text lists the device types that the rank has used."""
     WAITING = "waits for the others"
 
 

@@ -34,7 +34,7 @@ class Desk:
         self.file = order.source.file
         self.phase = Phase.IMPORTING
         """Importing, testing or exiting."""
-        self.source = SourceFile(os.path.abspath(self.file))
+        self.source = SourceFile(os.path.abspath(self.file), caches_bytecode=True)
         self.device_types: set[str | None] = set()
         """Those that the file has tests for, whatever the filters."""
 

@@ -1,13 +1,11 @@
 """A worker: a process that loads one file, and runs the tests that its supervisor hands it."""
 
-import atexit
 import gc
 import multiprocessing
 import os
 import pkgutil
 import signal
 import sys
-import threading
 import unittest
 from multiprocessing.connection import Connection
 
@@ -53,9 +51,7 @@ def main(order: Order, pipe: Connection) -> None:
     background.start_watching()
     _load(desk := Desk(order, pipe, journal))
     journal.begin(Phase.EXITING, Phase.EXITING.value)
-    # A forked child would skip these steps of an interpreter's exit, in which a test may die.
-    threading._shutdown()  # type: ignore[attr-defined]
-    atexit._run_exitfuncs()
+    processes.run_exit_handlers()  # A test may yet die in them.
     for problem in late_problems(desk.file):
         journal.emit(problem)
     desk.pass_on_output()

@@ -50,7 +50,8 @@ class Verdicts:
     def prepare(self, collector: pytest.Module, cleanups_before: int) -> None:
         """Finish a module that has just been imported. It added the module cleanups after these."""
         module = collector.obj
-        if str(collector.path) not in self._files and (source := SourceFile.of(module)):
+        source = SourceFile.of(module, caches_bytecode=True)
+        if source and str(collector.path) not in self._files:
             self._files.add(str(collector.path))
             main_block.finish_module(module, source, lambda: None)
             account_for(module, source, runner="pytest")

@@ -66,3 +66,16 @@ def test_shards_with_files_of_their_own_are_judged_together(tmp_path, second, st
 def test_a_program_that_cannot_be_started_again_says_so(tmp_path):
     done = python(tmp_path, "-c", "import devtest; devtest.run_tests()", "--device", "sim")
     assert done.returncode == 2 and "PYTORCH_TESTING_DEVICE_ONLY_FOR=sim" in done.stderr
+
+
+@pytest.mark.parametrize(("device", "status"), [("sim", 0), ("cpu", 5)])
+def test_ranks_have_the_device_and_their_use_of_it_counts(tmp_path, device, status):
+    source = f"""
+        class T(devtest.MultiProcessTestCase):
+            world_size = 1
+            def setUp(self): self._spawn_processes()
+            @unittest.skipIf(not torch.accelerator.is_available(), "needs one")
+            def test(self): torch.ones(1, device="{device}")
+    """
+    done = python(tmp_path, write(tmp_path, source), "--device", "sim")
+    assert done.returncode == status and "skipped" not in done.stderr, done.stderr

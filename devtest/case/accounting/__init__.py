@@ -55,7 +55,7 @@ def account_for(
         return
     _accounted.add(module)
     frame = _frame_executing(module)
-    source = source or SourceFile.of(module, frame and frame.f_code)
+    source = source or SourceFile.of(module, code=frame and frame.f_code)
     lost = list(
         find_lost_tests(module, source, instantiations_in(module), frame and frame.f_lineno)
     )

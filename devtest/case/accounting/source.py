@@ -13,29 +13,44 @@ from importlib.machinery import SourceFileLoader
 from importlib.util import decode_source
 from inspect import CO_OPTIMIZED
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
 
 
+class _ReadOnlyLoader(SourceFileLoader):
+    def set_data(self, *args: object, **kwargs: object) -> None:
+        """Write no bytecode beside the user's file."""
+
+
 class SourceFile:
-    def __init__(self, path: str, code: types.CodeType | None = None) -> None:
-        """``code`` is the module's code object, if the caller has it already."""
+    """A Python file.
+
+    Args:
+        path: Where it is.
+        code: The module's code object, if the caller has it already.
+        caches_bytecode: Whether to save what has to be compiled, as an import does.
+    """
+
+    def __init__(
+        self, path: str, code: types.CodeType | None = None, *, caches_bytecode: bool = False
+    ) -> None:
         self.path = path
+        self._loader = SourceFileLoader if caches_bytecode else _ReadOnlyLoader
         if code:
             self.code = code
 
     @classmethod
-    def of(cls, module: object, code: types.CodeType | None = None) -> "SourceFile | None":
+    def of(cls, module: object, **options: Any) -> "SourceFile | None":
         """Return a module's file, or None if it has none, as in a notebook."""
         path = getattr(module, "__file__", None)
         is_source = isinstance(path, str) and path.endswith(".py") and Path(path).is_file()
-        return cls(str(path), code) if is_source else None
+        return cls(str(path), **options) if is_source else None
 
     @functools.cached_property
     def code(self) -> types.CodeType:
-        code = SourceFileLoader("source", self.path).get_code("source")
+        code = self._loader("source", self.path).get_code("source")
         assert code is not None
         return code
 
