@@ -165,7 +165,7 @@ def test_an_update_names_only_the_test_that_failed(tmp_path):
     source = r"""
         import os
         class T(TestCase):
-            @devtest.parametrize("word", ["*", "a", r"\*", r"\a"])
+            @devtest.parametrize("word", ["*", "a", r"aten::\*", r"\a"])
             def test(self, device, word):
                 if {} and "*" in word: os.abort() if word == "*" else 1 / 0
         devtest.instantiate_device_type_tests(T, globals())
