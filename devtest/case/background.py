@@ -38,8 +38,14 @@ _unraisable_hook: object = None
 
 def start_watching() -> None:
     """Record failures until the matching call of ``stop_watching``."""
-    global _watchers, _thread_hook, _unraisable_hook
+    global _watchers
     _watchers += 1
+    install_hooks()
+
+
+def install_hooks() -> None:
+    """Put the hooks in place. Call it again after something may have replaced them."""
+    global _thread_hook, _unraisable_hook
     if threading.excepthook is not _thread_hook:
         _thread_hook = threading.excepthook = _hook_for_threads(threading.excepthook)
         _hook_coroutines_and_futures()

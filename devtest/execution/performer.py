@@ -160,6 +160,7 @@ class Performer:
         def step() -> None:
             nonlocal obstacle
             self.recorder._setupStdout()  # type: ignore[attr-defined]
+            background.install_hooks()  # The file may have set its own on import.
             try:
                 function()
                 background.raise_failure()

@@ -73,11 +73,13 @@ class Verdicts:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
+        background.install_hooks()  # pytest has its own, which before 8.4 it sets for each phase.
         if marks := unread_marks(item):
             raise calling.misuse(item.obj, _complaint_about(marks))  # type: ignore[attr-defined]
 
-    @pytest.hookimpl(wrapper=True)
+    @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, None, None]:
+        background.install_hooks()
         test = getattr(item, "instance", None)
         if not (isinstance(test, unittest.TestCase) and self._covers(item)):
             return (yield)
@@ -110,8 +112,9 @@ class Verdicts:
         finally:
             pyfuncitem.obj = function
 
-    @pytest.hookimpl(wrapper=True)
+    @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_teardown(self, item: pytest.Item) -> Generator[None, None, None]:
+        background.install_hooks()
         yield
         if self._covers(item):
             background.raise_failure()

@@ -113,3 +113,9 @@ def test_a_thread_that_fails_after_the_last_test(tmp_path, command):
     write(tmp_path, PRELUDE + source)
     done = python(tmp_path, *command.split())
     assert done.returncode == 1 and "late" in done.stdout + done.stderr
+
+
+def test_a_thread_in_the_first_fixture_of_a_file_that_a_worker_gives_to_pytest(tmp_path):
+    source = "@pytest.fixture\ndef early(): in_thread(lambda: 1 / 0)\ndef test(early): pass"
+    write(tmp_path, f"import pytest\n{PRELUDE}{source}")
+    assert devtest(tmp_path, "run").events.outcomes == {"test": "error"}
