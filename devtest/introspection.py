@@ -1,8 +1,11 @@
-"""Inspecting a test without calling it: its parameters, and what its wrappers hide."""
+"""Inspecting a test without calling it: its parameters, its place, and what its wrappers hide."""
 
 import collections
+import functools
 import gc
 import inspect
+import os
+import site
 import sys
 import types
 from collections.abc import Callable, Collection, Iterator
@@ -65,3 +68,22 @@ def wrapped_by(wrapper: object) -> Iterator[types.FunctionType | type]:
         elif not issubclass(type(item), types.ModuleType):
             # A long list is a test's data, and must not use up the search.
             pending.extend(gc.get_referents(item)[:12])
+
+
+def place_of(path: str, line: int) -> str:
+    """Return the ``test_foo.py:41`` that ends a message about a test."""
+    return f"{os.path.basename(path)}:{line}"
+
+
+def is_project_file(path: str) -> bool:
+    """Say whether a file is the user's, and not Python's, devtest's or an installed package's."""
+    name = os.path.basename(path)
+    is_test_file = name.startswith("test_") or name.endswith("_test.py")
+    return is_test_file or not path.startswith(_library_folders())
+
+
+@functools.cache
+def _library_folders() -> tuple[str, ...]:
+    folders = [os.path.dirname(os.__file__), os.path.dirname(__file__)]
+    folders += [*site.getsitepackages(), site.getusersitepackages()]
+    return (*(os.path.join(folder, "") for folder in folders), "<frozen ")

@@ -57,6 +57,7 @@ def intercept_exit(last_words: Callable[[int], int]) -> Callable[[], None]:
     def _exit(status: int) -> NoReturn:
         real_exit(last_words(status) if os.getpid() == pid else status)
 
+    _exit.__module__, _exit.__qualname__ = "os", "_exit"  # So that it can still be pickled.
     os._exit = _exit
     return lambda: setattr(os, "_exit", real_exit)
 

@@ -1,8 +1,8 @@
 """Failures that are raised where no test can catch them, and that Python would only print.
 
-These are an exception that ends a thread, an assertion in a future, an asyncio task or a finalizer
-whose result nobody asks for, and a coroutine that is never awaited. Each is charged to the test or
-fixture that is running when it is noticed. The hooks call the ones that they replace, and record
+These are an exception that ends a thread or a future whose result nobody asks for, an assertion in
+an asyncio task or a finalizer, and a coroutine that is never awaited. Each is charged to the test
+or fixture that is running when it is noticed. The hooks call the ones that they replace, and record
 nothing while no test runs.
 """
 
@@ -10,27 +10,29 @@ import atexit
 import contextlib
 import functools
 import os
-import site
 import sys
-import sysconfig
 import threading
 import time
 import traceback
 import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from types import CodeType
 from typing import Any
 
 from devtest.errors import UsageError
+from devtest.introspection import is_project_file, place_of
 
-__unittest = __tracebackhide__ = True
+__tracebackhide__ = True
+
+_Observer = Callable[..., None]
 
 _SECONDS_FOR_THREADS = 5.0
 
 _failures: list[Exception] = []
-_in_futures: list[Exception] = []
-_has_read_a_future = False
-"""If so, the other failed futures are excused, since a caller stops at the first."""
+_failed_futures: dict[object, tuple[Exception, tuple[CodeType, ...]]] = {}
+"""The exception of each, and the functions that it passed through."""
+_read_routes: set[tuple[CodeType, ...]] = set()
 _watchers = 0
 _thread_hook: object = None
 _unraisable_hook: object = None
@@ -73,26 +75,28 @@ def watching() -> Iterator[None]:
 
 def take_failures() -> list[Exception]:
     """Return what has failed since the last call."""
-    global _has_read_a_future
     taken = [_failures.pop(0) for _ in range(len(_failures))]
-    in_futures = [_in_futures.pop(0) for _ in range(len(_in_futures))]
-    was_read, _has_read_a_future = _has_read_a_future, False
-    return taken if was_read else taken + in_futures
+    for future in list(_failed_futures):
+        error, route = _failed_futures.pop(future)
+        if route not in _read_routes:
+            _add_note(error, "Raised in a future whose result nobody asked for.")
+            taken.append(error)
+    _read_routes.clear()
+    return taken
 
 
 def first_failure() -> Exception | None:
     """Return the first failure since the last call, with a note on the next few."""
-    if not ((_failures or _in_futures) and (taken := take_failures())):
+    if not ((_failures or _failed_futures) and (taken := take_failures())):
         return None
-    with contextlib.suppress(AttributeError, TypeError):  # It may be frozen.
-        for other in taken[1:4]:
-            taken[0].add_note(f"Also raised: {other!r}")
+    for other in taken[1:4]:
+        _add_note(taken[0], f"Also raised: {other!r}")
     return taken[0]
 
 
 def raise_failure() -> None:
     """Raise the first failure since the last call, if there is one."""
-    if (_failures or _in_futures) and (failure := first_failure()):
+    if (_failures or _failed_futures) and (failure := first_failure()):
         raise failure
 
 
@@ -129,11 +133,15 @@ def _fail_at_exit(pid: int) -> None:
         os._exit(1)
 
 
-def _record(error: Exception, note: str, into: list[Exception] = _failures) -> None:
-    if _watchers and not any(error is each for each in into):
-        with contextlib.suppress(AttributeError, TypeError):  # It may be frozen.
-            error.add_note(note)
-        into.append(error)
+def _record(error: Exception, note: str) -> None:
+    if _watchers and not any(error is each for each in _failures):
+        _add_note(error, note)
+        _failures.append(error)
+
+
+def _add_note(error: Exception, note: str) -> None:
+    with contextlib.suppress(AttributeError, TypeError):  # It may be frozen.
+        error.add_note(note)
 
 
 def _is_failure(error: object) -> bool:
@@ -149,31 +157,32 @@ def _hook_for_threads(previous: Callable[[Any], object]) -> Callable[[Any], None
         error, thread = arguments.exc_value, arguments.thread
         if type(error).__module__ == "builtins" and type(error).__name__ == "Failed":  # pytest's.
             error = AssertionError(str(error)).with_traceback(error.__traceback__)
-        if _is_failure(error) or (not is_handled and _is_users_error(error)):
+        is_expected = is_handled or _pytest_ignores_threads()
+        if _is_failure(error) or (_is_projects_error(error) and not is_expected):
             _record(error, f"Raised in the thread {getattr(thread, 'name', thread)!r}.")
         previous(arguments)
 
     return hook
 
 
-def _is_users_error(error: object) -> bool:
-    """A library may have threads of its own, such as for telemetry, whose errors fail no test."""
+def _is_projects_error(error: object) -> bool:
+    """Say whether an exception came through the project's code, and not only through libraries.
+
+    A library may have threads of its own, such as for telemetry, whose errors fail no test.
+    """
     if not isinstance(error, Exception) or type(error).__name__ == "SkipTest":
         return False
-    files = {frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__)}
-    return files == {threading.__file__} or any(map(_is_users_file, files))
+    files = {code.co_filename for code in _route_of(error)}
+    return files == {threading.__file__} or any(map(is_project_file, files))
 
 
-def _is_users_file(path: str) -> bool:
-    name = os.path.basename(path)
-    is_test_file = name.startswith("test") or name.endswith("_test.py")
-    return is_test_file or not path.startswith(_library_folders())
+def _route_of(error: BaseException) -> tuple[CodeType, ...]:
+    return tuple(frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__))
 
 
-@functools.cache
-def _library_folders() -> tuple[str, ...]:
-    folders = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
-    return (*(os.path.join(folder, "") for folder in folders), "<frozen ")
+def _pytest_ignores_threads() -> bool:
+    ignored = (category for action, _, category, *_ in warnings.filters if action == "ignore")
+    return any("PytestUnhandledThreadExceptionWarning" in repr(each) for each in ignored)
 
 
 def _hook_for_finalizers(previous: Callable[[Any], object]) -> Callable[[Any], None]:
@@ -188,46 +197,55 @@ def _hook_for_finalizers(previous: Callable[[Any], object]) -> Callable[[Any], N
 @functools.cache
 def _hook_coroutines_and_futures() -> None:
     """None of these has a public hook that works whatever the warning filters and the logging."""
-    _call_before(warnings, "_warn_unawaited_coroutine", _note_unawaited)
-    _call_before(Future, "set_exception", _note_failed_future)
+    _intercept(warnings, "_warn_unawaited_coroutine", before=_note_unawaited)
+    _intercept(Future, "set_exception", before=_note_failed_future)
+    _intercept(Future, "result", after=_note_read_future)
+    _intercept(Future, "exception", after=_note_read_future)
     if asyncio := sys.modules.get("asyncio"):  # torch imports it.
-        _call_before(asyncio.BaseEventLoop, "default_exception_handler", _note_failed_task)
+        _intercept(asyncio.BaseEventLoop, "default_exception_handler", before=_note_failed_task)
 
 
-def _call_before(owner: object, name: str, note: Callable[..., None]) -> None:
+def _intercept(
+    owner: object, name: str, *, before: _Observer | None = None, after: _Observer | None = None
+) -> None:
+    """Show the arguments of each call of a function to an observer, while tests run."""
     if original := getattr(owner, name, None):
 
         @functools.wraps(original)
-        def hooked(*args: Any, **kwargs: Any) -> Any:
-            if _watchers:
-                note(*args, **kwargs)
-            return original(*args, **kwargs)
+        def observed(*args: Any, **kwargs: Any) -> Any:
+            if before and _watchers:
+                before(*args, **kwargs)
+            try:
+                return original(*args, **kwargs)
+            finally:
+                if after and _watchers:
+                    after(*args, **kwargs)
 
-        setattr(owner, name, hooked)
+        setattr(owner, name, observed)
 
 
 def _note_unawaited(coroutine: Any) -> None:
     code = coroutine.cr_code
-    if _is_users_file(code.co_filename):
-        place = f"{os.path.basename(code.co_filename)}:{code.co_firstlineno}"
+    # A skip decorator's wrapper has the name of the user's function.
+    if is_project_file(code.co_filename) or coroutine.cr_frame.f_globals.get("__unittest"):
         error = UsageError(
             f"{coroutine.__qualname__} is async and was never awaited, so its body never ran.\n"
-            f"Await it, make it a plain def, or close() it if that is intended.   ({place})"
+            "Await it, make it a plain def, or close() it if that is intended.   "
+            f"({place_of(code.co_filename, code.co_firstlineno)})"
         )
         _failures.append(error)
 
 
-def _note_failed_future(future: Any, exception: Any) -> None:
-    if _is_failure(exception):
-        _record(exception, "Raised in another thread, through a future.", _in_futures)
-        for name in ("result", "exception"):
-            setattr(future, name, functools.partial(_read, getattr(future, name)))
+def _note_failed_future(future: object, exception: Any) -> None:
+    was_raised = getattr(exception, "__traceback__", None) or getattr(exception, "__cause__", None)
+    if was_raised and (_is_failure(exception) or _is_projects_error(exception)):
+        _failed_futures[future] = exception, _route_of(exception)
 
 
-def _read(method: Callable[..., object], *args: object, **kwargs: object) -> object:
-    global _has_read_a_future
-    _has_read_a_future = bool(_in_futures)
-    return method(*args, **kwargs)
+def _note_read_future(future: object, timeout: object = None) -> None:
+    """A caller stops at the first failed future, which so stands for all that fail alike."""
+    if future in _failed_futures:
+        _read_routes.update(route for _, route in list(_failed_futures.values()))
 
 
 def _note_failed_task(loop: object, context: dict[str, Any]) -> None:

@@ -104,7 +104,7 @@ class TestCase(EqualityAssertions, Assertions, ExpectAssertions, LeakAssertions,
             for rtol, atol, _, dtype in overrides:
                 if dtype is None:
                     self.precision, self.rel_tol = atol, rtol or self.rel_tol
-        if hasattr(self, "asyncSetUp") and inspect.iscoroutinefunction(method):
+        if calling.awaits_tests(self) and inspect.iscoroutinefunction(method):
             super()._callTestMethod(calling.checked(self, method))  # type: ignore[misc]
         else:
             calling.call_checked(self, method)

@@ -4,10 +4,8 @@ import ast
 import contextlib
 import functools
 import inspect
-import os.path
 import re
 import unittest
-import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -18,7 +16,7 @@ from devtest.case import background
 from devtest.case.marks import Context, Function, Mark, NeedsDevice, device_type_of, resolve
 from devtest.compare.objects import brief
 from devtest.errors import UsageError
-from devtest.introspection import parameter_names
+from devtest.introspection import parameter_names, place_of
 
 __unittest = __tracebackhide__ = True
 
@@ -35,7 +33,7 @@ def misuse(function: Function, complaint: str) -> UsageError:
     """Make the error for a complaint about a test, with the test's name and place."""
     body = inspect.unwrap(function)
     code = getattr(body, "__code__", None)
-    place = f"   ({os.path.basename(code.co_filename)}:{code.co_firstlineno})" if code else ""
+    place = f"   ({place_of(code.co_filename, code.co_firstlineno)})" if code else ""
     return UsageError(f"{getattr(body, '__qualname__', body)} {complaint}{place}")
 
 
@@ -125,10 +123,12 @@ def _is_false(result: Any) -> bool:
         return result.dtype is torch.bool and not result.is_meta and not result.all()
     if isinstance(result, np.ndarray | np.bool_):
         return result.dtype.kind == "b" and not result.all()
+    if type(result) is tuple and len(result) == 2 and isinstance(result[1], str):
+        return result[0] is False  # With a message, as from _compareTensors.
     return result is False
 
 
-def call_checked(test: unittest.TestCase, method: Callable[[], object]) -> None:
+def call_checked(test: Any, method: Callable[[], object]) -> None:
     """Call a test's method, and raise if it did not run, or failed in a way that did not raise."""
     try:
         result = method()
@@ -140,28 +140,41 @@ def call_checked(test: unittest.TestCase, method: Callable[[], object]) -> None:
     background.raise_failure()
 
 
-def checked(test: unittest.TestCase, method: Any) -> Function:
-    """Return a test's method with the checks of ``call_checked``, for a class that awaits it."""
-    if not inspect.iscoroutinefunction(method):
-        return functools.wraps(method)(lambda: call_checked(test, method))
+def checked(test: object, function: Function) -> Function:
+    """Wrap a test, which may be async, so that its result and its threads are checked."""
 
-    @functools.wraps(method)
-    async def awaited() -> None:
-        if (result := await method()) is not None:
-            check_result(test, method, result)
+    def check(result: object) -> object:
+        if result is not None:
+            check_result(test, function, result)
         background.raise_failure()
+        return result
 
-    return awaited
+    def call(*args: Any, **kwargs: Any) -> object:
+        return check(function(*args, **kwargs))
+
+    async def call_async(*args: Any, **kwargs: Any) -> object:
+        return check(await function(*args, **kwargs))
+
+    is_async = inspect.iscoroutinefunction(function)
+    return functools.update_wrapper(call_async if is_async else call, function)
+
+
+def awaits_tests(test: object) -> bool:
+    """Say whether a test, or its class, has an event loop, as ``IsolatedAsyncioTestCase`` does."""
+    return hasattr(test, "addAsyncCleanup")
 
 
 def check_calls_of(test: Any) -> None:
-    """Give a plain unittest test the checks that ``devtest.TestCase`` makes on its method."""
-    call = type(test)._callTestMethod
-    weak = weakref.ref(test)  # A cycle would keep the test's tensors until the next collection.
-    if call is unittest.TestCase._callTestMethod:  # type: ignore[attr-defined]
-        test._callTestMethod = lambda method: call_checked(weak(), method)  # type: ignore[arg-type]
+    """Give one run of a plain unittest test the checks that ``devtest.TestCase`` makes."""
+    test._callTestMethod = functools.partial(_call_plain, test)  # Unlike a closure, it pickles.
+
+
+def _call_plain(test: Any, method: Function) -> None:
+    del test._callTestMethod  # The cycle would keep the test's tensors until the next collection.
+    if type(test)._callTestMethod is unittest.TestCase._callTestMethod:  # type: ignore[attr-defined]
+        call_checked(test, method)
     else:
-        test._callTestMethod = lambda method: call(weak(), checked(weak(), method))  # type: ignore[arg-type]
+        test._callTestMethod(checked(test, method))
 
 
 def check_type_error(

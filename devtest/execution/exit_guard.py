@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 
 from devtest import processes
 
-_real_exit = os._exit
+REAL_EXIT = os._exit
 
 
 @contextlib.contextmanager
@@ -32,7 +32,7 @@ def failing_on_exit(before: Callable[[], object] = lambda: None) -> Iterator[Non
 
     def on_c_exit() -> None:
         explain("C's exit")
-        _real_exit(1)
+        REAL_EXIT(1)
 
     with contextlib.ExitStack() as undo:
         undo.callback(processes.intercept_exit(on_exit))
@@ -42,7 +42,7 @@ def failing_on_exit(before: Callable[[], object] = lambda: None) -> Iterator[Non
 
 def keep_failing_status() -> None:
     """After a run that failed, keep an ``atexit`` handler from replacing its status by 0."""
-    atexit.unregister(_real_exit)
+    atexit.unregister(REAL_EXIT)
     atexit.register(processes.intercept_exit, _failing)  # The last one registered runs first.
 
 

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from devtest.case.accounting.source import SourceFile
 from devtest.errors import UsageError
 from devtest.execution import routing
-from devtest.execution.main_block import awaiting_run_tests, finish_module, take_over
+from devtest.execution.main_block import make_tests, replacing_run_tests, take_replacement
 from devtest.runner.protocol import Redirected
 
 if TYPE_CHECKING:
@@ -38,14 +38,14 @@ def import_file(desk: "Desk") -> None:
 
     try:
         # The file may call run_tests without asking whether it is the main one.
-        with awaiting_run_tests(lambda: desk.serve(sys.modules[".".join(_name_of(path)[1])])):
+        with replacing_run_tests(lambda: desk.serve(sys.modules[".".join(_name_of(path)[1])])):
             module = import_path(desk.file, source)
     except ModuleNotFoundError:  # pytest's configuration may add to the path.
         has_cases = any("TestCase" in name for name in source.code.co_names)
         if routing.defines_tests(source) and routing.has_pytest() and not has_cases:
             return _redirect(desk)
         raise
-    return finish_module(module, source, lambda: _serve_or_redirect(desk, module))
+    return make_tests(module, source, lambda: _serve_or_redirect(desk, module))
 
 
 def _serve_or_redirect(desk: "Desk", module: types.ModuleType) -> None:
@@ -54,9 +54,8 @@ def _serve_or_redirect(desk: "Desk", module: types.ModuleType) -> None:
     if routing.needs_pytest(source, module) or (
         has_loader and routing.prefers_pytest(source, module)
     ):
-        _redirect(desk)
-    else:
-        desk.serve(module, source)
+        return _redirect(desk)
+    return desk.serve(module, source)
 
 
 def _redirect(desk: "Desk") -> None:
@@ -99,12 +98,12 @@ def run_script(desk: "Desk") -> None:
     """Run the main module again up to ``run_tests``, so that all it does before that holds here."""
     source = desk.order.source
     module, *sys.argv = source.arguments or ("", source.file)
-    with awaiting_run_tests(lambda: desk.serve(sys.modules["__main__"])):
+    with replacing_run_tests(lambda: desk.serve(sys.modules["__main__"])):
         if module:
             runpy.run_module(module, run_name="__main__", alter_sys=True)
         else:
             runpy.run_path(os.path.abspath(source.file), run_name="__main__")
-        if take_over():
+        if take_replacement():
             raise UsageError(f"Run as a script in a worker, {source.file} did not call run_tests.")
 
 

@@ -22,7 +22,7 @@ def run_tests(argv: Sequence[str] | None = None) -> NoReturn:
     tests passed, 1 if any failed, 2 for a bad option or name, and 5 if no test ran.
     """
     early_exit.cancel()
-    if serve := main_block.take_over():
+    if serve := main_block.take_replacement():
         serve()
         sys.exit(0)
     program, *words = argv or sys.argv

@@ -5,6 +5,7 @@ torch which devices there are. The new process has the same command line, so a d
 coverage tool that started the file starts it again.
 """
 
+import atexit
 import contextlib
 import getopt
 import os
@@ -16,6 +17,7 @@ from collections.abc import Sequence
 from devtest import settings
 from devtest.devices import selection
 from devtest.errors import UsageError
+from devtest.execution import exit_guard
 
 _BOOTSTRAP = """\
 import sys
@@ -48,6 +50,9 @@ def restart_if_needed(flagged: Sequence[str]) -> None:
     command = [sys.executable, *options, "-c", _BOOTSTRAP, home, ",".join(late), *program]
     environment = settings.child_environment(**variables)
     _return_to_first_folder(program[0])
+    with exit_guard.failing_on_exit():
+        atexit.unregister(exit_guard.REAL_EXIT)
+        atexit._run_exitfuncs()  # They remove the file's temporary folders, and exec skips them.
     sys.stdout.flush()
     sys.stderr.flush()
     if sys.platform == "win32":  # There, exec returns to the shell at once, with status 0.

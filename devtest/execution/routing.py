@@ -31,7 +31,7 @@ def prefers_pytest(source: SourceFile, module: types.ModuleType | None = None) -
 
 def needs_pytest(source: SourceFile, module: types.ModuleType) -> bool:
     """Say whether pytest would collect something that unittest would not."""
-    if pytest_only.needs_pytest(module, source):
+    if pytest_only.has_pytest_tests(module, source):
         return True
     cases = filter(is_case, vars(module).values())
     if any(not case.__module__.startswith(pytest_only.FRAMEWORKS) for case in cases):

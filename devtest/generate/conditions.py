@@ -102,6 +102,8 @@ class Skip(Condition):
         return functools.update_wrapper(awaited if is_async else guarded, function)
 
     def _check(self, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if torch.compiler.is_dynamo_compiling():  # It cannot trace this. The mark still skips.
+            return
         test = args[0] if args else None
         device_type = device_type_of(test, kwargs) or device_type_of(
             None, dict(zip(parameter_names(function), args, strict=False))

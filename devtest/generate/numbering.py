@@ -56,6 +56,13 @@ def fingerprints(others: Iterable[tuple[str, Any]] = ()) -> dict[str, str]:
 
 def describe(value: Any, depth: int = 0) -> str:
     """Return a text for a value that does not depend on addresses or on the seed of ``hash``."""
+    try:
+        return _describe(value, depth)
+    except Exception:  # A lazy object may refuse any question.
+        return type(value).__name__
+
+
+def _describe(value: Any, depth: int) -> str:
     kind = type(value)
     if value is None or issubclass(kind, int | float | complex | str | bytes | enum.Enum):
         return repr(value)

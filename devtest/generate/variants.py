@@ -202,7 +202,7 @@ def _bound_to(arguments: dict[str, Any], function: Function, variant: Variant) -
         if (result := await function(self, **arguments, **fixtures)) is not None:
             calling.check_result(self, function, result)
 
-    if hasattr(variant.owner, "asyncSetUp") and inspect.iscoroutinefunction(function):
+    if calling.awaits_tests(variant.owner) and inspect.iscoroutinefunction(function):
         test = awaited  # type: ignore[assignment]
     # As functools.wraps, at a third of its cost. The name stays the template's, as in torch.
     attributes = vars(test)

@@ -31,7 +31,7 @@ from devtest.execution.describing import describe, facets_of, shown_value
 from devtest.execution.desk import Desk
 from devtest.execution.filters import Filter
 from devtest.execution.loading import extend_path
-from devtest.execution.main_block import awaiting_run_tests, take_over
+from devtest.execution.main_block import replacing_run_tests, take_replacement
 from devtest.execution.recorder import text_of
 from devtest.execution.routing import has_own_loader
 from devtest.generate.metaclass import generated_for
@@ -49,7 +49,7 @@ _UNEXPECTED_SUCCESS = re.compile(r"^(\[XPASS|(Failed: )?Unexpected success)")
 def run_through_pytest(desk: Desk) -> None:
     driver = _Driver(desk)
     extend_path(Path(desk.file))
-    with driver.muting, awaiting_run_tests(_refuse_run_tests):
+    with driver.muting, replacing_run_tests(_refuse_run_tests):
         driver.muting.enter_context(contextlib.redirect_stdout(io.StringIO()))
         locals_flag = ["--showlocals"] * desk.order.request.show_locals
         status = pytest.main([*_FLAGS, *locals_flag, desk.file], [driver])
@@ -138,7 +138,7 @@ class _Driver:
 
     def _serve(self, session: pytest.Session) -> None:
         desk, wanted = self._desk, self._desk.filter()
-        take_over()  # From here on, a call of run_tests is a test's own.
+        take_replacement()  # From here on, a call of run_tests is a test's own.
         everything = dict(_named(session.items))
         if not everything:
             desk.explain_emptiness()

@@ -121,7 +121,7 @@ def names(config: "pytest.Config", name: str) -> list[str]:
     return [entry for entries in lists for entry in entries]
 
 
-def names_or_none(config: "pytest.Config", name: str) -> list[str]:
+def unchecked_names(config: "pytest.Config", name: str) -> list[str]:
     """Like ``names``, but leave it to ``names`` to refuse an empty list."""
     return [entry for text in _value(config, name) or () for entry in settings.split_names(text)]
 

@@ -1,11 +1,10 @@
 """Keeping pytest from passing by accident, in the files that use devtest."""
 
 import contextlib
-import functools
 import inspect
 import traceback
 import unittest
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from typing import Any
 
 import pytest
@@ -53,7 +52,7 @@ class Verdicts:
         source = SourceFile.of(module, caches_bytecode=True)
         if source and str(collector.path) not in self._files:
             self._files.add(str(collector.path))
-            main_block.finish_module(module, source, lambda: None)
+            main_block.make_tests(module, source)
             account_for(module, source, runner="pytest")
         _run_module_cleanups(collector, cleanups_before)
 
@@ -65,7 +64,7 @@ class Verdicts:
         self, items: list[pytest.Item]
     ) -> Generator[None, None, None]:
         """Look at the tests before ``-k`` and the other filters do."""
-        if options.names_or_none(self._config, "device"):
+        if options.unchecked_names(self._config, "device"):
             self._device_types = {i.device_type for i in items if isinstance(i, DevtestItem)}
         if notes_of(self._config) is not None:
             self._numbering = fingerprints_of([item for item in items if self._covers(item)])
@@ -80,37 +79,11 @@ class Verdicts:
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, None, None]:
         background.install_hooks()
-        test = getattr(item, "instance", None)
-        if not (isinstance(test, unittest.TestCase) and self._covers(item)):
+        if not (isinstance(item, pytest.Function) and self._covers(item)):
             return (yield)
-        if not isinstance(test, TestCase):
-            calling.check_calls_of(test)
-        started: list[object] = []
-        vars(item).update(startTest=started.append)
-        yield
-        if not (started or getattr(item, "_excinfo", None)):
-            raise calling.misuse(item.obj, calling.NEVER_STARTED)  # type: ignore[attr-defined]
-        return None
-
-    @pytest.hookimpl(wrapper=True, trylast=True)
-    def pytest_pyfunc_call(self, pyfuncitem: pytest.Function) -> Generator[None, object, object]:
-        function = pyfuncitem.obj
-        if not self._covers(pyfuncitem) or inspect.iscoroutinefunction(function):
+        is_unittest = isinstance(item.instance, unittest.TestCase)
+        with _checking_method(item) if is_unittest else _checking_function(item):
             return (yield)
-
-        @functools.wraps(function)
-        def checked(*args: Any, **kwargs: Any) -> object:
-            result = function(*args, **kwargs)
-            if result is not None:
-                calling.check_result(None, function, result)
-            background.raise_failure()
-            return result
-
-        pyfuncitem.obj = checked
-        try:
-            return (yield)
-        finally:
-            pyfuncitem.obj = function
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_teardown(self, item: pytest.Item) -> Generator[None, None, None]:
@@ -127,12 +100,15 @@ class Verdicts:
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None, None, None]:
+        """Judge the run before the other hooks, since one of them may call ``os._exit``."""
+        if not self._is_supervised:
+            self._conclude(session)
         yield
-        if self._is_supervised:
-            return
+
+    def _conclude(self, session: pytest.Session) -> None:
         background.wait_for_threads()
         errors = (*self._late, *background.take_failures())
-        flagged = options.names_or_none(self._config, "device")
+        flagged = options.unchecked_names(self._config, "device")
         findings = Findings(
             failures=[
                 f"After its test ended:\n{''.join(traceback.format_exception(e))}" for e in errors
@@ -152,6 +128,28 @@ class Verdicts:
     def pytest_keyboard_interrupt(self, excinfo: pytest.ExceptionInfo[BaseException]) -> None:
         if isinstance(excinfo.value, pytest.exit.Exception) and excinfo.value.returncode == 0:
             self._late.append(RuntimeError("pytest.exit ended the run early, with status 0."))
+
+
+@contextlib.contextmanager
+def _checking_method(item: pytest.Function) -> Iterator[None]:
+    if not isinstance(item.instance, TestCase):
+        calling.check_calls_of(item.instance)
+    started: list[object] = []
+    vars(item).update(startTest=started.append)  # The item is the test's TestResult.
+    yield
+    if not (started or getattr(item, "_excinfo", None)):
+        raise calling.misuse(item.obj, calling.NEVER_STARTED)
+
+
+@contextlib.contextmanager
+def _checking_function(item: pytest.Function) -> Iterator[None]:
+    function = item.obj
+    if not inspect.isasyncgenfunction(function):  # pytest refuses those itself.
+        item.obj = calling.checked(None, function)
+    try:
+        yield
+    finally:
+        item.obj = function
 
 
 def unread_marks(item: pytest.Item) -> list[Mark]:

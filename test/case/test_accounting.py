@@ -77,6 +77,17 @@ LOST = {
         "class T(TestCase):\n def test_a(self):\n  pass\n  @devtest.onlyCPU\n  def test_b(self): 1",
         "defined inside test_a",
     ),
+    "indented into a with block": (
+        "class T(TestCase):\n def test_a(self):\n  with torch.no_grad():\n   def test_b(self): 1",
+        "defined inside test_a",
+    ),
+    "a wrapped class, then another": (
+        CASE + "TestA = (lambda c: c)(TestA)\n" + OTHER,
+        "never runs",
+    ),
+    "a loop": ("class T(TestCase):\n for n in (1, 2):\n  def test(s, n=n): 1", "defined in a loop"),
+    "a class in a class": (CASE + " class TestB(TestCase):\n  def test(s): 1", "inside a class"),
+    "asyncTearDown without a loop": (CASE + " async def asyncTearDown(s): 1", "is never called"),
     "a generator for setUp": (CASE + " def setUp(self): yield", "TestA.setUp is a generator"),
     "a tolerance that nothing reads": (
         "class T(unittest.TestCase):\n @devtest.precisionOverride({torch.half: 1})\n"
@@ -131,6 +142,12 @@ RIGHT = {
     "a helper named like a test": "def test_one(x): pass\nclass T(TestCase):\n"
     " def test(self): test_one(1)",
     "a function that holds a doctest": CASE + "def test_it(): '>>> 1'",
+    "a loop that keeps each": CASE
+    + " for n in 'bc':\n  def test(s): 1\n  locals()[f'test_{n}'] = test",
+    "a model named like a test": CASE + "class TestNet(torch.nn.Module):\n def test_step(s): 0",
+    "a compiled test with a skip": "class TestA(TestCase):\n"
+    " @torch.compile(backend='eager', fullgraph=True)\n @devtest.onlyCPU\n"
+    " def test(self, device): torch.ones(1) + 1\n" + INSTANTIATE,
     "a model with a test step": CASE + "class Net(torch.nn.Module):\n def test_step(self): 0\n" * 2,
 }
 

@@ -4,13 +4,13 @@ import pytest
 from harness import devtest, python, run, write
 
 pytestmark = pytest.mark.filterwarnings(
-    "ignore::pytest.PytestUnhandledThreadExceptionWarning",
+    "ignore:Exception in thread",
     "ignore::pytest.PytestUnraisableExceptionWarning",
     "ignore:coroutine .* was never awaited",
 )
 
 PRELUDE = """
-import asyncio, concurrent.futures, threading, time, weakref, numpy as np
+import asyncio, os, pickle, concurrent.futures, threading, time, weakref, numpy as np
 from unittest import mock
 def in_thread(function, *args):
     thread = threading.Thread(target=function, args=args)
@@ -19,6 +19,9 @@ def in_thread(function, *args):
 def in_pool(function, read=lambda futures: None):
     with concurrent.futures.ThreadPoolExecutor(2) as pool:
         read([pool.submit(function) for _ in range(3)])
+def slowly_fail():
+    time.sleep(0.05)
+    assert 0
 async def failing(): assert 0
 async def in_task():
     asyncio.create_task(failing())
@@ -39,6 +42,10 @@ BODIES = {
     "return torch.allclose(torch.ones(1), torch.zeros(1))": "fail",
     "return torch.arange(2) == 0": "fail",
     "return np.float32(1) == 2": "fail",
+    "in_pool(lambda: 1 / 0)": "error",
+    "in_pool(lambda: 1 / 0, lambda each: each[0].exception()); in_pool(self.fail)": "fail",
+    "in_pool(slowly_fail, lambda each: self.assertRaises(AssertionError, each[0].result))": "pass",
+    "return self._compareScalars(1, 2)": "fail",
     "return True": "pass",
     "return torch.zeros(1)": "pass",
     "in_thread(self.assertRaises, AssertionError, self.fail)": "pass",
@@ -84,7 +91,7 @@ class T(unittest.TestCase):
     def test_generator(self): yield
     def test_false(self): return False
     def test_thread(self): in_thread(self.fail)
-    def test_fine(self): pass
+    def test_fine(self): pickle.dumps([os._exit, vars(self).get('_callTestMethod')])
 class U(unittest.TestCase):
     async def tearDown(self): pass
     def test(self): pass

@@ -63,6 +63,12 @@ def test_shards_with_files_of_their_own_are_judged_together(tmp_path, second, st
     assert devtest(tmp_path, "report", "1.jsonl", "2.jsonl").returncode == status
 
 
+def test_starting_again_leaves_no_temporary_folder(tmp_path):
+    path = write(tmp_path, f"import tempfile\nkept = tempfile.TemporaryDirectory(dir='.'){GENERIC}")
+    assert python(tmp_path, path, "--device", "sim").returncode == 0
+    assert not list(tmp_path.glob("tmp*"))
+
+
 def test_a_program_that_cannot_be_started_again_says_so(tmp_path):
     done = python(tmp_path, "-c", "import devtest; devtest.run_tests()", "--device", "sim")
     assert done.returncode == 2 and "PYTORCH_TESTING_DEVICE_ONLY_FOR=sim" in done.stderr

@@ -42,3 +42,10 @@ def test_a_forked_child_exits_as_it_likes(tmp_path):
     """
     done = python(tmp_path, write(tmp_path, source))
     assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize(("body", "status"), [("pass", 0), ("assert 0", 1)])
+def test_a_conftest_may_skip_the_rest_of_the_exit(tmp_path, body, status):
+    (tmp_path / "conftest.py").write_text("import os\ndef pytest_sessionfinish(): os._exit(0)")
+    write(tmp_path, f"def test(): {body}")
+    assert python(tmp_path, "-m", "pytest").returncode == status

@@ -29,6 +29,11 @@ def test_a_set_of_numbers_keeps_the_order_that_torch_names_it_by():
     assert seen == list(shapes)
 
 
+def test_values_that_refuse_to_be_inspected(tmp_path):
+    write(tmp_path, SOURCE.format(cases="[torch.nn.UninitializedParameter(), ()]"))
+    assert devtest(tmp_path, "run").returncode == 0
+
+
 def test_a_set_that_cannot_be_put_in_order_is_an_error():
     [text] = run(SOURCE.format(cases="{object(), object()}")).texts.values()
     assert "Pass a list" in text

@@ -67,3 +67,14 @@ def test_the_device_flag_of_a_project_does_not_start_sim(project):
     project.add("conftest.py", "def pytest_addoption(parser): parser.addoption('--device')")
     project.tests("def test(): assert not hasattr(torch, 'sim')")
     assert project.run("--device=sim").status == 0
+
+
+def test_a_thread_may_die_where_the_warning_of_pytest_is_ignored(project):
+    project.tests("""
+        import threading
+        @pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
+        def test():
+            (thread := threading.Thread(target=lambda: 1 / 0)).start()
+            thread.join()
+    """)
+    assert project.run().status == 0

@@ -3,7 +3,6 @@
 import ast
 import functools
 import inspect
-import os.path
 import sys
 import types
 import unittest
@@ -17,14 +16,17 @@ from devtest.case.accounting.source import (
     SourceFile,
     Statement,
     code_in,
+    defined_in_loops,
     identity_of,
     names_read_in,
     statements_in,
     statements_of_scope,
 )
-from devtest.introspection import own_members, wrapped_by
+from devtest.case.calling import awaits_tests
+from devtest.introspection import own_members, place_of, wrapped_by
 
 _CLASS_FIXTURES = ("setUp", "tearDown", "setUpClass", "tearDownClass")
+_ASYNC_FIXTURES = ("asyncSetUp", "asyncTearDown")
 _MODULE_FIXTURES = ("setUpModule", "tearDownModule")
 
 
@@ -58,10 +60,6 @@ def has_tests(cls: type) -> bool:
     return any(name.startswith("test") for base in cls.__mro__ for name in own_members(base))
 
 
-def place_of(path: str, line: int) -> str:
-    return f"{os.path.basename(path)}:{line}"
-
-
 def find_lost_tests(
     module: types.ModuleType,
     source: SourceFile | None,
@@ -89,7 +87,8 @@ def find_lost_tests(
                 sources[cls.__module__] = SourceFile.of(sys.modules.get(cls.__module__))
             if own_source := sources[cls.__module__]:
                 yield from _lost_methods(cls, own_source)
-    if source and _looks_unusual(source.code, vars(module), running_line):
+                yield from _unused_members(cls, own_source)
+    if source and _may_have_lost_tests(source.code, vars(module), running_line):
         scope = _Scope(source, source.tree.body, module, templates)
         yield from scope.lost_tests(running_line)
 
@@ -131,16 +130,41 @@ def _generator_fixtures(
             yield LostTest(class_name, name, complaint, place)
 
 
+def _unused_members(cls: type, source: SourceFile) -> Iterator[LostTest]:
+    """Report the nested test classes and the async fixtures that nothing would call."""
+    if not is_case(cls):
+        return
+    complaints = {}
+    for name, member in own_members(cls).items():
+        if name in _ASYNC_FIXTURES and not any(map(awaits_tests, (cls, *cls.__subclasses__()))):
+            complaints[name] = "is never called.\nDerive the class from IsolatedAsyncioTestCase."
+        elif (
+            name.startswith("Test")
+            and is_case(member)
+            and member.__qualname__ == f"{cls.__qualname__}.{name}"
+            and has_tests(member)
+            and not member.__subclasses__()
+        ):
+            complaints[name] = "is inside a class, so it never runs.\nCorrect its indentation."
+    if complaints:
+        nodes = ast.walk(source.tree)
+        used = {_name(node) for node in nodes if isinstance(node, ast.Name | ast.Attribute)}
+        for name in sorted(complaints.keys() - used):
+            yield LostTest(cls.__name__, name, complaints[name])
+
+
 def _lost_methods(cls: type, source: SourceFile) -> Iterator[LostTest]:
     for body in source.class_bodies.get(cls.__qualname__, ()):
-        if _looks_unusual(body, own_members(cls)) and (node := source.class_statement(body)):
+        if _may_have_lost_tests(body, own_members(cls)) and (node := source.class_statement(body)):
             yield from _Scope(source, node.body, cls).lost_tests()
 
 
-def _looks_unusual(
+def _may_have_lost_tests(
     body: types.CodeType, members: Mapping[str, Any], running_line: int | None = None
 ) -> bool:
     """Say whether a module or a class may have lost a test, without parsing its source."""
+    if any(code.co_name.startswith(("test", "Test")) for code in defined_in_loops(body)):
+        return True
     seen = set()
     for code in code_in(body):
         name = code.co_name
@@ -191,6 +215,7 @@ class _Scope:
         self._members = own_members(holder) if isinstance(holder, type) else vars(holder)
         self._templates = {template.__name__: template for template in templates}
         self._statements = statements_of_scope(body)
+        self._loops = [node for node in body if isinstance(node, ast.For)]
         self._bindings: dict[str, list[int]] = {}
         for index, statement in enumerate(self._statements):
             for name in statement.bound_names():
@@ -204,7 +229,11 @@ class _Scope:
             if not (isinstance(node, Definition) and self._is_test(node)):
                 continue
             if running_line is None or node.lineno <= running_line:
-                if lost := self._shadowed(index, node) or self._transformed(node):
+                if (
+                    lost := self._shadowed(index, node)
+                    or self._transformed(node)
+                    or self._in_loop(node)
+                ):
                     yield lost
             elif not statement.branches:
                 complaint = (
@@ -245,10 +274,13 @@ class _Scope:
             is_certain = later.runs_whenever(statement)
             if later_index <= index or not (is_certain or self._has_replaced(later, statement)):
                 continue
+            if _wraps_under_same_name(later.node, node.name):
+                continue
             between = self._statements[index + 1 : later_index]
+            between = [s for s in between if not _wraps_under_same_name(s.node, node.name)]
             if (
                 _removes_on_purpose(later.node, node)
-                or any(_keeps(each.node, node.name) for each in between)
+                or any(_keeps_in_use(each.node, node.name) for each in between)
                 or self._is_reachable(node)
             ):
                 return None
@@ -258,6 +290,22 @@ class _Scope:
             )
             return self._lost(node, complaint, is_error=is_certain)
         return None
+
+    def _in_loop(self, node: Definition) -> LostTest | None:
+        """Report a definition that each turn of a loop replaces."""
+        loop = next((loop for loop in self._loops if node in loop.body), None)
+        if loop is None or not self._is_unused(node, loop.body):
+            return None
+        complaint = (
+            "is defined in a loop, and only its last definition runs.\n"
+            "Use @parametrize, or store each definition under a name of its own."
+        )
+        return self._lost(node, complaint)
+
+    def _is_unused(self, node: Definition, around: list[ast.stmt]) -> bool:
+        """Say whether nothing uses a definition. A decorator that registers it is a use."""
+        is_named = not names_read_in(around).isdisjoint({node.name, "locals", "vars", "globals"})
+        return not is_named and all(map(self._only_marks, node.decorator_list))
 
     def _star_imports_of(self, name: str) -> list[int]:
         """Return the last ``import *``, if the name has ended up as another module's."""
@@ -293,14 +341,12 @@ class _Scope:
 
     def _nested_tests(self, outer: ast.FunctionDef | ast.AsyncFunctionDef) -> Iterator[LostTest]:
         """Report a method that is indented into the function above it."""
-        for node in outer.body:
+        for node, _ in statements_of_scope(outer.body):
             if (
                 isinstance(node, FUNCTIONS)
                 and node.name.startswith("test")
                 and [argument.arg for argument in node.args.args[:1]] == ["self"]
-                and names_read_in(outer.body).isdisjoint({node.name, "locals", "vars"})
-                # A decorator that registers or compiles the function is a use of it.
-                and all(map(self._only_marks, node.decorator_list))
+                and self._is_unused(node, outer.body)
             ):
                 complaint = (
                     f"never runs, because it is defined inside {outer.name} and is not called.\n"
@@ -337,16 +383,24 @@ def _name(node: ast.expr) -> str:
     return getattr(node, "id", None) or getattr(node, "attr", "")
 
 
+def _wraps_under_same_name(statement: ast.stmt, name: str) -> bool:
+    """Recognise ``name = decorator(name)``."""
+    match statement:
+        case ast.Assign([ast.Name(target)], value):
+            return target == name and name in names_read_in([value])
+    return False
+
+
 def _removes_on_purpose(later: ast.stmt, node: Definition) -> bool:
     """Say whether a statement deletes a definition, repeats it exactly, or builds on it."""
     if isinstance(later, ast.Delete) or ast.dump(later) == ast.dump(node):
         return True
     if isinstance(later, ast.Assign) and isinstance(later.value, ast.Constant):
         return later.value.value is None
-    return _keeps(later, node.name)
+    return _keeps_in_use(later, node.name)
 
 
-def _keeps(statement: ast.stmt, name: str) -> bool:
+def _keeps_in_use(statement: ast.stmt, name: str) -> bool:
     """Say whether a statement may keep the object ``name`` in use, such as by deriving from it."""
     parts: list[ast.AST] = [statement]
     if isinstance(statement, Definition):

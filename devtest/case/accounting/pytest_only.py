@@ -5,13 +5,17 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
-from devtest.case.accounting.lost import LostTest, is_case, place_of
+import torch
+
+from devtest.case.accounting.lost import LostTest, is_case
 from devtest.case.accounting.source import SourceFile, is_main_block, names_read_in
+from devtest.introspection import place_of
 
 FRAMEWORKS = ("devtest.", "unittest.", "torch.")
+_WORDS_OF_MIXINS = ("Mixin", "Base", "Common", "Template")
 
 
-def needs_pytest(module: types.ModuleType, source: SourceFile) -> bool:
+def has_pytest_tests(module: types.ModuleType, source: SourceFile) -> bool:
     """Say whether a module has such a test. A function that the file calls itself is a helper."""
     candidates = _candidates(module)
     if any(isinstance(each, type) or _is_surely_a_test(each) for each in candidates.values()):
@@ -31,7 +35,8 @@ def not_run_without_pytest(
     )
     for name, value in _own_unused(module, source).items():
         if isinstance(value, type):
-            yield LostTest(name, "", complaint, is_error=is_error)
+            is_for_other_files = any(word in name for word in _WORDS_OF_MIXINS)
+            yield LostTest(name, "", complaint, is_error=is_error and not is_for_other_files)
         else:
             code = getattr(inspect.unwrap(value), "__code__", value.__code__)
             yield LostTest(
@@ -52,7 +57,9 @@ def not_run_by_pytest(module: types.ModuleType, source: SourceFile) -> Iterator[
 def _own_unused(module: types.ModuleType, source: SourceFile) -> dict[str, Any]:
     own = {k: v for k, v in _candidates(module).items() if v.__module__ == module.__name__}
     used = names_read_in([source.tree]) if own else ()
-    return {name: value for name, value in own.items() if name not in used}
+    # A model may be named TestNet, and have Lightning's test_step.
+    models = {k for k, v in own.items() if isinstance(v, type) and issubclass(v, torch.nn.Module)}
+    return {name: value for name, value in own.items() if name not in used and name not in models}
 
 
 def _candidates(module: types.ModuleType) -> dict[str, Any]:
@@ -75,7 +82,7 @@ def _is_a_doctest(function: Any) -> bool:
 
 
 def _is_test_class(name: str, value: Any) -> bool:
-    if not (name.startswith("Test") and issubclass(type(value), type)) or _serves_a_case(value):
+    if not (name.startswith("Test") and issubclass(type(value), type)) or _is_case_or_mixin(value):
         return False
     return any(member.startswith("test") for member in dir(value))
 
@@ -84,6 +91,6 @@ def _is_surely_a_test(function: types.FunctionType) -> bool:
     return hasattr(function, "pytestmark") or not function.__code__.co_argcount
 
 
-def _serves_a_case(cls: type) -> bool:
+def _is_case_or_mixin(cls: type) -> bool:
     """Say whether a class is a TestCase, or a mixin of one."""
-    return is_case(cls) or any(map(_serves_a_case, type.__subclasses__(cls)))
+    return is_case(cls) or any(map(_is_case_or_mixin, type.__subclasses__(cls)))

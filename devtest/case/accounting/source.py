@@ -5,6 +5,7 @@ answer first, and the tree is parsed only when they show something unusual.
 """
 
 import ast
+import dis
 import functools
 import types
 import warnings
@@ -113,6 +114,18 @@ def all_code_in(code: types.CodeType) -> list[types.CodeType]:
         if types.CodeType in map(type, each.co_consts):
             found += code_in(each)
     return found
+
+
+def defined_in_loops(code: types.CodeType) -> Iterator[types.CodeType]:
+    """Yield the functions and class bodies that ``code`` defines inside a loop."""
+    if dis.opmap["FOR_ITER"] not in code.co_code[::2]:
+        return
+    end_of_loop = 0
+    for step in dis.get_instructions(code):
+        if step.opname == "FOR_ITER":
+            end_of_loop = max(end_of_loop, step.argval)
+        elif step.offset < end_of_loop and type(step.argval) is types.CodeType:
+            yield step.argval
 
 
 def identity_of(node: Definition) -> tuple[str, int]:
