@@ -12,6 +12,8 @@ from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 _MOST_OBJECTS_SEARCHED = 200
+_OVERRIDE_THE_CODE = frozenset({"__signature__", "_partialmethod", "__partialmethod__"})
+"""The attributes from which ``inspect`` takes a function's signature, if it has one."""
 
 own_members = vars(type)["__dict__"].__get__
 """Like ``vars`` of a class, but builds none of the methods that a generated class makes lazily."""
@@ -34,10 +36,8 @@ def signature(function: Callable[..., Any], *, follow_wrapped: bool = True) -> i
 def parameter_names(function: Callable[..., Any]) -> Collection[str]:
     """Return the names in a function's signature. Reading its code is twenty times faster."""
     inner: Any = function
-    while type(inner) is types.FunctionType and "__signature__" not in inner.__dict__:
+    while type(inner) is types.FunctionType and _OVERRIDE_THE_CODE.isdisjoint(inner.__dict__):
         if "__wrapped__" not in inner.__dict__:
-            if hasattr(inner, "_partialmethod") or hasattr(inner, "__partialmethod__"):
-                break
             code = inner.__code__
             return code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
         inner = inner.__dict__["__wrapped__"]

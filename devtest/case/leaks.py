@@ -79,6 +79,12 @@ def is_only_a_cache(repeat: Repeat) -> bool:
     return repeat() is None
 
 
+@functools.lru_cache(maxsize=1)
+def _is_on_for(cls: type) -> bool:
+    """Read the variable once for each class, since that takes as long as a small comparison."""
+    return settings.flag(settings.LEAK_CHECK_KEY)
+
+
 class Watch:
     """The leak check around one whole test, from before ``setUp`` to after its last cleanup."""
 
@@ -94,7 +100,7 @@ class Watch:
     @staticmethod
     def of(test: unittest.TestCase) -> "Watch | None":
         """Start a watch, if the check is on and the test is not exempt."""
-        if not settings.flag(settings.LEAK_CHECK_KEY):
+        if not _is_on_for(type(test)):
             return None
         holders = (test, getattr(test, test._testMethodName))
         is_covered = all(getattr(each, "_do_cuda_memory_leak_check", True) for each in holders)

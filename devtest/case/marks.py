@@ -20,6 +20,7 @@ Decorator = Callable[[Any], Any]
 
 MARKS = "devtest_marks"  # hypothesis copies only public attributes onto its wrapper.
 
+_DEVICE_TYPES = (str, torch.device)
 _marked_names: set[str] = set()
 """The name of each function that was given a mark."""
 
@@ -130,22 +131,14 @@ def class_marks(cls: type) -> tuple[Mark, ...]:
 
 def device_type_of(holder: object, arguments: Mapping[str, Any]) -> str | None:
     """Find the device of a test: its class's, or else what it gets or keeps as ``device``."""
-    for device in (
-        _peek(holder, "device_type"),
-        arguments.get("device"),
-        _peek(holder, "device"),
-        _peek(holder, "_device_of_a_rank"),
-    ):
-        if isinstance(device, str | torch.device):
+    for name in ("device_type", None, "device", "_device_of_a_rank"):
+        try:
+            device = getattr(holder, name, None) if name else arguments.get("device")
+        except Exception:  # A property may work only after setUp, or only in a rank.
+            continue
+        if device is not None and isinstance(device, _DEVICE_TYPES):
             return type_of(device)
     return None
-
-
-def _peek(holder: object, name: str) -> object:
-    try:
-        return getattr(holder, name, None)
-    except Exception:  # A property may work only after setUp, or only in a rank.
-        return None
 
 
 def resolve(function: Function, marks: Sequence[Mark], context: Context) -> Function:

@@ -15,7 +15,7 @@ from devtest.case.marks import device_type_of
 from devtest.devices.expected import tables_for
 from devtest.errors import UsageError, suggestion
 from devtest.execution.filters import Filter
-from devtest.generate.metaclass import generated_for, variant_of
+from devtest.generate.metaclass import GeneratedClass, generated_for, variant_of
 from devtest.introspection import own_members
 
 
@@ -88,7 +88,8 @@ def device_type_for(cls: type, name: str) -> str | None:
 
 def has_expectations(entries: Iterable[Entry]) -> bool:
     """Read the expectations files of these tests' devices now, so that a bad one is one error."""
-    generated = {(entry.cls, generated_for(entry.cls, entry.method)) for entry in entries}
+    ours = (entry for entry in entries if issubclass(entry.cls, TestCase))
+    generated = {(entry.cls, generated_for(entry.cls, entry.method)) for entry in ours}
     devices = {device or device_type_of(cls, {}) for cls, device in generated}
     tables = [tables_for(device) for device in devices if device]
     return any(tables) or bool(settings.run_options().expectations)
@@ -96,10 +97,12 @@ def has_expectations(entries: Iterable[Entry]) -> bool:
 
 def names_of_tests(cls: type) -> list[str]:
     """Return what unittest would load from ``cls``, without building a method."""
+    is_lazy = isinstance(cls, GeneratedClass)
     names = [
         name
         for name in dir(cls)
-        if name.startswith("test") and (variant_of(cls, name) or callable(getattr(cls, name)))
+        if name.startswith("test")
+        and ((is_lazy and variant_of(cls, name)) or callable(getattr(cls, name)))
     ]
     return names or (["runTest"] if hasattr(cls, "runTest") else [])
 

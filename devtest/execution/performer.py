@@ -95,7 +95,7 @@ class Performer:
         recorder, test = self.recorder, entry.runnable
         try:
             test = entry.cls(entry.method) if test is None else test
-            if isinstance(test, unittest.TestCase) and not isinstance(test, TestCase):
+            if not isinstance(test, TestCase) and isinstance(test, unittest.TestCase):
                 check_calls_of(test)
             test(recorder)
         except KeyboardInterrupt:

@@ -43,7 +43,7 @@ class _Devices:
         self._names = [canonical_name(name, source) for name in listed if name != PRIVATEUSE1]
 
     def names(self) -> list[str]:
-        return self._names + [canonical_name(PRIVATEUSE1, "")] * self._vendors
+        return [*self._names, canonical_name(PRIVATEUSE1, "")] if self._vendors else self._names
 
     def include(self, device_type: str | None) -> bool:
         return _required(device_type) in self.names()

@@ -106,6 +106,8 @@ def _resolve_marks_of(cls: type) -> None:
         if not (name.startswith("test") and callable(test := getattr(cls, name, None))):
             continue
         test = with_hidden_marks(test, name, cls)
+        if not (on_class or hasattr(test, MARKS)):
+            continue
         marks = [*marks_of(test), *([] if hasattr(test, "variant") else on_class)]
         if all(mark.works_on_any_function and mark not in on_class for mark in marks):
             continue
