@@ -100,7 +100,8 @@ class Watch:
     @staticmethod
     def of(test: unittest.TestCase) -> "Watch | None":
         """Start a watch, if the check is on and the test is not exempt."""
-        if not _is_on_for(type(test)):
+        cls: type = type(test)
+        if not _is_on_for(cls):
             return None
         holders = (test, getattr(test, test._testMethodName))
         is_covered = all(getattr(each, "_do_cuda_memory_leak_check", True) for each in holders)
