@@ -10,7 +10,7 @@ import sys
 
 import lazy_loader
 
-from devtest import absent
+from devtest import absent, settings
 
 _load, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
 
@@ -36,3 +36,10 @@ if any(word.partition("=")[0] in ("--junit", "--events", "--html") for word in s
     from devtest.execution import early_exit
 
     early_exit.watch()
+
+# A device that was asked for must be on before the script's own code runs.
+_asked = settings.split_names(",".join(sys.argv[1:]).replace("=", ",").casefold())
+if settings.SIM in _asked + settings.devices_in_environment():
+    from devtest.execution import early_start
+
+    early_start.start_sim_if_first()

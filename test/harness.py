@@ -19,6 +19,11 @@ PRELUDE = "import unittest\nimport torch\nimport devtest\nfrom devtest import Te
 _numbers = itertools.count()
 
 
+def slow(*values):
+    """Leave one case of a parametrized test to ``tox -e slow``."""
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
 class Outcomes(unittest.TestResult):
     """Maps ``Class.test`` to its outcome in ``kinds``, and to the reported text in ``texts``."""
 

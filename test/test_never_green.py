@@ -2,9 +2,9 @@
 
 import pytest
 import shapes
-from harness import python
+from harness import python, slow
 
-QUICK = [5, 41]
+QUICK = [5, slow(41)]
 MANY = [
     pytest.param(seed, marks=pytest.mark.shapes)
     for seed in range(100, 100 + 2 * len(shapes.PLANTS))

@@ -41,8 +41,12 @@ def _invalidate(script: str, words: Sequence[str], folder: str) -> None:
         return
     with contextlib.suppress(OSError, SyntaxError, ValueError), contextlib.chdir(folder):
         # Any other program may have options of the same names, for files that it reads.
-        if any(map(_is_plain_call, ast.walk(ast.parse(Path(script).read_bytes())))):
+        if calls_run_tests(ast.parse(Path(script).read_bytes())):
             invalidate_reports(words, RUN_REPORTS)
+
+
+def calls_run_tests(script: ast.Module) -> bool:
+    return any(map(_is_plain_call, ast.walk(script)))
 
 
 def _is_plain_call(node: ast.AST) -> bool:

@@ -17,7 +17,7 @@ from collections.abc import Sequence
 from devtest import settings
 from devtest.devices import selection
 from devtest.errors import UsageError
-from devtest.execution import exit_guard
+from devtest.execution import early_start, exit_guard
 
 _BOOTSTRAP = """\
 import sys
@@ -33,11 +33,11 @@ _has_restarted = False
 
 def restart_if_needed(flagged: Sequence[str]) -> None:
     """Replace this process if ``--device`` or a variable names a device that came on too late."""
-    if _has_restarted or not (late := selection.started_late(flagged)):
+    late, variables = selection.started_late(flagged), early_start.variables_for(list(flagged))
+    if early_start.has_started_sim and all(settings.text(k) == v for k, v in variables.items()):
+        late = [name for name in late if name != settings.SIM]
+    if _has_restarted or not late:
         return
-    variables = {}
-    if settings.SIM in (name.casefold() for name in flagged):  # Templates must opt in to it.
-        variables[settings.PYTORCH_TESTING_DEVICE_ONLY_FOR_KEY] = ",".join(flagged)
     options, program = _split(sys.orig_argv[1:])
     if not _starts_main_module(program):
         if variables and settings.SIM not in settings.devices_in_environment():
@@ -47,7 +47,15 @@ def restart_if_needed(flagged: Sequence[str]) -> None:
             )
         return
     home = os.path.dirname(os.path.dirname(settings.__file__))
-    command = [sys.executable, *options, "-c", _BOOTSTRAP, home, ",".join(late), *program]
+    command = [
+        sys.executable,
+        *options,
+        "-c",
+        _BOOTSTRAP,
+        home,
+        ",".join(selection.started_late(flagged)),
+        *program,
+    ]
     environment = settings.child_environment(**variables)
     _return_to_first_folder(program[0])
     with exit_guard.failing_on_exit():

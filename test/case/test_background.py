@@ -1,7 +1,7 @@
 """Failures that raise nothing in the test's own thread."""
 
 import pytest
-from harness import devtest, python, run, write
+from harness import devtest, python, run, slow, write
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:Exception in thread",
@@ -112,7 +112,9 @@ def test_plain_unittest_classes_get_the_same_checks(tmp_path):
     assert "5 failed, 3 passed" in done.stdout and "1 error" in done.stdout, done.stdout
 
 
-@pytest.mark.parametrize("command", ["test_it.py", "-m unittest", "-m pytest", "-m devtest run"])
+@pytest.mark.parametrize(
+    "command", ["test_it.py", slow("-m unittest"), slow("-m pytest"), "-m devtest run"]
+)
 def test_a_thread_that_fails_after_the_last_test(tmp_path, command):
     source = (
         "class T(TestCase):\n def test(self): threading.Timer(0.3, self.fail, ['late']).start()"

@@ -75,6 +75,7 @@ RANK_0_ALONE = {
 }
 
 
+@pytest.mark.slow
 def test_two_machines_reach_the_same_verdicts(tmp_path):
     statuses, logs = torchrun(tmp_path, LAUNCHED, machines=2, each=1)
     assert statuses == [1, 1]

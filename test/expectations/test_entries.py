@@ -138,6 +138,7 @@ devtest.instantiate_device_type_tests(T, globals())
 """
 
 
+@pytest.mark.slow
 def test_a_plug_ins_file_and_a_named_one_hold_under_every_runner(tmp_path):
     write(tmp_path, PLUGGED)
     (tmp_path / "toy.toml").write_text(entry("xfail", 'test = "test_a"'))

@@ -1,7 +1,7 @@
 """A test's name means the same case in every process."""
 
 import pytest
-from harness import devtest, python, run, write
+from harness import devtest, python, run, slow, write
 
 SOURCE = """
 import os
@@ -39,7 +39,7 @@ def test_a_set_that_cannot_be_put_in_order_is_an_error():
     assert "Pass a list" in text
 
 
-@pytest.mark.parametrize(("cases", "status"), [(REORDERED, 1), ("[(os.getpid(),), ()]", 0)])
+@pytest.mark.parametrize(("cases", "status"), [(REORDERED, 1), slow("[(os.getpid(),), ()]", 0)])
 def test_processes_compare_their_orders(tmp_path, cases, status):
     path = write(tmp_path, SOURCE.format(cases=cases))
     for n in "12":

@@ -1,5 +1,6 @@
 """The tables of names against the installed torch, and a mixed file before and after."""
 
+import pytest
 from harness import on_torch_2_13, python
 
 AUDIT = """
@@ -72,6 +73,7 @@ def test_the_tables_agree_with_both_frameworks(tmp_path):
 
 
 @on_torch_2_13
+@pytest.mark.slow
 def test_a_mixed_file_ends_as_it_did(tmp_path, migrate):
     def outcomes():
         lines = python(tmp_path, "test_it.py", "-v").stderr.splitlines()

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import pytest
-from harness import devtest, python, write
+from harness import devtest, python, slow, write
 
 ON_SIM = {"PYTORCH_TESTING_DEVICE_ONLY_FOR": "sim"}
 
@@ -25,7 +25,7 @@ DISTRIBUTED = POISONING.format(
 ASSERT = "sim error: device-side assert triggered"
 
 scenarios = pytest.mark.parametrize(
-    "source", [PLAIN, GENERIC, DISTRIBUTED], ids=["plain", "generic", "distributed"]
+    "source", [slow(PLAIN), GENERIC, DISTRIBUTED], ids=["plain", "generic", "distributed"]
 )
 
 
