@@ -155,6 +155,18 @@ class Ended(NamedTuple):
 Event = Began | Collected | Result | Problem | Printed | Remark | Described | Ended
 Listener = Callable[[Event], None]
 
+TAGS: dict[type[Event], str] = {
+    Began: "began",
+    Collected: "collected",
+    Result: "result",
+    Problem: "problem",
+    Printed: "printed",
+    Remark: "remark",
+    Described: "described",
+    Ended: "ended",
+}
+"""The ``event`` key of each kind. The tags and the field names are part of the file format."""
+
 
 def gravest(incidents: Iterable[Incident]) -> Outcome | None:
     """Return the red outcome that a test with these incidents has, if any."""
@@ -192,7 +204,7 @@ def split_name(name: str) -> tuple[str, str]:
 
 def to_json(event: Event) -> str:
     """Return the event as one line of ASCII."""
-    return json.dumps({"event": type(event).__name__.lower(), **_fields(event)})
+    return json.dumps({"event": TAGS[type(event)], **_fields(event)})
 
 
 def _fields(record: Any) -> dict[str, Any]:

@@ -1,7 +1,6 @@
 """Which of torch's modules and names devtest stands in for, and which names belong together."""
 
-import ast
-from pathlib import Path
+import devtest
 
 FRAMEWORK = "torch.testing._internal"
 
@@ -23,41 +22,56 @@ PACKAGES = frozenset({FRAMEWORK, f"{FRAMEWORK}.opinfo"})
 DERIVED = ("torch._dynamo.test_case", "torch._inductor.test_case")
 """Modules outside the framework whose ``TestCase`` and ``run_tests`` are built on it."""
 
-_STUB = ast.parse(Path(__file__).parent.with_name("__init__.pyi").read_text(encoding="utf-8"))
-_HOMES = {
-    alias.name: statement.module or ""
-    for statement in _STUB.body
-    if isinstance(statement, ast.ImportFrom)
-    for alias in statement.names
-}
-
-
-def _defined_in(*homes: str) -> frozenset[str]:
-    return frozenset(name for name, home in _HOMES.items() if home.startswith(homes))
-
-
-EXPORTED = frozenset(_HOMES)
-# Where torch has one of devtest's own names, such as DeviceType, it means something else by it.
-_OWN = _defined_in("checks", "compare", "devices", "dumps", "errors", "opinfo.defects", "suites")
-COUNTERPARTS = (EXPORTED - _OWN) | _defined_in("checks.gradients", "devices.selection")
+EXPORTED = frozenset(devtest.__all__)
+_OWN = _words(
+    "Accelerator argmax_coord assert_accurate assert_close assert_models_close assert_near "
+    "calc_rel_diff check_op compute_smaller_dtype Defect DeviceFault DeviceType diff_models "
+    "diff_runs dump enable_sim Finding ModelDiff OpCheckError OpSuite record Recording "
+    "register_amd_ci register_cpu_ci register_cuda_ci register_device_type register_hpu_ci "
+    "register_mps_ci register_npu_ci register_xpu_ci Report RunDiff try_unify_shape UsageError "
+    "UsageWarning"
+)
+"""devtest's own names. Where torch has one too, such as DeviceType, it means something else."""
+COUNTERPARTS = EXPORTED - _OWN
 
 BASES = _words(
     "TestCase DeviceTypeTestBase MultiProcessTestCase MultiProcContinuousTest DistributedTestBase "
     "MultiThreadedTestCase"
 )
-CONDITIONS = _defined_in("generate.conditions", "support.libraries") - {"NATIVE_DEVICES"}
+CONDITIONS = _words(
+    "expectedFailure expectedFailureCPU expectedFailureCUDA expectedFailureHPU "
+    "expectedFailureLazy expectedFailureMeta expectedFailureMPS expectedFailurePRIVATEUSE1 "
+    "expectedFailureXLA expectedFailureXPU onlyAccelerator onlyCPU onlyCUDA "
+    "onlyCUDAAndPRIVATEUSE1 onlyHPU onlyLazy onlyMeta onlyMPS onlyNativeDeviceTypes "
+    "onlyNativeDeviceTypesAnd onlyOn onlyOnCPUAndCUDA onlyPRIVATEUSE1 onlyXLA onlyXPU skipCPU "
+    "skipCPUIf skipCPUIfNoFFT skipCPUIfNoLapack skipCPUIfNoMkl skipCPUIfNoMkldnn "
+    "skipCPUIfNoMklSparse skipCUDA skipCUDAIf skipCUDAIfCudnnVersionLessThan skipCUDAIfMiopen "
+    "skipCUDAIfNoCudnn skipCUDAIfNoCusolver skipCUDAIfNoMagma skipCUDAIfNoMagmaAndNoCusolver "
+    "skipCUDAIfNoMiopen skipCUDAIfNotRocm skipCUDAIfRocm skipCUDAIfRocmVersionLessThan "
+    "skipCUDAIfVersionLessThan skipGPUIf skipHPU skipHPUIf skipIf skipIfMPS skipLazy skipLazyIf "
+    "skipMeta skipMetaIf skipMPS skipMPSIf skipPRIVATEUSE1 skipPRIVATEUSE1If skipXLA skipXLAIf "
+    "skipXPU skipXPUIf"
+)
 """Skips and expected failures that are marks here, and that wrap the test in torch."""
-GENERATION = _defined_in(
-    "case.overrides",
-    "generate.device_case",
-    "generate.dtype_axis",
-    "generate.instantiate",
-    "generate.parameters",
-    "opinfo.axis",
-) | {"deviceCountAtLeast", "skipOps", "skip", "xfail"}
+GENERATION = _words(
+    "decorateIf deviceCountAtLeast DeviceTypeTestBase dtypes dtypesIfCPU dtypesIfCUDA dtypesIfHPU "
+    "dtypesIfLazy dtypesIfMeta dtypesIfMPS dtypesIfPRIVATEUSE1 dtypesIfXLA dtypesIfXPU "
+    "get_device_type_test_bases instantiate_device_type_tests instantiate_parametrized_tests "
+    "OpDTypes ops parametrize precisionOverride reparametrize skip skipOps subtest tol "
+    "toleranceOverride xfail"
+)
 """The two calls that instantiate, and the decorators that only they read."""
-DATABASES = _defined_in("opdb")
-OPERATORS = (_defined_in("opinfo", "tensors.dtype_sets") | DATABASES) - GENERATION - _OWN
+DATABASES = _words("binary_ufuncs op_db reduction_ops unary_ufuncs")
+OPERATORS = DATABASES | _words(
+    "all_types all_types_and all_types_and_complex all_types_and_complex_and all_types_and_half "
+    "all_types_complex_float8_and BinaryUfuncInfo complex_types complex_types_and custom_types "
+    "DecorateInfo double_types dtype_name dtypes_dispatch_hint empty_types ErrorInput "
+    "float8_types float8_types_and float_to_corresponding_complex_type_map "
+    "floating_and_complex_types floating_and_complex_types_and floating_types floating_types_and "
+    "floating_types_and_half get_all_complex_dtypes get_all_dtypes get_all_fp_dtypes "
+    "get_all_int_dtypes get_all_math_dtypes get_all_qint_dtypes get_supported_dtypes "
+    "integral_types integral_types_and OpInfo ReductionOpInfo SampleInput SkipInfo UnaryUfuncInfo"
+)
 """What an ``OpInfo`` is made of. torch checks the types of these."""
 
 OPERATOR_MODULES = _modules(

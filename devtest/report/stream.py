@@ -19,7 +19,7 @@ MOST_SECONDS = 10**9
 _LONGEST_PATH = 4096
 _LONG_LINE = 2**20
 _REMEDY = "Give a file that --events wrote."
-_KINDS = {kind.__name__.lower(): kind for kind in get_args(Event) if kind is not Described}
+_KINDS = {tag: kind for kind, tag in events.TAGS.items() if kind is not Described}
 _OUTCOMES = get_args(events.Outcome)
 
 _Check = Callable[[Any], bool]
