@@ -188,7 +188,7 @@ def _hidden_axis(case, holds):
 
 def _never_instantiated(case, holds):
     test = Test("test_defaults", ["devtest.parametrize('m', [1, 2])"], ["m=1"])
-    case.after.append(block(f"class {case.name}More({case.base}):", test.text()))
+    case.after.append(block(f"class {case.name}More(unittest.TestCase):", test.text()))
     if holds:
         case.after.append(f"devtest.instantiate_parametrized_tests({case.name}More)")
 

@@ -54,7 +54,7 @@ def _prospect(entry: Entry) -> tuple[Outcome | None, str]:
     for mark in (*marks, *(() if variant else class_marks(cls))):
         if isinstance(mark, Misuse):
             return "error", " ".join(f"It {mark.complaint}".splitlines())
-        if isinstance(mark, Axis):
+        if isinstance(mark, Axis) and not (method and mark.runs_uninstantiated(cls, method)):
             return "error", "It is a template, but its class was never instantiated."
     entries = []
     if issubclass(cls, TestCase):

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from devtest.case.accounting import account_when_loaded
 from devtest.case.calling import NEVER_INSTANTIATED
-from devtest.case.marks import Context, Decorator, Mark
+from devtest.case.marks import Context, Decorator, Function, Mark
 from devtest.errors import UsageError
 
 T = TypeVar("T")
@@ -51,6 +51,10 @@ class Axis(Mark):
         self, class_name: str, test_name: str, tests: Mapping[str, Any], scope: Mapping[str, Any]
     ) -> None:
         """Warn of anything in this axis that was meant for the class but fits none of its tests."""
+
+    def runs_uninstantiated(self, cls: type, function: Function) -> bool:
+        """Return whether the test still runs every option if nobody instantiates ``cls``."""
+        return False
 
     def decorators(self, context: Context) -> Iterable[Decorator]:
         """Reached only if the class was never instantiated, since expansion consumes the axes."""

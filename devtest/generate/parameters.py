@@ -1,13 +1,18 @@
 """``@parametrize`` and the decorators that go with it."""
 
 import dataclasses
+import functools
+import inspect
+import warnings
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
 
-from devtest.case.marks import Context, Decorate, Decorator, Mark, factory
-from devtest.errors import UsageError
+from devtest.case import calling
+from devtest.case.base import TestCase
+from devtest.case.marks import Context, Decorate, Decorator, Function, Mark, factory, resolve
+from devtest.errors import UsageError, UsageWarning
 from devtest.generate import foreign, numbering
 from devtest.generate.axes import Axis, Option, Site
 from devtest.settings import split_names
@@ -69,6 +74,9 @@ class _DecorateIf(Axis):
     def decorators(self, context: Context) -> Iterable[Decorator]:
         return self.mark.decorators(context)
 
+    def runs_uninstantiated(self, cls: type, function: Function) -> bool:
+        return True
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Parameters(Axis):
@@ -95,6 +103,34 @@ class _Parameters(Axis):
             by_label = sorted(options, key=lambda option: option.label)
             numbering.note_numbered(test, self, [option.arguments for option in by_label])
         return options
+
+    def runs_uninstantiated(self, cls: type, function: Function) -> bool:
+        # torch's TestCase passes such a test on its defaults, and real suites have them.
+        if not issubclass(cls, TestCase):
+            return False
+        parameters = inspect.signature(function).parameters.values()
+        return {each.name for each in parameters if each.default is not each.empty} >= {*self.names}
+
+    def decorators(self, context: Context) -> Iterable[Decorator]:
+        return [functools.partial(self._as_subtests, context)]
+
+    def _as_subtests(self, context: Context, function: Function) -> Function:
+        """Run every value within one test, whose class was never instantiated."""
+        options = self.options(Site(*context[:3], function))
+
+        @functools.wraps(function)
+        def test(case: Any = None, /, **given: Any) -> None:
+            error = calling.misuse(function, calling.NEVER_INSTANTIATED)
+            if not self.runs_uninstantiated(type(case), function):
+                raise calling.unexcused(case, error)
+            for option in options:
+                arguments = {**given, **option.arguments}
+                body = resolve(function, option.marks, context._replace(arguments=arguments))
+                with case.subTest(**option.arguments):
+                    calling.checked(case, body)(case, **arguments)
+            warnings.warn(f"{error}\nIts values ran as subtests.", UsageWarning, stacklevel=1)
+
+        return test
 
     def _option(self, number: int, value: Any) -> Option:
         label = None

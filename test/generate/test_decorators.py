@@ -177,10 +177,6 @@ MISUSES = {
         {"decorator": "parametrize('x', [1])", "head": "def test(self, x)", "end": ""},
         "instantiate_parametrized_tests",
     ),
-    "never parametrized, with a default": (
-        {"decorator": "parametrize('x', [0])", "head": "def test(self, x=1)", "end": ""},
-        "instantiate_parametrized_tests",
-    ),
     "dtypes under a bare wrapper": (
         {
             "decorator": f"{BARE_WRAPPER};dtypes(torch.half)",
@@ -221,6 +217,22 @@ def test_a_misuse_is_an_error_of_that_test_alone(name, expected_to_fail):
     assert "UsageError" in text and advice in text
 
 
+@pytest.mark.filterwarnings("ignore::devtest.UsageWarning")
+@pytest.mark.parametrize(
+    ("base", "body", "kind", "text"),
+    [
+        ("TestCase", "self.assertIn((x, y), [(1, 3), (2, 3), (1, 4), (2, 4)])", "pass", ""),
+        ("TestCase", "self.assertNotEqual((x, y), (2, 4))", "fail", ""),
+        ("TestCase", "return x == 1", "fail", "returned False"),
+        ("unittest.TestCase", "pass", "error", "never instantiated"),
+    ],
+)
+def test_a_parametrized_test_never_runs_on_its_defaults_alone(base, body, kind, text):
+    decorators = "parametrize('x', [1, 2]);parametrize('y', [3, 4])"
+    found = outcome(decorators, body, head="def test(self, x=0, y=0)", end="", base=base)
+    assert found[0] == kind and text in found[1]
+
+
 def test_a_type_error_from_the_body_is_not_taken_for_a_misuse():
     kind, text = outcome("", "self.test()")
     assert kind == "error" and "UsageError" not in text
@@ -230,7 +242,6 @@ def test_a_type_error_from_the_body_is_not_taken_for_a_misuse():
 @pytest.mark.parametrize(
     ("decorator", "advice"),
     [
-        ("parametrize('x', [0])", "never instantiated"),
         (f"{BARE_WRAPPER};parametrize('x', [0])", "Use functools.wraps"),
         ("onlyCUDA", "has no device"),
         (f"{BARE_WRAPPER};onlyCUDA", "has no device"),
