@@ -10,14 +10,14 @@ import sys
 
 import lazy_loader
 
-from devtest import absent, settings
+from devtest._base import missing_names, settings
 
 _load, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
 
 
 def __getattr__(name: str) -> object:
     if name not in __all__:
-        raise absent.error(name, __all__, asker=sys._getframe().f_back)
+        raise missing_names.error(name, __all__, asker=sys._getframe().f_back)
     # A collection that these imports set off would walk all of torch, and take longer than they do.
     was_collecting = gc.isenabled()
     gc.disable()
@@ -25,7 +25,7 @@ def __getattr__(name: str) -> object:
         return _load(name)
     except (AttributeError, ImportError) as cause:
         # Python would take an AttributeError to mean that devtest has no such name.
-        raise absent.loading_error(name, cause) from cause
+        raise missing_names.loading_error(name, cause) from cause
     finally:
         if was_collecting:
             gc.enable()
@@ -33,13 +33,13 @@ def __getattr__(name: str) -> object:
 
 # A test file that fails on import never reaches run_tests, and must leave no old green report.
 if any(word.partition("=")[0] in ("--junit", "--events", "--html") for word in sys.argv[1:]):
-    from devtest.execution import early_exit
+    from devtest.runner.worker import early_exit
 
     early_exit.watch()
 
 # A device that was asked for must be on before the script's own code runs.
 _asked = settings.split_names(",".join(sys.argv[1:]).replace("=", ",").casefold())
 if settings.SIM in _asked + settings.devices_in_environment():
-    from devtest.execution import early_start
+    from devtest.runner.worker import early_start
 
     early_start.start_sim_if_first()

@@ -1,83 +1,11 @@
-from .case.base import TestCase as TestCase
-from .case.leaks import CudaMemoryLeakCheck as CudaMemoryLeakCheck
-from .case.overrides import (
-    precisionOverride as precisionOverride,
-    tol as tol,
-    toleranceOverride as toleranceOverride,
+from ._base.settings import (
+    PYTORCH_TESTING_DEVICE_EXCEPT_FOR_KEY as PYTORCH_TESTING_DEVICE_EXCEPT_FOR_KEY,
+    PYTORCH_TESTING_DEVICE_ONLY_FOR_KEY as PYTORCH_TESTING_DEVICE_ONLY_FOR_KEY,
+    SEED as SEED,
 )
-from .case.seeding import set_rng_seed as set_rng_seed
-from .case.switches import (
-    DeterministicGuard as DeterministicGuard,
-    set_warn_always_context as set_warn_always_context,
-)
-from .checks.accuracy import assert_accurate as assert_accurate
-from .checks.findings import Finding as Finding, OpCheckError as OpCheckError, Report as Report
-from .checks.gradients import (
-    GRADCHECK_NONDET_TOL as GRADCHECK_NONDET_TOL,
-    gradcheck as gradcheck,
-    gradgradcheck as gradgradcheck,
-)
-from .checks.judge.properties import assert_near as assert_near
-from .checks.op_check import check_op as check_op
-from .checks.suite import OpSuite as OpSuite
 from .compare.close import assert_close as assert_close
-from .declarative.files.axis import cases as cases
-from .declarative.files.case import Case as Case
-from .declarative.optest.base import OpTest as OpTest
-from .devices.device_type import Accelerator as Accelerator, DeviceType as DeviceType
-from .devices.registry import register_device_type as register_device_type
-from .devices.selection import get_all_device_types as get_all_device_types
-from .devices.sim.activation import enable_sim as enable_sim
-from .distributed.case import (
-    DEFAULT_WORLD_SIZE as DEFAULT_WORLD_SIZE,
-    MultiProcessTestCase as MultiProcessTestCase,
-)
-from .distributed.continuous import MultiProcContinuousTest as MultiProcContinuousTest
-from .distributed.presets import (
-    DistributedTestBase as DistributedTestBase,
-    MultiThreadedTestCase as MultiThreadedTestCase,
-)
-from .distributed.requirements import (
-    TEST_SKIPS as TEST_SKIPS,
-    at_least_x_gpu as at_least_x_gpu,
-    nccl_skip_if_lt_x_gpu as nccl_skip_if_lt_x_gpu,
-    require_n_gpus_for_nccl_backend as require_n_gpus_for_nccl_backend,
-    requires_accelerator_dist_backend as requires_accelerator_dist_backend,
-    requires_gloo as requires_gloo,
-    requires_mpi as requires_mpi,
-    requires_nccl as requires_nccl,
-    requires_nccl_version as requires_nccl_version,
-    requires_ucc as requires_ucc,
-    skip_if_lt_x_gpu as skip_if_lt_x_gpu,
-    skip_if_no_gpu as skip_if_no_gpu,
-    skip_if_rocm_multiprocess as skip_if_rocm_multiprocess,
-    skip_if_win32 as skip_if_win32,
-)
-from .distributed.variations import (
-    run_subtests as run_subtests,
-    with_dist_debug_levels as with_dist_debug_levels,
-    with_nccl_blocking_wait as with_nccl_blocking_wait,
-)
-from .dumps.metrics import (
-    argmax_coord as argmax_coord,
-    calc_rel_diff as calc_rel_diff,
-    compute_smaller_dtype as compute_smaller_dtype,
-    try_unify_shape as try_unify_shape,
-)
-from .dumps.models import (
-    ModelDiff as ModelDiff,
-    assert_models_close as assert_models_close,
-    diff_models as diff_models,
-)
-from .dumps.recorder import Recording as Recording, dump as dump, record as record
-from .dumps.runs import RunDiff as RunDiff, diff_runs as diff_runs
-from .errors import (
-    DeviceFault as DeviceFault,
-    UsageError as UsageError,
-    UsageWarning as UsageWarning,
-)
-from .execution.main import run_tests as run_tests
-from .generate.conditions import (
+from .core.base import TestCase as TestCase
+from .core.generation.conditions import (
     NATIVE_DEVICES as NATIVE_DEVICES,
     expectedFailure as expectedFailure,
     expectedFailureCPU as expectedFailureCPU,
@@ -126,8 +54,8 @@ from .generate.conditions import (
     skipXPU as skipXPU,
     skipXPUIf as skipXPUIf,
 )
-from .generate.device_case import DeviceTypeTestBase as DeviceTypeTestBase
-from .generate.dtype_axis import (
+from .core.generation.device_case import DeviceTypeTestBase as DeviceTypeTestBase
+from .core.generation.dtype_axis import (
     dtypes as dtypes,
     dtypesIfCPU as dtypesIfCPU,
     dtypesIfCUDA as dtypesIfCUDA,
@@ -139,24 +67,99 @@ from .generate.dtype_axis import (
     dtypesIfXLA as dtypesIfXLA,
     dtypesIfXPU as dtypesIfXPU,
 )
-from .generate.instantiate import (
+from .core.generation.instantiate import (
     get_device_type_test_bases as get_device_type_test_bases,
     instantiate_device_type_tests as instantiate_device_type_tests,
     instantiate_parametrized_tests as instantiate_parametrized_tests,
 )
-from .generate.parameters import (
+from .core.generation.parameters import (
     decorateIf as decorateIf,
     parametrize as parametrize,
     reparametrize as reparametrize,
     subtest as subtest,
 )
-from .generate.requirements import (
+from .core.generation.requirements import (
     deviceCountAtLeast as deviceCountAtLeast,
     largeTensorTest as largeTensorTest,
     serialTest as serialTest,
     slowTest as slowTest,
     slowTestIf as slowTestIf,
 )
+from .core.leaks import CudaMemoryLeakCheck as CudaMemoryLeakCheck
+from .core.overrides import (
+    precisionOverride as precisionOverride,
+    tol as tol,
+    toleranceOverride as toleranceOverride,
+)
+from .core.seeding import set_rng_seed as set_rng_seed
+from .core.switches import (
+    DeterministicGuard as DeterministicGuard,
+    set_warn_always_context as set_warn_always_context,
+)
+from .declarative.files.axis import cases as cases
+from .declarative.files.case import Case as Case
+from .declarative.optest.base import OpTest as OpTest
+from .devices.device_type import Accelerator as Accelerator, DeviceType as DeviceType
+from .devices.registry import register_device_type as register_device_type
+from .devices.selection import get_all_device_types as get_all_device_types
+from .distributed.case import (
+    DEFAULT_WORLD_SIZE as DEFAULT_WORLD_SIZE,
+    MultiProcessTestCase as MultiProcessTestCase,
+)
+from .distributed.continuous import MultiProcContinuousTest as MultiProcContinuousTest
+from .distributed.presets import (
+    DistributedTestBase as DistributedTestBase,
+    MultiThreadedTestCase as MultiThreadedTestCase,
+)
+from .distributed.requirements import (
+    TEST_SKIPS as TEST_SKIPS,
+    at_least_x_gpu as at_least_x_gpu,
+    nccl_skip_if_lt_x_gpu as nccl_skip_if_lt_x_gpu,
+    require_n_gpus_for_nccl_backend as require_n_gpus_for_nccl_backend,
+    requires_accelerator_dist_backend as requires_accelerator_dist_backend,
+    requires_gloo as requires_gloo,
+    requires_mpi as requires_mpi,
+    requires_nccl as requires_nccl,
+    requires_nccl_version as requires_nccl_version,
+    requires_ucc as requires_ucc,
+    skip_if_lt_x_gpu as skip_if_lt_x_gpu,
+    skip_if_no_gpu as skip_if_no_gpu,
+    skip_if_rocm_multiprocess as skip_if_rocm_multiprocess,
+    skip_if_win32 as skip_if_win32,
+)
+from .distributed.variations import (
+    run_subtests as run_subtests,
+    with_dist_debug_levels as with_dist_debug_levels,
+    with_nccl_blocking_wait as with_nccl_blocking_wait,
+)
+from .errors import (
+    DeviceFault as DeviceFault,
+    UsageError as UsageError,
+    UsageWarning as UsageWarning,
+)
+from .modeldiff.metrics import (
+    argmax_coord as argmax_coord,
+    calc_rel_diff as calc_rel_diff,
+    compute_smaller_dtype as compute_smaller_dtype,
+    try_unify_shape as try_unify_shape,
+)
+from .modeldiff.models import (
+    ModelDiff as ModelDiff,
+    assert_models_close as assert_models_close,
+    diff_models as diff_models,
+)
+from .modeldiff.recorder import Recording as Recording, dump as dump, record as record
+from .modeldiff.runs import RunDiff as RunDiff, diff_runs as diff_runs
+from .numerics.accuracy import assert_accurate as assert_accurate
+from .numerics.gradients import (
+    GRADCHECK_NONDET_TOL as GRADCHECK_NONDET_TOL,
+    gradcheck as gradcheck,
+    gradgradcheck as gradgradcheck,
+)
+from .opcheck.findings import Finding as Finding, OpCheckError as OpCheckError, Report as Report
+from .opcheck.op_check import check_op as check_op
+from .opcheck.oracle.properties import assert_near as assert_near
+from .opcheck.suite import OpSuite as OpSuite
 from .opdb import (
     binary_ufuncs as binary_ufuncs,
     op_db as op_db,
@@ -180,12 +183,7 @@ from .opinfo.rules import (
     skipOps as skipOps,
     xfail as xfail,
 )
-from .settings import (
-    PYTORCH_TESTING_DEVICE_EXCEPT_FOR_KEY as PYTORCH_TESTING_DEVICE_EXCEPT_FOR_KEY,
-    PYTORCH_TESTING_DEVICE_ONLY_FOR_KEY as PYTORCH_TESTING_DEVICE_ONLY_FOR_KEY,
-    SEED as SEED,
-)
-from .suites.registration import (
+from .runner.supervisor.suites.registration import (
     register_amd_ci as register_amd_ci,
     register_cpu_ci as register_cpu_ci,
     register_cuda_ci as register_cuda_ci,
@@ -194,185 +192,8 @@ from .suites.registration import (
     register_npu_ci as register_npu_ci,
     register_xpu_ci as register_xpu_ci,
 )
-from .support.backends import (
-    ROCM_VERSION as ROCM_VERSION,
-    TEST_ACL as TEST_ACL,
-    TEST_CUDA as TEST_CUDA,
-    TEST_HPU as TEST_HPU,
-    TEST_MKL as TEST_MKL,
-    TEST_MPS as TEST_MPS,
-    TEST_MULTIGPU as TEST_MULTIGPU,
-    TEST_PRIVATEUSE1 as TEST_PRIVATEUSE1,
-    TEST_WITH_ROCM as TEST_WITH_ROCM,
-    TEST_XPU as TEST_XPU,
-)
-from .support.files import (
-    BytesIOContext as BytesIOContext,
-    TemporaryDirectoryName as TemporaryDirectoryName,
-    TemporaryFileName as TemporaryFileName,
-)
-from .support.gpus import (
-    IS_SM89 as IS_SM89,
-    IS_SM90 as IS_SM90,
-    IS_SM100 as IS_SM100,
-    MI200_ARCH as MI200_ARCH,
-    MI300_ARCH as MI300_ARCH,
-    MI350_ARCH as MI350_ARCH,
-    NAVI3_ARCH as NAVI3_ARCH,
-    NAVI4_ARCH as NAVI4_ARCH,
-    NAVI_ARCH as NAVI_ARCH,
-    PLATFORM_SUPPORTS_BF16 as PLATFORM_SUPPORTS_BF16,
-    PLATFORM_SUPPORTS_CUDNN_ATTENTION as PLATFORM_SUPPORTS_CUDNN_ATTENTION,
-    PLATFORM_SUPPORTS_FLASH_ATTENTION as PLATFORM_SUPPORTS_FLASH_ATTENTION,
-    PLATFORM_SUPPORTS_FP8 as PLATFORM_SUPPORTS_FP8,
-    PLATFORM_SUPPORTS_FP8_SPARSE as PLATFORM_SUPPORTS_FP8_SPARSE,
-    PLATFORM_SUPPORTS_FUSED_ATTENTION as PLATFORM_SUPPORTS_FUSED_ATTENTION,
-    PLATFORM_SUPPORTS_MEM_EFF_ATTENTION as PLATFORM_SUPPORTS_MEM_EFF_ATTENTION,
-    PLATFORM_SUPPORTS_MX_GEMM as PLATFORM_SUPPORTS_MX_GEMM,
-    TEST_CUDNN as TEST_CUDNN,
-    TEST_CUDNN_VERSION as TEST_CUDNN_VERSION,
-    SM53OrLater as SM53OrLater,
-    SM60OrLater as SM60OrLater,
-    SM70OrLater as SM70OrLater,
-    SM75OrLater as SM75OrLater,
-    SM80OrLater as SM80OrLater,
-    SM89OrLater as SM89OrLater,
-    SM90OrLater as SM90OrLater,
-    SM100OrLater as SM100OrLater,
-    SM120OrLater as SM120OrLater,
-    isRocmArchAnyOf as isRocmArchAnyOf,
-)
-from .support.guards import (
-    AlwaysWarnTypedStorageRemoval as AlwaysWarnTypedStorageRemoval,
-    CudaSyncGuard as CudaSyncGuard,
-    disable_gc as disable_gc,
-    disablecuDNN as disablecuDNN,
-    disableMkldnn as disableMkldnn,
-    gcIfJetson as gcIfJetson,
-    set_cwd as set_cwd,
-    set_default_dtype as set_default_dtype,
-    suppress_warnings as suppress_warnings,
-    wrapDeterministicFlagAPITest as wrapDeterministicFlagAPITest,
-)
-from .support.hints import (
-    markDynamoStrictTest as markDynamoStrictTest,
-    skipCUDAMemoryLeakCheckIf as skipCUDAMemoryLeakCheckIf,
-    skipCUDANonDefaultStreamIf as skipCUDANonDefaultStreamIf,
-    unMarkDynamoStrictTest as unMarkDynamoStrictTest,
-)
-from .support.iteration import (
-    coalescedonoff as coalescedonoff,
-    first_sample as first_sample,
-    is_iterable as is_iterable,
-    iter_indices as iter_indices,
-)
-from .support.libraries import (
-    skipCPUIfNoFFT as skipCPUIfNoFFT,
-    skipCPUIfNoLapack as skipCPUIfNoLapack,
-    skipCPUIfNoMkl as skipCPUIfNoMkl,
-    skipCPUIfNoMkldnn as skipCPUIfNoMkldnn,
-    skipCPUIfNoMklSparse as skipCPUIfNoMklSparse,
-    skipCUDAIfCudnnVersionLessThan as skipCUDAIfCudnnVersionLessThan,
-    skipCUDAIfMiopen as skipCUDAIfMiopen,
-    skipCUDAIfNoCudnn as skipCUDAIfNoCudnn,
-    skipCUDAIfNoCusolver as skipCUDAIfNoCusolver,
-    skipCUDAIfNoMagma as skipCUDAIfNoMagma,
-    skipCUDAIfNoMagmaAndNoCusolver as skipCUDAIfNoMagmaAndNoCusolver,
-    skipCUDAIfNoMiopen as skipCUDAIfNoMiopen,
-    skipCUDAIfNotRocm as skipCUDAIfNotRocm,
-    skipCUDAIfRocm as skipCUDAIfRocm,
-    skipCUDAIfRocmVersionLessThan as skipCUDAIfRocmVersionLessThan,
-    skipCUDAIfVersionLessThan as skipCUDAIfVersionLessThan,
-)
-from .support.loading import load_tests as load_tests
-from .support.modes import (
-    IS_CI as IS_CI,
-    IS_FBCODE as IS_FBCODE,
-    IS_REMOTE_GPU as IS_REMOTE_GPU,
-    IS_SANDCASTLE as IS_SANDCASTLE,
-    NOTEST_CPU as NOTEST_CPU,
-    PYTORCH_CUDA_MEMCHECK as PYTORCH_CUDA_MEMCHECK,
-    TEST_CUDA_MEM_LEAK_CHECK as TEST_CUDA_MEM_LEAK_CHECK,
-    TEST_WITH_AOT_EAGER as TEST_WITH_AOT_EAGER,
-    TEST_WITH_ASAN as TEST_WITH_ASAN,
-    TEST_WITH_CROSSREF as TEST_WITH_CROSSREF,
-    TEST_WITH_DEV_DBG_ASAN as TEST_WITH_DEV_DBG_ASAN,
-    TEST_WITH_SLOW as TEST_WITH_SLOW,
-    TEST_WITH_TORCHDYNAMO as TEST_WITH_TORCHDYNAMO,
-    TEST_WITH_TORCHINDUCTOR as TEST_WITH_TORCHINDUCTOR,
-    TEST_WITH_TSAN as TEST_WITH_TSAN,
-    TEST_WITH_UBSAN as TEST_WITH_UBSAN,
-)
-from .support.platforms import (
-    FILE_SCHEMA as FILE_SCHEMA,
-    IS_ARM64 as IS_ARM64,
-    IS_FILESYSTEM_UTF8_ENCODING as IS_FILESYSTEM_UTF8_ENCODING,
-    IS_JETSON as IS_JETSON,
-    IS_LINUX as IS_LINUX,
-    IS_MACOS as IS_MACOS,
-    IS_PPC as IS_PPC,
-    IS_S390X as IS_S390X,
-    IS_WINDOWS as IS_WINDOWS,
-    IS_X86 as IS_X86,
-    MACOS_VERSION as MACOS_VERSION,
-    NO_MULTIPROCESSING_SPAWN as NO_MULTIPROCESSING_SPAWN,
-    TEST_DILL as TEST_DILL,
-    TEST_FAIRSEQ as TEST_FAIRSEQ,
-    TEST_NUMBA as TEST_NUMBA,
-    TEST_NUMPY as TEST_NUMPY,
-    TEST_OPT_EINSUM as TEST_OPT_EINSUM,
-    TEST_SCIPY as TEST_SCIPY,
-    TEST_TRANSFORMERS as TEST_TRANSFORMERS,
-    TEST_Z3 as TEST_Z3,
-)
-from .support.ports import (
-    ADDRESS_IN_USE as ADDRESS_IN_USE,
-    CONNECT_TIMEOUT as CONNECT_TIMEOUT,
-    find_free_port as find_free_port,
-    retry_on_connect_failures as retry_on_connect_failures,
-)
-from .support.precision import (
-    dtype2prec_DONTUSE as dtype2prec_DONTUSE,
-    tf32_enabled as tf32_enabled,
-    tf32_off as tf32_off,
-    tf32_on as tf32_on,
-    tf32_on_and_off as tf32_on_and_off,
-    with_tf32_off as with_tf32_off,
-)
-from .support.randomness import (
-    freeze_rng_state as freeze_rng_state,
-    wrapper_set_seed as wrapper_set_seed,
-)
-from .support.skips import (
-    NoTest as NoTest,
-    requires_cuda as requires_cuda,
-    runOnRocm as runOnRocm,
-    runOnRocmArch as runOnRocmArch,
-    skip_but_pass_in_sandcastle as skip_but_pass_in_sandcastle,
-    skip_but_pass_in_sandcastle_if as skip_but_pass_in_sandcastle_if,
-    skipIfCrossRef as skipIfCrossRef,
-    skipIfHpu as skipIfHpu,
-    skipIfNoDill as skipIfNoDill,
-    skipIfNoLapack as skipIfNoLapack,
-    skipIfNoSciPy as skipIfNoSciPy,
-    skipIfNoXPU as skipIfNoXPU,
-    skipIfRocm as skipIfRocm,
-    skipIfRocmArch as skipIfRocmArch,
-    skipIfRocmVersionLessThan as skipIfRocmVersionLessThan,
-    skipIfTorchDynamo as skipIfTorchDynamo,
-    skipIfTorchInductor as skipIfTorchInductor,
-    skipIfWindows as skipIfWindows,
-    skipIfXpu as skipIfXpu,
-    skipRocmIfTorchInductor as skipRocmIfTorchInductor,
-    xfail_inherited_tests as xfail_inherited_tests,
-    xfailIf as xfailIf,
-    xfailIfLinux as xfailIfLinux,
-    xfailIfPy312Plus as xfailIfPy312Plus,
-    xfailIfROCm as xfailIfROCm,
-    xfailIfS390X as xfailIfS390X,
-    xfailIfTorchDynamo as xfailIfTorchDynamo,
-    xfailIfWindows as xfailIfWindows,
-)
+from .runner.worker.main import run_tests as run_tests
+from .sim.activation import enable_sim as enable_sim
 from .tensors.conversion import (
     bytes_to_scalar as bytes_to_scalar,
     has_corresponding_torch_dtype as has_corresponding_torch_dtype,
@@ -415,4 +236,183 @@ from .tensors.layouts import noncontiguous_like as noncontiguous_like
 from .tensors.trees import (
     clone_input_helper as clone_input_helper,
     is_iterable_of_tensors as is_iterable_of_tensors,
+)
+from .torch_names.backends import (
+    ROCM_VERSION as ROCM_VERSION,
+    TEST_ACL as TEST_ACL,
+    TEST_CUDA as TEST_CUDA,
+    TEST_HPU as TEST_HPU,
+    TEST_MKL as TEST_MKL,
+    TEST_MPS as TEST_MPS,
+    TEST_MULTIGPU as TEST_MULTIGPU,
+    TEST_PRIVATEUSE1 as TEST_PRIVATEUSE1,
+    TEST_WITH_ROCM as TEST_WITH_ROCM,
+    TEST_XPU as TEST_XPU,
+)
+from .torch_names.files import (
+    BytesIOContext as BytesIOContext,
+    TemporaryDirectoryName as TemporaryDirectoryName,
+    TemporaryFileName as TemporaryFileName,
+)
+from .torch_names.gpus import (
+    IS_SM89 as IS_SM89,
+    IS_SM90 as IS_SM90,
+    IS_SM100 as IS_SM100,
+    MI200_ARCH as MI200_ARCH,
+    MI300_ARCH as MI300_ARCH,
+    MI350_ARCH as MI350_ARCH,
+    NAVI3_ARCH as NAVI3_ARCH,
+    NAVI4_ARCH as NAVI4_ARCH,
+    NAVI_ARCH as NAVI_ARCH,
+    PLATFORM_SUPPORTS_BF16 as PLATFORM_SUPPORTS_BF16,
+    PLATFORM_SUPPORTS_CUDNN_ATTENTION as PLATFORM_SUPPORTS_CUDNN_ATTENTION,
+    PLATFORM_SUPPORTS_FLASH_ATTENTION as PLATFORM_SUPPORTS_FLASH_ATTENTION,
+    PLATFORM_SUPPORTS_FP8 as PLATFORM_SUPPORTS_FP8,
+    PLATFORM_SUPPORTS_FP8_SPARSE as PLATFORM_SUPPORTS_FP8_SPARSE,
+    PLATFORM_SUPPORTS_FUSED_ATTENTION as PLATFORM_SUPPORTS_FUSED_ATTENTION,
+    PLATFORM_SUPPORTS_MEM_EFF_ATTENTION as PLATFORM_SUPPORTS_MEM_EFF_ATTENTION,
+    PLATFORM_SUPPORTS_MX_GEMM as PLATFORM_SUPPORTS_MX_GEMM,
+    TEST_CUDNN as TEST_CUDNN,
+    TEST_CUDNN_VERSION as TEST_CUDNN_VERSION,
+    SM53OrLater as SM53OrLater,
+    SM60OrLater as SM60OrLater,
+    SM70OrLater as SM70OrLater,
+    SM75OrLater as SM75OrLater,
+    SM80OrLater as SM80OrLater,
+    SM89OrLater as SM89OrLater,
+    SM90OrLater as SM90OrLater,
+    SM100OrLater as SM100OrLater,
+    SM120OrLater as SM120OrLater,
+    isRocmArchAnyOf as isRocmArchAnyOf,
+)
+from .torch_names.guards import (
+    AlwaysWarnTypedStorageRemoval as AlwaysWarnTypedStorageRemoval,
+    CudaSyncGuard as CudaSyncGuard,
+    disable_gc as disable_gc,
+    disablecuDNN as disablecuDNN,
+    disableMkldnn as disableMkldnn,
+    gcIfJetson as gcIfJetson,
+    set_cwd as set_cwd,
+    set_default_dtype as set_default_dtype,
+    suppress_warnings as suppress_warnings,
+    wrapDeterministicFlagAPITest as wrapDeterministicFlagAPITest,
+)
+from .torch_names.hints import (
+    markDynamoStrictTest as markDynamoStrictTest,
+    skipCUDAMemoryLeakCheckIf as skipCUDAMemoryLeakCheckIf,
+    skipCUDANonDefaultStreamIf as skipCUDANonDefaultStreamIf,
+    unMarkDynamoStrictTest as unMarkDynamoStrictTest,
+)
+from .torch_names.iteration import (
+    coalescedonoff as coalescedonoff,
+    first_sample as first_sample,
+    is_iterable as is_iterable,
+    iter_indices as iter_indices,
+)
+from .torch_names.libraries import (
+    skipCPUIfNoFFT as skipCPUIfNoFFT,
+    skipCPUIfNoLapack as skipCPUIfNoLapack,
+    skipCPUIfNoMkl as skipCPUIfNoMkl,
+    skipCPUIfNoMkldnn as skipCPUIfNoMkldnn,
+    skipCPUIfNoMklSparse as skipCPUIfNoMklSparse,
+    skipCUDAIfCudnnVersionLessThan as skipCUDAIfCudnnVersionLessThan,
+    skipCUDAIfMiopen as skipCUDAIfMiopen,
+    skipCUDAIfNoCudnn as skipCUDAIfNoCudnn,
+    skipCUDAIfNoCusolver as skipCUDAIfNoCusolver,
+    skipCUDAIfNoMagma as skipCUDAIfNoMagma,
+    skipCUDAIfNoMagmaAndNoCusolver as skipCUDAIfNoMagmaAndNoCusolver,
+    skipCUDAIfNoMiopen as skipCUDAIfNoMiopen,
+    skipCUDAIfNotRocm as skipCUDAIfNotRocm,
+    skipCUDAIfRocm as skipCUDAIfRocm,
+    skipCUDAIfRocmVersionLessThan as skipCUDAIfRocmVersionLessThan,
+    skipCUDAIfVersionLessThan as skipCUDAIfVersionLessThan,
+)
+from .torch_names.loading import load_tests as load_tests
+from .torch_names.modes import (
+    IS_CI as IS_CI,
+    IS_FBCODE as IS_FBCODE,
+    IS_REMOTE_GPU as IS_REMOTE_GPU,
+    IS_SANDCASTLE as IS_SANDCASTLE,
+    NOTEST_CPU as NOTEST_CPU,
+    PYTORCH_CUDA_MEMCHECK as PYTORCH_CUDA_MEMCHECK,
+    TEST_CUDA_MEM_LEAK_CHECK as TEST_CUDA_MEM_LEAK_CHECK,
+    TEST_WITH_AOT_EAGER as TEST_WITH_AOT_EAGER,
+    TEST_WITH_ASAN as TEST_WITH_ASAN,
+    TEST_WITH_CROSSREF as TEST_WITH_CROSSREF,
+    TEST_WITH_DEV_DBG_ASAN as TEST_WITH_DEV_DBG_ASAN,
+    TEST_WITH_SLOW as TEST_WITH_SLOW,
+    TEST_WITH_TORCHDYNAMO as TEST_WITH_TORCHDYNAMO,
+    TEST_WITH_TORCHINDUCTOR as TEST_WITH_TORCHINDUCTOR,
+    TEST_WITH_TSAN as TEST_WITH_TSAN,
+    TEST_WITH_UBSAN as TEST_WITH_UBSAN,
+)
+from .torch_names.platforms import (
+    FILE_SCHEMA as FILE_SCHEMA,
+    IS_ARM64 as IS_ARM64,
+    IS_FILESYSTEM_UTF8_ENCODING as IS_FILESYSTEM_UTF8_ENCODING,
+    IS_JETSON as IS_JETSON,
+    IS_LINUX as IS_LINUX,
+    IS_MACOS as IS_MACOS,
+    IS_PPC as IS_PPC,
+    IS_S390X as IS_S390X,
+    IS_WINDOWS as IS_WINDOWS,
+    IS_X86 as IS_X86,
+    MACOS_VERSION as MACOS_VERSION,
+    NO_MULTIPROCESSING_SPAWN as NO_MULTIPROCESSING_SPAWN,
+    TEST_DILL as TEST_DILL,
+    TEST_FAIRSEQ as TEST_FAIRSEQ,
+    TEST_NUMBA as TEST_NUMBA,
+    TEST_NUMPY as TEST_NUMPY,
+    TEST_OPT_EINSUM as TEST_OPT_EINSUM,
+    TEST_SCIPY as TEST_SCIPY,
+    TEST_TRANSFORMERS as TEST_TRANSFORMERS,
+    TEST_Z3 as TEST_Z3,
+)
+from .torch_names.ports import (
+    ADDRESS_IN_USE as ADDRESS_IN_USE,
+    CONNECT_TIMEOUT as CONNECT_TIMEOUT,
+    find_free_port as find_free_port,
+    retry_on_connect_failures as retry_on_connect_failures,
+)
+from .torch_names.precision import (
+    dtype2prec_DONTUSE as dtype2prec_DONTUSE,
+    tf32_enabled as tf32_enabled,
+    tf32_off as tf32_off,
+    tf32_on as tf32_on,
+    tf32_on_and_off as tf32_on_and_off,
+    with_tf32_off as with_tf32_off,
+)
+from .torch_names.randomness import (
+    freeze_rng_state as freeze_rng_state,
+    wrapper_set_seed as wrapper_set_seed,
+)
+from .torch_names.skips import (
+    NoTest as NoTest,
+    requires_cuda as requires_cuda,
+    runOnRocm as runOnRocm,
+    runOnRocmArch as runOnRocmArch,
+    skip_but_pass_in_sandcastle as skip_but_pass_in_sandcastle,
+    skip_but_pass_in_sandcastle_if as skip_but_pass_in_sandcastle_if,
+    skipIfCrossRef as skipIfCrossRef,
+    skipIfHpu as skipIfHpu,
+    skipIfNoDill as skipIfNoDill,
+    skipIfNoLapack as skipIfNoLapack,
+    skipIfNoSciPy as skipIfNoSciPy,
+    skipIfNoXPU as skipIfNoXPU,
+    skipIfRocm as skipIfRocm,
+    skipIfRocmArch as skipIfRocmArch,
+    skipIfRocmVersionLessThan as skipIfRocmVersionLessThan,
+    skipIfTorchDynamo as skipIfTorchDynamo,
+    skipIfTorchInductor as skipIfTorchInductor,
+    skipIfWindows as skipIfWindows,
+    skipIfXpu as skipIfXpu,
+    skipRocmIfTorchInductor as skipRocmIfTorchInductor,
+    xfail_inherited_tests as xfail_inherited_tests,
+    xfailIf as xfailIf,
+    xfailIfLinux as xfailIfLinux,
+    xfailIfPy312Plus as xfailIfPy312Plus,
+    xfailIfROCm as xfailIfROCm,
+    xfailIfS390X as xfailIfS390X,
+    xfailIfTorchDynamo as xfailIfTorchDynamo,
+    xfailIfWindows as xfailIfWindows,
 )

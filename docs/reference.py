@@ -11,22 +11,22 @@ import devtest
 from devtest import cli
 
 TITLES = {
-    "case": "Test cases",
+    "core": "Test cases",
     "compare": "Comparison",
-    "generate": "Generating tests",
-    "execution": "Running",
-    "suites": "Suites",
+    "runner": "Running",
+    "numerics": "Accuracy and gradients",
     "tensors": "Tensors and dtypes",
-    "checks": "Checking operators",
+    "opcheck": "Checking operators",
     "opinfo": "Describing operators",
     "opdb": "The operator database",
     "declarative": "Declarative tests",
-    "dumps": "Tensor dumps",
+    "modeldiff": "Tensor dumps",
     "distributed": "Multi-process tests",
     "devices": "Devices",
-    "support": "Flags, skips and scoped settings",
+    "sim": "The simulated device",
+    "torch_names": "Flags, skips and scoped settings",
     "errors": "Errors",
-    "settings": "Settings",
+    "_base": "Settings",
 }
 
 

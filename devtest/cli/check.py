@@ -7,7 +7,7 @@ from devtest.errors import UsageError
 from devtest.report.matrix import Matrix
 from devtest.runner import options
 from devtest.runner.protocol import Source
-from devtest.runner.run import run as run_sources
+from devtest.runner.supervisor.run import run as run_sources
 
 _DATABASE = "devtest:op_db"
 

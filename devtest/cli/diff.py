@@ -7,9 +7,9 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from devtest.atomic import WriteError
+from devtest._base.events import FAILED, NO_TESTS, PASSED
+from devtest._base.fileio import WriteError
 from devtest.errors import UsageError
-from devtest.events import FAILED, NO_TESTS, PASSED
 from devtest.report.files import DIFF_JSON, DIFF_PAGE, ReportFile, ReportKind, check_files
 
 _PRECISIONS = ("float8_e5m2", "float8_e4m3fn", "bfloat16", "float16", "float32")
@@ -64,7 +64,7 @@ def run(arguments: argparse.Namespace) -> int:
 
     import torch
 
-    from devtest.dumps import document, page, rules, runs, text
+    from devtest.modeldiff import document, page, rules, runs, text
 
     options = rules.read_rules(arguments.rules) if arguments.rules else {}
     for keyword, flag in (("rename", "rename"), ("thresholds", "threshold"), ("shards", "shard")):

@@ -3,13 +3,13 @@
 import argparse
 import sys
 
-from devtest.events import Described, Event, Result, to_json
+from devtest._base.events import Described, Event, Result, to_json
 from devtest.report.console import Display
 from devtest.report.listing import format_listing
 from devtest.report.reports import Outputs
 from devtest.runner import options
-from devtest.runner.discovery import discover
-from devtest.runner.run import Runner
+from devtest.runner.supervisor.discovery import discover
+from devtest.runner.supervisor.run import Runner
 
 
 def declare(parser: argparse.ArgumentParser) -> None:

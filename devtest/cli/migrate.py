@@ -7,10 +7,10 @@ import os
 import sys
 from collections.abc import Iterator
 
-from devtest.atomic import WriteError, write_atomically
-from devtest.events import FAILED
-from devtest.migration.plan import Change, plan
-from devtest.runner.discovery import shown
+from devtest._base.events import FAILED
+from devtest._base.fileio import WriteError, write_atomically
+from devtest.migrate.plan import Change, plan
+from devtest.runner.supervisor.discovery import shown
 
 
 def declare(parser: argparse.ArgumentParser) -> None:

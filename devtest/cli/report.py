@@ -5,8 +5,8 @@ import itertools
 import sys
 from pathlib import Path
 
-from devtest import settings
-from devtest.events import Began
+from devtest._base import settings
+from devtest._base.events import Began
 from devtest.report.files import MERGED_EVENTS, TIMINGS, check_files
 from devtest.report.merging import Merger
 from devtest.report.reports import Reports

@@ -3,8 +3,8 @@
 import argparse
 
 from devtest.runner import options
-from devtest.runner.discovery import discover
-from devtest.runner.run import run as run_sources
+from devtest.runner.supervisor.discovery import discover
+from devtest.runner.supervisor.run import run as run_sources
 
 
 def declare(parser: argparse.ArgumentParser) -> None:

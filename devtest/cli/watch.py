@@ -4,13 +4,13 @@ import argparse
 import contextlib
 import sys
 
-from devtest import events
+from devtest._base import events
 from devtest.errors import UsageError
 from devtest.report.stale import invalidate_reports
 from devtest.runner import options
-from devtest.runner.discovery import discover, shown
-from devtest.runner.run import Runner
-from devtest.runner.watcher import Watcher
+from devtest.runner.supervisor.discovery import discover, shown
+from devtest.runner.supervisor.run import Runner
+from devtest.runner.supervisor.watcher import Watcher
 
 
 def declare(parser: argparse.ArgumentParser) -> None:

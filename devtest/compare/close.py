@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 from typing import Any, Literal
 
-from devtest import introspection
+from devtest._base import introspection
 from devtest.compare import denormals
 from devtest.compare.comparison import Comparison, Rules, compare
 from devtest.compare.deviation import Index, summarise

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from devtest.case.equality import EqualityAssertions
-from devtest.checks.agreement import tensors_in
 from devtest.compare.tolerance import default_tolerance, is_inexact
+from devtest.core.equality import EqualityAssertions
+from devtest.opcheck.agreement import tensors_in
 
 __unittest = __tracebackhide__ = True
 

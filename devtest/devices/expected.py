@@ -3,7 +3,7 @@
 import functools
 import os
 
-from devtest import settings
+from devtest._base import settings
 from devtest.devices.registry import type_named
 from devtest.expectations.table import Table, table_at
 

@@ -4,7 +4,7 @@ import functools
 import sys
 from importlib import metadata
 
-from devtest import settings
+from devtest._base import settings
 from devtest.devices.device_type import DeviceType
 from devtest.errors import UsageError
 

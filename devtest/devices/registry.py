@@ -4,7 +4,7 @@ import functools
 
 import torch
 
-from devtest import settings
+from devtest._base import settings
 from devtest.devices import plugins
 from devtest.devices.device_type import Accelerator, Cpu, DeviceType, Lazy
 from devtest.errors import UsageError, suggestion
@@ -69,7 +69,7 @@ def load_plugin(name: str) -> None:
 
 def start_sim() -> None:
     """Bring up the simulated device, or raise. Nothing of it is imported before this."""
-    from devtest.devices.sim.activation import enable_sim
+    from devtest.sim.activation import enable_sim
 
     enable_sim()
 

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Collection, Iterable
 
-from devtest import settings
+from devtest._base import settings
 from devtest.devices import plugins
 from devtest.devices.device_type import DeviceType
 from devtest.devices.registry import (

@@ -15,9 +15,10 @@ from typing import Any
 
 import torch.distributed as dist
 
-from devtest import settings
-from devtest.case.base import TestCase
-from devtest.case.calling import raise_from
+from devtest._base import settings
+from devtest.core.base import TestCase
+from devtest.core.calling import raise_from
+from devtest.core.generation.device_case import DeviceTypeTestBase
 from devtest.devices import selection
 from devtest.distributed import torchrun
 from devtest.distributed.fellows import Fellows
@@ -30,7 +31,6 @@ from devtest.distributed.server import temporary_folder
 from devtest.distributed.verdict import judge
 from devtest.distributed.world import World
 from devtest.errors import UsageError
-from devtest.generate.device_case import DeviceTypeTestBase
 
 __unittest = __tracebackhide__ = True
 

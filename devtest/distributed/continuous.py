@@ -11,13 +11,13 @@ from typing import Any, ClassVar
 import torch
 import torch.distributed as dist
 
+from devtest.core.generation.device_case import DeviceTypeTestBase
 from devtest.distributed.case import DefaultSize, MultiProcessTestCase
 from devtest.distributed.rank import own_assignment
 from devtest.distributed.reports import Kind, Record, Report
 from devtest.distributed.requirements import has_backend
 from devtest.distributed.verdict import judge
 from devtest.distributed.world import World
-from devtest.generate.device_case import DeviceTypeTestBase
 
 __unittest = __tracebackhide__ = True
 

@@ -11,7 +11,7 @@ from devtest.distributed.reports import Kind, Record, Report
 from devtest.distributed.torchrun import END_OF_TEST, START_OF_TEST, Answer, Launch
 from devtest.distributed.verdict import judge
 from devtest.errors import UsageError
-from devtest.support.ports import find_free_port
+from devtest.torch_names.ports import find_free_port
 
 __unittest = __tracebackhide__ = True
 

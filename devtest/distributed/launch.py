@@ -13,9 +13,9 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from typing import Any
 
-from devtest import settings
+from devtest._base import settings
+from devtest._base.processes import main_module_hidden
 from devtest.errors import UsageError
-from devtest.processes import main_module_hidden
 
 
 @dataclass(frozen=True)

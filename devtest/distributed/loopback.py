@@ -13,7 +13,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from devtest import settings
+from devtest._base import settings
 
 ADDRESS = "127.0.0.1"
 

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from devtest import settings
+from devtest._base import settings
 from devtest.distributed import loopback
 from devtest.distributed.torchrun import Placement
-from devtest.support.ports import find_free_port
+from devtest.torch_names.ports import find_free_port
 
 # Every module from which a test, or torch's handler of file://, takes the class.
 _HOMES_OF_FILE_STORE = (

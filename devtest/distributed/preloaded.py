@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from devtest import settings
+from devtest._base import settings
 from devtest.distributed import warming
 
 if wishes := settings.text(warming.WISHES_KEY):

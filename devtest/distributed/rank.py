@@ -15,15 +15,15 @@ from typing import Any
 
 import torch
 
-from devtest import processes, settings
-from devtest.case import background
+from devtest._base import processes, settings
+from devtest._base.watchdog import Watchdog
+from devtest.core import background
 from devtest.devices import selection
 from devtest.distributed.launch import ClassAddress, Surroundings
 from devtest.distributed.meeting import Meeting
 from devtest.distributed.reports import PROBLEMS, Kind, Report
 from devtest.distributed.requirements import skip_reason
 from devtest.distributed.warming import wish_for_imports
-from devtest.watchdog import Watchdog
 
 # Leaving in the end is what tells a rank, stuck in a collective with this one, that it is alone.
 _LINGER_SECONDS = 3

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from devtest import settings
-from devtest.case.marks import Decorator, Function, each_test, factory
+from devtest._base import settings
+from devtest.core.marks import Decorator, Function, each_test, factory
 from devtest.distributed import torchrun
 
 
@@ -161,6 +161,6 @@ def skip_if_win32() -> Decorator:
 def skip_if_rocm_multiprocess(func: Any) -> Any:
     """Skip on ROCm."""
     # Importing the flags asks each driver for its devices, which the fork server must not do.
-    from devtest.support.backends import TEST_WITH_ROCM
+    from devtest.torch_names.backends import TEST_WITH_ROCM
 
     return unittest.skipIf(TEST_WITH_ROCM, TEST_SKIPS["skipIfRocm"].message)(func)

@@ -11,20 +11,20 @@ from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any
 
-from devtest import interpreters, settings
+from devtest._base import interpreters, settings
+from devtest._base.processes import CAN_FORK
 from devtest.distributed import warming
-from devtest.processes import CAN_FORK
 
 _READ_AT_IMPORT = ("TORCH", "PYTORCH", "PYTHON", "LD_", "OMP_", "MKL_", "OPENBLAS_", "ATEN_")
 _READ_LATER = ("TORCH_NCCL_", "TORCHELASTIC_")
 # None of these touches a device on import.
-_ALWAYS = ("torch", "numpy.random", "devtest.distributed.case", "devtest.support.platforms")
+_ALWAYS = ("torch", "numpy.random", "devtest.distributed.case", "devtest.torch_names.platforms")
 _IF_LOADED = (
     "devtest.distributed.presets",
     "devtest.distributed.continuous",
-    "devtest.execution.main",
-    "devtest.generate.instantiate",
-    "devtest.generate.parameters",
+    "devtest.runner.worker.main",
+    "devtest.core.generation.instantiate",
+    "devtest.core.generation.parameters",
     "pytest",
 )
 

@@ -18,7 +18,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from devtest import settings
+from devtest._base import settings
 from devtest.distributed import loopback
 from devtest.distributed.link import Link, listen
 

@@ -10,9 +10,9 @@ from typing import Any
 
 import torch.distributed as dist
 
-from devtest import settings
-from devtest.case.marks import Decorator, Function, each_test, factory
-from devtest.case.scope import scope
+from devtest._base import settings
+from devtest.core.marks import Decorator, Function, each_test, factory
+from devtest.core.scope import scope
 from devtest.errors import UsageError
 
 __unittest = __tracebackhide__ = True

@@ -2,8 +2,8 @@
 
 import unittest
 
+from devtest._base.processes import cause_of_death, users_stacks
 from devtest.distributed.reports import PROBLEMS, Kind, Record
-from devtest.processes import cause_of_death, users_stacks
 
 
 def judge(records: list[Record], limit: str = "") -> Exception | None:

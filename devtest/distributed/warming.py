@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from devtest import processes
+from devtest._base import processes
 
 WISHES_KEY = "DEVTEST_RANK_SERVER_WISHES"
 """Given to the server alone: a folder with a file named after each module that it should import."""

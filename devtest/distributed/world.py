@@ -9,12 +9,12 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection, Pipe, wait
 from multiprocessing.process import BaseProcess
 
+from devtest._base.processes import kill_group
 from devtest.distributed import rank as rank_process
 from devtest.distributed.launch import handing_over
 from devtest.distributed.rank import Assignment, stack_file
 from devtest.distributed.reports import Kind, Record
 from devtest.distributed.server import Starter, temporary_folder
-from devtest.processes import kill_group
 
 # After one rank has failed, the others get this long to report failures of their own.
 _GRACE_SECONDS = 1.0

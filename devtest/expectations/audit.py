@@ -6,9 +6,9 @@ from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
-from devtest.atomic import WriteError, write_atomically, writing
+from devtest._base.events import Collected, Event, Problem, Result, Use
+from devtest._base.fileio import WriteError, write_atomically, writing
 from devtest.errors import UsageError
-from devtest.events import Collected, Event, Problem, Result, Use
 from devtest.expectations.editing import Fields, edited
 from devtest.expectations.entries import (
     SKIP,

@@ -7,10 +7,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
+from devtest._base.parsing import excerpt, load_toml, read_limited, syntax_hint
 from devtest.errors import UsageError, suggestion
 from devtest.expectations.entries import KINDS, SKIP, TOLERANCE, VERSION, XFAIL, dtypes_of
 from devtest.expectations.layout import blocks_of, line_of
-from devtest.parsing import excerpt, load_toml, read_limited, syntax_hint
 
 _DTYPES = (
     *(f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)),

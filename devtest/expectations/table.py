@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping, Sized
 from pathlib import Path
 from typing import Any, ClassVar
 
-from devtest.atomic import WriteError, write_atomically
+from devtest._base.fileio import WriteError, write_atomically
 from devtest.expectations import layout
 from devtest.expectations.entries import KINDS, Candidate, Entry, listed, matches, pieces_of
 from devtest.expectations.reading import parse, read_text

@@ -3,7 +3,7 @@
 from devtest.opinfo.elementwise import BinaryUfuncInfo, UnaryUfuncInfo
 from devtest.opinfo.info import OpInfo
 from devtest.opinfo.reduction import ReductionOpInfo
-from devtest.support.guards import disable_gc
+from devtest.torch_names.guards import disable_gc
 
 # So many new objects would set off a full collection, which takes as long as making them.
 with disable_gc():

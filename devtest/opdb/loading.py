@@ -7,12 +7,12 @@ import types
 from collections.abc import Iterable
 from typing import Any
 
-from devtest import settings
-from devtest.checks.suite import OpSuite
+from devtest._base import settings
+from devtest.core.generation.instantiate import instantiate_device_type_tests
 from devtest.errors import BadOption, suggestion
-from devtest.execution.desk import Desk
-from devtest.execution.loading import import_path
-from devtest.generate.instantiate import instantiate_device_type_tests
+from devtest.opcheck.suite import OpSuite
+from devtest.runner.worker.desk import Desk
+from devtest.runner.worker.loading import import_path
 
 
 def load_suite(desk: Desk) -> None:

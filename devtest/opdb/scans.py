@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from devtest.compare.tolerance import is_inexact
+from devtest.opcheck.oracle.properties import assert_near
 from devtest.opdb.dims import accumulating, as_rows, axes_of, from_rows, require
 from devtest.opdb.reducing import (
     Values,
@@ -22,7 +23,6 @@ from devtest.opdb.shorthand import (
     NUMBERS,
     REAL_AND_BOOL,
     Make,
-    assert_near,
     defect,
     errors,
     samples,

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 
-from devtest.checks.judge.properties import assert_near as assert_near
 from devtest.opdb.sampling import Make as Make, errors as errors, samples as samples
 from devtest.opinfo.defects import Defect
 from devtest.tensors.dtype_sets import all_types_and, complex_types, floating_types_and

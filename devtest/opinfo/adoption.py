@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from devtest.case.marks import Context, Decorator, Mark
-from devtest.generate.foreign import translated
+from devtest.core.generation.foreign import translated
+from devtest.core.marks import Context, Decorator, Mark
 from devtest.opinfo.declaration import DTYPES_IF, Function, Maker
 from devtest.opinfo.info import OpInfo
 from devtest.opinfo.inputs import ErrorInput, SampleInput

@@ -9,12 +9,12 @@ from typing import Any
 
 import torch
 
-from devtest.case.marks import Context, Decorate, Decorator, Function, Mark, factory, marks_of
-from devtest.case.samples import untracked
+from devtest._base.events import UNSUPPORTED
+from devtest.core.generation.axes import Axis, NothingToRun, Option, Site, require_device
+from devtest.core.generation.foreign import translated
+from devtest.core.marks import Context, Decorate, Decorator, Function, Mark, factory, marks_of
+from devtest.core.samples import untracked
 from devtest.errors import UsageError
-from devtest.events import UNSUPPORTED
-from devtest.generate.axes import Axis, NothingToRun, Option, Site, require_device
-from devtest.generate.foreign import translated
 from devtest.opinfo.probing import headline, lack_of_support, says_unsupported
 from devtest.opinfo.rules import OpRules, facts_of, warn_if_misdirected
 from devtest.tensors.dtype_sets import get_all_dtypes

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from devtest.case.samples import track_samples
+from devtest.core.samples import track_samples
 from devtest.devices.registry import PRIVATEUSE1, privateuse1_name, type_of
 from devtest.errors import UsageError
 from devtest.opinfo.declaration import SPARSE_FLAGS, Declaration, Dtypes, Function, Maker

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from devtest.case.samples import untracked
+from devtest.core.samples import untracked
 from devtest.devices.registry import canonical_name, device_types, type_of
 from devtest.opinfo.declaration import Function, Maker
 from devtest.opinfo.info import OpInfo

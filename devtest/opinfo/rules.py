@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from devtest.case.marks import Context, Decorate, Decorator, Mark, factory
+from devtest.core.marks import Context, Decorate, Decorator, Mark, factory
 from devtest.devices.registry import canonical_name, device_types
 from devtest.errors import UsageError, UsageWarning, suggestion
 

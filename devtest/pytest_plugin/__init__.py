@@ -61,7 +61,7 @@ def pytest_make_collect_report(collector: "pytest.Collector") -> Generator[None,
         vars(collector).update(collect=functools.partial(_collect_module, collector))
     outcome = yield
     vars(collector).pop("collect", None)
-    in_use = _IS_SUPPORTED and "devtest.case.marks" in sys.modules
+    in_use = _IS_SUPPORTED and "devtest.core.marks" in sys.modules
     if in_use and isinstance(collector, pytest.Module) and outcome.excinfo is None:
         report = outcome.get_result()
         report.result = _collection(collector.config).adopt(collector, report.result)

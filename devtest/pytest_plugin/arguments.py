@@ -12,10 +12,10 @@ import pytest
 from _pytest.compat import getfuncargnames
 from _pytest.fixtures import FuncFixtureInfo
 
-from devtest import introspection
-from devtest.case.marks import Function, class_marks, marks_of
+from devtest._base import introspection
+from devtest.core.generation.axes import Axis
+from devtest.core.marks import Function, class_marks, marks_of
 from devtest.errors import UsageError
-from devtest.generate.axes import Axis
 
 __unittest = __tracebackhide__ = True
 

@@ -9,13 +9,12 @@ from pathlib import Path
 import pytest
 from _pytest.unittest import UnitTestCase
 
-from devtest.case.accounting import is_placeholder
-from devtest.case.base import TestCase
+from devtest._base.introspection import own_members
+from devtest.core.accounting import is_placeholder
+from devtest.core.base import TestCase
+from devtest.core.generation.variants import Variant
 from devtest.devices.selection import parse_required
 from devtest.errors import UsageError
-from devtest.execution.filters import Filter, parse_dtypes
-from devtest.generate.variants import Variant
-from devtest.introspection import own_members
 from devtest.pytest_plugin import options
 from devtest.pytest_plugin.arguments import hide_arguments
 from devtest.pytest_plugin.containment import Containment
@@ -25,6 +24,7 @@ from devtest.pytest_plugin.running import Running
 from devtest.pytest_plugin.turns import Turns
 from devtest.pytest_plugin.verdicts import Verdicts, unread_marks
 from devtest.pytest_plugin.worker_notes import notes_of
+from devtest.runner.worker.filters import Filter, parse_dtypes
 
 
 class Collection:
@@ -74,7 +74,7 @@ class Collection:
         self, session: pytest.Session, config: pytest.Config, items: list[pytest.Item]
     ) -> None:
         if "devtest.distributed.case" in sys.modules:
-            config.pluginmanager.import_plugin("devtest.distributed.pytest_hooks")
+            config.pluginmanager.import_plugin("devtest.pytest_plugin.torchrun")
         try:
             self._choose(items, complete=not session.testsfailed)
         except UsageError as error:

@@ -5,7 +5,7 @@ from typing import Any
 
 import pytest
 
-from devtest.case import faults
+from devtest.core import faults
 from devtest.pytest_plugin.nodes import DevtestItem
 from devtest.pytest_plugin.worker_notes import notes_of
 

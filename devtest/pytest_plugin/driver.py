@@ -12,10 +12,8 @@ from typing import Any
 
 import pytest
 
-from devtest import commands, settings
-from devtest.case import faults
-from devtest.errors import UsageError, suggestion
-from devtest.events import (
+from devtest._base import rerun_command as commands, settings
+from devtest._base.events import (
     Described,
     Facets,
     Incident,
@@ -26,19 +24,21 @@ from devtest.events import (
     Use,
     gravest,
 )
-from devtest.execution.collection import Entry, distinct
-from devtest.execution.describing import describe, facets_of, shown_value
-from devtest.execution.desk import Desk
-from devtest.execution.filters import Filter
-from devtest.execution.loading import extend_path
-from devtest.execution.main_block import replacing_run_tests, take_replacement
-from devtest.execution.recorder import text_of
-from devtest.execution.routing import has_own_loader
-from devtest.generate.metaclass import generated_for
+from devtest.core import faults
+from devtest.core.generation.metaclass import generated_for
+from devtest.errors import UsageError, suggestion
 from devtest.pytest_plugin import options
 from devtest.pytest_plugin.nodes import DevtestItem
 from devtest.pytest_plugin.verdicts import fingerprints_of
 from devtest.runner.protocol import Declined, Found, Phase
+from devtest.runner.worker.collection import Entry, distinct
+from devtest.runner.worker.describing import describe, facets_of, shown_value
+from devtest.runner.worker.desk import Desk
+from devtest.runner.worker.filters import Filter
+from devtest.runner.worker.loading import extend_path
+from devtest.runner.worker.main_block import replacing_run_tests, take_replacement
+from devtest.runner.worker.recorder import text_of
+from devtest.runner.worker.routing import has_own_loader
 
 # The worker captures output itself, and the supervisor decides when to stop.
 _FLAGS = ("-s", "--color=no", "--tb=short", "--maxfail=0")

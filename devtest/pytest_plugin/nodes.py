@@ -10,14 +10,14 @@ from typing import Any
 import pytest
 from _pytest.unittest import TestCaseFunction, UnitTestCase
 
-from devtest.case.calling import misuse
-from devtest.case.marks import MARKS, Function, copy_of
-from devtest.case.seeding import set_rng_seed
-from devtest.execution.collection import device_type_for, names_of_tests, source_name
-from devtest.execution.filters import Filter
-from devtest.generate.metaclass import GeneratedClass, variant_of
-from devtest.introspection import own_members
+from devtest._base.introspection import own_members
+from devtest.core.calling import misuse
+from devtest.core.generation.metaclass import GeneratedClass, variant_of
+from devtest.core.marks import MARKS, Function, copy_of
+from devtest.core.seeding import set_rng_seed
 from devtest.pytest_plugin.arguments import Plan, Planner, passing
+from devtest.runner.worker.collection import device_type_for, names_of_tests, source_name
+from devtest.runner.worker.filters import Filter
 
 
 class DevtestClass(UnitTestCase):

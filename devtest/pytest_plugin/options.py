@@ -16,7 +16,7 @@ from typing import Any
 
 import pytest
 
-from devtest import settings
+from devtest._base import settings
 from devtest.errors import UsageError
 
 _FLAGS = {

@@ -5,9 +5,9 @@ from typing import Any
 
 import pytest
 
-from devtest import settings
-from devtest.case.samples import SampleLog
-from devtest.case.seeding import set_rng_seed
+from devtest._base import settings
+from devtest.core.samples import SampleLog
+from devtest.core.seeding import set_rng_seed
 from devtest.errors import UsageError
 from devtest.pytest_plugin.containment import overturn
 from devtest.pytest_plugin.nodes import DevtestItem

@@ -9,17 +9,17 @@ from typing import Any
 
 import pytest
 
-from devtest.case import background, calling
-from devtest.case.accounting import account_for
-from devtest.case.accounting.source import SourceFile
-from devtest.case.base import TestCase
-from devtest.case.marks import Mark, Misuse, class_marks, marks_of, with_hidden_marks
+from devtest.core import background, calling
+from devtest.core.accounting import account_for
+from devtest.core.accounting.source import SourceFile
+from devtest.core.base import TestCase
+from devtest.core.generation import numbering
+from devtest.core.marks import Mark, Misuse, class_marks, marks_of, with_hidden_marks
 from devtest.devices import selection
-from devtest.execution import exit_guard, main_block
-from devtest.generate import numbering
 from devtest.pytest_plugin import options
 from devtest.pytest_plugin.nodes import DevtestItem
 from devtest.pytest_plugin.worker_notes import Findings, judge_run, notes_of
+from devtest.runner.worker import exit_guard, main_block
 
 __unittest = __tracebackhide__ = True
 

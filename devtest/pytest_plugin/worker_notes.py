@@ -5,7 +5,7 @@ from typing import Any, TypedDict
 
 import pytest
 
-from devtest.events import explain_reordering, explain_unused
+from devtest._base.events import explain_reordering, explain_unused
 
 _KEY = "devtest"
 

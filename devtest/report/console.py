@@ -4,8 +4,8 @@ import heapq
 import sys
 from typing import NamedTuple
 
-from devtest import events
-from devtest.events import (
+from devtest._base import events
+from devtest._base.events import (
     Collected,
     Ended,
     Event,

@@ -14,10 +14,10 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
-from devtest import settings
-from devtest.atomic import WriteError, is_stream, open_for_writing, write_atomically, writing
+from devtest._base import settings
+from devtest._base.events import Began, to_json
+from devtest._base.fileio import WriteError, is_stream, open_for_writing, write_atomically, writing
 from devtest.errors import UsageError
-from devtest.events import Began, to_json
 
 _HEAD_BYTES = 2**16
 _UNFINISHED = "The run has not ended, or it stopped before it could write its report."

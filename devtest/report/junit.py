@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from pathlib import Path
 from xml.etree import ElementTree as xml
 
-from devtest.events import (
+from devtest._base.events import (
     NO_TESTS,
     PASSED,
     RED,

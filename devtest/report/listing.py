@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
-from devtest.events import Described
+from devtest._base.events import Described
 
 _WIDEST_COLUMN = 72
 

@@ -4,7 +4,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
-from devtest.events import RED, UNSUPPORTED, Event, Result
+from devtest._base.events import RED, UNSUPPORTED, Event, Result
 
 LEGEND = {
     "ok": "every check passed",

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from devtest.events import (
+from devtest._base.events import (
     INTERRUPTED,
     NO_TESTS,
     PASSED,

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import jinja2
 
-from devtest.events import PASSED, RED, Began, Ended, Event, Problem, Remark, Result
+from devtest._base.events import PASSED, RED, Began, Ended, Event, Problem, Remark, Result
 from devtest.report.matrix import LEGEND, Matrix
 from devtest.report.stream import read_events
 from devtest.report.tally import Tally

@@ -7,8 +7,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, Protocol, Self
 
-from devtest.atomic import WriteError
-from devtest.events import (
+from devtest._base.events import (
     INTERRUPTED,
     Began,
     Ended,
@@ -20,6 +19,7 @@ from devtest.events import (
     Result,
     to_json,
 )
+from devtest._base.fileio import WriteError
 from devtest.report.console import Console, Display
 from devtest.report.files import ReportFile, check_files
 from devtest.report.tally import Tally

@@ -4,7 +4,7 @@ import argparse
 import contextlib
 from collections.abc import Iterable, Sequence
 
-from devtest.atomic import WriteError, writing
+from devtest._base.fileio import WriteError, writing
 from devtest.report.files import EVENTS, MERGED_EVENTS, ReportFile, ReportKind, identity
 
 _EARLIER_RUN_FLAGS = ("--baseline", "--timings")

@@ -9,9 +9,19 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TextIO, get_args
 
-from devtest import events
+from devtest._base import events
+from devtest._base.events import (
+    Began,
+    Described,
+    Ended,
+    Event,
+    Facets,
+    Incident,
+    Problem,
+    Result,
+    Use,
+)
 from devtest.errors import UsageError
-from devtest.events import Began, Described, Ended, Event, Facets, Incident, Problem, Result, Use
 
 MOST_SHARDS = 10_000
 MOST_SECONDS = 10**9

@@ -2,8 +2,17 @@
 
 from collections import Counter, defaultdict
 
-from devtest import events
-from devtest.events import RED, Collected, Described, Event, Incident, Outcome, Problem, Result
+from devtest._base import events
+from devtest._base.events import (
+    RED,
+    Collected,
+    Described,
+    Event,
+    Incident,
+    Outcome,
+    Problem,
+    Result,
+)
 
 _WORDS: dict[Outcome, str] = {
     "failed": "failures",

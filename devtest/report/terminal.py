@@ -8,7 +8,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from devtest.events import Ended
+from devtest._base.events import Ended
 from devtest.report.console import Console, Display, Look
 from devtest.report.tally import Tally
 

@@ -6,8 +6,8 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
+from devtest._base.events import Ended, Event, Result
 from devtest.errors import UsageError
-from devtest.events import Ended, Event, Result
 from devtest.report.files import EVENTS
 from devtest.report.stream import is_duration, read_events, reading
 

@@ -1,1 +1,1 @@
-"""The supervisor, which shares tests among workers and outlives them. It never imports torch."""
+"""Running tests: the configuration of a run, the supervisor and the workers."""

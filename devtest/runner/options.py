@@ -10,9 +10,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from devtest import settings
+from devtest._base import settings
+from devtest._base.events import BAD_USAGE, FAILED
 from devtest.errors import UsageError
-from devtest.events import BAD_USAGE, FAILED
 from devtest.report.console import Display
 from devtest.report.files import EVENTS, JUNIT, PAGE, ReportKind
 from devtest.report.reports import Outputs
@@ -193,7 +193,7 @@ def _count(text: str) -> int:
 
 def _jobs(text: str) -> int:
     if text == "auto":
-        from devtest.runner.machine import default_jobs
+        from devtest.runner.supervisor.machine import default_jobs
 
         return default_jobs()
     if text.isdecimal() and int(text):

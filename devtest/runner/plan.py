@@ -7,12 +7,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from devtest import settings
+from devtest._base import settings
+from devtest._base.events import Collected
 from devtest.errors import UsageError, suggestion
-from devtest.events import Collected
 from devtest.report.timings import read_timings
 from devtest.runner.protocol import Request, Source
-from devtest.suites import choosing, shards
+from devtest.runner.supervisor.suites import choosing, shards
 
 
 class Plan:

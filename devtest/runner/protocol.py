@@ -12,8 +12,8 @@ from pathlib import Path
 from pickle import dumps, loads
 from typing import NamedTuple
 
-from devtest.events import Described, Facets, Printed, Problem, Remark, Result
-from devtest.settings import RunOptions
+from devtest._base.events import Described, Facets, Printed, Problem, Remark, Result
+from devtest._base.settings import RunOptions
 
 SLICE_SECONDS = 0.1
 """After this long a worker gives back the rest of its batch, which others may be idle for."""
@@ -28,7 +28,7 @@ class Source(NamedTuple):
     """Its path, as reports show it."""
     names: tuple[str, ...] = ()
     """The classes and tests that were asked for, or nothing for all."""
-    loader: str = "devtest.execution.loading:import_file"
+    loader: str = "devtest.runner.worker.loading:import_file"
     """The function that a worker calls with its ``Desk``."""
     arguments: tuple[str, ...] = ()
     """For the loader."""

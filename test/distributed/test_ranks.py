@@ -14,7 +14,7 @@ import pytest
 import torch
 
 import devtest
-from devtest import settings
+from devtest._base import settings
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's signals and loopback")
 

@@ -199,11 +199,11 @@ def test_an_update_removes_nothing_from_a_file_that_was_edited_meanwhile(expect)
     source = """
         class T(TestCase):
             def test(self, device):
-                path = devtest.settings.run_options().expectations
+                path = devtest._base.settings.run_options().expectations
                 with open(path) as file: text = file.read()
                 mine = '[[xfail]]\\ntest = "mine"\\nreason = "r"\\n'
                 with open(path, "w") as file: file.write(text.replace("[[", mine + "[["))
-        import devtest.settings
+        import devtest._base.settings
         devtest.instantiate_device_type_tests(T, globals())
     """
     text = 'device = "cpu"\n[[xfail]]\ntest = "test"\nreason = "r"\n'

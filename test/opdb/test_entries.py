@@ -9,8 +9,8 @@ from opdb.core import core_operators, reached_by
 
 import devtest
 from devtest import op_db
-from devtest.checks.gathering import as_call
-from devtest.checks.subject import Subject
+from devtest.opcheck.gathering import as_call
+from devtest.opcheck.subject import Subject
 from devtest.opinfo.axis import leading_dtype
 
 

@@ -8,8 +8,8 @@ import functools
 
 import pytest
 import torch
-from checks.suites import CHECKS, outcomes
 from harness import python
+from opcheck.suites import CHECKS, outcomes
 from torch.utils._pytree import tree_map_only
 
 from devtest import op_db

@@ -29,7 +29,7 @@ def test_a_run_without_devtest_loads_no_torch(project):
         class T(unittest.TestCase):
             def test(self):
                 assert "devtest.pytest_plugin" in sys.modules
-                assert not {"torch", "numpy", "devtest.case"} & sys.modules.keys()
+                assert not {"torch", "numpy", "devtest.core"} & sys.modules.keys()
         """,
     )
     done = python(project.folder, "-m", "pytest", "-Werror", "--device=tpu", "--seed=1")

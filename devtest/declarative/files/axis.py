@@ -11,17 +11,17 @@ from typing import Any
 
 import torch
 
-from devtest import introspection
-from devtest.case.base import TestCase
-from devtest.case.marks import Context, Decorator, Function, Mark, factory
+from devtest._base import introspection
+from devtest._base.introspection import parameter_names
+from devtest.core.base import TestCase
+from devtest.core.generation.axes import Axis, Option, Site
+from devtest.core.generation.variants import dtypes_in
+from devtest.core.marks import Context, Decorator, Function, Mark, factory
 from devtest.declarative.files.case import Case
 from devtest.declarative.files.mistakes import Suspect, WatchedCase, suspects_in
 from devtest.declarative.files.records import Record, records_in
 from devtest.devices.registry import device_types, devices_of
 from devtest.errors import UsageError, suggestion
-from devtest.generate.axes import Axis, Option, Site
-from devtest.generate.variants import dtypes_in
-from devtest.introspection import parameter_names
 from devtest.tensors.dtype_sets import dtype_name
 
 __unittest = __tracebackhide__ = True

@@ -8,8 +8,8 @@ from unittest import SkipTest
 import numpy as np
 import torch
 
-from devtest.case.equality import EqualityAssertions
-from devtest.case.marks import Function
+from devtest.core.equality import EqualityAssertions
+from devtest.core.marks import Function
 from devtest.declarative.files.checking import Check
 from devtest.declarative.files.document import DEEPEST, TOO_DEEP, Malformed
 from devtest.declarative.files.records import Record, dtype_named

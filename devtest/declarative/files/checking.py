@@ -6,12 +6,12 @@ from unittest import SkipTest
 
 import torch
 
-from devtest.case.marks import Function
-from devtest.case.scope import noting
-from devtest.checks.agreement import change_in, copied, tensors_in
 from devtest.compare.tolerance import is_inexact
+from devtest.core.marks import Function
+from devtest.core.scope import noting
 from devtest.declarative.judging import Judge, gradients_of, is_floating, match_outputs
 from devtest.errors import UsageError, suggestion
+from devtest.opcheck.agreement import change_in, copied, tensors_in
 from devtest.tensors.dtype_sets import dtype_name
 
 if TYPE_CHECKING:

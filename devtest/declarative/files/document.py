@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from devtest.parsing import excerpt
+from devtest._base.parsing import excerpt
 
 DEEPEST = 64
 TOO_DEEP = f"it is nested more than {DEEPEST} levels deep. A tensor needs one for each dimension"

@@ -5,8 +5,8 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from devtest._base.parsing import RepeatedKey, json_hint, load_toml, syntax_hint, without_repeats
 from devtest.declarative.files.document import Document, Malformed, repeated
-from devtest.parsing import RepeatedKey, json_hint, load_toml, syntax_hint, without_repeats
 
 _JSON_TOKEN = re.compile(r'"(?:[^"\\]|\\.)*+"(\s*:)?|[\[\]{}\n]')
 _TOML_HEADER = re.compile(r"""[ \t]*\[\[?\s*(?:[\w-]+|"[^"]*"|'[^']*')\s*\]\]?\s*(?:#.*)?""")

@@ -9,11 +9,11 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from devtest.case.marks import Function
+from devtest._base.parsing import excerpt, folded, is_near_miss
+from devtest.core.marks import Function
 from devtest.declarative.files.case import Case
 from devtest.declarative.files.records import names_dtypes
 from devtest.errors import UsageError
-from devtest.parsing import excerpt, folded, is_near_miss
 
 __unittest = __tracebackhide__ = True
 

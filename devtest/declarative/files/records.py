@@ -10,11 +10,11 @@ from typing import Any
 
 import torch
 
+from devtest._base.parsing import excerpt, means_no, read_limited
 from devtest.declarative.files.document import TOO_DEEP, Document, Malformed
 from devtest.declarative.files.formats import PARSERS
 from devtest.errors import UsageError, suggestion
-from devtest.parsing import excerpt, means_no, read_limited
-from devtest.runner.discovery import shown
+from devtest.runner.supervisor.discovery import shown
 
 _LONGEST_NAME = 1000
 

@@ -11,8 +11,8 @@ from typing import Any
 
 import yaml
 
+from devtest._base.parsing import syntax_hint
 from devtest.declarative.files.document import DEEPEST, TOO_DEEP, Document, Malformed, repeated
-from devtest.parsing import syntax_hint
 
 MOST_ALIASED = 10_000_000
 # A short file has a lower limit, since each test gets a copy of its record.

@@ -7,10 +7,9 @@ from typing import Any, ClassVar
 
 import torch
 
-from devtest.case.base import TestCase
-from devtest.case.scope import noting
-from devtest.checks.agreement import tensors_in
-from devtest.checks.judge import refusals
+from devtest.core.base import TestCase
+from devtest.core.generation.metaclass import variant_of
+from devtest.core.scope import noting
 from devtest.declarative.judging import Judge
 from devtest.declarative.optest.declared import Declared
 from devtest.declarative.optest.expansion import SelfInstantiating
@@ -19,7 +18,8 @@ from devtest.declarative.optest.modes import Mode, eager, modes_named
 from devtest.devices.registry import device_types, devices_of, prepare
 from devtest.devices.selection import Names
 from devtest.errors import UsageError
-from devtest.generate.metaclass import variant_of
+from devtest.opcheck.agreement import tensors_in
+from devtest.opcheck.oracle import refusals
 from devtest.tensors.conversion import numpy_to_torch_dtype_dict
 
 __unittest = __tracebackhide__ = True

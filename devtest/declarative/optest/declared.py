@@ -9,12 +9,12 @@ from unittest import SkipTest
 import numpy as np
 import torch
 
-from devtest.checks.agreement import copied, tensors_in
 from devtest.declarative.holding import CannotHold, held_as
 from devtest.declarative.judging import match_outputs
 from devtest.declarative.optest.modes import Mode
 from devtest.declarative.optest.signatures import arrange, find_operator, takes
 from devtest.errors import UsageError, suggestion
+from devtest.opcheck.agreement import copied, tensors_in
 from devtest.tensors.conversion import has_corresponding_torch_dtype, numpy_to_torch_dtype
 from devtest.tensors.dtype_sets import dtype_name
 from devtest.tensors.trees import map_leaves

@@ -4,16 +4,16 @@ import functools
 from collections.abc import Iterable
 from typing import Any
 
-from devtest import introspection
-from devtest.case.marks import MARKS, Function, class_marks
+from devtest._base import introspection
+from devtest._base.introspection import own_members
+from devtest.core.generation.axes import Site
+from devtest.core.generation.device_case import DeviceTypeTestBase
+from devtest.core.generation.instantiate import note_instantiated, tests_of
+from devtest.core.generation.metaclass import GeneratedClass, claim_names, variant_of
+from devtest.core.generation.variants import Variant, variants_of
+from devtest.core.marks import MARKS, Function, class_marks
 from devtest.devices import selection
 from devtest.devices.device_type import DeviceType
-from devtest.generate.axes import Site
-from devtest.generate.device_case import DeviceTypeTestBase
-from devtest.generate.instantiate import note_instantiated, tests_of
-from devtest.generate.metaclass import GeneratedClass, claim_names, variant_of
-from devtest.generate.variants import Variant, variants_of
-from devtest.introspection import own_members
 
 __unittest = __tracebackhide__ = True
 

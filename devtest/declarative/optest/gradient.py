@@ -11,17 +11,17 @@ from typing import Any
 import torch
 from torch.autograd.gradcheck import GradcheckError
 
-from devtest.case.scope import noting
-from devtest.checks.backward import cotangents_for
-from devtest.checks.gradients import GRADCHECK_NONDET_TOL, gradcheck
-from devtest.checks.jacobian import Limits
 from devtest.compare.tolerance import default_tolerance
+from devtest.core.scope import noting
 from devtest.declarative.judging import Judge, gradients_of, is_floating
 from devtest.declarative.optest.declared import Declared, Slots
 from devtest.declarative.optest.modes import eager
 from devtest.errors import UsageError
-from devtest.support.randomness import wrapper_set_seed
+from devtest.numerics.gradients import GRADCHECK_NONDET_TOL, gradcheck
+from devtest.numerics.jacobian import Limits
+from devtest.opcheck.backward import cotangents_for
 from devtest.tensors.dtype_sets import dtype_name
+from devtest.torch_names.randomness import wrapper_set_seed
 
 __unittest = __tracebackhide__ = True
 

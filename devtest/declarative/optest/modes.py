@@ -4,9 +4,9 @@ import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from devtest.case.marks import Function
-from devtest.checks.captured import Compiler, call_exported
+from devtest.core.marks import Function
 from devtest.errors import UsageError, UsageWarning, suggestion
+from devtest.opcheck.captured import Compiler, call_exported
 
 __unittest = __tracebackhide__ = True
 

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from devtest import introspection
-from devtest.case.marks import Function
+from devtest._base import introspection
+from devtest.core.marks import Function
 from devtest.errors import UsageError, suggestion
 
 

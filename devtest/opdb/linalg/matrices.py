@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from devtest.opcheck.oracle.properties import assert_near
 from devtest.opdb.dims import require
-from devtest.opdb.shorthand import FORWARD_AD, Make, assert_near, errors, samples
+from devtest.opdb.shorthand import FORWARD_AD, Make, errors, samples
 from devtest.opinfo.declaration import Function, Maker
 from devtest.opinfo.info import OpInfo
 from devtest.tensors.conversion import to_numpy

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from devtest.opcheck.oracle.properties import assert_near
 from devtest.opdb.dims import require
 from devtest.opdb.linalg.matrices import (
     NO_FORWARD_AD,
@@ -20,7 +21,7 @@ from devtest.opdb.linalg.matrices import (
     matrix_errors,
     widened,
 )
-from devtest.opdb.shorthand import Make, assert_near, defect, errors, samples
+from devtest.opdb.shorthand import Make, defect, errors, samples
 from devtest.opinfo.declaration import Maker
 from devtest.opinfo.inputs import SampleInput
 

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from devtest.opcheck.oracle.properties import assert_near
 from devtest.opdb.linalg.matrices import (
     adjoint,
     are_apart,
@@ -22,7 +23,7 @@ from devtest.opdb.linalg.matrices import (
     square_errors,
     widened,
 )
-from devtest.opdb.shorthand import Make, assert_near, defect, samples
+from devtest.opdb.shorthand import Make, defect, samples
 from devtest.opinfo.declaration import Function, Maker
 from devtest.opinfo.info import OpInfo
 from devtest.opinfo.inputs import SampleInput

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from devtest.opcheck.oracle.properties import assert_near
 from devtest.opdb.dims import require
 from devtest.opdb.linalg.matrices import (
     NO_FORWARD_AD,
@@ -28,7 +29,7 @@ from devtest.opdb.linalg.matrices import (
     with_status,
 )
 from devtest.opdb.linalg.solving import CONJUGATES_OUT, solve_matrices
-from devtest.opdb.shorthand import EVERY, Make, assert_near, errors, samples, scipy_linalg
+from devtest.opdb.shorthand import EVERY, Make, errors, samples, scipy_linalg
 from devtest.opinfo.declaration import Maker
 from devtest.opinfo.inputs import SampleInput
 

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
+from devtest.opcheck.oracle.properties import assert_near
 from devtest.opdb.dims import require
 from devtest.opdb.nn.entry import USUAL, functional
 from devtest.opdb.shorthand import (
@@ -17,7 +18,6 @@ from devtest.opdb.shorthand import (
     NUMBERS,
     REAL,
     Make,
-    assert_near,
     defect,
     errors,
     samples,

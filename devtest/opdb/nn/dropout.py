@@ -9,18 +9,10 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
+from devtest.opcheck.oracle.properties import assert_near
 from devtest.opdb.dims import require
 from devtest.opdb.nn.entry import BACKWARD_ONLY, functional, layer
-from devtest.opdb.shorthand import (
-    EVERY,
-    FLOATS,
-    INEXACT,
-    Make,
-    assert_near,
-    defect,
-    errors,
-    samples,
-)
+from devtest.opdb.shorthand import EVERY, FLOATS, INEXACT, Make, defect, errors, samples
 from devtest.opinfo.info import OpInfo
 from devtest.tensors.dtype_sets import complex_types
 

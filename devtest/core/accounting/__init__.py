@@ -1,0 +1,157 @@
+"""Accounting for every test of a module, once it has been imported.
+
+Each test that the file defines, and that would not run, gets a placeholder in the module: an
+ordinary unittest test that raises a ``UsageError``. So every runner reports, filters, shards and
+reruns it like any other.
+"""
+
+import sys
+import types
+import unittest
+import weakref
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Literal
+
+from devtest.core import calling
+from devtest.core.accounting import pytest_only
+from devtest.core.accounting.lost import Instantiation, LostTest, find_lost_tests, is_case
+from devtest.core.accounting.source import SourceFile
+from devtest.core.marks import (
+    MARKS,
+    Context,
+    Function,
+    Misuse,
+    class_marks,
+    device_type_of,
+    marks_of,
+    with_hidden_marks,
+)
+from devtest.core.overrides import overrides_of
+from devtest.errors import UsageError
+
+__unittest = __tracebackhide__ = True
+
+Runner = Literal["devtest", "pytest", "unittest"]
+
+_instantiations: list[tuple[Mapping[str, Any], Instantiation]] = []
+_accounted: weakref.WeakSet[types.ModuleType] = weakref.WeakSet()
+
+
+def note_generated(scope: Mapping[str, Any], template: type, generated: Sequence[type]) -> None:
+    """Record the classes that are about to be put into ``scope`` in place of ``template``."""
+    replaced = [scope.get(cls.__name__) for cls in generated]
+    _instantiations.append((scope, Instantiation(template, generated, replaced)))
+
+
+def instantiations_in(module: types.ModuleType) -> list[Instantiation]:
+    return [each for scope, each in _instantiations if scope is vars(module)]
+
+
+def account_for(
+    module: types.ModuleType, source: SourceFile | None = None, *, runner: Runner = "devtest"
+) -> None:
+    """Add a placeholder to ``module`` for each of its tests that would not run, once."""
+    if module in _accounted:
+        return
+    _accounted.add(module)
+    frame = _frame_executing(module)
+    source = source or SourceFile.of(module, code=frame and frame.f_code)
+    lost = list(
+        find_lost_tests(module, source, instantiations_in(module), frame and frame.f_lineno)
+    )
+    if source and runner == "pytest":
+        lost += pytest_only.not_run_by_pytest(module, source)
+    elif source:
+        # Whoever names a module to `python -m unittest` has asked for its unittest tests alone.
+        is_error = runner == "devtest" or module.__name__ == "__main__"
+        lost += pytest_only.not_run_without_pytest(module, source, is_error=is_error)
+    for cls in list(filter(is_case, vars(module).values())):
+        if not hasattr(cls, "_resolves_marks"):
+            _resolve_marks_of(cls)
+    for class_name in dict.fromkeys(each.class_name for each in lost):
+        tests = dict.fromkeys(each for each in lost if each.class_name == class_name)
+        placeholder = _placeholder_class(module.__name__, class_name, tests)
+        setattr(module, placeholder.__name__, placeholder)
+
+
+def account_when_loaded(module_name: str) -> None:
+    """Have a module accounted for if unittest's own loader lists it, as ``unittest.main`` does."""
+    module = sys.modules.get(module_name)
+    if module is None or "__dir__" in vars(module) or module_name.startswith("devtest."):
+        return
+
+    def list_names() -> list[str]:
+        if sys._getframe(1).f_globals is vars(unittest.loader):
+            account_for(module, runner="unittest")
+        return list(vars(module))
+
+    vars(module)["__dir__"] = list_names
+
+
+def is_placeholder(cls: type) -> bool:
+    return issubclass(cls, _Placeholder)
+
+
+def _frame_executing(module: types.ModuleType) -> types.FrameType | None:
+    frame: types.FrameType | None = sys._getframe()
+    while frame and not (frame.f_globals is vars(module) and frame.f_code.co_name == "<module>"):
+        frame = frame.f_back
+    return frame
+
+
+def _resolve_marks_of(cls: type) -> None:
+    """Act on the marks of a class that does not do so itself, as ``devtest.TestCase`` does."""
+    on_class = class_marks(cls)
+    for name in dir(cls):
+        if not (name.startswith("test") and callable(test := getattr(cls, name, None))):
+            continue
+        test = with_hidden_marks(test, name, cls)
+        if not (on_class or hasattr(test, MARKS)):
+            continue
+        marks = [*marks_of(test), *([] if hasattr(test, "variant") else on_class)]
+        if all(mark.works_on_any_function and mark not in on_class for mark in marks):
+            continue
+        context = Context(cls.__name__, name, device_type_of(cls, {}), {})
+        resolved = calling.resolved(test, marks, context)
+        if overrides_of(resolved) and not hasattr(cls, "precision"):
+            resolved = calling.resolved(test, [_UNREAD_TOLERANCE], context)
+        if resolved is not test:
+            setattr(resolved, MARKS, marks_of(test))  # For the filters and for `devtest list`.
+            setattr(cls, name, resolved)
+
+
+_UNREAD_TOLERANCE = Misuse(
+    "has a tolerance override, which unittest's own assertions do not read.\n"
+    "Derive its class from devtest.TestCase, or remove the decorator."
+)
+
+
+class _Placeholder(unittest.TestCase):
+    _resolves_marks = True
+
+
+def _placeholder_class(module_name: str, class_name: str, lost: Iterable[LostTest]) -> type:
+    members: dict[str, object] = {"__module__": module_name}
+    if class_name:
+        members["template_name"] = class_name  # Whoever selects that class gets this one too.
+    for each in lost:
+        name = each.test_name or "class"
+        name = name if name.startswith("test") else f"test_{name}"
+        while name in members:
+            name += "_again"
+        members[name] = _placeholder_test(each)
+    return type(f"{class_name or 'Functions'}_not_run", (_Placeholder,), members)
+
+
+def _placeholder_test(lost: LostTest) -> Function:
+    name = ".".join(filter(None, (lost.class_name, lost.test_name)))
+    message = f"{name} {lost.complaint}"
+    if lost.place:
+        message += f"   ({lost.place})"
+
+    def test(self: unittest.TestCase) -> None:
+        raise UsageError(message)
+
+    if lost.is_error:
+        return Misuse(lost.complaint)(test)
+    return unittest.skip(" ".join(message.split()))(test)

@@ -1,0 +1,426 @@
+"""Finding the tests that a file defines, and that no runner would find in the imported module."""
+
+import ast
+import functools
+import inspect
+import sys
+import types
+import unittest
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from devtest._base.introspection import own_members, place_of, wrapped_by
+from devtest.core.accounting.source import (
+    FUNCTIONS,
+    Definition,
+    SourceFile,
+    Statement,
+    code_in,
+    defined_in_loops,
+    identity_of,
+    names_read_in,
+    statements_in,
+    statements_of_scope,
+)
+from devtest.core.calling import awaits_tests
+
+_CLASS_FIXTURES = ("setUp", "tearDown", "setUpClass", "tearDownClass")
+_ASYNC_FIXTURES = ("asyncSetUp", "asyncTearDown")
+_MODULE_FIXTURES = ("setUpModule", "tearDownModule")
+
+
+class LostTest(NamedTuple):
+    class_name: str
+    """Empty for a function outside any class."""
+    test_name: str
+    """Empty for a whole class."""
+    complaint: str
+    """It completes a sentence that starts with the name."""
+    place: str = ""
+    is_error: bool = True
+    """False if the author may have meant it, which makes it a skip."""
+
+
+class Instantiation(NamedTuple):
+    """One call of ``instantiate_device_type_tests``."""
+
+    template: type
+    generated: Sequence[type]
+    replaced: Sequence[object]
+    """What had the name of each generated class before the call, or None."""
+
+
+def is_case(value: object) -> bool:
+    # Not isinstance, which would wake a lazy object up by asking for its __class__.
+    return issubclass(type(value), type) and issubclass(value, unittest.TestCase)  # type: ignore[arg-type]
+
+
+def has_tests(cls: type) -> bool:
+    return any(name.startswith("test") for base in cls.__mro__ for name in own_members(base))
+
+
+def find_lost_tests(
+    module: types.ModuleType,
+    source: SourceFile | None,
+    instantiations: Sequence[Instantiation],
+    running_line: int | None,
+) -> Iterator[LostTest]:
+    """Yield the lost tests. ``running_line`` is where the module is, if it is still executing."""
+    templates = [each.template for each in instantiations]
+    classes = [
+        value
+        for name, value in vars(module).items()
+        if is_case(value) or (name.startswith("Test") and issubclass(type(value), type))
+    ]
+    generated = {cls for each in instantiations for cls in each.generated}
+    yield from _name_collisions(module, instantiations)
+    yield from _generator_fixtures(module, "", _MODULE_FIXTURES)
+    sources = {module.__name__: source}
+    for cls in dict.fromkeys(base for each in (*classes, *templates) for base in each.__mro__):
+        if cls.__module__.startswith(("devtest.", "unittest.", "builtins")):
+            continue
+        members = own_members(cls)
+        yield from _generator_fixtures(cls, cls.__name__, members.keys() & _CLASS_FIXTURES)
+        if cls not in generated and any(name.startswith("test") for name in members):
+            if cls.__module__ not in sources:
+                sources[cls.__module__] = SourceFile.of(sys.modules.get(cls.__module__))
+            if own_source := sources[cls.__module__]:
+                yield from _lost_methods(cls, own_source)
+                yield from _unused_members(cls, own_source)
+    if source and _may_have_lost_tests(source.code, vars(module), running_line):
+        scope = _Scope(source, source.tree.body, module, templates)
+        yield from scope.lost_tests(running_line)
+
+
+def _name_collisions(
+    module: types.ModuleType, instantiations: Sequence[Instantiation]
+) -> Iterator[LostTest]:
+    """Find the classes that a generated class replaced, and those that replaced one."""
+    template_of = {cls: each.template for each in instantiations for cls in each.generated}
+    for template, generated, replaced in instantiations:
+        for cls, before in zip(generated, replaced, strict=True):
+            name, after = cls.__name__, vars(module).get(cls.__name__)
+            origin = f"the class that is generated from {template.__name__}"
+            if (
+                isinstance(before, type)
+                and before.__module__ == module.__name__  # An imported class runs in its own file.
+                and template_of.get(before) is not template
+                and before not in cls.__mro__
+                and has_tests(before)
+            ):
+                complaint = f"is replaced by {origin}, so its tests never run.\nRename one of them."
+                yield LostTest(name, "", complaint)
+            if after is None or (
+                isinstance(after, type) and (after in template_of or cls in after.__mro__)
+            ):
+                continue
+            complaint = f"replaces {origin}, so its tests never run.\nRename one of them."
+            yield LostTest(name, "", complaint)
+
+
+def _generator_fixtures(
+    holder: object, class_name: str, names: Iterable[str]
+) -> Iterator[LostTest]:
+    for name in sorted(names):
+        fixture = getattr(holder, name, None)
+        if inspect.isgeneratorfunction(fixture) or inspect.isasyncgenfunction(fixture):
+            complaint = "is a generator, so its body never runs.\nUse a cleanup in place of yield."
+            place = place_of(fixture.__code__.co_filename, fixture.__code__.co_firstlineno)
+            yield LostTest(class_name, name, complaint, place)
+
+
+def _unused_members(cls: type, source: SourceFile) -> Iterator[LostTest]:
+    """Report the nested test classes and the async fixtures that nothing would call."""
+    if not is_case(cls):
+        return
+    complaints = {}
+    for name, member in own_members(cls).items():
+        if name in _ASYNC_FIXTURES and not any(map(awaits_tests, (cls, *cls.__subclasses__()))):
+            complaints[name] = "is never called.\nDerive the class from IsolatedAsyncioTestCase."
+        elif (
+            name.startswith("Test")
+            and is_case(member)
+            and member.__qualname__ == f"{cls.__qualname__}.{name}"
+            and has_tests(member)
+            and not member.__subclasses__()
+        ):
+            complaints[name] = "is inside a class, so it never runs.\nCorrect its indentation."
+    if complaints:
+        nodes = ast.walk(source.tree)
+        used = {_name(node) for node in nodes if isinstance(node, ast.Name | ast.Attribute)}
+        for name in sorted(complaints.keys() - used):
+            yield LostTest(cls.__name__, name, complaints[name])
+
+
+def _lost_methods(cls: type, source: SourceFile) -> Iterator[LostTest]:
+    for body in source.class_bodies.get(cls.__qualname__, ()):
+        if _may_have_lost_tests(body, own_members(cls)) and (node := source.class_statement(body)):
+            yield from _Scope(source, node.body, cls).lost_tests()
+
+
+def _may_have_lost_tests(
+    body: types.CodeType, members: Mapping[str, Any], running_line: int | None = None
+) -> bool:
+    """Say whether a module or a class may have lost a test, without parsing its source."""
+    if any(code.co_name.startswith(("test", "Test")) for code in defined_in_loops(body)):
+        return True
+    seen = set()
+    for code in code_in(body):
+        name = code.co_name
+        if code.co_flags & inspect.CO_OPTIMIZED:
+            if _has_nested_test(code):
+                return True
+            if not name.startswith("test"):
+                continue
+        if name in seen or (running_line and code.co_firstlineno > running_line):
+            return True
+        seen.add(name)
+        if name in members and not _is_defined_by(members[name], code, members.get("__name__")):
+            return True
+    return False
+
+
+def _has_nested_test(function: types.CodeType) -> bool:
+    return types.CodeType in map(type, function.co_consts) and any(
+        code.co_name.startswith("test") and code.co_varnames[:1] == ("self",)
+        for code in code_in(function)
+    )
+
+
+def _is_defined_by(member: Any, code: types.CodeType, module_name: str | None) -> bool:
+    if issubclass(type(member), type):
+        return member.__name__ == code.co_name and module_name in (None, member.__module__)
+    while type(member) is types.FunctionType and hasattr(member, "__wrapped__"):
+        member = member.__wrapped__
+    return (
+        type(member) is types.FunctionType
+        and member.__code__.co_name == code.co_name
+        and member.__code__.co_firstlineno == code.co_firstlineno
+    )
+
+
+class _Scope:
+    """The statements of a module or a class, beside the object that they made."""
+
+    def __init__(
+        self,
+        source: SourceFile,
+        body: list[ast.stmt],
+        holder: types.ModuleType | type,
+        templates: Iterable[type] = (),
+    ) -> None:
+        self._path, self._holder = source.path, holder
+        self._class_name = holder.__name__ if isinstance(holder, type) else ""
+        self._members = own_members(holder) if isinstance(holder, type) else vars(holder)
+        self._templates = {template.__name__: template for template in templates}
+        self._statements = statements_of_scope(body)
+        self._loops = [node for node in body if isinstance(node, ast.For)]
+        self._bindings: dict[str, list[int]] = {}
+        for index, statement in enumerate(self._statements):
+            for name in statement.bound_names():
+                self._bindings.setdefault(name, []).append(index)
+
+    def lost_tests(self, running_line: int | None = None) -> Iterator[LostTest]:
+        for index, statement in enumerate(self._statements):
+            node = statement.node
+            if isinstance(node, FUNCTIONS):
+                yield from self._nested_tests(node)
+            if not (isinstance(node, Definition) and self._is_test(node)):
+                continue
+            if running_line is None or node.lineno <= running_line:
+                if (
+                    lost := self._shadowed(index, node)
+                    or self._transformed(node)
+                    or self._in_loop(node)
+                ):
+                    yield lost
+            elif not statement.branches:
+                complaint = (
+                    f"is defined after line {running_line} has run the tests.\n"
+                    "Move that call to the end of the file."
+                )
+                yield self._lost(node, complaint)
+
+    def _lost(self, node: Definition, complaint: str, *, is_error: bool = True) -> LostTest:
+        names = (node.name, "") if isinstance(node, ast.ClassDef) else (self._class_name, node.name)
+        return LostTest(*names, complaint, place_of(self._path, node.lineno), is_error)
+
+    def _is_test(self, node: Definition) -> bool:
+        if not isinstance(node, ast.ClassDef):
+            return node.name.startswith("test") and "overload" not in map(
+                _name, node.decorator_list
+            )
+        if self._class_name:  # No runner looks for a class inside a TestCase.
+            return False
+        bases = [base for base in map(self._value_of, node.bases) if isinstance(base, type)]
+        methods = (each.node for each in statements_of_scope(node.body))
+        defines_tests = any(isinstance(m, FUNCTIONS) and m.name.startswith("test") for m in methods)
+        is_collected = node.name.startswith("Test") or any(map(is_case, bases))
+        return is_collected and (defines_tests or any(map(has_tests, bases)))
+
+    def _value_of(self, node: ast.expr) -> object:
+        if isinstance(node, ast.Attribute):
+            return getattr(self._value_of(node.value), node.attr, None)
+        if isinstance(node, ast.Name):
+            return self._members.get(node.id, self._templates.get(node.id))
+        return None
+
+    def _shadowed(self, index: int, node: Definition) -> LostTest | None:
+        """Report a definition whose name a later statement takes, before anything has used it."""
+        statement = self._statements[index]
+        for later_index in self._bindings[node.name] + self._star_imports_of(node.name):
+            later = self._statements[later_index]
+            is_certain = later.runs_whenever(statement)
+            if later_index <= index or not (is_certain or self._has_replaced(later, statement)):
+                continue
+            if _wraps_under_same_name(later.node, node.name):
+                continue
+            between = self._statements[index + 1 : later_index]
+            between = [s for s in between if not _wraps_under_same_name(s.node, node.name)]
+            if (
+                _removes_on_purpose(later.node, node)
+                or any(_keeps_in_use(each.node, node.name) for each in between)
+                or self._is_reachable(node)
+            ):
+                return None
+            complaint = (
+                f"never runs, because line {later.node.lineno} uses the same name.\n"
+                "Rename or remove one of the two."
+            )
+            return self._lost(node, complaint, is_error=is_certain)
+        return None
+
+    def _in_loop(self, node: Definition) -> LostTest | None:
+        """Report a definition that each turn of a loop replaces."""
+        loop = next((loop for loop in self._loops if node in loop.body), None)
+        if loop is None or not self._is_unused(node, loop.body):
+            return None
+        complaint = (
+            "is defined in a loop, and only its last definition runs.\n"
+            "Use @parametrize, or store each definition under a name of its own."
+        )
+        return self._lost(node, complaint)
+
+    def _is_unused(self, node: Definition, around: list[ast.stmt]) -> bool:
+        """Say whether nothing uses a definition. A decorator that registers it is a use."""
+        is_named = not names_read_in(around).isdisjoint({node.name, "locals", "vars", "globals"})
+        return not is_named and all(map(self._only_marks, node.decorator_list))
+
+    def _star_imports_of(self, name: str) -> list[int]:
+        """Return the last ``import *``, if the name has ended up as another module's."""
+        module = getattr(self._members.get(name), "__module__", self._holder.__name__)
+        is_imported = getattr(sys.modules.get(module), name, None) is self._members.get(name)
+        is_foreign = is_imported and module != self._holder.__name__
+        return self._bindings.get("*", [])[-1:] if is_foreign else []
+
+    def _has_replaced(self, later: Statement, statement: Statement) -> bool:
+        """Say whether a conditional definition has run after one that certainly did."""
+        definitions = (n for n in statements_in([later.node]) if isinstance(n, FUNCTIONS))
+        return statement.runs_whenever(later) and any(map(self._is_reachable, definitions))
+
+    def _transformed(self, node: Definition) -> LostTest | None:
+        """Report a definition that a decorator has turned into something that is not collected."""
+        if node.name not in self._members:
+            return None
+        value = self._members[node.name]
+        is_decorated = bool(node.decorator_list) and len(self._bindings[node.name]) == 1
+        if isinstance(node, ast.ClassDef):
+            wraps_it = any(each.__name__ == node.name for each in wrapped_by(value))
+            if isinstance(value, type) or not (is_decorated or wraps_it):
+                return None
+            remedy = "Put that decorator on each test instead."
+        else:
+            if not is_decorated or callable(getattr(self._holder, node.name, None)):
+                return None
+            if self._is_reachable(node) or (value is not None and _gives_a_value(node)):
+                return None  # Its cases have other names, or it is a property or a fixture.
+            remedy = "The decorator must return a function."
+        kind = "None" if value is None else f"a {type(value).__name__}"
+        return self._lost(node, f"never runs, because a decorator turned it into {kind}.\n{remedy}")
+
+    def _nested_tests(self, outer: ast.FunctionDef | ast.AsyncFunctionDef) -> Iterator[LostTest]:
+        """Report a method that is indented into the function above it."""
+        for node, _ in statements_of_scope(outer.body):
+            if (
+                isinstance(node, FUNCTIONS)
+                and node.name.startswith("test")
+                and [argument.arg for argument in node.args.args[:1]] == ["self"]
+                and self._is_unused(node, outer.body)
+            ):
+                complaint = (
+                    f"never runs, because it is defined inside {outer.name} and is not called.\n"
+                    "Correct its indentation."
+                )
+                yield self._lost(node, complaint)
+
+    def _only_marks(self, decorator: ast.expr) -> bool:
+        while isinstance(decorator, ast.Call | ast.Attribute):
+            decorator = decorator.func if isinstance(decorator, ast.Call) else decorator.value
+        module = sys.modules.get(getattr(self._holder, "__module__", ""), self._holder)
+        root = vars(module).get(_name(decorator))
+        home = root.__name__ if inspect.ismodule(root) else getattr(root, "__module__", "")
+        return str(home).partition(".")[0] in ("devtest", "unittest", "pytest")
+
+    def _is_reachable(self, node: Definition) -> bool:
+        return identity_of(node) in self._reachable
+
+    @functools.cached_property
+    def _reachable(self) -> set[tuple[str, int]]:
+        """The functions that the tests of this scope are made of."""
+        tests = [v for name, v in self._members.items() if name.startswith("test") and callable(v)]
+        holder = self._holder
+        subclasses: list[type] = type.__subclasses__(holder) if isinstance(holder, type) else []
+        for cls in (*subclasses, *filter(is_case, self._members.values())):
+            tests += [v for name, v in own_members(cls).items() if name.startswith("test")]
+        functions = (each for test in tests for each in wrapped_by(test))
+        codes = (each.__code__ for each in functions if isinstance(each, types.FunctionType))
+        return {(code.co_name, code.co_firstlineno) for code in codes}
+
+
+def _name(node: ast.expr) -> str:
+    """Return ``b`` for ``b`` and for ``a.b``."""
+    return getattr(node, "id", None) or getattr(node, "attr", "")
+
+
+def _wraps_under_same_name(statement: ast.stmt, name: str) -> bool:
+    """Recognise ``name = decorator(name)``."""
+    match statement:
+        case ast.Assign([ast.Name(target)], value):
+            return target == name and name in names_read_in([value])
+    return False
+
+
+def _removes_on_purpose(later: ast.stmt, node: Definition) -> bool:
+    """Say whether a statement deletes a definition, repeats it exactly, or builds on it."""
+    if isinstance(later, ast.Delete) or ast.dump(later) == ast.dump(node):
+        return True
+    if isinstance(later, ast.Assign) and isinstance(later.value, ast.Constant):
+        return later.value.value is None
+    return _keeps_in_use(later, node.name)
+
+
+def _keeps_in_use(statement: ast.stmt, name: str) -> bool:
+    """Say whether a statement may keep the object ``name`` in use, such as by deriving from it."""
+    parts: list[ast.AST] = [statement]
+    if isinstance(statement, Definition):
+        parts = [*statement.decorator_list, *getattr(statement, "bases", ())]
+    elif isinstance(statement, ast.Expr) and isinstance(call := statement.value, ast.Call):
+        if _name(call.func) in ("instantiate_parametrized_tests", "setattr"):
+            parts = [*call.args[1:]]  # These change their first argument in place.
+    elif isinstance(statement, ast.Assign):
+        parts = [statement.value]
+    return name in names_read_in(parts)
+
+
+def _gives_a_value(function: ast.FunctionDef | ast.AsyncFunctionDef) -> bool:
+    """Say whether a function returns or yields something, or is an abstract one."""
+    nodes = Counter(type(node) for node in ast.walk(function) if getattr(node, "value", None))
+    is_empty = all(
+        isinstance(each, ast.Pass | ast.Raise) or _is_text(each) for each in function.body
+    )
+    return bool(nodes[ast.Return] or nodes[ast.Yield]) or is_empty
+
+
+def _is_text(statement: ast.stmt) -> bool:
+    return isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Constant)

@@ -1,0 +1,253 @@
+"""Failures that are raised where no test can catch them, and that Python would only print.
+
+These are an exception that ends a thread or a future whose result nobody asks for, an assertion in
+an asyncio task or a finalizer, and a coroutine that is never awaited. Each is charged to the test
+or fixture that is running when it is noticed. The hooks call the ones that they replace, and record
+nothing while no test runs.
+"""
+
+import atexit
+import contextlib
+import functools
+import os
+import sys
+import threading
+import time
+import traceback
+import warnings
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from types import CodeType
+from typing import Any
+
+from devtest._base.introspection import is_project_file, place_of
+from devtest.errors import UsageError
+
+__tracebackhide__ = True
+
+_Observer = Callable[..., None]
+
+_SECONDS_FOR_THREADS = 5.0
+
+_failures: list[Exception] = []
+_failed_futures: dict[object, tuple[Exception, tuple[CodeType, ...]]] = {}
+"""The exception of each, and the functions that it passed through."""
+_read_routes: set[tuple[CodeType, ...]] = set()
+_watchers = 0
+_thread_hook: object = None
+_unraisable_hook: object = None
+
+
+def start_watching() -> None:
+    """Record failures until the matching call of ``stop_watching``."""
+    global _watchers
+    _watchers += 1
+    install_hooks()
+
+
+def install_hooks() -> None:
+    """Put the hooks in place. Call it again after something may have replaced them."""
+    global _thread_hook, _unraisable_hook
+    if threading.excepthook is not _thread_hook:
+        _thread_hook = threading.excepthook = _hook_for_threads(threading.excepthook)
+        _hook_coroutines_and_futures()
+    if sys.unraisablehook is not _unraisable_hook:
+        _unraisable_hook = sys.unraisablehook = _hook_for_finalizers(sys.unraisablehook)
+
+
+def stop_watching() -> None:
+    """Stop recording, unless a thread is still at work: its failure must then fail the exit."""
+    global _watchers
+    if _watchers == 1 and threading.active_count() > 1 and _busy_threads():
+        atexit.register(_fail_at_exit, os.getpid())
+    else:
+        _watchers -= 1
+
+
+@contextlib.contextmanager
+def watching() -> Iterator[None]:
+    start_watching()
+    try:
+        yield
+    finally:
+        stop_watching()
+
+
+def take_failures() -> list[Exception]:
+    """Return what has failed since the last call."""
+    taken = [_failures.pop(0) for _ in range(len(_failures))]
+    for future in list(_failed_futures):
+        error, route = _failed_futures.pop(future)
+        if route not in _read_routes:
+            _add_note(error, "Raised in a future whose result nobody asked for.")
+            taken.append(error)
+    _read_routes.clear()
+    return taken
+
+
+def first_failure() -> Exception | None:
+    """Return the first failure since the last call, with a note on the next few."""
+    if not ((_failures or _failed_futures) and (taken := take_failures())):
+        return None
+    for other in taken[1:4]:
+        _add_note(taken[0], f"Also raised: {other!r}")
+    return taken[0]
+
+
+def raise_failure() -> None:
+    """Raise the first failure since the last call, if there is one."""
+    if (_failures or _failed_futures) and (failure := first_failure()):
+        raise failure
+
+
+def wait_for_threads() -> None:
+    """At the end of a run, give the threads that tests left running a while to finish.
+
+    The wait is bounded, since the program may stop them only after the run. A later failure still
+    reaches the exit status, but not the reports.
+    """
+    deadline = time.monotonic() + _SECONDS_FOR_THREADS
+    while (busy := _busy_threads()) and time.monotonic() < deadline:
+        busy[0].join(0.01)
+
+
+def _busy_threads() -> list[threading.Thread]:
+    """Return the threads that Python waits for at exit, except the idle ones of an executor."""
+    frames = sys._current_frames()
+    return [
+        thread
+        for thread in threading.enumerate()
+        if not thread.daemon
+        and thread not in (threading.current_thread(), threading.main_thread())
+        and (frame := frames.get(thread.ident or 0))
+        and frame.f_globals.get("__name__") != "concurrent.futures.thread"
+        and not type(thread).__module__.startswith("concurrent.futures.")
+    ]
+
+
+def _fail_at_exit(pid: int) -> None:
+    if os.getpid() == pid and (failures := take_failures()):
+        print(f"FAILED: a thread raised {failures[0]!r} after its test ended.", file=sys.stderr)
+        for stream in (sys.stdout, sys.stderr):
+            stream.flush()
+        os._exit(1)
+
+
+def _record(error: Exception, note: str) -> None:
+    if _watchers and not any(error is each for each in _failures):
+        _add_note(error, note)
+        _failures.append(error)
+
+
+def _add_note(error: Exception, note: str) -> None:
+    with contextlib.suppress(AttributeError, TypeError):  # It may be frozen.
+        error.add_note(note)
+
+
+def _is_failure(error: object) -> bool:
+    return isinstance(error, AssertionError | UsageError)
+
+
+def _hook_for_threads(previous: Callable[[Any], object]) -> Callable[[Any], None]:
+    home = str(getattr(getattr(previous, "func", previous), "__module__", ""))
+    # A hook that the user has set is there to deal with the errors of threads.
+    is_handled = previous is not threading.__excepthook__ and not home.startswith("_pytest.")
+
+    def hook(arguments: Any) -> None:
+        error, thread = arguments.exc_value, arguments.thread
+        if type(error).__module__ == "builtins" and type(error).__name__ == "Failed":  # pytest's.
+            error = AssertionError(str(error)).with_traceback(error.__traceback__)
+        is_expected = is_handled or _pytest_ignores_threads()
+        if _is_failure(error) or (_is_projects_error(error) and not is_expected):
+            _record(error, f"Raised in the thread {getattr(thread, 'name', thread)!r}.")
+        previous(arguments)
+
+    return hook
+
+
+def _is_projects_error(error: object) -> bool:
+    """Say whether an exception came through the project's code, and not only through libraries.
+
+    A library may have threads of its own, such as for telemetry, whose errors fail no test.
+    """
+    if not isinstance(error, Exception) or type(error).__name__ == "SkipTest":
+        return False
+    files = {code.co_filename for code in _route_of(error)}
+    return files == {threading.__file__} or any(map(is_project_file, files))
+
+
+def _route_of(error: BaseException) -> tuple[CodeType, ...]:
+    return tuple(frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__))
+
+
+def _pytest_ignores_threads() -> bool:
+    ignored = (category for action, _, category, *_ in warnings.filters if action == "ignore")
+    return any("PytestUnhandledThreadExceptionWarning" in repr(each) for each in ignored)
+
+
+def _hook_for_finalizers(previous: Callable[[Any], object]) -> Callable[[Any], None]:
+    def hook(arguments: Any) -> None:
+        if _is_failure(arguments.exc_value):
+            _record(arguments.exc_value, "Raised in a finalizer or a callback.")
+        previous(arguments)
+
+    return hook
+
+
+@functools.cache
+def _hook_coroutines_and_futures() -> None:
+    """None of these has a public hook that works whatever the warning filters and the logging."""
+    _intercept(warnings, "_warn_unawaited_coroutine", before=_note_unawaited)
+    _intercept(Future, "set_exception", before=_note_failed_future)
+    _intercept(Future, "result", after=_note_read_future)
+    _intercept(Future, "exception", after=_note_read_future)
+    if asyncio := sys.modules.get("asyncio"):  # torch imports it.
+        _intercept(asyncio.BaseEventLoop, "default_exception_handler", before=_note_failed_task)
+
+
+def _intercept(
+    owner: object, name: str, *, before: _Observer | None = None, after: _Observer | None = None
+) -> None:
+    """Show the arguments of each call of a function to an observer, while tests run."""
+    if original := getattr(owner, name, None):
+
+        @functools.wraps(original)
+        def observed(*args: Any, **kwargs: Any) -> Any:
+            if before and _watchers:
+                before(*args, **kwargs)
+            try:
+                return original(*args, **kwargs)
+            finally:
+                if after and _watchers:
+                    after(*args, **kwargs)
+
+        setattr(owner, name, observed)
+
+
+def _note_unawaited(coroutine: Any) -> None:
+    code = coroutine.cr_code
+    # A skip decorator's wrapper has the name of the user's function.
+    if is_project_file(code.co_filename) or coroutine.cr_frame.f_globals.get("__unittest"):
+        error = UsageError(
+            f"{coroutine.__qualname__} is async and was never awaited, so its body never ran.\n"
+            "Await it, make it a plain def, or close() it if that is intended.   "
+            f"({place_of(code.co_filename, code.co_firstlineno)})"
+        )
+        _failures.append(error)
+
+
+def _note_failed_future(future: object, exception: Any) -> None:
+    was_raised = getattr(exception, "__traceback__", None) or getattr(exception, "__cause__", None)
+    if was_raised and (_is_failure(exception) or _is_projects_error(exception)):
+        _failed_futures[future] = exception, _route_of(exception)
+
+
+def _note_read_future(future: object, timeout: object = None) -> None:
+    """A caller stops at the first failed future, which so stands for all that fail alike."""
+    if future in _failed_futures:
+        _read_routes.update(route for _, route in list(_failed_futures.values()))
+
+
+def _note_failed_task(loop: object, context: dict[str, Any]) -> None:
+    if _is_failure(error := context.get("exception")):
+        _record(error, "Raised in an asyncio task or callback that nobody awaited.")  # type: ignore[arg-type]

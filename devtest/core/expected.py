@@ -1,0 +1,224 @@
+"""Running a test as the expectations of its device say."""
+
+import contextlib
+import re
+import sys
+import unittest
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from devtest._base import settings
+from devtest._base.events import Use
+from devtest.compare.comparison import Rules
+from devtest.compare.tolerance import Override
+from devtest.core import faults
+from devtest.core.marks import device_type_of
+from devtest.core.referee import ExcInfo
+from devtest.core.samples import SampleLog
+from devtest.devices.expected import tables_for
+from devtest.errors import KnownFailure, UsageError
+from devtest.expectations.entries import (
+    SKIP,
+    TOLERANCE,
+    XFAIL,
+    Candidate,
+    Entry,
+    Key,
+    endings_of,
+    names_of,
+)
+from devtest.tensors.dtype_sets import dtype_name
+
+__unittest = __tracebackhide__ = True
+
+_VERDICTS = ("addExpectedFailure", "addSuccess", "addSkip")
+"""Of those that the passes had, the first is the test's."""
+
+
+def entries_for(test: unittest.TestCase, result: Any = None) -> list[Entry]:
+    """Return the entries that are about this test. One without a device has none."""
+    variant = getattr(getattr(test, test._testMethodName, None), "variant", None)
+    device = variant and variant.site.device_type
+    device = device or device_type_of(test, variant.arguments if variant else {})
+    if not (device and (tables := tables_for(device))):
+        return []
+    cls, options = type(test), settings.run_options()
+    classes, tests = {cls.__name__}, {test._testMethodName}
+    ops, dtypes = frozenset[str](), frozenset[str]()
+    if variant:
+        classes.add(variant.site.class_name)
+        tests.add(variant.site.test_name)
+        ops = frozenset(variant.operator_names)
+        dtypes = frozenset(dtype_name(d) for d in variant.dtypes if isinstance(d, torch.dtype))
+    # The file that is being run, which may have imported the class.
+    module = sys.modules.get(options.module if options.command else cls.__module__)
+    file = getattr(module, "__file__", None) or ""
+    if hasattr(result, "nodeid"):  # pytest's item, whose name has pytest's own parameters too.
+        tests.add(result.name)
+        file = str(result.path)
+    candidate = Candidate(names_of(classes, tests), endings_of(file), ops, dtypes)
+    return [entry for table in tables for entry in table.entries_for(candidate, device)]
+
+
+def skip_among(entries: list[Entry]) -> Entry | None:
+    return next((entry for entry in entries if entry.kind == SKIP and not entry.samples), None)
+
+
+class Excuser:
+    """A stand-in for a ``TestResult`` that lets through only the failures that no entry expects.
+
+    A sample with entries of its own is run apart from the others, so that its failure cannot hide
+    theirs and its tolerance cannot loosen theirs.
+    """
+
+    def __init__(self, test: Any, result: Any, entries: list[Entry]) -> None:
+        self._test, self._result, self._entries = test, result, entries
+        self._in_force: list[Entry] = []
+        self._used: dict[Key, Entry] = {}
+        self._excused: dict[Key, BaseException] = {}
+        self._passed: set[Key] = set()
+        self._verdicts: dict[str, tuple[Any, ...]] = {}
+        self._is_red = False
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._result, name)
+
+    def run(self, run_once: Callable[[Any], object]) -> None:
+        self._result.startTest(self._test)
+        try:
+            if skip := skip_among(self._entries):
+                self._verdicts["addSkip"] = (skip.reason,)
+                self._used = {entry.key: entry for entry in self._entries}
+            else:
+                self._run_passes(run_once)
+            self._conclude()
+        finally:
+            self._result.stopTest(self._test)
+
+    def _run_passes(self, run_once: Callable[[Any], object]) -> None:
+        general = [entry for entry in self._entries if not entry.samples]
+        apart = {number for entry in self._entries for number in entry.samples}
+        before = SampleLog.totals.copy()
+        self._run_pass(run_once, general, lambda number: number not in apart)
+        self._used.update({entry.key: entry for entry in general})
+        takes_samples = SampleLog.totals != before
+        for sample in sorted(apart) if takes_samples else ():
+            own = [entry for entry in self._entries if sample in entry.samples]
+            drawn = SampleLog.totals["drawn"]
+            if skip := next((entry for entry in own if entry.kind == SKIP), None):
+                self._verdicts["addSkip"] = (skip.reason,)
+            elif not faults.standing_fault():
+                self._run_pass(run_once, general + own, sample.__eq__)
+            if skip or SampleLog.totals["drawn"] > drawn:
+                self._used.update({entry.key: entry for entry in own})
+
+    def _run_pass(
+        self, run_once: Callable[[Any], object], entries: list[Entry], takes: Callable[[int], bool]
+    ) -> None:
+        self._in_force = entries
+        previous, SampleLog.restriction = SampleLog.restriction, takes
+        try:
+            with _loosened(self._test, [entry for entry in entries if entry.kind == TOLERANCE]):
+                run_once(self)
+        finally:
+            SampleLog.restriction = previous
+
+    def _conclude(self) -> None:
+        passed = self._passed - self._excused.keys()
+        stale = [
+            e for key, e in self._used.items() if key in passed and e.fields.get("strict", True)
+        ]
+        reasons = [self._used[key].reason for key in self._excused if key in self._used]
+        if hasattr(self._result, "note_expectations"):
+            uses = tuple(Use(*key, passed=key in passed) for key in self._used)
+            self._result.note_expectations(uses, self._account(stale))
+        if self._is_red:
+            return
+        under_pytest = hasattr(self._result, "nodeid")
+        if stale or "addUnexpectedSuccess" in self._verdicts:
+            self._result.addUnexpectedSuccess(self._test, *[self._account(stale)] * under_pytest)
+        elif self._excused:
+            known = KnownFailure("; ".join(dict.fromkeys(reasons)))
+            known.__cause__ = next(iter(self._excused.values()))
+            info = (KnownFailure, known, None)
+            self._result.addExpectedFailure(self._test, info, *[str(known)] * under_pytest)
+        elif verdict := next((name for name in _VERDICTS if name in self._verdicts), None):
+            getattr(self._result, verdict)(self._test, *self._verdicts[verdict])
+
+    def _account(self, stale: list[Entry]) -> str:
+        """Say which entries are out of date, or else how the test was spared."""
+        if stale:
+            return "\n".join(
+                f"It passed, though {entry.path} expects it to fail: {entry.reason}\n"
+                "Remove the entry, or run with --update-expectations."
+                for entry in stale
+            )
+        return "; ".join(
+            f"{entry.kind}{f' for sample {entry.samples}' * bool(entry.samples)}: {entry.reason}"
+            for entry in self._used.values()
+            if entry.kind != XFAIL
+        )
+
+    def _excuses(self, info: ExcInfo) -> bool:
+        error = info[1]
+        if not (isinstance(error, UsageError) or faults.standing_fault()):
+            text = f"{type(error).__name__}: {error}"
+            for entry in self._in_force:
+                if entry.kind == XFAIL and re.search(entry.fields.get("error", ""), text):
+                    self._excused.setdefault(entry.key, error)
+                    return True
+        self._is_red = True
+        return False
+
+    def startTest(self, test: unittest.TestCase) -> None:
+        """The passes are one test."""
+
+    stopTest = startTest
+
+    def addSuccess(self, test: unittest.TestCase) -> None:
+        self._verdicts["addSuccess"] = ()
+        self._passed.update(entry.key for entry in self._in_force if entry.kind == XFAIL)
+
+    def addSkip(self, test: unittest.TestCase, reason: str) -> None:
+        if test is self._test:
+            self._verdicts.setdefault("addSkip", (reason,))
+        else:
+            self._result.addSkip(test, reason)
+
+    def addExpectedFailure(self, test: unittest.TestCase, error: ExcInfo) -> None:
+        self._verdicts["addExpectedFailure"] = (error,)
+
+    def addUnexpectedSuccess(self, test: unittest.TestCase) -> None:
+        self._verdicts["addUnexpectedSuccess"] = ()
+
+    def addFailure(self, test: unittest.TestCase, error: ExcInfo) -> None:
+        if not self._excuses(error):
+            self._result.addFailure(test, error)
+
+    def addError(self, test: unittest.TestCase, error: ExcInfo) -> None:
+        if not self._excuses(error):
+            self._result.addError(test, error)
+
+    @property
+    def addSubTest(self) -> Callable[[Any, Any, ExcInfo | None], object]:
+        """A property, since unittest runs subtests differently if the real result lacks this."""
+        add = self._result.addSubTest
+        return lambda test, sub, error: (error and self._excuses(error)) or add(test, sub, error)
+
+
+@contextlib.contextmanager
+def _loosened(test: Any, entries: list[Entry]) -> Iterator[None]:
+    if not entries:
+        yield
+        return
+    rtol, atol = (max(entry.fields.get(key, 0) for entry in entries) for key in ("rtol", "atol"))
+    previous = Rules.floor, test.precision, test.rel_tol
+    Rules.floor = Override(rtol, atol, f"{entries[0].path} ({entries[0].reason})")
+    # Helpers that compare in their own way go by these two.
+    test.precision, test.rel_tol = max(test.precision, atol), max(test.rel_tol, rtol)
+    try:
+        yield
+    finally:
+        Rules.floor, test.precision, test.rel_tol = previous

@@ -1,0 +1,193 @@
+"""The two calls that turn a class of templates into tests."""
+
+import types
+import weakref
+from collections.abc import Iterable, Iterator, MutableMapping
+from typing import Any, NamedTuple, TypeVar
+
+from devtest._base.introspection import parameter_names
+from devtest.core.accounting import note_generated
+from devtest.core.generation.axes import Axis, Site
+from devtest.core.generation.conditions import Condition
+from devtest.core.generation.device_case import DeviceTypeTestBase, base_for
+from devtest.core.generation.foreign import all_marks
+from devtest.core.generation.metaclass import GeneratedClass, claim_names, metaclass_for
+from devtest.core.generation.variants import variants_of
+from devtest.core.marks import (
+    Context,
+    Function,
+    Mark,
+    class_marks,
+    copy_of,
+    marks_of,
+    resolve,
+    with_hidden_marks,
+)
+from devtest.core.seeding import set_rng_seed
+from devtest.devices import selection
+from devtest.devices.device_type import DeviceType
+from devtest.devices.registry import prepare
+from devtest.errors import UsageError
+
+C = TypeVar("C", bound=type)
+
+_instantiated: weakref.WeakSet[type] = weakref.WeakSet()
+
+
+def instantiate_device_type_tests(
+    generic_test_class: type,
+    scope: MutableMapping[str, Any],
+    except_for: selection.Names = None,
+    only_for: selection.Names = None,
+    include_lazy: bool = False,
+    allow_mps: bool = False,
+    allow_xpu: bool = False,
+) -> None:
+    """Replace a template class in ``scope`` by one class for each selected device type.
+
+    ``TestFoo.test_bar`` becomes ``TestFooCPU.test_bar_cpu``, and so on. The template class is
+    not changed, and its inherited templates are instantiated too. The lazy, MPS and XPU types
+    are used only by a class that opts in.
+    """
+    template = generic_test_class
+    if not isinstance(template, type) or not isinstance(scope, MutableMapping):
+        raise UsageError(
+            f"instantiate_device_type_tests was given {template!r} and a {type(scope).__name__}.\n"
+            "Write instantiate_device_type_tests(TheClass, globals())."
+        )
+    opt_ins = {"lazy": include_lazy, "mps": allow_mps, "xpu": allow_xpu}
+    opted_in = [name for name in opt_ins if opt_ins[name]]
+    only_for = selection.parse_names(only_for, "only_for")
+    except_for = selection.parse_names(except_for, "except_for")
+    selected = selection.select(only_for, except_for, opted_in)
+    _instantiated.add(template)
+    templates = dict(_device_templates(template))
+    for name, test in templates.items():
+        for mark in marks_of(test):
+            if isinstance(mark, Axis):
+                mark.audit(template.__name__, name, templates, scope)
+    if scope.get(template.__name__) is template:
+        del scope[template.__name__]
+    classes = [
+        _generate_class(template, templates, each, scope.get("__name__")) for each in selected
+    ]
+    note_generated(scope, template, classes)
+    scope.update({generated.__name__: generated for generated in classes})
+
+
+def note_instantiated(cls: type) -> None:
+    """Record a class that generates its own variants."""
+    _instantiated.add(cls)
+
+
+def instantiate_parametrized_tests(generic_cls: C) -> C:
+    """Replace each ``@parametrize`` template of a class by its variants, in place.
+
+    It returns the class, so that it also serves as a decorator.
+    """
+    if generic_cls in _instantiated:  # Its parameters have been expanded for each device.
+        return generic_cls
+    on_class = class_marks(generic_cls)
+    everywhere = _has_axis(on_class)
+    variants = []
+    for name, owner, test in tests_of(generic_cls):
+        if everywhere or _has_axis(all_marks(test)):
+            variants += variants_of(Site(generic_cls.__name__, name, None, test), on_class)
+            if owner is generic_cls:
+                delattr(generic_cls, name)
+            if hasattr(generic_cls, name):  # It is inherited, and only a callable is collected.
+                setattr(generic_cls, name, None)
+    for variant in claim_names(generic_cls, variants, vars(generic_cls)):
+        variant.install()
+    return generic_cls
+
+
+def get_device_type_test_bases() -> list[type[DeviceTypeTestBase]]:
+    """Return a base class for each device type that a template gets when nothing filters them."""
+    return [base_for(device_type) for device_type in selection.defaults()]
+
+
+def _has_axis(marks: Iterable[Mark]) -> bool:
+    return any(isinstance(mark, Axis) for mark in marks)
+
+
+def _members(cls: type) -> dict[str, tuple[type, Any]]:
+    """Return each attribute's defining class and raw value."""
+    return {
+        name: (owner, value)
+        for owner in reversed(cls.__mro__)
+        for name, value in vars(owner).items()
+    }
+
+
+def tests_of(cls: type) -> Iterator[tuple[str, type, Function]]:
+    """Yield the name, the defining class and the function of each test that was not generated."""
+    for name, (owner, value) in _members(cls).items():
+        if name.startswith("test") and not hasattr(value, "variant"):
+            test = getattr(cls, name)
+            if callable(test) and not isinstance(test, type):
+                # A copy, so that what is later done to the template does not reach its tests.
+                yield name, owner, with_hidden_marks(copy_of(test), name, cls)
+
+
+def _device_templates(cls: type) -> Iterator[tuple[str, Function]]:
+    """An inherited test that needs nothing from instantiation keeps its name, as in torch."""
+    everywhere = _has_axis(class_marks(cls))
+    for name, owner, test in tests_of(cls):
+        if (
+            owner in _instantiated
+            or everywhere
+            or _has_axis(all_marks(test))
+            or {"device", "devices"}.intersection(parameter_names(test))
+        ):
+            yield name, test
+
+
+def _generate_class(
+    template: type, templates: dict[str, Function], device_type: DeviceType, module: str | None
+) -> GeneratedClass:
+    name = template.__name__ + device_type.name.upper()
+
+    def setUpClass(cls: Any) -> None:
+        prepare(device_type)
+        set_rng_seed()
+        super(generated, cls).setUpClass()
+
+    members = {
+        "__module__": module or template.__module__,
+        "__qualname__": name,
+        "__doc__": template.__doc__,
+        "device_type": device_type.name,
+        "setUpClass": classmethod(setUpClass),
+        **_class_skip(template, device_type),
+    }
+    metaclass = metaclass_for(type(template))
+    bases = (template, base_for(device_type))
+    generated: Any = types.new_class(
+        name, bases, {"metaclass": metaclass}, lambda ns: ns.update(members)
+    )
+    on_class = class_marks(template)
+    sites = (Site(template.__name__, n, device_type.name, test) for n, test in templates.items())
+    generated.adopt(template, templates, (v for site in sites for v in variants_of(site, on_class)))
+    return generated  # type: ignore[no-any-return]
+
+
+def _class_skip(template: type, device_type: DeviceType) -> dict[str, Any]:
+    """Return unittest's attributes if the whole class is skipped, to spare its ``setUpClass``."""
+    conditions = [mark for mark in class_marks(template) if isinstance(mark, Condition)]
+    context = Context(template.__name__, "", device_type.name, {})
+    names = ("__unittest_skip__", "__unittest_skip_why__") if conditions else ()
+    return {name: _ClassSkip(name, template, conditions, context) for name in names}
+
+
+class _ClassSkip(NamedTuple):
+    """One of those attributes, settled when it is read: a later flag may opt the device in."""
+
+    name: str
+    template: type
+    conditions: list[Condition]
+    context: Context
+
+    def __get__(self, instance: object, owner: type) -> Any:
+        probe = resolve(lambda: None, self.conditions, self.context)
+        return getattr(probe, self.name, getattr(self.template, self.name, False))

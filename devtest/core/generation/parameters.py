@@ -1,0 +1,185 @@
+"""``@parametrize`` and the decorators that go with it."""
+
+import dataclasses
+import functools
+import inspect
+import warnings
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import torch
+
+from devtest._base.settings import split_names
+from devtest.core import calling
+from devtest.core.base import TestCase
+from devtest.core.generation import foreign, numbering
+from devtest.core.generation.axes import Axis, Option, Site
+from devtest.core.marks import Context, Decorate, Decorator, Function, Mark, factory, resolve
+from devtest.errors import UsageError, UsageWarning
+from devtest.tensors.dtype_sets import dtype_name
+
+T = TypeVar("T")
+Adapter = Callable[[str, dict[str, Any]], Iterable[tuple[str, dict[str, Any]] | None] | None]
+
+_NAMED_BY_VALUE = frozenset({int, float, bool, str, torch.dtype})
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class subtest:
+    """One value of ``@parametrize``, with a name or decorators of its own."""
+
+    arg_values: Any
+    name: str | None = None
+    decorators: Sequence[Decorator] | None = ()
+
+
+@factory
+def parametrize(
+    arg_str: str, arg_values: Iterable[Any], name_fn: Callable[..., str] | None = None
+) -> Axis:
+    """Generate one test for each value, or each tuple of values if ``arg_str`` has several names.
+
+    ``@parametrize("n, flag", [(1, True), (2, False)])`` gives ``test_it_n_1_flag_True`` and
+    ``test_it_n_2_flag_False``. Stacked decorators give the product, the outermost named first.
+    """
+    names = split_names(arg_str) if isinstance(arg_str, str) else list(arg_str)
+    if not isinstance(arg_values, Iterable):
+        raise UsageError(f"{arg_values!r} is not iterable.\nPass a list of values.")
+    # An iterator would be spent by the first device.
+    values = arg_values if isinstance(arg_values, Collection) else list(arg_values)
+    return _Parameters(names, values, name_fn)
+
+
+def reparametrize(parametrizer: Axis, adapter_fn: Adapter) -> Axis:
+    """Turn each ``(name, arguments)`` of an axis into those that ``adapter_fn`` yields for it."""
+    return _Adapted(parametrizer, adapter_fn)
+
+
+@factory
+def decorateIf(decorator: Decorator, predicate_fn: Callable[[Mapping[str, Any]], object]) -> Mark:
+    """Apply ``decorator`` to the variants whose arguments, as a dict, satisfy the predicate."""
+    return _DecorateIf(Decorate(decorator, lambda context: predicate_fn(context.arguments)))
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _DecorateIf(Axis):
+    """An axis of one option, because torch's is one, which shows in the name of a lone test."""
+
+    mark: Mark
+    generates_tests = False
+
+    def options(self, site: Site) -> Sequence[Option]:
+        return [Option("", {}, [self.mark])]
+
+    def decorators(self, context: Context) -> Iterable[Decorator]:
+        return self.mark.decorators(context)
+
+    def runs_uninstantiated(self, cls: type, function: Function) -> bool:
+        return True
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Parameters(Axis):
+    names: list[str]
+    values: Collection[Any]
+    name_fn: Callable[..., str] | None
+
+    def __call__(self, target: T) -> T:
+        foreign.take_over(target)
+        return super().__call__(target)
+
+    def options(self, site: Site) -> Sequence[Option]:
+        if not self.names:
+            return [Option("", {})]
+        if len(self.values) == 0:
+            raise UsageError(
+                f"has no values for `{', '.join(self.names)}` in @parametrize, so nothing would "
+                "run.\nGive at least one. A generator is empty once it has been used."
+            )
+        values = numbering.in_fixed_order(self.values, must_differ=self.name_fn is None)
+        options = [self._option(number, value) for number, value in enumerate(values)]
+        if not _NAMED_BY_VALUE.issuperset(map(type, values)):
+            test = f"{site.class_name}.{site.test_name}({', '.join(self.names)})"
+            by_label = sorted(options, key=lambda option: option.label)
+            numbering.note_numbered(test, self, [option.arguments for option in by_label])
+        return options
+
+    def runs_uninstantiated(self, cls: type, function: Function) -> bool:
+        # torch's TestCase passes such a test on its defaults, and real suites have them.
+        if not issubclass(cls, TestCase):
+            return False
+        parameters = inspect.signature(function).parameters.values()
+        return {each.name for each in parameters if each.default is not each.empty} >= {*self.names}
+
+    def decorators(self, context: Context) -> Iterable[Decorator]:
+        return [functools.partial(self._as_subtests, context)]
+
+    def _as_subtests(self, context: Context, function: Function) -> Function:
+        """Run every value within one test, whose class was never instantiated."""
+        options = self.options(Site(*context[:3], function))
+
+        @functools.wraps(function)
+        def test(case: Any = None, /, **given: Any) -> None:
+            error = calling.misuse(function, calling.NEVER_INSTANTIATED)
+            if not self.runs_uninstantiated(type(case), function):
+                raise calling.unexcused(case, error)
+            for option in options:
+                arguments = {**given, **option.arguments}
+                body = resolve(function, option.marks, context._replace(arguments=arguments))
+                with case.subTest(**option.arguments):
+                    calling.checked(case, body)(case, **arguments)
+            warnings.warn(f"{error}\nIts values ran as subtests.", UsageWarning, stacklevel=1)
+
+        return test
+
+    def _option(self, number: int, value: Any) -> Option:
+        label = None
+        marks: Sequence[Mark] = ()
+        if isinstance(value, subtest):
+            label, marks = value.name, tuple(map(Decorate, value.decorators or ()))
+            value = value.arg_values
+        if len(self.names) == 1:
+            arguments = {self.names[0]: value}
+        else:
+            values = list(value) if isinstance(value, Iterable) else [value]
+            if len(values) != len(self.names):
+                raise UsageError(
+                    f"has {len(self.names)} names in @parametrize, but entry {number} is "
+                    f"{value!r}.\nGive one value for each of {', '.join(self.names)}."
+                )
+            arguments = dict(zip(self.names, values, strict=True))
+        if not label and self.name_fn:
+            label = str(self.name_fn(*arguments.values()))
+        elif not label:
+            label = "_".join([_label(name, number, value) for name, value in arguments.items()])
+        return Option(label, arguments, marks)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Adapted(Axis):
+    axis: Axis
+    adapt: Adapter
+
+    def options(self, site: Site) -> Sequence[Option]:
+        adapted = [
+            Option(*entry, option.marks)
+            for option in self.axis.options(site)
+            for entry in self.adapt(option.label, dict(option.arguments)) or ()
+            if entry is not None
+        ]
+        if not adapted:
+            raise UsageError("has a @reparametrize that yields nothing.\nKeep at least one entry.")
+        return adapted
+
+
+def _label(name: str, number: int, value: object) -> str:
+    """Name a value as torch does, since skip lists are keyed on these names."""
+    if isinstance(value, (int, float, str)):
+        return f"{name}_{value!s}"
+    if isinstance(value, torch.dtype):
+        return dtype_name(value)
+    if isinstance(value, torch.device):
+        return str(value)
+    if type(value).__name__ in ("OpInfo", "ModuleInfo"):
+        return str(value.formatted_name)  # type: ignore[attr-defined]
+    return f"{name}{number}"

@@ -1,0 +1,129 @@
+"""Which of torch's modules and names devtest stands in for, and which names belong together."""
+
+from pathlib import Path
+
+import lazy_loader
+
+from devtest._base import PACKAGE_FOLDER
+
+FRAMEWORK = "torch.testing._internal"
+
+
+def _words(names: str) -> frozenset[str]:
+    return frozenset(names.split())
+
+
+def _modules(names: str) -> frozenset[str]:
+    return frozenset(f"{FRAMEWORK}.{name}" for name in names.split())
+
+
+REPLACED = _modules(
+    "common_utils common_device_type common_dtype common_cuda common_distributed "
+    "common_methods_invocations opinfo.core opinfo.utils opinfo_helper"
+)
+PACKAGES = frozenset({FRAMEWORK, f"{FRAMEWORK}.opinfo"})
+"""What holds those modules."""
+DERIVED = ("torch._dynamo.test_case", "torch._inductor.test_case")
+"""Modules outside the framework whose ``TestCase`` and ``run_tests`` are built on it."""
+
+EXPORTED = frozenset(
+    lazy_loader.attach_stub("devtest", str(Path(PACKAGE_FOLDER, "__init__.py")))[2]
+)
+_OWN = _words(
+    "Accelerator argmax_coord assert_accurate assert_close assert_models_close assert_near "
+    "calc_rel_diff check_op compute_smaller_dtype Defect DeviceFault DeviceType diff_models "
+    "diff_runs dump enable_sim Finding ModelDiff OpCheckError OpSuite record Recording "
+    "register_amd_ci register_cpu_ci register_cuda_ci register_device_type register_hpu_ci "
+    "register_mps_ci register_npu_ci register_xpu_ci Report RunDiff try_unify_shape UsageError "
+    "UsageWarning"
+)
+"""devtest's own names. Where torch has one too, such as DeviceType, it means something else."""
+COUNTERPARTS = EXPORTED - _OWN
+
+BASES = _words(
+    "TestCase DeviceTypeTestBase MultiProcessTestCase MultiProcContinuousTest DistributedTestBase "
+    "MultiThreadedTestCase"
+)
+CONDITIONS = _words(
+    "expectedFailure expectedFailureCPU expectedFailureCUDA expectedFailureHPU "
+    "expectedFailureLazy expectedFailureMeta expectedFailureMPS expectedFailurePRIVATEUSE1 "
+    "expectedFailureXLA expectedFailureXPU onlyAccelerator onlyCPU onlyCUDA "
+    "onlyCUDAAndPRIVATEUSE1 onlyHPU onlyLazy onlyMeta onlyMPS onlyNativeDeviceTypes "
+    "onlyNativeDeviceTypesAnd onlyOn onlyOnCPUAndCUDA onlyPRIVATEUSE1 onlyXLA onlyXPU skipCPU "
+    "skipCPUIf skipCPUIfNoFFT skipCPUIfNoLapack skipCPUIfNoMkl skipCPUIfNoMkldnn "
+    "skipCPUIfNoMklSparse skipCUDA skipCUDAIf skipCUDAIfCudnnVersionLessThan skipCUDAIfMiopen "
+    "skipCUDAIfNoCudnn skipCUDAIfNoCusolver skipCUDAIfNoMagma skipCUDAIfNoMagmaAndNoCusolver "
+    "skipCUDAIfNoMiopen skipCUDAIfNotRocm skipCUDAIfRocm skipCUDAIfRocmVersionLessThan "
+    "skipCUDAIfVersionLessThan skipGPUIf skipHPU skipHPUIf skipIf skipIfMPS skipLazy skipLazyIf "
+    "skipMeta skipMetaIf skipMPS skipMPSIf skipPRIVATEUSE1 skipPRIVATEUSE1If skipXLA skipXLAIf "
+    "skipXPU skipXPUIf"
+)
+"""Skips and expected failures that are marks here, and that wrap the test in torch."""
+GENERATION = _words(
+    "decorateIf deviceCountAtLeast DeviceTypeTestBase dtypes dtypesIfCPU dtypesIfCUDA dtypesIfHPU "
+    "dtypesIfLazy dtypesIfMeta dtypesIfMPS dtypesIfPRIVATEUSE1 dtypesIfXLA dtypesIfXPU "
+    "get_device_type_test_bases instantiate_device_type_tests instantiate_parametrized_tests "
+    "OpDTypes ops parametrize precisionOverride reparametrize skip skipOps subtest tol "
+    "toleranceOverride xfail"
+)
+"""The two calls that instantiate, and the decorators that only they read."""
+DATABASES = _words("binary_ufuncs op_db reduction_ops unary_ufuncs")
+OPERATORS = DATABASES | _words(
+    "all_types all_types_and all_types_and_complex all_types_and_complex_and all_types_and_half "
+    "all_types_complex_float8_and BinaryUfuncInfo complex_types complex_types_and custom_types "
+    "DecorateInfo double_types dtype_name dtypes_dispatch_hint empty_types ErrorInput "
+    "float8_types float8_types_and float_to_corresponding_complex_type_map "
+    "floating_and_complex_types floating_and_complex_types_and floating_types floating_types_and "
+    "floating_types_and_half get_all_complex_dtypes get_all_dtypes get_all_fp_dtypes "
+    "get_all_int_dtypes get_all_math_dtypes get_all_qint_dtypes get_supported_dtypes "
+    "integral_types integral_types_and OpInfo ReductionOpInfo SampleInput SkipInfo UnaryUfuncInfo"
+)
+"""What an ``OpInfo`` is made of. torch checks the types of these."""
+
+OPERATOR_MODULES = _modules(
+    "common_methods_invocations opinfo autograd_function_db custom_op_db hop_db common_mps"
+)
+SIZES = _words("XS S M L")
+"""Plain integers in those modules."""
+
+PREPARED_BY_RUN_TESTS = _modules(
+    "jit_utils common_jit common_utils.GRAPH_EXECUTOR common_utils.enable_profiling_mode "
+    "common_utils.enable_profiling_mode_for_profiling_tests common_utils.UNITTEST_ARGS"
+)
+CONTROLS = _words(
+    "TIMEOUT_OVERRIDE device_type_test_bases CPUTestBase CUDATestBase HPUTestBase LazyTestBase "
+    "MPSTestBase PrivateUse1TestBase XPUTestBase disabled_tests_dict slow_tests_dict"
+)
+"""Objects that a file imports in order to change how torch's framework runs its tests."""
+
+BASE_MEMBERS = _words(
+    "assertAtenOp assertExpectedInlineMunged enforceNonDefaultStream generate_simple_inputs "
+    "genSparseBSCTensor genSparseBSRTensor genSparseCSCTensor genSparseCSRTensor "
+    "genSparseCompressedTensor remove_comment_lines remove_empty_lines wrap_method_with_policy "
+    "wrap_with_cuda_policy wrap_with_policy _attempt_load_from_subprocess _make_crow_indices "
+    "_ignore_not_implemented_error _precision _rel_tol _remove_ansi_escape _run_custom "
+    "join_or_run pid_to_pipe skip_return_code_checks special_return_code_checks "
+    "_check_return_codes _event_listener _join_processes _ensure_processes_spawned "
+    "_run_test_given_id _worker_loop poison_pill exception_queue run_test_with_threaded_pg "
+    "_join_threads"
+)
+"""What torch's test cases have for a subclass to use or override, and devtest's lack."""
+GENERATOR_MEMBERS = _words(
+    "bypass_device_restrictions instantiate_test op_allowlist op_overrides parametrize_fn "
+    "set_test_configs test_exclusions _get_dtypes _get_precision_override"
+)
+"""The same for torch's generator."""
+
+
+def is_within(dotted: str, *parents: str) -> bool:
+    """Say whether a dotted name is one of ``parents``, or lies below one."""
+    return any(dotted == parent or dotted.startswith(f"{parent}.") for parent in parents)
+
+
+def replaced_module(dotted: str) -> str | None:
+    """Return the replaced module that a dotted name is, or lies in."""
+    return next((module for module in REPLACED if is_within(dotted, module)), None)
+
+
+def short(dotted: str) -> str:
+    return dotted.removeprefix(f"{FRAMEWORK}.")

@@ -1,0 +1,1 @@
+"""Error models and gradient checks."""

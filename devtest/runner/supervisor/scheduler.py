@@ -1,0 +1,205 @@
+"""The loop that keeps the workers busy, and notices when one dies or hangs."""
+
+import tempfile
+from collections import Counter, deque
+from collections.abc import Callable, Sequence
+from multiprocessing.connection import wait
+from pathlib import Path
+
+from devtest._base import rerun_command as commands
+from devtest._base.events import CUT_SHORT, FAILED_FAST, INTERRUPTED
+from devtest.errors import UsageError
+from devtest.report.reports import Reports
+from devtest.runner.protocol import (
+    Farewell,
+    Found,
+    Opened,
+    Order,
+    Phase,
+    Refused,
+    Request,
+    WorkerFiles,
+)
+from devtest.runner.supervisor.handle import Handle
+from devtest.runner.supervisor.interrupts import Interrupts
+from devtest.runner.supervisor.job import Job, Shift
+from devtest.runner.supervisor.server import Server
+
+_TICK_SECONDS = 0.05
+# Before its first step a worker may have to import torch, which no --timeout is meant for.
+_START_SECONDS = 600.0
+
+
+class Supervisor:
+    """Runs jobs, in order, on as many workers at once as the server was made for."""
+
+    def __init__(
+        self,
+        server: Server,
+        jobs: Sequence[Job],
+        request: Request,
+        reports: Reports,
+        interrupts: Interrupts,
+    ) -> None:
+        self._server, self._request, self._reports = server, request, reports
+        self._interrupts = interrupts
+        self._jobs, self._unopened = jobs, deque(jobs)
+        self._open: list[Job] = []
+        self._shifts: dict[int, Shift] = {}
+        self._started = 0
+        self.stopped = ""
+        """Why no more tests are handed out."""
+        self.samples: Counter[str] = Counter()
+        self.unused_devices = {name.casefold() for name in request.selection.devices} - {"cpu"}
+        """The types in ``--device`` that no worker so far has had a test for, or has used."""
+        self.on_opened: Callable[[str], object] = lambda path: None
+        self.is_stale: Callable[[], bool] = lambda: False
+        """Asked at each tick. Once it holds, the run is interrupted."""
+
+    def run(self) -> None:
+        with tempfile.TemporaryDirectory(
+            dir=self._server.folder, ignore_cleanup_errors=True
+        ) as folder:
+            try:
+                while self._staff(Path(folder)):
+                    shifts = list(self._shifts.values())
+                    wait([each for s in shifts for each in s.handle.waitables], _TICK_SECONDS)
+                    for shift in shifts:
+                        self._attend(shift)
+                    self._reports.refresh(self._running())
+                    if self._interrupts.count:
+                        self.stopped = INTERRUPTED
+                    if self._interrupts.is_urgent or self.is_stale():
+                        self._interrupt()
+            finally:
+                for shift in self._shifts.values():
+                    shift.handle.stop()
+                    shift.handle.close()
+
+    def _staff(self, folder: Path) -> bool:
+        """Fill the free places. Return whether any worker runs."""
+        places = self._server.jobs
+        while not self.stopped and len(self._shifts) < places:
+            if any(shift.handle.order.is_alone for shift in self._shifts.values()):
+                break
+            if job := self._neediest():
+                self._start(job, folder, is_alone=places == 1)
+            elif not self._shifts and (job := self._with_serial_tests()):
+                self._start(job, folder, is_alone=True)
+            else:
+                break
+        return bool(self._shifts)
+
+    def _neediest(self) -> Job | None:
+        """Starting a new file comes before sharing one, which costs a second import."""
+        self._open = [job for job in self._open if job.shifts or job.is_abandoned]
+        if abandoned := next((job for job in self._open if job.is_abandoned), None):
+            return abandoned
+        if self._unopened:
+            self._open.append(self._unopened.popleft())
+            return self._open[-1]
+        busiest = max(self._open, key=Job.help_wanted, default=None)
+        return busiest if busiest and busiest.help_wanted() > 0 else None
+
+    def _with_serial_tests(self) -> Job | None:
+        return next((j for j in self._jobs if j.release_serial_tests() or j.is_abandoned), None)
+
+    def _start(self, job: Job, folder: Path, *, is_alone: bool) -> None:
+        self._started += 1
+        slot = next(slot for slot in range(self._server.jobs) if slot not in self._shifts)
+        environment = self._server.environment(is_alone=is_alone)
+        files = WorkerFiles.create(folder, self._started)
+        jobs = self._server.jobs
+        order = Order(job.source, self._request, job.lane, environment, jobs, slot, is_alone, files)
+        try:
+            self._shifts[slot] = job.begin(Handle(self._server, order))
+        except (EOFError, OSError) as error:
+            self.stopped = "no worker could be started"
+            text = f"No worker could be started: {error!r}\nCheck that Python can import torch."
+            self._reports.complain(job.source.file, Phase.STARTING.value, text)
+
+    def _attend(self, shift: Shift) -> None:
+        handle = shift.handle
+        # These two come first: whatever the worker said before either is then sure to be read.
+        exit_code, asks = handle.exit_code, handle.asks_for_work()
+        if exit_code is not None:
+            handle.kill_group()
+        self._listen(shift)
+        limit = _START_SECONDS if handle.step.phase == Phase.STARTING else self._timeout
+        if exit_code is not None:
+            if exit_code or not handle.said_farewell:
+                self._blame(shift, "Crash", f"{handle.cause_of_death()}.")
+            self._dismiss(shift)
+        elif asks:
+            is_ending = self._server.jobs > 1 and not self._unopened
+            handle.send(None if self.stopped else shift.job.next_batch(shift, is_ending=is_ending))
+        elif limit and handle.step_seconds > limit:
+            complaint = f"{handle.step.name} timed out after {limit:g} s (--timeout)."
+            handle.stop()
+            # Before listening: a step that ends because it was told to has still taken too long.
+            self._blame(shift, "Timeout", complaint)
+            self._listen(shift)
+            if handle.step.name in shift.unanswered:
+                self._blame(shift, "Timeout", f"Its worker was stopped, since {complaint}")
+            self._dismiss(shift)
+
+    @property
+    def _timeout(self) -> float | None:
+        return self._request.options.timeout
+
+    def _listen(self, shift: Shift) -> None:
+        job = shift.job
+        for note in shift.handle.notes():
+            job.hear(shift, note)
+            if type(note) is Farewell:
+                self.samples.update(note.samples)
+                self.unused_devices.intersection_update(note.unused_devices)
+                if note.used_dynamo is not None:
+                    job.record.uses_dynamo = note.used_dynamo
+            elif type(note) is Opened:
+                self.on_opened(note.path)
+            elif type(note) is Refused:
+                raise UsageError(note.complaint)
+            elif type(note) is Found and note.unmatched:
+                self._check_names(job, note)
+        self._heed_failfast()
+
+    def _check_names(self, job: Job, found: Found) -> None:
+        """A name is wrong only if no lane of its file has it."""
+        lanes = [other.found for other in self._jobs if other.source.file == job.source.file]
+        for name, complaint in found.unmatched.items():
+            if all(lane and name in lane.unmatched for lane in lanes):
+                raise UsageError(f"{job.source.file}: {complaint}")
+
+    def _heed_failfast(self) -> None:
+        if self._request.failfast and self._reports.tally.red and not self.stopped:
+            self.stopped = FAILED_FAST
+
+    def _blame(self, shift: Shift, kind: str, message: str) -> None:
+        handle = shift.handle
+        incident = handle.last_words("error", kind, message)
+        if handle.step.phase == Phase.TESTING:
+            options = self._request.options._replace(command=shift.job.source.command)
+            rerun = commands.rerun(options, handle.step.name, device=handle.step.facets.device)
+            incident = incident.with_rerun(rerun)
+        shift.job.blame(shift, incident)
+        self._heed_failfast()
+
+    def _dismiss(self, shift: Shift) -> None:
+        del self._shifts[shift.handle.order.slot]
+        shift.job.end(shift)
+        shift.handle.close()
+
+    def _interrupt(self) -> None:
+        self.stopped = INTERRUPTED
+        for shift in list(self._shifts.values()):
+            shift.handle.stop()
+            self._listen(shift)
+            shift.job.blame(shift, shift.handle.last_words("not_run", "Interrupted", CUT_SHORT))
+            self._dismiss(shift)
+
+    def _running(self) -> dict[str, float]:
+        return {
+            f"{shift.job.source.file}::{shift.handle.step.name}": shift.handle.step_seconds
+            for shift in self._shifts.values()
+        }

@@ -1,0 +1,137 @@
+"""A worker's record of what it does, kept so that its supervisor can explain any death."""
+
+import contextlib
+import ctypes
+import faulthandler
+import importlib.util
+import io
+import os
+import shutil
+import site
+import sys
+from collections.abc import Callable
+from os import ftruncate, write
+from typing import Any, NoReturn
+
+from devtest._base import processes
+from devtest._base.events import RED, Facets, Result
+from devtest._base.watchdog import Watchdog
+from devtest.runner.output import WorkerOutput
+from devtest.runner.protocol import Note, Opened, Phase, Step, WorkerFiles, encode
+
+__unittest = True
+
+_APPEND = os.O_WRONLY | os.O_APPEND | getattr(os, "O_BINARY", 0)
+
+
+class Journal:
+    def __init__(self, files: WorkerFiles) -> None:
+        self._files = files
+        self._notes, last_stack, self._recent_stack = (
+            os.open(path, _APPEND) for path in (files.journal, files.last_stack, files.recent_stack)
+        )
+        self._output = WorkerOutput(files)
+        self._step: Step | None = None
+        self._glimpsed: Step | None = None
+        self._pid = os.getpid()
+        self._capture_output()
+        self._last_stack = last_stack
+        self.keep_last_stack()
+
+        def leave_stack(code: int) -> int:
+            faulthandler.dump_traceback(last_stack)
+            return code
+
+        processes.intercept_exit(leave_stack)
+        self._watchdog = Watchdog(
+            self._glimpse, lambda: shutil.rmtree(files.journal.parent, ignore_errors=True)
+        )
+
+    def keep_last_stack(self) -> None:
+        """Call this again whenever something has turned faulthandler to another file."""
+        processes.keep_last_stack(self._last_stack)
+
+    def emit(self, note: Note) -> None:
+        if _getpid() != self._pid:  # A test forked, and its child has run on to here.
+            _end_fork(note)
+        data = encode(note)
+        while written := write(self._notes, data):
+            if not (data := data[written:]):
+                break
+
+    def begin(self, phase: Phase, name: str, facets: Facets = Facets()) -> None:  # noqa: B008
+        self._step = Step(phase.value, name, facets)
+        self.emit(self._step)
+        self._watchdog.ensure_running()
+
+    def perform(self, phase: Phase, name: str, facets: Facets, step: Callable[[], object]) -> None:
+        self.begin(phase, name, facets)
+        step()
+
+    def take_output(self) -> str:
+        self._step = None  # Output is taken when a step is over.
+        if self._output.is_empty() or _getpid() != self._pid:
+            return ""
+        return self._output.take()
+
+    def track_files(self) -> None:
+        """From now on, name each file that is read and that belongs to no installed package."""
+        installed = (
+            sys.prefix,
+            sys.base_prefix,
+            site.getusersitepackages(),
+            "/proc",
+            "/sys",
+            "/dev",
+        )
+        elsewhere = tuple(
+            os.path.join(str(f), "") for f in (*installed, self._files.journal.parent)
+        )
+        seen = set()
+
+        def hook(event: str, arguments: tuple[Any, ...]) -> None:
+            if event != "open" or not isinstance(arguments[0], str | os.PathLike):
+                return
+            path = os.path.abspath(os.fsdecode(arguments[0]))
+            if path.endswith(".pyc"):
+                with contextlib.suppress(ValueError):
+                    path = importlib.util.source_from_cache(path)
+            if path not in seen and not path.startswith(elsewhere) and _getpid() == self._pid:
+                seen.add(path)
+                if not arguments[2] & (os.O_WRONLY | os.O_RDWR):
+                    self.emit(Opened(path))
+
+        sys.addaudithook(hook)
+
+    def _capture_output(self) -> None:
+        """Capture both streams, with no buffer on the way that a crash would lose."""
+        for descriptor, name in ((1, "stdout"), (2, "stderr")):
+            os.dup2(self._output.descriptor, descriptor)
+            raw = io.FileIO(descriptor, "w", closefd=False)
+            stream = io.TextIOWrapper(raw, "utf-8", "backslashreplace", write_through=True)
+            setattr(sys, name, stream)
+            setattr(sys, f"__{name}__", stream)
+        if sys.platform == "linux":
+            libc = ctypes.CDLL(None)
+            libc.setbuf(ctypes.c_void_p.in_dll(libc, "stdout"), None)
+
+    def _glimpse(self) -> None:
+        """Keep a stack of a step that takes a while, since SIGKILL allows no last words."""
+        step, previous, self._glimpsed = self._step, self._glimpsed, self._step
+        if step and step is previous:
+            with contextlib.suppress(OSError):
+                ftruncate(self._recent_stack, 0)
+                write(self._recent_stack, f"{step.name!a}\n".encode())
+                faulthandler.dump_traceback(self._recent_stack)
+
+
+def _end_fork(note: Note) -> NoReturn:
+    """Exit as the child would under unittest, since the test may check its status."""
+    if isinstance(note, Result) and note.outcome in RED:
+        write(2, "".join(each.text for each in note.incidents).encode(errors="backslashreplace"))
+        _exit(1)
+    _exit(0)
+
+
+# Bound now, since a test may leave a mock in their place.
+_getpid, _exit = os.getpid, os._exit

@@ -1,0 +1,246 @@
+"""Running the ``if __name__ == "__main__":`` block of an imported file, if it makes tests.
+
+Such tests exist under ``python test_foo.py``, and would otherwise vanish under every runner that
+imports the file. Any other main block is left alone, since it may be a demo or a benchmark.
+"""
+
+import ast
+import atexit
+import contextlib
+import dis
+import functools
+import importlib.util
+import inspect
+import sys
+import types
+import unittest
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn
+
+from devtest._base.introspection import is_project_file
+from devtest.core.accounting.lost import has_tests, is_case
+from devtest.core.accounting.source import SourceFile, all_code_in, code_in, statements_in
+
+__unittest = __tracebackhide__ = True
+
+_RUNNERS = {"run_tests", "TextTestRunner", "TestProgram"}
+_MODULES_WITH_A_MAIN = {"unittest", "pytest", "absltest"}
+_SETTERS = {"setattr", "globals", "locals", "vars", "exec", "f_globals", "__dict__"}
+
+_replacements: list[Callable[[], object]] = []
+_visited: weakref.WeakSet[types.ModuleType] = weakref.WeakSet()
+
+
+def take_replacement() -> Callable[[], object] | None:
+    """For ``run_tests``: return what it must call instead, if a runner is loading its module."""
+    return _replacements.pop() if _replacements else None
+
+
+@contextlib.contextmanager
+def replacing_run_tests(replacement: Callable[[], object]) -> Iterator[None]:
+    """Have the first call of ``run_tests`` in the block call ``replacement``, and then exit."""
+    outer, _replacements[:] = _replacements[:], [replacement]
+    try:
+        yield
+    finally:
+        _replacements[:] = outer
+
+
+def make_tests(
+    module: types.ModuleType, source: SourceFile, run: Callable[[], object] | None = None
+) -> None:
+    """Run a module's main block if it makes tests, up to the call that would run them.
+
+    ``run`` is called once in any case: in place of that call if there is one, so that what the
+    block has set up is still there.
+    """
+    statements = [statement for block in source.main_blocks() for statement in block.body]
+    if statements and module not in _visited:
+        _visited.add(module)
+        reach = _Reach(statements, source, module)
+        if reach.runs_tests() and reach.makes_tests():
+            if run is None:
+                _postpone_cleanups(statements, source, module)
+            with contextlib.suppress(_RunnerReached):
+                _execute(_compiled(statements, source), module, run)
+            return
+    if run:
+        run()
+
+
+def _execute(
+    block: types.CodeType, module: types.ModuleType, run: Callable[[], object] | None
+) -> None:
+    def runner(*args: object, **kwargs: object) -> NoReturn:
+        undo.close()
+        if run:
+            run()
+        raise _RunnerReached
+
+    with contextlib.ExitStack() as undo:
+        undo.enter_context(replacing_run_tests(runner))
+        undo.enter_context(_as_script(module, runner))
+        try:
+            exec(block, vars(module))
+        except SystemExit as error:
+            if error.code:
+                raise RuntimeError(f"The main block exited with {error.code!r}.") from error
+        runner()  # It may call its own only on some machines.
+
+
+def _postpone_cleanups(
+    statements: list[ast.stmt], source: SourceFile, module: types.ModuleType
+) -> None:
+    """Move each ``finally`` to the exit of the process, since it is meant to follow the tests."""
+    for statement in statements:
+        if isinstance(statement, ast.Try) and statement.finalbody:
+            atexit.register(exec, _compiled(statement.finalbody, source), vars(module))
+            statement.finalbody = [ast.copy_location(ast.Pass(), statement)]
+
+
+def _compiled(statements: list[ast.stmt], source: SourceFile) -> types.CodeType:
+    code = compile(ast.Module(statements, []), source.path, "exec", dont_inherit=True)
+    return code.replace(co_name="<main block>")
+
+
+class _RunnerReached(BaseException):
+    """Leaves a main block at the call that would have run the tests."""
+
+
+@contextlib.contextmanager
+def _as_script(module: types.ModuleType, runner: Callable[..., object]) -> Iterator[None]:
+    from unittest import mock
+
+    with contextlib.ExitStack() as undo:
+        undo.callback(sys.modules.update, __main__=sys.modules["__main__"])
+        sys.modules["__main__"] = module
+        undo.enter_context(mock.patch.object(sys, "argv", [module.__file__]))
+        undo.enter_context(mock.patch.object(unittest.TestProgram, "__init__", runner))
+        undo.enter_context(mock.patch.object(unittest.TextTestRunner, "run", runner))
+        with contextlib.suppress(ImportError):
+            undo.enter_context(mock.patch("pytest.main", runner))
+        yield
+
+
+class _Reach:
+    """A main block, with the project's functions that it names, at any depth."""
+
+    def __init__(
+        self, statements: list[ast.stmt], source: SourceFile, module: types.ModuleType
+    ) -> None:
+        self._code, self._scope = _compiled(statements, source), vars(module)
+        self._values: list[object] = []
+        reached = [(code, self._scope) for code in all_code_in(self._code)]
+        reached += [(code, {}) for code in _imported_code(statements, self._code.co_names)]
+        seen = set()
+        for code, scope in reached:
+            values = _values_named(code, scope)
+            self._values += values
+            for function in _project_functions(values):
+                if function not in seen:
+                    seen.add(function)
+                    reached += [(c, function.__globals__) for c in all_code_in(function.__code__)]
+        self._codes = [code for code, _ in reached]
+        self._names = {name for code in self._codes for name in code.co_names}
+
+    def runs_tests(self) -> bool:
+        calls_main = "main" in self._names and not self._names.isdisjoint(_MODULES_WITH_A_MAIN)
+        has_program = any(value is unittest.TestProgram for value in self._values)
+        return calls_main or has_program or not self._names.isdisjoint(_RUNNERS)
+
+    def makes_tests(self) -> bool:
+        """Look for a way to define something, together with a sign that it is a test."""
+        if any(name.startswith("instantiate_") and name.endswith("_tests") for name in self._names):
+            return True
+        if self._names <= {"devtest", "run_tests"}:  # Nearly every block is only that.
+            return False
+        names_a_case = "TestCase" in self._names or any(map(is_case, self._values))
+        if names_a_case and (self._names & {"type", "new_class"} or self._does("LOAD_BUILD_CLASS")):
+            return True
+        if names_a_case and self._does("STORE_ATTR", "test"):
+            return True
+        if self._names & _SETTERS and (self._spells_a_test() or self._passes_a_test_class()):
+            return True
+        return self._binds_a_test()
+
+    @functools.cached_property
+    def _steps(self) -> list[dis.Instruction]:
+        return [step for code in self._codes for step in dis.get_instructions(code)]
+
+    def _does(self, opname: str, prefix: str = "") -> bool:
+        return any(s.opname == opname and str(s.argval).startswith(prefix) for s in self._steps)
+
+    def _spells_a_test(self) -> bool:
+        texts = (each for code in self._codes for each in code.co_consts if isinstance(each, str))
+        return any(text in ("test", "Test") or text.startswith(("test_", "Test")) for text in texts)
+
+    def _passes_a_test_class(self) -> bool:
+        values: list[Any] = _values_named(self._code, self._scope)
+        return any(is_case(value) and has_tests(value) for value in values)
+
+    def _binds_a_test(self) -> bool:
+        """Say whether the block itself defines or imports something named like a test."""
+        steps = dis.get_instructions(self._code)
+        stored = {step.argval for step in steps if step.opname == "STORE_NAME"}
+        has_class = any(name.startswith("Test") for name in stored.difference(vars(unittest)))
+        return has_class or any(code.co_name.startswith("test") for code in code_in(self._code))
+
+
+def _values_named(code: types.CodeType, scope: dict[str, Any]) -> list[object]:
+    """Return the globals that ``code`` loads, with the attributes and methods that it uses."""
+    values: list[object] = []
+    value = None
+    for step in dis.get_instructions(code):
+        if step.opname in ("LOAD_NAME", "LOAD_GLOBAL"):
+            value = scope.get(step.argval)
+        elif step.opname in ("LOAD_ATTR", "LOAD_METHOD") and value is not None:
+            value = inspect.getattr_static(value, step.argval, None)
+        elif step.opname != "EXTENDED_ARG":
+            value = None
+        values.append(value)
+    for cls in [value for value in values if issubclass(type(value), type)]:
+        values += [inspect.getattr_static(cls, name, None) for name in (*code.co_names, "__init__")]
+    return [value for value in values if value is not None]
+
+
+def _project_functions(values: list[Any]) -> Iterator[types.FunctionType]:
+    for value in values:
+        if type(value) in (staticmethod, classmethod, types.MethodType):
+            value = value.__func__
+        if type(value) is types.FunctionType:
+            for function in {value, inspect.unwrap(value)}:
+                if inspect.isfunction(function) and is_project_file(function.__code__.co_filename):
+                    yield function
+
+
+def _imported_code(block: list[ast.stmt], names: tuple[str, ...]) -> list[types.CodeType]:
+    """Return the functions among ``names`` that the block imports, without importing them."""
+    found: list[types.CodeType] = []
+    for node in statements_in(block):
+        if isinstance(node, ast.Import):
+            imports = {alias.name: list(names) for alias in node.names}
+        elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
+            imports = {node.module: [alias.name for alias in node.names]}
+        else:
+            continue
+        for module_name, wanted in imports.items():
+            if not (path := _project_file_of(module_name)):
+                continue
+            functions = {code.co_name: code for code in code_in(SourceFile(path).code)}
+            for name in wanted:
+                codes = all_code_in(functions.pop(name)) if name in functions else []
+                found += codes
+                wanted += [each for code in codes for each in code.co_names]
+    return found
+
+
+def _project_file_of(module_name: str) -> str | None:
+    """Return the source of a module of the project. Only its packages are imported."""
+    with contextlib.suppress(ImportError, ValueError):
+        for name in dict.fromkeys([module_name.partition(".")[0], module_name]):
+            path = getattr(importlib.util.find_spec(name), "origin", None) or ""
+            if not (path.endswith(".py") and is_project_file(path)):
+                return None
+        return path
+    return None

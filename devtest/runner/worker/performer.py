@@ -1,0 +1,198 @@
+"""Running tests one at a time, with the class and module fixtures that each needs around it.
+
+unittest's suites need all their tests beforehand, and say nothing of those that a failed fixture
+costs. A worker learns of its tests as it goes, and must account for each.
+"""
+
+import sys
+import unittest
+import warnings
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from time import perf_counter
+from typing import Any, Protocol
+
+from devtest._base import rerun_command as commands, settings
+from devtest._base.events import Facets, Outcome, Printed, Problem, Result
+from devtest.core import background, faults
+from devtest.core.base import TestCase
+from devtest.core.calling import check_calls_of
+from devtest.core.seeding import set_rng_seed
+from devtest.runner.protocol import Phase, Request
+from devtest.runner.worker.collection import Entry
+from devtest.runner.worker.describing import facets_of
+from devtest.runner.worker.recorder import Recorder
+
+__unittest = True
+
+
+class Audience(Protocol):
+    """Whoever must know what is running, in case it never ends, and what came of it."""
+
+    def perform(self, phase: Phase, name: str, facets: Facets, step: Callable[[], object]) -> None:
+        """Call ``step``."""
+
+    def take_output(self) -> str: ...
+
+    def emit(self, event: Result | Problem | Printed) -> None: ...
+
+
+def showing_warnings() -> AbstractContextManager[object]:
+    """As unittest does, unless Python was given ``-W``."""
+    return warnings.catch_warnings(action=None if sys.warnoptions else "default")
+
+
+class Performer:
+    def __init__(
+        self, file: str, request: Request, audience: Audience, *, has_facets: bool = True
+    ) -> None:
+        self._file, self._audience, self._has_facets = file, audience, has_facets
+        self.recorder = recorder = Recorder()
+        recorder.failfast, recorder.tb_locals = request.failfast, request.show_locals
+        recorder._testRunEntered = True  # type: ignore[attr-defined]
+        self._class: Any = None
+        self._module: str | None = None
+        self._class_name = ""
+        self._class_obstacle: tuple[Outcome, str] | None = None
+        self._module_obstacle: tuple[Outcome, str] | None = None
+
+    def run(self, entry: Entry) -> None:
+        """Run one test, and emit exactly one result for it."""
+        if entry.cls is not self._class:
+            self._enter(entry)
+        facets = facets_of(entry) if self._has_facets else _NO_FACETS
+        if obstacle := self._module_obstacle or self._class_obstacle:
+            outcome, reason = obstacle
+            self._audience.emit(Result(self._file, entry.name, outcome, 0, reason, facets=facets))
+            return
+        start = perf_counter()
+        self._audience.perform(Phase.TESTING, entry.name, facets, lambda: self._call(entry))
+        seconds = perf_counter() - start
+        outcome, reason, incidents = self.recorder.take()
+        if incidents and not issubclass(entry.cls, TestCase):
+            rerun = commands.rerun(settings.run_options(), entry.name)
+            incidents = tuple(incident.with_rerun(rerun) for incident in incidents)
+        details = incidents, self._audience.take_output(), facets, self.recorder.take_expectations()
+        self._audience.emit(Result(self._file, entry.name, outcome, seconds, reason, *details))
+
+    def leave_class_for(self, entry: Entry) -> None:
+        """Tear down what ``entry`` does not share. That may poison a device, and stop the run."""
+        if entry.cls is not self._class:
+            self._leave_class()
+            if entry.cls.__module__ != self._module:
+                self._leave_module()
+
+    def must_stop(self) -> bool:
+        """Say whether to run no more tests here. Those of a failed fixture are only reported."""
+        is_blocked = self._module_obstacle or (self._class is not None and self._class_obstacle)
+        return not is_blocked and bool(self.recorder.shouldStop or faults.standing_fault())
+
+    def finish(self) -> None:
+        self._leave_class()
+        self._leave_module()
+
+    def _call(self, entry: Entry) -> None:
+        recorder, test = self.recorder, entry.runnable
+        try:
+            test = entry.cls(entry.method) if test is None else test
+            if not isinstance(test, TestCase) and isinstance(test, unittest.TestCase):
+                check_calls_of(test)
+            test(recorder)
+        except KeyboardInterrupt:
+            raise
+        except BaseException:  # From an __init__ or a run of the user's.
+            recorder.addError(unittest.TestCase(), sys.exc_info())
+        if isinstance(test, TestCase):
+            return
+        if late := background.first_failure():
+            add = recorder.addFailure if isinstance(late, AssertionError) else recorder.addError
+            add(unittest.TestCase(), (type(late), late, late.__traceback__))
+        if fault := faults.new_fault(entry.name):
+            recorder.addError(unittest.TestCase(), (type(fault), fault, None))
+            recorder.stop()
+
+    def _enter(self, entry: Entry) -> None:
+        self.leave_class_for(entry)
+        cls = self._class = self.recorder._previousTestClass = entry.cls  # type: ignore[attr-defined]
+        self._class_name = entry.name.rpartition(".")[0] or cls.__name__
+        self._class_obstacle = None
+        if cls.__module__ != self._module:
+            self._module = cls.__module__
+            set_rng_seed()
+            set_up = getattr(sys.modules.get(cls.__module__), "setUpModule", None)
+            self._module_obstacle = self._fixture(Phase.SETTING_UP_MODULE, "setUpModule", set_up)
+        if self._sets_up_class():
+            set_rng_seed()  # So that it builds the same data in a rerun.
+            name, set_up = f"{self._class_name}.setUpClass", getattr(cls, "setUpClass", None)
+            self._class_obstacle = self._fixture(Phase.SETTING_UP_CLASS, name, set_up)
+
+    def _sets_up_class(self) -> bool:
+        is_skipped = getattr(self._class, "__unittest_skip__", False)
+        return self._class is not None and not (is_skipped or self._module_obstacle)
+
+    def _leave_class(self) -> None:
+        if self._sets_up_class():
+            cls, name = self._class, f"{self._class_name}.tearDownClass"
+            if not self._class_obstacle:
+                self._fixture(Phase.TEARING_DOWN, name, getattr(cls, "tearDownClass", None))
+            if getattr(cls, "_class_cleanups", None):
+                self._fixture(Phase.TEARING_DOWN, name, cls.doClassCleanups)
+                for info in getattr(cls, "tearDown_exceptions", ()):
+                    self._complain(name, info)
+        self._class = None
+
+    def _leave_module(self) -> None:
+        if self._module is not None:
+            tear_down = getattr(sys.modules.get(self._module), "tearDownModule", None)
+            if not self._module_obstacle:
+                self._fixture(Phase.TEARING_DOWN, "tearDownModule", tear_down)
+            self._fixture(Phase.TEARING_DOWN, "tearDownModule", unittest.doModuleCleanups)
+        self._module = self._module_obstacle = None
+
+    def _fixture(
+        self, phase: Phase, name: str, function: Callable[[], object] | None
+    ) -> tuple[Outcome, str] | None:
+        """Call a fixture. Return the fate of the tests that need it, if it failed or skipped."""
+        if function is None:
+            return None
+        obstacle: tuple[Outcome, str] | None = None
+
+        def step() -> None:
+            nonlocal obstacle
+            self.recorder._setupStdout()  # type: ignore[attr-defined]
+            background.install_hooks()  # The file may have set its own on import.
+            try:
+                function()
+                background.raise_failure()
+                if fault := faults.new_fault(name):
+                    raise fault
+            except unittest.SkipTest as skip:
+                obstacle = "skipped", str(skip)
+            except KeyboardInterrupt:
+                raise
+            except BaseException:
+                faults.new_fault(name)
+                obstacle = "not_run", f"{name} failed"
+                self._complain(name, sys.exc_info())
+            finally:
+                self.recorder._restoreStdout()  # type: ignore[attr-defined]
+
+        self._audience.perform(phase, name, _NO_FACETS, step)
+        if output := self._audience.take_output():
+            self._audience.emit(Printed(self._file, output))
+        return obstacle
+
+    def _complain(self, name: str, info: Any) -> None:
+        incident = self.recorder.incident("error", info)
+        self._audience.emit(Problem(self._file, name, incident, self._audience.take_output()))
+        if self.recorder.failfast or faults.standing_fault():
+            self.recorder.stop()
+
+
+_NO_FACETS = Facets()
+
+
+def late_problems(file: str) -> list[Problem]:
+    """At the end of a run, return what the threads that its tests left running have raised."""
+    infos = [(type(error), error, error.__traceback__) for error in background.take_failures()]
+    return [Problem(file, "after the tests", Recorder().incident("error", i)) for i in infos]

@@ -1,0 +1,100 @@
+"""A worker: a process that loads one file, and runs the tests that its supervisor hands it."""
+
+import gc
+import multiprocessing
+import os
+import pkgutil
+import signal
+import sys
+import unittest
+from multiprocessing.connection import Connection
+
+import numpy as np
+import torch
+
+from devtest._base import processes, settings
+from devtest._base.events import Problem
+from devtest.core import background
+from devtest.core.samples import SampleLog
+from devtest.devices import selection
+from devtest.devices.registry import environment_names_sim, prefer_device
+from devtest.errors import BadOption
+from devtest.expectations.table import Table
+from devtest.runner.protocol import (
+    Declined,
+    Farewell,
+    Order,
+    Phase,
+    Refused,
+)
+from devtest.runner.supervisor import machine
+from devtest.runner.worker.desk import Desk
+from devtest.runner.worker.journal import Journal
+from devtest.runner.worker.loading import without_loaders
+from devtest.runner.worker.performer import late_problems
+from devtest.runner.worker.recorder import Recorder
+
+__unittest = True
+
+
+def main(order: Order, pipe: Connection) -> None:
+    """The entry point of a worker's process."""
+    processes.lead_group()
+    if parent := multiprocessing.parent_process():
+        processes.kill_group_on_close(parent.sentinel)
+    journal = Journal(order.files)
+    _shed_the_server(order)
+    Table.shared_folder = order.files.journal.parent
+    if order.request.tracks_files:
+        journal.track_files()
+    had_dynamo = "torch._dynamo" in sys.modules
+    background.start_watching()
+    _load(desk := Desk(order, pipe, journal))
+    journal.begin(Phase.EXITING, Phase.EXITING.value)
+    processes.run_exit_handlers()  # A test may yet die in them.
+    for problem in late_problems(desk.file):
+        journal.emit(problem)
+    desk.pass_on_output()
+    used_dynamo = None if had_dynamo else "torch._dynamo" in sys.modules
+    unused = selection.unused(order.request.selection.devices, desk.device_types)
+    journal.emit(Farewell(dict(SampleLog.totals), used_dynamo, unused))
+
+
+def _shed_the_server(order: Order) -> None:
+    """Become what a fresh interpreter would be."""
+    gc.enable()
+    sys.argv = [order.source.file]
+    os.environ.clear()
+    os.environ.update({**order.environment, **order.lane.variables})
+    multiprocessing.set_start_method(None, force=True)
+    if hasattr(signal, "pthread_sigmask"):
+        # This drops a Ctrl-C that was meant for the supervisor.
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+    np.random.seed()
+    if order.is_alone and machine.thread_limits(order.jobs):
+        torch.set_num_threads(machine.cores())
+    if order.jobs > 1 and not environment_names_sim():  # Its indices share one processor.
+        prefer_device(order.slot)
+
+
+def _load(desk: Desk) -> None:
+    """Call the source's loader, which goes on to run the tests."""
+    journal = desk.journal
+    journal.begin(Phase.IMPORTING, Phase.IMPORTING.value)
+    try:
+        with settings.using(desk.order.request.options):
+            selection.switch_on([*desk.order.lane.devices, *settings.devices_in_environment()])
+            pkgutil.resolve_name(desk.order.source.loader)(desk)
+    except BadOption as error:
+        journal.emit(Refused(str(error)))
+    except unittest.SkipTest as skip:
+        journal.emit(Declined(str(skip)))
+    except BaseException as error:
+        if desk.phase is Phase.TESTING:  # The supervisor knows which step to blame.
+            raise
+        if desk.phase is Phase.IMPORTING or not isinstance(error, SystemExit) or error.code:
+            info = type(error), error, without_loaders(error.__traceback__)
+            incident = Recorder().incident("error", info)
+            journal.emit(Problem(desk.file, desk.phase.value, incident, journal.take_output()))
