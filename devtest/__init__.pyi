@@ -233,7 +233,7 @@ from .tensors.dtype_sets import (
     integral_types_and as integral_types_and,
 )
 from .tensors.layouts import noncontiguous_like as noncontiguous_like
-from .tensors.trees import (
+from .tensors.tree import (
     clone_input_helper as clone_input_helper,
     is_iterable_of_tensors as is_iterable_of_tensors,
 )

@@ -24,7 +24,7 @@ from devtest.opcheck.subject import as_array
 from devtest.opinfo.declaration import Function
 from devtest.opinfo.info import OpInfo
 from devtest.opinfo.inputs import SampleInput
-from devtest.tensors.trees import map_leaves
+from devtest.tensors.tree import map_leaves
 from devtest.torch_names.randomness import freeze_rng_state
 
 __unittest = __tracebackhide__ = True

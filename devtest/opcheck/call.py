@@ -10,7 +10,7 @@ from torch.utils import _pytree as pytree
 from devtest.compare.subclasses import ORDINARY
 from devtest.compare.tolerance import is_inexact
 from devtest.tensors.dtype_sets import dtype_name
-from devtest.tensors.trees import map_leaves
+from devtest.tensors.tree import map_leaves
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

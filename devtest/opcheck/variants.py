@@ -15,7 +15,7 @@ from devtest.opcheck.oracle import refusals
 from devtest.opinfo.declaration import Function
 from devtest.opinfo.info import OpInfo
 from devtest.opinfo.inputs import SampleInput
-from devtest.tensors.trees import is_iterable_of_tensors
+from devtest.tensors.tree import is_iterable_of_tensors
 
 __unittest = __tracebackhide__ = True
 

@@ -12,7 +12,7 @@ from devtest.errors import UsageError
 from devtest.tensors.conversion import to_numpy
 from devtest.tensors.dtype_sets import dtype_name
 from devtest.tensors.layouts import noncontiguous_like
-from devtest.tensors.trees import map_leaves
+from devtest.tensors.tree import map_leaves
 
 _ITEMS_SHOWN = 8
 

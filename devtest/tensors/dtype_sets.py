@@ -37,6 +37,10 @@ def checked_dtypes(dtypes: Iterable[torch.dtype], source: str) -> DtypeSet:
     return members
 
 
+DTYPES_BY_NAME = {name: x for name, x in vars(torch).items() if isinstance(x, torch.dtype)}
+"""Every dtype under each of its names in torch, including aliases such as ``half``."""
+
+
 def dtype_name(dtype: torch.dtype) -> str:
     """Return ``"float32"`` for ``torch.float32``."""
     return str(dtype).removeprefix("torch.")

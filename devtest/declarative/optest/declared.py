@@ -17,7 +17,7 @@ from devtest.errors import UsageError, suggestion
 from devtest.opcheck.agreement import copied, tensors_in
 from devtest.tensors.conversion import has_corresponding_torch_dtype, numpy_to_torch_dtype
 from devtest.tensors.dtype_sets import dtype_name
-from devtest.tensors.trees import map_leaves
+from devtest.tensors.tree import map_leaves
 
 __unittest = __tracebackhide__ = True
 

@@ -1,0 +1,196 @@
+"""Functions that walk nested containers, such as an operator's arguments or a module's outputs.
+
+By default the containers are lists, tuples and dicts, and everything else is a leaf, including
+``None`` and ``torch.Size``. A caller that needs another rule passes it as ``children``.
+"""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
+from typing import Any, NamedTuple
+
+import torch
+
+KeyPath = tuple[Any, ...]
+"""The indices, keys and field names that lead from the root of a tree to one of its nodes."""
+
+Items = Iterable[tuple[Any, Any]]
+Children = Callable[[Any], Items | None]
+"""A function that returns a container's ``(key, child)`` pairs, or None for a leaf."""
+
+
+def builtin_children(node: Any) -> Items | None:
+    """Return the items of a list, tuple or dict. This is the default rule."""
+    if isinstance(node, (list, tuple)):
+        return None if type(node) is torch.Size else enumerate(node)
+    return node.items() if isinstance(node, dict) else None
+
+
+def sorted_children(node: Any) -> Items | None:
+    """Return the items of a list or any tuple, or those of a dict in the order of its keys."""
+    if isinstance(node, dict):
+        return [(key, node[key]) for key in sorted(node, key=str)]
+    return enumerate(node) if isinstance(node, (list, tuple)) else None
+
+
+def all_children(node: Any) -> Items | None:
+    """Return the items of a list, any tuple or any mapping, or the fields of a dataclass."""
+    if isinstance(node, torch.Tensor):
+        return None
+    if isinstance(node, Mapping):
+        return node.items()
+    if isinstance(node, (list, tuple)):
+        return enumerate(node)
+    if dataclasses.is_dataclass(node) and not isinstance(node, type):
+        return [(field.name, getattr(node, field.name, None)) for field in dataclasses.fields(node)]
+    return None
+
+
+def leaves(tree: Any, children: Children = builtin_children) -> list[Any]:
+    """Return the leaves of a tree, from left to right."""
+    if (items := children(tree)) is None:
+        return [tree]
+    return [leaf for _, child in items for leaf in leaves(child, children)]
+
+
+def tensor_leaves(tree: Any) -> list[torch.Tensor]:
+    """Return the leaves that are tensors."""
+    return [leaf for leaf in leaves(tree) if isinstance(leaf, torch.Tensor)]
+
+
+def leaves_with_paths(
+    tree: Any,
+    children: Children = builtin_children,
+    on_visit: Callable[[KeyPath], None] | None = None,
+) -> Iterator[tuple[KeyPath, Any]]:
+    """Yield each leaf with its path. A container that holds itself is entered only once.
+
+    ``on_visit`` is called with the path of every container and leaf. It may raise, to stop at a
+    tree that is too deep or too large.
+    """
+
+    def walk(node: Any, path: KeyPath, ancestors: tuple[int, ...]) -> Iterator[tuple[KeyPath, Any]]:
+        if on_visit:
+            on_visit(path)
+        if (items := children(node)) is None:
+            yield path, node
+        elif id(node) not in ancestors:
+            for key, child in items:
+                yield from walk(child, (*path, key), (*ancestors, id(node)))
+
+    return walk(tree, (), ())
+
+
+def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
+    """Return new lists, tuples and dicts, with ``function`` applied to each leaf.
+
+    Named tuples keep their type. Other subclasses become plain containers.
+    """
+    if isinstance(tree, dict):
+        return {key: map_leaves(function, child) for key, child in tree.items()}
+    if type(tree) is torch.Size or not isinstance(tree, (list, tuple)):
+        return function(tree)
+    return _constructor(tree)([map_leaves(function, child) for child in tree])
+
+
+def plain_tree(function: Callable[[Any], Any], tree: Any, max_depth: int = 1000) -> Any:
+    """Like ``map_leaves``, but turn every mapping into a dict and every tuple into a plain one.
+
+    Raises:
+        RecursionError: If containers are nested more than ``max_depth`` deep.
+    """
+    if not isinstance(tree, (list, tuple, Mapping)):
+        return function(tree)
+    if max_depth == 0:
+        raise RecursionError("The containers are nested too deeply.")
+    if isinstance(tree, Mapping):
+        return {key: plain_tree(function, child, max_depth - 1) for key, child in tree.items()}
+    items = [plain_tree(function, child, max_depth - 1) for child in tree]
+    return items if isinstance(tree, list) else tuple(items)
+
+
+def replace_leaves(
+    function: Callable[[KeyPath, Any], Any], tree: Any, children: Children = builtin_children
+) -> Any:
+    """Return the tree with each leaf replaced by ``function(path, leaf)``, keeping every type.
+
+    Only the containers in which something changes are copied. The others are shared with ``tree``.
+    """
+
+    def walk(node: Any, path: KeyPath, ancestors: tuple[int, ...]) -> Any:
+        if (items := children(node)) is None:
+            return function(path, node)
+        if id(node) in ancestors:
+            return node
+        changes = {
+            key: new
+            for key, child in items
+            if (new := walk(child, (*path, key), (*ancestors, id(node)))) is not child
+        }
+        return _copy_with(node, changes) if changes else node
+
+    return walk(tree, (), ())
+
+
+def _copy_with(node: Any, changes: dict[Any, Any]) -> Any:
+    if isinstance(node, tuple):
+        build: Callable[[list[Any]], Any] = getattr(node, "_make", type(node))
+        return build([changes.get(index, child) for index, child in enumerate(node)])
+    result = copy.copy(node)
+    for key, child in changes.items():
+        if isinstance(node, (Mapping, list)):
+            result[key] = child
+        else:
+            object.__setattr__(result, key, child)  # The dataclass may be frozen.
+    return result
+
+
+class TreeStructure(NamedTuple):
+    """The containers of a tree without its leaves. It can be compared and hashed."""
+
+    build: Callable[[Any], Any] | None = None
+    """Makes the container from its children. None stands for a leaf."""
+    keys: tuple[Any, ...] = ()
+    children: tuple["TreeStructure", ...] = ()
+
+    def unflatten(self, leaves: Iterable[Any]) -> Any:
+        """Return a tree of this structure that holds ``leaves``."""
+        remaining = iter(leaves)
+        if self.build is None:
+            return next(remaining)
+        items = [child.unflatten(remaining) for child in self.children]
+        return self.build(zip(self.keys, items, strict=True) if self.build is dict else items)
+
+
+def structure_of(tree: Any) -> TreeStructure:
+    """Return the structure with which ``unflatten`` rebuilds ``tree`` from ``leaves(tree)``."""
+    if (items := builtin_children(tree)) is None:
+        return TreeStructure()
+    children = {key: structure_of(child) for key, child in items}
+    return TreeStructure(_constructor(tree), tuple(children), tuple(children.values()))
+
+
+def _constructor(node: Any) -> Callable[[Any], Any]:
+    if isinstance(node, tuple):
+        return getattr(node, "_make", tuple)
+    return list if isinstance(node, list) else dict
+
+
+def is_iterable_of_tensors(iterable: object, include_empty: bool = False) -> bool:
+    """Say whether this is a collection that holds only tensors. An iterator is not consumed."""
+    if isinstance(iterable, torch.Tensor):
+        return False
+    if not (isinstance(iterable, Sized) and isinstance(iterable, Iterable)):
+        return False
+    if getattr(iterable, "ndim", None) == 0:  # Such an array has __len__, which raises.
+        return False
+    if len(iterable) == 0:
+        return include_empty
+    return all(isinstance(item, torch.Tensor) for item in iterable)
+
+
+def clone_input_helper(input: Any) -> Any:
+    """Clone a tensor, or each tensor in nested sequences, which come back as tuples."""
+    if isinstance(input, Sequence) and not isinstance(input, str | bytes):
+        return tuple(clone_input_helper(item) for item in input)
+    return input.clone() if isinstance(input, torch.Tensor) else input
