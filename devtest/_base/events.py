@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 VERSION = 1
 
-PASSED, FAILED, BAD_USAGE, NO_TESTS = 0, 1, 2, 5
+EXIT_PASSED, EXIT_FAILED, EXIT_BAD_USAGE, EXIT_NO_TESTS = 0, 1, 2, 5
 """The exit statuses."""
 
 INTERRUPTED = "the run was interrupted"
@@ -20,11 +20,11 @@ UNSUPPORTED = "Unsupported: "
 Outcome = Literal[
     "passed", "failed", "error", "skipped", "expected_failure", "unexpected_success", "not_run"
 ]
-RED: tuple[Outcome, ...] = ("error", "failed", "unexpected_success")
+FAILING_OUTCOMES: tuple[Outcome, ...] = ("error", "failed", "unexpected_success")
 """The gravest first."""
 
 
-class Incident(NamedTuple):
+class FailureInfo(NamedTuple):
     """One thing that a test, or one of its subtests, raised. A crash counts as an error."""
 
     outcome: Outcome
@@ -34,14 +34,14 @@ class Incident(NamedTuple):
     """The traceback or stack, then the message and its notes."""
     subtest: str = ""
 
-    def with_rerun(self, command: str) -> "Incident":
+    def with_rerun(self, command: str) -> "FailureInfo":
         """End the text with the command that runs the test again, unless it has one."""
         if "\nRerun: " in self.text:
             return self
         return self._replace(text=f"{self.text.rstrip()}\nRerun: {command}\n")
 
 
-class Facets(NamedTuple):
+class TestParams(NamedTuple):
     """What a test was generated for. Each is empty where it does not apply."""
 
     device: str = ""
@@ -49,7 +49,7 @@ class Facets(NamedTuple):
     op: str = ""
 
 
-class Use(NamedTuple):
+class ExpectationUse(NamedTuple):
     """An entry of an expectations file that applied to a test."""
 
     path: str
@@ -60,7 +60,7 @@ class Use(NamedTuple):
     """Whether it expected a failure in vain."""
 
 
-class Began(NamedTuple):
+class RunStarted(NamedTuple):
     """The first event."""
 
     time: float
@@ -76,8 +76,8 @@ class Began(NamedTuple):
     version: int = VERSION
 
 
-class Collected(NamedTuple):
-    """Tests that are to run. Each will have exactly one ``Result``."""
+class TestsCollected(NamedTuple):
+    """Tests that are to run. Each will have exactly one ``TestFinished``."""
 
     file: str
     module: str
@@ -89,46 +89,48 @@ class Collected(NamedTuple):
     """With ``--shard``, ``"CASES/ORDER"`` for each test whose cases are named by position."""
 
 
-class Result(NamedTuple):
+class TestFinished(NamedTuple):
     file: str
     name: str
     outcome: Outcome
     seconds: float = 0.0
     reason: str = ""
     """Why it was skipped, expected to fail, or not run."""
-    incidents: tuple[Incident, ...] = ()
+    incidents: tuple[FailureInfo, ...] = ()
     output: str = ""
-    facets: Facets = Facets()
-    expectations: tuple[Use, ...] = ()
+    facets: TestParams = TestParams()
+    expectations: tuple[ExpectationUse, ...] = ()
 
 
-class Problem(NamedTuple):
+class SessionError(NamedTuple):
     """An error outside any test: in an import, a class or module fixture, or a worker's exit."""
 
     file: str
     name: str
-    incident: Incident
+    incident: FailureInfo
     output: str = ""
 
-    def as_result(self) -> Result:
+    def as_result(self) -> TestFinished:
         """For a report that knows only tests."""
-        return Result(self.file, self.name, "error", incidents=(self.incident,), output=self.output)
+        return TestFinished(
+            self.file, self.name, "error", incidents=(self.incident,), output=self.output
+        )
 
 
-class Printed(NamedTuple):
+class OutputCaptured(NamedTuple):
     """What a worker wrote outside any test."""
 
     file: str
     output: str
 
 
-class Remark(NamedTuple):
+class Notice(NamedTuple):
     """Something for the user to know that does not change the verdict."""
 
     text: str
 
 
-class Described(NamedTuple):
+class TestDescription(NamedTuple):
     """One test, for ``devtest list``."""
 
     file: str
@@ -142,7 +144,7 @@ class Described(NamedTuple):
     reason: str
 
 
-class Ended(NamedTuple):
+class RunFinished(NamedTuple):
     """The last event. A stream that lacks it is of a run that died."""
 
     status: int
@@ -152,36 +154,45 @@ class Ended(NamedTuple):
     """The types in ``--device`` that had no test in the files of this run, and were not used."""
 
 
-Event = Began | Collected | Result | Problem | Printed | Remark | Described | Ended
+Event = (
+    RunStarted
+    | TestsCollected
+    | TestFinished
+    | SessionError
+    | OutputCaptured
+    | Notice
+    | TestDescription
+    | RunFinished
+)
 Listener = Callable[[Event], None]
 
 TAGS: dict[type[Event], str] = {
-    Began: "began",
-    Collected: "collected",
-    Result: "result",
-    Problem: "problem",
-    Printed: "printed",
-    Remark: "remark",
-    Described: "described",
-    Ended: "ended",
+    RunStarted: "began",
+    TestsCollected: "collected",
+    TestFinished: "result",
+    SessionError: "problem",
+    OutputCaptured: "printed",
+    Notice: "remark",
+    TestDescription: "described",
+    RunFinished: "ended",
 }
 """The ``event`` key of each kind. The tags and the field names are part of the file format."""
 
 
-def gravest(incidents: Iterable[Incident]) -> Outcome | None:
+def worst_outcome(incidents: Iterable[FailureInfo]) -> Outcome | None:
     """Return the red outcome that a test with these incidents has, if any."""
     outcomes = {incident.outcome for incident in incidents}
-    return next((outcome for outcome in RED if outcome in outcomes), None)
+    return next((outcome for outcome in FAILING_OUTCOMES if outcome in outcomes), None)
 
 
-def explain_unused(devices: Iterable[str]) -> str:
+def unused_devices_message(devices: Iterable[str]) -> str:
     return (
         f"--device asks for {', '.join(devices)}, but no selected test is for it, and none used "
         "it. Instantiate a template for it, or leave it out of --device."
     )
 
 
-def explain_reordering(numberings: Iterable[Mapping[str, str]]) -> str | None:
+def case_order_mismatch(numberings: Iterable[Mapping[str, str]]) -> str | None:
     """Compare the ``numbering`` of several processes, and complain if only the orders differ."""
     orders: dict[tuple[str, str], str] = {}
     for numbering in numberings:

@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from devtest._base.events import FAILED, NO_TESTS, PASSED
+from devtest._base.events import EXIT_FAILED, EXIT_NO_TESTS, EXIT_PASSED
 from devtest._base.fileio import WriteError
 from devtest.errors import UsageError
 from devtest.report.files import DIFF_JSON, DIFF_PAGE, ReportFile, ReportKind, check_files
@@ -83,7 +83,7 @@ def run(arguments: argparse.Namespace) -> int:
         _show(text.describe_runs(diff, every_row=arguments.verbose))
     renderers = {DIFF_JSON: document.to_json, DIFF_PAGE: page.to_html}
     _write({kind: renderers[kind](diff) for kind, name in names.items() if name}, files)
-    return PASSED if diff.passed else FAILED if diff.rows else NO_TESTS
+    return EXIT_PASSED if diff.passed else EXIT_FAILED if diff.rows else EXIT_NO_TESTS
 
 
 def _show(report: str) -> None:

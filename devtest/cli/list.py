@@ -3,7 +3,7 @@
 import argparse
 import sys
 
-from devtest._base.events import Described, Event, Result, to_json
+from devtest._base.events import Event, TestDescription, TestFinished, to_json
 from devtest.report.console import Display
 from devtest.report.listing import format_listing
 from devtest.report.reports import Outputs
@@ -20,14 +20,14 @@ def declare(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    tests: list[Described] = []
+    tests: list[TestDescription] = []
 
     def keep(event: Event) -> None:
-        if type(event) is Described:
+        if type(event) is TestDescription:
             tests.append(event)
-        elif type(event) is Result and event.outcome == "skipped":  # A whole file.
+        elif type(event) is TestFinished and event.outcome == "skipped":  # A whole file.
             file, name = event.file, event.name
-            tests.append(Described(file, name, name, file, {}, event.outcome, event.reason))
+            tests.append(TestDescription(file, name, name, file, {}, event.outcome, event.reason))
 
     sources = discover(arguments.paths)
     with Runner(sources, arguments) as runner:

@@ -7,7 +7,7 @@ import os
 import sys
 from collections.abc import Iterator
 
-from devtest._base.events import FAILED
+from devtest._base.events import EXIT_FAILED
 from devtest._base.fileio import WriteError, write_atomically
 from devtest.migrate.plan import Change, plan
 from devtest.runner.supervisor.discovery import shown
@@ -40,7 +40,7 @@ def run(arguments: argparse.Namespace) -> int:
     sys.stdout.flush()
     for path, reason in errors.items():
         print(f"{shown(str(path))}: not migrated: {reason}", file=sys.stderr)
-    return FAILED if errors else 0
+    return EXIT_FAILED if errors else 0
 
 
 def _patch(change: Change) -> Iterator[bytes]:

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 from devtest._base import settings
-from devtest._base.events import Began
+from devtest._base.events import RunStarted
 from devtest.report.files import MERGED_EVENTS, TIMINGS, check_files
 from devtest.report.merging import Merger
 from devtest.report.reports import Reports
@@ -30,7 +30,7 @@ def run(arguments: argparse.Namespace) -> int:
     streams = [read_events(path) for path in arguments.streams]
     head = list(itertools.islice(streams[0], 1))
     streams[0] = itertools.chain(head, streams[0])
-    seed = next((event.seed for event in head if type(event) is Began), settings.SEED)
+    seed = next((event.seed for event in head if type(event) is RunStarted), settings.SEED)
     argv = [sys.argv[0], "report", *arguments.command_line]
     with Reports(outputs, argv=argv, seed=seed, jobs=0) as reports:
         merger = Merger(reports)

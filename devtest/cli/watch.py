@@ -42,6 +42,6 @@ def run(arguments: argparse.Namespace) -> int:
             try:
                 status = runner.run(sources, outputs, watcher=watcher)
             except UsageError as error:  # Such as a test that was renamed, and may be named back.
-                status = events.BAD_USAGE
+                status = events.EXIT_BAD_USAGE
                 print(f"error: {error}", file=sys.stderr)
         return status

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from devtest._base import settings
-from devtest._base.events import Use
+from devtest._base.events import ExpectationUse
 from devtest.compare.comparison import Rules
 from devtest.compare.tolerance import Override
 from devtest.core import faults
@@ -132,7 +132,7 @@ class Excuser:
         ]
         reasons = [self._used[key].reason for key in self._excused if key in self._used]
         if hasattr(self._result, "note_expectations"):
-            uses = tuple(Use(*key, passed=key in passed) for key in self._used)
+            uses = tuple(ExpectationUse(*key, passed=key in passed) for key in self._used)
             self._result.note_expectations(uses, self._account(stale))
         if self._is_red:
             return

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
-from devtest._base.events import Collected, Event, Problem, Result, Use
+from devtest._base.events import Event, ExpectationUse, SessionError, TestFinished, TestsCollected
 from devtest._base.fileio import WriteError, write_atomically, writing
 from devtest.errors import UsageError
 from devtest.expectations.editing import Fields, edited
@@ -42,12 +42,12 @@ class Audit:
         self._files: set[str] = set()
         self._endings: set[str] = set()
         self._devices: set[str] = set()
-        self._uses: defaultdict[Key, list[tuple[Result, Use]]] = defaultdict(list)
-        self._red: list[Result] = []
+        self._uses: defaultdict[Key, list[tuple[TestFinished, ExpectationUse]]] = defaultdict(list)
+        self._red: list[TestFinished] = []
         self._is_whole = True
 
     def __call__(self, event: Event) -> None:
-        if type(event) is Result:
+        if type(event) is TestFinished:
             self._devices.add(event.facets.device)
             if event.outcome in ("failed", "error"):
                 self._red.append(event)
@@ -56,9 +56,9 @@ class Audit:
                 if use.path not in self._tables:
                     self._tables[use.path] = table_at(use.path, event.facets.device)
             self._is_whole &= event.outcome != "not_run"
-        elif type(event) is Problem:
+        elif type(event) is SessionError:
             self._is_whole = False
-        elif type(event) is Collected:
+        elif type(event) is TestsCollected:
             self._files.add(event.file)
             self._endings |= endings_of(event.file)
 
@@ -146,7 +146,7 @@ def _prepare(path: Path) -> bytes:
     return path.read_bytes()
 
 
-def _all_pass(uses: list[tuple[Result, Use]]) -> bool:
+def _all_pass(uses: list[tuple[TestFinished, ExpectationUse]]) -> bool:
     return all(use.passed for _, use in uses)
 
 
@@ -172,7 +172,7 @@ def _without(entry: Entry, names: set[str]) -> Fields | None:
     }
 
 
-def _can_be_expected(result: Result) -> bool:
+def _can_be_expected(result: TestFinished) -> bool:
     return bool(result.facets.device) and all(i.type != "UsageError" for i in result.incidents)
 
 
@@ -181,7 +181,7 @@ def _can_be_named(name: str) -> bool:
     return name == name.strip().encode(errors="replace").decode()
 
 
-def _entry_for(result: Result, file: str, usual_device: str) -> tuple[str, Fields]:
+def _entry_for(result: TestFinished, file: str, usual_device: str) -> tuple[str, Fields]:
     red = [incident for incident in result.incidents if incident.outcome != "skipped"]
     is_fatal = any(i.type in _FATAL or " unusable in this process" in i.text for i in red)
     fields: Fields = {"file": pattern_for(file), "test": pattern_for(result.name)}

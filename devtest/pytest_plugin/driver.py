@@ -14,15 +14,15 @@ import pytest
 
 from devtest._base import rerun_command as commands, settings
 from devtest._base.events import (
-    Described,
-    Facets,
-    Incident,
+    ExpectationUse,
+    FailureInfo,
+    Notice,
     Outcome,
-    Problem,
-    Remark,
-    Result,
-    Use,
-    gravest,
+    SessionError,
+    TestDescription,
+    TestFinished,
+    TestParams,
+    worst_outcome,
 )
 from devtest.core import faults
 from devtest.core.generation.metaclass import generated_for
@@ -76,7 +76,7 @@ class _Driver:
         self.error: BaseException | None = None
         self.has_explained = False
         self._reports: list[pytest.TestReport] = []
-        self._uses: tuple[Use, ...] = ()
+        self._uses: tuple[ExpectationUse, ...] = ()
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, Any, Any]:
@@ -104,7 +104,7 @@ class _Driver:
             for path in paths
         ):
             return None
-        self._journal.emit(Remark(f"{self._desk.file} is left out, as pytest is configured to do."))
+        self._journal.emit(Notice(f"{self._desk.file} is left out, as pytest is configured to do."))
         self.has_explained = True
         return True
 
@@ -197,7 +197,7 @@ class _Driver:
             self._desk.pass_on_output()
 
     def _run(self, name: str, item: pytest.Item) -> None:
-        facets = facets_of(_entry(name, item)) if isinstance(item, DevtestItem) else Facets()
+        facets = facets_of(_entry(name, item)) if isinstance(item, DevtestItem) else TestParams()
         self._journal.begin(Phase.TESTING, name, facets)
         self._reports, self._uses, start = [], (), perf_counter()
         item.note_expectations = self._note_expectations  # type: ignore[attr-defined]
@@ -205,22 +205,24 @@ class _Driver:
             item.config.hook.pytest_runtest_protocol(item=item, nextitem=item.parent)
             incidents = list(_incidents(self._reports))
         except pytest.exit.Exception as request:
-            incidents = [Incident("error", "Exit", str(request), f"pytest.exit: {request}")]
+            incidents = [FailureInfo("error", "Exit", str(request), f"pytest.exit: {request}")]
         seconds = perf_counter() - start
         if fault := faults.new_fault(name):
-            incidents.append(Incident("error", type(fault).__name__, str(fault), str(fault)))
+            incidents.append(FailureInfo("error", type(fault).__name__, str(fault), str(fault)))
         rerun = commands.rerun(settings.run_options(), name, device=facets.device)
         whole = tuple(incident.with_rerun(rerun) for incident in incidents)
         outcome, reason = _verdict(self._reports, whole)
         details = whole, self._journal.take_output(), facets, self._uses
-        self._journal.emit(Result(self._desk.file, name, outcome, seconds, reason, *details))
+        self._journal.emit(TestFinished(self._desk.file, name, outcome, seconds, reason, *details))
 
-    def _note_expectations(self, uses: tuple[Use, ...], account: str) -> None:
+    def _note_expectations(self, uses: tuple[ExpectationUse, ...], account: str) -> None:
         self._uses = uses
 
     def _complain(self, name: str, kind: str, text: str) -> None:
-        incident = Incident("error", kind, text.strip().rpartition("\n")[2], text)
-        self._journal.emit(Problem(self._desk.file, name, incident, self._journal.take_output()))
+        incident = FailureInfo("error", kind, text.strip().rpartition("\n")[2], text)
+        self._journal.emit(
+            SessionError(self._desk.file, name, incident, self._journal.take_output())
+        )
 
 
 def _named(items: list[pytest.Item]) -> Iterator[tuple[str, pytest.Item]]:
@@ -259,7 +261,7 @@ def _entry(name: str, item: DevtestItem) -> Entry:
     return Entry(name, item.case, item.originalname)
 
 
-def _described(file: str, name: str, item: pytest.Item) -> Described:
+def _described(file: str, name: str, item: pytest.Item) -> TestDescription:
     from _pytest.skipping import evaluate_skip_marks
 
     if isinstance(item, DevtestItem):
@@ -268,12 +270,14 @@ def _described(file: str, name: str, item: pytest.Item) -> Described:
         given = getattr(getattr(item, "callspec", None), "params", {})
         location = f"{file}:{(item.reportinfo()[1] or 0) + 1}"
         parameters = {key: shown_value(value) for key, value in given.items()}
-        described = Described(file, name, name.partition("[")[0], location, parameters, None, "")
+        described = TestDescription(
+            file, name, name.partition("[")[0], location, parameters, None, ""
+        )
     skip = evaluate_skip_marks(item)
     return described._replace(outcome="skipped", reason=skip.reason) if skip else described
 
 
-def _incidents(reports: list[pytest.TestReport]) -> Iterator[Incident]:
+def _incidents(reports: list[pytest.TestReport]) -> Iterator[FailureInfo]:
     for report in reports:
         if report.failed:
             text = report.longreprtext.rstrip("\n") + "\n"
@@ -281,13 +285,13 @@ def _incidents(reports: list[pytest.TestReport]) -> Iterator[Incident]:
             outcome: Outcome = "failed" if is_failure and report.when == "call" else "error"
             if kind in ("", "Failed") and _UNEXPECTED_SUCCESS.search(text):
                 outcome = "unexpected_success"
-            yield Incident(outcome, kind, message, text)
+            yield FailureInfo(outcome, kind, message, text)
 
 
 def _verdict(
-    reports: list[pytest.TestReport], incidents: tuple[Incident, ...]
+    reports: list[pytest.TestReport], incidents: tuple[FailureInfo, ...]
 ) -> tuple[Outcome, str]:
-    if red := gravest(incidents):
+    if red := worst_outcome(incidents):
         return red, ""
     for report in reports:
         if report.skipped and not hasattr(report, "context"):  # A subtest's report has one.

@@ -5,7 +5,7 @@ from typing import Any, TypedDict
 
 import pytest
 
-from devtest._base.events import explain_reordering, explain_unused
+from devtest._base.events import case_order_mismatch, unused_devices_message
 
 _KEY = "devtest"
 
@@ -44,14 +44,14 @@ def judge_samples(session: pytest.Session, samples: Mapping[str, int]) -> None:
 def judge_run(session: pytest.Session, processes: Sequence[Findings]) -> None:
     """Keep a run from passing if its processes have found a reason, and show the reason."""
     complaints = [failure for each in processes for failure in each["failures"]]
-    complaints += filter(None, [explain_reordering(each["numbering"] for each in processes)])
+    complaints += filter(None, [case_order_mismatch(each["numbering"] for each in processes)])
     unused = set.intersection(*[set(each["unused_devices"]) for each in processes] or [set()])
     if session.exitstatus == pytest.ExitCode.OK:
         if complaints or session.testsfailed:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
         elif unused and not session.config.option.collectonly:
             session.exitstatus = pytest.ExitCode.NO_TESTS_COLLECTED
-            complaints.append(explain_unused(sorted(unused)))
+            complaints.append(unused_devices_message(sorted(unused)))
     if reporter := session.config.pluginmanager.get_plugin("terminalreporter"):
         for complaint in complaints:
             reporter.write_line(f"\ndevtest: {complaint}", red=True)

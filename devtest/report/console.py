@@ -6,15 +6,15 @@ from typing import NamedTuple
 
 from devtest._base import events
 from devtest._base.events import (
-    Collected,
-    Ended,
     Event,
-    Incident,
+    FailureInfo,
+    Notice,
     Outcome,
-    Printed,
-    Problem,
-    Remark,
-    Result,
+    OutputCaptured,
+    RunFinished,
+    SessionError,
+    TestFinished,
+    TestsCollected,
     split_name,
 )
 from devtest.report.tally import Tally
@@ -62,20 +62,20 @@ class Console:
         self._pending: list[str] = []
 
     def __call__(self, event: Event) -> None:
-        if type(event) is Result:
+        if type(event) is TestFinished:
             self._show_result(event)
-        elif type(event) is Collected:
+        elif type(event) is TestsCollected:
             self._modules[event.file] = event.module
-        elif type(event) is Problem:
+        elif type(event) is SessionError:
             self._show_incident(event, event.incident)
             self._show_captured(event.output)
-        elif type(event) is Printed and not self._display.buffer:
+        elif type(event) is OutputCaptured and not self._display.buffer:
             self._lines(event.output)
-        elif type(event) is Remark:
+        elif type(event) is Notice:
             self._lines(event.text, "yellow")
-        elif type(event) is Ended and self._display.sums_up:
+        elif type(event) is RunFinished and self._display.sums_up:
             self._sum_up(event)
-        if self._live or type(event) is Ended:
+        if self._live or type(event) is RunFinished:
             self.refresh()
 
     def announce(self, file: str, name: str) -> None:
@@ -115,7 +115,7 @@ class Console:
         module, (cls, test) = self._modules.get(file), split_name(name)
         return f"{test} ({module}.{name})" if module and cls else f"{name} ({file})"
 
-    def _show_result(self, result: Result) -> None:
+    def _show_result(self, result: TestFinished) -> None:
         look, display = _LOOKS[result.outcome], self._display
         if display.verbosity > 1:
             if not self._announced:
@@ -135,7 +135,7 @@ class Console:
         elif result.output and not display.buffer:
             self._lines(result.output)
 
-    def _show_incident(self, owner: Result | Problem, incident: Incident) -> None:
+    def _show_incident(self, owner: TestFinished | SessionError, incident: FailureInfo) -> None:
         look = _LOOKS[incident.outcome]
         title = f"{self._title(owner.file, owner.name)} {incident.subtest}".rstrip()
         self._lines("=" * 70, "dim")
@@ -148,7 +148,7 @@ class Console:
             self._lines("Captured output:", "dim")
             self._lines(output.rstrip("\n") + "\n\n")
 
-    def _sum_up(self, end: Ended) -> None:
+    def _sum_up(self, end: RunFinished) -> None:
         tally = self._tally
         if self._display.durations is not None:
             self._lines("Slowest test durations")
@@ -159,18 +159,20 @@ class Console:
             self._recap()
         for reason, count in tally.not_run.most_common(_MOST_RECAPPED):
             self._lines(f"{count} not run: {reason}", "yellow")
-        if end.unused_devices and end.status == events.NO_TESTS:
-            self._lines(events.explain_unused(end.unused_devices), "yellow")
+        if end.unused_devices and end.status == events.EXIT_NO_TESTS:
+            self._lines(events.unused_devices_message(end.unused_devices), "yellow")
         self._lines("-" * 70, "dim")
         self._lines(f"Ran {tally.ran} test{'s' * (tally.ran != 1)} in {end.seconds:.3f}s\n\n")
-        style = {events.PASSED: "bold green", events.NO_TESTS: "bold yellow"}.get(end.status)
+        style = {events.EXIT_PASSED: "bold green", events.EXIT_NO_TESTS: "bold yellow"}.get(
+            end.status
+        )
         self._lines(tally.verdict(end.status), style or "bold red")
 
     def _recap(self) -> None:
         """Name the red tests once more, since their accounts have long scrolled away."""
         red = self._tally.red
         for event in red[:_MOST_RECAPPED]:
-            outcome = event.outcome if isinstance(event, Result) else "error"
+            outcome = event.outcome if isinstance(event, TestFinished) else "error"
             self._lines(f"{outcome.replace('_', ' '):<7} {event.file}::{event.name}", "red")
         if len(red) > _MOST_RECAPPED:
             self._lines(f"and {len(red) - _MOST_RECAPPED} more", "red")

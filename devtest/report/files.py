@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 from devtest._base import settings
-from devtest._base.events import Began, to_json
+from devtest._base.events import RunStarted, to_json
 from devtest._base.fileio import WriteError, is_stream, open_for_writing, write_atomically, writing
 from devtest.errors import UsageError
 
@@ -163,11 +163,11 @@ def _unfinished_junit() -> str:
 
 
 def _unfinished_events() -> str:
-    return to_json(Began(time.time(), sys.argv, settings.SEED, jobs=0))
+    return to_json(RunStarted(time.time(), sys.argv, settings.SEED, jobs=0))
 
 
 def _unfinished_merge() -> str:
-    return to_json(Began(time.time(), ["devtest", "report"], settings.SEED, jobs=0))
+    return to_json(RunStarted(time.time(), ["devtest", "report"], settings.SEED, jobs=0))
 
 
 def _unfinished_diff() -> str:

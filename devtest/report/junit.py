@@ -8,14 +8,14 @@ from pathlib import Path
 from xml.etree import ElementTree as xml
 
 from devtest._base.events import (
-    NO_TESTS,
-    PASSED,
-    RED,
-    Ended,
+    EXIT_NO_TESTS,
+    EXIT_PASSED,
+    FAILING_OUTCOMES,
     Event,
-    Incident,
-    Problem,
-    Result,
+    FailureInfo,
+    RunFinished,
+    SessionError,
+    TestFinished,
     split_name,
 )
 from devtest.report.text import printable
@@ -30,18 +30,18 @@ class JUnit:
 
     def __init__(self) -> None:
         self._start = time.time()
-        self._results: defaultdict[str, list[Result]] = defaultdict(list)
+        self._results: defaultdict[str, list[TestFinished]] = defaultdict(list)
 
     def __call__(self, event: Event) -> None:
-        if type(event) is Result:
+        if type(event) is TestFinished:
             self._results[event.file].append(event)
-        elif type(event) is Problem:
+        elif type(event) is SessionError:
             self(event.as_result())
 
-    def render(self, end: Ended) -> bytes:
+    def render(self, end: RunFinished) -> bytes:
         if text := self._unexplained_status(end):
-            incident = Incident("error", "RuntimeError", text, text)
-            extra = [("devtest", [Result("devtest", "run", "error", incidents=(incident,))])]
+            incident = FailureInfo("error", "RuntimeError", text, text)
+            extra = [("devtest", [TestFinished("devtest", "run", "error", incidents=(incident,))])]
         else:
             extra = []
         root = xml.Element("testsuites", name="devtest")
@@ -52,18 +52,18 @@ class JUnit:
         data: bytes = xml.tostring(root, "utf-8", xml_declaration=True)
         return data + b"\n"
 
-    def _unexplained_status(self, end: Ended) -> str | None:
+    def _unexplained_status(self, end: RunFinished) -> str | None:
         """Say why the run is not OK, if a reader of its cases could think that it is."""
         if end.interrupted:
             return "The run was interrupted."
         outcomes = {result.outcome for results in self._results.values() for result in results}
-        if end.status == PASSED or outcomes.intersection(RED):
+        if end.status == EXIT_PASSED or outcomes.intersection(FAILING_OUTCOMES):
             return None
-        if end.status != NO_TESTS:
+        if end.status != EXIT_NO_TESTS:
             return "Some tests were not run."
         return "The run checked nothing of what was asked for." if "passed" in outcomes else None
 
-    def _suite(self, file: str, results: list[Result]) -> xml.Element:
+    def _suite(self, file: str, results: list[TestFinished]) -> xml.Element:
         suite = xml.Element("testsuite", name=printable(file), tests=str(len(results)))
         # The path tells apart files of one name, which CI systems would merge.
         package = ".".join(part for part in Path(os.path.splitext(file)[0]).parts if part != "..")
@@ -75,7 +75,7 @@ class JUnit:
         return suite
 
 
-def _case(package: str, result: Result) -> xml.Element:
+def _case(package: str, result: TestFinished) -> xml.Element:
     cls, name = split_name(result.name)
     case = xml.Element(
         "testcase",
@@ -86,7 +86,7 @@ def _case(package: str, result: Result) -> xml.Element:
     if result.outcome in _TAGS:
         # Many readers take one verdict for each case, so the subtests share it.
         red = [incident for incident in result.incidents if incident.outcome in _TAGS]
-        first = red[0] if red else Incident(result.outcome, "", result.outcome, "")
+        first = red[0] if red else FailureInfo(result.outcome, "", result.outcome, "")
         message = printable(first.message, _LONGEST_MESSAGE)
         verdict = xml.SubElement(
             case, _TAGS[result.outcome], message=message, type=printable(first.type)

@@ -3,14 +3,14 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
-from devtest._base.events import Described
+from devtest._base.events import TestDescription
 
 _WIDEST_COLUMN = 72
 
 
-def format_listing(tests: Sequence[Described]) -> Iterator[str]:
+def format_listing(tests: Sequence[TestDescription]) -> Iterator[str]:
     """Yield a heading for each template, in the order of the source, and a line for each test."""
-    families: defaultdict[tuple[str, str, str], list[Described]] = defaultdict(list)
+    families: defaultdict[tuple[str, str, str], list[TestDescription]] = defaultdict(list)
     for test in tests:
         families[test.file, test.location, test.template].append(test)
     files = {file: number for number, file in enumerate(dict.fromkeys(t.file for t in tests))}
@@ -35,7 +35,7 @@ def format_listing(tests: Sequence[Described]) -> Iterator[str]:
     yield f"\n{len(tests)} test{'s' * (len(tests) != 1)}{notes}"
 
 
-def _prospect(test: Described) -> str:
+def _prospect(test: TestDescription) -> str:
     if test.outcome is None:
         return ""
     words = (test.outcome.replace("_", " "), " ".join(test.reason.split()))

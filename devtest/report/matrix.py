@@ -4,7 +4,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
-from devtest._base.events import RED, UNSUPPORTED, Event, Result
+from devtest._base.events import FAILING_OUTCOMES, UNSUPPORTED, Event, TestFinished
 
 LEGEND = {
     "ok": "every check passed",
@@ -29,7 +29,7 @@ class Matrix:
         self._dtypes: set[str] = set()
 
     def __call__(self, event: Event) -> None:
-        if type(event) is Result and event.facets.op:
+        if type(event) is TestFinished and event.facets.op:
             device, dtype, op = event.facets
             lacks_kernel = event.outcome == "skipped" and event.reason.startswith(UNSUPPORTED)
             if dtype and len(self._dtypes) < _MOST_DTYPES:
@@ -62,7 +62,7 @@ class Matrix:
 
 
 def _word(outcomes: set[str]) -> str:
-    if outcomes.intersection(RED):
+    if outcomes.intersection(FAILING_OUTCOMES):
         return "FAIL"
     if "expected_failure" in outcomes:
         return "known"

@@ -5,17 +5,17 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from devtest._base.events import (
+    EXIT_NO_TESTS,
+    EXIT_PASSED,
     INTERRUPTED,
-    NO_TESTS,
-    PASSED,
-    Began,
-    Collected,
-    Ended,
     Event,
-    Problem,
-    Remark,
-    Result,
-    explain_reordering,
+    Notice,
+    RunFinished,
+    RunStarted,
+    SessionError,
+    TestFinished,
+    TestsCollected,
+    case_order_mismatch,
 )
 from devtest.report.reports import Reports
 
@@ -28,7 +28,7 @@ class Merger:
 
     def __init__(self, reports: Reports) -> None:
         self._reports = reports
-        self._runs: list[tuple[Path, Began]] = []
+        self._runs: list[tuple[Path, RunStarted]] = []
         self._tests: set[tuple[str, str]] = set()
         self._doubled: list[str] = []
         self._shares: defaultdict[tuple[str, str, int], int] = defaultdict(int)
@@ -42,27 +42,27 @@ class Merger:
 
     def add(self, path: Path, events: Iterable[Event]) -> None:
         """Replay one file, into which the streams of several runs may have been joined."""
-        began: Began | None = None
+        began: RunStarted | None = None
         has_ended = False
         again: set[tuple[str, str]] = set()
         outcomes: set[str] = set()
         for event in events:
-            if type(event) is Began:
+            if type(event) is RunStarted:
                 if began and not has_ended:
                     self._died(path)
                 began, has_ended, again, outcomes = event, False, set(), set()
                 self._runs.append((path, event))
-            elif type(event) is Ended:
+            elif type(event) is RunFinished:
                 assert began, "The reader requires it of the first event."
                 has_ended = True
                 self._end(path, began, event, outcomes)
             else:
                 has_ended = False  # Whatever follows an end is from a run that lost its start.
-                if type(event) is Result:
+                if type(event) is TestFinished:
                     outcomes.add(event.outcome)
-                if type(event) is Collected:
+                if type(event) is TestsCollected:
                     again |= self._collect(event)
-                elif type(event) is not Result or (event.file, event.name) not in again:
+                elif type(event) is not TestFinished or (event.file, event.name) not in again:
                     self._pass_on(event)
         if not has_ended:
             self._died(path)
@@ -72,35 +72,35 @@ class Merger:
             self._reports.complain("devtest report", "shards", text)
         if not (self._reports.tally.red or self._stopped):
             for path, status in self._statuses:
-                if status not in (PASSED, NO_TESTS):
+                if status not in (EXIT_PASSED, EXIT_NO_TESTS):
                     self._reports.complain(str(path), "run", f"The run ended with status {status}.")
         statuses = {status for _, status in self._statuses}
         unused = set.intersection(*self._unused_by_shard or [set()])
         return self._reports.conclude(
             stopped=self._stopped,
-            checked_nothing=statuses == {NO_TESTS} or self._misses_request or bool(unused),
+            checked_nothing=statuses == {EXIT_NO_TESTS} or self._misses_request or bool(unused),
             unused_devices=unused,
             seconds=self._seconds,
         )
 
-    def _end(self, path: Path, began: Began, end: Ended, outcomes: set[str]) -> None:
+    def _end(self, path: Path, began: RunStarted, end: RunFinished, outcomes: set[str]) -> None:
         self._seconds = max(self._seconds, end.seconds)
         self._statuses.append((path, end.status))
         if began.shards:
             self._unused_by_shard.append(set(end.unused_devices))
         if end.interrupted and not self._stopped:
             self._stopped = INTERRUPTED
-        if end.status == PASSED and not outcomes:
+        if end.status == EXIT_PASSED and not outcomes:
             self._reports.complain(str(path), "run", "The run passed, but its results are missing.")
-        elif end.status == NO_TESTS and not began.shards:
-            self._reports(Remark(f"{path}: this run checked nothing of what was asked for."))
+        elif end.status == EXIT_NO_TESTS and not began.shards:
+            self._reports(Notice(f"{path}: this run checked nothing of what was asked for."))
             self._misses_request |= "passed" in outcomes
 
     def _died(self, path: Path) -> None:
         self._stopped = _DIED
         self._reports.complain(str(path), "run", "The run died, or its file was cut short.")
 
-    def _collect(self, event: Collected) -> set[tuple[str, str]]:
+    def _collect(self, event: TestsCollected) -> set[tuple[str, str]]:
         """Pass on the new tests, and return the others."""
         tests = {(event.file, name) for name in event.tests}
         again = tests & self._tests
@@ -115,8 +115,8 @@ class Merger:
 
     def _pass_on(self, event: Event) -> None:
         """Every shard that opens a broken file reports it."""
-        if type(event) is Problem or type(event) is Remark:
-            key = event if type(event) is Remark else (*event[:2], event.incident.message)  # type: ignore[union-attr]
+        if type(event) is SessionError or type(event) is Notice:
+            key = event if type(event) is Notice else (*event[:2], event.incident.message)  # type: ignore[union-attr]
             if key in self._said:
                 return
             self._said.add(key)
@@ -143,7 +143,7 @@ class Merger:
         elif self._doubled:
             yield f"Reported twice: {_some(self._doubled)}."
         for file, numberings in self._numberings.items():
-            if complaint := explain_reordering(numberings):
+            if complaint := case_order_mismatch(numberings):
                 yield f"{file}: {complaint}"
         short = sorted({file for (file, _, total), had in self._shares.items() if had < total})
         if short and not (missing or self._stopped):

@@ -11,7 +11,16 @@ from typing import NamedTuple
 
 import jinja2
 
-from devtest._base.events import PASSED, RED, Began, Ended, Event, Problem, Remark, Result
+from devtest._base.events import (
+    EXIT_PASSED,
+    FAILING_OUTCOMES,
+    Event,
+    Notice,
+    RunFinished,
+    RunStarted,
+    SessionError,
+    TestFinished,
+)
 from devtest.report.matrix import LEGEND, Matrix
 from devtest.report.stream import read_events
 from devtest.report.tally import Tally
@@ -28,11 +37,11 @@ Key = tuple[str, str]
 
 
 class Failure(NamedTuple):
-    result: Result
+    result: TestFinished
 
     @property
     def headline(self) -> str:
-        incident = next((i for i in self.result.incidents if i.outcome in RED), None)
+        incident = next((i for i in self.result.incidents if i.outcome in FAILING_OUTCOMES), None)
         if incident is None:
             return self.result.outcome
         first_line = incident.message.strip().partition("\n")[0][:200]
@@ -56,24 +65,24 @@ class Page:
     def __init__(self, tally: Tally, baseline: Iterable[Path] = ()) -> None:
         self._tally = tally
         self._matrix = Matrix()
-        self._results: dict[Key, Result] = {}
+        self._results: dict[Key, TestFinished] = {}
         self._remarks: list[str] = []
         self._earlier: dict[Key, tuple[str, float]] | None = None
         for stream in baseline:
-            results = (event for event in read_events(stream) if type(event) is Result)
+            results = (event for event in read_events(stream) if type(event) is TestFinished)
             self._earlier = self._earlier or {}
             self._earlier.update({r[:2]: (r.outcome, r.seconds) for r in results})
 
     def __call__(self, event: Event) -> None:
         self._matrix(event)
-        if type(event) is Result:
+        if type(event) is TestFinished:
             self._results[event.file, event.name] = event
-        elif type(event) is Remark:
+        elif type(event) is Notice:
             self._remarks.append(event.text)
-        elif type(event) is Began:
+        elif type(event) is RunStarted:
             self._time = datetime.datetime.fromtimestamp(event.time).astimezone()
 
-    def render(self, end: Ended) -> bytes:
+    def render(self, end: RunFinished) -> bytes:
         environment = jinja2.Environment(
             loader=jinja2.FileSystemLoader(Path(__file__).parent),
             autoescape=True,
@@ -87,7 +96,7 @@ class Page:
         results = self._results.values()
         page = environment.get_template("page.html").render(
             verdict=self._tally.verdict(end.status),
-            is_green=end.status == PASSED,
+            is_green=end.status == EXIT_PASSED,
             tally=self._tally,
             time=f"{self._time:%Y-%m-%d %H:%M %Z}",
             seconds=end.seconds,
@@ -127,12 +136,14 @@ class Page:
         changes["Gone"] = [key for key in self._earlier if key not in self._results]
         for key, now in self._results.items():
             before, seconds = self._earlier.get(key, (None, 0.0))
-            if now.outcome in RED:
-                changes["Newly failing"] += [key] * (before not in RED)
+            if now.outcome in FAILING_OUTCOMES:
+                changes["Newly failing"] += [key] * (before not in FAILING_OUTCOMES)
             elif before is None:
                 changes["New"].append(key)
             elif now.outcome != "passed":
-                changes["No longer checked"] += [key] * (before == "passed" or before in RED)
+                changes["No longer checked"] += [key] * (
+                    before == "passed" or before in FAILING_OUTCOMES
+                )
             elif before != "passed":
                 changes["Now passing"].append(key)
             elif now.seconds > 2 * seconds + 1:
@@ -141,8 +152,8 @@ class Page:
         return {kind: keys for kind, keys in changes.items() if keys}
 
 
-def _as_result(event: Result | Problem) -> Result:
-    return event if isinstance(event, Result) else event.as_result()
+def _as_result(event: TestFinished | SessionError) -> TestFinished:
+    return event if isinstance(event, TestFinished) else event.as_result()
 
 
 def _every_kind_first(failures: list[Failure]) -> list[Failure]:

@@ -9,14 +9,14 @@ from typing import Any, BinaryIO, NamedTuple, Protocol, Self
 
 from devtest._base.events import (
     INTERRUPTED,
-    Began,
-    Ended,
     Event,
-    Incident,
+    FailureInfo,
     Listener,
-    Problem,
-    Remark,
-    Result,
+    Notice,
+    RunFinished,
+    RunStarted,
+    SessionError,
+    TestFinished,
     to_json,
 )
 from devtest._base.fileio import WriteError
@@ -46,7 +46,7 @@ class Document(Protocol):
 
     def __call__(self, event: Event) -> None: ...
 
-    def render(self, end: Ended) -> bytes: ...
+    def render(self, end: RunFinished) -> bytes: ...
 
 
 class Reports:
@@ -70,7 +70,7 @@ class Reports:
         self.console = _console(self.tally, outputs.display, jobs)
         self._listeners: list[Listener] = [self.tally, *listeners]
         self._outputs, self._remarks = outputs, remarks
-        self._began = Began(time.time(), jobs=jobs, **{"argv": sys.argv, **facts})
+        self._began = RunStarted(time.time(), jobs=jobs, **{"argv": sys.argv, **facts})
         self._documents: dict[ReportFile, Document] = {}
         self._log: _EventLog | None = None
         self._opened = contextlib.ExitStack()
@@ -93,7 +93,7 @@ class Reports:
                 self._opened.callback(self._log.close)
                 self._log.write(self._began)
             for text in self._remarks:
-                self(Remark(text))
+                self(Notice(text))
             self._opened = self._opened.pop_all()
         return self
 
@@ -123,12 +123,12 @@ class Reports:
         ``stopped`` says why the run ended early. If it did not, such a test was lost.
         """
         lost = "It was collected, but never reported."
-        incidents = (Incident("error", "RuntimeError", lost, lost),)
+        incidents = (FailureInfo("error", "RuntimeError", lost, lost),)
         for file, name in self.tally.unreported():
             if stopped:
-                self(Result(file, name, "not_run", reason=stopped))
+                self(TestFinished(file, name, "not_run", reason=stopped))
             else:
-                self(Result(file, name, "error", incidents=incidents))
+                self(TestFinished(file, name, "error", incidents=incidents))
         for problem in self.tally.surplus():
             self(problem)
         interrupted = stopped == INTERRUPTED
@@ -136,7 +136,7 @@ class Reports:
         # A file that fails turns the run red, so those before it are written again.
         while True:
             status = self.tally.status(interrupted=interrupted, checked_nothing=checked_nothing)
-            end = Ended(status, seconds, interrupted, sorted(unused_devices))
+            end = RunFinished(status, seconds, interrupted, sorted(unused_devices))
             if self._save_documents(end) and (not self._log or self._record(self._log, end)):
                 break
         for listener in self._listeners:
@@ -145,7 +145,7 @@ class Reports:
 
     def complain(self, file: str, name: str, text: str) -> None:
         """Report an error that is the run's own finding, and no exception's."""
-        self(Problem(file, name, Incident("error", "RuntimeError", text, text)))
+        self(SessionError(file, name, FailureInfo("error", "RuntimeError", text, text)))
 
     def _record(self, log: "_EventLog", event: Event) -> bool:
         """Return whether the event was written."""
@@ -157,7 +157,7 @@ class Reports:
             return False
         return True
 
-    def _save_documents(self, end: Ended) -> bool:
+    def _save_documents(self, end: RunFinished) -> bool:
         """Return whether all were written. Streams come last, as they can be written only once."""
         for file in sorted(self._documents, key=lambda file: file.is_stream):
             try:
@@ -184,7 +184,9 @@ class _EventLog:
         try:
             self._stream.write(f"{to_json(event)}\n".encode())
             self._stream.flush()
-            if type(event) is Ended:  # A network file system may report a full disk only here.
+            if (
+                type(event) is RunFinished
+            ):  # A network file system may report a full disk only here.
                 self._stream.close()
         except OSError as error:
             self.close()

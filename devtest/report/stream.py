@@ -11,15 +11,15 @@ from typing import Any, TextIO, get_args
 
 from devtest._base import events
 from devtest._base.events import (
-    Began,
-    Described,
-    Ended,
     Event,
-    Facets,
-    Incident,
-    Problem,
-    Result,
-    Use,
+    ExpectationUse,
+    FailureInfo,
+    RunFinished,
+    RunStarted,
+    SessionError,
+    TestDescription,
+    TestFinished,
+    TestParams,
 )
 from devtest.errors import UsageError
 
@@ -29,7 +29,7 @@ MOST_SECONDS = 10**9
 _LONGEST_PATH = 4096
 _LONG_LINE = 2**20
 _REMEDY = "Give a file that --events wrote."
-_KINDS = {tag: kind for kind, tag in events.TAGS.items() if kind is not Described}
+_KINDS = {tag: kind for kind, tag in events.TAGS.items() if kind is not TestDescription}
 _OUTCOMES = get_args(events.Outcome)
 
 _Check = Callable[[Any], bool]
@@ -82,13 +82,13 @@ def _event(line: str, previous: Event | None) -> Event | None:
     try:
         fields = json.loads(line)
     except json.JSONDecodeError:
-        if previous and type(previous) is not Ended and not line.endswith("\n"):
+        if previous and type(previous) is not RunFinished and not line.endswith("\n"):
             return None
         raise
     if type(fields) is not dict or type(name := fields.get("event")) is not str:
         raise TypeError("expected an object with the key `event`")
     kind = _KINDS.get(name)
-    if kind is Began:
+    if kind is RunStarted:
         return _began(fields)
     if previous is None:
         raise ValueError("the first event must be `began`")
@@ -96,18 +96,18 @@ def _event(line: str, previous: Event | None) -> Event | None:
         if not re.fullmatch("[a-z][a-z0-9_-]*", name):
             raise ValueError(f"`event` cannot be {reprlib.repr(name)}")
         return None
-    if kind is Result:
+    if kind is TestFinished:
         return _result(fields)
-    if kind is Problem and "incident" in fields:
-        fields["incident"] = _build(Incident, fields["incident"])
+    if kind is SessionError and "incident" in fields:
+        fields["incident"] = _build(FailureInfo, fields["incident"])
     event: Event = _build(kind, fields)
     return event
 
 
-def _began(fields: dict[str, Any]) -> Began:
+def _began(fields: dict[str, Any]) -> RunStarted:
     if type(version := fields.get("version")) is int and version > events.VERSION:
         raise UsageError(f"version {version} is newer than this devtest. Upgrade devtest.")
-    began: Began = _build(Began, {**fields, "version": version})
+    began: RunStarted = _build(RunStarted, {**fields, "version": version})
     if began.shards > MOST_SHARDS:
         raise ValueError(f"`shards` is {began.shards}, and a run has at most {MOST_SHARDS}")
     if not min(1, began.shards) <= began.shard <= began.shards:
@@ -115,15 +115,17 @@ def _began(fields: dict[str, Any]) -> Began:
     return began
 
 
-def _result(fields: dict[str, Any]) -> Result:
-    fields["facets"] = _build(Facets, fields)
-    for key, part in (("incidents", Incident), ("expectations", Use)):
+def _result(fields: dict[str, Any]) -> TestFinished:
+    fields["facets"] = _build(TestParams, fields)
+    for key, part in (("incidents", FailureInfo), ("expectations", ExpectationUse)):
         if key in fields:
             if type(fields[key]) is not list:
                 raise TypeError(f"`{key}` must be a list")
             fields[key] = tuple(_build(part, each) for each in fields[key])
-    result: Result = _build(Result, fields)
-    if result.outcome not in events.RED and (outcome := events.gravest(result.incidents)):
+    result: TestFinished = _build(TestFinished, fields)
+    if result.outcome not in events.FAILING_OUTCOMES and (
+        outcome := events.worst_outcome(result.incidents)
+    ):
         return result._replace(outcome=outcome)
     return result
 
@@ -156,7 +158,7 @@ def _is_path(value: Any) -> bool:
     return type(value) is str and len(value) <= _LONGEST_PATH
 
 
-_ALL_KEYS = {key for kind in (*_KINDS.values(), Facets) for key in kind._fields}
+_ALL_KEYS = {key for kind in (*_KINDS.values(), TestParams) for key in kind._fields}
 _CHECKS_BY_KEY: dict[str, _Check] = {
     "file": _is_path,
     "module": _is_path,

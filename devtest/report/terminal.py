@@ -8,7 +8,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from devtest._base.events import Ended
+from devtest._base.events import RunFinished
 from devtest.report.console import Console, Display, Look
 from devtest.report.tally import Tally
 
@@ -60,7 +60,7 @@ class Terminal(Console):
     def _show_progress(self, look: Look) -> None:
         """The bar stands for the dots."""
 
-    def _sum_up(self, end: Ended) -> None:
+    def _sum_up(self, end: RunFinished) -> None:
         self._bar.stop()
         super()._sum_up(end)
 

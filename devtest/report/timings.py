@@ -6,7 +6,7 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
-from devtest._base.events import Ended, Event, Result
+from devtest._base.events import Event, RunFinished, TestFinished
 from devtest.errors import UsageError
 from devtest.report.files import EVENTS
 from devtest.report.stream import is_duration, read_events, reading
@@ -22,10 +22,10 @@ class Timings:
         self.files: defaultdict[str, dict[str, float]] = defaultdict(dict)
 
     def __call__(self, event: Event) -> None:
-        if type(event) is Result and event.outcome != "not_run":
+        if type(event) is TestFinished and event.outcome != "not_run":
             self.files[event.file][event.name] = round(event.seconds, 5)
 
-    def render(self, end: Ended) -> bytes:
+    def render(self, end: RunFinished) -> bytes:
         text = json.dumps({"version": VERSION, "files": self.files}, indent=0, sort_keys=True)
         return f"{text}\n".encode()
 

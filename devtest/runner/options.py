@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from devtest._base import settings
-from devtest._base.events import BAD_USAGE, FAILED
+from devtest._base.events import EXIT_BAD_USAGE, EXIT_FAILED
 from devtest.errors import UsageError
 from devtest.report.console import Display
 from devtest.report.files import EVENTS, JUNIT, PAGE, ReportKind
@@ -128,16 +128,18 @@ def exiting_on_error(parser: argparse.ArgumentParser) -> Iterator[None]:
     try:
         yield
     except UsageError as error:
-        parser.exit(BAD_USAGE, f"{parser.prog}: error: {error}\n")
+        parser.exit(EXIT_BAD_USAGE, f"{parser.prog}: error: {error}\n")
     except BrokenPipeError:  # As after `| head`.
         _discard_stdout()
-        parser.exit(FAILED)
+        parser.exit(EXIT_FAILED)
     except OSError as error:
         if error.errno not in _NO_ROOM:
             raise
         _discard_stdout()
         target = error.filename or "the output or a temporary file"
-        parser.exit(FAILED, f"{parser.prog}: error: Cannot write {target}: {error.strerror}.\n")
+        parser.exit(
+            EXIT_FAILED, f"{parser.prog}: error: Cannot write {target}: {error.strerror}.\n"
+        )
 
 
 def _discard_stdout() -> None:

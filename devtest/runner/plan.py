@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from devtest._base import settings
-from devtest._base.events import Collected
+from devtest._base.events import TestsCollected
 from devtest.errors import UsageError, suggestion
 from devtest.report.timings import read_timings
 from devtest.runner.protocol import Request, Source
@@ -48,13 +48,13 @@ class Plan:
 
     def share(
         self, file: str, module: str, names: list[str], numbering: dict[str, str]
-    ) -> Collected:
+    ) -> TestsCollected:
         """Return the event for those of a file's tests that are to run here."""
         if not self.count:
-            return Collected(file, module, names)
+            return TestsCollected(file, module, names)
         ours = self._divisions[file].part(names, self.shard)
         digest = hashlib.sha256(ascii(sorted(names)).encode()).hexdigest()[:12]
-        return Collected(
+        return TestsCollected(
             file, module, [name for name in names if name in ours], len(names), digest, numbering
         )
 

@@ -12,7 +12,14 @@ from pathlib import Path
 from pickle import dumps, loads
 from typing import NamedTuple
 
-from devtest._base.events import Described, Facets, Printed, Problem, Remark, Result
+from devtest._base.events import (
+    Notice,
+    OutputCaptured,
+    SessionError,
+    TestDescription,
+    TestFinished,
+    TestParams,
+)
 from devtest._base.settings import RunOptions
 
 SLICE_SECONDS = 0.1
@@ -106,7 +113,7 @@ class Step(NamedTuple):
 
     phase: str
     name: str
-    facets: Facets = Facets()
+    facets: TestParams = TestParams()
 
 
 class Found(NamedTuple):
@@ -165,7 +172,7 @@ class Farewell(NamedTuple):
 
 
 Message = Step | Found | Declined | Redirected | Refused | Deferred | Opened | Farewell
-Note = Message | Result | Problem | Printed | Remark | Described
+Note = Message | TestFinished | SessionError | OutputCaptured | Notice | TestDescription
 
 
 class WorkerFiles(NamedTuple):

@@ -8,7 +8,7 @@ from multiprocessing.connection import Pipe
 from typing import Any
 
 from devtest._base import processes
-from devtest._base.events import Incident, Outcome
+from devtest._base.events import FailureInfo, Outcome
 from devtest.runner.output import OutputCollector
 from devtest.runner.protocol import Farewell, JournalReader, Note, Order, Phase, Step
 from devtest.runner.supervisor.server import Server
@@ -91,7 +91,7 @@ class Handle:
         """Return what its last step wrote, even if that ended as the worker was being stopped."""
         return self._collector.read() or self._output
 
-    def last_words(self, outcome: Outcome, kind: str, message: str) -> Incident:
+    def last_words(self, outcome: Outcome, kind: str, message: str) -> FailureInfo:
         """Make the account of a step that the worker did not live through."""
         files = self.order.files
         stack = processes.users_stacks(files.last_stack.read_text(errors="replace"))
@@ -99,7 +99,7 @@ class Handle:
             step, _, dump = files.recent_stack.read_text("utf-8", "replace").partition("\n")
             if step == ascii(self.step.name):
                 stack = processes.users_stacks(dump, "Stack when last seen")
-        return Incident(outcome, kind, message, f"{stack}{kind}: {message}\n")
+        return FailureInfo(outcome, kind, message, f"{stack}{kind}: {message}\n")
 
     def cause_of_death(self) -> str:
         assert self.exit_code is not None

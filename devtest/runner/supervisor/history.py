@@ -11,7 +11,7 @@ import sys
 from pathlib import Path
 
 from devtest._base import settings
-from devtest._base.events import RED, Result
+from devtest._base.events import FAILING_OUTCOMES, TestFinished
 from devtest._base.fileio import WriteError, write_atomically, writing
 from devtest.report.stream import is_duration
 
@@ -41,11 +41,11 @@ class Record:
     def is_red(self) -> bool:
         return self.is_broken or bool(self.failed)
 
-    def note(self, result: Result) -> None:
+    def note(self, result: TestFinished) -> None:
         if result.outcome == "not_run":
             return
         self.seconds[result.name] = result.seconds
-        if result.outcome in RED:
+        if result.outcome in FAILING_OUTCOMES:
             self.failed.add(result.name)
         else:
             self.failed.discard(result.name)

@@ -5,14 +5,14 @@ import time
 from collections.abc import Container
 
 from devtest._base.events import (
-    Described,
-    Incident,
+    FailureInfo,
     Listener,
-    Printed,
-    Problem,
-    Remark,
-    Result,
-    explain_reordering,
+    Notice,
+    OutputCaptured,
+    SessionError,
+    TestDescription,
+    TestFinished,
+    case_order_mismatch,
 )
 from devtest.runner.plan import Plan
 from devtest.runner.protocol import Declined, Deferred, Found, Lane, Note, Phase, Redirected, Source
@@ -94,7 +94,7 @@ class Job:
         return True
 
     def hear(self, shift: Shift, note: Note) -> None:
-        if type(note) is Result or type(note) is Described or type(note) is Deferred:
+        if type(note) is TestFinished or type(note) is TestDescription or type(note) is Deferred:
             self._settle(shift, note)
         elif type(note) is Found:
             self._collect(shift, note)
@@ -103,10 +103,12 @@ class Job:
         elif type(note) is Redirected:
             self.source, self._is_redirected = self.source._replace(loader=note.loader), True
             shift.is_fruitful = True
-        elif type(note) is Problem:
+        elif type(note) is SessionError:
             shift.is_fruitful |= shift.has_collected
             self._complain(note)
-        elif isinstance(note, Printed | Remark) and (shift.has_collected or self.found is None):
+        elif isinstance(note, OutputCaptured | Notice) and (
+            shift.has_collected or self.found is None
+        ):
             self._emit(note)
 
     def begin(self, handle: Handle) -> Shift:
@@ -122,7 +124,7 @@ class Job:
         share = self._priorities.plan.share(self.source.file, "", [name], {})
         self._emit(share)
         if share.tests:
-            self._emit(Result(share.file, name, "skipped", reason=reason))
+            self._emit(TestFinished(share.file, name, "skipped", reason=reason))
 
     def next_batch(self, shift: Shift, *, is_ending: bool) -> list[str] | None:
         self._take_back(shift)
@@ -138,18 +140,18 @@ class Job:
         shift.unanswered, shift.answered = dict.fromkeys(batch), 0
         return batch
 
-    def blame(self, shift: Shift, incident: Incident) -> None:
+    def blame(self, shift: Shift, incident: FailureInfo) -> None:
         """Report the step that a worker did not live through."""
         handle, file = shift.handle, self.source.file
         step, output = handle.step, handle.output()
         if step.phase == Phase.TESTING and step.name in shift.unanswered:
             reason = incident.message if incident.outcome == "not_run" else ""
-            result = Result(file, step.name, incident.outcome, handle.step_seconds, reason)
+            result = TestFinished(file, step.name, incident.outcome, handle.step_seconds, reason)
             self._settle(
                 shift, result._replace(incidents=(incident,), output=output, facets=step.facets)
             )
         elif incident.outcome != "not_run":
-            self._complain(Problem(file, step.name, incident, output))
+            self._complain(SessionError(file, step.name, incident, output))
             if step.phase in (Phase.SETTING_UP_CLASS, Phase.SETTING_UP_MODULE):
                 self._take_back(shift)
                 only = shift.group if step.phase == Phase.SETTING_UP_CLASS else None
@@ -187,17 +189,17 @@ class Job:
             self._emit(share)
         elif text := _disagreement(self.found, found):
             shift.is_spurned = True
-            incident = Incident("error", "UsageError", "Workers disagree on the tests.", text)
-            self._complain(Problem(self.source.file, "collection", incident))
+            incident = FailureInfo("error", "UsageError", "Workers disagree on the tests.", text)
+            self._complain(SessionError(self.source.file, "collection", incident))
 
-    def _settle(self, shift: Shift, note: Result | Described | Deferred) -> None:
+    def _settle(self, shift: Shift, note: TestFinished | TestDescription | Deferred) -> None:
         if note.name not in shift.unanswered:  # It ended after all, as it was being stopped.
             return
         del shift.unanswered[note.name]
         shift.answered += 1
         shift.is_fruitful = True
         shift.handle.end_step()
-        if type(note) is Result:
+        if type(note) is TestFinished:
             self._backlog.note(note.seconds)
             self.record.note(note)
             if shift.group and shift.joined is not None:
@@ -215,9 +217,9 @@ class Job:
 
     def _give_up(self, names: list[str], reason: str) -> None:
         for name in names:
-            self._emit(Result(self.source.file, name, "not_run", reason=reason))
+            self._emit(TestFinished(self.source.file, name, "not_run", reason=reason))
 
-    def _complain(self, problem: Problem) -> None:
+    def _complain(self, problem: SessionError) -> None:
         """Each worker meets a broken fixture anew, which is still one problem."""
         self.has_problems = True
         if (key := (problem.name, problem.incident.message)) not in self._problems:
@@ -234,7 +236,7 @@ def _disagreement(first: Found, second: Found) -> str | None:
             f"Two imports of the file gave different tests, such as {min(odd)}.\n"
             "Make their names independent of chance, time, addresses and process ids."
         )
-    return explain_reordering([first.numbering, second.numbering])
+    return case_order_mismatch([first.numbering, second.numbering])
 
 
 def _flat(classes: list[list[str]]) -> list[str]:

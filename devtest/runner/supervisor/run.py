@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Self
 
 from devtest._base import settings
-from devtest._base.events import Listener, Remark
+from devtest._base.events import Listener, Notice
 from devtest.errors import UsageError, unknown_op
 from devtest.expectations.audit import Audit
 from devtest.report.reports import Outputs, Reports
@@ -94,7 +94,7 @@ class Runner:
                 self._remember(jobs, is_complete=not supervisor.stopped)
                 is_full = is_whole and not (supervisor.stopped or priorities.only_failures)
                 for text in audit.conclude(is_full=is_full, has_all_files=self._searches_folders):
-                    reports(Remark(text))
+                    reports(Notice(text))
             if reports.tally.collected and not (
                 supervisor.stopped or reports.tally.red or plan.count
             ):

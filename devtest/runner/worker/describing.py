@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from devtest._base.events import Described, Facets, Outcome
+from devtest._base.events import Outcome, TestDescription, TestParams
 from devtest.core.base import TestCase
 from devtest.core.expected import entries_for, skip_among
 from devtest.core.generation.axes import Axis
@@ -19,31 +19,31 @@ from devtest.runner.worker.collection import Entry
 from devtest.tensors.dtype_sets import dtype_name
 
 
-def facets_of(entry: Entry) -> Facets:
+def facets_of(entry: Entry) -> TestParams:
     if not issubclass(entry.cls, TestCase):  # No expectation could apply to it.
-        return Facets()
+        return TestParams()
     variant = variant_of(entry.cls, entry.method)
     if variant is None:
-        return Facets(device_type_of(entry.cls, {}) or "")
+        return TestParams(device_type_of(entry.cls, {}) or "")
     arguments = variant.arguments
     dtypes = (dtype_name(d) for d in dtypes_in(arguments) if isinstance(d, torch.dtype))
     device = variant.site.device_type or device_type_of(entry.cls, arguments)
     op = getattr(arguments.get("op"), "full_name", "")
-    return Facets(device or "", ",".join(dtypes), str(op))
+    return TestParams(device or "", ",".join(dtypes), str(op))
 
 
-def describe(file: str, entry: Entry) -> Described:
+def describe(file: str, entry: Entry) -> TestDescription:
     variant = variant_of(entry.cls, entry.method)
     function = variant.site.template if variant else getattr(entry.cls, entry.method, None)
     code = getattr(inspect.unwrap(function), "__code__", None) if function else None
     location = f"{shown(code.co_filename)}:{code.co_firstlineno}" if code else file
     if variant is None:
-        return Described(file, entry.name, entry.name, location, {}, *_prospect(entry))
+        return TestDescription(file, entry.name, entry.name, location, {}, *_prospect(entry))
     site = variant.site
     arguments = {"device": site.device_type} if site.device_type else {}
     parameters = {key: shown_value(value) for key, value in (arguments | variant.arguments).items()}
     template = f"{site.class_name}.{site.test_name}"
-    return Described(file, entry.name, template, location, parameters, *_prospect(entry))
+    return TestDescription(file, entry.name, template, location, parameters, *_prospect(entry))
 
 
 def _prospect(entry: Entry) -> tuple[Outcome | None, str]:

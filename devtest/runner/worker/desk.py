@@ -8,7 +8,7 @@ from multiprocessing.connection import Connection
 from time import monotonic
 
 from devtest._base import settings
-from devtest._base.events import Printed, Remark
+from devtest._base.events import Notice, OutputCaptured
 from devtest.core.accounting import account_for
 from devtest.core.accounting.source import SourceFile
 from devtest.core.generation.metaclass import generated_for
@@ -110,15 +110,15 @@ class Desk:
             return
         if routing.depends_on_devices(self.source, module):
             devices = order.lane.name or "the selected devices"
-            self.journal.emit(Remark(f"{self.file} has no test for {devices}."))
+            self.journal.emit(Notice(f"{self.file} has no test for {devices}."))
         elif routing.is_registered(self.source):
             raise UsageError(f"{self.file} is registered for a suite, but no test was found in it.")
         elif routing.defines_tests(self.source):
-            self.journal.emit(Remark(f"No test was collected from {self.file}."))
+            self.journal.emit(Notice(f"No test was collected from {self.file}."))
 
     def pass_on_output(self) -> None:
         if output := self.journal.take_output():
-            self.journal.emit(Printed(self.file, output))
+            self.journal.emit(OutputCaptured(self.file, output))
 
 
 @contextlib.contextmanager

@@ -15,12 +15,12 @@ from devtest._base.events import (
     CUT_SHORT,
     FAILED_FAST,
     INTERRUPTED,
-    Collected,
-    Facets,
-    Incident,
-    Problem,
-    Remark,
-    Result,
+    FailureInfo,
+    Notice,
+    SessionError,
+    TestFinished,
+    TestParams,
+    TestsCollected,
 )
 from devtest.core import background, faults
 from devtest.core.accounting import account_for
@@ -58,7 +58,7 @@ def run(module: types.ModuleType, source: Source, arguments: argparse.Namespace)
         if entries:
             wanted.check_ops()
         audits = [audit] if has_expectations(entries) or request.updates_expectations else []
-        collected = Collected(source.file, module.__name__, [entry.name for entry in entries])
+        collected = TestsCollected(source.file, module.__name__, [entry.name for entry in entries])
         facts: dict[str, Any] = {}
         if arguments.shard:
             from devtest.runner.plan import Plan
@@ -88,7 +88,7 @@ def run(module: types.ModuleType, source: Source, arguments: argparse.Namespace)
                 reports.complain(source.file, name, text)
         is_full = request.is_unfiltered and not (source.names or stopped or arguments.shard)
         for text in audit.conclude(is_full=is_full, has_all_files=False):
-            reports(Remark(text))
+            reports(Notice(text))
         flagged = request.selection.devices
         unused = selection.unused(flagged, found.device_types()) if flagged else []
         lacks_sample = options.lacks_sample(request, SampleLog.totals - samples_before)
@@ -126,7 +126,9 @@ class _Audience:
         self._file, self._announces = file, announces
         self._running: str | None = None
 
-    def perform(self, phase: Phase, name: str, facets: Facets, step: Callable[[], object]) -> None:
+    def perform(
+        self, phase: Phase, name: str, facets: TestParams, step: Callable[[], object]
+    ) -> None:
         """Call ``step`` from a frame of its name, so that the stack of a crash names it."""
         if phase is Phase.TESTING:
             self._running = name
@@ -138,9 +140,9 @@ class _Audience:
     def take_output(self) -> str:
         return ""
 
-    def note_interrupt(self, incident: Incident) -> None:
+    def note_interrupt(self, incident: FailureInfo) -> None:
         if self._running:
-            self.emit(Result(self._file, self._running, "not_run", 0, CUT_SHORT, (incident,)))
+            self.emit(TestFinished(self._file, self._running, "not_run", 0, CUT_SHORT, (incident,)))
 
 
 _NAMED_GLOBALS = {"__unittest": True, "__name__": __name__}
@@ -161,6 +163,6 @@ def _last_words() -> Iterator[None]:
         yield
 
 
-def _text_of(event: Result | Problem) -> str:
-    incidents = event.incidents if isinstance(event, Result) else [event.incident]
+def _text_of(event: TestFinished | SessionError) -> str:
+    incidents = event.incidents if isinstance(event, TestFinished) else [event.incident]
     return "\n".join(incident.text for incident in incidents)

@@ -14,7 +14,7 @@ from os import ftruncate, write
 from typing import Any, NoReturn
 
 from devtest._base import processes
-from devtest._base.events import RED, Facets, Result
+from devtest._base.events import FAILING_OUTCOMES, TestFinished, TestParams
 from devtest._base.watchdog import Watchdog
 from devtest.runner.output import WorkerOutput
 from devtest.runner.protocol import Note, Opened, Phase, Step, WorkerFiles, encode
@@ -59,12 +59,14 @@ class Journal:
             if not (data := data[written:]):
                 break
 
-    def begin(self, phase: Phase, name: str, facets: Facets = Facets()) -> None:  # noqa: B008
+    def begin(self, phase: Phase, name: str, facets: TestParams = TestParams()) -> None:  # noqa: B008
         self._step = Step(phase.value, name, facets)
         self.emit(self._step)
         self._watchdog.ensure_running()
 
-    def perform(self, phase: Phase, name: str, facets: Facets, step: Callable[[], object]) -> None:
+    def perform(
+        self, phase: Phase, name: str, facets: TestParams, step: Callable[[], object]
+    ) -> None:
         self.begin(phase, name, facets)
         step()
 
@@ -127,7 +129,7 @@ class Journal:
 
 def _end_fork(note: Note) -> NoReturn:
     """Exit as the child would under unittest, since the test may check its status."""
-    if isinstance(note, Result) and note.outcome in RED:
+    if isinstance(note, TestFinished) and note.outcome in FAILING_OUTCOMES:
         write(2, "".join(each.text for each in note.incidents).encode(errors="backslashreplace"))
         _exit(1)
     _exit(0)

@@ -13,7 +13,7 @@ from time import perf_counter
 from typing import Any, Protocol
 
 from devtest._base import rerun_command as commands, settings
-from devtest._base.events import Facets, Outcome, Printed, Problem, Result
+from devtest._base.events import Outcome, OutputCaptured, SessionError, TestFinished, TestParams
 from devtest.core import background, faults
 from devtest.core.base import TestCase
 from devtest.core.calling import check_calls_of
@@ -29,12 +29,14 @@ __unittest = True
 class Audience(Protocol):
     """Whoever must know what is running, in case it never ends, and what came of it."""
 
-    def perform(self, phase: Phase, name: str, facets: Facets, step: Callable[[], object]) -> None:
+    def perform(
+        self, phase: Phase, name: str, facets: TestParams, step: Callable[[], object]
+    ) -> None:
         """Call ``step``."""
 
     def take_output(self) -> str: ...
 
-    def emit(self, event: Result | Problem | Printed) -> None: ...
+    def emit(self, event: TestFinished | SessionError | OutputCaptured) -> None: ...
 
 
 def showing_warnings() -> AbstractContextManager[object]:
@@ -63,7 +65,9 @@ class Performer:
         facets = facets_of(entry) if self._has_facets else _NO_FACETS
         if obstacle := self._module_obstacle or self._class_obstacle:
             outcome, reason = obstacle
-            self._audience.emit(Result(self._file, entry.name, outcome, 0, reason, facets=facets))
+            self._audience.emit(
+                TestFinished(self._file, entry.name, outcome, 0, reason, facets=facets)
+            )
             return
         start = perf_counter()
         self._audience.perform(Phase.TESTING, entry.name, facets, lambda: self._call(entry))
@@ -73,7 +77,9 @@ class Performer:
             rerun = commands.rerun(settings.run_options(), entry.name)
             incidents = tuple(incident.with_rerun(rerun) for incident in incidents)
         details = incidents, self._audience.take_output(), facets, self.recorder.take_expectations()
-        self._audience.emit(Result(self._file, entry.name, outcome, seconds, reason, *details))
+        self._audience.emit(
+            TestFinished(self._file, entry.name, outcome, seconds, reason, *details)
+        )
 
     def leave_class_for(self, entry: Entry) -> None:
         """Tear down what ``entry`` does not share. That may poison a device, and stop the run."""
@@ -179,20 +185,20 @@ class Performer:
 
         self._audience.perform(phase, name, _NO_FACETS, step)
         if output := self._audience.take_output():
-            self._audience.emit(Printed(self._file, output))
+            self._audience.emit(OutputCaptured(self._file, output))
         return obstacle
 
     def _complain(self, name: str, info: Any) -> None:
         incident = self.recorder.incident("error", info)
-        self._audience.emit(Problem(self._file, name, incident, self._audience.take_output()))
+        self._audience.emit(SessionError(self._file, name, incident, self._audience.take_output()))
         if self.recorder.failfast or faults.standing_fault():
             self.recorder.stop()
 
 
-_NO_FACETS = Facets()
+_NO_FACETS = TestParams()
 
 
-def late_problems(file: str) -> list[Problem]:
+def late_problems(file: str) -> list[SessionError]:
     """At the end of a run, return what the threads that its tests left running have raised."""
     infos = [(type(error), error, error.__traceback__) for error in background.take_failures()]
-    return [Problem(file, "after the tests", Recorder().incident("error", i)) for i in infos]
+    return [SessionError(file, "after the tests", Recorder().incident("error", i)) for i in infos]

@@ -3,7 +3,7 @@
 import unittest
 from typing import Any
 
-from devtest._base.events import Incident, Outcome, Use, gravest
+from devtest._base.events import ExpectationUse, FailureInfo, Outcome, worst_outcome
 from devtest.errors import KnownFailure
 
 _UNEXPECTED = "The test passed, though it is expected to fail. Remove the expectation."
@@ -16,34 +16,36 @@ class Recorder(unittest.TestResult):
     def __init__(self) -> None:
         super().__init__()
         self._verdict: tuple[Outcome, str] | None = None
-        self._incidents: list[Incident] = []
-        self._expectations: tuple[Use, ...] = ()
+        self._incidents: list[FailureInfo] = []
+        self._expectations: tuple[ExpectationUse, ...] = ()
         self._account = ""
 
-    def note_expectations(self, uses: tuple[Use, ...], account: str) -> None:
+    def note_expectations(self, uses: tuple[ExpectationUse, ...], account: str) -> None:
         """Learn, before its verdict, which entries applied to the test and what they did."""
         self._expectations, self._account = uses, account
 
-    def take_expectations(self) -> tuple[Use, ...]:
+    def take_expectations(self) -> tuple[ExpectationUse, ...]:
         uses, self._expectations, self._account = self._expectations, (), ""
         return uses
 
-    def take(self) -> tuple[Outcome, str, tuple[Incident, ...]]:
+    def take(self) -> tuple[Outcome, str, tuple[FailureInfo, ...]]:
         """Return the outcome, its reason and the incidents of all that ran since the last call."""
         verdict, self._verdict = self._verdict, None
         if verdict and not self._incidents:
             return *verdict, ()
-        incidents = tuple(self._incidents) or (Incident("error", "UsageError", _SILENT, _SILENT),)
+        incidents = tuple(self._incidents) or (
+            FailureInfo("error", "UsageError", _SILENT, _SILENT),
+        )
         self._incidents.clear()
-        if red := gravest(incidents):
+        if red := worst_outcome(incidents):
             return red, "", incidents
         return *(verdict or ("skipped", incidents[0].message)), incidents
 
-    def incident(self, outcome: Outcome, info: Any, text: str | None = None) -> Incident:
+    def incident(self, outcome: Outcome, info: Any, text: str | None = None) -> FailureInfo:
         """Describe an exception, given as ``sys.exc_info()`` does."""
         if text is None:
             text = self._exc_info_to_string(info, _NO_TEST)  # type: ignore[attr-defined]
-        return Incident(outcome, info[0].__name__, text_of(info[1]), text)
+        return FailureInfo(outcome, info[0].__name__, text_of(info[1]), text)
 
     def addSuccess(self, test: unittest.TestCase) -> None:
         self._verdict = "passed", self._account
@@ -51,7 +53,9 @@ class Recorder(unittest.TestResult):
     def addSkip(self, test: unittest.TestCase, reason: str) -> None:
         super().addSkip(test, reason)
         if hasattr(test, "test_case"):
-            self._incidents.append(Incident("skipped", "SkipTest", str(reason), "", _label(test)))
+            self._incidents.append(
+                FailureInfo("skipped", "SkipTest", str(reason), "", _label(test))
+            )
         else:
             self._verdict = "skipped", str(reason)
 
@@ -62,7 +66,7 @@ class Recorder(unittest.TestResult):
     def addUnexpectedSuccess(self, test: unittest.TestCase) -> None:
         super().addUnexpectedSuccess(test)
         text = self._account or _UNEXPECTED
-        self._incidents.append(Incident("unexpected_success", "", text, text))
+        self._incidents.append(FailureInfo("unexpected_success", "", text, text))
 
     def addFailure(self, test: unittest.TestCase, err: Any) -> None:
         self._note_red("failed", test, err)

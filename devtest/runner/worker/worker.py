@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from devtest._base import processes, settings
-from devtest._base.events import Problem
+from devtest._base.events import SessionError
 from devtest.core import background
 from devtest.core.samples import SampleLog
 from devtest.devices import selection
@@ -97,4 +97,4 @@ def _load(desk: Desk) -> None:
         if desk.phase is Phase.IMPORTING or not isinstance(error, SystemExit) or error.code:
             info = type(error), error, without_loaders(error.__traceback__)
             incident = Recorder().incident("error", info)
-            journal.emit(Problem(desk.file, desk.phase.value, incident, journal.take_output()))
+            journal.emit(SessionError(desk.file, desk.phase.value, incident, journal.take_output()))
