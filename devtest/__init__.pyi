@@ -4,9 +4,44 @@ from ._base.settings import (
     SEED as SEED,
 )
 from .compare.close import assert_close as assert_close
-from .core.base import TestCase as TestCase
-from .core.generation.conditions import (
+from .core.equality import (
+    precisionOverride as precisionOverride,
+    tol as tol,
+    toleranceOverride as toleranceOverride,
+)
+from .core.generation.axes import (
+    dtypes as dtypes,
+    dtypesIfCPU as dtypesIfCPU,
+    dtypesIfCUDA as dtypesIfCUDA,
+    dtypesIfHPU as dtypesIfHPU,
+    dtypesIfLazy as dtypesIfLazy,
+    dtypesIfMeta as dtypesIfMeta,
+    dtypesIfMPS as dtypesIfMPS,
+    dtypesIfPRIVATEUSE1 as dtypesIfPRIVATEUSE1,
+    dtypesIfXLA as dtypesIfXLA,
+    dtypesIfXPU as dtypesIfXPU,
+)
+from .core.generation.parameters import (
+    decorateIf as decorateIf,
+    parametrize as parametrize,
+    reparametrize as reparametrize,
+    subtest as subtest,
+)
+from .core.global_state import (
+    DeterministicGuard as DeterministicGuard,
+    set_rng_seed as set_rng_seed,
+    set_warn_always_context as set_warn_always_context,
+)
+from .core.instantiate import (
+    DeviceTypeTestBase as DeviceTypeTestBase,
+    get_device_type_test_bases as get_device_type_test_bases,
+    instantiate_device_type_tests as instantiate_device_type_tests,
+    instantiate_parametrized_tests as instantiate_parametrized_tests,
+)
+from .core.leaks import CudaMemoryLeakCheck as CudaMemoryLeakCheck
+from .core.skipping import (
     NATIVE_DEVICES as NATIVE_DEVICES,
+    deviceCountAtLeast as deviceCountAtLeast,
     expectedFailure as expectedFailure,
     expectedFailureCPU as expectedFailureCPU,
     expectedFailureCUDA as expectedFailureCUDA,
@@ -17,6 +52,7 @@ from .core.generation.conditions import (
     expectedFailurePRIVATEUSE1 as expectedFailurePRIVATEUSE1,
     expectedFailureXLA as expectedFailureXLA,
     expectedFailureXPU as expectedFailureXPU,
+    largeTensorTest as largeTensorTest,
     onlyAccelerator as onlyAccelerator,
     onlyCPU as onlyCPU,
     onlyCUDA as onlyCUDA,
@@ -32,6 +68,7 @@ from .core.generation.conditions import (
     onlyPRIVATEUSE1 as onlyPRIVATEUSE1,
     onlyXLA as onlyXLA,
     onlyXPU as onlyXPU,
+    serialTest as serialTest,
     skipCPU as skipCPU,
     skipCPUIf as skipCPUIf,
     skipCUDA as skipCUDA,
@@ -53,49 +90,10 @@ from .core.generation.conditions import (
     skipXLAIf as skipXLAIf,
     skipXPU as skipXPU,
     skipXPUIf as skipXPUIf,
-)
-from .core.generation.device_case import DeviceTypeTestBase as DeviceTypeTestBase
-from .core.generation.dtype_axis import (
-    dtypes as dtypes,
-    dtypesIfCPU as dtypesIfCPU,
-    dtypesIfCUDA as dtypesIfCUDA,
-    dtypesIfHPU as dtypesIfHPU,
-    dtypesIfLazy as dtypesIfLazy,
-    dtypesIfMeta as dtypesIfMeta,
-    dtypesIfMPS as dtypesIfMPS,
-    dtypesIfPRIVATEUSE1 as dtypesIfPRIVATEUSE1,
-    dtypesIfXLA as dtypesIfXLA,
-    dtypesIfXPU as dtypesIfXPU,
-)
-from .core.generation.instantiate import (
-    get_device_type_test_bases as get_device_type_test_bases,
-    instantiate_device_type_tests as instantiate_device_type_tests,
-    instantiate_parametrized_tests as instantiate_parametrized_tests,
-)
-from .core.generation.parameters import (
-    decorateIf as decorateIf,
-    parametrize as parametrize,
-    reparametrize as reparametrize,
-    subtest as subtest,
-)
-from .core.generation.requirements import (
-    deviceCountAtLeast as deviceCountAtLeast,
-    largeTensorTest as largeTensorTest,
-    serialTest as serialTest,
     slowTest as slowTest,
     slowTestIf as slowTestIf,
 )
-from .core.leaks import CudaMemoryLeakCheck as CudaMemoryLeakCheck
-from .core.overrides import (
-    precisionOverride as precisionOverride,
-    tol as tol,
-    toleranceOverride as toleranceOverride,
-)
-from .core.seeding import set_rng_seed as set_rng_seed
-from .core.switches import (
-    DeterministicGuard as DeterministicGuard,
-    set_warn_always_context as set_warn_always_context,
-)
+from .core.testcase import TestCase as TestCase
 from .declarative.files.axis import cases as cases
 from .declarative.files.case import Case as Case
 from .declarative.optest.base import OpTest as OpTest

@@ -49,7 +49,7 @@ def parameter_names(function: Callable[..., Any]) -> Collection[str]:
         return ()
 
 
-def wrapped_by(wrapper: object) -> Iterator[types.FunctionType | type]:
+def wrapped_callables(wrapper: object) -> Iterator[types.FunctionType | type]:
     """Yield the functions and classes that ``wrapper`` holds, nearest first, starting with itself.
 
     Unlike ``inspect.unwrap``, this finds what is under a wrapper without ``functools.wraps``.
@@ -72,7 +72,7 @@ def wrapped_by(wrapper: object) -> Iterator[types.FunctionType | type]:
             pending.extend(gc.get_referents(item)[:12])
 
 
-def place_of(path: str, line: int) -> str:
+def short_location(path: str, line: int) -> str:
     """Return the ``test_foo.py:41`` that ends a message about a test."""
     return f"{os.path.basename(path)}:{line}"
 

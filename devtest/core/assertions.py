@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from devtest.core.switches import DeterministicGuard, set_warn_always_context
+from devtest.core.global_state import DeterministicGuard, set_warn_always_context
 from devtest.errors import UsageError
 from devtest.tensors.layouts import random_coo
 

@@ -20,7 +20,7 @@ from concurrent.futures import Future
 from types import CodeType
 from typing import Any
 
-from devtest._base.introspection import is_project_file, place_of
+from devtest._base.introspection import is_project_file, short_location
 from devtest.errors import UsageError
 
 __tracebackhide__ = True
@@ -231,7 +231,7 @@ def _note_unawaited(coroutine: Any) -> None:
         error = UsageError(
             f"{coroutine.__qualname__} is async and was never awaited, so its body never ran.\n"
             "Await it, make it a plain def, or close() it if that is intended.   "
-            f"({place_of(code.co_filename, code.co_firstlineno)})"
+            f"({short_location(code.co_filename, code.co_firstlineno)})"
         )
         _failures.append(error)
 

@@ -10,7 +10,7 @@ _culprits: dict[DeviceType, str] = {}
 _watched: set[type] = set()
 
 
-def new_fault(culprit: str) -> DeviceFault | None:
+def detect_fault(culprit: str) -> DeviceFault | None:
     """Synchronize each device in use, and blame ``culprit`` for a fault not seen before."""
     for device_type in active_types():
         if device_type not in _culprits and (error := _error_of(device_type)):
@@ -32,11 +32,11 @@ def watch_class(cls: type[unittest.TestCase]) -> None:
 
 def _check_class(cls: type[unittest.TestCase]) -> None:
     _watched.discard(cls)
-    if fault := new_fault(f"{cls.__name__}.tearDownClass"):
+    if fault := detect_fault(f"{cls.__name__}.tearDownClass"):
         raise fault
 
 
-def standing_fault() -> str | None:
+def active_fault() -> str | None:
     """Say which earlier test poisoned a device, if that device has not recovered."""
     for device_type, culprit in list(_culprits.items()) if _culprits else ():
         if _error_of(device_type):

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import torch
 
-from devtest._base.introspection import wrapped_by
+from devtest._base.introspection import wrapped_callables
 from devtest.devices.registry import type_of
 from devtest.errors import UsageError
 
@@ -29,7 +29,7 @@ class NeedsDevice(UsageError):
     """A mark was resolved for a test that has no device."""
 
 
-class Context(NamedTuple):
+class MarkContext(NamedTuple):
     """The one concrete test for which marks are being resolved."""
 
     class_name: str
@@ -53,7 +53,7 @@ class Mark:
         _marked_names.add(getattr(target, "__name__", ""))
         return target
 
-    def decorators(self, context: Context) -> Iterable[Decorator]:
+    def decorators(self, context: MarkContext) -> Iterable[Decorator]:
         """Return the plain decorators that this mark stands for in ``context``.
 
         A ``UsageError`` raised here completes a sentence that starts with the test's name.
@@ -65,12 +65,12 @@ class Decorate(Mark):
     """Applies a decorator to each test for which ``applies(context)`` holds."""
 
     def __init__(
-        self, decorator: Decorator, applies: Callable[[Context], object] = lambda context: True
+        self, decorator: Decorator, applies: Callable[[MarkContext], object] = lambda context: True
     ) -> None:
         self._decorator = decorator
         self._applies = applies
 
-    def decorators(self, context: Context) -> Iterable[Decorator]:
+    def decorators(self, context: MarkContext) -> Iterable[Decorator]:
         return [self._decorator] if self._applies(context) else []
 
 
@@ -80,7 +80,7 @@ class Misuse(Mark):
     def __init__(self, complaint: str) -> None:
         self.complaint = complaint
 
-    def decorators(self, context: Context) -> Iterable[Decorator]:
+    def decorators(self, context: MarkContext) -> Iterable[Decorator]:
         raise UsageError(self.complaint)
 
 
@@ -109,13 +109,13 @@ def with_hidden_marks(function: Function, name: str, cls: type | None) -> Functi
     owner = next((base for base in cls.__mro__ if name in vars(base)), None) if cls else None
     qualname = f"{owner.__qualname__}.{name}" if owner else name
     visible = marks_of(function)
-    inner = (each for each in wrapped_by(body) if each.__qualname__ == qualname)
+    inner = (each for each in wrapped_callables(body) if each.__qualname__ == qualname)
     hidden = dict.fromkeys(m for each in inner for m in marks_of(each) if m not in visible)
     if not hidden:
         return function
     # The wrapper hides the test's parameters as well, so its variants cannot be generated.
     recovered = [_HIDDEN_AXIS] if any(mark.generates_tests for mark in hidden) else hidden
-    copy = copy_of(function)
+    copy = copy_function(function)
     copy.__name__, copy.__qualname__ = name, qualname
     setattr(copy, MARKS, (*recovered, *visible))
     return copy
@@ -141,7 +141,7 @@ def device_type_of(holder: object, arguments: Mapping[str, Any]) -> str | None:
     return None
 
 
-def resolve(function: Function, marks: Sequence[Mark], context: Context) -> Function:
+def resolve(function: Function, marks: Sequence[Mark], context: MarkContext) -> Function:
     """Return ``function`` as ``marks`` decorate it in ``context``. The original is untouched."""
     original, pending = function, list(marks)
     for mark in pending:
@@ -152,7 +152,7 @@ def resolve(function: Function, marks: Sequence[Mark], context: Context) -> Func
     return function
 
 
-def copy_of(function: Function) -> Function:
+def copy_function(function: Function) -> Function:
     """Return a function that does the same, and whose attributes can be changed separately."""
     if not isinstance(function, types.FunctionType):
         return functools.wraps(function)(lambda *args, **kwargs: function(*args, **kwargs))
@@ -166,7 +166,7 @@ def copy_of(function: Function) -> Function:
 
 
 def _unmarked(function: Function) -> Function:
-    copy = copy_of(function)
+    copy = copy_function(function)
     getattr(copy, "__dict__", {}).pop(MARKS, None)
     return copy
 
@@ -194,7 +194,7 @@ def is_test(target: object) -> bool:
     )
 
 
-def factory(make: Callable[P, T]) -> Callable[P, T]:
+def decorator_factory(make: Callable[P, T]) -> Callable[P, T]:
     """Guard a function that returns a decorator, so that a misuse is an error of its test alone.
 
     That covers forgotten parentheses, and any ``UsageError`` that ``make`` raises.

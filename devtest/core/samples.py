@@ -10,7 +10,7 @@ from types import TracebackType
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
 from devtest._base import settings
-from devtest.core.seeding import set_rng_seed
+from devtest.core.global_state import set_rng_seed
 
 T = TypeVar("T")
 
@@ -74,7 +74,7 @@ class SampleLog:
 
 
 @contextlib.contextmanager
-def untracked() -> Iterator[None]:
+def untracked_samples() -> Iterator[None]:
     """Keep ``--sample`` and the running test's record away from what draws samples for itself."""
     log = SampleLog()
     log.making_sample = True

@@ -16,9 +16,9 @@ from typing import Any
 import torch.distributed as dist
 
 from devtest._base import settings
-from devtest.core.base import TestCase
-from devtest.core.calling import raise_from
-from devtest.core.generation.device_case import DeviceTypeTestBase
+from devtest.core.instantiate import DeviceTypeTestBase
+from devtest.core.invoke import raise_from
+from devtest.core.testcase import TestCase
 from devtest.devices import selection
 from devtest.distributed import torchrun
 from devtest.distributed.fellows import Fellows

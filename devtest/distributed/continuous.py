@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 import torch
 import torch.distributed as dist
 
-from devtest.core.generation.device_case import DeviceTypeTestBase
+from devtest.core.instantiate import DeviceTypeTestBase
 from devtest.distributed.case import DefaultSize, MultiProcessTestCase
 from devtest.distributed.rank import own_assignment
 from devtest.distributed.reports import Kind, Record, Report

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from devtest._base import settings
-from devtest.core.marks import Decorator, Function, each_test, factory
+from devtest.core.marks import Decorator, Function, decorator_factory, each_test
 from devtest.distributed import torchrun
 
 
@@ -69,7 +69,7 @@ def at_least_x_gpu(x: int) -> bool:
     return _gpu_count() >= x
 
 
-@factory
+@decorator_factory
 def skip_if_lt_x_gpu(x: int, *, allow_cpu: bool = False) -> Decorator:
     """Skip unless there are ``x`` GPUs or, with ``allow_cpu``, none at all."""
     count = _gpu_count()
@@ -91,13 +91,13 @@ def skip_if_no_gpu(test: Function) -> Function:
     return skip_if_lt_x_gpu(1)(guarded)  # type: ignore[no-any-return]
 
 
-@factory
+@decorator_factory
 def nccl_skip_if_lt_x_gpu(backend: str, x: int) -> Decorator:
     """Skip if ``backend`` is NCCL and there are fewer than ``x`` GPUs."""
     return skip_if_lt_x_gpu(x if backend == "nccl" else 0)
 
 
-@factory
+@decorator_factory
 def require_n_gpus_for_nccl_backend(n: int, backend: str) -> Decorator:
     """``nccl_skip_if_lt_x_gpu``, with the arguments the other way round."""
     return nccl_skip_if_lt_x_gpu(backend, n)
@@ -110,38 +110,38 @@ def has_backend(name: str) -> bool:
     return bool(getattr(dist, f"is_{name}_available", lambda: dist.is_backend_available(name))())
 
 
-@factory
+@decorator_factory
 def requires_nccl() -> Decorator:
     """Skip unless torch was built with NCCL."""
     return unittest.skipUnless(has_backend("nccl"), TEST_SKIPS["nccl"].message)
 
 
-@factory
+@decorator_factory
 def requires_gloo() -> Decorator:
     """Skip unless torch was built with Gloo."""
     return unittest.skipUnless(has_backend("gloo"), "torch was built without Gloo")
 
 
-@factory
+@decorator_factory
 def requires_mpi() -> Decorator:
     """Skip unless torch was built with MPI."""
     return unittest.skipUnless(has_backend("mpi"), "torch was built without MPI")
 
 
-@factory
+@decorator_factory
 def requires_ucc() -> Decorator:
     """Skip unless torch was built with UCC."""
     return unittest.skipUnless(has_backend("ucc"), "torch was built without UCC")
 
 
-@factory
+@decorator_factory
 def requires_accelerator_dist_backend(backends: Iterable[str] | None = None) -> Decorator:
     """Skip unless one of ``backends`` is there: by default NCCL, XCCL or HCCL."""
     names = ["nccl", "xccl", "hccl"] if backends is None else list(backends)
     return unittest.skipUnless(any(map(has_backend, names)), f"Needs one of {', '.join(names)}")
 
 
-@factory
+@decorator_factory
 def requires_nccl_version(version: tuple[int, ...], msg: str) -> Decorator:
     """Where there is CUDA, skip unless NCCL is at least ``version``. ``msg`` says why."""
     if not torch.cuda.is_available():
@@ -152,7 +152,7 @@ def requires_nccl_version(version: tuple[int, ...], msg: str) -> Decorator:
     return unittest.skipIf(found < tuple(version), f"Needs NCCL {version}, not {found}: {msg}")
 
 
-@factory
+@decorator_factory
 def skip_if_win32() -> Decorator:
     """Skip on Windows."""
     return unittest.skipIf(sys.platform == "win32", "Does not work on Windows")

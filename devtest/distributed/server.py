@@ -23,7 +23,7 @@ _IF_LOADED = (
     "devtest.distributed.presets",
     "devtest.distributed.continuous",
     "devtest.runner.worker.main",
-    "devtest.core.generation.instantiate",
+    "devtest.core.instantiate",
     "devtest.core.generation.parameters",
     "pytest",
 )

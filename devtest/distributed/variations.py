@@ -11,8 +11,8 @@ from typing import Any
 import torch.distributed as dist
 
 from devtest._base import settings
-from devtest.core.marks import Decorator, Function, each_test, factory
-from devtest.core.scope import scope
+from devtest.core.global_state import scope_decorator
+from devtest.core.marks import Decorator, Function, decorator_factory, each_test
 from devtest.errors import UsageError
 
 __unittest = __tracebackhide__ = True
@@ -20,7 +20,7 @@ __unittest = __tracebackhide__ = True
 _ASYNC_ERRORS_KEY = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
 
 
-@scope
+@scope_decorator
 def _blocking_wait() -> Iterator[None]:
     # The two ways to handle errors exclude each other.
     with settings.exported({"TORCH_NCCL_BLOCKING_WAIT": "1", _ASYNC_ERRORS_KEY: "0"}):
@@ -32,7 +32,7 @@ with_nccl_blocking_wait = _blocking_wait()
 """Makes the NCCL groups that a test creates wait for each operation, and raise its error."""
 
 
-@factory
+@decorator_factory
 def with_dist_debug_levels(levels: Iterable[str]) -> Decorator:
     """Run a test once at each level of ``TORCH_DISTRIBUTED_DEBUG``: OFF, INFO or DETAIL."""
     levels = list(levels)

@@ -14,8 +14,8 @@ from devtest.compare.comparison import Rules, compare
 from devtest.compare.handlers import BY_VALUE
 from devtest.compare.tolerance import EXACT
 from devtest.compare.wording import describe
-from devtest.core.base import TestCase
-from devtest.core.seeding import set_rng_seed
+from devtest.core.global_state import set_rng_seed
+from devtest.core.testcase import TestCase
 from devtest.opcheck.backward import cotangents_for
 from devtest.opcheck.excuses import Excuses
 from devtest.opcheck.oracle import refusals

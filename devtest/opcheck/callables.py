@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from devtest._base import introspection
-from devtest.core.seeding import set_rng_seed
+from devtest.core.global_state import set_rng_seed
 from devtest.opinfo.declaration import Function
 from devtest.opinfo.info import OpInfo
 

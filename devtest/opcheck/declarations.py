@@ -10,7 +10,7 @@ from torch.utils import _pytree as pytree
 
 from devtest._base.events import UNSUPPORTED
 from devtest.compare.tolerance import is_inexact
-from devtest.core.samples import untracked
+from devtest.core.samples import untracked_samples
 from devtest.devices.registry import type_of
 from devtest.errors import UsageError
 from devtest.opcheck import survey
@@ -62,7 +62,7 @@ def check_dtypes(op: OpInfo, device: str) -> None:
     declared = op.supported_dtypes(device)
     forward: dict[torch.dtype, str | None] = {}
     backward: dict[torch.dtype, str | None] = {}
-    with untracked():
+    with untracked_samples():
         for dtype in sorted(declared.union(CANDIDATES), key=str):
             try:
                 samples = list(op.sample_inputs(device, dtype))

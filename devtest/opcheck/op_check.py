@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from devtest._base import settings
-from devtest.core.samples import untracked
+from devtest.core.samples import untracked_samples
 from devtest.devices.registry import active_types
 from devtest.errors import UsageError
 from devtest.opcheck import survey
@@ -86,7 +86,7 @@ def check_op(
         slack=slack,
         seed=settings.run_options().seed,
     )
-    with untracked():
+    with untracked_samples():
         report = investigate(subject, samples, dtypes, str(device), scope)
     if not report.findings and not any(report.checked[check] for check in _JUDGING):
         report.not_checked["anything"] = "every output was empty or NaN, so nothing was judged"

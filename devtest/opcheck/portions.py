@@ -9,7 +9,7 @@ from unittest import SkipTest
 import torch
 
 from devtest._base import settings
-from devtest.core.samples import untracked
+from devtest.core.samples import untracked_samples
 from devtest.errors import UsageError
 from devtest.opcheck.declarations import require_derivative
 from devtest.opcheck.excuses import Excuses
@@ -94,7 +94,7 @@ class Portions:
         )
         subject, scope = Subject.of(self.op, None, None), dataclasses.replace(usual, **changes)
         try:
-            with untracked():
+            with untracked_samples():
                 return investigate(
                     subject, lambda *_: samples, [self.dtype], self.device, scope, self.excuses
                 )

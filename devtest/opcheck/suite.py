@@ -12,10 +12,10 @@ import torch
 
 from devtest._base.introspection import parameter_names
 from devtest.compare.comparison import Rules
-from devtest.core.base import TestCase
-from devtest.core.generation.metaclass import GeneratedClass
-from devtest.core.generation.requirements import slowTest
-from devtest.core.marks import Function, Misuse, copy_of, marks_of
+from devtest.core.generation.variants import GeneratedClass
+from devtest.core.marks import Function, Misuse, copy_function, marks_of
+from devtest.core.skipping import slowTest
+from devtest.core.testcase import TestCase
 from devtest.opcheck import applicability as when, captured, declarations, variants
 from devtest.opcheck.agreement import Agreement
 from devtest.opcheck.excuses import Excuses
@@ -193,4 +193,4 @@ def _with_operators(name: str, test: Any, op_list: Iterable[OpInfo]) -> Any:
     mark = ops(op_list, dtypes=dtypes) if op_list else _NO_OPERATORS
     if isinstance(mark, Operators) and (template := vars(OpSuite).get(name)):
         mark = dataclasses.replace(mark, applies=lambda op, *at: template.applies(as_ours(op), *at))
-    return mark(CounterpartRules()(copy_of(function)))
+    return mark(CounterpartRules()(copy_function(function)))

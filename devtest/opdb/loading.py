@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from devtest._base import settings
-from devtest.core.generation.instantiate import instantiate_device_type_tests
+from devtest.core.instantiate import instantiate_device_type_tests
 from devtest.errors import BadOption, suggestion
 from devtest.opcheck.suite import OpSuite
 from devtest.runner.worker.desk import Desk

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from devtest.core.overrides import tol, toleranceOverride
+from devtest.core.equality import tol, toleranceOverride
 from devtest.opdb.dims import accumulating, as_rows, axes_of, one_per_row, reducing, require
 from devtest.opdb.reducing import (
     NANSUM_STALLS,

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from devtest.core.generation.foreign import translated
-from devtest.core.marks import Context, Decorator, Mark
+from devtest.core.generation.torch_decorators import translate_decorator
+from devtest.core.marks import Decorator, Mark, MarkContext
 from devtest.opinfo.declaration import DTYPES_IF, Function, Maker
 from devtest.opinfo.info import OpInfo
 from devtest.opinfo.inputs import ErrorInput, SampleInput
@@ -98,7 +98,7 @@ def _adopt(op: Any) -> Adopted:
 class CounterpartRules(Mark):
     """The skips and tolerances that one of torch's operators has for the like test of torch's."""
 
-    def decorators(self, context: Context) -> Iterable[Decorator]:
+    def decorators(self, context: MarkContext) -> Iterable[Decorator]:
         op = context.arguments.get("op")
         if op is None or isinstance(op, OpInfo):
             return
@@ -109,7 +109,7 @@ class CounterpartRules(Mark):
                 if decorator is unittest.expectedFailure:  # Our check may not meet that failure.
                     yield unittest.skip(f"torch expects {name} to fail for {op.full_name}")
                 elif id(decorator) not in applied:
-                    yield translated(decorator)
+                    yield translate_decorator(decorator)
 
 
 def _converting(op: Any, maker: Maker, _: OpInfo, /, *args: Any, **kwargs: Any) -> Iterator[Any]:

@@ -10,10 +10,18 @@ from typing import Any
 import torch
 
 from devtest._base.events import UNSUPPORTED
-from devtest.core.generation.axes import Axis, NothingToRun, Option, Site, require_device
-from devtest.core.generation.foreign import translated
-from devtest.core.marks import Context, Decorate, Decorator, Function, Mark, factory, marks_of
-from devtest.core.samples import untracked
+from devtest.core.generation.axes import Axis, NothingToRun, ParamSet, Template, require_device
+from devtest.core.generation.torch_decorators import translate_decorator
+from devtest.core.marks import (
+    Decorate,
+    Decorator,
+    Function,
+    Mark,
+    MarkContext,
+    decorator_factory,
+    marks_of,
+)
+from devtest.core.samples import untracked_samples
 from devtest.errors import UsageError
 from devtest.opinfo.probing import headline, lack_of_support, says_unsupported
 from devtest.opinfo.rules import OpRules, facts_of, warn_if_misdirected
@@ -44,7 +52,7 @@ _PREFERRED = (
 )
 
 
-@factory
+@decorator_factory
 def ops(
     op_list: Iterable[Any],
     *,
@@ -86,14 +94,16 @@ class Operators(Axis):
     allowed: frozenset[torch.dtype] | None
     applies: Callable[[Any, str, torch.dtype | None], bool] = _always
 
-    def options(self, site: Site) -> Sequence[Option]:
+    def options(self, site: Template) -> Sequence[ParamSet]:
         device_type = require_device(site, "@ops")
-        options: list[Option] = []
+        options: list[ParamSet] = []
         left_out = []
         for op in self.operators:
             label, marks = op.formatted_name, (_OWN_RULES,)
             if self.wanted is OpDTypes.none:
-                options += [Option(label, {"op": op}, marks)] * self.applies(op, device_type, None)
+                options += [ParamSet(label, {"op": op}, marks)] * self.applies(
+                    op, device_type, None
+                )
                 continue
             dtypes = _dtypes_of(op, self.wanted, device_type)
             dtypes = dtypes if self.allowed is None else self.allowed.intersection(dtypes)
@@ -101,7 +111,7 @@ class Operators(Axis):
             if not (dtypes or (self.applies is not _always and op.supported_dtypes(device_type))):
                 left_out.append(op.full_name)
             options += [
-                Option(label, {"op": op, "dtype": dtype}, marks)
+                ParamSet(label, {"op": op, "dtype": dtype}, marks)
                 for dtype in dtypes
                 if self.applies(op, device_type, dtype)
             ]
@@ -111,7 +121,7 @@ class Operators(Axis):
             raise NothingToRun(f"No operator has a dtype that this test asks for on {device_type}")
         if left_out:
             skip = unittest.skip(_reason_for_leaving_out(left_out, device_type))
-            options.append(Option("", {}, [Decorate(skip)], stands_alone=True))
+            options.append(ParamSet("", {}, [Decorate(skip)], stands_alone=True))
         return options
 
     def audit(
@@ -137,12 +147,12 @@ def _reason_for_leaving_out(names: list[str], device_type: str) -> str:
 class _OwnRules(Mark):
     """The decorators that a test's operator carries."""
 
-    def decorators(self, context: Context) -> Iterable[Decorator]:
+    def decorators(self, context: MarkContext) -> Iterable[Decorator]:
         op, dtype, device = context.arguments["op"], context.arguments.get("dtype"), context[2]
         is_guess = device and not getattr(op, "has_verified_dtypes", bool)(device)
         if device and is_guess and dtype in op.supported_dtypes(device):
             yield functools.partial(_probing, op, device, dtype)
-        yield from map(translated, op.get_decorators(*facts_of(context)))
+        yield from map(translate_decorator, op.get_decorators(*facts_of(context)))
 
 
 _OWN_RULES = _OwnRules()
@@ -153,7 +163,7 @@ def _probing(op: Any, device: str, dtype: Any, function: Function) -> Function:
 
     def is_lacking() -> bool:
         try:
-            with untracked():
+            with untracked_samples():
                 return any(lack_of_support(op, each) for each in op.sample_inputs(device, dtype))
         except Exception as error:  # The device may have no such tensors at all.
             return says_unsupported(error)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from devtest.core.samples import untracked
+from devtest.core.samples import untracked_samples
 from devtest.devices.registry import canonical_name, device_types, type_of
 from devtest.opinfo.declaration import Function, Maker
 from devtest.opinfo.info import OpInfo
@@ -67,7 +67,7 @@ def get_supported_dtypes(op: Function, sample_inputs_fn: Maker, device_type: str
     supported = []
     for dtype in CANDIDATES:
         try:
-            with untracked():
+            with untracked_samples():
                 samples = list(sample_inputs_fn(info, device_type, dtype, False))
             obstacle = "" if samples else "there are no samples"
         except (RuntimeError, ValueError) as error:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from devtest.core.marks import Context, Decorate, Decorator, Mark, factory
+from devtest.core.marks import Decorate, Decorator, Mark, MarkContext, decorator_factory
 from devtest.devices.registry import canonical_name, device_types
 from devtest.errors import UsageError, UsageWarning, suggestion
 
@@ -104,7 +104,7 @@ def xfail(op_name: str, variant_name: str = "", **conditions: Any) -> SkipSpec:
     return skip(op_name, variant_name, **conditions)._replace(expected_failure=True)
 
 
-@factory
+@decorator_factory
 def skipOps(*args: Any) -> Mark:
     """Apply ``skip`` and ``xfail`` entries to a test under ``@ops``: ``@skipOps({skip("topk")})``.
 
@@ -125,7 +125,7 @@ class OpRules(Mark):
             name = f"{spec.op_name}.{spec.variant_name}".removesuffix(".")
             self.by_op.setdefault(name, []).append(rule)
 
-    def decorators(self, context: Context) -> Iterable[Decorator]:
+    def decorators(self, context: MarkContext) -> Iterable[Decorator]:
         rules = self.by_op.get(getattr(context.arguments.get("op"), "full_name", ""), ())
         facts = facts_of(context)
         return [each for rule in rules if rule.is_active(*facts) for each in rule.decorators]
@@ -137,7 +137,7 @@ class OpRules(Mark):
                 _warn(f"@skipOps on {test} names no operator {name!r}.{suggestion(name, op_names)}")
 
 
-def facts_of(context: Context) -> tuple[str, str, str | None, Any, Mapping[str, Any]]:
+def facts_of(context: MarkContext) -> tuple[str, str, str | None, Any, Mapping[str, Any]]:
     """Return the arguments of ``is_active`` and of ``OpInfo.get_decorators`` for one test."""
     class_name, test_name, device_type, arguments = context
     return class_name, test_name, device_type, arguments.get("dtype"), arguments

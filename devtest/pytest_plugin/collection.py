@@ -11,8 +11,8 @@ from _pytest.unittest import UnitTestCase
 
 from devtest._base.introspection import own_members
 from devtest.core.accounting import is_placeholder
-from devtest.core.base import TestCase
 from devtest.core.generation.variants import Variant
+from devtest.core.testcase import TestCase
 from devtest.devices.selection import parse_required
 from devtest.errors import UsageError
 from devtest.pytest_plugin import options

@@ -26,8 +26,8 @@ class Containment:
             self._blamed = None
         # Another kind of test may poison a device on purpose, and have a fixture that mends it.
         if isinstance(item, DevtestItem) or call.when == "teardown":
-            unreported = faults.new_fault(_name_of(item, call.when))
-            if fault := faults.standing_fault():
+            unreported = faults.detect_fault(_name_of(item, call.when))
+            if fault := faults.active_fault():
                 if fault != self._blamed:
                     self._culprit = item
                     _blame(report, str(unreported or fault), explained=not unreported)

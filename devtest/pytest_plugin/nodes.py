@@ -11,10 +11,10 @@ import pytest
 from _pytest.unittest import TestCaseFunction, UnitTestCase
 
 from devtest._base.introspection import own_members
-from devtest.core.calling import misuse
-from devtest.core.generation.metaclass import GeneratedClass, variant_of
-from devtest.core.marks import MARKS, Function, copy_of
-from devtest.core.seeding import set_rng_seed
+from devtest.core.generation.variants import GeneratedClass, variant_of
+from devtest.core.global_state import set_rng_seed
+from devtest.core.invoke import usage_error
+from devtest.core.marks import MARKS, Function, copy_function
 from devtest.pytest_plugin.arguments import Plan, Planner, passing
 from devtest.runner.worker.collection import device_type_for, names_of_tests, source_name
 from devtest.runner.worker.filters import Filter
@@ -114,7 +114,7 @@ class DevtestItem(TestCaseFunction):
     def function(self) -> Function:
         """The test's body with its marks. ``-k`` searches attribute names, so ours are left out."""
         method = super().function
-        body = copy_of(inspect.unwrap(method))
+        body = copy_function(inspect.unwrap(method))
         ours = ("variant", "runs_alone", "__wrapped__", MARKS, "_devtest", "__unittest")
         body.__dict__ = {k: v for k, v in vars(method).items() if not k.startswith(ours)}
         return body
@@ -132,7 +132,7 @@ class DevtestItem(TestCaseFunction):
     def setup(self) -> None:
         super().setup()
         if self._plan.complaint:
-            raise misuse(self.obj, self._plan.complaint)
+            raise usage_error(self.obj, self._plan.complaint)
 
     def runtest(self) -> None:
         names = self._plan.fixtures.argnames

@@ -6,8 +6,8 @@ from typing import Any
 import pytest
 
 from devtest._base import settings
+from devtest.core.global_state import set_rng_seed
 from devtest.core.samples import SampleLog
-from devtest.core.seeding import set_rng_seed
 from devtest.errors import UsageError
 from devtest.pytest_plugin.containment import overturn
 from devtest.pytest_plugin.nodes import DevtestItem

@@ -12,7 +12,7 @@ from typing import Any
 
 import pytest
 
-from devtest.core.generation.requirements import is_serial
+from devtest.core.skipping import is_serial
 
 _POLL_SECONDS = 0.002
 

@@ -9,12 +9,12 @@ from typing import Any
 
 import pytest
 
-from devtest.core import background, calling
+from devtest.core import background, invoke
 from devtest.core.accounting import account_for
 from devtest.core.accounting.source import SourceFile
-from devtest.core.base import TestCase
-from devtest.core.generation import numbering
+from devtest.core.generation import parameters
 from devtest.core.marks import Mark, Misuse, class_marks, marks_of, with_hidden_marks
+from devtest.core.testcase import TestCase
 from devtest.devices import selection
 from devtest.pytest_plugin import options
 from devtest.pytest_plugin.nodes import DevtestItem
@@ -74,7 +74,7 @@ class Verdicts:
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
         background.install_hooks()  # pytest has its own, which before 8.4 it sets for each phase.
         if marks := unread_marks(item):
-            raise calling.misuse(item.obj, _complaint_about(marks))  # type: ignore[attr-defined]
+            raise invoke.usage_error(item.obj, _complaint_about(marks))  # type: ignore[attr-defined]
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, None, None]:
@@ -133,19 +133,19 @@ class Verdicts:
 @contextlib.contextmanager
 def _checking_method(item: pytest.Function) -> Iterator[None]:
     if not isinstance(item.instance, TestCase):
-        calling.check_calls_of(item.instance)
+        invoke.add_call_checks(item.instance)
     started: list[object] = []
     vars(item).update(startTest=started.append)  # The item is the test's TestResult.
     yield
     if not (started or getattr(item, "_excinfo", None)):
-        raise calling.misuse(item.obj, calling.NEVER_STARTED)
+        raise invoke.usage_error(item.obj, invoke.NEVER_STARTED)
 
 
 @contextlib.contextmanager
 def _checking_function(item: pytest.Function) -> Iterator[None]:
     function = item.obj
     if not inspect.isasyncgenfunction(function):  # pytest refuses those itself.
-        item.obj = calling.checked(None, function)
+        item.obj = invoke.with_result_checks(None, function)
     try:
         yield
     finally:
@@ -182,7 +182,9 @@ def fingerprints_of(items: list[pytest.Item]) -> dict[str, str]:
         ((item.nodeid, item.callspec.params) for item in items if hasattr(item, "callspec")),
         key=lambda case: case[0],
     )
-    return numbering.fingerprints((nodeid.partition("[")[0], params) for nodeid, params in cases)
+    return parameters.order_fingerprints(
+        (nodeid.partition("[")[0], params) for nodeid, params in cases
+    )
 
 
 def _run_module_cleanups(collector: pytest.Module, before: int) -> None:

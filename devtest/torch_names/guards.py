@@ -8,48 +8,54 @@ from collections.abc import Iterator
 
 import torch
 
-from devtest.core.scope import Scope, holding, scope
-from devtest.core.switches import DeterministicGuard
+from devtest.core.global_state import (
+    DeterministicGuard,
+    ScopeDecorator,
+    override_setting,
+    scope_decorator,
+)
 from devtest.torch_names.platforms import IS_JETSON
 
 
-@scope
+@scope_decorator
 def set_default_dtype(dtype: torch.dtype) -> Iterator[None]:
     """Make ``dtype`` torch's default floating dtype."""
-    with holding(torch.get_default_dtype, torch.set_default_dtype, dtype):
+    with override_setting(torch.get_default_dtype, torch.set_default_dtype, dtype):
         yield
 
 
-@scope
+@scope_decorator
 def set_cwd(path: str | os.PathLike[str]) -> Iterator[None]:
     """Work in the directory ``path``."""
     with contextlib.chdir(path):
         yield
 
 
-@scope
+@scope_decorator
 def disable_gc() -> Iterator[None]:
     """Pause Python's collector of reference cycles."""
-    with holding(gc.isenabled, lambda on: gc.enable() if on else gc.disable(), False):
+    with override_setting(gc.isenabled, lambda on: gc.enable() if on else gc.disable(), False):
         yield
 
 
-@scope
+@scope_decorator
 def CudaSyncGuard(sync_debug_mode: int | str) -> Iterator[None]:
     """Make CUDA operations that synchronize ``"warn"``, ``"error"`` or act as by ``"default"``."""
-    with holding(torch.cuda.get_sync_debug_mode, torch.cuda.set_sync_debug_mode, sync_debug_mode):
+    with override_setting(
+        torch.cuda.get_sync_debug_mode, torch.cuda.set_sync_debug_mode, sync_debug_mode
+    ):
         yield
 
 
-@scope
+@scope_decorator
 def AlwaysWarnTypedStorageRemoval(always_warn: bool) -> Iterator[None]:
     """Say whether each use of ``TypedStorage`` warns, or only the first."""
     read = torch.storage._get_always_warn_typed_storage_removal
-    with holding(read, torch.storage._set_always_warn_typed_storage_removal, always_warn):
+    with override_setting(read, torch.storage._set_always_warn_typed_storage_removal, always_warn):
         yield
 
 
-@scope
+@scope_decorator
 def _determinism_restored() -> Iterator[None]:
     from unittest import mock  # It brings in asyncio.
 
@@ -62,7 +68,7 @@ def _determinism_restored() -> Iterator[None]:
         yield
 
 
-@scope
+@scope_decorator
 def _memory_freed_on_jetson() -> Iterator[None]:
     if IS_JETSON:  # Its CPU and GPU share one small memory.
         gc.collect()
@@ -72,12 +78,12 @@ def _memory_freed_on_jetson() -> Iterator[None]:
 
 gcIfJetson = _memory_freed_on_jetson()
 wrapDeterministicFlagAPITest = _determinism_restored()
-suppress_warnings = Scope(lambda: warnings.catch_warnings(action="ignore"))
+suppress_warnings = ScopeDecorator(lambda: warnings.catch_warnings(action="ignore"))
 
 # The properties in torch.backends refuse to be set once torch's own framework has been imported.
-disablecuDNN = Scope(
-    lambda: holding(torch._C._get_cudnn_enabled, torch._C._set_cudnn_enabled, False)
+disablecuDNN = ScopeDecorator(
+    lambda: override_setting(torch._C._get_cudnn_enabled, torch._C._set_cudnn_enabled, False)
 )
-disableMkldnn = Scope(
-    lambda: holding(torch._C._get_mkldnn_enabled, torch._C._set_mkldnn_enabled, False)
+disableMkldnn = ScopeDecorator(
+    lambda: override_setting(torch._C._get_mkldnn_enabled, torch._C._set_mkldnn_enabled, False)
 )

@@ -6,11 +6,11 @@ devtest reads the one for its leak check. The others are for base classes and pl
 from collections.abc import Iterator
 from typing import Any
 
-from devtest.core.marks import Decorator, factory
-from devtest.core.scope import scope
+from devtest.core.global_state import scope_decorator
+from devtest.core.marks import Decorator, decorator_factory
 
 
-@scope
+@scope_decorator
 def _strict_dynamo() -> Iterator[None]:
     import torch._dynamo
 
@@ -36,13 +36,13 @@ def unMarkDynamoStrictTest(cls: Any = None) -> Any:
     return unMarkDynamoStrictTest if cls is None else _setting(dynamo_strict=False)(cls)
 
 
-@factory
+@decorator_factory
 def skipCUDAMemoryLeakCheckIf(condition: object) -> Decorator:
     """Exempt a test or a class from ``PYTORCH_TEST_CUDA_MEM_LEAK_CHECK``. It skips no test."""
     return _setting(_do_cuda_memory_leak_check=False) if condition else _setting()
 
 
-@factory
+@decorator_factory
 def skipCUDANonDefaultStreamIf(condition: object) -> Decorator:
     """Keep a test on the default CUDA stream, where devtest runs every test."""
     return _setting(_do_cuda_non_default_stream=False) if condition else _setting()

@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 import torch
 
 from devtest._base import introspection
+from devtest.core.global_state import with_note
 from devtest.core.marks import Function, each_test
-from devtest.core.scope import noting
 
 T = TypeVar("T")
 
@@ -45,7 +45,7 @@ def coalescedonoff(test: Function) -> Function:
     @functools.wraps(test)
     def both_ways(*args: Any, **kwargs: Any) -> Any:
         for coalesced in (True, False):
-            with noting(f"With coalesced={coalesced}."):
+            with with_note(f"With coalesced={coalesced}."):
                 result = test(*args, coalesced=coalesced, **kwargs)
         return result
 

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import torch
 
-from devtest.core.generation.conditions import skipCPUIf, skipCUDAIf
-from devtest.core.marks import Decorator, factory
+from devtest.core.marks import Decorator, decorator_factory
+from devtest.core.skipping import skipCPUIf, skipCUDAIf
 from devtest.torch_names.backends import CUDA_RELEASE, TEST_MKL, TEST_WITH_ROCM
 from devtest.torch_names.gpus import TEST_CUDNN, TEST_CUDNN_VERSION
 from devtest.torch_names.platforms import IS_WINDOWS
@@ -37,7 +37,7 @@ skipCUDAIfNoMiopen = named_skip(
 )
 
 
-@factory
+@decorator_factory
 def skipCUDAIfCudnnVersionLessThan(version: int = 0) -> Decorator:
     """Skip the CUDA variants without cuDNN, or with one older than ``version``, such as 90100."""
     return skipCUDAIf(
@@ -45,14 +45,14 @@ def skipCUDAIfCudnnVersionLessThan(version: int = 0) -> Decorator:
     )
 
 
-@factory
+@decorator_factory
 def skipCUDAIfVersionLessThan(versions: Sequence[int]) -> Decorator:
     """Skip the CUDA variants on a toolkit older than ``versions``, such as ``(12, 8)``."""
     too_old = bool(torch.version.cuda) and tuple(versions) > CUDA_RELEASE
     return skipCUDAIf(too_old, f"needs CUDA {versions} or later")
 
 
-@factory
+@decorator_factory
 def skipCUDAIfRocmVersionLessThan(version: Sequence[int] | None = None) -> Decorator:
     """Skip the CUDA variants except on ROCm ``version`` or later. NVIDIA's GPUs skip too."""
     lacking = not TEST_WITH_ROCM or is_rocm_before(version)

@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 import torch
 
 from devtest._base import introspection
-from devtest.core.marks import Decorator, Function, each_test, factory
-from devtest.core.scope import holding, noting, scope
+from devtest.core.global_state import override_setting, scope_decorator, with_note
+from devtest.core.marks import Decorator, Function, decorator_factory, each_test
 from devtest.devices.registry import type_of
 
 T = TypeVar("T")
@@ -31,7 +31,7 @@ def _older_switch(read: Callable[[], T], default: T) -> T:
         return default
 
 
-@scope
+@scope_decorator
 def _tf32(allowed: bool) -> Iterator[None]:
     matmul = _older_switch(torch.get_float32_matmul_precision, "highest")
     cudnn = _older_switch(torch._C._get_cudnn_allow_tf32, True)
@@ -47,32 +47,35 @@ def _tf32(allowed: bool) -> Iterator[None]:
             torch._C._set_fp32_precision_setter(*kernel, precision)
 
 
-@scope
+@scope_decorator
 def tf32_off() -> Iterator[None]:
     """Make cuBLAS and cuDNN compute float32 in full precision."""
     with _tf32(False):
         yield
 
 
-@scope
+@scope_decorator
 def tf32_enabled() -> Iterator[None]:
     """Let cuBLAS and cuDNN use TF32."""
     with _tf32(True):
         yield
 
 
-@scope
+@scope_decorator
 def tf32_on(self: Any, tf32_precision: float = 1e-5) -> Iterator[None]:
     """Let cuBLAS and cuDNN use TF32, and make ``tf32_precision`` the test's ``precision``."""
     read = functools.partial(getattr, self, "precision", 0)
-    with _tf32(True), holding(read, functools.partial(setattr, self, "precision"), tf32_precision):
+    with (
+        _tf32(True),
+        override_setting(read, functools.partial(setattr, self, "precision"), tf32_precision),
+    ):
         yield
 
 
 with_tf32_off = tf32_off()
 
 
-@factory
+@decorator_factory
 def tf32_on_and_off(tf32_precision: float = 1e-5, *, only_if: object = True) -> Decorator:
     """Run a test with TF32 off, then with it on and ``tf32_precision`` as its ``precision``.
 
@@ -86,9 +89,9 @@ def tf32_on_and_off(tf32_precision: float = 1e-5, *, only_if: object = True) -> 
             positional = dict(zip(names, (self, *args), strict=False))
             if not (only_if and _could_use_tf32(positional | kwargs)):
                 return test(self, *args, **kwargs)
-            with tf32_off(), noting("TF32 was off."):
+            with tf32_off(), with_note("TF32 was off."):
                 test(self, *args, **kwargs)
-            with tf32_on(self, tf32_precision), noting("TF32 was on. With it off, this passed."):
+            with tf32_on(self, tf32_precision), with_note("TF32 was on. With it off, this passed."):
                 return test(self, *args, **kwargs)
 
         return both_ways

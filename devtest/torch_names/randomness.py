@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import torch
 from torch.utils._mode_utils import no_dispatch
 
-from devtest.core.scope import scope
+from devtest.core.global_state import scope_decorator
 
 T = TypeVar("T")
 
@@ -19,7 +19,7 @@ def _outside_modes() -> Iterator[None]:
         yield
 
 
-@scope
+@scope_decorator
 def freeze_rng_state() -> Iterator[None]:
     """Afterwards, rewind the generators of the CPU and of the current accelerator."""
     accelerator = torch.accelerator.current_accelerator(check_available=True)

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from devtest.core.marks import Decorator, Function, Misuse, copy_of, factory
+from devtest.core.marks import Decorator, Function, Misuse, copy_function, decorator_factory
 from devtest.errors import UsageError, suggestion
 from devtest.torch_names import backends, modes, platforms
 from devtest.torch_names.gpus import isRocmArchAnyOf
@@ -60,31 +60,31 @@ def is_rocm_before(version: Sequence[int] | None) -> bool:
     return backends.TEST_WITH_ROCM and (version is None or tuple(version) > backends.ROCM_RELEASE)
 
 
-@factory
+@decorator_factory
 def skipIfRocmVersionLessThan(version: Sequence[int] | None = None) -> Decorator:
     """Skip on a ROCm older than ``version``, such as ``(6, 4)``."""
     return unittest.skipIf(is_rocm_before(version), f"needs ROCm {version} or later")
 
 
-@factory
+@decorator_factory
 def skipIfRocmArch(arch: str | Sequence[str]) -> Decorator:
     """Skip on the AMD architectures in ``arch``, such as ``MI300_ARCH``."""
     return unittest.skipIf(isRocmArchAnyOf(arch), f"does not work on {arch}")
 
 
-@factory
+@decorator_factory
 def runOnRocmArch(arch: str | Sequence[str]) -> Decorator:
     """On ROCm, skip unless the architecture is in ``arch``. Elsewhere, run."""
     return unittest.skipIf(backends.TEST_WITH_ROCM and not isRocmArchAnyOf(arch), f"needs {arch}")
 
 
-@factory
+@decorator_factory
 def skip_but_pass_in_sandcastle(reason: str) -> Decorator:
     """Skip. Despite the name, a test that did not run is never reported as passed."""
     return unittest.skip(reason)
 
 
-@factory
+@decorator_factory
 def skip_but_pass_in_sandcastle_if(condition: object, reason: str) -> Decorator:
     """Skip if ``condition`` holds. A test that did not run is never reported as passed."""
     return unittest.skipIf(condition, reason)
@@ -95,7 +95,7 @@ class NoTest(unittest.TestCase):
     """A base class whose tests are all skipped, for ``if not TEST_CUDA: TestCase = NoTest``."""
 
 
-@factory
+@decorator_factory
 def xfailIf(condition: object) -> Decorator:
     """Expect the test to fail if ``condition`` holds. Passing then counts as a failure."""
     return unittest.expectedFailure if condition else lambda test: test
@@ -109,7 +109,7 @@ xfailIfTorchDynamo = xfailIf(modes.TEST_WITH_TORCHDYNAMO)
 xfailIfPy312Plus = xfailIf(sys.version_info >= (3, 12))
 
 
-@factory
+@decorator_factory
 def xfail_inherited_tests(tests: Iterable[str]) -> Callable[[Class], Class]:
     """Expect the named tests to fail in the decorated class, but not in its bases."""
 
@@ -120,7 +120,7 @@ def xfail_inherited_tests(tests: Iterable[str]) -> Callable[[Class], Class]:
                     f"@xfail_inherited_tests names {name!r}, which {cls.__name__} does not have."
                     + suggestion(name, dir(cls))
                 )
-            setattr(cls, name, unittest.expectedFailure(copy_of(getattr(cls, name))))
+            setattr(cls, name, unittest.expectedFailure(copy_function(getattr(cls, name))))
         return cls
 
     return decorate

@@ -12,21 +12,26 @@ import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal
 
-from devtest.core import calling
-from devtest.core.accounting import pytest_only
-from devtest.core.accounting.lost import Instantiation, LostTest, find_lost_tests, is_case
+from devtest.core import invoke
+from devtest.core.accounting import lost_tests
+from devtest.core.accounting.lost_tests import (
+    Instantiation,
+    LostTest,
+    find_lost_tests,
+    is_test_case_class,
+)
 from devtest.core.accounting.source import SourceFile
+from devtest.core.equality import overrides_of
 from devtest.core.marks import (
     MARKS,
-    Context,
     Function,
+    MarkContext,
     Misuse,
     class_marks,
     device_type_of,
     marks_of,
     with_hidden_marks,
 )
-from devtest.core.overrides import overrides_of
 from devtest.errors import UsageError
 
 __unittest = __tracebackhide__ = True
@@ -60,12 +65,12 @@ def account_for(
         find_lost_tests(module, source, instantiations_in(module), frame and frame.f_lineno)
     )
     if source and runner == "pytest":
-        lost += pytest_only.not_run_by_pytest(module, source)
+        lost += lost_tests.not_run_by_pytest(module, source)
     elif source:
         # Whoever names a module to `python -m unittest` has asked for its unittest tests alone.
         is_error = runner == "devtest" or module.__name__ == "__main__"
-        lost += pytest_only.not_run_without_pytest(module, source, is_error=is_error)
-    for cls in list(filter(is_case, vars(module).values())):
+        lost += lost_tests.not_run_without_pytest(module, source, is_error=is_error)
+    for cls in list(filter(is_test_case_class, vars(module).values())):
         if not hasattr(cls, "_resolves_marks"):
             _resolve_marks_of(cls)
     for class_name in dict.fromkeys(each.class_name for each in lost):
@@ -111,10 +116,10 @@ def _resolve_marks_of(cls: type) -> None:
         marks = [*marks_of(test), *([] if hasattr(test, "variant") else on_class)]
         if all(mark.works_on_any_function and mark not in on_class for mark in marks):
             continue
-        context = Context(cls.__name__, name, device_type_of(cls, {}), {})
-        resolved = calling.resolved(test, marks, context)
+        context = MarkContext(cls.__name__, name, device_type_of(cls, {}), {})
+        resolved = invoke.resolve_or_report(test, marks, context)
         if overrides_of(resolved) and not hasattr(cls, "precision"):
-            resolved = calling.resolved(test, [_UNREAD_TOLERANCE], context)
+            resolved = invoke.resolve_or_report(test, [_UNREAD_TOLERANCE], context)
         if resolved is not test:
             setattr(resolved, MARKS, marks_of(test))  # For the filters and for `devtest list`.
             setattr(cls, name, resolved)

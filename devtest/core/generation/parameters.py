@@ -1,7 +1,9 @@
 """``@parametrize`` and the decorators that go with it."""
 
 import dataclasses
+import enum
 import functools
+import hashlib
 import inspect
 import warnings
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
@@ -10,11 +12,19 @@ from typing import Any, TypeVar
 import torch
 
 from devtest._base.settings import split_names
-from devtest.core import calling
-from devtest.core.base import TestCase
-from devtest.core.generation import foreign, numbering
-from devtest.core.generation.axes import Axis, Option, Site
-from devtest.core.marks import Context, Decorate, Decorator, Function, Mark, factory, resolve
+from devtest.core import invoke
+from devtest.core.generation import torch_decorators
+from devtest.core.generation.axes import Axis, ParamSet, Template
+from devtest.core.marks import (
+    Decorate,
+    Decorator,
+    Function,
+    Mark,
+    MarkContext,
+    decorator_factory,
+    resolve,
+)
+from devtest.core.testcase import TestCase
 from devtest.errors import UsageError, UsageWarning
 from devtest.tensors.dtype_sets import dtype_name
 
@@ -33,7 +43,7 @@ class subtest:
     decorators: Sequence[Decorator] | None = ()
 
 
-@factory
+@decorator_factory
 def parametrize(
     arg_str: str, arg_values: Iterable[Any], name_fn: Callable[..., str] | None = None
 ) -> Axis:
@@ -55,7 +65,7 @@ def reparametrize(parametrizer: Axis, adapter_fn: Adapter) -> Axis:
     return _Adapted(parametrizer, adapter_fn)
 
 
-@factory
+@decorator_factory
 def decorateIf(decorator: Decorator, predicate_fn: Callable[[Mapping[str, Any]], object]) -> Mark:
     """Apply ``decorator`` to the variants whose arguments, as a dict, satisfy the predicate."""
     return _DecorateIf(Decorate(decorator, lambda context: predicate_fn(context.arguments)))
@@ -68,10 +78,10 @@ class _DecorateIf(Axis):
     mark: Mark
     generates_tests = False
 
-    def options(self, site: Site) -> Sequence[Option]:
-        return [Option("", {}, [self.mark])]
+    def options(self, site: Template) -> Sequence[ParamSet]:
+        return [ParamSet("", {}, [self.mark])]
 
-    def decorators(self, context: Context) -> Iterable[Decorator]:
+    def decorators(self, context: MarkContext) -> Iterable[Decorator]:
         return self.mark.decorators(context)
 
     def runs_uninstantiated(self, cls: type, function: Function) -> bool:
@@ -85,23 +95,23 @@ class _Parameters(Axis):
     name_fn: Callable[..., str] | None
 
     def __call__(self, target: T) -> T:
-        foreign.take_over(target)
+        torch_decorators.take_over(target)
         return super().__call__(target)
 
-    def options(self, site: Site) -> Sequence[Option]:
+    def options(self, site: Template) -> Sequence[ParamSet]:
         if not self.names:
-            return [Option("", {})]
+            return [ParamSet("", {})]
         if len(self.values) == 0:
             raise UsageError(
                 f"has no values for `{', '.join(self.names)}` in @parametrize, so nothing would "
                 "run.\nGive at least one. A generator is empty once it has been used."
             )
-        values = numbering.in_fixed_order(self.values, must_differ=self.name_fn is None)
+        values = in_fixed_order(self.values, must_differ=self.name_fn is None)
         options = [self._option(number, value) for number, value in enumerate(values)]
         if not _NAMED_BY_VALUE.issuperset(map(type, values)):
             test = f"{site.class_name}.{site.test_name}({', '.join(self.names)})"
             by_label = sorted(options, key=lambda option: option.label)
-            numbering.note_numbered(test, self, [option.arguments for option in by_label])
+            note_numbered(test, self, [option.arguments for option in by_label])
         return options
 
     def runs_uninstantiated(self, cls: type, function: Function) -> bool:
@@ -111,28 +121,28 @@ class _Parameters(Axis):
         parameters = inspect.signature(function).parameters.values()
         return {each.name for each in parameters if each.default is not each.empty} >= {*self.names}
 
-    def decorators(self, context: Context) -> Iterable[Decorator]:
+    def decorators(self, context: MarkContext) -> Iterable[Decorator]:
         return [functools.partial(self._as_subtests, context)]
 
-    def _as_subtests(self, context: Context, function: Function) -> Function:
+    def _as_subtests(self, context: MarkContext, function: Function) -> Function:
         """Run every value within one test, whose class was never instantiated."""
-        options = self.options(Site(*context[:3], function))
+        options = self.options(Template(*context[:3], function))
 
         @functools.wraps(function)
         def test(case: Any = None, /, **given: Any) -> None:
-            error = calling.misuse(function, calling.NEVER_INSTANTIATED)
+            error = invoke.usage_error(function, invoke.NEVER_INSTANTIATED)
             if not self.runs_uninstantiated(type(case), function):
-                raise calling.unexcused(case, error)
+                raise invoke.bypass_xfail(case, error)
             for option in options:
                 arguments = {**given, **option.arguments}
                 body = resolve(function, option.marks, context._replace(arguments=arguments))
                 with case.subTest(**option.arguments):
-                    calling.checked(case, body)(case, **arguments)
+                    invoke.with_result_checks(case, body)(case, **arguments)
             warnings.warn(f"{error}\nIts values ran as subtests.", UsageWarning, stacklevel=1)
 
         return test
 
-    def _option(self, number: int, value: Any) -> Option:
+    def _option(self, number: int, value: Any) -> ParamSet:
         label = None
         marks: Sequence[Mark] = ()
         if isinstance(value, subtest):
@@ -152,7 +162,7 @@ class _Parameters(Axis):
             label = str(self.name_fn(*arguments.values()))
         elif not label:
             label = "_".join([_label(name, number, value) for name, value in arguments.items()])
-        return Option(label, arguments, marks)
+        return ParamSet(label, arguments, marks)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -160,9 +170,9 @@ class _Adapted(Axis):
     axis: Axis
     adapt: Adapter
 
-    def options(self, site: Site) -> Sequence[Option]:
+    def options(self, site: Template) -> Sequence[ParamSet]:
         adapted = [
-            Option(*entry, option.marks)
+            ParamSet(*entry, option.marks)
             for option in self.axis.options(site)
             for entry in self.adapt(option.label, dict(option.arguments)) or ()
             if entry is not None
@@ -183,3 +193,85 @@ def _label(name: str, number: int, value: object) -> str:
     if type(value).__name__ in ("OpInfo", "ModuleInfo"):
         return str(value.formatted_name)  # type: ignore[attr-defined]
     return f"{name}{number}"
+
+
+_DEEPEST = 4
+_LONGEST = 64
+
+_numbered: dict[tuple[str, object], Sequence[Any]] = {}
+
+
+def in_fixed_order(values: Collection[Any], *, must_differ: bool) -> Collection[Any]:
+    """Return a set's values in an order that is the same in every process, and others as they are.
+
+    With ``must_differ``, raise if two values cannot be told apart.
+    """
+    # The order of such a set does not vary, and torch's framework names the tests by it.
+    if not isinstance(values, set | frozenset) or all(map(_has_fixed_hash, values)):
+        return values
+    if must_differ and len(set(map(_stable_repr, values))) < len(values):
+        raise UsageError(
+            "has a set in @parametrize, whose order differs between processes.\nPass a list."
+        )
+    return sorted(values, key=_stable_repr)
+
+
+def note_numbered(test: str, owner: object, values: Sequence[Any]) -> None:
+    """Record the ``values`` that ``owner``, an axis, names by position in ``test``."""
+    _numbered[test, owner] = values
+
+
+def order_fingerprints(others: Iterable[tuple[str, Any]] = ()) -> dict[str, str]:
+    """Return ``"CASES/ORDER"``, two hashes, for each test of this process with numbered values.
+
+    ``others`` has more pairs of a test and one of its values, in order.
+    """
+    cases: dict[str, list[str]] = {}
+    for (test, _), values in _numbered.items():
+        cases.setdefault(test, []).extend(map(_stable_repr, values))
+    for test, value in others:
+        cases.setdefault(test, []).append(_stable_repr(value))
+    return {test: f"{_hash(sorted(each))}/{_hash(each)}" for test, each in cases.items()}
+
+
+def _stable_repr(value: Any, depth: int = 0) -> str:
+    """Return a text for a value that does not depend on addresses or on the seed of ``hash``."""
+    try:
+        return _stable_repr_of(value, depth)
+    except Exception:  # A lazy object may refuse any question.
+        return type(value).__name__
+
+
+def _stable_repr_of(value: Any, depth: int) -> str:
+    kind = type(value)
+    if value is None or issubclass(kind, int | float | complex | str | bytes | enum.Enum):
+        return repr(value)
+    if kind in (torch.dtype, torch.device, torch.layout, torch.memory_format, range, slice):
+        return repr(value)
+    if issubclass(kind, torch.Tensor):  # Its values may be random, and may be on a device.
+        return f"tensor({value.dtype}, {() if value.is_nested else tuple(value.shape)})"
+    if depth == _DEEPEST:
+        return kind.__name__
+    if issubclass(kind, tuple | list):
+        return f"({', '.join([_stable_repr(each, depth + 1) for each in value[:_LONGEST]])})"
+    if issubclass(kind, set | frozenset):
+        return f"{{{', '.join(sorted(_stable_repr(each, depth + 1) for each in value))}}}"
+    if issubclass(kind, dict):
+        return _stable_repr(sorted(_stable_repr(item, depth) for item in value.items()), depth)
+    if code := getattr(value, "__code__", None):
+        return f"{getattr(value, '__qualname__', '')}:{getattr(code, 'co_firstlineno', 0)}"
+    if isinstance(name := getattr(value, "__name__", None), str):
+        return name
+    fields = getattr(value, "__dict__", None)
+    public = {k: v for k, v in fields.items() if k[0] != "_"} if isinstance(fields, Mapping) else {}
+    return f"{kind.__name__}{_stable_repr(public, depth + 1)}"
+
+
+def _has_fixed_hash(value: object) -> bool:
+    if isinstance(value, tuple):
+        return all(map(_has_fixed_hash, value))
+    return type(value) in (int, float, bool) and value == value
+
+
+def _hash(texts: list[str]) -> str:
+    return hashlib.sha256(ascii(texts).encode()).hexdigest()[:8]

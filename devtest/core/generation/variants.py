@@ -1,21 +1,29 @@
 """The one generator: a template and a device type in, named variants out."""
 
+import abc
+import functools
 import inspect
 import unittest
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any, NoReturn
 
-from devtest._base.introspection import parameter_names
-from devtest.core import calling
-from devtest.core.generation.axes import Axis, NothingToRun, Option, Site
-from devtest.core.generation.dtype_axis import Dtypes, choose_dtypes
-from devtest.core.generation.foreign import all_marks, with_tolerance
+from devtest._base.introspection import own_members, parameter_names
+from devtest.core import invoke
+from devtest.core.generation.axes import (
+    Axis,
+    Dtypes,
+    NothingToRun,
+    ParamSet,
+    Template,
+    choose_dtypes,
+)
+from devtest.core.generation.torch_decorators import all_marks, with_tolerance
 from devtest.core.marks import (
     MARKS,
-    Context,
     Decorate,
     Function,
     Mark,
+    MarkContext,
     Misuse,
     class_marks,
     device_type_of,
@@ -34,7 +42,7 @@ class Variant:
     owner: type
     method: Function
 
-    def __init__(self, name: str, site: Site, options: tuple[Option, ...]) -> None:
+    def __init__(self, name: str, site: Template, options: tuple[ParamSet, ...]) -> None:
         self.name, self.site, self.options = name, site, options
 
     @property
@@ -84,8 +92,10 @@ class Variant:
         function = template
         if marks:
             device_type = device_type or device_type_of(holder, arguments)
-            context = Context(class_name, test_name, device_type, arguments)
-            function = with_tolerance(calling.resolved(template, marks, context), self.owner)
+            context = MarkContext(class_name, test_name, device_type, arguments)
+            function = with_tolerance(
+                invoke.resolve_or_report(template, marks, context), self.owner
+            )
         return _bound_to(arguments, function, self)
 
 
@@ -95,7 +105,7 @@ def dtypes_in(arguments: Mapping[str, Any]) -> Sequence[Any]:
     return () if value is None else value if isinstance(value, (list, tuple)) else (value,)
 
 
-def variants_of(site: Site, on_class: Sequence[Mark]) -> list[Variant]:
+def variants_of(site: Template, on_class: Sequence[Mark]) -> list[Variant]:
     """Expand a template. One that cannot be expanded gives a single test that says why."""
     try:
         axes = _axes(site, on_class)
@@ -116,10 +126,10 @@ def variants_of(site: Site, on_class: Sequence[Mark]) -> list[Variant]:
         mark: Mark = Decorate(unittest.skip(str(reason)))
     except UsageError as error:
         mark = Misuse(str(error))
-    return _product(site, [[Option("", {}, [mark])]])
+    return _product(site, [[ParamSet("", {}, [mark])]])
 
 
-def _axes(site: Site, on_class: Sequence[Mark]) -> list[Sequence[Option]]:
+def _axes(site: Template, on_class: Sequence[Mark]) -> list[Sequence[ParamSet]]:
     """Return the options of each axis, in the order of the name: outermost decorator first."""
     on_test = all_marks(site.template)
     if not (on_test or on_class):
@@ -139,9 +149,9 @@ def _axes(site: Site, on_class: Sequence[Mark]) -> list[Sequence[Option]]:
     return tables
 
 
-def _product(site: Site, axes: list[Sequence[Option]]) -> list[Variant]:
+def _product(site: Template, axes: list[Sequence[ParamSet]]) -> list[Variant]:
     device = f"_{site.device_type}" if site.device_type else ""
-    rows: list[tuple[str, str, tuple[Option, ...]]] = [("", "", ())]
+    rows: list[tuple[str, str, tuple[ParamSet, ...]]] = [("", "", ())]
     for options in axes:
         steps = [
             (_loadable(o.label), _dtype_suffix(o.arguments) if device else "", (o,))
@@ -193,16 +203,16 @@ def _bound_to(arguments: dict[str, Any], function: Function, variant: Variant) -
         try:
             result = function(self, **arguments, **fixtures)
         except TypeError as error:
-            calling.check_type_error(self, function, error, arguments)
+            invoke.check_type_error(self, function, error, arguments)
             raise
         if result is not None:
-            calling.check_result(self, function, result)
+            invoke.check_result(self, function, result)
 
     async def awaited(self: unittest.TestCase, /, **fixtures: object) -> None:
         if (result := await function(self, **arguments, **fixtures)) is not None:
-            calling.check_result(self, function, result)
+            invoke.check_result(self, function, result)
 
-    if calling.awaits_tests(variant.owner) and inspect.iscoroutinefunction(function):
+    if invoke.awaits_tests(variant.owner) and inspect.iscoroutinefunction(function):
         test = awaited  # type: ignore[assignment]
     # As functools.wraps, at a third of its cost. The name stays the template's, as in torch.
     attributes = vars(test)
@@ -211,3 +221,91 @@ def _bound_to(arguments: dict[str, Any], function: Function, variant: Variant) -
     test.__name__ = getattr(function, "__name__", variant.site.test_name)
     test.__doc__, test.__module__ = function.__doc__, function.__module__
     return test
+
+
+class GeneratedClass(abc.ABCMeta):
+    """The type of a class that was made from a template class, which it derives from.
+
+    Its variants become methods when they are first looked at, so that picking one test out of many
+    builds one. Nobody else ever meets a variant that is not yet a function.
+    """
+
+    template_name: str
+    """The name of the class in the source."""
+
+    def adopt(cls, template: type, names: Collection[str], variants: Iterable[Variant]) -> None:
+        """Stand for ``template``, whose tests ``names`` are replaced by ``variants``."""
+        cls.template_name = template.__name__
+        for name in names:
+            setattr(cls, name, _Replaced(name))
+        for variant in claim_names(cls, variants, dir(cls)):
+            setattr(cls, variant.name, variant)
+
+    def __dir__(cls) -> Iterable[str]:
+        """Leave out the templates, since this is where unittest and pytest look for tests."""
+        members: dict[str, Any] = {}
+        for base in reversed(cls.__mro__):
+            members.update(own_members(base))
+        return [name for name, member in members.items() if type(member) is not _Replaced]
+
+    @property  # type: ignore[misc]
+    def __dict__(cls) -> Mapping[str, Any]:  # type: ignore[override]
+        members = dict(own_members(cls))
+        return {
+            name: getattr(cls, name) if type(member) is Variant else member
+            for name, member in members.items()
+            if type(member) is not _Replaced
+        }
+
+
+class _Replaced:
+    """Hides an inherited template. An override of it can still reach it through ``super()``."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __get__(self, instance: object, owner: type) -> NoReturn:
+        raise AttributeError(
+            f"{self._name} is a template. Its tests in {owner.__name__} have longer names."
+        )
+
+
+def variant_of(cls: type, name: str) -> Variant | None:
+    """Return the variant behind a test of ``cls``, even if someone has wrapped its method since."""
+    for base in cls.__mro__:
+        member = own_members(base).get(name)
+        if member is not None:
+            return member if type(member) is Variant else getattr(member, "variant", None)
+    return None
+
+
+def generated_device_type(cls: type, name: str) -> str | None:
+    """Return the device type that a test was generated for: its class's, or else its own."""
+    if hasattr(cls, "template_name"):
+        return getattr(cls, "device_type", None)
+    variant = variant_of(cls, name)
+    return variant.site.device_type if variant else None
+
+
+def claim_names(cls: type, variants: Iterable[Variant], used: Iterable[str]) -> list[Variant]:
+    """Make ``cls`` the owner of each variant. A name that is already another's is an error."""
+    claimed, taken = list(variants), set(used)
+    for variant in claimed:
+        if variant.name in taken:
+            raise UsageError(
+                f"{variant.site.class_name}.{variant.site.test_name} generates {variant.name}, "
+                "which is already the name of another test.\nRename one of the two."
+            )
+        taken.add(variant.name)
+        variant.owner = cls
+    return claimed
+
+
+@functools.cache
+def metaclass_for(own: type) -> type[GeneratedClass]:
+    """Return a metaclass that is both ours and ``own``, the metaclass of a template."""
+    if issubclass(own, GeneratedClass):
+        return own
+    if issubclass(GeneratedClass, own):
+        return GeneratedClass
+    return type(f"Generated{own.__name__}", (GeneratedClass, own), {})

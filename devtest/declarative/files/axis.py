@@ -13,10 +13,10 @@ import torch
 
 from devtest._base import introspection
 from devtest._base.introspection import parameter_names
-from devtest.core.base import TestCase
-from devtest.core.generation.axes import Axis, Option, Site
+from devtest.core.generation.axes import Axis, ParamSet, Template
 from devtest.core.generation.variants import dtypes_in
-from devtest.core.marks import Context, Decorator, Function, Mark, factory
+from devtest.core.marks import Decorator, Function, Mark, MarkContext, decorator_factory
+from devtest.core.testcase import TestCase
 from devtest.declarative.files.case import Case
 from devtest.declarative.files.mistakes import Suspect, WatchedCase, suspects_in
 from devtest.declarative.files.records import Record, records_in
@@ -27,7 +27,7 @@ from devtest.tensors.dtype_sets import dtype_name
 __unittest = __tracebackhide__ = True
 
 
-@factory
+@decorator_factory
 def cases(path: str | os.PathLike[str], *, indices: str | Iterable[str] = ()) -> Axis:
     """Generate one test for each record of a file, which the template takes as ``case``.
 
@@ -44,7 +44,7 @@ def cases(path: str | os.PathLike[str], *, indices: str | Iterable[str] = ()) ->
             known = {name for record in records for name in record}
             raise UsageError(f"No record has the index key {key!r}.{suggestion(key, known)}")
     marks = (_Binding(indices),)
-    return _Cases([Option(record.label, {"case": record}, marks) for record in records])
+    return _Cases([ParamSet(record.label, {"case": record}, marks) for record in records])
 
 
 def _folder_of_caller() -> Path:
@@ -57,9 +57,9 @@ def _folder_of_caller() -> Path:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Cases(Axis):
-    rows: Sequence[Option]
+    rows: Sequence[ParamSet]
 
-    def options(self, site: Site) -> Sequence[Option]:
+    def options(self, site: Template) -> Sequence[ParamSet]:
         if not ("case" in parameter_names(site.template) or _takes_any_keyword(site.template)):
             raise UsageError("has @cases but takes no `case` argument.\nAdd it, or remove @cases.")
         return self.rows
@@ -76,7 +76,7 @@ class _Binding(Mark):
 
     indices: Collection[str]
 
-    def decorators(self, context: Context) -> Iterable[Decorator]:
+    def decorators(self, context: MarkContext) -> Iterable[Decorator]:
         record: Record = context.arguments["case"]
         dtypes = [each for each in dtypes_in(context.arguments) if isinstance(each, torch.dtype)]
         dtypes = dtypes or [torch.get_default_dtype()]
@@ -90,7 +90,7 @@ class _Binding(Mark):
         return [functools.partial(self._with_case, context, dtypes[0], suspects)]
 
     def _with_case(
-        self, context: Context, dtype: torch.dtype, suspects: list[Suspect], function: Function
+        self, context: MarkContext, dtype: torch.dtype, suspects: list[Suspect], function: Function
     ) -> Function:
         @functools.wraps(function)
         def test(owner: unittest.TestCase, /, *, case: Record, **arguments: Any) -> Any:
@@ -110,7 +110,7 @@ class _Binding(Mark):
         return test
 
 
-def _device_of(context: Context) -> str:
+def _device_of(context: MarkContext) -> str:
     if device := context.arguments.get("device"):
         return str(device)
     return devices_of(device_types()[context.device_type or "cpu"])[0]

@@ -7,8 +7,8 @@ from unittest import SkipTest
 import torch
 
 from devtest.compare.tolerance import is_inexact
+from devtest.core.global_state import with_note
 from devtest.core.marks import Function
-from devtest.core.scope import noting
 from devtest.declarative.judging import Judge, gradients_of, is_floating, match_outputs
 from devtest.errors import UsageError, suggestion
 from devtest.opcheck.agreement import change_in, copied, tensors_in
@@ -73,7 +73,7 @@ class Check:
         where = f"of {variant} on {self._case.device}"
         originals = [copied(x) for x in self._arguments]
         variables = [originals[slot].requires_grad_() for slot in self._gradients]
-        with noting(f"In the call {where}."), torch.enable_grad():
+        with with_note(f"In the call {where}."), torch.enable_grad():
             given = [*extra, *map(copied, originals)]
             result = op(*given)
         if in_place:
@@ -90,7 +90,7 @@ class Check:
                     f"The argument `{key}` was changed, so the call {where} is wrong.\n{change}"
                 )
         if variables:
-            with noting(f"In the backward pass {where}."):
+            with with_note(f"In the backward pass {where}."):
                 gradients = self._backward(tensors_in(result)[:1], variables)
             for (slot, expected), actual in zip(self._gradients.items(), gradients, strict=True):
                 self._judge.hold(f"The gradient for `{self._keys[slot]}` {where}", actual, expected)

@@ -7,9 +7,9 @@ from typing import Any, ClassVar
 
 import torch
 
-from devtest.core.base import TestCase
-from devtest.core.generation.metaclass import variant_of
-from devtest.core.scope import noting
+from devtest.core.generation.variants import variant_of
+from devtest.core.global_state import with_note
+from devtest.core.testcase import TestCase
 from devtest.declarative.judging import Judge
 from devtest.declarative.optest.declared import Declared
 from devtest.declarative.optest.expansion import SelfInstantiating
@@ -154,7 +154,7 @@ class OpTest(TestCase, metaclass=SelfInstantiating):
         for device in self._devices():
             inputs = declared.inputs_on(device)
             with (
-                noting(f"In the call of {declared.name} on {device} in eager mode."),
+                with_note(f"In the call of {declared.name} on {device} in eager mode."),
                 self.assertRaisesRegex(error_type, regex) as caught,
             ):
                 declared.call(eager, device, inputs)

@@ -6,11 +6,15 @@ from typing import Any
 
 from devtest._base import introspection
 from devtest._base.introspection import own_members
-from devtest.core.generation.axes import Site
-from devtest.core.generation.device_case import DeviceTypeTestBase
-from devtest.core.generation.instantiate import note_instantiated, tests_of
-from devtest.core.generation.metaclass import GeneratedClass, claim_names, variant_of
-from devtest.core.generation.variants import Variant, variants_of
+from devtest.core.generation.axes import Template
+from devtest.core.generation.variants import (
+    GeneratedClass,
+    Variant,
+    claim_names,
+    variant_of,
+    variants_of,
+)
+from devtest.core.instantiate import DeviceTypeTestBase, note_instantiated, tests_of
 from devtest.core.marks import MARKS, Function, class_marks
 from devtest.devices import selection
 from devtest.devices.device_type import DeviceType
@@ -72,7 +76,7 @@ class SelfInstantiating(GeneratedClass):
             for device_type in (cls.selected_devices() if templates else ())
             for name, test in templates.items()
             for variant in variants_of(
-                Site(cls.__name__, name, device_type.name, test), class_marks(cls)
+                Template(cls.__name__, name, device_type.name, test), class_marks(cls)
             )
         ]
         for variant in variants:

@@ -12,7 +12,7 @@ import torch
 from torch.autograd.gradcheck import GradcheckError
 
 from devtest.compare.tolerance import default_tolerance
-from devtest.core.scope import noting
+from devtest.core.global_state import with_note
 from devtest.declarative.judging import Judge, gradients_of, is_floating
 from devtest.declarative.optest.declared import Declared, Slots
 from devtest.declarative.optest.modes import eager
@@ -78,7 +78,7 @@ class GradientCheck:
         else:
             cotangents, note = self._given_cotangents(grad_outputs), "For the given cotangent."
         actual = self._gradients(cotangents)
-        with noting(note):
+        with with_note(note):
             self._hold(actual, expected, cotangents)
 
     def against_differences(self, step: float | None, grad_outputs: Any) -> None:
@@ -165,7 +165,7 @@ class GradientCheck:
         return inputs
 
     def _forward(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
-        with torch.enable_grad(), noting(f"In the call {self._where}, for check_grad."):
+        with torch.enable_grad(), with_note(f"In the call {self._where}, for check_grad."):
             copies = {name: x.clone() if is_floating(x) else x for name, x in inputs.items()}
             result = wrapper_set_seed(self.declared.call, eager, self.device, copies)
         return self.declared.named_outputs(result, self._where)
@@ -174,7 +174,7 @@ class GradientCheck:
         inputs = self._inputs(width)
         outputs = self._forward(inputs)
         roots = [outputs[name] for name in self.through]
-        with noting(f"In the backward pass {self._where}."):
+        with with_note(f"In the backward pass {self._where}."):
             return gradients_of(roots, [inputs[name] for name in self.checked], cotangents)
 
     def _given_cotangents(self, grad_outputs: Any) -> list[torch.Tensor]:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from devtest.core.overrides import tol, toleranceOverride
+from devtest.core.equality import tol, toleranceOverride
 from devtest.opdb.dims import require
 from devtest.opdb.nn.adaptive_pooling import adaptive_avg_pool
 from devtest.opdb.nn.entry import functional

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 from devtest._base import settings
 from devtest._base.introspection import own_members
 from devtest.core.accounting import is_placeholder
-from devtest.core.base import TestCase
-from devtest.core.generation.metaclass import GeneratedClass, generated_for, variant_of
+from devtest.core.generation.variants import GeneratedClass, generated_device_type, variant_of
 from devtest.core.marks import device_type_of
+from devtest.core.testcase import TestCase
 from devtest.devices.expected import tables_for
 from devtest.errors import UsageError, suggestion
 from devtest.runner.worker.filters import Filter
@@ -80,7 +80,7 @@ def collect(module: types.ModuleType, names: Sequence[str], wanted: Filter) -> C
 
 def device_type_for(cls: type, name: str) -> str | None:
     """Return the type that a test was generated for, or that its class or its arguments name."""
-    if device_type := generated_for(cls, name):
+    if device_type := generated_device_type(cls, name):
         return device_type
     variant = variant_of(cls, name)
     return device_type_of(cls, variant.arguments if variant else {})
@@ -89,7 +89,7 @@ def device_type_for(cls: type, name: str) -> str | None:
 def has_expectations(entries: Iterable[Entry]) -> bool:
     """Read the expectations files of these tests' devices now, so that a bad one is one error."""
     ours = (entry for entry in entries if issubclass(entry.cls, TestCase))
-    generated = {(entry.cls, generated_for(entry.cls, entry.method)) for entry in ours}
+    generated = {(entry.cls, generated_device_type(entry.cls, entry.method)) for entry in ours}
     devices = {device or device_type_of(cls, {}) for cls, device in generated}
     tables = [tables_for(device) for device in devices if device]
     return any(tables) or bool(settings.run_options().expectations)

@@ -1,22 +1,26 @@
 """What can be said of a test without running it."""
 
-import inspect
-import reprlib
-from typing import Any
-
-import torch
-
-from devtest._base.events import Outcome, TestDescription, TestParams
-from devtest.core.base import TestCase
-from devtest.core.expected import entries_for, skip_among
+from devtest._base.events import Outcome
+from devtest._base.events import TestDescription
+from devtest._base.events import TestParams
+from devtest.core.expectations import expectations_for
+from devtest.core.expectations import find_skip
 from devtest.core.generation.axes import Axis
-from devtest.core.generation.metaclass import variant_of
 from devtest.core.generation.variants import dtypes_in
-from devtest.core.marks import Misuse, class_marks, device_type_of, marks_of
+from devtest.core.generation.variants import variant_of
+from devtest.core.marks import Misuse
+from devtest.core.marks import class_marks
+from devtest.core.marks import device_type_of
+from devtest.core.marks import marks_of
+from devtest.core.testcase import TestCase
 from devtest.expectations.entries import XFAIL
 from devtest.runner.supervisor.discovery import shown
 from devtest.runner.worker.collection import Entry
 from devtest.tensors.dtype_sets import dtype_name
+from typing import Any
+import inspect
+import reprlib
+import torch
 
 
 def facets_of(entry: Entry) -> TestParams:
@@ -59,11 +63,11 @@ def _prospect(entry: Entry) -> tuple[Outcome | None, str]:
     entries = []
     if issubclass(cls, TestCase):
         test = cls(entry.method)
-        method, entries = test._resolved_method(), entries_for(test)
+        method, entries = test._resolved_method(), expectations_for(test)
     for holder in (cls, method):
         if getattr(holder, "__unittest_skip__", False):
             return "skipped", str(getattr(holder, "__unittest_skip_why__", ""))
-    if skip := skip_among(entries):
+    if skip := find_skip(entries):
         return "skipped", skip.reason
     if reasons := [each.reason for each in entries if each.kind == XFAIL]:
         return "expected_failure", "; ".join(reasons)

@@ -11,9 +11,9 @@ from devtest._base import settings
 from devtest._base.events import Notice, OutputCaptured
 from devtest.core.accounting import account_for
 from devtest.core.accounting.source import SourceFile
-from devtest.core.generation.metaclass import generated_for
-from devtest.core.generation.numbering import fingerprints
-from devtest.core.generation.requirements import is_serial
+from devtest.core.generation.parameters import order_fingerprints
+from devtest.core.generation.variants import generated_device_type
+from devtest.core.skipping import is_serial
 from devtest.errors import BadOption, UsageError
 from devtest.runner.protocol import SLICE_SECONDS, Deferred, Found, Order, Phase
 from devtest.runner.worker import routing
@@ -48,13 +48,15 @@ class Desk:
         if not found.before_filters:
             self.explain_emptiness(module)
         if not order.lane.takes_plain_tests:
-            found.entries[:] = [e for e in found.entries if generated_for(e.cls, e.method)]
+            found.entries[:] = [e for e in found.entries if generated_device_type(e.cls, e.method)]
         with refusing():
             has_expectations(found.entries)
         entries = {entry.name: entry for entry in found.entries}
         performer = Performer(self.file, order.request, self.journal)
         classes = found.names_by_class()
-        names = Found(module.__name__, classes, found.unmatched, wanted.ops_seen, fingerprints())
+        names = Found(
+            module.__name__, classes, found.unmatched, wanted.ops_seen, order_fingerprints()
+        )
         with self.serving(names), showing_warnings():
             for name in self.assignments(performer.must_stop):
                 entry = entries[name]

@@ -6,8 +6,7 @@ from collections.abc import Collection, Iterable
 import torch
 
 from devtest.core.generation.axes import Axis
-from devtest.core.generation.metaclass import generated_for, variant_of
-from devtest.core.generation.variants import Variant
+from devtest.core.generation.variants import Variant, generated_device_type, variant_of
 from devtest.core.marks import Misuse, marks_of
 from devtest.devices.selection import parse_required, requested_by_environment
 from devtest.errors import UsageError, suggestion, unknown_op
@@ -62,7 +61,7 @@ class Filter:
             variant = variant_of(cls, name)
             if not (self._allows_arguments(variant) if variant else _is_misused(cls, name)):
                 return False
-        if self.devices and generated_for(cls, name) not in (None, *self.devices):
+        if self.devices and generated_device_type(cls, name) not in (None, *self.devices):
             return False
         return self._allows_name(f"{cls.__module__}.{cls.__qualname__}.{name}")
 

@@ -24,7 +24,7 @@ from devtest._base.events import (
 )
 from devtest.core import background, faults
 from devtest.core.accounting import account_for
-from devtest.core.generation.numbering import fingerprints
+from devtest.core.generation.parameters import order_fingerprints
 from devtest.core.samples import SampleLog
 from devtest.devices import selection
 from devtest.distributed import torchrun
@@ -64,7 +64,7 @@ def run(module: types.ModuleType, source: Source, arguments: argparse.Namespace)
             from devtest.runner.plan import Plan
 
             plan = Plan([source], arguments, request)
-            collected, facts = plan.share(*collected[:3], fingerprints()), plan.facts
+            collected, facts = plan.share(*collected[:3], order_fingerprints()), plan.facts
             ours = set(collected.tests)
             entries = [entry for entry in entries if entry.name in ours]
         reports = Reports(outputs, audits, jobs=0, seed=request.options.seed, **facts)
@@ -116,7 +116,7 @@ def _run_all(entries: list[Entry], performer: Performer, audience: "_Audience") 
         return ""
     if recorder.failfast and audience.reports.tally.red:
         return FAILED_FAST
-    return faults.standing_fault() or INTERRUPTED
+    return faults.active_fault() or INTERRUPTED
 
 
 class _Audience:

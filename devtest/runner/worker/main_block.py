@@ -19,7 +19,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 from devtest._base.introspection import is_project_file
-from devtest.core.accounting.lost import has_tests, is_case
+from devtest.core.accounting.lost_tests import has_tests, is_test_case_class
 from devtest.core.accounting.source import SourceFile, all_code_in, code_in, statements_in
 
 __unittest = __tracebackhide__ = True
@@ -155,7 +155,7 @@ class _Reach:
             return True
         if self._names <= {"devtest", "run_tests"}:  # Nearly every block is only that.
             return False
-        names_a_case = "TestCase" in self._names or any(map(is_case, self._values))
+        names_a_case = "TestCase" in self._names or any(map(is_test_case_class, self._values))
         if names_a_case and (self._names & {"type", "new_class"} or self._does("LOAD_BUILD_CLASS")):
             return True
         if names_a_case and self._does("STORE_ATTR", "test"):
@@ -177,7 +177,7 @@ class _Reach:
 
     def _passes_a_test_class(self) -> bool:
         values: list[Any] = _values_named(self._code, self._scope)
-        return any(is_case(value) and has_tests(value) for value in values)
+        return any(is_test_case_class(value) and has_tests(value) for value in values)
 
     def _binds_a_test(self) -> bool:
         """Say whether the block itself defines or imports something named like a test."""

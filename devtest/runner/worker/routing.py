@@ -6,8 +6,8 @@ import inspect
 import types
 from pathlib import Path
 
-from devtest.core.accounting import instantiations_in, pytest_only
-from devtest.core.accounting.lost import is_case
+from devtest.core.accounting import instantiations_in, lost_tests
+from devtest.core.accounting.lost_tests import is_test_case_class
 from devtest.core.accounting.source import FUNCTIONS, SourceFile, all_code_in
 
 _HOOKS_ON_EVERY_TEST = ("pytest_collection", "pytest_ignore", "pytest_runtest")
@@ -31,10 +31,10 @@ def prefers_pytest(source: SourceFile, module: types.ModuleType | None = None) -
 
 def needs_pytest(source: SourceFile, module: types.ModuleType) -> bool:
     """Say whether pytest would collect something that unittest would not."""
-    if pytest_only.has_pytest_tests(module, source):
+    if lost_tests.has_pytest_tests(module, source):
         return True
-    cases = filter(is_case, vars(module).values())
-    if any(not case.__module__.startswith(pytest_only.FRAMEWORKS) for case in cases):
+    cases = filter(is_test_case_class, vars(module).values())
+    if any(not case.__module__.startswith(lost_tests.FRAMEWORKS) for case in cases):
         return False
     # With no TestCase at all, pytest's configuration may have other rules for names.
     return defines_tests(source) and not depends_on_devices(source, module) and has_pytest()
@@ -44,7 +44,7 @@ def has_own_loader(module: types.ModuleType) -> bool:
     """Say whether a module has a ``load_tests`` other than a framework's, which adds nothing."""
     loader = getattr(module, "load_tests", None)
     home = str(getattr(loader, "__module__", ""))
-    return loader is not None and not home.startswith(pytest_only.FRAMEWORKS)
+    return loader is not None and not home.startswith(lost_tests.FRAMEWORKS)
 
 
 def defines_tests(source: SourceFile) -> bool:

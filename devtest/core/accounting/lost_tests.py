@@ -10,7 +10,9 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from devtest._base.introspection import own_members, place_of, wrapped_by
+import torch
+
+from devtest._base.introspection import own_members, short_location, wrapped_callables
 from devtest.core.accounting.source import (
     FUNCTIONS,
     Definition,
@@ -19,11 +21,12 @@ from devtest.core.accounting.source import (
     code_in,
     defined_in_loops,
     identity_of,
+    is_main_block,
     names_read_in,
     statements_in,
     statements_of_scope,
 )
-from devtest.core.calling import awaits_tests
+from devtest.core.invoke import awaits_tests
 
 _CLASS_FIXTURES = ("setUp", "tearDown", "setUpClass", "tearDownClass")
 _ASYNC_FIXTURES = ("asyncSetUp", "asyncTearDown")
@@ -51,7 +54,7 @@ class Instantiation(NamedTuple):
     """What had the name of each generated class before the call, or None."""
 
 
-def is_case(value: object) -> bool:
+def is_test_case_class(value: object) -> bool:
     # Not isinstance, which would wake a lazy object up by asking for its __class__.
     return issubclass(type(value), type) and issubclass(value, unittest.TestCase)  # type: ignore[arg-type]
 
@@ -71,7 +74,7 @@ def find_lost_tests(
     classes = [
         value
         for name, value in vars(module).items()
-        if is_case(value) or (name.startswith("Test") and issubclass(type(value), type))
+        if is_test_case_class(value) or (name.startswith("Test") and issubclass(type(value), type))
     ]
     generated = {cls for each in instantiations for cls in each.generated}
     yield from _name_collisions(module, instantiations)
@@ -126,13 +129,13 @@ def _generator_fixtures(
         fixture = getattr(holder, name, None)
         if inspect.isgeneratorfunction(fixture) or inspect.isasyncgenfunction(fixture):
             complaint = "is a generator, so its body never runs.\nUse a cleanup in place of yield."
-            place = place_of(fixture.__code__.co_filename, fixture.__code__.co_firstlineno)
+            place = short_location(fixture.__code__.co_filename, fixture.__code__.co_firstlineno)
             yield LostTest(class_name, name, complaint, place)
 
 
 def _unused_members(cls: type, source: SourceFile) -> Iterator[LostTest]:
     """Report the nested test classes and the async fixtures that nothing would call."""
-    if not is_case(cls):
+    if not is_test_case_class(cls):
         return
     complaints = {}
     for name, member in own_members(cls).items():
@@ -140,7 +143,7 @@ def _unused_members(cls: type, source: SourceFile) -> Iterator[LostTest]:
             complaints[name] = "is never called.\nDerive the class from IsolatedAsyncioTestCase."
         elif (
             name.startswith("Test")
-            and is_case(member)
+            and is_test_case_class(member)
             and member.__qualname__ == f"{cls.__qualname__}.{name}"
             and has_tests(member)
             and not member.__subclasses__()
@@ -244,7 +247,7 @@ class _Scope:
 
     def _lost(self, node: Definition, complaint: str, *, is_error: bool = True) -> LostTest:
         names = (node.name, "") if isinstance(node, ast.ClassDef) else (self._class_name, node.name)
-        return LostTest(*names, complaint, place_of(self._path, node.lineno), is_error)
+        return LostTest(*names, complaint, short_location(self._path, node.lineno), is_error)
 
     def _is_test(self, node: Definition) -> bool:
         if not isinstance(node, ast.ClassDef):
@@ -256,7 +259,7 @@ class _Scope:
         bases = [base for base in map(self._value_of, node.bases) if isinstance(base, type)]
         methods = (each.node for each in statements_of_scope(node.body))
         defines_tests = any(isinstance(m, FUNCTIONS) and m.name.startswith("test") for m in methods)
-        is_collected = node.name.startswith("Test") or any(map(is_case, bases))
+        is_collected = node.name.startswith("Test") or any(map(is_test_case_class, bases))
         return is_collected and (defines_tests or any(map(has_tests, bases)))
 
     def _value_of(self, node: ast.expr) -> object:
@@ -326,7 +329,7 @@ class _Scope:
         value = self._members[node.name]
         is_decorated = bool(node.decorator_list) and len(self._bindings[node.name]) == 1
         if isinstance(node, ast.ClassDef):
-            wraps_it = any(each.__name__ == node.name for each in wrapped_by(value))
+            wraps_it = any(each.__name__ == node.name for each in wrapped_callables(value))
             if isinstance(value, type) or not (is_decorated or wraps_it):
                 return None
             remedy = "Put that decorator on each test instead."
@@ -371,9 +374,9 @@ class _Scope:
         tests = [v for name, v in self._members.items() if name.startswith("test") and callable(v)]
         holder = self._holder
         subclasses: list[type] = type.__subclasses__(holder) if isinstance(holder, type) else []
-        for cls in (*subclasses, *filter(is_case, self._members.values())):
+        for cls in (*subclasses, *filter(is_test_case_class, self._members.values())):
             tests += [v for name, v in own_members(cls).items() if name.startswith("test")]
-        functions = (each for test in tests for each in wrapped_by(test))
+        functions = (each for test in tests for each in wrapped_callables(test))
         codes = (each.__code__ for each in functions if isinstance(each, types.FunctionType))
         return {(code.co_name, code.co_firstlineno) for code in codes}
 
@@ -424,3 +427,88 @@ def _gives_a_value(function: ast.FunctionDef | ast.AsyncFunctionDef) -> bool:
 
 def _is_text(statement: ast.stmt) -> bool:
     return isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Constant)
+
+
+FRAMEWORKS = ("devtest.", "unittest.", "torch.")
+_WORDS_OF_MIXINS = ("Mixin", "Base", "Common", "Template")
+
+
+def has_pytest_tests(module: types.ModuleType, source: SourceFile) -> bool:
+    """Say whether a module has such a test. A function that the file calls itself is a helper."""
+    candidates = _candidates(module)
+    if any(isinstance(each, type) or _is_surely_a_test(each) for each in candidates.values()):
+        return True
+    if not candidates:
+        return False
+    used = names_read_in(node for node in source.tree.body if not is_main_block(node))
+    return not used.issuperset(candidates)
+
+
+def not_run_without_pytest(
+    module: types.ModuleType, source: SourceFile, *, is_error: bool
+) -> Iterator[LostTest]:
+    complaint = (
+        "was not run, because it is outside any TestCase and so needs pytest.\n"
+        "Run the file with `devtest run` or pytest, or make it a test of a TestCase."
+    )
+    for name, value in _own_unused(module, source).items():
+        if isinstance(value, type):
+            is_for_other_files = any(word in name for word in _WORDS_OF_MIXINS)
+            yield LostTest(name, "", complaint, is_error=is_error and not is_for_other_files)
+        else:
+            code = getattr(inspect.unwrap(value), "__code__", value.__code__)
+            yield LostTest(
+                "", name, complaint, short_location(source.path, code.co_firstlineno), is_error
+            )
+
+
+def not_run_by_pytest(module: types.ModuleType, source: SourceFile) -> Iterator[LostTest]:
+    """pytest passes over a class that has a constructor, with only a warning."""
+    classes = (each for each in _candidates(module).values() if isinstance(each, type))
+    if with_init := [cls for cls in classes if cls.__init__ is not object.__init__]:  # type: ignore[misc]
+        complaint = "has an __init__, so pytest does not run its tests.\nUse setup_method instead."
+        for name, value in _own_unused(module, source).items():
+            if value in with_init:
+                yield LostTest(name, "", complaint)
+
+
+def _own_unused(module: types.ModuleType, source: SourceFile) -> dict[str, Any]:
+    own = {k: v for k, v in _candidates(module).items() if v.__module__ == module.__name__}
+    used = names_read_in([source.tree]) if own else ()
+    # A model may be named TestNet, and have Lightning's test_step.
+    models = {k for k, v in own.items() if isinstance(v, type) and issubclass(v, torch.nn.Module)}
+    return {name: value for name, value in own.items() if name not in used and name not in models}
+
+
+def _candidates(module: types.ModuleType) -> dict[str, Any]:
+    return {
+        name: value
+        for name, value in vars(module).items()
+        if _is_test_function(name, value) or _is_test_class(name, value)
+        if getattr(value, "__test__", True) and not str(value.__module__).startswith(FRAMEWORKS)
+    }
+
+
+def _is_test_function(name: str, value: object) -> bool:
+    is_function = name.startswith("test") and type(value) is types.FunctionType
+    return is_function and not (hasattr(value, "_pytestfixturefunction") or _is_a_doctest(value))
+
+
+def _is_a_doctest(function: Any) -> bool:
+    """Say whether a function is only there for the examples in its docstring."""
+    return ">>>" in (function.__doc__ or "") and not function.__code__.co_names
+
+
+def _is_test_class(name: str, value: Any) -> bool:
+    if not (name.startswith("Test") and issubclass(type(value), type)) or _is_case_or_mixin(value):
+        return False
+    return any(member.startswith("test") for member in dir(value))
+
+
+def _is_surely_a_test(function: types.FunctionType) -> bool:
+    return hasattr(function, "pytestmark") or not function.__code__.co_argcount
+
+
+def _is_case_or_mixin(cls: type) -> bool:
+    """Say whether a class is a TestCase, or a mixin of one."""
+    return is_test_case_class(cls) or any(map(_is_case_or_mixin, type.__subclasses__(cls)))

@@ -1,18 +1,142 @@
-"""The state guard: torch's global settings and the working directory, put back after a test."""
+"""Context managers that can also decorate a test, or a class for each of its tests."""
 
 import contextlib
 import functools
 import gc
 import operator
 import os
+import random
 import sys
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple, ParamSpec, TypeVar
 
+import numpy as np
 import torch
 from torch import _C
 
+from devtest._base import settings
 from devtest.compare import denormals
+from devtest.core.marks import Function, decorator_factory, each_test
+from devtest.devices.registry import active_types
+
+T = TypeVar("T")
+P = ParamSpec("P")
+
+
+class ScopeDecorator:
+    """Enters a new ``manager()`` for each ``with`` block, and each call of what it decorates."""
+
+    def __init__(self, manager: Callable[[], AbstractContextManager[object]]) -> None:
+        self._manager = manager
+        self._entered: list[AbstractContextManager[object]] = []
+
+    def __enter__(self) -> None:
+        manager = self._manager()
+        manager.__enter__()
+        self._entered.append(manager)
+
+    def __exit__(self, *exception: Any) -> None:
+        self._entered.pop().__exit__(*exception)
+
+    def __call__(self, target: T) -> T:
+        return each_test(self._wrap)(target)
+
+    def _wrap(self, function: Function) -> Function:
+        @functools.wraps(function)
+        def scoped(*args: Any, **kwargs: Any) -> Any:
+            with self._manager():
+                return function(*args, **kwargs)
+
+        return scoped
+
+
+def scope_decorator(generator: Callable[P, Iterator[None]]) -> Callable[P, ScopeDecorator]:
+    """Like ``contextlib.contextmanager``, whose result would turn a class into a function."""
+    manager = contextlib.contextmanager(generator)
+
+    @functools.wraps(generator)
+    def make(*args: P.args, **kwargs: P.kwargs) -> ScopeDecorator:
+        return ScopeDecorator(lambda: manager(*args, **kwargs))
+
+    return decorator_factory(make)
+
+
+@contextlib.contextmanager
+def override_setting(
+    read: Callable[[], T], write: Callable[[T], object], value: T
+) -> Iterator[None]:
+    """Give a setting ``value`` for the length of a block."""
+    before = read()
+    try:
+        write(value)
+        yield
+    finally:
+        write(before)
+
+
+@contextlib.contextmanager
+def with_note(note: str) -> Iterator[None]:
+    """Add ``note`` to whatever the block raises, to tell the runs of one test apart."""
+    try:
+        yield
+    except Exception as error:
+        error.add_note(note)
+        raise
+
+
+@scope_decorator
+def set_warn_always_context(new_val: bool) -> Iterator[None]:
+    """Say whether torch repeats, inside the block, the warnings that it gives once per process."""
+    with override_setting(torch.is_warn_always_enabled, torch.set_warn_always, new_val):
+        yield
+
+
+class DeterministicGuard:
+    """Turns deterministic algorithms on or off inside a ``with`` block. It may be nested."""
+
+    def __init__(
+        self,
+        deterministic: bool,
+        *,
+        warn_only: bool = False,
+        fill_uninitialized_memory: bool = True,
+    ) -> None:
+        self._wanted = (deterministic, warn_only, fill_uninitialized_memory)
+        self._outer: list[tuple[bool, bool, bool]] = []
+
+    def __enter__(self) -> None:
+        self._outer.append(_determinism())
+        _set_determinism(*self._wanted)
+
+    def __exit__(self, *exception: object) -> None:
+        _set_determinism(*self._outer.pop())
+
+
+def _determinism() -> tuple[bool, bool, bool]:
+    return (
+        torch.are_deterministic_algorithms_enabled(),
+        torch.is_deterministic_algorithms_warn_only_enabled(),
+        torch._C._get_deterministic_fill_uninitialized_memory(),
+    )
+
+
+def _set_determinism(deterministic: bool, warn_only: bool, fill: bool) -> None:
+    torch.use_deterministic_algorithms(deterministic, warn_only=warn_only)
+    torch._C._set_deterministic_fill_uninitialized_memory(fill)
+
+
+def set_rng_seed(seed: int | None = None) -> None:
+    """Seed torch, NumPy and ``random``, by default with the seed of the run."""
+    if seed is None:
+        seed = settings.run_options().seed
+    # torch.manual_seed formats a stack trace for each back end that is absent, and takes 100 us.
+    torch.default_generator.manual_seed(seed)
+    for device_type in active_types():
+        device_type.seed(seed)
+    np.random.seed(seed % settings.SEED_LIMIT)
+    random.seed(seed)
+
 
 # Each has a _get_ and a _set_ function in torch._C.
 _C_SETTINGS = (

@@ -10,10 +10,9 @@ import types
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from devtest.core import overrides
-from devtest.core.generation.axes import Axis, Option, Site
-from devtest.core.generation.dtype_axis import dtypes
-from devtest.core.marks import Context, Decorator, Function, Mark, marks_of
+from devtest.core import equality
+from devtest.core.generation.axes import Axis, ParamSet, Template, dtypes
+from devtest.core.marks import Decorator, Function, Mark, MarkContext, marks_of
 from devtest.errors import UsageError
 
 _PEER = "torch.testing._internal"
@@ -37,7 +36,7 @@ def all_marks(function: object) -> tuple[Mark, ...]:
 def _foreign_marks(attributes: Mapping[str, Any]) -> Iterator[Mark]:
     for attribute, name in _OVERRIDES.items():
         if attribute in attributes:
-            yield getattr(overrides, name)(attributes[attribute])
+            yield getattr(equality, name)(attributes[attribute])
     if isinstance(lists := attributes.get(_DTYPES), Mapping):
         yield from (dtypes(*entries, device_type=device) for device, entries in lists.items())
     if _GENERATOR in attributes:
@@ -46,7 +45,7 @@ def _foreign_marks(attributes: Mapping[str, Any]) -> Iterator[Mark]:
 
 def with_tolerance(function: Function, owner: type) -> Function:
     """Have a test set its own tolerance on torch's bases, whose ranks call it without ``run``."""
-    loose = [override for override in overrides.overrides_of(function) if override.dtype is None]
+    loose = [override for override in equality.overrides_of(function) if override.dtype is None]
     if not (loose and any(base.__module__.startswith(_PEER) for base in owner.__mro__)):
         return function
 
@@ -64,11 +63,11 @@ def take_over(function: object) -> None:
         _ForeignAxis(vars(function).pop(_GENERATOR))(function)
 
 
-def translated(decorator: Any) -> Decorator:
+def translate_decorator(decorator: Any) -> Decorator:
     """Return our counterpart of torch's tolerance decorators, and any other decorator as it is."""
     name = type(decorator).__name__
     is_override = name in _OVERRIDES.values()
-    ours: Decorator = getattr(overrides, name)(decorator.d) if is_override else decorator
+    ours: Decorator = getattr(equality, name)(decorator.d) if is_override else decorator
     return ours
 
 
@@ -76,7 +75,7 @@ def translated(decorator: Any) -> Decorator:
 class _ForeignAxis(Axis):
     expand: Callable[..., Iterable[tuple[Function, str, dict[str, Any], Any]]]
 
-    def options(self, site: Site) -> Sequence[Option]:
+    def options(self, site: Template) -> Sequence[ParamSet]:
         # The generator wraps its test at once, but which function that is to be is not yet known.
         def relay(*args: Any, _devtest_body: Function, **kwargs: Any) -> Any:
             return _devtest_body(*args, **kwargs)
@@ -85,7 +84,7 @@ class _ForeignAxis(Axis):
         owner = types.SimpleNamespace(__name__=site.class_name)
         device = site.device_type and types.SimpleNamespace(device_type=site.device_type)
         options = [
-            Option(label, arguments, [_ForeignDecorators(wrapped, choose)])
+            ParamSet(label, arguments, [_ForeignDecorators(wrapped, choose)])
             for wrapped, label, arguments, choose in self.expand(relay, owner, device)
         ]
         if not options:
@@ -98,8 +97,8 @@ class _ForeignDecorators(Mark):
     wrapped_relay: Function
     choose: Callable[[Any], Iterable[Decorator]]
 
-    def decorators(self, context: Context) -> Iterable[Decorator]:
-        return [self._through_wrapper, *map(translated, self.choose(context.arguments))]
+    def decorators(self, context: MarkContext) -> Iterable[Decorator]:
+        return [self._through_wrapper, *map(translate_decorator, self.choose(context.arguments))]
 
     def _through_wrapper(self, function: Function) -> Function:
         @functools.wraps(function)

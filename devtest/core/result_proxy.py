@@ -1,17 +1,18 @@
 """What stands between a running test and the runner's result, and has the last word."""
 
 import contextlib
+import os.path
+import sys
 import unittest
 from collections.abc import Callable
 from types import TracebackType
 from typing import Any
 
+from devtest._base import rerun_command as rerun, settings
 from devtest.core import background, faults, leaks
-from devtest.core.calling import raise_from
-from devtest.core.rerun import rerun_command
+from devtest.core.global_state import SavedState, set_rng_seed
+from devtest.core.invoke import raise_from
 from devtest.core.samples import SampleLog
-from devtest.core.seeding import set_rng_seed
-from devtest.core.state import SavedState
 from devtest.errors import KnownFailure, UsageError
 
 ExcInfo = tuple[type[BaseException], BaseException, TracebackType | None]
@@ -146,7 +147,7 @@ class Referee:
         )
 
     def _new_fault(self) -> Exception | None:
-        fault = faults.new_fault(f"{type(self._test).__name__}.{self._test._testMethodName}")
+        fault = faults.detect_fault(f"{type(self._test).__name__}.{self._test._testMethodName}")
         if fault:
             self._poisoned = True
             if self._stops_on_fault:
@@ -192,3 +193,35 @@ def _without_own_frames(trace: TracebackType | None) -> TracebackType | None:
     for entry in reversed(entries):
         trace = TracebackType(trace, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
     return trace
+
+
+def rerun_command(test: unittest.TestCase, sample: int | None, under_pytest: bool) -> str | None:
+    """Return a shell command in the manner of the present run, or None if the test has no file."""
+    cls, options = type(test), settings.run_options()
+    module = sys.modules.get(options.module if options.command else cls.__module__)
+    file = getattr(module, "__file__", None)
+    bound_as = [key for key, value in getattr(module, "__dict__", {}).items() if value is cls]
+    if not (bound_as and (file or options.module != "__main__")):
+        return None
+    variant = getattr(getattr(test, test._testMethodName), "variant", None)
+    if not (variant and variant.operators):  # --sample would not select it.
+        sample = None
+    name = f"{bound_as[0]}.{test._testMethodName}"
+    device = (variant and variant.site.device_type) or getattr(cls, "device_type", "")
+    if options.command:
+        return rerun.rerun(options, name, sample, device)
+    if under_pytest:
+        words = ["pytest", "::".join([_short(str(file)), *name.split(".")])]
+    elif cls.__module__ == "__main__":
+        spec = getattr(module, "__spec__", None)
+        words = ["python", *(["-m", spec.name] if spec else [_short(str(file))]), name]
+    else:
+        words = ["python", "-m", "unittest", f"{cls.__module__}.{name}"]
+    return rerun.rerun_by(words, options, sample, device)
+
+
+def _short(file: str) -> str:
+    try:
+        return os.path.abspath(file).removeprefix(os.path.join(os.getcwd(), ""))
+    except OSError:  # The test has deleted the working directory.
+        return file

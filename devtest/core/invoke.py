@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from devtest._base.introspection import parameter_names, place_of
+from devtest._base.introspection import parameter_names, short_location
 from devtest.compare.objects import brief
 from devtest.core import background
-from devtest.core.marks import Context, Function, Mark, NeedsDevice, device_type_of, resolve
+from devtest.core.marks import Function, Mark, MarkContext, NeedsDevice, device_type_of, resolve
 from devtest.errors import UsageError
 
 __unittest = __tracebackhide__ = True
@@ -29,11 +29,11 @@ NEVER_STARTED = "was never started by its `run`.\nCall `super().run(result)`, or
 _DECORATORS = {"dtype": "@dtypes", "dtypes": "@dtypes", "op": "@ops"}
 
 
-def misuse(function: Function, complaint: str) -> UsageError:
+def usage_error(function: Function, complaint: str) -> UsageError:
     """Make the error for a complaint about a test, with the test's name and place."""
     body = inspect.unwrap(function)
     code = getattr(body, "__code__", None)
-    place = f"   ({place_of(code.co_filename, code.co_firstlineno)})" if code else ""
+    place = f"   ({short_location(code.co_filename, code.co_firstlineno)})" if code else ""
     return UsageError(f"{getattr(body, '__qualname__', body)} {complaint}{place}")
 
 
@@ -52,7 +52,7 @@ def raise_from(method: Function, error: Exception) -> None:
     exec(code.replace(co_name=body.co_name, co_firstlineno=body.co_firstlineno), {"error": error})
 
 
-def resolved(function: Function, marks: Sequence[Mark], context: Context) -> Function:
+def resolve_or_report(function: Function, marks: Sequence[Mark], context: MarkContext) -> Function:
     """Return ``function`` as its marks decorate it, or else a test that says what is wrong."""
     try:
         return resolve(function, marks, context)
@@ -65,7 +65,7 @@ def resolved(function: Function, marks: Sequence[Mark], context: Context) -> Fun
 
 
 def _resolving_when_run(
-    function: Function, marks: Sequence[Mark], context: Context, complaint: str
+    function: Function, marks: Sequence[Mark], context: MarkContext, complaint: str
 ) -> Function:
     """``setUp`` may yet name the device."""
 
@@ -73,7 +73,7 @@ def _resolving_when_run(
     def test(self: unittest.TestCase, /, **arguments: Any) -> Any:
         device_type = device_type_of(self, arguments)
         if device_type is None:
-            raise unexcused(self, misuse(function, complaint))
+            raise bypass_xfail(self, usage_error(function, complaint))
         return resolve(function, marks, context._replace(device_type=device_type))(
             self, **arguments
         )
@@ -86,7 +86,7 @@ def _raiser(function: Function, complaint: str) -> Function:
 
     @functools.wraps(function)
     def misused(test: object = None, /, *args: object, **kwargs: object) -> None:
-        raise unexcused(test, misuse(function, complaint))
+        raise bypass_xfail(test, usage_error(function, complaint))
 
     vars(misused).pop("__unittest_expecting_failure__", None)
     return misused
@@ -112,9 +112,9 @@ def check_result(test: object, function: Function, result: Any) -> None:
     else:
         if _is_false(result):
             complaint = f"returned {brief(result)}.\nUse an assertion in place of `return`."
-            raise_from(function, AssertionError(str(misuse(function, complaint))))
+            raise_from(function, AssertionError(str(usage_error(function, complaint))))
         return
-    raise unexcused(test, misuse(function, complaint))
+    raise bypass_xfail(test, usage_error(function, complaint))
 
 
 def _is_false(result: Any) -> bool:
@@ -140,7 +140,7 @@ def call_checked(test: Any, method: Callable[[], object]) -> None:
     background.raise_failure()
 
 
-def checked(test: object, function: Function) -> Function:
+def with_result_checks(test: object, function: Function) -> Function:
     """Wrap a test, which may be async, so that its result and its threads are checked."""
 
     def check(result: object) -> object:
@@ -164,7 +164,7 @@ def awaits_tests(test: object) -> bool:
     return hasattr(test, "addAsyncCleanup")
 
 
-def check_calls_of(test: Any) -> None:
+def add_call_checks(test: Any) -> None:
     """Give one run of a plain unittest test the checks that ``devtest.TestCase`` makes."""
     test._callTestMethod = functools.partial(_call_plain, test)  # Unlike a closure, it pickles.
 
@@ -174,7 +174,7 @@ def _call_plain(test: Any, method: Function) -> None:
     if type(test)._callTestMethod is unittest.TestCase._callTestMethod:  # type: ignore[attr-defined]
         call_checked(test, method)
     else:
-        test._callTestMethod(checked(test, method))
+        test._callTestMethod(with_result_checks(test, method))
 
 
 def check_type_error(
@@ -209,7 +209,7 @@ def check_type_error(
     else:
         source = _DECORATORS.get(argument, f'@parametrize("{argument}", ...)')
         complaint = f"takes `{argument}`, which nothing supplies.\nAdd {source}, or remove it."
-    raise unexcused(test, misuse(function, complaint)) from None
+    raise bypass_xfail(test, usage_error(function, complaint)) from None
 
 
 def _was_entered(body: Function, error: BaseException) -> bool:
@@ -219,7 +219,7 @@ def _was_entered(body: Function, error: BaseException) -> bool:
     return trace is not None
 
 
-def unexcused(test: object, error: UsageError) -> UsageError:
+def bypass_xfail(test: object, error: UsageError) -> UsageError:
     """Keep ``expectedFailure`` from absorbing the error, even on a plain unittest class."""
     if outcome := getattr(test, "_outcome", None):
         outcome.expecting_failure = False

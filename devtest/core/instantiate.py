@@ -1,33 +1,77 @@
-"""The two calls that turn a class of templates into tests."""
+"""The base that every class generated for a device has."""
 
+import functools
 import types
 import weakref
 from collections.abc import Iterable, Iterator, MutableMapping
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, ClassVar, NamedTuple, TypeVar
+
+import torch
 
 from devtest._base.introspection import parameter_names
 from devtest.core.accounting import note_generated
-from devtest.core.generation.axes import Axis, Site
-from devtest.core.generation.conditions import Condition
-from devtest.core.generation.device_case import DeviceTypeTestBase, base_for
-from devtest.core.generation.foreign import all_marks
-from devtest.core.generation.metaclass import GeneratedClass, claim_names, metaclass_for
-from devtest.core.generation.variants import variants_of
+from devtest.core.generation.axes import Axis, Template
+from devtest.core.generation.torch_decorators import all_marks
+from devtest.core.generation.variants import GeneratedClass, claim_names, metaclass_for, variants_of
+from devtest.core.global_state import set_rng_seed
 from devtest.core.marks import (
-    Context,
     Function,
     Mark,
+    MarkContext,
     class_marks,
-    copy_of,
+    copy_function,
     marks_of,
     resolve,
     with_hidden_marks,
 )
-from devtest.core.seeding import set_rng_seed
+from devtest.core.skipping import OutcomeMark
+from devtest.core.testcase import TestCase
 from devtest.devices import selection
 from devtest.devices.device_type import DeviceType
-from devtest.devices.registry import prepare
+from devtest.devices.registry import devices_of, prepare
 from devtest.errors import UsageError
+
+
+class DeviceTypeTestBase(TestCase):
+    device_type: ClassVar[str]
+    """The name of the class's device type, such as ``"cuda"``."""
+    _backend: ClassVar[DeviceType]
+
+    @classmethod
+    def get_primary_device(cls) -> str:
+        """Return the device that tests get as ``device``, such as ``"cuda:0"``."""
+        return cls.get_all_devices()[0]
+
+    @classmethod
+    def get_all_devices(cls) -> list[str]:
+        """Return every device of this type, the primary one first."""
+        return devices_of(cls._backend)
+
+    def has_cudnn(self) -> bool:
+        return self.device_type == "cuda" and bool(torch.backends.cudnn.is_available())
+
+    @property
+    def no_cudnn(self) -> bool:
+        """For ``skipCUDAIf("no_cudnn", reason)``."""
+        return not self.has_cudnn()
+
+    @property
+    def no_magma(self) -> bool:
+        """For ``skipCUDAIf("no_magma", reason)``."""
+        return not torch.cuda.has_magma
+
+    @classmethod
+    def distributed_backend(cls) -> str:
+        """Return the usual ``torch.distributed`` back end of this device type."""
+        return torch.distributed.get_default_backend_for_device(cls.device_type)
+
+
+@functools.cache
+def base_for(device_type: DeviceType) -> type[DeviceTypeTestBase]:
+    """Return the base class of one device type, such as ``CPUTestBase``."""
+    members = {"device_type": device_type.name, "_backend": device_type, "__module__": __name__}
+    return type(f"{device_type.name.upper()}TestBase", (DeviceTypeTestBase,), members)
+
 
 C = TypeVar("C", bound=type)
 
@@ -92,7 +136,7 @@ def instantiate_parametrized_tests(generic_cls: C) -> C:
     variants = []
     for name, owner, test in tests_of(generic_cls):
         if everywhere or _has_axis(all_marks(test)):
-            variants += variants_of(Site(generic_cls.__name__, name, None, test), on_class)
+            variants += variants_of(Template(generic_cls.__name__, name, None, test), on_class)
             if owner is generic_cls:
                 delattr(generic_cls, name)
             if hasattr(generic_cls, name):  # It is inherited, and only a callable is collected.
@@ -127,7 +171,7 @@ def tests_of(cls: type) -> Iterator[tuple[str, type, Function]]:
             test = getattr(cls, name)
             if callable(test) and not isinstance(test, type):
                 # A copy, so that what is later done to the template does not reach its tests.
-                yield name, owner, with_hidden_marks(copy_of(test), name, cls)
+                yield name, owner, with_hidden_marks(copy_function(test), name, cls)
 
 
 def _device_templates(cls: type) -> Iterator[tuple[str, Function]]:
@@ -167,15 +211,17 @@ def _generate_class(
         name, bases, {"metaclass": metaclass}, lambda ns: ns.update(members)
     )
     on_class = class_marks(template)
-    sites = (Site(template.__name__, n, device_type.name, test) for n, test in templates.items())
+    sites = (
+        Template(template.__name__, n, device_type.name, test) for n, test in templates.items()
+    )
     generated.adopt(template, templates, (v for site in sites for v in variants_of(site, on_class)))
     return generated  # type: ignore[no-any-return]
 
 
 def _class_skip(template: type, device_type: DeviceType) -> dict[str, Any]:
     """Return unittest's attributes if the whole class is skipped, to spare its ``setUpClass``."""
-    conditions = [mark for mark in class_marks(template) if isinstance(mark, Condition)]
-    context = Context(template.__name__, "", device_type.name, {})
+    conditions = [mark for mark in class_marks(template) if isinstance(mark, OutcomeMark)]
+    context = MarkContext(template.__name__, "", device_type.name, {})
     names = ("__unittest_skip__", "__unittest_skip_why__") if conditions else ()
     return {name: _ClassSkip(name, template, conditions, context) for name in names}
 
@@ -185,8 +231,8 @@ class _ClassSkip(NamedTuple):
 
     name: str
     template: type
-    conditions: list[Condition]
-    context: Context
+    conditions: list[OutcomeMark]
+    context: MarkContext
 
     def __get__(self, instance: object, owner: type) -> Any:
         probe = resolve(lambda: None, self.conditions, self.context)

@@ -1,7 +1,9 @@
 """Skips and expected failures that depend on a test's device. Each verb has one factory."""
 
+import dataclasses
 import functools
 import inspect
+import re
 import types
 import unittest
 from collections.abc import Callable, Iterable
@@ -9,20 +11,25 @@ from typing import Any, TypeVar
 
 import torch
 
+from devtest._base import settings
 from devtest._base.introspection import parameter_names
-from devtest.core.calling import misuse, unexcused
+from devtest.core.invoke import NEVER_INSTANTIATED, bypass_xfail, usage_error
 from devtest.core.marks import (
-    Context,
     Decorator,
     Function,
     Mark,
+    MarkContext,
     NeedsDevice,
-    copy_of,
+    class_marks,
+    copy_function,
+    decorator_factory,
     device_type_of,
-    factory,
+    each_test,
+    is_test,
+    marks_of,
 )
 from devtest.devices.expected import also_runs
-from devtest.devices.registry import PRIVATEUSE1, canonical_name, device_types
+from devtest.devices.registry import PRIVATEUSE1, canonical_name, device_types, type_of
 from devtest.errors import UsageError
 
 __unittest = __tracebackhide__ = True
@@ -59,11 +66,11 @@ def _required(device_type: str | None) -> str:
     return device_type
 
 
-class Condition(Mark):
+class OutcomeMark(Mark):
     """A skip or an expected failure."""
 
 
-class Skip(Condition):
+class DeviceSkip(OutcomeMark):
     """A skip that depends on the device.
 
     On a function it is a wrapper as well as a mark. The mark skips a test before its ``setUp``.
@@ -83,7 +90,7 @@ class Skip(Condition):
             return super().__call__(self._guarded(target))  # type: ignore[return-value]
         return super().__call__(target)
 
-    def decorators(self, context: Context) -> Iterable[Decorator]:
+    def decorators(self, context: MarkContext) -> Iterable[Decorator]:
         if self.is_decided_when_run:
             return [self._guarded]
         reason = self.reason(context.device_type, None)
@@ -111,12 +118,12 @@ class Skip(Condition):
         try:
             reason = self.reason(device_type, test)
         except UsageError as error:
-            raise unexcused(test, misuse(function, str(error))) from None
+            raise bypass_xfail(test, usage_error(function, str(error))) from None
         if reason is not None:
             raise unittest.SkipTest(reason)
 
 
-class _Only(Skip):
+class _Only(DeviceSkip):
     def __init__(self, devices: _Devices) -> None:
         self._devices = devices
 
@@ -127,7 +134,7 @@ class _Only(Skip):
         return f"Only runs on {', '.join(names)}"
 
 
-class _SkipIf(Skip):
+class _SkipIf(DeviceSkip):
     def __init__(self, condition: object, reason: str, devices: _Devices | None) -> None:
         self._condition, self._reason, self._devices = condition, reason, devices
         self.is_decided_when_run = isinstance(condition, str) or callable(condition)
@@ -141,7 +148,7 @@ class _SkipIf(Skip):
         return str(self._reason) if condition else None
 
 
-class _SkipOnMps(Skip):
+class _SkipOnMps(DeviceSkip):
     """A test with no device of its own is taken to use MPS wherever there is one."""
 
     def reason(self, device_type: str | None, test: object) -> str | None:
@@ -149,15 +156,15 @@ class _SkipOnMps(Skip):
         return "Marked as skipped for MPS" if is_on_mps else None
 
 
-class _ExpectedFailure(Condition):
+class _ExpectedFailure(OutcomeMark):
     def __init__(self, devices: _Devices | None, dtype: torch.dtype | None) -> None:
         self._devices, self._dtype = devices, dtype
 
     def __call__(self, target: T) -> T:
         # In `test_b = expectedFailureCPU(Base.test_a)`, the test of Base must stay as it is.
-        return super().__call__(copy_of(target) if _is_a_method_already(target) else target)  # type: ignore[arg-type, return-value]
+        return super().__call__(copy_function(target) if _is_a_method_already(target) else target)  # type: ignore[arg-type, return-value]
 
-    def decorators(self, context: Context) -> Iterable[Decorator]:
+    def decorators(self, context: MarkContext) -> Iterable[Decorator]:
         on_device = self._devices is None or self._devices.include(context.device_type)
         applies = on_device and self._dtype in (None, context.arguments.get("dtype"))
         return [unittest.expectedFailure] if applies else []
@@ -169,13 +176,13 @@ def _is_a_method_already(target: Any) -> bool:
     return isinstance(owner, type) and getattr(owner, name, None) is target
 
 
-@factory
+@decorator_factory
 def onlyOn(device_type: Names) -> Mark:
     """Skip the test on every device type but these."""
     return _Only(_Devices(device_type, "it"))
 
 
-@factory
+@decorator_factory
 def skipIf(dep: object, reason: str, device_type: Names | None = None) -> Mark:
     """Skip the test, on ``device_type`` or else everywhere, if ``dep`` holds.
 
@@ -202,7 +209,7 @@ def _skip_if(name: str, devices: Names) -> Callable[[object, str], Mark]:
 
     on_device.__name__ = on_device.__qualname__ = f"skip{name}If"
     on_device.__doc__ = f"``skipIf`` for {name} alone."
-    return factory(on_device)
+    return decorator_factory(on_device)
 
 
 def _verbs(name: str) -> tuple[Mark, Mark, Callable[[object, str], Mark], Mark]:
@@ -229,7 +236,7 @@ onlyCUDAAndPRIVATEUSE1 = onlyOn(("cuda", PRIVATEUSE1))
 onlyAccelerator = skipIf(True, "Only runs on an accelerator", ("cpu", "meta"))
 
 
-@factory
+@decorator_factory
 def onlyNativeDeviceTypesAnd(devices: Iterable[str] | None = None) -> Mark:
     """Skip the test on device types that are neither torch's own nor among ``devices``."""
     return onlyOn([*_NATIVE, PRIVATEUSE1, *(devices or ())])
@@ -237,3 +244,107 @@ def onlyNativeDeviceTypesAnd(devices: Iterable[str] | None = None) -> Mark:
 
 onlyNativeDeviceTypes = onlyNativeDeviceTypesAnd()
 skipIfMPS = _SkipOnMps()
+
+
+T = TypeVar("T")
+
+_UNITS = {"kb": 2**10, "mb": 2**20, "gb": 2**30, "tb": 2**40}
+
+
+def slowTest(fn: T) -> T:
+    """Skip a test, or each test of a class, unless ``PYTORCH_TEST_WITH_SLOW=1``."""
+    reason = f"test is slow; run with {settings.SLOW_KEY}=1 to enable test"
+    decorated: Any = unittest.skipUnless(settings.flag(settings.SLOW_KEY), reason)(fn)  # type: ignore[type-var]
+    decorated.slow_test = True
+    return decorated  # type: ignore[no-any-return]
+
+
+@decorator_factory
+def slowTestIf(condition: object) -> Callable[[T], T]:
+    """``slowTest``, if ``condition`` holds."""
+    return slowTest if condition else lambda fn: fn
+
+
+class Serial(Mark):
+    """Says that a test must not run beside others. In a single process, none does."""
+
+    works_on_any_function = is_read_by_runners = True
+
+    def decorators(self, context: MarkContext) -> Iterable[Decorator]:
+        return [_flag_as_serial]
+
+
+def _flag_as_serial(function: Function) -> Function:
+    function.runs_alone = True  # type: ignore[attr-defined]
+    return function
+
+
+def is_serial(method: object, cls: type | None) -> bool:
+    """Say whether a test must run alone. A generated one has had its marks resolved."""
+    marks = (*marks_of(method), *(class_marks(cls) if cls else ()))
+    return hasattr(method, "runs_alone") or any(isinstance(mark, Serial) for mark in marks)
+
+
+def serialTest(condition: Any = True) -> Any:
+    """Mark a test that must run alone. The parentheses are optional."""
+    if is_test(condition):
+        return Serial()(condition)
+    return Serial() if condition else lambda test: test
+
+
+@decorator_factory
+def deviceCountAtLeast(num_required_devices: int) -> Mark:
+    """Skip the test where its device type has fewer devices. It takes them all as ``devices``."""
+    return _DeviceCount(num_required_devices)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _DeviceCount(DeviceSkip):
+    required: int
+
+    def reason(self, device_type: str | None, test: object) -> str | None:
+        if device_type not in device_types():
+            raise UsageError(NEVER_INSTANTIATED)
+        enough = len(device_types()[device_type].devices()) >= self.required
+        return None if enough else f"fewer than {self.required} devices detected"
+
+
+@decorator_factory
+def largeTensorTest(
+    size: int | str | Callable[..., int], device: str | None = None, inductor: bool = False
+) -> Callable[[T], T]:
+    """Skip the test unless ``device``, by default its own, has ``size`` bytes free when it starts.
+
+    ``size`` may be a string such as ``"4GB"``, or a function of the test's arguments. ``inductor``
+    is accepted for torch's sake: devtest does not compile tests.
+    """
+    needed = _parse_size(size) if isinstance(size, str) else size
+
+    def decorate(function: Function) -> Function:
+        @functools.wraps(function)
+        def guarded(test: unittest.TestCase, /, *args: Any, **kwargs: Any) -> Any:
+            where = device or kwargs.get("device") or device_type_of(test, kwargs) or "cpu"
+            _require_memory(
+                str(where), needed(test, *args, **kwargs) if callable(needed) else needed
+            )
+            return function(test, *args, **kwargs)
+
+        return guarded
+
+    return each_test(decorate)
+
+
+def _parse_size(size: str) -> int:
+    found = re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*([kmgt]b)\s*", size.lower())
+    if found is None:
+        raise UsageError(f'{size!r} is not a size.\nGive bytes, or a string such as "4GB".')
+    return int(float(found[1]) * _UNITS[found[2]])
+
+
+def _require_memory(device: str, needed: int) -> None:
+    device_type = device_types().get(type_of(device))
+    free = device_type.free_memory(device) if device_type else None
+    if free is None:
+        raise unittest.SkipTest(f"Cannot tell how much memory {device} has free")
+    if free < needed:
+        raise unittest.SkipTest(f"Insufficient {device} memory: {needed} bytes needed, {free} free")

@@ -2,34 +2,34 @@
 
 import functools
 import inspect
+import subprocess
 import sys
 import types
 import unittest
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from devtest.core import calling, expected, faults
+from devtest._base import settings
+from devtest.core import expectations, faults, invoke
 from devtest.core.accounting import account_when_loaded
 from devtest.core.assertions import Assertions
-from devtest.core.equality import EqualityAssertions
-from devtest.core.expect import ExpectAssertions
+from devtest.core.equality import EqualityAssertions, overrides_of
 from devtest.core.leaks import LeakAssertions
 from devtest.core.marks import (
     MARKS,
-    Context,
+    MarkContext,
     class_marks,
     device_type_of,
     marks_of,
     with_hidden_marks,
 )
-from devtest.core.overrides import overrides_of
-from devtest.core.referee import Referee
-from devtest.core.subprocesses import SubprocessHelpers
+from devtest.core.result_proxy import Referee
+from devtest.core.snapshot import ExpectAssertions
 
 __unittest = __tracebackhide__ = True
 
 
-class TestCase(EqualityAssertions, Assertions, ExpectAssertions, LeakAssertions, SubprocessHelpers):
+class TestCase(EqualityAssertions, Assertions, ExpectAssertions, LeakAssertions):
     """A ``unittest.TestCase`` that understands tensors and isolates its tests.
 
     Each test starts from the run's seed, leaves torch's global settings as it found them, and is
@@ -58,8 +58,8 @@ class TestCase(EqualityAssertions, Assertions, ExpectAssertions, LeakAssertions,
         if stand_in:
             setattr(self, name, stand_in)
         try:
-            if entries := expected.entries_for(self, result):
-                expected.Excuser(self, result, entries).run(self._run_refereed)
+            if entries := expectations.expectations_for(self, result):
+                expectations.Excuser(self, result, entries).run(self._run_refereed)
             else:
                 self._run_refereed(result)
         finally:
@@ -91,10 +91,10 @@ class TestCase(EqualityAssertions, Assertions, ExpectAssertions, LeakAssertions,
             marks = [*marks_of(function), *(m for m in class_marks(type(self)) if m not in done)]
             arguments = variant.arguments if variant else {}
             device_type = device_type_of(self, arguments)
-            context = Context(type(self).__name__, self._testMethodName, device_type, arguments)
-            function = calling.resolved(function, marks, context)
+            context = MarkContext(type(self).__name__, self._testMethodName, device_type, arguments)
+            function = invoke.resolve_or_report(function, marks, context)
         # If the runner could not be stopped, this test would only fail for another's fault.
-        if self.stops_on_device_fault and (fault := faults.standing_fault()):
+        if self.stops_on_device_fault and (fault := faults.active_fault()):
             function = unittest.skip(fault)(function)
         return None if function is original else types.MethodType(function, self)
 
@@ -104,7 +104,22 @@ class TestCase(EqualityAssertions, Assertions, ExpectAssertions, LeakAssertions,
             for rtol, atol, _, dtype in overrides:
                 if dtype is None:
                     self.precision, self.rel_tol = atol, rtol or self.rel_tol
-        if calling.awaits_tests(self) and inspect.iscoroutinefunction(method):
-            super()._callTestMethod(calling.checked(self, method))  # type: ignore[misc]
+        if invoke.awaits_tests(self) and inspect.iscoroutinefunction(method):
+            super()._callTestMethod(invoke.with_result_checks(self, method))  # type: ignore[misc]
         else:
-            calling.call_checked(self, method)
+            invoke.call_checked(self, method)
+
+    @staticmethod
+    def run_process_no_exception(
+        code: str, env: Mapping[str, str] | None = None
+    ) -> tuple[bytes, bytes]:
+        """Run ``python -c code`` and return its stdout and stderr, however it ends."""
+        finished = subprocess.run([sys.executable, "-c", code], env=env, capture_output=True)
+        return finished.stdout, finished.stderr
+
+    @staticmethod
+    def runWithPytorchAPIUsageStderr(code: str) -> str:
+        """Run ``code`` with torch logging each API that it uses, and return its stderr."""
+        env = settings.child_environment(PYTORCH_API_USAGE_STDERR="1", PYTHONIOENCODING="utf-8")
+        _, stderr = TestCase.run_process_no_exception(code, env)
+        return stderr.decode(errors="backslashreplace")

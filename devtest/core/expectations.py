@@ -15,7 +15,7 @@ from devtest.compare.comparison import Rules
 from devtest.compare.tolerance import Override
 from devtest.core import faults
 from devtest.core.marks import device_type_of
-from devtest.core.referee import ExcInfo
+from devtest.core.result_proxy import ExcInfo
 from devtest.core.samples import SampleLog
 from devtest.devices.expected import tables_for
 from devtest.errors import KnownFailure, UsageError
@@ -37,7 +37,7 @@ _VERDICTS = ("addExpectedFailure", "addSuccess", "addSkip")
 """Of those that the passes had, the first is the test's."""
 
 
-def entries_for(test: unittest.TestCase, result: Any = None) -> list[Entry]:
+def expectations_for(test: unittest.TestCase, result: Any = None) -> list[Entry]:
     """Return the entries that are about this test. One without a device has none."""
     variant = getattr(getattr(test, test._testMethodName, None), "variant", None)
     device = variant and variant.site.device_type
@@ -62,7 +62,7 @@ def entries_for(test: unittest.TestCase, result: Any = None) -> list[Entry]:
     return [entry for table in tables for entry in table.entries_for(candidate, device)]
 
 
-def skip_among(entries: list[Entry]) -> Entry | None:
+def find_skip(entries: list[Entry]) -> Entry | None:
     return next((entry for entry in entries if entry.kind == SKIP and not entry.samples), None)
 
 
@@ -88,7 +88,7 @@ class Excuser:
     def run(self, run_once: Callable[[Any], object]) -> None:
         self._result.startTest(self._test)
         try:
-            if skip := skip_among(self._entries):
+            if skip := find_skip(self._entries):
                 self._verdicts["addSkip"] = (skip.reason,)
                 self._used = {entry.key: entry for entry in self._entries}
             else:
@@ -109,7 +109,7 @@ class Excuser:
             drawn = SampleLog.totals["drawn"]
             if skip := next((entry for entry in own if entry.kind == SKIP), None):
                 self._verdicts["addSkip"] = (skip.reason,)
-            elif not faults.standing_fault():
+            elif not faults.active_fault():
                 self._run_pass(run_once, general + own, sample.__eq__)
             if skip or SampleLog.totals["drawn"] > drawn:
                 self._used.update({entry.key: entry for entry in own})
@@ -163,7 +163,7 @@ class Excuser:
 
     def _excuses(self, info: ExcInfo) -> bool:
         error = info[1]
-        if not (isinstance(error, UsageError) or faults.standing_fault()):
+        if not (isinstance(error, UsageError) or faults.active_fault()):
             text = f"{type(error).__name__}: {error}"
             for entry in self._in_force:
                 if entry.kind == XFAIL and re.search(entry.fields.get("error", ""), text):
