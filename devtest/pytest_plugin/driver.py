@@ -25,7 +25,7 @@ from devtest._base.events import (
     worst_outcome,
 )
 from devtest.core import faults
-from devtest.core.generation.metaclass import generated_for
+from devtest.core.generation.variants import generated_device_type
 from devtest.errors import UsageError, suggestion
 from devtest.pytest_plugin import options
 from devtest.pytest_plugin.nodes import DevtestItem
@@ -165,10 +165,10 @@ class _Driver:
             getattr(module, "__name__", ""), classes, unmatched, wanted.ops_seen, numbering
         )
         with desk.serving(found):
-            for name in desk.assignments(faults.standing_fault):
+            for name in desk.assignments(faults.active_fault):
                 item = items[name]
                 self._tear_down_for(session, item)
-                if faults.standing_fault():
+                if faults.active_fault():
                     break
                 if desk.order.request.only_describes:
                     self._journal.emit(_described(desk.file, name, item))
@@ -179,7 +179,7 @@ class _Driver:
     def _wants(self, wanted: Filter, name: str, item: pytest.Item) -> bool:
         takes_plain_tests = self._desk.order.lane.takes_plain_tests
         if isinstance(item, DevtestItem):
-            is_ours = takes_plain_tests or bool(generated_for(item.case, item.originalname))
+            is_ours = takes_plain_tests or bool(generated_device_type(item.case, item.originalname))
             return is_ours and wanted.allows(item.case, item.originalname)
         return takes_plain_tests and wanted.allows_plain(f"{item.path.stem}.{name}")
 
@@ -192,7 +192,7 @@ class _Driver:
             if call.excinfo:
                 text = str(call.excinfo.getrepr(style="short"))
                 self._complain("teardown", call.excinfo.typename, text)
-            elif fault := faults.new_fault("A fixture's teardown"):
+            elif fault := faults.detect_fault("A fixture's teardown"):
                 self._complain("teardown", type(fault).__name__, str(fault))
             self._desk.pass_on_output()
 
@@ -207,7 +207,7 @@ class _Driver:
         except pytest.exit.Exception as request:
             incidents = [FailureInfo("error", "Exit", str(request), f"pytest.exit: {request}")]
         seconds = perf_counter() - start
-        if fault := faults.new_fault(name):
+        if fault := faults.detect_fault(name):
             incidents.append(FailureInfo("error", type(fault).__name__, str(fault), str(fault)))
         rerun = commands.rerun(settings.run_options(), name, device=facets.device)
         whole = tuple(incident.with_rerun(rerun) for incident in incidents)

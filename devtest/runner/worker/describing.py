@@ -1,26 +1,21 @@
 """What can be said of a test without running it."""
 
-from devtest._base.events import Outcome
-from devtest._base.events import TestDescription
-from devtest._base.events import TestParams
-from devtest.core.expectations import expectations_for
-from devtest.core.expectations import find_skip
+import inspect
+import reprlib
+from typing import Any
+
+import torch
+
+from devtest._base.events import Outcome, TestDescription, TestParams
+from devtest.core.expectations import expectations_for, find_skip
 from devtest.core.generation.axes import Axis
-from devtest.core.generation.variants import dtypes_in
-from devtest.core.generation.variants import variant_of
-from devtest.core.marks import Misuse
-from devtest.core.marks import class_marks
-from devtest.core.marks import device_type_of
-from devtest.core.marks import marks_of
+from devtest.core.generation.variants import dtypes_in, variant_of
+from devtest.core.marks import Misuse, class_marks, device_type_of, marks_of
 from devtest.core.testcase import TestCase
 from devtest.expectations.entries import XFAIL
 from devtest.runner.supervisor.discovery import shown
 from devtest.runner.worker.collection import Entry
 from devtest.tensors.dtype_sets import dtype_name
-from typing import Any
-import inspect
-import reprlib
-import torch
 
 
 def facets_of(entry: Entry) -> TestParams:

@@ -15,9 +15,9 @@ from typing import Any, Protocol
 from devtest._base import rerun_command as commands, settings
 from devtest._base.events import Outcome, OutputCaptured, SessionError, TestFinished, TestParams
 from devtest.core import background, faults
-from devtest.core.base import TestCase
-from devtest.core.calling import check_calls_of
-from devtest.core.seeding import set_rng_seed
+from devtest.core.global_state import set_rng_seed
+from devtest.core.invoke import add_call_checks
+from devtest.core.testcase import TestCase
 from devtest.runner.protocol import Phase, Request
 from devtest.runner.worker.collection import Entry
 from devtest.runner.worker.describing import facets_of
@@ -91,7 +91,7 @@ class Performer:
     def must_stop(self) -> bool:
         """Say whether to run no more tests here. Those of a failed fixture are only reported."""
         is_blocked = self._module_obstacle or (self._class is not None and self._class_obstacle)
-        return not is_blocked and bool(self.recorder.shouldStop or faults.standing_fault())
+        return not is_blocked and bool(self.recorder.shouldStop or faults.active_fault())
 
     def finish(self) -> None:
         self._leave_class()
@@ -102,7 +102,7 @@ class Performer:
         try:
             test = entry.cls(entry.method) if test is None else test
             if not isinstance(test, TestCase) and isinstance(test, unittest.TestCase):
-                check_calls_of(test)
+                add_call_checks(test)
             test(recorder)
         except KeyboardInterrupt:
             raise
@@ -113,7 +113,7 @@ class Performer:
         if late := background.first_failure():
             add = recorder.addFailure if isinstance(late, AssertionError) else recorder.addError
             add(unittest.TestCase(), (type(late), late, late.__traceback__))
-        if fault := faults.new_fault(entry.name):
+        if fault := faults.detect_fault(entry.name):
             recorder.addError(unittest.TestCase(), (type(fault), fault, None))
             recorder.stop()
 
@@ -170,14 +170,14 @@ class Performer:
             try:
                 function()
                 background.raise_failure()
-                if fault := faults.new_fault(name):
+                if fault := faults.detect_fault(name):
                     raise fault
             except unittest.SkipTest as skip:
                 obstacle = "skipped", str(skip)
             except KeyboardInterrupt:
                 raise
             except BaseException:
-                faults.new_fault(name)
+                faults.detect_fault(name)
                 obstacle = "not_run", f"{name} failed"
                 self._complain(name, sys.exc_info())
             finally:
@@ -191,7 +191,7 @@ class Performer:
     def _complain(self, name: str, info: Any) -> None:
         incident = self.recorder.incident("error", info)
         self._audience.emit(SessionError(self._file, name, incident, self._audience.take_output()))
-        if self.recorder.failfast or faults.standing_fault():
+        if self.recorder.failfast or faults.active_fault():
             self.recorder.stop()
 
 

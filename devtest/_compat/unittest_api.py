@@ -1,0 +1,63 @@
+"""The private parts of ``unittest``: attributes of tests, of results and of the module itself."""
+
+import operator
+import unittest
+from collections.abc import Callable
+from typing import Any
+
+SKIP_ATTRIBUTES = ("__unittest_skip__", "__unittest_skip_why__")
+"""What ``unittest.skip`` sets on a function or a class: a flag, and the reason."""
+XFAIL_ATTRIBUTE = "__unittest_expecting_failure__"
+"""What ``unittest.expectedFailure`` sets on a function or a class."""
+
+method_name: Callable[[unittest.TestCase], str] = operator.attrgetter("_testMethodName")
+"""Return the name of the method that a test case runs."""
+
+
+def set_method_name(test: unittest.TestCase, name: str) -> None:
+    test._testMethodName = name
+
+
+def skip_reason(*holders: object) -> str | None:
+    """Return the reason of the first class or function that ``unittest.skip`` marked, if any."""
+    flag, reason = SKIP_ATTRIBUTES
+    for holder in holders:
+        if getattr(holder, flag, False):
+            return str(getattr(holder, reason, ""))
+    return None
+
+
+def expects_failure(*holders: object) -> bool:
+    """Say whether ``unittest.expectedFailure`` marked any of these classes or functions."""
+    return any(getattr(holder, XFAIL_ATTRIBUTE, False) for holder in holders)
+
+
+def stop_expecting_failure(test: object) -> None:
+    """Make a running test report its next exception, even under ``expectedFailure``."""
+    if outcome := getattr(test, "_outcome", None):
+        outcome.expecting_failure = False
+
+
+def subtest_label(test: Any) -> str:
+    """Return a label such as ``"(i=3)"`` for a subtest, and ``""`` for any other test."""
+    return test._subDescription() if hasattr(test, "_subDescription") else ""
+
+
+def format_message(test: unittest.TestCase, custom: str | None, standard: str) -> str:
+    """Combine the caller's ``msg`` with an assertion's own text, as ``longMessage`` says."""
+    return test._formatMessage(custom, standard)
+
+
+def format_exception(result: Any, info: Any, test: unittest.TestCase) -> str:
+    """Format ``sys.exc_info()`` as ``result`` would, without unittest's own frames."""
+    return str(result._exc_info_to_string(info, test))
+
+
+def class_cleanups(cls: type) -> list[Any]:
+    """Return the list to which ``addClassCleanup`` appends."""
+    return getattr(cls, "_class_cleanups", [])
+
+
+def module_cleanups() -> list[Any]:
+    """Return the list to which ``addModuleCleanup`` appends."""
+    return getattr(unittest.case, "_module_cleanups", [])
