@@ -7,7 +7,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
-from devtest._base.parsing import excerpt, load_toml, read_limited, syntax_hint
+from devtest._base import parsing
+from devtest._base.parsing import ParseError, excerpt
 from devtest.errors import UsageError, suggestion
 from devtest.expectations.entries import KINDS, SKIP, TOLERANCE, VERSION, XFAIL, dtypes_of
 from devtest.expectations.layout import blocks_of, line_of
@@ -124,33 +125,24 @@ _HEADER: dict[str, Check] = {
 
 def read_text(path: Path) -> str:
     try:
-        return read_limited(path).decode("utf-8-sig")
+        return parsing.read_text(path)
     except OSError as error:
         raise UsageError(f"Cannot read the expectations in {path}: {error.strerror}.") from None
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise UsageError(f"{path}:{line}: this is not UTF-8. Save the file as UTF-8.") from None
-    except ValueError as error:
-        raise UsageError(f"{path}: {error}. Use patterns in place of names.") from None
+    except ParseError as error:
+        raise error.in_file(path) from None
 
 
 def parse(text: str, path: str, *, needs_device: bool) -> dict[str, Any]:
     """Return the document, once it is known to be sound."""
-    import tomli
 
     def refuse(complaint: str, kind: str, number: int = 2**62, key: str = "") -> NoReturn:
         line = line_of(text, blocks_of(text), kind, number, key)
-        raise UsageError(f"{path}:{line}: {complaint}{'.' * (complaint[-1] not in '.?')}")
+        raise ParseError(complaint, line).in_file(path)
 
     try:
-        document = load_toml(text)
-    except tomli.TOMLDecodeError as error:
-        complaint = f"this is not TOML: {error.msg}. {syntax_hint(text, error.lineno)}"
-        raise UsageError(f"{path}:{error.lineno}: {complaint}") from None
-    except RecursionError:
-        raise UsageError(f"{path} is nested too deep. Entries hold only flat lists.") from None
-    except ValueError:
-        raise UsageError(f"{path} has a number with thousands of digits. Shorten it.") from None
+        document = parsing.parse_toml(text)
+    except ParseError as error:
+        raise error.in_file(path) from None
     if (version := document.get("version", VERSION)) != VERSION:
         complaint = f"version {excerpt(version)} is unknown. This devtest reads version {VERSION}"
         refuse(complaint, "version")

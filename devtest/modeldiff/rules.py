@@ -1,22 +1,13 @@
 """What a user says about two runs: which names correspond, which count, and how closely."""
 
 import dataclasses
-import json
 import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import tomli
-
-from devtest._base.parsing import (
-    excerpt,
-    json_hint,
-    load_toml,
-    read_limited,
-    syntax_hint,
-    without_repeats,
-)
+from devtest._base import parsing
+from devtest._base.parsing import ParseError, excerpt
 from devtest.errors import UsageError, suggestion
 from devtest.modeldiff.entries import Sharding, checked_sharding
 from devtest.modeldiff.patterns import Filter, Names, Renaming, Table, require_short
@@ -83,24 +74,18 @@ def _sharding(value: object, pattern: str) -> Sharding:
 def read_rules(path: Path) -> dict[str, Any]:
     """Read a TOML or JSON file into the keywords of ``Rules.of``."""
     try:
-        data = read_limited(path)
         if path.suffix.casefold() == ".json":
-            content = json.loads(data, object_pairs_hook=without_repeats)
+            content = parsing.parse_json(parsing.read_bytes(path))
         else:
-            content = load_toml(data.decode("utf-8-sig"))
+            content = parsing.parse_toml(parsing.read_text(path))
         keywords = _keywords(content)
         Rules.of(**keywords)
     except OSError as error:
         raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
-    except UnicodeDecodeError:
-        raise UsageError(f"{path} is not in UTF-8. Save it in that encoding.") from None
+    except ParseError as error:
+        raise error.in_file(path) from None
     except RecursionError:
-        raise UsageError(f"{path} is nested too deep. Write flat tables and lists.") from None
-    except json.JSONDecodeError as error:
-        raise UsageError(f"{path} is not JSON: {error}. {json_hint(error)}") from None
-    except tomli.TOMLDecodeError as error:
-        hint = syntax_hint(error.doc, error.lineno)
-        raise UsageError(f"{path} is not TOML: {error}. {hint}") from None
+        raise parsing.NestingError().in_file(path) from None
     except (ValueError, UsageError) as error:
         raise UsageError(f"{path}: {error}") from None
     return keywords
@@ -114,7 +99,7 @@ def _keywords(content: object) -> dict[str, Any]:
         if section in _TABLES:
             if not isinstance(value, dict):
                 raise UsageError(f"`{section}` must be a table of patterns, not {excerpt(value)}.")
-            keywords[section] = without_repeats(_flattened(value))
+            keywords[section] = parsing.unique_dict(_flattened(value))
         elif section in _LISTS:
             keywords[section] = patterns = [value] if isinstance(value, str) else value
             if not (isinstance(patterns, list) and all(isinstance(p, str) for p in patterns)):

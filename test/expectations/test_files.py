@@ -31,7 +31,7 @@ reason = '''
         (r"error = '(\w+\s?)+:'", r"FILE:10: `error` repeats a repeat in (\w+\s?)+,"),
         ("error = '(?:.*)*x'", "FILE:10: `error` repeats a repeat"),
         (r"error = '(\w+\.)+Error (\d+, )*\(a+\)+x'", "FILE:9: this [[xfail]] has no reason"),
-        ("sample = " + "9" * 5000, "FILE has a number with thousands of digits"),
+        ("sample = " + "9" * 5000, "FILE: it has a number with thousands of digits"),
         ('op = "a"\nreason = "r"\n[[tolerance]]\natol = ' + "9" * 400, "`atol` must be a finite"),
         ("a." * 900 + "a = 1", "nested too deep"),
         ("sample = true", "FILE:10: `sample` must be a whole number"),

@@ -8,10 +8,11 @@ from unittest import SkipTest
 import numpy as np
 import torch
 
+from devtest._base.parsing import ParseError
 from devtest.core.equality import EqualityAssertions
 from devtest.core.marks import Function
 from devtest.declarative.files.checking import Check
-from devtest.declarative.files.document import DEEPEST, TOO_DEEP, Malformed
+from devtest.declarative.files.document import DEEPEST, TOO_DEEP
 from devtest.declarative.files.records import Record, dtype_named
 from devtest.declarative.holding import CannotHold, held_as
 from devtest.declarative.judging import Judge
@@ -72,7 +73,7 @@ class Case(Mapping[str, Any]):
         """
         try:
             tensor = self._tensor(key, dtype)
-        except (Malformed, CannotHold) as error:
+        except (ParseError, CannotHold) as error:
             raise UsageError(f"`{key}` is not a tensor: {error}") from None
         if requires_grad and not (tensor.is_floating_point() or tensor.is_complex()):
             raise SkipTest(f"`{key}` has no gradient in {tensor.dtype}")
@@ -91,7 +92,7 @@ class Case(Mapping[str, Any]):
             return value  # Also "j", which Python would read as a number.
         try:
             return _number(value)
-        except Malformed:
+        except ParseError:
             return value
 
     def check(
@@ -123,7 +124,7 @@ class Case(Mapping[str, Any]):
         check = Check(self, judge, keys, outputs)
         try:
             filling = None if fill is None else self._in_own_dtype("fill", _numbers(fill))
-        except Malformed:
+        except ParseError:
             raise UsageError(
                 f"`fill` is {fill!r:.40}, but must be a number. For a key's, write case[key]."
             ) from None
@@ -135,12 +136,12 @@ class Case(Mapping[str, Any]):
     def _tensor(self, key: str, dtype: torch.dtype | None) -> torch.Tensor:
         table = self[key] if isinstance(self[key], dict) else {"data": self[key]}
         if "data" not in table or table.keys() - {"data", "dtype", "shape"}:
-            raise Malformed("a table must have `data`, and may have `dtype` and `shape`.")
+            raise ParseError("a table must have `data`, and may have `dtype` and `shape`.")
         numbers = _numbers(table["data"])
         try:
             numbers = numbers.reshape(table.get("shape", numbers.shape))
         except (TypeError, ValueError) as error:
-            raise Malformed(f"its `shape` does not fit: {error}.") from None
+            raise ParseError(f"its `shape` does not fit: {error}.") from None
         if dtype is None and "dtype" in table:
             dtype = dtype_named(table["dtype"])
         if dtype is None and numbers.size and all(type(x) is bool for x in numbers.ravel()):
@@ -178,7 +179,7 @@ def _number(leaf: Any) -> Any:
     if isinstance(leaf, int | float | complex):
         return leaf
     if isinstance(leaf, list):
-        raise Malformed("its rows differ in length.")
+        raise ParseError("its rows differ in length.")
     if isinstance(leaf, str) and _NOT_FINITE.fullmatch(leaf):
         return float(leaf.replace(".", ""))
     try:
@@ -186,7 +187,7 @@ def _number(leaf: Any) -> Any:
             return complex(leaf.replace(" ", ""))
     except ValueError:
         pass
-    raise Malformed(
+    raise ParseError(
         f'{leaf!r:.40} is not a number. The only strings that are: "nan", "inf", "-inf" and the '
         'likes of "1+2j".'
     )

@@ -5,8 +5,8 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from devtest._base.parsing import RepeatedKey, json_hint, load_toml, syntax_hint, without_repeats
-from devtest.declarative.files.document import Document, Malformed, repeated
+from devtest._base import parsing
+from devtest.declarative.files.document import Document
 
 _JSON_TOKEN = re.compile(r'"(?:[^"\\]|\\.)*+"(\s*:)?|[\[\]{}\n]')
 _TOML_HEADER = re.compile(r"""[ \t]*\[\[?\s*(?:[\w-]+|"[^"]*"|'[^']*')\s*\]\]?\s*(?:#.*)?""")
@@ -23,16 +23,10 @@ def parse_json_lines(text: str) -> Document:
 
 
 def parse_toml(text: str) -> Document:
-    import tomli
-
     def find_lines() -> list[int]:
         return [n for n, line in enumerate(text.split("\n"), 1) if _TOML_HEADER.fullmatch(line)]
 
-    try:
-        return Document(load_toml(text), find_lines)
-    except tomli.TOMLDecodeError as error:
-        hint = syntax_hint(text, error.lineno)
-        raise Malformed(f"this is not TOML: {error.msg}. {hint}", error.lineno) from None
+    return Document(parsing.parse_toml(text), find_lines)
 
 
 def parse_yaml(text: str) -> Document:
@@ -51,18 +45,12 @@ PARSERS: dict[str, Callable[[str], Document]] = {
 }
 
 
-_DECODER = json.JSONDecoder(object_pairs_hook=without_repeats)
-
-
 def _decoded(text: str, first_line: int) -> Any:
     try:
-        return _DECODER.decode(text)
-    except json.JSONDecodeError as error:
-        complaint = f"this is not JSON: {error.msg.removesuffix(' at')} at column {error.colno}"
-        raise Malformed(f"{complaint}. {json_hint(error)}", first_line + error.lineno - 1) from None
-    except RepeatedKey as error:
-        line = first_line + _line_of_repeat(text, error.key) - 1
-        raise Malformed(repeated(error.key), line) from None
+        return parsing.parse_json(text, first_line)
+    except parsing.DuplicateKeyError as error:
+        error.line = first_line + _line_of_repeat(text, error.key) - 1
+        raise
 
 
 def _json_tokens(text: str) -> Iterator[tuple[str, int]]:

@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from devtest._base.parsing import excerpt, means_no, read_limited
-from devtest.declarative.files.document import TOO_DEEP, Document, Malformed
+from devtest._base.parsing import NestingError, ParseError, excerpt, means_no, read_text
+from devtest.declarative.files.document import TOO_DEEP, Document
 from devtest.declarative.files.formats import PARSERS
 from devtest.errors import UsageError, suggestion
 from devtest.runner.supervisor.discovery import shown
@@ -35,7 +35,7 @@ class Record(Mapping[str, Any]):
 
     def __init__(self, file: "CaseFile", number: int, fields: Any) -> None:
         if not (isinstance(fields, dict) and fields):
-            raise Malformed(f"it is {excerpt(fields)}, but must have keys and values")
+            raise ParseError(f"it is {excerpt(fields)}, but must have keys and values")
         self.file, self.number = file, number
         self.label = _label_for(fields.get("name")) or f"case_{number}"
         self.fields: dict[str, Any] = fields
@@ -82,9 +82,8 @@ class CaseFile:
             self._document = _parsed(path)
             self._rows = _rows(self._document.content)
             self._make_records()
-        except Malformed as error:
-            text = f"{self.place(error.line)}: {error}"
-            raise UsageError(text if text.endswith((".", "?")) else f"{text}.") from None
+        except ParseError as error:
+            raise error.in_file(shown(str(path))) from None
         _number_repeats(self.records)
 
     def place(self, line: int | None) -> str:
@@ -101,8 +100,8 @@ class CaseFile:
         for number, fields in enumerate(self._rows, 1):
             try:
                 self.records.append(Record(self, number, fields))
-            except Malformed as error:
-                raise Malformed(f"record {number}: {error}", self.line_of(number)) from None
+            except ParseError as error:
+                raise ParseError(f"record {number}: {error}", self.line_of(number)) from None
 
 
 def dtype_named(name: object) -> torch.dtype:
@@ -114,30 +113,27 @@ def names_dtypes(value: object) -> bool:
     """Say whether ``value`` is what a record's ``dtypes`` may be."""
     try:
         return _allowed_dtypes(value) is not None
-    except Malformed:
+    except ParseError:
         return False
 
 
 def _looked_up(name: object, table: Mapping[str, Any]) -> Any:
     key = name.strip().casefold().removeprefix("torch.") if isinstance(name, str) else ""
     if key not in table:
-        raise Malformed(f"{excerpt(name)} is not a dtype.{suggestion(key[:40], table)}")
+        raise ParseError(f"{excerpt(name)} is not a dtype.{suggestion(key[:40], table)}")
     return table[key]
 
 
 def _parsed(path: Path) -> Document:
     if (parse := PARSERS.get(path.suffix.lower())) is None:
-        raise Malformed(f"its name must end in one of {', '.join(PARSERS)}")
+        raise ParseError(f"its name must end in one of {', '.join(PARSERS)}")
     try:
-        text = io.TextIOWrapper(io.BytesIO(read_limited(path)), encoding="utf-8-sig").read()
+        text = io.StringIO(read_text(path), newline=None).read()
         return parse(text) if text.strip() else Document([], list)
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise Malformed("this is not UTF-8. Save the file as UTF-8", line) from None
-    except RecursionError:
-        raise Malformed(TOO_DEEP) from None
-    except ValueError as error:  # A file that is too large, or an integer with too many digits.
-        raise Malformed(str(error).partition(";")[0]) from None
+    except (NestingError, RecursionError):
+        raise ParseError(TOO_DEEP) from None
+    except ValueError as error:  # An integer in YAML with too many digits.
+        raise ParseError(str(error).partition(";")[0]) from None
 
 
 def _rows(content: Any) -> list[Any]:
@@ -150,12 +146,12 @@ def _rows(content: Any) -> list[Any]:
             content = [row and {"name": name} | row for name, row in content.items()]
     if not isinstance(content, list):
         found = f"the keys {', '.join(content):.80}" if isinstance(content, dict) else "one value"
-        raise Malformed(
+        raise ParseError(
             f"it holds {found}, and not records. Write a list of records, such a list under one "
             "key (in TOML, [[cases]]), or each record under its name"
         )
     if not content:
-        raise Malformed("it has no records, so nothing would be tested. Add one")
+        raise ParseError("it has no records, so nothing would be tested. Add one")
     return content
 
 
@@ -163,9 +159,9 @@ def _label_for(name: object) -> str:
     try:
         text = "" if name is None else str(name).strip()
     except (ValueError, RecursionError):
-        raise Malformed(f"`name` is {excerpt(name)}. Write a few words") from None
+        raise ParseError(f"`name` is {excerpt(name)}. Write a few words") from None
     if len(text) > _LONGEST_NAME:
-        raise Malformed(f"`name` has more than {_LONGEST_NAME:,} characters. Shorten it")
+        raise ParseError(f"`name` has more than {_LONGEST_NAME:,} characters. Shorten it")
     return _NOT_IN_A_NAME.sub("_", unicodedata.normalize("NFC", text))
 
 
@@ -184,7 +180,7 @@ def _reason_to_skip(skip: object) -> str | None:
     if skip is None or isinstance(skip, bool):
         return "The record is marked as skipped" if skip else None
     if not isinstance(skip, str) or means_no(skip):
-        raise Malformed(
+        raise ParseError(
             f"`skip` is {excerpt(skip)}. Write a reason, or true or false without quotes"
         )
     return skip
@@ -194,6 +190,6 @@ def _allowed_dtypes(names: object) -> set[torch.dtype] | None:
     if names is None:
         return None
     if names == []:
-        raise Malformed("`dtypes` is empty. List at least one, or write `skip`")
+        raise ParseError("`dtypes` is empty. List at least one, or write `skip`")
     listed = names if isinstance(names, list) else [names]
     return {dtype for name in listed for dtype in _looked_up(name, _DTYPE_SETS)}

@@ -11,8 +11,8 @@ from typing import Any
 
 import yaml
 
-from devtest._base.parsing import syntax_hint
-from devtest.declarative.files.document import DEEPEST, TOO_DEEP, Document, Malformed, repeated
+from devtest._base.parsing import DuplicateKeyError, ParseError, syntax_hint
+from devtest.declarative.files.document import DEEPEST, TOO_DEEP, Document
 
 MOST_ALIASED = 10_000_000
 # A short file has a lower limit, since each test gets a copy of its record.
@@ -55,12 +55,12 @@ def parse(text: str) -> Document:
             complaint += f" {error.context} from line {opening.line + 1}"
         if mark:
             complaint += f". {syntax_hint(text, mark.line + 1)}"
-        raise Malformed(complaint, mark.line + 1 if mark else None) from None
+        raise ParseError(complaint, mark.line + 1 if mark else None) from None
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, text.find(chr(error.character))) + 1
-        raise Malformed(f"this is not YAML: {error.reason}", line) from None
+        raise ParseError(f"this is not YAML: {error.reason}", line) from None
     if builder.aliased > _ALWAYS_ALIASED + _ALIASED_PER_CHARACTER * len(text):
-        raise Malformed(
+        raise ParseError(
             f"its aliases stand for {builder.aliased:,} values, too many for a file of "
             f"{len(text):,} characters. Build data of this size in the test"
         )
@@ -126,7 +126,7 @@ class _Builder:
             if type(key) is not yaml.ScalarEvent:
                 raise _fault(key, "a key must be a plain word or a string")
             if key.value in mapping:
-                raise _fault(key, repeated(key.value))
+                raise DuplicateKeyError(key.value, key.start_mark.line + 1)
             self._count += 1 + len(key.value) // _CHARACTERS_PER_VALUE
             mapping[key.value] = self._value(self._next(), depth)
         self._open_mappings -= 1
@@ -154,5 +154,5 @@ def _merged(mapping: dict[str, Any], start: Any) -> dict[str, Any]:
     return merged | mapping
 
 
-def _fault(event: Any, complaint: str) -> Malformed:
-    return Malformed(complaint, event.start_mark.line + 1)
+def _fault(event: Any, complaint: str) -> ParseError:
+    return ParseError(complaint, event.start_mark.line + 1)

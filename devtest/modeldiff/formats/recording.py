@@ -19,7 +19,7 @@ from typing import Any
 
 import torch
 
-from devtest._base.parsing import excerpt, is_near_miss, without_repeats
+from devtest._base.parsing import ParseError, excerpt, is_near_miss, parse_json
 from devtest.errors import UsageError
 from devtest.modeldiff.entries import Entry, Key, Placement, Run, is_sharding, numbered
 from devtest.modeldiff.formats.safetensors import Appender, is_from_appender, sources_in
@@ -33,7 +33,6 @@ _MOST_RANKS = 1_000_000
 _RANKS_LISTED = 10
 _LONGEST_HEADER = 2**16
 _OWN_FILE = re.compile(r"rank-(\d+)\.(jsonl|\d+\.safetensors)")
-_DECODER = json.JSONDecoder(object_pairs_hook=without_repeats)
 DTYPES = {dtype_name(d): d for d in vars(torch).values() if isinstance(d, torch.dtype)}
 
 
@@ -212,13 +211,11 @@ def _lines(index: Path) -> Iterator[tuple[int, dict[str, Any]]]:
             if not text.strip():
                 continue
             try:
-                line = _DECODER.decode(text)
-            except (ValueError, RecursionError) as error:
+                line = parse_json(text)
+            except ParseError as error:
                 if not text.endswith("\n"):  # A crash cut the last line short.
                     return
-                cause = "it is nested too deep" if isinstance(error, RecursionError) else error
-                cause = getattr(error, "msg", cause)
-                raise damaged(index, f"line {number} cannot be read as JSON: {cause}") from None
+                raise damaged(index, f"line {number} cannot be read: {error.problem}") from None
             if not isinstance(line, dict):
                 raise damaged(index, f"line {number} is not a JSON object")
             yield number, line

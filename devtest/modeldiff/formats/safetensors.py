@@ -4,7 +4,6 @@ The library of that name can neither add to a file nor let go of the pages that 
 """
 
 import contextlib
-import json
 import math
 import re
 from collections.abc import Sequence
@@ -14,7 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from devtest._base.parsing import RepeatedKey, excerpt, without_repeats
+from devtest._base.parsing import ParseError, excerpt, parse_json
 from devtest.compare.host import Array, read as as_array
 from devtest.errors import UsageError
 from devtest.modeldiff.entries import Entry, Key, Run
@@ -81,13 +80,9 @@ def _header(path: Path) -> tuple[dict[str, Any], int]:
         file.seek(8)
         data = file.read(length)
     try:
-        header = json.loads(data, object_pairs_hook=without_repeats)
-    except RepeatedKey as error:
-        raise damaged(path, f"its header has {excerpt(error.key)} twice") from None
-    except RecursionError:
-        raise damaged(path, "its header is nested too deep") from None
-    except ValueError as error:
-        raise damaged(path, f"its header is not JSON: {error}") from None
+        header = parse_json(data)
+    except ParseError as error:
+        raise damaged(path, f"its header cannot be read: {error.problem}") from None
     if not isinstance(header, dict):
         raise damaged(path, "its header is not a JSON object")
     return header, 8 + length
