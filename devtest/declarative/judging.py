@@ -68,19 +68,5 @@ def match_outputs(result: Any, names: Sequence[str]) -> tuple[dict[str, Any], li
     return dict(zip(names, values, strict=False)), rest
 
 
-def gradients_of(
-    outputs: Sequence[torch.Tensor],
-    variables: Sequence[torch.Tensor],
-    cotangents: Sequence[torch.Tensor],
-) -> Sequence[torch.Tensor]:
-    """Return dense gradients, which are zero where autograd knows of no dependence."""
-    pairs = [(y, v.to(y)) for y, v in zip(outputs, cotangents, strict=True) if y.requires_grad]
-    if not pairs:
-        return [torch.zeros_like(x) for x in variables]
-    roots, seeds = zip(*pairs, strict=True)
-    gradients = torch.autograd.grad(roots, variables, seeds, materialize_grads=True)
-    return [gradient.to_dense() for gradient in gradients]
-
-
 def is_floating(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and is_inexact(value.dtype)

@@ -16,8 +16,7 @@ from devtest.compare.tolerance import is_inexact
 from devtest.compare.tracing import untraced
 from devtest.compare.wording import describe
 from devtest.errors import UsageError
-from devtest.opcheck.oracle.oracle import AS_THEY_ARE, mismatches
-from devtest.opcheck.oracle.precision import root_mean_square
+from devtest.numerics.error_models import EXACT_VALUES, describe_mismatches, root_mean_square
 from devtest.tensors.dtype_sets import dtype_name
 
 __unittest = __tracebackhide__ = True
@@ -114,7 +113,7 @@ def _objections(
         yield f"Its shape is {tuple(result.shape)}, and should be {tuple(truth.shape)}."
         return
     if not is_inexact(result.dtype):
-        if (comparison := compare(result, truth, AS_THEY_ARE)).total:
+        if (comparison := compare(result, truth, EXACT_VALUES)).total:
             yield describe(comparison)
         return
     dtype = result.dtype.to_real()
@@ -131,7 +130,7 @@ def _objections(
     rounded = torch.tensor(wanted, device="cpu").to(dtype).double().numpy()
 
     def elements(wrong: Array) -> str:
-        return mismatches(actual, exact, wrong.any(axis=1).reshape(exact.shape))
+        return describe_mismatches(actual, exact, wrong.any(axis=1).reshape(exact.shape))
 
     # Within a rounding or two of the largest value, overflow is neither required nor a fault.
     reach = np.abs(wanted) / info.max

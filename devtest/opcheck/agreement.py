@@ -16,10 +16,10 @@ from devtest.compare.tolerance import EXACT
 from devtest.compare.wording import describe
 from devtest.core.global_state import set_rng_seed
 from devtest.core.testcase import TestCase
+from devtest.numerics.error_models import relative_tolerance, root_mean_square
 from devtest.opcheck.backward import cotangents_for
 from devtest.opcheck.excuses import Excuses
 from devtest.opcheck.oracle import refusals
-from devtest.opcheck.oracle.precision import root_mean_square, unit_of
 from devtest.opcheck.subject import as_array
 from devtest.opinfo.declaration import Function
 from devtest.opinfo.info import OpInfo
@@ -153,7 +153,7 @@ def _differ_by_rounding(actual: Any, expected: Any) -> bool:
             return False
         if (x.shape, x.dtype, x.device) != (y.shape, y.dtype, y.device):
             return False
-        unit = unit_of(y.dtype, 0) if y.itemsize == 2 else 0
+        unit = relative_tolerance(y.dtype, 0) if y.itemsize == 2 else 0
         got, wanted = as_array(x), as_array(y)
         if not unit:
             return np.array_equal(got, wanted, equal_nan=True)

@@ -8,6 +8,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from devtest.compare.tolerance import is_inexact
+from devtest.numerics.backward import random_cotangents
 from devtest.opcheck.call import Call, Operand
 from devtest.opcheck.subject import Subject
 
@@ -38,16 +39,8 @@ def backward_of(
 
 
 def cotangents_for(outputs: Sequence[torch.Tensor], generator: torch.Generator) -> list[Operand]:
-    """Draw values of mixed sign, none near zero. All ones would hide a softmax's whole gradient."""
-
-    def draw(output: torch.Tensor) -> Operand:
-        shape = (*output.shape, 2) if output.is_complex() else output.shape
-        values = torch.rand(shape, generator=generator, device="cpu") - 0.5
-        values = values + 0.5 * values.sign()
-        values = torch.view_as_complex(values.float()) if output.is_complex() else values
-        return Operand(values.to(output.dtype), output.device)
-
-    return [draw(output) for output in outputs if is_inexact(output.dtype)]
+    devices = [y.device for y in outputs if is_inexact(y.dtype)]
+    return list(map(Operand, random_cotangents(outputs, generator), devices))
 
 
 def _gradients(subject: Subject, call: Call, wanted: Collection[int], *leaves: Any) -> list[Any]:

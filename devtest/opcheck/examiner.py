@@ -1,13 +1,21 @@
 """Running every check on one derived input."""
 
 import dataclasses
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
 
+from devtest.compare.host import Array
 from devtest.compare.tolerance import is_inexact
 from devtest.devices.registry import type_of
+from devtest.numerics.error_models import (
+    KernelTolerance,
+    relative_tolerance,
+    root_mean_square,
+)
+from devtest.numerics.finite_difference import FiniteDifferenceCheck
 from devtest.opcheck.backward import backward_of, cotangents_for
 from devtest.opcheck.call import Call
 from devtest.opcheck.findings import Check, Ledger, Report, Symptom
@@ -15,15 +23,7 @@ from devtest.opcheck.inputs.basis import Basis
 from devtest.opcheck.inputs.layouts import lay_out
 from devtest.opcheck.inputs.recipe import POSITIVE, Recipe
 from devtest.opcheck.oracle import refusals
-from devtest.opcheck.oracle.precision import (
-    Precision,
-    floors_for,
-    pile_up,
-    root_mean_square,
-    unit_of,
-)
-from devtest.opcheck.oracle.slopes import Slopes
-from devtest.opcheck.subject import Invalid, Subject, as_array
+from devtest.opcheck.subject import Invalid, Subject, Truth, as_array
 from devtest.opcheck.trial import Crash, Trial
 from devtest.opinfo.probing import says_unsupported
 
@@ -53,12 +53,12 @@ class Examiner:
         if recipe.families and not subject.in_domain(call):
             raise Invalid("valid() says no")
         floors = floors_for(call, basis.call, basis.scales, of_gradients=False)
-        precision = Precision.of(call, basis.dtype, floors, self.slack)
-        precision = precision.for_tiny() if recipe.is_tiny else precision
+        precision = _tolerance(call, basis.dtype, floors, self.slack)
+        precision = precision.for_short_dims() if recipe.is_tiny else precision
         precision = dataclasses.replace(
             precision,
             only_integers=recipe.has_huge_integer,
-            minds_zero_signs=not (recipe.sizes or recipe.scalars or recipe.rank),
+            checks_zero_signs=not (recipe.sizes or recipe.scalars or recipe.rank),
         )
         try:
             trial = Trial(subject, call, precision, self.ledger, not recipe.families)
@@ -109,7 +109,7 @@ class Examiner:
         floors = floors_for(call, basis.call, usual, of_gradients=True)
         if recipe.cotangent == POSITIVE:  # The rounding of a saved mean then does not average out.
             floors = [x * pile_up(call, basis.call, s) for s, x in zip(wanted, floors, strict=True)]
-        precision = Precision.of(extended, basis.dtype, floors, self.slack)
+        precision = _tolerance(extended, basis.dtype, floors, self.slack)
         precision = precision.for_gradients(order, recipe.values is not None or recipe.is_tiny)
         names = [f"The gradient of {call.names[slot]}" for slot in wanted]
         trial = Trial(backward, extended, precision, self.ledger, True, _DERIVATIVES[order], names)
@@ -142,11 +142,22 @@ class Examiner:
         floating = [index for index, output in enumerate(outputs) if is_inexact(output.dtype)]
         seeds = (as_array(x.values) for x in trial.call.leaves[len(call.leaves) :])
         cotangents = {i: x for i, x in zip(floating, seeds, strict=True) if i not in ignored}
-        unit = max(unit_of(subject.widest, call.longest()), 2e-5) * self.slack
+        unit = max(relative_tolerance(subject.widest, call.longest()), 2e-5) * self.slack
         floors = dict(zip(wanted, trial.precision.floors, strict=True))
-        slopes = Slopes(subject, call, gradients, cotangents, unit, floors)
-        text = slopes.objection()
-        self.ledger.count(_DERIVATIVES[order], slopes.has_judged)
+
+        def reference(moved: Mapping[int, Array]) -> Truth:
+            tensors = {slot: torch.from_numpy(x) for slot, x in moved.items()}
+            try:
+                return subject.truth(call.with_values(tensors))
+            except Invalid:
+                return []
+
+        points = {slot: as_array(call.leaves[slot].values) for slot in gradients}
+        slopes = FiniteDifferenceCheck(
+            reference, call.names, points, gradients, cotangents, unit, floors
+        )
+        text = slopes.find_mismatch()
+        self.ledger.count(_DERIVATIVES[order], slopes.was_conclusive)
         return Symptom(_DERIVATIVES[order], text) if text else None
 
     def _blame(self, recipe: Recipe, call: Call, crash: Crash, order: int) -> Symptom | None:
@@ -250,3 +261,47 @@ def _narrows(call: Call, outputs: Sequence[torch.Tensor]) -> bool:
 def _can_watch(call: Call) -> bool:
     """Watching costs time for each operator inside a kernel that is written in Python."""
     return call.count_elements() <= _SMALL_ENOUGH_TO_WATCH and call.longest() <= _LONGEST_WATCHED
+
+
+def _tolerance(
+    call: Call, dtype: torch.dtype, floors: Sequence[float], slack: float
+) -> KernelTolerance:
+    dtypes = [x.values.dtype for _, x in call.operands()]
+    return KernelTolerance.for_inputs(dtype, dtypes, call.longest(), floors, slack)
+
+
+def floors_for(
+    call: Call, sample: Call, scales: Sequence[float], of_gradients: bool
+) -> list[float]:
+    """Scale the magnitudes of a sample's outputs into floors for a call derived from it.
+
+    Good formulas such as ``1 + erf(x)`` have an error that does not shrink with their result, so it
+    need shrink only slowly with the inputs. A gradient's error also grows with them.
+    """
+    ratios = [
+        _magnitude(call, slot) / before
+        for slot in sample.inexact_slots()
+        if (before := _magnitude(sample, slot))
+    ]
+    factor = math.sqrt(min([1.0, *filter(None, ratios)]))
+    if of_gradients:
+        factor *= math.prod(max(ratio, 1) for ratio in ratios)
+    else:  # A softmax's outputs shrink with its length.
+        factor *= min(1, 4 * sample.longest() / max(call.longest(), 1))
+    return [scale * factor for scale in scales]
+
+
+def pile_up(call: Call, sample: Call, slot: int) -> float:
+    """Return how many times more terms the gradient of ``slot`` adds up than in the sample."""
+
+    def terms(each: Call) -> float:
+        most = max(x.values.numel() for _, x in each.operands())
+        return max(most, 1) / max(int(each.leaves[slot].values.numel()), 1)
+
+    return max(terms(call) / terms(sample), 1)
+
+
+def _magnitude(call: Call, slot: int) -> float:
+    values = call.leaves[slot].values
+    sizes = (values.to(torch.complex128).abs() if values.is_complex() else values.double()).numpy()
+    return root_mean_square(sizes)

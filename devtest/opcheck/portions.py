@@ -11,11 +11,11 @@ import torch
 from devtest._base import settings
 from devtest.core.samples import untracked_samples
 from devtest.errors import UsageError
+from devtest.numerics.error_models import relative_tolerance
 from devtest.opcheck.declarations import require_derivative
 from devtest.opcheck.excuses import Excuses
 from devtest.opcheck.findings import Check, OpCheckError, Report
 from devtest.opcheck.op_check import investigate
-from devtest.opcheck.oracle.precision import unit_of
 from devtest.opcheck.scope import Effort, Scope
 from devtest.opcheck.subject import Subject
 from devtest.opinfo.axis import leading_dtype
@@ -83,7 +83,7 @@ class Portions:
         raise SkipTest(f"{self.op.full_name} has no {wanted}")
 
     def _search(self, samples: Sequence[SampleInput], **changes: Any) -> Report:
-        options, unit = settings.run_options(), unit_of(self.dtype, 1)
+        options, unit = settings.run_options(), relative_tolerance(self.dtype, 1)
         usual = Scope(
             depth=self.depth,
             seconds=math.inf,

@@ -8,12 +8,12 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from devtest.errors import UsageError
+from devtest.numerics.error_models import KernelTolerance
 from devtest.opcheck.call import Call, Operand
 from devtest.opcheck.inputs.basis import Basis
 from devtest.opcheck.memory import POISONS, CustomCall, Watcher, shares_memory
 from devtest.opcheck.oracle import refusals
 from devtest.opcheck.oracle.oracle import Oracle
-from devtest.opcheck.oracle.precision import Precision
 from devtest.opcheck.subject import Invalid, Run, Subject
 from devtest.tensors.dtype_sets import dtype_name
 
@@ -142,7 +142,13 @@ def _stands_in(subject: Subject, call: Call) -> bool:
     run = _try(subject, wide)
     if run is None or subject.is_its_own_truth:
         return run is not None
-    roughly = Precision.of(call.cast(lambda _: torch.half), torch.half, floors=(), slack=1)
+    roughly = KernelTolerance.for_inputs(
+        torch.half,
+        [x.values.dtype for _, x in call.cast(lambda _: torch.half).operands()],
+        call.longest(),
+        (),
+        1,
+    )
     try:
         return Oracle(subject, wide, roughly).objection(run.outputs) is None
     except Invalid:

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 import torch
 
 from devtest.errors import UsageError
+from devtest.numerics.error_models import KernelTolerance
 from devtest.opcheck.call import Call, Operand
 from devtest.opcheck.findings import Check, Ledger, Symptom
 from devtest.opcheck.memory import POISONS, Watcher, same_bits, shares_memory
 from devtest.opcheck.oracle.fakes import NoFakeKernel, fake_objection
 from devtest.opcheck.oracle.oracle import Oracle
-from devtest.opcheck.oracle.precision import Precision
 from devtest.opcheck.oracle.twin import difference_from_cpu
 from devtest.opcheck.subject import Run, Subject, Truth, without_last_nones
 
@@ -32,7 +32,7 @@ class Trial:
         self,
         subject: Subject,
         call: Call,
-        precision: Precision,
+        precision: KernelTolerance,
         ledger: Ledger,
         is_vouched_for: bool,
         topic: Check = Check.VALUES,

@@ -9,8 +9,9 @@ import torch
 from devtest.compare.tolerance import is_inexact
 from devtest.core.global_state import with_note
 from devtest.core.marks import Function
-from devtest.declarative.judging import Judge, gradients_of, is_floating, match_outputs
+from devtest.declarative.judging import Judge, is_floating, match_outputs
 from devtest.errors import UsageError, suggestion
+from devtest.numerics.backward import gradients_of
 from devtest.opcheck.agreement import change_in, copied, tensors_in
 from devtest.tensors.dtype_sets import dtype_name
 

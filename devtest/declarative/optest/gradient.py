@@ -13,13 +13,13 @@ from torch.autograd.gradcheck import GradcheckError
 
 from devtest.compare.tolerance import default_tolerance
 from devtest.core.global_state import with_note
-from devtest.declarative.judging import Judge, gradients_of, is_floating
+from devtest.declarative.judging import Judge, is_floating
 from devtest.declarative.optest.declared import Declared, Slots
 from devtest.declarative.optest.modes import eager
 from devtest.errors import UsageError
+from devtest.numerics.backward import gradients_of, random_cotangents
 from devtest.numerics.gradients import GRADCHECK_NONDET_TOL, gradcheck
 from devtest.numerics.jacobian import Limits
-from devtest.opcheck.backward import cotangents_for
 from devtest.tensors.dtype_sets import dtype_name
 from devtest.torch_names.randomness import wrapper_set_seed
 
@@ -84,7 +84,7 @@ class GradientCheck:
     def against_differences(self, step: float | None, grad_outputs: Any) -> None:
         if grad_outputs is None:
             generator = torch.Generator().manual_seed(torch.initial_seed())
-            cotangents = [each.values for each in cotangents_for(self._outputs, generator)]
+            cotangents = random_cotangents(self._outputs, generator)
         else:
             cotangents = self._given_cotangents(grad_outputs)
         actual = self._gradients(cotangents)

@@ -6,13 +6,13 @@ from functools import cached_property
 
 import torch
 
+from devtest.numerics.error_models import root_mean_square
 from devtest.opcheck.backward import backward_of, cotangents_for
 from devtest.opcheck.inputs.axes import Axis, find_axes
 from devtest.opcheck.inputs.growth import Growth
 from devtest.opcheck.inputs.sample import Sample
 from devtest.opcheck.memory import shares_memory
 from devtest.opcheck.oracle import refusals
-from devtest.opcheck.oracle.precision import root_mean_square
 from devtest.opcheck.subject import as_array
 
 _TELLING_COUNT = 16

@@ -13,33 +13,34 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 import torch
 
-from devtest.compare.comparison import Rules, compare
-from devtest.compare.handlers import BY_VALUE
 from devtest.compare.host import Array
-from devtest.compare.tolerance import EXACT, is_inexact
-from devtest.compare.wording import describe
+from devtest.compare.tolerance import is_inexact
+from devtest.numerics.error_models import (
+    KernelTolerance,
+    describe_mismatches,
+    relative_tolerance,
+    root_mean_square,
+)
 from devtest.opcheck.call import Call, Operand
 from devtest.opcheck.oracle import special
-from devtest.opcheck.oracle.precision import Precision, root_mean_square, unit_of
 from devtest.opcheck.subject import Invalid, Subject, Truth, as_array
 
 _ROUNDS = 8
 _ROUNDED_INTEGERS = 2**12
-AS_THEY_ARE = Rules(handlers=BY_VALUE, given=EXACT, check_dtype=False)
 
 
 class Oracle:
     """The truth about one call."""
 
     def __init__(
-        self, subject: Subject, call: Call, precision: Precision, names: Sequence[str] = ()
+        self, subject: Subject, call: Call, precision: KernelTolerance, names: Sequence[str] = ()
     ) -> None:
         self._names = names
         self._subject, self._call, self._precision = subject, call, precision
         self.truth = subject.truth(call)
         if subject.verify and not subject.ref:
             self.truth = [None] * len(self.truth)
-        self._specials = special.Specials(subject, call, precision.minds_zero_signs)
+        self._specials = special.Specials(subject, call, precision.checks_zero_signs)
         self._has_a_scalar = any(not x.values.dim() for _, x in call.operands())
         self._promoted_unit = 0.0
         """How much integers are rounded by an operator that makes floats of them."""
@@ -68,16 +69,16 @@ class Oracle:
             else:
                 wrong = self._wrong_integers(index, actual, truth)
             if wrong.any():
-                return f"{name} is wrong. {mismatches(actual, truth, wrong)}"
+                return f"{name} is wrong. {describe_mismatches(actual, truth, wrong)}"
             # A gradient is often scaled by one rounded constant, which looks like truncation.
             rounded_to = None if self._precision.order else output.dtype
             if complaint := self._specials.subtler_fault(index, actual, truth, rounded_to):
                 return f"{name} {complaint}"
         if self._subject.verify and self._call.is_finite():
             self.has_judged |= any(output.numel() for output in outputs)
-            unit = max(unit_of(y.dtype, self._precision.terms) for y in outputs)
+            unit = max(relative_tolerance(y.dtype, self._precision.terms) for y in outputs)
             return self._subject.lacking_property(
-                self._call, outputs, max(unit, self._precision.unit)
+                self._call, outputs, max(unit, self._precision.rtol)
             )
         return None
 
@@ -115,11 +116,11 @@ class Oracle:
             is_close_to_it = np.abs(truth) > largest / self._precision.headroom(dtype)
             judged &= ~(overflows & is_close_to_it & ((actual * truth).real > 0))
         if not self._call.inexact_slots():
-            self._promoted_unit = unit_of(dtype, 0)
+            self._promoted_unit = relative_tolerance(dtype, 0)
         if not self._specials.binds(truth):
             judged &= np.isfinite(actual)
         self.has_judged |= bool(judged.any())
-        allowed = self._precision.allowance(index, np.where(judged, truth, 0), dtype)
+        allowed = self._precision.allowed_error(index, np.where(judged, truth, 0), dtype)
         error = np.abs(actual - truth)
         wrong: Array = judged & ~(error <= allowed)
         moved = np.zeros(truth.shape)
@@ -194,14 +195,14 @@ class Oracle:
 
     def _nudges(self) -> Iterator[Call]:
         generator = torch.Generator().manual_seed(0)
-        call, size, slots = self._call, self._precision.unit / 3, self._movable()
+        call, size, slots = self._call, self._precision.rtol / 3, self._movable()
         for number in range(2 * _ROUNDS if slots else 0):
             # If no nudge was valid, whole numbers stay: they may be labels, or end the domain.
             if number == _ROUNDS and self._nudged:
                 return
             keeps_whole = number >= _ROUNDS
             noise = {slot: _noise(call.leaves[slot], generator, keeps_whole) for slot in slots}
-            rounding = self._promoted_unit / self._precision.unit
+            rounding = self._promoted_unit / self._precision.rtol
             # Opposite nudges are sure to break a tie of two in both ways.
             for step in (size, -size):
                 yield call.replacing(
@@ -250,9 +251,3 @@ def _typical(moves: Array) -> float:
     if not finite.size:
         return 0.0
     return min(root_mean_square(finite), 4 * float(np.median(finite)))
-
-
-def mismatches(actual: Array, truth: Array, wrong: Array) -> str:
-    """Word the count, the pattern and the worst of the elements marked ``wrong``."""
-    text = describe(compare(np.where(wrong, actual, truth), truth, AS_THEY_ARE))
-    return text.partition("\n")[2] or text

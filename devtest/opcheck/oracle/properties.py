@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from devtest.opcheck.oracle.precision import root_mean_square
+from devtest.numerics.error_models import root_mean_square
 
 _UNIT = contextvars.ContextVar("unit", default=1e-11)
 

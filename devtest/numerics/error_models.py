@@ -1,0 +1,126 @@
+"""Models of how much rounding error a correct result may have."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Self
+
+import numpy as np
+import torch
+
+from devtest.compare.comparison import Rules, compare
+from devtest.compare.handlers import BY_VALUE
+from devtest.compare.host import Array
+from devtest.compare.tolerance import EXACT, is_inexact
+from devtest.compare.wording import describe
+
+EXACT_VALUES = Rules(handlers=BY_VALUE, given=EXACT, check_dtype=False)
+
+# A float64 reference has rounding error of its own, so the float64 tolerance only has to show that
+# a result was not computed in float32.
+_RELATIVE_TOLERANCES = {torch.float64: 1e-11, torch.float32: 64 * 2.0**-23}
+_LOW_PRECISION_ROUNDINGS = 3
+_GROSS_ERROR = 5e-3
+
+
+def root_mean_square(values: Array) -> float:
+    """Return the root mean square of the finite values, computed without overflow."""
+    sizes = np.abs(values[np.isfinite(values)]).astype(np.float64)
+    peak = float(sizes.max(initial=0))
+    return peak * math.sqrt(np.mean(np.square(sizes / peak))) if peak else 0.0
+
+
+def describe_mismatches(actual: Array, expected: Array, wrong: Array) -> str:
+    """Describe the count, the pattern and the worst of the elements marked in ``wrong``."""
+    text = describe(compare(np.where(wrong, actual, expected), expected, EXACT_VALUES))
+    return text.partition("\n")[2] or text
+
+
+def relative_tolerance(dtype: torch.dtype, terms: int) -> float:
+    """Return the relative error allowed in a ``dtype`` result that sums up to ``terms`` values.
+
+    It grows linearly with ``terms``, as does the error of a serial sum of similar values, or of a
+    position computed in floating point. 16-bit kernels are expected to accumulate in float32.
+    """
+    if not is_inexact(dtype):
+        return 0.0
+    real = dtype.to_real() if dtype.is_complex else dtype
+    base = _RELATIVE_TOLERANCES.get(real) or _LOW_PRECISION_ROUNDINGS * torch.finfo(real).eps
+    return base + 2 * terms * (2.0**-52 if real is torch.float64 else 2.0**-23)
+
+
+@dataclasses.dataclass(frozen=True)
+class KernelTolerance:
+    """The error that ``check_op`` allows in the outputs of one call."""
+
+    dtype: torch.dtype
+    """The dtype under test."""
+    rtol: float
+    terms: int
+    """The most values that one output element may sum."""
+    floors: Sequence[float]
+    """For each output, a magnitude below which its error is absolute and not relative."""
+    is_low_precision: bool
+    """Whether an input has fewer than 32 bits."""
+    only_integers: bool = False
+    """Whether floating outputs are left unchecked."""
+    checks_zero_signs: bool = False
+    """Whether an output that only copies input elements must keep -0.0."""
+    outliers: float = 0.0
+    """The fraction of the elements that may be off by any finite amount."""
+    order: int = 0
+    """Which derivative the outputs are: 0 for the forward pass."""
+
+    @classmethod
+    def for_inputs(
+        cls,
+        dtype: torch.dtype,
+        input_dtypes: Sequence[torch.dtype],
+        terms: int,
+        floors: Sequence[float],
+        slack: float,
+    ) -> Self:
+        """Return the tolerance of the least precise input, multiplied by ``slack``."""
+        dtypes = input_dtypes or [dtype]
+        rtol = max(relative_tolerance(each, terms) for each in (*dtypes, torch.float64))
+        limit = _RELATIVE_TOLERANCES[torch.float32]
+        is_low_precision = any(relative_tolerance(each, 0) > limit for each in dtypes)
+        return cls(dtype, rtol * slack, terms, floors, is_low_precision)
+
+    def for_short_dims(self) -> Self:
+        """Loosen it for dims so short that the rounding of a mean can rival their spread."""
+        if not self.is_low_precision:
+            return self
+        return dataclasses.replace(self, rtol=2 * self.rtol, outliers=0.01)
+
+    def for_gradients(self, order: int, is_degenerate: bool) -> Self:
+        """Loosen it for a backward pass, which cancels more and starts from rounded outputs.
+
+        A backward pass may divide by something tiny though the gradient is not tiny, as in the
+        norm of two elements or of a constant. Perturbing the inputs does not reveal that, so such
+        degenerate inputs are checked only for gross errors. So are second derivatives.
+        """
+        rtol = self.rtol * 2 * order
+        if is_degenerate or order == 2:
+            rtol = max(rtol, _GROSS_ERROR)
+        if is_degenerate:
+            rtol *= 2
+        outliers = 0.05 * order if self.is_low_precision else 0.0
+        return dataclasses.replace(self, rtol=rtol, outliers=outliers, order=order)
+
+    def headroom(self, dtype: torch.dtype) -> float:
+        """Return the factor by which an intermediate value may exceed the result, and overflow.
+
+        float16's whole range is in common use, so it gets headroom only in derivatives.
+        """
+        return 4.0**self.order * (1 if torch.finfo(dtype).max < 1e5 else 256)
+
+    def allowed_error(self, index: int, expected: Array, dtype: torch.dtype) -> Array:
+        """Return the error allowed in each element of an output, ignoring its conditioning."""
+        info = torch.finfo(dtype)
+        floor = self.floors[index] if index < len(self.floors) else 0.0
+        # float16's subnormals are in common use. Those of other dtypes may be flushed to zero.
+        underflow = info.tiny * (2 * info.eps if info.max < 1e5 else 1)
+        rtol = max(self.rtol, relative_tolerance(dtype, self.terms))
+        typical = root_mean_square(expected[expected != 0]) + floor
+        return rtol * (np.abs(expected) + typical) + underflow
