@@ -5,7 +5,7 @@ sys.path.append(str(Path(__file__).parent))
 
 project = "devtest"
 html_theme = "alabaster"
-extensions = ["reference", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
+extensions = ["directives", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
 autodoc_typehints = "none"
 autodoc_member_order = "bysource"
 add_module_names = False
