@@ -164,18 +164,18 @@ from .opdb import (
     reduction_ops as reduction_ops,
     unary_ufuncs as unary_ufuncs,
 )
-from .opinfo.axis import OpDTypes as OpDTypes, ops as ops
-from .opinfo.defects import Defect as Defect
-from .opinfo.elementwise import BinaryUfuncInfo as BinaryUfuncInfo, UnaryUfuncInfo as UnaryUfuncInfo
-from .opinfo.info import OpInfo as OpInfo
-from .opinfo.inputs import ErrorInput as ErrorInput, SampleInput as SampleInput
-from .opinfo.probing import (
+from .opinfo.dtype_support import (
     dtypes_dispatch_hint as dtypes_dispatch_hint,
     get_supported_dtypes as get_supported_dtypes,
 )
+from .opinfo.elementwise import BinaryUfuncInfo as BinaryUfuncInfo, UnaryUfuncInfo as UnaryUfuncInfo
+from .opinfo.info import OpInfo as OpInfo
+from .opinfo.ops_decorator import OpDTypes as OpDTypes, ops as ops
 from .opinfo.reduction import ReductionOpInfo as ReductionOpInfo
-from .opinfo.rules import (
+from .opinfo.sample_input import ErrorInput as ErrorInput, SampleInput as SampleInput
+from .opinfo.skips import (
     DecorateInfo as DecorateInfo,
+    Defect as Defect,
     SkipInfo as SkipInfo,
     skip as skip,
     skipOps as skipOps,

@@ -6,7 +6,6 @@ Each rule takes the operator, a device type and a dtype, which is None for a tes
 import torch
 
 from devtest.opcheck import variants
-from devtest.opinfo.axis import leading_dtype
 from devtest.opinfo.elementwise import (
     BinaryUfuncInfo,
     UnaryUfuncInfo,
@@ -14,6 +13,7 @@ from devtest.opinfo.elementwise import (
     sample_inputs_elementwise_unary,
 )
 from devtest.opinfo.info import OpInfo
+from devtest.opinfo.ops_decorator import preferred_dtype
 
 Dtype = torch.dtype | None
 
@@ -92,5 +92,5 @@ def compiles_faithfully(op: OpInfo, device: str, dtype: Dtype) -> bool:
 
 def suits_inductor(op: OpInfo, device: str, dtype: Dtype) -> bool:
     """It is slow, so one dtype must do. Inductor draws random numbers in a way of its own."""
-    is_leading = dtype is leading_dtype(op, device)
+    is_leading = dtype is preferred_dtype(op, device)
     return is_leading and not op.is_random and compiles_faithfully(op, device, dtype)

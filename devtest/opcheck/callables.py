@@ -7,7 +7,7 @@ import torch
 
 from devtest._base import introspection
 from devtest.core.global_state import set_rng_seed
-from devtest.opinfo.declaration import Function
+from devtest.opinfo.fields import Function
 from devtest.opinfo.info import OpInfo
 
 

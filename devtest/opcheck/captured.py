@@ -8,9 +8,9 @@ import torch
 from torch.utils import _pytree as pytree
 
 from devtest.opcheck.agreement import Agreement, copied, outcome_of, tensors_in
-from devtest.opinfo.axis import leading_dtype
-from devtest.opinfo.declaration import Function
-from devtest.opinfo.inputs import SampleInput
+from devtest.opinfo.fields import Function
+from devtest.opinfo.ops_decorator import preferred_dtype
+from devtest.opinfo.sample_input import SampleInput
 
 __unittest = __tracebackhide__ = True
 
@@ -49,7 +49,7 @@ def _together_then_apart(
     """Most of a capture's cost is fixed, so samples get one each only to say which is at fault."""
     op = agreement.op
     samples = list(agreement.samples(grad))
-    if agreement.dtype is not leading_dtype(op, agreement.device):
+    if agreement.dtype is not preferred_dtype(op, agreement.device):
         samples = sorted(samples, key=_count_elements)[-1:]
     function = op.op
 

@@ -21,9 +21,13 @@ from devtest.opcheck.gathering import as_call
 from devtest.opcheck.memory import same_bits
 from devtest.opcheck.oracle import refusals
 from devtest.opcheck.subject import Subject
+from devtest.opinfo.dtype_support import (
+    PROBED_DTYPES,
+    dtypes_dispatch_hint,
+    is_missing_kernel_error,
+)
 from devtest.opinfo.info import OpInfo
-from devtest.opinfo.inputs import SampleInput
-from devtest.opinfo.probing import CANDIDATES, dtypes_dispatch_hint, says_unsupported
+from devtest.opinfo.sample_input import SampleInput
 from devtest.tensors.dtype_sets import dtype_name
 
 __unittest = __tracebackhide__ = True
@@ -47,7 +51,7 @@ def check_errors(case: unittest.TestCase, op: OpInfo, device: str, excuses: Excu
                 op(sample.input, *sample.args, **sample.kwargs)
             raised = caught.exception
             # torch's words bind only the devices on which the entry has been tried.
-            minds_words = op.has_verified_dtypes(device) or says_unsupported(raised)
+            minds_words = op.has_verified_dtypes(device) or is_missing_kernel_error(raised)
             if minds_words and not re.search(error.error_regex, str(raised)):
                 raise AssertionError(f'"{error.error_regex}" does not match "{raised}"') from raised
         except Exception as failure:
@@ -63,7 +67,7 @@ def check_dtypes(op: OpInfo, device: str) -> None:
     forward: dict[torch.dtype, str | None] = {}
     backward: dict[torch.dtype, str | None] = {}
     with untracked_samples():
-        for dtype in sorted(declared.union(CANDIDATES), key=str):
+        for dtype in sorted(declared.union(PROBED_DTYPES), key=str):
             try:
                 samples = list(op.sample_inputs(device, dtype))
             except Exception:

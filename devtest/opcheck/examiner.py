@@ -25,7 +25,7 @@ from devtest.opcheck.inputs.recipe import POSITIVE, Recipe
 from devtest.opcheck.oracle import refusals
 from devtest.opcheck.subject import Invalid, Subject, Truth, as_array
 from devtest.opcheck.trial import Crash, Trial
-from devtest.opinfo.probing import says_unsupported
+from devtest.opinfo.dtype_support import is_missing_kernel_error
 
 _DERIVATIVES = {1: Check.GRADIENT, 2: Check.SECOND_GRADIENT}
 _SMALL_ENOUGH_TO_WATCH = 2**16
@@ -223,7 +223,7 @@ def _must_have_worked(recipe: Recipe, call: Call, crash: Crash, order: int) -> b
     if not recipe.families and not order:
         return True
     if basis.subject.runs_on_cpu and call.on_cpu() and not (order or recipe.mixed):
-        return not says_unsupported(error)  # The CPU has taken this very input.
+        return not is_missing_kernel_error(error)  # The CPU has taken this very input.
     if not crash.is_valid and (recipe.scalars or recipe.rank or recipe.values or basis.has_referee):
         return False
     if refusals.is_surely_a_crash(error):

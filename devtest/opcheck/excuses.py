@@ -10,9 +10,9 @@ from torch.utils._pytree import tree_leaves
 
 from devtest._base.events import UNSUPPORTED
 from devtest.errors import KnownFailure, UsageError
+from devtest.opinfo.dtype_support import headline, is_missing_kernel_error, lack_of_support
 from devtest.opinfo.info import OpInfo
-from devtest.opinfo.inputs import SampleInput
-from devtest.opinfo.probing import headline, lack_of_support, says_unsupported
+from devtest.opinfo.sample_input import SampleInput
 
 __unittest = __tracebackhide__ = True
 
@@ -41,7 +41,7 @@ class Excuses:
     def cover_error(self, error: Exception, sample: SampleInput) -> bool:
         """The same for what a check of one sample raised. A missing kernel is covered too."""
         cause = error.__cause__ or error
-        if not self._op.has_verified_dtypes(self._device) and says_unsupported(cause):
+        if not self._op.has_verified_dtypes(self._device) and is_missing_kernel_error(cause):
             self._lacking = self._lacking or headline(cause)
             return True
         arguments = (sample.input, *sample.args), sample.kwargs

@@ -11,7 +11,7 @@ from devtest.opcheck.call import Call
 from devtest.opcheck.findings import Ledger
 from devtest.opcheck.subject import Subject
 from devtest.opcheck.survey import refusal_of
-from devtest.opinfo.inputs import SampleInput
+from devtest.opinfo.sample_input import SampleInput
 from devtest.tensors.dtype_sets import checked_dtypes, dtype_name
 
 Samples = Callable[[str, torch.dtype], Iterable[Any]] | Iterable[Any]

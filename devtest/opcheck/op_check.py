@@ -21,7 +21,7 @@ from devtest.opcheck.gathering import Samples, gather
 from devtest.opcheck.scope import Scope
 from devtest.opcheck.search import Search
 from devtest.opcheck.subject import Function, Subject
-from devtest.opinfo.adoption import as_ours
+from devtest.opinfo.torch_adapter import as_opinfo
 from devtest.tensors.dtype_sets import dtype_name
 from devtest.torch_names.precision import tf32_off
 from devtest.torch_names.randomness import freeze_rng_state
@@ -73,7 +73,7 @@ def check_op(
             "check_op takes derivatives of 0, 1 or 2, a depth from 0, and slack above 0."
         )
     if hasattr(op, "sample_inputs_func"):
-        op = as_ours(op)
+        op = as_opinfo(op)
         samples = op.sample_inputs if samples is None else samples
         dtypes = op.supported_dtypes(device) if dtypes is None else dtypes
     subject = Subject.of(op, ref, valid)

@@ -18,10 +18,10 @@ from devtest.opcheck.findings import Check, OpCheckError, Report
 from devtest.opcheck.op_check import investigate
 from devtest.opcheck.scope import Effort, Scope
 from devtest.opcheck.subject import Subject
-from devtest.opinfo.axis import leading_dtype
+from devtest.opinfo.dtype_support import PROBED_DTYPES
 from devtest.opinfo.info import OpInfo
-from devtest.opinfo.inputs import SampleInput
-from devtest.opinfo.probing import CANDIDATES
+from devtest.opinfo.ops_decorator import preferred_dtype
+from devtest.opinfo.sample_input import SampleInput
 
 __unittest = __tracebackhide__ = True
 
@@ -106,10 +106,10 @@ class Portions:
     def _effort(self) -> Effort:
         """The dtypes of an operator mostly share one kernel template, so one gets the most."""
         dtype = self.dtype
-        if self.depth > 1 or dtype is leading_dtype(self.op, self.device):
+        if self.depth > 1 or dtype is preferred_dtype(self.op, self.device):
             return _LEADING
         effort = _SHORT_FLOAT if dtype.is_floating_point and dtype.itemsize <= 2 else _OTHER
-        return effort._replace(lap=CANDIDATES.index(dtype) if dtype in CANDIDATES else 0)
+        return effort._replace(lap=PROBED_DTYPES.index(dtype) if dtype in PROBED_DTYPES else 0)
 
     def _skip(self, verdict: str, report: Report) -> NoReturn:
         reasons = [f"{what}: {why}" for what, why in report.not_checked.items()]

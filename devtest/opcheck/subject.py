@@ -22,8 +22,8 @@ from devtest.opcheck.callables import (
 )
 from devtest.opcheck.memory import Placed, Watcher
 from devtest.opcheck.oracle.properties import property_objection
-from devtest.opinfo.adoption import Adopted
 from devtest.opinfo.info import OpInfo
+from devtest.opinfo.torch_adapter import AdaptedOpInfo
 from devtest.tensors.conversion import to_numpy
 
 Function = Callable[..., Any]
@@ -88,7 +88,7 @@ class Subject:
                 is_repeatable=not op.has_nondeterministic_output,
                 is_factory=op.is_factory_function,
                 runs_on_cpu=runs_on_cpu,
-                is_adopted=isinstance(op, Adopted),
+                is_adopted=isinstance(op, AdaptedOpInfo),
                 wrapper=None
                 if op.gradcheck_wrapper is OpInfo.gradcheck_wrapper
                 else op.gradcheck_wrapper,

@@ -20,9 +20,9 @@ from devtest.opcheck import applicability as when, captured, declarations, varia
 from devtest.opcheck.agreement import Agreement
 from devtest.opcheck.excuses import Excuses
 from devtest.opcheck.portions import Portions
-from devtest.opinfo.adoption import CounterpartRules, as_ours
-from devtest.opinfo.axis import OpDTypes, Operators, ops
 from devtest.opinfo.info import OpInfo
+from devtest.opinfo.ops_decorator import OpDTypes, OpsAxis, ops
+from devtest.opinfo.torch_adapter import InheritedTorchDecorators, as_opinfo
 
 __unittest = __tracebackhide__ = True
 
@@ -47,7 +47,7 @@ def _check_if(applies: Callable[..., bool]) -> Function:
         @functools.wraps(check)
         def test(self: "OpSuite", /, *args: Any, **kwargs: Any) -> None:
             given = dict(zip([*parameter_names(check)][1:], args, strict=False)) | kwargs
-            op = given["op"] = as_ours(given["op"])
+            op = given["op"] = as_opinfo(given["op"])
             self._excuses = Excuses(op, check.__name__, given["device"], given.get("dtype"))
             try:
                 with warnings.catch_warnings(action="ignore"):
@@ -191,6 +191,8 @@ def _with_operators(name: str, test: Any, op_list: Iterable[OpInfo]) -> Any:
         return test
     dtypes = OpDTypes.supported if "dtype" in parameters else OpDTypes.none
     mark = ops(op_list, dtypes=dtypes) if op_list else _NO_OPERATORS
-    if isinstance(mark, Operators) and (template := vars(OpSuite).get(name)):
-        mark = dataclasses.replace(mark, applies=lambda op, *at: template.applies(as_ours(op), *at))
-    return mark(CounterpartRules()(copy_function(function)))
+    if isinstance(mark, OpsAxis) and (template := vars(OpSuite).get(name)):
+        mark = dataclasses.replace(
+            mark, applies=lambda op, *at: template.applies(as_opinfo(op), *at)
+        )
+    return mark(InheritedTorchDecorators()(copy_function(function)))

@@ -12,9 +12,9 @@ from devtest.opcheck.agreement import Agreement, outcome_of, tensors_in
 from devtest.opcheck.call import Operand
 from devtest.opcheck.memory import Placed
 from devtest.opcheck.oracle import refusals
-from devtest.opinfo.declaration import Function
+from devtest.opinfo.fields import Function
 from devtest.opinfo.info import OpInfo
-from devtest.opinfo.inputs import SampleInput
+from devtest.opinfo.sample_input import SampleInput
 from devtest.tensors.tree import is_iterable_of_tensors
 
 __unittest = __tracebackhide__ = True

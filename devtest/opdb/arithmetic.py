@@ -34,7 +34,7 @@ from devtest.opdb.ufuncs import (
 )
 from devtest.opinfo.elementwise import BinaryUfuncInfo
 from devtest.opinfo.info import OpInfo
-from devtest.opinfo.inputs import SampleInput
+from devtest.opinfo.sample_input import SampleInput
 
 _ANY_NUMBERS: dict[str, Any] = {"supports_two_python_scalars": True}
 _NONZERO = {"exclude_zero": True}

@@ -8,10 +8,10 @@ import torch
 
 from devtest.opdb.shorthand import EVERY, FORWARD_AD, REAL, REAL_AND_BOOL, Make, errors, samples
 from devtest.opdb.ufuncs import NO_GRADIENT, TENSORS_ONLY, more_samples, valid_reference_inputs
-from devtest.opinfo.declaration import Function
 from devtest.opinfo.elementwise import BinaryUfuncInfo
+from devtest.opinfo.fields import Function
 from devtest.opinfo.info import OpInfo
-from devtest.opinfo.inputs import SampleInput
+from devtest.opinfo.sample_input import SampleInput
 
 
 def _extremum(name: str, ref: Function, *aliases: str, **options: Any) -> BinaryUfuncInfo:

@@ -9,10 +9,10 @@ import torch
 from devtest.opdb.dims import require
 from devtest.opdb.shorthand import EVERY, REAL, REAL_AND_BOOL, Make, errors, samples
 from devtest.opdb.ufuncs import INTEGERS, NO_GRADIENT, TENSORS_ONLY, as_floats, more_samples
-from devtest.opinfo.declaration import Function
 from devtest.opinfo.elementwise import BinaryUfuncInfo, UnaryUfuncInfo
+from devtest.opinfo.fields import Function
 from devtest.opinfo.info import OpInfo
-from devtest.opinfo.inputs import SampleInput
+from devtest.opinfo.sample_input import SampleInput
 
 
 def _partly_equal(make: Make, *shape: int) -> tuple[torch.Tensor, torch.Tensor]:

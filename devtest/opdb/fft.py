@@ -20,9 +20,9 @@ from devtest.opdb.shorthand import (
     samples,
     scipy_fft,
 )
-from devtest.opinfo.declaration import Function
+from devtest.opinfo.fields import Function
 from devtest.opinfo.info import OpInfo
-from devtest.opinfo.inputs import SampleInput
+from devtest.opinfo.sample_input import SampleInput
 from devtest.tensors.dtype_sets import all_types_and, complex_types, floating_and_complex_types
 
 _REAL = all_types_and(torch.bool)

@@ -8,7 +8,7 @@ import torch
 from devtest.opdb.shorthand import FORWARD_AD, INEXACT, NUMBERS, Make, samples
 from devtest.opdb.ufuncs import coefficient
 from devtest.opinfo.info import OpInfo
-from devtest.opinfo.inputs import SampleInput
+from devtest.opinfo.sample_input import SampleInput
 
 
 @samples

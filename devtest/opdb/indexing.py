@@ -10,14 +10,14 @@ from torch.utils._pytree import tree_leaves
 
 from devtest.opdb.dims import require
 from devtest.opdb.shorthand import EVERY, FORWARD_AD, Make, defect, errors, samples
-from devtest.opinfo.declaration import Function, Maker
-from devtest.opinfo.defects import Defect
+from devtest.opinfo.fields import Function, SampleGenerator
 from devtest.opinfo.info import OpInfo
-from devtest.opinfo.inputs import SampleInput
+from devtest.opinfo.sample_input import SampleInput
+from devtest.opinfo.skips import Defect
 from devtest.tensors.dtype_sets import integral_types
 
 
-def indexing(name: str, ref: Function, inputs: Maker, **options: Any) -> OpInfo:
+def indexing(name: str, ref: Function, inputs: SampleGenerator, **options: Any) -> OpInfo:
     """Describe an operator that moves elements of every dtype, unless the options say otherwise."""
     return OpInfo(name, ref, sample_inputs_func=inputs, **{"dtypes": EVERY, **FORWARD_AD} | options)
 

@@ -16,8 +16,8 @@ from devtest.opdb.ufuncs import (
     more_samples,
     reflected_method,
 )
-from devtest.opinfo.declaration import Function
 from devtest.opinfo.elementwise import BinaryUfuncInfo, UnaryUfuncInfo
+from devtest.opinfo.fields import Function
 
 _COUNTS = {"low": 0, "high": 8}
 

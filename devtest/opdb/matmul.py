@@ -20,9 +20,9 @@ from devtest.opdb.shorthand import (
     errors,
     samples,
 )
-from devtest.opinfo.declaration import Function, Maker
+from devtest.opinfo.fields import Function, SampleGenerator
 from devtest.opinfo.info import OpInfo
-from devtest.opinfo.inputs import SampleInput
+from devtest.opinfo.sample_input import SampleInput
 from devtest.tensors.dtype_sets import integral_types_and
 
 Shapes = tuple[tuple[int, ...], ...]
@@ -95,15 +95,15 @@ def _has_finite_steps(tensors: Any) -> bool:
     return all((step.abs() < 6e4).all() for step in itertools.chain(*chains))
 
 
-def _operands(*calls: Shapes) -> Maker:
+def _operands(*calls: Shapes) -> SampleGenerator:
     return samples(lambda make: (tuple(make(*shape) for shape in shapes) for shapes in calls))
 
 
-def _mismatch(pattern: str, *shapes: tuple[int, ...]) -> Maker:
+def _mismatch(pattern: str, *shapes: tuple[int, ...]) -> SampleGenerator:
     return errors(lambda make: [(tuple(make(*shape) for shape in shapes), pattern)])
 
 
-def _scaled_samples(result: tuple[int, ...], *factors: tuple[int, ...]) -> Maker:
+def _scaled_samples(result: tuple[int, ...], *factors: tuple[int, ...]) -> SampleGenerator:
     def write(make: Make) -> Iterator[Any]:
         def sample(added: tuple[int, ...], **scales: Any) -> SampleInput:
             written = SampleInput(make(*added), *(make(*shape) for shape in factors), **scales)
@@ -171,7 +171,11 @@ _SHORT_STRIDES = defect(
 
 
 def _product(
-    name: str, ref: Function, maker: Maker, error: Maker | None = None, **options: Any
+    name: str,
+    ref: Function,
+    maker: SampleGenerator,
+    error: SampleGenerator | None = None,
+    **options: Any,
 ) -> OpInfo:
     usual = {"dtypes": NUMBERS, "defects": [_SHORT_STRIDES], **FORWARD_AD}
     return OpInfo(name, ref, sample_inputs_func=maker, error_inputs_func=error, **usual | options)

@@ -15,7 +15,7 @@ from devtest.opdb.shorthand import (
     errors,
     samples,
 )
-from devtest.opinfo.inputs import SampleInput
+from devtest.opinfo.sample_input import SampleInput
 
 
 def _masked_fill(x: Any, mask: Any, value: Any) -> Any:

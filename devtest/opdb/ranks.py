@@ -23,9 +23,9 @@ from devtest.opdb.shorthand import (
     errors,
     samples,
 )
-from devtest.opinfo.declaration import Function, Maker
+from devtest.opinfo.fields import Function, SampleGenerator
 from devtest.opinfo.info import OpInfo
-from devtest.opinfo.inputs import SampleInput
+from devtest.opinfo.sample_input import SampleInput
 from devtest.tensors.dtype_sets import floating_types
 
 _SOME_NANS = with_some(math.nan, 0.2)
@@ -98,7 +98,7 @@ def _has_a_whole_rank(
     return torch.is_tensor(q) and bool((ranks == ranks.round()).any())
 
 
-def _median_samples(values: Values) -> Maker:
+def _median_samples(values: Values) -> SampleGenerator:
     def write(make: Make) -> Iterator[Any]:
         yield values(make, 2, 3, 5)
         yield values(make, 3, 6, 4), 1, True
@@ -130,7 +130,7 @@ def _mode_samples(make: Make) -> Iterator[Any]:
     yield make()
 
 
-def _quantile_samples(values: Values) -> Maker:
+def _quantile_samples(values: Values) -> SampleGenerator:
     def write(make: Make) -> Iterator[Any]:
         # A rank that is whole in one dtype and not in another picks different elements of a tie.
         yield values(make, 3, 5), 0.3137

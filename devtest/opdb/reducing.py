@@ -8,9 +8,9 @@ import torch
 
 from devtest.compare.tolerance import is_inexact
 from devtest.opdb.shorthand import Make, defect, errors, samples
-from devtest.opinfo.declaration import Function, Maker
-from devtest.opinfo.inputs import SampleInput
+from devtest.opinfo.fields import Function, SampleGenerator
 from devtest.opinfo.reduction import ReductionOpInfo, sample_inputs_reduction
+from devtest.opinfo.sample_input import SampleInput
 
 Values = Callable[..., torch.Tensor]
 """Called as ``values(make, *shape)``."""
@@ -57,7 +57,7 @@ def widest(make: Make) -> torch.dtype:
 
 def reduction_samples(
     *more: dict[str, Any], values: Values = Make.__call__, takes_dtype: bool = False
-) -> Maker:
+) -> SampleGenerator:
     """Reduce over all, one and several dims, and then once with each of ``more`` keywords."""
 
     def write(make: Make) -> Iterator[Any]:

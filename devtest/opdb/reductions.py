@@ -32,10 +32,10 @@ from devtest.opdb.shorthand import (
     samples,
     scipy_special,
 )
-from devtest.opinfo.declaration import Function
+from devtest.opinfo.fields import Function
 from devtest.opinfo.info import OpInfo
-from devtest.opinfo.inputs import SampleInput
-from devtest.opinfo.rules import DecorateInfo
+from devtest.opinfo.sample_input import SampleInput
+from devtest.opinfo.skips import DecorateInfo
 
 
 def _position(find: Function) -> Function:

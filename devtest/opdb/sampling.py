@@ -9,9 +9,9 @@ from typing import Any
 import torch
 
 from devtest.compare.tolerance import is_inexact
-from devtest.opinfo.declaration import Maker
+from devtest.opinfo.fields import SampleGenerator
 from devtest.opinfo.info import OpInfo
-from devtest.opinfo.inputs import ErrorInput, SampleInput
+from devtest.opinfo.sample_input import ErrorInput, SampleInput
 from devtest.tensors.creation import Device, make_tensor
 
 
@@ -63,7 +63,7 @@ class Make:
         return self(*shape, dtype=torch.bool)
 
 
-def samples(write: Callable[[Make], Iterable[Any]]) -> Maker:
+def samples(write: Callable[[Make], Iterable[Any]]) -> SampleGenerator:
     """Make a ``sample_inputs_func`` of a function that takes a ``Make``.
 
     It gives ``SampleInput``s, tuples of positional arguments, or lone tensors.
@@ -78,7 +78,7 @@ def samples(write: Callable[[Make], Iterable[Any]]) -> Maker:
     return maker
 
 
-def errors(write: Callable[[Make], Iterable[tuple[Any, ...]]]) -> Maker:
+def errors(write: Callable[[Make], Iterable[tuple[Any, ...]]]) -> SampleGenerator:
     """Make an ``error_inputs_func`` of a function that takes a ``Make`` for float32.
 
     It gives ``(sample, pattern)`` for a ``RuntimeError``, or ``(sample, pattern, type)``.

@@ -27,9 +27,9 @@ from devtest.opdb.shorthand import (
     errors,
     samples,
 )
-from devtest.opinfo.declaration import Function, Maker
+from devtest.opinfo.fields import Function, SampleGenerator
 from devtest.opinfo.info import OpInfo
-from devtest.opinfo.inputs import SampleInput
+from devtest.opinfo.sample_input import SampleInput
 
 
 def _running(function: np.ufunc) -> Function:
@@ -98,7 +98,7 @@ def _cumulative_trapezoid(y: Any, x: Any = None, *, dx: float = 1, dim: int = -1
     return from_rows(_trapezoids(y, x, dx, dim).cumsum(-1), y, dim)
 
 
-def _scan_samples(values: Values = Make.__call__) -> Maker:
+def _scan_samples(values: Values = Make.__call__) -> SampleGenerator:
     def write(make: Make) -> Iterator[Any]:
         yield values(make, 3, 5, 4), 1
         yield values(make, 2, 7), -1
@@ -183,7 +183,7 @@ _TRAPEZOID_DEFECTS = [
 ]
 
 
-def _scan(name: str, ref: Function, dtypes: Any, maker: Maker, **options: Any) -> OpInfo:
+def _scan(name: str, ref: Function, dtypes: Any, maker: SampleGenerator, **options: Any) -> OpInfo:
     return OpInfo(
         name,
         ref,

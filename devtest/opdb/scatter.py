@@ -20,7 +20,7 @@ from devtest.opdb.shorthand import (
     errors,
     samples,
 )
-from devtest.opinfo.inputs import SampleInput
+from devtest.opinfo.sample_input import SampleInput
 
 _UFUNCS: dict[str, Any] = {
     "sum": np.add,

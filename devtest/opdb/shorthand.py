@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from devtest.opdb.sampling import Make as Make, errors as errors, samples as samples
-from devtest.opinfo.defects import Defect
+from devtest.opinfo.skips import Defect
 from devtest.tensors.dtype_sets import all_types_and, complex_types, floating_types_and
 
 FLOATS = floating_types_and(torch.float16, torch.bfloat16)

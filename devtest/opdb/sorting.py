@@ -10,9 +10,9 @@ from devtest.opdb.dims import as_rows, from_rows, require
 from devtest.opdb.reducing import reduction_errors
 from devtest.opdb.selecting import assert_picks, exactly, has_ties
 from devtest.opdb.shorthand import FORWARD_AD, REAL, REAL_AND_BOOL, Make, defect, errors, samples
-from devtest.opinfo.declaration import Function
+from devtest.opinfo.fields import Function
 from devtest.opinfo.info import OpInfo
-from devtest.opinfo.inputs import SampleInput
+from devtest.opinfo.sample_input import SampleInput
 
 
 def _order(rows: Any, descending: bool) -> Any:

@@ -25,9 +25,9 @@ from devtest.opdb.shorthand import (
     errors,
     samples,
 )
-from devtest.opinfo.declaration import Function
+from devtest.opinfo.fields import Function
 from devtest.opinfo.info import OpInfo
-from devtest.opinfo.inputs import SampleInput
+from devtest.opinfo.sample_input import SampleInput
 
 
 def _spread(function: Function, with_mean: bool) -> Function:

@@ -8,7 +8,6 @@ import numpy as np
 import torch
 
 from devtest.opdb.shorthand import FLOAT_VALUED, FORWARD_AD, Make, defect, samples
-from devtest.opinfo.declaration import Function, Maker
 from devtest.opinfo.elementwise import (
     BinaryUfuncInfo,
     UnaryUfuncInfo,
@@ -16,8 +15,9 @@ from devtest.opinfo.elementwise import (
     sample_inputs_elementwise_binary,
     sample_inputs_elementwise_unary,
 )
+from devtest.opinfo.fields import Function, SampleGenerator
 from devtest.opinfo.info import OpInfo
-from devtest.opinfo.inputs import SampleInput
+from devtest.opinfo.sample_input import SampleInput
 from devtest.tensors.dtype_sets import integral_types, integral_types_and
 
 INTEGERS = integral_types()
@@ -93,7 +93,7 @@ def always_with(**keywords: Any) -> dict[str, Any]:
     }
 
 
-def more_samples(write: Callable[[Make], Iterable[Any]]) -> Maker:
+def more_samples(write: Callable[[Make], Iterable[Any]]) -> SampleGenerator:
     """Like ``samples``, for those that follow the usual ones of an elementwise operator."""
 
     def maker(op: OpInfo, *args: Any, **kwargs: Any) -> Iterator[SampleInput]:

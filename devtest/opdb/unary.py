@@ -26,9 +26,9 @@ from devtest.opdb.ufuncs import (
     more_samples,
     somewhere,
 )
-from devtest.opinfo.declaration import Function
 from devtest.opinfo.elementwise import UnaryUfuncInfo
-from devtest.opinfo.inputs import SampleInput
+from devtest.opinfo.fields import Function
+from devtest.opinfo.sample_input import SampleInput
 from devtest.tensors.dtype_sets import complex_types
 
 _POSITIVE = (0, None)

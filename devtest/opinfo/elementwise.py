@@ -10,13 +10,12 @@ import torch
 
 from devtest.compare.tolerance import is_inexact
 from devtest.errors import UsageError
-from devtest.opinfo.awkward import awkward_layouts, awkward_values
-from devtest.opinfo.declaration import Dtypes, Function, Maker
+from devtest.opinfo.fields import Dtypes, Function, SampleGenerator, translates_keywords
 from devtest.opinfo.info import OpInfo
-from devtest.opinfo.inputs import ErrorInput, SampleInput
-from devtest.opinfo.keywords import translates_keywords
+from devtest.opinfo.sample_input import ErrorInput, SampleInput
 from devtest.tensors.creation import Device, make_tensor
 from devtest.tensors.dtype_sets import floating_types
+from devtest.tensors.edge_cases import elementwise_layouts, special_values
 
 _DOMAIN_MARGIN = 1e-5  # The ends of a domain are often poles.
 _BROADCASTS = (
@@ -91,11 +90,11 @@ def reference_inputs_elementwise_unary(
     sample = functools.partial(_sample, op, device, dtype, requires_grad)
     bounds = _bounds(op, dtype)
     non_finite = op.handles_complex_extremal_values or not dtype.is_complex
-    groups = awkward_values(dtype, **bounds, large=op.handles_large_floats, non_finite=non_finite)
+    groups = special_values(dtype, **bounds, large=op.handles_large_floats, non_finite=non_finite)
     for name, values in groups.items():
         x = filtered(torch.tensor(values, dtype=dtype, device=device))
         yield sample(x).with_metadata(name=f"{name} values")
-    for name, x in awkward_layouts(lambda s: filtered(make_tensor(s, device, dtype, **bounds))):
+    for name, x in elementwise_layouts(lambda s: filtered(make_tensor(s, device, dtype, **bounds))):
         yield sample(x).with_metadata(name=name)
 
 
@@ -145,7 +144,7 @@ def reference_inputs_elementwise_binary(
     yield from op.maker("sample_inputs_func")(op, device, dtype, requires_grad, **kwargs)
     sample = functools.partial(_sample, op, device, dtype, requires_grad)
     lefts, rights = (
-        awkward_values(dtype, o.get("low"), o.get("high"), exclude_zero=bool(o.get("exclude_zero")))
+        special_values(dtype, o.get("low"), o.get("high"), exclude_zero=bool(o.get("exclude_zero")))
         for o in _operand_options(op, dtype)
     )
     for name in filter(rights.__contains__, lefts):
@@ -153,7 +152,7 @@ def reference_inputs_elementwise_binary(
         operands = (torch.tensor(column, dtype=dtype, device=device) for column in columns)
         yield sample(*operands).with_metadata(name=f"{name} values")
     make_left, make_right = _operand_makers(op, device, dtype)
-    for (name, x), (_, y) in zip(*map(awkward_layouts, (make_left, make_right)), strict=True):
+    for (name, x), (_, y) in zip(*map(elementwise_layouts, (make_left, make_right)), strict=True):
         yield sample(x, y).with_metadata(name=name)
         if not x.is_contiguous():
             yield sample(x.contiguous(), y).with_metadata(name=f"{name} on the right")
@@ -163,7 +162,7 @@ def reference_inputs_elementwise_binary(
 
 
 def _with_scalar_errors(
-    declared: Maker | None, op: "BinaryUfuncInfo", device: Device, **kwargs: Any
+    declared: SampleGenerator | None, op: "BinaryUfuncInfo", device: Device, **kwargs: Any
 ) -> Iterator[ErrorInput]:
     """Yield the declared errors, then a Python number on each side that does not take one."""
     if declared:
@@ -184,8 +183,8 @@ class UnaryUfuncInfo(OpInfo):
     """An elementwise function of one tensor. Its default samples stay inside ``domain``."""
 
     dtypes: Dtypes = field(default_factory=floating_types)
-    sample_inputs_func: Maker | None = sample_inputs_elementwise_unary
-    reference_inputs_func: Maker | None = reference_inputs_elementwise_unary
+    sample_inputs_func: SampleGenerator | None = sample_inputs_elementwise_unary
+    reference_inputs_func: SampleGenerator | None = reference_inputs_elementwise_unary
     sample_kwargs: Function = _no_kwargs
     """Gives, for ``(device, dtype, input)``, the operator's keywords and those of ``ref``."""
     reference_numerics_filter: NumericsFilter | None = None
@@ -199,8 +198,8 @@ class UnaryUfuncInfo(OpInfo):
 class BinaryUfuncInfo(OpInfo):
     """An elementwise function of two tensors that broadcast."""
 
-    sample_inputs_func: Maker | None = sample_inputs_elementwise_binary
-    reference_inputs_func: Maker | None = reference_inputs_elementwise_binary
+    sample_inputs_func: SampleGenerator | None = sample_inputs_elementwise_binary
+    reference_inputs_func: SampleGenerator | None = reference_inputs_elementwise_binary
     sample_kwargs: Function = _no_kwargs
     lhs_make_tensor_kwargs: Any = None
     """Keywords of ``make_tensor`` that keep the left operand valid."""

@@ -12,9 +12,16 @@ import torch
 from devtest.core.samples import track_samples
 from devtest.devices.registry import PRIVATEUSE1, privateuse1_name, type_of
 from devtest.errors import UsageError
-from devtest.opinfo.declaration import SPARSE_FLAGS, Declaration, Dtypes, Function, Maker
-from devtest.opinfo.inputs import SampleInput
-from devtest.opinfo.keywords import OLDER_NAMES, translates_keywords
+from devtest.opinfo.fields import (
+    OLDER_NAMES,
+    SPARSE_FLAGS,
+    Dtypes,
+    Function,
+    OpInfoFields,
+    SampleGenerator,
+    translates_keywords,
+)
+from devtest.opinfo.sample_input import SampleInput
 from devtest.tensors.creation import Device
 from devtest.tensors.dtype_sets import floating_and_complex_types_and
 
@@ -29,7 +36,7 @@ _SAMPLE_MAKERS = (
 
 @translates_keywords
 @dataclass(eq=False, repr=False)
-class OpInfo(Declaration):
+class OpInfo(OpInfoFields):
     """An operator, described so that one test template can serve many.
 
     ``name`` is the operator's path under ``torch``, unless the function is given as ``op``. The
@@ -188,9 +195,9 @@ class OpInfo(Declaration):
         maker = self.error_inputs_sparse_func if self.supports_sparse_layout(layout) else None
         return self._track("Error input", maker or _nothing, device, layout, **kwargs)
 
-    def maker(self, field: str) -> Maker:
+    def maker(self, field: str) -> SampleGenerator:
         """Return the function in a field such as ``sample_inputs_func``, or raise."""
-        maker: Maker | None = getattr(self, field)
+        maker: SampleGenerator | None = getattr(self, field)
         if maker is None:
             raise UsageError(
                 f"The operator {self.full_name!r} was asked for samples, but has no {field}. "
@@ -201,7 +208,7 @@ class OpInfo(Declaration):
     def _track(
         self,
         kind: str,
-        maker: Maker,
+        maker: SampleGenerator,
         /,
         *args: Any,
         set_seed: bool = True,

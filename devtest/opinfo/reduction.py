@@ -7,10 +7,9 @@ from typing import Any
 import torch
 
 from devtest.errors import UsageError
-from devtest.opinfo.declaration import Function, Maker
+from devtest.opinfo.fields import Function, SampleGenerator, translates_keywords
 from devtest.opinfo.info import OpInfo
-from devtest.opinfo.inputs import SampleInput
-from devtest.opinfo.keywords import translates_keywords
+from devtest.opinfo.sample_input import SampleInput
 from devtest.tensors.creation import Device, make_tensor
 
 _SHAPES = ((), (3,), (4, 5), (2, 3, 1, 4))
@@ -53,9 +52,9 @@ def sample_inputs_reduction(
 class ReductionOpInfo(OpInfo):
     """An operator that reduces some or all dimensions of a tensor to one value."""
 
-    sample_inputs_func: Maker | None = sample_inputs_reduction
+    sample_inputs_func: SampleGenerator | None = sample_inputs_reduction
     inplace_variant: Function | None = None
-    generate_args_kwargs: Maker = _no_arguments
+    generate_args_kwargs: SampleGenerator = _no_arguments
     """Yields, for ``(tensor, dim=..., keepdim=...)``, pairs of further arguments and keywords."""
     identity: Any = None
     """The result for no elements, if there is one."""

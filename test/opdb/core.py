@@ -5,7 +5,7 @@ import warnings
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from devtest.opinfo.axis import leading_dtype
+from devtest.opinfo.ops_decorator import preferred_dtype
 
 
 def core_operators():
@@ -31,7 +31,7 @@ class Recorder(TorchDispatchMode):
 
 def reached_by(op):
     """Only the operator's own forward and backward count, and not the making of its samples."""
-    dtype, recorder = leading_dtype(op, "cpu"), Recorder()
+    dtype, recorder = preferred_dtype(op, "cpu"), Recorder()
     grad = dtype in op.supported_backward_dtypes("cpu")
     for sample in op.sample_inputs("cpu", dtype, requires_grad=grad):
         own = sample.transform(lambda x: x.clone() if torch.is_tensor(x) else x)

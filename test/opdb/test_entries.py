@@ -11,7 +11,7 @@ import devtest
 from devtest import op_db
 from devtest.opcheck.gathering import as_call
 from devtest.opcheck.subject import Subject
-from devtest.opinfo.axis import leading_dtype
+from devtest.opinfo.ops_decorator import preferred_dtype
 
 
 def test_it_is_large_and_no_name_is_taken_twice():
@@ -49,7 +49,7 @@ def test_no_reference_calls_torch():
                 return op.ref(*args, **kwargs)
 
         subject = Subject.of(op, ref, None)
-        for sample in op.sample_inputs("cpu", leading_dtype(op, "cpu")):
+        for sample in op.sample_inputs("cpu", preferred_dtype(op, "cpu")):
             subject.truth(as_call(sample, subject))
 
 

@@ -13,13 +13,13 @@ from opcheck.suites import CHECKS, outcomes
 from torch.utils._pytree import tree_map_only
 
 from devtest import op_db
-from devtest.opinfo.axis import leading_dtype
+from devtest.opinfo.ops_decorator import preferred_dtype
 
 BY_NAME = {op.full_name: op for op in op_db}
 
 
 def in_one_dtype(op, /, dtype=None, **changes):
-    return dataclasses.replace(op, dtypes=[dtype or leading_dtype(op, "cpu")], **changes)
+    return dataclasses.replace(op, dtypes=[dtype or preferred_dtype(op, "cpu")], **changes)
 
 
 def red(done):
@@ -95,7 +95,7 @@ def slightly_scaled(function, *args, **kwargs):
 
 def gives_floats(op):
     """Zeros and infinities stay as they are under any scale."""
-    for sample in op.sample_inputs("cpu", leading_dtype(op, "cpu")):
+    for sample in op.sample_inputs("cpu", preferred_dtype(op, "cpu")):
         output = op(sample.input, *sample.args, **sample.kwargs)
         for y in torch.utils._pytree.tree_leaves(output):
             if torch.is_tensor(y) and y.dtype is torch.float32 and y.nan_to_num(0, 0, 0).any():

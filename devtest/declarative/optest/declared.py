@@ -12,9 +12,9 @@ import torch
 from devtest.declarative.holding import CannotHold, held_as
 from devtest.declarative.judging import match_outputs
 from devtest.declarative.optest.modes import Mode
-from devtest.declarative.optest.signatures import arrange, find_operator, takes
 from devtest.errors import UsageError, suggestion
 from devtest.opcheck.agreement import copied, tensors_in
+from devtest.opinfo.signatures import bind_arguments, find_operator, has_parameter
 from devtest.tensors.conversion import has_corresponding_torch_dtype, numpy_to_torch_dtype
 from devtest.tensors.dtype_sets import dtype_name
 from devtest.tensors.tree import map_leaves
@@ -106,11 +106,11 @@ class Declared:
         attrs = _moved(self.attrs, device)
         default: Any = contextlib.nullcontext()
         if not tensors_in((inputs, attrs)) and "device" not in attrs:
-            if takes(self.op, "device"):
+            if has_parameter(self.op, "device"):
                 attrs["device"] = torch.device(device)
             elif device != "cpu":
                 default = torch.device(device)
-        args, kwargs = arrange(self.op, self.inputs.grouped(inputs), attrs)
+        args, kwargs = bind_arguments(self.op, self.inputs.grouped(inputs), attrs)
         with default:
             return mode(self.op, *args, **kwargs)
 

@@ -9,9 +9,9 @@ import torch
 from devtest.opdb.creation.factories import factory, imitation, is_affordable
 from devtest.opdb.shorthand import Make, errors, samples
 from devtest.opdb.ufuncs import coefficient
-from devtest.opinfo.declaration import Function, Maker
+from devtest.opinfo.fields import Function, SampleGenerator
 from devtest.opinfo.info import OpInfo
-from devtest.opinfo.inputs import SampleInput
+from devtest.opinfo.sample_input import SampleInput
 
 _SIZES = ((3, 5), (19,), (), (2, 0, 3))
 
@@ -37,7 +37,7 @@ def _new_samples(make: Make) -> Iterator[Any]:
     yield SampleInput(make.constant(2), (4, 7), dtype=torch.float32)
 
 
-def _with_fill_value(maker: Maker) -> Maker:
+def _with_fill_value(maker: SampleGenerator) -> SampleGenerator:
     def filled(op: OpInfo, device: Any, dtype: Any, *args: Any, **kwargs: Any) -> Iterator[Any]:
         for sample in maker(op, device, dtype, *args, **kwargs):
             value = coefficient(sample.kwargs.get("dtype", dtype))

@@ -6,13 +6,13 @@ from typing import Any
 import torch
 
 from devtest.opdb.shorthand import EVERY
-from devtest.opinfo.declaration import Function, Maker
+from devtest.opinfo.fields import Function, SampleGenerator
 from devtest.opinfo.info import OpInfo
 
 _MOST_ELEMENTS = 2**21
 
 
-def factory(name: str, ref: Function | None, makes: Maker, **options: Any) -> OpInfo:
+def factory(name: str, ref: Function | None, makes: SampleGenerator, **options: Any) -> OpInfo:
     """Describe a function that takes no tensor."""
     usual: dict[str, Any] = {
         "dtypes": EVERY,
@@ -22,7 +22,7 @@ def factory(name: str, ref: Function | None, makes: Maker, **options: Any) -> Op
     return OpInfo(name, ref, sample_inputs_func=makes, **usual | options)
 
 
-def imitation(name: str, ref: Function | None, makes: Maker, **options: Any) -> OpInfo:
+def imitation(name: str, ref: Function | None, makes: SampleGenerator, **options: Any) -> OpInfo:
     """Describe a function or method that takes no more than its dtype or shape from a tensor."""
     usual = {
         "op": getattr(torch.Tensor, name, None),

@@ -22,9 +22,9 @@ from devtest.opdb.creation.distributions import (
 )
 from devtest.opdb.creation.factories import factory, imitation, is_affordable
 from devtest.opdb.shorthand import FLOATS, INEXACT, REAL, Make, errors, samples
-from devtest.opinfo.declaration import Function, Maker
+from devtest.opinfo.fields import Function, SampleGenerator
 from devtest.opinfo.info import OpInfo
-from devtest.opinfo.inputs import SampleInput
+from devtest.opinfo.sample_input import SampleInput
 
 _MANY = (61, 67)
 _SIZES = (_MANY, (19,), (), (0, 3))
@@ -64,11 +64,11 @@ def _held_to(check: Function, shape_of: Function) -> dict[str, Any]:
     return {"verify": verify, "is_random": True}
 
 
-def _over_tensors(*parameters: Any) -> Maker:
+def _over_tensors(*parameters: Any) -> SampleGenerator:
     return samples(lambda make: ((make.constant(*size), *parameters) for size in _SIZES))
 
 
-def _over_sizes(*parameters: Any) -> Maker:
+def _over_sizes(*parameters: Any) -> SampleGenerator:
     return samples(
         lambda make: (SampleInput(*parameters, size, **make.placement) for size in _SIZES)
     )

@@ -11,9 +11,9 @@ from devtest.opdb.creation.factories import factory, is_affordable
 from devtest.opdb.dims import require
 from devtest.opdb.shorthand import NUMBERS, REAL, Make, errors, samples
 from devtest.opdb.ufuncs import truncated
-from devtest.opinfo.declaration import Function
+from devtest.opinfo.fields import Function
 from devtest.opinfo.info import OpInfo
-from devtest.opinfo.inputs import SampleInput
+from devtest.opinfo.sample_input import SampleInput
 
 
 def _arange(*bounds: Any, dtype: Any, device: Any) -> Any:

@@ -6,7 +6,7 @@ from typing import Any
 from devtest.opdb.creation.factories import factory, is_affordable
 from devtest.opdb.shorthand import Make, errors, samples, scipy_signal
 from devtest.opinfo.info import OpInfo
-from devtest.opinfo.inputs import SampleInput
+from devtest.opinfo.sample_input import SampleInput
 from devtest.tensors.dtype_sets import floating_types
 
 

@@ -20,7 +20,7 @@ from devtest.opdb.linalg.matrices import (
     widened,
 )
 from devtest.opdb.shorthand import INEXACT, Make, defect, errors, samples, scipy_linalg
-from devtest.opinfo.inputs import SampleInput
+from devtest.opinfo.sample_input import SampleInput
 from devtest.tensors.dtype_sets import all_types_and_complex_and
 
 

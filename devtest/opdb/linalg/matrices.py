@@ -9,7 +9,7 @@ import torch
 from devtest.opcheck.oracle.properties import assert_near
 from devtest.opdb.dims import require
 from devtest.opdb.shorthand import FORWARD_AD, Make, errors, samples
-from devtest.opinfo.declaration import Function, Maker
+from devtest.opinfo.fields import Function, SampleGenerator
 from devtest.opinfo.info import OpInfo
 from devtest.tensors.conversion import to_numpy
 from devtest.tensors.dtype_sets import floating_and_complex_types
@@ -141,7 +141,7 @@ def is_hermitian(a: torch.Tensor, *args: Any, **kwargs: Any) -> bool:
     return a.dim() > 1 and is_finite(a) and torch.equal(a, a.mH)
 
 
-def square_samples(matrix: Matrix = full_rank) -> Maker:
+def square_samples(matrix: Matrix = full_rank) -> SampleGenerator:
     return samples(lambda make: (matrix(make, *shape) for shape in [(2, 4, 4), (3, 3), (0, 0)]))
 
 
@@ -157,7 +157,11 @@ def matrix_errors(make: Make) -> Iterator[Any]:
 
 
 def lapack(
-    name: str, ref: Function | None, maker: Maker, error: Maker | None = None, **options: Any
+    name: str,
+    ref: Function | None,
+    maker: SampleGenerator,
+    error: SampleGenerator | None = None,
+    **options: Any,
 ) -> OpInfo:
     """Describe an operator that takes LAPACK's four dtypes, and by default needs full rank."""
     usual: dict[str, Any] = {"dtypes": floating_and_complex_types(), "valid": is_well_conditioned}

@@ -16,7 +16,7 @@ from devtest.opdb.linalg.matrices import (
 )
 from devtest.opdb.reducing import reduction, reduction_samples
 from devtest.opdb.shorthand import FORWARD_AD, INEXACT, Make, defect, errors, samples
-from devtest.opinfo.declaration import Function, Maker
+from devtest.opinfo.fields import Function, SampleGenerator
 from devtest.opinfo.info import OpInfo
 from devtest.tensors.dtype_sets import floating_and_complex_types
 
@@ -127,7 +127,7 @@ def _either_norm_samples(make: Make) -> Iterator[Any]:
     yield make(2, 3, 4), "fro", (2, 0)
 
 
-def _older_samples(p: Any, dim: Any) -> Maker:
+def _older_samples(p: Any, dim: Any) -> SampleGenerator:
     return samples(lambda make: [(make(3, 5), p), (make(3, 2, 4), p, dim, True)])
 
 
@@ -157,7 +157,11 @@ def _cond_samples(make: Make) -> Iterator[Any]:
 
 
 def _norm(
-    name: str, ref: Function, maker: Maker, error: Maker | None = None, **options: Any
+    name: str,
+    ref: Function,
+    maker: SampleGenerator,
+    error: SampleGenerator | None = None,
+    **options: Any,
 ) -> OpInfo:
     usual = {"dtypes": INEXACT, **FORWARD_AD}
     return OpInfo(name, ref, sample_inputs_func=maker, error_inputs_func=error, **usual | options)

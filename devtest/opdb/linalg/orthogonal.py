@@ -22,8 +22,8 @@ from devtest.opdb.linalg.matrices import (
     widened,
 )
 from devtest.opdb.shorthand import Make, defect, errors, samples
-from devtest.opinfo.declaration import Maker
-from devtest.opinfo.inputs import SampleInput
+from devtest.opinfo.fields import SampleGenerator
+from devtest.opinfo.sample_input import SampleInput
 
 
 def _reflected(vectors: Any, tau: Any, target: Any) -> Any:
@@ -88,7 +88,7 @@ def _without_signs(result: Any) -> Any:
     return q * signs[..., None, :], r * signs[..., None]
 
 
-def _qr_samples(**complete: Any) -> Maker:
+def _qr_samples(**complete: Any) -> SampleGenerator:
     def write(make: Make) -> Iterator[Any]:
         for shape, options in [((2, 5, 3), {}), ((4, 4), {}), ((3, 5), complete)]:
             sample = SampleInput(factorable(make, *shape), **options)

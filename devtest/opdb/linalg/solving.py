@@ -23,7 +23,7 @@ from devtest.opdb.linalg.matrices import (
     with_status,
 )
 from devtest.opdb.shorthand import Make, defect, errors, samples
-from devtest.opinfo.inputs import SampleInput
+from devtest.opinfo.sample_input import SampleInput
 
 
 def solve(a: Any, b: Any, *, left: bool = True) -> Any:

@@ -24,9 +24,9 @@ from devtest.opdb.linalg.matrices import (
     widened,
 )
 from devtest.opdb.shorthand import Make, defect, samples
-from devtest.opinfo.declaration import Function, Maker
+from devtest.opinfo.fields import Function, SampleGenerator
 from devtest.opinfo.info import OpInfo
-from devtest.opinfo.inputs import SampleInput
+from devtest.opinfo.sample_input import SampleInput
 
 
 def _eigvalsh(a: Any, UPLO: Any = "L") -> Any:
@@ -107,7 +107,7 @@ def _older_svd_invariants(result: Any) -> Any:
     return _svd_invariants((result[0], result[1], result[2].mH))
 
 
-def _differentiating(invariants: Function | None, write: Function) -> Maker:
+def _differentiating(invariants: Function | None, write: Function) -> SampleGenerator:
     """Have the derivatives taken of what does not depend on the order, signs or phases."""
     return samples(
         lambda make: (x.with_metadata(output_process_fn_grad=invariants) for x in write(make))
@@ -138,7 +138,7 @@ def _repeated_and_large(make: Make) -> Iterator[Any]:
     yield hermitian(make, 131, 131)
 
 
-def _spectral(name: str, ref: Function | None, maker: Maker, **options: Any) -> OpInfo:
+def _spectral(name: str, ref: Function | None, maker: SampleGenerator, **options: Any) -> OpInfo:
     usual: dict[str, Any] = {"error": square_errors, "valid": _has_distinct_eigenvalues}
     # vmap lacks rules for what their complex derivatives call.
     usual |= {

@@ -30,8 +30,8 @@ from devtest.opdb.linalg.matrices import (
 )
 from devtest.opdb.linalg.solving import CONJUGATES_OUT, solve_matrices
 from devtest.opdb.shorthand import EVERY, Make, errors, samples, scipy_linalg
-from devtest.opinfo.declaration import Maker
-from devtest.opinfo.inputs import SampleInput
+from devtest.opinfo.fields import SampleGenerator
+from devtest.opinfo.sample_input import SampleInput
 
 
 def _cholesky(a: Any, upper: bool = False) -> Any:
@@ -148,7 +148,7 @@ def _lu_unpack_samples(make: Make) -> Iterator[Any]:
     yield from (_packed_lu(make, *shape) for shape in [(2, 4, 4), (5, 3), (3, 5)])
 
 
-def _without_the_permutation(maker: Maker) -> Maker:
+def _without_the_permutation(maker: SampleGenerator) -> SampleGenerator:
     """P is floating, but has no gradient."""
     return lambda *args, **kwargs: (
         sample.with_metadata(output_process_fn_grad=lambda plu: plu[1:])

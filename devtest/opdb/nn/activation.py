@@ -23,9 +23,9 @@ from devtest.opdb.shorthand import (
     samples,
     scipy_special,
 )
-from devtest.opinfo.declaration import Function
 from devtest.opinfo.elementwise import UnaryUfuncInfo
-from devtest.opinfo.inputs import SampleInput
+from devtest.opinfo.fields import Function
+from devtest.opinfo.sample_input import SampleInput
 
 _SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
 

@@ -11,7 +11,7 @@ from devtest.opdb.dims import require
 from devtest.opdb.nn.pooling import greatest, planes, pooling
 from devtest.opdb.nn.windows import per_dim
 from devtest.opdb.shorthand import Make, errors
-from devtest.opinfo.inputs import SampleInput
+from devtest.opinfo.sample_input import SampleInput
 
 
 def _bins(length: int, count: int) -> tuple[Any, Any]:

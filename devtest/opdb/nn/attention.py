@@ -12,7 +12,7 @@ from devtest.opdb.nn.entry import ONCE_DIFFERENTIABLE, functional
 from devtest.opdb.nn.linear import linear
 from devtest.opdb.nn.softmax import safe_softmax
 from devtest.opdb.shorthand import Make, defect, errors, samples
-from devtest.opinfo.inputs import SampleInput
+from devtest.opinfo.sample_input import SampleInput
 
 
 def _weights(query: Any, key: Any, mask: Any = None, scale: float | None = None) -> Any:

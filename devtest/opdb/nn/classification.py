@@ -13,7 +13,7 @@ from devtest.opdb.nn.half_precision import overflows
 from devtest.opdb.nn.losses import loss, reduced, with_logits
 from devtest.opdb.nn.softmax import log_softmax
 from devtest.opdb.shorthand import Make, defect, errors, samples
-from devtest.opinfo.inputs import SampleInput
+from devtest.opinfo.sample_input import SampleInput
 from devtest.tensors.dtype_sets import floating_types
 
 

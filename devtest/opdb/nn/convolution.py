@@ -13,9 +13,9 @@ from devtest.opdb.nn.entry import functional, layer
 from devtest.opdb.nn.half_precision import overflows
 from devtest.opdb.nn.windows import Window, padded, per_dim
 from devtest.opdb.shorthand import FLOATS, INEXACT, Make, defect, errors, samples
-from devtest.opinfo.defects import Defect
 from devtest.opinfo.info import OpInfo
-from devtest.opinfo.inputs import SampleInput
+from devtest.opinfo.sample_input import SampleInput
+from devtest.opinfo.skips import Defect
 
 
 def _in_groups(x: Any, axis: int, groups: int) -> Any:

@@ -12,7 +12,7 @@ from devtest.opdb.nn.entry import ONCE_DIFFERENTIABLE, functional, layer
 from devtest.opdb.nn.half_precision import loses_its_epsilon, overflows
 from devtest.opdb.nn.losses import are_signs, loss, signs
 from devtest.opdb.shorthand import NUMBERS, REAL_AND_BOOL, Make, errors, samples
-from devtest.opinfo.inputs import SampleInput
+from devtest.opinfo.sample_input import SampleInput
 from devtest.tensors.dtype_sets import floating_types
 
 

@@ -12,7 +12,7 @@ from devtest.opdb.indexing import accumulates_in_16_bits
 from devtest.opdb.nn.entry import BACKWARD_ONLY, ONCE_DIFFERENTIABLE, functional, layer
 from devtest.opdb.nn.half_precision import overflows
 from devtest.opdb.shorthand import EVERY, FLOATS, INEXACT, Make, defect, errors, samples
-from devtest.opinfo.inputs import SampleInput
+from devtest.opinfo.sample_input import SampleInput
 
 
 def _embedding(index: Any, weight: Any) -> Any:

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 
 from devtest.opdb.shorthand import defect
-from devtest.opinfo.declaration import Function
-from devtest.opinfo.defects import Defect
+from devtest.opinfo.fields import Function
+from devtest.opinfo.skips import Defect
 
 
 def _is_large(*args: Any, **kwargs: Any) -> bool:

@@ -16,8 +16,8 @@ from devtest.opdb.nn.entry import functional
 from devtest.opdb.nn.windows import per_dim
 from devtest.opdb.shorthand import FLOATS, Make, defect, errors, samples
 from devtest.opinfo.info import OpInfo
-from devtest.opinfo.inputs import SampleInput
-from devtest.opinfo.rules import DecorateInfo
+from devtest.opinfo.sample_input import SampleInput
+from devtest.opinfo.skips import DecorateInfo
 
 _RANKS = {"linear": 1, "bilinear": 2, "bicubic": 2, "trilinear": 3}
 

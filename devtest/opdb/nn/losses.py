@@ -19,9 +19,9 @@ from devtest.opdb.shorthand import (
     samples,
     scipy_special,
 )
-from devtest.opinfo.declaration import Function
+from devtest.opinfo.fields import Function
 from devtest.opinfo.info import OpInfo
-from devtest.opinfo.inputs import SampleInput
+from devtest.opinfo.sample_input import SampleInput
 
 Operands = Callable[..., tuple[Any, ...]]
 """Given a ``Make`` and a shape, it makes the tensors of a loss."""

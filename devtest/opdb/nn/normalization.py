@@ -13,8 +13,8 @@ from devtest.opdb.dims import require
 from devtest.opdb.nn.entry import functional, layer
 from devtest.opdb.nn.half_precision import loses_its_epsilon, overflows
 from devtest.opdb.shorthand import FLOATS, INEXACT, Make, defect, errors, samples
-from devtest.opinfo.declaration import Maker
-from devtest.opinfo.inputs import SampleInput
+from devtest.opinfo.fields import SampleGenerator
+from devtest.opinfo.sample_input import SampleInput
 
 
 def _standardized(x: Any, axes: tuple[int, ...], eps: float) -> tuple[Any, Any, Any]:
@@ -186,7 +186,7 @@ def _has_spread(x: torch.Tensor, groups: int, *rest: Any) -> bool:
     return math.prod(x.shape[1:]) > groups
 
 
-def _without_statistics(inputs: Maker) -> Maker:
+def _without_statistics(inputs: SampleGenerator) -> SampleGenerator:
     """A native kernel also returns the statistics, which are not meant to be differentiated."""
 
     def maker(*args: Any, **kwargs: Any) -> Iterator[SampleInput]:

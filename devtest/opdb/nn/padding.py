@@ -9,8 +9,8 @@ from devtest.opdb.dims import require
 from devtest.opdb.nn.entry import functional, layer
 from devtest.opdb.nn.windows import padded
 from devtest.opdb.shorthand import EVERY, NUMBERS, Make, defect, errors, samples
-from devtest.opinfo.defects import Defect
 from devtest.opinfo.info import OpInfo
+from devtest.opinfo.skips import Defect
 
 # NumPy's name for each mode, and by how much a dim must be longer than its padding.
 _MODES: dict[str, tuple[Any, float]] = {

@@ -9,7 +9,7 @@ import torch
 from devtest.opdb.dims import require
 from devtest.opdb.nn.entry import functional, layer
 from devtest.opdb.shorthand import EVERY, NUMBERS, Make, errors, samples
-from devtest.opinfo.inputs import SampleInput
+from devtest.opinfo.sample_input import SampleInput
 
 
 def log_softmax(x: Any, dim: int, dtype: Any = None) -> Any:

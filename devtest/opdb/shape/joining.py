@@ -10,9 +10,9 @@ import torch
 from devtest.opdb.dims import require
 from devtest.opdb.shape.moving import Calls, mover, refusals
 from devtest.opdb.shorthand import Make, errors, samples, scipy_linalg
-from devtest.opinfo.declaration import Function, Maker
+from devtest.opinfo.fields import Function, SampleGenerator
 from devtest.opinfo.info import OpInfo
-from devtest.opinfo.inputs import SampleInput
+from devtest.opinfo.sample_input import SampleInput
 
 Shapes = Sequence[tuple[int, ...]]
 
@@ -32,7 +32,7 @@ def _joiner(name: str, ref: Function, calls: Calls, **options: Any) -> OpInfo:
     return mover(name, ref, samples(write), **options)
 
 
-def _variadic(*calls: Shapes, **keywords: Any) -> Maker:
+def _variadic(*calls: Shapes, **keywords: Any) -> SampleGenerator:
     return samples(
         lambda make: (SampleInput(*(make(*s) for s in shapes), **keywords) for shapes in calls)
     )

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from devtest.opdb.shorthand import EVERY, FORWARD_AD, Make, errors, samples
-from devtest.opinfo.declaration import Function, Maker
+from devtest.opinfo.fields import Function, SampleGenerator
 from devtest.opinfo.info import OpInfo
 
 Calls = Sequence[tuple[Any, ...]]
@@ -14,7 +14,7 @@ Calls = Sequence[tuple[Any, ...]]
 BAD_DIM = "Dimension out of range", IndexError
 
 
-def mover(name: str, ref: Function, calls: Calls | Maker, **options: Any) -> OpInfo:
+def mover(name: str, ref: Function, calls: Calls | SampleGenerator, **options: Any) -> OpInfo:
     """Describe such an operator. If torch has no function of that name, it is the method."""
     usual = {"dtypes": EVERY, "supports_out": False, **FORWARD_AD}
     if "op" not in options and not hasattr(torch, name):
@@ -26,7 +26,7 @@ def mover(name: str, ref: Function, calls: Calls | Maker, **options: Any) -> OpI
 def with_copy(
     name: str,
     ref: Function,
-    calls: Calls | Maker,
+    calls: Calls | SampleGenerator,
     twin: dict[str, Any] | None = None,
     **options: Any,
 ) -> list[OpInfo]:
@@ -41,7 +41,7 @@ def with_copy(
     ]
 
 
-def refusals(*rows: tuple[Any, ...]) -> Maker:
+def refusals(*rows: tuple[Any, ...]) -> SampleGenerator:
     """Make error inputs of calls that each end in a pattern, and then perhaps the error's type."""
 
     def write(make: Make) -> Iterator[Any]:
@@ -52,5 +52,5 @@ def refusals(*rows: tuple[Any, ...]) -> Maker:
     return errors(write)
 
 
-def _samples_of(calls: Calls) -> Maker:
+def _samples_of(calls: Calls) -> SampleGenerator:
     return samples(lambda make: ((make(*shape), *rest) for shape, *rest in calls))

@@ -7,9 +7,9 @@ import torch
 from devtest.opdb.shorthand import defect, scipy_special as sp
 from devtest.opdb.special.common import POSITIVE, SLIGHTLY, WIDE, smooth
 from devtest.opdb.ufuncs import NO_GRADIENT, OVERFLOWS_EARLY, float_unary, somewhere
-from devtest.opinfo.declaration import Function
 from devtest.opinfo.elementwise import UnaryUfuncInfo
-from devtest.opinfo.rules import SkipInfo
+from devtest.opinfo.fields import Function
+from devtest.opinfo.skips import SkipInfo
 from devtest.tensors.dtype_sets import floating_types
 
 # The second derivatives of i0 and i0e need the first of i1 and i1e, which lack 16-bit kernels.

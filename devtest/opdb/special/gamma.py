@@ -10,14 +10,14 @@ from devtest.opdb.dims import require
 from devtest.opdb.shorthand import FLOATS, REAL, defect, errors, scipy_special as sp
 from devtest.opdb.special.common import POSITIVE, SLIGHTLY, WIDE, smooth
 from devtest.opdb.ufuncs import NOT_FINITE, TENSORS_ONLY, always_with, in_floats, somewhere
-from devtest.opinfo.declaration import Function
-from devtest.opinfo.defects import Defect
 from devtest.opinfo.elementwise import (
     BinaryUfuncInfo,
     UnaryUfuncInfo,
     sample_inputs_elementwise_binary,
 )
-from devtest.opinfo.inputs import SampleInput
+from devtest.opinfo.fields import Function
+from devtest.opinfo.sample_input import SampleInput
+from devtest.opinfo.skips import Defect
 
 _TRIGAMMA_IS_ROUGH = defect(
     "trigamma cuts its series short, and is right to only 9 digits in float64",

@@ -8,9 +8,9 @@ import torch
 from devtest.opdb.shorthand import defect, scipy_special as sp
 from devtest.opdb.special.common import WIDE
 from devtest.opdb.ufuncs import NO_GRADIENT, float_binary, somewhere, valid_reference_inputs
-from devtest.opinfo.declaration import Function
-from devtest.opinfo.defects import Defect
 from devtest.opinfo.elementwise import BinaryUfuncInfo
+from devtest.opinfo.fields import Function
+from devtest.opinfo.skips import Defect
 
 _NAN_GIVES_GARBAGE = defect(
     "for a NaN the recurrence never starts, and an uninitialised variable is returned",

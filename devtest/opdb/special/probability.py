@@ -8,7 +8,7 @@ import numpy as np
 from devtest.opdb.shorthand import REAL_AND_BOOL, Make, defect, samples, scipy_special as sp
 from devtest.opdb.special.common import WIDE, smooth
 from devtest.opdb.ufuncs import float_binary, more_samples, somewhere
-from devtest.opinfo.inputs import SampleInput
+from devtest.opinfo.sample_input import SampleInput
 
 _LOG_NDTR_CANCELS = defect(
     "the derivative of log_ndtr takes exp(-log_ndtr(x) - x**2 / 2), which cancels far below zero",

@@ -11,10 +11,10 @@ import torch
 
 from devtest.core.generation.torch_decorators import translate_decorator
 from devtest.core.marks import Decorator, Mark, MarkContext
-from devtest.opinfo.declaration import DTYPES_IF, Function, Maker
+from devtest.opinfo.fields import DTYPES_IF, Function, SampleGenerator
 from devtest.opinfo.info import OpInfo
-from devtest.opinfo.inputs import ErrorInput, SampleInput
-from devtest.opinfo.rules import facts_of
+from devtest.opinfo.sample_input import ErrorInput, SampleInput
+from devtest.opinfo.skips import facts_of
 
 _NUMERICS = (
     "TestCommon.test_numpy_ref",
@@ -35,7 +35,7 @@ _EXTREMES = (
 _LAYOUTS = (*_NUMERICS, "TestCommon.test_noncontiguous_samples")
 _GRADIENT = ("TestBwdGradients.test_fn_grad",)
 _CAPTURE = ("TestEagerFusionOpInfo.test_aot_autograd_exhaustive", "TestFakeTensor.test_fake")
-COUNTERPARTS = {
+TORCH_TESTS = {
     "test_samples": _NUMERICS,
     "test_reference_inputs": _EXTREMES,
     "test_sizes": _NUMERICS,
@@ -60,11 +60,11 @@ _NOT_CARRIED_OVER = ("aliases", "decorators", "skips", "_implied")
 _ADOPTED_AS = "_devtest_adopted_as"
 
 
-class Adopted(OpInfo):
+class AdaptedOpInfo(OpInfo):
     """It could not declare what it writes to, and its reference may not take every sample."""
 
 
-def as_ours(op: Any) -> OpInfo:
+def as_opinfo(op: Any) -> OpInfo:
     """Return an ``OpInfo`` of ours as it is, and the equivalent of one of torch's."""
     if isinstance(op, OpInfo):
         return op
@@ -74,7 +74,7 @@ def as_ours(op: Any) -> OpInfo:
     return ours
 
 
-def _adopt(op: Any) -> Adopted:
+def _adopt(op: Any) -> AdaptedOpInfo:
     names = [field.name for field in dataclasses.fields(OpInfo)]
     fields = {
         name: getattr(op, name)
@@ -92,10 +92,10 @@ def _adopt(op: Any) -> Adopted:
     }
     if getattr(fields["gradcheck_wrapper"], "__qualname__", "") == "OpInfo.<lambda>":
         del fields["gradcheck_wrapper"]  # The default, which only calls the operator.
-    return Adopted(**fields)
+    return AdaptedOpInfo(**fields)
 
 
-class CounterpartRules(Mark):
+class InheritedTorchDecorators(Mark):
     """The skips and tolerances that one of torch's operators has for the like test of torch's."""
 
     def decorators(self, context: MarkContext) -> Iterable[Decorator]:
@@ -104,7 +104,7 @@ class CounterpartRules(Mark):
             return
         class_name, test_name, *facts = facts_of(context)
         applied = set(map(id, op.get_decorators(class_name, test_name, *facts)))
-        for name in COUNTERPARTS.get(test_name, ()):
+        for name in TORCH_TESTS.get(test_name, ()):
             for decorator in op.get_decorators(*name.split("."), *facts):
                 if decorator is unittest.expectedFailure:  # Our check may not meet that failure.
                     yield unittest.skip(f"torch expects {name} to fail for {op.full_name}")
@@ -112,7 +112,9 @@ class CounterpartRules(Mark):
                     yield translate_decorator(decorator)
 
 
-def _converting(op: Any, maker: Maker, _: OpInfo, /, *args: Any, **kwargs: Any) -> Iterator[Any]:
+def _converting(
+    op: Any, maker: SampleGenerator, _: OpInfo, /, *args: Any, **kwargs: Any
+) -> Iterator[Any]:
     for item in maker(op, *args, **kwargs):
         if hasattr(item, "error_type"):
             sample = _as_sample(item.sample_input)

@@ -4,20 +4,23 @@ The names and defaults are those of torch's framework. devtest keeps them all fo
 whether or not it acts on them itself.
 """
 
+import dataclasses
+import functools
 import operator
 from collections.abc import Callable, Iterable
 from dataclasses import KW_ONLY, dataclass, field
 from types import NoneType
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
+from devtest.devices.registry import canonical_name
 from devtest.errors import UsageError, suggestion
-from devtest.opinfo.defects import Defect
+from devtest.opinfo.skips import Defect
 from devtest.tensors.dtype_sets import checked_dtypes, double_types
 
 Function = Callable[..., Any]
-Maker = Callable[..., Iterable[Any]]
+SampleGenerator = Callable[..., Iterable[Any]]
 """Called as ``maker(op_info, device, dtype, requires_grad, **kwargs)``; gives the samples."""
 Dtypes = Any
 """Given as any iterable of dtypes, and read back as a set."""
@@ -77,7 +80,7 @@ class AliasInfo:
 
 
 @dataclass(eq=False, repr=False)
-class Declaration:
+class OpInfoFields:
     """The fields of an ``OpInfo``."""
 
     name: str
@@ -110,15 +113,15 @@ class Declaration:
 
     domain: tuple[float | None, float | None] = (None, None)
     """The ``[low, high)`` within which the input is valid."""
-    sample_inputs_func: Maker | None = None
-    reference_inputs_func: Maker | None = None
-    error_inputs_func: Maker | None = None
-    sample_inputs_sparse_coo_func: Maker | None = None
-    sample_inputs_sparse_csr_func: Maker | None = None
-    sample_inputs_sparse_csc_func: Maker | None = None
-    sample_inputs_sparse_bsr_func: Maker | None = None
-    sample_inputs_sparse_bsc_func: Maker | None = None
-    error_inputs_sparse_func: Maker | None = None
+    sample_inputs_func: SampleGenerator | None = None
+    reference_inputs_func: SampleGenerator | None = None
+    error_inputs_func: SampleGenerator | None = None
+    sample_inputs_sparse_coo_func: SampleGenerator | None = None
+    sample_inputs_sparse_csr_func: SampleGenerator | None = None
+    sample_inputs_sparse_csc_func: SampleGenerator | None = None
+    sample_inputs_sparse_bsr_func: SampleGenerator | None = None
+    sample_inputs_sparse_bsc_func: SampleGenerator | None = None
+    error_inputs_sparse_func: SampleGenerator | None = None
 
     dtypes: Dtypes = None
     dtypes_verified_on: Iterable[str] | None = None
@@ -271,3 +274,40 @@ class Declaration:
         for layout, flag in SPARSE_FLAGS.items():
             if getattr(self, flag) is None:
                 setattr(self, flag, getattr(self, f"sample_inputs_{layout}_func") is not None)
+
+
+T = TypeVar("T", bound=type[OpInfoFields])
+
+OLDER_NAMES = {
+    "handles_complex_extremals": "handles_complex_extremal_values",
+    "promotes_integers_to_float": "promotes_int_to_float",
+    "supports_tensor_out": "supports_out",
+    "test_inplace_grad": "supports_inplace_autograd",
+}
+
+
+def translates_keywords(cls: T) -> T:
+    """Let a dataclass take the older names of its fields, and ``dtypesIfX`` for any device type."""
+    initialise = cls.__init__
+    fields = {field.name for field in dataclasses.fields(cls)}
+
+    @functools.wraps(initialise)
+    def __init__(self: OpInfoFields, *args: Any, **given: Any) -> None:
+        for keyword in [keyword for keyword in given if keyword not in fields]:
+            source = f"`{keyword}` of the operator {args[0] if args else given.get('name')!r}"
+            value = given.pop(keyword)
+            if OLDER_NAMES.get(keyword) in fields:
+                given[OLDER_NAMES[keyword]] = value
+            elif keyword.startswith(DTYPES_IF):
+                device_type = keyword.removeprefix(DTYPES_IF).lower()
+                canonical_name(device_type, source)  # Only a check: a vendor may register later.
+                given[DTYPES_IF] = {**given.get(DTYPES_IF, {}), device_type: value}
+            else:
+                raise UsageError(
+                    f"{source} is not a keyword of {cls.__name__}.{suggestion(keyword, fields)} "
+                    "For data of your own, add a field in a subclass."
+                )
+        initialise(self, *args, **given)
+
+    cls.__init__ = __init__  # type: ignore[method-assign]
+    return cls

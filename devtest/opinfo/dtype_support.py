@@ -2,21 +2,23 @@
 
 import functools
 import re
+import unittest
 import warnings
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import torch
 
+from devtest._base.events import UNSUPPORTED
 from devtest.core.samples import untracked_samples
 from devtest.devices.registry import canonical_name, device_types, type_of
-from devtest.opinfo.declaration import Function, Maker
+from devtest.opinfo.fields import Function, SampleGenerator
 from devtest.opinfo.info import OpInfo
-from devtest.opinfo.inputs import SampleInput
+from devtest.opinfo.sample_input import SampleInput
 from devtest.tensors import dtype_sets as sets
 from devtest.tensors.dtype_sets import DtypeSet
 
-CANDIDATES = sets.all_types_and_complex_and(torch.bool, torch.float16, torch.bfloat16)
+PROBED_DTYPES = sets.all_types_and_complex_and(torch.bool, torch.float16, torch.bfloat16)
 _NO_KERNEL = re.compile(
     r"not (yet |currently )?(implemented|supported)|(not|n't) (yet |currently )?support"
     r"|unsupported|could not run|only (supports|implemented for)",
@@ -51,7 +53,9 @@ class DispatchHint(NamedTuple):
     dispatch_fn_str: str
 
 
-def get_supported_dtypes(op: Function, sample_inputs_fn: Maker, device_type: str) -> DtypeSet:
+def get_supported_dtypes(
+    op: Function, sample_inputs_fn: SampleGenerator, device_type: str
+) -> DtypeSet:
     """Return the dtypes in which there are samples and ``op`` runs on every one.
 
     It tries ``all_types_and_complex_and(bool, float16, bfloat16)``. It warns of each dtype that it
@@ -65,7 +69,7 @@ def get_supported_dtypes(op: Function, sample_inputs_fn: Maker, device_type: str
         return DtypeSet()
     info = op if isinstance(op, OpInfo) else getattr(sample_inputs_fn, "owner", op)
     supported = []
-    for dtype in CANDIDATES:
+    for dtype in PROBED_DTYPES:
         try:
             with untracked_samples():
                 samples = list(sample_inputs_fn(info, device_type, dtype, False))
@@ -79,8 +83,8 @@ def get_supported_dtypes(op: Function, sample_inputs_fn: Maker, device_type: str
     return DtypeSet(supported)
 
 
-def says_unsupported(error: BaseException) -> bool:
-    """Say whether an error only means that there is no kernel for what was asked."""
+def is_missing_kernel_error(error: BaseException) -> bool:
+    """Return whether an error only says that there is no kernel for what was asked."""
     if isinstance(error, NotImplementedError):
         return True
     is_internal = re.search("INTERNAL ASSERT|CUDA error|HIP error", str(error))
@@ -88,19 +92,63 @@ def says_unsupported(error: BaseException) -> bool:
     return is_refusal and bool(_NO_KERNEL.search(str(error).partition("\n")[0]))
 
 
+class KernelProbe:
+    """Turns "no kernel" errors into a skip, for one test of one operator.
+
+    It does so only on a device whose dtypes the operator has not verified. Where they are
+    verified, a missing kernel is a failure.
+    """
+
+    def __init__(self, op: OpInfo, device: str) -> None:
+        self._op, self._device = op, device
+        self._is_verified = op.has_verified_dtypes(device)
+        self._reason: str | None = None
+
+    def explains(self, error: BaseException) -> bool:
+        """Return whether an error is put down to a missing kernel, and if so remember it."""
+        if self._is_verified or not is_missing_kernel_error(error):
+            return False
+        self._reason = self._reason or headline(error)
+        return True
+
+    def supports(self, sample: SampleInput) -> bool:
+        """Return False if the operator, run on a copy of the sample, says that it has no kernel."""
+        if self._is_verified:
+            return True
+        copy = sample.transform(lambda x: x.detach().clone() if torch.is_tensor(x) else x)
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                self._op(copy.input, *copy.args, **copy.kwargs)
+        except Exception as error:
+            return not self.explains(error)
+        return True
+
+    def supports_all_samples(self, dtype: torch.dtype) -> bool:
+        """Return whether ``supports`` holds for each of the operator's own samples."""
+        try:
+            with untracked_samples():
+                return all(map(self.supports, self._op.sample_inputs(self._device, dtype)))
+        except Exception as error:  # The device may have no such tensors at all.
+            return not self.explains(error)
+
+    def skip_if_missing(self) -> None:
+        """Skip the test if a kernel was found to be missing."""
+        if self._reason:
+            raise unittest.SkipTest(f"{UNSUPPORTED}{self._reason}") from None
+
+
 def lack_of_support(op: Function, sample: SampleInput) -> str | None:
-    """Return the words in which ``op`` says that it has no kernel for a sample, if it does."""
     own = sample.transform(lambda x: x.detach().clone() if torch.is_tensor(x) else x)
     try:
         with warnings.catch_warnings(action="ignore"):
             op(own.input, *own.args, **own.kwargs)
     except Exception as error:
-        return headline(error) if says_unsupported(error) else None
+        return headline(error) if is_missing_kernel_error(error) else None
     return None
 
 
 def headline(error: BaseException) -> str:
-    """Return the first sentence of an error. The dispatcher's goes on for a page."""
+    """Return the first sentence of an error. The dispatcher's errors are a page long."""
     return re.split(r"\n|(?<=\.) ", str(error).strip())[0] or type(error).__name__
 
 

@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 
-from devtest._base.events import UNSUPPORTED
 from devtest.core.generation.axes import Axis, NothingToRun, ParamSet, Template, require_device
 from devtest.core.generation.torch_decorators import translate_decorator
 from devtest.core.marks import (
@@ -21,10 +20,9 @@ from devtest.core.marks import (
     decorator_factory,
     marks_of,
 )
-from devtest.core.samples import untracked_samples
 from devtest.errors import UsageError
-from devtest.opinfo.probing import headline, lack_of_support, says_unsupported
-from devtest.opinfo.rules import OpRules, facts_of, warn_if_misdirected
+from devtest.opinfo.dtype_support import KernelProbe
+from devtest.opinfo.skips import OpRules, facts_of, warn_if_misdirected
 from devtest.tensors.dtype_sets import get_all_dtypes
 
 _MOST_NAMED = 10
@@ -75,10 +73,10 @@ def ops(
         )
     wanted = dtypes if isinstance(dtypes, OpDTypes) else _dtype_set(dtypes, "dtypes")
     allowed = None if allowed_dtypes is None else _dtype_set(allowed_dtypes, "allowed_dtypes")
-    return Operators(operators, wanted, allowed)
+    return OpsAxis(operators, wanted, allowed)
 
 
-def leading_dtype(op: Any, device: str) -> torch.dtype | None:
+def preferred_dtype(op: Any, device: str) -> torch.dtype | None:
     """Return the dtype that ``OpDTypes.any_one`` picks."""
     return next(iter(_dtypes_of(op, OpDTypes.any_one, device)), None)
 
@@ -88,7 +86,7 @@ def _always(op: Any, device_type: str, dtype: torch.dtype | None) -> bool:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Operators(Axis):
+class OpsAxis(Axis):
     operators: tuple[Any, ...]
     wanted: OpDTypes | frozenset[torch.dtype]
     allowed: frozenset[torch.dtype] | None
@@ -151,30 +149,24 @@ class _OwnRules(Mark):
         op, dtype, device = context.arguments["op"], context.arguments.get("dtype"), context[2]
         is_guess = device and not getattr(op, "has_verified_dtypes", bool)(device)
         if device and is_guess and dtype in op.supported_dtypes(device):
-            yield functools.partial(_probing, op, device, dtype)
+            yield functools.partial(_skip_if_no_kernel, op, device, dtype)
         yield from map(translate_decorator, op.get_decorators(*facts_of(context)))
 
 
 _OWN_RULES = _OwnRules()
 
 
-def _probing(op: Any, device: str, dtype: Any, function: Function) -> Function:
-    """Make a skip of a test that stops for want of a kernel, if the operator alone stops so too."""
-
-    def is_lacking() -> bool:
-        try:
-            with untracked_samples():
-                return any(lack_of_support(op, each) for each in op.sample_inputs(device, dtype))
-        except Exception as error:  # The device may have no such tensors at all.
-            return says_unsupported(error)
+def _skip_if_no_kernel(op: Any, device: str, dtype: Any, function: Function) -> Function:
+    """Skip a test that fails for a missing kernel, if the operator fails so on its own samples."""
 
     @functools.wraps(function)
     def test(*args: Any, **kwargs: Any) -> Any:
         try:
             return function(*args, **kwargs)
         except Exception as error:
-            if says_unsupported(error) and is_lacking():
-                raise unittest.SkipTest(f"{UNSUPPORTED}{headline(error)}") from None
+            probe = KernelProbe(op, device)
+            if probe.explains(error) and not probe.supports_all_samples(dtype):
+                probe.skip_if_missing()
             raise
 
     return test
