@@ -21,8 +21,7 @@ from devtest.opcheck.backward import cotangents_for
 from devtest.opcheck.excuses import Excuses
 from devtest.opcheck.oracle import refusals
 from devtest.opcheck.subject import as_array
-from devtest.opinfo.fields import Function
-from devtest.opinfo.info import OpInfo
+from devtest.opinfo.info import Function, OpInfo
 from devtest.opinfo.sample_input import SampleInput
 from devtest.tensors.tree import map_leaves
 from devtest.torch_names.randomness import freeze_rng_state

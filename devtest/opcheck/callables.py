@@ -7,8 +7,7 @@ import torch
 
 from devtest._base import introspection
 from devtest.core.global_state import set_rng_seed
-from devtest.opinfo.fields import Function
-from devtest.opinfo.info import OpInfo
+from devtest.opinfo.info import Function, OpInfo
 
 
 def parameters_of(function: Any) -> list[str]:

@@ -8,7 +8,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from devtest.opcheck.agreement import Agreement, copied, outcome_of, tensors_in
-from devtest.opinfo.fields import Function
+from devtest.opinfo.info import Function
 from devtest.opinfo.ops_decorator import preferred_dtype
 from devtest.opinfo.sample_input import SampleInput
 

@@ -12,8 +12,7 @@ from devtest.opcheck.agreement import Agreement, outcome_of, tensors_in
 from devtest.opcheck.call import Operand
 from devtest.opcheck.memory import Placed
 from devtest.opcheck.oracle import refusals
-from devtest.opinfo.fields import Function
-from devtest.opinfo.info import OpInfo
+from devtest.opinfo.info import Function, OpInfo
 from devtest.opinfo.sample_input import SampleInput
 from devtest.tensors.tree import is_iterable_of_tensors
 

@@ -10,8 +10,7 @@ from devtest.opdb.dims import require
 from devtest.opdb.shorthand import EVERY, FORWARD_AD, Make, defect, errors, samples
 from devtest.opdb.ufuncs import NO_GRADIENT, truncated
 from devtest.opinfo.elementwise import UnaryUfuncInfo
-from devtest.opinfo.fields import Function
-from devtest.opinfo.info import OpInfo
+from devtest.opinfo.info import Function, OpInfo
 from devtest.opinfo.sample_input import SampleInput
 from devtest.tensors.dtype_sets import complex_types
 

@@ -10,8 +10,7 @@ from devtest.opdb.dims import require
 from devtest.opdb.shorthand import EVERY, REAL, REAL_AND_BOOL, Make, errors, samples
 from devtest.opdb.ufuncs import INTEGERS, NO_GRADIENT, TENSORS_ONLY, as_floats, more_samples
 from devtest.opinfo.elementwise import BinaryUfuncInfo, UnaryUfuncInfo
-from devtest.opinfo.fields import Function
-from devtest.opinfo.info import OpInfo
+from devtest.opinfo.info import Function, OpInfo
 from devtest.opinfo.sample_input import SampleInput
 
 

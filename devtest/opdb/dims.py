@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from devtest.opinfo.fields import Function
+from devtest.opinfo.info import Function
 
 
 def require(condition: object, what: str = "valid arguments") -> None:

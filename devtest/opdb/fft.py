@@ -20,8 +20,7 @@ from devtest.opdb.shorthand import (
     samples,
     scipy_fft,
 )
-from devtest.opinfo.fields import Function
-from devtest.opinfo.info import OpInfo
+from devtest.opinfo.info import Function, OpInfo
 from devtest.opinfo.sample_input import SampleInput
 from devtest.tensors.dtype_sets import all_types_and, complex_types, floating_and_complex_types
 

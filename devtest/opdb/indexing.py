@@ -10,8 +10,7 @@ from torch.utils._pytree import tree_leaves
 
 from devtest.opdb.dims import require
 from devtest.opdb.shorthand import EVERY, FORWARD_AD, Make, defect, errors, samples
-from devtest.opinfo.fields import Function, SampleGenerator
-from devtest.opinfo.info import OpInfo
+from devtest.opinfo.info import Function, OpInfo, SampleGenerator
 from devtest.opinfo.sample_input import SampleInput
 from devtest.opinfo.skips import Defect
 from devtest.tensors.dtype_sets import integral_types

@@ -17,7 +17,7 @@ from devtest.opdb.ufuncs import (
     reflected_method,
 )
 from devtest.opinfo.elementwise import BinaryUfuncInfo, UnaryUfuncInfo
-from devtest.opinfo.fields import Function
+from devtest.opinfo.info import Function
 
 _COUNTS = {"low": 0, "high": 8}
 

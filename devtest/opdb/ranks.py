@@ -23,8 +23,7 @@ from devtest.opdb.shorthand import (
     errors,
     samples,
 )
-from devtest.opinfo.fields import Function, SampleGenerator
-from devtest.opinfo.info import OpInfo
+from devtest.opinfo.info import Function, OpInfo, SampleGenerator
 from devtest.opinfo.sample_input import SampleInput
 from devtest.tensors.dtype_sets import floating_types
 

@@ -32,8 +32,7 @@ from devtest.opdb.shorthand import (
     samples,
     scipy_special,
 )
-from devtest.opinfo.fields import Function
-from devtest.opinfo.info import OpInfo
+from devtest.opinfo.info import Function, OpInfo
 from devtest.opinfo.sample_input import SampleInput
 from devtest.opinfo.skips import DecorateInfo
 

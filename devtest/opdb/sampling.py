@@ -9,8 +9,7 @@ from typing import Any
 import torch
 
 from devtest.compare.tolerance import is_inexact
-from devtest.opinfo.fields import SampleGenerator
-from devtest.opinfo.info import OpInfo
+from devtest.opinfo.info import OpInfo, SampleGenerator
 from devtest.opinfo.sample_input import ErrorInput, SampleInput
 from devtest.tensors.creation import Device, make_tensor
 

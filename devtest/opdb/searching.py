@@ -10,8 +10,7 @@ from devtest.opdb.dims import require
 from devtest.opdb.reducing import with_some
 from devtest.opdb.selecting import exactly
 from devtest.opdb.shorthand import EVERY, FLOATS, REAL, Make, defect, errors, samples
-from devtest.opinfo.fields import Function
-from devtest.opinfo.info import OpInfo
+from devtest.opinfo.info import Function, OpInfo
 from devtest.opinfo.sample_input import SampleInput
 from devtest.tensors.dtype_sets import floating_types, integral_types
 

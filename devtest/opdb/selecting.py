@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from torch.utils._pytree import tree_leaves
 
-from devtest.opinfo.fields import Function
+from devtest.opinfo.info import Function
 
 
 def exactly(ref: Function) -> Function:

@@ -10,8 +10,7 @@ from devtest.opdb.dims import as_rows, from_rows, require
 from devtest.opdb.reducing import reduction_errors
 from devtest.opdb.selecting import assert_picks, exactly, has_ties
 from devtest.opdb.shorthand import FORWARD_AD, REAL, REAL_AND_BOOL, Make, defect, errors, samples
-from devtest.opinfo.fields import Function
-from devtest.opinfo.info import OpInfo
+from devtest.opinfo.info import Function, OpInfo
 from devtest.opinfo.sample_input import SampleInput
 
 

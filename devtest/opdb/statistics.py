@@ -25,8 +25,7 @@ from devtest.opdb.shorthand import (
     errors,
     samples,
 )
-from devtest.opinfo.fields import Function
-from devtest.opinfo.info import OpInfo
+from devtest.opinfo.info import Function, OpInfo
 from devtest.opinfo.sample_input import SampleInput
 
 

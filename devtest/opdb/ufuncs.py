@@ -15,8 +15,7 @@ from devtest.opinfo.elementwise import (
     sample_inputs_elementwise_binary,
     sample_inputs_elementwise_unary,
 )
-from devtest.opinfo.fields import Function, SampleGenerator
-from devtest.opinfo.info import OpInfo
+from devtest.opinfo.info import Function, OpInfo, SampleGenerator
 from devtest.opinfo.sample_input import SampleInput
 from devtest.tensors.dtype_sets import integral_types, integral_types_and
 

@@ -27,7 +27,7 @@ from devtest.opdb.ufuncs import (
     somewhere,
 )
 from devtest.opinfo.elementwise import UnaryUfuncInfo
-from devtest.opinfo.fields import Function
+from devtest.opinfo.info import Function
 from devtest.opinfo.sample_input import SampleInput
 from devtest.tensors.dtype_sets import complex_types
 

@@ -12,8 +12,7 @@ import torch
 from devtest._base.events import UNSUPPORTED
 from devtest.core.samples import untracked_samples
 from devtest.devices.registry import canonical_name, device_types, type_of
-from devtest.opinfo.fields import Function, SampleGenerator
-from devtest.opinfo.info import OpInfo
+from devtest.opinfo.info import Function, OpInfo, SampleGenerator
 from devtest.opinfo.sample_input import SampleInput
 from devtest.tensors import dtype_sets as sets
 from devtest.tensors.dtype_sets import DtypeSet

@@ -10,8 +10,7 @@ import torch
 
 from devtest.compare.tolerance import is_inexact
 from devtest.errors import UsageError
-from devtest.opinfo.fields import Dtypes, Function, SampleGenerator, translates_keywords
-from devtest.opinfo.info import OpInfo
+from devtest.opinfo.info import Dtypes, Function, OpInfo, SampleGenerator, translates_keywords
 from devtest.opinfo.sample_input import ErrorInput, SampleInput
 from devtest.tensors.creation import Device, make_tensor
 from devtest.tensors.dtype_sets import floating_types

@@ -7,8 +7,7 @@ from typing import Any
 import torch
 
 from devtest.errors import UsageError
-from devtest.opinfo.fields import Function, SampleGenerator, translates_keywords
-from devtest.opinfo.info import OpInfo
+from devtest.opinfo.info import Function, OpInfo, SampleGenerator, translates_keywords
 from devtest.opinfo.sample_input import SampleInput
 from devtest.tensors.creation import Device, make_tensor
 

@@ -11,8 +11,7 @@ import torch
 
 from devtest.core.generation.torch_decorators import translate_decorator
 from devtest.core.marks import Decorator, Mark, MarkContext
-from devtest.opinfo.fields import DTYPES_IF, Function, SampleGenerator
-from devtest.opinfo.info import OpInfo
+from devtest.opinfo.info import DTYPES_IF, Function, OpInfo, SampleGenerator
 from devtest.opinfo.sample_input import ErrorInput, SampleInput
 from devtest.opinfo.skips import facts_of
 

@@ -9,8 +9,7 @@ import torch
 from devtest.opdb.creation.factories import factory, imitation, is_affordable
 from devtest.opdb.shorthand import Make, errors, samples
 from devtest.opdb.ufuncs import coefficient
-from devtest.opinfo.fields import Function, SampleGenerator
-from devtest.opinfo.info import OpInfo
+from devtest.opinfo.info import Function, OpInfo, SampleGenerator
 from devtest.opinfo.sample_input import SampleInput
 
 _SIZES = ((3, 5), (19,), (), (2, 0, 3))

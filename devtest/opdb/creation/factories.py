@@ -6,8 +6,7 @@ from typing import Any
 import torch
 
 from devtest.opdb.shorthand import EVERY
-from devtest.opinfo.fields import Function, SampleGenerator
-from devtest.opinfo.info import OpInfo
+from devtest.opinfo.info import Function, OpInfo, SampleGenerator
 
 _MOST_ELEMENTS = 2**21
 

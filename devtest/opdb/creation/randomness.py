@@ -22,8 +22,7 @@ from devtest.opdb.creation.distributions import (
 )
 from devtest.opdb.creation.factories import factory, imitation, is_affordable
 from devtest.opdb.shorthand import FLOATS, INEXACT, REAL, Make, errors, samples
-from devtest.opinfo.fields import Function, SampleGenerator
-from devtest.opinfo.info import OpInfo
+from devtest.opinfo.info import Function, OpInfo, SampleGenerator
 from devtest.opinfo.sample_input import SampleInput
 
 _MANY = (61, 67)

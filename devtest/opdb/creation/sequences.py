@@ -11,8 +11,7 @@ from devtest.opdb.creation.factories import factory, is_affordable
 from devtest.opdb.dims import require
 from devtest.opdb.shorthand import NUMBERS, REAL, Make, errors, samples
 from devtest.opdb.ufuncs import truncated
-from devtest.opinfo.fields import Function
-from devtest.opinfo.info import OpInfo
+from devtest.opinfo.info import Function, OpInfo
 from devtest.opinfo.sample_input import SampleInput
 
 

@@ -9,8 +9,7 @@ import torch
 from devtest.opcheck.oracle.properties import assert_near
 from devtest.opdb.dims import require
 from devtest.opdb.shorthand import FORWARD_AD, Make, errors, samples
-from devtest.opinfo.fields import Function, SampleGenerator
-from devtest.opinfo.info import OpInfo
+from devtest.opinfo.info import Function, OpInfo, SampleGenerator
 from devtest.tensors.conversion import to_numpy
 from devtest.tensors.dtype_sets import floating_and_complex_types
 

@@ -16,8 +16,7 @@ from devtest.opdb.linalg.matrices import (
 )
 from devtest.opdb.reducing import reduction, reduction_samples
 from devtest.opdb.shorthand import FORWARD_AD, INEXACT, Make, defect, errors, samples
-from devtest.opinfo.fields import Function, SampleGenerator
-from devtest.opinfo.info import OpInfo
+from devtest.opinfo.info import Function, OpInfo, SampleGenerator
 from devtest.tensors.dtype_sets import floating_and_complex_types
 
 

@@ -22,7 +22,7 @@ from devtest.opdb.linalg.matrices import (
     widened,
 )
 from devtest.opdb.shorthand import Make, defect, errors, samples
-from devtest.opinfo.fields import SampleGenerator
+from devtest.opinfo.info import SampleGenerator
 from devtest.opinfo.sample_input import SampleInput
 
 

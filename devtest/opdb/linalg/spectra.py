@@ -24,8 +24,7 @@ from devtest.opdb.linalg.matrices import (
     widened,
 )
 from devtest.opdb.shorthand import Make, defect, samples
-from devtest.opinfo.fields import Function, SampleGenerator
-from devtest.opinfo.info import OpInfo
+from devtest.opinfo.info import Function, OpInfo, SampleGenerator
 from devtest.opinfo.sample_input import SampleInput
 
 

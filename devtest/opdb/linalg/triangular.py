@@ -30,7 +30,7 @@ from devtest.opdb.linalg.matrices import (
 )
 from devtest.opdb.linalg.solving import CONJUGATES_OUT, solve_matrices
 from devtest.opdb.shorthand import EVERY, Make, errors, samples, scipy_linalg
-from devtest.opinfo.fields import SampleGenerator
+from devtest.opinfo.info import SampleGenerator
 from devtest.opinfo.sample_input import SampleInput
 
 

@@ -24,7 +24,7 @@ from devtest.opdb.shorthand import (
     scipy_special,
 )
 from devtest.opinfo.elementwise import UnaryUfuncInfo
-from devtest.opinfo.fields import Function
+from devtest.opinfo.info import Function
 from devtest.opinfo.sample_input import SampleInput
 
 _SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805

@@ -3,8 +3,7 @@
 from typing import Any
 
 from devtest.opdb.shorthand import FLOATS, FORWARD_AD
-from devtest.opinfo.fields import Function, SampleGenerator
-from devtest.opinfo.info import OpInfo
+from devtest.opinfo.info import Function, OpInfo, SampleGenerator
 
 USUAL: dict[str, Any] = {"dtypes": FLOATS, "supports_out": False, **FORWARD_AD}
 BACKWARD_ONLY: dict[str, Any] = dict.fromkeys(FORWARD_AD, False)

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from devtest.opdb.shorthand import defect
-from devtest.opinfo.fields import Function
+from devtest.opinfo.info import Function
 from devtest.opinfo.skips import Defect
 
 

@@ -13,7 +13,7 @@ from devtest.opdb.dims import require
 from devtest.opdb.nn.entry import functional, layer
 from devtest.opdb.nn.half_precision import loses_its_epsilon, overflows
 from devtest.opdb.shorthand import FLOATS, INEXACT, Make, defect, errors, samples
-from devtest.opinfo.fields import SampleGenerator
+from devtest.opinfo.info import SampleGenerator
 from devtest.opinfo.sample_input import SampleInput
 
 

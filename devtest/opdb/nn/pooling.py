@@ -13,8 +13,7 @@ from devtest.opdb.nn.entry import functional
 from devtest.opdb.nn.half_precision import overflows
 from devtest.opdb.nn.windows import Window, padded, per_dim, positions
 from devtest.opdb.shorthand import FLOATS, REAL, Make, defect, errors, samples
-from devtest.opinfo.fields import Function
-from devtest.opinfo.info import OpInfo
+from devtest.opinfo.info import Function, OpInfo
 from devtest.opinfo.sample_input import SampleInput
 
 

@@ -10,8 +10,7 @@ import torch
 from devtest.opdb.dims import require
 from devtest.opdb.shape.moving import Calls, mover, refusals
 from devtest.opdb.shorthand import Make, errors, samples, scipy_linalg
-from devtest.opinfo.fields import Function, SampleGenerator
-from devtest.opinfo.info import OpInfo
+from devtest.opinfo.info import Function, OpInfo, SampleGenerator
 from devtest.opinfo.sample_input import SampleInput
 
 Shapes = Sequence[tuple[int, ...]]

@@ -6,8 +6,7 @@ from typing import Any
 import torch
 
 from devtest.opdb.shorthand import EVERY, FORWARD_AD, Make, errors, samples
-from devtest.opinfo.fields import Function, SampleGenerator
-from devtest.opinfo.info import OpInfo
+from devtest.opinfo.info import Function, OpInfo, SampleGenerator
 
 Calls = Sequence[tuple[Any, ...]]
 """For each sample, the shape of its one tensor and then its other arguments."""

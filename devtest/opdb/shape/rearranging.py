@@ -10,8 +10,7 @@ from devtest.opdb.creation.factories import is_affordable
 from devtest.opdb.dims import require
 from devtest.opdb.shape.moving import mover, refusals
 from devtest.opdb.shorthand import Make, samples
-from devtest.opinfo.fields import Function
-from devtest.opinfo.info import OpInfo
+from devtest.opinfo.info import Function, OpInfo
 
 
 def _roll(x: Any, shifts: Any, dims: Any = None) -> Any:

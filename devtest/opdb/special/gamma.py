@@ -15,7 +15,7 @@ from devtest.opinfo.elementwise import (
     UnaryUfuncInfo,
     sample_inputs_elementwise_binary,
 )
-from devtest.opinfo.fields import Function
+from devtest.opinfo.info import Function
 from devtest.opinfo.sample_input import SampleInput
 from devtest.opinfo.skips import Defect
 

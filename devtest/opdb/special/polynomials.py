@@ -9,7 +9,7 @@ from devtest.opdb.shorthand import defect, scipy_special as sp
 from devtest.opdb.special.common import WIDE
 from devtest.opdb.ufuncs import NO_GRADIENT, float_binary, somewhere, valid_reference_inputs
 from devtest.opinfo.elementwise import BinaryUfuncInfo
-from devtest.opinfo.fields import Function
+from devtest.opinfo.info import Function
 from devtest.opinfo.skips import Defect
 
 _NAN_GIVES_GARBAGE = defect(
