@@ -33,13 +33,13 @@ def __getattr__(name: str) -> object:
 
 # A test file that fails on import never reaches run_tests, and must leave no old green report.
 if any(word.partition("=")[0] in ("--junit", "--events", "--html") for word in sys.argv[1:]):
-    from devtest.runner.worker import early_exit
+    from devtest.runner.script import early_hooks
 
-    early_exit.watch()
+    early_hooks.watch()
 
 # A device that was asked for must be on before the script's own code runs.
 _asked = settings.split_names(",".join(sys.argv[1:]).replace("=", ",").casefold())
 if settings.SIM in _asked + settings.devices_in_environment():
-    from devtest.runner.worker import early_start
+    from devtest.runner.script import early_hooks
 
-    early_start.start_sim_if_first()
+    early_hooks.start_sim_if_first()

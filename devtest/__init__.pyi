@@ -3,6 +3,7 @@ from ._base.settings import (
     PYTORCH_TESTING_DEVICE_ONLY_FOR_KEY as PYTORCH_TESTING_DEVICE_ONLY_FOR_KEY,
     SEED as SEED,
 )
+from .cli.script import run_tests as run_tests
 from .compare.close import assert_close as assert_close
 from .core.equality import (
     precisionOverride as precisionOverride,
@@ -181,7 +182,7 @@ from .opinfo.skips import (
     skipOps as skipOps,
     xfail as xfail,
 )
-from .runner.supervisor.suites.registration import (
+from .runner.suites import (
     register_amd_ci as register_amd_ci,
     register_cpu_ci as register_cpu_ci,
     register_cuda_ci as register_cuda_ci,
@@ -190,7 +191,6 @@ from .runner.supervisor.suites.registration import (
     register_npu_ci as register_npu_ci,
     register_xpu_ci as register_xpu_ci,
 )
-from .runner.worker.main import run_tests as run_tests
 from .sim.activation import enable_sim as enable_sim
 from .tensors.conversion import (
     bytes_to_scalar as bytes_to_scalar,

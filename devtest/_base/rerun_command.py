@@ -6,13 +6,13 @@ import sys
 from collections.abc import Sequence
 
 from devtest._base import settings
-from devtest._base.settings import RunOptions
+from devtest._base.settings import RunConfig
 
 _PLAIN_WORD = r"(?a)-+[a-z]+|[\w./\\][\w./\\:-]*"
 """Neither shell of Windows changes such a word."""
 
 
-def rerun(options: RunOptions, name: str, sample: int | None = None, device: str = "") -> str:
+def rerun(options: RunConfig, name: str, sample: int | None = None, device: str = "") -> str:
     """Return the command for a test of a run that devtest drives."""
     *words, prefix = options.command
     words.append(prefix + name)
@@ -22,13 +22,13 @@ def rerun(options: RunOptions, name: str, sample: int | None = None, device: str
 
 
 def rerun_by(
-    words: Sequence[str], options: RunOptions, sample: int | None = None, device: str = ""
+    words: Sequence[str], options: RunConfig, sample: int | None = None, device: str = ""
 ) -> str:
     """Return the command of another runner, which needs the options as variables."""
     return _line({key: value for _, key, value in _choices(options, sample, device)}, words)
 
 
-def _choices(options: RunOptions, sample: int | None, device: str) -> list[tuple[str, str, str]]:
+def _choices(options: RunConfig, sample: int | None, device: str) -> list[tuple[str, str, str]]:
     """Return the flag, the variable and the value of each option that the test depends on."""
     only_for = settings.PYTORCH_TESTING_DEVICE_ONLY_FOR_KEY
     # A test without a device type may use sim as well.

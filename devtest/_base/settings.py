@@ -89,7 +89,7 @@ def parse_number(value: str, source: str) -> int:
     return int(value)
 
 
-class RunOptions(NamedTuple):
+class RunConfig(NamedTuple):
     """The settings that a flag of ``run_tests`` can override."""
 
     seed: int = SEED
@@ -104,15 +104,15 @@ class RunOptions(NamedTuple):
     """The seconds after which a supervisor kills the worker in which a test is still running."""
 
 
-_in_use: RunOptions | None = None
+_in_use: RunConfig | None = None
 
 
-def run_options() -> RunOptions:
+def run_config() -> RunConfig:
     """Return the options of the run in progress, or else those of the environment."""
     if _in_use is not None:
         return _in_use
     seed, sample = text(SEED_KEY), text(SAMPLE_KEY)
-    return RunOptions(
+    return RunConfig(
         seed=parse_number(seed, SEED_KEY) if seed else SEED,
         sample=parse_number(sample, SAMPLE_KEY) if sample else None,
         expectations=text(EXPECTATIONS_KEY) or None,
@@ -120,7 +120,7 @@ def run_options() -> RunOptions:
 
 
 @contextlib.contextmanager
-def using(options: RunOptions) -> Iterator[None]:
+def using(options: RunConfig) -> Iterator[None]:
     """Make ``options`` those of the run in progress."""
     global _in_use
     previous, _in_use = _in_use, options

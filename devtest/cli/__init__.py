@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from devtest.runner import options
+from devtest.cli import options
 
 COMMANDS = {
     "run": "run tests on supervised workers",

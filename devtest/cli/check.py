@@ -3,10 +3,10 @@
 import argparse
 import sys
 
+from devtest.cli import options
 from devtest.errors import UsageError
 from devtest.report.matrix import Matrix
-from devtest.runner import options
-from devtest.runner.protocol import Source
+from devtest.runner.protocol import TestFile
 from devtest.runner.supervisor.run import run as run_sources
 
 _DATABASE = "devtest:op_db"
@@ -32,7 +32,7 @@ def run(arguments: argparse.Namespace) -> int:
         )
     [target] = named or [_DATABASE]
     command = ("devtest", "check", *named, "")
-    source = Source(target, tuple(names), "devtest.opdb.loading:load_suite", (), command)
+    source = TestFile(target, tuple(names), "devtest.runner.worker.loading:load_suite", (), command)
     matrix = Matrix()
     status = run_sources([source], arguments, [matrix])
     sys.stdout.writelines(f"{line}\n" for line in matrix.lines())

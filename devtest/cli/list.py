@@ -4,12 +4,12 @@ import argparse
 import sys
 
 from devtest._base.events import Event, TestDescription, TestFinished, to_json
+from devtest.cli import options
 from devtest.report.console import Display
 from devtest.report.listing import format_listing
 from devtest.report.reports import Outputs
-from devtest.runner import options
 from devtest.runner.supervisor.discovery import discover
-from devtest.runner.supervisor.run import Runner
+from devtest.runner.supervisor.run import Supervisor
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
@@ -30,7 +30,7 @@ def run(arguments: argparse.Namespace) -> int:
             tests.append(TestDescription(file, name, name, file, {}, event.outcome, event.reason))
 
     sources = discover(arguments.paths)
-    with Runner(sources, arguments) as runner:
+    with Supervisor(sources, arguments) as runner:
         runner.request = runner.request._replace(only_describes=True)
         status = runner.run(sources, Outputs(Display(0, buffer=True, sums_up=False)), [keep])
     order = {source.file: number for number, source in enumerate(sources)}

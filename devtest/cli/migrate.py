@@ -9,8 +9,8 @@ from collections.abc import Iterator
 
 from devtest._base.events import EXIT_FAILED
 from devtest._base.fileio import WriteError, write_atomically
+from devtest._base.paths import display_path
 from devtest.migrate.plan import Change, plan
-from devtest.runner.supervisor.discovery import shown
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
@@ -39,7 +39,7 @@ def run(arguments: argparse.Namespace) -> int:
     sys.stdout.buffer.writelines(os.fsencode(f"{line}\n") for line in lines)
     sys.stdout.flush()
     for path, reason in errors.items():
-        print(f"{shown(str(path))}: not migrated: {reason}", file=sys.stderr)
+        print(f"{display_path(str(path))}: not migrated: {reason}", file=sys.stderr)
     return EXIT_FAILED if errors else 0
 
 

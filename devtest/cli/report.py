@@ -7,11 +7,11 @@ from pathlib import Path
 
 from devtest._base import settings
 from devtest._base.events import RunStarted
+from devtest.cli import options
 from devtest.report.files import MERGED_EVENTS, TIMINGS, check_files
 from devtest.report.merging import Merger
 from devtest.report.reports import Reports
 from devtest.report.stream import read_events
-from devtest.runner import options
 
 
 def declare(parser: argparse.ArgumentParser) -> None:

@@ -2,7 +2,7 @@
 
 import argparse
 
-from devtest.runner import options
+from devtest.cli import options
 from devtest.runner.supervisor.discovery import discover
 from devtest.runner.supervisor.run import run as run_sources
 

@@ -5,12 +5,13 @@ import contextlib
 import sys
 
 from devtest._base import events
+from devtest._base.paths import display_path
+from devtest.cli import options
 from devtest.errors import UsageError
 from devtest.report.stale import invalidate_reports
-from devtest.runner import options
-from devtest.runner.supervisor.discovery import discover, shown
-from devtest.runner.supervisor.run import Runner
-from devtest.runner.supervisor.watcher import Watcher
+from devtest.runner.supervisor.discovery import discover
+from devtest.runner.supervisor.run import Supervisor
+from devtest.runner.supervisor.watcher import FileWatcher
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
@@ -28,8 +29,8 @@ def run(arguments: argparse.Namespace) -> int:
             sources = discover(arguments.paths)
         return [source.file for source in sources]
 
-    watcher = Watcher(find_tests)
-    with Runner(sources, arguments, repeats=True) as runner:
+    watcher = FileWatcher(find_tests)
+    with Supervisor(sources, arguments, repeats=True) as runner:
         status = runner.run(sources, outputs, watcher=watcher)
         while not runner.interrupts.count:
             watcher.accept_data()  # First, so that no save after the next line is missed.
@@ -37,7 +38,11 @@ def run(arguments: argparse.Namespace) -> int:
             changed = watcher.wait(gives_up=lambda: runner.interrupts.count)
             if runner.interrupts.count:
                 break
-            print(f"\nChanged: {', '.join(map(shown, changed[:5]))}", file=sys.stderr, flush=True)
+            print(
+                f"\nChanged: {', '.join(map(display_path, changed[:5]))}",
+                file=sys.stderr,
+                flush=True,
+            )
             invalidate_reports(arguments.command_line, arguments.report_kinds)
             try:
                 status = runner.run(sources, outputs, watcher=watcher)

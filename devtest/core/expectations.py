@@ -44,7 +44,7 @@ def expectations_for(test: unittest.TestCase, result: Any = None) -> list[Entry]
     device = device or device_type_of(test, variant.arguments if variant else {})
     if not (device and (tables := tables_for(device))):
         return []
-    cls, options = type(test), settings.run_options()
+    cls, options = type(test), settings.run_config()
     classes, tests = {cls.__name__}, {test._testMethodName}
     ops, dtypes = frozenset[str](), frozenset[str]()
     if variant:

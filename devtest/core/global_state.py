@@ -129,7 +129,7 @@ def _set_determinism(deterministic: bool, warn_only: bool, fill: bool) -> None:
 def set_rng_seed(seed: int | None = None) -> None:
     """Seed torch, NumPy and ``random``, by default with the seed of the run."""
     if seed is None:
-        seed = settings.run_options().seed
+        seed = settings.run_config().seed
     # torch.manual_seed formats a stack trace for each back end that is absent, and takes 100 us.
     torch.default_generator.manual_seed(seed)
     for device_type in active_types():

@@ -197,7 +197,7 @@ def _without_own_frames(trace: TracebackType | None) -> TracebackType | None:
 
 def rerun_command(test: unittest.TestCase, sample: int | None, under_pytest: bool) -> str | None:
     """Return a shell command in the manner of the present run, or None if the test has no file."""
-    cls, options = type(test), settings.run_options()
+    cls, options = type(test), settings.run_config()
     module = sys.modules.get(options.module if options.command else cls.__module__)
     file = getattr(module, "__file__", None)
     bound_as = [key for key, value in getattr(module, "__dict__", {}).items() if value is cls]

@@ -96,7 +96,7 @@ def track_samples(
     if log.making_sample:  # One operator builds its samples from another's, and needs them all.
         yield from make()
         return
-    options = settings.run_options()
+    options = settings.run_config()
     log.requests += 1
     samples = None
     for number in itertools.count():

@@ -10,7 +10,7 @@ from devtest.expectations.table import Table, table_at
 
 def tables_for(device: str) -> tuple[Table, ...]:
     supplied = getattr(type_named(device), "expectations", None)
-    named = settings.run_options().expectations
+    named = settings.run_config().expectations
     return _tables(device, supplied and os.fspath(supplied), named) if supplied or named else ()
 
 

@@ -146,7 +146,7 @@ class MultiProcessTestCase(TestCase):
             test_name=self._testMethodName,
             file_name=file_name,
             run_keywords={"fake_pg": True} if getattr(self, "fake_pg", False) else {},
-            options=settings.run_options(),
+            options=settings.run_config(),
             meeting=meeting,
             threads=meeting.threads_per_rank(),
             timeout=self._seconds_for_ranks(),
@@ -218,7 +218,7 @@ class MultiProcessTestCase(TestCase):
 
     def _time_limit(self) -> tuple[float, str]:
         """Return the seconds that the ranks have from now, and the name of that limit."""
-        own, run = self._seconds_for_ranks(), settings.run_options().timeout
+        own, run = self._seconds_for_ranks(), settings.run_config().timeout
         if run:
             # A supervisor would kill this process, and have only its stack to show.
             left = run - min(_SECONDS_TO_REPORT, run / 4) - max(0, time.monotonic() - self._started)

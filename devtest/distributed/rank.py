@@ -37,7 +37,7 @@ class Assignment:
     test_name: str
     file_name: str
     run_keywords: dict[str, Any]
-    options: settings.RunOptions
+    options: settings.RunConfig
     meeting: Meeting
     threads: int | None
     timeout: float

@@ -22,7 +22,7 @@ _ALWAYS = ("torch", "numpy.random", "devtest.distributed.case", "devtest.torch_n
 _IF_LOADED = (
     "devtest.distributed.presets",
     "devtest.distributed.continuous",
-    "devtest.runner.worker.main",
+    "devtest.cli.script",
     "devtest.core.instantiate",
     "devtest.core.generation.parameters",
     "pytest",

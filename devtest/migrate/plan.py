@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
+from devtest._base.paths import display_path, find_files
 from devtest.errors import UsageError
 from devtest.migrate import names
 from devtest.migrate.project import Project
@@ -14,7 +15,6 @@ from devtest.migrate.rewriting import Rewriter
 from devtest.migrate.rules import Held, settle
 from devtest.migrate.source import Source
 from devtest.migrate.usage import Usage
-from devtest.runner.supervisor.discovery import search, shown
 
 _PYTHON_FILE = re.compile(r"[^.].*\.py")
 _FRAMEWORK_FOLDER = f"/{names.FRAMEWORK.replace('.', '/')}/"
@@ -33,7 +33,7 @@ class Change:
 
     @property
     def name(self) -> str:
-        return shown(str(self.path))
+        return display_path(str(self.path))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,7 +70,7 @@ def _files_at(target: str) -> Iterator[Path]:
     if not os.path.exists(target):
         raise UsageError(f"There is no file or folder {target!r}.")
     if root.is_dir():
-        found = [Path(os.path.realpath(file)) for file in search(target, _PYTHON_FILE)]
+        found = [Path(os.path.realpath(file)) for file in find_files(target, _PYTHON_FILE)]
     elif target.endswith(".py"):
         found = [root]
     else:

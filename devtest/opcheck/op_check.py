@@ -84,7 +84,7 @@ def check_op(
         seconds=60.0 * max(depth, 1) if seconds is None else seconds,
         orders=set(range(1 if subject.verify or subject.wrapper else derivatives + 1)),
         slack=slack,
-        seed=settings.run_options().seed,
+        seed=settings.run_config().seed,
     )
     with untracked_samples():
         report = investigate(subject, samples, dtypes, str(device), scope)

@@ -78,12 +78,12 @@ class Portions:
     def _usable(self, samples: Iterator[SampleInput]) -> list[SampleInput]:
         if usable := list(self.excuses.supported(samples)):
             return usable
-        number = settings.run_options().sample
+        number = settings.run_config().sample
         wanted = "samples" if number is None else f"sample {number}"
         raise SkipTest(f"{self.op.full_name} has no {wanted}")
 
     def _search(self, samples: Sequence[SampleInput], **changes: Any) -> Report:
-        options, unit = settings.run_options(), relative_tolerance(self.dtype, 1)
+        options, unit = settings.run_config(), relative_tolerance(self.dtype, 1)
         usual = Scope(
             depth=self.depth,
             seconds=math.inf,

@@ -24,7 +24,7 @@ from devtest.pytest_plugin.running import Running
 from devtest.pytest_plugin.turns import Turns
 from devtest.pytest_plugin.verdicts import Verdicts, unread_marks
 from devtest.pytest_plugin.worker_notes import notes_of
-from devtest.runner.worker.filters import Filter, parse_dtypes
+from devtest.runner.worker.filters import TestFilter, parse_dtypes
 
 
 class Collection:
@@ -35,7 +35,7 @@ class Collection:
         self._met_a_class = self._interleaved = False
         self._asked: dict[Path, list[Parts]] = {}
         with options.refusing():
-            self._filter = Filter(
+            self._filter = TestFilter(
                 dtypes=parse_dtypes(options.names(config, "dtype")),
                 ops=options.names(config, "op"),
                 needs_op=options.number(config, "sample") is not None,
@@ -86,7 +86,7 @@ class Collection:
     def _choose(self, items: list[pytest.Item], complete: bool) -> None:
         config = self._config
         options.check_short_flags(config)
-        on_devices = Filter(devices=parse_required(options.names(config, "device"), "--device"))
+        on_devices = TestFilter(devices=parse_required(options.names(config, "device"), "--device"))
         if complete:  # A file that could not be imported may be the one with the operator.
             self._filter.check_ops()
         if not config.getoption("keepduplicates"):  # Two names may stand for one test.

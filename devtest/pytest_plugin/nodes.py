@@ -17,13 +17,13 @@ from devtest.core.invoke import usage_error
 from devtest.core.marks import MARKS, Function, copy_function
 from devtest.pytest_plugin.arguments import Plan, Planner, passing
 from devtest.runner.worker.collection import device_type_for, names_of_tests, source_name
-from devtest.runner.worker.filters import Filter
+from devtest.runner.worker.filters import TestFilter
 
 
 class DevtestClass(UnitTestCase):
     """Builds a test's method only if the test is selected."""
 
-    def __init__(self, *, case: type, wanted: Filter, **keywords: Any) -> None:
+    def __init__(self, *, case: type, wanted: TestFilter, **keywords: Any) -> None:
         super().__init__(**keywords)
         self.case, self._wanted = case, wanted
         self.class_names = {self.name, own_members(case).get("template_name", self.name)}

@@ -144,7 +144,7 @@ def apply(config: "pytest.Config") -> None:
 
             given["expectations"] = table_at(path).path
         if given:
-            undo.enter_context(settings.using(settings.run_options()._replace(**given)))
+            undo.enter_context(settings.using(settings.run_config()._replace(**given)))
         if devices := names(config, "device"):
             _export_devices(config, devices)
 

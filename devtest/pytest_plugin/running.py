@@ -26,7 +26,7 @@ class Running:
         if isinstance(request.node, DevtestItem) and request.node is not self._seeded:
             self._seeded = request.node
             # With the test's own seed, a fixture's tensor would equal the test's first one.
-            set_rng_seed(settings.run_options().seed + 1)
+            set_rng_seed(settings.run_config().seed + 1)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(
@@ -43,7 +43,7 @@ class Running:
         return report
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
-        if settings.run_options().sample is None:
+        if settings.run_config().sample is None:
             return
         samples = dict(SampleLog.totals - self._samples_before)
         if (notes := notes_of(self._config)) is None:

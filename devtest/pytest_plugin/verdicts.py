@@ -19,7 +19,8 @@ from devtest.devices import selection
 from devtest.pytest_plugin import options
 from devtest.pytest_plugin.nodes import DevtestItem
 from devtest.pytest_plugin.worker_notes import Findings, judge_run, notes_of
-from devtest.runner.worker import exit_guard, main_block
+from devtest.runner import exit_guard
+from devtest.runner.worker import main_block
 
 __unittest = __tracebackhide__ = True
 
@@ -52,7 +53,7 @@ class Verdicts:
         source = SourceFile.of(module, caches_bytecode=True)
         if source and str(collector.path) not in self._files:
             self._files.add(str(collector.path))
-            main_block.make_tests(module, source)
+            main_block.run_main_block(module, source)
             account_for(module, source, runner="pytest")
         _run_module_cleanups(collector, cleanups_before)
 

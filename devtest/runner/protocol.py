@@ -1,6 +1,6 @@
 """What a supervisor and its workers tell each other.
 
-A worker gets one ``Order``, then asks over a pipe for batches of test names until it is sent None.
+A worker gets one ``WorkerSpec``, then asks for batches of test names until it is sent None.
 All that it has to say goes to its journal, a file: writing there never blocks, wakes nobody, and
 survives the writer.
 """
@@ -20,7 +20,7 @@ from devtest._base.events import (
     TestFinished,
     TestParams,
 )
-from devtest._base.settings import RunOptions
+from devtest._base.settings import RunConfig
 
 SLICE_SECONDS = 0.1
 """After this long a worker gives back the rest of its batch, which others may be idle for."""
@@ -28,7 +28,7 @@ SLICE_SECONDS = 0.1
 _LENGTH = struct.Struct("<I")
 
 
-class Source(NamedTuple):
+class TestFile(NamedTuple):
     """A file of tests."""
 
     file: str
@@ -59,7 +59,7 @@ class Request(NamedTuple):
     """How every test of a run is chosen and run."""
 
     selection: Selection
-    options: RunOptions
+    options: RunConfig
     failfast: bool = False
     show_locals: bool = False
     updates_expectations: bool = False
@@ -72,7 +72,7 @@ class Request(NamedTuple):
         return self.selection._replace(devices=()) == Selection() and self.options.sample is None
 
 
-class Lane(NamedTuple):
+class DeviceGroup(NamedTuple):
     """Device types that can share a process."""
 
     devices: tuple[str, ...]
@@ -84,10 +84,10 @@ class Lane(NamedTuple):
     """Its device types, if the run has another lane."""
 
 
-class Order(NamedTuple):
-    source: Source
+class WorkerSpec(NamedTuple):
+    source: TestFile
     request: Request
-    lane: Lane
+    lane: DeviceGroup
     environment: dict[str, str]
     jobs: int
     slot: int
@@ -108,7 +108,7 @@ class Phase(enum.StrEnum):
     EXITING = "exit"
 
 
-class Step(NamedTuple):
+class StepStarted(NamedTuple):
     """What the worker is about to do, and so what a death is blamed on."""
 
     phase: str
@@ -116,7 +116,7 @@ class Step(NamedTuple):
     facets: TestParams = TestParams()
 
 
-class Found(NamedTuple):
+class CollectionDone(NamedTuple):
     """The outcome of collection."""
 
     module: str
@@ -130,37 +130,37 @@ class Found(NamedTuple):
     """As ``Collected.numbering``."""
 
 
-class Declined(NamedTuple):
+class ModuleSkipped(NamedTuple):
     """The file raised ``SkipTest`` as it was imported."""
 
     reason: str
 
 
-class Redirected(NamedTuple):
+class NeedsPytest(NamedTuple):
     """The file needs another loader, in a fresh worker."""
 
     loader: str
 
 
-class Refused(NamedTuple):
+class OptionError(NamedTuple):
     """An option is bad, whatever the file."""
 
     complaint: str
 
 
-class Deferred(NamedTuple):
+class NeedsSerialRun(NamedTuple):
     """The test must run alone, and was not started."""
 
     name: str
 
 
-class Opened(NamedTuple):
+class FileOpened(NamedTuple):
     """A file of the user's that the tests depend on."""
 
     path: str
 
 
-class Farewell(NamedTuple):
+class WorkerFinished(NamedTuple):
     """The worker has done all that it does before it exits."""
 
     samples: dict[str, int]
@@ -171,8 +171,17 @@ class Farewell(NamedTuple):
     """The types in ``--device`` that its file has no test for, and that it did not use."""
 
 
-Message = Step | Found | Declined | Redirected | Refused | Deferred | Opened | Farewell
-Note = Message | TestFinished | SessionError | OutputCaptured | Notice | TestDescription
+Message = (
+    StepStarted
+    | CollectionDone
+    | ModuleSkipped
+    | NeedsPytest
+    | OptionError
+    | NeedsSerialRun
+    | FileOpened
+    | WorkerFinished
+)
+JournalEntry = Message | TestFinished | SessionError | OutputCaptured | Notice | TestDescription
 
 
 class WorkerFiles(NamedTuple):
@@ -196,7 +205,7 @@ class WorkerFiles(NamedTuple):
         return files
 
 
-def encode(note: Note) -> bytes:
+def encode(note: JournalEntry) -> bytes:
     data = dumps(note)
     return _LENGTH.pack(len(data)) + data
 
@@ -208,7 +217,7 @@ class JournalReader:
         self._stream = path.open("rb", buffering=0)
         self._rest = b""
 
-    def read(self) -> Iterator[Note]:
+    def read(self) -> Iterator[JournalEntry]:
         """Yield the new notes. One that is only partly written waits for the next call."""
         data, start = self._rest + self._stream.readall(), 0
         while (body := start + _LENGTH.size) <= len(data):

@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from devtest._base import rerun_command
-from devtest._base.settings import RunOptions
+from devtest._base.settings import RunConfig
 
 WORDS = [
     "a.py::T.test",
@@ -22,7 +22,7 @@ WORDS = [
     "a b\\",
     "-a.b",
 ]
-OPTIONS = RunOptions(seed=7)
+OPTIONS = RunConfig(seed=7)
 
 
 def line_on_windows(monkeypatch, words, **variables):

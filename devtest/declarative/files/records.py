@@ -11,10 +11,10 @@ from typing import Any
 import torch
 
 from devtest._base.parsing import NestingError, ParseError, excerpt, means_no, read_text
+from devtest._base.paths import display_path
 from devtest.declarative.files.document import TOO_DEEP, Document
 from devtest.declarative.files.formats import PARSERS
 from devtest.errors import UsageError, suggestion
-from devtest.runner.supervisor.discovery import shown
 
 _LONGEST_NAME = 1000
 
@@ -66,7 +66,9 @@ def records_in(path: Path) -> Sequence[Record]:
         return _remembered(path, (status.st_ino, status.st_size, status.st_mtime_ns)).records
     except OSError as error:
         hint = suggestion(path.name, (each.name for each in path.parent.glob("*")))
-        raise UsageError(f"Cannot read {shown(str(path))}: {error.strerror}.{hint}") from None
+        raise UsageError(
+            f"Cannot read {display_path(str(path))}: {error.strerror}.{hint}"
+        ) from None
 
 
 @functools.lru_cache(maxsize=8)
@@ -83,11 +85,11 @@ class CaseFile:
             self._rows = _rows(self._document.content)
             self._make_records()
         except ParseError as error:
-            raise error.in_file(shown(str(path))) from None
+            raise error.in_file(display_path(str(path))) from None
         _number_repeats(self.records)
 
     def place(self, line: int | None) -> str:
-        return shown(str(self.path)) + (f":{line}" if line else "")
+        return display_path(str(self.path)) + (f":{line}" if line else "")
 
     def line_of(self, number: int) -> int | None:
         return self._lines[number - 1] if len(self._lines) == len(self._rows) else None

@@ -9,18 +9,25 @@ from typing import Any
 
 from devtest._base import processes
 from devtest._base.events import FailureInfo, Outcome
-from devtest.runner.output import OutputCollector
-from devtest.runner.protocol import Farewell, JournalReader, Note, Order, Phase, Step
+from devtest.runner.capture import OutputCollector
+from devtest.runner.protocol import (
+    JournalEntry,
+    JournalReader,
+    Phase,
+    StepStarted,
+    WorkerFinished,
+    WorkerSpec,
+)
 from devtest.runner.supervisor.server import Server
 
 _LAST_WORDS_SECONDS = 1.0
-_WAITING = Step(Phase.WAITING, Phase.WAITING.value)
+_WAITING = StepStarted(Phase.WAITING, Phase.WAITING.value)
 
 
 class Handle:
-    def __init__(self, server: Server, order: Order) -> None:
+    def __init__(self, server: Server, order: WorkerSpec) -> None:
         self.order = order
-        self.step = Step(Phase.STARTING, Phase.STARTING.value)
+        self.step = StepStarted(Phase.STARTING, Phase.STARTING.value)
         """What it was last known to be doing."""
         self.said_farewell = False
         self._output = ""
@@ -55,14 +62,14 @@ class Handle:
         with contextlib.suppress(OSError):  # Its death is about to be noticed.
             self._pipe.send(batch)
 
-    def notes(self) -> Iterator[Note]:
+    def notes(self) -> Iterator[JournalEntry]:
         """Yield what is new in the journal. ``step`` is that of the note in hand."""
         moved = False
         for note in self._journal.read():
-            if type(note) is Step:
+            if type(note) is StepStarted:
                 self.step, moved = note, True
                 continue
-            self.said_farewell |= type(note) is Farewell
+            self.said_farewell |= type(note) is WorkerFinished
             yield note
         if moved:
             self._since = time.monotonic()

@@ -28,7 +28,7 @@ _UNREADABLE = (
 
 
 @dataclasses.dataclass
-class Record:
+class FileHistory:
     """The history of one file."""
 
     seconds: dict[str, float] = dataclasses.field(default_factory=dict)
@@ -62,12 +62,12 @@ class History:
     def __init__(self) -> None:
         self._folder = Path(settings.text(settings.CACHE_KEY) or ".devtest_cache").absolute()
 
-    def load(self, file: str) -> Record:
+    def load(self, file: str) -> FileHistory:
         try:
             stored = json.loads(self._path(file).read_bytes())
             seconds = {name: micros / 1e6 for name, micros in stored["microseconds"].items()}
             if stored["version"] == VERSION and all(map(is_duration, seconds.values())):
-                return Record(
+                return FileHistory(
                     seconds,
                     set(map(str, stored["failed"])),
                     bool(stored["is_broken"]),
@@ -75,9 +75,9 @@ class History:
                 )
         except _UNREADABLE:
             pass
-        return Record()
+        return FileHistory()
 
-    def save(self, records: dict[str, Record]) -> None:
+    def save(self, records: dict[str, FileHistory]) -> None:
         try:
             if records and not os.path.exists(self._folder):
                 with writing(self._folder):

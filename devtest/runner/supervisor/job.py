@@ -2,7 +2,8 @@
 
 import dataclasses
 import time
-from collections.abc import Container
+from collections import deque
+from collections.abc import Collection, Container, Iterable, Mapping
 
 from devtest._base.events import (
     FailureInfo,
@@ -14,27 +15,162 @@ from devtest._base.events import (
     TestFinished,
     case_order_mismatch,
 )
-from devtest.runner.plan import Plan
-from devtest.runner.protocol import Declined, Deferred, Found, Lane, Note, Phase, Redirected, Source
-from devtest.runner.supervisor.backlog import Backlog, Group
+from devtest.runner.protocol import (
+    SLICE_SECONDS,
+    CollectionDone,
+    DeviceGroup,
+    JournalEntry,
+    ModuleSkipped,
+    NeedsPytest,
+    NeedsSerialRun,
+    Phase,
+    TestFile,
+)
+from devtest.runner.session import RunPlan
 from devtest.runner.supervisor.handle import Handle
-from devtest.runner.supervisor.history import Record
+from devtest.runner.supervisor.history import FileHistory
+
+_LARGEST_BATCH = 1000
+_GROWTH = 8
+_LONG_SECONDS = 1.0
+
+
+class ClassQueue:
+    """The waiting tests of one class. Each worker that takes any pays for its ``setUpClass``."""
+
+    def __init__(self, names: Iterable[str], recorded: Mapping[str, float]) -> None:
+        self.names = deque(names)
+        self.workers = 0
+        self.setup_seconds = 0.0
+        self._recorded = recorded
+        self._known_seconds, self._unknown = 0.0, 0
+        self._account(self.names, 1)
+
+    def seconds(self, pace: float) -> float:
+        """Estimate the work that is left, at ``pace`` for each test that was never timed."""
+        return self._known_seconds + self._unknown * pace
+
+    def take(self, most: int) -> list[str]:
+        batch: list[str] = []
+        seconds = 0.0
+        while self.names and len(batch) < most and seconds < SLICE_SECONDS:
+            batch.append(self.names.popleft())
+            seconds += self._recorded.get(batch[-1], 0.0)
+        self._account(batch, -1)
+        return batch
+
+    def give_back(self, names: list[str]) -> None:
+        self.names.extendleft(reversed(names))
+        self._account(names, 1)
+
+    def _account(self, names: Collection[str], sign: int) -> None:
+        known = [self._recorded[name] for name in names if name in self._recorded]
+        self._known_seconds += sign * sum(known)
+        self._unknown += sign * (len(names) - len(known))
+
+
+class TestQueue:
+    """Hands out tests so that classes stay whole for as long as that keeps every worker busy."""
+
+    def __init__(
+        self,
+        classes: Iterable[list[str]],
+        recorded: Mapping[str, float],
+        urgent: Collection[str],
+        jobs: int,
+    ) -> None:
+        """``urgent`` tests come first. With several jobs, long tests and classes come next."""
+        self._jobs, self._recorded = jobs, recorded
+
+        def rank(name: str) -> tuple[bool, float]:
+            seconds = recorded.get(name, 0.0)
+            return name not in urgent, -seconds if jobs > 1 and seconds >= _LONG_SECONDS else 0
+
+        groups = [ClassQueue(sorted(names, key=rank), recorded) for names in classes if names]
+        groups.sort(key=lambda g: (g.names[0] not in urgent, -g.seconds(0) if jobs > 1 else 0))
+        self._vacant = deque(groups)
+        self._staffed: list[ClassQueue] = []
+        self._spent, self._done, self._last_result = 0.0, 0, time.monotonic()
+
+    def __bool__(self) -> bool:
+        return bool(self._vacant) or any(group.names for group in self._staffed)
+
+    def note(self, seconds: float) -> None:
+        """Learn from a finished test."""
+        self._spent += seconds
+        self._done += 1
+        self._last_result = time.monotonic()
+
+    def pace(self) -> float:
+        """Guess the seconds of an untimed test. A long silence suggests that more will be slow."""
+        return max(self._spent / (self._done or 1), time.monotonic() - self._last_result)
+
+    def seconds(self) -> float:
+        """Estimate the work that one more worker could share in."""
+        pace = self.pace()
+        shared = (max(0.0, g.seconds(pace) - g.setup_seconds) for g in self._staffed if g.names)
+        return sum(group.seconds(pace) for group in self._vacant) + sum(shared)
+
+    def next_group(self, current: ClassQueue | None) -> ClassQueue | None:
+        """Move a worker on from ``current``, if that is used up."""
+        if current is not None and current.names:
+            return current
+        self.leave(current)
+        if self._vacant:
+            group = self._vacant.popleft()
+            self._staffed.append(group)
+        else:
+            pace = self.pace()
+            worthwhile = [g for g in self._staffed if g.names and g.seconds(pace) > g.setup_seconds]
+            if not worthwhile:
+                return None
+            group = max(worthwhile, key=lambda g: g.seconds(pace) / g.workers)
+        group.workers += 1
+        return group
+
+    def take(self, group: ClassQueue, last_count: int, *, is_ending: bool) -> list[str]:
+        """Return a batch. It starts small, since nobody can take it from a worker that is stuck.
+
+        Once the run ``is_ending``, and others may soon have nothing else to do, it shrinks again.
+        """
+        share = len(group.names) // (2 * self._jobs) if is_ending else len(group.names)
+        return group.take(max(1, min(_GROWTH * last_count, share, _LARGEST_BATCH)))
+
+    def leave(self, group: ClassQueue | None) -> None:
+        if group is not None:
+            group.workers -= 1
+            if not group.workers:
+                self._staffed.remove(group)
+                if group.names:
+                    self._vacant.appendleft(group)
+
+    def drain(self, only: ClassQueue | None = None) -> list[str]:
+        """Remove and return the tests of one staffed group, or of all."""
+        groups = [only] if only else [*self._staffed, *self._vacant]
+        names: list[str] = []
+        for group in groups:
+            while group.names:
+                names += group.take(len(group.names))
+        if only is None:
+            self._vacant.clear()
+        return names
+
 
 _MOST_FRUITLESS = 3
 _FORK_SECONDS = 0.05
 
 
 @dataclasses.dataclass(eq=False)
-class Shift:
+class WorkerState:
     """One worker's time on a job."""
 
     handle: Handle
-    job: "Job"
+    job: "FileJob"
     began: float = dataclasses.field(default_factory=time.monotonic)
     has_collected: bool = False
     is_spurned: bool = False
     """Whether it must be given nothing, having found other tests than the first worker did."""
-    group: Group | None = None
+    group: ClassQueue | None = None
     unanswered: dict[str, None] = dataclasses.field(default_factory=dict)
     """What is left of its batch, in order."""
     answered: int = 0
@@ -47,28 +183,33 @@ class Shift:
 @dataclasses.dataclass(frozen=True)
 class Priorities:
     jobs: int
-    plan: Plan
+    plan: RunPlan
     failures_first: bool = False
     only_failures: bool = False
 
 
-class Job:
+class FileJob:
     """Turns what workers say into events, and knows of each test whether it waits, runs or is done.
 
     A test that was started is never handed out again. One that was only in a batch goes back.
     """
 
     def __init__(
-        self, source: Source, lane: Lane, record: Record, priorities: Priorities, emit: Listener
+        self,
+        source: TestFile,
+        lane: DeviceGroup,
+        record: FileHistory,
+        priorities: Priorities,
+        emit: Listener,
     ) -> None:
         self.source, self.lane, self.record = source, lane, record
         self._priorities, self._emit = priorities, emit
         self._is_redirected = False
         self._takes_all = not priorities.only_failures or record.is_broken
-        self.found: Found | None = None
-        self.shifts: list[Shift] = []
+        self.found: CollectionDone | None = None
+        self.shifts: list[WorkerState] = []
         self.has_problems = False
-        self._backlog = Backlog((), {}, (), priorities.jobs)
+        self._backlog = TestQueue((), {}, (), priorities.jobs)
         self._serial: dict[str, None] = {}
         self._start_seconds = _FORK_SECONDS
         self._fruitless = 0
@@ -93,14 +234,18 @@ class Job:
         self._serial = {}
         return True
 
-    def hear(self, shift: Shift, note: Note) -> None:
-        if type(note) is TestFinished or type(note) is TestDescription or type(note) is Deferred:
+    def hear(self, shift: WorkerState, note: JournalEntry) -> None:
+        if (
+            type(note) is TestFinished
+            or type(note) is TestDescription
+            or type(note) is NeedsSerialRun
+        ):
             self._settle(shift, note)
-        elif type(note) is Found:
+        elif type(note) is CollectionDone:
             self._collect(shift, note)
-        elif type(note) is Declined and self.found is None:
+        elif type(note) is ModuleSkipped and self.found is None:
             self.skip_whole(note.reason)
-        elif type(note) is Redirected:
+        elif type(note) is NeedsPytest:
             self.source, self._is_redirected = self.source._replace(loader=note.loader), True
             shift.is_fruitful = True
         elif type(note) is SessionError:
@@ -111,9 +256,9 @@ class Job:
         ):
             self._emit(note)
 
-    def begin(self, handle: Handle) -> Shift:
+    def begin(self, handle: Handle) -> WorkerState:
         self._is_redirected = False
-        self.shifts.append(Shift(handle, self))
+        self.shifts.append(WorkerState(handle, self))
         return self.shifts[-1]
 
     def skip_whole(self, reason: str) -> None:
@@ -126,7 +271,7 @@ class Job:
         if share.tests:
             self._emit(TestFinished(share.file, name, "skipped", reason=reason))
 
-    def next_batch(self, shift: Shift, *, is_ending: bool) -> list[str] | None:
+    def next_batch(self, shift: WorkerState, *, is_ending: bool) -> list[str] | None:
         self._take_back(shift)
         if shift.is_spurned:
             return None
@@ -140,7 +285,7 @@ class Job:
         shift.unanswered, shift.answered = dict.fromkeys(batch), 0
         return batch
 
-    def blame(self, shift: Shift, incident: FailureInfo) -> None:
+    def blame(self, shift: WorkerState, incident: FailureInfo) -> None:
         """Report the step that a worker did not live through."""
         handle, file = shift.handle, self.source.file
         step, output = handle.step, handle.output()
@@ -158,7 +303,7 @@ class Job:
                 self._give_up(self._backlog.drain(only), f"{step.name} did not finish")
                 shift.is_fruitful = True
 
-    def end(self, shift: Shift) -> None:
+    def end(self, shift: WorkerState) -> None:
         self._take_back(shift)
         self._backlog.leave(shift.group)
         self.shifts.remove(shift)
@@ -167,16 +312,16 @@ class Job:
             reason = f"{_MOST_FRUITLESS} workers in a row could not start on {self.source.file}"
             self._give_up(self._backlog.drain(), reason)
 
-    def _queue(self, wanted: Container[str]) -> Backlog:
+    def _queue(self, wanted: Container[str]) -> TestQueue:
         priorities, classes = self._priorities, self.found.classes if self.found else ()
-        return Backlog(
+        return TestQueue(
             ([name for name in names if name in wanted] for names in classes),
             {**priorities.plan.timings.get(self.source.file, {}), **self.record.seconds},
             self.record.failed if priorities.failures_first else (),
             priorities.jobs,
         )
 
-    def _collect(self, shift: Shift, found: Found) -> None:
+    def _collect(self, shift: WorkerState, found: CollectionDone) -> None:
         shift.has_collected = True
         if self.found is None:
             self.found = found
@@ -192,7 +337,9 @@ class Job:
             incident = FailureInfo("error", "UsageError", "Workers disagree on the tests.", text)
             self._complain(SessionError(self.source.file, "collection", incident))
 
-    def _settle(self, shift: Shift, note: TestFinished | TestDescription | Deferred) -> None:
+    def _settle(
+        self, shift: WorkerState, note: TestFinished | TestDescription | NeedsSerialRun
+    ) -> None:
         if note.name not in shift.unanswered:  # It ended after all, as it was being stopped.
             return
         del shift.unanswered[note.name]
@@ -205,12 +352,12 @@ class Job:
             if shift.group and shift.joined is not None:
                 shift.group.setup_seconds = time.monotonic() - shift.joined - note.seconds
         shift.joined = None
-        if isinstance(note, Deferred):
+        if isinstance(note, NeedsSerialRun):
             self._serial[note.name] = None
         else:
             self._emit(note)
 
-    def _take_back(self, shift: Shift) -> None:
+    def _take_back(self, shift: WorkerState) -> None:
         if shift.group and shift.unanswered:
             shift.group.give_back(list(shift.unanswered))
             shift.unanswered = {}
@@ -227,7 +374,7 @@ class Job:
             self._emit(problem)
 
 
-def _disagreement(first: Found, second: Found) -> str | None:
+def _disagreement(first: CollectionDone, second: CollectionDone) -> str | None:
     """Say how two workers' imports of one file differ, if they do."""
     if first.classes != second.classes and (
         odd := set(_flat(first.classes)) ^ set(_flat(second.classes))

@@ -10,34 +10,33 @@ from typing import Self
 
 from devtest._base import settings
 from devtest._base.events import Listener, Notice
+from devtest.cli import options
 from devtest.errors import UsageError, unknown_op
 from devtest.expectations.audit import Audit
 from devtest.report.reports import Outputs, Reports
-from devtest.runner import options
-from devtest.runner.plan import Plan
-from devtest.runner.protocol import Request, Selection, Source
-from devtest.runner.supervisor import machine
-from devtest.runner.supervisor.history import History, Record
-from devtest.runner.supervisor.interrupts import Interrupts
-from devtest.runner.supervisor.job import Job, Priorities
-from devtest.runner.supervisor.scheduler import Supervisor
+from devtest.runner import resources
+from devtest.runner.protocol import Request, Selection, TestFile
+from devtest.runner.session import RunPlan
+from devtest.runner.supervisor.history import FileHistory, History
+from devtest.runner.supervisor.job import FileJob, Priorities
+from devtest.runner.supervisor.scheduler import Interrupts, Scheduler
 from devtest.runner.supervisor.server import Server
-from devtest.runner.supervisor.watcher import Watcher
+from devtest.runner.supervisor.watcher import FileWatcher
 
 
 def run(
-    sources: Sequence[Source], arguments: argparse.Namespace, listeners: Iterable[Listener] = ()
+    sources: Sequence[TestFile], arguments: argparse.Namespace, listeners: Iterable[Listener] = ()
 ) -> int:
     """Run ``sources`` once, as the command line asks, and return the exit status."""
-    with Runner(sources, arguments) as runner:
+    with Supervisor(sources, arguments) as runner:
         return runner.run(sources, options.outputs_from(arguments), listeners)
 
 
-class Runner:
+class Supervisor:
     """Keeps a server for any number of runs."""
 
     def __init__(
-        self, sources: Sequence[Source], arguments: argparse.Namespace, *, repeats: bool = False
+        self, sources: Sequence[TestFile], arguments: argparse.Namespace, *, repeats: bool = False
     ) -> None:
         if settings.text("TORCHELASTIC_RUN_ID"):
             raise UsageError(
@@ -50,12 +49,14 @@ class Runner:
         self.only_failures: bool = getattr(arguments, "last_failed", False)
         self.interrupts = Interrupts(lets_tests_finish=getattr(arguments, "catch", False))
         # An edit to an expectation moves the lines that another process would go by.
-        jobs = 1 if settings.flag("EXPECTTEST_ACCEPT") else arguments.jobs or machine.default_jobs()
+        jobs = (
+            1 if settings.flag("EXPECTTEST_ACCEPT") else arguments.jobs or resources.default_jobs()
+        )
         self._arguments = arguments
         paths = getattr(arguments, "paths", ())
         self._searches_folders = arguments.suite is None and any(map(os.path.isdir, paths))
         self._history = History()
-        self._records: dict[str, Record] = {}
+        self._records: dict[str, FileHistory] = {}
         # It takes as long as torch itself, which is worth it if workers would each import it.
         users = sum(self._record(source).uses_dynamo for source in sources)
         self._server = Server(jobs, preloads_dynamo=repeats or users > jobs)
@@ -71,13 +72,13 @@ class Runner:
 
     def run(
         self,
-        sources: Sequence[Source],
+        sources: Sequence[TestFile],
         outputs: Outputs,
         listeners: Iterable[Listener] = (),
-        watcher: Watcher | None = None,
+        watcher: FileWatcher | None = None,
     ) -> int:
         request = self.request._replace(tracks_files=watcher is not None)
-        plan = Plan(sources, self._arguments, request)
+        plan = RunPlan(sources, self._arguments, request)
         is_whole = request.is_unfiltered and not (plan.count or any(s.names for s in sources))
         has_all_files = len(plan.sources) == len(plan.estimates)
         sources, workers = plan.sources, self._server.jobs
@@ -86,7 +87,7 @@ class Runner:
         facts = {"seed": request.options.seed, **plan.facts}
         with Reports(outputs, [*listeners, audit], jobs=workers, **facts) as reports:
             jobs = list(self._jobs(sources, priorities, reports))
-            supervisor = Supervisor(self._server, jobs, request, reports, self.interrupts)
+            supervisor = Scheduler(self._server, jobs, request, reports, self.interrupts)
             if watcher:
                 supervisor.on_opened, supervisor.is_stale = watcher.add, watcher.sees_new_code
             supervisor.run()
@@ -109,21 +110,21 @@ class Runner:
                 unused_devices=unused,
             )
 
-    def _record(self, source: Source) -> Record:
+    def _record(self, source: TestFile) -> FileHistory:
         if source.file not in self._records:
             self._records[source.file] = self._history.load(source.file)
         return self._records[source.file]
 
-    def _has_failures(self, sources: Sequence[Source]) -> bool:
+    def _has_failures(self, sources: Sequence[TestFile]) -> bool:
         if not self.only_failures or any(self._record(source).is_red for source in sources):
             return self.only_failures
         print("No failure is on record, so every test is run.", file=sys.stderr)
         return False
 
     def _jobs(
-        self, sources: Sequence[Source], priorities: Priorities, emit: Listener
-    ) -> Iterator[Job]:
-        def rank(source: Source) -> tuple[bool, float, int]:
+        self, sources: Sequence[TestFile], priorities: Priorities, emit: Listener
+    ) -> Iterator[FileJob]:
+        def rank(source: TestFile) -> tuple[bool, float, int]:
             """The longest goes first, and one that was never timed may be the longest."""
             record = self._record(source)
             is_urgent = priorities.failures_first and record.is_red
@@ -135,15 +136,15 @@ class Runner:
 
         for source in sorted(sources, key=rank):
             if self._record(source).is_red or not priorities.only_failures:
-                for lane in machine.lanes(self.request.selection.devices):
-                    job = Job(source, lane, self._record(source), priorities, emit)
+                for lane in resources.device_groups(self.request.selection.devices):
+                    job = FileJob(source, lane, self._record(source), priorities, emit)
                     if not (reason := priorities.plan.disabled.get(source.file)):
                         yield job
                     elif lane.takes_plain_tests:
                         job.skip_whole(f"Disabled: {reason}")
 
-    def _remember(self, jobs: Sequence[Job], *, is_complete: bool) -> None:
-        by_file: dict[str, list[Job]] = {}
+    def _remember(self, jobs: Sequence[FileJob], *, is_complete: bool) -> None:
+        by_file: dict[str, list[FileJob]] = {}
         for job in jobs:
             by_file.setdefault(job.source.file, []).append(job)
         for lanes in by_file.values():
@@ -160,7 +161,7 @@ def _size(file: str) -> int:
     return os.path.getsize(file) if os.path.isfile(file) else 0
 
 
-def _check_ops(request: Request, jobs: Sequence[Job]) -> None:
+def _check_ops(request: Request, jobs: Sequence[FileJob]) -> None:
     known = {name for job in jobs if job.found for name in job.found.ops}
     for name in request.selection.ops:
         if name not in known:

@@ -1,42 +1,70 @@
 """The loop that keeps the workers busy, and notices when one dies or hangs."""
 
+import contextlib
+import signal
 import tempfile
+import threading
 from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from multiprocessing.connection import wait
 from pathlib import Path
+from typing import Self
 
 from devtest._base import rerun_command as commands
 from devtest._base.events import CUT_SHORT, FAILED_FAST, INTERRUPTED
 from devtest.errors import UsageError
 from devtest.report.reports import Reports
 from devtest.runner.protocol import (
-    Farewell,
-    Found,
-    Opened,
-    Order,
+    CollectionDone,
+    FileOpened,
+    OptionError,
     Phase,
-    Refused,
     Request,
     WorkerFiles,
+    WorkerFinished,
+    WorkerSpec,
 )
 from devtest.runner.supervisor.handle import Handle
-from devtest.runner.supervisor.interrupts import Interrupts
-from devtest.runner.supervisor.job import Job, Shift
+from devtest.runner.supervisor.job import FileJob, WorkerState
 from devtest.runner.supervisor.server import Server
+
+_SIGNALS = [getattr(signal, n) for n in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, n)]
+
+
+class Interrupts:
+    def __init__(self, *, lets_tests_finish: bool = False) -> None:
+        """With ``lets_tests_finish``, the first Ctrl-C is not urgent."""
+        self.count = 0
+        self.is_urgent = False
+        self._patience = int(lets_tests_finish)
+        self._undo = contextlib.ExitStack()
+
+    def __enter__(self) -> Self:
+        for number in _SIGNALS if threading.current_thread() is threading.main_thread() else ():
+            if signal.getsignal(number) is not signal.SIG_IGN:  # As under nohup.
+                self._undo.callback(signal.signal, number, signal.signal(number, self._note))
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._undo.close()
+
+    def _note(self, number: int, frame: object) -> None:
+        self.count += 1
+        self.is_urgent = self.count > self._patience or number != signal.SIGINT
+
 
 _TICK_SECONDS = 0.05
 # Before its first step a worker may have to import torch, which no --timeout is meant for.
 _START_SECONDS = 600.0
 
 
-class Supervisor:
+class Scheduler:
     """Runs jobs, in order, on as many workers at once as the server was made for."""
 
     def __init__(
         self,
         server: Server,
-        jobs: Sequence[Job],
+        jobs: Sequence[FileJob],
         request: Request,
         reports: Reports,
         interrupts: Interrupts,
@@ -44,8 +72,8 @@ class Supervisor:
         self._server, self._request, self._reports = server, request, reports
         self._interrupts = interrupts
         self._jobs, self._unopened = jobs, deque(jobs)
-        self._open: list[Job] = []
-        self._shifts: dict[int, Shift] = {}
+        self._open: list[FileJob] = []
+        self._shifts: dict[int, WorkerState] = {}
         self._started = 0
         self.stopped = ""
         """Why no more tests are handed out."""
@@ -90,7 +118,7 @@ class Supervisor:
                 break
         return bool(self._shifts)
 
-    def _neediest(self) -> Job | None:
+    def _neediest(self) -> FileJob | None:
         """Starting a new file comes before sharing one, which costs a second import."""
         self._open = [job for job in self._open if job.shifts or job.is_abandoned]
         if abandoned := next((job for job in self._open if job.is_abandoned), None):
@@ -98,19 +126,21 @@ class Supervisor:
         if self._unopened:
             self._open.append(self._unopened.popleft())
             return self._open[-1]
-        busiest = max(self._open, key=Job.help_wanted, default=None)
+        busiest = max(self._open, key=FileJob.help_wanted, default=None)
         return busiest if busiest and busiest.help_wanted() > 0 else None
 
-    def _with_serial_tests(self) -> Job | None:
+    def _with_serial_tests(self) -> FileJob | None:
         return next((j for j in self._jobs if j.release_serial_tests() or j.is_abandoned), None)
 
-    def _start(self, job: Job, folder: Path, *, is_alone: bool) -> None:
+    def _start(self, job: FileJob, folder: Path, *, is_alone: bool) -> None:
         self._started += 1
         slot = next(slot for slot in range(self._server.jobs) if slot not in self._shifts)
         environment = self._server.environment(is_alone=is_alone)
         files = WorkerFiles.create(folder, self._started)
         jobs = self._server.jobs
-        order = Order(job.source, self._request, job.lane, environment, jobs, slot, is_alone, files)
+        order = WorkerSpec(
+            job.source, self._request, job.lane, environment, jobs, slot, is_alone, files
+        )
         try:
             self._shifts[slot] = job.begin(Handle(self._server, order))
         except (EOFError, OSError) as error:
@@ -118,7 +148,7 @@ class Supervisor:
             text = f"No worker could be started: {error!r}\nCheck that Python can import torch."
             self._reports.complain(job.source.file, Phase.STARTING.value, text)
 
-    def _attend(self, shift: Shift) -> None:
+    def _attend(self, shift: WorkerState) -> None:
         handle = shift.handle
         # These two come first: whatever the worker said before either is then sure to be read.
         exit_code, asks = handle.exit_code, handle.asks_for_work()
@@ -147,24 +177,24 @@ class Supervisor:
     def _timeout(self) -> float | None:
         return self._request.options.timeout
 
-    def _listen(self, shift: Shift) -> None:
+    def _listen(self, shift: WorkerState) -> None:
         job = shift.job
         for note in shift.handle.notes():
             job.hear(shift, note)
-            if type(note) is Farewell:
+            if type(note) is WorkerFinished:
                 self.samples.update(note.samples)
                 self.unused_devices.intersection_update(note.unused_devices)
                 if note.used_dynamo is not None:
                     job.record.uses_dynamo = note.used_dynamo
-            elif type(note) is Opened:
+            elif type(note) is FileOpened:
                 self.on_opened(note.path)
-            elif type(note) is Refused:
+            elif type(note) is OptionError:
                 raise UsageError(note.complaint)
-            elif type(note) is Found and note.unmatched:
+            elif type(note) is CollectionDone and note.unmatched:
                 self._check_names(job, note)
         self._heed_failfast()
 
-    def _check_names(self, job: Job, found: Found) -> None:
+    def _check_names(self, job: FileJob, found: CollectionDone) -> None:
         """A name is wrong only if no lane of its file has it."""
         lanes = [other.found for other in self._jobs if other.source.file == job.source.file]
         for name, complaint in found.unmatched.items():
@@ -175,7 +205,7 @@ class Supervisor:
         if self._request.failfast and self._reports.tally.red and not self.stopped:
             self.stopped = FAILED_FAST
 
-    def _blame(self, shift: Shift, kind: str, message: str) -> None:
+    def _blame(self, shift: WorkerState, kind: str, message: str) -> None:
         handle = shift.handle
         incident = handle.last_words("error", kind, message)
         if handle.step.phase == Phase.TESTING:
@@ -185,7 +215,7 @@ class Supervisor:
         shift.job.blame(shift, incident)
         self._heed_failfast()
 
-    def _dismiss(self, shift: Shift) -> None:
+    def _dismiss(self, shift: WorkerState) -> None:
         del self._shifts[shift.handle.order.slot]
         shift.job.end(shift)
         shift.handle.close()

@@ -14,10 +14,10 @@ from multiprocessing.process import BaseProcess
 from typing import Any, Self
 
 from devtest._base import interpreters, processes, settings
-from devtest.runner.protocol import Order
-from devtest.runner.supervisor import machine
+from devtest.runner import resources
+from devtest.runner.protocol import WorkerSpec
 
-_WORKER = "devtest.runner.worker.worker"
+_WORKER = "devtest.runner.worker.main"
 _FIRST, _LAST = "devtest.runner.supervisor.preloading", "devtest.runner.worker.preloaded"
 
 
@@ -26,7 +26,7 @@ class Server:
 
     def __init__(self, jobs: int, *, preloads_dynamo: bool) -> None:
         self.jobs = jobs
-        self._limits = machine.thread_limits(jobs)
+        self._limits = resources.thread_limits(jobs)
         self._preload = [_FIRST, _WORKER, *["torch._dynamo"] * preloads_dynamo, _LAST]
         # `python -m devtest` puts the current folder first, where torch has not been looked for.
         is_command = "torch" not in sys.modules and not sys.flags.safe_path
@@ -55,14 +55,14 @@ class Server:
     def environment(self, *, is_alone: bool) -> dict[str, str]:
         return settings.child_environment(**({} if is_alone else self._limits))
 
-    def start(self, order: Order, pipe: Connection) -> BaseProcess:
+    def start(self, order: WorkerSpec, pipe: Connection) -> BaseProcess:
         try:
             return self._start(order, pipe)
         except (ConnectionError, EOFError):  # The server may have just been killed.
             self._kill()
             return self._start(order, pipe)
 
-    def _start(self, order: Order, pipe: Connection) -> BaseProcess:
+    def _start(self, order: WorkerSpec, pipe: Connection) -> BaseProcess:
         process: BaseProcess = self._context.Process(target=_enter, args=(order, pipe, sys.path))
         with self._launching():
             process.start()
@@ -98,7 +98,7 @@ def _interrupts_held() -> contextlib.AbstractContextManager[None]:
     return processes.signals_blocked(signal.SIGINT)
 
 
-def _enter(order: Order, pipe: Connection, path: list[str]) -> None:
+def _enter(order: WorkerSpec, pipe: Connection, path: list[str]) -> None:
     main = pkgutil.resolve_name(f"{_WORKER}:main")
     sys.path[:] = path
     main(order, pipe)

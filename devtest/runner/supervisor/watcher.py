@@ -13,7 +13,7 @@ _SEARCH_SECONDS = 0.5
 _Stamp = tuple[int, int, int] | None
 
 
-class Watcher:
+class FileWatcher:
     """Polls the test files, and every file of the user's that a worker has read."""
 
     def __init__(self, find_tests: Callable[[], Iterable[str]]) -> None:

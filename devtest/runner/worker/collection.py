@@ -1,25 +1,40 @@
 """From a module and the names on the command line to a list of tests."""
 
 import copy
+import inspect
 import itertools
+import reprlib
 import types
 import unittest
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import torch
+
 from devtest._base import settings
+from devtest._base.events import Outcome, TestDescription, TestParams
 from devtest._base.introspection import own_members
+from devtest._base.paths import display_path
 from devtest.core.accounting import is_placeholder
-from devtest.core.generation.variants import GeneratedClass, generated_device_type, variant_of
-from devtest.core.marks import device_type_of
+from devtest.core.expectations import expectations_for, find_skip
+from devtest.core.generation.axes import Axis
+from devtest.core.generation.variants import (
+    GeneratedClass,
+    dtypes_in,
+    generated_device_type,
+    variant_of,
+)
+from devtest.core.marks import Misuse, class_marks, device_type_of, marks_of
 from devtest.core.testcase import TestCase
 from devtest.devices.expected import tables_for
 from devtest.errors import UsageError, suggestion
-from devtest.runner.worker.filters import Filter
+from devtest.expectations.entries import XFAIL
+from devtest.runner.worker.filters import TestFilter
+from devtest.tensors.dtype_sets import dtype_name
 
 
-class Entry(NamedTuple):
+class TestItem(NamedTuple):
     """One test. It is instantiated only when it is run, unless ``load_tests`` has done so."""
 
     name: str
@@ -28,11 +43,11 @@ class Entry(NamedTuple):
     runnable: Any = None
 
 
-class Collection(NamedTuple):
-    entries: list[Entry]
+class CollectedTests(NamedTuple):
+    entries: list[TestItem]
     unmatched: dict[str, str]
     """The complaint about each name that selects nothing."""
-    before_filters: list[Entry]
+    before_filters: list[TestItem]
 
     def device_types(self) -> set[str | None]:
         """Return the types that the tests are for, including those that a filter left out."""
@@ -43,7 +58,7 @@ class Collection(NamedTuple):
         return [[entry.name for entry in entries] for _, entries in runs]
 
 
-def collect(module: types.ModuleType, names: Sequence[str], wanted: Filter) -> Collection:
+def collect(module: types.ModuleType, names: Sequence[str], wanted: TestFilter) -> CollectedTests:
     """Return the tests that ``names`` select, or all of the module's, less those filtered out."""
     classes = {
         key: value
@@ -61,9 +76,13 @@ def collect(module: types.ModuleType, names: Sequence[str], wanted: Filter) -> C
         except UsageError as error:
             unmatched[name] = str(error)
     if names:
-        entries = [Entry(f"{k}.{t}", classes[k], t) for k, tests in chosen.items() for t in tests]
+        entries = [
+            TestItem(f"{k}.{t}", classes[k], t) for k, tests in chosen.items() for t in tests
+        ]
     else:
-        entries = [Entry(f"{k}.{t}", c, t) for k, c in classes.items() for t in names_of_tests(c)]
+        entries = [
+            TestItem(f"{k}.{t}", c, t) for k, c in classes.items() for t in names_of_tests(c)
+        ]
     if hasattr(module, "load_tests") and (unmatched or not names):
         loaded = list(_loaded(module, classes))
         if names:
@@ -75,7 +94,7 @@ def collect(module: types.ModuleType, names: Sequence[str], wanted: Filter) -> C
     found = list(entries)
     if wanted:
         entries = [e for e in entries if _is_load_error(e.cls) or wanted.allows(e.cls, e.method)]
-    return Collection(entries, unmatched, found)
+    return CollectedTests(entries, unmatched, found)
 
 
 def device_type_for(cls: type, name: str) -> str | None:
@@ -86,13 +105,13 @@ def device_type_for(cls: type, name: str) -> str | None:
     return device_type_of(cls, variant.arguments if variant else {})
 
 
-def has_expectations(entries: Iterable[Entry]) -> bool:
+def has_expectations(entries: Iterable[TestItem]) -> bool:
     """Read the expectations files of these tests' devices now, so that a bad one is one error."""
     ours = (entry for entry in entries if issubclass(entry.cls, TestCase))
     generated = {(entry.cls, generated_device_type(entry.cls, entry.method)) for entry in ours}
     devices = {device or device_type_of(cls, {}) for cls, device in generated}
     tables = [tables_for(device) for device in devices if device]
-    return any(tables) or bool(settings.run_options().expectations)
+    return any(tables) or bool(settings.run_config().expectations)
 
 
 def names_of_tests(cls: type) -> list[str]:
@@ -143,7 +162,7 @@ def source_name(cls: type, name: str) -> str:
     return variant.site.test_name if variant else name
 
 
-def _loaded(module: types.ModuleType, classes: dict[str, type]) -> Iterator[Entry]:
+def _loaded(module: types.ModuleType, classes: dict[str, type]) -> Iterator[TestItem]:
     """Yield what ``load_tests`` makes of the module, under names that are distinct."""
     keys = {cls: key for key, cls in reversed(classes.items())}
     seen: Counter[str] = Counter()
@@ -154,10 +173,10 @@ def _loaded(module: types.ModuleType, classes: dict[str, type]) -> Iterator[Entr
         cls, method = type(test), getattr(test, "_testMethodName", "runTest")
         name = f"{keys[cls]}.{method}" if cls in keys else test.id()
         name = name.removeprefix(f"{module.__name__}.")
-        yield Entry(distinct(name, seen), cls, method, runnable)
+        yield TestItem(unique_name(name, seen), cls, method, runnable)
 
 
-def distinct(name: str, seen: Counter[str]) -> str:
+def unique_name(name: str, seen: Counter[str]) -> str:
     """Number the second and later tests of one name."""
     seen[name] += 1
     return name if seen[name] == 1 else f"{name}#{seen[name]}"
@@ -179,3 +198,69 @@ def _flattened(suite: Any) -> Iterator[tuple[Any, Any]]:
 
 def _is_load_error(cls: type) -> bool:
     return cls.__module__ == unittest.loader.__name__
+
+
+def facets_of(entry: TestItem) -> TestParams:
+    if not issubclass(entry.cls, TestCase):  # No expectation could apply to it.
+        return TestParams()
+    variant = variant_of(entry.cls, entry.method)
+    if variant is None:
+        return TestParams(device_type_of(entry.cls, {}) or "")
+    arguments = variant.arguments
+    dtypes = (dtype_name(d) for d in dtypes_in(arguments) if isinstance(d, torch.dtype))
+    device = variant.site.device_type or device_type_of(entry.cls, arguments)
+    op = getattr(arguments.get("op"), "full_name", "")
+    return TestParams(device or "", ",".join(dtypes), str(op))
+
+
+def describe(file: str, entry: TestItem) -> TestDescription:
+    variant = variant_of(entry.cls, entry.method)
+    function = variant.site.template if variant else getattr(entry.cls, entry.method, None)
+    code = getattr(inspect.unwrap(function), "__code__", None) if function else None
+    location = f"{display_path(code.co_filename)}:{code.co_firstlineno}" if code else file
+    if variant is None:
+        return TestDescription(file, entry.name, entry.name, location, {}, *_prospect(entry))
+    site = variant.site
+    arguments = {"device": site.device_type} if site.device_type else {}
+    parameters = {
+        key: format_parameter(value) for key, value in (arguments | variant.arguments).items()
+    }
+    template = f"{site.class_name}.{site.test_name}"
+    return TestDescription(file, entry.name, template, location, parameters, *_prospect(entry))
+
+
+def _prospect(entry: TestItem) -> tuple[Outcome | None, str]:
+    """Return the outcome that decorators have settled or announced, and the reason."""
+    cls, variant = entry.cls, variant_of(entry.cls, entry.method)
+    method = getattr(cls, entry.method, None)
+    marks = [m for o in variant.options for m in o.marks] if variant else marks_of(method)
+    for mark in (*marks, *(() if variant else class_marks(cls))):
+        if isinstance(mark, Misuse):
+            return "error", " ".join(f"It {mark.complaint}".splitlines())
+        if isinstance(mark, Axis) and not (method and mark.runs_uninstantiated(cls, method)):
+            return "error", "It is a template, but its class was never instantiated."
+    entries = []
+    if issubclass(cls, TestCase):
+        test = cls(entry.method)
+        method, entries = test._resolved_method(), expectations_for(test)
+    for holder in (cls, method):
+        if getattr(holder, "__unittest_skip__", False):
+            return "skipped", str(getattr(holder, "__unittest_skip_why__", ""))
+    if skip := find_skip(entries):
+        return "skipped", skip.reason
+    if reasons := [each.reason for each in entries if each.kind == XFAIL]:
+        return "expected_failure", "; ".join(reasons)
+    if any(getattr(holder, "__unittest_expecting_failure__", False) for holder in (cls, method)):
+        return "expected_failure", ""
+    return None, ""
+
+
+def format_parameter(value: Any) -> str:
+    if isinstance(value, torch.dtype):
+        return dtype_name(value)
+    if isinstance(value, str) and value.isidentifier():
+        return value
+    if isinstance(value, torch.Tensor):
+        return f"tensor({dtype_name(value.dtype)}, {list(value.shape)})"
+    name = getattr(value, "full_name", None) or getattr(value, "__name__", None)
+    return name if isinstance(name, str) else " ".join(reprlib.repr(value).split())

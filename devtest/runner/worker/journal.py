@@ -16,8 +16,15 @@ from typing import Any, NoReturn
 from devtest._base import processes
 from devtest._base.events import FAILING_OUTCOMES, TestFinished, TestParams
 from devtest._base.watchdog import Watchdog
-from devtest.runner.output import WorkerOutput
-from devtest.runner.protocol import Note, Opened, Phase, Step, WorkerFiles, encode
+from devtest.runner.capture import WorkerOutput
+from devtest.runner.protocol import (
+    FileOpened,
+    JournalEntry,
+    Phase,
+    StepStarted,
+    WorkerFiles,
+    encode,
+)
 
 __unittest = True
 
@@ -31,8 +38,8 @@ class Journal:
             os.open(path, _APPEND) for path in (files.journal, files.last_stack, files.recent_stack)
         )
         self._output = WorkerOutput(files)
-        self._step: Step | None = None
-        self._glimpsed: Step | None = None
+        self._step: StepStarted | None = None
+        self._glimpsed: StepStarted | None = None
         self._pid = os.getpid()
         self._capture_output()
         self._last_stack = last_stack
@@ -51,7 +58,7 @@ class Journal:
         """Call this again whenever something has turned faulthandler to another file."""
         processes.keep_last_stack(self._last_stack)
 
-    def emit(self, note: Note) -> None:
+    def emit(self, note: JournalEntry) -> None:
         if _getpid() != self._pid:  # A test forked, and its child has run on to here.
             _end_fork(note)
         data = encode(note)
@@ -60,7 +67,7 @@ class Journal:
                 break
 
     def begin(self, phase: Phase, name: str, facets: TestParams = TestParams()) -> None:  # noqa: B008
-        self._step = Step(phase.value, name, facets)
+        self._step = StepStarted(phase.value, name, facets)
         self.emit(self._step)
         self._watchdog.ensure_running()
 
@@ -101,7 +108,7 @@ class Journal:
             if path not in seen and not path.startswith(elsewhere) and _getpid() == self._pid:
                 seen.add(path)
                 if not arguments[2] & (os.O_WRONLY | os.O_RDWR):
-                    self.emit(Opened(path))
+                    self.emit(FileOpened(path))
 
         sys.addaudithook(hook)
 
@@ -127,7 +134,7 @@ class Journal:
                 faulthandler.dump_traceback(self._recent_stack)
 
 
-def _end_fork(note: Note) -> NoReturn:
+def _end_fork(note: JournalEntry) -> NoReturn:
     """Exit as the child would under unittest, since the test may check its status."""
     if isinstance(note, TestFinished) and note.outcome in FAILING_OUTCOMES:
         write(2, "".join(each.text for each in note.incidents).encode(errors="backslashreplace"))

@@ -6,17 +6,18 @@ import os
 import runpy
 import sys
 import types
+from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
 
+from devtest._base import settings
 from devtest.core.accounting.source import SourceFile
-from devtest.errors import UsageError
-from devtest.runner.protocol import Redirected
+from devtest.core.instantiate import instantiate_device_type_tests
+from devtest.errors import BadOption, UsageError, suggestion
+from devtest.runner.protocol import NeedsPytest
 from devtest.runner.worker import routing
-from devtest.runner.worker.main_block import make_tests, replacing_run_tests, take_replacement
-
-if TYPE_CHECKING:
-    from devtest.runner.worker.desk import Desk
+from devtest.runner.worker.main_block import replacing_run_tests, run_main_block, take_replacement
+from devtest.runner.worker.session import WorkerSession
 
 __unittest = True
 
@@ -30,7 +31,7 @@ _LOADERS = (
 )
 
 
-def import_file(desk: "Desk") -> None:
+def import_file(desk: WorkerSession) -> None:
     """Serve a file's unittest tests, or send it on to pytest if it has tests for that."""
     source, path = desk.source, Path(desk.file)
     if routing.prefers_pytest(source):
@@ -45,10 +46,10 @@ def import_file(desk: "Desk") -> None:
         if routing.defines_tests(source) and routing.has_pytest() and not has_cases:
             return _redirect(desk)
         raise
-    return make_tests(module, source, lambda: _serve_or_redirect(desk, module))
+    return run_main_block(module, source, lambda: _serve_or_redirect(desk, module))
 
 
-def _serve_or_redirect(desk: "Desk", module: types.ModuleType) -> None:
+def _serve_or_redirect(desk: WorkerSession, module: types.ModuleType) -> None:
     source = desk.source
     has_loader = "load_tests" in source.code.co_names
     if routing.needs_pytest(source, module) or (
@@ -58,11 +59,11 @@ def _serve_or_redirect(desk: "Desk", module: types.ModuleType) -> None:
     return desk.serve(module, source)
 
 
-def _redirect(desk: "Desk") -> None:
+def _redirect(desk: WorkerSession) -> None:
     if not routing.has_pytest():
         raise UsageError(f"{desk.file} has tests that only pytest can run. Install pytest.")
     desk.journal.take_output()  # The next import will say it again.
-    desk.journal.emit(Redirected("devtest.pytest_plugin.driver:run_through_pytest"))
+    desk.journal.emit(NeedsPytest("devtest.pytest_plugin.worker_backend:run_through_pytest"))
 
 
 def extend_path(file: Path) -> None:
@@ -94,7 +95,7 @@ def _name_of(path: Path) -> tuple[Path, list[str]]:
     return root, parts
 
 
-def run_script(desk: "Desk") -> None:
+def run_script(desk: WorkerSession) -> None:
     """Run the main module again up to ``run_tests``, so that all it does before that holds here."""
     source = desk.order.source
     module, *sys.argv = source.arguments or ("", source.file)
@@ -120,3 +121,36 @@ def _execute(name: str, path: Path, source: SourceFile) -> types.ModuleType:
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     exec(source.code, vars(module))
     return module
+
+
+def load_suite(desk: WorkerSession) -> None:
+    from devtest.opcheck.suite import OpSuite  # Only this command needs the operator checks.
+
+    module = sys.modules["operators"] = types.ModuleType("operators")
+    module.__file__ = desk.file
+    members = {"op_list": _operators(desk.file), "__module__": module.__name__}
+    if not settings.flag(settings.SLOW_KEY):  # It would be one skip for each operator.
+        members["test_inductor"] = None
+    suite = type("TestOps", (OpSuite,), members)
+    instantiate_device_type_tests(suite, vars(module), allow_mps=True, allow_xpu=True)
+    desk.serve(module)
+
+
+def _operators(target: str) -> Any:
+    place, _, name = target.rpartition(":")
+    sys.path.insert(0, os.getcwd())
+    try:
+        module = import_path(place) if os.path.isfile(place) else importlib.import_module(place)
+    except (ModuleNotFoundError, ValueError) as error:
+        if place and not place.startswith(getattr(error, "name", None) or "?"):
+            raise  # The module is there, and failed on an import of its own.
+        raise BadOption(
+            f"There is no module or file {place!r}. Write the likes of my_ops:OPS."
+        ) from None
+    if not hasattr(module, name):
+        raise BadOption(f"{place} has no {name!r}.{suggestion(name, dir(module))}")
+    found = getattr(module, name)
+    operators = list(found) if isinstance(found, Iterable) else [found]
+    if not (operators and all(hasattr(op, "supported_dtypes") for op in operators)):
+        raise BadOption(f"{target} must be an OpInfo, or a list of at least one.")
+    return operators

@@ -1,66 +1,93 @@
-"""``run_tests``."""
+"""A worker: a process that loads one file, and runs the tests that its supervisor hands it."""
 
-import argparse
-import os.path
+import gc
+import multiprocessing
+import os
+import pkgutil
+import signal
 import sys
-from collections.abc import Sequence
-from typing import NoReturn
+import unittest
+from multiprocessing.connection import Connection
 
-from devtest.errors import UsageError
-from devtest.runner import options
-from devtest.runner.protocol import Source
-from devtest.runner.supervisor.discovery import shown
-from devtest.runner.worker import early_exit, exit_guard, in_process, loading, main_block, restart
+import numpy as np
+import torch
+
+from devtest._base import processes, settings
+from devtest._base.events import SessionError
+from devtest.core import background
+from devtest.core.samples import SampleLog
+from devtest.devices import selection
+from devtest.devices.registry import environment_names_sim, prefer_device
+from devtest.errors import BadOption
+from devtest.expectations.table import Table
+from devtest.runner import resources
+from devtest.runner.protocol import ModuleSkipped, OptionError, Phase, WorkerFinished, WorkerSpec
+from devtest.runner.worker.executor import ResultCollector, late_problems
+from devtest.runner.worker.journal import Journal
+from devtest.runner.worker.loading import without_loaders
+from devtest.runner.worker.session import WorkerSession
 
 __unittest = True
 
 
-def run_tests(argv: Sequence[str] | None = None) -> NoReturn:
-    """Run the tests of the main module as the command line asks, and exit.
-
-    ``argv`` starts with the program's name, as ``sys.argv`` does. The exit status is 0 if the
-    tests passed, 1 if any failed, 2 for a bad option or name, and 5 if no test ran.
-    """
-    early_exit.cancel()
-    if serve := main_block.take_replacement():
-        serve()
-        sys.exit(0)
-    program, *words = argv or sys.argv
-    parser = argparse.ArgumentParser(
-        prog=os.path.basename(program),
-        description="Run the tests of this file: in this process, unless -j, --timeout, "
-        "--last-failed or --suite asks for workers.",
-    )
-    parser.add_argument(
-        "names", nargs="*", metavar="NAME", help="Class or Class.test, as generated or as written"
-    )
-    options.add_all(parser)
-    with options.exiting_on_error(parser):
-        if not early_exit.writes_reports():
-            parser.set_defaults(report_kinds=())
-        arguments = options.parse(parser, words)
-        if status := _run(_main_source(program, arguments.names), arguments):
-            exit_guard.keep_failing_status()
-        sys.exit(status)
+def main(order: WorkerSpec, pipe: Connection) -> None:
+    """The entry point of a worker's process."""
+    processes.lead_group()
+    if parent := multiprocessing.parent_process():
+        processes.kill_group_on_close(parent.sentinel)
+    journal = Journal(order.files)
+    _shed_the_server(order)
+    Table.shared_folder = order.files.journal.parent
+    if order.request.tracks_files:
+        journal.track_files()
+    had_dynamo = "torch._dynamo" in sys.modules
+    background.start_watching()
+    _load(desk := WorkerSession(order, pipe, journal))
+    journal.begin(Phase.EXITING, Phase.EXITING.value)
+    processes.run_exit_handlers()  # A test may yet die in them.
+    for problem in late_problems(desk.file):
+        journal.emit(problem)
+    desk.pass_on_output()
+    used_dynamo = None if had_dynamo else "torch._dynamo" in sys.modules
+    unused = selection.unused(order.request.selection.devices, desk.device_types)
+    journal.emit(WorkerFinished(dict(SampleLog.totals), used_dynamo, unused))
 
 
-def _main_source(program: str, names: Sequence[str]) -> Source:
-    main = sys.modules["__main__"]
-    file = shown(getattr(main, "__file__", None) or program)
-    module = getattr(getattr(main, "__spec__", None), "name", "")
-    command = ("python", *(("-m", module) if module else (file,)), "")
-    loader = f"{loading.__name__}:{loading.run_script.__name__}"
-    return Source(file, tuple(names), loader, (module, *sys.argv), command)
+def _shed_the_server(order: WorkerSpec) -> None:
+    """Become what a fresh interpreter would be."""
+    gc.enable()
+    sys.argv = [order.source.file]
+    os.environ.clear()
+    os.environ.update({**order.environment, **order.lane.variables})
+    multiprocessing.set_start_method(None, force=True)
+    if hasattr(signal, "pthread_sigmask"):
+        # This drops a Ctrl-C that was meant for the supervisor.
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+    np.random.seed()
+    if order.is_alone and resources.thread_limits(order.jobs):
+        torch.set_num_threads(resources.cores())
+    if order.jobs > 1 and not environment_names_sim():  # Its indices share one processor.
+        prefer_device(order.slot)
 
 
-def _run(source: Source, arguments: argparse.Namespace) -> int:
-    needs_workers = ("jobs", "timeout", "last_failed", "suite", "nightly")
-    if not any(getattr(arguments, option) for option in needs_workers):
-        restart.restart_if_needed(arguments.device)
-        return in_process.run(sys.modules["__main__"], source, arguments)
-    if not os.path.isfile(source.file):
-        raise UsageError("Workers need the tests in a file. Save them in one, or run without -j.")
-    from devtest.runner.supervisor.run import run
-
-    arguments.jobs = arguments.jobs or 1
-    return run([source], arguments)
+def _load(desk: WorkerSession) -> None:
+    """Call the source's loader, which goes on to run the tests."""
+    journal = desk.journal
+    journal.begin(Phase.IMPORTING, Phase.IMPORTING.value)
+    try:
+        with settings.using(desk.order.request.options):
+            selection.switch_on([*desk.order.lane.devices, *settings.devices_in_environment()])
+            pkgutil.resolve_name(desk.order.source.loader)(desk)
+    except BadOption as error:
+        journal.emit(OptionError(str(error)))
+    except unittest.SkipTest as skip:
+        journal.emit(ModuleSkipped(str(skip)))
+    except BaseException as error:
+        if desk.phase is Phase.TESTING:  # The supervisor knows which step to blame.
+            raise
+        if desk.phase is Phase.IMPORTING or not isinstance(error, SystemExit) or error.code:
+            info = type(error), error, without_loaders(error.__traceback__)
+            incident = ResultCollector().incident("error", info)
+            journal.emit(SessionError(desk.file, desk.phase.value, incident, journal.take_output()))

@@ -47,7 +47,7 @@ def replacing_run_tests(replacement: Callable[[], object]) -> Iterator[None]:
         _replacements[:] = outer
 
 
-def make_tests(
+def run_main_block(
     module: types.ModuleType, source: SourceFile, run: Callable[[], object] | None = None
 ) -> None:
     """Run a module's main block if it makes tests, up to the call that would run them.

@@ -9,7 +9,7 @@ import sys
 import pytest
 from harness import devtest, write
 
-from devtest.runner.output import OutputCollector, WorkerOutput
+from devtest.runner.capture import OutputCollector, WorkerOutput
 from devtest.runner.protocol import WorkerFiles
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's C library")

@@ -157,7 +157,7 @@ def request_from(arguments: argparse.Namespace) -> Request:
         for name in ("seed", "sample")
         if (value := getattr(arguments, name)) is not None
     }
-    options = settings.run_options()._replace(**given)
+    options = settings.run_config()._replace(**given)
     lists = arguments.keywords, arguments.device, arguments.dtype, arguments.op
     return Request(
         Selection(*map(tuple, lists), needs_op=arguments.sample is not None),  # type: ignore[misc, arg-type]
@@ -195,7 +195,7 @@ def _count(text: str) -> int:
 
 def _jobs(text: str) -> int:
     if text == "auto":
-        from devtest.runner.supervisor.machine import default_jobs
+        from devtest.runner.resources import default_jobs
 
         return default_jobs()
     if text.isdecimal() and int(text):

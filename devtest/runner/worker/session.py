@@ -15,21 +15,20 @@ from devtest.core.generation.parameters import order_fingerprints
 from devtest.core.generation.variants import generated_device_type
 from devtest.core.skipping import is_serial
 from devtest.errors import BadOption, UsageError
-from devtest.runner.protocol import SLICE_SECONDS, Deferred, Found, Order, Phase
+from devtest.runner.protocol import SLICE_SECONDS, CollectionDone, NeedsSerialRun, Phase, WorkerSpec
 from devtest.runner.worker import routing
-from devtest.runner.worker.collection import collect, has_expectations
-from devtest.runner.worker.describing import describe
-from devtest.runner.worker.filters import Filter
+from devtest.runner.worker.collection import collect, describe, has_expectations
+from devtest.runner.worker.executor import UnittestBackend, showing_warnings
+from devtest.runner.worker.filters import TestFilter
 from devtest.runner.worker.journal import Journal
-from devtest.runner.worker.performer import Performer, showing_warnings
 
 __unittest = True
 
 
-class Desk:
+class WorkerSession:
     """A source's loader gets this. It calls ``serve``, or else drives the steps of that itself."""
 
-    def __init__(self, order: Order, pipe: Connection, journal: Journal) -> None:
+    def __init__(self, order: WorkerSpec, pipe: Connection, journal: Journal) -> None:
         self.order, self.journal, self._pipe = order, journal, pipe
         self.file = order.source.file
         self.phase = Phase.IMPORTING
@@ -52,9 +51,9 @@ class Desk:
         with refusing():
             has_expectations(found.entries)
         entries = {entry.name: entry for entry in found.entries}
-        performer = Performer(self.file, order.request, self.journal)
+        performer = UnittestBackend(self.file, order.request, self.journal)
         classes = found.names_by_class()
-        names = Found(
+        names = CollectionDone(
             module.__name__, classes, found.unmatched, wanted.ops_seen, order_fingerprints()
         )
         with self.serving(names), showing_warnings():
@@ -69,18 +68,20 @@ class Desk:
                     performer.run(entry)
             performer.finish()
 
-    def filter(self) -> Filter:
+    def filter(self) -> TestFilter:
         """Read the run's filters. Call it after the import, which may register a device type."""
         with refusing():
-            return Filter.of(self.order.request.selection._replace(devices=self.order.lane.devices))
+            return TestFilter.of(
+                self.order.request.selection._replace(devices=self.order.lane.devices)
+            )
 
     @contextlib.contextmanager
-    def serving(self, found: Found) -> Iterator[None]:
+    def serving(self, found: CollectionDone) -> Iterator[None]:
         """Tell the supervisor what there is to run. The block runs it."""
         self.pass_on_output()
         self.journal.emit(found)
         self.phase, command = Phase.TESTING, self.order.source.command
-        with settings.using(settings.run_options()._replace(command=command, module=found.module)):
+        with settings.using(settings.run_config()._replace(command=command, module=found.module)):
             yield
         self.phase = Phase.EXITING
         self.journal.begin(Phase.EXITING, Phase.EXITING.value)
@@ -102,7 +103,7 @@ class Desk:
     def defers(self, name: str, method: object, cls: type | None) -> bool:
         """Hand a test back if it must run alone, and this worker is not."""
         if must_wait := not self.order.is_alone and is_serial(method, cls):
-            self.journal.emit(Deferred(name))
+            self.journal.emit(NeedsSerialRun(name))
         return must_wait
 
     def explain_emptiness(self, module: types.ModuleType | None = None) -> None:

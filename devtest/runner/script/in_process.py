@@ -22,6 +22,7 @@ from devtest._base.events import (
     TestParams,
     TestsCollected,
 )
+from devtest.cli import options
 from devtest.core import background, faults
 from devtest.core.accounting import account_for
 from devtest.core.generation.parameters import order_fingerprints
@@ -31,17 +32,16 @@ from devtest.distributed import torchrun
 from devtest.errors import UsageError
 from devtest.expectations.audit import Audit
 from devtest.report.reports import Outputs, Reports
-from devtest.runner import options
-from devtest.runner.protocol import Phase, Source
-from devtest.runner.worker import exit_guard
-from devtest.runner.worker.collection import Entry, collect, has_expectations
-from devtest.runner.worker.filters import Filter
-from devtest.runner.worker.performer import Performer, late_problems, showing_warnings
+from devtest.runner import exit_guard
+from devtest.runner.protocol import Phase, TestFile
+from devtest.runner.worker.collection import TestItem, collect, has_expectations
+from devtest.runner.worker.executor import UnittestBackend, late_problems, showing_warnings
+from devtest.runner.worker.filters import TestFilter
 
 __unittest = True
 
 
-def run(module: types.ModuleType, source: Source, arguments: argparse.Namespace) -> int:
+def run(module: types.ModuleType, source: TestFile, arguments: argparse.Namespace) -> int:
     """Return the exit status."""
     launch, request = torchrun.join(), options.request_from(arguments)
     leads = not launch or launch.leads
@@ -49,7 +49,7 @@ def run(module: types.ModuleType, source: Source, arguments: argparse.Namespace)
     audit = Audit(request.options.expectations, updates=request.updates_expectations and leads)
     with contextlib.ExitStack() as undo:
         undo.enter_context(settings.using(request.options._replace(command=source.command)))
-        wanted = Filter.of(request.selection)
+        wanted = TestFilter.of(request.selection)
         account_for(module)
         found = collect(module, source.names, wanted)
         entries, unmatched = found.entries, found.unmatched
@@ -61,16 +61,16 @@ def run(module: types.ModuleType, source: Source, arguments: argparse.Namespace)
         collected = TestsCollected(source.file, module.__name__, [entry.name for entry in entries])
         facts: dict[str, Any] = {}
         if arguments.shard:
-            from devtest.runner.plan import Plan
+            from devtest.runner.session import RunPlan
 
-            plan = Plan([source], arguments, request)
+            plan = RunPlan([source], arguments, request)
             collected, facts = plan.share(*collected[:3], order_fingerprints()), plan.facts
             ours = set(collected.tests)
             entries = [entry for entry in entries if entry.name in ours]
         reports = Reports(outputs, audits, jobs=0, seed=request.options.seed, **facts)
         undo.enter_context(reports)(collected)
         audience = _Audience(source.file, reports, announces=arguments.verbosity > 1)
-        performer = Performer(
+        performer = UnittestBackend(
             source.file, request, audience, has_facets=bool(outputs.events or audits)
         )
         performer.recorder.buffer = arguments.buffer
@@ -97,7 +97,7 @@ def run(module: types.ModuleType, source: Source, arguments: argparse.Namespace)
         )
 
 
-def _run_all(entries: list[Entry], performer: Performer, audience: "_Audience") -> str:
+def _run_all(entries: list[TestItem], performer: UnittestBackend, audience: "_Audience") -> str:
     """Return why the run stopped early, if it did."""
     recorder = performer.recorder
     try:

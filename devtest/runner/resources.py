@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from devtest._base import settings
-from devtest.runner.protocol import Lane
+from devtest.runner.protocol import DeviceGroup
 
 # Each worker holds a context on its GPU, which costs about half a gigabyte there.
 _MOST_BY_DEFAULT = 8
@@ -35,20 +35,20 @@ def thread_limits(jobs: int) -> dict[str, str]:
     return dict.fromkeys(_THREAD_KEYS, str(max(1, cores() // jobs)))
 
 
-def lanes(flagged: Sequence[str]) -> list[Lane]:
+def device_groups(flagged: Sequence[str]) -> list[DeviceGroup]:
     """Give sim, which cannot share a process with an accelerator, workers of its own."""
     key = settings.PYTORCH_TESTING_DEVICE_ONLY_FOR_KEY
     devices = [name.casefold() for name in flagged or settings.split_names(settings.text(key))]
     if settings.SIM not in devices:
-        return [Lane(tuple(flagged), {})]
+        return [DeviceGroup(tuple(flagged), {})]
     others = tuple(name for name in devices if name != settings.SIM)
     # A test without a device type runs where there is an accelerator for it to find.
     has_accelerator = not set(others) <= {"cpu"}
     # On Windows, an empty value would unset the variable, and so hide no GPU.
-    sim = Lane((), {key: settings.SIM, "CUDA_VISIBLE_DEVICES": "-1"}, not has_accelerator)
+    sim = DeviceGroup((), {key: settings.SIM, "CUDA_VISIBLE_DEVICES": "-1"}, not has_accelerator)
     if not others:
         return [sim]
-    rest = Lane(others, {key: ""}) if flagged else Lane((), {key: ",".join(others)})
+    rest = DeviceGroup(others, {key: ""}) if flagged else DeviceGroup((), {key: ",".join(others)})
     return [
         rest._replace(takes_plain_tests=has_accelerator, name=",".join(others)),
         sim._replace(name=settings.SIM),

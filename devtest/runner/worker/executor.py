@@ -13,20 +13,28 @@ from time import perf_counter
 from typing import Any, Protocol
 
 from devtest._base import rerun_command as commands, settings
-from devtest._base.events import Outcome, OutputCaptured, SessionError, TestFinished, TestParams
+from devtest._base.events import (
+    ExpectationUse,
+    FailureInfo,
+    Outcome,
+    OutputCaptured,
+    SessionError,
+    TestFinished,
+    TestParams,
+    worst_outcome,
+)
 from devtest.core import background, faults
 from devtest.core.global_state import set_rng_seed
 from devtest.core.invoke import add_call_checks
 from devtest.core.testcase import TestCase
+from devtest.errors import KnownFailure
 from devtest.runner.protocol import Phase, Request
-from devtest.runner.worker.collection import Entry
-from devtest.runner.worker.describing import facets_of
-from devtest.runner.worker.recorder import Recorder
+from devtest.runner.worker.collection import TestItem, facets_of
 
 __unittest = True
 
 
-class Audience(Protocol):
+class ExecutionListener(Protocol):
     """Whoever must know what is running, in case it never ends, and what came of it."""
 
     def perform(
@@ -44,12 +52,12 @@ def showing_warnings() -> AbstractContextManager[object]:
     return warnings.catch_warnings(action=None if sys.warnoptions else "default")
 
 
-class Performer:
+class UnittestBackend:
     def __init__(
-        self, file: str, request: Request, audience: Audience, *, has_facets: bool = True
+        self, file: str, request: Request, audience: ExecutionListener, *, has_facets: bool = True
     ) -> None:
         self._file, self._audience, self._has_facets = file, audience, has_facets
-        self.recorder = recorder = Recorder()
+        self.recorder = recorder = ResultCollector()
         recorder.failfast, recorder.tb_locals = request.failfast, request.show_locals
         recorder._testRunEntered = True  # type: ignore[attr-defined]
         self._class: Any = None
@@ -58,7 +66,7 @@ class Performer:
         self._class_obstacle: tuple[Outcome, str] | None = None
         self._module_obstacle: tuple[Outcome, str] | None = None
 
-    def run(self, entry: Entry) -> None:
+    def run(self, entry: TestItem) -> None:
         """Run one test, and emit exactly one result for it."""
         if entry.cls is not self._class:
             self._enter(entry)
@@ -74,14 +82,14 @@ class Performer:
         seconds = perf_counter() - start
         outcome, reason, incidents = self.recorder.take()
         if incidents and not issubclass(entry.cls, TestCase):
-            rerun = commands.rerun(settings.run_options(), entry.name)
+            rerun = commands.rerun(settings.run_config(), entry.name)
             incidents = tuple(incident.with_rerun(rerun) for incident in incidents)
         details = incidents, self._audience.take_output(), facets, self.recorder.take_expectations()
         self._audience.emit(
             TestFinished(self._file, entry.name, outcome, seconds, reason, *details)
         )
 
-    def leave_class_for(self, entry: Entry) -> None:
+    def leave_class_for(self, entry: TestItem) -> None:
         """Tear down what ``entry`` does not share. That may poison a device, and stop the run."""
         if entry.cls is not self._class:
             self._leave_class()
@@ -97,7 +105,7 @@ class Performer:
         self._leave_class()
         self._leave_module()
 
-    def _call(self, entry: Entry) -> None:
+    def _call(self, entry: TestItem) -> None:
         recorder, test = self.recorder, entry.runnable
         try:
             test = entry.cls(entry.method) if test is None else test
@@ -117,7 +125,7 @@ class Performer:
             recorder.addError(unittest.TestCase(), (type(fault), fault, None))
             recorder.stop()
 
-    def _enter(self, entry: Entry) -> None:
+    def _enter(self, entry: TestItem) -> None:
         self.leave_class_for(entry)
         cls = self._class = self.recorder._previousTestClass = entry.cls  # type: ignore[attr-defined]
         self._class_name = entry.name.rpartition(".")[0] or cls.__name__
@@ -201,4 +209,105 @@ _NO_FACETS = TestParams()
 def late_problems(file: str) -> list[SessionError]:
     """At the end of a run, return what the threads that its tests left running have raised."""
     infos = [(type(error), error, error.__traceback__) for error in background.take_failures()]
-    return [SessionError(file, "after the tests", Recorder().incident("error", i)) for i in infos]
+    return [
+        SessionError(file, "after the tests", ResultCollector().incident("error", i)) for i in infos
+    ]
+
+
+_UNEXPECTED = "The test passed, though it is expected to fail. Remove the expectation."
+_SILENT = "The test's `run` reported no outcome. Call `super().run(result)`, or raise SkipTest."
+
+
+class ResultCollector(unittest.TestResult):
+    """unittest's own lists are kept too, since tests and their ``run`` methods read them."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._verdict: tuple[Outcome, str] | None = None
+        self._incidents: list[FailureInfo] = []
+        self._expectations: tuple[ExpectationUse, ...] = ()
+        self._account = ""
+
+    def note_expectations(self, uses: tuple[ExpectationUse, ...], account: str) -> None:
+        """Learn, before its verdict, which entries applied to the test and what they did."""
+        self._expectations, self._account = uses, account
+
+    def take_expectations(self) -> tuple[ExpectationUse, ...]:
+        uses, self._expectations, self._account = self._expectations, (), ""
+        return uses
+
+    def take(self) -> tuple[Outcome, str, tuple[FailureInfo, ...]]:
+        """Return the outcome, its reason and the incidents of all that ran since the last call."""
+        verdict, self._verdict = self._verdict, None
+        if verdict and not self._incidents:
+            return *verdict, ()
+        incidents = tuple(self._incidents) or (
+            FailureInfo("error", "UsageError", _SILENT, _SILENT),
+        )
+        self._incidents.clear()
+        if red := worst_outcome(incidents):
+            return red, "", incidents
+        return *(verdict or ("skipped", incidents[0].message)), incidents
+
+    def incident(self, outcome: Outcome, info: Any, text: str | None = None) -> FailureInfo:
+        """Describe an exception, given as ``sys.exc_info()`` does."""
+        if text is None:
+            text = self._exc_info_to_string(info, _NO_TEST)  # type: ignore[attr-defined]
+        return FailureInfo(outcome, info[0].__name__, safe_str(info[1]), text)
+
+    def addSuccess(self, test: unittest.TestCase) -> None:
+        self._verdict = "passed", self._account
+
+    def addSkip(self, test: unittest.TestCase, reason: str) -> None:
+        super().addSkip(test, reason)
+        if hasattr(test, "test_case"):
+            self._incidents.append(
+                FailureInfo("skipped", "SkipTest", str(reason), "", _label(test))
+            )
+        else:
+            self._verdict = "skipped", str(reason)
+
+    def addExpectedFailure(self, test: unittest.TestCase, err: Any) -> None:
+        self.expectedFailures.append((test, ""))
+        self._verdict = "expected_failure", str(err[1]) if isinstance(err[1], KnownFailure) else ""
+
+    def addUnexpectedSuccess(self, test: unittest.TestCase) -> None:
+        super().addUnexpectedSuccess(test)
+        text = self._account or _UNEXPECTED
+        self._incidents.append(FailureInfo("unexpected_success", "", text, text))
+
+    def addFailure(self, test: unittest.TestCase, err: Any) -> None:
+        self._note_red("failed", test, err)
+
+    def addError(self, test: unittest.TestCase, err: Any) -> None:
+        self._note_red("error", test, err)
+
+    def addSubTest(self, test: unittest.TestCase, subtest: unittest.TestCase, err: Any) -> None:
+        if err is None:
+            self._verdict = "passed", ""
+        else:
+            self._note_red(
+                "failed" if issubclass(err[0], test.failureException) else "error", subtest, err
+            )
+
+    def _note_red(self, outcome: Outcome, test: unittest.TestCase, info: Any) -> None:
+        text = self._exc_info_to_string(info, test)  # type: ignore[attr-defined]
+        (self.failures if outcome == "failed" else self.errors).append((test, text))
+        self._incidents.append(self.incident(outcome, info, text)._replace(subtest=_label(test)))
+        if self.failfast:
+            self.stop()
+
+
+_NO_TEST = unittest.TestCase()
+
+
+def _label(test: Any) -> str:
+    """Return ``"(i=3)"`` for a subtest."""
+    return test._subDescription() if hasattr(test, "_subDescription") else ""
+
+
+def safe_str(error: BaseException) -> str:
+    try:
+        return str(error)
+    except Exception:  # The failure that is being reported matters more.
+        return f"<{type(error).__name__} cannot be shown>"

@@ -11,13 +11,13 @@ from devtest._base import settings
 from devtest._base.events import TestsCollected
 from devtest.errors import UsageError, suggestion
 from devtest.report.timings import read_timings
-from devtest.runner.protocol import Request, Source
-from devtest.runner.supervisor.suites import choosing, shards
+from devtest.runner import shards, suites
+from devtest.runner.protocol import Request, TestFile
 
 
-class Plan:
+class RunPlan:
     def __init__(
-        self, sources: Sequence[Source], arguments: argparse.Namespace, request: Request
+        self, sources: Sequence[TestFile], arguments: argparse.Namespace, request: Request
     ) -> None:
         part: tuple[int, int] = arguments.shard or (0, 0)
         self.shard, self.count = part
@@ -65,12 +65,10 @@ class Plan:
         if arguments.suite is None:
             if arguments.nightly:
                 raise UsageError("--nightly adds to a suite. Name one with --suite.")
-            return {file: choosing.estimate_of(file) if self.count else None for file in files}
+            return {file: suites.estimate_of(file) if self.count else None for file in files}
         only_for = settings.split_names(settings.text(settings.PYTORCH_TESTING_DEVICE_ONLY_FOR_KEY))
         devices = [name.casefold() for name in request.selection.devices or only_for]
-        members = choosing.members(
-            files, arguments.suite, nightly=arguments.nightly, devices=devices
-        )
+        members = suites.members(files, arguments.suite, nightly=arguments.nightly, devices=devices)
         self.disabled = {file: each.disabled for file, each in members.items() if each.disabled}
         return {file: 1e-5 if each.disabled else each.est_time for file, each in members.items()}
 

@@ -30,15 +30,20 @@ from devtest.errors import UsageError, suggestion
 from devtest.pytest_plugin import options
 from devtest.pytest_plugin.nodes import DevtestItem
 from devtest.pytest_plugin.verdicts import fingerprints_of
-from devtest.runner.protocol import Declined, Found, Phase
-from devtest.runner.worker.collection import Entry, distinct
-from devtest.runner.worker.describing import describe, facets_of, shown_value
-from devtest.runner.worker.desk import Desk
-from devtest.runner.worker.filters import Filter
+from devtest.runner.protocol import CollectionDone, ModuleSkipped, Phase
+from devtest.runner.worker.collection import (
+    TestItem,
+    describe,
+    facets_of,
+    format_parameter,
+    unique_name,
+)
+from devtest.runner.worker.executor import safe_str
+from devtest.runner.worker.filters import TestFilter
 from devtest.runner.worker.loading import extend_path
 from devtest.runner.worker.main_block import replacing_run_tests, take_replacement
-from devtest.runner.worker.recorder import text_of
 from devtest.runner.worker.routing import has_own_loader
+from devtest.runner.worker.session import WorkerSession
 
 # The worker captures output itself, and the supervisor decides when to stop.
 _FLAGS = ("-s", "--color=no", "--tb=short", "--maxfail=0")
@@ -46,7 +51,7 @@ _DEFAULT_NORECURSEDIRS = sorted("*.egg .* _darcs build CVS dist node_modules ven
 _UNEXPECTED_SUCCESS = re.compile(r"^(\[XPASS|(Failed: )?Unexpected success)")
 
 
-def run_through_pytest(desk: Desk) -> None:
+def run_through_pytest(desk: WorkerSession) -> None:
     driver = _Driver(desk)
     extend_path(Path(desk.file))
     with driver.muting, replacing_run_tests(_refuse_run_tests):
@@ -68,7 +73,7 @@ def _refuse_run_tests() -> None:
 class _Driver:
     """A plugin that takes the place of pytest's loop and of its console."""
 
-    def __init__(self, desk: Desk) -> None:
+    def __init__(self, desk: WorkerSession) -> None:
         self.__name__ = options.DRIVER  # pluggy registers it under this.
         self._desk, self._journal = desk, desk.journal
         self.muting = contextlib.ExitStack()
@@ -110,7 +115,7 @@ class _Driver:
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if report.skipped:
-            self._journal.emit(Declined(_skip_reason(report)))
+            self._journal.emit(ModuleSkipped(_skip_reason(report)))
         elif report.failed:
             self._complain(Phase.IMPORTING.value, "CollectError", report.longreprtext)
         self.has_explained |= not report.passed
@@ -120,7 +125,7 @@ class _Driver:
         report = yield
         if error := call.excinfo:
             is_failure = error.errisinstance((AssertionError, pytest.fail.Exception))
-            report.devtest_error = is_failure, error.typename, text_of(error.value)
+            report.devtest_error = is_failure, error.typename, safe_str(error.value)
         return report
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
@@ -161,7 +166,7 @@ class _Driver:
             if not asked[name]
         }
         numbering = fingerprints_of(session.items)
-        found = Found(
+        found = CollectionDone(
             getattr(module, "__name__", ""), classes, unmatched, wanted.ops_seen, numbering
         )
         with desk.serving(found):
@@ -176,7 +181,7 @@ class _Driver:
                     self._run(name, item)
             self._tear_down_for(session, None)
 
-    def _wants(self, wanted: Filter, name: str, item: pytest.Item) -> bool:
+    def _wants(self, wanted: TestFilter, name: str, item: pytest.Item) -> bool:
         takes_plain_tests = self._desk.order.lane.takes_plain_tests
         if isinstance(item, DevtestItem):
             is_ours = takes_plain_tests or bool(generated_device_type(item.case, item.originalname))
@@ -209,7 +214,7 @@ class _Driver:
         seconds = perf_counter() - start
         if fault := faults.detect_fault(name):
             incidents.append(FailureInfo("error", type(fault).__name__, str(fault), str(fault)))
-        rerun = commands.rerun(settings.run_options(), name, device=facets.device)
+        rerun = commands.rerun(settings.run_config(), name, device=facets.device)
         whole = tuple(incident.with_rerun(rerun) for incident in incidents)
         outcome, reason = _verdict(self._reports, whole)
         details = whole, self._journal.take_output(), facets, self._uses
@@ -227,7 +232,7 @@ class _Driver:
 
 def _named(items: list[pytest.Item]) -> Iterator[tuple[str, pytest.Item]]:
     seen: Counter[str] = Counter()
-    return ((distinct(_name_of(item), seen), item) for item in items)
+    return ((unique_name(_name_of(item), seen), item) for item in items)
 
 
 def _name_of(item: pytest.Item) -> str:
@@ -257,8 +262,8 @@ def _meant_by(asked: str, items: dict[str, pytest.Item]) -> list[str]:
     return [name for name, item in items.items() if is_meant(name, item)]
 
 
-def _entry(name: str, item: DevtestItem) -> Entry:
-    return Entry(name, item.case, item.originalname)
+def _entry(name: str, item: DevtestItem) -> TestItem:
+    return TestItem(name, item.case, item.originalname)
 
 
 def _described(file: str, name: str, item: pytest.Item) -> TestDescription:
@@ -269,7 +274,7 @@ def _described(file: str, name: str, item: pytest.Item) -> TestDescription:
     else:
         given = getattr(getattr(item, "callspec", None), "params", {})
         location = f"{file}:{(item.reportinfo()[1] or 0) + 1}"
-        parameters = {key: shown_value(value) for key, value in given.items()}
+        parameters = {key: format_parameter(value) for key, value in given.items()}
         described = TestDescription(
             file, name, name.partition("[")[0], location, parameters, None, ""
         )

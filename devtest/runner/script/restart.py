@@ -17,7 +17,8 @@ from collections.abc import Sequence
 from devtest._base import PACKAGE_FOLDER, settings
 from devtest.devices import selection
 from devtest.errors import UsageError
-from devtest.runner.worker import early_start, exit_guard
+from devtest.runner import exit_guard
+from devtest.runner.script import early_hooks
 
 _BOOTSTRAP = """\
 import sys
@@ -33,8 +34,8 @@ _has_restarted = False
 
 def restart_if_needed(flagged: Sequence[str]) -> None:
     """Replace this process if ``--device`` or a variable names a device that came on too late."""
-    late, variables = selection.started_late(flagged), early_start.variables_for(list(flagged))
-    if early_start.has_started_sim and all(settings.text(k) == v for k, v in variables.items()):
+    late, variables = selection.started_late(flagged), early_hooks.variables_for(list(flagged))
+    if early_hooks.has_started_sim and all(settings.text(k) == v for k, v in variables.items()):
         late = [name for name in late if name != settings.SIM]
     if _has_restarted or not late:
         return

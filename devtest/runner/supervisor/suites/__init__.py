@@ -1,1 +1,0 @@
-"""Named groups of test files. Nothing here imports torch."""
