@@ -155,8 +155,8 @@ from .numerics.gradients import (
     gradcheck as gradcheck,
     gradgradcheck as gradgradcheck,
 )
+from .opcheck.api import check_op as check_op
 from .opcheck.findings import Finding as Finding, OpCheckError as OpCheckError, Report as Report
-from .opcheck.op_check import check_op as check_op
 from .opcheck.oracle.properties import assert_near as assert_near
 from .opcheck.suite import OpSuite as OpSuite
 from .opdb import (

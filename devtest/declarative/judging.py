@@ -8,7 +8,7 @@ import torch
 
 from devtest.compare.tolerance import default_tolerance, is_inexact
 from devtest.core.equality import EqualityAssertions
-from devtest.opcheck.agreement import tensors_in
+from devtest.opcheck.checks.consistency import tensors_in
 
 __unittest = __tracebackhide__ = True
 

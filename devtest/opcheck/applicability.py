@@ -5,7 +5,7 @@ Each rule takes the operator, a device type and a dtype, which is None for a tes
 
 import torch
 
-from devtest.opcheck import variants
+from devtest.opcheck.checks import consistency
 from devtest.opinfo.elementwise import (
     BinaryUfuncInfo,
     UnaryUfuncInfo,
@@ -68,14 +68,14 @@ def is_repeatable(op: OpInfo, device: str, dtype: Dtype) -> bool:
 
 
 def has_other_names(op: OpInfo, device: str, dtype: Dtype) -> bool:
-    return any(variants.other_names(op)) and is_repeatable(op, device, dtype)
+    return any(consistency.other_names(op)) and is_repeatable(op, device, dtype)
 
 
 def works_in_place(op: OpInfo, device: str, dtype: Dtype) -> bool:
     is_whole = dtype is not None and not (dtype.is_floating_point or dtype.is_complex)
     if op.promotes_int_to_float and is_whole:
         return False
-    return any(variants.inplace_forms(op)) and is_repeatable(op, device, dtype)
+    return any(consistency.inplace_forms(op)) and is_repeatable(op, device, dtype)
 
 
 def takes_out(op: OpInfo, device: str, dtype: Dtype) -> bool:

@@ -10,7 +10,7 @@ from torch.utils import _pytree as pytree
 from devtest.compare.tolerance import is_inexact
 from devtest.numerics.backward import random_cotangents
 from devtest.opcheck.call import Call, Operand
-from devtest.opcheck.subject import Subject
+from devtest.opcheck.operator import OpUnderTest
 
 # What autograd leaves in a graph where a function cannot be differentiated.
 _DEAD_ENDS = ("torch::autograd::Error", "torch::autograd::NotImplemented")
@@ -21,8 +21,8 @@ class NotDifferentiable(NotImplementedError):
 
 
 def backward_of(
-    subject: Subject, call: Call, wanted: Sequence[int], cotangents: Sequence[Operand]
-) -> tuple[Subject, Call]:
+    subject: OpUnderTest, call: Call, wanted: Sequence[int], cotangents: Sequence[Operand]
+) -> tuple[OpUnderTest, Call]:
     """Return the operator that gives the gradients of the slots ``wanted``, and its call.
 
     That call has the slots of ``call``, and then one cotangent for each floating output.
@@ -32,7 +32,7 @@ def backward_of(
     structure = pytree.tree_structure(((0,) * len(leaves), {}))
     function = functools.partial(_gradients, subject, call, tuple(wanted))
     # A gradient may well be its cotangent.
-    backward = Subject(
+    backward = OpUnderTest(
         subject.name, function, may_alias=True, widest=subject.widest, is_random=subject.is_random
     )
     return backward, Call(leaves, names, structure)
@@ -43,7 +43,9 @@ def cotangents_for(outputs: Sequence[torch.Tensor], generator: torch.Generator) 
     return list(map(Operand, random_cotangents(outputs, generator), devices))
 
 
-def _gradients(subject: Subject, call: Call, wanted: Collection[int], *leaves: Any) -> list[Any]:
+def _gradients(
+    subject: OpUnderTest, call: Call, wanted: Collection[int], *leaves: Any
+) -> list[Any]:
     arguments, cotangents = list(leaves[: len(call.leaves)]), leaves[len(call.leaves) :]
     is_differentiated = any(getattr(leaf, "requires_grad", False) for leaf in leaves)
     for slot in wanted:

@@ -22,8 +22,8 @@ from devtest.opcheck.findings import Check, Ledger, Report, Symptom
 from devtest.opcheck.inputs.basis import Basis
 from devtest.opcheck.inputs.layouts import lay_out
 from devtest.opcheck.inputs.recipe import POSITIVE, Recipe
-from devtest.opcheck.oracle import refusals
-from devtest.opcheck.subject import Invalid, Subject, Truth, as_array
+from devtest.opcheck.operator import Invalid, OpUnderTest, Truth, as_array
+from devtest.opcheck.oracle import error_classification
 from devtest.opcheck.trial import Crash, Trial
 from devtest.opinfo.dtype_support import is_missing_kernel_error
 
@@ -125,7 +125,7 @@ class Examiner:
 
     def _wrong_slope(
         self,
-        subject: Subject,
+        subject: OpUnderTest,
         call: Call,
         wanted: Sequence[int],
         trial: Trial,
@@ -162,7 +162,7 @@ class Examiner:
 
     def _blame(self, recipe: Recipe, call: Call, crash: Crash, order: int) -> Symptom | None:
         """Return the crash as a fault, unless the operator was free to decline this input."""
-        text = refusals.summary(crash.error)
+        text = error_classification.summarize(crash.error)
         if _must_have_worked(recipe, call, crash, order):
             where = ("It", "Its backward", "Its second backward")[order]
             return Symptom(Check.CRASHES, f"{where} raises {text}", order)
@@ -181,7 +181,7 @@ class Examiner:
             self.ledger.leave_out(topics[0] if len(topics) == 1 else prefix, why)
 
 
-def _least_scales(basis: Basis, subject: Subject, call: Call, order: int) -> dict[int, float]:
+def _least_scales(basis: Basis, subject: OpUnderTest, call: Call, order: int) -> dict[int, float]:
     """Return the magnitudes, by slot, at which gradients round even where they all but vanish.
 
     An elementwise one, such as ``1 - y * y``, works from a rounded output. A second derivative
@@ -218,7 +218,7 @@ def _wrong_kind(recipe: Recipe, call: Call, outputs: Sequence[torch.Tensor]) -> 
 
 def _must_have_worked(recipe: Recipe, call: Call, crash: Crash, order: int) -> bool:
     basis, error = recipe.basis, crash.error
-    if refusals.is_out_of_memory(error):
+    if error_classification.is_out_of_memory(error):
         return False
     if not recipe.families and not order:
         return True
@@ -226,9 +226,9 @@ def _must_have_worked(recipe: Recipe, call: Call, crash: Crash, order: int) -> b
         return not is_missing_kernel_error(error)  # The CPU has taken this very input.
     if not crash.is_valid and (recipe.scalars or recipe.rank or recipe.values or basis.has_referee):
         return False
-    if refusals.is_surely_a_crash(error):
+    if error_classification.is_surely_a_crash(error):
         return not _has_an_empty_row(call) or not isinstance(error, ZeroDivisionError)
-    if not crash.is_valid or order == 2 or refusals.is_refusal(error):
+    if not crash.is_valid or order == 2 or error_classification.is_refusal(error):
         return False
     # A loud error is a fair answer to what the samples gave no sign of.
     if recipe.layout or recipe.cotangent or recipe.mixed or _has_an_empty_row(call):

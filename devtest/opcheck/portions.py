@@ -12,12 +12,12 @@ from devtest._base import settings
 from devtest.core.samples import untracked_samples
 from devtest.errors import UsageError
 from devtest.numerics.error_models import relative_tolerance
-from devtest.opcheck.declarations import require_derivative
-from devtest.opcheck.excuses import Excuses
+from devtest.opcheck.api import investigate
+from devtest.opcheck.checks.declarations import require_derivative
 from devtest.opcheck.findings import Check, OpCheckError, Report
-from devtest.opcheck.op_check import investigate
+from devtest.opcheck.known_failures import Excuses
+from devtest.opcheck.operator import OpUnderTest
 from devtest.opcheck.scope import Effort, Scope
-from devtest.opcheck.subject import Subject
 from devtest.opinfo.dtype_support import PROBED_DTYPES
 from devtest.opinfo.info import OpInfo
 from devtest.opinfo.ops_decorator import preferred_dtype
@@ -92,7 +92,7 @@ class Portions:
             seed=options.seed,
             effort=self._effort(),
         )
-        subject, scope = Subject.of(self.op, None, None), dataclasses.replace(usual, **changes)
+        subject, scope = OpUnderTest.of(self.op, None, None), dataclasses.replace(usual, **changes)
         try:
             with untracked_samples():
                 return investigate(

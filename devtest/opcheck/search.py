@@ -6,15 +6,15 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from devtest.opcheck.climbing import Budget, Climb, ladders_for
 from devtest.opcheck.examiner import Examiner
-from devtest.opcheck.excuses import Excuses
 from devtest.opcheck.findings import Check, Ledger, Symptom
 from devtest.opcheck.inputs import layouts, plan, values
 from devtest.opcheck.inputs.basis import Basis
 from devtest.opcheck.inputs.recipe import POSITIVE, Recipe
+from devtest.opcheck.known_failures import Excuses
 from devtest.opcheck.memory import laid_out
+from devtest.opcheck.operator import Invalid
 from devtest.opcheck.scope import Scope
 from devtest.opcheck.shrink import explain
-from devtest.opcheck.subject import Invalid
 
 # Such a fault shows on almost any input. Its check is dropped, so that it hides no other.
 _SIDE_CHECKS = (Check.FAKE, Check.MUTATION, Check.ALIASING, Check.OVERRUN)

@@ -10,7 +10,7 @@ from devtest.opcheck.findings import Finding, Symptom
 from devtest.opcheck.inputs.layouts import SAME
 from devtest.opcheck.inputs.recipe import Change, Recipe
 from devtest.opcheck.memory import laid_out
-from devtest.opcheck.subject import Invalid
+from devtest.opcheck.operator import Invalid
 
 _SECONDS = 1.0
 _SMALL_SIZES = (1, 2, 3, 5, 9, 17, 33)

@@ -16,9 +16,10 @@ from devtest.core.generation.variants import GeneratedClass
 from devtest.core.marks import Function, Misuse, copy_function, marks_of
 from devtest.core.skipping import slowTest
 from devtest.core.testcase import TestCase
-from devtest.opcheck import applicability as when, captured, declarations, variants
-from devtest.opcheck.agreement import Agreement
-from devtest.opcheck.excuses import Excuses
+from devtest.opcheck import applicability as when
+from devtest.opcheck.checks import consistency, declarations
+from devtest.opcheck.checks.consistency import Agreement
+from devtest.opcheck.known_failures import Excuses
 from devtest.opcheck.portions import Portions
 from devtest.opinfo.info import OpInfo
 from devtest.opinfo.ops_decorator import OpDTypes, OpsAxis, ops
@@ -138,28 +139,28 @@ class OpSuite(TestCase):
 
     @_check_if(when.has_other_names)
     def test_variants(self, device: str, dtype: torch.dtype, op: OpInfo) -> None:
-        variants.check_other_names(self._agreement(op, device, dtype))
+        consistency.check_other_names(self._agreement(op, device, dtype))
 
     @_check_if(when.works_in_place)
     def test_inplace(self, device: str, dtype: torch.dtype, op: OpInfo) -> None:
-        variants.check_inplace(self._agreement(op, device, dtype))
+        consistency.check_inplace(self._agreement(op, device, dtype))
 
     @_check_if(when.takes_out)
     def test_out(self, device: str, dtype: torch.dtype, op: OpInfo) -> None:
-        variants.check_out(self._agreement(op, device, dtype))
+        consistency.check_out(self._agreement(op, device, dtype))
 
     @_check_if(when.compiles_faithfully)
     def test_compile(self, device: str, dtype: torch.dtype, op: OpInfo) -> None:
-        captured.check_compiled(self._agreement(op, device, dtype), "aot_eager")
+        consistency.check_compiled(self._agreement(op, device, dtype), "aot_eager")
 
     @_check_if(when.suits_inductor)
     @slowTest
     def test_inductor(self, device: str, dtype: torch.dtype, op: OpInfo) -> None:
-        captured.check_compiled(self._agreement(op, device, dtype), "inductor")
+        consistency.check_compiled(self._agreement(op, device, dtype), "inductor")
 
     @_check_if(when.is_traceable)
     def test_export(self, device: str, dtype: torch.dtype, op: OpInfo) -> None:
-        captured.check_exported(self._agreement(op, device, dtype))
+        consistency.check_exported(self._agreement(op, device, dtype))
 
     def _portions(self, op: OpInfo, device: str, dtype: torch.dtype) -> Portions:
         tolerance = max(self.precision, self.rel_tol)

@@ -12,15 +12,15 @@ from devtest.numerics.error_models import KernelTolerance
 from devtest.opcheck.call import Call, Operand
 from devtest.opcheck.inputs.basis import Basis
 from devtest.opcheck.memory import POISONS, CustomCall, Watcher, shares_memory
-from devtest.opcheck.oracle import refusals
+from devtest.opcheck.operator import Invalid, OpUnderTest, Run
+from devtest.opcheck.oracle import error_classification
 from devtest.opcheck.oracle.oracle import Oracle
-from devtest.opcheck.subject import Invalid, Run, Subject
 from devtest.tensors.dtype_sets import dtype_name
 
 _OUTPUT_NAME = re.compile(r"out(put)?\d*$")
 
 
-def learn(subject: Subject, calls: Sequence[Call]) -> Subject:
+def learn(subject: OpUnderTest, calls: Sequence[Call]) -> OpUnderTest:
     """Return the subject with what its samples show: its side effects, and its widest dtype."""
     written = {name for call in calls for name in _meant_writes(subject, call)}
     subject = dataclasses.replace(subject, mutates=written.union(subject.mutates))
@@ -40,7 +40,9 @@ def learn(subject: Subject, calls: Sequence[Call]) -> Subject:
     )
 
 
-def bases_of(subject: Subject, calls: Sequence[Call], dtype: torch.dtype | None) -> Iterator[Basis]:
+def bases_of(
+    subject: OpUnderTest, calls: Sequence[Call], dtype: torch.dtype | None
+) -> Iterator[Basis]:
     outputs = {}
     for number, call in enumerate(calls):
         if subject.ref is not None:
@@ -56,7 +58,7 @@ def bases_of(subject: Subject, calls: Sequence[Call], dtype: torch.dtype | None)
         )
 
 
-def require_valid(subject: Subject, calls: Iterable[Call]) -> None:
+def require_valid(subject: OpUnderTest, calls: Iterable[Call]) -> None:
     """A ``valid`` that accepts nothing would turn the search off."""
     if not any(map(subject.in_domain, calls)):
         raise UsageError(
@@ -65,20 +67,20 @@ def require_valid(subject: Subject, calls: Iterable[Call]) -> None:
         )
 
 
-def refusal_of(subject: Subject, calls: Sequence[Call]) -> str | None:
+def refusal_of(subject: OpUnderTest, calls: Sequence[Call]) -> str | None:
     """Say why the operator takes none of these samples, if it takes none."""
     reason = None
     for call in calls:
         try:
             subject.run(call)
         except Exception as error:
-            reason = refusals.summary(error)
+            reason = error_classification.summarize(error)
         else:
             return None
     return reason
 
 
-def _try(subject: Subject, call: Call, watcher: Watcher | None = None) -> Run | None:
+def _try(subject: OpUnderTest, call: Call, watcher: Watcher | None = None) -> Run | None:
     try:
         return subject.run(call, watcher)
     except UsageError:
@@ -87,7 +89,7 @@ def _try(subject: Subject, call: Call, watcher: Watcher | None = None) -> Run | 
         return None  # It is examined, and reported, with the other inputs.
 
 
-def _meant_writes(subject: Subject, call: Call) -> Iterator[str]:
+def _meant_writes(subject: OpUnderTest, call: Call) -> Iterator[str]:
     """Yield the arguments that the operator writes to, where its name, schema or form says so."""
     watcher = Watcher(POISONS[0])
     if (run := _try(subject, call, watcher)) is None:
@@ -126,7 +128,7 @@ def _returns_a_view(run: Run) -> bool:
     return any(shares_memory(output, tensor) for output in run.outputs for tensor in unchanged)
 
 
-def _widest(subject: Subject, calls: Sequence[Call]) -> torch.dtype:
+def _widest(subject: OpUnderTest, calls: Sequence[Call]) -> torch.dtype:
     own = max((call.main_dtype() for call in calls), key=lambda dtype: dtype.itemsize)
     own = own.to_real() if own.is_complex else own
     for dtype in (torch.float64, torch.float32):
@@ -136,7 +138,7 @@ def _widest(subject: Subject, calls: Sequence[Call]) -> torch.dtype:
     return own
 
 
-def _stands_in(subject: Subject, call: Call) -> bool:
+def _stands_in(subject: OpUnderTest, call: Call) -> bool:
     """Say whether it runs in ``subject.widest`` and, as far as can be told, gives no garbage."""
     wide = subject.widened(call)
     run = _try(subject, wide)
@@ -155,7 +157,7 @@ def _stands_in(subject: Subject, call: Call) -> bool:
         return True
 
 
-def _has_a_truth(subject: Subject, call: Call) -> bool:
+def _has_a_truth(subject: OpUnderTest, call: Call) -> bool:
     try:
         subject.truth(call)
     except Invalid:
@@ -163,7 +165,7 @@ def _has_a_truth(subject: Subject, call: Call) -> bool:
     return True
 
 
-def _require_reference(subject: Subject, call: Call, number: int) -> None:
+def _require_reference(subject: OpUnderTest, call: Call, number: int) -> None:
     try:
         subject.truth(call)
     except Invalid as error:

@@ -9,10 +9,10 @@ from devtest.numerics.error_models import KernelTolerance
 from devtest.opcheck.call import Call, Operand
 from devtest.opcheck.findings import Check, Ledger, Symptom
 from devtest.opcheck.memory import POISONS, Watcher, same_bits, shares_memory
+from devtest.opcheck.operator import OpUnderTest, Run, Truth, without_last_nones
 from devtest.opcheck.oracle.fakes import NoFakeKernel, fake_objection
 from devtest.opcheck.oracle.oracle import Oracle
 from devtest.opcheck.oracle.twin import difference_from_cpu
-from devtest.opcheck.subject import Run, Subject, Truth, without_last_nones
 
 _UNWRITTEN = "Its result depends on memory that it allocated and never wrote. "
 
@@ -30,7 +30,7 @@ class Trial:
 
     def __init__(
         self,
-        subject: Subject,
+        subject: OpUnderTest,
         call: Call,
         precision: KernelTolerance,
         ledger: Ledger,

@@ -9,8 +9,8 @@ from opdb.core import core_operators, reached_by
 
 import devtest
 from devtest import op_db
-from devtest.opcheck.gathering import as_call
-from devtest.opcheck.subject import Subject
+from devtest.opcheck.operator import OpUnderTest
+from devtest.opcheck.samples import as_call
 from devtest.opinfo.ops_decorator import preferred_dtype
 
 
@@ -48,7 +48,7 @@ def test_no_reference_calls_torch():
             with NoTorch():
                 return op.ref(*args, **kwargs)
 
-        subject = Subject.of(op, ref, None)
+        subject = OpUnderTest.of(op, ref, None)
         for sample in op.sample_inputs("cpu", preferred_dtype(op, "cpu")):
             subject.truth(as_call(sample, subject))
 

@@ -12,7 +12,7 @@ from devtest.core.marks import Function
 from devtest.declarative.judging import Judge, is_floating, match_outputs
 from devtest.errors import UsageError, suggestion
 from devtest.numerics.backward import gradients_of
-from devtest.opcheck.agreement import change_in, copied, tensors_in
+from devtest.opcheck.checks.consistency import clone_with_strides, describe_change, tensors_in
 from devtest.tensors.dtype_sets import dtype_name
 
 if TYPE_CHECKING:
@@ -72,10 +72,10 @@ class Check:
 
     def _run(self, variant: str, op: Function, extra: list[Any], in_place: bool) -> None:
         where = f"of {variant} on {self._case.device}"
-        originals = [copied(x) for x in self._arguments]
+        originals = [clone_with_strides(x) for x in self._arguments]
         variables = [originals[slot].requires_grad_() for slot in self._gradients]
         with with_note(f"In the call {where}."), torch.enable_grad():
-            given = [*extra, *map(copied, originals)]
+            given = [*extra, *map(clone_with_strides, originals)]
             result = op(*given)
         if in_place:
             result = _with_target(result, given[0], variant)
@@ -86,7 +86,7 @@ class Check:
             self._judge.hold(f"The output `{key}` {where}", outputs[_field(key)], expected)
         for key, now, before in zip(self._keys, given[len(extra) :], originals, strict=True):
             is_read_only = isinstance(now, torch.Tensor) and not (in_place and now is given[0])
-            if is_read_only and (change := change_in(now, before)):
+            if is_read_only and (change := describe_change(now, before)):
                 raise AssertionError(
                     f"The argument `{key}` was changed, so the call {where} is wrong.\n{change}"
                 )

@@ -18,8 +18,8 @@ from devtest.declarative.optest.modes import Mode, eager, modes_named
 from devtest.devices.registry import device_types, devices_of, prepare
 from devtest.devices.selection import Names
 from devtest.errors import UsageError
-from devtest.opcheck.agreement import tensors_in
-from devtest.opcheck.oracle import refusals
+from devtest.opcheck.checks.consistency import tensors_in
+from devtest.opcheck.oracle import error_classification
 from devtest.tensors.conversion import numpy_to_torch_dtype_dict
 
 __unittest = __tracebackhide__ = True
@@ -178,7 +178,7 @@ def _result(declared: Declared, mode: Mode, device: str, where: str) -> Any:
             error.add_note(f"In the call {where}.")
             raise
         raise AssertionError(
-            f"The call {where} raises {refusals.summary(error)}\n"
+            f"The call {where} raises {error_classification.summarize(error)}\n"
             "If it cannot be captured, leave that mode out of `modes`."
         ) from error
 

@@ -13,7 +13,7 @@ from devtest.declarative.holding import CannotHold, held_as
 from devtest.declarative.judging import match_outputs
 from devtest.declarative.optest.modes import Mode
 from devtest.errors import UsageError, suggestion
-from devtest.opcheck.agreement import copied, tensors_in
+from devtest.opcheck.checks.consistency import clone_with_strides, tensors_in
 from devtest.opinfo.signatures import bind_arguments, find_operator, has_parameter
 from devtest.tensors.conversion import has_corresponding_torch_dtype, numpy_to_torch_dtype
 from devtest.tensors.dtype_sets import dtype_name
@@ -182,4 +182,4 @@ def _as_attribute(value: Any) -> Any:
 
 def _moved(tree: Any, device: str) -> Any:
     """Copy every tensor, since the operator may write to it."""
-    return map_leaves(lambda x: copied(x).to(device) if torch.is_tensor(x) else x, tree)
+    return map_leaves(lambda x: clone_with_strides(x).to(device) if torch.is_tensor(x) else x, tree)

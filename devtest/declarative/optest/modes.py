@@ -6,7 +6,7 @@ from typing import Any
 
 from devtest.core.marks import Function
 from devtest.errors import UsageError, UsageWarning, suggestion
-from devtest.opcheck.captured import Compiler, call_exported
+from devtest.opcheck.checks.consistency import CompileProbe, call_exported
 
 __unittest = __tracebackhide__ = True
 
@@ -20,7 +20,7 @@ def eager(function: Function, /, *args: Any, **kwargs: Any) -> Any:
 
 def _compiled_by(backend: str) -> Mode:
     def compiled(function: Function, /, *args: Any, **kwargs: Any) -> Any:
-        compiler = Compiler(backend)
+        compiler = CompileProbe(backend)
         result = compiler.call(function, *args, **kwargs)
         if not compiler.has_run_a_graph:
             message = "No compiled graph ran: the compiler is off, or had nothing to compile."

@@ -13,7 +13,7 @@ import torch
 
 from devtest.opcheck.inputs.resizing import with_sizes
 from devtest.opcheck.inputs.sample import Position, Sample
-from devtest.opcheck.subject import Invalid
+from devtest.opcheck.operator import Invalid
 
 _MOST_SUBSETS = 80
 

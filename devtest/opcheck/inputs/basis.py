@@ -12,8 +12,8 @@ from devtest.opcheck.inputs.axes import Axis, find_axes
 from devtest.opcheck.inputs.growth import Growth
 from devtest.opcheck.inputs.sample import Sample
 from devtest.opcheck.memory import shares_memory
-from devtest.opcheck.oracle import refusals
-from devtest.opcheck.subject import as_array
+from devtest.opcheck.operator import as_array
+from devtest.opcheck.oracle import error_classification
 
 _TELLING_COUNT = 16
 _FAR_OFFSET = 4096
@@ -99,6 +99,6 @@ class Basis(Sample):
             try:
                 backward.run(call)
             except Exception as error:
-                if refusals.declines_gradient(error):
-                    reasons[slot] = refusals.summary(error)
+                if error_classification.declines_gradient(error):
+                    reasons[slot] = error_classification.summarize(error)
         return reasons

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from devtest.opcheck.subject import Invalid
+from devtest.opcheck.operator import Invalid
 
 Shape = tuple[int, ...]
 

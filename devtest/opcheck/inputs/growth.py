@@ -9,7 +9,7 @@ import torch
 from devtest.opcheck.inputs.axes import Axis, sizes_of
 from devtest.opcheck.inputs.resizing import with_sizes
 from devtest.opcheck.inputs.sample import Sample
-from devtest.opcheck.subject import Invalid
+from devtest.opcheck.operator import Invalid
 
 _ALWAYS_AFFORDABLE = 2**22
 _MOST_PER_INPUT = 64

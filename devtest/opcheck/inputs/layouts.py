@@ -7,7 +7,7 @@ import torch
 
 from devtest.opcheck.call import Call, Operand
 from devtest.opcheck.memory import GUARD
-from devtest.opcheck.subject import Invalid
+from devtest.opcheck.operator import Invalid
 
 FAR = "with rows 2**31 elements apart"
 SAME = "as the very same tensor"

@@ -12,7 +12,7 @@ from devtest.opcheck.inputs.basis import Basis
 from devtest.opcheck.inputs.layouts import lay_out
 from devtest.opcheck.inputs.resizing import change_rank, with_sizes
 from devtest.opcheck.inputs.values import revalue
-from devtest.opcheck.subject import Invalid
+from devtest.opcheck.operator import Invalid
 from devtest.tensors.dtype_sets import dtype_name
 
 _FAMILIES = ("sizes", "layouts", "values", "arguments")

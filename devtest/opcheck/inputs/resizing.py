@@ -8,7 +8,7 @@ import torch
 
 from devtest.opcheck.call import Call
 from devtest.opcheck.inputs.sample import Position, Sample
-from devtest.opcheck.subject import Invalid
+from devtest.opcheck.operator import Invalid
 
 MOST_ELEMENTS = 2**26
 

@@ -10,7 +10,7 @@ import torch
 
 from devtest.opcheck.call import Call
 from devtest.opcheck.inputs.contents import Contents, contents_of
-from devtest.opcheck.subject import Subject
+from devtest.opcheck.operator import OpUnderTest
 
 Position = tuple[int, int | None]
 """A slot and one of its dims, or None for an int argument."""
@@ -21,7 +21,7 @@ _SIZE_NAME = re.compile(r"(head|hidden|embed|embedding|model|rotary|rope|out|in|
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Sample:
-    subject: Subject
+    subject: OpUnderTest
     call: Call
     siblings: Sequence[Call]
     """The samples with the same arguments, this one included. What all of them share is kept."""

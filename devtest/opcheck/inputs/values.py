@@ -7,7 +7,7 @@ import torch
 
 from devtest.opcheck.call import Call
 from devtest.opcheck.inputs.sample import Sample
-from devtest.opcheck.subject import Invalid
+from devtest.opcheck.operator import Invalid
 
 Transform = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 """It takes the values in the widest dtype of their kind, and noise in [0, 1) of the same shape."""

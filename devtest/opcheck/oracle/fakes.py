@@ -7,7 +7,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from devtest.opcheck.memory import CustomCall
-from devtest.opcheck.oracle import refusals
+from devtest.opcheck.oracle import error_classification
 
 
 class NoFakeKernel(Exception):
@@ -32,9 +32,11 @@ def fake_objection(call: CustomCall) -> str | None:
     except Exception as error:
         if isinstance(error, NotImplementedError) or "no fake impl" in str(error):
             raise NoFakeKernel(f"{call.op} has no fake kernel") from None
-        if refusals.is_refusal(error):
-            raise NoFakeKernel(f"it refuses some inputs: {refusals.summary(error)}") from None
-        return f"The fake kernel of {call.op} raises {refusals.summary(error)}"
+        if error_classification.is_refusal(error):
+            raise NoFakeKernel(
+                f"it refuses some inputs: {error_classification.summarize(error)}"
+            ) from None
+        return f"The fake kernel of {call.op} raises {error_classification.summarize(error)}"
     reals = pytree.tree_leaves(call.result)
     if len(fakes) != len(reals):
         return (

@@ -22,8 +22,8 @@ from devtest.numerics.error_models import (
     root_mean_square,
 )
 from devtest.opcheck.call import Call, Operand
+from devtest.opcheck.operator import Invalid, OpUnderTest, Truth, as_array
 from devtest.opcheck.oracle import special
-from devtest.opcheck.subject import Invalid, Subject, Truth, as_array
 
 _ROUNDS = 8
 _ROUNDED_INTEGERS = 2**12
@@ -33,7 +33,11 @@ class Oracle:
     """The truth about one call."""
 
     def __init__(
-        self, subject: Subject, call: Call, precision: KernelTolerance, names: Sequence[str] = ()
+        self,
+        subject: OpUnderTest,
+        call: Call,
+        precision: KernelTolerance,
+        names: Sequence[str] = (),
     ) -> None:
         self._names = names
         self._subject, self._call, self._precision = subject, call, precision

@@ -11,7 +11,7 @@ import torch
 
 from devtest.compare.host import Array
 from devtest.opcheck.call import Call
-from devtest.opcheck.subject import Invalid, Subject
+from devtest.opcheck.operator import Invalid, OpUnderTest
 
 _TINY = -1e-30
 _NOISE = 1e-13
@@ -20,7 +20,7 @@ _NOISE = 1e-13
 class Specials:
     """The special values in the inputs of one call."""
 
-    def __init__(self, subject: Subject, call: Call, minds_zero_signs: bool) -> None:
+    def __init__(self, subject: OpUnderTest, call: Call, minds_zero_signs: bool) -> None:
         self._subject, self._call, self._minds_zero_signs = subject, call, minds_zero_signs
         arrays = [_parts(call.leaves[slot].values) for slot in call.inexact_slots()]
         self._values = np.concatenate([np.empty(0), *arrays])

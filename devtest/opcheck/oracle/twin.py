@@ -4,10 +4,10 @@ import torch
 
 from devtest.opcheck.call import Call
 from devtest.opcheck.memory import shares_memory
-from devtest.opcheck.subject import Run, Subject
+from devtest.opcheck.operator import OpUnderTest, Run
 
 
-def difference_from_cpu(subject: Subject, call: Call, run: Run) -> str | None:
+def difference_from_cpu(subject: OpUnderTest, call: Call, run: Run) -> str | None:
     """Describe an output whose dtype, aliasing or requested memory format is not the CPU's."""
     if not (subject.runs_on_cpu and (moved := call.on_cpu())):
         return None

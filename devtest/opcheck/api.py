@@ -15,12 +15,12 @@ from devtest.core.samples import untracked_samples
 from devtest.devices.registry import active_types
 from devtest.errors import UsageError
 from devtest.opcheck import survey
-from devtest.opcheck.excuses import Excuses
 from devtest.opcheck.findings import Check, Ledger, OpCheckError, Report
-from devtest.opcheck.gathering import Samples, gather
+from devtest.opcheck.known_failures import Excuses
+from devtest.opcheck.operator import Function, OpUnderTest
+from devtest.opcheck.samples import Samples, gather
 from devtest.opcheck.scope import Scope
 from devtest.opcheck.search import Search
-from devtest.opcheck.subject import Function, Subject
 from devtest.opinfo.torch_adapter import as_opinfo
 from devtest.tensors.dtype_sets import dtype_name
 from devtest.torch_names.precision import tf32_off
@@ -76,7 +76,7 @@ def check_op(
         op = as_opinfo(op)
         samples = op.sample_inputs if samples is None else samples
         dtypes = op.supported_dtypes(device) if dtypes is None else dtypes
-    subject = Subject.of(op, ref, valid)
+    subject = OpUnderTest.of(op, ref, valid)
     written = {*subject.mutates, *([mutates] if isinstance(mutates, str) else mutates)}
     subject = dataclasses.replace(subject, mutates=written)
     scope = Scope(
@@ -99,7 +99,7 @@ def check_op(
 
 
 def investigate(
-    subject: Subject,
+    subject: OpUnderTest,
     samples: Samples | None,
     dtypes: Iterable[torch.dtype] | None,
     device: str,

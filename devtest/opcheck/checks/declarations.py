@@ -16,11 +16,11 @@ from devtest.errors import UsageError
 from devtest.opcheck import survey
 from devtest.opcheck.backward import backward_of, cotangents_for
 from devtest.opcheck.call import Call
-from devtest.opcheck.excuses import Excuses
-from devtest.opcheck.gathering import as_call
+from devtest.opcheck.known_failures import Excuses
 from devtest.opcheck.memory import same_bits
-from devtest.opcheck.oracle import refusals
-from devtest.opcheck.subject import Subject
+from devtest.opcheck.operator import OpUnderTest
+from devtest.opcheck.oracle import error_classification
+from devtest.opcheck.samples import as_call
 from devtest.opinfo.dtype_support import (
     PROBED_DTYPES,
     dtypes_dispatch_hint,
@@ -129,13 +129,13 @@ def _forward_obstacle(op: OpInfo, samples: Sequence[SampleInput]) -> str | None:
         try:
             op(own.input, *own.args, **own.kwargs)
         except Exception as error:
-            return f"sample {number} raises {refusals.summary(error)}"
+            return f"sample {number} raises {error_classification.summarize(error)}"
     return None
 
 
 def _backward_obstacle(op: OpInfo, samples: Sequence[SampleInput], order: int) -> str | None:
     """Say why there is no such derivative: of any input, or of one that asks for it and matters."""
-    subject = Subject.of(op, None, None)
+    subject = OpUnderTest.of(op, None, None)
     calls = [as_call(sample, subject) for sample in samples]
     subject = subject.for_derivatives(calls)
     with contextlib.suppress(UsageError):  # It may draw random numbers, and still have a gradient.
@@ -156,7 +156,7 @@ def _backward_obstacle(op: OpInfo, samples: Sequence[SampleInput], order: int) -
     return reasons[0] if all(reasons) else None
 
 
-def _slot_obstacle(subject: Subject, call: Call, slot: int, order: int) -> str | None:
+def _slot_obstacle(subject: OpUnderTest, call: Call, slot: int, order: int) -> str | None:
     generator, wanted = torch.Generator().manual_seed(0), [slot]
     try:
         outputs = subject.run(call).outputs
@@ -168,11 +168,11 @@ def _slot_obstacle(subject: Subject, call: Call, slot: int, order: int) -> str |
                 break  # A gradient of zero, as of floor, needs no graph of its own.
             call, wanted = extended, [*wanted, *range(len(call.leaves), len(extended.leaves))]
     except Exception as error:
-        return refusals.summary(error)
+        return error_classification.summarize(error)
     return None
 
 
-def _matters(subject: Subject, call: Call, slot: int) -> bool:
+def _matters(subject: OpUnderTest, call: Call, slot: int) -> bool:
     """Say whether a floating output follows this input. Some inputs only lend a shape or dtype."""
     moved = call.with_values({slot: call.leaves[slot].values * 0.75})
     try:

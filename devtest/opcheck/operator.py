@@ -45,7 +45,7 @@ class Run(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Subject:
+class OpUnderTest:
     name: str
     function: Function
     parameters: Sequence[str] = ()
@@ -71,7 +71,7 @@ class Subject:
     """Whether only what a call picks of the result counts. ``ref`` then says only what is valid."""
 
     @classmethod
-    def of(cls, op: Any, ref: Function | None, valid: Function | None) -> "Subject":
+    def of(cls, op: Any, ref: Function | None, valid: Function | None) -> "OpUnderTest":
         """Take a function, an ``autograd.Function``, a ``torch.library`` operator or an OpInfo."""
         if isinstance(op, OpInfo):
             runs_on_cpu = "cpu" in (op.dtypes_verified_on or ())
@@ -107,7 +107,7 @@ class Subject:
     def is_its_own_truth(self) -> bool:
         return self.ref is None or self.picks
 
-    def for_derivatives(self, calls: Sequence[Call]) -> "Subject":
+    def for_derivatives(self, calls: Sequence[Call]) -> "OpUnderTest":
         """Return the operator whose derivatives are checked: the part of it that is unique."""
         if not (self.verify or self.wrapper or any(call.pick for call in calls)):
             return self

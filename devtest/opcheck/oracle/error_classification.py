@@ -64,7 +64,7 @@ def _was_raised_by_hand(error: BaseException) -> bool:
     )
 
 
-def summary(error: BaseException) -> str:
+def summarize(error: BaseException) -> str:
     """Return the error's first line, and the place in the operator's own code."""
     lines = str(error).strip().splitlines() or [""]
     places = [

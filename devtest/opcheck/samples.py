@@ -9,7 +9,7 @@ import torch
 from devtest.errors import UsageError
 from devtest.opcheck.call import Call
 from devtest.opcheck.findings import Ledger
-from devtest.opcheck.subject import Subject
+from devtest.opcheck.operator import OpUnderTest
 from devtest.opcheck.survey import refusal_of
 from devtest.opinfo.sample_input import SampleInput
 from devtest.tensors.dtype_sets import checked_dtypes, dtype_name
@@ -22,7 +22,7 @@ _USUAL_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 
 def gather(
-    subject: Subject,
+    subject: OpUnderTest,
     samples: Samples | None,
     dtypes: Iterable[torch.dtype] | None,
     device: str,
@@ -54,7 +54,7 @@ def _priority(dtype: torch.dtype) -> tuple[object, ...]:
     return dtype is not torch.float32, not dtype.is_floating_point, -dtype.itemsize, str(dtype)
 
 
-def as_call(sample: Any, subject: Subject) -> Call:
+def as_call(sample: Any, subject: OpUnderTest) -> Call:
     if isinstance(sample, SampleInput):
         call = Call.of((sample.input, *sample.args), sample.kwargs, subject.parameters)
         pick = sample.output_process_fn_grad if sample.picks_output else None
@@ -77,7 +77,7 @@ def _converted(call: Call, dtype: torch.dtype | None, device: str) -> Call:
     return call.replacing(changes)
 
 
-def _without_refused(found: Calls, subject: Subject, ledger: Ledger) -> Calls:
+def _without_refused(found: Calls, subject: OpUnderTest, ledger: Ledger) -> Calls:
     """Leave out the dtypes that the operator refuses, since nobody said that it supports them."""
     reasons = {dtype: refusal_of(subject, calls) for dtype, calls in found.items()}
     if all(reasons.values()):
