@@ -1,31 +1,123 @@
-"""What happens in a run, as data. Every report is made from these events and nothing else."""
+"""The events of a run, and the outcomes that a test can have.
+
+Workers emit these events, and every report is built from them alone. They are also the format of
+``--events``: the tags in ``TAGS`` and the field names are its JSON keys, so they must not change.
+A new field needs a default, so that the streams of earlier releases can still be read.
+"""
 
 import json
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Self
+
+from devtest.errors import DeviceFault
 
 VERSION = 1
 
 EXIT_PASSED, EXIT_FAILED, EXIT_BAD_USAGE, EXIT_NO_TESTS = 0, 1, 2, 5
-"""The exit statuses."""
 
+UNSUPPORTED = "Unsupported: "
+
+# Reasons for the outcome "not_run".
 INTERRUPTED = "the run was interrupted"
 CUT_SHORT = "it was running when the run was interrupted"
 FAILED_FAST = "the run stopped at its first failure"
-"""Reasons for ``not_run``."""
-
-UNSUPPORTED = "Unsupported: "
-"""Starts the reason of a skip for which the device's lack of a kernel is to blame."""
 
 Outcome = Literal[
     "passed", "failed", "error", "skipped", "expected_failure", "unexpected_success", "not_run"
 ]
-FAILING_OUTCOMES: tuple[Outcome, ...] = ("error", "failed", "unexpected_success")
-"""The gravest first."""
+
+
+class OutcomeInfo(NamedTuple):
+    """How one outcome is judged and shown."""
+
+    character: str
+    """Its progress character on the console."""
+    word: str
+    """What ``-v`` prints after the test's name."""
+    color: str
+    """Its style on a terminal, in rich's notation."""
+    result_method: str
+    """The method of ``unittest.TestResult`` that reports it, if there is one."""
+    junit_element: str = ""
+    summary_label: str = ""
+    """Its label in the last line, as in ``FAILED (failures=2)``. Without one it is not counted."""
+    heading: str = ""
+    """The heading over its traceback. Without one, no traceback is printed."""
+    severity: int = 0
+    """Above 0 for a failure. A test whose subtests fail in different ways gets the highest."""
+
+    @property
+    def is_failure(self) -> bool:
+        return self.severity > 0
+
+
+OUTCOMES: dict[Outcome, OutcomeInfo] = {
+    "passed": OutcomeInfo(".", "ok", "green", "addSuccess"),
+    "failed": OutcomeInfo(
+        "F", "FAIL", "bold red", "addFailure", "failure", "failures", heading="FAIL", severity=2
+    ),
+    "error": OutcomeInfo(
+        "E", "ERROR", "bold red", "addError", "error", "errors", heading="ERROR", severity=3
+    ),
+    "skipped": OutcomeInfo("s", "skipped", "yellow", "addSkip", "skipped", "skipped"),
+    "expected_failure": OutcomeInfo(
+        "x", "expected failure", "yellow", "addExpectedFailure", "skipped", "expected failures"
+    ),
+    "unexpected_success": OutcomeInfo(
+        "u",
+        "unexpected success",
+        "bold red",
+        "addUnexpectedSuccess",
+        "failure",
+        "unexpected successes",
+        heading="UNEXPECTED SUCCESS",
+        severity=1,
+    ),
+    "not_run": OutcomeInfo("", "not run", "bold yellow", "", "skipped", heading="INTERRUPTED"),
+}
+"""Every outcome, in the order of unittest's summary. The reports take all they need from here."""
+
+FAILING_OUTCOMES = frozenset(outcome for outcome, info in OUTCOMES.items() if info.is_failure)
+
+
+def outcome_label(outcome: Outcome) -> str:
+    """Return an outcome as it is written in a sentence, such as ``"expected failure"``."""
+    return outcome.replace("_", " ")
+
+
+# unittest passes nothing to a result but an exception or the reason for a skip. These subclasses
+# of str travel in those as ordinary text, and a runner recognizes them by type, not by wording.
+
+
+class RerunNote(str):
+    """The note on a test's exception that gives the shell command to run the test again."""
+
+    command: str
+
+    @classmethod
+    def for_command(cls, command: str) -> Self:
+        note = cls(f"Rerun: {command}")
+        note.command = command
+        return note
+
+
+class DeviceFaultNote(str):
+    """The note on a test's exception that says that the test also left a device unusable."""
+
+
+class UnsupportedReason(str):
+    """The reason for a skip when the device has no kernel for the operator."""
+
+    @classmethod
+    def because(cls, detail: str) -> Self:
+        return cls(f"Unsupported: {detail}")
+
+    def __str__(self) -> str:
+        return self  # Keeps the type when unittest calls str() on the SkipTest.
 
 
 class FailureInfo(NamedTuple):
-    """One thing that a test, or one of its subtests, raised. A crash counts as an error."""
+    """An exception that a test or a subtest raised, or the crash or timeout of its worker."""
 
     outcome: Outcome
     type: str
@@ -33,16 +125,52 @@ class FailureInfo(NamedTuple):
     text: str
     """The traceback or stack, then the message and its notes."""
     subtest: str = ""
+    rerun: str = ""
+    """The command that runs the test again. ``text`` shows it too."""
+    device_fault: bool = False
+    """Whether the test left a device unusable."""
 
-    def with_rerun(self, command: str) -> "FailureInfo":
-        """End the text with the command that runs the test again, unless it has one."""
-        if "\nRerun: " in self.text:
+    @classmethod
+    def from_exception(cls, outcome: Outcome, error: BaseException, text: str) -> Self:
+        """Describe ``error``, whose formatted traceback is ``text``."""
+        try:
+            message = str(error)
+        except Exception:  # The failure that is being reported matters more.
+            message = f"<{type(error).__name__} cannot be shown>"
+        notes = getattr(error, "__notes__", None)
+        notes = notes if isinstance(notes, list) else []
+        commands = [note.command for note in notes if isinstance(note, RerunNote)]
+        has_fault_note = any(isinstance(note, DeviceFaultNote) for note in notes)
+        return cls(
+            outcome,
+            type(error).__name__,
+            message,
+            text,
+            rerun=commands[-1] if commands else "",
+            device_fault=has_fault_note or isinstance(error, DeviceFault),
+        )
+
+    @classmethod
+    def from_message(cls, message: str, error_type: str = "RuntimeError") -> Self:
+        """Describe an error that devtest itself has found, and that has no traceback."""
+        return cls("error", error_type, message, message)
+
+    def with_rerun(self, command: str) -> Self:
+        """Add the command that runs the test again, unless there is one already."""
+        if self.rerun:
             return self
-        return self._replace(text=f"{self.text.rstrip()}\nRerun: {command}\n")
+        text = f"{self.text.rstrip()}\n{RerunNote.for_command(command)}\n"
+        return self._replace(text=text, rerun=command)
+
+
+def worst_outcome(incidents: Iterable[FailureInfo]) -> Outcome | None:
+    """Return the most severe failing outcome among ``incidents``, or None if none is a failure."""
+    failing = (incident.outcome for incident in incidents if incident.outcome in FAILING_OUTCOMES)
+    return max(failing, key=lambda outcome: OUTCOMES[outcome].severity, default=None)
 
 
 class TestParams(NamedTuple):
-    """What a test was generated for. Each is empty where it does not apply."""
+    """The device type, dtype and operator that a test was generated for. Each may be empty."""
 
     device: str = ""
     dtype: str = ""
@@ -55,9 +183,9 @@ class ExpectationUse(NamedTuple):
     path: str
     kind: str
     number: int
-    """Its place among the file's entries of that kind, from 0."""
+    """Its index among the file's entries of that kind."""
     passed: bool = False
-    """Whether it expected a failure in vain."""
+    """Whether the entry expected a failure and the test passed."""
 
 
 class RunStarted(NamedTuple):
@@ -70,26 +198,28 @@ class RunStarted(NamedTuple):
     """The number of workers, or 0 for a run in one process."""
     shard: int = 0
     shards: int = 0
-    """With ``--shard``, their number."""
+    """With ``--shard I/N``, ``shard`` is I and ``shards`` is N."""
     plan: str = ""
-    """The same in all shards that divided the tests in the same way."""
+    """A hash that is equal in all shards that divided the tests in the same way."""
     version: int = VERSION
 
 
 class TestsCollected(NamedTuple):
-    """Tests that are to run. Each will have exactly one ``TestFinished``."""
+    """Tests that will be run. Each of them gets exactly one ``TestFinished``."""
 
     file: str
     module: str
     tests: list[str]
     total: int = 0
     digest: str = ""
-    """With ``--shard``, the number of tests that these are a part of, and a hash of their names."""
+    """With ``--shard``, the number of tests in all shards together, and a hash of their names."""
     numbering: dict[str, str] = {}  # noqa: RUF012
-    """With ``--shard``, ``"CASES/ORDER"`` for each test whose cases are named by position."""
+    """With ``--shard``, the hashes ``"CASES/ORDER"`` of each test whose cases are numbered."""
 
 
 class TestFinished(NamedTuple):
+    """The result of one test, including a test that was not run."""
+
     file: str
     name: str
     outcome: Outcome
@@ -97,9 +227,15 @@ class TestFinished(NamedTuple):
     reason: str = ""
     """Why it was skipped, expected to fail, or not run."""
     incidents: tuple[FailureInfo, ...] = ()
+    """The failures of the test and of its subtests, and the skips of its subtests."""
     output: str = ""
     facets: TestParams = TestParams()
     expectations: tuple[ExpectationUse, ...] = ()
+
+    @property
+    def unsupported(self) -> bool:
+        """Whether it was skipped because the device has no kernel for the operator."""
+        return self.outcome == "skipped" and isinstance(self.reason, UnsupportedReason)
 
 
 class SessionError(NamedTuple):
@@ -111,27 +247,27 @@ class SessionError(NamedTuple):
     output: str = ""
 
     def as_result(self) -> TestFinished:
-        """For a report that knows only tests."""
+        """Return it as the error of a test, for a report that can only list tests."""
         return TestFinished(
             self.file, self.name, "error", incidents=(self.incident,), output=self.output
         )
 
 
 class OutputCaptured(NamedTuple):
-    """What a worker wrote outside any test."""
+    """What a worker printed outside any test."""
 
     file: str
     output: str
 
 
 class Notice(NamedTuple):
-    """Something for the user to know that does not change the verdict."""
+    """A message for the user that does not affect the exit status."""
 
     text: str
 
 
 class TestDescription(NamedTuple):
-    """One test, for ``devtest list``."""
+    """One test, as ``devtest list`` shows it."""
 
     file: str
     name: str
@@ -140,12 +276,12 @@ class TestDescription(NamedTuple):
     location: str
     parameters: dict[str, str]
     outcome: Outcome | None
-    """What is known beforehand: a skip, an expected failure, or the error of a misuse."""
+    """What is known without running it: a skip, an expected failure, or a usage error."""
     reason: str
 
 
 class RunFinished(NamedTuple):
-    """The last event. A stream that lacks it is of a run that died."""
+    """The last event. It is missing from the stream of a run that crashed."""
 
     status: int
     seconds: float
@@ -176,16 +312,34 @@ TAGS: dict[type[Event], str] = {
     TestDescription: "described",
     RunFinished: "ended",
 }
-"""The ``event`` key of each kind. The tags and the field names are part of the file format."""
+"""The value of the JSON key ``event`` for each class."""
 
 
-def worst_outcome(incidents: Iterable[FailureInfo]) -> Outcome | None:
-    """Return the red outcome that a test with these incidents has, if any."""
-    outcomes = {incident.outcome for incident in incidents}
-    return next((outcome for outcome in FAILING_OUTCOMES if outcome in outcomes), None)
+def to_json(event: Event) -> str:
+    """Return the event as one line of ASCII. ``devtest.report.reader`` reads it back."""
+    fields: dict[str, Any] = {"event": TAGS[type(event)], **event._asdict()}
+    if type(event) is TestFinished:
+        fields.update(fields.pop("facets")._asdict(), unsupported=event.unsupported)
+        fields["incidents"] = [incident._asdict() for incident in event.incidents]
+        fields["expectations"] = [use._asdict() for use in event.expectations]
+    elif type(event) is SessionError:
+        fields["incident"] = event.incident._asdict()
+    return json.dumps(fields)
+
+
+def split_name(name: str) -> tuple[str, str]:
+    """Split a test's name into its class, if it has one, and the rest.
+
+    >>> split_name("TestFoo.test_scale[1.5]")
+    ('TestFoo', 'test_scale[1.5]')
+    """
+    path, bracket, parameters = name.partition("[")
+    cls, _, test = path.rpartition(".")
+    return cls, test + bracket + parameters
 
 
 def unused_devices_message(devices: Iterable[str]) -> str:
+    """Explain the ``unused_devices`` of a ``RunFinished``."""
     return (
         f"--device asks for {', '.join(devices)}, but no selected test is for it, and none used "
         "it. Instantiate a template for it, or leave it out of --device."
@@ -193,7 +347,11 @@ def unused_devices_message(devices: Iterable[str]) -> str:
 
 
 def case_order_mismatch(numberings: Iterable[Mapping[str, str]]) -> str | None:
-    """Compare the ``numbering`` of several processes, and complain if only the orders differ."""
+    """Return an error message if processes found the same cases of a test in different orders.
+
+    Args:
+        numberings: The ``numbering`` of each process's ``TestsCollected``.
+    """
     orders: dict[tuple[str, str], str] = {}
     for numbering in numberings:
         for test, fingerprint in numbering.items():
@@ -204,26 +362,3 @@ def case_order_mismatch(numberings: Iterable[Mapping[str, str]]) -> str | None:
                     "does not always mean the same case.\nSort them, if they come from a set."
                 )
     return None
-
-
-def split_name(name: str) -> tuple[str, str]:
-    """Return a test's class, if any, and the rest. pytest's parameters may hold dots."""
-    path, bracket, parameters = name.partition("[")
-    cls, _, test = path.rpartition(".")
-    return cls, test + bracket + parameters
-
-
-def to_json(event: Event) -> str:
-    """Return the event as one line of ASCII."""
-    return json.dumps({"event": TAGS[type(event)], **_fields(event)})
-
-
-def _fields(record: Any) -> dict[str, Any]:
-    fields: dict[str, Any] = record._asdict()
-    if "facets" in fields:
-        fields.update(fields.pop("facets")._asdict())
-        fields["incidents"] = [incident._asdict() for incident in record.incidents]
-        fields["expectations"] = [use._asdict() for use in record.expectations]
-    if "incident" in fields:
-        fields["incident"] = record.incident._asdict()
-    return fields

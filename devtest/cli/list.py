@@ -1,15 +1,20 @@
 """Show each test under its template, with its parameters and why it is skipped. None is run."""
 
-import argparse
-import sys
-
-from devtest._base.events import Event, TestDescription, TestFinished, to_json
+from collections import Counter
+from collections import defaultdict
+from collections.abc import Iterator
+from collections.abc import Sequence
+from devtest._base.events import Event
+from devtest._base.events import TestDescription
+from devtest._base.events import TestFinished
+from devtest._base.events import to_json
 from devtest.cli import options
-from devtest.report.console import Display
-from devtest.report.listing import format_listing
-from devtest.report.reports import Outputs
+from devtest.report.console import ConsoleOptions
+from devtest.report.reporter import ReportOptions
 from devtest.runner.supervisor.discovery import discover
 from devtest.runner.supervisor.run import Supervisor
+import argparse
+import sys
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
@@ -32,7 +37,9 @@ def run(arguments: argparse.Namespace) -> int:
     sources = discover(arguments.paths)
     with Supervisor(sources, arguments) as runner:
         runner.request = runner.request._replace(only_describes=True)
-        status = runner.run(sources, Outputs(Display(0, buffer=True, sums_up=False)), [keep])
+        status = runner.run(
+            sources, ReportOptions(ConsoleOptions(0, buffer=True, sums_up=False)), [keep]
+        )
     order = {source.file: number for number, source in enumerate(sources)}
     tests.sort(key=lambda test: (order[test.file], test.name))
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
@@ -40,3 +47,40 @@ def run(arguments: argparse.Namespace) -> int:
     sys.stdout.writelines(f"{line}\n" for line in lines)
     sys.stdout.flush()
     return status
+
+
+_WIDEST_COLUMN = 72
+
+
+def format_listing(tests: Sequence[TestDescription]) -> Iterator[str]:
+    """Yield a heading for each template, in the order of the source, and a line for each test."""
+    families: defaultdict[tuple[str, str, str], list[TestDescription]] = defaultdict(list)
+    for test in tests:
+        families[test.file, test.location, test.template].append(test)
+    files = {file: number for number, file in enumerate(dict.fromkeys(t.file for t in tests))}
+
+    def place(family: tuple[str, str, str]) -> tuple[int, str, int]:
+        path, _, line = family[1].rpartition(":")
+        return files[family[0]], path, int(line) if line.isdecimal() else 0
+
+    for family in sorted(families, key=place):
+        (file, location, template), members = family, families[family]
+        heading = f"{location}  {template}" + f"  (in {file})" * (not location.startswith(file))
+        if [member.name for member in members] == [template]:
+            yield f"{heading}  {_prospect(members[0])}".rstrip()
+            continue
+        yield heading
+        width = min(_WIDEST_COLUMN, max(len(member.name) for member in members))
+        for member in members:
+            parameters = " ".join(f"{key}={value}" for key, value in member.parameters.items())
+            yield f"    {member.name:<{width}}  {parameters}  {_prospect(member)}".rstrip()
+    counts = Counter(test.outcome for test in tests if test.outcome)
+    notes = "".join(f", {count} {outcome.replace('_', ' ')}" for outcome, count in counts.items())
+    yield f"\n{len(tests)} test{'s' * (len(tests) != 1)}{notes}"
+
+
+def _prospect(test: TestDescription) -> str:
+    if test.outcome is None:
+        return ""
+    words = (test.outcome.replace("_", " "), " ".join(test.reason.split()))
+    return f"[{': '.join(filter(None, words))}]"

@@ -13,10 +13,9 @@ from typing import Any
 from devtest._base import settings
 from devtest._base.events import EXIT_BAD_USAGE, EXIT_FAILED
 from devtest.errors import UsageError
-from devtest.report.console import Display
-from devtest.report.files import EVENTS, JUNIT, PAGE, ReportKind
-from devtest.report.reports import Outputs
-from devtest.report.stale import invalidate_reports
+from devtest.report.console import ConsoleOptions
+from devtest.report.files import EVENTS, JUNIT, PAGE, ReportKind, invalidate_reports
+from devtest.report.reporter import ReportOptions
 from devtest.runner.protocol import Request, Selection
 
 DEFAULT_TIMEOUT = 900.0
@@ -168,12 +167,12 @@ def request_from(arguments: argparse.Namespace) -> Request:
     )
 
 
-def outputs_from(arguments: argparse.Namespace) -> Outputs:
-    display = Display(arguments.verbosity, arguments.buffer, arguments.durations)
+def outputs_from(arguments: argparse.Namespace) -> ReportOptions:
+    display = ConsoleOptions(arguments.verbosity, arguments.buffer, arguments.durations)
     if arguments.baseline and not arguments.html:
         raise UsageError("--baseline is for the page. Add --html FILE.")
     files = arguments.events, arguments.junit, arguments.html
-    return Outputs(display, *files, tuple(arguments.baseline))
+    return ReportOptions(display, *files, tuple(arguments.baseline))
 
 
 def lacks_sample(request: Request, samples: Mapping[str, int]) -> bool:
@@ -204,13 +203,13 @@ def _jobs(text: str) -> int:
 
 
 def _shard(text: str) -> tuple[int, int]:
-    from devtest.report.stream import MOST_SHARDS
+    from devtest.report.reader import MAX_SHARDS
 
     index, _, count = (part.strip() for part in text.partition("/"))
-    if index.isdecimal() and count.isdecimal() and 1 <= int(index) <= int(count) <= MOST_SHARDS:
+    if index.isdecimal() and count.isdecimal() and 1 <= int(index) <= int(count) <= MAX_SHARDS:
         return int(index), int(count)
     raise argparse.ArgumentTypeError(
-        f"expected I/N, with I from 1 to N and N at most {MOST_SHARDS}, not {text!r}"
+        f"expected I/N, with I from 1 to N and N at most {MAX_SHARDS}, not {text!r}"
     )
 
 

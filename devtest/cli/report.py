@@ -1,17 +1,18 @@
 """Merge the event streams of a run's shards. It fails if one is red, missing or doubled."""
 
-import argparse
-import itertools
-import sys
-from pathlib import Path
-
 from devtest._base import settings
 from devtest._base.events import RunStarted
 from devtest.cli import options
-from devtest.report.files import MERGED_EVENTS, TIMINGS, check_files
-from devtest.report.merging import Merger
-from devtest.report.reports import Reports
-from devtest.report.stream import read_events
+from devtest.report.files import MERGED_EVENTS
+from devtest.report.files import TIMINGS
+from devtest.report.files import check_files
+from devtest.report.merge import Merger
+from devtest.report.reader import read_events
+from devtest.report.reporter import RunReporter
+from pathlib import Path
+import argparse
+import itertools
+import sys
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
@@ -32,7 +33,7 @@ def run(arguments: argparse.Namespace) -> int:
     streams[0] = itertools.chain(head, streams[0])
     seed = next((event.seed for event in head if type(event) is RunStarted), settings.SEED)
     argv = [sys.argv[0], "report", *arguments.command_line]
-    with Reports(outputs, argv=argv, seed=seed, jobs=0) as reports:
+    with RunReporter(outputs, argv=argv, seed=seed, jobs=0) as reports:
         merger = Merger(reports)
         for path, events in zip(arguments.streams, streams, strict=True):
             merger.add(path, events)

@@ -19,15 +19,13 @@ from devtest.core.result_proxy import ExcInfo
 from devtest.core.samples import SampleLog
 from devtest.devices.expected import tables_for
 from devtest.errors import KnownFailure, UsageError
-from devtest.expectations.entries import (
-    SKIP,
-    TOLERANCE,
-    XFAIL,
-    Candidate,
-    Entry,
-    Key,
-    endings_of,
-    names_of,
+from devtest.expectations.file_format import SKIP, TOLERANCE, XFAIL
+from devtest.expectations.table import (
+    Expectation,
+    ExpectationKey,
+    TestIdentity,
+    path_suffixes,
+    qualified_names,
 )
 from devtest.tensors.dtype_sets import dtype_name
 
@@ -37,7 +35,7 @@ _VERDICTS = ("addExpectedFailure", "addSuccess", "addSkip")
 """Of those that the passes had, the first is the test's."""
 
 
-def expectations_for(test: unittest.TestCase, result: Any = None) -> list[Entry]:
+def expectations_for(test: unittest.TestCase, result: Any = None) -> list[Expectation]:
     """Return the entries that are about this test. One without a device has none."""
     variant = getattr(getattr(test, test._testMethodName, None), "variant", None)
     device = variant and variant.site.device_type
@@ -58,11 +56,11 @@ def expectations_for(test: unittest.TestCase, result: Any = None) -> list[Entry]
     if hasattr(result, "nodeid"):  # pytest's item, whose name has pytest's own parameters too.
         tests.add(result.name)
         file = str(result.path)
-    candidate = Candidate(names_of(classes, tests), endings_of(file), ops, dtypes)
+    candidate = TestIdentity(qualified_names(classes, tests), path_suffixes(file), ops, dtypes)
     return [entry for table in tables for entry in table.entries_for(candidate, device)]
 
 
-def find_skip(entries: list[Entry]) -> Entry | None:
+def find_skip(entries: list[Expectation]) -> Expectation | None:
     return next((entry for entry in entries if entry.kind == SKIP and not entry.samples), None)
 
 
@@ -73,12 +71,12 @@ class Excuser:
     theirs and its tolerance cannot loosen theirs.
     """
 
-    def __init__(self, test: Any, result: Any, entries: list[Entry]) -> None:
+    def __init__(self, test: Any, result: Any, entries: list[Expectation]) -> None:
         self._test, self._result, self._entries = test, result, entries
-        self._in_force: list[Entry] = []
-        self._used: dict[Key, Entry] = {}
-        self._excused: dict[Key, BaseException] = {}
-        self._passed: set[Key] = set()
+        self._in_force: list[Expectation] = []
+        self._used: dict[ExpectationKey, Expectation] = {}
+        self._excused: dict[ExpectationKey, BaseException] = {}
+        self._passed: set[ExpectationKey] = set()
         self._verdicts: dict[str, tuple[Any, ...]] = {}
         self._is_red = False
 
@@ -115,7 +113,10 @@ class Excuser:
                 self._used.update({entry.key: entry for entry in own})
 
     def _run_pass(
-        self, run_once: Callable[[Any], object], entries: list[Entry], takes: Callable[[int], bool]
+        self,
+        run_once: Callable[[Any], object],
+        entries: list[Expectation],
+        takes: Callable[[int], bool],
     ) -> None:
         self._in_force = entries
         previous, SampleLog.restriction = SampleLog.restriction, takes
@@ -147,7 +148,7 @@ class Excuser:
         elif verdict := next((name for name in _VERDICTS if name in self._verdicts), None):
             getattr(self._result, verdict)(self._test, *self._verdicts[verdict])
 
-    def _account(self, stale: list[Entry]) -> str:
+    def _account(self, stale: list[Expectation]) -> str:
         """Say which entries are out of date, or else how the test was spared."""
         if stale:
             return "\n".join(
@@ -209,7 +210,7 @@ class Excuser:
 
 
 @contextlib.contextmanager
-def _loosened(test: Any, entries: list[Entry]) -> Iterator[None]:
+def _loosened(test: Any, entries: list[Expectation]) -> Iterator[None]:
     if not entries:
         yield
         return

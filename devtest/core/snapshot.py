@@ -21,7 +21,7 @@ import expecttest
 from devtest._base import settings
 from devtest._base.fileio import WriteError, remove_bytecode, write_atomically
 from devtest.errors import UsageError
-from devtest.expectations.table import Table
+from devtest.expectations.table import ExpectationTable
 
 ACCEPT_KEY = "EXPECTTEST_ACCEPT"
 
@@ -188,7 +188,9 @@ class _RunState:
 
     def _file(self, key: tuple[object, ...]) -> Path | None:
         digest = hashlib.sha256(ascii(key).encode()).hexdigest()
-        return Table.shared_folder and Table.shared_folder / f"{digest}.accepted"
+        return (
+            ExpectationTable.shared_folder and ExpectationTable.shared_folder / f"{digest}.accepted"
+        )
 
 
 _state = _RunState()

@@ -5,10 +5,10 @@ import os
 
 from devtest._base import settings
 from devtest.devices.registry import type_named
-from devtest.expectations.table import Table, table_at
+from devtest.expectations.table import ExpectationTable, load_table
 
 
-def tables_for(device: str) -> tuple[Table, ...]:
+def tables_for(device: str) -> tuple[ExpectationTable, ...]:
     supplied = getattr(type_named(device), "expectations", None)
     named = settings.run_config().expectations
     return _tables(device, supplied and os.fspath(supplied), named) if supplied or named else ()
@@ -20,7 +20,9 @@ def also_runs(device: str) -> list[str]:
 
 
 @functools.cache
-def _tables(device: str, supplied: str | None, named: str | None) -> tuple[Table, ...]:
+def _tables(device: str, supplied: str | None, named: str | None) -> tuple[ExpectationTable, ...]:
     if supplied and named and os.path.realpath(supplied) == os.path.realpath(named):
-        return (table_at(named, device),)
-    return tuple(table_at(path, owner) for path, owner in ((named, ""), (supplied, device)) if path)
+        return (load_table(named, device),)
+    return tuple(
+        load_table(path, owner) for path, owner in ((named, ""), (supplied, device)) if path
+    )

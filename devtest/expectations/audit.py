@@ -9,20 +9,18 @@ from pathlib import Path
 from devtest._base.events import Event, ExpectationUse, SessionError, TestFinished, TestsCollected
 from devtest._base.fileio import WriteError, write_atomically, writing
 from devtest.errors import UsageError
-from devtest.expectations.editing import Fields, edited
-from devtest.expectations.entries import (
-    SKIP,
+from devtest.expectations.file_format import SKIP, XFAIL, Fields, edited, parse, read_text
+from devtest.expectations.table import (
     VERSION,
-    XFAIL,
-    Entry,
-    Key,
+    Expectation,
+    ExpectationKey,
+    ExpectationTable,
     Patterns,
-    endings_of,
-    listed,
+    as_list,
+    load_table,
+    path_suffixes,
     pattern_for,
 )
-from devtest.expectations.reading import parse, read_text
-from devtest.expectations.table import Table, table_at
 
 _MOST_SHOWN = 10
 _LONGEST_REASON = 200
@@ -30,7 +28,7 @@ _LONGEST_REASON = 200
 _FATAL = ("Crash", "Timeout", "DeviceFault")
 
 
-class Audit:
+class ExpectationAudit:
     """Listens to a run. ``path`` is the file that the user named, if any."""
 
     def __init__(self, path: str | None, *, updates: bool) -> None:
@@ -38,11 +36,13 @@ class Audit:
             raise UsageError("--update-expectations needs a file. Name it with --expectations.")
         self._data_at_start = _prepare(Path(path)) if updates and path else b""
         self._path, self._updates = path, updates
-        self._tables = {path: table_at(path)} if path else {}
+        self._tables = {path: load_table(path)} if path else {}
         self._files: set[str] = set()
         self._endings: set[str] = set()
         self._devices: set[str] = set()
-        self._uses: defaultdict[Key, list[tuple[TestFinished, ExpectationUse]]] = defaultdict(list)
+        self._uses: defaultdict[ExpectationKey, list[tuple[TestFinished, ExpectationUse]]] = (
+            defaultdict(list)
+        )
         self._red: list[TestFinished] = []
         self._is_whole = True
 
@@ -54,13 +54,13 @@ class Audit:
             for use in event.expectations:
                 self._uses[use.path, use.kind, use.number].append((event, use))
                 if use.path not in self._tables:
-                    self._tables[use.path] = table_at(use.path, event.facets.device)
+                    self._tables[use.path] = load_table(use.path, event.facets.device)
             self._is_whole &= event.outcome != "not_run"
         elif type(event) is SessionError:
             self._is_whole = False
         elif type(event) is TestsCollected:
             self._files.add(event.file)
-            self._endings |= endings_of(event.file)
+            self._endings |= path_suffixes(event.file)
 
     def conclude(self, *, is_full: bool, has_all_files: bool) -> Iterator[str]:
         """Yield remarks, and update the file if asked.
@@ -82,11 +82,13 @@ class Audit:
             yield from _remarks(table, idle, "matches no test of this run")
             yield from _remarks(table, passing, "now passes")
 
-    def _ran(self, entry: Entry) -> bool:
-        patterns = listed(entry.fields.get("file", "*"))
+    def _ran(self, entry: Expectation) -> bool:
+        patterns = as_list(entry.fields.get("file", "*"))
         return all(Patterns(pattern).match(self._endings) for pattern in patterns)
 
-    def _update(self, table: Table, entries: list[Entry], idle: list[Entry]) -> Iterator[str]:
+    def _update(
+        self, table: ExpectationTable, entries: list[Expectation], idle: list[Expectation]
+    ) -> Iterator[str]:
         # Any other idle entry may be meant for a file that this run did not have.
         files = set(map(pattern_for, self._files))
         gone = {entry.key for entry in idle if str(entry.fields.get("file")) in files}
@@ -130,8 +132,8 @@ class Audit:
     def _name_of(self, file: str) -> str:
         """Return an ending of the file's path that no other file of the run has."""
         usual = os.path.basename(file) if os.path.isabs(file) else file
-        taken = {ending for other in self._files - {file} for ending in endings_of(other)}
-        longer = [ending for ending in endings_of(file) - taken if len(ending) >= len(usual)]
+        taken = {ending for other in self._files - {file} for ending in path_suffixes(other)}
+        longer = [ending for ending in path_suffixes(file) - taken if len(ending) >= len(usual)]
         return min(longer, key=len) if usual in taken and longer else usual
 
 
@@ -150,7 +152,7 @@ def _all_pass(uses: list[tuple[TestFinished, ExpectationUse]]) -> bool:
     return all(use.passed for _, use in uses)
 
 
-def _remarks(table: Table, entries: list[Entry], what: str) -> Iterator[str]:
+def _remarks(table: ExpectationTable, entries: list[Expectation], what: str) -> Iterator[str]:
     for entry in entries[:_MOST_SHOWN]:
         subject = entry.fields.get("test") or entry.fields.get("op") or entry.reason
         yield f"{table.place_of(entry)}: the {entry.kind} for {subject!r} {what}."
@@ -158,13 +160,13 @@ def _remarks(table: Table, entries: list[Entry], what: str) -> Iterator[str]:
         yield f"{table.path}: so do {len(entries) - _MOST_SHOWN} more entries."
 
 
-def _without(entry: Entry, names: set[str]) -> Fields | None:
+def _without(entry: Expectation, names: set[str]) -> Fields | None:
     """Return the entry less the tests with these patterns, or None if that leaves it none."""
-    tests = listed(entry.fields.get("test"))
+    tests = as_list(entry.fields.get("test"))
     others = [test for test in tests if test not in names]
     if tests and not others:
         return None
-    unless = sorted({*listed(entry.fields.get("unless")), *names.difference(tests)})
+    unless = sorted({*as_list(entry.fields.get("unless")), *names.difference(tests)})
     return {
         **entry.fields,
         **({"test": others} if others != tests else {}),

@@ -49,7 +49,7 @@ def pytest_configure(config: "pytest.Config") -> None:
 def pytest_sessionstart(session: "pytest.Session") -> None:
     plugins = session.config.pluginmanager
     if _IS_SUPPORTED and (distributor := plugins.get_plugin("dsession")):
-        from devtest.pytest_plugin.controller import Controller
+        from devtest.pytest_plugin.xdist import Controller
 
         plugins.register(Controller(session, distributor), "devtest-controller")
 

@@ -1,30 +1,37 @@
 """Taking devtest's classes over from pytest's unittest support, and choosing among their tests."""
 
-import inspect
-import sys
-from collections import defaultdict
-from collections.abc import Sequence
-from pathlib import Path
-
-import pytest
 from _pytest.unittest import UnitTestCase
-
+from collections import defaultdict
+from collections.abc import Iterable
+from collections.abc import Iterator
+from collections.abc import Sequence
 from devtest._base.introspection import own_members
 from devtest.core.accounting import is_placeholder
 from devtest.core.generation.variants import Variant
 from devtest.core.testcase import TestCase
 from devtest.devices.selection import parse_required
 from devtest.errors import UsageError
+from devtest.errors import suggestion
 from devtest.pytest_plugin import options
 from devtest.pytest_plugin.arguments import hide_arguments
-from devtest.pytest_plugin.containment import Containment
-from devtest.pytest_plugin.names import Node, Parts, aliases
-from devtest.pytest_plugin.nodes import DevtestClass, DevtestItem
-from devtest.pytest_plugin.running import Running
+from devtest.pytest_plugin.nodes import DevtestClass
+from devtest.pytest_plugin.nodes import DevtestItem
+from devtest.pytest_plugin.runtest import Containment
+from devtest.pytest_plugin.runtest import Running
+from devtest.pytest_plugin.runtest import Verdicts
+from devtest.pytest_plugin.runtest import unread_marks
 from devtest.pytest_plugin.turns import Turns
-from devtest.pytest_plugin.verdicts import Verdicts, unread_marks
-from devtest.pytest_plugin.worker_notes import notes_of
-from devtest.runner.worker.filters import TestFilter, parse_dtypes
+from devtest.pytest_plugin.xdist import notes_of
+from devtest.runner.worker.filters import TestFilter
+from devtest.runner.worker.filters import parse_dtypes
+from pathlib import Path
+from typing import Any
+import inspect
+import pytest
+import sys
+
+Node = pytest.Item | pytest.Collector
+Parts = tuple[str, ...]
 
 
 class Collection:
@@ -142,3 +149,65 @@ def _requests(session: pytest.Session) -> dict[Path, list[Parts]]:
         last += getattr(argument, "parametrization", None) or ""
         asked[argument.path].append((*first, last) if last else ())
     return dict(asked)
+
+
+class Alias(pytest.Collector):
+    """One part of a typed name."""
+
+    def __init__(
+        self, *, classes: Sequence[DevtestClass], typed: Parts, rests: list[Parts], **keywords: Any
+    ) -> None:
+        """``typed`` is what has followed the class's name so far, and ``rests`` what follows."""
+        super().__init__(**keywords)
+        self._classes, self._typed, self._rests = classes, typed, rests
+
+    @property
+    def spans_classes(self) -> bool:
+        return len(self._classes) > 1
+
+    def collect(self) -> Iterator[Node]:
+        if () in self._rests:
+            for cls in self._classes:
+                yield from cls.items_named(_joined(self._typed))
+        for name, rests in _by_first_part(self._rests).items():
+            typed = (*self._typed, name)
+            if known := [rest for rest in rests if self._knows((*typed, *rest))]:
+                yield Alias.from_parent(
+                    self, name=name, classes=self._classes, typed=typed, rests=known
+                )
+
+    def _knows(self, parts: Parts) -> bool:
+        return any(cls.has_test(_joined(parts)) for cls in self._classes)
+
+    def __repr__(self) -> str:
+        """pytest shows this when it finds no test of a name."""
+        sources = {name for cls in self._classes for name in cls.tests_by_source}
+        unknown = (rest for rest in self._rests if rest and not self._knows(self._typed + rest))
+        return f"<{self.name}>" + suggestion(_joined(next(unknown, ())), sources)
+
+
+def aliases(
+    module: pytest.Module, classes: Iterable[DevtestClass], asked: Iterable[Parts]
+) -> list[Alias]:
+    """Return a node for each class name in ``asked`` that some of ``classes`` answer to."""
+    by_name = defaultdict(list)
+    for cls in classes:
+        for name in cls.class_names:
+            by_name[name].append(cls)
+    return [
+        Alias.from_parent(module, name=name, classes=by_name[name], typed=(), rests=rests)
+        for name, rests in _by_first_part(asked).items()
+        if name in by_name
+    ]
+
+
+def _by_first_part(names: Iterable[Parts]) -> dict[str, list[Parts]]:
+    grouped = defaultdict(list)
+    for first, *rest in filter(None, names):
+        grouped[first].append(tuple(rest))
+    return grouped
+
+
+def _joined(parts: Parts) -> str:
+    """A generated name may itself hold ``::``, as one made from ``"aten::add"`` does."""
+    return "::".join(parts)

@@ -140,9 +140,9 @@ def apply(config: "pytest.Config") -> None:
             n: number(config, n) for n in ("seed", "sample") if _value(config, n) is not None
         }
         if path := _value(config, "expectations"):
-            from devtest.expectations.table import table_at
+            from devtest.expectations.table import load_table
 
-            given["expectations"] = table_at(path).path
+            given["expectations"] = load_table(path).path
         if given:
             undo.enter_context(settings.using(settings.run_config()._replace(**given)))
         if devices := names(config, "device"):

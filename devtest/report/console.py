@@ -17,7 +17,7 @@ from devtest._base.events import (
     TestsCollected,
     split_name,
 )
-from devtest.report.tally import Tally
+from devtest.report.stats import RunStats
 
 _MOST_RECAPPED = 20
 
@@ -40,7 +40,7 @@ _LOOKS: dict[Outcome, Look] = {
 }
 
 
-class Display(NamedTuple):
+class ConsoleOptions(NamedTuple):
     """How much the console shows."""
 
     verbosity: int = 1
@@ -52,7 +52,7 @@ class Display(NamedTuple):
 class Console:
     """Writes plain text to stderr. It reads its sums from a ``Tally`` that hears events first."""
 
-    def __init__(self, tally: Tally, display: Display, *, live: bool) -> None:
+    def __init__(self, tally: RunStats, display: ConsoleOptions, *, live: bool) -> None:
         """With ``live``, tests share the stream, so nothing can wait in a buffer."""
         self._tally, self._display, self._live = tally, display, live
         self._stream = sys.stderr

@@ -2,6 +2,7 @@
 
 import datetime
 import os.path
+import re
 import time
 from collections import Counter, defaultdict
 from pathlib import Path
@@ -18,7 +19,6 @@ from devtest._base.events import (
     TestFinished,
     split_name,
 )
-from devtest.report.text import printable
 
 _LONGEST_MESSAGE = 2000
 _TAGS = {"failed": "failure", "unexpected_success": "failure", "error": "error"}
@@ -99,3 +99,17 @@ def _case(package: str, result: TestFinished) -> xml.Element:
     if result.output:
         xml.SubElement(case, "system-out").text = printable(result.output)
     return case
+
+
+_FORBIDDEN = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
+_COLORS = re.compile("\x1b\\[[0-9;]*m")
+_LONGEST = 2**20  # libxml2 refuses a node of 10 MB.
+
+
+def printable(text: str, limit: int | None = _LONGEST) -> str:
+    """Spell out the characters that markup cannot hold, and cut the middle from a long text."""
+    if limit and len(text) > limit:
+        text = f"{text[: limit // 2]} [{len(text) - limit} characters cut] {text[-limit // 2 :]}"
+    if text.isprintable():
+        return text
+    return _FORBIDDEN.sub(lambda found: ascii(found[0])[1:-1], _COLORS.sub("", text))

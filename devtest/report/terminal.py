@@ -9,8 +9,8 @@ from rich.table import Table
 from rich.text import Text
 
 from devtest._base.events import RunFinished
-from devtest.report.console import Console, Display, Look
-from devtest.report.tally import Tally
+from devtest.report.console import Console, ConsoleOptions, Look
+from devtest.report.stats import RunStats
 
 _FRAME_SECONDS = 0.1
 _LONG_SECONDS = 1.0
@@ -18,7 +18,7 @@ _MOST_LISTED = 8
 
 
 class Terminal(Console):
-    def __init__(self, tally: Tally, display: Display) -> None:
+    def __init__(self, tally: RunStats, display: ConsoleOptions) -> None:
         super().__init__(tally, display, live=False)
         self._screen = rich.console.Console(stderr=True, soft_wrap=True)
         self._text = Text(end="")

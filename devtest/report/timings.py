@@ -9,7 +9,7 @@ from typing import Any
 from devtest._base.events import Event, RunFinished, TestFinished
 from devtest.errors import UsageError
 from devtest.report.files import EVENTS
-from devtest.report.stream import is_duration, read_events, reading
+from devtest.report.reader import is_duration, read_events, reading
 
 VERSION = 1
 _LARGEST_FILE = 2**27

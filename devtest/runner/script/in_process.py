@@ -1,5 +1,40 @@
 """Running a module's tests in this process, as unittest does."""
 
+from collections.abc import Callable
+from collections.abc import Iterator
+from devtest._base import settings
+from devtest._base.events import CUT_SHORT
+from devtest._base.events import FAILED_FAST
+from devtest._base.events import FailureInfo
+from devtest._base.events import INTERRUPTED
+from devtest._base.events import Notice
+from devtest._base.events import SessionError
+from devtest._base.events import TestFinished
+from devtest._base.events import TestParams
+from devtest._base.events import TestsCollected
+from devtest.cli import options
+from devtest.core import background
+from devtest.core import faults
+from devtest.core.accounting import account_for
+from devtest.core.generation.parameters import order_fingerprints
+from devtest.core.samples import SampleLog
+from devtest.devices import selection
+from devtest.distributed import torchrun
+from devtest.errors import UsageError
+from devtest.expectations.audit import ExpectationAudit
+from devtest.report.reporter import ReportOptions
+from devtest.report.reporter import RunReporter
+from devtest.runner import exit_guard
+from devtest.runner.protocol import Phase
+from devtest.runner.protocol import TestFile
+from devtest.runner.worker.collection import TestItem
+from devtest.runner.worker.collection import collect
+from devtest.runner.worker.collection import has_expectations
+from devtest.runner.worker.executor import UnittestBackend
+from devtest.runner.worker.executor import late_problems
+from devtest.runner.worker.executor import showing_warnings
+from devtest.runner.worker.filters import TestFilter
+from typing import Any
 import argparse
 import contextlib
 import faulthandler
@@ -7,36 +42,6 @@ import signal
 import sys
 import types
 import unittest
-from collections.abc import Callable, Iterator
-from typing import Any
-
-from devtest._base import settings
-from devtest._base.events import (
-    CUT_SHORT,
-    FAILED_FAST,
-    INTERRUPTED,
-    FailureInfo,
-    Notice,
-    SessionError,
-    TestFinished,
-    TestParams,
-    TestsCollected,
-)
-from devtest.cli import options
-from devtest.core import background, faults
-from devtest.core.accounting import account_for
-from devtest.core.generation.parameters import order_fingerprints
-from devtest.core.samples import SampleLog
-from devtest.devices import selection
-from devtest.distributed import torchrun
-from devtest.errors import UsageError
-from devtest.expectations.audit import Audit
-from devtest.report.reports import Outputs, Reports
-from devtest.runner import exit_guard
-from devtest.runner.protocol import Phase, TestFile
-from devtest.runner.worker.collection import TestItem, collect, has_expectations
-from devtest.runner.worker.executor import UnittestBackend, late_problems, showing_warnings
-from devtest.runner.worker.filters import TestFilter
 
 __unittest = True
 
@@ -45,8 +50,10 @@ def run(module: types.ModuleType, source: TestFile, arguments: argparse.Namespac
     """Return the exit status."""
     launch, request = torchrun.join(), options.request_from(arguments)
     leads = not launch or launch.leads
-    outputs = options.outputs_from(arguments) if leads else Outputs(None)
-    audit = Audit(request.options.expectations, updates=request.updates_expectations and leads)
+    outputs = options.outputs_from(arguments) if leads else ReportOptions(None)
+    audit = ExpectationAudit(
+        request.options.expectations, updates=request.updates_expectations and leads
+    )
     with contextlib.ExitStack() as undo:
         undo.enter_context(settings.using(request.options._replace(command=source.command)))
         wanted = TestFilter.of(request.selection)
@@ -67,7 +74,7 @@ def run(module: types.ModuleType, source: TestFile, arguments: argparse.Namespac
             collected, facts = plan.share(*collected[:3], order_fingerprints()), plan.facts
             ours = set(collected.tests)
             entries = [entry for entry in entries if entry.name in ours]
-        reports = Reports(outputs, audits, jobs=0, seed=request.options.seed, **facts)
+        reports = RunReporter(outputs, audits, jobs=0, seed=request.options.seed, **facts)
         undo.enter_context(reports)(collected)
         audience = _Audience(source.file, reports, announces=arguments.verbosity > 1)
         performer = UnittestBackend(
@@ -120,7 +127,7 @@ def _run_all(entries: list[TestItem], performer: UnittestBackend, audience: "_Au
 
 
 class _Audience:
-    def __init__(self, file: str, reports: Reports, *, announces: bool) -> None:
+    def __init__(self, file: str, reports: RunReporter, *, announces: bool) -> None:
         self.reports = reports
         self.emit = reports
         self._file, self._announces = file, announces

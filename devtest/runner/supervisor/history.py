@@ -13,7 +13,7 @@ from pathlib import Path
 from devtest._base import settings
 from devtest._base.events import FAILING_OUTCOMES, TestFinished
 from devtest._base.fileio import WriteError, write_atomically, writing
-from devtest.report.stream import is_duration
+from devtest.report.reader import is_duration
 
 VERSION = 1
 _UNREADABLE = (

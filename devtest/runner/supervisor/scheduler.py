@@ -13,7 +13,7 @@ from typing import Self
 from devtest._base import rerun_command as commands
 from devtest._base.events import CUT_SHORT, FAILED_FAST, INTERRUPTED
 from devtest.errors import UsageError
-from devtest.report.reports import Reports
+from devtest.report.reporter import RunReporter
 from devtest.runner.protocol import (
     CollectionDone,
     FileOpened,
@@ -66,7 +66,7 @@ class Scheduler:
         server: Server,
         jobs: Sequence[FileJob],
         request: Request,
-        reports: Reports,
+        reports: RunReporter,
         interrupts: Interrupts,
     ) -> None:
         self._server, self._request, self._reports = server, request, reports

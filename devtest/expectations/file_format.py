@@ -1,17 +1,44 @@
 """Reading an expectations file, and refusing a malformed one with its line."""
 
 import functools
+import json
 import re
 import sys
-from collections.abc import Callable
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from devtest._base import parsing
 from devtest._base.parsing import ParseError, excerpt
 from devtest.errors import UsageError, suggestion
-from devtest.expectations.entries import KINDS, SKIP, TOLERANCE, VERSION, XFAIL, dtypes_of
-from devtest.expectations.layout import blocks_of, line_of
+
+VERSION = 1
+SKIP, XFAIL, TOLERANCE = KINDS = ("skip", "xfail", "tolerance")
+
+DTYPE_ALIASES = {
+    "half": "float16",
+    "float": "float32",
+    "double": "float64",
+    "chalf": "complex32",
+    "cfloat": "complex64",
+    "cdouble": "complex128",
+    "short": "int16",
+    "int": "int32",
+    "long": "int64",
+}
+
+
+def as_list(value: Any) -> list[Any]:
+    """A condition may be one value, or a list of which one must hold."""
+    return value if isinstance(value, list) else [] if value is None else [value]
+
+
+def dtypes_of(value: Any) -> list[str]:
+    folded = (name.strip().casefold().removeprefix("torch.") for name in as_list(value))
+    return [DTYPE_ALIASES.get(name, name) for name in folded]
+
 
 _DTYPES = (
     *(f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)),
@@ -185,3 +212,110 @@ def _lack(kind: str, entry: dict[str, Any], needs_device: bool) -> str:
     if "error" not in entry and entry.keys().isdisjoint(_CONDITIONS):
         return "would hold for every test. Give it a `test`, an `op`, a `dtype` or a `file`"
     return ""
+
+
+_TOKEN = re.compile(
+    "|".join(
+        [
+            r"""(?P<header>^[ \t]*\[\[[ \t]*["']?(?P<kind>\w+)["']?[ \t]*\]\])""",
+            r"(?P<comment>#[^\r\n]*)",
+            r'"""(?:[^\\]|\\[\s\S])*?"{3,5}',
+            r"'''[\s\S]*?'{3,5}",
+            r'"(?:[^"\\\n]|\\.)*"',
+            r"'[^'\n]*'",
+        ]
+    ),
+    re.MULTILINE,
+)
+_TRAILER = re.compile(r"(?:[ \t]*(?:#[^\n]*)?\r?\n|[ \t]*#[^\n]*\Z)*\Z")
+
+
+class Block(NamedTuple):
+    """A ``[[table]]``, from its header to the end of its last key's line."""
+
+    start: int
+    end: int
+    comments: list[str]
+
+
+def blocks_of(text: str) -> dict[str, list[Block]]:
+    """Return the tables of each kind, in order. The text must be valid TOML."""
+    blocks: defaultdict[str, list[Block]] = defaultdict(list)
+    kind, start = "", 0
+    comments: list[re.Match[str]] = []
+
+    def close(limit: int) -> None:
+        if kind:
+            end = limit
+            # The comments and blank lines before the next header belong to that one.
+            while (line := text.rfind("\n", start, end - 1) + 1) and _TRAILER.match(
+                text, line, end
+            ):
+                first, last = (bisect_left(comments, at, key=re.Match.start) for at in (line, end))
+                if text[line:end].strip() and first == last:
+                    break  # The last line of a string that only looks like a comment.
+                end = line
+            blocks[kind].append(Block(start, end, [c[0] for c in comments if c.start() < end]))
+
+    for token in _TOKEN.finditer(text):
+        if token["header"]:
+            close(token.start())
+            kind, start, comments = token["kind"], token.start(), []
+        elif token["comment"]:
+            comments.append(token)
+    close(len(text))
+    return blocks
+
+
+def line_of(
+    text: str, blocks: dict[str, list[Block]], kind: str, number: int, key: str = ""
+) -> int:
+    """Return the line of an entry, or of one of its keys. An inline entry has its array's line."""
+    start, end = 0, len(text)
+    if number < len(blocks.get(kind, ())):
+        start, end, _ = blocks[kind][number]
+    else:
+        key = kind
+    pattern = re.compile(
+        rf"""^[ \t]*\[*[ \t]*["']?{re.escape(key)}["']?[ \t]*[=\].]""", re.MULTILINE
+    )
+    found = pattern.search(text, start, end) if key else None
+    return text.count("\n", 0, found.start() if found else start) + 1
+
+
+Fields = dict[str, Any]
+
+
+def edited(
+    text: str, changes: Mapping[tuple[str, int], Fields | None], new: Sequence[tuple[str, Fields]]
+) -> str:
+    """Rewrite or remove the entries in ``changes``, by kind and number, and append ``new``.
+
+    The comments in such an entry are kept, above where it stood. An entry that is written
+    inline, and not as a ``[[table]]``, is left as it is.
+    """
+    newline = "\r\n" if "\r\n" in text else "\n"
+    blocks, pieces, at = blocks_of(text), [], 0
+    found = [
+        (blocks[kind][number], kind, fields)
+        for (kind, number), fields in changes.items()
+        if number < len(blocks.get(kind, ()))
+    ]
+    for block, kind, fields in sorted(found, key=lambda change: change[0].start):
+        lines = [*block.comments, *(_lines(kind, fields) if fields else ())]
+        pieces += [text[at : block.start], *(line + newline for line in lines)]
+        at = block.end + len(newline) * (not lines and text.startswith(newline, block.end))
+    result = "".join([*pieces, text[at:]])
+    if new and result:
+        result = result.rstrip("\r\n") + newline
+    return result + "".join(newline.join(["", *_lines(*entry), ""]) for entry in new)
+
+
+def _lines(kind: str, fields: Fields) -> list[str]:
+    return [f"[[{kind}]]", *(f"{key} = {_literal(value)}" for key, value in fields.items())]
+
+
+def _literal(value: Any) -> str:
+    """JSON is TOML for these values, but for one character and for lone surrogates."""
+    text = json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")
+    return text.encode(errors="replace").decode()

@@ -1,26 +1,134 @@
-"""Keeping pytest from passing by accident, in the files that use devtest."""
+"""What pytest must do differently while devtest's tests run."""
 
-import contextlib
-import inspect
-import traceback
-import unittest
-from collections.abc import Generator, Iterator
-from typing import Any
-
-import pytest
-
-from devtest.core import background, invoke
+from collections.abc import Generator
+from collections.abc import Iterator
+from devtest._base import settings
+from devtest.core import background
+from devtest.core import faults
+from devtest.core import invoke
 from devtest.core.accounting import account_for
 from devtest.core.accounting.source import SourceFile
 from devtest.core.generation import parameters
-from devtest.core.marks import Mark, Misuse, class_marks, marks_of, with_hidden_marks
+from devtest.core.global_state import set_rng_seed
+from devtest.core.marks import Mark
+from devtest.core.marks import Misuse
+from devtest.core.marks import class_marks
+from devtest.core.marks import marks_of
+from devtest.core.marks import with_hidden_marks
+from devtest.core.samples import SampleLog
 from devtest.core.testcase import TestCase
 from devtest.devices import selection
+from devtest.errors import UsageError
 from devtest.pytest_plugin import options
 from devtest.pytest_plugin.nodes import DevtestItem
-from devtest.pytest_plugin.worker_notes import Findings, judge_run, notes_of
+from devtest.pytest_plugin.xdist import Findings
+from devtest.pytest_plugin.xdist import judge_run
+from devtest.pytest_plugin.xdist import judge_samples
+from devtest.pytest_plugin.xdist import notes_of
 from devtest.runner import exit_guard
 from devtest.runner.worker import main_block
+from typing import Any
+import contextlib
+import inspect
+import pytest
+import traceback
+import unittest
+
+
+class Running:
+    def __init__(self, config: pytest.Config) -> None:
+        self._config = config
+        self._samples_before = SampleLog.totals.copy()
+        self._seeded: pytest.Item | None = None
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_fixture_setup(self, request: pytest.FixtureRequest) -> None:
+        """Seed a test's own fixtures, so that a rerun gives it the same data."""
+        if isinstance(request.node, DevtestItem) and request.node is not self._seeded:
+            self._seeded = request.node
+            # With the test's own seed, a fixture's tensor would equal the test's first one.
+            set_rng_seed(settings.run_config().seed + 1)
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_makereport(
+        self, item: pytest.Item, call: pytest.CallInfo[None]
+    ) -> Generator[None, Any, pytest.TestReport]:
+        """Keep ``pytest.mark.xfail`` from excusing a misuse."""
+        report: pytest.TestReport = yield
+        if (
+            call.excinfo
+            and call.excinfo.errisinstance(UsageError)
+            and isinstance(item, DevtestItem)
+        ):
+            overturn(report)
+        return report
+
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        if settings.run_config().sample is None:
+            return
+        samples = dict(SampleLog.totals - self._samples_before)
+        if (notes := notes_of(self._config)) is None:
+            judge_samples(session, samples)
+        else:
+            notes["samples"] = samples
+
+
+class Containment:
+    """``TestCase.run`` checks only its own span. This also covers fixtures and other tests."""
+
+    def __init__(self) -> None:
+        self._blamed: str | None = None
+        self._culprit: pytest.Item | None = None
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_makereport(
+        self, item: pytest.Item, call: pytest.CallInfo[None]
+    ) -> Generator[None, Any, pytest.TestReport]:
+        report: pytest.TestReport = yield
+        if item is self._culprit and call.when == "setup":  # A plugin is giving it a second try.
+            self._blamed = None
+        # Another kind of test may poison a device on purpose, and have a fixture that mends it.
+        if isinstance(item, DevtestItem) or call.when == "teardown":
+            unreported = faults.detect_fault(_name_of(item, call.when))
+            if fault := faults.active_fault():
+                if fault != self._blamed:
+                    self._culprit = item
+                    _blame(report, str(unreported or fault), explained=not unreported)
+                _stop(item, fault)
+            self._blamed = fault
+        return report
+
+
+def overturn(report: pytest.TestReport) -> None:
+    """Make a report red, whatever marks its test has."""
+    report.outcome = "failed"
+    vars(report).pop("wasxfail", None)
+
+
+def _name_of(item: pytest.Item, phase: str) -> str:
+    if not isinstance(item, DevtestItem):
+        return item.nodeid
+    return f"{item.parent.name}.{item.name}" + ("" if phase == "call" else f", in its {phase},")
+
+
+def _blame(report: pytest.TestReport, fault: str, explained: bool) -> None:
+    if report.longrepr is None or isinstance(report.longrepr, tuple):  # A pass or a skip.
+        report.longrepr = f"DeviceFault: {fault}"
+    elif not (explained and report.failed):
+        report.sections.append(("Device fault", fault))
+    overturn(report)
+
+
+def _stop(item: pytest.Item, fault: str) -> None:
+    session = item.session
+    if (notes := notes_of(item.config)) is not None:
+        notes["fault"] = session.shouldstop = fault
+    elif not session.shouldfail and getattr(
+        getattr(item, "cls", None), "stops_on_device_fault", True
+    ):
+        later = len(session.items) - 1 - session.items.index(item)
+        session.shouldfail = f"{fault}; later tests not run: {later}" if later else fault
+
 
 __unittest = __tracebackhide__ = True
 
@@ -68,7 +176,7 @@ class Verdicts:
         if options.unchecked_names(self._config, "device"):
             self._device_types = {i.device_type for i in items if isinstance(i, DevtestItem)}
         if notes_of(self._config) is not None:
-            self._numbering = fingerprints_of([item for item in items if self._covers(item)])
+            self._numbering = case_fingerprints([item for item in items if self._covers(item)])
         return (yield)
 
     @pytest.hookimpl(tryfirst=True)
@@ -177,7 +285,7 @@ def _complaint_about(marks: list[Mark]) -> str:
     )
 
 
-def fingerprints_of(items: list[pytest.Item]) -> dict[str, str]:
+def case_fingerprints(items: list[pytest.Item]) -> dict[str, str]:
     """Return ``numbering.fingerprints``, with the values of pytest's own parameters."""
     cases = sorted(
         ((item.nodeid, item.callspec.params) for item in items if hasattr(item, "callspec")),

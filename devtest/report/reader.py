@@ -23,7 +23,7 @@ from devtest._base.events import (
 )
 from devtest.errors import UsageError
 
-MOST_SHARDS = 10_000
+MAX_SHARDS = 10_000
 MOST_SECONDS = 10**9
 
 _LONGEST_PATH = 4096
@@ -108,8 +108,8 @@ def _began(fields: dict[str, Any]) -> RunStarted:
     if type(version := fields.get("version")) is int and version > events.VERSION:
         raise UsageError(f"version {version} is newer than this devtest. Upgrade devtest.")
     began: RunStarted = _build(RunStarted, {**fields, "version": version})
-    if began.shards > MOST_SHARDS:
-        raise ValueError(f"`shards` is {began.shards}, and a run has at most {MOST_SHARDS}")
+    if began.shards > MAX_SHARDS:
+        raise ValueError(f"`shards` is {began.shards}, and a run has at most {MAX_SHARDS}")
     if not min(1, began.shards) <= began.shard <= began.shards:
         raise ValueError(f"there is no shard {began.shard} of {began.shards}")
     return began

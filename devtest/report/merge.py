@@ -17,7 +17,7 @@ from devtest._base.events import (
     TestsCollected,
     case_order_mismatch,
 )
-from devtest.report.reports import Reports
+from devtest.report.reporter import RunReporter
 
 _MOST_NAMED = 5
 _DIED = "its run died"
@@ -26,7 +26,7 @@ _DIED = "its run died"
 class Merger:
     """Replays streams into ``reports``. Whatever does not fit becomes an error there."""
 
-    def __init__(self, reports: Reports) -> None:
+    def __init__(self, reports: RunReporter) -> None:
         self._reports = reports
         self._runs: list[tuple[Path, RunStarted]] = []
         self._tests: set[tuple[str, str]] = set()

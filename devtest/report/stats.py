@@ -23,7 +23,7 @@ _WORDS: dict[Outcome, str] = {
 }
 
 
-class Tally:
+class RunStats:
     """The sums of a run. As in unittest, each subtest that fails or skips counts on its own."""
 
     def __init__(self) -> None:

@@ -20,15 +20,15 @@ from devtest._base.events import (
     to_json,
 )
 from devtest._base.fileio import WriteError
-from devtest.report.console import Console, Display
+from devtest.report.console import Console, ConsoleOptions
 from devtest.report.files import ReportFile, check_files
-from devtest.report.tally import Tally
+from devtest.report.stats import RunStats
 
 
-class Outputs(NamedTuple):
+class ReportOptions(NamedTuple):
     """Where a run is reported."""
 
-    display: Display | None = Display()
+    display: ConsoleOptions | None = ConsoleOptions()
     events: ReportFile | None = None
     junit: ReportFile | None = None
     html: ReportFile | None = None
@@ -41,7 +41,7 @@ class Outputs(NamedTuple):
         return [field for field in self if isinstance(field, ReportFile)]
 
 
-class Document(Protocol):
+class FinalReport(Protocol):
     """A report that listens to a whole run, and is written at its end."""
 
     def __call__(self, event: Event) -> None: ...
@@ -49,7 +49,7 @@ class Document(Protocol):
     def render(self, end: RunFinished) -> bytes: ...
 
 
-class Reports:
+class RunReporter:
     """Passes each event to every report, and decides the exit status.
 
     A file that cannot be opened is a ``UsageError``. One that fails later is an error of the run,
@@ -58,7 +58,7 @@ class Reports:
 
     def __init__(
         self,
-        outputs: Outputs,
+        outputs: ReportOptions,
         listeners: Iterable[Listener] = (),
         *,
         jobs: int,
@@ -66,12 +66,12 @@ class Reports:
         **facts: Any,
     ) -> None:
         """``jobs`` and ``facts`` are fields of ``Began``. ``remarks`` are reported after it."""
-        self.tally = Tally()
+        self.tally = RunStats()
         self.console = _console(self.tally, outputs.display, jobs)
         self._listeners: list[Listener] = [self.tally, *listeners]
         self._outputs, self._remarks = outputs, remarks
         self._began = RunStarted(time.time(), jobs=jobs, **{"argv": sys.argv, **facts})
-        self._documents: dict[ReportFile, Document] = {}
+        self._documents: dict[ReportFile, FinalReport] = {}
         self._log: _EventLog | None = None
         self._opened = contextlib.ExitStack()
         self._start = time.perf_counter()
@@ -197,14 +197,14 @@ class _EventLog:
             self._stream.close()
 
 
-def _documents(outputs: Outputs, tally: Tally) -> dict[ReportFile, Document]:
-    documents: dict[ReportFile, Document] = {}
+def _documents(outputs: ReportOptions, tally: RunStats) -> dict[ReportFile, FinalReport]:
+    documents: dict[ReportFile, FinalReport] = {}
     if outputs.junit:
         from devtest.report.junit import JUnit
 
         documents[outputs.junit] = JUnit()
     if outputs.html:
-        from devtest.report.page import Page
+        from devtest.report.html import Page
 
         documents[outputs.html] = Page(tally, outputs.baseline)
     if outputs.timings:
@@ -214,7 +214,7 @@ def _documents(outputs: Outputs, tally: Tally) -> dict[ReportFile, Document]:
     return documents
 
 
-def _console(tally: Tally, display: Display | None, jobs: int) -> Console | None:
+def _console(tally: RunStats, display: ConsoleOptions | None, jobs: int) -> Console | None:
     if display and jobs and sys.stderr.isatty():
         from devtest.report.terminal import Terminal
 

@@ -21,10 +21,10 @@ from devtest._base.events import (
     SessionError,
     TestFinished,
 )
+from devtest.report.junit import printable
 from devtest.report.matrix import LEGEND, Matrix
-from devtest.report.stream import read_events
-from devtest.report.tally import Tally
-from devtest.report.text import printable
+from devtest.report.reader import read_events
+from devtest.report.stats import RunStats
 
 # Past these numbers a list is plain text, which a browser lays out at once however long it is.
 _MOST_IN_FULL = 300
@@ -62,7 +62,7 @@ class Failure(NamedTuple):
 class Page:
     """``baseline`` holds the event streams of an earlier run."""
 
-    def __init__(self, tally: Tally, baseline: Iterable[Path] = ()) -> None:
+    def __init__(self, tally: RunStats, baseline: Iterable[Path] = ()) -> None:
         self._tally = tally
         self._matrix = Matrix()
         self._results: dict[Key, TestFinished] = {}
