@@ -15,8 +15,6 @@ VERSION = 1
 
 EXIT_PASSED, EXIT_FAILED, EXIT_BAD_USAGE, EXIT_NO_TESTS = 0, 1, 2, 5
 
-UNSUPPORTED = "Unsupported: "
-
 # Reasons for the outcome "not_run".
 INTERRUPTED = "the run was interrupted"
 CUT_SHORT = "it was running when the run was interrupted"

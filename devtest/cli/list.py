@@ -1,20 +1,16 @@
 """Show each test under its template, with its parameters and why it is skipped. None is run."""
 
-from collections import Counter
-from collections import defaultdict
-from collections.abc import Iterator
-from collections.abc import Sequence
-from devtest._base.events import Event
-from devtest._base.events import TestDescription
-from devtest._base.events import TestFinished
-from devtest._base.events import to_json
+import argparse
+import sys
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+
+from devtest._base.events import Event, TestDescription, TestFinished, to_json
 from devtest.cli import options
 from devtest.report.console import ConsoleOptions
 from devtest.report.reporter import ReportOptions
 from devtest.runner.supervisor.discovery import discover
 from devtest.runner.supervisor.run import Supervisor
-import argparse
-import sys
 
 
 def declare(parser: argparse.ArgumentParser) -> None:

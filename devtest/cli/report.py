@@ -1,18 +1,17 @@
 """Merge the event streams of a run's shards. It fails if one is red, missing or doubled."""
 
-from devtest._base import settings
-from devtest._base.events import RunStarted
-from devtest.cli import options
-from devtest.report.files import MERGED_EVENTS
-from devtest.report.files import TIMINGS
-from devtest.report.files import check_files
-from devtest.report.merge import Merger
-from devtest.report.reader import read_events
-from devtest.report.reporter import RunReporter
-from pathlib import Path
 import argparse
 import itertools
 import sys
+from pathlib import Path
+
+from devtest._base import settings
+from devtest._base.events import RunStarted
+from devtest.cli import options
+from devtest.report.files import MERGED_EVENTS, TIMINGS, check_files
+from devtest.report.merge import Merger
+from devtest.report.reader import read_events
+from devtest.report.reporter import RunReporter
 
 
 def declare(parser: argparse.ArgumentParser) -> None:

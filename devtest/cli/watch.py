@@ -1,5 +1,9 @@
 """Run tests, and run them again, failures first, whenever a file that they read is saved."""
 
+import argparse
+import contextlib
+import sys
+
 from devtest._base import events
 from devtest._base.paths import display_path
 from devtest.cli import options
@@ -8,9 +12,6 @@ from devtest.report.files import invalidate_reports
 from devtest.runner.supervisor.discovery import discover
 from devtest.runner.supervisor.run import Supervisor
 from devtest.runner.supervisor.watcher import FileWatcher
-import argparse
-import contextlib
-import sys
 
 
 def declare(parser: argparse.ArgumentParser) -> None:

@@ -9,6 +9,7 @@ from types import TracebackType
 from typing import Any
 
 from devtest._base import rerun_command as rerun, settings
+from devtest._base.events import DeviceFaultNote, RerunNote
 from devtest.core import background, faults, leaks
 from devtest.core.global_state import SavedState, set_rng_seed
 from devtest.core.invoke import raise_from
@@ -162,12 +163,12 @@ class Referee:
         elif held := self._samples.held_in(trace):
             notes.append(f"Last in use: {held.kind.lower()} {held.number}: {_summary(held.sample)}")
         if fault := self._new_fault():
-            notes.append(str(fault))
+            notes.append(DeviceFaultNote(fault))
         under_pytest = hasattr(self._result, "nodeid")  # There the test's node is its result.
         # With a second request for samples, one sample alone would change both.
         sample = draw.number if draw and self._samples.requests == 1 else None
         if command := rerun_command(self._test, sample, under_pytest):
-            notes.append(f"Rerun: {command}")
+            notes.append(RerunNote.for_command(command))
         for note in notes if isinstance(error, Exception) else ():
             if note not in getattr(error, "__notes__", ()):
                 with contextlib.suppress(AttributeError, TypeError):  # It may be frozen.

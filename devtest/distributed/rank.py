@@ -3,7 +3,6 @@
 import contextlib
 import faulthandler
 import os
-import re
 import sys
 import traceback
 import unittest
@@ -16,6 +15,7 @@ from typing import Any
 import torch
 
 from devtest._base import processes, settings
+from devtest._base.events import RerunNote
 from devtest._base.watchdog import Watchdog
 from devtest.core import background
 from devtest.devices import selection
@@ -149,9 +149,11 @@ class Reporter(unittest.TestResult):
         self._pipe.send(report)
 
     def addError(self, test: unittest.TestCase, err: Any, heading: str = "") -> None:
-        text = self._exc_info_to_string(err, test)  # type: ignore[attr-defined]
         # The parent adds the command that reruns the test, since only it knows the runner.
-        self._send(Report.of(err[1], heading + re.sub(r"(?m)^Rerun: .*\n", "", text)))
+        if notes := getattr(err[1], "__notes__", None):
+            notes[:] = [note for note in notes if not isinstance(note, RerunNote)]
+        text = self._exc_info_to_string(err, test)  # type: ignore[attr-defined]
+        self._send(Report.of(err[1], heading + text))
 
     addFailure = addExpectedFailure = addError
 

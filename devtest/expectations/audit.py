@@ -9,9 +9,8 @@ from pathlib import Path
 from devtest._base.events import Event, ExpectationUse, SessionError, TestFinished, TestsCollected
 from devtest._base.fileio import WriteError, write_atomically, writing
 from devtest.errors import UsageError
-from devtest.expectations.file_format import SKIP, XFAIL, Fields, edited, parse, read_text
+from devtest.expectations.file_format import SKIP, VERSION, XFAIL, Fields, edited, parse, read_text
 from devtest.expectations.table import (
-    VERSION,
     Expectation,
     ExpectationKey,
     ExpectationTable,
@@ -185,7 +184,7 @@ def _can_be_named(name: str) -> bool:
 
 def _entry_for(result: TestFinished, file: str, usual_device: str) -> tuple[str, Fields]:
     red = [incident for incident in result.incidents if incident.outcome != "skipped"]
-    is_fatal = any(i.type in _FATAL or " unusable in this process" in i.text for i in red)
+    is_fatal = any(i.type in _FATAL or i.device_fault for i in red)
     fields: Fields = {"file": pattern_for(file), "test": pattern_for(result.name)}
     if result.facets.device != usual_device:
         fields["device"] = result.facets.device

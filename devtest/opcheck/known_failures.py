@@ -8,7 +8,7 @@ from unittest import SkipTest
 import torch
 from torch.utils._pytree import tree_leaves
 
-from devtest._base.events import UNSUPPORTED
+from devtest._base.events import UnsupportedReason
 from devtest.errors import KnownFailure, UsageError
 from devtest.opinfo.dtype_support import headline, is_missing_kernel_error, lack_of_support
 from devtest.opinfo.info import OpInfo
@@ -63,7 +63,7 @@ class Excuses:
             parts = (f"{reason}\n{_first_lines(text)}" for reason, text in self._shown.items())
             raise KnownFailure("\n\n".join(parts))
         if self._lacking:
-            raise SkipTest(f"{UNSUPPORTED}{self._lacking}")
+            raise SkipTest(UnsupportedReason.because(self._lacking))
 
 
 def _first_lines(text: str) -> str:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from devtest._base.events import UNSUPPORTED
+from devtest._base.events import UnsupportedReason
 from devtest.core.samples import untracked_samples
 from devtest.devices.registry import canonical_name, device_types, type_of
 from devtest.opinfo.info import Function, OpInfo, SampleGenerator
@@ -133,7 +133,7 @@ class KernelProbe:
     def skip_if_missing(self) -> None:
         """Skip the test if a kernel was found to be missing."""
         if self._reason:
-            raise unittest.SkipTest(f"{UNSUPPORTED}{self._reason}") from None
+            raise unittest.SkipTest(UnsupportedReason.because(self._reason)) from None
 
 
 def lack_of_support(op: Function, sample: SampleInput) -> str | None:

@@ -1,34 +1,28 @@
 """Taking devtest's classes over from pytest's unittest support, and choosing among their tests."""
 
-from _pytest.unittest import UnitTestCase
+import inspect
+import sys
 from collections import defaultdict
-from collections.abc import Iterable
-from collections.abc import Iterator
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import pytest
+from _pytest.unittest import UnitTestCase
+
 from devtest._base.introspection import own_members
 from devtest.core.accounting import is_placeholder
 from devtest.core.generation.variants import Variant
 from devtest.core.testcase import TestCase
 from devtest.devices.selection import parse_required
-from devtest.errors import UsageError
-from devtest.errors import suggestion
+from devtest.errors import UsageError, suggestion
 from devtest.pytest_plugin import options
 from devtest.pytest_plugin.arguments import hide_arguments
-from devtest.pytest_plugin.nodes import DevtestClass
-from devtest.pytest_plugin.nodes import DevtestItem
-from devtest.pytest_plugin.runtest import Containment
-from devtest.pytest_plugin.runtest import Running
-from devtest.pytest_plugin.runtest import Verdicts
-from devtest.pytest_plugin.runtest import unread_marks
+from devtest.pytest_plugin.nodes import DevtestClass, DevtestItem
+from devtest.pytest_plugin.runtest import Containment, Running, Verdicts, unread_marks
 from devtest.pytest_plugin.turns import Turns
 from devtest.pytest_plugin.xdist import notes_of
-from devtest.runner.worker.filters import TestFilter
-from devtest.runner.worker.filters import parse_dtypes
-from pathlib import Path
-from typing import Any
-import inspect
-import pytest
-import sys
+from devtest.runner.worker.filters import TestFilter, parse_dtypes
 
 Node = pytest.Item | pytest.Collector
 Parts = tuple[str, ...]

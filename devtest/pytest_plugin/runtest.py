@@ -1,38 +1,30 @@
 """What pytest must do differently while devtest's tests run."""
 
-from collections.abc import Generator
-from collections.abc import Iterator
+import contextlib
+import inspect
+import traceback
+import unittest
+from collections.abc import Generator, Iterator
+from typing import Any
+
+import pytest
+
 from devtest._base import settings
-from devtest.core import background
-from devtest.core import faults
-from devtest.core import invoke
+from devtest.core import background, faults, invoke
 from devtest.core.accounting import account_for
 from devtest.core.accounting.source import SourceFile
 from devtest.core.generation import parameters
 from devtest.core.global_state import set_rng_seed
-from devtest.core.marks import Mark
-from devtest.core.marks import Misuse
-from devtest.core.marks import class_marks
-from devtest.core.marks import marks_of
-from devtest.core.marks import with_hidden_marks
+from devtest.core.marks import Mark, Misuse, class_marks, marks_of, with_hidden_marks
 from devtest.core.samples import SampleLog
 from devtest.core.testcase import TestCase
 from devtest.devices import selection
 from devtest.errors import UsageError
 from devtest.pytest_plugin import options
 from devtest.pytest_plugin.nodes import DevtestItem
-from devtest.pytest_plugin.xdist import Findings
-from devtest.pytest_plugin.xdist import judge_run
-from devtest.pytest_plugin.xdist import judge_samples
-from devtest.pytest_plugin.xdist import notes_of
+from devtest.pytest_plugin.xdist import Findings, judge_run, judge_samples, notes_of
 from devtest.runner import exit_guard
 from devtest.runner.worker import main_block
-from typing import Any
-import contextlib
-import inspect
-import pytest
-import traceback
-import unittest
 
 
 class Running:
@@ -116,6 +108,7 @@ def _blame(report: pytest.TestReport, fault: str, explained: bool) -> None:
         report.longrepr = f"DeviceFault: {fault}"
     elif not (explained and report.failed):
         report.sections.append(("Device fault", fault))
+    vars(report)["devtest_device_fault"] = True  # For a worker of `devtest run`.
     overturn(report)
 
 

@@ -22,6 +22,7 @@ from devtest._base.events import (
     TestDescription,
     TestFinished,
     TestParams,
+    UnsupportedReason,
     worst_outcome,
 )
 from devtest.core import faults
@@ -29,7 +30,7 @@ from devtest.core.generation.variants import generated_device_type
 from devtest.errors import UsageError, suggestion
 from devtest.pytest_plugin import options
 from devtest.pytest_plugin.nodes import DevtestItem
-from devtest.pytest_plugin.verdicts import fingerprints_of
+from devtest.pytest_plugin.runtest import case_fingerprints
 from devtest.runner.protocol import CollectionDone, ModuleSkipped, Phase
 from devtest.runner.worker.collection import (
     TestItem,
@@ -38,7 +39,6 @@ from devtest.runner.worker.collection import (
     format_parameter,
     unique_name,
 )
-from devtest.runner.worker.executor import safe_str
 from devtest.runner.worker.filters import TestFilter
 from devtest.runner.worker.loading import extend_path
 from devtest.runner.worker.main_block import replacing_run_tests, take_replacement
@@ -125,7 +125,10 @@ class _Driver:
         report = yield
         if error := call.excinfo:
             is_failure = error.errisinstance((AssertionError, pytest.fail.Exception))
-            report.devtest_error = is_failure, error.typename, safe_str(error.value)
+            outcome: Outcome = "failed" if is_failure else "error"
+            report.devtest_error = FailureInfo.from_exception(outcome, error.value, "")
+            if report.skipped and isinstance(getattr(error.value, "msg", ""), UnsupportedReason):
+                report.devtest_unsupported = error.value.msg  # type: ignore[attr-defined]
         return report
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
@@ -165,7 +168,7 @@ class _Driver:
             for name in asked
             if not asked[name]
         }
-        numbering = fingerprints_of(session.items)
+        numbering = case_fingerprints(session.items)
         found = CollectionDone(
             getattr(module, "__name__", ""), classes, unmatched, wanted.ops_seen, numbering
         )
@@ -286,11 +289,13 @@ def _incidents(reports: list[pytest.TestReport]) -> Iterator[FailureInfo]:
     for report in reports:
         if report.failed:
             text = report.longreprtext.rstrip("\n") + "\n"
-            is_failure, kind, message = getattr(report, "devtest_error", (True, "", text.strip()))
-            outcome: Outcome = "failed" if is_failure and report.when == "call" else "error"
-            if kind in ("", "Failed") and _UNEXPECTED_SUCCESS.search(text):
+            error = getattr(report, "devtest_error", FailureInfo("failed", "", text.strip(), ""))
+            outcome: Outcome = error.outcome if report.when == "call" else "error"
+            if error.type in ("", "Failed") and _UNEXPECTED_SUCCESS.search(text):
                 outcome = "unexpected_success"
-            yield FailureInfo(outcome, kind, message, text)
+            has_fault = error.device_fault or hasattr(report, "devtest_device_fault")
+            # pytest indents the note with the rerun command, so `with_rerun` adds a plain line.
+            yield error._replace(outcome=outcome, text=text, rerun="", device_fault=has_fault)
 
 
 def _verdict(
@@ -302,6 +307,8 @@ def _verdict(
         if report.skipped and not hasattr(report, "context"):  # A subtest's report has one.
             if hasattr(report, "wasxfail"):
                 return "expected_failure", report.wasxfail
+            if hasattr(report, "devtest_unsupported"):
+                return "skipped", report.devtest_unsupported
             return "skipped", _skip_reason(report)
     if any(report.when == "call" for report in reports):
         return "passed", ""

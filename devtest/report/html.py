@@ -31,7 +31,6 @@ _MOST_IN_FULL = 300
 _MOST_REASONS = 200
 _LONGEST_TEXT = 20_000
 _SLOWEST = 20
-_RERUN = re.compile(r"^Rerun: (.*)\n?", re.MULTILINE)
 
 Key = tuple[str, str]
 
@@ -49,9 +48,7 @@ class Failure(NamedTuple):
 
     @property
     def rerun(self) -> str:
-        """The last such line, since a message of the test's own may hold one too."""
-        found = [line for i in self.result.incidents[:1] for line in _RERUN.findall(i.text)]
-        return found[-1] if found else ""
+        return self.result.incidents[0].rerun if self.result.incidents else ""
 
     @property
     def text(self) -> str:

@@ -4,7 +4,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
-from devtest._base.events import FAILING_OUTCOMES, UNSUPPORTED, Event, TestFinished
+from devtest._base.events import FAILING_OUTCOMES, Event, TestFinished
 
 LEGEND = {
     "ok": "every check passed",
@@ -31,7 +31,7 @@ class Matrix:
     def __call__(self, event: Event) -> None:
         if type(event) is TestFinished and event.facets.op:
             device, dtype, op = event.facets
-            lacks_kernel = event.outcome == "skipped" and event.reason.startswith(UNSUPPORTED)
+            lacks_kernel = event.unsupported
             if dtype and len(self._dtypes) < _MOST_DTYPES:
                 self._dtypes.add(dtype)
             column = dtype if dtype in self._dtypes else NO_DTYPE

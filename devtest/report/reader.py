@@ -99,7 +99,7 @@ def _event(line: str, previous: Event | None) -> Event | None:
     if kind is TestFinished:
         return _result(fields)
     if kind is SessionError and "incident" in fields:
-        fields["incident"] = _build(FailureInfo, fields["incident"])
+        fields["incident"] = _build(FailureInfo, _upgraded(fields["incident"]))
     event: Event = _build(kind, fields)
     return event
 
@@ -121,13 +121,22 @@ def _result(fields: dict[str, Any]) -> TestFinished:
         if key in fields:
             if type(fields[key]) is not list:
                 raise TypeError(f"`{key}` must be a list")
-            fields[key] = tuple(_build(part, each) for each in fields[key])
+            fields[key] = tuple(_build(part, _upgraded(each)) for each in fields[key])
     result: TestFinished = _build(TestFinished, fields)
+    if fields.get("unsupported", result.reason.startswith("Unsupported: ")):
+        result = result._replace(reason=events.UnsupportedReason(result.reason))
     if result.outcome not in events.FAILING_OUTCOMES and (
         outcome := events.worst_outcome(result.incidents)
     ):
         return result._replace(outcome=outcome)
     return result
+
+
+def _upgraded(fields: Any) -> Any:
+    if type(fields) is not dict or type(text := fields.get("text")) is not str:
+        return fields
+    rerun = ["", *re.findall("(?m)^Rerun: (.*)", text)][-1]
+    return {"rerun": rerun, "device_fault": " unusable in this process" in text, **fields}
 
 
 def _build(kind: Any, fields: Any) -> Any:

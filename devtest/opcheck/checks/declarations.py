@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 import torch
 from torch.utils import _pytree as pytree
 
-from devtest._base.events import UNSUPPORTED
+from devtest._base.events import UnsupportedReason
 from devtest.compare.tolerance import is_inexact
 from devtest.core.samples import untracked_samples
 from devtest.devices.registry import type_of
@@ -98,7 +98,7 @@ def require_derivative(op: OpInfo, samples: Sequence[SampleInput], order: int, d
     """Fail if the operator lacks a derivative that it declares."""
     obstacle = _backward_obstacle(op, samples, order)
     if obstacle and not op.has_verified_dtypes(device):
-        raise unittest.SkipTest(f"{UNSUPPORTED}{obstacle}")
+        raise unittest.SkipTest(UnsupportedReason.because(obstacle))
     if obstacle:
         flag = "supports_autograd" if order == 1 else "supports_gradgrad"
         raise AssertionError(

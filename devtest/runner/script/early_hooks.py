@@ -15,8 +15,7 @@ from pathlib import Path
 
 from devtest._base import settings
 from devtest.distributed import torchrun
-from devtest.report.files import RUN_REPORTS
-from devtest.report.stale import invalidate_reports
+from devtest.report.files import RUN_REPORTS, invalidate_reports
 
 
 def watch() -> None:

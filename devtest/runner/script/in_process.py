@@ -1,40 +1,5 @@
 """Running a module's tests in this process, as unittest does."""
 
-from collections.abc import Callable
-from collections.abc import Iterator
-from devtest._base import settings
-from devtest._base.events import CUT_SHORT
-from devtest._base.events import FAILED_FAST
-from devtest._base.events import FailureInfo
-from devtest._base.events import INTERRUPTED
-from devtest._base.events import Notice
-from devtest._base.events import SessionError
-from devtest._base.events import TestFinished
-from devtest._base.events import TestParams
-from devtest._base.events import TestsCollected
-from devtest.cli import options
-from devtest.core import background
-from devtest.core import faults
-from devtest.core.accounting import account_for
-from devtest.core.generation.parameters import order_fingerprints
-from devtest.core.samples import SampleLog
-from devtest.devices import selection
-from devtest.distributed import torchrun
-from devtest.errors import UsageError
-from devtest.expectations.audit import ExpectationAudit
-from devtest.report.reporter import ReportOptions
-from devtest.report.reporter import RunReporter
-from devtest.runner import exit_guard
-from devtest.runner.protocol import Phase
-from devtest.runner.protocol import TestFile
-from devtest.runner.worker.collection import TestItem
-from devtest.runner.worker.collection import collect
-from devtest.runner.worker.collection import has_expectations
-from devtest.runner.worker.executor import UnittestBackend
-from devtest.runner.worker.executor import late_problems
-from devtest.runner.worker.executor import showing_warnings
-from devtest.runner.worker.filters import TestFilter
-from typing import Any
 import argparse
 import contextlib
 import faulthandler
@@ -42,6 +7,36 @@ import signal
 import sys
 import types
 import unittest
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from devtest._base import settings
+from devtest._base.events import (
+    CUT_SHORT,
+    FAILED_FAST,
+    INTERRUPTED,
+    FailureInfo,
+    Notice,
+    SessionError,
+    TestFinished,
+    TestParams,
+    TestsCollected,
+)
+from devtest.cli import options
+from devtest.core import background, faults
+from devtest.core.accounting import account_for
+from devtest.core.generation.parameters import order_fingerprints
+from devtest.core.samples import SampleLog
+from devtest.devices import selection
+from devtest.distributed import torchrun
+from devtest.errors import UsageError
+from devtest.expectations.audit import ExpectationAudit
+from devtest.report.reporter import ReportOptions, RunReporter
+from devtest.runner import exit_guard
+from devtest.runner.protocol import Phase, TestFile
+from devtest.runner.worker.collection import TestItem, collect, has_expectations
+from devtest.runner.worker.executor import UnittestBackend, late_problems, showing_warnings
+from devtest.runner.worker.filters import TestFilter
 
 __unittest = True
 

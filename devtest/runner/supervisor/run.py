@@ -12,8 +12,8 @@ from devtest._base import settings
 from devtest._base.events import Listener, Notice
 from devtest.cli import options
 from devtest.errors import UsageError, unknown_op
-from devtest.expectations.audit import Audit
-from devtest.report.reports import Outputs, Reports
+from devtest.expectations.audit import ExpectationAudit
+from devtest.report.reporter import ReportOptions, RunReporter
 from devtest.runner import resources
 from devtest.runner.protocol import Request, Selection, TestFile
 from devtest.runner.session import RunPlan
@@ -73,7 +73,7 @@ class Supervisor:
     def run(
         self,
         sources: Sequence[TestFile],
-        outputs: Outputs,
+        outputs: ReportOptions,
         listeners: Iterable[Listener] = (),
         watcher: FileWatcher | None = None,
     ) -> int:
@@ -83,9 +83,9 @@ class Supervisor:
         has_all_files = len(plan.sources) == len(plan.estimates)
         sources, workers = plan.sources, self._server.jobs
         priorities = Priorities(workers, plan, watcher is not None, self._has_failures(sources))
-        audit = Audit(request.options.expectations, updates=request.updates_expectations)
+        audit = ExpectationAudit(request.options.expectations, updates=request.updates_expectations)
         facts = {"seed": request.options.seed, **plan.facts}
-        with Reports(outputs, [*listeners, audit], jobs=workers, **facts) as reports:
+        with RunReporter(outputs, [*listeners, audit], jobs=workers, **facts) as reports:
             jobs = list(self._jobs(sources, priorities, reports))
             supervisor = Scheduler(self._server, jobs, request, reports, self.interrupts)
             if watcher:

@@ -29,7 +29,7 @@ from devtest.core.marks import Misuse, class_marks, device_type_of, marks_of
 from devtest.core.testcase import TestCase
 from devtest.devices.expected import tables_for
 from devtest.errors import UsageError, suggestion
-from devtest.expectations.entries import XFAIL
+from devtest.expectations.file_format import XFAIL
 from devtest.runner.worker.filters import TestFilter
 from devtest.tensors.dtype_sets import dtype_name
 

@@ -253,7 +253,7 @@ class ResultCollector(unittest.TestResult):
         """Describe an exception, given as ``sys.exc_info()`` does."""
         if text is None:
             text = self._exc_info_to_string(info, _NO_TEST)  # type: ignore[attr-defined]
-        return FailureInfo(outcome, info[0].__name__, safe_str(info[1]), text)
+        return FailureInfo.from_exception(outcome, info[1], text)
 
     def addSuccess(self, test: unittest.TestCase) -> None:
         self._verdict = "passed", self._account
@@ -304,10 +304,3 @@ _NO_TEST = unittest.TestCase()
 def _label(test: Any) -> str:
     """Return ``"(i=3)"`` for a subtest."""
     return test._subDescription() if hasattr(test, "_subDescription") else ""
-
-
-def safe_str(error: BaseException) -> str:
-    try:
-        return str(error)
-    except Exception:  # The failure that is being reported matters more.
-        return f"<{type(error).__name__} cannot be shown>"

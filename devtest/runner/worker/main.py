@@ -19,7 +19,7 @@ from devtest.core.samples import SampleLog
 from devtest.devices import selection
 from devtest.devices.registry import environment_names_sim, prefer_device
 from devtest.errors import BadOption
-from devtest.expectations.table import Table
+from devtest.expectations.table import ExpectationTable
 from devtest.runner import resources
 from devtest.runner.protocol import ModuleSkipped, OptionError, Phase, WorkerFinished, WorkerSpec
 from devtest.runner.worker.executor import ResultCollector, late_problems
@@ -37,7 +37,7 @@ def main(order: WorkerSpec, pipe: Connection) -> None:
         processes.kill_group_on_close(parent.sentinel)
     journal = Journal(order.files)
     _shed_the_server(order)
-    Table.shared_folder = order.files.journal.parent
+    ExpectationTable.shared_folder = order.files.journal.parent
     if order.request.tracks_files:
         journal.track_files()
     had_dynamo = "torch._dynamo" in sys.modules
