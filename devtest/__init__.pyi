@@ -95,9 +95,9 @@ from .core.skipping import (
     slowTestIf as slowTestIf,
 )
 from .core.testcase import TestCase as TestCase
-from .declarative.files.axis import cases as cases
-from .declarative.files.case import Case as Case
-from .declarative.optest.base import OpTest as OpTest
+from .declarative.case import Case as Case
+from .declarative.cases_decorator import cases as cases
+from .declarative.op_test import OpTest as OpTest
 from .devices.device_type import Accelerator as Accelerator, DeviceType as DeviceType
 from .devices.registry import register_device_type as register_device_type
 from .devices.selection import get_all_device_types as get_all_device_types
@@ -150,7 +150,7 @@ from .modeldiff.models import (
 from .modeldiff.recorder import Recording as Recording, dump as dump, record as record
 from .modeldiff.runs import RunDiff as RunDiff, diff_runs as diff_runs
 from .numerics.accuracy import assert_accurate as assert_accurate
-from .numerics.gradients import (
+from .numerics.gradient_checks import (
     GRADCHECK_NONDET_TOL as GRADCHECK_NONDET_TOL,
     gradcheck as gradcheck,
     gradgradcheck as gradgradcheck,

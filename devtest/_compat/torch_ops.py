@@ -17,3 +17,8 @@ def schemas_of(op: Any) -> list[Any]:
     if isinstance(op, torch._ops.OpOverloadPacket):
         return [getattr(op, name)._schema for name in op.overloads()]
     return [op._schema] if isinstance(op, torch._ops.OpOverload) else []
+
+
+def lookup_compile_backend(name: str) -> Any:
+    """Return the ``torch.compile`` backend of this name, as a function of a graph and inputs."""
+    return torch._dynamo.lookup_backend(name)

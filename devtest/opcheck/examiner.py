@@ -25,6 +25,7 @@ from devtest.opcheck.inputs.recipe import POSITIVE, Recipe
 from devtest.opcheck.operator import Invalid, OpUnderTest, Truth, as_array
 from devtest.opcheck.oracle import error_classification
 from devtest.opcheck.trial import Crash, Trial
+from devtest.opinfo.calls import summarize
 from devtest.opinfo.dtype_support import is_missing_kernel_error
 
 _DERIVATIVES = {1: Check.GRADIENT, 2: Check.SECOND_GRADIENT}
@@ -162,7 +163,7 @@ class Examiner:
 
     def _blame(self, recipe: Recipe, call: Call, crash: Crash, order: int) -> Symptom | None:
         """Return the crash as a fault, unless the operator was free to decline this input."""
-        text = error_classification.summarize(crash.error)
+        text = summarize(crash.error)
         if _must_have_worked(recipe, call, crash, order):
             where = ("It", "Its backward", "Its second backward")[order]
             return Symptom(Check.CRASHES, f"{where} raises {text}", order)

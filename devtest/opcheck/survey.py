@@ -13,8 +13,8 @@ from devtest.opcheck.call import Call, Operand
 from devtest.opcheck.inputs.basis import Basis
 from devtest.opcheck.memory import POISONS, CustomCall, Watcher, shares_memory
 from devtest.opcheck.operator import Invalid, OpUnderTest, Run
-from devtest.opcheck.oracle import error_classification
 from devtest.opcheck.oracle.oracle import Oracle
+from devtest.opinfo.calls import summarize
 from devtest.tensors.dtype_sets import dtype_name
 
 _OUTPUT_NAME = re.compile(r"out(put)?\d*$")
@@ -74,7 +74,7 @@ def refusal_of(subject: OpUnderTest, calls: Sequence[Call]) -> str | None:
         try:
             subject.run(call)
         except Exception as error:
-            reason = error_classification.summarize(error)
+            reason = summarize(error)
         else:
             return None
     return reason

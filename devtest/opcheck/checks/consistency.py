@@ -11,10 +11,7 @@ import numpy as np
 import torch
 from torch.utils import _pytree as pytree
 
-from devtest.compare.comparison import Rules, compare
-from devtest.compare.handlers import BY_VALUE
-from devtest.compare.tolerance import EXACT, is_inexact
-from devtest.compare.wording import describe
+from devtest.compare.tolerance import is_inexact
 from devtest.core.global_state import set_rng_seed
 from devtest.core.testcase import TestCase
 from devtest.numerics.error_models import relative_tolerance, root_mean_square
@@ -24,6 +21,13 @@ from devtest.opcheck.known_failures import Excuses
 from devtest.opcheck.memory import Placed
 from devtest.opcheck.operator import as_array
 from devtest.opcheck.oracle import error_classification
+from devtest.opinfo.calls import (
+    CompileProbe,
+    call_exported,
+    clone_with_strides,
+    describe_change,
+    summarize,
+)
 from devtest.opinfo.info import Function, OpInfo
 from devtest.opinfo.ops_decorator import preferred_dtype
 from devtest.opinfo.sample_input import SampleInput
@@ -31,8 +35,6 @@ from devtest.tensors.tree import is_iterable_of_tensors, map_leaves
 from devtest.torch_names.randomness import freeze_rng_state
 
 __unittest = __tracebackhide__ = True
-
-_IDENTICAL = Rules(handlers=BY_VALUE, given=EXACT)
 
 
 class Outcome(NamedTuple):
@@ -44,12 +46,6 @@ class Outcome(NamedTuple):
     gradients: tuple[torch.Tensor, ...]
     originals: list[torch.Tensor | None]
     """The same tensors before the call, with None for one that is meant to be overwritten."""
-
-
-def describe_change(now: torch.Tensor, before: torch.Tensor) -> str | None:
-    """Describe how a tensor has changed, if it has. No tolerance of the test applies."""
-    comparison = compare(now, before, _IDENTICAL)
-    return describe(comparison) if comparison.total else None
 
 
 def tensors_in(tree: Any) -> list[torch.Tensor]:
@@ -71,15 +67,6 @@ def outcome_of(function: Function, sample: SampleInput) -> Outcome:
         seeds = [each.values.to(each.device) for each in cotangents]
         gradients = torch.autograd.grad(roots, variables, seeds, materialize_grads=True)
     return Outcome(output, tensors_in((args, kwargs)), gradients, [*tensors_in(given)])
-
-
-def clone_with_strides(leaf: Any) -> Any:
-    """Copy a tensor with its strides. The copy may be written to, and passes its gradient on."""
-    if not isinstance(leaf, torch.Tensor):
-        return leaf
-    if leaf.layout is not torch.strided or leaf.is_nested or 0 in leaf.stride():
-        return leaf.clone()
-    return leaf.new_empty_strided(leaf.shape, leaf.stride()).copy_(leaf)
 
 
 class Agreement:
@@ -113,7 +100,7 @@ class Agreement:
         try:
             yield
         except Exception as error:
-            text = f"{what} raises {error_classification.summarize(error)}\nThe plain call works. {advice}"
+            text = f"{what} raises {summarize(error)}\nThe plain call works. {advice}"
             raise AssertionError(text.strip()) from error
 
     def hold(self, what: str, actual: Outcome, expected: Outcome) -> None:
@@ -379,53 +366,3 @@ def _together_then_apart(
 
 def _count_elements(sample: SampleInput) -> int:
     return sum(x.numel() for x in tensors_in((sample.input, sample.args, sample.kwargs)))
-
-
-class CompileProbe:
-    """Compiles one call, and notices whether compiled code ran or torch fell back to eager."""
-
-    def __init__(self, backend: str) -> None:
-        self._backend = backend
-        self.has_run_a_graph = False
-
-    def call(self, function: Function, /, *args: Any, **kwargs: Any) -> Any:
-        def whole(*args: Any, **kwargs: Any) -> Any:
-            return function(*args, **kwargs)
-
-        # All samples share this code object, and with it one limit on recompilation.
-        torch.compiler.reset()
-        compiled = torch.compile(whole, backend=self._compile, fullgraph=True, dynamic=False)
-        return compiled(*args, **kwargs)
-
-    def _compile(self, graph: torch.fx.GraphModule, inputs: Sequence[Any]) -> Function:
-        compiled = torch._dynamo.lookup_backend(self._backend)(graph, list(inputs))
-
-        def run(*args: Any) -> Any:
-            self.has_run_a_graph = True
-            return compiled(*args)
-
-        return run
-
-
-class _OfTensors(torch.nn.Module):
-    """A call as a module that takes its tensors, with every other argument fixed."""
-
-    def __init__(self, function: Function, arguments: tuple[Any, Any]) -> None:
-        super().__init__()
-        leaves, self._structure = pytree.tree_flatten(arguments)
-        self._count = len(leaves)
-        self._fixed = {slot: x for slot, x in enumerate(leaves) if not torch.is_tensor(x)}
-        self._function = function
-
-    def forward(self, *tensors: torch.Tensor) -> Any:
-        fixed, given = self._fixed, iter(tensors)
-        leaves = [fixed[slot] if slot in fixed else next(given) for slot in range(self._count)]
-        args, kwargs = pytree.tree_unflatten(leaves, self._structure)
-        return self._function(*args, **kwargs)
-
-
-def call_exported(function: Function, /, *args: Any, **kwargs: Any) -> Any:
-    """Export one call, and return what the exported program gives for it."""
-    tensors = tensors_in((args, kwargs))
-    module = _OfTensors(function, (args, kwargs))
-    return torch.export.export(module, tuple(map(clone_with_strides, tensors))).module()(*tensors)

@@ -19,8 +19,8 @@ from devtest.opcheck.call import Call
 from devtest.opcheck.known_failures import Excuses
 from devtest.opcheck.memory import same_bits
 from devtest.opcheck.operator import OpUnderTest
-from devtest.opcheck.oracle import error_classification
 from devtest.opcheck.samples import as_call
+from devtest.opinfo.calls import summarize
 from devtest.opinfo.dtype_support import (
     PROBED_DTYPES,
     dtypes_dispatch_hint,
@@ -129,7 +129,7 @@ def _forward_obstacle(op: OpInfo, samples: Sequence[SampleInput]) -> str | None:
         try:
             op(own.input, *own.args, **own.kwargs)
         except Exception as error:
-            return f"sample {number} raises {error_classification.summarize(error)}"
+            return f"sample {number} raises {summarize(error)}"
     return None
 
 
@@ -168,7 +168,7 @@ def _slot_obstacle(subject: OpUnderTest, call: Call, slot: int, order: int) -> s
                 break  # A gradient of zero, as of floor, needs no graph of its own.
             call, wanted = extended, [*wanted, *range(len(call.leaves), len(extended.leaves))]
     except Exception as error:
-        return error_classification.summarize(error)
+        return summarize(error)
     return None
 
 

@@ -14,6 +14,7 @@ from devtest.opcheck.inputs.sample import Sample
 from devtest.opcheck.memory import shares_memory
 from devtest.opcheck.operator import as_array
 from devtest.opcheck.oracle import error_classification
+from devtest.opinfo.calls import summarize
 
 _TELLING_COUNT = 16
 _FAR_OFFSET = 4096
@@ -100,5 +101,5 @@ class Basis(Sample):
                 backward.run(call)
             except Exception as error:
                 if error_classification.declines_gradient(error):
-                    reasons[slot] = error_classification.summarize(error)
+                    reasons[slot] = summarize(error)
         return reasons

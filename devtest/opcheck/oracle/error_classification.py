@@ -4,6 +4,8 @@ import dis
 import re
 import traceback
 
+from devtest.opinfo.calls import LIBRARY_MODULES
+
 _ALWAYS_A_CRASH = re.compile(
     r"CUDA error|HIP error|INTERNAL ASSERT|illegal (memory|address|instruction)|misaligned address"
     r"|invalid configuration|launch fail|segmentation|device-side assert|must not also be an input"
@@ -23,7 +25,6 @@ _A_PRECONDITION = re.compile(
     re.IGNORECASE,
 )
 _A_FAULT = re.compile(r"launch|grid|shared memory|overflow|out of bounds|fault", re.IGNORECASE)
-_LIBRARIES = ("torch.", "devtest.", "functools")
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -43,7 +44,7 @@ def is_refusal(error: BaseException) -> bool:
     if is_surely_a_crash(error):
         return False
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    if all(frame.f_globals.get("__name__", "").startswith(_LIBRARIES) for frame in frames):
+    if all(frame.f_globals.get("__name__", "").startswith(LIBRARY_MODULES) for frame in frames):
         return True  # A compiled operator, whose errors all come from its checks.
     if _was_raised_by_hand(error):
         return bool(_A_PRECONDITION.search(text)) or not _A_FAULT.search(text)
@@ -62,15 +63,3 @@ def _was_raised_by_hand(error: BaseException) -> bool:
     return bool(
         trace and trace.tb_frame.f_code.co_code[trace.tb_lasti] == dis.opmap["RAISE_VARARGS"]
     )
-
-
-def summarize(error: BaseException) -> str:
-    """Return the error's first line, and the place in the operator's own code."""
-    lines = str(error).strip().splitlines() or [""]
-    places = [
-        f"   ({frame.f_code.co_filename.rpartition('/')[2]}:{line})"
-        for frame, line in traceback.walk_tb(error.__traceback__)
-        if not frame.f_globals.get("__name__", "").startswith(_LIBRARIES)
-    ]
-    kind = "" if type(error).__module__.startswith("devtest.") else f"{type(error).__name__}: "
-    return f"{kind}{lines[0][:300]}{''.join(places[-1:])}"

@@ -8,6 +8,7 @@ from torch.utils import _pytree as pytree
 
 from devtest.opcheck.memory import CustomCall
 from devtest.opcheck.oracle import error_classification
+from devtest.opinfo.calls import summarize
 
 
 class NoFakeKernel(Exception):
@@ -33,10 +34,8 @@ def fake_objection(call: CustomCall) -> str | None:
         if isinstance(error, NotImplementedError) or "no fake impl" in str(error):
             raise NoFakeKernel(f"{call.op} has no fake kernel") from None
         if error_classification.is_refusal(error):
-            raise NoFakeKernel(
-                f"it refuses some inputs: {error_classification.summarize(error)}"
-            ) from None
-        return f"The fake kernel of {call.op} raises {error_classification.summarize(error)}"
+            raise NoFakeKernel(f"it refuses some inputs: {summarize(error)}") from None
+        return f"The fake kernel of {call.op} raises {summarize(error)}"
     reals = pytree.tree_leaves(call.result)
     if len(fakes) != len(reals):
         return (

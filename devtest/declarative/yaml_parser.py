@@ -12,7 +12,7 @@ from typing import Any
 import yaml
 
 from devtest._base.parsing import DuplicateKeyError, ParseError, syntax_hint
-from devtest.declarative.files.document import DEEPEST, TOO_DEEP, Document
+from devtest.declarative.document import DEEPEST, TOO_DEEP, Document
 
 MOST_ALIASED = 10_000_000
 # A short file has a lower limit, since each test gets a copy of its record.

@@ -2,24 +2,64 @@
 
 import contextlib
 import inspect
-from collections.abc import Iterable, Mapping, Set
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Set
 from typing import Any
 from unittest import SkipTest
 
 import numpy as np
 import torch
 
-from devtest.declarative.holding import CannotHold, held_as
-from devtest.declarative.judging import match_outputs
-from devtest.declarative.optest.modes import Mode
-from devtest.errors import UsageError, suggestion
-from devtest.opcheck.checks.consistency import clone_with_strides, tensors_in
+from devtest.core.marks import Function
+from devtest.declarative.assertions import CannotHold, held_as, match_outputs
+from devtest.errors import UsageError, UsageWarning, suggestion
+from devtest.opinfo.calls import CompileProbe, call_exported, clone_with_strides
 from devtest.opinfo.signatures import bind_arguments, find_operator, has_parameter
 from devtest.tensors.conversion import has_corresponding_torch_dtype, numpy_to_torch_dtype
 from devtest.tensors.dtype_sets import dtype_name
-from devtest.tensors.tree import map_leaves
+from devtest.tensors.tree import map_leaves, tensor_leaves
 
 __unittest = __tracebackhide__ = True
+
+
+Mode = Callable[..., Any]
+"""Takes a function and its arguments, and returns the result."""
+
+
+def eager(function: Function, /, *args: Any, **kwargs: Any) -> Any:
+    return function(*args, **kwargs)
+
+
+def _compiled_by(backend: str) -> Mode:
+    def compiled(function: Function, /, *args: Any, **kwargs: Any) -> Any:
+        compiler = CompileProbe(backend)
+        result = compiler.call(function, *args, **kwargs)
+        if not compiler.has_run_a_graph:
+            message = "No compiled graph ran: the compiler is off, or had nothing to compile."
+            warnings.warn(message, UsageWarning, stacklevel=1)
+        return result
+
+    return compiled
+
+
+_MODES: dict[str, Mode] = {
+    "eager": eager,
+    "compile": _compiled_by("aot_eager"),
+    "export": call_exported,
+    "inductor": _compiled_by("inductor"),
+}
+
+
+def modes_named(names: str | Iterable[str]) -> dict[str, Mode]:
+    listed = [names] if isinstance(names, str) else list(names)
+    for name in listed or [""]:
+        if name not in _MODES:
+            raise UsageError(
+                f"`modes` is {names!r}. Choose one or more of {', '.join(_MODES)}."
+                + suggestion(str(name), _MODES)
+            )
+    return {name: _MODES[name] for name in listed}
+
 
 _ARRAYS = (np.ndarray, np.generic, torch.Tensor)
 
@@ -89,7 +129,7 @@ class Declared:
 
     def _require_use_of(self, dtype: torch.dtype) -> None:
         """Otherwise a test would pass in the name of a dtype in which nothing ran."""
-        tensors = tensors_in((self.inputs.values, self.attrs, self.outputs.values))
+        tensors = tensor_leaves((self.inputs.values, self.attrs, self.outputs.values))
         used = [x.dtype for x in tensors]
         used += [x for x in self.attrs.values() if isinstance(x, torch.dtype)]
         if used and dtype not in used:
@@ -105,7 +145,7 @@ class Declared:
         """Without a tensor to show the device, the operator is told it, or has it as a default."""
         attrs = _moved(self.attrs, device)
         default: Any = contextlib.nullcontext()
-        if not tensors_in((inputs, attrs)) and "device" not in attrs:
+        if not tensor_leaves((inputs, attrs)) and "device" not in attrs:
             if has_parameter(self.op, "device"):
                 attrs["device"] = torch.device(device)
             elif device != "cpu":

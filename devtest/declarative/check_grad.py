@@ -13,12 +13,11 @@ from torch.autograd.gradcheck import GradcheckError
 
 from devtest.compare.tolerance import default_tolerance
 from devtest.core.global_state import with_note
-from devtest.declarative.judging import Judge, is_floating
-from devtest.declarative.optest.declared import Declared, Slots
-from devtest.declarative.optest.modes import eager
+from devtest.declarative.assertions import Judge, is_floating
+from devtest.declarative.declared_call import Declared, Slots, eager
 from devtest.errors import UsageError
 from devtest.numerics.backward import gradients_of, random_cotangents
-from devtest.numerics.gradients import GRADCHECK_NONDET_TOL, gradcheck
+from devtest.numerics.gradient_checks import GRADCHECK_NONDET_TOL, gradcheck
 from devtest.numerics.jacobian import Limits
 from devtest.tensors.dtype_sets import dtype_name
 from devtest.torch_names.randomness import wrapper_set_seed
