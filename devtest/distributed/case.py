@@ -16,6 +16,7 @@ from typing import Any
 import torch.distributed as dist
 
 from devtest._base import settings
+from devtest._base.forkserver import temporary_folder
 from devtest.core.instantiate import DeviceTypeTestBase
 from devtest.core.invoke import raise_from
 from devtest.core.testcase import TestCase
@@ -27,7 +28,6 @@ from devtest.distributed.meeting import Meeting
 from devtest.distributed.rank import Assignment, Reporter, own_assignment, run_shared_cleanups
 from devtest.distributed.reports import Kind, Record, Report
 from devtest.distributed.requirements import skip_reason
-from devtest.distributed.server import temporary_folder
 from devtest.distributed.verdict import judge
 from devtest.distributed.world import World
 from devtest.errors import UsageError

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import importlib
 import importlib.util
-import multiprocessing.spawn
 import os
 import sys
 import types
@@ -13,8 +12,7 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from typing import Any
 
-from devtest._base import settings
-from devtest._base.processes import main_module_hidden
+from devtest._compat import cpython
 from devtest.errors import UsageError
 
 
@@ -22,16 +20,11 @@ from devtest.errors import UsageError
 class Surroundings:
     """What a rank needs of its parent and the server cannot give, having been started earlier."""
 
-    environment: dict[str, str]
-    path: list[str]
     streams: dict[int, Connection]
     main_module: dict[str, Any]
 
     def enter(self) -> None:
         """In a rank: take on the environment, the import path and the streams."""
-        os.environ.clear()
-        os.environ.update(self.environment)
-        sys.path[:] = self.path
         for descriptor, stream in self.streams.items():
             with stream:
                 os.dup2(stream.fileno(), descriptor)
@@ -39,7 +32,7 @@ class Surroundings:
     def import_main(self) -> None:
         """In a rank, once all is in place that the main module may read."""
         try:
-            multiprocessing.spawn.prepare({"start_method": "spawn", **self.main_module})
+            cpython.import_main_module(self.main_module)
         except SystemExit:
             raise UsageError(
                 "The main module exited while a rank imported it. "
@@ -50,19 +43,13 @@ class Surroundings:
 @contextlib.contextmanager
 def handing_over() -> Iterator[Surroundings]:
     """Yield this process's surroundings, for the processes that are started inside the block."""
-    preparation = multiprocessing.spawn.get_preparation_data("rank")
-    main_module = {key: preparation[key] for key in preparation if key.startswith("init_main")}
     with contextlib.ExitStack() as undo:
         # A Connection is the standard library's way to send a file descriptor.
         streams = {
             descriptor: undo.enter_context(Connection(os.dup(descriptor), readable=False))
             for descriptor in (() if sys.platform == "win32" else (1, 2))
         }
-        # multiprocessing would import the main module before Surroundings.enter could run.
-        undo.enter_context(main_module_hidden())
-        yield Surroundings(
-            settings.child_environment(), preparation["sys_path"], streams, main_module
-        )
+        yield Surroundings(streams, cpython.main_module_location())
 
 
 @dataclass(frozen=True)

@@ -16,14 +16,15 @@ import torch
 
 from devtest._base import processes, settings
 from devtest._base.events import RerunNote
-from devtest._base.watchdog import Watchdog
+from devtest._base.processes import Watchdog
+from devtest._compat import cpython
 from devtest.core import background
 from devtest.devices import selection
 from devtest.distributed.launch import ClassAddress, Surroundings
 from devtest.distributed.meeting import Meeting
+from devtest.distributed.preload import request_preload
 from devtest.distributed.reports import PROBLEMS, Kind, Report
 from devtest.distributed.requirements import skip_reason
-from devtest.distributed.warming import wish_for_imports
 
 # Leaving in the end is what tells a rank, stuck in a collective with this one, that it is alone.
 _LINGER_SECONDS = 3
@@ -47,8 +48,6 @@ class Assignment:
 class Ties:
     """What binds one rank to its parent."""
 
-    pipe: Connection
-    lifeline: Connection
     folder: Path
     wishes: Path | None
 
@@ -69,12 +68,13 @@ def own_assignment() -> Assignment | None:
     return _assignment
 
 
-def main(rank: int, assignment: Assignment, surroundings: Surroundings, ties: Ties) -> None:
+def main(
+    rank: int, assignment: Assignment, surroundings: Surroundings, ties: Ties, pipe: Connection
+) -> None:
     """The entry point of a rank's process."""
     global _assignment
     _assignment = assignment
-    processes.lead_group()
-    _end_with_parent(ties.lifeline)
+    Watchdog()
     _keep_last_stack(stack_file(ties.folder, rank), assignment.timeout)
     # The system keeps only the lowest byte of a status, so 256 would read as success.
     processes.intercept_exit(lambda status: status if status % 256 else int(status != 0))
@@ -85,7 +85,7 @@ def main(rank: int, assignment: Assignment, surroundings: Surroundings, ties: Ti
             torch.set_num_threads(assignment.threads)
         selection.switch_on(settings.devices_in_environment())
         surroundings.import_main()
-        arguments = (rank, assignment.test_name, assignment.file_name, ties.pipe)
+        arguments = (rank, assignment.test_name, assignment.file_name, pipe)
         with settings.using(assignment.options), background.watching():
             test_class = assignment.test_class.load()
             _forget_cleanups(test_class)
@@ -97,12 +97,12 @@ def main(rank: int, assignment: Assignment, surroundings: Surroundings, ties: Ti
     except BaseException as error:
         if isinstance(error, SystemExit) and skip_reason(error) is None:
             raise
-        ties.pipe.send(Report.of(error, traceback.format_exc()))
-        ties.pipe.send(Report(Kind.FINISHED))
+        pipe.send(Report.of(error, traceback.format_exc()))
+        pipe.send(Report(Kind.FINISHED))
     finally:
         if ties.wishes:  # It came from devtest's server, so no exit handler is its parent's.
-            wish_for_imports(ties.wishes)
-            processes.run_exit_handlers()
+            request_preload(ties.wishes)
+            cpython.run_exit_handlers()
 
 
 def _forget_cleanups(test_class: Any) -> None:
@@ -122,15 +122,9 @@ def run_shared_cleanups(test_class: Any) -> None:
 def _keep_last_stack(path: Path, timeout: float) -> None:
     """Have the stacks of all threads written to ``path`` if the rank crashes or is stopped."""
     descriptor = os.open(path, os.O_WRONLY | os.O_CREAT)
-    processes.keep_last_stack(descriptor)
+    processes.dump_stacks_on_death(descriptor)
     if sys.platform == "win32":  # A process gets no warning there.
         faulthandler.dump_traceback_later(timeout * 0.9, file=descriptor)
-
-
-def _end_with_parent(lifeline: Connection) -> None:
-    processes.kill_group_on_close(lifeline)
-    # For other systems, a parent that is gone already, and a lifeline that a fork has copied.
-    Watchdog()
 
 
 class Reporter(unittest.TestResult):

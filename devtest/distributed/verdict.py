@@ -2,7 +2,7 @@
 
 import unittest
 
-from devtest._base.processes import cause_of_death, users_stacks
+from devtest._base.processes import describe_exit, format_stacks
 from devtest.distributed.reports import PROBLEMS, Kind, Record
 
 
@@ -34,10 +34,10 @@ def judge(records: list[Record], limit: str = "") -> Exception | None:
 
 def _death(record: Record) -> str:
     assert record.exit_code is not None
-    cause = cause_of_death(record.exit_code)
+    cause = describe_exit(record.exit_code)
     when = "after" if record.said(Kind.FINISHED) else "before"
     return f"Rank {record.rank} {cause} {when} finishing the test.{_where(record)}"
 
 
 def _where(record: Record) -> str:
-    return f"\n{users_stacks(record.stacks)}".rstrip()
+    return f"\n{format_stacks(record.stacks)}".rstrip()

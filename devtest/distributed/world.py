@@ -6,15 +6,15 @@ import dataclasses
 import shutil
 import time
 from collections.abc import Callable
-from multiprocessing.connection import Connection, Pipe, wait
+from multiprocessing.connection import wait
 from multiprocessing.process import BaseProcess
 
-from devtest._base.processes import kill_group
-from devtest.distributed import rank as rank_process
+from devtest._base import forkserver, processes, settings
+from devtest._base.forkserver import temporary_folder
+from devtest.distributed import preload, rank as rank_process
 from devtest.distributed.launch import handing_over
 from devtest.distributed.rank import Assignment, stack_file
 from devtest.distributed.reports import Kind, Record
-from devtest.distributed.server import Starter, temporary_folder
 
 # After one rank has failed, the others get this long to report failures of their own.
 _GRACE_SECONDS = 1.0
@@ -24,24 +24,15 @@ _POLL_SECONDS = 0.2
 
 @dataclasses.dataclass
 class _Child:
-    process: BaseProcess
-    pipe: Connection
-    lifeline: Connection
-    """Nothing is sent on it. When it closes, the kernel kills the rank."""
+    child: processes.ChildProcess
     record: Record
 
     def tell(self, test_name: str | None) -> None:
-        with contextlib.suppress(OSError):  # `update` finds out how it ended.
-            self.pipe.send(test_name)
+        self.child.send(test_name)
 
     def update(self) -> None:
-        # The exit code comes first: what a rank said before it ended is then sure to be read.
-        self.record.exit_code = self.process.exitcode
-        try:
-            while not self.pipe.closed and self.pipe.poll():
-                self.record.reports.append(self.pipe.recv())
-        except (EOFError, OSError):
-            self.pipe.close()
+        self.record.exit_code = self.child.exit_code
+        self.record.reports += iter(self.child.receive, None)
 
 
 class World:
@@ -59,17 +50,25 @@ class World:
         """Start the ranks, with the ``Process`` class ``proc`` if one is given."""
         if not assignment.meeting.own_ranks:
             return
-        starter = Starter(proc)
+        server = preload.current_server()
+        ties = rank_process.Ties(
+            self._folder, server.folder if forkserver.CAN_FORK and not proc else None
+        )
         with handing_over() as surroundings:
             for rank in assignment.meeting.own_ranks:
-                (ours, theirs), (their_lifeline, lifeline) = Pipe(), Pipe(duplex=False)
-                ties = rank_process.Ties(theirs, their_lifeline, self._folder, starter.wishes)
-                with theirs, their_lifeline:
-                    process = starter.start(
-                        f"rank {rank}", rank_process.main, rank, assignment, surroundings, ties
-                    )
-                self.processes.append(process)
-                self._children.append(_Child(process, ours, lifeline, Record(rank)))
+                child = processes.ChildProcess(
+                    server,
+                    "devtest.distributed.rank:main",
+                    rank,
+                    assignment,
+                    surroundings,
+                    ties,
+                    environment=settings.child_environment(),
+                    name=f"rank {rank}",
+                    process_class=proc,
+                )
+                self.processes.append(child.process)
+                self._children.append(_Child(child, Record(rank)))
 
     def assign(self, test_name: str | None) -> None:
         """Give waiting ranks a new test, with new records. None tells them to end."""
@@ -93,8 +92,7 @@ class World:
         while (busy := self._busy()) and (left := deadline - time.monotonic()) > 0:
             if any(record.has_given_up for record in records) or is_alarmed():
                 deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
-            pipes = [child.pipe for child in busy if not child.pipe.closed]
-            wait([*pipes, *(child.process.sentinel for child in busy)], min(left, _POLL_SECONDS))
+            wait([each for rank in busy for each in rank.child.waitables], min(left, _POLL_SECONDS))
         if busy:
             self._end_processes()
         for record in records:
@@ -118,15 +116,6 @@ class World:
         if self.is_stopped:
             return
         self.is_stopped = True
-        for process in self.processes:
-            if process.is_alive():
-                process.terminate()
-        deadline = time.monotonic() + _GRACE_SECONDS
-        for child in self._children:
-            child.process.join(max(0, deadline - time.monotonic()))
-            assert child.process.pid is not None
-            kill_group(child.process.pid)
-            child.process.kill()
-            child.process.join()
-            child.pipe.close()
-            child.lifeline.close()
+        processes.stop([rank.child for rank in self._children])
+        for rank in self._children:
+            rank.child.close()

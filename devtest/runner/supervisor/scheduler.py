@@ -91,7 +91,7 @@ class Scheduler:
             try:
                 while self._staff(Path(folder)):
                     shifts = list(self._shifts.values())
-                    wait([each for s in shifts for each in s.handle.waitables], _TICK_SECONDS)
+                    wait([each for s in shifts for each in s.handle.child.waitables], _TICK_SECONDS)
                     for shift in shifts:
                         self._attend(shift)
                     self._reports.refresh(self._running())
@@ -151,9 +151,9 @@ class Scheduler:
     def _attend(self, shift: WorkerState) -> None:
         handle = shift.handle
         # These two come first: whatever the worker said before either is then sure to be read.
-        exit_code, asks = handle.exit_code, handle.asks_for_work()
+        exit_code, asks = handle.child.exit_code, handle.child.receive()
         if exit_code is not None:
-            handle.kill_group()
+            handle.child.kill_group()
         self._listen(shift)
         limit = _START_SECONDS if handle.step.phase == Phase.STARTING else self._timeout
         if exit_code is not None:
@@ -162,7 +162,8 @@ class Scheduler:
             self._dismiss(shift)
         elif asks:
             is_ending = self._server.jobs > 1 and not self._unopened
-            handle.send(None if self.stopped else shift.job.next_batch(shift, is_ending=is_ending))
+            batch = None if self.stopped else shift.job.next_batch(shift, is_ending=is_ending)
+            handle.child.send(batch)
         elif limit and handle.step_seconds > limit:
             complaint = f"{handle.step.name} timed out after {limit:g} s (--timeout)."
             handle.stop()

@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 
 from devtest._base import processes
 from devtest._base.events import FAILING_OUTCOMES, TestFinished, TestParams
-from devtest._base.watchdog import Watchdog
+from devtest._base.processes import Watchdog
 from devtest.runner.capture import WorkerOutput
 from devtest.runner.protocol import (
     FileOpened,
@@ -56,7 +56,7 @@ class Journal:
 
     def keep_last_stack(self) -> None:
         """Call this again whenever something has turned faulthandler to another file."""
-        processes.keep_last_stack(self._last_stack)
+        processes.dump_stacks_on_death(self._last_stack)
 
     def emit(self, note: JournalEntry) -> None:
         if _getpid() != self._pid:  # A test forked, and its child has run on to here.

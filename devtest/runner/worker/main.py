@@ -1,10 +1,7 @@
 """A worker: a process that loads one file, and runs the tests that its supervisor hands it."""
 
-import gc
 import multiprocessing
-import os
 import pkgutil
-import signal
 import sys
 import unittest
 from multiprocessing.connection import Connection
@@ -12,11 +9,12 @@ from multiprocessing.connection import Connection
 import numpy as np
 import torch
 
-from devtest._base import processes, settings
+from devtest._base import settings
 from devtest._base.events import SessionError
+from devtest._compat import cpython
 from devtest.core import background
 from devtest.core.samples import SampleLog
-from devtest.devices import selection
+from devtest.devices import plugins, selection
 from devtest.devices.registry import environment_names_sim, prefer_device
 from devtest.errors import BadOption
 from devtest.expectations.table import ExpectationTable
@@ -30,11 +28,16 @@ from devtest.runner.worker.session import WorkerSession
 __unittest = True
 
 
+def preload() -> None:
+    """In the fork server: load what most test files use, beyond this module's own imports."""
+    for name in ("run_tests", "instantiate_device_type_tests", "parametrize", "make_tensor"):
+        pkgutil.resolve_name(f"devtest:{name}")
+    pkgutil.resolve_name("numpy.random")
+    plugins.installed()  # Their names alone: a back end may touch its device when it is imported.
+
+
 def main(order: WorkerSpec, pipe: Connection) -> None:
     """The entry point of a worker's process."""
-    processes.lead_group()
-    if parent := multiprocessing.parent_process():
-        processes.kill_group_on_close(parent.sentinel)
     journal = Journal(order.files)
     _shed_the_server(order)
     ExpectationTable.shared_folder = order.files.journal.parent
@@ -44,7 +47,7 @@ def main(order: WorkerSpec, pipe: Connection) -> None:
     background.start_watching()
     _load(desk := WorkerSession(order, pipe, journal))
     journal.begin(Phase.EXITING, Phase.EXITING.value)
-    processes.run_exit_handlers()  # A test may yet die in them.
+    cpython.run_exit_handlers()  # A test may yet die in them.
     for problem in late_problems(desk.file):
         journal.emit(problem)
     desk.pass_on_output()
@@ -55,16 +58,8 @@ def main(order: WorkerSpec, pipe: Connection) -> None:
 
 def _shed_the_server(order: WorkerSpec) -> None:
     """Become what a fresh interpreter would be."""
-    gc.enable()
     sys.argv = [order.source.file]
-    os.environ.clear()
-    os.environ.update({**order.environment, **order.lane.variables})
     multiprocessing.set_start_method(None, force=True)
-    if hasattr(signal, "pthread_sigmask"):
-        # This drops a Ctrl-C that was meant for the supervisor.
-        signal.signal(signal.SIGINT, signal.SIG_IGN)
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
-        signal.signal(signal.SIGINT, signal.default_int_handler)
     np.random.seed()
     if order.is_alone and resources.thread_limits(order.jobs):
         torch.set_num_threads(resources.cores())

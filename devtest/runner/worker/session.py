@@ -89,7 +89,7 @@ class WorkerSession:
     def assignments(self, must_stop: Callable[[], object]) -> Iterator[str]:
         """Yield the names of tests, until there are no more or this process is unfit for them."""
         while True:
-            self._pipe.send_bytes(b"?")
+            self._pipe.send("next batch")
             if not (batch := self._pipe.recv()):
                 return
             deadline = monotonic() + SLICE_SECONDS

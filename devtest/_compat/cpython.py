@@ -1,0 +1,116 @@
+"""The private parts of CPython and its standard library: exit handlers and multiprocessing.
+
+Importing multiprocessing is slow, so the functions that need it import it themselves.
+"""
+
+import atexit
+import contextlib
+import os
+import signal
+import sys
+import threading
+import weakref
+from typing import TYPE_CHECKING, Any, ClassVar
+
+if TYPE_CHECKING:
+    from multiprocessing.process import BaseProcess
+
+_clear_exit_handlers = getattr(atexit, "_clear", None)
+
+
+def run_exit_handlers() -> None:
+    """Join threads and call ``atexit`` handlers, which a forked process skips when it exits."""
+    threading._shutdown()  # type: ignore[attr-defined]
+    atexit._run_exitfuncs()
+
+
+def share_exit_handlers_with_forks() -> None:
+    """In a fork server, after its imports: let each fork inherit the ``atexit`` handlers.
+
+    Python 3.13 clears them in a fork, which would lose buffered logs and leave temporary folders.
+    """
+    # These unregister torch's own operators, which would take each fork longer than its start.
+    for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
+        finalizer.atexit = False
+    if logging := sys.modules.get("logging"):
+        logging._handlerList.clear()  # torch's handlers buffer nothing, and are slow to close.
+    if sys.version_info >= (3, 13):
+        # A fork's first call restores the real function, for any forks of its own.
+        atexit._clear = lambda: setattr(atexit, "_clear", _clear_exit_handlers)
+
+
+def multiprocessing_temp_dir() -> str:
+    """Return the folder for multiprocessing's sockets, which its child processes inherit."""
+    from multiprocessing import util
+
+    return util.get_temp_dir()
+
+
+def set_multiprocessing_temp_dir(folder: str) -> None:
+    """Have multiprocessing use ``folder``, and remove it when this process exits."""
+    import shutil
+    from multiprocessing import current_process, util
+
+    util.Finalize(None, shutil.rmtree, (folder, True), exitpriority=-100)
+    current_process()._config["tempdir"] = folder  # type: ignore[attr-defined]
+
+
+def main_module_location() -> dict[str, Any]:
+    """Return what ``import_main_module`` needs to load this process's main module in a child."""
+    from multiprocessing import spawn
+
+    data = spawn.get_preparation_data("")
+    return {key: data[key] for key in data if key.startswith(("init_main", "sys_path"))}
+
+
+def import_main_module(location: dict[str, Any]) -> None:
+    """Import the parent's main module, and set the start method, as in a spawned process."""
+    from multiprocessing import spawn
+
+    spawn.prepare({"start_method": "spawn", **location})
+
+
+class PrivateForkServer:
+    """A multiprocessing fork server other than the global one, which tests may want to use."""
+
+    _released_pids: ClassVar[list[int]] = []
+
+    def __init__(self, preload: str) -> None:
+        from multiprocessing import forkserver
+
+        self._server: Any = forkserver.ForkServer()
+        self._server.set_forkserver_preload([preload])
+
+    def ensure_running(self) -> None:
+        self._server.ensure_running()
+
+    def fork(self, process: "BaseProcess") -> None:
+        """Start a ``Process`` of the "forkserver" context, which has no argument for a server."""
+        from multiprocessing import forkserver
+
+        default = forkserver.connect_to_new_process
+        forkserver.connect_to_new_process = self._server.connect_to_new_process
+        try:
+            process.start()
+        finally:
+            forkserver.connect_to_new_process = default
+
+    def kill(self) -> None:
+        """Kill the server. The next call of ``ensure_running`` or ``fork`` starts a new one."""
+        if self._server._forkserver_pid is not None:
+            os.kill(self._server._forkserver_pid, signal.SIGKILL)
+            with contextlib.suppress(OSError):
+                self._server._stop()
+
+    def release(self) -> None:
+        """Let the server exit after its last fork does, and reap the servers released earlier."""
+        if self._server._forkserver_pid is not None:
+            os.close(self._server._forkserver_alive_fd)
+            self._released_pids.append(self._server._forkserver_pid)
+        self._released_pids[:] = filter(_is_running, self._released_pids)
+
+
+def _is_running(child_pid: int) -> bool:
+    with contextlib.suppress(ChildProcessError):
+        return os.waitpid(child_pid, os.WNOHANG)[0] == 0
+    return False
