@@ -38,8 +38,8 @@ def slowest(seed: int, skew: float, knowledge: str) -> float:
     }
     loads = Counter[int]()
     for file, division in divide(estimates, timings, SHARDS).items():
-        for shard in filter(division.touches, range(1, SHARDS + 1)):
-            loads[shard] += sum(truth[file][name] for name in division.part(truth[file], shard))
+        for shard in filter(division.has_tests_for, range(1, SHARDS + 1)):
+            loads[shard] += sum(truth[file][name] for name in division.tests_of(truth[file], shard))
     longest = max(max(tests.values()) for tests in truth.values())
     return max(loads.values()) / max(loads.total() / SHARDS, longest)
 

@@ -1,62 +1,63 @@
-"""Wording the shell command that runs a test again."""
+"""Building the command that runs a test again, quoted for the user's shell."""
 
 import re
 import shlex
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from devtest._base import settings
 from devtest._base.settings import RunConfig
 
 _PLAIN_WORD = r"(?a)-+[a-z]+|[\w./\\][\w./\\:-]*"
-"""Neither shell of Windows changes such a word."""
+"""A word that neither cmd nor PowerShell needs to have quoted."""
 
 
-def rerun(options: RunConfig, name: str, sample: int | None = None, device: str = "") -> str:
-    """Return the command for a test of a run that devtest drives."""
-    *words, prefix = options.command
+def rerun(config: RunConfig, name: str, sample: int | None = None, device: str = "") -> str:
+    """Return the command that reruns a test which devtest's own runner ran."""
+    *words, prefix = config.command
     words.append(prefix + name)
-    for flag, _, value in _choices(options, sample, device):
+    for flag, _, value in _options_to_repeat(config, sample, device):
         words += [flag, value]
-    return _line({}, words)
+    return _shell_line({}, words)
 
 
 def rerun_by(
-    words: Sequence[str], options: RunConfig, sample: int | None = None, device: str = ""
+    words: Sequence[str], config: RunConfig, sample: int | None = None, device: str = ""
 ) -> str:
-    """Return the command of another runner, which needs the options as variables."""
-    return _line({key: value for _, key, value in _choices(options, sample, device)}, words)
+    """Return a command of pytest or unittest, with devtest's options set as variables."""
+    options = _options_to_repeat(config, sample, device)
+    return _shell_line({variable: value for _, variable, value in options}, words)
 
 
-def _choices(options: RunConfig, sample: int | None, device: str) -> list[tuple[str, str, str]]:
-    """Return the flag, the variable and the value of each option that the test depends on."""
+def _options_to_repeat(
+    config: RunConfig, sample: int | None, device: str
+) -> Iterator[tuple[str, str, str]]:
+    """Yield the flag, the variable and the value of each option that the test depends on."""
+    config = config._replace(sample=sample)
+    for option in settings.ENVIRONMENT_OPTIONS:
+        if (value := getattr(config, option.field)) != getattr(RunConfig(), option.field):
+            yield option.flag, option.variable, str(value)
     only_for = settings.PYTORCH_TESTING_DEVICE_ONLY_FOR_KEY
     # A test without a device type may use sim as well.
-    devices = [device] if device else settings.split_names(settings.text(only_for).casefold())
-    choices = [
-        ("--sample", settings.SAMPLE_KEY, sample),
-        ("--seed", settings.SEED_KEY, None if options.seed == settings.SEED else options.seed),
-        ("--expectations", settings.EXPECTATIONS_KEY, options.expectations),
-        ("--device", only_for, settings.SIM if settings.SIM in devices else None),
-    ]
-    return [(flag, key, str(value)) for flag, key, value in choices if value is not None]
+    if settings.SIM in ([device] if device else settings.names_in(only_for)):
+        yield "--device", only_for, settings.SIM
 
 
-def _line(variables: dict[str, str], words: Sequence[str]) -> str:
+def _shell_line(variables: dict[str, str], words: Sequence[str]) -> str:
     inherited = {
         key: "1" for key in (settings.SLOW_KEY, settings.LEAK_CHECK_KEY) if settings.flag(key)
     }
     if custom := settings.text(settings.CUSTOM_DEVICES_KEY):
         inherited[settings.CUSTOM_DEVICES_KEY] = custom
-    everything = inherited | variables
+    all_variables = inherited | variables
     if sys.platform != "win32" or settings.text("MSYSTEM"):  # Git Bash sets it.
-        return _posix_line(everything, words)
-    # A variable outlasts the command in these shells, and would narrow every later run.
+        return _posix_line(all_variables, words)
+    # Windows shells keep a variable after the command, so it must be unset again.
     temporary = [key for key, value in variables.items() if settings.text(key) != value]
     # cmd sets PROMPT for the programs that it starts, and PowerShell does not.
     if settings.text("PSModulePath") and not settings.text("PROMPT"):
-        return _powershell_line(everything, words, temporary)
-    return _cmd_line(everything, words, temporary)
+        return _powershell_line(all_variables, words, temporary)
+    return _cmd_line(all_variables, words, temporary)
 
 
 def _posix_line(variables: dict[str, str], words: Sequence[str]) -> str:
@@ -88,7 +89,7 @@ def _cmd_argument(word: str) -> str:
 
 
 def _cmd_quoted(text: str) -> str:
-    """Inside quotes, cmd still acts on quotes and percent signs. Carets hide those from it."""
+    """Quote for cmd, which interprets quotes and percent signs even inside quotes."""
     if '"' in text or "%" in text:
         return re.sub(r'[()%!^"<>&|]', r"^\g<0>", f'"{text}"')
     return f'"{text}"'

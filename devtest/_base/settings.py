@@ -1,9 +1,15 @@
-"""What the environment and the command line ask of a run. No other module reads variables."""
+"""The environment variables that devtest reads, and the configuration of a run.
+
+To add an option, add a field to ``RunConfig`` and a row to one of the tables below it. The command
+line, the workers, and for an option with a ``variable`` the pytest plugin and the rerun commands,
+all follow from that row. ``import devtest`` loads this module, so it must stay cheap to import.
+"""
 
 import contextlib
+import functools
 import os
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 from devtest.errors import UsageError
 
@@ -28,6 +34,11 @@ SIM = "sim"
 SEED = 1234
 SEED_LIMIT = 2**32  # NumPy takes nothing larger.
 
+DEFAULT_TIMEOUT = 900.0
+MAX_SHARDS = 10_000
+AUTO_JOBS = -1
+"""The value of ``RunConfig.jobs`` for ``-j auto``."""
+
 _ON = ("1", "true", "yes", "on")
 _OFF = ("", "0", "false", "no", "off")
 
@@ -50,14 +61,31 @@ def split_names(names: str) -> list[str]:
     return [name.strip() for name in names.split(",") if name.strip()]
 
 
+def names_in(variable: str) -> list[str]:
+    """Return the comma-separated names in a variable, case-folded."""
+    return split_names(text(variable).casefold())
+
+
 def devices_in_environment() -> list[str]:
     """Return the device types that the variables ask for, case-folded."""
-    keys = (PYTORCH_TESTING_DEVICE_ONLY_FOR_KEY, CUSTOM_DEVICES_KEY)
-    return [name for key in keys for name in split_names(text(key).casefold())]
+    return names_in(PYTORCH_TESTING_DEVICE_ONLY_FOR_KEY) + names_in(CUSTOM_DEVICES_KEY)
+
+
+def devices_in_arguments(words: Sequence[str], flag: str = "--device") -> list[str]:
+    """Return the device types on a command line that has not been parsed yet, case-folded.
+
+    Some devices must be enabled before the user's code is imported, and so before any parser runs.
+    """
+    values = []
+    for word, following in zip(words, [*words[1:], ""], strict=False):
+        name, sign, value = word.partition("=")
+        if name == flag:
+            values.append(value if sign else following)
+    return split_names(",".join(values).casefold())
 
 
 def first_environment() -> dict[str, str]:
-    """Return the variables with which this process started, whatever it has set since."""
+    """Return the variables that this process started with, ignoring later changes."""
     import psutil
 
     return dict(psutil.Process().environ())
@@ -84,48 +112,241 @@ def exported(variables: dict[str, str]) -> Iterator[None]:
 
 
 def parse_number(value: str, source: str) -> int:
-    """Read a seed or a sample's index. ``source`` names where the value came from."""
+    """Parse a seed or an index. ``source`` is the flag or variable that gave the value."""
     if not (value.isdecimal() and int(value) < SEED_LIMIT):
         raise UsageError(f"{source} must be an integer from 0 to {SEED_LIMIT - 1}, not {value!r}.")
     return int(value)
 
 
-class RunConfig(NamedTuple):
-    """The settings that a flag of ``run_tests`` can override."""
-
-    seed: int = SEED
-    sample: int | None = None
-    expectations: str | None = None
-    """The path of the run's expectations file."""
-    command: tuple[str, ...] = ()
-    """If devtest drives the run, the words that run the file. A test's name extends the last."""
-    module: str = "__main__"
-    """The module that ``command`` finds tests in."""
-    timeout: float | None = None
-    """The seconds after which a supervisor kills the worker in which a test is still running."""
+def _parse_names(value: str, source: str) -> list[str]:
+    if names := split_names(value):
+        return names
+    raise UsageError(f"{source} needs a comma-separated list of names.")
 
 
-_in_use: RunConfig | None = None
+def _parse_devices(value: str, source: str) -> list[str]:
+    return _parse_names(value.casefold(), source)
 
 
-def run_config() -> RunConfig:
-    """Return the options of the run in progress, or else those of the environment."""
-    if _in_use is not None:
-        return _in_use
-    seed, sample = text(SEED_KEY), text(SAMPLE_KEY)
-    return RunConfig(
-        seed=parse_number(seed, SEED_KEY) if seed else SEED,
-        sample=parse_number(sample, SAMPLE_KEY) if sample else None,
-        expectations=text(EXPECTATIONS_KEY) or None,
+def _parse_jobs(value: str, source: str) -> int:
+    if value == "auto":
+        return AUTO_JOBS
+    if value.isdecimal() and int(value):
+        return int(value)
+    raise UsageError(f"{source} must be auto or a number from 1, not {value!r}.")
+
+
+def _parse_shard(value: str, source: str) -> tuple[int, int]:
+    index, _, count = (part.strip() for part in value.partition("/"))
+    if index.isdecimal() and count.isdecimal() and 1 <= int(index) <= int(count) <= MAX_SHARDS:
+        return int(index), int(count)
+    raise UsageError(
+        f"{source} must be I/N, with I from 1 to N and N at most {MAX_SHARDS}, not {value!r}."
     )
 
 
+def _parse_seconds(value: str, source: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 <= float(value) < float("inf"):
+            return float(value)
+    raise UsageError(f"{source} must be a number of seconds, not {value!r}.")
+
+
+class RunConfig(NamedTuple):
+    """Everything that was asked of a run. ``OPTIONS`` has the flag and the help of each field.
+
+    The supervisor, its workers and their ranks all hold the same value, and a test gets it from
+    ``run_config``. Names of devices, dtypes and operators are unchecked here, since only a process
+    that has imported torch can check them.
+    """
+
+    keywords: tuple[str, ...] = ()
+    devices: tuple[str, ...] = ()
+    dtypes: tuple[str, ...] = ()
+    ops: tuple[str, ...] = ()
+    sample: int | None = None
+    seed: int = SEED
+    expectations: str | None = None
+    suite: str | None = None
+    nightly: bool = False
+    shard: tuple[int, int] | None = None
+    timings: str | None = None
+    jobs: int = 0
+    timeout: float | None = None
+    last_failed: bool = False
+    update_expectations: bool = False
+    failfast: bool = False
+    catch: bool = False
+    show_locals: bool = False
+    verbosity: int = 1
+    buffer: bool = False
+    durations: int | None = None
+    events: str | None = None
+    junit: str | None = None
+    html: str | None = None
+    baseline: tuple[str, ...] = ()
+
+    # These have no flag of their own.
+    only_op_tests: bool = False
+    """Whether to leave out tests without an operator, as ``--sample`` (not its variable) does."""
+    searches_folders: bool = False
+    """Whether the test files were found by searching a folder."""
+    lists_only: bool = False
+    """Whether tests are described and not run, for ``devtest list``."""
+    watches: bool = False
+    """Whether this is one of the runs of ``devtest watch``."""
+    command: tuple[str, ...] = ()
+    """The command that runs the current file, if devtest runs it. A test's name is appended to
+    the last word."""
+    module: str = "__main__"
+    """The module in which ``command`` finds the tests."""
+
+    @property
+    def filters_tests(self) -> bool:
+        """Whether some tests of the selected devices are left out."""
+        return bool(self.keywords or self.dtypes or self.ops or self.only_op_tests)
+
+    @property
+    def requested_devices(self) -> list[str]:
+        """The device types that ``--device`` names, or else those that torch's variable names."""
+        return list(self.devices) or names_in(PYTORCH_TESTING_DEVICE_ONLY_FOR_KEY)
+
+
+class Option(NamedTuple):
+    """A command-line option, which sets one field of ``RunConfig``.
+
+    If the field's default is ``()``, the option may be repeated and its values add up.
+    """
+
+    field: str
+    flags: str
+    """Its spellings, separated by spaces."""
+    help: str
+    metavar: str = ""
+    """The name of its value. Without one, the option is a switch that stores ``const``."""
+    parse: Callable[[str, str], Any] = lambda value, source: value
+    """Converts a value or raises ``UsageError``, given the flag or variable that it came from."""
+    const: object = True
+    variable: str = ""
+    """For a value that affects what a test does, the environment variable that also sets it.
+    Such an option is offered under pytest too, and appears in rerun commands."""
+    needs_workers: bool = False
+    """Whether it makes ``python test_foo.py`` start workers."""
+    pytest_flag: str = ""
+    """The switch to pass on when a worker runs a file through pytest."""
+
+    @property
+    def flag(self) -> str:
+        return self.flags.split()[0]
+
+
+SELECTION_OPTIONS = (
+    Option(
+        "keywords",
+        "-k",
+        "substrings or globs of the test's name, with and, or, not",
+        "EXPR",
+        lambda value, source: [value],
+    ),
+    Option(
+        "devices", "--device", "only these device types, comma-separated", "TYPES", _parse_devices
+    ),
+    Option("dtypes", "--dtype", "only these dtypes, comma-separated", "DTYPES", _parse_names),
+    Option("ops", "--op", "only these operators, comma-separated", "NAMES", _parse_names),
+    Option(
+        "sample",
+        "--sample",
+        "only tests of operators, each on this one sample",
+        "INDEX",
+        parse_number,
+        variable=SAMPLE_KEY,
+    ),
+    Option(
+        "seed",
+        "--seed",
+        f"the seed that each test starts from (default {SEED})",
+        "N",
+        parse_number,
+        variable=SEED_KEY,
+    ),
+    Option(
+        "expectations",
+        "--expectations",
+        "a device's skips, expected failures and tolerances",
+        "FILE",
+        variable=EXPECTATIONS_KEY,
+    ),
+    Option("suite", "--suite", "only the files of this suite", "NAME", needs_workers=True),
+    Option("nightly", "--nightly", "also the suite's nightly files", needs_workers=True),
+    Option("shard", "--shard", "only part I of N, counting from 1", "I/N", _parse_shard),
+    Option("timings", "--timings", "balance the work by these timings or events", "FILE"),
+)
+WORKER_OPTIONS = (
+    Option(
+        "jobs",
+        "-j --jobs",
+        "use N workers, or one for each core if auto",
+        "N",
+        _parse_jobs,
+        needs_workers=True,
+    ),
+    Option(
+        "timeout",
+        "--timeout",
+        f"kill a test that takes longer (default {DEFAULT_TIMEOUT:g}; 0 for no limit)",
+        "SECONDS",
+        _parse_seconds,
+        needs_workers=True,
+    ),
+)
+EXECUTION_OPTIONS = (
+    Option("last_failed", "--last-failed --lf", "only tests that last failed", needs_workers=True),
+    Option("update_expectations", "--update-expectations", "rewrite that file to match this run"),
+    Option("failfast", "-f --failfast", "stop at the first failure"),
+    Option("catch", "-c --catch", "on Ctrl-C, finish the current test and print the summary"),
+    Option("show_locals", "--locals", "show local variables in tracebacks", pytest_flag="-l"),
+)
+REPORT_OPTIONS = (
+    Option("verbosity", "-v --verbose", "print a line for each test", const=2),
+    Option("verbosity", "-q --quiet", "print only failures and the summary", const=0),
+    Option("buffer", "-b --buffer", "show a test's output only if it fails"),
+    Option("durations", "--durations", "list the N slowest tests, or all for 0", "N", parse_number),
+    Option("events", "--events", "write every event, as JSON Lines", "FILE"),
+    Option("junit", "--junit", "write JUnit XML", "FILE"),
+    Option("html", "--html", "write a self-contained HTML page", "FILE"),
+    Option(
+        "baseline",
+        "--baseline",
+        "show on that page what has changed since this earlier run",
+        "EVENTS",
+        lambda value, source: [value],
+    ),
+)
+OPTIONS = (*SELECTION_OPTIONS, *WORKER_OPTIONS, *EXECUTION_OPTIONS, *REPORT_OPTIONS)
+ENVIRONMENT_OPTIONS = tuple(option for option in OPTIONS if option.variable)
+
+_current: RunConfig | None = None
+
+
+def run_config() -> RunConfig:
+    """Return the configuration of the run in progress, or else the one that the variables give."""
+    if _current is not None:
+        return _current
+    return _config_from_variables(*[text(option.variable) for option in ENVIRONMENT_OPTIONS])
+
+
+@functools.cache  # Under pytest and unittest, each test asks for it several times.
+def _config_from_variables(*values: str) -> RunConfig:
+    pairs = zip(ENVIRONMENT_OPTIONS, values, strict=True)
+    return RunConfig(**{o.field: o.parse(value, o.variable) for o, value in pairs if value})
+
+
 @contextlib.contextmanager
-def using(options: RunConfig) -> Iterator[None]:
-    """Make ``options`` those of the run in progress."""
-    global _in_use
-    previous, _in_use = _in_use, options
+def using(config: RunConfig) -> Iterator[None]:
+    """Make ``config`` the configuration of the run in progress, for the length of a block."""
+    global _current
+    previous, _current = _current, config
     try:
         yield
     finally:
-        _in_use = previous
+        _current = previous

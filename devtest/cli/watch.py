@@ -33,9 +33,9 @@ def run(arguments: argparse.Namespace) -> int:
     with Supervisor(sources, arguments, repeats=True) as runner:
         status = runner.run(sources, outputs, watcher=watcher)
         while not runner.interrupts.count:
-            watcher.accept_data()  # First, so that no save after the next line is missed.
+            watcher.refresh_data_files()  # First, so that no save after the next line is missed.
             print("Watching for changes. Ctrl-C ends it.", file=sys.stderr, flush=True)
-            changed = watcher.wait(gives_up=lambda: runner.interrupts.count)
+            changed = watcher.wait(is_interrupted=lambda: runner.interrupts.count)
             if runner.interrupts.count:
                 break
             print(

@@ -21,14 +21,14 @@ from devtest.runner.protocol import WorkerFiles
 if sys.platform != "win32":
     from fcntl import LOCK_EX, LOCK_NB, LOCK_UN, lockf
 
-_LIMIT = 2**20
-"""The most bytes that are reported for one step: the first half, and the last."""
-_SHORT = 2**12
+_MAX_BYTES = 2**20
+"""The most bytes that are reported for one step. Half come from its start, half from its end."""
+_SHORT_OUTPUT = 2**12
 _PAUSE_SECONDS = 0.002
 
 
 class _Capture:
-    """What the worker and the supervisor both do. Each holds a lock on the file meanwhile."""
+    """The operations on the output file that both sides use, each under a file lock."""
 
     def __init__(self, files: WorkerFiles) -> None:
         self._file = FileIO(files.output, "a+")
@@ -41,31 +41,31 @@ class _Capture:
         """Add to the file, and return its size."""
         with contextlib.suppress(OSError):  # A full disk must not leave the worker blocked.
             self._file.write(data)
-            if self._file.tell() > 2 * _LIMIT:
-                _, cut, tail = self._parts()
-                self._file.truncate(_LIMIT // 2)
+            if self._file.tell() > 2 * _MAX_BYTES:
+                _, cut, tail = self._head_and_tail()
+                self._file.truncate(_MAX_BYTES // 2)
                 self._file.write(tail)
                 self._cut.seek(0)
                 self._cut.write(b"%d" % cut)
         return _size(self._file)
 
-    def _parts(self) -> tuple[bytes, int, bytes]:
+    def _head_and_tail(self) -> tuple[bytes, int, bytes]:
         """Return the start of the output, the number of bytes in the middle, and the end."""
-        excess = max(0, _size(self._file) - _LIMIT)
+        excess = max(0, _size(self._file) - _MAX_BYTES)
         self._file.seek(0)
-        head = self._file.read(_LIMIT // 2)
+        head = self._file.read(_MAX_BYTES // 2)
         self._file.seek(excess, os.SEEK_CUR)
         self._cut.seek(0)
-        return head, int(self._cut.read() or 0) + excess, self._file.read(_LIMIT // 2)
+        return head, int(self._cut.read() or 0) + excess, self._file.read(_MAX_BYTES // 2)
 
     def _text(self) -> str:
-        head, cut, tail = self._parts()
+        head, cut, tail = self._head_and_tail()
         gap = f"\n[{cut} bytes cut]\n".encode() if cut else b""
         return _decode(head + gap + tail)
 
 
 class WorkerOutput(_Capture):
-    """The worker's side. ``descriptor`` is where its streams must go."""
+    """The worker's side. ``descriptor`` is where its stdout and stderr must go."""
 
     def __init__(self, files: WorkerFiles) -> None:
         super().__init__(files)
@@ -87,7 +87,7 @@ class WorkerOutput(_Capture):
             return self._take_file()
         lockf(self._file, LOCK_EX)
         try:
-            data = self._pipe.read(_LIMIT) or b""
+            data = self._pipe.read(_MAX_BYTES) or b""
             if not _size(self._cut):
                 return _decode(data)
             self._append(data)
@@ -135,7 +135,7 @@ class OutputCollector(_Capture):
 
     @contextlib.contextmanager
     def _locked(self) -> Iterator[None]:
-        """Raise an ``OSError`` if the worker is taking its output. It may have been suspended."""
+        """Lock the file, or raise ``OSError``. Waiting could hang if the worker is suspended."""
         with self._thread_lock:
             lockf(self._file, LOCK_EX | LOCK_NB)
             try:
@@ -148,7 +148,7 @@ class OutputCollector(_Capture):
         with contextlib.suppress(OSError):
             if not _size(self._cut):
                 self._cut.write(b"0")
-        data = pipe.read(_LIMIT)
+        data = pipe.read(_MAX_BYTES)
         return None if data == b"" else self._append(data or b"")
 
     def _follow(self, pipe: FileIO) -> None:
@@ -156,8 +156,8 @@ class OutputCollector(_Capture):
         size: int | None = 0
         with pipe:
             while size is not None:
-                wait([pipe.fileno()], 1)  # On macOS, the end of a named pipe wakes nobody.
-                if size < _SHORT:  # A quick test that prints little empties the pipe itself.
+                wait([pipe.fileno()], 1)  # On macOS, closing a named pipe does not end a wait.
+                if size < _SHORT_OUTPUT:  # A quick test that prints little empties the pipe itself.
                     time.sleep(_PAUSE_SECONDS)
                 size = 0
                 with contextlib.suppress(BlockingIOError, PermissionError), self._locked():

@@ -1,4 +1,7 @@
-"""Keeping an early exit from ending a run with status 0, where no supervisor would notice it."""
+"""Making an early exit fail the run, when there is no supervisor to notice it.
+
+A test that calls ``os._exit(0)`` would otherwise end ``python test_foo.py`` or pytest with success.
+"""
 
 import atexit
 import contextlib
@@ -16,7 +19,7 @@ REAL_EXIT = os._exit
 
 @contextlib.contextmanager
 def failing_on_exit(before: Callable[[], object] = lambda: None) -> Iterator[None]:
-    """Have ``os._exit`` or C's ``exit`` in the block show a stack and end with a failing status.
+    """Make ``os._exit`` or C's ``exit`` in the block print a stack and exit with a failure.
 
     ``before`` runs first, so that a runner can stop capturing the output.
     """
@@ -28,7 +31,7 @@ def failing_on_exit(before: Callable[[], object] = lambda: None) -> Iterator[Non
 
     def on_exit(code: int) -> int:
         explain(f"os._exit({code})")
-        return _failing(code)
+        return _failing_status(code)
 
     def on_c_exit() -> None:
         explain("C's exit")
@@ -43,17 +46,20 @@ def failing_on_exit(before: Callable[[], object] = lambda: None) -> Iterator[Non
 def keep_failing_status() -> None:
     """After a run that failed, keep an ``atexit`` handler from replacing its status by 0."""
     atexit.unregister(REAL_EXIT)
-    atexit.register(processes.intercept_exit, _failing)  # The last one registered runs first.
+    atexit.register(
+        processes.intercept_exit, _failing_status
+    )  # The last one registered runs first.
 
 
-def _failing(code: int) -> int:
+def _failing_status(code: int) -> int:
     return code if code % 256 else 1  # The system keeps only the lowest byte.
 
 
 def _intercept_c_exit(handler: Callable[[], object]) -> Callable[[], None]:
     """Have ``exit`` call ``handler``, and return the function that undoes this.
 
-    Only glibc can remove an exit handler, and one in Python must not outlive the interpreter.
+    Only glibc can remove an exit handler, and a Python handler must be removed before the
+    interpreter shuts down.
     """
     if platform.libc_ver()[0] != "glibc":
         return lambda: None

@@ -43,7 +43,7 @@ class RunPlan:
             source
             for source in sources
             if source.file in estimates
-            and (not self.count or self._divisions[source.file].touches(self.shard))
+            and (not self.count or self._divisions[source.file].has_tests_for(self.shard))
         ]
 
     def share(
@@ -52,7 +52,7 @@ class RunPlan:
         """Return the event for those of a file's tests that are to run here."""
         if not self.count:
             return TestsCollected(file, module, names)
-        ours = self._divisions[file].part(names, self.shard)
+        ours = self._divisions[file].tests_of(names, self.shard)
         digest = hashlib.sha256(ascii(sorted(names)).encode()).hexdigest()[:12]
         return TestsCollected(
             file, module, [name for name in names if name in ours], len(names), digest, numbering

@@ -89,7 +89,7 @@ class Supervisor:
             jobs = list(self._jobs(sources, priorities, reports))
             supervisor = Scheduler(self._server, jobs, request, reports, self.interrupts)
             if watcher:
-                supervisor.on_opened, supervisor.is_stale = watcher.add, watcher.sees_new_code
+                supervisor.on_opened, supervisor.is_stale = watcher.add, watcher.code_changed
             supervisor.run()
             if not request.only_describes:
                 self._remember(jobs, is_complete=not supervisor.stopped)

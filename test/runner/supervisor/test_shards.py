@@ -29,8 +29,8 @@ def loads(truth, divisions, count):
     sums = [0.0] * count
     for file, tests in truth.items():
         division, taken = divisions[file], []
-        for shard in filter(division.touches, range(1, count + 1)):
-            part = division.part(tests, shard)
+        for shard in filter(division.has_tests_for, range(1, count + 1)):
+            part = division.tests_of(tests, shard)
             taken += part
             sums[shard - 1] += sum(tests[name] for name in part)
         assert sorted(taken) == sorted(tests)
