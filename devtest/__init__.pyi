@@ -169,10 +169,13 @@ from .opinfo.dtype_support import (
     dtypes_dispatch_hint as dtypes_dispatch_hint,
     get_supported_dtypes as get_supported_dtypes,
 )
-from .opinfo.elementwise import BinaryUfuncInfo as BinaryUfuncInfo, UnaryUfuncInfo as UnaryUfuncInfo
+from .opinfo.families import (
+    BinaryUfuncInfo as BinaryUfuncInfo,
+    ReductionOpInfo as ReductionOpInfo,
+    UnaryUfuncInfo as UnaryUfuncInfo,
+)
 from .opinfo.info import OpInfo as OpInfo
 from .opinfo.ops_decorator import OpDTypes as OpDTypes, ops as ops
-from .opinfo.reduction import ReductionOpInfo as ReductionOpInfo
 from .opinfo.sample_input import ErrorInput as ErrorInput, SampleInput as SampleInput
 from .opinfo.skips import (
     DecorateInfo as DecorateInfo,

@@ -6,7 +6,7 @@ Each rule takes the operator, a device type and a dtype, which is None for a tes
 import torch
 
 from devtest.opcheck.checks import consistency
-from devtest.opinfo.elementwise import (
+from devtest.opinfo.families import (
     BinaryUfuncInfo,
     UnaryUfuncInfo,
     sample_inputs_elementwise_binary,

@@ -1,8 +1,7 @@
 """Descriptions of torch's own operators, one file for each family."""
 
-from devtest.opinfo.elementwise import BinaryUfuncInfo, UnaryUfuncInfo
+from devtest.opinfo.families import BinaryUfuncInfo, ReductionOpInfo, UnaryUfuncInfo
 from devtest.opinfo.info import OpInfo
-from devtest.opinfo.reduction import ReductionOpInfo
 from devtest.torch_names.guards import disable_gc
 
 # So many new objects would set off a full collection, which takes as long as making them.

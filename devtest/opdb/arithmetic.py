@@ -32,7 +32,7 @@ from devtest.opdb.ufuncs import (
     somewhere,
     swapped,
 )
-from devtest.opinfo.elementwise import BinaryUfuncInfo
+from devtest.opinfo.families import BinaryUfuncInfo
 from devtest.opinfo.info import OpInfo
 from devtest.opinfo.sample_input import SampleInput
 

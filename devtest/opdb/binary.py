@@ -15,7 +15,7 @@ from devtest.opdb.ufuncs import (
     float_binary,
     somewhere,
 )
-from devtest.opinfo.elementwise import BinaryUfuncInfo
+from devtest.opinfo.families import BinaryUfuncInfo
 from devtest.tensors.dtype_sets import floating_types, floating_types_and
 
 _ATAN2_OVERFLOWS = defect(

@@ -9,7 +9,7 @@ import torch
 from devtest.opdb.dims import require
 from devtest.opdb.shorthand import EVERY, FORWARD_AD, Make, defect, errors, samples
 from devtest.opdb.ufuncs import NO_GRADIENT, truncated
-from devtest.opinfo.elementwise import UnaryUfuncInfo
+from devtest.opinfo.families import UnaryUfuncInfo
 from devtest.opinfo.info import Function, OpInfo
 from devtest.opinfo.sample_input import SampleInput
 from devtest.tensors.dtype_sets import complex_types

@@ -8,7 +8,7 @@ import torch
 
 from devtest.opdb.shorthand import EVERY, FORWARD_AD, REAL, REAL_AND_BOOL, Make, errors, samples
 from devtest.opdb.ufuncs import NO_GRADIENT, TENSORS_ONLY, more_samples, valid_reference_inputs
-from devtest.opinfo.elementwise import BinaryUfuncInfo
+from devtest.opinfo.families import BinaryUfuncInfo
 from devtest.opinfo.info import Function, OpInfo
 from devtest.opinfo.sample_input import SampleInput
 

@@ -9,7 +9,7 @@ import torch
 from devtest.opdb.dims import require
 from devtest.opdb.shorthand import EVERY, REAL, REAL_AND_BOOL, Make, errors, samples
 from devtest.opdb.ufuncs import INTEGERS, NO_GRADIENT, TENSORS_ONLY, as_floats, more_samples
-from devtest.opinfo.elementwise import BinaryUfuncInfo, UnaryUfuncInfo
+from devtest.opinfo.families import BinaryUfuncInfo, UnaryUfuncInfo
 from devtest.opinfo.info import Function, OpInfo
 from devtest.opinfo.sample_input import SampleInput
 

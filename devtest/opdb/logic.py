@@ -16,7 +16,7 @@ from devtest.opdb.ufuncs import (
     more_samples,
     reflected_method,
 )
-from devtest.opinfo.elementwise import BinaryUfuncInfo, UnaryUfuncInfo
+from devtest.opinfo.families import BinaryUfuncInfo, UnaryUfuncInfo
 from devtest.opinfo.info import Function
 
 _COUNTS = {"low": 0, "high": 8}

@@ -8,8 +8,8 @@ import torch
 
 from devtest.compare.tolerance import is_inexact
 from devtest.opdb.shorthand import Make, defect, errors, samples
+from devtest.opinfo.families import ReductionOpInfo, sample_inputs_reduction
 from devtest.opinfo.info import Function, SampleGenerator
-from devtest.opinfo.reduction import ReductionOpInfo, sample_inputs_reduction
 from devtest.opinfo.sample_input import SampleInput
 
 Values = Callable[..., torch.Tensor]

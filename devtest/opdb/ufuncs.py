@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from devtest.opdb.shorthand import FLOAT_VALUED, FORWARD_AD, Make, defect, samples
-from devtest.opinfo.elementwise import (
+from devtest.opinfo.families import (
     BinaryUfuncInfo,
     UnaryUfuncInfo,
     reference_inputs_elementwise_binary,

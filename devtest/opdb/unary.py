@@ -26,7 +26,7 @@ from devtest.opdb.ufuncs import (
     more_samples,
     somewhere,
 )
-from devtest.opinfo.elementwise import UnaryUfuncInfo
+from devtest.opinfo.families import UnaryUfuncInfo
 from devtest.opinfo.info import Function
 from devtest.opinfo.sample_input import SampleInput
 from devtest.tensors.dtype_sets import complex_types

@@ -287,7 +287,7 @@ OLDER_NAMES = {
 }
 
 
-def translates_keywords(cls: T) -> T:
+def accepts_extra_keywords(cls: T) -> T:
     """Let a dataclass take the older names of its fields, and ``dtypesIfX`` for any device type."""
     initialise = cls.__init__
     fields = {field.name for field in dataclasses.fields(cls)}
@@ -323,7 +323,7 @@ _SAMPLE_MAKERS = (
 )
 
 
-@translates_keywords
+@accepts_extra_keywords
 @dataclass(eq=False, repr=False)
 class OpInfo(OpInfoFields):
     """An operator, described so that one test template can serve many.

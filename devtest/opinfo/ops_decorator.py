@@ -22,7 +22,7 @@ from devtest.core.marks import (
 )
 from devtest.errors import UsageError
 from devtest.opinfo.dtype_support import KernelProbe
-from devtest.opinfo.skips import OpRules, facts_of, warn_if_misdirected
+from devtest.opinfo.skips import SkipOpsMark, rule_arguments, warn_of_misspelled_rules
 from devtest.tensors.dtype_sets import get_all_dtypes
 
 _MOST_NAMED = 10
@@ -127,9 +127,9 @@ class OpsAxis(Axis):
     ) -> None:
         classes = {getattr(v, "template_name", k) for k, v in scope.items() if isinstance(v, type)}
         for op in self.operators:
-            warn_if_misdirected(op, class_name, tests, classes)
+            warn_of_misspelled_rules(op, class_name, tests, classes)
         for mark in marks_of(tests[test_name]):
-            if isinstance(mark, OpRules):
+            if isinstance(mark, SkipOpsMark):
                 names = {op.full_name for op in self.operators}
                 mark.warn_of_slips(f"{class_name}.{test_name}", names)
 
@@ -150,7 +150,7 @@ class _OwnRules(Mark):
         is_guess = device and not getattr(op, "has_verified_dtypes", bool)(device)
         if device and is_guess and dtype in op.supported_dtypes(device):
             yield functools.partial(_skip_if_no_kernel, op, device, dtype)
-        yield from map(translate_decorator, op.get_decorators(*facts_of(context)))
+        yield from map(translate_decorator, op.get_decorators(*rule_arguments(context)))
 
 
 _OWN_RULES = _OwnRules()

@@ -45,7 +45,7 @@ class DecorateInfo:
     def __call__(self, test: T) -> T:
         """Act as a decorator, which is how torch's own databases see a rule that is not theirs."""
         for decorator in self.decorators:
-            Decorate(decorator, lambda context: self.is_active(*facts_of(context)))(test)
+            Decorate(decorator, lambda context: self.is_active(*rule_arguments(context)))(test)
         return test
 
     def is_active(
@@ -113,10 +113,10 @@ def skipOps(*args: Any) -> Mark:
     """
     if not args or isinstance(args[-1], str) or not isinstance(args[-1], Iterable):
         raise UsageError("it has no entries.\nPass a set of skip(...) and xfail(...).")
-    return OpRules(args[-1])
+    return SkipOpsMark(args[-1])
 
 
-class OpRules(Mark):
+class SkipOpsMark(Mark):
     def __init__(self, entries: Iterable[Any]) -> None:
         self.by_op: dict[str, list[DecorateInfo]] = {}
         for entry in entries:
@@ -128,7 +128,7 @@ class OpRules(Mark):
 
     def decorators(self, context: MarkContext) -> Iterable[Decorator]:
         rules = self.by_op.get(getattr(context.arguments.get("op"), "full_name", ""), ())
-        facts = facts_of(context)
+        facts = rule_arguments(context)
         return [each for rule in rules if rule.is_active(*facts) for each in rule.decorators]
 
     def warn_of_slips(self, test: str, op_names: Collection[str]) -> None:
@@ -138,13 +138,13 @@ class OpRules(Mark):
                 _warn(f"@skipOps on {test} names no operator {name!r}.{suggestion(name, op_names)}")
 
 
-def facts_of(context: MarkContext) -> tuple[str, str, str | None, Any, Mapping[str, Any]]:
+def rule_arguments(context: MarkContext) -> tuple[str, str, str | None, Any, Mapping[str, Any]]:
     """Return the arguments of ``is_active`` and of ``OpInfo.get_decorators`` for one test."""
     class_name, test_name, device_type, arguments = context
     return class_name, test_name, device_type, arguments.get("dtype"), arguments
 
 
-def warn_if_misdirected(
+def warn_of_misspelled_rules(
     op: Any, class_name: str, test_names: Collection[str], other_classes: Collection[str]
 ) -> None:
     """Warn of each rule of ``op`` that seems meant for this class, and fits none of its tests.

@@ -13,7 +13,7 @@ from devtest.core.generation.torch_decorators import translate_decorator
 from devtest.core.marks import Decorator, Mark, MarkContext
 from devtest.opinfo.info import DTYPES_IF, Function, OpInfo, SampleGenerator
 from devtest.opinfo.sample_input import ErrorInput, SampleInput
-from devtest.opinfo.skips import facts_of
+from devtest.opinfo.skips import rule_arguments
 
 _NUMERICS = (
     "TestCommon.test_numpy_ref",
@@ -101,7 +101,7 @@ class InheritedTorchDecorators(Mark):
         op = context.arguments.get("op")
         if op is None or isinstance(op, OpInfo):
             return
-        class_name, test_name, *facts = facts_of(context)
+        class_name, test_name, *facts = rule_arguments(context)
         applied = set(map(id, op.get_decorators(class_name, test_name, *facts)))
         for name in TORCH_TESTS.get(test_name, ()):
             for decorator in op.get_decorators(*name.split("."), *facts):

@@ -23,7 +23,7 @@ from devtest.opdb.shorthand import (
     samples,
     scipy_special,
 )
-from devtest.opinfo.elementwise import UnaryUfuncInfo
+from devtest.opinfo.families import UnaryUfuncInfo
 from devtest.opinfo.info import Function
 from devtest.opinfo.sample_input import SampleInput
 

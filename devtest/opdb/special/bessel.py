@@ -7,7 +7,7 @@ import torch
 from devtest.opdb.shorthand import defect, scipy_special as sp
 from devtest.opdb.special.common import POSITIVE, SLIGHTLY, WIDE, smooth
 from devtest.opdb.ufuncs import NO_GRADIENT, OVERFLOWS_EARLY, float_unary, somewhere
-from devtest.opinfo.elementwise import UnaryUfuncInfo
+from devtest.opinfo.families import UnaryUfuncInfo
 from devtest.opinfo.info import Function
 from devtest.opinfo.skips import SkipInfo
 from devtest.tensors.dtype_sets import floating_types

@@ -6,7 +6,7 @@ import torch
 
 from devtest.opdb.shorthand import REAL_AND_BOOL
 from devtest.opdb.ufuncs import float_unary
-from devtest.opinfo.elementwise import UnaryUfuncInfo
+from devtest.opinfo.families import UnaryUfuncInfo
 from devtest.opinfo.info import Function
 from devtest.tensors.dtype_sets import all_types_and
 

@@ -10,7 +10,7 @@ from devtest.opdb.dims import require
 from devtest.opdb.shorthand import FLOATS, REAL, defect, errors, scipy_special as sp
 from devtest.opdb.special.common import POSITIVE, SLIGHTLY, WIDE, smooth
 from devtest.opdb.ufuncs import NOT_FINITE, TENSORS_ONLY, always_with, in_floats, somewhere
-from devtest.opinfo.elementwise import (
+from devtest.opinfo.families import (
     BinaryUfuncInfo,
     UnaryUfuncInfo,
     sample_inputs_elementwise_binary,

@@ -8,7 +8,7 @@ import torch
 from devtest.opdb.shorthand import defect, scipy_special as sp
 from devtest.opdb.special.common import WIDE
 from devtest.opdb.ufuncs import NO_GRADIENT, float_binary, somewhere, valid_reference_inputs
-from devtest.opinfo.elementwise import BinaryUfuncInfo
+from devtest.opinfo.families import BinaryUfuncInfo
 from devtest.opinfo.info import Function
 from devtest.opinfo.skips import Defect
 
