@@ -3,11 +3,12 @@
 import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch._C import _are_functorch_transforms_active, _len_torch_dispatch_stack
 
+from devtest._base.running_test import RunningTest
 from devtest.compare import denormals
 from devtest.compare.denormals import SMALLEST
 from devtest.compare.mismatch import Difference, Mismatch, Path
@@ -39,9 +40,6 @@ class Rules:
     check_sparse_structure: bool = False
     _tolerances: dict[Any, Tolerance] = dataclasses.field(default_factory=dict, init=False)
 
-    floor: ClassVar[Override | None] = None
-    """What the running test's back end allows in its floating comparisons, whatever they give."""
-
     def tolerance(
         self, first: torch.dtype, second: torch.dtype, holder: torch.dtype | None = None
     ) -> Tolerance:
@@ -53,8 +51,9 @@ class Rules:
             if not (self.given and self.given.is_exact):
                 found = loosened(found, self.overrides, *key)
             self._tolerances[key] = found
-        if Rules.floor and self.obeys_floor and (is_inexact(first) or is_inexact(second)):
-            rtol, atol, origin, _ = Rules.floor
+        floor = RunningTest.current.tolerance_floor
+        if floor and self.obeys_floor and (is_inexact(first) or is_inexact(second)):
+            rtol, atol, origin = floor
             if rtol >= found.rtol or atol >= found.atol:
                 return Tolerance(max(rtol, found.rtol), max(atol, found.atol), origin)
         return found

@@ -11,12 +11,10 @@ import torch
 
 from devtest._base import settings
 from devtest._base.events import ExpectationUse
-from devtest.compare.comparison import Rules
-from devtest.compare.tolerance import Override
+from devtest._base.running_test import RunningTest, ToleranceFloor, sample_totals
 from devtest.core import faults
 from devtest.core.marks import device_type_of
 from devtest.core.result_proxy import ExcInfo
-from devtest.core.samples import SampleLog
 from devtest.devices.expected import tables_for
 from devtest.errors import KnownFailure, UsageError
 from devtest.expectations.file_format import SKIP, TOLERANCE, XFAIL
@@ -38,7 +36,7 @@ _VERDICTS = ("addExpectedFailure", "addSuccess", "addSkip")
 def expectations_for(test: unittest.TestCase, result: Any = None) -> list[Expectation]:
     """Return the entries that are about this test. One without a device has none."""
     variant = getattr(getattr(test, test._testMethodName, None), "variant", None)
-    device = variant and variant.site.device_type
+    device = variant and variant.template.device_type
     device = device or device_type_of(test, variant.arguments if variant else {})
     if not (device and (tables := tables_for(device))):
         return []
@@ -46,8 +44,8 @@ def expectations_for(test: unittest.TestCase, result: Any = None) -> list[Expect
     classes, tests = {cls.__name__}, {test._testMethodName}
     ops, dtypes = frozenset[str](), frozenset[str]()
     if variant:
-        classes.add(variant.site.class_name)
-        tests.add(variant.site.test_name)
+        classes.add(variant.template.class_name)
+        tests.add(variant.template.test_name)
         ops = frozenset(variant.operator_names)
         dtypes = frozenset(dtype_name(d) for d in variant.dtypes if isinstance(d, torch.dtype))
     # The file that is being run, which may have imported the class.
@@ -98,18 +96,18 @@ class Excuser:
     def _run_passes(self, run_once: Callable[[Any], object]) -> None:
         general = [entry for entry in self._entries if not entry.samples]
         apart = {number for entry in self._entries for number in entry.samples}
-        before = SampleLog.totals.copy()
+        before = sample_totals.copy()
         self._run_pass(run_once, general, lambda number: number not in apart)
         self._used.update({entry.key: entry for entry in general})
-        takes_samples = SampleLog.totals != before
+        takes_samples = sample_totals != before
         for sample in sorted(apart) if takes_samples else ():
             own = [entry for entry in self._entries if sample in entry.samples]
-            drawn = SampleLog.totals["drawn"]
+            drawn = sample_totals["drawn"]
             if skip := next((entry for entry in own if entry.kind == SKIP), None):
                 self._verdicts["addSkip"] = (skip.reason,)
             elif not faults.active_fault():
                 self._run_pass(run_once, general + own, sample.__eq__)
-            if skip or SampleLog.totals["drawn"] > drawn:
+            if skip or sample_totals["drawn"] > drawn:
                 self._used.update({entry.key: entry for entry in own})
 
     def _run_pass(
@@ -119,12 +117,12 @@ class Excuser:
         takes: Callable[[int], bool],
     ) -> None:
         self._in_force = entries
-        previous, SampleLog.restriction = SampleLog.restriction, takes
+        previous, RunningTest.current.allows_sample = RunningTest.current.allows_sample, takes
         try:
             with _loosened(self._test, [entry for entry in entries if entry.kind == TOLERANCE]):
                 run_once(self)
         finally:
-            SampleLog.restriction = previous
+            RunningTest.current.allows_sample = previous
 
     def _conclude(self) -> None:
         passed = self._passed - self._excused.keys()
@@ -215,11 +213,13 @@ def _loosened(test: Any, entries: list[Expectation]) -> Iterator[None]:
         yield
         return
     rtol, atol = (max(entry.fields.get(key, 0) for entry in entries) for key in ("rtol", "atol"))
-    previous = Rules.floor, test.precision, test.rel_tol
-    Rules.floor = Override(rtol, atol, f"{entries[0].path} ({entries[0].reason})")
+    previous = RunningTest.current.tolerance_floor, test.precision, test.rel_tol
+    RunningTest.current.tolerance_floor = ToleranceFloor(
+        rtol, atol, f"{entries[0].path} ({entries[0].reason})"
+    )
     # Helpers that compare in their own way go by these two.
     test.precision, test.rel_tol = max(test.precision, atol), max(test.rel_tol, rtol)
     try:
         yield
     finally:
-        Rules.floor, test.precision, test.rel_tol = previous
+        RunningTest.current.tolerance_floor, test.precision, test.rel_tol = previous

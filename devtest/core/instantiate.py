@@ -109,7 +109,7 @@ def instantiate_device_type_tests(
     for name, test in templates.items():
         for mark in marks_of(test):
             if isinstance(mark, Axis):
-                mark.audit(template.__name__, name, templates, scope)
+                mark.warn_if_unused(template.__name__, name, templates, scope)
     if scope.get(template.__name__) is template:
         del scope[template.__name__]
     classes = [

@@ -10,10 +10,10 @@ from typing import Any
 
 from devtest._base import rerun_command as rerun, settings
 from devtest._base.events import DeviceFaultNote, RerunNote
+from devtest._base.running_test import RunningTest, SampleLog
 from devtest.core import background, faults, leaks
 from devtest.core.global_state import SavedState, set_rng_seed
 from devtest.core.invoke import raise_from
-from devtest.core.samples import SampleLog
 from devtest.errors import KnownFailure, UsageError
 
 ExcInfo = tuple[type[BaseException], BaseException, TracebackType | None]
@@ -39,8 +39,8 @@ class Referee:
         self._watch = leaks.Watch.of(test) if self._may_repeat else None
         self._suspected_leak: ExcInfo | None = None
         self._state = SavedState()
-        self._outer_samples, self._samples = SampleLog.current, SampleLog()
-        SampleLog.current = self._samples
+        self._outer_samples, self._samples = RunningTest.current.samples, SampleLog()
+        RunningTest.current.samples = self._samples
         set_rng_seed()
         background.start_watching()
 
@@ -117,7 +117,7 @@ class Referee:
         self._held = None
 
     def _judge_memory(self) -> None:
-        self._samples.open = None  # It would keep a sample's tensors alive.
+        self._samples.in_use = None  # It would keep a sample's tensors alive.
         if self._suspected_leak:
             if leaks.is_only_a_cache(self._repeat):
                 self._suspected_leak, self._held = None, _SUCCESS
@@ -138,7 +138,7 @@ class Referee:
 
     def _close(self) -> Exception | None:
         """Undo what the test did to the process. Return a reason to overturn its verdict."""
-        SampleLog.current = self._outer_samples
+        RunningTest.current.samples = self._outer_samples
         background.stop_watching()
         leaked, late = self._state.restore(), background.first_failure()
         if objection := self._new_fault() or late:
@@ -158,9 +158,9 @@ class Referee:
     def _explained(self, info: ExcInfo) -> ExcInfo:
         kind, error, trace = info
         notes = []
-        if draw := self._samples.open:
+        if draw := self._samples.in_use:
             notes.append(f"{draw.kind} {draw.number}: {_summary(draw.sample)}")
-        elif held := self._samples.held_in(trace):
+        elif held := self._samples.find_in_traceback(trace):
             notes.append(f"Last in use: {held.kind.lower()} {held.number}: {_summary(held.sample)}")
         if fault := self._new_fault():
             notes.append(DeviceFaultNote(fault))
@@ -208,7 +208,7 @@ def rerun_command(test: unittest.TestCase, sample: int | None, under_pytest: boo
     if not (variant and variant.operators):  # --sample would not select it.
         sample = None
     name = f"{bound_as[0]}.{test._testMethodName}"
-    device = (variant and variant.site.device_type) or getattr(cls, "device_type", "")
+    device = (variant and variant.template.device_type) or getattr(cls, "device_type", "")
     if options.command:
         return rerun.rerun(options, name, sample, device)
     if under_pytest:

@@ -81,7 +81,7 @@ class TestCase(EqualityAssertions, Assertions, ExpectAssertions, LeakAssertions)
         function = original = getattr(method, "__func__", method)
         if variant is None and function is not method:
             function = with_hidden_marks(function, self._testMethodName, type(self))
-        elif variant and function is variant.method and not variant.site.device_type:
+        elif variant and function is variant.method and not variant.template.device_type:
             moved = device_type_of(self, {}) != device_type_of(variant.owner, {})
             function = variant.build(self) if moved else function
         if hasattr(function, MARKS) or hasattr(self, MARKS):

@@ -166,7 +166,7 @@ class OpTest(TestCase, metaclass=SelfInstantiating):
     def __init__(self, methodName: str = "runTest") -> None:
         super().__init__(methodName)
         if variant := variant_of(type(self), methodName):
-            self.device_type = variant.site.device_type
+            self.device_type = variant.template.device_type
             if len(variant.dtypes) == 1:
                 self.dtype = variant.dtypes[0]
 

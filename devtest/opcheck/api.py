@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from devtest._base import settings
-from devtest.core.samples import untracked_samples
+from devtest._base.running_test import untracked_samples
 from devtest.devices.registry import active_types
 from devtest.errors import UsageError
 from devtest.opcheck import survey

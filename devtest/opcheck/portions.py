@@ -9,7 +9,7 @@ from unittest import SkipTest
 import torch
 
 from devtest._base import settings
-from devtest.core.samples import untracked_samples
+from devtest._base.running_test import untracked_samples
 from devtest.errors import UsageError
 from devtest.numerics.error_models import relative_tolerance
 from devtest.opcheck.api import investigate

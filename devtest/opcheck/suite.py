@@ -11,7 +11,7 @@ from unittest import SkipTest
 import torch
 
 from devtest._base.introspection import parameter_names
-from devtest.compare.comparison import Rules
+from devtest._base.running_test import RunningTest
 from devtest.core.generation.variants import GeneratedClass
 from devtest.core.marks import Function, Misuse, copy_function, marks_of
 from devtest.core.skipping import slowTest
@@ -164,8 +164,9 @@ class OpSuite(TestCase):
 
     def _portions(self, op: OpInfo, device: str, dtype: torch.dtype) -> Portions:
         tolerance = max(self.precision, self.rel_tol)
-        if Rules.floor:  # An override replaces what the expectations have put in those two.
-            tolerance = max(tolerance, Rules.floor.atol, Rules.floor.rtol)
+        # An override replaces what the expectations have put in those two.
+        if floor := RunningTest.current.tolerance_floor:
+            tolerance = max(tolerance, floor.atol, floor.rtol)
         return Portions(op, device, dtype, self._excuses, self.depth, self.slack, tolerance)
 
     def _agreement(self, op: OpInfo, device: str, dtype: torch.dtype) -> Agreement:

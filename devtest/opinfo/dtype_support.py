@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 
 from devtest._base.events import UnsupportedReason
-from devtest.core.samples import untracked_samples
+from devtest._base.running_test import untracked_samples
 from devtest.devices.registry import canonical_name, device_types, type_of
 from devtest.opinfo.info import Function, OpInfo, SampleGenerator
 from devtest.opinfo.sample_input import SampleInput

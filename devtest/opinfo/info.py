@@ -12,7 +12,8 @@ from typing import Any, TypeVar
 
 import torch
 
-from devtest.core.samples import track_samples
+from devtest._base.running_test import track_samples
+from devtest.core.global_state import set_rng_seed
 from devtest.devices.registry import PRIVATEUSE1, canonical_name, privateuse1_name, type_of
 from devtest.errors import UsageError, suggestion
 from devtest.opinfo.sample_input import SampleInput
@@ -505,7 +506,8 @@ class OpInfo(OpInfoFields):
         **kwargs: Any,
     ) -> Iterator[Any]:
         make = functools.partial(maker, self, *args, **kwargs)
-        samples = track_samples(make, owner=self.full_name, kind=kind, set_seed=set_seed)
+        seed = set_rng_seed if set_seed else None
+        samples = track_samples(make, owner=self.full_name, kind=kind, seed=seed)
         return _with_subtests(samples) if use_subtests else samples
 
 

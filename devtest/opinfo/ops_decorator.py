@@ -92,8 +92,8 @@ class OpsAxis(Axis):
     allowed: frozenset[torch.dtype] | None
     applies: Callable[[Any, str, torch.dtype | None], bool] = _always
 
-    def options(self, site: Template) -> Sequence[ParamSet]:
-        device_type = require_device(site, "@ops")
+    def param_sets(self, template: Template) -> Sequence[ParamSet]:
+        device_type = require_device(template, "@ops")
         options: list[ParamSet] = []
         left_out = []
         for op in self.operators:
@@ -122,7 +122,7 @@ class OpsAxis(Axis):
             options.append(ParamSet("", {}, [Decorate(skip)], stands_alone=True))
         return options
 
-    def audit(
+    def warn_if_unused(
         self, class_name: str, test_name: str, tests: Mapping[str, Any], scope: Mapping[str, Any]
     ) -> None:
         classes = {getattr(v, "template_name", k) for k, v in scope.items() if isinstance(v, type)}

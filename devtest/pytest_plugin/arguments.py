@@ -45,8 +45,8 @@ class Planner:
         variant = getattr(method, "variant", None)
         if variant is None:
             return self._plans(name, method, supplied=())
-        supplied = (*variant.arguments, *(_DEVICES if variant.site.device_type else ()))
-        key = (variant.site.test_name, supplied, *map(id, getattr(method, "pytestmark", ())))
+        supplied = (*variant.arguments, *(_DEVICES if variant.template.device_type else ()))
+        key = (variant.template.test_name, supplied, *map(id, getattr(method, "pytestmark", ())))
         if key not in self._known:
             self._known[key] = self._plans(name, method, supplied)
         return self._known[key]

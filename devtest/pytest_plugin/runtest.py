@@ -16,7 +16,6 @@ from devtest.core.accounting.source import SourceFile
 from devtest.core.generation import parameters
 from devtest.core.global_state import set_rng_seed
 from devtest.core.marks import Mark, Misuse, class_marks, marks_of, with_hidden_marks
-from devtest.core.samples import SampleLog
 from devtest.core.testcase import TestCase
 from devtest.devices import selection
 from devtest.errors import UsageError
@@ -30,7 +29,7 @@ from devtest.runner.worker import main_block
 class Running:
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
-        self._samples_before = SampleLog.totals.copy()
+        self._samples_before = sample_totals.copy()
         self._seeded: pytest.Item | None = None
 
     @pytest.hookimpl(tryfirst=True)
@@ -58,7 +57,7 @@ class Running:
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         if settings.run_config().sample is None:
             return
-        samples = dict(SampleLog.totals - self._samples_before)
+        samples = dict(sample_totals - self._samples_before)
         if (notes := notes_of(self._config)) is None:
             judge_samples(session, samples)
         else:

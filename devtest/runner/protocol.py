@@ -164,7 +164,7 @@ class WorkerFinished(NamedTuple):
     """The worker has done all that it does before it exits."""
 
     samples: dict[str, int]
-    """As ``SampleLog.totals``."""
+    """As ``sample_totals``."""
     used_dynamo: bool | None
     """Unknown if the server had imported it."""
     unused_devices: list[str]

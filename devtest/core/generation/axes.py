@@ -33,7 +33,7 @@ class Template(NamedTuple):
     class_name: str
     test_name: str
     device_type: str | None
-    template: Any
+    function: Any
 
 
 class NothingToRun(Exception):
@@ -48,11 +48,11 @@ class Axis(Mark):
         account_when_loaded(getattr(target, "__module__", ""))
         return super().__call__(target)
 
-    def options(self, site: Template) -> Sequence[ParamSet]:
+    def param_sets(self, site: Template) -> Sequence[ParamSet]:
         """Return at least one option, or raise ``NothingToRun`` or ``UsageError``."""
         raise NotImplementedError
 
-    def audit(
+    def warn_if_unused(
         self, class_name: str, test_name: str, tests: Mapping[str, Any], scope: Mapping[str, Any]
     ) -> None:
         """Warn of anything in this axis that was meant for the class but fits none of its tests."""
@@ -116,7 +116,7 @@ class Dtypes(Axis):
     entries: tuple[Entry, ...]
     device_type: str
 
-    def options(self, site: Template) -> Sequence[ParamSet]:
+    def param_sets(self, site: Template) -> Sequence[ParamSet]:
         if not self.entries:
             raise NothingToRun(f"@dtypes lists no dtype for {site.device_type}")
         return [ParamSet("", {_parameter(entry, site): entry}) for entry in self.entries]
@@ -144,7 +144,7 @@ def choose_dtypes(on_test: Sequence[Mark], on_class: Sequence[Mark], site: Templ
 
 
 def _parameter(entry: Entry, site: Template) -> str:
-    single = isinstance(entry, torch.dtype) or "dtype" in parameter_names(site.template)
+    single = isinstance(entry, torch.dtype) or "dtype" in parameter_names(site.function)
     return "dtype" if single else "dtypes"
 
 

@@ -78,7 +78,7 @@ class _DecorateIf(Axis):
     mark: Mark
     generates_tests = False
 
-    def options(self, site: Template) -> Sequence[ParamSet]:
+    def param_sets(self, site: Template) -> Sequence[ParamSet]:
         return [ParamSet("", {}, [self.mark])]
 
     def decorators(self, context: MarkContext) -> Iterable[Decorator]:
@@ -98,7 +98,7 @@ class _Parameters(Axis):
         torch_decorators.take_over(target)
         return super().__call__(target)
 
-    def options(self, site: Template) -> Sequence[ParamSet]:
+    def param_sets(self, site: Template) -> Sequence[ParamSet]:
         if not self.names:
             return [ParamSet("", {})]
         if len(self.values) == 0:
@@ -126,7 +126,7 @@ class _Parameters(Axis):
 
     def _as_subtests(self, context: MarkContext, function: Function) -> Function:
         """Run every value within one test, whose class was never instantiated."""
-        options = self.options(Template(*context[:3], function))
+        options = self.param_sets(Template(*context[:3], function))
 
         @functools.wraps(function)
         def test(case: Any = None, /, **given: Any) -> None:
@@ -170,10 +170,10 @@ class _Adapted(Axis):
     axis: Axis
     adapt: Adapter
 
-    def options(self, site: Template) -> Sequence[ParamSet]:
+    def param_sets(self, site: Template) -> Sequence[ParamSet]:
         adapted = [
             ParamSet(*entry, option.marks)
-            for option in self.axis.options(site)
+            for option in self.axis.param_sets(site)
             for entry in self.adapt(option.label, dict(option.arguments)) or ()
             if entry is not None
         ]

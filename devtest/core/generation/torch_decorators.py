@@ -75,7 +75,7 @@ def translate_decorator(decorator: Any) -> Decorator:
 class _ForeignAxis(Axis):
     expand: Callable[..., Iterable[tuple[Function, str, dict[str, Any], Any]]]
 
-    def options(self, site: Template) -> Sequence[ParamSet]:
+    def param_sets(self, site: Template) -> Sequence[ParamSet]:
         # The generator wraps its test at once, but which function that is to be is not yet known.
         def relay(*args: Any, _devtest_body: Function, **kwargs: Any) -> Any:
             return _devtest_body(*args, **kwargs)

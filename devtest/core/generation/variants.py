@@ -37,19 +37,19 @@ __unittest = __tracebackhide__ = True
 class Variant:
     """One generated test. On a class, it replaces itself by its method at the first look."""
 
-    __slots__ = ("method", "name", "options", "owner", "site")
+    __slots__ = ("method", "name", "owner", "param_sets", "template")
 
     owner: type
     method: Function
 
     def __init__(self, name: str, site: Template, options: tuple[ParamSet, ...]) -> None:
-        self.name, self.site, self.options = name, site, options
+        self.name, self.template, self.param_sets = name, site, options
 
     @property
     def arguments(self) -> dict[str, Any]:
         """What the axes pass to the template."""
         arguments: dict[str, Any] = {}
-        for option in self.options:
+        for option in self.param_sets:
             arguments.update(option.arguments)
         return arguments
 
@@ -69,7 +69,7 @@ class Variant:
     @property
     def is_misuse(self) -> bool:
         """Whether it stands for a template that could not be expanded."""
-        return any(isinstance(mark, Misuse) for option in self.options for mark in option.marks)
+        return any(isinstance(mark, Misuse) for option in self.param_sets for mark in option.marks)
 
     def install(self) -> Function:
         self.method = self.build(self.owner)
@@ -81,11 +81,11 @@ class Variant:
 
     def build(self, holder: object) -> Function:
         """Make the method. Without a device of its own, it has the one that ``holder`` names."""
-        class_name, test_name, device_type, template = self.site
+        class_name, test_name, device_type, template = self.template
         arguments = self.arguments
         found = all_marks(template) + class_marks(self.owner)
         marks = [mark for mark in found if not isinstance(mark, Axis)]
-        for option in self.options:
+        for option in self.param_sets:
             marks += option.marks
         if device_type:
             marks += _give_device(arguments, template, device_type)
@@ -131,7 +131,7 @@ def variants_of(site: Template, on_class: Sequence[Mark]) -> list[Variant]:
 
 def _axes(site: Template, on_class: Sequence[Mark]) -> list[Sequence[ParamSet]]:
     """Return the options of each axis, in the order of the name: outermost decorator first."""
-    on_test = all_marks(site.template)
+    on_test = all_marks(site.function)
     if not (on_test or on_class):
         return []
     marks = (*on_test, *on_class)
@@ -139,7 +139,7 @@ def _axes(site: Template, on_class: Sequence[Mark]) -> list[Sequence[ParamSet]]:
         if isinstance(mark, Misuse):
             raise UsageError(mark.complaint)
     axes = [m for m in reversed(marks) if isinstance(m, Axis) and not isinstance(m, Dtypes)]
-    tables = [axis.options(site) for axis in axes + choose_dtypes(on_test, on_class, site)]
+    tables = [axis.param_sets(site) for axis in axes + choose_dtypes(on_test, on_class, site)]
     taken: set[str] = set()
     for options in tables:
         names = {name for option in options for name in option.arguments}
@@ -218,7 +218,7 @@ def _bound_to(arguments: dict[str, Any], function: Function, variant: Variant) -
     attributes = vars(test)
     attributes.update(vars(function), __wrapped__=function, variant=variant)
     attributes.pop(MARKS, None)
-    test.__name__ = getattr(function, "__name__", variant.site.test_name)
+    test.__name__ = getattr(function, "__name__", variant.template.test_name)
     test.__doc__, test.__module__ = function.__doc__, function.__module__
     return test
 
@@ -284,7 +284,7 @@ def generated_device_type(cls: type, name: str) -> str | None:
     if hasattr(cls, "template_name"):
         return getattr(cls, "device_type", None)
     variant = variant_of(cls, name)
-    return variant.site.device_type if variant else None
+    return variant.template.device_type if variant else None
 
 
 def claim_names(cls: type, variants: Iterable[Variant], used: Iterable[str]) -> list[Variant]:
@@ -293,7 +293,7 @@ def claim_names(cls: type, variants: Iterable[Variant], used: Iterable[str]) -> 
     for variant in claimed:
         if variant.name in taken:
             raise UsageError(
-                f"{variant.site.class_name}.{variant.site.test_name} generates {variant.name}, "
+                f"{variant.template.class_name}.{variant.template.test_name} generates {variant.name}, "
                 "which is already the name of another test.\nRename one of the two."
             )
         taken.add(variant.name)

@@ -9,8 +9,8 @@ import torch
 from torch.utils import _pytree as pytree
 
 from devtest._base.events import UnsupportedReason
+from devtest._base.running_test import untracked_samples
 from devtest.compare.tolerance import is_inexact
-from devtest.core.samples import untracked_samples
 from devtest.devices.registry import type_of
 from devtest.errors import UsageError
 from devtest.opcheck import survey

@@ -22,11 +22,11 @@ from devtest._base.events import (
     TestParams,
     TestsCollected,
 )
+from devtest._base.running_test import sample_totals
 from devtest.cli import options
 from devtest.core import background, faults
 from devtest.core.accounting import account_for
 from devtest.core.generation.parameters import order_fingerprints
-from devtest.core.samples import SampleLog
 from devtest.devices import selection
 from devtest.distributed import torchrun
 from devtest.errors import UsageError
@@ -79,7 +79,7 @@ def run(module: types.ModuleType, source: TestFile, arguments: argparse.Namespac
         if arguments.catch:
             unittest.installHandler()
         unittest.registerResult(performer.recorder)
-        samples_before = SampleLog.totals.copy()
+        samples_before = sample_totals.copy()
         with showing_warnings(), _last_words(), background.watching():
             stopped = _run_all(entries, performer, audience)
         for problem in late_problems(source.file):
@@ -93,7 +93,7 @@ def run(module: types.ModuleType, source: TestFile, arguments: argparse.Namespac
             reports(Notice(text))
         flagged = request.selection.devices
         unused = selection.unused(flagged, found.device_types()) if flagged else []
-        lacks_sample = options.lacks_sample(request, SampleLog.totals - samples_before)
+        lacks_sample = options.lacks_sample(request, sample_totals - samples_before)
         return reports.conclude(
             stopped=stopped, checked_nothing=lacks_sample or bool(unused), unused_devices=unused
         )

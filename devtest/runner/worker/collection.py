@@ -159,7 +159,7 @@ def _tests_named(cls: type, name: str) -> list[str]:
 def source_name(cls: type, name: str) -> str:
     """Return the name of a test's template, or its own if it has none."""
     variant = variant_of(cls, name)
-    return variant.site.test_name if variant else name
+    return variant.template.test_name if variant else name
 
 
 def _loaded(module: types.ModuleType, classes: dict[str, type]) -> Iterator[TestItem]:
@@ -208,19 +208,19 @@ def facets_of(entry: TestItem) -> TestParams:
         return TestParams(device_type_of(entry.cls, {}) or "")
     arguments = variant.arguments
     dtypes = (dtype_name(d) for d in dtypes_in(arguments) if isinstance(d, torch.dtype))
-    device = variant.site.device_type or device_type_of(entry.cls, arguments)
+    device = variant.template.device_type or device_type_of(entry.cls, arguments)
     op = getattr(arguments.get("op"), "full_name", "")
     return TestParams(device or "", ",".join(dtypes), str(op))
 
 
 def describe(file: str, entry: TestItem) -> TestDescription:
     variant = variant_of(entry.cls, entry.method)
-    function = variant.site.template if variant else getattr(entry.cls, entry.method, None)
+    function = variant.template.function if variant else getattr(entry.cls, entry.method, None)
     code = getattr(inspect.unwrap(function), "__code__", None) if function else None
     location = f"{display_path(code.co_filename)}:{code.co_firstlineno}" if code else file
     if variant is None:
         return TestDescription(file, entry.name, entry.name, location, {}, *_prospect(entry))
-    site = variant.site
+    site = variant.template
     arguments = {"device": site.device_type} if site.device_type else {}
     parameters = {
         key: format_parameter(value) for key, value in (arguments | variant.arguments).items()
@@ -233,7 +233,7 @@ def _prospect(entry: TestItem) -> tuple[Outcome | None, str]:
     """Return the outcome that decorators have settled or announced, and the reason."""
     cls, variant = entry.cls, variant_of(entry.cls, entry.method)
     method = getattr(cls, entry.method, None)
-    marks = [m for o in variant.options for m in o.marks] if variant else marks_of(method)
+    marks = [m for o in variant.param_sets for m in o.marks] if variant else marks_of(method)
     for mark in (*marks, *(() if variant else class_marks(cls))):
         if isinstance(mark, Misuse):
             return "error", " ".join(f"It {mark.complaint}".splitlines())
