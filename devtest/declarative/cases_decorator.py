@@ -60,8 +60,8 @@ def _folder_of_caller() -> Path:
 class _Cases(Axis):
     rows: Sequence[ParamSet]
 
-    def options(self, site: Template) -> Sequence[ParamSet]:
-        if not ("case" in parameter_names(site.template) or _takes_any_keyword(site.template)):
+    def param_sets(self, site: Template) -> Sequence[ParamSet]:
+        if not ("case" in parameter_names(site.function) or _takes_any_keyword(site.function)):
             raise UsageError("has @cases but takes no `case` argument.\nAdd it, or remove @cases.")
         return self.rows
 

@@ -95,9 +95,9 @@ class SelfInstantiating(GeneratedClass):
             )
         ]
         for variant in variants:
-            template = variant.site.template
+            template = variant.template.function
             if "dtype" in variant.arguments and not _takes_dtype(template):
-                variant.site = variant.site._replace(template=_without_dtype(template))
+                variant.template = variant.template._replace(function=_without_dtype(template))
         cls._templates = frozenset(templates)
         cls._generated = frozenset(variant.name for variant in variants)
         for variant in claim_names(cls, variants, templates):
@@ -111,7 +111,7 @@ def _decorated_in_a_base(cls: type, variant: Variant) -> Function | None:
         method: Any = members.get(variant.name)
         if hasattr(method, "variant") and method is not method.variant.method:
             return method  # type: ignore[no-any-return]
-        if variant.site.test_name in members:  # A base further up has another template.
+        if variant.template.test_name in members:  # A base further up has another template.
             break
     return None
 

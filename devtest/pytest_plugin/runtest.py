@@ -10,6 +10,7 @@ from typing import Any
 import pytest
 
 from devtest._base import settings
+from devtest._base.running_test import sample_totals
 from devtest.core import background, faults, invoke
 from devtest.core.accounting import account_for
 from devtest.core.accounting.source import SourceFile

@@ -1,34 +1,29 @@
 """A worker: a process that loads one file, and runs the tests that its supervisor hands it."""
 
+import multiprocessing
+import pkgutil
+import sys
+import unittest
+from multiprocessing.connection import Connection
+
+import numpy as np
+import torch
+
 from devtest._base import settings
 from devtest._base.events import SessionError
 from devtest._base.running_test import sample_totals
 from devtest._compat import cpython
 from devtest.core import background
-from devtest.devices import plugins
-from devtest.devices import selection
-from devtest.devices.registry import environment_names_sim
-from devtest.devices.registry import prefer_device
+from devtest.devices import plugins, selection
+from devtest.devices.registry import environment_names_sim, prefer_device
 from devtest.errors import BadOption
 from devtest.expectations.table import ExpectationTable
 from devtest.runner import resources
-from devtest.runner.protocol import ModuleSkipped
-from devtest.runner.protocol import OptionError
-from devtest.runner.protocol import Phase
-from devtest.runner.protocol import WorkerFinished
-from devtest.runner.protocol import WorkerSpec
-from devtest.runner.worker.executor import ResultCollector
-from devtest.runner.worker.executor import late_problems
+from devtest.runner.protocol import ModuleSkipped, OptionError, Phase, WorkerFinished, WorkerSpec
+from devtest.runner.worker.executor import ResultCollector, late_problems
 from devtest.runner.worker.journal import Journal
 from devtest.runner.worker.loading import without_loaders
 from devtest.runner.worker.session import WorkerSession
-from multiprocessing.connection import Connection
-import multiprocessing
-import numpy as np
-import pkgutil
-import sys
-import torch
-import unittest
 
 __unittest = True
 

@@ -1,0 +1,141 @@
+"""torch's global state: its settings, and the stacks of function and dispatch modes."""
+
+import functools
+import gc
+import operator
+import sys
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import _C
+
+# Each has a _get_ and a _set_ function in torch._C.
+_C_SETTINGS = (
+    *("cudnn_enabled", "cudnn_benchmark", "cudnn_deterministic", "nnpack_enabled", "qengine"),
+    *("mkldnn_enabled", "mkldnn_deterministic", "deterministic_fill_uninitialized_memory"),
+    *("warnAlways", "torch_function_state", "float32_matmul_precision", "cudnn_allow_tf32"),
+)
+
+_inference_guards: set[torch.inference_mode] = set()
+"""They are kept alive, because destroying a guard restores the state from before it."""
+
+
+class GlobalSetting(NamedTuple):
+    get: Callable[[], Any]
+    set: Callable[[Any], object]
+
+
+def global_settings() -> list[GlobalSetting]:
+    """List torch's settings in the order in which to restore them: general ones first.
+
+    Each getter runs twice for every test, so most are C functions and not their public wrappers.
+    A setting is left out if this release of torch lacks its getter or its setter.
+    """
+    settings = [
+        GlobalSetting(torch.is_inference_mode_enabled, _set_inference_mode),
+        _setting("get_default_dtype", "set_default_dtype"),
+        _setting("is_grad_enabled", "set_grad_enabled"),
+        _setting("_C._is_fwd_grad_enabled", "_C._set_fwd_grad_enabled"),
+        _setting("is_autocast_cache_enabled", "set_autocast_cache_enabled"),
+        _setting("backends.mha.get_fastpath_enabled", "backends.mha.set_fastpath_enabled"),
+        _setting("is_anomaly_enabled", "set_anomaly_enabled"),
+        _setting("get_num_threads", "set_num_threads"),
+        GlobalSetting(_find("_C._get_deterministic_algorithms"), _set_deterministic),
+        GlobalSetting(_find("_C._get_deterministic_algorithms_warn_only"), _set_warn_only),
+        _setting("_C._is_multithreading_enabled", "_C._set_multithreading_enabled"),
+        _setting("_C._check_sparse_tensor_invariants", "_C._set_check_sparse_tensor_invariants"),
+        _setting("_tensor_str.PRINT_OPTS.__dict__.copy", "_tensor_str.PRINT_OPTS.__dict__.update"),
+    ]
+    for name in ("swap_module_params_on_conversion", "overwrite_module_params_on_conversion"):
+        settings.append(_setting(f"__future__.get_{name}", f"__future__.set_{name}"))
+    if per_thread := _find("_GLOBAL_DEVICE_CONTEXT"):
+        # getattr with a default takes five times as long when the attribute is absent.
+        settings.append(
+            GlobalSetting(lambda: per_thread.__dict__.get("device_context"), _set_default_device)
+        )
+    for name in _C_SETTINGS:
+        settings.append(_setting(f"_C._get_{name}", f"_C._set_{name}"))
+    for dtype in ("fp16", "bf16"):
+        name = f"cublas_allow_{dtype}_reduced_precision_reduction"
+        if setter := _find(f"_C._set_{name}"):
+            settings.append(GlobalSetting(_find(f"_C._get_{name}"), _unpacking(setter)))
+    for kernel in ("flash", "mem_efficient", "math", "cudnn"):
+        settings.append(_setting(f"_C._get_{kernel}_sdp_enabled", f"_C._set_sdp_use_{kernel}"))
+    for device in ("cpu", "cuda", "privateuseone"):
+        settings.append(_setting("is_autocast_enabled", "set_autocast_enabled", device))
+        settings.append(_setting("get_autocast_dtype", "set_autocast_dtype", device))
+    operations = ("all", "matmul", "conv", "rnn")
+    for key in [("generic", "all"), *((b, op) for b in ("cuda", "mkldnn") for op in operations)]:
+        settings.append(
+            _setting("_C._get_fp32_precision_getter", "_C._set_fp32_precision_setter", *key)
+        )
+    return [setting for setting in settings if None not in setting]
+
+
+def _setting(getter: str, setter: str, *arguments: str) -> GlobalSetting:
+    return GlobalSetting(_find(getter, *arguments), _find(setter, *arguments))
+
+
+def _find(path: str, *arguments: str) -> Any:
+    """Return what torch has at ``path``, with ``arguments`` bound, or None if it has nothing."""
+    try:
+        found = operator.attrgetter(path)(torch)
+    except AttributeError:
+        return None
+    return functools.partial(found, *arguments) if arguments else found
+
+
+def _set_inference_mode(enabled: bool) -> None:
+    """Enter a guard and never leave it, since torch has no setter for this mode."""
+    guard = torch.inference_mode(enabled)
+    guard.__enter__()
+    # This finds the test's own guard too, which could otherwise be destroyed during a later test.
+    _inference_guards.update(x for x in gc.get_objects() if type(x) is torch.inference_mode)
+
+
+def _set_deterministic(mode: bool) -> None:
+    warn_only = _C._get_deterministic_algorithms_warn_only()
+    # The public function also configures inductor, and imports it to do so, which is slow.
+    if "torch._inductor.config" in sys.modules:
+        torch.use_deterministic_algorithms(mode, warn_only=warn_only)
+    else:
+        _C._set_deterministic_algorithms(mode, warn_only=warn_only)
+
+
+def _set_warn_only(warn_only: bool) -> None:
+    _C._set_deterministic_algorithms(_C._get_deterministic_algorithms(), warn_only=warn_only)
+
+
+def _set_default_device(context: Any) -> None:
+    torch.set_default_device(context and context.device)
+
+
+def _unpacking(setter: Callable[..., object]) -> Callable[[Any], object]:
+    """Adapt a setter whose getter returns a tuple of its arguments in some releases of torch."""
+    return lambda value: setter(*value) if isinstance(value, tuple) else setter(value)
+
+
+function_mode_depth: Callable[[], int] = _find("_C._len_torch_function_stack") or (lambda: 0)
+dispatch_mode_depth: Callable[[], int] = _find("_C._len_torch_dispatch_stack") or (lambda: 0)
+
+
+def pop_function_modes(depth: int) -> list[object]:
+    """Remove the torch function modes above ``depth``. Return them, outermost first."""
+    return [_C._pop_torch_function_stack() for _ in range(depth, function_mode_depth())][::-1]
+
+
+def pop_dispatch_modes(depth: int) -> None:
+    """Remove the dispatch modes above ``depth``, without running their own ``__exit__``."""
+    for index in reversed(range(depth, dispatch_mode_depth())):
+        mode = _C._get_dispatch_stack_at(index)
+        if getattr(mode, "old_dispatch_mode_flags", None):  # Entering it also set global flags.
+            torch.utils._python_dispatch.TorchDispatchMode.__exit__(mode, None, None, None)
+        else:
+            _C._pop_torch_dispatch_stack(getattr(mode, "_mode_key", None))
+
+
+def reset_dynamo() -> None:
+    """Empty the caches of ``torch.compile``, without importing it if nothing else has."""
+    if dynamo := sys.modules.get("torch._dynamo"):
+        dynamo.reset()
