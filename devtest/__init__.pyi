@@ -202,7 +202,7 @@ from .tensors.conversion import (
     numpy_to_torch_dtype_dict as numpy_to_torch_dtype_dict,
     torch_to_numpy_dtype_dict as torch_to_numpy_dtype_dict,
 )
-from .tensors.creation import make_tensor as make_tensor
+from .tensors.creation import make_tensor as make_tensor, noncontiguous_like as noncontiguous_like
 from .tensors.dtype_sets import (
     all_types as all_types,
     all_types_and as all_types_and,
@@ -233,7 +233,6 @@ from .tensors.dtype_sets import (
     integral_types as integral_types,
     integral_types_and as integral_types_and,
 )
-from .tensors.layouts import noncontiguous_like as noncontiguous_like
 from .tensors.tree import (
     clone_input_helper as clone_input_helper,
     is_iterable_of_tensors as is_iterable_of_tensors,

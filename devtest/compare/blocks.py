@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from devtest.compare.deviation import Index
+from devtest.compare.mismatch import Index
 
 Placer = Callable[[Index], Index]
 """Turns an index within a block into an index within the whole."""

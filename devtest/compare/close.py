@@ -7,14 +7,12 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 from devtest._base import introspection
-from devtest.compare import denormals
-from devtest.compare.comparison import Comparison, Rules, compare
-from devtest.compare.deviation import Index, summarise
+from devtest.compare import host
+from devtest.compare.comparison import CompareOptions, Comparison, compare
 from devtest.compare.handlers import BY_RELATED_TYPE, BY_SAME_TYPE
-from devtest.compare.mismatch import Difference, ScalarMismatch, TensorMismatch
-from devtest.compare.scalars import NanRule
-from devtest.compare.tolerance import checked_terms, given_tolerance
-from devtest.compare.wording import describe
+from devtest.compare.messages import format_mismatches
+from devtest.compare.mismatch import Index, OtherMismatch, ScalarMismatch, TensorMismatch, summarize
+from devtest.compare.tolerance import NanRule, checked_tolerances, given_tolerance
 
 __unittest = __tracebackhide__ = True
 
@@ -71,7 +69,7 @@ def assert_close(
     Greatest relative difference: 0.5 at index (2,)
     """
     if rtol is not None or atol is not None:
-        rtol, atol = checked_terms(rtol, atol)
+        rtol, atol = checked_tolerances(rtol, atol)
     rules = _rules(
         allow_subclasses,
         rtol,
@@ -91,10 +89,10 @@ def assert_close(
 @functools.lru_cache(maxsize=256, typed=True)
 def _rules(
     allow_subclasses: bool, rtol: float | None, atol: float | None, equal_nan: object, **checks: Any
-) -> Rules:
+) -> CompareOptions:
     if equal_nan not in _NAN_RULES:
         raise ValueError(f"equal_nan must be False, True or 'relaxed', but got {equal_nan!r}.")
-    return Rules(
+    return CompareOptions(
         handlers=BY_RELATED_TYPE if allow_subclasses else BY_SAME_TYPE,
         given=given_tolerance(rtol, atol),
         obeys_floor=True,
@@ -106,12 +104,16 @@ def _rules(
 
 def _message(comparison: Comparison, msg: Any) -> str:
     if not callable(msg):
-        return describe(comparison) if msg is None else f"{describe(comparison)}\n{msg}"
+        return (
+            format_mismatches(comparison)
+            if msg is None
+            else f"{format_mismatches(comparison)}\n{msg}"
+        )
     if not _takes_three(msg):
-        return str(msg(describe(comparison)))
+        return str(msg(format_mismatches(comparison)))
     first = comparison.mismatches[0]
-    if isinstance(first, Difference):
-        return describe(comparison)
+    if isinstance(first, OtherMismatch):
+        return format_mismatches(comparison)
     return str(msg(*first.leaves, _diagnostics(first)))
 
 
@@ -125,10 +127,10 @@ def _takes_three(function: Callable[..., str]) -> bool:
     return False
 
 
-@denormals.preserved()
+@host.denormals_preserved()
 def _diagnostics(mismatch: ScalarMismatch | TensorMismatch) -> Diagnostics:
     if isinstance(mismatch, ScalarMismatch):
-        size, deviation = 1, summarise([(0, mismatch.actual, mismatch.expected)], ())
+        size, deviation = 1, summarize([(0, mismatch.actual, mismatch.expected)], ())
     else:
         size, deviation = math.prod(mismatch.shape), mismatch.deviation
     absolute = deviation.worst

@@ -9,26 +9,32 @@ import torch
 from torch._C import _are_functorch_transforms_active, _len_torch_dispatch_stack
 
 from devtest._base.running_test import RunningTest
-from devtest.compare import denormals
-from devtest.compare.denormals import SMALLEST
-from devtest.compare.mismatch import Difference, Mismatch, Path
-from devtest.compare.scalars import NanRule
-from devtest.compare.screens import all_true
-from devtest.compare.tolerance import Override, Tolerance, default_tolerance, is_inexact, loosened
+from devtest.compare import host
+from devtest.compare.fast_path import all_true
+from devtest.compare.host import SMALLEST
+from devtest.compare.mismatch import LeafPath, Mismatch, OtherMismatch
+from devtest.compare.tolerance import (
+    NanRule,
+    Tolerance,
+    ToleranceOverride,
+    default_tolerance,
+    is_inexact,
+    loosened,
+)
 
-Handler = Callable[["Comparison", Any, Any, Path], None]
+Handler = Callable[["Comparison", Any, Any, LeafPath], None]
 
 MOST_REPORTED = 10
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
-class Rules:
+class CompareOptions:
     """Everything in which ``assertEqual``, ``assert_close`` and their options differ."""
 
     handlers: Mapping[tuple[type, type], Handler]
     """Which function compares which pair of types."""
     given: Tolerance | None = None
-    overrides: tuple[Override, ...] = ()
+    overrides: tuple[ToleranceOverride, ...] = ()
     obeys_floor: bool = False
     """True for the comparisons that a test makes, and False for devtest's own exact checks."""
     nan: NanRule = True
@@ -72,10 +78,10 @@ class Comparison:
     promises: list[torch.Tensor] | None = None
     """Flags that a device is still computing. If one is False, the walk must be redone."""
 
-    def __init__(self, rules: Rules, patient: bool = True) -> None:
+    def __init__(self, rules: CompareOptions, patient: bool = True) -> None:
         self.rules, self.patient = rules, patient
 
-    def visit(self, actual: Any, expected: Any, path: Path) -> None:
+    def visit(self, actual: Any, expected: Any, path: LeafPath) -> None:
         self.rules.handlers[type(actual), type(expected)](self, actual, expected, path)
 
     def report(self, mismatch: Mismatch) -> None:
@@ -91,20 +97,20 @@ class Comparison:
         self.promises.append(flag)
         return True
 
-    def agree(self, attribute: str, actual: object, expected: object, path: Path) -> bool:
+    def agree(self, attribute: str, actual: object, expected: object, path: LeafPath) -> bool:
         """Say whether two values of an attribute are equal, and report it if they are not."""
         if actual == expected:
             return True
         headline = f"The values for attribute '{attribute}' do not match: {actual} != {expected}."
-        self.report(Difference(path, headline))
+        self.report(OtherMismatch(path, headline))
         return False
 
 
 @contextlib.contextmanager
-def isolation() -> Iterator[None]:
+def isolated() -> Iterator[None]:
     """Suspend the test's dispatch modes, function transforms and flushing of denormals."""
     with contextlib.ExitStack() as stack:
-        stack.enter_context(denormals.preserved())
+        stack.enter_context(host.denormals_preserved())
         # These names are private, so only a test that needs one depends on it.
         if _len_torch_dispatch_stack():
             stack.enter_context(torch.utils._python_dispatch._disable_current_modes())
@@ -115,12 +121,14 @@ def isolation() -> Iterator[None]:
         yield
 
 
-def compare(actual: Any, expected: Any, rules: Rules, is_isolated: bool = False) -> Comparison:
+def compare(
+    actual: Any, expected: Any, rules: CompareOptions, is_isolated: bool = False
+) -> Comparison:
     """Walk two values and return the finished comparison. They match if ``total`` is 0."""
     if not is_isolated and (
         _len_torch_dispatch_stack() or _are_functorch_transforms_active() or not SMALLEST
     ):
-        with isolation():
+        with isolated():
             return compare(actual, expected, rules, is_isolated=True)
     comparison = Comparison(rules)
     try:

@@ -6,38 +6,38 @@ from collections.abc import Iterable
 from typing import Any
 
 from devtest.compare.comparison import Comparison
-from devtest.compare.mismatch import Difference, Path
+from devtest.compare.mismatch import LeafPath, OtherMismatch
 from devtest.compare.objects import compare_objects
-from devtest.compare.scalars import PYTHON_NUMBERS
+from devtest.compare.tolerance import PYTHON_NUMBERS
 
 MAX_DEPTH = 200
 
 
-def compare_sequences(comparison: Comparison, actual: Any, expected: Any, path: Path) -> None:
+def compare_sequences(comparison: Comparison, actual: Any, expected: Any, path: LeafPath) -> None:
     length = len(actual)
     if length != len(expected):
         headline = f"The length of the sequences mismatch: {length} != {len(expected)}."
         detail = f"{reprlib.repr(actual)} vs {reprlib.repr(expected)}"
-        comparison.report(Difference(path, headline, detail))
+        comparison.report(OtherMismatch(path, headline, detail))
         return
     parts = zip(range(length), actual, expected, strict=False)
     _walk(comparison, actual, expected, path, "index", parts)
 
 
-def compare_mappings(comparison: Comparison, actual: Any, expected: Any, path: Path) -> None:
+def compare_mappings(comparison: Comparison, actual: Any, expected: Any, path: LeafPath) -> None:
     keys, expected_keys = list(actual.keys()), list(expected.keys())
     if keys != expected_keys and (odd := set(keys).symmetric_difference(expected_keys)):
         detail = (
             f"Missing keys in the actual mapping: {[k for k in expected_keys if k in odd]}\n"
             f"Additional keys in the actual mapping: {[k for k in keys if k in odd]}"
         )
-        comparison.report(Difference(path, "The keys of the mappings do not match.", detail))
+        comparison.report(OtherMismatch(path, "The keys of the mappings do not match.", detail))
         keys = [key for key in keys if key not in odd]
     parts = ((key, actual[key], expected[key]) for key in keys)
     _walk(comparison, actual, expected, path, "key", parts)
 
 
-def compare_dataclasses(comparison: Comparison, actual: Any, expected: Any, path: Path) -> None:
+def compare_dataclasses(comparison: Comparison, actual: Any, expected: Any, path: LeafPath) -> None:
     fields = dataclasses.fields(actual)
     attributes = {name for side in (actual, expected) for name in getattr(side, "__dict__", ())}
     other_state = attributes - {field.name for field in fields}
@@ -53,7 +53,7 @@ def _walk(
     comparison: Comparison,
     actual: object,
     expected: object,
-    path: Path,
+    path: LeafPath,
     step: str,
     parts: Iterable[tuple[Any, Any, Any]],
 ) -> None:

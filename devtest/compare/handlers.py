@@ -19,12 +19,11 @@ import torch
 from torch import nn
 from torch.utils.data import Subset
 
-from devtest.compare import arrays, containers, numbers, objects, tensors, times
+from devtest.compare import containers, numbers, objects, tensors
 from devtest.compare.comparison import Comparison, Handler
-from devtest.compare.lists import compare_with_list
-from devtest.compare.mismatch import Difference, Path
-from devtest.compare.numbers import NUMBER_TYPES
-from devtest.compare.scalars import PYTHON_NUMBERS
+from devtest.compare.mismatch import LeafPath, OtherMismatch
+from devtest.compare.numbers import NUMBER_TYPES, compare_with_list
+from devtest.compare.tolerance import PYTHON_NUMBERS
 
 _TENSOR_LIKE = (torch.Tensor, np.ndarray)
 _SEQUENCES = (Sequence, nn.Sequential, nn.ModuleList, nn.ParameterList, torch.ScriptList, Subset)
@@ -50,11 +49,11 @@ def _by_value(first: type, second: type) -> Handler:
     if handler := _structural(pair):
         return handler
     if pair.both(_TENSOR_LIKE):
-        return arrays.compare_arrays
+        return tensors.compare_arrays
     if _is_transient(first) or _is_transient(second):
         return objects.compare_transients
-    if pair.either(times.TIME_TYPES):  # NumPy counts a duration among the integers.
-        return times.compare_times
+    if pair.either(objects.TIME_TYPES):  # NumPy counts a duration among the integers.
+        return objects.compare_times
     if {first, second} <= PYTHON_NUMBERS:
         return numbers.compare_numbers
     if pair.both(NUMBER_TYPES + _TENSOR_LIKE):
@@ -78,16 +77,16 @@ def _by_type(first: type, second: type, allow_subclasses: bool) -> Handler:
     )
     if _is_transient(first) or _is_transient(second):
         return _refuse_type
-    if pair.both(times.TIME_TYPES):
-        return times.compare_times
-    if pair.either(times.TIME_TYPES):
+    if pair.both(objects.TIME_TYPES):
+        return objects.compare_times
+    if pair.either(objects.TIME_TYPES):
         return _report_types
     if pair.both(NUMBER_TYPES):
         return numbers.compare_typed_numbers
     if pair.either(_TENSOR_LIKE) and not related:
         return _report_types
     if pair.both(np.ndarray):
-        return arrays.compare_arrays
+        return tensors.compare_arrays
     if pair.both(type(None)):
         return objects.compare_objects
     return _structural(pair) or (_refuse_type if related else _report_types)
@@ -138,12 +137,12 @@ def _is_transient(cls: type) -> bool:
     return is_lazy and equality is object.__eq__ and not issubclass(cls, io.IOBase)
 
 
-def _report_types(comparison: Comparison, actual: Any, expected: Any, path: Path) -> None:
+def _report_types(comparison: Comparison, actual: Any, expected: Any, path: LeafPath) -> None:
     headline = f"The types do not match: {type(actual)} != {type(expected)}."
-    comparison.report(Difference(path, headline))
+    comparison.report(OtherMismatch(path, headline))
 
 
-def _refuse_type(comparison: Comparison, actual: Any, expected: Any, path: Path) -> None:
+def _refuse_type(comparison: Comparison, actual: Any, expected: Any, path: LeafPath) -> None:
     kind = type(expected) if _is_transient(type(expected)) else type(actual)
     advice = "Use TestCase.assertEqual for other values."
     raise ValueError(

@@ -1,33 +1,51 @@
 """Handlers for a number against a number, or against a tensor that holds one."""
 
+import functools
+import math
+import sys
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
 from devtest.compare.comparison import Comparison
-from devtest.compare.dense import torch_dtype
-from devtest.compare.mismatch import Difference, Path, ScalarMismatch
-from devtest.compare.rounding import rounded
-from devtest.compare.scalars import PYTHON_NUMBERS, Number, is_close
-from devtest.compare.times import missing_unit
-from devtest.compare.tolerance import EXACT
-from devtest.compare.tracing import untraced
+from devtest.compare.host import Array, untraced
+from devtest.compare.mismatch import LeafPath, OtherMismatch, ScalarMismatch
+from devtest.compare.objects import missing_unit
+from devtest.compare.tensors import (
+    NO_DATA,
+    compare_dense,
+    compare_nested,
+    is_readable,
+    lacks_data,
+    torch_dtype,
+)
+from devtest.compare.tolerance import (
+    EXACT,
+    EXACT_IN_FLOAT64,
+    PYTHON_NUMBERS,
+    Number,
+    is_close,
+    is_inexact,
+)
 
 NUMBER_TYPES = (bool, int, float, complex, np.bool_, np.number)
 
 
-def compare_numbers(comparison: Comparison, actual: Any, expected: Any, path: Path) -> None:
+def compare_numbers(comparison: Comparison, actual: Any, expected: Any, path: LeafPath) -> None:
     """Compare two Python numbers as ``assertEqual`` does."""
     if actual != expected:
         _judge(comparison, actual, expected, None, (actual, expected), path)
 
 
-def compare_held_numbers(comparison: Comparison, actual: Any, expected: Any, path: Path) -> None:
+def compare_held_numbers(
+    comparison: Comparison, actual: Any, expected: Any, path: LeafPath
+) -> None:
     """Likewise, where one is held in a tensor, an array, a NumPy scalar or an enum."""
     x, y = _value(actual), _value(expected)
     if x is None or y is None:
-        comparison.report(Difference(path, "Nothing was compared: one side is meta or masked."))
+        comparison.report(OtherMismatch(path, "Nothing was compared: one side is meta or masked."))
     elif x != y:
         first, second = _dtype(actual), _dtype(expected)
         if first and not hasattr(expected, "dtype"):
@@ -43,7 +61,7 @@ def _judge(
     y: Number,
     holder: torch.dtype | None,
     leaves: tuple[Any, Any],
-    path: Path,
+    path: LeafPath,
 ) -> None:
     """Go by value alone, with float32's tolerance for floats of any width, as torch does."""
     rules = comparison.rules
@@ -57,13 +75,15 @@ def _judge(
         comparison.report(ScalarMismatch(path, x, y, tolerance, leaves))
 
 
-def compare_typed_numbers(comparison: Comparison, actual: Any, expected: Any, path: Path) -> None:
+def compare_typed_numbers(
+    comparison: Comparison, actual: Any, expected: Any, path: LeafPath
+) -> None:
     """Compare as ``assert_close`` does: the type counts, and a Python float is a float64."""
     rules = comparison.rules
     x, y = _value(actual), _value(expected)
     if rules.check_dtype and type(x) is not type(y):
         headline = f"The values for attribute 'dtype' do not match: {type(x)} != {type(y)}."
-        comparison.report(Difference(path, headline))
+        comparison.report(OtherMismatch(path, headline))
         return
     if type(x) is bool or type(y) is bool:
         tolerance = EXACT
@@ -102,3 +122,119 @@ def _value(number: Any) -> Number | None:
 
 def _dtype(holder: Any) -> torch.dtype | None:
     return torch_dtype(holder) if hasattr(holder, "dtype") else None
+
+
+def compare_with_list(comparison: Comparison, actual: Any, expected: Any, path: LeafPath) -> None:
+    """Read the list as numbers of the tensor's dtype, but never truncate or overflow them."""
+    swapped = not isinstance(actual, (torch.Tensor, np.ndarray))
+    tensor, items = (expected, actual) if swapped else (actual, expected)
+    dtype = torch_dtype(tensor)
+    if isinstance(tensor, torch.Tensor):
+        if tensor.is_nested:
+            return compare_nested(comparison, actual, expected, path)
+        if tensor.is_meta:
+            return comparison.report(OtherMismatch(path, NO_DATA))
+        tensor = untraced(tensor)
+        if tensor.is_quantized:
+            tensor, dtype = tensor.dequantize(), torch.float32
+        tensor = tensor if tensor.layout is torch.strided else tensor.to_dense()
+    elif type(tensor) is not np.ndarray:
+        tensor, dtype = (
+            (tensor, None) if np.ma.isMaskedArray(tensor) else (np.asarray(tensor), dtype)
+        )
+    if dtype and _is_short_and_equal(tensor, items):
+        return None
+    numbers = _numbers(items, dtype) if dtype else None
+    if dtype is None or numbers is None:  # Not a box of numbers: take both apart by one level.
+        x, y = list(tensor) if tensor.ndim else tensor.item(), items
+        return comparison.visit(y, x, path) if swapped else comparison.visit(x, y, path)
+    x, y = (numbers, tensor) if swapped else (tensor, numbers)
+    if x.shape != y.shape:
+        comparison.agree("shape", torch.Size(x.shape), torch.Size(y.shape), path)
+    else:
+        compare_dense(comparison, x, y, path, tolerance=comparison.rules.tolerance(dtype, dtype))
+    return None
+
+
+def _is_short_and_equal(tensor: Any, items: Any) -> bool:
+    """Settle the commonest case, a literal list of the very values, with no conversion of it."""
+    is_flat = type(items) in (list, tuple) and len(items) <= 256 and tensor.shape == (len(items),)
+    if not (is_flat and PYTHON_NUMBERS.issuperset(map(type, items)) and is_readable(tensor)):
+        return False
+    return bool(tensor.tolist() == list(items))
+
+
+def _numbers(items: Any, dtype: torch.dtype) -> Array | None:
+    """Return ``items`` as an array. It loses nothing but the rounding that Python numbers get."""
+    try:
+        are_python = _are_python_numbers(items)
+        numbers = np.array(items if are_python else _without_tensors(items))
+    except (TypeError, ValueError, RecursionError):
+        return None
+    kind = numbers.dtype.kind
+    if kind not in "biufc":
+        return None
+    if is_inexact(dtype):
+        return rounded_array(numbers, dtype) if are_python else numbers
+    # Beside a float, NumPy has made a float of every integer.
+    return None if kind in "fc" and (np.abs(numbers) >= EXACT_IN_FLOAT64).any() else numbers
+
+
+def _are_python_numbers(items: Any) -> bool:
+    return isinstance(items, (list, tuple, range)) and (
+        PYTHON_NUMBERS.issuperset(map(type, items)) or all(map(_are_python_numbers, items))
+    )
+
+
+def _without_tensors(items: Any) -> Any:
+    """Replace each tensor of one element by its number. What NumPy would spoil is a TypeError."""
+    if isinstance(items, torch.Tensor) and items.numel() == 1 and not lacks_data(items):
+        return items.item()
+    if isinstance(items, (torch.Tensor, np.ndarray)) and type(items) is not np.ndarray:
+        raise TypeError
+    is_nested = isinstance(items, Sequence) and not isinstance(items, str)
+    return [_without_tensors(item) for item in items] if is_nested else items
+
+
+_IN_NUMPY: dict[torch.dtype, Any] = {
+    torch.float16: np.float16,
+    torch.float32: np.float32,
+    torch.float64: np.float64,
+}
+
+
+def rounded(number: Number, dtype: torch.dtype) -> Number:
+    if type(number) is bool or not is_inexact(dtype):
+        return number
+    if type(number) is complex:
+        return complex(rounded(number.real, dtype), rounded(number.imag, dtype))
+    real, low, high = _range_of(dtype)
+    return float(_cast(float(number), real)) if low < number < high else number
+
+
+@np.errstate(all="ignore")
+def rounded_array(numbers: Array, dtype: torch.dtype) -> Array:
+    """Return the rounded values in float64 or complex128."""
+    real, low, high = _range_of(dtype)
+    wide = numbers.astype(np.complex128 if numbers.dtype.kind == "c" else np.float64)
+    parts = wide.view(np.float64)
+    np.copyto(parts, _cast(parts, real), where=(parts > low) & (parts < high))
+    return wide
+
+
+def _cast(values: float | Array, dtype: torch.dtype) -> Any:
+    if dtype is torch.float16:  # torch goes by way of float32, and so made the other side.
+        values = np.float32(values)  # type: ignore[assignment]
+    if dtype in _IN_NUMPY:
+        return _IN_NUMPY[dtype](values)
+    return torch.from_numpy(np.asarray(values)).to(dtype).double().numpy()
+
+
+@functools.cache
+def _range_of(dtype: torch.dtype) -> tuple[torch.dtype, float, float]:
+    """Return the real dtype, and the open range of the numbers that round to a finite value."""
+    real = dtype.to_real() if dtype.is_complex else dtype
+    info = torch.finfo(real)
+    high = info.max + math.ldexp(info.eps, math.frexp(info.max)[1] - 2)
+    high = min(high, sys.float_info.max)  # Python's ints go on beyond float64.
+    return real, -high if info.min < 0 else 0.0, high

@@ -1,13 +1,16 @@
 """Handlers for leaves that hold no numbers: text, sets, and whatever has its own ``==``."""
 
+import datetime
 import difflib
 import itertools
 import os.path
 import reprlib
 from typing import Any
 
+import numpy as np
+
 from devtest.compare.comparison import Comparison
-from devtest.compare.mismatch import Difference, Path
+from devtest.compare.mismatch import LeafPath, OtherMismatch
 from devtest.errors import UsageError
 
 _SHORT_TEXT = 200
@@ -19,11 +22,11 @@ TRANSIENT_ADVICE = "Pass list(...) of an iterator or a view, and await a corouti
 _brief = reprlib.Repr()
 _brief.maxstring = _brief.maxother = _SHORT_TEXT
 _brief.maxlist = _brief.maxset = 20
-brief = _brief.repr
+short_repr = _brief.repr
 """A bounded ``repr`` that does not raise."""
 
 
-def compare_objects(comparison: Comparison, actual: Any, expected: Any, path: Path) -> None:
+def compare_objects(comparison: Comparison, actual: Any, expected: Any, path: LeafPath) -> None:
     equal = actual == expected
     # An array answers element by element, even about None.
     if not getattr(equal, "ndim", 0) and equal:
@@ -33,13 +36,15 @@ def compare_objects(comparison: Comparison, actual: Any, expected: Any, path: Pa
             f"{type(actual)} compares element by element, and is not a tensor or a NumPy array. "
             "Convert both sides first."
         )
-    shown = brief(actual), brief(expected)
+    shown = short_repr(actual), short_repr(expected)
     kinds = f"The types are {type(actual)} and {type(expected)}."
     detail = "" if type(actual) is type(expected) else kinds
-    comparison.report(Difference(path, "Object comparison failed: {} != {}".format(*shown), detail))
+    comparison.report(
+        OtherMismatch(path, "Object comparison failed: {} != {}".format(*shown), detail)
+    )
 
 
-def compare_transients(comparison: Comparison, actual: Any, expected: Any, path: Path) -> None:
+def compare_transients(comparison: Comparison, actual: Any, expected: Any, path: LeafPath) -> None:
     """Refuse to call an iterator or the like unequal, since that says nothing about its values."""
     if actual is None or expected is None:
         compare_objects(comparison, actual, expected, path)
@@ -51,18 +56,20 @@ def compare_transients(comparison: Comparison, actual: Any, expected: Any, path:
         )
 
 
-def compare_sets(comparison: Comparison, actual: Any, expected: Any, path: Path) -> None:
+def compare_sets(comparison: Comparison, actual: Any, expected: Any, path: LeafPath) -> None:
     if actual != expected:
         sides = (("actual", actual - expected), ("expected", expected - actual))
-        lines = [f"Only in the {side} set: {brief(only)}" for side, only in sides if only]
-        comparison.report(Difference(path, "Set comparison failed.", "\n".join(lines)))
+        lines = [f"Only in the {side} set: {short_repr(only)}" for side, only in sides if only]
+        comparison.report(OtherMismatch(path, "Set comparison failed.", "\n".join(lines)))
 
 
-def compare_texts(comparison: Comparison, actual: Any, expected: Any, path: Path) -> None:
+def compare_texts(comparison: Comparison, actual: Any, expected: Any, path: LeafPath) -> None:
     if actual == expected:
         return
     if len(actual) + len(expected) <= _SHORT_TEXT:
-        comparison.report(Difference(path, f"String comparison failed: {actual!r} != {expected!r}"))
+        comparison.report(
+            OtherMismatch(path, f"String comparison failed: {actual!r} != {expected!r}")
+        )
         return
     at = len(os.path.commonprefix([actual, expected]))  # noqa: RUF071
     around = slice(max(at - 30, 0), at + 30)
@@ -73,4 +80,84 @@ def compare_texts(comparison: Comparison, actual: Any, expected: Any, path: Path
         diff = difflib.unified_diff(lines[0], lines[1], "expected", "actual", lineterm="")
         kept = ("..." if line.startswith("@@") else line[: 2 * _SHORT_TEXT] for line in diff)
         detail = "\n".join([detail, *itertools.islice(kept, _MOST_LINES)])
-    comparison.report(Difference(path, "String comparison failed.", detail))
+    comparison.report(OtherMismatch(path, "String comparison failed.", detail))
+
+
+TIME_TYPES = (np.timedelta64, np.datetime64)
+
+_SECOND = 10**18
+_ATTOSECONDS = {
+    "W": 7 * 86400 * _SECOND,
+    "D": 86400 * _SECOND,
+    "h": 3600 * _SECOND,
+    "m": 60 * _SECOND,
+    "s": _SECOND,
+    "ms": 10**15,
+    "us": 10**12,
+    "ns": 10**9,
+    "ps": 10**6,
+    "fs": 10**3,
+    "as": 1,
+}
+_MONTHS = {"Y": 12, "M": 1}
+
+
+def compare_times(comparison: Comparison, actual: Any, expected: Any, path: LeafPath) -> None:
+    """Compare two values, at least one of which is a ``timedelta64`` or a ``datetime64``."""
+    x, y = _as_time(actual), _as_time(expected)
+    if x is None or y is None:
+        compare_objects(comparison, actual, expected, path)
+    elif not _match(x, y, equal_nat=bool(comparison.rules.nan)):
+        headline = f"The times are not equal: {actual!r} != {expected!r}."
+        comparison.report(OtherMismatch(path, headline))
+
+
+def compare_time_arrays(comparison: Comparison, actual: Any, expected: Any, path: LeafPath) -> None:
+    """Compare two arrays of one shape, both of dates or both of durations."""
+    if actual.dtype != expected.dtype or not np.array_equal(actual, expected):
+        x, y = (list(side) if side.ndim else side[()] for side in (actual, expected))
+        comparison.visit(x, y, path)
+
+
+def missing_unit() -> UsageError:
+    """Return the error for a time against a number, to which its count would be equal by chance."""
+    return UsageError(
+        "A date or a duration cannot be compared with a number, which has no unit.\n"
+        "Give the number one, as in np.timedelta64(5, 'ms')."
+    )
+
+
+def _as_time(value: Any) -> Any:
+    """Return a value as one of NumPy's two types, or None to leave it to ``==``."""
+    if isinstance(value, np.ndarray) and value.size == 1:
+        value = value.flat[0]
+    if isinstance(value, TIME_TYPES):
+        return value
+    if type(value) is datetime.timedelta:
+        return np.timedelta64(value)
+    if type(value) is datetime.date or (type(value) is datetime.datetime and not value.tzinfo):
+        return np.datetime64(value)
+    if isinstance(value, int | float | complex | np.number | np.bool_):
+        if value:
+            raise missing_unit()
+        return np.timedelta64(0)  # Zero is the same in every unit.
+    return None
+
+
+def _match(x: Any, y: Any, equal_nat: bool) -> bool:
+    if type(x) is not type(y):
+        return False
+    if np.isnat(x) or np.isnat(y):
+        return equal_nat and bool(np.isnat(x) and np.isnat(y))
+    if "generic" in (np.datetime_data(x.dtype)[0], np.datetime_data(y.dtype)[0]):
+        return bool(x == y)  # A duration without a unit takes that of the other.
+    return _exact_value(x) == _exact_value(y)
+
+
+def _exact_value(time: Any) -> tuple[int, int]:
+    """Return a time as (months, attoseconds). A month is no fixed number of seconds."""
+    if isinstance(time, np.datetime64) and np.datetime_data(time.dtype)[0] in _MONTHS:
+        time = time.astype("datetime64[D]")
+    unit, step = np.datetime_data(time.dtype)
+    count = int(time.astype(np.int64)) * step
+    return count * _MONTHS.get(unit, 0), count * _ATTOSECONDS.get(unit, 0)

@@ -15,7 +15,7 @@ import torch
 
 from devtest.core.global_state import DeterministicGuard, set_warn_always_context
 from devtest.errors import UsageError
-from devtest.tensors.layouts import random_coo
+from devtest.tensors.creation import random_coo
 
 _NO_DETERMINISTIC_KERNEL = "does not have a deterministic implementation"
 

@@ -7,11 +7,17 @@ from typing import Any, NamedTuple
 
 import torch
 
-from devtest.compare.comparison import Rules, compare
+from devtest.compare.comparison import CompareOptions, compare
 from devtest.compare.handlers import BY_VALUE
-from devtest.compare.objects import brief
-from devtest.compare.tolerance import Override, amount, checked_terms, given_tolerance, is_inexact
-from devtest.compare.wording import describe
+from devtest.compare.messages import format_mismatches
+from devtest.compare.objects import short_repr
+from devtest.compare.tolerance import (
+    ToleranceOverride,
+    checked_tolerance,
+    checked_tolerances,
+    given_tolerance,
+    is_inexact,
+)
 from devtest.core.marks import Decorator, Function, Mark, MarkContext, decorator_factory
 from devtest.errors import UsageError
 
@@ -19,7 +25,7 @@ __unittest = __tracebackhide__ = True
 
 Message = str | Callable[[str], str] | None
 
-_DEFAULT_RULES = Rules(handlers=BY_VALUE, obeys_floor=True)
+_DEFAULT_RULES = CompareOptions(handlers=BY_VALUE, obeys_floor=True)
 
 
 class EqualityAssertions(unittest.TestCase):
@@ -27,7 +33,7 @@ class EqualityAssertions(unittest.TestCase):
     """The least ``atol`` of this test's floating comparisons, except with ``atol=0, rtol=0``."""
     rel_tol: float = 0
     """Likewise for ``rtol``."""
-    _tolerance_overrides: tuple[Override, ...] = ()
+    _tolerance_overrides: tuple[ToleranceOverride, ...] = ()
 
     def assertEqual(
         self,
@@ -69,7 +75,7 @@ class EqualityAssertions(unittest.TestCase):
             )
         comparison = compare(x, y, rules)
         if comparison.total:
-            raise self.failureException(self._with_diagnosis(msg, describe(comparison)))
+            raise self.failureException(self._with_diagnosis(msg, format_mismatches(comparison)))
 
     def assertNotEqual(  # type: ignore[override]
         self, x: Any, y: Any, msg: Message = None, **options: Any
@@ -79,7 +85,7 @@ class EqualityAssertions(unittest.TestCase):
             self.assertEqual(x, y, **options)
         except self.failureException:
             return
-        shown = "\n".join(map(brief, (x, y)))
+        shown = "\n".join(map(short_repr, (x, y)))
         diagnosis = f"The values were expected to differ, but they match:\n{shown}"
         raise self.failureException(self._with_diagnosis(msg, diagnosis))
 
@@ -95,10 +101,12 @@ class EqualityAssertions(unittest.TestCase):
         exact_device: bool = False,
     ) -> tuple[bool, str | None]:
         """Return whether two tensors match, and if they do not, why."""
-        from devtest.compare.verdict_pairs import judge_tensors
+        from devtest.compare.legacy import legacy_compare_tensors
 
         checks = {"check_dtype": exact_dtype, "check_device": exact_device}
-        return judge_tensors(a, b, self._comparison_rules(rtol, atol, nan=equal_nan, **checks))
+        return legacy_compare_tensors(
+            a, b, self._comparison_rules(rtol, atol, nan=equal_nan, **checks)
+        )
 
     def _compareScalars(
         self,
@@ -110,9 +118,9 @@ class EqualityAssertions(unittest.TestCase):
         equal_nan: bool = True,
     ) -> tuple[bool, str | None]:
         """Return whether two numbers match, and if they do not, why."""
-        from devtest.compare.verdict_pairs import judge_scalars
+        from devtest.compare.legacy import legacy_compare_scalars
 
-        return judge_scalars(a, b, self._comparison_rules(rtol, atol, nan=equal_nan))
+        return legacy_compare_scalars(a, b, self._comparison_rules(rtol, atol, nan=equal_nan))
 
     def _get_assert_msg(self, msg: object, debug_msg: str | None = None) -> str | None:
         """Put the caller's message on the line after the diagnosis."""
@@ -125,9 +133,11 @@ class EqualityAssertions(unittest.TestCase):
             return msg(diagnosis)
         return self._get_assert_msg(msg, diagnosis) if self.longMessage else msg
 
-    def _comparison_rules(self, rtol: float | None, atol: float | None, **options: bool) -> Rules:
+    def _comparison_rules(
+        self, rtol: float | None, atol: float | None, **options: bool
+    ) -> CompareOptions:
         if rtol is not None or atol is not None:
-            rtol, atol = checked_terms(rtol, atol)
+            rtol, atol = checked_tolerances(rtol, atol)
         return _rules(
             rtol, atol, self.rel_tol, self.precision, self._tolerance_overrides, **options
         )
@@ -139,15 +149,20 @@ def _rules(
     atol: float | None,
     rel_tol: float,
     precision: float,
-    overrides: tuple[Override, ...],
+    overrides: tuple[ToleranceOverride, ...],
     **options: Any,
-) -> Rules:
-    terms = amount(rel_tol, "self.rel_tol"), amount(precision, "self.precision")
+) -> CompareOptions:
+    terms = (
+        checked_tolerance(rel_tol, "self.rel_tol"),
+        checked_tolerance(precision, "self.precision"),
+    )
     # A decorator sets the two attributes, and gets the credit while they are as it left them.
     origins = (o.origin for o in overrides if o.dtype is None and o[:2] == terms)
-    own = Override(*terms, next(origins, "self.precision" if precision else "self.rel_tol"))
+    own = ToleranceOverride(
+        *terms, next(origins, "self.precision" if precision else "self.rel_tol")
+    )
     named = tuple(override for override in overrides if override.dtype is not None)
-    return Rules(
+    return CompareOptions(
         handlers=BY_VALUE,
         given=given_tolerance(rtol, atol),
         overrides=(own, *named),
@@ -184,7 +199,7 @@ def toleranceOverride(d: Mapping[torch.dtype, tol]) -> Mark:
     return _Loosen("toleranceOverride", dict(_entries(d)))
 
 
-def overrides_of(method: object) -> tuple[Override, ...]:
+def overrides_of(method: object) -> tuple[ToleranceOverride, ...]:
     """Return a resolved test's overrides. One with no dtype is for all floating values."""
     found = getattr(method, _ATTRIBUTE, None)
     if found is None:
@@ -198,7 +213,12 @@ class _Loosen(Mark):
         self._rank = _RANKS[name]
         try:
             self._overrides = [
-                Override(amount(t.rtol, "rtol"), amount(t.atol, "atol"), f"@{name} for {d}", d)
+                ToleranceOverride(
+                    checked_tolerance(t.rtol, "rtol"),
+                    checked_tolerance(t.atol, "atol"),
+                    f"@{name} for {d}",
+                    d,
+                )
                 for d, t in table.items()
             ]
         except (AttributeError, TypeError, ValueError) as error:

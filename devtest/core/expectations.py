@@ -15,7 +15,7 @@ from devtest._base.running_test import RunningTest, ToleranceFloor, sample_total
 from devtest.core import faults
 from devtest.core.marks import device_type_of
 from devtest.core.result_proxy import ExcInfo
-from devtest.devices.expected import tables_for
+from devtest.devices.registry import expectation_tables
 from devtest.errors import KnownFailure, UsageError
 from devtest.expectations.file_format import SKIP, TOLERANCE, XFAIL
 from devtest.expectations.table import (
@@ -38,7 +38,7 @@ def expectations_for(test: unittest.TestCase, result: Any = None) -> list[Expect
     variant = getattr(getattr(test, test._testMethodName, None), "variant", None)
     device = variant and variant.template.device_type
     device = device or device_type_of(test, variant.arguments if variant else {})
-    if not (device and (tables := tables_for(device))):
+    if not (device and (tables := expectation_tables(device))):
         return []
     cls, options = type(test), settings.run_config()
     classes, tests = {cls.__name__}, {test._testMethodName}

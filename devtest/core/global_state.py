@@ -16,7 +16,7 @@ import torch
 from torch import _C
 
 from devtest._base import settings
-from devtest.compare import denormals
+from devtest.compare import host
 from devtest.core.marks import Function, decorator_factory, each_test
 from devtest.devices.registry import active_types
 
@@ -222,7 +222,7 @@ def _settings() -> list[_Setting]:
         _Setting(_find("_C._get_deterministic_algorithms_warn_only"), _set_warn_only),
         _named("_C._is_multithreading_enabled", "_C._set_multithreading_enabled"),
         _named("_C._check_sparse_tensor_invariants", "_C._set_check_sparse_tensor_invariants"),
-        _Setting(denormals.are_flushed, torch.set_flush_denormal),
+        _Setting(host.denormals_are_flushed, torch.set_flush_denormal),
         _named("_tensor_str.PRINT_OPTS.__dict__.copy", "_tensor_str.PRINT_OPTS.__dict__.update"),
         _Setting(
             futures.get_swap_module_params_on_conversion,

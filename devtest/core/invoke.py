@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from devtest._base.introspection import parameter_names, short_location
-from devtest.compare.objects import brief
+from devtest.compare.objects import short_repr
 from devtest.core import background
 from devtest.core.marks import Function, Mark, MarkContext, NeedsDevice, device_type_of, resolve
 from devtest.errors import UsageError
@@ -111,7 +111,7 @@ def check_result(test: object, function: Function, result: Any) -> None:
         )
     else:
         if _is_false(result):
-            complaint = f"returned {brief(result)}.\nUse an assertion in place of `return`."
+            complaint = f"returned {short_repr(result)}.\nUse an assertion in place of `return`."
             raise_from(function, AssertionError(str(usage_error(function, complaint))))
         return
     raise bypass_xfail(test, usage_error(function, complaint))

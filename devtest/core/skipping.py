@@ -28,8 +28,7 @@ from devtest.core.marks import (
     is_test,
     marks_of,
 )
-from devtest.devices.expected import also_runs
-from devtest.devices.registry import PRIVATEUSE1, canonical_name, device_types, type_of
+from devtest.devices.registry import PRIVATEUSE1, also_runs, canonical_name, device_types, type_of
 from devtest.errors import UsageError
 
 __unittest = __tracebackhide__ = True

@@ -1,13 +1,16 @@
 """The device types that this process knows, by name."""
 
 import functools
+import os
+import sys
+from importlib import metadata
 
 import torch
 
 from devtest._base import settings
-from devtest.devices import plugins
 from devtest.devices.device_type import Accelerator, Cpu, DeviceType, Lazy
 from devtest.errors import UsageError, suggestion
+from devtest.expectations.table import ExpectationTable, load_table
 
 PRIVATEUSE1 = "privateuse1"
 SIM = settings.SIM
@@ -43,8 +46,8 @@ def privateuse1_name() -> str:
 
 def device_types() -> dict[str, DeviceType]:
     """Return every type that has an implementation, available or not."""
-    for name in plugins.installed():
-        if name not in _registered and plugins.is_wanted(name):
+    for name in installed_plugins():
+        if name not in _registered and _is_wanted(name):
             load_plugin(name)
     vendor = privateuse1_name()
     if vendor not in _types and vendor in vars(torch):  # hasattr is slow when it fails.
@@ -59,10 +62,10 @@ def type_named(name: str) -> DeviceType | None:
 
 def load_plugin(name: str) -> None:
     """Register the installed plug-in of this name, unless there is none or code has taken it."""
-    if name in plugins.installed() and name not in _registered:
-        if plugins.is_being_imported(name):
+    if name in installed_plugins() and name not in _registered:
+        if _is_being_imported(name):
             return
-        device_type = plugins.load(name)
+        device_type = _import_plugin(name)
         if name not in _registered:
             register_device_type(device_type)
 
@@ -125,7 +128,7 @@ def prepare(device_type: DeviceType) -> None:
 def canonical_name(name: str, source: str) -> str:
     """Trim and case-fold a device type's name, or raise. ``source`` says where it came from."""
     folded = str(name).strip().casefold()
-    known = [*device_types(), *plugins.installed(), SIM]
+    known = [*device_types(), *installed_plugins(), SIM]
     if folded in (PRIVATEUSE1, "privateuseone"):
         return privateuse1_name()
     if folded not in (*known, *_OTHER_NAMES, privateuse1_name()):
@@ -140,3 +143,99 @@ def canonical_name(name: str, source: str) -> str:
 def type_of(device: str | torch.device) -> str:
     """Return ``"cuda"`` for ``"cuda:1"``, also for types that torch does not know."""
     return str(device).partition(":")[0]
+
+
+ENTRY_POINT_GROUP = "devtest.devices"
+
+_imported_here: set[str] = set()
+
+
+@functools.cache
+def installed_plugins() -> dict[str, list[metadata.EntryPoint]]:
+    """Return the entry points by name, in an order that every process agrees on. None is loaded."""
+    found: dict[str, list[metadata.EntryPoint]] = {}
+    for entry in metadata.entry_points(group=ENTRY_POINT_GROUP):
+        found.setdefault(entry.name.casefold(), []).append(entry)
+    return dict(sorted(found.items()))
+
+
+def _is_wanted(name: str) -> bool:
+    """Say whether the environment lets a run use the type. If not, its package stays unloaded."""
+    only, excepted = (
+        settings.split_names(settings.text(key).casefold())
+        for key in (
+            settings.PYTORCH_TESTING_DEVICE_ONLY_FOR_KEY,
+            settings.PYTORCH_TESTING_DEVICE_EXCEPT_FOR_KEY,
+        )
+    )
+    # Only loading a plug-in tells whether it is the PrivateUse1 back end.
+    named = not only or any(each == name or each.startswith("privateuse") for each in only)
+    return named and name not in excepted
+
+
+def was_imported_by_others(name: str) -> bool:
+    """Say whether torch or the user's code imported a plug-in, so that devtest did not have to."""
+    return _module_name(name) in sys.modules and name not in _imported_here
+
+
+def _is_being_imported(name: str) -> bool:
+    """Say whether we were called from the plug-in's own module, which is not complete yet."""
+    module = sys.modules.get(_module_name(name))
+    return getattr(getattr(module, "__spec__", None), "_initializing", False)
+
+
+def _import_plugin(name: str) -> DeviceType:
+    """Import a plug-in and return its type, or raise a ``UsageError`` that names its package."""
+    entry, *rivals = installed_plugins()[name]
+    if rivals:
+        raise _broken(entry, f"has the same name as one of {_package(rivals[0])}")
+    if _module_name(name) not in sys.modules:
+        _imported_here.add(name)
+    try:
+        offered = entry.load()
+        device_type = offered() if callable(offered) else offered
+        if isinstance(device_type, DeviceType):
+            device_type.is_available()
+    except Exception as error:
+        raise _broken(entry, f"cannot be loaded: {type(error).__name__}: {error}") from error
+    if not isinstance(device_type, DeviceType):
+        raise _broken(entry, f"gives {device_type!r}, which is not a DeviceType")
+    if (own_name := getattr(device_type, "name", None)) != name:
+        raise _broken(entry, f"gives a DeviceType whose name is {own_name!r}, and not {name!r}")
+    return device_type
+
+
+def _module_name(name: str) -> str:
+    return installed_plugins()[name][0].value.partition(":")[0].strip()
+
+
+def _package(entry: metadata.EntryPoint) -> str:
+    return entry.dist.name if entry.dist else "an unknown package"
+
+
+def _broken(entry: metadata.EntryPoint, complaint: str) -> UsageError:
+    return UsageError(
+        f"The device plug-in `{entry.name} = {entry.value}` of {_package(entry)} {complaint}.\n"
+        "Repair or uninstall that package, or leave it out with "
+        f"{settings.PYTORCH_TESTING_DEVICE_EXCEPT_FOR_KEY}={entry.name}."
+    )
+
+
+def expectation_tables(device: str) -> tuple[ExpectationTable, ...]:
+    supplied = getattr(type_named(device), "expectations", None)
+    named = settings.run_config().expectations
+    return _tables(device, supplied and os.fspath(supplied), named) if supplied or named else ()
+
+
+def also_runs(device: str) -> list[str]:
+    """Return the device types whose ``@onlyX`` tests ``device`` has opted in to."""
+    return [name for table in expectation_tables(device) for name in table.also_runs(device)]
+
+
+@functools.cache
+def _tables(device: str, supplied: str | None, named: str | None) -> tuple[ExpectationTable, ...]:
+    if supplied and named and os.path.realpath(supplied) == os.path.realpath(named):
+        return (load_table(named, device),)
+    return tuple(
+        load_table(path, owner) for path, owner in ((named, ""), (supplied, device)) if path
+    )

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Collection, Iterable
 
 from devtest._base import settings
-from devtest.devices import plugins
+from devtest.devices import registry
 from devtest.devices.device_type import DeviceType
 from devtest.devices.registry import (
     PRIVATEUSE1,
@@ -71,7 +71,8 @@ def started_late(flagged: Iterable[str]) -> list[str]:
     return [
         name
         for name in dict.fromkeys(asked)
-        if name == SIM or (name in plugins.installed() and not plugins.was_imported_by_others(name))
+        if name == SIM
+        or (name in registry.installed_plugins() and not registry.was_imported_by_others(name))
     ]
 
 

@@ -16,7 +16,7 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from devtest.compare.subclasses import ORDINARY
+from devtest.compare.host import PLAIN_TENSOR_TYPES
 from devtest.errors import UsageError
 from devtest.modeldiff.leaves import leaves
 
@@ -119,7 +119,7 @@ class _Loan(contextlib.ExitStack):
             _fill(container, [self._stand_in(item, depth) for item in saved])
 
     def _stand_in(self, value: Any, depth: int) -> Any:
-        if type(value) in ORDINARY:
+        if type(value) in PLAIN_TENSOR_TYPES:
             if id(value) not in self._copies:
                 self._copies[id(value)] = _copy_of_state(value, self._dtype)
             return self._copies[id(value)]

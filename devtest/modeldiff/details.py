@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from devtest.compare.deviation import Element, Index, unravel
 from devtest.compare.host import Array
+from devtest.compare.mismatch import Index, WrongElement, unravel
 from devtest.modeldiff.blocks import Block, blocks, cleaned
 from devtest.modeldiff.measuring import Measurement
 from devtest.modeldiff.sources import Shape, Source
@@ -40,10 +40,10 @@ class Details(NamedTuple):
     candidate: Statistics
     rel_diff: float
     """``calc_rel_diff`` of the finite values."""
-    worst: Element | None
+    worst: WrongElement | None
     """The greatest finite difference."""
     worst_slice: Slice | None
-    first_non_finite: Element | None
+    first_non_finite: WrongElement | None
     """The first NaN or infinity that the other side does not match."""
 
 
@@ -76,10 +76,10 @@ def examine(reference: Source, candidate: Source, measured: Measurement) -> Deta
     return Details(first, second, rel_diff, worst, _worst_slice(profiles, total), non_finite)
 
 
-def _element(block: Block, scores: Array, shape: Shape) -> Element:
+def _element(block: Block, scores: Array, shape: Shape) -> WrongElement:
     position = int(scores.argmax())
     at: Index = unravel(block.start + position, shape)
-    return Element(at, block.candidate.item(position), block.reference.item(position))
+    return WrongElement(at, block.candidate.item(position), block.reference.item(position))
 
 
 def _add_to_profiles(profiles: dict[int, Array], weights: Array, start: int, shape: Shape) -> None:

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from devtest.compare import subclasses
-from devtest.compare.dense import as_tensor, torch_dtype
+from devtest.compare.host import is_dtensor, overrides_operators, unwrapped
+from devtest.compare.tensors import as_tensor, torch_dtype
 from devtest.errors import UsageError
 
 
@@ -116,7 +116,7 @@ def _outside_transforms(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _plain(tensor: Any) -> torch.Tensor:
-    if subclasses.is_distributed(tensor):
+    if is_dtensor(tensor):
         tensor = tensor.full_tensor()
     if tensor.is_meta:
         raise UsageError("A meta tensor has no values to keep.")
@@ -126,6 +126,6 @@ def _plain(tensor: Any) -> torch.Tensor:
         tensor = tensor.dequantize()
     if tensor.layout is not torch.strided:
         tensor = tensor.to_dense()
-    if subclasses.is_active(tensor):
+    if overrides_operators(tensor):
         tensor = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device).copy_(tensor)
-    return subclasses.unwrapped(tensor).cpu().resolve_conj().resolve_neg().contiguous()
+    return unwrapped(tensor).cpu().resolve_conj().resolve_neg().contiguous()

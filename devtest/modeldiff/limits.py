@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from devtest.compare.elements import find_deviation
+from devtest.compare.elements import find_mismatches
 from devtest.compare.tolerance import Tolerance, is_inexact
 from devtest.modeldiff.blocks import blocks, cleaned
 from devtest.modeldiff.measuring import Measurement
@@ -174,7 +174,7 @@ def _count_outliers(
         return 0
     count = 0
     for block in blocks(reference, candidate):
-        if find_deviation(block.candidate, block.reference, tolerance, True):
+        if find_mismatches(block.candidate, block.reference, tolerance, True):
             with np.errstate(all="ignore"):
                 x, y, _ = cleaned(block, (reference.dtype, candidate.dtype))
             # In a sparse row, the few large values set the size of every error.

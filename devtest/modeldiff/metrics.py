@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import torch
 
-from devtest.compare.deviation import Index, unravel
+from devtest.compare.mismatch import Index, unravel
 from devtest.errors import UsageError
 
 

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from devtest._base import settings
-from devtest.compare.subclasses import is_distributed
+from devtest.compare.tensors import is_dtensor
 from devtest.modeldiff.entries import Entry, Placement, Sharding, Value
 from devtest.modeldiff.sources import Concatenated, Shape, Source, Summed
 
@@ -30,7 +30,7 @@ def whereabouts() -> tuple[int, int]:
 
 def local_part(value: Any) -> tuple[torch.Tensor, Placement] | None:
     """Return this rank's shard of a DTensor, if joining can make the whole from such shards."""
-    if not is_distributed(value):
+    if not is_dtensor(value):
         return None
     shardings: list[Sharding] = []
     for placement in value.placements:

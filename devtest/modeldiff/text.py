@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from devtest.compare.deviation import Element
-from devtest.compare.scalars import Number
+from devtest.compare.mismatch import WrongElement
+from devtest.compare.tolerance import Number
 from devtest.modeldiff.details import Details, Statistics
 from devtest.modeldiff.limits import counted, share
 from devtest.modeldiff.rows import Row
@@ -83,7 +83,7 @@ def _places(details: Details) -> Iterator[tuple[str, str]]:
         yield "Not finite", f"first at index {_values(details.first_non_finite)}"
 
 
-def _values(element: Element) -> str:
+def _values(element: WrongElement) -> str:
     return f"{element.at}: {_number(element.actual)}, and should be {_number(element.expected)}"
 
 

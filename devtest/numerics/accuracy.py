@@ -9,12 +9,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from devtest.compare.comparison import compare, isolation
-from devtest.compare.host import Array, has_memory, read
-from devtest.compare.subclasses import is_active, plain_copy, unwrapped
+from devtest.compare.comparison import compare, isolated
+from devtest.compare.host import Array, has_memory, read, untraced
+from devtest.compare.messages import format_mismatches
+from devtest.compare.tensors import overrides_operators, plain_copy, unwrapped
 from devtest.compare.tolerance import is_inexact
-from devtest.compare.tracing import untraced
-from devtest.compare.wording import describe
 from devtest.errors import UsageError
 from devtest.numerics.error_models import EXACT_VALUES, describe_mismatches, root_mean_square
 from devtest.tensors.dtype_sets import dtype_name
@@ -50,7 +49,7 @@ def assert_accurate(
     if not 0 <= scale < math.inf:
         raise UsageError(f"`scale` is a finite magnitude, so it cannot be {scale!r}.")
     failures, has_numbers = [], False
-    with isolation(), np.errstate(all="ignore"):
+    with isolated(), np.errstate(all="ignore"):
         for result, truth, where in _pairs(actual, exact, ()):
             if lines := "\n".join(_objections(result, truth, terms, scale)):
                 headline = f"The result is not as accurate as {dtype_name(result.dtype)} allows!"
@@ -90,7 +89,7 @@ def _on_host(value: Any, role: str, where: str) -> torch.Tensor:
             raise UsageError(f"`{role}` is a meta, nested or quantized tensor.{where}")
         tensor = untraced(value).detach().to_dense()
         try:
-            tensor = plain_copy(tensor if is_active(tensor) else unwrapped(tensor)).cpu()
+            tensor = plain_copy(tensor if overrides_operators(tensor) else unwrapped(tensor)).cpu()
         except (AssertionError, RuntimeError, TypeError) as error:  # It is not a verdict.
             raise UsageError(f"The values of `{role}` cannot be read: {error}{where}") from error
         if tensor.numel() and not has_memory(tensor):
@@ -114,7 +113,7 @@ def _objections(
         return
     if not is_inexact(result.dtype):
         if (comparison := compare(result, truth, EXACT_VALUES)).total:
-            yield describe(comparison)
+            yield format_mismatches(comparison)
         return
     dtype = result.dtype.to_real()
     info = torch.finfo(dtype)

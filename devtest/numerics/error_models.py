@@ -8,13 +8,13 @@ from typing import Self
 import numpy as np
 import torch
 
-from devtest.compare.comparison import Rules, compare
+from devtest.compare.comparison import CompareOptions, compare
 from devtest.compare.handlers import BY_VALUE
 from devtest.compare.host import Array
+from devtest.compare.messages import format_mismatches
 from devtest.compare.tolerance import EXACT, is_inexact
-from devtest.compare.wording import describe
 
-EXACT_VALUES = Rules(handlers=BY_VALUE, given=EXACT, check_dtype=False)
+EXACT_VALUES = CompareOptions(handlers=BY_VALUE, given=EXACT, check_dtype=False)
 
 # A float64 reference has rounding error of its own, so the float64 tolerance only has to show that
 # a result was not computed in float32.
@@ -32,7 +32,7 @@ def root_mean_square(values: Array) -> float:
 
 def describe_mismatches(actual: Array, expected: Array, wrong: Array) -> str:
     """Describe the count, the pattern and the worst of the elements marked in ``wrong``."""
-    text = describe(compare(np.where(wrong, actual, expected), expected, EXACT_VALUES))
+    text = format_mismatches(compare(np.where(wrong, actual, expected), expected, EXACT_VALUES))
     return text.partition("\n")[2] or text
 
 

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from devtest.compare.subclasses import ORDINARY
+from devtest.compare.host import PLAIN_TENSOR_TYPES
 
 _SEED = 0
 _FAR = 16  # A longer step, in which rounding fades, curvature shows and a kink does not grow.
@@ -48,7 +48,7 @@ class Limits(NamedTuple):
 def is_checkable(value: Any) -> bool:
     """Say whether this is a plain dense tensor in double precision that requires grad."""
     return (
-        type(value) in ORDINARY
+        type(value) in PLAIN_TENSOR_TYPES
         and value.requires_grad
         and value.dtype in (torch.float64, torch.complex128)
         and value.layout is torch.strided

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
-from devtest.compare.subclasses import ORDINARY
+from devtest.compare.host import PLAIN_TENSOR_TYPES
 from devtest.compare.tolerance import is_inexact
 from devtest.tensors.dtype_sets import dtype_name
 from devtest.tensors.tree import map_leaves
@@ -133,7 +133,7 @@ class Call:
 def _as_leaf(value: Any) -> Any:
     if isinstance(value, torch.Size):
         return tuple(value)
-    if type(value) not in ORDINARY:
+    if type(value) not in PLAIN_TENSOR_TYPES:
         return value
     is_dense = value.layout is torch.strided and not (value.is_nested or value.is_quantized)
     return Operand.of(value) if is_dense and not value.is_meta else value

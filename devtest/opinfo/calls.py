@@ -8,10 +8,10 @@ from typing import Any
 import torch
 
 from devtest._compat.torch_ops import lookup_compile_backend
-from devtest.compare.comparison import Rules, compare
+from devtest.compare.comparison import CompareOptions, compare
 from devtest.compare.handlers import BY_VALUE
+from devtest.compare.messages import format_mismatches
 from devtest.compare.tolerance import EXACT
-from devtest.compare.wording import describe
 from devtest.tensors.tree import leaves, structure_of, tensor_leaves
 
 __unittest = __tracebackhide__ = True
@@ -21,7 +21,7 @@ Function = Callable[..., Any]
 LIBRARY_MODULES = ("torch.", "devtest.", "functools")
 """The prefixes of the modules whose frames are not part of an operator's own code."""
 
-_IDENTICAL = Rules(handlers=BY_VALUE, given=EXACT)
+_IDENTICAL = CompareOptions(handlers=BY_VALUE, given=EXACT)
 
 
 def clone_with_strides(leaf: Any) -> Any:
@@ -39,7 +39,7 @@ def clone_with_strides(leaf: Any) -> Any:
 def describe_change(now: torch.Tensor, before: torch.Tensor) -> str | None:
     """Describe how a tensor has changed, if it has. The test's tolerances do not apply."""
     comparison = compare(now, before, _IDENTICAL)
-    return describe(comparison) if comparison.total else None
+    return format_mismatches(comparison) if comparison.total else None
 
 
 def summarize(error: BaseException) -> str:

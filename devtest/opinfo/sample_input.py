@@ -10,8 +10,8 @@ import torch
 
 from devtest.errors import UsageError
 from devtest.tensors.conversion import to_numpy
+from devtest.tensors.creation import noncontiguous_like
 from devtest.tensors.dtype_sets import dtype_name
-from devtest.tensors.layouts import noncontiguous_like
 from devtest.tensors.tree import map_leaves
 
 _ITEMS_SHOWN = 8

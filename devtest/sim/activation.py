@@ -10,7 +10,7 @@ from devtest._base import settings
 from devtest.devices import registry
 from devtest.devices.device_type import Accelerator
 from devtest.errors import UsageError
-from devtest.sim.asserts import fault
+from devtest.sim.launch import fault
 
 _HOOKS = (
     "_acc.DeviceGuard",

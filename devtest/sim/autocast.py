@@ -9,8 +9,7 @@ from torch import _C, Tensor
 from torch._ops import OpOverload
 from torch.utils._pytree import tree_leaves, tree_map
 
-from devtest.sim.dispatch import key_set, overload, register, register_fallback, uncompiled
-from devtest.sim.indices import NAME
+from devtest.sim.dispatch import NAME, key_set, overload, register, register_fallback, uncompiled
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 Policy = Callable[[OpOverload, Arguments], Arguments]

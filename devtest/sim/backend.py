@@ -1,27 +1,197 @@
 """The order in which sim is put into torch."""
 
+import ctypes
+import functools
+import itertools
+import operator
+import threading
+from collections.abc import Callable
+from multiprocessing.reduction import ForkingPickler
+from typing import Any
+
 import torch
+from torch import _C, UntypedStorage
+from torch.multiprocessing.reductions import reduce_storage
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
-from devtest.sim import (
-    accelerator,
-    autocast,
-    backward,
-    collectives,
-    generators,
-    guard,
-    module,
-    operators,
-    storages,
-)
-from devtest.sim.indices import NAME
+from devtest.sim import autocast, generators, memory, module, operators
+from devtest.sim.dispatch import NAME, index_of, uncompiled, uninterrupted, unobserved
 
 
 def install() -> None:
-    backward.install()  # It has to run a backward pass while the device is still unknown.
-    _setup_privateuseone_for_python_backend(NAME, module, device_guard=guard.Guard())
+    _install_backward()  # It has to run a backward pass while the device is still unknown.
+    _setup_privateuseone_for_python_backend(NAME, module, device_guard=Guard())
     torch.utils.generate_methods_for_privateuse1_backend(
         for_tensor=False, for_module=False, for_packed_sequence=False, for_storage=True
     )
-    for part in (operators, autocast, storages, generators, accelerator, collectives):
-        part.install()
+    operators.install()
+    autocast.install()
+    generators.install()
+    _install_storages()
+    _install_accelerator()
+
+
+_answer = itertools.repeat(_C._autograd.DeviceType.PrivateUse1).__next__
+
+
+class _SetAside(threading.local):
+    error: BaseException | None = None
+    interrupt: Any = None
+
+
+set_aside = _SetAside()
+
+
+class _Interrupt(BaseException):
+    """Stands for the exception that was set aside, where Python accepts only a class."""
+
+    def __new__(cls, *args: object) -> Any:
+        return set_aside.interrupt
+
+
+def _c_api(name: str, *bound: object) -> Any:
+    """Return an object whose ``+`` calls a function of Python's C API, and raises what is set.
+
+    An operator, since the interpreter attends to signals after every call.
+    """
+    function = functools.partial(ctypes.PYFUNCTYPE(ctypes.c_int)((name, ctypes.pythonapi)), *bound)
+    return type(name, (), {"__pos__": staticmethod(function)})()
+
+
+_pending_error = _c_api("PyErr_Occurred")
+_signal_handlers = _c_api("PyErr_CheckSignals")
+_interrupt_later = _c_api(
+    "PyThreadState_SetAsyncExc",
+    ctypes.c_ulong(threading.main_thread().ident or 0),
+    ctypes.py_object(_Interrupt),
+)
+
+
+class Guard(_C._acc.DeviceGuard):
+    @property
+    @uncompiled
+    @uninterrupted
+    def type_(self) -> Callable[[], object]:  # type: ignore[override]
+        try:
+            _ = +_pending_error
+        except BaseException as error:
+            set_aside.error = error
+        try:
+            _ = +_signal_handlers
+        except BaseException as interrupt:
+            set_aside.interrupt = interrupt
+            _ = +_interrupt_later
+        return _answer
+
+
+class Engine(_C._ImperativeEngine):
+    @uncompiled
+    def run_backward(self, *args: Any, **kwargs: Any) -> Any:
+        """Run on the caller's thread, since torch has no worker thread for ``sim:1``."""
+        with torch.autograd.set_multithreading_enabled(False):
+            try:
+                return super().run_backward(*args, **kwargs)
+            except SystemError:  # The engine failed, and the guard had taken its error.
+                if set_aside.error is None:
+                    raise
+        try:
+            raise set_aside.error
+        finally:
+            set_aside.error = None
+
+
+def _install_backward() -> None:
+    # The first backward pass starts a thread for each known device, after which no forked child
+    # may use autograd.
+    with torch.inference_mode(False), torch.enable_grad():
+        torch.ones((), device="cpu", requires_grad=True).backward()
+    torch.autograd.Variable._execution_engine = Engine()
+
+
+def _install_storages() -> None:
+    storage: Any = UntypedStorage
+    storage.__new__ = staticmethod(_create)
+    storage.new = _new
+    storage.resize_ = _resize
+    storage.resizable = _is_resizable
+    ForkingPickler.register(UntypedStorage, _reduce)
+
+
+def _create(cls: type[UntypedStorage], *args: Any, **kwargs: Any) -> Any:
+    device = kwargs.get("device")
+    if device is None or torch.device(device).type != NAME:
+        return _C.StorageBase.__new__(cls, *args, **kwargs)
+    return _allocate(index_of(device), *args)
+
+
+@unobserved
+def _allocate(index: int, size_or_bytes: Any = 0) -> UntypedStorage:
+    host = UntypedStorage(size_or_bytes)
+    if isinstance(size_or_bytes, int):
+        memory.poison(host, torch.uint8)
+    return memory.adopt(memory.elements(host, torch.uint8), index)
+
+
+def _new(storage: UntypedStorage) -> Any:
+    if storage.device.type != NAME:
+        return _C.StorageBase.new(storage)  # type: ignore[attr-defined]
+    return UntypedStorage(device=storage.device)
+
+
+def _is_resizable(storage: UntypedStorage) -> Any:
+    host = memory.block_of(storage).host if storage.device.type == NAME else storage
+    return _C.StorageBase.resizable(host)  # type: ignore[attr-defined]
+
+
+def _resize(storage: UntypedStorage, size: int) -> Any:
+    if storage.device.type != NAME:
+        return _C.StorageBase.resize_(storage, size)  # type: ignore[attr-defined]
+    return _resize_block(storage, size)
+
+
+@unobserved
+def _resize_block(storage: UntypedStorage, size: int) -> UntypedStorage:
+    if not hasattr(storage, "_swap_data_ptr_"):
+        raise NotImplementedError("Resizing a storage on sim needs torch 2.13.")
+    host = memory.block_of(storage).host
+    before = host.nbytes()
+    host.resize_(size)
+    memory.poison(host, torch.uint8, before)
+    return memory.follow(storage)
+
+
+def _reduce(storage: UntypedStorage) -> Any:
+    """Send another process a copy. An error here would only leave it waiting on its queue."""
+    if storage.device.type != NAME:
+        return reduce_storage(storage)
+    return operator.methodcaller("to", device=storage.device), (storage.cpu(),)
+
+
+def _install_accelerator() -> None:
+    replacements = {
+        "getDeviceIndex": module.current_device,
+        "setDeviceIndex": module.set_device,
+        "exchangeDevice": _exchange_device,
+        "maybeExchangeDevice": _exchange_device,
+        "synchronizeDevice": module.synchronize,
+        "isAllocatorInitialized": module.is_initialized,
+        "emptyCache": module.empty_cache,
+        "emptyHostCache": module.empty_cache,
+        "getDeviceStats": _statistics,
+        "getMemoryInfo": module.mem_get_info,
+        "resetPeakStats": module.reset_peak_memory_stats,
+        "resetAccumulatedStats": lambda index: None,
+    }
+    for name, function in replacements.items():
+        setattr(_C, f"_accelerator_{name}", function)
+
+
+def _exchange_device(index: int) -> int:
+    previous = module.current_device()
+    module.set_device(index)
+    return previous
+
+
+def _statistics(index: int) -> dict[str, Any]:
+    sizes = {"current": module.memory_allocated(index), "peak": module.max_memory_allocated(index)}
+    return {"allocated_bytes": {"all": sizes}, "reserved_bytes": {"all": sizes}}

@@ -1,18 +1,140 @@
-"""The one kernel behind nearly every operator: check devices, run on the CPU, label the results."""
+"""Device-side asserts: silent until the host next waits for the device, and then for good."""
 
-from collections.abc import Callable
-from typing import Any
+import contextlib
+import functools
+import os
+import sys
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
-from devtest.sim import aliases, asserts, generators
-from devtest.sim.asserts import fault
-from devtest.sim.dispatch import unobserved
-from devtest.sim.indices import NAME, current, index_of
+from devtest.sim import generators, memory
+from devtest.sim.dispatch import NAME, current, index_of, unobserved
 from devtest.sim.memory import HOST
-from devtest.sim.schemas import Parameter, schema_of
+
+_LIBRARIES = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(__file__) + os.sep)
+
+_INDEX_NAMES = ("index", "indices", "target")
+_CHECKED_VALUES = {
+    "_assert_async": ("self",),
+    "binary_cross_entropy": ("self", "target"),
+    "multinomial": ("self",),
+}
+
+
+class Fault:
+    """The first assert that failed in this process. Nothing clears it."""
+
+    description: str | None = None
+    reported = False
+    is_armed = True
+
+    @contextlib.contextmanager
+    def disarmed(self) -> Iterator[None]:
+        """Let kernels raise the CPU's errors at once, in place of asserting."""
+        was_armed, self.is_armed = self.is_armed, False
+        try:
+            yield
+        finally:
+            self.is_armed = was_armed
+
+    def trigger(self, op: object, error: Exception) -> None:
+        if self.description is None:
+            self.description = f"{op}, called at {_call_site()}: {error}"
+
+    def synchronize(self) -> None:
+        if self.description is not None:
+            self.reported = True
+            raise torch.AcceleratorError(
+                f"sim error: device-side assert triggered\nIt came from {self.description}"
+            ) from None
+
+
+fault = Fault()
+
+
+def is_checked(op_name: str, parameter: str) -> bool:
+    """Say whether a GPU checks the values of this input inside the kernel."""
+    return parameter in _INDEX_NAMES or parameter in _CHECKED_VALUES.get(op_name, ())
+
+
+def harmless(op_name: str, value: Any) -> Any:
+    """Return a stand-in for a checked input that no assert objects to.
+
+    An error that the stand-ins cure depends on the data, so only the device could have seen it.
+    Any other is a matter of shapes or dtypes, which the host refuses at once.
+    """
+    if isinstance(value, list):
+        return [harmless(op_name, item) for item in value]
+    if not isinstance(value, torch.Tensor):
+        return value
+    if op_name in _CHECKED_VALUES:
+        return torch.ones_like(value)
+    return torch.zeros_like(value) if value.dtype in (torch.int32, torch.int64) else value
+
+
+def _call_site() -> str:
+    frame: FrameType = sys._getframe()
+    while frame.f_back and frame.f_code.co_filename.startswith(_LIBRARIES):
+        frame = frame.f_back
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+
+
+# CUDA's kernels move these inputs to the device themselves.
+_FROM_HOST = {
+    ("index", "indices"),
+    ("_index_put_impl_", "indices"),
+    ("bernoulli_", "p"),
+    ("_ctc_loss", "input_lengths"),
+    ("_ctc_loss", "target_lengths"),
+    ("_ctc_loss_backward", "input_lengths"),
+    ("_ctc_loss_backward", "target_lengths"),
+}
+_WAITING_TAGS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+
+
+class Parameter(NamedTuple):
+    name: str
+    is_tensor: bool
+    is_written: bool
+    may_be_on_host: bool
+    is_checked: bool
+
+
+class Schema(NamedTuple):
+    name: str
+    parameters: dict[str, Parameter]
+    waits: bool
+    """Whether the host needs a value from the device before the operator can return."""
+    is_random: bool
+    has_checks: bool
+
+
+@functools.cache
+def schema_of(op: OpOverload) -> Schema:
+    name, parameters = op.overloadpacket.__name__, {}
+    for argument in op._schema.arguments:
+        is_written = bool(argument.alias_info and argument.alias_info.is_write)
+        parameters[argument.name] = Parameter(
+            argument.name,
+            is_tensor=str(argument.type) in ("Tensor", "Optional[Tensor]"),
+            is_written=is_written,
+            may_be_on_host=(name, argument.name) in _FROM_HOST,
+            is_checked=not is_written and is_checked(name, argument.name),
+        )
+    return Schema(
+        name,
+        parameters,
+        # Indexing has the tag for the sake of masks alone.
+        waits=name != "index" and not _WAITING_TAGS.isdisjoint(op.tags),
+        is_random="generator" in parameters or torch.Tag.nondeterministic_seeded in op.tags,
+        has_checks=any(parameter.is_checked for parameter in parameters.values()),
+    )
+
 
 Function = Callable[..., Any]
 
@@ -44,7 +166,7 @@ class Launch:
             result = self._execute(positional, named)
         finally:
             for tensor in self._written:
-                aliases.write_back(tensor, self._aliases[id(tensor)])
+                memory.write_back(tensor, self._aliases[id(tensor)])
         return self._lift(result)
 
     @property
@@ -82,7 +204,7 @@ class Launch:
         # A tensor that is passed twice has one alias, since kernels test for identity.
         alias = self._aliases.get(id(tensor))
         if alias is None:
-            alias = self._aliases[id(tensor)] = aliases.on_host(tensor)
+            alias = self._aliases[id(tensor)] = memory.on_host(tensor)
             self._originals[id(alias)] = tensor
         if parameter.is_written:
             self._written.append(tensor)
@@ -110,21 +232,48 @@ class Launch:
 
     def _call_harmlessly(self, args: list[Any], kwargs: dict[str, Any]) -> Any:
         harmless = [
-            asserts.harmless(self._schema.name, value) if parameter.is_checked else value
+            harmless(self._schema.name, value) if parameter.is_checked else value
             for value, parameter in zip(args, self._schema.parameters.values(), strict=False)
         ]
         return self._call(harmless, kwargs)
 
     def _call(self, args: list[Any], kwargs: dict[str, Any]) -> Any:
         if self._schema.is_random:
-            return generators.draw(self._function, self._schema, self._index, args, kwargs)
+            return draw(self._function, self._schema, self._index, args, kwargs)
         return self._function(*args, **kwargs)
 
     def _lift(self, result: Any) -> Any:
         """Return what the caller gets in place of the CPU's result."""
         if isinstance(result, Tensor):
             original = self._originals.get(id(result))
-            return aliases.on_device(result, self._index) if original is None else original
+            return memory.on_device(result, self._index) if original is None else original
         if isinstance(result, tuple | list):
             return type(result)(map(self._lift, result))
         return result
+
+
+def draw(
+    function: Callable[..., Any], schema: Schema, index: int, args: list[Any], named: dict[str, Any]
+) -> Any:
+    """Call a random CPU kernel so that it uses the device's stream, and leaves the CPU's alone."""
+    if "generator" not in schema.parameters:
+        return _with_default_swapped(generators.defaults[index], lambda: function(*args, **named))
+    given = dict(zip(schema.parameters, args, strict=False), **named).get("generator")
+    if given is None:
+        return function(*args, **{**named, "generator": generators.defaults[index]})
+    if given._cdata not in generators.by_address:
+        raise RuntimeError(
+            f"Expected a 'sim' device type for generator but found '{given.device.type}'"
+        )
+    return function(*args, **named)
+
+
+def _with_default_swapped(generator: generators.SimGenerator, call: Callable[[], Any]) -> Any:
+    host = torch.default_generator
+    saved = host.get_state()
+    host.set_state(generator.get_state())
+    try:
+        return call()
+    finally:
+        generator.set_state(host.get_state())
+        host.set_state(saved)

@@ -3,21 +3,22 @@
 import contextlib
 import time
 from collections.abc import Iterable, Iterator
+from typing import Any, NoReturn
 
 import torch
 from torch import Stream as Stream
 
-from devtest.sim import generators, indices, inductor, memory, transfers
-from devtest.sim.asserts import fault
-from devtest.sim.indices import DeviceLike, index_of
+from devtest.sim import dispatch, generators, memory, operators
+from devtest.sim.dispatch import NAME, DeviceLike, index_of
+from devtest.sim.launch import fault
 
 default_generators = generators.defaults
 _initialized = True  # Without it, checkpointing would not replay this device's random numbers.
 
 
 def __getattr__(name: str) -> type:
-    if name in inductor.HOOKS:
-        return inductor.hook()
+    if name in HOOKS:
+        return hook()
     raise AttributeError(f"module 'torch.sim' has no attribute {name!r}")
 
 
@@ -42,7 +43,7 @@ def get_amp_supported_dtype() -> list[torch.dtype]:
 
 
 def device_count() -> int:
-    return indices.COUNT
+    return dispatch.COUNT
 
 
 def get_device_name(device: DeviceLike = None) -> str:
@@ -50,15 +51,15 @@ def get_device_name(device: DeviceLike = None) -> str:
 
 
 def current_device() -> int:
-    return indices.current.index
+    return dispatch.current.index
 
 
 def set_device(device: DeviceLike) -> None:
     """Choose what a bare ``"sim"`` means in this thread. A negative index changes nothing."""
     if not (isinstance(device, int) and device < 0):
-        indices.current.index = index_of(device)
-    if indices.current.index:
-        transfers.follow_current_device()
+        dispatch.current.index = index_of(device)
+    if dispatch.current.index:
+        operators.follow_current_device()
 
 
 @contextlib.contextmanager
@@ -164,3 +165,25 @@ def mem_get_info(device: DeviceLike = None) -> tuple[int, int]:
 
     host = psutil.virtual_memory()
     return host.available, host.total
+
+
+# What inductor looks up in a back end's device module, as it starts.
+HOOKS = ("Scheduling", "PythonWrapperCodegen", "CppWrapperCodegen", "WrapperFxCodegen")
+
+
+class _Refusal:
+    supports_caching = False
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> NoReturn:
+        raise NotImplementedError(
+            'inductor cannot generate code for sim. Compile with backend="aot_eager" there.'
+        )
+
+    create = classmethod(__new__)
+
+
+def hook() -> type:
+    from torch._inductor.codegen import common
+
+    common.register_device_op_overrides(NAME, common.DeviceOpOverrides())
+    return _Refusal

@@ -1,24 +1,30 @@
 """Which kernel each of aten's operators gets on sim."""
 
 import functools
+import warnings
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import _C, Tensor
 from torch._ops import OpOverload
 
-from devtest.sim import aliases, memory, recurrent, transfers
+from devtest.sim import memory
 from devtest.sim.dispatch import (
     AUTOGRAD_KEY,
     CPU,
     KEY,
+    NAME,
+    current,
+    index_of,
     overload,
     register,
     register_fallback,
     uncompiled,
     unobserved,
 )
-from devtest.sim.launch import Function, kernel_for
+from devtest.sim.launch import Function, fault, kernel_for, schema_of
+from devtest.sim.memory import HOST
 
 aten = torch.ops.aten
 
@@ -34,11 +40,12 @@ def install() -> None:
     kernels = {op: _view(op) if op.is_view else kernel_for(op) for op in _with_cpu_kernels()}
     for op, kernel in (kernels | _special_kernels()).items():
         register(op, kernel)
-    for op, composite in recurrent.CELLS.items():
+    for op, composite in CELLS.items():
         register(op, composite, KEY, AUTOGRAD_KEY)
     for layout in _OTHER_LAYOUTS:
         register_fallback(_refuse_layout, layout + KEY)
-    transfers.install()
+    _install_transfers()
+    _install_collectives()
 
 
 def _with_cpu_kernels() -> list[OpOverload]:
@@ -105,10 +112,160 @@ def _set_storage(tensor: Tensor, storage: Any, *geometry: Any) -> Tensor:
     alias = torch.empty(0, dtype=tensor.dtype, device=memory.HOST)
     aten.set_.source_Storage_storage_offset(alias, host, *geometry)
     memory.poison(host, tensor.dtype, before)
-    aliases.bind(tensor, memory.follow(storage), alias)
+    memory.bind(tensor, memory.follow(storage), alias)
     return tensor
 
 
 @uncompiled
 def _refuse_layout(op: OpOverload, *args: Any, **kwargs: Any) -> None:
-    raise aliases.unsupported_layout(op)
+    raise memory.unsupported_layout(op)
+
+
+def _install_transfers() -> None:
+    register(aten.copy_.default, unobserved(_copy))
+    register(aten._to_copy.default, unobserved(_to_copy))
+    register(aten._has_compatible_shallow_copy_type.default, _can_swap_data, KEY, AUTOGRAD_KEY)
+    register(aten._pin_memory.default, unobserved(_pin), "CPU")
+    register(aten.is_pinned.default, unobserved(_is_pinned), "CPU")
+
+
+@functools.cache
+def follow_current_device() -> None:
+    """Make ``.to("sim")`` mean the current device, where torch would always pick ``sim:0``.
+
+    It slows every ``to`` in the process, so it waits until a device other than 0 is selected.
+    """
+    for op in (aten.to.device, aten.to.dtype_layout):
+        register(op, functools.partial(_to, op), "CPU", "AutogradCPU", KEY, AUTOGRAD_KEY)
+
+
+@uncompiled
+def _to(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
+    def with_index(value: Any) -> Any:
+        is_bare = isinstance(value, torch.device) and value == torch.device(NAME)
+        return torch.device(NAME, current.index) if is_bare else value
+
+    with _C.DisableTorchFunction():
+        named = {name: with_index(value) for name, value in kwargs.items()}
+        return op._op_dk(_C.DispatchKey.CompositeImplicitAutograd, *map(with_index, args), **named)
+
+
+def _copy(target: Tensor, source: Any, non_blocking: bool = False) -> Tensor:
+    if not isinstance(source, Tensor):  # torch has unwrapped a scalar.
+        _wait(target.device, target.device, non_blocking)
+        _reach(target).copy_(source)
+        return target
+    _wait(source.device, target.device, non_blocking)
+    _reach(target).copy_(_reach(source))
+    return target
+
+
+def _to_copy(
+    source: Tensor,
+    *,
+    device: torch.device | None = None,
+    non_blocking: bool = False,
+    pin_memory: bool | None = None,
+    **options: Any,
+) -> Tensor:
+    device = device or source.device
+    _wait(source.device, device, non_blocking)
+    if device.type != NAME:
+        return aten._to_copy.default(_reach(source), device=device, **options)  # type: ignore[no-any-return]
+    index = index_of(device)
+    return memory.on_device(aten._to_copy.default(_reach(source), device=HOST, **options), index)
+
+
+def _wait(source: torch.device, target: torch.device, non_blocking: bool) -> None:
+    """A copy to the host counts as waiting even if it is non-blocking, as its data can be read."""
+    if fault.reported or target == HOST or (source == HOST and not non_blocking):
+        fault.synchronize()
+
+
+def _reach(tensor: Tensor) -> Tensor:
+    return memory.on_host(tensor) if tensor.device.type == NAME else tensor
+
+
+@uncompiled
+def _can_swap_data(tensor: Tensor, other: Tensor) -> bool:
+    """Without this, ``module.to("sim")`` makes new parameters, which an optimizer does not hold."""
+    with _C.DisableTorchFunction():
+        return all(
+            _C._dispatch_keys(each).has(_C.DispatchKey.Dense) and each.device.type in ("cpu", NAME)
+            for each in (tensor, other)
+        )
+
+
+def _pin(tensor: Tensor, device: torch.device | None = None) -> Tensor:
+    pinned = tensor.new_empty_strided(tensor.shape, tensor.stride()).copy_(tensor)
+    pinned.untyped_storage()._sim_pinned = True  # type: ignore[attr-defined]
+    return pinned
+
+
+def _is_pinned(tensor: Tensor, device: torch.device | None = None) -> bool:
+    return hasattr(tensor.untyped_storage(), "_sim_pinned")
+
+
+@uncompiled
+def _lstm(
+    from_input: Tensor,
+    from_hidden: Tensor,
+    cell: Tensor,
+    input_bias: Tensor | None = None,
+    hidden_bias: Tensor | None = None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    gates = _biased(from_input, input_bias) + _biased(from_hidden, hidden_bias)
+    admit, forget, candidate, emit = gates.chunk(4, dim=1)
+    cell = forget.sigmoid() * cell + admit.sigmoid() * candidate.tanh()
+    return emit.sigmoid() * cell.tanh(), cell, _no_workspace(cell)
+
+
+@uncompiled
+def _gru(
+    from_input: Tensor,
+    from_hidden: Tensor,
+    hidden: Tensor,
+    input_bias: Tensor | None = None,
+    hidden_bias: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    input_reset, input_update, input_new = _biased(from_input, input_bias).chunk(3, dim=1)
+    hidden_reset, hidden_update, hidden_new = _biased(from_hidden, hidden_bias).chunk(3, dim=1)
+    new = (input_new + (input_reset + hidden_reset).sigmoid() * hidden_new).tanh()
+    return new + (input_update + hidden_update).sigmoid() * (hidden - new), _no_workspace(hidden)
+
+
+def _biased(gates: Tensor, bias: Tensor | None) -> Tensor:
+    return gates if bias is None else gates + bias
+
+
+def _no_workspace(like: Tensor) -> Tensor:
+    """Only the fused backward would read it, and autograd differentiates these cells itself."""
+    return like.new_empty(0)
+
+
+CELLS = {
+    torch.ops.aten._thnn_fused_lstm_cell.default: _lstm,
+    torch.ops.aten._thnn_fused_gru_cell.default: _gru,
+}
+
+
+def _install_collectives() -> None:
+    if not (dist.is_available() and dist.is_gloo_available()):
+        return
+    dist.Backend.default_device_backend_map[NAME] = dist.Backend.GLOO
+    dist.Backend.backend_capability[dist.Backend.GLOO].append(NAME)
+    with warnings.catch_warnings(action="ignore"):  # torch remarks that it had kernels of its own.
+        for name in _C._dispatch_get_registrations_for_dispatch_key(KEY):
+            if name.startswith("c10d::"):
+                op = overload(name)
+                register(op, kernel_for(op, functools.partial(_on_gloo, op)))
+
+
+def _on_gloo(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
+    """A group that was made for sim alone has to serve the CPU too, where the aliases are."""
+    names = schema_of(op).parameters
+    group = dist.ProcessGroup.unbox(dict(zip(names, args, strict=False))["process_group"])
+    if HOST not in group._device_types:
+        backend = group._get_backend(torch.device(NAME))
+        group._register_backend(HOST, dist.ProcessGroup.BackendType.GLOO, backend)
+    return op(*args, **kwargs)

@@ -7,13 +7,10 @@ the one that torch makes, and only the values that fall outside the range are th
 import functools
 import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-
-from devtest.tensors import ranges
-from devtest.tensors.ranges import FLOAT_FORMATS, INTEGER_LIMITS
 
 Device = str | torch.device | int | None
 
@@ -187,7 +184,7 @@ def _plan(
 
 
 def _plan_bools(low: float, high: float, exclude_zero: bool) -> _Integers:
-    ranges.check_order(low, high)
+    check_order(low, high)
     holds_an_integer = high - low >= 1 or math.ceil(low) < high
     if holds_an_integer and not low <= 0 < high:
         low, high = 1, 2
@@ -196,12 +193,12 @@ def _plan_bools(low: float, high: float, exclude_zero: bool) -> _Integers:
 
 def _plan_integers(dtype: torch.dtype, low: float, high: float, exclude_zero: bool) -> _Integers:
     limits = INTEGER_LIMITS[dtype]
-    ranges.check_order(low, high)
-    ranges.check_overlap(dtype, low, high, limits)
+    check_order(low, high)
+    check_overlap(dtype, low, high, limits)
     start, stop = math.ceil(max(low, limits[0])), math.ceil(min(high, limits[1]))
-    ranges.check_occupied(dtype, low, high, (start, stop - 1), exclude_zero)
+    check_occupied(dtype, low, high, (start, stop - 1), exclude_zero)
     replaces = exclude_zero and start <= 0 < stop
-    instead_of_zero = ranges.nearest_nonzero(1, start, stop - 1) if replaces else None
+    instead_of_zero = nearest_nonzero(1, start, stop - 1) if replaces else None
     return _Integers(dtype, start, stop, instead_of_zero)
 
 
@@ -210,10 +207,10 @@ def _plan_floats(dtype: torch.dtype, low: float, high: float, exclude_zero: bool
     if low == high and not is_float8:
         value = float(min(max(low, -form.max), form.max))
         return _Floats(dtype, value, value, 1, None, True, form.tiny if exclude_zero else None)
-    ranges.check_order(low, high)
-    ranges.check_overlap(dtype, low, high, (-form.max, form.max))
+    check_order(low, high)
+    check_overlap(dtype, low, high, (-form.max, form.max))
     ends = form.ends(low, high)
-    ranges.check_occupied(dtype, low, high, ends, exclude_zero)
+    check_occupied(dtype, low, high, ends, exclude_zero)
 
     low, high = max(low, -form.max), min(high, form.max)
     scale = 2 if high - low >= form.max and not is_float8 else 1
@@ -222,5 +219,127 @@ def _plan_floats(dtype: torch.dtype, low: float, high: float, exclude_zero: bool
     working = max(form, FLOAT_FORMATS[torch.float32])
     lowest = scale * form.snap(working.snap(low, round), round)
     in_range = _CPU_EXCLUDES_HIGH and not is_float8 and ends[0] <= lowest <= ends[1]
-    instead_of_zero = ranges.nearest_nonzero(form.tiny, *ends) if exclude_zero else None
+    instead_of_zero = nearest_nonzero(form.tiny, *ends) if exclude_zero else None
     return _Floats(dtype, low, high, scale, ends, in_range, instead_of_zero)
+
+
+class FloatFormat(NamedTuple):
+    """The finite values of a floating dtype, or of one part of a complex dtype."""
+
+    fraction_bits: int
+    tiny: float
+    max: float
+
+    def snap(self, value: float, rounding: Callable[[float], int]) -> float:
+        """Round to a value of this format with ``math.floor``, ``math.ceil`` or ``round``."""
+        exponent = math.frexp(max(abs(value), self.tiny))[1] - 1
+        spacing = math.ldexp(1.0, exponent - self.fraction_bits)
+        return rounding(value / spacing) * spacing
+
+    def ends(self, low: float, high: float) -> tuple[float, float]:
+        """Return the least value that is at least ``low`` and the greatest below ``high``."""
+        least = self.snap(max(low, -self.max), math.ceil)
+        if least < low:  # An integer that float64 rounded down.
+            least = self.snap(math.nextafter(least, math.inf), math.ceil)
+        greatest = self.snap(min(high, self.max), math.floor)
+        if greatest >= high:
+            below = math.nextafter(greatest, -math.inf)
+            greatest = self.snap(below, math.floor) if math.isfinite(below) else below
+        return least, greatest
+
+
+# The widths are spelled out because finfo.eps is wrong for float8_e5m2fnuz.
+FLOAT_FORMATS = {
+    dtype: FloatFormat(bits, torch.finfo(dtype).tiny, torch.finfo(dtype).max)
+    for bits, dtypes in {
+        2: (torch.float8_e5m2, torch.float8_e5m2fnuz),
+        3: (torch.float8_e4m3fn, torch.float8_e4m3fnuz),
+        7: (torch.bfloat16,),
+        10: (torch.float16, torch.complex32),
+        23: (torch.float32, torch.complex64),
+        52: (torch.float64, torch.complex128),
+    }.items()
+    for dtype in dtypes
+}
+
+# Half-open. torch.randint cannot draw the greatest int64, and a range that did would change the
+# other values that a seed gives.
+INTEGER_LIMITS = {
+    torch.bool: (0, 2),
+    torch.int8: (-(2**7), 2**7),
+    torch.int16: (-(2**15), 2**15),
+    torch.int32: (-(2**31), 2**31),
+    torch.int64: (-(2**63), 2**63 - 1),
+    torch.uint8: (0, 2**8),
+    torch.uint16: (0, 2**16),
+    torch.uint32: (0, 2**32),
+    torch.uint64: (0, 2**64),
+}
+
+
+def check_order(low: float, high: float) -> None:
+    """Raise unless ``low < high``."""
+    if low != low or high != high:
+        raise ValueError(f"`low` and `high` cannot be NaN, but got {low=} and {high=}")
+    if low >= high:
+        raise ValueError(f"`low` must be less than `high`, but got {low} >= {high}")
+
+
+def check_overlap(dtype: torch.dtype, low: float, high: float, limits: tuple[float, float]) -> None:
+    """Raise if the range lies beyond the ``limits`` of the dtype."""
+    if high < limits[0] or low >= limits[1]:
+        raise ValueError(
+            f"The value interval specified by `low` and `high` is [{low}, {high}), "
+            f"but {dtype} only supports [{limits[0]}, {limits[1]})"
+        )
+
+
+def check_occupied(
+    dtype: torch.dtype, low: float, high: float, ends: tuple[float, float], exclude_zero: bool
+) -> None:
+    """Raise if there is nothing to draw from the least to the greatest value, ``ends``."""
+    if ends[0] > ends[1]:
+        raise ValueError(f"{dtype} has no value in [{low}, {high}). Widen the range.")
+    if exclude_zero and ends == (0, 0):
+        raise ValueError(
+            f"{dtype} has no value but zero in [{low}, {high}). "
+            "Widen the range, or drop `exclude_zero`."
+        )
+
+
+def nearest_nonzero(step: float, least: float, greatest: float) -> float:
+    """Return what stands in for zero: ``step``, or failing that the best value in the range."""
+    return max(least, min(step, greatest)) if greatest > 0 else min(greatest, max(-step, least))
+
+
+def noncontiguous_like(t: torch.Tensor) -> torch.Tensor:
+    """Return a copy of ``t`` with a gap before each element, or ``t`` if it is not contiguous.
+
+    The gaps hold NaN (12 for integers, True for bools), which shows in the result of a kernel that
+    ignores strides. The copy is a leaf, and requires grad if ``t`` does.
+    """
+    if t.layout is not torch.strided or not t.is_contiguous():
+        return t
+    gap = math.nan if t.is_floating_point() or t.is_complex() else 12
+    spaced = t.new_full((*t.shape, 2), gap)[..., 1]
+    return spaced.copy_(t.detach()).requires_grad_(t.requires_grad)
+
+
+def random_coo(
+    shape: Sequence[int],
+    sparse_dim: int,
+    nnz: int,
+    coalesced: bool,
+    device: Device,
+    dtype: torch.dtype,
+) -> torch.Tensor:
+    """Draw ``nnz`` entries in [-1, 1). Unless they are coalesced, each index is used twice."""
+    if nnz and 0 in shape[:sparse_dim]:
+        raise ValueError(f"A tensor of shape {tuple(shape)} has no room for entries. Pass nnz=0.")
+    values = make_tensor(nnz, *shape[sparse_dim:], device=device, dtype=dtype, low=-1, high=1)
+    extents = torch.tensor(shape[:sparse_dim], device=device).view(sparse_dim, 1)
+    indices = (torch.rand(sparse_dim, nnz, device=device) * extents).long()
+    if not coalesced:
+        indices[:, nnz // 2 :] = indices[:, : nnz - nnz // 2].clone()
+    tensor = torch.sparse_coo_tensor(indices, values, tuple(shape), check_invariants=True)
+    return tensor.coalesce() if coalesced else tensor._coalesced_(False)

@@ -13,8 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from devtest.tensors.layouts import noncontiguous_like
-from devtest.tensors.ranges import FLOAT_FORMATS, INTEGER_LIMITS
+from devtest.tensors.creation import FLOAT_FORMATS, INTEGER_LIMITS, noncontiguous_like
 
 # Special values
 

@@ -7,7 +7,7 @@ import pytest
 from harness import load, python, write
 
 import devtest
-from devtest.devices import plugins, registry
+from devtest.devices import registry
 
 ONLY, EXCEPT = "PYTORCH_TESTING_DEVICE_ONLY_FOR", "PYTORCH_TESTING_DEVICE_EXCEPT_FOR"
 EXAMPLE = Path(__file__).parents[2] / "examples" / "device_plugin"
@@ -46,7 +46,7 @@ def install(tmp_path, monkeypatch, request):
     monkeypatch.setattr(registry, "_types", dict(registry._types))
     monkeypatch.setattr(registry, "_registered", set(registry._registered))
     request.addfinalizer(registry._active.cache_clear)
-    request.addfinalizer(plugins.installed.cache_clear)
+    request.addfinalizer(registry.installed_plugins.cache_clear)
 
     def install(source, name="toy", package="toy_kit"):
         info = tmp_path / f"{package}-1.0.dist-info"
@@ -54,7 +54,7 @@ def install(tmp_path, monkeypatch, request):
         (info / "METADATA").write_text(f"Name: {package}\nVersion: 1.0\n")
         (info / "entry_points.txt").write_text(f"[devtest.devices]\n{name} = {tmp_path.name}:Toy")
         (tmp_path / f"{tmp_path.name}.py").write_text(f"import devtest\n{source}")
-        plugins.installed.cache_clear()
+        registry.installed_plugins.cache_clear()
         return tmp_path.name
 
     return install

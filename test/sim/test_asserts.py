@@ -36,7 +36,7 @@ def test_an_assert_is_deferred_and_sticky(name):
 
 
 def test_whatever_waits_for_the_device_reports_the_assert():
-    from devtest.sim.asserts import fault
+    from devtest.sim.launch import fault
 
     x = torch.ones(2, device="sim")
     x[torch.tensor([2])]

@@ -27,7 +27,7 @@ from devtest.core.generation.variants import (
 )
 from devtest.core.marks import Misuse, class_marks, device_type_of, marks_of
 from devtest.core.testcase import TestCase
-from devtest.devices.expected import tables_for
+from devtest.devices.registry import expectation_tables
 from devtest.errors import UsageError, suggestion
 from devtest.expectations.file_format import XFAIL
 from devtest.runner.worker.filters import TestFilter
@@ -110,7 +110,7 @@ def has_expectations(entries: Iterable[TestItem]) -> bool:
     ours = (entry for entry in entries if issubclass(entry.cls, TestCase))
     generated = {(entry.cls, generated_device_type(entry.cls, entry.method)) for entry in ours}
     devices = {device or device_type_of(cls, {}) for cls, device in generated}
-    tables = [tables_for(device) for device in devices if device]
+    tables = [expectation_tables(device) for device in devices if device]
     return any(tables) or bool(settings.run_config().expectations)
 
 

@@ -14,8 +14,8 @@ from devtest._base.events import SessionError
 from devtest._base.running_test import sample_totals
 from devtest._compat import cpython
 from devtest.core import background
-from devtest.devices import plugins, selection
-from devtest.devices.registry import environment_names_sim, prefer_device
+from devtest.devices import selection
+from devtest.devices.registry import environment_names_sim, installed_plugins, prefer_device
 from devtest.errors import BadOption
 from devtest.expectations.table import ExpectationTable
 from devtest.runner import resources
@@ -33,7 +33,7 @@ def preload() -> None:
     for name in ("run_tests", "instantiate_device_type_tests", "parametrize", "make_tensor"):
         pkgutil.resolve_name(f"devtest:{name}")
     pkgutil.resolve_name("numpy.random")
-    plugins.installed()  # Their names alone: a back end may touch its device when it is imported.
+    installed_plugins()  # Their names alone: a back end may touch its device when it is imported.
 
 
 def main(order: WorkerSpec, pipe: Connection) -> None:

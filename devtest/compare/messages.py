@@ -3,18 +3,24 @@
 import functools
 import math
 
-from devtest.compare import denormals
+from devtest.compare import host
 from devtest.compare.comparison import Comparison
-from devtest.compare.deviation import Deviation, Element
-from devtest.compare.mismatch import Difference, Mismatch, Path, ScalarMismatch, TensorMismatch
-from devtest.compare.scalars import Number, distances
-from devtest.compare.tolerance import EXACT, Tolerance
+from devtest.compare.mismatch import (
+    LeafPath,
+    Mismatch,
+    MismatchSummary,
+    OtherMismatch,
+    ScalarMismatch,
+    TensorMismatch,
+    WrongElement,
+)
+from devtest.compare.tolerance import EXACT, Number, Tolerance, distances
 
 
-def describe(comparison: Comparison) -> str:
+def format_mismatches(comparison: Comparison) -> str:
     """Word every mismatch that a comparison kept, and count those that it did not."""
-    if denormals.are_flushed():
-        with denormals.preserved():
+    if host.denormals_are_flushed():
+        with host.denormals_preserved():
             return _describe_all(comparison)
     return _describe_all(comparison)
 
@@ -30,7 +36,7 @@ def _describe_all(comparison: Comparison) -> str:
 
 def _describe(mismatch: Mismatch) -> str:
     where = _where(mismatch.path) if mismatch.path else ""
-    if type(mismatch) is Difference:
+    if type(mismatch) is OtherMismatch:
         detail = f"\n{mismatch.detail}" if mismatch.detail else ""
         return f"{mismatch.headline}{where}{detail}"
     if type(mismatch) is ScalarMismatch:
@@ -92,7 +98,7 @@ def _allowance(tolerance: Tolerance) -> tuple[str, str, str, str]:
     return "close", atol, rtol, f"\nTolerance: {tolerance.origin}."
 
 
-def _pattern(deviation: Deviation, shape: tuple[int, ...]) -> str:
+def _pattern(deviation: MismatchSummary, shape: tuple[int, ...]) -> str:
     """Name the dims in which the wrong elements keep to a narrow band, such as a kernel's tail."""
     bands = []
     for dim, (low, high, size) in enumerate(
@@ -110,7 +116,7 @@ def _pattern(deviation: Deviation, shape: tuple[int, ...]) -> str:
     return ", all " + " and ".join(bands) if bands else ""
 
 
-def _where(path: Path) -> str:
+def _where(path: LeafPath) -> str:
     steps = []
     while path:
         path, step, which = path
@@ -118,7 +124,7 @@ def _where(path: Path) -> str:
     return f"  At {', '.join(reversed(steps))}."
 
 
-def _values(element: Element) -> str:
+def _values(element: WrongElement) -> str:
     """Show two values to six digits, or in full if their difference would not show in those."""
     show = _full if element.relative() < 1e-4 else _short
     actual, expected = show(element.actual), show(element.expected)

@@ -8,20 +8,27 @@ from typing import Any
 
 import torch
 
-from devtest.compare import denormals
-from devtest.compare.comparison import Rules, compare
+from devtest.compare import host
+from devtest.compare.comparison import CompareOptions, compare
+from devtest.compare.messages import format_mismatches
 from devtest.compare.mismatch import Mismatch, TensorMismatch
-from devtest.compare.scalars import Number, distances, is_close, is_infinite
-from devtest.compare.tolerance import EXACT, Tolerance, is_time
-from devtest.compare.wording import describe
+from devtest.compare.tolerance import (
+    EXACT,
+    Number,
+    Tolerance,
+    distances,
+    is_close,
+    is_infinite,
+    is_time,
+)
 
 Verdict = tuple[bool, str | None]
 
 _UNLIKE = "Attempted to compare equality of tensors"
 
 
-@denormals.preserved()
-def judge_tensors(a: torch.Tensor, b: torch.Tensor, rules: Rules) -> Verdict:
+@host.denormals_preserved()
+def legacy_compare_tensors(a: torch.Tensor, b: torch.Tensor, rules: CompareOptions) -> Verdict:
     if rules.check_device and a.device != b.device:
         return False, f"{_UNLIKE} on different devices! Got devices {a.device} and {b.device}."
     if a.shape != b.shape:
@@ -40,15 +47,17 @@ def judge_tensors(a: torch.Tensor, b: torch.Tensor, rules: Rules) -> Verdict:
     for preface, x, y in parts:
         comparison = compare(x, y, rules)
         if comparison.total:
-            return False, preface + (_explain(comparison.mismatches[0], x) or describe(comparison))
+            return False, preface + (
+                _explain(comparison.mismatches[0], x) or format_mismatches(comparison)
+            )
     return True, None
 
 
-@denormals.preserved()
-def judge_scalars(a: Any, b: Any, rules: Rules) -> Verdict:
+@host.denormals_preserved()
+def legacy_compare_scalars(a: Any, b: Any, rules: CompareOptions) -> Verdict:
     if is_time(a) or is_time(b):  # item() would drop the unit.
         comparison = compare(a, b, rules)
-        return (False, describe(comparison)) if comparison.total else (True, None)
+        return (False, format_mismatches(comparison)) if comparison.total else (True, None)
     a, b = (x.item() if hasattr(x, "item") else x for x in (a, b))
     if isinstance(a, int) and isinstance(b, int):
         tolerance = rules.given or EXACT

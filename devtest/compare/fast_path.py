@@ -8,10 +8,8 @@ import math
 
 import torch
 
-from devtest.compare import denormals
 from devtest.compare.blocks import paired_blocks
-from devtest.compare.scalars import NanRule
-from devtest.compare.tolerance import Tolerance, is_inexact
+from devtest.compare.tolerance import NanRule, Tolerance, is_inexact
 
 # Kernel launches are the cost on a device, so blocks are as large as the bound on memory allows.
 _DEVICE_BLOCK_BYTES = 2**22
@@ -22,7 +20,7 @@ def can_screen(actual: torch.Tensor, expected: torch.Tensor, tolerance: Toleranc
     """Say whether torch's operators can relate two tensors without rounding either side."""
     # A subclass or a simulated device computes in torch's threads on the CPU.
     minds_denormals = tolerance.inner[1] <= 0 and is_inexact(actual.dtype) and not actual.is_cuda
-    if minds_denormals and denormals.are_flushed_by_workers(actual.numel()):
+    if minds_denormals and are_flushed_by_workers(actual.numel()):
         return False
     if actual.dtype is expected.dtype:
         return not actual.is_quantized
@@ -110,3 +108,19 @@ def all_true(flags: list[torch.Tensor]) -> bool:
 def _widened(tensor: torch.Tensor) -> torch.Tensor:
     wide = torch.complex64 if tensor.dtype.is_complex else torch.float32
     return tensor.to(wide) if tensor.element_size() < wide.itemsize else tensor
+
+
+_GRAIN = 2**15
+"""torch gives each of its threads at least this many elements."""
+
+
+def are_flushed_by_workers(size: int) -> bool:
+    """Say whether any of the threads that torch would use for ``size`` elements flushes.
+
+    Each keeps the setting that was in force when it was started, and nothing can change that.
+    """
+    threads = torch.get_num_threads()
+    if size <= _GRAIN or threads == 1:
+        return False
+    denormal = torch.ones((), dtype=torch.int32, device="cpu").view(torch.float32)
+    return not denormal.expand(min(size, _GRAIN * threads)).ne(0).all()
