@@ -1,4 +1,4 @@
-"""Finding an operator's dtypes by trying them, and writing the answer as a dtype set."""
+"""Finding out, by running an operator, which dtypes it has kernels for."""
 
 import functools
 import re
@@ -23,7 +23,7 @@ _NO_KERNEL = re.compile(
     r"|unsupported|could not run|only (supports|implemented for)",
     re.IGNORECASE,
 )
-_EXACT = (
+_FIXED_SETS = (
     sets.empty_types,
     sets.integral_types,
     sets.floating_types,
@@ -34,7 +34,7 @@ _EXACT = (
     sets.all_types_and_half,
     sets.all_types_and_complex,
 )
-_LARGEST_FIRST = (
+_EXTENSIBLE_SETS = (  # Each comes before those that it contains.
     sets.all_types_and_complex_and,
     sets.all_types_and,
     sets.integral_types_and,
@@ -46,7 +46,7 @@ _LARGEST_FIRST = (
 
 
 class DispatchHint(NamedTuple):
-    """A call that gives a set of dtypes, and its source text."""
+    """A function that returns a set of dtypes, and the source text of its call."""
 
     dispatch_fn: Callable[[], DtypeSet]
     dispatch_fn_str: str
@@ -55,11 +55,15 @@ class DispatchHint(NamedTuple):
 def get_supported_dtypes(
     op: Function, sample_inputs_fn: SampleGenerator, device_type: str
 ) -> DtypeSet:
-    """Return the dtypes in which there are samples and ``op`` runs on every one.
+    """Return the dtypes in which an operator runs on all of its samples.
 
-    It tries ``all_types_and_complex_and(bool, float16, bfloat16)``. It warns of each dtype that it
-    cannot try, and gives no dtype for a device type that this machine lacks. ``op`` is a function
-    or an ``OpInfo``.
+    It tries ``all_types_and_complex_and(bool, float16, bfloat16)``. A dtype for which there are no
+    samples is left out with a warning, and so is every dtype if the device is not available.
+
+    Args:
+        op: A function or an ``OpInfo``.
+        sample_inputs_fn: A function like the ``sample_inputs_func`` of an ``OpInfo``.
+        device_type: The device type on which to run.
     """
     name = canonical_name(type_of(device_type), "get_supported_dtypes")
     known = device_types().get(name)
@@ -72,14 +76,42 @@ def get_supported_dtypes(
         try:
             with untracked_samples():
                 samples = list(sample_inputs_fn(info, device_type, dtype, False))
-            obstacle = "" if samples else "there are no samples"
+            problem = "" if samples else "there are no samples"
         except (RuntimeError, ValueError) as error:
-            obstacle = f"making its samples raised {error!r}"
-        if obstacle:
-            warnings.warn(f"{dtype} was not tried on {name}: {obstacle}.", stacklevel=2)
+            problem = f"making its samples raised {error!r}"
+        if problem:
+            warnings.warn(f"{dtype} was not tried on {name}: {problem}.", stacklevel=2)
         elif _runs(op, samples):
             supported.append(dtype)
     return DtypeSet(supported)
+
+
+def _runs(op: Function, samples: Iterable[SampleInput]) -> bool:
+    try:
+        for sample in samples:
+            op(sample.input, *sample.args, **sample.kwargs)
+    except RuntimeError:
+        return False
+    return True
+
+
+def dtypes_dispatch_hint(dtypes: Iterable[torch.dtype]) -> DispatchHint:
+    """Return a short way to write a set of dtypes, such as ``all_types_and(torch.bool)``.
+
+    Args:
+        dtypes: The dtypes, for example as ``get_supported_dtypes`` found them.
+
+    Returns:
+        A named tuple of ``dispatch_fn``, which returns the set, and ``dispatch_fn_str``, the text.
+    """
+    wanted = set(sets.checked_dtypes(dtypes, "dtypes_dispatch_hint"))
+    for exact in _FIXED_SETS:
+        if set(exact()) == wanted:
+            return DispatchHint(exact, f"{exact.__name__}()")
+    base = next(base for base in _EXTENSIBLE_SETS if wanted.issuperset(base()))
+    extra = sorted(wanted.difference(base()), key=str)
+    text = f"{base.__name__}({', '.join(map(str, extra))})"
+    return DispatchHint(functools.partial(base, *extra), text)
 
 
 def is_missing_kernel_error(error: BaseException) -> bool:
@@ -149,24 +181,3 @@ def lack_of_support(op: Function, sample: SampleInput) -> str | None:
 def headline(error: BaseException) -> str:
     """Return the first sentence of an error. The dispatcher's errors are a page long."""
     return re.split(r"\n|(?<=\.) ", str(error).strip())[0] or type(error).__name__
-
-
-def _runs(op: Function, samples: Iterable[SampleInput]) -> bool:
-    try:
-        for sample in samples:
-            op(sample.input, *sample.args, **sample.kwargs)
-    except RuntimeError:
-        return False
-    return True
-
-
-def dtypes_dispatch_hint(dtypes: Iterable[torch.dtype]) -> DispatchHint:
-    """Return the shortest way to write ``dtypes``, such as ``all_types_and(torch.bool)``."""
-    wanted = set(sets.checked_dtypes(dtypes, "dtypes_dispatch_hint"))
-    for exact in _EXACT:
-        if set(exact()) == wanted:
-            return DispatchHint(exact, f"{exact.__name__}()")
-    base = next(base for base in _LARGEST_FIRST if wanted.issuperset(base()))
-    extra = sorted(wanted.difference(base()), key=str)
-    text = f"{base.__name__}({', '.join(map(str, extra))})"
-    return DispatchHint(functools.partial(base, *extra), text)

@@ -1,4 +1,7 @@
-"""Elementwise operators of one or two tensors, which need no samples written for them."""
+"""The subclasses of ``OpInfo`` for unary, binary and reduction operators.
+
+Each has default samples, so an entry for such an operator needs little more than a name and dtypes.
+"""
 
 import functools
 import itertools
@@ -17,7 +20,7 @@ from devtest.tensors.dtype_sets import floating_types
 from devtest.tensors.edge_cases import elementwise_layouts, special_values
 
 _DOMAIN_MARGIN = 1e-5  # The ends of a domain are often poles.
-_BROADCASTS = (
+_BROADCAST_SHAPES = (
     ((), ()),
     ((5,), ()),
     ((), (3,)),
@@ -27,10 +30,15 @@ _BROADCASTS = (
     ((4, 1, 3), (1, 5, 3)),
     ((0, 1, 3), (0, 4, 3)),
 )
+_REDUCTION_SHAPES = ((), (3,), (4, 5), (2, 3, 1, 4))
+_CONFLICTING_FLAGS = (
+    ("result_dtype", "promotes_int_to_float", "promotes_int_to_int64"),
+    ("result_dtype", "complex_to_real"),
+)
 
 
 class NumericsFilter(NamedTuple):
-    """Reference inputs hold ``safe_val`` wherever ``condition(tensor)`` is true."""
+    """Replaces an element of a reference input by ``safe_val`` where ``condition(tensor)``."""
 
     condition: Function
     safe_val: complex
@@ -40,8 +48,10 @@ def _no_kwargs(device: Device, dtype: torch.dtype, input: Any) -> tuple[dict[str
     return {}, {}
 
 
-def _sample(op: Any, device: Device, dtype: torch.dtype, grad: bool, *operands: Any) -> SampleInput:
-    """Make the operands leaves that require grad if asked, and add the operator's keywords."""
+def _make_sample(
+    op: Any, device: Device, dtype: torch.dtype, grad: bool, *operands: Any
+) -> SampleInput:
+    """Return a sample of these operands, as autograd leaves, with the operator's keywords."""
     grad = grad and is_inexact(dtype)
     first, *rest = (x.detach().requires_grad_(grad) if torch.is_tensor(x) else x for x in operands)
     return SampleInput(first, args=tuple(rest), kwargs=op.sample_kwargs(device, dtype, first)[0])
@@ -57,6 +67,9 @@ def _bounds(op: OpInfo, dtype: torch.dtype) -> dict[str, Any]:
     }
 
 
+# Unary operators
+
+
 def sample_inputs_elementwise_unary(
     op: OpInfo,
     device: Device,
@@ -65,7 +78,7 @@ def sample_inputs_elementwise_unary(
     op_kwargs: dict[str, Any] | None = None,
     **kwargs: Any,
 ) -> Iterator[SampleInput]:
-    """Yield a vector, an empty tensor and a scalar, or a matrix if it must convert to CSR."""
+    """Yield a vector, an empty tensor and a scalar, or only a matrix if CSR must hold it."""
     size = 5 if kwargs.get("small_inputs_only") else 20
     compressed = (torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)
     needs_matrix = any(map(op.supports_sparse_layout, compressed))
@@ -77,7 +90,7 @@ def sample_inputs_elementwise_unary(
 def reference_inputs_elementwise_unary(
     op: "UnaryUfuncInfo", device: Device, dtype: torch.dtype, requires_grad: bool, **kwargs: Any
 ) -> Iterator[SampleInput]:
-    """Yield the samples, then awkward values, then awkward layouts."""
+    """Yield the samples, then special values, then unusual layouts."""
 
     def filtered(x: torch.Tensor) -> torch.Tensor:
         if op.reference_numerics_filter is not None and dtype is not torch.bool:
@@ -85,8 +98,8 @@ def reference_inputs_elementwise_unary(
             x.masked_fill_(condition(x), safe_value)
         return x
 
-    yield from op.maker("sample_inputs_func")(op, device, dtype, requires_grad, **kwargs)
-    sample = functools.partial(_sample, op, device, dtype, requires_grad)
+    yield from op.sample_generator("sample_inputs_func")(op, device, dtype, requires_grad, **kwargs)
+    sample = functools.partial(_make_sample, op, device, dtype, requires_grad)
     bounds = _bounds(op, dtype)
     non_finite = op.handles_complex_extremal_values or not dtype.is_complex
     groups = special_values(dtype, **bounds, large=op.handles_large_floats, non_finite=non_finite)
@@ -97,10 +110,41 @@ def reference_inputs_elementwise_unary(
         yield sample(x).with_metadata(name=name)
 
 
+@accepts_extra_keywords
+@dataclass(eq=False, repr=False, kw_only=True)
+class UnaryUfuncInfo(OpInfo):
+    """An ``OpInfo`` for an elementwise function of one tensor.
+
+    The default samples stay inside ``domain``, and ``dtypes`` defaults to ``floating_types()``. It
+    takes the arguments of ``OpInfo``, and the following.
+
+    Args:
+        sample_kwargs: Called with ``(device, dtype, input)``. Returns two dicts: the keyword
+            arguments of the operator, and those of ``ref``.
+        reference_numerics_filter: A pair ``(condition, safe_val)``. The reference inputs hold
+            ``safe_val`` wherever ``condition(tensor)`` is true.
+        handles_large_floats: Whether the reference inputs include values up to 1e20.
+        handles_complex_extremal_values: Whether complex reference inputs include NaN and infinity.
+        supports_complex_to_float: Whether a complex input may give a real result.
+    """
+
+    dtypes: Dtypes = field(default_factory=floating_types)
+    sample_inputs_func: SampleGenerator | None = sample_inputs_elementwise_unary
+    reference_inputs_func: SampleGenerator | None = reference_inputs_elementwise_unary
+    sample_kwargs: Function = _no_kwargs
+    reference_numerics_filter: NumericsFilter | None = None
+    handles_large_floats: bool = True
+    handles_complex_extremal_values: bool = True
+    supports_complex_to_float: bool = False
+
+
+# Binary operators
+
+
 def _operand_options(op: "BinaryUfuncInfo", dtype: torch.dtype) -> list[dict[str, Any]]:
     """Return the keywords of ``make_tensor`` for the left operand and for the right."""
     left, right = op.lhs_make_tensor_kwargs, op.rhs_make_tensor_kwargs
-    # As on torch's framework, a right operand without zeros implies a left one without.
+    # As in torch's framework, excluding zero on the right also excludes it on the left.
     return [{**_bounds(op, dtype), "exclude_zero": right.get("exclude_zero"), **left}, right]
 
 
@@ -114,8 +158,8 @@ def sample_inputs_elementwise_binary(
 ) -> Iterator[SampleInput]:
     """Yield pairs of tensors that broadcast in each way."""
     make_left, make_right = _operand_makers(op, device, dtype)
-    for left, right in _BROADCASTS:
-        sample = _sample(op, device, dtype, requires_grad, make_left(left), make_right(right))
+    for left, right in _BROADCAST_SHAPES:
+        sample = _make_sample(op, device, dtype, requires_grad, make_left(left), make_right(right))
         # torch.broadcast_shapes would import sympy.
         sizes = itertools.zip_longest(reversed(left), reversed(right))
         yield sample.with_metadata(broadcasts_input=any(b not in (a, 1, None) for a, b in sizes))
@@ -125,7 +169,7 @@ def generate_elementwise_binary_with_scalar_samples(
     op: "BinaryUfuncInfo", *, device: Device, dtype: torch.dtype, requires_grad: bool = False
 ) -> Iterator[SampleInput]:
     """Yield samples with a Python number on each side on which the operator takes one."""
-    sample = functools.partial(_sample, op, device, dtype, requires_grad)
+    sample = functools.partial(_make_sample, op, device, dtype, requires_grad)
     make_left, make_right = _operand_makers(op, device, dtype)
     for shape in ((), (7,), (0, 3), (3, 5)):
         if op.supports_rhs_python_scalar:
@@ -139,9 +183,9 @@ def generate_elementwise_binary_with_scalar_samples(
 def reference_inputs_elementwise_binary(
     op: "BinaryUfuncInfo", device: Device, dtype: torch.dtype, requires_grad: bool, **kwargs: Any
 ) -> Iterator[SampleInput]:
-    """Yield the samples, then every pair of awkward values, awkward layouts and Python numbers."""
-    yield from op.maker("sample_inputs_func")(op, device, dtype, requires_grad, **kwargs)
-    sample = functools.partial(_sample, op, device, dtype, requires_grad)
+    """Yield the samples, then each pair of special values, unusual layouts and Python numbers."""
+    yield from op.sample_generator("sample_inputs_func")(op, device, dtype, requires_grad, **kwargs)
+    sample = functools.partial(_make_sample, op, device, dtype, requires_grad)
     lefts, rights = (
         special_values(dtype, o.get("low"), o.get("high"), exclude_zero=bool(o.get("exclude_zero")))
         for o in _operand_options(op, dtype)
@@ -178,35 +222,31 @@ def _with_scalar_errors(
 
 @accepts_extra_keywords
 @dataclass(eq=False, repr=False, kw_only=True)
-class UnaryUfuncInfo(OpInfo):
-    """An elementwise function of one tensor. Its default samples stay inside ``domain``."""
-
-    dtypes: Dtypes = field(default_factory=floating_types)
-    sample_inputs_func: SampleGenerator | None = sample_inputs_elementwise_unary
-    reference_inputs_func: SampleGenerator | None = reference_inputs_elementwise_unary
-    sample_kwargs: Function = _no_kwargs
-    """Gives, for ``(device, dtype, input)``, the operator's keywords and those of ``ref``."""
-    reference_numerics_filter: NumericsFilter | None = None
-    handles_large_floats: bool = True
-    handles_complex_extremal_values: bool = True
-    supports_complex_to_float: bool = False
-
-
-@accepts_extra_keywords
-@dataclass(eq=False, repr=False, kw_only=True)
 class BinaryUfuncInfo(OpInfo):
-    """An elementwise function of two tensors that broadcast."""
+    """An ``OpInfo`` for an elementwise function of two tensors that broadcast.
+
+    It takes the arguments of ``OpInfo``, and the following. For each place in which the operator
+    does not accept a Python number, an error input is added.
+
+    Args:
+        sample_kwargs: Called with ``(device, dtype, input)``. Returns two dicts: the keyword
+            arguments of the operator, and those of ``ref``.
+        lhs_make_tensor_kwargs: Keywords for ``make_tensor`` that keep the left operand valid.
+        rhs_make_tensor_kwargs: The same for the right operand, such as ``{"exclude_zero": True}``.
+        always_returns_bool: Whether the result is bool for every input dtype.
+        supports_rhs_python_scalar: Whether the right operand may be a Python number.
+        supports_one_python_scalar: Whether either one of the operands may be a Python number.
+        supports_two_python_scalars: Whether both may be Python numbers.
+    """
 
     sample_inputs_func: SampleGenerator | None = sample_inputs_elementwise_binary
     reference_inputs_func: SampleGenerator | None = reference_inputs_elementwise_binary
     sample_kwargs: Function = _no_kwargs
     lhs_make_tensor_kwargs: Any = None
-    """Keywords of ``make_tensor`` that keep the left operand valid."""
     rhs_make_tensor_kwargs: Any = None
     always_returns_bool: bool = False
     supports_rhs_python_scalar: bool = True
     supports_one_python_scalar: bool = False
-    """Whether either operand may be a Python number."""
     supports_two_python_scalars: bool = False
 
     def __post_init__(self) -> None:
@@ -223,23 +263,22 @@ class BinaryUfuncInfo(OpInfo):
             self.error_inputs_func = functools.partial(_with_scalar_errors, self.error_inputs_func)
 
 
-_SHAPES = ((), (3,), (4, 5), (2, 3, 1, 4))
-_EXCLUSIVE = (
-    ("result_dtype", "promotes_int_to_float", "promotes_int_to_int64"),
-    ("result_dtype", "complex_to_real"),
-)
+# Reductions
 
 
 def _no_arguments(tensor: torch.Tensor, **reduction: Any) -> Iterator[tuple[Any, Any]]:
     yield (), {}
 
 
-def _reductions(ndim: int, multiple: bool) -> Iterator[dict[str, Any]]:
+def _dim_arguments(ndim: int, multiple: bool) -> Iterator[dict[str, Any]]:
     """Yield ways to set ``dim`` and ``keepdim``, starting with neither."""
     dims: list[int | tuple[int, ...]] = [0, -1, *range(1, ndim - 1)]
     if multiple:
         dims.append(tuple(range(ndim)))
-        dims += [(-1, 0)] * (ndim > 1) + [(1, 3)] * (ndim > 3)
+        if ndim > 1:
+            dims.append((-1, 0))
+        if ndim > 3:
+            dims.append((1, 3))
     yield {}
     for number, dim in enumerate(dims):
         yield {"dim": dim, "keepdim": number % 2 == 0}
@@ -250,8 +289,8 @@ def sample_inputs_reduction(
 ) -> Iterator[SampleInput]:
     """Yield tensors of up to four dimensions, reduced over all, one and several of them."""
     low, high = op.domain
-    for shape in _SHAPES:
-        for reduction in _reductions(len(shape), op.supports_multiple_dims):
+    for shape in _REDUCTION_SHAPES:
+        for reduction in _dim_arguments(len(shape), op.supports_multiple_dims):
             x = make_tensor(shape, device, dtype, low=low, high=high, requires_grad=requires_grad)
             for args, more in op.generate_args_kwargs(x, **reduction):
                 own = x.detach().clone().requires_grad_(x.requires_grad)
@@ -261,21 +300,31 @@ def sample_inputs_reduction(
 @accepts_extra_keywords
 @dataclass(eq=False, repr=False, kw_only=True)
 class ReductionOpInfo(OpInfo):
-    """An operator that reduces some or all dimensions of a tensor to one value."""
+    """An ``OpInfo`` for an operator that reduces some or all dimensions of a tensor.
+
+    The operator is called as ``op(input, *args, dim=None, keepdim=False, **kwargs)``. This class
+    takes the arguments of ``OpInfo``, and the following.
+
+    Args:
+        generate_args_kwargs: Called as ``f(tensor, dim=..., keepdim=...)``. Yields the operator's
+            other arguments, as ``(args, kwargs)`` pairs.
+        identity: The result for an empty input, if there is one.
+        nan_policy: ``"propagate"`` if a NaN makes the result NaN, or ``"omit"`` if it is ignored.
+        supports_multiple_dims: Whether ``dim`` may be a tuple.
+        promotes_int_to_int64: Whether integer inputs give an int64 result.
+        complex_to_real: Whether complex inputs give a real result.
+        result_dtype: The dtype of the result, if it is the same for every input.
+    """
 
     sample_inputs_func: SampleGenerator | None = sample_inputs_reduction
     inplace_variant: Function | None = None
     generate_args_kwargs: SampleGenerator = _no_arguments
-    """Yields, for ``(tensor, dim=..., keepdim=...)``, pairs of further arguments and keywords."""
     identity: Any = None
-    """The result for no elements, if there is one."""
     nan_policy: str | None = None
-    """Whether NaNs "propagate" to the result, or the operator is to "omit" them."""
     supports_multiple_dims: bool = True
     promotes_int_to_int64: bool = False
     complex_to_real: bool = False
     result_dtype: torch.dtype | None = None
-    """The dtype of the result, if it is the same for every input."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -284,7 +333,7 @@ class ReductionOpInfo(OpInfo):
                 f"The operator {self.name!r} has nan_policy={self.nan_policy!r}. "
                 "Write 'propagate' or 'omit', or leave it out."
             )
-        for group in _EXCLUSIVE:
+        for group in _CONFLICTING_FLAGS:
             if len(given := [name for name in group if getattr(self, name)]) > 1:
                 raise UsageError(
                     f"The operator {self.name!r} sets {' and '.join(given)}, which disagree about "

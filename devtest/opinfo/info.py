@@ -1,12 +1,11 @@
-"""``OpInfo``: one operator, with its variants, dtypes and samples."""
+"""``OpInfo``: the description of one operator, with its variants, dtypes and samples."""
 
 import contextlib
 import copy
-import dataclasses
 import functools
 import operator
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, fields
 from types import NoneType
 from typing import Any, TypeVar
 
@@ -23,86 +22,205 @@ from devtest.tensors.dtype_sets import checked_dtypes, double_types, floating_an
 
 Function = Callable[..., Any]
 SampleGenerator = Callable[..., Iterable[Any]]
-"""Called as ``maker(op_info, device, dtype, requires_grad, **kwargs)``; gives the samples."""
+"""Called as ``generator(op_info, device, dtype, requires_grad, **kwargs)``. Yields the samples."""
 Dtypes = Any
 """Given as any iterable of dtypes, and read back as a set."""
+T = TypeVar("T", bound=type[Any])
 
 DTYPES_IF = "dtypesIf"
-SPARSE_FLAGS = {
+_BACKWARD_SUFFIXES = {"cuda": "IfCUDA", "rocm": "IfROCM", "mps": "IfMPS", "hpu": "IfHpu"}
+_DIFFERENTIABLE = floating_and_complex_types_and(torch.float16, torch.bfloat16, torch.complex32)
+_SPARSE_FLAGS = {
     "sparse_coo": "supports_sparse",
     **{f"sparse_{kind}": f"supports_sparse_{kind}" for kind in ("csr", "csc", "bsr", "bsc")},
 }
-
-_BY_NAME: Any = ...  # None would say that there is no such variant.
-_ANY_AUTOGRAD = ("supports_autograd", "supports_forward_ad")
-# Each flag defaults to whether one of the others is on, and makes no sense otherwise.
-_REFINES = {
+_SAMPLE_FIELDS = (
+    "sample_inputs_func",
+    "reference_inputs_func",
+    *(f"sample_inputs_{layout}_func" for layout in _SPARSE_FLAGS),
+)
+# Each of these flags needs one of its prerequisites, and by default is on if one of them is.
+_PREREQUISITES = {
     "supports_gradgrad": ("supports_autograd",),
-    "supports_inplace_autograd": _ANY_AUTOGRAD,
-    "check_batched_grad": _ANY_AUTOGRAD,
+    "supports_inplace_autograd": ("supports_autograd", "supports_forward_ad"),
+    "check_batched_grad": ("supports_autograd", "supports_forward_ad"),
     "check_batched_gradgrad": ("supports_gradgrad",),
     "check_batched_forward_grad": ("supports_forward_ad",),
     "check_inplace_batched_forward_grad": ("check_batched_forward_grad",),
 }
+_OLDER_NAMES = {
+    "handles_complex_extremals": "handles_complex_extremal_values",
+    "promotes_integers_to_float": "promotes_int_to_float",
+    "supports_tensor_out": "supports_out",
+    "test_inplace_grad": "supports_inplace_autograd",
+}
+_BY_NAME: Any = ...  # Look the variant up by name. None means that there is no such variant.
+
+
+def accepts_extra_keywords(cls: T) -> T:
+    """Let a dataclass take the older names of its fields, and ``dtypesIfX`` for any device type.
+
+    Any other unknown keyword raises ``UsageError``, with the nearest field as a suggestion.
+    """
+    initialize = cls.__init__
+    known = {each.name for each in fields(cls)}
+
+    @functools.wraps(initialize)
+    def __init__(self: Any, *args: Any, **given: Any) -> None:
+        for keyword in [keyword for keyword in given if keyword not in known]:
+            source = f"`{keyword}` of the operator {args[0] if args else given.get('name')!r}"
+            value = given.pop(keyword)
+            if _OLDER_NAMES.get(keyword) in known:
+                given[_OLDER_NAMES[keyword]] = value
+            elif keyword.startswith(DTYPES_IF):
+                device_type = keyword.removeprefix(DTYPES_IF).lower()
+                canonical_name(device_type, source)  # Only a check: a vendor may register later.
+                given[DTYPES_IF] = {**given.get(DTYPES_IF, {}), device_type: value}
+            else:
+                raise UsageError(
+                    f"{source} is not a keyword of {cls.__name__}.{suggestion(keyword, known)} "
+                    "For data of your own, add a field in a subclass."
+                )
+        initialize(self, *args, **given)
+
+    cls.__init__ = __init__
+    return cls
 
 
 def _call(op: Function, *args: Any, **kwargs: Any) -> Any:
     return op(*args, **kwargs)
 
 
-def find_in_torch(name: str) -> Any:
-    """Return ``torch.special.xlogy`` for ``"special.xlogy"``, or raise."""
-    found: Any = torch
-    for part in name.split("."):
-        if not hasattr(found, part):
-            raise UsageError(
-                f"There is no torch.{name}.{suggestion(part, dir(found))} "
-                "For an operator from elsewhere, pass the function as op=."
-            )
-        found = getattr(found, part)
-    return found
-
-
-def _tensor_method(name: str) -> Function | None:
-    found = getattr(torch.Tensor, name, None)
-    return found if callable(found) else None
-
-
-class AliasInfo:
-    """Another name of an operator, with the variants that go by that name."""
-
-    def __init__(self, name: str) -> None:
-        self.name = name
-        self.op = find_in_torch(name)
-        self.method_variant = _tensor_method(name)
-        self.inplace_variant = _tensor_method(f"{name}_")
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.op(*args, **kwargs)
-
-
+@accepts_extra_keywords
 @dataclass(eq=False, repr=False)
-class OpInfoFields:
-    """The fields of an ``OpInfo``."""
+class OpInfo:
+    """Describes an operator, so that one test template can run on many operators.
+
+    Pass a list of them to ``@ops``, or set it as the ``op_list`` of an ``OpSuite``. Only ``name``
+    and ``dtypes`` are required, and every argument after ``ref`` is keyword-only. Each argument can
+    be read back as an attribute. The names and defaults are those of torch's ``OpInfo``. Those that
+    are marked "stored" have no effect in devtest, and are there for your own tests to read.
+
+    Args:
+        name: The operator's path under ``torch``, such as ``"special.xlogy"``. The function and
+            its variants are looked up by this name, unless they are given.
+        ref: The same function on NumPy arrays.
+        variant_test_name: Distinguishes several entries that have the same ``name``.
+        valid: Called with an input that ``OpSuite`` derived from a sample. Returns whether it is in
+            the operator's domain.
+        verify: For a result that is not unique. ``verify(result, *args, **kwargs)`` gets NumPy
+            arrays, and asserts the properties of a correct result.
+        is_random: Whether the operator draws from torch's random number generator.
+        mutates: The names of the arguments that the operator is meant to write to.
+        defects: Its known bugs, each as a ``Defect``.
+        aliases: Its other names under ``torch``. They are read back as objects with ``name``,
+            ``op``, ``method_variant`` and ``inplace_variant``.
+        op: The function. Pass it for an operator that is not in torch.
+        method_variant: The tensor method, or None if there is none.
+        inplace_variant: The in-place tensor method, or None.
+        operator_variant: The Python operator, such as ``operator.add``, or None.
+        inplace_operator_variant: The in-place Python operator, such as ``operator.iadd``, or None.
+        decorators: Decorators and ``DecorateInfo`` rules for the operator's tests. When it is read
+            back, it also holds ``skips``.
+        skips: More decorators and rules: by convention, the skips and expected failures.
+        domain: The range ``[low, high)`` in which the input is valid. None leaves a side open.
+        sample_inputs_func: Called as ``f(op_info, device, dtype, requires_grad, **kwargs)``, under
+            ``no_grad``. Yields a few small ``SampleInput`` objects.
+        reference_inputs_func: The same, for a larger set of inputs to compare with ``ref``.
+        error_inputs_func: Called as ``f(op_info, device, **kwargs)``. Yields each ``ErrorInput``.
+        sample_inputs_sparse_coo_func: Like ``sample_inputs_func``, for the COO layout.
+        sample_inputs_sparse_csr_func: The same for CSR.
+        sample_inputs_sparse_csc_func: The same for CSC.
+        sample_inputs_sparse_bsr_func: The same for BSR.
+        sample_inputs_sparse_bsc_func: The same for BSC.
+        error_inputs_sparse_func: Like ``error_inputs_func``, with the layout after the device.
+        dtypes: The supported dtypes, as any iterable. They are read back as a set.
+        dtypes_verified_on: The device types on which the dtypes are known to be right. On other
+            devices, a missing kernel is a skip and not a failure. None means every device type.
+        dtypesIf: The supported dtypes by device type. Any keyword or attribute ``dtypesIfX``, such
+            as ``dtypesIfCPU``, stands for ``dtypesIf["x"]``.
+        dtypesIfCUDA: The dtypes on CUDA. Default: ``dtypes``.
+        dtypesIfROCM: The dtypes on ROCm. Default: those on CUDA.
+        dtypesIfXPU: The dtypes on XPU. Default: those on CUDA.
+        dtypesIfMPS: The dtypes on MPS, from which double precision is removed. Default: ``dtypes``.
+        dtypesIfHpu: The dtypes on HPU. Default: ``dtypes``.
+        backward_dtypes: The dtypes that have a backward pass. Default: the forward dtypes.
+        backward_dtypesIfCUDA: The same on CUDA. Default: ``backward_dtypes`` if it is given.
+        backward_dtypesIfROCM: The same on ROCm. Default: those on CUDA if they are given.
+        backward_dtypesIfMPS: The same on MPS. Default: ``backward_dtypes`` if it is given.
+        backward_dtypesIfXPU: Stored. Default: the backward dtypes on CUDA.
+        backward_dtypesIfHpu: The same on HPU. Default: ``backward_dtypes``.
+        supports_out: Whether the operator takes ``out=``.
+        supports_varargs: Stored. Whether a shape may be passed as separate integers.
+        promotes_int_to_float: Whether integer inputs give a floating result.
+        is_factory_function: Whether it creates a tensor, as ``torch.ones`` does.
+        has_nondeterministic_output: Whether two equal calls may give different results.
+        test_conjugated_samples: Stored. Whether to test conjugate views of the samples.
+        test_neg_view: Stored. Whether to test negative views of the samples.
+        supports_autograd: Whether it has a backward pass.
+        supports_forward_ad: Stored. Whether it supports forward-mode differentiation.
+        supports_fwgrad_bwgrad: Stored. Whether its backward pass supports forward mode.
+        supports_expanded_weight: Stored. Whether it supports per-sample gradients.
+        supports_gradgrad: Whether it has a second derivative. Default: ``supports_autograd``.
+        supports_inplace_autograd: Whether the in-place variant has a derivative. Default: whether
+            the operator has one, in either mode.
+        check_batched_grad: Stored, for ``gradcheck``. Same default as the previous argument.
+        check_batched_gradgrad: Stored, for ``gradgradcheck``. Default: ``supports_gradgrad``.
+        check_batched_forward_grad: Stored, for ``gradcheck``. Default: ``supports_forward_ad``.
+        check_inplace_batched_forward_grad: Stored. The same for the in-place variant.
+        gradcheck_wrapper: Called as ``wrapper(op, *args, **kwargs)`` in place of the operator when
+            its gradient is checked, for example to keep an input symmetric.
+        gradcheck_nondet_tol: Stored. The ``nondet_tol`` for ``gradcheck``.
+        gradcheck_fast_mode: Stored. The ``fast_mode`` for ``gradcheck``.
+        supports_sparse: Whether it takes COO tensors. Default: whether it has COO samples.
+        supports_sparse_csr: The same for CSR.
+        supports_sparse_csc: The same for CSC.
+        supports_sparse_bsr: The same for BSR.
+        supports_sparse_bsc: The same for BSC.
+        supports_njt: Stored. Whether it takes nested jagged tensors.
+        supports_cow_input_no_materialize_forward: Stored. Whether the forward pass leaves
+            copy-on-write inputs uncopied.
+        supports_cow_input_no_materialize_backward: Stored. The same for the backward pass.
+        allow_cow_input_materialize_forward: Stored. The arguments that the forward pass may copy.
+        allow_cow_input_materialize_backward: Stored. The same for the backward pass.
+        skip_cow_input_backward: Stored. Whether to skip the copy-on-write test of the backward.
+        supports_scripting: Stored. Whether ``torch.jit.script`` accepts it.
+        supports_tracing: Stored. Whether ``torch.jit.trace`` accepts it.
+        assert_autodiffed: Stored. Whether TorchScript must differentiate it symbolically.
+        assert_jit_shape_analysis: Stored. Whether TorchScript must infer its output shapes.
+        autodiff_fusible_nodes: Stored. The TorchScript nodes that are expected in fusion groups.
+        autodiff_nonfusible_nodes: Stored. Those expected outside. Default: ``["aten::<name>"]``.
+        aten_name: Stored. Its name in ATen. Default: ``name``.
+        aten_backward_name: Stored. The name in ATen of its backward.
+        decomp_aten_name: Stored. The name under which its decomposition is registered.
+        skip_correctness_check_compile_vs_eager: Whether ``OpSuite`` leaves out its checks of
+            compiled results.
+
+    Raises:
+        UsageError: If a keyword or a name is unknown, or if two flags contradict each other.
+
+    Example:
+        >>> import numpy as np
+        >>> from devtest import OpInfo, SampleInput, floating_types, make_tensor
+        >>> def samples(op, device, dtype, requires_grad, **kwargs):
+        ...     x = make_tensor((3, 4), device=device, dtype=dtype, requires_grad=requires_grad)
+        ...     yield SampleInput(x, 1)
+        >>> op = OpInfo("cumsum", np.cumsum, dtypes=floating_types(), sample_inputs_func=samples)
+        >>> for sample in op.sample_inputs("cpu", torch.float32):
+        ...     print(op(sample.input, *sample.args, **sample.kwargs).shape)
+        torch.Size([3, 4])
+    """
 
     name: str
     ref: Function | None = None
-    """The same function on NumPy arrays."""
     _: KW_ONLY
     variant_test_name: str = ""
-    """Tells apart several entries with one name."""
     valid: Function | None = None
-    """Given the arguments, with their tensors, whether a derived input lies in the domain."""
     verify: Function | None = None
-    """``verify(result, *args, **kwargs)`` asserts, on NumPy arrays, what defines a right result."""
     is_random: bool = False
-    """Whether it draws from torch's generator."""
     mutates: Iterable[str] = ()
-    """The names of the arguments that it is meant to write to."""
     defects: Iterable[Defect] = ()
-    """The faults that it is known to have."""
     aliases: Any = None
-    """Given as names, and read back as a tuple of ``AliasInfo``."""
     op: Function = _BY_NAME
     method_variant: Function | None = _BY_NAME
     inplace_variant: Function | None = _BY_NAME
@@ -110,11 +228,9 @@ class OpInfoFields:
     inplace_operator_variant: Function | None = _BY_NAME
 
     decorators: Iterable[Any] = ()
-    """Decorators and rules for the operator's tests. Read back, it ends with ``skips``."""
     skips: Iterable[Any] = ()
 
     domain: tuple[float | None, float | None] = (None, None)
-    """The ``[low, high)`` within which the input is valid."""
     sample_inputs_func: SampleGenerator | None = None
     reference_inputs_func: SampleGenerator | None = None
     error_inputs_func: SampleGenerator | None = None
@@ -127,9 +243,7 @@ class OpInfoFields:
 
     dtypes: Dtypes = None
     dtypes_verified_on: Iterable[str] | None = None
-    """The device types on which the dtypes have been tried. None vouches for every list."""
     dtypesIf: dict[str, Dtypes] = field(default_factory=dict)
-    """The dtypes by device type. Any attribute ``dtypesIfX`` stands for ``dtypesIf["x"]``."""
     # A plain default would be a class attribute, and hide these from __getattr__.
     dtypesIfCUDA: Dtypes = field(default_factory=NoneType)
     dtypesIfROCM: Dtypes = field(default_factory=NoneType)
@@ -190,12 +304,12 @@ class OpInfoFields:
     skip_correctness_check_compile_vs_eager: bool = False
 
     _implied: dict[str, bool] = field(default_factory=dict)
-    """The flags that were left to their defaults, which ``dataclasses.replace`` works out anew."""
+    """The flags that were left to their defaults, which ``dataclasses.replace`` recomputes."""
 
     def __post_init__(self) -> None:
-        self._settle_variants()
-        self._settle_dtypes()
-        self._settle_flags()
+        self._resolve_variants()
+        self._resolve_dtypes()
+        self._resolve_flags()
         self.skips, self.defects = tuple(self.skips), tuple(self.defects)
         skips = set(map(id, self.skips))  # After dataclasses.replace, they are in both fields.
         self.decorators = (*(d for d in self.decorators if id(d) not in skips), *self.skips)
@@ -203,25 +317,278 @@ class OpInfoFields:
         self.autodiff_fusible_nodes = self.autodiff_fusible_nodes or []
         if self.autodiff_nonfusible_nodes is None:
             self.autodiff_nonfusible_nodes = [f"aten::{self.name}"]
+        for name in _SAMPLE_FIELDS:
+            if generator := getattr(self, name):
+                # Under no_grad, a generator may edit in place a tensor that requires grad.
+                generator = torch.no_grad()(generator)
+                generator.owner = self  # get_supported_dtypes may be given only the generator.
+                setattr(self, name, generator)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith(DTYPES_IF) and (key := name.removeprefix(DTYPES_IF).lower()):
             return self.dtypesIf.get(key, self.dtypes if key == "cpu" else None)
-        return super().__getattribute__(name)
+        return super().__getattribute__(_OLDER_NAMES.get(name, name))
 
     def __setattr__(self, name: str, value: Any) -> None:
         if not name.startswith(DTYPES_IF) or name == DTYPES_IF:
             super().__setattr__(name, value)
-        elif value is not None:  # A new dict, since a shallow copy shares the old one.
+        elif value is not None:  # Make a new dict, since a shallow copy shares the old one.
             key = name.removeprefix(DTYPES_IF).lower()
             self.dtypesIf = {**self.dtypesIf, key: self._as_set(value, name)}
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """Call the operator."""
+        return self.op(*args, **kwargs)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.full_name!r})"
+
+    @property
+    def full_name(self) -> str:
+        """``name``, followed by a dot and ``variant_test_name`` if there is one."""
+        return ".".join(filter(None, (self.name, self.variant_test_name)))
+
+    @property
+    def formatted_name(self) -> str:
+        """``full_name`` with underscores for dots, as it appears in the names of tests."""
+        return self.full_name.replace(".", "_")
+
+    def get_op(self) -> Function:
+        """Return the operator's function."""
+        return self.op
+
+    def get_method(self) -> Function | None:
+        """Return the tensor method, or None."""
+        return self.method_variant
+
+    def get_inplace(self) -> Function | None:
+        """Return the in-place tensor method, or None."""
+        return self.inplace_variant
+
+    def get_operator(self) -> Function | None:
+        """Return the Python operator, or None."""
+        return self.operator_variant
+
+    def get_inplace_operator(self) -> Function | None:
+        """Return the in-place Python operator, or None."""
+        return self.inplace_operator_variant
+
+    def get_decorators(
+        self,
+        test_class: str,
+        test_name: str,
+        device: str,
+        dtype: torch.dtype | None,
+        param_kwargs: dict[str, Any],
+    ) -> list[Any]:
+        """Return the decorators for one test: the plain ones, and those of each matching rule.
+
+        Args:
+            test_class: The name of the test's class in the source.
+            test_name: The name of the test in the source.
+            device: The test's device type.
+            dtype: The test's dtype, if it has one.
+            param_kwargs: The test's arguments by name.
+        """
+        found = []
+        for entry in self.decorators:
+            if not hasattr(entry, "is_active"):
+                found.append(entry)
+            elif entry.is_active(test_class, test_name, device, dtype, param_kwargs):
+                found += entry.decorators
+        return found
+
+    def supported_dtypes(self, device_type: str | torch.device) -> set[torch.dtype]:
+        """Return the dtypes that the operator accepts.
+
+        Args:
+            device_type: A device or a device type.
+        """
+        key = _dtypes_key(device_type)
+        if key == privateuse1_name() and key not in self.dtypesIf:
+            key = PRIVATEUSE1
+        declared: Dtypes = self.dtypesIf.get(key, self.dtypes)
+        return set(declared)
+
+    def supported_backward_dtypes(self, device_type: str | torch.device) -> set[torch.dtype]:
+        """Return the dtypes in which the operator has a gradient.
+
+        Args:
+            device_type: A device or a device type.
+        """
+        suffix = _BACKWARD_SUFFIXES.get(_dtypes_key(device_type), "")
+        declared = getattr(self, f"backward_dtypes{suffix}") if self.supports_autograd else ()
+        return set(declared).intersection(_DIFFERENTIABLE)
+
+    def has_verified_dtypes(self, device_type: str | torch.device) -> bool:
+        """Return whether the declared dtypes are known to be right on a device.
+
+        Args:
+            device_type: A device or a device type.
+        """
+        return self.dtypes_verified_on is None or type_of(device_type) in self.dtypes_verified_on
+
+    def supports_dtype(self, dtype: torch.dtype, device_type: str | torch.device) -> bool:
+        """Return whether the operator accepts a dtype.
+
+        Args:
+            dtype: The dtype of the input.
+            device_type: A device or a device type.
+        """
+        return dtype in self.supported_dtypes(device_type)
+
+    def supports_sparse_layout(self, layout: torch.layout) -> bool:
+        """Return whether the operator accepts a sparse layout.
+
+        Args:
+            layout: A layout such as ``torch.sparse_coo``.
+        """
+        return bool(getattr(self, _SPARSE_FLAGS[_sparse_name(layout)]))
+
+    def sample_inputs(
+        self, device: Device, dtype: torch.dtype, requires_grad: bool = False, **kwargs: Any
+    ) -> Iterator[Any]:
+        """Yield a few small samples that cover the ways to call the operator.
+
+        Each sample is made under its own seed. A failure names the current sample, and
+        ``--sample N`` reruns only that one.
+
+        Args:
+            device: The device of the tensors.
+            dtype: The dtype of the tensors.
+            requires_grad: Whether the floating tensors require grad.
+            **kwargs: Passed on to ``sample_inputs_func``. ``set_seed=False`` turns the seeding off,
+                and ``include_conjugated_inputs=True`` adds conjugated samples at the end. With
+                ``use_subtests=True``, each item is ``(sample, subtest_ctx, skip_xfail_ctx)``, where
+                the last two take the test case and return a context manager.
+        """
+        generator = self.sample_generator("sample_inputs_func")
+
+        def samples(*args: Any, **options: Any) -> Iterator[SampleInput]:
+            yield from generator(*args, **options)
+            if options.get("include_conjugated_inputs"):
+                yield from map(_conjugated, generator(*args, **options))
+
+        return self._track("Sample", samples, device, dtype, requires_grad, **kwargs)
+
+    def conjugate_sample_inputs(
+        self, device: Device, dtype: torch.dtype, requires_grad: bool = False, **kwargs: Any
+    ) -> Iterator[Any]:
+        """Yield the samples, with the first tensor of each as a conjugate view.
+
+        Args:
+            device: The device of the tensors.
+            dtype: The dtype of the tensors.
+            requires_grad: Whether the floating tensors require grad.
+            **kwargs: As in ``sample_inputs``.
+        """
+        generator = self.sample_generator("sample_inputs_func")
+
+        def samples(*args: Any, **options: Any) -> Iterator[SampleInput]:
+            return map(_conjugated, generator(*args, **options))
+
+        return self._track("Sample", samples, device, dtype, requires_grad, **kwargs)
+
+    def reference_inputs(
+        self, device: Device, dtype: torch.dtype, requires_grad: bool = False, **kwargs: Any
+    ) -> Iterator[Any]:
+        """Yield the larger set of inputs to compare with ``ref``, or the samples if there is none.
+
+        Args:
+            device: The device of the tensors.
+            dtype: The dtype of the tensors.
+            requires_grad: Whether the floating tensors require grad.
+            **kwargs: As in ``sample_inputs``.
+        """
+        generator = self.reference_inputs_func or self.sample_generator("sample_inputs_func")
+        return self._track("Reference input", generator, device, dtype, requires_grad, **kwargs)
+
+    def error_inputs(self, device: Device, **kwargs: Any) -> Iterator[Any]:
+        """Yield each ``ErrorInput``, if the operator has any.
+
+        Args:
+            device: The device of the tensors.
+            **kwargs: Passed on to ``error_inputs_func``.
+        """
+        return self._track("Error input", self.error_inputs_func or _no_inputs, device, **kwargs)
+
+    def sample_inputs_sparse(
+        self,
+        layout: torch.layout,
+        device: Device,
+        dtype: torch.dtype,
+        requires_grad: bool = False,
+        **kwargs: Any,
+    ) -> Iterator[Any]:
+        """Yield the samples that were declared for a sparse layout.
+
+        ``sample_inputs_sparse_coo`` and the like are this method with the layout filled in.
+
+        Args:
+            layout: A layout such as ``torch.sparse_coo``.
+            device: The device of the tensors.
+            dtype: The dtype of the tensors.
+            requires_grad: Whether the floating tensors require grad.
+            **kwargs: As in ``sample_inputs``.
+        """
+        generator = self.sample_generator(f"sample_inputs_{_sparse_name(layout)}_func")
+        return self._track("Sample", generator, device, dtype, requires_grad, **kwargs)
+
+    sample_inputs_sparse_coo = functools.partialmethod(sample_inputs_sparse, torch.sparse_coo)
+    sample_inputs_sparse_csr = functools.partialmethod(sample_inputs_sparse, torch.sparse_csr)
+    sample_inputs_sparse_csc = functools.partialmethod(sample_inputs_sparse, torch.sparse_csc)
+    sample_inputs_sparse_bsr = functools.partialmethod(sample_inputs_sparse, torch.sparse_bsr)
+    sample_inputs_sparse_bsc = functools.partialmethod(sample_inputs_sparse, torch.sparse_bsc)
+
+    def error_inputs_sparse(
+        self, device: Device, layout: torch.layout, **kwargs: Any
+    ) -> Iterator[Any]:
+        """Yield each ``ErrorInput`` for a sparse layout, if the operator supports that layout.
+
+        Args:
+            device: The device of the tensors.
+            layout: A layout such as ``torch.sparse_coo``.
+            **kwargs: Passed on to ``error_inputs_sparse_func``.
+        """
+        generator = self.error_inputs_sparse_func if self.supports_sparse_layout(layout) else None
+        return self._track("Error input", generator or _no_inputs, device, layout, **kwargs)
+
+    def sample_generator(self, field: str) -> SampleGenerator:
+        """Return the function in a field, or raise ``UsageError`` if there is none.
+
+        Args:
+            field: The name of the field, such as ``"sample_inputs_func"``.
+        """
+        generator: SampleGenerator | None = getattr(self, field)
+        if generator is None:
+            raise UsageError(
+                f"The operator {self.full_name!r} was asked for samples, but has no {field}. "
+                "Pass a function of (op_info, device, dtype, requires_grad, **kwargs)."
+            )
+        return generator
+
+    def _track(
+        self,
+        kind: str,
+        generator: SampleGenerator,
+        /,
+        *args: Any,
+        set_seed: bool = True,
+        use_subtests: bool = False,
+        **kwargs: Any,
+    ) -> Iterator[Any]:
+        """Run a generator with seeding and ``--sample``. ``kind`` names its items in failures."""
+        make = functools.partial(generator, self, *args, **kwargs)
+        seed = set_rng_seed if set_seed else None
+        samples = track_samples(make, owner=self.full_name, kind=kind, seed=seed)
+        return _with_subtests(samples) if use_subtests else samples
 
     def _as_set(self, dtypes: Dtypes, keyword: str) -> set[torch.dtype]:
         return set(checked_dtypes(dtypes, f"`{keyword}` of the operator {self.name!r}"))
 
-    def _settle_variants(self) -> None:
+    def _resolve_variants(self) -> None:
         if self.op is _BY_NAME or self.op is None:
-            self.op = find_in_torch(self.name)
+            self.op = _find_in_torch(self.name)
         if self.method_variant is _BY_NAME:
             self.method_variant = _tensor_method(self.name)
         if self.inplace_variant is _BY_NAME:
@@ -234,7 +601,7 @@ class OpInfoFields:
         aliases = (self.aliases,) if isinstance(self.aliases, str) else self.aliases or ()
         self.aliases = tuple(AliasInfo(a) if isinstance(a, str) else a for a in aliases)
 
-    def _settle_dtypes(self) -> None:
+    def _resolve_dtypes(self) -> None:
         self.dtypes = dtypes = self._as_set(self.dtypes, "dtypes")
         given = {
             key: self._as_set(value, DTYPES_IF)
@@ -245,7 +612,7 @@ class OpInfoFields:
         self.dtypesIf = {"cuda": cuda, "rocm": cuda, "xpu": cuda, "hpu": dtypes, **given}
         self.dtypesIf["mps"] = given.get("mps", dtypes).difference(double_types())
 
-        def settle(keyword: str, *fallbacks: Dtypes) -> None:
+        def resolve(keyword: str, *fallbacks: Dtypes) -> None:
             first = next(d for d in (getattr(self, keyword), *fallbacks) if d is not None)
             setattr(self, keyword, self._as_set(first, keyword))
 
@@ -253,18 +620,18 @@ class OpInfoFields:
         if backward is not None:
             backward = self._as_set(backward, "backward_dtypes")
         declared_for_cuda = self.backward_dtypesIfCUDA is not None or backward is not None
-        settle("backward_dtypesIfCUDA", backward, cuda)
+        resolve("backward_dtypesIfCUDA", backward, cuda)
         rocm = self.backward_dtypesIfCUDA if declared_for_cuda else self.dtypesIfROCM
-        settle("backward_dtypesIfROCM", rocm)
-        settle("backward_dtypesIfXPU", self.backward_dtypesIfCUDA)
-        settle("backward_dtypesIfHpu", backward, dtypes)
-        settle("backward_dtypesIfMPS", backward, self.dtypesIfMPS)
+        resolve("backward_dtypesIfROCM", rocm)
+        resolve("backward_dtypesIfXPU", self.backward_dtypesIfCUDA)
+        resolve("backward_dtypesIfHpu", backward, dtypes)
+        resolve("backward_dtypesIfMPS", backward, self.dtypesIfMPS)
         self.backward_dtypesIfMPS.difference_update(double_types())
         self.backward_dtypes = dtypes if backward is None else backward
 
-    def _settle_flags(self) -> None:
+    def _resolve_flags(self) -> None:
         earlier, self._implied = self._implied, {}
-        for flag, needs in _REFINES.items():
+        for flag, needs in _PREREQUISITES.items():
             possible = any(getattr(self, need) for need in needs)
             if getattr(self, flag) in (None, earlier.get(flag)):
                 setattr(self, flag, self._implied.setdefault(flag, possible))
@@ -273,242 +640,40 @@ class OpInfoFields:
                     f"The operator {self.name!r} sets {flag}, which needs {' or '.join(needs)}. "
                     f"Switch that on, or leave {flag} out."
                 )
-        for layout, flag in SPARSE_FLAGS.items():
+        for layout, flag in _SPARSE_FLAGS.items():
             if getattr(self, flag) is None:
                 setattr(self, flag, getattr(self, f"sample_inputs_{layout}_func") is not None)
 
 
-T = TypeVar("T", bound=type[OpInfoFields])
+class AliasInfo:
+    """Another name of an operator, with the variants that have that name."""
 
-OLDER_NAMES = {
-    "handles_complex_extremals": "handles_complex_extremal_values",
-    "promotes_integers_to_float": "promotes_int_to_float",
-    "supports_tensor_out": "supports_out",
-    "test_inplace_grad": "supports_inplace_autograd",
-}
-
-
-def accepts_extra_keywords(cls: T) -> T:
-    """Let a dataclass take the older names of its fields, and ``dtypesIfX`` for any device type."""
-    initialise = cls.__init__
-    fields = {field.name for field in dataclasses.fields(cls)}
-
-    @functools.wraps(initialise)
-    def __init__(self: OpInfoFields, *args: Any, **given: Any) -> None:
-        for keyword in [keyword for keyword in given if keyword not in fields]:
-            source = f"`{keyword}` of the operator {args[0] if args else given.get('name')!r}"
-            value = given.pop(keyword)
-            if OLDER_NAMES.get(keyword) in fields:
-                given[OLDER_NAMES[keyword]] = value
-            elif keyword.startswith(DTYPES_IF):
-                device_type = keyword.removeprefix(DTYPES_IF).lower()
-                canonical_name(device_type, source)  # Only a check: a vendor may register later.
-                given[DTYPES_IF] = {**given.get(DTYPES_IF, {}), device_type: value}
-            else:
-                raise UsageError(
-                    f"{source} is not a keyword of {cls.__name__}.{suggestion(keyword, fields)} "
-                    "For data of your own, add a field in a subclass."
-                )
-        initialise(self, *args, **given)
-
-    cls.__init__ = __init__  # type: ignore[method-assign]
-    return cls
-
-
-DIFFERENTIABLE = floating_and_complex_types_and(torch.float16, torch.bfloat16, torch.complex32)
-_BACKWARD_SUFFIXES = {"cuda": "IfCUDA", "rocm": "IfROCM", "mps": "IfMPS", "hpu": "IfHpu"}
-_SAMPLE_MAKERS = (
-    "sample_inputs_func",
-    "reference_inputs_func",
-    *(f"sample_inputs_{layout}_func" for layout in SPARSE_FLAGS),
-)
-
-
-@accepts_extra_keywords
-@dataclass(eq=False, repr=False)
-class OpInfo(OpInfoFields):
-    """An operator, described so that one test template can serve many.
-
-    ``name`` is the operator's path under ``torch``, unless the function is given as ``op``. The
-    method, in-place and operator variants are found by that name. ``dtypes`` is required, and
-    ``Declaration`` lists the other keywords.
-
-    The methods that give samples make each one under a seed of its own (unless ``set_seed=False``
-    is passed), honour ``--sample``, and let a failure name the sample. Their other keywords go to
-    the function that makes the samples.
-    """
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        for name in _SAMPLE_MAKERS:
-            if maker := getattr(self, name):
-                # Under no_grad a maker may edit, in place, a tensor that requires grad.
-                maker = torch.no_grad()(maker)
-                maker.owner = self  # For get_supported_dtypes, which may get the maker alone.
-                setattr(self, name, maker)
-
-    def __getattr__(self, name: str) -> Any:
-        return super().__getattr__(OLDER_NAMES.get(name, name))
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.op = _find_in_torch(name)
+        self.method_variant = _tensor_method(name)
+        self.inplace_variant = _tensor_method(f"{name}_")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.op(*args, **kwargs)
 
-    def __repr__(self) -> str:
-        return f"{type(self).__name__}({self.full_name!r})"
 
-    @property
-    def full_name(self) -> str:
-        """The name, then the variant's name after a dot if there is one."""
-        return ".".join(filter(None, (self.name, self.variant_test_name)))
-
-    @property
-    def formatted_name(self) -> str:
-        """The full name as it appears in the names of tests."""
-        return self.full_name.replace(".", "_")
-
-    def get_op(self) -> Function:
-        return self.op
-
-    def get_method(self) -> Function | None:
-        return self.method_variant
-
-    def get_inplace(self) -> Function | None:
-        return self.inplace_variant
-
-    def get_operator(self) -> Function | None:
-        return self.operator_variant
-
-    def get_inplace_operator(self) -> Function | None:
-        return self.inplace_operator_variant
-
-    def get_decorators(
-        self,
-        test_class: str,
-        test_name: str,
-        device: str,
-        dtype: torch.dtype | None,
-        param_kwargs: dict[str, Any],
-    ) -> list[Any]:
-        """Return the plain decorators, and those of each rule that matches this test."""
-        found = []
-        for entry in self.decorators:
-            if not hasattr(entry, "is_active"):
-                found.append(entry)
-            elif entry.is_active(test_class, test_name, device, dtype, param_kwargs):
-                found += entry.decorators
-        return found
-
-    def supported_dtypes(self, device_type: str | torch.device) -> set[torch.dtype]:
-        """Return the dtypes that the operator takes on a device or a device type."""
-        key = _dtypes_key(device_type)
-        if key == privateuse1_name() and key not in self.dtypesIf:
-            key = PRIVATEUSE1
-        declared: Dtypes = self.dtypesIf.get(key, self.dtypes)
-        return set(declared)
-
-    def supported_backward_dtypes(self, device_type: str | torch.device) -> set[torch.dtype]:
-        """Return the dtypes in which the operator has a gradient."""
-        suffix = _BACKWARD_SUFFIXES.get(_dtypes_key(device_type), "")
-        declared = getattr(self, f"backward_dtypes{suffix}") if self.supports_autograd else ()
-        return set(declared).intersection(DIFFERENTIABLE)
-
-    def has_verified_dtypes(self, device_type: str | torch.device) -> bool:
-        """Say whether the dtypes for a device can be trusted, or are only a guess to be probed."""
-        return self.dtypes_verified_on is None or type_of(device_type) in self.dtypes_verified_on
-
-    def supports_dtype(self, dtype: torch.dtype, device_type: str | torch.device) -> bool:
-        return dtype in self.supported_dtypes(device_type)
-
-    def supports_sparse_layout(self, layout: torch.layout) -> bool:
-        return bool(getattr(self, SPARSE_FLAGS[_sparse_name(layout)]))
-
-    def sample_inputs(
-        self, device: Device, dtype: torch.dtype, requires_grad: bool = False, **kwargs: Any
-    ) -> Iterator[Any]:
-        """Yield a few small samples that cover the ways to call the operator.
-
-        With ``include_conjugated_inputs=True``, conjugated samples follow.
-        """
-        maker = self.maker("sample_inputs_func")
-
-        def samples(*args: Any, **options: Any) -> Iterator[SampleInput]:
-            yield from maker(*args, **options)
-            if options.get("include_conjugated_inputs"):
-                yield from map(_conjugated, maker(*args, **options))
-
-        return self._track("Sample", samples, device, dtype, requires_grad, **kwargs)
-
-    def conjugate_sample_inputs(
-        self, device: Device, dtype: torch.dtype, requires_grad: bool = False, **kwargs: Any
-    ) -> Iterator[Any]:
-        """Yield the samples with the first tensor of each as a conjugate view."""
-        maker = self.maker("sample_inputs_func")
-
-        def samples(*args: Any, **options: Any) -> Iterator[SampleInput]:
-            return map(_conjugated, maker(*args, **options))
-
-        return self._track("Sample", samples, device, dtype, requires_grad, **kwargs)
-
-    def reference_inputs(
-        self, device: Device, dtype: torch.dtype, requires_grad: bool = False, **kwargs: Any
-    ) -> Iterator[Any]:
-        """Yield the larger set of inputs for a comparison with ``ref``, or else the samples."""
-        maker = self.reference_inputs_func or self.maker("sample_inputs_func")
-        return self._track("Reference input", maker, device, dtype, requires_grad, **kwargs)
-
-    def error_inputs(self, device: Device, **kwargs: Any) -> Iterator[Any]:
-        """Yield each ``ErrorInput``, if the operator has any."""
-        return self._track("Error input", self.error_inputs_func or _nothing, device, **kwargs)
-
-    def sample_inputs_sparse(
-        self,
-        layout: torch.layout,
-        device: Device,
-        dtype: torch.dtype,
-        requires_grad: bool = False,
-        **kwargs: Any,
-    ) -> Iterator[Any]:
-        """Yield the samples that were declared for a sparse layout."""
-        maker = self.maker(f"sample_inputs_{_sparse_name(layout)}_func")
-        return self._track("Sample", maker, device, dtype, requires_grad, **kwargs)
-
-    sample_inputs_sparse_coo = functools.partialmethod(sample_inputs_sparse, torch.sparse_coo)
-    sample_inputs_sparse_csr = functools.partialmethod(sample_inputs_sparse, torch.sparse_csr)
-    sample_inputs_sparse_csc = functools.partialmethod(sample_inputs_sparse, torch.sparse_csc)
-    sample_inputs_sparse_bsr = functools.partialmethod(sample_inputs_sparse, torch.sparse_bsr)
-    sample_inputs_sparse_bsc = functools.partialmethod(sample_inputs_sparse, torch.sparse_bsc)
-
-    def error_inputs_sparse(
-        self, device: Device, layout: torch.layout, **kwargs: Any
-    ) -> Iterator[Any]:
-        """Yield each ``ErrorInput`` for a sparse layout, if the operator supports it."""
-        maker = self.error_inputs_sparse_func if self.supports_sparse_layout(layout) else None
-        return self._track("Error input", maker or _nothing, device, layout, **kwargs)
-
-    def maker(self, field: str) -> SampleGenerator:
-        """Return the function in a field such as ``sample_inputs_func``, or raise."""
-        maker: SampleGenerator | None = getattr(self, field)
-        if maker is None:
+def _find_in_torch(name: str) -> Any:
+    """Return ``torch.special.xlogy`` for ``"special.xlogy"``, or raise."""
+    found: Any = torch
+    for part in name.split("."):
+        if not hasattr(found, part):
             raise UsageError(
-                f"The operator {self.full_name!r} was asked for samples, but has no {field}. "
-                "Pass a function of (op_info, device, dtype, requires_grad, **kwargs)."
+                f"There is no torch.{name}.{suggestion(part, dir(found))} "
+                "For an operator from elsewhere, pass the function as op=."
             )
-        return maker
+        found = getattr(found, part)
+    return found
 
-    def _track(
-        self,
-        kind: str,
-        maker: SampleGenerator,
-        /,
-        *args: Any,
-        set_seed: bool = True,
-        use_subtests: bool = False,
-        **kwargs: Any,
-    ) -> Iterator[Any]:
-        make = functools.partial(maker, self, *args, **kwargs)
-        seed = set_rng_seed if set_seed else None
-        samples = track_samples(make, owner=self.full_name, kind=kind, seed=seed)
-        return _with_subtests(samples) if use_subtests else samples
+
+def _tensor_method(name: str) -> Function | None:
+    found = getattr(torch.Tensor, name, None)
+    return found if callable(found) else None
 
 
 def _dtypes_key(device: str | torch.device) -> str:
@@ -521,12 +686,12 @@ def _dtypes_key(device: str | torch.device) -> str:
 
 def _sparse_name(layout: torch.layout) -> str:
     name = str(layout).removeprefix("torch.")
-    if name not in SPARSE_FLAGS:
+    if name not in _SPARSE_FLAGS:
         raise UsageError(f"{layout} is not a sparse layout. Pass one such as torch.sparse_coo.")
     return name
 
 
-def _nothing(*args: Any, **kwargs: Any) -> Iterable[Any]:
+def _no_inputs(*args: Any, **kwargs: Any) -> Iterable[Any]:
     return ()
 
 
@@ -544,7 +709,7 @@ def _conjugated(sample: SampleInput) -> SampleInput:
 
 
 def _with_subtests(samples: Iterable[Any]) -> Iterator[tuple[Any, Function, Function]]:
-    """Add the two context makers that ``use_subtests=True`` promises. Each takes the test case."""
+    """Yield each sample with the two functions that ``use_subtests=True`` adds."""
 
     def subtest(sample: Any, case: Any) -> Any:
         return case.subTest(sample=sample.summary())

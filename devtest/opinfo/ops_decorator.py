@@ -23,26 +23,34 @@ from devtest.core.marks import (
 from devtest.errors import UsageError
 from devtest.opinfo.dtype_support import KernelProbe
 from devtest.opinfo.skips import SkipOpsMark, rule_arguments, warn_of_misspelled_rules
-from devtest.tensors.dtype_sets import get_all_dtypes
+from devtest.tensors.dtype_sets import checked_dtypes, get_all_dtypes
 
-_MOST_NAMED = 10
+_MAX_NAMES_SHOWN = 10
 
 
 class OpDTypes(enum.Enum):
-    """Which of an operator's dtypes ``@ops`` generates tests for."""
+    """Which of an operator's dtypes ``@ops`` generates tests for.
+
+    Attributes:
+        supported: Every dtype that the operator supports on the device.
+        unsupported: Every other dtype.
+        supported_backward: Every dtype in which it has a gradient.
+        unsupported_backward: Every other dtype.
+        any_one: One supported dtype, with a gradient if possible.
+        none: No dtype. The test has no ``dtype`` argument.
+        any_common_cpu_cuda_one: One dtype that is supported on both the CPU and CUDA.
+    """
 
     supported = 0
     unsupported = 1
     supported_backward = 2
     unsupported_backward = 3
     any_one = 4
-    """One supported dtype, with a backward pass if possible."""
     none = 5
-    """The test takes no ``dtype``."""
     any_common_cpu_cuda_one = 6
 
 
-# The order in which torch picks "any one", which shows in the names of tests.
+# The order in which torch picks "any one". It must match, since the dtype is in the test's name.
 _PREFERRED = (
     *(torch.float32, torch.float64, torch.complex64, torch.complex128, torch.half, torch.bfloat16),
     *(torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool),
@@ -58,10 +66,30 @@ def ops(
     allowed_dtypes: Iterable[torch.dtype] | None = None,
     skip_if_dynamo: bool = True,
 ) -> Axis:
-    """Generate a test for each operator and dtype, passed as ``op`` and ``dtype``.
+    """Generate a test for each operator and dtype, which the test takes as ``op`` and ``dtype``.
 
-    ``dtypes`` is a rule, or a list to use whatever the operator supports. ``allowed_dtypes`` then
-    narrows it. ``skip_if_dynamo`` is accepted for torch's sake: devtest does not compile tests.
+    The class must be instantiated with ``instantiate_device_type_tests``. Each test also gets the
+    ``decorators`` and ``skips`` of its operator. Operators that are left with no dtype are listed
+    in one skipped test.
+
+    Args:
+        op_list: The operators, as devtest's ``OpInfo`` objects or torch's.
+        dtypes: A member of ``OpDTypes``, or the dtypes to use whatever the operator supports.
+        allowed_dtypes: If given, only these of the chosen dtypes are used.
+        skip_if_dynamo: Ignored. It is accepted for compatibility with torch.
+
+    Example:
+        >>> import numpy as np
+        >>> from devtest import TestCase, UnaryUfuncInfo, instantiate_device_type_tests, ops
+        >>> class TestOps(TestCase):
+        ...     @ops([UnaryUfuncInfo("sin", np.sin)])
+        ...     def test_ref(self, device, dtype, op):
+        ...         for sample in op.sample_inputs(device, dtype):
+        ...             self.assertEqual(op(sample.input), op.ref(sample.numpy().input))
+        >>> scope = {"TestOps": TestOps}
+        >>> instantiate_device_type_tests(TestOps, scope, only_for="cpu")
+        >>> [name for name in dir(scope["TestOpsCPU"]) if name.startswith("test_")]
+        ['test_ref_sin_cpu_float32', 'test_ref_sin_cpu_float64']
     """
     operators = tuple(op_list) if isinstance(op_list, Iterable) else (None,)
     if not all(hasattr(op, "supported_dtypes") for op in operators):
@@ -71,9 +99,11 @@ def ops(
             "the list is empty, so nothing would run.\n"
             "Give at least one operator. A generator is empty once it has been used."
         )
-    wanted = dtypes if isinstance(dtypes, OpDTypes) else _dtype_set(dtypes, "dtypes")
-    allowed = None if allowed_dtypes is None else _dtype_set(allowed_dtypes, "allowed_dtypes")
-    return OpsAxis(operators, wanted, allowed)
+    if not isinstance(dtypes, OpDTypes):
+        dtypes = frozenset(checked_dtypes(dtypes, "`dtypes`"))
+    if allowed_dtypes is not None:
+        allowed_dtypes = frozenset(checked_dtypes(allowed_dtypes, "`allowed_dtypes`"))
+    return OpsAxis(operators, dtypes, allowed_dtypes)
 
 
 def preferred_dtype(op: Any, device: str) -> torch.dtype | None:
@@ -81,44 +111,35 @@ def preferred_dtype(op: Any, device: str) -> torch.dtype | None:
     return next(iter(_dtypes_of(op, OpDTypes.any_one, device)), None)
 
 
-def _always(op: Any, device_type: str, dtype: torch.dtype | None) -> bool:
-    return True
-
-
 @dataclasses.dataclass(frozen=True, eq=False)
 class OpsAxis(Axis):
+    """The mark that ``@ops`` attaches."""
+
     operators: tuple[Any, ...]
     wanted: OpDTypes | frozenset[torch.dtype]
     allowed: frozenset[torch.dtype] | None
-    applies: Callable[[Any, str, torch.dtype | None], bool] = _always
+    applies: Callable[[Any, str, torch.dtype | None], bool] | None = None
+    """Set by ``OpSuite``: whether a check applies to an operator, device type and dtype."""
 
     def param_sets(self, template: Template) -> Sequence[ParamSet]:
         device_type = require_device(template, "@ops")
         options: list[ParamSet] = []
         left_out = []
         for op in self.operators:
-            label, marks = op.formatted_name, (_OWN_RULES,)
-            if self.wanted is OpDTypes.none:
-                options += [ParamSet(label, {"op": op}, marks)] * self.applies(
-                    op, device_type, None
-                )
-                continue
-            dtypes = _dtypes_of(op, self.wanted, device_type)
-            dtypes = dtypes if self.allowed is None else self.allowed.intersection(dtypes)
-            # OpSuite's checks each apply to some operators only, but to none that has no dtype.
-            if not (dtypes or (self.applies is not _always and op.supported_dtypes(device_type))):
+            dtypes = self._dtypes(op, device_type)
+            # A check of OpSuite may leave an operator out, so report only one with no dtype at all.
+            if not dtypes and not (self.applies and op.supported_dtypes(device_type)):
                 left_out.append(op.full_name)
-            options += [
-                ParamSet(label, {"op": op, "dtype": dtype}, marks)
-                for dtype in dtypes
-                if self.applies(op, device_type, dtype)
-            ]
-        if not options and self.applies is not _always:
+            for dtype in dtypes:
+                if self.applies is None or self.applies(op, device_type, dtype):
+                    arguments = {"op": op} if dtype is None else {"op": op, "dtype": dtype}
+                    options.append(ParamSet(op.formatted_name, arguments, (_OPERATOR_DECORATORS,)))
+        if not options and self.applies:
             raise NothingToRun(f"This check applies to none of the operators on {device_type}")
         if not options:
             raise NothingToRun(f"No operator has a dtype that this test asks for on {device_type}")
         if left_out:
-            skip = unittest.skip(_reason_for_leaving_out(left_out, device_type))
+            skip = unittest.skip(_no_dtype_reason(left_out, device_type))
             options.append(ParamSet("", {}, [Decorate(skip)], stands_alone=True))
         return options
 
@@ -131,33 +152,41 @@ class OpsAxis(Axis):
         for mark in marks_of(tests[test_name]):
             if isinstance(mark, SkipOpsMark):
                 names = {op.full_name for op in self.operators}
-                mark.warn_of_slips(f"{class_name}.{test_name}", names)
+                mark.warn_of_typos(f"{class_name}.{test_name}", names)
+
+    def _dtypes(self, op: Any, device_type: str) -> Collection[torch.dtype | None]:
+        if self.wanted is OpDTypes.none:
+            return [None]
+        dtypes = _dtypes_of(op, self.wanted, device_type)
+        return dtypes if self.allowed is None else self.allowed.intersection(dtypes)
 
 
-def _reason_for_leaving_out(names: list[str], device_type: str) -> str:
+def _no_dtype_reason(names: list[str], device_type: str) -> str:
     subject = "1 operator has" if len(names) == 1 else f"{len(names)} operators have"
-    listed = ", ".join(names[:_MOST_NAMED])
-    if len(names) > _MOST_NAMED:
-        listed += f" and {len(names) - _MOST_NAMED} more"
+    listed = ", ".join(names[:_MAX_NAMES_SHOWN])
+    if len(names) > _MAX_NAMES_SHOWN:
+        listed += f" and {len(names) - _MAX_NAMES_SHOWN} more"
     return f"{subject} no dtype that this test asks for on {device_type}: {listed}"
 
 
-class _OwnRules(Mark):
-    """The decorators that a test's operator carries."""
+class _OperatorDecorators(Mark):
+    """Applies the decorators of a test's operator, and probes dtypes that are not verified."""
 
     def decorators(self, context: MarkContext) -> Iterable[Decorator]:
-        op, dtype, device = context.arguments["op"], context.arguments.get("dtype"), context[2]
-        is_guess = device and not getattr(op, "has_verified_dtypes", bool)(device)
-        if device and is_guess and dtype in op.supported_dtypes(device):
+        op, dtype = context.arguments["op"], context.arguments.get("dtype")
+        device = context.device_type or "cpu"
+        # torch's own OpInfo has no such method.
+        is_guess = hasattr(op, "has_verified_dtypes") and not op.has_verified_dtypes(device)
+        if is_guess and dtype in op.supported_dtypes(device):
             yield functools.partial(_skip_if_no_kernel, op, device, dtype)
         yield from map(translate_decorator, op.get_decorators(*rule_arguments(context)))
 
 
-_OWN_RULES = _OwnRules()
+_OPERATOR_DECORATORS = _OperatorDecorators()
 
 
 def _skip_if_no_kernel(op: Any, device: str, dtype: Any, function: Function) -> Function:
-    """Skip a test that fails for a missing kernel, if the operator fails so on its own samples."""
+    """Skip a test that fails for lack of a kernel, if the operator's own samples fail that way."""
 
     @functools.wraps(function)
     def test(*args: Any, **kwargs: Any) -> Any:
@@ -193,10 +222,3 @@ def _dtypes_of(
         case _:
             candidates = set(op.supported_dtypes("cpu")).intersection(op.supported_dtypes("cuda"))
     return [*(d for d in _PREFERRED if d in candidates), *sorted(candidates, key=str)][:1]
-
-
-def _dtype_set(dtypes: Any, name: str) -> frozenset[torch.dtype]:
-    listed = frozenset(dtypes) if isinstance(dtypes, Iterable) else None
-    if listed is None or not all(isinstance(dtype, torch.dtype) for dtype in listed):
-        raise UsageError(f"{name}={dtypes!r} is not a list of dtypes.\nWrite [torch.float32].")
-    return listed

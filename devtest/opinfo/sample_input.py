@@ -1,4 +1,4 @@
-"""The arguments of one call of an operator."""
+"""``SampleInput`` and ``ErrorInput``: the arguments of one call of an operator."""
 
 import dataclasses
 import reprlib
@@ -24,13 +24,28 @@ def _unchanged(output: Any) -> Any:
 class SampleInput:
     """The arguments of the call ``op(sample.input, *sample.args, **sample.kwargs)``.
 
-    Write them as in the call, ``SampleInput(x, 3, dim=1)``, and add any metadata with
-    ``with_metadata``; or spell them out: ``SampleInput(x, args=(3,), kwargs={}, name="a")``.
+    Either write the arguments as in the call, and add any metadata with ``with_metadata``, or pass
+    ``args=``, ``kwargs=`` and the metadata by keyword. The two forms cannot be mixed.
 
-    Attributes:
-        output_process_fn_grad: Picks the part of the output whose gradient is to be checked.
+    Args:
+        input: The operator's first argument, which is usually a tensor.
+        *call_args: Its other positional arguments.
+        args: The same, as a tuple.
+        kwargs: Its keyword arguments, as a dict.
+        output_process_fn_grad: Takes the output, and returns the part whose gradient is checked.
         broadcasts_input: Whether the output is larger than ``input``, so an in-place call fails.
-        name: A label for failures.
+        name: A label to show in failures.
+        **call_kwargs: The operator's keyword arguments.
+
+    Example:
+        >>> from devtest import SampleInput
+        >>> x = torch.ones(2, 5)
+        >>> sample = SampleInput(x, 3, dim=1).with_metadata(name="top three")
+        >>> sample.summary()
+        'x float32 (2, 5), strides (5, 1); 3; dim=1 (top three)'
+        >>> torch.topk(sample.input, *sample.args, **sample.kwargs).values.shape
+        torch.Size([2, 3])
+        >>> same = SampleInput(x, args=(3,), kwargs={"dim": 1}, name="top three")
     """
 
     def __init__(
@@ -71,21 +86,31 @@ class SampleInput:
         broadcasts_input: bool | None = None,
         name: str | None = None,
     ) -> Self:
-        """Set the given attributes, and return this same sample."""
+        """Set the attributes that are given, and return this same sample.
+
+        Args:
+            output_process_fn_grad: Picks the part of the output whose gradient is checked.
+            broadcasts_input: Whether the output is larger than ``input``.
+            name: A label to show in failures.
+        """
         self.output_process_fn_grad = output_process_fn_grad or self.output_process_fn_grad
-        self.broadcasts_input = (
-            self.broadcasts_input if broadcasts_input is None else broadcasts_input
-        )
-        self.name = self.name if name is None else name
+        if broadcasts_input is not None:
+            self.broadcasts_input = broadcasts_input
+        if name is not None:
+            self.name = name
         return self
 
     @property
     def picks_output(self) -> bool:
-        """Whether it has an ``output_process_fn_grad``."""
+        """Whether an ``output_process_fn_grad`` was given."""
         return self.output_process_fn_grad is not _unchanged
 
     def transform(self, f: Callable[[Any], Any]) -> "SampleInput":
-        """Return a sample with ``f`` applied, under ``no_grad``, to every tensor and dtype."""
+        """Return a new sample with a function applied to every tensor and dtype.
+
+        Args:
+            f: Takes a tensor or a dtype, and returns its replacement. It runs under ``no_grad``.
+        """
         with torch.no_grad():
             input, args, kwargs = map_leaves(
                 lambda leaf: f(leaf) if isinstance(leaf, torch.Tensor | torch.dtype) else leaf,
@@ -98,11 +123,11 @@ class SampleInput:
         )
 
     def numpy(self) -> "SampleInput":
-        """Return the sample in NumPy's arrays and dtypes, widened where NumPy lacks the dtype."""
+        """Return a copy with NumPy arrays and dtypes. A dtype that NumPy lacks is widened."""
         return self.transform(to_numpy)
 
     def noncontiguous(self) -> "SampleInput":
-        """Return the sample with the same values in non-contiguous tensors."""
+        """Return a copy with the same values in non-contiguous tensors."""
         return self.transform(lambda x: noncontiguous_like(x) if torch.is_tensor(x) else x)
 
     def summary(self) -> str:
@@ -119,7 +144,13 @@ class SampleInput:
 
 @dataclasses.dataclass(eq=False)
 class ErrorInput:
-    """A sample that the operator must refuse, and the error that it must raise."""
+    """A sample that the operator must reject, and the error that it must raise.
+
+    Args:
+        sample_input: The invalid arguments.
+        error_type: The class of the error, or a tuple of classes.
+        error_regex: A pattern that must be found in the error's message.
+    """
 
     sample_input: SampleInput
     _: dataclasses.KW_ONLY
@@ -132,20 +163,24 @@ class ErrorInput:
 
 
 def _describe(value: object) -> str:
-    """Describe an argument without reading tensor data, which a faulted device cannot serve."""
+    """Describe an argument without reading tensor data, which fails after a device fault."""
     if isinstance(value, torch.Tensor):
         return _describe_tensor(value)
     if isinstance(value, np.ndarray):
         return f"{value.dtype} array {value.shape}"
     if isinstance(value, dict):
-        return "{" + _listed([f"{key!r}: {_describe(item)}" for key, item in value.items()]) + "}"
+        return (
+            "{" + _join_first([f"{key!r}: {_describe(item)}" for key, item in value.items()]) + "}"
+        )
     if isinstance(value, list | tuple):
-        items = _listed([_describe(item) for item in value])
-        return f"[{items}]" if isinstance(value, list) else f"({items}{',' * (len(value) == 1)})"
+        items = _join_first([_describe(item) for item in value])
+        if isinstance(value, list):
+            return f"[{items}]"
+        return f"({items},)" if len(value) == 1 else f"({items})"
     return " ".join(reprlib.repr(value).splitlines())
 
 
-def _listed(items: list[str]) -> str:
+def _join_first(items: list[str]) -> str:
     hidden = len(items) - _ITEMS_SHOWN
     return ", ".join(items[:_ITEMS_SHOWN]) + (f", and {hidden} more" if hidden > 0 else "")
 

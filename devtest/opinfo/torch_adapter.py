@@ -1,4 +1,7 @@
-"""An ``OpInfo`` of torch's own framework, read as one of ours. Nothing of it is imported."""
+"""Converting an ``OpInfo`` of torch's test framework to devtest's, so that ``OpSuite`` can run it.
+
+torch's objects are recognized by their attributes. Nothing of its framework is imported.
+"""
 
 import dataclasses
 import functools
@@ -53,35 +56,35 @@ TORCH_TESTS = {
     "test_inductor": (*_CAPTURE, "TestInductorOpInfo.test_comprehensive"),
     "test_export": _CAPTURE,
 }
-"""For each test of ``OpSuite``, the tests of torch's suite whose rules it inherits."""
+"""For each test of ``OpSuite``, the tests in torch whose skips and tolerances it inherits."""
 
-_NOT_CARRIED_OVER = ("aliases", "decorators", "skips", "_implied")
-_ADOPTED_AS = "_devtest_adopted_as"
+_NOT_COPIED = ("aliases", "decorators", "skips", "_implied")
+_CACHE = "_devtest_opinfo"
 
 
 class AdaptedOpInfo(OpInfo):
-    """It could not declare what it writes to, and its reference may not take every sample."""
+    """A converted ``OpInfo``. It has no ``mutates``, and its ``ref`` may reject some samples."""
 
 
 def as_opinfo(op: Any) -> OpInfo:
-    """Return an ``OpInfo`` of ours as it is, and the equivalent of one of torch's."""
+    """Return devtest's ``OpInfo`` as it is, or convert torch's and cache the result on it."""
     if isinstance(op, OpInfo):
         return op
-    if _ADOPTED_AS not in vars(op) or vars(op)[_ADOPTED_AS][0] is not op:  # It may be a copy.
-        vars(op)[_ADOPTED_AS] = op, _adopt(op)
-    ours: OpInfo = vars(op)[_ADOPTED_AS][1]
-    return ours
+    if _CACHE not in vars(op) or vars(op)[_CACHE][0] is not op:  # A copy has the original's cache.
+        vars(op)[_CACHE] = op, _convert(op)
+    converted: OpInfo = vars(op)[_CACHE][1]
+    return converted
 
 
-def _adopt(op: Any) -> AdaptedOpInfo:
+def _convert(op: Any) -> AdaptedOpInfo:
     names = [field.name for field in dataclasses.fields(OpInfo)]
     fields = {
         name: getattr(op, name)
         for name in names
-        if name not in _NOT_CARRIED_OVER and hasattr(op, name) and not name.startswith(DTYPES_IF)
+        if name not in _NOT_COPIED and hasattr(op, name) and not name.startswith(DTYPES_IF)
     }
     for name in ("sample_inputs_func", "reference_inputs_func", "error_inputs_func"):
-        fields[name] = fields[name] and functools.partial(_converting, op, fields[name])
+        fields[name] = fields[name] and functools.partial(_converted_inputs, op, fields[name])
     code = getattr(op.op, "__code__", None)
     fields |= {
         "aliases": [alias.name for alias in op.aliases],
@@ -95,26 +98,26 @@ def _adopt(op: Any) -> AdaptedOpInfo:
 
 
 class InheritedTorchDecorators(Mark):
-    """The skips and tolerances that one of torch's operators has for the like test of torch's."""
+    """Applies the skips and tolerances that torch's ``OpInfo`` has for the matching torch tests."""
 
     def decorators(self, context: MarkContext) -> Iterable[Decorator]:
         op = context.arguments.get("op")
         if op is None or isinstance(op, OpInfo):
             return
-        class_name, test_name, *facts = rule_arguments(context)
-        applied = set(map(id, op.get_decorators(class_name, test_name, *facts)))
+        class_name, test_name, *test = rule_arguments(context)
+        applied = set(map(id, op.get_decorators(class_name, test_name, *test)))
         for name in TORCH_TESTS.get(test_name, ()):
-            for decorator in op.get_decorators(*name.split("."), *facts):
-                if decorator is unittest.expectedFailure:  # Our check may not meet that failure.
+            for decorator in op.get_decorators(*name.split("."), *test):
+                if decorator is unittest.expectedFailure:  # OpSuite may not hit that failure.
                     yield unittest.skip(f"torch expects {name} to fail for {op.full_name}")
                 elif id(decorator) not in applied:
                     yield translate_decorator(decorator)
 
 
-def _converting(
-    op: Any, maker: SampleGenerator, _: OpInfo, /, *args: Any, **kwargs: Any
+def _converted_inputs(
+    op: Any, generator: SampleGenerator, _: OpInfo, /, *args: Any, **kwargs: Any
 ) -> Iterator[Any]:
-    for item in maker(op, *args, **kwargs):
+    for item in generator(op, *args, **kwargs):
         if hasattr(item, "error_type"):
             sample = _as_sample(item.sample_input)
             yield ErrorInput(sample, error_type=item.error_type, error_regex=item.error_regex)
@@ -122,22 +125,25 @@ def _converting(
             yield _as_sample(item)
 
 
-def _as_sample(theirs: Any) -> SampleInput:
-    pick: Function = theirs.output_process_fn_grad
+def _as_sample(sample: Any) -> SampleInput:
+    pick: Function = sample.output_process_fn_grad
     is_default = getattr(pick, "__qualname__", "").startswith("SampleInput.")
-    return SampleInput(theirs.input, args=tuple(theirs.args), kwargs=theirs.kwargs).with_metadata(
+    return SampleInput(sample.input, args=tuple(sample.args), kwargs=sample.kwargs).with_metadata(
         output_process_fn_grad=None if is_default else pick,
-        broadcasts_input=theirs.broadcasts_input,
-        name=theirs.name,
+        broadcasts_input=sample.broadcasts_input,
+        name=sample.name,
     )
 
 
 def _as_reference(op: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """NumPy would take the sine of an int8 in float16, and may have keywords of its own."""
+    """Call ``op.ref`` with its own keywords, and with integers promoted as torch promotes them.
+
+    NumPy would otherwise compute the sine of an int8 in float16.
+    """
     if hasattr(op, "sample_kwargs") and isinstance(args[0], np.ndarray):
         first = torch.from_numpy(args[0])
-        torchs, numpys = op.sample_kwargs("cpu", first.dtype, first)
-        kwargs = numpys if kwargs == torchs else kwargs
+        torch_kwargs, numpy_kwargs = op.sample_kwargs("cpu", first.dtype, first)
+        kwargs = numpy_kwargs if kwargs == torch_kwargs else kwargs
     if op.promotes_int_to_float:
         args = tuple(x + 0.0 if isinstance(x, np.ndarray) else x for x in args)
     return op.ref(*args, **kwargs)
