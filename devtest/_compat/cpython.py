@@ -114,3 +114,15 @@ def _is_running(child_pid: int) -> bool:
     with contextlib.suppress(ChildProcessError):
         return os.waitpid(child_pid, os.WNOHANG)[0] == 0
     return False
+
+
+def is_being_imported(module_name: str) -> bool:
+    """Say whether a module's top-level code has started to run and has not finished."""
+    spec = getattr(sys.modules.get(module_name), "__spec__", None)
+    return getattr(spec, "_initializing", False)
+
+
+def has_handwritten_eq(cls: type) -> bool:
+    """Say whether a class's ``__eq__`` is Python code that ``dataclasses`` did not generate."""
+    code = getattr(cls.__eq__, "__code__", None)
+    return code is not None and not code.co_qualname.startswith("__create_fn__")

@@ -1,6 +1,8 @@
 """torch's private API for operators: dispatch modes, schemas, autograd, compile and hooks."""
 
+import contextlib
 import inspect
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -22,3 +24,30 @@ def schemas_of(op: Any) -> list[Any]:
 def lookup_compile_backend(name: str) -> Any:
     """Return the ``torch.compile`` backend of this name, as a function of a graph and inputs."""
     return torch._dynamo.lookup_backend(name)
+
+
+# Every comparison calls these two. If one is missing, it reports that nothing is active.
+count_dispatch_modes: Callable[[], int] = getattr(torch._C, "_len_torch_dispatch_stack", int)
+in_func_transform: Callable[[], bool] = getattr(torch._C, "_are_functorch_transforms_active", bool)
+
+
+@contextlib.contextmanager
+def modes_and_transforms_suspended() -> Iterator[None]:
+    """Run a block outside the active dispatch modes and ``torch.func`` transforms."""
+    with contextlib.ExitStack() as stack:
+        if count_dispatch_modes():
+            stack.enter_context(torch.utils._python_dispatch._disable_current_modes())
+        if in_func_transform():
+            from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
+
+            stack.enter_context(temporarily_clear_interpreter_stack())
+        yield
+
+
+def exclude_from_compile(function: Callable[..., Any]) -> None:
+    """Do what ``torch.compiler.disable`` does, without importing the compiler or adding a call."""
+    vars(function)["_torchdynamo_disable"] = True
+    with contextlib.suppress(AttributeError, TypeError):  # Only torch.compile needs these names.
+        frames = torch._C._dynamo.eval_frame
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))

@@ -139,3 +139,24 @@ def reset_dynamo() -> None:
     """Empty the caches of ``torch.compile``, without importing it if nothing else has."""
     if dynamo := sys.modules.get("torch._dynamo"):
         dynamo.reset()
+
+
+privateuse1_name: Callable[[], str] = getattr(
+    _C, "_get_privateuse1_backend_name", lambda: "privateuseone"
+)
+"""Return the name under which a vendor registered its back end, or torch's placeholder."""
+
+
+def clear_cublas_workspaces() -> None:
+    """Free the scratch memory that cuBLAS keeps, if this build of torch has any."""
+    if clear := getattr(_C, "_cuda_clearCublasWorkspaces", None):
+        clear()
+
+
+@functools.cache  # A second start would register the kernels again, which torch refuses.
+def start_lazy_backend() -> None:
+    """Start the TorchScript back end of lazy tensors."""
+    import torch._lazy.metrics
+    import torch._lazy.ts_backend
+
+    torch._lazy.ts_backend.init()

@@ -6,12 +6,17 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
-from torch._C import _are_functorch_transforms_active, _len_torch_dispatch_stack
 
 from devtest._base.running_test import RunningTest
+from devtest._compat.torch_ops import (
+    count_dispatch_modes,
+    exclude_from_compile,
+    in_func_transform,
+    modes_and_transforms_suspended,
+)
 from devtest.compare import host
 from devtest.compare.fast_path import all_true
-from devtest.compare.host import SMALLEST
+from devtest.compare.host import SMALLEST_DENORMAL
 from devtest.compare.mismatch import LeafPath, Mismatch, OtherMismatch
 from devtest.compare.tolerance import (
     NanRule,
@@ -109,15 +114,7 @@ class Comparison:
 @contextlib.contextmanager
 def isolated() -> Iterator[None]:
     """Suspend the test's dispatch modes, function transforms and flushing of denormals."""
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(host.denormals_preserved())
-        # These names are private, so only a test that needs one depends on it.
-        if _len_torch_dispatch_stack():
-            stack.enter_context(torch.utils._python_dispatch._disable_current_modes())
-        if _are_functorch_transforms_active():
-            from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
-
-            stack.enter_context(temporarily_clear_interpreter_stack())
+    with host.denormals_preserved(), modes_and_transforms_suspended():
         yield
 
 
@@ -125,9 +122,7 @@ def compare(
     actual: Any, expected: Any, rules: CompareOptions, is_isolated: bool = False
 ) -> Comparison:
     """Walk two values and return the finished comparison. They match if ``total`` is 0."""
-    if not is_isolated and (
-        _len_torch_dispatch_stack() or _are_functorch_transforms_active() or not SMALLEST
-    ):
+    if not is_isolated and (count_dispatch_modes() or in_func_transform() or not SMALLEST_DENORMAL):
         with isolated():
             return compare(actual, expected, rules, is_isolated=True)
     comparison = Comparison(rules)
@@ -141,9 +136,4 @@ def compare(
     return comparison
 
 
-# What torch.compiler.disable does, without importing the compiler or adding a call.
-vars(compare)["_torchdynamo_disable"] = True
-with contextlib.suppress(AttributeError, TypeError):  # Only torch.compile depends on these names.
-    _frames = torch._C._dynamo.eval_frame
-    _SKIP = _frames._FrameAction.SKIP
-    _frames.set_code_exec_strategy(compare.__code__, _frames._FrameExecStrategy(_SKIP, _SKIP))
+exclude_from_compile(compare)

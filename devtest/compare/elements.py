@@ -12,7 +12,7 @@ import torch
 
 from devtest.compare import host
 from devtest.compare.blocks import is_row_major, paired_blocks
-from devtest.compare.fast_path import same_words, screen_on_host
+from devtest.compare.fast_path import same_bytes, surely_close_on_cpu
 from devtest.compare.host import Array, Dense
 from devtest.compare.mismatch import Index, MismatchSummary, WrongElement, compare_each, unravel
 from devtest.compare.tolerance import (
@@ -77,14 +77,14 @@ class _Search:
 
     def _in_stretch(self, x: torch.Tensor, y: torch.Tensor, size: int) -> MismatchSummary | None:
         equal_bits_match = self._nan or not is_inexact(x.dtype)
-        if self._hopeful and equal_bits_match and same_words(x, y):
+        if self._hopeful and equal_bits_match and same_bytes(x, y):
             return None
         return _each_block(x, y, size, _SPAN, self._in_span)
 
     def _in_span(self, x: torch.Tensor, y: torch.Tensor, size: int) -> MismatchSummary | None:
         if self._hopeful:
             if is_inexact(x.dtype) and not self._tolerance.is_exact:
-                if screen_on_host(x, y, self._tolerance):
+                if surely_close_on_cpu(x, y, self._tolerance):
                     return None
             elif not y.is_contiguous() and not is_inexact(x.dtype) and torch.equal(x, y):
                 return None

@@ -16,18 +16,18 @@ _DEVICE_BLOCK_BYTES = 2**22
 _HAS_ARITHMETIC = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 
 
-def can_screen(actual: torch.Tensor, expected: torch.Tensor, tolerance: Tolerance) -> bool:
+def applies(actual: torch.Tensor, expected: torch.Tensor, tolerance: Tolerance) -> bool:
     """Say whether torch's operators can relate two tensors without rounding either side."""
     # A subclass or a simulated device computes in torch's threads on the CPU.
     minds_denormals = tolerance.inner[1] <= 0 and is_inexact(actual.dtype) and not actual.is_cuda
-    if minds_denormals and are_flushed_by_workers(actual.numel()):
+    if minds_denormals and _threads_flush_denormals(actual.numel()):
         return False
     if actual.dtype is expected.dtype:
         return not actual.is_quantized
     return is_inexact(actual.dtype) and is_inexact(expected.dtype)
 
 
-def same_words(x: torch.Tensor, y: torch.Tensor) -> bool:
+def same_bytes(x: torch.Tensor, y: torch.Tensor) -> bool:
     """Compare the memory of two blocks of one dtype eight bytes at a time, if it lies alike."""
     for side in (x, y):
         lazy = side.is_conj() or side.is_neg()
@@ -42,7 +42,7 @@ def same_words(x: torch.Tensor, y: torch.Tensor) -> bool:
     return torch.equal(x.view(torch.int64), y.view(torch.int64))
 
 
-def screen_on_host(x: torch.Tensor, y: torch.Tensor, tolerance: Tolerance) -> bool:
+def surely_close_on_cpu(x: torch.Tensor, y: torch.Tensor, tolerance: Tolerance) -> bool:
     """Screen two floating blocks of one dtype in the fewest passes, giving up at any NaN."""
     rtol, atol = tolerance.inner
     if x.requires_grad or y.requires_grad:
@@ -63,19 +63,19 @@ def screen_on_host(x: torch.Tensor, y: torch.Tensor, tolerance: Tolerance) -> bo
     return excess.sub_(size, alpha=rtol).amax().item() < atol
 
 
-def screen_on_device(
+def surely_close_on_device(
     actual: torch.Tensor, expected: torch.Tensor, tolerance: Tolerance, nan: NanRule
 ) -> torch.Tensor:
     """Return the answer as a 0-d tensor, without waiting for the device."""
     limit = _DEVICE_BLOCK_BYTES // max(actual.element_size(), expected.element_size(), 4)
     if actual.numel() <= limit:
-        return screen_plainly(actual, expected, tolerance, nan)
+        return surely_close(actual, expected, tolerance, nan)
     blocks = paired_blocks(actual, expected, limit)
-    return torch.stack([screen_plainly(x, y, tolerance, nan) for x, y, _ in blocks]).all()
+    return torch.stack([surely_close(x, y, tolerance, nan) for x, y, _ in blocks]).all()
 
 
 @torch.no_grad()
-def screen_plainly(
+def surely_close(
     x: torch.Tensor, y: torch.Tensor, tolerance: Tolerance, nan: NanRule
 ) -> torch.Tensor:
     """Screen in one piece, with little more than the operators that ``torch.isclose`` needs."""
@@ -114,7 +114,7 @@ _GRAIN = 2**15
 """torch gives each of its threads at least this many elements."""
 
 
-def are_flushed_by_workers(size: int) -> bool:
+def _threads_flush_denormals(size: int) -> bool:
     """Say whether any of the threads that torch would use for ``size`` elements flushes.
 
     Each keeps the setting that was in force when it was started, and nothing can change that.

@@ -19,6 +19,7 @@ import torch
 from torch import nn
 from torch.utils.data import Subset
 
+from devtest._compat.cpython import has_handwritten_eq
 from devtest.compare import containers, numbers, objects, tensors
 from devtest.compare.comparison import Comparison, Handler
 from devtest.compare.mismatch import LeafPath, OtherMismatch
@@ -122,9 +123,8 @@ def _structural(pair: _Pair) -> Handler | None:
 
 def _is_plain_dataclass(cls: type) -> bool:
     """Say whether a class's fields are its whole value: it has no ``__eq__`` written by hand."""
-    code = getattr(cls.__eq__, "__code__", None)
-    generated = code is None or code.co_qualname.startswith("__create_fn__")
-    return dataclasses.is_dataclass(cls) and generated and bool(dataclasses.fields(cls))
+    has_fields = dataclasses.is_dataclass(cls) and bool(dataclasses.fields(cls))
+    return has_fields and not has_handwritten_eq(cls)
 
 
 def _is_transient(cls: type) -> bool:

@@ -10,17 +10,10 @@ import numpy as np
 import torch
 
 from devtest.compare.comparison import Comparison
-from devtest.compare.host import Array, untraced
+from devtest.compare.host import Array, is_readable, lacks_data, torch_dtype, untraced
 from devtest.compare.mismatch import LeafPath, OtherMismatch, ScalarMismatch
 from devtest.compare.objects import missing_unit
-from devtest.compare.tensors import (
-    NO_DATA,
-    compare_dense,
-    compare_nested,
-    is_readable,
-    lacks_data,
-    torch_dtype,
-)
+from devtest.compare.tensors import NO_DATA, compare_dense, compare_nested
 from devtest.compare.tolerance import (
     EXACT,
     EXACT_IN_FLOAT64,

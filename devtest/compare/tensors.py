@@ -18,8 +18,8 @@ from devtest.compare.host import (
     as_tensor,
     has_memory,
     is_dtensor,
-    is_fake,
     is_readable,
+    lacks_data,
     overrides_operators,
     plain_copy,
     torch_dtype,
@@ -64,10 +64,6 @@ def compare_tensors(comparison: Comparison, actual: Any, expected: Any, path: Le
     ):
         leaves = actual, expected
         comparison.report(TensorMismatch(path, "Tensor-likes", shape, found, limit, leaves))
-
-
-def lacks_data(tensor: torch.Tensor) -> bool:
-    return tensor.is_meta or is_fake(tensor)
 
 
 def compare_storages(comparison: Comparison, actual: Any, expected: Any, path: LeafPath) -> None:
@@ -283,10 +279,10 @@ def _settled_on_device(
 ) -> bool:
     if isinstance(actual, np.ndarray) or isinstance(expected, np.ndarray) or actual.is_cpu:
         return False
-    if actual.device != expected.device or not fast_path.can_screen(actual, expected, tolerance):
+    if actual.device != expected.device or not fast_path.applies(actual, expected, tolerance):
         return False
     nan = comparison.rules.nan
-    return comparison.relies_on(fast_path.screen_on_device(actual, expected, tolerance, nan))
+    return comparison.relies_on(fast_path.surely_close_on_device(actual, expected, tolerance, nan))
 
 
 def settle_or_copy(
@@ -298,7 +294,7 @@ def settle_or_copy(
     """
     try:
         nan = comparison.rules.nan
-        if fast_path.can_screen(actual, expected, tolerance) and fast_path.screen_plainly(
+        if fast_path.applies(actual, expected, tolerance) and fast_path.surely_close(
             actual, expected, tolerance, nan
         ):
             return None

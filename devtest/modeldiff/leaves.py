@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from devtest.compare.host import is_dtensor, overrides_operators, unwrapped
-from devtest.compare.tensors import as_tensor, torch_dtype
+from devtest.compare.host import as_tensor, is_dtensor, overrides_operators, torch_dtype, unwrapped
 from devtest.errors import UsageError
 
 

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from devtest._base import settings
-from devtest.compare.tensors import is_dtensor
+from devtest.compare.host import is_dtensor
 from devtest.modeldiff.entries import Entry, Placement, Sharding, Value
 from devtest.modeldiff.sources import Concatenated, Shape, Source, Summed
 

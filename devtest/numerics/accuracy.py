@@ -10,9 +10,16 @@ import numpy as np
 import torch
 
 from devtest.compare.comparison import compare, isolated
-from devtest.compare.host import Array, has_memory, read, untraced
+from devtest.compare.host import (
+    Array,
+    has_memory,
+    overrides_operators,
+    plain_copy,
+    read,
+    untraced,
+    unwrapped,
+)
 from devtest.compare.messages import format_mismatches
-from devtest.compare.tensors import overrides_operators, plain_copy, unwrapped
 from devtest.compare.tolerance import is_inexact
 from devtest.errors import UsageError
 from devtest.numerics.error_models import EXACT_VALUES, describe_mismatches, root_mean_square

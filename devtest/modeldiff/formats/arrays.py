@@ -16,8 +16,7 @@ import torch
 from numpy.lib import format as npy
 
 from devtest._base.parsing import excerpt
-from devtest.compare.host import Array
-from devtest.compare.tensors import torch_dtype
+from devtest.compare.host import Array, torch_dtype
 from devtest.errors import UsageError
 from devtest.modeldiff.entries import UNNAMED, Entry, Key, Run, Unreadable, Value
 from devtest.modeldiff.formats.archives import checked_members, start_of

@@ -1,0 +1,80 @@
+"""torch's private API for tensors: subclasses, wrappers, fake and sparse tensors, and storages."""
+
+import sys
+from typing import Any
+
+import torch
+
+_DEFAULT_HOOKS = (
+    vars(torch.Tensor)["__torch_function__"].__func__,
+    # If these two are missing, more subclasses count as having hooks, which only costs time.
+    getattr(torch._C, "_disabled_torch_function_impl", None),
+    getattr(torch._C, "_disabled_torch_dispatch_impl", None),
+)
+
+
+def has_operator_hooks(cls: type[torch.Tensor]) -> bool:
+    """Say whether a subclass has its own ``__torch_function__`` or ``__torch_dispatch__``."""
+    hooks = (cls.__torch_function__, cls.__torch_dispatch__)
+    return any(getattr(hook, "__func__", hook) not in _DEFAULT_HOOKS for hook in hooks)
+
+
+def without_internal_wrappers(tensor: torch.Tensor) -> torch.Tensor:
+    """Remove the wrappers of ``torch.func.grad`` and functionalization, and fill a zero tensor."""
+    functorch = torch._C._functorch
+    while functorch.is_gradtrackingtensor(tensor):
+        tensor = functorch.get_unwrapped(tensor)
+    if tensor.is_cpu and torch._is_functional_tensor(tensor):
+        torch._sync(tensor)
+        return without_internal_wrappers(torch._from_functional_tensor(tensor))
+    if tensor._is_zerotensor():  # It has no storage.
+        return torch.zeros((), dtype=tensor.dtype, device="cpu").expand(tensor.shape)
+    return tensor
+
+
+def is_fake(tensor: torch.Tensor) -> bool:
+    """Say whether this is a ``FakeTensor``, which has a shape and a device but no data."""
+    return _is_instance(tensor, "fake_tensor", "FakeTensor")
+
+
+def known_values(fake: torch.Tensor) -> torch.Tensor | None:
+    """Return the real tensor that a fake one stands for, if torch has kept it."""
+    candidates = (getattr(fake, name, None) for name in ("constant", "real_tensor"))
+    return next((each for each in candidates if isinstance(each, torch.Tensor)), None)
+
+
+def without_functional_subclass(tensor: Any) -> Any:
+    """Return the tensor inside a ``FunctionalTensor``, with its pending writes applied."""
+    while _is_instance(tensor, "functional_tensor", "FunctionalTensor"):
+        tensor = tensor.from_functional()
+    return tensor
+
+
+def _is_instance(tensor: torch.Tensor, module: str, name: str) -> bool:
+    # If the class has moved, this is False, and reading such a tensor raises torch's own error.
+    return isinstance(tensor, getattr(sys.modules.get(f"torch._subclasses.{module}"), name, ()))
+
+
+def ragged_dim(jagged: Any) -> int:
+    """Return the dim along which the components of a jagged tensor differ in size."""
+    return int(jagged._ragged_idx)
+
+
+def coo_entries(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return the indices and values of a sparse COO tensor, even if it is not coalesced."""
+    return tensor._indices(), tensor._values()
+
+
+def count_specified(sparse: torch.Tensor) -> int:
+    """Return the number of values that a sparse tensor stores."""
+    return sparse._nnz()
+
+
+def mark_uncoalesced(tensor: torch.Tensor) -> torch.Tensor:
+    """Clear the ``is_coalesced`` flag of a sparse COO tensor, in place."""
+    return tensor._coalesced_(False)
+
+
+def untyped(storage: Any) -> Any:
+    """Return ``TypedStorage.untyped()`` without its deprecation warning."""
+    return storage._untyped_storage
