@@ -1,4 +1,4 @@
-"""Replacing a file's content, so that it keeps its identity and a failure loses nothing."""
+"""Write files atomically, keeping their owner, mode and links, and explain write errors."""
 
 import contextlib
 import errno
@@ -17,14 +17,14 @@ _STANDARD_STREAMS = {"/dev/stdout": 1, "/dev/stderr": 2}
 
 
 class WriteError(UsageError):
-    """A file could not be written, or must not be."""
+    """A file could not be written, or devtest refuses to overwrite it."""
 
     def __init__(self, path: Path, reason: str) -> None:
         super().__init__(path, reason)
         self.path, self.reason = path, reason
 
     @classmethod
-    def caused_by(cls, error: OSError, path: Path) -> "WriteError":
+    def from_os_error(cls, error: OSError, path: Path) -> "WriteError":
         return cls(path, f"{error.strerror or error}.")
 
     def __str__(self) -> str:
@@ -37,17 +37,17 @@ def writing(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise WriteError.caused_by(error, path) from error
+        raise WriteError.from_os_error(error, path) from error
 
 
 def write_atomically(path: Path, data: bytes) -> None:
     """Replace a file's content, and keep its owner, mode, attributes and links.
 
-    A new file takes the place of the old one in one step. Where that would change more than the
-    content, as it would for a hard link, the file is overwritten, and restored if that fails.
+    The data goes to a temporary file, which is then renamed. Where a rename would change more than
+    the content, as for a hard link, the file is overwritten in place and restored if that fails.
 
     Raises:
-        WriteError: If the file cannot be written. It then has its old content.
+        WriteError: If the file cannot be written. It keeps its old content.
     """
     with writing(path):
         if is_stream(path):
@@ -58,26 +58,27 @@ def write_atomically(path: Path, data: bytes) -> None:
         try:
             old = target.stat()
         except FileNotFoundError:
-            _replace(target, data, None)
+            _replace_by_rename(target, data, None)
             return
         if not os.access(target, os.W_OK):
             raise WriteError(path, "the file is read-only. Make it writable.")
         if old.st_nlink > 1:
-            _overwrite(target, data)
+            _overwrite_in_place(target, data)
             return
         try:
-            _replace(target, data, old)
+            _replace_by_rename(target, data, old)
         except OSError as error:
             # The file is another user's, its folder is read-only, or it is a mount point.
             if error.errno not in (errno.EPERM, errno.EACCES, errno.EROFS, errno.EBUSY):
                 raise
-            _overwrite(target, data)
+            _overwrite_in_place(target, data)
 
 
 def remove_bytecode(source: Path) -> None:
-    """Delete what Python and pytest have compiled from a source file that has just changed.
+    """Delete the ``.pyc`` files of a source file that has just been changed.
 
-    Both trust it for as long as the source has the same size, and was saved in the same second.
+    Python and pytest would keep using them if the source has the same size as before, and was
+    modified within the same second.
     """
     folder = Path(importlib.util.cache_from_source(str(source))).parent
     with contextlib.suppress(OSError):
@@ -86,12 +87,12 @@ def remove_bytecode(source: Path) -> None:
 
 
 def is_stream(path: Path) -> bool:
-    """Say whether ``path`` is a device, a pipe or an open descriptor, which cannot be replaced."""
+    """Return whether ``path`` is a device, a pipe or a descriptor, which cannot be replaced."""
     return _descriptor(path) is not None or path.is_char_device() or path.is_fifo()
 
 
 def open_for_writing(path: Path) -> BinaryIO:
-    """Open and empty a file. What was already written to ``/dev/stdout`` and its like is kept."""
+    """Open and empty a file. A descriptor such as ``/dev/stdout`` keeps what it already has."""
     descriptor = _descriptor(path)
     return open(path if descriptor is None else os.dup(descriptor), "wb")
 
@@ -102,26 +103,26 @@ def _descriptor(path: Path) -> int | None:
     return _STANDARD_STREAMS.get(str(path))
 
 
-def _replace(path: Path, data: bytes, old: os.stat_result | None) -> None:
-    draft = path.with_name(f".{os.urandom(8).hex()}.tmp")
-    file = draft.open("xb")
+def _replace_by_rename(path: Path, data: bytes, old: os.stat_result | None) -> None:
+    temporary = path.with_name(f".{os.urandom(8).hex()}.tmp")
+    file = temporary.open("xb")
     try:
         with file:
             if old:
-                new = draft.stat()
+                new = temporary.stat()
                 if (new.st_uid, new.st_gid) != (old.st_uid, old.st_gid):
-                    os.chown(draft, old.st_uid, old.st_gid)
+                    os.chown(temporary, old.st_uid, old.st_gid)
                 # Before the data, so that a private file's content is never readable by others.
-                shutil.copystat(path, draft)
-                os.utime(draft)
+                shutil.copystat(path, temporary)
+                os.utime(temporary)
             file.write(data)
-        draft.replace(path)
+        temporary.replace(path)
     finally:
-        draft.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)
 
 
-def _overwrite(path: Path, data: bytes) -> None:
-    def put(content: bytes) -> None:
+def _overwrite_in_place(path: Path, data: bytes) -> None:
+    def write(content: bytes) -> None:
         # Truncating last keeps the old content's blocks, so a full disk has room to restore it.
         with path.open("r+b") as file:
             file.write(content)
@@ -129,7 +130,7 @@ def _overwrite(path: Path, data: bytes) -> None:
 
     before = path.read_bytes()
     try:
-        put(data)
+        write(data)
     except BaseException:
-        put(before)
+        write(before)
         raise

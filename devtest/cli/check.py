@@ -5,7 +5,7 @@ import sys
 
 from devtest.cli import options
 from devtest.errors import UsageError
-from devtest.report.matrix import Matrix
+from devtest.report.matrix import OpMatrix
 from devtest.runner.protocol import TestFile
 from devtest.runner.supervisor.run import run as run_sources
 
@@ -33,7 +33,7 @@ def run(arguments: argparse.Namespace) -> int:
     [target] = named or [_DATABASE]
     command = ("devtest", "check", *named, "")
     source = TestFile(target, tuple(names), "devtest.runner.worker.loading:load_suite", (), command)
-    matrix = Matrix()
+    matrix = OpMatrix()
     status = run_sources([source], arguments, [matrix])
     sys.stdout.writelines(f"{line}\n" for line in matrix.lines())
     sys.stdout.flush()

@@ -8,10 +8,11 @@ from pathlib import Path
 from devtest._base import settings
 from devtest._base.events import RunStarted
 from devtest.cli import options
-from devtest.report.files import MERGED_EVENTS, TIMINGS, check_files
-from devtest.report.merge import Merger
+from devtest.report.files import MERGED_EVENTS, check_files
+from devtest.report.merge import StreamMerger
 from devtest.report.reader import read_events
 from devtest.report.reporter import RunReporter
+from devtest.report.timings import TIMINGS
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
@@ -33,7 +34,7 @@ def run(arguments: argparse.Namespace) -> int:
     seed = next((event.seed for event in head if type(event) is RunStarted), settings.SEED)
     argv = [sys.argv[0], "report", *arguments.command_line]
     with RunReporter(outputs, argv=argv, seed=seed, jobs=0) as reports:
-        merger = Merger(reports)
+        merger = StreamMerger(reports)
         for path, events in zip(arguments.streams, streams, strict=True):
             merger.add(path, events)
         return merger.conclude()

@@ -1,1 +1,4 @@
-"""The listeners that turn events into a console, files and an exit status."""
+"""Reports: the listeners that turn a run's events into console output, files and an exit status.
+
+``reporter.RunReporter`` is the entry point, and passes each event on to the other modules.
+"""

@@ -1,7 +1,8 @@
-"""The files that reports are written to: which ones may be replaced, and by what.
+"""The files that reports are written to, and two safety rules for them.
 
-A report replaces only a report of its own kind, so a file name in the wrong place on a command
-line costs nothing. Until a command has finished, each of its files holds a failing placeholder.
+A report overwrites only a report of the same kind, so that a file name in the wrong place on a
+command line destroys nothing. And until a command has finished, each of its files holds a failing
+placeholder, so that CI cannot mistake an earlier run's report for this one's.
 """
 
 import argparse
@@ -20,19 +21,20 @@ from devtest._base.events import RunStarted, to_json
 from devtest._base.fileio import WriteError, is_stream, open_for_writing, write_atomically, writing
 from devtest.errors import UsageError
 
-_HEAD_BYTES = 2**16
+_HEAD_SIZE = 2**16
+_INPUT_FLAGS = ("--baseline", "--timings")
 _UNFINISHED = "The run has not ended, or it stopped before it could write its report."
 
 
 class ReportKind(NamedTuple):
-    """A format, and the option that asks for it."""
+    """A report format, and the option that asks for it."""
 
     flag: str
     description: str
     recognizes: Callable[[Path], bool]
-    """Says whether a file holds such a report, from this release or an earlier one."""
+    """Returns whether a file holds such a report, written by this release or an earlier one."""
     placeholder: Callable[[], str] | None = None
-    """Returns a report that does not pass. A kind that has no verdict needs none."""
+    """Returns a failing report. A format that cannot pass or fail needs none."""
 
     def at(self, name: str) -> "ReportFile":
         # The path is absolute because a test may change the directory.
@@ -40,7 +42,7 @@ class ReportKind(NamedTuple):
 
 
 class ReportFile(NamedTuple):
-    """Where one report goes. Each method raises ``WriteError`` if it cannot go there."""
+    """The destination of one report. Each method raises ``WriteError`` if it is not usable."""
 
     kind: ReportKind
     path: Path
@@ -55,7 +57,7 @@ class ReportFile(NamedTuple):
             return not self.is_stream and self.path.is_file() and self.kind.recognizes(self.path)
 
     def check(self) -> None:
-        """Refuse a path that holds anything but a report of this kind, or nothing."""
+        """Raise unless the path is new, an empty file, a stream, or a report of this kind."""
         path, kind = self.path, self.kind
         if self.is_stream or self.holds_report():
             return
@@ -74,13 +76,13 @@ class ReportFile(NamedTuple):
         write_atomically(self.path, data)
 
     def open(self) -> BinaryIO:
-        """Return the emptied file, for a report that is written bit by bit."""
+        """Empty the file and open it, for a report that is written incrementally."""
         self._prepare()
         with writing(self.path):
             return open_for_writing(self.path)
 
     def invalidate(self) -> None:
-        """Replace the report by the placeholder, or by nothing if there is no room for that."""
+        """Replace the report with the placeholder. If the disk is full, empty the file."""
         if self.is_stream or not self.kind.placeholder:
             return
         try:
@@ -99,22 +101,63 @@ class ReportFile(NamedTuple):
 
 
 def check_files(files: Iterable[ReportFile], inputs: Iterable[str | Path] = ()) -> None:
-    """Refuse files that are in use: by another report, as an input, or by anything else."""
+    """Raise ``UsageError`` if a report would overwrite another, an input, or an unrelated file."""
     taken: dict[object, ReportFile] = {}
     for file in files:
-        if not file.is_stream and (other := taken.setdefault(identity(file.path), file)) != file:
+        if (
+            not file.is_stream
+            and (other := taken.setdefault(_file_identity(file.path), file)) != file
+        ):
             raise UsageError(
                 f"{other.kind.flag} and {file.kind.flag} both name {file.path}. "
                 "Give each a file of its own."
             )
     for path in inputs:
-        if identity(path) in taken:
+        if _file_identity(path) in taken:
             raise UsageError(f"{path} is an input, and would be overwritten. Choose another name.")
     for file in taken.values():
         file.check()
 
 
-def identity(path: str | Path) -> object:
+def invalidate_reports(words: Sequence[str], kinds: Iterable[ReportKind]) -> None:
+    """Put a placeholder in each existing report that the command line ``words`` names.
+
+    This runs before the options are parsed, so it accepts invalid ones and never raises. A file
+    that cannot be written is reported later, when the command opens it.
+    """
+    if not any(word.startswith("--") for word in words):
+        return
+    outputs = {kind.flag: kind for kind in kinds if kind.placeholder}
+    parser = argparse.ArgumentParser(add_help=False)
+    for flag in (*outputs, *_INPUT_FLAGS):
+        parser.add_argument(flag, dest=flag, nargs="?", action="append", default=[])
+    parsed, other_words = parser.parse_known_args(words)
+    names = {flag: list(filter(None, values)) for flag, values in vars(parsed).items()}
+    inputs = [name for flag in _INPUT_FLAGS for name in names[flag]]
+    for file in (kind.at(names[flag][-1]) for flag, kind in outputs.items() if names[flag]):
+        with contextlib.suppress(WriteError):
+            if not file.holds_report():
+                continue
+            if file.kind is MERGED_EVENTS and _is_one_of(file, other_words):
+                continue  # It is also an input, which the command refuses to overwrite.
+            if file.kind in (EVENTS, MERGED_EVENTS) and _is_one_of(file, inputs):
+                _remove_last_event(file)
+            else:
+                file.invalidate()
+
+
+def _is_one_of(file: ReportFile, names: Iterable[str]) -> bool:
+    return _file_identity(file.path) in map(_file_identity, names)
+
+
+def _remove_last_event(file: ReportFile) -> None:
+    """Make a stream fail by removing ``RunFinished``, but keep its results for this run to read."""
+    with writing(file.path):
+        lines = file.path.read_bytes().splitlines(keepends=True)
+    file.write(b"".join(line for line in lines if not line.startswith(b'{"event": "ended"')))
+
+
+def _file_identity(path: str | Path) -> object:
     """Return a value that is equal for all names of one file, whether or not it exists."""
     try:
         status = os.stat(path)
@@ -123,21 +166,24 @@ def identity(path: str | Path) -> object:
     return status.st_dev, status.st_ino
 
 
-def _head(path: Path) -> str:
+# The kinds of report: how each is recognized, and its placeholder.
+
+
+def _read_head(path: Path) -> str:
     with path.open("rb") as file:
-        return file.read(_HEAD_BYTES).decode("utf-8-sig", "replace").lstrip()
+        return file.read(_HEAD_SIZE).decode("utf-8-sig", "replace").lstrip()
 
 
 def _is_blank(path: Path) -> bool:
-    return path.stat().st_size <= _HEAD_BYTES and not _head(path)
+    return path.stat().st_size <= _HEAD_SIZE and not _read_head(path)
 
 
 def _starts_with(pattern: str) -> Callable[[Path], bool]:
-    return lambda path: bool(re.match(pattern, _head(path)))
+    return lambda path: bool(re.match(pattern, _read_head(path)))
 
 
 def _is_junit(path: Path) -> bool:
-    """The XML of other tools counts too, since a project may write it with pytest as well."""
+    """Accept any tool's JUnit XML, since a project may write the same file with pytest too."""
     from xml.etree import ElementTree
 
     with path.open("rb") as file, contextlib.suppress(SyntaxError, ValueError, LookupError):
@@ -146,15 +192,7 @@ def _is_junit(path: Path) -> bool:
     return False
 
 
-def _is_timings(path: Path) -> bool:
-    from devtest.report.timings import read_timings
-
-    with contextlib.suppress(UsageError):
-        return not EVENTS.recognizes(path) and read_timings(path) is not None
-    return False
-
-
-def _unfinished_junit() -> str:
+def _junit_placeholder() -> str:
     counts = 'name="devtest" tests="1" failures="0" errors="1"'
     return (
         f'<?xml version="1.0" encoding="utf-8"?>\n<testsuites {counts}>'
@@ -163,93 +201,48 @@ def _unfinished_junit() -> str:
     )
 
 
-def _unfinished_events() -> str:
-    return to_json(RunStarted(time.time(), sys.argv, settings.SEED, jobs=0))
+def _events_placeholder(argv: list[str] | None = None) -> str:
+    return to_json(RunStarted(time.time(), argv or sys.argv, settings.SEED, jobs=0))
 
 
-def _unfinished_merge() -> str:
-    return to_json(RunStarted(time.time(), ["devtest", "report"], settings.SEED, jobs=0))
-
-
-def _unfinished_diff() -> str:
+def _diff_placeholder() -> str:
     names = {"version": 1, "reference": "", "candidate": ""}
     verdict = {"passed": False, "is_ordered": False, "notes": [_UNFINISHED]}
     return json.dumps({**names, **verdict, "first_divergence": None, "tensors": []})
 
 
-_BEGAN = r'\{(.*,)? *"event" *: *"began"'
+_FIRST_EVENT = r'\{(.*,)? *"event" *: *"began"'
 _PAGE_HEAD = r'<!doctype html>\s*<html lang="en">\s*(<head>\s*)?(<meta [^>]*>\s*)+<title>[^<]*'
-_BARE_PAGE = "<!doctype html><title>{}</title>The run has not ended"
+_PLACEHOLDER_PAGE = "<!doctype html><title>{}</title>The run has not ended"
 
-JUNIT = ReportKind("--junit", "a JUnit report", _is_junit, _unfinished_junit)
-EVENTS = ReportKind("--events", "a file of events", _starts_with(_BEGAN), _unfinished_events)
+JUNIT = ReportKind("--junit", "a JUnit report", _is_junit, _junit_placeholder)
+EVENTS = ReportKind("--events", "a file of events", _starts_with(_FIRST_EVENT), _events_placeholder)
 MERGED_EVENTS = ReportKind(
     "--events",
     "a file of events that `devtest report` wrote",
     # The events of a run are what this command reads, so they are never its earlier output.
-    _starts_with(rf'{_BEGAN}.*?"argv": \["[^"]*", "report"'),
-    _unfinished_merge,
+    _starts_with(rf'{_FIRST_EVENT}.*?"argv": \["[^"]*", "report"'),
+    lambda: _events_placeholder(["devtest", "report"]),
 )
 PAGE = ReportKind(
     "--html",
     "the page of a devtest run",
-    _starts_with(rf"{_PAGE_HEAD} &middot; devtest</title>|{_BARE_PAGE.format('devtest')}"),
-    lambda: _BARE_PAGE.format("devtest") + ".",
+    _starts_with(rf"{_PAGE_HEAD} &middot; devtest</title>|{_PLACEHOLDER_PAGE.format('devtest')}"),
+    lambda: _PLACEHOLDER_PAGE.format("devtest") + ".",
 )
 RUN_REPORTS = (EVENTS, JUNIT, PAGE)
-TIMINGS = ReportKind("--timings", "a timings file", _is_timings)
 DIFF_JSON = ReportKind(
     "--json",
     "the JSON of `devtest diff`",
     _starts_with(r'\{\s*"version": \d+,\s*"reference": ".*",\s*"candidate": ".*",\s*"passed"'),
-    _unfinished_diff,
+    _diff_placeholder,
 )
 DIFF_PAGE = ReportKind(
     "--html",
     "the page of `devtest diff`",
     _starts_with(
         rf"{_PAGE_HEAD} against [^<]*</title>\s*<style>\s*:root [^}}]*--lone:"
-        rf"|{_BARE_PAGE.format('devtest diff')}"
+        rf"|{_PLACEHOLDER_PAGE.format('devtest diff')}"
     ),
-    lambda: _BARE_PAGE.format("devtest diff") + ".",
+    lambda: _PLACEHOLDER_PAGE.format("devtest diff") + ".",
 )
-
-
-_EARLIER_RUN_FLAGS = ("--baseline", "--timings")
-
-
-def invalidate_reports(words: Sequence[str], kinds: Iterable[ReportKind]) -> None:
-    """Put a placeholder in each existing report that a command line names, even a wrong one.
-
-    Nothing is raised. A file that cannot be written is reported when the command opens it.
-    """
-    if not any(word.startswith("--") for word in words):
-        return
-    outputs = {kind.flag: kind for kind in kinds if kind.placeholder}
-    parser = argparse.ArgumentParser(add_help=False)
-    for flag in (*outputs, *_EARLIER_RUN_FLAGS):
-        parser.add_argument(flag, dest=flag, nargs="?", action="append", default=[])
-    parsed, other_words = parser.parse_known_args(words)
-    names = {flag: list(filter(None, values)) for flag, values in vars(parsed).items()}
-    earlier_runs = [name for flag in _EARLIER_RUN_FLAGS for name in names[flag]]
-    for file in (kind.at(names[flag][-1]) for flag, kind in outputs.items() if names[flag]):
-        with contextlib.suppress(WriteError):
-            if not file.holds_report():
-                continue
-            if file.kind is MERGED_EVENTS and _is_among(file, other_words):
-                continue  # It is also an input, which the command refuses to overwrite.
-            if file.kind in (EVENTS, MERGED_EVENTS) and _is_among(file, earlier_runs):
-                _remove_verdict(file)
-            else:
-                file.invalidate()
-
-
-def _is_among(file: ReportFile, names: Iterable[str]) -> bool:
-    return identity(file.path) in map(identity, names)
-
-
-def _remove_verdict(file: ReportFile) -> None:
-    """Keep the results, which this run has yet to read. Without its end, a stream is red."""
-    with writing(file.path):
-        lines = file.path.read_bytes().splitlines(keepends=True)
-    file.write(b"".join(line for line in lines if not line.startswith(b'{"event": "ended"')))

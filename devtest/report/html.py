@@ -1,85 +1,60 @@
-"""``--html``: one page that needs no other file and runs no script."""
+"""``--html``: a self-contained page without scripts, rendered from the template ``page.html``."""
 
 import datetime
 import heapq
-import itertools
 import re
-from collections import defaultdict
-from collections.abc import Iterable
+from collections import Counter, defaultdict
+from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 import jinja2
 
-from devtest._base.events import (
-    EXIT_PASSED,
-    FAILING_OUTCOMES,
-    Event,
-    Notice,
-    RunFinished,
-    RunStarted,
-    SessionError,
-    TestFinished,
-)
-from devtest.report.junit import printable
-from devtest.report.matrix import LEGEND, Matrix
+from devtest._base import events
+from devtest._base.events import FAILING_OUTCOMES, TestFinished
+from devtest.report.junit import markup_safe
+from devtest.report.matrix import LEGEND, NO_DTYPE, OpMatrix
 from devtest.report.reader import read_events
 from devtest.report.stats import RunStats
 
-# Past these numbers a list is plain text, which a browser lays out at once however long it is.
-_MOST_IN_FULL = 300
-_MOST_REASONS = 200
-_LONGEST_TEXT = 20_000
-_SLOWEST = 20
-
-Key = tuple[str, str]
-
-
-class Failure(NamedTuple):
-    result: TestFinished
-
-    @property
-    def headline(self) -> str:
-        incident = next((i for i in self.result.incidents if i.outcome in FAILING_OUTCOMES), None)
-        if incident is None:
-            return self.result.outcome
-        first_line = incident.message.strip().partition("\n")[0][:200]
-        return ": ".join(filter(None, (incident.type, first_line)))
-
-    @property
-    def rerun(self) -> str:
-        return self.result.incidents[0].rerun if self.result.incidents else ""
-
-    @property
-    def text(self) -> str:
-        parts = (f"{i.subtest}\n{i.text}".strip("\n") for i in self.result.incidents if i.text)
-        return "\n\n".join(parts).replace(f"\nRerun: {self.rerun}", "")
+# Beyond these two limits the rest is one block of plain text, which a browser lays out quickly.
+_MAX_TRACEBACKS = 300
+_MAX_REASONS = 200
+_MAX_TEXT_LENGTH = 20_000
+_SLOWEST_TESTS = 20
+_CHANGE_KINDS = ("Newly failing", "No longer checked", "Gone", "Much slower", "Now passing", "New")
 
 
-class Page:
-    """``baseline`` holds the event streams of an earlier run."""
+class HtmlReport:
+    """Shows failures, skips, slow tests, the operator matrix, and changes since an earlier run.
 
-    def __init__(self, tally: RunStats, baseline: Iterable[Path] = ()) -> None:
-        self._tally = tally
-        self._matrix = Matrix()
-        self._results: dict[Key, TestFinished] = {}
-        self._remarks: list[str] = []
-        self._earlier: dict[Key, tuple[str, float]] | None = None
-        for stream in baseline:
-            results = (event for event in read_events(stream) if type(event) is TestFinished)
-            self._earlier = self._earlier or {}
-            self._earlier.update({r[:2]: (r.outcome, r.seconds) for r in results})
+    Args:
+        stats: The totals of the run.
+        baseline: The event streams of the earlier run, if there is one.
+    """
 
-    def __call__(self, event: Event) -> None:
+    def __init__(self, stats: RunStats, baseline: Sequence[Path] = ()) -> None:
+        self._stats = stats
+        self._matrix = OpMatrix()
+        self._results: dict[str, TestFinished] = {}
+        self._notices: list[str] = []
+        self._has_baseline = bool(baseline)
+        self._baseline = {
+            _test_id(event): (event.outcome, event.seconds)
+            for stream in baseline
+            for event in read_events(stream)
+            if type(event) is TestFinished
+        }
+
+    def __call__(self, event: events.Event) -> None:
         self._matrix(event)
         if type(event) is TestFinished:
-            self._results[event.file, event.name] = event
-        elif type(event) is Notice:
-            self._remarks.append(event.text)
-        elif type(event) is RunStarted:
+            self._results[_test_id(event)] = event
+        elif type(event) is events.Notice:
+            self._notices.append(event.text)
+        elif type(event) is events.RunStarted:
             self._time = datetime.datetime.fromtimestamp(event.time).astimezone()
 
-    def render(self, end: RunFinished) -> bytes:
+    def render(self, end: events.RunFinished) -> bytes:
         environment = jinja2.Environment(
             loader=jinja2.FileSystemLoader(Path(__file__).parent),
             autoescape=True,
@@ -87,82 +62,103 @@ class Page:
             trim_blocks=True,
             lstrip_blocks=True,
         )
-        environment.filters.update(printable=printable, names=_names)
-        failures = _every_kind_first([Failure(_as_result(event)) for event in self._tally.red])
-        shown, others = failures[:_MOST_IN_FULL], failures[_MOST_IN_FULL:]
-        results = self._results.values()
+        environment.filters.update(
+            markup_safe=markup_safe,
+            lines=lambda lines: markup_safe("\n".join(lines), limit=None),
+            test_id=_test_id,
+            headline=_headline,
+            rerun=_rerun_command,
+            traceback=lambda result: markup_safe(_traceback(result), _MAX_TEXT_LENGTH),
+        )
+        failures = self._stats.red
+        if len(failures) > _MAX_TRACEBACKS:
+            failures = _interleave_kinds(failures)
+        shown, others = failures[:_MAX_TRACEBACKS], failures[_MAX_TRACEBACKS:]
         page = environment.get_template("page.html").render(
-            verdict=self._tally.verdict(end.status),
-            is_green=end.status == EXIT_PASSED,
-            tally=self._tally,
+            summary=self._stats.summary_line(end.status),
+            passed=end.status == events.EXIT_PASSED,
+            stats=self._stats,
             time=f"{self._time:%Y-%m-%d %H:%M %Z}",
             seconds=end.seconds,
-            remarks=self._remarks,
+            notices=self._notices,
+            changes=self._changes() if self._has_baseline else None,
             failures=shown,
-            other_count=len(others),
-            other_failures="\n".join(
-                f"{f.result.file}::{f.result.name}  {f.headline}\n    {f.rerun}" for f in others
-            ),
-            anchors={f.result.facets: number for number, f in reversed(list(enumerate(shown)))},
+            other_failures=[
+                f"{_test_id(r)}  {_headline(r)}\n    {_rerun_command(r)}" for r in others
+            ],
+            # Each cell of the matrix links to its first failure.
+            anchors={result.facets: number for number, result in reversed(list(enumerate(shown)))},
             tables=list(self._matrix.tables()),
             legend=LEGEND,
-            reasons=self._reasons(),
-            slowest=heapq.nlargest(_SLOWEST, results, key=lambda result: result.seconds),
-            changes=self._changes(),
-            longest=_LONGEST_TEXT,
+            no_dtype=NO_DTYPE,
+            reasons=self._group_by_reason(),
+            slowest=heapq.nlargest(_SLOWEST_TESTS, self._results.values(), key=lambda r: r.seconds),
+            max_length=_MAX_TEXT_LENGTH,
         )
         return page.encode(errors="backslashreplace")
 
-    def _reasons(self) -> list[tuple[str, str, list[Key]]]:
-        """Group the tests that were skipped, excused or not run, the largest group first."""
-        groups: defaultdict[tuple[str, str], list[Key]] = defaultdict(list)
-        for key, result in self._results.items():
-            if result.outcome in ("skipped", "expected_failure", "not_run"):
-                groups[result.outcome.replace("_", " "), result.reason].append(key)
-        ranked = sorted(((*kind, keys) for kind, keys in groups.items()), key=lambda g: -len(g[2]))
-        rest = [
-            (file, f"{name}  {why}") for _, why, ks in ranked[_MOST_REASONS:] for file, name in ks
-        ]
-        return ranked[:_MOST_REASONS] + [("", "other reasons", rest)] * bool(rest)
+    def _group_by_reason(self) -> list[tuple[str, str, list[str]]]:
+        """Group the tests that neither passed nor failed by outcome and reason, largest first."""
+        groups: defaultdict[tuple[str, str], list[str]] = defaultdict(list)
+        for test, result in self._results.items():
+            if result.outcome != "passed" and result.outcome not in FAILING_OUTCOMES:
+                groups[events.outcome_label(result.outcome), result.reason].append(test)
+        ranked = sorted(((*key, tests) for key, tests in groups.items()), key=lambda g: -len(g[2]))
+        if rest := [f"{test}  {why}" for _, why, tests in ranked[_MAX_REASONS:] for test in tests]:
+            ranked[_MAX_REASONS:] = [("", "other reasons", rest)]
+        return ranked
 
-    def _changes(self) -> dict[str, list[Key]] | None:
-        if self._earlier is None:
-            return None
-        kinds = ("Newly failing", "No longer checked", "Gone", "Much slower", "Now passing", "New")
-        changes: dict[str, list[Key]] = {kind: [] for kind in kinds}
-        changes["Gone"] = [key for key in self._earlier if key not in self._results]
-        for key, now in self._results.items():
-            before, seconds = self._earlier.get(key, (None, 0.0))
+    def _changes(self) -> dict[str, list[str]]:
+        """List the tests whose result differs from the baseline's, by kind of change."""
+        changes: dict[str, list[str]] = {kind: [] for kind in _CHANGE_KINDS}
+        changes["Gone"] = [test for test in self._baseline if test not in self._results]
+        for test, now in self._results.items():
+            before, seconds = self._baseline.get(test, (None, 0.0))
             if now.outcome in FAILING_OUTCOMES:
-                changes["Newly failing"] += [key] * (before not in FAILING_OUTCOMES)
+                if before not in FAILING_OUTCOMES:
+                    changes["Newly failing"].append(test)
             elif before is None:
-                changes["New"].append(key)
+                changes["New"].append(test)
             elif now.outcome != "passed":
-                changes["No longer checked"] += [key] * (
-                    before == "passed" or before in FAILING_OUTCOMES
-                )
+                if before == "passed" or before in FAILING_OUTCOMES:
+                    changes["No longer checked"].append(test)
             elif before != "passed":
-                changes["Now passing"].append(key)
+                changes["Now passing"].append(test)
             elif now.seconds > 2 * seconds + 1:
-                times = f"{seconds:.1f} s, now {now.seconds:.1f} s"
-                changes["Much slower"].append((now.file, f"{now.name}  {times}"))
-        return {kind: keys for kind, keys in changes.items() if keys}
+                changes["Much slower"].append(f"{test}  {seconds:.1f} s, now {now.seconds:.1f} s")
+        return {kind: tests for kind, tests in changes.items() if tests}
 
 
-def _as_result(event: TestFinished | SessionError) -> TestFinished:
-    return event if isinstance(event, TestFinished) else event.as_result()
+def _test_id(result: TestFinished) -> str:
+    return f"{result.file}::{result.name}"
 
 
-def _every_kind_first(failures: list[Failure]) -> list[Failure]:
-    """Order a flood of failures so that those shown in full are not all the same one."""
-    if len(failures) <= _MOST_IN_FULL:
-        return failures
-    kinds: defaultdict[str, list[Failure]] = defaultdict(list)
-    for failure in failures:
-        kinds[re.sub(r"\d+", "", failure.headline)].append(failure)
-    ranked = (zip(itertools.count(), kind) for kind in kinds.values())
-    return [failure for _, failure in sorted(itertools.chain(*ranked), key=lambda pair: pair[0])]
+def _headline(result: TestFinished) -> str:
+    """Return the type of a test's first failure, and the first line of its message."""
+    for incident in result.incidents:
+        if incident.outcome in FAILING_OUTCOMES:
+            first_line = incident.message.strip().partition("\n")[0][:200]
+            return ": ".join(filter(None, (incident.type, first_line)))
+    return result.outcome
 
 
-def _names(keys: list[Key]) -> str:
-    return printable("\n".join(map("::".join, keys)), limit=None)
+def _rerun_command(result: TestFinished) -> str:
+    return result.incidents[0].rerun if result.incidents else ""
+
+
+def _traceback(result: TestFinished) -> str:
+    """Join a test's tracebacks, without the rerun command, which the page shows separately."""
+    text = "\n\n".join(f"{i.subtest}\n{i.text}".strip("\n") for i in result.incidents if i.text)
+    return text.replace(f"\n{events.RerunNote.for_command(_rerun_command(result))}", "")
+
+
+def _interleave_kinds(failures: list[TestFinished]) -> list[TestFinished]:
+    """Put one failure of each kind first, then a second of each, so that every kind is shown."""
+    seen: Counter[str] = Counter()
+
+    def rank_within_kind(result: TestFinished) -> int:
+        kind = re.sub(r"\d+", "", _headline(result))
+        seen[kind] += 1
+        return seen[kind]
+
+    return sorted(failures, key=rank_within_kind)

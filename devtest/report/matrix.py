@@ -1,4 +1,4 @@
-"""Operator against dtype, for each device: how complete a back end is, and how right."""
+"""The matrix of operator by dtype for each device, which ``devtest check`` and ``--html`` show."""
 
 import re
 from collections import Counter, defaultdict
@@ -14,67 +14,72 @@ LEGEND = {
     "none": "the device has no kernel",
     "skip": "nothing was checked",
 }
+"""The words that a cell can hold."""
 NO_DTYPE = "other"
-"""The column of the tests that have an operator and no dtype."""
+"""The column for tests that have an operator but no dtype."""
 
-_MOST_DTYPES = 100
-"""More than torch has. A made-up file of events must not make the table grow without bound."""
-_KINDS = ("bool", "uint", "int", "bfloat", "float", "complex")
-_SHORT = {"uint": "u", "int": "i", "bfloat": "bf", "float": "f", "complex": "c"}
+# torch has fewer. The limit keeps a malformed event stream from making the table huge.
+_MAX_DTYPES = 100
+_DTYPE_ORDER = ("bool", "uint", "int", "bfloat", "float", "complex")
+_ABBREVIATIONS = {"uint": "u", "int": "i", "bfloat": "bf", "float": "f", "complex": "c"}
 
 
-class Matrix:
+class OpMatrix:
+    """A listener that collects the outcomes for each device, operator and dtype."""
+
     def __init__(self) -> None:
-        self._seen: defaultdict[tuple[str, str, str], set[str]] = defaultdict(set)
+        self._outcomes: defaultdict[tuple[str, str, str], set[str]] = defaultdict(set)
         self._dtypes: set[str] = set()
 
     def __call__(self, event: Event) -> None:
         if type(event) is TestFinished and event.facets.op:
             device, dtype, op = event.facets
-            lacks_kernel = event.unsupported
-            if dtype and len(self._dtypes) < _MOST_DTYPES:
+            if dtype and len(self._dtypes) < _MAX_DTYPES:
                 self._dtypes.add(dtype)
-            column = dtype if dtype in self._dtypes else NO_DTYPE
-            self._seen[device, op, column].add("none" if lacks_kernel else event.outcome)
+            cell = device, op, dtype if dtype in self._dtypes else NO_DTYPE
+            self._outcomes[cell].add("unsupported" if event.unsupported else event.outcome)
 
     def tables(self) -> Iterator[tuple[str, list[str], dict[str, dict[str, str]]]]:
-        """Yield each device, its dtypes in order, and each operator's word for each dtype."""
+        """Yield ``(device, dtypes, rows)``, where ``rows[op][dtype]`` is a key of ``LEGEND``."""
         devices: defaultdict[str, dict[str, dict[str, str]]] = defaultdict(dict)
-        for (device, op, dtype), outcomes in sorted(self._seen.items()):
-            devices[device].setdefault(op, {})[dtype] = _word(outcomes)
+        for (device, op, dtype), outcomes in sorted(self._outcomes.items()):
+            devices[device].setdefault(op, {})[dtype] = _cell_word(outcomes)
         for device, rows in devices.items():
-            yield device, sorted({d for row in rows.values() for d in row}, key=_rank), rows
+            dtypes = {dtype for row in rows.values() for dtype in row}
+            yield device, sorted(dtypes, key=_dtype_sort_key), rows
 
     def lines(self) -> Iterator[str]:
+        """Yield the tables as text, each followed by its totals and a legend."""
         for device, dtypes, rows in self.tables():
-            heading = [device, *(_abbreviated(dtype) for dtype in dtypes)]
+            heading = [device, *map(_abbreviate, dtypes)]
             body = [[op, *(row.get(dtype, ".") for dtype in dtypes)] for op, row in rows.items()]
             counts = Counter((word, d) for row in rows.values() for d, word in row.items())
             words = [word for word in LEGEND if any(counts[word, dtype] for dtype in dtypes)]
-            sums = [[word, *(str(counts[word, dtype]) for dtype in dtypes)] for word in words]
-            widths = [max(map(len, column)) for column in zip(heading, *body, *sums, strict=True)]
+            totals = [[word, *(str(counts[word, dtype]) for dtype in dtypes)] for word in words]
+            widths = [max(map(len, column)) for column in zip(heading, *body, *totals, strict=True)]
             rule = ["-" * width for width in widths]
             yield ""
-            for cells in (heading, rule, *body, rule, heading, *sums):
+            for cells in (heading, rule, *body, rule, heading, *totals):
                 yield "  ".join(map(str.ljust, cells, widths)).rstrip()
             yield ""
             yield from (f"{word:<6} {LEGEND[word]}" for word in words)
 
 
-def _word(outcomes: set[str]) -> str:
-    if outcomes.intersection(FAILING_OUTCOMES):
+def _cell_word(outcomes: set[str]) -> str:
+    if outcomes & FAILING_OUTCOMES:
         return "FAIL"
     if "expected_failure" in outcomes:
         return "known"
     if "passed" in outcomes and "not_run" not in outcomes:
-        return "fwd" if "none" in outcomes else "ok"
-    return "none" if "none" in outcomes else "skip"
+        return "fwd" if "unsupported" in outcomes else "ok"
+    return "none" if "unsupported" in outcomes else "skip"
 
 
-def _rank(dtype: str) -> tuple[int, int, str]:
+def _dtype_sort_key(dtype: str) -> tuple[int, int, str]:
     kind, bits = re.match(r"([a-z]*)(\d{0,9})", dtype).groups()  # type: ignore[union-attr]
-    return _KINDS.index(kind) if kind in _KINDS else len(_KINDS), int(bits or 0), dtype
+    position = _DTYPE_ORDER.index(kind) if kind in _DTYPE_ORDER else len(_DTYPE_ORDER)
+    return position, int(bits or 0), dtype
 
 
-def _abbreviated(dtype: str) -> str:
-    return re.sub(r"^[a-z]+(?=\d)", lambda kind: _SHORT.get(kind[0], kind[0]), dtype)
+def _abbreviate(dtype: str) -> str:
+    return re.sub(r"^[a-z]+(?=\d)", lambda kind: _ABBREVIATIONS.get(kind[0], kind[0]), dtype)

@@ -1,4 +1,8 @@
-"""Reading back what ``--events`` wrote."""
+"""Read and validate the event streams that ``--events`` writes.
+
+Unknown events and fields are ignored, because a later release may have added them. A value that no
+run would write is refused, because a damaged stream must not be merged into a passing report.
+"""
 
 import contextlib
 import functools
@@ -7,49 +11,35 @@ import re
 import reprlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, TextIO, get_args
+from typing import Any, TextIO
 
 from devtest._base import events
-from devtest._base.events import (
-    Event,
-    ExpectationUse,
-    FailureInfo,
-    RunFinished,
-    RunStarted,
-    SessionError,
-    TestDescription,
-    TestFinished,
-    TestParams,
-)
+from devtest._base.events import Event, FailureInfo, RunStarted, TestFinished, TestParams
 from devtest.errors import UsageError
 
 MAX_SHARDS = 10_000
-MOST_SECONDS = 10**9
 
-_LONGEST_PATH = 4096
-_LONG_LINE = 2**20
-_REMEDY = "Give a file that --events wrote."
-_KINDS = {tag: kind for kind, tag in events.TAGS.items() if kind is not TestDescription}
-_OUTCOMES = get_args(events.Outcome)
-
-_Check = Callable[[Any], bool]
-
-
-def is_duration(value: object) -> bool:
-    return isinstance(value, int | float) and type(value) is not bool and 0 <= value <= MOST_SECONDS
+_MAX_SECONDS = 10**9
+_MAX_PATH_LENGTH = 4096
+_MAX_FOREIGN_LINE = 2**20
+_EVENT_TYPES = {tag: cls for cls, tag in events.TAGS.items() if cls is not events.TestDescription}
+_KNOWN_KEYS = {key for cls in (*_EVENT_TYPES.values(), TestParams) for key in cls._fields}
 
 
 def read_events(path: Path) -> Iterator[Event]:
-    """Yield a stream's events. A run's last line is left out if it was cut short."""
-    with reading(path), path.open(encoding="utf-8-sig") as stream:
+    """Yield the events in a file. A last line that a crash has cut short is left out.
+
+    Raises:
+        UsageError: If the file cannot be read, or a line is not a valid event.
+    """
+    with explain_read_errors(path), path.open(encoding="utf-8-sig") as stream:
         previous: Event | None = None
-        for number, line in enumerate(_lines(stream), 1):
+        for number, line in enumerate(_read_lines(stream), 1):
             try:
-                event = _event(line, previous) if line.strip() else None
+                event = _parse_event(line, previous) if line.strip() else None
             except (ValueError, TypeError, RecursionError) as error:
-                raise UsageError(
-                    f"{path}:{number}: this is not an event ({error}). {_REMEDY}"
-                ) from None
+                problem = f"this is not an event ({error}). Give a file that --events wrote."
+                raise UsageError(f"{path}:{number}: {problem}") from None
             except UsageError as error:
                 raise UsageError(f"{path}:{number}: {error}") from None
             if event:
@@ -58,7 +48,7 @@ def read_events(path: Path) -> Iterator[Event]:
 
 
 @contextlib.contextmanager
-def reading(path: Path) -> Iterator[None]:
+def explain_read_errors(path: Path) -> Iterator[None]:
     """Turn a failure to read or decode ``path`` in the block into a ``UsageError``."""
     try:
         yield
@@ -68,114 +58,122 @@ def reading(path: Path) -> Iterator[None]:
         raise UsageError(f"{path} is not UTF-8 text. Unpack it, or save it as UTF-8.") from None
 
 
-def _lines(stream: TextIO) -> Iterator[str]:
-    """Read a very long line to its end only if it starts as an event does."""
-    while line := stream.readline(_LONG_LINE):
+def _read_lines(stream: TextIO) -> Iterator[str]:
+    """Yield lines. A very long one is read to its end only if it starts like an event."""
+    while line := stream.readline(_MAX_FOREIGN_LINE):
         if line.startswith('{"event":') and not line.endswith("\n"):
             line += stream.readline()
-        elif len(line) == _LONG_LINE and not line.endswith("\n"):
+        elif len(line) == _MAX_FOREIGN_LINE and not line.endswith("\n"):
             line += "\n"  # So that it is refused, and not taken for a line that was cut short.
         yield line
 
 
-def _event(line: str, previous: Event | None) -> Event | None:
+def _parse_event(line: str, previous: Event | None) -> Event | None:
     try:
         fields = json.loads(line)
     except json.JSONDecodeError:
-        if previous and type(previous) is not RunFinished and not line.endswith("\n"):
+        if previous and type(previous) is not events.RunFinished and not line.endswith("\n"):
             return None
         raise
-    if type(fields) is not dict or type(name := fields.get("event")) is not str:
+    if type(fields) is not dict or type(tag := fields.get("event")) is not str:
         raise TypeError("expected an object with the key `event`")
-    kind = _KINDS.get(name)
-    if kind is RunStarted:
-        return _began(fields)
+    cls = _EVENT_TYPES.get(tag)
+    if cls is RunStarted:
+        return _parse_start(fields)
     if previous is None:
         raise ValueError("the first event must be `began`")
-    if kind is None:  # A later release may add kinds, whose names will be in lower case.
-        if not re.fullmatch("[a-z][a-z0-9_-]*", name):
-            raise ValueError(f"`event` cannot be {reprlib.repr(name)}")
+    if cls is None:
+        if not re.fullmatch("[a-z][a-z0-9_-]*", tag):  # A later release's tag has this form.
+            raise ValueError(f"`event` cannot be {reprlib.repr(tag)}")
         return None
-    if kind is TestFinished:
-        return _result(fields)
-    if kind is SessionError and "incident" in fields:
-        fields["incident"] = _build(FailureInfo, _upgraded(fields["incident"]))
-    event: Event = _build(kind, fields)
+    if cls is TestFinished:
+        return _parse_result(fields)
+    if cls is events.SessionError and "incident" in fields:
+        fields["incident"] = _parse_failure(fields["incident"])
+    event: Event = _build(cls, fields)
     return event
 
 
-def _began(fields: dict[str, Any]) -> RunStarted:
+def _parse_start(fields: dict[str, Any]) -> RunStarted:
     if type(version := fields.get("version")) is int and version > events.VERSION:
         raise UsageError(f"version {version} is newer than this devtest. Upgrade devtest.")
-    began: RunStarted = _build(RunStarted, {**fields, "version": version})
-    if began.shards > MAX_SHARDS:
-        raise ValueError(f"`shards` is {began.shards}, and a run has at most {MAX_SHARDS}")
-    if not min(1, began.shards) <= began.shard <= began.shards:
-        raise ValueError(f"there is no shard {began.shard} of {began.shards}")
-    return began
+    start: RunStarted = _build(RunStarted, {**fields, "version": version})
+    if start.shards > MAX_SHARDS:
+        raise ValueError(f"`shards` is {start.shards}, and a run has at most {MAX_SHARDS}")
+    if not min(1, start.shards) <= start.shard <= start.shards:
+        raise ValueError(f"there is no shard {start.shard} of {start.shards}")
+    return start
 
 
-def _result(fields: dict[str, Any]) -> TestFinished:
+def _parse_result(fields: dict[str, Any]) -> TestFinished:
     fields["facets"] = _build(TestParams, fields)
-    for key, part in (("incidents", FailureInfo), ("expectations", ExpectationUse)):
+    for key, parse in (("incidents", _parse_failure), ("expectations", _parse_expectation)):
         if key in fields:
             if type(fields[key]) is not list:
                 raise TypeError(f"`{key}` must be a list")
-            fields[key] = tuple(_build(part, _upgraded(each)) for each in fields[key])
+            fields[key] = tuple(map(parse, fields[key]))
     result: TestFinished = _build(TestFinished, fields)
+    # Version 0.1.0 has no such field, and says it only in the reason.
     if fields.get("unsupported", result.reason.startswith("Unsupported: ")):
         result = result._replace(reason=events.UnsupportedReason(result.reason))
-    if result.outcome not in events.FAILING_OUTCOMES and (
-        outcome := events.worst_outcome(result.incidents)
-    ):
-        return result._replace(outcome=outcome)
+    if result.incidents and result.outcome not in events.FAILING_OUTCOMES:
+        return result._replace(outcome=events.worst_outcome(result.incidents) or result.outcome)
     return result
 
 
-def _upgraded(fields: Any) -> Any:
-    if type(fields) is not dict or type(text := fields.get("text")) is not str:
-        return fields
-    rerun = ["", *re.findall("(?m)^Rerun: (.*)", text)][-1]
-    return {"rerun": rerun, "device_fault": " unusable in this process" in text, **fields}
+def _parse_failure(fields: Any) -> FailureInfo:
+    failure: FailureInfo = _build(FailureInfo, fields)
+    if "rerun" in fields:
+        return failure
+    # Version 0.1.0 has neither field, and says both only in the text.
+    commands = re.findall(r"(?m)^Rerun: (.*)", failure.text)
+    has_fault = " unusable in this process" in failure.text
+    return failure._replace(rerun=commands[-1] if commands else "", device_fault=has_fault)
 
 
-def _build(kind: Any, fields: Any) -> Any:
-    """Leave out the fields of later releases, and refuse a value that no run gives."""
+def _parse_expectation(fields: Any) -> Any:
+    return _build(events.ExpectationUse, fields)
+
+
+def _build(cls: Any, fields: Any) -> Any:
+    """Make an instance of the named tuple ``cls`` from a JSON object, validating each field."""
     if type(fields) is not dict:
         raise TypeError(f"expected an object, not {reprlib.repr(fields)}")
-    known = {}
-    for key, is_valid in _checks(kind).items():
+    values = {}
+    for key, is_valid in _validators(cls).items():
         if key in fields:
             if not is_valid(fields[key]):
                 raise TypeError(f"`{key}` cannot be {reprlib.repr(fields[key])}")
-            known[key] = fields[key]
-        elif key not in kind._field_defaults:
+            values[key] = fields[key]
+        elif key not in cls._field_defaults:
             raise TypeError(f"`{key}` is missing")
-        elif misspelt := _misspelling(key, fields):
-            raise TypeError(f"`{misspelt}` should be `{key}`")
-    return kind(**known)
+        else:
+            # The default must not hide a key that differs only in letter case or a plural s.
+            stem = key.removesuffix("s")
+            for other in fields.keys() - _KNOWN_KEYS:
+                if other.strip().casefold() in (stem, f"{stem}s"):
+                    raise TypeError(f"`{other}` should be `{key}`")
+    return cls(**values)
 
 
-def _misspelling(key: str, fields: dict[str, Any]) -> str | None:
-    """Find ``key`` in another letter case or number. Any other key may be a later release's."""
-    stem = key.removesuffix("s")
-    others = fields.keys() - _ALL_KEYS
-    return next((each for each in others if each.strip().casefold() in (stem, f"{stem}s")), None)
+def is_duration(value: Any) -> bool:
+    """Return whether a JSON value is a plausible number of seconds."""
+    return type(value) in (int, float) and 0 <= value <= _MAX_SECONDS
 
 
 def _is_path(value: Any) -> bool:
-    return type(value) is str and len(value) <= _LONGEST_PATH
+    return type(value) is str and len(value) <= _MAX_PATH_LENGTH
 
 
-_ALL_KEYS = {key for kind in (*_KINDS.values(), TestParams) for key in kind._fields}
-_CHECKS_BY_KEY: dict[str, _Check] = {
+_Validator = Callable[[Any], bool]
+_VALIDATORS_BY_KEY: dict[str, _Validator] = {
     "file": _is_path,
     "module": _is_path,
     "seconds": is_duration,
-    "outcome": lambda value: value in _OUTCOMES,
+    "outcome": lambda value: type(value) is str and value in events.OUTCOMES,
     "version": lambda value: type(value) is int and value == events.VERSION,
 }
-_CHECKS_BY_TYPE: dict[object, _Check] = {
+_VALIDATORS_BY_TYPE: dict[object, _Validator] = {
     str: lambda value: type(value) is str,
     bool: lambda value: type(value) is bool,
     int: lambda value: type(value) is int and value >= 0,
@@ -186,9 +184,9 @@ _CHECKS_BY_TYPE: dict[object, _Check] = {
 
 
 @functools.cache
-def _checks(kind: Any) -> dict[str, _Check]:
-    """Return the check of each field. The parts of an event were checked as they were built."""
+def _validators(cls: Any) -> dict[str, _Validator]:
+    """Return a validator for each field. A nested tuple was validated when it was built."""
     return {
-        key: _CHECKS_BY_KEY.get(key) or _CHECKS_BY_TYPE.get(annotation, lambda part: True)
-        for key, annotation in kind.__annotations__.items()
+        key: _VALIDATORS_BY_KEY.get(key) or _VALIDATORS_BY_TYPE.get(annotation, lambda _: True)
+        for key, annotation in cls.__annotations__.items()
     }

@@ -1,4 +1,4 @@
-"""All the reports of one run, behind one listener."""
+"""``RunReporter``: the one listener that a runner calls, which feeds every report of the run."""
 
 import contextlib
 import sys
@@ -7,33 +7,25 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, Protocol, Self
 
-from devtest._base.events import (
-    INTERRUPTED,
-    Event,
-    FailureInfo,
-    Listener,
-    Notice,
-    RunFinished,
-    RunStarted,
-    SessionError,
-    TestFinished,
-    to_json,
-)
+from devtest._base import events
+from devtest._base.events import Event, FailureInfo, Listener, RunFinished, TestFinished
 from devtest._base.fileio import WriteError
 from devtest.report.console import Console, ConsoleOptions
 from devtest.report.files import ReportFile, check_files
 from devtest.report.stats import RunStats
 
+_NEVER_REPORTED = FailureInfo.from_message("It was collected, but never reported.")
+
 
 class ReportOptions(NamedTuple):
-    """Where a run is reported."""
+    """Which reports a run makes, and where they go."""
 
     display: ConsoleOptions | None = ConsoleOptions()
     events: ReportFile | None = None
     junit: ReportFile | None = None
     html: ReportFile | None = None
     baseline: tuple[Path, ...] = ()
-    """The events of an earlier run, for the page to compare with."""
+    """The event streams of an earlier run, which the HTML report compares this one with."""
     timings: ReportFile | None = None
 
     @property
@@ -42,7 +34,7 @@ class ReportOptions(NamedTuple):
 
 
 class FinalReport(Protocol):
-    """A report that listens to a whole run, and is written at its end."""
+    """A report that collects events during the run, and is written once at the end."""
 
     def __call__(self, event: Event) -> None: ...
 
@@ -50,65 +42,78 @@ class FinalReport(Protocol):
 
 
 class RunReporter:
-    """Passes each event to every report, and decides the exit status.
+    """A context manager and listener that feeds every report, and decides the exit status.
 
-    A file that cannot be opened is a ``UsageError``. One that fails later is an error of the run,
-    which goes on and is written to the other reports.
+    Entering it raises ``UsageError`` if a file cannot be opened. A write that fails later does not
+    stop the run: it is recorded as an error in the remaining reports.
+
+    Args:
+        options: The reports to make.
+        listeners: Further listeners to pass the events to.
+        jobs: The number of workers, or 0 for a run in one process.
+        remarks: Notices to report at the start.
+        start_fields: The other fields of the ``RunStarted`` event.
     """
 
     def __init__(
         self,
-        outputs: ReportOptions,
+        options: ReportOptions,
         listeners: Iterable[Listener] = (),
         *,
         jobs: int,
         remarks: Sequence[str] = (),
-        **facts: Any,
+        **start_fields: Any,
     ) -> None:
-        """``jobs`` and ``facts`` are fields of ``Began``. ``remarks`` are reported after it."""
         self.tally = RunStats()
-        self.console = _console(self.tally, outputs.display, jobs)
+        self.console = _make_console(self.tally, options.display, jobs)
         self._listeners: list[Listener] = [self.tally, *listeners]
-        self._outputs, self._remarks = outputs, remarks
-        self._began = RunStarted(time.time(), jobs=jobs, **{"argv": sys.argv, **facts})
-        self._documents: dict[ReportFile, FinalReport] = {}
+        self._options, self._notices = options, remarks
+        self._start = events.RunStarted(
+            time.time(), jobs=jobs, **{"argv": sys.argv, **start_fields}
+        )
+        self._final_reports: dict[ReportFile, FinalReport] = {}
         self._log: _EventLog | None = None
-        self._opened = contextlib.ExitStack()
-        self._start = time.perf_counter()
+        self._cleanup = contextlib.ExitStack()
+        self._start_time = time.perf_counter()
 
     def __enter__(self) -> Self:
-        with self._opened:
+        with self._cleanup:
             if self.console:
                 self._listeners.append(self.console)
-                self._opened.callback(self.console.close)
-            check_files(self._outputs.files)
-            # These come first, since the page's baseline may be the file of events.
-            self._documents = _documents(self._outputs, self.tally)
-            for file, document in self._documents.items():
+                self._cleanup.callback(self.console.close)
+            check_files(self._options.files)
+            # Before the event log is emptied, since it may also be the HTML report's baseline.
+            self._final_reports = _make_final_reports(self._options, self.tally)
+            for file, report in self._final_reports.items():
                 file.invalidate()
-                document(self._began)
-                self._listeners.append(document)
-            if self._outputs.events:
-                self._log = _EventLog(self._outputs.events)
-                self._opened.callback(self._log.close)
-                self._log.write(self._began)
-            for text in self._remarks:
-                self(Notice(text))
-            self._opened = self._opened.pop_all()
+                report(self._start)
+                self._listeners.append(report)
+            if self._options.events:
+                self._log = _EventLog(self._options.events)
+                self._cleanup.callback(self._log.close)
+                self._log.write(self._start)
+            for text in self._notices:
+                self(events.Notice(text))
+            self._cleanup = self._cleanup.pop_all()
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._opened.close()
+        self._cleanup.close()
 
     def __call__(self, event: Event) -> None:
         if self._log:
-            self._record(self._log, event)
+            self._write_to_log(self._log, event)
         for listener in self._listeners:
             listener(event)
 
     def refresh(self, running: dict[str, float]) -> None:
+        """Update the console. ``running`` maps each worker's current step to its seconds."""
         if self.console:
             self.console.refresh(running)
+
+    def complain(self, file: str, name: str, message: str) -> None:
+        """Report an error outside any test that has no exception to go with it."""
+        self(events.SessionError(file, name, FailureInfo.from_message(message)))
 
     def conclude(
         self,
@@ -118,37 +123,40 @@ class RunReporter:
         unused_devices: Iterable[str] = (),
         seconds: float | None = None,
     ) -> int:
-        """Account for every test that has no result, sum up, and return the exit status.
+        """Give each remaining test a result, write the reports, and return the exit status.
 
-        ``stopped`` says why the run ended early. If it did not, such a test was lost.
+        Args:
+            stopped: Why the run ended early. If it is empty, a test without a result is an error.
+            checked_nothing: Whether the tests that ran cover nothing that the options asked for.
+            unused_devices: The types in ``--device`` that no test was for or used.
+            seconds: The length of the run, if it is not the time since this object was made.
         """
-        lost = "It was collected, but never reported."
-        incidents = (FailureInfo("error", "RuntimeError", lost, lost),)
         for file, name in self.tally.unreported():
             if stopped:
                 self(TestFinished(file, name, "not_run", reason=stopped))
             else:
-                self(TestFinished(file, name, "error", incidents=incidents))
-        for problem in self.tally.surplus():
-            self(problem)
-        interrupted = stopped == INTERRUPTED
-        seconds = time.perf_counter() - self._start if seconds is None else seconds
-        # A file that fails turns the run red, so those before it are written again.
+                self(TestFinished(file, name, "error", incidents=(_NEVER_REPORTED,)))
+        for result in self.tally.unexpected:
+            message = "It was reported twice, or was never collected."
+            failure = FailureInfo("error", "RuntimeError", message, f"{message}\n")
+            self(events.SessionError(result.file, result.name, failure))
+        interrupted = stopped == events.INTERRUPTED
+        if seconds is None:
+            seconds = time.perf_counter() - self._start_time
+        # A failed write fails the run, so the files that were written before it are written again.
         while True:
-            status = self.tally.status(interrupted=interrupted, checked_nothing=checked_nothing)
+            status = self.tally.exit_status(
+                interrupted=interrupted, checked_nothing=checked_nothing
+            )
             end = RunFinished(status, seconds, interrupted, sorted(unused_devices))
-            if self._save_documents(end) and (not self._log or self._record(self._log, end)):
+            if self._write_reports(end) and (not self._log or self._write_to_log(self._log, end)):
                 break
         for listener in self._listeners:
             listener(end)
         return status
 
-    def complain(self, file: str, name: str, text: str) -> None:
-        """Report an error that is the run's own finding, and no exception's."""
-        self(SessionError(file, name, FailureInfo("error", "RuntimeError", text, text)))
-
-    def _record(self, log: "_EventLog", event: Event) -> bool:
-        """Return whether the event was written."""
+    def _write_to_log(self, log: "_EventLog", event: Event) -> bool:
+        """Write an event. If that fails, drop the log, report the error and return False."""
         try:
             log.write(event)
         except WriteError as error:
@@ -157,24 +165,25 @@ class RunReporter:
             return False
         return True
 
-    def _save_documents(self, end: RunFinished) -> bool:
-        """Return whether all were written. Streams come last, as they can be written only once."""
-        for file in sorted(self._documents, key=lambda file: file.is_stream):
+    def _write_reports(self, end: RunFinished) -> bool:
+        """Write the final reports. If one fails, drop it, report the error and return False."""
+        # Pipes and devices come last, because they cannot be written a second time.
+        for file in sorted(self._final_reports, key=lambda file: file.is_stream):
             try:
-                file.write(self._documents[file].render(end))
+                file.write(self._final_reports[file].render(end))
             except WriteError as error:
-                del self._documents[file]
+                del self._final_reports[file]
                 with contextlib.suppress(WriteError):
                     file.invalidate()
                 self.complain("devtest", file.kind.flag, str(error))
                 return False
             if file.is_stream:
-                del self._documents[file]
+                del self._final_reports[file]
         return True
 
 
 class _EventLog:
-    """Writes each event at once, so that a crash keeps everything up to it."""
+    """The file of ``--events``. Each event is flushed at once, so that a crash loses none."""
 
     def __init__(self, file: ReportFile) -> None:
         self._path = file.path
@@ -182,41 +191,40 @@ class _EventLog:
 
     def write(self, event: Event) -> None:
         try:
-            self._stream.write(f"{to_json(event)}\n".encode())
+            self._stream.write(f"{events.to_json(event)}\n".encode())
             self._stream.flush()
-            if (
-                type(event) is RunFinished
-            ):  # A network file system may report a full disk only here.
-                self._stream.close()
+            if type(event) is RunFinished:
+                self._stream.close()  # A network file system may report a full disk only here.
         except OSError as error:
             self.close()
-            raise WriteError.caused_by(error, self._path) from error
+            raise WriteError.from_os_error(error, self._path) from error
 
     def close(self) -> None:
-        with contextlib.suppress(OSError):  # `write` has reported it.
+        with contextlib.suppress(OSError):  # `write` has already reported it.
             self._stream.close()
 
 
-def _documents(outputs: ReportOptions, tally: RunStats) -> dict[ReportFile, FinalReport]:
-    documents: dict[ReportFile, FinalReport] = {}
-    if outputs.junit:
-        from devtest.report.junit import JUnit
+def _make_final_reports(options: ReportOptions, stats: RunStats) -> dict[ReportFile, FinalReport]:
+    """Create the reports that were asked for. Each is imported here, to keep start-up fast."""
+    reports: dict[ReportFile, FinalReport] = {}
+    if options.junit:
+        from devtest.report.junit import JUnitReport
 
-        documents[outputs.junit] = JUnit()
-    if outputs.html:
-        from devtest.report.html import Page
+        reports[options.junit] = JUnitReport()
+    if options.html:
+        from devtest.report.html import HtmlReport
 
-        documents[outputs.html] = Page(tally, outputs.baseline)
-    if outputs.timings:
-        from devtest.report.timings import Timings
+        reports[options.html] = HtmlReport(stats, options.baseline)
+    if options.timings:
+        from devtest.report.timings import TimingsReport
 
-        documents[outputs.timings] = Timings()
-    return documents
+        reports[options.timings] = TimingsReport()
+    return reports
 
 
-def _console(tally: RunStats, display: ConsoleOptions | None, jobs: int) -> Console | None:
-    if display and jobs and sys.stderr.isatty():
-        from devtest.report.terminal import Terminal
+def _make_console(stats: RunStats, options: ConsoleOptions | None, jobs: int) -> Console | None:
+    if options and jobs and sys.stderr.isatty():
+        from devtest.report.terminal import TerminalConsole
 
-        return Terminal(tally, display)
-    return display and Console(tally, display, live=not jobs)
+        return TerminalConsole(stats, options)
+    return Console(stats, options, unbuffered=not jobs) if options else None

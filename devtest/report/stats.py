@@ -1,12 +1,12 @@
-"""Counting outcomes, and checking that every collected test has exactly one."""
+"""Count the outcomes of a run, and check that every collected test has exactly one."""
 
 from collections import Counter, defaultdict
 
 from devtest._base import events
 from devtest._base.events import (
     FAILING_OUTCOMES,
+    OUTCOMES,
     Event,
-    FailureInfo,
     Outcome,
     SessionError,
     TestDescription,
@@ -14,45 +14,41 @@ from devtest._base.events import (
     TestsCollected,
 )
 
-_WORDS: dict[Outcome, str] = {
-    "failed": "failures",
-    "error": "errors",
-    "skipped": "skipped",
-    "expected_failure": "expected failures",
-    "unexpected_success": "unexpected successes",
-}
+_STATUS_WORDS = {events.EXIT_PASSED: "OK", events.EXIT_NO_TESTS: "NO TESTS RAN"}
 
 
 class RunStats:
-    """The sums of a run. As in unittest, each subtest that fails or skips counts on its own."""
+    """The totals of a run. As in unittest, each subtest that fails or skips is counted."""
 
     def __init__(self) -> None:
         self.collected = 0
         self.ran = 0
         self.counts: Counter[Outcome] = Counter()
         self.not_run: Counter[str] = Counter()
-        """The number of tests for each reason."""
-        self.red: list[TestFinished | SessionError] = []
-        self._awaited: defaultdict[str, set[str]] = defaultdict(set)
-        self._surplus: list[TestFinished] = []
+        """The number of tests that were not run, by reason."""
+        self.red: list[TestFinished] = []
+        """The failed tests, and the errors outside any test."""
+        self.unexpected: list[TestFinished] = []
+        """The results of tests that were never collected, or that already had a result."""
+        self._pending: defaultdict[str, set[str]] = defaultdict(set)
 
     def __call__(self, event: Event) -> None:
         if type(event) is TestFinished:
             self._count(event)
         elif type(event) is TestsCollected:
             self.collected += len(event.tests)
-            self._awaited[event.file].update(event.tests)
+            self._pending[event.file].update(event.tests)
         elif type(event) is TestDescription:
             self._count(TestFinished(event.file, event.name, "passed"))
         elif type(event) is SessionError:
             self.counts["error"] += 1
-            self.red.append(event)
+            self.red.append(event.as_result())
 
     def _count(self, result: TestFinished) -> None:
         try:
-            self._awaited[result.file].remove(result.name)
+            self._pending[result.file].remove(result.name)
         except KeyError:
-            self._surplus.append(result)
+            self.unexpected.append(result)
         outcome = result.outcome
         if outcome == "not_run":
             self.not_run[result.reason] += 1
@@ -67,25 +63,21 @@ class RunStats:
 
     def unreported(self) -> list[tuple[str, str]]:
         """Return the file and name of each collected test that has no result yet."""
-        return [(file, name) for file, names in self._awaited.items() for name in sorted(names)]
+        return [(file, name) for file, names in self._pending.items() for name in sorted(names)]
 
-    def surplus(self) -> list[SessionError]:
-        """Return an error for each result beyond the one that a collected test is due."""
-        complaint = "It was reported twice, or was never collected."
-        incident = FailureInfo("error", "RuntimeError", complaint, complaint + "\n")
-        return [SessionError(result.file, result.name, incident) for result in self._surplus]
-
-    def status(self, *, interrupted: bool, checked_nothing: bool = False) -> int:
+    def exit_status(self, *, interrupted: bool, checked_nothing: bool) -> int:
         if self.red or self.not_run or interrupted:
             return events.EXIT_FAILED
         return events.EXIT_NO_TESTS if checked_nothing or not self.ran else events.EXIT_PASSED
 
-    def verdict(self, status: int) -> str:
+    def summary_line(self, status: int) -> str:
         """Return unittest's last line, such as ``FAILED (failures=2)``."""
-        notes = [f"{_WORDS[kind]}={self.counts[kind]}" for kind in _WORDS if self.counts[kind]]
+        details = [
+            f"{info.summary_label}={self.counts[outcome]}"
+            for outcome, info in OUTCOMES.items()
+            if info.summary_label and self.counts[outcome]
+        ]
         if status == events.EXIT_FAILED and not self.red:
-            notes.insert(0, "interrupted")
-        word = {events.EXIT_PASSED: "OK", events.EXIT_NO_TESTS: "NO TESTS RAN"}.get(
-            status, "FAILED"
-        )
-        return f"{word} ({', '.join(notes)})" if notes else word
+            details.insert(0, "interrupted")
+        word = _STATUS_WORDS.get(status, "FAILED")
+        return f"{word} ({', '.join(details)})" if details else word

@@ -1,22 +1,24 @@
-"""The timings file, by which shards are balanced."""
+"""The timings file, which records how long each test took so that shards can be balanced."""
 
+import contextlib
 import json
 import reprlib
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
+from devtest._base import parsing
 from devtest._base.events import Event, RunFinished, TestFinished
+from devtest._base.parsing import ParseError
 from devtest.errors import UsageError
-from devtest.report.files import EVENTS
-from devtest.report.reader import is_duration, read_events, reading
+from devtest.report.files import EVENTS, ReportKind
+from devtest.report.reader import explain_read_errors, is_duration, read_events
 
 VERSION = 1
-_LARGEST_FILE = 2**27
 
 
-class Timings:
-    """Listens to a run, and notes the seconds of each test."""
+class TimingsReport:
+    """A listener that collects the seconds of each test that ran."""
 
     def __init__(self) -> None:
         self.files: defaultdict[str, dict[str, float]] = defaultdict(dict)
@@ -31,36 +33,43 @@ class Timings:
 
 
 def read_timings(path: Path) -> dict[str, dict[str, float]]:
-    """Read a timings file, or take the timings from a file of events."""
-    with reading(path):
+    """Return ``{file: {test: seconds}}`` from a timings file or from an event stream."""
+    with explain_read_errors(path):
         if path.is_file() and EVENTS.recognizes(path):
-            timings = Timings()
+            timings = TimingsReport()
             for event in read_events(path):
                 timings(event)
             return timings.files
-        with path.open("rb") as file:
-            data = file.read(_LARGEST_FILE + 1)
-    try:
-        if len(data) > _LARGEST_FILE:
-            raise ValueError("it is larger than 128 MiB")
-        return _files_of(json.loads(data)) if data.strip() else {}
-    except (ValueError, RecursionError) as error:
-        raise UsageError(
-            f"{path} is not a timings file ({error}). Make one with `devtest report --timings`."
-        ) from None
+        try:
+            data = parsing.read_bytes(path)
+            return _validate(parsing.parse_json(data)) if data.strip() else {}
+        except ParseError as error:
+            raise UsageError(
+                f"{path} is not a timings file ({error.problem}). "
+                "Make one with `devtest report --timings`."
+            ) from None
 
 
-def _files_of(stored: Any) -> dict[str, dict[str, float]]:
+def _validate(stored: Any) -> dict[str, dict[str, float]]:
     if type(stored) is not dict or not stored.keys() >= {"version", "files"}:
-        raise ValueError("expected an object with the keys `version` and `files`")
+        raise ParseError("expected an object with the keys `version` and `files`")
     if stored["version"] != VERSION:
         version = reprlib.repr(stored["version"])
-        raise ValueError(f"it has version {version}, and this devtest reads {VERSION}")
+        raise ParseError(f"it has version {version}, and this devtest reads {VERSION}")
     files: dict[str, dict[str, float]] = stored["files"]
     if type(files) is not dict or any(type(tests) is not dict for tests in files.values()):
-        raise ValueError("`files` must be {FILE: {TEST: SECONDS}}")
+        raise ParseError("`files` must be {FILE: {TEST: SECONDS}}")
     for tests in files.values():
         for name, seconds in tests.items():
             if not is_duration(seconds):
-                raise ValueError(f"{name[:200]} takes {reprlib.repr(seconds)} seconds")
+                raise ParseError(f"{name[:200]} takes {reprlib.repr(seconds)} seconds")
     return files
+
+
+def _is_timings_file(path: Path) -> bool:
+    with contextlib.suppress(UsageError):
+        return not EVENTS.recognizes(path) and read_timings(path) is not None
+    return False
+
+
+TIMINGS = ReportKind("--timings", "a timings file", _is_timings_file)
