@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -51,3 +52,22 @@ def exclude_from_compile(function: Callable[..., Any]) -> None:
         frames = torch._C._dynamo.eval_frame
         skip = frames._FrameAction.SKIP
         frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+
+
+def disable_compile(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Return ``torch.compiler.disable(function)``, unless that would import the compiler."""
+    return torch.compiler.disable(function) if "torch._dynamo" in sys.modules else function
+
+
+def is_in_backward_pass() -> bool:
+    return bool(torch._C._current_graph_task_id() != -1)
+
+
+COMPILED_ATTRIBUTE = "_orig_mod"
+WRAPPER_ATTRIBUTES = (COMPILED_ATTRIBUTE, "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+"""Where the wrappers of ``torch.compile``, activation checkpointing and FSDP keep their module."""
+
+
+def tensor_dicts_of(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Return the dicts in which a module keeps its own parameters and buffers."""
+    return module._parameters, module._buffers

@@ -1,5 +1,6 @@
 """torch's private API for tensors: subclasses, wrappers, fake and sparse tensors, and storages."""
 
+import contextlib
 import sys
 from typing import Any
 
@@ -78,3 +79,30 @@ def mark_uncoalesced(tensor: torch.Tensor) -> torch.Tensor:
 def untyped(storage: Any) -> Any:
     """Return ``TypedStorage.untyped()`` without its deprecation warning."""
     return storage._untyped_storage
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """Return the counter that each in-place change of a tensor increases."""
+    return tensor._version
+
+
+def checkpoint_offset(tensor: torch.Tensor) -> int:
+    """Return where ``torch.load`` to the meta device found a tensor's storage, or 0 if unknown."""
+    return getattr(tensor.untyped_storage(), "_checkpoint_offset", 0)
+
+
+disable_functorch = getattr(torch._C, "_DisableFuncTorch", contextlib.nullcontext)
+"""A context manager in which ``torch.func`` transforms do not wrap the results of operators."""
+
+
+def without_func_wrappers(tensor: torch.Tensor) -> torch.Tensor:
+    """Remove the wrappers of ``grad`` and ``vmap``. The batch dims that vmap hides come first."""
+    functorch = torch._C._functorch
+    if functorch.is_batchedtensor(tensor):
+        inner = functorch.get_unwrapped(tensor)
+        whole = without_func_wrappers(inner)
+        hidden = whole.ndim - inner.ndim
+        return whole.movedim(hidden + functorch.maybe_get_bdim(tensor), hidden)
+    if functorch.is_gradtrackingtensor(tensor):
+        return without_func_wrappers(functorch.get_unwrapped(tensor))
+    return tensor

@@ -64,7 +64,7 @@ def run(arguments: argparse.Namespace) -> int:
 
     import torch
 
-    from devtest.modeldiff import document, page, rules, runs, text
+    from devtest.modeldiff import report, rules, runs
 
     options = rules.read_rules(arguments.rules) if arguments.rules else {}
     for keyword, flag in (("rename", "rename"), ("thresholds", "threshold"), ("shards", "shard")):
@@ -80,8 +80,8 @@ def run(arguments: argparse.Namespace) -> int:
         **options,
     )
     if "-" not in (arguments.json, arguments.html):
-        _show(text.describe_runs(diff, every_row=arguments.verbose))
-    renderers = {DIFF_JSON: document.to_json, DIFF_PAGE: page.to_html}
+        _show(report.to_text(diff, every_row=arguments.verbose))
+    renderers = {DIFF_JSON: report.to_json, DIFF_PAGE: report.to_html}
     _write({kind: renderers[kind](diff) for kind, name in names.items() if name}, files)
     return EXIT_PASSED if diff.passed else EXIT_FAILED if diff.rows else EXIT_NO_TESTS
 

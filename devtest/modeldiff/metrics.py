@@ -1,4 +1,4 @@
-"""Small measures of two tensors, under the names that SGLang's dump comparator gives them."""
+"""Helpers for comparing tensors, with the names that they have in SGLang's dump comparator."""
 
 import math
 from collections.abc import Sequence
@@ -7,14 +7,22 @@ import torch
 
 from devtest.compare.mismatch import Index, unravel
 from devtest.errors import UsageError
+from devtest.modeldiff.saved_values import extra_leading_ones
 
 
 def calc_rel_diff(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
-    """Return ``sum((x - y)**2) / sum(x*x + y*y)``, as a float64 scalar on the host.
+    """Return ``sum((x - y)**2) / sum(x*x + y*y)``, as a float64 scalar on the CPU.
 
-    It is 0 for equal tensors, zeros included, 1 for orthogonal ones and 2 for opposite ones.
-    Infinities that match are left out; any other value that is not finite makes it NaN. Being
-    quadratic, it makes a poor verdict: a uniform error of 4% gives less than 0.001.
+    The result is 0 for equal tensors, even if they are all zeros, 1 for orthogonal ones and 2 for
+    opposite ones. Matching infinities are left out, and any other non-finite value makes it NaN.
+    It is quadratic, so it is a poor test: a uniform error of 4% gives less than 0.001.
+
+    Args:
+        x: A tensor, on any device.
+        y: A tensor of the same shape.
+
+    Raises:
+        UsageError: If the shapes differ.
 
     >>> calc_rel_diff(torch.tensor([1.0, 0.0]), torch.tensor([0.0, 1.0])).item()
     1.0
@@ -29,13 +37,16 @@ def calc_rel_diff(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
     pair = pair.masked_fill(pair[0].isinf() & (pair[0] == pair[1]), 0)
     if not pair.any():
         return pair.real.new_zeros(())
-    # A power of two divides exactly, and keeps the squares in range.
+    # Scale the values so that their squares cannot overflow. A power of two adds no error.
     pair = pair / math.ldexp(0.5, math.frexp(pair.abs().max().item())[1])
     return (pair[0] - pair[1]).abs().square().sum() / pair.abs().square().sum()
 
 
 def argmax_coord(x: torch.Tensor) -> Index:
-    """Return the index of the first greatest element. NaN counts as the greatest.
+    """Return the index of the largest element, or of the first of several. NaN counts as largest.
+
+    Args:
+        x: A tensor that is not empty.
 
     >>> argmax_coord(torch.tensor([[0, 1], [7, 2]]))
     (1, 0)
@@ -46,16 +57,26 @@ def argmax_coord(x: torch.Tensor) -> Index:
 
 
 def try_unify_shape(x: torch.Tensor, target_shape: Sequence[int]) -> torch.Tensor:
-    """Return a view of ``x`` without leading ones if that has the target shape, or else ``x``."""
-    extra = x.ndim - len(target_shape)
-    return x[(0,) * extra] if extra > 0 and x.shape == (1,) * extra + tuple(target_shape) else x
+    """Drop leading dims of size 1 if that gives the target shape. Otherwise return ``x`` itself.
+
+    Args:
+        x: The tensor to reshape.
+        target_shape: The shape that it should have.
+    """
+    extra = extra_leading_ones(x.shape, target_shape)
+    return x[(0,) * extra] if extra else x
 
 
 def compute_smaller_dtype(dtype_a: torch.dtype, dtype_b: torch.dtype) -> torch.dtype | None:
-    """Return the narrower of two floating dtypes, or of two complex ones, or None if neither is.
+    """Return the one of two dtypes that has fewer bits.
 
-    The narrower has fewer bits. Two of one width, such as float16 and bfloat16, trade range for
-    precision, so neither is.
+    Args:
+        dtype_a: A floating or complex dtype.
+        dtype_b: A dtype of the same kind.
+
+    Returns:
+        The narrower dtype. It is None if they are not both floating or both complex, or if they
+        have the same width, as float16 and bfloat16 do.
     """
     pair = (dtype_a, dtype_b)
     if not (all(d.is_floating_point for d in pair) or all(d.is_complex for d in pair)):

@@ -1,128 +1,55 @@
-"""``diff_models``: finding the module that brings in an error."""
+"""``diff_models``: finding the module that introduces an error.
+
+The candidate runs once, and its calls are traced. The reference then runs:
+
+1. by itself, to measure the total error at each output;
+2. on the candidate's values in each dtype that the candidate uses, to learn how much error
+   rounding alone causes;
+3. on the candidate's values in float64, to judge each module against that baseline.
+"""
 
 import contextlib
 import dataclasses
 import io
 import os
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import nn
 
 from devtest._base.fileio import write_atomically
+from devtest.compare.tolerance import is_inexact
 from devtest.errors import UsageError
-from devtest.modeldiff import text
-from devtest.modeldiff.blame import Inquiry, Step
-from devtest.modeldiff.borrowing import borrowed, copy_of, generators_of, state_of
-from devtest.modeldiff.hooks import ROOT, Watcher, modules_of, watching
-from devtest.modeldiff.limits import coarsest, counted, share
-from devtest.modeldiff.patterns import Names, any_of
-from devtest.modeldiff.replay import Replay
-from devtest.modeldiff.rules import Rules
-from devtest.modeldiff.tracing import Call, Trace
+from devtest.modeldiff import model_state, report, verdicts
+from devtest.modeldiff.hooks import ROOT, CallObserver, observable_modules, observe_calls
+from devtest.modeldiff.measurement import ErrorStats, locate_errors, measure
+from devtest.modeldiff.replay import (
+    CallTracer,
+    ReferenceReplay,
+    SharedTensor,
+    TracedCall,
+    TracedCalls,
+    Visitor,
+    copy_to_cpu,
+)
+from devtest.modeldiff.rules import DiffRules, Patterns, PatternTable
+from devtest.modeldiff.saved_values import TensorReader, ValueKey, cpu_tensor, memory_reader
+from devtest.modeldiff.verdicts import DiffRow, ErrorLimits, format_count, format_error
+from devtest.numerics.error_models import least_precise
+from devtest.tensors import tree
+from devtest.tensors.dtype_sets import dtype_name
 
 __unittest = __tracebackhide__ = True
 
-W = TypeVar("W", bound=Watcher)
+Observer = TypeVar("Observer", bound=CallObserver)
 
-_MOST_LISTED = 12
-
-
-class _Root(str):
-    """The model's own name is empty, which must not read as "no divergence"."""
-
-    def __bool__(self) -> bool:
-        return True
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class ModelDiff:
-    """The outcome of ``diff_models``. ``str`` gives a report."""
-
-    steps: Sequence[Step] = dataclasses.field(repr=False)
-    """Each tensor that both models compute, in the candidate's order of execution."""
-    notes: tuple[str, ...]
-    _first_call: Call | None = dataclasses.field(repr=False)
-
-    @property
-    def guilty(self) -> list[str]:
-        """The candidate's names for the modules that bring in an error, earliest first."""
-        names = dict.fromkeys(step.module for step in self.steps if not step.row.passed)
-        return [name or _Root() for name in names]
-
-    @property
-    def first_divergence(self) -> str | None:
-        """The first of ``guilty``. The model itself is ``""``, as for ``get_submodule``."""
-        return next(iter(self.guilty), None)
-
-    @property
-    def passed(self) -> bool:
-        return not self.guilty
-
-    def save_inputs(self, path: str | os.PathLike[str]) -> None:
-        """Save the first guilty call, as a dict that ``torch.load`` reads safely.
-
-        It has the ``module``'s name, and its ``args`` and ``kwargs`` on the host. An argument that
-        is not made of tensors, numbers and text becomes None, and its type is in ``omitted``.
-        """
-        if self._first_call is None:
-            raise UsageError("No module is guilty, so there are no inputs to save.")
-        omitted: list[str] = []
-        arguments = _portable(self._first_call.arguments, omitted)
-        content = {
-            "module": "".join(self.guilty[0]),
-            "args": tuple(value for key, value in arguments.items() if isinstance(key, int)),
-            "kwargs": {key: value for key, value in arguments.items() if isinstance(key, str)},
-            "omitted": omitted,
-        }
-        torch.save(content, buffer := io.BytesIO())
-        write_atomically(Path(path), buffer.getvalue())
-
-    def __bool__(self) -> bool:
-        raise UsageError("A diff is neither true nor false. Ask whether it has `passed`.")
-
-    def __str__(self) -> str:
-        failed = [step for step in self.steps if not step.row.passed]
-        judged = counted(len({step.module for step in self.steps}), "module")
-        if not failed:
-            return "\n".join([f"No divergence in {judged}.", *self.notes])
-        first, at = failed[0], self.steps.index(failed[0])
-        before = [step for step in self.steps[:at] if step.total_error is not None][-3:]
-        lines = [("status", "introduced", "limit", "in total", "module and tensor")]
-        lines += map(_cells, [*before, *failed[:_MOST_LISTED]])  # type: ignore[arg-type]
-        return "\n".join(
-            [
-                f"First divergence: {text.printable(first.module or ROOT)}",
-                f"  {'Tensor:':<13}{text.printable(str(first.row.key))}",
-                *text.explain(first.row),
-                "",
-                *text.table(lines),
-                f"{len(self.guilty)} guilty of {judged}.",
-                *self.notes,
-            ]
-        )
-
-
-def _cells(step: Step) -> tuple[str, ...]:
-    status, error, limit, _, name = text.cells(step.row)
-    if not name.startswith(f"{step.module or ROOT}:"):
-        name = f"{step.module or ROOT}, in {name}"
-    return status, error, limit, "" if step.total_error is None else share(step.total_error), name
-
-
-def _portable(value: Any, omitted: list[str]) -> Any:
-    if isinstance(value, Mapping):
-        return {key: _portable(item, omitted) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        items = [_portable(item, omitted) for item in value]
-        return items if isinstance(value, list) else tuple(items)
-    if value is None or type(value) in (torch.Tensor, torch.dtype, bool, int, float, complex, str):
-        return value
-    omitted.append(type(value).__name__)
-    return None
+_MAX_FAILURES_LISTED = 12
+_MAX_ROUNDING_ERROR = 0.125
+"""A module with a larger error diverges, even if the reference is as bad in the same dtype."""
+_PORTABLE_TYPES = (torch.Tensor, torch.dtype, bool, int, float, complex, str, type(None))
 
 
 def diff_models(
@@ -132,61 +59,77 @@ def diff_models(
     *inputs: Any,
     rename: Mapping[str, str] | None = None,
     thresholds: Mapping[str, float | str] | None = None,
-    ignore: Names = (),
+    ignore: Patterns = (),
     **keywords: Any,
-) -> ModelDiff:
-    """Find the modules of ``candidate`` that bring in more error than their dtype explains.
+) -> "ModelDiff":
+    """Find the modules of ``candidate`` that introduce more error than their dtype explains.
 
-    Each module of the reference is replayed in float64 on the candidate's own input, so error that
-    is only inherited does not count. The models, inputs and random generators stay as they were.
+    Each module of the reference is run in float64 on the input that the candidate's module got, so
+    error that comes from earlier modules does not count. A module may have three times the error
+    that the reference has in the same dtype. The models, the inputs and the random number
+    generators are left unchanged.
+
+    A pattern matches a module's name and everything below it, and ``*`` matches any text.
 
     Args:
-        reference: The model that is right.
-        candidate: The model in question.
-        inputs: The models' arguments, which are moved to each one's device and floating dtype.
-        rename: Patterns for the reference's modules, and what the candidate calls them.
-        thresholds: The relative error to allow, by pattern for the candidate's modules.
-        ignore: Patterns for modules that mean something else in the two models. They are judged
-            only as a part of the module that calls them, as are those that only one model has.
-        keywords: The models' keyword arguments.
-    """
-    rules = Rules.of(rename, thresholds)
-    old, theirs = modules_of(reference), modules_of(candidate)
-    rules.require_use(list(old), [name or ROOT for name in theirs])
-    ours: dict[str, nn.Module] = {}
-    for name, module in old.items():
-        if ours.setdefault(new := name and rules.renaming.apply(name), module) is not module:
-            raise UsageError(f"The renaming gives two modules the name {new!r}.")
-    run = _Runner(inputs, keywords)
-    trace = run.first(candidate, theirs, Trace)
+        reference: The model that is known to be correct.
+        candidate: The model to check.
+        *inputs: Positional arguments for both models. Each model gets a copy, on its own device
+            and in its own floating dtype.
+        rename: A map from patterns for the reference's modules to the candidate's names for them.
+        thresholds: A map from patterns for the candidate's modules to the relative error to allow,
+            such as 0.05 or ``"5%"``.
+        ignore: Patterns for modules whose tensors mean different things in the two models. Such a
+            module is checked only as a part of its caller, as is one that only one model has.
+        **keywords: Keyword arguments for both models, converted as ``inputs`` are.
 
-    ignored = any_of(ignore)
-    calls = {name: some for name, some in trace.calls.items() if not (name and ignored.get(name))}
-    inquiry = Inquiry(calls, rules.thresholds)
-    plain = run.first(reference, ours, lambda: Replay(calls, inquiry.note_total, steers=False))
-    calls = _comparable(calls, plain.counts, _floating_dtype(reference))
+    Returns:
+        A :class:`ModelDiff`. Check its ``passed`` or ``first_divergence``, or print it.
+
+    Raises:
+        UsageError: If a pattern outside ``ignore`` matches nothing, if a model is lazy or
+            TorchScript, or if the models return no finite number to compare.
+
+    Example:
+        >>> import copy, torch
+        >>> from torch import nn
+        >>> from devtest import diff_models
+        >>> reference = nn.Sequential(nn.Linear(64, 64), nn.GELU(), nn.Linear(64, 64))
+        >>> candidate = copy.deepcopy(reference).bfloat16()
+        >>> x = torch.randn(32, 64)
+        >>> diff_models(reference, candidate, x).passed
+        True
+        >>> candidate[1] = nn.SiLU()
+        >>> diff_models(reference, candidate, x).first_divergence
+        '1'
+    """
+    rules = DiffRules(rename, thresholds, ignore=ignore)
+    original, candidate_modules = observable_modules(reference), observable_modules(candidate)
+    rules.check_all_match(list(original), [name or ROOT for name in candidate_modules])
+    renamed: dict[str, nn.Module] = {}
+    for name, module in original.items():
+        if renamed.setdefault(new := name and rules.renaming.apply(name), module) is not module:
+            raise UsageError(f"The renaming gives two modules the name {new!r}.")
+    tracer = _ModelRunner(candidate, candidate_modules, inputs, keywords).run_first(CallTracer)
+
+    calls = {name: c for name, c in tracer.calls.items() if not name or rules.filter.accepts(name)}
+    errors = _ErrorAttribution(calls, rules.thresholds)
+    runner = _ModelRunner(reference, renamed, inputs, keywords)
+    alone = runner.run_first(lambda: ReferenceReplay(calls, errors.add_total, substitute=False))
+    calls = _pairable_calls(calls, alone.call_counts, model_state.main_dtype(reference))
 
     notes = []
     if reference.training != candidate.training:
         notes.append("One model is in training mode, and the other is not.")
-    if absent := len(trace.calls) - len(calls):
-        notes.append(f"{counted(absent, 'module')} had no counterpart, and went with the caller.")
-    for dtype in {call.precision for some in calls.values() for call in some}:
-        keep = inquiry.yardstick_keeper(dtype, _draw_detector(reference))
-        with contextlib.suppress(Exception):  # The defaults serve where it cannot run in `dtype`.
-            run(reference, ours, Replay(calls, keep, steers=True), dtype)
-    try:
-        run(reference, ours, Replay(calls, inquiry.judge, steers=True), torch.float64)
-    except Exception as error:
-        if all(step.row.passed for step in inquiry.steps):
-            notes.append(f"The reference ran in its own dtype, since float64 raised {error!r}.")
-            run(reference, ours, Replay(calls, inquiry.judge, steers=True))
-        else:
-            notes.append(f"Later modules were not judged: the reference then raised {error!r}.")
+    if unpaired := len(tracer.calls) - len(calls):
+        count = format_count(unpaired, "module")
+        notes.append(f"Checked only as a part of the calling module, with no counterpart: {count}.")
+    notes += _replay_reference(runner, calls, errors)
 
-    steps = inquiry.steps
+    steps = errors.steps
     first = next((step for step in steps if not step.row.passed), None)
-    if not (first or any(_is_result(step) for step in steps)):
+    results = [step.row.measured for step in steps if step.is_output and not step.module]
+    if not (first or any(measured and measured.has_numbers for measured in results)):
         raise UsageError(
             "diff_models had no number to compare: the model returns no tensor with finite values."
         )
@@ -196,91 +139,286 @@ def diff_models(
 def assert_models_close(
     reference: nn.Module, candidate: nn.Module, /, *inputs: Any, **keywords: Any
 ) -> None:
-    """Assert that ``diff_models``, given the same arguments, finds no divergence."""
+    """Assert that :func:`diff_models` finds no module that diverges.
+
+    Args:
+        reference: The model that is known to be correct.
+        candidate: The model to check.
+        *inputs: Positional arguments for both models.
+        **keywords: ``rename``, ``thresholds`` and ``ignore`` as for ``diff_models``. Any others
+            are keyword arguments for both models.
+
+    Raises:
+        AssertionError: If a module diverges. The message is the full report.
+    """
     if not (diff := diff_models(reference, candidate, *inputs, **keywords)).passed:
         raise AssertionError(f"The models diverge!\n{diff}")
 
 
-def _is_result(step: Step) -> bool:
-    measured = step.row.measured
-    return step.row.key.name.startswith(f"{ROOT}:output") and bool(
-        measured and measured.has_numbers
-    )
+class ModuleStep(NamedTuple):
+    """One tensor that a module computed."""
+
+    module: str
+    call: int
+    row: DiffRow
+    """The comparison when both modules get the same inputs."""
+    total_error: float | None
+    """For an output, its relative error when each model runs by itself."""
+    is_output: bool
+    """True for the module's output, and False for an input that it passes to a submodule."""
 
 
-def _comparable(
-    calls: dict[str, list[Call]], counts: Counter[str], floor: torch.dtype | None
-) -> dict[str, list[Call]]:
-    """Keep the modules that both models call equally often, since only their calls pair up."""
-    kept = {name: some for name, some in calls.items() if len(some) == counts[name]}
-    if "" not in kept:
-        raise UsageError("A model's __call__ runs no hooks, or calls itself unlike the other's.")
-    for some in kept.values():
-        for call in some:
-            call.precision = coarsest(call.precision, floor or call.precision)
-    return kept
+class _RootName(str):
+    """The model's own name. It is empty but truthy, so that ``if diff.first_divergence`` works."""
 
-
-def _floating_dtype(model: nn.Module) -> torch.dtype | None:
-    """Return the dtype of most of a model's weights. Those in float8 take wider inputs."""
-    sizes: Counter[torch.dtype] = Counter()
-    for tensor in list(model.parameters()) or model.buffers():
-        if tensor.is_floating_point() and tensor.itemsize > 1:
-            sizes[tensor.dtype] += tensor.numel()
-    return max(sizes, key=sizes.__getitem__, default=None)
-
-
-def _device(model: nn.Module) -> torch.device | None:
-    return next((tensor.device for tensor in state_of(model)), None)
-
-
-def _draw_detector(model: nn.Module) -> Callable[[], bool]:
-    device = _device(model) or torch.device("cpu")
-    generators = [torch.default_generator, *generators_of(model)]
-
-    def states() -> Iterator[torch.Tensor]:
-        yield from (generator.get_state() for generator in generators)
-        if device.type != "cpu":
-            yield torch.get_device_module(device).get_rng_state(device)
-
-    latest = list(states())
-
-    def has_drawn() -> bool:
-        before, latest[:] = list(latest), states()
-        return not all(map(torch.equal, before, latest))
-
-    return has_drawn
+    def __bool__(self) -> bool:
+        return True
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class _Runner:
-    """Calls a model on its own copy of the inputs."""
+class ModelDiff:
+    """The result of :func:`diff_models`. ``str`` gives a report.
 
-    inputs: tuple[Any, ...]
-    keywords: dict[str, Any]
-    _taking_inputs_as_given: set[int] = dataclasses.field(default_factory=set)
+    Using it as a bool raises ``UsageError``, since ``assert diff_models(...)`` would always pass.
 
-    def first(self, model: nn.Module, modules: dict[str, nn.Module], new: Callable[[], W]) -> W:
-        """Run a model under a new watcher. One of mixed dtypes may need its inputs unconverted."""
-        try:
-            self(model, modules, watcher := new())
-        except RuntimeError:
-            if len({x.dtype for x in state_of(model) if x.is_floating_point()}) < 2:
-                raise
-            self._taking_inputs_as_given.add(id(model))
-            self(model, modules, watcher := new())
-        return watcher
+    Attributes:
+        steps: Each tensor that both models compute, in the candidate's order of execution. A step
+            has the ``module`` that computed it, a ``row`` with the error introduced there, and the
+            ``total_error`` when each model runs by itself.
+        notes: Remarks about the comparison, such as that some modules have no counterpart.
+    """
 
-    def __call__(
-        self,
-        model: nn.Module,
-        modules: dict[str, nn.Module],
-        watcher: Watcher,
-        dtype: torch.dtype | None = None,
-    ) -> None:
-        with torch.inference_mode(False), torch.no_grad(), borrowed(model, dtype):
-            given = self.inputs, self.keywords
-            own = None if id(model) in self._taking_inputs_as_given else _floating_dtype(model)
-            args, kwargs = copy_of(given, dtype or own, _device(model))
-            with watching(modules, watcher):
+    steps: Sequence[ModuleStep] = dataclasses.field(repr=False)
+    notes: tuple[str, ...]
+    _first_call: TracedCall | None = dataclasses.field(repr=False)
+
+    @property
+    def guilty(self) -> list[str]:
+        """The candidate's names for the modules that diverge, earliest first."""
+        names = dict.fromkeys(step.module for step in self.steps if not step.row.passed)
+        return [name or _RootName() for name in names]
+
+    @property
+    def first_divergence(self) -> str | None:
+        """The first of ``guilty``, or None. The model itself is ``""``, as in ``get_submodule``."""
+        return next(iter(self.guilty), None)
+
+    @property
+    def passed(self) -> bool:
+        """Whether no module diverges."""
+        return not self.guilty
+
+    def save_inputs(self, path: str | os.PathLike[str]) -> None:
+        """Save the inputs of the first call that diverged, to reproduce it on its own.
+
+        The file holds a dict that ``torch.load`` reads with ``weights_only=True``: the ``module``'s
+        name, and its ``args`` and ``kwargs`` on the CPU. An argument that is not made of tensors,
+        numbers and strings is saved as None, and its type is listed under ``omitted``.
+
+        Args:
+            path: The file to write.
+
+        Raises:
+            UsageError: If no module diverges.
+        """
+        if self._first_call is None:
+            raise UsageError("No module diverges, so there are no inputs to save.")
+        omitted: list[str] = []
+
+        def portable(leaf: Any) -> Any:
+            if type(leaf) in _PORTABLE_TYPES:
+                return leaf
+            omitted.append(type(leaf).__name__)
+            return None
+
+        arguments = tree.plain_tree(portable, self._first_call.arguments)
+        content = {
+            "module": "".join(self.guilty[0]),  # A plain str, even for the model itself.
+            "args": tuple(value for key, value in arguments.items() if isinstance(key, int)),
+            "kwargs": {key: value for key, value in arguments.items() if isinstance(key, str)},
+            "omitted": omitted,
+        }
+        torch.save(content, buffer := io.BytesIO())
+        write_atomically(Path(path), buffer.getvalue())
+
+    def __bool__(self) -> bool:
+        raise UsageError("A diff has no truth value. Use its `passed` attribute.")
+
+    def __str__(self) -> str:
+        failed = [step for step in self.steps if not step.row.passed]
+        modules = format_count(len({step.module for step in self.steps}), "module")
+        if not failed:
+            return "\n".join([f"No divergence in {modules}.", *self.notes])
+        first, at = failed[0], self.steps.index(failed[0])
+        before = [step for step in self.steps[:at] if step.total_error is not None][-3:]
+        verb = "diverges" if len(self.guilty) == 1 else "diverge"
+        headings = ("status", "introduced", "limit", "in total", "module and tensor")
+        lines = [
+            f"First divergence: {report.escape(first.module or ROOT)}",
+            f"  {'Tensor:':<13}{report.escape(str(first.row.key))}",
+            *report.explain_row(first.row),
+            "",
+            *report.format_table([headings, *map(_cells, before + failed[:_MAX_FAILURES_LISTED])]),
+            f"{len(self.guilty)} of {modules} {verb}.",
+        ]
+        return "\n".join([*lines, *self.notes])
+
+
+def _cells(step: ModuleStep) -> tuple[str, ...]:
+    status, error, limit, _, name = report.row_cells(step.row)
+    total = "" if step.total_error is None else format_error(step.total_error)
+    if not step.is_output:
+        name = f"{step.module or ROOT}, in {name}"
+    return status, error, limit, total, name
+
+
+@dataclasses.dataclass(eq=False)
+class _ModelRunner:
+    """Calls a model on a fresh copy of the inputs, and restores its state afterwards."""
+
+    model: nn.Module
+    modules: dict[str, nn.Module]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    converts_inputs: bool = True
+
+    def run(self, observer: Observer, dtype: torch.dtype | None = None) -> Observer:
+        """Run the model in ``dtype``, or else in its own, and return the observer."""
+        model = self.model
+        with torch.inference_mode(False), torch.no_grad(), model_state.preserve_state(model, dtype):
+            dtype = dtype or (model_state.main_dtype(model) if self.converts_inputs else None)
+            inputs, device = (self.args, self.kwargs), model_state.device_of(model)
+            args, kwargs = model_state.copy_inputs(inputs, dtype, device)
+            with observe_calls(self.modules, observer):
                 model(*args, **kwargs)
+        return observer
+
+    def run_first(self, make_observer: Callable[[], Observer]) -> Observer:
+        """Make the first run. If a model of mixed dtypes fails, retry with unconverted inputs."""
+        try:
+            return self.run(make_observer())
+        except RuntimeError:
+            tensors = model_state.parameters_and_buffers(self.model)
+            if len({x.dtype for x in tensors if x.is_floating_point()}) < 2:
+                raise
+            self.converts_inputs = False
+            return self.run(make_observer())
+
+
+def _pairable_calls(
+    calls: dict[str, list[TracedCall]], counts: Counter[str], reference_dtype: torch.dtype | None
+) -> dict[str, list[TracedCall]]:
+    """Keep the modules that both models call equally often, and cap each call's precision."""
+    kept = {name: some for name, some in calls.items() if len(some) == counts[name]}
+    if "" not in kept:
+        raise UsageError(
+            "The models cannot be compared: the __call__ of one runs no hooks, "
+            "or they call themselves a different number of times."
+        )
+    for some in kept.values():
+        for call in some:
+            call.precision = least_precise(call.precision, reference_dtype or call.precision)
+    return kept
+
+
+def _replay_reference(
+    runner: _ModelRunner, calls: TracedCalls, attribution: "_ErrorAttribution"
+) -> list[str]:
+    """Collect the baselines and then the verdicts. Return notes for the report."""
+    for dtype in {call.precision for some in calls.values() for call in some}:
+        visitor = attribution.baseline_visitor(dtype, model_state.rng_use_detector(runner.model))
+        with contextlib.suppress(Exception):  # Without a baseline, the default limits apply.
+            runner.run(ReferenceReplay(calls, visitor), dtype)
+    try:
+        runner.run(ReferenceReplay(calls, attribution.judge), torch.float64)
+    except Exception as error:
+        if not all(step.row.passed for step in attribution.steps):
+            return [f"Later modules were not checked: the reference then raised {error!r}."]
+        runner.run(ReferenceReplay(calls, attribution.judge))
+        return [f"The reference ran in its own dtype, since float64 raised {error!r}."]
+    return []
+
+
+class _ErrorAttribution:
+    """The visitors of the reference's runs, which separate a module's error from rounding error."""
+
+    def __init__(self, calls: TracedCalls, thresholds: PatternTable[float]) -> None:
+        self._calls, self._thresholds = calls, thresholds
+        self._total_errors: dict[SharedTensor, float] = {}
+        self._baselines: dict[SharedTensor, TensorReader] = {}
+        """What the reference computes from the candidate's values, in the candidate's dtype."""
+        self._is_random: dict[SharedTensor, bool] = {}
+        self._steps: dict[SharedTensor, ModuleStep] = {}
+
+    @property
+    def steps(self) -> list[ModuleStep]:
+        """The verdicts so far, in the candidate's order of execution."""
+        return [self._steps[shared] for shared in sorted(self._steps, key=lambda s: s.time)]
+
+    def add_total(self, shared: SharedTensor, x: torch.Tensor, y: torch.Tensor | None) -> None:
+        if y is not None and (reference := memory_reader(cpu_tensor(x))).shape == y.shape:
+            self._total_errors[shared] = measure(reference, memory_reader(y)).error
+
+    def baseline_visitor(self, dtype: torch.dtype, has_used_rng: Callable[[], bool]) -> Visitor:
+        """Return a visitor that keeps the reference's results for the calls made in ``dtype``."""
+        last_rng_use = -1
+
+        def visit(shared: SharedTensor, x: torch.Tensor, y: torch.Tensor | None) -> None:
+            nonlocal last_rng_use
+            if has_used_rng():
+                last_rng_use = shared.time
+            if (producer := self._producer(shared)).precision is dtype:
+                self._baselines[shared] = memory_reader(copy_to_cpu(x, y))
+                self._is_random[shared] = last_rng_use > producer.start_time
+
+        return visit
+
+    def judge(self, shared: SharedTensor, x: torch.Tensor, y: torch.Tensor | None) -> None:
+        key = ValueKey(f"{shared.call.module or ROOT}:{shared.path}", call=shared.call.number)
+        reference, candidate = memory_reader(cpu_tensor(x)), None if y is None else memory_reader(y)
+        if candidate is None:
+            row = verdicts.make_row(key, reference, None)
+        elif problem := verdicts.structural_mismatch(reference, candidate):
+            row = verdicts.make_row(key, reference, candidate, (problem,))
+        else:
+            row = self._compare(key, shared, reference, candidate, self._baselines.get(shared))
+        total_error, is_output = self._total_errors.get(shared), shared.producer == shared.call
+        self._steps[shared] = ModuleStep(*shared.producer, row, total_error, is_output)
+
+    def _compare(
+        self,
+        key: ValueKey,
+        shared: SharedTensor,
+        x: TensorReader,
+        y: TensorReader,
+        baseline: TensorReader | None,
+    ) -> DiffRow:
+        if baseline and baseline.shape != x.shape:
+            baseline = None
+        measured, threshold = measure(x, y), self._thresholds.get(shared.producer.module or ROOT)
+        dtype = least_precise(self._producer(shared).precision, x.dtype)
+        limits = verdicts.fixed_limits(threshold, x.dtype, y.dtype)
+        limits = limits or _rounding_limits(dtype, measured, baseline and measure(x, baseline))
+        reasons = tuple(verdicts.exceeded_limits(x, y, measured, limits))
+        # Random numbers, and discrete choices such as an argmax, rightly depend on the dtype.
+        # They may match the baseline instead of the float64 result.
+        if reasons and baseline and (self._is_random[shared] or not is_inexact(y.dtype)):
+            return self._compare(key, shared, baseline, y, None)
+        row = verdicts.make_row(key, x, y, reasons, measured, limits)
+        return row._replace(details=locate_errors(x, y, measured)) if reasons else row
+
+    def _producer(self, shared: SharedTensor) -> TracedCall:
+        return self._calls[shared.producer.module][shared.producer.number]
+
+
+def _rounding_limits(
+    dtype: torch.dtype, measured: ErrorStats, baseline: ErrorStats | None
+) -> ErrorLimits:
+    """Return the limits for a module in ``dtype``, given the reference's own error in it."""
+    if baseline is None:
+        return verdicts.PropagatedError().limits(dtype, measured)
+    origin = f"the reference's own error in {dtype_name(dtype)}"
+    if baseline.error > _MAX_ROUNDING_ERROR:
+        origin = f"the cap on rounding error, though {origin} is {format_error(baseline.error)}"
+        return verdicts.limits_from_error(_MAX_ROUNDING_ERROR, origin)
+    return verdicts.baseline_limits(baseline, dtype, origin)

@@ -1,4 +1,4 @@
-"""``record`` and ``dump``."""
+"""``record`` and ``dump``: saving the values of a run, to compare them later."""
 
 import atexit
 import contextlib
@@ -8,54 +8,82 @@ import operator
 import os
 import sys
 import threading
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from devtest._base import settings
+from devtest._compat import torch_ops, torch_tensors
+from devtest.compare.host import is_dtensor
 from devtest.errors import UsageError
-from devtest.modeldiff import ranks
-from devtest.modeldiff.entries import Key, Placement, Tags, checked_sharding
-from devtest.modeldiff.formats import recording
-from devtest.modeldiff.gradients import GradientTaps
-from devtest.modeldiff.hooks import ROOT, arguments_of, modules_of, plain_name, untraced, watching
-from devtest.modeldiff.leaves import is_numbers, leaves, on_host, tensors
-from devtest.modeldiff.patterns import Filter, Names
+from devtest.modeldiff import hooks
+from devtest.modeldiff.formats.recording import RecordingWriter, delete_recording
+from devtest.modeldiff.hooks import ROOT, Args, Kwargs
+from devtest.modeldiff.rules import NameFilter, Patterns
+from devtest.modeldiff.saved_values import (
+    Placement,
+    Sharding,
+    ValueKey,
+    checked_sharding,
+    cpu_tensor,
+    is_numeric,
+    named_leaves,
+)
+
+_SAVED_AS_TEXT = (str, bytes, int, range, enum.Enum, torch.dtype, torch.device, type(None))
 
 _active: list["Recording"] = []
 _has_read_environment = False
 
 
 def dump(name: str, value: Any, /, **tags: Any) -> None:
-    """Add a value to the recording in progress. With none, do nothing.
+    """Add a value to the recording in progress. If there is none, do nothing.
 
-    Setting ``DEVTEST_DUMP_DIR`` to a folder starts a recording at the first call.
+    A recording is in progress inside a :func:`record` block. If the environment variable
+    ``DEVTEST_DUMP_DIR`` names a folder, the first call starts one there. The value is written to
+    the file before this returns, so it survives a crash.
 
     Args:
-        name: Any text. A name may be used again and again.
-        value: A tensor, an array, a number or text, or sequences, mappings and dataclasses of them.
-        tags: What tells this value from others of its name, such as ``layer=3``. Three have a
-            meaning: ``step`` and ``rank`` replace the recording's own, and ``shard`` says how the
-            ranks' values make one: the dim to concatenate along, ``"sum"`` or ``"replicated"``.
+        name: The name under which two runs' values are matched. If it is used more than once, the
+            calls are numbered.
+        value: A tensor, an array, a number or a string, or nested sequences, mappings and
+            dataclasses of those. Each part is saved under a dotted name, such as ``cache.keys``.
+        **tags: Labels that distinguish values of the same name, such as ``layer=3``. Three are
+            special. ``step`` and ``rank`` override the recording's own. ``shard`` says how the
+            ranks' values combine: a dim to concatenate along, ``"sum"`` or ``"replicated"``.
+
+    Raises:
+        UsageError: If the value has a type that cannot be saved, or the folder cannot be written.
+
+    Example:
+        >>> import tempfile, torch
+        >>> from devtest import diff_runs, dump, record
+        >>> dump("hidden", torch.ones(4))  # Nothing is being recorded, so this does nothing.
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     with record(None, folder):
+        ...         for layer in range(2):
+        ...             dump("hidden", torch.ones(4), layer=layer)
+        ...     [str(row.key) for row in diff_runs(folder, folder).rows]
+        ['hidden [layer=0]', 'hidden [layer=1]']
     """
     if _active or (not _has_read_environment and _start_from_environment()):
-        untraced(_active[-1].dump)(name, value, **tags)
+        torch_ops.disable_compile(_active[-1].dump)(name, value, **tags)
 
 
 def _start_from_environment() -> bool:
     global _has_read_environment
     if folder := settings.text(settings.DUMP_KEY):
-        only, ignore = (
-            settings.split_names(settings.text(key))
-            for key in (settings.DUMP_ONLY_KEY, settings.DUMP_IGNORE_KEY)
-        )
+        keys = settings.DUMP_ONLY_KEY, settings.DUMP_IGNORE_KEY
+        only, ignore = (settings.split_names(settings.text(key)) for key in keys)
         remedy = f"Delete it, or set {settings.DUMP_KEY} to another folder."
-        _active.append(current := Recording(Path(folder), Filter(only, ignore), remedy))
+        _active.append(recording := Recording(Path(folder), NameFilter(only, ignore), remedy))
         # Python sets `last_value` when an exception ends the program.
-        atexit.register(lambda: current.close(is_complete=not hasattr(sys, "last_value")))
+        atexit.register(lambda: recording._close(is_complete=not hasattr(sys, "last_value")))
     _has_read_environment = True
     return bool(folder)
 
@@ -66,92 +94,127 @@ def record(
     path: str | os.PathLike[str],
     *,
     gradients: bool = False,
-    only: Names = (),
-    ignore: Names = (),
+    only: Patterns = (),
+    ignore: Patterns = (),
     steps: Container[int] | None = None,
     rank: int | None = None,
     overwrite: bool = False,
 ) -> Iterator["Recording"]:
-    """Keep each module's inputs and outputs, and all that is given to ``dump``, in a folder.
+    """Save each module's inputs and outputs, and every :func:`dump`, during a ``with`` block.
+
+    The values get names such as ``layers.0:input.0`` and ``layers.0:output``. Compare two
+    recordings with :func:`diff_runs` or ``devtest diff``.
 
     Args:
-        model: The model to watch, or None to keep only what is dumped.
-        path: The folder, which all ranks share.
-        gradients: Also keep the gradients of inputs, outputs and parameters.
-        only: Patterns for the names to keep, such as ``"layers.3"`` or ``"*:output"``.
+        model: The model to record, or None to save only what is passed to ``dump``.
+        path: The folder to write to. All ranks use the same one.
+        gradients: Whether to also save the gradients of inputs, outputs and parameters.
+        only: Patterns for the names to save, such as ``"layers.3"`` or ``"*:output"``. By default
+            all are saved.
         ignore: Patterns for names to leave out.
-        steps: The steps to keep. ``Recording.step`` begins the next one.
-        rank: This process's rank. By default it is the process group's or the launcher's.
-        overwrite: Replace a recording that is there. Without it, that is a ``UsageError``.
+        steps: The steps to save, such as ``range(3)``. :meth:`Recording.step` starts the next one.
+        rank: This process's rank. The default is that of the process group, or else ``$RANK``.
+        overwrite: Whether to replace a recording that is already in the folder.
+
+    Yields:
+        The :class:`Recording`.
+
+    Raises:
+        UsageError: If the folder cannot be written, or has a recording and ``overwrite`` is False.
+
+    Example:
+        >>> import tempfile, torch
+        >>> from devtest import diff_runs, record
+        >>> model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.GELU())
+        >>> x = torch.randn(4, 8)
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     with record(model, f"{folder}/before"):
+        ...         y = model(x)
+        ...     model[1] = torch.nn.ReLU()
+        ...     with record(model, f"{folder}/after"):
+        ...         y = model(x)
+        ...     diff_runs(f"{folder}/before", f"{folder}/after").first_divergence
+        '1:output'
     """
-    modules = {} if model is None else modules_of(model)
-    remedy = "Choose another folder, or pass overwrite=True."
-    own_rank, world_size = ranks.whereabouts() if rank is None else (_count(rank, "rank"), None)
+    modules = {} if model is None else hooks.observable_modules(model)
+    own_rank, world_size = _rank_and_world_size() if rank is None else (_index(rank, "rank"), None)
     if not (steps is None or isinstance(steps, Container)):
         raise UsageError(f"`steps` must be a collection such as [3] or range(3), not {steps!r}.")
     if gradients and model is not None and any(map(nn.parameter.is_lazy, model.parameters())):
-        raise UsageError("Lazy modules have no parameters to follow yet. Run the model once first.")
-    current = Recording(Path(path), Filter(only, ignore), remedy, steps, rank)
+        raise UsageError("Lazy modules have no parameters to record yet. Run the model once first.")
+    remedy = "Choose another folder, or pass overwrite=True."
+    recording = Recording(Path(path), NameFilter(only, ignore), remedy, steps, rank)
     if overwrite:
         try:
-            recording.remove(current.path, own_rank, world_size)
+            delete_recording(recording.path, own_rank, world_size)
         except OSError as error:
-            raise _cannot_record(current.path, error) from None
-    current.writer(own_rank)
+            raise _write_error(recording.path, error) from None
+    recording._writer(own_rank)  # Open it now, so that a bad folder fails before the model runs.
     is_complete = False
     with contextlib.ExitStack() as stack:
-        stack.callback(lambda: current.close(is_complete))
-        taps = stack.enter_context(GradientTaps(current.add)) if gradients else None
-        if taps and model is not None:
+        stack.callback(lambda: recording._close(is_complete))
+        observer = stack.enter_context(_ModuleRecorder(recording, gradients))
+        if gradients and model is not None:
             for name, parameter in model.named_parameters():
-                taps.follow(parameter, f"{plain_name(model, name)}:grad", lambda: current.now)
-        stack.enter_context(watching(modules, _Watcher(current, taps)))
-        _active.append(current)
-        stack.callback(_active.remove, current)
-        yield current
+                observer.watch_parameter(parameter, hooks.unwrapped_name(model, name))
+        stack.enter_context(hooks.observe_calls(modules, observer))
+        _active.append(recording)
+        stack.callback(_active.remove, recording)
+        yield recording
         is_complete = True
 
 
 class Recording:
-    """A recording in progress."""
+    """A recording in progress. Get one from :func:`record`, and do not construct it.
+
+    Attributes:
+        path: The folder that it writes to.
+        now: The number of the current step, from 0.
+    """
 
     def __init__(
         self,
         path: Path,
-        names: Filter,
+        names: NameFilter,
         remedy: str,
         steps: Container[int] | None = None,
         rank: int | None = None,
     ) -> None:
-        self.path = path.absolute()
-        self.now = 0
-        """The number of the current step."""
+        self.path, self.now = path.absolute(), 0
         self._names, self._remedy, self._steps, self._rank = names, remedy, steps, rank
-        self._writers: dict[tuple[int, int], recording.Writer] = {}
+        self._writers: dict[tuple[int, int], RecordingWriter] = {}
         self._lock = threading.RLock()
 
     def step(self) -> None:
-        """Begin the next step. The first is step 0."""
+        """Start the next step. Call it at the end of each iteration of a loop."""
         self.now += 1
 
     def dump(self, name: str, value: Any, /, **tags: Any) -> None:
-        step = _count(tags.pop("step", self.now), "step")
-        rank, shard = tags.pop("rank", None), tags.pop("shard", None)
-        rank = self._own_rank() if rank is None else _count(rank, "rank")
-        placement = () if shard is None else ((checked_sharding(shard, "`shard`"), rank),)
-        words: Tags = tuple((tag, _as_text(text)) for tag, text in sorted(tags.items()))
-        for path, leaf in leaves(value, str(name)):
-            self.add(Key(path, step, words, rank=rank), leaf, placement)
+        """Add a value to this recording, even if another one was started inside it.
 
-    def add(self, key: Key, leaf: Any, placement: Placement = ()) -> None:
-        """Write one value, if the filters admit it."""
-        if not self._names.admits(key.name) or not (self._steps is None or key.step in self._steps):
+        Args:
+            name: As for :func:`dump`.
+            value: As for :func:`dump`.
+            **tags: As for :func:`dump`.
+        """
+        step = _index(tags.pop("step", self.now), "step")
+        rank, shard = tags.pop("rank", None), tags.pop("shard", None)
+        rank = self._own_rank() if rank is None else _index(rank, "rank")
+        placement = () if shard is None else ((checked_sharding(shard, "`shard`"), rank),)
+        labels = tuple((tag, _tag_text(text)) for tag, text in sorted(tags.items()))
+        for leaf_name, leaf in named_leaves(value, str(name)):
+            self._add(ValueKey(leaf_name, step, labels, rank=rank), leaf, placement)
+
+    def _add(self, key: ValueKey, leaf: Any, placement: Placement = ()) -> None:
+        """Write one value, unless its name or its step is filtered out."""
+        is_step_wanted = self._steps is None or key.step in self._steps
+        if not (is_step_wanted and self._names.accepts(key.name)):
             return
         identity = id(leaf)
-        leaf, placement = ranks.local_part(leaf) or (leaf, placement)
-        if is_numbers(leaf):
-            value: torch.Tensor | str = on_host(leaf)
-        elif leaf is None or isinstance(leaf, _WORDS):
+        leaf, placement = _local_shard(leaf) or (leaf, placement)
+        if is_numeric(leaf):
+            value: torch.Tensor | str = cpu_tensor(leaf)
+        elif isinstance(leaf, _SAVED_AS_TEXT):
             value = repr(leaf)
         else:
             raise UsageError(
@@ -159,77 +222,137 @@ class Recording:
                 "Dump the tensors in it, or a dict of them."
             )
         with self._lock:
-            writer = self.writer(self._own_rank() if key.rank is None else key.rank)
+            writer = self._writer(self._own_rank() if key.rank is None else key.rank)
             try:
                 writer.add(key, value, placement, identity)
             except OSError as error:
-                raise _cannot_record(self.path, error) from None
+                raise _write_error(self.path, error) from None
 
-    def writer(self, rank: int) -> recording.Writer:
-        """Return a rank's writer. A forked process must not go on with its parent's."""
+    def _writer(self, rank: int) -> RecordingWriter:
+        """Return a rank's writer. It is per process, so that a fork does not use its parent's."""
         if (owner := (os.getpid(), rank)) not in self._writers:
-            world_size = ranks.whereabouts()[1] if self._rank is None else None
+            world_size = _rank_and_world_size()[1] if self._rank is None else None
             try:
-                self._writers[owner] = recording.Writer(self.path, rank, world_size)
+                self._writers[owner] = RecordingWriter(self.path, rank, world_size)
             except OSError as error:
                 if isinstance(error, FileExistsError) and self.path.is_dir():
                     problem = f"{self.path} already holds a recording of rank {rank}."
                     raise UsageError(f"{problem} {self._remedy}") from None
-                raise _cannot_record(self.path, error) from None
+                raise _write_error(self.path, error) from None
         return self._writers[owner]
 
-    def close(self, is_complete: bool) -> None:
+    def _close(self, is_complete: bool) -> None:
         try:
             with self._lock, contextlib.ExitStack() as stack:
                 for (process, _), writer in self._writers.items():
                     if process == os.getpid():
                         stack.callback(writer.close, is_complete)
         except OSError as error:
-            raise _cannot_record(self.path, error) from None
+            raise _write_error(self.path, error) from None
 
     def _own_rank(self) -> int:
-        return ranks.whereabouts()[0] if self._rank is None else self._rank
+        return _rank_and_world_size()[0] if self._rank is None else self._rank
 
 
-_WORDS = (str, bytes, int, range, enum.Enum, torch.dtype, torch.device)
-
-
-def _cannot_record(folder: Path, error: OSError) -> UsageError:
+def _write_error(folder: Path, error: OSError) -> UsageError:
     message = f"Cannot record into {folder}: {error.strerror}."
     if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
         message += " What was recorded so far can be read. Make room, or record less with `only`."
     return UsageError(message)
 
 
-def _count(value: Any, what: str) -> int:
+def _index(value: Any, parameter: str) -> int:
     with contextlib.suppress(TypeError):
         if (number := operator.index(value)) >= 0:
             return number
-    raise UsageError(f"`{what}` must be an integer from 0 up, not {value!r}.")
+    raise UsageError(f"`{parameter}` must be an integer from 0 up, not {value!r}.")
 
 
-def _as_text(tag: Any) -> str:
-    """A tensor's own text names its device and dtype, in which two runs differ."""
+def _tag_text(tag: Any) -> str:
+    """Return a tag as text. A tensor's own text has its device and dtype, which differ by run."""
     return str(tag.tolist() if isinstance(tag, torch.Tensor) else tag)
 
 
-class _Watcher:
-    def __init__(self, current: Recording, taps: GradientTaps | None) -> None:
-        self._recording, self._taps = current, taps
+def _rank_and_world_size() -> tuple[int, int]:
+    if dist.is_available() and dist.is_initialized():
+        return dist.get_rank(), dist.get_world_size()
+    rank, size = settings.text("RANK") or "0", settings.text("WORLD_SIZE") or "1"
+    return settings.parse_number(rank, "RANK"), settings.parse_number(size, "WORLD_SIZE")
 
-    def enter(
-        self, name: str, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> None:
-        self._keep(name, "input", arguments_of(args, kwargs))
 
-    def leave(self, name: str, module: nn.Module, args: tuple[Any, ...], output: Any) -> None:
-        self._keep(name, "output", output)
+def _local_shard(value: Any) -> tuple[torch.Tensor, Placement] | None:
+    """Return this rank's shard of a DTensor, if ``diff_runs`` can join shards of that kind."""
+    if not is_dtensor(value):
+        return None
+    shardings: list[Sharding] = []
+    for placement in value.placements:
+        kind = type(placement).__name__
+        if kind == "Shard":
+            shardings.append(placement.dim)
+        elif kind == "Replicate":
+            shardings.append("replicated")
+        elif kind == "Partial" and placement.reduce_op == "sum":
+            shardings.append("sum")
+        else:
+            return None
+    if (position := value.device_mesh.get_coordinate()) is None:
+        return None
+    local = value.detach().to_local()
+    if hasattr(local, "wait"):  # An asynchronous collective may still be filling it.
+        local = local.wait()
+    return local, tuple(zip(shardings, position, strict=True))
 
-    def _keep(self, module: str, role: str, values: Any) -> None:
-        module, step = module or ROOT, self._recording.now
-        is_recomputed = torch._C._current_graph_task_id() != -1
-        for path, tensor in tensors(values, role):
+
+class _ModuleRecorder(contextlib.ExitStack):
+    """A ``CallObserver`` that saves inputs and outputs, and their gradients until it is closed.
+
+    Gradients come from hooks on tensors, because backward hooks on modules change the graph and
+    forbid in-place operators.
+    """
+
+    def __init__(self, recording: Recording, gradients: bool) -> None:
+        super().__init__()
+        self._recording, self._saves_gradients = recording, gradients
+        self._pending = WeakIdKeyDictionary()
+        """For each hooked tensor: its version then, and the keys to save its gradient under."""
+
+    def enter(self, name: str, module: nn.Module, args: Args, kwargs: Kwargs) -> None:
+        self._save(name or ROOT, "input", hooks.merge_arguments(args, kwargs))
+
+    def leave(self, name: str, module: nn.Module, args: Args, output: Any) -> None:
+        self._save(name or ROOT, "output", output)
+
+    def watch_parameter(self, parameter: torch.Tensor, name: str) -> None:
+        """Save a parameter's gradient in every backward pass."""
+        if parameter.requires_grad:
+            self._hook(parameter, lambda: [ValueKey(f"{name}:grad", self._recording.now)])
+
+    def _save(self, module: str, role: str, values: Any) -> None:
+        # Activation checkpointing runs a module again during the backward pass.
+        step, is_recomputed = self._recording.now, torch_ops.is_in_backward_pass()
+        for path, tensor in hooks.named_tensors(values, role):
             if not is_recomputed:
-                self._recording.add(Key(f"{module}:{path}", step), tensor)
-            if self._taps:
-                self._taps.await_next(tensor, Key(f"{module}:grad_{path}", step), is_recomputed)
+                self._recording._add(ValueKey(f"{module}:{path}", step), tensor)
+            if self._saves_gradients and tensor.requires_grad and torch.is_grad_enabled():
+                keys, key = self._pending_keys(tensor), ValueKey(f"{module}:grad_{path}", step)
+                if not (is_recomputed and key in keys):
+                    keys.append(key)
+
+    def _pending_keys(self, tensor: torch.Tensor) -> list[ValueKey]:
+        """Return the keys awaiting a tensor's gradient. An in-place change starts a new list."""
+        hooked_version, keys = self._pending.get(tensor, (None, []))
+        version = torch_tensors.version_of(tensor)
+        if hooked_version is None or (hooked_version != version and not tensor.is_leaf):
+            keys = []
+            self._pending[tensor] = version, keys
+            # Reversed, so that the module which produces a gradient precedes those that receive it.
+            self._hook(tensor, lambda: [keys.pop() for _ in range(len(keys))])
+        return keys
+
+    def _hook(self, tensor: torch.Tensor, take_keys: Callable[[], list[ValueKey]]) -> None:
+        def save(gradient: torch.Tensor | None) -> None:
+            if gradient is not None:
+                for key in take_keys():
+                    self._recording._add(key, gradient)
+
+        self.enter_context(tensor.register_hook(save))

@@ -1,4 +1,4 @@
-"""``diff_runs``: comparing what two runs left on disk."""
+"""``diff_runs``: comparing two runs that were saved to disk."""
 
 import dataclasses
 import math
@@ -11,61 +11,25 @@ import torch
 
 from devtest.compare.tolerance import is_inexact
 from devtest.errors import UsageError
-from devtest.modeldiff import limits, text
-from devtest.modeldiff.details import examine
-from devtest.modeldiff.entries import Key, Value
+from devtest.modeldiff import verdicts
 from devtest.modeldiff.formats import read_run
-from devtest.modeldiff.limits import Inheritance, Limits
-from devtest.modeldiff.measuring import Measurement, measure
-from devtest.modeldiff.pairing import Pair, pairs, parts_of
-from devtest.modeldiff.patterns import Names
-from devtest.modeldiff.rows import Row, Status, mismatch, outline, status_of
-from devtest.modeldiff.rules import Rules
-from devtest.modeldiff.sources import Source
+from devtest.modeldiff.measurement import ErrorStats, locate_errors, measure
+from devtest.modeldiff.pairing import ValuePair, group_shards, pair_values
+from devtest.modeldiff.report import RunDiff
+from devtest.modeldiff.rules import DiffRules, Patterns
+from devtest.modeldiff.saved_values import TensorReader, Value, ValueKey
+from devtest.modeldiff.verdicts import DiffRow, PropagatedError, exceeded_limits, format_count
+from devtest.numerics.error_models import least_precise
 from devtest.torch_names.guards import disable_gc
 
 PathLike = str | os.PathLike[str]
 
-_WORTH_A_THREAD = 2**18
-_MOST_THREADS = 4
-"""Each maps a window of every source that it reads, so this bounds the memory."""
+_MIN_ELEMENTS_FOR_THREAD = 2**18
+_MAX_THREADS = 4
+"""Each thread maps a window of every tensor that it is reading, so this bounds the memory."""
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class RunDiff:
-    """The outcome of ``diff_runs``. ``str`` gives the report that ``devtest diff`` prints."""
-
-    reference: str
-    candidate: str
-    rows: Sequence[Row] = dataclasses.field(repr=False)
-    is_ordered: bool
-    """Whether the rows are in order of execution, which plain files do not record."""
-    notes: tuple[str, ...]
-
-    @property
-    def passed(self) -> bool:
-        """Whether something was compared, and all of it agrees."""
-        return bool(self.rows) and all(row.passed for row in self.rows)
-
-    @property
-    def first(self) -> Row | None:
-        """The first row that has diverged, or failing that the first that is on one side only."""
-        failed = [row for row in self.rows if not row.passed]
-        return min(failed, key=lambda row: row.status != "diverged", default=None)
-
-    @property
-    def first_divergence(self) -> str | None:
-        """The name of ``first``."""
-        return row.key.name if (row := self.first) else None
-
-    def __bool__(self) -> bool:
-        raise UsageError("A diff is neither true nor false. Ask whether it has `passed`.")
-
-    def __str__(self) -> str:
-        return text.describe_runs(self)
-
-
-@disable_gc()  # It would scan the entries again and again, for a third of the time.
+@disable_gc()  # Otherwise a third of the time goes to collections that rescan the entries.
 def diff_runs(
     reference: PathLike,
     candidate: PathLike,
@@ -75,134 +39,168 @@ def diff_runs(
     rename: Mapping[str, str] | None = None,
     thresholds: Mapping[str, float | str] | None = None,
     shards: Mapping[str, int | str] | None = None,
-    only: Names = (),
-    ignore: Names = (),
+    only: Patterns = (),
+    ignore: Patterns = (),
 ) -> RunDiff:
-    """Compare two recordings, SGLang dump folders, or safetensors, npz or state-dict files.
+    """Compare two saved runs, and find the first value at which they diverge.
+
+    This is the Python form of ``devtest diff``. Each run is a folder written by :func:`record`, a
+    folder of SGLang dumps, a safetensors file or a folder of them, an npz or npy file, or a file
+    written by ``torch.save``. The error allowed in a tensor depends on its dtype, and on the error
+    of the tensors that were computed before it.
+
+    A pattern matches a name and everything below it, and ``*`` matches any text. All patterns
+    except the keys of ``rename`` match the candidate's names.
 
     Args:
-        reference: The run that is right.
-        candidate: The run in question.
-        baseline: A run like the candidate that is known to be good. Its errors set the limits.
-        precision: The dtype that the work was done in, if the saved tensors are wider.
-        rename: Patterns for the reference's names, and what the candidate calls them.
-        thresholds: The relative error to allow, by pattern.
-        shards: By pattern, how the ranks' tensors make one: a dim, ``"sum"`` or ``"replicated"``.
-        only: Patterns for the names to compare.
+        reference: The path of the run that is known to be correct.
+        candidate: The path of the run to check.
+        baseline: The path of a correct run in the candidate's dtype, on the same inputs. Each
+            tensor may then have about three times the error that it has in this run.
+        precision: The dtype that the runs computed in, if they saved their tensors in a wider one.
+        rename: A map from patterns for the reference's names to the candidate's names.
+        thresholds: A map from patterns to the relative error to allow, such as 0.05 or ``"5%"``.
+        shards: A map from patterns to the way that the ranks' tensors combine: a dim to
+            concatenate along, ``"sum"`` or ``"replicated"``.
+        only: Patterns for the names to compare. By default all are compared.
         ignore: Patterns for names to leave out.
+
+    Returns:
+        A :class:`RunDiff`. Check its ``passed`` or ``first_divergence``, or print it.
+
+    Raises:
+        UsageError: If a run cannot be read, if a pattern outside ``ignore`` matches nothing, or if
+            the runs have tensors but no finite number to compare.
+
+    Example:
+        >>> import tempfile, torch
+        >>> from devtest import diff_runs
+        >>> x = torch.linspace(1, 2, 100)
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     torch.save({"hidden": x, "logits": x}, f"{folder}/a.pt")
+        ...     torch.save({"hidden": x.bfloat16(), "logits": x * 1.1}, f"{folder}/b.pt")
+        ...     diff = diff_runs(f"{folder}/a.pt", f"{folder}/b.pt")
+        >>> diff.passed, diff.first_divergence
+        (False, 'logits')
     """
     if not (precision is None or (isinstance(precision, torch.dtype) and is_inexact(precision))):
         raise UsageError(f"`precision` must be a floating dtype, not {precision}.")
-    rules = Rules.of(rename, thresholds, shards, only, ignore)
+    rules = DiffRules(rename, thresholds, shards, only, ignore)
     first, second = read_run(Path(reference)), read_run(Path(candidate))
     old_names = list({entry.key.name for entry in first.entries})
     new_names = {entry.key.name for entry in second.entries}
-    rules.require_use(old_names, [*new_names, *map(rules.renaming.apply, old_names)])
-    truth, notes = parts_of(first, rules, is_renamed=True), first.notes + second.notes
-    by_candidate = second.is_ordered and not first.is_ordered
-    paired = list(
-        pairs(truth, parts_of(second, rules), rules, by_candidate, first.ranks == second.ranks)
-    )
+    rules.check_all_match(old_names, [*new_names, *map(rules.renaming.apply, old_names)])
+    expected, actual = group_shards(first, rules, rename=True), group_shards(second, rules)
+    in_candidate_order = second.is_ordered and not first.is_ordered
+    pairs = [*pair_values(expected, actual, rules, in_candidate_order, first.ranks == second.ranks)]
+    notes = first.notes + second.notes
 
-    good: dict[Key, Measurement] = {}
+    baseline_errors: dict[ValueKey, ErrorStats] = {}
     if baseline is not None:
-        known = read_run(Path(baseline))
-        # The baseline may go by either run's names.
-        namings = (parts_of(known, rules, is_renamed) for is_renamed in (False, True))
-        parts = max(namings, key=lambda parts: len(parts.keys() & truth.keys()))
-        good = _measure_all(
-            list(pairs(truth, parts, rules, by_candidate, first.ranks == known.ranks))
-        )
-        if not good:
+        third = read_run(Path(baseline))
+        # The baseline may use either run's names, so take the naming that matches more of them.
+        namings = (group_shards(third, rules, is_renamed) for is_renamed in (False, True))
+        known = max(namings, key=lambda groups: len(groups.keys() & expected.keys()))
+        known_pairs = pair_values(expected, known, rules, False, first.ranks == third.ranks)
+        if not (baseline_errors := _measure_all(list(known_pairs))):
             raise UsageError(f"The baseline {baseline} has no tensor in common with {reference}.")
-        notes += known.notes
+        notes += third.notes
 
-    measured = _measure_all(paired)
-    if good and (lacking := len(measured.keys() - good.keys())):
-        notes += (f"The baseline lacks {limits.counted(lacking, 'tensor')}, judged by default.",)
+    measured = _measure_all(pairs)
+    if baseline_errors and (missing := len(measured.keys() - baseline_errors.keys())):
+        count = format_count(missing, "tensor")
+        notes += (f"The baseline lacks {count}, for which the default limits apply.",)
     is_ordered = first.is_ordered or second.is_ordered
-    judge = _Judge(rules, good, Inheritance(precision), is_ordered)
-    rows = [judge.row(pair, measured.get(pair.key)) for pair in paired]
+    checker = _PairChecker(rules, baseline_errors, PropagatedError(precision), is_ordered)
+    rows = [checker.check(pair, measured.get(pair.key)) for pair in pairs]
     if rows and all(row.passed and row.measured and not row.measured.has_numbers for row in rows):
         raise UsageError("There was no number to compare: every tensor is empty or not finite.")
     return RunDiff(str(reference), str(candidate), rows, is_ordered, notes)
 
 
-def _measure_all(paired: Sequence[Pair]) -> dict[Key, Measurement]:
-    """Measure each pair of sources once, though it be one module's output and another's input."""
-    sources = {
+def _measure_all(pairs: Sequence[ValuePair]) -> dict[ValueKey, ErrorStats]:
+    """Measure the tensors of equal shape. An output that is also an input is read only once."""
+    readers = {
         key: (x, y)
-        for key, x, y, _ in paired
-        if isinstance(x, Source) and isinstance(y, Source) and x.shape == y.shape
+        for key, x, y, _ in pairs
+        if isinstance(x, TensorReader) and isinstance(y, TensorReader) and x.shape == y.shape
     }
-    distinct = dict.fromkeys(sources.values())
-    large = [pair for pair in distinct if math.prod(pair[0].shape) >= _WORTH_A_THREAD]
-    with ThreadPoolExecutor(min(torch.get_num_threads(), _MOST_THREADS)) as pool:
+    distinct = dict.fromkeys(readers.values())
+    large = [pair for pair in distinct if math.prod(pair[0].shape) >= _MIN_ELEMENTS_FOR_THREAD]
+    with ThreadPoolExecutor(min(torch.get_num_threads(), _MAX_THREADS)) as pool:
         done = dict(zip(large, pool.map(lambda pair: measure(*pair), large), strict=True))
     done |= {pair: measure(*pair) for pair in distinct if pair not in done}
-    return _with_cancellation({key: done[pair] for key, pair in sources.items()})
+    return _rescale_tiny_gradients({key: done[pair] for key, pair in readers.items()})
 
 
-def _with_cancellation(measured: dict[Key, Measurement]) -> dict[Key, Measurement]:
-    """Measure a gradient that is only rounding against the largest of its module's parameters.
+def _rescale_tiny_gradients(measured: dict[ValueKey, ErrorStats]) -> dict[ValueKey, ErrorStats]:
+    """Express the error of a tiny gradient relative to the largest gradient of its module.
 
-    That of a bias is zero in theory before a softmax or a normalisation.
+    The gradient of a bias before a softmax or a normalization is zero in theory. In practice it is
+    pure rounding error, so relative to itself it would always diverge.
     """
-    families: dict[Key, list[Key]] = {}
+    by_module: dict[ValueKey, list[ValueKey]] = {}
     for key in measured:
         if key.name.endswith(":grad"):
-            families.setdefault(key._replace(name=key.name.rpartition(".")[0]), []).append(key)
-    for family in families.values():
-        scale = max(measured[key].scale for key in family)
-        for key in family:
+            by_module.setdefault(key._replace(name=key.name.rpartition(".")[0]), []).append(key)
+    for keys in by_module.values():
+        scale = max(measured[key].scale for key in keys)
+        for key in keys:
             if measured[key].scale < 1e-4 * scale:
-                measured[key] = measured[key].against(scale)
+                measured[key] = measured[key].relative_to(scale)
     return measured
 
 
 @dataclasses.dataclass
-class _Judge:
-    """Gives each pair its verdict, in order."""
+class _PairChecker:
+    """Gives each pair its verdict. It must see them in order, since error propagates."""
 
-    rules: Rules
-    good: Mapping[Key, Measurement]
-    inheritance: Inheritance
+    rules: DiffRules
+    baseline_errors: Mapping[ValueKey, ErrorStats]
+    propagated: PropagatedError
     is_ordered: bool
-    has_examined: bool = False
+    has_details: bool = False
+    """Details take a second pass, so only the first tensor that diverges gets them."""
 
-    def row(self, pair: Pair, measured: Measurement | None) -> Row:
+    def check(self, pair: ValuePair, measured: ErrorStats | None) -> DiffRow:
         key, x, y, replicas = pair
         if x is None or y is None:
-            status: Status = "only_in_candidate" if x is None else "only_in_reference"
-            return Row(key, status, outline(x), outline(y))
-        reasons = tuple(line for replica in replicas for line in _disagreement(*replica))
-        allowed = details = None
-        if measured and isinstance(x, Source) and isinstance(y, Source):
-            allowed = self._limits(key, x.dtype, y.dtype, measured)
-            reasons += tuple(limits.objections(x, y, measured, allowed))
-            if reasons and not self.has_examined:
-                details, self.has_examined = examine(x, y, measured), True
-            if self.is_ordered and not reasons and self.rules.thresholds.get(key.name) is None:
-                self.inheritance.add(measured, limits.coarsest(x.dtype, y.dtype))
-        elif problem := mismatch(x, y):
-            reasons += (problem,)
-        status = status_of(reasons, measured)
-        return Row(key, status, outline(x), outline(y), reasons, measured, allowed, details)
+            return verdicts.make_row(key, x, y)
+        reasons = tuple(f"{text}: {why}" for text, a, b in replicas for why in _check_copies(a, b))
+        if measured and isinstance(x, TensorReader) and isinstance(y, TensorReader):
+            row = self._check_tensors(key, x, y, measured, reasons)
+        else:
+            problem = verdicts.structural_mismatch(x, y)
+            row = verdicts.make_row(key, x, y, (*reasons, problem) if problem else reasons)
+        return row._replace(replicas_differ=True) if reasons else row
 
-    def _limits(self, key: Key, x: torch.dtype, y: torch.dtype, measured: Measurement) -> Limits:
-        if (threshold := self.rules.thresholds.get(key.name)) is not None:
-            return Limits.around(threshold, "the threshold for its name")
-        if not (is_inexact(x) and is_inexact(y)):
-            return limits.EXACT
-        dtype = limits.coarsest(x, y)
-        if good := self.good.get(key):
-            return limits.like(good, self.inheritance.precision(dtype), "the baseline")
-        return self.inheritance.limits(dtype, measured)
+    def _check_tensors(
+        self,
+        key: ValueKey,
+        x: TensorReader,
+        y: TensorReader,
+        measured: ErrorStats,
+        reasons: tuple[str, ...],
+    ) -> DiffRow:
+        threshold, dtype = self.rules.thresholds.get(key.name), least_precise(x.dtype, y.dtype)
+        limits = verdicts.fixed_limits(threshold, x.dtype, y.dtype)
+        if not limits and (baseline := self.baseline_errors.get(key)):
+            effective = self.propagated.effective_dtype(dtype)
+            limits = verdicts.baseline_limits(baseline, effective, "the baseline")
+        limits = limits or self.propagated.limits(dtype, measured)
+        reasons += tuple(exceeded_limits(x, y, measured, limits))
+        row = verdicts.make_row(key, x, y, reasons, measured, limits)
+        if reasons and not self.has_details:
+            row, self.has_details = row._replace(details=locate_errors(x, y, measured)), True
+        if self.is_ordered and not reasons and threshold is None:
+            self.propagated.add(measured, dtype)
+        return row
 
 
-def _disagreement(whose: str, x: Value, y: Value) -> Iterator[str]:
-    if problem := mismatch(x, y):
-        yield f"{whose}: {problem}"
-    elif isinstance(x, Source) and isinstance(y, Source):
-        allowed = limits.for_replicas(limits.coarsest(x.dtype, y.dtype))
-        yield from (f"{whose}: {line}" for line in limits.objections(x, y, measure(x, y), allowed))
+def _check_copies(x: Value, y: Value) -> Iterator[str]:
+    """Describe how two ranks' copies of a value differ, if by more than one rounding."""
+    if problem := verdicts.structural_mismatch(x, y):
+        yield problem
+    elif isinstance(x, TensorReader) and isinstance(y, TensorReader):
+        limits = verdicts.replica_limits(least_precise(x.dtype, y.dtype))
+        yield from exceeded_limits(x, y, measure(x, y), limits)

@@ -1,6 +1,7 @@
 """Models of how much rounding error a correct result may have."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Sequence
 from typing import Self
@@ -124,3 +125,50 @@ class KernelTolerance:
         rtol = max(self.rtol, relative_tolerance(dtype, self.terms))
         typical = root_mean_square(expected[expected != 0]) + floor
         return rtol * (np.abs(expected) + typical) + underflow
+
+
+# The error models of diff_runs and diff_models. Each error is the root mean square of the
+# difference, relative to that of the reference.
+
+MASK_FILL = -9984.0
+"""The highest value that attention masks are filled with: -10,000, rounded to bfloat16."""
+
+
+@functools.cache
+def model_error(dtype: torch.dtype) -> float:
+    """Return the error allowed in the activations of a whole model that computes in ``dtype``.
+
+    A narrow dtype rounds once for each operator, since kernels accumulate in float32. A wide one
+    rounds each partial sum, in an order that varies, so it loses more of its precision.
+    """
+    if not is_inexact(dtype):
+        return 0.0
+    info = torch.finfo(dtype.to_real())
+    return {64: 1e-10, 32: 1e-4, 16: min(8 * info.eps, 1 / 32)}.get(info.bits, info.eps / 2)
+
+
+def single_op_error(dtype: torch.dtype) -> float:
+    """Return a generous bound on the error of one operator that computes in ``dtype``."""
+    info = torch.finfo(dtype.to_real())
+    return info.eps / 2 if info.bits < 32 else model_error(dtype) / 8
+
+
+def least_precise(*dtypes: torch.dtype) -> torch.dtype:
+    """Return the dtype with the largest ``model_error``."""
+    return max(dtypes, key=model_error)
+
+
+def find_mask_fill(x: Array, y: Array, dtypes: tuple[torch.dtype, torch.dtype]) -> Array | None:
+    """Mark where two arrays both hold an attention mask's fill value, or return None if nowhere.
+
+    A fill is over 100 times as large as any other value, and the same on both sides, except that
+    each side may round it, or may use the lowest value of its own dtype.
+    """
+    if not all(dtype.is_floating_point for dtype in dtypes) or x.min() > MASK_FILL:
+        return None
+    first, second = map(torch.finfo, dtypes)
+    is_rounded = np.abs(x - y) <= max(first.eps, second.eps) * -x
+    is_lowest = (x <= 0.99 * first.min) & (y <= 0.99 * second.min)
+    fill: Array = (x <= MASK_FILL) & (is_rounded | is_lowest)
+    others = np.abs(x[~fill]).max(initial=0)
+    return fill if others < -x[fill].max(initial=-math.inf) / 100 else None

@@ -9,7 +9,7 @@ import torch
 from harness import devtest
 
 from devtest.cli import main
-from devtest.modeldiff.patterns import Renaming
+from devtest.modeldiff.rules import Renaming
 
 X = torch.arange(1.0, 7.0).view(2, 3)
 

@@ -126,7 +126,7 @@ def test_a_damaged_file_never_crashes_and_a_short_one_never_passes(path, save, d
 def test_what_is_no_run(save, diff):
     Path("text").write_text("hello")
     Path("runs/a").mkdir(parents=True)
-    for path, words in [("absent", "No such"), ("text", "not a whole"), ("runs", "such as a")]:
+    for path, words in [("absent", "No such"), ("text", "not a complete"), ("runs", "such as a")]:
         assert (done := diff(path, path)).status == 2 and words in done.text
     assert diff(save("a", {}), "a").status == 5
     assert diff(save("a", {"x": torch.full((3,), torch.nan)}), "a").status == 2

@@ -116,7 +116,9 @@ def test_two_bugs_the_report_and_the_saved_inputs():
     assert result.guilty == ["layers.1.attn", "layers.2.mlp.1"]
     last = result.steps[-1]
     assert last.row.passed and last.total_error > 2 * last.row.measured.error
-    with pytest.raises(AssertionError, match=r"(?s)divergence: layers.1.attn\n.*2 guilty of 32"):
+    with pytest.raises(
+        AssertionError, match=r"(?s)divergence: layers.1.attn\n.*2 of 32 modules diverge"
+    ):
         assert_models_close(reference, candidate, x)
     assert_models_close(reference, candidate, x, thresholds={"*.attn": 0.2, "layers.2.mlp": 0.2})
 

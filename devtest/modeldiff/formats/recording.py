@@ -1,7 +1,8 @@
-"""devtest's own format, which docs/dumps.rst specifies. Every version must stay readable.
+"""devtest's own recording format. The manual specifies it, and every version must stay readable.
 
-Each rank adds to an index of JSON lines and to safetensors files of its own. A line is written only
-after the bytes that it points to, and no name that a user gave becomes part of a path.
+Each rank appends to its own index of JSON lines and its own safetensors files. A line is written
+only after the bytes that it points to, so a crash leaves a readable recording. Names that come from
+the user are never used in paths.
 """
 
 import contextlib
@@ -21,28 +22,36 @@ import torch
 
 from devtest._base.parsing import ParseError, excerpt, is_near_miss, parse_json
 from devtest.errors import UsageError
-from devtest.modeldiff.entries import Entry, Key, Placement, Run, is_sharding, numbered
-from devtest.modeldiff.formats.safetensors import Appender, is_from_appender, sources_in
-from devtest.modeldiff.formats.validation import MOST_DIMS, checked_shape, damaged, is_count
-from devtest.modeldiff.sources import InFile, row_major_strides
-from devtest.tensors.dtype_sets import dtype_name
+from devtest.modeldiff.formats.safetensors import SafetensorsAppender, is_appender_file, read_header
+from devtest.modeldiff.formats.validation import MAX_DIMS, checked_shape, damaged, is_count
+from devtest.modeldiff.saved_values import (
+    FileReader,
+    Placement,
+    SavedRun,
+    SavedValue,
+    ValueKey,
+    is_sharding,
+    number_calls,
+    row_major_strides,
+)
+from devtest.tensors.dtype_sets import DTYPES_BY_NAME, dtype_name
 
-FORMAT, VERSION = "devtest-recording", 1
+_FORMAT, _VERSION = "devtest-recording", 1
 
-_MOST_RANKS = 1_000_000
-_RANKS_LISTED = 10
-_LONGEST_HEADER = 2**16
-_OWN_FILE = re.compile(r"rank-(\d+)\.(jsonl|\d+\.safetensors)")
-DTYPES = {dtype_name(d): d for d in vars(torch).values() if isinstance(d, torch.dtype)}
+_MAX_RANKS = 1_000_000
+_MAX_RANKS_LISTED = 10
+_MAX_HEADER_BYTES = 2**16
+_RANK_FILE = re.compile(r"rank-(\d+)\.(jsonl|\d+\.safetensors)")
+_DTYPES = {dtype_name(dtype): dtype for dtype in DTYPES_BY_NAME.values()}
 
 
-def _own_files(folder: Path) -> list[tuple[int, Path]]:
-    matches = ((_OWN_FILE.fullmatch(path.name), path) for path in folder.iterdir())
+def _rank_files(folder: Path) -> list[tuple[int, Path]]:
+    matches = ((_RANK_FILE.fullmatch(path.name), path) for path in folder.iterdir())
     return sorted((int(match[1]), path) for match, path in matches if match)
 
 
-def indexes_in(folder: Path) -> dict[int, Path]:
-    return {rank: path for rank, path in _own_files(folder) if path.suffix == ".jsonl"}
+def index_files(folder: Path) -> dict[int, Path]:
+    return {rank: path for rank, path in _rank_files(folder) if path.suffix == ".jsonl"}
 
 
 def _index_path(folder: Path, rank: int) -> Path:
@@ -54,12 +63,12 @@ def _data_path(folder: Path, rank: int, number: int) -> Path:
 
 
 def _recorded_files(folder: Path, rank: int) -> list[Path]:
-    """Return a rank's part of a recording, or raise if another file has one of its names."""
+    """Return a rank's files, or raise if an unrelated file has a name that the rank needs."""
     index = _index_path(folder, rank)
-    paths = [path for owner, path in _own_files(folder) if owner == rank]
+    paths = [path for owner, path in _rank_files(folder) if owner == rank]
     paths = [path for path in paths if path == index or _is_data_name(path, rank)]
     for path in paths:
-        if not (path.is_file() and _is_recorded(path, index, rank)):
+        if not (path.is_file() and _belongs_to_recording(path, index, rank)):
             raise UsageError(
                 f"{path} is not part of a recording, but has a name that one needs. "
                 "Move it, or record into another folder."
@@ -72,13 +81,13 @@ def _is_data_name(path: Path, rank: int) -> bool:
     return number.isdecimal() and path == _data_path(path.parent, rank, int(number))
 
 
-def _is_recorded(path: Path, index: Path, rank: int) -> bool:
-    """Go by the content. A crash can leave an empty file, or one that no line points to."""
-    if path.stat().st_size == 0 or (path != index and is_from_appender(path)):
+def _belongs_to_recording(path: Path, index: Path, rank: int) -> bool:
+    """Check a file's content. A crash can leave an empty file, or one that no line points to."""
+    if path.stat().st_size == 0 or (path != index and is_appender_file(path)):
         return True
     try:
-        lines = _lines(index)
-        if next(lines)[1].get("format") != FORMAT:
+        lines = _index_lines(index)
+        if next(lines)[1].get("format") != _FORMAT:
             return False
         numbers = (line["file"] for _, line in lines if is_count(line.get("file")))
         return path == index or any(path == _data_path(path.parent, rank, n) for n in numbers)
@@ -86,37 +95,37 @@ def _is_recorded(path: Path, index: Path, rank: int) -> bool:
         return False
 
 
-def remove(folder: Path, rank: int, world_size: int | None) -> None:
-    """Delete a rank's files. Rank 0 also deletes those that no rank of this run will replace."""
+def delete_recording(folder: Path, rank: int, world_size: int | None) -> None:
+    """Delete a rank's files. Rank 0 also deletes those of ranks beyond ``world_size``."""
     if not folder.is_dir():
         return
     paths = _recorded_files(folder, rank)
     if rank == 0 and world_size is not None:
-        for other in {owner for owner, _ in _own_files(folder) if owner >= max(world_size, 1)}:
+        for other in {owner for owner, _ in _rank_files(folder) if owner >= max(world_size, 1)}:
             with contextlib.suppress(UsageError):
                 paths += _recorded_files(folder, other)
     for path in paths:
         path.unlink(missing_ok=True)
 
 
-class Writer:
-    """One rank's part of a recording. Each value has left this process when ``add`` returns.
+class RecordingWriter:
+    """Writes one rank's files. Each value is flushed to the system before ``add`` returns.
 
-    After an ``OSError`` it takes no more values, and the part stays unfinished.
+    After an ``OSError`` it accepts no more values, and the recording stays marked as unfinished.
     """
 
     def __init__(self, folder: Path, rank: int, world_size: int | None) -> None:
-        """Raises ``FileExistsError`` if the rank has a part already."""
+        """Create the index. Raise ``FileExistsError`` if the rank has already been recorded."""
         folder.mkdir(parents=True, exist_ok=True)
         if paths := _recorded_files(folder, rank):
             raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), paths[0])
         self._folder, self._rank = folder, rank
         self._index = _index_path(folder, rank).open("xb")
-        self._data: Appender | None = None
-        self._files = 0
+        self._data: SafetensorsAppender | None = None
+        self._file_count = 0
         self._keys: dict[object, str] = {}
         self._failure: OSError | None = None
-        header = {"format": FORMAT, "version": VERSION, "rank": rank, "world_size": world_size}
+        header = {"format": _FORMAT, "version": _VERSION, "rank": rank, "world_size": world_size}
         try:
             self._write(header)
         except OSError:
@@ -125,12 +134,12 @@ class Writer:
             raise
 
     def add(
-        self, key: Key, value: torch.Tensor | str, placement: Placement, identity: object
+        self, key: ValueKey, value: torch.Tensor | str, placement: Placement, identity: object
     ) -> None:
-        """Add text, or a contiguous tensor on the host.
+        """Add text, or a contiguous CPU tensor.
 
-        One module's output is the next one's input, so values of one ``identity`` share their
-        bytes if those are equal.
+        One module's output is often the next one's input, so a tensor that equals the last one with
+        the same ``identity`` is stored only once.
         """
         if self._failure:
             raise self._failure
@@ -165,47 +174,47 @@ class Writer:
         if self._data is None or self._data.is_full:
             if self._data:
                 self._data.close()
-            self._data = Appender(_data_path(self._folder, self._rank, self._files))
-            self._files += 1
+            self._data = SafetensorsAppender(_data_path(self._folder, self._rank, self._file_count))
+            self._file_count += 1
             self._keys.clear()
         key = self._keys.get(identity)
-        if key is None or not self._data.holds(key, tensor):
+        if key is None or not self._data.contains(key, tensor):
             key = self._keys[identity] = self._data.append(tensor)
-        return {"file": self._files - 1, "key": key}
+        return {"file": self._file_count - 1, "key": key}
 
     def _write(self, line: dict[str, Any]) -> None:
         self._index.write(json.dumps(line).encode() + b"\n")
         self._index.flush()
 
 
-def read(indexes: dict[int, Path]) -> Run:
-    """Interleave the ranks by their clocks, keeping each rank's own order."""
+def read(indexes: dict[int, Path]) -> SavedRun:
+    """Read the index of each rank. Their values are interleaved by time, each in its own order."""
     streams, notes, world_size = [], [], 0
     for rank, path in indexes.items():
-        lines = _lines(path)
+        lines = _index_lines(path)
         for number, header in itertools.islice(lines, 1):
             _check_header(header, number, path)
             world_size = max(world_size, header.get("world_size") or 0)
         rest = list(lines)
         if not (rest and rest[-1][1].get("end")):
             notes.append(f"{path} is unfinished: its run failed, or is still going.")
-        streams.append(_entries(path, rank, rest))
+        streams.append(_timed_entries(path, rank, rest))
     if absent := [rank for rank in range(world_size) if rank not in indexes]:
-        listed = ", ".join(map(str, absent[:_RANKS_LISTED]))
-        if len(absent) > _RANKS_LISTED:
-            listed += f" and {len(absent) - _RANKS_LISTED:,} more"
+        listed = ", ".join(map(str, absent[:_MAX_RANKS_LISTED]))
+        if len(absent) > _MAX_RANKS_LISTED:
+            listed += f" and {len(absent) - _MAX_RANKS_LISTED:,} more"
         notes.append(f"{path.parent} has nothing from rank {listed} of {world_size}.")
     merged = heapq.merge(*streams, key=lambda timed: timed[0])
-    return Run(numbered(entry for _, entry in merged), is_ordered=True, notes=tuple(notes))
+    return SavedRun(number_calls(entry for _, entry in merged), is_ordered=True, notes=tuple(notes))
 
 
-def _lines(index: Path) -> Iterator[tuple[int, dict[str, Any]]]:
+def _index_lines(index: Path) -> Iterator[tuple[int, dict[str, Any]]]:
     """Yield each line that is not blank, with its number."""
     with index.open(encoding="utf-8-sig", errors="surrogateescape") as file:
-        first = file.readline(_LONGEST_HEADER)
+        first = file.readline(_MAX_HEADER_BYTES)
         if "{\0" in first[:5]:
             raise UsageError(f"{index} is not in UTF-8. Save it in that encoding.")
-        if len(first) == _LONGEST_HEADER:
+        if len(first) == _MAX_HEADER_BYTES:
             raise UsageError(f"{index} is not the index of a recording.")
         for number, text in enumerate(itertools.chain([first], file), 1):
             if not text.strip():
@@ -222,25 +231,27 @@ def _lines(index: Path) -> Iterator[tuple[int, dict[str, Any]]]:
 
 
 def _check_header(header: dict[str, Any], number: int, path: Path) -> None:
-    if header.get("format") != FORMAT:
+    if header.get("format") != _FORMAT:
         raise UsageError(f"{path} is not the index of a recording.")
-    if is_count(version := header.get("version")) and header["version"] > VERSION:
+    if is_count(version := header.get("version")) and header["version"] > _VERSION:
         raise UsageError(
             f"{path} is in version {version} of the recording format, and this release "
-            f"reads up to version {VERSION}. Upgrade devtest."
+            f"reads up to version {_VERSION}. Upgrade devtest."
         )
     _check_line(header, ("version",), number, path)
 
 
 def _check_line(line: dict[str, Any], required: tuple[str, ...], number: int, path: Path) -> None:
-    """Unknown fields are ignored, unless one nearly spells an optional field that is absent."""
+    """Validate the fields. An unknown one is ignored, unless it is a misspelled optional one."""
     for key, value in line.items():
-        if key in _FIELDS:
-            is_valid, wanted = _FIELDS[key]
+        if key in _FIELD_CHECKS:
+            is_valid, wanted = _FIELD_CHECKS[key]
             if not is_valid(value):
                 cause = f"in line {number}, `{key}` must be {wanted}, not {excerpt(value)}"
                 raise damaged(path, cause)
-        elif meant := [known for known in _OPTIONAL.difference(line) if is_near_miss(key, known)]:
+        elif meant := [
+            known for known in _OPTIONAL_FIELDS.difference(line) if is_near_miss(key, known)
+        ]:
             raise UsageError(f"{path}:{number} has the field {key!r}. Did you mean {meant[0]!r}?")
     for key in required:
         if key not in line:
@@ -255,45 +266,48 @@ def _is_placement(value: Any) -> bool:
     def is_pair(item: Any) -> bool:
         return type(item) is list and len(item) == 2 and is_sharding(item[0]) and is_count(item[1])
 
-    return type(value) is list and len(value) <= MOST_DIMS and all(map(is_pair, value))
+    return type(value) is list and len(value) <= MAX_DIMS and all(map(is_pair, value))
 
 
 _TEXT = (lambda value: type(value) is str), "text"
 _COUNT = is_count, "an integer from 0 up"
-_FIELDS: dict[str, tuple[Callable[[Any], bool], str]] = {
+_FIELD_CHECKS: dict[str, tuple[Callable[[Any], bool], str]] = {
     **dict.fromkeys(("name", "text", "key"), _TEXT),
     **dict.fromkeys(("version", "file"), _COUNT),
     "step": (lambda value: type(value) is int, "an integer"),
     "time": (lambda value: type(value) in (int, float), "a number"),
     "world_size": (
-        lambda value: value is None or (is_count(value) and value <= _MOST_RANKS),
-        f"null or at most {_MOST_RANKS:,}",
+        lambda value: value is None or (is_count(value) and value <= _MAX_RANKS),
+        f"null or at most {_MAX_RANKS:,}",
     ),
-    "dtype": (lambda value: type(value) is str and value in DTYPES, "a dtype of this torch"),
+    "dtype": (lambda value: type(value) is str and value in _DTYPES, "a dtype of this torch"),
     "shape": (lambda value: type(value) is list, "a list"),
     "tags": (_is_tags, "an object of strings"),
     "placement": (_is_placement, "a list of pairs of a sharding and a position"),
 }
-_OPTIONAL = {"world_size", "tags", "placement"}
-_OF_TEXT = ("name", "step", "time")
-_OF_TENSOR = (*_OF_TEXT, "dtype", "shape", "file", "key")
+_OPTIONAL_FIELDS = {"world_size", "tags", "placement"}
+_TEXT_FIELDS = ("name", "step", "time")
+_TENSOR_FIELDS = (*_TEXT_FIELDS, "dtype", "shape", "file", "key")
 
 
-def _entries(
+def _timed_entries(
     index: Path, rank: int, lines: list[tuple[int, dict[str, Any]]]
-) -> Iterator[tuple[int, Entry]]:
-    files: dict[int, dict[str, InFile]] = {}
+) -> Iterator[tuple[int, SavedValue]]:
+    files: dict[int, dict[str, FileReader]] = {}
 
-    def source(number: int, line: dict[str, Any]) -> InFile:
+    def tensor_reader(number: int, line: dict[str, Any]) -> FileReader:
         if (file := line["file"]) not in files:
-            files[file] = sources_in(_data_path(index.parent, rank, file), may_be_unfinished=True)
+            files[file] = read_header(_data_path(index.parent, rank, file), may_be_unfinished=True)
         if stored := files[file].get(line["key"]):
-            shape, dtype = tuple(line["shape"]), DTYPES[line["dtype"]]
+            shape, dtype = tuple(line["shape"]), _DTYPES[line["dtype"]]
             if (shape, dtype) == (stored.shape, stored.dtype):
                 return stored
+            # A dtype that safetensors lacks is stored as bytes.
             size = math.prod(checked_shape(shape, line["name"], index)) * dtype.itemsize
             if (stored.shape, stored.dtype) == ((size,), torch.uint8):
-                return InFile(shape, dtype, stored.path, stored.offset, row_major_strides(shape))
+                return FileReader(
+                    shape, dtype, stored.path, stored.offset, row_major_strides(shape)
+                )
         raise damaged(
             index,
             f"{_data_path(index.parent, rank, file).name} holds no tensor with the key, dtype and "
@@ -302,10 +316,10 @@ def _entries(
 
     for number, line in lines:
         if "name" not in line and not ("time" in line and line.keys() & {"text", "key"}):
-            continue
-        _check_line(line, _OF_TEXT if "text" in line else _OF_TENSOR, number, index)
+            continue  # Not a value: the end marker, or a kind of line from a later release.
+        _check_line(line, _TEXT_FIELDS if "text" in line else _TENSOR_FIELDS, number, index)
         tags = tuple(sorted(line.get("tags", {}).items()))
         placement = tuple(map(tuple, line.get("placement", ())))
-        key = Key(line["name"], line["step"], tags, rank=rank)
-        value = line["text"] if "text" in line else source(number, line)
-        yield line["time"], Entry(key, value, placement)
+        key = ValueKey(line["name"], line["step"], tags, rank=rank)
+        value = line["text"] if "text" in line else tensor_reader(number, line)
+        yield line["time"], SavedValue(key, value, placement)

@@ -1,6 +1,7 @@
 """The safetensors format: the length of a JSON header, the header, then the tensors' bytes.
 
-The library of that name can neither add to a file nor let go of the pages that it has read.
+The safetensors library is not used because it cannot append to a file, and because it keeps the
+pages that it has read in memory.
 """
 
 import contextlib
@@ -14,11 +15,11 @@ import numpy as np
 import torch
 
 from devtest._base.parsing import ParseError, excerpt, parse_json
+from devtest._compat.torch_tensors import disable_functorch
 from devtest.compare.host import Array, read as as_array
 from devtest.errors import UsageError
-from devtest.modeldiff.entries import Entry, Key, Run
 from devtest.modeldiff.formats.validation import checked_shape, damaged, first_bytes, is_count
-from devtest.modeldiff.sources import InFile, row_major_strides
+from devtest.modeldiff.saved_values import FileReader, SavedRun, row_major_strides, unordered_run
 
 _DTYPES = {
     "BOOL": torch.bool,
@@ -37,21 +38,21 @@ _DTYPES |= {
     "F8_E5M2FNUZ": torch.float8_e5m2fnuz,
     "F8_E8M0": torch.float8_e8m0fnu,
 }
-_HEADER_ROOM = 2**16 - 8
-_LONGEST_HEADER = 100_000_000
+_HEADER_CAPACITY = 2**16 - 8
+_MAX_HEADER_BYTES = 100_000_000
 """The format's own limit."""
 _ALIGNMENT = 16
-_STRETCH = 2**22
+_CHUNK_BYTES = 2**22
 
 
-def sources_in(path: Path, may_be_unfinished: bool = False) -> dict[str, InFile]:
-    """Read a file's header. A type that torch cannot compute with is given as its bytes.
+def read_header(path: Path, may_be_unfinished: bool = False) -> dict[str, FileReader]:
+    """Return a reader for each tensor in a file. A dtype that torch lacks is read as bytes.
 
-    Only a file that ``may_be_unfinished`` may have bytes after its last tensor.
+    Bytes after the last tensor are an error, unless the file ``may_be_unfinished``.
     """
-    header, start = _header(path)
+    header, start = _parse_header(path)
     header.pop("__metadata__", None)
-    sources = {name: _source(name, item, path, start) for name, item in header.items()}
+    readers = {name: _tensor_reader(name, item, path, start) for name, item in header.items()}
     position, size = 0, path.stat().st_size - start
     for (begin, end), name in sorted((item["data_offsets"], name) for name, item in header.items()):
         if end > size:
@@ -64,16 +65,16 @@ def sources_in(path: Path, may_be_unfinished: bool = False) -> dict[str, InFile]
             position = end
     if position < size and not may_be_unfinished:
         raise damaged(path, f"its last {size - position:,} bytes belong to no tensor")
-    return sources
+    return readers
 
 
-def _header(path: Path) -> tuple[dict[str, Any], int]:
+def _parse_header(path: Path) -> tuple[dict[str, Any], int]:
     """Return the header, and the offset at which the tensors' bytes start."""
     length = int.from_bytes(first_bytes(path)[:8], "little")
-    if length > min(path.stat().st_size - 8, _LONGEST_HEADER):
+    if length > min(path.stat().st_size - 8, _MAX_HEADER_BYTES):
         raise damaged(path, f"it is cut short, or its header does not have {length:,} bytes")
     with path.open("rb") as file:
-        # If the length is wrong, this shows it without reading that much.
+        # Check the last byte first, so that a wrong length does not cause a huge read.
         file.seek(8 + length - 1)
         if file.read(1) not in b"} \t\r\n":
             raise damaged(path, f"its header does not end after the {length:,} bytes it declares")
@@ -88,7 +89,7 @@ def _header(path: Path) -> tuple[dict[str, Any], int]:
     return header, 8 + length
 
 
-def _source(name: str, item: Any, path: Path, start: int) -> InFile:
+def _tensor_reader(name: str, item: Any, path: Path, start: int) -> FileReader:
     match item:
         case {"dtype": str(code), "shape": declared, "data_offsets": [begin, end]}:
             shape = checked_shape(declared, name, path)
@@ -104,61 +105,61 @@ def _source(name: str, item: Any, path: Path, start: int) -> InFile:
             f"{excerpt(name)} has the shape {shape}, which takes {size:,} bytes, "
             f"but its data_offsets span {end - begin:,}",
         )
-    return InFile(shape, dtype, path, start + begin, row_major_strides(shape))
+    return FileReader(shape, dtype, path, start + begin, row_major_strides(shape))
 
 
-def read(paths: Sequence[Path]) -> Run:
-    """Read a file, or the several that a checkpoint is split into, with ``a.2`` before ``a.10``."""
-    sources: dict[str, InFile] = {}
+def read(paths: Sequence[Path]) -> SavedRun:
+    """Read one file, or all those of a sharded checkpoint. ``a.2`` is sorted before ``a.10``."""
+    readers: dict[str, FileReader] = {}
     for path in paths:
-        for name, source in sources_in(path).items():
-            if (earlier := sources.setdefault(name, source)) is not source:
+        for name, reader in read_header(path).items():
+            if (earlier := readers.setdefault(name, reader)) is not reader:
                 raise UsageError(f"{earlier.path} and {path} both hold {name!r}. Name one of them.")
-    names = sorted(sources, key=lambda name: re.sub(r"\d+", lambda n: n[0].zfill(20), name))
-    return Run([Entry(Key(name, rank=0), sources[name]) for name in names], is_ordered=False)
+    names = sorted(readers, key=lambda name: re.sub(r"\d+", lambda n: n[0].zfill(20), name))
+    return unordered_run((name, readers[name]) for name in names)
 
 
-def is_from_appender(path: Path) -> bool:
-    """Say whether a file starts as those of ``Appender`` do."""
+def is_appender_file(path: Path) -> bool:
+    """Return whether a file starts like one that ``SafetensorsAppender`` wrote."""
     with path.open("rb") as file:
         start = file.read(12)
-    return start[:8] == _HEADER_ROOM.to_bytes(8, "little") and start[8:] in (b'{"0"', b"{}  ")
+    return start[:8] == _HEADER_CAPACITY.to_bytes(8, "little") and start[8:] in (b'{"0"', b"{}  ")
 
 
-class Appender:
-    """A new file that is whole after each tensor, since its header has blank room to grow into."""
+class SafetensorsAppender:
+    """Writes a new file that is valid after each tensor. Its header has padding to grow into."""
 
     def __init__(self, path: Path) -> None:
-        self.path = path
         self._file = path.open("x+b")
         try:
-            self._file.write(_HEADER_ROOM.to_bytes(8, "little") + b"{}".ljust(_HEADER_ROOM))
+            self._file.write(_HEADER_CAPACITY.to_bytes(8, "little") + b"{}".ljust(_HEADER_CAPACITY))
             self._file.flush()
         except OSError:
             self.close()
             path.unlink()
             raise
         self._brace = 9
+        """The offset of the header's closing brace."""
         self._size = 0
         self._spans: list[tuple[int, int]] = []
 
     @property
     def is_full(self) -> bool:
-        return self._brace > _HEADER_ROOM - 2048
+        return self._brace > _HEADER_CAPACITY - 2048
 
     def append(self, tensor: torch.Tensor) -> str:
-        """Add a contiguous tensor on the host, and return its key."""
+        """Add a contiguous CPU tensor, and return its key."""
         data, key = _bytes_of(tensor), str(len(self._spans))
-        # The format allows no gaps, so what keeps a tensor aligned has to be a tensor too.
+        # The format allows no gaps, so the padding that aligns a tensor is a tensor too.
         gap = -self._size % min(tensor.itemsize, _ALIGNMENT)
         begin = self._size + gap
-        items = [_item(f"gap{key}", "U8", [gap], self._size, begin)] if gap else []
+        items = [_header_entry(f"gap{key}", "U8", [gap], self._size, begin)] if gap else []
         code = _CODES.get(tensor.dtype)
         shape = list(tensor.shape) if code else [data.size]
-        items.append(_item(key, code or "U8", shape, begin, begin + data.size))
-        text = ("," * bool(self._spans) + ",".join(items)).encode()
+        items.append(_header_entry(key, code or "U8", shape, begin, begin + data.size))
+        text = (("," if self._spans else "") + ",".join(items)).encode()
 
-        self._file.seek(8 + _HEADER_ROOM + self._size)
+        self._file.seek(8 + _HEADER_CAPACITY + self._size)
         self._file.write(bytes(gap))
         self._file.write(data.data)
         self._file.seek(self._brace)
@@ -169,25 +170,25 @@ class Appender:
         self._spans.append((begin, data.size))
         return key
 
-    def holds(self, key: str, tensor: torch.Tensor) -> bool:
-        """Say whether the bytes under ``key`` are those of ``tensor``."""
+    def contains(self, key: str, tensor: torch.Tensor) -> bool:
+        """Return whether the bytes stored under ``key`` equal those of ``tensor``."""
         (begin, size), data = self._spans[int(key)], _bytes_of(tensor)
-        self._file.seek(8 + _HEADER_ROOM + begin)
-        stretches = (data[start : start + _STRETCH] for start in range(0, size, _STRETCH))
+        self._file.seek(8 + _HEADER_CAPACITY + begin)
+        chunks = (data[start : start + _CHUNK_BYTES] for start in range(0, size, _CHUNK_BYTES))
         return size == data.size and all(
             np.array_equal(np.frombuffer(self._file.read(part.size), np.uint8), part)
-            for part in stretches
+            for part in chunks
         )
 
     def close(self) -> None:
-        with contextlib.suppress(OSError):  # It can only repeat the error of a failed write.
+        with contextlib.suppress(OSError):  # Closing can only repeat a failed write's error.
             self._file.close()
 
 
 def _bytes_of(tensor: torch.Tensor) -> Array:
-    with torch._C._DisableFuncTorch():
+    with disable_functorch():
         return as_array(tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8))
 
 
-def _item(key: str, code: str, shape: list[int], begin: int, end: int) -> str:
+def _header_entry(key: str, code: str, shape: list[int], begin: int, end: int) -> str:
     return f'"{key}":{{"dtype":"{code}","shape":{shape},"data_offsets":[{begin},{end}]}}'
