@@ -97,7 +97,7 @@ from .core.skipping import (
 from .core.testcase import TestCase as TestCase
 from .declarative.case import Case as Case
 from .declarative.cases_decorator import cases as cases
-from .declarative.op_test import OpTest as OpTest
+from .declarative.optest import OpTest as OpTest
 from .devices.device_type import Accelerator as Accelerator, DeviceType as DeviceType
 from .devices.registry import register_device_type as register_device_type
 from .devices.selection import get_all_device_types as get_all_device_types

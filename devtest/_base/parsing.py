@@ -41,8 +41,8 @@ class DuplicateKeyError(ParseError):
 
 
 class NestingError(ParseError):
-    def __init__(self) -> None:
-        super().__init__("it is nested too deep", advice="Use flatter tables and lists.")
+    def __init__(self, line: int | None = None) -> None:
+        super().__init__("it is nested too deep", line, "Use flatter tables and lists.")
 
 
 def read_bytes(path: Path) -> bytes:

@@ -1,1 +1,1 @@
-"""Tests that are data: ``OpTest``, and ``@cases`` over a file of records."""
+"""Tests that are written as data: ``OpTest``, and ``@cases`` over a file of records."""

@@ -1,4 +1,4 @@
-"""``Case``: one record, for one test's device and dtype."""
+"""``Case``: one record of a case file, as tensors in one test's device and dtype."""
 
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -13,33 +13,42 @@ from devtest.compare.tolerance import is_inexact
 from devtest.core.equality import EqualityAssertions
 from devtest.core.global_state import with_note
 from devtest.core.marks import Function
-from devtest.declarative.assertions import CannotHold, Judge, held_as, is_floating, match_outputs
-from devtest.declarative.case_files import Record, dtype_named
-from devtest.declarative.document import DEEPEST, TOO_DEEP
+from devtest.declarative.case_files import MAX_DEPTH, TOO_DEEP, CaseRecord, parse_dtype
+from devtest.declarative.declared_values import (
+    CastError,
+    OutputChecker,
+    checked_cast,
+    is_floating,
+    match_outputs,
+)
 from devtest.errors import UsageError, suggestion
 from devtest.numerics.backward import gradients_of
 from devtest.opinfo.calls import clone_with_strides, describe_change
 from devtest.tensors.dtype_sets import dtype_name
-from devtest.tensors.tree import tensor_leaves
+from devtest.tensors.tree import plain_tree, tensor_leaves
 
 __unittest = __tracebackhide__ = True
 
+_OUTPUT, _COTANGENT, _GRADIENT = "expected", "grad", "expected_grad"
 _INDEX_KEY = re.compile(r"(.*_)?(index|indices|idx|arg|argmax|argmin)|(index|indices)_.*", re.I)
 _SIZES_KEY = re.compile(r"(.*_)?(dims?|ax[ei]s|shape|sizes?|strides?|padding|dilation)", re.I)
 _NOT_FINITE = re.compile(r"[-+]?\.?(nan|inf|infinity)", re.I)
 
 
 class Case(Mapping[str, Any]):
-    """A record of a case file. As a mapping, it gives this test's own copy of what was written.
+    """One record of a case file, which a test under ``@cases`` takes as ``case``.
+
+    It is a mapping of the record's keys to the values as they were written. Each test has its own
+    copy.
 
     Attributes:
         device: The test's device.
-        dtype: The test's dtype, or else torch's default.
+        dtype: The test's dtype, or torch's default dtype if the test has none.
     """
 
     def __init__(
         self,
-        record: Record,
+        record: CaseRecord,
         test: EqualityAssertions,
         device: str,
         dtype: torch.dtype,
@@ -47,7 +56,10 @@ class Case(Mapping[str, Any]):
     ) -> None:
         self.device, self.dtype = device, dtype
         self._test, self._indices = test, indices
-        self._fields: dict[str, Any] = _copied(record.fields, DEEPEST)
+        try:
+            self._fields: dict[str, Any] = plain_tree(lambda x: x, record.fields, MAX_DEPTH)
+        except RecursionError:
+            raise UsageError(f"The record cannot be read: {TOO_DEEP}.") from None
 
     def __getitem__(self, key: str) -> Any:
         if key not in self._fields:
@@ -69,24 +81,33 @@ class Case(Mapping[str, Any]):
     def tensor(
         self, key: str, dtype: torch.dtype | None = None, *, requires_grad: bool = False
     ) -> torch.Tensor:
-        """Return a new tensor of the numbers under ``key``, on the test's device.
+        """Return a new tensor of the numbers under a key, on the test's device.
 
-        Unless ``dtype`` or the record gives one, indices are int64, true and false are bool, and
-        all else has the test's dtype. If that cannot hold a number, or have a gradient that is
-        asked for, the test is skipped.
+        The test is skipped if its dtype cannot represent a number, or if ``requires_grad``
+        is set and the tensor is not floating.
+
+        Args:
+            key: The key in the record.
+            dtype: The tensor's dtype. The default is the one that the record gives, or else int64
+                for indices, bool for true and false, and the test's dtype for anything else.
+            requires_grad: Whether the tensor requires grad.
         """
         try:
             tensor = self._tensor(key, dtype)
-        except (ParseError, CannotHold) as error:
+        except (ParseError, CastError) as error:
             raise UsageError(f"`{key}` is not a tensor: {error}") from None
         if requires_grad and not (tensor.is_floating_point() or tensor.is_complex()):
             raise SkipTest(f"`{key}` has no gradient in {tensor.dtype}")
         return tensor.to(self.device).requires_grad_(requires_grad)
 
     def argument(self, key: str) -> Any:
-        """Return a tensor for a list or a table, a number for ``"nan"``, and all else as it is.
+        """Return the value under a key as an argument for an operator.
 
-        The integers under a key such as ``dims`` or ``shape`` stay a list.
+        A list or a table becomes a tensor, but the integers under a key such as ``dims``
+        or ``shape`` stay a list. A string such as ``"nan"`` becomes a number.
+
+        Args:
+            key: The key in the record.
         """
         value = self[key]
         if isinstance(value, list | dict):
@@ -95,7 +116,7 @@ class Case(Mapping[str, Any]):
         if isinstance(value, str) and value.isalpha() and not _NOT_FINITE.fullmatch(value):
             return value  # Also "j", which Python would read as a number.
         try:
-            return _number(value)
+            return _parse_number(value)
         except ParseError:
             return value
 
@@ -110,105 +131,74 @@ class Case(Mapping[str, Any]):
         rtol: float | None = None,
         exact_dtype: bool = True,
     ) -> None:
-        """Call ``op`` on the ``argument`` of each key, and hold it to all that the record expects.
+        """Call an operator on the values of some keys, and check what the record expects.
 
-        The outputs are ``expected`` and then each ``expected_*``. For the cotangent ``grad``, the
-        gradient of an argument is ``expected_grad_<key>``; that of the first floating one may be
-        ``expected_grad``, or ``expected`` if the record has no other.
+        The expected outputs are ``expected`` and then each ``expected_*``. The expected gradient of
+        an argument is ``expected_grad_<key>``, for the cotangent ``grad``. For the first floating
+        argument it may be ``expected_grad``, or ``expected`` if the record has no other gradient.
 
         Args:
-            op: It must leave its arguments alone. None checks only ``inplace``.
+            op: The operator, which must not change its arguments. None checks only ``inplace``.
+            *keys: The keys of its positional arguments, each converted by ``argument``.
             inplace: A variant that leaves the first output in its first argument.
-            fill: If given, ``inplace`` takes one more argument first, filled with this number.
-            outputs: The keys of the outputs in order, if they have other names.
+            fill: If given, ``inplace`` takes an extra first argument, filled with this number.
+            outputs: The keys of the expected outputs in order, if they have other names.
+            atol: The absolute tolerance for floating results. Default: that of the dtype.
+            rtol: The relative tolerance for floating results. Default: that of the dtype.
+            exact_dtype: Whether the dtypes must match.
         """
-        judge = Judge(self._test, self.device, atol, rtol, exact_dtype=exact_dtype)
+        checker = OutputChecker(self._test, self.device, atol, rtol, exact_dtype=exact_dtype)
         if op is None and inplace is None:
             raise UsageError("case.check was given no function. Pass `op`, `inplace` or both.")
-        check = Check(self, judge, keys, outputs)
+        check = _CaseChecker(self, checker, keys, outputs)
         try:
-            filling = None if fill is None else self._in_own_dtype("fill", _numbers(fill))
+            fill_value = None if fill is None else self._cast_or_skip("fill", _parse_numbers(fill))
         except ParseError:
             raise UsageError(
-                f"`fill` is {fill!r:.40}, but must be a number. For a key's, write case[key]."
+                f"`fill` is {fill!r:.40}, but must be a number. To use a key, pass case[key]."
             ) from None
         if op is not None:
             check.out_of_place(op)
         if inplace is not None:
-            check.in_place(inplace, filling)
+            check.in_place(inplace, fill_value)
 
     def _tensor(self, key: str, dtype: torch.dtype | None) -> torch.Tensor:
         table = self[key] if isinstance(self[key], dict) else {"data": self[key]}
         if "data" not in table or table.keys() - {"data", "dtype", "shape"}:
             raise ParseError("a table must have `data`, and may have `dtype` and `shape`.")
-        numbers = _numbers(table["data"])
+        numbers = _parse_numbers(table["data"])
         try:
             numbers = numbers.reshape(table.get("shape", numbers.shape))
         except (TypeError, ValueError) as error:
             raise ParseError(f"its `shape` does not fit: {error}.") from None
         if dtype is None and "dtype" in table:
-            dtype = dtype_named(table["dtype"])
+            dtype = parse_dtype(table["dtype"])
         if dtype is None and numbers.size and all(type(x) is bool for x in numbers.ravel()):
             dtype = torch.bool
         if dtype is None and (key in self._indices or _INDEX_KEY.fullmatch(key)):
-            return held_as(numbers, torch.int64)
+            return checked_cast(numbers, torch.int64)
         if dtype in (None, self.dtype):
-            return self._in_own_dtype(key, numbers)
-        return held_as(numbers, dtype)
+            return self._cast_or_skip(key, numbers)
+        return checked_cast(numbers, dtype)
 
-    def _in_own_dtype(self, key: str, numbers: Any) -> torch.Tensor:
+    def _cast_or_skip(self, key: str, numbers: Any) -> torch.Tensor:
         try:
-            return held_as(numbers, self.dtype)
-        except CannotHold as error:
+            return checked_cast(numbers, self.dtype)
+        except CastError as error:
             raise SkipTest(f"{error}, which is in `{key}`") from None
 
 
-def _copied(value: Any, levels: int) -> Any:
-    if not isinstance(value, list | dict):
-        return value
-    if levels == 0:
-        raise UsageError(f"The record cannot be read: {TOO_DEEP}.")
-    if isinstance(value, list):
-        return [_copied(item, levels - 1) for item in value]
-    return {key: _copied(item, levels - 1) for key, item in value.items()}
+class _CaseChecker:
+    """Implements ``Case.check``.
 
-
-def _numbers(value: Any) -> Any:
-    """Return an array of Python's own numbers, in which an integer of any size stays exact."""
-    leaves = np.array(value, dtype=object)
-    return np.array([*map(_number, leaves.ravel())], dtype=object).reshape(leaves.shape)
-
-
-def _number(leaf: Any) -> Any:
-    if isinstance(leaf, int | float | complex):
-        return leaf
-    if isinstance(leaf, list):
-        raise ParseError("its rows differ in length.")
-    if isinstance(leaf, str) and _NOT_FINITE.fullmatch(leaf):
-        return float(leaf.replace(".", ""))
-    try:
-        if isinstance(leaf, str) and "j" in leaf:
-            return complex(leaf.replace(" ", ""))
-    except ValueError:
-        pass
-    raise ParseError(
-        f'{leaf!r:.40} is not a number. The only strings that are: "nan", "inf", "-inf" and the '
-        'likes of "1+2j".'
-    )
-
-
-__unittest = __tracebackhide__ = True
-
-_OUTPUT, _COTANGENT, _GRADIENT = "expected", "grad", "expected_grad"
-
-
-class Check:
-    """Every tensor is made first, so that a record which the dtype cannot hold calls nothing."""
+    Every tensor is made first, so that a record which the dtype cannot represent is skipped before
+    the operator is called.
+    """
 
     def __init__(
-        self, case: "Case", judge: Judge, keys: Sequence[str], outputs: Sequence[str] | None
+        self, case: Case, checker: OutputChecker, keys: Sequence[str], outputs: Sequence[str] | None
     ) -> None:
-        self._case, self._judge, self._keys = case, judge, keys
+        self._case, self._checker, self._keys = case, checker, keys
         if not all(isinstance(key, str) for key in keys):
             raise UsageError(
                 "case.check takes the keys of the arguments, and not their values.\n"
@@ -216,15 +206,15 @@ class Check:
             )
         self._arguments = [case.argument(key) for key in keys]
         has_cotangent = _COTANGENT in case and _COTANGENT not in keys
-        output_keys, gradient_keys = _expectations(case, outputs, has_cotangent)
-        self._names = [_field(key) for key in output_keys]
+        output_keys, gradient_keys = _expected_keys(case, outputs, has_cotangent)
+        self._names = [_output_name(key) for key in output_keys]
         if _OUTPUT in gradient_keys and outputs is None:
-            self._names.insert(0, _OUTPUT)  # The others keep their places.
+            self._names.insert(0, _OUTPUT)  # Keep the other outputs in their positions.
         self._outputs = {key: case.tensor(key) for key in output_keys}
         self._gradients: dict[int, torch.Tensor] = {}
         self._cotangent = None
         if gradient_keys and any(map(is_floating, self._arguments)):
-            self._gradients = {self._slot_of(key): case.tensor(key) for key in gradient_keys}
+            self._gradients = {self._position_of(key): case.tensor(key) for key in gradient_keys}
             self._cotangent = case.tensor(_COTANGENT) if has_cotangent else None
         elif gradient_keys and is_inexact(case.dtype):
             raise UsageError(
@@ -239,30 +229,32 @@ class Check:
     def out_of_place(self, op: Function) -> None:
         self._run("the out-of-place variant", op, [], in_place=False)
 
-    def in_place(self, op: Function, filling: torch.Tensor | None) -> None:
+    def in_place(self, op: Function, fill_value: torch.Tensor | None) -> None:
         extra = []
-        if filling is not None:
+        if fill_value is not None:
             like = next(iter(self._outputs.values()), self._cotangent)
-            extra = [filling.expand(() if like is None else like.shape).contiguous()]
+            extra = [fill_value.expand(() if like is None else like.shape).contiguous()]
         extra = [x.to(self._case.device) for x in extra]
         if not tensor_leaves([*extra, *self._arguments][:1]):
-            raise UsageError("The first argument of `inplace` is no tensor. Pass `fill` for one.")
+            raise UsageError("The first argument of `inplace` is not a tensor. Pass `fill`.")
         self._run("the in-place variant", op, extra, in_place=True)
 
     def _run(self, variant: str, op: Function, extra: list[Any], in_place: bool) -> None:
         where = f"of {variant} on {self._case.device}"
         originals = [clone_with_strides(x) for x in self._arguments]
-        variables = [originals[slot].requires_grad_() for slot in self._gradients]
+        variables = [originals[position].requires_grad_() for position in self._gradients]
         with with_note(f"In the call {where}."), torch.enable_grad():
             given = [*extra, *map(clone_with_strides, originals)]
             result = op(*given)
         if in_place:
-            result = _with_target(result, given[0], variant)
+            result = _inplace_result(result, given[0], variant)
         outputs, _ = match_outputs(result, self._names)
         for key, expected in self._outputs.items():
-            if _field(key) not in outputs:
+            if _output_name(key) not in outputs:
                 raise AssertionError(f"The result {where} has no output for `{key}`.")
-            self._judge.hold(f"The output `{key}` {where}", outputs[_field(key)], expected)
+            self._checker.assert_equal(
+                f"The output `{key}` {where}", outputs[_output_name(key)], expected
+            )
         for key, now, before in zip(self._keys, given[len(extra) :], originals, strict=True):
             is_read_only = isinstance(now, torch.Tensor) and not (in_place and now is given[0])
             if is_read_only and (change := describe_change(now, before)):
@@ -272,8 +264,12 @@ class Check:
         if variables:
             with with_note(f"In the backward pass {where}."):
                 gradients = self._backward(tensor_leaves(result)[:1], variables)
-            for (slot, expected), actual in zip(self._gradients.items(), gradients, strict=True):
-                self._judge.hold(f"The gradient for `{self._keys[slot]}` {where}", actual, expected)
+            for (position, expected), actual in zip(
+                self._gradients.items(), gradients, strict=True
+            ):
+                self._checker.assert_equal(
+                    f"The gradient for `{self._keys[position]}` {where}", actual, expected
+                )
 
     def _backward(
         self, roots: list[torch.Tensor], variables: list[torch.Tensor]
@@ -288,10 +284,11 @@ class Check:
             raise AssertionError(f"The output has the shape {shapes}.")
         return gradients_of(roots, variables, [cotangent])
 
-    def _slot_of(self, key: str) -> int:
+    def _position_of(self, key: str) -> int:
+        """Return the position of the argument whose expected gradient is under ``key``."""
         floating = {
-            name: slot
-            for slot, (name, x) in enumerate(zip(self._keys, self._arguments, strict=True))
+            name: position
+            for position, (name, x) in enumerate(zip(self._keys, self._arguments, strict=True))
             if is_floating(x)
         }
         if key in (_GRADIENT, _OUTPUT):
@@ -304,8 +301,8 @@ class Check:
         return floating[name]
 
 
-def _expectations(
-    case: "Case", outputs: Sequence[str] | None, has_cotangent: bool
+def _expected_keys(
+    case: Case, outputs: Sequence[str] | None, has_cotangent: bool
 ) -> tuple[list[str], list[str]]:
     """Return the keys of a record's outputs, and those of its gradients."""
     expected = sorted((key for key in case if key.startswith(_OUTPUT)), key=_OUTPUT.__ne__)
@@ -324,8 +321,8 @@ def _expectations(
     return [key for key in expected if key not in gradients], gradients
 
 
-def _with_target(result: Any, target: torch.Tensor, variant: str) -> Any:
-    """The first output is the argument that was written. It need not be returned."""
+def _inplace_result(result: Any, target: torch.Tensor, variant: str) -> Any:
+    """Return the result of an in-place call, which must return its first argument or None."""
     if result is None:
         return target
     if not any(first is target for first in tensor_leaves(result)[:1]):
@@ -333,5 +330,29 @@ def _with_target(result: Any, target: torch.Tensor, variant: str) -> Any:
     return result
 
 
-def _field(key: str) -> str:
+def _output_name(key: str) -> str:
     return key.removeprefix(f"{_OUTPUT}_")
+
+
+def _parse_numbers(value: Any) -> Any:
+    """Return an array of Python numbers, so that an integer of any size stays exact."""
+    leaves = np.array(value, dtype=object)
+    return np.array([*map(_parse_number, leaves.ravel())], dtype=object).reshape(leaves.shape)
+
+
+def _parse_number(leaf: Any) -> Any:
+    if isinstance(leaf, int | float | complex):
+        return leaf
+    if isinstance(leaf, list):
+        raise ParseError("its rows differ in length.")
+    if isinstance(leaf, str) and _NOT_FINITE.fullmatch(leaf):
+        return float(leaf.replace(".", ""))
+    try:
+        if isinstance(leaf, str) and "j" in leaf:
+            return complex(leaf.replace(" ", ""))
+    except ValueError:
+        pass
+    raise ParseError(
+        f'{leaf!r:.40} is not a number. Only these strings are: "nan", "inf", "-inf" and complex '
+        'numbers such as "1+2j".'
+    )

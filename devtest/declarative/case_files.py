@@ -1,4 +1,8 @@
-"""The records of a case file, each with a name of its own and its place."""
+"""Reading a case file into records, each with a unique label and a place in the file.
+
+The formats are JSON, JSON Lines, TOML and YAML. A record's ``name``, ``skip`` and ``dtypes`` are
+validated here. Its other keys are interpreted by ``Case``, when its test runs.
+"""
 
 import functools
 import io
@@ -14,23 +18,25 @@ import torch
 from devtest._base import parsing
 from devtest._base.parsing import NestingError, ParseError, excerpt, means_no, read_text
 from devtest._base.paths import display_path
-from devtest.declarative.document import TOO_DEEP, Document
 from devtest.errors import UsageError, suggestion
+from devtest.tensors.dtype_sets import DTYPES_BY_NAME
 
-_LONGEST_NAME = 1000
-
-_DTYPES = {name: value for name, value in vars(torch).items() if isinstance(value, torch.dtype)}
+MAX_DEPTH = 64
+TOO_DEEP = f"it is nested more than {MAX_DEPTH} levels deep. A tensor needs one for each dimension"
+_MAX_NAME_LENGTH = 1000
 _DTYPE_SETS = {
-    **{name: {dtype} for name, dtype in _DTYPES.items()},
-    "floating": {dtype for dtype in _DTYPES.values() if dtype.is_floating_point},
-    "complex": {dtype for dtype in _DTYPES.values() if dtype.is_complex},
-    "integral": {dtype for name, dtype in _DTYPES.items() if name.startswith(("int", "uint"))},
+    **{name: {dtype} for name, dtype in DTYPES_BY_NAME.items()},
+    "floating": {x for x in DTYPES_BY_NAME.values() if x.is_floating_point},
+    "complex": {x for x in DTYPES_BY_NAME.values() if x.is_complex},
+    "integral": {x for name, x in DTYPES_BY_NAME.items() if name.startswith(("int", "uint"))},
 }
 _NOT_IN_A_NAME = re.compile(r"\W+")
+_JSON_TOKEN = re.compile(r'"(?:[^"\\]|\\.)*+"(\s*:)?|[{}\n]')
+_TOML_HEADER = re.compile(r"""[ \t]*\[\[?\s*(?:[\w-]+|"[^"]*"|'[^']*')\s*\]\]?\s*(?:#.*)?""")
 
 
-class Record(Mapping[str, Any]):
-    """One record as it was written. ``label`` is its part of a test's name."""
+class CaseRecord(Mapping[str, Any]):
+    """One record, as it was written. ``label`` is its part of the test's name."""
 
     __slots__ = ("dtypes", "fields", "file", "label", "number", "skip")
 
@@ -40,7 +46,7 @@ class Record(Mapping[str, Any]):
         self.file, self.number = file, number
         self.label = _label_for(fields.get("name")) or f"case_{number}"
         self.fields: dict[str, Any] = fields
-        self.skip = _reason_to_skip(fields.get("skip"))
+        self.skip = _skip_reason(fields.get("skip"))
         self.dtypes = _allowed_dtypes(fields.get("dtypes"))
 
     def __getitem__(self, key: str) -> Any:
@@ -56,15 +62,17 @@ class Record(Mapping[str, Any]):
         return f"{self.file.path.name}#{self.number}"
 
     def describe(self) -> str:
+        """Return the note that ends a failure: ``Record 1 ('sum') of scatter.toml:1``."""
         name = f" ({self.fields['name']!r})" if "name" in self.fields else ""
-        return f"Record {self.number}{name} of {self.file.place(self.file.line_of(self.number))}"
+        path, line = display_path(str(self.file.path)), self.file.line_of(self.number)
+        return f"Record {self.number}{name} of {path}" + (f":{line}" if line else "")
 
 
-def records_in(path: Path) -> Sequence[Record]:
-    """Read a file, once for as long as it stays the same, or raise ``UsageError``."""
+def read_records(path: Path) -> Sequence[CaseRecord]:
+    """Return a file's records, or raise ``UsageError``. They are cached until the file changes."""
     try:
         status = path.stat()
-        return _remembered(path, (status.st_ino, status.st_size, status.st_mtime_ns)).records
+        return _read_cached(path, (status.st_ino, status.st_size, status.st_mtime_ns)).records
     except OSError as error:
         hint = suggestion(path.name, (each.name for each in path.parent.glob("*")))
         raise UsageError(
@@ -73,74 +81,60 @@ def records_in(path: Path) -> Sequence[Record]:
 
 
 @functools.lru_cache(maxsize=8)
-def _remembered(path: Path, stamp: object) -> "CaseFile":
+def _read_cached(path: Path, stamp: object) -> "CaseFile":
     return CaseFile(path)
 
 
 class CaseFile:
+    """The records of one file."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.records: list[Record] = []
         try:
-            self._document = _parsed(path)
-            self._rows = _rows(self._document.content)
-            self._make_records()
+            content, self._find_lines = _parse(path)
+            self._rows = _rows(content)
+            self.records = [self._record(number, row) for number, row in enumerate(self._rows, 1)]
         except ParseError as error:
             raise error.in_file(display_path(str(path))) from None
-        _number_repeats(self.records)
-
-    def place(self, line: int | None) -> str:
-        return display_path(str(self.path)) + (f":{line}" if line else "")
+        _make_labels_unique(self.records)
 
     def line_of(self, number: int) -> int | None:
+        """Return the line at which a record starts, if it can be told."""
         return self._lines[number - 1] if len(self._lines) == len(self._rows) else None
 
     @functools.cached_property
     def _lines(self) -> Sequence[int]:
-        return self._document.find_lines()
+        return self._find_lines()
 
-    def _make_records(self) -> None:
-        for number, fields in enumerate(self._rows, 1):
-            try:
-                self.records.append(Record(self, number, fields))
-            except ParseError as error:
-                raise ParseError(f"record {number}: {error}", self.line_of(number)) from None
-
-
-def dtype_named(name: object) -> torch.dtype:
-    """Read the likes of ``float32``, ``half`` and ``torch.int8``."""
-    return _looked_up(name, _DTYPES)  # type: ignore[no-any-return]
+    def _record(self, number: int, fields: Any) -> CaseRecord:
+        try:
+            return CaseRecord(self, number, fields)
+        except ParseError as error:
+            raise ParseError(f"record {number}: {error}", self.line_of(number)) from None
 
 
-def names_dtypes(value: object) -> bool:
-    """Say whether ``value`` is what a record's ``dtypes`` may be."""
+def parse_dtype(name: object) -> torch.dtype:
+    """Return the dtype for a name such as ``float32``, ``half`` or ``torch.int8``."""
+    return _look_up_dtype(name, DTYPES_BY_NAME)  # type: ignore[no-any-return]
+
+
+def is_dtypes_value(value: object) -> bool:
+    """Return whether ``value`` would be valid as a record's ``dtypes``."""
     try:
         return _allowed_dtypes(value) is not None
     except ParseError:
         return False
 
 
-def _looked_up(name: object, table: Mapping[str, Any]) -> Any:
+def _look_up_dtype(name: object, table: Mapping[str, Any]) -> Any:
     key = name.strip().casefold().removeprefix("torch.") if isinstance(name, str) else ""
     if key not in table:
         raise ParseError(f"{excerpt(name)} is not a dtype.{suggestion(key[:40], table)}")
     return table[key]
 
 
-def _parsed(path: Path) -> Document:
-    if (parse := PARSERS.get(path.suffix.lower())) is None:
-        raise ParseError(f"its name must end in one of {', '.join(PARSERS)}")
-    try:
-        text = io.StringIO(read_text(path), newline=None).read()
-        return parse(text) if text.strip() else Document([], list)
-    except (NestingError, RecursionError):
-        raise ParseError(TOO_DEEP) from None
-    except ValueError as error:  # An integer in YAML with too many digits.
-        raise ParseError(str(error).partition(";")[0]) from None
-
-
 def _rows(content: Any) -> list[Any]:
-    """Take a list of records, such a list under one key, or records under their names."""
+    """Return the records from a list, a list under one key, or a table of records by name."""
     if isinstance(content, dict):
         values = list(content.values())
         if len(values) == 1 and isinstance(values[0], list):
@@ -163,13 +157,13 @@ def _label_for(name: object) -> str:
         text = "" if name is None else str(name).strip()
     except (ValueError, RecursionError):
         raise ParseError(f"`name` is {excerpt(name)}. Write a few words") from None
-    if len(text) > _LONGEST_NAME:
-        raise ParseError(f"`name` has more than {_LONGEST_NAME:,} characters. Shorten it")
+    if len(text) > _MAX_NAME_LENGTH:
+        raise ParseError(f"`name` has more than {_MAX_NAME_LENGTH:,} characters. Shorten it")
     return _NOT_IN_A_NAME.sub("_", unicodedata.normalize("NFC", text))
 
 
-def _number_repeats(records: Sequence[Record]) -> None:
-    """Number the repeats of a name from 2, so that adding a record at the end renames none."""
+def _make_labels_unique(records: Sequence[CaseRecord]) -> None:
+    """Number the repeats of a label from 2, so that appending a record renames no other."""
     repeats: dict[str, int] = {}
     for record in records:
         label = stem = record.label
@@ -179,7 +173,7 @@ def _number_repeats(records: Sequence[Record]) -> None:
         repeats[label], record.label = 1, label
 
 
-def _reason_to_skip(skip: object) -> str | None:
+def _skip_reason(skip: object) -> str | None:
     if skip is None or isinstance(skip, bool):
         return "The record is marked as skipped" if skip else None
     if not isinstance(skip, str) or means_no(skip):
@@ -195,81 +189,99 @@ def _allowed_dtypes(names: object) -> set[torch.dtype] | None:
     if names == []:
         raise ParseError("`dtypes` is empty. List at least one, or write `skip`")
     listed = names if isinstance(names, list) else [names]
-    return {dtype for name in listed for dtype in _looked_up(name, _DTYPE_SETS)}
+    return {dtype for name in listed for dtype in _look_up_dtype(name, _DTYPE_SETS)}
 
 
-_JSON_TOKEN = re.compile(r'"(?:[^"\\]|\\.)*+"(\s*:)?|[\[\]{}\n]')
-_TOML_HEADER = re.compile(r"""[ \t]*\[\[?\s*(?:[\w-]+|"[^"]*"|'[^']*')\s*\]\]?\s*(?:#.*)?""")
+# The formats
+
+_Parsed = tuple[Any, Callable[[], Sequence[int]]]
+"""A file's content, and a function that finds the first line of each record, for messages."""
 
 
-def parse_json(text: str) -> Document:
-    return Document(_decoded(text, 1), lambda: _json_lines(text))
+def _parse(path: Path) -> _Parsed:
+    if (parse := _PARSERS.get(path.suffix.lower())) is None:
+        raise ParseError(f"its name must end in one of {', '.join(_PARSERS)}")
+    try:
+        text = io.StringIO(read_text(path), newline=None).read()
+        return parse(text) if text.strip() else ([], list)
+    except (NestingError, RecursionError) as error:
+        raise ParseError(TOO_DEEP, getattr(error, "line", None)) from None
+    except ValueError as error:  # An integer in YAML with too many digits.
+        raise ParseError(str(error).partition(";")[0]) from None
 
 
-def parse_json_lines(text: str) -> Document:
+def _parse_json(text: str) -> _Parsed:
+    return _decode_json(text, 1), lambda: _json_record_lines(text)
+
+
+def _parse_json_lines(text: str) -> _Parsed:
     # Not splitlines, which also splits at characters that a JSON string may hold.
     lines = {number: line for number, line in enumerate(text.split("\n"), 1) if line.strip()}
-    return Document([_decoded(line, number) for number, line in lines.items()], lambda: [*lines])
+    return [_decode_json(line, number) for number, line in lines.items()], lambda: [*lines]
 
 
-def parse_toml(text: str) -> Document:
+def _parse_toml(text: str) -> _Parsed:
     def find_lines() -> list[int]:
         return [n for n, line in enumerate(text.split("\n"), 1) if _TOML_HEADER.fullmatch(line)]
 
-    return Document(parsing.parse_toml(text), find_lines)
+    return parsing.parse_toml(text), find_lines
 
 
-def parse_yaml(text: str) -> Document:
-    from devtest.declarative import yaml_parser
+def _parse_yaml(text: str) -> _Parsed:
+    from devtest.declarative.yaml_parser import parse_yaml  # It imports PyYAML.
 
-    return yaml_parser.parse(text)
+    content, lines = parse_yaml(text, MAX_DEPTH)
+    return content, lambda: lines
 
 
-PARSERS: dict[str, Callable[[str], Document]] = {
-    ".json": parse_json,
-    ".jsonl": parse_json_lines,
-    ".ndjson": parse_json_lines,
-    ".toml": parse_toml,
-    ".yaml": parse_yaml,
-    ".yml": parse_yaml,
+_PARSERS = {
+    ".json": _parse_json,
+    ".jsonl": _parse_json_lines,
+    ".ndjson": _parse_json_lines,
+    ".toml": _parse_toml,
+    ".yaml": _parse_yaml,
+    ".yml": _parse_yaml,
 }
 
 
-def _decoded(text: str, first_line: int) -> Any:
+def _decode_json(text: str, first_line: int) -> Any:
     try:
         return parsing.parse_json(text, first_line)
     except parsing.DuplicateKeyError as error:
-        error.line = first_line + _line_of_repeat(text, error.key) - 1
+        error.line = first_line + _duplicate_key_line(text, error.key) - 1
         raise
 
 
 def _json_tokens(text: str) -> Iterator[tuple[str, int]]:
-    """Yield each bracket and each key, with its line."""
+    """Yield each brace and each key with its line, which the ``json`` module does not report."""
     line = 1
     for token in _JSON_TOKEN.finditer(text):
-        if token[1] or token[0] in "[]{}":
+        if token[1] or token[0] in "{}":
             yield token[0], line
         line += token[0].count("\n")
 
 
-def _json_lines(text: str) -> list[int]:
-    """Records are the outermost objects, apart from one that is the whole file."""
-    lines, depth = [], -text.lstrip().startswith("{")
+def _json_record_lines(text: str) -> list[int]:
+    """Return the lines of the outermost objects, not counting one that is the whole file."""
+    lines, depth = [], -1 if text.lstrip().startswith("{") else 0
     for token, line in _json_tokens(text):
-        if token == "{" and depth == 0:
-            lines.append(line)
-        depth += (token == "{") - (token == "}")
+        if token == "{":
+            if depth == 0:
+                lines.append(line)
+            depth += 1
+        elif token == "}":
+            depth -= 1
     return lines
 
 
-def _line_of_repeat(text: str, key: str) -> int:
+def _duplicate_key_line(text: str, key: str) -> int:
     has_key: list[bool] = []
     for token, line in _json_tokens(text):
         if token == "{":
             has_key.append(False)
         elif token == "}":
             has_key.pop()
-        elif token.endswith(":") and json.loads(token[:-1]) == key:
+        elif json.loads(token[:-1]) == key:
             if has_key[-1]:
                 return line
             has_key[-1] = True

@@ -1,4 +1,9 @@
-"""``@cases``."""
+"""``@cases``: one test for each record of a file.
+
+It also finds the keys of a record that would be ignored by mistake: misspelled keys, and records
+nested in another. A record may have keys of the user's own, such as ``dtype`` beside devtest's
+``dtypes``, so such a key is a mistake only if the test does not read it.
+"""
 
 import dataclasses
 import functools
@@ -20,35 +25,64 @@ from devtest.core.generation.variants import dtypes_in
 from devtest.core.marks import Decorator, Function, Mark, MarkContext, decorator_factory
 from devtest.core.testcase import TestCase
 from devtest.declarative.case import Case
-from devtest.declarative.case_files import Record, names_dtypes, records_in
+from devtest.declarative.case_files import CaseRecord, is_dtypes_value, read_records
 from devtest.devices.registry import device_types, devices_of
 from devtest.errors import UsageError, suggestion
 from devtest.tensors.dtype_sets import dtype_name
 
 __unittest = __tracebackhide__ = True
 
+_RESERVED_KEYS = {"name", "dtypes", "skip"}
+_SYNONYMS = {
+    "expected": ("expect", "expects", "excepted", "expectation"),
+    "grad": ("grads", "gradient", "gradients"),
+    "skip": ("skips", "skipped"),
+    "dtypes": ("dtype", "types"),
+}
+"""Real words that get written in place of one of devtest's keys, but may also be the user's."""
+_WORD = re.compile(r"[A-Z]?[^\W_A-Z]+|[A-Z]+(?![a-z])")
+
 
 @decorator_factory
 def cases(path: str | os.PathLike[str], *, indices: str | Iterable[str] = ()) -> Axis:
-    """Generate one test for each record of a file, which the template takes as ``case``.
+    """Generate one test for each record of a data file, which the test takes as ``case``.
 
-    The file is JSON, JSON Lines, TOML or YAML, and ``path`` starts from the folder of the file that
-    calls this. A record's ``name`` goes into the test's. Its ``dtypes`` and ``skip`` make skips.
-    ``indices`` adds to the keys whose tensors are int64, such as ``index`` and ``expected_arg``.
+    A record's ``name`` becomes part of the test's name. Its ``skip`` gives a reason to skip it, and
+    its ``dtypes`` limit the dtypes in which it runs. See ``Case`` for how to use the other keys.
+
+    Args:
+        path: A JSON, JSON Lines, TOML or YAML file, relative to the folder of the calling file.
+        indices: More keys whose tensors are int64. Keys such as ``index`` and ``expected_arg``
+            already are.
+
+    Example:
+        >>> import tempfile
+        >>> from devtest import TestCase, cases, instantiate_parametrized_tests
+        >>> folder = tempfile.TemporaryDirectory()
+        >>> path = Path(folder.name, "neg.json")
+        >>> _ = path.write_text('[{"name": "pair", "x": [1, -2], "expected": [-1, 2]}]')
+        >>> @instantiate_parametrized_tests
+        ... class TestNeg(TestCase):
+        ...     @cases(path)
+        ...     def test_neg(self, case):
+        ...         case.check(torch.neg, "x")
+        >>> TestNeg("test_neg_pair").run().wasSuccessful()
+        True
+        >>> folder.cleanup()
     """
     if not isinstance(path, str | os.PathLike):
         raise UsageError(f"{path!r:.40} is not a path.\nFor values in the code, use @parametrize.")
-    records = records_in(_folder_of_caller() / path)
+    records = read_records(_caller_folder() / path)
     indices = [indices] if isinstance(indices, str) else list(indices)
     for key in indices:
         if not any(key in record.fields for record in records):
             known = {name for record in records for name in record}
             raise UsageError(f"No record has the index key {key!r}.{suggestion(key, known)}")
-    marks = (_Binding(indices),)
-    return _Cases([ParamSet(record.label, {"case": record}, marks) for record in records])
+    marks = (_CaseArgument(indices),)
+    return _CasesAxis([ParamSet(record.label, {"case": record}, marks) for record in records])
 
 
-def _folder_of_caller() -> Path:
+def _caller_folder() -> Path:
     frame = inspect.currentframe()
     while frame and frame.f_globals.get("__name__", "").startswith("devtest."):
         frame = frame.f_back
@@ -57,7 +91,9 @@ def _folder_of_caller() -> Path:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class _Cases(Axis):
+class _CasesAxis(Axis):
+    """The mark that ``@cases`` attaches."""
+
     rows: Sequence[ParamSet]
 
     def param_sets(self, site: Template) -> Sequence[ParamSet]:
@@ -72,16 +108,16 @@ def _takes_any_keyword(function: Function) -> bool:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class _Binding(Mark):
-    """Gives a test its record as a ``Case``, once its device and dtype are known."""
+class _CaseArgument(Mark):
+    """Skips a test as its record asks, or else passes it the record as a ``Case``."""
 
     indices: Collection[str]
 
     def decorators(self, context: MarkContext) -> Iterable[Decorator]:
-        record: Record = context.arguments["case"]
+        record: CaseRecord = context.arguments["case"]
         dtypes = [each for each in dtypes_in(context.arguments) if isinstance(each, torch.dtype)]
         dtypes = dtypes or [torch.get_default_dtype()]
-        suspects = list(suspects_in(record.fields))
+        suspects = list(_suspect_keys(record.fields))
         if not any(suspect.is_certain for suspect in suspects):
             if record.skip:
                 return [unittest.skip(record.skip)]
@@ -94,18 +130,18 @@ class _Binding(Mark):
         self,
         context: MarkContext,
         dtype: torch.dtype,
-        suspects: "list[Suspect]",
+        suspects: "list[_SuspectKey]",
         function: Function,
     ) -> Function:
         @functools.wraps(function)
-        def test(owner: unittest.TestCase, /, *, case: Record, **arguments: Any) -> Any:
-            judge = owner if isinstance(owner, TestCase) else TestCase()
+        def test(owner: unittest.TestCase, /, *, case: CaseRecord, **arguments: Any) -> Any:
+            asserter = owner if isinstance(owner, TestCase) else TestCase()
             try:
-                setting = case, judge, _device_of(context), dtype, self.indices
+                parts = case, asserter, _device_of(context), dtype, self.indices
                 if suspects:
                     call = functools.partial(function, owner, **arguments)
-                    return WatchedCase(*setting).run_test(call, suspects)
-                return function(owner, case=Case(*setting), **arguments)
+                    return _TrackedCase(*parts).run_test(call, suspects)
+                return function(owner, case=Case(*parts), **arguments)
             except unittest.SkipTest:
                 raise
             except Exception as error:
@@ -121,20 +157,10 @@ def _device_of(context: MarkContext) -> str:
     return devices_of(device_types()[context.device_type or "cpu"])[0]
 
 
-__unittest = __tracebackhide__ = True
-
-_SETTINGS = {"name", "dtypes", "skip"}
-_OTHER_FORMS = {
-    "expected": ("expect", "expects", "excepted", "expectation"),
-    "grad": ("grads", "gradient", "gradients"),
-    "skip": ("skips", "skipped"),
-    "dtypes": ("dtype", "types"),
-}
-"""Correct words that are written in place of a key, and that a user's own key may also be."""
-_WORD = re.compile(r"[A-Z]?[^\W_A-Z]+|[A-Z]+(?![a-z])")
+# Keys that would be ignored by mistake
 
 
-class Suspect(NamedTuple):
+class _SuspectKey(NamedTuple):
     """A key that may be a mistake."""
 
     key: str
@@ -145,8 +171,8 @@ class Suspect(NamedTuple):
     """Whether it is a mistake only in a test that calls ``Case.check``."""
 
 
-class WatchedCase(Case):
-    """A case that keeps track of what its test reads."""
+class _TrackedCase(Case):
+    """A ``Case`` that records which keys its test reads."""
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
@@ -165,7 +191,7 @@ class WatchedCase(Case):
         self._is_checked = True
         super().check(*arguments, **options)
 
-    def run_test(self, test: Function, suspects: Sequence[Suspect]) -> Any:
+    def run_test(self, test: Function, suspects: Sequence[_SuspectKey]) -> Any:
         """Call ``test`` with this case, and raise ``UsageError`` if a suspect is a mistake."""
         for suspect in suspects:
             if suspect.is_certain:
@@ -174,14 +200,14 @@ class WatchedCase(Case):
             result = test(case=self)
         except Exception as error:
             # The test may have failed before it came to read the key.
-            if message := self._complaint(suspects):
+            if message := self._unread_keys_message(suspects):
                 error.add_note(message)
             raise
-        if message := self._complaint(suspects):
+        if message := self._unread_keys_message(suspects):
             raise UsageError(message)
         return result
 
-    def _complaint(self, suspects: Sequence[Suspect]) -> str:
+    def _unread_keys_message(self, suspects: Sequence[_SuspectKey]) -> str:
         return "\n".join(
             suspect.message
             for suspect in suspects
@@ -189,9 +215,9 @@ class WatchedCase(Case):
         )
 
 
-def suspects_in(fields: Mapping[str, Any]) -> Iterator[Suspect]:
+def _suspect_keys(fields: Mapping[str, Any]) -> Iterator[_SuspectKey]:
     for key, value in fields.items():
-        meant = _meant_by(key)
+        meant = _intended_key(key)
         if meant and (suspect := _misspelling(fields, key, meant)):
             yield suspect
         if isinstance(value, dict):
@@ -201,9 +227,9 @@ def suspects_in(fields: Mapping[str, Any]) -> Iterator[Suspect]:
 
 
 @functools.lru_cache(maxsize=1024)
-def _meant_by(key: str) -> str | None:
-    """Return the key of devtest's that ``key`` nearly spells, if there is one."""
-    for known in (*_SETTINGS, "expected", "grad"):
+def _intended_key(key: str) -> str | None:
+    """Return the key of devtest's that ``key`` resembles, if there is one."""
+    for known in (*_RESERVED_KEYS, "expected", "grad"):
         if _resembles(key, known):
             return known
     if key != "expected_grad" and folded(key) == "expectedgrad":
@@ -218,26 +244,26 @@ def _meant_by(key: str) -> str | None:
 
 
 def _resembles(word: str, known: str) -> bool:
-    return is_near_miss(word, known) or folded(word) in _OTHER_FORMS.get(known, ())
+    return is_near_miss(word, known) or folded(word) in _SYNONYMS.get(known, ())
 
 
-def _misspelling(fields: Mapping[str, Any], key: str, meant: str) -> Suspect | None:
-    is_typo = not any(folded(key) in forms for forms in _OTHER_FORMS.values())
+def _misspelling(fields: Mapping[str, Any], key: str, meant: str) -> _SuspectKey | None:
+    is_typo = not any(folded(key) in forms for forms in _SYNONYMS.values())
     if not _could_be_value_of(meant, fields[key]):
         return None
     message = f"The record has the key {excerpt(key)}. Did you mean {excerpt(meant)}?"
-    if meant in _SETTINGS:
+    if meant in _RESERVED_KEYS:
         is_certain, needs_check = is_typo and meant != "name", False
         if meant in fields and not is_certain:
             return None
     else:
-        # One record does not spell the same word in two ways on purpose.
+        # A record that has "expected" would not spell it differently elsewhere on purpose.
         is_mixed = not key.startswith("expected") and "expected" in fields
         is_certain = is_mixed and meant.startswith("expected_grad")
         needs_check = not is_mixed or meant == "grad"
     if not is_certain:
         message += f"\nThe test does not read it. If it is your own, read case[{excerpt(key)}]."
-    return Suspect(key, message, is_certain, needs_check)
+    return _SuspectKey(key, message, is_certain, needs_check)
 
 
 def _could_be_value_of(known: str, value: Any) -> bool:
@@ -246,27 +272,29 @@ def _could_be_value_of(known: str, value: Any) -> bool:
     if known == "skip":
         return isinstance(value, str | bool)
     if known == "dtypes":
-        return names_dtypes(value)
+        return is_dtypes_value(value)
     return type(value) in (list, dict, int, float)
 
 
-def _nested_record(fields: Mapping[str, Any], key: str, items: list[Any]) -> Iterator[Suspect]:
-    """Find a table that repeats the record's keys. One with a value for each input does not."""
-    others = fields.keys() - _SETTINGS - {key}
+def _nested_record(fields: Mapping[str, Any], key: str, items: list[Any]) -> Iterator[_SuspectKey]:
+    """Find a table that repeats the record's keys, unless it only has a value for each input."""
+    others = fields.keys() - _RESERVED_KEYS - {key}
     for item in items:
         if not isinstance(item, dict) or item.keys() <= {"data", "dtype", "shape"}:
             continue
         shared = {name for name in others & item.keys() if _are_alike(item[name], fields[name])}
         is_whole = bool(shared) and shared == others
-        is_marked = "name" in item or any(name.startswith("expected") for name in shared)
-        if is_whole or (is_marked and len(shared) > 1):
+        looks_like_record = "name" in item or any(name.startswith("expected") for name in shared)
+        if is_whole or (looks_like_record and len(shared) > 1):
             message = (
                 f"The key {excerpt(key)} holds what looks like another record, which would never "
                 "run.\nMove it level with this record. If it is data of your own, read "
                 f"case[{excerpt(key)}]."
             )
             # A skipped test reads nothing, and would hide the inner record.
-            yield Suspect(key, message, is_certain=is_marked and bool(fields.get("skip")))
+            yield _SuspectKey(
+                key, message, is_certain=looks_like_record and bool(fields.get("skip"))
+            )
             return
 
 

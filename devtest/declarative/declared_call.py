@@ -1,9 +1,9 @@
-"""What an ``OpTest`` has set, as tensors and a call."""
+"""The call that an ``OpTest`` declares: its inputs and outputs as tensors, and how it is run."""
 
 import contextlib
 import inspect
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Set
+from collections.abc import Iterable, Mapping, Set
 from typing import Any
 from unittest import SkipTest
 
@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from devtest.core.marks import Function
-from devtest.declarative.assertions import CannotHold, held_as, match_outputs
+from devtest.declarative.declared_values import CastError, checked_cast, match_outputs
 from devtest.errors import UsageError, UsageWarning, suggestion
 from devtest.opinfo.calls import CompileProbe, call_exported, clone_with_strides
 from devtest.opinfo.signatures import bind_arguments, find_operator, has_parameter
@@ -22,61 +22,27 @@ from devtest.tensors.tree import map_leaves, tensor_leaves
 __unittest = __tracebackhide__ = True
 
 
-Mode = Callable[..., Any]
-"""Takes a function and its arguments, and returns the result."""
-
-
-def eager(function: Function, /, *args: Any, **kwargs: Any) -> Any:
-    return function(*args, **kwargs)
-
-
-def _compiled_by(backend: str) -> Mode:
-    def compiled(function: Function, /, *args: Any, **kwargs: Any) -> Any:
-        compiler = CompileProbe(backend)
-        result = compiler.call(function, *args, **kwargs)
-        if not compiler.has_run_a_graph:
-            message = "No compiled graph ran: the compiler is off, or had nothing to compile."
-            warnings.warn(message, UsageWarning, stacklevel=1)
-        return result
-
-    return compiled
-
-
-_MODES: dict[str, Mode] = {
-    "eager": eager,
-    "compile": _compiled_by("aot_eager"),
-    "export": call_exported,
-    "inductor": _compiled_by("inductor"),
-}
-
-
-def modes_named(names: str | Iterable[str]) -> dict[str, Mode]:
-    listed = [names] if isinstance(names, str) else list(names)
-    for name in listed or [""]:
-        if name not in _MODES:
-            raise UsageError(
-                f"`modes` is {names!r}. Choose one or more of {', '.join(_MODES)}."
-                + suggestion(str(name), _MODES)
-            )
-    return {name: _MODES[name] for name in listed}
-
-
+_MODES = ("eager", "compile", "export", "inductor")
 _ARRAYS = (np.ndarray, np.generic, torch.Tensor)
 
 
-class Slots:
-    """The inputs or the outputs. Each is one value or a list, whose members have names too."""
+class NamedValues:
+    """The ``inputs`` or the ``outputs`` of an ``OpTest``, with NumPy values converted to tensors.
+
+    Each entry is one value or a list of tensors. The members of a list have names of their own.
+    """
 
     def __init__(self, kind: str, written: Any, dtype: torch.dtype | None) -> None:
         if not (isinstance(written, Mapping) and all(isinstance(key, str) for key in written)):
             raise UsageError(f"`{kind}` must be a dict by name, but is {written!r:.60}.")
         self.kind = kind
         self.lists: dict[str, list[str]] = {}
+        """For each entry that is a list, the names of its members."""
         self.values: dict[str, Any] = {}
-        """Every value that is not a list, with tensors on the CPU."""
+        """Every single value and every member of a list."""
         self.names = list(written)
         for name, value in written.items():
-            members = _members(name, value)
+            members = _list_members(name, value)
             if members is not None:
                 self.lists[name] = [member for member, _ in members]
             for member, leaf in [(name, value)] if members is None else members:
@@ -85,7 +51,7 @@ class Slots:
                 self.values[member] = _as_tensor(member, leaf, dtype)
 
     def select(self, names: str | Iterable[str] | None, option: str) -> list[str]:
-        """Return the names of the values that ``names`` stand for."""
+        """Return ``names`` with each list replaced by its members. ``option`` is for the error."""
         chosen = []
         for name in [names] if isinstance(names, str) else names or ():
             if name not in self.values and name not in self.lists:
@@ -98,6 +64,7 @@ class Slots:
         return [n for n in self.values if n in chosen] if isinstance(names, Set) else chosen
 
     def grouped(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        """Undo the flattening: gather the members of each list in ``values`` into a list."""
         return {
             name: [values[each] for each in self.lists[name]]
             if name in self.lists
@@ -106,17 +73,19 @@ class Slots:
         }
 
 
-class Declared:
+class DeclaredCall:
+    """The attributes that an ``OpTest`` has set, validated and converted."""
+
     def __init__(self, test: Any) -> None:
         dtype = test.dtype
-        dtype = torch.bfloat16 if isinstance(dtype, str) and dtype == "bfloat16" else dtype
-        dtype = dtype if isinstance(dtype, torch.dtype) else None
+        if not isinstance(dtype, torch.dtype):  # A NumPy dtype is for the test's own use.
+            dtype = torch.bfloat16 if isinstance(dtype, str) and dtype == "bfloat16" else None
         op_type = test.op_type
         if inspect.ismethod(op_type) and op_type.__func__ is getattr(type(test), "op_type", None):
             op_type = op_type.__func__  # A function in the class's body was not meant as a method.
         self.name = op_type if isinstance(op_type, str) else getattr(op_type, "__name__", "op")
-        self.inputs = Slots("inputs", test.inputs, dtype)
-        self.outputs = Slots("outputs", test.outputs, dtype)
+        self.inputs = NamedValues("inputs", test.inputs, dtype)
+        self.outputs = NamedValues("outputs", test.outputs, dtype)
         if not isinstance(test.attrs, Mapping | None):
             raise UsageError(f"`attrs` must be a dict by name, but is {test.attrs!r:.60}.")
         self.attrs = map_leaves(_as_attribute, dict(test.attrs or {}))
@@ -128,7 +97,7 @@ class Declared:
             self._require_use_of(dtype)
 
     def _require_use_of(self, dtype: torch.dtype) -> None:
-        """Otherwise a test would pass in the name of a dtype in which nothing ran."""
+        """Raise if nothing has ``dtype``, since the test would pass without having tested it."""
         tensors = tensor_leaves((self.inputs.values, self.attrs, self.outputs.values))
         used = [x.dtype for x in tensors]
         used += [x for x in self.attrs.values() if isinstance(x, torch.dtype)]
@@ -139,11 +108,15 @@ class Declared:
             )
 
     def inputs_on(self, device: str) -> dict[str, Any]:
-        return _moved(self.inputs.values, device)  # type: ignore[no-any-return]
+        """Return new copies of the inputs, on ``device``."""
+        return _copy_to(self.inputs.values, device)  # type: ignore[no-any-return]
 
-    def call(self, mode: Mode, device: str, inputs: Mapping[str, Any]) -> Any:
-        """Without a tensor to show the device, the operator is told it, or has it as a default."""
-        attrs = _moved(self.attrs, device)
+    def run(self, device: str, inputs: Mapping[str, Any], mode: str = "eager") -> Any:
+        """Call the operator, and return its result.
+
+        If no argument is a tensor, the device is passed as ``device=``, or else made the default.
+        """
+        attrs = _copy_to(self.attrs, device)
         default: Any = contextlib.nullcontext()
         if not tensor_leaves((inputs, attrs)) and "device" not in attrs:
             if has_parameter(self.op, "device"):
@@ -152,10 +125,10 @@ class Declared:
                 default = torch.device(device)
         args, kwargs = bind_arguments(self.op, self.inputs.grouped(inputs), attrs)
         with default:
-            return mode(self.op, *args, **kwargs)
+            return _run_in_mode(mode, self.op, args, kwargs)
 
     def named_outputs(self, result: Any, where: str) -> dict[str, Any]:
-        """Return the result by the names of ``outputs.values``. Neither may have one more."""
+        """Return the result by the names in ``outputs.values``. Fail on a missing or extra one."""
         names, lists = self.outputs.names, self.outputs.lists
         if not names:
             raise UsageError("`outputs` is empty, so nothing would be checked. Set it in setUp.")
@@ -171,7 +144,9 @@ class Declared:
         for name, members in lists.items():
             values = outputs.pop(name)
             if not isinstance(values, list | tuple) or len(values) != len(members):
-                found = f"has {len(values)}" if isinstance(values, list | tuple) else "is no list"
+                found = (
+                    f"has {len(values)}" if isinstance(values, list | tuple) else "is not a list"
+                )
                 raise AssertionError(
                     f"The output {name!r} {where} is declared as {len(members)} tensors, "
                     f"but {found}."
@@ -180,7 +155,32 @@ class Declared:
         return outputs
 
 
-def _members(name: str, value: Any) -> list[tuple[str, Any]] | None:
+def checked_modes(modes: str | Iterable[str]) -> list[str]:
+    """Return the modes without repeats. Raise if there is none, or if one is unknown."""
+    listed = [modes] if isinstance(modes, str) else list(modes)
+    for name in listed or [""]:
+        if name not in _MODES:
+            raise UsageError(
+                f"`modes` is {modes!r}. Choose one or more of {', '.join(_MODES)}."
+                + suggestion(str(name), _MODES)
+            )
+    return list(dict.fromkeys(listed))
+
+
+def _run_in_mode(mode: str, op: Function, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    if mode == "eager":
+        return op(*args, **kwargs)
+    if mode == "export":
+        return call_exported(op, *args, **kwargs)
+    compiler = CompileProbe("aot_eager" if mode == "compile" else mode)
+    result = compiler.call(op, *args, **kwargs)
+    if not compiler.has_run_a_graph:
+        message = "No compiled graph ran: the compiler is off, or had nothing to compile."
+        warnings.warn(message, UsageWarning, stacklevel=1)
+    return result
+
+
+def _list_members(name: str, value: Any) -> list[tuple[str, Any]] | None:
     """Read ``[x, y]`` or ``[("x0", x), ("x1", y)]``. Return None if it is not a list of tensors."""
     if not isinstance(value, list | tuple):
         return None
@@ -192,7 +192,7 @@ def _members(name: str, value: Any) -> list[tuple[str, Any]] | None:
 
 
 def _as_tensor(name: str, value: Any, dtype: torch.dtype | None) -> Any:
-    """Convert a NumPy value. A floating one takes ``dtype``, if there is one."""
+    """Convert a NumPy value to a tensor. A floating one is cast to ``dtype``, if it is given."""
     if not isinstance(value, np.ndarray | np.generic):
         return value.detach() if isinstance(value, torch.Tensor) else value
     if np.ma.is_masked(value):
@@ -202,8 +202,8 @@ def _as_tensor(name: str, value: Any, dtype: torch.dtype | None) -> Any:
         return torch.from_numpy(array).view(dtype)
     if dtype is not None and array.dtype.kind in ("fc" if dtype.is_complex else "f"):
         try:
-            return held_as(array, dtype)
-        except CannotHold as error:
+            return checked_cast(array, dtype)
+        except CastError as error:
             raise SkipTest(f"{error}, which is in {name!r}") from None
     if has_corresponding_torch_dtype(array.dtype):
         return torch.from_numpy(array)
@@ -220,6 +220,6 @@ def _as_attribute(value: Any) -> Any:
     return value
 
 
-def _moved(tree: Any, device: str) -> Any:
-    """Copy every tensor, since the operator may write to it."""
+def _copy_to(tree: Any, device: str) -> Any:
+    """Move every tensor to ``device`` as a new copy, since the operator may write to it."""
     return map_leaves(lambda x: clone_with_strides(x).to(device) if torch.is_tensor(x) else x, tree)

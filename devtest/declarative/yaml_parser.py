@@ -1,7 +1,8 @@
-"""YAML as plain data, by the core schema of version 1.2.
+"""Reading YAML as plain data, by the core schema of version 1.2.
 
-PyYAML parses. Its own loaders follow version 1.1, where ``1e-3`` is a string and ``no`` is false;
-they drop a repeated key, have no limits, and are slow. So values are built here from its events.
+PyYAML does the parsing, and the values are built here from its events. Its own loaders follow
+version 1.1, in which ``1e-3`` is a string and ``no`` is false. They also drop a repeated key
+silently, have no limit on aliases, and are slow.
 """
 
 import math
@@ -11,12 +12,12 @@ from typing import Any
 
 import yaml
 
-from devtest._base.parsing import DuplicateKeyError, ParseError, syntax_hint
-from devtest.declarative.document import DEEPEST, TOO_DEEP, Document
+from devtest._base.parsing import DuplicateKeyError, NestingError, ParseError, syntax_hint
 
-MOST_ALIASED = 10_000_000
+# Limits on the number of values that a file's aliases stand for.
+_MAX_ALIASED = 10_000_000
 # A short file has a lower limit, since each test gets a copy of its record.
-_ALWAYS_ALIASED, _ALIASED_PER_CHARACTER = 250_000, 200
+_BASE_ALIASED, _ALIASED_PER_CHARACTER = 250_000, 200
 _CHARACTERS_PER_VALUE = 4
 
 _Parser = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
@@ -43,40 +44,46 @@ _NUMBER = re.compile("|".join(f"({pattern})" for pattern in _NUMBERS))
 _CONVERSIONS = [*_NUMBERS.values()]
 
 
-def parse(text: str) -> Document:
-    """Several documents in one file are one record each."""
+def parse_yaml(text: str, max_depth: int) -> tuple[Any, list[int]]:
+    """Return the content, and the line at which each record starts.
+
+    Several documents in one file are returned as a list, since each is then a record.
+    """
     try:
-        builder = _Builder(text)
-        documents = builder.documents()
+        reader = _YamlReader(text, max_depth)
+        documents = reader.documents()
     except yaml.MarkedYAMLError as error:
         mark, opening = error.problem_mark, error.context_mark
-        complaint = f"this is not YAML: {error.problem}"
+        problem = f"this is not YAML: {error.problem}"
         if mark and opening and opening.line != mark.line:
-            complaint += f" {error.context} from line {opening.line + 1}"
+            problem += f" {error.context} from line {opening.line + 1}"
         if mark:
-            complaint += f". {syntax_hint(text, mark.line + 1)}"
-        raise ParseError(complaint, mark.line + 1 if mark else None) from None
+            problem += f". {syntax_hint(text, mark.line + 1)}"
+        raise ParseError(problem, mark.line + 1 if mark else None) from None
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, text.find(chr(error.character))) + 1
         raise ParseError(f"this is not YAML: {error.reason}", line) from None
-    if builder.aliased > _ALWAYS_ALIASED + _ALIASED_PER_CHARACTER * len(text):
+    if reader.aliased > _BASE_ALIASED + _ALIASED_PER_CHARACTER * len(text):
         raise ParseError(
-            f"its aliases stand for {builder.aliased:,} values, too many for a file of "
+            f"its aliases stand for {reader.aliased:,} values, too many for a file of "
             f"{len(text):,} characters. Build data of this size in the test"
         )
     content = documents[0] if len(documents) == 1 else documents
     level = 1 if len(documents) == 1 and isinstance(content, dict) else 0
-    return Document(content, lambda: builder.mapping_lines[level])
+    return content, reader.mapping_lines[level]
 
 
-class _Builder:
-    def __init__(self, text: str) -> None:
+class _YamlReader:
+    """Builds values from PyYAML's events, and counts how many values the aliases stand for."""
+
+    def __init__(self, text: str, max_depth: int) -> None:
+        self._max_depth = max_depth
         self._next: Callable[[], Any] = _Parser(text).get_event
         self._plain = dict[str, Any](_WORDS)
         self._anchors: dict[str, tuple[Any, int]] = {}
         self._count = self.aliased = self._open_mappings = 0
         self.mapping_lines: tuple[list[int], list[int]] = [], []
-        """Where the outermost mappings start, and those one level in."""
+        """The first lines of the outermost mappings, and of those one level further in."""
 
     def documents(self) -> list[Any]:
         documents = []
@@ -90,9 +97,9 @@ class _Builder:
         if kind is yaml.AliasEvent:
             return self._alias(event)
         if event.tag and event.tag not in _TAGS:
-            raise _fault(event, f"the tag {event.tag} is not read. Write plain data")
-        if depth > DEEPEST:
-            raise _fault(event, TOO_DEEP)
+            raise _error_at(event, f"the tag {event.tag} is not supported. Write plain data")
+        if depth > self._max_depth:
+            raise NestingError(event.start_mark.line + 1)
         self._count += 1
         if kind is yaml.ScalarEvent:
             self._count += len(event.value) // _CHARACTERS_PER_VALUE
@@ -124,7 +131,7 @@ class _Builder:
         mapping: dict[str, Any] = {}
         while type(key := self._next()) is not yaml.MappingEndEvent:
             if type(key) is not yaml.ScalarEvent:
-                raise _fault(key, "a key must be a plain word or a string")
+                raise _error_at(key, "a key must be a plain word or a string")
             if key.value in mapping:
                 raise DuplicateKeyError(key.value, key.start_mark.line + 1)
             self._count += 1 + len(key.value) // _CHARACTERS_PER_VALUE
@@ -134,12 +141,12 @@ class _Builder:
 
     def _alias(self, event: Any) -> Any:
         if event.anchor not in self._anchors:
-            raise _fault(event, f"*{event.anchor} names no anchor that ends before it")
+            raise _error_at(event, f"*{event.anchor} names no anchor that ends before it")
         value, size = self._anchors[event.anchor]
         self._count += size
         self.aliased += size
-        if self.aliased > MOST_ALIASED:
-            raise _fault(event, f"its aliases stand for more than {MOST_ALIASED:,} values")
+        if self.aliased > _MAX_ALIASED:
+            raise _error_at(event, f"its aliases stand for more than {_MAX_ALIASED:,} values")
         return value
 
 
@@ -149,10 +156,10 @@ def _merged(mapping: dict[str, Any], start: Any) -> dict[str, Any]:
     merged: dict[str, Any] = {}
     for base in reversed(bases) if isinstance(bases, list) else [bases]:
         if not isinstance(base, dict):
-            raise _fault(start, "`<<` merges only mappings, such as `<<: *first`")
+            raise _error_at(start, "`<<` merges only mappings, such as `<<: *first`")
         merged |= base
     return merged | mapping
 
 
-def _fault(event: Any, complaint: str) -> ParseError:
-    return ParseError(complaint, event.start_mark.line + 1)
+def _error_at(event: Any, problem: str) -> ParseError:
+    return ParseError(problem, event.start_mark.line + 1)

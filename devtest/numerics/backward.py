@@ -12,7 +12,7 @@ def random_cotangents(
 ) -> list[torch.Tensor]:
     """Return a CPU tensor for each floating output, with values of mixed sign and none near zero.
 
-    A cotangent of all ones would hide the whole gradient of a softmax.
+    With a cotangent of all ones, the gradient of a softmax would be zero everywhere.
     """
 
     def draw(output: torch.Tensor) -> torch.Tensor:
@@ -30,7 +30,7 @@ def gradients_of(
     variables: Sequence[torch.Tensor],
     cotangents: Sequence[torch.Tensor],
 ) -> Sequence[torch.Tensor]:
-    """Return dense gradients, which are zero where autograd knows of no dependence."""
+    """Return dense gradients for the cotangents. An unused variable gets zeros."""
     pairs = [(y, v.to(y)) for y, v in zip(outputs, cotangents, strict=True) if y.requires_grad]
     if not pairs:
         return [torch.zeros_like(x) for x in variables]

@@ -1,1 +1,1 @@
-"""Descriptions of operators, and ``@ops``, which generates tests from them."""
+"""``OpInfo``, which describes an operator, and ``@ops``, which generates tests from it."""

@@ -72,7 +72,7 @@ def test_it_is_captured(name):
         (("sort", {"X": X}, {"values": np.sort(X)}), "'indices' .* is not declared"),
         ((pair, {"X": X}, {"twice": 2 * X}), "'halves' .* is not declared"),
         (("unbind", {"X": X}, {"Out": [X[0]]}), "declared as 1 tensors, but has 2"),
-        (("neg", {"X": X}, {"Out": list(-X)}), "is no list"),
+        (("neg", {"X": X}, {"Out": list(-X)}), "is not a list"),
         (("unbind", {"X": X}, {"Out": [("a", X[0]), ("b", X[0])]}), "'b' of unbind"),
         ((lambda x: None, {"X": X}, {"Out": X}), "is missing"),
     ],

@@ -1,4 +1,7 @@
-"""Putting written numbers into a dtype, where they may be rounded but never cut."""
+"""Casting declared numbers to a dtype, and comparing an operator's results with them.
+
+Both ``OpTest`` and case files use it.
+"""
 
 import dataclasses
 import math
@@ -15,66 +18,72 @@ from devtest.tensors.conversion import torch_to_numpy_dtype_dict
 from devtest.tensors.dtype_sets import dtype_name
 from devtest.tensors.tree import tensor_leaves
 
+__unittest = __tracebackhide__ = True
 
-class CannotHold(Exception):
+
+class CastError(Exception):
     """A number is fractional, complex or out of range for a dtype."""
 
     def __init__(self, number: Any, dtype: torch.dtype) -> None:
         super().__init__(f"{dtype_name(dtype)} cannot hold {number!s:.40}")
 
 
-def held_as(numbers: Array, dtype: torch.dtype) -> torch.Tensor:
-    """Return an array, which may be one of Python's numbers, as a CPU tensor of ``dtype``."""
+def checked_cast(numbers: Array, dtype: torch.dtype) -> torch.Tensor:
+    """Return an array, whose elements may be Python numbers, as a CPU tensor of ``dtype``.
+
+    A number may be rounded to a floating dtype. One that would be truncated, wrapped or overflowed
+    raises ``CastError``.
+    """
     flat = numbers.ravel()
-    tensor = _rounded(flat, dtype) if is_inexact(dtype) else _exact(flat, dtype)
+    tensor = _to_floats(flat, dtype) if is_inexact(dtype) else _to_integers(flat, dtype)
     return tensor.reshape(numbers.shape)
 
 
-def _exact(numbers: Array, dtype: torch.dtype) -> torch.Tensor:
+def _to_integers(numbers: Array, dtype: torch.dtype) -> torch.Tensor:
     low, high = (0, 1) if dtype is torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
     integers = []
     for number in numbers.tolist():
         if number.imag or not low <= number.real <= high or number.real % 1:
-            raise CannotHold(number, dtype)
+            raise CastError(number, dtype)
         integers.append(int(number.real))
     return torch.from_numpy(np.array(integers, torch_to_numpy_dtype_dict[dtype]))
 
 
-def _rounded(numbers: Array, dtype: torch.dtype) -> torch.Tensor:
+def _to_floats(numbers: Array, dtype: torch.dtype) -> torch.Tensor:
     try:
         wide = torch.from_numpy(numbers.astype(np.complex128))
     except OverflowError:
-        raise CannotHold(max(numbers, key=abs), dtype) from None
+        raise CastError(max(numbers, key=abs), dtype) from None
     tensor = (wide if dtype.is_complex else wide.real.clone()).to(dtype)
-    written, kept = (torch.view_as_real(x.to(torch.complex128)) for x in (wide, tensor))
+    written, cast = (torch.view_as_real(x.to(torch.complex128)) for x in (wide, tensor))
     # Some casts to float8 saturate or drop the sign, so a finite result proves nothing.
     info = torch.finfo(dtype)
     rounding = info.eps * written.abs().clamp(info.tiny, math.inf)
-    is_held = torch.where(written.isfinite(), (kept - written).abs() <= rounding, kept == written)
-    is_held |= written.isnan() & kept.isnan()
+    is_close = torch.where(written.isfinite(), (cast - written).abs() <= rounding, cast == written)
+    is_close |= written.isnan() & cast.isnan()
     if not dtype.is_complex:
-        is_held[:, 1] = written[:, 1] == 0
-    if not is_held.all():
-        raise CannotHold(numbers[int(is_held.all(1).int().argmin())], dtype)
+        is_close[:, 1] = written[:, 1] == 0
+    if not is_close.all():
+        raise CastError(numbers[int(is_close.all(1).int().argmin())], dtype)
     return tensor
 
 
-__unittest = __tracebackhide__ = True
-
-
 @dataclasses.dataclass(frozen=True)
-class Judge:
-    """``assertEqual`` with a heading. A tolerance may be given alone, and is not for integers."""
+class OutputChecker:
+    """Calls ``assertEqual`` with a heading, and checks the device.
+
+    ``atol`` or ``rtol`` may be given alone. Neither applies to integers.
+    """
 
     test: EqualityAssertions
     device: str | None
-    """Where every result must be, if anywhere."""
+    """The device that every result must be on, or None to accept any."""
     atol: float | None = None
     rtol: float | None = None
     equal_nan: bool = True
     exact_dtype: bool = True
 
-    def hold(self, what: str, actual: Any, expected: Any) -> None:
+    def assert_equal(self, what: str, actual: Any, expected: Any) -> None:
         self.test.assertEqual(
             actual,
             expected,
@@ -100,9 +109,10 @@ class Judge:
 
 
 def match_outputs(result: Any, names: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
-    """Return a result's outputs under ``names``, and what to call each one that is left over.
+    """Return a result's outputs by ``names``, and a label for each output that is left over.
 
-    The keys of a dict must be the names. So may a named tuple's fields; all else goes by order.
+    A dict is matched by its keys, and a named tuple by its fields if they include all the names.
+    Anything else is matched by position.
     """
     fields = getattr(type(result), "__match_args__", ()) if isinstance(result, tuple) else ()
     if fields and {name.casefold() for name in names} <= {field.casefold() for field in fields}:
@@ -112,9 +122,10 @@ def match_outputs(result: Any, names: Sequence[str]) -> tuple[dict[str, Any], li
         found = {n: keys.get(n, keys.get(n.casefold())) for n in names}
         outputs = {name: result[key] for name, key in found.items() if key is not None}
         return outputs, [repr(key) for key in result if key not in found.values()]
-    values = result if isinstance(result, tuple | list) else () if result is None else (result,)
-    rest = [f"number {number + 1}" for number in range(len(names), len(values))]
-    return dict(zip(names, values, strict=False)), rest
+    if not isinstance(result, tuple | list):
+        result = [] if result is None else [result]
+    rest = [f"number {number + 1}" for number in range(len(names), len(result))]
+    return dict(zip(names, result, strict=False)), rest
 
 
 def is_floating(value: Any) -> bool:

@@ -1,0 +1,338 @@
+"""``OpTest``: a test that declares one call of an operator, and the outputs to expect."""
+
+import functools
+import types
+from collections.abc import Iterable, Mapping
+from typing import Any, ClassVar
+
+import torch
+
+from devtest._base import introspection
+from devtest._base.introspection import own_members
+from devtest.core.generation.axes import Template
+from devtest.core.generation.variants import (
+    GeneratedClass,
+    Variant,
+    claim_names,
+    variant_of,
+    variants_of,
+)
+from devtest.core.global_state import with_note
+from devtest.core.instantiate import DeviceTypeTestBase, note_instantiated, tests_of
+from devtest.core.marks import MARKS, Function, class_marks
+from devtest.core.testcase import TestCase
+from devtest.declarative.check_grad import OpGradientCheck
+from devtest.declarative.declared_call import DeclaredCall, checked_modes
+from devtest.declarative.declared_values import OutputChecker
+from devtest.devices import selection
+from devtest.devices.device_type import DeviceType
+from devtest.devices.registry import device_types, devices_of, prepare
+from devtest.errors import UsageError
+from devtest.opinfo.calls import summarize
+from devtest.tensors.conversion import numpy_to_torch_dtype_dict
+from devtest.tensors.tree import tensor_leaves
+
+__unittest = __tracebackhide__ = True
+
+
+_TRIGGERS = (MARKS, "__name__", "only_for", "except_for", "allow_mps", "allow_xpu")
+"""The class attributes on which the generated tests depend."""
+_EMPTY: Mapping[str, Any] = types.MappingProxyType({})
+
+
+class OpTestMeta(GeneratedClass):
+    """Generates ``test_it_cpu`` and so on from ``test_it``, in the same class, when it is defined.
+
+    The class stays usable as a base. Runners find tests through ``dir``, which hides the templates
+    and the generated tests of the bases. A template can still be called, also through ``super()``.
+    """
+
+    only_for: selection.Names
+    except_for: selection.Names
+    allow_mps: bool
+    allow_xpu: bool
+
+    _templates: frozenset[str] = frozenset()
+    _generated: frozenset[str] = frozenset()
+
+    def __init__(cls, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        note_instantiated(cls)
+        cls._expand()
+
+    def __setattr__(cls, name: str, value: Any) -> None:
+        """Generate the tests again if the class is decorated, renamed or given another test."""
+        super().__setattr__(name, value)
+        is_template = name.startswith("test") and name not in cls._generated
+        if (is_template or name in _TRIGGERS) and "_generated" in own_members(cls):
+            cls._expand()
+
+    def __dir__(cls) -> Iterable[str]:
+        own = own_members(cls)
+        inherited = (own_members(base).get("_generated", ()) for base in cls.__mro__[1:])
+        hidden = set(own.get("_templates", ())).union(*inherited)
+        return [
+            name
+            for name in super().__dir__()
+            if name not in hidden or (name in own and variant_of(cls, name))
+        ]
+
+    def selected_devices(cls) -> list[DeviceType]:
+        opted_in = [name for name in ("mps", "xpu") if getattr(cls, f"allow_{name}")]
+        return selection.select(cls.only_for, cls.except_for, opted_in)
+
+    def _expand(cls) -> None:
+        if DeviceTypeTestBase in cls.__mro__:  # instantiate_device_type_tests made this class.
+            return
+        for name in own_members(cls).get("_generated", ()):
+            delattr(cls, name)
+        templates = {name: test for name, _, test in tests_of(cls)}
+        devices = cls.selected_devices() if templates else []
+        variants = [
+            variant
+            for device_type in devices
+            for name, test in templates.items()
+            for variant in variants_of(
+                Template(cls.__name__, name, device_type.name, test), class_marks(cls)
+            )
+        ]
+        for variant in variants:
+            template = variant.template.function
+            if "dtype" in variant.arguments and not _takes_dtype(template):
+                variant.template = variant.template._replace(function=_without_dtype(template))
+        cls._templates = frozenset(templates)
+        cls._generated = frozenset(variant.name for variant in variants)
+        for variant in claim_names(cls, variants, templates):
+            setattr(cls, variant.name, _decorated_in_a_base(cls, variant) or variant)
+
+
+def _decorated_in_a_base(cls: type, variant: Variant) -> Function | None:
+    """Return the inherited test of this name, if a decorator on its class has wrapped it."""
+    for base in cls.__mro__:
+        members = own_members(base)
+        method: Any = members.get(variant.name)
+        if hasattr(method, "variant") and method is not method.variant.method:
+            return method  # type: ignore[no-any-return]
+        if variant.template.test_name in members:  # A base further up has another template.
+            break
+    return None
+
+
+def _takes_dtype(template: Function) -> bool:
+    parameters = introspection.signature(template).parameters.values()
+    return any(each.name == "dtype" or each.kind is each.VAR_KEYWORD for each in parameters)
+
+
+def _without_dtype(template: Function) -> Function:
+    """Wrap a test that has no ``dtype`` argument. It can read ``self.dtype`` instead."""
+
+    @functools.wraps(template)
+    def test(*args: Any, dtype: object, **kwargs: Any) -> Any:
+        return template(*args, **kwargs)
+
+    return test
+
+
+class OpTest(TestCase, metaclass=OpTestMeta):
+    """A test of one call of an operator, which ``setUp`` declares by setting attributes.
+
+    The test methods then call ``check_output``, ``check_grad`` or ``check_error``. Each runs once
+    for each selected device, as ``test_it_cpu`` and so on. The class need not be instantiated.
+    A subclass inherits the tests, so it only needs to declare another call.
+
+    Attributes:
+        op_type: A function, or its name in ``torch.nn.functional``, ``torch`` or ``torch.ops``.
+        inputs: Arrays, tensors or lists of them, by name. Each is passed as the parameter of that
+            name, or else in the next free position.
+        attrs: The other arguments, which are passed by keyword.
+        outputs: What the call must return, by name and in order.
+        dtype: If this is a ``torch.dtype``, floating NumPy inputs and outputs are cast to it.
+            ``@dtypes`` sets it.
+        modes: How ``check_output`` runs the call: any of ``"eager"``, ``"compile"``, ``"export"``
+            and ``"inductor"``. The default is the first three.
+        only_for: The device types to run on. This and the next three are class attributes.
+        except_for: The device types not to run on.
+        allow_mps: Whether to run on MPS.
+        allow_xpu: Whether to run on XPU.
+
+    Example:
+        >>> import numpy as np
+        >>> from devtest import OpTest
+        >>> class TestTriu(OpTest):
+        ...     def setUp(self):
+        ...         x = np.arange(12.0).reshape(3, 4)
+        ...         self.op_type = "triu"
+        ...         self.inputs = {"X": x}
+        ...         self.attrs = {"diagonal": 1}
+        ...         self.outputs = {"Out": np.triu(x, 1)}
+        ...
+        ...     def test_output(self):
+        ...         self.check_output(modes=["eager"])
+        ...
+        ...     def test_grad(self):
+        ...         self.check_grad(["X"], "Out")
+        >>> [TestTriu(name).run().wasSuccessful() for name in ("test_output_cpu", "test_grad_cpu")]
+        [True, True]
+    """
+
+    op_type: Any = None
+    inputs: Mapping[str, Any] = _EMPTY
+    attrs: Mapping[str, Any] | None = None
+    outputs: Mapping[str, Any] = _EMPTY
+    dtype: Any = None
+    modes: Iterable[str] = ("eager", "compile", "export")
+
+    only_for: ClassVar[selection.Names] = None
+    except_for: ClassVar[selection.Names] = None
+    allow_mps: ClassVar[bool] = False
+    allow_xpu: ClassVar[bool] = False
+
+    def __init__(self, methodName: str = "runTest") -> None:
+        super().__init__(methodName)
+        if variant := variant_of(type(self), methodName):
+            self.device_type = variant.template.device_type
+            if len(variant.dtypes) == 1:
+                self.dtype = variant.dtypes[0]
+
+    @functools.cached_property
+    def device(self) -> str:
+        """The device of this test."""
+        return self._devices()[0]
+
+    def _callSetUp(self) -> None:
+        """Prepare the device here, not in ``setUpClass``: one class has tests for several."""
+        if device_type := getattr(self, "device_type", None):
+            prepare(device_types()[device_type])
+        super()._callSetUp()  # type: ignore[misc]
+
+    def check_output(
+        self,
+        atol: float | None = None,
+        rtol: float | None = None,
+        *,
+        no_check_set: Iterable[str] | None = None,
+        equal_nan: bool = True,
+        exact_dtype: bool = True,
+        check_device: bool = True,
+        modes: Iterable[str] | None = None,
+    ) -> None:
+        """Assert that the call returns ``outputs``, no more and no fewer, in each mode.
+
+        An error of the eager call is raised as it is. In another mode it is an ``AssertionError``.
+
+        Args:
+            atol: The absolute tolerance for floating outputs. Default: that of the dtype.
+            rtol: The relative tolerance for floating outputs. Default: that of the dtype.
+            no_check_set: The names of outputs that must exist, but may hold anything.
+            equal_nan: Whether NaN equals NaN.
+            exact_dtype: Whether the dtypes must match.
+            check_device: Whether the outputs must be on the test's device.
+            modes: The modes to run, in place of the ``modes`` attribute.
+        """
+        call = DeclaredCall(self)
+        unchecked = call.outputs.select(no_check_set, "no_check_set")
+        expected = {k: v for k, v in call.outputs.values.items() if k not in unchecked}
+        if unchecked and not expected:
+            raise UsageError("`no_check_set` has every output, so nothing would be checked.")
+        # An expected array cannot have a dtype that NumPy lacks, so a wider one is accepted.
+        used = [x.dtype for x in tensor_leaves(call.inputs.values)] + [call.attrs.get("dtype")]
+        torch_only = [dtype for dtype in used if dtype not in numpy_to_torch_dtype_dict.values()]
+        for device in self._devices():
+            place = device if check_device and "device" not in call.attrs else None
+            for mode in checked_modes(self.modes if modes is None else modes):
+                where = f"of {call.name} on {device} in {mode} mode"
+                outputs = call.named_outputs(_result(call, mode, device, where), where)
+                for name, value in expected.items():
+                    same_dtype = exact_dtype and not _is_wider(value, outputs[name], torch_only)
+                    checker = OutputChecker(self, place, atol, rtol, equal_nan, same_dtype)
+                    checker.assert_equal(f"The output {name!r} {where}", outputs[name], value)
+
+    def check_grad(
+        self,
+        inputs_to_check: str | Iterable[str],
+        output_names: str | Iterable[str],
+        no_grad_set: Iterable[str] | None = None,
+        numeric_grad_delta: float | None = None,
+        *,
+        max_relative_error: float = 0.005,
+        atol: float = 0,
+        user_defined_grads: Any = None,
+        user_defined_grad_outputs: Any = None,
+    ) -> None:
+        """Assert that the eager gradients of some inputs match finite differences.
+
+        The gradients are taken for a random cotangent, with the inputs widened to float64. Those in
+        the inputs' own dtypes must then match the widened ones.
+
+        Args:
+            inputs_to_check: The names of the inputs whose gradients are checked.
+            output_names: The names of the outputs through which the gradient flows.
+            no_grad_set: The names of inputs that do not require grad. Other floating inputs do.
+            numeric_grad_delta: The step of the finite differences. Default: 1e-6, or 0.005 for an
+                operator that computes in float32.
+            max_relative_error: The relative tolerance.
+            atol: An absolute tolerance, if the one derived from rounding error is too small.
+            user_defined_grads: The gradients to expect, in place of finite differences.
+            user_defined_grad_outputs: The cotangents. Without them, ``user_defined_grads`` are the
+                gradients of the mean of the outputs.
+        """
+        call = DeclaredCall(self)
+        checked = call.inputs.select(inputs_to_check, "inputs_to_check")
+        through = call.outputs.select(output_names, "output_names")
+        frozen = call.inputs.select(no_grad_set, "no_grad_set")
+        for device in self._devices():
+            check = OpGradientCheck(
+                self, call, device, checked, through, frozen, max_relative_error, atol
+            )
+            if user_defined_grads is None:
+                check.against_differences(numeric_grad_delta, user_defined_grad_outputs)
+            else:
+                check.against_given(user_defined_grads, user_defined_grad_outputs)
+
+    def check_error(self, error_type: type[Exception], regex: str = "") -> None:
+        """Assert that the eager call raises.
+
+        Args:
+            error_type: The class of the error.
+            regex: A pattern that must be found in its message.
+        """
+        call = DeclaredCall(self)
+        for device in self._devices():
+            inputs = call.inputs_on(device)
+            with (
+                with_note(f"In the call of {call.name} on {device} in eager mode."),
+                self.assertRaisesRegex(error_type, regex) as caught,
+            ):
+                call.run(device, inputs)
+            if isinstance(caught.exception, UsageError):
+                raise caught.exception
+
+    def _devices(self) -> list[str]:
+        """Return the test's device, or every selected one if a template is run by its own name."""
+        name = getattr(self, "device_type", None)
+        selected = [device_types()[name]] if name else type(self).selected_devices()
+        if not selected:
+            self.skipTest("None of its devices is selected")
+        return [devices_of(device_type)[0] for device_type in selected]
+
+
+def _result(call: DeclaredCall, mode: str, device: str, where: str) -> Any:
+    try:
+        return call.run(device, call.inputs_on(device), mode)
+    except Exception as error:
+        if mode == "eager" or isinstance(error, UsageError):
+            error.add_note(f"In the call {where}.")
+            raise
+        raise AssertionError(
+            f"The call {where} raises {summarize(error)}\n"
+            "If it cannot be captured, leave that mode out of `modes`."
+        ) from error
+
+
+def _is_wider(expected: Any, actual: Any, torch_only: list[Any]) -> bool:
+    """Return whether ``expected`` stands in for a dtype that NumPy lacks."""
+    return (
+        isinstance(actual, torch.Tensor)
+        and actual.dtype in torch_only
+        and getattr(expected, "dtype", None) in (torch.float32, torch.float64)
+    )
