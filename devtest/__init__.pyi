@@ -103,14 +103,14 @@ from .devices.registry import register_device_type as register_device_type
 from .devices.selection import get_all_device_types as get_all_device_types
 from .distributed.case import (
     DEFAULT_WORLD_SIZE as DEFAULT_WORLD_SIZE,
+    DistributedTestBase as DistributedTestBase,
     MultiProcessTestCase as MultiProcessTestCase,
 )
-from .distributed.continuous import MultiProcContinuousTest as MultiProcContinuousTest
-from .distributed.presets import (
-    DistributedTestBase as DistributedTestBase,
+from .distributed.continuous import (
+    MultiProcContinuousTest as MultiProcContinuousTest,
     MultiThreadedTestCase as MultiThreadedTestCase,
 )
-from .distributed.requirements import (
+from .distributed.decorators import (
     TEST_SKIPS as TEST_SKIPS,
     at_least_x_gpu as at_least_x_gpu,
     nccl_skip_if_lt_x_gpu as nccl_skip_if_lt_x_gpu,
@@ -121,13 +121,11 @@ from .distributed.requirements import (
     requires_nccl as requires_nccl,
     requires_nccl_version as requires_nccl_version,
     requires_ucc as requires_ucc,
+    run_subtests as run_subtests,
     skip_if_lt_x_gpu as skip_if_lt_x_gpu,
     skip_if_no_gpu as skip_if_no_gpu,
     skip_if_rocm_multiprocess as skip_if_rocm_multiprocess,
     skip_if_win32 as skip_if_win32,
-)
-from .distributed.variations import (
-    run_subtests as run_subtests,
     with_dist_debug_levels as with_dist_debug_levels,
     with_nccl_blocking_wait as with_nccl_blocking_wait,
 )
@@ -237,24 +235,17 @@ from .tensors.tree import (
     clone_input_helper as clone_input_helper,
     is_iterable_of_tensors as is_iterable_of_tensors,
 )
-from .torch_names.backends import (
-    ROCM_VERSION as ROCM_VERSION,
-    TEST_ACL as TEST_ACL,
-    TEST_CUDA as TEST_CUDA,
-    TEST_HPU as TEST_HPU,
-    TEST_MKL as TEST_MKL,
-    TEST_MPS as TEST_MPS,
-    TEST_MULTIGPU as TEST_MULTIGPU,
-    TEST_PRIVATEUSE1 as TEST_PRIVATEUSE1,
-    TEST_WITH_ROCM as TEST_WITH_ROCM,
-    TEST_XPU as TEST_XPU,
+from .torch_names.decorators import (
+    ADDRESS_IN_USE as ADDRESS_IN_USE,
+    CONNECT_TIMEOUT as CONNECT_TIMEOUT,
+    coalescedonoff as coalescedonoff,
+    markDynamoStrictTest as markDynamoStrictTest,
+    retry_on_connect_failures as retry_on_connect_failures,
+    skipCUDAMemoryLeakCheckIf as skipCUDAMemoryLeakCheckIf,
+    skipCUDANonDefaultStreamIf as skipCUDANonDefaultStreamIf,
+    unMarkDynamoStrictTest as unMarkDynamoStrictTest,
 )
-from .torch_names.files import (
-    BytesIOContext as BytesIOContext,
-    TemporaryDirectoryName as TemporaryDirectoryName,
-    TemporaryFileName as TemporaryFileName,
-)
-from .torch_names.gpus import (
+from .torch_names.device_flags import (
     IS_SM89 as IS_SM89,
     IS_SM90 as IS_SM90,
     IS_SM100 as IS_SM100,
@@ -272,8 +263,18 @@ from .torch_names.gpus import (
     PLATFORM_SUPPORTS_FUSED_ATTENTION as PLATFORM_SUPPORTS_FUSED_ATTENTION,
     PLATFORM_SUPPORTS_MEM_EFF_ATTENTION as PLATFORM_SUPPORTS_MEM_EFF_ATTENTION,
     PLATFORM_SUPPORTS_MX_GEMM as PLATFORM_SUPPORTS_MX_GEMM,
+    ROCM_VERSION as ROCM_VERSION,
+    TEST_ACL as TEST_ACL,
+    TEST_CUDA as TEST_CUDA,
     TEST_CUDNN as TEST_CUDNN,
     TEST_CUDNN_VERSION as TEST_CUDNN_VERSION,
+    TEST_HPU as TEST_HPU,
+    TEST_MKL as TEST_MKL,
+    TEST_MPS as TEST_MPS,
+    TEST_MULTIGPU as TEST_MULTIGPU,
+    TEST_PRIVATEUSE1 as TEST_PRIVATEUSE1,
+    TEST_WITH_ROCM as TEST_WITH_ROCM,
+    TEST_XPU as TEST_XPU,
     SM53OrLater as SM53OrLater,
     SM60OrLater as SM60OrLater,
     SM70OrLater as SM70OrLater,
@@ -285,50 +286,7 @@ from .torch_names.gpus import (
     SM120OrLater as SM120OrLater,
     isRocmArchAnyOf as isRocmArchAnyOf,
 )
-from .torch_names.guards import (
-    AlwaysWarnTypedStorageRemoval as AlwaysWarnTypedStorageRemoval,
-    CudaSyncGuard as CudaSyncGuard,
-    disable_gc as disable_gc,
-    disablecuDNN as disablecuDNN,
-    disableMkldnn as disableMkldnn,
-    gcIfJetson as gcIfJetson,
-    set_cwd as set_cwd,
-    set_default_dtype as set_default_dtype,
-    suppress_warnings as suppress_warnings,
-    wrapDeterministicFlagAPITest as wrapDeterministicFlagAPITest,
-)
-from .torch_names.hints import (
-    markDynamoStrictTest as markDynamoStrictTest,
-    skipCUDAMemoryLeakCheckIf as skipCUDAMemoryLeakCheckIf,
-    skipCUDANonDefaultStreamIf as skipCUDANonDefaultStreamIf,
-    unMarkDynamoStrictTest as unMarkDynamoStrictTest,
-)
-from .torch_names.iteration import (
-    coalescedonoff as coalescedonoff,
-    first_sample as first_sample,
-    is_iterable as is_iterable,
-    iter_indices as iter_indices,
-)
-from .torch_names.libraries import (
-    skipCPUIfNoFFT as skipCPUIfNoFFT,
-    skipCPUIfNoLapack as skipCPUIfNoLapack,
-    skipCPUIfNoMkl as skipCPUIfNoMkl,
-    skipCPUIfNoMkldnn as skipCPUIfNoMkldnn,
-    skipCPUIfNoMklSparse as skipCPUIfNoMklSparse,
-    skipCUDAIfCudnnVersionLessThan as skipCUDAIfCudnnVersionLessThan,
-    skipCUDAIfMiopen as skipCUDAIfMiopen,
-    skipCUDAIfNoCudnn as skipCUDAIfNoCudnn,
-    skipCUDAIfNoCusolver as skipCUDAIfNoCusolver,
-    skipCUDAIfNoMagma as skipCUDAIfNoMagma,
-    skipCUDAIfNoMagmaAndNoCusolver as skipCUDAIfNoMagmaAndNoCusolver,
-    skipCUDAIfNoMiopen as skipCUDAIfNoMiopen,
-    skipCUDAIfNotRocm as skipCUDAIfNotRocm,
-    skipCUDAIfRocm as skipCUDAIfRocm,
-    skipCUDAIfRocmVersionLessThan as skipCUDAIfRocmVersionLessThan,
-    skipCUDAIfVersionLessThan as skipCUDAIfVersionLessThan,
-)
-from .torch_names.loading import load_tests as load_tests
-from .torch_names.modes import (
+from .torch_names.environment_flags import (
     IS_CI as IS_CI,
     IS_FBCODE as IS_FBCODE,
     IS_REMOTE_GPU as IS_REMOTE_GPU,
@@ -346,7 +304,13 @@ from .torch_names.modes import (
     TEST_WITH_TSAN as TEST_WITH_TSAN,
     TEST_WITH_UBSAN as TEST_WITH_UBSAN,
 )
-from .torch_names.platforms import (
+from .torch_names.iteration import (
+    first_sample as first_sample,
+    is_iterable as is_iterable,
+    iter_indices as iter_indices,
+)
+from .torch_names.load_hook import load_tests as load_tests
+from .torch_names.platform_flags import (
     FILE_SCHEMA as FILE_SCHEMA,
     IS_ARM64 as IS_ARM64,
     IS_FILESYSTEM_UTF8_ENCODING as IS_FILESYSTEM_UTF8_ENCODING,
@@ -368,22 +332,30 @@ from .torch_names.platforms import (
     TEST_TRANSFORMERS as TEST_TRANSFORMERS,
     TEST_Z3 as TEST_Z3,
 )
-from .torch_names.ports import (
-    ADDRESS_IN_USE as ADDRESS_IN_USE,
-    CONNECT_TIMEOUT as CONNECT_TIMEOUT,
+from .torch_names.resources import (
+    BytesIOContext as BytesIOContext,
+    TemporaryDirectoryName as TemporaryDirectoryName,
+    TemporaryFileName as TemporaryFileName,
     find_free_port as find_free_port,
-    retry_on_connect_failures as retry_on_connect_failures,
 )
-from .torch_names.precision import (
+from .torch_names.scoped_settings import (
+    AlwaysWarnTypedStorageRemoval as AlwaysWarnTypedStorageRemoval,
+    CudaSyncGuard as CudaSyncGuard,
+    disable_gc as disable_gc,
+    disablecuDNN as disablecuDNN,
+    disableMkldnn as disableMkldnn,
     dtype2prec_DONTUSE as dtype2prec_DONTUSE,
+    freeze_rng_state as freeze_rng_state,
+    gcIfJetson as gcIfJetson,
+    set_cwd as set_cwd,
+    set_default_dtype as set_default_dtype,
+    suppress_warnings as suppress_warnings,
     tf32_enabled as tf32_enabled,
     tf32_off as tf32_off,
     tf32_on as tf32_on,
     tf32_on_and_off as tf32_on_and_off,
     with_tf32_off as with_tf32_off,
-)
-from .torch_names.randomness import (
-    freeze_rng_state as freeze_rng_state,
+    wrapDeterministicFlagAPITest as wrapDeterministicFlagAPITest,
     wrapper_set_seed as wrapper_set_seed,
 )
 from .torch_names.skips import (
@@ -393,6 +365,22 @@ from .torch_names.skips import (
     runOnRocmArch as runOnRocmArch,
     skip_but_pass_in_sandcastle as skip_but_pass_in_sandcastle,
     skip_but_pass_in_sandcastle_if as skip_but_pass_in_sandcastle_if,
+    skipCPUIfNoFFT as skipCPUIfNoFFT,
+    skipCPUIfNoLapack as skipCPUIfNoLapack,
+    skipCPUIfNoMkl as skipCPUIfNoMkl,
+    skipCPUIfNoMkldnn as skipCPUIfNoMkldnn,
+    skipCPUIfNoMklSparse as skipCPUIfNoMklSparse,
+    skipCUDAIfCudnnVersionLessThan as skipCUDAIfCudnnVersionLessThan,
+    skipCUDAIfMiopen as skipCUDAIfMiopen,
+    skipCUDAIfNoCudnn as skipCUDAIfNoCudnn,
+    skipCUDAIfNoCusolver as skipCUDAIfNoCusolver,
+    skipCUDAIfNoMagma as skipCUDAIfNoMagma,
+    skipCUDAIfNoMagmaAndNoCusolver as skipCUDAIfNoMagmaAndNoCusolver,
+    skipCUDAIfNoMiopen as skipCUDAIfNoMiopen,
+    skipCUDAIfNotRocm as skipCUDAIfNotRocm,
+    skipCUDAIfRocm as skipCUDAIfRocm,
+    skipCUDAIfRocmVersionLessThan as skipCUDAIfRocmVersionLessThan,
+    skipCUDAIfVersionLessThan as skipCUDAIfVersionLessThan,
     skipIfCrossRef as skipIfCrossRef,
     skipIfHpu as skipIfHpu,
     skipIfNoDill as skipIfNoDill,

@@ -1,8 +1,11 @@
-"""Finding a project's source files, and showing their paths."""
+"""Finding a project's source files, importing them by path, and showing their paths."""
 
 import contextlib
+import importlib.util
 import os
 import re
+import sys
+import types
 from collections.abc import Iterator
 
 from devtest.errors import UsageError
@@ -19,6 +22,20 @@ def display_path(path: str) -> str:
     """Return a path as reports show it: relative if it is below the current directory."""
     below = os.path.abspath(path).removeprefix(os.path.join(os.getcwd(), ""))
     return below.replace(os.sep, "/")
+
+
+def import_from_path(
+    name: str, path: str | os.PathLike[str], code: types.CodeType | None = None
+) -> types.ModuleType:
+    """Import a file as the module ``name``. Pass its ``code`` if that is already compiled."""
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec is not None and spec.loader is not None
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    if code is None:
+        spec.loader.exec_module(module)
+    else:
+        exec(code, vars(module))
+    return module
 
 
 def find_files(root: str, pattern: re.Pattern[str]) -> Iterator[str]:

@@ -44,7 +44,8 @@ class ChildProcess:
 
     Args:
         server: What starts the child.
-        main: The ``"module:function"`` that the child calls, with ``args`` and its end of the pipe.
+        main: The ``"module:function"`` that the child calls.
+        args: The arguments of ``main``. The child's end of the pipe is passed after them.
         environment: All of the child's environment variables. Its ``sys.path`` is the parent's.
         name: The name of its ``Process``.
         process_class: As for ``ForkServer.start``.
@@ -54,7 +55,8 @@ class ChildProcess:
         self,
         server: ForkServer,
         main: str,
-        *args: object,
+        args: tuple[object, ...],
+        *,
         environment: Mapping[str, str],
         name: str | None = None,
         process_class: ProcessClass | None = None,
@@ -244,6 +246,13 @@ def intercept_exit(hook: Callable[[int], int]) -> Callable[[], None]:
     _exit.__module__, _exit.__qualname__ = "os", "_exit"  # So that it can still be pickled.
     os._exit = _exit
     return lambda: setattr(os, "_exit", real_exit)
+
+
+def flush_standard_streams() -> None:
+    """Flush stdout and stderr, unless a test has closed them."""
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(OSError, ValueError):
+            stream.flush()
 
 
 def dump_stacks_on_death(descriptor: int) -> None:

@@ -1,10 +1,11 @@
 """torch's global state: its settings, and the stacks of function and dispatch modes."""
 
+import contextlib
 import functools
 import gc
 import operator
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -160,3 +161,76 @@ def start_lazy_backend() -> None:
     import torch._lazy.ts_backend
 
     torch._lazy.ts_backend.init()
+
+
+@contextlib.contextmanager
+def dynamo_errors_raised() -> Iterator[None]:
+    """Have ``torch.compile`` raise its errors in the block, and not fall back to eager mode."""
+    import torch._dynamo
+
+    with torch._dynamo.config.patch(suppress_errors=False):
+        yield
+
+
+def has_lapack() -> bool:
+    return bool(_find("_C.has_lapack"))
+
+
+def has_fft() -> bool:
+    return bool(_find("_C.has_spectral"))
+
+
+def has_arm_compute_library() -> bool:
+    """Say whether oneDNN was built with the Arm Compute Library."""
+    is_supported = _find("ops.mkldnn._is_mkldnn_acl_supported")
+    return bool(torch.backends.mkldnn.is_available() and is_supported and is_supported())
+
+
+def backend_enabled(name: str) -> GlobalSetting:
+    """Return ``torch.backends.<name>.enabled``, even if torch's framework has made it read-only."""
+    return GlobalSetting(getattr(_C, f"_get_{name}_enabled"), getattr(_C, f"_set_{name}_enabled"))
+
+
+def typed_storage_warning() -> GlobalSetting:
+    """Return the setting that makes every use of ``TypedStorage`` warn."""
+    return GlobalSetting(
+        torch.storage._get_always_warn_typed_storage_removal,
+        torch.storage._set_always_warn_typed_storage_removal,
+    )
+
+
+@contextlib.contextmanager
+def tf32_allowed(allowed: bool) -> Iterator[None]:
+    """Let cuBLAS and cuDNN use TF32 in the block, or forbid it."""
+    # torch keeps a precision for each of these, and two older switches that write to all of them.
+    kernels = (("cuda", "matmul"), ("cuda", "conv"), ("cuda", "rnn"), ("mkldnn", "matmul"))
+    precisions = {kernel: _C._get_fp32_precision_getter(*kernel) for kernel in kernels}
+    # Reading an older switch raises if the program has set a kernel's precision directly.
+    matmul, cudnn = "highest", True
+    with contextlib.suppress(RuntimeError):
+        matmul = torch.get_float32_matmul_precision()
+    with contextlib.suppress(RuntimeError):
+        cudnn = _C._get_cudnn_allow_tf32()
+    try:
+        _C._set_cublas_allow_tf32(allowed)
+        _C._set_cudnn_allow_tf32(allowed)
+        yield
+    finally:
+        torch.set_float32_matmul_precision(matmul)
+        _C._set_cudnn_allow_tf32(cudnn)
+        for kernel, precision in precisions.items():
+            _C._set_fp32_precision_setter(*kernel, precision)
+
+
+@contextlib.contextmanager
+def modes_disabled() -> Iterator[None]:
+    """Run the block outside every dispatch mode and functorch transform."""
+    with _C._DisableTorchDispatch(), _C._DisableFuncTorch():
+        yield
+
+
+def run_lazy_graph() -> None:
+    """Compute the pending tensors of the "lazy" device."""
+    from torch._lazy import mark_step
+
+    mark_step()

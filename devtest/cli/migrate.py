@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from devtest._base.events import EXIT_FAILED
 from devtest._base.fileio import WriteError, write_atomically
 from devtest._base.paths import display_path
-from devtest.migrate.plan import Change, plan
+from devtest.migrate.rewrite import Change, plan
 
 
 def declare(parser: argparse.ArgumentParser) -> None:

@@ -13,24 +13,29 @@ from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from devtest._base import settings
-from devtest._base.forkserver import temporary_folder
+from devtest._base.forkserver import ProcessClass, temporary_folder
+from devtest._compat import torch_distributed, unittest_api
 from devtest.core.instantiate import DeviceTypeTestBase
 from devtest.core.invoke import raise_from
 from devtest.core.testcase import TestCase
 from devtest.devices import selection
 from devtest.distributed import torchrun
-from devtest.distributed.fellows import Fellows
-from devtest.distributed.launch import ClassAddress
-from devtest.distributed.meeting import Meeting
-from devtest.distributed.rank import Assignment, Reporter, own_assignment, run_shared_cleanups
-from devtest.distributed.reports import Kind, Record, Report
-from devtest.distributed.requirements import skip_reason
-from devtest.distributed.verdict import judge
-from devtest.distributed.world import World
+from devtest.distributed.pool import RankPool
+from devtest.distributed.rank import ClassLocation, RankConfig, RankReporter, current_rank_config
+from devtest.distributed.rendezvous import PeerGroup, Rendezvous
+from devtest.distributed.results import (
+    RankMessage,
+    RankResult,
+    RankStatus,
+    combine_results,
+    skip_reason,
+)
 from devtest.errors import UsageError
+from devtest.torch_names.resources import find_free_port
 
 __unittest = __tracebackhide__ = True
 
@@ -38,99 +43,131 @@ DEFAULT_WORLD_SIZE = 4
 _SECONDS_TO_REPORT = 3
 
 
-class DefaultSize:
-    """The ``world_size`` of a class that names none: all of torchrun's ranks, or ``otherwise``."""
+class DefaultWorldSize:
+    """The ``world_size`` of a class that sets none: all of torchrun's ranks, or ``fallback``."""
 
-    def __init__(self, otherwise: Callable[[Any], int]) -> None:
-        self._otherwise = otherwise
+    def __init__(self, fallback: Callable[[Any], int] = lambda test: DEFAULT_WORLD_SIZE) -> None:
+        self._fallback = fallback
 
     def __get__(self, test: object, owner: type) -> int:
-        if assignment := own_assignment():
-            return assignment.meeting.size
-        place = torchrun.placement()
-        return place.size if place else self._otherwise(test or owner)
+        if config := current_rank_config():
+            return config.rendezvous.size
+        placement = torchrun.placement()
+        return placement.size if placement else self._fallback(test or owner)
 
 
 class MultiProcessTestCase(TestCase):
     """Runs each test in ``world_size`` processes, and passes only if it passes in all of them.
 
-    Call ``self._spawn_processes()`` in ``setUp``; without that, the test runs in this process.
-    ``setUp`` and ``tearDown`` run in the parent alone. A rank imports the class afresh, and finds
-    its number in ``rank`` and the path for a file store in ``file_name``.
+    Call ``self._spawn_processes()`` in ``setUp``. Without that call, the test runs once, in this
+    process. ``setUp`` and ``tearDown`` run only in this process, the parent. Each rank imports the
+    class afresh and runs only the test method, so define the class at the top level of a file. A
+    rank sees the environment, directory and ``sys.path`` that the parent had at the call.
 
-    Under torchrun, each of its processes is the parent of one rank, and all reach one verdict.
+    If a rank fails, crashes or times out, the others are stopped, and the test's message has the
+    traceback or stack of each. If a rank skips and none fails, the test is skipped. Under torchrun,
+    each of its processes is the parent of one rank, and all of them report the same outcome.
+
+    Args:
+        methodName: The test method to run, as for ``unittest.TestCase``.
+
+    Attributes:
+        world_size: The number of ranks: by default 4, or as many as torchrun started.
+        rank: This process's rank, or ``MAIN_PROCESS_RANK`` in the parent.
+        rank_timeout: The seconds in which the ranks must finish. The default is the variable
+            ``DISTRIBUTED_TESTS_DEFAULT_TIMEOUT``, or 300.
+        destroy_pg_upon_exit: Whether a rank that passed destroys the default process group.
+        processes: In the parent, the ``Process`` of each rank that it has started.
+
+    Example:
+        >>> import devtest, torch, torch.distributed as dist
+        >>> class TestAllReduce(devtest.MultiProcessTestCase):
+        ...     world_size = 2
+        ...
+        ...     def setUp(self):
+        ...         super().setUp()
+        ...         self._spawn_processes()
+        ...
+        ...     def test_sum(self):
+        ...         store = dist.FileStore(self.file_name, self.world_size)
+        ...         dist.init_process_group("gloo", store=store, rank=self.rank, world_size=2)
+        ...         total = torch.tensor(self.rank + 1)
+        ...         dist.all_reduce(total)
+        ...         self.assertEqual(total, 3)
+        >>> parent = TestAllReduce("test_sum")
+        >>> parent.rank == parent.MAIN_PROCESS_RANK, parent.is_master
+        (True, False)
     """
 
     MAIN_PROCESS_RANK = -1
     TEST_ERROR_EXIT_CODE = 10
 
-    stops_on_device_fault = False
+    world_size = DefaultWorldSize()
     rank = MAIN_PROCESS_RANK
-    processes: Sequence[BaseProcess] = ()
-    _world: World | None = None
-    _fellows: Fellows | None = None
-    _started = math.inf
-
-    world_size = DefaultSize(lambda test: DEFAULT_WORLD_SIZE)
-    destroy_pg_upon_exit = True
-    """Whether a rank that passed destroys the default process group."""
     rank_timeout: float | None = None
-    """Seconds for the ranks to end; by default ``DISTRIBUTED_TESTS_DEFAULT_TIMEOUT``, or 300."""
+    destroy_pg_upon_exit = True
+    processes: Sequence[BaseProcess] = ()
+    stops_on_device_fault = False
+
+    _rank_pool: RankPool | None = None
+    _peer_group: PeerGroup | None = None
+    _run_started_at = math.inf
 
     @property
     def is_master(self) -> bool:
+        """Whether this process is rank 0."""
         return self.rank == 0
 
     @functools.cached_property
     def local_rank(self) -> int:
         """This rank's number on its machine, which picks its GPU."""
-        assignment = own_assignment()
-        return assignment.meeting.local_rank(self.rank) if assignment else self.rank
+        config = current_rank_config()
+        return config.rendezvous.local_rank(self.rank) if config else self.rank
 
     @functools.cached_property
     def file_name(self) -> str:
-        """An empty file that the ranks share, and that is removed afterwards."""
+        """An empty file that the ranks share, for a ``FileStore``. It is removed after the test."""
         self.addCleanup(delattr, self, "file_name")
-        return self._new_file(self.addCleanup)
-
-    def _new_file(self, add_cleanup: Callable[..., None]) -> str:
-        if self._fellows:
-            path = self._fellows.store_file
-        else:
-            path = temporary_folder() / "store"
-            add_cleanup(shutil.rmtree, path.parent, ignore_errors=True)
-        path.touch()
-        return str(path)
+        return self._create_store_file(self.addCleanup)
 
     def _current_test_name(self) -> str:
-        return self._testMethodName
+        return unittest_api.method_name(self)
+
+    @property
+    def _device_of_a_rank(self) -> object:
+        """For marks, in the parent: ``device`` is often a property that fails for rank -1."""
+        first_rank = copy.copy(self)
+        first_rank.rank = first_rank.local_rank = 0
+        return getattr(first_rank, "device", None)
+
+    # In the parent: starting the ranks.
 
     def _spawn_processes(self) -> None:
-        """Start the ranks. They see the environment, directory and ``sys.path`` of this moment."""
+        """Start the ranks. Call this once, in ``setUp``."""
         self._start_processes(None)
 
     def _fork_processes(self) -> None:
         """An older name for ``_spawn_processes``."""
         self._spawn_processes()
 
-    def _start_processes(self, proc: Callable[..., BaseProcess] | None) -> None:
+    def _start_processes(self, proc: ProcessClass | None) -> None:
         """Start the ranks with ``proc``, the ``Process`` class of a multiprocessing context."""
-        if own_assignment() or self._world is not None:
+        if current_rank_config() or self._rank_pool is not None:
             raise UsageError(
                 f"{self.id()} has started its ranks already. Call _spawn_processes once, in setUp."
             )
-        assignment = self._assignment(self._meeting(), self.file_name)
-        world = World()
-        self.addCleanup(world.stop)
-        self._adopt(world)
-        world.start(assignment, proc)
+        config = self._create_rank_config(self._create_rendezvous(), self.file_name)
+        pool = RankPool()
+        self.addCleanup(pool.stop)
+        self._use_rank_pool(pool)
+        pool.start(config, proc)
 
-    def _adopt(self, world: World) -> None:
-        self._world, self.processes = world, world.processes
+    def _use_rank_pool(self, pool: RankPool) -> None:
+        self._rank_pool, self.processes = pool, pool.processes
         # A runner may keep every test, and each Process object holds descriptors.
-        self.addCleanup(vars(self).update, _world=None, processes=())
+        self.addCleanup(vars(self).update, _rank_pool=None, processes=())
 
-    def _meeting(self) -> Meeting:
+    def _create_rendezvous(self) -> Rendezvous:
         if (size := int(self.world_size)) < 1:
             raise UsageError(f"{self.id()} has world_size {size}. Make it 1 or more, or skip.")
         if torchrun.is_worker():
@@ -138,129 +175,146 @@ class MultiProcessTestCase(TestCase):
                 f"{self.id()} runs in a worker under torchrun, where each process must run every "
                 "test itself. Use `torchrun test_foo.py` or `torchrun -m pytest`, without workers."
             )
-        return self._fellows.agree(size) if self._fellows else Meeting.here(size)
+        if self._peer_group:
+            return self._peer_group.rendezvous(size)
+        return Rendezvous(size, find_free_port())
 
-    def _assignment(self, meeting: Meeting, file_name: str) -> Assignment:
-        return Assignment(
-            test_class=ClassAddress.of(type(self)),
-            test_name=self._testMethodName,
+    def _create_store_file(self, add_cleanup: Callable[..., None]) -> str:
+        if self._peer_group:
+            path = self._peer_group.store_file
+        else:
+            path = temporary_folder() / "store"
+            add_cleanup(shutil.rmtree, path.parent, ignore_errors=True)
+        path.touch()
+        return str(path)
+
+    def _create_rank_config(self, rendezvous: Rendezvous, file_name: str) -> RankConfig:
+        return RankConfig(
+            test_class=ClassLocation.of(type(self)),
+            test_name=unittest_api.method_name(self),
             file_name=file_name,
             run_keywords={"fake_pg": True} if getattr(self, "fake_pg", False) else {},
-            options=settings.run_config(),
-            meeting=meeting,
-            threads=meeting.threads_per_rank(),
-            timeout=self._seconds_for_ranks(),
+            run_config=settings.run_config(),
+            rendezvous=rendezvous,
+            threads=rendezvous.threads_per_rank(),
+            timeout=self._rank_timeout_or_default(),
         )
 
-    def _seconds_for_ranks(self) -> float:
+    def _rank_timeout_or_default(self) -> float:
         return torchrun.default_timeout() if self.rank_timeout is None else self.rank_timeout
 
+    # In the parent: waiting for the ranks in place of calling the test method.
+
     def run(self, result: Any = None) -> Any:
-        self._started = time.monotonic()
-        if own_assignment() or (launch := torchrun.join()) is None:
+        """Run the test, as ``unittest.TestCase.run`` does.
+
+        Args:
+            result: The ``TestResult`` that gets the outcome. By default a new one is made.
+        """
+        self._run_started_at = time.monotonic()
+        if current_rank_config() or (session := torchrun.join()) is None:
             return super().run(result)
-        self._fellows = Fellows(launch, self.id())
+        self._peer_group = peers = PeerGroup(session, self.id())
         result = super().run(result)
-        # If it has come this far without a word to the others, a decorator has skipped it.
-        holders = (self, getattr(self, self._testMethodName))
-        reasons = (getattr(holder, "__unittest_skip_why__", "") for holder in holders)
-        rank = launch.place.rank
-        self._excuse(Report(Kind.SKIP, next(filter(None, reasons), f"Skipped on rank {rank}")))
+        # If the other parents are still waiting for this one, a decorator has skipped the test.
+        reason = unittest_api.skip_reason(self, getattr(self, unittest_api.method_name(self)))
+        reason = reason or f"Skipped on rank {session.placement.rank}"
+        peers.report_early_exit(RankMessage(RankStatus.SKIP, reason))
         return result
 
-    def _excuse(self, report: Report) -> None:
-        if self._fellows:
-            self._fellows.excuse(report)
-
-    @property
-    def _device_of_a_rank(self) -> object:
-        """For marks, in the parent: ``device`` is often a property that fails for rank -1."""
-        stand_in = copy.copy(self)
-        stand_in.rank = stand_in.local_rank = 0
-        return getattr(stand_in, "device", None)
-
     @contextlib.contextmanager
-    def _outside_ranks(self) -> Iterator[None]:
-        """Around the user's code: the other parents hear what it raises, and exit codes skip."""
+    def _running_user_code(self) -> Iterator[None]:
+        """Tell the other parents what the block raises, and turn a skip's exit code into a skip."""
         try:
             yield
         except KeyboardInterrupt:
             raise
         except BaseException as error:
-            if self._fellows:
-                formatter: Any = unittest.TestResult()
-                self._excuse(Report.of(error, formatter._exc_info_to_string(sys.exc_info(), self)))
+            if self._peer_group:
+                text = unittest_api.format_exception(unittest.TestResult(), sys.exc_info(), self)
+                self._peer_group.report_early_exit(RankMessage.from_exception(error, text))
             if isinstance(error, SystemExit) and (reason := skip_reason(error)):
                 raise unittest.SkipTest(reason) from None
             raise
 
     def _callSetUp(self) -> None:
-        with self._outside_ranks():
+        with self._running_user_code():
             super()._callSetUp()  # type: ignore[misc]
             self._after_set_up()
 
     def _after_set_up(self) -> None:
-        """The place to start ranks without being asked."""
+        """A hook for subclasses that start their ranks without a call in ``setUp``."""
 
     def _callTestMethod(self, method: Callable[[], object]) -> None:
-        if self._world is None:
-            with self._outside_ranks():
+        if self._rank_pool is None:
+            with self._running_user_code():
                 super()._callTestMethod(method)
-        if self._world is None:
-            self._excuse(Report(Kind.MISUSE, "Its parent did not call _spawn_processes."))
-            return
-        seconds, limit = self._time_limit()
-        records = self._hear_out(self._world, seconds)
-        for report in (each for record in records for each in record.said(Kind.FINISHED)):
-            selection.used_by_ranks.update(settings.split_names(report.text))
-        if objection := judge(records, limit):
-            raise_from(method, objection)
+        # The test method itself may have started the ranks.
+        if self._rank_pool is not None:
+            seconds, time_limit = self._remaining_time()
+            results = self._wait_for_ranks(self._rank_pool, seconds)
+            for result in results:
+                for device_types in result.texts(RankStatus.FINISHED):
+                    selection.used_by_ranks.update(settings.split_names(device_types))
+            if error := combine_results(results, time_limit):
+                raise_from(method, error)
+        elif self._peer_group:
+            text = "Its parent did not call _spawn_processes."
+            self._peer_group.report_early_exit(RankMessage(RankStatus.MISUSE, text))
 
-    def _time_limit(self) -> tuple[float, str]:
-        """Return the seconds that the ranks have from now, and the name of that limit."""
-        own, run = self._seconds_for_ranks(), settings.run_config().timeout
-        if run:
-            # A supervisor would kill this process, and have only its stack to show.
-            left = run - min(_SECONDS_TO_REPORT, run / 4) - max(0, time.monotonic() - self._started)
-            if left < own:
-                return left, f"nearly {run:g} s (--timeout)"
-        return own, f"{own:g} s (rank_timeout)"
+    def _remaining_time(self) -> tuple[float, str]:
+        """Return the seconds that the ranks have from now, and a description of that limit."""
+        rank_timeout, run_timeout = self._rank_timeout_or_default(), settings.run_config().timeout
+        if run_timeout:
+            # Stop the ranks first, or the supervisor would kill the parent and show only its stack.
+            elapsed = max(0, time.monotonic() - self._run_started_at)
+            remaining = run_timeout - min(_SECONDS_TO_REPORT, run_timeout / 4) - elapsed
+            if remaining < rank_timeout:
+                return remaining, f"nearly {run_timeout:g} s (--timeout)"
+        return rank_timeout, f"{rank_timeout:g} s (rank_timeout)"
 
-    def _hear_out(self, world: World, timeout: float) -> list[Record]:
-        """Wait for the ranks to finish the test, and then for them to end."""
+    def _wait_for_ranks(self, pool: RankPool, timeout: float) -> list[RankResult]:
+        """Wait for the ranks to finish the test, and then for them to exit."""
         deadline = time.monotonic() + timeout
-        records = self._hear(world, timeout)
-        if not all(record.is_sound for record in records):
-            return records
-        world.release()
-        return self._hear(world, max(deadline - time.monotonic(), _SECONDS_TO_REPORT / 2))
+        results = self._gather_results(pool, timeout)
+        if not all(result.is_ok for result in results):
+            return results
+        pool.release()
+        return self._gather_results(pool, max(deadline - time.monotonic(), _SECONDS_TO_REPORT / 2))
 
-    def _hear(self, world: World, timeout: float) -> list[Record]:
-        """Wait for the ranks, and return the record of each, wherever it ran."""
-        if (fellows := self._fellows) is None:
-            return world.listen(timeout)
-        return fellows.share(world.listen(timeout, fellows.launch.is_alarmed), timeout)
+    def _gather_results(self, pool: RankPool, timeout: float) -> list[RankResult]:
+        """Wait for the ranks, and return the result of each, whichever parent started it."""
+        if (peers := self._peer_group) is None:
+            return pool.wait(timeout)
+        return peers.gather_results(pool.wait(timeout, peers.session.is_aborted), timeout)
+
+    # In a rank.
 
     @classmethod
     def _run(
         cls, rank: int, test_name: str, file_name: str, parent_pipe: Connection, **kwargs: Any
     ) -> None:
-        """What a rank does. Override it to do more before or after ``run_test``."""
+        """Run one rank. Override this to do more before or after ``run_test``."""
         test = cls(test_name)
         test.rank, test.file_name = rank, file_name
         test.run_test(test_name, parent_pipe)
 
     def run_test(self, test_name: str, parent_pipe: Connection) -> None:
-        """In a rank: run the test and report to the parent. It returns only if the test passed."""
+        """In a rank: run the test and report to the parent. Return only if the test passed.
+
+        Args:
+            test_name: The name of the test method.
+            parent_pipe: The connection to the parent, as ``_run`` received it.
+        """
         if isinstance(self, DeviceTypeTestBase):
             self._backend.set_up()
         self._run_in_rank(test_name, parent_pipe).linger()
-        self._leave_group()
+        self._clean_up_rank()
 
-    def _run_in_rank(self, test_name: str, parent_pipe: Connection) -> Reporter:
-        self._testMethodName = test_name
+    def _run_in_rank(self, test_name: str, parent_pipe: Connection) -> RankReporter:
+        unittest_api.set_method_name(self, test_name)
         vars(self).update(setUp=self._set_up_rank, tearDown=self._tear_down_rank)
-        reporter = Reporter(parent_pipe)
+        reporter = RankReporter(parent_pipe)
         self.run(reporter)
         reporter.finish()
         return reporter
@@ -271,10 +325,65 @@ class MultiProcessTestCase(TestCase):
     def _tear_down_rank(self) -> None:
         """What a rank does in place of ``tearDown``."""
 
-    def _leave_group(self) -> None:
-        run_shared_cleanups(type(self))
-        self._destroy_group()
+    def _clean_up_rank(self) -> None:
+        """What a rank does after its last test."""
+        self._run_shared_cleanups()
+        self._destroy_default_group()
 
-    def _destroy_group(self) -> None:
+    def _run_shared_cleanups(self) -> None:
+        """Run the class and module cleanups that this rank's tests added. Raise if one fails."""
+        self.doClassCleanups()
+        unittest.doModuleCleanups()
+        for _, error, _ in self.tearDown_exceptions:  # type: ignore[attr-defined]
+            raise error
+
+    def _destroy_default_group(self) -> None:
         if self.destroy_pg_upon_exit and dist.is_available() and dist.is_initialized():
             dist.destroy_process_group()
+
+
+class DistributedTestBase(MultiProcessTestCase):
+    """A ``MultiProcessTestCase`` that starts its ranks itself. A test calls ``create_pg(device)``.
+
+    Args:
+        methodName: The test method to run, as for ``unittest.TestCase``.
+    """
+
+    def setUp(self) -> None:
+        """Start the ranks."""
+        super().setUp()
+        self._spawn_processes()
+
+    def backend(self, device: str) -> str:
+        """Return the usual back end of a device, or ``"gloo"`` if it has none.
+
+        Args:
+            device: A device or a device type, such as ``"cuda"``.
+        """
+        return dist.Backend.default_device_backend_map.get(str(device).partition(":")[0], "gloo")
+
+    def create_pg(self, device: str, world_size: int | None = None) -> "dist.ProcessGroup":
+        """Create and return the default process group.
+
+        With NCCL or XCCL, the rank's GPU also becomes the default device.
+
+        Args:
+            device: The device whose usual back end the group has.
+            world_size: The size of the group. The default is ``self.world_size``.
+        """
+        size, backend = world_size or self.world_size, self.backend(device)
+        store = dist.FileStore(self.file_name, size)
+        dist.init_process_group(backend, store=store, rank=self.rank, world_size=size)
+        if "nccl" in backend or "xccl" in backend:
+            torch.accelerator.set_device_index(self.local_rank)
+            torch.set_default_device(torch.device(torch.device(device).type, self.local_rank))
+        return torch_distributed.default_group()
+
+    def rank_to_device(self, device: str) -> dict[int, list[int]]:
+        """Return a list with one device index for each rank, assigned round-robin.
+
+        Args:
+            device: The type of the devices to assign.
+        """
+        count = torch.get_device_module(device).device_count()
+        return {rank: [rank % count] for rank in range(self.world_size)}

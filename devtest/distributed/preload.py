@@ -23,10 +23,15 @@ _READ_AT_IMPORT = ("TORCH", "PYTORCH", "PYTHON", "LD_", "OMP_", "MKL_", "OPENBLA
 _READ_LATER = ("TORCH_NCCL_", "TORCHELASTIC_")
 
 # Importing these touches no device.
-_ALWAYS = ("torch", "numpy.random", "devtest.distributed.case", "devtest.torch_names.platforms")
+_ALWAYS = (
+    "torch",
+    "numpy.random",
+    "devtest.distributed.case",
+    "devtest.torch_names.platform_flags",
+)
 _IF_LOADED = (
-    "devtest.distributed.presets",
     "devtest.distributed.continuous",
+    "devtest.distributed.decorators",
     "devtest.cli.script",
     "devtest.core.instantiate",
     "devtest.core.generation.parameters",

@@ -11,9 +11,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from devtest.errors import UsageError
-from devtest.migrate.module import Module
 from devtest.migrate.names import DERIVED, FRAMEWORK, is_within
-from devtest.migrate.source import Source
+from devtest.migrate.source import Module, Source
 from devtest.migrate.usage import Usage
 
 _WORD = re.compile(rb"\w+")

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from devtest._base import missing_names
 from devtest.migrate import names
-from devtest.migrate.module import FUNCTIONS, Module
 from devtest.migrate.names import DERIVED, FRAMEWORK, PACKAGES, is_within, short
 from devtest.migrate.project import Class, Meaning, Outside, Project, spellings
+from devtest.migrate.source import FUNCTIONS, Module
 from devtest.migrate.usage import Taken, Usage
 
 Held = tuple[Module, str]

@@ -1,13 +1,18 @@
 """A Python file as bytes, text and tree, so that an edit leaves every other byte as it was."""
 
 import ast
+import builtins
+import functools
 import io
 import itertools
 import re
+import symtable
 import tokenize
 import warnings
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import NamedTuple, TypeVar
 
 from devtest.errors import UsageError
 
@@ -81,3 +86,120 @@ class Source:
     def _offset(self, line: int, utf8_column: int) -> int:
         before = self._lines[line - 1].encode()[:utf8_column]
         return self._starts[line - 1] + len(before.decode(errors="ignore"))
+
+
+N = TypeVar("N", bound=ast.AST)
+Import = ast.Import | ast.ImportFrom
+FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
+_BUILTINS = frozenset(dir(builtins))
+
+
+class Module:
+    """Scopes are ignored: a name stands for all that it is bound to anywhere in the file."""
+
+    def __init__(self, path: Path, source: Source) -> None:
+        self.path, self.source = path, source
+        self.parents: dict[ast.AST, ast.AST] = {}
+        self._nodes: dict[type, list[ast.AST]] = defaultdict(list)
+        for node in ast.walk(source.tree):
+            self._nodes[type(node)].append(node)
+            self.parents.update(dict.fromkeys(ast.iter_child_nodes(node), node))
+        self.imports: list[Import] = [*self.all(ast.Import), *self.all(ast.ImportFrom)]
+        self.imports.sort(key=lambda statement: (statement.lineno, statement.col_offset))
+        self.origins: dict[str, set[str]] = defaultdict(set)
+        """The dotted names that imports bind to each name. A relative one starts with dots."""
+        self.stars: list[str] = []
+        for statement in self.imports:
+            for alias in statement.names:
+                self._bind(statement, alias)
+        # Only a star import makes it matter which names are bound nowhere.
+        symbols = _global_symbols(source) if self.stars else []
+        self.global_names = {s.get_name() for s in symbols if s.is_assigned() or s.is_imported()}
+        used = {symbol.get_name() for symbol in symbols if symbol.is_referenced()}
+        self.free_names = {n for n in used - self.global_names - _BUILTINS if not n.startswith("_")}
+        """The names that only a star import can supply."""
+
+    def _bind(self, statement: Import, alias: ast.alias) -> None:
+        dotted = imported(statement, alias)
+        if alias.name == "*":
+            self.stars.append(dotted.removesuffix("*"))
+        elif isinstance(statement, ast.Import) and not alias.asname:
+            self.origins[bound(alias)].add(bound(alias))
+        else:
+            self.origins[bound(alias)].add(dotted)
+
+    def all(self, kind: type[N]) -> list[N]:
+        return self._nodes[kind]  # type: ignore[return-value]
+
+    def around(self, node: ast.AST) -> Iterator[ast.AST]:
+        """Yield the nodes that hold ``node``, innermost first."""
+        while node in self.parents:
+            node = self.parents[node]
+            yield node
+
+    def scope_of(self, node: ast.AST) -> ast.AST:
+        scopes = (ast.Module, ast.ClassDef, *FUNCTIONS)
+        return next(outer for outer in self.around(node) if isinstance(outer, scopes))
+
+    def origins_of(self, name: str) -> set[str]:
+        if name in self.free_names:
+            return {star + name for star in self.stars}
+        return self.origins.get(name, set())
+
+    def definitions(self) -> Iterator[tuple[int, str]]:
+        """Yield the line and the name of each assignment, function and class."""
+        names = self.all(ast.Name)
+        yield from ((n.lineno, n.id) for n in names if not isinstance(n.ctx, ast.Load))
+        yield from ((n.lineno, n.name) for n in self.all(ast.ClassDef))
+        yield from ((n.lineno, n.name) for n in self.all(ast.FunctionDef))
+        yield from ((n.lineno, n.name) for n in self.all(ast.AsyncFunctionDef))
+
+    def borrowed(self) -> set[str]:
+        """Return each imported name, and each dotted name that the file starts with one."""
+        roots = (root for root in self.all(ast.Name) if self.origins_of(root.id))
+        return {*self.origins, *(root.id + self.chain_from(root)[1] for root in roots)}
+
+    def chain_from(self, root: ast.Name) -> tuple[list[ast.expr], str]:
+        """For ``a`` in ``a.b.c``, return the nodes of ``a``, ``a.b`` and ``a.b.c``, and ".b.c"."""
+        links: list[ast.expr] = [root]
+        tail = ""
+        while isinstance(outer := self.parents[links[-1]], ast.Attribute):
+            links.append(outer)
+            tail += f".{outer.attr}"
+        return links, tail
+
+    @functools.cached_property
+    def assigned(self) -> dict[str, list[ast.expr | ast.ClassDef]]:
+        """The classes and values that each name is given."""
+        found: dict[str, list[ast.expr | ast.ClassDef]] = defaultdict(list)
+        for cls in self.all(ast.ClassDef):
+            found[cls.name].append(cls)
+        for assignment in self.all(ast.Assign):
+            for target in assignment.targets:
+                if isinstance(target, ast.Name):
+                    found[target.id].append(assignment.value)
+        return dict(found)
+
+
+def _global_symbols(source: Source) -> list[symtable.Symbol]:
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            top = symtable.symtable(NEWLINE.sub("\n", source.text), "", "exec")
+    except SyntaxError as error:
+        raise UsageError(f"line {error.lineno}: {error.msg}. Correct it.") from None
+    tables = [top]
+    for table in tables:
+        tables += table.get_children()
+    return [s for table in tables for s in table.get_symbols() if table is top or s.is_global()]
+
+
+def imported(statement: Import, alias: ast.alias) -> str:
+    """Return the full dotted name of one entry of an import statement."""
+    if isinstance(statement, ast.Import):
+        return alias.name
+    return "." * statement.level + ".".join(filter(None, (statement.module, alias.name)))
+
+
+def bound(alias: ast.alias) -> str:
+    """Return the name that one entry of an import statement binds."""
+    return alias.asname or alias.name.partition(".")[0]

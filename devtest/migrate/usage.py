@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from devtest._base import settings
 from devtest.migrate import names
-from devtest.migrate.module import FUNCTIONS, Import, Module, bound, imported
 from devtest.migrate.names import FRAMEWORK, PACKAGES, REPLACED, is_within, short
+from devtest.migrate.source import FUNCTIONS, Import, Module, bound, imported
 
 _DOTTED = re.compile(r"\w+(?:[\s\\]*\.[\s\\]*\w+)*")
 _EMBEDDED_IMPORT = re.compile(rf"\b(?:from|import)\s+{re.escape(FRAMEWORK)}\b")

@@ -23,8 +23,7 @@ from devtest.opcheck.scope import Scope
 from devtest.opcheck.search import Search
 from devtest.opinfo.torch_adapter import as_opinfo
 from devtest.tensors.dtype_sets import dtype_name
-from devtest.torch_names.precision import tf32_off
-from devtest.torch_names.randomness import freeze_rng_state
+from devtest.torch_names.scoped_settings import freeze_rng_state, tf32_off
 
 __unittest = __tracebackhide__ = True
 

@@ -2,7 +2,7 @@
 
 from devtest.opinfo.families import BinaryUfuncInfo, ReductionOpInfo, UnaryUfuncInfo
 from devtest.opinfo.info import OpInfo
-from devtest.torch_names.guards import disable_gc
+from devtest.torch_names.scoped_settings import disable_gc
 
 # So many new objects would set off a full collection, which takes as long as making them.
 with disable_gc():

@@ -30,7 +30,7 @@ def _silence(config: pytest.Config) -> None:
 
 
 class _SharedSession:
-    def __init__(self, launch: torchrun.Launch) -> None:
+    def __init__(self, launch: torchrun.TorchrunSession) -> None:
         self._launch = launch
         self._failed: dict[str, pytest.TestReport] = {}
 

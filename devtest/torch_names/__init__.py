@@ -1,1 +1,5 @@
-"""Small conveniences that suites share: platform flags, skips and scoped settings."""
+"""Flags, skips and helpers that are kept, under the same names, for users of torch's framework.
+
+The modules are divided by what importing them costs. ``platform_flags``, ``environment_flags``,
+``resources`` and ``load_hook`` do not import torch, and no module initializes a device.
+"""

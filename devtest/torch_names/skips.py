@@ -1,6 +1,7 @@
-"""Skips and expected failures that depend on the machine alone, whatever the test's device.
+"""Skips and expected failures that depend on the machine and on how torch was built.
 
-They are unittest's own, so they work on methods, classes and helper functions of any suite.
+Most are unittest's own, so they work on the methods, classes and helper functions of any suite.
+``skipCPUIf...`` and ``skipCUDAIf...`` are marks, which skip only one device's variants of a test.
 """
 
 import sys
@@ -10,108 +11,184 @@ from typing import Any, TypeVar
 
 import torch
 
+from devtest._compat import torch_state
 from devtest.core.marks import Decorator, Function, Misuse, copy_function, decorator_factory
+from devtest.core.skipping import skipCPUIf, skipCUDAIf
 from devtest.errors import UsageError, suggestion
-from devtest.torch_names import backends, modes, platforms
-from devtest.torch_names.gpus import isRocmArchAnyOf
+from devtest.torch_names import environment_flags, platform_flags
+from devtest.torch_names.device_flags import (
+    CUDA_RELEASE,
+    ROCM_RELEASE,
+    TEST_CUDA,
+    TEST_CUDNN,
+    TEST_CUDNN_VERSION,
+    TEST_HPU,
+    TEST_MKL,
+    TEST_WITH_ROCM,
+    TEST_XPU,
+    isRocmArchAnyOf,
+)
+from devtest.torch_names.platform_flags import IS_WINDOWS
 
 Class = TypeVar("Class", bound=type)
 
 
-def named_skip(
-    holds: object, reason: str, skip_if: Callable[[Any, str], Decorator] = unittest.skipIf
-) -> Function:
-    """Make a skip that can be written ``@skip``, ``@skip()``, ``@skip("why")`` or with ``msg=``.
+_SKIP_DOC = """Skip {tests} on a machine where this reason applies: "{reason}".
 
-    A ``condition`` given there takes the place of ``holds``.
-    """
+Write it as ``@skip``, ``@skip()``, ``@skip("reason")`` or ``@skip(msg="reason")``.
 
-    def skip(func: object = None, condition: object = holds, *, msg: str = reason) -> Any:
+Args:
+    func: The test or class to decorate, or a reason in place of the default.
+    condition: Whether to skip, in place of the check of the machine.
+    msg: The reason to report.
+"""
+_XFAIL_DOC = """Expect the test to fail {where}. Passing there counts as a failure.
+
+Args:
+    test: The test method or class to decorate.
+"""
+
+
+def _named_skip(applies: object, reason: str, device: str | None = None) -> Function:
+    """Make a skip for every test, or for the variants of a ``device``: "CPU" or "CUDA"."""
+    skip_if: Any = {None: unittest.skipIf, "CPU": skipCPUIf, "CUDA": skipCUDAIf}[device]
+
+    def skip(func: object = None, condition: object = applies, *, msg: str = reason) -> Any:
         if func is None or isinstance(func, str):
             return skip_if(condition, func or msg)
         if not callable(func):
             return Misuse(f"gives a skip {func!r} as its reason.\nPass a string, or nothing.")
         return skip_if(condition, msg)(func)
 
+    tests = f"the {device} variants of a test" if device else "a test"
+    skip.__doc__ = _SKIP_DOC.format(tests=tests, reason=reason)
     return skip
 
 
-skipIfWindows = named_skip(platforms.IS_WINDOWS, "does not work on Windows")
-skipIfRocm = named_skip(backends.TEST_WITH_ROCM, "does not work on ROCm")
-runOnRocm = named_skip(not backends.TEST_WITH_ROCM, "needs ROCm")
-skipIfHpu = named_skip(backends.TEST_HPU, "does not work with an HPU")
-skipIfXpu = named_skip(backends.TEST_XPU, "does not work with an XPU")
-skipIfNoXPU = named_skip(not backends.TEST_XPU, "needs an XPU")
-requires_cuda = named_skip(not backends.TEST_CUDA, "needs CUDA")
-skipIfNoLapack = named_skip(not torch._C.has_lapack, "torch was built without LAPACK")
-skipIfNoDill = named_skip(not platforms.TEST_DILL, "needs dill")
-skipIfNoSciPy = named_skip(not platforms.TEST_SCIPY, "needs SciPy")
-skipIfCrossRef = named_skip(modes.TEST_WITH_CROSSREF, "does not work under crossref")
-skipIfTorchDynamo = named_skip(modes.TEST_WITH_TORCHDYNAMO, "does not work under dynamo")
-skipIfTorchInductor = named_skip(modes.TEST_WITH_TORCHINDUCTOR, "does not work under inductor")
-skipRocmIfTorchInductor = named_skip(
-    backends.TEST_WITH_ROCM and modes.TEST_WITH_TORCHINDUCTOR,
+def _named_xfail(applies: object, where: str) -> Function:
+    def xfail(test: Any) -> Any:
+        return unittest.expectedFailure(test) if applies else test
+
+    xfail.__doc__ = _XFAIL_DOC.format(where=where)
+    return xfail
+
+
+skipIfWindows = _named_skip(IS_WINDOWS, "does not work on Windows")
+skipIfRocm = _named_skip(TEST_WITH_ROCM, "does not work on ROCm")
+runOnRocm = _named_skip(not TEST_WITH_ROCM, "needs ROCm")
+skipIfHpu = _named_skip(TEST_HPU, "does not work with an HPU")
+skipIfXpu = _named_skip(TEST_XPU, "does not work with an XPU")
+skipIfNoXPU = _named_skip(not TEST_XPU, "needs an XPU")
+requires_cuda = _named_skip(not TEST_CUDA, "needs CUDA")
+skipIfNoLapack = _named_skip(not torch_state.has_lapack(), "torch was built without LAPACK")
+skipIfNoDill = _named_skip(not platform_flags.TEST_DILL, "needs dill")
+skipIfNoSciPy = _named_skip(not platform_flags.TEST_SCIPY, "needs SciPy")
+skipIfCrossRef = _named_skip(environment_flags.TEST_WITH_CROSSREF, "does not work under crossref")
+skipIfTorchDynamo = _named_skip(
+    environment_flags.TEST_WITH_TORCHDYNAMO, "does not work under dynamo"
+)
+skipIfTorchInductor = _named_skip(
+    environment_flags.TEST_WITH_TORCHINDUCTOR, "does not work under inductor"
+)
+skipRocmIfTorchInductor = _named_skip(
+    TEST_WITH_ROCM and environment_flags.TEST_WITH_TORCHINDUCTOR,
     "does not work under inductor on ROCm",
 )
 
 
-def is_rocm_before(version: Sequence[int] | None) -> bool:
-    """Say whether this is a ROCm older than ``version``. None stands for one yet to come."""
-    return backends.TEST_WITH_ROCM and (version is None or tuple(version) > backends.ROCM_RELEASE)
+def _is_rocm_before(version: Sequence[int] | None) -> bool:
+    """Say whether this is a ROCm older than ``version``. Every ROCm is older than None."""
+    return TEST_WITH_ROCM and (version is None or tuple(version) > ROCM_RELEASE)
 
 
 @decorator_factory
 def skipIfRocmVersionLessThan(version: Sequence[int] | None = None) -> Decorator:
-    """Skip on a ROCm older than ``version``, such as ``(6, 4)``."""
-    return unittest.skipIf(is_rocm_before(version), f"needs ROCm {version} or later")
+    """Skip on a ROCm that is too old. Without ROCm, the test runs.
+
+    Args:
+        version: The oldest release that will do, such as ``(6, 4)``. None skips on every ROCm.
+    """
+    return unittest.skipIf(_is_rocm_before(version), f"needs ROCm {version} or later")
 
 
 @decorator_factory
 def skipIfRocmArch(arch: str | Sequence[str]) -> Decorator:
-    """Skip on the AMD architectures in ``arch``, such as ``MI300_ARCH``."""
+    """Skip on some architectures of AMD GPU.
+
+    Args:
+        arch: One or more prefixes of architecture names, such as ``"gfx94"`` or ``MI300_ARCH``.
+    """
     return unittest.skipIf(isRocmArchAnyOf(arch), f"does not work on {arch}")
 
 
 @decorator_factory
 def runOnRocmArch(arch: str | Sequence[str]) -> Decorator:
-    """On ROCm, skip unless the architecture is in ``arch``. Elsewhere, run."""
-    return unittest.skipIf(backends.TEST_WITH_ROCM and not isRocmArchAnyOf(arch), f"needs {arch}")
+    """On ROCm, skip unless the GPU has one of some architectures. Without ROCm, the test runs.
+
+    Args:
+        arch: One or more prefixes of architecture names, such as ``"gfx94"`` or ``MI300_ARCH``.
+    """
+    return unittest.skipIf(TEST_WITH_ROCM and not isRocmArchAnyOf(arch), f"needs {arch}")
 
 
 @decorator_factory
 def skip_but_pass_in_sandcastle(reason: str) -> Decorator:
-    """Skip. Despite the name, a test that did not run is never reported as passed."""
+    """Skip a test. Despite the name, it is always reported as skipped.
+
+    Args:
+        reason: The reason to report.
+    """
     return unittest.skip(reason)
 
 
 @decorator_factory
 def skip_but_pass_in_sandcastle_if(condition: object, reason: str) -> Decorator:
-    """Skip if ``condition`` holds. A test that did not run is never reported as passed."""
+    """Skip a test if ``condition`` is true. Despite the name, it is reported as skipped.
+
+    Args:
+        condition: Whether to skip.
+        reason: The reason to report.
+    """
     return unittest.skipIf(condition, reason)
 
 
 @unittest.skip("derives from NoTest")
 class NoTest(unittest.TestCase):
-    """A base class whose tests are all skipped, for ``if not TEST_CUDA: TestCase = NoTest``."""
+    """A base class whose tests are all skipped, for ``if not TEST_CUDA: TestCase = NoTest``.
+
+    Args:
+        methodName: The test method to run, as for ``unittest.TestCase``.
+    """
 
 
 @decorator_factory
 def xfailIf(condition: object) -> Decorator:
-    """Expect the test to fail if ``condition`` holds. Passing then counts as a failure."""
+    """Expect the test to fail if ``condition`` is true. Passing then counts as a failure.
+
+    Args:
+        condition: Whether a failure is expected.
+    """
     return unittest.expectedFailure if condition else lambda test: test
 
 
-xfailIfLinux = xfailIf(platforms.IS_LINUX and not (backends.TEST_WITH_ROCM or modes.IS_FBCODE))
-xfailIfWindows = xfailIf(platforms.IS_WINDOWS)
-xfailIfS390X = xfailIf(platforms.IS_S390X)
-xfailIfROCm = xfailIf(torch.version.hip)
-xfailIfTorchDynamo = xfailIf(modes.TEST_WITH_TORCHDYNAMO)
-xfailIfPy312Plus = xfailIf(sys.version_info >= (3, 12))
+xfailIfLinux = _named_xfail(
+    platform_flags.IS_LINUX and not (TEST_WITH_ROCM or environment_flags.IS_FBCODE),
+    "on Linux, except with ROCm",
+)
+xfailIfWindows = _named_xfail(IS_WINDOWS, "on Windows")
+xfailIfS390X = _named_xfail(platform_flags.IS_S390X, "on s390x")
+xfailIfROCm = _named_xfail(torch.version.hip, "on ROCm")
+xfailIfTorchDynamo = _named_xfail(environment_flags.TEST_WITH_TORCHDYNAMO, "under dynamo")
+xfailIfPy312Plus = _named_xfail(sys.version_info >= (3, 12), "on Python 3.12 and later")
 
 
 @decorator_factory
 def xfail_inherited_tests(tests: Iterable[str]) -> Callable[[Class], Class]:
-    """Expect the named tests to fail in the decorated class, but not in its bases."""
+    """Expect some tests to fail in the decorated class, but not in its bases.
+
+    Args:
+        tests: The names of the test methods. A name that the class lacks is a ``UsageError``.
+    """
 
     def decorate(cls: Class) -> Class:
         for name in tests:
@@ -124,3 +201,62 @@ def xfail_inherited_tests(tests: Iterable[str]) -> Callable[[Class], Class]:
         return cls
 
     return decorate
+
+
+def _needs_on_cpu(library: str, present: object) -> Decorator:
+    return _named_skip(not present, f"torch was built without {library}", "CPU")
+
+
+skipCPUIfNoFFT = _needs_on_cpu("FFT support", torch_state.has_fft())
+skipCPUIfNoLapack = _needs_on_cpu("LAPACK", torch_state.has_lapack())
+skipCPUIfNoMkl = _needs_on_cpu("MKL", TEST_MKL)
+skipCPUIfNoMklSparse = _needs_on_cpu("sparse MKL", TEST_MKL and not IS_WINDOWS)
+skipCPUIfNoMkldnn = _needs_on_cpu("oneDNN", torch.backends.mkldnn.is_available())
+
+skipCUDAIfNoCudnn = _named_skip(lambda: not TEST_CUDNN, "needs cuDNN", "CUDA")
+skipCUDAIfNoMagma = _named_skip(lambda: not torch.cuda.has_magma, "needs MAGMA", "CUDA")
+# Every CUDA build has cuSOLVER, and every ROCm build hipSOLVER.
+skipCUDAIfNoCusolver = _named_skip(not torch.backends.cuda.is_built(), "needs cuSOLVER", "CUDA")
+skipCUDAIfNoMagmaAndNoCusolver = _named_skip(
+    lambda: TEST_WITH_ROCM and not torch.cuda.has_magma, "needs MAGMA or cuSOLVER", "CUDA"
+)
+skipCUDAIfRocm = _named_skip(TEST_WITH_ROCM, "does not work on ROCm", "CUDA")
+skipCUDAIfNotRocm = _named_skip(not TEST_WITH_ROCM, "needs ROCm", "CUDA")
+skipCUDAIfMiopen = _named_skip(bool(torch.version.hip), "does not work with MIOpen", "CUDA")
+skipCUDAIfNoMiopen = _named_skip(
+    lambda: not (torch.version.hip and TEST_CUDNN), "needs MIOpen", "CUDA"
+)
+
+
+@decorator_factory
+def skipCUDAIfCudnnVersionLessThan(version: int = 0) -> Decorator:
+    """Skip the CUDA variants of a test if cuDNN is missing or too old.
+
+    Args:
+        version: The oldest release that will do, such as 90100.
+    """
+    return skipCUDAIf(
+        lambda: not TEST_CUDNN or version > TEST_CUDNN_VERSION, f"needs cuDNN {version} or later"
+    )
+
+
+@decorator_factory
+def skipCUDAIfVersionLessThan(versions: Sequence[int]) -> Decorator:
+    """Skip the CUDA variants of a test if torch was built with too old a CUDA toolkit.
+
+    Args:
+        versions: The oldest release that will do, such as ``(12, 8)``.
+    """
+    too_old = bool(torch.version.cuda) and tuple(versions) > CUDA_RELEASE
+    return skipCUDAIf(too_old, f"needs CUDA {versions} or later")
+
+
+@decorator_factory
+def skipCUDAIfRocmVersionLessThan(version: Sequence[int] | None = None) -> Decorator:
+    """Skip the CUDA variants of a test except on a recent ROCm. They skip on NVIDIA GPUs too.
+
+    Args:
+        version: The oldest release that will do, such as ``(6, 4)``. None always skips.
+    """
+    is_missing = not TEST_WITH_ROCM or _is_rocm_before(version)
+    return skipCUDAIf(is_missing, f"needs ROCm {version} or later")

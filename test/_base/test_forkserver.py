@@ -15,7 +15,7 @@ log = logging.getLogger("buffered")
 log.addHandler(logging.handlers.MemoryHandler(9, target=logging.FileHandler("log")))
 
 class Checks:
-    def test_surroundings(self):
+    def test_environment(self):
         self.assertEqual(torch.ones(2).sum(), 2)
         self.assertEqual(tempfile.gettempdir(), os.environ["TMPDIR"])
         self.assertNotIn("PYTHONSAFEPATH", os.environ)

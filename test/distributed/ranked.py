@@ -169,7 +169,7 @@ class Probes(Pair):
     def test_random(self):
         self.note([torch.rand(()).item(), np.random.rand(), random.random()])
 
-    def test_surroundings(self):
+    def test_environment(self):
         print(f"printed by {self.rank}")
         self.note([WORD_AT_IMPORT, os.environ.get("GONE"), sys.path[0]])
 

@@ -124,7 +124,7 @@ def test_every_ending_counts(run, name):
     assert kind == wanted, text
     for phrase in phrases:
         assert phrase in text
-    assert "world.py" not in text
+    assert "pool.py" not in text
     assert text.count("Rerun:") == (kind in ("fail", "error"))
 
 
@@ -137,13 +137,13 @@ def test_ranks_start_from_the_seed_of_the_run(run, monkeypatch):
     assert len(set(draws[:4])) == 1 and draws[4] != draws[0]
 
 
-def test_ranks_see_the_surroundings_of_the_moment(run, monkeypatch, tmp_path, capfd):
+def test_ranks_see_the_current_environment(run, monkeypatch, tmp_path, capfd):
     monkeypatch.setenv("GONE", "1")
-    run("Probes.test_surroundings")
+    run("Probes.test_environment")
     monkeypatch.delenv("GONE")
     monkeypatch.setenv("WORD", "new")
     monkeypatch.syspath_prepend(tmp_path)
-    assert run("Probes.test_surroundings") == ("pass", "")
+    assert run("Probes.test_environment") == ("pass", "")
     assert notes() == [str(["new", None, str(tmp_path)])] * 2
     assert capfd.readouterr().out.count("printed by 1") == 2
 
@@ -235,13 +235,13 @@ def test_tests_that_were_written_for_threads(ranked):
     assert "Rank 1 failed" in outcomes.texts["Threaded.test_wrong"]
 
 
-def test_a_class_cleanup_that_fails_in_a_lasting_rank_counts(ranked):
+def test_a_class_cleanup_that_fails_in_a_continuous_rank_counts(ranked):
     outcomes = run_in_order(ranked.Threaded, "test_class_cleanup")
     assert list(outcomes.kinds.values()) == ["pass", "error"], outcomes.texts
     assert "in the class's cleanup" in "".join(outcomes.texts.values())
 
 
-def test_failures_that_raise_nothing_count_in_lasting_ranks(ranked):
+def test_failures_that_raise_nothing_count_in_continuous_ranks(ranked):
     outcomes = run_in_order(ranked.Threaded, "test_false", "test_thread")
     assert list(outcomes.kinds.values()) == ["fail", "fail"], outcomes.texts
 

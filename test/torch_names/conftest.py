@@ -33,7 +33,7 @@ def machine(monkeypatch):
             briefly.setattr(torch.cuda, "is_available", lambda: bool(capability))
             briefly.setattr(torch.cuda, "device_count", lambda: 1)
             forget()
-            __import__("devtest.torch_names.backends")
+            __import__("devtest.torch_names.device_flags")
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: capability)
         monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: properties)
         monkeypatch.setattr(torch.backends.cudnn, "is_available", lambda: bool(cudnn))

@@ -117,7 +117,7 @@ def test_what_a_gpu_supports(machine, gpu, supported):
     assert found == supported.split()
 
 
-def test_a_deferred_flag_acts_as_its_value(machine):
+def test_a_lazy_flag_acts_as_its_value(machine):
     machine((8, 9), cudnn=90100)
     yes, no, version = devtest.SM89OrLater, devtest.SM90OrLater, devtest.TEST_CUDNN_VERSION
     assert (bool(yes), not no, yes == devtest.IS_SM89, yes != no) == (True,) * 4
@@ -129,7 +129,7 @@ def test_a_deferred_flag_acts_as_its_value(machine):
     assert unittest.skipIf(no, "never")(len) is len
 
 
-def test_a_deferred_flag_asks_once(machine, monkeypatch):
+def test_a_lazy_flag_asks_once(machine, monkeypatch):
     machine((8, 0))
     assert devtest.SM80OrLater
     monkeypatch.delattr(torch.cuda, "get_device_capability")

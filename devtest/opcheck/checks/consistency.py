@@ -32,7 +32,7 @@ from devtest.opinfo.info import Function, OpInfo
 from devtest.opinfo.ops_decorator import preferred_dtype
 from devtest.opinfo.sample_input import SampleInput
 from devtest.tensors.tree import is_iterable_of_tensors, map_leaves
-from devtest.torch_names.randomness import freeze_rng_state
+from devtest.torch_names.scoped_settings import freeze_rng_state
 
 __unittest = __tracebackhide__ = True
 

@@ -1,20 +1,20 @@
-"""Flags that reflect environment variables, as they stood when the first was imported.
+"""Flags that reflect environment variables, as they were when the first of them was imported.
 
-They only report. devtest does not run tests under dynamo, inductor or crossref.
+They change nothing: devtest does not run tests under dynamo, inductor or crossref.
 """
 
 from devtest._base import settings
 
 
-def switch(variable: str, *, if_unset: bool) -> bool:
-    """Read a flag that something else implies unless its own variable has a value."""
-    return settings.flag(variable) if settings.text(variable) else if_unset
+def flag_or_default(variable: str, *, default: bool) -> bool:
+    """Read an on/off variable, or return ``default`` if it is unset or empty."""
+    return settings.flag(variable) if settings.text(variable) else default
 
 
 IS_CI = bool(settings.text("CI"))
 IS_FBCODE = settings.flag("PYTORCH_TEST_FBCODE")
 IS_REMOTE_GPU = settings.flag("PYTORCH_TEST_REMOTE_GPU")
-IS_SANDCASTLE = switch("SANDCASTLE", if_unset=settings.text("TW_JOB_USER") == "sandcastle")
+IS_SANDCASTLE = flag_or_default("SANDCASTLE", default=settings.text("TW_JOB_USER") == "sandcastle")
 
 TEST_WITH_SLOW = settings.flag(settings.SLOW_KEY)
 TEST_CUDA_MEM_LEAK_CHECK = settings.flag(settings.LEAK_CHECK_KEY)
@@ -31,6 +31,6 @@ TEST_WITH_UBSAN = settings.flag("PYTORCH_TEST_WITH_UBSAN")
 TEST_WITH_CROSSREF = settings.flag("PYTORCH_TEST_WITH_CROSSREF")
 TEST_WITH_AOT_EAGER = settings.flag("PYTORCH_TEST_WITH_AOT_EAGER")
 TEST_WITH_TORCHINDUCTOR = settings.flag("PYTORCH_TEST_WITH_INDUCTOR")
-TEST_WITH_TORCHDYNAMO = switch(
-    "PYTORCH_TEST_WITH_DYNAMO", if_unset=TEST_WITH_TORCHINDUCTOR or TEST_WITH_AOT_EAGER
+TEST_WITH_TORCHDYNAMO = flag_or_default(
+    "PYTORCH_TEST_WITH_DYNAMO", default=TEST_WITH_TORCHINDUCTOR or TEST_WITH_AOT_EAGER
 )

@@ -1,3 +1,4 @@
+import socket
 from pathlib import Path
 
 import pytest
@@ -32,3 +33,9 @@ def test_a_buffer_outlives_its_block():
     with devtest.BytesIOContext() as buffer:
         buffer.write(b"kept")
     assert buffer.getvalue() == b"kept"
+
+
+def test_a_free_port_can_be_bound():
+    port = devtest.find_free_port()
+    with socket.create_server(("localhost", port)) as server:
+        assert server.getsockname()[1] == port

@@ -13,7 +13,16 @@ _UNCHECKED_KEY = "PYTORCH_DISABLE_RUNNING_SCRIPT_CHK"
 def load_tests(
     loader: unittest.TestLoader, tests: unittest.TestSuite, pattern: str | None
 ) -> unittest.TestSuite:
-    """Drop empty suites. In a file run as a script, refuse tests that it only imported."""
+    """Check that a file that is run as a script runs only the tests that it defines.
+
+    Import this into a test file, and unittest calls it. It returns ``tests`` without the empty
+    suites, or raises ``UsageError`` for a class that the script only imported.
+
+    Args:
+        loader: unittest's loader. It is not used.
+        tests: The tests that unittest found in the file.
+        pattern: The pattern for discovery. It is not used.
+    """
     script_has_hook = vars(sys.modules["__main__"]).get("load_tests") is load_tests
     if script_has_hook and not settings.flag(_UNCHECKED_KEY):
         for cls in _classes(tests):

@@ -1,0 +1,167 @@
+"""Flags for what torch was built with, which devices it finds, and what the GPU supports.
+
+Importing them initializes no device. Those that must ask the GPU are evaluated on first use.
+"""
+
+import functools
+import operator
+import re
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+
+from devtest._base import settings
+from devtest._compat import torch_state
+from devtest.devices.device_type import Accelerator
+from devtest.devices.registry import privateuse1_name
+from devtest.torch_names.environment_flags import flag_or_default
+from devtest.torch_names.platform_flags import IS_WINDOWS
+
+
+def _forward(operation: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda self, *others: operation(self.value, *others)
+
+
+class LazyFlag:
+    """Acts as ``compute()`` in conditions, comparisons, ``&``, ``|`` and text. It calls it once.
+
+    Where a real ``bool`` is required, as by torch's functions, write ``bool(flag)``.
+    """
+
+    def __init__(self, compute: Callable[[], object]) -> None:
+        self._compute = compute
+
+    @functools.cached_property
+    def value(self) -> object:
+        found = self._compute()
+        return found.value if isinstance(found, LazyFlag) else found
+
+    __bool__ = _forward(bool)
+    __index__ = _forward(int)
+    __hash__ = _forward(hash)
+    __repr__ = _forward(repr)
+    __format__ = _forward(format)
+    __eq__ = _forward(operator.eq)
+    __lt__ = _forward(operator.lt)
+    __le__ = _forward(operator.le)
+    __gt__ = _forward(operator.gt)
+    __ge__ = _forward(operator.ge)
+    __and__ = __rand__ = _forward(operator.and_)
+    __or__ = __ror__ = _forward(operator.or_)
+    __floordiv__ = _forward(operator.floordiv)
+
+
+def _parse_version(version: str | None) -> tuple[int, ...]:
+    """Return ``(6, 4, 43482)`` for ``"6.4.43482-0f2d60242"``, and ``(0, 0)`` for None."""
+    return tuple(map(int, re.findall(r"\d+", (version or "0.0").partition("-")[0])))
+
+
+CUDA_RELEASE = _parse_version(torch.version.cuda)
+ROCM_RELEASE = _parse_version(torch.version.hip)
+ROCM_VERSION = ROCM_RELEASE[:2]
+
+TEST_ACL = torch_state.has_arm_compute_library()
+TEST_MKL = bool(torch.backends.mkl.is_available())
+TEST_WITH_ROCM = flag_or_default("PYTORCH_TEST_WITH_ROCM", default=torch.version.hip is not None)
+
+TEST_CUDA = Accelerator("cuda").is_available()
+TEST_HPU = Accelerator("hpu").is_available()
+TEST_MPS = Accelerator("mps").is_available()
+TEST_XPU = Accelerator("xpu").is_available()
+TEST_MULTIGPU = TEST_CUDA and torch.cuda.device_count() > 1
+TEST_PRIVATEUSE1 = Accelerator(privateuse1_name()).is_available()
+
+
+MI200_ARCH = ("gfx90a",)
+MI300_ARCH = ("gfx942",)
+MI350_ARCH = ("gfx950",)
+NAVI3_ARCH = ("gfx1100", "gfx1101")
+NAVI4_ARCH = ("gfx1200", "gfx1201")
+NAVI_ARCH = ("gfx1030", *NAVI3_ARCH, *NAVI4_ARCH)
+
+_ATTENTION_ARCH = (*MI200_ARCH, *MI300_ARCH, *MI350_ARCH, "gfx1100", "gfx1201")
+_EXPERIMENTAL_ATTENTION_ARCH = ("gfx1101", "gfx1102", "gfx1150", "gfx1151", "gfx1200")
+_FP8_SINCE_ROCM = {"gfx94": (0, 0), "gfx120": (6, 3), "gfx95": (6, 5)}
+
+
+def isRocmArchAnyOf(arch: str | Iterable[str]) -> bool:
+    """Say whether the first GPU is an AMD GPU with one of the given architectures.
+
+    Args:
+        arch: One or more prefixes of architecture names, such as ``"gfx94"`` or ``MI300_ARCH``.
+    """
+    if not (TEST_CUDA and torch.version.hip):
+        return False
+    name: str = torch.cuda.get_device_properties(0).gcnArchName
+    return name.startswith(arch if isinstance(arch, str) else tuple(arch))
+
+
+def _capability() -> tuple[int, int]:
+    return torch.cuda.get_device_capability() if TEST_CUDA else (0, 0)
+
+
+SM53OrLater = LazyFlag(lambda: _capability() >= (5, 3))
+SM60OrLater = LazyFlag(lambda: _capability() >= (6, 0))
+SM70OrLater = LazyFlag(lambda: _capability() >= (7, 0))
+SM75OrLater = LazyFlag(lambda: _capability() >= (7, 5))
+SM80OrLater = LazyFlag(lambda: _capability() >= (8, 0))
+SM89OrLater = LazyFlag(lambda: _capability() >= (8, 9))
+SM90OrLater = LazyFlag(lambda: _capability() >= (9, 0))
+SM100OrLater = LazyFlag(lambda: _capability() >= (10, 0))
+SM120OrLater = LazyFlag(lambda: _capability() >= (12, 0))
+IS_SM89 = LazyFlag(lambda: _capability() == (8, 9))
+IS_SM90 = LazyFlag(lambda: _capability() == (9, 0))
+IS_SM100 = LazyFlag(lambda: _capability() == (10, 0))
+
+# On ROCm, these two describe MIOpen.
+TEST_CUDNN = LazyFlag(lambda: TEST_CUDA and torch.backends.cudnn.is_available())
+TEST_CUDNN_VERSION = LazyFlag(lambda: (TEST_CUDNN and torch.backends.cudnn.version()) or 0)
+
+
+def _supports_attention(*, on_nvidia: object) -> object:
+    if not TEST_WITH_ROCM:
+        return on_nvidia if TEST_CUDA else TEST_XPU
+    experimental = settings.text("TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL") not in ("", "0")
+    return isRocmArchAnyOf(_ATTENTION_ARCH + (_EXPERIMENTAL_ATTENTION_ARCH if experimental else ()))
+
+
+def _supports_bf16() -> object:
+    return SM80OrLater if torch.version.cuda else bool(torch.version.hip) or TEST_XPU
+
+
+def _supports_fp8() -> object:
+    if not TEST_CUDA:
+        return True  # The CPU and XPU kernels take float8.
+    if torch.version.hip:
+        return isRocmArchAnyOf(
+            arch for arch, since in _FP8_SINCE_ROCM.items() if since <= ROCM_VERSION
+        )
+    return SM89OrLater
+
+
+def _supports_fp8_sparse() -> object:
+    if torch.version.hip:
+        return isRocmArchAnyOf(MI350_ARCH)
+    return SM89OrLater and (torch.backends.cusparselt.version() or 0) >= 602
+
+
+def _supports_mx_gemm() -> object:
+    if torch.version.hip:
+        return ROCM_VERSION >= (7, 0) and isRocmArchAnyOf(MI350_ARCH)
+    return SM100OrLater
+
+
+PLATFORM_SUPPORTS_BF16 = LazyFlag(_supports_bf16)
+PLATFORM_SUPPORTS_FP8 = LazyFlag(_supports_fp8)
+PLATFORM_SUPPORTS_FP8_SPARSE = LazyFlag(_supports_fp8_sparse)
+PLATFORM_SUPPORTS_MX_GEMM = LazyFlag(_supports_mx_gemm)
+PLATFORM_SUPPORTS_FLASH_ATTENTION = LazyFlag(
+    lambda: _supports_attention(on_nvidia=not IS_WINDOWS and SM80OrLater)
+)
+PLATFORM_SUPPORTS_MEM_EFF_ATTENTION = LazyFlag(lambda: _supports_attention(on_nvidia=True))
+PLATFORM_SUPPORTS_CUDNN_ATTENTION = LazyFlag(
+    lambda: not TEST_WITH_ROCM and SM80OrLater and TEST_CUDNN_VERSION >= 90000
+)
+# The memory-efficient kernel runs wherever one of the other two does.
+PLATFORM_SUPPORTS_FUSED_ATTENTION = PLATFORM_SUPPORTS_MEM_EFF_ATTENTION
