@@ -45,7 +45,7 @@ class ChildProcess:
     Args:
         server: What starts the child.
         main: The ``"module:function"`` that the child calls.
-        args: The arguments of ``main``. The child's end of the pipe is passed after them.
+        *args: The arguments of ``main``. The child's end of the pipe is passed after them.
         environment: All of the child's environment variables. Its ``sys.path`` is the parent's.
         name: The name of its ``Process``.
         process_class: As for ``ForkServer.start``.
@@ -55,8 +55,7 @@ class ChildProcess:
         self,
         server: ForkServer,
         main: str,
-        args: tuple[object, ...],
-        *,
+        *args: object,
         environment: Mapping[str, str],
         name: str | None = None,
         process_class: ProcessClass | None = None,

@@ -54,7 +54,10 @@ class RankPool:
                 child = ChildProcess(
                     server,
                     "devtest.distributed.rank:main",
-                    (rank, config, context, self._stack_file(rank)),
+                    rank,
+                    config,
+                    context,
+                    self._stack_file(rank),
                     environment=settings.child_environment(),
                     name=f"rank {rank}",
                     process_class=process_class,

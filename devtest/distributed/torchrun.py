@@ -35,7 +35,7 @@ _MIN_PEER_TIMEOUT = 60
 END_OF_TEST, START_OF_TEST, END_OF_RUN, EXIT = "0", "1", "2", "3"
 """The stages at which the processes wait for each other, in the order in which they sort."""
 SyncStep = Sequence[str]
-"""A stage, and for START_OF_TEST the test's id. If processes differ, the lowest step goes initial."""
+"""A stage, and at START_OF_TEST the test's id. Of different steps, the lowest goes first."""
 
 
 class Placement(NamedTuple):

@@ -16,7 +16,7 @@ from devtest.distributed import torchrun
 def pytest_configure(config: pytest.Config) -> None:
     if launch := torchrun.join():
         config.pluginmanager.register(_SharedSession(launch))
-        if not launch.leads:
+        if not launch.is_leader:
             _silence(config)
 
 
@@ -45,7 +45,7 @@ class _SharedSession:
             return (yield)
         finally:
             texts = {test: report.longreprtext for test, report in self._failed.items()}
-            for test, text in self._launch.conclude(uncollected | texts).items():
+            for test, text in self._launch.exchange_failures(uncollected | texts).items():
                 _report_error(session, test, text)
             self._share_output()
 

@@ -44,7 +44,7 @@ __unittest = True
 def run(module: types.ModuleType, source: TestFile, arguments: argparse.Namespace) -> int:
     """Return the exit status."""
     launch, request = torchrun.join(), options.request_from(arguments)
-    leads = not launch or launch.leads
+    leads = not launch or launch.is_leader
     outputs = options.outputs_from(arguments) if leads else ReportOptions(None)
     audit = ExpectationAudit(
         request.options.expectations, updates=request.updates_expectations and leads
@@ -86,7 +86,7 @@ def run(module: types.ModuleType, source: TestFile, arguments: argparse.Namespac
             reports(problem)
         if launch:
             reds = {event.name: _text_of(event) for event in reports.tally.red}
-            for name, text in launch.conclude(reds).items():
+            for name, text in launch.exchange_failures(reds).items():
                 reports.complain(source.file, name, text)
         is_full = request.is_unfiltered and not (source.names or stopped or arguments.shard)
         for text in audit.conclude(is_full=is_full, has_all_files=False):

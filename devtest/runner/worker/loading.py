@@ -1,19 +1,15 @@
 """The ways in which a worker gets hold of its module."""
 
 import importlib
-import importlib.util
 import os
 import runpy
 import sys
 import types
-from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
-from devtest._base import settings
+from devtest._base.paths import import_from_path
 from devtest.core.accounting.source import SourceFile
-from devtest.core.instantiate import instantiate_device_type_tests
-from devtest.errors import BadOption, UsageError, suggestion
+from devtest.errors import UsageError
 from devtest.runner.protocol import NeedsPytest
 from devtest.runner.worker import routing
 from devtest.runner.worker.main_block import replacing_run_tests, run_main_block, take_replacement
@@ -22,6 +18,7 @@ from devtest.runner.worker.session import WorkerSession
 __unittest = True
 
 _LOADERS = (
+    "devtest._base.paths",
     "devtest.runner.worker.",
     "devtest.core.accounting.",
     "functools",
@@ -79,7 +76,9 @@ def import_path(file: str, source: SourceFile | None = None) -> types.ModuleType
     parts = _name_of(path)[1]
     name, package = ".".join(parts), ".".join(parts[:-1])
     parent = importlib.import_module(package) if package else None
-    module = sys.modules.get(name) or _execute(name, path, source or SourceFile(str(path)))
+    module = sys.modules.get(name) or import_from_path(
+        name, path, (source or SourceFile(str(path))).code
+    )
     if not path.samefile(getattr(module, "__file__", None) or os.devnull):
         raise UsageError(f"{file} has the name of another module, {module}. Rename it.")
     if parent:
@@ -113,44 +112,3 @@ def without_loaders(trace: types.TracebackType | None) -> types.TracebackType | 
     while trace and trace.tb_frame.f_globals.get("__name__", "").startswith(_LOADERS):
         trace = trace.tb_next
     return trace
-
-
-def _execute(name: str, path: Path, source: SourceFile) -> types.ModuleType:
-    spec = importlib.util.spec_from_file_location(name, path)
-    assert spec is not None and spec.loader is not None
-    module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    exec(source.code, vars(module))
-    return module
-
-
-def load_suite(desk: WorkerSession) -> None:
-    from devtest.opcheck.suite import OpSuite  # Only this command needs the operator checks.
-
-    module = sys.modules["operators"] = types.ModuleType("operators")
-    module.__file__ = desk.file
-    members = {"op_list": _operators(desk.file), "__module__": module.__name__}
-    if not settings.flag(settings.SLOW_KEY):  # It would be one skip for each operator.
-        members["test_inductor"] = None
-    suite = type("TestOps", (OpSuite,), members)
-    instantiate_device_type_tests(suite, vars(module), allow_mps=True, allow_xpu=True)
-    desk.serve(module)
-
-
-def _operators(target: str) -> Any:
-    place, _, name = target.rpartition(":")
-    sys.path.insert(0, os.getcwd())
-    try:
-        module = import_path(place) if os.path.isfile(place) else importlib.import_module(place)
-    except (ModuleNotFoundError, ValueError) as error:
-        if place and not place.startswith(getattr(error, "name", None) or "?"):
-            raise  # The module is there, and failed on an import of its own.
-        raise BadOption(
-            f"There is no module or file {place!r}. Write the likes of my_ops:OPS."
-        ) from None
-    if not hasattr(module, name):
-        raise BadOption(f"{place} has no {name!r}.{suggestion(name, dir(module))}")
-    found = getattr(module, name)
-    operators = list(found) if isinstance(found, Iterable) else [found]
-    if not (operators and all(hasattr(op, "supported_dtypes") for op in operators)):
-        raise BadOption(f"{target} must be an OpInfo, or a list of at least one.")
-    return operators
