@@ -18,7 +18,7 @@ _load, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
 def __getattr__(name: str) -> object:
     if name not in __all__:
         raise missing_names.error(name, __all__, asker=sys._getframe().f_back)
-    # A collection that these imports set off would walk all of torch, and take longer than they do.
+    # A garbage collection during these imports would walk all of torch, and take longer than they.
     was_collecting = gc.isenabled()
     gc.disable()
     try:
@@ -31,15 +31,15 @@ def __getattr__(name: str) -> object:
             gc.enable()
 
 
-# A test file that fails on import never reaches run_tests, and must leave no old green report.
+# A test file that fails on import never reaches run_tests, and must not leave a passing report.
 if any(word.partition("=")[0] in ("--junit", "--events", "--html") for word in sys.argv[1:]):
     from devtest.runner.script import early_hooks
 
-    early_hooks.watch()
+    early_hooks.invalidate_reports_at_exit()
 
-# A device that was asked for must be on before the script's own code runs.
-_asked = settings.split_names(",".join(sys.argv[1:]).replace("=", ",").casefold())
-if settings.SIM in _asked + settings.devices_in_environment():
+# sim must be enabled before the script's own code asks torch which devices there are.
+_devices = settings.devices_in_arguments(sys.argv[1:])
+if settings.SIM in _devices + settings.devices_in_environment():
     from devtest.runner.script import early_hooks
 
-    early_hooks.start_sim_if_first()
+    early_hooks.start_sim_if_safe(_devices)

@@ -1,7 +1,7 @@
 """The exceptions and warnings that devtest raises on its own account."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 
 class UsageError(Exception):
@@ -33,5 +33,9 @@ def suggestion(name: str, known: Iterable[str]) -> str:
     return f" Did you mean {nearest[0]!r}?" if nearest else ""
 
 
-def unknown_op(name: str, known: Iterable[str]) -> UsageError:
-    return UsageError(f"--op names {name!r}, which no test here has.{suggestion(name, known)}")
+def check_ops(requested: Iterable[str], known: Collection[str]) -> None:
+    """Raise if ``--op`` names an operator that no collected test has."""
+    for name in requested:
+        if name not in known:
+            hint = suggestion(name, known)
+            raise UsageError(f"--op names {name!r}, which no test here has.{hint}")

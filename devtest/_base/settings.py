@@ -118,6 +118,10 @@ def parse_number(value: str, source: str) -> int:
     return int(value)
 
 
+def _parse_one(value: str, source: str) -> list[str]:
+    return [value]
+
+
 def _parse_names(value: str, source: str) -> list[str]:
     if names := split_names(value):
         return names
@@ -215,7 +219,7 @@ class RunConfig(NamedTuple):
 class Option(NamedTuple):
     """A command-line option, which sets one field of ``RunConfig``.
 
-    If the field's default is ``()``, the option may be repeated and its values add up.
+    If the field's default is ``()``, the option may be repeated, and ``parse`` returns a list.
     """
 
     field: str
@@ -239,18 +243,17 @@ class Option(NamedTuple):
     def flag(self) -> str:
         return self.flags.split()[0]
 
+    def read(self, values: Sequence[str]) -> Any:
+        """Parse the values of all its occurrences on a command line into the field's value."""
+        parsed = [self.parse(value, self.flag) for value in values]
+        if getattr(RunConfig(), self.field) == ():
+            return tuple(item for items in parsed for item in items)
+        return parsed[-1]
+
 
 SELECTION_OPTIONS = (
-    Option(
-        "keywords",
-        "-k",
-        "substrings or globs of the test's name, with and, or, not",
-        "EXPR",
-        lambda value, source: [value],
-    ),
-    Option(
-        "devices", "--device", "only these device types, comma-separated", "TYPES", _parse_devices
-    ),
+    Option("keywords", "-k", "substrings or globs of names, with and, or, not", "EXPR", _parse_one),
+    Option("devices", "--device", "only these devices, comma-separated", "TYPES", _parse_devices),
     Option("dtypes", "--dtype", "only these dtypes, comma-separated", "DTYPES", _parse_names),
     Option("ops", "--op", "only these operators, comma-separated", "NAMES", _parse_names),
     Option(
@@ -282,14 +285,7 @@ SELECTION_OPTIONS = (
     Option("timings", "--timings", "balance the work by these timings or events", "FILE"),
 )
 WORKER_OPTIONS = (
-    Option(
-        "jobs",
-        "-j --jobs",
-        "use N workers, or one for each core if auto",
-        "N",
-        _parse_jobs,
-        needs_workers=True,
-    ),
+    Option("jobs", "-j --jobs", "use N workers, or auto", "N", _parse_jobs, needs_workers=True),
     Option(
         "timeout",
         "--timeout",
@@ -314,13 +310,7 @@ REPORT_OPTIONS = (
     Option("events", "--events", "write every event, as JSON Lines", "FILE"),
     Option("junit", "--junit", "write JUnit XML", "FILE"),
     Option("html", "--html", "write a self-contained HTML page", "FILE"),
-    Option(
-        "baseline",
-        "--baseline",
-        "show on that page what has changed since this earlier run",
-        "EVENTS",
-        lambda value, source: [value],
-    ),
+    Option("baseline", "--baseline", "compare with this run on that page", "EVENTS", _parse_one),
 )
 OPTIONS = (*SELECTION_OPTIONS, *WORKER_OPTIONS, *EXECUTION_OPTIONS, *REPORT_OPTIONS)
 ENVIRONMENT_OPTIONS = tuple(option for option in OPTIONS if option.variable)

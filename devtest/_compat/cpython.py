@@ -24,6 +24,11 @@ def run_exit_handlers() -> None:
     atexit._run_exitfuncs()
 
 
+def run_atexit_handlers() -> None:
+    """Call the ``atexit`` handlers, which ``os.exec*`` skips."""
+    atexit._run_exitfuncs()
+
+
 def share_exit_handlers_with_forks() -> None:
     """In a fork server, after its imports: let each fork inherit the ``atexit`` handlers.
 

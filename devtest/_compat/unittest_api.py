@@ -1,8 +1,10 @@
 """The private parts of ``unittest``: attributes of tests, of results and of the module itself."""
 
+import contextlib
+import copy
 import operator
 import unittest
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 SKIP_ATTRIBUTES = ("__unittest_skip__", "__unittest_skip_why__")
@@ -56,6 +58,33 @@ def format_exception(result: Any, info: Any, test: unittest.TestCase) -> str:
 def class_cleanups(cls: type) -> list[Any]:
     """Return the list to which ``addClassCleanup`` appends."""
     return getattr(cls, "_class_cleanups", [])
+
+
+def class_cleanup_errors(cls: type) -> list[Any]:
+    """Return the ``sys.exc_info()`` of each cleanup that failed in ``doClassCleanups``."""
+    return getattr(cls, "tearDown_exceptions", [])
+
+
+def mark_fixtures_as_handled(result: Any, cls: type) -> None:
+    """Keep a suite that runs a test of ``cls`` from running class and module fixtures itself."""
+    result._testRunEntered, result._previousTestClass = True, cls
+
+
+@contextlib.contextmanager
+def buffering_output(result: Any) -> Iterator[None]:
+    """Capture stdout and stderr in the block as for a test, if ``result.buffer`` is set."""
+    result._setupStdout()
+    try:
+        yield
+    finally:
+        result._restoreStdout()
+
+
+def suite_with_only(suite: Any, test: object) -> Any:
+    """Return a copy of a suite whose only member is ``test``."""
+    copied = copy.copy(suite)
+    copied._tests = [test]
+    return copied
 
 
 def module_cleanups() -> list[Any]:

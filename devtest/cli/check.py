@@ -6,8 +6,8 @@ import sys
 from devtest.cli import options
 from devtest.errors import UsageError
 from devtest.report.matrix import OpMatrix
-from devtest.runner.protocol import TestFile
-from devtest.runner.supervisor.run import run as run_sources
+from devtest.runner.protocol import Loader, TestFile
+from devtest.runner.supervisor.run import run_on_workers
 
 _DATABASE = "devtest:op_db"
 
@@ -25,16 +25,16 @@ def declare(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     names: list[str] = arguments.words
     named = [names.pop(0)] if names and ":" in names[0] else []
-    if strange := [name for name in names if not name.startswith("TestOps")]:
+    if unknown := [name for name in names if not name.startswith("TestOps")]:
         raise UsageError(
-            f"{strange[0]!r} is neither MODULE:OPS nor a test, such as TestOps.test_out. "
+            f"{unknown[0]!r} is neither MODULE:OPS nor a test, such as TestOps.test_out. "
             "To pick operators, use --op."
         )
     [target] = named or [_DATABASE]
     command = ("devtest", "check", *named, "")
-    source = TestFile(target, tuple(names), "devtest.runner.worker.loading:load_suite", (), command)
+    file = TestFile(target, tuple(names), command, Loader.OPERATORS)
     matrix = OpMatrix()
-    status = run_sources([source], arguments, [matrix])
+    status = run_on_workers([file], options.make_config(arguments), [matrix])
     sys.stdout.writelines(f"{line}\n" for line in matrix.lines())
     sys.stdout.flush()
     return status

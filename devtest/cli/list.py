@@ -5,19 +5,17 @@ import sys
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
+from devtest._base import settings
 from devtest._base.events import Event, TestDescription, TestFinished, to_json
 from devtest.cli import options
-from devtest.report.console import ConsoleOptions
-from devtest.report.reporter import ReportOptions
-from devtest.runner.supervisor.discovery import discover
-from devtest.runner.supervisor.run import Supervisor
+from devtest.runner.supervisor.run import discover, run_on_workers
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
     options.add_paths(parser)
     parser.add_argument("--json", action="store_true", help="print one JSON object for each test")
-    options.add_selection(parser)
-    options.add_workers(parser)
+    options.add_group(parser, "choosing tests", settings.SELECTION_OPTIONS)
+    options.add_group(parser, "workers", settings.WORKER_OPTIONS)
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -30,13 +28,10 @@ def run(arguments: argparse.Namespace) -> int:
             file, name = event.file, event.name
             tests.append(TestDescription(file, name, name, file, {}, event.outcome, event.reason))
 
-    sources = discover(arguments.paths)
-    with Supervisor(sources, arguments) as runner:
-        runner.request = runner.request._replace(only_describes=True)
-        status = runner.run(
-            sources, ReportOptions(ConsoleOptions(0, buffer=True, sums_up=False)), [keep]
-        )
-    order = {source.file: number for number, source in enumerate(sources)}
+    files = discover(arguments.paths)
+    config = options.make_config(arguments)._replace(lists_only=True, verbosity=0, buffer=True)
+    status = run_on_workers(files, config, [keep])
+    order = {file.path: number for number, file in enumerate(files)}
     tests.sort(key=lambda test: (order[test.file], test.name))
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     lines = map(to_json, tests) if arguments.json else format_listing(tests)

@@ -1,4 +1,4 @@
-"""Merge the event streams of a run's shards. It fails if one is red, missing or doubled."""
+"""Merge the event streams of a run's shards. It fails if one is failing, missing or repeated."""
 
 import argparse
 import itertools
@@ -8,24 +8,30 @@ from pathlib import Path
 from devtest._base import settings
 from devtest._base.events import RunStarted
 from devtest.cli import options
-from devtest.report.files import MERGED_EVENTS, check_files
+from devtest.report.files import JUNIT, MERGED_EVENTS, PAGE, check_files
 from devtest.report.merge import StreamMerger
 from devtest.report.reader import read_events
 from devtest.report.reporter import RunReporter
 from devtest.report.timings import TIMINGS
+from devtest.runner.session import report_options
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("streams", nargs="+", type=Path, metavar="EVENTS", help="from --events")
     parser.add_argument(
-        TIMINGS.flag, type=TIMINGS.at, metavar="FILE", help="write timings for --shard"
+        TIMINGS.flag,
+        dest="timings_file",
+        type=TIMINGS.at,
+        metavar="FILE",
+        help="write timings for --shard",
     )
-    options.add_reporting(parser, MERGED_EVENTS)
-    parser.set_defaults(verbosity=0, buffer=True)
+    options.add_group(parser, "reporting", settings.REPORT_OPTIONS)
+    parser.set_defaults(verbosity=0, buffer=True, report_kinds=(MERGED_EVENTS, JUNIT, PAGE))
 
 
 def run(arguments: argparse.Namespace) -> int:
-    outputs = options.outputs_from(arguments)._replace(timings=arguments.timings)
+    outputs = report_options(options.make_config(arguments), MERGED_EVENTS)
+    outputs = outputs._replace(timings=arguments.timings_file)
     check_files(outputs.files, arguments.streams)
     # Each file is read only once, since it may be a pipe.
     streams = [read_events(path) for path in arguments.streams]

@@ -1,10 +1,9 @@
-"""Run tests on workers. A test that crashes, hangs or poisons its device costs only itself."""
+"""Run tests on workers. If a test crashes, hangs or breaks its device, the others still run."""
 
 import argparse
 
 from devtest.cli import options
-from devtest.runner.supervisor.discovery import discover
-from devtest.runner.supervisor.run import run as run_sources
+from devtest.runner.supervisor.run import discover, run_on_workers
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
@@ -13,4 +12,4 @@ def declare(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    return run_sources(discover(arguments.paths), arguments)
+    return run_on_workers(discover(arguments.paths), options.make_config(arguments))

@@ -1,4 +1,4 @@
-"""``run_tests``."""
+"""``run_tests``: the command line of ``python test_foo.py``."""
 
 import argparse
 import os.path
@@ -6,13 +6,17 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
+from devtest._base import settings
 from devtest._base.paths import display_path
+from devtest._base.settings import RunConfig
 from devtest.cli import options
 from devtest.errors import UsageError
 from devtest.runner import exit_guard
-from devtest.runner.protocol import TestFile
-from devtest.runner.script import early_hooks, in_process, restart
-from devtest.runner.worker import loading, main_block
+from devtest.runner.protocol import Loader, TestFile
+from devtest.runner.script import early_hooks
+from devtest.runner.script.in_process import run_in_process
+from devtest.runner.script.restart import restart_if_needed
+from devtest.runner.worker.main_block import take_replacement
 
 __unittest = True
 
@@ -20,12 +24,37 @@ __unittest = True
 def run_tests(argv: Sequence[str] | None = None) -> NoReturn:
     """Run the tests of the main module as the command line asks, and exit.
 
-    ``argv`` starts with the program's name, as ``sys.argv`` does. The exit status is 0 if the
-    tests passed, 1 if any failed, 2 for a bad option or name, and 5 if no test ran.
+    Call it at the end of a test file, under ``if __name__ == "__main__":``. It takes unittest's
+    options and devtest's own, which ``python test_foo.py --help`` lists. The tests run in this
+    process, unless ``-j``, ``--timeout``, ``--last-failed`` or ``--suite`` asks for workers.
+
+    Args:
+        argv: The command line, starting with the program's name. The default is ``sys.argv``.
+
+    Raises:
+        SystemExit: Always. The status is 0 if the tests passed, 1 if any failed, 2 for a bad
+            option or name, and 5 if no test ran.
+
+    Example:
+        >>> import subprocess, sys
+        >>> script = '''
+        ... from devtest import TestCase, run_tests
+        ...
+        ... class TestSum(TestCase):
+        ...     def test_empty(self):
+        ...         self.assertEqual(sum([]), 0)
+        ...
+        ... if __name__ == "__main__":
+        ...     run_tests()
+        ... '''
+        >>> command = [sys.executable, "-c", script, "-k", "empty"]
+        >>> done = subprocess.run(command, capture_output=True, text=True)
+        >>> done.returncode, done.stderr.splitlines()[-1]
+        (0, 'OK')
     """
-    early_hooks.cancel()
-    if serve := main_block.take_replacement():
-        serve()
+    early_hooks.cancel_invalidation()
+    if replacement := take_replacement():
+        replacement()
         sys.exit(0)
     program, *words = argv or sys.argv
     parser = argparse.ArgumentParser(
@@ -41,28 +70,25 @@ def run_tests(argv: Sequence[str] | None = None) -> NoReturn:
         if not early_hooks.writes_reports():
             parser.set_defaults(report_kinds=())
         arguments = options.parse(parser, words)
-        if status := _run(_main_source(program, arguments.names), arguments):
+        if status := _run(_main_file(program, arguments.names), options.make_config(arguments)):
             exit_guard.keep_failing_status()
         sys.exit(status)
 
 
-def _main_source(program: str, names: Sequence[str]) -> TestFile:
+def _main_file(program: str, names: Sequence[str]) -> TestFile:
     main = sys.modules["__main__"]
-    file = display_path(getattr(main, "__file__", None) or program)
+    path = display_path(getattr(main, "__file__", None) or program)
     module = getattr(getattr(main, "__spec__", None), "name", "")
-    command = ("python", *(("-m", module) if module else (file,)), "")
-    loader = f"{loading.__name__}:{loading.run_script.__name__}"
-    return TestFile(file, tuple(names), loader, (module, *sys.argv), command)
+    command = ("python", "-m", module, "") if module else ("python", path, "")
+    return TestFile(path, tuple(names), command, Loader.SCRIPT, (module, *sys.argv))
 
 
-def _run(source: TestFile, arguments: argparse.Namespace) -> int:
-    needs_workers = ("jobs", "timeout", "last_failed", "suite", "nightly")
-    if not any(getattr(arguments, option) for option in needs_workers):
-        restart.restart_if_needed(arguments.device)
-        return in_process.run(sys.modules["__main__"], source, arguments)
-    if not os.path.isfile(source.file):
+def _run(file: TestFile, config: RunConfig) -> int:
+    if not any(getattr(config, o.field) for o in settings.OPTIONS if o.needs_workers):
+        restart_if_needed(config.devices)
+        return run_in_process(sys.modules["__main__"], file, config)
+    if not os.path.isfile(file.path):
         raise UsageError("Workers need the tests in a file. Save them in one, or run without -j.")
-    from devtest.runner.supervisor.run import run
+    from devtest.runner.supervisor.run import run_on_workers
 
-    arguments.jobs = arguments.jobs or 1
-    return run([source], arguments)
+    return run_on_workers([file], config._replace(jobs=config.jobs or 1))

@@ -9,8 +9,7 @@ from devtest._base.paths import display_path
 from devtest.cli import options
 from devtest.errors import UsageError
 from devtest.report.files import invalidate_reports
-from devtest.runner.supervisor.discovery import discover
-from devtest.runner.supervisor.run import Supervisor
+from devtest.runner.supervisor.run import Supervisor, discover
 from devtest.runner.supervisor.watcher import FileWatcher
 
 
@@ -21,22 +20,22 @@ def declare(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     """Return the status of the last run, once Ctrl-C has been pressed."""
-    sources, outputs = discover(arguments.paths), options.outputs_from(arguments)
+    files, config = discover(arguments.paths), options.make_config(arguments)
 
     def find_tests() -> list[str]:
-        nonlocal sources
+        nonlocal files
         with contextlib.suppress(UsageError):  # An editor may remove a file while it saves.
-            sources = discover(arguments.paths)
-        return [source.file for source in sources]
+            files = discover(arguments.paths)
+        return [file.path for file in files]
 
     watcher = FileWatcher(find_tests)
-    with Supervisor(sources, arguments, repeats=True) as runner:
-        status = runner.run(sources, outputs, watcher=watcher)
-        while not runner.interrupts.count:
+    with Supervisor(files, config._replace(watches=True)) as supervisor:
+        status = supervisor.run(files, watcher=watcher)
+        while not supervisor.interrupts.count:
             watcher.refresh_data_files()  # First, so that no save after the next line is missed.
             print("Watching for changes. Ctrl-C ends it.", file=sys.stderr, flush=True)
-            changed = watcher.wait(is_interrupted=lambda: runner.interrupts.count)
-            if runner.interrupts.count:
+            changed = watcher.wait(is_interrupted=lambda: supervisor.interrupts.count)
+            if supervisor.interrupts.count:
                 break
             print(
                 f"\nChanged: {', '.join(map(display_path, changed[:5]))}",
@@ -45,8 +44,8 @@ def run(arguments: argparse.Namespace) -> int:
             )
             invalidate_reports(arguments.command_line, arguments.report_kinds)
             try:
-                status = runner.run(sources, outputs, watcher=watcher)
-            except UsageError as error:  # Such as a test that was renamed, and may be named back.
+                status = supervisor.run(files, watcher=watcher)
+            except UsageError as error:  # Such as a renamed test, which the next save may fix.
                 status = events.EXIT_BAD_USAGE
                 print(f"error: {error}", file=sys.stderr)
         return status

@@ -1,4 +1,7 @@
-"""Running a file through pytest, inside a worker of ``devtest run``."""
+"""The back end by which a worker of ``devtest run`` runs a file through pytest.
+
+It is built on this plugin's items, so the runner reaches it only by the name in ``Loader.PYTEST``.
+"""
 
 import contextlib
 import io
@@ -12,7 +15,7 @@ from typing import Any
 
 import pytest
 
-from devtest._base import rerun_command as commands, settings
+from devtest._base import rerun_command, settings
 from devtest._base.events import (
     ExpectationUse,
     FailureInfo,
@@ -25,8 +28,10 @@ from devtest._base.events import (
     UnsupportedReason,
     worst_outcome,
 )
+from devtest._compat import pytest_api
 from devtest.core import faults
 from devtest.core.generation.variants import generated_device_type
+from devtest.core.skipping import is_serial
 from devtest.errors import UsageError, suggestion
 from devtest.pytest_plugin import options
 from devtest.pytest_plugin.nodes import DevtestItem
@@ -35,34 +40,38 @@ from devtest.runner.protocol import CollectionDone, ModuleSkipped, Phase
 from devtest.runner.worker.collection import (
     TestItem,
     describe,
-    facets_of,
-    format_parameter,
+    format_parameters,
+    params_of,
     unique_name,
 )
+from devtest.runner.worker.executor import Backend, Verdict
 from devtest.runner.worker.filters import TestFilter
-from devtest.runner.worker.loading import extend_path
+from devtest.runner.worker.loading import extend_path, has_own_load_tests, report_no_tests
 from devtest.runner.worker.main_block import replacing_run_tests, take_replacement
-from devtest.runner.worker.routing import has_own_loader
 from devtest.runner.worker.session import WorkerSession
 
 # The worker captures output itself, and the supervisor decides when to stop.
 _FLAGS = ("-s", "--color=no", "--tb=short", "--maxfail=0")
 _DEFAULT_NORECURSEDIRS = sorted("*.egg .* _darcs build CVS dist node_modules venv {arch}".split())  # noqa: SIM905
 _UNEXPECTED_SUCCESS = re.compile(r"^(\[XPASS|(Failed: )?Unexpected success)")
+_IGNORES_LOAD_TESTS = (
+    "pytest runs this file, and ignores its load_tests. Move that to a file of its own."
+)
 
 
-def run_through_pytest(desk: WorkerSession) -> None:
-    driver = _Driver(desk)
-    extend_path(Path(desk.file))
-    with driver.muting, replacing_run_tests(_refuse_run_tests):
-        driver.muting.enter_context(contextlib.redirect_stdout(io.StringIO()))
-        locals_flag = ["--showlocals"] * desk.order.request.show_locals
-        status = pytest.main([*_FLAGS, *locals_flag, desk.file], [driver])
-    desk.journal.keep_last_stack()
-    if driver.error:
-        raise driver.error
-    is_fine = status in (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED)
-    if not (driver.has_explained or (is_fine and desk.phase is Phase.EXITING)):
+def load_with_pytest(worker: WorkerSession) -> None:
+    """Have pytest collect the worker's file, and run the tests that the supervisor hands out."""
+    backend, config = PytestBackend(worker), worker.spec.config
+    flags = [o.pytest_flag for o in settings.OPTIONS if o.pytest_flag and getattr(config, o.field)]
+    extend_path(Path(worker.path))
+    with backend.muted_stdout, replacing_run_tests(_refuse_run_tests):
+        backend.muted_stdout.enter_context(contextlib.redirect_stdout(io.StringIO()))
+        status = pytest.main([*_FLAGS, *flags, worker.path], [backend])
+    worker.journal.dump_stacks_on_death()
+    if backend.error:
+        raise backend.error
+    is_ok = status in (pytest.ExitCode.OK, pytest.ExitCode.NO_TESTS_COLLECTED)
+    if not (backend.explains_status or (is_ok and worker.phase is Phase.EXITING)):
         raise UsageError(f"pytest ended with status {int(status)}, which no test accounts for.")
 
 
@@ -70,55 +79,57 @@ def _refuse_run_tests() -> None:
     raise UsageError('pytest runs this file. Call run_tests under `if __name__ == "__main__":`.')
 
 
-class _Driver:
-    """A plugin that takes the place of pytest's loop and of its console."""
+class PytestBackend(Backend):
+    """A pytest plugin that replaces pytest's run loop and console with those of the worker."""
 
-    def __init__(self, desk: WorkerSession) -> None:
-        self.__name__ = options.DRIVER  # pluggy registers it under this.
-        self._desk, self._journal = desk, desk.journal
-        self.muting = contextlib.ExitStack()
-        """Open until pytest's console has taken hold of a stream that nobody reads."""
+    def __init__(self, worker: WorkerSession) -> None:
+        self.__name__ = options.DRIVER  # pluggy registers it under this name.
+        self._worker, self._journal, self._path = worker, worker.journal, worker.path
+        self.muted_stdout = contextlib.ExitStack()
+        """Open until pytest's console has bound itself to a stream that is discarded."""
         self.error: BaseException | None = None
-        self.has_explained = False
+        self.explains_status = False
+        """Whether something has been reported that accounts for a nonzero status of pytest's."""
+        self._items: dict[str, pytest.Item] = {}
         self._reports: list[pytest.TestReport] = []
         self._uses: tuple[ExpectationUse, ...] = ()
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, Any, Any]:
-        """The project's ``addopts`` may ask for xdist, for a report, or for other files."""
+        """Undo any ``addopts`` of the project that ask for xdist, a report or other files."""
         vars(config.option).update(numprocesses=0, dist="no", tx=[], xmlpath=None)
-        config.args = [self._desk.file]
+        config.args = [self._path]
         return (yield)
 
     def pytest_sessionstart(self) -> None:
-        self.muting.close()
-        self._journal.keep_last_stack()
+        self.muted_stdout.close()
+        self._journal.dump_stacks_on_death()
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection(self, session: pytest.Session) -> bool | None:
-        """A file that a search found is left out if pytest's own search would leave it out."""
-        file, config = Path(self._desk.file).absolute(), session.config
-        # Our search has told these from the output of a build, which pytest's default does not.
+        """Skip a file that was found in a folder, if pytest's own search would ignore it."""
+        file, config = Path(self._path).absolute(), session.config
+        # Our search has left out build output, so a folder with these names holds tests.
         if sorted(patterns := config.getini("norecursedirs")) == _DEFAULT_NORECURSEDIRS:
             patterns[:] = [pattern for pattern in patterns if pattern not in ("build", "dist")]
         paths = [file, *(p for p in file.parents if config.rootpath in p.parents)]
-        if self._desk.order.source.was_named or not any(
+        if self._worker.spec.file.was_named or not any(
             session.gethookproxy(path.parent).pytest_ignore_collect(
                 collection_path=path, config=config
             )
             for path in paths
         ):
             return None
-        self._journal.emit(Notice(f"{self._desk.file} is left out, as pytest is configured to do."))
-        self.has_explained = True
+        self._journal.emit(Notice(f"{self._path} is left out, as pytest is configured to do."))
+        self.explains_status = True
         return True
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if report.skipped:
             self._journal.emit(ModuleSkipped(_skip_reason(report)))
         elif report.failed:
-            self._complain(Phase.IMPORTING.value, "CollectError", report.longreprtext)
-        self.has_explained |= not report.passed
+            self._report_error(Phase.IMPORTING.value, "CollectError", report.longreprtext)
+        self.explains_status |= not report.passed
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(self, call: pytest.CallInfo[None]) -> Generator[None, Any, Any]:
@@ -133,109 +144,107 @@ class _Driver:
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         self._reports.append(report)
-        self.has_explained |= report.failed
+        self.explains_status |= report.failed
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
         try:
-            if session.items or not self.has_explained:
+            if session.items or not self.explains_status:
                 self._serve(session)
-        except BaseException as error:  # pytest would make a report of it, which nobody reads.
+        except BaseException as error:  # pytest would print it to the discarded stream.
             self.error = error
         return True
 
     def _serve(self, session: pytest.Session) -> None:
-        desk, wanted = self._desk, self._desk.filter()
-        take_replacement()  # From here on, a call of run_tests is a test's own.
-        everything = dict(_named(session.items))
-        if not everything:
-            desk.explain_emptiness()
-        asked = {name: _meant_by(name, everything) for name in desk.order.source.names}
-        chosen = (name for names in asked.values() for name in names) if asked else everything
-        items = {name: everything[name] for name in chosen}
-        if desk.order.request.selection.devices:
-            desk.device_types = {getattr(item, "device_type", None) for item in items.values()}
-        items = {name: item for name, item in items.items() if self._wants(wanted, name, item)}
-        classes = [list(names) for _, names in itertools.groupby(items, lambda n: items[n].parent)]
-        module = getattr(session.items[0], "module", None) if everything else None
-        if module and has_own_loader(module) and not asked:
-            text = (
-                "pytest runs this file, and ignores its load_tests. Move that to a file of its own."
-            )
-            self._complain("collection", "UsageError", text)
+        """Select among the items that pytest has collected, and hand them to the worker's loop."""
+        self._session, worker, test_filter = session, self._worker, self._worker.test_filter()
+        take_replacement()  # From here on, a call of run_tests is made by a test.
+        seen: Counter[str] = Counter()
+        items = {unique_name(_name_of(item), seen): item for item in session.items}
+        if not items:
+            report_no_tests(worker)
+        module = getattr(session.items[0], "module", None) if items else None
+        matches = {name: _tests_matching(name, items) for name in worker.spec.file.names}
         unmatched = {
-            name: f"No test is named {name!r}.{suggestion(name, everything)}"
-            for name in asked
-            if not asked[name]
+            name: f"No test is named {name!r}.{suggestion(name, items)}"
+            for name in matches
+            if not matches[name]
         }
-        numbering = case_fingerprints(session.items)
-        found = CollectionDone(
-            getattr(module, "__name__", ""), classes, unmatched, wanted.ops_seen, numbering
-        )
-        with desk.serving(found):
-            for name in desk.assignments(faults.active_fault):
-                item = items[name]
-                self._tear_down_for(session, item)
-                if faults.active_fault():
-                    break
-                if desk.order.request.only_describes:
-                    self._journal.emit(_described(desk.file, name, item))
-                elif not desk.defers(name, getattr(item, "obj", None), getattr(item, "cls", None)):
-                    self._run(name, item)
-            self._tear_down_for(session, None)
+        if matches:
+            items = {name: items[name] for names in matches.values() for name in names}
+        elif module and has_own_load_tests(module):
+            self._report_error("collection", "UsageError", _IGNORES_LOAD_TESTS)
+        if worker.spec.config.devices:
+            worker.device_types = {getattr(item, "device_type", None) for item in items.values()}
+        self._items = {n: item for n, item in items.items() if self._allows(test_filter, n, item)}
+        groups = itertools.groupby(self._items, lambda name: items[name].parent)
+        classes, numbering = [list(names) for _, names in groups], case_fingerprints(session.items)
+        name, ops = getattr(module, "__name__", ""), test_filter.ops_seen
+        worker.serve(self, CollectionDone(name, classes, unmatched, ops, numbering))
 
-    def _wants(self, wanted: TestFilter, name: str, item: pytest.Item) -> bool:
-        takes_plain_tests = self._desk.order.lane.takes_plain_tests
+    def _allows(self, test_filter: TestFilter, name: str, item: pytest.Item) -> bool:
+        runs_plain_tests = self._worker.spec.device_group.runs_plain_tests
         if isinstance(item, DevtestItem):
-            is_ours = takes_plain_tests or bool(generated_device_type(item.case, item.originalname))
-            return is_ours and wanted.allows(item.case, item.originalname)
-        return takes_plain_tests and wanted.allows_plain(f"{item.path.stem}.{name}")
+            is_ours = runs_plain_tests or bool(generated_device_type(item.case, item.originalname))
+            return is_ours and test_filter.allows(item.case, item.originalname)
+        return runs_plain_tests and test_filter.allows_plain(f"{item.path.stem}.{name}")
 
-    def _tear_down_for(self, session: pytest.Session, item: pytest.Item | None) -> None:
-        """pytest wants to know the next test as it runs one, which is too soon for a worker."""
-        state = session._setupstate
-        if state.stack and (item is None or next(reversed(state.stack)) is not item.parent):
-            self._journal.begin(Phase.TEARING_DOWN, "teardown")
-            call = pytest.CallInfo.from_call(lambda: state.teardown_exact(item), "teardown")
-            if call.excinfo:
-                text = str(call.excinfo.getrepr(style="short"))
-                self._complain("teardown", call.excinfo.typename, text)
-            elif fault := faults.detect_fault("A fixture's teardown"):
-                self._complain("teardown", type(fault).__name__, str(fault))
-            self._desk.pass_on_output()
-
-    def _run(self, name: str, item: pytest.Item) -> None:
-        facets = facets_of(_entry(name, item)) if isinstance(item, DevtestItem) else TestParams()
-        self._journal.begin(Phase.TESTING, name, facets)
+    def run(self, name: str) -> None:
+        item = self._items[name]
+        params = params_of(_as_ours(name, item)) if isinstance(item, DevtestItem) else TestParams()
+        self._journal.begin(Phase.TESTING, name, params)
         self._reports, self._uses, start = [], (), perf_counter()
         item.note_expectations = self._note_expectations  # type: ignore[attr-defined]
         try:
+            # The next test is not known yet, so the parent's fixtures are left for tear_down_for.
             item.config.hook.pytest_runtest_protocol(item=item, nextitem=item.parent)
-            incidents = list(_incidents(self._reports))
+            failures = list(_failures_in(self._reports))
         except pytest.exit.Exception as request:
-            incidents = [FailureInfo("error", "Exit", str(request), f"pytest.exit: {request}")]
+            failures = [FailureInfo("error", "Exit", str(request), f"pytest.exit: {request}")]
         seconds = perf_counter() - start
         if fault := faults.detect_fault(name):
-            incidents.append(FailureInfo("error", type(fault).__name__, str(fault), str(fault)))
-        rerun = commands.rerun(settings.run_config(), name, device=facets.device)
-        whole = tuple(incident.with_rerun(rerun) for incident in incidents)
-        outcome, reason = _verdict(self._reports, whole)
-        details = whole, self._journal.take_output(), facets, self._uses
-        self._journal.emit(TestFinished(self._desk.file, name, outcome, seconds, reason, *details))
+            failures.append(FailureInfo.from_exception("error", fault, str(fault)))
+        command = rerun_command.rerun(settings.run_config(), name, device=params.device)
+        incidents = tuple(failure.with_rerun(command) for failure in failures)
+        outcome, reason = _verdict(self._reports, incidents)
+        details = incidents, self._journal.take_output(), params, self._uses
+        self._journal.emit(TestFinished(self._path, name, outcome, seconds, reason, *details))
 
-    def _note_expectations(self, uses: tuple[ExpectationUse, ...], account: str) -> None:
+    def tear_down_for(self, name: str | None) -> None:
+        item = None if name is None else self._items[name]
+        if tear_down := pytest_api.pending_teardown(self._session, item):
+            self._journal.begin(Phase.TEARING_DOWN, "teardown")
+            if error := pytest.CallInfo.from_call(tear_down, "teardown").excinfo:
+                self._report_error("teardown", error.typename, str(error.getrepr(style="short")))
+            elif fault := faults.detect_fault("A fixture's teardown"):
+                self._report_error("teardown", type(fault).__name__, str(fault))
+            self._worker.flush_output()
+
+    def should_stop(self) -> bool:
+        return bool(faults.active_fault())
+
+    def describe(self, name: str) -> TestDescription:
+        item = self._items[name]
+        if isinstance(item, DevtestItem):
+            test = describe(self._path, _as_ours(name, item))
+        else:
+            parameters = format_parameters(getattr(getattr(item, "callspec", None), "params", {}))
+            function = name.partition("[")[0]
+            location = f"{self._path}:{(item.reportinfo()[1] or 0) + 1}"
+            test = TestDescription(self._path, name, function, location, parameters, None, "")
+        reason = pytest_api.skip_mark_reason(item)
+        return test if reason is None else test._replace(outcome="skipped", reason=reason)
+
+    def is_serial(self, name: str) -> bool:
+        item = self._items[name]
+        return is_serial(getattr(item, "obj", None), getattr(item, "cls", None))
+
+    def _note_expectations(self, uses: tuple[ExpectationUse, ...], explanation: str) -> None:
         self._uses = uses
 
-    def _complain(self, name: str, kind: str, text: str) -> None:
-        incident = FailureInfo("error", kind, text.strip().rpartition("\n")[2], text)
-        self._journal.emit(
-            SessionError(self._desk.file, name, incident, self._journal.take_output())
-        )
-
-
-def _named(items: list[pytest.Item]) -> Iterator[tuple[str, pytest.Item]]:
-    seen: Counter[str] = Counter()
-    return ((unique_name(_name_of(item), seen), item) for item in items)
+    def _report_error(self, step: str, error_type: str, text: str) -> None:
+        failure = FailureInfo("error", error_type, text.strip().rpartition("\n")[2], text)
+        self._journal.emit(SessionError(self._path, step, failure, self._journal.take_output()))
 
 
 def _name_of(item: pytest.Item) -> str:
@@ -249,43 +258,27 @@ def _name_in(nodeid: str) -> str:
     return path.replace("::", ".") + bracket + parameters
 
 
-def _meant_by(asked: str, items: dict[str, pytest.Item]) -> list[str]:
-    """Find the tests meant by a name or its first parts, as generated or as in the source."""
-    if asked in items:
-        return [asked]
-    asked = _name_in(f"::{asked}")
+def _tests_matching(requested: str, items: dict[str, pytest.Item]) -> list[str]:
+    """Find the tests with this name or prefix, as generated or as written in the source."""
+    if requested in items:
+        return [requested]
+    requested = _name_in(f"::{requested}")
 
-    def is_meant(name: str, item: pytest.Item) -> bool:
+    def matches(name: str, item: pytest.Item) -> bool:
         ids = item.source_ids() if isinstance(item, DevtestItem) else ()
         return any(
-            each == asked or each.startswith((f"{asked}.", f"{asked}["))
+            each == requested or each.startswith((f"{requested}.", f"{requested}["))
             for each in (name, *map(_name_in, ids))
         )
 
-    return [name for name, item in items.items() if is_meant(name, item)]
+    return [name for name, item in items.items() if matches(name, item)]
 
 
-def _entry(name: str, item: DevtestItem) -> TestItem:
+def _as_ours(name: str, item: DevtestItem) -> TestItem:
     return TestItem(name, item.case, item.originalname)
 
 
-def _described(file: str, name: str, item: pytest.Item) -> TestDescription:
-    from _pytest.skipping import evaluate_skip_marks
-
-    if isinstance(item, DevtestItem):
-        described = describe(file, _entry(name, item))
-    else:
-        given = getattr(getattr(item, "callspec", None), "params", {})
-        location = f"{file}:{(item.reportinfo()[1] or 0) + 1}"
-        parameters = {key: format_parameter(value) for key, value in given.items()}
-        described = TestDescription(
-            file, name, name.partition("[")[0], location, parameters, None, ""
-        )
-    skip = evaluate_skip_marks(item)
-    return described._replace(outcome="skipped", reason=skip.reason) if skip else described
-
-
-def _incidents(reports: list[pytest.TestReport]) -> Iterator[FailureInfo]:
+def _failures_in(reports: list[pytest.TestReport]) -> Iterator[FailureInfo]:
     for report in reports:
         if report.failed:
             text = report.longreprtext.rstrip("\n") + "\n"
@@ -298,11 +291,9 @@ def _incidents(reports: list[pytest.TestReport]) -> Iterator[FailureInfo]:
             yield error._replace(outcome=outcome, text=text, rerun="", device_fault=has_fault)
 
 
-def _verdict(
-    reports: list[pytest.TestReport], incidents: tuple[FailureInfo, ...]
-) -> tuple[Outcome, str]:
-    if red := worst_outcome(incidents):
-        return red, ""
+def _verdict(reports: list[pytest.TestReport], failures: tuple[FailureInfo, ...]) -> Verdict:
+    if outcome := worst_outcome(failures):
+        return outcome, ""
     for report in reports:
         if report.skipped and not hasattr(report, "context"):  # A subtest's report has one.
             if hasattr(report, "wasxfail"):

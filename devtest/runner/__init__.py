@@ -1,1 +1,6 @@
-"""Running tests: the configuration of a run, the supervisor and the workers."""
+"""Running tests, either in this process or on supervised workers.
+
+Every mode starts from one ``RunConfig``, and ``session.py`` turns that into reports and an exit
+status. ``supervisor/`` distributes tests to workers and never imports torch. ``worker/`` collects
+and executes tests. ``script/`` does so in the process of ``python test_foo.py`` itself.
+"""

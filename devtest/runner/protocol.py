@@ -1,8 +1,8 @@
 """What a supervisor and its workers tell each other.
 
-A worker gets one ``WorkerSpec``, then asks for batches of test names until it is sent None.
-All that it has to say goes to its journal, a file: writing there never blocks, wakes nobody, and
-survives the writer.
+A worker starts with one ``WorkerSpec``, then asks over a pipe for batches of test names until it
+is sent None. Everything else that it reports goes to its journal, which is a file: writing there
+never blocks, does not wake the supervisor, and survives a crash.
 """
 
 import enum
@@ -12,92 +12,81 @@ from pathlib import Path
 from pickle import dumps, loads
 from typing import NamedTuple
 
-from devtest._base.events import (
-    Notice,
-    OutputCaptured,
-    SessionError,
-    TestDescription,
-    TestFinished,
-    TestParams,
-)
+from devtest._base.events import Event, TestParams
 from devtest._base.settings import RunConfig
+from devtest.runner.resources import DeviceGroup
 
 SLICE_SECONDS = 0.1
-"""After this long a worker gives back the rest of its batch, which others may be idle for."""
+"""After this long a worker returns the rest of its batch, in case other workers are idle."""
 
 _LENGTH = struct.Struct("<I")
 
 
+class Loader(enum.StrEnum):
+    """The function by which a worker loads its tests. It is a name, since it needs torch."""
+
+    MODULE = "devtest.runner.worker.loading:load_module"
+    SCRIPT = "devtest.runner.worker.loading:load_script"
+    OPERATORS = "devtest.runner.worker.loading:load_operators"
+    PYTEST = "devtest.pytest_plugin.worker_backend:load_with_pytest"
+
+
 class TestFile(NamedTuple):
-    """A file of tests."""
+    """A file of tests, and how to load it."""
 
-    file: str
-    """Its path, as reports show it."""
-    names: tuple[str, ...] = ()
+    path: str
+    """As reports show it. For ``Loader.OPERATORS`` it is ``MODULE:OPS``."""
+    names: tuple[str, ...]
     """The classes and tests that were asked for, or nothing for all."""
-    loader: str = "devtest.runner.worker.loading:import_file"
-    """The function that a worker calls with its ``Desk``."""
-    arguments: tuple[str, ...] = ()
-    """For the loader."""
-    command: tuple[str, ...] = ()
-    """As ``RunOptions.command``."""
+    command: tuple[str, ...]
+    """As ``RunConfig.command``."""
+    loader: Loader = Loader.MODULE
+    script_arguments: tuple[str, ...] = ()
+    """For ``Loader.SCRIPT``: the module after ``python -m`` or else ``""``, then ``sys.argv``."""
     was_named: bool = True
-    """Whether the user named the file, and not just a folder above it."""
+    """Whether the user named the file itself, and not a folder above it."""
 
 
-class Selection(NamedTuple):
-    """The filters as they were typed. Only a process with torch can tell if they are valid."""
+class WorkerFiles(NamedTuple):
+    """The files through which a worker reports."""
 
-    keywords: tuple[str, ...] = ()
-    devices: tuple[str, ...] = ()
-    dtypes: tuple[str, ...] = ()
-    ops: tuple[str, ...] = ()
-    needs_op: bool = False
+    journal: Path
+    pipe: Path
+    """The named pipe that its stdout and stderr go to, if the system has such pipes."""
+    output: Path
+    """What it has printed since the last step ended, other than what is still in the pipe."""
+    cut: Path
+    """The number of bytes that were cut from ``output``. It is empty until that is first used."""
+    last_stack: Path
+    """The stacks that it dumps when it crashes or is terminated."""
+    recent_stack: Path
+    """A step's name and a stack sampled during it, for when SIGKILL prevents that dump."""
 
-
-class Request(NamedTuple):
-    """How every test of a run is chosen and run."""
-
-    selection: Selection
-    options: RunConfig
-    failfast: bool = False
-    show_locals: bool = False
-    updates_expectations: bool = False
-    only_describes: bool = False
-    tracks_files: bool = False
-
-    @property
-    def is_unfiltered(self) -> bool:
-        """Whether every test of the selected devices runs, on every sample."""
-        return self.selection._replace(devices=()) == Selection() and self.options.sample is None
-
-
-class DeviceGroup(NamedTuple):
-    """Device types that can share a process."""
-
-    devices: tuple[str, ...]
-    """Its part of ``--device``."""
-    variables: dict[str, str]
-    takes_plain_tests: bool = True
-    """Tests without a device type run in one lane only."""
-    name: str = ""
-    """Its device types, if the run has another lane."""
+    @classmethod
+    def create(cls, folder: Path, number: int) -> "WorkerFiles":
+        files = cls(*(folder / f"{number}.{kind}" for kind in cls._fields))
+        for path in files:
+            if path != files.pipe:
+                path.touch()
+        return files
 
 
 class WorkerSpec(NamedTuple):
-    source: TestFile
-    request: Request
-    lane: DeviceGroup
-    environment: dict[str, str]
-    jobs: int
+    """What a worker is started with."""
+
+    file: TestFile
+    config: RunConfig
+    device_group: DeviceGroup
     slot: int
-    """Which of the run's ``jobs`` places this worker fills. It decides the device."""
+    """Its index among the workers that run at the same time, which chooses its device."""
     is_alone: bool
-    """Whether no other worker runs, so that ``@serialTest`` may."""
-    files: "WorkerFiles"
+    """Whether no other worker is running, as ``@serialTest`` requires."""
+    files: WorkerFiles
 
 
 class Phase(enum.StrEnum):
+    """The kinds of step that a worker takes. Reports show these values."""
+
     STARTING = "start"
     IMPORTING = "import"
     SETTING_UP_MODULE = "setUpModule"
@@ -109,43 +98,45 @@ class Phase(enum.StrEnum):
 
 
 class StepStarted(NamedTuple):
-    """What the worker is about to do, and so what a death is blamed on."""
+    """What the worker is about to do. A crash or a timeout is attributed to this step."""
 
     phase: str
     name: str
-    facets: TestParams = TestParams()
+    params: TestParams = TestParams()
 
 
 class CollectionDone(NamedTuple):
-    """The outcome of collection."""
+    """The tests that the worker has found in its file."""
 
     module: str
     classes: list[list[str]]
-    """The selected tests, class by class."""
+    """The names of the selected tests, class by class."""
     unmatched: dict[str, str]
-    """The complaint about each name that was asked for in vain."""
+    """An error message for each requested name that matched no test."""
     ops: set[str]
     """The names that ``--op`` could have matched."""
     numbering: dict[str, str]
-    """As ``Collected.numbering``."""
+    """As ``TestsCollected.numbering``."""
+
+    @property
+    def names(self) -> list[str]:
+        return [name for names in self.classes for name in names]
 
 
 class ModuleSkipped(NamedTuple):
-    """The file raised ``SkipTest`` as it was imported."""
+    """The file raised ``SkipTest`` while it was imported."""
 
     reason: str
 
 
 class NeedsPytest(NamedTuple):
-    """The file needs another loader, in a fresh worker."""
-
-    loader: str
+    """The file must be loaded again, by pytest in a new worker."""
 
 
 class OptionError(NamedTuple):
-    """An option is bad, whatever the file."""
+    """An option is invalid, so the whole run must end."""
 
-    complaint: str
+    message: str
 
 
 class NeedsSerialRun(NamedTuple):
@@ -155,24 +146,25 @@ class NeedsSerialRun(NamedTuple):
 
 
 class FileOpened(NamedTuple):
-    """A file of the user's that the tests depend on."""
+    """The tests have read this file of the user's, so ``devtest watch`` should watch it."""
 
     path: str
 
 
 class WorkerFinished(NamedTuple):
-    """The worker has done all that it does before it exits."""
+    """The last entry of a worker that exits normally."""
 
-    samples: dict[str, int]
-    """As ``sample_totals``."""
+    sample_counts: dict[str, int]
+    """How many tests had the sample that was asked for, and how many did not."""
     used_dynamo: bool | None
-    """Unknown if the server had imported it."""
+    """Whether it imported ``torch._dynamo``, or None if the fork server had already done so."""
     unused_devices: list[str]
     """The types in ``--device`` that its file has no test for, and that it did not use."""
 
 
-Message = (
-    StepStarted
+JournalEntry = (
+    Event
+    | StepStarted
     | CollectionDone
     | ModuleSkipped
     | NeedsPytest
@@ -181,32 +173,10 @@ Message = (
     | FileOpened
     | WorkerFinished
 )
-JournalEntry = Message | TestFinished | SessionError | OutputCaptured | Notice | TestDescription
 
 
-class WorkerFiles(NamedTuple):
-    journal: Path
-    pipe: Path
-    """The named pipe that its stdout and stderr go to, if the system has such pipes."""
-    output: Path
-    """What it has written since the last step ended, other than what is still in the pipe."""
-    cut: Path
-    """The number of bytes that were cut from ``output``. It is empty until that is first used."""
-    last_stack: Path
-    recent_stack: Path
-    """A step's name, and a stack taken during it, for a death that leaves no last words."""
-
-    @classmethod
-    def create(cls, folder: Path, number: int) -> "WorkerFiles":
-        files = cls(*(folder / f"{number}.{kind}" for kind in cls._fields))
-        for path in files:
-            if path != files.pipe:
-                path.touch()
-        return files
-
-
-def encode(note: JournalEntry) -> bytes:
-    data = dumps(note)
+def encode(entry: JournalEntry) -> bytes:
+    data = dumps(entry)
     return _LENGTH.pack(len(data)) + data
 
 
@@ -218,7 +188,7 @@ class JournalReader:
         self._rest = b""
 
     def read(self) -> Iterator[JournalEntry]:
-        """Yield the new notes. One that is only partly written waits for the next call."""
+        """Yield the new entries. One that is only partly written is left for the next call."""
         data, start = self._rest + self._stream.readall(), 0
         while (body := start + _LENGTH.size) <= len(data):
             end = body + _LENGTH.unpack_from(data, start)[0]

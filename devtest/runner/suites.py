@@ -144,7 +144,7 @@ _DEVICE_OF = {"amd": "cuda"}
 
 
 def members(
-    files: Sequence[str], suite: str, *, nightly: bool, devices: Collection[str]
+    files: Sequence[str], suite: str, nightly: bool, devices: Collection[str]
 ) -> dict[str, Registration]:
     """Return the registration by which each file of the suite is in it.
 
@@ -182,7 +182,7 @@ def _words(suite: str) -> list[str]:
     return re.split(r"[-_\s]+", suite.strip().casefold())
 
 
-def estimate_of(file: str) -> float | None:
+def estimated_seconds(file: str) -> float | None:
     """Return a file's longest ``est_time``. Outside a suite, a bad registration is no estimate."""
     with contextlib.suppress(UsageError):
         return max((each.est_time for each in registrations_of(file)), default=None)

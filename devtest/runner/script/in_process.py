@@ -1,6 +1,5 @@
-"""Running a module's tests in this process, as unittest does."""
+"""Running the main module's tests in this process, as ``unittest.main`` does."""
 
-import argparse
 import contextlib
 import faulthandler
 import signal
@@ -8,152 +7,116 @@ import sys
 import types
 import unittest
 from collections.abc import Callable, Iterator
-from typing import Any
 
 from devtest._base import settings
-from devtest._base.events import (
-    CUT_SHORT,
-    FAILED_FAST,
-    INTERRUPTED,
-    FailureInfo,
-    Notice,
-    SessionError,
-    TestFinished,
-    TestParams,
-    TestsCollected,
-)
+from devtest._base.events import CUT_SHORT, INTERRUPTED, SessionError, TestFinished, TestParams
 from devtest._base.running_test import sample_totals
-from devtest.cli import options
+from devtest._base.settings import RunConfig
 from devtest.core import background, faults
 from devtest.core.accounting import account_for
 from devtest.core.generation.parameters import order_fingerprints
 from devtest.devices import selection
 from devtest.distributed import torchrun
-from devtest.errors import UsageError
-from devtest.expectations.audit import ExpectationAudit
-from devtest.report.reporter import ReportOptions, RunReporter
+from devtest.errors import UsageError, check_ops
 from devtest.runner import exit_guard
 from devtest.runner.protocol import Phase, TestFile
-from devtest.runner.worker.collection import TestItem, collect, has_expectations
-from devtest.runner.worker.executor import UnittestBackend, late_problems, showing_warnings
+from devtest.runner.session import RunPlan, RunSession
+from devtest.runner.worker.collection import collect, load_expectations
+from devtest.runner.worker.executor import UnittestBackend, background_errors, showing_warnings
 from devtest.runner.worker.filters import TestFilter
 
 __unittest = True
 
+_STEP_GLOBALS = {"__unittest": True, "__name__": __name__}
+_STEP_CODE = (lambda step: step()).__code__.replace(co_filename="<the running test>")
 
-def run(module: types.ModuleType, source: TestFile, arguments: argparse.Namespace) -> int:
-    """Return the exit status."""
-    launch, request = torchrun.join(), options.request_from(arguments)
-    leads = not launch or launch.is_leader
-    outputs = options.outputs_from(arguments) if leads else ReportOptions(None)
-    audit = ExpectationAudit(
-        request.options.expectations, updates=request.updates_expectations and leads
-    )
-    with contextlib.ExitStack() as undo:
-        undo.enter_context(settings.using(request.options._replace(command=source.command)))
-        wanted = TestFilter.of(request.selection)
+
+def run_in_process(module: types.ModuleType, file: TestFile, config: RunConfig) -> int:
+    """Run a module's tests, and return the exit status."""
+    launch = torchrun.join()
+    is_leader = launch is None or launch.is_leader
+    session = RunSession(config, RunPlan([file], config), silent=not is_leader)
+    with settings.using(config._replace(command=file.command, timeout=None)):
+        test_filter = TestFilter.from_config(config)
         account_for(module)
-        found = collect(module, source.names, wanted)
-        entries, unmatched = found.entries, found.unmatched
-        if unmatched:
-            raise UsageError(next(iter(unmatched.values())))
-        if entries:
-            wanted.check_ops()
-        audits = [audit] if has_expectations(entries) or request.updates_expectations else []
-        collected = TestsCollected(source.file, module.__name__, [entry.name for entry in entries])
-        facts: dict[str, Any] = {}
-        if arguments.shard:
-            from devtest.runner.session import RunPlan
-
-            plan = RunPlan([source], arguments, request)
-            collected, facts = plan.share(*collected[:3], order_fingerprints()), plan.facts
-            ours = set(collected.tests)
-            entries = [entry for entry in entries if entry.name in ours]
-        reports = RunReporter(outputs, audits, jobs=0, seed=request.options.seed, **facts)
-        undo.enter_context(reports)(collected)
-        audience = _Audience(source.file, reports, announces=arguments.verbosity > 1)
-        performer = UnittestBackend(
-            source.file, request, audience, has_facets=bool(outputs.events or audits)
-        )
-        performer.recorder.buffer = arguments.buffer
-        if arguments.catch:
-            unittest.installHandler()
-        unittest.registerResult(performer.recorder)
-        samples_before = sample_totals.copy()
-        with showing_warnings(), _last_words(), background.watching():
-            stopped = _run_all(entries, performer, audience)
-        for problem in late_problems(source.file):
-            reports(problem)
-        if launch:
-            reds = {event.name: _text_of(event) for event in reports.tally.red}
-            for name, text in launch.exchange_failures(reds).items():
-                reports.complain(source.file, name, text)
-        is_full = request.is_unfiltered and not (source.names or stopped or arguments.shard)
-        for text in audit.conclude(is_full=is_full, has_all_files=False):
-            reports(Notice(text))
-        flagged = request.selection.devices
-        unused = selection.unused(flagged, found.device_types()) if flagged else []
-        lacks_sample = options.lacks_sample(request, sample_totals - samples_before)
-        return reports.conclude(
-            stopped=stopped, checked_nothing=lacks_sample or bool(unused), unused_devices=unused
-        )
+        found = collect(module, file.names, test_filter)
+        if found.unmatched:
+            raise UsageError(next(iter(found.unmatched.values())))
+        if found.selected:
+            check_ops(config.ops, test_filter.ops_seen)
+        reports_params = load_expectations(found.selected) or config.events is not None
+        names = [item.name for item in found.selected]
+        numbering = order_fingerprints() if config.shard else {}
+        collected = session.plan.select(file.path, module.__name__, names, numbering)
+        with session:
+            reporter, samples_before = session.reporter, sample_totals.copy()
+            reporter(collected)
+            listener = _InProcessListener(file.path, session)
+            backend = UnittestBackend(
+                file.path, found.selected, listener, reports_params=reports_params
+            )
+            with showing_warnings(), _showing_stack_on_death(), background.watching():
+                _run_tests(collected.tests, backend, listener, session)
+            for error in background_errors(file.path):
+                reporter(error)
+            if launch:
+                failures = {event.name: _failure_text(event) for event in reporter.tally.red}
+                for name, text in launch.exchange_failures(failures).items():
+                    reporter.complain(file.path, name, text)
+            device_types = found.device_types() if config.devices else set()
+            unused_devices = selection.unused(config.devices, device_types)
+            return session.finish(sample_totals - samples_before, unused_devices)
 
 
-def _run_all(entries: list[TestItem], performer: UnittestBackend, audience: "_Audience") -> str:
-    """Return why the run stopped early, if it did."""
-    recorder = performer.recorder
-    try:
-        for entry in entries:
-            performer.leave_class_for(entry)
-            if recorder.shouldStop:
-                break
-            performer.run(entry)
-        performer.finish()
-        background.wait_for_threads()
-    except KeyboardInterrupt:
-        recorder.buffer = False  # unittest has put the streams back.
-        audience.note_interrupt(recorder.incident("not_run", sys.exc_info()))
-        return INTERRUPTED
-    if not recorder.shouldStop:
-        return ""
-    if recorder.failfast and audience.reports.tally.red:
-        return FAILED_FAST
-    return faults.active_fault() or INTERRUPTED
+class _InProcessListener:
+    """Sends events straight to the reports. It captures no output."""
 
+    def __init__(self, path: str, session: RunSession) -> None:
+        self.emit = session.reporter
+        self.path = path
+        self.running_test: str | None = None
+        self._console = session.reporter.console if session.config.verbosity > 1 else None
 
-class _Audience:
-    def __init__(self, file: str, reports: RunReporter, *, announces: bool) -> None:
-        self.reports = reports
-        self.emit = reports
-        self._file, self._announces = file, announces
-        self._running: str | None = None
-
-    def perform(
-        self, phase: Phase, name: str, facets: TestParams, step: Callable[[], object]
+    def run_step(
+        self, phase: Phase, name: str, params: TestParams, step: Callable[[], object]
     ) -> None:
-        """Call ``step`` from a frame of its name, so that the stack of a crash names it."""
+        """Call ``step`` from a frame that has its name, so that the stack of a crash shows it."""
         if phase is Phase.TESTING:
-            self._running = name
-            if self._announces and self.reports.console:
-                self.reports.console.announce(self._file, name)
-        types.FunctionType(_NAMED_FRAME.replace(co_name=name), _NAMED_GLOBALS)(step)
-        self._running = None
+            self.running_test = name
+            if self._console:
+                self._console.announce(self.path, name)
+        types.FunctionType(_STEP_CODE.replace(co_name=name), _STEP_GLOBALS)(step)
+        self.running_test = None
 
     def take_output(self) -> str:
         return ""
 
-    def note_interrupt(self, incident: FailureInfo) -> None:
-        if self._running:
-            self.emit(TestFinished(self._file, self._running, "not_run", 0, CUT_SHORT, (incident,)))
 
-
-_NAMED_GLOBALS = {"__unittest": True, "__name__": __name__}
-_NAMED_FRAME = (lambda step: step()).__code__.replace(co_filename="<the running test>")
+def _run_tests(
+    names: list[str], backend: UnittestBackend, listener: _InProcessListener, session: RunSession
+) -> None:
+    """Run the tests, and tell the session if something stops them early."""
+    result = backend.result
+    result.buffer = session.config.buffer
+    if session.config.catch:
+        unittest.installHandler()
+    unittest.registerResult(result)
+    try:
+        backend.run_all(names, lambda: result.shouldStop or session.stop_reason(), backend.run)
+        background.wait_for_threads()
+    except KeyboardInterrupt:
+        session.stop(INTERRUPTED)
+        result.buffer = False  # unittest has already restored the streams.
+        if name := listener.running_test:
+            failure = result.failure_info("not_run", sys.exc_info())
+            listener.emit(TestFinished(listener.path, name, "not_run", 0, CUT_SHORT, (failure,)))
+    if result.shouldStop and not session.stop_reason():
+        session.stop(faults.active_fault() or INTERRUPTED)
 
 
 @contextlib.contextmanager
-def _last_words() -> Iterator[None]:
-    """Have a stack shown if the process crashes, is told to end, or exits early."""
+def _showing_stack_on_death() -> Iterator[None]:
+    """Print a stack if the process crashes, is terminated, or exits early."""
     with contextlib.ExitStack() as undo:
         if not faulthandler.is_enabled():
             faulthandler.enable(2)
@@ -165,6 +128,6 @@ def _last_words() -> Iterator[None]:
         yield
 
 
-def _text_of(event: TestFinished | SessionError) -> str:
-    incidents = event.incidents if isinstance(event, TestFinished) else [event.incident]
-    return "\n".join(incident.text for incident in incidents)
+def _failure_text(event: TestFinished | SessionError) -> str:
+    failures = event.incidents if isinstance(event, TestFinished) else [event.incident]
+    return "\n".join(failure.text for failure in failures)

@@ -1,4 +1,4 @@
-"""Starting ``python test_foo.py`` again, with a device switched on before any of its code runs.
+"""Starting ``python test_foo.py`` again, with a device enabled before any of its code runs.
 
 By the time that ``run_tests`` reads ``--device sim``, the file and its imports have already asked
 torch which devices there are. The new process has the same command line, so a debugger or a
@@ -15,6 +15,7 @@ import sys
 from collections.abc import Sequence
 
 from devtest._base import PACKAGE_FOLDER, settings
+from devtest._compat import cpython
 from devtest.devices import selection
 from devtest.errors import UsageError
 from devtest.runner import exit_guard
@@ -24,7 +25,7 @@ _BOOTSTRAP = """\
 import sys
 home, devices, *program = sys.argv[1:]
 sys.path[:] = [*sys.path[0 if sys.flags.safe_path else 1 :], home]
-from devtest.runner.worker.restart import run_program
+from devtest.runner.script.restart import run_program
 run_program(devices.split(","), program)
 """
 _PYTHON_OPTIONS = "bBc:dEiIm:OPqRsStuvW:xX:", ["check-hash-based-pycs="]
@@ -32,14 +33,14 @@ _PYTHON_OPTIONS = "bBc:dEiIm:OPqRsStuvW:xX:", ["check-hash-based-pycs="]
 _has_restarted = False
 
 
-def restart_if_needed(flagged: Sequence[str]) -> None:
-    """Replace this process if ``--device`` or a variable names a device that came on too late."""
-    late, variables = selection.started_late(flagged), early_hooks.variables_for(list(flagged))
+def restart_if_needed(devices: Sequence[str]) -> None:
+    """Replace this process if a requested device had to be enabled before the imports."""
+    late, variables = selection.started_late(devices), early_hooks.sim_variables(devices)
     if early_hooks.has_started_sim and all(settings.text(k) == v for k, v in variables.items()):
         late = [name for name in late if name != settings.SIM]
     if _has_restarted or not late:
         return
-    options, program = _split(sys.orig_argv[1:])
+    options, program = _split_command_line(sys.orig_argv[1:])
     if not _starts_main_module(program):
         if variables and settings.SIM not in settings.devices_in_environment():
             raise UsageError(
@@ -47,21 +48,13 @@ def restart_if_needed(flagged: Sequence[str]) -> None:
                 f"set {settings.PYTORCH_TESTING_DEVICE_ONLY_FOR_KEY}=sim before they are defined."
             )
         return
-    home = os.path.dirname(PACKAGE_FOLDER)
-    command = [
-        sys.executable,
-        *options,
-        "-c",
-        _BOOTSTRAP,
-        home,
-        ",".join(selection.started_late(flagged)),
-        *program,
-    ]
+    home, to_enable = os.path.dirname(PACKAGE_FOLDER), ",".join(selection.started_late(devices))
+    command = [sys.executable, *options, "-c", _BOOTSTRAP, home, to_enable, *program]
     environment = settings.child_environment(**variables)
-    _return_to_first_folder(program[0])
+    _restore_working_directory(program[0])
     with exit_guard.failing_on_exit():
         atexit.unregister(exit_guard.REAL_EXIT)
-        atexit._run_exitfuncs()  # They remove the file's temporary folders, and exec skips them.
+        cpython.run_atexit_handlers()  # They remove the file's temporary folders.
     sys.stdout.flush()
     sys.stderr.flush()
     if sys.platform == "win32":  # There, exec returns to the shell at once, with status 0.
@@ -70,7 +63,7 @@ def restart_if_needed(flagged: Sequence[str]) -> None:
 
 
 def run_program(devices: Sequence[str], program: Sequence[str]) -> None:
-    """Switch the devices on, and run ``SCRIPT ARG...`` or ``-m MODULE ARG...`` as Python would."""
+    """Enable the devices, and run ``SCRIPT ARG...`` or ``-m MODULE ARG...`` as Python would."""
     global _has_restarted
     _has_restarted = True
     selection.switch_on(devices)
@@ -85,7 +78,7 @@ def run_program(devices: Sequence[str], program: Sequence[str]) -> None:
         runpy.run_path(os.path.abspath(program[0]), run_name="__main__")
 
 
-def _split(words: Sequence[str]) -> tuple[list[str], list[str]]:
+def _split_command_line(words: Sequence[str]) -> tuple[list[str], list[str]]:
     """Split Python's command line into its own options, and the program with its arguments."""
     for count in range(1, len(words) + 1):  # Python's options end at -m, and getopt's do not.
         with contextlib.suppress(getopt.GetoptError):
@@ -99,7 +92,7 @@ def _split(words: Sequence[str]) -> tuple[list[str], list[str]]:
 
 
 def _starts_main_module(program: Sequence[str]) -> bool:
-    """Say whether the command line names the tests, as that of a notebook or a shell does not."""
+    """Say whether the command line would run the tests again. That of a notebook would not."""
     main = sys.modules["__main__"]
     file = getattr(main, "__file__", "")
     module = getattr(getattr(main, "__spec__", None), "name", "").removesuffix(".__main__")
@@ -108,8 +101,8 @@ def _starts_main_module(program: Sequence[str]) -> bool:
     return is_rerunnable and (os.path.basename(file) in names or module in program)
 
 
-def _return_to_first_folder(script: str) -> None:
-    """The file may have changed the folder. Python made ``__file__`` from the first one."""
+def _restore_working_directory(script: str) -> None:
+    """Undo any ``chdir`` of the script. ``__file__`` still shows the original directory."""
     file = str(sys.modules["__main__"].__file__)
     if not os.path.isabs(script) and file.endswith(os.sep + script):
         os.chdir(file.removesuffix(script))

@@ -1,1 +1,1 @@
-"""The supervisor distributes tests among workers and outlives them. It never imports torch."""
+"""The supervisor distributes tests to workers, and survives their crashes. It imports no torch."""

@@ -1,13 +1,15 @@
-"""What earlier runs found: how long each test took, and which failed.
+"""What earlier runs found: how long each test took, and which tests failed.
 
-It only orders and selects tests, so a record that cannot be read is as good as none.
+The history only orders and selects tests, so a file that cannot be read is treated as missing.
 """
 
+import contextlib
 import dataclasses
 import hashlib
 import json
 import os.path
 import sys
+from collections.abc import Collection
 from pathlib import Path
 
 from devtest._base import settings
@@ -16,32 +18,23 @@ from devtest._base.fileio import WriteError, write_atomically, writing
 from devtest.report.reader import is_duration
 
 VERSION = 1
-_UNREADABLE = (
-    OSError,
-    ValueError,
-    LookupError,
-    TypeError,
-    AttributeError,
-    ArithmeticError,
-    RecursionError,
-)
 
 
 @dataclasses.dataclass
 class FileHistory:
-    """The history of one file."""
+    """The history of one test file."""
 
     seconds: dict[str, float] = dataclasses.field(default_factory=dict)
     failed: set[str] = dataclasses.field(default_factory=set)
     is_broken: bool = False
-    """Whether it had a problem that no test stands for, so that all of it is to be run again."""
+    """Whether it had an error outside any test, so that ``--last-failed`` runs all of it."""
     uses_dynamo: bool = False
 
     @property
-    def is_red(self) -> bool:
+    def has_failed(self) -> bool:
         return self.is_broken or bool(self.failed)
 
-    def note(self, result: TestFinished) -> None:
+    def record(self, result: TestFinished) -> None:
         if result.outcome == "not_run":
             return
         self.seconds[result.name] = result.seconds
@@ -50,49 +43,48 @@ class FileHistory:
         else:
             self.failed.discard(result.name)
 
-    def forget_all_but(self, names: set[str]) -> None:
-        """Drop the tests that no longer exist."""
+    def keep_only(self, names: set[str]) -> None:
+        """Forget the tests that no longer exist."""
         self.failed &= names
         self.seconds = {name: seconds for name, seconds in self.seconds.items() if name in names}
 
 
-class History:
-    """One small file for each file of tests, so that a run reads and writes only its own."""
+class History(dict[str, FileHistory]):
+    """The histories of test files by path, each read from the cache folder when first used.
+
+    Each has a small JSON file of its own, so that a run reads and writes only those that it needs.
+    """
 
     def __init__(self) -> None:
         self._folder = Path(settings.text(settings.CACHE_KEY) or ".devtest_cache").absolute()
 
-    def load(self, file: str) -> FileHistory:
-        try:
-            stored = json.loads(self._path(file).read_bytes())
+    def __missing__(self, path: str) -> FileHistory:
+        self[path] = FileHistory()
+        with contextlib.suppress(Exception):  # The file may be missing, or hold anything.
+            stored = json.loads(self._cache_file(path).read_bytes())
             seconds = {name: micros / 1e6 for name, micros in stored["microseconds"].items()}
             if stored["version"] == VERSION and all(map(is_duration, seconds.values())):
-                return FileHistory(
-                    seconds,
-                    set(map(str, stored["failed"])),
-                    bool(stored["is_broken"]),
-                    bool(stored["uses_dynamo"]),
-                )
-        except _UNREADABLE:
-            pass
-        return FileHistory()
+                flags = bool(stored["is_broken"]), bool(stored["uses_dynamo"])
+                self[path] = FileHistory(seconds, set(map(str, stored["failed"])), *flags)
+        return self[path]
 
-    def save(self, records: dict[str, FileHistory]) -> None:
+    def save(self, paths: Collection[str]) -> None:
         try:
-            if records and not os.path.exists(self._folder):
+            if paths and not os.path.exists(self._folder):
                 with writing(self._folder):
                     self._folder.mkdir(parents=True, exist_ok=True)
                 write_atomically(self._folder / ".gitignore", b"*\n")
-            for file, record in records.items():
+            for path in paths:
+                history = self[path]
                 stored = {
                     "version": VERSION,
-                    "file": file,
-                    "is_broken": record.is_broken,
-                    "uses_dynamo": record.uses_dynamo,
-                    "failed": sorted(record.failed),
-                    "microseconds": {name: int(s * 1e6) for name, s in record.seconds.items()},
+                    "file": path,
+                    "is_broken": history.is_broken,
+                    "uses_dynamo": history.uses_dynamo,
+                    "failed": sorted(history.failed),
+                    "microseconds": {name: int(s * 1e6) for name, s in history.seconds.items()},
                 }
-                write_atomically(self._path(file), json.dumps(stored).encode())
+                write_atomically(self._cache_file(path), json.dumps(stored).encode())
         except WriteError as error:
             print(
                 f"Timings and failures are not kept. {error} Set {settings.CACHE_KEY} to a "
@@ -100,6 +92,6 @@ class History:
                 file=sys.stderr,
             )
 
-    def _path(self, file: str) -> Path:
-        digest = hashlib.sha256(file.encode(errors="surrogateescape")).hexdigest()
+    def _cache_file(self, path: str) -> Path:
+        digest = hashlib.sha256(path.encode(errors="surrogateescape")).hexdigest()
         return self._folder / f"{digest[:20]}.json"

@@ -1,70 +1,109 @@
-"""A supervised run, from its options to its exit status."""
+"""A run on workers, from the paths on the command line to the exit status."""
 
-import argparse
 import contextlib
 import math
 import os
 import sys
+import tempfile
 from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Self
 
 from devtest._base import settings
-from devtest._base.events import Listener, Notice
-from devtest.cli import options
-from devtest.errors import UsageError, unknown_op
-from devtest.expectations.audit import ExpectationAudit
-from devtest.report.reporter import ReportOptions, RunReporter
+from devtest._base.events import Listener
+from devtest._base.forkserver import ForkServer
+from devtest._base.paths import TEST_FILE, display_path, find_files
+from devtest._base.settings import RunConfig
+from devtest.errors import UsageError, check_ops, suggestion
 from devtest.runner import resources
-from devtest.runner.protocol import Request, Selection, TestFile
-from devtest.runner.session import RunPlan
-from devtest.runner.supervisor.history import FileHistory, History
-from devtest.runner.supervisor.job import FileJob, Priorities
+from devtest.runner.protocol import TestFile
+from devtest.runner.session import RunPlan, RunSession
+from devtest.runner.supervisor.history import History
+from devtest.runner.supervisor.job import FileJob
+from devtest.runner.supervisor.process import WORKER_MODULE
 from devtest.runner.supervisor.scheduler import Interrupts, Scheduler
-from devtest.runner.supervisor.server import Server
 from devtest.runner.supervisor.watcher import FileWatcher
 
 
-def run(
-    sources: Sequence[TestFile], arguments: argparse.Namespace, listeners: Iterable[Listener] = ()
+def discover(targets: Sequence[str]) -> list[TestFile]:
+    """Find the files that targets such as ``tests`` or ``test_foo.py::TestFoo`` name, each once."""
+    found: dict[str, tuple[str, list[str]]] = {}
+    for target in targets:
+        path, _, name = target.partition("::")
+        for file in _files_at(path, has_name=bool(name)):
+            _, names = found.setdefault(os.path.realpath(file), (display_path(file), []))
+            names.append(_dotted(name))
+    named = {os.path.realpath(target.partition("::")[0]) for target in targets}
+    return [
+        TestFile(
+            path,
+            tuple(names) if all(names) else (),
+            command=("devtest", "run", f"{path}::"),
+            was_named=real_path in named,
+        )
+        for real_path, (path, names) in found.items()
+    ]
+
+
+def _dotted(name: str) -> str:
+    """Turn ``Class::test`` into ``Class.test``. A later ``::`` is part of a parameter's label."""
+    first, _, rest = name.partition("::")
+    return f"{first}.{rest}" if rest and first.isidentifier() else name
+
+
+def _files_at(path: str, has_name: bool) -> Iterable[str]:
+    if os.path.isdir(path):
+        if has_name:
+            raise UsageError(f"{path} is a folder. Put the test's name after its file.")
+        return find_files(path, TEST_FILE)
+    if not os.path.exists(path):
+        folder, name = os.path.split(path)
+        near = suggestion(name, os.listdir(folder or ".") if os.path.isdir(folder or ".") else ())
+        hint = near or " To pick a test, write test_foo.py::TestFoo.test_foo, or use -k."
+        raise UsageError(f"There is no file or folder {path!r}.{hint}")
+    if not path.endswith(".py"):
+        raise UsageError(f"{path} is not a Python file. Give .py files, or folders to search.")
+    return [path]
+
+
+def run_on_workers(
+    files: Sequence[TestFile], config: RunConfig, listeners: Iterable[Listener] = ()
 ) -> int:
-    """Run ``sources`` once, as the command line asks, and return the exit status."""
-    with Supervisor(sources, arguments) as runner:
-        return runner.run(sources, options.outputs_from(arguments), listeners)
+    """Run the files once, and return the exit status."""
+    with Supervisor(files, config) as supervisor:
+        return supervisor.run(files, listeners)
 
 
 class Supervisor:
-    """Keeps a server for any number of runs."""
+    """Owns the fork server and the history, which ``devtest watch`` keeps for many runs."""
 
-    def __init__(
-        self, sources: Sequence[TestFile], arguments: argparse.Namespace, *, repeats: bool = False
-    ) -> None:
+    def __init__(self, files: Sequence[TestFile], config: RunConfig) -> None:
         if settings.text("TORCHELASTIC_RUN_ID"):
             raise UsageError(
                 "Under torchrun each process runs the tests itself. Use `torchrun test_foo.py` "
                 "or `torchrun -m pytest`, without workers."
             )
-        timeout = options.DEFAULT_TIMEOUT if arguments.timeout is None else arguments.timeout
-        request = options.request_from(arguments)
-        self.request = request._replace(options=request.options._replace(timeout=timeout or None))
-        self.only_failures: bool = getattr(arguments, "last_failed", False)
-        self.interrupts = Interrupts(lets_tests_finish=getattr(arguments, "catch", False))
-        # An edit to an expectation moves the lines that another process would go by.
-        jobs = (
-            1 if settings.flag("EXPECTTEST_ACCEPT") else arguments.jobs or resources.default_jobs()
-        )
-        self._arguments = arguments
-        paths = getattr(arguments, "paths", ())
-        self._searches_folders = arguments.suite is None and any(map(os.path.isdir, paths))
+        timeout = settings.DEFAULT_TIMEOUT if config.timeout is None else config.timeout
+        self._config = config._replace(jobs=resources.worker_count(config), timeout=timeout or None)
         self._history = History()
-        self._records: dict[str, FileHistory] = {}
-        # It takes as long as torch itself, which is worth it if workers would each import it.
-        users = sum(self._record(source).uses_dynamo for source in sources)
-        self._server = Server(jobs, preloads_dynamo=repeats or users > jobs)
-        self._undo = contextlib.ExitStack()
+        self.interrupts = Interrupts(lets_tests_finish=config.catch)
+        self._preload = [f"{WORKER_MODULE}:preload"]
+        # It is as slow to import as torch, so preloading pays only if many workers would import it.
+        dynamo_users = sum(self._history[file.path].uses_dynamo for file in files)
+        if config.watches or dynamo_users > self._config.jobs:
+            self._preload.append("torch._dynamo")
 
     def __enter__(self) -> Self:
-        self._undo.enter_context(self.interrupts)
-        self._undo.enter_context(self._server)
+        """Start the fork server, without waiting for it to import torch."""
+        # `python -m devtest` puts the current folder first, where torch has not been looked for.
+        skipped = 0 if "torch" in sys.modules or sys.flags.safe_path else 1
+        limits = resources.thread_limits(self._config.jobs)
+        with contextlib.ExitStack() as undo:
+            undo.enter_context(self.interrupts.installed())
+            self._server = ForkServer(self._preload, limits, skip_path_entries=skipped)
+            undo.callback(self._server.kill)
+            self._server.launch()
+            self._undo = undo.pop_all()
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -72,97 +111,63 @@ class Supervisor:
 
     def run(
         self,
-        sources: Sequence[TestFile],
-        outputs: ReportOptions,
+        files: Sequence[TestFile],
         listeners: Iterable[Listener] = (),
         watcher: FileWatcher | None = None,
     ) -> int:
-        request = self.request._replace(tracks_files=watcher is not None)
-        plan = RunPlan(sources, self._arguments, request)
-        is_whole = request.is_unfiltered and not (plan.count or any(s.names for s in sources))
-        has_all_files = len(plan.sources) == len(plan.estimates)
-        sources, workers = plan.sources, self._server.jobs
-        priorities = Priorities(workers, plan, watcher is not None, self._has_failures(sources))
-        audit = ExpectationAudit(request.options.expectations, updates=request.updates_expectations)
-        facts = {"seed": request.options.seed, **plan.facts}
-        with RunReporter(outputs, [*listeners, audit], jobs=workers, **facts) as reports:
-            jobs = list(self._jobs(sources, priorities, reports))
-            supervisor = Scheduler(self._server, jobs, request, reports, self.interrupts)
-            if watcher:
-                supervisor.on_opened, supervisor.is_stale = watcher.add, watcher.code_changed
-            supervisor.run()
-            if not request.only_describes:
-                self._remember(jobs, is_complete=not supervisor.stopped)
-                is_full = is_whole and not (supervisor.stopped or priorities.only_failures)
-                for text in audit.conclude(is_full=is_full, has_all_files=self._searches_folders):
-                    reports(Notice(text))
-            if reports.tally.collected and not (
-                supervisor.stopped or reports.tally.red or plan.count
-            ):
-                _check_ops(request, jobs)
-            is_partial = request.only_describes or priorities.only_failures
-            unused = set() if is_partial else supervisor.unused_devices
-            # Another shard may have the tests of a device. `devtest report` then decides.
-            lacks_device = bool(unused) and has_all_files
-            return reports.conclude(
-                stopped=supervisor.stopped,
-                checked_nothing=lacks_device or options.lacks_sample(request, supervisor.samples),
-                unused_devices=unused,
-            )
+        """Run the files, and return the exit status."""
+        config = self._config
+        plan = RunPlan(files, config)
+        if config.last_failed and not any(self._history[f.path].has_failed for f in plan.files):
+            print("No failure is on record, so every test is run.", file=sys.stderr)
+            config = config._replace(last_failed=False)
+        scratch = tempfile.TemporaryDirectory(dir=self._server.folder, ignore_cleanup_errors=True)
+        with scratch as folder, RunSession(config, plan, listeners) as session:
+            jobs = list(self._make_jobs(session))
+            scheduler = Scheduler(session, jobs, self._server, Path(folder), watcher)
+            scheduler.run(self.interrupts)
+            stats, is_complete = session.reporter.tally, not session.stop_reason()
+            if not config.lists_only:
+                self._save_history(jobs, is_complete=is_complete)
+            # A file that failed, or that another shard has, may be the one with the operator.
+            if is_complete and stats.collected and not (stats.red or config.shard):
+                check_ops(config.ops, {op for j in jobs if j.collected for op in j.collected.ops})
+            return session.finish(scheduler.sample_counts, scheduler.unused_devices)
 
-    def _record(self, source: TestFile) -> FileHistory:
-        if source.file not in self._records:
-            self._records[source.file] = self._history.load(source.file)
-        return self._records[source.file]
+    def _make_jobs(self, session: RunSession) -> Iterator[FileJob]:
+        config, plan = session.config, session.plan
 
-    def _has_failures(self, sources: Sequence[TestFile]) -> bool:
-        if not self.only_failures or any(self._record(source).is_red for source in sources):
-            return self.only_failures
-        print("No failure is on record, so every test is run.", file=sys.stderr)
-        return False
+        def priority(file: TestFile) -> tuple[bool, float, int]:
+            """Start with the longest file. One that was never timed may be the longest."""
+            history = self._history[file.path]
+            goes_first = config.watches and history.has_failed
+            if config.jobs == 1:
+                return not goes_first, 0, 0
+            timings = history.seconds or plan.timings.get(file.path, {})
+            seconds = sum(timings.values()) or plan.estimates[file.path] or math.inf
+            size = os.path.getsize(file.path) if os.path.isfile(file.path) else 0
+            return not goes_first, -seconds, -size
 
-    def _jobs(
-        self, sources: Sequence[TestFile], priorities: Priorities, emit: Listener
-    ) -> Iterator[FileJob]:
-        def rank(source: TestFile) -> tuple[bool, float, int]:
-            """The longest goes first, and one that was never timed may be the longest."""
-            record = self._record(source)
-            is_urgent = priorities.failures_first and record.is_red
-            if priorities.jobs == 1:
-                return not is_urgent, 0, 0
-            known = record.seconds or priorities.plan.timings.get(source.file, {})
-            seconds = sum(known.values()) or priorities.plan.estimates[source.file] or math.inf
-            return not is_urgent, -seconds, -_size(source.file)
+        for file in sorted(plan.files, key=priority):
+            if config.last_failed and not self._history[file.path].has_failed:
+                continue
+            for device_group in resources.device_groups(config):
+                job = FileJob(file, device_group, self._history[file.path], session)
+                if file.path not in plan.disabled:
+                    yield job
+                elif device_group.runs_plain_tests:
+                    job.skip_file(f"Disabled: {plan.disabled[file.path]}")
 
-        for source in sorted(sources, key=rank):
-            if self._record(source).is_red or not priorities.only_failures:
-                for lane in resources.device_groups(self.request.selection.devices):
-                    job = FileJob(source, lane, self._record(source), priorities, emit)
-                    if not (reason := priorities.plan.disabled.get(source.file)):
-                        yield job
-                    elif lane.takes_plain_tests:
-                        job.skip_whole(f"Disabled: {reason}")
-
-    def _remember(self, jobs: Sequence[FileJob], *, is_complete: bool) -> None:
-        by_file: dict[str, list[FileJob]] = {}
+    def _save_history(self, jobs: Sequence[FileJob], *, is_complete: bool) -> None:
+        by_path: dict[str, list[FileJob]] = {}
         for job in jobs:
-            by_file.setdefault(job.source.file, []).append(job)
-        for lanes in by_file.values():
-            record, is_broken = lanes[0].record, any(job.has_problems for job in lanes)
-            is_whole = self.request.selection == Selection() and not lanes[0].source.names
-            if is_complete and is_whole and not is_broken:
-                classes = (names for job in lanes if job.found for names in job.found.classes)
-                record.forget_all_but({name for names in classes for name in names})
-            record.is_broken = is_broken or (record.is_broken and not (is_complete and is_whole))
-        self._history.save({file: lanes[0].record for file, lanes in by_file.items()})
-
-
-def _size(file: str) -> int:
-    return os.path.getsize(file) if os.path.isfile(file) else 0
-
-
-def _check_ops(request: Request, jobs: Sequence[FileJob]) -> None:
-    known = {name for job in jobs if job.found for name in job.found.ops}
-    for name in request.selection.ops:
-        if name not in known:
-            raise unknown_op(name, known)
+            by_path.setdefault(job.file.path, []).append(job)
+        is_filtered = self._config.filters_tests or self._config.devices
+        for path, file_jobs in by_path.items():
+            history = self._history[path]
+            if any(job.errors for job in file_jobs):
+                history.is_broken = True
+            elif is_complete and not is_filtered and not file_jobs[0].file.names:
+                history.is_broken = False
+                history.keep_only({n for j in file_jobs if j.collected for n in j.collected.names})
+        self._history.save(by_path)

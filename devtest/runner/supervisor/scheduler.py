@@ -1,236 +1,217 @@
-"""The loop that keeps the workers busy, and notices when one dies or hangs."""
+"""The supervisor's loop, which keeps the workers busy and notices when one dies or hangs."""
 
 import contextlib
+import itertools
 import signal
-import tempfile
 import threading
 from collections import Counter, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from multiprocessing.connection import wait
 from pathlib import Path
-from typing import Self
 
-from devtest._base import rerun_command as commands
-from devtest._base.events import CUT_SHORT, FAILED_FAST, INTERRUPTED
+from devtest._base import rerun_command
+from devtest._base.events import CUT_SHORT, INTERRUPTED
+from devtest._base.forkserver import ForkServer
 from devtest.errors import UsageError
-from devtest.report.reporter import RunReporter
 from devtest.runner.protocol import (
     CollectionDone,
     FileOpened,
     OptionError,
     Phase,
-    Request,
     WorkerFiles,
     WorkerFinished,
     WorkerSpec,
 )
-from devtest.runner.supervisor.handle import Handle
+from devtest.runner.session import RunSession
 from devtest.runner.supervisor.job import FileJob, WorkerState
-from devtest.runner.supervisor.server import Server
+from devtest.runner.supervisor.process import WorkerProcess, crash_message
+from devtest.runner.supervisor.watcher import FileWatcher
 
+_POLL_SECONDS = 0.05
+# Before its first step a worker may have to import torch, which --timeout is not meant to limit.
+_STARTUP_TIMEOUT = 600.0
 _SIGNALS = [getattr(signal, n) for n in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, n)]
+_worker_numbers = itertools.count(1)
 
 
 class Interrupts:
-    def __init__(self, *, lets_tests_finish: bool = False) -> None:
-        """With ``lets_tests_finish``, the first Ctrl-C is not urgent."""
+    """Counts Ctrl-C, SIGTERM and SIGHUP, for the loop to act on when its state is consistent."""
+
+    def __init__(self, *, lets_tests_finish: bool) -> None:
+        """With ``lets_tests_finish``, the first Ctrl-C does not stop the running tests."""
         self.count = 0
-        self.is_urgent = False
-        self._patience = int(lets_tests_finish)
-        self._undo = contextlib.ExitStack()
+        self.must_stop_workers = False
+        self._tolerated = 1 if lets_tests_finish else 0
 
-    def __enter__(self) -> Self:
-        for number in _SIGNALS if threading.current_thread() is threading.main_thread() else ():
-            if signal.getsignal(number) is not signal.SIG_IGN:  # As under nohup.
-                self._undo.callback(signal.signal, number, signal.signal(number, self._note))
-        return self
+    @contextlib.contextmanager
+    def installed(self) -> Iterator[None]:
+        with contextlib.ExitStack() as undo:
+            is_main_thread = threading.current_thread() is threading.main_thread()
+            for number in _SIGNALS:
+                # nohup, for one, has a signal ignored.
+                if is_main_thread and signal.getsignal(number) is not signal.SIG_IGN:
+                    undo.callback(signal.signal, number, signal.signal(number, self._handle))
+            yield
 
-    def __exit__(self, *exception: object) -> None:
-        self._undo.close()
-
-    def _note(self, number: int, frame: object) -> None:
+    def _handle(self, number: int, frame: object) -> None:
         self.count += 1
-        self.is_urgent = self.count > self._patience or number != signal.SIGINT
-
-
-_TICK_SECONDS = 0.05
-# Before its first step a worker may have to import torch, which no --timeout is meant for.
-_START_SECONDS = 600.0
+        self.must_stop_workers = self.count > self._tolerated or number != signal.SIGINT
 
 
 class Scheduler:
-    """Runs jobs, in order, on as many workers at once as the server was made for."""
+    """Runs jobs in order, on up to ``config.jobs`` workers at a time."""
 
     def __init__(
         self,
-        server: Server,
+        session: RunSession,
         jobs: Sequence[FileJob],
-        request: Request,
-        reports: RunReporter,
-        interrupts: Interrupts,
+        server: ForkServer,
+        folder: Path,
+        watcher: FileWatcher | None,
     ) -> None:
-        self._server, self._request, self._reports = server, request, reports
-        self._interrupts = interrupts
-        self._jobs, self._unopened = jobs, deque(jobs)
-        self._open: list[FileJob] = []
-        self._shifts: dict[int, WorkerState] = {}
-        self._started = 0
-        self.stopped = ""
-        """Why no more tests are handed out."""
-        self.samples: Counter[str] = Counter()
-        self.unused_devices = {name.casefold() for name in request.selection.devices} - {"cpu"}
+        """``folder`` takes the workers' files. A ``watcher`` ends the run when code changes."""
+        self._session, self._config = session, session.config
+        self._server, self._folder, self._watcher = server, folder, watcher
+        self._jobs, self._unstarted = jobs, deque(jobs)
+        self._started: list[FileJob] = []
+        self._workers: dict[int, WorkerState] = {}
+        """The running workers, by slot."""
+        self.sample_counts: Counter[str] = Counter()
+        self.unused_devices = set(self._config.devices) - {"cpu"}
         """The types in ``--device`` that no worker so far has had a test for, or has used."""
-        self.on_opened: Callable[[str], object] = lambda path: None
-        self.is_stale: Callable[[], bool] = lambda: False
-        """Asked at each tick. Once it holds, the run is interrupted."""
 
-    def run(self) -> None:
-        with tempfile.TemporaryDirectory(
-            dir=self._server.folder, ignore_cleanup_errors=True
-        ) as folder:
-            try:
-                while self._staff(Path(folder)):
-                    shifts = list(self._shifts.values())
-                    wait([each for s in shifts for each in s.handle.child.waitables], _TICK_SECONDS)
-                    for shift in shifts:
-                        self._attend(shift)
-                    self._reports.refresh(self._running())
-                    if self._interrupts.count:
-                        self.stopped = INTERRUPTED
-                    if self._interrupts.is_urgent or self.is_stale():
-                        self._interrupt()
-            finally:
-                for shift in self._shifts.values():
-                    shift.handle.stop()
-                    shift.handle.close()
+    def run(self, interrupts: Interrupts) -> None:
+        try:
+            while self._start_workers():
+                workers = list(self._workers.values())
+                wait([each for w in workers for each in w.process.child.waitables], _POLL_SECONDS)
+                for worker in workers:
+                    self._poll(worker)
+                self._session.reporter.refresh(self._running_steps())
+                if interrupts.count:
+                    self._session.stop(INTERRUPTED)
+                if interrupts.must_stop_workers or (self._watcher and self._watcher.code_changed()):
+                    self._interrupt()
+        finally:
+            for worker in self._workers.values():
+                worker.process.stop()
+                worker.process.close()
 
-    def _staff(self, folder: Path) -> bool:
-        """Fill the free places. Return whether any worker runs."""
-        places = self._server.jobs
-        while not self.stopped and len(self._shifts) < places:
-            if any(shift.handle.order.is_alone for shift in self._shifts.values()):
+    def _start_workers(self) -> bool:
+        """Fill the free slots. Return whether any worker is running."""
+        while not self._session.stop_reason() and len(self._workers) < self._config.jobs:
+            if any(worker.process.spec.is_alone for worker in self._workers.values()):
                 break
-            if job := self._neediest():
-                self._start(job, folder, is_alone=places == 1)
-            elif not self._shifts and (job := self._with_serial_tests()):
-                self._start(job, folder, is_alone=True)
+            if job := self._next_job():
+                self._start_worker(job, is_alone=self._config.jobs == 1)
+            elif not self._workers and (job := self._next_serial_job()):
+                self._start_worker(job, is_alone=True)
             else:
                 break
-        return bool(self._shifts)
+        return bool(self._workers)
 
-    def _neediest(self) -> FileJob | None:
-        """Starting a new file comes before sharing one, which costs a second import."""
-        self._open = [job for job in self._open if job.shifts or job.is_abandoned]
-        if abandoned := next((job for job in self._open if job.is_abandoned), None):
-            return abandoned
-        if self._unopened:
-            self._open.append(self._unopened.popleft())
-            return self._open[-1]
-        busiest = max(self._open, key=FileJob.help_wanted, default=None)
-        return busiest if busiest and busiest.help_wanted() > 0 else None
+    def _next_job(self) -> FileJob | None:
+        """Choose a job for a free slot. Sharing a file comes last, since it costs an import."""
+        self._started = [job for job in self._started if job.workers or job.needs_worker]
+        if waiting := next((job for job in self._started if job.needs_worker), None):
+            return waiting
+        if self._unstarted:
+            self._started.append(self._unstarted.popleft())
+            return self._started[-1]
+        busiest = max(self._started, key=FileJob.estimated_gain, default=None)
+        return busiest if busiest and busiest.estimated_gain() > 0 else None
 
-    def _with_serial_tests(self) -> FileJob | None:
-        return next((j for j in self._jobs if j.release_serial_tests() or j.is_abandoned), None)
+    def _next_serial_job(self) -> FileJob | None:
+        return next((j for j in self._jobs if j.queue_serial_tests() or j.needs_worker), None)
 
-    def _start(self, job: FileJob, folder: Path, *, is_alone: bool) -> None:
-        self._started += 1
-        slot = next(slot for slot in range(self._server.jobs) if slot not in self._shifts)
-        environment = self._server.environment(is_alone=is_alone)
-        files = WorkerFiles.create(folder, self._started)
-        jobs = self._server.jobs
-        order = WorkerSpec(
-            job.source, self._request, job.lane, environment, jobs, slot, is_alone, files
-        )
+    def _start_worker(self, job: FileJob, *, is_alone: bool) -> None:
+        slot = next(slot for slot in itertools.count() if slot not in self._workers)
+        files = WorkerFiles.create(self._folder, next(_worker_numbers))
+        spec = WorkerSpec(job.file, self._config, job.device_group, slot, is_alone, files)
         try:
-            self._shifts[slot] = job.begin(Handle(self._server, order))
+            self._workers[slot] = job.add_worker(WorkerProcess(self._server, spec))
         except (EOFError, OSError) as error:
-            self.stopped = "no worker could be started"
+            self._session.stop("no worker could be started")
             text = f"No worker could be started: {error!r}\nCheck that Python can import torch."
-            self._reports.complain(job.source.file, Phase.STARTING.value, text)
+            self._session.reporter.complain(job.file.path, Phase.STARTING.value, text)
 
-    def _attend(self, shift: WorkerState) -> None:
-        handle = shift.handle
-        # These two come first: whatever the worker said before either is then sure to be read.
-        exit_code, asks = handle.child.exit_code, handle.child.receive()
+    def _poll(self, worker: WorkerState) -> None:
+        """Read what a worker has reported, then deal with its exit, request or timeout."""
+        process = worker.process
+        # These come before the journal, so that all it wrote before either is sure to be read.
+        exit_code, wants_batch = process.child.exit_code, process.child.receive()
         if exit_code is not None:
-            handle.child.kill_group()
-        self._listen(shift)
-        limit = _START_SECONDS if handle.step.phase == Phase.STARTING else self._timeout
+            process.child.kill_group()
+        self._read_journal(worker)
+        limit = _STARTUP_TIMEOUT if process.step.phase == Phase.STARTING else self._config.timeout
         if exit_code is not None:
-            if exit_code or not handle.said_farewell:
-                self._blame(shift, "Crash", f"{handle.cause_of_death()}.")
-            self._dismiss(shift)
-        elif asks:
-            is_ending = self._server.jobs > 1 and not self._unopened
-            batch = None if self.stopped else shift.job.next_batch(shift, is_ending=is_ending)
-            handle.child.send(batch)
-        elif limit and handle.step_seconds > limit:
-            complaint = f"{handle.step.name} timed out after {limit:g} s (--timeout)."
-            handle.stop()
-            # Before listening: a step that ends because it was told to has still taken too long.
-            self._blame(shift, "Timeout", complaint)
-            self._listen(shift)
-            if handle.step.name in shift.unanswered:
-                self._blame(shift, "Timeout", f"Its worker was stopped, since {complaint}")
-            self._dismiss(shift)
+            if exit_code or not worker.has_finished:
+                self._report_death(worker, "Crash", crash_message(exit_code))
+            self._remove(worker)
+        elif wants_batch and self._session.stop_reason():
+            process.child.send(None)
+        elif wants_batch:
+            is_ending = self._config.jobs > 1 and not self._unstarted
+            process.child.send(worker.job.next_batch(worker, is_ending=is_ending))
+        elif limit and process.step_seconds > limit:
+            message = f"{process.step.name} timed out after {limit:g} s (--timeout)."
+            process.stop()
+            # Before the journal: a step that ends because it is terminated has still timed out.
+            self._report_death(worker, "Timeout", message)
+            self._read_journal(worker)
+            if process.step.name in worker.pending:
+                self._report_death(worker, "Timeout", f"Its worker was stopped, since {message}")
+            self._remove(worker)
 
-    @property
-    def _timeout(self) -> float | None:
-        return self._request.options.timeout
+    def _read_journal(self, worker: WorkerState) -> None:
+        job = worker.job
+        for entry in worker.process.read_journal():
+            job.handle(worker, entry)
+            if type(entry) is WorkerFinished:
+                worker.has_finished = True
+                self.sample_counts.update(entry.sample_counts)
+                self.unused_devices.intersection_update(entry.unused_devices)
+                if entry.used_dynamo is not None:
+                    job.history.uses_dynamo = entry.used_dynamo
+            elif type(entry) is FileOpened and self._watcher:
+                self._watcher.add(entry.path)
+            elif type(entry) is OptionError:
+                raise UsageError(entry.message)
+            elif type(entry) is CollectionDone and entry.unmatched:
+                self._check_names(job.file.path, entry.unmatched)
 
-    def _listen(self, shift: WorkerState) -> None:
-        job = shift.job
-        for note in shift.handle.notes():
-            job.hear(shift, note)
-            if type(note) is WorkerFinished:
-                self.samples.update(note.samples)
-                self.unused_devices.intersection_update(note.unused_devices)
-                if note.used_dynamo is not None:
-                    job.record.uses_dynamo = note.used_dynamo
-            elif type(note) is FileOpened:
-                self.on_opened(note.path)
-            elif type(note) is OptionError:
-                raise UsageError(note.complaint)
-            elif type(note) is CollectionDone and note.unmatched:
-                self._check_names(job, note)
-        self._heed_failfast()
+    def _check_names(self, path: str, unmatched: dict[str, str]) -> None:
+        """Raise for a requested name that matches no test in any device group."""
+        collections = [job.collected for job in self._jobs if job.file.path == path]
+        for name, message in unmatched.items():
+            if all(collected and name in collected.unmatched for collected in collections):
+                raise UsageError(f"{path}: {message}")
 
-    def _check_names(self, job: FileJob, found: CollectionDone) -> None:
-        """A name is wrong only if no lane of its file has it."""
-        lanes = [other.found for other in self._jobs if other.source.file == job.source.file]
-        for name, complaint in found.unmatched.items():
-            if all(lane and name in lane.unmatched for lane in lanes):
-                raise UsageError(f"{job.source.file}: {complaint}")
+    def _report_death(self, worker: WorkerState, error_type: str, message: str) -> None:
+        failure = worker.process.crash_report("error", error_type, message)
+        step = worker.process.step
+        if step.phase == Phase.TESTING:
+            config = self._config._replace(command=worker.job.file.command)
+            command = rerun_command.rerun(config, step.name, device=step.params.device)
+            failure = failure.with_rerun(command)
+        worker.job.handle_death(worker, failure)
 
-    def _heed_failfast(self) -> None:
-        if self._request.failfast and self._reports.tally.red and not self.stopped:
-            self.stopped = FAILED_FAST
-
-    def _blame(self, shift: WorkerState, kind: str, message: str) -> None:
-        handle = shift.handle
-        incident = handle.last_words("error", kind, message)
-        if handle.step.phase == Phase.TESTING:
-            options = self._request.options._replace(command=shift.job.source.command)
-            rerun = commands.rerun(options, handle.step.name, device=handle.step.facets.device)
-            incident = incident.with_rerun(rerun)
-        shift.job.blame(shift, incident)
-        self._heed_failfast()
-
-    def _dismiss(self, shift: WorkerState) -> None:
-        del self._shifts[shift.handle.order.slot]
-        shift.job.end(shift)
-        shift.handle.close()
+    def _remove(self, worker: WorkerState) -> None:
+        del self._workers[worker.process.spec.slot]
+        worker.job.remove_worker(worker)
+        worker.process.close()
 
     def _interrupt(self) -> None:
-        self.stopped = INTERRUPTED
-        for shift in list(self._shifts.values()):
-            shift.handle.stop()
-            self._listen(shift)
-            shift.job.blame(shift, shift.handle.last_words("not_run", "Interrupted", CUT_SHORT))
-            self._dismiss(shift)
+        self._session.stop(INTERRUPTED)
+        for worker in list(self._workers.values()):
+            worker.process.stop()
+            self._read_journal(worker)
+            failure = worker.process.crash_report("not_run", "Interrupted", CUT_SHORT)
+            worker.job.handle_death(worker, failure)
+            self._remove(worker)
 
-    def _running(self) -> dict[str, float]:
+    def _running_steps(self) -> dict[str, float]:
         return {
-            f"{shift.job.source.file}::{shift.handle.step.name}": shift.handle.step_seconds
-            for shift in self._shifts.values()
+            f"{worker.job.file.path}::{worker.process.step.name}": worker.process.step_seconds
+            for worker in self._workers.values()
         }

@@ -1,1 +1,1 @@
-"""Collecting tests and running them: in this process, or as a worker of a supervisor."""
+"""Collecting, filtering and executing tests, and the worker process that does so."""

@@ -1,6 +1,6 @@
-"""From a module and the names on the command line to a list of tests."""
+"""Finding a module's unittest tests by name, and describing them without running them."""
 
-import copy
+import contextlib
 import inspect
 import itertools
 import reprlib
@@ -16,6 +16,7 @@ from devtest._base import settings
 from devtest._base.events import Outcome, TestDescription, TestParams
 from devtest._base.introspection import own_members
 from devtest._base.paths import display_path
+from devtest._compat import unittest_api
 from devtest.core.accounting import is_placeholder
 from devtest.core.expectations import expectations_for, find_skip
 from devtest.core.generation.axes import Axis
@@ -44,22 +45,18 @@ class TestItem(NamedTuple):
 
 
 class CollectedTests(NamedTuple):
-    entries: list[TestItem]
-    unmatched: dict[str, str]
-    """The complaint about each name that selects nothing."""
+    selected: list[TestItem]
     before_filters: list[TestItem]
+    unmatched: dict[str, str]
+    """An error message for each requested name that matches no test."""
 
     def device_types(self) -> set[str | None]:
-        """Return the types that the tests are for, including those that a filter left out."""
-        return {device_type_for(entry.cls, entry.method) for entry in self.before_filters}
-
-    def names_by_class(self) -> list[list[str]]:
-        runs = itertools.groupby(self.entries, key=lambda entry: entry.cls)
-        return [[entry.name for entry in entries] for _, entries in runs]
+        """Return the types that the tests are for, including tests that a filter left out."""
+        return {device_type_for(item.cls, item.method) for item in self.before_filters}
 
 
 def collect(module: types.ModuleType, names: Sequence[str], wanted: TestFilter) -> CollectedTests:
-    """Return the tests that ``names`` select, or all of the module's, less those filtered out."""
+    """Return the tests that ``names`` select, or all of the module's, and apply the filter."""
     classes = {
         key: value
         for key, value in sorted(vars(module).items())
@@ -67,34 +64,36 @@ def collect(module: types.ModuleType, names: Sequence[str], wanted: TestFilter) 
         and issubclass(value, unittest.TestCase)
         and value is not unittest.FunctionTestCase
     }
-    chosen: dict[str, dict[str, None]] = {}
+    methods = {} if names else {key: names_of_tests(cls) for key, cls in classes.items()}
     unmatched = {}
     for name in names:
         try:
             for key, tests in _resolve(classes, name.removeprefix(f"{module.__name__}.")):
-                chosen.setdefault(key, {}).update(dict.fromkeys(tests))
+                methods.setdefault(key, []).extend(tests)
         except UsageError as error:
             unmatched[name] = str(error)
-    if names:
-        entries = [
-            TestItem(f"{k}.{t}", classes[k], t) for k, tests in chosen.items() for t in tests
-        ]
-    else:
-        entries = [
-            TestItem(f"{k}.{t}", c, t) for k, c in classes.items() for t in names_of_tests(c)
-        ]
+    items = [
+        TestItem(f"{key}.{method}", classes[key], method)
+        for key in methods
+        for method in dict.fromkeys(methods[key])
+    ]
     if hasattr(module, "load_tests") and (unmatched or not names):
-        loaded = list(_loaded(module, classes))
+        loaded = list(_call_load_tests(module, classes))
         if names:
-            entries += [entry for entry in loaded if entry.name in unmatched]
-        else:  # It may have left the placeholders out.
-            entries = [e for e in entries if is_placeholder(e.cls)]
-            entries += [e for e in loaded if not is_placeholder(e.cls)]
-        unmatched = {name: unmatched[name] for name in unmatched.keys() - {e.name for e in loaded}}
-    found = list(entries)
-    if wanted:
-        entries = [e for e in entries if _is_load_error(e.cls) or wanted.allows(e.cls, e.method)]
-    return CollectedTests(entries, unmatched, found)
+            items += [item for item in loaded if item.name in unmatched]
+        else:  # Placeholders report lost tests, so they stay even if load_tests leaves them out.
+            items = [item for item in items if is_placeholder(item.cls)]
+            items += [item for item in loaded if not is_placeholder(item.cls)]
+        unmatched = {name: unmatched[name] for name in unmatched.keys() - {i.name for i in loaded}}
+    if not wanted:
+        return CollectedTests(items, items, unmatched)
+    selected = [i for i in items if _is_load_error(i.cls) or wanted.allows(i.cls, i.method)]
+    return CollectedTests(selected, items, unmatched)
+
+
+def names_by_class(items: Iterable[TestItem]) -> list[list[str]]:
+    groups = itertools.groupby(items, key=lambda item: item.cls)
+    return [[item.name for item in group] for _, group in groups]
 
 
 def device_type_for(cls: type, name: str) -> str | None:
@@ -105,10 +104,13 @@ def device_type_for(cls: type, name: str) -> str | None:
     return device_type_of(cls, variant.arguments if variant else {})
 
 
-def has_expectations(entries: Iterable[TestItem]) -> bool:
-    """Read the expectations files of these tests' devices now, so that a bad one is one error."""
-    ours = (entry for entry in entries if issubclass(entry.cls, TestCase))
-    generated = {(entry.cls, generated_device_type(entry.cls, entry.method)) for entry in ours}
+def load_expectations(items: Iterable[TestItem]) -> bool:
+    """Read the expectations files of these tests' devices, and say whether there are any.
+
+    Doing so before the tests start makes a bad file one error, and not one for each test.
+    """
+    ours = (item for item in items if issubclass(item.cls, TestCase))
+    generated = {(item.cls, generated_device_type(item.cls, item.method)) for item in ours}
     devices = {device or device_type_of(cls, {}) for cls, device in generated}
     tables = [expectation_tables(device) for device in devices if device]
     return any(tables) or bool(settings.run_config().expectations)
@@ -162,100 +164,101 @@ def source_name(cls: type, name: str) -> str:
     return variant.template.test_name if variant else name
 
 
-def _loaded(module: types.ModuleType, classes: dict[str, type]) -> Iterator[TestItem]:
-    """Yield what ``load_tests`` makes of the module, under names that are distinct."""
+def _call_load_tests(module: types.ModuleType, classes: dict[str, type]) -> Iterator[TestItem]:
+    """Yield the tests that the module's ``load_tests`` returns, under unique names."""
     keys = {cls: key for key, cls in reversed(classes.items())}
     seen: Counter[str] = Counter()
     suite = unittest.TestLoader().loadTestsFromModule(module)
     if suite is None:
         raise UsageError("load_tests returned None. Return the suite of the tests to run.")
-    for test, runnable in _flattened(suite):
-        cls, method = type(test), getattr(test, "_testMethodName", "runTest")
+    for test, runnable in _flatten(suite):
+        cls, method = type(test), "runTest"
+        with contextlib.suppress(AttributeError):  # A suite may hold any callable.
+            method = unittest_api.method_name(test)
         name = f"{keys[cls]}.{method}" if cls in keys else test.id()
         name = name.removeprefix(f"{module.__name__}.")
         yield TestItem(unique_name(name, seen), cls, method, runnable)
 
 
 def unique_name(name: str, seen: Counter[str]) -> str:
-    """Number the second and later tests of one name."""
+    """Add a number to a name that has been seen before."""
     seen[name] += 1
     return name if seen[name] == 1 else f"{name}#{seen[name]}"
 
 
-def _flattened(suite: Any) -> Iterator[tuple[Any, Any]]:
-    """Yield each test, and what runs it: a suite with a ``run`` of its own is kept around it."""
+def _flatten(suite: Any) -> Iterator[tuple[Any, Any]]:
+    """Yield each test and what to call to run it: itself, inside any suite with a custom run."""
     if not isinstance(suite, Iterable):
         yield suite, suite
         return
     is_plain = type(suite).run in (unittest.TestSuite.run, unittest.BaseTestSuite.run)  # type: ignore[attr-defined]
     for member in suite:
-        for test, runnable in _flattened(member):
-            if not is_plain:
-                alone: Any = copy.copy(suite)
-                alone._tests, runnable = [runnable], alone
-            yield test, runnable
+        for test, runnable in _flatten(member):
+            yield test, runnable if is_plain else unittest_api.suite_with_only(suite, runnable)
 
 
 def _is_load_error(cls: type) -> bool:
     return cls.__module__ == unittest.loader.__name__
 
 
-def facets_of(entry: TestItem) -> TestParams:
-    if not issubclass(entry.cls, TestCase):  # No expectation could apply to it.
+def params_of(item: TestItem) -> TestParams:
+    """Return the device type, dtype and operator that a test was generated for."""
+    if not issubclass(item.cls, TestCase):  # No expectation could apply to it.
         return TestParams()
-    variant = variant_of(entry.cls, entry.method)
+    variant = variant_of(item.cls, item.method)
     if variant is None:
-        return TestParams(device_type_of(entry.cls, {}) or "")
+        return TestParams(device_type_of(item.cls, {}) or "")
     arguments = variant.arguments
     dtypes = (dtype_name(d) for d in dtypes_in(arguments) if isinstance(d, torch.dtype))
-    device = variant.template.device_type or device_type_of(entry.cls, arguments)
+    device = variant.template.device_type or device_type_of(item.cls, arguments)
     op = getattr(arguments.get("op"), "full_name", "")
     return TestParams(device or "", ",".join(dtypes), str(op))
 
 
-def describe(file: str, entry: TestItem) -> TestDescription:
-    variant = variant_of(entry.cls, entry.method)
-    function = variant.template.function if variant else getattr(entry.cls, entry.method, None)
+def describe(file: str, item: TestItem) -> TestDescription:
+    variant = variant_of(item.cls, item.method)
+    function = variant.template.function if variant else getattr(item.cls, item.method, None)
     code = getattr(inspect.unwrap(function), "__code__", None) if function else None
     location = f"{display_path(code.co_filename)}:{code.co_firstlineno}" if code else file
     if variant is None:
-        return TestDescription(file, entry.name, entry.name, location, {}, *_prospect(entry))
-    site = variant.template
-    arguments = {"device": site.device_type} if site.device_type else {}
-    parameters = {
-        key: format_parameter(value) for key, value in (arguments | variant.arguments).items()
-    }
-    template = f"{site.class_name}.{site.test_name}"
-    return TestDescription(file, entry.name, template, location, parameters, *_prospect(entry))
+        return TestDescription(file, item.name, item.name, location, {}, *_known_outcome(item))
+    template = variant.template
+    device = {"device": template.device_type} if template.device_type else {}
+    parameters = format_parameters(device | variant.arguments)
+    written_as = f"{template.class_name}.{template.test_name}"
+    return TestDescription(file, item.name, written_as, location, parameters, *_known_outcome(item))
 
 
-def _prospect(entry: TestItem) -> tuple[Outcome | None, str]:
-    """Return the outcome that decorators have settled or announced, and the reason."""
-    cls, variant = entry.cls, variant_of(entry.cls, entry.method)
-    method = getattr(cls, entry.method, None)
+def _known_outcome(item: TestItem) -> tuple[Outcome | None, str]:
+    """Return the outcome that decorators and expectations predict, if any, and its reason."""
+    cls, variant = item.cls, variant_of(item.cls, item.method)
+    method = getattr(cls, item.method, None)
     marks = [m for o in variant.param_sets for m in o.marks] if variant else marks_of(method)
     for mark in (*marks, *(() if variant else class_marks(cls))):
         if isinstance(mark, Misuse):
             return "error", " ".join(f"It {mark.complaint}".splitlines())
         if isinstance(mark, Axis) and not (method and mark.runs_uninstantiated(cls, method)):
             return "error", "It is a template, but its class was never instantiated."
-    entries = []
+    expectations = []
     if issubclass(cls, TestCase):
-        test = cls(entry.method)
-        method, entries = test._resolved_method(), expectations_for(test)
-    for holder in (cls, method):
-        if getattr(holder, "__unittest_skip__", False):
-            return "skipped", str(getattr(holder, "__unittest_skip_why__", ""))
-    if skip := find_skip(entries):
+        test = cls(item.method)
+        method, expectations = test._resolved_method(), expectations_for(test)
+    if (reason := unittest_api.skip_reason(cls, method)) is not None:
+        return "skipped", reason
+    if skip := find_skip(expectations):
         return "skipped", skip.reason
-    if reasons := [each.reason for each in entries if each.kind == XFAIL]:
+    if reasons := [each.reason for each in expectations if each.kind == XFAIL]:
         return "expected_failure", "; ".join(reasons)
-    if any(getattr(holder, "__unittest_expecting_failure__", False) for holder in (cls, method)):
+    if unittest_api.expects_failure(cls, method):
         return "expected_failure", ""
     return None, ""
 
 
-def format_parameter(value: Any) -> str:
+def format_parameters(arguments: dict[str, Any]) -> dict[str, str]:
+    return {name: _format_value(value) for name, value in arguments.items()}
+
+
+def _format_value(value: Any) -> str:
     if isinstance(value, torch.dtype):
         return dtype_name(value)
     if isinstance(value, str) and value.isidentifier():

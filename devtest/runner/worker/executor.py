@@ -1,269 +1,305 @@
-"""Running tests one at a time, with the class and module fixtures that each needs around it.
+"""The loop that runs tests one at a time, and its back end for unittest.
 
-unittest's suites need all their tests beforehand, and say nothing of those that a failed fixture
-costs. A worker learns of its tests as it goes, and must account for each.
+A ``unittest.TestSuite`` needs all its tests in advance, and reports nothing for the tests that a
+failed fixture prevents. A worker gets its tests a few at a time and must give each one a result,
+so the class and module fixtures are run here.
 """
 
+import abc
 import sys
 import unittest
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from time import perf_counter
 from typing import Any, Protocol
 
-from devtest._base import rerun_command as commands, settings
+from devtest._base import rerun_command, settings
 from devtest._base.events import (
+    Event,
     ExpectationUse,
     FailureInfo,
     Outcome,
     OutputCaptured,
     SessionError,
+    TestDescription,
     TestFinished,
     TestParams,
     worst_outcome,
 )
+from devtest._compat import unittest_api
 from devtest.core import background, faults
 from devtest.core.global_state import set_rng_seed
 from devtest.core.invoke import add_call_checks
+from devtest.core.skipping import is_serial
 from devtest.core.testcase import TestCase
 from devtest.errors import KnownFailure
-from devtest.runner.protocol import Phase, Request
-from devtest.runner.worker.collection import TestItem, facets_of
+from devtest.runner.protocol import Phase
+from devtest.runner.worker.collection import TestItem, describe, params_of
 
 __unittest = True
 
+Verdict = tuple[Outcome, str]
+"""An outcome and its reason."""
+
+_NO_PARAMS = TestParams()
+_NO_TEST = unittest.TestCase()
+_UNEXPECTED_SUCCESS = "The test passed, though it is expected to fail. Remove the expectation."
+_NO_OUTCOME = "The test's `run` reported no outcome. Call `super().run(result)`, or raise SkipTest."
+
+
+class Backend(abc.ABC):
+    """Runs the tests of one file by name, in the manner of unittest or of pytest."""
+
+    def run_all(
+        self, names: Iterable[str], should_stop: Callable[[], object], run: Callable[[str], object]
+    ) -> None:
+        """Pass each test to ``run``, and tear fixtures down between tests and at the end."""
+        for name in names:
+            self.tear_down_for(name)
+            if should_stop():  # Even a teardown may fail, or leave a device unusable.
+                break
+            run(name)
+        self.tear_down_for(None)
+
+    @abc.abstractmethod
+    def run(self, name: str) -> None:
+        """Set up the fixtures of a test, run it, and emit exactly one ``TestFinished``."""
+
+    @abc.abstractmethod
+    def tear_down_for(self, name: str | None) -> None:
+        """Tear down the fixtures that the next test does not share, or all of them for None."""
+
+    @abc.abstractmethod
+    def should_stop(self) -> bool:
+        """Say whether this process must run no more tests."""
+
+    @abc.abstractmethod
+    def describe(self, name: str) -> TestDescription:
+        """Return what is known of a test without running it."""
+
+    @abc.abstractmethod
+    def is_serial(self, name: str) -> bool:
+        """Say whether a test must run while no other does."""
+
 
 class ExecutionListener(Protocol):
-    """Whoever must know what is running, in case it never ends, and what came of it."""
+    """Receives the events of the tests, and is told of each step in case that step crashes."""
 
-    def perform(
-        self, phase: Phase, name: str, facets: TestParams, step: Callable[[], object]
+    def run_step(
+        self, phase: Phase, name: str, params: TestParams, step: Callable[[], object]
     ) -> None:
-        """Call ``step``."""
+        """Call ``step``, which is a test or a fixture."""
 
-    def take_output(self) -> str: ...
+    def take_output(self) -> str:
+        """Return what has been printed since the last call, if output is captured."""
 
-    def emit(self, event: TestFinished | SessionError | OutputCaptured) -> None: ...
-
-
-def showing_warnings() -> AbstractContextManager[object]:
-    """As unittest does, unless Python was given ``-W``."""
-    return warnings.catch_warnings(action=None if sys.warnoptions else "default")
+    def emit(self, event: Event, /) -> None: ...
 
 
-class UnittestBackend:
+class UnittestBackend(Backend):
+    """Runs ``unittest.TestCase`` tests, with their class and module fixtures."""
+
     def __init__(
-        self, file: str, request: Request, audience: ExecutionListener, *, has_facets: bool = True
+        self,
+        path: str,
+        items: Iterable[TestItem],
+        listener: ExecutionListener,
+        *,
+        reports_params: bool = True,
     ) -> None:
-        self._file, self._audience, self._has_facets = file, audience, has_facets
-        self.recorder = recorder = ResultCollector()
-        recorder.failfast, recorder.tb_locals = request.failfast, request.show_locals
-        recorder._testRunEntered = True  # type: ignore[attr-defined]
+        """Finding each test's ``TestParams`` takes time, which is saved if nothing reads them."""
+        self._path, self._listener, self._reports_params = path, listener, reports_params
+        self._items = {item.name: item for item in items}
+        config = settings.run_config()
+        self.result = ResultCollector()
+        self.result.failfast, self.result.tb_locals = config.failfast, config.show_locals
         self._class: Any = None
-        self._module: str | None = None
         self._class_name = ""
-        self._class_obstacle: tuple[Outcome, str] | None = None
-        self._module_obstacle: tuple[Outcome, str] | None = None
+        self._module: str | None = None
+        # What the tests get without running, if their setUpClass or setUpModule failed or skipped.
+        self._class_verdict: Verdict | None = None
+        self._module_verdict: Verdict | None = None
 
-    def run(self, entry: TestItem) -> None:
-        """Run one test, and emit exactly one result for it."""
-        if entry.cls is not self._class:
-            self._enter(entry)
-        facets = facets_of(entry) if self._has_facets else _NO_FACETS
-        if obstacle := self._module_obstacle or self._class_obstacle:
-            outcome, reason = obstacle
-            self._audience.emit(
-                TestFinished(self._file, entry.name, outcome, 0, reason, facets=facets)
-            )
+    def run(self, name: str) -> None:
+        item, listener = self._items[name], self._listener
+        if item.cls is not self._class:
+            self._set_up(item)
+        params = params_of(item) if self._reports_params else _NO_PARAMS
+        if verdict := self._module_verdict or self._class_verdict:
+            outcome, reason = verdict
+            listener.emit(TestFinished(self._path, name, outcome, 0, reason, facets=params))
             return
         start = perf_counter()
-        self._audience.perform(Phase.TESTING, entry.name, facets, lambda: self._call(entry))
+        listener.run_step(Phase.TESTING, name, params, lambda: self._call(item))
         seconds = perf_counter() - start
-        outcome, reason, incidents = self.recorder.take()
-        if incidents and not issubclass(entry.cls, TestCase):
-            rerun = commands.rerun(settings.run_config(), entry.name)
-            incidents = tuple(incident.with_rerun(rerun) for incident in incidents)
-        details = incidents, self._audience.take_output(), facets, self.recorder.take_expectations()
-        self._audience.emit(
-            TestFinished(self._file, entry.name, outcome, seconds, reason, *details)
-        )
+        outcome, reason, failures = self.result.take_verdict()
+        if failures and not issubclass(item.cls, TestCase):  # Our own TestCase adds the command.
+            command = rerun_command.rerun(settings.run_config(), name)
+            failures = tuple(failure.with_rerun(command) for failure in failures)
+        details = failures, listener.take_output(), params, self.result.take_expectations()
+        listener.emit(TestFinished(self._path, name, outcome, seconds, reason, *details))
 
-    def leave_class_for(self, entry: TestItem) -> None:
-        """Tear down what ``entry`` does not share. That may poison a device, and stop the run."""
-        if entry.cls is not self._class:
-            self._leave_class()
-            if entry.cls.__module__ != self._module:
-                self._leave_module()
+    def tear_down_for(self, name: str | None) -> None:
+        cls = None if name is None else self._items[name].cls
+        if cls is not self._class:
+            self._tear_down_class()
+        if cls is None or cls.__module__ != self._module:
+            self._tear_down_module()
 
-    def must_stop(self) -> bool:
-        """Say whether to run no more tests here. Those of a failed fixture are only reported."""
-        is_blocked = self._module_obstacle or (self._class is not None and self._class_obstacle)
-        return not is_blocked and bool(self.recorder.shouldStop or faults.active_fault())
+    def should_stop(self) -> bool:
+        if self._module_verdict or self._class_verdict:  # Such tests are only reported.
+            return False
+        return bool(self.result.shouldStop or faults.active_fault())
 
-    def finish(self) -> None:
-        self._leave_class()
-        self._leave_module()
+    def describe(self, name: str) -> TestDescription:
+        return describe(self._path, self._items[name])
 
-    def _call(self, entry: TestItem) -> None:
-        recorder, test = self.recorder, entry.runnable
+    def is_serial(self, name: str) -> bool:
+        item = self._items[name]
+        return is_serial(getattr(item.cls, item.method, None), item.cls)
+
+    def _call(self, item: TestItem) -> None:
+        result, test = self.result, item.runnable
         try:
-            test = entry.cls(entry.method) if test is None else test
+            test = item.cls(item.method) if test is None else test
             if not isinstance(test, TestCase) and isinstance(test, unittest.TestCase):
                 add_call_checks(test)
-            test(recorder)
+            test(result)
         except KeyboardInterrupt:
             raise
-        except BaseException:  # From an __init__ or a run of the user's.
-            recorder.addError(unittest.TestCase(), sys.exc_info())
-        if isinstance(test, TestCase):
+        except BaseException:  # From the user's own __init__ or run.
+            result.addError(_NO_TEST, sys.exc_info())
+        if isinstance(test, TestCase):  # It makes the following checks itself.
             return
-        if late := background.first_failure():
-            add = recorder.addFailure if isinstance(late, AssertionError) else recorder.addError
-            add(unittest.TestCase(), (type(late), late, late.__traceback__))
-        if fault := faults.detect_fault(entry.name):
-            recorder.addError(unittest.TestCase(), (type(fault), fault, None))
-            recorder.stop()
+        if error := background.first_failure():
+            add = result.addFailure if isinstance(error, AssertionError) else result.addError
+            add(_NO_TEST, _exc_info(error))
+        if fault := faults.detect_fault(item.name):
+            result.addError(_NO_TEST, (type(fault), fault, None))
+            result.stop()
 
-    def _enter(self, entry: TestItem) -> None:
-        self.leave_class_for(entry)
-        cls = self._class = self.recorder._previousTestClass = entry.cls  # type: ignore[attr-defined]
-        self._class_name = entry.name.rpartition(".")[0] or cls.__name__
-        self._class_obstacle = None
+    def _set_up(self, item: TestItem) -> None:
+        cls = self._class = item.cls
+        self._class_name = item.name.rpartition(".")[0] or cls.__name__
+        unittest_api.mark_fixtures_as_handled(self.result, cls)
         if cls.__module__ != self._module:
             self._module = cls.__module__
             set_rng_seed()
             set_up = getattr(sys.modules.get(cls.__module__), "setUpModule", None)
-            self._module_obstacle = self._fixture(Phase.SETTING_UP_MODULE, "setUpModule", set_up)
-        if self._sets_up_class():
+            self._module_verdict = self._run_fixture(Phase.SETTING_UP_MODULE, "setUpModule", set_up)
+        if self._runs_class_fixtures():
             set_rng_seed()  # So that it builds the same data in a rerun.
             name, set_up = f"{self._class_name}.setUpClass", getattr(cls, "setUpClass", None)
-            self._class_obstacle = self._fixture(Phase.SETTING_UP_CLASS, name, set_up)
+            self._class_verdict = self._run_fixture(Phase.SETTING_UP_CLASS, name, set_up)
 
-    def _sets_up_class(self) -> bool:
-        is_skipped = getattr(self._class, "__unittest_skip__", False)
-        return self._class is not None and not (is_skipped or self._module_obstacle)
+    def _runs_class_fixtures(self) -> bool:
+        if self._class is None or self._module_verdict:
+            return False
+        return unittest_api.skip_reason(self._class) is None
 
-    def _leave_class(self) -> None:
-        if self._sets_up_class():
+    def _tear_down_class(self) -> None:
+        if self._runs_class_fixtures():
             cls, name = self._class, f"{self._class_name}.tearDownClass"
-            if not self._class_obstacle:
-                self._fixture(Phase.TEARING_DOWN, name, getattr(cls, "tearDownClass", None))
-            if getattr(cls, "_class_cleanups", None):
-                self._fixture(Phase.TEARING_DOWN, name, cls.doClassCleanups)
-                for info in getattr(cls, "tearDown_exceptions", ()):
-                    self._complain(name, info)
-        self._class = None
+            if not self._class_verdict:
+                self._run_fixture(Phase.TEARING_DOWN, name, getattr(cls, "tearDownClass", None))
+            if unittest_api.class_cleanups(cls):
+                self._run_fixture(Phase.TEARING_DOWN, name, cls.doClassCleanups)
+                for info in unittest_api.class_cleanup_errors(cls):
+                    self._report_error(name, info)
+        self._class = self._class_verdict = None
 
-    def _leave_module(self) -> None:
+    def _tear_down_module(self) -> None:
         if self._module is not None:
             tear_down = getattr(sys.modules.get(self._module), "tearDownModule", None)
-            if not self._module_obstacle:
-                self._fixture(Phase.TEARING_DOWN, "tearDownModule", tear_down)
-            self._fixture(Phase.TEARING_DOWN, "tearDownModule", unittest.doModuleCleanups)
-        self._module = self._module_obstacle = None
+            if not self._module_verdict:
+                self._run_fixture(Phase.TEARING_DOWN, "tearDownModule", tear_down)
+            self._run_fixture(Phase.TEARING_DOWN, "tearDownModule", unittest.doModuleCleanups)
+        self._module = self._module_verdict = None
 
-    def _fixture(
+    def _run_fixture(
         self, phase: Phase, name: str, function: Callable[[], object] | None
-    ) -> tuple[Outcome, str] | None:
-        """Call a fixture. Return the fate of the tests that need it, if it failed or skipped."""
+    ) -> Verdict | None:
+        """Call a fixture. If it fails or skips, return the verdict of the tests that need it."""
         if function is None:
             return None
-        obstacle: tuple[Outcome, str] | None = None
+        verdict: Verdict | None = None
 
         def step() -> None:
-            nonlocal obstacle
-            self.recorder._setupStdout()  # type: ignore[attr-defined]
-            background.install_hooks()  # The file may have set its own on import.
-            try:
-                function()
-                background.raise_failure()
-                if fault := faults.detect_fault(name):
-                    raise fault
-            except unittest.SkipTest as skip:
-                obstacle = "skipped", str(skip)
-            except KeyboardInterrupt:
-                raise
-            except BaseException:
-                faults.detect_fault(name)
-                obstacle = "not_run", f"{name} failed"
-                self._complain(name, sys.exc_info())
-            finally:
-                self.recorder._restoreStdout()  # type: ignore[attr-defined]
+            nonlocal verdict
+            with unittest_api.buffering_output(self.result):
+                background.install_hooks()  # The file may have replaced them as it was imported.
+                try:
+                    function()
+                    background.raise_failure()
+                    if fault := faults.detect_fault(name):
+                        raise fault
+                except unittest.SkipTest as skip:
+                    verdict = "skipped", str(skip)
+                except KeyboardInterrupt:
+                    raise
+                except BaseException:
+                    faults.detect_fault(name)
+                    verdict = "not_run", f"{name} failed"
+                    self._report_error(name, sys.exc_info())
 
-        self._audience.perform(phase, name, _NO_FACETS, step)
-        if output := self._audience.take_output():
-            self._audience.emit(OutputCaptured(self._file, output))
-        return obstacle
+        self._listener.run_step(phase, name, _NO_PARAMS, step)
+        if output := self._listener.take_output():
+            self._listener.emit(OutputCaptured(self._path, output))
+        return verdict
 
-    def _complain(self, name: str, info: Any) -> None:
-        incident = self.recorder.incident("error", info)
-        self._audience.emit(SessionError(self._file, name, incident, self._audience.take_output()))
-        if self.recorder.failfast or faults.active_fault():
-            self.recorder.stop()
-
-
-_NO_FACETS = TestParams()
-
-
-def late_problems(file: str) -> list[SessionError]:
-    """At the end of a run, return what the threads that its tests left running have raised."""
-    infos = [(type(error), error, error.__traceback__) for error in background.take_failures()]
-    return [
-        SessionError(file, "after the tests", ResultCollector().incident("error", i)) for i in infos
-    ]
-
-
-_UNEXPECTED = "The test passed, though it is expected to fail. Remove the expectation."
-_SILENT = "The test's `run` reported no outcome. Call `super().run(result)`, or raise SkipTest."
+    def _report_error(self, name: str, info: Any) -> None:
+        failure = self.result.failure_info("error", info)
+        self._listener.emit(SessionError(self._path, name, failure, self._listener.take_output()))
+        if self.result.failfast or faults.active_fault():
+            self.result.stop()
 
 
 class ResultCollector(unittest.TestResult):
-    """unittest's own lists are kept too, since tests and their ``run`` methods read them."""
+    """Gathers what a test reports to unittest into one outcome.
+
+    unittest's own lists are filled too, since tests and their ``run`` methods may read them.
+    """
 
     def __init__(self) -> None:
         super().__init__()
-        self._verdict: tuple[Outcome, str] | None = None
-        self._incidents: list[FailureInfo] = []
+        self._verdict: Verdict | None = None
+        self._failures: list[FailureInfo] = []
         self._expectations: tuple[ExpectationUse, ...] = ()
-        self._account = ""
+        self._explanation = ""
 
-    def note_expectations(self, uses: tuple[ExpectationUse, ...], account: str) -> None:
-        """Learn, before its verdict, which entries applied to the test and what they did."""
-        self._expectations, self._account = uses, account
+    def note_expectations(self, uses: tuple[ExpectationUse, ...], explanation: str) -> None:
+        """Record which expectations applied to the test, and how they changed its outcome."""
+        self._expectations, self._explanation = uses, explanation
 
     def take_expectations(self) -> tuple[ExpectationUse, ...]:
-        uses, self._expectations, self._account = self._expectations, (), ""
+        uses, self._expectations, self._explanation = self._expectations, (), ""
         return uses
 
-    def take(self) -> tuple[Outcome, str, tuple[FailureInfo, ...]]:
-        """Return the outcome, its reason and the incidents of all that ran since the last call."""
+    def take_verdict(self) -> tuple[Outcome, str, tuple[FailureInfo, ...]]:
+        """Return the outcome, reason and failures of the test that has just run, and reset."""
         verdict, self._verdict = self._verdict, None
-        if verdict and not self._incidents:
-            return *verdict, ()
-        incidents = tuple(self._incidents) or (
-            FailureInfo("error", "UsageError", _SILENT, _SILENT),
-        )
-        self._incidents.clear()
-        if red := worst_outcome(incidents):
-            return red, "", incidents
-        return *(verdict or ("skipped", incidents[0].message)), incidents
+        if not self._failures:
+            if verdict:
+                return *verdict, ()
+            return "error", "", (FailureInfo.from_message(_NO_OUTCOME, "UsageError"),)
+        failures, self._failures = tuple(self._failures), []
+        if outcome := worst_outcome(failures):
+            return outcome, "", failures
+        return *(verdict or ("skipped", failures[0].message)), failures
 
-    def incident(self, outcome: Outcome, info: Any, text: str | None = None) -> FailureInfo:
-        """Describe an exception, given as ``sys.exc_info()`` does."""
-        if text is None:
-            text = self._exc_info_to_string(info, _NO_TEST)  # type: ignore[attr-defined]
+    def failure_info(self, outcome: Outcome, info: Any, test: Any = _NO_TEST) -> FailureInfo:
+        """Describe an exception, given in the form of ``sys.exc_info()``."""
+        text = unittest_api.format_exception(self, info, test)
         return FailureInfo.from_exception(outcome, info[1], text)
 
     def addSuccess(self, test: unittest.TestCase) -> None:
-        self._verdict = "passed", self._account
+        self._verdict = "passed", self._explanation
 
     def addSkip(self, test: unittest.TestCase, reason: str) -> None:
         super().addSkip(test, reason)
-        if hasattr(test, "test_case"):
-            self._incidents.append(
-                FailureInfo("skipped", "SkipTest", str(reason), "", _label(test))
-            )
+        if label := unittest_api.subtest_label(test):
+            self._failures.append(FailureInfo("skipped", "SkipTest", str(reason), "", label))
         else:
             self._verdict = "skipped", str(reason)
 
@@ -273,34 +309,46 @@ class ResultCollector(unittest.TestResult):
 
     def addUnexpectedSuccess(self, test: unittest.TestCase) -> None:
         super().addUnexpectedSuccess(test)
-        text = self._account or _UNEXPECTED
-        self._incidents.append(FailureInfo("unexpected_success", "", text, text))
+        text = self._explanation or _UNEXPECTED_SUCCESS
+        self._failures.append(FailureInfo("unexpected_success", "", text, text))
 
     def addFailure(self, test: unittest.TestCase, err: Any) -> None:
-        self._note_red("failed", test, err)
+        self.failures.append((test, self._add_exception("failed", test, err)))
 
     def addError(self, test: unittest.TestCase, err: Any) -> None:
-        self._note_red("error", test, err)
+        self.errors.append((test, self._add_exception("error", test, err)))
 
     def addSubTest(self, test: unittest.TestCase, subtest: unittest.TestCase, err: Any) -> None:
         if err is None:
             self._verdict = "passed", ""
+        elif issubclass(err[0], test.failureException):
+            self.addFailure(subtest, err)
         else:
-            self._note_red(
-                "failed" if issubclass(err[0], test.failureException) else "error", subtest, err
-            )
+            self.addError(subtest, err)
 
-    def _note_red(self, outcome: Outcome, test: unittest.TestCase, info: Any) -> None:
-        text = self._exc_info_to_string(info, test)  # type: ignore[attr-defined]
-        (self.failures if outcome == "failed" else self.errors).append((test, text))
-        self._incidents.append(self.incident(outcome, info, text)._replace(subtest=_label(test)))
+    def _add_exception(self, outcome: Outcome, test: unittest.TestCase, info: Any) -> str:
+        failure = self.failure_info(outcome, info, test)
+        self._failures.append(failure._replace(subtest=unittest_api.subtest_label(test)))
         if self.failfast:
             self.stop()
+        return failure.text
 
 
-_NO_TEST = unittest.TestCase()
+def showing_warnings() -> AbstractContextManager[object]:
+    """Show each warning once, as unittest's runner does unless Python was given ``-W``."""
+    return warnings.catch_warnings(action=None if sys.warnoptions else "default")
 
 
-def _label(test: Any) -> str:
-    """Return ``"(i=3)"`` for a subtest."""
-    return test._subDescription() if hasattr(test, "_subDescription") else ""
+def error_info(error: BaseException) -> FailureInfo:
+    """Describe an exception that was raised outside any test."""
+    return ResultCollector().failure_info("error", _exc_info(error))
+
+
+def background_errors(path: str) -> list[SessionError]:
+    """At the end of a run, return the errors of the threads that its tests left running."""
+    errors = background.take_failures()
+    return [SessionError(path, "after the tests", error_info(error)) for error in errors]
+
+
+def _exc_info(error: BaseException) -> Any:
+    return type(error), error, error.__traceback__

@@ -7,31 +7,31 @@ from collections.abc import Callable, Collection, Iterable
 
 import torch
 
+from devtest._base.settings import RunConfig
 from devtest.core.generation.axes import Axis
 from devtest.core.generation.variants import Variant, generated_device_type, variant_of
 from devtest.core.marks import Misuse, marks_of
 from devtest.devices.selection import parse_required, requested_by_environment
-from devtest.errors import UsageError, suggestion, unknown_op
-from devtest.runner.protocol import Selection
+from devtest.errors import UsageError, check_ops, suggestion
 
 Matcher = Callable[[str], bool]
 
 _OPERATORS = ("and", "or", "not")
-_MOST_NESTING = 100
+_MAX_NESTING = 100
 
 
 def compile_keywords(expression: str) -> Matcher:
-    """Return a test of a full name, such as ``module.TestFooCPU.test_bar_cpu``.
+    """Compile ``-k`` to a predicate on full names, such as ``module.TestFooCPU.test_bar_cpu``.
 
-    A pattern is a substring, or a glob if it has a ``*``. Text with no operator in it is a single
-    pattern, so that it can match a name with spaces or parentheses.
+    Patterns are combined with ``and``, ``or``, ``not`` and parentheses. As in unittest, a pattern
+    is a substring, or a glob if it has a ``*``. Text without an operator is a single pattern, so
+    that it can match a name with spaces or parentheses.
     """
     tokens = re.findall(r"[()]|[^\s()]+", expression)
     if not any(token in _OPERATORS for token in tokens):
-        literal = _pattern(expression)
         inner = re.fullmatch(r"\s*\(\s*([^\s()]+)\s*\)\s*", expression)
-        return _pattern(inner[1]) if inner else literal
-    return _Parser(expression, tokens).parse()
+        return _pattern(inner[1] if inner else expression)
+    return _KeywordParser(expression, tokens).parse()
 
 
 def _pattern(text: str) -> Matcher:
@@ -40,36 +40,38 @@ def _pattern(text: str) -> Matcher:
     return lambda name: fnmatch.fnmatchcase(name, text)
 
 
-class _Parser:
+class _KeywordParser:
+    """A recursive-descent parser in which ``not`` binds tightest and ``or`` loosest."""
+
     def __init__(self, expression: str, tokens: list[str]) -> None:
         self._expression, self._tokens = expression, tokens[::-1]
 
     def parse(self) -> Matcher:
-        matcher = self._any(0)
+        matcher = self._parse_or(0)
         if self._tokens:
             raise self._error("'and' or 'or'")
         return matcher
 
-    def _any(self, depth: int) -> Matcher:
-        terms = [self._all(depth)]
+    def _parse_or(self, depth: int) -> Matcher:
+        terms = [self._parse_and(depth)]
         while self._accept("or"):
-            terms.append(self._all(depth))
+            terms.append(self._parse_and(depth))
         return lambda name: any(term(name) for term in terms)
 
-    def _all(self, depth: int) -> Matcher:
-        factors = [self._one(depth)]
+    def _parse_and(self, depth: int) -> Matcher:
+        factors = [self._parse_operand(depth)]
         while self._accept("and"):
-            factors.append(self._one(depth))
+            factors.append(self._parse_operand(depth))
         return lambda name: all(factor(name) for factor in factors)
 
-    def _one(self, depth: int) -> Matcher:
-        if depth > _MOST_NESTING:
-            raise UsageError(f"-k is nested more than {_MOST_NESTING} deep. Simplify it.")
+    def _parse_operand(self, depth: int) -> Matcher:
+        if depth > _MAX_NESTING:
+            raise UsageError(f"-k is nested more than {_MAX_NESTING} deep. Simplify it.")
         if self._accept("not"):
-            negated = self._one(depth + 1)
+            negated = self._parse_operand(depth + 1)
             return lambda name: not negated(name)
         if self._accept("("):
-            inner = self._any(depth + 1)
+            inner = self._parse_or(depth + 1)
             if not self._accept(")"):
                 raise self._error("')'")
             return inner
@@ -101,34 +103,35 @@ def parse_dtypes(names: Iterable[str]) -> set[torch.dtype]:
 
 @dataclasses.dataclass(frozen=True)
 class TestFilter:
-    """What a test must meet to be run. An empty field allows every test."""
+    """The conditions that a test must meet to be run. An empty field allows every test."""
 
     keywords: Collection[Matcher] = ()
     """At least one must match."""
     devices: Collection[str] = ()
-    """As with the environment variable, tests that have no device type stay."""
+    """As with the environment variable, tests without a device type are kept."""
     dtypes: Collection[torch.dtype] = ()
     ops: Collection[str] = ()
     needs_op: bool = False
     ops_seen: set[str] = dataclasses.field(default_factory=set, init=False)
+    """The operators of all the tests that ``allows`` has been asked about."""
 
     @classmethod
-    def of(cls, typed: Selection) -> "TestFilter":
-        """Read the flags, or raise."""
+    def from_config(cls, config: RunConfig) -> "TestFilter":
+        """Check and convert the names in ``config``. A wrong one is a ``UsageError``."""
         requested_by_environment()  # A bad variable is an error even with no template here.
         return cls(
-            keywords=[compile_keywords(expression) for expression in typed.keywords],
-            devices=parse_required(typed.devices, "--device"),
-            dtypes=parse_dtypes(typed.dtypes),
-            ops=typed.ops,
-            needs_op=typed.needs_op,
+            keywords=[compile_keywords(expression) for expression in config.keywords],
+            devices=parse_required(config.devices, "--device"),
+            dtypes=parse_dtypes(config.dtypes),
+            ops=config.ops,
+            needs_op=config.only_op_tests,
         )
 
     def __bool__(self) -> bool:
         return bool(self.keywords or self.devices or self.dtypes or self.ops or self.needs_op)
 
     def allows(self, cls: type, name: str) -> bool:
-        """Judge a test by its class and name, without building its method."""
+        """Say whether to run a test, without building its method."""
         if self.dtypes or self.ops or self.needs_op:
             variant = variant_of(cls, name)
             if not (self._allows_arguments(variant) if variant else _is_misused(cls, name)):
@@ -138,17 +141,15 @@ class TestFilter:
         return self._allows_name(f"{cls.__module__}.{cls.__qualname__}.{name}")
 
     def allows_plain(self, full_name: str) -> bool:
-        """Judge a test that devtest knows only by name."""
+        """Say whether to run a pytest test that devtest knows only by name."""
         return not (self.dtypes or self.ops or self.needs_op) and self._allows_name(full_name)
 
     def _allows_name(self, full_name: str) -> bool:
         return not self.keywords or any(matches(full_name) for matches in self.keywords)
 
     def check_ops(self) -> None:
-        """Raise if ``--op`` named an operator that none of the judged tests has."""
-        for name in self.ops:
-            if name not in self.ops_seen:
-                raise unknown_op(name, self.ops_seen)
+        """Raise if ``--op`` named an operator that none of the tests seen so far has."""
+        check_ops(self.ops, self.ops_seen)
 
     def _allows_arguments(self, variant: Variant) -> bool:
         if self.ops or self.needs_op:
@@ -162,5 +163,5 @@ class TestFilter:
 
 
 def _is_misused(cls: type, name: str) -> bool:
-    """A template that was not expanded may have been meant for what is asked, so it must show."""
+    """Keep a template that was not expanded: it might have matched, so its error must be shown."""
     return any(isinstance(mark, Axis | Misuse) for mark in marks_of(getattr(cls, name)))

@@ -1,4 +1,4 @@
-"""A worker's record of what it does, kept so that its supervisor can explain any death."""
+"""A worker's journal, output and stacks, from which its supervisor can explain any crash."""
 
 import contextlib
 import ctypes
@@ -32,49 +32,51 @@ _APPEND = os.O_WRONLY | os.O_APPEND | getattr(os, "O_BINARY", 0)
 
 
 class Journal:
+    """Writes a worker's files. Creating it redirects this process's stdout and stderr."""
+
     def __init__(self, files: WorkerFiles) -> None:
         self._files = files
-        self._notes, last_stack, self._recent_stack = (
+        self._entries, last_stack, self._recent_stack = (
             os.open(path, _APPEND) for path in (files.journal, files.last_stack, files.recent_stack)
         )
         self._output = WorkerOutput(files)
         self._step: StepStarted | None = None
-        self._glimpsed: StepStarted | None = None
+        self._previous_step: StepStarted | None = None
         self._pid = os.getpid()
         self._capture_output()
         self._last_stack = last_stack
-        self.keep_last_stack()
+        self.dump_stacks_on_death()
 
-        def leave_stack(code: int) -> int:
+        def dump_stack(code: int) -> int:
             faulthandler.dump_traceback(last_stack)
             return code
 
-        processes.intercept_exit(leave_stack)
+        processes.intercept_exit(dump_stack)
         self._watchdog = Watchdog(
-            self._glimpse, lambda: shutil.rmtree(files.journal.parent, ignore_errors=True)
+            self._sample_stack, lambda: shutil.rmtree(files.journal.parent, ignore_errors=True)
         )
 
-    def keep_last_stack(self) -> None:
-        """Call this again whenever something has turned faulthandler to another file."""
+    def dump_stacks_on_death(self) -> None:
+        """Point faulthandler at our file. Call it again after something else has redirected it."""
         processes.dump_stacks_on_death(self._last_stack)
 
-    def emit(self, note: JournalEntry) -> None:
-        if _getpid() != self._pid:  # A test forked, and its child has run on to here.
-            _end_fork(note)
-        data = encode(note)
-        while written := write(self._notes, data):
+    def emit(self, entry: JournalEntry) -> None:
+        if _getpid() != self._pid:  # A test forked, and its child has returned from the test.
+            _exit_forked_child(entry)
+        data = encode(entry)
+        while written := write(self._entries, data):
             if not (data := data[written:]):
                 break
 
-    def begin(self, phase: Phase, name: str, facets: TestParams = TestParams()) -> None:  # noqa: B008
-        self._step = StepStarted(phase.value, name, facets)
+    def begin(self, phase: Phase, name: str, params: TestParams = TestParams()) -> None:  # noqa: B008
+        self._step = StepStarted(phase.value, name, params)
         self.emit(self._step)
         self._watchdog.ensure_running()
 
-    def perform(
-        self, phase: Phase, name: str, facets: TestParams, step: Callable[[], object]
+    def run_step(
+        self, phase: Phase, name: str, params: TestParams, step: Callable[[], object]
     ) -> None:
-        self.begin(phase, name, facets)
+        self.begin(phase, name, params)
         step()
 
     def take_output(self) -> str:
@@ -83,19 +85,11 @@ class Journal:
             return ""
         return self._output.take()
 
-    def track_files(self) -> None:
-        """From now on, name each file that is read and that belongs to no installed package."""
-        installed = (
-            sys.prefix,
-            sys.base_prefix,
-            site.getusersitepackages(),
-            "/proc",
-            "/sys",
-            "/dev",
-        )
-        elsewhere = tuple(
-            os.path.join(str(f), "") for f in (*installed, self._files.journal.parent)
-        )
+    def track_opened_files(self) -> None:
+        """From now on, report each file that is read and that belongs to no installed package."""
+        installed = (sys.prefix, sys.base_prefix, site.getusersitepackages())
+        folders = (*installed, "/proc", "/sys", "/dev", self._files.journal.parent)
+        ignored = tuple(os.path.join(folder, "") for folder in folders)
         seen = set()
 
         def hook(event: str, arguments: tuple[Any, ...]) -> None:
@@ -105,7 +99,7 @@ class Journal:
             if path.endswith(".pyc"):
                 with contextlib.suppress(ValueError):
                     path = importlib.util.source_from_cache(path)
-            if path not in seen and not path.startswith(elsewhere) and _getpid() == self._pid:
+            if path not in seen and not path.startswith(ignored) and _getpid() == self._pid:
                 seen.add(path)
                 if not arguments[2] & (os.O_WRONLY | os.O_RDWR):
                     self.emit(FileOpened(path))
@@ -113,7 +107,7 @@ class Journal:
         sys.addaudithook(hook)
 
     def _capture_output(self) -> None:
-        """Capture both streams, with no buffer on the way that a crash would lose."""
+        """Capture both streams, unbuffered so that a crash loses nothing."""
         for descriptor, name in ((1, "stdout"), (2, "stderr")):
             os.dup2(self._output.descriptor, descriptor)
             raw = io.FileIO(descriptor, "w", closefd=False)
@@ -124,9 +118,9 @@ class Journal:
             libc = ctypes.CDLL(None)
             libc.setbuf(ctypes.c_void_p.in_dll(libc, "stdout"), None)
 
-    def _glimpse(self) -> None:
-        """Keep a stack of a step that takes a while, since SIGKILL allows no last words."""
-        step, previous, self._glimpsed = self._step, self._glimpsed, self._step
+    def _sample_stack(self) -> None:
+        """Save the stack of a step that has lasted a while, in case SIGKILL ends it."""
+        step, previous, self._previous_step = self._step, self._previous_step, self._step
         if step and step is previous:
             with contextlib.suppress(OSError):
                 ftruncate(self._recent_stack, 0)
@@ -134,10 +128,10 @@ class Journal:
                 faulthandler.dump_traceback(self._recent_stack)
 
 
-def _end_fork(note: JournalEntry) -> NoReturn:
+def _exit_forked_child(entry: JournalEntry) -> NoReturn:
     """Exit as the child would under unittest, since the test may check its status."""
-    if isinstance(note, TestFinished) and note.outcome in FAILING_OUTCOMES:
-        write(2, "".join(each.text for each in note.incidents).encode(errors="backslashreplace"))
+    if isinstance(entry, TestFinished) and entry.outcome in FAILING_OUTCOMES:
+        write(2, "".join(each.text for each in entry.incidents).encode(errors="backslashreplace"))
         _exit(1)
     _exit(0)
 

@@ -1,84 +1,144 @@
-"""The ways in which a worker gets hold of its module."""
+"""How a worker loads its tests: by importing a file, running a script, or making an operator suite.
 
+A file that has tests which only pytest would find, or that pytest would run differently, is handed
+over to pytest's back end, so that no test is left out.
+"""
+
+import ast
 import importlib
+import importlib.util
+import inspect
 import os
 import runpy
 import sys
 import types
+from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
+from devtest._base import settings
+from devtest._base.events import Notice
 from devtest._base.paths import import_from_path
-from devtest.core.accounting.source import SourceFile
-from devtest.errors import UsageError
-from devtest.runner.protocol import NeedsPytest
-from devtest.runner.worker import routing
+from devtest.core.accounting import account_for, instantiations_in, lost_tests
+from devtest.core.accounting.lost_tests import is_test_case_class
+from devtest.core.accounting.source import FUNCTIONS, SourceFile, all_code_in
+from devtest.core.generation.parameters import order_fingerprints
+from devtest.core.generation.variants import generated_device_type
+from devtest.core.instantiate import instantiate_device_type_tests
+from devtest.errors import BadOption, UsageError, suggestion
+from devtest.runner.protocol import CollectionDone, NeedsPytest
+from devtest.runner.worker.collection import collect, load_expectations, names_by_class
+from devtest.runner.worker.executor import UnittestBackend, showing_warnings
 from devtest.runner.worker.main_block import replacing_run_tests, run_main_block, take_replacement
-from devtest.runner.worker.session import WorkerSession
+from devtest.runner.worker.session import WorkerSession, raising_bad_option
 
 __unittest = True
 
-_LOADERS = (
-    "devtest._base.paths",
-    "devtest.runner.worker.",
-    "devtest.core.accounting.",
-    "functools",
-    "importlib",
-    "_frozen_importlib",
-    "runpy",
-)
+_HOOKS_ON_EVERY_TEST = ("pytest_collection", "pytest_ignore", "pytest_runtest")
 
 
-def import_file(desk: WorkerSession) -> None:
-    """Serve a file's unittest tests, or send it on to pytest if it has tests for that."""
-    source, path = desk.source, Path(desk.file)
-    if routing.prefers_pytest(source):
-        return _redirect(desk)
-
+def load_module(session: WorkerSession) -> None:
+    """Import a file and serve its unittest tests, unless it needs pytest."""
+    source = session.source
+    # pytest ignores load_tests, so a file with that name is judged only once it is imported.
+    names_load_tests = "load_tests" in source.code.co_names
+    if not names_load_tests and _prefers_pytest(source):
+        return _hand_over_to_pytest(session)
+    name = ".".join(_module_name(Path(session.path))[1])
     try:
-        # The file may call run_tests without asking whether it is the main one.
-        with replacing_run_tests(lambda: desk.serve(sys.modules[".".join(_name_of(path)[1])])):
-            module = import_path(desk.file, source)
+        # The file may call run_tests without checking that it is the main module.
+        with replacing_run_tests(lambda: _serve(session, sys.modules[name])):
+            module = import_path(session.path, source)
     except ModuleNotFoundError:  # pytest's configuration may add to the path.
         has_cases = any("TestCase" in name for name in source.code.co_names)
-        if routing.defines_tests(source) and routing.has_pytest() and not has_cases:
-            return _redirect(desk)
+        if _defines_tests(source) and _has_pytest() and not has_cases:
+            return _hand_over_to_pytest(session)
         raise
-    return run_main_block(module, source, lambda: _serve_or_redirect(desk, module))
+
+    def serve_or_hand_over() -> None:
+        was_undecided = names_load_tests and not has_own_load_tests(module)
+        if _needs_pytest(source, module) or (was_undecided and _prefers_pytest(source)):
+            _hand_over_to_pytest(session)
+        else:
+            _serve(session, module, source)
+
+    return run_main_block(module, source, serve_or_hand_over)
 
 
-def _serve_or_redirect(desk: WorkerSession, module: types.ModuleType) -> None:
-    source = desk.source
-    has_loader = "load_tests" in source.code.co_names
-    if routing.needs_pytest(source, module) or (
-        has_loader and routing.prefers_pytest(source, module)
-    ):
-        return _redirect(desk)
-    return desk.serve(module, source)
+def load_script(session: WorkerSession) -> None:
+    """Run the main module again up to ``run_tests``, so that its set-up applies in this process."""
+    module, *sys.argv = session.spec.file.script_arguments
+    with replacing_run_tests(lambda: _serve(session, sys.modules["__main__"])):
+        if module:
+            runpy.run_module(module, run_name="__main__", alter_sys=True)
+        else:
+            runpy.run_path(os.path.abspath(session.path), run_name="__main__")
+        if take_replacement():
+            raise UsageError(f"Run as a script in a worker, {session.path} did not call run_tests.")
 
 
-def _redirect(desk: WorkerSession) -> None:
-    if not routing.has_pytest():
-        raise UsageError(f"{desk.file} has tests that only pytest can run. Install pytest.")
-    desk.journal.take_output()  # The next import will say it again.
-    desk.journal.emit(NeedsPytest("devtest.pytest_plugin.worker_backend:run_through_pytest"))
+def load_operators(session: WorkerSession) -> None:
+    """For ``devtest check``: serve an ``OpSuite`` over the operators at ``MODULE:OPS``."""
+    from devtest.opcheck.suite import OpSuite  # Slow to import, and no other command needs it.
+
+    module = sys.modules["operators"] = types.ModuleType("operators")
+    module.__file__ = session.path
+    members = {"op_list": _import_operators(session.path), "__module__": module.__name__}
+    if not settings.flag(settings.SLOW_KEY):  # It would be one skip for each operator.
+        members["test_inductor"] = None
+    suite = type("TestOps", (OpSuite,), members)
+    instantiate_device_type_tests(suite, vars(module), allow_mps=True, allow_xpu=True)
+    _serve(session, module)
 
 
-def extend_path(file: Path) -> None:
-    """Let a file import its packages, what is in the current folder, and its neighbours."""
-    folders = [str(_name_of(file)[0]), os.getcwd(), *sys.path, str(file.absolute().parent)]
-    sys.path[:] = dict.fromkeys(folders)
+def _serve(
+    session: WorkerSession, module: types.ModuleType, source: SourceFile | None = None
+) -> None:
+    """Collect a module's unittest tests, and run those that the supervisor hands out."""
+    spec, test_filter = session.spec, session.test_filter()
+    account_for(module, source)
+    found = collect(module, spec.file.names, test_filter)
+    items = found.selected
+    if spec.config.devices:
+        session.device_types = found.device_types()
+    if not found.before_filters:
+        report_no_tests(session, module)
+    if not spec.device_group.runs_plain_tests:
+        items = [item for item in items if generated_device_type(item.cls, item.method)]
+    with raising_bad_option():
+        load_expectations(items)
+    classes, ops = names_by_class(items), test_filter.ops_seen
+    collected = CollectionDone(module.__name__, classes, found.unmatched, ops, order_fingerprints())
+    with showing_warnings():
+        session.serve(UnittestBackend(session.path, items, session.journal), collected)
+
+
+def report_no_tests(session: WorkerSession, module: types.ModuleType | None = None) -> None:
+    """Tell the user of a file that seems to have tests, but from which none was collected."""
+    path, source, group = session.path, session.source, session.spec.device_group
+    if session.spec.file.names or not (group.runs_plain_tests and os.path.isfile(path)):
+        return
+    if _depends_on_devices(source, module):
+        devices = group.name or "the selected devices"
+        session.journal.emit(Notice(f"{path} has no test for {devices}."))
+    elif any(n.startswith("register_") and n.endswith("_ci") for n in source.code.co_names):
+        raise UsageError(f"{path} is registered for a suite, but no test was found in it.")
+    elif _defines_tests(source):
+        session.journal.emit(Notice(f"No test was collected from {path}."))
+
+
+# Importing by path
 
 
 def import_path(file: str, source: SourceFile | None = None) -> types.ModuleType:
     """Import a file under the name that its packages give it, as pytest and unittest do."""
     path = Path(file).absolute()
     extend_path(path)
-    parts = _name_of(path)[1]
+    parts = _module_name(path)[1]
     name, package = ".".join(parts), ".".join(parts[:-1])
     parent = importlib.import_module(package) if package else None
-    module = sys.modules.get(name) or import_from_path(
-        name, path, (source or SourceFile(str(path))).code
-    )
+    source = source or SourceFile(str(path))
+    module = sys.modules.get(name) or import_from_path(name, path, source.code)
     if not path.samefile(getattr(module, "__file__", None) or os.devnull):
         raise UsageError(f"{file} has the name of another module, {module}. Rename it.")
     if parent:
@@ -86,7 +146,13 @@ def import_path(file: str, source: SourceFile | None = None) -> types.ModuleType
     return module
 
 
-def _name_of(path: Path) -> tuple[Path, list[str]]:
+def extend_path(file: Path) -> None:
+    """Let a file import its packages, the modules in the current folder, and its siblings."""
+    folders = [str(_module_name(file)[0]), os.getcwd(), *sys.path, str(file.absolute().parent)]
+    sys.path[:] = dict.fromkeys(folders)
+
+
+def _module_name(path: Path) -> tuple[Path, list[str]]:
     """Return the folder above the file's packages, and the parts of its module's name."""
     root, parts = path.absolute().parent, [path.stem.replace(".", "_")]
     while (root / "__init__.py").is_file() and root.name.isidentifier():
@@ -94,21 +160,83 @@ def _name_of(path: Path) -> tuple[Path, list[str]]:
     return root, parts
 
 
-def run_script(desk: WorkerSession) -> None:
-    """Run the main module again up to ``run_tests``, so that all it does before that holds here."""
-    source = desk.order.source
-    module, *sys.argv = source.arguments or ("", source.file)
-    with replacing_run_tests(lambda: desk.serve(sys.modules["__main__"])):
-        if module:
-            runpy.run_module(module, run_name="__main__", alter_sys=True)
-        else:
-            runpy.run_path(os.path.abspath(source.file), run_name="__main__")
-        if take_replacement():
-            raise UsageError(f"Run as a script in a worker, {source.file} did not call run_tests.")
+def _import_operators(target: str) -> list[Any]:
+    place, _, name = target.rpartition(":")
+    sys.path.insert(0, os.getcwd())
+    try:
+        module = import_path(place) if os.path.isfile(place) else importlib.import_module(place)
+    except (ModuleNotFoundError, ValueError) as error:
+        if place and not place.startswith(getattr(error, "name", None) or "?"):
+            raise  # The module exists, and one of its own imports failed.
+        message = f"There is no module or file {place!r}. Write MODULE:OPS, as in my_ops:OPS."
+        raise BadOption(message) from None
+    if not hasattr(module, name):
+        raise BadOption(f"{place} has no {name!r}.{suggestion(name, dir(module))}")
+    found = getattr(module, name)
+    operators = list(found) if isinstance(found, Iterable) else [found]
+    if not (operators and all(hasattr(op, "supported_dtypes") for op in operators)):
+        raise BadOption(f"{target} must be an OpInfo, or a list of at least one.")
+    return operators
 
 
-def without_loaders(trace: types.TracebackType | None) -> types.TracebackType | None:
-    """Skip the frames that led up to the user's file."""
-    while trace and trace.tb_frame.f_globals.get("__name__", "").startswith(_LOADERS):
-        trace = trace.tb_next
-    return trace
+# Choosing between unittest and pytest
+
+
+def _hand_over_to_pytest(session: WorkerSession) -> None:
+    if not _has_pytest():
+        raise UsageError(f"{session.path} has tests that only pytest can run. Install pytest.")
+    session.journal.take_output()  # The next import will print it again.
+    session.journal.emit(NeedsPytest())
+
+
+def _has_pytest() -> bool:
+    return importlib.util.find_spec("pytest") is not None
+
+
+def _prefers_pytest(source: SourceFile) -> bool:
+    """Say whether pytest would run even the file's unittest tests differently."""
+    conftests = (folder / "conftest.py" for folder in Path(source.path).absolute().parents)
+    acts = (_acts_on_every_test(SourceFile(str(path))) for path in conftests if path.is_file())
+    return (source.uses_name("pytest") or any(acts)) and _has_pytest()
+
+
+def _acts_on_every_test(conftest: SourceFile) -> bool:
+    try:
+        nodes = ast.walk(conftest.tree)
+    except SyntaxError:
+        return True  # pytest will report it.
+    return any(
+        (isinstance(node, ast.keyword) and node.arg == "autouse")
+        or (isinstance(node, ast.Name) and node.id.startswith("collect_ignore"))
+        or (isinstance(node, FUNCTIONS) and node.name.startswith(_HOOKS_ON_EVERY_TEST))
+        for node in nodes
+    )
+
+
+def _needs_pytest(source: SourceFile, module: types.ModuleType) -> bool:
+    """Say whether pytest would collect something that unittest would not."""
+    if lost_tests.has_pytest_tests(module, source):
+        return True
+    cases = filter(is_test_case_class, vars(module).values())
+    if any(not case.__module__.startswith(lost_tests.FRAMEWORKS) for case in cases):
+        return False
+    # The file has no TestCase, and pytest's configuration may have other rules for names.
+    return _defines_tests(source) and not _depends_on_devices(source, module) and _has_pytest()
+
+
+def has_own_load_tests(module: types.ModuleType) -> bool:
+    """Say whether a module has a ``load_tests`` other than a framework's, which adds no tests."""
+    loader = getattr(module, "load_tests", None)
+    home = str(getattr(loader, "__module__", ""))
+    return loader is not None and not home.startswith(lost_tests.FRAMEWORKS)
+
+
+def _defines_tests(source: SourceFile) -> bool:
+    functions = (code for code in all_code_in(source.code) if code.co_flags & inspect.CO_OPTIMIZED)
+    return any(function.co_name.startswith("test") for function in functions)
+
+
+def _depends_on_devices(source: SourceFile, module: types.ModuleType | None) -> bool:
+    """Say whether a file may have no test only because this machine lacks its devices."""
+    has_templates = bool(module and instantiations_in(module))
+    return has_templates or source.uses_name("instantiate_device_type_tests")
