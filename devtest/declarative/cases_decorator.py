@@ -96,8 +96,10 @@ class _CasesAxis(Axis):
 
     rows: Sequence[ParamSet]
 
-    def param_sets(self, site: Template) -> Sequence[ParamSet]:
-        if not ("case" in parameter_names(site.function) or _takes_any_keyword(site.function)):
+    def param_sets(self, template: Template) -> Sequence[ParamSet]:
+        if not (
+            "case" in parameter_names(template.function) or _takes_any_keyword(template.function)
+        ):
             raise UsageError("has @cases but takes no `case` argument.\nAdd it, or remove @cases.")
         return self.rows
 
@@ -292,9 +294,7 @@ def _nested_record(fields: Mapping[str, Any], key: str, items: list[Any]) -> Ite
                 f"case[{excerpt(key)}]."
             )
             # A skipped test reads nothing, and would hide the inner record.
-            yield _SuspectKey(
-                key, message, is_certain=looks_like_record and bool(fields.get("skip"))
-            )
+            yield _SuspectKey(key, message, looks_like_record and bool(fields.get("skip")))
             return
 
 

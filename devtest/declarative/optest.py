@@ -35,7 +35,7 @@ from devtest.tensors.tree import tensor_leaves
 __unittest = __tracebackhide__ = True
 
 
-_TRIGGERS = (MARKS, "__name__", "only_for", "except_for", "allow_mps", "allow_xpu")
+_GENERATION_ATTRS = (MARKS, "__name__", "only_for", "except_for", "allow_mps", "allow_xpu")
 """The class attributes on which the generated tests depend."""
 _EMPTY: Mapping[str, Any] = types.MappingProxyType({})
 
@@ -64,7 +64,7 @@ class OpTestMeta(GeneratedClass):
         """Generate the tests again if the class is decorated, renamed or given another test."""
         super().__setattr__(name, value)
         is_template = name.startswith("test") and name not in cls._generated
-        if (is_template or name in _TRIGGERS) and "_generated" in own_members(cls):
+        if (is_template or name in _GENERATION_ATTRS) and "_generated" in own_members(cls):
             cls._expand()
 
     def __dir__(cls) -> Iterable[str]:

@@ -99,7 +99,7 @@ class _YamlReader:
         if event.tag and event.tag not in _TAGS:
             raise _error_at(event, f"the tag {event.tag} is not supported. Write plain data")
         if depth > self._max_depth:
-            raise NestingError(event.start_mark.line + 1)
+            raise NestingError(_line(event))
         self._count += 1
         if kind is yaml.ScalarEvent:
             self._count += len(event.value) // _CHARACTERS_PER_VALUE
@@ -126,14 +126,14 @@ class _YamlReader:
 
     def _mapping(self, start: Any, depth: int) -> dict[str, Any]:
         if self._open_mappings < len(self.mapping_lines):
-            self.mapping_lines[self._open_mappings].append(start.start_mark.line + 1)
+            self.mapping_lines[self._open_mappings].append(_line(start))
         self._open_mappings += 1
         mapping: dict[str, Any] = {}
         while type(key := self._next()) is not yaml.MappingEndEvent:
             if type(key) is not yaml.ScalarEvent:
                 raise _error_at(key, "a key must be a plain word or a string")
             if key.value in mapping:
-                raise DuplicateKeyError(key.value, key.start_mark.line + 1)
+                raise DuplicateKeyError(key.value, _line(key))
             self._count += 1 + len(key.value) // _CHARACTERS_PER_VALUE
             mapping[key.value] = self._value(self._next(), depth)
         self._open_mappings -= 1
@@ -161,5 +161,9 @@ def _merged(mapping: dict[str, Any], start: Any) -> dict[str, Any]:
     return merged | mapping
 
 
+def _line(event: Any) -> int:
+    return int(event.start_mark.line) + 1
+
+
 def _error_at(event: Any, problem: str) -> ParseError:
-    return ParseError(problem, event.start_mark.line + 1)
+    return ParseError(problem, _line(event))

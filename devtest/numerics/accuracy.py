@@ -10,15 +10,7 @@ import numpy as np
 import torch
 
 from devtest.compare.comparison import compare, isolated
-from devtest.compare.host import (
-    Array,
-    has_memory,
-    overrides_operators,
-    plain_copy,
-    read,
-    untraced,
-    unwrapped,
-)
+from devtest.compare.host import Array, has_memory, read, to_host, untraced
 from devtest.compare.messages import format_mismatches
 from devtest.compare.tolerance import is_inexact
 from devtest.errors import UsageError
@@ -76,7 +68,7 @@ def assert_accurate(
         raise AssertionError("\n\n".join(failures))
     if not (has_numbers or allow_empty):
         raise UsageError(
-            "assert_accurate had no number to judge: the results are empty or all NaN.\n"
+            "assert_accurate had no number to check: the results are empty or all NaN.\n"
             "Check the inputs, or pass allow_empty=True if that is intended."
         )
 
@@ -104,9 +96,9 @@ def _to_cpu_tensor(value: Any, role: str, where: str) -> torch.Tensor:
     if isinstance(value, torch.Tensor):
         if value.is_meta or value.is_nested or value.is_quantized:
             raise UsageError(f"`{role}` is a meta, nested or quantized tensor.{where}")
-        tensor = untraced(value).detach().to_dense()
+        tensor = untraced(value)
         try:
-            tensor = plain_copy(tensor if overrides_operators(tensor) else unwrapped(tensor)).cpu()
+            tensor = to_host(tensor)
         except (AssertionError, RuntimeError, TypeError) as error:  # Not a failed comparison.
             raise UsageError(f"The values of `{role}` cannot be read: {error}{where}") from error
         if tensor.numel() and not has_memory(tensor):
@@ -138,7 +130,7 @@ def _find_problems(
         2 * info.bits, 64
     ):
         raise UsageError(
-            f"`exact` is {dtype_name(reference.dtype)}, which is too coarse to judge a "
+            f"`exact` is {dtype_name(reference.dtype)}, which is too coarse to check a "
             f"{dtype_name(result.dtype)} result.\n"
             "Compute it from inputs widened to float64, and pass it second."
         )

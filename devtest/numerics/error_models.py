@@ -1,4 +1,8 @@
-"""Models of how much rounding error a correct result may have."""
+"""How much rounding error a correct result may have, for ``check_op`` and for model comparison.
+
+``check_op`` bounds each element of one kernel's output, with ``KernelTolerance``. Model comparison
+bounds the root mean square error of a whole tensor, with ``model_error``.
+"""
 
 import dataclasses
 import functools
@@ -35,6 +39,9 @@ def describe_mismatches(actual: Array, expected: Array, wrong: Array) -> str:
     """Describe the count, the pattern and the worst of the elements marked in ``wrong``."""
     text = format_mismatches(compare(np.where(wrong, actual, expected), expected, EXACT_VALUES))
     return text.partition("\n")[2] or text
+
+
+# The error model of check_op
 
 
 def relative_tolerance(dtype: torch.dtype, terms: int) -> float:

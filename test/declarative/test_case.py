@@ -19,15 +19,15 @@ SUITE = """
 
 
 @pytest.fixture
-def verdict(tmp_path_factory):
-    def verdict(record, body, dtype=torch.float32, **options):
+def run_record(tmp_path_factory):
+    def run_record(record, body, dtype=torch.float32, **options):
         path = tmp_path_factory.mktemp("case") / "a.json"
         path.write_text(json.dumps([record]))
         outcomes = run(SUITE, path=path, body=body, dtype=dtype, options=options)
         [(name, kind)] = outcomes.kinds.items()
         return f"{kind}: {outcomes.texts[name]}"
 
-    return verdict
+    return run_record
 
 
 HELD = [
@@ -49,11 +49,11 @@ HELD = [
 
 
 @pytest.mark.parametrize("key, written, dtype, expected", HELD)
-def test_tensors(verdict, key, written, dtype, expected):
+def test_tensors(run_record, key, written, dtype, expected):
     def body(case):
         torch.testing.assert_close(case.tensor(key), expected, atol=0, rtol=0, equal_nan=True)
 
-    assert verdict({key: written}, body, dtype) == "pass: "
+    assert run_record({key: written}, body, dtype) == "pass: "
 
 
 @pytest.mark.parametrize(
@@ -69,13 +69,13 @@ def test_tensors(verdict, key, written, dtype, expected):
     ],
     ids=lambda value: str(value)[:20],
 )
-def test_what_the_dtype_cannot_hold_is_a_skip(verdict, number, dtype):
-    text = verdict({"x": [1, number]}, lambda case: case.tensor("x"), dtype)
+def test_what_the_dtype_cannot_hold_is_a_skip(run_record, number, dtype):
+    text = run_record({"x": [1, number]}, lambda case: case.tensor("x"), dtype)
     assert text.startswith(f"skip: {str(dtype)[6:]} cannot hold") and "`x`" in text
 
 
 @pytest.mark.parametrize(
-    "key, written, complaint",
+    "key, written, message",
     [
         ("x", [[1], [1, 2]], "rows differ"),
         ("x", [[[1]], [[1, 2]]], "rows differ"),
@@ -86,23 +86,25 @@ def test_what_the_dtype_cannot_hold_is_a_skip(verdict, number, dtype):
         ("index", [0.5], "int64 cannot hold 0.5"),
     ],
 )
-def test_what_is_no_tensor_is_an_error(verdict, key, written, complaint):
-    text = verdict({key: written}, lambda case: case.tensor(key))
-    assert text.startswith("error") and complaint in text and "Record 1 of" in text
+def test_what_is_no_tensor_is_an_error(run_record, key, written, message):
+    text = run_record({key: written}, lambda case: case.tensor(key))
+    assert text.startswith("error") and message in text and "Record 1 of" in text
 
 
-def test_more_keys_can_be_indices(verdict):
+def test_more_keys_can_be_indices(run_record):
     def body(case):
         assert case.tensor("label").dtype is torch.int64
 
-    assert verdict({"label": [1]}, body, indices="label") == "pass: "
-    assert "Did you mean 'label'?" in verdict({"label": [1]}, body, indices="lable")
+    assert run_record({"label": [1]}, body, indices="label") == "pass: "
+    assert "Did you mean 'label'?" in run_record({"label": [1]}, body, indices="lable")
 
 
-def test_a_record_limits_its_dtypes_or_skips(verdict):
-    assert verdict({"skip": "later"}, len) == "skip: later"
-    assert verdict({"skip": False, "dtypes": ["half", "floating"]}, len) == "pass: "
-    assert verdict({"dtypes": "integral"}, len) == "skip: The record's `dtypes` leave out float32"
+def test_a_record_limits_its_dtypes_or_skips(run_record):
+    assert run_record({"skip": "later"}, len) == "skip: later"
+    assert run_record({"skip": False, "dtypes": ["half", "floating"]}, len) == "pass: "
+    assert (
+        run_record({"dtypes": "integral"}, len) == "skip: The record's `dtypes` leave out float32"
+    )
 
 
 def test_each_test_has_its_own_copy(tmp_path):
@@ -136,21 +138,21 @@ def check(op=extreme, inplace=extreme_, **options):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.int8])
-def test_a_right_record_passes(verdict, dtype):
-    assert verdict(FULL, check(), dtype) == "pass: "
+def test_a_right_record_passes(run_record, dtype):
+    assert run_record(FULL, check(), dtype) == "pass: "
 
 
 @pytest.mark.parametrize("variant", ["out-of-place", "in-place"])
 @pytest.mark.parametrize("key", ["expected", "expected_arg", "expected_grad"])
-def test_each_wrong_expectation_fails_each_variant(verdict, key, variant):
+def test_each_wrong_expectation_fails_each_variant(run_record, key, variant):
     body = check(inplace=None) if variant == "out-of-place" else check(op=None)
-    text = verdict(FULL | {key: [0, 0, 0]}, body)
+    text = run_record(FULL | {key: [0, 0, 0]}, body)
     what = "gradient for `x`" if key == "expected_grad" else f"output `{key}`"
     assert text.startswith("fail") and f"The {what} of the {variant} variant on cpu" in text
 
 
 @pytest.mark.parametrize(
-    "body, complaint",
+    "body, message",
     [
         (check(op=extreme_), "The argument `x` was changed"),
         (check(inplace=extreme), "is not its first argument"),
@@ -160,58 +162,58 @@ def test_each_wrong_expectation_fails_each_variant(verdict, key, variant):
         (check(op=lambda x, dim: extreme(x.double(), dim)), "dtype"),
     ],
 )
-def test_a_faulty_operator_fails(verdict, body, complaint):
-    text = verdict(FULL, body)
-    assert text.startswith("fail") and complaint in text
+def test_a_faulty_operator_fails(run_record, body, message):
+    text = run_record(FULL, body)
+    assert text.startswith("fail") and message in text
 
 
-def test_beside_a_lone_grad_the_expectation_is_the_gradient(verdict):
+def test_beside_a_lone_grad_the_expectation_is_the_gradient(run_record):
     record = {"x": [1, 3, 2], "dim": 0, "grad": [1, 2, 4], "expected": [1, 6, 0]}
-    assert verdict(record, check()) == "pass: "
-    assert verdict(record | {"expected": [1, 3, 3]}, check()).startswith("fail")
-    assert verdict(record, check(), torch.int32).startswith("skip")
+    assert run_record(record, check()) == "pass: "
+    assert run_record(record | {"expected": [1, 3, 3]}, check()).startswith("fail")
+    assert run_record(record, check(), torch.int32).startswith("skip")
 
 
-def test_gradients_of_several_arguments(verdict):
+def test_gradients_of_several_arguments(run_record):
     def body(case):
         case.check(torch.mul, "a", "b", inplace=torch.Tensor.mul_)
 
     record = {"a": [2], "b": [3], "expected_grad_a": [3], "expected_grad_b": [2]}
-    assert verdict(record, body) == "pass: "
-    assert "gradient for `b`" in verdict(record | {"expected_grad_b": [3]}, body)
-    assert "no floating `c`" in verdict(record | {"expected_grad_c": [3]}, body)
+    assert run_record(record, body) == "pass: "
+    assert "gradient for `b`" in run_record(record | {"expected_grad_b": [3]}, body)
+    assert "no floating `c`" in run_record(record | {"expected_grad_c": [3]}, body)
 
 
-def test_outputs_under_other_names(verdict):
+def test_outputs_under_other_names(run_record):
     record = {"x": [1, 3, 2], "dim": 0, "indices": [0, 1, 1], "values": [1, 3, 3]}
-    assert verdict(record, check(inplace=None, outputs=["indices", "values"])) == "pass: "
-    assert "nothing to check" in verdict(record, check())
-    assert verdict(record, check(outputs=["values", "indixes"])).startswith("error")
+    assert run_record(record, check(inplace=None, outputs=["indices", "values"])) == "pass: "
+    assert "nothing to check" in run_record(record, check())
+    assert run_record(record, check(outputs=["values", "indixes"])).startswith("error")
 
 
-def test_a_tolerance_is_not_for_indices(verdict):
-    assert verdict(FULL | {"expected": [1, 3, 4]}, check(atol=1)) == "pass: "
-    assert verdict(FULL | {"expected_arg": [0, 1, 2]}, check(atol=1)).startswith("fail")
+def test_a_tolerance_is_not_for_indices(run_record):
+    assert run_record(FULL | {"expected": [1, 3, 4]}, check(atol=1)) == "pass: "
+    assert run_record(FULL | {"expected_arg": [0, 1, 2]}, check(atol=1)).startswith("fail")
 
 
-def test_beside_a_lone_grad_further_outputs_keep_their_places(verdict):
+def test_beside_a_lone_grad_further_outputs_keep_their_places(run_record):
     record = {"x": [1, 3, 2], "dim": 0, "grad": [1, 2, 4], "expected": [1, 6, 0]}
-    assert verdict(record | {"expected_arg": [0, 1, 1]}, check()) == "pass: "
-    assert "`expected_arg`" in verdict(record | {"expected_arg": [0, 1, 2]}, check())
+    assert run_record(record | {"expected_arg": [0, 1, 1]}, check()) == "pass: "
+    assert "`expected_arg`" in run_record(record | {"expected_arg": [0, 1, 2]}, check())
 
 
-def test_a_grad_that_is_an_argument_is_no_cotangent(verdict):
+def test_a_grad_that_is_an_argument_is_no_cotangent(run_record):
     def body(case):
         case.check(torch.ops.aten.tanh_backward, "grad", "y")
 
     record = {"grad": [2], "y": [3]}
-    assert verdict(record | {"expected": [-16]}, body) == "pass: "
-    assert "The output `expected`" in verdict(record | {"expected": [2]}, body)
+    assert run_record(record | {"expected": [-16]}, body) == "pass: "
+    assert "The output `expected`" in run_record(record | {"expected": [2]}, body)
 
 
-def test_a_gradient_is_not_dropped_for_want_of_a_tensor(verdict):
+def test_a_gradient_is_not_dropped_when_no_argument_is_a_tensor(run_record):
     record = {"x": 2.0, "expected": 2.0, "expected_grad": 9}
-    text = verdict(record, lambda case: case.check(torch.tensor, "x"))
+    text = run_record(record, lambda case: case.check(torch.tensor, "x"))
     assert text.startswith("error") and "no argument is a floating tensor" in text
 
 
@@ -227,12 +229,12 @@ def test_a_gradient_is_not_dropped_for_want_of_a_tensor(verdict):
         *(("equation", text, text) for text in ("j", "ij->j", "1", None)),
     ],
 )
-def test_arguments(verdict, key, written, passed):
+def test_arguments(run_record, key, written, passed):
     def body(case):
         assert repr(case.argument(key)) == repr(passed)
 
-    assert verdict({key: written}, body) == "pass: "
+    assert run_record({key: written}, body) == "pass: "
 
 
-def test_a_fill_must_be_a_number(verdict):
-    assert "UsageError: `fill` is 'dim'" in verdict(FULL, check(fill="dim"))
+def test_a_fill_must_be_a_number(run_record):
+    assert "UsageError: `fill` is 'dim'" in run_record(FULL, check(fill="dim"))

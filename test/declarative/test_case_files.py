@@ -1,4 +1,4 @@
-"""Reading: what each format means, and what is said of a bad file."""
+"""How each format of case file is read, and the errors for a bad file."""
 
 import json
 import math
@@ -101,11 +101,11 @@ BAD = [
 ]
 
 
-@pytest.mark.parametrize("name, text, complaint", BAD, ids=range(len(BAD)))
-def test_a_bad_file_is_an_error_of_its_test_that_says_where(tmp_path, name, text, complaint):
+@pytest.mark.parametrize("name, text, message", BAD, ids=range(len(BAD)))
+def test_a_bad_file_is_an_error_of_its_test_that_says_where(tmp_path, name, text, message):
     _, outcomes = read(tmp_path / name, text)
     assert [*outcomes.kinds.values()] == ["error"]
-    assert name + complaint in "".join(outcomes.texts.values())
+    assert name + message in "".join(outcomes.texts.values())
 
 
 @pytest.mark.parametrize(

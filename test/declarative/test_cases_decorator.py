@@ -30,15 +30,15 @@ def by_hand(case):
 
 
 @pytest.fixture
-def verdict(tmp_path_factory):
-    def verdict(content, body, suffix=".json"):
+def run_record(tmp_path_factory):
+    def run_record(content, body, suffix=".json"):
         path = tmp_path_factory.mktemp("case") / f"a{suffix}"
         path.write_text(content if isinstance(content, str) else json.dumps([content]))
         outcomes = run(SUITE, path=path, body=body)
         [(name, kind)] = outcomes.kinds.items()
         return f"{kind}: {outcomes.texts[name]}"
 
-    return verdict
+    return run_record
 
 
 @pytest.mark.parametrize("body", [check, by_hand, dict])
@@ -60,8 +60,8 @@ def verdict(tmp_path_factory):
         ("dtpyes", ["half"], "dtypes"),
     ],
 )
-def test_a_misspelled_key_is_an_error(verdict, key, value, meant, body):
-    text = verdict(RIGHT | {key: value}, body)
+def test_a_misspelled_key_is_an_error(run_record, key, value, meant, body):
+    text = run_record(RIGHT | {key: value}, body)
     assert text.startswith("error") and f"key {key!r}. Did you mean {meant!r}?" in text
 
 
@@ -81,18 +81,20 @@ DOUBTFUL = [
 
 
 @pytest.mark.parametrize("key, value, meant", DOUBTFUL)
-def test_a_key_that_may_be_the_users_is_an_error_only_if_unread(verdict, key, value, meant):
-    text = verdict(RIGHT | {key: value}, check_named_output)
+def test_a_key_that_may_be_the_users_is_an_error_only_if_unread(run_record, key, value, meant):
+    text = run_record(RIGHT | {key: value}, check_named_output)
     assert text.startswith("error") and f"key {key!r}. Did you mean {meant!r}?" in text
-    assert verdict(RIGHT | {key: value}, lambda c: (check_named_output(c), c.get(key))) == "pass: "
+    assert (
+        run_record(RIGHT | {key: value}, lambda c: (check_named_output(c), c.get(key))) == "pass: "
+    )
 
 
-def test_a_failure_names_the_key_that_may_have_caused_it(verdict):
-    text = verdict(RIGHT | {"Grad": [2], "expected_grad": [-2]}, check)
+def test_a_failure_names_the_key_that_may_have_caused_it(run_record):
+    text = run_record(RIGHT | {"Grad": [2], "expected_grad": [-2]}, check)
     assert text.startswith("fail") and "Did you mean 'grad'?" in text
 
 
-def test_keys_of_the_users_own_may_stay_unread(verdict):
+def test_keys_of_the_users_own_may_stay_unread(run_record):
     record = RIGHT | {
         **dict.fromkeys(["grid", "x_grad", "dgrad", "grad_output", "x_expected", "grad2"], (1,)),
         **dict.fromkeys(["same", "flip", "skip_nan", "skip2", "expect_error"], True),
@@ -108,12 +110,12 @@ def test_keys_of_the_users_own_may_stay_unread(verdict):
         "slopes": {"x": [1], "y": [1]},
         "atols": {"x": 0.1, "expected": 0.1},
     }
-    assert verdict(record, check) == "pass: "
+    assert run_record(record, check) == "pass: "
 
 
-def test_a_file_may_have_its_own_words_if_its_tests_compare_by_hand(verdict):
+def test_a_file_may_have_its_own_words_if_its_tests_compare_by_hand(run_record):
     record = {"expect": [1], "expect_grad": [1], "grads": [1], "expected_grads": [1]}
-    assert verdict(record, lambda case: case["expect"]) == "pass: "
+    assert run_record(record, lambda case: case["expect"]) == "pass: "
 
 
 NESTED = {
@@ -133,17 +135,17 @@ NESTED = {
 
 
 @pytest.mark.parametrize("form", NESTED)
-def test_a_record_inside_another_is_an_error(verdict, form):
+def test_a_record_inside_another_is_an_error(run_record, form):
     content, suffix = NESTED[form]
-    text = verdict(content, check, suffix)
+    text = run_record(content, check, suffix)
     assert text.startswith("error") and "The key 'b' holds what looks like another record" in text
 
 
-def test_a_test_may_read_records_inside_its_own(verdict):
-    assert verdict(RIGHT | {"steps": [RIGHT]}, lambda case: case["steps"]) == "pass: "
+def test_a_test_may_read_records_inside_its_own(run_record):
+    assert run_record(RIGHT | {"steps": [RIGHT]}, lambda case: case["steps"]) == "pass: "
 
 
 @pytest.mark.parametrize("shape", [[0, 10**30], [10**6, 10**6], [1] * 100, [0, 2**40, 2**40]])
-def test_a_shape_that_the_data_cannot_have_is_an_error(verdict, shape):
-    text = verdict({"x": {"data": [], "shape": shape}}, lambda case: case.tensor("x"))
+def test_a_shape_that_the_data_cannot_have_is_an_error(run_record, shape):
+    text = run_record({"x": {"data": [], "shape": shape}}, lambda case: case.tensor("x"))
     assert text.startswith("error") and "its `shape` does not fit" in text

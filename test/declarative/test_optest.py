@@ -62,7 +62,7 @@ def test_it_is_captured(name):
 
 
 @pytest.mark.parametrize(
-    "call, complaint",
+    "call, message",
     [
         (("neg", {"X": X}, {"Out": X}), "'Out' of neg on cpu in eager mode is wrong"),
         (("neg", {"X": X}, {"Out": -X.astype(float)}), "dtype"),
@@ -77,8 +77,8 @@ def test_it_is_captured(name):
         ((lambda x: None, {"X": X}, {"Out": X}), "is missing"),
     ],
 )
-def test_a_wrong_one_fails(call, complaint):
-    with pytest.raises(AssertionError, match=complaint):
+def test_a_wrong_one_fails(call, message):
+    with pytest.raises(AssertionError, match=message):
         declare(*call).check_output()
 
 
@@ -154,7 +154,7 @@ def test_expected_errors():
 
 
 @pytest.mark.parametrize(
-    "changes, check, complaint",
+    "changes, check, message",
     [
         ({"op_type": None}, "check_output()", "In setUp, set it"),
         ({"op_type": "sofmax"}, "check_output()", "Did you mean 'softmax'"),
@@ -173,10 +173,10 @@ def test_expected_errors():
         ({"inputs": {"X": X * np.nan}}, "check_grad(['X'], 'Out')", "No output .* is finite"),
     ],
 )
-def test_a_misuse_says_what_to_do(changes, check, complaint):
+def test_a_misuse_says_what_to_do(changes, check, message):
     test = declare(*CALLS["tuple"])
     vars(test).update(changes)
-    with pytest.raises(UsageError, match=complaint):
+    with pytest.raises(UsageError, match=message):
         eval(f"test.{check}")
 
 
@@ -255,7 +255,7 @@ def test_check_grad_takes_every_shape_of_call(name):
         (lambda x: x.softmax(1).sum(1), X),
     ],
 )
-def test_check_grad_passes_awkward_but_right_operators(op, x):
+def test_check_grad_passes_unusual_but_correct_operators(op, x):
     declare(op, {"X": x}, {"Out": x}).check_grad("X", "Out")
 
 

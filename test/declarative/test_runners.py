@@ -1,4 +1,4 @@
-"""Both fronts under each runner, on two devices, from another folder than the file's."""
+"""``OpTest`` and ``@cases`` under each runner, on two devices, run from another folder."""
 
 import pytest
 from harness import devtest, python, write

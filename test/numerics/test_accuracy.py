@@ -73,7 +73,7 @@ def test_terms_sets_the_allowance_for_adding():
     assert "sums of 8 terms" in failure(result, exact, terms=8)
 
 
-def test_scale_excuses_a_result_that_cancelled():
+def test_scale_allows_a_result_that_cancelled():
     residue, zeros = torch.full((100,), 1e-7), torch.zeros(100, dtype=torch.float64)
     assert_accurate(zeros.float(), zeros)
     failure(residue, zeros)
@@ -86,7 +86,7 @@ def test_equal_values_may_all_be_one_step_off():
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
-def test_a_mask_value_excuses_nothing(dtype):
+def test_a_mask_value_hides_no_error(dtype):
     exact = normal(20, 20).masked_fill(torch.ones(20, 20).triu(1).bool(), -6e4)
     assert_accurate(exact.to(dtype), exact)
     failure(torch.where(exact < -100, exact, exact * 1.05).to(dtype), exact)
@@ -154,8 +154,8 @@ def test_shapes_are_not_broadcast():
 
 
 @pytest.mark.parametrize("exact", [doubles(), doubles(nan, nan)], ids=["empty", "NaN"])
-def test_judging_nothing_must_be_asked_for(exact):
-    with pytest.raises(UsageError, match="no number to judge"):
+def test_empty_results_need_allow_empty(exact):
+    with pytest.raises(UsageError, match="no number to check"):
         assert_accurate(exact.float(), exact)
     assert_accurate(exact.float(), exact, allow_empty=True)
     assert_accurate([exact.float(), torch.tensor(1.0)], [exact, 1.0])

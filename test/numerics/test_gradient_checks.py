@@ -150,7 +150,7 @@ MUTANTS = {
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.complex128], ids=str)
 @pytest.mark.parametrize("mutant", MUTANTS)
-def test_the_verdict_is_that_of_the_exhaustive_mode(mutant, dtype):
+def test_the_result_matches_the_exhaustive_mode(mutant, dtype):
     inputs = variable(3, dtype=dtype), variable(12, dtype=dtype)
     dense = torch.randn(12, 12, dtype=dtype)
     for true in (dense, dense * 1e-3, (dense[0] * torch.logspace(-3, 3, 12)).diag()):
@@ -198,7 +198,7 @@ def test_a_kink_does_not_hide_a_fault_elsewhere():
         gradcheck(lambda x: identity_with(lambda grad: grad * scale)(x).relu(), x)
 
 
-def test_torch_words_the_refusal_of_an_expanded_input():
+def test_torch_explains_why_an_expanded_input_is_rejected():
     with pytest.raises(RuntimeError, match="stride 0"):
         gradcheck(torch.sin, variable(1).expand(3))
 

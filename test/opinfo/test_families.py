@@ -23,7 +23,7 @@ def test_unary_inputs_stay_in_the_domain(dtype):
     assert 2 not in finite_values(s.input for s in samples[3:])
 
 
-def test_unary_reference_inputs_are_awkward_as_far_as_the_operator_allows():
+def test_unary_reference_inputs_have_edge_cases_as_far_as_the_operator_allows():
     def names(dtype, **keywords):
         return {s.name: s for s in UnaryUfuncInfo("neg", **keywords).reference_inputs("cpu", dtype)}
 

@@ -184,7 +184,7 @@ def test_conjugates():
     assert [s.input.is_conj() for s in both] == [False] * 3 + [True] * 3
 
 
-def test_missing_makers():
+def test_missing_sample_functions():
     op = OpInfo("neg", dtypes=FLOATS)
     assert list(op.error_inputs("cpu")) == []
     with pytest.raises(devtest.UsageError, match="has no sample_inputs_func"):
