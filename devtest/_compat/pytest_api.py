@@ -1,8 +1,59 @@
-"""The private parts of pytest."""
+"""The private parts of pytest and of pytest-xdist."""
 
-from collections.abc import Callable
+import importlib
+import io
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import pytest
+
+if TYPE_CHECKING:
+    from _pytest.compat import getfuncargnames as getfuncargnames
+    from _pytest.fixtures import FuncFixtureInfo as FuncFixtureInfo
+    from _pytest.unittest import TestCaseFunction as TestCaseFunction, UnitTestCase as UnitTestCase
+
+_MODULES = {
+    "getfuncargnames": "_pytest.compat",
+    "FuncFixtureInfo": "_pytest.fixtures",
+    "TestCaseFunction": "_pytest.unittest",
+    "UnitTestCase": "_pytest.unittest",
+}
+
+
+def __getattr__(name: str) -> Any:
+    """Import a name on first use, so that its absence breaks only the runs that need it."""
+    if name not in _MODULES:
+        raise AttributeError(name)
+    try:
+        return getattr(importlib.import_module(_MODULES[name]), name)
+    except (ImportError, AttributeError) as error:
+        raise pytest.UsageError(
+            f"devtest needs {_MODULES[name]}.{name}, which pytest {pytest.__version__} lacks. "
+            "Upgrade devtest, or install an earlier pytest."
+        ) from error
+
+
+def command_line_targets(session: pytest.Session) -> Iterator[tuple[Path, tuple[str, ...]]]:
+    """Yield the path of each positional argument, and the names that follow it after ``::``."""
+    for argument in session._initial_parts:
+        *first, last = argument.parts or [""]
+        last += getattr(argument, "parametrization", None) or ""  # pytest 9 keeps it separate.
+        yield argument.path, (*first, last) if last else ()
+
+
+def expand_function(
+    node: pytest.Class, name: str, function: Callable[..., object]
+) -> Iterator[tuple["FuncFixtureInfo", str, Any]]:
+    """Yield the fixtures, the name and the ``callspec`` of each test made from ``function``."""
+    for item in node._genfunctions(name, function):
+        yield item._fixtureinfo, item.name, getattr(item, "callspec", None)
+
+
+def has_recorded_exception(item: pytest.Item) -> bool:
+    """Return whether the item of a unittest test has received a failure, an error or a skip."""
+    return bool(getattr(item, "_excinfo", None))
 
 
 def pending_teardown(
@@ -21,3 +72,54 @@ def skip_mark_reason(item: pytest.Item) -> str | None:
 
     skip = evaluate_skip_marks(item)
     return skip.reason if skip else None
+
+
+def discard_reports(config: pytest.Config) -> None:
+    """Keep this process from writing to the terminal, and from writing ``--junitxml``."""
+    if config.pluginmanager.has_plugin("terminalreporter"):
+        config.get_terminal_writer()._file = io.StringIO()
+    for plugin in config.pluginmanager.get_plugins():
+        if type(plugin).__name__ == "LogXML":
+            vars(plugin).update(logfile=os.devnull)
+
+
+def replace_xdist_worker(dsession: Any, node: Any, reason: str) -> None:
+    """Give the remaining tests of a worker that has exited cleanly to a new worker.
+
+    xdist replaces only workers that crash. Treating this as a crash would fail a second test, and
+    count against ``--max-worker-restart``.
+    """
+    scheduler = dsession.sched
+    if node not in scheduler.nodes:
+        return
+    if hasattr(scheduler, "node2pending"):
+        _prepare_test_scheduler(scheduler, node)
+    elif hasattr(scheduler, "assigned_work"):
+        _prepare_scope_scheduler(scheduler, node)
+    if scheduler.remove_node(node):
+        dsession.report_line(f"\nreplacing worker {node.gateway.id}: {reason}")
+        dsession.shuttingdown = False
+        dsession._clone_node(node)
+
+
+def _prepare_test_scheduler(scheduler: Any, node: Any) -> None:
+    """Prepare ``--dist load``, ``worksteal`` or ``each`` to take back all of a worker's tests."""
+    if pending := scheduler.node2pending[node]:
+        pending.insert(0, pending[0])  # `remove_node` drops the first as the test that crashed.
+        collected = scheduler.node2collection  # `each` does not add replacement workers to this.
+        collected.setdefault(node, next(iter(collected.values())))
+
+
+def _prepare_scope_scheduler(scheduler: Any, node: Any) -> None:
+    """Do the same for ``loadscope``, ``loadfile`` and ``loadgroup``, which hang in older xdist."""
+    work = scheduler.assigned_work[node]
+    for finished in [scope for scope, tests in work.items() if all(tests.values())]:
+        del work[finished]
+
+    def reschedule(worker: Any) -> None:
+        # A new worker must have collected, and then needs two tests before it starts the first.
+        if worker in scheduler.registered_collections:
+            for _ in range(2):
+                type(scheduler)._reschedule(scheduler, worker)
+
+    scheduler._reschedule = reschedule

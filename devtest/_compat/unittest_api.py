@@ -1,11 +1,12 @@
 """The private parts of ``unittest``: attributes of tests, of results and of the module itself."""
 
+from collections.abc import Callable
+from collections.abc import Iterator
+from typing import Any
 import contextlib
 import copy
 import operator
 import unittest
-from collections.abc import Callable, Iterator
-from typing import Any
 
 SKIP_ATTRIBUTES = ("__unittest_skip__", "__unittest_skip_why__")
 """What ``unittest.skip`` sets on a function or a class: a flag, and the reason."""
@@ -90,3 +91,14 @@ def suite_with_only(suite: Any, test: object) -> Any:
 def module_cleanups() -> list[Any]:
     """Return the list to which ``addModuleCleanup`` appends."""
     return getattr(unittest.case, "_module_cleanups", [])
+
+
+@contextlib.contextmanager
+def wrap_test_method(test: Any, wrap: Callable[[Any], Any]) -> Iterator[None]:
+    """Within the block, make ``test.run`` call ``wrap(method)`` in place of its test method."""
+    call = test._callTestMethod
+    vars(test)["_callTestMethod"] = lambda method: call(wrap(method))
+    try:
+        yield
+    finally:
+        vars(test).pop("_callTestMethod", None)

@@ -1,7 +1,8 @@
 """The pytest plugin.
 
-pytest loads this module in every run, so it imports neither torch nor any part that needs it until
-a test file has done so, or an option asks for devtest.
+pytest loads this module in every run, including runs that do not use devtest. So it imports torch
+and the rest of the plugin only once a test file has imported devtest, or an option asks for it.
+``collection`` then takes over, using the nodes in ``nodes``, and registers the hooks in ``runtest``.
 """
 
 import functools
@@ -15,26 +16,26 @@ import pytest
 from devtest.pytest_plugin import options
 
 if TYPE_CHECKING:
-    from devtest.pytest_plugin.collection import Collection
+    from devtest.pytest_plugin.collection import CollectionHooks
 
-_COLLECTION = "devtest-collection"
+_COLLECTION_PLUGIN = "devtest-collection"
 _OLDEST_PYTEST = (8, 2)
 _IS_SUPPORTED = getattr(pytest, "version_tuple", ()) >= _OLDEST_PYTEST
 
 
 def pytest_addoption(parser: "pytest.Parser") -> None:
-    options.declare(parser)
+    options.add_options(parser)
 
 
-# This and the next wrapper have the older form, which no version of pluggy refuses to load.
+# This and the next wrapper use `hookwrapper`, because an old pluggy would refuse to load `wrapper`.
 @pytest.hookimpl(hookwrapper=True, trylast=True)
 def pytest_load_initial_conftests(
     early_config: "pytest.Config", parser: "pytest.Parser", args: list[str]
 ) -> Generator[None, Any, None]:
     if _IS_SUPPORTED:
-        options.switch_devices_on(early_config, args)
+        options.enable_requested_devices(early_config, args)
     if (yield).excinfo is None:
-        options.lend_short_flags(early_config, parser, args)
+        options.add_short_flags(early_config, parser, args)
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -42,16 +43,16 @@ def pytest_configure(config: "pytest.Config") -> None:
     if flags := options.flags_given(config):
         if not _IS_SUPPORTED:
             raise pytest.UsageError(f"{flags[0]} needs pytest 8.2 or later.")
-        options.apply(config)
-        _collection(config)
+        options.apply_options(config)
+        _collection_hooks(config)
 
 
 def pytest_sessionstart(session: "pytest.Session") -> None:
     plugins = session.config.pluginmanager
-    if _IS_SUPPORTED and (distributor := plugins.get_plugin("dsession")):
-        from devtest.pytest_plugin.xdist import Controller
+    if _IS_SUPPORTED and (dsession := plugins.get_plugin("dsession")):
+        from devtest.pytest_plugin.xdist import ControllerHooks
 
-        plugins.register(Controller(session, distributor), "devtest-controller")
+        plugins.register(ControllerHooks(session, dsession), "devtest-controller")
 
 
 @pytest.hookimpl(hookwrapper=True, trylast=True)
@@ -64,40 +65,44 @@ def pytest_make_collect_report(collector: "pytest.Collector") -> Generator[None,
     in_use = _IS_SUPPORTED and "devtest.core.marks" in sys.modules
     if in_use and isinstance(collector, pytest.Module) and outcome.excinfo is None:
         report = outcome.get_result()
-        report.result = _collection(collector.config).adopt(collector, report.result)
+        report.result = _collection_hooks(collector.config).replace_nodes(collector, report.result)
 
 
 def _collect_module(collector: Any) -> Iterable[Any]:
-    """Import a module, and account for its tests before pytest lists them."""
+    """Replace ``Module.collect``, to act between importing a module and listing its tests."""
     __tracebackhide__ = True
-    cleanups = len(getattr(sys.modules.get("unittest.case"), "_module_cleanups", ()))
+    cleanups = 0
+    if "unittest.case" in sys.modules:
+        from devtest._compat.unittest_api import module_cleanups
+
+        cleanups = len(module_cleanups())
     config = collector.config
     if _uses_devtest(collector.obj) or config.pluginmanager.has_plugin(options.DRIVER):
-        _collection(config).verdicts.prepare(collector, cleanups)
+        _collection_hooks(config).strictness.prepare_module(collector, cleanups)
     return pytest.Module.collect(collector)
 
 
 def _uses_devtest(module: object) -> bool:
-    """Say whether a module has devtest, a name from it, or a class that derives from one."""
+    """Return whether a module has imported devtest, a name from it, or a subclass of one."""
     for value in getattr(module, "__dict__", {}).values():
         kind = type(value)
         if kind is types.ModuleType:
-            homes = [value.__name__]
+            origins = [value.__name__]
         elif kind is types.FunctionType:
-            homes = [value.__module__, "devtest" if "devtest_marks" in vars(value) else ""]
+            origins = [value.__module__, "devtest" if "devtest_marks" in vars(value) else ""]
         else:
-            homes = [
+            origins = [
                 base.__module__ for base in (value if issubclass(kind, type) else kind).__mro__
             ]
-        if any(str(home).partition(".")[0] == "devtest" for home in homes):
+        if any(str(origin).partition(".")[0] == "devtest" for origin in origins):
             return True
     return False
 
 
-def _collection(config: "pytest.Config") -> "Collection":
-    """Return the working part of the plugin, which is registered when first needed."""
-    from devtest.pytest_plugin.collection import Collection
+def _collection_hooks(config: "pytest.Config") -> "CollectionHooks":
+    """Return the part of the plugin that imports torch, and register it on first use."""
+    from devtest.pytest_plugin.collection import CollectionHooks
 
-    if not config.pluginmanager.has_plugin(_COLLECTION):
-        config.pluginmanager.register(Collection(config), _COLLECTION)
-    return config.pluginmanager.get_plugin(_COLLECTION)  # type: ignore[return-value]
+    if not config.pluginmanager.has_plugin(_COLLECTION_PLUGIN):
+        config.pluginmanager.register(CollectionHooks(config), _COLLECTION_PLUGIN)
+    return config.pluginmanager.get_plugin(_COLLECTION_PLUGIN)  # type: ignore[return-value]

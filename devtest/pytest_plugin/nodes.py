@@ -1,34 +1,63 @@
-"""pytest's nodes for a devtest class and for one of its tests."""
+"""pytest's nodes for a devtest class and for one of its tests.
+
+Unlike pytest's own nodes for unittest, they build a generated method only if it is selected, and
+they pass fixtures and the values of ``pytest.mark.parametrize`` as arguments.
+"""
 
 import contextlib
 import functools
 import inspect
+import re
 from collections import defaultdict
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import pytest
-from _pytest.unittest import TestCaseFunction, UnitTestCase
 
-from devtest._base.introspection import own_members
+from devtest._base import introspection
+from devtest._compat import pytest_api, unittest_api
+from devtest._compat.pytest_api import FuncFixtureInfo, getfuncargnames
+from devtest.core.generation.axes import Axis
 from devtest.core.generation.variants import GeneratedClass, variant_of
 from devtest.core.global_state import set_rng_seed
 from devtest.core.invoke import usage_error
-from devtest.core.marks import MARKS, Function, copy_function
-from devtest.pytest_plugin.arguments import Plan, Planner, passing
+from devtest.core.marks import MARKS, Function, class_marks, copy_function, marks_of
+from devtest.errors import UsageError
 from devtest.runner.worker.collection import device_type_for, names_of_tests, source_name
 from devtest.runner.worker.filters import TestFilter
 
+__unittest = __tracebackhide__ = True
 
-class DevtestClass(UnitTestCase):
-    """Builds a test's method only if the test is selected."""
+_DEVICE_ARGUMENTS = ("device", "devices")
+
+
+class PytestArguments(NamedTuple):
+    """The arguments that pytest gives to one call of a test."""
+
+    fixtures: FuncFixtureInfo
+    suffix: str = ""
+    """The id of pytest's parameters, in brackets."""
+    callspec: Any = None
+    error: str | None = None
+    """Why the test cannot be run."""
+
+
+class DevtestClass(pytest_api.UnitTestCase):
+    """The node of a class.
+
+    Attributes:
+        case: The class.
+        class_names: Its generated name and its name in the source.
+    """
 
     def __init__(self, *, case: type, wanted: TestFilter, **keywords: Any) -> None:
         super().__init__(**keywords)
         self.case, self._wanted = case, wanted
-        self.class_names = {self.name, own_members(case).get("template_name", self.name)}
-        """Its generated name, and the one in the source."""
+        template_name = introspection.own_members(case).get("template_name", self.name)
+        self.class_names = {self.name, template_name}
         self._items: dict[str, list[DevtestItem]] = {}
+        self._arguments_by_template: dict[object, list[PytestArguments]] = {}
+        self._has_fixtures = False
 
     def collect(self) -> list[pytest.Item | pytest.Collector]:
         return [*self.items_named("")]
@@ -37,37 +66,38 @@ class DevtestClass(UnitTestCase):
         set_rng_seed()  # So that setUpClass builds the same data in a rerun.
 
     def items_named(self, name: str) -> Iterator["DevtestItem"]:
-        """Yield the tests that a generated or a source name stands for, or all for ``""``."""
+        """Yield the tests that have this generated name or source name, or all for ``""``."""
         if not getattr(self.case, "__test__", True):
             return
-        if not name:
-            yield from self._items_of(self._tests)
-        elif tests := self._tests_named(name):
-            yield from self._items_of(tests)
-        else:
-            for bare, parameters in _splits(name):
-                items = self._items_of(self._tests_named(bare))
-                yield from (item for item in items if item.name == item.originalname + parameters)
+        if tests := self._tests_named(name) if name else self._test_names:
+            yield from self._items_for(tests)
+            return
+        # The name may be "test[parameters]", where either part can contain brackets.
+        for bracket in re.finditer(r"\[", name):
+            test, suffix = name[: bracket.start()], name[bracket.start() :]
+            items = self._items_for(self._tests_named(test))
+            yield from (item for item in items if item.name == item.originalname + suffix)
 
     def has_test(self, name: str) -> bool:
-        """Say whether ``name`` means anything here, though a filter may leave its tests out."""
+        """Return whether any test has this name, even one that the options exclude."""
         return bool(self._tests_named(name) or next(self.items_named(name), None))
 
     @functools.cached_property
     def tests_by_source(self) -> dict[str, list[str]]:
+        """The generated names for each name in the source."""
         grouped = defaultdict(list)
-        for name in self._tests:
+        for name in self._test_names:
             grouped[source_name(self.case, name)].append(name)
         return dict(grouped)
 
     @functools.cached_property
-    def _tests(self) -> list[str]:
+    def _test_names(self) -> list[str]:
         return names_of_tests(self.case)
 
     def _tests_named(self, name: str) -> list[str]:
         return [name] if variant_of(self.case, name) else self.tests_by_source.get(name, [])
 
-    def _items_of(self, tests: list[str]) -> Iterator["DevtestItem"]:
+    def _items_for(self, tests: list[str]) -> Iterator["DevtestItem"]:
         for name in tests:
             if name not in self._items:
                 wanted = not self._wanted or self._wanted.allows(self.case, name)
@@ -75,32 +105,127 @@ class DevtestClass(UnitTestCase):
             yield from self._items[name]
 
     def _make_items(self, name: str) -> Iterator["DevtestItem"]:
-        planner, method = self._planner, getattr(self.case, name)
+        if not self._has_fixtures:
+            # pytest registers a class's fixtures, setUpClass among them, before its first test.
+            with _hide_generated_tests(self.case):
+                next(iter(super().collect()), None)
+            self._has_fixtures = True
+        method = getattr(self.case, name)
         if getattr(method, "__test__", True):
-            for plan in planner.plans(name, method):
+            for arguments in self._arguments_for(name, method):
                 yield DevtestItem.from_parent(
-                    self, name=name + plan.suffix, originalname=name, plan=plan
+                    self, name=name + arguments.suffix, originalname=name, arguments=arguments
                 )
 
-    @functools.cached_property
-    def _planner(self) -> Planner:
-        # pytest registers the fixtures of a class, setUpClass among them, before its first test.
-        with _without_variants(self.case):
-            next(iter(super().collect()), None)
-        return Planner(self)
+    def _arguments_for(self, name: str, method: Function) -> list[PytestArguments]:
+        """Call ``_resolve_arguments``, which is slow, only once for all tests of one template."""
+        variant = getattr(method, "variant", None)
+        if variant is None:
+            return _resolve_arguments(self, name, method, supplied=())
+        supplied = (
+            *variant.arguments,
+            *(_DEVICE_ARGUMENTS if variant.template.device_type else ()),
+        )
+        key = (variant.template.test_name, supplied, *map(id, getattr(method, "pytestmark", ())))
+        if key not in self._arguments_by_template:
+            self._arguments_by_template[key] = _resolve_arguments(self, name, method, supplied)
+        return self._arguments_by_template[key]
 
 
-class DevtestItem(TestCaseFunction):
-    """A test that may take fixtures."""
+@contextlib.contextmanager
+def _hide_generated_tests(cls: type) -> Iterator[None]:
+    """Remove the generated tests from a class for a while, since reading one builds its method."""
+    hidden = [
+        (base, name, member)
+        for base in cls.__mro__
+        if isinstance(base, GeneratedClass)
+        for name, member in introspection.own_members(base).items()
+        if name.startswith("test") and variant_of(base, name)
+    ]
+    for base, name, _ in hidden:
+        delattr(base, name)
+    try:
+        yield
+    finally:
+        for base, name, member in hidden:
+            setattr(base, name, member)
+
+
+def _resolve_arguments(
+    node: DevtestClass, name: str, method: Function, supplied: Collection[str]
+) -> list[PytestArguments]:
+    """Return a test's arguments for each combination of pytest's parameters, or for its one call.
+
+    ``supplied`` names the arguments that come from devtest.
+    """
+    cls = node.obj
+    marks = [*getattr(method, "pytestmark", ()), *node.iter_markers()]
+    parametrized = {argument for mark in marks for argument in _parametrized_names(mark)}
+    if conflicts := sorted(parametrized.intersection(supplied)):
+        error = (
+            f"gets `{conflicts[0]}` both from devtest and from pytest.mark.parametrize.\n"
+            "Keep only one of them."
+        )
+        return [PytestArguments(FuncFixtureInfo((), (), [], {}), error=error)]
+    # A template that was never instantiated must not get fixtures, and so pass as a single test.
+    own_marks = marks_of(method) + class_marks(cls)
+    is_template = not hasattr(method, "variant") and any(isinstance(m, Axis) for m in own_marks)
+    required = [
+        argument
+        for argument in getfuncargnames(method, name=name, cls=cls)
+        if argument not in supplied
+        and (argument in parametrized or not (is_template or argument in _DEVICE_ARGUMENTS))
+    ]
+    parameters = introspection.signature(method).parameters.values()
+    optional = {each.name for each in parameters if each.default is not each.empty}
+    calls = _expand(node, name, method, required + sorted(parametrized & optional))
+    # A decorator may supply what has no fixture. If none does, the call says what is missing.
+    fixtures = calls[0].fixtures
+    found = [n for n in fixtures.argnames if n in fixtures.name2fixturedefs or n == "request"]
+    if len(found) < len(fixtures.argnames):
+        calls = _expand(node, name, method, found)
+    if found and hasattr(cls, "_spawn_processes"):
+        error = (
+            f"takes `{found[0]}` from pytest, which cannot reach the processes of its ranks.\n"
+            "Use devtest's @parametrize, or an environment variable that is set in setUp."
+        )
+        return [call._replace(error=error) for call in calls]
+    return calls
+
+
+def _parametrized_names(mark: pytest.Mark) -> list[str]:
+    if mark.name != "parametrize":
+        return []
+    names = mark.args[0] if mark.args else mark.kwargs.get("argnames", ())
+    return re.findall(r"\w+", names) if isinstance(names, str) else list(names)
+
+
+def _expand(
+    node: DevtestClass, name: str, method: Function, arguments: Sequence[str]
+) -> list[PytestArguments]:
+    """Have pytest collect a stub that has the test's marks, and takes only ``arguments``."""
+    stub = functools.wraps(method)(lambda: None)
+    kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+    parameters = [inspect.Parameter(each, kind) for each in ("self", *arguments)]
+    vars(stub).update(__signature__=inspect.Signature(parameters), patchings=[])
+    return [
+        PytestArguments(fixtures, full_name[len(name) :], callspec)
+        for fixtures, full_name, callspec in pytest_api.expand_function(node, name, stub)
+    ]
+
+
+class DevtestItem(pytest_api.TestCaseFunction):
+    """The node of one test."""
 
     parent: DevtestClass
 
-    def __init__(self, *, plan: Plan, **keywords: Any) -> None:
-        if plan.callspec:
-            keywords.update(callspec=plan.callspec, keywords={plan.callspec.id: True})
-        super().__init__(fixtureinfo=plan.fixtures, **keywords)
-        self.fixturenames = list(self.fixturenames)  # Plugins add to it, for one test.
-        self._plan = plan
+    def __init__(self, *, arguments: PytestArguments, **keywords: Any) -> None:
+        if callspec := arguments.callspec:
+            keywords.update(callspec=callspec, keywords={callspec.id: True})
+        super().__init__(fixtureinfo=arguments.fixtures, **keywords)
+        # The template's tests share the list, and plugins add to it for a single test.
+        self.fixturenames = list(self.fixturenames)
+        self._arguments = arguments
 
     @property
     def case(self) -> type:
@@ -112,53 +237,62 @@ class DevtestItem(TestCaseFunction):
 
     @functools.cached_property
     def function(self) -> Function:
-        """The test's body with its marks. ``-k`` searches attribute names, so ours are left out."""
+        """The test's body and marks, without devtest's attributes, whose names ``-k`` would match."""
         method = super().function
         body = copy_function(inspect.unwrap(method))
-        ours = ("variant", "runs_alone", "__wrapped__", MARKS, "_devtest", "__unittest")
-        body.__dict__ = {k: v for k, v in vars(method).items() if not k.startswith(ours)}
+        hidden = ("variant", "runs_alone", "__wrapped__", MARKS, "_devtest", "__unittest")
+        body.__dict__ = {k: v for k, v in vars(method).items() if not k.startswith(hidden)}
         return body
 
     def source_ids(self) -> set[str]:
-        """Return the ids that name this test if either name may be the one in the source."""
+        """Return every node id for this test, with generated names or those in the source."""
         module = self.parent.nodeid.removesuffix(self.parent.name)
         source = source_name(self.case, self.originalname)
-        tests = (self.originalname, self.name, source, source + self._plan.suffix)
+        tests = (self.originalname, self.name, source, source + self._arguments.suffix)
         return {f"{module}{cls}::{test}" for cls in self.parent.class_names for test in tests}
 
     def _getinstance(self) -> Any:
+        """Override pytest's private method, which takes the name with its suffix for a method's."""
         return self.case(self.originalname)
 
     def setup(self) -> None:
         super().setup()
-        if self._plan.complaint:
-            raise usage_error(self.obj, self._plan.complaint)
+        if self._arguments.error:
+            raise usage_error(self.obj, self._arguments.error)
 
     def runtest(self) -> None:
-        names = self._plan.fixtures.argnames
-        with passing({name: self.funcargs[name] for name in names}, self.instance):
-            super().runtest()
+        values = {name: self.funcargs[name] for name in self._arguments.fixtures.argnames}
+        if not values:
+            return super().runtest()
+        with unittest_api.wrap_test_method(self.instance, functools.partial(_bind, values)):
+            return super().runtest()
 
 
-def _splits(name: str) -> Iterator[tuple[str, str]]:
-    """Yield each way to read ``name`` as ``test[parameters]``. Either part may hold brackets."""
-    return ((name[:at], name[at:]) for at, character in enumerate(name) if character == "[")
+def _bind(values: dict[str, object], method: Function) -> Function:
+    """Return a function that calls ``method`` with those of ``values`` that it accepts."""
+    if inspect.iscoroutinefunction(method):
+        return functools.wraps(method)(functools.partial(method, **values))
+
+    @functools.wraps(method)
+    def test() -> object:
+        while True:
+            try:
+                return method(**values)
+            except (TypeError, UsageError) as error:
+                if (name := _rejected_argument(method, error)) not in values:
+                    raise
+                del values[name]
+
+    return test
 
 
-@contextlib.contextmanager
-def _without_variants(cls: type) -> Iterator[None]:
-    """Take the generated tests off a class while pytest looks at each of its attributes."""
-    taken = [
-        (base, name, member)
-        for base in cls.__mro__
-        if isinstance(base, GeneratedClass)
-        for name, member in own_members(base).items()
-        if name.startswith("test") and variant_of(base, name)
-    ]
-    for base, name, _ in taken:
-        delattr(base, name)
-    try:
-        yield
-    finally:
-        for base, name, member in taken:
-            setattr(base, name, member)
+def _rejected_argument(method: Function, error: BaseException) -> str:
+    """Return the argument that a call rejected because a decorator supplies it too, or ``""``.
+
+    This happens when a fixture has the same name. The signature does not show it; only the
+    ``TypeError`` does, which Python raises before the body starts.
+    """
+    cause = error.__context__ if isinstance(error, UsageError) else error
+    body = re.escape(getattr(inspect.unwrap(method), "__qualname__", ""))
+    found = re.match(rf".*?{body}\(\) got (?:multiple values|an unexpected).*?'(\w+)'", str(cause))
+    return found[1] if found and isinstance(cause, TypeError) else ""

@@ -1,35 +1,27 @@
-"""``torchrun -m pytest``: rank 0 speaks for all, and every process exits with the same status.
+"""``torchrun -m pytest``: only rank 0 reports, and every process exits with the same status.
 
-The pytest plugin loads these hooks once a file has imported ``MultiProcessTestCase``.
-It may be imported by then, and has no asserts: PYTEST_DONT_REWRITE.
+The plugin loads these hooks once a test file has imported ``MultiProcessTestCase``. The marker
+PYTEST_DONT_REWRITE keeps pytest from warning if this module has already been imported by then.
 """
 
-import io
-import os
 from collections.abc import Generator
 
 import pytest
 
+from devtest._compat.pytest_api import discard_reports
 from devtest.distributed import torchrun
 
 
 def pytest_configure(config: pytest.Config) -> None:
     if launch := torchrun.join():
-        config.pluginmanager.register(_SharedSession(launch))
+        config.pluginmanager.register(_TorchrunHooks(launch))
         if not launch.is_leader:
-            _silence(config)
+            discard_reports(config)
 
 
-def _silence(config: pytest.Config) -> None:
-    plugins = config.pluginmanager
-    if plugins.has_plugin("terminalreporter"):
-        config.get_terminal_writer()._file = io.StringIO()
-    for plugin in plugins.get_plugins():
-        if type(plugin).__name__ == "LogXML":
-            vars(plugin).update(logfile=os.devnull)
+class _TorchrunHooks:
+    """Exchanges failures between the ranks at the end, so that all of them report the same."""
 
-
-class _SharedSession:
     def __init__(self, launch: torchrun.TorchrunSession) -> None:
         self._launch = launch
         self._failed: dict[str, pytest.TestReport] = {}
@@ -45,7 +37,7 @@ class _SharedSession:
             return (yield)
         finally:
             texts = {test: report.longreprtext for test, report in self._failed.items()}
-            for test, text in self._launch.exchange_failures(uncollected | texts).items():
+            for test, text in self._launch.conclude(uncollected | texts).items():
                 _report_error(session, test, text)
             self._share_output()
 

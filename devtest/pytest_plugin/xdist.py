@@ -1,131 +1,145 @@
-"""What an xdist worker leaves for the controller, which has no torch and collects no test."""
+"""Support for pytest-xdist.
 
-from collections import Counter
-from collections.abc import Generator, Mapping, Sequence
+The controller collects no tests and does not import torch, and neither does this module. Each
+worker leaves it a ``ProcessSummary``, from which it decides the exit status and replaces a worker
+whose device has become unusable. Workers use file locks to run a ``@serialTest`` alone.
+"""
+
+import contextlib
+import tempfile
+from collections.abc import Callable, Generator, Iterator, Sequence
+from pathlib import Path
 from typing import Any, TypedDict
 
 import pytest
 
 from devtest._base.events import case_order_mismatch, unused_devices_message
+from devtest._compat.pytest_api import replace_xdist_worker
 
-_KEY = "devtest"
+_POLL_SECONDS = 0.002
 
 
-class Findings(TypedDict):
-    """What one process has learnt that concerns the whole run, and no single test."""
+class ProcessSummary(TypedDict):
+    """What one process has found that concerns the whole run, and not a single test."""
 
-    failures: list[str]
+    late_failures: list[str]
     unused_devices: list[str]
     numbering: dict[str, str]
+    sample_counters: list[str]
+    """With ``--sample``, the keys of ``sample_totals`` that the tests have increased."""
 
 
-class Notes(TypedDict, total=False):
-    refusal: str
-    """Why the options cannot be followed."""
-    fault: str
-    """The device fault for which the worker ended early."""
-    samples: dict[str, int]
-    """The totals of ``SampleLog``, if one sample was asked for."""
-    findings: Findings
+class WorkerOutput(TypedDict, total=False):
+    """What a worker sends to the controller when it exits."""
+
+    summary: ProcessSummary
+    usage_error: str
+    device_fault: str
 
 
-def notes_of(holder: Any) -> Notes | None:
-    """Return the notes in a worker's config or in its node, or None if this is neither."""
-    output = getattr(holder, "workeroutput", None)
-    return None if output is None else output.setdefault(_KEY, {})
+def worker_output(config_or_node: Any) -> WorkerOutput | None:
+    """Return the output in a worker's config or in its node, or None outside an xdist worker."""
+    output = getattr(config_or_node, "workeroutput", None)
+    return None if output is None else output.setdefault("devtest", {})
 
 
-def judge_samples(session: pytest.Session, samples: Mapping[str, int]) -> None:
-    """Keep a run from passing if none of its tests had the sample that was asked for."""
-    if samples.keys() == {"unmet"} and session.exitstatus == pytest.ExitCode.OK:
-        session.exitstatus = pytest.ExitCode.NO_TESTS_COLLECTED
-        session.shouldfail = "no test has the sample that was asked for"
+def apply_summaries(session: pytest.Session, summaries: Sequence[ProcessSummary]) -> None:
+    """Fail the run if its processes have found a reason to, and print it.
 
-
-def judge_run(session: pytest.Session, processes: Sequence[Findings]) -> None:
-    """Keep a run from passing if its processes have found a reason, and show the reason."""
-    complaints = [failure for each in processes for failure in each["failures"]]
-    complaints += filter(None, [case_order_mismatch(each["numbering"] for each in processes)])
-    unused = set.intersection(*[set(each["unused_devices"]) for each in processes] or [set()])
+    A run without xdist calls this too, with its own summary.
+    """
+    errors = [failure for summary in summaries for failure in summary["late_failures"]]
+    if mismatch := case_order_mismatch(summary["numbering"] for summary in summaries):
+        errors.append(mismatch)
+    unused = set.intersection(*(set(summary["unused_devices"]) for summary in summaries))
+    sample_counters = {key for summary in summaries for key in summary["sample_counters"]}
     if session.exitstatus == pytest.ExitCode.OK:
-        if complaints or session.testsfailed:
+        if errors or session.testsfailed:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
         elif unused and not session.config.option.collectonly:
             session.exitstatus = pytest.ExitCode.NO_TESTS_COLLECTED
-            complaints.append(unused_devices_message(sorted(unused)))
+            errors.append(unused_devices_message(sorted(unused)))
+        elif sample_counters == {"unmet"}:
+            session.exitstatus = pytest.ExitCode.NO_TESTS_COLLECTED
+            session.shouldfail = "no test has the sample that was asked for"
     if reporter := session.config.pluginmanager.get_plugin("terminalreporter"):
-        for complaint in complaints:
-            reporter.write_line(f"\ndevtest: {complaint}", red=True)
+        for error in errors:
+            reporter.write_line(f"\ndevtest: {error}", red=True)
 
 
-class Controller:
-    def __init__(self, session: pytest.Session, distributor: Any) -> None:
-        self._session, self._distributor = session, distributor
-        self._refusal: str | None = None
-        self._samples: Counter[str] = Counter()
-        self._findings: list[Findings] = []
+class ControllerHooks:
+    """The hooks of xdist's controller.
+
+    A worker with an unusable device exits normally, so that its fixtures are torn down and its
+    coverage is kept. It is then replaced here.
+    """
+
+    def __init__(self, session: pytest.Session, dsession: Any) -> None:
+        self._session, self._dsession = session, dsession
+        self._usage_error: str | None = None
+        self._summaries: list[ProcessSummary] = []
 
     def pytest_testnodedown(self, node: Any) -> None:
-        notes = notes_of(node) or {}
-        self._refusal = notes.get("refusal", self._refusal)
-        self._samples.update(notes.get("samples"))
-        if "findings" in notes:
-            self._findings.append(notes["findings"])
-        if (fault := notes.get("fault")) and self._may_go_on(node.workeroutput, fault):
+        output = worker_output(node) or {}
+        self._usage_error = output.get("usage_error", self._usage_error)
+        if "summary" in output:
+            self._summaries.append(output["summary"])
+        if (fault := output.get("device_fault")) and self._is_only_reason(node.workeroutput, fault):
             node.workeroutput["shouldstop"] = False
-            self._replace(node, fault)
+            replace_xdist_worker(self._dsession, node, fault)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtestloop(self) -> Generator[None, object, object]:
         result = yield
-        if self._refusal:
-            raise pytest.UsageError(self._refusal)
+        if self._usage_error:
+            raise pytest.UsageError(self._usage_error)
         return result
 
     def pytest_sessionfinish(self) -> None:
-        judge_samples(self._session, self._samples)
-        if self._findings:
-            judge_run(self._session, self._findings)
+        if self._summaries:
+            apply_summaries(self._session, self._summaries)
 
-    def _may_go_on(self, output: dict[str, Any], fault: str) -> bool:
-        """Say whether the fault is the only reason to stop: there is also ``-x``, and Ctrl-C."""
+    def _is_only_reason(self, output: dict[str, Any], fault: str) -> bool:
+        """Return whether a worker stopped only for the fault, and not for ``-x`` or Ctrl-C too."""
         return (
             output["shouldstop"] == fault
             and output["exitstatus"] in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED)
-            and not (output["shouldfail"] or self._distributor.shouldstop)
+            and not (output["shouldfail"] or self._dsession.shouldstop)
         )
 
-    def _replace(self, node: Any, fault: str) -> None:
-        distributor, scheduler = self._distributor, self._distributor.sched
-        if node not in scheduler.nodes:
-            return
-        if hasattr(scheduler, "node2pending"):
-            _ready_by_test(scheduler, node)
-        elif hasattr(scheduler, "assigned_work"):
-            _ready_by_scope(scheduler, node)
-        if scheduler.remove_node(node):
-            distributor.report_line(f"\nreplacing worker {node.gateway.id}: {fault}")
-            distributor.shuttingdown = False
-            distributor._clone_node(node)
 
+class SerialTestLock:
+    """A worker's hook that keeps the other workers idle during a ``@serialTest``.
 
-def _ready_by_test(scheduler: Any, node: Any) -> None:
-    """Prepare ``load``, ``worksteal`` or ``each`` to take back all of a worker's tests."""
-    if pending := scheduler.node2pending[node]:
-        pending.insert(0, pending[0])  # The first is dropped, as the test that crashed.
-        collected = scheduler.node2collection  # `each` leaves replacements out of this.
-        collected.setdefault(node, next(iter(collected.values())))
+    Each worker holds its own lock during an ordinary test, and needs the shared gate lock to
+    acquire it. A serial test holds the gate, and starts once every worker's lock has been free.
+    """
 
+    def __init__(self, config: pytest.Config, is_serial: Callable[[pytest.Item], bool]) -> None:
+        from filelock import FileLock
 
-def _ready_by_scope(scheduler: Any, node: Any) -> None:
-    """Do the same for ``loadscope`` and its kin, which in older versions of xdist would hang."""
-    work = scheduler.assigned_work[node]
-    for finished in [scope for scope, tests in work.items() if all(tests.values())]:
-        del work[finished]
+        worker = config.workerinput  # type: ignore[attr-defined]
+        own_temp = config.getoption("basetemp", None)
+        shared_temp = Path(own_temp).parent if own_temp else Path(tempfile.gettempdir())
+        self._folder = shared_temp / f"devtest-locks-{worker['testrunuid']}"
+        self._folder.mkdir(parents=True, exist_ok=True)
+        self._is_serial, self._make_lock = is_serial, FileLock
+        self._gate = FileLock(self._folder / "gate")
+        self._own_lock = FileLock(self._folder / f"{worker['workerid']}.busy")
 
-    def reschedule(worker: Any) -> None:
-        # A replacement needs its collection, and then two tests before it starts on the first.
-        for _ in range(2 if worker in scheduler.registered_collections else 0):
-            type(scheduler)._reschedule(scheduler, worker)
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, Any, Any]:
+        with self._exclusive() if self._is_serial(item) else self._shared():
+            return (yield)
 
-    scheduler._reschedule = reschedule
+    @contextlib.contextmanager
+    def _exclusive(self) -> Iterator[None]:
+        with self._gate.acquire(poll_interval=_POLL_SECONDS):
+            for path in self._folder.glob("*.busy"):
+                with self._make_lock(path).acquire(poll_interval=_POLL_SECONDS):
+                    pass
+            yield
+
+    def _shared(self) -> contextlib.AbstractContextManager[object]:
+        with self._gate.acquire(poll_interval=_POLL_SECONDS):
+            return self._own_lock.acquire(poll_interval=_POLL_SECONDS)
