@@ -1,4 +1,4 @@
-"""What a run has to say about its expectations: which are out of date, and what they should be."""
+"""Report the expectations that are out of date, and update them under ``--update-expectations``."""
 
 import codecs
 import os.path
@@ -6,115 +6,128 @@ from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
-from devtest._base.events import Event, ExpectationUse, SessionError, TestFinished, TestsCollected
+from devtest._base import events
+from devtest._base.events import TestFinished
 from devtest._base.fileio import WriteError, write_atomically, writing
 from devtest.errors import UsageError
-from devtest.expectations.file_format import SKIP, VERSION, XFAIL, Fields, edited, parse, read_text
+from devtest.expectations import file_format
+from devtest.expectations.file_format import SKIP, XFAIL, Fields, TomlLayout, as_list, read_text
 from devtest.expectations.table import (
     Expectation,
     ExpectationKey,
     ExpectationTable,
-    Patterns,
-    as_list,
+    escape_pattern,
     load_table,
+    matches,
     path_suffixes,
-    pattern_for,
 )
 
-_MOST_SHOWN = 10
-_LONGEST_REASON = 200
-# Such a test must not run at all, since it takes its process or its device with it.
-_FATAL = ("Crash", "Timeout", "DeviceFault")
+_MAX_ENTRIES_SHOWN = 10
+_MAX_REASON_LENGTH = 200
+# A test with one of these gets a skip and not an xfail, since it kills its process or its device.
+_FATAL_ERROR_TYPES = ("Crash", "Timeout", "DeviceFault")
 
 
 class ExpectationAudit:
-    """Listens to a run. ``path`` is the file that the user named, if any."""
+    """A listener that records which entries applied to which tests.
+
+    Args:
+        path: The file that ``--expectations`` names, if any. Plug-ins' files are audited too.
+        updates: Whether to update that file at the end. It is created if it does not exist.
+    """
 
     def __init__(self, path: str | None, *, updates: bool) -> None:
         if updates and not path:
             raise UsageError("--update-expectations needs a file. Name it with --expectations.")
-        self._data_at_start = _prepare(Path(path)) if updates and path else b""
-        self._path, self._updates = path, updates
+        self._path_to_update = path if updates else None
+        self._data_at_start = _read_or_create(Path(path)) if updates and path else b""
         self._tables = {path: load_table(path)} if path else {}
         self._files: set[str] = set()
-        self._endings: set[str] = set()
+        self._file_suffixes: set[str] = set()
         self._devices: set[str] = set()
-        self._uses: defaultdict[ExpectationKey, list[tuple[TestFinished, ExpectationUse]]] = (
-            defaultdict(list)
-        )
-        self._red: list[TestFinished] = []
-        self._is_whole = True
+        self._uses: defaultdict[ExpectationKey, list[tuple[str, bool]]] = defaultdict(list)
+        """For each entry, the tests that it applied to, and whether they unexpectedly passed."""
+        self._failed: list[TestFinished] = []
+        self._ran_everything = True
 
-    def __call__(self, event: Event) -> None:
+    def __call__(self, event: events.Event) -> None:
         if type(event) is TestFinished:
             self._devices.add(event.facets.device)
-            if event.outcome in ("failed", "error"):
-                self._red.append(event)
+            # An unexpected success needs an entry to be removed, not added.
+            if event.outcome in events.FAILING_OUTCOMES and event.outcome != "unexpected_success":
+                self._failed.append(event)
             for use in event.expectations:
-                self._uses[use.path, use.kind, use.number].append((event, use))
+                self._uses[use.path, use.kind, use.number].append((event.name, use.passed))
                 if use.path not in self._tables:
                     self._tables[use.path] = load_table(use.path, event.facets.device)
-            self._is_whole &= event.outcome != "not_run"
-        elif type(event) is SessionError:
-            self._is_whole = False
-        elif type(event) is TestsCollected:
+            self._ran_everything &= event.outcome != "not_run"
+        elif type(event) is events.SessionError:
+            self._ran_everything = False
+        elif type(event) is events.TestsCollected:
             self._files.add(event.file)
-            self._endings |= path_suffixes(event.file)
+            self._file_suffixes |= path_suffixes(event.file)
 
     def conclude(self, *, is_full: bool, has_all_files: bool) -> Iterator[str]:
-        """Yield remarks, and update the file if asked.
+        """Yield notices about the entries that are out of date, and update the file if asked to.
 
-        Only a run that ``is_full``, unfiltered and finished, shows that an entry matches nothing.
+        Args:
+            is_full: Whether the run had no filters and was not stopped. Only then is an entry
+                that matched no test reported.
+            has_all_files: Whether the run had the project's every test file. If not, only the
+                entries for its own files are reported as unmatched.
         """
-        is_full &= self._is_whole
         for table in self._tables.values():
-            entries = [e for device in sorted(self._devices) for e in table.entries(device)]
-            idle = [
-                entry
-                for entry in entries
-                if is_full and entry.key not in self._uses and (has_all_files or self._ran(entry))
-            ]
-            if self._updates and table.path == self._path:
-                yield from self._update(table, entries, idle)
-                continue
-            passing = [e for e in entries if (uses := self._uses.get(e.key)) and _all_pass(uses)]
-            yield from _remarks(table, idle, "matches no test of this run")
-            yield from _remarks(table, passing, "now passes")
+            entries = [entry for device in sorted(self._devices) for entry in table.entries(device)]
+            unmatched = []
+            if is_full and self._ran_everything:
+                unused = (entry for entry in entries if entry.key not in self._uses)
+                unmatched = [entry for entry in unused if has_all_files or self._ran_files(entry)]
+            if table.path == self._path_to_update:
+                yield from self._update(table, entries, unmatched)
+            else:
+                passing = list(filter(self._always_passed, entries))
+                yield from _notices(table, unmatched, "matches no test of this run")
+                yield from _notices(table, passing, "now passes")
 
-    def _ran(self, entry: Expectation) -> bool:
-        patterns = as_list(entry.fields.get("file", "*"))
-        return all(Patterns(pattern).match(self._endings) for pattern in patterns)
+    def _ran_files(self, entry: Expectation) -> bool:
+        """Return whether the run had a file for each of the entry's ``file`` patterns."""
+        patterns = map(str.strip, as_list(entry.fields.get("file", "*")))
+        return all(any(matches(each, name) for name in self._file_suffixes) for each in patterns)
+
+    def _always_passed(self, entry: Expectation) -> bool:
+        return entry.key in self._uses and all(passed for _, passed in self._uses[entry.key])
 
     def _update(
-        self, table: ExpectationTable, entries: list[Expectation], idle: list[Expectation]
+        self, table: ExpectationTable, entries: list[Expectation], unmatched: list[Expectation]
     ) -> Iterator[str]:
-        # Any other idle entry may be meant for a file that this run did not have.
-        files = set(map(pattern_for, self._files))
-        gone = {entry.key for entry in idle if str(entry.fields.get("file")) in files}
-        changes: dict[tuple[str, int], Fields | None] = {key[1:]: None for key in gone}
+        """Remove and narrow the outdated entries, and add one for each new failure."""
+        # An unmatched entry that does not name one of this run's files may be meant for another.
+        files = set(map(escape_pattern, self._files))
+        obsolete = {entry for entry in unmatched if str(entry.fields.get("file")) in files}
+        changes: dict[tuple[str, int], Fields | None] = {(e.kind, e.number): None for e in obsolete}
         for entry in entries:
             if entry.kind == XFAIL and entry.fields.get("strict", True):
                 uses = self._uses.get(entry.key, ())
-                if missed := {pattern_for(result.name) for result, use in uses if use.passed}:
-                    changes[entry.kind, entry.number] = _without(entry, missed)
+                if passing := {escape_pattern(name) for name, passed in uses if passed}:
+                    changes[entry.kind, entry.number] = _exclude_tests(entry, passing)
         path = Path(table.path)
-        before = read_text(path)
-        data = path.read_bytes()
-        # Entries are known by their number, which an edit or another shard may have changed.
+        before, data = read_text(path), path.read_bytes()
+        # Entries are identified by their number, which an edit or another shard may have changed.
         if changes and not data.startswith(self._data_at_start.rstrip()):
             yield f"{path} changed during the run, so no entry is removed or narrowed."
             changes = {}
-        excusable = [result for result in self._red if _can_be_expected(result)]
+        expectable = sorted(filter(_can_be_expected, self._failed))
         new = []
-        for result in sorted(excusable):
+        for result in expectable:
             if _can_be_named(result.name):
-                new.append(_entry_for(result, self._name_of(result.file), table.device))
+                new.append(_new_entry(result, self._unique_suffix(result.file), table.device))
             else:
                 yield f"{path}: no entry can name {result.name!r}. Give the test a plainer name."
-        after = edited(before, changes, new)
-        remarks = list(_remarks(table, [e for e in idle if e.key not in gone], "matches no test"))
+        after = TomlLayout(before).edit(changes, new)
+        kept = [entry for entry in unmatched if entry not in obsolete]
+        notices = list(_notices(table, kept, "matches no test"))
         try:
-            parse(after, table.path, needs_device=True)
+            file_format.parse(after, table.path, needs_device=True)
         except UsageError:
             yield f"{table.path} is unchanged. Write its entries as [[tables]], not inline."
             return
@@ -122,55 +135,52 @@ class ExpectationAudit:
             encoding = "utf-8-sig" if data.startswith(codecs.BOM_UTF8) else "utf-8"
             write_atomically(path, after.encode(encoding))
         removed = sum(fields is None for fields in changes.values())
-        narrowed = len(changes) - removed
-        yield f"{table.path}: {len(new)} added, {removed} removed, {narrowed} narrowed."
-        if left := len(self._red) - len(excusable):
-            yield f"{left} failed without a device or through a misuse, which no entry excuses."
-        yield from remarks
+        yield f"{table.path}: {len(new)} added, {removed} removed, {len(changes) - removed} narrowed."
+        if count := len(self._failed) - len(expectable):
+            yield f"{count} failed without a device or through a misuse, so no entry was added."
+        yield from notices
 
-    def _name_of(self, file: str) -> str:
-        """Return an ending of the file's path that no other file of the run has."""
+    def _unique_suffix(self, file: str) -> str:
+        """Return a suffix of the file's path that no other file of the run has."""
         usual = os.path.basename(file) if os.path.isabs(file) else file
-        taken = {ending for other in self._files - {file} for ending in path_suffixes(other)}
-        longer = [ending for ending in path_suffixes(file) - taken if len(ending) >= len(usual)]
+        taken = {suffix for other in self._files - {file} for suffix in path_suffixes(other)}
+        longer = [suffix for suffix in path_suffixes(file) - taken if len(suffix) >= len(usual)]
         return min(longer, key=len) if usual in taken and longer else usual
 
 
-def _prepare(path: Path) -> bytes:
-    """Return the content of the file to update, which is created if need be."""
-    if path.suffix == ".py":  # One that is empty, or has only comments, would pass for TOML.
+def _read_or_create(path: Path) -> bytes:
+    if path.suffix == ".py":  # One that is empty, or has only comments, is also valid TOML.
         raise WriteError(path, "it is a Python file. Put a TOML file's name after --expectations.")
     with writing(path):
         if not path.exists():
-            write_atomically(path, f"version = {VERSION}\n".encode())
-    read_text(path)  # It explains why the file cannot be read.
+            write_atomically(path, f"version = {file_format.VERSION}\n".encode())
+    read_text(path)  # Raises an error that explains why the file cannot be read.
     return path.read_bytes()
 
 
-def _all_pass(uses: list[tuple[TestFinished, ExpectationUse]]) -> bool:
-    return all(use.passed for _, use in uses)
-
-
-def _remarks(table: ExpectationTable, entries: list[Expectation], what: str) -> Iterator[str]:
-    for entry in entries[:_MOST_SHOWN]:
+def _notices(table: ExpectationTable, entries: list[Expectation], problem: str) -> Iterator[str]:
+    if not entries:
+        return
+    layout = TomlLayout(read_text(Path(table.path)))
+    for entry in entries[:_MAX_ENTRIES_SHOWN]:
         subject = entry.fields.get("test") or entry.fields.get("op") or entry.reason
-        yield f"{table.place_of(entry)}: the {entry.kind} for {subject!r} {what}."
-    if len(entries) > _MOST_SHOWN:
-        yield f"{table.path}: so do {len(entries) - _MOST_SHOWN} more entries."
+        line = layout.line_of(entry.kind, entry.number)
+        yield f"{table.path}:{line}: the {entry.kind} for {subject!r} {problem}."
+    if (hidden := len(entries) - _MAX_ENTRIES_SHOWN) > 0:
+        yield f"{table.path}: the same is true of {hidden} more entries."
 
 
-def _without(entry: Expectation, names: set[str]) -> Fields | None:
-    """Return the entry less the tests with these patterns, or None if that leaves it none."""
-    tests = as_list(entry.fields.get("test"))
-    others = [test for test in tests if test not in names]
-    if tests and not others:
-        return None
-    unless = sorted({*as_list(entry.fields.get("unless")), *names.difference(tests)})
-    return {
-        **entry.fields,
-        **({"test": others} if others != tests else {}),
-        **({"unless": unless} if unless else {}),
-    }
+def _exclude_tests(entry: Expectation, patterns: set[str]) -> Fields | None:
+    """Return the entry's fields without these tests, or None if it would have no test left."""
+    fields, tests = dict(entry.fields), as_list(entry.fields.get("test"))
+    remaining = [test for test in tests if test not in patterns]
+    if remaining != tests:
+        if not remaining:
+            return None
+        fields["test"] = remaining
+    if unless := sorted({*as_list(fields.get("unless")), *patterns.difference(tests)}):
+        fields["unless"] = unless
+    return fields
 
 
 def _can_be_expected(result: TestFinished) -> bool:
@@ -178,19 +188,20 @@ def _can_be_expected(result: TestFinished) -> bool:
 
 
 def _can_be_named(name: str) -> bool:
-    """A pattern's surrounding space is ignored, and TOML cannot hold a lone surrogate."""
+    """Return False for a name with surrounding space or a lone surrogate, as no pattern has it."""
     return name == name.strip().encode(errors="replace").decode()
 
 
-def _entry_for(result: TestFinished, file: str, usual_device: str) -> tuple[str, Fields]:
-    red = [incident for incident in result.incidents if incident.outcome != "skipped"]
-    is_fatal = any(i.type in _FATAL or i.device_fault for i in red)
-    fields: Fields = {"file": pattern_for(file), "test": pattern_for(result.name)}
-    if result.facets.device != usual_device:
+def _new_entry(result: TestFinished, file: str, default_device: str) -> tuple[str, Fields]:
+    """Return the kind and the fields of an entry that expects this failure."""
+    failures = [incident for incident in result.incidents if incident.outcome != "skipped"]
+    is_fatal = any(each.type in _FATAL_ERROR_TYPES or each.device_fault for each in failures)
+    fields: Fields = {"file": escape_pattern(file), "test": escape_pattern(result.name)}
+    if result.facets.device != default_device:
         fields["device"] = result.facets.device
     if not is_fatal:
-        types = sorted({incident.type for incident in red})
+        types = sorted({failure.type for failure in failures})
         fields["error"] = f"^{types[0]}:" if len(types) == 1 else f"^({'|'.join(types)}):"
-    headline = next(iter(red[0].message.strip().splitlines()), "")
-    fields["reason"] = f"{red[0].type}: {headline}".removesuffix(": ")[:_LONGEST_REASON]
+    first_line = next(iter(failures[0].message.strip().splitlines()), "")
+    fields["reason"] = f"{failures[0].type}: {first_line}".removesuffix(": ")[:_MAX_REASON_LENGTH]
     return SKIP if is_fatal else XFAIL, fields

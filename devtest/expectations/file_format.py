@@ -1,4 +1,4 @@
-"""Reading an expectations file, and refusing a malformed one with its line."""
+"""The TOML format of an expectations file: reading it, validating it, and editing it in place."""
 
 import functools
 import json
@@ -11,13 +11,23 @@ from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
 from devtest._base import parsing
-from devtest._base.parsing import ParseError, excerpt
+from devtest._base.parsing import ParseError
 from devtest.errors import UsageError, suggestion
 
 VERSION = 1
 SKIP, XFAIL, TOLERANCE = KINDS = ("skip", "xfail", "tolerance")
 
-DTYPE_ALIASES = {
+Fields = dict[str, Any]
+"""The keys and values of one entry."""
+
+# The names are listed here because the supervisor validates files, and does not import torch.
+_DTYPES = (
+    *(f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)),
+    *("bool", "bfloat16", "float16", "float32", "float64", "complex32", "complex64", "complex128"),
+    *("qint8", "qint32", "quint8", "quint4x2", "quint2x4", "float4_e2m1fn_x2"),
+    *(f"float8_{kind}" for kind in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")),
+)
+_DTYPE_ALIASES = {
     "half": "float16",
     "float": "float32",
     "double": "float64",
@@ -31,126 +41,18 @@ DTYPE_ALIASES = {
 
 
 def as_list(value: Any) -> list[Any]:
-    """A condition may be one value, or a list of which one must hold."""
+    """Return the alternatives of a condition, which may be a list, a single value, or absent."""
     return value if isinstance(value, list) else [] if value is None else [value]
 
 
-def dtypes_of(value: Any) -> list[str]:
-    folded = (name.strip().casefold().removeprefix("torch.") for name in as_list(value))
-    return [DTYPE_ALIASES.get(name, name) for name in folded]
-
-
-_DTYPES = (
-    *(f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)),
-    *("bool", "bfloat16", "float16", "float32", "float64", "complex32", "complex64", "complex128"),
-    *("qint8", "qint32", "quint8", "quint4x2", "quint2x4", "float4_e2m1fn_x2"),
-    *(f"float8_{kind}" for kind in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")),
-)
-
-Check = Callable[[Any], str]
-"""Returns the rest of a sentence that says what is wrong with a value, or nothing."""
-
-
-def _text(value: Any) -> str:
-    return "" if type(value) is str and value.strip() else "must be a string that is not empty"
-
-
-def _one_or_more(check: Check) -> Check:
-    def check_all(value: Any) -> str:
-        if type(value) is not list:
-            return check(value)
-        return next(filter(None, map(check, value)), "") if value else "must not be an empty list"
-
-    return check_all
-
-
-def _test(value: Any) -> str:
-    if complaint := _text(value):
-        return complaint
-    # A later :: is part of a parameter's label, as in test_op_aten::add.
-    is_pytest_id = ".py::" in value or re.match(r"[\w*]+::test", value)
-    return "must be Class.test. Give the file under `file`" if is_pytest_id else ""
-
-
-def _dtype(value: Any) -> str:
-    if complaint := _text(value):
-        return complaint
-    [name] = dtypes_of(value)
-    return "" if name in _DTYPES else f"names {value!r}, no dtype.{suggestion(name, _DTYPES)}"
-
-
-@functools.cache
-def _device_name(name: str) -> str:
-    """Any name may be a vendor's, so only a slip in a common one is refused."""
-    for known in ("cpu", "cuda", "sim"):
-        if name != known and sorted(name) == sorted(known):
-            return f"names {name!r}. Did you mean {known!r}?"
-    return "" if name.isidentifier() else "must be a device type, such as cuda"
-
-
-def _device(value: Any) -> str:
-    return _text(value) or _device_name(value.strip().casefold())
-
-
-def _index(value: Any) -> str:
-    return (
-        "" if type(value) is int and 0 <= value <= sys.maxsize else "must be a whole number from 0"
-    )
-
-
-def _amount(value: Any) -> str:
-    is_fine = type(value) in (int, float) and 0 <= value <= sys.float_info.max
-    return "" if is_fine else "must be a finite number from 0, without quotes"
-
-
-def _truth(value: Any) -> str:
-    return "" if type(value) is bool else "must be true or false"
-
-
-def _regex(value: Any) -> str:
-    if (complaint := _text(value)) or value.isidentifier() or not _SPECIAL.search(value):
-        return complaint
-    try:
-        re.compile(value)
-    except (re.error, RecursionError, OverflowError, ValueError) as error:
-        return f"is not a regular expression: {error}"
-    if "(" in value and (nested := _NESTED_REPEAT.search(value)):
-        return f"repeats a repeat in {nested[0]}, so a search might never end. Remove one of them"
-    return ""
-
-
-_SPECIAL = re.compile(r"[\\()\[*+?{]")
-_ATOM = r"(?:\\.|\[(?:\\.|[^\]\\]){1,80}\]|[^\\()\[|])"
-# The likes of `(\w+\s?)+:`, which take exponential time on a message that they do not match.
-_NESTED_REPEAT = re.compile(
-    rf"(?<!\\)\((?:\?:)?(?:{_ATOM}[?*]){{,8}}{_ATOM}[+*]\??(?:{_ATOM}[?*]){{,8}}\)[+*](?=[^+])"
-)
-_CONDITIONS = {
-    "test": _one_or_more(_test),
-    "op": _one_or_more(_text),
-    "dtype": _one_or_more(_dtype),
-    "file": _one_or_more(_text),
-}
-_COMMON = {
-    **_CONDITIONS,
-    "sample": _one_or_more(_index),
-    "unless": _one_or_more(_test),
-    "device": _device,
-    "reason": _text,
-}
-_KEYS: dict[str, dict[str, Check]] = {
-    SKIP: _COMMON,
-    XFAIL: {**_COMMON, "error": _regex, "strict": _truth},
-    TOLERANCE: {**_COMMON, "atol": _amount, "rtol": _amount},
-}
-_HEADER: dict[str, Check] = {
-    "version": _index,
-    "device": _device,
-    "also_runs": _one_or_more(_device),
-}
+def canonical_dtype(name: str) -> str:
+    """Return ``"float16"`` for ``"torch.half"``, and so on."""
+    name = name.strip().casefold().removeprefix("torch.")
+    return _DTYPE_ALIASES.get(name, name)
 
 
 def read_text(path: Path) -> str:
+    """Return the text of an expectations file, or raise ``UsageError``."""
     try:
         return parsing.read_text(path)
     except OSError as error:
@@ -160,60 +62,172 @@ def read_text(path: Path) -> str:
 
 
 def parse(text: str, path: str, *, needs_device: bool) -> dict[str, Any]:
-    """Return the document, once it is known to be sound."""
+    """Parse and validate an expectations file.
 
-    def refuse(complaint: str, kind: str, number: int = 2**62, key: str = "") -> NoReturn:
-        line = line_of(text, blocks_of(text), kind, number, key)
-        raise ParseError(complaint, line).in_file(path)
+    Args:
+        text: The file's content.
+        path: The file's name, for error messages.
+        needs_device: Whether the file or each entry must name a device. A plug-in's need not.
+
+    Raises:
+        UsageError: With the line of the first mistake.
+    """
+
+    def fail(problem: str, kind: str, number: int | None = None, key: str = "") -> NoReturn:
+        raise ParseError(problem, TomlLayout(text).line_of(kind, number, key)).in_file(path)
 
     try:
         document = parsing.parse_toml(text)
     except ParseError as error:
         raise error.in_file(path) from None
     if (version := document.get("version", VERSION)) != VERSION:
-        complaint = f"version {excerpt(version)} is unknown. This devtest reads version {VERSION}"
-        refuse(complaint, "version")
+        shown = parsing.excerpt(version)
+        fail(f"version {shown} is unknown. This devtest reads version {VERSION}", "version")
     for key, value in document.items():
         if key in KINDS:
             if not (type(value) is list and all(type(entry) is dict for entry in value)):
-                refuse(f"`{key}` must be a list of tables. Start each entry with [[{key}]]", key)
-        elif complaint := _complaint(key, value, _HEADER, KINDS):
-            refuse(complaint, key)
+                fail(f"`{key}` must be a list of tables. Start each entry with [[{key}]]", key)
+        elif key not in _HEADER_KEYS:
+            fail(_explain_unknown_key(key, [*_HEADER_KEYS, *KINDS]), key)
+        elif problem := _HEADER_KEYS[key](value):
+            fail(f"`{key}` {problem}", key)
     needs_device = needs_device and "device" not in document
     if needs_device and "also_runs" in document:
-        refuse('`also_runs` needs a device. Write device = "..." above it', "also_runs")
-    for kind in KINDS:
-        checks = _KEYS[kind]
+        fail('`also_runs` needs a device. Write device = "..." above it', "also_runs")
+    for kind, validators in _ENTRY_KEYS.items():
         for number, entry in enumerate(document.get(kind, ())):
             for key, value in entry.items():
-                if key not in checks or checks[key](value):
-                    refuse(_complaint(key, value, checks), kind, number, key)
-            if lack := _lack(kind, entry, needs_device):
-                refuse(f"this [[{kind}]] {lack}", kind, number)
+                if key not in validators:
+                    fail(_explain_unknown_key(key, list(validators)), kind, number, key)
+                if problem := validators[key](value):
+                    fail(f"`{key}` {problem}", kind, number, key)
+            if problem := _check_required_keys(kind, entry, needs_device):
+                fail(f"this [[{kind}]] {problem}", kind, number)
     return document
 
 
-def _complaint(key: str, value: Any, checks: dict[str, Check], also: tuple[str, ...] = ()) -> str:
-    if key in checks:
-        return (complaint := checks[key](value)) and f"`{key}` {complaint}"
-    if key in _HEADER:
+def _explain_unknown_key(key: str, known: list[str]) -> str:
+    if key in _HEADER_KEYS:
         return f"`{key}` belongs at the top of the file, before any entry"
-    known = [*checks, *also]
     return f"`{key}` is not a key here.{suggestion(key.casefold(), known) or f' Use {known}.'}"
 
 
-def _lack(kind: str, entry: dict[str, Any], needs_device: bool) -> str:
+def _check_required_keys(kind: str, entry: Fields, needs_device: bool) -> str:
     if "reason" not in entry:
         return 'has no reason. Add reason = "..."'
     if needs_device and "device" not in entry:
         return 'has no device. Add device = "..." to it, or to the top of the file'
     if kind == TOLERANCE:
         return "" if "atol" in entry or "rtol" in entry else "has neither `atol` nor `rtol`"
-    if "error" not in entry and entry.keys().isdisjoint(_CONDITIONS):
+    if "error" not in entry and entry.keys().isdisjoint(_CONDITION_KEYS):
         return "would hold for every test. Give it a `test`, an `op`, a `dtype` or a `file`"
     return ""
 
 
+_Validator = Callable[[Any], str]
+"""Returns ``""`` for a valid value, or else the end of a sentence that starts with its key."""
+
+
+def _one_or_more(check: _Validator) -> _Validator:
+    def check_all(value: Any) -> str:
+        if type(value) is not list:
+            return check(value)
+        return next(filter(None, map(check, value)), "") if value else "must not be an empty list"
+
+    return check_all
+
+
+def _check_text(value: Any) -> str:
+    return "" if type(value) is str and value.strip() else "must be a string that is not empty"
+
+
+def _check_test(value: Any) -> str:
+    if problem := _check_text(value):
+        return problem
+    # Any other :: is part of a parameter's label, as in test_op_aten::add.
+    is_pytest_id = ".py::" in value or re.match(r"[\w*]+::test", value)
+    return "must be Class.test. Give the file under `file`" if is_pytest_id else ""
+
+
+def _check_dtype(value: Any) -> str:
+    if problem := _check_text(value):
+        return problem
+    name = canonical_dtype(value)
+    return "" if name in _DTYPES else f"names {value!r}, no dtype.{suggestion(name, _DTYPES)}"
+
+
+def _check_device(value: Any) -> str:
+    return _check_text(value) or _check_device_name(value.strip().casefold())
+
+
+@functools.cache
+def _check_device_name(name: str) -> str:
+    """Accept any identifier, which may be a vendor's, except a common name with swapped letters."""
+    for known in ("cpu", "cuda", "sim"):
+        if name != known and sorted(name) == sorted(known):
+            return f"names {name!r}. Did you mean {known!r}?"
+    return "" if name.isidentifier() else "must be a device type, such as cuda"
+
+
+def _check_index(value: Any) -> str:
+    is_valid = type(value) is int and 0 <= value <= sys.maxsize
+    return "" if is_valid else "must be a whole number from 0"
+
+
+def _check_tolerance(value: Any) -> str:
+    is_valid = type(value) in (int, float) and 0 <= value <= sys.float_info.max
+    return "" if is_valid else "must be a finite number from 0, without quotes"
+
+
+def _check_bool(value: Any) -> str:
+    return "" if type(value) is bool else "must be true or false"
+
+
+_REGEX_SYNTAX = re.compile(r"[\\()\[*+?{]")
+_ATOM = r"(?:\\.|\[(?:\\.|[^\]\\]){1,80}\]|[^\\()\[|])"
+# Finds patterns such as `(\w+\s?)+:`, which take exponential time on text that they do not match.
+_NESTED_REPEAT = re.compile(
+    rf"(?<!\\)\((?:\?:)?(?:{_ATOM}[?*]){{,8}}{_ATOM}[+*]\??(?:{_ATOM}[?*]){{,8}}\)[+*](?=[^+])"
+)
+
+
+def _check_regex(value: Any) -> str:
+    if (problem := _check_text(value)) or value.isidentifier() or not _REGEX_SYNTAX.search(value):
+        return problem
+    try:
+        re.compile(value)
+    except (re.error, RecursionError, OverflowError, ValueError) as error:
+        return f"is not a regular expression: {error}"
+    if "(" in value and (nested := _NESTED_REPEAT.search(value)):
+        return f"repeats a repeat in {nested[0]}, so a search might never end. Remove one of them"
+    return ""
+
+
+_HEADER_KEYS: dict[str, _Validator] = {
+    "version": _check_index,
+    "device": _check_device,
+    "also_runs": _one_or_more(_check_device),
+}
+_CONDITION_KEYS = {
+    "test": _one_or_more(_check_test),
+    "op": _one_or_more(_check_text),
+    "dtype": _one_or_more(_check_dtype),
+    "file": _one_or_more(_check_text),
+}
+_COMMON_KEYS = {
+    **_CONDITION_KEYS,
+    "sample": _one_or_more(_check_index),
+    "unless": _one_or_more(_check_test),
+    "device": _check_device,
+    "reason": _check_text,
+}
+_ENTRY_KEYS: dict[str, dict[str, _Validator]] = {
+    SKIP: _COMMON_KEYS,
+    XFAIL: {**_COMMON_KEYS, "error": _check_regex, "strict": _check_bool},
+    TOLERANCE: {**_COMMON_KEYS, "atol": _check_tolerance, "rtol": _check_tolerance},
+}
+
+# Strings are matched only to skip them, since they may contain what looks like a header or comment.
 _TOKEN = re.compile(
     "|".join(
         [
@@ -227,95 +241,97 @@ _TOKEN = re.compile(
     ),
     re.MULTILINE,
 )
-_TRAILER = re.compile(r"(?:[ \t]*(?:#[^\n]*)?\r?\n|[ \t]*#[^\n]*\Z)*\Z")
+_BLANK_OR_COMMENT = re.compile(r"(?:[ \t]*(?:#[^\n]*)?\r?\n|[ \t]*#[^\n]*\Z)*\Z")
 
 
-class Block(NamedTuple):
-    """A ``[[table]]``, from its header to the end of its last key's line."""
+class _TableSpan(NamedTuple):
+    """A ``[[table]]`` in the text, from its header to the end of its last key's line."""
 
     start: int
     end: int
     comments: list[str]
 
 
-def blocks_of(text: str) -> dict[str, list[Block]]:
-    """Return the tables of each kind, in order. The text must be valid TOML."""
-    blocks: defaultdict[str, list[Block]] = defaultdict(list)
-    kind, start = "", 0
-    comments: list[re.Match[str]] = []
+class TomlLayout:
+    """The positions of the tables and comments in valid TOML text, which a parser does not give.
 
-    def close(limit: int) -> None:
-        if kind:
-            end = limit
-            # The comments and blank lines before the next header belong to that one.
-            while (line := text.rfind("\n", start, end - 1) + 1) and _TRAILER.match(
-                text, line, end
-            ):
-                first, last = (bisect_left(comments, at, key=re.Match.start) for at in (line, end))
-                if text[line:end].strip() and first == last:
-                    break  # The last line of a string that only looks like a comment.
-                end = line
-            blocks[kind].append(Block(start, end, [c[0] for c in comments if c.start() < end]))
-
-    for token in _TOKEN.finditer(text):
-        if token["header"]:
-            close(token.start())
-            kind, start, comments = token["kind"], token.start(), []
-        elif token["comment"]:
-            comments.append(token)
-    close(len(text))
-    return blocks
-
-
-def line_of(
-    text: str, blocks: dict[str, list[Block]], kind: str, number: int, key: str = ""
-) -> int:
-    """Return the line of an entry, or of one of its keys. An inline entry has its array's line."""
-    start, end = 0, len(text)
-    if number < len(blocks.get(kind, ())):
-        start, end, _ = blocks[kind][number]
-    else:
-        key = kind
-    pattern = re.compile(
-        rf"""^[ \t]*\[*[ \t]*["']?{re.escape(key)}["']?[ \t]*[=\].]""", re.MULTILINE
-    )
-    found = pattern.search(text, start, end) if key else None
-    return text.count("\n", 0, found.start() if found else start) + 1
-
-
-Fields = dict[str, Any]
-
-
-def edited(
-    text: str, changes: Mapping[tuple[str, int], Fields | None], new: Sequence[tuple[str, Fields]]
-) -> str:
-    """Rewrite or remove the entries in ``changes``, by kind and number, and append ``new``.
-
-    The comments in such an entry are kept, above where it stood. An entry that is written
-    inline, and not as a ``[[table]]``, is left as it is.
+    An entry is identified by its kind and its number among the entries of that kind.
     """
-    newline = "\r\n" if "\r\n" in text else "\n"
-    blocks, pieces, at = blocks_of(text), [], 0
-    found = [
-        (blocks[kind][number], kind, fields)
-        for (kind, number), fields in changes.items()
-        if number < len(blocks.get(kind, ()))
-    ]
-    for block, kind, fields in sorted(found, key=lambda change: change[0].start):
-        lines = [*block.comments, *(_lines(kind, fields) if fields else ())]
-        pieces += [text[at : block.start], *(line + newline for line in lines)]
-        at = block.end + len(newline) * (not lines and text.startswith(newline, block.end))
-    result = "".join([*pieces, text[at:]])
-    if new and result:
-        result = result.rstrip("\r\n") + newline
-    return result + "".join(newline.join(["", *_lines(*entry), ""]) for entry in new)
+
+    def __init__(self, text: str) -> None:
+        self._text = text
+        self._tables: defaultdict[str, list[_TableSpan]] = defaultdict(list)
+        headers: list[tuple[re.Match[str], list[re.Match[str]]]] = []
+        for token in _TOKEN.finditer(text):
+            if token["header"]:
+                headers.append((token, []))
+            elif token["comment"] and headers:
+                headers[-1][1].append(token)
+        starts = [*(header.start() for header, _ in headers), len(text)]
+        for (header, comments), limit in zip(headers, starts[1:], strict=True):
+            self._tables[header["kind"]].append(self._trim(header.start(), limit, comments))
+
+    def _trim(self, start: int, end: int, comments: list[re.Match[str]]) -> _TableSpan:
+        """Leave out the comments and blank lines at a table's end, which belong to the next one."""
+        text = self._text
+        while line := text.rfind("\n", start, end - 1) + 1:
+            if not _BLANK_OR_COMMENT.match(text, line, end):
+                break
+            first, last = (bisect_left(comments, at, key=re.Match.start) for at in (line, end))
+            if text[line:end].strip() and first == last:
+                break  # This is the last line of a string, and only looks like a comment.
+            end = line
+        return _TableSpan(start, end, [comment[0] for comment in comments if comment.start() < end])
+
+    def line_of(self, kind: str, number: int | None = None, key: str = "") -> int:
+        """Return the line of an entry or of its ``key``.
+
+        Without ``number``, or for an entry in an inline array, return the line of the top-level
+        key ``kind``.
+        """
+        start, end = 0, len(self._text)
+        if number is not None and number < len(self._tables[kind]):
+            start, end, _ = self._tables[kind][number]
+        else:
+            key = kind
+        pattern = re.compile(rf"""(?m)^[ \t]*\[*[ \t]*["']?{re.escape(key)}["']?[ \t]*[=\].]""")
+        found = pattern.search(self._text, start, end) if key else None
+        return self._text.count("\n", 0, found.start() if found else start) + 1
+
+    def edit(
+        self, changes: Mapping[tuple[str, int], Fields | None], new: Sequence[tuple[str, Fields]]
+    ) -> str:
+        """Return the text with some entries changed, and everything else exactly as it was.
+
+        Args:
+            changes: The new fields of entries, or None to remove one. The comments in such an
+                entry are kept above its place. An entry in an inline array is not changed.
+            new: The kind and the fields of each entry to append.
+        """
+        text, pieces, position = self._text, [], 0
+        newline = "\r\n" if "\r\n" in text else "\n"
+        edits = [
+            (self._tables[kind][number], kind, fields)
+            for (kind, number), fields in changes.items()
+            if number < len(self._tables[kind])
+        ]
+        for table, kind, fields in sorted(edits, key=lambda edit: edit[0].start):
+            lines = table.comments + (_format_entry(kind, fields) if fields else [])
+            pieces += [text[position : table.start], *(line + newline for line in lines)]
+            position = table.end
+            if not lines and text.startswith(newline, position):
+                position += len(newline)  # Remove the blank line that followed the entry.
+        result = "".join([*pieces, text[position:]])
+        if new and result:
+            result = result.rstrip("\r\n") + newline
+        return result + "".join(newline.join(["", *_format_entry(*entry), ""]) for entry in new)
 
 
-def _lines(kind: str, fields: Fields) -> list[str]:
-    return [f"[[{kind}]]", *(f"{key} = {_literal(value)}" for key, value in fields.items())]
+def _format_entry(kind: str, fields: Fields) -> list[str]:
+    return [f"[[{kind}]]", *(f"{key} = {_format_value(value)}" for key, value in fields.items())]
 
 
-def _literal(value: Any) -> str:
-    """JSON is TOML for these values, but for one character and for lone surrogates."""
+def _format_value(value: Any) -> str:
+    """Write the value as JSON, which is valid TOML except for DEL and lone surrogates."""
     text = json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")
     return text.encode(errors="replace").decode()

@@ -1,4 +1,8 @@
-"""An expectations file, indexed so that a test finds its entries among tens of thousands."""
+"""Find the entries of an expectations file that apply to a test.
+
+A vendor's file may have tens of thousands of entries, and every worker needs it. So the entries
+are indexed by operator and test name, and the workers of a run share one parsed copy.
+"""
 
 import contextlib
 import dataclasses
@@ -13,14 +17,14 @@ from typing import Any, ClassVar, NamedTuple
 
 from devtest._base.fileio import WriteError, write_atomically
 from devtest.expectations import file_format
-from devtest.expectations.file_format import KINDS, as_list, dtypes_of, parse, read_text
+from devtest.expectations.file_format import as_list
 
 ExpectationKey = tuple[str, str, int]
-"""What tells an entry from all others: its file, kind and number."""
+"""Identifies an entry: its file, its kind and its number."""
 
 
 class TestIdentity(NamedTuple):
-    """A test, under all the names by which an entry may mean it."""
+    """Every name, file, operator and dtype by which an entry may refer to one test."""
 
     names: frozenset[str]
     files: frozenset[str]
@@ -29,6 +33,7 @@ class TestIdentity(NamedTuple):
 
 
 def qualified_names(classes: Collection[str], tests: Collection[str]) -> frozenset[str]:
+    """Return each class name, each test name, and each ``Class.test``."""
     return frozenset([*classes, *tests, *(f"{cls}.{test}" for cls in classes for test in tests)])
 
 
@@ -39,29 +44,55 @@ def path_suffixes(file: str) -> frozenset[str]:
     return frozenset("/".join(parts[at:]) for at in range(len(parts)))
 
 
-class Patterns:
-    """The value of a condition. A name without ``*`` costs nothing, however many there are."""
+def escape_pattern(name: str) -> str:
+    """Return the pattern that matches this name and no other."""
+    return name.replace("*", r"\*")
 
-    def __init__(self, value: Any) -> None:
-        patterns = {pattern.strip() for pattern in as_list(value)}
-        self.globs = sorted(pattern for pattern in patterns if len(pieces_of(pattern)) > 1)
-        self.literals = {pieces_of(pattern)[0] for pattern in patterns.difference(self.globs)}
 
-    def match(self, names: Collection[str]) -> bool:
-        return not self.literals.isdisjoint(names) or any(
-            matches(glob, name) for glob in self.globs for name in names
+def matches(pattern: str, name: str) -> bool:
+    """Match like ``fnmatch``, but with ``*`` as the only wildcard: names contain ``[`` and ``?``."""
+    first, *rest = _split_at_wildcards(pattern)
+    if not rest:
+        return first == name
+    if not name.startswith(first):
+        return False
+    at = len(first)
+    for part in rest[:-1]:
+        if (at := name.find(part, at)) < 0:
+            return False
+        at += len(part)
+    return name.endswith(rest[-1], at)
+
+
+def _split_at_wildcards(pattern: str) -> list[str]:
+    if r"\*" not in pattern:
+        return pattern.split("*")
+    return [piece.replace(r"\*", "*") for piece in re.split(r"(?<!\\)\*", pattern)]
+
+
+class _Condition:
+    """A list of patterns of which one must match. Those without wildcards are kept in a set."""
+
+    def __init__(self, patterns: list[str]) -> None:
+        pieces = {pattern: _split_at_wildcards(pattern) for pattern in map(str.strip, patterns)}
+        self._globs = [pattern for pattern in pieces if len(pieces[pattern]) > 1]
+        self._literals = {parts[0] for parts in pieces.values() if len(parts) == 1}
+
+    def matches(self, names: Collection[str]) -> bool:
+        return not self._literals.isdisjoint(names) or any(
+            matches(glob, name) for glob in self._globs for name in names
         )
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Expectation:
-    """A table of the file, after validation."""
+    """One validated entry: a ``[[skip]]``, an ``[[xfail]]`` or a ``[[tolerance]]``."""
 
     path: str
     kind: str
     number: int
-    """Its place among the tables of its kind."""
-    fields: dict[str, Any]
+    """Its index among the file's entries of this kind."""
+    fields: file_format.Fields
 
     @property
     def key(self) -> ExpectationKey:
@@ -75,171 +106,154 @@ class Expectation:
     def samples(self) -> list[int]:
         return as_list(self.fields.get("sample"))
 
-    def allows(self, test: TestIdentity) -> bool:
-        """Say whether every condition holds but ``test`` and ``device``, which a table looks up."""
-        wanted = self._conditions
+    def applies_to(self, test: TestIdentity) -> bool:
+        """Check every condition except ``test`` and ``device``, which the table has checked."""
+        conditions = self._conditions
         return (
-            ("op" not in wanted or wanted["op"].match(test.ops))
-            and ("dtype" not in wanted or wanted["dtype"].match(test.dtypes))
-            and ("file" not in wanted or wanted["file"].match(test.files))
-            and not ("unless" in wanted and wanted["unless"].match(test.names))
+            ("op" not in conditions or conditions["op"].matches(test.ops))
+            and ("dtype" not in conditions or conditions["dtype"].matches(test.dtypes))
+            and ("file" not in conditions or conditions["file"].matches(test.files))
+            and not ("unless" in conditions and conditions["unless"].matches(test.names))
         )
 
     @functools.cached_property
-    def _conditions(self) -> dict[str, Patterns]:
-        values = {key: self.fields.get(key) for key in ("op", "file", "unless")}
-        values["dtype"] = dtypes_of(self.fields.get("dtype"))
-        return {key: Patterns(value) for key, value in values.items() if value}
-
-
-def pattern_for(name: str) -> str:
-    """Return the pattern that matches this name and no other."""
-    return name.replace("*", r"\*")
-
-
-def pieces_of(pattern: str) -> list[str]:
-    """Return the texts before, between and after a pattern's wildcards."""
-    if r"\*" not in pattern:
-        return pattern.split("*")
-    return [piece.replace(r"\*", "*") for piece in re.split(r"(?<!\\)\*", pattern)]
-
-
-def matches(pattern: str, name: str) -> bool:
-    """Only ``*`` is special, since names hold brackets and question marks of their own."""
-    first, *rest = pieces_of(pattern)
-    if not rest:
-        return first == name
-    if not name.startswith(first):
-        return False
-    at = len(first)
-    for part in rest[:-1]:
-        if (at := name.find(part, at)) < 0:
-            return False
-        at += len(part)
-    return name.endswith(rest[-1], at)
-
-
-_GRAM = 6
-_Index = tuple[dict[str, list[int]], dict[str, list[tuple[str, int]]]]
-"""The rows for one operator, or for any: by their tests' names, and by letters of a pattern."""
+    def _conditions(self) -> dict[str, _Condition]:
+        values = {key: as_list(self.fields.get(key)) for key in ("op", "dtype", "file", "unless")}
+        values["dtype"] = list(map(file_format.canonical_dtype, values["dtype"]))
+        return {key: _Condition(patterns) for key, patterns in values.items() if patterns}
 
 
 def load_table(path: str, owner: str = "") -> "ExpectationTable":
-    """Return the file's table, which is read only once for as long as the file stays the same."""
+    """Return the table of a file. It is read again only if the file has changed."""
     try:
         status = os.stat(path)
     except OSError:
-        return ExpectationTable(path, owner)  # It says what is wrong.
-    return _remembered(path, owner, (status.st_ino, status.st_size, status.st_mtime_ns))
+        return ExpectationTable(path, owner)  # This raises an error that explains the problem.
+    return _cached_table(path, owner, (status.st_ino, status.st_size, status.st_mtime_ns))
 
 
 @functools.lru_cache(maxsize=8)
-def _remembered(path: str, owner: str, stamp: object) -> "ExpectationTable":
+def _cached_table(path: str, owner: str, file_version: object) -> "ExpectationTable":
     return ExpectationTable(path, owner)
 
 
 class ExpectationTable:
-    """The entries of one file. ``owner`` is the device of the plug-in that supplied it, if any."""
+    """The entries of one file.
+
+    Args:
+        path: The file.
+        owner: The device type whose plug-in supplied the file, if any. Entries for other devices
+            are then ignored.
+    """
 
     shared_folder: ClassVar[Path | None] = None
-    """Where the workers of one run leave each other what they have parsed."""
+    """A folder in which the workers of one run cache parsed files for each other."""
 
     def __init__(self, path: str, owner: str = "") -> None:
         self.path, self._owner = path, owner
         self._header, self._rows, self._indexes = self._load()
-        self._unpacked: dict[int, Expectation] = {}
+        self._entries: dict[int, Expectation] = {}
         self.device: str = owner or self._header.get("device", "").strip().casefold()
 
     def also_runs(self, device: str) -> list[str]:
-        """Return the device types whose own tests ``device`` has opted in to."""
+        """Return the device types whose ``@onlyX`` tests the file enables for ``device``."""
         names = as_list(self._header.get("also_runs")) if device == self.device else []
         return [name.strip().casefold() for name in names]
 
     def entries(self, device: str) -> Iterator[Expectation]:
-        return filter(None, (self._entry(place, device) for place in range(len(self._rows))))
+        """Yield all entries for a device type."""
+        return filter(None, (self._entry(row, device) for row in range(len(self._rows))))
 
     def entries_for(self, test: TestIdentity, device: str) -> list[Expectation]:
-        places: set[int] = set()
+        """Return the entries that apply to a test on a device type."""
+        rows: set[int] = set()
         for op in ("", *test.ops):
             if index := self._indexes.get(op):
-                places.update(_look_up(index, test.names))
-        entries = (self._entry(place, device) for place in sorted(places))
-        return [entry for entry in entries if entry and entry.allows(test)]
+                rows.update(_search_index(index, test.names))
+        entries = (self._entry(row, device) for row in sorted(rows))
+        return [entry for entry in entries if entry and entry.applies_to(test)]
 
-    def place_of(self, entry: Expectation) -> str:
-        """Return ``"file:line"``."""
-        return f"{self.path}:{file_format.line_of(*self._layout, entry.kind, entry.number)}"
-
-    @functools.cached_property
-    def _layout(self) -> tuple[str, dict[str, list[file_format.Block]]]:
-        text = read_text(Path(self.path))
-        return text, file_format.blocks_of(text)
-
-    def _entry(self, place: int, device: str) -> Expectation | None:
-        if (entry := self._unpacked.get(place)) is None:
-            kind, number, packed = self._rows[place]
-            entry = self._unpacked[place] = Expectation(
-                self.path, kind, number, marshal.loads(packed)
-            )
-        own = entry.fields.get("device", self.device).strip().casefold()
-        return entry if own == device and self._owner in ("", device) else None
+    def _entry(self, row: int, device: str) -> Expectation | None:
+        """Return the entry in a row, or None if it is for another device."""
+        if (entry := self._entries.get(row)) is None:
+            kind, number, packed = self._rows[row]
+            entry = self._entries[row] = Expectation(self.path, kind, number, marshal.loads(packed))
+        entry_device = entry.fields.get("device", self.device).strip().casefold()
+        return entry if entry_device == device and self._owner in ("", device) else None
 
     def _load(self) -> Any:
+        """Return what ``_build`` does, from the shared folder if another worker has built it."""
         if self.shared_folder is None:
             return self._build()
-        key = hashlib.sha256(repr((self.path, self._owner)).encode()).hexdigest()
-        shared = self.shared_folder / f"{key}.table"
+        digest = hashlib.sha256(repr((self.path, self._owner)).encode()).hexdigest()
+        cache = self.shared_folder / f"{digest}.table"
         with contextlib.suppress(FileNotFoundError):
-            return marshal.loads(shared.read_bytes())
+            return marshal.loads(cache.read_bytes())
         built = self._build()
         with contextlib.suppress(WriteError):  # The next worker will parse the file again.
-            write_atomically(shared, marshal.dumps(built))
+            write_atomically(cache, marshal.dumps(built))
         return built
 
     def _build(self) -> Any:
-        document = parse(read_text(Path(self.path)), self.path, needs_device=not self._owner)
+        """Return the file's header, a row for each entry, and an index for each operator.
+
+        The index under ``""`` has the entries that are not for particular operators.
+        """
+        text = file_format.read_text(Path(self.path))
+        document = file_format.parse(text, self.path, needs_device=not self._owner)
         rows: list[tuple[str, int, bytes]] = []
         indexes: dict[str, _Index] = {}
-        for kind in KINDS:
+        for kind in file_format.KINDS:
             for number, fields in enumerate(document.pop(kind, ())):
                 tests, ops = as_list(fields.get("test", "*")), as_list(fields.get("op"))
+                # Many tests times many operators would make the indexes too large.
                 is_by_op = ops and min(len(tests), len(ops)) == 1 and "*" not in "".join(ops)
                 for op in ops if is_by_op else [""]:
-                    _add(indexes.setdefault(op.strip(), ({}, {})), tests, len(rows))
-                # Packed, so that loading makes no objects for entries that are never looked at.
+                    _add_to_index(indexes.setdefault(op.strip(), ({}, {})), tests, len(rows))
+                # Kept as bytes, so that a worker creates no objects for entries that it never uses.
                 rows.append((kind, number, marshal.dumps(fields)))
         return document, rows, indexes
 
 
-def _add(index: _Index, patterns: list[str], place: int) -> None:
-    by_name, by_gram = index
+_NGRAM_LENGTH = 6
+_Index = tuple[dict[str, list[int]], dict[str, list[tuple[str, int]]]]
+"""Rows by exact test name, and ``(pattern, row)`` pairs by an n-gram of the pattern.
+
+A name can match a pattern only if it contains that n-gram, so few patterns have to be tried.
+Patterns too short to have one are under ``""``. It is plain data, so that marshal can store it.
+"""
+
+
+def _add_to_index(index: _Index, patterns: list[str], row: int) -> None:
+    by_name, by_ngram = index
     for pattern in map(str.strip, patterns):
         if "*" in pattern:
-            by_gram.setdefault(_rarest_gram(pattern, by_gram), []).append((pattern, place))
+            by_ngram.setdefault(_rarest_ngram(pattern, by_ngram), []).append((pattern, row))
         else:
-            by_name.setdefault(pattern, []).append(place)
+            by_name.setdefault(pattern, []).append(row)
 
 
-def _look_up(index: _Index, names: frozenset[str]) -> Iterator[int]:
-    by_name, by_gram = index
+def _search_index(index: _Index, names: frozenset[str]) -> Iterator[int]:
+    by_name, by_ngram = index
     for name in names:
         yield from by_name.get(name, ())
-    if by_gram:
-        grams = {name[at : at + _GRAM] for name in names for at in range(len(name) - _GRAM + 1)}
-        for gram in by_gram.keys() & {"", *grams}:
-            for pattern, place in by_gram[gram]:
+    if by_ngram:
+        n = _NGRAM_LENGTH
+        ngrams = {name[at : at + n] for name in names for at in range(len(name) - n + 1)}
+        for ngram in by_ngram.keys() & {"", *ngrams}:
+            for pattern, row in by_ngram[ngram]:
                 if any(matches(pattern, name) for name in names):
-                    yield place
+                    yield row
 
 
-def _rarest_gram(pattern: str, by_gram: Mapping[str, Sized]) -> str:
-    """Pick a few letters that every name which fits the pattern has, and few other patterns use."""
-    rarest, least = "", 2**62
-    for part in pieces_of(pattern):
-        for at in range(len(part) - _GRAM, -1, -1):
-            gram = part[at : at + _GRAM]
-            if (uses := len(by_gram.get(gram, ()))) == 0:
-                return gram
-            if uses < least:
-                rarest, least = gram, uses
+def _rarest_ngram(pattern: str, by_ngram: Mapping[str, Sized]) -> str:
+    """Return the pattern's n-gram under which the fewest other patterns are indexed."""
+    rarest, fewest = "", 2**62
+    for part in _split_at_wildcards(pattern):
+        for at in range(len(part) - _NGRAM_LENGTH, -1, -1):
+            ngram = part[at : at + _NGRAM_LENGTH]
+            if (count := len(by_ngram.get(ngram, ()))) == 0:
+                return ngram
+            if count < fewest:
+                rarest, fewest = ngram, count
     return rarest

@@ -2,7 +2,7 @@
 
 pytest loads this module in every run, including runs that do not use devtest. So it imports torch
 and the rest of the plugin only once a test file has imported devtest, or an option asks for it.
-``collection`` then takes over, using the nodes in ``nodes``, and registers the hooks in ``runtest``.
+``collection`` then takes over: it creates the ``nodes``, and registers the hooks in ``runtest``.
 """
 
 import functools

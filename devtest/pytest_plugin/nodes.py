@@ -237,7 +237,7 @@ class DevtestItem(pytest_api.TestCaseFunction):
 
     @functools.cached_property
     def function(self) -> Function:
-        """The test's body and marks, without devtest's attributes, whose names ``-k`` would match."""
+        """The test's body and marks, without devtest's attributes, which ``-k`` would match."""
         method = super().function
         body = copy_function(inspect.unwrap(method))
         hidden = ("variant", "runs_alone", "__wrapped__", MARKS, "_devtest", "__unittest")
