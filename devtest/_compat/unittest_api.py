@@ -1,12 +1,11 @@
 """The private parts of ``unittest``: attributes of tests, of results and of the module itself."""
 
-from collections.abc import Callable
-from collections.abc import Iterator
-from typing import Any
 import contextlib
 import copy
 import operator
 import unittest
+from collections.abc import Callable, Iterator
+from typing import Any
 
 SKIP_ATTRIBUTES = ("__unittest_skip__", "__unittest_skip_why__")
 """What ``unittest.skip`` sets on a function or a class: a flag, and the reason."""

@@ -135,7 +135,8 @@ class ExpectationAudit:
             encoding = "utf-8-sig" if data.startswith(codecs.BOM_UTF8) else "utf-8"
             write_atomically(path, after.encode(encoding))
         removed = sum(fields is None for fields in changes.values())
-        yield f"{table.path}: {len(new)} added, {removed} removed, {len(changes) - removed} narrowed."
+        narrowed = len(changes) - removed
+        yield f"{table.path}: {len(new)} added, {removed} removed, {narrowed} narrowed."
         if count := len(self._failed) - len(expectable):
             yield f"{count} failed without a device or through a misuse, so no entry was added."
         yield from notices

@@ -50,7 +50,7 @@ def escape_pattern(name: str) -> str:
 
 
 def matches(pattern: str, name: str) -> bool:
-    """Match like ``fnmatch``, but with ``*`` as the only wildcard: names contain ``[`` and ``?``."""
+    """Match with ``*`` as the only wildcard, since test names may contain ``[`` and ``?``."""
     first, *rest = _split_at_wildcards(pattern)
     if not rest:
         return first == name

@@ -37,7 +37,7 @@ class _TorchrunHooks:
             return (yield)
         finally:
             texts = {test: report.longreprtext for test, report in self._failed.items()}
-            for test, text in self._launch.conclude(uncollected | texts).items():
+            for test, text in self._launch.exchange_failures(uncollected | texts).items():
                 _report_error(session, test, text)
             self._share_output()
 
