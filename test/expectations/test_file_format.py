@@ -199,7 +199,7 @@ def test_an_update_removes_nothing_from_a_file_that_was_edited_meanwhile(expect)
     source = """
         class T(TestCase):
             def test(self, device):
-                path = devtest._base.settings.run_options().expectations
+                path = devtest._base.settings.run_config().expectations
                 with open(path) as file: text = file.read()
                 mine = '[[xfail]]\\ntest = "mine"\\nreason = "r"\\n'
                 with open(path, "w") as file: file.write(text.replace("[[", mine + "[["))
