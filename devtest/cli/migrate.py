@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from devtest._base.events import EXIT_FAILED
 from devtest._base.fileio import WriteError, write_atomically
 from devtest._base.paths import display_path
-from devtest.migrate.rewrite import Change, plan
+from devtest.migrate.rewrite import FileChange, plan_migration
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
@@ -19,7 +19,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    planned = plan(arguments.paths)
+    planned = plan_migration(arguments.paths)
     errors = dict(planned.errors)
     for change in planned.changes:
         if arguments.diff:
@@ -30,7 +30,7 @@ def run(arguments: argparse.Namespace) -> int:
             except WriteError as error:
                 errors[change.path] = f"it cannot be written: {error.reason}"
     done = [change for change in planned.changes if change.path not in errors]
-    lines = [f"{change.name}:{line}: {text}" for change in done for line, text in change.remarks]
+    lines = [f"{change.name}:{line}: {text}" for change in done for line, text in change.notes]
     rewritten = sum(change.after != change.before for change in done)
     lines.append(
         f"{'Would rewrite' if arguments.diff else 'Rewrote'} {rewritten} of {planned.searched} "
@@ -43,7 +43,7 @@ def run(arguments: argparse.Namespace) -> int:
     return EXIT_FAILED if errors else 0
 
 
-def _patch(change: Change) -> Iterator[bytes]:
+def _patch(change: FileChange) -> Iterator[bytes]:
     """Yield a diff of the very bytes, for ``git apply`` or ``patch -p1``."""
     before, after = (io.BytesIO(data).readlines() for data in (change.before, change.after))
     name = os.fsencode(change.name.lstrip("/")) + b"\t" * (" " in change.name)

@@ -1,5 +1,6 @@
-"""Moving source files from torch's framework to devtest. It reads text, and never imports torch.
+"""``devtest migrate``: rewriting imports of torch's framework to imports of devtest.
 
-``usage`` finds what a file takes from the framework, ``rules`` say which of it has to stay, and
-``rewriting`` moves the rest.
+``source`` parses a file, ``usage`` finds what it takes from the framework, and ``project`` follows
+imports between files. ``rules`` decides, with the tables in ``names``, which names must be kept on
+torch, and ``rewrite`` changes the imports of the rest. Nothing here imports torch or runs a file.
 """

@@ -22,7 +22,7 @@ REPLACED = _modules(
     "common_methods_invocations opinfo.core opinfo.utils opinfo_helper"
 )
 PACKAGES = frozenset({FRAMEWORK, f"{FRAMEWORK}.opinfo"})
-"""What holds those modules."""
+"""The packages that contain those modules."""
 DERIVED = ("torch._dynamo.test_case", "torch._inductor.test_case")
 """Modules outside the framework whose ``TestCase`` and ``run_tests`` are built on it."""
 
@@ -78,7 +78,7 @@ OPERATORS = DATABASES | _words(
     "get_all_int_dtypes get_all_math_dtypes get_all_qint_dtypes get_supported_dtypes "
     "integral_types integral_types_and OpInfo ReductionOpInfo SampleInput SkipInfo UnaryUfuncInfo"
 )
-"""What an ``OpInfo`` is made of. torch checks the types of these."""
+"""The parts of an ``OpInfo``. torch checks their types, so they cannot be mixed with torch's."""
 
 OPERATOR_MODULES = _modules(
     "common_methods_invocations opinfo autograd_function_db custom_op_db hop_db common_mps"
@@ -107,23 +107,23 @@ BASE_MEMBERS = _words(
     "_run_test_given_id _worker_loop poison_pill exception_queue run_test_with_threaded_pg "
     "_join_threads"
 )
-"""What torch's test cases have for a subclass to use or override, and devtest's lack."""
+"""Members of torch's test cases that a subclass may use or override, and that devtest's lack."""
 GENERATOR_MEMBERS = _words(
     "bypass_device_restrictions instantiate_test op_allowlist op_overrides parametrize_fn "
     "set_test_configs test_exclusions _get_dtypes _get_precision_override"
 )
-"""The same for torch's generator."""
+"""The same, for the classes that torch's generator makes."""
 
 
 def is_within(dotted: str, *parents: str) -> bool:
-    """Say whether a dotted name is one of ``parents``, or lies below one."""
+    """Say whether a dotted name is one of ``parents``, or is inside one."""
     return any(dotted == parent or dotted.startswith(f"{parent}.") for parent in parents)
 
 
 def replaced_module(dotted: str) -> str | None:
-    """Return the replaced module that a dotted name is, or lies in."""
+    """Return the replaced module that a dotted name is, or is inside."""
     return next((module for module in REPLACED if is_within(dotted, module)), None)
 
 
-def short(dotted: str) -> str:
+def short_name(dotted: str) -> str:
     return dotted.removeprefix(f"{FRAMEWORK}.")

@@ -1,4 +1,4 @@
-"""The files that are migrated together, and how their classes derive from one another."""
+"""The files that are migrated together: following imports and base classes between them."""
 
 import ast
 import functools
@@ -8,199 +8,207 @@ import sys
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
 from devtest.errors import UsageError
 from devtest.migrate.names import DERIVED, FRAMEWORK, is_within
-from devtest.migrate.source import Module, Source
-from devtest.migrate.usage import Usage
+from devtest.migrate.source import ParsedModule, SourceText
+from devtest.migrate.usage import FrameworkUsage
 
 _WORD = re.compile(rb"\w+")
 _STAR = re.compile(rb"import\s*\*")
 _NOT_FOLLOWED = sys.stdlib_module_names | {"torch", "devtest"}
-_TORCHS = (FRAMEWORK, *DERIVED)
 
 
-class Class(NamedTuple):
-    module: Module
+class ProjectClass(NamedTuple):
+    module: ParsedModule
     node: ast.ClassDef
 
 
-class Outside(NamedTuple):
-    """Something that is not defined in the project, and the file that imports it."""
+class ExternalName(NamedTuple):
+    """A name that is defined outside the project, and the file that imports it."""
 
-    module: Module
+    module: ParsedModule
     dotted: str
 
 
-Meaning = Class | Outside
+Definition = ProjectClass | ExternalName
+
+
+def comes_from(definition: Definition, *modules: str) -> TypeGuard[ExternalName]:
+    """Say whether ``definition`` is imported from one of ``modules``, or from inside one."""
+    return isinstance(definition, ExternalName) and is_within(definition.dotted, *modules)
 
 
 class Project:
-    """Parses a file only if it names the framework, or has to do with one that does."""
+    """A set of files. Only those that mention the framework, or import from one, are parsed."""
 
     def __init__(self, files: Mapping[Path, bytes]) -> None:
         self._files = files
-        self._modules: dict[Path, Module | None] = {}
-        self._lineages: dict[Class, list[Meaning]] = {}
+        self._modules: dict[Path, ParsedModule | None] = {}
+        self._ancestries: dict[Definition, list[Definition]] = {}
         self._by_name: dict[str, list[Path]] = defaultdict(list)
         for path in files:
-            self._by_name[_importable(path).name].append(path)
+            self._by_name[_stem(path).name].append(path)
         self.errors: dict[Path, str] = {}
-        self.usages: list[Usage] = []
-        users = [path for path, data in files.items() if _names_framework(data)]
-        self._concerned = set(users)
+        self.usages: list[FrameworkUsage] = []
+        users = [path for path, data in files.items() if _mentions_framework(data)]
+        self._relevant = set(users)
         pending = list(users)
         for path in pending:
             try:
-                module = self._module_at(path) or Module(path, Source(files[path]))
-                self.usages.append(Usage(module))
+                module = self._module_at(path) or ParsedModule(path, SourceText(files[path]))
+                self.usages.append(FrameworkUsage(module))
                 pending += self._importers_of(module)
             except UsageError as error:
                 if path in users:
                     self.errors[path] = str(error)
 
-    def _importers_of(self, module: Module) -> list[Path]:
-        """Return the further files that may import what this one has from the framework."""
-        offered = {
+    def _importers_of(self, module: ParsedModule) -> list[Path]:
+        """Return the new files that may import something of the framework's from ``module``."""
+        exported = {
             name.encode()
-            for name in (*module.assigned, *module.origins)
-            if any(map(self._is_torchs, self.named(module, name)))
+            for name in (*module.assignments, *module.origins)
+            if any(map(self._is_from_torch, self.resolve(module, name)))
         }
-        offers_anything = any(
-            is_within(star, FRAMEWORK) or self._locate(module, f"{star}*", everywhere=False)
-            for star in module.stars
+        exports_unknown_names = any(
+            is_within(star, FRAMEWORK) or self._locate(module, f"{star}*", follow_all=False)
+            for star in module.star_imports
         )
 
-        def may_take(data: bytes) -> bool:
-            return bool(offered and (_STAR.search(data) or offered & set(_WORD.findall(data))))
+        def may_import(path: Path) -> bool:
+            data = self._files[path]
+            return exports_unknown_names or bool(
+                exported and (_STAR.search(data) or exported & set(_WORD.findall(data)))
+            )
 
-        found = [
-            path
-            for path in self._files_naming.get(os.fsencode(_importable(module.path).name), ())
-            if path not in self._concerned and (offers_anything or may_take(self._files[path]))
-        ]
-        self._concerned.update(found)
+        candidates = self._files_mentioning.get(os.fsencode(_stem(module.path).name), ())
+        found = [path for path in candidates if path not in self._relevant and may_import(path)]
+        self._relevant.update(found)
         return found
 
     @functools.cached_property
-    def _files_naming(self) -> dict[bytes, list[Path]]:
+    def _files_mentioning(self) -> dict[bytes, list[Path]]:
         importable = {os.fsencode(name) for name in self._by_name}
-        naming: dict[bytes, list[Path]] = defaultdict(list)
+        mentioning: dict[bytes, list[Path]] = defaultdict(list)
         for path, data in self._files.items():
             for word in importable.intersection(_WORD.findall(data)):
-                naming[word].append(path)
-        return naming
+                mentioning[word].append(path)
+        return mentioning
 
-    def _is_torchs(self, meaning: Meaning) -> bool:
-        lineage = self.lineage(meaning) if isinstance(meaning, Class) else [meaning]
-        return any(isinstance(m, Outside) and is_within(m.dotted, *_TORCHS) for m in lineage)
+    def _is_from_torch(self, definition: Definition) -> bool:
+        return any(comes_from(each, FRAMEWORK, *DERIVED) for each in self.ancestry(definition))
 
-    def _module_at(self, path: Path) -> Module | None:
+    def _module_at(self, path: Path) -> ParsedModule | None:
         if path not in self._modules:
             try:
                 data = self._files[path] if path in self._files else path.read_bytes()
-                self._modules[path] = Module(path, Source(data))
+                self._modules[path] = ParsedModule(path, SourceText(data))
             except (OSError, UsageError):
                 self._modules[path] = None
         return self._modules[path]
 
-    def __contains__(self, module: Module) -> bool:
+    def __contains__(self, module: ParsedModule) -> bool:
         return module.path in self._files
 
-    def lineage(self, cls: Class) -> list[Meaning]:
-        """Return a class and all that it derives from."""
-        if cls not in self._lineages:
-            found: list[Meaning] = [cls]
+    def ancestry(self, cls: Definition) -> list[Definition]:
+        """Return a class and all its direct and indirect bases."""
+        if cls not in self._ancestries:
+            found: list[Definition] = [cls]
             for member in found:
-                for base in member.node.bases if isinstance(member, Class) else ():
-                    bases = self.named(member.module, *spellings(base), everywhere=True)
-                    found += [meaning for meaning in bases if meaning not in found]
-            self._lineages[cls] = found
-        return self._lineages[cls]
+                if isinstance(member, ExternalName):
+                    continue
+                for base in member.node.bases:
+                    bases = self.resolve(member.module, *dotted_names(base), follow_all=True)
+                    found += [definition for definition in bases if definition not in found]
+            self._ancestries[cls] = found
+        return self._ancestries[cls]
 
-    def named(self, module: Module, *dotted: str, everywhere: bool = False) -> list[Meaning]:
-        """Return all that some dotted names, as written in ``module``, may stand for.
+    def resolve(
+        self, module: ParsedModule, *dotted: str, follow_all: bool = False
+    ) -> list[Definition]:
+        """Return everything that some dotted names, as written in ``module``, may refer to.
 
-        Imports are followed into the files that have to do with the framework, or ``everywhere``,
-        which includes files that are not being migrated and installed packages.
+        Imports are followed into the project's files that involve the framework. With
+        ``follow_all`` they are followed into any file, including those of installed packages.
         """
-        found: list[Meaning] = []
-        pending = [(module, spelling) for spelling in dotted]
+        found: list[Definition] = []
+        pending = [(module, reference) for reference in dotted]
         seen = set()
-        for module, spelling in pending:
-            name, dot, rest = spelling.partition(".")
+        for module, reference in pending:
+            name, dot, rest = reference.partition(".")
             # `a = a.b` would otherwise grow for ever.
-            if (module, name, spelling.rpartition(".")[2]) in seen:
+            if (module, name, reference.rpartition(".")[2]) in seen:
                 continue
-            seen.add((module, name, spelling.rpartition(".")[2]))
-            for value in module.assigned.get(name, ()):
+            seen.add((module, name, reference.rpartition(".")[2]))
+            for value in module.assignments.get(name, ()):
                 if not isinstance(value, ast.ClassDef):
-                    pending += [(module, other + dot + rest) for other in spellings(value)]
+                    pending += [(module, other + dot + rest) for other in dotted_names(value)]
                 elif rest:  # A class inside a class.
                     pending.append((module, rest))
                 else:
-                    found.append(Class(module, value))
-            for origin in sorted(module.origins_of(name) or self._starred(module, name)):
-                if inside := self._locate(module, origin + dot + rest, everywhere):
+                    found.append(ProjectClass(module, value))
+            for origin in sorted(module.origins_of(name) or self._star_origins(module, name)):
+                if inside := self._locate(module, origin + dot + rest, follow_all):
                     pending.append(inside)
                 else:
-                    found.append(Outside(module, origin + dot + rest))
+                    found.append(ExternalName(module, origin + dot + rest))
         return found
 
     @staticmethod
-    def _starred(module: Module, name: str) -> Iterable[str]:
-        """A file passes on what its star imports bring, even if it never uses it."""
-        return () if name in module.global_names else (star + name for star in module.stars)
+    def _star_origins(module: ParsedModule, name: str) -> Iterable[str]:
+        """Return where ``name`` may come from if the file only re-exports it from a star import."""
+        return () if name in module.global_names else (star + name for star in module.star_imports)
 
-    def _locate(self, importer: Module, dotted: str, everywhere: bool) -> tuple[Module, str] | None:
-        """Split a dotted name into a file and the rest."""
+    def _locate(
+        self, importer: ParsedModule, dotted: str, follow_all: bool
+    ) -> tuple[ParsedModule, str] | None:
+        """Split a dotted name into a module and the name inside it, if the module can be found."""
         parts = dotted.lstrip(".").split(".")
         level = len(dotted) - len(dotted.lstrip("."))
         if not level and parts[0] in _NOT_FOLLOWED:
             return None
         for count in reversed(range(0 if level else 1, len(parts))):
-            if path := self._file_of(importer.path, level, parts[:count], everywhere):
-                module = self._module_at(path) if everywhere or path in self._concerned else None
+            if path := self._file_of(importer.path, level, parts[:count], follow_all):
+                module = self._module_at(path) if follow_all or path in self._relevant else None
                 return (module, ".".join(parts[count:])) if module else None
         return None
 
-    def _file_of(self, here: Path, level: int, parts: list[str], everywhere: bool) -> Path | None:
-        """The tests' ``sys.path`` is unknown, so the nearest file of that name is taken."""
+    def _file_of(self, here: Path, level: int, parts: list[str], follow_all: bool) -> Path | None:
+        """Find an import's file. The tests' ``sys.path`` is unknown, so take the nearest match."""
         if level:
-            wanted = [folder.joinpath(*parts) for folder in here.parents[level - 1 : level]]
-            given = (
-                p for w in wanted for p in self._by_name.get(w.name, ()) if _importable(p) == w
-            )
+            stems = [folder.joinpath(*parts) for folder in here.parents[level - 1 : level]]
+            matches = (p for s in stems for p in self._by_name.get(s.name, ()) if _stem(p) == s)
         else:
-            named = self._by_name.get(parts[-1], ())
-            given = (p for p in named if list(_importable(p).parts[-len(parts) :]) == parts)
-        nearest = max(given, key=lambda p: len(os.path.commonpath([p, here])), default=None)
-        if nearest or not everywhere:
+            same_name = self._by_name.get(parts[-1], ())
+            matches = (p for p in same_name if list(_stem(p).parts[-len(parts) :]) == parts)
+        nearest = max(matches, key=lambda p: len(os.path.commonpath([p, here])), default=None)
+        if nearest or not follow_all:
             return nearest
         if not level:
-            wanted = [folder.joinpath(*parts) for folder in (*here.parents, *map(Path, sys.path))]
-        others = (file for w in wanted for file in (w / "__init__.py", Path(f"{w}.py")))
+            stems = [Path(folder, *parts) for folder in (*here.parents, *sys.path)]
+        others = (file for stem in stems for file in (stem / "__init__.py", Path(f"{stem}.py")))
         return next((file.resolve() for file in others if os.path.isfile(file)), None)
 
 
-def _names_framework(data: bytes) -> bool:
+def _mentions_framework(data: bytes) -> bool:
     is_derived = b"test_case" in data and (b"_dynamo" in data or b"_inductor" in data)
     return is_derived or (b"_internal" in data and b"testing" in data)
 
 
-def _importable(path: Path) -> Path:
+def _stem(path: Path) -> Path:
+    """Return a module's path without ``.py`` or ``/__init__.py``."""
     return path.parent if path.stem == "__init__" else path.with_suffix("")
 
 
-def spellings(expression: ast.expr) -> Iterator[str]:
-    """Yield the dotted names that an expression picks from."""
+def dotted_names(expression: ast.expr) -> Iterator[str]:
+    """Yield the dotted names that an expression may evaluate to, or index."""
     match expression:
         case ast.Name(name):
             yield name
         case ast.Attribute(value, name):
-            yield from (f"{spelling}.{name}" for spelling in spellings(value))
+            yield from (f"{reference}.{name}" for reference in dotted_names(value))
         case ast.IfExp(_, first, second):
-            yield from (*spellings(first), *spellings(second))
+            yield from (*dotted_names(first), *dotted_names(second))
         case ast.Subscript(value):
-            yield from spellings(value)
+            yield from dotted_names(value)

@@ -1,4 +1,4 @@
-"""Which names have to stay with torch's framework, so that each test means what it did."""
+"""The rules for which names must be kept on torch's framework, so that no test changes meaning."""
 
 import ast
 import functools
@@ -8,181 +8,199 @@ from typing import NamedTuple
 
 from devtest._base import missing_names
 from devtest.migrate import names
-from devtest.migrate.names import DERIVED, FRAMEWORK, PACKAGES, is_within, short
-from devtest.migrate.project import Class, Meaning, Outside, Project, spellings
-from devtest.migrate.source import FUNCTIONS, Module
-from devtest.migrate.usage import Taken, Usage
+from devtest.migrate.names import DERIVED, FRAMEWORK, PACKAGES, is_within, short_name
+from devtest.migrate.project import (
+    Definition,
+    ExternalName,
+    Project,
+    ProjectClass,
+    comes_from,
+    dotted_names,
+)
+from devtest.migrate.source import FUNCTIONS, ParsedModule
+from devtest.migrate.usage import FrameworkName, FrameworkUsage
 
-Held = tuple[Module, str]
+NameInFile = tuple[ParsedModule, str]
 """One name from the framework, in the file that imports it."""
 
 
-class Keep(NamedTuple):
-    """``held`` stay: in any case, or once one of ``after`` does, which ``{}`` then stands for."""
+class KeepRule(NamedTuple):
+    """Keep ``names``: always or, if ``after`` is given, once one of those names is kept.
 
-    held: Collection[Held]
+    In the second case, ``{}`` in ``reason`` is replaced by that name.
+    """
+
+    names: Collection[NameInFile]
     reason: str
-    after: Collection[Held] | None = None
+    after: Collection[NameInFile] | None = None
 
 
-def settle(project: Project) -> dict[Held, str]:
-    """Return each name that stays, with the first reason found for it."""
-    rules = [rule for usage in project.usages for rule in _Rules(project, usage)]
-    waiting: dict[Held, list[Keep]] = defaultdict(list)
+def find_kept_names(project: Project) -> dict[NameInFile, str]:
+    """Apply all rules until nothing changes. Return each kept name, with its first reason."""
+    rules = [rule for usage in project.usages for rule in _FileRules(project, usage)]
+    waiting: dict[NameInFile, list[KeepRule]] = defaultdict(list)
     for rule in rules:
-        for held in rule.after or ():
-            waiting[held].append(rule)
-    kept: dict[Held, str] = {}
-    due = [(rule.held, rule.reason) for rule in rules if rule.after is None]
-    for group, reason in due:
-        for held in sorted(set(group) - kept.keys(), key=lambda held: (held[0].path, held[1])):
-            kept[held] = reason
-            cause = short(held[1]) + ("" if held[0] in project else f" in {held[0].path.name}")
-            due += [(rule.held, rule.reason.format(cause)) for rule in waiting.pop(held, ())]
+        for key in rule.after or ():
+            waiting[key].append(rule)
+    kept: dict[NameInFile, str] = {}
+    pending = [(rule.names, rule.reason) for rule in rules if rule.after is None]
+    for group, reason in pending:
+        for key in sorted(set(group) - kept.keys(), key=lambda key: (key[0].path, key[1])):
+            kept[key] = reason
+            module, name = key
+            cause = short_name(name) + ("" if module in project else f" in {module.path.name}")
+            pending += [(rule.names, rule.reason.format(cause)) for rule in waiting.pop(key, ())]
     return kept
 
 
-class _Rules:
-    """The rules that one file gives rise to. They may concern the files that it imports."""
+class _FileRules:
+    """The rules that follow from one file. They may also keep names in files that it imports."""
 
-    def __init__(self, project: Project, usage: Usage) -> None:
-        self._project, self._usage, self._module = project, usage, usage.module
-        self._classes = [Class(usage.module, node) for node in usage.module.all(ast.ClassDef)]
-        borrowed = sorted(usage.module.borrowed())
-        familiar = [name for name in borrowed if name.rpartition(".")[2] in names.COUNTERPARTS]
-        self._imported = project.named(usage.module, *borrowed)
-        self._imported += project.named(usage.module, *familiar, everywhere=True)
-        self._names = {*self._own(usage.taken), *_held(self._imported)}
+    def __init__(self, project: Project, usage: FrameworkUsage) -> None:
+        self._project, self._usage = project, usage
+        self._module = module = usage.module
+        self._classes = [ProjectClass(module, node) for node in module.nodes_of(ast.ClassDef)]
+        references = sorted(module.imported_references())
+        known = [name for name in references if name.rpartition(".")[2] in names.COUNTERPARTS]
+        self._imported = project.resolve(module, *references)
+        self._imported += project.resolve(module, *known, follow_all=True)
+        self._own_names = self._in_this_file(usage.used_names)
+        self._names = {*self._own_names, *_framework_names(self._imported)}
+        self._all_bases = self._bases_of(self._classes)
 
-    def __iter__(self) -> Iterator[Keep]:
-        yield from self._missing()
-        yield from self._obstacles()
-        yield from self._out_of_reach()
+    def __iter__(self) -> Iterator[KeepRule]:
+        yield from self._no_counterpart()
+        yield from self._blocked_file()
+        yield from self._outside_project()
         yield from self._whole_modules()
-        yield from self._passed_on()
-        yield from self._altered()
-        yield from self._generation()
+        yield from self._reexported_modules()
+        yield from self._patched_names()
+        yield from self._test_generation()
         yield from self._operators()
-        yield from self._runner()
+        yield from self._run_tests()
         for cls in self._classes:
-            yield from self._bases(cls)
-        yield from self._conditions()
+            yield from self._base_classes(cls)
+        yield from self._skip_marks()
 
-    def _among(self, family: Collection[str]) -> list[Held]:
-        return [held for held in self._names if held[1] in family]
+    def _names_in(self, family: Collection[str]) -> list[NameInFile]:
+        return [key for key in self._names if key[1] in family]
 
-    def _own(self, taken: Iterable[Taken]) -> list[Held]:
-        return [(self._module, each.name) for each in taken]
+    def _in_this_file(self, used: Iterable[FrameworkName]) -> list[NameInFile]:
+        return [(self._module, each.name) for each in used]
 
-    def _missing(self) -> Iterator[Keep]:
-        for taken in self._usage.taken:
-            if not taken.has_counterpart:
-                yield Keep(self._own([taken]), f"no counterpart{self._advice(taken)}")
+    def _no_counterpart(self) -> Iterator[KeepRule]:
+        for used in self._usage.used_names:
+            if not used.has_counterpart:
+                yield KeepRule(self._in_this_file([used]), f"no counterpart{self._advice(used)}")
 
-    def _advice(self, taken: Taken) -> str:
-        if not names.replaced_module(taken.dotted):
+    def _advice(self, used: FrameworkName) -> str:
+        if not names.replaced_module(used.dotted):
             return ""
-        if advice := missing_names.advice_for(taken.name):
+        if advice := missing_names.advice_for(used.name):
             return f". {advice}"
-        is_starred = taken.name in self._module.free_names
+        is_starred = used.name in self._module.free_names
         return ". Import it by name, not by a star, and migrate again." if is_starred else ""
 
-    def _obstacles(self) -> Iterator[Keep]:
-        """devtest would never see a patch, and what a patch reaches cannot be told from here."""
-        for line, deed in sorted(self._usage.obstacles):
-            yield Keep(self._own(self._usage.taken), f"line {line} {deed}")
+    def _blocked_file(self) -> Iterator[KeepRule]:
+        """Keep the whole file if it patches the framework, since the effects cannot be known."""
+        for line, action in sorted(self._usage.blockers):
+            yield KeepRule(self._own_names, f"line {line} {action}")
 
-    def _out_of_reach(self) -> Iterator[Keep]:
-        bases = (held for cls in self._classes for held in self._bases_of(cls))
-        beyond = [held for held in (*self._names, *bases) if held[0] not in self._project]
-        yield Keep(beyond, "its file is not being migrated")
+    def _outside_project(self) -> Iterator[KeepRule]:
+        outside = [key for key in (*self._names, *self._all_bases) if key[0] not in self._project]
+        yield KeepRule(outside, "its file is not being migrated")
 
-    def _whole_modules(self) -> Iterator[Keep]:
-        for home, reached in self._usage.through.items():
-            group = [(self._module, name) for name in (home, *reached)]
-            yield Keep(group, f"one import of {short(home)} gives both this and {{}}", group)
-        packages = [taken for taken in self._usage.taken if taken.name in PACKAGES]
-        yield Keep(self._own(packages), "the file still uses {}", self._own(self._usage.taken))
+    def _whole_modules(self) -> Iterator[KeepRule]:
+        """Keep a module together with the names that are used through it: they share an import."""
+        for replaced, reached in self._usage.names_by_module.items():
+            group = [(self._module, name) for name in (replaced, *reached)]
+            reason = f"one import of {short_name(replaced)} gives both this and {{}}"
+            yield KeepRule(group, reason, group)
+        packages = [used for used in self._usage.used_names if used.name in PACKAGES]
+        yield KeepRule(self._in_this_file(packages), "the file still uses {}", self._own_names)
 
-    def _passed_on(self) -> Iterator[Keep]:
-        """A helper file may hand on a whole module, of which this one uses other names."""
-        for meaning in self._imported:
-            if isinstance(meaning, Outside) and meaning.module is not self._module:
-                home, name = names.replaced_module(meaning.dotted), _name(meaning)
-                if home and name != home:
-                    group = [(meaning.module, home), (meaning.module, name)]
-                    yield Keep(group, f"{self._module.path.name} takes {{}} too", group)
+    def _reexported_modules(self) -> Iterator[KeepRule]:
+        """The same holds if this file uses the names through a helper file's import."""
+        for definition in self._imported:
+            if isinstance(definition, ExternalName) and definition.module is not self._module:
+                replaced, name = names.replaced_module(definition.dotted), _name_of(definition)
+                if replaced and name != replaced:
+                    group = [(definition.module, replaced), (definition.module, name)]
+                    yield KeepRule(group, f"{self._module.path.name} takes {{}} too", group)
                     if name not in names.COUNTERPARTS:
-                        yield Keep(group, f"{self._module.path.name} takes {name} through it")
+                        yield KeepRule(group, f"{self._module.path.name} takes {name} through it")
 
-    def _altered(self) -> Iterator[Keep]:
-        """``TestCase.precision = 0.1`` also reaches the bases that stay with torch."""
-        bases = [held for cls in self._classes for held in self._bases_of(cls)]
+    def _patched_names(self) -> Iterator[KeepRule]:
+        """A patch such as ``TestCase.precision = 0.1`` must still reach the bases that are kept."""
         for name, mentions in self._usage.mentions.items():
-            if any(_alters(self._module.parents[node], node) for node in mentions):
-                yield Keep([(self._module, name)], "it is patched, and {} would not notice", bases)
+            if any(_is_patched(self._module.parents[node], node) for node in mentions):
+                reason = "it is patched, and {} would not notice"
+                yield KeepRule([(self._module, name)], reason, self._all_bases)
 
-    def _generation(self) -> Iterator[Keep]:
-        """torch's generator reads none of devtest's marks."""
-        family, marks = self._among(names.GENERATION), self._among(names.CONDITIONS)
-        yield Keep(family + marks, "tests are generated by torch, for the sake of {}", family)
-        if member := _first_member(self._module.source.tree, names.GENERATOR_MEMBERS, family):
-            yield Keep(family, f"the file uses {member}, which is of torch's generator")
+    def _test_generation(self) -> Iterator[KeepRule]:
+        """Keep all the decorators if one is kept, since torch's generator ignores devtest's."""
+        family, marks = self._names_in(names.GENERATION), self._names_in(names.CONDITIONS)
+        yield KeepRule(family + marks, "torch must generate the tests, since {} is kept", family)
+        if family and (member := _first_member(self._module.source.tree, names.GENERATOR_MEMBERS)):
+            yield KeepRule(family, f"the file uses {member}, which only torch's generator has")
 
-    def _operators(self) -> Iterator[Keep]:
-        family = self._among(names.OPERATORS)
-        theirs = [
-            taken
-            for taken in self._usage.taken
-            if is_within(taken.dotted, *names.OPERATOR_MODULES) and taken.name not in names.SIZES
+    def _operators(self) -> Iterator[KeepRule]:
+        """Keep the parts of an ``OpInfo`` if any is torch's, since torch checks their types."""
+        family = self._names_in(names.OPERATORS)
+        from_torch = [
+            used
+            for used in self._usage.used_names
+            if is_within(used.dotted, *names.OPERATOR_MODULES) and used.name not in names.SIZES
         ]
-        reason = "it may meet {}, and so torch's classes for operators"
-        yield Keep(family, reason, self._own(theirs))
+        reason = "it may be used with {}, which needs torch's operator classes"
+        yield KeepRule(family, reason, self._in_this_file(from_torch))
 
-    def _runner(self) -> Iterator[Keep]:
+    def _run_tests(self) -> Iterator[KeepRule]:
         """torch's ``run_tests`` refuses a class that does not derive from its ``TestCase``."""
-        run_tests = self._among({"run_tests"})
-        for taken in self._usage.taken:
-            if is_within(taken.dotted, *names.PREPARED_BY_RUN_TESTS):
-                yield Keep(run_tests, f"only torch's run_tests prepares {short(taken.dotted)}")
-        classes = [*self._classes, *(m for m in self._imported if isinstance(m, Class))]
-        bases = [held for cls in classes for held in self._bases_of(cls)]
+        run_tests = self._names_in({"run_tests"})
+        for used in self._usage.used_names:
+            if is_within(used.dotted, *names.PREPARED_BY_RUN_TESTS):
+                reason = f"only torch's run_tests prepares {short_name(used.dotted)}"
+                yield KeepRule(run_tests, reason)
+        imported_classes = (each for each in self._imported if isinstance(each, ProjectClass))
+        bases = self._all_bases + self._bases_of(imported_classes)
         reason = "torch's run_tests accepts only torch's classes"
-        yield Keep(bases, reason, run_tests)
-        if any(_is_derived(meaning, "run_tests") for meaning in self._imported):
-            yield Keep(bases, reason)
+        yield KeepRule(bases, reason, run_tests)
+        if _uses_derived(self._imported, "run_tests"):
+            yield KeepRule(bases, reason)
 
-    def _bases_of(self, cls: Class) -> list[Held]:
-        return _held(self._project.lineage(cls))
+    def _bases_of(self, classes: Iterable[ProjectClass]) -> list[NameInFile]:
+        return [key for cls in classes for key in _framework_names(self._project.ancestry(cls))]
 
-    def _bases(self, cls: Class) -> Iterator[Keep]:
-        """Two ``TestCase``s in one class hide each other's ``setUp``, and what lies between."""
-        lineage, name = self._project.lineage(cls), cls.node.name
-        bases = _held(lineage)
-        yield Keep(bases, f"{name} also derives from torch's {{}}", bases)
-        if any(_is_derived(meaning, "TestCase") for meaning in lineage):
-            yield Keep(bases, f"{name} also derives from the TestCase of dynamo or inductor")
-        for ancestor in (meaning.node for meaning in lineage if isinstance(meaning, Class)):
-            if member := _first_member(ancestor, names.BASE_MEMBERS, bases):
-                yield Keep(bases, f"{name} uses {member}, which devtest's classes lack")
+    def _base_classes(self, cls: ProjectClass) -> Iterator[KeepRule]:
+        """Keep all of a class's bases or none, or one ``TestCase`` would override the other."""
+        ancestry, name = self._project.ancestry(cls), cls.node.name
+        bases = _framework_names(ancestry)
+        yield KeepRule(bases, f"{name} also derives from torch's {{}}", bases)
+        if _uses_derived(ancestry, "TestCase"):
+            yield KeepRule(bases, f"{name} also derives from the TestCase of dynamo or inductor")
+        if not bases:
+            return
+        for node in (each.node for each in ancestry if isinstance(each, ProjectClass)):
+            if member := _first_member(node, names.BASE_MEMBERS):
+                yield KeepRule(bases, f"{name} uses {member}, which devtest's classes lack")
 
-    def _conditions(self) -> Iterator[Keep]:
-        """A mark does nothing unless devtest generates or runs the test. torch's skips wrap it."""
+    def _skip_marks(self) -> Iterator[KeepRule]:
+        """Keep a skip unless devtest generates or runs the test, since only then is it applied."""
         for name in sorted(names.CONDITIONS & self._usage.mentions.keys()):
-            held = [(self._module, name)]
-            places = (p for node in self._usage.mentions[name] for p in self._places_of(node))
-            for place in dict.fromkeys(places):
-                readers = self._readers(place) if isinstance(place, ast.ClassDef) else None
-                reason = f"devtest neither generates nor runs {place.name}, so would not skip it"
-                yield Keep(held, reason, readers)
+            targets = (p for node in self._usage.mentions[name] for p in self._targets_of(node))
+            for target in dict.fromkeys(targets):
+                readers = self._mark_readers(target) if isinstance(target, ast.ClassDef) else None
+                reason = f"devtest neither generates nor runs {target.name}, so would not skip it"
+                yield KeepRule([(self._module, name)], reason, readers)
 
-    def _places_of(
+    def _targets_of(
         self, mention: ast.expr
     ) -> Iterator[ast.ClassDef | ast.FunctionDef | ast.AsyncFunctionDef]:
-        """Yield each class on whose tests a condition may land, or else the function under it."""
+        """Yield each class whose tests a skip may decorate, or else the function that it does."""
         module = self._module
         inner: ast.AST = mention
-        for outer in module.around(mention):
+        for outer in module.ancestors(mention):
             if isinstance(outer, ast.keyword) and outer.arg in ("decorators", "skips"):
                 return  # Whoever generates the test applies these.
             if isinstance(outer, ast.ClassDef):
@@ -201,65 +219,63 @@ class _Rules:
         yield from (cls.node for cls in self._classes if any(map(_is_test, cls.node.body)))
         yield from filter(_is_test, module.source.tree.body)
 
-    def _readers(self, node: ast.ClassDef) -> list[Held] | None:
-        """Return the names that must move for a class's marks to be read, or None if none do."""
-        cls = Class(self._module, node)
+    def _mark_readers(self, node: ast.ClassDef) -> list[NameInFile] | None:
+        """Return the names that must migrate for a class's marks to work, or None if none can."""
+        cls = ProjectClass(self._module, node)
         if generators := self._generators(node):
-            return _held(generators)
-        lineage = self._project.lineage(cls)
-        if any(_name(meaning) in names.BASES and _can_be_ours(meaning) for meaning in lineage):
-            return _held(lineage)
-        heirs = [c for c in self._classes if c != cls and cls in self._project.lineage(c)]
-        readers = [self._readers(heir.node) for heir in heirs if not node.bases]
+            return _framework_names(generators)
+        ancestry = self._project.ancestry(cls)
+        if any(_can_be_devtest(base, names.BASES) for base in ancestry):
+            return _framework_names(ancestry)
+        subclasses = [c for c in self._classes if c != cls and cls in self._project.ancestry(c)]
+        readers = [self._mark_readers(subclass.node) for subclass in subclasses if not node.bases]
         if not readers or None in readers:
             return None
-        return [held for group in readers for held in group or ()]
+        return [key for group in readers for key in group or ()]
 
-    def _generators(self, node: ast.AST) -> list[Meaning]:
+    def _generators(self, node: ast.AST) -> list[Definition]:
         """Return each ``instantiate_device_type_tests`` that is called on a class."""
         return self._instantiated.get(getattr(node, "name", ""), [])
 
     @functools.cached_property
-    def _instantiated(self) -> dict[str, list[Meaning]]:
-        found: dict[str, list[Meaning]] = defaultdict(list)
-        for call in self._module.all(ast.Call):
+    def _instantiated(self) -> dict[str, list[Definition]]:
+        found: dict[str, list[Definition]] = defaultdict(list)
+        for call in self._module.nodes_of(ast.Call):
             if call.args and isinstance(first := call.args[0], ast.Name):
-                for meaning in self._project.named(self._module, *spellings(call.func)):
-                    if _name(meaning) == "instantiate_device_type_tests" and _can_be_ours(meaning):
-                        found[first.id].append(meaning)
+                for definition in self._project.resolve(self._module, *dotted_names(call.func)):
+                    if _can_be_devtest(definition, {"instantiate_device_type_tests"}):
+                        found[first.id].append(definition)
         return found
 
 
-def _name(meaning: Meaning) -> str:
-    """Return the name as ``Taken`` has it: for ``common_utils.TestCase.run``, ``TestCase``."""
-    if not isinstance(meaning, Outside):
+def _name_of(definition: Definition) -> str:
+    """Return the name as in ``FrameworkName``: ``TestCase`` for ``common_utils.TestCase.run``."""
+    if not isinstance(definition, ExternalName):
         return ""
-    if home := names.replaced_module(meaning.dotted):
-        return (
-            meaning.dotted.removeprefix(f"{home}.").partition(".")[0]
-            if meaning.dotted != home
-            else home
-        )
-    return meaning.dotted.rpartition(".")[2]
+    replaced = names.replaced_module(definition.dotted)
+    if replaced == definition.dotted:
+        return replaced
+    if replaced:
+        return definition.dotted.removeprefix(f"{replaced}.").partition(".")[0]
+    return definition.dotted.rpartition(".")[2]
 
 
-def _held(meanings: Iterable[Meaning]) -> list[Held]:
-    return [
-        (meaning.module, _name(meaning))
-        for meaning in meanings
-        if isinstance(meaning, Outside) and is_within(meaning.dotted, FRAMEWORK)
-    ]
+def _framework_names(definitions: Iterable[Definition]) -> list[NameInFile]:
+    return [(each.module, _name_of(each)) for each in definitions if comes_from(each, FRAMEWORK)]
 
 
-def _can_be_ours(meaning: Meaning) -> bool:
-    return isinstance(meaning, Outside) and is_within(meaning.dotted, "devtest", *names.REPLACED)
+def _can_be_devtest(definition: Definition, among: Collection[str]) -> bool:
+    """Say whether this is ``among`` some names, and from devtest or a replaced module."""
+    return comes_from(definition, "devtest", *names.REPLACED) and _name_of(definition) in among
 
 
-def _is_derived(meaning: Meaning, name: str) -> bool:
-    return isinstance(meaning, Outside) and meaning.dotted in [f"{m}.{name}" for m in DERIVED]
+def _uses_derived(definitions: Iterable[Definition], name: str) -> bool:
+    """Say whether one of ``definitions`` is ``name`` from dynamo's or inductor's test module."""
+    derived = [f"{module}.{name}" for module in DERIVED]
+    return any(isinstance(each, ExternalName) and each.dotted in derived for each in definitions)
 
 
-def _alters(outer: ast.AST, target: ast.expr) -> bool:
+def _is_patched(outer: ast.AST, target: ast.expr) -> bool:
     match outer:
         case (
             ast.Attribute(ctx=ast.Store() | ast.Del()) | ast.Subscript(ctx=ast.Store() | ast.Del())
@@ -274,9 +290,9 @@ def _is_test(node: ast.AST) -> bool:
     return isinstance(node, FUNCTIONS) and node.name.startswith("test")
 
 
-def _first_member(tree: ast.AST, members: Collection[str], at_stake: list[Held]) -> str | None:
+def _first_member(tree: ast.AST, members: Collection[str]) -> str | None:
     """Return the first of ``members`` that is used, overridden or set anywhere in ``tree``."""
-    for node in ast.walk(tree) if at_stake else ():
+    for node in ast.walk(tree):
         match node:
             case ast.Attribute(attr=name) | ast.FunctionDef(name) | ast.Assign([ast.Name(name)]):
                 if name in members:

@@ -76,7 +76,7 @@ RANK_0_ALONE = {
 
 
 @pytest.mark.slow
-def test_two_machines_reach_the_same_verdicts(tmp_path):
+def test_two_machines_report_the_same_outcomes(tmp_path):
     statuses, logs = torchrun(tmp_path, LAUNCHED, machines=2, each=1)
     assert statuses == [1, 1]
     for rank, expected in enumerate([SHARED | RANK_0_ALONE, SHARED]):
@@ -89,7 +89,7 @@ def test_two_machines_reach_the_same_verdicts(tmp_path):
 
 @pytest.mark.launchers
 @pytest.mark.parametrize(("machines", "each"), [(1, 3), (2, 2)])
-def test_every_way_to_meet(tmp_path, machines, each):
+def test_every_kind_of_rendezvous(tmp_path, machines, each):
     names = ("Meetings", "Sizes.test_small")
     statuses, logs = torchrun(tmp_path, LAUNCHED, *names, machines=machines, each=each)
     assert statuses == [0] * machines, logs
@@ -132,7 +132,7 @@ RUNNERS = {"python": ((), "--junit"), "pytest": (("-m", "pytest"), "--junitxml")
 
 @pytest.mark.launchers
 @pytest.mark.parametrize("runner", RUNNERS)
-def test_rank_0_speaks_for_all(tmp_path, runner):
+def test_only_rank_0_reports(tmp_path, runner):
     words, junit = RUNNERS[runner]
     file = harness.write(tmp_path, MIXED)
     statuses, logs = torchrun(tmp_path, *words, file, f"{junit}=out.xml", machines=2, each=1)

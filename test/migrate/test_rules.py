@@ -140,7 +140,7 @@ def test_classes_are_followed_through_other_files(migrate, line):
     assert "base.py:1: kept TestCase: Both also derives from torch's DTensorTestBase" in report
 
 
-def test_a_file_that_never_names_the_framework_has_its_say(migrate):
+def test_a_file_that_never_names_the_framework_can_keep_a_name(migrate):
     _, base, _ = migrate(
         "import base\nclass A(base.Base):\n    def test(self): self.genSparseCSRTensor()",
         base=f"{UTILS}class Base(TestCase): ...",
@@ -148,7 +148,7 @@ def test_a_file_that_never_names_the_framework_has_its_say(migrate):
     assert "TestCase" not in moved(base)
 
 
-def test_a_generator_that_a_helper_passes_on_holds_the_decorators(migrate):
+def test_a_generator_that_a_helper_reexports_keeps_the_decorators(migrate):
     after, *_ = migrate(
         f"{UTILS}from helper import instantiate_parametrized_tests",
         helper="from T.common_utils import instantiate_parametrized_tests\npatch('T.opinfo.core')",
@@ -183,14 +183,14 @@ def test_a_helper_that_is_not_migrated_counts_as_torchs(tmp_path, command, folde
         ("from T import common_utils", "import helper\nhelper.common_utils.%s"),
     ],
 )
-def test_a_module_that_a_helper_hands_on_stays_for_its_users(migrate, helper, user):
+def test_a_module_that_a_helper_reexports_is_kept_for_its_users(migrate, helper, user):
     assert "devtest" in migrate(user % "IS_CI", helper=helper)[1]
     _, after, report = migrate(user % "shell", helper=helper)
     assert after == helper
     assert "test_it.py takes shell through it" in report
 
 
-def test_circles_end(migrate):
+def test_circular_imports_terminate(migrate):
     after, *_ = migrate(
         f"{UTILS}from a import A\nx = x.y\nclass B(A, x, TestCase): ...",
         a="from test_it import B\nfrom a import *\nclass A(B, A): ...",
