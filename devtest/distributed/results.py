@@ -101,7 +101,7 @@ class RankResult:
     def from_json(cls, fields: dict[str, Any]) -> Self:
         """Rebuild a result whose ``vars`` were sent as JSON."""
         messages = [RankMessage(RankStatus(status), *rest) for status, *rest in fields["messages"]]
-        return cls(**fields | {"messages": messages})
+        return cls(fields["rank"], messages, fields["exit_code"], fields["stack_dump"])
 
     def texts(self, *statuses: RankStatus) -> list[str]:
         """Return the text of each message that has one of ``statuses``."""

@@ -186,7 +186,7 @@ class Project:
         if nearest or not follow_all:
             return nearest
         if not level:
-            stems = [Path(folder, *parts) for folder in (*here.parents, *sys.path)]
+            stems = [folder.joinpath(*parts) for folder in (*here.parents, *map(Path, sys.path))]
         others = (file for stem in stems for file in (stem / "__init__.py", Path(f"{stem}.py")))
         return next((file.resolve() for file in others if os.path.isfile(file)), None)
 

@@ -167,15 +167,13 @@ class ImportRewriter:
         )
 
     def _binds_earlier(self, other: Import, statement: Import) -> bool:
+        """Say whether ``other`` is sure to have bound ``devtest`` before ``statement`` runs."""
         is_plain = isinstance(other, ast.Import) and any(
             not alias.asname and self._moves(other, alias) for alias in other.names
         )
         is_top_level = self._module.parents[other] is self._source.tree
-        return (
-            is_top_level
-            and other.lineno < statement.lineno
-            and (is_plain or self._must_bind(other))
-        )
+        runs_first = is_top_level and other.lineno < statement.lineno
+        return runs_first and (is_plain or self._must_bind(other))
 
     def _separator(self, statement: Import) -> str:
         """Return what goes between two statements: the pragma and a newline, if possible."""
@@ -206,9 +204,8 @@ class ImportRewriter:
                 if any(is_within(n, "torch") and not is_within(n, FRAMEWORK) for n in plain):
                     return False
         rewritten = {node for use in self._dotted_uses for node in ast.walk(use.node)}
-        return any(
-            name.id == "torch" and name not in rewritten for name in module.nodes_of(ast.Name)
-        )
+        uses = (name for name in module.nodes_of(ast.Name) if name.id == "torch")
+        return not rewritten.issuperset(uses)
 
     def _rewrite_import_from(
         self, statement: ast.ImportFrom, moving: Sequence[ast.alias]
@@ -255,23 +252,19 @@ class ImportRewriter:
         return newline.join([header, *(inner + line for line in lines), f"{outer})"])
 
     def _imported_names(self, statement: ast.ImportFrom) -> Iterator[_ImportedName]:
-        gaps = self._comments_between_names(statement)
+        gaps = self._gap_comments(statement)
         for alias, before, after in zip(statement.names, gaps, gaps[1:], strict=False):
             within = _COMMENT.findall(self._source.text_of(alias))
             above = [comment.strip() for comment in (*before[1:], *within) if comment]
             yield _ImportedName(alias, above, after[0])
 
     def _opening_comment(self, statement: ast.ImportFrom) -> str:
-        return self._comments_between_names(statement)[0][0]
+        return self._gap_comments(statement)[0][0]
 
     def _closing_comments(self, statement: ast.ImportFrom) -> list[str]:
-        return [
-            comment.strip()
-            for comment in self._comments_between_names(statement)[-1][1:]
-            if comment
-        ]
+        return [comment.strip() for comment in self._gap_comments(statement)[-1][1:] if comment]
 
-    def _comments_between_names(self, statement: ast.ImportFrom) -> list[list[str]]:
+    def _gap_comments(self, statement: ast.ImportFrom) -> list[list[str]]:
         """For each gap around the names, return the comment on each of its lines, or ``""``."""
         start, end = self._source.span(statement)
         edges = [start, *(at for alias in statement.names for at in self._source.span(alias)), end]

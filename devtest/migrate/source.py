@@ -18,6 +18,10 @@ from devtest.errors import UsageError
 
 NEWLINE = re.compile(r"\r\n|\r|\n")
 LocatedNode = ast.stmt | ast.expr | ast.alias
+N = TypeVar("N", bound=ast.AST)
+Import = ast.Import | ast.ImportFrom
+FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
+_BUILTINS = frozenset(dir(builtins))
 
 
 class TextEdit(NamedTuple):
@@ -89,12 +93,6 @@ class SourceText:
     def _offset(self, line: int, utf8_column: int) -> int:
         before = self._lines[line - 1].encode()[:utf8_column]
         return self._starts[line - 1] + len(before.decode(errors="ignore"))
-
-
-N = TypeVar("N", bound_name=ast.AST)
-Import = ast.Import | ast.ImportFrom
-FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
-_BUILTINS = frozenset(dir(builtins))
 
 
 class ParsedModule:
