@@ -1,18 +1,18 @@
-"""The exceptions and warnings that devtest raises on its own account."""
+"""devtest's own exceptions and warnings."""
 
 import difflib
 from collections.abc import Collection, Iterable
 
 
 class UsageError(Exception):
-    """devtest was used in a way that cannot give a trustworthy verdict.
+    """devtest was used incorrectly, in a way that would make the result unreliable.
 
-    It is an error even under ``expectedFailure``.
+    It is reported as an error even in a test that is marked ``expectedFailure``.
     """
 
 
 class BadOption(UsageError):
-    """The command line is wrong, so that no test of any file should run."""
+    """A command-line option is invalid, so no test in any file should run."""
 
 
 class DeviceFault(RuntimeError):
@@ -20,11 +20,11 @@ class DeviceFault(RuntimeError):
 
 
 class KnownFailure(AssertionError):
-    """A test met only faults that were declared beforehand. It counts as an expected failure."""
+    """A test found only bugs that were declared as known. It counts as an expected failure."""
 
 
 class UsageWarning(UserWarning):
-    """A decorator or a rule has no effect, though the tests that ran were judged rightly."""
+    """A decorator or a rule has no effect. The results of the tests that ran are still valid."""
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:

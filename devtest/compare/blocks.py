@@ -1,4 +1,4 @@
-"""Cutting two tensors or arrays of one shape into blocks that fit a cache."""
+"""Cutting two tensors or arrays of one shape into blocks that fit in a cache."""
 
 import functools
 import itertools
@@ -10,18 +10,22 @@ import numpy as np
 
 from devtest.compare.mismatch import Index
 
-Placer = Callable[[Index], Index]
+IndexMap = Callable[[Index], Index]
 """Turns an index within a block into an index within the whole."""
 
 
-def paired_blocks(first: Any, second: Any, limit: int) -> Iterator[tuple[Any, Any, Placer]]:
+def paired_blocks(first: Any, second: Any, limit: int) -> Iterator[tuple[Any, Any, IndexMap]]:
     """Yield matching views of at most ``limit`` elements, with dims in ``first``'s memory order."""
     order = _memory_order(first)
     if order != sorted(order):
         first, second = _permuted(first, order), _permuted(second, order)
     shape = first.shape
     if math.prod(shape) <= limit:
-        yield first, second, functools.partial(_place, [slice(0, None)] * len(shape), order)
+        yield (
+            first,
+            second,
+            functools.partial(_index_in_whole, [slice(0, None)] * len(shape), order),
+        )
         return
     extents = _extents(shape, _memory_order(second), limit)
     cuts = [
@@ -30,14 +34,18 @@ def paired_blocks(first: Any, second: Any, limit: int) -> Iterator[tuple[Any, An
     ]
     sliced = max(dim for dim, options in enumerate(cuts) if len(options) > 1) + 1
     for cut in itertools.product(*cuts):
-        yield first[cut[:sliced]], second[cut[:sliced]], functools.partial(_place, cut, order)
+        yield (
+            first[cut[:sliced]],
+            second[cut[:sliced]],
+            functools.partial(_index_in_whole, cut, order),
+        )
 
 
 def _extents(shape: Sequence[int], other_order: Sequence[int], limit: int) -> list[int]:
-    """Choose a block's shape, for one operand that lies row by row and one in ``other_order``.
+    """Choose the shape of a block, for one row-major operand and one laid out in ``other_order``.
 
-    Each in turn doubles the block along its fastest dim. Where they agree that gives contiguous
-    slabs, and where one is transposed it gives square tiles, so that neither misses the cache.
+    The operands take turns to double the block along their fastest dim. That gives contiguous slabs
+    if their layouts agree, and square tiles if one is transposed, so that both use the cache well.
     """
     extents, size = [1] * len(shape), 1
     for order in itertools.cycle((range(len(shape) - 1, -1, -1), other_order[::-1])):
@@ -70,7 +78,8 @@ def _permuted(values: Any, order: list[int]) -> Any:
     return values.transpose(order) if isinstance(values, np.ndarray) else values.permute(order)
 
 
-def _place(cut: Sequence[slice], order: list[int], index: Index) -> Index:
+def _index_in_whole(cut: Sequence[slice], order: list[int], index: Index) -> Index:
+    """Turn an index in the block ``cut``, whose dims are in ``order``, into one in the whole."""
     placed = [0] * len(index)
     for coordinate, span, dim in zip(index, cut, order, strict=True):
         placed[dim] = coordinate + span.start

@@ -1,4 +1,4 @@
-"""``assert_close``: the strict front on the comparison engine."""
+"""``assert_close``, the strict comparison that needs no ``TestCase``."""
 
 import dataclasses
 import functools
@@ -21,7 +21,7 @@ _NAN_RULES: dict[object, NanRule] = {False: False, True: "by part", "relaxed": T
 
 @dataclasses.dataclass(frozen=True)
 class Diagnostics:
-    """What a three-argument ``msg`` callable learns about the first pair that is not close."""
+    """What a ``msg`` callable of three arguments is told about the first mismatch."""
 
     number_of_elements: int
     total_mismatches: int
@@ -50,27 +50,61 @@ def assert_close(
 ) -> None:
     """Assert that ``|actual - expected| <= atol + rtol * |expected|`` for every element.
 
-    The inputs are numbers, tensors or arrays of related types, or containers of them. Give both
-    ``rtol`` and ``atol``, or neither for the defaults of the dtype. With ``equal_nan=True`` a
-    complex NaN must be in the same part on both sides; with ``"relaxed"`` it may be in either.
-    Sparse tensors must be stored alike, though ``check_is_coalesced=False`` coalesces them first.
+    An infinity is close only to itself. The default tolerances depend on the dtype. If the two
+    dtypes differ, the looser tolerances apply.
 
-    A ``msg`` string is added to the diagnosis. A callable returns the whole message, given either
-    the diagnosis or ``(actual, expected, diagnostics)``.
+    ==========================  ==========  ==========
+    dtype                       rtol        atol
+    ==========================  ==========  ==========
+    float16, complex32          ``1e-3``    ``1e-5``
+    bfloat16                    ``1.6e-2``  ``1e-5``
+    float32, complex64          ``1.3e-6``  ``1e-5``
+    quantized dtypes            ``1.3e-6``  ``1e-5``
+    float64, complex128         ``1e-7``    ``1e-7``
+    Python float and complex    ``1e-7``    ``1e-7``
+    integers, bool, float8      ``0``       ``0``
+    ==========================  ==========  ==========
 
-    >>> import torch
-    >>> from devtest import assert_close
-    >>> assert_close({"x": torch.tensor([1.0, 2.0])}, {"x": torch.tensor([1.0, 2.000001])})
-    >>> assert_close([torch.tensor([1, 2, 3])], [torch.tensor([1, 2, 6])])
-    Traceback (most recent call last):
-    AssertionError: Tensor-likes are not equal!  At index 0.
-    Mismatched elements: 1 / 3 (33.3%)
-    Greatest absolute difference: 3 at index (2,): 3 vs 6
-    Greatest relative difference: 0.5 at index (2,)
+    Args:
+        actual: A number, a tensor or a NumPy array, or nested sequences, mappings and dataclasses
+            of them.
+        expected: The reference, with the same structure and related types.
+        allow_subclasses: Whether one side may be of a subclass of the other's type, as a
+            ``Parameter`` is of ``Tensor``.
+        rtol: The relative tolerance. Give both ``rtol`` and ``atol``, or neither.
+        atol: The absolute tolerance.
+        equal_nan: Whether NaN matches NaN. With ``True``, a complex NaN must be in the same part
+            on both sides. With ``"relaxed"``, it may be in either.
+        check_device: Whether tensors must be on the same device.
+        check_dtype: Whether the dtypes must be the same.
+        check_layout: Whether tensors must have the same layout, such as strided or sparse COO.
+        check_stride: Whether strided tensors must have the same strides.
+        check_is_coalesced: Whether sparse COO tensors must agree in ``is_coalesced()``. If False,
+            both are coalesced first. Either way, sparse tensors must store the same entries.
+        msg: A string to append to the message, or a callable that returns the whole message. The
+            callable takes either the default message or ``(actual, expected, diagnostics)``. The
+            last has ``number_of_elements``, ``total_mismatches``, ``max_abs_diff``,
+            ``max_abs_diff_idx``, ``max_rel_diff``, ``max_rel_diff_idx``, ``atol`` and ``rtol``.
+
+    Raises:
+        AssertionError: If the values are not close, or a checked attribute differs.
+        ValueError: If the tolerances are invalid, or an input is of an unsupported type.
+
+    Example:
+        >>> import torch
+        >>> from devtest import assert_close
+        >>> assert_close({"x": torch.tensor([1.0, 2.0])}, {"x": torch.tensor([1.0, 2.000001])})
+        >>> assert_close(torch.tensor(1.01), torch.tensor(1.0), rtol=0.02, atol=0)
+        >>> assert_close([torch.tensor([1, 2, 3])], [torch.tensor([1, 2, 6])])
+        Traceback (most recent call last):
+        AssertionError: Tensor-likes are not equal!  At index 0.
+        Mismatched elements: 1 / 3 (33.3%)
+        Greatest absolute difference: 3 at index (2,): 3 vs 6
+        Greatest relative difference: 0.5 at index (2,)
     """
     if rtol is not None or atol is not None:
         rtol, atol = checked_tolerances(rtol, atol)
-    rules = _rules(
+    options = _options(
         allow_subclasses,
         rtol,
         atol,
@@ -81,13 +115,13 @@ def assert_close(
         check_stride=check_stride,
         check_is_coalesced=check_is_coalesced,
     )
-    comparison = compare(actual, expected, rules)
+    comparison = compare(actual, expected, options)
     if comparison.total:
         raise AssertionError(_message(comparison, msg))
 
 
 @functools.lru_cache(maxsize=256, typed=True)
-def _rules(
+def _options(
     allow_subclasses: bool, rtol: float | None, atol: float | None, equal_nan: object, **checks: Any
 ) -> CompareOptions:
     if equal_nan not in _NAN_RULES:
@@ -109,7 +143,7 @@ def _message(comparison: Comparison, msg: Any) -> str:
             if msg is None
             else f"{format_mismatches(comparison)}\n{msg}"
         )
-    if not _takes_three(msg):
+    if not _takes_diagnostics(msg):
         return str(msg(format_mismatches(comparison)))
     first = comparison.mismatches[0]
     if isinstance(first, OtherMismatch):
@@ -117,9 +151,9 @@ def _message(comparison: Comparison, msg: Any) -> str:
     return str(msg(*first.leaves, _diagnostics(first)))
 
 
-def _takes_three(function: Callable[..., str]) -> bool:
+def _takes_diagnostics(function: Callable[..., str]) -> bool:
     try:
-        introspection.signature(function).bind("the diagnosis")
+        introspection.signature(function).bind("the default message")
     except TypeError:
         return True
     except ValueError:  # A builtin with no signature, such as str.format.
@@ -130,14 +164,14 @@ def _takes_three(function: Callable[..., str]) -> bool:
 @host.denormals_preserved()
 def _diagnostics(mismatch: ScalarMismatch | TensorMismatch) -> Diagnostics:
     if isinstance(mismatch, ScalarMismatch):
-        size, deviation = 1, summarize([(0, mismatch.actual, mismatch.expected)], ())
+        size, summary = 1, summarize((0, mismatch.actual, mismatch.expected), ())
     else:
-        size, deviation = math.prod(mismatch.shape), mismatch.deviation
-    absolute = deviation.worst
-    relative = deviation.greatest_relative or absolute
+        size, summary = math.prod(mismatch.shape), mismatch.summary
+    absolute = summary.worst
+    relative = summary.greatest_relative or absolute
     return Diagnostics(
         number_of_elements=size,
-        total_mismatches=deviation.wrong,
+        total_mismatches=summary.wrong,
         max_abs_diff=absolute.absolute(),
         max_abs_diff_idx=absolute.at,
         atol=float(mismatch.tolerance.atol),

@@ -1,4 +1,4 @@
-"""The rules of a comparison, and its state while it walks two values."""
+"""``compare``, its options, and the state that it keeps while it walks two values."""
 
 import contextlib
 import dataclasses
@@ -22,26 +22,27 @@ from devtest.compare.tolerance import (
     NanRule,
     Tolerance,
     ToleranceOverride,
+    apply_overrides,
     default_tolerance,
     is_inexact,
-    loosened,
 )
 
 Handler = Callable[["Comparison", Any, Any, LeafPath], None]
 
-MOST_REPORTED = 10
+MAX_REPORTED = 10
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class CompareOptions:
-    """Everything in which ``assertEqual``, ``assert_close`` and their options differ."""
+    """The options of a comparison. ``assertEqual`` and ``assert_close`` differ only in these."""
 
     handlers: Mapping[tuple[type, type], Handler]
     """Which function compares which pair of types."""
     given: Tolerance | None = None
+    """The tolerance that the call specifies, which replaces the dtype's default."""
     overrides: tuple[ToleranceOverride, ...] = ()
     obeys_floor: bool = False
-    """True for the comparisons that a test makes, and False for devtest's own exact checks."""
+    """Whether the minimum tolerance from an expectations file applies, as in a test's asserts."""
     nan: NanRule = True
     check_dtype: bool = True
     check_device: bool = False
@@ -49,18 +50,19 @@ class CompareOptions:
     check_stride: bool = False
     check_is_coalesced: bool = False
     check_sparse_structure: bool = False
+    """Whether sparse tensors must store the same entries, and not only have the same values."""
     _tolerances: dict[Any, Tolerance] = dataclasses.field(default_factory=dict, init=False)
 
     def tolerance(
-        self, first: torch.dtype, second: torch.dtype, holder: torch.dtype | None = None
+        self, first: torch.dtype, second: torch.dtype, tensor_dtype: torch.dtype | None = None
     ) -> Tolerance:
-        """Return the tolerance between values of two dtypes."""
-        key = first, second, holder
+        """Return the tolerance between values of two dtypes. See also ``apply_overrides``."""
+        key = first, second, tensor_dtype
         found = self._tolerances.get(key)
         if found is None:
             found = self.given or default_tolerance(first, second)
             if not (self.given and self.given.is_exact):
-                found = loosened(found, self.overrides, *key)
+                found = apply_overrides(found, self.overrides, *key)
             self._tolerances[key] = found
         floor = RunningTest.current.tolerance_floor
         if floor and self.obeys_floor and (is_inexact(first) or is_inexact(second)):
@@ -73,36 +75,40 @@ class CompareOptions:
 class Comparison:
     """One walk over two values. Handlers call ``visit`` on the parts, and ``report`` mismatches.
 
-    Most walks end at their first leaf with nothing to note, so all state starts on the class.
+    The initial state is in class attributes, which makes an instance cheap to create.
     """
 
     mismatches: tuple[Mismatch, ...] = ()
-    """The first few, in the order met."""
+    """The first ``MAX_REPORTED`` mismatches, in the order in which they were found."""
     total = 0
+    """The number of mismatches, including those that were not kept."""
     open_containers: set[tuple[int, int]] | None = None
-    promises: list[torch.Tensor] | None = None
-    """Flags that a device is still computing. If one is False, the walk must be redone."""
+    pending_flags: list[torch.Tensor] | None = None
+    """Results that a device is still computing. If one is False, the walk is repeated."""
 
-    def __init__(self, rules: CompareOptions, patient: bool = True) -> None:
-        self.rules, self.patient = rules, patient
+    def __init__(self, options: CompareOptions, defer_sync: bool = True) -> None:
+        self.options, self.defer_sync = options, defer_sync
 
     def visit(self, actual: Any, expected: Any, path: LeafPath) -> None:
-        self.rules.handlers[type(actual), type(expected)](self, actual, expected, path)
+        """Compare two values with the handler for their types."""
+        self.options.handlers[type(actual), type(expected)](self, actual, expected, path)
 
     def report(self, mismatch: Mismatch) -> None:
         self.total += 1
-        if self.total <= MOST_REPORTED:
+        if self.total <= MAX_REPORTED:
             self.mismatches += (mismatch,)
 
-    def relies_on(self, flag: torch.Tensor) -> bool:
-        """Take a device's flag as true for now if this walk is patient, or else wait for it."""
-        if not self.patient:
+    def accept_flag(self, flag: torch.Tensor) -> bool:
+        """Read a device's result. With ``defer_sync``, assume True and check it after the walk."""
+        if not self.defer_sync:
             return bool(flag)
-        self.promises = self.promises or []
-        self.promises.append(flag)
+        self.pending_flags = self.pending_flags or []
+        self.pending_flags.append(flag)
         return True
 
-    def agree(self, attribute: str, actual: object, expected: object, path: LeafPath) -> bool:
+    def check_attribute(
+        self, attribute: str, actual: object, expected: object, path: LeafPath
+    ) -> bool:
         """Say whether two values of an attribute are equal, and report it if they are not."""
         if actual == expected:
             return True
@@ -119,19 +125,19 @@ def isolated() -> Iterator[None]:
 
 
 def compare(
-    actual: Any, expected: Any, rules: CompareOptions, is_isolated: bool = False
+    actual: Any, expected: Any, options: CompareOptions, is_isolated: bool = False
 ) -> Comparison:
     """Walk two values and return the finished comparison. They match if ``total`` is 0."""
     if not is_isolated and (count_dispatch_modes() or in_func_transform() or not SMALLEST_DENORMAL):
         with isolated():
-            return compare(actual, expected, rules, is_isolated=True)
-    comparison = Comparison(rules)
+            return compare(actual, expected, options, is_isolated=True)
+    comparison = Comparison(options)
     try:
-        rules.handlers[type(actual), type(expected)](comparison, actual, expected, None)
-        if comparison.promises and not all_true(comparison.promises):
-            comparison = Comparison(rules, patient=False)
+        options.handlers[type(actual), type(expected)](comparison, actual, expected, None)
+        if comparison.pending_flags and not all_true(comparison.pending_flags):
+            comparison = Comparison(options, defer_sync=False)
             comparison.visit(actual, expected, None)
-    except AssertionError as error:  # It would pass for a verdict, in assertNotEqual above all.
+    except AssertionError as error:  # It must not be mistaken for a mismatch.
         raise RuntimeError(f"The values could not be compared: {error}") from error
     return comparison
 

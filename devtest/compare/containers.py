@@ -1,4 +1,4 @@
-"""Handlers that walk into sequences, mappings and dataclasses."""
+"""HandlerTable that walk into sequences, mappings and dataclasses."""
 
 import dataclasses
 import reprlib
@@ -26,13 +26,13 @@ def compare_sequences(comparison: Comparison, actual: Any, expected: Any, path: 
 
 def compare_mappings(comparison: Comparison, actual: Any, expected: Any, path: LeafPath) -> None:
     keys, expected_keys = list(actual.keys()), list(expected.keys())
-    if keys != expected_keys and (odd := set(keys).symmetric_difference(expected_keys)):
+    if keys != expected_keys and (unshared := set(keys).symmetric_difference(expected_keys)):
         detail = (
-            f"Missing keys in the actual mapping: {[k for k in expected_keys if k in odd]}\n"
-            f"Additional keys in the actual mapping: {[k for k in keys if k in odd]}"
+            f"Missing keys in the actual mapping: {[k for k in expected_keys if k in unshared]}\n"
+            f"Additional keys in the actual mapping: {[k for k in keys if k in unshared]}"
         )
         comparison.report(OtherMismatch(path, "The keys of the mappings do not match.", detail))
-        keys = [key for key in keys if key not in odd]
+        keys = [key for key in keys if key not in unshared]
     parts = ((key, actual[key], expected[key]) for key in keys)
     _walk(comparison, actual, expected, path, "key", parts)
 
@@ -57,18 +57,19 @@ def _walk(
     step: str,
     parts: Iterable[tuple[Any, Any, Any]],
 ) -> None:
+    """Compare each ``(key, actual, expected)`` of ``parts``. ``step`` is the word for a key."""
     pair = id(actual), id(expected)
     opened = comparison.open_containers = comparison.open_containers or set()
-    if pair in opened:  # A cycle. Whatever differs in it is found by the walk in progress.
+    if pair in opened:  # A cycle. The outer visit of this pair finds any difference.
         return
     if len(opened) >= MAX_DEPTH:
         raise ValueError(
             f"The values are nested more than {MAX_DEPTH} containers deep. Compare them in parts."
         )
     opened.add(pair)
-    handlers = comparison.rules.handlers
-    for which, x, y in parts:
+    handlers = comparison.options.handlers
+    for key, x, y in parts:
         kind = type(x)
         if not (kind in PYTHON_NUMBERS and kind is type(y) and x == y):
-            handlers[kind, type(y)](comparison, x, y, (path, step, which))
+            handlers[kind, type(y)](comparison, x, y, (path, step, key))
     opened.remove(pair)

@@ -1,6 +1,7 @@
-"""Finding the wrong elements of two dense tensors or arrays of one shape, on the host.
+"""Finding the wrong elements of two dense tensors or arrays of one shape, on the CPU.
 
-The larger the inputs, the more cheap tests come before NumPy judges a block.
+A few elements are compared in Python, and more by ``_compare_block`` with NumPy. Large inputs are
+cut into blocks, most of which a cheaper check shows to be close.
 """
 
 import math
@@ -24,36 +25,39 @@ from devtest.compare.tolerance import (
     is_inexact,
 )
 
-_TINY = 8
-"""Up to this many elements, Python's own numbers are the quickest."""
-SMALL = 2**12
-"""Up to this many, a call costs more than a pass, so no pass is spent on a guess."""
-_BLOCK = 2**16
-"""Two inputs of this many 4-byte elements, and NumPy's temporaries, stay in one core's cache."""
-_SPAN = 2**18
-"""Likewise for torch, which shares a pass between the cores."""
-_STRETCH = 2**23
-"""A test for equal memory has no temporaries. This bounds only what a difference wastes."""
-_MANY = 64
+_MAX_IN_PYTHON = 8
+"""Up to this many elements, a loop in Python is faster than NumPy."""
+_MAX_UNDECIDED_IN_PYTHON = 6
+"""The same, for the elements of a block that NumPy's first pass leaves undecided."""
+MAX_SMALL = 2**12
+"""Up to this many elements, call overhead dominates, so cutting into blocks would not pay."""
+_NUMPY_BLOCK = 2**16
+"""Two inputs of this many 4-byte elements, and NumPy's temporaries, fit in one core's cache."""
+_TORCH_BLOCK = 2**18
+"""The same for torch, which shares each pass between the cores."""
+_BYTEWISE_BLOCK = 2**23
+"""Comparing bytes needs no temporaries. This only limits the work that a difference wastes."""
+_MANY_WRONG = 64
+"""After a block with this many wrong elements, the cheap checks are skipped for the next."""
 
-Search = Callable[[Any, Any, int], MismatchSummary | None]
+_Stage = Callable[[Any, Any, int], MismatchSummary | None]
 
 
 def find_mismatches(
     actual: Dense, expected: Dense, tolerance: Tolerance, nan: NanRule
 ) -> MismatchSummary | None:
-    """Summarise the elements that are not close, or return None if all are."""
+    """Summarize the elements that are not close, or return None if all are."""
     shape = actual.shape
     size = math.prod(shape)
-    if size > SMALL:
-        return _Search(tolerance, nan).run(actual, expected, size)
-    if size > _TINY:
-        return compare_block(host.read(actual), host.read(expected), tolerance, nan)
-    entries = zip(range(size), _numbers(actual, size), _numbers(expected, size), strict=False)
-    return compare_each(entries, shape, tolerance, nan)
+    if size > MAX_SMALL:
+        return _BlockSearch(tolerance, nan).run(actual, expected, size)
+    if size > _MAX_IN_PYTHON:
+        return _compare_block(host.read(actual), host.read(expected), tolerance, nan)
+    x, y = _python_numbers(actual, size), _python_numbers(expected, size)
+    return compare_each(zip(range(size), x, y, strict=False), shape, tolerance, nan)
 
 
-def _numbers(values: Dense, size: int) -> list[Number]:
+def _python_numbers(values: Dense, size: int) -> list[Number]:
     if size == 1:
         return [values.item()]
     if not isinstance(values, np.ndarray) and values.is_quantized:
@@ -62,27 +66,30 @@ def _numbers(values: Dense, size: int) -> list[Number]:
     return numbers
 
 
-class _Search:
-    """Narrows large inputs down, through ever smaller blocks, to those that need judging."""
+class _BlockSearch:
+    """Finds the wrong elements of two large inputs in stages, the cheapest first.
+
+    A block that a stage cannot accept is cut into smaller ones for the next: equal bytes, then
+    torch's operators, then NumPy.
+    """
 
     def __init__(self, tolerance: Tolerance, nan: NanRule) -> None:
         self._tolerance, self._nan = tolerance, nan
-        self._hopeful = True
-        """False while many elements are wrong, when the cheap tests would only be wasted."""
+        self._try_fast_path = True
 
     def run(self, x: Any, y: Any, size: int) -> MismatchSummary | None:
-        if x.dtype is y.dtype and _is_on_cpu(x) and _is_on_cpu(y) and _torch_pays(x.dtype, size):
-            return _each_block(x, y, size, _STRETCH, self._in_stretch)
+        if size > 2 * _NUMPY_BLOCK and x.dtype is y.dtype and _is_on_cpu(x) and _is_on_cpu(y):
+            return _each_block(x, y, size, _BYTEWISE_BLOCK, self._by_bytes)
         return self._with_numpy(x, y, size)
 
-    def _in_stretch(self, x: torch.Tensor, y: torch.Tensor, size: int) -> MismatchSummary | None:
+    def _by_bytes(self, x: torch.Tensor, y: torch.Tensor, size: int) -> MismatchSummary | None:
         equal_bits_match = self._nan or not is_inexact(x.dtype)
-        if self._hopeful and equal_bits_match and same_bytes(x, y):
+        if self._try_fast_path and equal_bits_match and same_bytes(x, y):
             return None
-        return _each_block(x, y, size, _SPAN, self._in_span)
+        return _each_block(x, y, size, _TORCH_BLOCK, self._with_torch)
 
-    def _in_span(self, x: torch.Tensor, y: torch.Tensor, size: int) -> MismatchSummary | None:
-        if self._hopeful:
+    def _with_torch(self, x: torch.Tensor, y: torch.Tensor, size: int) -> MismatchSummary | None:
+        if self._try_fast_path:
             if is_inexact(x.dtype) and not self._tolerance.is_exact:
                 if surely_close_on_cpu(x, y, self._tolerance):
                     return None
@@ -91,29 +98,24 @@ class _Search:
         return self._with_numpy(x, y, size)
 
     def _with_numpy(self, x: Dense, y: Dense, size: int) -> MismatchSummary | None:
-        if size > _BLOCK:  # An array is quicker to slice.
+        if size > _NUMPY_BLOCK:  # An array is faster to slice.
             x, y = host.view(x), host.view(y)
-        return _each_block(x, y, size, _BLOCK, self._in_block)
+        return _each_block(x, y, size, _NUMPY_BLOCK, self._in_numpy_block)
 
-    def _in_block(self, x: Dense, y: Dense, size: int) -> MismatchSummary | None:
-        by_bits = self._hopeful and self._nan and x.dtype is y.dtype
+    def _in_numpy_block(self, x: Dense, y: Dense, size: int) -> MismatchSummary | None:
+        by_bits = self._try_fast_path and self._nan and x.dtype is y.dtype
         first, second = (host.bit_patterns(x), host.bit_patterns(y)) if by_bits else (None, None)
         if first is not None and second is not None:
-            if arrays_equal(host.read(first), host.read(second)):
+            if _arrays_equal(host.read(first), host.read(second)):
                 return None
             x, y = host.read(x), host.read(y)
         else:
             x, y = host.read(x), host.read(y)
-            if self._hopeful and x.dtype is y.dtype and arrays_equal(x, y):
+            if self._try_fast_path and x.dtype is y.dtype and _arrays_equal(x, y):
                 return None
-        found = compare_block(x, y, self._tolerance, self._nan)
-        self._hopeful = found is None or found.wrong < _MANY
+        found = _compare_block(x, y, self._tolerance, self._nan)
+        self._try_fast_path = found is None or found.wrong < _MANY_WRONG
         return found
-
-
-def _torch_pays(dtype: torch.dtype, size: int) -> bool:
-    """It does so soonest for 16-bit floats, which it would have to widen for NumPy anyway."""
-    return size > (_BLOCK // 2 if dtype.is_floating_point and dtype.itemsize == 2 else 2 * _BLOCK)
 
 
 def _is_on_cpu(values: Dense) -> bool:
@@ -121,71 +123,71 @@ def _is_on_cpu(values: Dense) -> bool:
 
 
 def _each_block(
-    x: Dense, y: Dense, size: int, limit: int, search: Search
+    x: Dense, y: Dense, size: int, limit: int, search: _Stage
 ) -> MismatchSummary | None:
     """Search each block of at most ``limit`` elements, and merge what is found."""
     if size <= limit and is_row_major(x):
         return search(x, y, size)
     total = None
-    for first, second, place in paired_blocks(x, y, limit):
+    for first, second, to_whole in paired_blocks(x, y, limit):
         if found := search(first, second, math.prod(first.shape)):
-            total = total.merged(found.moved(place)) if total else found.moved(place)
+            total = total.merged(found.moved(to_whole)) if total else found.moved(to_whole)
     return total
 
 
-# Up to this many, Python's loop over elements beats the fixed cost of NumPy's calls.
-_FEW = 6
-
-
-def arrays_equal(actual: Array, expected: Array) -> bool:
+def _arrays_equal(actual: Array, expected: Array) -> bool:
     """Say whether two contiguous arrays of one dtype hold equal values."""
-    if actual.dtype.kind == "c":  # NumPy's test of complex values is not vectorised.
+    if actual.dtype.kind == "c":  # NumPy's test of complex values is not vectorized.
         actual, expected = actual.view(actual.real.dtype), expected.view(expected.real.dtype)
     equal = actual == expected
     return bool(equal.item(equal.argmin()))
 
 
 @np.errstate(all="ignore")
-def compare_block(
+def _compare_block(
     actual: Array, expected: Array, tolerance: Tolerance, nan: NanRule
 ) -> MismatchSummary | None:
-    """Summarise the wrong elements of two contiguous arrays, or return None if there are none."""
+    """Summarize the wrong elements of two contiguous arrays, or return None if there are none.
+
+    A first pass with a slightly tightened tolerance accepts most elements. The rest are
+    undecided, and are checked again exactly.
+    """
     x, y = actual.ravel(), expected.ravel()
     difference = _difference(x, y) if x.dtype is y.dtype else _mixed_difference(x, y)
     if difference is None:
-        doubtful = x != y  # Against a float, NumPy rounds a large integer first.
+        undecided = x != y  # Against a float, NumPy rounds a large integer first.
         if x.dtype.kind in "fc" or y.dtype.kind in "fc":
-            doubtful |= np.abs(x if x.dtype.kind in "fc" else y) >= np.float64(EXACT_IN_FLOAT64)
-        return _judge_each(x, y, doubtful, actual.shape, tolerance, nan)
-    rtol, atol = tolerance.inner
+            undecided |= np.abs(x if x.dtype.kind in "fc" else y) >= np.float64(EXACT_IN_FLOAT64)
+        return _compare_undecided(x, y, undecided, actual.shape, tolerance, nan)
+    rtol, atol = tolerance.tightened
     peak = difference.item(difference.argmax())  # NaN, if there is one.
     if peak < atol or not peak:
         return None
 
-    size, is_floating = None, type(peak) is not int
+    magnitude, is_floating = None, type(peak) is not int
     if not is_floating:
         if peak <= tolerance.atol:
             return None
-        doubtful = difference > math.floor(tolerance.atol)
+        undecided = difference > math.floor(tolerance.atol)
     elif tolerance.is_exact:
-        doubtful = x != y
+        undecided = x != y
     else:
-        size = _size(y, difference)
-        limit = size * rtol
+        magnitude = _magnitude(y, difference)
+        limit = magnitude * rtol
         limit += atol
-        doubtful = difference >= limit
+        undecided = difference >= limit
         if atol <= 0 or not peak < math.inf:
-            doubtful = ~(difference < limit) & (x != y)
+            undecided = ~(difference < limit) & (x != y)
     if nan is True and peak != peak:
-        doubtful &= (x == x) | (y == y)
-    count = int(np.count_nonzero(doubtful))
-    if count <= _FEW:
-        return _judge_each(x, y, doubtful, actual.shape, tolerance, nan) if count else None
+        undecided &= (x == x) | (y == y)
+    count = int(np.count_nonzero(undecided))
+    if count <= _MAX_UNDECIDED_IN_PYTHON:
+        return _compare_undecided(x, y, undecided, actual.shape, tolerance, nan) if count else None
 
-    block = _Block(x, y, actual.shape, difference, size, all_finite=peak < math.inf)
+    block = _VectorizedBlock(x, y, actual.shape, difference, magnitude, all_finite=peak < math.inf)
     if tolerance.rtol or (is_floating and (tolerance.atol or peak != peak)):
-        return block.summarise(block.confirm(doubtful, count, tolerance, nan))
-    return block.summarise(doubtful)
+        return block.summarize(block.confirm(undecided, count, tolerance, nan))
+    return block.summarize(undecided)
 
 
 def _difference(x: Array, y: Array) -> Array:
@@ -207,7 +209,7 @@ def _difference(x: Array, y: Array) -> Array:
 
 
 def _mixed_difference(x: Array, y: Array) -> Array | None:
-    """Likewise for two dtypes, unless no dtype holds every value of both exactly."""
+    """Return ``|x - y|`` for two dtypes, or None if no dtype holds both sides exactly."""
     work = np.promote_types(x.dtype, y.dtype)
     if work.kind in "fc":
         for side in (x, y):
@@ -217,30 +219,30 @@ def _mixed_difference(x: Array, y: Array) -> Array | None:
     return _difference(x.astype(work, copy=False), y.astype(work, copy=False))
 
 
-def _size(y: Array, difference: Array) -> Array:
-    """Return ``|y|`` in floating point. One that would overflow is the largest finite value."""
-    size: Array
+def _magnitude(y: Array, difference: Array) -> Array:
+    """Return ``|y|`` in floating point, with the largest finite value where it overflows."""
+    magnitude: Array
     if y.dtype is difference.dtype and y.dtype.kind == "f":
-        size = np.abs(y)
+        magnitude = np.abs(y)
     elif y.dtype.kind == "c":
-        size = np.abs(y).astype(difference.dtype, copy=False)
-        if not size.item(size.argmax()) < math.inf:
-            np.minimum(size, np.finfo(y.dtype).max, out=size)
+        magnitude = np.abs(y).astype(difference.dtype, copy=False)
+        if not magnitude.item(magnitude.argmax()) < math.inf:
+            np.minimum(magnitude, np.finfo(y.dtype).max, out=magnitude)
     else:
-        size = y.astype(difference.dtype if difference.dtype.kind == "f" else np.float32)
-        np.abs(size, size)
-    return size
+        magnitude = y.astype(difference.dtype if difference.dtype.kind == "f" else np.float32)
+        np.abs(magnitude, magnitude)
+    return magnitude
 
 
-def _judge_each(
-    x: Array, y: Array, doubtful: Array, shape: Index, tolerance: Tolerance, nan: NanRule
+def _compare_undecided(
+    x: Array, y: Array, undecided: Array, shape: Index, tolerance: Tolerance, nan: NanRule
 ) -> MismatchSummary | None:
-    entries = [(at, x.item(at), y.item(at)) for at in doubtful.nonzero()[0].tolist()]
-    return compare_each(entries, shape, tolerance, nan)
+    elements = [(at, x.item(at), y.item(at)) for at in undecided.nonzero()[0].tolist()]
+    return compare_each(elements, shape, tolerance, nan)
 
 
-class _Block:
-    """A block in which too many elements are in doubt to judge them one by one."""
+class _VectorizedBlock:
+    """A block with too many undecided elements to compare them one by one."""
 
     def __init__(
         self,
@@ -248,29 +250,29 @@ class _Block:
         y: Array,
         shape: Index,
         difference: Array,
-        size: Array | None,
+        magnitude: Array | None,
         all_finite: bool,
     ) -> None:
         self.x, self.y, self.shape = x, y, shape
         self.difference, self.all_finite = difference, all_finite
-        self.size = _size(y, difference) if size is None else size
+        self.magnitude = _magnitude(y, difference) if magnitude is None else magnitude
 
-    def confirm(self, doubtful: Array, count: int, tolerance: Tolerance, nan: NanRule) -> Array:
-        """Return the mask of wrong elements, rechecking the doubtful ones that are not far out."""
-        rtol, atol = tolerance.outer
-        limit = self.size * rtol
+    def confirm(self, undecided: Array, count: int, tolerance: Tolerance, nan: NanRule) -> Array:
+        """Return the mask of wrong elements, rechecking the undecided ones near the limit."""
+        rtol, atol = tolerance.widened
+        limit = self.magnitude * rtol
         limit += atol
         wrong: Array = self.difference > limit
         if not self.all_finite:
             wrong &= self.difference < math.inf
         if self.y.dtype.kind == "c":
-            wrong &= self.size < np.finfo(self.y.dtype).max
+            wrong &= self.magnitude < np.finfo(self.y.dtype).max
         if np.count_nonzero(wrong) < count:
-            borderline = (doubtful ^ wrong).nonzero()[0]
+            borderline = (undecided ^ wrong).nonzero()[0]
             wrong[borderline] = ~_recheck(self.x[borderline], self.y[borderline], tolerance, nan)
         return wrong
 
-    def summarise(self, wrong: Array) -> MismatchSummary | None:
+    def summarize(self, wrong: Array) -> MismatchSummary | None:
         x, y, count = self.x, self.y, int(np.count_nonzero(wrong))
         if not count:
             return None
@@ -280,7 +282,8 @@ class _Block:
         if not self.all_finite:
             ordinary = wrong & np.isfinite(x) & np.isfinite(y)
             is_nan = wrong & ((x != x) | (y != y))
-            nans, infinities = self._tally(is_nan), self._tally(wrong & ~(ordinary | is_nan))
+            nans = self._count_and_first(is_nan)
+            infinities = self._count_and_first(wrong & ~(ordinary | is_nan))
         absolute = relative = None
         if count > nans[0] + infinities[0]:
             absolute, relative = self._extremes(ordinary)
@@ -289,21 +292,21 @@ class _Block:
 
     def _extremes(self, among: Array) -> tuple[WrongElement, WrongElement]:
         """Find the greatest absolute and relative difference, in float64 if they may overflow."""
-        difference, size = self.difference, self.size
-        ratio = np.divide(difference, size, dtype=size.dtype)
+        difference, magnitude = self.difference, self.magnitude
+        ratio = np.divide(difference, magnitude, dtype=magnitude.dtype)
         absolute, relative = self._greatest(difference, among), self._greatest(ratio, among)
         if not self.all_finite or (relative.expected and relative.relative() > 3e38):
+            # Scaling down keeps the difference of two large float64 values finite.
             x, y = (side * np.float64(0.25) for side in (self.x, self.y))
             difference = np.abs(x - y)
             return self._greatest(difference, among), self._greatest(difference / np.abs(y), among)
         return absolute, relative
 
     def _element(self, position: int) -> WrongElement:
-        return WrongElement(
-            unravel(position, self.shape), self.x.item(position), self.y.item(position)
-        )
+        at = unravel(position, self.shape)
+        return WrongElement(at, self.x.item(position), self.y.item(position))
 
-    def _tally(self, mask: Array) -> tuple[int, WrongElement | None]:
+    def _count_and_first(self, mask: Array) -> tuple[int, WrongElement | None]:
         count = int(np.count_nonzero(mask))
         return count, self._element(int(mask.argmax())) if count else None
 
@@ -315,7 +318,7 @@ class _Block:
 
 
 def _recheck(x: Array, y: Array, tolerance: Tolerance, nan: NanRule) -> Array:
-    """Judge in float64, and one by one wherever that could overflow or is not exact enough."""
+    """Return which elements are close, using ``is_close`` where float64 is not exact enough."""
     work = np.result_type(x.dtype, y.dtype, np.float64)
     wide_x, wide_y = x.astype(work), y.astype(work)
     difference = np.abs(wide_x - wide_y)
@@ -339,9 +342,11 @@ def _recheck(x: Array, y: Array, tolerance: Tolerance, nan: NanRule) -> Array:
 
 
 def _corners(wrong: Array, count: int, shape: Index) -> tuple[Index, Index]:
+    """Return the lowest and the highest index of a wrong element, in each dim."""
     if count == wrong.size:
         return (0,) * len(shape), tuple([size - 1 for size in shape])
     lowest, highest = [], []
+    # bytes.find is the fastest search for the first and the last True.
     for dim, size in enumerate(shape):
         marks, row = wrong.tobytes(), wrong.size // size
         lowest.append(marks.find(1) // row)

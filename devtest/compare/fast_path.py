@@ -1,7 +1,7 @@
-"""Settling a comparison with torch's own operators, which use every core or the device.
+"""Showing that two tensors are close with torch's operators, which use every core or the device.
 
-A screen is one-sided. True means that every element is close; False is no verdict, since an element
-may only be too near its limit for the working precision.
+These checks are one-sided. True means that every element is close. False means only that the
+caller has to look closer, since an element may be too near its limit for the working precision.
 """
 
 import math
@@ -10,17 +10,22 @@ import torch
 
 from devtest.compare.blocks import paired_blocks
 from devtest.compare.tolerance import NanRule, Tolerance, is_inexact
+from devtest.tensors.dtype_sets import integral_types
 
-# Kernel launches are the cost on a device, so blocks are as large as the bound on memory allows.
+# Kernel launches dominate the cost on a device, so blocks are as large as the memory bound allows.
 _DEVICE_BLOCK_BYTES = 2**22
-_HAS_ARITHMETIC = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
+_HAS_ARITHMETIC = integral_types()
+# torch gives each of its threads at least this many elements.
+_GRAIN = 2**15
 
 
 def applies(actual: torch.Tensor, expected: torch.Tensor, tolerance: Tolerance) -> bool:
-    """Say whether torch's operators can relate two tensors without rounding either side."""
+    """Say whether torch's operators can compare two tensors without rounding either of them."""
     # A subclass or a simulated device computes in torch's threads on the CPU.
-    minds_denormals = tolerance.inner[1] <= 0 and is_inexact(actual.dtype) and not actual.is_cuda
-    if minds_denormals and _threads_flush_denormals(actual.numel()):
+    denormals_matter = (
+        tolerance.tightened[1] <= 0 and is_inexact(actual.dtype) and not actual.is_cuda
+    )
+    if denormals_matter and _threads_flush_denormals(actual.numel()):
         return False
     if actual.dtype is expected.dtype:
         return not actual.is_quantized
@@ -28,7 +33,7 @@ def applies(actual: torch.Tensor, expected: torch.Tensor, tolerance: Tolerance) 
 
 
 def same_bytes(x: torch.Tensor, y: torch.Tensor) -> bool:
-    """Compare the memory of two blocks of one dtype eight bytes at a time, if it lies alike."""
+    """Compare the memory of two blocks of one dtype, if both are contiguous and aligned."""
     for side in (x, y):
         lazy = side.is_conj() or side.is_neg()
         if lazy or not side.is_contiguous() or side.storage_offset() * side.itemsize % 8:
@@ -43,12 +48,12 @@ def same_bytes(x: torch.Tensor, y: torch.Tensor) -> bool:
 
 
 def surely_close_on_cpu(x: torch.Tensor, y: torch.Tensor, tolerance: Tolerance) -> bool:
-    """Screen two floating blocks of one dtype in the fewest passes, giving up at any NaN."""
-    rtol, atol = tolerance.inner
+    """Check two floating blocks of one dtype in as few passes as possible. NaN gives False."""
+    rtol, atol = tolerance.tightened
     if x.requires_grad or y.requires_grad:
         x, y = x.detach(), y.detach()
     if x.dtype.is_complex:
-        # Parts that each keep to these terms keep the modulus to the tolerance.
+        # With this smaller atol, two parts that are close have a modulus that is close.
         x, y = torch.view_as_real(x.resolve_conj()), torch.view_as_real(y.resolve_conj())
         atol = min(atol, 0.7 * atol)
     if x.element_size() < 4:
@@ -66,7 +71,7 @@ def surely_close_on_cpu(x: torch.Tensor, y: torch.Tensor, tolerance: Tolerance) 
 def surely_close_on_device(
     actual: torch.Tensor, expected: torch.Tensor, tolerance: Tolerance, nan: NanRule
 ) -> torch.Tensor:
-    """Return the answer as a 0-d tensor, without waiting for the device."""
+    """Check block by block, and return the answer as a 0-d tensor without waiting for it."""
     limit = _DEVICE_BLOCK_BYTES // max(actual.element_size(), expected.element_size(), 4)
     if actual.numel() <= limit:
         return surely_close(actual, expected, tolerance, nan)
@@ -78,26 +83,26 @@ def surely_close_on_device(
 def surely_close(
     x: torch.Tensor, y: torch.Tensor, tolerance: Tolerance, nan: NanRule
 ) -> torch.Tensor:
-    """Screen in one piece, with little more than the operators that ``torch.isclose`` needs."""
+    """Check in one piece, with only basic operators, which subclasses and devices tend to have."""
     if is_inexact(x.dtype):
         x, y = _widened(x), _widened(y)
-    fine = x == y
+    close = x == y
     if is_inexact(x.dtype):
         if nan is True or (nan and not (x.is_complex() or y.is_complex())):
-            fine = fine | ((x != x) & (y != y))
+            close = close | ((x != x) & (y != y))
         if not tolerance.is_exact:
-            rtol, atol = tolerance.inner
+            rtol, atol = tolerance.tightened
             size = y.abs()
             near = (x - y).abs() < size * rtol + atol
-            fine = fine | (near & (size != math.inf) if y.is_complex() else near)
+            close = close | (near & (size != math.inf) if y.is_complex() else near)
     elif tolerance.atol >= 1 and x.dtype in _HAS_ARITHMETIC:
         gap = torch.maximum(x, y) - torch.minimum(x, y)  # Negative where it overflows.
-        fine = (gap >= 0) & (gap <= int(min(tolerance.atol, torch.iinfo(x.dtype).max)))
-    return fine.all()
+        close = (gap >= 0) & (gap <= int(min(tolerance.atol, torch.iinfo(x.dtype).max)))
+    return close.all()
 
 
 def all_true(flags: list[torch.Tensor]) -> bool:
-    """Read flags with one synchronisation for each device."""
+    """Say whether all of these 0-d tensors are true, synchronizing once for each device."""
     devices = {flag.device for flag in flags}
     return all(
         torch.stack([flag for flag in flags if flag.device == device]).all().item()
@@ -110,14 +115,10 @@ def _widened(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.to(wide) if tensor.element_size() < wide.itemsize else tensor
 
 
-_GRAIN = 2**15
-"""torch gives each of its threads at least this many elements."""
-
-
 def _threads_flush_denormals(size: int) -> bool:
-    """Say whether any of the threads that torch would use for ``size`` elements flushes.
+    """Say whether a thread that torch would use for ``size`` elements reads denormals as zero.
 
-    Each keeps the setting that was in force when it was started, and nothing can change that.
+    Each keeps the setting that was in force when it started, and there is no way to change it.
     """
     threads = torch.get_num_threads()
     if size <= _GRAIN or threads == 1:

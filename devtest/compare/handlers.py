@@ -29,36 +29,36 @@ from devtest.compare.tolerance import PYTHON_NUMBERS
 _TENSOR_LIKE = (torch.Tensor, np.ndarray)
 _SEQUENCES = (Sequence, nn.Sequential, nn.ModuleList, nn.ParameterList, torch.ScriptList, Subset)
 _MAPPINGS = (Mapping, nn.ModuleDict, nn.ParameterDict, torch.ScriptDict)
-_MOST_PAIRS = 4096  # Mocks make a new class each, which the table must not keep for ever.
+_MAX_TYPE_PAIRS = 4096  # Each mock has a class of its own, which the table must not keep forever.
 
 
-class Handlers(dict[tuple[type, type], Handler]):
-    """A table that fills itself, so that each pair of types is classified only once."""
+class HandlerTable(dict[tuple[type, type], Handler]):
+    """A cache of the handler for each pair of types, which is chosen on first use."""
 
     def __init__(self, choose: Callable[[type, type], Handler]) -> None:
         self._choose = choose
 
     def __missing__(self, types: tuple[type, type]) -> Handler:
-        if len(self) >= _MOST_PAIRS:
+        if len(self) >= _MAX_TYPE_PAIRS:
             self.clear()
         return self.setdefault(types, self._choose(*types))
 
 
 def _by_value(first: type, second: type) -> Handler:
-    """Relate whatever can hold the same values, and leave the rest to ``==``."""
-    pair = _Pair(first, second)
+    """Choose ``assertEqual``'s handler: any types that can hold the same values are compared."""
+    pair = _TypePair(first, second)
     if handler := _structural(pair):
         return handler
     if pair.both(_TENSOR_LIKE):
         return tensors.compare_arrays
-    if _is_transient(first) or _is_transient(second):
-        return objects.compare_transients
+    if _is_lazy(first) or _is_lazy(second):
+        return objects.compare_lazy_values
     if pair.either(objects.TIME_TYPES):  # NumPy counts a duration among the integers.
         return objects.compare_times
     if {first, second} <= PYTHON_NUMBERS:
         return numbers.compare_numbers
     if pair.both(NUMBER_TYPES + _TENSOR_LIKE):
-        return numbers.compare_held_numbers
+        return numbers.compare_wrapped_numbers
     if pair.either(_TENSOR_LIKE) and pair.either(_SEQUENCES) and not pair.either(str):
         return compare_with_list
     if pair.both(str) or pair.both(bytes):
@@ -71,12 +71,12 @@ def _by_value(first: type, second: type) -> Handler:
 
 
 def _by_type(first: type, second: type, allow_subclasses: bool) -> Handler:
-    """Relate only numbers, tensors and arrays, and each only with its own kind."""
-    pair = _Pair(first, second)
+    """Choose ``assert_close``'s handler: only numbers, tensors and arrays, of related types."""
+    pair = _TypePair(first, second)
     related = first is second or (
         allow_subclasses and (issubclass(first, second) or issubclass(second, first))
     )
-    if _is_transient(first) or _is_transient(second):
+    if _is_lazy(first) or _is_lazy(second):
         return _refuse_type
     if pair.both(objects.TIME_TYPES):
         return objects.compare_times
@@ -93,12 +93,12 @@ def _by_type(first: type, second: type, allow_subclasses: bool) -> Handler:
     return _structural(pair) or (_refuse_type if related else _report_types)
 
 
-BY_VALUE = Handlers(_by_value)
-BY_RELATED_TYPE = Handlers(functools.partial(_by_type, allow_subclasses=True))
-BY_SAME_TYPE = Handlers(functools.partial(_by_type, allow_subclasses=False))
+BY_VALUE = HandlerTable(_by_value)
+BY_RELATED_TYPE = HandlerTable(functools.partial(_by_type, allow_subclasses=True))
+BY_SAME_TYPE = HandlerTable(functools.partial(_by_type, allow_subclasses=False))
 
 
-class _Pair:
+class _TypePair:
     def __init__(self, first: type, second: type) -> None:
         self.first, self.second = first, second
 
@@ -109,7 +109,8 @@ class _Pair:
         return issubclass(self.first, kinds) or issubclass(self.second, kinds)
 
 
-def _structural(pair: _Pair) -> Handler | None:
+def _structural(pair: _TypePair) -> Handler | None:
+    """Return the handler for two tensors or two containers of one kind, or else None."""
     if pair.both(torch.Tensor):
         return tensors.compare_tensors
     if pair.both(_SEQUENCES) and not pair.either(str) and not pair.both(bytes):
@@ -122,15 +123,15 @@ def _structural(pair: _Pair) -> Handler | None:
 
 
 def _is_plain_dataclass(cls: type) -> bool:
-    """Say whether a class's fields are its whole value: it has no ``__eq__`` written by hand."""
+    """Say whether a class is a dataclass that can be compared field by field."""
     has_fields = dataclasses.is_dataclass(cls) and bool(dataclasses.fields(cls))
     return has_fields and not has_handwritten_eq(cls)
 
 
-def _is_transient(cls: type) -> bool:
-    """Say whether instances give their values only when they are run, and ``==`` is identity.
+def _is_lazy(cls: type) -> bool:
+    """Say whether a class yields its values only when it is run, and its ``==`` is identity.
 
-    A file is an iterator too, but tests do mean its identity, as with ``sys.stdout``.
+    Files are iterators too, but are left out: tests do compare them by identity.
     """
     is_lazy = issubclass(cls, Iterator | AsyncIterator | Coroutine | ValuesView)
     equality: object = cls.__eq__
@@ -143,9 +144,9 @@ def _report_types(comparison: Comparison, actual: Any, expected: Any, path: Leaf
 
 
 def _refuse_type(comparison: Comparison, actual: Any, expected: Any, path: LeafPath) -> None:
-    kind = type(expected) if _is_transient(type(expected)) else type(actual)
+    kind = type(expected) if _is_lazy(type(expected)) else type(actual)
     advice = "Use TestCase.assertEqual for other values."
     raise ValueError(
         f"assert_close compares numbers, tensors, arrays and their containers, not {kind}. "
-        + (objects.TRANSIENT_ADVICE if _is_transient(kind) else advice)
+        + (objects.LAZY_VALUE_ADVICE if _is_lazy(kind) else advice)
     )

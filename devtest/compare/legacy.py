@@ -1,6 +1,7 @@
-"""``_compareTensors`` and ``_compareScalars``: the front that returns (verdict, explanation).
+"""The implementation of ``TestCase._compareTensors`` and ``TestCase._compareScalars``.
 
-Their wording is fixed to the letter, and they judge the parts of a complex value separately.
+They return (is_close, explanation), and compare the parts of a complex value separately. Suites
+match their messages exactly, so the wording and its spelling must not change.
 """
 
 import dataclasses
@@ -22,30 +23,32 @@ from devtest.compare.tolerance import (
     is_time,
 )
 
-Verdict = tuple[bool, str | None]
+LegacyResult = tuple[bool, str | None]
 
-_UNLIKE = "Attempted to compare equality of tensors"
+_ATTEMPTED = "Attempted to compare equality of tensors"
 
 
 @host.denormals_preserved()
-def legacy_compare_tensors(a: torch.Tensor, b: torch.Tensor, rules: CompareOptions) -> Verdict:
-    if rules.check_device and a.device != b.device:
-        return False, f"{_UNLIKE} on different devices! Got devices {a.device} and {b.device}."
+def legacy_compare_tensors(
+    a: torch.Tensor, b: torch.Tensor, options: CompareOptions
+) -> LegacyResult:
+    if options.check_device and a.device != b.device:
+        return False, f"{_ATTEMPTED} on different devices! Got devices {a.device} and {b.device}."
     if a.shape != b.shape:
-        return False, f"{_UNLIKE} with different sizes. Got sizes {a.shape} and {b.shape}."
-    if rules.check_dtype and a.dtype is not b.dtype:
-        return False, f"{_UNLIKE} with different dtypes. Got dtypes {a.dtype} and {b.dtype}."
+        return False, f"{_ATTEMPTED} with different sizes. Got sizes {a.shape} and {b.shape}."
+    if options.check_dtype and a.dtype is not b.dtype:
+        return False, f"{_ATTEMPTED} with different dtypes. Got dtypes {a.dtype} and {b.dtype}."
     parts = [("", a, b)]
     if a.is_complex() or b.is_complex():
-        given = rules.tolerance(a.dtype, b.dtype)
-        rules = dataclasses.replace(rules, given=given, overrides=(), check_dtype=False)
+        given = options.tolerance(a.dtype, b.dtype)
+        options = dataclasses.replace(options, given=given, overrides=(), check_dtype=False)
         a_imag, b_imag = (x.imag if x.is_complex() else torch.zeros_like(x) for x in (a, b))
         parts = [
             ("Real parts failed to compare as equal! ", a.real, b.real),
             ("Imaginary parts failed to compare as equal! ", a_imag, b_imag),
         ]
     for preface, x, y in parts:
-        comparison = compare(x, y, rules)
+        comparison = compare(x, y, options)
         if comparison.total:
             return False, preface + (
                 _explain(comparison.mismatches[0], x) or format_mismatches(comparison)
@@ -54,21 +57,21 @@ def legacy_compare_tensors(a: torch.Tensor, b: torch.Tensor, rules: CompareOptio
 
 
 @host.denormals_preserved()
-def legacy_compare_scalars(a: Any, b: Any, rules: CompareOptions) -> Verdict:
+def legacy_compare_scalars(a: Any, b: Any, options: CompareOptions) -> LegacyResult:
     if is_time(a) or is_time(b):  # item() would drop the unit.
-        comparison = compare(a, b, rules)
+        comparison = compare(a, b, options)
         return (False, format_mismatches(comparison)) if comparison.total else (True, None)
     a, b = (x.item() if hasattr(x, "item") else x for x in (a, b))
     if isinstance(a, int) and isinstance(b, int):
-        tolerance = rules.given or EXACT
+        tolerance = options.given or EXACT
     else:
-        tolerance = rules.tolerance(torch.float32, torch.float32)
+        tolerance = options.tolerance(torch.float32, torch.float32)
     parts = [("", a, b)]
     if isinstance(a, complex) or isinstance(b, complex):
         a, b = complex(a), complex(b)
         parts = [(" the real part", a.real, b.real), (" the imaginary part", a.imag, b.imag)]
     for part, x, y in parts:
-        if not is_close(x, y, tolerance, rules.nan):
+        if not is_close(x, y, tolerance, options.nan):
             return False, _explain_scalars(part, x, y, tolerance)
     return True, None
 
@@ -76,20 +79,20 @@ def legacy_compare_scalars(a: Any, b: Any, rules: CompareOptions) -> Verdict:
 def _explain(mismatch: Mismatch, tensor: torch.Tensor) -> str | None:
     if not isinstance(mismatch, TensorMismatch):
         return None
-    deviation = mismatch.deviation
-    worst = deviation.first_nan or deviation.first_infinity or deviation.worst
+    summary = mismatch.summary
+    worst = summary.first_nan or summary.first_infinity or summary.worst
     index = worst.at if len(worst.at) > 1 else sum(worst.at)
     a, b = (int(x) if isinstance(x, bool) else x for x in (worst.actual, worst.expected))
     if isinstance(a, int) and isinstance(b, int):
         return (
-            f"Found {deviation.wrong} different element(s) (out of {tensor.numel()}), with the "
+            f"Found {summary.wrong} different element(s) (out of {tensor.numel()}), with the "
             f"greatest difference of {abs(a - b)} ({a} vs. {b}) occuring at index {index}."
         )
     rtol, atol = mismatch.tolerance.rtol, mismatch.tolerance.atol
     return (
-        f"With rtol={rtol} and atol={atol}, found {deviation.wrong} element(s) (out of "
+        f"With rtol={rtol} and atol={atol}, found {summary.wrong} element(s) (out of "
         f"{tensor.numel()}) whose difference(s) exceeded the margin of error (including "
-        f"{deviation.nans} nan comparisons). The greatest difference was {worst.absolute()} "
+        f"{summary.nans} nan comparisons). The greatest difference was {worst.absolute()} "
         f"({a} vs. {b}), which occurred at index {index}."
     )
 

@@ -1,4 +1,4 @@
-"""Mismatches as the text of a failure."""
+"""Formatting mismatches as the message of a failed assertion."""
 
 import functools
 import math
@@ -18,37 +18,35 @@ from devtest.compare.tolerance import EXACT, Number, Tolerance, distances
 
 
 def format_mismatches(comparison: Comparison) -> str:
-    """Word every mismatch that a comparison kept, and count those that it did not."""
-    if host.denormals_are_flushed():
+    """Describe the mismatches that a comparison kept, and count the rest."""
+    if host.denormals_are_flushed():  # Entering the context is too slow to do it every time.
         with host.denormals_preserved():
-            return _describe_all(comparison)
-    return _describe_all(comparison)
+            return _format_all(comparison)
+    return _format_all(comparison)
 
 
-def _describe_all(comparison: Comparison) -> str:
-    if comparison.total == 1:
-        return _describe(comparison.mismatches[0])
-    parts = [_describe(mismatch) for mismatch in comparison.mismatches]
+def _format_all(comparison: Comparison) -> str:
+    parts = [_format_mismatch(mismatch) for mismatch in comparison.mismatches]
     if omitted := comparison.total - len(parts):
         parts.append(f"... and {omitted} more, of {comparison.total} mismatches in all.")
     return "\n\n".join(parts)
 
 
-def _describe(mismatch: Mismatch) -> str:
+def _format_mismatch(mismatch: Mismatch) -> str:
     where = _where(mismatch.path) if mismatch.path else ""
     if type(mismatch) is OtherMismatch:
         detail = f"\n{mismatch.detail}" if mismatch.detail else ""
         return f"{mismatch.headline}{where}{detail}"
     if type(mismatch) is ScalarMismatch:
-        return _describe_scalars(mismatch.actual, mismatch.expected, mismatch.tolerance, where)
+        return _format_scalars(mismatch.actual, mismatch.expected, mismatch.tolerance, where)
     assert type(mismatch) is TensorMismatch
-    return _describe_tensors(mismatch, where)
+    return _format_tensors(mismatch, where)
 
 
-def _describe_scalars(actual: Number, expected: Number, tolerance: Tolerance, where: str) -> str:
+def _format_scalars(actual: Number, expected: Number, tolerance: Tolerance, where: str) -> str:
     if type(actual) is bool is type(expected):
         return f"Booleans mismatch: {actual} is not {expected}.{where}"
-    verdict, atol, rtol, origin = _allowance(tolerance)
+    verdict, atol, rtol, origin = _tolerance_phrases(tolerance)
     absolute, relative = distances(actual, expected)
     return (
         f"Scalars are not {verdict}!{where}\n"
@@ -58,51 +56,46 @@ def _describe_scalars(actual: Number, expected: Number, tolerance: Tolerance, wh
     )
 
 
-def _describe_tensors(mismatch: TensorMismatch, where: str) -> str:
-    _, subject, shape, deviation, tolerance, _ = mismatch
+def _format_tensors(mismatch: TensorMismatch, where: str) -> str:
+    _, subject, shape, summary, tolerance, _ = mismatch
     if not shape:
-        return _describe_scalars(*deviation.worst[1:], tolerance, where)
-    verdict, atol, rtol, origin = _allowance(tolerance)
-    wrong, size = deviation.wrong, math.prod(shape)
+        return _format_scalars(*summary.worst[1:], tolerance, where)
+    verdict, atol, rtol, origin = _tolerance_phrases(tolerance)
+    wrong, size = summary.wrong, math.prod(shape)
     text = (
         f"{subject} are not {verdict}!{where}\n"
         f"Mismatched elements: {wrong} / {size} ({wrong / size:.1%})"
-        f"{_pattern(deviation, shape) if 1 < wrong < size else ''}"
+        f"{_pattern(summary, shape) if 1 < wrong < size else ''}"
     )
-    if (first := deviation.greatest_absolute) and (second := deviation.greatest_relative):
-        absolute, relative = distances(first.actual, first.expected)
-        at = second_at = str(first.at)
-        second_values = ""
-        if second.at != first.at:
-            relative, second_at, second_values = second.relative(), str(second.at), _values(second)
+    if (first := summary.greatest_absolute) and (second := summary.greatest_relative):
         text += (
-            f"\nGreatest absolute difference: {_short(absolute)} "
-            f"at index {at}{atol}{_values(first)}"
-            f"\nGreatest relative difference: {relative:.6g} "
-            f"at index {second_at}{rtol}{second_values}"
+            f"\nGreatest absolute difference: {_short(first.absolute())} "
+            f"at index {first.at}{atol}{_values(first)}"
+            f"\nGreatest relative difference: {second.relative():.6g} "
+            f"at index {second.at}{rtol}{_values(second) if second.at != first.at else ''}"
         )
-    if first := deviation.first_nan:
-        text += f"\nNaN mismatches: {deviation.nans}, one at index {first.at}{_values(first)}"
-    if first := deviation.first_infinity:
-        count = deviation.infinities
+    if first := summary.first_nan:
+        text += f"\nNaN mismatches: {summary.nans}, one at index {first.at}{_values(first)}"
+    if first := summary.first_infinity:
+        count = summary.infinities
         text += f"\nInfinity mismatches: {count}, one at index {first.at}{_values(first)}"
     return text + origin
 
 
 @functools.lru_cache(maxsize=64)
-def _allowance(tolerance: Tolerance) -> tuple[str, str, str, str]:
-    """Return the verdict's word, the notes on atol and rtol, and the line on their origin."""
+def _tolerance_phrases(tolerance: Tolerance) -> tuple[str, str, str, str]:
+    """Return "equal" or "close", the notes on atol and rtol, and the line on their origin."""
     if tolerance.is_exact:
         return "equal", "", "", "" if tolerance is EXACT else f"\nTolerance: 0, {tolerance.origin}."
     atol, rtol = (f" (up to {term} allowed)" for term in (tolerance.atol, tolerance.rtol))
     return "close", atol, rtol, f"\nTolerance: {tolerance.origin}."
 
 
-def _pattern(deviation: MismatchSummary, shape: tuple[int, ...]) -> str:
-    """Name the dims in which the wrong elements keep to a narrow band, such as a kernel's tail."""
+def _pattern(summary: MismatchSummary, shape: tuple[int, ...]) -> str:
+    """Name the dims in which the wrong elements lie in a narrow band, such as a kernel's tail."""
     bands = []
     for dim, (low, high, size) in enumerate(
-        zip(deviation.lowest, deviation.highest, shape, strict=True)
+        zip(summary.lowest, summary.highest, shape, strict=True)
     ):
         width = high - low + 1
         if 2 * width > size:
@@ -119,8 +112,8 @@ def _pattern(deviation: MismatchSummary, shape: tuple[int, ...]) -> str:
 def _where(path: LeafPath) -> str:
     steps = []
     while path:
-        path, step, which = path
-        steps.append(f"{step} {which!r}")
+        path, step, key = path
+        steps.append(f"{step} {key!r}")
     return f"  At {', '.join(reversed(steps))}."
 
 

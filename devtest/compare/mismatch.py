@@ -1,4 +1,4 @@
-"""A summary of the elements in which two tensors differ, small whatever their size."""
+"""The mismatches that a comparison finds, as data."""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
@@ -25,9 +25,13 @@ class WrongElement(NamedTuple):
 
 
 class MismatchSummary(NamedTuple):
-    """NaNs and infinities are counted apart, so that they do not hide a finite difference."""
+    """The elements in which two tensors differ, in a size that does not depend on theirs.
+
+    NaNs and infinities are counted separately, so that they do not hide a finite difference.
+    """
 
     wrong: int
+    """The number of wrong elements, including NaNs and infinities."""
     lowest: Index
     highest: Index
     """With ``lowest``, the corners of the box that holds every wrong element."""
@@ -40,7 +44,7 @@ class MismatchSummary(NamedTuple):
 
     @property
     def worst(self) -> WrongElement:
-        """The greatest finite difference, or failing that the first that is not finite."""
+        """The greatest finite difference, or else the first infinity, or else the first NaN."""
         element = self.greatest_absolute or self.first_infinity or self.first_nan
         assert element is not None
         return element
@@ -78,6 +82,12 @@ class MismatchSummary(NamedTuple):
         )
 
 
+def _greater(
+    first: WrongElement | None, second: WrongElement | None, key: Callable[[WrongElement], Number]
+) -> WrongElement | None:
+    return second if first is None or (second is not None and key(second) > key(first)) else first
+
+
 def unravel(position: int, shape: Sequence[int]) -> Index:
     """Turn a position in row-major order into an index."""
     index: Index = ()
@@ -88,73 +98,31 @@ def unravel(position: int, shape: Sequence[int]) -> Index:
 
 
 def compare_each(
-    entries: Iterable[FlatElement], shape: Sequence[int], tolerance: Tolerance, nan: NanRule
+    elements: Iterable[FlatElement], shape: Sequence[int], tolerance: Tolerance, nan: NanRule
 ) -> MismatchSummary | None:
-    """Apply the rule to each entry, and summarise those that are wrong."""
-    wrong = []
-    for entry in entries:
-        if not is_close(entry[1], entry[2], tolerance, nan):
-            wrong.append(entry)
-    return summarize(wrong, shape) if wrong else None
+    """Apply ``is_close`` to each element, and summarize the wrong ones, if there are any."""
+    total = None
+    for element in elements:
+        if not is_close(element[1], element[2], tolerance, nan):
+            found = summarize(element, shape)
+            total = total.merged(found) if total else found
+    return total
 
 
-def summarize(wrong: Sequence[FlatElement], shape: Sequence[int]) -> MismatchSummary:
-    """Summarise a few wrong elements, given in order."""
-    if len(wrong) == 1:
-        position, actual, expected = wrong[0]
-        only = WrongElement(at := unravel(position, shape), actual, expected)
-        if actual != actual or expected != expected:
-            return MismatchSummary(1, at, at, None, None, 1, only)
-        if is_infinite(actual) or is_infinite(expected):
-            return MismatchSummary(1, at, at, None, None, 0, None, 1, only)
-        return MismatchSummary(1, at, at, only, only)
-
-    nans, infinities, ordinary, scores = [], [], [], []
-    for found in wrong:
-        _, actual, expected = found
-        if actual != actual or expected != expected:
-            nans.append(found)
-        elif is_infinite(actual) or is_infinite(expected):
-            infinities.append(found)
-        else:
-            ordinary.append(found)
-            scores.append(distances(actual, expected))
-
-    def element(among: list[FlatElement], which: int = 0) -> WrongElement | None:
-        return WrongElement(unravel(among[which][0], shape), *among[which][1:]) if among else None
-
-    absolute, relative = [row.index(max(row)) for row in zip(*scores, strict=True)] or (0, 0)
-    return MismatchSummary(
-        len(wrong),
-        *_corners([found[0] for found in wrong], shape),
-        element(ordinary, absolute),
-        element(ordinary, relative),
-        len(nans),
-        element(nans),
-        len(infinities),
-        element(infinities),
-    )
-
-
-def _corners(positions: list[int], shape: Sequence[int]) -> tuple[Index, Index]:
-    lowest: Index = ()
-    highest: Index = ()
-    for dim in range(len(shape) - 1, 0, -1):
-        size = shape[dim]
-        coordinates = [position % size for position in positions]
-        positions = [position // size for position in positions]
-        lowest, highest = (min(coordinates), *lowest), (max(coordinates), *highest)
-    return (positions[0], *lowest), (positions[-1], *highest)
-
-
-def _greater(
-    first: WrongElement | None, second: WrongElement | None, key: Callable[[WrongElement], Number]
-) -> WrongElement | None:
-    return second if first is None or (second is not None and key(second) > key(first)) else first
+def summarize(element: FlatElement, shape: Sequence[int]) -> MismatchSummary:
+    """Return the summary of a single wrong element."""
+    position, actual, expected = element
+    at = unravel(position, shape)
+    only = WrongElement(at, actual, expected)
+    if actual != actual or expected != expected:
+        return MismatchSummary(1, at, at, None, None, nans=1, first_nan=only)
+    if is_infinite(actual) or is_infinite(expected):
+        return MismatchSummary(1, at, at, None, None, infinities=1, first_infinity=only)
+    return MismatchSummary(1, at, at, only, only)
 
 
 LeafPath = tuple["LeafPath", str, Any] | None
-"""The way to a leaf, as a chain of (parent, "index" or "key" or "field", which one)."""
+"""Where a leaf is, as a linked list of (parent, "index" or "key" or "field", its value)."""
 
 
 class OtherMismatch(NamedTuple):
@@ -166,6 +134,8 @@ class OtherMismatch(NamedTuple):
 
 
 class ScalarMismatch(NamedTuple):
+    """Two numbers that are not close."""
+
     path: LeafPath
     actual: Number
     expected: Number
@@ -175,10 +145,13 @@ class ScalarMismatch(NamedTuple):
 
 
 class TensorMismatch(NamedTuple):
+    """Two tensors or arrays of one shape, with elements that are not close."""
+
     path: LeafPath
     subject: str
+    """What the message calls them, such as "Tensor-likes"."""
     shape: tuple[int, ...]
-    deviation: MismatchSummary
+    summary: MismatchSummary
     tolerance: Tolerance
     leaves: tuple[Any, Any]
 

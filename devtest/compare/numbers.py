@@ -1,4 +1,4 @@
-"""Handlers for a number against a number, or against a tensor that holds one."""
+"""Handlers for Python numbers and lists of them, against each other or against tensors."""
 
 import functools
 import math
@@ -12,7 +12,7 @@ import torch
 from devtest.compare.comparison import Comparison
 from devtest.compare.host import Array, is_readable, lacks_data, torch_dtype, untraced
 from devtest.compare.mismatch import LeafPath, OtherMismatch, ScalarMismatch
-from devtest.compare.objects import missing_unit
+from devtest.compare.objects import missing_unit_error
 from devtest.compare.tensors import NO_DATA, compare_dense, compare_nested
 from devtest.compare.tolerance import (
     EXACT,
@@ -25,46 +25,56 @@ from devtest.compare.tolerance import (
 
 NUMBER_TYPES = (bool, int, float, complex, np.bool_, np.number)
 
+_NUMPY_FLOATS: dict[torch.dtype, Any] = {
+    torch.float16: np.float16,
+    torch.float32: np.float32,
+    torch.float64: np.float64,
+}
+
 
 def compare_numbers(comparison: Comparison, actual: Any, expected: Any, path: LeafPath) -> None:
     """Compare two Python numbers as ``assertEqual`` does."""
     if actual != expected:
-        _judge(comparison, actual, expected, None, (actual, expected), path)
+        _compare_by_value(comparison, actual, expected, None, (actual, expected), path)
 
 
-def compare_held_numbers(
+def compare_wrapped_numbers(
     comparison: Comparison, actual: Any, expected: Any, path: LeafPath
 ) -> None:
-    """Likewise, where one is held in a tensor, an array, a NumPy scalar or an enum."""
-    x, y = _value(actual), _value(expected)
+    """Compare two numbers, at least one of them in a tensor, array, NumPy scalar or enum."""
+    x, y = _python_number(actual), _python_number(expected)
     if x is None or y is None:
         comparison.report(OtherMismatch(path, "Nothing was compared: one side is meta or masked."))
     elif x != y:
         first, second = _dtype(actual), _dtype(expected)
         if first and not hasattr(expected, "dtype"):
-            y = rounded(y, first)
+            y = _rounded(y, first)
         elif second and not hasattr(actual, "dtype"):
-            x = rounded(x, second)
-        _judge(comparison, x, y, first or second, (actual, expected), path)
+            x = _rounded(x, second)
+        _compare_by_value(comparison, x, y, first or second, (actual, expected), path)
 
 
-def _judge(
+def _compare_by_value(
     comparison: Comparison,
     x: Number,
     y: Number,
-    holder: torch.dtype | None,
+    tensor_dtype: torch.dtype | None,
     leaves: tuple[Any, Any],
     path: LeafPath,
 ) -> None:
-    """Go by value alone, with float32's tolerance for floats of any width, as torch does."""
-    rules = comparison.rules
+    """Ignore the types, and use float32's tolerance for floats of any width, as torch does."""
+    options = comparison.options
     if type(x) is bool or type(y) is bool:
         tolerance = EXACT
     elif type(x) is not int or type(y) is not int:
-        tolerance = rules.tolerance(torch.float32, torch.float32, holder)
-    else:  # A Python int has no dtype for an override to name: it may well be a size.
-        tolerance = rules.tolerance(holder, holder) if holder else rules.given or EXACT
-    if not is_close(x, y, tolerance, rules.nan):
+        tolerance = options.tolerance(torch.float32, torch.float32, tensor_dtype)
+    else:  # Overrides do not apply between two Python ints, which are often sizes.
+        tolerance = (
+            options.tolerance(tensor_dtype, tensor_dtype)
+            if tensor_dtype
+            else options.given or EXACT
+        )
+    if not is_close(x, y, tolerance, options.nan):
         comparison.report(ScalarMismatch(path, x, y, tolerance, leaves))
 
 
@@ -72,9 +82,9 @@ def compare_typed_numbers(
     comparison: Comparison, actual: Any, expected: Any, path: LeafPath
 ) -> None:
     """Compare as ``assert_close`` does: the type counts, and a Python float is a float64."""
-    rules = comparison.rules
-    x, y = _value(actual), _value(expected)
-    if rules.check_dtype and type(x) is not type(y):
+    options = comparison.options
+    x, y = _python_number(actual), _python_number(expected)
+    if options.check_dtype and type(x) is not type(y):
         headline = f"The values for attribute 'dtype' do not match: {type(x)} != {type(y)}."
         comparison.report(OtherMismatch(path, headline))
         return
@@ -82,12 +92,12 @@ def compare_typed_numbers(
         tolerance = EXACT
     else:
         first, second = (torch.int64 if isinstance(z, int) else torch.float64 for z in (x, y))
-        tolerance = rules.tolerance(_dtype(actual) or first, _dtype(expected) or second)
-    if not is_close(x, y, tolerance, rules.nan):
+        tolerance = options.tolerance(_dtype(actual) or first, _dtype(expected) or second)
+    if not is_close(x, y, tolerance, options.nan):
         comparison.report(ScalarMismatch(path, x, y, tolerance, (actual, expected)))
 
 
-def _value(number: Any) -> Number | None:
+def _python_number(number: Any) -> Number | None:
     """Return the Python number in ``number``, or None if its one element has no value."""
     if type(number) in PYTHON_NUMBERS:
         return number
@@ -98,14 +108,14 @@ def _value(number: Any) -> Number | None:
             number = number.values() if number.is_nested else number.to_dense()
     elif isinstance(number, np.ndarray):
         if number.dtype.kind in "mM":
-            raise missing_unit()
+            raise missing_unit_error()
         count, absent = number.size, type(number) is not np.ndarray and np.ma.is_masked(number)
     elif isinstance(number, np.generic):
         return number.item()
     else:
         kinds: tuple[Any, ...] = (int, float, complex)
         return next(kind(number) for kind in kinds if isinstance(number, kind))
-    if count != 1:  # An error, not a mismatch: assertNotEqual would otherwise pass without a look.
+    if count != 1:  # As a mismatch, this would make assertNotEqual pass whatever the values.
         raise ValueError(
             f"Only single element tensor-likes can be compared against a number. Got {count} "
             "elements instead. Compare with a tensor of the same shape, as full_like makes."
@@ -113,12 +123,15 @@ def _value(number: Any) -> Number | None:
     return None if absent else number.item()
 
 
-def _dtype(holder: Any) -> torch.dtype | None:
-    return torch_dtype(holder) if hasattr(holder, "dtype") else None
+def _dtype(value: Any) -> torch.dtype | None:
+    return torch_dtype(value) if hasattr(value, "dtype") else None
 
 
 def compare_with_list(comparison: Comparison, actual: Any, expected: Any, path: LeafPath) -> None:
-    """Read the list as numbers of the tensor's dtype, but never truncate or overflow them."""
+    """Compare a tensor or an array with nested lists of numbers.
+
+    The numbers are rounded to the tensor's floating dtype, but are never truncated or overflowed.
+    """
     swapped = not isinstance(actual, (torch.Tensor, np.ndarray))
     tensor, items = (expected, actual) if swapped else (actual, expected)
     dtype = torch_dtype(tensor)
@@ -131,34 +144,34 @@ def compare_with_list(comparison: Comparison, actual: Any, expected: Any, path: 
         if tensor.is_quantized:
             tensor, dtype = tensor.dequantize(), torch.float32
         tensor = tensor if tensor.layout is torch.strided else tensor.to_dense()
-    elif type(tensor) is not np.ndarray:
-        tensor, dtype = (
-            (tensor, None) if np.ma.isMaskedArray(tensor) else (np.asarray(tensor), dtype)
-        )
+    elif isinstance(tensor, np.ma.MaskedArray):
+        dtype = None
+    else:
+        tensor = np.asarray(tensor)
     if dtype and _is_short_and_equal(tensor, items):
         return None
-    numbers = _numbers(items, dtype) if dtype else None
-    if dtype is None or numbers is None:  # Not a box of numbers: take both apart by one level.
+    numbers = _as_array(items, dtype) if dtype else None
+    if dtype is None or numbers is None:  # Not a regular array: compare item by item.
         x, y = list(tensor) if tensor.ndim else tensor.item(), items
         return comparison.visit(y, x, path) if swapped else comparison.visit(x, y, path)
     x, y = (numbers, tensor) if swapped else (tensor, numbers)
     if x.shape != y.shape:
-        comparison.agree("shape", torch.Size(x.shape), torch.Size(y.shape), path)
+        comparison.check_attribute("shape", torch.Size(x.shape), torch.Size(y.shape), path)
     else:
-        compare_dense(comparison, x, y, path, tolerance=comparison.rules.tolerance(dtype, dtype))
+        compare_dense(comparison, x, y, path, tolerance=comparison.options.tolerance(dtype, dtype))
     return None
 
 
 def _is_short_and_equal(tensor: Any, items: Any) -> bool:
-    """Settle the commonest case, a literal list of the very values, with no conversion of it."""
+    """Check the common case, a short list of exactly equal values, without converting it."""
     is_flat = type(items) in (list, tuple) and len(items) <= 256 and tensor.shape == (len(items),)
     if not (is_flat and PYTHON_NUMBERS.issuperset(map(type, items)) and is_readable(tensor)):
         return False
     return bool(tensor.tolist() == list(items))
 
 
-def _numbers(items: Any, dtype: torch.dtype) -> Array | None:
-    """Return ``items`` as an array. It loses nothing but the rounding that Python numbers get."""
+def _as_array(items: Any, dtype: torch.dtype) -> Array | None:
+    """Return ``items`` as an array, or None if that would change more than their rounding."""
     try:
         are_python = _are_python_numbers(items)
         numbers = np.array(items if are_python else _without_tensors(items))
@@ -168,8 +181,8 @@ def _numbers(items: Any, dtype: torch.dtype) -> Array | None:
     if kind not in "biufc":
         return None
     if is_inexact(dtype):
-        return rounded_array(numbers, dtype) if are_python else numbers
-    # Beside a float, NumPy has made a float of every integer.
+        return _rounded_array(numbers, dtype) if are_python else numbers
+    # If the list holds a float, NumPy has converted its integers, and may have rounded them.
     return None if kind in "fc" and (np.abs(numbers) >= EXACT_IN_FLOAT64).any() else numbers
 
 
@@ -180,7 +193,7 @@ def _are_python_numbers(items: Any) -> bool:
 
 
 def _without_tensors(items: Any) -> Any:
-    """Replace each tensor of one element by its number. What NumPy would spoil is a TypeError."""
+    """Replace each one-element tensor by its number. Raise ``TypeError`` for other tensors."""
     if isinstance(items, torch.Tensor) and items.numel() == 1 and not lacks_data(items):
         return items.item()
     if isinstance(items, (torch.Tensor, np.ndarray)) and type(items) is not np.ndarray:
@@ -189,25 +202,23 @@ def _without_tensors(items: Any) -> Any:
     return [_without_tensors(item) for item in items] if is_nested else items
 
 
-_IN_NUMPY: dict[torch.dtype, Any] = {
-    torch.float16: np.float16,
-    torch.float32: np.float32,
-    torch.float64: np.float64,
-}
+def _rounded(number: Number, dtype: torch.dtype) -> Number:
+    """Round a Python number to the floating dtype that it is compared with.
 
-
-def rounded(number: Number, dtype: torch.dtype) -> Number:
+    A number outside the dtype's range is returned unchanged. A cast would hide that it is out of
+    range: one to float8 saturates, and one to float8_e8m0fnu drops the sign.
+    """
     if type(number) is bool or not is_inexact(dtype):
         return number
     if type(number) is complex:
-        return complex(rounded(number.real, dtype), rounded(number.imag, dtype))
+        return complex(_rounded(number.real, dtype), _rounded(number.imag, dtype))
     real, low, high = _range_of(dtype)
     return float(_cast(float(number), real)) if low < number < high else number
 
 
 @np.errstate(all="ignore")
-def rounded_array(numbers: Array, dtype: torch.dtype) -> Array:
-    """Return the rounded values in float64 or complex128."""
+def _rounded_array(numbers: Array, dtype: torch.dtype) -> Array:
+    """Like ``_rounded`` for each element. The result is in float64 or complex128."""
     real, low, high = _range_of(dtype)
     wide = numbers.astype(np.complex128 if numbers.dtype.kind == "c" else np.float64)
     parts = wide.view(np.float64)
@@ -216,10 +227,10 @@ def rounded_array(numbers: Array, dtype: torch.dtype) -> Array:
 
 
 def _cast(values: float | Array, dtype: torch.dtype) -> Any:
-    if dtype is torch.float16:  # torch goes by way of float32, and so made the other side.
+    if dtype is torch.float16:  # Round by way of float32, as torch did for the tensor.
         values = np.float32(values)  # type: ignore[assignment]
-    if dtype in _IN_NUMPY:
-        return _IN_NUMPY[dtype](values)
+    if dtype in _NUMPY_FLOATS:
+        return _NUMPY_FLOATS[dtype](values)
     return torch.from_numpy(np.asarray(values)).to(dtype).double().numpy()
 
 

@@ -1,4 +1,4 @@
-"""Handlers for leaves that hold no numbers: text, sets, and whatever has its own ``==``."""
+"""Handlers for leaves other than numbers: text, sets, dates, and any object with an ``==``."""
 
 import datetime
 import difflib
@@ -14,77 +14,12 @@ from devtest.compare.mismatch import LeafPath, OtherMismatch
 from devtest.errors import UsageError
 
 _SHORT_TEXT = 200
-_MOST_LINES = 200
-_DIFFED_LINES = 2000  # difflib is quadratic at worst.
+_MAX_SHOWN_LINES = 200
+_MAX_DIFFED_LINES = 2000  # difflib is quadratic at worst.
 
-TRANSIENT_ADVICE = "Pass list(...) of an iterator or a view, and await a coroutine."
-
-_brief = reprlib.Repr()
-_brief.maxstring = _brief.maxother = _SHORT_TEXT
-_brief.maxlist = _brief.maxset = 20
-short_repr = _brief.repr
-"""A bounded ``repr`` that does not raise."""
-
-
-def compare_objects(comparison: Comparison, actual: Any, expected: Any, path: LeafPath) -> None:
-    equal = actual == expected
-    # An array answers element by element, even about None.
-    if not getattr(equal, "ndim", 0) and equal:
-        return
-    if getattr(equal, "ndim", 0) and type(actual) is type(expected):
-        raise TypeError(
-            f"{type(actual)} compares element by element, and is not a tensor or a NumPy array. "
-            "Convert both sides first."
-        )
-    shown = short_repr(actual), short_repr(expected)
-    kinds = f"The types are {type(actual)} and {type(expected)}."
-    detail = "" if type(actual) is type(expected) else kinds
-    comparison.report(
-        OtherMismatch(path, "Object comparison failed: {} != {}".format(*shown), detail)
-    )
-
-
-def compare_transients(comparison: Comparison, actual: Any, expected: Any, path: LeafPath) -> None:
-    """Refuse to call an iterator or the like unequal, since that says nothing about its values."""
-    if actual is None or expected is None:
-        compare_objects(comparison, actual, expected, path)
-    elif (actual == expected) is not True:  # It may be the same object, or meet a wildcard.
-        raise UsageError(
-            f"A {type(actual).__name__} cannot be compared with a {type(expected).__name__}: "
-            f"they would differ whatever their values.\n{TRANSIENT_ADVICE} "
-            "For identity, use assertIs or assertIsNot."
-        )
-
-
-def compare_sets(comparison: Comparison, actual: Any, expected: Any, path: LeafPath) -> None:
-    if actual != expected:
-        sides = (("actual", actual - expected), ("expected", expected - actual))
-        lines = [f"Only in the {side} set: {short_repr(only)}" for side, only in sides if only]
-        comparison.report(OtherMismatch(path, "Set comparison failed.", "\n".join(lines)))
-
-
-def compare_texts(comparison: Comparison, actual: Any, expected: Any, path: LeafPath) -> None:
-    if actual == expected:
-        return
-    if len(actual) + len(expected) <= _SHORT_TEXT:
-        comparison.report(
-            OtherMismatch(path, f"String comparison failed: {actual!r} != {expected!r}")
-        )
-        return
-    at = len(os.path.commonprefix([actual, expected]))  # noqa: RUF071
-    around = slice(max(at - 30, 0), at + 30)
-    detail = f"They first differ at position {at}: {actual[around]!r} != {expected[around]!r}"
-    if isinstance(actual, str) and "\n" in actual + expected:
-        first = max(actual.count("\n", 0, at) - 3, 0)
-        lines = [text.split("\n")[first : first + _DIFFED_LINES] for text in (expected, actual)]
-        diff = difflib.unified_diff(lines[0], lines[1], "expected", "actual", lineterm="")
-        kept = ("..." if line.startswith("@@") else line[: 2 * _SHORT_TEXT] for line in diff)
-        detail = "\n".join([detail, *itertools.islice(kept, _MOST_LINES)])
-    comparison.report(OtherMismatch(path, "String comparison failed.", detail))
-
+LAZY_VALUE_ADVICE = "Pass list(...) of an iterator or a view, and await a coroutine."
 
 TIME_TYPES = (np.timedelta64, np.datetime64)
-
 _SECOND = 10**18
 _ATTOSECONDS = {
     "W": 7 * 86400 * _SECOND,
@@ -101,13 +36,83 @@ _ATTOSECONDS = {
 }
 _MONTHS = {"Y": 12, "M": 1}
 
+_repr = reprlib.Repr()
+_repr.maxstring = _repr.maxother = _SHORT_TEXT
+_repr.maxlist = _repr.maxset = 20
+short_repr = _repr.repr
+"""A bounded ``repr`` that does not raise."""
+
+
+def compare_objects(comparison: Comparison, actual: Any, expected: Any, path: LeafPath) -> None:
+    """Compare with ``==``."""
+    equal = actual == expected
+    # An array compares element by element, even with None.
+    if not getattr(equal, "ndim", 0) and equal:
+        return
+    if getattr(equal, "ndim", 0) and type(actual) is type(expected):
+        raise TypeError(
+            f"{type(actual)} compares element by element, and is not a tensor or a NumPy array. "
+            "Convert both sides first."
+        )
+    shown = short_repr(actual), short_repr(expected)
+    kinds = f"The types are {type(actual)} and {type(expected)}."
+    detail = "" if type(actual) is type(expected) else kinds
+    comparison.report(
+        OtherMismatch(path, "Object comparison failed: {} != {}".format(*shown), detail)
+    )
+
+
+def compare_lazy_values(comparison: Comparison, actual: Any, expected: Any, path: LeafPath) -> None:
+    """Refuse to compare an iterator, a view or a coroutine, whose ``==`` ignores its values."""
+    if actual is None or expected is None:
+        compare_objects(comparison, actual, expected, path)
+    elif (
+        actual == expected
+    ) is not True:  # It may be the same object, or a wildcard such as mock.ANY.
+        raise UsageError(
+            f"A {type(actual).__name__} cannot be compared with a {type(expected).__name__}: "
+            f"they would differ whatever their values.\n{LAZY_VALUE_ADVICE} "
+            "For identity, use assertIs or assertIsNot."
+        )
+
+
+def compare_sets(comparison: Comparison, actual: Any, expected: Any, path: LeafPath) -> None:
+    if actual != expected:
+        sides = (("actual", actual - expected), ("expected", expected - actual))
+        lines = [f"Only in the {side} set: {short_repr(only)}" for side, only in sides if only]
+        comparison.report(OtherMismatch(path, "Set comparison failed.", "\n".join(lines)))
+
+
+def compare_texts(comparison: Comparison, actual: Any, expected: Any, path: LeafPath) -> None:
+    """Compare two strings or two bytes objects. Long ones are reported as a diff."""
+    if actual == expected:
+        return
+    if len(actual) + len(expected) <= _SHORT_TEXT:
+        comparison.report(
+            OtherMismatch(path, f"String comparison failed: {actual!r} != {expected!r}")
+        )
+        return
+    at = len(os.path.commonprefix([actual, expected]))  # noqa: RUF071
+    around = slice(max(at - 30, 0), at + 30)
+    detail = f"They first differ at position {at}: {actual[around]!r} != {expected[around]!r}"
+    if isinstance(actual, str) and "\n" in actual + expected:
+        first = max(actual.count("\n", 0, at) - 3, 0)
+        lines = [text.split("\n")[first : first + _MAX_DIFFED_LINES] for text in (expected, actual)]
+        diff = difflib.unified_diff(lines[0], lines[1], "expected", "actual", lineterm="")
+        kept = ("..." if line.startswith("@@") else line[: 2 * _SHORT_TEXT] for line in diff)
+        detail = "\n".join([detail, *itertools.islice(kept, _MAX_SHOWN_LINES)])
+    comparison.report(OtherMismatch(path, "String comparison failed.", detail))
+
 
 def compare_times(comparison: Comparison, actual: Any, expected: Any, path: LeafPath) -> None:
-    """Compare two values, at least one of which is a ``timedelta64`` or a ``datetime64``."""
+    """Compare exactly, in any units. At least one side is a ``timedelta64`` or a ``datetime64``.
+
+    NumPy's own ``==`` converts to the finer unit in 64 bits, which overflows without a warning.
+    """
     x, y = _as_time(actual), _as_time(expected)
     if x is None or y is None:
         compare_objects(comparison, actual, expected, path)
-    elif not _match(x, y, equal_nat=bool(comparison.rules.nan)):
+    elif not _match(x, y, equal_nat=bool(comparison.options.nan)):
         headline = f"The times are not equal: {actual!r} != {expected!r}."
         comparison.report(OtherMismatch(path, headline))
 
@@ -119,8 +124,8 @@ def compare_time_arrays(comparison: Comparison, actual: Any, expected: Any, path
         comparison.visit(x, y, path)
 
 
-def missing_unit() -> UsageError:
-    """Return the error for a time against a number, to which its count would be equal by chance."""
+def missing_unit_error() -> UsageError:
+    """Return the error for comparing a date or a duration with a plain number."""
     return UsageError(
         "A date or a duration cannot be compared with a number, which has no unit.\n"
         "Give the number one, as in np.timedelta64(5, 'ms')."
@@ -139,7 +144,7 @@ def _as_time(value: Any) -> Any:
         return np.datetime64(value)
     if isinstance(value, int | float | complex | np.number | np.bool_):
         if value:
-            raise missing_unit()
+            raise missing_unit_error()
         return np.timedelta64(0)  # Zero is the same in every unit.
     return None
 
@@ -155,7 +160,7 @@ def _match(x: Any, y: Any, equal_nat: bool) -> bool:
 
 
 def _exact_value(time: Any) -> tuple[int, int]:
-    """Return a time as (months, attoseconds). A month is no fixed number of seconds."""
+    """Return a time as (months, attoseconds), since months differ in length."""
     if isinstance(time, np.datetime64) and np.datetime_data(time.dtype)[0] in _MONTHS:
         time = time.astype("datetime64[D]")
     unit, step = np.datetime_data(time.dtype)

@@ -1,4 +1,8 @@
-"""Handlers for tensors: first the attributes, then the values by layout."""
+"""Handlers for tensors and NumPy arrays.
+
+Each checks the attributes first, and then the values: ``compare_dense`` those of strided tensors,
+and ``_compare_sparse`` those of sparse ones.
+"""
 
 import math
 from typing import Any
@@ -6,10 +10,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from devtest._compat import torch_tensors
 from devtest.compare import fast_path
 from devtest.compare.comparison import Comparison
 from devtest.compare.containers import compare_sequences
-from devtest.compare.elements import SMALL, find_mismatches
+from devtest.compare.elements import MAX_SMALL, find_mismatches
 from devtest.compare.host import (
     OPAQUE_DTYPES,
     PLAIN_TENSOR_TYPES,
@@ -33,12 +38,26 @@ from devtest.tensors.dtype_sets import get_all_dtypes
 
 NO_DATA = "Nothing was compared: one side is a meta tensor, which has no values."
 
+
 _HAS_EQUAL = frozenset(get_all_dtypes())
 
 
+_SLICEABLE_QUANTIZED = (torch.qint8, torch.quint8, torch.qint32)
+
+
+# The short name of each layout, and the names of its index tensors.
+_SPARSE_LAYOUTS = {
+    torch.sparse_coo: ("COO", ("indices",)),
+    torch.sparse_csr: ("CSR", ("crow_indices", "col_indices")),
+    torch.sparse_csc: ("CSC", ("ccol_indices", "row_indices")),
+    torch.sparse_bsr: ("BSR", ("crow_indices", "col_indices")),
+    torch.sparse_bsc: ("BSC", ("ccol_indices", "row_indices")),
+}
+
+
 def compare_tensors(comparison: Comparison, actual: Any, expected: Any, path: LeafPath) -> None:
-    """Compare two tensors. Nearly every call has two plain ones, and takes the short way."""
-    rules = comparison.rules
+    """Compare two tensors. The common case, plain CPU tensors of one dtype, is handled inline."""
+    options = comparison.options
     try:
         are_plain = (
             type(actual) in PLAIN_TENSOR_TYPES
@@ -47,7 +66,7 @@ def compare_tensors(comparison: Comparison, actual: Any, expected: Any, path: Le
             and dtype in _HAS_EQUAL
             and actual.is_cpu
             and expected.is_cpu
-            and not (actual.is_nested or expected.is_nested or rules.check_stride)
+            and not (actual.is_nested or expected.is_nested or options.check_stride)
             and address_of(actual)
             and address_of(expected)
         )
@@ -55,22 +74,71 @@ def compare_tensors(comparison: Comparison, actual: Any, expected: Any, path: Le
         are_plain = False
     if not are_plain:
         _compare_any_tensors(comparison, actual, expected, path)
-    elif actual.numel() <= SMALL and torch.equal(actual, expected):
+    elif actual.numel() <= MAX_SMALL and torch.equal(actual, expected):
         pass
     elif (shape := actual.shape) != expected.shape:
-        comparison.agree("shape", shape, expected.shape, path)
+        comparison.check_attribute("shape", shape, expected.shape, path)
     elif found := find_mismatches(
-        actual, expected, limit := rules.tolerance(dtype, dtype), rules.nan
+        actual, expected, limit := options.tolerance(dtype, dtype), options.nan
     ):
         leaves = actual, expected
         comparison.report(TensorMismatch(path, "Tensor-likes", shape, found, limit, leaves))
+
+
+def _compare_any_tensors(
+    comparison: Comparison, actual: Any, expected: Any, path: LeafPath
+) -> None:
+    if is_dtensor(actual) or is_dtensor(expected):
+        return _compare_dtensors(comparison, actual, expected, path)
+    if comparison.options.check_sparse_structure and (actual.is_mkldnn or expected.is_mkldnn):
+        raise ValueError("Unsupported tensor layout torch._mkldnn. Call to_dense() first.")
+    if not _attributes_agree(comparison, actual, expected, path):
+        return None
+    if actual.is_meta or expected.is_meta:
+        if lacks_data(actual) != lacks_data(expected) and actual.numel():
+            comparison.report(OtherMismatch(path, NO_DATA))
+        elif actual.is_nested and expected.is_nested:
+            comparison.check_attribute(
+                "values().shape", actual.values().shape, expected.values().shape, path
+            )
+        return None
+    actual, expected = untraced(actual), untraced(expected)
+    if actual.is_nested or expected.is_nested:
+        if not _jagged_values_match(comparison, actual, expected):
+            compare_nested(comparison, actual, expected, path)
+    elif actual.layout in _SPARSE_LAYOUTS and expected.layout in _SPARSE_LAYOUTS:
+        _compare_sparse(comparison, actual, expected, path)
+    else:
+        x, y = (v if v.layout is torch.strided else v.to_dense() for v in (actual, expected))
+        compare_dense(comparison, x, y, path)
+    return None
+
+
+def _attributes_agree(comparison: Comparison, actual: Any, expected: Any, path: LeafPath) -> bool:
+    options, nested = comparison.options, actual.is_nested or expected.is_nested
+    strided = actual.layout is torch.strided is expected.layout and not nested
+
+    def agree(attribute: str) -> bool:
+        values = (getattr(x, attribute.removesuffix("()")) for x in (actual, expected))
+        first, second = (value() if attribute.endswith("()") else value for value in values)
+        return comparison.check_attribute(attribute, first, second, path)
+
+    return (
+        agree("dim()" if nested else "shape")
+        and agree("is_quantized")
+        and (not actual.is_quantized or agree("qscheme()"))
+        and (not options.check_layout or (agree("layout") and agree("is_nested")))
+        and (not (options.check_stride and strided) or agree("stride()"))
+        and (not options.check_device or agree("device"))
+        and (not options.check_dtype or agree("dtype"))
+    )
 
 
 def compare_storages(comparison: Comparison, actual: Any, expected: Any, path: LeafPath) -> None:
     """Compare two typed storages as tensors of their elements."""
 
     def elements(storage: Any) -> torch.Tensor:
-        raw = storage._untyped_storage
+        raw = torch_tensors.untyped(storage)
         stand_in = {torch.qint8: torch.int8, torch.qint32: torch.int32}.get(storage.dtype)
         dtype = stand_in or (torch.uint8 if "quint" in str(storage.dtype) else storage.dtype)
         return torch.empty(0, dtype=dtype, device=raw.device).set_(raw)
@@ -84,61 +152,14 @@ def compare_nested(comparison: Comparison, actual: Any, expected: Any, path: Lea
     compare_sequences(comparison, x, y, path)
 
 
-def _compare_any_tensors(
-    comparison: Comparison, actual: Any, expected: Any, path: LeafPath
-) -> None:
-    if is_dtensor(actual) or is_dtensor(expected):
-        return compare_distributed(comparison, actual, expected, path)
-    if comparison.rules.check_sparse_structure and (actual.is_mkldnn or expected.is_mkldnn):
-        raise ValueError("Unsupported tensor layout torch._mkldnn. Call to_dense() first.")
-    if not _attributes_agree(comparison, actual, expected, path):
-        return None
-    if actual.is_meta or expected.is_meta:
-        if lacks_data(actual) != lacks_data(expected) and actual.numel():
-            comparison.report(OtherMismatch(path, NO_DATA))
-        elif actual.is_nested and expected.is_nested:
-            comparison.agree("values().shape", actual.values().shape, expected.values().shape, path)
-        return None
-    actual, expected = untraced(actual), untraced(expected)
-    if actual.is_nested or expected.is_nested:
-        if not _jagged_values_match(comparison, actual, expected):
-            compare_nested(comparison, actual, expected, path)
-    elif is_sparse(actual) and is_sparse(expected):
-        compare_sparse(comparison, actual, expected, path)
-    else:
-        x, y = (v if v.layout is torch.strided else v.to_dense() for v in (actual, expected))
-        compare_dense(comparison, x, y, path)
-    return None
-
-
-def _attributes_agree(comparison: Comparison, actual: Any, expected: Any, path: LeafPath) -> bool:
-    rules, nested = comparison.rules, actual.is_nested or expected.is_nested
-    strided = actual.layout is torch.strided is expected.layout and not nested
-
-    def agree(attribute: str) -> bool:
-        values = (getattr(x, attribute.removesuffix("()")) for x in (actual, expected))
-        first, second = (value() if attribute.endswith("()") else value for value in values)
-        return comparison.agree(attribute, first, second, path)
-
-    return (
-        agree("dim()" if nested else "shape")
-        and agree("is_quantized")
-        and (not actual.is_quantized or agree("qscheme()"))
-        and (not rules.check_layout or (agree("layout") and agree("is_nested")))
-        and (not (rules.check_stride and strided) or agree("stride()"))
-        and (not rules.check_device or agree("device"))
-        and (not rules.check_dtype or agree("dtype"))
-    )
-
-
 def _jagged_values_match(comparison: Comparison, actual: Any, expected: Any) -> bool:
-    """Settle two jagged tensors that are packed alike without a visit to each component."""
+    """Say whether two jagged tensors have the same offsets and close values, in one step."""
     if not (actual.layout is torch.jagged is expected.layout):
         return False
-    trial = Comparison(comparison.rules, patient=False)
+    trial = Comparison(comparison.options, defer_sync=False)
     if (
         actual.lengths() is None is expected.lengths()
-        and actual._ragged_idx == expected._ragged_idx
+        and torch_tensors.ragged_dim(actual) == torch_tensors.ragged_dim(expected)
         and actual.offsets().tolist() == expected.offsets().tolist()
     ):
         compare_tensors(trial, actual.values(), expected.values(), None)
@@ -146,26 +167,54 @@ def _jagged_values_match(comparison: Comparison, actual: Any, expected: Any) -> 
     return False
 
 
+def _compare_dtensors(comparison: Comparison, actual: Any, expected: Any, path: LeafPath) -> None:
+    """Compare this rank's shards of two DTensors, which needs no communication."""
+    if not (is_dtensor(actual) and is_dtensor(expected)):
+        raise TypeError(
+            "Comparing a DTensor to a non-DTensor is ambiguous. "
+            "Call full_tensor() for the whole, or to_local() for this rank's shard."
+        )
+    if all(
+        comparison.check_attribute(name, getattr(actual, name), getattr(expected, name), path)
+        for name in ("shape", "placements", "device_mesh")
+    ):
+        comparison.visit(actual.to_local(), expected.to_local(), path)
+
+
+# NumPy arrays
+
+
 def compare_arrays(comparison: Comparison, actual: Any, expected: Any, path: LeafPath) -> None:
+    """Compare a NumPy array with an array or a tensor."""
     if not (is_readable(actual) and is_readable(expected)):
-        _compare_unusual(comparison, actual, expected, path)
+        _compare_unreadable_arrays(comparison, actual, expected, path)
         return
-    rules, first, second = comparison.rules, torch_dtype(actual), torch_dtype(expected)
+    options, first, second = comparison.options, torch_dtype(actual), torch_dtype(expected)
     if actual.shape != expected.shape:
-        comparison.agree("shape", torch.Size(actual.shape), torch.Size(expected.shape), path)
+        comparison.check_attribute(
+            "shape", torch.Size(actual.shape), torch.Size(expected.shape), path
+        )
     elif first is None or second is None:
         _compare_as_lists(comparison, actual, expected, path)
-    elif rules.check_stride and _stride(actual) != _stride(expected):
-        comparison.agree("stride()", _stride(actual), _stride(expected), path)
-    elif rules.check_device and str(actual.device) != str(expected.device):
-        comparison.agree("device", str(actual.device), str(expected.device), path)
-    elif rules.check_dtype and first is not second:
-        comparison.agree("dtype", first, second, path)
+    elif options.check_stride and _stride(actual) != _stride(expected):
+        comparison.check_attribute("stride()", _stride(actual), _stride(expected), path)
+    elif options.check_device and str(actual.device) != str(expected.device):
+        comparison.check_attribute("device", str(actual.device), str(expected.device), path)
+    elif options.check_dtype and first is not second:
+        comparison.check_attribute("dtype", first, second, path)
     else:
         compare_dense(comparison, actual, expected, path)
 
 
-def _compare_unusual(comparison: Comparison, actual: Any, expected: Any, path: LeafPath) -> None:
+def _stride(side: Any) -> tuple[int, ...]:
+    if isinstance(side, torch.Tensor):
+        return side.stride()
+    return tuple(stride // side.itemsize for stride in side.strides)
+
+
+def _compare_unreadable_arrays(
+    comparison: Comparison, actual: Any, expected: Any, path: LeafPath
+) -> None:
     sides = (actual, expected)
     x, y = (np.asarray(side) if isinstance(side, np.ndarray) else side for side in sides)
     if any(isinstance(side, np.ma.MaskedArray) for side in sides):
@@ -179,13 +228,13 @@ def _compare_unusual(comparison: Comparison, actual: Any, expected: Any, path: L
 
 
 def _compare_masked(comparison: Comparison, actual: Any, expected: Any, path: LeafPath) -> None:
-    """The masks must be equal, and what they hide does not count."""
+    """Compare masked arrays. The masks must be equal, and masked elements are ignored."""
     sides = (actual, expected)
     first, second = (
         np.ma.getmaskarray(side) if isinstance(side, np.ndarray) else np.zeros(side.shape, bool)
         for side in sides
     )
-    if not comparison.agree("shape", first.shape, second.shape, path):
+    if not comparison.check_attribute("shape", first.shape, second.shape, path):
         return
     if np.array_equal(first, second):
         compare_arrays(comparison, _zero_filled(actual), _zero_filled(expected), path)
@@ -207,18 +256,14 @@ def _compare_as_lists(comparison: Comparison, actual: Any, expected: Any, path: 
     if kinds in ({"m"}, {"M"}):
         compare_time_arrays(comparison, actual, expected, path)
         return
-    if kinds & set("mMV") and not comparison.agree("dtype", actual.dtype, expected.dtype, path):
-        return  # As Python values, these could not be told from plain numbers and tuples.
+    if kinds & set("mMV") and not comparison.check_attribute(
+        "dtype", actual.dtype, expected.dtype, path
+    ):
+        return  # As Python values, these would look like plain numbers and tuples.
     comparison.visit(actual.tolist(), expected.tolist(), path)
 
 
-def _stride(side: Any) -> tuple[int, ...]:
-    if isinstance(side, torch.Tensor):
-        return side.stride()
-    return tuple(stride // side.itemsize for stride in side.strides)
-
-
-_SLICEABLE_QUANTIZED = (torch.qint8, torch.quint8, torch.qint32)
+# The values of strided tensors
 
 
 def compare_dense(
@@ -229,36 +274,39 @@ def compare_dense(
     subject: str = "Tensor-likes",
     tolerance: Tolerance | None = None,
 ) -> None:
-    """Report the elements that are not close, by default under the rules for their dtypes."""
-    rules, leaves = comparison.rules, (actual, expected)
+    """Report the elements that are not close, in two inputs whose attributes agree.
+
+    ``subject`` names them in the message. ``tolerance`` defaults to the one for their dtypes.
+    """
+    options, leaves = comparison.options, (actual, expected)
     if not (is_readable(actual) and is_readable(expected)):
         if getattr(actual, "is_quantized", False):
-            subject, tolerance = "Quantized tensor-likes", rules.tolerance(*[torch.float32] * 2)
+            subject, tolerance = "Quantized tensor-likes", options.tolerance(*[torch.float32] * 2)
         elif actual.dtype in OPAQUE_DTYPES or expected.dtype in OPAQUE_DTYPES:
-            if not comparison.agree("dtype", actual.dtype, expected.dtype, path):
+            if not comparison.check_attribute("dtype", actual.dtype, expected.dtype, path):
                 return
             subject, tolerance = "The bits of tensor-likes", EXACT
-        actual, expected = _readable(actual), _readable(expected)
+        actual, expected = _made_readable(actual), _made_readable(expected)
         tolerance = tolerance or _tolerance(comparison, actual, expected)
         if overrides_operators(actual) or overrides_operators(expected):
             x, y = as_tensor(actual), as_tensor(expected)
-            copies = settle_or_copy(comparison, x, y, path, tolerance)
+            copies = _compare_or_copy_subclasses(comparison, x, y, path, tolerance)
             if copies is None:
                 return
             actual, expected = copies
-        if _settled_on_device(comparison, actual, expected, tolerance):
+        if _is_close_on_device(comparison, actual, expected, tolerance):
             return
     tolerance = tolerance or _tolerance(comparison, actual, expected)
-    if deviation := find_mismatches(actual, expected, tolerance, rules.nan):
-        comparison.report(TensorMismatch(path, subject, actual.shape, deviation, tolerance, leaves))
+    if summary := find_mismatches(actual, expected, tolerance, options.nan):
+        comparison.report(TensorMismatch(path, subject, actual.shape, summary, tolerance, leaves))
 
 
 def _tolerance(comparison: Comparison, actual: Any, expected: Any) -> Tolerance:
-    return comparison.rules.tolerance(torch_dtype(actual), torch_dtype(expected))  # type: ignore[arg-type]
+    return comparison.options.tolerance(torch_dtype(actual), torch_dtype(expected))  # type: ignore[arg-type]
 
 
-def _readable(values: Any) -> Any:
-    """Take off whatever hides the numbers, copying only where there is no other way."""
+def _made_readable(values: Any) -> Any:
+    """Unwrap, reinterpret or dequantize a tensor to expose its values, avoiding a copy."""
     if isinstance(values, np.ndarray) or overrides_operators(values):
         return values
     values = unwrapped(values)
@@ -274,26 +322,29 @@ def _readable(values: Any) -> Any:
     return values
 
 
-def _settled_on_device(
+def _is_close_on_device(
     comparison: Comparison, actual: Any, expected: Any, tolerance: Tolerance
 ) -> bool:
     if isinstance(actual, np.ndarray) or isinstance(expected, np.ndarray) or actual.is_cpu:
         return False
     if actual.device != expected.device or not fast_path.applies(actual, expected, tolerance):
         return False
-    nan = comparison.rules.nan
-    return comparison.relies_on(fast_path.surely_close_on_device(actual, expected, tolerance, nan))
+    nan = comparison.options.nan
+    return comparison.accept_flag(
+        fast_path.surely_close_on_device(actual, expected, tolerance, nan)
+    )
 
 
-def settle_or_copy(
+def _compare_or_copy_subclasses(
     comparison: Comparison, actual: Any, expected: Any, path: LeafPath, tolerance: Tolerance
 ) -> tuple[torch.Tensor, torch.Tensor] | None:
-    """Compare through the subclass's own operators, or return plain copies to judge instead.
+    """Compare through a subclass's own operators, or return plain copies for the caller to compare.
 
-    A subclass that lacks the operators, as quantized weights do, is compared by its parts.
+    A subclass that lacks those operators, as quantized weights do, is compared by its inner
+    tensors. None means that the comparison is complete.
     """
     try:
-        nan = comparison.rules.nan
+        nan = comparison.options.nan
         if fast_path.applies(actual, expected, tolerance) and fast_path.surely_close(
             actual, expected, tolerance, nan
         ):
@@ -302,72 +353,51 @@ def settle_or_copy(
     except (RuntimeError, TypeError, AssertionError, AttributeError):
         if type(actual) is not type(expected) or not hasattr(actual, "__tensor_flatten__"):
             raise
-    parts = _parts(actual), _parts(expected)
-    # A subclass with no values at all must not pass for want of parts.
+    parts = _inner_tensors(actual), _inner_tensors(expected)
+    # With no inner tensor to compare, it would always pass.
     if len(parts[0]) == 1:
         raise ValueError(f"{type(actual).__name__} gives no access to values to compare.")
     comparison.visit(*parts, path)
     return None
 
 
-def compare_distributed(comparison: Comparison, actual: Any, expected: Any, path: LeafPath) -> None:
-    """Compare this rank's shards of two DTensors, which needs no communication."""
-    if not (is_dtensor(actual) and is_dtensor(expected)):
-        raise TypeError(
-            "Comparing a DTensor to a non-DTensor is ambiguous. "
-            "Call full_tensor() for the whole, or to_local() for this rank's shard."
-        )
-    if all(
-        comparison.agree(name, getattr(actual, name), getattr(expected, name), path)
-        for name in ("shape", "placements", "device_mesh")
-    ):
-        comparison.visit(actual.to_local(), expected.to_local(), path)
-
-
-def _parts(tensor: Any) -> dict[str, Any]:
+def _inner_tensors(tensor: Any) -> dict[str, Any]:
     names, context = tensor.__tensor_flatten__()
     return {"(context)": context} | {name: getattr(tensor, name) for name in names}
 
 
-# Each layout's name, and the methods that give its indices.
-_LAYOUTS = {
-    torch.sparse_coo: ("COO", ("_indices",)),
-    torch.sparse_csr: ("CSR", ("crow_indices", "col_indices")),
-    torch.sparse_csc: ("CSC", ("ccol_indices", "row_indices")),
-    torch.sparse_bsr: ("BSR", ("crow_indices", "col_indices")),
-    torch.sparse_bsc: ("BSC", ("ccol_indices", "row_indices")),
-}
+# The values of sparse tensors
 
 
-def is_sparse(tensor: torch.Tensor) -> bool:
-    return tensor.layout in _LAYOUTS
-
-
-def compare_sparse(
+def _compare_sparse(
     comparison: Comparison, actual: torch.Tensor, expected: torch.Tensor, path: LeafPath
 ) -> None:
     """Compare two sparse tensors of one shape, without ever making them dense."""
-    rules, alike = comparison.rules, actual.layout is expected.layout
+    options, alike = comparison.options, actual.layout is expected.layout
     if alike and actual.is_sparse:
         flags = actual.is_coalesced(), expected.is_coalesced()
-        if rules.check_is_coalesced and not comparison.agree("is_coalesced()", *flags, path):
+        if options.check_is_coalesced and not comparison.check_attribute(
+            "is_coalesced()", *flags, path
+        ):
             return
-        if rules.check_sparse_structure and not rules.check_is_coalesced:
+        if options.check_sparse_structure and not options.check_is_coalesced:
             actual, expected = actual.coalesce(), expected.coalesce()
-    if alike and rules.check_sparse_structure:
+    if alike and options.check_sparse_structure:
         if not _compare_as_stored(comparison, actual, expected, path, None):
             return
-        if not _may_repeat(actual, expected):
+        if not _may_have_duplicates(actual, expected):
             return
     elif alike:
-        # Entries at one index add up, so values that are close one by one may not be in sum.
-        tolerance = EXACT if _may_repeat(actual, expected) else None
-        if _compare_as_stored(Comparison(rules, patient=False), actual, expected, path, tolerance):
+        # Entries at one index add up, and the sums of close values need not be close.
+        tolerance = EXACT if _may_have_duplicates(actual, expected) else None
+        if _compare_as_stored(
+            Comparison(options, defer_sync=False), actual, expected, path, tolerance
+        ):
             return
-    _compare_by_meaning(comparison, actual, expected, path)
+    _compare_as_values(comparison, actual, expected, path)
 
 
-def _may_repeat(actual: torch.Tensor, expected: torch.Tensor) -> bool:
+def _may_have_duplicates(actual: torch.Tensor, expected: torch.Tensor) -> bool:
     return actual.is_sparse and not (actual.is_coalesced() and expected.is_coalesced())
 
 
@@ -379,44 +409,57 @@ def _compare_as_stored(
     tolerance: Tolerance | None,
 ) -> bool:
     """Report the first of the counts, the indices and the values that differs, or return True."""
-    name, methods = _LAYOUTS[actual.layout]
-    for what, method in (("sparse dimensions", "sparse_dim"), ("specified values", "_nnz")):
-        first, second = getattr(actual, method)(), getattr(expected, method)()
+    name = _SPARSE_LAYOUTS[actual.layout][0]
+    counts = {
+        "sparse dimensions": (actual.sparse_dim(), expected.sparse_dim()),
+        "specified values": tuple(map(torch_tensors.count_specified, (actual, expected))),
+    }
+    for what, (first, second) in counts.items():
         if first != second:
             headline = f"The number of {what} in sparse {name} tensors does not match:"
             comparison.report(OtherMismatch(path, f"{headline} {first} != {second}."))
             return False
-    before = comparison.total
-    for method in (*methods, "_values" if actual.is_sparse else "values"):
-        x, y = getattr(actual.detach(), method)(), getattr(expected.detach(), method)()
-        label = f"Sparse {name} {method.lstrip('_')}"
-        if comparison.agree(f"shape of {label}", x.shape, y.shape, path):
-            compare_dense(comparison, x, y, path, label, EXACT if method in methods else tolerance)
+    before, expected_parts = comparison.total, _stored_parts(expected.detach())
+    for part, x in _stored_parts(actual.detach()).items():
+        y, label = expected_parts[part], f"Sparse {name} {part}"
+        if comparison.check_attribute(f"shape of {label}", x.shape, y.shape, path):
+            compare_dense(comparison, x, y, path, label, tolerance if part == "values" else EXACT)
         if comparison.total > before:
             return False
     return True
 
 
-def _compare_by_meaning(
+def _stored_parts(sparse: torch.Tensor) -> dict[str, torch.Tensor]:
+    names = (*_SPARSE_LAYOUTS[sparse.layout][1], "values")
+    if sparse.is_sparse:
+        return dict(zip(names, torch_tensors.coo_entries(sparse), strict=True))
+    return {name: getattr(sparse, name)() for name in names}
+
+
+def _compare_as_values(
     comparison: Comparison, actual: torch.Tensor, expected: torch.Tensor, path: LeafPath
 ) -> None:
+    """Compare the values that two sparse tensors represent, however they store them."""
     first, second = _coalesced(actual), _coalesced(expected)
     sparse_dim = max(first.sparse_dim(), second.sparse_dim())
-    (x_indices, x), (y_indices, y) = _entries(first, sparse_dim), _entries(second, sparse_dim)
+    (x_indices, x), (y_indices, y) = (
+        _sparse_entries(first, sparse_dim),
+        _sparse_entries(second, sparse_dim),
+    )
     indices = x_indices
     if not torch.equal(x_indices, y_indices):
         both = torch.cat([x_indices, y_indices], dim=1)
-        indices, slots = _distinct(both, actual.shape[:sparse_dim])
+        indices, slots = _unique_indices(both, actual.shape[:sparse_dim])
         x, y = _spread(x, slots[: len(x)], indices), _spread(y, slots[len(x) :], indices)
-    tolerance = comparison.rules.tolerance(actual.dtype, expected.dtype)
-    if deviation := find_mismatches(x, y, tolerance, comparison.rules.nan):
+    tolerance = comparison.options.tolerance(actual.dtype, expected.dtype)
+    if summary := find_mismatches(x, y, tolerance, comparison.options.nan):
         shape = tuple(actual.shape)
-        deviation = deviation.moved(lambda at: (*indices[:, at[0]].tolist(), *at[1:]))
-        # Entries are not positions, so no pattern can be claimed.
-        deviation = deviation._replace(lowest=(0,) * len(shape), highest=shape)
-        subject = f"Sparse {_LAYOUTS[actual.layout][0]} values"
+        summary = summary.moved(lambda at: (*indices[:, at[0]].tolist(), *at[1:]))
+        # Make the bounding box the whole tensor, so that the message names no pattern.
+        summary = summary._replace(lowest=(0,) * len(shape), highest=shape)
+        subject = f"Sparse {_SPARSE_LAYOUTS[actual.layout][0]} values"
         leaves = (actual, expected)
-        comparison.report(TensorMismatch(path, subject, shape, deviation, tolerance, leaves))
+        comparison.report(TensorMismatch(path, subject, shape, summary, tolerance, leaves))
 
 
 def _coalesced(tensor: torch.Tensor) -> torch.Tensor:
@@ -429,9 +472,9 @@ def _coalesced(tensor: torch.Tensor) -> torch.Tensor:
     return coo.to(wide if is_inexact(coo.dtype) else torch.int64).coalesce().to(coo.dtype)
 
 
-def _entries(coo: torch.Tensor, sparse_dim: int) -> tuple[torch.Tensor, torch.Tensor]:
+def _sparse_entries(coo: torch.Tensor, sparse_dim: int) -> tuple[torch.Tensor, torch.Tensor]:
     """Return the indices and values, with dense dims made sparse until there are enough."""
-    indices, values = coo._indices(), coo._values()
+    indices, values = torch_tensors.coo_entries(coo)
     while len(indices) < sparse_dim:
         size = values.shape[1]
         within = torch.arange(size, device="cpu").repeat(1, indices.shape[1])
@@ -440,8 +483,8 @@ def _entries(coo: torch.Tensor, sparse_dim: int) -> tuple[torch.Tensor, torch.Te
     return indices, values
 
 
-def _distinct(indices: torch.Tensor, shape: torch.Size) -> tuple[torch.Tensor, torch.Tensor]:
-    """Return the distinct columns of ``indices``, and which of them each column is."""
+def _unique_indices(indices: torch.Tensor, shape: torch.Size) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return the unique columns of ``indices``, and the position of each column among them."""
     if math.prod(shape) >= 2**63:
         return torch.unique(indices, dim=1, return_inverse=True)  # type: ignore[no-any-return]
     positions = indices.new_zeros(indices.shape[1])

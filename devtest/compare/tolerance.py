@@ -1,4 +1,7 @@
-"""How far apart two values may be, and where that allowance came from."""
+"""Tolerances, and the rule that says whether two numbers are close.
+
+``is_close`` is the definition. The vectorized code calls it for any element that it cannot decide.
+"""
 
 import dataclasses
 import datetime
@@ -13,8 +16,17 @@ import torch
 
 from devtest.tensors.dtype_sets import dtype_name
 
-# A screen rounds, so it trusts only a result this far from the limit: many float32 ulps, and
-# enough to cover underflow. Its terms are capped so that they cannot overflow either.
+Number = Any  # bool, int, float, complex, or NumPy's extended floats
+
+NanRule = Literal[False, True, "by part"]
+"""Whether NaN matches NaN. With ``"by part"``, complex values must have it in the same part."""
+
+PYTHON_NUMBERS = frozenset({bool, int, float, complex})
+
+EXACT_IN_FLOAT64 = 2**53
+
+# Vectorized code has rounding errors, so it trusts only a result that is this far from the limit:
+# many float32 ulps, plus enough to cover underflow. _HUGE keeps the limit from overflowing.
 _MARGIN = 2.0**-19
 _TINY = 1e-30
 _HUGE = 1e30
@@ -27,27 +39,28 @@ class Tolerance:
     rtol: float
     atol: float
     origin: str
+    """Where the values came from, for the failure message."""
 
     @cached_property
     def is_exact(self) -> bool:
         return not (self.rtol or self.atol)
 
     @cached_property
-    def inner(self) -> tuple[float, float]:
-        """(rtol, atol) such that a rounded difference below their limit is surely close."""
+    def tightened(self) -> tuple[float, float]:
+        """Slightly smaller (rtol, atol). A rounded difference below their limit is close."""
         rtol, atol = (min(term, _HUGE) * (1 - _MARGIN) for term in (self.rtol, self.atol))
         return rtol if rtol > _TINY else 0.0, atol - _TINY
 
     @cached_property
-    def outer(self) -> tuple[float, float]:
-        """(rtol, atol) such that a rounded, finite difference above their limit is surely not."""
+    def widened(self) -> tuple[float, float]:
+        """Slightly larger (rtol, atol). A rounded, finite difference above their limit is not."""
         terms = (self.rtol, self.atol)
         rtol, atol = (term * (1 + _MARGIN) + _TINY if term < _HUGE else math.inf for term in terms)
         return rtol, atol
 
 
 class ToleranceOverride(NamedTuple):
-    """A loosening of a test's tolerances. With a ``dtype``, it is for values of that dtype."""
+    """A lower bound on a test's tolerances, for one dtype or for every inexact one."""
 
     rtol: float
     atol: float
@@ -67,7 +80,7 @@ _DEFAULTS = {
 
 
 def checked_tolerances(rtol: Any, atol: Any) -> tuple[float, float]:
-    """Validate the tolerances of a call that gives any, and return them as Python numbers."""
+    """Validate ``rtol`` and ``atol``, of which at least one was given, and return them."""
     if rtol is None or atol is None:
         absent = "rtol" if rtol is None else "atol"
         raise ValueError(
@@ -78,11 +91,12 @@ def checked_tolerances(rtol: Any, atol: Any) -> tuple[float, float]:
 
 
 def given_tolerance(rtol: float | None, atol: float | None) -> Tolerance | None:
+    """Return the tolerance that a call's arguments specify, or None for the defaults."""
     return None if rtol is None or atol is None else Tolerance(rtol, atol, "given in the call")
 
 
 def checked_tolerance(value: Any, name: str) -> float:
-    """Return one term of a tolerance as a Python number. An int stays one, and so stays exact."""
+    """Validate one ``rtol`` or ``atol`` and return it as a Python number. An int stays exact."""
     number: float
     if type(value) is float or type(value) is int:
         number = value
@@ -104,22 +118,22 @@ def default_tolerance(first: torch.dtype, second: torch.dtype) -> Tolerance:
     return max(_default(first), _default(second), key=lambda default: default.rtol)
 
 
-def loosened(
+def apply_overrides(
     tolerance: Tolerance,
     overrides: Iterable[ToleranceOverride],
     first: torch.dtype,
     second: torch.dtype,
-    holder: torch.dtype | None,
+    tensor_dtype: torch.dtype | None,
 ) -> Tolerance:
-    """Raise each term of a tolerance to that of the overrides which apply to two dtypes.
+    """Increase ``rtol`` and ``atol`` to those of the overrides that apply to these dtypes.
 
-    ``holder`` is a further dtype that an override may name: that of the tensor behind a number.
+    When a tensor is compared with a number, an override may also match ``tensor_dtype``.
     """
-    if torch.bool in (first, second, holder):
+    if torch.bool in (first, second, tensor_dtype):
         return tolerance
     inexact = is_inexact(first) or is_inexact(second)
     for rtol, atol, origin, dtype in overrides:
-        applies = inexact if dtype is None else dtype in (first, second, holder)
+        applies = inexact if dtype is None else dtype in (first, second, tensor_dtype)
         if applies and (rtol > tolerance.rtol or atol > tolerance.atol):
             tolerance = Tolerance(max(rtol, tolerance.rtol), max(atol, tolerance.atol), origin)
     return tolerance
@@ -131,6 +145,7 @@ def _default(dtype: torch.dtype) -> Tolerance:
 
 
 def is_inexact(dtype: torch.dtype) -> bool:
+    """Say whether a dtype is floating or complex."""
     return dtype.is_floating_point or dtype.is_complex
 
 
@@ -141,17 +156,11 @@ def is_time(value: object) -> bool:
     return isinstance(value, datetime.timedelta | datetime.date)
 
 
-Number = Any  # bool, int, float, complex, or NumPy's extended floats
-
-NanRule = Literal[False, True, "by part"]
-"""Whether NaN matches NaN. ``"by part"`` asks that complex values have it in the same part."""
-
-PYTHON_NUMBERS = frozenset({bool, int, float, complex})
-EXACT_IN_FLOAT64 = 2**53
-
-
 def is_close(actual: Number, expected: Number, tolerance: Tolerance, nan_rule: NanRule) -> bool:
-    """Judge integers exactly, and floats as float64 would if it could not overflow."""
+    """Say whether ``|actual - expected| <= atol + rtol * |expected|``.
+
+    Integers are compared exactly. Floats are compared in float64, or as fractions on overflow.
+    """
     rtol, atol = tolerance.rtol, tolerance.atol
     kind = type(actual)
     if kind is int is type(expected):
@@ -179,7 +188,7 @@ def is_close(actual: Number, expected: Number, tolerance: Tolerance, nan_rule: N
 
 
 def distances(actual: Number, expected: Number) -> tuple[Number, float]:
-    """Return the absolute and relative difference for a report. The first is exact for integers."""
+    """Return the absolute and the relative difference. The first is exact for integers."""
     absolute = math.inf
     try:
         absolute = abs(actual - expected)
@@ -192,7 +201,7 @@ def distances(actual: Number, expected: Number) -> tuple[Number, float]:
 
 
 def exact_distance(actual: Number, expected: Number) -> Fraction:
-    """Return ``|actual - expected|`` of finite numbers. An irrational modulus is cut short."""
+    """Return ``|actual - expected|`` of finite numbers. An irrational modulus is truncated."""
     real = _fraction(actual.real) - _fraction(expected.real)
     imaginary = _fraction(actual.imag) - _fraction(expected.imag)
     if not imaginary:

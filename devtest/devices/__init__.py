@@ -1,1 +1,1 @@
-"""Device types: what each can do, and which ones a run uses."""
+"""Device types: their interface, the registry of them, and the selection that a run uses."""

@@ -1,4 +1,4 @@
-"""The interface of a device type, and the types that torch ships."""
+"""The ``DeviceType`` interface, and its implementations for the back ends in torch."""
 
 import contextlib
 import gc
@@ -7,66 +7,122 @@ from typing import Any
 
 import torch
 
+from devtest._compat import torch_state
+
 
 class DeviceType:
     """What devtest needs to know about one kind of device.
 
-    Subclass it and set ``name``. Then name the class in an entry point of the group
-    ``devtest.devices``, or pass an instance to ``register_device_type``. The defaults describe a
-    single synchronous device that is always present.
+    Subclass it, set ``name``, and override what differs from the defaults, which describe a single
+    synchronous device that is always present. Then name the class in an entry point of the group
+    ``devtest.devices``, or pass an instance to ``register_device_type``. For a back end that has a
+    device module like ``torch.cuda``, start from ``Accelerator``.
+
+    Attributes:
+        name: The type's name in lower case. It is used in ``--device``, in ``only_for`` and in the
+            names of generated tests.
+        expectations: The path of the back end's file of expected failures, skips and tolerances.
+        exclusive: Whether each process has devices of its own, as with ``sim``. Parallel workers
+            all use the first device of such a type, and are spread over the devices of any other.
+
+    Example:
+        >>> import torch
+        >>> from devtest import DeviceType
+        >>> class Meta(DeviceType):
+        ...     name = "meta"
+        ...     opt_in = True
+        ...     def memory_allocated(self, device):
+        ...         return 0
+        >>> torch.ones(2, device=Meta().devices()[0]).is_meta
+        True
+
+        After ``register_device_type(Meta())``, a template ``TestFoo`` that is instantiated with
+        ``only_for="meta"`` generates ``TestFooMETA``.
     """
 
     name: str
-
     expectations: str | os.PathLike[str] | None = None
-    """The path of the back end's expectations file."""
+    exclusive: bool = False
+
+    @property
+    def opt_in(self) -> bool:
+        """Whether a template gets tests for this type only if it, or the run, asks for the type.
+
+        This suits a type on which few suites pass. A subclass may set it as a class attribute.
+        """
+        return self.name in ("mps", "xpu", "mtia", "lazy")
 
     def is_available(self) -> bool:
-        """Say whether this machine has the device. It must not initialise the device."""
+        """Say whether this machine has the device. This must not initialize the device."""
         return True
 
     def devices(self) -> list[str]:
-        """Return the device strings, the primary one first. It must not initialise the device."""
+        """Return the device strings, the primary one first. This must not initialize a device."""
         return [self.name]
 
     def set_up(self) -> None:
-        """Prepare the device. It runs before the ``setUpClass`` of each class on this type."""
+        """Prepare the device. This runs before the ``setUpClass`` of each class for this type."""
 
     def make_current(self, device: str) -> None:
-        """Make ``device`` the one that the bare name of this type stands for."""
+        """Make a device the one that the type's name refers to when it has no index.
+
+        Args:
+            device: One of the strings from ``devices``.
+        """
 
     def seed(self, seed: int) -> None:
-        """Seed the device's own random generators."""
+        """Seed the device's own random number generators.
+
+        Args:
+            seed: The running test's seed.
+        """
 
     def is_initialized(self) -> bool:
-        """Say whether this process has used the device, so that it may hold a fault."""
+        """Say whether this process has initialized the device, which may then hold a fault."""
         return True
 
     def was_used(self) -> bool:
-        """Say whether this process is known to have used the device, for ``--device``."""
+        """Say whether this process is known to have used the device.
+
+        A run fails if ``--device`` names a type that has no tests and was not used. By default this
+        is ``is_initialized()`` if the subclass overrides that, and otherwise False.
+        """
         can_tell = type(self).is_initialized is not DeviceType.is_initialized
         return can_tell and self.is_initialized()
 
     def synchronize(self) -> None:
-        """Wait for queued work, and raise if the device is poisoned."""
+        """Wait for queued work. Raise if an earlier error has left the device unusable."""
 
     def free_memory(self, device: str) -> int | None:
-        """Return the bytes that a test could allocate on ``device``, or None if unknown."""
+        """Return how many bytes a test could allocate, or None if that is unknown.
+
+        Args:
+            device: One of the strings from ``devices``.
+        """
         return None
 
     def memory_allocated(self, device: str) -> int | None:
-        """Return the bytes that live tensors hold on ``device``, or None if nobody counts them."""
+        """Return how many bytes live tensors occupy, or None if that is not tracked.
+
+        Args:
+            device: One of the strings from ``devices``.
+        """
         return None
 
     def release_workspaces(self) -> None:
         """Free the scratch memory that libraries keep, which the leak check must not count."""
 
     def recoverable_errors(self) -> contextlib.AbstractContextManager[None]:
-        """Return a context in which bad input raises an error and poisons nothing, if it can."""
+        """Return a context in which invalid input raises an error and leaves the device usable.
+
+        The default context does nothing.
+        """
         return contextlib.nullcontext()
 
 
 class Cpu(DeviceType):
+    """The host processor."""
+
     name = "cpu"
 
     def free_memory(self, device: str) -> int:
@@ -79,23 +135,21 @@ class Lazy(DeviceType):
     """torch's lazy tensors, on their TorchScript back end."""
 
     name = "lazy"
-    _started = False
 
     def set_up(self) -> None:
-        import torch._lazy.metrics
-        import torch._lazy.ts_backend
-
-        # A second start registers the kernels twice, which torch refuses.
-        if not Lazy._started:
-            torch._lazy.ts_backend.init()
-            Lazy._started = True
+        torch_state.start_lazy_backend()
 
 
 class Accelerator(DeviceType):
-    """Any back end with a device module such as ``torch.cuda`` or ``torch.npu``."""
+    """A device type that is implemented by a device module, such as ``torch.cuda``.
+
+    Functions that the module lacks are treated as unsupported.
+
+    Args:
+        name: The name of the module in ``torch``. A subclass may set it as a class attribute.
+    """
 
     def __init__(self, name: str | None = None) -> None:
-        """A subclass may set ``name`` as a class attribute instead."""
         if name is not None:
             self.name = name
 
@@ -145,10 +199,8 @@ class Accelerator(DeviceType):
         return None if size is None else int(size)
 
     def release_workspaces(self) -> None:
-        if self.name == "cuda" and (
-            clear := getattr(torch._C, "_cuda_clearCublasWorkspaces", None)
-        ):
-            clear()
+        if self.name == "cuda":
+            torch_state.clear_cublas_workspaces()
 
 
 def _index_of(device: str) -> int:

@@ -1,19 +1,28 @@
-"""The device types that this process knows, by name."""
+"""The device types that this process knows: torch's, registered ones, and those of plug-ins.
+
+An installed package offers a plug-in through an entry point in the group ``devtest.devices``.
+"""
 
 import functools
 import os
+import pkgutil
 import sys
 from importlib import metadata
 
 import torch
 
 from devtest._base import settings
+from devtest._compat.cpython import is_being_imported
+from devtest._compat.torch_state import privateuse1_name
 from devtest.devices.device_type import Accelerator, Cpu, DeviceType, Lazy
 from devtest.errors import UsageError, suggestion
 from devtest.expectations.table import ExpectationTable, load_table
 
 PRIVATEUSE1 = "privateuse1"
-SIM = settings.SIM
+ENTRY_POINT_GROUP = "devtest.devices"
+
+BUILTIN_PLUGINS = {settings.SIM: "devtest.sim.activation:enable_sim"}
+"""For each type that ships with devtest and starts on request, the function that registers it."""
 
 # A suite may name these on a machine that lacks them: torch's own, then some vendors' back ends.
 _OTHER_NAMES = ("meta", "xla", "ipu", "maia", "vulkan", "gcu", "mlu", "musa", "npu", "openreg")
@@ -23,11 +32,19 @@ _types: dict[str, DeviceType] = {
     for device_type in (Cpu(), *map(Accelerator, ("cuda", "mps", "xpu", "hpu", "mtia")), Lazy())
 }
 _registered: set[str] = set()
+_imported_by_devtest: set[str] = set()
 _preferred: int | None = None
 
 
 def register_device_type(device_type: DeviceType) -> None:
-    """Generate tests for ``device_type`` in every class that is instantiated from now on."""
+    """Generate tests for a device type in every class that is instantiated after this call.
+
+    Args:
+        device_type: An instance of a ``DeviceType`` subclass. It replaces a type of the same name.
+
+    Raises:
+        UsageError: If it is not a ``DeviceType``, or its ``name`` is missing or not in lower case.
+    """
     name = getattr(device_type, "name", None)
     if not (isinstance(device_type, DeviceType) and name and name == name.strip().casefold()):
         raise UsageError(
@@ -36,19 +53,14 @@ def register_device_type(device_type: DeviceType) -> None:
         )
     _types[name] = device_type
     _registered.add(name)
-    _active.cache_clear()
-
-
-def privateuse1_name() -> str:
-    """Return the name under which a vendor registered its back end, or torch's placeholder."""
-    return str(torch._C._get_privateuse1_backend_name())
+    _active_types.cache_clear()
 
 
 def device_types() -> dict[str, DeviceType]:
     """Return every type that has an implementation, available or not."""
     for name in installed_plugins():
         if name not in _registered and _is_wanted(name):
-            load_plugin(name)
+            _register_installed(name)
     vendor = privateuse1_name()
     if vendor not in _types and vendor in vars(torch):  # hasattr is slow when it fails.
         register_device_type(Accelerator(vendor))
@@ -56,42 +68,19 @@ def device_types() -> dict[str, DeviceType]:
 
 
 def type_named(name: str) -> DeviceType | None:
-    """Look one type up. This is quick enough for every test to do."""
+    """Return the type of this name, or None. This is fast enough to call for every test."""
     return _types.get(name) or device_types().get(name)
-
-
-def load_plugin(name: str) -> None:
-    """Register the installed plug-in of this name, unless there is none or code has taken it."""
-    if name in installed_plugins() and name not in _registered:
-        if _is_being_imported(name):
-            return
-        device_type = _import_plugin(name)
-        if name not in _registered:
-            register_device_type(device_type)
-
-
-def start_sim() -> None:
-    """Bring up the simulated device, or raise. Nothing of it is imported before this."""
-    from devtest.sim.activation import enable_sim
-
-    enable_sim()
-
-
-def environment_names_sim() -> bool:
-    """Say whether a variable asks for sim now: a flag may set one after the tests are imported."""
-    return SIM in settings.devices_in_environment()
 
 
 def active_types() -> tuple[DeviceType, ...]:
     """Return the types, other than the CPU, that each test must seed and check for faults."""
-    return _active(torch._C._get_privateuse1_backend_name())
+    return _active_types(privateuse1_name())
 
 
 @functools.cache
-def _active(vendor: str) -> tuple[DeviceType, ...]:
-    """The vendor's name is only a key: a back end may be imported at any time."""
-    if environment_names_sim():  # A plain TestCase selects nothing.
-        start_sim()
+def _active_types(vendor: str) -> tuple[DeviceType, ...]:
+    """``vendor`` is only the cache key, since a back end may be imported at any time."""
+    start_requested_builtins()  # In a run of plain TestCases, nothing else has started them.
     return tuple(
         device_type
         for device_type in device_types().values()
@@ -100,35 +89,10 @@ def _active(vendor: str) -> tuple[DeviceType, ...]:
     )
 
 
-def prefer_device(number: int) -> None:
-    """From now on, make device ``number % count`` the primary one of every type.
-
-    This touches no device. A worker calls it before it imports any test.
-    """
-    global _preferred
-    _preferred = number
-
-
-def devices_of(device_type: DeviceType) -> list[str]:
-    """Return the devices of a type as tests get them, the primary one first."""
-    devices = device_type.devices()
-    if _preferred is None:
-        return devices
-    by_index = sorted(devices, key=lambda device: (len(device), device))
-    return [by_index.pop(_preferred % len(by_index)), *by_index]
-
-
-def prepare(device_type: DeviceType) -> None:
-    """Set a type up for a class of tests, with its primary device as the current one."""
-    device_type.set_up()
-    if _preferred is not None:
-        device_type.make_current(devices_of(device_type)[0])
-
-
 def canonical_name(name: str, source: str) -> str:
     """Trim and case-fold a device type's name, or raise. ``source`` says where it came from."""
     folded = str(name).strip().casefold()
-    known = [*device_types(), *installed_plugins(), SIM]
+    known = [*device_types(), *installed_plugins(), *BUILTIN_PLUGINS]
     if folded in (PRIVATEUSE1, "privateuseone"):
         return privateuse1_name()
     if folded not in (*known, *_OTHER_NAMES, privateuse1_name()):
@@ -145,22 +109,94 @@ def type_of(device: str | torch.device) -> str:
     return str(device).partition(":")[0]
 
 
-ENTRY_POINT_GROUP = "devtest.devices"
+# Spreading parallel workers over the devices of a type
 
-_imported_here: set[str] = set()
+
+def prefer_device(number: int) -> None:
+    """Make device ``number % count`` the primary one of each type that is not ``exclusive``.
+
+    This initializes no device. A worker calls it before it imports any test.
+    """
+    global _preferred
+    _preferred = number
+
+
+def devices_of(device_type: DeviceType) -> list[str]:
+    """Return the devices of a type in the order in which tests get them, the primary one first."""
+    devices = device_type.devices()
+    if _preferred is None or device_type.exclusive:
+        return devices
+    by_index = sorted(devices, key=lambda device: (len(device), device))
+    return [by_index.pop(_preferred % len(by_index)), *by_index]
+
+
+def prepare(device_type: DeviceType) -> None:
+    """Set a type up for a class of tests, with its primary device as the current one."""
+    device_type.set_up()
+    if _preferred is not None and not device_type.exclusive:
+        device_type.make_current(devices_of(device_type)[0])
+
+
+# Expectations files
+
+
+def expectation_tables(device: str) -> tuple[ExpectationTable, ...]:
+    """Return the expectations that apply to a device type: the run's, and its plug-in's."""
+    own = getattr(type_named(device), "expectations", None)
+    named = settings.run_config().expectations
+    return _load_tables(device, own and os.fspath(own), named) if own or named else ()
+
+
+@functools.cache
+def _load_tables(device: str, own: str | None, named: str | None) -> tuple[ExpectationTable, ...]:
+    if own and named and os.path.realpath(own) == os.path.realpath(named):
+        return (load_table(named, device),)
+    return tuple(load_table(path, owner) for path, owner in ((named, ""), (own, device)) if path)
+
+
+def also_runs(device: str) -> list[str]:
+    """Return the device types whose ``@onlyX`` tests ``device`` has opted in to."""
+    return [name for table in expectation_tables(device) for name in table.also_runs(device)]
+
+
+# Plug-ins
 
 
 @functools.cache
 def installed_plugins() -> dict[str, list[metadata.EntryPoint]]:
-    """Return the entry points by name, in an order that every process agrees on. None is loaded."""
+    """Return the entry points by name, without loading them, sorted so that processes agree."""
     found: dict[str, list[metadata.EntryPoint]] = {}
     for entry in metadata.entry_points(group=ENTRY_POINT_GROUP):
         found.setdefault(entry.name.casefold(), []).append(entry)
     return dict(sorted(found.items()))
 
 
+def load_plugin(name: str) -> None:
+    """Register the built-in or installed plug-in of this name, if there is one, or raise."""
+    if name in BUILTIN_PLUGINS:
+        pkgutil.resolve_name(BUILTIN_PLUGINS[name])()
+    elif name in installed_plugins() and name not in _registered:
+        _register_installed(name)
+
+
+def start_requested_builtins() -> set[str]:
+    """Load the built-in plug-ins that an environment variable names, and return their names.
+
+    The variables are read on each call, since a flag may set one after the tests are imported.
+    """
+    requested = BUILTIN_PLUGINS.keys() & settings.devices_in_environment()
+    for name in requested:
+        load_plugin(name)
+    return requested
+
+
+def was_imported_by_others(name: str) -> bool:
+    """Say whether torch or the user's code imported a plug-in before devtest needed it."""
+    return _module_name(name) in sys.modules and name not in _imported_by_devtest
+
+
 def _is_wanted(name: str) -> bool:
-    """Say whether the environment lets a run use the type. If not, its package stays unloaded."""
+    """Say whether the environment allows a type. If it does not, its package is not imported."""
     only, excepted = (
         settings.split_names(settings.text(key).casefold())
         for key in (
@@ -169,39 +205,38 @@ def _is_wanted(name: str) -> bool:
         )
     )
     # Only loading a plug-in tells whether it is the PrivateUse1 back end.
-    named = not only or any(each == name or each.startswith("privateuse") for each in only)
-    return named and name not in excepted
+    allowed = not only or any(each == name or each.startswith("privateuse") for each in only)
+    return allowed and name not in excepted
 
 
-def was_imported_by_others(name: str) -> bool:
-    """Say whether torch or the user's code imported a plug-in, so that devtest did not have to."""
-    return _module_name(name) in sys.modules and name not in _imported_here
-
-
-def _is_being_imported(name: str) -> bool:
-    """Say whether we were called from the plug-in's own module, which is not complete yet."""
-    module = sys.modules.get(_module_name(name))
-    return getattr(getattr(module, "__spec__", None), "_initializing", False)
+def _register_installed(name: str) -> None:
+    if is_being_imported(_module_name(name)):  # Its module called devtest, and is not complete yet.
+        return
+    device_type = _import_plugin(name)
+    if name not in _registered:  # Its module may have registered the type itself.
+        register_device_type(device_type)
 
 
 def _import_plugin(name: str) -> DeviceType:
     """Import a plug-in and return its type, or raise a ``UsageError`` that names its package."""
-    entry, *rivals = installed_plugins()[name]
-    if rivals:
-        raise _broken(entry, f"has the same name as one of {_package(rivals[0])}")
+    entry, *duplicates = installed_plugins()[name]
+    if duplicates:
+        raise _plugin_error(entry, f"has the same name as one of {_package(duplicates[0])}")
     if _module_name(name) not in sys.modules:
-        _imported_here.add(name)
+        _imported_by_devtest.add(name)
     try:
         offered = entry.load()
         device_type = offered() if callable(offered) else offered
         if isinstance(device_type, DeviceType):
             device_type.is_available()
     except Exception as error:
-        raise _broken(entry, f"cannot be loaded: {type(error).__name__}: {error}") from error
+        raise _plugin_error(entry, f"cannot be loaded: {type(error).__name__}: {error}") from error
     if not isinstance(device_type, DeviceType):
-        raise _broken(entry, f"gives {device_type!r}, which is not a DeviceType")
+        raise _plugin_error(entry, f"gives {device_type!r}, which is not a DeviceType")
     if (own_name := getattr(device_type, "name", None)) != name:
-        raise _broken(entry, f"gives a DeviceType whose name is {own_name!r}, and not {name!r}")
+        raise _plugin_error(
+            entry, f"gives a DeviceType whose name is {own_name!r}, and not {name!r}"
+        )
     return device_type
 
 
@@ -213,29 +248,9 @@ def _package(entry: metadata.EntryPoint) -> str:
     return entry.dist.name if entry.dist else "an unknown package"
 
 
-def _broken(entry: metadata.EntryPoint, complaint: str) -> UsageError:
+def _plugin_error(entry: metadata.EntryPoint, problem: str) -> UsageError:
     return UsageError(
-        f"The device plug-in `{entry.name} = {entry.value}` of {_package(entry)} {complaint}.\n"
+        f"The device plug-in `{entry.name} = {entry.value}` of {_package(entry)} {problem}.\n"
         "Repair or uninstall that package, or leave it out with "
         f"{settings.PYTORCH_TESTING_DEVICE_EXCEPT_FOR_KEY}={entry.name}."
-    )
-
-
-def expectation_tables(device: str) -> tuple[ExpectationTable, ...]:
-    supplied = getattr(type_named(device), "expectations", None)
-    named = settings.run_config().expectations
-    return _tables(device, supplied and os.fspath(supplied), named) if supplied or named else ()
-
-
-def also_runs(device: str) -> list[str]:
-    """Return the device types whose ``@onlyX`` tests ``device`` has opted in to."""
-    return [name for table in expectation_tables(device) for name in table.also_runs(device)]
-
-
-@functools.cache
-def _tables(device: str, supplied: str | None, named: str | None) -> tuple[ExpectationTable, ...]:
-    if supplied and named and os.path.realpath(supplied) == os.path.realpath(named):
-        return (load_table(named, device),)
-    return tuple(
-        load_table(path, owner) for path, owner in ((named, ""), (supplied, device)) if path
     )

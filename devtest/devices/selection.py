@@ -1,32 +1,30 @@
-"""Which device types a template is instantiated for."""
+"""Choosing device types, from the arguments of a template, ``--device`` and the environment."""
 
 import contextlib
 from collections.abc import Collection, Iterable
 
 from devtest._base import settings
+from devtest._compat.torch_state import privateuse1_name
 from devtest.devices import registry
 from devtest.devices.device_type import DeviceType
 from devtest.devices.registry import (
+    BUILTIN_PLUGINS,
     PRIVATEUSE1,
-    SIM,
     active_types,
     canonical_name,
     device_types,
-    environment_names_sim,
     load_plugin,
-    privateuse1_name,
-    start_sim,
+    start_requested_builtins,
 )
 from devtest.errors import UsageError
 
 Names = str | Iterable[str] | None
 
-# Few suites pass on these, so a template has to opt in.
-OPT_IN = frozenset({"mps", "xpu", "mtia", "lazy", SIM})
-# These have no keyword such as allow_mps.
-_OPT_IN_BY_NAME = frozenset({"mtia", SIM})
+# As in torch, a template opts in to these with a keyword such as allow_mps, and not by naming them.
+_OPT_IN_BY_KEYWORD = frozenset({"mps", "xpu", "lazy"})
 
 used_by_ranks: set[str] = set()
+"""The types that the child processes of distributed tests report having used."""
 
 
 def parse_names(names: Names, source: str) -> set[str]:
@@ -38,40 +36,35 @@ def parse_names(names: Names, source: str) -> set[str]:
 def parse_required(names: Names, source: str) -> set[str]:
     """Like ``parse_names``, for types that the user asked for: an absent one is an error."""
     required = parse_names(names, source)
-    if SIM in required:
-        start_sim()
     for name in sorted(required):
         load_plugin(name)
     present = [name for name, device_type in device_types().items() if device_type.is_available()]
     if absent := sorted(required.difference(present)):
         raise UsageError(
             f"{source} asks for {', '.join(absent)}, which this machine does not have. "
-            f"Choose from {', '.join(dict.fromkeys([*present, SIM]))}."
+            f"Choose from {', '.join(dict.fromkeys([*present, *BUILTIN_PLUGINS]))}."
         )
     return required
 
 
 def switch_on(names: Iterable[str]) -> None:
-    """Start sim and load the plug-ins among ``names``, before any of the user's code is imported.
+    """Load the plug-ins among ``names``, before any of the user's code is imported.
 
-    A name may be that of a back end which that code will register. So nothing is refused here:
-    ``parse_required`` tries again after the import, and explains a failure.
+    Errors are ignored here, because a name may be that of a back end which that code will register.
+    ``parse_required`` tries again after the import, and reports a failure.
     """
     for name in dict.fromkeys(name.casefold() for name in names):
         with contextlib.suppress(UsageError):
-            if name == SIM:
-                start_sim()
-            else:
-                load_plugin(name)
+            load_plugin(name)
 
 
 def started_late(flagged: Iterable[str]) -> list[str]:
-    """Return the types that were asked for, and that the user's code has been imported without."""
+    """Return the requested plug-ins that were not yet loaded when the user's code was imported."""
     asked = [*(name.casefold() for name in flagged), *settings.devices_in_environment()]
     return [
         name
         for name in dict.fromkeys(asked)
-        if name == SIM
+        if name in BUILTIN_PLUGINS
         or (name in registry.installed_plugins() and not registry.was_imported_by_others(name))
     ]
 
@@ -96,7 +89,7 @@ def requested_by_environment() -> tuple[set[str], set[str]]:
     except_key = settings.PYTORCH_TESTING_DEVICE_EXCEPT_FOR_KEY
     only = parse_required(settings.text(only_key), only_key)
     excepted = parse_names(settings.text(except_key), except_key)
-    _refuse_overlap(only, excepted, f"{only_key} and {except_key}")
+    _check_disjoint(only, excepted, f"{only_key} and {except_key}")
     return only, excepted
 
 
@@ -105,7 +98,7 @@ def select(
 ) -> list[DeviceType]:
     """Return the available types that both the arguments and the environment allow."""
     only, excepted = parse_names(only_for, "only_for"), parse_names(except_for, "except_for")
-    _refuse_overlap(only, excepted, "only_for and except_for")
+    _check_disjoint(only, excepted, "only_for and except_for")
     custom = settings.CUSTOM_DEVICES_KEY
     opted_in = {*opted_in, *parse_names(settings.text(custom), custom)}
     if only:
@@ -114,7 +107,7 @@ def select(
     wanted, unwanted = requested_by_environment()
     return [
         device_type
-        for device_type in defaults({*opted_in, *(only | wanted) & _OPT_IN_BY_NAME})
+        for device_type in defaults({*opted_in, *(only | wanted) - _OPT_IN_BY_KEYWORD})
         if (not only or device_type.name in only)
         and (not wanted or device_type.name in wanted)
         and device_type.name not in excepted | unwanted
@@ -122,14 +115,12 @@ def select(
 
 
 def defaults(opted_in: Collection[str] = ()) -> list[DeviceType]:
-    """Return the available types, before any filter. sim is one only if it was asked for."""
-    if environment_names_sim():
-        start_sim()
-        opted_in = {*opted_in, SIM}
+    """Return the available types, except the ``opt_in`` ones that were not asked for."""
+    opted_in = {*opted_in, *start_requested_builtins()}
     return [
         device_type
         for name, device_type in device_types().items()
-        if (name not in OPT_IN or name in opted_in) and device_type.is_available()
+        if (not device_type.opt_in or name in opted_in) and device_type.is_available()
     ]
 
 
@@ -138,6 +129,6 @@ def get_all_device_types() -> list[str]:
     return [name for name in ("cpu", "cuda") if device_types()[name].is_available()]
 
 
-def _refuse_overlap(only: set[str], excepted: set[str], sources: str) -> None:
+def _check_disjoint(only: set[str], excepted: set[str], sources: str) -> None:
     if both := sorted(only & excepted):
         raise UsageError(f"{sources} both name {', '.join(both)}. Remove it from one of them.")

@@ -12,8 +12,9 @@ from typing import Any, TypeVar
 import torch
 
 from devtest._base.running_test import track_samples
+from devtest._compat.torch_state import privateuse1_name
 from devtest.core.global_state import set_rng_seed
-from devtest.devices.registry import PRIVATEUSE1, canonical_name, privateuse1_name, type_of
+from devtest.devices.registry import PRIVATEUSE1, canonical_name, type_of
 from devtest.errors import UsageError, suggestion
 from devtest.opinfo.sample_input import SampleInput
 from devtest.opinfo.skips import Defect

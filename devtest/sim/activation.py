@@ -1,4 +1,7 @@
-"""Switching sim on, and the reasons why a process cannot have it."""
+"""Enabling sim, after checking that this process can have it.
+
+The other modules use private torch API as they are imported, so they are imported after the check.
+"""
 
 import functools
 import threading
@@ -7,12 +10,12 @@ from contextlib import AbstractContextManager
 import torch
 
 from devtest._base import settings
+from devtest._compat.torch_state import privateuse1_name
 from devtest.devices import registry
 from devtest.devices.device_type import Accelerator
 from devtest.errors import UsageError
-from devtest.sim.launch import fault
 
-_HOOKS = (
+_REQUIRED_NAMES = (
     "_acc.DeviceGuard",
     "_acc.register_python_privateuseone_device_guard",
     "_construct_storage_from_data_pointer",
@@ -26,8 +29,11 @@ _lock = threading.Lock()
 
 
 class Sim(Accelerator):
-    def __init__(self) -> None:
-        super().__init__(registry.SIM)
+    """The device type of the simulated devices."""
+
+    name = settings.SIM
+    opt_in = True
+    exclusive = True
 
     def was_used(self) -> bool:
         from devtest.sim.memory import usage
@@ -35,37 +41,58 @@ class Sim(Accelerator):
         return any(each.was_used for each in usage)
 
     def recoverable_errors(self) -> AbstractContextManager[None]:
+        from devtest.sim.launch import fault
+
         return fault.disarmed()
 
 
 def enable_sim() -> None:
-    """Give this process the devices ``sim:0`` and ``sim:1``, and the module ``torch.sim``.
+    """Add the simulated devices ``sim:0`` and ``sim:1``, and the module ``torch.sim``.
 
-    It cannot be undone, and a second call does nothing. It raises ``UsageError`` beside a real
-    accelerator or a vendor's back end, and on a torch that has no back ends in Python.
+    They compute on the CPU, but behave as a GPU does: mixing devices is an error, and an index out
+    of range is a device-side assert that leaves the device unusable. Uninitialized memory holds
+    NaN. A run with ``--device sim`` calls this for you. It cannot be undone, and a second call
+    does nothing.
+
+    Raises:
+        UsageError: If a real accelerator is available, if a vendor's back end has been imported, or
+            if this torch does not support back ends written in Python.
+
+    Example:
+        sim stays for the life of the process, so this example starts a new one.
+
+        >>> import subprocess, sys
+        >>> program = '''
+        ... import devtest, torch
+        ... devtest.enable_sim()
+        ... x = torch.ones(2, device="sim")
+        ... print(x.device, (x + x).tolist())
+        ... '''
+        >>> subprocess.check_output([sys.executable, "-c", program], text=True)
+        'sim:0 [2.0, 2.0]\\n'
     """
     with _lock:
-        if isinstance(registry.device_types().get(registry.SIM), Sim):
+        if isinstance(registry.device_types().get(Sim.name), Sim):
             return
-        if obstacle := _obstacle():
-            raise UsageError(f"The sim device cannot start: {obstacle}")
+        if reason := _why_unavailable():
+            raise UsageError(f"The sim device cannot start: {reason}")
         from devtest.sim import backend
 
         backend.install()
         registry.register_device_type(Sim())
 
 
-def _obstacle() -> str | None:
-    if missing := [name for name in _HOOKS if not _torch_has(name)]:
+def _why_unavailable() -> str | None:
+    if missing := [name for name in _REQUIRED_NAMES if not _torch_has(name)]:
         return f"torch {torch.__version__} lacks torch._C.{missing[0]}. Use torch 2.13."
-    vendor = registry.privateuse1_name()
+    vendor = privateuse1_name()
     if vendor != "privateuseone" or hasattr(torch, vendor):
         return (
             f"torch has room for one outside back end, and {vendor!r} has taken it. "
             "Run sim in a process that does not import that back end."
         )
     for name, device_type in registry.device_types().items():
-        if isinstance(device_type, Accelerator) and _is_in_play(device_type):
+        if isinstance(device_type, Accelerator) and _is_in_use(device_type):
             return (
                 f"it would take the place of {name} as this process's accelerator. Use "
                 f"`devtest run --device sim`, or {_REMEDIES.get(name, f'hide the {name} devices')}."
@@ -78,7 +105,7 @@ def _torch_has(path: str) -> bool:
     return found is not None
 
 
-def _is_in_play(accelerator: Accelerator) -> bool:
+def _is_in_use(accelerator: Accelerator) -> bool:
     if accelerator.name == "mps":  # A Mac's GPU cannot be hidden, only left out of the run.
         only = settings.text(settings.PYTORCH_TESTING_DEVICE_ONLY_FOR_KEY).casefold()
         if only and "mps" not in settings.split_names(only):

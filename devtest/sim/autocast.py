@@ -1,4 +1,4 @@
-"""``torch.autocast("sim")``: the operators that CUDA's autocast covers, cast as it casts them."""
+"""``torch.autocast("sim")``, which casts the same operators as CUDA's autocast, in the same way."""
 
 import functools
 from collections.abc import Callable
@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import _C, Tensor
 from torch._ops import OpOverload
-from torch.utils._pytree import tree_leaves, tree_map
 
 from devtest.sim.dispatch import NAME, key_set, overload, register, register_fallback, uncompiled
+from devtest.tensors.tree import leaves, map_leaves
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 Policy = Callable[[OpOverload, Arguments], Arguments]
@@ -17,8 +17,8 @@ Policy = Callable[[OpOverload, Arguments], Arguments]
 _KEY = "AutocastPrivateUse1"
 _KEY_SET = key_set(_KEY)
 
-_NARROWED_FAMILIES = ("conv", "mm", "mv", "matmul", "_cell", "attention")
-_NARROWED = ("addr", "einsum", "linalg_multi_dot", "linalg_vecdot", "linear", "prelu")
+_LOWER_PRECISION_FAMILIES = ("conv", "mm", "mv", "matmul", "_cell", "attention")
+_LOWER_PRECISION = ("addr", "einsum", "linalg_multi_dot", "linalg_vecdot", "linear", "prelu")
 _PROMOTED = (
     *("addcdiv", "addcmul", "atan2", "bilinear", "cross", "dot", "grid_sampler", "index_put"),
     *("scatter_add", "tensordot", "vdot"),
@@ -40,7 +40,7 @@ def install() -> None:
 def _policy(name: str) -> Policy:
     if name == "binary_cross_entropy":
         return _refuse
-    if name in _NARROWED or any(family in name for family in _NARROWED_FAMILIES):
+    if name in _LOWER_PRECISION or any(family in name for family in _LOWER_PRECISION_FAMILIES):
         return lambda op, arguments: _cast(arguments, torch.get_autocast_dtype(NAME))
     if name in _PROMOTED:
         return _promote
@@ -66,20 +66,20 @@ def _is_eligible(value: object) -> bool:
 
 
 def _cast(arguments: Arguments, dtype: torch.dtype) -> Arguments:
-    cast: Arguments = tree_map(lambda x: x.to(dtype) if _is_eligible(x) else x, arguments)
+    cast: Arguments = map_leaves(lambda x: x.to(dtype) if _is_eligible(x) else x, arguments)
     return cast
 
 
 def _promote(op: OpOverload, arguments: Arguments) -> Arguments:
     narrow = torch.get_autocast_dtype(NAME)
-    is_narrow = all(x.dtype is narrow for x in tree_leaves(arguments) if _is_eligible(x))
+    is_narrow = all(x.dtype is narrow for x in leaves(arguments) if _is_eligible(x))
     return _cast(arguments, narrow if is_narrow else torch.float32)
 
 
 def _accumulate(op: OpOverload, arguments: Arguments) -> Arguments:
     """Ask for a float32 result, unless the caller chose a dtype."""
     args, kwargs = arguments
-    if not _is_eligible(args[0]) or any(isinstance(x, torch.dtype) for x in tree_leaves(arguments)):
+    if not _is_eligible(args[0]) or any(isinstance(x, torch.dtype) for x in leaves(arguments)):
         return arguments
     return args, {**kwargs, "dtype": torch.float32}
 

@@ -1,4 +1,8 @@
-"""The order in which sim is put into torch."""
+"""Installing sim into torch, with the parts that torch's support for Python back ends lacks.
+
+Those are a device guard that never throws, an autograd engine that needs no device thread, the
+storage methods that would call an allocator, and the C functions behind ``torch.accelerator``.
+"""
 
 import ctypes
 import functools
@@ -15,12 +19,13 @@ from torch.multiprocessing.reductions import reduce_storage
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
 from devtest.sim import autocast, generators, memory, module, operators
-from devtest.sim.dispatch import NAME, index_of, uncompiled, uninterrupted, unobserved
+from devtest.sim.dispatch import NAME, hidden_from_modes, index_of, uncompiled, uninterrupted
 
 
 def install() -> None:
+    """Register sim as the PrivateUse1 back end, with its kernels."""
     _install_backward()  # It has to run a backward pass while the device is still unknown.
-    _setup_privateuseone_for_python_backend(NAME, module, device_guard=Guard())
+    _setup_privateuseone_for_python_backend(NAME, module, device_guard=SimDeviceGuard())
     torch.utils.generate_methods_for_privateuse1_backend(
         for_tensor=False, for_module=False, for_packed_sequence=False, for_storage=True
     )
@@ -31,28 +36,33 @@ def install() -> None:
     _install_accelerator()
 
 
-_answer = itertools.repeat(_C._autograd.DeviceType.PrivateUse1).__next__
+# The device guard. torch asks it for the device type from C++ code in which an exception aborts the
+# process. Two ordinary things would raise one: the error of a backward hook, which is still set
+# while the engine unwinds, and a signal such as Ctrl-C, whose handler pybind runs just after it
+# has looked up `type_`. So that lookup catches both, and defers them.
+
+_device_type = itertools.repeat(_C._autograd.DeviceType.PrivateUse1).__next__
 
 
-class _SetAside(threading.local):
+class _DeferredErrors(threading.local):
     error: BaseException | None = None
     interrupt: Any = None
 
 
-set_aside = _SetAside()
+_deferred = _DeferredErrors()
 
 
 class _Interrupt(BaseException):
-    """Stands for the exception that was set aside, where Python accepts only a class."""
+    """Produces the deferred interrupt when it is raised, since the C API accepts only a class."""
 
     def __new__(cls, *args: object) -> Any:
-        return set_aside.interrupt
+        return _deferred.interrupt
 
 
 def _c_api(name: str, *bound: object) -> Any:
-    """Return an object whose ``+`` calls a function of Python's C API, and raises what is set.
+    """Return an object whose unary ``+`` calls a function of Python's C API and raises its error.
 
-    An operator, since the interpreter attends to signals after every call.
+    It is an operator because the interpreter checks for signals after every ordinary call.
     """
     function = functools.partial(ctypes.PYFUNCTYPE(ctypes.c_int)((name, ctypes.pythonapi)), *bound)
     return type(name, (), {"__pos__": staticmethod(function)})()
@@ -67,7 +77,7 @@ _interrupt_later = _c_api(
 )
 
 
-class Guard(_C._acc.DeviceGuard):
+class SimDeviceGuard(_C._acc.DeviceGuard):
     @property
     @uncompiled
     @uninterrupted
@@ -75,29 +85,32 @@ class Guard(_C._acc.DeviceGuard):
         try:
             _ = +_pending_error
         except BaseException as error:
-            set_aside.error = error
+            _deferred.error = error
         try:
             _ = +_signal_handlers
         except BaseException as interrupt:
-            set_aside.interrupt = interrupt
+            _deferred.interrupt = interrupt
             _ = +_interrupt_later
-        return _answer
+        return _device_type
 
 
-class Engine(_C._ImperativeEngine):
+# Autograd
+
+
+class SimEngine(_C._ImperativeEngine):
     @uncompiled
     def run_backward(self, *args: Any, **kwargs: Any) -> Any:
         """Run on the caller's thread, since torch has no worker thread for ``sim:1``."""
         with torch.autograd.set_multithreading_enabled(False):
             try:
                 return super().run_backward(*args, **kwargs)
-            except SystemError:  # The engine failed, and the guard had taken its error.
-                if set_aside.error is None:
+            except SystemError:  # The engine failed, and the guard deferred its error.
+                if _deferred.error is None:
                     raise
         try:
-            raise set_aside.error
+            raise _deferred.error
         finally:
-            set_aside.error = None
+            _deferred.error = None
 
 
 def _install_backward() -> None:
@@ -105,66 +118,72 @@ def _install_backward() -> None:
     # may use autograd.
     with torch.inference_mode(False), torch.enable_grad():
         torch.ones((), device="cpu", requires_grad=True).backward()
-    torch.autograd.Variable._execution_engine = Engine()
+    torch.autograd.Variable._execution_engine = SimEngine()
+
+
+# Storages
 
 
 def _install_storages() -> None:
     storage: Any = UntypedStorage
-    storage.__new__ = staticmethod(_create)
-    storage.new = _new
+    storage.__new__ = staticmethod(_storage_new)
+    storage.new = _storage_like
     storage.resize_ = _resize
     storage.resizable = _is_resizable
-    ForkingPickler.register(UntypedStorage, _reduce)
+    ForkingPickler.register(UntypedStorage, _pickle_storage)
 
 
-def _create(cls: type[UntypedStorage], *args: Any, **kwargs: Any) -> Any:
+def _storage_new(cls: type[UntypedStorage], *args: Any, **kwargs: Any) -> Any:
     device = kwargs.get("device")
     if device is None or torch.device(device).type != NAME:
         return _C.StorageBase.__new__(cls, *args, **kwargs)
     return _allocate(index_of(device), *args)
 
 
-@unobserved
+@hidden_from_modes
 def _allocate(index: int, size_or_bytes: Any = 0) -> UntypedStorage:
     host = UntypedStorage(size_or_bytes)
     if isinstance(size_or_bytes, int):
         memory.poison(host, torch.uint8)
-    return memory.adopt(memory.elements(host, torch.uint8), index)
+    return memory.adopt(memory.flat_tensor(host, torch.uint8), index)
 
 
-def _new(storage: UntypedStorage) -> Any:
+def _storage_like(storage: UntypedStorage) -> Any:
     if storage.device.type != NAME:
         return _C.StorageBase.new(storage)  # type: ignore[attr-defined]
     return UntypedStorage(device=storage.device)
 
 
 def _is_resizable(storage: UntypedStorage) -> Any:
-    host = memory.block_of(storage).host if storage.device.type == NAME else storage
+    host = memory.buffer_of(storage).host if storage.device.type == NAME else storage
     return _C.StorageBase.resizable(host)  # type: ignore[attr-defined]
 
 
 def _resize(storage: UntypedStorage, size: int) -> Any:
     if storage.device.type != NAME:
         return _C.StorageBase.resize_(storage, size)  # type: ignore[attr-defined]
-    return _resize_block(storage, size)
+    return _resize_on_sim(storage, size)
 
 
-@unobserved
-def _resize_block(storage: UntypedStorage, size: int) -> UntypedStorage:
+@hidden_from_modes
+def _resize_on_sim(storage: UntypedStorage, size: int) -> UntypedStorage:
     if not hasattr(storage, "_swap_data_ptr_"):
         raise NotImplementedError("Resizing a storage on sim needs torch 2.13.")
-    host = memory.block_of(storage).host
+    host = memory.buffer_of(storage).host
     before = host.nbytes()
     host.resize_(size)
     memory.poison(host, torch.uint8, before)
-    return memory.follow(storage)
+    return memory.sync_storage(storage)
 
 
-def _reduce(storage: UntypedStorage) -> Any:
-    """Send another process a copy. An error here would only leave it waiting on its queue."""
+def _pickle_storage(storage: UntypedStorage) -> Any:
+    """Send another process a copy. Raising here would leave that process waiting on its queue."""
     if storage.device.type != NAME:
         return reduce_storage(storage)
     return operator.methodcaller("to", device=storage.device), (storage.cpu(),)
+
+
+# torch.accelerator
 
 
 def _install_accelerator() -> None:

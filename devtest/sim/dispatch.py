@@ -1,4 +1,4 @@
-"""Registering Python kernels, and making them as inconspicuous as compiled ones."""
+"""The two devices, and the registration of Python kernels that behave like compiled ones."""
 
 import dis
 import functools
@@ -19,6 +19,39 @@ _RESUME_WITHOUT_SIGNALS = 2
 
 # A registration lasts as long as its library.
 _library = functools.cache(lambda namespace: torch.library.Library(namespace, "IMPL"))
+
+
+NAME = "sim"
+COUNT = 2
+
+
+DeviceLike = torch.device | str | int | None
+
+
+class _CurrentDevice(threading.local):
+    """The index of each thread's current device."""
+
+    index = 0
+
+
+current = _CurrentDevice()
+
+
+def index_of(device: DeviceLike) -> int:
+    """Return the index of a sim device. If none is given, return the current one."""
+    if isinstance(device, str):
+        device = torch.device(device)
+    if isinstance(device, torch.device):
+        if device.type != NAME:
+            raise ValueError(f"Expected a sim device, but got: {device}")
+        device = device.index
+    if device is None:
+        return current.index
+    if not 0 <= device < COUNT:
+        raise torch.AcceleratorError(
+            f"sim error: invalid device ordinal {device}. The devices are sim:0 and sim:1."
+        )
+    return device
 
 
 def key_set(*names: str) -> _C.DispatchKeySet:
@@ -50,7 +83,7 @@ def register_fallback(kernel: Callable[..., Any], key: str) -> None:
 
 
 def uncompiled(function: F) -> F:
-    """Keep ``torch.compile`` out of a function that torch calls back, and of all that it calls."""
+    """Keep ``torch.compile`` from tracing a function that torch calls back, or its callees."""
     frames = _C._dynamo.eval_frame
     skip = frames._FrameAction.SKIP
     frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
@@ -58,9 +91,10 @@ def uncompiled(function: F) -> F:
 
 
 def uninterrupted(function: F) -> F:
-    """Keep signal handlers out of a function that has no call and no loop.
+    """Keep signal handlers from running inside a function that has no call and no loop.
 
-    The only other place where the interpreter runs them is the instruction that starts it.
+    Apart from those, the interpreter checks for signals only in a function's first instruction,
+    ``RESUME``. This changes that instruction's argument so that it skips the check.
     """
     code = function.__code__
     if code.co_code[0] == dis.opmap["RESUME"]:
@@ -69,11 +103,11 @@ def uninterrupted(function: F) -> F:
     return function
 
 
-def unobserved(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Hide a function's torch calls from autograd, autocast, modes and subclasses.
+def hidden_from_modes(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Hide a kernel's torch calls from autograd, autocast, modes and subclasses.
 
-    They have all seen the operator already, and a real kernel would show them nothing more. The
-    traceback of one of torch's errors ends at the line that called the operator.
+    They have seen the operator already, and would not see inside a compiled kernel. For the same
+    reason, the traceback of one of torch's errors ends at the line that called the operator.
     """
 
     @uncompiled
@@ -81,38 +115,8 @@ def unobserved(function: Callable[..., Any]) -> Callable[..., Any]:
         try:
             with _C.DisableTorchFunction(), _C._ExcludeDispatchKeyGuard(_ABOVE_KERNELS):
                 return function(*args, **kwargs)
-        except (IndexError, RuntimeError, ValueError) as refusal:
-            refusal.__traceback__ = None
+        except (IndexError, RuntimeError, ValueError) as error:
+            error.__traceback__ = None
             raise
 
     return call
-
-
-NAME = "sim"
-COUNT = 2
-
-DeviceLike = torch.device | str | int | None
-
-
-class _Current(threading.local):
-    index = 0
-
-
-current = _Current()
-
-
-def index_of(device: DeviceLike) -> int:
-    """Return the index that ``device`` stands for. Without one, that is the current index."""
-    if isinstance(device, str):
-        device = torch.device(device)
-    if isinstance(device, torch.device):
-        if device.type != NAME:
-            raise ValueError(f"Expected a sim device, but got: {device}")
-        device = device.index
-    if device is None:
-        return current.index
-    if not 0 <= device < COUNT:
-        raise torch.AcceleratorError(
-            f"sim error: invalid device ordinal {device}. The devices are sim:0 and sim:1."
-        )
-    return device

@@ -8,12 +8,12 @@ from torch import _C
 
 from devtest.sim.dispatch import COUNT, NAME, index_of, uncompiled
 
-# A kernel gets a new Python object for its generator, so they are known by their addresses.
+# A kernel gets a new Python object for its generator, so generators are looked up by address.
 by_address: weakref.WeakValueDictionary[int, "SimGenerator"] = weakref.WeakValueDictionary()
 
 
 class SimGenerator(_C.Generator):
-    """A CPU generator that says it is on sim."""
+    """A CPU generator that reports sim as its device."""
 
     _index: int
 
@@ -43,7 +43,9 @@ def _restored(index: int, state: torch.Tensor) -> SimGenerator:
 defaults = tuple(map(SimGenerator, range(COUNT)))
 
 
-class _StandsForGenerator(type(_C.Generator)):  # type: ignore[misc]
+class _GeneratorMeta(type(_C.Generator)):  # type: ignore[misc]
+    """Makes ``isinstance`` and ``issubclass`` treat the replacement as torch's own class."""
+
     def __instancecheck__(cls, instance: object) -> bool:
         return cls.__subclasscheck__(type(instance))
 
@@ -51,8 +53,8 @@ class _StandsForGenerator(type(_C.Generator)):  # type: ignore[misc]
         return type.__subclasscheck__(_C.Generator if cls is Generator else cls, subclass)
 
 
-class Generator(_C.Generator, metaclass=_StandsForGenerator):
-    """``torch.Generator``, whose own constructor cannot be taught a device from Python."""
+class Generator(_C.Generator, metaclass=_GeneratorMeta):
+    """A replacement for ``torch.Generator``, whose constructor rejects a device made in Python."""
 
     __module__ = "torch"
 
@@ -64,6 +66,6 @@ class Generator(_C.Generator, metaclass=_StandsForGenerator):
 
 
 def install() -> None:
-    for generator in defaults:  # As if an earlier torch.manual_seed had known of the device.
+    for generator in defaults:  # Apply any torch.manual_seed from before sim existed.
         generator.manual_seed(torch.initial_seed())
     torch.Generator = Generator  # type: ignore[misc]

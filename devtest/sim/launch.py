@@ -1,4 +1,8 @@
-"""Device-side asserts: silent until the host next waits for the device, and then for good."""
+"""The kernel of nearly every operator: it checks devices, and calls the CPU's kernel.
+
+It also simulates device-side asserts. As on a GPU, one is silent until the host next waits for the
+device, and after that every operator raises.
+"""
 
 import contextlib
 import functools
@@ -13,21 +17,223 @@ from torch import Tensor
 from torch._ops import OpOverload
 
 from devtest.sim import generators, memory
-from devtest.sim.dispatch import NAME, current, index_of, unobserved
+from devtest.sim.dispatch import NAME, current, hidden_from_modes, index_of
 from devtest.sim.memory import HOST
 
-_LIBRARIES = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(__file__) + os.sep)
+Function = Callable[..., Any]
 
+_LIBRARIES = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(__file__) + os.sep)
+# The arguments whose values a GPU checks inside the kernel: of any operator, and of certain ones.
 _INDEX_NAMES = ("index", "indices", "target")
 _CHECKED_VALUES = {
     "_assert_async": ("self",),
     "binary_cross_entropy": ("self", "target"),
     "multinomial": ("self",),
 }
+# CUDA's kernels move these inputs to the device themselves.
+_FROM_HOST = {
+    ("index", "indices"),
+    ("_index_put_impl_", "indices"),
+    ("bernoulli_", "p"),
+    ("_ctc_loss", "input_lengths"),
+    ("_ctc_loss", "target_lengths"),
+    ("_ctc_loss_backward", "input_lengths"),
+    ("_ctc_loss_backward", "target_lengths"),
+}
+_WAITING_TAGS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 
-class Fault:
-    """The first assert that failed in this process. Nothing clears it."""
+class ArgumentTraits(NamedTuple):
+    """How a kernel treats one parameter of its operator."""
+
+    name: str
+    is_tensor: bool
+    is_written: bool
+    may_be_on_host: bool
+    is_checked: bool
+
+
+class OpTraits(NamedTuple):
+    """What a kernel needs to know about its operator."""
+
+    name: str
+    parameters: dict[str, ArgumentTraits]
+    waits: bool
+    """Whether the host needs a value from the device before the operator can return."""
+    is_random: bool
+    has_checks: bool
+
+
+@functools.cache
+def traits_of(op: OpOverload) -> OpTraits:
+    """Read an operator's traits from its schema and tags."""
+    name, parameters = op.overloadpacket.__name__, {}
+    for argument in op._schema.arguments:
+        is_written = bool(argument.alias_info and argument.alias_info.is_write)
+        parameters[argument.name] = ArgumentTraits(
+            argument.name,
+            is_tensor=str(argument.type) in ("Tensor", "Optional[Tensor]"),
+            is_written=is_written,
+            may_be_on_host=(name, argument.name) in _FROM_HOST,
+            is_checked=not is_written and _is_checked(name, argument.name),
+        )
+    return OpTraits(
+        name,
+        parameters,
+        # `index` has such a tag only because it also accepts masks.
+        waits=name != "index" and not _WAITING_TAGS.isdisjoint(op.tags),
+        is_random="generator" in parameters or torch.Tag.nondeterministic_seeded in op.tags,
+        has_checks=any(parameter.is_checked for parameter in parameters.values()),
+    )
+
+
+def kernel_for(op: OpOverload, on_host: Function | None = None) -> Function:
+    """Return a kernel that runs ``op``, or ``on_host`` in its place, on CPU aliases."""
+    return hidden_from_modes(
+        lambda *args, **kwargs: KernelCall(op, on_host or op).run(args, kwargs)
+    )
+
+
+class KernelCall:
+    """One call of an operator."""
+
+    __slots__ = ("_aliases", "_device", "_function", "_op", "_originals", "_traits", "_written")
+
+    def __init__(self, op: OpOverload, function: Function) -> None:
+        self._op, self._function, self._traits = op, function, traits_of(op)
+        self._device: torch.device | None = None
+        self._aliases: dict[int, Tensor] = {}
+        self._originals: dict[int, Tensor] = {}
+        self._written: list[Tensor] = []
+
+    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if fault.reported or self._traits.waits:
+            fault.synchronize()
+        parameters = self._traits.parameters
+        positional = list(map(self._to_host, args, parameters.values()))
+        named = {name: self._to_host(value, parameters[name]) for name, value in kwargs.items()}
+        try:
+            result = self._execute(positional, named)
+        finally:
+            for tensor in self._written:
+                memory.write_back(tensor, self._aliases[id(tensor)])
+        return self._to_device(result)
+
+    @property
+    def _index(self) -> int:
+        return current.index if self._device is None else self._device.index
+
+    def _to_host(self, value: Any, parameter: ArgumentTraits) -> Any:
+        """Return what the CPU's kernel gets in place of an argument."""
+        if isinstance(value, Tensor):
+            return self._alias(value, parameter)
+        if isinstance(value, list):
+            return [self._to_host(item, parameter) for item in value]
+        if isinstance(value, torch.device):
+            self._device = torch.device(NAME, index_of(value))
+            return HOST
+        if parameter.is_tensor and value is not None and self._function is self._op:
+            self._function = self._op.overloadpacket  # torch has unwrapped a scalar.
+        return value
+
+    def _alias(self, tensor: Tensor, parameter: ArgumentTraits) -> Tensor:
+        if tensor.is_cpu and (
+            parameter.may_be_on_host or not (tensor.ndim or parameter.is_written)
+        ):
+            return tensor
+        if self._device is None:
+            self._device = tensor.device
+        elif tensor.device != self._device:
+            raise RuntimeError(
+                "Expected all tensors to be on the same device, but found at least two devices, "
+                f"{self._device} and {tensor.device}! (when checking argument {parameter.name} of "
+                f"{self._op})"
+            )
+        if tensor.is_cpu:  # The check above will raise at the first sim tensor.
+            return tensor
+        # A tensor that is passed twice has one alias, since kernels test for identity.
+        alias = self._aliases.get(id(tensor))
+        if alias is None:
+            alias = self._aliases[id(tensor)] = memory.on_host(tensor)
+            self._originals[id(alias)] = tensor
+        if parameter.is_written:
+            self._written.append(tensor)
+        return alias
+
+    def _execute(self, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        if fault.description is not None:
+            # Results can no longer be read, and an unchecked bad index could crash the process.
+            try:
+                return self._call_with_valid_values(args, kwargs)
+            except Exception:
+                fault.synchronize()
+        try:
+            return self._call(args, kwargs)
+        except (IndexError, RuntimeError) as error:
+            if not (self._traits.has_checks and fault.is_armed):
+                raise
+            first_error = error
+        try:
+            result = self._call_with_valid_values(args, kwargs)
+        except (IndexError, RuntimeError):
+            raise first_error from None
+        fault.trigger(self._op, first_error)
+        return result
+
+    def _call_with_valid_values(self, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        valid = [
+            _valid_stand_in(self._traits.name, value) if parameter.is_checked else value
+            for value, parameter in zip(args, self._traits.parameters.values(), strict=False)
+        ]
+        return self._call(valid, kwargs)
+
+    def _call(self, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        if self._traits.is_random:
+            return _call_random(self._function, self._traits, self._index, args, kwargs)
+        return self._function(*args, **kwargs)
+
+    def _to_device(self, result: Any) -> Any:
+        """Return what the caller gets in place of the CPU's result."""
+        if isinstance(result, Tensor):
+            original = self._originals.get(id(result))
+            return memory.on_device(result, self._index) if original is None else original
+        if isinstance(result, tuple | list):
+            return type(result)(map(self._to_device, result))
+        return result
+
+
+def _call_random(
+    function: Function, traits: OpTraits, index: int, args: list[Any], named: dict[str, Any]
+) -> Any:
+    """Call a random CPU kernel with the device's generator, leaving the CPU's unchanged."""
+    if "generator" not in traits.parameters:
+        return _with_default_swapped(generators.defaults[index], lambda: function(*args, **named))
+    given = dict(zip(traits.parameters, args, strict=False), **named).get("generator")
+    if given is None:
+        return function(*args, **{**named, "generator": generators.defaults[index]})
+    if given._cdata not in generators.by_address:
+        raise RuntimeError(
+            f"Expected a 'sim' device type for generator but found '{given.device.type}'"
+        )
+    return function(*args, **named)
+
+
+def _with_default_swapped(generator: generators.SimGenerator, call: Callable[[], Any]) -> Any:
+    host = torch.default_generator
+    saved = host.get_state()
+    host.set_state(generator.get_state())
+    try:
+        return call()
+    finally:
+        generator.set_state(host.get_state())
+        host.set_state(saved)
+
+
+# Device-side asserts
+
+
+class DeviceAssertState:
+    """The first assert that failed in this process. It is never cleared."""
 
     description: str | None = None
     reported = False
@@ -54,22 +260,22 @@ class Fault:
             ) from None
 
 
-fault = Fault()
+fault = DeviceAssertState()
 
 
-def is_checked(op_name: str, parameter: str) -> bool:
+def _is_checked(op_name: str, parameter: str) -> bool:
     """Say whether a GPU checks the values of this input inside the kernel."""
     return parameter in _INDEX_NAMES or parameter in _CHECKED_VALUES.get(op_name, ())
 
 
-def harmless(op_name: str, value: Any) -> Any:
-    """Return a stand-in for a checked input that no assert objects to.
+def _valid_stand_in(op_name: str, value: Any) -> Any:
+    """Return a replacement for a checked input, with values that pass every assert.
 
-    An error that the stand-ins cure depends on the data, so only the device could have seen it.
-    Any other is a matter of shapes or dtypes, which the host refuses at once.
+    If the call succeeds with these, its error depended on the data, and a GPU would assert. Any
+    other error is about shapes or dtypes, and a GPU's host code would raise it at once.
     """
     if isinstance(value, list):
-        return [harmless(op_name, item) for item in value]
+        return [_valid_stand_in(op_name, item) for item in value]
     if not isinstance(value, torch.Tensor):
         return value
     if op_name in _CHECKED_VALUES:
@@ -82,198 +288,3 @@ def _call_site() -> str:
     while frame.f_back and frame.f_code.co_filename.startswith(_LIBRARIES):
         frame = frame.f_back
     return f"{frame.f_code.co_filename}:{frame.f_lineno}"
-
-
-# CUDA's kernels move these inputs to the device themselves.
-_FROM_HOST = {
-    ("index", "indices"),
-    ("_index_put_impl_", "indices"),
-    ("bernoulli_", "p"),
-    ("_ctc_loss", "input_lengths"),
-    ("_ctc_loss", "target_lengths"),
-    ("_ctc_loss_backward", "input_lengths"),
-    ("_ctc_loss_backward", "target_lengths"),
-}
-_WAITING_TAGS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
-
-
-class Parameter(NamedTuple):
-    name: str
-    is_tensor: bool
-    is_written: bool
-    may_be_on_host: bool
-    is_checked: bool
-
-
-class Schema(NamedTuple):
-    name: str
-    parameters: dict[str, Parameter]
-    waits: bool
-    """Whether the host needs a value from the device before the operator can return."""
-    is_random: bool
-    has_checks: bool
-
-
-@functools.cache
-def schema_of(op: OpOverload) -> Schema:
-    name, parameters = op.overloadpacket.__name__, {}
-    for argument in op._schema.arguments:
-        is_written = bool(argument.alias_info and argument.alias_info.is_write)
-        parameters[argument.name] = Parameter(
-            argument.name,
-            is_tensor=str(argument.type) in ("Tensor", "Optional[Tensor]"),
-            is_written=is_written,
-            may_be_on_host=(name, argument.name) in _FROM_HOST,
-            is_checked=not is_written and is_checked(name, argument.name),
-        )
-    return Schema(
-        name,
-        parameters,
-        # Indexing has the tag for the sake of masks alone.
-        waits=name != "index" and not _WAITING_TAGS.isdisjoint(op.tags),
-        is_random="generator" in parameters or torch.Tag.nondeterministic_seeded in op.tags,
-        has_checks=any(parameter.is_checked for parameter in parameters.values()),
-    )
-
-
-Function = Callable[..., Any]
-
-
-def kernel_for(op: OpOverload, on_host: Function | None = None) -> Function:
-    """Return a kernel that runs ``op``, or ``on_host`` in its place, on CPU aliases."""
-    return unobserved(lambda *args, **kwargs: Launch(op, on_host or op).run(args, kwargs))
-
-
-class Launch:
-    """One call of an operator."""
-
-    __slots__ = ("_aliases", "_device", "_function", "_op", "_originals", "_schema", "_written")
-
-    def __init__(self, op: OpOverload, function: Function) -> None:
-        self._op, self._function, self._schema = op, function, schema_of(op)
-        self._device: torch.device | None = None
-        self._aliases: dict[int, Tensor] = {}
-        self._originals: dict[int, Tensor] = {}
-        self._written: list[Tensor] = []
-
-    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if fault.reported or self._schema.waits:
-            fault.synchronize()
-        parameters = self._schema.parameters
-        positional = list(map(self._lower, args, parameters.values()))
-        named = {name: self._lower(value, parameters[name]) for name, value in kwargs.items()}
-        try:
-            result = self._execute(positional, named)
-        finally:
-            for tensor in self._written:
-                memory.write_back(tensor, self._aliases[id(tensor)])
-        return self._lift(result)
-
-    @property
-    def _index(self) -> int:
-        return current.index if self._device is None else self._device.index
-
-    def _lower(self, value: Any, parameter: Parameter) -> Any:
-        """Return what the CPU's kernel gets in place of an argument."""
-        if isinstance(value, Tensor):
-            return self._alias(value, parameter)
-        if isinstance(value, list):
-            return [self._lower(item, parameter) for item in value]
-        if isinstance(value, torch.device):
-            self._device = torch.device(NAME, index_of(value))
-            return HOST
-        if parameter.is_tensor and value is not None and self._function is self._op:
-            self._function = self._op.overloadpacket  # torch has unwrapped a scalar.
-        return value
-
-    def _alias(self, tensor: Tensor, parameter: Parameter) -> Tensor:
-        if tensor.is_cpu and (
-            parameter.may_be_on_host or not (tensor.ndim or parameter.is_written)
-        ):
-            return tensor
-        if self._device is None:
-            self._device = tensor.device
-        elif tensor.device != self._device:
-            raise RuntimeError(
-                "Expected all tensors to be on the same device, but found at least two devices, "
-                f"{self._device} and {tensor.device}! (when checking argument {parameter.name} of "
-                f"{self._op})"
-            )
-        if tensor.is_cpu:  # It came first, so the sim tensor that is still to come will raise.
-            return tensor
-        # A tensor that is passed twice has one alias, since kernels test for identity.
-        alias = self._aliases.get(id(tensor))
-        if alias is None:
-            alias = self._aliases[id(tensor)] = memory.on_host(tensor)
-            self._originals[id(alias)] = tensor
-        if parameter.is_written:
-            self._written.append(tensor)
-        return alias
-
-    def _execute(self, args: list[Any], kwargs: dict[str, Any]) -> Any:
-        if fault.description is not None:
-            # No result can be read any more, and not every kernel checks the indices it is given.
-            try:
-                return self._call_harmlessly(args, kwargs)
-            except Exception:
-                fault.synchronize()
-        try:
-            return self._call(args, kwargs)
-        except (IndexError, RuntimeError) as error:
-            if not (self._schema.has_checks and fault.is_armed):
-                raise
-            refusal = error
-        try:
-            result = self._call_harmlessly(args, kwargs)
-        except (IndexError, RuntimeError):
-            raise refusal from None
-        fault.trigger(self._op, refusal)
-        return result
-
-    def _call_harmlessly(self, args: list[Any], kwargs: dict[str, Any]) -> Any:
-        harmless = [
-            harmless(self._schema.name, value) if parameter.is_checked else value
-            for value, parameter in zip(args, self._schema.parameters.values(), strict=False)
-        ]
-        return self._call(harmless, kwargs)
-
-    def _call(self, args: list[Any], kwargs: dict[str, Any]) -> Any:
-        if self._schema.is_random:
-            return draw(self._function, self._schema, self._index, args, kwargs)
-        return self._function(*args, **kwargs)
-
-    def _lift(self, result: Any) -> Any:
-        """Return what the caller gets in place of the CPU's result."""
-        if isinstance(result, Tensor):
-            original = self._originals.get(id(result))
-            return memory.on_device(result, self._index) if original is None else original
-        if isinstance(result, tuple | list):
-            return type(result)(map(self._lift, result))
-        return result
-
-
-def draw(
-    function: Callable[..., Any], schema: Schema, index: int, args: list[Any], named: dict[str, Any]
-) -> Any:
-    """Call a random CPU kernel so that it uses the device's stream, and leaves the CPU's alone."""
-    if "generator" not in schema.parameters:
-        return _with_default_swapped(generators.defaults[index], lambda: function(*args, **named))
-    given = dict(zip(schema.parameters, args, strict=False), **named).get("generator")
-    if given is None:
-        return function(*args, **{**named, "generator": generators.defaults[index]})
-    if given._cdata not in generators.by_address:
-        raise RuntimeError(
-            f"Expected a 'sim' device type for generator but found '{given.device.type}'"
-        )
-    return function(*args, **named)
-
-
-def _with_default_swapped(generator: generators.SimGenerator, call: Callable[[], Any]) -> Any:
-    host = torch.default_generator
-    saved = host.get_state()
-    host.set_state(generator.get_state())
-    try:
-        return call()
-    finally:
-        generator.set_state(host.get_state())
-        host.set_state(saved)

@@ -16,12 +16,6 @@ default_generators = generators.defaults
 _initialized = True  # Without it, checkpointing would not replay this device's random numbers.
 
 
-def __getattr__(name: str) -> type:
-    if name in HOOKS:
-        return hook()
-    raise AttributeError(f"module 'torch.sim' has no attribute {name!r}")
-
-
 def is_available() -> bool:
     return True
 
@@ -86,12 +80,12 @@ default_stream = current_stream
 
 
 def stream(stream: Stream | None) -> contextlib.AbstractContextManager[None]:
-    """Every kernel has finished when its call returns, so all streams are the same."""
+    """Do nothing: every kernel has finished when its call returns, so streams do not matter."""
     return contextlib.nullcontext()
 
 
 class Event(torch.Event):
-    """A moment on the host's clock."""
+    """An event that records the host's clock."""
 
     _seconds: float | None = None
 
@@ -167,11 +161,13 @@ def mem_get_info(device: DeviceLike = None) -> tuple[int, int]:
     return host.available, host.total
 
 
-# What inductor looks up in a back end's device module, as it starts.
-HOOKS = ("Scheduling", "PythonWrapperCodegen", "CppWrapperCodegen", "WrapperFxCodegen")
+# inductor looks these up in a back end's device module when it starts.
+_INDUCTOR_HOOKS = ("Scheduling", "PythonWrapperCodegen", "CppWrapperCodegen", "WrapperFxCodegen")
 
 
-class _Refusal:
+class _UnsupportedCodegen:
+    """Makes inductor fail with an explanation, instead of with ``KeyError: 'sim'``."""
+
     supports_caching = False
 
     def __new__(cls, *args: Any, **kwargs: Any) -> NoReturn:
@@ -182,8 +178,10 @@ class _Refusal:
     create = classmethod(__new__)
 
 
-def hook() -> type:
+def __getattr__(name: str) -> type:
+    if name not in _INDUCTOR_HOOKS:
+        raise AttributeError(f"module 'torch.sim' has no attribute {name!r}")
     from torch._inductor.codegen import common
 
     common.register_device_op_overrides(NAME, common.DeviceOpOverrides())
-    return _Refusal
+    return _UnsupportedCodegen

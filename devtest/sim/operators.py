@@ -1,4 +1,4 @@
-"""Which kernel each of aten's operators gets on sim."""
+"""The kernel that each of aten's operators, and each collective, gets on sim."""
 
 import functools
 import warnings
@@ -16,19 +16,19 @@ from devtest.sim.dispatch import (
     KEY,
     NAME,
     current,
+    hidden_from_modes,
     index_of,
     overload,
     register,
     register_fallback,
     uncompiled,
-    unobserved,
 )
-from devtest.sim.launch import Function, fault, kernel_for, schema_of
+from devtest.sim.launch import Function, fault, kernel_for, traits_of
 from devtest.sim.memory import HOST
 
 aten = torch.ops.aten
 
-# One kernel serves every device here, but it picks an implementation from those that it knows.
+# These have one kernel for all devices, but it branches on the device and has no case for sim.
 _BRANCH_ON_DEVICE = (
     *("aten::convolution", "aten::_convolution", "aten::convolution_backward"),
     *("aten::conj_physical_", "aten::mode.values"),
@@ -40,16 +40,16 @@ def install() -> None:
     kernels = {op: _view(op) if op.is_view else kernel_for(op) for op in _with_cpu_kernels()}
     for op, kernel in (kernels | _special_kernels()).items():
         register(op, kernel)
-    for op, composite in CELLS.items():
+    for op, composite in _FUSED_CELLS.items():
         register(op, composite, KEY, AUTOGRAD_KEY)
     for layout in _OTHER_LAYOUTS:
-        register_fallback(_refuse_layout, layout + KEY)
+        register_fallback(_raise_unsupported_layout, layout + KEY)
     _install_transfers()
     _install_collectives()
 
 
 def _with_cpu_kernels() -> list[OpOverload]:
-    """Other namespaces are left out: a custom operator for the CPU alone has to fail on sim."""
+    """List aten's operators that have a CPU kernel. A CPU-only custom operator must fail on sim."""
     names = [
         name
         for name in _C._dispatch_get_registrations_for_dispatch_key("CPU")
@@ -69,19 +69,19 @@ def _special_kernels() -> dict[OpOverload, Function]:
     }
     return {
         **{op: kernel_for(op, function) for op, function in on_host.items()},
-        aten.set_.default: unobserved(lambda tensor: tensor.set_(tensor.new_empty(0))),
+        aten.set_.default: hidden_from_modes(lambda tensor: tensor.set_(tensor.new_empty(0))),
         aten.set_.source_Tensor: _view(aten.set_.source_Tensor),
         aten.set_.source_Storage: _view(aten.set_.source_Storage),
-        aten.set_.source_Storage_storage_offset: unobserved(_set_storage),
-        # A "no" keeps nn.TransformerEncoder off its fast path, which needs nested tensors.
+        aten.set_.source_Storage_storage_offset: hidden_from_modes(_set_storage),
+        # False keeps nn.TransformerEncoder off its fast path, which needs nested tensors.
         aten._nested_tensor_from_mask_left_aligned.default: uncompiled(lambda tensor, mask: False),
         aten.record_stream.default: uncompiled(lambda tensor, stream: None),
     }
 
 
 def _view(op: OpOverload) -> Function:
-    """The CPU's kernel of a view touches no data, so it can be given the sim tensor itself."""
-    return unobserved(lambda *args, **kwargs: op.redispatch(CPU, *args, **kwargs))
+    """Return the CPU's kernel of a view. It reads no data, so it accepts a sim tensor."""
+    return hidden_from_modes(lambda *args, **kwargs: op.redispatch(CPU, *args, **kwargs))
 
 
 def _poisoned(allocate: Function, *args: Any, **options: Any) -> Tensor:
@@ -101,32 +101,35 @@ def _resize(alias: Tensor, size: list[int], **options: Any) -> Tensor:
 
 
 def _set_storage(tensor: Tensor, storage: Any, *geometry: Any) -> Tensor:
-    """Try it on the CPU first, where a storage that is too small can grow."""
+    """Implement ``set_`` by applying it on the CPU first, where a storage can grow to fit."""
     if storage.device != tensor.device:
         raise RuntimeError(
             f'Attempted to set the storage of a tensor on device "{tensor.device}" to a storage '
             f'on different device "{storage.device}". The devices must match.'
         )
-    host = memory.block_of(storage).host
+    host = memory.buffer_of(storage).host
     before = host.nbytes()
     alias = torch.empty(0, dtype=tensor.dtype, device=memory.HOST)
     aten.set_.source_Storage_storage_offset(alias, host, *geometry)
     memory.poison(host, tensor.dtype, before)
-    memory.bind(tensor, memory.follow(storage), alias)
+    memory.set_storage_like(tensor, memory.sync_storage(storage), alias)
     return tensor
 
 
 @uncompiled
-def _refuse_layout(op: OpOverload, *args: Any, **kwargs: Any) -> None:
-    raise memory.unsupported_layout(op)
+def _raise_unsupported_layout(op: OpOverload, *args: Any, **kwargs: Any) -> None:
+    raise memory.unsupported_layout_error(op)
+
+
+# Moving data and parameters between the host and the devices
 
 
 def _install_transfers() -> None:
-    register(aten.copy_.default, unobserved(_copy))
-    register(aten._to_copy.default, unobserved(_to_copy))
+    register(aten.copy_.default, hidden_from_modes(_copy))
+    register(aten._to_copy.default, hidden_from_modes(_to_copy))
     register(aten._has_compatible_shallow_copy_type.default, _can_swap_data, KEY, AUTOGRAD_KEY)
-    register(aten._pin_memory.default, unobserved(_pin), "CPU")
-    register(aten.is_pinned.default, unobserved(_is_pinned), "CPU")
+    register(aten._pin_memory.default, hidden_from_modes(_pin), "CPU")
+    register(aten.is_pinned.default, hidden_from_modes(_is_pinned), "CPU")
 
 
 @functools.cache
@@ -153,10 +156,10 @@ def _to(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
 def _copy(target: Tensor, source: Any, non_blocking: bool = False) -> Tensor:
     if not isinstance(source, Tensor):  # torch has unwrapped a scalar.
         _wait(target.device, target.device, non_blocking)
-        _reach(target).copy_(source)
+        _on_cpu(target).copy_(source)
         return target
     _wait(source.device, target.device, non_blocking)
-    _reach(target).copy_(_reach(source))
+    _on_cpu(target).copy_(_on_cpu(source))
     return target
 
 
@@ -171,24 +174,24 @@ def _to_copy(
     device = device or source.device
     _wait(source.device, device, non_blocking)
     if device.type != NAME:
-        return aten._to_copy.default(_reach(source), device=device, **options)  # type: ignore[no-any-return]
+        return aten._to_copy.default(_on_cpu(source), device=device, **options)  # type: ignore[no-any-return]
     index = index_of(device)
-    return memory.on_device(aten._to_copy.default(_reach(source), device=HOST, **options), index)
+    return memory.on_device(aten._to_copy.default(_on_cpu(source), device=HOST, **options), index)
 
 
 def _wait(source: torch.device, target: torch.device, non_blocking: bool) -> None:
-    """A copy to the host counts as waiting even if it is non-blocking, as its data can be read."""
+    """Synchronize if this copy would on a GPU. Any copy to the host does, as its data is read."""
     if fault.reported or target == HOST or (source == HOST and not non_blocking):
         fault.synchronize()
 
 
-def _reach(tensor: Tensor) -> Tensor:
+def _on_cpu(tensor: Tensor) -> Tensor:
     return memory.on_host(tensor) if tensor.device.type == NAME else tensor
 
 
 @uncompiled
 def _can_swap_data(tensor: Tensor, other: Tensor) -> bool:
-    """Without this, ``module.to("sim")`` makes new parameters, which an optimizer does not hold."""
+    """Let ``module.to("sim")`` keep its parameter objects, which an optimizer may hold."""
     with _C.DisableTorchFunction():
         return all(
             _C._dispatch_keys(each).has(_C.DispatchKey.Dense) and each.device.type in ("cpu", NAME)
@@ -206,6 +209,9 @@ def _is_pinned(tensor: Tensor, device: torch.device | None = None) -> bool:
     return hasattr(tensor.untyped_storage(), "_sim_pinned")
 
 
+# LSTM and GRU call these fused cells on any device but the CPU, which has no kernels for them.
+
+
 @uncompiled
 def _lstm(
     from_input: Tensor,
@@ -215,9 +221,9 @@ def _lstm(
     hidden_bias: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     gates = _biased(from_input, input_bias) + _biased(from_hidden, hidden_bias)
-    admit, forget, candidate, emit = gates.chunk(4, dim=1)
-    cell = forget.sigmoid() * cell + admit.sigmoid() * candidate.tanh()
-    return emit.sigmoid() * cell.tanh(), cell, _no_workspace(cell)
+    input_gate, forget_gate, candidate, output_gate = gates.chunk(4, dim=1)
+    cell = forget_gate.sigmoid() * cell + input_gate.sigmoid() * candidate.tanh()
+    return output_gate.sigmoid() * cell.tanh(), cell, _no_workspace(cell)
 
 
 @uncompiled
@@ -239,14 +245,17 @@ def _biased(gates: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def _no_workspace(like: Tensor) -> Tensor:
-    """Only the fused backward would read it, and autograd differentiates these cells itself."""
+    """Return an empty workspace. Autograd differentiates these cells without the fused backward."""
     return like.new_empty(0)
 
 
-CELLS = {
+_FUSED_CELLS = {
     torch.ops.aten._thnn_fused_lstm_cell.default: _lstm,
     torch.ops.aten._thnn_fused_gru_cell.default: _gru,
 }
+
+
+# torch.distributed, for which gloo works on the CPU aliases
 
 
 def _install_collectives() -> None:
@@ -254,7 +263,7 @@ def _install_collectives() -> None:
         return
     dist.Backend.default_device_backend_map[NAME] = dist.Backend.GLOO
     dist.Backend.backend_capability[dist.Backend.GLOO].append(NAME)
-    with warnings.catch_warnings(action="ignore"):  # torch remarks that it had kernels of its own.
+    with warnings.catch_warnings(action="ignore"):  # torch warns that kernels are overridden.
         for name in _C._dispatch_get_registrations_for_dispatch_key(KEY):
             if name.startswith("c10d::"):
                 op = overload(name)
@@ -262,8 +271,8 @@ def _install_collectives() -> None:
 
 
 def _on_gloo(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
-    """A group that was made for sim alone has to serve the CPU too, where the aliases are."""
-    names = schema_of(op).parameters
+    """Run a collective on the CPU aliases, first adding the CPU to a group made for sim alone."""
+    names = traits_of(op).parameters
     group = dist.ProcessGroup.unbox(dict(zip(names, args, strict=False))["process_group"])
     if HOST not in group._device_types:
         backend = group._get_backend(torch.device(NAME))

@@ -1,1 +1,1 @@
-"""Dtype sets, and ways to make and rearrange tensors."""
+"""Sets of dtypes, and helpers that create, convert and walk tensors."""

@@ -24,12 +24,23 @@ torch_to_numpy_dtype_dict: dict[torch.dtype, Any] = {
 
 
 def numpy_to_torch_dtype(np_dtype: Any) -> torch.dtype:
-    """Return torch's dtype for a NumPy dtype or scalar type. Raise KeyError if there is none."""
+    """Return the torch dtype that corresponds to a NumPy one.
+
+    Args:
+        np_dtype: A NumPy dtype or scalar type, or anything else that ``np.dtype`` accepts.
+
+    Raises:
+        KeyError: If torch has no such dtype.
+    """
     return numpy_to_torch_dtype_dict[np.dtype(np.dtype(np_dtype).str).type]
 
 
 def has_corresponding_torch_dtype(np_dtype: Any) -> bool:
-    """Say whether ``numpy_to_torch_dtype`` has an answer."""
+    """Say whether torch has a dtype that corresponds to a NumPy one.
+
+    Args:
+        np_dtype: A NumPy dtype or scalar type, or anything else that ``np.dtype`` accepts.
+    """
     try:
         return numpy_to_torch_dtype(np_dtype) is not None
     except KeyError:
@@ -41,14 +52,20 @@ def to_numpy(value: torch.Tensor | torch.dtype) -> Any:
     if isinstance(value, torch.dtype):
         is_float8 = value.is_floating_point and value.itemsize == 1
         return np.float32 if is_float8 else torch_to_numpy_dtype_dict[value]
-    held_as = numpy_to_torch_dtype_dict[to_numpy(value.dtype)]
-    return value.detach().cpu().to_dense().to(held_as).numpy(force=True)
+    wide_dtype = numpy_to_torch_dtype_dict[to_numpy(value.dtype)]
+    return value.detach().cpu().to_dense().to(wide_dtype).numpy(force=True)
 
 
 def bytes_to_scalar(
     byte_list: Sequence[int], dtype: torch.dtype, device: str | torch.device
 ) -> torch.Tensor:
-    """Return the 0-d tensor that is stored as these bytes, in the machine's byte order."""
+    """Return the 0-d tensor that is stored as the given bytes.
+
+    Args:
+        byte_list: One integer from 0 to 255 for each byte, in the machine's byte order.
+        dtype: The dtype of the result.
+        device: The device of the result.
+    """
     if len(byte_list) != dtype.itemsize or not all(0 <= byte <= 255 for byte in byte_list):
         raise ValueError(
             f"A {dtype_name(dtype)} takes {dtype.itemsize} bytes, each from 0 to 255, "

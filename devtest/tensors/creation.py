@@ -1,7 +1,7 @@
-"""``make_tensor``: random tensors whose values all lie in the range that was asked for.
+"""Creating test tensors: ``make_tensor``, and noncontiguous and sparse ones.
 
-Suites have tolerances tuned to the values of ``torch.testing.make_tensor``. So each draw here is
-the one that torch makes, and only the values that fall outside the range are then moved.
+Suites have tolerances tuned to the values of ``torch.testing.make_tensor``. So ``make_tensor``
+draws the same values as torch does, and then moves only those that fall outside the range.
 """
 
 import functools
@@ -11,6 +11,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
+
+from devtest._compat.torch_tensors import mark_uncoalesced
 
 Device = str | torch.device | int | None
 
@@ -35,22 +37,36 @@ def make_tensor(
 ) -> torch.Tensor:
     """Return a tensor of values drawn uniformly from ``[low, high)``.
 
-    Call it as ``make_tensor(2, 3, dtype=..., device=...)``, with the shape as one sequence, or as
-    ``make_tensor(shape, device, dtype)``.
+    For the same seed, the values are those of ``torch.testing.make_tensor``, except any that torch
+    would round to outside the range.
 
     Args:
-        low, high: The range, for both parts of a complex number. It is cut down to what the dtype
-            can hold, and defaults to [-9, 9), or [-9, 10) for integers, or [0, 2) for bools.
-            A range of bools that holds only non-zero integers gives True.
-        requires_grad: Ignored for integers and bools.
-        noncontiguous: Leave a gap before each element, if there are two or more.
-        exclude_zero: Replace zeros with 1, or with the smallest normal float. Where that is out of
-            range, a small value that is in range stands in.
-        memory_format: The layout of the result. It excludes ``noncontiguous``.
+        *shape: The sizes, as separate integers or as one sequence. The form
+            ``make_tensor(shape, device, dtype)`` is accepted too.
+        dtype: A bool, integer, floating or complex dtype. It is required.
+        device: The device of the result. It is required.
+        low: The inclusive lower bound, by default -9, or 0 for bools. Both bounds apply to each
+            part of a complex number, and are clamped to what the dtype can hold.
+        high: The exclusive upper bound, by default 9, or 10 for integers, or 2 for bools. A range
+            for bools that holds only nonzero integers gives True.
+        requires_grad: Whether the result requires grad. It is ignored for integers and bools.
+        noncontiguous: Whether to leave a gap before each element, if there are two or more.
+        exclude_zero: Whether to replace zeros with 1, or with the smallest normal float. If that
+            is out of range, a small value that is in range is used.
+        memory_format: The memory format of the result. It cannot be used with ``noncontiguous``.
 
     Raises:
         ValueError: If a bound is NaN, or the dtype has no value in the range.
         TypeError: If the dtype is quantized or packed.
+
+    Example:
+        >>> import torch
+        >>> from devtest import make_tensor
+        >>> x = make_tensor(2, 3, dtype=torch.float16, device="cpu", low=1, high=2)
+        >>> x.shape, bool(x.min() >= 1), bool(x.max() < 2)
+        (torch.Size([2, 3]), True, True)
+        >>> make_tensor((2, 3), dtype=torch.int8, device="cpu", noncontiguous=True).stride()
+        (6, 2)
     """
     if dtype is _REQUIRED or device is _REQUIRED:
         shape, device, dtype = _take_positional(shape, device, dtype)
@@ -67,7 +83,7 @@ def make_tensor(
     if type(low) not in _PLAIN_BOUNDS or type(high) not in _PLAIN_BOUNDS:
         low, high = _as_number(low), _as_number(high)
 
-    result = _plan(dtype, low, high, bool(exclude_zero)).draw(shape, device)
+    result = _sampler(dtype, low, high, bool(exclude_zero)).draw(shape, device)
     if noncontiguous:
         result = result[..., 1::2]
     elif memory_format is not None:
@@ -99,128 +115,43 @@ def _as_number(bound: Any) -> Any:
     return bound.item() if hasattr(bound, "item") else bound
 
 
-class _Integers(NamedTuple):
-    """How to draw integers or bools from ``range(start, stop)``."""
+def noncontiguous_like(t: torch.Tensor) -> torch.Tensor:
+    """Return a copy of a tensor with a gap in memory before each element.
 
-    dtype: torch.dtype
-    start: int
-    stop: int
-    instead_of_zero: float | None
+    The gaps hold NaN (12 for integers, True for bools), which shows in the result of a kernel that
+    ignores strides. The copy is a leaf, and requires grad if the original does.
 
-    def draw(self, shape: tuple[int, ...], device: Device) -> torch.Tensor:
-        dtype, start, stop, instead_of_zero = self
-        if stop < _SIGN_BIT:
-            result = torch.randint(start, stop, shape, dtype=dtype, device=device)
-        else:  # torch takes its bounds as int64: draw 2**63 lower, then flip the sign bit.
-            result = torch.empty(shape, dtype=torch.int64, device=device)
-            result.random_(start - _SIGN_BIT, stop - _SIGN_BIT if stop < 2 * _SIGN_BIT else None)
-            result = result.bitwise_xor_(-_SIGN_BIT).view(dtype)
-        if instead_of_zero is not None:
-            # The wide unsigned types have almost no kernels.
-            _replace_zeros(result.view(_SIGNED.get(dtype, dtype)), instead_of_zero)
-        return result
+    Args:
+        t: The tensor. If it is not contiguous, it is returned as it is.
+    """
+    if t.layout is not torch.strided or not t.is_contiguous():
+        return t
+    gap = math.nan if t.is_floating_point() or t.is_complex() else 12
+    spaced = t.new_full((*t.shape, 2), gap)[..., 1]
+    return spaced.copy_(t.detach()).requires_grad_(t.requires_grad)
 
 
-class _Floats(NamedTuple):
-    """How to draw floating or complex numbers from ``scale * [low, high)``."""
-
-    dtype: torch.dtype
-    low: float
-    high: float
-    scale: int
-    """2 if the width of the range overflows the dtype, which ``uniform_`` refuses."""
-    ends: tuple[float, float] | None
-    """The least and the greatest value allowed, or None if the bounds are equal."""
-    in_range_on_cpu: bool
-    """Whether the CPU's kernel cannot round beyond ``ends``, which saves a pass."""
-    instead_of_zero: float | None
-
-    def draw(self, shape: tuple[int, ...], device: Device) -> torch.Tensor:
-        dtype, low, high, scale, ends, in_range_on_cpu, instead_of_zero = self
-        is_float8 = dtype.itemsize == 1
-        result = torch.empty(shape, dtype=torch.float32 if is_float8 else dtype, device=device)
-        parts = torch.view_as_real(result) if dtype.is_complex else result
-        parts.uniform_(low, high)
-        if scale != 1:
-            parts.mul_(scale)
-        if instead_of_zero is not None:
-            if is_float8:
-                result.copy_(result.to(dtype))
-            _replace_zeros(result, instead_of_zero)
-        if ends and not (in_range_on_cpu if result.is_cpu else result.is_meta):
-            parts.clamp_(*ends)
-            if instead_of_zero is not None and 0 in ends:
-                _replace_zeros(result, instead_of_zero)
-        if ends is None:
-            warnings.warn(
-                "Passing `low==high` to `torch.testing.make_tensor` for floating or complex types "
-                "is deprecated, and devtest's make_tensor follows it. Use `torch.full` instead.",
-                FutureWarning,
-                stacklevel=3,
-            )
-        return result.to(dtype) if is_float8 else result
+def random_coo(
+    shape: Sequence[int],
+    sparse_dim: int,
+    nnz: int,
+    coalesced: bool,
+    device: Device,
+    dtype: torch.dtype,
+) -> torch.Tensor:
+    """Return a sparse tensor of ``nnz`` values in [-1, 1). If uncoalesced, indices come twice."""
+    if nnz and 0 in shape[:sparse_dim]:
+        raise ValueError(f"A tensor of shape {tuple(shape)} has no room for entries. Pass nnz=0.")
+    values = make_tensor(nnz, *shape[sparse_dim:], device=device, dtype=dtype, low=-1, high=1)
+    extents = torch.tensor(shape[:sparse_dim], device=device).view(sparse_dim, 1)
+    indices = (torch.rand(sparse_dim, nnz, device=device) * extents).long()
+    if not coalesced:
+        indices[:, nnz // 2 :] = indices[:, : nnz - nnz // 2].clone()
+    tensor = torch.sparse_coo_tensor(indices, values, tuple(shape), check_invariants=True)
+    return tensor.coalesce() if coalesced else mark_uncoalesced(tensor)
 
 
-def _replace_zeros(tensor: torch.Tensor, value: float) -> None:
-    tensor.masked_fill_(tensor == 0, value)
-
-
-@functools.lru_cache(maxsize=1024)
-def _plan(
-    dtype: torch.dtype, low: float | None, high: float | None, exclude_zero: bool
-) -> _Integers | _Floats:
-    """Check a request and settle all that does not depend on the shape or the device."""
-    if dtype is torch.bool:
-        return _plan_bools(0 if low is None else low, 2 if high is None else high, exclude_zero)
-    low = -9 if low is None else low
-    if dtype in INTEGER_LIMITS:
-        return _plan_integers(dtype, low, 10 if high is None else high, exclude_zero)
-    if dtype in FLOAT_FORMATS:
-        return _plan_floats(dtype, low, 9 if high is None else high, exclude_zero)
-    raise TypeError(
-        f"The requested dtype '{dtype}' is not supported by torch.testing.make_tensor() or by "
-        "devtest's. Pass a bool, integer, floating or complex dtype, and convert the result."
-    )
-
-
-def _plan_bools(low: float, high: float, exclude_zero: bool) -> _Integers:
-    check_order(low, high)
-    holds_an_integer = high - low >= 1 or math.ceil(low) < high
-    if holds_an_integer and not low <= 0 < high:
-        low, high = 1, 2
-    return _plan_integers(torch.bool, low, high, exclude_zero)
-
-
-def _plan_integers(dtype: torch.dtype, low: float, high: float, exclude_zero: bool) -> _Integers:
-    limits = INTEGER_LIMITS[dtype]
-    check_order(low, high)
-    check_overlap(dtype, low, high, limits)
-    start, stop = math.ceil(max(low, limits[0])), math.ceil(min(high, limits[1]))
-    check_occupied(dtype, low, high, (start, stop - 1), exclude_zero)
-    replaces = exclude_zero and start <= 0 < stop
-    instead_of_zero = nearest_nonzero(1, start, stop - 1) if replaces else None
-    return _Integers(dtype, start, stop, instead_of_zero)
-
-
-def _plan_floats(dtype: torch.dtype, low: float, high: float, exclude_zero: bool) -> _Floats:
-    form, is_float8 = FLOAT_FORMATS[dtype], dtype.itemsize == 1
-    if low == high and not is_float8:
-        value = float(min(max(low, -form.max), form.max))
-        return _Floats(dtype, value, value, 1, None, True, form.tiny if exclude_zero else None)
-    check_order(low, high)
-    check_overlap(dtype, low, high, (-form.max, form.max))
-    ends = form.ends(low, high)
-    check_occupied(dtype, low, high, ends, exclude_zero)
-
-    low, high = max(low, -form.max), min(high, form.max)
-    scale = 2 if high - low >= form.max and not is_float8 else 1
-    low, high = low / scale, high / scale
-    # The kernel holds its bounds in float32 or wider, and gives nothing below the rounded `low`.
-    working = max(form, FLOAT_FORMATS[torch.float32])
-    lowest = scale * form.snap(working.snap(low, round), round)
-    in_range = _CPU_EXCLUDES_HIGH and not is_float8 and ends[0] <= lowest <= ends[1]
-    instead_of_zero = nearest_nonzero(form.tiny, *ends) if exclude_zero else None
-    return _Floats(dtype, low, high, scale, ends, in_range, instead_of_zero)
+# Which values of a dtype lie in a range
 
 
 class FloatFormat(NamedTuple):
@@ -262,6 +193,7 @@ FLOAT_FORMATS = {
     for dtype in dtypes
 }
 
+
 # Half-open. torch.randint cannot draw the greatest int64, and a range that did would change the
 # other values that a seed gives.
 INTEGER_LIMITS = {
@@ -277,7 +209,7 @@ INTEGER_LIMITS = {
 }
 
 
-def check_order(low: float, high: float) -> None:
+def _check_order(low: float, high: float) -> None:
     """Raise unless ``low < high``."""
     if low != low or high != high:
         raise ValueError(f"`low` and `high` cannot be NaN, but got {low=} and {high=}")
@@ -285,7 +217,9 @@ def check_order(low: float, high: float) -> None:
         raise ValueError(f"`low` must be less than `high`, but got {low} >= {high}")
 
 
-def check_overlap(dtype: torch.dtype, low: float, high: float, limits: tuple[float, float]) -> None:
+def _check_overlap(
+    dtype: torch.dtype, low: float, high: float, limits: tuple[float, float]
+) -> None:
     """Raise if the range lies beyond the ``limits`` of the dtype."""
     if high < limits[0] or low >= limits[1]:
         raise ValueError(
@@ -294,10 +228,10 @@ def check_overlap(dtype: torch.dtype, low: float, high: float, limits: tuple[flo
         )
 
 
-def check_occupied(
+def _check_not_empty(
     dtype: torch.dtype, low: float, high: float, ends: tuple[float, float], exclude_zero: bool
 ) -> None:
-    """Raise if there is nothing to draw from the least to the greatest value, ``ends``."""
+    """Raise if there is no value to draw. ``ends`` are the least and the greatest allowed."""
     if ends[0] > ends[1]:
         raise ValueError(f"{dtype} has no value in [{low}, {high}). Widen the range.")
     if exclude_zero and ends == (0, 0):
@@ -307,39 +241,139 @@ def check_occupied(
         )
 
 
-def nearest_nonzero(step: float, least: float, greatest: float) -> float:
-    """Return what stands in for zero: ``step``, or failing that the best value in the range."""
+def _nearest_nonzero(step: float, least: float, greatest: float) -> float:
+    """Return the substitute for zero: ``step``, or else the nearest nonzero value in range."""
     return max(least, min(step, greatest)) if greatest > 0 else min(greatest, max(-step, least))
 
 
-def noncontiguous_like(t: torch.Tensor) -> torch.Tensor:
-    """Return a copy of ``t`` with a gap before each element, or ``t`` if it is not contiguous.
-
-    The gaps hold NaN (12 for integers, True for bools), which shows in the result of a kernel that
-    ignores strides. The copy is a leaf, and requires grad if ``t`` does.
-    """
-    if t.layout is not torch.strided or not t.is_contiguous():
-        return t
-    gap = math.nan if t.is_floating_point() or t.is_complex() else 12
-    spaced = t.new_full((*t.shape, 2), gap)[..., 1]
-    return spaced.copy_(t.detach()).requires_grad_(t.requires_grad)
+# Drawing them
 
 
-def random_coo(
-    shape: Sequence[int],
-    sparse_dim: int,
-    nnz: int,
-    coalesced: bool,
-    device: Device,
-    dtype: torch.dtype,
-) -> torch.Tensor:
-    """Draw ``nnz`` entries in [-1, 1). Unless they are coalesced, each index is used twice."""
-    if nnz and 0 in shape[:sparse_dim]:
-        raise ValueError(f"A tensor of shape {tuple(shape)} has no room for entries. Pass nnz=0.")
-    values = make_tensor(nnz, *shape[sparse_dim:], device=device, dtype=dtype, low=-1, high=1)
-    extents = torch.tensor(shape[:sparse_dim], device=device).view(sparse_dim, 1)
-    indices = (torch.rand(sparse_dim, nnz, device=device) * extents).long()
-    if not coalesced:
-        indices[:, nnz // 2 :] = indices[:, : nnz - nnz // 2].clone()
-    tensor = torch.sparse_coo_tensor(indices, values, tuple(shape), check_invariants=True)
-    return tensor.coalesce() if coalesced else tensor._coalesced_(False)
+class _IntegerSampler(NamedTuple):
+    """How to draw integers or bools from ``range(start, stop)``."""
+
+    dtype: torch.dtype
+    start: int
+    stop: int
+    zero_substitute: float | None
+
+    def draw(self, shape: tuple[int, ...], device: Device) -> torch.Tensor:
+        dtype, start, stop, zero_substitute = self
+        if stop < _SIGN_BIT:
+            result = torch.randint(start, stop, shape, dtype=dtype, device=device)
+        else:  # torch takes its bounds as int64: draw 2**63 lower, then flip the sign bit.
+            result = torch.empty(shape, dtype=torch.int64, device=device)
+            result.random_(start - _SIGN_BIT, stop - _SIGN_BIT if stop < 2 * _SIGN_BIT else None)
+            result = result.bitwise_xor_(-_SIGN_BIT).view(dtype)
+        if zero_substitute is not None:
+            # The wide unsigned types have almost no kernels.
+            _replace_zeros(result.view(_SIGNED.get(dtype, dtype)), zero_substitute)
+        return result
+
+
+class _FloatSampler(NamedTuple):
+    """How to draw floating or complex numbers from ``scale * [low, high)``."""
+
+    dtype: torch.dtype
+    low: float
+    high: float
+    scale: int
+    """2 if the width of the range overflows the dtype, which ``uniform_`` refuses."""
+    ends: tuple[float, float] | None
+    """The least and the greatest value allowed, or None if the bounds are equal."""
+    in_range_on_cpu: bool
+    """Whether the CPU's kernel cannot round beyond ``ends``, which saves a pass."""
+    zero_substitute: float | None
+
+    def draw(self, shape: tuple[int, ...], device: Device) -> torch.Tensor:
+        dtype, low, high, scale, ends, in_range_on_cpu, zero_substitute = self
+        is_float8 = dtype.itemsize == 1
+        result = torch.empty(shape, dtype=torch.float32 if is_float8 else dtype, device=device)
+        parts = torch.view_as_real(result) if dtype.is_complex else result
+        parts.uniform_(low, high)
+        if scale != 1:
+            parts.mul_(scale)
+        if zero_substitute is not None:
+            if is_float8:
+                result.copy_(result.to(dtype))
+            _replace_zeros(result, zero_substitute)
+        if ends and not (in_range_on_cpu if result.is_cpu else result.is_meta):
+            parts.clamp_(*ends)
+            if zero_substitute is not None and 0 in ends:
+                _replace_zeros(result, zero_substitute)
+        if ends is None:
+            warnings.warn(
+                "Passing `low==high` to `torch.testing.make_tensor` for floating or complex types "
+                "is deprecated, and devtest's make_tensor follows it. Use `torch.full` instead.",
+                FutureWarning,
+                stacklevel=3,
+            )
+        return result.to(dtype) if is_float8 else result
+
+
+def _replace_zeros(tensor: torch.Tensor, value: float) -> None:
+    tensor.masked_fill_(tensor == 0, value)
+
+
+@functools.lru_cache(maxsize=1024)
+def _sampler(
+    dtype: torch.dtype, low: float | None, high: float | None, exclude_zero: bool
+) -> _IntegerSampler | _FloatSampler:
+    """Validate the arguments, and work out all that does not depend on the shape or device."""
+    if dtype is torch.bool:
+        return _bool_sampler(0 if low is None else low, 2 if high is None else high, exclude_zero)
+    low = -9 if low is None else low
+    if dtype in INTEGER_LIMITS:
+        return _integer_sampler(dtype, low, 10 if high is None else high, exclude_zero)
+    if dtype in FLOAT_FORMATS:
+        return _float_sampler(dtype, low, 9 if high is None else high, exclude_zero)
+    raise TypeError(
+        f"The requested dtype '{dtype}' is not supported by torch.testing.make_tensor() or by "
+        "devtest's. Pass a bool, integer, floating or complex dtype, and convert the result."
+    )
+
+
+def _bool_sampler(low: float, high: float, exclude_zero: bool) -> _IntegerSampler:
+    _check_order(low, high)
+    holds_an_integer = high - low >= 1 or math.ceil(low) < high
+    if holds_an_integer and not low <= 0 < high:
+        low, high = 1, 2
+    return _integer_sampler(torch.bool, low, high, exclude_zero)
+
+
+def _integer_sampler(
+    dtype: torch.dtype, low: float, high: float, exclude_zero: bool
+) -> _IntegerSampler:
+    limits = INTEGER_LIMITS[dtype]
+    _check_order(low, high)
+    _check_overlap(dtype, low, high, limits)
+    start, stop = math.ceil(max(low, limits[0])), math.ceil(min(high, limits[1]))
+    _check_not_empty(dtype, low, high, (start, stop - 1), exclude_zero)
+    replaces = exclude_zero and start <= 0 < stop
+    zero_substitute = _nearest_nonzero(1, start, stop - 1) if replaces else None
+    return _IntegerSampler(dtype, start, stop, zero_substitute)
+
+
+def _float_sampler(
+    dtype: torch.dtype, low: float, high: float, exclude_zero: bool
+) -> _FloatSampler:
+    form, is_float8 = FLOAT_FORMATS[dtype], dtype.itemsize == 1
+    if low == high and not is_float8:
+        value = float(min(max(low, -form.max), form.max))
+        return _FloatSampler(
+            dtype, value, value, 1, None, True, form.tiny if exclude_zero else None
+        )
+    _check_order(low, high)
+    _check_overlap(dtype, low, high, (-form.max, form.max))
+    ends = form.ends(low, high)
+    _check_not_empty(dtype, low, high, ends, exclude_zero)
+
+    low, high = max(low, -form.max), min(high, form.max)
+    scale = 2 if high - low >= form.max and not is_float8 else 1
+    low, high = low / scale, high / scale
+    # The kernel holds its bounds in float32 or wider, and gives nothing below the rounded `low`.
+    working = max(form, FLOAT_FORMATS[torch.float32])
+    lowest = scale * form.snap(working.snap(low, round), round)
+    in_range = _CPU_EXCLUDES_HIGH and not is_float8 and ends[0] <= lowest <= ends[1]
+    zero_substitute = _nearest_nonzero(form.tiny, *ends) if exclude_zero else None
+    return _FloatSampler(dtype, low, high, scale, ends, in_range, zero_substitute)

@@ -4,7 +4,7 @@ The members and their order are those of torch's framework. ``x_types_and(*dtype
 ``x_types()`` followed by ``dtypes``; the ``get_all_`` functions return a new list each time.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import torch
 
@@ -12,7 +12,7 @@ from devtest.errors import UsageError
 
 
 class DtypeSet(tuple[torch.dtype, ...]):
-    """A tuple that holds only dtypes, and stays one under ``+``."""
+    """A tuple of dtypes. Adding an iterable of dtypes to it gives another ``DtypeSet``."""
 
     __slots__ = ()
 
@@ -21,7 +21,7 @@ class DtypeSet(tuple[torch.dtype, ...]):
 
 
 def checked_dtypes(dtypes: Iterable[torch.dtype], source: str) -> DtypeSet:
-    """Collect an iterable of dtypes, or raise. ``source`` says what they were given to."""
+    """Return the dtypes as a ``DtypeSet``, or raise an error that names ``source``."""
     if isinstance(dtypes, str) or not isinstance(dtypes, Iterable):
         raise UsageError(
             f"{source} takes an iterable of dtypes, not {dtypes!r}. "
@@ -42,7 +42,11 @@ DTYPES_BY_NAME = {name: x for name, x in vars(torch).items() if isinstance(x, to
 
 
 def dtype_name(dtype: torch.dtype) -> str:
-    """Return ``"float32"`` for ``torch.float32``."""
+    """Return a dtype's name, such as ``"float32"`` for ``torch.float32``.
+
+    Args:
+        dtype: Any torch dtype.
+    """
     return str(dtype).removeprefix("torch.")
 
 
@@ -52,10 +56,16 @@ float_to_corresponding_complex_type_map = {
 
 
 def empty_types() -> DtypeSet:
+    """Return a set with no dtypes."""
     return DtypeSet()
 
 
 def custom_types(*dtypes: torch.dtype) -> DtypeSet:
+    """Return a set of exactly the given dtypes.
+
+    Args:
+        *dtypes: The members, in order.
+    """
     return empty_types() + dtypes
 
 
@@ -64,30 +74,19 @@ def integral_types() -> DtypeSet:
     return DtypeSet((torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64))
 
 
-def integral_types_and(*dtypes: torch.dtype) -> DtypeSet:
-    return integral_types() + dtypes
-
-
 def floating_types() -> DtypeSet:
     """Return float32 and float64."""
     return DtypeSet((torch.float32, torch.float64))
 
 
-def floating_types_and(*dtypes: torch.dtype) -> DtypeSet:
-    return floating_types() + dtypes
-
-
 def floating_types_and_half() -> DtypeSet:
+    """Return float32, float64 and float16."""
     return floating_types_and(torch.float16)
 
 
 def complex_types() -> DtypeSet:
     """Return complex64 and complex128."""
     return DtypeSet((torch.complex64, torch.complex128))
-
-
-def complex_types_and(*dtypes: torch.dtype) -> DtypeSet:
-    return complex_types() + dtypes
 
 
 def double_types() -> DtypeSet:
@@ -101,16 +100,9 @@ def float8_types() -> DtypeSet:
     return e4m3 + DtypeSet((torch.float8_e5m2, torch.float8_e5m2fnuz))
 
 
-def float8_types_and(*dtypes: torch.dtype) -> DtypeSet:
-    return float8_types() + dtypes
-
-
 def floating_and_complex_types() -> DtypeSet:
+    """Return float32, float64, complex64 and complex128."""
     return floating_types() + complex_types()
-
-
-def floating_and_complex_types_and(*dtypes: torch.dtype) -> DtypeSet:
-    return floating_and_complex_types() + dtypes
 
 
 def all_types() -> DtypeSet:
@@ -118,33 +110,63 @@ def all_types() -> DtypeSet:
     return floating_types() + integral_types()
 
 
-def all_types_and(*dtypes: torch.dtype) -> DtypeSet:
-    return all_types() + dtypes
-
-
 def all_types_and_half() -> DtypeSet:
+    """Return ``all_types()`` and float16."""
     return all_types_and(torch.float16)
 
 
 def all_types_and_complex() -> DtypeSet:
+    """Return ``all_types()``, complex64 and complex128."""
     return all_types() + complex_types()
 
 
-def all_types_and_complex_and(*dtypes: torch.dtype) -> DtypeSet:
-    return all_types_and_complex() + dtypes
-
-
 def all_types_complex_float8_and(*dtypes: torch.dtype) -> DtypeSet:
+    """Return ``all_types_and_complex()`` and ``float8_types()``, followed by more dtypes.
+
+    Args:
+        *dtypes: The dtypes to add.
+    """
     return all_types_and_complex() + float8_types() + dtypes
 
 
+def _extensible(base: Callable[[], DtypeSet]) -> Callable[..., DtypeSet]:
+    """Make the function ``x_types_and`` from ``x_types``."""
+
+    def extended(*dtypes: torch.dtype) -> DtypeSet:
+        return base() + dtypes
+
+    extended.__name__ = extended.__qualname__ = f"{base.__name__}_and"
+    extended.__doc__ = f"""Return ``{base.__name__}()`` followed by more dtypes.
+
+    Args:
+        *dtypes: The dtypes to add.
+    """
+    return extended
+
+
+integral_types_and = _extensible(integral_types)
+floating_types_and = _extensible(floating_types)
+complex_types_and = _extensible(complex_types)
+float8_types_and = _extensible(float8_types)
+floating_and_complex_types_and = _extensible(floating_and_complex_types)
+all_types_and = _extensible(all_types)
+all_types_and_complex_and = _extensible(all_types_and_complex)
+
+
 def get_all_int_dtypes() -> list[torch.dtype]:
+    """Return a list of uint8 and the signed integers."""
     return list(integral_types())
 
 
 def get_all_fp_dtypes(
     include_half: bool = True, include_bfloat16: bool = True
 ) -> list[torch.dtype]:
+    """Return a list of float32, float64 and the chosen 16-bit floats.
+
+    Args:
+        include_half: Whether to include float16.
+        include_bfloat16: Whether to include bfloat16.
+    """
     optional = {torch.float16: include_half, torch.bfloat16: include_bfloat16}
     return [*floating_types(), *(dtype for dtype, wanted in optional.items() if wanted)]
 
@@ -152,13 +174,19 @@ def get_all_fp_dtypes(
 def get_all_complex_dtypes(
     include_complex32: bool = False, include_bcomplex32: bool = False
 ) -> list[torch.dtype]:
-    """``bcomplex32`` came with torch 2.14, and is left out before that."""
+    """Return a list of the chosen 32-bit complex dtypes, complex64 and complex128.
+
+    Args:
+        include_complex32: Whether to include complex32.
+        include_bcomplex32: Whether to include bcomplex32. It is ignored before torch 2.14.
+    """
     wanted = {"complex32": include_complex32, "bcomplex32": include_bcomplex32}
-    narrow = [vars(torch)[name] for name in wanted if wanted[name] and name in vars(torch)]
+    narrow = [DTYPES_BY_NAME[name] for name in wanted if wanted[name] and name in DTYPES_BY_NAME]
     return [*narrow, *complex_types()]
 
 
 def get_all_qint_dtypes() -> list[torch.dtype]:
+    """Return a list of the quantized dtypes."""
     return [torch.qint8, torch.quint8, torch.qint32, torch.quint4x2, torch.quint2x4]
 
 
@@ -171,17 +199,32 @@ def get_all_dtypes(
     include_qint: bool = False,
     include_bcomplex32: bool = False,
 ) -> list[torch.dtype]:
-    """Return the integral and floating dtypes, and the other kinds that are switched on."""
-    return [
-        *integral_types(),
-        *get_all_fp_dtypes(include_half, include_bfloat16),
-        *([torch.bool] if include_bool else []),
-        *(get_all_complex_dtypes(include_complex32, include_bcomplex32) if include_complex else []),
-        *(get_all_qint_dtypes() if include_qint else []),
-    ]
+    """Return a list of the integral dtypes, float32, float64 and the chosen others.
+
+    Args:
+        include_half: Whether to include float16.
+        include_bfloat16: Whether to include bfloat16.
+        include_bool: Whether to include bool.
+        include_complex: Whether to include any complex dtype.
+        include_complex32: Whether the complex dtypes include complex32.
+        include_qint: Whether to include the quantized dtypes.
+        include_bcomplex32: Whether the complex dtypes include bcomplex32, from torch 2.14 on.
+    """
+    dtypes = [*integral_types(), *get_all_fp_dtypes(include_half, include_bfloat16)]
+    if include_bool:
+        dtypes.append(torch.bool)
+    if include_complex:
+        dtypes += get_all_complex_dtypes(include_complex32, include_bcomplex32)
+    if include_qint:
+        dtypes += get_all_qint_dtypes()
+    return dtypes
 
 
 def get_all_math_dtypes(device: str | torch.device) -> list[torch.dtype]:
-    """Return the integral, floating and complex dtypes, with float16 on CUDA only."""
+    """Return a list of the integral, floating and complex dtypes that a device computes in.
+
+    Args:
+        device: A device or its name. float16 is included for CUDA only.
+    """
     on_cuda = str(device).startswith("cuda")
     return get_all_dtypes(include_half=on_cuda, include_bfloat16=False, include_bool=False)

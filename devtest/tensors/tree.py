@@ -177,7 +177,12 @@ def _constructor(node: Any) -> Callable[[Any], Any]:
 
 
 def is_iterable_of_tensors(iterable: object, include_empty: bool = False) -> bool:
-    """Say whether this is a collection that holds only tensors. An iterator is not consumed."""
+    """Say whether a value is a sized collection that holds only tensors.
+
+    Args:
+        iterable: Any value. A tensor or an iterator gives False, and is not consumed.
+        include_empty: The answer for an empty collection.
+    """
     if isinstance(iterable, torch.Tensor):
         return False
     if not (isinstance(iterable, Sized) and isinstance(iterable, Iterable)):
@@ -190,7 +195,11 @@ def is_iterable_of_tensors(iterable: object, include_empty: bool = False) -> boo
 
 
 def clone_input_helper(input: Any) -> Any:
-    """Clone a tensor, or each tensor in nested sequences, which come back as tuples."""
+    """Clone a tensor, or each tensor in nested sequences.
+
+    Args:
+        input: Any value. Sequences are returned as tuples, and other values as they are.
+    """
     if isinstance(input, Sequence) and not isinstance(input, str | bytes):
         return tuple(clone_input_helper(item) for item in input)
     return input.clone() if isinstance(input, torch.Tensor) else input

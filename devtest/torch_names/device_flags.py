@@ -13,8 +13,8 @@ import torch
 
 from devtest._base import settings
 from devtest._compat import torch_state
+from devtest._compat.torch_state import privateuse1_name
 from devtest.devices.device_type import Accelerator
-from devtest.devices.registry import privateuse1_name
 from devtest.torch_names.environment_flags import flag_or_default
 from devtest.torch_names.platform_flags import IS_WINDOWS
 

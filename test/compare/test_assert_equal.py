@@ -454,7 +454,7 @@ def test_a_compiled_function_may_compare():
     assert check(torch.ones(5000)).sum() == 10_000
 
 
-def test_what_could_not_be_compared_has_not_been_found_unequal():
+def test_an_error_in_comparing_is_not_a_mismatch():
     class Touchy:
         def __eq__(self, other):
             raise AssertionError("not here")

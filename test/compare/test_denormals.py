@@ -53,7 +53,7 @@ def test_a_denormal_differs_from_zero(flushing, dtype, size):
     assert not case._compareTensors(tiny, zeros, **EXACT)[0]
 
 
-def test_numbers_and_arrays_are_judged_and_shown_as_they_are(flushing):
+def test_numbers_and_arrays_are_compared_and_shown_as_they_are(flushing):
     array = ending_in_a_denormal(1, torch.float64).numpy()
     number = array.item()
     for pair in ((array, np.zeros(1)), (number, 0.0), ([number], [0.0]), (array[0], 0.0)):

@@ -41,7 +41,7 @@ def test_times_are_compared_exactly_whatever_their_units(check, shape):
             check(shape(x), shape(y), atol=5, rtol=0)
 
 
-def test_verdict_pairs_mind_the_unit():
+def test_legacy_comparisons_respect_the_unit():
     assert all(case._compareScalars(*pair)[0] for pair in SAME)
     assert not any(case._compareScalars(*pair)[0] for pair in DIFFERENT)
 

@@ -45,7 +45,7 @@ def install(tmp_path, monkeypatch, request):
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(registry, "_types", dict(registry._types))
     monkeypatch.setattr(registry, "_registered", set(registry._registered))
-    request.addfinalizer(registry._active.cache_clear)
+    request.addfinalizer(registry._active_types.cache_clear)
     request.addfinalizer(registry.installed_plugins.cache_clear)
 
     def install(source, name="toy", package="toy_kit"):

@@ -148,7 +148,7 @@ def test_tensors_are_inference_tensors_only_in_inference_mode():
     assert inside.is_inference() and not (inside + 1).is_inference()
 
 
-def test_other_layouts_are_refused_in_words():
+def test_other_layouts_are_refused_with_an_explanation():
     x = torch.eye(2, device="sim")
     attempts = [
         x.to_sparse,

@@ -15,7 +15,7 @@ from devtest._base.running_test import sample_totals
 from devtest._compat import cpython
 from devtest.core import background
 from devtest.devices import selection
-from devtest.devices.registry import environment_names_sim, installed_plugins, prefer_device
+from devtest.devices.registry import installed_plugins, prefer_device
 from devtest.errors import BadOption
 from devtest.expectations.table import ExpectationTable
 from devtest.runner import resources
@@ -74,7 +74,7 @@ def _prepare_process(spec: WorkerSpec) -> None:
     np.random.seed()
     if spec.is_alone and resources.thread_limits(spec.config.jobs):
         torch.set_num_threads(resources.usable_cores())
-    if spec.config.jobs > 1 and not environment_names_sim():  # All sim devices are the same CPU.
+    if spec.config.jobs > 1:
         prefer_device(spec.slot)
     ExpectationTable.shared_folder = spec.files.journal.parent
 

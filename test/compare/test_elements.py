@@ -141,7 +141,7 @@ def test_every_path_counts_what_exact_arithmetic_counts(first, second):
 
 
 @pytest.mark.parametrize("dtype", FLOATS + FLOAT8 + COMPLEX + [torch.int8, torch.uint64], ids=str)
-def test_the_screens_of_large_tensors_pass_nothing_wrong(dtype):
+def test_the_fast_paths_of_large_tensors_pass_nothing_wrong(dtype):
     rng = random.Random(str(dtype))
     for _ in range(12):
         actual, expected, options, verdicts = draw_case(rng, dtype, dtype)
@@ -166,7 +166,7 @@ class Opaque(torch.Tensor):
 
 
 @pytest.mark.parametrize("dtype", REALS + COMPLEX, ids=str)
-def test_the_device_screen_passes_nothing_wrong(dtype):
+def test_the_fast_path_on_a_device_passes_nothing_wrong(dtype):
     rng = random.Random(str(dtype))
     for _ in range(15):
         actual, expected, options, verdicts = draw_case(rng, dtype, dtype)
@@ -192,7 +192,7 @@ def scrambled(rng, tensor):
 
 
 @pytest.mark.parametrize("seed", range(40))
-def test_the_diagnosis_is_right_across_blocks_and_layouts(seed):
+def test_the_message_is_right_across_blocks_and_layouts(seed):
     rng = random.Random(seed)
     shape = rng.choice([(200_003,), (515, 301), (3, 70_001), (70_001, 2), (7, 33, 5, 129), (9, 50)])
     dtype = rng.choice([torch.float32, torch.float64, torch.int32, torch.float16, torch.bfloat16])

@@ -51,14 +51,14 @@ def inside_a_subclass(function):
 @pytest.mark.parametrize(
     "trace", [under_fake_mode, after_fake_mode, under_export, under_make_fx, inside_a_subclass]
 )
-def test_fake_tensors_give_no_verdict(trace, check):
+def test_fake_tensors_raise_an_error(trace, check):
     with pytest.raises((RuntimeError, devtest.UsageError), match=r"no values|cannot be read"):
         trace(lambda x: check(x, x * 0))
 
 
 @pytest.mark.parametrize("check", [case.assertEqual, case.assertNotEqual])
 @pytest.mark.parametrize("other", [torch.ones(1), np.ones(1, "f"), [1.0], 1.0], ids=type)
-def test_a_fake_tensor_against_data_gives_no_verdict(check, other):
+def test_a_fake_tensor_against_data_raises_an_error(check, other):
     fake = FakeTensorMode().from_tensor(torch.ones(1))
     for pair in ((fake, other), ({"a": [other]}, {"a": [fake]})):
         with pytest.raises(RuntimeError, match="fake tensor has no values"):

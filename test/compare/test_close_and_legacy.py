@@ -101,7 +101,7 @@ def test_forms_of_msg():
             assert_close([actual], [expected], msg=msg)
 
 
-def test_verdict_pairs():
+def test_legacy_comparisons():
     assert case._compareTensors(T([1.0]), T([1.000001])) == (True, None)
     assert case._compareScalars(2**60, 2**60 + 1)[0] is False
     assert case._compareTensors(T([5, 2**62]), T([5, 2**62 + 3])) == (
@@ -114,7 +114,7 @@ def test_verdict_pairs():
     assert case._compareScalars(1, 3, atol=1, rtol=0)[1].endswith("and atol=1 is only 1!")
 
 
-def test_verdict_pairs_take_the_looser_of_the_call_and_the_test():
+def test_legacy_comparisons_take_the_looser_of_the_call_and_the_test():
     loose = devtest.TestCase()
     loose.precision = 2
     for judge, pair in ((loose._compareTensors, T([1j, 0])), (loose._compareScalars, (1.0, 0.0))):
@@ -122,7 +122,7 @@ def test_verdict_pairs_take_the_looser_of_the_call_and_the_test():
         assert not judge(*pair, atol=0, rtol=0)[0]
 
 
-def test_verdict_pairs_judge_complex_parts_separately():
+def test_legacy_comparisons_compare_complex_parts_separately():
     options = {"atol": 0.5, "rtol": 0.5}
     a, b = 1 + 50j, 4 + 50j
     assert_close(a, b, **options)
