@@ -123,25 +123,25 @@ class OpsAxis(Axis):
 
     def param_sets(self, template: Template) -> Sequence[ParamSet]:
         device_type = require_device(template, "@ops")
-        options: list[ParamSet] = []
+        param_sets: list[ParamSet] = []
         left_out = []
         for op in self.operators:
-            dtypes = self._dtypes(op, device_type)
+            label, dtypes = op.formatted_name, self._dtypes(op, device_type)
             # A check of OpSuite may leave an operator out, so report only one with no dtype at all.
             if not dtypes and not (self.applies and op.supported_dtypes(device_type)):
                 left_out.append(op.full_name)
             for dtype in dtypes:
                 if self.applies is None or self.applies(op, device_type, dtype):
                     arguments = {"op": op} if dtype is None else {"op": op, "dtype": dtype}
-                    options.append(ParamSet(op.formatted_name, arguments, (_OPERATOR_DECORATORS,)))
-        if not options and self.applies:
+                    param_sets.append(ParamSet(label, arguments, (_OPERATOR_DECORATORS,)))
+        if not param_sets and self.applies:
             raise NothingToRun(f"This check applies to none of the operators on {device_type}")
-        if not options:
+        if not param_sets:
             raise NothingToRun(f"No operator has a dtype that this test asks for on {device_type}")
         if left_out:
             skip = unittest.skip(_no_dtype_reason(left_out, device_type))
-            options.append(ParamSet("", {}, [Decorate(skip)], stands_alone=True))
-        return options
+            param_sets.append(ParamSet("", {}, [Decorate(skip)], stands_alone=True))
+        return param_sets
 
     def warn_if_unused(
         self, class_name: str, test_name: str, tests: Mapping[str, Any], scope: Mapping[str, Any]
