@@ -227,7 +227,7 @@ class TestFinished(NamedTuple):
     incidents: tuple[FailureInfo, ...] = ()
     """The failures of the test and of its subtests, and the skips of its subtests."""
     output: str = ""
-    facets: TestParams = TestParams()
+    params: TestParams = TestParams()
     expectations: tuple[ExpectationUse, ...] = ()
 
     @property
@@ -317,7 +317,7 @@ def to_json(event: Event) -> str:
     """Return the event as one line of ASCII. ``devtest.report.reader`` reads it back."""
     fields: dict[str, Any] = {"event": TAGS[type(event)], **event._asdict()}
     if type(event) is TestFinished:
-        fields.update(fields.pop("facets")._asdict(), unsupported=event.unsupported)
+        fields.update(fields.pop("params")._asdict(), unsupported=event.unsupported)
         fields["incidents"] = [incident._asdict() for incident in event.incidents]
         fields["expectations"] = [use._asdict() for use in event.expectations]
     elif type(event) is SessionError:

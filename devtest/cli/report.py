@@ -43,4 +43,4 @@ def run(arguments: argparse.Namespace) -> int:
         merger = StreamMerger(reports)
         for path, events in zip(arguments.streams, streams, strict=True):
             merger.add(path, events)
-        return merger.conclude()
+        return merger.finish()

@@ -52,14 +52,14 @@ class ExpectationAudit:
 
     def __call__(self, event: events.Event) -> None:
         if type(event) is TestFinished:
-            self._devices.add(event.facets.device)
+            self._devices.add(event.params.device)
             # An unexpected success needs an entry to be removed, not added.
             if event.outcome in events.FAILING_OUTCOMES and event.outcome != "unexpected_success":
                 self._failed.append(event)
             for use in event.expectations:
                 self._uses[use.path, use.kind, use.number].append((event.name, use.passed))
                 if use.path not in self._tables:
-                    self._tables[use.path] = load_table(use.path, event.facets.device)
+                    self._tables[use.path] = load_table(use.path, event.params.device)
             self._ran_everything &= event.outcome != "not_run"
         elif type(event) is events.SessionError:
             self._ran_everything = False
@@ -67,7 +67,7 @@ class ExpectationAudit:
             self._files.add(event.file)
             self._file_suffixes |= path_suffixes(event.file)
 
-    def conclude(self, *, is_full: bool, has_all_files: bool) -> Iterator[str]:
+    def finish(self, *, is_full: bool, has_all_files: bool) -> Iterator[str]:
         """Yield notices about the entries that are out of date, and update the file if asked to.
 
         Args:
@@ -185,7 +185,7 @@ def _exclude_tests(entry: Expectation, patterns: set[str]) -> Fields | None:
 
 
 def _can_be_expected(result: TestFinished) -> bool:
-    return bool(result.facets.device) and all(i.type != "UsageError" for i in result.incidents)
+    return bool(result.params.device) and all(i.type != "UsageError" for i in result.incidents)
 
 
 def _can_be_named(name: str) -> bool:
@@ -198,8 +198,8 @@ def _new_entry(result: TestFinished, file: str, default_device: str) -> tuple[st
     failures = [incident for incident in result.incidents if incident.outcome != "skipped"]
     is_fatal = any(each.type in _FATAL_ERROR_TYPES or each.device_fault for each in failures)
     fields: Fields = {"file": escape_pattern(file), "test": escape_pattern(result.name)}
-    if result.facets.device != default_device:
-        fields["device"] = result.facets.device
+    if result.params.device != default_device:
+        fields["device"] = result.params.device
     if not is_fatal:
         types = sorted({failure.type for failure in failures})
         fields["error"] = f"^{types[0]}:" if len(types) == 1 else f"^({'|'.join(types)}):"

@@ -77,7 +77,7 @@ def _collect_module(collector: Any) -> Iterable[Any]:
 
         cleanups = len(module_cleanups())
     config = collector.config
-    if _uses_devtest(collector.obj) or config.pluginmanager.has_plugin(options.DRIVER):
+    if _uses_devtest(collector.obj) or config.pluginmanager.has_plugin(options.WORKER_PLUGIN):
         _collection_hooks(config).strictness.prepare_module(collector, cleanups)
     return pytest.Module.collect(collector)
 

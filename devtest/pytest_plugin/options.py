@@ -28,7 +28,7 @@ _FLAGS = {
     "seed": ("N", f"the seed that each test starts from (default {settings.SEED})"),
 }
 _LIST_FLAGS = ("device", "dtype", "op")
-DRIVER = "devtest-driver"
+WORKER_PLUGIN = "devtest-worker"
 """The name of the plugin with which a worker of ``devtest run`` controls pytest."""
 
 _SHORT_FLAGS_ATTRIBUTE = "_devtest_short_flags"

@@ -44,7 +44,7 @@ class StrictnessHooks:
         self._numbering: dict[str, str] = {}
         self._samples_before = sample_totals.copy()
         # In a worker of `devtest run`, the supervisor judges the run as a whole.
-        self._is_supervised = config.pluginmanager.has_plugin(options.DRIVER)
+        self._is_supervised = config.pluginmanager.has_plugin(options.WORKER_PLUGIN)
         if not self._is_supervised:
             cleanup = contextlib.ExitStack()
             config.add_cleanup(cleanup.close)

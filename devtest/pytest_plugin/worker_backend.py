@@ -83,7 +83,7 @@ class PytestBackend(Backend):
     """A pytest plugin that replaces pytest's run loop and console with those of the worker."""
 
     def __init__(self, worker: WorkerSession) -> None:
-        self.__name__ = options.DRIVER  # pluggy registers it under this name.
+        self.__name__ = options.WORKER_PLUGIN  # pluggy registers it under this name.
         self._worker, self._journal, self._path = worker, worker.journal, worker.path
         self.muted_stdout = contextlib.ExitStack()
         """Open until pytest's console has bound itself to a stream that is discarded."""

@@ -18,7 +18,7 @@ class ConsoleOptions(NamedTuple):
     verbosity: int = 1
     buffer: bool = False
     durations: int | None = None
-    sums_up: bool = True
+    summary: bool = True
 
 
 class Console:
@@ -49,7 +49,7 @@ class Console:
             self._print(event.output)
         elif type(event) is events.Notice:
             self._print(event.text, "yellow")
-        elif type(event) is events.RunFinished and self._options.sums_up:
+        elif type(event) is events.RunFinished and self._options.summary:
             self._show_summary(event)
         if self._unbuffered or type(event) is events.RunFinished:
             self.refresh()
@@ -113,11 +113,11 @@ class Console:
                 self._print(f"{seconds:.3f}s  {self._modules.get(file, file)}.{name}")
         # The failures are listed again, because their tracebacks may have scrolled away.
         if stats.collected > 1 or not self._unbuffered:
-            for result in stats.red[:_MAX_SUMMARY_ENTRIES]:
+            for result in stats.failures[:_MAX_SUMMARY_ENTRIES]:
                 label = events.outcome_label(result.outcome)
                 self._print(f"{label:<7} {result.file}::{result.name}", "red")
-            if len(stats.red) > _MAX_SUMMARY_ENTRIES:
-                self._print(f"and {len(stats.red) - _MAX_SUMMARY_ENTRIES} more", "red")
+            if len(stats.failures) > _MAX_SUMMARY_ENTRIES:
+                self._print(f"and {len(stats.failures) - _MAX_SUMMARY_ENTRIES} more", "red")
         for reason, count in stats.not_run.most_common(_MAX_SUMMARY_ENTRIES):
             self._print(f"{count} not run: {reason}", "yellow")
         if end.unused_devices and end.status == events.EXIT_NO_TESTS:

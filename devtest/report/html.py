@@ -70,7 +70,7 @@ class HtmlReport:
             rerun=_rerun_command,
             traceback=lambda result: markup_safe(_traceback(result), _MAX_TEXT_LENGTH),
         )
-        failures = self._stats.red
+        failures = self._stats.failures
         if len(failures) > _MAX_TRACEBACKS:
             failures = _interleave_kinds(failures)
         shown, others = failures[:_MAX_TRACEBACKS], failures[_MAX_TRACEBACKS:]
@@ -87,7 +87,7 @@ class HtmlReport:
                 f"{_test_id(r)}  {_headline(r)}\n    {_rerun_command(r)}" for r in others
             ],
             # Each cell of the matrix links to its first failure.
-            anchors={result.facets: number for number, result in reversed(list(enumerate(shown)))},
+            anchors={result.params: number for number, result in reversed(list(enumerate(shown)))},
             tables=list(self._matrix.tables()),
             legend=LEGEND,
             no_dtype=NO_DTYPE,

@@ -32,8 +32,8 @@ class OpMatrix:
         self._dtypes: set[str] = set()
 
     def __call__(self, event: Event) -> None:
-        if type(event) is TestFinished and event.facets.op:
-            device, dtype, op = event.facets
+        if type(event) is TestFinished and event.params.op:
+            device, dtype, op = event.params
             if dtype and len(self._dtypes) < _MAX_DTYPES:
                 self._dtypes.add(dtype)
             cell = device, op, dtype if dtype in self._dtypes else NO_DTYPE

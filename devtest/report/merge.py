@@ -59,18 +59,18 @@ class StreamMerger:
         if not has_ended:
             self._report_death(path)
 
-    def conclude(self) -> int:
+    def finish(self) -> int:
         """Check the streams against each other, write the reports, and return the exit status."""
         for message in self._inconsistencies():
-            self._reporter.complain("devtest report", "shards", message)
-        if not (self._reporter.tally.red or self._stop_reason):
+            self._reporter.report_error("devtest report", "shards", message)
+        if not (self._reporter.stats.failures or self._stop_reason):
             for path, _, end in self._ends:
                 if end.status not in (EXIT_PASSED, EXIT_NO_TESTS):
                     self._report_error(path, f"The run ended with status {end.status}.")
         unused_by_shard = [set(end.unused_devices) for _, start, end in self._ends if start.shards]
         unused = set.intersection(*unused_by_shard) if unused_by_shard else set()
         all_empty = {end.status for _, _, end in self._ends} == {EXIT_NO_TESTS}
-        return self._reporter.conclude(
+        return self._reporter.finish(
             stopped=self._stop_reason,
             checked_nothing=all_empty or self._missed_request or bool(unused),
             unused_devices=unused,
@@ -111,7 +111,7 @@ class StreamMerger:
         self._report_error(path, "The run died, or its file was cut short.")
 
     def _report_error(self, path: Path, message: str) -> None:
-        self._reporter.complain(str(path), "run", message)
+        self._reporter.report_error(str(path), "run", message)
 
     def _inconsistencies(self) -> Iterator[str]:
         """Yield a message for each way in which the streams are not the parts of one run."""

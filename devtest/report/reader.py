@@ -106,7 +106,7 @@ def _parse_start(fields: dict[str, Any]) -> RunStarted:
 
 
 def _parse_result(fields: dict[str, Any]) -> TestFinished:
-    fields["facets"] = _build(TestParams, fields)
+    fields["params"] = _build(TestParams, fields)
     for key, parse in (("incidents", _parse_failure), ("expectations", _parse_expectation)):
         if key in fields:
             if type(fields[key]) is not list:

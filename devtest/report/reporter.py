@@ -20,7 +20,7 @@ _NEVER_REPORTED = FailureInfo.from_message("It was collected, but never reported
 class ReportOptions(NamedTuple):
     """Which reports a run makes, and where they go."""
 
-    display: ConsoleOptions | None = ConsoleOptions()
+    console: ConsoleOptions | None = ConsoleOptions()
     events: ReportFile | None = None
     junit: ReportFile | None = None
     html: ReportFile | None = None
@@ -51,7 +51,7 @@ class RunReporter:
         options: The reports to make.
         listeners: Further listeners to pass the events to.
         jobs: The number of workers, or 0 for a run in one process.
-        remarks: Notices to report at the start.
+        notices: Notices to report at the start.
         start_fields: The other fields of the ``RunStarted`` event.
     """
 
@@ -61,13 +61,13 @@ class RunReporter:
         listeners: Iterable[Listener] = (),
         *,
         jobs: int,
-        remarks: Sequence[str] = (),
+        notices: Sequence[str] = (),
         **start_fields: Any,
     ) -> None:
-        self.tally = RunStats()
-        self.console = _make_console(self.tally, options.display, jobs)
-        self._listeners: list[Listener] = [self.tally, *listeners]
-        self._options, self._notices = options, remarks
+        self.stats = RunStats()
+        self.console = _make_console(self.stats, options.console, jobs)
+        self._listeners: list[Listener] = [self.stats, *listeners]
+        self._options, self._notices = options, notices
         self._start = events.RunStarted(
             time.time(), jobs=jobs, **{"argv": sys.argv, **start_fields}
         )
@@ -83,7 +83,7 @@ class RunReporter:
                 self._cleanup.callback(self.console.close)
             check_files(self._options.files)
             # Before the event log is emptied, since it may also be the HTML report's baseline.
-            self._final_reports = _make_final_reports(self._options, self.tally)
+            self._final_reports = _make_final_reports(self._options, self.stats)
             for file, report in self._final_reports.items():
                 file.invalidate()
                 report(self._start)
@@ -111,11 +111,11 @@ class RunReporter:
         if self.console:
             self.console.refresh(running)
 
-    def complain(self, file: str, name: str, message: str) -> None:
+    def report_error(self, file: str, name: str, message: str) -> None:
         """Report an error outside any test that has no exception to go with it."""
         self(events.SessionError(file, name, FailureInfo.from_message(message)))
 
-    def conclude(
+    def finish(
         self,
         *,
         stopped: str,
@@ -131,12 +131,12 @@ class RunReporter:
             unused_devices: The types in ``--device`` that no test was for or used.
             seconds: The length of the run, if it is not the time since this object was made.
         """
-        for file, name in self.tally.unreported():
+        for file, name in self.stats.unreported():
             if stopped:
                 self(TestFinished(file, name, "not_run", reason=stopped))
             else:
                 self(TestFinished(file, name, "error", incidents=(_NEVER_REPORTED,)))
-        for result in self.tally.unexpected:
+        for result in self.stats.unexpected:
             message = "It was reported twice, or was never collected."
             failure = FailureInfo("error", "RuntimeError", message, f"{message}\n")
             self(events.SessionError(result.file, result.name, failure))
@@ -145,7 +145,7 @@ class RunReporter:
             seconds = time.perf_counter() - self._start_time
         # A failed write fails the run, so the files that were written before it are written again.
         while True:
-            status = self.tally.exit_status(
+            status = self.stats.exit_status(
                 interrupted=interrupted, checked_nothing=checked_nothing
             )
             end = RunFinished(status, seconds, interrupted, sorted(unused_devices))
@@ -161,7 +161,7 @@ class RunReporter:
             log.write(event)
         except WriteError as error:
             self._log = None
-            self.complain("devtest", "--events", str(error))
+            self.report_error("devtest", "--events", str(error))
             return False
         return True
 
@@ -175,7 +175,7 @@ class RunReporter:
                 del self._final_reports[file]
                 with contextlib.suppress(WriteError):
                     file.invalidate()
-                self.complain("devtest", file.kind.flag, str(error))
+                self.report_error("devtest", file.kind.flag, str(error))
                 return False
             if file.is_stream:
                 del self._final_reports[file]

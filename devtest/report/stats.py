@@ -26,7 +26,7 @@ class RunStats:
         self.counts: Counter[Outcome] = Counter()
         self.not_run: Counter[str] = Counter()
         """The number of tests that were not run, by reason."""
-        self.red: list[TestFinished] = []
+        self.failures: list[TestFinished] = []
         """The failed tests, and the errors outside any test."""
         self.unexpected: list[TestFinished] = []
         """The results of tests that were never collected, or that already had a result."""
@@ -42,7 +42,7 @@ class RunStats:
             self._count(TestFinished(event.file, event.name, "passed"))
         elif type(event) is SessionError:
             self.counts["error"] += 1
-            self.red.append(event.as_result())
+            self.failures.append(event.as_result())
 
     def _count(self, result: TestFinished) -> None:
         try:
@@ -59,14 +59,14 @@ class RunStats:
         else:
             self.counts[outcome] += 1
         if outcome in FAILING_OUTCOMES:
-            self.red.append(result)
+            self.failures.append(result)
 
     def unreported(self) -> list[tuple[str, str]]:
         """Return the file and name of each collected test that has no result yet."""
         return [(file, name) for file, names in self._pending.items() for name in sorted(names)]
 
     def exit_status(self, *, interrupted: bool, checked_nothing: bool) -> int:
-        if self.red or self.not_run or interrupted:
+        if self.failures or self.not_run or interrupted:
             return events.EXIT_FAILED
         return events.EXIT_NO_TESTS if checked_nothing or not self.ran else events.EXIT_PASSED
 
@@ -77,7 +77,7 @@ class RunStats:
             for outcome, info in OUTCOMES.items()
             if info.summary_label and self.counts[outcome]
         ]
-        if status == events.EXIT_FAILED and not self.red:
+        if status == events.EXIT_FAILED and not self.failures:
             details.insert(0, "interrupted")
         word = _STATUS_WORDS.get(status, "FAILED")
         return f"{word} ({', '.join(details)})" if details else word

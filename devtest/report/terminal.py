@@ -68,12 +68,12 @@ class TerminalConsole(Console):
         stats = self._stats
         done, total = stats.ran + stats.not_run.total(), max(stats.collected, 1)
         counts = Text(f"{done}/{stats.collected}")
-        if stats.red:
-            counts.append(f"  {len(stats.red)} failed", "red")
+        if stats.failures:
+            counts.append(f"  {len(stats.failures)} failed", "red")
         if stats.counts["skipped"]:
             counts.append(f"  {stats.counts['skipped']} skipped", "yellow")
         counts.append(f"  {seconds:.0f}s", "dim")
-        color, width = "red" if stats.red else "green", min(40, self._screen.width // 3)
+        color, width = "red" if stats.failures else "green", min(40, self._screen.width // 3)
         bar = ProgressBar(total, done, width, complete_style=color, finished_style=color)
         first_row = Table.grid(padding=(0, 1))
         first_row.add_row(bar, counts)

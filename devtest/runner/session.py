@@ -111,7 +111,7 @@ class RunSession:
             self._report_options,
             self._listeners,
             jobs=self.config.jobs,
-            remarks=self.plan.notices,
+            notices=self.plan.notices,
             seed=self.config.seed,
             shard=self.plan.shard,
             shards=self.plan.shard_count,
@@ -127,7 +127,7 @@ class RunSession:
 
     def stop_reason(self) -> str:
         """Return why no more tests should be started, or ``""`` if the run goes on."""
-        if not self._stop_reason and self.config.failfast and self.reporter.tally.red:
+        if not self._stop_reason and self.config.failfast and self.reporter.stats.failures:
             return FAILED_FAST
         return self._stop_reason
 
@@ -140,13 +140,13 @@ class RunSession:
         if not config.lists_only:
             is_full = not stopped and self._selects_everything()
             has_all_files = config.searches_folders and config.suite is None
-            for text in self._audit.conclude(is_full=is_full, has_all_files=has_all_files):
+            for text in self._audit.finish(is_full=is_full, has_all_files=has_all_files):
                 self.reporter(Notice(text))
         unused = [] if config.lists_only or config.last_failed else list(unused_devices)
         # If another shard has more files, they may use the device. `devtest report` then decides.
         lacks_device = bool(unused) and len(plan.files) == len(plan.estimates)
         lacks_sample = config.sample is not None and sample_counts.keys() == {"unmet"}
-        return self.reporter.conclude(
+        return self.reporter.finish(
             stopped=stopped, checked_nothing=lacks_device or lacks_sample, unused_devices=unused
         )
 

@@ -90,8 +90,8 @@ def test_entries_that_are_out_of_date_are_reported(expect):
         entry("skip", 'test = "test_gone"', 'device = "cuda"'),
         entry("skip", 'test = "test_gone"', 'file = "test_other.py"'),
     ]
-    remarks = [event["text"] for event in expect(CPU + "".join(entries)).of("remark")]
-    assert [remark.split(".toml:")[1] for remark in remarks] == [
+    notices = [event["text"] for event in expect(CPU + "".join(entries)).of("remark")]
+    assert [notice.split(".toml:")[1] for notice in notices] == [
         "2: the skip for 'test_gone' matches no test of this run.",
         "9: the xfail for 'neg' matches no test of this run.",
         "5: the xfail for 'test_fine' now passes.",

@@ -9,7 +9,7 @@ import unittest
 from collections.abc import Callable, Iterator
 
 from devtest._base import settings
-from devtest._base.events import CUT_SHORT, INTERRUPTED, SessionError, TestFinished, TestParams
+from devtest._base.events import CUT_SHORT, INTERRUPTED, TestFinished, TestParams
 from devtest._base.running_test import sample_totals
 from devtest._base.settings import RunConfig
 from devtest.core import background, faults
@@ -60,9 +60,9 @@ def run_in_process(module: types.ModuleType, file: TestFile, config: RunConfig) 
             for error in background_errors(file.path):
                 reporter(error)
             if launch:
-                failures = {event.name: _failure_text(event) for event in reporter.tally.red}
+                failures = {event.name: _failure_text(event) for event in reporter.stats.failures}
                 for name, text in launch.exchange_failures(failures).items():
-                    reporter.complain(file.path, name, text)
+                    reporter.report_error(file.path, name, text)
             device_types = found.device_types() if config.devices else set()
             unused_devices = selection.unused(config.devices, device_types)
             return session.finish(sample_totals - samples_before, unused_devices)
@@ -128,6 +128,5 @@ def _showing_stack_on_death() -> Iterator[None]:
         yield
 
 
-def _failure_text(event: TestFinished | SessionError) -> str:
-    failures = event.incidents if isinstance(event, TestFinished) else [event.incident]
-    return "\n".join(failure.text for failure in failures)
+def _failure_text(result: TestFinished) -> str:
+    return "\n".join(failure.text for failure in result.incidents)

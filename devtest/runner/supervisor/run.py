@@ -126,11 +126,11 @@ class Supervisor:
             jobs = list(self._make_jobs(session))
             scheduler = Scheduler(session, jobs, self._server, Path(folder), watcher)
             scheduler.run(self.interrupts)
-            stats, is_complete = session.reporter.tally, not session.stop_reason()
+            stats, is_complete = session.reporter.stats, not session.stop_reason()
             if not config.lists_only:
                 self._save_history(jobs, is_complete=is_complete)
             # A file that failed, or that another shard has, may be the one with the operator.
-            if is_complete and stats.collected and not (stats.red or config.shard):
+            if is_complete and stats.collected and not (stats.failures or config.shard):
                 check_ops(config.ops, {op for j in jobs if j.collected for op in j.collected.ops})
             return session.finish(scheduler.sample_counts, scheduler.unused_devices)
 

@@ -133,7 +133,7 @@ class Scheduler:
         except (EOFError, OSError) as error:
             self._session.stop("no worker could be started")
             text = f"No worker could be started: {error!r}\nCheck that Python can import torch."
-            self._session.reporter.complain(job.file.path, Phase.STARTING.value, text)
+            self._session.reporter.report_error(job.file.path, Phase.STARTING.value, text)
 
     def _poll(self, worker: WorkerState) -> None:
         """Read what a worker has reported, then deal with its exit, request or timeout."""

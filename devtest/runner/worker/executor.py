@@ -128,7 +128,7 @@ class UnittestBackend(Backend):
         params = params_of(item) if self._reports_params else _NO_PARAMS
         if verdict := self._module_verdict or self._class_verdict:
             outcome, reason = verdict
-            listener.emit(TestFinished(self._path, name, outcome, 0, reason, facets=params))
+            listener.emit(TestFinished(self._path, name, outcome, 0, reason, params=params))
             return
         start = perf_counter()
         listener.run_step(Phase.TESTING, name, params, lambda: self._call(item))
