@@ -1,7 +1,8 @@
 """devtest's own exceptions and warnings."""
 
+import contextlib
 import difflib
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 
 
 class UsageError(Exception):
@@ -39,3 +40,19 @@ def check_ops(requested: Iterable[str], known: Collection[str]) -> None:
         if name not in known:
             hint = suggestion(name, known)
             raise UsageError(f"--op names {name!r}, which no test here has.{hint}")
+
+
+@contextlib.contextmanager
+def with_note(note: str) -> Iterator[None]:
+    """Add ``note`` to whatever the block raises, such as which of several runs failed."""
+    try:
+        yield
+    except Exception as error:
+        error.add_note(note)
+        raise
+
+
+def try_add_note(error: BaseException, note: str) -> None:
+    """Add a note to an exception, unless it refuses one, as a frozen dataclass does."""
+    with contextlib.suppress(AttributeError, TypeError):
+        error.add_note(note)

@@ -1,4 +1,4 @@
-"""Inspecting a test without calling it: its parameters, its place, and what its wrappers hide."""
+"""Inspecting a function without calling it: its parameters, its file, and what it wraps."""
 
 import collections
 import functools
@@ -12,13 +12,12 @@ from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 from devtest._base import PACKAGE_FOLDER
+from devtest._compat.cpython import SIGNATURE_OVERRIDES
 
-_MOST_OBJECTS_SEARCHED = 200
-_OVERRIDE_THE_CODE = frozenset({"__signature__", "_partialmethod", "__partialmethod__"})
-"""The attributes from which ``inspect`` takes a function's signature, if it has one."""
+_MAX_OBJECTS_SEARCHED = 200
 
 own_members = vars(type)["__dict__"].__get__
-"""Like ``vars`` of a class, but builds none of the methods that a generated class makes lazily."""
+"""Like ``vars(cls)``, which on a generated class would build every lazily created method."""
 
 
 def signature(function: Callable[..., Any], *, follow_wrapped: bool = True) -> inspect.Signature:
@@ -36,9 +35,13 @@ def signature(function: Callable[..., Any], *, follow_wrapped: bool = True) -> i
 
 
 def parameter_names(function: Callable[..., Any]) -> Collection[str]:
-    """Return the names in a function's signature. Reading its code is twenty times faster."""
+    """Return the names of a function's parameters.
+
+    Every generated test needs them, and ``inspect.signature`` is slow. So they are read from the
+    code object wherever that gives the same answer.
+    """
     inner: Any = function
-    while type(inner) is types.FunctionType and _OVERRIDE_THE_CODE.isdisjoint(inner.__dict__):
+    while type(inner) is types.FunctionType and SIGNATURE_OVERRIDES.isdisjoint(inner.__dict__):
         if "__wrapped__" not in inner.__dict__:
             code = inner.__code__
             return code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
@@ -50,13 +53,13 @@ def parameter_names(function: Callable[..., Any]) -> Collection[str]:
 
 
 def wrapped_callables(wrapper: object) -> Iterator[types.FunctionType | type]:
-    """Yield the functions and classes that ``wrapper`` holds, nearest first, starting with itself.
+    """Yield the functions and classes that ``wrapper`` refers to, itself and the nearest first.
 
     Unlike ``inspect.unwrap``, this finds what is under a wrapper without ``functools.wraps``.
     """
     seen: set[int] = set()
     pending = collections.deque([wrapper])
-    while pending and len(seen) < _MOST_OBJECTS_SEARCHED:
+    while pending and len(seen) < _MAX_OBJECTS_SEARCHED:
         item = pending.popleft()
         if id(item) in seen:
             continue
@@ -68,7 +71,7 @@ def wrapped_callables(wrapper: object) -> Iterator[types.FunctionType | type]:
         elif issubclass(type(item), type):
             yield item  # type: ignore[misc]
         elif not issubclass(type(item), types.ModuleType):
-            # A long list is a test's data, and must not use up the search.
+            # Take a few, so that a long list of test data cannot use up the search's limit.
             pending.extend(gc.get_referents(item)[:12])
 
 

@@ -1,13 +1,12 @@
-"""What to tell someone who asks ``devtest`` for a name that it lacks or cannot load."""
+"""The errors for a name that ``devtest`` lacks or cannot load, with what to use instead."""
 
-import opcode
 import sys
 from collections.abc import Sequence
 from types import FrameType
 
 from devtest.errors import suggestion
 
-_PEER = "torch.testing._internal"
+_TORCH_FRAMEWORK = "torch.testing._internal"
 
 _ADVICE = {
     "python_ref_db ops_and_refs binary_ufuncs_and_refs ReductionPythonRefInfo PythonRefInfo": (
@@ -19,8 +18,8 @@ _ADVICE = {
         "Call an OpInfo's sample_inputs(device, dtype), or yield SampleInputs of your own."
     ),
     "_create_scaling_case _create_scaling_models_optimizers do_test_dtypes do_test_empty_full": (
-        "It is a piece of PyTorch's own tests. Copy it into your suite, or keep importing it "
-        f"from {_PEER}."
+        "It is part of PyTorch's own tests. Copy it into your suite, or keep importing it "
+        f"from {_TORCH_FRAMEWORK}."
     ),
     "_assertGradAndGradgradChecks": "Call gradcheck, then gradgradcheck.",
     "compare_equal_outs_and_grads": (
@@ -57,20 +56,28 @@ def advice_for(name: str) -> str:
 
 
 def error(name: str, known: Sequence[str], asker: FrameType | None) -> Exception:
-    """Return the exception for a missing ``name`` that the code running in ``asker`` wanted.
+    """Return the exception for a missing ``name``, which the frame ``asker`` looked up.
 
-    ``hasattr`` needs an AttributeError, but ``from devtest import name`` would swap that for an
-    ImportError without the advice. No class can be both, so the asking instruction decides.
+    ``hasattr`` needs an AttributeError, but ``from devtest import name`` would replace that by an
+    ImportError without the advice. No class can be both, so the type depends on the instruction
+    that the frame is executing.
     """
-    explanation = _Explanation(name, known)
+    message = f"module 'devtest' has no attribute {name!r}."
+    # Tools probe every module for special names, and searching for a similar name is slow.
     # Python finds a submodule that is still being imported only after an AttributeError.
-    if asker and _is_importing(asker) and f"devtest.{name}" not in sys.modules:
-        return ImportError(f"cannot import name {name!r} from 'devtest'. {explanation.advice()}")
-    return AttributeError(explanation, name=name)
+    if name.startswith("__") or f"devtest.{name}" in sys.modules:
+        return AttributeError(message, name=name)
+    from devtest._compat.cpython import is_importing_name  # Not needed for `import devtest`.
+
+    fallback = f"If it exists in {_TORCH_FRAMEWORK}, you can keep importing it from there."
+    advice = advice_for(name) or f"{suggestion(name, known)} {fallback}".lstrip()
+    if asker and is_importing_name(asker):
+        return ImportError(f"cannot import name {name!r} from 'devtest'. {advice}")
+    return AttributeError(f"{message} {advice}", name=name)
 
 
 def loading_error(name: str, cause: AttributeError | ImportError) -> ImportError:
-    """Return the exception for a ``name`` whose module needs something that is missing."""
+    """Return the exception for a ``name`` whose module failed to import."""
     message = f"devtest.{name} could not be loaded: {cause}"
     if version := getattr(sys.modules.get("torch"), "__version__", None):
         message += (
@@ -80,27 +87,3 @@ def loading_error(name: str, cause: AttributeError | ImportError) -> ImportError
     if isinstance(cause, ModuleNotFoundError):
         return ModuleNotFoundError(message, name=cause.name)
     return ImportError(message)
-
-
-def _is_importing(frame: FrameType) -> bool:
-    return frame.f_code.co_code[frame.f_lasti] == opcode.opmap["IMPORT_FROM"]
-
-
-class _Explanation:
-    """Worded only if it is shown: every import of a submodule begins with a failed lookup."""
-
-    def __init__(self, name: str, known: Sequence[str]) -> None:
-        self._name = name
-        self._known = known
-
-    def __str__(self) -> str:
-        return f"module 'devtest' has no attribute {self._name!r}. {self.advice()}"
-
-    def __repr__(self) -> str:
-        return repr(str(self))
-
-    def advice(self) -> str:
-        if advice := advice_for(self._name):
-            return advice
-        fallback = f"If it exists in {_PEER}, you can keep importing it from there."
-        return f"{suggestion(self._name, self._known)} {fallback}".lstrip()

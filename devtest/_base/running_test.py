@@ -46,8 +46,23 @@ class RunningTest:
     ignores_leaks: bool = False
     """Whether leak assertions pass, because this run only serves to fill caches."""
 
+    def with_samples(self, samples: "SampleLog") -> "RunningTest":
+        """Like ``dataclasses.replace``, which is too slow to call for every test."""
+        return RunningTest(samples, self.tolerance_floor, self.allows_sample, self.ignores_leaks)
+
 
 RunningTest.current = RunningTest()
+
+
+@contextlib.contextmanager
+def running_with(**changes: Any) -> Iterator[None]:
+    """Change fields of ``RunningTest.current``, for the block and the tests that run inside it."""
+    previous = RunningTest.current
+    RunningTest.current = dataclasses.replace(previous, **changes)
+    try:
+        yield
+    finally:
+        RunningTest.current = previous
 
 
 class DrawnSample(NamedTuple):
@@ -56,6 +71,12 @@ class DrawnSample(NamedTuple):
     kind: str
     number: int
     sample: Any
+
+    def summary(self) -> str:
+        try:
+            return str(self.sample.summary() if hasattr(self.sample, "summary") else self.sample)
+        except Exception as error:  # It must not replace the failure that is being reported.
+            return f"cannot be shown ({error!r})"
 
 
 class SampleLog:
@@ -67,9 +88,9 @@ class SampleLog:
     """Why the latest request ran out of samples."""
     requests = 0
     drew_any = False
-    is_paused = False
 
-    def __init__(self) -> None:
+    def __init__(self, is_paused: bool = False) -> None:
+        self.is_paused = is_paused
         # The references are weak, so that a long loop keeps one sample alive at a time.
         self._earlier: dict[int, tuple[str, int, weakref.ref[Any]]] = {}
 
@@ -99,16 +120,9 @@ class SampleLog:
         return None
 
 
-@contextlib.contextmanager
-def untracked_samples() -> Iterator[None]:
+def untracked_samples() -> contextlib.AbstractContextManager[None]:
     """Exempt the samples that the block draws from ``--sample`` and from the test's log."""
-    running = RunningTest.current
-    previous, running.samples = running.samples, SampleLog()
-    running.samples.is_paused = True
-    try:
-        yield
-    finally:
-        running.samples = previous
+    return running_with(samples=SampleLog(is_paused=True))
 
 
 def track_samples(

@@ -1,21 +1,51 @@
-"""The private parts of CPython and its standard library: exit handlers and multiprocessing.
+"""The private parts of CPython and its standard library: bytecode, threads and processes.
 
 Importing multiprocessing is slow, so the functions that need it import it themselves.
 """
 
 import atexit
 import contextlib
+import opcode
 import os
 import signal
 import sys
 import threading
 import weakref
+from collections.abc import Iterator
+from types import CodeType, FrameType
 from typing import TYPE_CHECKING, Any, ClassVar
 
 if TYPE_CHECKING:
     from multiprocessing.process import BaseProcess
 
+UNAWAITED_COROUTINE_HOOK = "_warn_unawaited_coroutine"
+"""The function of ``warnings`` that the interpreter calls with a coroutine that never ran."""
+SIGNATURE_OVERRIDES = frozenset({"__signature__", "_partialmethod", "__partialmethod__"})
+"""The attributes of a function from which ``inspect`` takes its signature, in place of its code."""
+
+thread_frames = sys._current_frames
+"""Return the innermost frame of each thread, by its identifier."""
+
 _clear_exit_handlers = getattr(atexit, "_clear", None)
+
+
+def is_importing_name(frame: FrameType) -> bool:
+    """Say whether a frame is fetching ``name`` for a ``from module import name``."""
+    return frame.f_code.co_code[frame.f_lasti] == opcode.opmap.get("IMPORT_FROM")
+
+
+def defined_in_loops(code: CodeType) -> Iterator[CodeType]:
+    """Yield the functions and class bodies that ``code`` defines inside a ``for`` loop."""
+    if opcode.opmap["FOR_ITER"] not in code.co_code[::2]:
+        return
+    import dis
+
+    end_of_loop = 0
+    for instruction in dis.get_instructions(code):
+        if instruction.opname == "FOR_ITER":
+            end_of_loop = max(end_of_loop, instruction.argval)
+        elif instruction.offset < end_of_loop and type(instruction.argval) is CodeType:
+            yield instruction.argval
 
 
 def run_exit_handlers() -> None:

@@ -2,10 +2,16 @@
 
 import contextlib
 import copy
+import functools
 import operator
 import unittest
 from collections.abc import Callable, Iterator
+from types import TracebackType
 from typing import Any
+
+__unittest = __tracebackhide__ = True
+
+ExcInfo = tuple[type[BaseException], BaseException, TracebackType | None]
 
 SKIP_ATTRIBUTES = ("__unittest_skip__", "__unittest_skip_why__")
 """What ``unittest.skip`` sets on a function or a class: a flag, and the reason."""
@@ -101,3 +107,28 @@ def wrap_test_method(test: Any, wrap: Callable[[Any], Any]) -> Iterator[None]:
         yield
     finally:
         vars(test).pop("_callTestMethod", None)
+
+
+def has_default_call(test: Any) -> bool:
+    """Say whether a test's class calls its methods as unittest does, and not in an event loop."""
+    return type(test)._callTestMethod is unittest.TestCase._callTestMethod  # type: ignore[attr-defined]
+
+
+def wrap_next_call(test: Any, wrap: Callable[[Any, Any], Callable[[], object]]) -> None:
+    """Make the next run of ``test`` call ``wrap(test, method)`` in place of its method."""
+    test._callTestMethod = functools.partial(_call_wrapped, test, wrap)  # A closure won't pickle.
+
+
+def _call_wrapped(test: Any, wrap: Callable[[Any, Any], object], method: object) -> None:
+    del test._callTestMethod  # The cycle would keep the test's tensors until the next collection.
+    test._callTestMethod(wrap(test, method))
+
+
+def is_pytest_item(result: object) -> bool:
+    """Say whether pytest runs the test, in which case its own item serves as the ``TestResult``."""
+    return hasattr(result, "nodeid")
+
+
+def is_pytest_fixture(function: object) -> bool:
+    """Recognise a fixture without importing pytest. Since 8.4, a fixture is not a function."""
+    return hasattr(function, "_pytestfixturefunction")

@@ -1,1 +1,10 @@
-"""``TestCase``, and everything that happens around one running test."""
+"""``TestCase``, its decorators, and everything that happens around one running test.
+
+At import, a decorator only attaches a mark to its test (``marks``, ``skipping``). ``instantiate``
+then turns each marked template into variants (``generation``), and ``accounting`` reports the
+tests that a file defines but that no runner would find.
+
+At run time, ``TestCase.run`` (``testcase``) applies the device's ``expectations``, and gives
+unittest a ``ResultProxy``. The proxy seeds the test and restores ``global_state``. It fails a test
+that passed if that left ``faults``, ``leaks`` or ``background`` failures behind.
+"""

@@ -1,4 +1,4 @@
-"""The assertions of ``TestCase`` other than equality and expect tests."""
+"""The assertions of ``TestCase`` other than those on equality, snapshots and leaks."""
 
 import contextlib
 import gc
@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from devtest._compat.unittest_api import format_message
 from devtest.core.global_state import DeterministicGuard, set_warn_always_context
 from devtest.errors import UsageError
 from devtest.tensors.creation import random_coo
@@ -26,50 +27,82 @@ class Assertions(unittest.TestCase):
     assertEqual: Callable[..., None]
 
     def assertNotWarn(self, callable: Callable[[], object], msg: str = "") -> None:
-        """Assert that ``callable()`` gives no warning, not even one that torch gave before."""
-        with _every_warning() as caught:
+        """Assert that a call gives no warning, including those that torch gives only once.
+
+        Args:
+            callable: The function to call, without arguments.
+            msg: Text to add to the failure.
+        """
+        with _catch_all_warnings() as caught:
             callable()
         if caught:
-            self.fail(self._formatMessage(msg or None, f"Expected no warning. {_list(caught)}"))
+            self.fail(
+                format_message(
+                    self, msg or None, f"Expected no warning. {_describe_warnings(caught)}"
+                )
+            )
 
     @contextlib.contextmanager
     def assertWarnsOnceRegex(
         self, category: type[Warning], regex: str | re.Pattern[str] = ""
     ) -> Iterator[None]:
-        """Assert that the block gives a warning, even one that torch gives once per process.
+        """Assert that a ``with`` block gives a warning, even one that torch gives only once.
 
-        One warning must both be of exactly ``category`` and start with a match for ``regex``.
+        Args:
+            category: The exact class of the warning. A subclass does not match.
+            regex: A pattern that must match at the start of the same warning's message.
         """
         pattern = re.compile(regex)
-        with _every_warning() as caught:
+        with _catch_all_warnings() as caught:
             yield
         if not any(w.category is category and pattern.match(str(w.message)) for w in caught):
             wanted = f"a {category.__name__} that starts with {pattern.pattern!r}"
-            self.fail(f"Expected {wanted}. {_list(caught)}")
+            self.fail(f"Expected {wanted}. {_describe_warnings(caught)}")
 
     def assertLogs(self, logger: str | logging.Logger | None = None, level: Any = None) -> Any:
-        """As in unittest, but on the ``torch`` logger by default."""
+        """Assert that a ``with`` block logs a message, as in unittest.
+
+        Args:
+            logger: A logger or its name. By default ``torch``, and not the root logger.
+            level: The lowest level that counts. By default, ``INFO``.
+        """
         return super().assertLogs("torch" if logger is None else logger, level)
 
     def assertNoLogs(self, logger: str | logging.Logger | None = None, level: Any = None) -> Any:
-        """As in unittest, but on the ``torch`` logger by default."""
+        """Assert that a ``with`` block logs no message, as in unittest.
+
+        Args:
+            logger: A logger or its name. By default ``torch``, and not the root logger.
+            level: The lowest level that counts. By default, ``INFO``.
+        """
         return super().assertNoLogs("torch" if logger is None else logger, level)
 
     def assertNoUnraisable(
         self, callable: Callable[..., object], *args: Any, **kwargs: Any
     ) -> None:
-        """Assert that the call loses no exception, as one raised in ``__del__`` is lost."""
-        with _unraisable_exceptions() as lost:
+        """Assert that a call causes no unraisable exception, such as one in ``__del__``.
+
+        Args:
+            callable: The function to call.
+            *args: Its positional arguments.
+            **kwargs: Its keyword arguments.
+        """
+        with _unraisable_exceptions() as caught:
             callable(*args, **kwargs)
-        if lost:
-            self.fail(f"An exception could not be raised: {', '.join(lost)}")
+        if caught:
+            self.fail(f"An exception could not be raised: {', '.join(caught)}")
 
     def check_nondeterministic_alert(
         self, fn: Callable[[], object], caller_name: str, should_alert: bool = True
     ) -> None:
-        """Assert that, when asked for determinism, ``fn()`` objects in the name of ``caller_name``.
+        """Assert that a call reports that it has no deterministic implementation.
 
-        It must raise, and under ``warn_only`` warn. If not ``should_alert`` it must do neither.
+        With deterministic algorithms on, it must raise. With ``warn_only``, it must warn.
+
+        Args:
+            fn: The function to call, without arguments.
+            caller_name: The operator's name in the report.
+            should_alert: If false, assert that it neither raises nor warns.
         """
         alert = f"{caller_name} {_NO_DETERMINISTIC_KERNEL}, but you set"
         for kind, alerts in (("error", _determinism_errors), ("warning", _determinism_warnings)):
@@ -91,9 +124,15 @@ class Assertions(unittest.TestCase):
         dtype: torch.dtype | None = None,
         **kwargs: Any,
     ) -> None:
-        """Assert that the two functions agree on a tensor, or on data made into one.
+        """Assert that a torch function and a NumPy function give the same result.
 
-        NumPy gets its own copy, with bfloat16 as float32. ``kwargs`` go to ``assertEqual``.
+        Args:
+            torch_fn: It is called with the tensor.
+            np_fn: It is called with a copy as an array. bfloat16 becomes float32.
+            tensor_like: A tensor, or data for ``torch.tensor``.
+            device: The device for the data. Leave it out for a tensor.
+            dtype: The dtype for the data. Leave it out for a tensor.
+            **kwargs: Passed to ``assertEqual``.
         """
         if not isinstance(tensor_like, torch.Tensor):
             tensor = torch.tensor(tensor_like, device=device, dtype=dtype)
@@ -120,31 +159,60 @@ class Assertions(unittest.TestCase):
         sample_input: Any,
         **kwargs: Any,
     ) -> None:
-        """Assert that ``torch_fn`` on a ``SampleInput`` agrees with ``ref_fn`` on its arrays."""
+        """Assert that a torch function and its NumPy reference agree on a sample.
+
+        Args:
+            torch_fn: It is called with the sample's arguments.
+            ref_fn: It is called with those arguments converted to NumPy.
+            sample_input: A ``SampleInput``.
+            **kwargs: Passed to ``assertEqual``.
+        """
         arrays = sample_input.numpy()
         actual = torch_fn(sample_input.input, *sample_input.args, **sample_input.kwargs)
         expected = ref_fn(arrays.input, *arrays.args, **arrays.kwargs)
         self.assertEqual(actual, expected, **{"exact_device": False, **kwargs})
 
     def assertEqualIgnoreType(self, *args: Any, **kwargs: Any) -> None:
-        """``assertEqual`` with ``exact_dtype=False``."""
+        """Call ``assertEqual`` with ``exact_dtype=False``.
+
+        Args:
+            *args: Passed to ``assertEqual``.
+            **kwargs: Passed to ``assertEqual``.
+        """
         self.assertEqual(*args, exact_dtype=False, **kwargs)
 
     def assertEqualBroadcasting(self, x: torch.Tensor, y: Any, *args: Any, **kwargs: Any) -> None:
-        """``assertEqual`` with ``y``, a number or a sequence, broadcast to the shape of ``x``."""
+        """Call ``assertEqual`` with the expected value broadcast to the shape of ``x``.
+
+        Args:
+            x: The actual tensor.
+            y: A number or a sequence. A tensor is compared as it is.
+            *args: Passed to ``assertEqual``.
+            **kwargs: Passed to ``assertEqual``.
+        """
         if not isinstance(y, torch.Tensor):
             factor = torch.tensor(y, device=x.device) if isinstance(y, Iterable) else y
             y = factor * torch.ones_like(x)
         self.assertEqual(x, y, *args, **kwargs)
 
     def assertEqualTypeString(self, x: torch.Tensor, y: torch.Tensor) -> None:
-        """Assert that two tensors have the same device and dtype, and are both or neither COO."""
+        """Assert that two tensors agree in ``device``, ``dtype`` and ``is_sparse``.
+
+        Args:
+            x: The actual tensor.
+            y: The expected tensor.
+        """
         for name in ("device", "dtype", "is_sparse"):
             if getattr(x, name) != getattr(y, name):
                 self.fail(f"The tensors differ in {name}: {getattr(x, name)} != {getattr(y, name)}")
 
     def assertObjectIn(self, obj: object, iterable: Iterable[object]) -> None:
-        """Assert that ``iterable`` holds ``obj`` itself, and not just something equal."""
+        """Assert that an iterable contains an object, comparing with ``is``.
+
+        Args:
+            obj: The object to find.
+            iterable: Where to look for it.
+        """
         if not any(item is obj for item in iterable):
             self.fail(f"object not found in iterable: {obj!r}")
 
@@ -156,7 +224,15 @@ class Assertions(unittest.TestCase):
         msg: str | None = None,
         delta: float | None = None,
     ) -> None:
-        """Assert that ``first`` exceeds ``second`` or passes ``assertAlmostEqual`` with it."""
+        """Assert that ``first`` is greater than ``second``, or almost equal to it.
+
+        Args:
+            first: The actual value.
+            second: The lower bound.
+            places: The shortfall must round to 0 at this many decimal places. By default, 7.
+            msg: Text to add to the failure.
+            delta: The largest shortfall allowed, in place of ``places``.
+        """
         if places is not None and delta is not None:
             raise TypeError("specify delta or places not both")
         if first >= second:
@@ -168,7 +244,7 @@ class Assertions(unittest.TestCase):
             near, margin = second - first <= delta, f"{delta} delta"
         if not near:
             complaint = f"{first} not greater than or equal to {second} within {margin}"
-            self.fail(self._formatMessage(msg, complaint))
+            self.fail(format_message(self, msg, complaint))
 
     def genSparseTensor(
         self,
@@ -179,17 +255,30 @@ class Assertions(unittest.TestCase):
         device: str | torch.device,
         dtype: torch.dtype,
     ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-        """Return a COO tensor of up to ``nnz`` random entries, then its indices and values."""
+        """Return a random COO tensor, and copies of its indices and its values.
+
+        Args:
+            size: The tensor's shape.
+            sparse_dim: How many of the leading dimensions are sparse.
+            nnz: The number of entries. Coalescing may reduce it.
+            is_uncoalesced: Whether to leave the tensor uncoalesced.
+            device: The tensor's device.
+            dtype: The tensor's dtype.
+        """
         tensor = random_coo(size, sparse_dim, nnz, not is_uncoalesced, device, dtype)
         return tensor, tensor._indices().clone(), tensor._values().clone()
 
     def safeToDense(self, t: torch.Tensor) -> torch.Tensor:
-        """Return a sparse tensor as a strided one, summing the entries that share an index."""
+        """Return a sparse tensor as a strided one, summing the entries that share an index.
+
+        Args:
+            t: The tensor.
+        """
         return (t.coalesce() if t.is_sparse else t).to_dense()
 
 
 @contextlib.contextmanager
-def _every_warning() -> Iterator[list[warnings.WarningMessage]]:
+def _catch_all_warnings() -> Iterator[list[warnings.WarningMessage]]:
     with (
         warnings.catch_warnings(record=True, action="always") as caught,
         set_warn_always_context(True),
@@ -197,22 +286,22 @@ def _every_warning() -> Iterator[list[warnings.WarningMessage]]:
         yield caught
 
 
-def _list(caught: list[warnings.WarningMessage]) -> str:
+def _describe_warnings(caught: list[warnings.WarningMessage]) -> str:
     lines = [f"\n  {w.category.__name__}: {w.message} ({w.filename}:{w.lineno})" for w in caught]
     return "Caught:" + "".join(lines) if lines else "There was no warning caught."
 
 
 @contextlib.contextmanager
 def _unraisable_exceptions() -> Iterator[list[str]]:
-    lost: list[str] = []
+    caught: list[str] = []
     with contextlib.ExitStack() as undo:
-        # A collection inside the block would blame it for the garbage of earlier tests.
+        # A collection inside the block would report errors from earlier tests' garbage.
         if gc.isenabled():
             gc.disable()
             undo.callback(gc.enable)
         undo.callback(setattr, sys, "unraisablehook", sys.unraisablehook)
-        sys.unraisablehook = lambda event: lost.append(repr(event.exc_value))
-        yield lost
+        sys.unraisablehook = lambda event: caught.append(repr(event.exc_value))
+        yield caught
 
 
 def _determinism_errors(fn: Callable[[], object]) -> list[str]:
@@ -227,6 +316,6 @@ def _determinism_errors(fn: Callable[[], object]) -> list[str]:
 
 
 def _determinism_warnings(fn: Callable[[], object]) -> list[str]:
-    with DeterministicGuard(True, warn_only=True), _every_warning() as caught:
+    with DeterministicGuard(True, warn_only=True), _catch_all_warnings() as caught:
         fn()
     return [str(w.message) for w in caught if _NO_DETERMINISTIC_KERNEL in str(w.message)]

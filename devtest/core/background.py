@@ -1,9 +1,9 @@
-"""Failures that are raised where no test can catch them, and that Python would only print.
+"""Failures that happen outside a test's own call stack, which Python would only print.
 
-These are an exception that ends a thread or a future whose result nobody asks for, an assertion in
-an asyncio task or a finalizer, and a coroutine that is never awaited. Each is charged to the test
-or fixture that is running when it is noticed. The hooks call the ones that they replace, and record
-nothing while no test runs.
+These are an exception that ends a thread, one in a future whose result nobody reads, an assertion
+in an asyncio task or a finalizer, and a coroutine that is never awaited. Each is reported for the
+test or fixture that is running when it is noticed. The hooks call the ones that they replace, and
+record nothing while no test runs.
 """
 
 import atexit
@@ -21,7 +21,8 @@ from types import CodeType
 from typing import Any
 
 from devtest._base.introspection import is_project_file, short_location
-from devtest.errors import UsageError
+from devtest._compat import cpython
+from devtest.errors import UsageError, try_add_note
 
 __tracebackhide__ = True
 
@@ -31,8 +32,9 @@ _SECONDS_FOR_THREADS = 5.0
 
 _failures: list[Exception] = []
 _failed_futures: dict[object, tuple[Exception, tuple[CodeType, ...]]] = {}
-"""The exception of each, and the functions that it passed through."""
-_read_routes: set[tuple[CodeType, ...]] = set()
+"""The exception of each failed future, and the functions in its traceback."""
+_read_stacks: set[tuple[CodeType, ...]] = set()
+"""The tracebacks of the failed futures that someone has read."""
 _watchers = 0
 _thread_hook: object = None
 _unraisable_hook: object = None
@@ -46,7 +48,7 @@ def start_watching() -> None:
 
 
 def install_hooks() -> None:
-    """Put the hooks in place. Call it again after something may have replaced them."""
+    """Install the hooks. Call this again whenever other code may have replaced them."""
     global _thread_hook, _unraisable_hook
     if threading.excepthook is not _thread_hook:
         _thread_hook = threading.excepthook = _hook_for_threads(threading.excepthook)
@@ -56,7 +58,7 @@ def install_hooks() -> None:
 
 
 def stop_watching() -> None:
-    """Stop recording, unless a thread is still at work: its failure must then fail the exit."""
+    """Stop recording. If a thread is still running, go on, so that it can fail the process."""
     global _watchers
     if _watchers == 1 and threading.active_count() > 1 and _busy_threads():
         atexit.register(_fail_at_exit, os.getpid())
@@ -66,6 +68,7 @@ def stop_watching() -> None:
 
 @contextlib.contextmanager
 def watching() -> Iterator[None]:
+    """Record failures inside the block."""
     start_watching()
     try:
         yield
@@ -74,23 +77,23 @@ def watching() -> Iterator[None]:
 
 
 def take_failures() -> list[Exception]:
-    """Return what has failed since the last call."""
+    """Return the failures that were recorded since the last call, and forget them."""
     taken = [_failures.pop(0) for _ in range(len(_failures))]
     for future in list(_failed_futures):
-        error, route = _failed_futures.pop(future)
-        if route not in _read_routes:
-            _add_note(error, "Raised in a future whose result nobody asked for.")
+        error, stack = _failed_futures.pop(future)
+        if stack not in _read_stacks:
+            try_add_note(error, "Raised in a future whose result nobody asked for.")
             taken.append(error)
-    _read_routes.clear()
+    _read_stacks.clear()
     return taken
 
 
 def first_failure() -> Exception | None:
-    """Return the first failure since the last call, with a note on the next few."""
+    """Return the first failure since the last call, with notes that list the next few."""
     if not ((_failures or _failed_futures) and (taken := take_failures())):
         return None
     for other in taken[1:4]:
-        _add_note(taken[0], f"Also raised: {other!r}")
+        try_add_note(taken[0], f"Also raised: {other!r}")
     return taken[0]
 
 
@@ -101,10 +104,10 @@ def raise_failure() -> None:
 
 
 def wait_for_threads() -> None:
-    """At the end of a run, give the threads that tests left running a while to finish.
+    """At the end of a run, wait for the threads that its tests left running.
 
-    The wait is bounded, since the program may stop them only after the run. A later failure still
-    reaches the exit status, but not the reports.
+    The wait has a limit, since the program may only stop them after the run. A failure after that
+    still sets the exit status, but is missing from the reports.
     """
     deadline = time.monotonic() + _SECONDS_FOR_THREADS
     while (busy := _busy_threads()) and time.monotonic() < deadline:
@@ -113,7 +116,7 @@ def wait_for_threads() -> None:
 
 def _busy_threads() -> list[threading.Thread]:
     """Return the threads that Python waits for at exit, except the idle ones of an executor."""
-    frames = sys._current_frames()
+    frames = cpython.thread_frames()
     return [
         thread
         for thread in threading.enumerate()
@@ -135,48 +138,44 @@ def _fail_at_exit(pid: int) -> None:
 
 def _record(error: Exception, note: str) -> None:
     if _watchers and not any(error is each for each in _failures):
-        _add_note(error, note)
+        try_add_note(error, note)
         _failures.append(error)
 
 
-def _add_note(error: Exception, note: str) -> None:
-    with contextlib.suppress(AttributeError, TypeError):  # It may be frozen.
-        error.add_note(note)
-
-
-def _is_failure(error: object) -> bool:
+def _is_test_failure(error: object) -> bool:
     return isinstance(error, AssertionError | UsageError)
 
 
 def _hook_for_threads(previous: Callable[[Any], object]) -> Callable[[Any], None]:
-    home = str(getattr(getattr(previous, "func", previous), "__module__", ""))
-    # A hook that the user has set is there to deal with the errors of threads.
-    is_handled = previous is not threading.__excepthook__ and not home.startswith("_pytest.")
+    module = str(getattr(getattr(previous, "func", previous), "__module__", ""))
+    # If the user has set a hook, it handles every error other than a failed assertion.
+    is_handled = previous is not threading.__excepthook__ and not module.startswith("_pytest.")
 
     def hook(arguments: Any) -> None:
         error, thread = arguments.exc_value, arguments.thread
-        if type(error).__module__ == "builtins" and type(error).__name__ == "Failed":  # pytest's.
+        # This is what pytest.fail raises, which is no Exception.
+        if type(error).__module__ == "builtins" and type(error).__name__ == "Failed":
             error = AssertionError(str(error)).with_traceback(error.__traceback__)
         is_expected = is_handled or _pytest_ignores_threads()
-        if _is_failure(error) or (_is_projects_error(error) and not is_expected):
+        if _is_test_failure(error) or (_is_project_error(error) and not is_expected):
             _record(error, f"Raised in the thread {getattr(thread, 'name', thread)!r}.")
         previous(arguments)
 
     return hook
 
 
-def _is_projects_error(error: object) -> bool:
+def _is_project_error(error: object) -> bool:
     """Say whether an exception came through the project's code, and not only through libraries.
 
     A library may have threads of its own, such as for telemetry, whose errors fail no test.
     """
     if not isinstance(error, Exception) or type(error).__name__ == "SkipTest":
         return False
-    files = {code.co_filename for code in _route_of(error)}
+    files = {code.co_filename for code in _stack_of(error)}
     return files == {threading.__file__} or any(map(is_project_file, files))
 
 
-def _route_of(error: BaseException) -> tuple[CodeType, ...]:
+def _stack_of(error: BaseException) -> tuple[CodeType, ...]:
     return tuple(frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__))
 
 
@@ -187,7 +186,7 @@ def _pytest_ignores_threads() -> bool:
 
 def _hook_for_finalizers(previous: Callable[[Any], object]) -> Callable[[Any], None]:
     def hook(arguments: Any) -> None:
-        if _is_failure(arguments.exc_value):
+        if _is_test_failure(arguments.exc_value):
             _record(arguments.exc_value, "Raised in a finalizer or a callback.")
         previous(arguments)
 
@@ -196,19 +195,19 @@ def _hook_for_finalizers(previous: Callable[[Any], object]) -> Callable[[Any], N
 
 @functools.cache
 def _hook_coroutines_and_futures() -> None:
-    """None of these has a public hook that works whatever the warning filters and the logging."""
-    _intercept(warnings, "_warn_unawaited_coroutine", before=_note_unawaited)
-    _intercept(Future, "set_exception", before=_note_failed_future)
-    _intercept(Future, "result", after=_note_read_future)
-    _intercept(Future, "exception", after=_note_read_future)
+    """Patch these functions, since their public reports depend on warning filters and logging."""
+    _intercept(warnings, cpython.UNAWAITED_COROUTINE_HOOK, before=_on_unawaited_coroutine)
+    _intercept(Future, "set_exception", before=_on_failed_future)
+    _intercept(Future, "result", after=_on_read_future)
+    _intercept(Future, "exception", after=_on_read_future)
     if asyncio := sys.modules.get("asyncio"):  # torch imports it.
-        _intercept(asyncio.BaseEventLoop, "default_exception_handler", before=_note_failed_task)
+        _intercept(asyncio.BaseEventLoop, "default_exception_handler", before=_on_failed_task)
 
 
 def _intercept(
     owner: object, name: str, *, before: _Observer | None = None, after: _Observer | None = None
 ) -> None:
-    """Show the arguments of each call of a function to an observer, while tests run."""
+    """Patch a function so that, while tests run, the observers get the arguments of each call."""
     if original := getattr(owner, name, None):
 
         @functools.wraps(original)
@@ -224,7 +223,7 @@ def _intercept(
         setattr(owner, name, observed)
 
 
-def _note_unawaited(coroutine: Any) -> None:
+def _on_unawaited_coroutine(coroutine: Any) -> None:
     code = coroutine.cr_code
     # A skip decorator's wrapper has the name of the user's function.
     if is_project_file(code.co_filename) or coroutine.cr_frame.f_globals.get("__unittest"):
@@ -236,18 +235,18 @@ def _note_unawaited(coroutine: Any) -> None:
         _failures.append(error)
 
 
-def _note_failed_future(future: object, exception: Any) -> None:
+def _on_failed_future(future: object, exception: Any) -> None:
     was_raised = getattr(exception, "__traceback__", None) or getattr(exception, "__cause__", None)
-    if was_raised and (_is_failure(exception) or _is_projects_error(exception)):
-        _failed_futures[future] = exception, _route_of(exception)
+    if was_raised and (_is_test_failure(exception) or _is_project_error(exception)):
+        _failed_futures[future] = exception, _stack_of(exception)
 
 
-def _note_read_future(future: object, timeout: object = None) -> None:
-    """A caller stops at the first failed future, which so stands for all that fail alike."""
+def _on_read_future(future: object, timeout: object = None) -> None:
+    """Count all failed futures as read, since a caller stops at the first one that raises."""
     if future in _failed_futures:
-        _read_routes.update(route for _, route in list(_failed_futures.values()))
+        _read_stacks.update(stack for _, stack in list(_failed_futures.values()))
 
 
-def _note_failed_task(loop: object, context: dict[str, Any]) -> None:
-    if _is_failure(error := context.get("exception")):
+def _on_failed_task(loop: object, context: dict[str, Any]) -> None:
+    if _is_test_failure(error := context.get("exception")):
         _record(error, "Raised in an asyncio task or callback that nobody awaited.")  # type: ignore[arg-type]

@@ -1,4 +1,4 @@
-"""``assertEqual`` and its kin: the lenient front on the comparison engine."""
+"""``assertEqual``, and the decorators that loosen its tolerances for one test."""
 
 import functools
 import unittest
@@ -25,14 +25,18 @@ __unittest = __tracebackhide__ = True
 
 Message = str | Callable[[str], str] | None
 
-_DEFAULT_RULES = CompareOptions(handlers=BY_VALUE, obeys_floor=True)
+_DEFAULT_OPTIONS = CompareOptions(handlers=BY_VALUE, obeys_floor=True)
+_OVERRIDES = "_devtest_overrides"
+"""The attribute of a resolved test that holds its overrides, each with a priority."""
 
 
 class EqualityAssertions(unittest.TestCase):
+    """The assertions of ``TestCase`` that compare values within a tolerance."""
+
     precision: float = 0
-    """The least ``atol`` of this test's floating comparisons, except with ``atol=0, rtol=0``."""
+    """The least ``atol`` of the test's floating-point comparisons, unless ``atol=0, rtol=0``."""
     rel_tol: float = 0
-    """Likewise for ``rtol``."""
+    """The least ``rtol``, in the same way."""
     _tolerance_overrides: tuple[ToleranceOverride, ...] = ()
 
     def assertEqual(
@@ -50,20 +54,46 @@ class EqualityAssertions(unittest.TestCase):
         exact_stride: bool = False,
         exact_is_coalesced: bool = False,
     ) -> None:
-        """Assert that ``|x - y| <= atol + rtol * |y|`` at every leaf of two values.
+        """Assert that two values are equal within a tolerance: ``|x - y| <= atol + rtol * |y|``.
 
-        The leaves are tensors, arrays and numbers, in any mix, inside sequences, mappings and
-        dataclasses. Anything else must be equal by ``==``. Give both ``atol`` and ``rtol``, or
-        neither for the defaults of the dtype. The test's overrides and ``self.precision`` loosen
-        either, except that ``atol=0, rtol=0`` stays exact. A ``msg`` string is added to the
-        diagnosis; a callable is given the diagnosis and returns the message.
+        The values may be tensors, NumPy arrays and numbers, in any mix, inside sequences, mappings
+        and dataclasses. Anything else is compared with ``==``. ``precisionOverride``,
+        ``toleranceOverride``, ``self.precision`` and ``self.rel_tol`` loosen the tolerance, whether
+        it is given or not, except that ``atol=0, rtol=0`` stays exact.
+
+        Args:
+            x: The actual value.
+            y: The expected value.
+            msg: A string to add to the description of the mismatch, or a function that takes that
+                description and returns the message.
+            atol: The absolute tolerance. Give both ``atol`` and ``rtol``, or neither for the
+                defaults of the dtype.
+            rtol: The relative tolerance.
+            equal_nan: Whether NaN equals NaN.
+            exact_dtype: Whether tensors must have the same dtype.
+            exact_device: Whether tensors must be on the same device.
+            exact_layout: Whether tensors must have the same layout, such as strided or COO.
+            exact_stride: Whether tensors must have the same strides.
+            exact_is_coalesced: Whether COO tensors must agree in ``is_coalesced()``.
+
+        Raises:
+            AssertionError: If the values differ. It says where, and by how much.
+
+        Example:
+            >>> import torch, devtest
+            >>> self = devtest.TestCase()
+            >>> self.assertEqual({"loss": torch.tensor(0.1) * 3}, {"loss": 0.3})
+            >>> self.assertEqual(torch.tensor([1.0, 2.0]), [1.0, 2.05], atol=0.1, rtol=0)
+            >>> self.assertEqual(torch.ones(2), torch.zeros(2))  # doctest: +ELLIPSIS
+            Traceback (most recent call last):
+            AssertionError: Tensor-likes are not close!...
         """
         stricter = exact_device or exact_layout or exact_stride or exact_is_coalesced
         looser = self.precision or self.rel_tol or self._tolerance_overrides
         if atol is rtol is None and equal_nan and exact_dtype and not (stricter or looser):
-            rules = _DEFAULT_RULES
+            options = _DEFAULT_OPTIONS
         else:
-            rules = self._comparison_rules(
+            options = self._compare_options(
                 rtol,
                 atol,
                 nan=bool(equal_nan),
@@ -73,21 +103,28 @@ class EqualityAssertions(unittest.TestCase):
                 check_stride=exact_stride,
                 check_is_coalesced=exact_is_coalesced,
             )
-        comparison = compare(x, y, rules)
+        comparison = compare(x, y, options)
         if comparison.total:
-            raise self.failureException(self._with_diagnosis(msg, format_mismatches(comparison)))
+            raise self.failureException(self._failure_message(msg, format_mismatches(comparison)))
 
     def assertNotEqual(  # type: ignore[override]
         self, x: Any, y: Any, msg: Message = None, **options: Any
     ) -> None:
-        """Assert that ``assertEqual`` fails on the same arguments."""
+        """Assert that ``assertEqual`` fails on the same arguments.
+
+        Args:
+            x: The actual value.
+            y: The value that it must differ from.
+            msg: As in ``assertEqual``.
+            **options: The keyword arguments of ``assertEqual``.
+        """
         try:
             self.assertEqual(x, y, **options)
         except self.failureException:
             return
         shown = "\n".join(map(short_repr, (x, y)))
-        diagnosis = f"The values were expected to differ, but they match:\n{shown}"
-        raise self.failureException(self._with_diagnosis(msg, diagnosis))
+        description = f"The values were expected to differ, but they match:\n{shown}"
+        raise self.failureException(self._failure_message(msg, description))
 
     def _compareTensors(
         self,
@@ -103,10 +140,8 @@ class EqualityAssertions(unittest.TestCase):
         """Return whether two tensors match, and if they do not, why."""
         from devtest.compare.legacy import legacy_compare_tensors
 
-        checks = {"check_dtype": exact_dtype, "check_device": exact_device}
-        return legacy_compare_tensors(
-            a, b, self._comparison_rules(rtol, atol, nan=equal_nan, **checks)
-        )
+        checks = {"nan": equal_nan, "check_dtype": exact_dtype, "check_device": exact_device}
+        return legacy_compare_tensors(a, b, self._compare_options(rtol, atol, **checks))
 
     def _compareScalars(
         self,
@@ -120,63 +155,59 @@ class EqualityAssertions(unittest.TestCase):
         """Return whether two numbers match, and if they do not, why."""
         from devtest.compare.legacy import legacy_compare_scalars
 
-        return legacy_compare_scalars(a, b, self._comparison_rules(rtol, atol, nan=equal_nan))
+        return legacy_compare_scalars(a, b, self._compare_options(rtol, atol, nan=equal_nan))
 
     def _get_assert_msg(self, msg: object, debug_msg: str | None = None) -> str | None:
-        """Put the caller's message on the line after the diagnosis."""
+        """Put the caller's message on the line after the description of the mismatch."""
         return debug_msg if msg is None else f"{debug_msg or ''}\n{msg}"
 
-    def _with_diagnosis(self, msg: Message, diagnosis: str) -> str | None:
+    def _failure_message(self, msg: Message, description: str) -> str | None:
         if msg is None:
-            return diagnosis
+            return description
         if callable(msg):
-            return msg(diagnosis)
-        return self._get_assert_msg(msg, diagnosis) if self.longMessage else msg
+            return msg(description)
+        return self._get_assert_msg(msg, description) if self.longMessage else msg
 
-    def _comparison_rules(
-        self, rtol: float | None, atol: float | None, **options: bool
+    def _compare_options(
+        self, rtol: float | None, atol: float | None, **checks: bool
     ) -> CompareOptions:
         if rtol is not None or atol is not None:
             rtol, atol = checked_tolerances(rtol, atol)
-        return _rules(
-            rtol, atol, self.rel_tol, self.precision, self._tolerance_overrides, **options
-        )
+        overrides = self._tolerance_overrides
+        return _cached_options(rtol, atol, self.rel_tol, self.precision, overrides, **checks)
 
 
 @functools.lru_cache(maxsize=256, typed=True)
-def _rules(
+def _cached_options(
     rtol: float | None,
     atol: float | None,
     rel_tol: float,
     precision: float,
     overrides: tuple[ToleranceOverride, ...],
-    **options: Any,
+    **checks: Any,
 ) -> CompareOptions:
-    terms = (
-        checked_tolerance(rel_tol, "self.rel_tol"),
-        checked_tolerance(precision, "self.precision"),
-    )
-    # A decorator sets the two attributes, and gets the credit while they are as it left them.
-    origins = (o.origin for o in overrides if o.dtype is None and o[:2] == terms)
-    own = ToleranceOverride(
-        *terms, next(origins, "self.precision" if precision else "self.rel_tol")
-    )
-    named = tuple(override for override in overrides if override.dtype is not None)
+    least_rtol = checked_tolerance(rel_tol, "self.rel_tol")
+    least_atol = checked_tolerance(precision, "self.precision")
+    # A decorator sets the two attributes. A failure names it unless the test has changed them.
+    origins = (o.origin for o in overrides if o.dtype is None and o[:2] == (least_rtol, least_atol))
+    origin = next(origins, "self.precision" if precision else "self.rel_tol")
+    by_dtype = [override for override in overrides if override.dtype is not None]
     return CompareOptions(
         handlers=BY_VALUE,
         given=given_tolerance(rtol, atol),
-        overrides=(own, *named),
+        overrides=(ToleranceOverride(least_rtol, least_atol, origin), *by_dtype),
         obeys_floor=True,
-        **options,
+        **checks,
     )
 
 
-_ATTRIBUTE = "_devtest_overrides"
-_RANKS = {"precisionOverride": 0, "toleranceOverride": 1}
-
-
 class tol(NamedTuple):
-    """One entry of ``toleranceOverride``."""
+    """The tolerances for one dtype in ``toleranceOverride``.
+
+    Args:
+        atol: The absolute tolerance.
+        rtol: The relative tolerance.
+    """
 
     atol: float
     rtol: float
@@ -184,46 +215,49 @@ class tol(NamedTuple):
 
 @decorator_factory
 def precisionOverride(d: Mapping[torch.dtype, float]) -> Mark:
-    """Set the least ``atol``, by dtype: ``@precisionOverride({torch.half: 1e-2})``.
+    """Set the least ``atol`` of a test's ``assertEqual`` calls, by dtype.
 
-    It also raises an ``atol`` that ``assertEqual`` is given, unless that call has both terms at 0.
-    In a test with a ``dtype`` argument, that dtype's entry holds for all its floating values.
-    Otherwise, and always for integers, an entry holds for values of the dtype that it names.
+    It also raises an ``atol`` that is given in the call, except in ``atol=0, rtol=0``. In a test
+    that has a ``dtype`` argument, the entry for that dtype applies to all floating-point values.
+    In other tests, and always for integers, an entry applies only to values of its own dtype.
+
+    Args:
+        d: The ``atol`` for each dtype, such as ``{torch.half: 1e-2}``.
     """
-    return _Loosen("precisionOverride", {dtype: tol(atol, 0) for dtype, atol in _entries(d)})
+    table = {dtype: tol(atol, 0) for dtype, atol in _keyed_by_dtype(d).items()}
+    return _ToleranceMark("precisionOverride", table, "a number", priority=0)
 
 
 @decorator_factory
 def toleranceOverride(d: Mapping[torch.dtype, tol]) -> Mark:
-    """Like ``precisionOverride``, which it beats, with a ``tol(atol, rtol)`` for each dtype."""
-    return _Loosen("toleranceOverride", dict(_entries(d)))
+    """Like ``precisionOverride``, but set ``rtol`` too. If a test has both, this one wins.
+
+    Args:
+        d: The tolerances for each dtype, such as ``{torch.half: tol(atol=1e-2, rtol=1e-3)}``.
+    """
+    return _ToleranceMark("toleranceOverride", _keyed_by_dtype(d), "a tol(atol, rtol)", priority=1)
 
 
 def overrides_of(method: object) -> tuple[ToleranceOverride, ...]:
-    """Return a resolved test's overrides. One with no dtype is for all floating values."""
-    found = getattr(method, _ATTRIBUTE, None)
+    """Return a resolved test's overrides. One with no dtype is for all floating-point values."""
+    found = getattr(method, _OVERRIDES, None)
     if found is None:
         return ()
-    ranked = sorted(found, key=lambda entry: entry[0])
-    return tuple({override.dtype: override for _, override in ranked}.values())
+    by_priority = sorted(found, key=lambda entry: entry[0])
+    return tuple({override.dtype: override for _, override in by_priority}.values())
 
 
-class _Loosen(Mark):
-    def __init__(self, name: str, table: Mapping[torch.dtype, tol]) -> None:
-        self._rank = _RANKS[name]
-        try:
-            self._overrides = [
-                ToleranceOverride(
-                    checked_tolerance(t.rtol, "rtol"),
-                    checked_tolerance(t.atol, "atol"),
-                    f"@{name} for {d}",
-                    d,
-                )
-                for d, t in table.items()
-            ]
-        except (AttributeError, TypeError, ValueError) as error:
-            entry = "a number" if name == "precisionOverride" else "a tol(atol, rtol)"
-            raise UsageError(f"{error}\nGive {entry} for each dtype.") from None
+class _ToleranceMark(Mark):
+    def __init__(
+        self, name: str, table: Mapping[torch.dtype, tol], value_form: str, priority: int
+    ) -> None:
+        self._priority, self._overrides = priority, []
+        for dtype, entry in table.items():
+            try:
+                terms = checked_tolerance(entry.rtol, "rtol"), checked_tolerance(entry.atol, "atol")
+            except (AttributeError, TypeError, ValueError) as error:
+                raise UsageError(f"{error}\nGive {value_form} for each dtype.") from None
+            self._overrides.append(ToleranceOverride(*terms, f"@{name} for {dtype}", dtype))
 
     def decorators(self, context: MarkContext) -> Iterable[Decorator]:
         dtype, overrides = context.arguments.get("dtype"), self._overrides
@@ -231,15 +265,15 @@ class _Loosen(Mark):
             own = [entry._replace(dtype=None) for entry in overrides if entry.dtype is dtype]
             overrides = own + [o for o in overrides if o.dtype and not is_inexact(o.dtype)]
 
-        def record(function: Function) -> Function:
-            ranked = [(self._rank, override) for override in overrides]
-            setattr(function, _ATTRIBUTE, (*getattr(function, _ATTRIBUTE, ()), *ranked))
+        def attach(function: Function) -> Function:
+            entries = [(self._priority, override) for override in overrides]
+            setattr(function, _OVERRIDES, (*getattr(function, _OVERRIDES, ()), *entries))
             return function
 
-        return [record] if overrides else []
+        return [attach] if overrides else []
 
 
-def _entries(table: object) -> Iterable[tuple[torch.dtype, Any]]:
+def _keyed_by_dtype(table: object) -> Mapping[torch.dtype, Any]:
     if not (isinstance(table, Mapping) and all(isinstance(key, torch.dtype) for key in table)):
         raise UsageError(f"{table!r} is not a dict keyed by dtype.\nWrite {{torch.float32: ...}}.")
-    return table.items()
+    return table

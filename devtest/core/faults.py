@@ -1,4 +1,8 @@
-"""Finding the test that poisoned a device."""
+"""Finding the test that left a device unusable, as a device-side assert does.
+
+Such a fault is asynchronous, and makes every later call on the device fail. So each device in use
+is synchronized after each test, and the first test after which that raises is reported.
+"""
 
 import unittest
 
@@ -7,13 +11,14 @@ from devtest.devices.registry import active_types
 from devtest.errors import DeviceFault
 
 _culprits: dict[DeviceType, str] = {}
-_watched: set[type] = set()
+"""The name of the test or fixture that broke each unusable device type."""
+_watched_classes: set[type] = set()
 
 
 def detect_fault(culprit: str) -> DeviceFault | None:
-    """Synchronize each device in use, and blame ``culprit`` for a fault not seen before."""
+    """Synchronize each device in use, and return an error naming ``culprit`` for a new fault."""
     for device_type in active_types():
-        if device_type not in _culprits and (error := _error_of(device_type)):
+        if device_type not in _culprits and (error := _synchronize(device_type)):
             _culprits[device_type] = culprit
             fault = DeviceFault(
                 f"{culprit} left {device_type.name} unusable in this process: {error}"
@@ -24,28 +29,29 @@ def detect_fault(culprit: str) -> DeviceFault | None:
 
 
 def watch_class(cls: type[unittest.TestCase]) -> None:
-    """Check once more after ``tearDownClass``, whose fault the next test must not be blamed for."""
-    if active_types() and cls not in _watched:
-        _watched.add(cls)
+    """Check after ``tearDownClass`` too, so that its fault is not reported for the next test."""
+    if active_types() and cls not in _watched_classes:
+        _watched_classes.add(cls)
         cls.addClassCleanup(_check_class, cls)
 
 
 def _check_class(cls: type[unittest.TestCase]) -> None:
-    _watched.discard(cls)
+    _watched_classes.discard(cls)
     if fault := detect_fault(f"{cls.__name__}.tearDownClass"):
         raise fault
 
 
 def active_fault() -> str | None:
-    """Say which earlier test poisoned a device, if that device has not recovered."""
-    for device_type, culprit in list(_culprits.items()) if _culprits else ():
-        if _error_of(device_type):
+    """Say which earlier test left a device unusable, if that device has not recovered."""
+    for device_type, culprit in _culprits.copy().items():
+        if _synchronize(device_type):
             return f"{culprit} left {device_type.name} unusable"
         del _culprits[device_type]
     return None
 
 
-def _error_of(device_type: DeviceType) -> Exception | None:
+def _synchronize(device_type: DeviceType) -> Exception | None:
+    """Wait for the device's work, and return the error if that fails."""
     try:
         if device_type.is_initialized():
             device_type.synchronize()

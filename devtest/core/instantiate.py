@@ -1,4 +1,4 @@
-"""The base that every class generated for a device has."""
+"""``instantiate_device_type_tests`` and ``instantiate_parametrized_tests``."""
 
 import functools
 import types
@@ -9,12 +9,14 @@ from typing import Any, ClassVar, NamedTuple, TypeVar
 import torch
 
 from devtest._base.introspection import parameter_names
+from devtest._compat.unittest_api import SKIP_ATTRIBUTES
 from devtest.core.accounting import note_generated
 from devtest.core.generation.axes import Axis, Template
 from devtest.core.generation.torch_decorators import all_marks
 from devtest.core.generation.variants import GeneratedClass, claim_names, metaclass_for, variants_of
 from devtest.core.global_state import set_rng_seed
 from devtest.core.marks import (
+    VARIANT,
     Function,
     Mark,
     MarkContext,
@@ -33,6 +35,8 @@ from devtest.errors import UsageError
 
 
 class DeviceTypeTestBase(TestCase):
+    """The base class of every class that ``instantiate_device_type_tests`` generates."""
+
     device_type: ClassVar[str]
     """The name of the class's device type, such as ``"cuda"``."""
     _backend: ClassVar[DeviceType]
@@ -48,16 +52,17 @@ class DeviceTypeTestBase(TestCase):
         return devices_of(cls._backend)
 
     def has_cudnn(self) -> bool:
+        """Say whether the test runs on CUDA, with cuDNN available."""
         return self.device_type == "cuda" and bool(torch.backends.cudnn.is_available())
 
     @property
     def no_cudnn(self) -> bool:
-        """For ``skipCUDAIf("no_cudnn", reason)``."""
+        """Whether cuDNN is unavailable, for ``skipCUDAIf("no_cudnn", reason)``."""
         return not self.has_cudnn()
 
     @property
     def no_magma(self) -> bool:
-        """For ``skipCUDAIf("no_magma", reason)``."""
+        """Whether torch was built without MAGMA, for ``skipCUDAIf("no_magma", reason)``."""
         return not torch.cuda.has_magma
 
     @classmethod
@@ -67,7 +72,7 @@ class DeviceTypeTestBase(TestCase):
 
 
 @functools.cache
-def base_for(device_type: DeviceType) -> type[DeviceTypeTestBase]:
+def _base_class_for(device_type: DeviceType) -> type[DeviceTypeTestBase]:
     """Return the base class of one device type, such as ``CPUTestBase``."""
     members = {"device_type": device_type.name, "_backend": device_type, "__module__": __name__}
     return type(f"{device_type.name.upper()}TestBase", (DeviceTypeTestBase,), members)
@@ -89,9 +94,31 @@ def instantiate_device_type_tests(
 ) -> None:
     """Replace a template class in ``scope`` by one class for each selected device type.
 
-    ``TestFoo.test_bar`` becomes ``TestFooCPU.test_bar_cpu``, and so on. The template class is
-    not changed, and its inherited templates are instantiated too. The lazy, MPS and XPU types
-    are used only by a class that opts in.
+    ``TestFoo.test_bar`` becomes ``TestFooCPU.test_bar_cpu``, ``TestFooCUDA.test_bar_cuda`` and so
+    on, for each device type that is available. A test gets the primary device as ``device``, and
+    all of them as ``devices``, if it has those parameters. Inherited templates are instantiated
+    too. The template class itself is not changed.
+
+    Args:
+        generic_test_class: The template class.
+        scope: The namespace in which to replace it, normally ``globals()``.
+        except_for: A device type, or several, to leave out.
+        only_for: The only device type, or types, to use. One that is absent gets no class.
+        include_lazy: Whether to use the lazy device too.
+        allow_mps: Whether to use MPS too.
+        allow_xpu: Whether to use XPU too.
+
+    Raises:
+        UsageError: If a device type is unknown, or two tests would get the same name.
+
+    Example:
+        >>> import torch, devtest
+        >>> class TestAbs(devtest.TestCase):
+        ...     def test_negative(self, device):
+        ...         self.assertEqual(torch.tensor(-2, device=device).abs(), 2)
+        >>> devtest.instantiate_device_type_tests(TestAbs, globals(), only_for="cpu")
+        >>> TestAbsCPU("test_negative_cpu").run().wasSuccessful()
+        True
     """
     template = generic_test_class
     if not isinstance(template, type) or not isinstance(scope, MutableMapping):
@@ -120,26 +147,30 @@ def instantiate_device_type_tests(
 
 
 def note_instantiated(cls: type) -> None:
-    """Record a class that generates its own variants."""
+    """Record that a class generates its own variants, as ``OpTest`` does."""
     _instantiated.add(cls)
 
 
 def instantiate_parametrized_tests(generic_cls: C) -> C:
     """Replace each ``@parametrize`` template of a class by its variants, in place.
 
-    It returns the class, so that it also serves as a decorator.
+    Args:
+        generic_cls: The class.
+
+    Returns:
+        The same class, so that this function also works as a decorator.
     """
     if generic_cls in _instantiated:  # Its parameters have been expanded for each device.
         return generic_cls
     on_class = class_marks(generic_cls)
-    everywhere = _has_axis(on_class)
+    all_are_templates = _has_axis(on_class)
     variants = []
     for name, owner, test in tests_of(generic_cls):
-        if everywhere or _has_axis(all_marks(test)):
+        if all_are_templates or _has_axis(all_marks(test)):
             variants += variants_of(Template(generic_cls.__name__, name, None, test), on_class)
             if owner is generic_cls:
                 delattr(generic_cls, name)
-            if hasattr(generic_cls, name):  # It is inherited, and only a callable is collected.
+            if hasattr(generic_cls, name):  # It is inherited. Runners do not collect a None.
                 setattr(generic_cls, name, None)
     for variant in claim_names(generic_cls, variants, vars(generic_cls)):
         variant.install()
@@ -147,40 +178,32 @@ def instantiate_parametrized_tests(generic_cls: C) -> C:
 
 
 def get_device_type_test_bases() -> list[type[DeviceTypeTestBase]]:
-    """Return a base class for each device type that a template gets when nothing filters them."""
-    return [base_for(device_type) for device_type in selection.defaults()]
+    """Return a base class for each device type that is instantiated by default."""
+    return [_base_class_for(device_type) for device_type in selection.defaults()]
 
 
 def _has_axis(marks: Iterable[Mark]) -> bool:
     return any(isinstance(mark, Axis) for mark in marks)
 
 
-def _members(cls: type) -> dict[str, tuple[type, Any]]:
-    """Return each attribute's defining class and raw value."""
-    return {
-        name: (owner, value)
-        for owner in reversed(cls.__mro__)
-        for name, value in vars(owner).items()
-    }
-
-
 def tests_of(cls: type) -> Iterator[tuple[str, type, Function]]:
     """Yield the name, the defining class and the function of each test that was not generated."""
-    for name, (owner, value) in _members(cls).items():
-        if name.startswith("test") and not hasattr(value, "variant"):
+    members = {k: (base, v) for base in reversed(cls.__mro__) for k, v in vars(base).items()}
+    for name, (owner, value) in members.items():
+        if name.startswith("test") and not hasattr(value, VARIANT):
             test = getattr(cls, name)
             if callable(test) and not isinstance(test, type):
-                # A copy, so that what is later done to the template does not reach its tests.
+                # A copy, so that later changes to the template do not affect its variants.
                 yield name, owner, with_hidden_marks(copy_function(test), name, cls)
 
 
 def _device_templates(cls: type) -> Iterator[tuple[str, Function]]:
-    """An inherited test that needs nothing from instantiation keeps its name, as in torch."""
-    everywhere = _has_axis(class_marks(cls))
+    """Yield the tests to expand. An inherited one with no arguments keeps its name, as in torch."""
+    all_are_templates = _has_axis(class_marks(cls))
     for name, owner, test in tests_of(cls):
         if (
             owner in _instantiated
-            or everywhere
+            or all_are_templates
             or _has_axis(all_marks(test))
             or {"device", "devices"}.intersection(parameter_names(test))
         ):
@@ -206,28 +229,29 @@ def _generate_class(
         **_class_skip(template, device_type),
     }
     metaclass = metaclass_for(type(template))
-    bases = (template, base_for(device_type))
+    bases = (template, _base_class_for(device_type))
     generated: Any = types.new_class(
         name, bases, {"metaclass": metaclass}, lambda ns: ns.update(members)
     )
-    on_class = class_marks(template)
-    sites = (
-        Template(template.__name__, n, device_type.name, test) for n, test in templates.items()
-    )
-    generated.adopt(template, templates, (v for site in sites for v in variants_of(site, on_class)))
+    on_class, variants = class_marks(template), []
+    for test_name, test in templates.items():
+        variants += variants_of(
+            Template(template.__name__, test_name, device_type.name, test), on_class
+        )
+    generated.replace_tests(template, templates, variants)
     return generated  # type: ignore[no-any-return]
 
 
 def _class_skip(template: type, device_type: DeviceType) -> dict[str, Any]:
-    """Return unittest's attributes if the whole class is skipped, to spare its ``setUpClass``."""
+    """Return unittest's skip attributes, so that a class that is skipped runs no ``setUpClass``."""
     conditions = [mark for mark in class_marks(template) if isinstance(mark, OutcomeMark)]
     context = MarkContext(template.__name__, "", device_type.name, {})
-    names = ("__unittest_skip__", "__unittest_skip_why__") if conditions else ()
+    names = SKIP_ATTRIBUTES if conditions else ()
     return {name: _ClassSkip(name, template, conditions, context) for name in names}
 
 
 class _ClassSkip(NamedTuple):
-    """One of those attributes, settled when it is read: a later flag may opt the device in."""
+    """A skip attribute that is computed when read, since ``--expectations`` may lift the skip."""
 
     name: str
     template: type

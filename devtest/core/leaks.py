@@ -1,18 +1,20 @@
-"""Finding the test that leaks device memory.
+"""Finding the tests that leak device memory.
 
-Memory that stays behind once is a cache. So a test that seems to leak is run again, and fails only
-if it leaks each time.
+Memory that grows only in a test's first run is a cache. So a test that seems to leak is run again,
+and fails only if memory grows each time.
 """
 
 import functools
 import gc
-import sys
 import unittest
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any, ClassVar
+from typing import Any, Self
 
 from devtest._base import settings
+from devtest._base.running_test import RunningTest, running_with
+from devtest._compat.torch_state import reset_dynamo
+from devtest._compat.unittest_api import method_name
 from devtest.devices.registry import active_types
 
 __unittest = __tracebackhide__ = True
@@ -20,25 +22,38 @@ __unittest = __tracebackhide__ = True
 Usage = dict[str, int]
 """Bytes by device."""
 Repeat = Callable[[], str | None]
-"""Runs the test once more, unreported. It returns what went wrong, or None if the test passed."""
+"""Runs the test again without reporting it. It returns what went wrong, or None for a pass."""
 
 _REPEATS = 2
 
+_last_clean_usage: dict[type, Usage] = {}
+"""The class of the previous test and the usage after it, if it was checked and did not leak."""
+
 
 class MemoryLeak(AssertionError, RuntimeError):
-    """Device memory was left allocated. torch's framework raises a ``RuntimeError`` for it."""
+    """Device memory was left allocated. Code written for torch's framework catches RuntimeError."""
 
 
 class LeakAssertions(unittest.TestCase):
+    """The assertions of ``TestCase`` on device memory."""
+
     _do_cuda_memory_leak_check = True
     """Whether ``PYTORCH_TEST_CUDA_MEM_LEAK_CHECK`` covers the tests of this class."""
 
     def assertLeaksNoCudaTensors(self, name: str | None = None) -> AbstractContextManager[None]:
-        """Fail if the block leaves memory allocated, on any device that counts it."""
+        """Fail if a ``with`` block leaves memory allocated, on any device that counts its memory.
+
+        Args:
+            name: What the failure calls the block. By default, the test's id.
+        """
         return CudaMemoryLeakCheck(self, name)
 
     def wrap_with_cuda_memory_check(self, method: Callable[..., Any]) -> Callable[..., None]:
-        """Return ``method``, run inside ``assertLeaksNoCudaTensors``."""
+        """Return a function that calls ``method`` inside ``assertLeaksNoCudaTensors``.
+
+        Args:
+            method: The function to check. Its result is dropped.
+        """
 
         @functools.wraps(method)
         def checked(*args: Any, **kwargs: Any) -> None:
@@ -48,96 +63,94 @@ class LeakAssertions(unittest.TestCase):
         return checked
 
     def before_cuda_memory_leak_check(self) -> None:
-        """Runs when memory has grown, before that is held against the test. Empty caches here."""
-        if dynamo := sys.modules.get("torch._dynamo"):
-            dynamo.reset()
+        """Override this to empty caches. It is called when memory grew, before that is reported."""
+        reset_dynamo()
 
 
 class CudaMemoryLeakCheck:
-    """``testcase.assertLeaksNoCudaTensors(name)``, for any ``unittest.TestCase``."""
+    """A context manager that fails if its block leaves device memory allocated.
 
-    is_muted: ClassVar[bool] = False
+    Args:
+        testcase: The running test, which may be a plain ``unittest.TestCase``.
+        name: What the failure calls the block. By default, the test's id.
+    """
 
     def __init__(self, testcase: unittest.TestCase, name: str | None = None) -> None:
         self.testcase, self.name = testcase, name or testcase.id()
 
     def __enter__(self) -> None:
-        self._before = _settled_usage()
+        self._before = _usage_without_garbage()
 
     def __exit__(self, kind: type[BaseException] | None, *rest: object) -> None:
-        if not (kind or self.is_muted) and (growth := _growth(self.testcase, self._before)):
-            raise MemoryLeak(f"{self.name} leaked {_worded(growth)}.")
+        if kind or RunningTest.current.ignores_leaks:
+            return
+        if growth := _lasting_growth(self.testcase, self._before):
+            raise MemoryLeak(f"{self.name} leaked {_describe(growth)}.")
 
 
-def is_only_a_cache(repeat: Repeat) -> bool:
-    """Say whether a test that failed in a leak assertion passes once it has filled its caches."""
-    CudaMemoryLeakCheck.is_muted = True  # Otherwise one block would keep the next from its cache.
-    try:
+def passes_with_warm_caches(repeat: Repeat) -> bool:
+    """Say whether a test that failed a leak assertion passes once it has filled its caches."""
+    with running_with(ignores_leaks=True):  # Or its first block would stop the rest from running.
         repeat()
-    finally:
-        CudaMemoryLeakCheck.is_muted = False
     return repeat() is None
 
 
 @functools.lru_cache(maxsize=1)
-def _is_on_for(cls: type) -> bool:
+def _is_enabled_for(cls: type) -> bool:
     """Read the variable once for each class, since that takes as long as a small comparison."""
     return settings.flag(settings.LEAK_CHECK_KEY)
 
 
-class Watch:
-    """The leak check around one whole test, from before ``setUp`` to after its last cleanup."""
-
-    _last_clean: ClassVar[tuple[type, Usage] | None] = None
+class WholeTestLeakCheck:
+    """The leak check around a test, from before ``setUp`` to after its last cleanup."""
 
     def __init__(self, test: unittest.TestCase) -> None:
         self._test, self._attributes = test, vars(test).copy()
-        # Collecting garbage takes far longer than most tests, and the last test left none.
-        usage = _usage()
-        self._before = usage if Watch._last_clean == (type(test), usage) else _settled_usage()
-        Watch._last_clean = None
+        self._before = _usage()
+        # Collecting garbage takes far longer than most tests, so skip it if there can be none.
+        if _last_clean_usage.get(type(test)) != self._before:
+            self._before = _usage_without_garbage()
+        _last_clean_usage.clear()
 
-    @staticmethod
-    def of(test: unittest.TestCase) -> "Watch | None":
-        """Start a watch, if the check is on and the test is not exempt."""
-        cls: type = type(test)
-        if not _is_on_for(cls):
+    @classmethod
+    def start(cls, test: unittest.TestCase) -> Self | None:
+        """Start the check, or return None if it is off or the test is exempt."""
+        test_class: type = type(test)
+        if not _is_enabled_for(test_class):
             return None
-        holders = (test, getattr(test, test._testMethodName))
+        holders = (test, getattr(test, method_name(test)))
         is_covered = all(getattr(each, "_do_cuda_memory_leak_check", True) for each in holders)
-        return Watch(test) if is_covered else None
+        return cls(test) if is_covered else None
 
-    def verdict(self, repeat: Repeat) -> MemoryLeak | None:
-        """Judge a test that has passed."""
-        growth = self._new_growth()
-        for _ in range(_REPEATS):
-            if not growth:
-                break
-            if trouble := repeat():
+    def find_leak(self, repeat: Repeat) -> MemoryLeak | None:
+        """Check a test that has passed. If memory grew, repeat it to rule out a cache."""
+        repeats = 0
+        while growth := self._growth_in_last_run():
+            if repeats == _REPEATS:
                 return MemoryLeak(
-                    f"{self._test.id()} left {_worded(growth)}. To tell a leak from a cache it was "
-                    f"run again, but then it did not pass:\n{trouble}\n"
+                    f"{self._test.id()} leaked {_describe(growth)}. "
+                    f"Memory grew in each of {_REPEATS + 1} runs, so this is not a cache."
+                )
+            if failure := repeat():
+                return MemoryLeak(
+                    f"{self._test.id()} left {_describe(growth)}. To tell a leak from a cache it "
+                    f"was run again, but then it did not pass:\n{failure}\n"
                     "If that memory is meant to stay, add @skipCUDAMemoryLeakCheckIf(True)."
                 )
-            growth = self._new_growth()
-        if growth:
-            return MemoryLeak(
-                f"{self._test.id()} leaked {_worded(growth)}. "
-                f"It is no cache, since memory grew in each of {_REPEATS + 1} runs."
-            )
-        Watch._last_clean = (type(self._test), self._before)
+            repeats += 1
+        _last_clean_usage[type(self._test)] = self._before
         return None
 
-    def _new_growth(self) -> Usage:
-        growth = _grown_since(self._before)
+    def _growth_in_last_run(self) -> Usage:
+        growth = _growth_since(self._before)
         if growth:
             self._release_attributes()
-            growth = _growth(self._test, self._before)
+            growth = _lasting_growth(self._test, self._before)
         self._before = _usage()
         return growth
 
     def _release_attributes(self) -> None:
-        """What a test keeps on ``self`` goes with the instance, which the runner still holds."""
+        """Drop what the test stored on ``self``. That is no leak: the runner frees it later."""
         attributes = vars(self._test)
         for name in [name for name, value in attributes.items() if _may_hold_memory(value)]:
             del attributes[name]
@@ -158,27 +171,27 @@ def _usage() -> Usage:
     return usage
 
 
-def _settled_usage() -> Usage:
-    """Garbage that is freed during the test would hide a leak of the same size."""
+def _usage_without_garbage() -> Usage:
+    """Collect garbage first. If the test freed it, that would hide a leak of the same size."""
     if any(_usage().values()):
         gc.collect()
     return _usage()
 
 
-def _grown_since(before: Usage) -> Usage:
+def _growth_since(before: Usage) -> Usage:
     changes = {device: size - before.get(device, 0) for device, size in _usage().items()}
     return {device: change for device, change in sorted(changes.items()) if change > 0}
 
 
-def _growth(test: unittest.TestCase, before: Usage) -> Usage:
+def _lasting_growth(test: unittest.TestCase, before: Usage) -> Usage:
     """Return the growth that remains once everything that can be freed has been."""
-    if _grown_since(before):
+    if _growth_since(before):
         gc.collect()
-    if _grown_since(before):
+    if _growth_since(before):
         getattr(test, "before_cuda_memory_leak_check", lambda: None)()
         gc.collect()
-    return _grown_since(before)
+    return _growth_since(before)
 
 
-def _worded(growth: Usage) -> str:
+def _describe(growth: Usage) -> str:
     return " and ".join(f"{size} bytes on {device}" for device, size in growth.items())

@@ -1,4 +1,9 @@
-"""Marks: what a decorator leaves on a test or a class, to be acted on once its device is known."""
+"""Marks: the notes that decorators attach to a test or a class.
+
+Most decorators cannot act at once, because the test's device and arguments are not yet known. So a
+decorator only attaches a mark. Later, ``resolve`` asks each mark which ordinary decorators it
+stands for in one concrete test. This is why decorators work in any order, and on classes.
+"""
 
 import functools
 import inspect
@@ -18,19 +23,22 @@ P = ParamSpec("P")
 Function = Callable[..., Any]
 Decorator = Callable[[Any], Any]
 
-MARKS = "devtest_marks"  # hypothesis copies only public attributes onto its wrapper.
+MARKS = "devtest_marks"
+"""The attribute that holds the marks. It is public, or hypothesis would not copy it to wrappers."""
+VARIANT = "variant"
+"""The attribute of a generated method that holds its ``Variant``."""
 
-_DEVICE_TYPES = (str, torch.device)
+_DEVICE_CLASSES = (str, torch.device)
 _marked_names: set[str] = set()
 """The name of each function that was given a mark."""
 
 
 class NeedsDevice(UsageError):
-    """A mark was resolved for a test that has no device."""
+    """A mark that depends on the device was resolved for a test that has none."""
 
 
 class MarkContext(NamedTuple):
-    """The one concrete test for which marks are being resolved."""
+    """The concrete test for which marks are being resolved."""
 
     class_name: str
     test_name: str
@@ -38,15 +46,22 @@ class MarkContext(NamedTuple):
     arguments: Mapping[str, Any]
 
 
+class ResolvesMarks:
+    """The base of test classes that resolve their own marks. ``accounting`` does it for others."""
+
+    _fallback_device: object = None
+    """The device that marks should assume when the test's ``device`` cannot be read yet."""
+
+
 class Mark:
-    """An immutable note on a test. Calling it attaches it, so a mark is its own decorator."""
+    """An immutable note on a test. Calling a mark attaches it, so it is its own decorator."""
 
     generates_tests = False
-    """Whether the mark gives the test arguments, and so needs its class to be instantiated."""
+    """Whether the mark gives the test arguments, so that its class must be instantiated."""
     works_on_any_function = False
-    """Whether the mark has its effect even if nobody calls ``decorators``."""
+    """Whether the mark takes effect even if it is never resolved."""
     is_read_by_runners = False
-    """Whether the runners look for the mark themselves, also on a class."""
+    """Whether the runners look for the mark themselves, on the test and on its class."""
 
     def __call__(self, target: T) -> T:
         setattr(target, MARKS, (*getattr(target, MARKS, ()), self))
@@ -54,15 +69,15 @@ class Mark:
         return target
 
     def decorators(self, context: MarkContext) -> Iterable[Decorator]:
-        """Return the plain decorators that this mark stands for in ``context``.
+        """Return the ordinary decorators that this mark stands for in ``context``.
 
-        A ``UsageError`` raised here completes a sentence that starts with the test's name.
+        The message of a ``UsageError`` raised here is shown after the test's name.
         """
         return ()
 
 
 class Decorate(Mark):
-    """Applies a decorator to each test for which ``applies(context)`` holds."""
+    """Applies a decorator to each test for which ``applies(context)`` is true."""
 
     def __init__(
         self, decorator: Decorator, applies: Callable[[MarkContext], object] = lambda context: True
@@ -75,7 +90,7 @@ class Decorate(Mark):
 
 
 class Misuse(Mark):
-    """Makes an error of the test alone, where raising at import would lose the whole file."""
+    """Makes one test raise a ``UsageError``. Raising at import would lose the whole file."""
 
     def __init__(self, complaint: str) -> None:
         self.complaint = complaint
@@ -95,11 +110,18 @@ def marks_of(function: object) -> tuple[Mark, ...]:
     return getattr(function, MARKS, ())
 
 
-def with_hidden_marks(function: Function, name: str, cls: type | None) -> Function:
-    """Return a test with the marks that a wrapper without ``functools.wraps`` has hidden.
+def class_marks(cls: type) -> tuple[Mark, ...]:
+    """Return the marks on a class and on its bases, nearest first."""
+    if not hasattr(cls, MARKS):
+        return ()
+    return tuple(dict.fromkeys(mark for base in cls.__mro__ for mark in marks_of(base)))
 
-    ``name`` is the test's name in ``cls``, or in its module. If nothing is hidden, the result is
-    ``function`` itself.
+
+def with_hidden_marks(function: Function, name: str, cls: type | None) -> Function:
+    """Recover the marks that a wrapper without ``functools.wraps`` has hidden.
+
+    ``name`` is the test's name in ``cls``, or in its module. The result is a copy of ``function``
+    with those marks, or ``function`` itself if none is hidden.
     """
     if name not in _marked_names:
         return function
@@ -121,33 +143,32 @@ def with_hidden_marks(function: Function, name: str, cls: type | None) -> Functi
     return copy
 
 
-def class_marks(cls: type) -> tuple[Mark, ...]:
-    """Return the marks on a class and on its bases, nearest first."""
-    if not hasattr(cls, MARKS):
-        return ()
-    inherited = (getattr(base, MARKS, ()) for base in cls.__mro__)
-    return tuple(dict.fromkeys(mark for marks in inherited for mark in marks))
+def device_type_of(test: object, arguments: Mapping[str, Any]) -> str | None:
+    """Return the device type of a test case or its class, or None if it has none.
 
-
-def device_type_of(holder: object, arguments: Mapping[str, Any]) -> str | None:
-    """Find the device of a test: its class's, or else what it gets or keeps as ``device``."""
-    for name in ("device_type", None, "device", "_device_of_a_rank"):
+    It comes from the first of these: a ``device_type`` attribute, a ``device`` argument, a
+    ``device`` attribute, and ``ResolvesMarks._fallback_device``.
+    """
+    for attribute in ("device_type", None, "device", "_fallback_device"):
         try:
-            device = getattr(holder, name, None) if name else arguments.get("device")
-        except Exception:  # A property may work only after setUp, or only in a rank.
+            device = getattr(test, attribute, None) if attribute else arguments.get("device")
+        except Exception:  # A property may work only after setUp, or only in a child process.
             continue
-        if device is not None and isinstance(device, _DEVICE_TYPES):
+        if device is not None and isinstance(device, _DEVICE_CLASSES):
             return type_of(device)
     return None
 
 
 def resolve(function: Function, marks: Sequence[Mark], context: MarkContext) -> Function:
-    """Return ``function`` as ``marks`` decorate it in ``context``. The original is untouched."""
+    """Return ``function`` with the decorators that ``marks`` stand for, without changing it."""
     original, pending = function, list(marks)
     for mark in pending:
         for decorator in mark.decorators(context):
-            # Some decorators, such as unittest.expectedFailure, write on what they are given.
-            function = decorator(_unmarked(function) if function is original else function)
+            if function is original:  # A decorator such as expectedFailure modifies its input.
+                function = copy_function(function)
+                vars(function).pop(MARKS, None)
+            function = decorator(function)
+            # The decorator may itself be a mark.
             pending += getattr(function, "__dict__", {}).pop(MARKS, ())
     return function
 
@@ -165,21 +186,15 @@ def copy_function(function: Function) -> Function:
     return copy
 
 
-def _unmarked(function: Function) -> Function:
-    copy = copy_function(function)
-    getattr(copy, "__dict__", {}).pop(MARKS, None)
-    return copy
-
-
 def each_test(decorator: Decorator) -> Callable[[T], T]:
-    """Let a decorator that wraps one function also stand on a class, for each of its tests."""
+    """Extend a function decorator, so that on a class it applies to each of the tests."""
 
     def decorate(target: Any) -> Any:
         if not isinstance(target, type):
             return decorator(target)
-        if hasattr(target, "_resolves_marks") or not issubclass(target, unittest.TestCase):
+        if issubclass(target, ResolvesMarks) or not issubclass(target, unittest.TestCase):
             return Decorate(decorator)(target)
-        # Unless it is instantiated, a plain unittest class would never have the mark read.
+        # On a plain unittest class, a mark might never be resolved.
         for name in unittest.TestLoader().getTestCaseNames(target):
             setattr(target, name, decorator(getattr(target, name)))
         return target
@@ -188,14 +203,14 @@ def each_test(decorator: Decorator) -> Callable[[T], T]:
 
 
 def is_test(target: object) -> bool:
-    """Say whether a factory's argument is really the test or class that it stands on."""
+    """Say whether a decorator's argument is a test or a class, as when it has no parentheses."""
     return isinstance(target, type) or (
         callable(target) and getattr(target, "__name__", "").startswith("test")
     )
 
 
 def decorator_factory(make: Callable[P, T]) -> Callable[P, T]:
-    """Guard a function that returns a decorator, so that a misuse is an error of its test alone.
+    """Wrap a function that returns a decorator, so that misusing it fails only the decorated test.
 
     That covers forgotten parentheses, and any ``UsageError`` that ``make`` raises.
     """

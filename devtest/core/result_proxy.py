@@ -1,46 +1,59 @@
-"""What stands between a running test and the runner's result, and has the last word."""
+"""``ResultProxy``: isolates one run of a test, and decides what is reported for it."""
 
-import contextlib
 import os.path
-import sys
 import unittest
 from collections.abc import Callable
 from types import TracebackType
 from typing import Any
 
-from devtest._base import rerun_command as rerun, settings
+from devtest._base import rerun_command, settings
 from devtest._base.events import DeviceFaultNote, RerunNote
 from devtest._base.running_test import RunningTest, SampleLog
+from devtest._compat.unittest_api import ExcInfo, is_pytest_item, method_name
 from devtest.core import background, faults, leaks
+from devtest.core.expectations import ExpectationsRun, module_being_run
+from devtest.core.generation.variants import variant_behind
 from devtest.core.global_state import SavedState, set_rng_seed
 from devtest.core.invoke import raise_from
-from devtest.errors import KnownFailure, UsageError
-
-ExcInfo = tuple[type[BaseException], BaseException, TracebackType | None]
+from devtest.errors import KnownFailure, UsageError, try_add_note
 
 _SUCCESS = ("addSuccess", ())
 
 
-class Referee:
-    """A stand-in for a ``TestResult`` during one test.
+class ResultProxy:
+    """The ``TestResult`` that unittest reports to during one run of one test.
 
-    Failures are explained and passed on at once. A verdict that is not red is held back until the
-    test's last cleanup has run, because a device fault or a leak may yet overturn it.
+    Creating it seeds the test and saves the global state, and ``stopTest`` restores that state.
+    A failure gets its notes and goes to the real result at once. Any other outcome waits until the
+    last cleanup has run, because a device fault or a leak may still turn it into a failure.
+
+    Args:
+        test: The test that is about to run.
+        result: The runner's result.
+        stops_on_fault: Whether an unusable device stops the runner.
+        expected: The test's expectations, if it has any. They may run it several times, so they
+            start and stop it on ``result``, and choose its final outcome.
+        is_repeat: Whether this run was made only to confirm a leak.
     """
 
     def __init__(
-        self, test: unittest.TestCase, result: Any, stops_on_fault: bool, is_repeat: bool = False
+        self,
+        test: unittest.TestCase,
+        result: Any,
+        stops_on_fault: bool,
+        expected: ExpectationsRun | None = None,
+        is_repeat: bool = False,
     ) -> None:
-        self._test, self._result, self._stops_on_fault = test, result, stops_on_fault
-        self._held: tuple[str, tuple[Any, ...]] | None = None
-        self._poisoned = False
+        self._test, self._result, self._expected = test, result, expected
+        self._stops_on_fault, self._caused_fault = stops_on_fault, False
+        self._pending: tuple[str, tuple[Any, ...]] | None = None  # A method and its arguments.
         # A test that works in other processes cannot be run again in just one of them.
         self._may_repeat = stops_on_fault and not is_repeat
-        self._watch = leaks.Watch.of(test) if self._may_repeat else None
+        self._leak_check = leaks.WholeTestLeakCheck.start(test) if self._may_repeat else None
         self._suspected_leak: ExcInfo | None = None
         self._state = SavedState()
-        self._outer_samples, self._samples = RunningTest.current.samples, SampleLog()
-        RunningTest.current.samples = self._samples
+        self._outer, self._samples = RunningTest.current, SampleLog()
+        RunningTest.current = self._outer.with_samples(self._samples)
         set_rng_seed()
         background.start_watching()
 
@@ -48,141 +61,145 @@ class Referee:
         return getattr(self._result, name)
 
     def startTest(self, test: unittest.TestCase) -> None:
-        self._result.startTest(test)
+        if not self._expected:
+            self._result.startTest(test)
 
     def addSuccess(self, test: unittest.TestCase) -> None:
-        self._hold_unless_unsampled("addSuccess")
+        self._defer_pass("addSuccess")
 
     def addUnexpectedSuccess(self, test: unittest.TestCase) -> None:
-        self._hold_unless_unsampled("addUnexpectedSuccess")
+        self._defer_pass("addUnexpectedSuccess")
 
     def addSkip(self, test: unittest.TestCase, reason: str) -> None:
         if test is self._test:
-            self._held = "addSkip", (reason,)
+            self._pending = "addSkip", (reason,)
         else:
             self._result.addSkip(test, reason)
 
-    def addExpectedFailure(self, test: unittest.TestCase, error: ExcInfo) -> None:
-        if isinstance(error[1], UsageError):
-            self.addError(test, error)
+    def addExpectedFailure(self, test: unittest.TestCase, info: ExcInfo) -> None:
+        if isinstance(info[1], UsageError):
+            self.addError(test, info)
         else:
-            self._held = "addExpectedFailure", (error,)
+            self._pending = "addExpectedFailure", (info,)
 
-    def addFailure(self, test: unittest.TestCase, error: ExcInfo) -> None:
-        if isinstance(error[1], KnownFailure) and hasattr(self._result, "addExpectedFailure"):
-            self.addExpectedFailure(test, error)
-        elif (
-            isinstance(error[1], leaks.MemoryLeak) and self._may_repeat and not self._suspected_leak
-        ):
-            self._suspected_leak = self._explained(error)
+    def addFailure(self, test: unittest.TestCase, info: ExcInfo) -> None:
+        error = info[1]
+        if isinstance(error, KnownFailure) and hasattr(self._result, "addExpectedFailure"):
+            self.addExpectedFailure(test, info)
+        elif isinstance(error, leaks.MemoryLeak) and self._may_repeat and not self._suspected_leak:
+            self._suspected_leak = self._with_notes(info)
         else:
-            self._result.addFailure(test, self._explained(error))
+            self._report(self._result.addFailure, test, self._with_notes(info))
 
-    def addError(self, test: unittest.TestCase, error: ExcInfo) -> None:
-        if error[0] is StopIteration and (reason := self._samples.reason_to_skip()):
-            self._held = "addSkip", (reason,)  # It took next() of no samples.
-            return
-        self._result.addError(test, self._explained(error))
+    def addError(self, test: unittest.TestCase, info: ExcInfo) -> None:
+        if info[0] is StopIteration and (reason := self._samples.reason_to_skip()):
+            self._pending = "addSkip", (reason,)  # The test called next(), and there was no sample.
+        else:
+            self._report(self._result.addError, test, self._with_notes(info))
 
     @property
-    def addSubTest(self) -> Callable[[Any, Any, ExcInfo | None], object]:
-        """A property, since unittest runs subtests differently if the real result lacks this."""
+    def addSubTest(self) -> Callable[[Any, Any, ExcInfo | None], None]:
+        """A property, so that it is absent if the real result lacks it: unittest checks that."""
         add = self._result.addSubTest
-        return lambda test, subtest, error: add(test, subtest, error and self._explained(error))
+        return lambda test, sub, info: self._report(add, test, sub, info and self._with_notes(info))
 
     def stopTest(self, test: unittest.TestCase) -> None:
         try:
-            if objection := self._close():
-                self._object(objection)
-            elif self._suspected_leak or self._watch:
-                self._judge_memory()
+            if error := self._restore_process():
+                self._fail_after_test(error)
+            elif self._suspected_leak or self._leak_check:
+                self._confirm_leak()
             if self._suspected_leak:
-                self._result.addFailure(test, self._suspected_leak)
-            elif self._held:
-                getattr(self._result, self._held[0])(test, *self._held[1])
+                self._report(self._result.addFailure, test, self._suspected_leak)
+            elif self._pending and self._expected:
+                self._expected.add_outcome(*self._pending)
+            elif self._pending:
+                getattr(self._result, self._pending[0])(test, *self._pending[1])
         finally:
-            self._held = self._suspected_leak = None
-            self._result.stopTest(test)
-        if self._poisoned and self._stops_on_fault and hasattr(self._result, "stop"):
+            self._pending = self._suspected_leak = None
+            if not self._expected:
+                self._result.stopTest(test)
+        if self._caused_fault and self._stops_on_fault and hasattr(self._result, "stop"):
             self._result.stop()
 
-    def _object(self, objection: Exception) -> None:
-        is_failure = isinstance(objection, AssertionError)
-        add = self._result.addFailure if is_failure else self._result.addError
-        try:  # pytest cannot show an error that has no traceback.
-            raise_from(getattr(self._test, self._test._testMethodName), objection)
-        except Exception:
-            info = (type(objection), objection, _without_own_frames(objection.__traceback__))
-        add(self._test, self._explained(info))
-        self._held = None
-
-    def _judge_memory(self) -> None:
-        self._samples.in_use = None  # It would keep a sample's tensors alive.
-        if self._suspected_leak:
-            if leaks.is_only_a_cache(self._repeat):
-                self._suspected_leak, self._held = None, _SUCCESS
-        elif self._watch and self._held == _SUCCESS and (leak := self._watch.verdict(self._repeat)):
-            self._object(leak)
-
-    def _repeat(self) -> str | None:
-        result = unittest.TestResult()
-        referee = Referee(self._test, result, self._stops_on_fault, is_repeat=True)
-        unittest.TestCase.run(self._test, referee)  # type: ignore[arg-type]
-        self._poisoned |= referee._poisoned
-        troubles = [text for _, text in (*result.errors, *result.failures, *result.skipped)]
-        return troubles[0] if troubles else None
-
-    def _hold_unless_unsampled(self, verdict: str) -> None:
+    def _defer_pass(self, method: str) -> None:
+        """Keep a pass for ``stopTest``, or a skip if the test wanted samples and got none."""
         reason = self._samples.reason_to_skip()
-        self._held = ("addSkip", (reason,)) if reason else (verdict, ())
+        self._pending = ("addSkip", (reason,)) if reason else (method, ())
 
-    def _close(self) -> Exception | None:
-        """Undo what the test did to the process. Return a reason to overturn its verdict."""
-        RunningTest.current.samples = self._outer_samples
+    def _report(self, add: Callable[..., object], *arguments: Any) -> None:
+        """Call a method of the real result, unless its last argument is an expected exception."""
+        info = arguments[-1]
+        if not (info and self._expected and self._expected.absorbs(info[1])):
+            add(*arguments)
+
+    def _restore_process(self) -> Exception | None:
+        """Undo what the test did to the process. Return an error if it must fail for that."""
+        RunningTest.current = self._outer
         background.stop_watching()
-        leaked, late = self._state.restore(), background.first_failure()
-        if objection := self._new_fault() or late:
-            return objection
-        return (
-            AssertionError(f"The test left torch function modes on: {leaked}") if leaked else None
-        )
+        open_modes, background_failure = self._state.restore(), background.first_failure()
+        error = self._detect_fault() or background_failure
+        if open_modes and not error:
+            return AssertionError(f"The test left torch function modes on: {open_modes}")
+        return error
 
-    def _new_fault(self) -> Exception | None:
-        fault = faults.detect_fault(f"{type(self._test).__name__}.{self._test._testMethodName}")
+    def _detect_fault(self) -> Exception | None:
+        fault = faults.detect_fault(f"{type(self._test).__name__}.{method_name(self._test)}")
         if fault:
-            self._poisoned = True
+            self._caused_fault = True
             if self._stops_on_fault:
                 fault.args = (f"{fault}\nNo later test is run in it, since each would fail.",)
         return fault
 
-    def _explained(self, info: ExcInfo) -> ExcInfo:
+    def _fail_after_test(self, error: Exception) -> None:
+        """Report an error that was found after the test ended, in place of its pending outcome."""
+        try:  # pytest cannot show an error that has no traceback.
+            raise_from(getattr(self._test, method_name(self._test)), error)
+        except Exception:
+            info = (type(error), error, _without_own_frames(error.__traceback__))
+        is_failure = isinstance(error, AssertionError)
+        add = self._result.addFailure if is_failure else self._result.addError
+        self._report(add, self._test, self._with_notes(info))
+        self._pending = None
+
+    def _confirm_leak(self) -> None:
+        self._samples.in_use = None  # It would keep a sample's tensors alive.
+        if self._suspected_leak:
+            if leaks.passes_with_warm_caches(self._repeat):
+                self._suspected_leak, self._pending = None, _SUCCESS
+        elif self._leak_check and self._pending == _SUCCESS:
+            leak = self._leak_check.find_leak(self._repeat)
+            if leak:
+                self._fail_after_test(leak)
+
+    def _repeat(self) -> str | None:
+        """Run the test again without reporting it. Return the text of any failure or skip."""
+        result = unittest.TestResult()
+        proxy: Any = ResultProxy(self._test, result, self._stops_on_fault, is_repeat=True)
+        unittest.TestCase.run(self._test, proxy)
+        self._caused_fault |= proxy._caused_fault
+        return next((text for _, text in (*result.errors, *result.failures, *result.skipped)), None)
+
+    def _with_notes(self, info: ExcInfo) -> ExcInfo:
+        """Add the sample, a device fault and the rerun command, and hide devtest's own frames."""
         kind, error, trace = info
         notes = []
-        if draw := self._samples.in_use:
-            notes.append(f"{draw.kind} {draw.number}: {_summary(draw.sample)}")
-        elif held := self._samples.find_in_traceback(trace):
-            notes.append(f"Last in use: {held.kind.lower()} {held.number}: {_summary(held.sample)}")
-        if fault := self._new_fault():
+        if drawn := self._samples.in_use:
+            notes.append(f"{drawn.kind} {drawn.number}: {drawn.summary()}")
+        elif last := self._samples.find_in_traceback(trace):
+            notes.append(f"Last in use: {last.kind.lower()} {last.number}: {last.summary()}")
+        if fault := self._detect_fault():
             notes.append(DeviceFaultNote(fault))
-        under_pytest = hasattr(self._result, "nodeid")  # There the test's node is its result.
-        # With a second request for samples, one sample alone would change both.
-        sample = draw.number if draw and self._samples.requests == 1 else None
-        if command := rerun_command(self._test, sample, under_pytest):
+        # --sample would narrow every request for samples, so it can only replay a test with one.
+        sample = drawn.number if drawn and self._samples.requests == 1 else None
+        if command := _command_to_rerun(self._test, sample, is_pytest_item(self._result)):
             notes.append(RerunNote.for_command(command))
-        for note in notes if isinstance(error, Exception) else ():
-            if note not in getattr(error, "__notes__", ()):
-                with contextlib.suppress(AttributeError, TypeError):  # It may be frozen.
-                    error.add_note(note)
+        for note in notes:
+            if isinstance(error, Exception) and note not in getattr(error, "__notes__", ()):
+                try_add_note(error, note)
         if isinstance(error, AssertionError | UsageError):
             trace = _without_own_frames(trace)
         return kind, error.with_traceback(trace), trace
-
-
-def _summary(sample: Any) -> str:
-    try:
-        return str(sample.summary() if hasattr(sample, "summary") else sample)
-    except Exception as error:  # The failure that is being reported matters more.
-        return f"cannot be shown ({error!r})"
 
 
 def _without_own_frames(trace: TracebackType | None) -> TracebackType | None:
@@ -196,32 +213,33 @@ def _without_own_frames(trace: TracebackType | None) -> TracebackType | None:
     return trace
 
 
-def rerun_command(test: unittest.TestCase, sample: int | None, under_pytest: bool) -> str | None:
-    """Return a shell command in the manner of the present run, or None if the test has no file."""
-    cls, options = type(test), settings.run_config()
-    module = sys.modules.get(options.module if options.command else cls.__module__)
+def _command_to_rerun(
+    test: unittest.TestCase, sample: int | None, under_pytest: bool
+) -> str | None:
+    """Return a shell command that uses the current runner, or None if the test has no file."""
+    cls, config, module = type(test), settings.run_config(), module_being_run(test)
     file = getattr(module, "__file__", None)
-    bound_as = [key for key, value in getattr(module, "__dict__", {}).items() if value is cls]
-    if not (bound_as and (file or options.module != "__main__")):
+    class_names = [key for key, value in getattr(module, "__dict__", {}).items() if value is cls]
+    if not (class_names and (file or config.module != "__main__")):
         return None
-    variant = getattr(getattr(test, test._testMethodName), "variant", None)
-    if not (variant and variant.operators):  # --sample would not select it.
+    variant = variant_behind(getattr(test, method_name(test)))
+    if not (variant and variant.operators):  # --sample selects only tests of operators.
         sample = None
-    name = f"{bound_as[0]}.{test._testMethodName}"
+    name = f"{class_names[0]}.{method_name(test)}"
     device = (variant and variant.template.device_type) or getattr(cls, "device_type", "")
-    if options.command:
-        return rerun.rerun(options, name, sample, device)
+    if config.command:
+        return rerun_command.rerun(config, name, sample, device)
     if under_pytest:
-        words = ["pytest", "::".join([_short(str(file)), *name.split(".")])]
+        words = ["pytest", "::".join([_relative_path(str(file)), *name.split(".")])]
     elif cls.__module__ == "__main__":
         spec = getattr(module, "__spec__", None)
-        words = ["python", *(["-m", spec.name] if spec else [_short(str(file))]), name]
+        words = ["python", *(["-m", spec.name] if spec else [_relative_path(str(file))]), name]
     else:
         words = ["python", "-m", "unittest", f"{cls.__module__}.{name}"]
-    return rerun.rerun_by(words, options, sample, device)
+    return rerun_command.rerun_by(words, config, sample, device)
 
 
-def _short(file: str) -> str:
+def _relative_path(file: str) -> str:
     try:
         return os.path.abspath(file).removeprefix(os.path.join(os.getcwd(), ""))
     except OSError:  # The test has deleted the working directory.

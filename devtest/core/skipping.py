@@ -1,4 +1,7 @@
-"""Skips and expected failures that depend on a test's device. Each verb has one factory."""
+"""Decorators that decide whether a test runs: skips, expected failures, and what it requires.
+
+``onlyCPU``, ``skipCUDAIf``, ``expectedFailureMPS`` and the like all come from ``_decorators_for``.
+"""
 
 import dataclasses
 import functools
@@ -13,7 +16,7 @@ import torch
 
 from devtest._base import settings
 from devtest._base.introspection import parameter_names
-from devtest.core.invoke import NEVER_INSTANTIATED, bypass_xfail, usage_error
+from devtest.core.invoke import NEVER_INSTANTIATED, raise_usage_error
 from devtest.core.marks import (
     Decorator,
     Function,
@@ -39,30 +42,30 @@ Names = str | Iterable[str]
 _NATIVE = ("cpu", "cuda", "xpu", "meta", "mps", "mtia")
 NATIVE_DEVICES = (*_NATIVE, canonical_name(PRIVATEUSE1, ""))
 
+_BYTES_PER_UNIT = {"kb": 2**10, "mb": 2**20, "gb": 2**30, "tb": 2**40}
 
-class _Devices:
-    """Some device types. A vendor's back end may get its name after a decorator has run."""
+
+class _DeviceTypeSet:
+    """A set of device types. It resolves PrivateUse1 late, as a back end may yet rename that."""
 
     def __init__(self, names: Names, source: str) -> None:
         listed = [names] if isinstance(names, str) else list(names)
-        self._vendors = PRIVATEUSE1 in listed
+        self._has_privateuse1 = PRIVATEUSE1 in listed
         self._names = [canonical_name(name, source) for name in listed if name != PRIVATEUSE1]
 
     def names(self) -> list[str]:
-        return [*self._names, canonical_name(PRIVATEUSE1, "")] if self._vendors else self._names
+        if self._has_privateuse1:
+            return [*self._names, canonical_name(PRIVATEUSE1, "")]
+        return self._names
 
-    def include(self, device_type: str | None) -> bool:
-        return _required(device_type) in self.names()
-
-
-def _required(device_type: str | None) -> str:
-    if device_type is None:
-        raise NeedsDevice(
-            "has a decorator that depends on the device, but it has no device.\nCall "
-            "instantiate_device_type_tests(TheClass, globals()), set `device_type` on the class, "
-            "or give the test a `device` argument."
-        )
-    return device_type
+    def __contains__(self, device_type: str | None) -> bool:
+        if device_type is None:
+            raise NeedsDevice(
+                "has a decorator that depends on the device, but it has no device.\nCall "
+                "instantiate_device_type_tests(TheClass, globals()), set `device_type` on the "
+                "class, or give the test a `device` argument."
+            )
+        return device_type in self.names()
 
 
 class OutcomeMark(Mark):
@@ -72,9 +75,9 @@ class OutcomeMark(Mark):
 class DeviceSkip(OutcomeMark):
     """A skip that depends on the device.
 
-    On a function it is a wrapper as well as a mark. The mark skips a test before its ``setUp``.
-    The wrapper skips where no mark is read: in a call through ``super()``, in a helper, in a
-    pytest function, and in a plain unittest class.
+    It both marks a function and wraps it. The mark skips a test before its ``setUp``. The wrapper
+    skips where marks are not resolved: in a call through ``super()``, in a helper, in a pytest
+    function, and in a plain unittest class.
     """
 
     works_on_any_function = True
@@ -86,29 +89,29 @@ class DeviceSkip(OutcomeMark):
 
     def __call__(self, target: T) -> T:
         if isinstance(target, types.FunctionType):
-            return super().__call__(self._guarded(target))  # type: ignore[return-value]
+            return super().__call__(self._wrap(target))  # type: ignore[return-value]
         return super().__call__(target)
 
     def decorators(self, context: MarkContext) -> Iterable[Decorator]:
         if self.is_decided_when_run:
-            return [self._guarded]
+            return [self._wrap]
         reason = self.reason(context.device_type, None)
         return [] if reason is None else [unittest.skip(reason)]
 
-    def _guarded(self, function: Function) -> Function:
-        def guarded(*args: Any, **kwargs: Any) -> Any:
+    def _wrap(self, function: Function) -> Function:
+        def call(*args: Any, **kwargs: Any) -> Any:
             self._check(function, args, kwargs)
             return function(*args, **kwargs)
 
-        async def awaited(*args: Any, **kwargs: Any) -> Any:
+        async def call_async(*args: Any, **kwargs: Any) -> Any:
             self._check(function, args, kwargs)
             return await function(*args, **kwargs)
 
         is_async = inspect.iscoroutinefunction(function)
-        return functools.update_wrapper(awaited if is_async else guarded, function)
+        return functools.update_wrapper(call_async if is_async else call, function)
 
     def _check(self, function: Function, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if torch.compiler.is_dynamo_compiling():  # It cannot trace this. The mark still skips.
+        if torch.compiler.is_dynamo_compiling():  # Dynamo cannot trace this. The mark still skips.
             return
         test = args[0] if args else None
         device_type = device_type_of(test, kwargs) or device_type_of(
@@ -117,29 +120,30 @@ class DeviceSkip(OutcomeMark):
         try:
             reason = self.reason(device_type, test)
         except UsageError as error:
-            raise bypass_xfail(test, usage_error(function, str(error))) from None
+            raise_usage_error(test, function, str(error))
         if reason is not None:
             raise unittest.SkipTest(reason)
 
 
-class _Only(DeviceSkip):
-    def __init__(self, devices: _Devices) -> None:
+class _OnlyOn(DeviceSkip):
+    def __init__(self, devices: _DeviceTypeSet) -> None:
         self._devices = devices
 
     def reason(self, device_type: str | None, test: object) -> str | None:
-        names, device_type = self._devices.names(), _required(device_type)
-        if device_type in names or not set(also_runs(device_type)).isdisjoint(names):
+        if device_type in self._devices:
             return None
-        return f"Only runs on {', '.join(names)}"
+        names = self._devices.names()
+        has_opted_in = not set(also_runs(str(device_type))).isdisjoint(names)
+        return None if has_opted_in else f"Only runs on {', '.join(names)}"
 
 
 class _SkipIf(DeviceSkip):
-    def __init__(self, condition: object, reason: str, devices: _Devices | None) -> None:
+    def __init__(self, condition: object, reason: str, devices: _DeviceTypeSet | None) -> None:
         self._condition, self._reason, self._devices = condition, reason, devices
         self.is_decided_when_run = isinstance(condition, str) or callable(condition)
 
     def reason(self, device_type: str | None, test: object) -> str | None:
-        if self._devices and not self._devices.include(device_type):
+        if self._devices and device_type not in self._devices:
             return None
         condition = self._condition
         if self.is_decided_when_run:
@@ -148,7 +152,7 @@ class _SkipIf(DeviceSkip):
 
 
 class _SkipOnMps(DeviceSkip):
-    """A test with no device of its own is taken to use MPS wherever there is one."""
+    """Skip the test on MPS. A test without a device is skipped wherever MPS is available."""
 
     def reason(self, device_type: str | None, test: object) -> str | None:
         is_on_mps = device_type == "mps" if device_type else device_types()["mps"].is_available()
@@ -156,20 +160,20 @@ class _SkipOnMps(DeviceSkip):
 
 
 class _ExpectedFailure(OutcomeMark):
-    def __init__(self, devices: _Devices | None, dtype: torch.dtype | None) -> None:
+    def __init__(self, devices: _DeviceTypeSet | None, dtype: torch.dtype | None) -> None:
         self._devices, self._dtype = devices, dtype
 
-    def __call__(self, target: T) -> T:
+    def __call__(self, target: Any) -> Any:
         # In `test_b = expectedFailureCPU(Base.test_a)`, the test of Base must stay as it is.
-        return super().__call__(copy_function(target) if _is_a_method_already(target) else target)  # type: ignore[arg-type, return-value]
+        return super().__call__(copy_function(target) if _belongs_to_a_class(target) else target)
 
     def decorators(self, context: MarkContext) -> Iterable[Decorator]:
-        on_device = self._devices is None or self._devices.include(context.device_type)
+        on_device = self._devices is None or context.device_type in self._devices
         applies = on_device and self._dtype in (None, context.arguments.get("dtype"))
         return [unittest.expectedFailure] if applies else []
 
 
-def _is_a_method_already(target: Any) -> bool:
+def _belongs_to_a_class(target: Any) -> bool:
     class_name, _, name = getattr(target, "__qualname__", "").rpartition(".")
     owner = getattr(inspect.unwrap(target), "__globals__", {}).get(class_name)
     return isinstance(owner, type) and getattr(owner, name, None) is target
@@ -177,81 +181,117 @@ def _is_a_method_already(target: Any) -> bool:
 
 @decorator_factory
 def onlyOn(device_type: Names) -> Mark:
-    """Skip the test on every device type but these."""
-    return _Only(_Devices(device_type, "it"))
+    """Skip the test on every device type but the given ones.
+
+    Args:
+        device_type: A name such as ``"cuda"``, or several names.
+    """
+    return _OnlyOn(_DeviceTypeSet(device_type, "it"))
 
 
 @decorator_factory
 def skipIf(dep: object, reason: str, device_type: Names | None = None) -> Mark:
-    """Skip the test, on ``device_type`` or else everywhere, if ``dep`` holds.
+    """Skip the test if a condition is true.
 
-    ``dep`` is a truth value, or is settled only when the test runs: a callable, or the name of an
-    attribute of the test case.
+    Args:
+        dep: The condition. It may be a callable, or the name of an attribute of the test case.
+            Those are evaluated when the test runs, after ``setUp``.
+        reason: The reason that is reported for the skip.
+        device_type: The device type, or types, on which to skip. By default, all.
     """
-    return _SkipIf(dep, reason, None if device_type is None else _Devices(device_type, "it"))
+    return _SkipIf(dep, reason, None if device_type is None else _DeviceTypeSet(device_type, "it"))
 
 
 def expectedFailure(device_type: Any, dtype: torch.dtype | None = None) -> Any:
-    """Expect the test to fail on ``device_type`` (None is every one), perhaps for one dtype only.
+    """Expect the test to fail. A pass is then reported as a failure, and a skip stays a skip.
 
-    A pass is then a failure, and a skip stays a skip. Bare, it is ``unittest.expectedFailure``.
+    Without parentheses, this is ``unittest.expectedFailure``.
+
+    Args:
+        device_type: The device type, or types, on which the test fails. None means all.
+        dtype: The dtype for which it fails. By default, all.
     """
     if callable(device_type):
         return unittest.expectedFailure(device_type)
-    devices = None if device_type is None else _Devices(device_type, "@expectedFailure")
+    devices = None if device_type is None else _DeviceTypeSet(device_type, "@expectedFailure")
     return _ExpectedFailure(devices, dtype)
 
 
-def _skip_if(name: str, devices: Names) -> Callable[[object, str], Mark]:
-    def on_device(dep: object, reason: str) -> Mark:
+def _documented(mark: Mark, docstring: str) -> Mark:
+    mark.__doc__ = docstring
+    return mark
+
+
+def _skip_if_for(name: str, devices: Names) -> Callable[[object, str], Mark]:
+    def skip_if(dep: object, reason: str) -> Mark:
         return skipIf(dep, reason, devices)
 
-    on_device.__name__ = on_device.__qualname__ = f"skip{name}If"
-    on_device.__doc__ = f"``skipIf`` for {name} alone."
-    return decorator_factory(on_device)
+    skip_if.__name__ = skip_if.__qualname__ = f"skip{name}If"
+    skip_if.__doc__ = f"""Skip the test on {name} devices if a condition is true.
+
+    Args:
+        dep: The condition, in any of the forms that ``skipIf`` takes.
+        reason: The reason that is reported for the skip.
+    """
+    return decorator_factory(skip_if)
 
 
-def _verbs(name: str) -> tuple[Mark, Mark, Callable[[object, str], Mark], Mark]:
+def _decorators_for(name: str) -> tuple[Mark, Mark, Callable[[object, str], Mark], Mark]:
+    """Return ``onlyX``, ``skipX``, ``skipXIf`` and ``expectedFailureX`` for one device type."""
     device = name.lower()
     skip = skipIf(True, f"Marked as skipped for {name}", device)
-    return onlyOn(device), skip, _skip_if(name, device), expectedFailure(device)
+    return (
+        _documented(onlyOn(device), f"Skip the test on every device type but {name}."),
+        _documented(skip, f"Skip the test on {name}."),
+        _skip_if_for(name, device),
+        _documented(expectedFailure(device), f"Expect the test to fail on {name}."),
+    )
 
 
-onlyCPU, skipCPU, skipCPUIf, expectedFailureCPU = _verbs("CPU")
-onlyCUDA, skipCUDA, skipCUDAIf, expectedFailureCUDA = _verbs("CUDA")
-onlyMPS, skipMPS, skipMPSIf, expectedFailureMPS = _verbs("MPS")
-onlyXPU, skipXPU, skipXPUIf, expectedFailureXPU = _verbs("XPU")
-onlyXLA, skipXLA, skipXLAIf, expectedFailureXLA = _verbs("XLA")
-onlyHPU, skipHPU, skipHPUIf, expectedFailureHPU = _verbs("HPU")
-onlyMeta, skipMeta, skipMetaIf, expectedFailureMeta = _verbs("Meta")
-onlyLazy, skipLazy, skipLazyIf, expectedFailureLazy = _verbs("Lazy")
-onlyPRIVATEUSE1, skipPRIVATEUSE1, skipPRIVATEUSE1If, expectedFailurePRIVATEUSE1 = _verbs(
+onlyCPU, skipCPU, skipCPUIf, expectedFailureCPU = _decorators_for("CPU")
+onlyCUDA, skipCUDA, skipCUDAIf, expectedFailureCUDA = _decorators_for("CUDA")
+onlyMPS, skipMPS, skipMPSIf, expectedFailureMPS = _decorators_for("MPS")
+onlyXPU, skipXPU, skipXPUIf, expectedFailureXPU = _decorators_for("XPU")
+onlyXLA, skipXLA, skipXLAIf, expectedFailureXLA = _decorators_for("XLA")
+onlyHPU, skipHPU, skipHPUIf, expectedFailureHPU = _decorators_for("HPU")
+onlyMeta, skipMeta, skipMetaIf, expectedFailureMeta = _decorators_for("Meta")
+onlyLazy, skipLazy, skipLazyIf, expectedFailureLazy = _decorators_for("Lazy")
+onlyPRIVATEUSE1, skipPRIVATEUSE1, skipPRIVATEUSE1If, expectedFailurePRIVATEUSE1 = _decorators_for(
     "PRIVATEUSE1"
 )
 
-skipGPUIf = _skip_if("GPU", ("cuda", "mps", "xpu", "mtia"))
-onlyOnCPUAndCUDA = onlyOn(("cpu", "cuda"))
-onlyCUDAAndPRIVATEUSE1 = onlyOn(("cuda", PRIVATEUSE1))
-onlyAccelerator = skipIf(True, "Only runs on an accelerator", ("cpu", "meta"))
+skipGPUIf = _skip_if_for("GPU", ("cuda", "mps", "xpu", "mtia"))
+skipIfMPS = _SkipOnMps()
+onlyOnCPUAndCUDA = _documented(onlyOn(("cpu", "cuda")), "Run the test only on CPU and CUDA.")
+onlyCUDAAndPRIVATEUSE1 = _documented(
+    onlyOn(("cuda", PRIVATEUSE1)), "Run the test only on CUDA and on a PrivateUse1 back end."
+)
+onlyAccelerator = _documented(
+    skipIf(True, "Only runs on an accelerator", ("cpu", "meta")), "Skip the test on CPU and meta."
+)
 
 
 @decorator_factory
 def onlyNativeDeviceTypesAnd(devices: Iterable[str] | None = None) -> Mark:
-    """Skip the test on device types that are neither torch's own nor among ``devices``."""
+    """Run the test only on the device types in ``NATIVE_DEVICES``, and on some others.
+
+    Args:
+        devices: The names of the other device types.
+    """
     return onlyOn([*_NATIVE, PRIVATEUSE1, *(devices or ())])
 
 
-onlyNativeDeviceTypes = onlyNativeDeviceTypesAnd()
-skipIfMPS = _SkipOnMps()
-
-
-T = TypeVar("T")
-
-_UNITS = {"kb": 2**10, "mb": 2**20, "gb": 2**30, "tb": 2**40}
+onlyNativeDeviceTypes = _documented(
+    onlyNativeDeviceTypesAnd(), "Run the test only on the device types in ``NATIVE_DEVICES``."
+)
 
 
 def slowTest(fn: T) -> T:
-    """Skip a test, or each test of a class, unless ``PYTORCH_TEST_WITH_SLOW=1``."""
+    """Skip the test unless ``PYTORCH_TEST_WITH_SLOW=1`` is set.
+
+    Args:
+        fn: A test, or a class whose tests are all slow.
+    """
     reason = f"test is slow; run with {settings.SLOW_KEY}=1 to enable test"
     decorated: Any = unittest.skipUnless(settings.flag(settings.SLOW_KEY), reason)(fn)  # type: ignore[type-var]
     decorated.slow_test = True
@@ -260,12 +300,16 @@ def slowTest(fn: T) -> T:
 
 @decorator_factory
 def slowTestIf(condition: object) -> Callable[[T], T]:
-    """``slowTest``, if ``condition`` holds."""
+    """Apply ``slowTest`` if a condition is true.
+
+    Args:
+        condition: Whether the test is slow.
+    """
     return slowTest if condition else lambda fn: fn
 
 
-class Serial(Mark):
-    """Says that a test must not run beside others. In a single process, none does."""
+class _Serial(Mark):
+    """Says that no other test may run at the same time. It matters only with several workers."""
 
     works_on_any_function = is_read_by_runners = True
 
@@ -279,21 +323,31 @@ def _flag_as_serial(function: Function) -> Function:
 
 
 def is_serial(method: object, cls: type | None) -> bool:
-    """Say whether a test must run alone. A generated one has had its marks resolved."""
+    """Say whether a test must run alone. A generated test has a flag in place of the mark."""
     marks = (*marks_of(method), *(class_marks(cls) if cls else ()))
-    return hasattr(method, "runs_alone") or any(isinstance(mark, Serial) for mark in marks)
+    return hasattr(method, "runs_alone") or any(isinstance(mark, _Serial) for mark in marks)
 
 
 def serialTest(condition: Any = True) -> Any:
-    """Mark a test that must run alone. The parentheses are optional."""
+    """Run the test while no other worker runs one. The parentheses are optional.
+
+    Args:
+        condition: Whether the test must run alone.
+    """
     if is_test(condition):
-        return Serial()(condition)
-    return Serial() if condition else lambda test: test
+        return _Serial()(condition)
+    return _Serial() if condition else lambda test: test
 
 
 @decorator_factory
 def deviceCountAtLeast(num_required_devices: int) -> Mark:
-    """Skip the test where its device type has fewer devices. It takes them all as ``devices``."""
+    """Skip the test where its device type has too few devices.
+
+    The test can take a ``devices`` argument, which lists them all.
+
+    Args:
+        num_required_devices: How many devices the test needs.
+    """
     return _DeviceCount(num_required_devices)
 
 
@@ -312,20 +366,21 @@ class _DeviceCount(DeviceSkip):
 def largeTensorTest(
     size: int | str | Callable[..., int], device: str | None = None, inductor: bool = False
 ) -> Callable[[T], T]:
-    """Skip the test unless ``device``, by default its own, has ``size`` bytes free when it starts.
+    """Skip the test unless a device has enough free memory when the test starts.
 
-    ``size`` may be a string such as ``"4GB"``, or a function of the test's arguments. ``inductor``
-    is accepted for torch's sake: devtest does not compile tests.
+    Args:
+        size: The memory needed: a number of bytes, a string such as ``"4GB"``, or a function that
+            takes the test's arguments and returns bytes.
+        device: The device to check. By default, the test's own, or else the CPU.
+        inductor: Ignored. It is accepted for compatibility with torch's framework.
     """
     needed = _parse_size(size) if isinstance(size, str) else size
 
     def decorate(function: Function) -> Function:
         @functools.wraps(function)
         def guarded(test: unittest.TestCase, /, *args: Any, **kwargs: Any) -> Any:
-            where = device or kwargs.get("device") or device_type_of(test, kwargs) or "cpu"
-            _require_memory(
-                str(where), needed(test, *args, **kwargs) if callable(needed) else needed
-            )
+            where = str(device or kwargs.get("device") or device_type_of(test, kwargs) or "cpu")
+            _require_memory(where, needed(test, *args, **kwargs) if callable(needed) else needed)
             return function(test, *args, **kwargs)
 
         return guarded
@@ -337,7 +392,7 @@ def _parse_size(size: str) -> int:
     found = re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*([kmgt]b)\s*", size.lower())
     if found is None:
         raise UsageError(f'{size!r} is not a size.\nGive bytes, or a string such as "4GB".')
-    return int(float(found[1]) * _UNITS[found[2]])
+    return int(float(found[1]) * _BYTES_PER_UNIT[found[2]])
 
 
 def _require_memory(device: str, needed: int) -> None:

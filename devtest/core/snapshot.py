@@ -1,4 +1,10 @@
-"""Expect tests: text is compared with a literal or a file that ``EXPECTTEST_ACCEPT=1`` updates."""
+"""Snapshot tests: text is compared with a literal or a file that ``EXPECTTEST_ACCEPT=1`` updates.
+
+The assertions come first, then accepting new output, then rewriting a literal in a Python file.
+Accepting is not left to expecttest, because it must be safe with several workers. They take turns,
+and share what they have written. If one literal or file gets two different outputs in a run, it is
+restored and the test is an error.
+"""
 
 import ast
 import difflib
@@ -14,12 +20,14 @@ import tokenize
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import expecttest
 
 from devtest._base import settings
 from devtest._base.fileio import WriteError, remove_bytecode, write_atomically
+from devtest._compat.unittest_api import method_name
+from devtest.core.accounting.source import Definition, identity_of
 from devtest.errors import UsageError
 from devtest.expectations.table import ExpectationTable
 
@@ -30,11 +38,12 @@ _Exceptions = type[BaseException] | tuple[type[BaseException], ...]
 _HOW_TO_ACCEPT = f"To accept the new output, run the test again with {ACCEPT_KEY}=1."
 _ANSI_ESCAPE = r"\x1b(\[[\x30-\x3f]*[\x20-\x2f]*[\x40-\x7e]|[\x40-\x5a\x5c-\x5f])"
 _CPP_STACK = "\nException raised from"
-_LONGEST_STEM = 248  # File systems allow a name 255 bytes.
+_MAX_STEM_BYTES = 248  # File systems allow a name 255 bytes.
+_EDIT_ERRORS = (UsageError, OSError, SyntaxError, UnicodeError)
 
 
-class ExpectAssertions(expecttest.TestCase):
-    """Assertions on text, whose expectations ``EXPECTTEST_ACCEPT=1`` writes for you."""
+class SnapshotAssertions(expecttest.TestCase):
+    """The assertions of ``TestCase`` whose expected text ``EXPECTTEST_ACCEPT=1`` writes."""
 
     def assertExpectedInline(
         self,
@@ -44,22 +53,27 @@ class ExpectAssertions(expecttest.TestCase):
         ignore_comments: bool = False,
         ignore_empty_lines: bool = False,
     ) -> None:
-        """Assert that ``str(actual)`` is ``expect``, a literal that accepting rewrites in place.
+        """Assert that ``str(actual)`` equals a literal, which ``EXPECTTEST_ACCEPT=1`` rewrites.
 
-        Terminal colours and a C++ stack trace are left out. A helper that hands on its caller's
-        literal sets ``skip`` to the number of calls between that literal and this method.
+        Args:
+            actual: The output. Terminal colours and a C++ stack trace are removed from it.
+            expect: The expected text, as a string literal.
+            skip: For a helper that passes on its caller's literal, the number of calls between
+                that literal and this method.
+            ignore_comments: Whether to ignore lines that start with ``#``.
+            ignore_empty_lines: Whether to ignore blank lines.
         """
         if not isinstance(expect, str):
             raise TypeError(f"The expectation must be a string, not {type(expect).__name__}.")
         text = _without_escapes(str(actual)).rsplit(_CPP_STACK, 1)[0]
         if substitutions := getattr(self, "_expect_filters", None):
             text = expecttest.replace_many(substitutions, text)
-        text = _significant(text, ignore_comments, ignore_empty_lines)
-        expected = _significant(expect, ignore_comments, ignore_empty_lines)
+        text = _lines_to_compare(text, ignore_comments, ignore_empty_lines)
+        expected = _lines_to_compare(expect, ignore_comments, ignore_empty_lines)
         if settings.flag(ACCEPT_KEY):
-            accept_inline(sys._getframe(skip), expect, text, matches=text == expected)
+            _accept_inline(sys._getframe(skip), expect, text, matches=text == expected)
         elif text != expected:
-            self.fail(_mismatch(expected, text, "expected"))
+            self.fail(_describe_diff(expected, text, "expected"))
 
     def assertExpectedRaisesInline(
         self,
@@ -69,23 +83,35 @@ class ExpectAssertions(expecttest.TestCase):
         *args: Any,
         **kwargs: Any,
     ) -> None:
-        """Assert that ``callable(*args, **kwargs)`` raises, with the message ``expect``."""
+        """Assert that a call raises, and compare the message as ``assertExpectedInline`` does.
+
+        Args:
+            exc_type: The exception's class, or a tuple of classes.
+            callable: The function to call.
+            expect: The expected message, as a string literal.
+            *args: The function's positional arguments.
+            **kwargs: Its keyword arguments.
+        """
         message = _message_of(exc_type, lambda: callable(*args, **kwargs))
         self.assertExpectedInline(message, expect, skip=1)
 
     def assertExpected(self, s: str, subname: str | None = None) -> None:
-        """Assert that ``s`` is the text of ``expect/<Class.test>[-subname].expect``.
+        """Assert that a string equals a file's text, which ``EXPECTTEST_ACCEPT=1`` rewrites.
 
-        The folder lies beside the test's file. Each call in a test needs its own ``subname``.
+        The file is ``expect/<Class.test>[-subname].expect``, in the folder of the test's file.
+
+        Args:
+            s: The output.
+            subname: Tells apart the files of several calls in one test.
         """
         if not isinstance(s, str):
             raise TypeError(f"assertExpected is strings only; it was given {type(s).__name__}.")
-        path = _expect_file(type(self), self._testMethodName, subname)
-        complaint = _compare_with_file(s, path)
+        path = _expect_file(type(self), method_name(self), subname)
+        mismatch = _compare_with_file(s, path)
         if settings.flag(ACCEPT_KEY):
-            accept_file(path, s, matches=complaint is None)
-        elif complaint:
-            self.fail(complaint)
+            _accept_file(path, s, matches=mismatch is None)
+        elif mismatch:
+            self.fail(mismatch)
 
     def assertExpectedRaises(
         self,
@@ -95,11 +121,24 @@ class ExpectAssertions(expecttest.TestCase):
         subname: str | None = None,
         **kwargs: Any,
     ) -> None:
-        """Assert that ``callable(*args, **kwargs)`` raises, with the message in the expect file."""
+        """Assert that a call raises, and compare the message as ``assertExpected`` does.
+
+        Args:
+            exc_type: The exception's class, or a tuple of classes.
+            callable: The function to call.
+            *args: The function's positional arguments.
+            subname: As in ``assertExpected``.
+            **kwargs: The function's keyword arguments.
+        """
         self.assertExpected(_message_of(exc_type, lambda: callable(*args, **kwargs)), subname)
 
     def assertExpectedStripMangled(self, s: str, subname: str | None = None) -> None:
-        """Like ``assertExpected``, without TorchScript's ``__torch__...`` type names."""
+        """Like ``assertExpected``, but first remove TorchScript's ``__torch__...`` type names.
+
+        Args:
+            s: The output.
+            subname: As in ``assertExpected``.
+        """
         self.assertExpected(re.sub("__torch__[^ ]+", "", s), subname)
 
 
@@ -118,7 +157,7 @@ def _without_escapes(text: str) -> str:
     return text
 
 
-def _significant(text: str, ignore_comments: bool, ignore_empty_lines: bool) -> str:
+def _lines_to_compare(text: str, ignore_comments: bool, ignore_empty_lines: bool) -> str:
     return "\n".join(
         line
         for line in _without_escapes(text).split("\n")
@@ -127,7 +166,7 @@ def _significant(text: str, ignore_comments: bool, ignore_empty_lines: bool) -> 
     )
 
 
-def _mismatch(expected: str, actual: str, origin: str) -> str:
+def _describe_diff(expected: str, actual: str, origin: str) -> str:
     lines = difflib.unified_diff(
         expected.split("\n"), actual.split("\n"), origin, "actual", lineterm=""
     )
@@ -148,14 +187,14 @@ def _expect_file(cls: type, test_name: str, subname: str | None) -> Path:
             "Use assertExpectedInline, or move the test to a file."
         )
     stem = re.sub(r'[\x00-\x1f/\\:*?"<>|%]', lambda unsafe: f"%{ord(unsafe[0]):02X}", name)
-    if len(encoded := stem.encode()) > _LONGEST_STEM:
+    if len(encoded := stem.encode()) > _MAX_STEM_BYTES:
         digest = hashlib.sha256(encoded).hexdigest()[:16]
         stem = f"{encoded[:200].decode(errors='ignore')}-{digest}"
     return Path(test_file).resolve().parent / "expect" / f"{stem}.expect"
 
 
 def _compare_with_file(actual: str, path: Path) -> str | None:
-    """Return what is wrong, or None if the file holds ``actual`` as saved on any system."""
+    """Describe the mismatch, or return None if the file holds ``actual``, with any line endings."""
     try:
         saved = path.read_bytes().decode("utf-8-sig", "surrogatepass")
     except FileNotFoundError:
@@ -163,14 +202,11 @@ def _compare_with_file(actual: str, path: Path) -> str | None:
     except UnicodeDecodeError as error:
         return f"{path} is not UTF-8 ({error}). Save it as UTF-8.\n{_HOW_TO_ACCEPT}"
     expected = expecttest.normalize_nl(saved)
-    return None if actual in (saved, expected) else _mismatch(expected, actual, str(path))
+    return None if actual in (saved, expected) else _describe_diff(expected, actual, str(path))
 
 
-_UNREADABLE = (UsageError, OSError, SyntaxError, UnicodeError)
-
-
-class _RunState:
-    """Values that last for a run: in the workers' shared folder, or else in this process."""
+class _SharedState:
+    """A key-value store for one run: in the workers' shared folder, or else in memory."""
 
     def __init__(self) -> None:
         self._values: dict[tuple[object, ...], Any] = {}
@@ -188,28 +224,27 @@ class _RunState:
 
     def _file(self, key: tuple[object, ...]) -> Path | None:
         digest = hashlib.sha256(ascii(key).encode()).hexdigest()
-        return (
-            ExpectationTable.shared_folder and ExpectationTable.shared_folder / f"{digest}.accepted"
-        )
+        folder = ExpectationTable.shared_folder
+        return folder and folder / f"{digest}.accepted"
 
 
-_state = _RunState()
+_state = _SharedState()
 
 
-def accept_inline(callee: FrameType, expect: str, actual: str, *, matches: bool) -> None:
-    """Make ``actual`` the value of the literal that gave ``expect`` to the call of ``callee``."""
+def _accept_inline(callee: FrameType, expect: str, actual: str, *, matches: bool) -> None:
+    """Write ``actual`` into the literal that passed ``expect`` to the frame ``callee``."""
     caller = callee.f_back
     assert caller is not None
-    site = CallSite.of(caller)
+    site = _CallSite.of(caller)
     path, where = Path(site.path).resolve(), f"{site.path}:{caller.f_lineno}"
     try:
         try:
-            number = _as_imported(path).literal(site, callee, expect)
-        except _UNREADABLE:
+            number = _as_imported(path).find_literal(site, callee, expect)
+        except _EDIT_ERRORS:
             if matches:  # Nothing needs to be written, so any expression will do.
                 return
             raise
-        if _is_contested((path, number), actual):
+        if _has_conflicting_outputs((path, number), actual):
             _edit_literal(path, number, None)
             raise UsageError(
                 "the call was reached with different outputs. "
@@ -218,16 +253,16 @@ def accept_inline(callee: FrameType, expect: str, actual: str, *, matches: bool)
         if matches:
             return
         _edit_literal(path, number, actual)
-    except _UNREADABLE as error:
+    except _EDIT_ERRORS as error:
         raise UsageError(f"Cannot accept the output at {where}: {_reason(error)}") from None
     print(f"Accepted new output at {where}", file=sys.stderr)
 
 
-def accept_file(path: Path, actual: str, *, matches: bool) -> None:
-    """Make ``actual`` the text of an expect file."""
+def _accept_file(path: Path, actual: str, *, matches: bool) -> None:
+    """Write ``actual`` to an expect file."""
     try:
-        if _is_contested((path,), actual):
-            _restore(path)
+        if _has_conflicting_outputs((path,), actual):
+            _restore_file(path)
             raise UsageError("it was given different outputs. Pass each call its own `subname`.")
         if matches:
             return
@@ -245,8 +280,8 @@ def _reason(error: Exception) -> str:
     return error.reason if isinstance(error, WriteError) else str(error)
 
 
-def _is_contested(place: tuple[object, ...], output: str) -> bool:
-    key = ("outputs", *place)
+def _has_conflicting_outputs(target: tuple[object, ...], output: str) -> bool:
+    key = ("outputs", *target)
     outputs = _state.get(key, set())
     if output not in outputs and len(outputs) < 2:
         outputs.add(output)
@@ -254,7 +289,7 @@ def _is_contested(place: tuple[object, ...], output: str) -> bool:
     return len(outputs) > 1
 
 
-def _restore(path: Path) -> None:
+def _restore_file(path: Path) -> None:
     original = _state.get(("replaced", path), False)
     if original is None:
         path.unlink(missing_ok=True)
@@ -263,13 +298,18 @@ def _restore(path: Path) -> None:
 
 
 @functools.cache
-def _as_imported(path: Path) -> "LiteralEditor":
-    """Return the text to which this process's code refers, whatever it has edited since."""
+def _parsed(data: bytes) -> "_LiteralEditor":
+    return _LiteralEditor(data)
+
+
+@functools.cache
+def _as_imported(path: Path) -> "_LiteralEditor":
+    """Return the file as it was before this process edited it, since frames refer to that text."""
     return _parsed(path.read_bytes())
 
 
 def _edit_literal(path: Path, number: int, text: str | None) -> None:
-    """Give a literal a new text, or for None the spelling that it had before the run."""
+    """Give a literal a new text. With None, restore it to how it was written before the run."""
     key, imported = ("edits", path), _as_imported(path).data
     original, on_disk, edits = _state.get(key, (imported, imported, {}))
     if edits.get(number) == text:
@@ -283,8 +323,8 @@ def _edit_literal(path: Path, number: int, text: str | None) -> None:
     _state.set(key, (original, data, edits))
 
 
-class CallSite(NamedTuple):
-    """A call in progress. Its closing parenthesis tells it from every other call in the file."""
+class _CallSite(NamedTuple):
+    """A call in progress. The position of its closing parenthesis identifies it in the file."""
 
     path: str
     function: str
@@ -292,17 +332,18 @@ class CallSite(NamedTuple):
     end: tuple[int | None, int | None]
 
     @classmethod
-    def of(cls, frame: FrameType) -> "CallSite":
+    def of(cls, frame: FrameType) -> "_CallSite":
         code = frame.f_code
         span = inspect.getframeinfo(frame, context=0).positions
         end = (span.end_lineno, span.end_col_offset) if span else (None, None)
         return cls(code.co_filename, code.co_name, code.co_firstlineno, end)
 
 
-class LiteralEditor:
-    """A Python file as it was imported. A ``UsageError`` from here completes "Cannot accept: ".
+class _LiteralEditor:
+    """Finds and replaces string literals in a Python file.
 
-    A literal is known by its number among the file's constants, which no rewriting changes.
+    A literal is identified by its index among the file's constants, which edits do not change.
+    The message of a ``UsageError`` from here is shown after "Cannot accept the output".
     """
 
     def __init__(self, data: bytes) -> None:
@@ -320,7 +361,7 @@ class LiteralEditor:
         if self.rewritten({}) != data:
             raise UsageError(f"{self._encoding} would change other text. Save the file as UTF-8.")
 
-    def literal(self, site: CallSite, callee: FrameType, value: str) -> int:
+    def find_literal(self, site: _CallSite, callee: FrameType, value: str) -> int:
         """Find the literal through which the call at ``site`` passed ``value`` to ``callee``."""
         arguments = [
             (name, node)
@@ -333,15 +374,15 @@ class LiteralEditor:
                 "several arguments hold the expected text. "
                 "Give the expectation a text of its own, or name its parameter `expect`."
             )
-        for _name, node in arguments:
-            if isinstance(node, ast.Constant) and node.value == value:
+        for _, node in arguments:
+            if _is_literal(node, value):
                 return self._numbers[node]
         raise UsageError(
             "the expectation is not a plain string literal. Write one in the call; "
-            "a helper that hands its caller's literal on, unchanged, passes skip=1."
+            "a helper that passes its caller's literal on unchanged must pass skip=1."
         )
 
-    def _call(self, site: CallSite) -> ast.Call:
+    def _call(self, site: _CallSite) -> ast.Call:
         definitions = self._definitions.get((site.function, site.first_line), [])
         scopes = [self._tree] if site.function.startswith("<") else definitions
         for node in itertools.chain.from_iterable(map(ast.walk, scopes)):
@@ -353,14 +394,14 @@ class LiteralEditor:
         )
 
     def rewritten(self, edits: Mapping[int, str]) -> bytes:
-        """Return the file's bytes with each literal replaced by one that means its new text."""
+        """Return the file's bytes with the literal at each index replaced by a new text."""
         texts = {self._constants[number]: text for number, text in edits.items()}
         pieces, position = [], 0
         for node in sorted(texts, key=self._span):
             start, stop = self._span(node)
-            spelling = _spell(texts[node], like=self._utf8[start:stop].decode())
+            literal = _format_literal(texts[node], like=self._utf8[start:stop].decode())
             newline = b"\r\n" if self._lines[node.lineno - 1].endswith(b"\r\n") else b"\n"
-            pieces += [self._utf8[position:start], spelling.encode().replace(b"\n", newline)]
+            pieces += [self._utf8[position:start], literal.encode().replace(b"\n", newline)]
             position = stop
         text = b"".join([*pieces, self._utf8[position:]]).decode()
         data = text.encode(self._encoding, "backslashreplace")
@@ -385,9 +426,6 @@ class LiteralEditor:
         return [node.value for node in _constants(tree)] == wanted
 
 
-_parsed = functools.cache(LiteralEditor)
-
-
 def _constants(tree: ast.AST) -> list[ast.Constant]:
     return [node for node in ast.walk(tree) if isinstance(node, ast.Constant)]
 
@@ -396,12 +434,12 @@ def _definitions(tree: ast.AST) -> dict[tuple[str, int], list[ast.AST]]:
     """Index the functions and classes by their name and first line, as code objects give them."""
     found: dict[tuple[str, int], list[ast.AST]] = {}
     for node in ast.walk(tree):
-        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
-            found.setdefault((node.name, [*node.decorator_list, node][0].lineno), []).append(node)
+        if isinstance(node, Definition):
+            found.setdefault(identity_of(node), []).append(node)
     return found
 
 
-def _is_literal(node: ast.expr, value: str) -> bool:
+def _is_literal(node: ast.expr, value: str) -> TypeGuard[ast.Constant]:
     return isinstance(node, ast.Constant) and node.value == value
 
 
@@ -417,7 +455,7 @@ def _bind(call: ast.Call, callee: FrameType) -> list[tuple[str, ast.expr]]:
     return [*positional, *((keyword.arg or "", keyword.value) for keyword in call.keywords)]
 
 
-def _spell(text: str, like: str) -> str:
+def _format_literal(text: str, like: str) -> str:
     """Write ``text`` in triple quotes, of the same kind as ``like`` and raw if that can be kept."""
     quote = like.lstrip("rRuU")[0]
     fence = quote * 3

@@ -11,7 +11,6 @@ import torch
 from devtest._base.parsing import ParseError
 from devtest.compare.tolerance import is_inexact
 from devtest.core.equality import EqualityAssertions
-from devtest.core.global_state import with_note
 from devtest.core.marks import Function
 from devtest.declarative.case_files import MAX_DEPTH, TOO_DEEP, CaseRecord, parse_dtype
 from devtest.declarative.declared_values import (
@@ -21,7 +20,7 @@ from devtest.declarative.declared_values import (
     is_floating,
     match_outputs,
 )
-from devtest.errors import UsageError, suggestion
+from devtest.errors import UsageError, suggestion, with_note
 from devtest.numerics.backward import gradients_of
 from devtest.opinfo.calls import clone_with_strides, describe_change
 from devtest.tensors.dtype_sets import dtype_name

@@ -11,10 +11,9 @@ import torch
 from torch.autograd.gradcheck import GradcheckError
 
 from devtest.core.equality import EqualityAssertions
-from devtest.core.global_state import with_note
 from devtest.declarative.declared_call import DeclaredCall, NamedValues
 from devtest.declarative.declared_values import OutputChecker, is_floating
-from devtest.errors import UsageError
+from devtest.errors import UsageError, with_note
 from devtest.numerics.backward import gradients_of, random_cotangents
 from devtest.numerics.gradient_checks import check_weighted_gradient, gradient_tolerance, widen
 from devtest.tensors.dtype_sets import dtype_name

@@ -17,7 +17,6 @@ from devtest.core.generation.variants import (
     variant_of,
     variants_of,
 )
-from devtest.core.global_state import with_note
 from devtest.core.instantiate import DeviceTypeTestBase, note_instantiated, tests_of
 from devtest.core.marks import MARKS, Function, class_marks
 from devtest.core.testcase import TestCase
@@ -27,7 +26,7 @@ from devtest.declarative.declared_values import OutputChecker
 from devtest.devices import selection
 from devtest.devices.device_type import DeviceType
 from devtest.devices.registry import device_types, devices_of, prepare
-from devtest.errors import UsageError
+from devtest.errors import UsageError, with_note
 from devtest.opinfo.calls import summarize
 from devtest.tensors.conversion import numpy_to_torch_dtype_dict
 from devtest.tensors.tree import tensor_leaves

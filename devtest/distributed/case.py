@@ -134,7 +134,7 @@ class MultiProcessTestCase(TestCase):
         return unittest_api.method_name(self)
 
     @property
-    def _device_of_a_rank(self) -> object:
+    def _fallback_device(self) -> object:
         """For marks, in the parent: ``device`` is often a property that fails for rank -1."""
         first_rank = copy.copy(self)
         first_rank.rank = first_rank.local_rank = 0

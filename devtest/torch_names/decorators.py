@@ -11,8 +11,9 @@ from typing import Any
 
 from devtest._base import introspection
 from devtest._compat import torch_state
-from devtest.core.global_state import scope_decorator, with_note
+from devtest.core.global_state import scope_decorator
 from devtest.core.marks import Decorator, Function, decorator_factory, each_test
+from devtest.errors import with_note
 
 
 @scope_decorator

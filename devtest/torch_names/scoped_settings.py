@@ -21,10 +21,10 @@ from devtest.core.global_state import (
     ScopeDecorator,
     override_setting,
     scope_decorator,
-    with_note,
 )
 from devtest.core.marks import Decorator, Function, decorator_factory, each_test
 from devtest.devices.registry import type_of
+from devtest.errors import with_note
 from devtest.torch_names.platform_flags import IS_JETSON
 
 T = TypeVar("T")

@@ -1,8 +1,8 @@
-"""Accounting for every test of a module, once it has been imported.
+"""Checking, after a module is imported, that every test that its file defines will run.
 
-Each test that the file defines, and that would not run, gets a placeholder in the module: an
-ordinary unittest test that raises a ``UsageError``. So every runner reports, filters, shards and
-reruns it like any other.
+A test is lost if, for example, a later one has the same name. Each lost test gets a placeholder in
+the module: an ordinary unittest test that raises a ``UsageError``. So every runner reports,
+filters, shards and reruns it like any other test.
 """
 
 import sys
@@ -13,20 +13,23 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal
 
 from devtest.core import invoke
-from devtest.core.accounting import lost_tests
 from devtest.core.accounting.lost_tests import (
     Instantiation,
     LostTest,
     find_lost_tests,
     is_test_case_class,
+    not_run_by_pytest,
+    not_run_without_pytest,
 )
 from devtest.core.accounting.source import SourceFile
 from devtest.core.equality import overrides_of
 from devtest.core.marks import (
     MARKS,
+    VARIANT,
     Function,
     MarkContext,
     Misuse,
+    ResolvesMarks,
     class_marks,
     device_type_of,
     marks_of,
@@ -36,7 +39,7 @@ from devtest.errors import UsageError
 
 __unittest = __tracebackhide__ = True
 
-Runner = Literal["devtest", "pytest", "unittest"]
+RunnerName = Literal["devtest", "pytest", "unittest"]
 
 _instantiations: list[tuple[Mapping[str, Any], Instantiation]] = []
 _accounted: weakref.WeakSet[types.ModuleType] = weakref.WeakSet()
@@ -53,9 +56,12 @@ def instantiations_in(module: types.ModuleType) -> list[Instantiation]:
 
 
 def account_for(
-    module: types.ModuleType, source: SourceFile | None = None, *, runner: Runner = "devtest"
+    module: types.ModuleType, source: SourceFile | None = None, *, runner: RunnerName = "devtest"
 ) -> None:
-    """Add a placeholder to ``module`` for each of its tests that would not run, once."""
+    """Add a placeholder to ``module`` for each lost test. Only the first call does anything.
+
+    It also resolves the marks on plain unittest classes.
+    """
     if module in _accounted:
         return
     _accounted.add(module)
@@ -65,13 +71,13 @@ def account_for(
         find_lost_tests(module, source, instantiations_in(module), frame and frame.f_lineno)
     )
     if source and runner == "pytest":
-        lost += lost_tests.not_run_by_pytest(module, source)
+        lost += not_run_by_pytest(module, source)
     elif source:
-        # Whoever names a module to `python -m unittest` has asked for its unittest tests alone.
+        # `python -m unittest module` asks only for the unittest tests, so the rest are skips.
         is_error = runner == "devtest" or module.__name__ == "__main__"
-        lost += lost_tests.not_run_without_pytest(module, source, is_error=is_error)
+        lost += not_run_without_pytest(module, source, is_error=is_error)
     for cls in list(filter(is_test_case_class, vars(module).values())):
-        if not hasattr(cls, "_resolves_marks"):
+        if not issubclass(cls, ResolvesMarks):
             _resolve_marks_of(cls)
     for class_name in dict.fromkeys(each.class_name for each in lost):
         tests = dict.fromkeys(each for each in lost if each.class_name == class_name)
@@ -80,7 +86,7 @@ def account_for(
 
 
 def account_when_loaded(module_name: str) -> None:
-    """Have a module accounted for if unittest's own loader lists it, as ``unittest.main`` does."""
+    """Call ``account_for`` when unittest's own loader calls ``dir`` on the module, if it does."""
     module = sys.modules.get(module_name)
     if module is None or "__dir__" in vars(module) or module_name.startswith("devtest."):
         return
@@ -105,7 +111,7 @@ def _frame_executing(module: types.ModuleType) -> types.FrameType | None:
 
 
 def _resolve_marks_of(cls: type) -> None:
-    """Act on the marks of a class that does not do so itself, as ``devtest.TestCase`` does."""
+    """Resolve the marks of a plain unittest class, which does not do so itself."""
     on_class = class_marks(cls)
     for name in dir(cls):
         if not (name.startswith("test") and callable(test := getattr(cls, name, None))):
@@ -113,7 +119,7 @@ def _resolve_marks_of(cls: type) -> None:
         test = with_hidden_marks(test, name, cls)
         if not (on_class or hasattr(test, MARKS)):
             continue
-        marks = [*marks_of(test), *([] if hasattr(test, "variant") else on_class)]
+        marks = [*marks_of(test), *([] if hasattr(test, VARIANT) else on_class)]
         if all(mark.works_on_any_function and mark not in on_class for mark in marks):
             continue
         context = MarkContext(cls.__name__, name, device_type_of(cls, {}), {})
@@ -131,14 +137,14 @@ _UNREAD_TOLERANCE = Misuse(
 )
 
 
-class _Placeholder(unittest.TestCase):
-    _resolves_marks = True
+class _Placeholder(unittest.TestCase, ResolvesMarks):
+    """The base of the classes whose tests report lost tests."""
 
 
 def _placeholder_class(module_name: str, class_name: str, lost: Iterable[LostTest]) -> type:
     members: dict[str, object] = {"__module__": module_name}
     if class_name:
-        members["template_name"] = class_name  # Whoever selects that class gets this one too.
+        members["template_name"] = class_name  # Selecting that class selects this one too.
     for each in lost:
         name = each.test_name or "class"
         name = name if name.startswith("test") else f"test_{name}"
@@ -151,8 +157,8 @@ def _placeholder_class(module_name: str, class_name: str, lost: Iterable[LostTes
 def _placeholder_test(lost: LostTest) -> Function:
     name = ".".join(filter(None, (lost.class_name, lost.test_name)))
     message = f"{name} {lost.complaint}"
-    if lost.place:
-        message += f"   ({lost.place})"
+    if lost.location:
+        message += f"   ({lost.location})"
 
     def test(self: unittest.TestCase) -> None:
         raise UsageError(message)

@@ -1,4 +1,9 @@
-"""Finding the tests that a file defines, and that no runner would find in the imported module."""
+"""Finding lost tests: those that a file defines, but that the runner would not find.
+
+A test may be replaced by a later one of the same name, be indented into another function, or be
+turned into something else by a decorator. It may also be one that only pytest collects. They are
+found by comparing the file's source with the imported module.
+"""
 
 import ast
 import functools
@@ -6,31 +11,33 @@ import inspect
 import sys
 import types
 import unittest
-from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from devtest._base.introspection import own_members, short_location, wrapped_callables
+from devtest._compat.cpython import defined_in_loops
+from devtest._compat.unittest_api import is_pytest_fixture
 from devtest.core.accounting.source import (
     FUNCTIONS,
     Definition,
     SourceFile,
     Statement,
     code_in,
-    defined_in_loops,
     identity_of,
     is_main_block,
     names_read_in,
     statements_in,
     statements_of_scope,
 )
-from devtest.core.invoke import awaits_tests
+from devtest.core.invoke import has_event_loop
 
 _CLASS_FIXTURES = ("setUp", "tearDown", "setUpClass", "tearDownClass")
 _ASYNC_FIXTURES = ("asyncSetUp", "asyncTearDown")
 _MODULE_FIXTURES = ("setUpModule", "tearDownModule")
+_MIXIN_WORDS = ("Mixin", "Base", "Common", "Template")
+FRAMEWORKS = ("devtest.", "unittest.", "torch.")
 
 
 class LostTest(NamedTuple):
@@ -39,10 +46,10 @@ class LostTest(NamedTuple):
     test_name: str
     """Empty for a whole class."""
     complaint: str
-    """It completes a sentence that starts with the name."""
-    place: str = ""
+    """The rest of a sentence that starts with the test's name."""
+    location: str = ""
     is_error: bool = True
-    """False if the author may have meant it, which makes it a skip."""
+    """False if it may be intended, in which case it is reported as a skip."""
 
 
 class Instantiation(NamedTuple):
@@ -51,11 +58,11 @@ class Instantiation(NamedTuple):
     template: type
     generated: Sequence[type]
     replaced: Sequence[object]
-    """What had the name of each generated class before the call, or None."""
+    """For each generated class, the object that had its name before the call, or None."""
 
 
 def is_test_case_class(value: object) -> bool:
-    # Not isinstance, which would wake a lazy object up by asking for its __class__.
+    # isinstance would read __class__, which makes a lazy object load itself.
     return issubclass(type(value), type) and issubclass(value, unittest.TestCase)  # type: ignore[arg-type]
 
 
@@ -92,7 +99,7 @@ def find_lost_tests(
                 yield from _lost_methods(cls, own_source)
                 yield from _unused_members(cls, own_source)
     if source and _may_have_lost_tests(source.code, vars(module), running_line):
-        scope = _Scope(source, source.tree.body, module, templates)
+        scope = _Namespace(source, source.tree.body, module, templates)
         yield from scope.lost_tests(running_line)
 
 
@@ -129,8 +136,8 @@ def _generator_fixtures(
         fixture = getattr(holder, name, None)
         if inspect.isgeneratorfunction(fixture) or inspect.isasyncgenfunction(fixture):
             complaint = "is a generator, so its body never runs.\nUse a cleanup in place of yield."
-            place = short_location(fixture.__code__.co_filename, fixture.__code__.co_firstlineno)
-            yield LostTest(class_name, name, complaint, place)
+            location = short_location(fixture.__code__.co_filename, fixture.__code__.co_firstlineno)
+            yield LostTest(class_name, name, complaint, location)
 
 
 def _unused_members(cls: type, source: SourceFile) -> Iterator[LostTest]:
@@ -139,7 +146,7 @@ def _unused_members(cls: type, source: SourceFile) -> Iterator[LostTest]:
         return
     complaints = {}
     for name, member in own_members(cls).items():
-        if name in _ASYNC_FIXTURES and not any(map(awaits_tests, (cls, *cls.__subclasses__()))):
+        if name in _ASYNC_FIXTURES and not any(map(has_event_loop, (cls, *cls.__subclasses__()))):
             complaints[name] = "is never called.\nDerive the class from IsolatedAsyncioTestCase."
         elif (
             name.startswith("Test")
@@ -159,7 +166,7 @@ def _unused_members(cls: type, source: SourceFile) -> Iterator[LostTest]:
 def _lost_methods(cls: type, source: SourceFile) -> Iterator[LostTest]:
     for body in source.class_bodies.get(cls.__qualname__, ()):
         if _may_have_lost_tests(body, own_members(cls)) and (node := source.class_statement(body)):
-            yield from _Scope(source, node.body, cls).lost_tests()
+            yield from _Namespace(source, node.body, cls).lost_tests()
 
 
 def _may_have_lost_tests(
@@ -203,8 +210,8 @@ def _is_defined_by(member: Any, code: types.CodeType, module_name: str | None) -
     )
 
 
-class _Scope:
-    """The statements of a module or a class, beside the object that they made."""
+class _Namespace:
+    """The body of a module or a class, together with the object that executing it produced."""
 
     def __init__(
         self,
@@ -232,11 +239,8 @@ class _Scope:
             if not (isinstance(node, Definition) and self._is_test(node)):
                 continue
             if running_line is None or node.lineno <= running_line:
-                if (
-                    lost := self._shadowed(index, node)
-                    or self._transformed(node)
-                    or self._in_loop(node)
-                ):
+                lost = self._shadowed(index, node) or self._transformed(node) or self._in_loop(node)
+                if lost:
                     yield lost
             elif not statement.branches:
                 complaint = (
@@ -251,9 +255,8 @@ class _Scope:
 
     def _is_test(self, node: Definition) -> bool:
         if not isinstance(node, ast.ClassDef):
-            return node.name.startswith("test") and "overload" not in map(
-                _name, node.decorator_list
-            )
+            is_overload = "overload" in map(_name, node.decorator_list)
+            return node.name.startswith("test") and not is_overload
         if self._class_name:  # No runner looks for a class inside a TestCase.
             return False
         bases = [base for base in map(self._value_of, node.bases) if isinstance(base, type)]
@@ -270,7 +273,7 @@ class _Scope:
         return None
 
     def _shadowed(self, index: int, node: Definition) -> LostTest | None:
-        """Report a definition whose name a later statement takes, before anything has used it."""
+        """Report a definition whose name is rebound before anything has used it."""
         statement = self._statements[index]
         for later_index in self._bindings[node.name] + self._star_imports_of(node.name):
             later = self._statements[later_index]
@@ -295,7 +298,7 @@ class _Scope:
         return None
 
     def _in_loop(self, node: Definition) -> LostTest | None:
-        """Report a definition that each turn of a loop replaces."""
+        """Report a definition that each iteration of a loop replaces."""
         loop = next((loop for loop in self._loops if node in loop.body), None)
         if loop is None or not self._is_unused(node, loop.body):
             return None
@@ -311,7 +314,7 @@ class _Scope:
         return not is_named and all(map(self._only_marks, node.decorator_list))
 
     def _star_imports_of(self, name: str) -> list[int]:
-        """Return the last ``import *``, if the name has ended up as another module's."""
+        """Return the last ``import *``, if the name now refers to another module's object."""
         module = getattr(self._members.get(name), "__module__", self._holder.__name__)
         is_imported = getattr(sys.modules.get(module), name, None) is self._members.get(name)
         is_foreign = is_imported and module != self._holder.__name__
@@ -336,7 +339,7 @@ class _Scope:
         else:
             if not is_decorated or callable(getattr(self._holder, node.name, None)):
                 return None
-            if self._is_reachable(node) or (value is not None and _gives_a_value(node)):
+            if self._is_reachable(node) or (value is not None and _returns_a_value(node)):
                 return None  # Its cases have other names, or it is a property or a fixture.
             remedy = "The decorator must return a function."
         kind = "None" if value is None else f"a {type(value).__name__}"
@@ -358,19 +361,20 @@ class _Scope:
                 yield self._lost(node, complaint)
 
     def _only_marks(self, decorator: ast.expr) -> bool:
+        """Say whether a decorator is a test framework's, which cannot register a function."""
         while isinstance(decorator, ast.Call | ast.Attribute):
             decorator = decorator.func if isinstance(decorator, ast.Call) else decorator.value
         module = sys.modules.get(getattr(self._holder, "__module__", ""), self._holder)
         root = vars(module).get(_name(decorator))
-        home = root.__name__ if inspect.ismodule(root) else getattr(root, "__module__", "")
-        return str(home).partition(".")[0] in ("devtest", "unittest", "pytest")
+        origin = root.__name__ if inspect.ismodule(root) else getattr(root, "__module__", "")
+        return str(origin).partition(".")[0] in ("devtest", "unittest", "pytest")
 
     def _is_reachable(self, node: Definition) -> bool:
         return identity_of(node) in self._reachable
 
     @functools.cached_property
     def _reachable(self) -> set[tuple[str, int]]:
-        """The functions that the tests of this scope are made of."""
+        """The name and first line of each function that this namespace's tests are or wrap."""
         tests = [v for name, v in self._members.items() if name.startswith("test") and callable(v)]
         holder = self._holder
         subclasses: list[type] = type.__subclasses__(holder) if isinstance(holder, type) else []
@@ -416,26 +420,20 @@ def _keeps_in_use(statement: ast.stmt, name: str) -> bool:
     return name in names_read_in(parts)
 
 
-def _gives_a_value(function: ast.FunctionDef | ast.AsyncFunctionDef) -> bool:
+def _returns_a_value(function: ast.FunctionDef | ast.AsyncFunctionDef) -> bool:
     """Say whether a function returns or yields something, or is an abstract one."""
-    nodes = Counter(type(node) for node in ast.walk(function) if getattr(node, "value", None))
-    is_empty = all(
-        isinstance(each, ast.Pass | ast.Raise) or _is_text(each) for each in function.body
-    )
-    return bool(nodes[ast.Return] or nodes[ast.Yield]) or is_empty
+    if any(isinstance(node, ast.Return | ast.Yield) and node.value for node in ast.walk(function)):
+        return True
+    return all(isinstance(n, ast.Pass | ast.Raise) or _is_docstring(n) for n in function.body)
 
 
-def _is_text(statement: ast.stmt) -> bool:
+def _is_docstring(statement: ast.stmt) -> bool:
     return isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Constant)
 
 
-FRAMEWORKS = ("devtest.", "unittest.", "torch.")
-_WORDS_OF_MIXINS = ("Mixin", "Base", "Common", "Template")
-
-
 def has_pytest_tests(module: types.ModuleType, source: SourceFile) -> bool:
-    """Say whether a module has such a test. A function that the file calls itself is a helper."""
-    candidates = _candidates(module)
+    """Say whether a module has tests that only pytest collects, other than helpers it calls."""
+    candidates = _pytest_candidates(module)
     if any(isinstance(each, type) or _is_surely_a_test(each) for each in candidates.values()):
         return True
     if not candidates:
@@ -447,40 +445,40 @@ def has_pytest_tests(module: types.ModuleType, source: SourceFile) -> bool:
 def not_run_without_pytest(
     module: types.ModuleType, source: SourceFile, *, is_error: bool
 ) -> Iterator[LostTest]:
+    """Yield the tests that only pytest collects."""
     complaint = (
         "was not run, because it is outside any TestCase and so needs pytest.\n"
         "Run the file with `devtest run` or pytest, or make it a test of a TestCase."
     )
-    for name, value in _own_unused(module, source).items():
+    for name, value in _unused_pytest_candidates(module, source).items():
         if isinstance(value, type):
-            is_for_other_files = any(word in name for word in _WORDS_OF_MIXINS)
+            is_for_other_files = any(word in name for word in _MIXIN_WORDS)
             yield LostTest(name, "", complaint, is_error=is_error and not is_for_other_files)
         else:
             code = getattr(inspect.unwrap(value), "__code__", value.__code__)
-            yield LostTest(
-                "", name, complaint, short_location(source.path, code.co_firstlineno), is_error
-            )
+            location = short_location(source.path, code.co_firstlineno)
+            yield LostTest("", name, complaint, location, is_error)
 
 
 def not_run_by_pytest(module: types.ModuleType, source: SourceFile) -> Iterator[LostTest]:
-    """pytest passes over a class that has a constructor, with only a warning."""
-    classes = (each for each in _candidates(module).values() if isinstance(each, type))
+    """Yield the classes that pytest ignores, with only a warning, as they have a constructor."""
+    classes = (each for each in _pytest_candidates(module).values() if isinstance(each, type))
     if with_init := [cls for cls in classes if cls.__init__ is not object.__init__]:  # type: ignore[misc]
         complaint = "has an __init__, so pytest does not run its tests.\nUse setup_method instead."
-        for name, value in _own_unused(module, source).items():
+        for name, value in _unused_pytest_candidates(module, source).items():
             if value in with_init:
                 yield LostTest(name, "", complaint)
 
 
-def _own_unused(module: types.ModuleType, source: SourceFile) -> dict[str, Any]:
-    own = {k: v for k, v in _candidates(module).items() if v.__module__ == module.__name__}
+def _unused_pytest_candidates(module: types.ModuleType, source: SourceFile) -> dict[str, Any]:
+    own = {k: v for k, v in _pytest_candidates(module).items() if v.__module__ == module.__name__}
     used = names_read_in([source.tree]) if own else ()
     # A model may be named TestNet, and have Lightning's test_step.
     models = {k for k, v in own.items() if isinstance(v, type) and issubclass(v, torch.nn.Module)}
     return {name: value for name, value in own.items() if name not in used and name not in models}
 
 
-def _candidates(module: types.ModuleType) -> dict[str, Any]:
+def _pytest_candidates(module: types.ModuleType) -> dict[str, Any]:
     return {
         name: value
         for name, value in vars(module).items()
@@ -491,7 +489,7 @@ def _candidates(module: types.ModuleType) -> dict[str, Any]:
 
 def _is_test_function(name: str, value: object) -> bool:
     is_function = name.startswith("test") and type(value) is types.FunctionType
-    return is_function and not (hasattr(value, "_pytestfixturefunction") or _is_a_doctest(value))
+    return is_function and not (is_pytest_fixture(value) or _is_a_doctest(value))
 
 
 def _is_a_doctest(function: Any) -> bool:

@@ -1,11 +1,10 @@
 """What a Python file defines, read from its code objects and its syntax tree.
 
-Parsing a long file takes as long as hundreds of small tests. The code objects are at hand, so they
-answer first, and the tree is parsed only when they show something unusual.
+Parsing a long file takes as long as running hundreds of small tests. So the code objects, which
+already exist, are searched first, and the file is parsed only if they show something unusual.
 """
 
 import ast
-import dis
 import functools
 import types
 import warnings
@@ -26,10 +25,10 @@ class _ReadOnlyLoader(SourceFileLoader):
 
 
 class SourceFile:
-    """A Python file.
+    """A Python file, whose code, text and syntax tree are each loaded on first use.
 
     Args:
-        path: Where it is.
+        path: The file's path.
         code: The module's code object, if the caller has it already.
         caches_bytecode: Whether to save what has to be compiled, as an import does.
     """
@@ -88,7 +87,7 @@ class SourceFile:
         """Return each top-level ``if __name__ == "__main__":``."""
         if "__main__" not in self.code.co_consts:
             return []
-        # The block is nearly always the end of the file, which parses on its own.
+        # The block nearly always ends the file, so try parsing only from its first line.
         line = self.text.count("\n", 0, max(0, self.text.find("__main__")))
         try:
             tree = _parse("\n" * line + self.text.split("\n", line)[-1], self.path)
@@ -98,7 +97,7 @@ class SourceFile:
 
 
 def _parse(text: str, path: str) -> ast.Module:
-    with warnings.catch_warnings(action="ignore"):  # The import has shown them.
+    with warnings.catch_warnings(action="ignore"):  # Importing the file has already shown them.
         return ast.parse(text, path)
 
 
@@ -116,24 +115,13 @@ def all_code_in(code: types.CodeType) -> list[types.CodeType]:
     return found
 
 
-def defined_in_loops(code: types.CodeType) -> Iterator[types.CodeType]:
-    """Yield the functions and class bodies that ``code`` defines inside a loop."""
-    if dis.opmap["FOR_ITER"] not in code.co_code[::2]:
-        return
-    end_of_loop = 0
-    for step in dis.get_instructions(code):
-        if step.opname == "FOR_ITER":
-            end_of_loop = max(end_of_loop, step.argval)
-        elif step.offset < end_of_loop and type(step.argval) is types.CodeType:
-            yield step.argval
-
-
 def identity_of(node: Definition) -> tuple[str, int]:
     """Return the ``co_name`` and ``co_firstlineno`` of the code that a statement defines."""
     return node.name, min([node.lineno, *(each.lineno for each in node.decorator_list)])
 
 
 def is_main_block(node: ast.stmt) -> bool:
+    """Recognise ``if __name__ == "__main__":``, also with further conditions."""
     if not isinstance(node, ast.If):
         return False
     tests = node.test.values[:1] if isinstance(node.test, ast.BoolOp) else [node.test]
@@ -161,13 +149,14 @@ def _blocks_of(node: ast.stmt) -> Iterator[list[ast.stmt]]:
 
 
 class Statement(NamedTuple):
-    """A statement of one scope, which is no ``if``, ``try``, loop or ``with``."""
+    """A statement of a module or a class, other than an ``if``, a ``try``, a loop or a ``with``."""
 
     node: ast.stmt
     branches: tuple[int, ...]
     """The conditional blocks that it is in, outermost first."""
 
     def runs_whenever(self, other: "Statement") -> bool:
+        """Say whether this statement is executed in every case in which ``other`` is."""
         return other.branches[: len(self.branches)] == self.branches
 
     def bound_names(self) -> list[str]:

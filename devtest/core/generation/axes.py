@@ -1,4 +1,4 @@
-"""Axes: the marks that multiply a template into variants."""
+"""The ``Axis`` interface, for marks that multiply a template, and the ``@dtypes`` axis."""
 
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
@@ -14,21 +14,24 @@ from devtest.devices.registry import PRIVATEUSE1, canonical_name
 from devtest.errors import UsageError
 
 T = TypeVar("T")
+DtypeEntry = torch.dtype | tuple[torch.dtype, ...]
+
+_ALL_DEVICES = "all"
 
 
 class ParamSet(NamedTuple):
-    """One point on an axis."""
+    """One entry of an axis: the arguments that it passes to the test."""
 
     label: str
     """Its part of the test's name, without the dtype, which always comes last."""
     arguments: Mapping[str, Any]
     marks: Sequence[Mark] = ()
     stands_alone: bool = False
-    """Whether it is one test of its own, which the other axes do not multiply."""
+    """Whether it makes a single test, which the other axes do not multiply."""
 
 
 class Template(NamedTuple):
-    """The template that is being expanded, and for what."""
+    """A test as it is written in the source, and the device type that it is expanded for."""
 
     class_name: str
     test_name: str
@@ -37,10 +40,12 @@ class Template(NamedTuple):
 
 
 class NothingToRun(Exception):
-    """An axis has no option here. The template becomes one skipped test, with this reason."""
+    """An axis has no parameter set. The template becomes one test, skipped with this reason."""
 
 
 class Axis(Mark):
+    """A mark that generates one test for each of its parameter sets."""
+
     generates_tests = True
 
     def __call__(self, target: T) -> T:
@@ -48,55 +53,71 @@ class Axis(Mark):
         account_when_loaded(getattr(target, "__module__", ""))
         return super().__call__(target)
 
-    def param_sets(self, site: Template) -> Sequence[ParamSet]:
-        """Return at least one option, or raise ``NothingToRun`` or ``UsageError``."""
+    def param_sets(self, template: Template) -> Sequence[ParamSet]:
+        """Return at least one parameter set, or raise ``NothingToRun`` or ``UsageError``."""
         raise NotImplementedError
 
     def warn_if_unused(
         self, class_name: str, test_name: str, tests: Mapping[str, Any], scope: Mapping[str, Any]
     ) -> None:
-        """Warn of anything in this axis that was meant for the class but fits none of its tests."""
+        """Warn about any rule of this axis that names the class but matches none of its tests."""
 
     def runs_uninstantiated(self, cls: type, function: Function) -> bool:
-        """Return whether the test still runs every option if nobody instantiates ``cls``."""
+        """Say whether the test runs every parameter set even if ``cls`` is never instantiated."""
         return False
 
     def decorators(self, context: MarkContext) -> Iterable[Decorator]:
-        """Reached only if the class was never instantiated, since expansion consumes the axes."""
+        """Instantiation removes the axes, so this is only called if there was none."""
         raise UsageError(NEVER_INSTANTIATED)
 
 
-def require_device(site: Template, decorator: str) -> str:
-    if site.device_type is None:
+def require_device(template: Template, decorator: str) -> str:
+    """Return the template's device type, or raise an error saying that ``decorator`` needs one."""
+    if template.device_type is None:
         raise UsageError(
             f"has {decorator}, which needs a device.\n"
             "Instantiate its class with instantiate_device_type_tests."
         )
-    return site.device_type
-
-
-Entry = torch.dtype | tuple[torch.dtype, ...]
-_ALL = "all"
+    return template.device_type
 
 
 @decorator_factory
-def dtypes(*args: torch.dtype | Iterable[torch.dtype], device_type: str = _ALL) -> Mark:
-    """Generate one test for each argument, which the template takes as ``dtype``.
+def dtypes(*args: torch.dtype | Iterable[torch.dtype], device_type: str = _ALL_DEVICES) -> Mark:
+    """Generate one test for each dtype, which the test takes as its ``dtype`` argument.
 
-    An argument that is an iterable of dtypes makes one test too. It is passed as a tuple, under
-    the name ``dtypes`` if the template has that parameter.
+    The class must be passed to ``instantiate_device_type_tests``. On a class, the decorator applies
+    to each test that has no dtypes of its own.
+
+    Args:
+        *args: The dtypes. An iterable of dtypes makes one test, which gets it as a tuple: as
+            ``dtype`` if it has that parameter, or else as ``dtypes``.
+        device_type: Use these dtypes only on this device type, as ``dtypesIfCUDA`` does for CUDA.
+
+    Example:
+        >>> import torch, devtest
+        >>> class TestSum(devtest.TestCase):
+        ...     @devtest.dtypes(torch.float32, torch.int64)
+        ...     def test_ones(self, device, dtype):
+        ...         self.assertEqual(torch.ones(3, device=device, dtype=dtype).sum(), 3)
+        >>> devtest.instantiate_device_type_tests(TestSum, globals(), only_for="cpu")
+        >>> [name for name in dir(TestSumCPU) if name.startswith("test")]
+        ['test_ones_cpu_float32', 'test_ones_cpu_int64']
     """
-    if device_type not in (_ALL, PRIVATEUSE1):
+    if device_type not in (_ALL_DEVICES, PRIVATEUSE1):
         device_type = canonical_name(device_type, "device_type")
-    return Dtypes(tuple(map(_entry, args)), device_type)
+    return DtypeAxis(tuple(map(_dtype_entry, args)), device_type)
 
 
 def _dtypes_if(name: str) -> Callable[..., Mark]:
     def for_device(*args: torch.dtype | Iterable[torch.dtype]) -> Mark:
-        return Dtypes(tuple(map(_entry, args)), name.lower())
+        return DtypeAxis(tuple(map(_dtype_entry, args)), name.lower())
 
     for_device.__name__ = for_device.__qualname__ = f"dtypesIf{name}"
-    for_device.__doc__ = f"On {name}, use these dtypes in place of those in ``@dtypes``."
+    for_device.__doc__ = f"""On {name}, use these dtypes in place of those in ``@dtypes``.
+
+    Args:
+        *args: The dtypes, in any of the forms that ``dtypes`` takes.
+    """
     return decorator_factory(for_device)
 
 
@@ -112,24 +133,30 @@ dtypesIfPRIVATEUSE1 = _dtypes_if("PRIVATEUSE1")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Dtypes(Axis):
-    entries: tuple[Entry, ...]
+class DtypeAxis(Axis):
+    entries: tuple[DtypeEntry, ...]
     device_type: str
 
-    def param_sets(self, site: Template) -> Sequence[ParamSet]:
+    def param_sets(self, template: Template) -> Sequence[ParamSet]:
         if not self.entries:
-            raise NothingToRun(f"@dtypes lists no dtype for {site.device_type}")
-        return [ParamSet("", {_parameter(entry, site): entry}) for entry in self.entries]
+            raise NothingToRun(f"@dtypes lists no dtype for {template.device_type}")
+        return [ParamSet("", {_parameter_for(entry, template): entry}) for entry in self.entries]
 
 
-def choose_dtypes(on_test: Sequence[Mark], on_class: Sequence[Mark], site: Template) -> list[Axis]:
-    """Return the one dtype axis that holds, if any: the test's own, and the device's own."""
-    levels = [[m for m in marks if isinstance(m, Dtypes)] for marks in (on_test, on_class)]
+def choose_dtypes(
+    on_test: Sequence[Mark], on_class: Sequence[Mark], template: Template
+) -> list[Axis]:
+    """Return the one dtype axis that applies, if there is any.
+
+    The test's own takes precedence over its class's. Within each, one for this device type takes
+    precedence over one for all devices.
+    """
+    levels = [[m for m in marks if isinstance(m, DtypeAxis)] for marks in (on_test, on_class)]
     if not any(levels):
         return []
-    device_type = require_device(site, "@dtypes")
+    device_type = require_device(template, "@dtypes")
     for marks in levels:
-        general = [mark for mark in marks if mark.device_type == _ALL]
+        general = [mark for mark in marks if mark.device_type == _ALL_DEVICES]
         specific = [
             mark
             for mark in marks
@@ -143,12 +170,12 @@ def choose_dtypes(on_test: Sequence[Mark], on_class: Sequence[Mark], site: Templ
     raise UsageError(f"has no dtypes for {device_type}.\nAdd @dtypes for the devices not named.")
 
 
-def _parameter(entry: Entry, site: Template) -> str:
-    single = isinstance(entry, torch.dtype) or "dtype" in parameter_names(site.function)
-    return "dtype" if single else "dtypes"
+def _parameter_for(entry: DtypeEntry, template: Template) -> str:
+    is_dtype = isinstance(entry, torch.dtype) or "dtype" in parameter_names(template.function)
+    return "dtype" if is_dtype else "dtypes"
 
 
-def _entry(argument: Any) -> Entry:
+def _dtype_entry(argument: Any) -> DtypeEntry:
     if isinstance(argument, torch.dtype):
         return argument
     if isinstance(argument, Iterable):
@@ -157,5 +184,5 @@ def _entry(argument: Any) -> Entry:
         if members and all(isinstance(member, torch.dtype) for member in members):
             return members
     raise UsageError(
-        f"{argument!r} is not a dtype or an iterable of dtypes.\nPass the likes of torch.float32."
+        f"{argument!r} is not a dtype or an iterable of dtypes.\nPass one such as torch.float32."
     )

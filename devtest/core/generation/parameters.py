@@ -1,4 +1,9 @@
-"""``@parametrize`` and the decorators that go with it."""
+"""``@parametrize`` and its companions, and keeping its test names the same in every process.
+
+A value such as a tuple is named by its position, as in ``test_add_shape1``. If two workers have the
+values in different orders, one case runs twice and another never runs. So a set is sorted. A list
+that was made from a set cannot be recognised, so the workers compare fingerprints of their orders.
+"""
 
 import dataclasses
 import enum
@@ -21,10 +26,10 @@ from devtest.core.marks import (
     Function,
     Mark,
     MarkContext,
+    ResolvesMarks,
     decorator_factory,
     resolve,
 )
-from devtest.core.testcase import TestCase
 from devtest.errors import UsageError, UsageWarning
 from devtest.tensors.dtype_sets import dtype_name
 
@@ -32,11 +37,22 @@ T = TypeVar("T")
 Adapter = Callable[[str, dict[str, Any]], Iterable[tuple[str, dict[str, Any]] | None] | None]
 
 _NAMED_BY_VALUE = frozenset({int, float, bool, str, torch.dtype})
+_MAX_DEPTH = 4
+_MAX_LENGTH = 64
+
+_named_by_position: dict[tuple[str, Axis], Sequence[Any]] = {}
+"""The arguments of each test and axis whose names may depend on their order."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class subtest:
-    """One value of ``@parametrize``, with a name or decorators of its own."""
+    """One entry of ``@parametrize`` that has a name or decorators of its own.
+
+    Args:
+        arg_values: The value, or a tuple of values if there are several names.
+        name: The entry's part of the test's name. By default, it is made from the values.
+        decorators: Decorators for this entry's tests alone, such as a skip.
+    """
 
     arg_values: Any
     name: str | None = None
@@ -47,38 +63,67 @@ class subtest:
 def parametrize(
     arg_str: str, arg_values: Iterable[Any], name_fn: Callable[..., str] | None = None
 ) -> Axis:
-    """Generate one test for each value, or each tuple of values if ``arg_str`` has several names.
+    """Generate one test for each value of some arguments.
 
-    ``@parametrize("n, flag", [(1, True), (2, False)])`` gives ``test_it_n_1_flag_True`` and
-    ``test_it_n_2_flag_False``. Stacked decorators give the product, the outermost named first.
+    The class must be passed to ``instantiate_parametrized_tests`` or to
+    ``instantiate_device_type_tests``. Stacked decorators give every combination, and the outermost
+    comes first in the name.
+
+    Args:
+        arg_str: The names of the arguments, separated by commas.
+        arg_values: The values, or tuples of values if there are several names. Wrap an entry in
+            ``subtest`` to give it a name or decorators.
+        name_fn: Takes an entry's values and returns its part of the test's name. By default,
+            numbers, strings, dtypes and devices are spelled out, and other values are numbered.
+
+    Example:
+        >>> import torch, devtest
+        >>> @devtest.instantiate_parametrized_tests
+        ... class TestSum(devtest.TestCase):
+        ...     @devtest.parametrize("dim, size", [(0, 3), (1, 2)])
+        ...     def test_size(self, dim, size):
+        ...         self.assertEqual(len(torch.ones(2, 3).sum(dim)), size)
+        >>> [name for name in dir(TestSum) if name.startswith("test")]
+        ['test_size_dim_0_size_3', 'test_size_dim_1_size_2']
     """
     names = split_names(arg_str) if isinstance(arg_str, str) else list(arg_str)
     if not isinstance(arg_values, Iterable):
         raise UsageError(f"{arg_values!r} is not iterable.\nPass a list of values.")
-    # An iterator would be spent by the first device.
+    # An iterator would be exhausted by the first device type.
     values = arg_values if isinstance(arg_values, Collection) else list(arg_values)
-    return _Parameters(names, values, name_fn)
+    return _ParameterAxis(names, values, name_fn)
 
 
 def reparametrize(parametrizer: Axis, adapter_fn: Adapter) -> Axis:
-    """Turn each ``(name, arguments)`` of an axis into those that ``adapter_fn`` yields for it."""
-    return _Adapted(parametrizer, adapter_fn)
+    """Rename, change, drop or multiply the entries of another parametrizing decorator.
+
+    Args:
+        parametrizer: A decorator such as ``parametrize(...)``.
+        adapter_fn: Takes an entry's name and its arguments, as a dict, and yields any number of
+            ``(name, arguments)`` pairs to use in its place.
+    """
+    return _AdaptedAxis(parametrizer, adapter_fn)
 
 
 @decorator_factory
 def decorateIf(decorator: Decorator, predicate_fn: Callable[[Mapping[str, Any]], object]) -> Mark:
-    """Apply ``decorator`` to the variants whose arguments, as a dict, satisfy the predicate."""
-    return _DecorateIf(Decorate(decorator, lambda context: predicate_fn(context.arguments)))
+    """Apply a decorator to some of a template's variants.
+
+    Args:
+        decorator: The decorator, such as ``unittest.expectedFailure``.
+        predicate_fn: Takes a variant's arguments, as a dict, and says whether to decorate it.
+    """
+    return _DecorateIfAxis(Decorate(decorator, lambda context: predicate_fn(context.arguments)))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class _DecorateIf(Axis):
-    """An axis of one option, because torch's is one, which shows in the name of a lone test."""
+class _DecorateIfAxis(Axis):
+    """An axis with one empty parameter set, as in torch, where that affects the test's name."""
 
     mark: Mark
     generates_tests = False
 
-    def param_sets(self, site: Template) -> Sequence[ParamSet]:
+    def param_sets(self, template: Template) -> Sequence[ParamSet]:
         return [ParamSet("", {}, [self.mark])]
 
     def decorators(self, context: MarkContext) -> Iterable[Decorator]:
@@ -89,16 +134,16 @@ class _DecorateIf(Axis):
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class _Parameters(Axis):
+class _ParameterAxis(Axis):
     names: list[str]
     values: Collection[Any]
     name_fn: Callable[..., str] | None
 
     def __call__(self, target: T) -> T:
-        torch_decorators.take_over(target)
+        torch_decorators.convert_parametrizers(target)
         return super().__call__(target)
 
-    def param_sets(self, site: Template) -> Sequence[ParamSet]:
+    def param_sets(self, template: Template) -> Sequence[ParamSet]:
         if not self.names:
             return [ParamSet("", {})]
         if len(self.values) == 0:
@@ -106,17 +151,18 @@ class _Parameters(Axis):
                 f"has no values for `{', '.join(self.names)}` in @parametrize, so nothing would "
                 "run.\nGive at least one. A generator is empty once it has been used."
             )
-        values = in_fixed_order(self.values, must_differ=self.name_fn is None)
-        options = [self._option(number, value) for number, value in enumerate(values)]
+        values = _in_fixed_order(self.values, must_differ=self.name_fn is None)
+        param_sets = [self._param_set(number, value) for number, value in enumerate(values)]
         if not _NAMED_BY_VALUE.issuperset(map(type, values)):
-            test = f"{site.class_name}.{site.test_name}({', '.join(self.names)})"
-            by_label = sorted(options, key=lambda option: option.label)
-            note_numbered(test, self, [option.arguments for option in by_label])
-        return options
+            test = f"{template.class_name}.{template.test_name}({', '.join(self.names)})"
+            by_label = sorted(param_sets, key=lambda param_set: param_set.label)
+            _named_by_position[test, self] = [param_set.arguments for param_set in by_label]
+        return param_sets
 
     def runs_uninstantiated(self, cls: type, function: Function) -> bool:
-        # torch's TestCase passes such a test on its defaults, and real suites have them.
-        if not issubclass(cls, TestCase):
+        # If the arguments have defaults, torch's TestCase runs the test with those. Existing suites
+        # have such tests, so they must not be errors.
+        if not issubclass(cls, ResolvesMarks):
             return False
         parameters = inspect.signature(function).parameters.values()
         return {each.name for each in parameters if each.default is not each.empty} >= {*self.names}
@@ -125,24 +171,24 @@ class _Parameters(Axis):
         return [functools.partial(self._as_subtests, context)]
 
     def _as_subtests(self, context: MarkContext, function: Function) -> Function:
-        """Run every value within one test, whose class was never instantiated."""
-        options = self.param_sets(Template(*context[:3], function))
+        """Run every value as a subtest of one test, because its class was never instantiated."""
+        param_sets = self.param_sets(Template(*context[:3], function))
 
         @functools.wraps(function)
         def test(case: Any = None, /, **given: Any) -> None:
-            error = invoke.usage_error(function, invoke.NEVER_INSTANTIATED)
             if not self.runs_uninstantiated(type(case), function):
-                raise invoke.bypass_xfail(case, error)
-            for option in options:
-                arguments = {**given, **option.arguments}
-                body = resolve(function, option.marks, context._replace(arguments=arguments))
-                with case.subTest(**option.arguments):
+                invoke.raise_usage_error(case, function, invoke.NEVER_INSTANTIATED)
+            for param_set in param_sets:
+                arguments = {**given, **param_set.arguments}
+                body = resolve(function, param_set.marks, context._replace(arguments=arguments))
+                with case.subTest(**param_set.arguments):
                     invoke.with_result_checks(case, body)(case, **arguments)
+            error = invoke.usage_error(function, invoke.NEVER_INSTANTIATED)
             warnings.warn(f"{error}\nIts values ran as subtests.", UsageWarning, stacklevel=1)
 
         return test
 
-    def _option(self, number: int, value: Any) -> ParamSet:
+    def _param_set(self, number: int, value: Any) -> ParamSet:
         label = None
         marks: Sequence[Mark] = ()
         if isinstance(value, subtest):
@@ -166,15 +212,15 @@ class _Parameters(Axis):
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class _Adapted(Axis):
+class _AdaptedAxis(Axis):
     axis: Axis
     adapt: Adapter
 
-    def param_sets(self, site: Template) -> Sequence[ParamSet]:
+    def param_sets(self, template: Template) -> Sequence[ParamSet]:
         adapted = [
-            ParamSet(*entry, option.marks)
-            for option in self.axis.param_sets(site)
-            for entry in self.adapt(option.label, dict(option.arguments)) or ()
+            ParamSet(*entry, param_set.marks)
+            for param_set in self.axis.param_sets(template)
+            for entry in self.adapt(param_set.label, dict(param_set.arguments)) or ()
             if entry is not None
         ]
         if not adapted:
@@ -195,18 +241,12 @@ def _label(name: str, number: int, value: object) -> str:
     return f"{name}{number}"
 
 
-_DEEPEST = 4
-_LONGEST = 64
-
-_numbered: dict[tuple[str, object], Sequence[Any]] = {}
-
-
-def in_fixed_order(values: Collection[Any], *, must_differ: bool) -> Collection[Any]:
-    """Return a set's values in an order that is the same in every process, and others as they are.
+def _in_fixed_order(values: Collection[Any], *, must_differ: bool) -> Collection[Any]:
+    """Sort a set whose order differs between processes. Return any other collection unchanged.
 
     With ``must_differ``, raise if two values cannot be told apart.
     """
-    # The order of such a set does not vary, and torch's framework names the tests by it.
+    # A set of numbers has a fixed order, by which torch's framework names the tests.
     if not isinstance(values, set | frozenset) or all(map(_has_fixed_hash, values)):
         return values
     if must_differ and len(set(map(_stable_repr, values))) < len(values):
@@ -216,18 +256,14 @@ def in_fixed_order(values: Collection[Any], *, must_differ: bool) -> Collection[
     return sorted(values, key=_stable_repr)
 
 
-def note_numbered(test: str, owner: object, values: Sequence[Any]) -> None:
-    """Record the ``values`` that ``owner``, an axis, names by position in ``test``."""
-    _numbered[test, owner] = values
-
-
 def order_fingerprints(others: Iterable[tuple[str, Any]] = ()) -> dict[str, str]:
-    """Return ``"CASES/ORDER"``, two hashes, for each test of this process with numbered values.
+    """Return a fingerprint for each test of this process whose values are named by position.
 
-    ``others`` has more pairs of a test and one of its values, in order.
+    It is ``"VALUES/ORDER"``: a hash that ignores the order of the values, and one that does not.
+    ``others`` lists more values, such as pytest's parameters, each paired with its test.
     """
     cases: dict[str, list[str]] = {}
-    for (test, _), values in _numbered.items():
+    for (test, _), values in _named_by_position.items():
         cases.setdefault(test, []).extend(map(_stable_repr, values))
     for test, value in others:
         cases.setdefault(test, []).append(_stable_repr(value))
@@ -237,12 +273,12 @@ def order_fingerprints(others: Iterable[tuple[str, Any]] = ()) -> dict[str, str]
 def _stable_repr(value: Any, depth: int = 0) -> str:
     """Return a text for a value that does not depend on addresses or on the seed of ``hash``."""
     try:
-        return _stable_repr_of(value, depth)
-    except Exception:  # A lazy object may refuse any question.
+        return _unguarded_repr(value, depth)
+    except Exception:  # A lazy object may raise on any attribute access.
         return type(value).__name__
 
 
-def _stable_repr_of(value: Any, depth: int) -> str:
+def _unguarded_repr(value: Any, depth: int) -> str:
     kind = type(value)
     if value is None or issubclass(kind, int | float | complex | str | bytes | enum.Enum):
         return repr(value)
@@ -250,10 +286,10 @@ def _stable_repr_of(value: Any, depth: int) -> str:
         return repr(value)
     if issubclass(kind, torch.Tensor):  # Its values may be random, and may be on a device.
         return f"tensor({value.dtype}, {() if value.is_nested else tuple(value.shape)})"
-    if depth == _DEEPEST:
+    if depth == _MAX_DEPTH:
         return kind.__name__
     if issubclass(kind, tuple | list):
-        return f"({', '.join([_stable_repr(each, depth + 1) for each in value[:_LONGEST]])})"
+        return f"({', '.join([_stable_repr(each, depth + 1) for each in value[:_MAX_LENGTH]])})"
     if issubclass(kind, set | frozenset):
         return f"{{{', '.join(sorted(_stable_repr(each, depth + 1) for each in value))}}}"
     if issubclass(kind, dict):

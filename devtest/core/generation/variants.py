@@ -1,9 +1,10 @@
-"""The one generator: a template and a device type in, named variants out."""
+"""Expanding a template into named variants, and the metaclass that installs them on a class."""
 
 import abc
 import functools
 import inspect
 import unittest
+from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NoReturn
 
@@ -11,15 +12,16 @@ from devtest._base.introspection import own_members, parameter_names
 from devtest.core import invoke
 from devtest.core.generation.axes import (
     Axis,
-    Dtypes,
+    DtypeAxis,
     NothingToRun,
     ParamSet,
     Template,
     choose_dtypes,
 )
-from devtest.core.generation.torch_decorators import all_marks, with_tolerance
+from devtest.core.generation.torch_decorators import all_marks, with_own_tolerance
 from devtest.core.marks import (
     MARKS,
+    VARIANT,
     Decorate,
     Function,
     Mark,
@@ -35,31 +37,36 @@ __unittest = __tracebackhide__ = True
 
 
 class Variant:
-    """One generated test. On a class, it replaces itself by its method at the first look."""
+    """One generated test: a template with one parameter set from each of its axes.
+
+    It is also a descriptor. When it is first accessed on its class, it builds its method and
+    replaces itself with that.
+    """
 
     __slots__ = ("method", "name", "owner", "param_sets", "template")
 
     owner: type
     method: Function
 
-    def __init__(self, name: str, site: Template, options: tuple[ParamSet, ...]) -> None:
-        self.name, self.template, self.param_sets = name, site, options
+    def __init__(self, name: str, template: Template, param_sets: tuple[ParamSet, ...]) -> None:
+        self.name, self.template, self.param_sets = name, template, param_sets
 
     @property
     def arguments(self) -> dict[str, Any]:
-        """What the axes pass to the template."""
+        """The keyword arguments that the axes pass to the template."""
         arguments: dict[str, Any] = {}
-        for option in self.param_sets:
-            arguments.update(option.arguments)
+        for param_set in self.param_sets:
+            arguments.update(param_set.arguments)
         return arguments
 
     @property
     def operators(self) -> list[Any]:
+        """The arguments that are OpInfos, whether devtest's or torch's."""
         return [value for value in self.arguments.values() if hasattr(value, "sample_inputs")]
 
     @property
     def operator_names(self) -> set[str]:
-        """Every name by which its operators can be asked for."""
+        """Every name by which its operators can be selected."""
         return {n for op in self.operators for n in (op.name, op.full_name, op.formatted_name)}
 
     @property
@@ -68,8 +75,8 @@ class Variant:
 
     @property
     def is_misuse(self) -> bool:
-        """Whether it stands for a template that could not be expanded."""
-        return any(isinstance(mark, Misuse) for option in self.param_sets for mark in option.marks)
+        """Whether it only reports that its template could not be expanded."""
+        return any(isinstance(mark, Misuse) for each in self.param_sets for mark in each.marks)
 
     def install(self) -> Function:
         self.method = self.build(self.owner)
@@ -79,99 +86,101 @@ class Variant:
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self.install().__get__(instance, owner)
 
-    def build(self, holder: object) -> Function:
-        """Make the method. Without a device of its own, it has the one that ``holder`` names."""
-        class_name, test_name, device_type, template = self.template
+    def build(self, test: object) -> Function:
+        """Make the method. If the template has no device, use that of ``test``, a case or class."""
+        class_name, test_name, device_type, function = self.template
         arguments = self.arguments
-        found = all_marks(template) + class_marks(self.owner)
+        found = all_marks(function) + class_marks(self.owner)
         marks = [mark for mark in found if not isinstance(mark, Axis)]
-        for option in self.param_sets:
-            marks += option.marks
+        for param_set in self.param_sets:
+            marks += param_set.marks
         if device_type:
-            marks += _give_device(arguments, template, device_type)
-        function = template
+            marks += _add_device(arguments, function, device_type)
         if marks:
-            device_type = device_type or device_type_of(holder, arguments)
+            device_type = device_type or device_type_of(test, arguments)
             context = MarkContext(class_name, test_name, device_type, arguments)
-            function = with_tolerance(
-                invoke.resolve_or_report(template, marks, context), self.owner
-            )
-        return _bound_to(arguments, function, self)
+            function = invoke.resolve_or_report(function, marks, context)
+            function = with_own_tolerance(function, self.owner)
+        return _make_method(function, arguments, self)
+
+
+def variant_behind(method: object) -> Variant | None:
+    """Return the variant that a method was generated from, if it was generated."""
+    return getattr(method, VARIANT, None)
 
 
 def dtypes_in(arguments: Mapping[str, Any]) -> Sequence[Any]:
-    """Return the dtypes among a test's arguments, which end its name."""
+    """Return the dtypes among a test's arguments. They form the end of its name."""
     value = arguments.get("dtypes", arguments.get("dtype"))
     return () if value is None else value if isinstance(value, (list, tuple)) else (value,)
 
 
-def variants_of(site: Template, on_class: Sequence[Mark]) -> list[Variant]:
-    """Expand a template. One that cannot be expanded gives a single test that says why."""
+def variants_of(template: Template, on_class: Sequence[Mark]) -> list[Variant]:
+    """Expand a template. If that fails, return a single variant that reports why."""
     try:
-        axes = _axes(site, on_class)
-        variants = _product(site, [[o for o in axis if not o.stands_alone] for axis in axes])
-        if alone := [option for axis in axes for option in axis if option.stands_alone]:
-            variants += _product(site, [alone[:1]])
-        if len({variant.name for variant in variants}) < len(variants):
-            names = [variant.name for variant in variants]
-            twice = next(
-                a for a, b in zip(sorted(names), sorted(names)[1:], strict=False) if a == b
-            )
+        axes = _param_sets_by_axis(template, on_class)
+        variants = _product(template, [[p for p in axis if not p.stands_alone] for axis in axes])
+        if alone := [param_set for axis in axes for param_set in axis if param_set.stands_alone]:
+            variants += _product(template, [alone[:1]])
+        counts = Counter([variant.name for variant in variants])
+        if len(counts) < len(variants):
             raise UsageError(
-                f"generates {twice} twice.\nRemove the repeated value, or give distinct names "
-                "with name_fn or subtest."
+                f"generates {min(name for name in counts if counts[name] > 1)} twice.\n"
+                "Remove the repeated value, or give distinct names with name_fn or subtest."
             )
         return variants
     except NothingToRun as reason:
         mark: Mark = Decorate(unittest.skip(str(reason)))
     except UsageError as error:
         mark = Misuse(str(error))
-    return _product(site, [[ParamSet("", {}, [mark])]])
+    return _product(template, [[ParamSet("", {}, [mark])]])
 
 
-def _axes(site: Template, on_class: Sequence[Mark]) -> list[Sequence[ParamSet]]:
-    """Return the options of each axis, in the order of the name: outermost decorator first."""
-    on_test = all_marks(site.function)
+def _param_sets_by_axis(template: Template, on_class: Sequence[Mark]) -> list[Sequence[ParamSet]]:
+    """The axes come in the order of the name: the outermost decorator first, and dtypes last."""
+    on_test = all_marks(template.function)
     if not (on_test or on_class):
         return []
     marks = (*on_test, *on_class)
     for mark in marks:
         if isinstance(mark, Misuse):
             raise UsageError(mark.complaint)
-    axes = [m for m in reversed(marks) if isinstance(m, Axis) and not isinstance(m, Dtypes)]
-    tables = [axis.param_sets(site) for axis in axes + choose_dtypes(on_test, on_class, site)]
-    taken: set[str] = set()
-    for options in tables:
-        names = {name for option in options for name in option.arguments}
-        if twice := sorted(names & taken):
-            raise UsageError(f"gets `{twice[0]}` from two decorators.\nKeep only one of them.")
-        taken |= names
-    return tables
+    axes = [m for m in reversed(marks) if isinstance(m, Axis) and not isinstance(m, DtypeAxis)]
+    axes += choose_dtypes(on_test, on_class, template)
+    by_axis = [axis.param_sets(template) for axis in axes]
+    supplied: set[str] = set()
+    for param_sets in by_axis:
+        names = {name for param_set in param_sets for name in param_set.arguments}
+        if twice := names & supplied:
+            raise UsageError(f"gets `{min(twice)}` from two decorators.\nKeep only one of them.")
+        supplied |= names
+    return by_axis
 
 
-def _product(site: Template, axes: list[Sequence[ParamSet]]) -> list[Variant]:
-    device = f"_{site.device_type}" if site.device_type else ""
+def _product(template: Template, axes: list[Sequence[ParamSet]]) -> list[Variant]:
+    """Make a variant for each combination, named by its labels, its device and its dtypes."""
+    device = f"_{template.device_type}" if template.device_type else ""
     rows: list[tuple[str, str, tuple[ParamSet, ...]]] = [("", "", ())]
-    for options in axes:
+    for axis in axes:
         steps = [
-            (_loadable(o.label), _dtype_suffix(o.arguments) if device else "", (o,))
-            for o in options
+            (_label_suffix(p.label), _dtype_suffix(p.arguments) if device else "", (p,))
+            for p in axis
         ]
         rows = [
-            (label + next_label, dtype + next_dtype, chosen + option)
+            (label + next_label, dtype + next_dtype, chosen + param_set)
             for label, dtype, chosen in rows
-            for next_label, next_dtype, option in steps
+            for next_label, next_dtype, param_set in steps
         ]
     # Without a device, torch writes the separator even before an empty label.
     blank = "" if device else "_"
     return [
-        Variant(f"{site.test_name}{label or blank}{device}{dtype}", site, options)
-        for label, dtype, options in rows
+        Variant(f"{template.test_name}{label or blank}{device}{dtype}", template, chosen)
+        for label, dtype, chosen in rows
     ]
 
 
-def _loadable(label: str) -> str:
-    """Replace only what would keep a name from being loaded, so that the rest match torch's."""
+def _label_suffix(label: str) -> str:
+    """Replace only the characters that unittest cannot load, so that other names match torch's."""
     if not label.isprintable():
         label = "".join(character if character.isprintable() else "_" for character in label)
     return label and "_" + label.replace(".", "_")
@@ -184,12 +193,15 @@ def _dtype_suffix(arguments: Mapping[str, Any]) -> str:
     return suffix
 
 
-def _give_device(arguments: dict[str, Any], template: Function, device_type: str) -> list[Mark]:
-    """Add ``device`` or ``devices`` to the arguments, if the template takes them."""
+def _add_device(arguments: dict[str, Any], function: Function, device_type: str) -> list[Mark]:
+    """Add ``device`` and ``devices`` to the arguments, if the function takes them.
+
+    Return a skip instead if ``device`` is parametrized, and is of another type.
+    """
     chosen = arguments.get("device", device_type)
     if chosen is not device_type and type_of(chosen) != device_type:
         return [Decorate(unittest.skip(f"Parametrized for {chosen}, not for {device_type}"))]
-    parameters, backend = parameter_names(template), type_named(device_type)
+    parameters, backend = parameter_names(function), type_named(device_type)
     assert backend is not None
     if "device" in parameters and "device" not in arguments:
         arguments["device"] = devices_of(backend)[0]
@@ -198,23 +210,23 @@ def _give_device(arguments: dict[str, Any], template: Function, device_type: str
     return []
 
 
-def _bound_to(arguments: dict[str, Any], function: Function, variant: Variant) -> Function:
+def _make_method(function: Function, arguments: dict[str, Any], variant: Variant) -> Function:
     def test(self: unittest.TestCase, /, **fixtures: object) -> None:
         try:
             result = function(self, **arguments, **fixtures)
         except TypeError as error:
-            invoke.check_type_error(self, function, error, arguments)
+            invoke.check_type_error(self, function, error, is_generated=True)
             raise
         if result is not None:
             invoke.check_result(self, function, result)
 
-    async def awaited(self: unittest.TestCase, /, **fixtures: object) -> None:
+    async def test_async(self: unittest.TestCase, /, **fixtures: object) -> None:
         if (result := await function(self, **arguments, **fixtures)) is not None:
             invoke.check_result(self, function, result)
 
-    if invoke.awaits_tests(variant.owner) and inspect.iscoroutinefunction(function):
-        test = awaited  # type: ignore[assignment]
-    # As functools.wraps, at a third of its cost. The name stays the template's, as in torch.
+    if invoke.has_event_loop(variant.owner) and inspect.iscoroutinefunction(function):
+        test = test_async  # type: ignore[assignment]
+    # Like functools.wraps, in a third of the time. The name stays the template's, as in torch.
     attributes = vars(test)
     attributes.update(vars(function), __wrapped__=function, variant=variant)
     attributes.pop(MARKS, None)
@@ -224,41 +236,44 @@ def _bound_to(arguments: dict[str, Any], function: Function, variant: Variant) -
 
 
 class GeneratedClass(abc.ABCMeta):
-    """The type of a class that was made from a template class, which it derives from.
+    """The metaclass of a class that is generated from a template class, and derives from it.
 
-    Its variants become methods when they are first looked at, so that picking one test out of many
-    builds one. Nobody else ever meets a variant that is not yet a function.
+    It hides the inherited templates. A variant becomes a method when it is first accessed, so that
+    selecting one test out of thousands builds only that one.
     """
 
     template_name: str
     """The name of the class in the source."""
 
-    def adopt(cls, template: type, names: Collection[str], variants: Iterable[Variant]) -> None:
-        """Stand for ``template``, whose tests ``names`` are replaced by ``variants``."""
+    def replace_tests(
+        cls, template: type, names: Collection[str], variants: Iterable[Variant]
+    ) -> None:
+        """Hide the tests ``names`` of the class ``template``, and add ``variants`` instead."""
         cls.template_name = template.__name__
         for name in names:
-            setattr(cls, name, _Replaced(name))
+            setattr(cls, name, _HiddenTemplate(name))
         for variant in claim_names(cls, variants, dir(cls)):
             setattr(cls, variant.name, variant)
 
     def __dir__(cls) -> Iterable[str]:
-        """Leave out the templates, since this is where unittest and pytest look for tests."""
+        """Leave out the templates, since unittest and pytest find tests through ``dir``."""
         members: dict[str, Any] = {}
         for base in reversed(cls.__mro__):
             members.update(own_members(base))
-        return [name for name, member in members.items() if type(member) is not _Replaced]
+        return [name for name, member in members.items() if type(member) is not _HiddenTemplate]
 
     @property  # type: ignore[misc]
     def __dict__(cls) -> Mapping[str, Any]:  # type: ignore[override]
+        """Show ordinary methods, not variants, to code that reads ``vars(cls)``."""
         members = dict(own_members(cls))
         return {
             name: getattr(cls, name) if type(member) is Variant else member
             for name, member in members.items()
-            if type(member) is not _Replaced
+            if type(member) is not _HiddenTemplate
         }
 
 
-class _Replaced:
+class _HiddenTemplate:
     """Hides an inherited template. An override of it can still reach it through ``super()``."""
 
     def __init__(self, name: str) -> None:
@@ -271,11 +286,11 @@ class _Replaced:
 
 
 def variant_of(cls: type, name: str) -> Variant | None:
-    """Return the variant behind a test of ``cls``, even if someone has wrapped its method since."""
+    """Return the variant behind a test of ``cls``, without building its method."""
     for base in cls.__mro__:
         member = own_members(base).get(name)
         if member is not None:
-            return member if type(member) is Variant else getattr(member, "variant", None)
+            return member if type(member) is Variant else variant_behind(member)
     return None
 
 
@@ -288,12 +303,13 @@ def generated_device_type(cls: type, name: str) -> str | None:
 
 
 def claim_names(cls: type, variants: Iterable[Variant], used: Iterable[str]) -> list[Variant]:
-    """Make ``cls`` the owner of each variant. A name that is already another's is an error."""
+    """Make ``cls`` the owner of each variant. Raise if its name is already in use."""
     claimed, taken = list(variants), set(used)
     for variant in claimed:
         if variant.name in taken:
+            template = variant.template
             raise UsageError(
-                f"{variant.template.class_name}.{variant.template.test_name} generates {variant.name}, "
+                f"{template.class_name}.{template.test_name} generates {variant.name}, "
                 "which is already the name of another test.\nRename one of the two."
             )
         taken.add(variant.name)
@@ -303,7 +319,7 @@ def claim_names(cls: type, variants: Iterable[Variant], used: Iterable[str]) -> 
 
 @functools.cache
 def metaclass_for(own: type) -> type[GeneratedClass]:
-    """Return a metaclass that is both ours and ``own``, the metaclass of a template."""
+    """Return a metaclass that derives from ``GeneratedClass`` and from a template's ``own``."""
     if issubclass(own, GeneratedClass):
         return own
     if issubclass(GeneratedClass, own):
