@@ -157,6 +157,18 @@ def is_being_imported(module_name: str) -> bool:
     return getattr(spec, "_initializing", False)
 
 
+def was_raised_explicitly(error: BaseException) -> bool:
+    """Return whether an error comes from a ``raise`` or ``assert``, and not from native code."""
+    import dis
+
+    trace = error.__traceback__
+    while trace and trace.tb_next:
+        trace = trace.tb_next
+    return bool(
+        trace and trace.tb_frame.f_code.co_code[trace.tb_lasti] == dis.opmap["RAISE_VARARGS"]
+    )
+
+
 def has_handwritten_eq(cls: type) -> bool:
     """Say whether a class's ``__eq__`` is Python code that ``dataclasses`` did not generate."""
     code = getattr(cls.__eq__, "__code__", None)

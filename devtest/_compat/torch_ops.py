@@ -1,12 +1,14 @@
 """torch's private API for operators: dispatch modes, schemas, autograd, compile and hooks."""
 
 import contextlib
+import functools
 import inspect
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 
 def schemas_of(op: Any) -> list[Any]:
@@ -20,6 +22,56 @@ def schemas_of(op: Any) -> list[Any]:
     if isinstance(op, torch._ops.OpOverloadPacket):
         return [getattr(op, name)._schema for name in op.overloads()]
     return [op._schema] if isinstance(op, torch._ops.OpOverload) else []
+
+
+def custom_op_name(op: Any) -> str | None:
+    """Return the name of a ``torch.library.custom_op``, which has no ``__name__``."""
+    return getattr(op, "_name", None)
+
+
+def mutated_arguments(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+    """Return the arguments of a call that the overload's schema declares as written."""
+    return [
+        args[index] if index < len(args) else kwargs.get(argument.name)
+        for index, argument in enumerate(op._schema.arguments)
+        if argument.alias_info and argument.alias_info.is_write
+    ]
+
+
+class EagerDispatchMode(TorchDispatchMode):
+    """A ``TorchDispatchMode`` whose first call does not import the compiler."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+
+def backend_keys(device_type: str) -> Any:
+    """Return the keys with which an overload's ``redispatch`` runs a device type's own kernel."""
+    key = getattr(torch._C.DispatchKey, torch._C._dispatch_key_for_device(device_type))
+    return torch._C.DispatchKeySet(key)
+
+
+def resolving_lazy_views() -> Any:
+    """Return a context in which conjugate, negative and zero views are resolved as usual.
+
+    A dispatch mode turns that off, which breaks the kernels that make such views internally.
+    """
+    excluded = torch._C._dispatch_tls_local_exclude_set() - _lazy_view_keys()
+    return torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), excluded)
+
+
+@functools.cache
+def _lazy_view_keys() -> Any:
+    key = torch._C.DispatchKey
+    return torch._C.DispatchKeySet(key.Conjugate).add(key.Negative).add(key.ZeroTensor)
+
+
+def is_undifferentiable_node(node: Any) -> bool:
+    """Return whether autograd put this node in a graph for a function that has no derivative."""
+    name = node.name()
+    is_error = name in ("torch::autograd::Error", "torch::autograd::NotImplemented")
+    return is_error or "WarnNotImplemented" in name
 
 
 def lookup_compile_backend(name: str) -> Any:

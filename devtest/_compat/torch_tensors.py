@@ -1,6 +1,7 @@
 """torch's private API for tensors: subclasses, wrappers, fake and sparse tensors, and storages."""
 
 import contextlib
+import functools
 import sys
 from typing import Any
 
@@ -33,9 +34,31 @@ def without_internal_wrappers(tensor: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
+def is_zero_tensor(tensor: torch.Tensor) -> bool:
+    """Return whether this is one of autograd's all-zero tensors, which have no storage."""
+    return tensor._is_zerotensor()
+
+
 def is_fake(tensor: torch.Tensor) -> bool:
     """Say whether this is a ``FakeTensor``, which has a shape and a device but no data."""
     return _is_instance(tensor, "fake_tensor", "FakeTensor")
+
+
+@functools.cache
+def shared_fake_mode() -> Any:
+    """Return a ``FakeTensorMode`` that allows data-dependent sizes, and runs no real kernel."""
+    from torch._subclasses import FakeTensorMode
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+    return FakeTensorMode(shape_env=ShapeEnv(), allow_fallback_kernels=False)
+
+
+def means_no_fake_kernel(error: Exception) -> bool:
+    """Return whether an operator raised because it cannot run on fake tensors."""
+    from torch._subclasses import fake_tensor
+
+    kinds = (fake_tensor.UnsupportedOperatorException, fake_tensor.DataDependentOutputException)
+    return isinstance(error, (*kinds, NotImplementedError)) or "no fake impl" in str(error)
 
 
 def known_values(fake: torch.Tensor) -> torch.Tensor | None:

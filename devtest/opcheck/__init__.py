@@ -1,1 +1,12 @@
-"""Ready-made checks of an operator."""
+"""``check_op`` and ``OpSuite``: searching for inputs on which an operator is wrong.
+
+A search takes these steps:
+
+1. ``samples`` turns the user's samples into ``OpCall`` objects and learns the operator's behaviour.
+2. ``inputs`` derives calls with other sizes, layouts, values and arguments from each sample.
+3. ``search`` and ``size_sweep`` choose which of them to run, and when to stop.
+4. ``checks`` runs each one, and ``oracle`` decides whether its outputs are right.
+5. ``shrink`` reduces a failing input to a ``Finding``.
+
+``api`` runs the whole search as ``check_op``, and ``suite`` runs its parts as separate tests.
+"""

@@ -1,21 +1,24 @@
-"""The arguments of one call, as a flat list that is easy to vary."""
+"""The arguments of one call of an operator, as a flat list that is easy to vary."""
 
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
 
 from devtest.compare.host import PLAIN_TENSOR_TYPES
 from devtest.compare.tolerance import is_inexact
+from devtest.tensors import tree
 from devtest.tensors.dtype_sets import dtype_name
-from devtest.tensors.tree import map_leaves
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+"""``(args, kwargs)``."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Operand:
-    """A tensor argument: its values, on the CPU, and separately how they are laid out."""
+class TensorArg:
+    """A tensor argument: its values, on the CPU, and separately its device and layout."""
 
     values: torch.Tensor
     device: torch.device
@@ -23,10 +26,10 @@ class Operand:
     """None means contiguous."""
     offset: int = 0
     same_as: int | None = None
-    """The slot of an earlier argument, if this is to be the very same tensor."""
+    """The slot of an earlier argument, if both are to be the same tensor object."""
 
     @classmethod
-    def of(cls, tensor: torch.Tensor) -> "Operand":
+    def of(cls, tensor: torch.Tensor) -> "TensorArg":
         values = tensor.detach().cpu().resolve_conj().resolve_neg()
         values = values.clone(memory_format=torch.contiguous_format)
         strides = None if tensor.stride() == values.stride() else tensor.stride()
@@ -37,9 +40,17 @@ class Operand:
     def is_inexact(self) -> bool:
         return is_inexact(self.values.dtype)
 
-    def holding(self, values: torch.Tensor) -> "Operand":
-        """Return a contiguous operand on the same device."""
-        return Operand(values.contiguous(), self.device)
+    @property
+    def has_plain_layout(self) -> bool:
+        """Whether it is contiguous and starts at the beginning of its storage."""
+        return not (self.strides or self.offset)
+
+    def with_values(self, values: torch.Tensor) -> "TensorArg":
+        """Return a contiguous argument on the same device."""
+        return TensorArg(values.contiguous(), self.device)
+
+    def on_cpu(self) -> "TensorArg":
+        return dataclasses.replace(self, device=self.values.device)
 
     def __str__(self) -> str:
         text = f"{dtype_name(self.values.dtype)} {tuple(self.values.shape)}"
@@ -48,84 +59,106 @@ class Operand:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Call:
-    """The leaves of ``(args, kwargs)``. A position in the list is called a slot."""
+class OpCall:
+    """The leaves of ``(args, kwargs)``, with a ``TensorArg`` in place of each dense tensor.
+
+    Throughout this package, a *slot* is an index into ``leaves``.
+    """
 
     leaves: tuple[Any, ...]
     names: tuple[str, ...]
-    structure: pytree.TreeSpec
-    pick: Callable[[Any], Any] | None = None
-    """Gives the part of the result whose derivative is defined, if that is not all of it."""
+    """The name of each leaf, such as ``x`` or ``tensors[1]``."""
+    structure: tree.TreeStructure
+    select_output: Callable[[Any], Any] | None = None
+    """Returns the part of the result whose derivative is defined, if that is not all of it."""
 
     @classmethod
     def of(
         cls, args: Sequence[Any], kwargs: Mapping[str, Any], parameters: Sequence[str] = ()
-    ) -> "Call":
-        tree = map_leaves(_as_leaf, (tuple(args), dict(kwargs)))
-        paths, structure = pytree.tree_flatten_with_path(tree)
-        names = tuple(_name(path, parameters) for path, _ in paths)
-        return cls(tuple(leaf for _, leaf in paths), names, structure)
+    ) -> "OpCall":
+        """Flatten the arguments. ``parameters`` names the positional ones."""
+        arguments = tree.map_leaves(_as_leaf, (tuple(args), dict(kwargs)))
+        paths = [path for path, _ in tree.leaves_with_paths(arguments)]
+        names = tuple(_leaf_name(arguments, path, parameters) for path in paths)
+        return cls(tuple(tree.leaves(arguments)), names, tree.structure_of(arguments))
 
-    def arguments(self, leaves: Sequence[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """Put ``leaves`` in the places of this call's own."""
-        args, kwargs = pytree.tree_unflatten(list(leaves), self.structure)
-        return args, kwargs
+    @cached_property
+    def tensors(self) -> dict[int, TensorArg]:
+        """The tensor arguments, by slot."""
+        return {slot: x for slot, x in enumerate(self.leaves) if type(x) is TensorArg}
 
-    def operands(self) -> Iterator[tuple[int, Operand]]:
-        return ((slot, x) for slot, x in enumerate(self.leaves) if type(x) is Operand)
+    @cached_property
+    def data(self) -> dict[int, torch.Tensor]:
+        """The values of the tensor arguments, by slot."""
+        return {slot: x.values for slot, x in self.tensors.items()}
 
     def inexact_slots(self) -> list[int]:
-        return [slot for slot, operand in self.operands() if operand.is_inexact]
+        """Return the slots of the floating and complex tensors."""
+        return [slot for slot, x in self.tensors.items() if x.is_inexact]
 
-    def integer_slots(self) -> list[int]:
-        """The slots of Python ints, not of tensors."""
-        return [slot for slot, leaf in enumerate(self.leaves) if type(leaf) is int]
+    def parameter(self, slot: int) -> str:
+        """Return the name of the parameter that holds a leaf: ``tensors`` for ``tensors[1]``."""
+        return self.names[slot].partition("[")[0]
 
-    def replacing(self, changes: Mapping[int, Any]) -> "Call":
+    def unflatten(self, leaves: Sequence[Any]) -> Arguments:
+        """Return the arguments with ``leaves`` in place of this call's own."""
+        args, kwargs = self.structure.unflatten(leaves)
+        return args, kwargs
+
+    def arguments(self, convert: Callable[[TensorArg], Any]) -> Arguments:
+        """Return the arguments with ``convert`` applied to each ``TensorArg``."""
+        return self.unflatten([convert(x) if type(x) is TensorArg else x for x in self.leaves])
+
+    def with_leaves(self, changes: Mapping[int, Any]) -> "OpCall":
         leaves = tuple(changes.get(slot, leaf) for slot, leaf in enumerate(self.leaves))
-        return Call(leaves, self.names, self.structure, self.pick)
+        return OpCall(leaves, self.names, self.structure, self.select_output)
 
-    def with_values(self, changes: Mapping[int, torch.Tensor]) -> "Call":
-        return self.replacing({slot: self.leaves[slot].holding(x) for slot, x in changes.items()})
+    def with_values(self, changes: Mapping[int, torch.Tensor]) -> "OpCall":
+        """Return the call with new, contiguous values in some of its tensors."""
+        return self.with_leaves({s: self.tensors[s].with_values(x) for s, x in changes.items()})
 
-    def on_cpu(self) -> "Call | None":
-        """Return the call with its tensors on the CPU, unless they are all there already."""
-        moved = {
-            slot: dataclasses.replace(x, device=x.values.device)
-            for slot, x in self.operands()
-            if x.device != x.values.device
-        }
-        return self.replacing(moved) if moved else None
+    def on_cpu(self) -> "OpCall | None":
+        """Return the call with its tensors on the CPU, or None if they are all there already."""
+        moved = {slot: x.on_cpu() for slot, x in self.tensors.items() if x.device.type != "cpu"}
+        return self.with_leaves(moved) if moved else None
 
-    def cast(self, choose: Callable[[torch.dtype], torch.dtype]) -> "Call":
-        """Return the call in contiguous tensors, with every floating dtype replaced."""
+    def cast(self, choose: Callable[[torch.dtype], torch.dtype]) -> "OpCall":
+        """Return the call with contiguous tensors, and each floating dtype replaced."""
 
         def convert(leaf: Any) -> Any:
-            if type(leaf) is Operand:
-                return leaf.holding(leaf.values.to(convert(leaf.values.dtype)))
+            if type(leaf) is TensorArg:
+                return leaf.with_values(leaf.values.to(convert(leaf.values.dtype)))
             return choose(leaf) if type(leaf) is torch.dtype and is_inexact(leaf) else leaf
 
-        return Call(tuple(map(convert, self.leaves)), self.names, self.structure, self.pick)
+        return self.with_leaves(dict(enumerate(map(convert, self.leaves))))
+
+    def tensor_dtypes(self) -> list[torch.dtype]:
+        return [x.dtype for x in self.data.values()]
 
     def main_dtype(self) -> torch.dtype:
-        """The first floating dtype among the tensors, or else the first of any kind."""
-        dtypes = [operand.values.dtype for _, operand in self.operands()]
-        dtypes = dtypes or [leaf for leaf in self.leaves if type(leaf) is torch.dtype]
+        """Return the first floating dtype among the tensors, or else the first of any kind."""
+        dtypes = self.tensor_dtypes() or [x for x in self.leaves if type(x) is torch.dtype]
         return next(filter(is_inexact, dtypes), dtypes[0] if dtypes else torch.int64)
 
+    def shapes(self) -> list[torch.Size]:
+        return [x.shape for x in self.data.values()]
+
+    def rank(self) -> int:
+        """Return the highest rank of any tensor."""
+        return max(map(len, self.shapes()), default=0)
+
+    def longest_dim(self) -> int:
+        return max((size for shape in self.shapes() for size in shape), default=1)
+
     def count_elements(self) -> int:
-        return sum(x.values.numel() for _, x in self.operands())
+        return sum(shape.numel() for shape in self.shapes())
 
     def is_finite(self) -> bool:
-        return all(self.leaves[slot].values.isfinite().all() for slot in self.inexact_slots())
-
-    def longest(self) -> int:
-        """The greatest size of any dim."""
-        return max((size for _, x in self.operands() for size in x.values.shape), default=1)
+        return all(self.data[slot].isfinite().all() for slot in self.inexact_slots())
 
     def __str__(self) -> str:
         return "; ".join(
-            f"{name} {leaf}" if type(leaf) is Operand else f"{name}={leaf!r:.60}"
+            f"{name} {leaf}" if type(leaf) is TensorArg else f"{name}={leaf!r:.60}"
             for name, leaf in zip(self.names, self.leaves, strict=True)
         )
 
@@ -136,13 +169,15 @@ def _as_leaf(value: Any) -> Any:
     if type(value) not in PLAIN_TENSOR_TYPES:
         return value
     is_dense = value.layout is torch.strided and not (value.is_nested or value.is_quantized)
-    return Operand.of(value) if is_dense and not value.is_meta else value
+    return TensorArg.of(value) if is_dense and not value.is_meta else value
 
 
-def _name(path: Sequence[Any], parameters: Sequence[str]) -> str:
-    _, argument, *inside = path
-    if isinstance(argument, pytree.MappingKey):
-        name = str(argument.key)
-    else:
-        name = parameters[argument.idx] if argument.idx < len(parameters) else f"arg{argument.idx}"
-    return name + pytree.keystr(tuple(inside))
+def _leaf_name(arguments: Any, path: tree.KeyPath, parameters: Sequence[str]) -> str:
+    group, key, *inner_keys = path
+    node, name = arguments[group][key], str(key)
+    if isinstance(key, int):
+        name = parameters[key] if key < len(parameters) else f"arg{key}"
+    for inner in inner_keys:
+        name += f".{node._fields[inner]}" if hasattr(node, "_fields") else f"[{inner!r}]"
+        node = node[inner]
+    return name

@@ -1,4 +1,4 @@
-"""What a check of an operator comes to."""
+"""The results of ``check_op``: failures, findings and the report."""
 
 import dataclasses
 import enum
@@ -7,8 +7,8 @@ from collections import Counter
 from typing import Any, NamedTuple
 
 
-class Check(enum.StrEnum):
-    """The things that are checked. Each value is its name in a report."""
+class CheckKind(enum.StrEnum):
+    """The things that are checked. Each value is the check's name in a report."""
 
     VALUES = "values"
     CRASHES = "crashes"
@@ -21,21 +21,41 @@ class Check(enum.StrEnum):
     GRADIENT = "first derivative"
     SECOND_GRADIENT = "second derivative"
 
+    @classmethod
+    def for_order(cls, order: int) -> "CheckKind":
+        """Return the check of the values of the operator (0), or of a derivative (1 or 2)."""
+        return (cls.VALUES, cls.GRADIENT, cls.SECOND_GRADIENT)[order]
 
-class Symptom(NamedTuple):
-    check: Check
+
+DISABLED_AFTER_FAILURE = (CheckKind.FAKE, CheckKind.MUTATION, CheckKind.ALIASING, CheckKind.OVERRUN)
+"""Once one of these fails it fails on almost every input, and would hide all other bugs."""
+
+
+class CheckFailure(NamedTuple):
+    """A check that failed on one input, before the input is shrunk."""
+
+    check: CheckKind
     text: str
     order: int = 0
-    """In which derivative it showed."""
+    """The derivative in which it showed, or 0 for the forward pass."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Finding:
-    """One fault, on the smallest input that was found to show it."""
+    """One bug that ``check_op`` found, with the smallest input that it found to show it.
 
-    check: Check
+    Attributes:
+        check: The check that failed. It compares equal to its name, such as ``"values"``.
+        cause: The sample, and the changes to it without which the bug does not show.
+        input: The dtype, shape and strides of each tensor, and the value of each other argument.
+        detail: What was wrong.
+        reproduction: Code that shows the bug again, given ``op`` and ``ref``.
+        args: The positional arguments of the failing call.
+        kwargs: Its keyword arguments.
+    """
+
+    check: CheckKind
     cause: str
-    """The sample, and the changes to it without which the fault does not show."""
     input: str
     detail: str
     reproduction: str
@@ -50,30 +70,32 @@ class Finding:
 
 @dataclasses.dataclass
 class Report:
-    """What ``check_op`` did. Print it to see."""
+    """What ``check_op`` found, checked and left out. Print it for a summary.
+
+    Attributes:
+        name: The operator's name.
+        findings: One ``Finding`` for each bug.
+        checked: For each check, the number of inputs on which it compared something.
+        inputs: The number of inputs that were run, by the kind of change to a sample.
+        longest: The greatest size that each axis reached.
+        not_checked: What was left out, mapped to the reason.
+    """
 
     name: str
     findings: list[Finding] = dataclasses.field(default_factory=list)
     checked: Counter[str] = dataclasses.field(default_factory=Counter)
-    """For each check, the number of inputs on which it judged something."""
     inputs: Counter[str] = dataclasses.field(default_factory=Counter)
-    """The number of inputs that were run, by the kind of change to a sample."""
     longest: dict[str, int] = dataclasses.field(default_factory=dict)
-    """The greatest size that each axis reached."""
     not_checked: dict[str, str] = dataclasses.field(default_factory=dict)
-    """What was left out, and why."""
 
     def __str__(self) -> str:
         count = len(self.findings)
-        verdict = f"{count} finding{'s' * (count > 1)}" if count else "no findings"
-        lines = [f"{self.name}: {verdict}."]
+        lines = [f"{self.name}: {count or 'no'} {'finding' if count == 1 else 'findings'}."]
         lines += [f"\n{number}. {finding}" for number, finding in enumerate(self.findings, 1)]
-        lines += [""] * bool(count)
-        for title, counts in (
-            ("Inputs", self.inputs),
-            ("Checked", self.checked),
-            ("Longest", self.longest),
-        ):
+        if self.findings:
+            lines.append("")
+        totals = {"Inputs": self.inputs, "Checked": self.checked, "Longest": self.longest}
+        for title, counts in totals.items():
             if counts:
                 lines.append(f"{title}: " + ", ".join(f"{key} ({n})" for key, n in counts.items()))
         lines += [f"Not checked: {what}: {why}" for what, why in self.not_checked.items()]
@@ -81,24 +103,33 @@ class Report:
 
 
 @dataclasses.dataclass
-class Ledger:
-    """A report in the making, and the checks that have been dropped."""
+class OpReportBuilder:
+    """A report that is being filled in, with the state that the checks share."""
 
     report: Report
-    muted: set[Check] = dataclasses.field(default_factory=set)
+    disabled: set[CheckKind] = dataclasses.field(default_factory=set)
     work: int = 0
-    """The elements that have been read and written, with a fixed number for each call."""
+    """The number of elements read and written so far, plus a fixed number for each call."""
 
-    def count(self, check: Check, judged: bool = True) -> None:
-        if judged:
+    def is_enabled(self, check: CheckKind) -> bool:
+        return check not in self.disabled
+
+    def count(self, check: CheckKind, was_meaningful: bool = True) -> None:
+        """Count one input as checked, unless the check had nothing to compare."""
+        if was_meaningful:
             self.report.checked[str(check)] += 1
 
-    def leave_out(self, what: str, why: str) -> None:
+    def note_unchecked(self, what: str, why: str) -> None:
+        """Record that something was left out. The first reason given for it is kept."""
         self.report.not_checked.setdefault(str(what), why)
 
 
 class OpCheckError(AssertionError):
-    """``check_op`` found a fault, or could check nothing."""
+    """Raised when ``check_op`` finds a bug, or can check nothing.
+
+    Args:
+        report: The ``Report`` with the findings. It is kept as the attribute ``report``.
+    """
 
     def __init__(self, report: Report) -> None:
         super().__init__(report)

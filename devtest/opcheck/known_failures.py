@@ -1,69 +1,55 @@
-"""The failures of one test that are not the verdict: known defects, and what a device lacks."""
+"""The failures that do not fail a test of ``OpSuite``: known defects and missing kernels."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
-from unittest import SkipTest
+from collections.abc import Iterable, Iterator
 
 import torch
-from torch.utils._pytree import tree_leaves
 
-from devtest._base.events import UnsupportedReason
 from devtest.errors import KnownFailure, UsageError
-from devtest.opinfo.dtype_support import headline, is_missing_kernel_error, lack_of_support
+from devtest.opcheck.call import Arguments
+from devtest.opinfo.dtype_support import KernelProbe
 from devtest.opinfo.info import OpInfo
 from devtest.opinfo.sample_input import SampleInput
+from devtest.tensors.tree import tensor_leaves
 
 __unittest = __tracebackhide__ = True
 
 
-class Excuses:
-    """What one test of one operator sets aside, so that it can go on and judge the rest."""
+class KnownFailures:
+    """Collects the known failures of one test, so that it can go on to check the other inputs."""
 
     def __init__(self, op: OpInfo, test: str, device: str, dtype: torch.dtype | None) -> None:
-        self._op, self._device = op, device
-        self._defects = [each for each in op.defects if each.concerns(test, device, dtype)]
-        self._shown: dict[str, str] = {}
-        self._lacking: str | None = None
+        self.defects = [each for each in op.defects if each.concerns(test, device, dtype)]
+        self._probe = KernelProbe(op, device)
+        self._seen: dict[str, str] = {}
+        """The text of the first failure that each defect explained, by the defect's reason."""
 
-    @property
-    def has_defects(self) -> bool:
-        return bool(self._defects)
-
-    def cover(self, text: str, args: Sequence[Any], kwargs: Mapping[str, Any], order: int) -> bool:
-        """Say whether a failure in this derivative is a known defect, and if so note it."""
-        for defect in self._defects:
-            if order >= defect.derivative and defect.explains(text, args, kwargs):
-                self._shown.setdefault(defect.reason, text)
+    def accept(self, text: str, arguments: Arguments, order: int) -> bool:
+        """Return whether a failure in derivative ``order`` is a known defect, and record it."""
+        for defect in self.defects:
+            if order >= defect.derivative and defect.explains(text, *arguments):
+                self._seen.setdefault(defect.reason, text)
                 return True
         return False
 
-    def cover_error(self, error: Exception, sample: SampleInput) -> bool:
-        """The same for what a check of one sample raised. A missing kernel is covered too."""
-        cause = error.__cause__ or error
-        if not self._op.has_verified_dtypes(self._device) and is_missing_kernel_error(cause):
-            self._lacking = self._lacking or headline(cause)
+    def accept_error(self, error: Exception, sample: SampleInput) -> bool:
+        """Like ``accept``, for an error in the check of a sample. It may be a missing kernel."""
+        if self._probe.explains(error.__cause__ or error):
             return True
         arguments = (sample.input, *sample.args), sample.kwargs
-        order = int(any(getattr(x, "requires_grad", False) for x in tree_leaves(arguments)))
-        return not isinstance(error, UsageError) and self.cover(str(error), *arguments, order)
+        order = int(any(x.requires_grad for x in tensor_leaves(arguments)))
+        return not isinstance(error, UsageError) and self.accept(str(error), arguments, order)
 
-    def supported(self, samples: Iterator[SampleInput]) -> Iterator[SampleInput]:
+    def supported(self, samples: Iterable[SampleInput]) -> Iterator[SampleInput]:
         """Leave out the samples for which an unverified device says that it has no kernel."""
-        is_trusted = self._op.has_verified_dtypes(self._device)
-        for sample in samples:
-            if not is_trusted and (lacking := lack_of_support(self._op, sample)):
-                self._lacking = self._lacking or lacking
-            else:
-                yield sample
+        return filter(self._probe.supports, samples)
 
-    def conclude(self) -> None:
-        """End a test that has not failed, if it cannot count as passed."""
-        if self._shown:
-            parts = (f"{reason}\n{_first_lines(text)}" for reason, text in self._shown.items())
+    def finish(self) -> None:
+        """End the test as an expected failure or a skip, if a known failure was recorded."""
+        if self._seen:
+            parts = (f"{reason}\n{_first_lines(text)}" for reason, text in self._seen.items())
             raise KnownFailure("\n\n".join(parts))
-        if self._lacking:
-            raise SkipTest(UnsupportedReason.because(self._lacking))
+        self._probe.skip_if_missing()
 
 
 def _first_lines(text: str) -> str:

@@ -1,51 +1,52 @@
-"""The operator under test, with what is known about it: its reference, domain and side effects."""
+"""The operator under test: how to run it, its reference, its domain and its side effects."""
 
 import contextlib
 import dataclasses
 import functools
+import inspect
 import itertools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from devtest._compat import torch_ops, torch_tensors
 from devtest.compare.host import Array
+from devtest.core.global_state import set_rng_seed
 from devtest.errors import UsageError
-from devtest.opcheck.call import Call, Operand
-from devtest.opcheck.callables import (
-    domain_test,
-    is_torchs_own,
-    parameters_of,
-    seeded,
-    sparing_buffers,
-)
-from devtest.opcheck.memory import Placed, Watcher
-from devtest.opcheck.oracle.properties import property_objection
-from devtest.opinfo.info import OpInfo
+from devtest.opcheck.call import Arguments, OpCall, TensorArg
+from devtest.opcheck.memory import AllocationGuardMode, GuardedTensor, shares_memory
+from devtest.opinfo.info import Function, OpInfo
+from devtest.opinfo.signatures import parameters_of
 from devtest.opinfo.torch_adapter import AdaptedOpInfo
+from devtest.tensors import tree
 from devtest.tensors.conversion import to_numpy
 
-Function = Callable[..., Any]
-Truth = list[Array | None]
-"""One array for each output, or None where the reference has nothing to say."""
+ExpectedOutputs = list[Array | None]
+"""One array for each output, or None for an output that the reference does not give."""
 
 
-class Invalid(Exception):
+class InvalidInput(Exception):
     """A derived input lies outside the operator's domain, or cannot be made."""
 
 
-class Run(NamedTuple):
-    """What one call did."""
+class OpRun(NamedTuple):
+    """The outputs of one run of the operator, and its inputs as it left them."""
 
     outputs: list[torch.Tensor]
-    inputs: dict[int, Placed]
-    unrecorded: list[int]
-    """The outputs that are arguments which it wrote to behind autograd's back."""
+    inputs: dict[int, GuardedTensor]
+    untracked_writes: list[int]
+    """The indices of the outputs that are arguments, written without autograd recording it."""
+
+    def aliases_input(self, output: torch.Tensor) -> bool:
+        return any(shares_memory(output, each.tensor) for each in self.inputs.values())
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class OpUnderTest:
+    """Any kind of operator that ``check_op`` takes, with what is known about it."""
+
     name: str
     function: Function
     parameters: Sequence[str] = ()
@@ -59,213 +60,264 @@ class OpUnderTest:
     """The most precise floating dtype in which it runs."""
     verify: Function | None = None
     is_random: bool = False
-    is_repeatable: bool = True
+    is_deterministic: bool = True
     is_factory: bool = False
-    runs_on_cpu: bool = False
-    """Whether its CPU kernel has been tried, and so shows other devices what to return."""
-    is_adopted: bool = False
-    """Whether it comes from torch's database, so that its samples must show what it writes to."""
-    wrapper: Function | None = None
-    """An ``OpInfo``'s ``gradcheck_wrapper``."""
-    picks: bool = False
-    """Whether only what a call picks of the result counts. ``ref`` then says only what is valid."""
+    is_verified_on_cpu: bool = False
+    """Whether its CPU kernel is trusted, so that other devices can be compared with it."""
+    is_from_torch_db: bool = False
+    """Whether it is one of torch's own OpInfos, which do not declare what they write to."""
+    gradcheck_wrapper: Function | None = None
+    selects_output: bool = False
+    """Whether a call's ``select_output`` is applied. ``ref`` then only rejects invalid input."""
 
     @classmethod
-    def of(cls, op: Any, ref: Function | None, valid: Function | None) -> "OpUnderTest":
-        """Take a function, an ``autograd.Function``, a ``torch.library`` operator or an OpInfo."""
+    def of(
+        cls, op: Any, ref: Function | None = None, valid: Function | None = None
+    ) -> "OpUnderTest":
+        """Wrap a function, a module, an ``autograd.Function``, a custom operator or an OpInfo."""
         if isinstance(op, OpInfo):
-            runs_on_cpu = "cpu" in (op.dtypes_verified_on or ())
+            is_verified_on_cpu = "cpu" in (op.dtypes_verified_on or ())
+            has_wrapper = op.gradcheck_wrapper is not OpInfo.gradcheck_wrapper
             return cls(
                 op.full_name,
-                functools.partial(seeded, op.op) if op.is_random else op.op,
+                functools.partial(_call_seeded, op.op) if op.is_random else op.op,
                 parameters_of(op.op) or parameters_of(ref or op.ref),
                 ref or op.ref,
-                valid or domain_test(op),
+                valid or _validity_test(op),
                 mutates=frozenset(op.mutates),
-                may_alias=runs_on_cpu or is_torchs_own(op.op),
+                may_alias=is_verified_on_cpu or _is_torch_function(op.op),
                 verify=op.verify,
                 is_random=op.is_random,
-                is_repeatable=not op.has_nondeterministic_output,
+                is_deterministic=not op.has_nondeterministic_output,
                 is_factory=op.is_factory_function,
-                runs_on_cpu=runs_on_cpu,
-                is_adopted=isinstance(op, AdaptedOpInfo),
-                wrapper=None
-                if op.gradcheck_wrapper is OpInfo.gradcheck_wrapper
-                else op.gradcheck_wrapper,
+                is_verified_on_cpu=is_verified_on_cpu,
+                is_from_torch_db=isinstance(op, AdaptedOpInfo),
+                gradcheck_wrapper=op.gradcheck_wrapper if has_wrapper else None,
             )
         if isinstance(op, type) and issubclass(op, torch.autograd.Function):
             parameters = [name for name in parameters_of(op.forward) if name != "ctx"]
             return cls(op.__name__, op.apply, parameters, ref, valid)
         if not callable(op):
             raise UsageError(f"check_op was given {op!r}. Pass a function or an OpInfo.")
-        name = getattr(op, "_name", None) or getattr(op, "__name__", type(op).__name__)
+        name = torch_ops.custom_op_name(op) or getattr(op, "__name__", type(op).__name__)
         parameters = parameters_of(op) or parameters_of(ref) or parameters_of(valid)
-        function = sparing_buffers(op) if isinstance(op, torch.nn.Module) else op
-        return cls(str(name), function, parameters, ref, valid, may_alias=is_torchs_own(op))
+        is_module = isinstance(op, torch.nn.Module) and not isinstance(op, torch.jit.ScriptModule)
+        function = functools.partial(_call_with_buffer_copies, op) if is_module else op
+        return cls(str(name), function, parameters, ref, valid, may_alias=_is_torch_function(op))
 
     @property
-    def is_its_own_truth(self) -> bool:
-        return self.ref is None or self.picks
+    def is_own_reference(self) -> bool:
+        """Whether the expected outputs are its own, computed in its widest dtype."""
+        return self.ref is None or self.selects_output
 
-    def for_derivatives(self, calls: Sequence[Call]) -> "OpUnderTest":
-        """Return the operator whose derivatives are checked: the part of it that is unique."""
-        if not (self.verify or self.wrapper or any(call.pick for call in calls)):
+    @property
+    def can_reject_inputs(self) -> bool:
+        """Whether anything but the operator itself can say that an input is invalid."""
+        return self.ref is not None or self.valid is not None
+
+    def for_derivatives(self, calls: Sequence[OpCall]) -> "OpUnderTest":
+        """Return the operator restricted to the part of its result that has a derivative."""
+        wrapper = self.gradcheck_wrapper
+        if not (self.verify or wrapper or any(call.select_output for call in calls)):
             return self
-        function = functools.partial(self.wrapper, self.function) if self.wrapper else self.function
-        return dataclasses.replace(self, function=function, verify=None, picks=True)
+        function = functools.partial(wrapper, self.function) if wrapper else self.function
+        return dataclasses.replace(self, function=function, verify=None, selects_output=True)
 
-    def mutated_slots(self, call: Call) -> list[int]:
-        if not self.mutates:
-            return []
-        names = {slot: call.names[slot].partition("[")[0] for slot, _ in call.operands()}
-        return [slot for slot, name in names.items() if name in self.mutates]
+    def mutated_slots(self, call: OpCall) -> list[int]:
+        return [slot for slot in call.tensors if call.parameter(slot) in self.mutates]
 
-    def apply(self, call: Call, leaves: Sequence[Any]) -> list[torch.Tensor]:
+    def widened(self, call: OpCall) -> OpCall:
+        """Return the call with contiguous tensors, in the widest dtype of the operator."""
+        widest = self.widest
+        return call.cast(lambda dtype: widest.to_complex() if dtype.is_complex else widest)
+
+    # Running the operator
+
+    def apply(self, call: OpCall, leaves: Sequence[Any]) -> list[torch.Tensor]:
         """Call the operator on real tensors, and return its outputs as a flat list of tensors."""
-        args, kwargs = call.arguments(leaves)
+        args, kwargs = call.unflatten(leaves)
         result = self.function(*args, **kwargs)
-        result = call.pick(result) if self.picks and call.pick else result
-        outputs = [_as_tensor(x) for x in without_last_nones(_flat(result))]
+        if self.selects_output and call.select_output:
+            result = call.select_output(result)
+        results = without_trailing_nones(tree.leaves(result, tree.sorted_children))
+        outputs = [_as_tensor(x) for x in results]
         written = [leaves[slot] for slot in self.mutated_slots(call)]
         return outputs + [x for x in written if not any(x is y for y in outputs)]
 
-    def run(self, call: Call, watcher: Watcher | None = None, tracked: Collection[int] = ()) -> Run:
-        """Call it on tensors of its own, of which those in the slots ``tracked`` require grad."""
-        inputs = {slot: Placed(x) for slot, x in call.operands() if x.same_as is None}
-        leaves = [
-            inputs[slot if x.same_as is None else x.same_as].tensor if type(x) is Operand else x
-            for slot, x in enumerate(call.leaves)
-        ]
-        for slot in set(tracked).difference(self.mutated_slots(call)):
-            leaves[slot] = leaves[slot].detach().requires_grad_()
-        with watcher or contextlib.nullcontext():
+    def run(
+        self,
+        call: OpCall,
+        mode: AllocationGuardMode | None = None,
+        grad_slots: Collection[int] = (),
+    ) -> OpRun:
+        """Call the operator on fresh guarded tensors. Those in ``grad_slots`` require grad."""
+        inputs = {slot: GuardedTensor(x) for slot, x in call.tensors.items() if x.same_as is None}
+        leaves, mutated = list(call.leaves), self.mutated_slots(call)
+        for slot, x in call.tensors.items():
+            leaves[slot] = inputs[slot if x.same_as is None else x.same_as].tensor
+            if slot in grad_slots and slot not in mutated:
+                leaves[slot] = leaves[slot].detach().requires_grad_()
+        with mode or contextlib.nullcontext():
             outputs = self.apply(call, leaves)
-        written = [leaves[slot] for slot in self.mutated_slots(call)]
-        unrecorded = [
+        untracked = [
             index
             for index, y in enumerate(outputs)
-            if not y.requires_grad and any(y is x for x in written)
+            if not y.requires_grad and any(y is leaves[slot] for slot in mutated)
         ]
-        return Run([output.detach() for output in outputs], inputs, unrecorded)
+        return OpRun([output.detach() for output in outputs], inputs, untracked)
 
-    def widened(self, call: Call) -> Call:
-        return call.cast(
-            lambda dtype: self.widest.to_complex() if dtype.is_complex else self.widest
-        )
+    # The reference and the domain
 
-    def in_domain(self, call: Call) -> bool:
-        """Ask ``valid``, if there is one. It gets the tensors on the CPU, in their layouts."""
-        if (self.picks or (self.verify and not self.ref)) and not call.is_finite():
+    def expected(self, call: OpCall) -> ExpectedOutputs:
+        """Return the reference's outputs, or else the operator's own in its widest dtype.
+
+        Raises:
+            InvalidInput: If computing them raises.
+        """
+        try:
+            if self.ref is not None:
+                expected = self._run_reference(self.ref, call)
+                if not self.selects_output:
+                    return expected
+            return [as_array(output) for output in self.run(self.widened(call)).outputs]
+        except Exception as error:
+            raise InvalidInput(f"{type(error).__name__}: {error}") from error
+
+    def expected_or_none(self, call: OpCall) -> ExpectedOutputs | None:
+        """Like ``expected``, but return None for an invalid input."""
+        try:
+            return self.expected(call)
+        except InvalidInput:
+            return None
+
+    def in_domain(self, call: OpCall) -> bool:
+        """Return whether ``valid``, and a trusted CPU kernel, accept the call."""
+        if (self.selects_output or (self.verify and not self.ref)) and not call.is_finite():
             return False
         try:
             if self.valid is not None:
-                leaves = [_on_cpu(x) if type(x) is Operand else x for x in call.leaves]
-                args, kwargs = call.arguments(leaves)
+                args, kwargs = call.arguments(_cpu_tensor)
                 if not self.valid(*args, **kwargs):
                     return False
         except (IndexError, MemoryError, RuntimeError, ValueError, ZeroDivisionError):
-            return False  # As on a lower rank.
-        moved = call.on_cpu() if self.runs_on_cpu else None
-        return moved is None or self._takes(moved)
+            return False  # For example, it indexes a dim that a tensor of lower rank lacks.
+        on_cpu = call.on_cpu() if self.is_verified_on_cpu else None
+        return on_cpu is None or self._runs_without_error(on_cpu)
 
-    def _takes(self, call: Call) -> bool:
-        """What the CPU refuses with an error, a GPU may refuse with an assert that poisons it."""
+    def accepts(self, call: OpCall) -> bool:
+        """Return whether the call is in the domain, and the reference does not reject it."""
+        if not self.in_domain(call):
+            return False
+        has_only_valid = self.ref is None and self.valid is not None
+        return self.expected_or_none(call) is not None or has_only_valid
+
+    def _runs_without_error(self, cpu_call: OpCall) -> bool:
+        """Try an input on the CPU, since a GPU may reject it with an assert that poisons it."""
         try:
-            if self.ref is not None:  # It goes first, to keep invalid input from the kernel.
-                self._from_reference(self.ref, call)
-            self.run(call)
+            if self.ref is not None:  # It runs first, to keep invalid input from the kernel.
+                self._run_reference(self.ref, cpu_call)
+            self.run(cpu_call)
         except Exception:
             return False
         return True
 
-    def truth(self, call: Call) -> Truth:
-        """Return the reference's outputs, or else the operator's own at its best precision."""
-        try:
-            if self.ref is not None:
-                truth = self._from_reference(self.ref, call)
-                if not self.picks:
-                    return truth
-            return [as_array(output) for output in self.run(self.widened(call)).outputs]
-        except Exception as error:
-            raise Invalid(f"{type(error).__name__}: {error}") from error
-
-    def lacking_property(
-        self, call: Call, outputs: Sequence[torch.Tensor], unit: float
-    ) -> str | None:
-        """Describe how the outputs fail ``verify``, if they do."""
-        assert self.verify is not None
-        arguments = call.arguments([_for_reference(leaf) for leaf in call.leaves])
-        return property_objection(self.verify, list(map(as_array, outputs)), arguments, unit)
-
-    def accepts(self, call: Call) -> bool:
-        """Say whether ``call`` is valid, going by ``valid`` and then by who gives the truth."""
-        if not self.in_domain(call):
-            return False
-        try:
-            self.truth(call)
-        except Invalid:
-            return self.ref is None and self.valid is not None
-        return True
-
-    def _from_reference(self, ref: Function, call: Call) -> Truth:
-        leaves = [_for_reference(leaf) for leaf in call.leaves]
-        args, kwargs = call.arguments(leaves)
-        results = _flat(result) if (result := ref(*args, **kwargs)) is not None else []
+    def _run_reference(self, ref: Function, call: OpCall) -> ExpectedOutputs:
+        leaves = [_as_numpy(leaf) for leaf in call.leaves]
+        args, kwargs = call.unflatten(leaves)
+        result = ref(*args, **kwargs)
+        results = [] if result is None else tree.leaves(result, tree.sorted_children)
         slots = [s for s in self.mutated_slots(call) if not any(leaves[s] is y for y in results)]
         works_in_place = not all(
-            np.array_equal(leaves[s], _for_reference(call.leaves[s]), equal_nan=True) for s in slots
+            np.array_equal(leaves[s], _as_numpy(call.leaves[s]), equal_nan=True) for s in slots
         )
         if result is None and not slots:
             return [None]
         if result is None or works_in_place:
-            results = without_last_nones(results) + [leaves[slot] for slot in slots]
+            results = without_trailing_nones(results) + [leaves[slot] for slot in slots]
         return [None if x is None else as_array(x) for x in results]
 
 
+# Conversions of arguments and outputs
+
+
 def as_array(value: Any) -> Array:
-    """Return an array of its own, with floats widened to float64."""
+    """Return a copy of a tensor or an array as an array, with floats widened to float64."""
     array = np.asarray(to_numpy(value.detach().cpu().clone()) if torch.is_tensor(value) else value)
     return array.astype(
         np.promote_types(array.dtype, np.float64) if array.dtype.kind in "fc" else array.dtype
     )
 
 
-def _on_cpu(operand: Operand) -> torch.Tensor:
-    if not (operand.strides or operand.offset):
-        return operand.values
-    return Placed(dataclasses.replace(operand, device=operand.values.device)).tensor
+def numpy_arguments(call: OpCall) -> Arguments:
+    """Return the arguments as ``ref`` and ``verify`` get them."""
+    return call.unflatten([_as_numpy(leaf) for leaf in call.leaves])
 
 
-def _for_reference(leaf: Any) -> Any:
+def without_trailing_nones(outputs: Sequence[Any]) -> list[Any]:
+    """Drop the Nones at the end, where an optional output may be either None or absent."""
+    return list(itertools.dropwhile(lambda output: output is None, outputs[::-1]))[::-1]
+
+
+def _as_numpy(leaf: Any) -> Any:
     if type(leaf) is torch.dtype:
         return as_array(torch.zeros((), dtype=leaf)).dtype.type
-    value = leaf.values if type(leaf) is Operand else leaf
+    value = leaf.values if type(leaf) is TensorArg else leaf
     return as_array(value) if isinstance(value, torch.Tensor) else value
 
 
-def _flat(result: Any) -> list[Any]:
-    if isinstance(result, dict):
-        result = [result[key] for key in sorted(result, key=str)]
-    if isinstance(result, tuple | list):
-        return [leaf for item in result for leaf in _flat(item)]
-    return [result]
-
-
-def without_last_nones(items: Sequence[Any]) -> list[Any]:
-    """An optional output at the end may be None or absent."""
-    return list(itertools.dropwhile(lambda item: item is None, items[::-1]))[::-1]
+def _cpu_tensor(arg: TensorArg) -> torch.Tensor:
+    return arg.values if arg.has_plain_layout else GuardedTensor(arg.on_cpu()).tensor
 
 
 def _as_tensor(output: Any) -> torch.Tensor:
     if isinstance(output, torch.Tensor):
         if output.is_meta:
             raise UsageError("Meta tensors have no values. Give check_op samples on a real device.")
-        return output.clone() if output._is_zerotensor() else output  # That has no storage.
-    if output is None:  # It keeps the place of an optional output.
+        return output.clone() if torch_tensors.is_zero_tensor(output) else output
+    if output is None:  # A placeholder, so that the outputs after it keep their indices.
         return torch.empty(0, dtype=torch.bool, device="cpu")
     if not isinstance(output, int | float | complex | np.generic | np.ndarray):
         raise UsageError(
-            f"The operator returned {type(output).__name__}, which check_op cannot judge. "
+            f"The operator returned {type(output).__name__}, which check_op cannot compare. "
             "Wrap it in a function that returns tensors or numbers."
         )
     return torch.from_numpy(np.array(output))
+
+
+# Adapters for the kinds of operator
+
+
+def _is_torch_function(function: Any) -> bool:
+    """Return whether torch defines it. Many such functions return their input unchanged."""
+    is_from_torch = (getattr(function, "__module__", None) or "").split(".")[0] == "torch"
+    return is_from_torch and inspect.isroutine(function) and not inspect.ismethod(function)
+
+
+def _validity_test(op: OpInfo) -> Function | None:
+    """Combine an OpInfo's ``valid`` and ``domain`` in one function."""
+    low, high = op.domain
+    if low is None and high is None:
+        return op.valid
+
+    def is_valid(x: Any, /, *args: Any, **kwargs: Any) -> bool:
+        if op.valid and not op.valid(x, *args, **kwargs):
+            return False
+        if not isinstance(x, torch.Tensor) or x.is_complex():
+            return True
+        values = x.double()
+        return bool(
+            (low is None or (values >= low).all()) and (high is None or (values < high).all())
+        )
+
+    return is_valid
+
+
+def _call_seeded(function: Function, /, *args: Any, **kwargs: Any) -> Any:
+    set_rng_seed()
+    return function(*args, **kwargs)
+
+
+def _call_with_buffer_copies(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    """Call a module so that derived inputs cannot leave NaNs in its running statistics."""
+    buffers = {name: buffer.clone() for name, buffer in module.named_buffers()}
+    return torch.func.functional_call(module, buffers, args, kwargs)

@@ -1,163 +1,203 @@
-"""The search: which inputs are examined, in what order, and when to stop."""
+"""The search: which inputs are checked, in what order, and when to stop."""
 
+import dataclasses
 import itertools
+import math
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from typing import NamedTuple
 
-from devtest.opcheck.climbing import Budget, Climb, ladders_for
-from devtest.opcheck.examiner import Examiner
-from devtest.opcheck.findings import Check, Ledger, Symptom
-from devtest.opcheck.inputs import layouts, plan, values
-from devtest.opcheck.inputs.basis import Basis
-from devtest.opcheck.inputs.recipe import POSITIVE, Recipe
-from devtest.opcheck.known_failures import Excuses
-from devtest.opcheck.memory import laid_out
-from devtest.opcheck.operator import Invalid
-from devtest.opcheck.scope import Scope
-from devtest.opcheck.shrink import explain
-
-# Such a fault shows on almost any input. Its check is dropped, so that it hides no other.
-_SIDE_CHECKS = (Check.FAKE, Check.MUTATION, Check.ALIASING, Check.OVERRUN)
-_MOST_FINDINGS = 4
-_EXTREMES = (*values.WIDE, "times 0.001")
-_COTANGENTS = (
-    POSITIVE,
-    "with gaps",
-    "transposed",
-    "at a storage offset",
-    "expanded from one element",
-    "expanded along its first dim",
+from devtest.opcheck import size_sweep
+from devtest.opcheck.checks.checker import InputChecker
+from devtest.opcheck.findings import (
+    DISABLED_AFTER_FAILURE,
+    CheckFailure,
+    CheckKind,
+    OpReportBuilder,
 )
+from devtest.opcheck.inputs import plan
+from devtest.opcheck.inputs.derived import DerivedInput, SeedSample, Variation
+from devtest.opcheck.known_failures import KnownFailures
+from devtest.opcheck.memory import materialize
+from devtest.opcheck.operator import InvalidInput
+from devtest.opcheck.shrink import shrink_to_finding
+
+_MAX_FINDINGS = 4
 
 
-class Search:
-    def __init__(self, ledger: Ledger, scope: Scope, excuses: Excuses | None = None) -> None:
-        self._ledger, self._scope, self._excuses = ledger, scope, excuses
-        self._examiner = Examiner(ledger, scope.slack)
-        self._deadline = time.perf_counter() + scope.seconds
-        self._causes: list[tuple[int, frozenset[str]]] = []
-        """For each fault, the derivative that has it and the kinds of change that it needs."""
+class SearchBudget(NamedTuple):
+    """How much is spent on each dtype, at depth 1."""
 
-    def run(self, by_dtype: Sequence[Sequence[Basis]]) -> None:
-        """Examine every sample, then what is derived from a few, then ever larger inputs."""
-        scope, start = self._scope, time.thread_time()
-        for order in sorted(scope.orders) if scope.with_samples else ():
-            for basis in itertools.chain(*by_dtype):
-                for recipe in self._as_given(basis, order):
-                    self._try(recipe)
-        turns = list(_turns(by_dtype, scope))
-        for number, basis in enumerate(turns):
-            if self._is_worth_trying(Recipe(basis), is_derived=True):
-                thorough = scope.effort.is_thorough and number < scope.depth
-                recipes = plan.recipes(basis, scope.seed + number, thorough, scope.portions)
-                for recipe in _with_derivatives(recipes, thorough):
-                    self._try(recipe)
-        order = min(scope.orders)
-        if turns and order < 2 and self._is_worth_trying(Recipe(turns[0]), is_derived=True):
-            budget = Budget.of(scope, self._ledger, time.thread_time() - start)
-            climb = Climb(ladders_for(turns, scope), self._try, order, budget)
-            self._ledger.report.longest = climb.run()
+    samples: int = 3
+    """The number of samples from which inputs are derived."""
+    is_thorough: bool = True
+    """Whether the first of them gets the full plan."""
+    sweep_fraction: float | None = None
+    """The fraction of the usual budget that the size sweep gets. It is counted in elements, so that
+    it is the same on every machine. None gives the whole budget, counted in CPU time."""
+    rotation: int = 0
+    """Shifts which sample comes first, so that searches in several dtypes use different ones."""
 
-    def _as_given(self, basis: Basis, order: int) -> Iterator[Recipe]:
-        recipe = Recipe(basis, order=order, seed=self._scope.seed)
-        yield recipe
-        if order == 1:
-            slots, reasons = basis.differentiable, basis.gradient_refusals
-            for slot, reason in reasons.items():
-                if reason:
-                    what = f"the gradient of {basis.call.names[slot]}" if slots else "derivatives"
-                    self._ledger.leave_out(what, reason)
-            if basis.outputs and not reasons:
-                self._ledger.leave_out("derivatives", "it has no floating input and output")
-            if basis.number < self._scope.effort.samples:
-                yield from (recipe.but(cotangent=name) for name in _COTANGENTS)
-                yield from (recipe.but(wanted=(slot,)) for slot in slots if len(slots) > 1)
 
-    def _try(self, recipe: Recipe) -> bool:
-        """Examine one input, and return whether it ran and was sound."""
-        if recipe.order not in self._scope.orders:
+@dataclasses.dataclass(frozen=True)
+class SearchConfig:
+    """Which parts of the search to run. ``check_op`` describes the arguments that it shares."""
+
+    depth: int
+    slack: float
+    seed: int
+    seconds: float = math.inf
+    orders: Collection[int] = (0,)
+    """0 for the forward pass, and 1 and 2 for the derivatives."""
+    variations: Sequence[Variation] = tuple(Variation)
+    includes_samples: bool = True
+    """Whether the samples themselves are checked, and not only the inputs derived from them."""
+    budget: SearchBudget = dataclasses.field(default_factory=SearchBudget)
+
+
+class InputSearch:
+    """Checks every sample, then inputs derived from a few of them, then ever larger inputs."""
+
+    def __init__(
+        self, builder: OpReportBuilder, config: SearchConfig, known_failures: KnownFailures | None
+    ) -> None:
+        self._builder, self._config, self._known_failures = builder, config, known_failures
+        self._checker = InputChecker(builder, config.slack)
+        self._deadline = time.perf_counter() + config.seconds
+        self._causes: list[tuple[int, frozenset[Variation]]] = []
+        """For each bug found, the derivative that has it and the variations that it needs."""
+
+    def run(self, by_dtype: Sequence[Sequence[SeedSample]]) -> None:
+        config, start = self._config, time.thread_time()
+        if config.includes_samples:
+            for order, sample in itertools.product(config.orders, itertools.chain(*by_dtype)):
+                self._check_sample(sample, order)
+
+        chosen = list(_samples_to_vary(by_dtype, config))
+        for number, sample in enumerate(chosen):
+            if self._should_derive_from(sample):
+                thorough = config.budget.is_thorough and number < config.depth
+                inputs = plan.derive(sample, config.variations, config.seed + number, thorough)
+                for derived in _with_derivatives(inputs, thorough):
+                    self._check(derived)
+
+        order = min(config.orders)
+        if chosen and order < 2 and self._should_derive_from(chosen[0]):
+            elapsed, fraction = time.thread_time() - start, config.budget.sweep_fraction
+            budget = size_sweep.SweepBudget.of(config.depth, fraction, self._builder, elapsed)
+            series = size_sweep.plan_series(chosen, config.variations, config.depth)
+            self._builder.report.longest = size_sweep.sweep(series, self._check, order, budget)
+
+    def _check_sample(self, sample: SeedSample, order: int) -> None:
+        """Check a sample as it was given, and its gradient for several forms of cotangent."""
+        given = DerivedInput(sample, order=order, seed=self._config.seed)
+        self._check(given)
+        if order != 1:
+            return
+        slots, refusals = sample.differentiable, sample.gradient_refusals
+        for slot, reason in refusals.items():
+            if reason:
+                what = f"the gradient of {sample.call.names[slot]}" if slots else "derivatives"
+                self._builder.note_unchecked(what, reason)
+        if sample.outputs and not refusals:
+            self._builder.note_unchecked("derivatives", "it has no floating input and output")
+        if sample.number < self._config.budget.samples:
+            for derived in plan.backward_variants(given):
+                self._check(derived)
+
+    def _check(self, derived: DerivedInput) -> bool:
+        """Check one input, and return whether it ran and passed."""
+        if derived.order not in self._config.orders:
             return False
-        families = recipe.families
-        if not self._is_worth_trying(recipe, is_derived=bool(families)):
+        if not self._is_worth_checking(derived, obeys_deadline=bool(derived.variations)):
             return False
-        if recipe.order and not recipe.basis.differentiable:
+        if derived.order and not derived.sample.differentiable:
             return False
         try:
-            symptom = self._examiner.examine(recipe)
-        except Invalid:
+            failure = self._checker.check(derived)
+        except InvalidInput:
             return False
-        self._ledger.report.inputs.update(sorted(families) or ["samples"])
-        if symptom and not self._is_known(recipe, symptom):
-            self._record(recipe.but(order=symptom.order), symptom)
-        return symptom is None
+        self._builder.report.inputs.update(sorted(map(str, derived.variations)) or ["samples"])
+        if failure and not self._is_known(derived, failure):
+            self._record(derived.replace(order=failure.order), failure)
+        return failure is None
 
-    def _is_worth_trying(self, recipe: Recipe, is_derived: bool) -> bool:
-        """It is not if it could only show a known fault again, or if the time is up."""
-        if len(self._ledger.report.findings) >= _MOST_FINDINGS:
-            return False
-        if is_derived and time.perf_counter() > self._deadline:
-            limit = f"the limit of {self._scope.seconds:g} seconds was reached"
-            self._ledger.leave_out("the remaining inputs", limit)
-            return False
-        families = recipe.families
-        return not any(recipe.order >= order and families >= cause for order, cause in self._causes)
+    def _should_derive_from(self, sample: SeedSample) -> bool:
+        return self._is_worth_checking(DerivedInput(sample), obeys_deadline=True)
 
-    def _is_known(self, recipe: Recipe, symptom: Symptom) -> bool:
-        if not (self._excuses and self._excuses.has_defects):
+    def _is_worth_checking(self, derived: DerivedInput, obeys_deadline: bool) -> bool:
+        """Return False if the search is over, or the input would only show a known bug again."""
+        if len(self._builder.report.findings) >= _MAX_FINDINGS:
             return False
-        call = recipe.build()
-        text = f"{symptom.check.capitalize()}: {recipe}.\nInput: {call}\n{symptom.text}"
-        return self._excuses.cover(text, *laid_out(call), symptom.order)
+        if obeys_deadline and time.perf_counter() > self._deadline:
+            reason = f"the limit of {self._config.seconds:g} seconds was reached"
+            self._builder.note_unchecked("the remaining inputs", reason)
+            return False
+        return not any(
+            derived.order >= order and derived.variations >= cause for order, cause in self._causes
+        )
 
-    def _record(self, recipe: Recipe, symptom: Symptom) -> None:
-        finding, cause = explain(recipe, symptom, self._examiner, minimise=self._scope.depth > 0)
-        findings = self._ledger.report.findings
-        # Memory that is never written shows under many changes, and is one fault.
-        if symptom.check is not Check.UNWRITTEN or all(
-            f.check is not symptom.check for f in findings
-        ):
+    def _is_known(self, derived: DerivedInput, failure: CheckFailure) -> bool:
+        if not (self._known_failures and self._known_failures.defects):
+            return False
+        call = derived.build()
+        text = f"{failure.check.capitalize()}: {derived}.\nInput: {call}\n{failure.text}"
+        return self._known_failures.accept(text, materialize(call), failure.order)
+
+    def _record(self, derived: DerivedInput, failure: CheckFailure) -> None:
+        finding, cause = shrink_to_finding(derived, failure, self._checker, self._config.depth > 0)
+        findings, check = self._builder.report.findings, failure.check
+        # Memory that is never written shows under many variations, but is a single bug.
+        if not (check is CheckKind.UNWRITTEN and any(each.check is check for each in findings)):
             findings.append(finding)
-        if symptom.check in _SIDE_CHECKS:
-            self._ledger.muted.add(symptom.check)
+        if check in DISABLED_AFTER_FAILURE:
+            self._builder.disabled.add(check)
         else:
-            self._causes.append((symptom.order, cause.families))
+            self._causes.append((failure.order, cause.variations))
 
 
-def _with_derivatives(recipes: Iterable[Recipe], thorough: bool) -> Iterator[Recipe]:
-    """Follow some of the inputs with a check of the gradient, which costs many calls."""
-    for number, planned in enumerate(recipes):
-        recipe = planned.but(seed=planned.seed + number)
-        yield recipe
-        changed = recipe.values
-        shares_a_tensor = recipe.layout and recipe.layout.name == layouts.SAME
-        if (changed and changed.name in values.NON_FINITE) or recipe.mixed or shares_a_tensor:
+def _with_derivatives(inputs: Iterable[DerivedInput], thorough: bool) -> Iterator[DerivedInput]:
+    """Yield each input, and after some of them a check of a derivative, which costs many calls."""
+    for number, planned in enumerate(inputs):
+        derived = planned.replace(seed=planned.seed + number)
+        yield derived
+        values, sample = derived.values, derived.sample
+        shares_a_tensor = derived.layout and derived.layout.shares_a_tensor
+        if (values and values.is_non_finite) or derived.mixed_dtype or shares_a_tensor:
             continue
-        changes_all = changed and len(changed.slots) == len(recipe.basis.call.inexact_slots())
-        if changes_all or number % (2 if thorough else 6) == 0 or (thorough and recipe.scalars):
-            yield recipe.but(order=1)
-        # Sound formulas for a second derivative overflow or cancel long before it does.
-        is_extreme = changed and (changed.name in _EXTREMES or recipe.basis.dtype.itemsize < 4)
-        if thorough and number % 8 == 0 and not (recipe.layout or is_extreme):
-            yield recipe.but(order=2)
+        changes_all = values and len(values.slots) == len(sample.call.inexact_slots())
+        if changes_all or number % (2 if thorough else 6) == 0 or (thorough and derived.scalars):
+            yield derived.replace(order=1)
+        # Correct formulas for a second derivative overflow or cancel long before its value does.
+        is_extreme = values and (values.is_badly_scaled or sample.dtype.itemsize < 4)
+        if thorough and number % 8 == 0 and not (derived.layout or is_extreme):
+            yield derived.replace(order=2)
 
 
-def _turns(by_dtype: Sequence[Sequence[Basis]], scope: Scope) -> Iterator[Basis]:
-    """Pair dtypes with samples, so that each dtype has a turn, and so has each kind of sample."""
-    if not scope.depth:
+def _samples_to_vary(
+    by_dtype: Sequence[Sequence[SeedSample]], config: SearchConfig
+) -> Iterator[SeedSample]:
+    """Choose the samples to derive inputs from, covering each dtype and each kind of sample."""
+    if not config.depth:
         return
-    if [*scope.portions] == ["arguments"]:
-        by_dtype = [[*filter(plan.has_arguments, bases)] for bases in by_dtype]
-    ranked = [found for bases in by_dtype if (found := _most_telling(bases))]
-    count = max(len(ranked), min(len(ranked[0]), scope.effort.samples)) if ranked else 0
-    for lap, turn in itertools.product(range(scope.depth), range(count)):
-        bases = ranked[turn % len(ranked)]
-        yield bases[(turn + lap + scope.effort.lap % min(len(bases), 3)) % len(bases)]
+    if [*config.variations] == [Variation.ARGUMENTS]:
+        by_dtype = [[*filter(plan.has_arguments, samples)] for samples in by_dtype]
+    ranked = [found for samples in by_dtype if (found := _by_usefulness(samples))]
+    count = max(len(ranked), min(len(ranked[0]), config.budget.samples)) if ranked else 0
+    for level, turn in itertools.product(range(config.depth), range(count)):
+        samples = ranked[turn % len(ranked)]
+        shift = config.budget.rotation % min(len(samples), 3)
+        yield samples[(turn + level + shift) % len(samples)]
 
 
-def _most_telling(bases: Sequence[Basis]) -> list[Basis]:
-    """Order the samples that have something to vary: one of each rank and form, richest first."""
-    usable = [b for b in bases if b.outputs and all(x.values.numel() for _, x in b.call.operands())]
-    usable = [basis for basis in usable if basis.call.longest() > 1] or usable
-    usable.sort(key=lambda basis: -sum(size > 1 for size in basis.sizes.values()))
-    firsts = {(basis.call.names, basis.rank): basis for basis in reversed(usable)}.values()
-    return sorted(usable, key=lambda basis: basis not in firsts)
+def _by_usefulness(samples: Sequence[SeedSample]) -> list[SeedSample]:
+    """Sort the samples that have something to vary.
+
+    One sample of each rank and set of arguments comes first. Otherwise, those with the most sizes
+    above 1 do.
+    """
+    usable = [s for s in samples if s.outputs and all(shape.numel() for shape in s.call.shapes())]
+    usable = [sample for sample in usable if sample.call.longest_dim() > 1] or usable
+    usable.sort(key=lambda sample: -sum(size > 1 for size in sample.sizes.values()))
+    firsts = {(s.call.names, s.call.rank()): s for s in reversed(usable)}.values()
+    return sorted(usable, key=lambda sample: sample not in firsts)

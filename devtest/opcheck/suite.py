@@ -4,35 +4,136 @@ import dataclasses
 import functools
 import types
 import warnings
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, ClassVar
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, ClassVar, NoReturn
 from unittest import SkipTest
 
 import torch
 
+from devtest._base import settings
 from devtest._base.introspection import parameter_names
 from devtest._base.running_test import RunningTest
 from devtest.core.generation.variants import GeneratedClass
 from devtest.core.marks import Function, Misuse, copy_function, marks_of
 from devtest.core.skipping import slowTest
 from devtest.core.testcase import TestCase
-from devtest.opcheck import applicability as when
+from devtest.errors import UsageError
+from devtest.numerics.error_models import relative_tolerance
+from devtest.opcheck.api import run_search
 from devtest.opcheck.checks import consistency, declarations
-from devtest.opcheck.checks.consistency import Agreement
-from devtest.opcheck.known_failures import Excuses
-from devtest.opcheck.portions import Portions
+from devtest.opcheck.checks.consistency import ConsistencyChecker
+from devtest.opcheck.findings import CheckKind, OpCheckError, Report
+from devtest.opcheck.inputs.derived import Variation
+from devtest.opcheck.known_failures import KnownFailures
+from devtest.opcheck.operator import OpUnderTest
+from devtest.opcheck.search import SearchBudget, SearchConfig
+from devtest.opinfo.dtype_support import PROBED_DTYPES
+from devtest.opinfo.families import (
+    BinaryUfuncInfo,
+    UnaryUfuncInfo,
+    sample_inputs_elementwise_binary,
+    sample_inputs_elementwise_unary,
+)
 from devtest.opinfo.info import OpInfo
-from devtest.opinfo.ops_decorator import OpDTypes, OpsAxis, ops
+from devtest.opinfo.ops_decorator import OpDTypes, OpsAxis, ops, preferred_dtype
+from devtest.opinfo.sample_input import SampleInput
 from devtest.opinfo.torch_adapter import InheritedTorchDecorators, as_opinfo
 
 __unittest = __tracebackhide__ = True
 
+_Dtype = torch.dtype | None
 _NO_OPERATORS = Misuse("has no operators to check.\nSet `op_list` to a list of OpInfos.")
+_WHY_NOT_COMPARED = "since each was empty, NaN or its own reference"
+
+# Which tests apply to an operator. Each rule takes the operator, a device type and a dtype, which
+# is None for a test that has none.
+
+
+def _has_checkable_result(op: OpInfo, device: str, dtype: _Dtype) -> bool:
+    is_unique = not (op.has_nondeterministic_output or (op.is_random and op.ref is None))
+    return is_unique or op.verify is not None
+
+
+def _has_reference_inputs(op: OpInfo, device: str, dtype: _Dtype) -> bool:
+    return op.reference_inputs_func is not None and _has_checkable_result(op, device, dtype)
+
+
+def _takes_tensors(op: OpInfo, device: str, dtype: _Dtype) -> bool:
+    return not op.is_factory_function and _has_checkable_result(op, device, dtype)
+
+
+def _takes_arguments(op: OpInfo, device: str, dtype: _Dtype) -> bool:
+    # The default samples of an elementwise operator hold nothing but its operands.
+    generator = getattr(op.sample_inputs_func, "__wrapped__", None)
+    if isinstance(op, UnaryUfuncInfo) and generator is sample_inputs_elementwise_unary:
+        return False
+    if isinstance(op, BinaryUfuncInfo) and generator is sample_inputs_elementwise_binary:
+        has_keywords = op.sample_kwargs is not BinaryUfuncInfo.sample_kwargs
+        return has_keywords or bool(dtype and dtype.is_floating_point)  # Its dtypes can be mixed.
+    return _has_checkable_result(op, device, dtype)
+
+
+def _has_derivative(op: OpInfo, device: str, dtype: _Dtype) -> bool:
+    dtypes = op.supported_backward_dtypes(device)
+    if op.is_random:  # Each dtype draws other numbers, so none can be compared with a wider one.
+        dtypes &= {torch.float64}
+    return dtype in dtypes and not op.has_nondeterministic_output
+
+
+def _has_second_derivative(op: OpInfo, device: str, dtype: _Dtype) -> bool:
+    return bool(op.supports_gradgrad) and _has_derivative(op, device, dtype)
+
+
+def _has_verified_dtypes(op: OpInfo, device: str, dtype: _Dtype) -> bool:
+    return op.has_verified_dtypes(device)
+
+
+def _has_error_inputs(op: OpInfo, device: str, dtype: _Dtype) -> bool:
+    if isinstance(op, BinaryUfuncInfo) and op.supports_two_python_scalars:
+        # It has no error inputs for Python numbers, so only those that the entry adds count.
+        return any(getattr(op.error_inputs_func, "args", [True]))
+    return op.error_inputs_func is not None
+
+
+def _is_deterministic(op: OpInfo, device: str, dtype: _Dtype) -> bool:
+    return not op.has_nondeterministic_output
+
+
+def _has_variants(op: OpInfo, device: str, dtype: _Dtype) -> bool:
+    return any(consistency.out_of_place_forms(op)) and _is_deterministic(op, device, dtype)
+
+
+def _has_inplace_form(op: OpInfo, device: str, dtype: _Dtype) -> bool:
+    is_integral = dtype is not None and not (dtype.is_floating_point or dtype.is_complex)
+    if op.promotes_int_to_float and is_integral:
+        return False
+    return any(consistency.inplace_forms(op)) and _is_deterministic(op, device, dtype)
+
+
+def _takes_out(op: OpInfo, device: str, dtype: _Dtype) -> bool:
+    return op.supports_out and _is_deterministic(op, device, dtype)
+
+
+def _is_traceable(op: OpInfo, device: str, dtype: _Dtype) -> bool:
+    return op.supports_tracing and _is_deterministic(op, device, dtype)
+
+
+def _matches_when_compiled(op: OpInfo, device: str, dtype: _Dtype) -> bool:
+    return not op.skip_correctness_check_compile_vs_eager and _is_traceable(op, device, dtype)
+
+
+def _suits_inductor(op: OpInfo, device: str, dtype: _Dtype) -> bool:
+    # Inductor is slow, so only one dtype is checked. It also has its own random generator.
+    is_preferred = dtype is preferred_dtype(op, device)
+    return is_preferred and not op.is_random and _matches_when_compiled(op, device, dtype)
+
+
+# The suite
 
 
 @dataclasses.dataclass(frozen=True)
-class _Template:
-    """A test that awaits its operators. No runner collects it, but ``super()`` can call it."""
+class _SuiteTest:
+    """A test that has no operators yet. No runner collects it, but ``super()`` can call it."""
 
     function: Function
     applies: Callable[..., bool]
@@ -41,39 +142,64 @@ class _Template:
         return self if instance is None else types.MethodType(self.function, instance)
 
 
-def _check_if(applies: Callable[..., bool]) -> Function:
-    """Make a template of a check, for the operators and dtypes to which it applies."""
+def _test_if(applies: Callable[..., bool]) -> Function:
+    """Declare a test that is generated for the operators and dtypes for which ``applies`` holds."""
 
-    def template(check: Function) -> _Template:
+    def decorate(check: Function) -> _SuiteTest:
         @functools.wraps(check)
         def test(self: "OpSuite", /, *args: Any, **kwargs: Any) -> None:
             given = dict(zip([*parameter_names(check)][1:], args, strict=False)) | kwargs
             op = given["op"] = as_opinfo(given["op"])
-            self._excuses = Excuses(op, check.__name__, given["device"], given.get("dtype"))
+            known = KnownFailures(op, check.__name__, given["device"], given.get("dtype"))
+            self._known_failures = known
             try:
                 with warnings.catch_warnings(action="ignore"):
                     check(self, **given)
             except SkipTest:
-                self._excuses.conclude()
+                known.finish()
                 raise
-            self._excuses.conclude()
+            known.finish()
 
-        return _Template(test, applies)
+        return _SuiteTest(test, applies)
 
-    return template
+    return decorate
 
 
 class OpSuite(TestCase):
-    """Gives a subclass one test for each check, operator, dtype and device.
+    """A base class that generates one test for each check, operator, dtype and device.
 
-    Set ``op_list``, and pass the subclass to ``instantiate_device_type_tests``. To remove a test,
-    set its name to None. A test that you add or override gets the operators too, if it takes
-    ``op`` and has no ``@ops`` of its own. A test that could judge nothing is a skip that says why.
+    Set ``op_list`` in a subclass, and pass the subclass to ``instantiate_device_type_tests``. To
+    remove a test, set its name to None. A test that you add or override is also generated for each
+    operator, if it takes ``op`` and has no ``@ops`` of its own.
+
+    A check that does not apply to an operator generates no test. One that applies but has nothing
+    to compare is skipped, with the reason. The tests are:
+
+    - The parts of ``check_op``'s search: ``test_samples``, ``test_reference_inputs``,
+      ``test_sizes``, ``test_layouts``, ``test_values``, ``test_arguments``, ``test_combinations``,
+      ``test_first_derivative`` and ``test_second_derivative``.
+    - What the ``OpInfo`` declares: ``test_dtypes`` and ``test_errors``.
+    - Other ways to call the operator: ``test_variants``, ``test_inplace``, ``test_out``,
+      ``test_compile``, ``test_inductor`` and ``test_export``.
 
     Attributes:
-        op_list: The operators to check.
-        depth: How far to search among derived inputs, as in ``check_op``.
+        op_list: The ``OpInfo`` of each operator to check. Those of torch's ``op_db`` work too.
+        depth: How far to search among derived inputs, as in ``check_op``. The default is 1.
         slack: A factor on the rounding error that the search allows, as in ``check_op``.
+
+    Example:
+        >>> import unittest
+        >>> import numpy as np
+        >>> import torch
+        >>> from devtest import OpSuite, UnaryUfuncInfo, instantiate_device_type_tests
+        >>> class TestMyOps(OpSuite):
+        ...     op_list = [UnaryUfuncInfo("tanh", ref=np.tanh, dtypes=[torch.float32])]
+        ...     test_export = None
+        >>> instantiate_device_type_tests(TestMyOps, globals(), only_for="cpu")
+        >>> result = unittest.TestResult()
+        >>> _ = TestMyOpsCPU("test_samples_tanh_cpu_float32").run(result)
+        >>> result.testsRun, result.wasSuccessful()
+        (1, True)
     """
 
     op_list: ClassVar[Iterable[OpInfo]] = ()
@@ -81,7 +207,7 @@ class OpSuite(TestCase):
     slack: ClassVar[float] = 1.0
 
     _as_written: ClassVar[dict[str, Any]]
-    _excuses: Excuses
+    _known_failures: KnownFailures
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -93,84 +219,93 @@ class OpSuite(TestCase):
         for name, test in _written_tests(cls).items():
             setattr(cls, name, _with_operators(name, test, cls.op_list))
 
-    @_check_if(when.has_a_result)
+    @_test_if(_has_checkable_result)
     def test_samples(self, device: str, dtype: torch.dtype, op: OpInfo) -> None:
-        self._portions(op, device, dtype).check_given(op.sample_inputs(device, dtype))
+        self._search(op, device, dtype).check_given(op.sample_inputs(device, dtype))
 
-    @_check_if(when.has_reference_inputs)
+    @_test_if(_has_reference_inputs)
     def test_reference_inputs(self, device: str, dtype: torch.dtype, op: OpInfo) -> None:
-        self._portions(op, device, dtype).check_given(op.reference_inputs(device, dtype))
+        self._search(op, device, dtype).check_given(op.reference_inputs(device, dtype))
 
-    @_check_if(when.takes_tensors)
+    @_test_if(_takes_tensors)
     def test_sizes(self, device: str, dtype: torch.dtype, op: OpInfo) -> None:
-        self._portions(op, device, dtype).check_derived("sizes")
+        self._search(op, device, dtype).check_derived(Variation.SIZES)
 
-    @_check_if(when.takes_tensors)
+    @_test_if(_takes_tensors)
     def test_layouts(self, device: str, dtype: torch.dtype, op: OpInfo) -> None:
-        self._portions(op, device, dtype).check_derived("layouts")
+        self._search(op, device, dtype).check_derived(Variation.LAYOUTS)
 
-    @_check_if(when.takes_tensors)
+    @_test_if(_takes_tensors)
     def test_values(self, device: str, dtype: torch.dtype, op: OpInfo) -> None:
-        self._portions(op, device, dtype).check_derived("values")
+        self._search(op, device, dtype).check_derived(Variation.VALUES)
 
-    @_check_if(when.takes_arguments)
+    @_test_if(_takes_arguments)
     def test_arguments(self, device: str, dtype: torch.dtype, op: OpInfo) -> None:
-        self._portions(op, device, dtype).check_derived("arguments")
+        self._search(op, device, dtype).check_derived(Variation.ARGUMENTS)
 
-    @_check_if(when.takes_tensors)
+    @_test_if(_takes_tensors)
     def test_combinations(self, device: str, dtype: torch.dtype, op: OpInfo) -> None:
-        self._portions(op, device, dtype).check_derived("combinations")
+        self._search(op, device, dtype).check_derived(Variation.COMBINATIONS)
 
-    @_check_if(when.has_a_derivative)
+    @_test_if(_has_derivative)
     def test_first_derivative(self, device: str, dtype: torch.dtype, op: OpInfo) -> None:
-        self._portions(op, device, dtype).check_derivative(1)
+        self._search(op, device, dtype).check_derivative(1)
 
-    @_check_if(when.has_a_second_derivative)
+    @_test_if(_has_second_derivative)
     def test_second_derivative(self, device: str, dtype: torch.dtype, op: OpInfo) -> None:
-        self._portions(op, device, dtype).check_derivative(2)
+        self._search(op, device, dtype).check_derivative(2)
 
-    @_check_if(when.declares_its_dtypes)
+    @_test_if(_has_verified_dtypes)
     def test_dtypes(self, device: str, op: OpInfo) -> None:
         declarations.check_dtypes(op, device)
 
-    @_check_if(when.has_errors)
+    @_test_if(_has_error_inputs)
     def test_errors(self, device: str, op: OpInfo) -> None:
-        declarations.check_errors(self, op, device, self._excuses)
+        declarations.check_errors(self, op, device, self._known_failures)
 
-    @_check_if(when.has_other_names)
+    @_test_if(_has_variants)
     def test_variants(self, device: str, dtype: torch.dtype, op: OpInfo) -> None:
-        consistency.check_other_names(self._agreement(op, device, dtype))
+        consistency.check_variants(self._consistency(op, device, dtype))
 
-    @_check_if(when.works_in_place)
+    @_test_if(_has_inplace_form)
     def test_inplace(self, device: str, dtype: torch.dtype, op: OpInfo) -> None:
-        consistency.check_inplace(self._agreement(op, device, dtype))
+        consistency.check_inplace(self._consistency(op, device, dtype))
 
-    @_check_if(when.takes_out)
+    @_test_if(_takes_out)
     def test_out(self, device: str, dtype: torch.dtype, op: OpInfo) -> None:
-        consistency.check_out(self._agreement(op, device, dtype))
+        consistency.check_out(self._consistency(op, device, dtype))
 
-    @_check_if(when.compiles_faithfully)
+    @_test_if(_matches_when_compiled)
     def test_compile(self, device: str, dtype: torch.dtype, op: OpInfo) -> None:
-        consistency.check_compiled(self._agreement(op, device, dtype), "aot_eager")
+        consistency.check_compiled(self._consistency(op, device, dtype), "aot_eager")
 
-    @_check_if(when.suits_inductor)
+    @_test_if(_suits_inductor)
     @slowTest
     def test_inductor(self, device: str, dtype: torch.dtype, op: OpInfo) -> None:
-        consistency.check_compiled(self._agreement(op, device, dtype), "inductor")
+        consistency.check_compiled(self._consistency(op, device, dtype), "inductor")
 
-    @_check_if(when.is_traceable)
+    @_test_if(_is_traceable)
     def test_export(self, device: str, dtype: torch.dtype, op: OpInfo) -> None:
-        consistency.check_exported(self._agreement(op, device, dtype))
+        consistency.check_exported(self._consistency(op, device, dtype))
 
-    def _portions(self, op: OpInfo, device: str, dtype: torch.dtype) -> Portions:
+    def _search(self, op: OpInfo, device: str, dtype: torch.dtype) -> "_SuiteSearch":
+        if not (isinstance(self.depth, int) and self.depth >= 0 and self.slack > 0):
+            raise UsageError(
+                "An OpSuite needs `depth` to be an int of at least 0, and `slack` to be positive. "
+                f"They are {self.depth!r} and {self.slack!r}."
+            )
         tolerance = max(self.precision, self.rel_tol)
-        # An override replaces what the expectations have put in those two.
+        # An override replaces what an expectations file has put in those two, so read that too.
         if floor := RunningTest.current.tolerance_floor:
             tolerance = max(tolerance, floor.atol, floor.rtol)
-        return Portions(op, device, dtype, self._excuses, self.depth, self.slack, tolerance)
+        rtol = relative_tolerance(dtype, 1)
+        slack = max(self.slack, tolerance / rtol if rtol else 0)
+        budget = _search_budget(op, device, dtype, self.depth)
+        config = SearchConfig(self.depth, slack, settings.run_config().seed, budget=budget)
+        return _SuiteSearch(op, device, dtype, self._known_failures, config)
 
-    def _agreement(self, op: OpInfo, device: str, dtype: torch.dtype) -> Agreement:
-        return Agreement(self, op, device, dtype, self._excuses)
+    def _consistency(self, op: OpInfo, device: str, dtype: torch.dtype) -> ConsistencyChecker:
+        return ConsistencyChecker(self, op, device, dtype, self._known_failures)
 
 
 def _written_tests(cls: type) -> dict[str, Any]:
@@ -185,7 +320,7 @@ def _written_tests(cls: type) -> dict[str, Any]:
 
 def _with_operators(name: str, test: Any, op_list: Iterable[OpInfo]) -> Any:
     """Return a copy of a test under ``@ops``, or the test itself if it needs no operators."""
-    function = test.function if isinstance(test, _Template) else test
+    function = test.function if isinstance(test, _SuiteTest) else test
     if not isinstance(function, types.FunctionType):
         return test
     parameters = parameter_names(function)
@@ -198,3 +333,77 @@ def _with_operators(name: str, test: Any, op_list: Iterable[OpInfo]) -> Any:
             mark, applies=lambda op, *at: template.applies(as_opinfo(op), *at)
         )
     return mark(InheritedTorchDecorators()(copy_function(function)))
+
+
+# The search of check_op, in parts that each make one test
+
+
+def _search_budget(op: OpInfo, device: str, dtype: torch.dtype, depth: int) -> SearchBudget:
+    """Give one dtype most of the budget, since the dtypes usually share one kernel template."""
+    if depth > 1 or dtype is preferred_dtype(op, device):
+        return SearchBudget(sweep_fraction=0.15)
+    # 16-bit floats get more than the other dtypes, because their sums go wrong only when long.
+    fraction = 0.05 if dtype.is_floating_point and dtype.itemsize <= 2 else 0.015
+    rotation = PROBED_DTYPES.index(dtype) if dtype in PROBED_DTYPES else 0
+    return SearchBudget(samples=1, is_thorough=False, sweep_fraction=fraction, rotation=rotation)
+
+
+@dataclasses.dataclass(frozen=True)
+class _SuiteSearch:
+    """The search for one operator in one dtype. A check that compares nothing is skipped."""
+
+    op: OpInfo
+    device: str
+    dtype: torch.dtype
+    known_failures: KnownFailures
+    config: SearchConfig
+
+    def check_given(self, samples: Iterator[SampleInput]) -> None:
+        """Check the results of these inputs as they are."""
+        report = self._run(self._usable(samples), depth=0)
+        if not report.checked[CheckKind.VALUES]:
+            self._skip(f"no result could be compared, {_WHY_NOT_COMPARED}", report)
+
+    def check_derived(self, variation: Variation) -> None:
+        """Check the results of the inputs that one variation derives from the samples."""
+        if not self.config.depth:
+            raise SkipTest("depth is 0, so no input is derived")
+        samples = self._usable(self.op.sample_inputs(self.device, self.dtype))
+        report = self._run(samples, variations=[variation], includes_samples=False)
+        if not report.inputs:
+            self._skip(f"no input with other {variation} could be derived and run", report)
+        if not report.checked[CheckKind.VALUES]:
+            reason = f"no result for other {variation} could be compared, {_WHY_NOT_COMPARED}"
+            self._skip(reason, report)
+
+    def check_derivative(self, order: int) -> None:
+        """Check the first or second derivative, on the samples and on derived inputs."""
+        samples = self._usable(self.op.sample_inputs(self.device, self.dtype, requires_grad=True))
+        # In another layout, the same random numbers fall on other elements.
+        depth = 0 if self.op.is_random else self.config.depth
+        report = self._run(samples, orders=[order], depth=depth)
+        declarations.require_derivative(self.op, samples, order, self.device)
+        if not report.checked[CheckKind.for_order(order)]:
+            self._skip("no derivative could be compared", report)
+
+    def _usable(self, samples: Iterator[SampleInput]) -> list[SampleInput]:
+        if usable := list(self.known_failures.supported(samples)):
+            return usable
+        number = settings.run_config().sample
+        wanted = "samples" if number is None else f"sample {number}"
+        raise SkipTest(f"{self.op.full_name} has no {wanted}")
+
+    def _run(self, samples: Sequence[SampleInput], **changes: Any) -> Report:
+        op, config = OpUnderTest.of(self.op), dataclasses.replace(self.config, **changes)
+        try:
+            return run_search(
+                op, lambda *_: samples, [self.dtype], self.device, config, self.known_failures
+            )
+        except OpCheckError as error:
+            if number := settings.run_config().sample:
+                error.add_note(f"Only sample {number} was drawn. It is number 0 above.")
+            raise
+
+    def _skip(self, reason: str, report: Report) -> NoReturn:
+        details = [f"{what}: {why}" for what, why in report.not_checked.items()]
+        raise SkipTest("; ".join([f"{self.op.full_name}: {reason}", *details]))

@@ -168,16 +168,6 @@ class KernelProbe:
             raise unittest.SkipTest(UnsupportedReason.because(self._reason)) from None
 
 
-def lack_of_support(op: Function, sample: SampleInput) -> str | None:
-    own = sample.transform(lambda x: x.detach().clone() if torch.is_tensor(x) else x)
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            op(own.input, *own.args, **own.kwargs)
-    except Exception as error:
-        return headline(error) if is_missing_kernel_error(error) else None
-    return None
-
-
 def headline(error: BaseException) -> str:
     """Return the first sentence of an error. The dispatcher's errors are a page long."""
     return re.split(r"\n|(?<=\.) ", str(error).strip())[0] or type(error).__name__

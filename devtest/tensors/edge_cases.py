@@ -229,6 +229,12 @@ def _expanded(choose: Callable[[list[int]], list[int]]) -> LayoutTransform:
     return transform
 
 
+EXPANSIONS: dict[str, LayoutTransform] = {
+    "expanded along its first dim": _expanded(lambda dims: dims[:1]),
+    "expanded along its last dim": _expanded(lambda dims: dims[1:][-1:]),
+    "expanded from one element": _expanded(lambda dims: dims if len(dims) > 1 else []),
+}
+"""The layouts with a stride of 0, which change a tensor's values too."""
 LAYOUTS: dict[str, LayoutTransform] = {
     "at a storage offset": lambda x: StridedLayout(None, offset=67),
     "with gaps": _permuted(1, step=2),
@@ -239,9 +245,7 @@ LAYOUTS: dict[str, LayoutTransform] = {
     "with its middle dims swapped": _permuted(
         4, lambda dims: [dims[0], dims[2], dims[1], *dims[3:]]
     ),
-    "expanded along its first dim": _expanded(lambda dims: dims[:1]),
-    "expanded along its last dim": _expanded(lambda dims: dims[1:][-1:]),
-    "expanded from one element": _expanded(lambda dims: dims if len(dims) > 1 else []),
+    **EXPANSIONS,
 }
 
 

@@ -276,7 +276,7 @@ def test_a_refused_dtype_is_a_fault_only_if_it_was_asked_for():
 
 @pytest.mark.parametrize("value", [lambda x: x * math.nan, lambda x: x[:0]])
 def test_judging_nothing_is_no_pass(value):
-    with pytest.raises(OpCheckError, match="nothing was judged"):
+    with pytest.raises(OpCheckError, match="nothing was compared"):
         check_op(value, rows(), ref=value)
 
 

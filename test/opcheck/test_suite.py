@@ -169,7 +169,7 @@ NOTHING_TO_JUDGE = [
     ("inplace", entry(lambda x, scale: x.sum(), inplace_variant=cube), "can hold its result"),
     ("inductor", entry(), "test is slow"),
     *((check, EMPTY, "empty") for check in ("samples", "variants", "out", "compile", "export")),
-    ("first_derivative", EMPTY, "no derivative could be judged"),
+    ("first_derivative", EMPTY, "no derivative could be compared"),
 ]
 NOT_APPLICABLE = [
     ("samples", entry(has_nondeterministic_output=True)),

@@ -48,9 +48,9 @@ def test_no_reference_calls_torch():
             with NoTorch():
                 return op.ref(*args, **kwargs)
 
-        subject = OpUnderTest.of(op, ref, None)
+        tested = OpUnderTest.of(op, ref)
         for sample in op.sample_inputs("cpu", preferred_dtype(op, "cpu")):
-            subject.truth(as_call(sample, subject))
+            tested.expected(as_call(sample, tested))
 
 
 @on_torch_2_13

@@ -1,25 +1,23 @@
-"""Holding an ``OpInfo`` to what it declares: its dtypes, its derivatives and its errors."""
+"""Checks that an ``OpInfo`` declares the right errors, dtypes and derivatives."""
 
 import contextlib
 import re
 import unittest
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 import torch
-from torch.utils import _pytree as pytree
 
 from devtest._base.events import UnsupportedReason
 from devtest._base.running_test import untracked_samples
 from devtest.compare.tolerance import is_inexact
 from devtest.devices.registry import type_of
 from devtest.errors import UsageError
-from devtest.opcheck import survey
-from devtest.opcheck.backward import backward_of, cotangents_for
-from devtest.opcheck.call import Call
-from devtest.opcheck.known_failures import Excuses
+from devtest.opcheck.backward import backward_of, cotangent_slots
+from devtest.opcheck.call import OpCall
+from devtest.opcheck.known_failures import KnownFailures
 from devtest.opcheck.memory import same_bits
 from devtest.opcheck.operator import OpUnderTest
-from devtest.opcheck.samples import as_call
+from devtest.opcheck.samples import as_call, infer_behaviour
 from devtest.opinfo.calls import summarize
 from devtest.opinfo.dtype_support import (
     PROBED_DTYPES,
@@ -28,44 +26,61 @@ from devtest.opinfo.dtype_support import (
 )
 from devtest.opinfo.info import OpInfo
 from devtest.opinfo.sample_input import SampleInput
+from devtest.tensors import tree
 from devtest.tensors.dtype_sets import dtype_name
 
 __unittest = __tracebackhide__ = True
 
-Obstacles = Mapping[torch.dtype, str | None]
+_ErrorsByDtype = dict[torch.dtype, str | None]
 """Why each dtype that was tried does not work, or None if it does."""
 
-_SUFFIXES = {"cuda": "IfCUDA", "mps": "IfMPS", "hpu": "IfHpu"}
+_KEYWORD_SUFFIXES = {"cuda": "IfCUDA", "mps": "IfMPS", "hpu": "IfHpu"}
+
+# Errors
 
 
-def check_errors(case: unittest.TestCase, op: OpInfo, device: str, excuses: Excuses) -> None:
-    """Check that each error input raises the declared type, with the declared words."""
-    drew_any = False
+def check_errors(case: unittest.TestCase, op: OpInfo, device: str, known: KnownFailures) -> None:
+    """Check that each error input raises the declared type, with the declared message."""
+    is_verified, has_tried = op.has_verified_dtypes(device), False
     for error in op.error_inputs(device):
         sample = error.sample_input
-        if not (op.has_verified_dtypes(device) or _is_refused_unread(op, sample)):
+        # A GPU rejects a bad value with an assert that poisons it, so only bad shapes are safe.
+        if not (is_verified or _raises_on_meta(op, sample)):
             continue
-        drew_any = True
+        has_tried = True
         try:
             with case.assertRaises(error.error_type) as caught:
                 op(sample.input, *sample.args, **sample.kwargs)
             raised = caught.exception
-            # torch's words bind only the devices on which the entry has been tried.
-            minds_words = op.has_verified_dtypes(device) or is_missing_kernel_error(raised)
-            if minds_words and not re.search(error.error_regex, str(raised)):
+            # An unverified device may word its errors differently from torch.
+            checks_message = is_verified or is_missing_kernel_error(raised)
+            if checks_message and not re.search(error.error_regex, str(raised)):
                 raise AssertionError(f'"{error.error_regex}" does not match "{raised}"') from raised
         except Exception as failure:
-            if not excuses.cover_error(failure, sample):
+            if not known.accept_error(failure, sample):
                 raise
-    if not drew_any:
+    if not has_tried:
         raise unittest.SkipTest(f"{op.full_name} has no error inputs to try")
 
 
+def _raises_on_meta(op: OpInfo, sample: SampleInput) -> bool:
+    """Return whether the operator rejects a sample without reading its values."""
+    meta = sample.transform(lambda x: x.to("meta") if torch.is_tensor(x) else x)
+    try:
+        op(meta.input, *meta.args, **meta.kwargs)
+    except Exception as error:
+        return not isinstance(error, NotImplementedError)
+    return False
+
+
+# Dtypes
+
+
 def check_dtypes(op: OpInfo, device: str) -> None:
-    """Check that the declared dtypes, forward and backward, are just those that work."""
+    """Check that the declared dtypes, forward and backward, are exactly those that work."""
     declared = op.supported_dtypes(device)
-    forward: dict[torch.dtype, str | None] = {}
-    backward: dict[torch.dtype, str | None] = {}
+    forward: _ErrorsByDtype = {}
+    backward: _ErrorsByDtype = {}
     with untracked_samples():
         for dtype in sorted(declared.union(PROBED_DTYPES), key=str):
             try:
@@ -74,81 +89,103 @@ def check_dtypes(op: OpInfo, device: str) -> None:
                 if dtype in declared:
                     raise
                 continue
-            if not (samples and (dtype in declared or _mention(samples, dtype))):
+            if not (samples and (dtype in declared or _use_dtype(samples, dtype))):
                 continue
-            forward[dtype] = _forward_obstacle(op, samples)
+            forward[dtype] = _forward_error(op, samples)
             if not forward[dtype] and is_inexact(dtype):
-                backward[dtype] = _backward_obstacle(op, samples, 1)
+                backward[dtype] = _why_not_differentiable(op, samples, 1)
     if not forward:
         raise unittest.SkipTest(f"{op.full_name} has no samples in any dtype")
-    keyword, backward_keyword = _keywords(op, type_of(device))
-    lines = list(_complaints("", declared, forward, keyword))
-    with_gradient = op.supported_backward_dtypes(device) & declared
+    template, backward_template = _declaration_templates(op, type_of(device))
+    lines = list(_wrong_dtypes(declared, forward, template, is_backward=False))
+    declared_backward = op.supported_backward_dtypes(device) & declared
     if not op.supports_autograd:
-        backward_keyword = f"supports_autograd=True, {backward_keyword}"
-    elif op.backward_dtypes == op.dtypes:  # They will follow the forward dtypes, once mended.
-        with_gradient |= backward.keys() - declared
-    lines += _complaints("Backward: ", with_gradient, backward, backward_keyword)
+        backward_template = f"supports_autograd=True, {backward_template}"
+    elif op.backward_dtypes == op.dtypes:  # Correcting the forward dtypes will correct these too.
+        declared_backward |= backward.keys() - declared
+    lines += _wrong_dtypes(declared_backward, backward, backward_template, is_backward=True)
     if lines:
         heading = f"The dtypes of {op.full_name} on {type_of(device)} are not as declared."
         raise AssertionError("\n".join([heading, *lines]))
 
 
-def require_derivative(op: OpInfo, samples: Sequence[SampleInput], order: int, device: str) -> None:
-    """Fail if the operator lacks a derivative that it declares."""
-    obstacle = _backward_obstacle(op, samples, order)
-    if obstacle and not op.has_verified_dtypes(device):
-        raise unittest.SkipTest(UnsupportedReason.because(obstacle))
-    if obstacle:
-        flag = "supports_autograd" if order == 1 else "supports_gradgrad"
-        raise AssertionError(
-            f"{op.full_name} declares {flag}, but {obstacle}.\n"
-            f"Give it that derivative, or write {flag}=False."
-        )
-
-
-def _is_refused_unread(op: OpInfo, sample: SampleInput) -> bool:
-    """A GPU meets a bad value with an assert that poisons it, so only bad shapes are tried."""
-    hollow = sample.transform(lambda x: x.to("meta") if torch.is_tensor(x) else x)
-    try:
-        op(hollow.input, *hollow.args, **hollow.kwargs)
-    except Exception as error:
-        return not isinstance(error, NotImplementedError)
-    return False
-
-
-def _mention(samples: Sequence[SampleInput], dtype: torch.dtype) -> bool:
-    """Samples that ignore the dtype asked for say nothing about it."""
-    leaves = pytree.tree_leaves([(each.input, each.args, each.kwargs) for each in samples])
+def _use_dtype(samples: Sequence[SampleInput], dtype: torch.dtype) -> bool:
+    """Return whether the samples have the dtype. If they ignore it, they say nothing about it."""
+    leaves = tree.leaves([(each.input, each.args, each.kwargs) for each in samples])
     return any(getattr(leaf, "dtype", leaf) is dtype for leaf in leaves)
 
 
-def _forward_obstacle(op: OpInfo, samples: Sequence[SampleInput]) -> str | None:
+def _forward_error(op: OpInfo, samples: Sequence[SampleInput]) -> str | None:
     for number, sample in enumerate(samples):
-        own = sample.transform(lambda x: x.clone() if torch.is_tensor(x) else x)
+        copy = sample.transform(lambda x: x.clone() if torch.is_tensor(x) else x)
         try:
-            op(own.input, *own.args, **own.kwargs)
+            op(copy.input, *copy.args, **copy.kwargs)
         except Exception as error:
             return f"sample {number} raises {summarize(error)}"
     return None
 
 
-def _backward_obstacle(op: OpInfo, samples: Sequence[SampleInput], order: int) -> str | None:
-    """Say why there is no such derivative: of any input, or of one that asks for it and matters."""
-    subject = OpUnderTest.of(op, None, None)
-    calls = [as_call(sample, subject) for sample in samples]
-    subject = subject.for_derivatives(calls)
+def _wrong_dtypes(
+    declared: Collection[torch.dtype], errors: _ErrorsByDtype, template: str, is_backward: bool
+) -> Iterator[str]:
+    """Yield a line for each dtype that is declared wrongly, and one with the correction."""
+    wrong = [dtype for dtype, error in errors.items() if bool(error) == (dtype in declared)]
+    for dtype in wrong:
+        error = errors[dtype]
+        problem = f"is declared, but {error}" if error else "works, but is not declared"
+        yield f"{'Backward: ' if is_backward else ''}{dtype_name(dtype)} {problem}"
+    working = set(declared).symmetric_difference(wrong)
+    if wrong and is_backward and not working:
+        yield "Write supports_autograd=False"
+    elif wrong:
+        yield f"Write {template.format(dtypes_dispatch_hint(working).dispatch_fn_str)}"
+
+
+def _declaration_templates(op: OpInfo, device_type: str) -> tuple[str, str]:
+    """Return format strings for the arguments that declare the forward and backward dtypes."""
+    is_rocm = device_type == "cuda" and torch.version.hip
+    if suffix := "IfROCM" if is_rocm else _KEYWORD_SUFFIXES.get(device_type):
+        return f"dtypes{suffix}={{}}", f"backward_dtypes{suffix}={{}}"
+    if device_type == "cpu" and "cpu" not in op.dtypesIf:
+        return "dtypes={}", "backward_dtypes={}"
+    return f"dtypesIf={{{{{device_type!r}: {{}}}}}}", "backward_dtypes={}"
+
+
+# Derivatives
+
+
+def require_derivative(op: OpInfo, samples: Sequence[SampleInput], order: int, device: str) -> None:
+    """Fail if the operator lacks a derivative that it declares. Skip on an unverified device."""
+    reason = _why_not_differentiable(op, samples, order)
+    if reason and not op.has_verified_dtypes(device):
+        raise unittest.SkipTest(UnsupportedReason.because(reason))
+    if reason:
+        flag = "supports_autograd" if order == 1 else "supports_gradgrad"
+        raise AssertionError(
+            f"{op.full_name} declares {flag}, but {reason}.\n"
+            f"Give it that derivative, or write {flag}=False."
+        )
+
+
+def _why_not_differentiable(info: OpInfo, samples: Sequence[SampleInput], order: int) -> str | None:
+    """Return why a derivative is missing, or None if it is not.
+
+    It is missing if no input has one, or if an input that requires grad and affects the result
+    has none.
+    """
+    op = OpUnderTest.of(info)
+    calls = [as_call(sample, op) for sample in samples]
+    op = op.for_derivatives(calls)
     with contextlib.suppress(UsageError):  # It may draw random numbers, and still have a gradient.
-        subject = survey.learn(subject, calls)
+        op = infer_behaviour(op, calls)
     reasons = []
     for sample, call in zip(samples, calls, strict=True):
-        leaves = pytree.tree_leaves(((sample.input, *sample.args), sample.kwargs))
+        leaves = tree.leaves(((sample.input, *sample.args), sample.kwargs), _size_as_tuple)
         for slot in call.inexact_slots():
-            reason = _slot_obstacle(subject, call, slot, order)
-            if reason:
+            if reason := _backward_error(op, call, slot, order):
                 reason = f"for {call.names[slot]} there is none: {reason}"
-                is_asked_for = getattr(leaves[slot], "requires_grad", False)
-                if is_asked_for and not subject.is_adopted and _matters(subject, call, slot):
+                is_required = leaves[slot].requires_grad and not op.is_from_torch_db
+                if is_required and _affects_output(op, call, slot):
                     return reason
             reasons.append(reason)
     if not reasons:
@@ -156,53 +193,31 @@ def _backward_obstacle(op: OpInfo, samples: Sequence[SampleInput], order: int) -
     return reasons[0] if all(reasons) else None
 
 
-def _slot_obstacle(subject: OpUnderTest, call: Call, slot: int, order: int) -> str | None:
-    generator, wanted = torch.Generator().manual_seed(0), [slot]
+def _size_as_tuple(node: object) -> tree.Items | None:
+    """Enter a ``torch.Size`` too, so that the leaves line up with the slots of an ``OpCall``."""
+    return enumerate(node) if isinstance(node, tuple) else tree.builtin_children(node)
+
+
+def _backward_error(op: OpUnderTest, call: OpCall, slot: int, order: int) -> str | None:
+    generator, slots = torch.Generator().manual_seed(0), [slot]
     try:
-        outputs = subject.run(call).outputs
+        outputs = op.run(call).outputs
         for _ in range(order):
-            cotangents = cotangents_for(outputs, generator)
-            subject, extended = backward_of(subject, call, wanted, cotangents)
-            outputs = subject.run(extended).outputs
+            op, backward_call = backward_of(op, call, slots, outputs, generator)
+            outputs = op.run(backward_call).outputs
             if not any(output.any() for output in outputs):
-                break  # A gradient of zero, as of floor, needs no graph of its own.
-            call, wanted = extended, [*wanted, *range(len(call.leaves), len(extended.leaves))]
+                break  # A gradient of zero, like that of floor, needs no graph of its own.
+            call, slots = backward_call, [*slots, *cotangent_slots(call, backward_call)]
     except Exception as error:
         return summarize(error)
     return None
 
 
-def _matters(subject: OpUnderTest, call: Call, slot: int) -> bool:
-    """Say whether a floating output follows this input. Some inputs only lend a shape or dtype."""
-    moved = call.with_values({slot: call.leaves[slot].values * 0.75})
+def _affects_output(op: OpUnderTest, call: OpCall, slot: int) -> bool:
+    """Return whether a floating output depends on an input's values, and not only its shape."""
+    scaled = call.with_values({slot: call.data[slot] * 0.75})
     try:
-        pairs = zip(subject.run(call).outputs, subject.run(moved).outputs, strict=True)
+        pairs = zip(op.run(call).outputs, op.run(scaled).outputs, strict=True)
     except Exception:
         return False
     return any(is_inexact(x.dtype) and not same_bits(x, y) for x, y in pairs)
-
-
-def _complaints(
-    prefix: str, declared: Collection[torch.dtype], obstacles: Obstacles, keyword: str
-) -> Iterator[str]:
-    wrong = [dtype for dtype, why in obstacles.items() if bool(why) == (dtype in declared)]
-    for dtype in wrong:
-        why = obstacles[dtype]
-        verdict = f"is declared, but {why}" if why else "works, but is not declared"
-        yield f"{prefix}{dtype_name(dtype)} {verdict}"
-    if wrong:
-        working = set(declared).symmetric_difference(wrong)
-        if prefix and not working:
-            yield "Write supports_autograd=False"
-        else:
-            yield f"Write {keyword.format(dtypes_dispatch_hint(working).dispatch_fn_str)}"
-
-
-def _keywords(op: OpInfo, device_type: str) -> tuple[str, str]:
-    """Return how the dtypes, and the backward dtypes, are written for a device type."""
-    suffix = "IfROCM" if device_type == "cuda" and torch.version.hip else _SUFFIXES.get(device_type)
-    if suffix:
-        return f"dtypes{suffix}={{}}", f"backward_dtypes{suffix}={{}}"
-    if device_type == "cpu" and "cpu" not in op.dtypesIf:
-        return "dtypes={}", "backward_dtypes={}"
-    return f"dtypesIf={{{{{device_type!r}: {{}}}}}}", "backward_dtypes={}"

@@ -1,1 +1,1 @@
-"""Deriving awkward inputs from ordinary samples."""
+"""Deriving inputs with other sizes, layouts, values and arguments from a sample."""

@@ -1,215 +1,254 @@
-"""Which inputs to derive from a sample. Everything here is the same from run to run."""
+"""The plan: which inputs to derive from a sample. It depends only on the sample and a seed."""
 
 import itertools
-import math
 import random
-from collections.abc import Collection, Iterator, Sequence
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 import torch
 
-from devtest.opcheck.inputs import layouts, scalars, values
-from devtest.opcheck.inputs.axes import sizes_of
-from devtest.opcheck.inputs.basis import Basis
-from devtest.opcheck.inputs.recipe import Change, Recipe
-
-PORTIONS = ("layouts", "sizes", "arguments", "values", "combinations")
+from devtest.opcheck.inputs.derived import SCALAR_TYPES, DerivedInput, SeedSample, Variation
+from devtest.opcheck.inputs.transforms import HUGE_STRIDE, SAME_TENSOR, LayoutChange, ValueChange
+from devtest.tensors import edge_cases
 
 # Around the widths of vectors, warps and tiles.
 _SIZES = (0, 1, 2, 3, 7, 19, 33, 67, 128, 131)
-_ODD = (3, 5, 7, 11, 13, 19, 33)
-_AT_LENGTH = ("starting with -inf", "times 300", "far from zero", "ending with NaN")
-_ELEMENTS = 2**13
-_MOST_ELEMENTS = 2**15
+_ODD_SIZES = (3, 5, 7, 11, 13, 19, 33)
+_LONG_ROW = 259
+_LONG_ROW_VALUES = ("starting with -inf", edge_cases.SCALED_UP, "far from zero", "ending with NaN")
+_COTANGENT_LAYOUTS = (
+    "with gaps",
+    "transposed",
+    "at a storage offset",
+    "expanded from one element",
+    "expanded along its first dim",
+)
+_MAX_RESIZED_ELEMENTS = 2**13
+_MAX_SAMPLE_ELEMENTS = 2**15
+_SIGNED_NAME = re.compile("offset|shift|diag|roll|delta|bias|alpha|exponent")
+_COEFFICIENT_NAME = re.compile(r"alpha|beta|momentum|\w*decay|\w*smoothing")
 
 
-def recipes(basis: Basis, seed: int, thorough: bool, portions: Collection[str]) -> Iterator[Recipe]:
-    """Yield the derived inputs, those with one change first.
+def derive(
+    sample: SeedSample, variations: Iterable[Variation], seed: int, thorough: bool
+) -> Iterator[DerivedInput]:
+    """Yield the derived inputs for each of the variations.
 
-    A thorough plan changes each tensor on its own. Any other picks one.
+    A thorough plan tries more sizes and combinations, and changes each tensor on its own. Any other
+    picks one tensor at random.
     """
-    planner = _Planner(basis, random.Random(seed), thorough, seed)
-    for portion in portions:
-        yield from getattr(planner, portion)()
+    planner = _InputPlanner(sample, seed, thorough)
+    stages = {
+        Variation.LAYOUTS: planner.layouts,
+        Variation.SIZES: planner.sizes,
+        Variation.ARGUMENTS: planner.arguments,
+        Variation.VALUES: planner.values,
+        Variation.COMBINATIONS: planner.combinations,
+    }
+    for variation in variations:
+        yield from stages[variation]()
 
 
-def has_arguments(basis: Basis) -> bool:
-    """Say whether a sample has a number or a flag to vary, or a dtype to mix."""
-    is_scalar = (type(leaf) in scalars.KINDS for leaf in basis.call.leaves)
-    return any(is_scalar) or any(_mixtures(basis))
+def backward_variants(given: DerivedInput) -> Iterator[DerivedInput]:
+    """Yield a sample with other cotangents, and with each input alone requiring grad."""
+    yield given.replace(positive_cotangent=True)
+    yield from (given.replace(cotangent_layout=name) for name in _COTANGENT_LAYOUTS)
+    if len(given.grad_slots) > 1:
+        yield from (given.replace(only_grad_slot=(slot,)) for slot in given.grad_slots)
 
 
-def _mixtures(basis: Basis) -> Iterator[tuple[int, torch.dtype]]:
-    floats, written = basis.call.inexact_slots(), basis.subject.mutated_slots(basis.call)
-    for slot, operand in basis.call.operands():
-        dtype = operand.values.dtype
-        if len(floats) > 1 and dtype.is_floating_point and slot not in written:
-            yield slot, torch.float32 if dtype is not torch.float32 else torch.bfloat16
-        elif dtype is torch.int64 and dtype is not basis.dtype:
-            yield slot, torch.int32
+def has_arguments(sample: SeedSample) -> bool:
+    """Return whether a sample has a number or a flag to vary, or a dtype to mix."""
+    has_scalar = any(type(leaf) in SCALAR_TYPES for leaf in sample.call.leaves)
+    return has_scalar or any(_mixed_dtypes(sample))
 
 
-def within(basis: Basis, sizes: dict[int, int], elements: int) -> dict[int, int]:
-    """Add smaller sizes for the axes that are not in ``sizes``, until the input is small enough."""
-    sizes = dict(sizes)
-    free = {number: axis.size for number, axis in enumerate(basis.axes) if number not in sizes}
-    while count_elements(basis, sizes) > elements and free:
-        number = max(free, key=free.__getitem__)
-        smaller = basis.axes[number].nearest(max(free[number] // 2, 3))
-        if smaller < free[number]:
-            sizes[number] = free[number] = smaller
-        else:
-            del free[number]
-    return sizes
+class _InputPlanner:
+    """Has one generator of inputs for each ``Variation``. They share a random generator."""
 
+    def __init__(self, sample: SeedSample, seed: int, thorough: bool) -> None:
+        self._sample, self._rng, self._thorough = sample, random.Random(seed), thorough
+        is_large = sample.call.count_elements() > _MAX_SAMPLE_ELEMENTS
+        sizes = sample.fit_sizes({}, _MAX_SAMPLE_ELEMENTS) if is_large else {}
+        self._vary = DerivedInput(sample, sizes, seed=seed).replace
 
-def count_elements(basis: Basis, sizes: dict[int, int]) -> int:
-    changed = sizes_of([(basis.axes[number], size) for number, size in sizes.items()])
-    return sum(
-        math.prod(changed.get((slot, dim), size) for dim, size in enumerate(x.values.shape))
-        for slot, x in basis.call.operands()
-    )
-
-
-class _Planner:
-    def __init__(self, basis: Basis, rng: random.Random, thorough: bool, seed: int) -> None:
-        self.basis, self.rng, self.thorough = basis, rng, thorough
-        is_large = basis.call.count_elements() > _MOST_ELEMENTS
-        self.start = Recipe(basis, within(basis, {}, _MOST_ELEMENTS) if is_large else {}, seed=seed)
-        self.tensors = [slot for slot, _ in basis.call.operands()]
-        self.written = basis.subject.mutated_slots(basis.call)
-        self.ranks = self._other_ranks()
-
-    def layouts(self) -> Iterator[Recipe]:
+    def layouts(self) -> Iterator[DerivedInput]:
+        sample = self._sample
         for change in self._layout_changes():
-            if change.name != layouts.FAR or not self.basis.copies_storage:
-                yield self.start.but(layout=change)
-        for more in self.ranks:
-            if self.basis.rank + more in (4, 5):  # Those of channels_last and channels_last_3d.
-                everything = Change("channels_last", tuple(self.tensors))
-                yield self.start.but(rank=more, layout=everything)
-        floats = [slot for slot in self.basis.plain_floats if slot not in self.written]
-        for pair in itertools.pairwise(floats):
-            yield self.start.but(layout=Change(layouts.SAME, pair))
+            if not (change.has_huge_stride and sample.copies_storage):
+                yield self._vary(layout=change)
+        for change_in_rank in self._rank_changes():
+            if sample.call.rank() + change_in_rank in (4, 5):  # Images and volumes.
+                layout = LayoutChange("channels_last", tuple(sample.call.tensors))
+                yield self._vary(rank_change=change_in_rank, layout=layout)
+        for pair in itertools.pairwise(self._read_only_floats()):
+            yield self._vary(layout=LayoutChange(SAME_TENSOR, pair))
 
-    def sizes(self) -> Iterator[Recipe]:
-        axes = self.basis.axes
-        for number, axis in enumerate(axes):
-            wanted = _SIZES if self.thorough else (0, 1, *self.rng.sample(_SIZES[2:], 3))
-            for size in sorted(set(map(axis.nearest, wanted)) - {axis.size}):
-                yield self.start.but(sizes=within(self.basis, {number: size}, _ELEMENTS))
-        ones = {number: axis.nearest(1) for number, axis in enumerate(axes)}
-        counts = [
-            slot
-            for slot in scalars.free_slots(self.basis)
-            if self.basis.sizes.get((slot, None), 0) > 1
-        ]
-        yield self.start.but(sizes=ones)
-        yield self.start.but(sizes=ones, scalars=dict.fromkeys(counts, 1))
+    def sizes(self) -> Iterator[DerivedInput]:
+        sample = self._sample
+        for number, axis in enumerate(sample.axes):
+            wanted = _SIZES if self._thorough else (0, 1, *self._rng.sample(_SIZES[2:], 3))
+            for size in sorted(set(map(axis.round_up, wanted)) - {axis.size}):
+                yield self._vary(sizes=sample.fit_sizes({number: size}, _MAX_RESIZED_ELEMENTS))
+        ones = self._equal_sizes(1)
+        counts = [slot for slot in sample.free_scalars if sample.sizes.get((slot, None), 0) > 1]
+        yield self._vary(sizes=ones)
+        yield self._vary(sizes=ones, scalars=dict.fromkeys(counts, 1))
         for _ in range(3):
-            yield self.start.but(sizes=self._odd_sizes())
-        for change in self.ranks:
-            yield self.start.but(rank=change)
-            if change < 0:  # A tensor of a lower rank may have to shrink with the dims that go.
-                yield self.start.but(rank=change, sizes=ones)
+            yield self._vary(sizes=self._odd_sizes())
+        for change in self._rank_changes():
+            yield self._vary(rank_change=change)
+            if change < 0:  # A tensor of lower rank may have to shrink with the dropped dims.
+                yield self._vary(rank_change=change, sizes=ones)
 
-    def arguments(self) -> Iterator[Recipe]:
-        for slot in scalars.free_slots(self.basis):
-            for value in scalars.alternatives(self.basis, slot):
-                yield self.start.but(scalars={slot: value})
-                if self.basis.is_dim(slot):  # Other arguments may fit only a dim of the same size.
-                    cube = {n: axis.nearest(5) for n, axis in enumerate(self.basis.axes)}
-                    yield self.start.but(scalars={slot: value}, sizes=cube)
-        for mixture in _mixtures(self.basis):
-            yield self.start.but(mixed=mixture)
+    def arguments(self) -> Iterator[DerivedInput]:
+        sample = self._sample
+        for slot in sample.free_scalars:
+            for value in _scalar_alternatives(sample, slot):
+                yield self._vary(scalars={slot: value})
+                if sample.is_dim(slot):  # The other arguments may fit only a dim of the same size.
+                    yield self._vary(scalars={slot: value}, sizes=self._equal_sizes(5))
+        for mixed_dtype in _mixed_dtypes(sample):
+            yield self._vary(mixed_dtype=mixed_dtype)
 
-    def values(self) -> Iterator[Recipe]:
+    def values(self) -> Iterator[DerivedInput]:
+        sample, floats = self._sample, self._sample.unstructured_floats
         for change in self._value_changes():
-            yield self.start.but(values=change)
-        # Padding and masked lanes meet special values only where a size is odd.
-        for name in values.NON_FINITE if self.thorough and self.basis.plain_floats else ():
-            change = Change(name, self.basis.plain_floats[:1])
-            yield self.start.but(sizes=self._odd_sizes(), values=change)
-        # A whole block of an online softmax must be masked before it goes wrong.
-        for number, axis in enumerate(self.basis.axes):
-            ends = [slot for (slot, dim), *_ in axis.members if self._is_last(slot, dim)]
-            if slots := tuple(slot for slot in ends if slot in self.basis.plain_floats):
-                sizes = within(self.basis, {number: axis.nearest(259)}, _ELEMENTS)
-                for name in _AT_LENGTH if self.thorough else _AT_LENGTH[:1]:
-                    if name not in values.WIDE or self.basis.dtype.itemsize >= 4:
-                        yield self.start.but(sizes=sizes, values=Change(name, slots[:1]))
+            yield self._vary(values=change)
+        # Padding and masked lanes meet non-finite values only where a size is odd.
+        if self._thorough and floats:
+            for name in edge_cases.NON_FINITE:
+                yield self._vary(sizes=self._odd_sizes(), values=ValueChange(name, floats[:1]))
+        # An online softmax goes wrong only when a whole block of a row is masked.
+        row_dims = [(slot, sample.call.data[slot].dim() - 1) for slot in floats]
+        for number, axis in enumerate(sample.axes):
+            if slots := tuple(m.position[0] for m in axis.members if m.position in row_dims):
+                sizes = sample.fit_sizes({number: axis.round_up(_LONG_ROW)}, _MAX_RESIZED_ELEMENTS)
+                for name in _LONG_ROW_VALUES if self._thorough else _LONG_ROW_VALUES[:1]:
+                    if name not in edge_cases.WIDE or sample.dtype.itemsize >= 4:
+                        yield self._vary(sizes=sizes, values=ValueChange(name, slots[:1]))
 
-    def combinations(self) -> Iterator[Recipe]:
-        """Faults hide in pairs: an overrun needs an odd size, and a flag may change the path."""
-        rng, free = self.rng, scalars.free_slots(self.basis)
-        all_layouts = [change for change in self._layout_changes() if change.name != layouts.FAR]
-        finite = [
-            change for change in self._value_changes() if change.name not in values.NON_FINITE
-        ]
-        for _ in range(24 if self.thorough else 8):
-            choices = {
-                slot: scalars.alternatives(self.basis, slot) for slot in free if rng.random() < 0.5
-            }
-            yield self.start.but(
+    def combinations(self) -> Iterator[DerivedInput]:
+        """Combine changes at random, for bugs that need two, such as an odd size and a flag."""
+        rng, sample = self._rng, self._sample
+        layouts = [change for change in self._layout_changes() if not change.has_huge_stride]
+        finite = [change for change in self._value_changes() if not change.is_non_finite]
+        for _ in range(24 if self._thorough else 8):
+            slots = [slot for slot in sample.free_scalars if rng.random() < 0.5]
+            choices = {slot: _scalar_alternatives(sample, slot) for slot in slots}
+            yield self._vary(
                 sizes=self._odd_sizes(),
                 scalars={slot: rng.choice(found) for slot, found in choices.items() if found},
-                layout=rng.choice(all_layouts) if all_layouts and rng.random() < 0.5 else None,
+                layout=rng.choice(layouts) if layouts and rng.random() < 0.5 else None,
                 values=rng.choice(finite) if finite and rng.random() < 0.4 else None,
                 seed=rng.randrange(2**31),
             )
 
-    def _layout_changes(self) -> Iterator[Change]:
-        for name in layouts.LAYOUTS:
-            slots = self.tensors
-            if name.startswith("expanded"):  # That changes the values too.
-                slots = [slot for slot in self.basis.plain_floats if slot not in self.written]
+    def _layout_changes(self) -> Iterator[LayoutChange]:
+        tensors = list(self._sample.call.tensors)
+        for name in (*edge_cases.LAYOUTS, HUGE_STRIDE):
+            # Expanding changes the values too, so it suits only tensors that may hold any.
+            slots = self._read_only_floats() if name in edge_cases.EXPANSIONS else tensors
             for chosen in self._selections(slots):
-                yield Change(name, chosen)
+                yield LayoutChange(name, chosen)
 
-    def _value_changes(self) -> Iterator[Change]:
-        basis = self.basis
-        names = [
-            *values.FINITE,
-            *values.NON_FINITE,
-            *(values.WIDE if basis.dtype.itemsize >= 4 else ()),
-        ]
+    def _value_changes(self) -> Iterator[ValueChange]:
+        sample = self._sample
+        names = [*edge_cases.FINITE, *edge_cases.NON_FINITE]
+        if sample.dtype.itemsize >= 4:
+            names += edge_cases.WIDE
         for name in names:
-            for chosen in self._selections(self.basis.plain_floats):
-                # Several NaNs or infinities would meet, and leave nothing to judge.
-                if len(chosen) == 1 or name not in values.NON_FINITE or name == "mostly -inf":
-                    yield Change(name, chosen)
-        for slot, operand in basis.call.operands():
-            contents = basis.contents[slot]
-            if contents.dtype is torch.bool:
-                yield from (Change(name, (slot,)) for name in values.BOOLS)
-            elif contents.is_a_matrix and not basis.plain_floats:
-                yield from (Change(name, (slot,)) for name in values.SCALINGS)
-            elif not operand.is_inexact and basis.has_referee:
-                if basis.subject.valid or not (contents.is_sorted or contents.is_distinct):
-                    yield from (Change(name, (slot,)) for name in values.INTEGERS)
-                if contents.dtype is basis.dtype and contents.dtype.itemsize >= 4:
-                    yield from (Change(name, (slot,)) for name in values.LARGE_INTEGERS)
+            # Non-finite values in several tensors would meet, and leave nothing to compare.
+            suits_several = name not in edge_cases.NON_FINITE or name == edge_cases.MOSTLY_MASKED
+            for chosen in self._selections(sample.unstructured_floats):
+                if len(chosen) == 1 or suits_several:
+                    yield ValueChange(name, chosen)
+        for slot in sample.call.tensors:
+            yield from (ValueChange(name, (slot,)) for name in _constrained_values(sample, slot))
+
+    def _read_only_floats(self) -> list[int]:
+        written = self._sample.op.mutated_slots(self._sample.call)
+        return [slot for slot in self._sample.unstructured_floats if slot not in written]
 
     def _selections(self, slots: Sequence[int]) -> list[tuple[int, ...]]:
+        """Return all the slots together, and then some of them alone."""
         if len(slots) < 2:
             return [tuple(slots)] if slots else []
-        alone = self.rng.sample(slots, min(len(slots), 4 if self.thorough else 1))
+        alone = self._rng.sample(slots, min(len(slots), 4 if self._thorough else 1))
         return [tuple(slots), *((slot,) for slot in sorted(alone))]
 
+    def _equal_sizes(self, size: int) -> dict[int, int]:
+        return {number: axis.round_up(size) for number, axis in enumerate(self._sample.axes)}
+
     def _odd_sizes(self) -> dict[int, int]:
-        sizes = {n: axis.nearest(self.rng.choice(_ODD)) for n, axis in enumerate(self.basis.axes)}
-        while count_elements(self.basis, sizes) > _ELEMENTS and len(sizes) > 1:
+        axes = self._sample.axes
+        sizes = {n: axis.round_up(self._rng.choice(_ODD_SIZES)) for n, axis in enumerate(axes)}
+        while self._sample.count_elements(sizes) > _MAX_RESIZED_ELEMENTS and len(sizes) > 1:
             number = max(sizes, key=sizes.__getitem__)
-            smaller = self.basis.axes[number].nearest(sizes[number] // 2 | 1)
+            smaller = axes[number].round_up(sizes[number] // 2 | 1)
             if smaller >= sizes[number]:
                 break
             sizes[number] = smaller
         return sizes
 
-    def _other_ranks(self) -> list[int]:
-        """Samples of a single rank give no sign that operator and reference agree on another."""
-        rank, ranks = self.basis.rank, self.basis.ranks
+    def _rank_changes(self) -> list[int]:
+        """Return the changes in rank to try. If all samples have one rank, it may be required."""
+        rank, ranks = self._sample.call.rank(), self._sample.sibling_ranks
         wanted = {0, 1, min(ranks) - 1, max(ranks) + 1, 4} if len(ranks) > 1 else set()
         return sorted(other - rank for other in wanted if 0 <= other <= 5 and other != rank)
 
-    def _is_last(self, slot: int, dim: int | None) -> bool:
-        return dim is not None and dim == self.basis.call.leaves[slot].values.dim() - 1
+
+def _constrained_values(sample: SeedSample, slot: int) -> Iterator[str]:
+    """Yield the value transforms for a mask, a structured matrix or a tensor of integers."""
+    distribution = sample.distributions[slot]
+    if distribution.dtype is torch.bool:
+        yield from edge_cases.BOOLS
+    elif distribution.is_structured_matrix and not sample.unstructured_floats:
+        yield from edge_cases.SCALINGS
+    elif not sample.call.tensors[slot].is_inexact and sample.op.can_reject_inputs:
+        if sample.op.valid or not (distribution.is_sorted or distribution.is_distinct):
+            yield from edge_cases.INTEGERS
+        if distribution.dtype is sample.dtype and sample.dtype.itemsize >= 4:
+            yield from edge_cases.LARGE_INTEGERS
+
+
+def _mixed_dtypes(sample: SeedSample) -> Iterator[tuple[int, torch.dtype]]:
+    floats, written = sample.call.inexact_slots(), sample.op.mutated_slots(sample.call)
+    for slot, x in sample.call.data.items():
+        if len(floats) > 1 and x.dtype.is_floating_point and slot not in written:
+            yield slot, torch.bfloat16 if x.dtype is torch.float32 else torch.float32
+        elif x.dtype is torch.int64 and x.dtype is not sample.dtype:
+            yield slot, torch.int32
+
+
+def _scalar_alternatives(sample: SeedSample, slot: int) -> list[Any]:
+    """Return other values for one scalar, starting with those that the other samples have."""
+    value = sample.call.leaves[slot]
+    seen = [x for call in sample.siblings if type(x := call.leaves[slot]) is type(value)]
+    found = dict.fromkeys([*seen, *_nearby_scalars(sample, slot, seen)])
+    return [other for other in found if other != value]
+
+
+def _nearby_scalars(sample: SeedSample, slot: int, seen: list[Any]) -> Iterator[Any]:
+    value, name, rank = sample.call.leaves[slot], sample.call.names[slot], sample.call.rank()
+    if type(value) is bool:
+        yield not value
+    elif type(value) is float:
+        yield from (value * 0.37, value * 2.5) if value else (0.25,)
+        if _COEFFICIENT_NAME.fullmatch(name):  # Kernels often have fast paths for these.
+            yield from (0.0, 1.0)
+        if 0 < value < 1e-3:  # Only a large epsilon shows whether it is added in the right place.
+            yield 0.1
+    elif type(value) is int and sample.is_dim(slot):
+        yield from range(-rank, rank)
+    elif type(value) is int:
+        yield from (value + 1, max(value - 1, 1), 2 * value + 3, 1)
+        # Negative values need evidence, since a reference that slices often accepts a bad one.
+        if sample.op.valid or min(seen) <= 0 or _SIGNED_NAME.search(name):
+            yield from (0, -1, -value, value - rank, -2 * value - 3)
+        if (largest := max(sample.sizes.values())) < 2**10:
+            yield largest + 1
+        if value < 0:  # It may be a sentinel in a tensor of integers, as ignore_index is.
+            longs = (x for x in sample.call.data.values() if x.dtype is torch.int64)
+            yield from (int(x.max()) for x in longs if x.numel() and x.max() < 2**10)

@@ -1,1 +1,1 @@
-"""Judging what an operator did with one input."""
+"""Deciding whether what an operator returned or raised is acceptable."""

@@ -1,9 +1,9 @@
-"""Telling an operator that declines an input from one that breaks on it."""
+"""Telling a refusal, in which an operator rejects an input on purpose, from a crash."""
 
-import dis
 import re
 import traceback
 
+from devtest._compat import cpython
 from devtest.opinfo.calls import LIBRARY_MODULES
 
 _ALWAYS_A_CRASH = re.compile(
@@ -12,54 +12,45 @@ _ALWAYS_A_CRASH = re.compile(
     r"|may not alias|inplace operation|invalid gradient|incorrect number of gradients",
     re.IGNORECASE,
 )
-# How torch reports arithmetic on shapes that has gone wrong inside a kernel's own code.
-_A_SLIP = re.compile(
+# How torch reports a mistake in the shape arithmetic of a kernel that is written in Python.
+_SHAPE_BUG = re.compile(
     r"must match the (size|existing)|is invalid for input|cannot reshape|out of (range|bounds)"
     r"|cannot be multiplied|Expected size for first two|broadcast|Sizes of tensors must match"
     r"|exceeds dimension size|same number of dimensions|step must be|division",
     re.IGNORECASE,
 )
-_A_PRECONDITION = re.compile(
+_PRECONDITION = re.compile(
     r"must|expect|support|requir|only|should|need|not allowed|not implemented|not differentiable"
     r"|no autograd formula|differentiate twice",
     re.IGNORECASE,
 )
-_A_FAULT = re.compile(r"launch|grid|shared memory|overflow|out of bounds|fault", re.IGNORECASE)
+_KERNEL_FAULT = re.compile(r"launch|grid|shared memory|overflow|out of bounds|fault", re.IGNORECASE)
 
 
 def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, MemoryError) or bool(re.search("out of memory|allocate", str(error)))
 
 
-def is_surely_a_crash(error: BaseException) -> bool:
-    """Say whether no input at all, valid or not, should end like this."""
+def is_always_a_crash(error: BaseException) -> bool:
+    """Return whether no input, valid or not, should cause this error."""
     return isinstance(error, ZeroDivisionError) or bool(_ALWAYS_A_CRASH.search(str(error)))
 
 
 def is_refusal(error: BaseException) -> bool:
-    """Say whether the error comes from a check that someone wrote, rather than from a slip."""
+    """Return whether the error comes from a deliberate check of the input, and not from a bug."""
     text = str(error)
     if isinstance(error, NotImplementedError) or is_out_of_memory(error):
         return True
-    if is_surely_a_crash(error):
+    if is_always_a_crash(error):
         return False
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     if all(frame.f_globals.get("__name__", "").startswith(LIBRARY_MODULES) for frame in frames):
-        return True  # A compiled operator, whose errors all come from its checks.
-    if _was_raised_by_hand(error):
-        return bool(_A_PRECONDITION.search(text)) or not _A_FAULT.search(text)
-    return bool(_A_PRECONDITION.search(text)) and not _A_SLIP.search(text)
+        return True  # It is a compiled operator, whose errors all come from its checks.
+    if cpython.was_raised_explicitly(error):
+        return bool(_PRECONDITION.search(text)) or not _KERNEL_FAULT.search(text)
+    return bool(_PRECONDITION.search(text)) and not _SHAPE_BUG.search(text)
 
 
-def declines_gradient(error: BaseException) -> bool:
-    """Say whether an error in a backward pass only means that there is none."""
-    return is_refusal(error) or ("requires grad" in str(error) and not is_surely_a_crash(error))
-
-
-def _was_raised_by_hand(error: BaseException) -> bool:
-    trace = error.__traceback__
-    while trace and trace.tb_next:
-        trace = trace.tb_next
-    return bool(
-        trace and trace.tb_frame.f_code.co_code[trace.tb_lasti] == dis.opmap["RAISE_VARARGS"]
-    )
+def means_no_gradient(error: BaseException) -> bool:
+    """Return whether an error in a backward pass only means that there is no gradient."""
+    return is_refusal(error) or ("requires grad" in str(error) and not is_always_a_crash(error))

@@ -1,0 +1,189 @@
+"""What a sample shows about valid inputs: its sizes, index bounds and distributions of values."""
+
+import dataclasses
+import math
+import re
+from collections.abc import Callable, Sequence
+from functools import cached_property
+
+import torch
+
+from devtest.opcheck.call import OpCall
+from devtest.opcheck.operator import InvalidInput, OpUnderTest
+
+SizePosition = tuple[int, int | None]
+"""Where a size occurs: a slot and one of its dims, or a slot and None for an int argument."""
+
+_DIM_NAME = re.compile(r"(^|_)(dims?|ax[ie]s)\d?(\[\d+\])?$")
+_SIZE_NAME = re.compile(r"(head|hidden|embed|embedding|model|rotary|rope|out|in|feature)_dim")
+_MIN_EVIDENCE = 5
+"""Fewer elements than this are too often sorted or distinct by chance."""
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class SampleProfile:
+    """One sample, and the properties of it that derived inputs must keep."""
+
+    op: OpUnderTest
+    call: OpCall
+    siblings: Sequence[OpCall]
+    """The samples with the same kinds of argument, this one included."""
+
+    @cached_property
+    def distributions(self) -> dict[int, "ValueDistribution"]:
+        """The distribution of each tensor's values, by slot."""
+        return {
+            slot: ValueDistribution.of(values, [each.data[slot] for each in self.siblings])
+            for slot, values in self.call.data.items()
+        }
+
+    @cached_property
+    def sizes(self) -> dict[SizePosition, int]:
+        """The size of every dim, and the value of every int argument that might be a size."""
+        found: dict[SizePosition, int] = {
+            (slot, dim): size
+            for slot, values in self.call.data.items()
+            for dim, size in enumerate(values.shape)
+        }
+        for slot, leaf in enumerate(self.call.leaves):
+            if type(leaf) is int and not self.is_dim(slot):
+                found[slot, None] = leaf
+        return found
+
+    @cached_property
+    def index_bounds(self) -> dict[int, int]:
+        """For each tensor of indices, the size that the reference requires them to stay below."""
+        if not self.op.can_reject_inputs:
+            return {}
+        found = {}
+        for slot, arg in self.call.tensors.items():
+            values = arg.values
+            if arg.is_inexact or values.dtype is torch.bool or not values.numel():
+                continue
+            largest, limit = int(values.long().max()), torch.iinfo(values.dtype).max
+            for size in sorted({size for size in self.sizes.values() if largest < size <= limit}):
+                if not self._accepts_index(slot, size):
+                    if self._accepts_index(slot, size - 1):
+                        found[slot] = size
+                    break
+        return found
+
+    @property
+    def sibling_ranks(self) -> set[int]:
+        return {call.rank() for call in self.siblings}
+
+    def is_dim(self, slot: int) -> bool:
+        """Return whether an argument's name says that it selects a dim."""
+        name = self.call.names[slot]
+        return bool(_DIM_NAME.search(name)) and not _SIZE_NAME.search(name)
+
+    def _accepts_index(self, slot: int, index: int) -> bool:
+        values = self.call.data[slot]
+        changed = values.long()
+        changed = changed.masked_fill(changed == changed.max(), index).to(values.dtype)
+        return self.op.accepts(self.call.with_values({slot: changed}))
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class ValueDistribution:
+    """The values that one tensor argument has in the samples, from which more can be drawn."""
+
+    dtype: torch.dtype
+    pool: torch.Tensor
+    """The values of all the samples, flat, in float64 or int64. Complex ones give both parts."""
+    is_sorted: bool
+    is_distinct: bool
+    restore_structure: Callable[[torch.Tensor], torch.Tensor] | None
+    """Makes values positive definite, triangular or normalised, if the sample's values are."""
+
+    @classmethod
+    def of(cls, values: torch.Tensor, siblings: Sequence[torch.Tensor]) -> "ValueDistribution":
+        wide = [_widened(each) for each in siblings]
+        pool = torch.cat(
+            [(torch.view_as_real(x) if x.is_complex() else x).flatten()[:4096] for x in wide]
+        )
+        rows = [x for x in wide if x.dim() and x.shape[-1] > 1 and not x.is_complex()]
+        is_offsets = not pool.is_floating_point() and all(x.dim() == 1 and x[0] == 0 for x in rows)
+        has_evidence = bool(rows) and (is_offsets or sum(map(torch.numel, rows)) >= _MIN_EVIDENCE)
+        return cls(
+            values.dtype,
+            pool,
+            is_sorted=has_evidence and values.dtype is not torch.bool and all(map(_ascends, rows)),
+            is_distinct=has_evidence and all(len(x.unique()) == x.numel() for x in rows),
+            restore_structure=_detect_structure(_widened(values)),
+        )
+
+    @property
+    def is_structured_matrix(self) -> bool:
+        """Whether it is positive definite or triangular, as it stays under a positive factor."""
+        return self.restore_structure in (_positive_definite, _lower, _upper)
+
+    def draw(self, shape: tuple[int, ...], generator: torch.Generator) -> torch.Tensor:
+        """Return values that are distributed like the samples', and lie within their range."""
+        parts = (*shape, 2) if self.dtype.is_complex else shape
+        values = self._resample(math.prod(parts), generator).view(parts)
+        return self.conform(torch.view_as_complex(values) if self.dtype.is_complex else values)
+
+    def conform(self, values: torch.Tensor) -> torch.Tensor:
+        """Return ``values`` with the samples' dtype, order and structure."""
+        if self.is_sorted and values.dim():
+            values = values.sort().values
+        if self.restore_structure and values.numel():
+            values = self.restore_structure(values)
+        return values.to(self.dtype)
+
+    def _resample(self, count: int, generator: torch.Generator) -> torch.Tensor:
+        """Pick from a discrete pool, and interpolate between the quantiles of a continuous one."""
+        pool = self.pool
+        if count and not len(pool):
+            raise InvalidInput("the samples have no values to draw from")
+        quantiles = torch.rand(count, generator=generator, dtype=torch.float64, device="cpu")
+        is_discrete = not pool.is_floating_point() or not pool.isfinite().all()
+        if is_discrete or len(pool.unique()) <= min(len(pool) / 2, 16) or len(pool) == 1:
+            return pool[(quantiles * len(pool)).long()]
+        ordered, index = pool.sort().values, quantiles * (len(pool) - 1)
+        return torch.lerp(ordered[index.floor().long()], ordered[index.ceil().long()], index.frac())
+
+
+def _widened(values: torch.Tensor) -> torch.Tensor:
+    if values.is_complex():
+        return values.to(torch.complex128)
+    return values.double() if values.is_floating_point() else values.long()
+
+
+def _ascends(values: torch.Tensor) -> bool:
+    steps = values.diff()
+    return bool((steps >= 0).all() and (steps > 0).any())
+
+
+def _detect_structure(x: torch.Tensor) -> Callable[[torch.Tensor], torch.Tensor] | None:
+    """Recognise a Hermitian or triangular matrix, or rows of probabilities or their logs."""
+    if x.dtype is torch.int64 or x.numel() < 3 or len(x.abs().unique()) < 3:
+        return None
+    if x.dim() > 1 and x.shape[-1] == x.shape[-2] > 1:
+        if torch.allclose(x, x.mH):
+            return _positive_definite
+        for triangle, restore in ((torch.tril, _lower), (torch.triu, _upper)):
+            if torch.equal(x, triangle(x)):
+                return restore
+    if x.is_complex() or x.shape[-1] < 2:
+        return None
+    if x.min() >= 0 and (x.sum(-1) - 1).abs().max() < 0.02:
+        return lambda values: (values + 1e-3) / (values + 1e-3).sum(-1, keepdim=True)
+    if x.logsumexp(-1).abs().max() < 0.02:
+        return lambda values: values.log_softmax(-1)
+    return None
+
+
+def _lower(x: torch.Tensor) -> torch.Tensor:
+    return _positive_definite(x).tril()
+
+
+def _upper(x: torch.Tensor) -> torch.Tensor:
+    return _positive_definite(x).triu()
+
+
+def _positive_definite(x: torch.Tensor) -> torch.Tensor:
+    if x.dim() < 2 or x.shape[-1] != x.shape[-2]:
+        raise InvalidInput("the samples' matrix is square")
+    return x @ x.mH / x.shape[-1] + torch.eye(x.shape[-1], dtype=x.dtype, device="cpu")

@@ -1,0 +1,300 @@
+"""Comparing an operator's outputs with the reference, allowing for the input's conditioning.
+
+A correct kernel gives the exact result for slightly different inputs. So an error that rounding
+alone does not explain is compared with how far the reference itself moves when the inputs are
+perturbed. That allows for ill-conditioned elements, discontinuities and ties, and for nothing else.
+"""
+
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
+import torch
+
+from devtest.compare.host import Array
+from devtest.compare.tolerance import is_inexact
+from devtest.numerics.error_models import (
+    KernelTolerance,
+    describe_mismatches,
+    relative_tolerance,
+    root_mean_square,
+)
+from devtest.opcheck.call import OpCall, TensorArg
+from devtest.opcheck.operator import ExpectedOutputs, OpUnderTest, as_array, numpy_arguments
+from devtest.opcheck.oracle.properties import find_violation
+from devtest.opcheck.oracle.special_values import SpecialValues
+
+_PERTURBATION_ROUNDS = 8
+_LARGEST_EXACT_INTEGER = 2**12
+"""A larger integer may be rounded by an operator that converts it to a float."""
+
+
+def tolerance_for(
+    call: OpCall, dtype: torch.dtype, floors: Sequence[float], slack: float
+) -> KernelTolerance:
+    """Return the tolerance of a call's least precise tensor, for sums along its longest dim."""
+    dtypes, terms = call.tensor_dtypes(), call.longest_dim()
+    return KernelTolerance.for_inputs(dtype, dtypes, terms, floors, slack)
+
+
+class Oracle:
+    """Decides whether outputs are right for one call. Raises ``InvalidInput`` for a bad call."""
+
+    def __init__(
+        self, op: OpUnderTest, call: OpCall, tolerance: KernelTolerance, names: Sequence[str] = ()
+    ) -> None:
+        self._op, self._call, self._tolerance, self._names = op, call, tolerance, names
+        self.expected = op.expected(call)
+        if op.verify and not op.ref:
+            self.expected = [None] * len(self.expected)
+        self.has_compared = False
+        """Whether any element was compared with anything. NaN and empty outputs are not."""
+        self.has_allowed_ties = False
+        self._special = SpecialValues(op, call)
+        self._promotion_rtol = 0.0
+        """How much integer inputs are rounded by an operator that makes floats of them."""
+        self._perturbed_so_far: list[ExpectedOutputs] = []
+        self._more_perturbed = self._expected_for(self._perturbed_calls())
+
+    def find_mismatch(self, outputs: Sequence[torch.Tensor]) -> str | None:
+        """Describe the first output that is wrong, or return None."""
+        op, call, tolerance = self._op, self._call, self._tolerance
+        for index, (output, expected) in enumerate(zip(outputs, self.expected, strict=False)):
+            if expected is None or (tolerance.only_integers and is_inexact(output.dtype)):
+                continue
+            if problem := self._compare(index, as_array(output), expected, output.dtype):
+                return f"{self._names[index] if self._names else f'Output {index}'} {problem}"
+        if op.verify and call.is_finite():
+            self.has_compared |= any(output.numel() for output in outputs)
+            rtol = max(relative_tolerance(y.dtype, tolerance.terms) for y in outputs)
+            arguments, arrays = numpy_arguments(call), list(map(as_array, outputs))
+            return find_violation(op.verify, arrays, arguments, max(rtol, tolerance.rtol))
+        return None
+
+    def _compare(
+        self, index: int, actual: Array, expected: Array, dtype: torch.dtype
+    ) -> str | None:
+        """Return what is wrong with one output, as the words that follow its name."""
+        if {actual.shape, expected.shape} == {(), (1,)} and () in self._call.shapes():
+            actual = actual.reshape(expected.shape)  # NumPy and torch differ on 0-dim inputs.
+        if actual.shape != expected.shape:
+            if not self._shape_depends_on_rounding(index, expected):
+                return f"has shape {actual.shape}, and should have {expected.shape}."
+            self.has_allowed_ties = True
+            return None
+        if is_inexact(dtype):
+            wrong = self._wrong_floats(index, actual, expected, dtype)
+        else:
+            wrong = self._wrong_integers(index, actual, expected)
+        if wrong.any():
+            return f"is wrong. {describe_mismatches(actual, expected, wrong)}"
+        # These two bugs are too small for any tolerance, but have a recognisable pattern.
+        if actual.dtype.kind == expected.dtype.kind == "f":
+            checks_zero_signs = self._tolerance.checks_zero_signs
+            if checks_zero_signs and self._special.loses_negative_zero(index, actual, expected):
+                return "only selects elements of its input, but turns -0.0 into +0.0."
+            # A gradient is often scaled by one rounded constant, which looks like truncation.
+            if not self._tolerance.order and _is_truncated(actual, expected, dtype):
+                return "is rounded towards zero, and not to the nearest value."
+        return None
+
+    def _shape_depends_on_rounding(self, index: int, expected: Array) -> bool:
+        """Return whether rounding may decide the shape, as when a computed mask selects."""
+        return (
+            any(map(_is_float, self._call.leaves))
+            and any(np.asarray(each[index]).shape != expected.shape for each in self._perturbed())
+            and all(x.shape == y.shape for x, y in self._shifted_pairs(index))
+        )
+
+    def _wrong_integers(self, index: int, actual: Array, expected: Array) -> Array:
+        may_be_a_tied_index = actual.dtype.kind != "b" and self._special.has_unbreakable_ties
+        compared = np.isfinite(expected) & (not may_be_a_tied_index)
+        self.has_compared |= bool(compared.any())
+        wrong: Array = compared & (actual != expected)
+        if not wrong.any():
+            return wrong
+        # No way of breaking a tie gives a negative index.
+        certain = wrong & (actual < 0) & (expected.min() >= 0) & (actual < expected - 1)
+        for before, after in self._shifted_pairs(index):
+            if before.shape == after.shape == expected.shape:
+                certain |= wrong & _integers_differ(before, after)
+        for other in self._perturbed_output(index):
+            wrong &= certain | ~_integers_differ(expected, other)
+            if not wrong.any():
+                self.has_allowed_ties = True
+                break
+        return wrong
+
+    def _wrong_floats(
+        self, index: int, actual: Array, expected: Array, dtype: torch.dtype
+    ) -> Array:
+        tolerance, largest = self._tolerance, torch.finfo(dtype).max
+        compared = np.abs(expected) < largest * (1 - 2 * torch.finfo(dtype).eps)
+        if (overflows := np.isinf(actual)).any():
+            may_overflow = np.abs(expected) > largest / tolerance.headroom(dtype)
+            compared &= ~(overflows & may_overflow & ((actual * expected).real > 0))
+        if not self._call.inexact_slots():
+            self._promotion_rtol = relative_tolerance(dtype, 0)
+        if not self._special.requires_finite(expected):
+            compared &= np.isfinite(actual)
+        self.has_compared |= bool(compared.any())
+        allowed = tolerance.allowed_error(index, np.where(compared, expected, 0), dtype)
+        error = np.abs(actual - expected)
+        wrong: Array = compared & ~(error <= allowed)
+        if wrong.any():
+            sensitivity = np.zeros(expected.shape)
+            for other in self._perturbed_output(index):
+                change = np.nan_to_num(np.abs(other - expected), nan=math.inf, posinf=math.inf)
+                sensitivity = np.fmax(sensitivity, change)
+                limit = allowed + 2 * (sensitivity + _typical_change(sensitivity[compared]))
+                # Where a perturbation takes the result out of range, an overflow is acceptable.
+                wrong &= ~(error <= limit) & (np.abs(expected) + limit < largest)
+                if not wrong.any():
+                    break
+        if wrong.any() and wrong.mean() <= tolerance.outliers:
+            wrong &= ~np.isfinite(actual)
+        if wrong.any() and tolerance.order and self._differs_by_ties(index, actual, allowed):
+            wrong = np.zeros(expected.shape, bool)
+        return wrong | self._special.wrong_non_finite(index, actual, expected)
+
+    def _differs_by_ties(self, index: int, actual: Array, allowed: Array) -> bool:
+        """Return whether a gradient is a permutation of the expected one, and ties explain that."""
+        expected = np.asarray(self.expected[index])
+
+        def is_permuted(other: Array) -> bool:
+            gaps = np.abs(np.sort(other, axis=None) - np.sort(expected, axis=None))
+            has_same_values = (gaps <= allowed.max()).all()
+            return bool(has_same_values and (np.abs(other - expected) > allowed).any())
+
+        return is_permuted(actual) and (
+            self._special.has_unbreakable_ties
+            or any(map(is_permuted, self._perturbed_output(index)))
+        )
+
+    # The reference's outputs for nearby inputs
+
+    def _perturbed_output(self, index: int) -> Iterator[Array]:
+        shape = np.asarray(self.expected[index]).shape
+        for outputs in self._perturbed():
+            if (output := outputs[index]) is not None and output.shape == shape:
+                yield output
+
+    def _perturbed(self) -> Iterator[ExpectedOutputs]:
+        """Yield the outputs for perturbed inputs. Each is computed once, when first needed."""
+        yield from self._perturbed_so_far
+        while (outputs := next(self._more_perturbed, None)) is not None:
+            self._perturbed_so_far.append(outputs)
+            yield outputs
+
+    def _shifted_pairs(self, index: int) -> Iterator[tuple[Array, Array]]:
+        """Yield an output before and after a tiny shift of all the elements of one tensor.
+
+        The shift keeps ties, and moves only zeros and integers. So whatever it changes is decided
+        by an exact comparison, and not by rounding.
+        """
+        for slot in self._perturbable_slots():
+            x = self._call.leaves[slot]
+            if isinstance(x, TensorArg) and not x.values.is_complex():
+                step = 1e-20 if x.is_inexact else 1e-3
+                # The unshifted output is recomputed: in float64 a sort may order ties differently.
+                calls = (
+                    self._call.with_values({slot: x.values.double() + h}) for h in (-step, 0, step)
+                )
+                yield from itertools.pairwise(
+                    np.asarray(each[index]) for each in self._expected_for(calls)
+                )
+
+    def _expected_for(self, calls: Iterable[OpCall]) -> Iterator[ExpectedOutputs]:
+        for outputs in map(self._op.expected_or_none, calls):
+            if outputs is not None and len(outputs) == len(self.expected):
+                yield outputs
+
+    def _perturbable_slots(self) -> list[int]:
+        """Return the floating arguments, and integer tensors too if no tensor is floating."""
+        call, dtype = self._call, self._tolerance.dtype
+        slots = call.inexact_slots() or [s for s, x in call.data.items() if x.dtype is dtype]
+        return slots + [slot for slot, leaf in enumerate(call.leaves) if type(leaf) is float]
+
+    def _perturbed_calls(self) -> Iterator[OpCall]:
+        call, rtol, slots = self._call, self._tolerance.rtol, self._perturbable_slots()
+        if not slots:
+            return
+        generator = torch.Generator().manual_seed(0)
+        for number in range(2 * _PERTURBATION_ROUNDS):
+            # If none was valid, try again without moving whole numbers, which may be labels or lie
+            # on the boundary of the domain.
+            if number == _PERTURBATION_ROUNDS and self._perturbed_so_far:
+                return
+            keeps_whole = number >= _PERTURBATION_ROUNDS
+            noise = {slot: _noise(call.leaves[slot], generator, keeps_whole) for slot in slots}
+            promotion = self._promotion_rtol / rtol
+            # Opposite perturbations break a tie of two in both ways.
+            for step in (rtol / 3, -rtol / 3):
+                yield call.with_leaves(
+                    {s: _perturb(call.leaves[s], step * noise[s], promotion) for s in slots}
+                )
+
+
+def _is_float(leaf: object) -> bool:
+    return leaf.is_inexact if isinstance(leaf, TensorArg) else type(leaf) is float
+
+
+def _integers_differ(expected: Array, other: Array) -> Array:
+    """Mark where two integer outputs differ, ignoring fractions that a perturbation added."""
+    if other.dtype.kind != expected.dtype.kind:
+        return np.zeros(expected.shape, bool)
+    if expected.dtype.kind == "f":
+        return np.asarray(np.abs(other - expected) >= 0.5)
+    return np.asarray(other != expected)
+
+
+def _noise(leaf: TensorArg | float, generator: torch.Generator, keeps_whole: bool) -> torch.Tensor:
+    """Draw values of either sign, with magnitudes from 0.25 to 1."""
+    shape = leaf.values.shape if isinstance(leaf, TensorArg) else ()
+    noise = torch.rand(shape, generator=generator, dtype=torch.float64, device="cpu") * 1.5 - 0.75
+    if keeps_whole and isinstance(leaf, TensorArg):
+        noise = noise * (leaf.values != leaf.values.real.double().round())
+    return noise + 0.25 * noise.sign()
+
+
+def _perturb(leaf: TensorArg | float, change: torch.Tensor, promotion: float) -> TensorArg | float:
+    """Apply a relative ``change``. For large integers it is multiplied by ``promotion``."""
+    if not isinstance(leaf, TensorArg):
+        return leaf * (1 + change.item())
+    if leaf.values.is_complex():
+        values = leaf.values.to(torch.complex128)
+        return leaf.with_values(values * (1 + change * (0.8 + 0.6j)) + change * 1e-20)
+    values = leaf.values.double()
+    if leaf.is_inexact:
+        return leaf.with_values(values * (1 + change) + change * 1e-20)
+    if promotion and values.numel() and values.abs().max() > _LARGEST_EXACT_INTEGER:
+        return leaf.with_values(values * (1 + change * promotion))
+    # Move away from zero, so that a reference that casts to an integer gets the value back.
+    return leaf.with_values(values + torch.where(values < 0, -0.01, 0.01) + change * 1e9)
+
+
+def _typical_change(changes: Array) -> float:
+    """Return the typical size of the changes, which a few jumps must not inflate."""
+    finite = changes[np.isfinite(changes)]
+    if not finite.size:
+        return 0.0
+    return min(root_mean_square(finite), 4 * float(np.median(finite)))
+
+
+def _is_truncated(actual: Array, expected: Array, dtype: torch.dtype) -> bool:
+    """Return whether many different values of a 16-bit output are all rounded towards zero."""
+    if dtype.itemsize != 2:
+        return False
+    info = torch.finfo(dtype)
+    normal = (np.abs(expected) > info.tiny) & (np.abs(expected) < info.max)
+    actual, expected = actual[normal], expected[normal]
+    if len(expected) < 100 or not (np.abs(actual) <= np.abs(expected)).mean() > 0.98:
+        return False
+    exact, first = np.unique(expected, return_index=True)
+    spacing = np.ldexp(info.eps, np.frexp(exact)[1] - 1)
+    truncated, nearest = np.trunc(exact / spacing) * spacing, np.rint(exact / spacing) * spacing
+    differ = truncated != nearest
+    # Values that lie between a few representable ones can all round one way by chance.
+    is_spread = len(np.unique(truncated[differ])) >= 40 and differ.mean() <= 0.7
+    return bool(is_spread and (actual[first] == truncated)[differ].mean() > 0.98)
