@@ -29,7 +29,7 @@ class ProcessSummary(TypedDict):
     """With ``--sample``, the keys of ``sample_totals`` that the tests have increased."""
 
 
-class WorkerOutput(TypedDict, total=False):
+class XdistOutput(TypedDict, total=False):
     """What a worker sends to the controller when it exits."""
 
     summary: ProcessSummary
@@ -37,7 +37,7 @@ class WorkerOutput(TypedDict, total=False):
     device_fault: str
 
 
-def worker_output(config_or_node: Any) -> WorkerOutput | None:
+def worker_output(config_or_node: Any) -> XdistOutput | None:
     """Return the output in a worker's config or in its node, or None outside an xdist worker."""
     output = getattr(config_or_node, "workeroutput", None)
     return None if output is None else output.setdefault("devtest", {})

@@ -18,7 +18,7 @@ class StreamMerger:
         self._reporter = reporter
         self._starts: list[tuple[Path, RunStarted]] = []
         self._ends: list[tuple[Path, RunStarted, RunFinished]] = []
-        self._tests: set[tuple[str, str]] = set()
+        self._test_ids: set[tuple[str, str]] = set()
         self._duplicates: list[str] = []
         self._collected: Counter[tuple[str, str, int]] = Counter()
         """The number of tests that the shards collected for each ``(file, digest, total)``."""
@@ -80,8 +80,8 @@ class StreamMerger:
     def _add_tests(self, event: events.TestsCollected) -> set[tuple[str, str]]:
         """Pass on the tests that are new, and return those that were collected before."""
         tests = {(event.file, name) for name in event.tests}
-        duplicates = tests & self._tests
-        self._tests |= tests
+        duplicates = tests & self._test_ids
+        self._test_ids |= tests
         self._numberings[event.file].append(event.numbering)
         self._duplicates += sorted(map("::".join, duplicates))
         self._collected[event.file, event.digest, event.total] += len(tests - duplicates)
