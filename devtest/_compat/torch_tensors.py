@@ -67,10 +67,10 @@ def known_values(fake: torch.Tensor) -> torch.Tensor | None:
     return next((each for each in candidates if isinstance(each, torch.Tensor)), None)
 
 
-def without_functional_subclass(tensor: Any) -> Any:
+def without_functional_subclass(tensor: torch.Tensor) -> torch.Tensor:
     """Return the tensor inside a ``FunctionalTensor``, with its pending writes applied."""
     while _is_instance(tensor, "functional_tensor", "FunctionalTensor"):
-        tensor = tensor.from_functional()
+        tensor = tensor.from_functional()  # type: ignore[attr-defined]
     return tensor
 
 

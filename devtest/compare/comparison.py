@@ -106,9 +106,7 @@ class Comparison:
         self.pending_flags.append(flag)
         return True
 
-    def check_attribute(
-        self, attribute: str, actual: object, expected: object, path: LeafPath
-    ) -> bool:
+    def check_equal(self, attribute: str, actual: object, expected: object, path: LeafPath) -> bool:
         """Say whether two values of an attribute are equal, and report it if they are not."""
         if actual == expected:
             return True

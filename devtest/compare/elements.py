@@ -78,7 +78,7 @@ class _BlockSearch:
         self._try_fast_path = True
 
     def run(self, x: Any, y: Any, size: int) -> MismatchSummary | None:
-        if size > 2 * _NUMPY_BLOCK and x.dtype is y.dtype and _is_on_cpu(x) and _is_on_cpu(y):
+        if x.dtype is y.dtype and _suits_torch(x, size) and _suits_torch(y, size):
             return _each_block(x, y, size, _BYTEWISE_BLOCK, self._by_bytes)
         return self._with_numpy(x, y, size)
 
@@ -118,8 +118,14 @@ class _BlockSearch:
         return found
 
 
-def _is_on_cpu(values: Dense) -> bool:
-    return isinstance(values, torch.Tensor) and values.is_cpu and not values.is_quantized
+def _suits_torch(values: Dense, size: int) -> bool:
+    """Say whether torch's operators will be faster than NumPy's on this input."""
+    if not isinstance(values, torch.Tensor):
+        return False
+    # For NumPy, 16-bit floats have to be widened first, so torch wins at a smaller size.
+    is_16_bit = values.dtype is torch.float16 or values.dtype is torch.bfloat16
+    is_large = size > (_NUMPY_BLOCK // 2 if is_16_bit else 2 * _NUMPY_BLOCK)
+    return is_large and values.is_cpu and not values.is_quantized
 
 
 def _each_block(

@@ -26,6 +26,8 @@ def format_mismatches(comparison: Comparison) -> str:
 
 
 def _format_all(comparison: Comparison) -> str:
+    if comparison.total == 1:
+        return _format_mismatch(comparison.mismatches[0])
     parts = [_format_mismatch(mismatch) for mismatch in comparison.mismatches]
     if omitted := comparison.total - len(parts):
         parts.append(f"... and {omitted} more, of {comparison.total} mismatches in all.")
@@ -68,11 +70,16 @@ def _format_tensors(mismatch: TensorMismatch, where: str) -> str:
         f"{_pattern(summary, shape) if 1 < wrong < size else ''}"
     )
     if (first := summary.greatest_absolute) and (second := summary.greatest_relative):
+        absolute, relative = distances(first.actual, first.expected)
+        at = second_at = str(first.at)
+        second_values = ""
+        if second.at != first.at:
+            relative, second_at, second_values = second.relative(), str(second.at), _values(second)
         text += (
-            f"\nGreatest absolute difference: {_short(first.absolute())} "
-            f"at index {first.at}{atol}{_values(first)}"
-            f"\nGreatest relative difference: {second.relative():.6g} "
-            f"at index {second.at}{rtol}{_values(second) if second.at != first.at else ''}"
+            f"\nGreatest absolute difference: {_short(absolute)} "
+            f"at index {at}{atol}{_values(first)}"
+            f"\nGreatest relative difference: {relative:.6g} "
+            f"at index {second_at}{rtol}{second_values}"
         )
     if first := summary.first_nan:
         text += f"\nNaN mismatches: {summary.nans}, one at index {first.at}{_values(first)}"

@@ -68,12 +68,10 @@ def _compare_by_value(
         tolerance = EXACT
     elif type(x) is not int or type(y) is not int:
         tolerance = options.tolerance(torch.float32, torch.float32, tensor_dtype)
+    elif tensor_dtype:
+        tolerance = options.tolerance(tensor_dtype, tensor_dtype)
     else:  # Overrides do not apply between two Python ints, which are often sizes.
-        tolerance = (
-            options.tolerance(tensor_dtype, tensor_dtype)
-            if tensor_dtype
-            else options.given or EXACT
-        )
+        tolerance = options.given or EXACT
     if not is_close(x, y, tolerance, options.nan):
         comparison.report(ScalarMismatch(path, x, y, tolerance, leaves))
 
@@ -156,7 +154,7 @@ def compare_with_list(comparison: Comparison, actual: Any, expected: Any, path: 
         return comparison.visit(y, x, path) if swapped else comparison.visit(x, y, path)
     x, y = (numbers, tensor) if swapped else (tensor, numbers)
     if x.shape != y.shape:
-        comparison.check_attribute("shape", torch.Size(x.shape), torch.Size(y.shape), path)
+        comparison.check_equal("shape", torch.Size(x.shape), torch.Size(y.shape), path)
     else:
         compare_dense(comparison, x, y, path, tolerance=comparison.options.tolerance(dtype, dtype))
     return None

@@ -11,26 +11,11 @@ import numpy as np
 import torch
 
 from devtest._compat import torch_tensors
-from devtest.compare import fast_path
+from devtest.compare import fast_path, host
 from devtest.compare.comparison import Comparison
 from devtest.compare.containers import compare_sequences
 from devtest.compare.elements import MAX_SMALL, find_mismatches
-from devtest.compare.host import (
-    OPAQUE_DTYPES,
-    PLAIN_TENSOR_TYPES,
-    Dense,
-    address_of,
-    as_tensor,
-    has_memory,
-    is_dtensor,
-    is_readable,
-    lacks_data,
-    overrides_operators,
-    plain_copy,
-    torch_dtype,
-    untraced,
-    unwrapped,
-)
+from devtest.compare.host import PLAIN_TENSOR_TYPES, Dense, address_of, is_readable, torch_dtype
 from devtest.compare.mismatch import LeafPath, OtherMismatch, TensorMismatch
 from devtest.compare.objects import compare_time_arrays
 from devtest.compare.tolerance import EXACT, Tolerance, is_inexact
@@ -38,12 +23,8 @@ from devtest.tensors.dtype_sets import get_all_dtypes
 
 NO_DATA = "Nothing was compared: one side is a meta tensor, which has no values."
 
-
 _HAS_EQUAL = frozenset(get_all_dtypes())
-
-
-_SLICEABLE_QUANTIZED = (torch.qint8, torch.quint8, torch.qint32)
-
+_SLICEABLE_QINTS = (torch.qint8, torch.quint8, torch.qint32)
 
 # The short name of each layout, and the names of its index tensors.
 _SPARSE_LAYOUTS = {
@@ -73,11 +54,11 @@ def compare_tensors(comparison: Comparison, actual: Any, expected: Any, path: Le
     except RuntimeError:  # Only a strided tensor has an address.
         are_plain = False
     if not are_plain:
-        _compare_any_tensors(comparison, actual, expected, path)
+        _compare_general(comparison, actual, expected, path)
     elif actual.numel() <= MAX_SMALL and torch.equal(actual, expected):
         pass
     elif (shape := actual.shape) != expected.shape:
-        comparison.check_attribute("shape", shape, expected.shape, path)
+        comparison.check_equal("shape", shape, expected.shape, path)
     elif found := find_mismatches(
         actual, expected, limit := options.tolerance(dtype, dtype), options.nan
     ):
@@ -85,24 +66,21 @@ def compare_tensors(comparison: Comparison, actual: Any, expected: Any, path: Le
         comparison.report(TensorMismatch(path, "Tensor-likes", shape, found, limit, leaves))
 
 
-def _compare_any_tensors(
-    comparison: Comparison, actual: Any, expected: Any, path: LeafPath
-) -> None:
-    if is_dtensor(actual) or is_dtensor(expected):
+def _compare_general(comparison: Comparison, actual: Any, expected: Any, path: LeafPath) -> None:
+    if host.is_dtensor(actual) or host.is_dtensor(expected):
         return _compare_dtensors(comparison, actual, expected, path)
     if comparison.options.check_sparse_structure and (actual.is_mkldnn or expected.is_mkldnn):
         raise ValueError("Unsupported tensor layout torch._mkldnn. Call to_dense() first.")
     if not _attributes_agree(comparison, actual, expected, path):
         return None
     if actual.is_meta or expected.is_meta:
-        if lacks_data(actual) != lacks_data(expected) and actual.numel():
+        if host.lacks_data(actual) != host.lacks_data(expected) and actual.numel():
             comparison.report(OtherMismatch(path, NO_DATA))
         elif actual.is_nested and expected.is_nested:
-            comparison.check_attribute(
-                "values().shape", actual.values().shape, expected.values().shape, path
-            )
+            shapes = actual.values().shape, expected.values().shape
+            comparison.check_equal("values().shape", *shapes, path)
         return None
-    actual, expected = untraced(actual), untraced(expected)
+    actual, expected = host.untraced(actual), host.untraced(expected)
     if actual.is_nested or expected.is_nested:
         if not _jagged_values_match(comparison, actual, expected):
             compare_nested(comparison, actual, expected, path)
@@ -121,7 +99,7 @@ def _attributes_agree(comparison: Comparison, actual: Any, expected: Any, path: 
     def agree(attribute: str) -> bool:
         values = (getattr(x, attribute.removesuffix("()")) for x in (actual, expected))
         first, second = (value() if attribute.endswith("()") else value for value in values)
-        return comparison.check_attribute(attribute, first, second, path)
+        return comparison.check_equal(attribute, first, second, path)
 
     return (
         agree("dim()" if nested else "shape")
@@ -169,13 +147,13 @@ def _jagged_values_match(comparison: Comparison, actual: Any, expected: Any) -> 
 
 def _compare_dtensors(comparison: Comparison, actual: Any, expected: Any, path: LeafPath) -> None:
     """Compare this rank's shards of two DTensors, which needs no communication."""
-    if not (is_dtensor(actual) and is_dtensor(expected)):
+    if not (host.is_dtensor(actual) and host.is_dtensor(expected)):
         raise TypeError(
             "Comparing a DTensor to a non-DTensor is ambiguous. "
             "Call full_tensor() for the whole, or to_local() for this rank's shard."
         )
     if all(
-        comparison.check_attribute(name, getattr(actual, name), getattr(expected, name), path)
+        comparison.check_equal(name, getattr(actual, name), getattr(expected, name), path)
         for name in ("shape", "placements", "device_mesh")
     ):
         comparison.visit(actual.to_local(), expected.to_local(), path)
@@ -187,21 +165,19 @@ def _compare_dtensors(comparison: Comparison, actual: Any, expected: Any, path: 
 def compare_arrays(comparison: Comparison, actual: Any, expected: Any, path: LeafPath) -> None:
     """Compare a NumPy array with an array or a tensor."""
     if not (is_readable(actual) and is_readable(expected)):
-        _compare_unreadable_arrays(comparison, actual, expected, path)
+        _compare_unreadable(comparison, actual, expected, path)
         return
     options, first, second = comparison.options, torch_dtype(actual), torch_dtype(expected)
     if actual.shape != expected.shape:
-        comparison.check_attribute(
-            "shape", torch.Size(actual.shape), torch.Size(expected.shape), path
-        )
+        comparison.check_equal("shape", torch.Size(actual.shape), torch.Size(expected.shape), path)
     elif first is None or second is None:
         _compare_as_lists(comparison, actual, expected, path)
     elif options.check_stride and _stride(actual) != _stride(expected):
-        comparison.check_attribute("stride()", _stride(actual), _stride(expected), path)
+        comparison.check_equal("stride()", _stride(actual), _stride(expected), path)
     elif options.check_device and str(actual.device) != str(expected.device):
-        comparison.check_attribute("device", str(actual.device), str(expected.device), path)
+        comparison.check_equal("device", str(actual.device), str(expected.device), path)
     elif options.check_dtype and first is not second:
-        comparison.check_attribute("dtype", first, second, path)
+        comparison.check_equal("dtype", first, second, path)
     else:
         compare_dense(comparison, actual, expected, path)
 
@@ -212,9 +188,7 @@ def _stride(side: Any) -> tuple[int, ...]:
     return tuple(stride // side.itemsize for stride in side.strides)
 
 
-def _compare_unreadable_arrays(
-    comparison: Comparison, actual: Any, expected: Any, path: LeafPath
-) -> None:
+def _compare_unreadable(comparison: Comparison, actual: Any, expected: Any, path: LeafPath) -> None:
     sides = (actual, expected)
     x, y = (np.asarray(side) if isinstance(side, np.ndarray) else side for side in sides)
     if any(isinstance(side, np.ma.MaskedArray) for side in sides):
@@ -224,7 +198,7 @@ def _compare_unreadable_arrays(
     elif torch_dtype(x) is None or torch_dtype(y) is None:
         _compare_as_lists(comparison, x, y, path)
     else:
-        compare_tensors(comparison, as_tensor(x), as_tensor(y), path)
+        compare_tensors(comparison, host.as_tensor(x), host.as_tensor(y), path)
 
 
 def _compare_masked(comparison: Comparison, actual: Any, expected: Any, path: LeafPath) -> None:
@@ -234,7 +208,7 @@ def _compare_masked(comparison: Comparison, actual: Any, expected: Any, path: Le
         np.ma.getmaskarray(side) if isinstance(side, np.ndarray) else np.zeros(side.shape, bool)
         for side in sides
     )
-    if not comparison.check_attribute("shape", first.shape, second.shape, path):
+    if not comparison.check_equal("shape", first.shape, second.shape, path):
         return
     if np.array_equal(first, second):
         compare_arrays(comparison, _zero_filled(actual), _zero_filled(expected), path)
@@ -253,14 +227,12 @@ def _zero_filled(side: Any) -> Any:
 def _compare_as_lists(comparison: Comparison, actual: Any, expected: Any, path: LeafPath) -> None:
     """Compare arrays of a dtype that torch lacks: text, objects, dates, records, long doubles."""
     kinds = {x.dtype.kind if isinstance(x, np.ndarray) else "f" for x in (actual, expected)}
+    # As Python values, times and records would look like plain numbers and tuples.
+    dtype_matters = not kinds.isdisjoint("mMV")
     if kinds in ({"m"}, {"M"}):
         compare_time_arrays(comparison, actual, expected, path)
-        return
-    if kinds & set("mMV") and not comparison.check_attribute(
-        "dtype", actual.dtype, expected.dtype, path
-    ):
-        return  # As Python values, these would look like plain numbers and tuples.
-    comparison.visit(actual.tolist(), expected.tolist(), path)
+    elif not dtype_matters or comparison.check_equal("dtype", actual.dtype, expected.dtype, path):
+        comparison.visit(actual.tolist(), expected.tolist(), path)
 
 
 # The values of strided tensors
@@ -282,14 +254,14 @@ def compare_dense(
     if not (is_readable(actual) and is_readable(expected)):
         if getattr(actual, "is_quantized", False):
             subject, tolerance = "Quantized tensor-likes", options.tolerance(*[torch.float32] * 2)
-        elif actual.dtype in OPAQUE_DTYPES or expected.dtype in OPAQUE_DTYPES:
-            if not comparison.check_attribute("dtype", actual.dtype, expected.dtype, path):
+        elif actual.dtype in host.OPAQUE_DTYPES or expected.dtype in host.OPAQUE_DTYPES:
+            if not comparison.check_equal("dtype", actual.dtype, expected.dtype, path):
                 return
             subject, tolerance = "The bits of tensor-likes", EXACT
         actual, expected = _made_readable(actual), _made_readable(expected)
         tolerance = tolerance or _tolerance(comparison, actual, expected)
-        if overrides_operators(actual) or overrides_operators(expected):
-            x, y = as_tensor(actual), as_tensor(expected)
+        if host.overrides_operators(actual) or host.overrides_operators(expected):
+            x, y = host.as_tensor(actual), host.as_tensor(expected)
             copies = _compare_or_copy_subclasses(comparison, x, y, path, tolerance)
             if copies is None:
                 return
@@ -307,17 +279,15 @@ def _tolerance(comparison: Comparison, actual: Any, expected: Any) -> Tolerance:
 
 def _made_readable(values: Any) -> Any:
     """Unwrap, reinterpret or dequantize a tensor to expose its values, avoiding a copy."""
-    if isinstance(values, np.ndarray) or overrides_operators(values):
+    if isinstance(values, np.ndarray) or host.overrides_operators(values):
         return values
-    values = unwrapped(values)
-    if values.dtype in OPAQUE_DTYPES:
+    values = host.unwrapped(values)
+    if values.dtype in host.OPAQUE_DTYPES:
         return values.view(torch.uint8 if values.element_size() == 1 else torch.uint16)
     if values.is_quantized:
         per_tensor = values.qscheme() is torch.per_tensor_affine
-        return (
-            values if per_tensor and values.dtype in _SLICEABLE_QUANTIZED else values.dequantize()
-        )
-    if values.is_cpu and values.numel() and not has_memory(values):
+        return values if per_tensor and values.dtype in _SLICEABLE_QINTS else values.dequantize()
+    if values.is_cpu and values.numel() and not host.has_memory(values):
         raise ValueError("A tensor has no values to compare: it is batched by vmap, or was freed.")
     return values
 
@@ -329,10 +299,8 @@ def _is_close_on_device(
         return False
     if actual.device != expected.device or not fast_path.applies(actual, expected, tolerance):
         return False
-    nan = comparison.options.nan
-    return comparison.accept_flag(
-        fast_path.surely_close_on_device(actual, expected, tolerance, nan)
-    )
+    flag = fast_path.surely_close_on_device(actual, expected, tolerance, comparison.options.nan)
+    return comparison.accept_flag(flag)
 
 
 def _compare_or_copy_subclasses(
@@ -344,12 +312,10 @@ def _compare_or_copy_subclasses(
     tensors. None means that the comparison is complete.
     """
     try:
-        nan = comparison.options.nan
-        if fast_path.applies(actual, expected, tolerance) and fast_path.surely_close(
-            actual, expected, tolerance, nan
-        ):
+        applies = fast_path.applies(actual, expected, tolerance)
+        if applies and fast_path.surely_close(actual, expected, tolerance, comparison.options.nan):
             return None
-        return plain_copy(actual), plain_copy(expected)
+        return host.plain_copy(actual), host.plain_copy(expected)
     except (RuntimeError, TypeError, AssertionError, AttributeError):
         if type(actual) is not type(expected) or not hasattr(actual, "__tensor_flatten__"):
             raise
@@ -376,11 +342,10 @@ def _compare_sparse(
     options, alike = comparison.options, actual.layout is expected.layout
     if alike and actual.is_sparse:
         flags = actual.is_coalesced(), expected.is_coalesced()
-        if options.check_is_coalesced and not comparison.check_attribute(
-            "is_coalesced()", *flags, path
-        ):
-            return
-        if options.check_sparse_structure and not options.check_is_coalesced:
+        if options.check_is_coalesced:
+            if not comparison.check_equal("is_coalesced()", *flags, path):
+                return
+        elif options.check_sparse_structure:
             actual, expected = actual.coalesce(), expected.coalesce()
     if alike and options.check_sparse_structure:
         if not _compare_as_stored(comparison, actual, expected, path, None):
@@ -390,9 +355,8 @@ def _compare_sparse(
     elif alike:
         # Entries at one index add up, and the sums of close values need not be close.
         tolerance = EXACT if _may_have_duplicates(actual, expected) else None
-        if _compare_as_stored(
-            Comparison(options, defer_sync=False), actual, expected, path, tolerance
-        ):
+        trial = Comparison(options, defer_sync=False)
+        if _compare_as_stored(trial, actual, expected, path, tolerance):
             return
     _compare_as_values(comparison, actual, expected, path)
 
@@ -422,7 +386,7 @@ def _compare_as_stored(
     before, expected_parts = comparison.total, _stored_parts(expected.detach())
     for part, x in _stored_parts(actual.detach()).items():
         y, label = expected_parts[part], f"Sparse {name} {part}"
-        if comparison.check_attribute(f"shape of {label}", x.shape, y.shape, path):
+        if comparison.check_equal(f"shape of {label}", x.shape, y.shape, path):
             compare_dense(comparison, x, y, path, label, tolerance if part == "values" else EXACT)
         if comparison.total > before:
             return False
@@ -442,10 +406,8 @@ def _compare_as_values(
     """Compare the values that two sparse tensors represent, however they store them."""
     first, second = _coalesced(actual), _coalesced(expected)
     sparse_dim = max(first.sparse_dim(), second.sparse_dim())
-    (x_indices, x), (y_indices, y) = (
-        _sparse_entries(first, sparse_dim),
-        _sparse_entries(second, sparse_dim),
-    )
+    x_indices, x = _sparse_entries(first, sparse_dim)
+    y_indices, y = _sparse_entries(second, sparse_dim)
     indices = x_indices
     if not torch.equal(x_indices, y_indices):
         both = torch.cat([x_indices, y_indices], dim=1)
@@ -487,6 +449,7 @@ def _unique_indices(indices: torch.Tensor, shape: torch.Size) -> tuple[torch.Ten
     """Return the unique columns of ``indices``, and the position of each column among them."""
     if math.prod(shape) >= 2**63:
         return torch.unique(indices, dim=1, return_inverse=True)  # type: ignore[no-any-return]
+    # unique is much faster on one number for each column than on the columns themselves.
     positions = indices.new_zeros(indices.shape[1])
     for size, coordinates in zip(shape, indices, strict=True):
         positions = positions * size + coordinates

@@ -22,7 +22,6 @@ NanRule = Literal[False, True, "by part"]
 """Whether NaN matches NaN. With ``"by part"``, complex values must have it in the same part."""
 
 PYTHON_NUMBERS = frozenset({bool, int, float, complex})
-
 EXACT_IN_FLOAT64 = 2**53
 
 # Vectorized code has rounding errors, so it trusts only a result that is this far from the limit:

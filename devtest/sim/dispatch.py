@@ -12,20 +12,16 @@ from torch import _C
 from torch._ops import OpOverload
 
 F = TypeVar("F", bound=Callable[..., Any])
+DeviceLike = torch.device | str | int | None
 
+NAME = "sim"
+COUNT = 2
 KEY = "PrivateUse1"
 AUTOGRAD_KEY = "AutogradPrivateUse1"
 _RESUME_WITHOUT_SIGNALS = 2
 
 # A registration lasts as long as its library.
 _library = functools.cache(lambda namespace: torch.library.Library(namespace, "IMPL"))
-
-
-NAME = "sim"
-COUNT = 2
-
-
-DeviceLike = torch.device | str | int | None
 
 
 class _CurrentDevice(threading.local):
