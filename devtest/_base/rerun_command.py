@@ -35,7 +35,7 @@ def _options_to_repeat(
     """Yield the flag, the variable and the value of each option that the test depends on."""
     config = config._replace(sample=sample)
     for option in settings.ENVIRONMENT_OPTIONS:
-        if (value := getattr(config, option.field)) != getattr(RunConfig(), option.field):
+        if (value := getattr(config, option.field)) != option.default:
             yield option.flag, option.variable, str(value)
     only_for = settings.PYTORCH_TESTING_DEVICE_ONLY_FOR_KEY
     # A test without a device type may use sim as well.

@@ -243,10 +243,14 @@ class Option(NamedTuple):
     def flag(self) -> str:
         return self.flags.split()[0]
 
+    @property
+    def default(self) -> Any:
+        return getattr(RunConfig(), self.field)
+
     def read(self, values: Sequence[str]) -> Any:
         """Parse the values of all its occurrences on a command line into the field's value."""
         parsed = [self.parse(value, self.flag) for value in values]
-        if getattr(RunConfig(), self.field) == ():
+        if self.default == ():
             return tuple(item for items in parsed for item in items)
         return parsed[-1]
 

@@ -10,12 +10,14 @@ import os
 import signal
 import sys
 import threading
+import types
 import weakref
 from collections.abc import Iterator
 from types import CodeType, FrameType
 from typing import TYPE_CHECKING, Any, ClassVar
 
 if TYPE_CHECKING:
+    from dis import Instruction
     from multiprocessing.process import BaseProcess
 
 UNAWAITED_COROUTINE_HOOK = "_warn_unawaited_coroutine"
@@ -173,3 +175,37 @@ def has_handwritten_eq(cls: type) -> bool:
     """Say whether a class's ``__eq__`` is Python code that ``dataclasses`` did not generate."""
     code = getattr(cls.__eq__, "__code__", None)
     return code is not None and not code.co_qualname.startswith("__create_fn__")
+
+
+def global_references(code: types.CodeType) -> list[list[str]]:
+    """Return each global that ``code`` loads, with the attributes after it: ``["os", "sep"]``."""
+    references: list[list[str]] = []
+    is_in_reference = False
+    for instruction in _instructions(code):
+        if instruction.opname in ("LOAD_NAME", "LOAD_GLOBAL"):
+            references.append([instruction.argval])
+            is_in_reference = True
+        elif instruction.opname in ("LOAD_ATTR", "LOAD_METHOD") and is_in_reference:
+            references[-1].append(instruction.argval)
+        elif instruction.opname != "EXTENDED_ARG":
+            is_in_reference = False
+    return references
+
+
+def assigned_names(code: types.CodeType) -> set[str]:
+    """Return the names that the code of a module or a class binds."""
+    return {each.argval for each in _instructions(code) if each.opname == "STORE_NAME"}
+
+
+def assigned_attributes(code: types.CodeType) -> set[str]:
+    return {each.argval for each in _instructions(code) if each.opname == "STORE_ATTR"}
+
+
+def has_class_statement(code: types.CodeType) -> bool:
+    return any(each.opname == "LOAD_BUILD_CLASS" for each in _instructions(code))
+
+
+def _instructions(code: types.CodeType) -> Iterator["Instruction"]:
+    import dis
+
+    return dis.get_instructions(code)

@@ -1,4 +1,9 @@
-"""The ``devtest`` command. Each module here is one subcommand, with ``declare`` and ``run``."""
+"""The ``devtest`` command.
+
+Each name in ``COMMANDS`` is a module here, with ``declare(parser)`` and ``run(arguments)``. Its
+docstring is the command's description in ``--help``. ``script.py`` is the command line of a test
+file, and ``options.py`` has what the two share.
+"""
 
 import argparse
 import importlib
@@ -20,7 +25,7 @@ COMMANDS = {
 
 
 def parser_of(name: str) -> argparse.ArgumentParser:
-    """Return a subcommand's parser. What it parses has the function to call as ``run``."""
+    """Return a subcommand's parser. The parsed arguments hold the function to call, as ``run``."""
     command = importlib.import_module(f"{__name__}.{name}")
     parser = argparse.ArgumentParser(prog=f"devtest {name}", description=command.__doc__)
     parser.set_defaults(run=command.run)

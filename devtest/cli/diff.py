@@ -23,22 +23,32 @@ _COLORS = {
 
 def declare(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "A PATTERN matches a name and all below it, and * stands for any text."
-    parser.add_argument("reference", help="the run that is right")
-    parser.add_argument("candidate", help="the run in question")
+    parser.add_argument("reference", help="the run that is known to be correct")
+    parser.add_argument("candidate", help="the run to check")
 
     add = parser.add_argument_group("matching").add_argument
-    many: dict[str, Any] = {"action": "append", "default": []}
+    repeatable: dict[str, Any] = {"action": "append", "default": []}
     add("--rules", type=Path, metavar="FILE", help="a TOML or JSON file of such options")
-    add("--only", metavar="PATTERN", help="compare just these names", **many)
-    add("--ignore", metavar="PATTERN", help="leave these names out", **many)
-    many["type"] = _assignment
-    add("--rename", metavar="OLD=NEW", help="what the candidate calls a reference's name", **many)
-    add("--shard", metavar="PATTERN=HOW", help="join ranks by a dim, sum or replicated", **many)
+    add("--only", metavar="PATTERN", help="compare just these names", **repeatable)
+    add("--ignore", metavar="PATTERN", help="leave these names out", **repeatable)
+    repeatable["type"] = _assignment
+    add(
+        "--rename",
+        metavar="OLD=NEW",
+        help="the candidate's name for a reference tensor",
+        **repeatable,
+    )
+    add(
+        "--shard",
+        metavar="PATTERN=HOW",
+        help="join ranks by a dim, sum or replicated",
+        **repeatable,
+    )
 
     add = parser.add_argument_group("limits").add_argument
-    add("--threshold", metavar="PATTERN=ERROR", help="allow this relative error", **many)
-    add("--baseline", metavar="RUN", help="allow about the errors of this known good run")
-    add("--precision", choices=_PRECISIONS, help="the work's dtype, if the tensors are wider")
+    add("--threshold", metavar="PATTERN=ERROR", help="allow this relative error", **repeatable)
+    add("--baseline", metavar="RUN", help="allow errors as large as this good run has")
+    add("--precision", choices=_PRECISIONS, help="the compute dtype, if the tensors are wider")
 
     add = parser.add_argument_group("output").add_argument
     add("-v", "--verbose", action="store_true", help="list every tensor")
@@ -100,7 +110,7 @@ def _show(report: str) -> None:
 
 
 def _write(reports: dict[ReportKind, str], files: dict[ReportKind, ReportFile]) -> None:
-    """Write each report to its file, or else to stdout. If one fails, none is left to pass."""
+    """Write each report to its file, or else to stdout. If one fails, invalidate them all."""
     try:
         for kind, report in reports.items():
             data = report.encode(errors="backslashreplace")

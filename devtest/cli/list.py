@@ -6,9 +6,11 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
 from devtest._base import settings
-from devtest._base.events import Event, TestDescription, TestFinished, to_json
+from devtest._base.events import Event, TestDescription, TestFinished, outcome_label, to_json
 from devtest.cli import options
 from devtest.runner.supervisor.run import discover, run_on_workers
+
+_MAX_NAME_WIDTH = 72
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
@@ -34,44 +36,43 @@ def run(arguments: argparse.Namespace) -> int:
     order = {file.path: number for number, file in enumerate(files)}
     tests.sort(key=lambda test: (order[test.file], test.name))
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
-    lines = map(to_json, tests) if arguments.json else format_listing(tests)
+    lines = map(to_json, tests) if arguments.json else _format_listing(tests)
     sys.stdout.writelines(f"{line}\n" for line in lines)
     sys.stdout.flush()
     return status
 
 
-_WIDEST_COLUMN = 72
-
-
-def format_listing(tests: Sequence[TestDescription]) -> Iterator[str]:
-    """Yield a heading for each template, in the order of the source, and a line for each test."""
-    families: defaultdict[tuple[str, str, str], list[TestDescription]] = defaultdict(list)
+def _format_listing(tests: Sequence[TestDescription]) -> Iterator[str]:
+    """Yield a heading for each template, in source order, and a line for each of its tests."""
+    groups: defaultdict[tuple[str, str, str], list[TestDescription]] = defaultdict(list)
     for test in tests:
-        families[test.file, test.location, test.template].append(test)
+        groups[test.file, test.location, test.template].append(test)
     files = {file: number for number, file in enumerate(dict.fromkeys(t.file for t in tests))}
 
-    def place(family: tuple[str, str, str]) -> tuple[int, str, int]:
-        path, _, line = family[1].rpartition(":")
-        return files[family[0]], path, int(line) if line.isdecimal() else 0
+    def source_order(group: tuple[str, str, str]) -> tuple[int, str, int]:
+        path, _, line = group[1].rpartition(":")
+        return files[group[0]], path, int(line) if line.isdecimal() else 0
 
-    for family in sorted(families, key=place):
-        (file, location, template), members = family, families[family]
-        heading = f"{location}  {template}" + f"  (in {file})" * (not location.startswith(file))
-        if [member.name for member in members] == [template]:
-            yield f"{heading}  {_prospect(members[0])}".rstrip()
+    for group in sorted(groups, key=source_order):
+        (file, location, template), members = group, groups[group]
+        heading = f"{location}  {template}"
+        if not location.startswith(file):
+            heading += f"  (in {file})"
+        if [test.name for test in members] == [template]:
+            yield f"{heading}  {_format_outcome(members[0])}".rstrip()
             continue
         yield heading
-        width = min(_WIDEST_COLUMN, max(len(member.name) for member in members))
-        for member in members:
-            parameters = " ".join(f"{key}={value}" for key, value in member.parameters.items())
-            yield f"    {member.name:<{width}}  {parameters}  {_prospect(member)}".rstrip()
+        width = min(_MAX_NAME_WIDTH, max(len(test.name) for test in members))
+        for test in members:
+            parameters = " ".join(f"{key}={value}" for key, value in test.parameters.items())
+            yield f"    {test.name:<{width}}  {parameters}  {_format_outcome(test)}".rstrip()
     counts = Counter(test.outcome for test in tests if test.outcome)
-    notes = "".join(f", {count} {outcome.replace('_', ' ')}" for outcome, count in counts.items())
-    yield f"\n{len(tests)} test{'s' * (len(tests) != 1)}{notes}"
+    notes = "".join(f", {count} {outcome_label(outcome)}" for outcome, count in counts.items())
+    yield f"\n{len(tests)} {'test' if len(tests) == 1 else 'tests'}{notes}"
 
 
-def _prospect(test: TestDescription) -> str:
+def _format_outcome(test: TestDescription) -> str:
     if test.outcome is None:
         return ""
-    words = (test.outcome.replace("_", " "), " ".join(test.reason.split()))
+    words = (outcome_label(test.outcome), " ".join(test.reason.split()))
     return f"[{': '.join(filter(None, words))}]"

@@ -44,8 +44,8 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _patch(change: FileChange) -> Iterator[bytes]:
-    """Yield a diff of the very bytes, for ``git apply`` or ``patch -p1``."""
+    """Yield a byte-exact diff, for ``git apply`` or ``patch -p1``."""
     before, after = (io.BytesIO(data).readlines() for data in (change.before, change.after))
-    name = os.fsencode(change.name.lstrip("/")) + b"\t" * (" " in change.name)
+    name = os.fsencode(change.name.lstrip("/")) + (b"\t" if " " in change.name else b"")
     for line in difflib.diff_bytes(difflib.unified_diff, before, after, b"a/" + name, b"b/" + name):
         yield line if line.endswith(b"\n") else line + b"\n\\ No newline at end of file\n"

@@ -1,4 +1,4 @@
-"""Merge the event streams of a run's shards. It fails if one is failing, missing or repeated."""
+"""Merge the event streams of a run's shards. A failed, missing or repeated shard fails."""
 
 import argparse
 import itertools
@@ -18,20 +18,15 @@ from devtest.runner.session import report_options
 
 def declare(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("streams", nargs="+", type=Path, metavar="EVENTS", help="from --events")
-    parser.add_argument(
-        TIMINGS.flag,
-        dest="timings_file",
-        type=TIMINGS.at,
-        metavar="FILE",
-        help="write timings for --shard",
-    )
+    text = "write timings for --shard"
+    parser.add_argument("--timings", dest="new_timings", type=TIMINGS.at, metavar="FILE", help=text)
     options.add_group(parser, "reporting", settings.REPORT_OPTIONS)
     parser.set_defaults(verbosity=0, buffer=True, report_kinds=(MERGED_EVENTS, JUNIT, PAGE))
 
 
 def run(arguments: argparse.Namespace) -> int:
     outputs = report_options(options.make_config(arguments), MERGED_EVENTS)
-    outputs = outputs._replace(timings=arguments.timings_file)
+    outputs = outputs._replace(timings=arguments.new_timings)
     check_files(outputs.files, arguments.streams)
     # Each file is read only once, since it may be a pipe.
     streams = [read_events(path) for path in arguments.streams]

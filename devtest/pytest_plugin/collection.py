@@ -35,9 +35,9 @@ class CollectionHooks:
         self._requested: defaultdict[Path, list[_NameParts]] = defaultdict(list)
         with options.convert_usage_errors():
             self._filter = TestFilter(
-                dtypes=parse_dtypes(options.get_list(config, "dtype")),
-                ops=options.get_list(config, "op"),
-                needs_op=options.get_number(config, "sample") is not None,
+                dtypes=parse_dtypes(options.get(config, "dtype")),
+                ops=options.get(config, "op"),
+                needs_op=options.get(config, "sample") is not None,
             )
         self.strictness = runtest.StrictnessHooks(config)
         config.pluginmanager.register(self.strictness, "devtest-strictness")
@@ -80,7 +80,7 @@ class CollectionHooks:
             config.pluginmanager.import_plugin("devtest.pytest_plugin.torchrun")
         try:
             options.check_short_flags(config)
-            devices = parse_required(options.get_list(config, "device"), "--device")
+            devices = parse_required(options.get(config, "device"), "--device")
             if not session.testsfailed:  # A file that failed to import may have the operator.
                 self._filter.check_ops()
             self._select(items, TestFilter(devices=devices))

@@ -5,11 +5,10 @@ same name. So only the long forms, such as ``--devtest-device``, are always decl
 is declared only if it is on the command line and no plugin or ``conftest.py`` has claimed it.
 """
 
-import argparse
 import ast
 import contextlib
 import os.path
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -20,14 +19,10 @@ from devtest._base import settings
 from devtest.errors import UsageError
 
 _FLAGS = {
-    "device": ("TYPES", "generate tests only for these device types"),
-    "dtype": ("DTYPES", "only tests generated for these dtypes"),
-    "op": ("NAMES", "only tests of these operators"),
-    "sample": ("INDEX", "only tests of operators, each on this one sample"),
-    "expectations": ("FILE", "a device's skips, expected failures and tolerances"),
-    "seed": ("N", f"the seed that each test starts from (default {settings.SEED})"),
+    option.flag.removeprefix("--"): option
+    for option in settings.OPTIONS
+    if option.variable or option.field in ("devices", "dtypes", "ops")
 }
-_LIST_FLAGS = ("device", "dtype", "op")
 WORKER_PLUGIN = "devtest-worker"
 """The name of the plugin with which a worker of ``devtest run`` controls pytest."""
 
@@ -37,23 +32,17 @@ _SHORT_FLAGS_ATTRIBUTE = "_devtest_short_flags"
 def add_options(parser: "pytest.Parser") -> None:
     description = "devtest (each also without 'devtest-', unless your project has such an option)"
     group = parser.getgroup("devtest", description)
-    for name, (metavar, text) in _FLAGS.items():
-        group.addoption(f"--devtest-{name}", metavar=metavar, help=text, **_argparse_keywords(name))
+    for name, option in _FLAGS.items():
+        keywords = {"metavar": option.metavar, "help": option.help, **_argparse_keywords(name)}
+        group.addoption(f"--devtest-{name}", **keywords)
 
 
 def enable_requested_devices(config: "pytest.Config", args: list[str]) -> None:
     """Enable sim or a plug-in device if it is requested, before any ``conftest.py`` is imported."""
-    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    for flag in ("--device", "--devtest-device"):
-        parser.add_argument(flag, action="append", default=[], nargs="?", const="")
-    parsed = parser.parse_known_args(args)[0]
-    from_flags = settings.split_names(",".join(parsed.devtest_device))
-    if parsed.device and not _project_has_device_flag(config):
-        from_flags += settings.split_names(",".join(parsed.device))
-    requested = {*map(str.casefold, from_flags), *settings.devices_in_environment()} - {
-        "cpu",
-        "cuda",
-    }
+    from_flags = settings.devices_in_arguments(args, "--devtest-device")
+    if (short := settings.devices_in_arguments(args)) and not _project_has_device_flag(config):
+        from_flags += short
+    requested = {*from_flags, *settings.devices_in_environment()} - {"cpu", "cuda"}
     installed = metadata.entry_points(group="devtest.devices").names if requested else ()
     if not requested.isdisjoint({settings.SIM, *map(str.casefold, installed)}):
         from devtest.devices.selection import switch_on
@@ -85,7 +74,7 @@ def _declares_device_flag(conftest: Path) -> bool:
     return False
 
 
-def _export_devices(config: "pytest.Config", devices: list[str]) -> None:
+def _export_devices(config: "pytest.Config", devices: Sequence[str]) -> None:
     """Name the devices in the environment, since some types are available only when named there."""
     environment = pytest.MonkeyPatch()
     config.add_cleanup(environment.undo)
@@ -117,17 +106,10 @@ def flags_given(config: "pytest.Config") -> list[str]:
     return [f"--{name}" for name in _FLAGS if _raw_value(config, name) is not None]
 
 
-def get_list(config: "pytest.Config", name: str) -> list[str]:
-    """Return the entries of a comma-separated flag, which may have been given many times."""
-    lists = [settings.split_names(text) for text in _raw_value(config, name) or ()]
-    if not all(lists):
-        raise UsageError(f"--{name} needs a comma-separated list of names.")
-    return [entry for entries in lists for entry in entries]
-
-
-def get_number(config: "pytest.Config", name: str) -> int | None:
-    text = _raw_value(config, name)
-    return None if text is None else settings.parse_number(text, f"--{name}")
+def get(config: "pytest.Config", name: str) -> Any:
+    """Return the parsed value of a flag, or the default of its field in ``RunConfig``."""
+    option, values = _FLAGS[name], _raw_value(config, name)
+    return option.read(values) if values else option.default
 
 
 def apply_options(config: "pytest.Config") -> None:
@@ -135,18 +117,18 @@ def apply_options(config: "pytest.Config") -> None:
     cleanup = contextlib.ExitStack()
     config.add_cleanup(cleanup.close)
     with convert_usage_errors():
-        given: dict[str, Any] = {
-            n: get_number(config, n)
-            for n in ("seed", "sample")
-            if _raw_value(config, n) is not None
+        given = {
+            option.field: get(config, name)
+            for name, option in _FLAGS.items()
+            if option.variable and _raw_value(config, name)
         }
-        if path := _raw_value(config, "expectations"):
+        if path := given.pop("expectations", None):
             from devtest.expectations.table import load_table
 
             given["expectations"] = load_table(path).path
         if given:
             cleanup.enter_context(settings.using(settings.run_config()._replace(**given)))
-        if devices := get_list(config, "device"):
+        if devices := get(config, "device"):
             _export_devices(config, devices)
 
 
@@ -160,7 +142,7 @@ def convert_usage_errors() -> Iterator[None]:
 
 
 def _argparse_keywords(name: str) -> dict[str, Any]:
-    return {"dest": f"devtest_{name}", "action": "append" if name in _LIST_FLAGS else "store"}
+    return {"dest": f"devtest_{name}", "action": "append"}
 
 
 def _raw_value(config: "pytest.Config", name: str) -> Any:

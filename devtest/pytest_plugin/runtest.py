@@ -77,7 +77,7 @@ class StrictnessHooks:
         self, items: list[pytest.Item]
     ) -> Generator[None, None, None]:
         """Record what was collected, before ``-k`` and the other filters remove any of it."""
-        if options.get_list(self._config, "device"):
+        if options.get(self._config, "device"):
             self._device_types = {i.device_type for i in items if isinstance(i, DevtestItem)}
         if xdist.worker_output(self._config) is not None:
             self._numbering = case_fingerprints(list(filter(self._uses_devtest, items)))
@@ -134,7 +134,7 @@ class StrictnessHooks:
     def _summarize(self) -> xdist.ProcessSummary:
         background.wait_for_threads()
         errors = (*self._late_errors, *background.take_failures())
-        requested_devices = options.get_list(self._config, "device")
+        requested_devices = options.get(self._config, "device")
         wants_sample = settings.run_config().sample is not None
         return xdist.ProcessSummary(
             late_failures=[

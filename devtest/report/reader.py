@@ -15,9 +15,8 @@ from typing import Any, TextIO
 
 from devtest._base import events
 from devtest._base.events import Event, FailureInfo, RunStarted, TestFinished, TestParams
+from devtest._base.settings import MAX_SHARDS
 from devtest.errors import UsageError
-
-MAX_SHARDS = 10_000
 
 _MAX_SECONDS = 10**9
 _MAX_PATH_LENGTH = 4096

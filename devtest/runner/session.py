@@ -102,7 +102,7 @@ class RunSession:
         self._report_options = ReportOptions(None) if silent else report_options(config)
         updates = config.update_expectations and not silent
         self._audit = ExpectationAudit(config.expectations, updates=updates)
-        self._listeners = [*listeners, self._audit]
+        self._listeners: list[Listener] = [*listeners, self._audit]
         self._stop_reason = ""
 
     def __enter__(self) -> Self:

@@ -1,4 +1,8 @@
-"""The calls by which a test file says which CI suites it belongs to."""
+"""Suites: named groups of test files, for ``--suite``.
+
+A file joins a suite with a call such as ``register_cpu_ci(est_time=10, suite="quick")``. The calls
+are read from the file's source, so that a suite is chosen without importing any file or torch.
+"""
 
 import ast
 import contextlib
@@ -27,13 +31,16 @@ def _registrar(backend: str) -> Registrar:
     def register(
         est_time: float, suite: str, nightly: bool = False, disabled: str | None = None
     ) -> None:
-        """Declare that this file belongs to a suite. At run time it does nothing.
+        """Declare that this file belongs to a suite, on the back end in the function's name.
+
+        ``devtest run --suite NAME`` reads the call from the source, so it must be a top-level
+        statement with constant arguments. When it is executed, it does nothing.
 
         Args:
             est_time: About how many seconds the file takes.
             suite: The suite's name.
-            nightly: Whether the file is only for nightly runs.
-            disabled: Why the file is left out for now.
+            nightly: Whether the file runs only with ``--nightly``.
+            disabled: If given, the file is reported as skipped, with this reason.
         """
 
     register.__name__ = register.__qualname__ = f"register_{backend}_ci"
@@ -50,6 +57,7 @@ register_hpu_ci = _registrar("hpu")
 
 
 _BACKEND_OF = {f"register_{backend}_ci": backend for backend in BACKENDS}
+_DEVICE_OF = {"amd": "cuda"}
 _SIGNATURE = inspect.signature(register_cpu_ci)
 
 
@@ -62,12 +70,12 @@ class Registration(NamedTuple):
 
 
 def registrations_of(file: str) -> list[Registration]:
-    """Return what a file registers, or raise if that depends on anything but its text."""
+    """Read a file's registrations. One that could only be known by running the file is an error."""
     try:
         source = Path(file).read_bytes()
         if b"_ci" not in source and b"\0" not in source:  # UTF-16 hides the name behind NULs.
             return []
-        with warnings.catch_warnings(action="ignore"):  # Its import will give them.
+        with warnings.catch_warnings(action="ignore"):  # Importing the file will show them.
             tree = ast.parse(source, file)
     except OSError as error:
         raise UsageError(f"Cannot read {file}: {error.strerror}.") from None
@@ -110,7 +118,7 @@ def _arguments(call: ast.Call) -> dict[str, Any]:
                 f"{key} must be a constant, since the file is not imported to read it, "
                 f"and not {_source_of(node)}."
             )
-        is_valid, wanted = _RULES[key]
+        is_valid, wanted = _VALIDATORS[key]
         if not is_valid(node.value):
             raise UsageError(f"{key} must be {wanted}, not {excerpt(node.value)}.")
         values[key] = node.value
@@ -132,7 +140,7 @@ def _is_reason(value: object) -> bool:
     return isinstance(value, str) and not means_no(value)
 
 
-_RULES: dict[str, Any] = {
+_VALIDATORS: dict[str, Any] = {
     "est_time": (_is_seconds, "seconds"),
     "suite": (lambda value: isinstance(value, str) and value.strip(), "a name"),
     "nightly": (lambda value: type(value) is bool, "True or False"),
@@ -140,21 +148,19 @@ _RULES: dict[str, Any] = {
 }
 
 
-_DEVICE_OF = {"amd": "cuda"}
-
-
 def members(
     files: Sequence[str], suite: str, nightly: bool, devices: Collection[str]
 ) -> dict[str, Registration]:
-    """Return the registration by which each file of the suite is in it.
+    """Return the files of a suite, each with its registration for that suite.
 
-    If some are for the back ends of ``devices``, only those count.
+    If any registration is for the back end of one of ``devices``, only such registrations count.
     """
     registered = {file: registrations_of(file) for file in files}
-    if bare := [file for file in files if not registered[file]]:
-        others = f", nor do {len(bare) - 1} more, such as {bare[-1]}" * (len(bare) > 1)
+    if unregistered := [file for file in files if not registered[file]]:
+        first, *rest = unregistered
+        others = f", nor do {len(rest)} more, such as {rest[-1]}" if rest else ""
         raise UsageError(
-            f"{bare[0]} belongs to no suite{others}, so CI would never run it. Add a line such as "
+            f"{first} belongs to no suite{others}, so CI would never run it. Add a line such as "
             f"register_cpu_ci(est_time=10, suite={suite!r})."
         )
     pairs = [(file, each) for file in files for each in registered[file]]
@@ -163,7 +169,7 @@ def members(
         hint = suggestion(suite, known) or f" The suites here are: {', '.join(known) or 'none'}."
         raise UsageError(f"No file is registered for the suite {suite!r}.{hint}")
     for file, each in pairs:
-        if each.suite != suite and _words(each.suite) == _words(suite):
+        if each.suite != suite and _normalized(each.suite) == _normalized(suite):
             raise UsageError(
                 f"{file} is registered for the suite {each.suite!r}, so it would not run with "
                 f"{suite!r}. Spell the name in one way."
@@ -177,13 +183,13 @@ def members(
     return chosen
 
 
-def _words(suite: str) -> list[str]:
-    """Only letter case and separators are ignored, since `1-gpu` and `2-gpu` are two suites."""
+def _normalized(suite: str) -> list[str]:
+    """Ignore only letter case and separators, since `1-gpu` and `2-gpu` are different suites."""
     return re.split(r"[-_\s]+", suite.strip().casefold())
 
 
 def estimated_seconds(file: str) -> float | None:
-    """Return a file's longest ``est_time``. Outside a suite, a bad registration is no estimate."""
+    """Return a file's longest ``est_time``. A bad registration gives None, not an error."""
     with contextlib.suppress(UsageError):
         return max((each.est_time for each in registrations_of(file)), default=None)
     return None

@@ -125,7 +125,7 @@ def test_failfast_and_buffer(project):
     assert done.stderr.endswith("FAILED (failures=1)\n")
 
 
-def test_tests_that_unittest_would_pass_over_are_not_green(tmp_path):
+def test_tests_that_unittest_would_miss_do_not_pass(tmp_path):
     write(tmp_path, "class TestBare:\n def test(self): assert 0", "test_a.py")
     write(tmp_path, "class T(unittest.TestCase):\n def run(self, r): pass\n def test(s): pass")
     done = devtest(tmp_path, "run")
@@ -182,7 +182,7 @@ def test_no_layout_hides_a_test(tmp_path):
     assert not problems and "test_ignored.py is left out" in done.stderr
 
 
-def test_only_what_a_build_made_is_passed_over(tmp_path):
+def test_only_what_a_build_made_is_left_out(tmp_path):
     searched = ["test/dist", "test/build/more", "dist", "ops/dist/nccl"]
     for folder in (*searched, "build/lib/test", "ops/build/test", "test/sub/build"):
         (tmp_path / folder).mkdir(parents=True)

@@ -80,7 +80,7 @@ class Journal:
         step()
 
     def take_output(self) -> str:
-        self._step = None  # Output is taken when a step is over.
+        self._step = None  # The step is over, so its stack need not be sampled.
         if self._output.is_empty() or _getpid() != self._pid:
             return ""
         return self._output.take()

@@ -83,7 +83,8 @@ def load_operators(session: WorkerSession) -> None:
 
     module = sys.modules["operators"] = types.ModuleType("operators")
     module.__file__ = session.path
-    members = {"op_list": _import_operators(session.path), "__module__": module.__name__}
+    operators = _import_operators(session.path)
+    members: dict[str, object] = {"op_list": operators, "__module__": module.__name__}
     if not settings.flag(settings.SLOW_KEY):  # It would be one skip for each operator.
         members["test_inductor"] = None
     suite = type("TestOps", (OpSuite,), members)

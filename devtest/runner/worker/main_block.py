@@ -1,14 +1,12 @@
-"""Running the ``if __name__ == "__main__":`` block of an imported file, if it makes tests.
+"""Running the ``if __name__ == "__main__":`` block of an imported file, if it defines tests.
 
-Such tests exist under ``python test_foo.py``, and would otherwise vanish under every runner that
-imports the file. Any other main block is left alone, since it may be a demo or a benchmark.
+Such tests exist under ``python test_foo.py``, and would be lost under any runner that imports the
+file. Any other main block is not run, since it may be a demo or a benchmark.
 """
 
 import ast
 import atexit
 import contextlib
-import dis
-import functools
 import importlib.util
 import inspect
 import sys
@@ -19,6 +17,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 from devtest._base.introspection import is_project_file
+from devtest._compat import cpython
 from devtest.core.accounting.lost_tests import has_tests, is_test_case_class
 from devtest.core.accounting.source import SourceFile, all_code_in, code_in, statements_in
 
@@ -50,20 +49,20 @@ def replacing_run_tests(replacement: Callable[[], object]) -> Iterator[None]:
 def run_main_block(
     module: types.ModuleType, source: SourceFile, run: Callable[[], object] | None = None
 ) -> None:
-    """Run a module's main block if it makes tests, up to the call that would run them.
+    """Run a module's main block if it defines tests, up to the call that would run them.
 
-    ``run`` is called once in any case: in place of that call if there is one, so that what the
-    block has set up is still there.
+    ``run`` is always called once. If the block is run, ``run`` takes the place of that call, so
+    that whatever the block has set up is still in effect.
     """
     statements = [statement for block in source.main_blocks() for statement in block.body]
     if statements and module not in _visited:
         _visited.add(module)
-        reach = _Reach(statements, source, module)
-        if reach.runs_tests() and reach.makes_tests():
+        reachable = _ReachableCode(statements, source, module)
+        if reachable.runs_tests() and reachable.defines_tests():
             if run is None:
                 _postpone_cleanups(statements, source, module)
             with contextlib.suppress(_RunnerReached):
-                _execute(_compiled(statements, source), module, run)
+                _execute(_compile(statements, source), module, run)
             return
     if run:
         run()
@@ -86,20 +85,20 @@ def _execute(
         except SystemExit as error:
             if error.code:
                 raise RuntimeError(f"The main block exited with {error.code!r}.") from error
-        runner()  # It may call its own only on some machines.
+        runner()  # The block may call its runner only under some condition.
 
 
 def _postpone_cleanups(
     statements: list[ast.stmt], source: SourceFile, module: types.ModuleType
 ) -> None:
-    """Move each ``finally`` to the exit of the process, since it is meant to follow the tests."""
+    """Defer each ``finally`` clause until the process exits, since it belongs after the tests."""
     for statement in statements:
         if isinstance(statement, ast.Try) and statement.finalbody:
-            atexit.register(exec, _compiled(statement.finalbody, source), vars(module))
+            atexit.register(exec, _compile(statement.finalbody, source), vars(module))
             statement.finalbody = [ast.copy_location(ast.Pass(), statement)]
 
 
-def _compiled(statements: list[ast.stmt], source: SourceFile) -> types.CodeType:
+def _compile(statements: list[ast.stmt], source: SourceFile) -> types.CodeType:
     code = compile(ast.Module(statements, []), source.path, "exec", dont_inherit=True)
     return code.replace(co_name="<main block>")
 
@@ -110,6 +109,7 @@ class _RunnerReached(BaseException):
 
 @contextlib.contextmanager
 def _as_script(module: types.ModuleType, runner: Callable[..., object]) -> Iterator[None]:
+    """Make the module look like the main one, and replace every test runner by ``runner``."""
     from unittest import mock
 
     with contextlib.ExitStack() as undo:
@@ -123,19 +123,19 @@ def _as_script(module: types.ModuleType, runner: Callable[..., object]) -> Itera
         yield
 
 
-class _Reach:
-    """A main block, with the project's functions that it names, at any depth."""
+class _ReachableCode:
+    """A main block, and the project's functions that it may call, directly or indirectly."""
 
     def __init__(
         self, statements: list[ast.stmt], source: SourceFile, module: types.ModuleType
     ) -> None:
-        self._code, self._scope = _compiled(statements, source), vars(module)
+        self._code, self._scope = _compile(statements, source), vars(module)
         self._values: list[object] = []
         reached = [(code, self._scope) for code in all_code_in(self._code)]
         reached += [(code, {}) for code in _imported_code(statements, self._code.co_names)]
         seen = set()
         for code, scope in reached:
-            values = _values_named(code, scope)
+            values = _referenced_values(code, scope)
             self._values += values
             for function in _project_functions(values):
                 if function not in seen:
@@ -149,56 +149,51 @@ class _Reach:
         has_program = any(value is unittest.TestProgram for value in self._values)
         return calls_main or has_program or not self._names.isdisjoint(_RUNNERS)
 
-    def makes_tests(self) -> bool:
+    def defines_tests(self) -> bool:
         """Look for a way to define something, together with a sign that it is a test."""
         if any(name.startswith("instantiate_") and name.endswith("_tests") for name in self._names):
             return True
         if self._names <= {"devtest", "run_tests"}:  # Nearly every block is only that.
             return False
         names_a_case = "TestCase" in self._names or any(map(is_test_case_class, self._values))
-        if names_a_case and (self._names & {"type", "new_class"} or self._does("LOAD_BUILD_CLASS")):
+        if names_a_case and (self._creates_a_class() or self._assigns_a_test_attribute()):
             return True
-        if names_a_case and self._does("STORE_ATTR", "test"):
-            return True
-        if self._names & _SETTERS and (self._spells_a_test() or self._passes_a_test_class()):
+        if self._names & _SETTERS and (self._has_a_test_name() or self._uses_a_test_class()):
             return True
         return self._binds_a_test()
 
-    @functools.cached_property
-    def _steps(self) -> list[dis.Instruction]:
-        return [step for code in self._codes for step in dis.get_instructions(code)]
+    def _creates_a_class(self) -> bool:
+        has_statement = any(map(cpython.has_class_statement, self._codes))
+        return has_statement or not self._names.isdisjoint({"type", "new_class"})
 
-    def _does(self, opname: str, prefix: str = "") -> bool:
-        return any(s.opname == opname and str(s.argval).startswith(prefix) for s in self._steps)
+    def _assigns_a_test_attribute(self) -> bool:
+        names = (name for code in self._codes for name in cpython.assigned_attributes(code))
+        return any(name.startswith("test") for name in names)
 
-    def _spells_a_test(self) -> bool:
+    def _has_a_test_name(self) -> bool:
+        """Look for a string that could be the name of a test or its start."""
         texts = (each for code in self._codes for each in code.co_consts if isinstance(each, str))
-        return any(text in ("test", "Test") or text.startswith(("test_", "Test")) for text in texts)
+        return any(text == "test" or text.startswith(("test_", "Test")) for text in texts)
 
-    def _passes_a_test_class(self) -> bool:
-        values: list[Any] = _values_named(self._code, self._scope)
+    def _uses_a_test_class(self) -> bool:
+        values = _referenced_values(self._code, self._scope)
         return any(is_test_case_class(value) and has_tests(value) for value in values)
 
     def _binds_a_test(self) -> bool:
         """Say whether the block itself defines or imports something named like a test."""
-        steps = dis.get_instructions(self._code)
-        stored = {step.argval for step in steps if step.opname == "STORE_NAME"}
-        has_class = any(name.startswith("Test") for name in stored.difference(vars(unittest)))
+        names = cpython.assigned_names(self._code).difference(vars(unittest))
+        has_class = any(name.startswith("Test") for name in names)
         return has_class or any(code.co_name.startswith("test") for code in code_in(self._code))
 
 
-def _values_named(code: types.CodeType, scope: dict[str, Any]) -> list[object]:
+def _referenced_values(code: types.CodeType, scope: dict[str, Any]) -> list[Any]:
     """Return the globals that ``code`` loads, with the attributes and methods that it uses."""
-    values: list[object] = []
-    value = None
-    for step in dis.get_instructions(code):
-        if step.opname in ("LOAD_NAME", "LOAD_GLOBAL"):
-            value = scope.get(step.argval)
-        elif step.opname in ("LOAD_ATTR", "LOAD_METHOD") and value is not None:
-            value = inspect.getattr_static(value, step.argval, None)
-        elif step.opname != "EXTENDED_ARG":
-            value = None
-        values.append(value)
+    values: list[Any] = []
+    for first, *attributes in cpython.global_references(code):
+        values.append(scope.get(first))
+        for name in attributes:
+            if values[-1] is not None:
+                values.append(inspect.getattr_static(values[-1], name, None))
     for cls in [value for value in values if issubclass(type(value), type)]:
         values += [inspect.getattr_static(cls, name, None) for name in (*code.co_names, "__init__")]
     return [value for value in values if value is not None]
@@ -236,7 +231,7 @@ def _imported_code(block: list[ast.stmt], names: tuple[str, ...]) -> list[types.
 
 
 def _project_file_of(module_name: str) -> str | None:
-    """Return the source of a module of the project. Only its packages are imported."""
+    """Return the path of a module if it is the project's. Only its packages are imported."""
     with contextlib.suppress(ImportError, ValueError):
         for name in dict.fromkeys([module_name.partition(".")[0], module_name]):
             path = getattr(importlib.util.find_spec(name), "origin", None) or ""

@@ -44,7 +44,7 @@ def project(tmp_path):
 
 def test_a_block_is_run_only_if_it_makes_tests(project):
     results = devtest(project, "run").events.of("result")
-    red = {result["file"] for result in results if result["outcome"] != "passed"}
-    assert red == {f"test_{name}.py" for name in list(BLOCKS)[:8]} and len(results) == 20
+    failed = {result["file"] for result in results if result["outcome"] != "passed"}
+    assert failed == {f"test_{name}.py" for name in list(BLOCKS)[:8]} and len(results) == 20
     assert "8 failed, 12 passed" in python(project, "-m", "pytest").stdout
     assert not (project / "ran").exists()

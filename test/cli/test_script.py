@@ -86,7 +86,7 @@ def test_selection(main, arguments, names):
     ],
     ids=lambda value: str(value)[:20],
 )
-def test_a_run_that_checks_nothing_is_not_green(main, arguments, status, text):
+def test_a_run_that_checks_nothing_does_not_pass(main, arguments, status, text):
     found, printed = main(arguments)
     assert found == status and text in printed and "OK" not in printed
 
@@ -119,7 +119,7 @@ def test_unittests_options(main, arguments, text):
     assert status == 1 and text in printed
 
 
-def test_an_interrupted_run_keeps_its_results_and_is_red(main):
+def test_an_interrupted_run_keeps_its_results_and_fails(main):
     status, printed = main("", MIXED.replace("self.fail()", "raise KeyboardInterrupt"))
     assert status == 1 and "FAILED (interrupted)" in printed
 
@@ -216,6 +216,6 @@ class C(TestCase):
         ("C.setUp", 2, "has no test"),
     ],
 )
-def test_nothing_red_is_lost(main, arguments, status, text):
+def test_no_failure_is_lost(main, arguments, status, text):
     found, printed = main(arguments, AWKWARD)
     assert found == status and text in printed

@@ -120,7 +120,7 @@ OUTSIDE_TESTS = {
 
 
 @pytest.fixture(scope="module")
-def massacre(tmp_path_factory):
+def crash_run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("deaths")
     write(folder, DEATHS)
     for name, source in OUTSIDE_TESTS.items():
@@ -130,8 +130,8 @@ def massacre(tmp_path_factory):
     return done
 
 
-def test_a_death_is_blamed_on_its_test_and_the_rest_run(massacre):
-    assert massacre.returncode == 1
+def test_a_crash_is_attributed_to_its_test_and_the_rest_run(crash_run):
+    assert crash_run.returncode == 1
     for way, cause, frame in [
         ("segfault", "killed by SIGSEGV", "in string_at"),
         ("abort", "killed by SIGABRT", "in test"),
@@ -146,25 +146,25 @@ def test_a_death_is_blamed_on_its_test_and_the_rest_run(massacre):
         ("poison", "left fragile unusable", ""),
     ]:
         name = f"T.test_way_{way}_dies_True"
-        text = massacre.events.text(name)
-        assert massacre.events.outcomes[name] == "error"
-        assert cause in text and frame in text and text in massacre.stderr
+        text = crash_run.events.text(name)
+        assert crash_run.events.outcomes[name] == "error"
+        assert cause in text and frame in text and text in crash_run.stderr
         assert f"Rerun: devtest run test_it.py::{name}" in text
-        assert massacre.events.results[name]["output"].startswith("from Python and from C")
-        assert massacre.events.outcomes[f"T.test_way_{way}_dies_False"] == "passed"
+        assert crash_run.events.results[name]["output"].startswith("from Python and from C")
+        assert crash_run.events.outcomes[f"T.test_way_{way}_dies_False"] == "passed"
 
-    assert has_ended(int((massacre.folder / "child.pid").read_text()))
+    assert has_ended(int((crash_run.folder / "child.pid").read_text()))
 
-    outcomes = {k: v for k, v in massacre.events.outcomes.items() if not k.startswith("T.")}
+    outcomes = {k: v for k, v in crash_run.events.outcomes.items() if not k.startswith("T.")}
     assert {name for name in outcomes if outcomes[name] != "passed"} == {
         *("Plain.test_a", "SetUpDies.test_a", "SetUpDies.test_b", "C.test"),
         "Plain.test_d_forks_and_the_child_fails",
         *(f"SetUpPoisons.test_{letter}" for letter in "abcdefgh"),
     }
-    forked = massacre.events.results["Plain.test_d_forks_and_the_child_fails"]
+    forked = crash_run.events.results["Plain.test_d_forks_and_the_child_fails"]
     assert "in the child" in forked["output"]
-    assert len((massacre.folder / "poisonings").read_text()) <= 6  # Not once for each test.
-    problems = {key: e["incident"]["text"] for key, e in massacre.events.problems.items()}
+    assert len((crash_run.folder / "poisonings").read_text()) <= 6  # Not once for each test.
+    problems = {key: e["incident"]["text"] for key, e in crash_run.events.problems.items()}
     for key, text in {
         ("test_it.py", "SetUpDies.setUpClass"): "in setUpClass\nCrash",
         ("test_it.py", "SetUpPoisons.setUpClass"): "left fragile unusable",
@@ -181,7 +181,7 @@ def test_a_death_is_blamed_on_its_test_and_the_rest_run(massacre):
         found = problems.pop(key)
         assert text in found and "importlib" not in found
     assert not problems
-    assert massacre.events.problems["test_import_dies.py", "import"]["output"] == "loading\n"
+    assert crash_run.events.problems["test_import_dies.py", "import"]["output"] == "loading\n"
 
 
 def has_ended(pid):
@@ -350,7 +350,7 @@ def test_the_death_of_the_server_costs_only_the_running_test(tmp_path):
     }
 
 
-def test_a_torch_that_cannot_be_imported_ends_the_run_red(tmp_path):
+def test_a_torch_that_cannot_be_imported_fails_the_run(tmp_path):
     write(tmp_path, PASSING.format("T"))
     (tmp_path / "torch.py").write_text("raise OSError('no such library')")
     done = devtest(tmp_path, "run", PYTHONPATH=os.pathsep.join([str(tmp_path), *sys.path]))

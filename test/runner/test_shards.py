@@ -160,7 +160,7 @@ FAILURE = {"outcome": "failed", "type": "AssertionError", "message": "", "text":
         (lambda lines: lines[1:], "2", 2, "the first event must be `began`"),
     ],
 )
-def test_streams_that_do_not_fit_are_not_green(report, tmp_path, edit, streams, status, text):
+def test_streams_that_do_not_fit_do_not_pass(report, tmp_path, edit, streams, status, text):
     stream = tmp_path / "2"
     stream.write_bytes("".join(edit(stream.read_text().splitlines(keepends=True))).encode())
     found, printed = report(*streams.split())
