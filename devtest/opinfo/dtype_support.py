@@ -139,7 +139,7 @@ class KernelProbe:
         """Return whether an error is put down to a missing kernel, and if so remember it."""
         if self._is_verified or not is_missing_kernel_error(error):
             return False
-        self._reason = self._reason or headline(error)
+        self._reason = self._reason or _first_sentence(error)
         return True
 
     def supports(self, sample: SampleInput) -> bool:
@@ -168,6 +168,6 @@ class KernelProbe:
             raise unittest.SkipTest(UnsupportedReason.because(self._reason)) from None
 
 
-def headline(error: BaseException) -> str:
+def _first_sentence(error: BaseException) -> str:
     """Return the first sentence of an error. The dispatcher's errors are a page long."""
     return re.split(r"\n|(?<=\.) ", str(error).strip())[0] or type(error).__name__
