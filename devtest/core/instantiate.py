@@ -235,9 +235,8 @@ def _generate_class(
     )
     on_class, variants = class_marks(template), []
     for test_name, test in templates.items():
-        variants += variants_of(
-            Template(template.__name__, test_name, device_type.name, test), on_class
-        )
+        source = Template(template.__name__, test_name, device_type.name, test)
+        variants += variants_of(source, on_class)
     generated.replace_tests(template, templates, variants)
     return generated  # type: ignore[no-any-return]
 
@@ -245,9 +244,10 @@ def _generate_class(
 def _class_skip(template: type, device_type: DeviceType) -> dict[str, Any]:
     """Return unittest's skip attributes, so that a class that is skipped runs no ``setUpClass``."""
     conditions = [mark for mark in class_marks(template) if isinstance(mark, OutcomeMark)]
+    if not conditions:
+        return {}
     context = MarkContext(template.__name__, "", device_type.name, {})
-    names = SKIP_ATTRIBUTES if conditions else ()
-    return {name: _ClassSkip(name, template, conditions, context) for name in names}
+    return {name: _ClassSkip(name, template, conditions, context) for name in SKIP_ATTRIBUTES}
 
 
 class _ClassSkip(NamedTuple):

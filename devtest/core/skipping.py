@@ -72,6 +72,7 @@ class OutcomeMark(Mark):
     """A skip or an expected failure."""
 
 
+@dataclasses.dataclass(eq=False)
 class DeviceSkip(OutcomeMark):
     """A skip that depends on the device.
 
@@ -80,12 +81,11 @@ class DeviceSkip(OutcomeMark):
     function, and in a plain unittest class.
     """
 
-    works_on_any_function = True
-    is_decided_when_run = False
+    reason: Callable[[str | None, object], str | None]
+    """Takes the device type and the test case, and returns why to skip, or None to run."""
+    is_decided_when_run: bool = False
 
-    def reason(self, device_type: str | None, test: object) -> str | None:
-        """Return why ``test`` is skipped on this device type, or None if it is not."""
-        raise NotImplementedError
+    works_on_any_function = True
 
     def __call__(self, target: T) -> T:
         if isinstance(target, types.FunctionType):
@@ -125,40 +125,6 @@ class DeviceSkip(OutcomeMark):
             raise unittest.SkipTest(reason)
 
 
-class _OnlyOn(DeviceSkip):
-    def __init__(self, devices: _DeviceTypeSet) -> None:
-        self._devices = devices
-
-    def reason(self, device_type: str | None, test: object) -> str | None:
-        if device_type in self._devices:
-            return None
-        names = self._devices.names()
-        has_opted_in = not set(also_runs(str(device_type))).isdisjoint(names)
-        return None if has_opted_in else f"Only runs on {', '.join(names)}"
-
-
-class _SkipIf(DeviceSkip):
-    def __init__(self, condition: object, reason: str, devices: _DeviceTypeSet | None) -> None:
-        self._condition, self._reason, self._devices = condition, reason, devices
-        self.is_decided_when_run = isinstance(condition, str) or callable(condition)
-
-    def reason(self, device_type: str | None, test: object) -> str | None:
-        if self._devices and device_type not in self._devices:
-            return None
-        condition = self._condition
-        if self.is_decided_when_run:
-            condition = condition() if callable(condition) else getattr(test, str(condition), True)
-        return str(self._reason) if condition else None
-
-
-class _SkipOnMps(DeviceSkip):
-    """Skip the test on MPS. A test without a device is skipped wherever MPS is available."""
-
-    def reason(self, device_type: str | None, test: object) -> str | None:
-        is_on_mps = device_type == "mps" if device_type else device_types()["mps"].is_available()
-        return "Marked as skipped for MPS" if is_on_mps else None
-
-
 class _ExpectedFailure(OutcomeMark):
     def __init__(self, devices: _DeviceTypeSet | None, dtype: torch.dtype | None) -> None:
         self._devices, self._dtype = devices, dtype
@@ -186,7 +152,14 @@ def onlyOn(device_type: Names) -> Mark:
     Args:
         device_type: A name such as ``"cuda"``, or several names.
     """
-    return _OnlyOn(_DeviceTypeSet(device_type, "it"))
+    devices = _DeviceTypeSet(device_type, "it")
+
+    def reason(device: str | None, test: object) -> str | None:
+        if device in devices or set(also_runs(str(device))).intersection(devices.names()):
+            return None
+        return f"Only runs on {', '.join(devices.names())}"
+
+    return DeviceSkip(reason)
 
 
 @decorator_factory
@@ -199,7 +172,16 @@ def skipIf(dep: object, reason: str, device_type: Names | None = None) -> Mark:
         reason: The reason that is reported for the skip.
         device_type: The device type, or types, on which to skip. By default, all.
     """
-    return _SkipIf(dep, reason, None if device_type is None else _DeviceTypeSet(device_type, "it"))
+    devices = None if device_type is None else _DeviceTypeSet(device_type, "it")
+
+    def reason_on(device: str | None, test: object) -> str | None:
+        if devices and device not in devices:
+            return None
+        if isinstance(dep, str):
+            return str(reason) if getattr(test, dep, True) else None
+        return str(reason) if (dep() if callable(dep) else dep) else None
+
+    return DeviceSkip(reason_on, is_decided_when_run=isinstance(dep, str) or callable(dep))
 
 
 def expectedFailure(device_type: Any, dtype: torch.dtype | None = None) -> Any:
@@ -261,7 +243,6 @@ onlyPRIVATEUSE1, skipPRIVATEUSE1, skipPRIVATEUSE1If, expectedFailurePRIVATEUSE1 
 )
 
 skipGPUIf = _skip_if_for("GPU", ("cuda", "mps", "xpu", "mtia"))
-skipIfMPS = _SkipOnMps()
 onlyOnCPUAndCUDA = _documented(onlyOn(("cpu", "cuda")), "Run the test only on CPU and CUDA.")
 onlyCUDAAndPRIVATEUSE1 = _documented(
     onlyOn(("cuda", PRIVATEUSE1)), "Run the test only on CUDA and on a PrivateUse1 back end."
@@ -283,6 +264,16 @@ def onlyNativeDeviceTypesAnd(devices: Iterable[str] | None = None) -> Mark:
 
 onlyNativeDeviceTypes = _documented(
     onlyNativeDeviceTypesAnd(), "Run the test only on the device types in ``NATIVE_DEVICES``."
+)
+
+
+def _reason_on_mps(device: str | None, test: object) -> str | None:
+    is_on_mps = device == "mps" if device else device_types()["mps"].is_available()
+    return "Marked as skipped for MPS" if is_on_mps else None
+
+
+skipIfMPS = _documented(
+    DeviceSkip(_reason_on_mps), "Skip the test on MPS, or if it has no device and MPS is available."
 )
 
 
@@ -348,18 +339,14 @@ def deviceCountAtLeast(num_required_devices: int) -> Mark:
     Args:
         num_required_devices: How many devices the test needs.
     """
-    return _DeviceCount(num_required_devices)
 
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class _DeviceCount(DeviceSkip):
-    required: int
-
-    def reason(self, device_type: str | None, test: object) -> str | None:
-        if device_type not in device_types():
+    def reason(device: str | None, test: object) -> str | None:
+        if device not in device_types():
             raise UsageError(NEVER_INSTANTIATED)
-        enough = len(device_types()[device_type].devices()) >= self.required
-        return None if enough else f"fewer than {self.required} devices detected"
+        enough = len(device_types()[device].devices()) >= num_required_devices
+        return None if enough else f"fewer than {num_required_devices} devices detected"
+
+    return DeviceSkip(reason)
 
 
 @decorator_factory

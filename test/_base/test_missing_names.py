@@ -121,15 +121,16 @@ torch._C._dynamo.eval_frame._FrameAction torch._GLOBAL_DEVICE_CONTEXT torch._ten
 torch._subclasses.FakeTensor torch.overrides._get_current_function_mode_stack
 torch.utils._python_dispatch._disable_current_modes torch.utils._python_dispatch._pop_mode
 torch._functorch.pyfunctorch.temporarily_clear_interpreter_stack
+torch._C._are_functorch_transforms_active
 """
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="it forks to import devtest anew")
-def test_a_private_name_that_torch_lacks_is_done_without_or_named(tmp_path):
-    needed = "torch._C._are_functorch_transforms_active"
+def test_a_name_that_torch_lacks_is_either_not_needed_or_reported(tmp_path):
+    needed = "torch.set_flush_denormal"
     done = python(tmp_path, "-c", WITHOUT_EACH_NAME, DISPENSABLE, needed)
     without_many, without_needed = done.stdout.splitlines()
     assert without_many == "works"
     assert "devtest.TestCase could not be loaded" in without_needed
-    assert "'_are_functorch_transforms_active'" in without_needed
+    assert "'set_flush_denormal'" in without_needed
     assert f"torch {torch.__version__}" in without_needed

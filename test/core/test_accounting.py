@@ -153,7 +153,7 @@ RIGHT = {
 
 
 @pytest.mark.parametrize("name", RIGHT)
-def test_a_right_file_stays_green(run_file, name):
+def test_a_correct_file_passes(run_file, name):
     outcomes = run_file(RIGHT[name])
     assert set(outcomes.kinds.values()) == {"pass"}, outcomes.texts
 

@@ -59,7 +59,7 @@ BODIES = {
 
 
 @pytest.mark.parametrize("body", BODIES)
-def test_the_verdict_of_a_body(body):
+def test_the_outcome_of_a_body(body):
     source = f"{PRELUDE}class T(TestCase):\n def test_a(self):\n  {body}\n def test_b(self): pass"
     outcomes = run(source)
     assert outcomes.kinds == {"T.test_a": BODIES[body], "T.test_b": "pass"}, outcomes.texts

@@ -52,7 +52,7 @@ def suite(ending="pass", decorator="", base="TestCase", instantiate=""):
     ],
     ids=["silent", "raised", "skipped", "expected", "generated"],
 )
-def test_the_run_stops_red_at_the_test_that_poisoned_the_device(tmp_path, source):
+def test_the_run_fails_and_stops_at_the_test_that_broke_the_device(tmp_path, source):
     done = python(tmp_path, write(tmp_path, source))
     assert done.returncode == 1
     assert "Ran 2 tests" in done.stderr and "FAILED (errors=1)" in done.stderr
@@ -60,7 +60,7 @@ def test_the_run_stops_red_at_the_test_that_poisoned_the_device(tmp_path, source
     assert "left fragile unusable in this process: device-side assert triggered" in done.stderr
 
 
-def test_a_runner_that_cannot_stop_blames_one_test(tmp_path):
+def test_a_runner_that_cannot_stop_fails_only_one_test(tmp_path):
     done = python(tmp_path, "-m", "pytest", "-p", "no:devtest", "-rs", write(tmp_path, suite()))
     assert "1 failed, 1 passed, 1 skipped" in done.stdout
     assert "T.test_b left fragile unusable" in done.stdout
@@ -71,7 +71,7 @@ def test_a_multi_process_case_never_stops_early(tmp_path):
     assert "Ran 3 tests" in done.stderr and done.returncode == 1
 
 
-def test_a_fault_in_a_class_tear_down_is_blamed_on_that(tmp_path):
+def test_a_fault_in_a_class_tear_down_is_reported_there(tmp_path):
     last = "class A(TestCase):\n def test(self): pass\n tearDownClass = fragile.poison"
     done = python(tmp_path, write(tmp_path, suite(instantiate=last)), "A")
     assert done.returncode == 1 and "A.tearDownClass left fragile unusable" in done.stderr

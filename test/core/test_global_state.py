@@ -69,7 +69,7 @@ def test_each_test_is_seeded_even_without_super_set_up():
         ("os.chdir(os.pardir)", "os.getcwd()"),
     ],
 )
-def test_a_global_setting_is_put_back(change, read):
+def test_a_global_setting_is_restored(change, read):
     seen = []
     outcomes = run(
         f"""
@@ -89,7 +89,7 @@ def test_a_global_setting_is_put_back(change, read):
     assert seen[0] == seen[2] != seen[1]
 
 
-def test_inference_mode_is_put_back_whenever_its_guard_is_destroyed():
+def test_inference_mode_is_restored_whenever_its_guard_is_destroyed():
     outcomes = run("""
         guards = []
         class T(TestCase):

@@ -102,11 +102,11 @@ devtest.instantiate_device_type_tests(T, globals())
 class Exempt(TestCase):
     def test(self): kept.append(floats(10))
 """
-ALWAYS_RED = {"test_0_fails_holding_memory_sim", "test_block_leaks_20_sim"}
+ALWAYS_FAILING = {"test_0_fails_holding_memory_sim", "test_block_leaks_20_sim"}
 LEAKY = {f"test_{name}_sim" for name in ("1_leaks_40", "2_leaks_12", "3_leaks_8", "5_leaks_4")}
 
 
-def red(text):
+def failing(text):
     return set(re.findall(r"^(?:FAIL|FAILED|ERROR):? (?:\S+::)?(test_\w+)", text, re.MULTILINE))
 
 
@@ -114,7 +114,7 @@ def red(text):
 def test_leaks_are_named_with_their_bytes_and_caches_are_not(tmp_path, runner):
     done = python(tmp_path, *runner, write(tmp_path, SUITE), **ON, **SIM)
     text = done.stdout + done.stderr
-    assert red(text) == ALWAYS_RED | LEAKY | {"test_unrepeatable_left_24_sim"}, text
+    assert failing(text) == ALWAYS_FAILING | LEAKY | {"test_unrepeatable_left_24_sim"}, text
     for name in (*LEAKY, "test_block_leaks_20_sim"):
         size = name.split("_")[-2]
         assert f"TSIM.{name} leaked {size} bytes on sim:{int(size == '12')}." in text
@@ -125,4 +125,4 @@ def test_leaks_are_named_with_their_bytes_and_caches_are_not(tmp_path, runner):
 
 def test_when_off_only_the_assertion_looks(tmp_path):
     done = python(tmp_path, write(tmp_path, SUITE), **SIM)
-    assert red(done.stderr) == ALWAYS_RED and "Ran 17 tests" in done.stderr, done.stderr
+    assert failing(done.stderr) == ALWAYS_FAILING and "Ran 17 tests" in done.stderr, done.stderr

@@ -30,7 +30,7 @@ def outcome(
             f"class T({base}):",
             *(f"    {line}" for line in ([] if on_class else lines)),
             f"    {head}: {body}",
-            "" if on_class else "    def test_sound(self): pass",
+            "" if on_class else "    def test_other(self): pass",
             end,
         ]
     )
@@ -43,7 +43,7 @@ def outcome(
 
 @pytest.mark.parametrize("on_class", [False, True])
 @pytest.mark.parametrize("name", DEVICES)
-def test_the_verbs_of_each_device(name, on_class):
+def test_the_decorators_of_each_device(name, on_class):
     def kind(decorator, body="pass", **more):
         return outcome(decorator, body, on_class=on_class, **more)[0]
 
