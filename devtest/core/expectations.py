@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from devtest._base import settings
-from devtest._base.events import ExpectationUse
+from devtest._base.events import OUTCOMES, ExpectationUse, Outcome
 from devtest._base.running_test import ToleranceFloor, running_with, sample_totals
 from devtest._compat.unittest_api import is_pytest_item, method_name
 from devtest.core import faults
@@ -34,7 +34,7 @@ from devtest.tensors.dtype_sets import dtype_name
 
 __unittest = __tracebackhide__ = True
 
-_OUTCOME_PRECEDENCE = ("addExpectedFailure", "addSuccess", "addSkip")
+_OUTCOME_PRECEDENCE: tuple[Outcome, ...] = ("expected_failure", "passed", "skipped")
 """When the runs of a test end differently, the first of these that occurred is reported."""
 
 
@@ -85,7 +85,7 @@ class ExpectationsRun:
         self._used: list[Expectation] = []
         self._absorbed: dict[ExpectationKey, BaseException] = {}
         self._passed: set[ExpectationKey] = set()
-        self._outcomes: dict[str, tuple[Any, ...]] = {}
+        self._outcomes: dict[Outcome, tuple[Any, ...]] = {}
         self._has_failed = False
 
     def run(self, run_once: Callable[[Any, "ExpectationsRun"], object]) -> None:
@@ -93,7 +93,7 @@ class ExpectationsRun:
         self._result.startTest(self._test)
         try:
             if skip := find_skip(self._entries):
-                self._outcomes["addSkip"], self._used = (skip.reason,), self._entries
+                self._outcomes["skipped"], self._used = (skip.reason,), self._entries
             else:
                 self._run_by_sample(lambda: run_once(self._result, self))
             self._report()
@@ -111,10 +111,10 @@ class ExpectationsRun:
         self._has_failed = True
         return False
 
-    def add_outcome(self, method: str, arguments: tuple[Any, ...]) -> None:
-        """Record how a run ended without failing, as a ``TestResult`` method and its arguments."""
-        self._outcomes.setdefault(method, arguments)
-        if method == "addSuccess":
+    def add_outcome(self, outcome: Outcome, arguments: tuple[Any, ...]) -> None:
+        """Record how a run ended without failing, and the arguments for the ``TestResult``."""
+        self._outcomes.setdefault(outcome, arguments)
+        if outcome == "passed":
             self._passed.update(entry.key for entry in self._xfails)
 
     def _run_by_sample(self, run_once: Callable[[], object]) -> None:
@@ -130,7 +130,7 @@ class ExpectationsRun:
             own = [entry for entry in self._entries if sample in entry.samples]
             drawn_before = sample_totals["drawn"]
             if skip := next((entry for entry in own if entry.kind == SKIP), None):
-                self._outcomes["addSkip"] = (skip.reason,)
+                self._outcomes["skipped"] = (skip.reason,)
             elif not faults.active_fault():
                 with self._applying(general + own, sample.__eq__):
                     run_once()
@@ -156,7 +156,7 @@ class ExpectationsRun:
             self._result.note_expectations(uses, summary)
         if self._has_failed:
             return
-        if stale or "addUnexpectedSuccess" in self._outcomes:
+        if stale or "unexpected_success" in self._outcomes:
             self._add_with_reason(self._result.addUnexpectedSuccess, reason=summary)
         elif self._absorbed:
             reasons = dict.fromkeys(used[key].reason for key in self._absorbed if key in used)
@@ -164,8 +164,11 @@ class ExpectationsRun:
             known.__cause__ = next(iter(self._absorbed.values()))
             info = (KnownFailure, known, None)
             self._add_with_reason(self._result.addExpectedFailure, info, reason=str(known))
-        elif method := next((name for name in _OUTCOME_PRECEDENCE if name in self._outcomes), None):
-            getattr(self._result, method)(self._test, *self._outcomes[method])
+        elif outcome := next(
+            (each for each in _OUTCOME_PRECEDENCE if each in self._outcomes), None
+        ):
+            add = getattr(self._result, OUTCOMES[outcome].result_method)
+            add(self._test, *self._outcomes[outcome])
 
     def _add_with_reason(self, add: Callable[..., object], *arguments: Any, reason: str) -> None:
         """Call a method of the result. pytest's takes a reason as well, and unittest's does not."""

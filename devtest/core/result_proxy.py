@@ -7,7 +7,7 @@ from types import TracebackType
 from typing import Any
 
 from devtest._base import rerun_command, settings
-from devtest._base.events import DeviceFaultNote, RerunNote
+from devtest._base.events import OUTCOMES, DeviceFaultNote, Outcome, RerunNote
 from devtest._base.running_test import RunningTest, SampleLog
 from devtest._compat.unittest_api import ExcInfo, is_pytest_item, method_name
 from devtest.core import background, faults, leaks
@@ -17,7 +17,7 @@ from devtest.core.global_state import SavedState, set_rng_seed
 from devtest.core.invoke import raise_from
 from devtest.errors import KnownFailure, UsageError, try_add_note
 
-_SUCCESS = ("addSuccess", ())
+_SUCCESS: tuple[Outcome, tuple[Any, ...]] = ("passed", ())
 
 
 class ResultProxy:
@@ -46,7 +46,8 @@ class ResultProxy:
     ) -> None:
         self._test, self._result, self._expected = test, result, expected
         self._stops_on_fault, self._caused_fault = stops_on_fault, False
-        self._pending: tuple[str, tuple[Any, ...]] | None = None  # A method and its arguments.
+        # An outcome, and the arguments for its method of the result.
+        self._pending: tuple[Outcome, tuple[Any, ...]] | None = None
         # A test that works in other processes cannot be run again in just one of them.
         self._may_repeat = stops_on_fault and not is_repeat
         self._leak_check = leaks.WholeTestLeakCheck.start(test) if self._may_repeat else None
@@ -65,14 +66,14 @@ class ResultProxy:
             self._result.startTest(test)
 
     def addSuccess(self, test: unittest.TestCase) -> None:
-        self._defer_pass("addSuccess")
+        self._defer_pass("passed")
 
     def addUnexpectedSuccess(self, test: unittest.TestCase) -> None:
-        self._defer_pass("addUnexpectedSuccess")
+        self._defer_pass("unexpected_success")
 
     def addSkip(self, test: unittest.TestCase, reason: str) -> None:
         if test is self._test:
-            self._pending = "addSkip", (reason,)
+            self._pending = "skipped", (reason,)
         else:
             self._result.addSkip(test, reason)
 
@@ -80,7 +81,7 @@ class ResultProxy:
         if isinstance(info[1], UsageError):
             self.addError(test, info)
         else:
-            self._pending = "addExpectedFailure", (info,)
+            self._pending = "expected_failure", (info,)
 
     def addFailure(self, test: unittest.TestCase, info: ExcInfo) -> None:
         error = info[1]
@@ -93,7 +94,7 @@ class ResultProxy:
 
     def addError(self, test: unittest.TestCase, info: ExcInfo) -> None:
         if info[0] is StopIteration and (reason := self._samples.reason_to_skip()):
-            self._pending = "addSkip", (reason,)  # The test called next(), and there was no sample.
+            self._pending = "skipped", (reason,)  # The test called next(), and there was no sample.
         else:
             self._report(self._result.addError, test, self._with_notes(info))
 
@@ -114,7 +115,8 @@ class ResultProxy:
             elif self._pending and self._expected:
                 self._expected.add_outcome(*self._pending)
             elif self._pending:
-                getattr(self._result, self._pending[0])(test, *self._pending[1])
+                outcome, arguments = self._pending
+                getattr(self._result, OUTCOMES[outcome].result_method)(test, *arguments)
         finally:
             self._pending = self._suspected_leak = None
             if not self._expected:
@@ -122,10 +124,10 @@ class ResultProxy:
         if self._caused_fault and self._stops_on_fault and hasattr(self._result, "stop"):
             self._result.stop()
 
-    def _defer_pass(self, method: str) -> None:
+    def _defer_pass(self, outcome: Outcome) -> None:
         """Keep a pass for ``stopTest``, or a skip if the test wanted samples and got none."""
         reason = self._samples.reason_to_skip()
-        self._pending = ("addSkip", (reason,)) if reason else (method, ())
+        self._pending = ("skipped", (reason,)) if reason else (outcome, ())
 
     def _report(self, add: Callable[..., object], *arguments: Any) -> None:
         """Call a method of the real result, unless its last argument is an expected exception."""
