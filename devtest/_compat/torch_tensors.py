@@ -129,3 +129,8 @@ def without_func_wrappers(tensor: torch.Tensor) -> torch.Tensor:
     if functorch.is_gradtrackingtensor(tensor):
         return without_func_wrappers(functorch.get_unwrapped(tensor))
     return tensor
+
+
+def negative_view(tensor: torch.Tensor) -> torch.Tensor:
+    """Return a view that is negated lazily, as the imaginary part of a conjugate is."""
+    return torch._neg_view(tensor)

@@ -1,49 +1,49 @@
-"""Descriptions of torch's own operators, one file for each family."""
+"""The ``OpInfo`` entries for torch's own operators, with one file for each family.
 
-from devtest.opinfo.families import BinaryUfuncInfo, ReductionOpInfo, UnaryUfuncInfo
-from devtest.opinfo.info import OpInfo
-from devtest.torch_names.scoped_settings import disable_gc
+Entries are written with the helpers in ``shorthand``. Their references use NumPy and SciPy, and
+never call torch.
+"""
 
-# So many new objects would set off a full collection, which takes as long as making them.
-with disable_gc():
-    import torch
+import torch
 
 from devtest.opdb import (
     arithmetic,
     binary,
     casts,
-    choosing,
     comparison,
     creation,
     fft,
-    fused,
     indexing,
     linalg,
     logic,
+    masked_writes,
     matmul,
     nn,
-    overwriting,
+    order_statistics,
     powers,
-    ranks,
     reductions,
     scans,
     scatter,
     searching,
+    selection,
     shape,
     sorting,
     special,
     statistics,
+    ternary,
     unary,
 )
+from devtest.opinfo.families import BinaryUfuncInfo, ReductionOpInfo, UnaryUfuncInfo
+from devtest.opinfo.info import OpInfo
 
 op_db: list[OpInfo] = [
     *unary.OPS,
     *arithmetic.OPS,
     *powers.OPS,
     *binary.OPS,
-    *fused.OPS,
+    *ternary.OPS,
     *comparison.OPS,
-    *choosing.OPS,
+    *selection.OPS,
     *logic.OPS,
     *special.OPS,
     *casts.OPS,
@@ -51,7 +51,7 @@ op_db: list[OpInfo] = [
     *shape.OPS,
     *reductions.OPS,
     *statistics.OPS,
-    *ranks.OPS,
+    *order_statistics.OPS,
     *scans.OPS,
     *sorting.OPS,
     *searching.OPS,
@@ -60,11 +60,11 @@ op_db: list[OpInfo] = [
     *fft.OPS,
     *indexing.OPS,
     *scatter.OPS,
-    *overwriting.OPS,
+    *masked_writes.OPS,
     *nn.OPS,
 ]
 
-if torch.__version__ >= "2.14":  # It has only a stub for each of these, which raises.
+if torch.__version__ >= "2.14":  # From this release, these two are stubs that raise.
     op_db = [op for op in op_db if op.name not in ("cholesky", "qr")]
 
 for _op in op_db:

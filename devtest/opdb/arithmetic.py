@@ -18,19 +18,19 @@ from devtest.opdb.shorthand import (
     errors,
     samples,
 )
-from devtest.opdb.ufuncs import (
+from devtest.opdb.ufunc_helpers import (
     NO_GRADIENT,
     NOT_FINITE,
-    always_with,
     as_floats,
     binary,
     coefficient,
     float_binary,
-    in_floats,
+    for_any_element,
     more_samples,
+    promoting_to_float,
     reflected,
-    somewhere,
     swapped,
+    with_keywords,
 )
 from devtest.opinfo.families import BinaryUfuncInfo
 from devtest.opinfo.info import OpInfo
@@ -41,7 +41,7 @@ _NONZERO = {"exclude_zero": True}
 
 _RECIPROCAL_OVERFLOWS = defect(
     "the derivative of y / x squares 1 / x in float16, which overflows below 0.004",
-    when=somewhere(lambda x, y: x.abs() < 0.004),
+    when=for_any_element(lambda x, y: x.abs() < 0.004),
     dtypes=[torch.float16],
     match=NOT_FINITE,
     derivative=1,
@@ -79,8 +79,8 @@ def _divide(x: Any, y: Any, *, rounding_mode: str | None = None) -> Any:
     return np.trunc(np.divide(x, y))
 
 
-def _can_divide(x: Any, y: Any, **options: Any) -> bool:
-    """An integer divided by zero is an error on the CPU, and undefined elsewhere."""
+def _has_no_integer_zero_divisor(x: Any, y: Any, **options: Any) -> bool:
+    """Reject integer division by zero, which is an error on the CPU and undefined elsewhere."""
     divisor = torch.as_tensor(y)
     return divisor.is_floating_point() or bool(divisor.all())
 
@@ -93,12 +93,12 @@ def _division_errors(make: Make) -> Iterator[Any]:
 _DIVIDES: dict[str, Any] = {
     "dtypes": REAL,
     "rhs_make_tensor_kwargs": _NONZERO,
-    "valid": _can_divide,
+    "valid": _has_no_integer_zero_divisor,
 }
 
 
 def _rounded_division(mode: str) -> BinaryUfuncInfo:
-    options = _DIVIDES | _ANY_NUMBERS | always_with(rounding_mode=mode)
+    options = _DIVIDES | _ANY_NUMBERS | with_keywords(rounding_mode=mode)
     return binary("div", _divide, "divide", variant_test_name=f"{mode}_rounding", **options)
 
 
@@ -147,7 +147,7 @@ OPS = [
         sample_inputs_func=samples(
             lambda make: (SampleInput(make(3, 7), 3, rounding_mode=m) for m in ("floor", "trunc"))
         ),
-        valid=_can_divide,
+        valid=_has_no_integer_zero_divisor,
         supports_out=False,
         **FORWARD_AD,
     ),
@@ -179,7 +179,7 @@ OPS = [
     reflected("__rmul__", np.multiply, dtypes=EVERY),
     reflected(
         "__rdiv__",
-        in_floats(np.divide),
+        promoting_to_float(np.divide),
         dtypes=EVERY,
         lhs_make_tensor_kwargs=_NONZERO,
         promotes_int_to_float=True,
@@ -190,6 +190,6 @@ OPS = [
         np.remainder,
         dtypes=REAL,
         lhs_make_tensor_kwargs=_NONZERO,
-        valid=swapped(_can_divide),
+        valid=swapped(_has_no_integer_zero_divisor),
     ),
 ]

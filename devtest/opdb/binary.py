@@ -6,21 +6,21 @@ import numpy as np
 import torch
 
 from devtest.opdb.shorthand import FLOATS, REAL_AND_BOOL, defect, scipy_special
-from devtest.opdb.ufuncs import (
+from devtest.opdb.ufunc_helpers import (
     INTEGERS,
     NO_GRADIENT,
     NOT_FINITE,
     TENSORS_ONLY,
     binary,
     float_binary,
-    somewhere,
+    for_any_element,
 )
 from devtest.opinfo.families import BinaryUfuncInfo
 from devtest.tensors.dtype_sets import floating_types, floating_types_and
 
 _ATAN2_OVERFLOWS = defect(
     "the derivative of atan2 takes 1 / (x**2 + y**2) in float16, which overflows below 0.004",
-    when=somewhere(lambda y, x: y.hypot(x) < 0.004),
+    when=for_any_element(lambda y, x: y.hypot(x) < 0.004),
     dtypes=[torch.float16],
     match=NOT_FINITE,
     derivative=1,
@@ -28,13 +28,13 @@ _ATAN2_OVERFLOWS = defect(
 )
 _COPYSIGN_CURVES = defect(
     "the derivative of copysign is taken as result / x, whose own derivative fails to cancel",
-    when=somewhere(lambda x, y: x.abs() < 0.25),
+    when=for_any_element(lambda x, y: x.abs() < 0.25),
     derivative=2,
     anywhere=True,
 )
 _NEXTAFTER_AT_TIES = defect(
     "nextafter(x, x) is x, but neither operand gets a gradient",
-    when=somewhere(torch.eq),
+    when=for_any_element(torch.eq),
     derivative=1,
     anywhere=True,
 )
@@ -46,14 +46,14 @@ _GCD_IS_NEGATIVE = defect(
 
 
 def _complex(real: Any, imag: Any) -> Any:
-    """``real + 1j * imag`` would spread an infinity from one part to the other."""
+    """Build a complex array. ``real + 1j * imag`` would turn an infinite part into NaN."""
     result = np.empty(np.broadcast(real, imag).shape, np.result_type(real, imag, np.complex64))
     result.real, result.imag = real, imag
     return result
 
 
-def _steps_towards(result: Any, x: Any, y: Any) -> None:
-    """One step is far less than the rounding error that the reference allows."""
+def _verify_step_direction(result: Any, x: Any, y: Any) -> None:
+    """Check the direction of the step, which is too small for the tolerance to detect."""
     assert np.array_equal(np.sign(result - x), np.sign(y - x)), "It does not move towards other."
 
 
@@ -87,7 +87,7 @@ OPS = [
     binary(
         "nextafter",
         np.nextafter,
-        verify=_steps_towards,
+        verify=_verify_step_direction,
         dtypes=FLOATS,
         defects=[_NEXTAFTER_AT_TIES],
         supports_autograd=torch.__version__ >= "2.13",

@@ -1,4 +1,4 @@
-"""Operators that copy a tensor as it is, or into another dtype."""
+"""Operators that copy a tensor, possibly to another dtype."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from devtest.opdb.dims import require
+from devtest._compat.torch_tensors import negative_view
+from devtest.opdb.dim_helpers import require
 from devtest.opdb.shorthand import EVERY, FORWARD_AD, Make, defect, errors, samples
-from devtest.opdb.ufuncs import NO_GRADIENT, truncated
+from devtest.opdb.ufunc_helpers import NO_GRADIENT, truncated
 from devtest.opinfo.families import UnaryUfuncInfo
 from devtest.opinfo.info import Function, OpInfo
 from devtest.opinfo.sample_input import SampleInput
@@ -26,12 +27,12 @@ _COMPLEX_ITEM_IS_NOT_TRACED = defect(
 
 
 def _converted(x: Any, dtype: Any) -> Any:
-    """Convert to a NumPy type. A complex number loses its imaginary part, unless to a bool."""
+    """Convert to a NumPy dtype. A real dtype other than bool drops the imaginary part."""
     return (x if np.dtype(dtype).kind in "bc" else x.real).astype(dtype)
 
 
 def _method(name: str) -> dict[str, Any]:
-    """Return the options of an entry for a method that has no function."""
+    """Return the ``OpInfo`` options for a method that has no function form."""
     return {"op": getattr(torch.Tensor, name), "dtypes": EVERY, "supports_out": False}
 
 
@@ -40,7 +41,7 @@ def _cast(name: str, target: Any, **options: Any) -> UnaryUfuncInfo:
 
 
 def _cast_to_integers(name: str, target: Any) -> UnaryUfuncInfo:
-    """An integer wraps around, but a float outside the range has no defined result."""
+    """Describe a cast to integers. Out of range, an integer wraps and a float is undefined."""
 
     def ref(x: Any) -> Any:
         return x.astype(target) if x.dtype.kind in "biu" else truncated(x.real, target)
@@ -59,10 +60,10 @@ def _to_samples(make: Make) -> Iterator[Any]:
 
 
 def _to(x: Any, *, dtype: Any = None, **others: Any) -> Any:
-    return _converted(_same(x, **others), dtype or x.dtype)
+    return _converted(_identity(x, **others), dtype or x.dtype)
 
 
-def _same(x: Any, *, memory_format: Any = None, **others: Any) -> Any:
+def _identity(x: Any, *, memory_format: Any = None, **others: Any) -> Any:
     require(memory_format is not torch.channels_last or x.ndim == 4, "four dims for channels_last")
     return x
 
@@ -83,14 +84,14 @@ def _format_errors(make: Make) -> Iterator[Any]:
     yield SampleInput(make(2, 3), memory_format=torch.channels_last), "required rank 4 tensor"
 
 
-def _resolving(name: str, lazy_view: Function) -> OpInfo:
+def _resolve_entry(name: str, lazy_view: Function) -> OpInfo:
     def write(make: Make) -> Iterator[Any]:
         yield from (make(3, 5), make(), make(0))
         if make.dtype is not torch.bool:
             x = make(7)
             yield lazy_view(x.detach()).requires_grad_(x.requires_grad)
 
-    return OpInfo(name, _same, sample_inputs_func=samples(write), **_COPIES)
+    return OpInfo(name, _identity, sample_inputs_func=samples(write), **_COPIES)
 
 
 @samples
@@ -112,8 +113,8 @@ def _resized(x: Any, size: Any) -> Any:
     return x.ravel()[: np.prod(size, dtype=int)].reshape(np.empty(size, bool).shape)
 
 
-def _on_a_copy(name: str) -> dict[str, Any]:
-    """Return the options of an entry for an in-place method, which leaves its samples intact."""
+def _run_on_copy(name: str) -> dict[str, Any]:
+    """Return the ``OpInfo`` options that run an in-place method on a copy of the sample."""
     method = getattr(torch.Tensor, name)
     return {
         "op": lambda x, *args: method(x.clone(memory_format=torch.contiguous_format), *args),
@@ -149,7 +150,7 @@ OPS = [
     ),
     OpInfo(
         "clone",
-        _same,
+        _identity,
         sample_inputs_func=_format_samples,
         error_inputs_func=_format_errors,
         check_batched_forward_grad=False,
@@ -157,15 +158,15 @@ OPS = [
     ),
     OpInfo(
         "contiguous",
-        _same,
+        _identity,
         sample_inputs_func=_format_samples,
         error_inputs_func=_format_errors,
         check_batched_forward_grad=False,
         **_method("contiguous"),
         **FORWARD_AD,
     ),
-    _resolving("resolve_conj", torch.conj),
-    _resolving("resolve_neg", torch._neg_view),
+    _resolve_entry("resolve_conj", torch.conj),
+    _resolve_entry("resolve_neg", negative_view),
     OpInfo(
         "copy",
         lambda x, src: np.broadcast_to(src, x.shape).astype(x.dtype),
@@ -177,14 +178,18 @@ OPS = [
         **NO_GRADIENT,
     ),
     OpInfo(
-        "zero_", np.zeros_like, sample_inputs_func=_any_samples, **_on_a_copy("zero_"), **FORWARD_AD
+        "zero_",
+        np.zeros_like,
+        sample_inputs_func=_any_samples,
+        **_run_on_copy("zero_"),
+        **FORWARD_AD,
     ),
     OpInfo(
         "resize_",
         _resized,
         sample_inputs_func=_resize_samples,
         supports_tracing=False,
-        **_on_a_copy("resize_"),
+        **_run_on_copy("resize_"),
         **NO_GRADIENT,
     ),
     OpInfo(
@@ -194,7 +199,7 @@ OPS = [
             lambda make: [(make.constant(4, 6), make.constant(*size)) for size in ((3, 8), (5,))]
         ),
         supports_tracing=False,
-        **_on_a_copy("resize_as_"),
+        **_run_on_copy("resize_as_"),
         **NO_GRADIENT,
     ),
 ]

@@ -6,22 +6,22 @@ from typing import Any
 import numpy as np
 import torch
 
-from devtest.opdb.dims import require
+from devtest.opdb.dim_helpers import require
 from devtest.opdb.shorthand import EVERY, REAL, REAL_AND_BOOL, Make, errors, samples
-from devtest.opdb.ufuncs import INTEGERS, NO_GRADIENT, TENSORS_ONLY, as_floats, more_samples
+from devtest.opdb.ufunc_helpers import INTEGERS, NO_GRADIENT, TENSORS_ONLY, as_floats, more_samples
 from devtest.opinfo.families import BinaryUfuncInfo, UnaryUfuncInfo
 from devtest.opinfo.info import Function, OpInfo
 from devtest.opinfo.sample_input import SampleInput
 
 
 def _partly_equal(make: Make, *shape: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """Random floats are never equal, which is the case that tells ``<`` from ``<=``."""
+    """Return two tensors with some equal elements, which distinguish ``<`` from ``<=``."""
     x = make(*shape)
     return x, make.of(torch.where(make.mask(*shape), x, make(*shape)))
 
 
-def _fits(*operands: Any, **keywords: Any) -> bool:
-    """A Python integer is first converted to an integer tensor's dtype, in which it may wrap."""
+def _numbers_fit_dtype(*operands: Any, **keywords: Any) -> bool:
+    """Reject a Python integer that would wrap when it is converted to the tensor's dtype."""
     dtypes = [x.dtype for x in operands if torch.is_tensor(x) and x.dtype in INTEGERS]
     numbers = [n for n in operands if type(n) is int]
     return all(info.min <= n <= info.max for info in map(torch.iinfo, dtypes) for n in numbers)
@@ -40,7 +40,7 @@ def _comparison(name: str, ref: Function, *aliases: str, dtypes: Any) -> BinaryU
         aliases=aliases,
         dtypes=dtypes,
         sample_inputs_func=_comparison_samples,
-        valid=_fits,
+        valid=_numbers_fit_dtype,
         always_returns_bool=True,
         **NO_GRADIENT,
     )
@@ -68,7 +68,8 @@ def _isclose(
 def _closeness_samples(make: Make) -> Iterator[Any]:
     x, y = _partly_equal(make, 3, 11)
     yield SampleInput(x, y, rtol=0.25, atol=1.5)
-    yield SampleInput(make.of([1, 4]), make.of([2, 4]), rtol=0.25, atol=0.75)  # It takes both.
+    # 1 and 2 are close only if both tolerances are applied.
+    yield SampleInput(make.of([1, 4]), make.of([2, 4]), rtol=0.25, atol=0.75)
     yield make(4, 1), make(5), 0.5, 20.0
     if make.dtype.is_floating_point:
         yield SampleInput(make.of([np.nan, 1]), make.of([np.nan, 1]), equal_nan=True)
@@ -93,7 +94,8 @@ def _equal_samples(make: Make) -> Iterator[Any]:
 @samples
 def _isin_samples(make: Make) -> Iterator[Any]:
     yield make.distinct(3, 5), make.distinct(4)
-    yield SampleInput(make.distinct(7), make.distinct(6, 9)[::2], invert=True)  # Enough to sort.
+    # With this many test elements, the kernel takes its sorting path.
+    yield SampleInput(make.distinct(7), make.distinct(6, 9)[::2], invert=True)
     yield make.distinct(7), 2
     yield 2, make.distinct(7)
     yield make(3), make(0)
@@ -144,6 +146,11 @@ OPS = [
         **NO_GRADIENT,
     ),
     OpInfo(
-        "isin", np.isin, dtypes=REAL, sample_inputs_func=_isin_samples, valid=_fits, **NO_GRADIENT
+        "isin",
+        np.isin,
+        dtypes=REAL,
+        sample_inputs_func=_isin_samples,
+        valid=_numbers_fit_dtype,
+        **NO_GRADIENT,
     ),
 ]

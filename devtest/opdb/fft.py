@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from numpy.lib.stride_tricks import sliding_window_view
 
-from devtest.opdb.dims import require
+from devtest.opdb.dim_helpers import require
 from devtest.opdb.shorthand import (
     EVERY,
     FLOAT_VALUED,
@@ -54,7 +54,7 @@ def _frequencies(function: Function) -> Function:
     return ref
 
 
-def _centred(window: Any, n_fft: int) -> Any:
+def _centered(window: Any, n_fft: int) -> Any:
     spare = n_fft - len(window)
     return np.pad(window, (spare // 2, spare - spare // 2))
 
@@ -75,7 +75,7 @@ def _stft(
     require(window.shape == (win_length or n_fft,), "a window of win_length")
     if center:
         x = np.pad(x, [(0, 0)] * (x.ndim - 1) + [(n_fft // 2,) * 2], pad_mode)
-    frames = sliding_window_view(x, n_fft, -1)[..., ::hop_length, :] * _centred(window, n_fft)
+    frames = sliding_window_view(x, n_fft, -1)[..., ::hop_length, :] * _centered(window, n_fft)
     transform = np.fft.fft if frames.dtype.kind == "c" else np.fft.rfft
     return transform(frames, norm="ortho" if normalized else None).mT
 
@@ -90,7 +90,7 @@ def _istft(
     normalized: bool = False,
     return_complex: bool = False,
 ) -> Any:
-    """Overlap and add the frames, and divide by the window's own overlap."""
+    """Overlap-add the frames, and divide by the overlap-added square of the window."""
     require(
         x.shape[-2] == (n_fft if return_complex else n_fft // 2 + 1), "a row for each frequency"
     )

@@ -6,22 +6,22 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils._pytree import tree_leaves
 
-from devtest.opdb.dims import require
+from devtest.opdb.dim_helpers import require
 from devtest.opdb.shorthand import EVERY, FORWARD_AD, Make, defect, errors, samples
 from devtest.opinfo.info import Function, OpInfo, SampleGenerator
 from devtest.opinfo.sample_input import SampleInput
 from devtest.opinfo.skips import Defect
+from devtest.tensors import tree
 from devtest.tensors.dtype_sets import integral_types
 
 
-def indexing(name: str, ref: Function, inputs: SampleGenerator, **options: Any) -> OpInfo:
-    """Describe an operator that moves elements of every dtype, unless the options say otherwise."""
+def indexing_op(name: str, ref: Function, inputs: SampleGenerator, **options: Any) -> OpInfo:
+    """Describe an indexing operator. By default it supports every dtype."""
     return OpInfo(name, ref, sample_inputs_func=inputs, **{"dtypes": EVERY, **FORWARD_AD} | options)
 
 
-def along(x: Any, dim: int, index: Any) -> tuple[Any, ...]:
+def gather_index(x: Any, dim: int, index: Any) -> tuple[Any, ...]:
     """Return the NumPy index of the elements of ``x`` that ``gather`` and ``scatter`` address."""
     require(index.ndim == x.ndim and (index >= 0).all())
     places = list(np.indices(index.shape, sparse=True))
@@ -30,21 +30,21 @@ def along(x: Any, dim: int, index: Any) -> tuple[Any, ...]:
     return tuple(places)
 
 
-def slices(x: Any, dim: int, index: Any) -> tuple[Any, ...]:
-    """Return the NumPy index of the slices of ``x`` that ``index_select`` and its kin address."""
+def slice_index(x: Any, dim: int, index: Any) -> tuple[Any, ...]:
+    """Return the NumPy index of the slices of ``x`` that the likes of ``index_select`` address."""
     require(index.ndim <= 1 and ((index >= 0) & (index < x.shape[dim])).all())
     return (*[slice(None)] * range(x.ndim)[dim], index.reshape(-1))
 
 
-def repeats_often(*args: Any, **kwargs: Any) -> bool:
-    """Say whether a tensor of indices among the arguments names one place many times."""
-    indices = (x for x in tree_leaves(args) if torch.is_tensor(x) and x.dtype is torch.int64)
+def has_many_repeats(*args: Any, **kwargs: Any) -> bool:
+    """Return whether an index tensor among the arguments repeats a value more than 16 times."""
+    indices = (x for x in tree.tensor_leaves(args) if x.dtype is torch.int64)
     return any((index.unique(return_counts=True)[1] > 16).any() for index in indices)
 
 
 def accumulates_in_16_bits(**narrow: Any) -> Defect:
     reason = "it accumulates in 16 bits, so that many values for one place are lost"
-    return defect(reason, when=repeats_often, dtypes=[torch.float16, torch.bfloat16], **narrow)
+    return defect(reason, when=has_many_repeats, dtypes=[torch.float16, torch.bfloat16], **narrow)
 
 
 def _take_along_dim(x: Any, index: Any, dim: int | None = None) -> Any:
@@ -101,28 +101,28 @@ def _masked_select_samples(make: Make) -> Iterator[Any]:
 
 
 OPS = [
-    indexing(
+    indexing_op(
         "gather",
-        lambda x, dim, index: x[along(x, dim, index)],
+        lambda x, dim, index: x[gather_index(x, dim, index)],
         _gather_samples,
         error_inputs_func=_gather_errors,
     ),
-    indexing(
+    indexing_op(
         "index_select",
-        lambda x, dim, index: x[slices(x, dim, index)],
+        lambda x, dim, index: x[slice_index(x, dim, index)],
         _index_select_samples,
         error_inputs_func=errors(
             lambda make: [((make(3), 0, make.index(3, 2, 2)), "to be a vector", IndexError)]
         ),
     ),
-    indexing(
+    indexing_op(
         "take",
         lambda x, index: x.reshape(-1)[index],
         samples(lambda make: [(make(3, 7), make.index(14, 2, 5) - 7), (make(6), make.index(6, 9))]),
         error_inputs_func=errors(lambda make: [((make(0), make.index(1, 2)), "empty", IndexError)]),
     ),
-    indexing("take_along_dim", _take_along_dim, _take_along_dim_samples),
-    indexing(
+    indexing_op("take_along_dim", _take_along_dim, _take_along_dim_samples),
+    indexing_op(
         "__getitem__",
         operator.getitem,
         _getitem_samples,
@@ -132,7 +132,7 @@ OPS = [
             lambda make: [((make(3), (0, 0)), "too many indices", IndexError)]
         ),
     ),
-    indexing(
+    indexing_op(
         "masked_select",
         _masked_select,
         _masked_select_samples,

@@ -1,4 +1,4 @@
-"""Elementwise logic, on truth values and on bits."""
+"""Elementwise logical and bitwise operators."""
 
 import operator
 from collections.abc import Iterator
@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from devtest.opdb.shorthand import EVERY, Make
-from devtest.opdb.ufuncs import (
+from devtest.opdb.ufunc_helpers import (
     INTEGERS,
     INTEGERS_AND_BOOL,
     NO_GRADIENT,

@@ -7,9 +7,8 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils._pytree import tree_leaves
 
-from devtest.opdb.dims import require
+from devtest.opdb.dim_helpers import require
 from devtest.opdb.shorthand import (
     EVERY,
     FORWARD_AD,
@@ -22,13 +21,14 @@ from devtest.opdb.shorthand import (
 )
 from devtest.opinfo.info import Function, OpInfo, SampleGenerator
 from devtest.opinfo.sample_input import SampleInput
+from devtest.tensors import tree
 from devtest.tensors.dtype_sets import integral_types_and
 
 Shapes = tuple[tuple[int, ...], ...]
 
 
-def _of_ranks(left: int, right: int, function: Function = np.matmul) -> Function:
-    """Return a product that takes only these ranks, and does not broadcast a batch."""
+def _matmul_of_ranks(left: int, right: int, function: Function = np.matmul) -> Function:
+    """Return a reference that accepts only these ranks, and does not broadcast batches."""
 
     def ref(a: Any, b: Any) -> Any:
         require((a.ndim, b.ndim) == (left, right), f"ranks {left} and {right}")
@@ -39,10 +39,10 @@ def _of_ranks(left: int, right: int, function: Function = np.matmul) -> Function
 
 
 _mm, _bmm, _mv, _outer = (
-    _of_ranks(2, 2),
-    _of_ranks(3, 3),
-    _of_ranks(2, 1),
-    _of_ranks(1, 1, np.outer),
+    _matmul_of_ranks(2, 2),
+    _matmul_of_ranks(3, 3),
+    _matmul_of_ranks(2, 1),
+    _matmul_of_ranks(1, 1, np.outer),
 )
 
 
@@ -51,8 +51,8 @@ def _summed_bmm(a: Any, b: Any) -> Any:
     return products.sum(0, products.dtype)
 
 
-def _added_to(multiply: Function) -> Function:
-    """With ``beta=0`` the input is ignored, NaN and all."""
+def _addmm_ref(multiply: Function) -> Function:
+    """Return the reference for an operator like ``addmm``. With ``beta=0``, even NaN is ignored."""
 
     def ref(x: Any, a: Any, b: Any, *, beta: Any = 1, alpha: Any = 1) -> Any:
         product = multiply(a, b)
@@ -86,7 +86,7 @@ def _einsum(operands: Any, equation: str) -> Any:
 
 
 def _has_finite_steps(tensors: Any) -> bool:
-    """A chain is multiplied in any order, and each partial product is a tensor of its dtype."""
+    """Reject a chain of float16 matrices if a partial product overflows in some order."""
     if tensors[0].dtype is not torch.float16:
         return True
     wide = [x.double().nan_to_num(0, 0, 0) for x in tensors]
@@ -157,14 +157,14 @@ def _einsum_samples(make: Make) -> Iterator[Any]:
     yield [make(3), make(4)], "i,j->ji"
 
 
-def _has_far_rows(*args: Any, **kwargs: Any) -> bool:
-    tensors = filter(torch.is_tensor, tree_leaves(args))
+def _has_huge_stride(*args: Any, **kwargs: Any) -> bool:
+    tensors = tree.tensor_leaves(args)
     return any(stride >= 2**31 for x in tensors for stride in x.stride())
 
 
 _SHORT_STRIDES = defect(
     "in the dtypes that BLAS lacks, a stride past 2**31 is cut to 32 bits",
-    when=_has_far_rows,
+    when=_has_huge_stride,
     dtypes=integral_types_and(torch.float16, torch.bfloat16),
 )
 
@@ -214,8 +214,8 @@ OPS = [
     _product("mm", _mm, _operands(_MATRICES, ((3, 0), (0, 4))), _UNEQUAL_MATRICES),
     _product("bmm", _bmm, _operands(_BATCHES), _mismatch("must be a 3D tensor", *_MATRICES)),
     _product("mv", _mv, _operands(((3, 5), (5,))), _mismatch("size mismatch", (3, 5), (4,))),
-    _product("dot", _of_ranks(1, 1), _operands(_VECTORS, ((0,), (0,))), _UNEQUAL_VECTORS),
-    _product("vdot", _of_ranks(1, 1, np.vdot), _operands(_VECTORS), _UNEQUAL_VECTORS),
+    _product("dot", _matmul_of_ranks(1, 1), _operands(_VECTORS, ((0,), (0,))), _UNEQUAL_VECTORS),
+    _product("vdot", _matmul_of_ranks(1, 1, np.vdot), _operands(_VECTORS), _UNEQUAL_VECTORS),
     _product(
         "outer",
         _outer,
@@ -241,20 +241,20 @@ OPS = [
     ),
     _product(
         "addmm",
-        _added_to(_mm),
+        _addmm_ref(_mm),
         _scaled_samples((3, 4), *_MATRICES),
         _mismatch("cannot be multiplied", (2, 2), (2, 3), (4, 2)),
     ),
     _product(
         "addmv",
-        _added_to(_mv),
+        _addmm_ref(_mv),
         _scaled_samples((3,), (3, 5), (5,)),
         _mismatch("size mismatch", (3,), (3, 5), (4,)),
         defects=[_SHORT_STRIDES, _KEEPS_THE_SHAPE_OF_ITS_INPUT],
     ),
-    _product("addr", _added_to(_outer), _scaled_samples((3, 4), (3,), (4,)), **_SUMS_NOTHING),
-    _product("baddbmm", _added_to(_bmm), _scaled_samples((2, 3, 4), *_BATCHES)),
-    _product("addbmm", _added_to(_summed_bmm), _scaled_samples((3, 4), *_BATCHES)),
+    _product("addr", _addmm_ref(_outer), _scaled_samples((3, 4), (3,), (4,)), **_SUMS_NOTHING),
+    _product("baddbmm", _addmm_ref(_bmm), _scaled_samples((2, 3, 4), *_BATCHES)),
+    _product("addbmm", _addmm_ref(_summed_bmm), _scaled_samples((3, 4), *_BATCHES)),
     _product(
         "inner",
         np.inner,

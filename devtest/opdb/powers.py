@@ -8,14 +8,14 @@ import torch
 
 from devtest.compare.tolerance import is_inexact
 from devtest.opdb.shorthand import EVERY, FLOATS, INEXACT, NUMBERS, Make, defect, errors
-from devtest.opdb.ufuncs import (
+from devtest.opdb.ufunc_helpers import (
     NOT_FINITE,
     TENSORS_ONLY,
     binary,
     float_binary,
+    for_any_element,
     more_samples,
     reflected,
-    somewhere,
 )
 from devtest.tensors.dtype_sets import complex_types
 
@@ -24,13 +24,13 @@ _EXPONENTS = {"low": 0, "high": 4}
 
 _ZERO_TO_THE_ZERO = defect(
     "a complex 0 to the power of a tensor's 0 is NaN, and not 1",
-    when=somewhere(lambda x, y: (x == 0) & (y == 0)),
+    when=for_any_element(lambda x, y: (x == 0) & (y == 0)),
     dtypes=complex_types(),
     match=NOT_FINITE,
 )
 _ZERO_BASE_HAS_NO_GRADIENT = defect(
     "the gradient of a complex power is NaN where the base is 0",
-    when=somewhere(lambda x, y: (x == 0) | (y == 0)),
+    when=for_any_element(lambda x, y: (x == 0) | (y == 0)),
     dtypes=complex_types(),
     match=NOT_FINITE,
     derivative=1,
@@ -38,19 +38,19 @@ _ZERO_BASE_HAS_NO_GRADIENT = defect(
 )
 _LDEXP_OVERFLOWS = defect(
     "ldexp takes 2**n first, which overflows though the product would not",
-    when=somewhere(lambda x, n: n.real >= 128),
+    when=for_any_element(lambda x, n: n.real >= 128),
     match=NOT_FINITE,
     anywhere=True,
 )
 _LOGADDEXP_UNDERFLOWS = defect(
     "the complex logaddexp is NaN where exp(low - high) is subnormal",
-    when=somewhere(lambda x, y: (x - y).real.abs() > 87),
+    when=for_any_element(lambda x, y: (x - y).real.abs() > 87),
     dtypes=complex_types(),
     match=NOT_FINITE,
 )
 _LOGADDEXP_CURVATURE = defect(
     "the second derivative is NaN where the exponential of the operands' difference overflows",
-    when=somewhere(lambda x, y: (x - y).real.abs() > 11),
+    when=for_any_element(lambda x, y: (x - y).real.abs() > 11),
     match=NOT_FINITE,
     derivative=2,
     anywhere=True,
@@ -59,7 +59,7 @@ _LOGADDEXP_CURVATURE = defect(
 
 @more_samples
 def _power_samples(make: Make) -> Iterator[Any]:
-    """Kernels have paths of their own for roots, and for small whole exponents."""
+    """Yield the exponents for which kernels have special paths: square roots and small integers."""
     for exponent in (2, 0.5, -0.5) if is_inexact(make.dtype) else (2,):
         yield make(19, **_BASES), exponent
     yield 2, make(19, **_EXPONENTS)

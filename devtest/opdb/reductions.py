@@ -1,4 +1,4 @@
-"""Sums, products, extremes and truth values over some dims."""
+"""Reductions: sums, products, minima and maxima, ``any`` and ``all``."""
 
 import math
 from collections.abc import Iterator
@@ -8,18 +8,24 @@ import numpy as np
 import torch
 
 from devtest.core.equality import tol, toleranceOverride
-from devtest.opdb.dims import accumulating, as_rows, axes_of, one_per_row, reducing, require
-from devtest.opdb.reducing import (
+from devtest.opdb.dim_helpers import (
+    as_rows,
+    axes_of,
+    reduction_ref,
+    require,
+    to_accumulation_dtype,
+    with_keepdim,
+)
+from devtest.opdb.reduction_helpers import (
     NANSUM_STALLS,
-    multiplies_in_any_order,
     near_one,
+    products_stay_in_range,
     reduction,
     reduction_errors,
     reduction_samples,
     selection_errors,
-    with_some,
+    with_fraction_set_to,
 )
-from devtest.opdb.selecting import exactly
 from devtest.opdb.shorthand import (
     EVERY,
     FLOAT_VALUED,
@@ -32,6 +38,7 @@ from devtest.opdb.shorthand import (
     samples,
     scipy_special,
 )
+from devtest.opdb.tie_checks import verify_exactly
 from devtest.opinfo.info import Function, OpInfo
 from devtest.opinfo.sample_input import SampleInput
 from devtest.opinfo.skips import DecorateInfo
@@ -39,20 +46,20 @@ from devtest.opinfo.skips import DecorateInfo
 
 def _position(find: Function) -> Function:
     def ref(x: Any, dim: int | None = None, keepdim: bool = False) -> Any:
-        return one_per_row(find(as_rows(x, dim), axis=-1), x, dim, keepdim)
+        return with_keepdim(find(as_rows(x, dim), axis=-1), x, dim, keepdim)
 
     return ref
 
 
 def _with_position(extreme: Function, find: Function) -> Function:
     def ref(x: Any, dim: int, keepdim: bool = False) -> Any:
-        return reducing(extreme)(x, dim, keepdim), _position(find)(x, dim, keepdim)
+        return reduction_ref(extreme)(x, dim, keepdim), _position(find)(x, dim, keepdim)
 
     return ref
 
 
 def _aminmax(x: Any, *, dim: int | None = None, keepdim: bool = False) -> Any:
-    return reducing(np.min)(x, dim, keepdim), reducing(np.max)(x, dim, keepdim)
+    return reduction_ref(np.min)(x, dim, keepdim), reduction_ref(np.max)(x, dim, keepdim)
 
 
 def _logsumexp(x: Any, dim: Any, keepdim: bool = False) -> Any:
@@ -61,7 +68,7 @@ def _logsumexp(x: Any, dim: Any, keepdim: bool = False) -> Any:
 
 def _trace(x: Any) -> Any:
     require(x.ndim == 2, "a matrix")
-    return np.trace(accumulating(x))
+    return np.trace(to_accumulation_dtype(x))
 
 
 @samples
@@ -100,7 +107,7 @@ def _count_samples(make: Make) -> Iterator[Any]:
         ((0, 3), 0),
         ((), None),
     ]:
-        yield SampleInput(with_some(0, 0.4)(make, *shape), dim=dim)
+        yield SampleInput(with_fraction_set_to(0, 0.4)(make, *shape), dim=dim)
 
 
 @samples
@@ -116,8 +123,8 @@ def _trace_samples(make: Make) -> Iterator[Any]:
     yield from (make(3, 5), make(4, 2), make(4, 4), make(0, 3))
 
 
-# Eager divides the product by each factor. The compiler multiplies the others together.
-_ANOTHER_FORMULA = DecorateInfo(
+# For a factor's gradient, eager divides the product by it, but compiled code multiplies the others.
+_COMPILED_GRADIENT_DIFFERS = DecorateInfo(
     toleranceOverride({torch.float16: tol(1e-5, 1e-2), torch.bfloat16: tol(1e-5, 8e-2)}),
     test_name="test_compile",
 )
@@ -128,7 +135,7 @@ def _extremes(name: str, extreme: Function, find: Function) -> list[OpInfo]:
     return [
         reduction(
             f"a{name}",
-            reducing(extreme),
+            reduction_ref(extreme),
             dtypes=REAL_AND_BOOL,
             error_inputs_func=selection_errors,
             nan_policy="propagate",
@@ -137,7 +144,7 @@ def _extremes(name: str, extreme: Function, find: Function) -> list[OpInfo]:
         reduction(
             f"arg{name}",
             _position(find),
-            verify=exactly(_position(find)),
+            verify=verify_exactly(_position(find)),
             dtypes=REAL,
             error_inputs_func=selection_errors,
             result_dtype=torch.int64,
@@ -147,7 +154,7 @@ def _extremes(name: str, extreme: Function, find: Function) -> list[OpInfo]:
         OpInfo(
             name,
             _with_position(extreme, find),
-            verify=exactly(_with_position(extreme, find)),
+            verify=verify_exactly(_with_position(extreme, find)),
             variant_test_name="reduction_with_dim",
             dtypes=REAL_AND_BOOL,
             sample_inputs_func=_one_dim,
@@ -156,7 +163,7 @@ def _extremes(name: str, extreme: Function, find: Function) -> list[OpInfo]:
         ),
         OpInfo(
             name,
-            reducing(extreme),
+            reduction_ref(extreme),
             variant_test_name="reduction_no_dim",
             dtypes=REAL_AND_BOOL,
             sample_inputs_func=_no_dim,
@@ -171,18 +178,20 @@ OPS = [
     *_extremes("min", np.min, np.argmin),
     reduction(
         "sum",
-        reducing(np.sum),
+        reduction_ref(np.sum),
         dtypes=EVERY,
         sample_inputs_func=reduction_samples(takes_dtype=True),
         nan_policy="propagate",
-        supports_out=False,  # It takes out= only with a dim, and so does prod.
+        supports_out=False,  # As for prod, out= works only together with a dim.
         **_ADDS,
     ),
     reduction(
         "nansum",
-        reducing(np.nansum),
+        reduction_ref(np.nansum),
         dtypes=REAL_AND_BOOL,
-        sample_inputs_func=reduction_samples(values=with_some(math.nan, 0.2), takes_dtype=True),
+        sample_inputs_func=reduction_samples(
+            values=with_fraction_set_to(math.nan, 0.2), takes_dtype=True
+        ),
         nan_policy="omit",
         check_batched_forward_grad=False,
         defects=[NANSUM_STALLS],
@@ -190,12 +199,12 @@ OPS = [
     ),
     reduction(
         "prod",
-        reducing(np.prod),
+        reduction_ref(np.prod),
         dtypes=EVERY,
         sample_inputs_func=reduction_samples(values=near_one, takes_dtype=True),
         reference_inputs_func=None,
-        valid=multiplies_in_any_order,
-        decorators=[_ANOTHER_FORMULA],
+        valid=products_stay_in_range,
+        decorators=[_COMPILED_GRADIENT_DIFFERS],
         identity=1,
         nan_policy="propagate",
         promotes_int_to_int64=True,
@@ -206,9 +215,9 @@ OPS = [
     *(
         reduction(
             name,
-            reducing(function),
+            reduction_ref(function),
             dtypes=EVERY,
-            sample_inputs_func=reduction_samples(values=with_some(0, zeros)),
+            sample_inputs_func=reduction_samples(values=with_fraction_set_to(0, zeros)),
             identity=name == "all",
             result_dtype=torch.bool,
             supports_autograd=False,
@@ -217,7 +226,7 @@ OPS = [
     ),
     reduction(
         "count_nonzero",
-        reducing(np.count_nonzero),
+        reduction_ref(np.count_nonzero),
         dtypes=EVERY,
         sample_inputs_func=_count_samples,
         reference_inputs_func=None,

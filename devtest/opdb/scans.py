@@ -1,4 +1,4 @@
-"""Running totals along a dim, and the differences and integrals that go with them."""
+"""Cumulative operators, finite differences and numerical integration along a dim."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -8,13 +8,13 @@ import torch
 
 from devtest.compare.tolerance import is_inexact
 from devtest.opcheck.oracle.properties import assert_near
-from devtest.opdb.dims import accumulating, as_rows, axes_of, from_rows, require
-from devtest.opdb.reducing import (
+from devtest.opdb.dim_helpers import as_rows, axes_of, from_rows, require, to_accumulation_dtype
+from devtest.opdb.reduction_helpers import (
     Values,
-    multiplies_in_any_order,
+    lossless_dtype,
     near_one,
+    products_stay_in_range,
     reduction_errors,
-    widest,
 )
 from devtest.opdb.shorthand import (
     EVERY,
@@ -33,13 +33,15 @@ from devtest.opinfo.sample_input import SampleInput
 
 def _running(function: np.ufunc) -> Function:
     def ref(x: Any, dim: int, *, dtype: Any = None) -> Any:
-        return from_rows(function.accumulate(as_rows(accumulating(x, dtype), dim), -1), x, dim)
+        return from_rows(
+            function.accumulate(as_rows(to_accumulation_dtype(x, dtype), dim), -1), x, dim
+        )
 
     return ref
 
 
 def _running_extreme(function: np.ufunc) -> Function:
-    """Its index is that of the latest element to reach the extreme, or of the latest NaN."""
+    """Return the reference for cummax or cummin. The index is that of the latest extreme or NaN."""
 
     def ref(x: Any, dim: int) -> Any:
         rows = as_rows(x, dim)
@@ -51,7 +53,7 @@ def _running_extreme(function: np.ufunc) -> Function:
 
 
 def _logcumsumexp(x: Any, dim: int) -> Any:
-    if x.dtype.kind == "c":  # Any branch of the logarithm will do, which is left to verify.
+    if x.dtype.kind == "c":  # Any branch of the logarithm is correct, so `verify` checks it.
         axes_of(x, dim)
         return (None,)
     return _running(np.logaddexp)(x, dim)
@@ -109,8 +111,8 @@ def _scan_samples(values: Values = Make.__call__) -> SampleGenerator:
 
 @samples
 def _widening_samples(make: Make) -> Iterator[Any]:
-    """These are apart from the samples, since an in-place scan takes no other dtype."""
-    yield SampleInput(near_one(make, 3, 6), 1, dtype=widest(make))
+    """Yield samples with ``dtype=``. They are separate because in-place scans reject them."""
+    yield SampleInput(near_one(make, 3, 6), 1, dtype=lossless_dtype(make))
 
 
 @samples
@@ -204,7 +206,7 @@ OPS = [
         EVERY,
         _scan_samples(near_one),
         reference_inputs_func=_widening_samples,
-        valid=multiplies_in_any_order,
+        valid=products_stay_in_range,
     ),
     _scan("cummax", _running_extreme(np.maximum), REAL_AND_BOOL, _scan_samples()),
     _scan("cummin", _running_extreme(np.minimum), REAL_AND_BOOL, _scan_samples()),

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from devtest.opdb.dims import require
-from devtest.opdb.indexing import accumulates_in_16_bits, along, indexing, slices
+from devtest.opdb.dim_helpers import require
+from devtest.opdb.indexing import accumulates_in_16_bits, gather_index, indexing_op, slice_index
 from devtest.opdb.shorthand import (
     EVERY,
     FLOATS,
@@ -31,12 +31,12 @@ _UFUNCS: dict[str, Any] = {
 }
 
 
-def written(
+def scatter_ref(
     x: Any, where: Any, source: Any, reduce: str | None = None, include_self: bool = True
 ) -> Any:
-    """Return ``x`` with ``source`` put at, or reduced into, the NumPy index ``where``.
+    """Return ``x`` with ``source`` stored at, or reduced into, the NumPy index ``where``.
 
-    To put two values in one place is invalid, since either may win.
+    Storing two values at one index is invalid, since the result would be nondeterministic.
     """
     places = np.arange(x.size).reshape(x.shape)[where]
     require(np.shape(source) in ((), places.shape))
@@ -46,7 +46,7 @@ def written(
         require(counts.max(initial=0) <= 1)
         result[places] = values
         return result.reshape(x.shape)
-    if not include_self:  # The first value for each place takes over from the input.
+    if not include_self:  # The first value at each index replaces the input's.
         _, first = np.unique(places, return_index=True)
         result[places[first]] = values[first]
         places, values = np.delete(places, first), np.delete(values, first)
@@ -61,12 +61,12 @@ def _scatter(x: Any, dim: int, index: Any, src: Any, *args: Any, **kwargs: Any) 
     if isinstance(src, np.ndarray):
         require(src.ndim == index.ndim)
         src = src[tuple(map(slice, index.shape))]
-    return written(x, along(x, dim, index), src, *args, **kwargs)
+    return scatter_ref(x, gather_index(x, dim, index), src, *args, **kwargs)
 
 
 def _index_write(x: Any, dim: int, index: Any, source: Any, *args: Any, **kwargs: Any) -> Any:
     require(source.ndim == x.ndim)
-    return written(x, slices(x, dim, index), source, *args, **kwargs)
+    return scatter_ref(x, slice_index(x, dim, index), source, *args, **kwargs)
 
 
 def _index_add(x: Any, dim: int, index: Any, source: Any, alpha: Any = 1) -> Any:
@@ -75,12 +75,12 @@ def _index_add(x: Any, dim: int, index: Any, source: Any, alpha: Any = 1) -> Any
 
 def _index_fill(x: Any, dim: int, index: Any, value: Any) -> Any:
     require(np.ndim(value) == 0)
-    return written(x, slices(x, dim, np.unique(index)), value)
+    return scatter_ref(x, slice_index(x, dim, np.unique(index)), value)
 
 
 def _index_put(x: Any, indices: Any, values: Any, accumulate: bool = False) -> Any:
     values = np.broadcast_to(values, x[indices].shape)
-    return written(x, indices, values, "sum" if accumulate else None)
+    return scatter_ref(x, indices, values, "sum" if accumulate else None)
 
 
 def _put(x: Any, index: Any, source: Any, accumulate: bool = False) -> Any:
@@ -158,12 +158,12 @@ def _index_errors(make: Make) -> Iterator[Any]:
 
 
 def _uses_all_of_src(x: Any, dim: int, index: Any, src: Any, *args: Any, **kwargs: Any) -> bool:
-    """As documented, there is no backward pass otherwise."""
+    """Require ``src`` to have the shape of ``index``, as torch documents for the backward pass."""
     return not torch.is_tensor(src) or bool(src.shape == index.shape)
 
 
 def _stays_in_range(x: Any, dim: int, index: Any, src: Any, reduce: str, **kwargs: Any) -> bool:
-    """Whether a long product leaves the range on its way depends on the order of its factors."""
+    """Reject long products, where overflow would depend on the order of the factors."""
     return reduce != "prod" or max(index.shape, default=0) <= 16
 
 
@@ -185,15 +185,15 @@ _SCATTERS: dict[str, Any] = {"valid": _uses_all_of_src, "error_inputs_func": _sc
 _BACKWARD_ONLY: dict[str, Any] = {"supports_forward_ad": False, "supports_fwgrad_bwgrad": False}
 
 OPS = [
-    indexing("scatter", _scatter, _scatter_samples, **_SCATTERS),
-    indexing(
+    indexing_op("scatter", _scatter, _scatter_samples, **_SCATTERS),
+    indexing_op(
         "scatter_add",
         functools.partial(_scatter, reduce="sum"),
         samples(_accumulating_samples),
         **_SCATTERS,
     ),
     *(
-        indexing(
+        indexing_op(
             "scatter_reduce",
             _scatter,
             _reducing(_accumulating_samples),
@@ -207,21 +207,21 @@ OPS = [
         )
         for reduce in _UFUNCS
     ),
-    indexing(
+    indexing_op(
         "index_add",
         _index_add,
         _index_add_samples,
         error_inputs_func=_index_errors,
         defects=[accumulates_in_16_bits()],
     ),
-    indexing(
+    indexing_op(
         "index_copy",
         _index_write,
         samples(functools.partial(_index_samples, unique=True)),
         error_inputs_func=_index_errors,
     ),
     *(
-        indexing(
+        indexing_op(
             "index_reduce",
             _index_write,
             _reducing(_index_samples),
@@ -238,7 +238,7 @@ OPS = [
         )
         for reduce in ("mean", "prod", "amin", "amax")
     ),
-    indexing("index_fill", _index_fill, _index_fill_samples, supports_out=False),
-    indexing("index_put", _index_put, _index_put_samples, supports_out=False),
-    indexing("put", _put, _put_samples, defects=[accumulates_in_16_bits()], supports_out=False),
+    indexing_op("index_fill", _index_fill, _index_fill_samples, supports_out=False),
+    indexing_op("index_put", _index_put, _index_put_samples, supports_out=False),
+    indexing_op("put", _put, _put_samples, defects=[accumulates_in_16_bits()], supports_out=False),
 ]

@@ -6,15 +6,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from devtest.opdb.dims import require
-from devtest.opdb.reducing import with_some
-from devtest.opdb.selecting import exactly
+from devtest.opdb.dim_helpers import require
+from devtest.opdb.reduction_helpers import with_fraction_set_to
 from devtest.opdb.shorthand import EVERY, FLOATS, REAL, Make, defect, errors, samples
+from devtest.opdb.tie_checks import verify_exactly
 from devtest.opinfo.info import Function, OpInfo
 from devtest.opinfo.sample_input import SampleInput
 from devtest.tensors.dtype_sets import floating_types, integral_types
 
-_SOME_ZEROS = with_some(0, 0.5)
+_SOME_ZEROS = with_fraction_set_to(0, 0.5)
 
 
 def _nonzero_static(x: Any, *, size: int, fill_value: int = -1) -> Any:
@@ -81,7 +81,7 @@ def _histogramdd(
 
 
 def _spans_a_range(x: torch.Tensor, *args: Any, **kwargs: Any) -> bool:
-    """Equal values get a range around them, where rounding decides the side of the middle edge."""
+    """Reject constant inputs, which lie on the middle bin edge, where rounding picks the bin."""
     return bool((x != x.flatten()[:1]).any())
 
 
@@ -194,14 +194,14 @@ OPS = [
         REAL,
         _searchsorted_samples,
         error_inputs_func=_searchsorted_errors,
-        verify=exactly(_searchsorted),
+        verify=verify_exactly(_searchsorted),
     ),
     _search(
         "bucketize",
         _bucketize,
         REAL,
         _bucketize_samples,
-        verify=exactly(_bucketize),
+        verify=verify_exactly(_bucketize),
         error_inputs_func=errors(lambda make: [((make(3), make(2, 2)), "1 dimension")]),
     ),
     _search(

@@ -1,13 +1,19 @@
-"""All that a family's file needs besides ``OpInfo``: dtype sets, flags, SciPy and defects."""
+"""Helpers for writing entries: dtype sets, flags, SciPy, defects, samples and error inputs."""
 
+import dataclasses
+import functools
 import importlib
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 
-from devtest.opdb.sampling import Make as Make, errors as errors, samples as samples
+from devtest.compare.tolerance import is_inexact
+from devtest.opinfo.info import OpInfo, SampleGenerator
+from devtest.opinfo.sample_input import ErrorInput, SampleInput
 from devtest.opinfo.skips import Defect
+from devtest.tensors.creation import Device, make_tensor
 from devtest.tensors.dtype_sets import all_types_and, complex_types, floating_types_and
 
 FLOATS = floating_types_and(torch.float16, torch.bfloat16)
@@ -18,13 +24,13 @@ NUMBERS = REAL + complex_types()
 EVERY = REAL_AND_BOOL + complex_types()
 
 FORWARD_AD: dict[str, Any] = {"supports_forward_ad": True, "supports_fwgrad_bwgrad": True}
-"""For an operator whose derivatives can also be taken in forward mode."""
+"""The options for an operator that supports forward-mode AD."""
 FLOAT_VALUED: dict[str, Any] = {**FORWARD_AD, "promotes_int_to_float": True}
-"""For such an operator that gives floats for integers."""
+"""The options for an operator that supports forward-mode AD, and promotes integers to floats."""
 
 
-class _Deferred:
-    """A module's functions, which import it only when one of them is called."""
+class _LazyModule:
+    """A module that is imported only when one of its functions is first called."""
 
     def __init__(self, module: str) -> None:
         self._module = module
@@ -40,17 +46,102 @@ class _Deferred:
         return function
 
 
-scipy_fft = _Deferred("scipy.fft")
-scipy_linalg = _Deferred("scipy.linalg")
-scipy_signal = _Deferred("scipy.signal")
-scipy_special = _Deferred("scipy.special")
+scipy_fft = _LazyModule("scipy.fft")
+scipy_linalg = _LazyModule("scipy.linalg")
+scipy_signal = _LazyModule("scipy.signal")
+scipy_special = _LazyModule("scipy.special")
 
 
 def defect(reason: str, *, seen_in: str = "2.13", anywhere: bool = False, **narrow: Any) -> Defect:
-    """Record a confirmed fault of torch, with the keywords of ``Defect``.
+    """Return a ``Defect`` for a confirmed bug in torch. ``narrow`` are keywords of ``Defect``.
 
-    It is a fault of the CPU's kernels, which the simulated device runs too, unless it lies in code
-    that runs ``anywhere``, such as the formula of a derivative.
+    By default it applies to the CPU's kernels, which the simulated device also runs. Pass
+    ``anywhere=True`` for a bug in device-independent code, such as a derivative formula.
     """
     device_types = () if anywhere else ("cpu", "sim")
     return Defect(f"torch {seen_in}: {reason}", device_types=device_types, **narrow)
+
+
+@dataclasses.dataclass(frozen=True)
+class Make:
+    """Makes the tensors of one operator's samples, on the device and in the dtype under test."""
+
+    op: OpInfo
+    device: Device
+    dtype: torch.dtype
+    requires_grad: bool = False
+
+    def __call__(self, *shape: int, **options: Any) -> torch.Tensor:
+        """Return random values. ``options`` are keywords of ``make_tensor``, such as ``dtype``."""
+        usual = {**self.placement, "requires_grad": self.requires_grad}
+        return make_tensor(shape, **usual | options)
+
+    @property
+    def constant(self) -> "Make":
+        """A ``Make`` for the arguments that need no gradient, as in ``make.constant(3)``."""
+        return dataclasses.replace(self, requires_grad=False)
+
+    @property
+    def placement(self) -> dict[str, Any]:
+        """The ``device`` and ``dtype`` keywords of a factory function."""
+        return {"device": self.device, "dtype": self.dtype}
+
+    def of(self, values: Any) -> torch.Tensor:
+        """Return a tensor of the given values: a nested list, an array, or a CPU tensor."""
+        if not isinstance(values, torch.Tensor):
+            values = torch.tensor(values, dtype=self.dtype, device="cpu")
+        tensor: torch.Tensor = values.detach().to(self.device, self.dtype, copy=True)
+        return tensor.requires_grad_(self.requires_grad and is_inexact(self.dtype))
+
+    def distinct(self, *shape: int) -> torch.Tensor:
+        """Return up to 128 distinct integer values in random order, so that there are no ties."""
+        count = math.prod(shape)
+        values = torch.randperm(count, device="cpu") - (count // 2 if self.dtype.is_signed else 0)
+        return self.of(values.reshape(shape))
+
+    def index(self, bound: int, *shape: int, unique: bool = False) -> torch.Tensor:
+        """Return int64 indices below ``bound``. With ``unique``, no row repeats an index."""
+        if not unique:
+            return torch.randint(bound, shape, device="cpu").to(self.device)
+        order = torch.rand(*shape[:-1], bound, device="cpu").argsort(-1)
+        return order[..., : math.prod(shape[-1:])].reshape(shape).contiguous().to(self.device)
+
+    def mask(self, *shape: int) -> torch.Tensor:
+        return self(*shape, dtype=torch.bool)
+
+
+def samples(write: Callable[[Make], Iterable[Any]]) -> SampleGenerator:
+    """Turn a function that takes a ``Make`` into a ``sample_inputs_func``.
+
+    The function yields ``SampleInput``s, tuples of positional arguments, or single tensors.
+    """
+
+    @functools.wraps(write)
+    def maker(
+        op: OpInfo, device: Device, dtype: torch.dtype, requires_grad: bool, **kwargs: Any
+    ) -> Iterator[SampleInput]:
+        yield from map(_as_sample, write(Make(op, device, dtype, requires_grad)))
+
+    return maker
+
+
+def errors(write: Callable[[Make], Iterable[tuple[Any, ...]]]) -> SampleGenerator:
+    """Turn a function that takes a ``Make`` for float32 into an ``error_inputs_func``.
+
+    The function yields ``(sample, pattern)`` for a ``RuntimeError``, or ``(sample, pattern,
+    type)``.
+    """
+
+    @functools.wraps(write)
+    def maker(op: OpInfo, device: Device, **kwargs: Any) -> Iterator[ErrorInput]:
+        for sample, pattern, *kind in write(Make(op, device, torch.float32)):
+            error_type = kind[0] if kind else RuntimeError
+            yield ErrorInput(_as_sample(sample), error_type=error_type, error_regex=pattern)
+
+    return maker
+
+
+def _as_sample(written: Any) -> SampleInput:
+    if isinstance(written, SampleInput):
+        return written
+    return SampleInput(*written) if isinstance(written, tuple) else SampleInput(written)

@@ -1,4 +1,4 @@
-"""Operators that order elements, or merge the equal ones."""
+"""Sorting, top-k and ``unique``."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -6,23 +6,23 @@ from typing import Any
 import numpy as np
 import torch
 
-from devtest.opdb.dims import as_rows, from_rows, require
-from devtest.opdb.reducing import reduction_errors
-from devtest.opdb.selecting import assert_picks, exactly, has_ties
+from devtest.opdb.dim_helpers import as_rows, from_rows, require
+from devtest.opdb.reduction_helpers import reduction_errors
 from devtest.opdb.shorthand import FORWARD_AD, REAL, REAL_AND_BOOL, Make, defect, errors, samples
+from devtest.opdb.tie_checks import assert_indices_select, has_ties, verify_exactly
 from devtest.opinfo.info import Function, OpInfo
 from devtest.opinfo.sample_input import SampleInput
 
 
 def _order(rows: Any, descending: bool) -> Any:
-    """Equal elements keep their order in both directions, and NaN is the greatest."""
+    """Return a stable argsort in either direction, with NaN as the largest value."""
     if descending:
         return rows.shape[-1] - 1 - _order(rows[..., ::-1], False)[..., ::-1]
     return np.argsort(rows, kind="stable")
 
 
-def _first(x: Any, count: int | None, dim: int, descending: bool, stable: bool) -> Any:
-    """Return the first values of each row, and their indices unless a tie leaves those open."""
+def _sorted_prefix(x: Any, count: int | None, dim: int, descending: bool, stable: bool) -> Any:
+    """Return each sorted row's first values, and their indices unless ties make them ambiguous."""
     rows = as_rows(x, dim)
     order = _order(rows, descending)[..., :count]
     values = from_rows(np.take_along_axis(rows, order, -1), x, dim)
@@ -30,7 +30,7 @@ def _first(x: Any, count: int | None, dim: int, descending: bool, stable: bool) 
 
 
 def _sort(x: Any, dim: int = -1, descending: bool = False, *, stable: bool = False) -> Any:
-    return _first(x, None, dim, descending, stable)
+    return _sorted_prefix(x, None, dim, descending, stable)
 
 
 def _argsort(x: Any, dim: int = -1, descending: bool = False, *, stable: bool = False) -> Any:
@@ -41,24 +41,24 @@ def _argsort(x: Any, dim: int = -1, descending: bool = False, *, stable: bool = 
 def _topk(x: Any, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Any:
     require(0 <= k <= as_rows(x, dim).shape[-1], "a k within the row")
     require(sorted or k < 2, "sorted=True for the order to be defined")
-    return _first(x, k, dim, largest, stable=False)
+    return _sorted_prefix(x, k, dim, largest, stable=False)
 
 
-def _is_an_order(
+def _verify_sort(
     result: Any, x: Any, dim: int = -1, descending: bool = False, *, stable: bool = False
 ) -> None:
     indices = result[1] if isinstance(result, tuple) else result
     values, only_order = _sort(x, dim, descending, stable=stable)
-    assert_picks(*(as_rows(each, dim) for each in (x, indices, values)))
+    assert_indices_select(*(as_rows(each, dim) for each in (x, indices, values)))
     assert only_order is None or np.array_equal(indices, only_order)
 
 
-def _is_found(result: Any, x: Any, k: int, dim: int = -1, *args: Any, **kwargs: Any) -> None:
+def _verify_topk(result: Any, x: Any, k: int, dim: int = -1, *args: Any, **kwargs: Any) -> None:
     values, indices = result
-    assert_picks(*(as_rows(each, dim) for each in (x, indices, values)))
+    assert_indices_select(*(as_rows(each, dim) for each in (x, indices, values)))
 
 
-def _asked_for(found: Any, return_inverse: bool, return_counts: bool) -> Any:
+def _requested_outputs(found: Any, return_inverse: bool, return_counts: bool) -> Any:
     return [
         x for x, wanted in zip(found, (True, return_inverse, return_counts), strict=True) if wanted
     ]
@@ -74,7 +74,7 @@ def _unique(
     require(sorted, "sorted=True for the order to be defined")
     values, inverse, counts = np.unique(x, False, True, True, dim, equal_nan=False)
     inverse = inverse.reshape(x.shape if dim is None else -1)
-    return _asked_for((values, inverse, counts), return_inverse, return_counts)
+    return _requested_outputs((values, inverse, counts), return_inverse, return_counts)
 
 
 def _unique_consecutive(
@@ -85,11 +85,11 @@ def _unique_consecutive(
     is_new[1:] = (items[1:] != items[:-1]).any(tuple(range(1, items.ndim)))
     inverse = (is_new.cumsum() - 1).reshape(x.shape if dim is None else -1)
     found = np.moveaxis(items[is_new], 0, dim or 0), inverse, np.bincount(inverse.ravel())
-    return _asked_for(found, return_inverse, return_counts)
+    return _requested_outputs(found, return_inverse, return_counts)
 
 
-def _repeats(make: Make, *shape: int, levels: int = 4) -> torch.Tensor:
-    """Ties are kinks, so these ask for no gradient."""
+def _with_ties(make: Make, *shape: int, levels: int = 4) -> torch.Tensor:
+    """Return a tensor with ties. It needs no gradient, since ties are not differentiable."""
     return make.constant.of(torch.randint(levels, shape))
 
 
@@ -97,7 +97,7 @@ def _repeats(make: Make, *shape: int, levels: int = 4) -> torch.Tensor:
 def _sort_samples(make: Make) -> Iterator[Any]:
     yield make.distinct(3, 7, 4), 1, True
     yield make.distinct(2, 11), -1, False
-    yield SampleInput(_repeats(make, 3, 19), dim=1, descending=True, stable=True)
+    yield SampleInput(_with_ties(make, 3, 19), dim=1, descending=True, stable=True)
     yield from (make.distinct(11), make(0, 5), make())
 
 
@@ -122,17 +122,17 @@ def _topk_errors(make: Make) -> Iterator[Any]:
 @samples
 def _unique_samples(make: Make) -> Iterator[Any]:
     everything: dict[str, Any] = {"return_inverse": True, "return_counts": True}
-    yield SampleInput(_repeats(make, 3, 7), **everything)
-    yield SampleInput(_repeats(make, 9, 2, levels=2), dim=0, **everything)
-    yield from (_repeats(make, 11), make())
+    yield SampleInput(_with_ties(make, 3, 7), **everything)
+    yield SampleInput(_with_ties(make, 9, 2, levels=2), dim=0, **everything)
+    yield from (_with_ties(make, 11), make())
 
 
-def _merging(name: str, ref: Function, **options: Any) -> OpInfo:
+def _unique_entry(name: str, ref: Function, **options: Any) -> OpInfo:
     return OpInfo(
         name,
         ref,
         dtypes=[*REAL_AND_BOOL, torch.uint16, torch.uint32, torch.uint64],
-        verify=exactly(ref),
+        verify=verify_exactly(ref),
         sample_inputs_func=_unique_samples,
         supports_autograd=False,
         supports_out=False,
@@ -149,7 +149,7 @@ OPS = [
     OpInfo(
         "sort",
         _sort,
-        verify=_is_an_order,
+        verify=_verify_sort,
         dtypes=REAL_AND_BOOL,
         sample_inputs_func=_sort_samples,
         error_inputs_func=reduction_errors,
@@ -158,7 +158,7 @@ OPS = [
     OpInfo(
         "argsort",
         _argsort,
-        verify=_is_an_order,
+        verify=_verify_sort,
         dtypes=REAL_AND_BOOL,
         sample_inputs_func=_sort_samples,
         error_inputs_func=reduction_errors,
@@ -175,12 +175,12 @@ OPS = [
     OpInfo(
         "topk",
         _topk,
-        verify=_is_found,
+        verify=_verify_topk,
         dtypes=REAL,
         sample_inputs_func=_topk_samples,
         error_inputs_func=_topk_errors,
         **FORWARD_AD,
     ),
-    _merging("unique", _unique, defects=[_NAN_SPOILS_THE_ORDER]),
-    _merging("unique_consecutive", _unique_consecutive),
+    _unique_entry("unique", _unique, defects=[_NAN_SPOILS_THE_ORDER]),
+    _unique_entry("unique_consecutive", _unique_consecutive),
 ]

@@ -1,4 +1,4 @@
-"""Means, spreads and covariances."""
+"""Means, variances, standard deviations and covariances."""
 
 import math
 from collections.abc import Iterator
@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from devtest.opdb.dims import axes_of, reducing, require
-from devtest.opdb.reducing import (
+from devtest.opdb.dim_helpers import axes_of, reduction_ref, require
+from devtest.opdb.reduction_helpers import (
     NANSUM_STALLS,
     reduction,
     reduction_errors,
     reduction_samples,
-    with_some,
+    with_fraction_set_to,
 )
 from devtest.opdb.shorthand import (
     FLOATS,
@@ -29,7 +29,7 @@ from devtest.opinfo.info import Function, OpInfo
 from devtest.opinfo.sample_input import SampleInput
 
 
-def _spread(function: Function, with_mean: bool) -> Function:
+def _variance_ref(function: Function, with_mean: bool) -> Function:
     def ref(
         x: Any,
         dim: Any = None,
@@ -40,14 +40,14 @@ def _spread(function: Function, with_mean: bool) -> Function:
         if isinstance(dim, bool):
             dim, unbiased = None, dim
         ddof = int(unbiased) if correction is None else correction
-        spread = reducing(function)(x, dim, keepdim, ddof=ddof)
-        return (spread, reducing(np.mean)(x, dim, keepdim)) if with_mean else spread
+        spread = reduction_ref(function)(x, dim, keepdim, ddof=ddof)
+        return (spread, reduction_ref(np.mean)(x, dim, keepdim)) if with_mean else spread
 
     return ref
 
 
-def _varies(x: torch.Tensor, dim: Any = None, *args: Any, **kwargs: Any) -> bool:
-    """The root of a variance has no derivative at 0, and magnifies its rounding without bound."""
+def _is_not_constant(x: torch.Tensor, dim: Any = None, *args: Any, **kwargs: Any) -> bool:
+    """Reject constant rows: at a variance of 0, the square root magnifies errors without bound."""
     axes = axes_of(x, None if isinstance(dim, bool) else dim)
     first = x[tuple(slice(1 if axis in axes else None) for axis in range(x.dim()))]
     return bool((x != first).any(axes).all())
@@ -81,9 +81,9 @@ def _cov_errors(make: Make) -> Iterator[Any]:
     yield make(2, 3, 4), "two or fewer dimensions"
 
 
-def _spreads(name: str, function: Function, **options: Any) -> Iterator[OpInfo]:
-    """Yield the operator, its form with the mean, and the older signature of each."""
-    ref, with_mean = _spread(function, False), _spread(function, True)
+def _variance_entries(name: str, function: Function, **options: Any) -> Iterator[OpInfo]:
+    """Yield the operator and its ``_mean`` variant, each also with the ``unbiased`` signature."""
+    ref, with_mean = _variance_ref(function, False), _variance_ref(function, True)
     usual = reduction_samples({"correction": 0}, {"correction": 1.5})
     shared: dict[str, Any] = {"dtypes": INEXACT, **FORWARD_AD, **options}
     reduces: dict[str, Any] = {"nan_policy": "propagate", "complex_to_real": True, **shared}
@@ -121,7 +121,7 @@ _ZEROES_ITS_INPUT = defect(
 OPS = [
     reduction(
         "mean",
-        reducing(np.mean),
+        reduction_ref(np.mean),
         dtypes=INEXACT,
         sample_inputs_func=reduction_samples(),
         nan_policy="propagate",
@@ -129,16 +129,16 @@ OPS = [
     ),
     reduction(
         "nanmean",
-        reducing(np.nanmean),
+        reduction_ref(np.nanmean),
         dtypes=FLOATS,
-        sample_inputs_func=reduction_samples(values=with_some(math.nan, 0.2)),
+        sample_inputs_func=reduction_samples(values=with_fraction_set_to(math.nan, 0.2)),
         nan_policy="omit",
         check_batched_forward_grad=False,
         defects=[NANSUM_STALLS],
         **FORWARD_AD,
     ),
-    *_spreads("var", np.var),
-    *_spreads("std", np.std, valid=_varies),
+    *_variance_entries("var", np.var),
+    *_variance_entries("std", np.std, valid=_is_not_constant),
     OpInfo(
         "cov",
         _cov,
@@ -150,7 +150,7 @@ OPS = [
         "corrcoef",
         _corrcoef,
         sample_inputs_func=samples(lambda make: [make(3, 7), make(2, 9)]),
-        valid=lambda x: _varies(x, -1),
+        valid=lambda x: _is_not_constant(x, -1),
         defects=[_OVERFLOWS_IN_HALF],
         **_COVARIES,
     ),

@@ -17,14 +17,14 @@ from devtest.opdb.shorthand import (
     defect,
     errors,
 )
-from devtest.opdb.ufuncs import (
+from devtest.opdb.ufunc_helpers import (
     NOT_FINITE,
     OVERFLOWS_EARLY,
-    always_with,
     as_floats,
     float_unary,
+    for_any_element,
     more_samples,
-    somewhere,
+    with_keywords,
 )
 from devtest.opinfo.families import UnaryUfuncInfo
 from devtest.opinfo.info import Function
@@ -36,20 +36,20 @@ _UNIT = (-1, 1)
 
 _SINC_CANCELS = defect(
     "the derivative of sinc is a difference that cancels near zero",
-    when=somewhere(lambda x: (x != 0) & (x.abs() < 0.05)),
+    when=for_any_element(lambda x: (x != 0) & (x.abs() < 0.05)),
     derivative=1,
     anywhere=True,
 )
 _SINC_AT_ZERO = defect(
     "the second derivative of sinc is NaN at zero",
-    when=somewhere(lambda x: x == 0),
+    when=for_any_element(lambda x: x == 0),
     match=NOT_FINITE,
     derivative=2,
     anywhere=True,
 )
 _SIGMOID_OVERFLOWS = defect(
     "the complex sigmoid is NaN, and not 0, where exp(-x) overflows",
-    when=somewhere(lambda x: x.real < -88),
+    when=for_any_element(lambda x: x.real < -88),
     dtypes=complex_types(),
     match=NOT_FINITE,
 )
@@ -64,8 +64,8 @@ def _analytic(name: str, ref: Function, *aliases: str, **options: Any) -> UnaryU
     return float_unary(name, ref, *aliases, dtypes=EVERY, **options)
 
 
-def _plain(name: str, ref: Function, *aliases: str, **options: Any) -> UnaryUfuncInfo:
-    """Describe a function that leaves integers as integers."""
+def _non_promoting(name: str, ref: Function, *aliases: str, **options: Any) -> UnaryUfuncInfo:
+    """Describe a unary function that does not promote integers to floats."""
     return UnaryUfuncInfo(name, ref, aliases=aliases, **FORWARD_AD, **options)
 
 
@@ -75,7 +75,7 @@ def _sigmoid(x: Any) -> Any:
 
 
 def _log1p(x: Any) -> Any:
-    """NumPy's complex one adds 1 first, which loses a small real part."""
+    """Return an accurate log1p. For complex input NumPy adds 1 first, losing a small real part."""
     if not np.iscomplexobj(x):
         return np.log1p(x)
     near_zero = np.log1p(x.real * (2 + x.real) + x.imag**2) / 2 + 1j * np.angle(1 + x)
@@ -83,14 +83,14 @@ def _log1p(x: Any) -> Any:
 
 
 def _sign(x: Any) -> Any:
-    """torch gives 0 for NaN."""
+    """Return the sign as torch does, which is 0 for NaN."""
     if np.iscomplexobj(x):
         return np.sign(x)
     return np.where(x > 0, 1, np.where(x < 0, -1, 0)).astype(x.dtype)
 
 
 def _angle(x: Any) -> Any:
-    """The angle of a real -0.0 is 0."""
+    """Return the angle as torch does, which is 0 for a real -0.0."""
     return np.angle(x if np.iscomplexobj(x) else as_floats(x) + 0.0)
 
 
@@ -111,7 +111,7 @@ def _nan_to_num_samples(make: Make) -> Iterator[Any]:
 
 
 def _round_to(decimals: int, dtypes: Any) -> UnaryUfuncInfo:
-    return _plain(
+    return _non_promoting(
         "round",
         np.round,
         "special.round",
@@ -121,11 +121,11 @@ def _round_to(decimals: int, dtypes: Any) -> UnaryUfuncInfo:
         domain=(-9000, 9000) if decimals < 0 else (None, None),
         # With more decimals the steps are finer than float64, and there is nothing left to round.
         valid=lambda x, decimals: abs(decimals) < 10,
-        **always_with(decimals=decimals),
+        **with_keywords(decimals=decimals),
     )
 
 
-def _refuses(dtype: torch.dtype, pattern: str) -> dict[str, Any]:
+def _rejects_dtype(dtype: torch.dtype, pattern: str) -> dict[str, Any]:
     return {"error_inputs_func": errors(lambda make: [(make(3, dtype=dtype), pattern)])}
 
 
@@ -164,50 +164,58 @@ OPS = [
     _analytic("reciprocal", np.reciprocal),
     float_unary("deg2rad", np.deg2rad, dtypes=REAL_AND_BOOL),
     float_unary("rad2deg", np.rad2deg, dtypes=REAL_AND_BOOL),
-    _plain("ceil", np.ceil, dtypes=REAL),
-    _plain("floor", np.floor, dtypes=REAL),
-    _plain("trunc", np.trunc, "fix", dtypes=REAL),
-    _plain("round", np.round, "special.round", dtypes=REAL, defects=[_ALIAS_REFUSES_INTEGERS]),
+    _non_promoting("ceil", np.ceil, dtypes=REAL),
+    _non_promoting("floor", np.floor, dtypes=REAL),
+    _non_promoting("trunc", np.trunc, "fix", dtypes=REAL),
+    _non_promoting(
+        "round", np.round, "special.round", dtypes=REAL, defects=[_ALIAS_REFUSES_INTEGERS]
+    ),
     _round_to(0, FLOATS),
     _round_to(3, FLOATS),
     _round_to(-3, FLOATS),
-    _plain("frac", lambda x: x - np.trunc(x), dtypes=FLOATS),
-    _plain("frexp", np.frexp, dtypes=FLOATS, **_refuses(torch.int64, "only supports floating")),
-    _plain("abs", np.abs, "absolute", dtypes=NUMBERS, supports_complex_to_float=True),
-    _plain("neg", np.negative, "negative", dtypes=NUMBERS, **_refuses(torch.bool, "bool tensor")),
-    _plain(
+    _non_promoting("frac", lambda x: x - np.trunc(x), dtypes=FLOATS),
+    _non_promoting(
+        "frexp", np.frexp, dtypes=FLOATS, **_rejects_dtype(torch.int64, "only supports floating")
+    ),
+    _non_promoting("abs", np.abs, "absolute", dtypes=NUMBERS, supports_complex_to_float=True),
+    _non_promoting(
+        "neg", np.negative, "negative", dtypes=NUMBERS, **_rejects_dtype(torch.bool, "bool tensor")
+    ),
+    _non_promoting(
         "positive",
         np.positive,
         dtypes=NUMBERS,
         supports_out=False,
-        **_refuses(torch.bool, "bool tensor"),
+        **_rejects_dtype(torch.bool, "bool tensor"),
     ),
-    _plain("square", np.square, dtypes=EVERY),
-    _plain("sign", _sign, dtypes=REAL_AND_BOOL, **_refuses(torch.complex64, "use torch.sgn")),
-    _plain("sgn", _sign, dtypes=EVERY),
-    _plain(
+    _non_promoting("square", np.square, dtypes=EVERY),
+    _non_promoting(
+        "sign", _sign, dtypes=REAL_AND_BOOL, **_rejects_dtype(torch.complex64, "use torch.sgn")
+    ),
+    _non_promoting("sgn", _sign, dtypes=EVERY),
+    _non_promoting(
         "nan_to_num",
         _nan_to_num,
         dtypes=EVERY,
         backward_dtypes=FLOATS,
         sample_inputs_func=_nan_to_num_samples,
     ),
-    _plain("angle", _angle, dtypes=EVERY, supports_complex_to_float=True),
-    _plain("real", np.real, dtypes=EVERY, supports_out=False),
-    _plain(
+    _non_promoting("angle", _angle, dtypes=EVERY, supports_complex_to_float=True),
+    _non_promoting("real", np.real, dtypes=EVERY, supports_out=False),
+    _non_promoting(
         "imag",
         np.imag,
         dtypes=complex_types(),
         supports_out=False,
-        **_refuses(torch.float32, "non-complex"),
+        **_rejects_dtype(torch.float32, "non-complex"),
     ),
-    _plain("conj", np.conj, dtypes=EVERY, supports_out=False),
-    _plain("conj_physical", np.conj, dtypes=EVERY),
-    _plain(
+    _non_promoting("conj", np.conj, dtypes=EVERY, supports_out=False),
+    _non_promoting("conj_physical", np.conj, dtypes=EVERY),
+    _non_promoting(
         "fill",
         lambda x, value: np.full_like(x, value),
         dtypes=EVERY,
         supports_out=False,
-        **always_with(value=3),
+        **with_keywords(value=3),
     ),
 ]

@@ -79,7 +79,7 @@ BUGS = {
 
 @pytest.mark.parametrize("is_fused", [False, True])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32, torch.float64])
-def test_a_correct_model_is_cleared(dtype, is_fused):
+def test_a_correct_model_passes(dtype, is_fused):
     reference, candidate = pair(dtype)
     candidate.is_fused = is_fused
     assert_models_close(reference, candidate, tokens())
@@ -88,14 +88,14 @@ def test_a_correct_model_is_cleared(dtype, is_fused):
 
 @pytest.mark.parametrize("is_fused", [False, True])
 @pytest.mark.parametrize("bug", BUGS, ids=lambda bug: bug.__name__)
-def test_a_bug_is_blamed_on_its_module_alone(bug, is_fused):
+def test_a_bug_is_attributed_to_its_module_alone(bug, is_fused):
     reference, candidate = pair()
     candidate.is_fused = is_fused
     bug(candidate.get_submodule(BUGS[bug]))
     assert diff_models(reference, candidate, tokens()).guilty == [BUGS[bug]]
 
 
-def test_recordings_clear_bfloat16_and_find_4_percent():
+def test_recordings_pass_bfloat16_and_find_4_percent():
     (reference, candidate), x = pair(), tokens()
 
     def run(model, folder):
@@ -128,7 +128,7 @@ def test_two_bugs_the_report_and_the_saved_inputs():
     assert diff_models(*modules, *case["args"], **case["kwargs"]).first_divergence == ""
 
 
-def test_the_model_itself_is_a_true_name():
+def test_the_model_itself_has_a_truthy_name():
     name = diff_models(nn.ReLU(), nn.Tanh(), torch.randn(9)).first_divergence
     assert name == "" and name
 
@@ -228,7 +228,7 @@ def test_a_missing_result_fails():
     assert diff_models(both, Function(lambda x: (x, x)), torch.ones(3)).passed
 
 
-def test_a_formula_that_its_dtype_ruins_is_blamed():
+def test_a_formula_that_its_dtype_ruins_diverges():
     variance = Function(lambda x: (x + 30).square().mean(1) - (x + 30).mean(1).square())
     reference, candidate = pair(model=nn.Sequential(nn.Linear(8, 64), variance))
     assert diff_models(reference, candidate, torch.randn(50, 8)).guilty == ["1"]

@@ -18,7 +18,7 @@ def row(save):
 
 @pytest.mark.parametrize("shape", [(), (7,), (3, 50, 9), (5, 300, 800), (1_100_000,)], ids=str)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.complex128], ids=str)
-def test_the_figures_are_those_of_whole_tensor_formulas(row, shape, dtype):
+def test_the_statistics_match_whole_tensor_formulas(row, shape, dtype):
     x = torch.randn(shape, dtype=dtype) + 1
     y = x * 1.1 + torch.randn(shape, dtype=dtype) / 100
     found = row(x, y)
@@ -69,7 +69,7 @@ def test_the_worst_slice_and_a_row_beside_a_massive_one(row):
     assert row(x, y).details.worst_slice[:2] == (1, 29)
 
 
-def test_values_that_are_not_finite_are_counted_apart(row):
+def test_values_that_are_not_finite_are_counted_separately(row):
     x = torch.tensor([1, math.nan, math.inf, -math.inf, 2, 3, 4])
     assert row(x, x).status == "equal"
     found = row(x, torch.tensor([1, math.nan, -math.inf, -math.inf, math.nan, math.inf, 6]))
@@ -81,7 +81,7 @@ def test_values_that_are_not_finite_are_counted_apart(row):
 
 @pytest.mark.parametrize("dtype", NARROW, ids=str)
 @pytest.mark.parametrize("fill", [-1e4, -math.inf, "lowest"])
-def test_a_masks_fill_neither_fails_nor_excuses(row, dtype, fill):
+def test_a_masks_fill_neither_fails_nor_hides_an_error(row, dtype, fill):
     def masked(values):
         value = torch.finfo(values.dtype).min if fill == "lowest" else fill
         return values.masked_fill(torch.ones(64, 64).triu(1).bool(), value)
@@ -108,7 +108,7 @@ def test_shapes(row):
         assert "shape" in row(x, other).reasons[0]
 
 
-def test_error_is_inherited_but_only_from_what_passed(save):
+def test_error_propagates_only_from_tensors_that_passed(save):
     x, noise = torch.randn(64, 64), torch.randn(64, 64)
     save("a", dict.fromkeys("xyz", x))
 

@@ -1,11 +1,11 @@
-"""What holds for the database as a whole."""
+"""Properties of the database as a whole."""
 
 import json
 
 import pytest
 import torch
 from harness import on_torch_2_13, python
-from opdb.core import core_operators, reached_by
+from opdb.core_coverage import core_operators, reached_by
 
 import devtest
 from devtest import op_db
@@ -14,23 +14,23 @@ from devtest.opcheck.samples import as_call
 from devtest.opinfo.ops_decorator import preferred_dtype
 
 
-def test_it_is_large_and_no_name_is_taken_twice():
+def test_it_is_large_and_its_names_are_unique():
     assert len({op.name for op in op_db}) >= 400
     assert len({op.formatted_name for op in op_db}) == len(op_db)
 
 
-def test_the_families_are_parts_of_it():
+def test_the_family_lists_hold_their_operators():
     assert "asinh" in [op.name for op in devtest.unary_ufuncs]
     assert "xlogy" in [op.name for op in devtest.binary_ufuncs]
     assert "sum" in [op.name for op in devtest.reduction_ops]
 
 
-def test_every_entry_can_say_what_is_right():
+def test_every_entry_has_a_reference_or_a_verifier():
     assert [op for op in op_db if not (op.ref or op.verify)] == []
     assert sum(op.ref is not None for op in op_db) >= 0.9 * len(op_db)
 
 
-def test_only_the_dtypes_of_the_cpu_are_trusted():
+def test_dtypes_are_verified_only_on_the_cpu():
     assert all(op.has_verified_dtypes("cpu") for op in op_db)
     assert not any(op.has_verified_dtypes("cuda:0") for op in op_db)
 
@@ -60,7 +60,7 @@ def test_the_samples_reach_the_core_operators():
     assert len(core) > 150 and len(missing) <= 0.05 * len(core), sorted(map(str, missing))
 
 
-def test_importing_it_loads_nothing_heavy_and_draws_nothing(tmp_path):
+def test_importing_it_loads_nothing_heavy_and_draws_no_random_numbers(tmp_path):
     source = """if True:
         import sys, torch
         before, state = set(sys.modules), torch.get_rng_state()

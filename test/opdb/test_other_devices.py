@@ -1,4 +1,4 @@
-"""The database on a device whose dtypes are a guess, with faults planted in its kernels."""
+"""The database on a device with unverified dtypes, and with bugs planted in its kernels."""
 
 import json
 
@@ -47,7 +47,7 @@ SOURCE = """
 """
 
 
-def test_missing_kernels_are_told_from_wrong_ones(tmp_path):
+def test_missing_kernels_are_distinguished_from_wrong_ones(tmp_path):
     done = python(tmp_path, write(tmp_path, SOURCE), PYTORCH_TESTING_DEVICE_ONLY_FOR="sim")
     assert done.returncode == 0, done.stderr
     expected = {
@@ -60,7 +60,7 @@ def test_missing_kernels_are_told_from_wrong_ones(tmp_path):
         "layouts_sin_strict": False,
         "samples_t_copy": False,
         "errors_gather_right": True,
-        "arguments_native_batch_norm": True,  # Its kernel crashes on what the reference refuses.
+        "arguments_native_batch_norm": True,  # Its kernel crashes on what the reference rejects.
     }
     kinds = json.loads(done.stdout)
     assert {name: kinds[name] for name in expected} == expected

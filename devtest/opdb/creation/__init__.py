@@ -1,5 +1,5 @@
-"""Operators that make a tensor from sizes and numbers, or in the image of another."""
+"""Operators that create a tensor from sizes and numbers, or like another tensor."""
 
-from devtest.opdb.creation import constants, randomness, sequences, windows
+from devtest.opdb.creation import constants, random_ops, sequences, windows
 
-OPS = [*constants.OPS, *sequences.OPS, *windows.OPS, *randomness.OPS]
+OPS = [*constants.OPS, *sequences.OPS, *windows.OPS, *random_ops.OPS]

@@ -1,4 +1,4 @@
-"""Factories of tensors that hold one value, or none in particular."""
+"""Factory functions for tensors that are filled with one value, or are uninitialized."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from devtest.opdb.creation.factories import factory, imitation, is_affordable
+from devtest.opdb.creation.defaults import factory, is_small_enough, like_factory
 from devtest.opdb.shorthand import Make, errors, samples
-from devtest.opdb.ufuncs import coefficient
+from devtest.opdb.ufunc_helpers import coefficient
 from devtest.opinfo.info import Function, OpInfo, SampleGenerator
 from devtest.opinfo.sample_input import SampleInput
 
@@ -16,7 +16,7 @@ _SIZES = ((3, 5), (19,), (), (2, 0, 3))
 
 
 def _can_allocate(*sizes: int) -> bool:
-    return is_affordable(*sizes) and all(size >= 0 for size in sizes)
+    return is_small_enough(*sizes) and all(size >= 0 for size in sizes)
 
 
 @samples
@@ -57,7 +57,7 @@ def _new_full(x: Any, size: Any, fill_value: Any, *, dtype: Any = None) -> Any:
     return np.full_like(x, fill_value, dtype, shape=size)
 
 
-def _filling(value: int, ref: Function) -> Function:
+def _filled_with(value: int, ref: Function) -> Function:
     return lambda *args, **options: ref(*args, value, **options)
 
 
@@ -66,7 +66,7 @@ def _size_errors(make: Make) -> Iterator[Any]:
     yield SampleInput((2, -1), **make.placement), "negative"
 
 
-def _uninitialised(shape_of: Function) -> dict[str, Any]:
+def _uninitialized(shape_of: Function) -> dict[str, Any]:
     def verify(result: Any, *args: Any, **options: Any) -> None:
         assert result.shape == tuple(shape_of(*args)), f"The shape is {result.shape}."
 
@@ -80,15 +80,15 @@ _NEW: dict[str, Any] = {"valid": lambda x, size, *args, **options: _can_allocate
 
 
 OPS = [
-    factory("zeros", _filling(0, _full), _from_sizes, error_inputs_func=_size_errors, **_SIZED),
-    factory("ones", _filling(1, _full), _from_sizes, error_inputs_func=_size_errors, **_SIZED),
+    factory("zeros", _filled_with(0, _full), _from_sizes, error_inputs_func=_size_errors, **_SIZED),
+    factory("ones", _filled_with(1, _full), _from_sizes, error_inputs_func=_size_errors, **_SIZED),
     factory("full", _full, _with_fill_value(_from_sizes), **_SIZED),
-    imitation("zeros_like", _filling(0, _full_like), _from_tensors),
-    imitation("ones_like", _filling(1, _full_like), _from_tensors),
-    imitation("full_like", _full_like, _with_fill_value(_from_tensors)),
-    imitation("new_zeros", _filling(0, _new_full), _new_samples, **_NEW),
-    imitation("new_ones", _filling(1, _new_full), _new_samples, **_NEW),
-    imitation("new_full", _new_full, _with_fill_value(_new_samples), **_NEW),
+    like_factory("zeros_like", _filled_with(0, _full_like), _from_tensors),
+    like_factory("ones_like", _filled_with(1, _full_like), _from_tensors),
+    like_factory("full_like", _full_like, _with_fill_value(_from_tensors)),
+    like_factory("new_zeros", _filled_with(0, _new_full), _new_samples, **_NEW),
+    like_factory("new_ones", _filled_with(1, _new_full), _new_samples, **_NEW),
+    like_factory("new_full", _new_full, _with_fill_value(_new_samples), **_NEW),
     factory(
         "scalar_tensor",
         lambda value, **placement: _full((), value, **placement),
@@ -102,24 +102,24 @@ OPS = [
         None,
         _from_sizes,
         error_inputs_func=_size_errors,
-        **_uninitialised(lambda size: size),
+        **_uninitialized(lambda size: size),
         **_SIZED,
     ),
-    imitation("empty_like", None, _from_tensors, **_uninitialised(np.shape)),
-    imitation("new_empty", None, _new_samples, **_uninitialised(lambda x, size: size), **_NEW),
+    like_factory("empty_like", None, _from_tensors, **_uninitialized(np.shape)),
+    like_factory("new_empty", None, _new_samples, **_uninitialized(lambda x, size: size), **_NEW),
     factory(
         "empty_strided",
         None,
         samples(lambda make: (SampleInput(*layout, **make.placement) for layout in _STRIDED)),
         supports_out=False,
         valid=lambda size, stride, **placement: _can_allocate(*size, *stride),
-        **_uninitialised(lambda size, stride: size),
+        **_uninitialized(lambda size, stride: size),
     ),
-    imitation(
+    like_factory(
         "new_empty_strided",
         None,
         samples(lambda make: ((make.constant(2), *layout) for layout in _STRIDED)),
         valid=lambda x, size, stride: _can_allocate(*size, *stride),
-        **_uninitialised(lambda x, size, stride: size),
+        **_uninitialized(lambda x, size, stride: size),
     ),
 ]

@@ -1,4 +1,4 @@
-"""Factories of evenly spaced numbers, of the identity, and of the indices of triangles."""
+"""Factory functions for evenly spaced numbers, the identity matrix and triangle indices."""
 
 import math
 from collections.abc import Iterator
@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from devtest.opdb.creation.factories import factory, is_affordable
-from devtest.opdb.dims import require
+from devtest.opdb.creation.defaults import factory, is_small_enough
+from devtest.opdb.dim_helpers import require
 from devtest.opdb.shorthand import NUMBERS, REAL, Make, errors, samples
-from devtest.opdb.ufuncs import truncated
+from devtest.opdb.ufunc_helpers import truncated
 from devtest.opinfo.info import Function, OpInfo
 from devtest.opinfo.sample_input import SampleInput
 
@@ -46,7 +46,7 @@ def _logspace(start: Any, end: Any, steps: int, base: float = 10.0, **placement:
 
 
 def _spaced(name: str, ref: Function, calls: Any, *, of_tensors: bool) -> OpInfo:
-    """Describe linspace or logspace. An integer is not judged where rounding could decide it."""
+    """Describe linspace or logspace. Integer results that depend on rounding are not checked."""
 
     def judged(*args: Any, dtype: Any, device: Any) -> Any:
         points = ref(*args, dtype=dtype, device=device)
@@ -66,7 +66,7 @@ def _spaced(name: str, ref: Function, calls: Any, *, of_tensors: bool) -> OpInfo
         samples(write),
         variant_test_name="tensor_overload" if of_tensors else "",
         dtypes=NUMBERS,
-        valid=lambda start, end, steps, *base, **placement: is_affordable(steps),
+        valid=lambda start, end, steps, *base, **placement: is_small_enough(steps),
         error_inputs_func=errors(
             lambda make: [(SampleInput(0, 1, -1, **make.placement), "must be non-negative")]
         ),
@@ -94,7 +94,7 @@ def _triangle_indices(name: str, keeps: Function) -> OpInfo:
         ref,
         samples(lambda make: (SampleInput(*call, **make.placement) for call in calls)),
         dtypes=(torch.int32, torch.int64),
-        valid=lambda row, col, *offset, **placement: is_affordable(row, col),
+        valid=lambda row, col, *offset, **placement: is_small_enough(row, col),
         error_inputs_func=errors(
             lambda make: [(SampleInput(-1, 3, device=make.device), "row must be non-negative")]
         ),
@@ -108,7 +108,7 @@ OPS = [
         _arange,
         _arange_samples,
         dtypes=REAL,
-        valid=lambda *bounds, **placement: is_affordable(max(map(abs, bounds))),
+        valid=lambda *bounds, **placement: is_small_enough(max(map(abs, bounds))),
         error_inputs_func=_arange_errors,
     ),
     _spaced("linspace", _linspace, _LINEAR, of_tensors=False),
@@ -119,7 +119,7 @@ OPS = [
         "eye",
         lambda n, m=None, *, dtype, device: np.eye(n, m, dtype=dtype),
         _eye_samples,
-        valid=lambda *size, **placement: is_affordable(size[0], size[-1]),
+        valid=lambda *size, **placement: is_small_enough(size[0], size[-1]),
         error_inputs_func=errors(
             lambda make: [(SampleInput(-1, **make.placement), "n must be greater or equal to 0")]
         ),

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from devtest.opdb.creation.factories import factory, is_affordable
+from devtest.opdb.creation.defaults import factory, is_small_enough
 from devtest.opdb.shorthand import Make, errors, samples, scipy_signal
 from devtest.opinfo.info import OpInfo
 from devtest.opinfo.sample_input import SampleInput
@@ -32,7 +32,7 @@ def _window(name: str, **parameters: Any) -> OpInfo:
         ref,
         samples(write),
         dtypes=floating_types(),
-        valid=lambda M, **keywords: M > 0 and is_affordable(M),
+        valid=lambda M, **keywords: M > 0 and is_small_enough(M),
         error_inputs_func=_errors,
         supports_out=False,
     )

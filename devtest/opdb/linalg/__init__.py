@@ -1,5 +1,5 @@
 """Linear algebra: ``torch.linalg``, and the older functions that it has replaced."""
 
-from devtest.opdb.linalg import functions, norms, orthogonal, solving, spectra, triangular
+from devtest.opdb.linalg import eig_svd, factorizations, matrix_functions, norms, qr, solvers
 
-OPS = [*norms.OPS, *solving.OPS, *functions.OPS, *triangular.OPS, *orthogonal.OPS, *spectra.OPS]
+OPS = [*norms.OPS, *solvers.OPS, *matrix_functions.OPS, *factorizations.OPS, *qr.OPS, *eig_svd.OPS]

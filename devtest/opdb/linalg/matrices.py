@@ -1,4 +1,4 @@
-"""Matrices with known properties, and the tests that keep derived inputs among them."""
+"""Matrices with known properties, and ``valid`` predicates that require those properties."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from devtest.opcheck.oracle.properties import assert_near
-from devtest.opdb.dims import require
+from devtest.opdb.dim_helpers import require
 from devtest.opdb.shorthand import FORWARD_AD, Make, errors, samples
 from devtest.opinfo.info import Function, OpInfo, SampleGenerator
 from devtest.tensors.conversion import to_numpy
@@ -16,9 +16,9 @@ from devtest.tensors.dtype_sets import floating_and_complex_types
 Matrix = Callable[..., torch.Tensor]
 """Called as ``matrix(make, *shape)``."""
 
-_WORST_CONDITION = 300
-_LEAST_GAP = 2e-3
-_LONGEST_SIDE = 1100  # A full U has its square.
+_MAX_CONDITION = 300
+_MIN_GAP = 2e-3
+_MAX_SIDE = 1100  # The full U of an SVD has this many elements squared.
 
 
 def adjoint(a: Any) -> Any:
@@ -31,7 +31,7 @@ def hermitian_part(a: Any) -> Any:
 
 
 def on_hermitian_part(op: Function, a: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-    """The ``gradcheck_wrapper`` of an operator whose derivative holds among Hermitian matrices."""
+    """A ``gradcheck_wrapper`` for an operator whose derivative assumes a Hermitian input."""
     return op(hermitian_part(a), *args, **kwargs)
 
 
@@ -40,15 +40,15 @@ def assert_orthonormal(columns: Any) -> None:
 
 
 def each_matrix(function: Function, *batches: Any) -> Any:
-    """Apply a function that gives a tuple for single matrices, and stack what it gives."""
+    """Apply a function to each matrix of a batch, and stack each item of the tuples it returns."""
     shape = batches[0].shape[:-2]
     require(batches[0].ndim > 1 and batches[0].size, "matrices with elements")
     results = [function(*(each[index] for each in batches)) for index in np.ndindex(shape)]
     return [np.reshape(part, shape + np.shape(part[0])) for part in zip(*results, strict=True)]
 
 
-def with_status(ref: Function) -> Function:
-    """Return the reference of the ``_ex`` form, which adds a zero for each sound matrix."""
+def with_info(ref: Function) -> Function:
+    """Return the reference for the ``_ex`` variant, which also returns an ``info`` of zeros."""
 
     def extended(a: Any, *args: Any, check_errors: bool = False, **kwargs: Any) -> Any:
         return ref(a, *args, **kwargs), np.zeros(a.shape[:-2], np.int32)
@@ -109,7 +109,7 @@ def widened(x: torch.Tensor) -> Any:
 
 
 def is_finite(*args: Any, **kwargs: Any) -> bool:
-    """LAPACK promises nothing about NaN and the infinities."""
+    """Reject NaNs and infinities, for which LAPACK's results are unspecified."""
     return all(x.isfinite().all() for x in args if isinstance(x, torch.Tensor))
 
 
@@ -117,23 +117,23 @@ def is_well_conditioned(a: torch.Tensor, *args: Any, **kwargs: Any) -> bool:
     if a.dim() < 2 or not is_finite(a):
         return False
     values = np.linalg.svdvals(widened(a))
-    return bool((values[..., :1] < _WORST_CONDITION * values[..., -1:]).all())
+    return bool((values[..., :1] < _MAX_CONDITION * values[..., -1:]).all())
 
 
 def is_factorable(a: torch.Tensor, *args: Any, **kwargs: Any) -> bool:
     return is_well_conditioned(a) and is_well_conditioned(a[..., : a.shape[-2]])
 
 
-def are_apart(values: Any) -> bool:
-    """Say whether a spectrum has gaps, by which its derivatives divide."""
+def are_well_separated(values: Any) -> bool:
+    """Return whether the values of a spectrum are separated. Derivatives divide by the gaps."""
     gaps = np.abs(values[..., None] - values[..., None, :]) + np.diag([np.inf] * values.shape[-1])
-    return bool((gaps > _LEAST_GAP * np.abs(values).max(-1, initial=0)[..., None, None]).all())
+    return bool((gaps > _MIN_GAP * np.abs(values).max(-1, initial=0)[..., None, None]).all())
 
 
 def has_distinct_singular_values(a: torch.Tensor, *args: Any, **kwargs: Any) -> bool:
-    if not (is_well_conditioned(a) and max(a.shape[-2:]) <= _LONGEST_SIDE):
+    if not (is_well_conditioned(a) and max(a.shape[-2:]) <= _MAX_SIDE):
         return False
-    return are_apart(np.linalg.svdvals(widened(a)))
+    return are_well_separated(np.linalg.svdvals(widened(a)))
 
 
 def is_hermitian(a: torch.Tensor, *args: Any, **kwargs: Any) -> bool:
@@ -155,7 +155,7 @@ def matrix_errors(make: Make) -> Iterator[Any]:
     yield make(3), "2 (or more )?dimensions"
 
 
-def lapack(
+def lapack_op(
     name: str,
     ref: Function | None,
     maker: SampleGenerator,

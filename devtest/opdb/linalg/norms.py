@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from devtest.opdb.dims import axes_of, require
+from devtest.opdb.dim_helpers import axes_of, require
 from devtest.opdb.linalg.matrices import (
     full_rank,
     has_distinct_singular_values,
-    lapack,
+    lapack_op,
     matrix_errors,
 )
-from devtest.opdb.reducing import reduction, reduction_samples
+from devtest.opdb.reduction_helpers import reduction, reduction_samples
 from devtest.opdb.shorthand import FORWARD_AD, INEXACT, Make, defect, errors, samples
 from devtest.opinfo.info import Function, OpInfo, SampleGenerator
 from devtest.tensors.dtype_sets import floating_and_complex_types
@@ -31,11 +31,11 @@ def _matrix_norm(x: Any, ord: Any = "fro", dim: Any = (-2, -1), keepdim: bool = 
     return np.linalg.norm(x, ord, tuple(dim), keepdim)
 
 
-def _either_norm(x: Any, ord: Any = None, dim: Any = None, keepdim: bool = False) -> Any:
+def _linalg_norm(x: Any, ord: Any = None, dim: Any = None, keepdim: bool = False) -> Any:
     return np.linalg.norm(x, ord, dim, keepdim)
 
 
-def _older_norm(x: Any, p: Any = "fro", dim: Any = None, keepdim: bool = False) -> Any:
+def _legacy_norm(x: Any, p: Any = "fro", dim: Any = None, keepdim: bool = False) -> Any:
     if p == "nuc":
         return np.linalg.norm(x, p, dim, keepdim)
     return _vector_norm(x, 2 if p == "fro" else p, dim, keepdim)
@@ -72,10 +72,13 @@ def _powers_leave_float16(x: torch.Tensor, p: Any = 2, *args: Any, **kwargs: Any
     return bool(sizes.norm(p) ** p > 65504 or sizes.min() ** p < 2**-14)
 
 
-def _is_off_the_kinks(
+def _is_differentiable(
     x: torch.Tensor, ord: Any = None, dim: Any = None, keepdim: bool = False
 ) -> bool:
-    """A matrix norm has a kink where singular values, or rounded sums of lines, meet by chance."""
+    """Reject a matrix at which its norm is not differentiable.
+
+    That happens when two singular values coincide, or two row or column sums do after rounding.
+    """
     dims = (-2, -1) if dim is None else dim
     if isinstance(dims, int) or x.dim() < 2:
         return True
@@ -114,19 +117,19 @@ def _matrix_norm_samples(make: Make) -> Iterator[Any]:
     yield make(2, 3, 5)
     yield make(3, 2, 4), 1, (0, 2), True
     yield make(3, 5), -math.inf
-    if make.dtype in floating_and_complex_types():  # The others have no SVD.
+    if make.dtype in floating_and_complex_types():  # Other dtypes have no SVD.
         yield from ((full_rank(make, 2, 4, 3), ord) for ord in ("nuc", 2))
 
 
 @samples
-def _either_norm_samples(make: Make) -> Iterator[Any]:
+def _linalg_norm_samples(make: Make) -> Iterator[Any]:
     yield make(2, 3, 5)
     yield make(3, 5, 4), 3.0, 1, True
     yield make(3, 5), math.inf
     yield make(2, 3, 4), "fro", (2, 0)
 
 
-def _older_samples(p: Any, dim: Any) -> SampleGenerator:
+def _legacy_norm_samples(p: Any, dim: Any) -> SampleGenerator:
     return samples(lambda make: [(make(3, 5), p), (make(3, 2, 4), p, dim, True)])
 
 
@@ -186,30 +189,30 @@ OPS = [
         _matrix_norm_samples,
         matrix_errors,
         check_batched_gradgrad=False,
-        valid=_is_off_the_kinks,
+        valid=_is_differentiable,
     ),
     _norm(
         "linalg.norm",
-        _either_norm,
-        _either_norm_samples,
+        _linalg_norm,
+        _linalg_norm_samples,
         errors(lambda make: [((make(2, 3, 4), 2), "1D or 2D")]),
-        valid=_is_off_the_kinks,
+        valid=_is_differentiable,
         defects=_P_NORM_DEFECTS,
     ),
-    _norm("norm", _older_norm, _older_samples(3.0, 1), defects=_P_NORM_DEFECTS),
-    _norm("norm", _older_norm, _older_samples("fro", (0, 2)), variant_test_name="fro"),
-    _norm("norm", _older_norm, _older_samples(math.inf, 1), variant_test_name="inf"),
-    lapack(
+    _norm("norm", _legacy_norm, _legacy_norm_samples(3.0, 1), defects=_P_NORM_DEFECTS),
+    _norm("norm", _legacy_norm, _legacy_norm_samples("fro", (0, 2)), variant_test_name="fro"),
+    _norm("norm", _legacy_norm, _legacy_norm_samples(math.inf, 1), variant_test_name="inf"),
+    lapack_op(
         "norm",
-        _older_norm,
-        _older_samples("nuc", (0, 2)),
+        _legacy_norm,
+        _legacy_norm_samples("nuc", (0, 2)),
         variant_test_name="nuc",
         check_batched_gradgrad=False,
-        valid=_is_off_the_kinks,
+        valid=_is_differentiable,
     ),
     _norm("dist", _dist, _dist_samples, supports_out=False),
     _norm("renorm", _renorm, _renorm_samples, _renorm_errors),
-    lapack(
+    lapack_op(
         "linalg.cond",
         _cond,
         _cond_samples,

@@ -9,7 +9,7 @@ from devtest.opdb.nn import (
     distances,
     dropout,
     embedding,
-    grids,
+    grid_sample,
     interpolation,
     linear,
     losses,
@@ -34,6 +34,6 @@ OPS = [
     *embedding.OPS,
     *attention.OPS,
     *interpolation.OPS,
-    *grids.OPS,
+    *grid_sample.OPS,
     *dropout.OPS,
 ]

@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 
 from devtest.opcheck.oracle.properties import assert_near
-from devtest.opdb.dims import require
-from devtest.opdb.nn.entry import USUAL, functional
+from devtest.opdb.dim_helpers import require
+from devtest.opdb.nn.defaults import NN_DEFAULTS, functional
 from devtest.opdb.shorthand import (
     FLOATS,
     INEXACT,
@@ -38,7 +38,7 @@ def _activation(
     inplace: bool = False,
     **options: Any,
 ) -> UnaryUfuncInfo:
-    """Describe an elementwise one, with a sample for each of the ``settings`` of its keywords."""
+    """Describe an elementwise activation, with a sample for each dict in ``settings``."""
     usual = required or {}
 
     @samples
@@ -54,11 +54,11 @@ def _activation(
         sample_inputs_func=inputs,
         sample_kwargs=lambda device, dtype, x: (dict(usual), dict(usual)),
         inplace_variant=functools.partial(getattr(F, name), inplace=True) if inplace else None,
-        **USUAL | options,
+        **NN_DEFAULTS | options,
     )
 
 
-def _refuses(pattern: str, kind: type[Exception] = RuntimeError, **keywords: Any) -> Function:
+def _raises(pattern: str, kind: type[Exception] = RuntimeError, **keywords: Any) -> Function:
     return errors(lambda make: [(SampleInput(make(3), **keywords), pattern, kind)])
 
 
@@ -137,7 +137,7 @@ OPS = [
         _celu,
         {"alpha": 1.7},
         inplace=True,
-        error_inputs_func=_refuses("alpha cannot be 0", alpha=0.0),
+        error_inputs_func=_raises("alpha cannot be 0", alpha=0.0),
     ),
     _activation("selu", lambda x: _SELU_SCALE * _elu(x, _SELU_ALPHA), inplace=True),
     _activation(
@@ -146,7 +146,7 @@ OPS = [
         {"approximate": "tanh"},
         supports_out=True,
         defects=[defect("an out= with gaps is not filled", tests=["test_out"], match="with gaps")],
-        error_inputs_func=_refuses("approximate argument must be", approximate="cubic"),
+        error_inputs_func=_raises("approximate argument must be", approximate="cubic"),
     ),
     _activation(
         "silu",
@@ -168,7 +168,7 @@ OPS = [
         {"min_val": -2.0, "max_val": 3.0},
         inplace=True,
         dtypes=set(REAL) - {torch.uint8},
-        error_inputs_func=_refuses("cannot be greater", ValueError, min_val=1.0, max_val=0.0),
+        error_inputs_func=_raises("cannot be greater", ValueError, min_val=1.0, max_val=0.0),
     ),
     _activation(
         "hardsigmoid",
@@ -189,7 +189,7 @@ OPS = [
         _softshrink,
         {"lambd": 1.5},
         supports_out=True,
-        error_inputs_func=_refuses("lambda must be", lambd=-1.0),
+        error_inputs_func=_raises("lambda must be", lambd=-1.0),
     ),
     _activation("tanhshrink", lambda x: x - np.tanh(x + 0.0), dtypes=NUMBERS),
     _activation(
@@ -218,7 +218,7 @@ OPS = [
         _rrelu,
         {"lower": 0.2, "upper": 0.7},
         inplace=True,
-        error_inputs_func=_refuses("Lower bound should be less", lower=0.5, upper=0.1),
+        error_inputs_func=_raises("Lower bound should be less", lower=0.5, upper=0.1),
     ),
     functional(
         "rrelu",

@@ -7,15 +7,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from devtest.opdb.dims import require
-from devtest.opdb.nn.pooling import greatest, planes, pooling
-from devtest.opdb.nn.windows import per_dim
+from devtest.opdb.dim_helpers import require
+from devtest.opdb.nn.pooling import max_with_index, pooling, spatial_shape
+from devtest.opdb.nn.sliding_window import per_dim
 from devtest.opdb.shorthand import Make, errors
 from devtest.opinfo.sample_input import SampleInput
 
 
 def _bins(length: int, count: int) -> tuple[Any, Any]:
-    """Return a row of indices for each bin, filled up with its last, and which are its own."""
+    """Return each bin's indices, padded by repeating the last one, and a mask of the real ones."""
     require(count > 0)
     number = np.arange(count)[:, np.newaxis]
     starts, ends = number * length // count, -(-(number + 1) * length // count)
@@ -23,8 +23,8 @@ def _bins(length: int, count: int) -> tuple[Any, Any]:
     return np.minimum(index, ends - 1), index < ends
 
 
-def _boxes(shape: Sequence[int], rows: Sequence[Any]) -> Any:
-    """Cross the rows of indices of each dim into flat indices, shaped ``(*places, taps)``."""
+def _flat_windows(shape: Sequence[int], rows: Sequence[Any]) -> Any:
+    """Combine each dim's window indices into flat indices of shape ``(*positions, taps)``."""
     crossed = functools.reduce(
         np.add.outer,
         (index * np.prod(shape[dim + 1 :], dtype=int) for dim, index in enumerate(rows)),
@@ -34,7 +34,7 @@ def _boxes(shape: Sequence[int], rows: Sequence[Any]) -> Any:
 
 
 def _counts(rank: int, x: Any, output_size: Any) -> list[int]:
-    pairs = zip(planes(rank, x), per_dim(output_size, rank), strict=True)
+    pairs = zip(spatial_shape(rank, x), per_dim(output_size, rank), strict=True)
     return [length if count is None else count for length, count in pairs]
 
 
@@ -46,9 +46,9 @@ def adaptive_avg_pool(rank: int, x: Any, output_size: Any) -> Any:
 
 
 def _adaptive_max_pool(rank: int, x: Any, output_size: Any, return_indices: bool = False) -> Any:
-    shape, counts = planes(rank, x), _counts(rank, x, output_size)
+    shape, counts = spatial_shape(rank, x), _counts(rank, x, output_size)
     rows = [_bins(length, count)[0] for length, count in zip(shape, counts, strict=True)]
-    found = greatest(x, _boxes(shape, rows), rank)
+    found = max_with_index(x, _flat_windows(shape, rows), rank)
     return found if return_indices else found[0]
 
 
@@ -60,16 +60,20 @@ def _fractional_max_pool(
     return_indices: bool,
     _random_samples: Any,
 ) -> Any:
-    shape, size, counts = planes(rank, x), per_dim(kernel_size, rank), per_dim(output_size, rank)
+    shape, size, counts = (
+        spatial_shape(rank, x),
+        per_dim(kernel_size, rank),
+        per_dim(output_size, rank),
+    )
     draws = _random_samples
     require(draws.shape == (*x.shape[:2], rank) and ((draws >= 0) & (draws < 1)).all())
     require(min(*size, *counts) > 0 and all(counts + size - 1 + (rank == 3) <= shape))
     values, indices = (np.empty((*x.shape[:2], *counts), dtype) for dtype in (x.dtype, int))
     for plane in np.ndindex(x.shape[:2]):
-        # In two dims, torch takes the first draw for the width.
+        # In 2-D, torch uses the first random sample for the width.
         own = draws[plane][:: -1 if rank == 2 else 1]
         rows = list(map(_fractional_windows, shape, size, counts, own))
-        values[plane], indices[plane] = greatest(x[plane], _boxes(shape, rows), rank)
+        values[plane], indices[plane] = max_with_index(x[plane], _flat_windows(shape, rows), rank)
     return (values, indices) if return_indices else values
 
 
@@ -80,7 +84,7 @@ def _fractional_windows(length: int, size: int, count: int, draw: float) -> Any:
 
 
 def _has_exact_starts(x: Any, kernel_size: Any, output_size: Any, **settings: Any) -> bool:
-    """Say whether the windows start at the same places when those are worked out in the dtype."""
+    """Reject inputs whose windows would start elsewhere if computed in the input's dtype."""
 
     def starts(draws: Any) -> list[Any]:
         sizes = zip(x.shape[2:], kernel_size, output_size, strict=True)

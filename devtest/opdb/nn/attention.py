@@ -1,4 +1,4 @@
-"""Attention."""
+"""Scaled dot-product attention and multi-head attention."""
 
 import functools
 from collections.abc import Iterator
@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from devtest.opdb.dims import require
-from devtest.opdb.nn.entry import ONCE_DIFFERENTIABLE, functional
+from devtest.opdb.dim_helpers import require
+from devtest.opdb.nn.defaults import ONCE_DIFFERENTIABLE, functional
 from devtest.opdb.nn.linear import linear
 from devtest.opdb.nn.softmax import safe_softmax
 from devtest.opdb.shorthand import Make, defect, errors, samples
@@ -75,8 +75,10 @@ def _multi_head_attention(
     return linear(joined, out_proj_weight, out_proj_bias), shown if need_weights else None
 
 
-def _suits_16_bits(query: Any, key: Any, value: Any, *settings: Any, **kwargs: Any) -> bool:
-    """Each of its layers hands on 16 bits, which hold only modest scores well enough."""
+def _is_small_enough_for_16_bits(
+    query: Any, key: Any, value: Any, *settings: Any, **kwargs: Any
+) -> bool:
+    """Reject large projections in 16 bits, where rounding between the layers ruins the scores."""
     weight, bias = (x.double() for x in settings[2:4])
     peaks = ((x.double() @ weight.T + bias).abs().max() for x in (query, key, value))
     return query.itemsize > 2 or not any(peak > 8 for peak in peaks)
@@ -136,7 +138,7 @@ OPS = [
         "multi_head_attention_forward",
         _multi_head_attention,
         _multi_head_samples,
-        valid=_suits_16_bits,
+        valid=_is_small_enough_for_16_bits,
         defects=[_DROPS_NAN],
         **ONCE_DIFFERENTIABLE,
     ),

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from devtest.opdb.dims import require
-from devtest.opdb.nn.entry import ONCE_DIFFERENTIABLE, functional
-from devtest.opdb.nn.half_precision import overflows
+from devtest.opdb.dim_helpers import require
+from devtest.opdb.nn.defaults import ONCE_DIFFERENTIABLE, functional
+from devtest.opdb.nn.float16_defects import overflows
 from devtest.opdb.nn.losses import loss, reduced, with_logits
 from devtest.opdb.nn.softmax import log_softmax
 from devtest.opdb.shorthand import Make, defect, errors, samples
@@ -24,7 +24,7 @@ def _classes_last(x: Any, weight: Any) -> tuple[Any, Any]:
     return scores, np.ones(scores.shape[-1]) if weight is None else weight
 
 
-def _picked(scores: Any, target: Any) -> Any:
+def _target_scores(scores: Any, target: Any) -> Any:
     require(target.shape == scores.shape[:-1] and (target >= 0).all())
     return np.take_along_axis(scores, target[..., np.newaxis], -1)[..., 0]
 
@@ -40,7 +40,7 @@ def _nll_loss(
     scores, weight = _classes_last(x, weight)
     counts = target != ignore_index
     target = np.where(counts, target, 0)
-    terms = _picked(scores, target) * weight[target]
+    terms = _target_scores(scores, target) * weight[target]
     if label_smoothing:
         terms = (1 - label_smoothing) * terms + label_smoothing * (scores * weight).mean(-1)
     terms = np.where(counts, -terms, 0)
@@ -65,7 +65,7 @@ def _cross_entropy(x: Any, target: Any, weight: Any = None, **settings: Any) -> 
 def _multi_margin(x: Any, target: Any, p: int = 1, margin: float = 1.0, weight: Any = None) -> Any:
     require(p in (1, 2) and x.ndim <= 2)
     scores, weight = _classes_last(x, weight)
-    hinges = np.maximum(margin - _picked(scores, target)[..., np.newaxis] + scores, 0) ** p
+    hinges = np.maximum(margin - _target_scores(scores, target)[..., np.newaxis] + scores, 0) ** p
     is_other = np.arange(len(weight)) != target[..., np.newaxis]
     return weight[target] * np.where(is_other, hinges, 0).mean(-1)
 
@@ -98,7 +98,7 @@ def _ctc_loss(
     states = np.full((batch, 2 * longest + 1), blank)
     states[:, 1::2] = targets
     may_skip = states != np.pad(states, ((0, 0), (2, 0)), constant_values=blank)[:, :-2]
-    # Two impossible states stand before the first, so that every state has three to come from.
+    # Pad with two impossible states, so that every state has three predecessors.
     paths = np.full((batch, 2 * longest + 3), -np.inf)
     paths[:, 2] = 0
     for step, scores in enumerate(x[: frames.max()]):

@@ -1,4 +1,4 @@
-"""Convolutions, and the unfolding and folding that they amount to."""
+"""Convolutions, and the ``unfold`` and ``fold`` operators from which their references are built."""
 
 import functools
 import math
@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from devtest.opdb.dims import require
-from devtest.opdb.nn.entry import functional, layer
-from devtest.opdb.nn.half_precision import overflows
-from devtest.opdb.nn.windows import Window, padded, per_dim
+from devtest.opdb.dim_helpers import require
+from devtest.opdb.nn.defaults import functional, layer
+from devtest.opdb.nn.float16_defects import overflows
+from devtest.opdb.nn.sliding_window import SlidingWindow, padded, per_dim
 from devtest.opdb.shorthand import FLOATS, INEXACT, Make, defect, errors, samples
 from devtest.opinfo.info import OpInfo
 from devtest.opinfo.sample_input import SampleInput
@@ -23,25 +23,25 @@ def _in_groups(x: Any, axis: int, groups: int) -> Any:
     return x.reshape(*x.shape[:axis], groups, x.shape[axis] // groups, *x.shape[axis + 1 :])
 
 
-def _biased(y: Any, bias: Any, rank: int) -> Any:
+def _add_bias(y: Any, bias: Any, rank: int) -> Any:
     return y if bias is None else y + bias.reshape(y.shape[-rank - 1], *[1] * rank)
 
 
-def _columns(x: Any, window: Window) -> tuple[Any, tuple[int, ...]]:
-    """Return a column of channels and taps for each place of the window, and the places' shape."""
+def _im2col(x: Any, window: SlidingWindow) -> tuple[Any, tuple[int, ...]]:
+    """Return one column of channels and taps per window position, and the positions' shape."""
     taps = np.moveaxis(window.over(x), -1, -window.rank - 1)
     *batch, channels, count = taps.shape[: -window.rank]
     places = taps.shape[-window.rank :]
     return taps.reshape(*batch, channels * count, math.prod(places)), places
 
 
-def _image(columns: Any, window: Window, shape: Any) -> Any:
-    """The adjoint of ``_columns``."""
+def _col2im(columns: Any, window: SlidingWindow, shape: Any) -> Any:
+    """The adjoint of ``_im2col``."""
     places, count = (shape - window.span) // window.stride + 1, math.prod(window.size)
     *batch, rows, length = columns.shape
     require(min(places) > 0 and length == math.prod(places))
     taps = columns.reshape(*batch, rows // count, count, *places)
-    return window.overlap_added(np.moveaxis(taps, -window.rank - 1, -1), shape)
+    return window.overlap_add(np.moveaxis(taps, -window.rank - 1, -1), shape)
 
 
 def _conv(
@@ -56,17 +56,17 @@ def _conv(
 ) -> Any:
     require(x.ndim - rank in (1, 2) and all(x.shape[-rank:]) and len(weight) > 0)
     require(weight.ndim == rank + 2 and x.shape[-rank - 1] == groups * weight.shape[1])
-    window = Window(rank, weight.shape[2:], stride, dilation)
+    window = SlidingWindow(rank, weight.shape[2:], stride, dilation)
     if padding == "same":
         require(max(window.stride) == 1)
         before, after = (window.span - 1) // 2, window.span // 2
     else:
         before = after = per_dim(0 if padding == "valid" else padding, rank)
     require(min(before) >= 0)
-    columns, places = _columns(padded(x, before, after), window)
+    columns, places = _im2col(padded(x, before, after), window)
     filters = _in_groups(weight.reshape(len(weight), math.prod(weight.shape[1:])), 0, groups)
     y = filters @ _in_groups(columns, columns.ndim - 2, groups)
-    return _biased(y.reshape(*x.shape[: -rank - 1], len(weight), *places), bias, rank)
+    return _add_bias(y.reshape(*x.shape[: -rank - 1], len(weight), *places), bias, rank)
 
 
 def _conv_transpose(
@@ -82,17 +82,17 @@ def _conv_transpose(
 ) -> Any:
     require(x.ndim - rank in (1, 2) and all(x.shape[-rank:]) and weight.size > 0)
     require(weight.ndim == rank + 2 and x.shape[-rank - 1] == len(weight))
-    window = Window(rank, weight.shape[2:], stride, dilation)
+    window = SlidingWindow(rank, weight.shape[2:], stride, dilation)
     padding, extra = per_dim(padding, rank), per_dim(output_padding, rank)
     require(min(*padding, *extra) >= 0 and all(extra < np.maximum(window.stride, window.dilation)))
     batch, places = x.shape[: -rank - 1], np.array(x.shape[-rank:])
     filters = _in_groups(weight.reshape(len(weight), -1), 0, groups).swapaxes(1, 2)
     columns = filters @ x.reshape(*batch, groups, len(weight) // groups, math.prod(places))
     columns = columns.reshape(*batch, groups * filters.shape[1], math.prod(places))
-    whole = _image(columns, window, (places - 1) * window.stride + window.span)
+    whole = _col2im(columns, window, (places - 1) * window.stride + window.span)
     y = padded(padded(whole, 0 * extra, extra), -padding, -padding)
     require(all(y.shape[-rank:]))
-    return _biased(y, bias, rank)
+    return _add_bias(y, bias, rank)
 
 
 def _convolution(x: Any, weight: Any, bias: Any, *settings: Any) -> Any:
@@ -109,7 +109,7 @@ def _convolution(x: Any, weight: Any, bias: Any, *settings: Any) -> Any:
 def _unfold(x: Any, kernel_size: Any, dilation: Any = 1, padding: Any = 0, stride: Any = 1) -> Any:
     padding = per_dim(padding, 2)
     require(x.ndim in (3, 4) and all(x.shape[-3:]) and min(padding) >= 0)
-    return _columns(padded(x, padding, padding), Window(2, kernel_size, stride, dilation))[0]
+    return _im2col(padded(x, padding, padding), SlidingWindow(2, kernel_size, stride, dilation))[0]
 
 
 def _fold(
@@ -117,7 +117,7 @@ def _fold(
 ) -> Any:
     padding = per_dim(padding, 2)
     require(x.ndim in (2, 3) and all(x.shape[-2:]) and min(padding) >= 0)
-    whole = _image(x, Window(2, kernel_size, stride, dilation), output_size + 2 * padding)
+    whole = _col2im(x, SlidingWindow(2, kernel_size, stride, dilation), output_size + 2 * padding)
     return padded(whole, -padding, -padding)
 
 

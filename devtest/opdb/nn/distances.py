@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from devtest.opdb.dims import require
-from devtest.opdb.nn.entry import ONCE_DIFFERENTIABLE, functional, layer
-from devtest.opdb.nn.half_precision import loses_its_epsilon, overflows
+from devtest.opdb.dim_helpers import require
+from devtest.opdb.nn.defaults import ONCE_DIFFERENTIABLE, functional, layer
+from devtest.opdb.nn.float16_defects import epsilon_underflows, overflows
 from devtest.opdb.nn.losses import are_signs, loss, signs
 from devtest.opdb.shorthand import NUMBERS, REAL_AND_BOOL, Make, errors, samples
 from devtest.opinfo.sample_input import SampleInput
@@ -44,7 +44,7 @@ def _cosine_similarity(x: Any, y: Any, dim: int = 1, eps: float = 1e-8) -> Any:
 def _cosine_embedding(x: Any, y: Any, target: Any, margin: float = 0.0) -> Any:
     require(x.ndim <= 2 and x.shape == y.shape and target.shape == x.shape[:-1])
     x, y = x.astype(float), y.astype(float)
-    # torch keeps the norms from zero by this constant, which it does not document.
+    # torch adds this undocumented constant to keep the norms away from zero.
     cosine = (x * y).sum(-1) / np.sqrt(((x * x).sum(-1) + 1e-12) * ((y * y).sum(-1) + 1e-12))
     return np.where(target > 0, 1 - cosine, np.maximum(cosine - margin, 0))
 
@@ -60,13 +60,13 @@ def _triplet_margin(
 
 
 def _has_powers_in_range(x: Any, y: Any, p: float = 2.0, eps: float = 1e-6, *rest: Any) -> bool:
-    """As in NumPy, a norm's powers are added up without scaling."""
+    """Reject inputs whose p-th powers leave the dtype's range, since torch does not scale them."""
     peak = (x - y + eps).abs().nan_to_num(1, 1).max().item() or 1
     return p == math.inf or abs(p * math.log10(peak)) < 30
 
 
 def _is_not_parallel(x: Any, y: Any, dim: int = 1, *rest: Any) -> bool:
-    """Along a dim that has one element, or is broadcast, the gradient is nothing but rounding."""
+    """Reject a dim of size 1 or a broadcast one, where the gradient is only rounding error."""
     dim = range(-max(x.ndim, y.ndim), 0)[dim]
     return bool(x.shape[dim] == y.shape[dim] != 1)
 
@@ -74,7 +74,7 @@ def _is_not_parallel(x: Any, y: Any, dim: int = 1, *rest: Any) -> bool:
 def _has_distinct_distances(
     anchor: Any, positive: Any, negative: Any, eps: float = 1e-6, **settings: Any
 ) -> bool:
-    """A far anchor or a large ``eps`` makes them round to the same, and the loss is their gap."""
+    """Reject a distant anchor or a large ``eps``, which make both distances round to one value."""
     gap, reach = ((positive - x).abs().nan_to_num(0, 0, 0).max() for x in (negative, anchor))
     return bool(gap > max(eps, reach / 8))
 
@@ -122,7 +122,7 @@ def _squared_norms(x: Any, y: Any, *args: Any) -> Any:
 
 
 def _has_an_angle(x: Any, y: Any, target: Any, *args: Any, **kwargs: Any) -> bool:
-    """Rows of one element are parallel, and the squares of large integers wrap round."""
+    """Reject rows of one element, which are parallel, and integers whose squares would wrap."""
     return (
         are_signs(target)
         and _is_not_parallel(x, y, -1)
@@ -136,7 +136,7 @@ _COSINE_DEFECTS = [
         lambda *args, **_: _squared_norms(*args).isinf().any(),
         anywhere=True,
     ),
-    loses_its_epsilon(lambda *args, **_: not _squared_norms(*args).all(), anywhere=True),
+    epsilon_underflows(lambda *args, **_: not _squared_norms(*args).all(), anywhere=True),
 ]
 _POWER_OVERFLOWS = overflows(
     "in the gradient of a norm, a power",

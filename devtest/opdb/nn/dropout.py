@@ -1,4 +1,4 @@
-"""Dropout, which is judged by what it does to each element and by how many it drops."""
+"""Dropout, which is checked by the value of each element and by the fraction that it drops."""
 
 import functools
 import math
@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 
 from devtest.opcheck.oracle.properties import assert_near
-from devtest.opdb.dims import require
-from devtest.opdb.nn.entry import BACKWARD_ONLY, functional, layer
+from devtest.opdb.dim_helpers import require
+from devtest.opdb.nn.defaults import BACKWARD_ONLY, functional, layer
 from devtest.opdb.shorthand import EVERY, FLOATS, INEXACT, Make, defect, errors, samples
 from devtest.opinfo.info import OpInfo
 from devtest.tensors.dtype_sets import complex_types
@@ -19,8 +19,8 @@ from devtest.tensors.dtype_sets import complex_types
 _SELU_SATURATION = -1.7580993408473766
 
 
-def _fates(x: Any, p: float, keeps_variance: bool) -> tuple[Any, Any]:
-    """Return what becomes of each element if it is kept, and if it is dropped."""
+def _kept_and_dropped_values(x: Any, p: float, keeps_variance: bool) -> tuple[Any, Any]:
+    """Return the value of each element if it is kept, and its value if it is dropped."""
     if p == 1:
         return 0 * x, 0 * x
     if not keeps_variance:
@@ -30,19 +30,19 @@ def _fates(x: Any, p: float, keeps_variance: bool) -> tuple[Any, Any]:
     return scale * (x + shift), np.full(x.shape, scale * (_SELU_SATURATION + shift))
 
 
-def _assert_share(count: int, total: int, p: float) -> None:
-    """The bound is Hoeffding's, which a fair draw breaks less than once in 10**10."""
+def _assert_drop_rate(count: int, total: int, p: float) -> None:
+    """Check the fraction dropped with Hoeffding's bound, which fails by chance once in 10**10."""
     assert abs(count - p * total) <= math.sqrt(12 * total), f"{count} of {total} were dropped"
 
 
-def _drops(
+def _verify_dropout(
     by_channel: bool, keeps_variance: bool, y: Any, x: Any, p: float, training: bool
 ) -> None:
     assert y.shape == x.shape
     if not training:
         np.testing.assert_array_equal(y, x)
         return
-    kept, dropped = _fates(x, p, keeps_variance)
+    kept, dropped = _kept_and_dropped_values(x, p, keeps_variance)
     units = tuple(range(2, x.ndim)) if by_channel else ()
 
     def distance(a: Any, b: Any) -> Any:
@@ -51,14 +51,14 @@ def _drops(
     is_dropped = distance(y, dropped) < distance(y, kept)
     assert_near(y, np.where(is_dropped, dropped, kept), slack=2)
     is_telling = distance(kept, dropped) > 0.1 * distance(dropped, 0) + 1e-4
-    _assert_share(is_dropped[is_telling].sum(), is_telling.sum(), p)
+    _assert_drop_rate(is_dropped[is_telling].sum(), is_telling.sum(), p)
 
 
-def _drops_by_its_mask(result: Any, x: Any, p: float, train: bool) -> None:
+def _verify_native_dropout(result: Any, x: Any, p: float, train: bool) -> None:
     y, mask = result
     assert y.shape == mask.shape == x.shape
-    assert_near(y, np.where(mask, *_fates(x, p * train, False)))
-    _assert_share((mask == 0).sum(), mask.size, p * train)
+    assert_near(y, np.where(mask, *_kept_and_dropped_values(x, p * train, False)))
+    _assert_drop_rate((mask == 0).sum(), mask.size, p * train)
 
 
 def _masked_gradient(grad: Any, mask: Any, scale: float) -> Any:
@@ -80,7 +80,7 @@ def _dropout(name: str, *shape: int, **options: Any) -> OpInfo:
         None,
         inputs,
         is_random=True,
-        verify=functools.partial(_drops, by_channel, "alpha" in name),
+        verify=functools.partial(_verify_dropout, by_channel, "alpha" in name),
         valid=lambda x, p, training: 0 <= p <= 1 and (x.ndim == len(shape) or not by_channel),
         inplace_variant=functools.partial(getattr(F, name), inplace=True),
         error_inputs_func=errors(
@@ -111,7 +111,7 @@ OPS = [
         is_random=True,
         dtypes=INEXACT,
         backward_dtypes=FLOATS,
-        verify=_drops_by_its_mask,
+        verify=_verify_native_dropout,
         defects=[
             defect(
                 "the mask of an empty input is not bool", when=lambda x, p, train: not x.numel()

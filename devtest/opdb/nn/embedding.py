@@ -1,4 +1,4 @@
-"""Looking up rows of a table."""
+"""Embedding lookups and one-hot encoding."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -7,10 +7,10 @@ import numpy as np
 import torch
 
 from devtest.compare.tolerance import is_inexact
-from devtest.opdb.dims import require
+from devtest.opdb.dim_helpers import require
 from devtest.opdb.indexing import accumulates_in_16_bits
-from devtest.opdb.nn.entry import BACKWARD_ONLY, ONCE_DIFFERENTIABLE, functional, layer
-from devtest.opdb.nn.half_precision import overflows
+from devtest.opdb.nn.defaults import BACKWARD_ONLY, ONCE_DIFFERENTIABLE, functional, layer
+from devtest.opdb.nn.float16_defects import overflows
 from devtest.opdb.shorthand import EVERY, FLOATS, INEXACT, Make, defect, errors, samples
 from devtest.opinfo.sample_input import SampleInput
 

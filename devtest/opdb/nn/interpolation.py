@@ -1,4 +1,4 @@
-"""Resizing images, by a filter along each dim in turn."""
+"""Image resizing. The references apply a 1-D filter along each dim in turn."""
 
 import dataclasses
 import functools
@@ -10,10 +10,10 @@ import numpy as np
 import torch
 
 from devtest.core.equality import tol, toleranceOverride
-from devtest.opdb.dims import require
+from devtest.opdb.dim_helpers import require
 from devtest.opdb.nn.adaptive_pooling import adaptive_avg_pool
-from devtest.opdb.nn.entry import functional
-from devtest.opdb.nn.windows import per_dim
+from devtest.opdb.nn.defaults import functional
+from devtest.opdb.nn.sliding_window import per_dim
 from devtest.opdb.shorthand import FLOATS, Make, defect, errors, samples
 from devtest.opinfo.info import OpInfo
 from devtest.opinfo.sample_input import SampleInput
@@ -27,13 +27,13 @@ def tent(distance: Any) -> Any:
 
 
 def cubic(distance: Any, a: float = -0.75) -> Any:
-    """The convolution kernel of Keys."""
+    """Return the weights of Keys' cubic convolution kernel."""
     t = np.minimum(np.abs(distance), 2)
     return np.where(t <= 1, ((a + 2) * t - (a + 3)) * t * t + 1, a * (t - 1) * (t - 2) ** 2)
 
 
 @dataclasses.dataclass(frozen=True)
-class _Axis:
+class _ResizeAxis:
     length: int
     count: int
     step: float
@@ -54,7 +54,7 @@ class _Axis:
         weights = (
             cubic(distance, -0.5 if antialias else -0.75) if mode == "bicubic" else tent(distance)
         )
-        if antialias:  # The filter is cut off at the edge, where it is otherwise continued.
+        if antialias:  # Drop the taps beyond the edge, instead of repeating the edge pixel.
             weights = weights * ((index >= 0) & (index < self.length))
         return index.clip(0, self.length - 1), weights / weights.sum(-1, keepdims=True)
 
@@ -65,14 +65,14 @@ def _axes(
     scale_factor: Any = None,
     recompute_scale_factor: bool = False,
     **_: Any,
-) -> list[_Axis]:
+) -> list[_ResizeAxis]:
     require(3 <= x.ndim <= 5 and all(x.shape[1:]))
     lengths = np.array(x.shape[2:])
     counts = (lengths * scale_factor).astype(int) if size is None else per_dim(size, len(lengths))
     require(min(counts) > 0)
     is_as_given = size is None and not recompute_scale_factor
     steps = 1 / per_dim(scale_factor, len(lengths)) if is_as_given else lengths / counts
-    return list(map(_Axis, lengths, counts, steps))
+    return list(map(_ResizeAxis, lengths, counts, steps))
 
 
 def _resized(
@@ -93,10 +93,10 @@ def _resized(
     return x
 
 
-def _is_decided(x: Any, mode: str, **settings: Any) -> bool:
-    """Say whether the result is the same however the positions are rounded.
+def _is_unambiguous(x: Any, mode: str, **settings: Any) -> bool:
+    """Accept only inputs whose result does not depend on how the positions are rounded.
 
-    A scale that leaves a length as it is may also be taken for no scale at all.
+    Also reject a scale that leaves a length unchanged, since a kernel may treat it as a scale of 1.
     """
     for axis in _axes(x, **settings):
         if axis.length == axis.count and axis.step != 1:
@@ -108,7 +108,7 @@ def _is_decided(x: Any, mode: str, **settings: Any) -> bool:
     return True
 
 
-def _resizing(name: str, inputs: Any, fixed: dict[str, Any], **options: Any) -> OpInfo:
+def _resize_entry(name: str, inputs: Any, fixed: dict[str, Any], **options: Any) -> OpInfo:
     """Describe an operator that resizes with the ``fixed`` settings, and those of its samples."""
 
     def ref(x: Any, **settings: Any) -> Any:
@@ -116,7 +116,7 @@ def _resizing(name: str, inputs: Any, fixed: dict[str, Any], **options: Any) -> 
         return y if y.dtype == x.dtype else None
 
     def is_within_rounding(y: Any, x: Any, **settings: Any) -> None:
-        """Bytes are filtered in fixed point, and rounded after each dim."""
+        """Allow for uint8 being filtered in fixed point, and rounded after each dim."""
         if x.dtype == np.uint8:
             np.testing.assert_allclose(y, _resized(x, **fixed | settings), rtol=0, atol=1.5)
 
@@ -125,7 +125,7 @@ def _resizing(name: str, inputs: Any, fixed: dict[str, Any], **options: Any) -> 
         name,
         ref,
         samples(inputs),
-        valid=lambda x, **settings: _is_decided(x, **fixed | settings),
+        valid=lambda x, **settings: _is_unambiguous(x, **fixed | settings),
         verify=is_within_rounding if takes_bytes else None,
         **options,
     )
@@ -176,7 +176,7 @@ _SEPARABLE_DEFECTS = [
         match="num_channels == unpacked_output",
     ),
 ]
-# Compiled code filters bytes in floating point, so its roundings may go the other way.
+# Compiled code filters uint8 in floating point, so it may round differently.
 _FILTERS_IN_FLOATS = DecorateInfo(
     toleranceOverride({torch.uint8: tol(1, 0)}), test_name="test_compile"
 )
@@ -184,7 +184,7 @@ _WITH_BYTES = (*FLOATS, torch.uint8)
 
 OPS = [
     *(
-        _resizing(
+        _resize_entry(
             "interpolate",
             functools.partial(_samples, mode),
             {},
@@ -195,7 +195,7 @@ OPS = [
         )
         for mode in ("nearest", "nearest-exact", *_RANKS, "area")
     ),
-    _resizing(
+    _resize_entry(
         "interpolate",
         _antialias_samples,
         {},
@@ -203,8 +203,8 @@ OPS = [
         dtypes=[torch.float32, torch.float64, torch.uint8],
         defects=_SEPARABLE_DEFECTS,
     ),
-    _resizing("upsample_nearest", _upsample_samples, {"mode": "nearest"}, dtypes=_WITH_BYTES),
-    _resizing(
+    _resize_entry("upsample_nearest", _upsample_samples, {"mode": "nearest"}, dtypes=_WITH_BYTES),
+    _resize_entry(
         "upsample_bilinear",
         _upsample_samples,
         {"mode": "bilinear", "align_corners": True},

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from devtest.opdb.dims import require
-from devtest.opdb.nn.entry import functional
-from devtest.opdb.nn.half_precision import overflows
+from devtest.opdb.dim_helpers import require
+from devtest.opdb.nn.defaults import functional
+from devtest.opdb.nn.float16_defects import overflows
 from devtest.opdb.shorthand import FLOATS, NUMBERS, Make, defect, errors, samples
 
 
@@ -32,7 +32,7 @@ def _linear_samples(make: Make) -> Iterator[Any]:
 
 @samples
 def _bilinear_samples(make: Make) -> Iterator[Any]:
-    # Of complex arguments only the bias has a gradient, which would count as support.
+    # For complex dtypes only the bias has a gradient, which would make backward look supported.
     bias = None if make.dtype.is_complex else make(5)
     yield make(2, 3), make(2, 4), make(5, 3, 4), bias
     yield make(4), make(2), make(3, 4, 2)

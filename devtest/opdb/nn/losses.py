@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from devtest.opdb.dims import require
-from devtest.opdb.nn.entry import functional
-from devtest.opdb.nn.half_precision import loses_its_epsilon, overflows
+from devtest.opdb.dim_helpers import require
+from devtest.opdb.nn.defaults import functional
+from devtest.opdb.nn.float16_defects import epsilon_underflows, overflows
 from devtest.opdb.shorthand import (
     FLOATS,
     INEXACT,
@@ -23,7 +23,7 @@ from devtest.opinfo.info import Function, OpInfo
 from devtest.opinfo.sample_input import SampleInput
 
 Operands = Callable[..., tuple[Any, ...]]
-"""Given a ``Make`` and a shape, it makes the tensors of a loss."""
+"""A function that makes a loss's tensor arguments from a ``Make`` and a shape."""
 
 
 def reduced(losses: Any, reduction: str) -> Any:
@@ -44,7 +44,7 @@ def are_signs(target: Any) -> bool:
 
 
 def loss(name: str, terms: Function, inputs: Function, **options: Any) -> OpInfo:
-    """Describe a loss by its ``terms``, which are what it gives with ``reduction="none"``."""
+    """Describe a loss, given the reference ``terms`` for its result with ``reduction="none"``."""
 
     def ref(*args: Any, reduction: str = "mean", **kwargs: Any) -> Any:
         return reduced(terms(*args, **kwargs), reduction)
@@ -142,7 +142,7 @@ def _probabilities(make: Make, *shape: int) -> tuple[Any, ...]:
     return make(*shape, low=0.05, high=0.95), make(*shape, low=0.05, high=0.95)
 
 
-def _labelled(make: Make, *shape: int) -> tuple[Any, ...]:
+def _with_sign_targets(make: Make, *shape: int) -> tuple[Any, ...]:
     return make(*shape, low=-3, high=3), signs(make, *shape)
 
 
@@ -170,7 +170,7 @@ OPS = [
     _elementwise(
         "soft_margin_loss",
         _soft_margin,
-        _labelled,
+        _with_sign_targets,
         supports_fwgrad_bwgrad=False,
         dtypes=INEXACT,
         backward_dtypes=FLOATS,
@@ -185,7 +185,7 @@ OPS = [
     _elementwise(
         "hinge_embedding_loss",
         _hinge_embedding,
-        _labelled,
+        _with_sign_targets,
         {"margin": 2.0},
         valid=lambda x, target, **_: are_signs(target),
     ),
@@ -214,7 +214,7 @@ OPS = [
         {"full": True, "eps": 1e-4},
         supports_tracing=False,
         defects=[overflows("the squared error", anywhere=True)],
-        # As documented, autograd does not see the clamp.
+        # As torch documents, autograd ignores the clamping of var to eps.
         valid=lambda x, target, var, eps=1e-6, **_: not (var < eps).any(),
     ),
     loss(
@@ -222,7 +222,7 @@ OPS = [
         _binary_cross_entropy,
         _binary_samples(low=0.05, high=0.95),
         defects=[
-            loses_its_epsilon(lambda x, *args, **kwargs: (x * (1 - x) == 0).any(), derivative=1)
+            epsilon_underflows(lambda x, *args, **kwargs: (x * (1 - x) == 0).any(), derivative=1)
         ],
     ),
     loss("binary_cross_entropy_with_logits", with_logits, _binary_samples()),

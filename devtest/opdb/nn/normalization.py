@@ -9,16 +9,16 @@ import numpy as np
 import torch
 from numpy.lib.stride_tricks import sliding_window_view
 
-from devtest.opdb.dims import require
-from devtest.opdb.nn.entry import functional, layer
-from devtest.opdb.nn.half_precision import loses_its_epsilon, overflows
+from devtest.opdb.dim_helpers import require
+from devtest.opdb.nn.defaults import functional, layer
+from devtest.opdb.nn.float16_defects import epsilon_underflows, overflows
 from devtest.opdb.shorthand import FLOATS, INEXACT, Make, defect, errors, samples
 from devtest.opinfo.info import SampleGenerator
 from devtest.opinfo.sample_input import SampleInput
 
 
 def _standardized(x: Any, axes: tuple[int, ...], eps: float) -> tuple[Any, Any, Any]:
-    """Return ``x`` at zero mean and unit variance, then its mean and its inverse deviation."""
+    """Return ``x`` with zero mean and unit variance, its mean, and its reciprocal std."""
     require(all(x.shape[axis] for axis in axes))
     mean, scale = x.mean(axes, keepdims=True), (x.var(axes, keepdims=True) + eps) ** -0.5
     return (x - mean) * scale, mean, scale
@@ -67,7 +67,7 @@ def _native_group_norm(
     return _group_norm(x, groups, weight, bias, eps)
 
 
-def _tracking_norm(
+def _running_stats_norm(
     x: Any,
     axes: tuple[int, ...],
     running: Sequence[Any],
@@ -76,7 +76,10 @@ def _tracking_norm(
     momentum: float,
     eps: float,
 ) -> Any:
-    """Normalise by the running statistics, or by those over ``axes`` and update the others."""
+    """Normalize by the running statistics, or in training by those over ``axes``.
+
+    In training, this also updates the running statistics.
+    """
     mean, variance = _by_channel(x, *running)
     require(x.size > 0 and (variance is None or not (variance < 0).any()))
     if not training:
@@ -92,7 +95,9 @@ def _tracking_norm(
 def _native_batch_norm(x: Any, weight: Any, bias: Any, *rest: Any) -> Any:
     *running, training, momentum, eps = rest
     axes = (0, *range(2, x.ndim))
-    return _tracking_norm(x, axes, running or [None] * 2, (weight, bias), training, momentum, eps)
+    return _running_stats_norm(
+        x, axes, running or [None] * 2, (weight, bias), training, momentum, eps
+    )
 
 
 def _batch_norm(x: Any, mean: Any, variance: Any, weight: Any, bias: Any, *settings: Any) -> Any:
@@ -100,9 +105,9 @@ def _batch_norm(x: Any, mean: Any, variance: Any, weight: Any, bias: Any, *setti
 
 
 def _instance_norm(x: Any, mean: Any, variance: Any, weight: Any, bias: Any, *settings: Any) -> Any:
-    return _tracking_norm(x, tuple(range(2, x.ndim)), (mean, variance), (weight, bias), *settings)[
-        0
-    ]
+    return _running_stats_norm(
+        x, tuple(range(2, x.ndim)), (mean, variance), (weight, bias), *settings
+    )[0]
 
 
 def _local_response_norm(
@@ -155,7 +160,7 @@ def _running(make: Make, channels: int) -> tuple[torch.Tensor, torch.Tensor]:
 
 
 @samples
-def _tracking_samples(make: Make) -> Iterator[Any]:
+def _running_stats_samples(make: Make) -> Iterator[Any]:
     yield make(2, 3, 4, 5), *_running(make, 3), make(3), make(3), True, 0.3, 1e-5
     yield make(3, 4, 7), *_running(make, 4), make(4), make(4), False, 0.1, 0.5
     yield make(4, 2, 9), None, None, None, None, True, 0.1, 1e-5
@@ -176,18 +181,18 @@ def _inference_samples(make: Make) -> Iterator[Any]:
 
 
 @errors
-def _tracking_errors(make: Make) -> Iterator[Any]:
+def _running_stats_errors(make: Make) -> Iterator[Any]:
     yield (make(1, 3, 1), None, None, None, None, True), "Expected more than 1", ValueError
     yield (make(2, 3, 4), None, None, None, None, False), "running_mean"
 
 
-def _has_spread(x: torch.Tensor, groups: int, *rest: Any) -> bool:
-    """In a group of one, the rounding of the mean is all that is left to be scaled up."""
+def _has_several_per_group(x: torch.Tensor, groups: int, *rest: Any) -> bool:
+    """Reject groups of one element, where the output is only the magnified error of the mean."""
     return math.prod(x.shape[1:]) > groups
 
 
 def _without_statistics(inputs: SampleGenerator) -> SampleGenerator:
-    """A native kernel also returns the statistics, which are not meant to be differentiated."""
+    """Leave the mean and the reciprocal std that a native kernel returns out of gradient checks."""
 
     def maker(*args: Any, **kwargs: Any) -> Iterator[SampleInput]:
         for sample in inputs(*args, **kwargs):
@@ -235,28 +240,28 @@ OPS = [
         lambda *args, **kwargs: _group_norm(*args, **kwargs)[0],
         _group_samples,
         aliases=["group_norm"],
-        valid=_has_spread,
+        valid=_has_several_per_group,
         error_inputs_func=errors(lambda make: [((make(2, 3, 4), 2), "divisible by num_groups")]),
     ),
     layer(
         "native_group_norm",
         _native_group_norm,
         _without_statistics(_native_group_samples),
-        valid=lambda x, *rest: _has_spread(x, rest[-2]),
+        valid=lambda x, *rest: _has_several_per_group(x, rest[-2]),
         defects=[defect("it ignores the stride of a weight or bias", when=_has_a_strided_vector)],
     ),
     functional(
         "batch_norm",
         _batch_norm,
-        _tracking_samples,
-        error_inputs_func=_tracking_errors,
+        _running_stats_samples,
+        error_inputs_func=_running_stats_errors,
         **_BY_BATCH,
     ),
     functional(
         "instance_norm",
         _instance_norm,
-        _tracking_samples,
-        error_inputs_func=_tracking_errors,
+        _running_stats_samples,
+        error_inputs_func=_running_stats_errors,
         **_TRACKS,
     ),
     layer(
@@ -300,7 +305,7 @@ OPS = [
         dtypes=INEXACT,
         supports_out=True,
         defects=[
-            loses_its_epsilon(lambda x, *rest: not (rest or x.any(1).all()), anywhere=True),
+            epsilon_underflows(lambda x, *rest: not (rest or x.any(1).all()), anywhere=True),
             overflows("the norm", anywhere=True),
         ],
     ),

@@ -1,13 +1,13 @@
-"""Padding, and the shuffles of pixels and channels."""
+"""Padding, pixel shuffle and channel shuffle."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from devtest.opdb.dims import require
-from devtest.opdb.nn.entry import functional, layer
-from devtest.opdb.nn.windows import padded
+from devtest.opdb.dim_helpers import require
+from devtest.opdb.nn.defaults import functional, layer
+from devtest.opdb.nn.sliding_window import padded
 from devtest.opdb.shorthand import EVERY, NUMBERS, Make, defect, errors, samples
 from devtest.opinfo.info import OpInfo
 from devtest.opinfo.skips import Defect
@@ -33,7 +33,7 @@ def _pad(x: Any, pad: Sequence[int], mode: str = "constant", value: float = 0) -
     for axis, before, after in zip(range(-1, -rank - 1, -1), pad[::2], pad[1::2], strict=True):
         index = np.arange(x.shape[axis])
         crop, growth = np.minimum((before, after), 0), np.maximum((before, after), 0)
-        if mode == "circular":  # Only here is the input cropped before it is continued.
+        if mode == "circular":  # Only this mode crops the input before it pads.
             index, crop = padded(index, crop[:1], crop[1:]), 0 * crop
         require(max(growth) + margin <= len(index))
         index = padded(np.pad(index, growth, how), crop[:1], crop[1:])
@@ -72,7 +72,7 @@ def _constant_samples(make: Make) -> Iterator[Any]:
     yield make(5), (2, 0)
 
 
-def _continuing(mode: str, **options: Any) -> OpInfo:
+def _padding_mode_entry(mode: str, **options: Any) -> OpInfo:
     """Describe a mode that fills the padding with elements of the input."""
 
     @samples
@@ -106,9 +106,9 @@ OPS = [
         error_inputs_func=errors(lambda make: [((make(3), (1,)), "must be even")]),
     ),
     functional("pad", _pad, _constant_samples, variant_test_name="constant", dtypes=EVERY),
-    _continuing("reflect", dtypes=NUMBERS),
-    _continuing("replicate", dtypes=NUMBERS),
-    _continuing("circular", dtypes=EVERY),
+    _padding_mode_entry("reflect", dtypes=NUMBERS),
+    _padding_mode_entry("replicate", dtypes=NUMBERS),
+    _padding_mode_entry("circular", dtypes=EVERY),
     functional(
         "pixel_shuffle",
         _pixel_shuffle,

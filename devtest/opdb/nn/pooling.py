@@ -8,31 +8,31 @@ from typing import Any
 import numpy as np
 import torch
 
-from devtest.opdb.dims import require
-from devtest.opdb.nn.entry import functional
-from devtest.opdb.nn.half_precision import overflows
-from devtest.opdb.nn.windows import Window, padded, per_dim, positions
+from devtest.opdb.dim_helpers import require
+from devtest.opdb.nn.defaults import functional
+from devtest.opdb.nn.float16_defects import overflows
+from devtest.opdb.nn.sliding_window import SlidingWindow, flat_indices, padded, per_dim
 from devtest.opdb.shorthand import FLOATS, REAL, Make, defect, errors, samples
 from devtest.opinfo.info import Function, OpInfo
 from devtest.opinfo.sample_input import SampleInput
 
 
-def planes(rank: int, x: Any) -> tuple[int, ...]:
-    """Return the shape that is pooled, of an input that has channels and may have a batch."""
+def spatial_shape(rank: int, x: Any) -> tuple[int, ...]:
+    """Return the spatial shape of an input that has channels, and may have a batch dim."""
     require(x.ndim - rank in (1, 2) and all(x.shape[-rank - 1 :]))
     return tuple(x.shape[-rank:])
 
 
 def pooling(name: str, rank: int, ref: Function, inputs: Function, **options: Any) -> OpInfo:
-    """Describe the ``1d``, ``2d`` or ``3d`` form, by functions that take the rank first."""
+    """Describe the ``1d``, ``2d`` or ``3d`` variant, given functions that take the rank first."""
     ref, inputs = functools.partial(ref, rank), functools.partial(inputs, rank)
     return functional(f"{name}{rank}d", ref, samples(inputs), **options)
 
 
-def greatest(x: Any, index: Any, rank: int) -> tuple[Any, Any]:
-    """Return the first maximum of each row of flat indices, and its index. -1 is no element."""
+def max_with_index(x: Any, index: Any, rank: int) -> tuple[Any, Any]:
+    """Return the first maximum in each row of flat indices, and its index. -1 marks padding."""
     candidates = x.reshape(*x.shape[:-rank], math.prod(x.shape[-rank:]))
-    # Where a row has no element, its greatest index stands in: twice changes no maximum.
+    # Replace padding with the row's largest index. A duplicate does not change the maximum.
     index = np.where(index < 0, index.max(-1, keepdims=True), index)
     require((index >= 0).all())
     values = candidates[..., index]
@@ -40,8 +40,8 @@ def greatest(x: Any, index: Any, rank: int) -> tuple[Any, Any]:
     return top[..., 0], np.where((values == top) | (values != values), index, x.size).min(-1)
 
 
-def _margins(shape: Any, window: Window, padding: Any, ceil_mode: bool) -> tuple[Any, Any]:
-    """Return the padding, and how far beyond it the last window hangs."""
+def _margins(shape: Any, window: SlidingWindow, padding: Any, ceil_mode: bool) -> tuple[Any, Any]:
+    """Return the padding, and how far the last window extends beyond it."""
     padding = per_dim(padding, window.rank)
     require(min(padding) >= 0 and all(2 * padding <= window.size))
     room = shape + 2 * padding - window.span
@@ -59,11 +59,11 @@ def _max_pool(
     ceil_mode: bool = False,
     return_indices: bool = False,
 ) -> Any:
-    shape = planes(rank, x)
-    window = Window(rank, kernel_size, kernel_size if stride is None else stride, dilation)
+    shape = spatial_shape(rank, x)
+    window = SlidingWindow(rank, kernel_size, kernel_size if stride is None else stride, dilation)
     padding, overhang = _margins(shape, window, padding, ceil_mode)
-    found = greatest(
-        x, window.over(padded(positions(shape), padding, padding + overhang, -1)), rank
+    found = max_with_index(
+        x, window.over(padded(flat_indices(shape), padding, padding + overhang, -1)), rank
     )
     return found if return_indices else found[0]
 
@@ -78,8 +78,8 @@ def _avg_pool(
     count_include_pad: bool = True,
     divisor_override: int | None = None,
 ) -> Any:
-    shape = planes(rank, x)
-    window = Window(rank, kernel_size, kernel_size if stride is None else stride)
+    shape = spatial_shape(rank, x)
+    window = SlidingWindow(rank, kernel_size, kernel_size if stride is None else stride)
     padding, overhang = _margins(shape, window, padding, ceil_mode)
 
     def sums(values: Any, fill: int) -> Any:
@@ -96,14 +96,14 @@ def _lp_pool(
 ) -> Any:
     require(norm_type > 0)
     sums = _avg_pool(rank, x**norm_type, kernel_size, stride, 0, ceil_mode, divisor_override=1)
-    if x.dtype.kind != "f":  # Integers go by way of their mean, which is truncated.
+    if x.dtype.kind != "f":  # For integers, torch computes the sum from a truncated mean.
         sums = sums - np.fmod(sums, math.prod(per_dim(kernel_size, rank)))
     return sums ** (1 / norm_type)
 
 
 def _max_unpool(rank: int, x: Any, indices: Any, kernel_size: Any, stride: Any = None) -> Any:
-    window = Window(rank, kernel_size, kernel_size if stride is None else stride)
-    shape = (np.array(planes(rank, x)) - 1) * window.stride + window.size
+    window = SlidingWindow(rank, kernel_size, kernel_size if stride is None else stride)
+    shape = (np.array(spatial_shape(rank, x)) - 1) * window.stride + window.size
     require(indices.shape == x.shape and (indices >= 0).all())
     places = indices.reshape(math.prod(x.shape[:-rank]), math.prod(x.shape[-rank:]))
     require(np.diff(np.sort(places)).all())
@@ -113,7 +113,7 @@ def _max_unpool(rank: int, x: Any, indices: Any, kernel_size: Any, stride: Any =
 
 
 def _window_settings(rank: int) -> tuple[tuple[int, ...], ...]:
-    """A kernel size, a stride and a padding that differ from dim to dim."""
+    """Return a kernel size, a stride and a padding, each of which differs between dims."""
     return (2, 2, 3)[-rank:], (3, 1, 2)[-rank:], (1, 0, 1)[-rank:]
 
 

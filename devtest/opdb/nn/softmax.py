@@ -1,4 +1,4 @@
-"""Softmax and its kin."""
+"""Softmax and its variants."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from devtest.opdb.dims import require
-from devtest.opdb.nn.entry import functional, layer
+from devtest.opdb.dim_helpers import require
+from devtest.opdb.nn.defaults import functional, layer
 from devtest.opdb.shorthand import EVERY, NUMBERS, Make, errors, samples
 from devtest.opinfo.sample_input import SampleInput
 
@@ -23,7 +23,7 @@ def softmax(x: Any, dim: int, dtype: Any = None) -> Any:
 
 
 def safe_softmax(x: Any, dim: int) -> Any:
-    """A row in which everything is masked gives zeros."""
+    """Return the softmax, but zeros for a row that is entirely masked."""
     return np.where(np.isneginf(x).all(dim, keepdims=True), 0, softmax(x, dim))
 
 
@@ -113,7 +113,7 @@ OPS = [
         ),
         is_random=True,
         verify=_is_a_distribution,
-        # The gradient of a hard sample is meant to be that of the soft one.
+        # By design, hard=True has the gradient of hard=False.
         gradcheck_wrapper=lambda op, x, **settings: op(x, **settings | {"hard": False}),
     ),
 ]

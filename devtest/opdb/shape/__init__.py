@@ -1,5 +1,5 @@
-"""Operators that move elements about, and compute nothing."""
+"""Operators that rearrange elements without computing new values."""
 
-from devtest.opdb.shape import joining, rearranging, reshaping, splitting, views
+from devtest.opdb.shape import concatenation, rearranging, reshaping, splitting, views
 
-OPS = [*reshaping.OPS, *views.OPS, *joining.OPS, *splitting.OPS, *rearranging.OPS]
+OPS = [*reshaping.OPS, *views.OPS, *concatenation.OPS, *splitting.OPS, *rearranging.OPS]

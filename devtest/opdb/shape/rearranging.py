@@ -1,4 +1,4 @@
-"""Operators that reorder, repeat or blank out the elements of one tensor."""
+"""Operators that reorder, repeat or zero the elements of one tensor."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from devtest.opdb.creation.factories import is_affordable
-from devtest.opdb.dims import require
-from devtest.opdb.shape.moving import mover, refusals
+from devtest.opdb.creation.defaults import is_small_enough
+from devtest.opdb.dim_helpers import require
+from devtest.opdb.shape.defaults import shape_errors, shape_op
 from devtest.opdb.shorthand import Make, samples
 from devtest.opinfo.info import Function, OpInfo
 
@@ -23,7 +23,7 @@ def _repeat(x: Any, repeats: Any) -> Any:
 
 
 def _can_repeat(x: torch.Tensor, repeats: Any, *dim: int) -> bool:
-    return is_affordable(x.numel(), *(repeats if isinstance(repeats, tuple) else [repeats]))
+    return is_small_enough(x.numel(), *(repeats if isinstance(repeats, tuple) else [repeats]))
 
 
 @samples
@@ -39,11 +39,11 @@ def _triangle(name: str, ref: Function) -> OpInfo:
         require(x.ndim >= 2, "matrices")
         return ref(x, diagonal)
 
-    return mover(
+    return shape_op(
         name,
         of_matrices,
         [((3, 5, 7), 1), ((7, 4), -2), ((6, 6),), ((3, 4), 9), ((0, 3),)],
-        error_inputs_func=refusals(((3,), "at least 2 dimensions")),
+        error_inputs_func=shape_errors(((3,), "at least 2 dimensions")),
         supports_out=True,
     )
 
@@ -57,7 +57,7 @@ def _diag_embed(x: Any, offset: int = 0, dim1: int = -2, dim2: int = -1) -> Any:
 
 def _can_embed(x: torch.Tensor, offset: int = 0, *dims: int) -> bool:
     side = x.shape[-1] + abs(offset)
-    return is_affordable(*x.shape[:-1], side, side)
+    return is_small_enough(*x.shape[:-1], side, side)
 
 
 def _sum_to_size(x: Any, size: Any) -> Any:
@@ -67,85 +67,85 @@ def _sum_to_size(x: Any, size: Any) -> Any:
 
 
 OPS = [
-    mover(
+    shape_op(
         "flip",
         lambda x, dims: np.flip(x, dims),
         [((2, 3, 5), (0, -1)), ((4, 7), (0,)), ((19,), (0,)), ((3, 2), ()), ((0, 3), (1,))],
-        error_inputs_func=refusals(((2, 3), (0, 0), "appears multiple times")),
+        error_inputs_func=shape_errors(((2, 3), (0, 0), "appears multiple times")),
     ),
-    mover(
+    shape_op(
         "fliplr",
         np.fliplr,
         [((2, 3, 5),), ((4, 7),), ((3, 0),)],
-        error_inputs_func=refusals(((3,), "must be >= 2-d")),
+        error_inputs_func=shape_errors(((3,), "must be >= 2-d")),
     ),
-    mover(
+    shape_op(
         "flipud",
         np.flipud,
         [((2, 3, 5),), ((19,),), ((0, 3),)],
-        error_inputs_func=refusals(((), "must be >= 1-d")),
+        error_inputs_func=shape_errors(((), "must be >= 1-d")),
     ),
-    mover(
+    shape_op(
         "roll",
         _roll,
         [((3, 4, 5), (2, -7), (0, 2)), ((4, 7), 3, 1), ((4, 7), -5), ((0, 3), 1, 0)],
-        error_inputs_func=refusals(((2, 3), (1, 1), 0, "shifts and dimensions must align")),
+        error_inputs_func=shape_errors(((2, 3), (1, 1), 0, "shifts and dimensions must align")),
     ),
-    mover(
+    shape_op(
         "rot90",
         lambda x, k=1, dims=(0, 1): np.rot90(x, k, dims),
         [((2, 3, 5), -1, (2, 0)), ((4, 7), 2), ((4, 7), 4), ((4, 7),)],
-        error_inputs_func=refusals(((2, 3), 1, (0, 0), "to be different")),
+        error_inputs_func=shape_errors(((2, 3), 1, (0, 0), "to be different")),
     ),
-    mover(
+    shape_op(
         "repeat",
         _repeat,
         [((4, 7), (2, 3)), ((5,), (3, 1, 2)), ((), (3,)), ((3, 0), (0, 2))],
         valid=_can_repeat,
-        error_inputs_func=refusals(((2, 3), (2,), "can not be smaller than")),
+        error_inputs_func=shape_errors(((2, 3), (2,), "can not be smaller than")),
     ),
-    mover(
+    shape_op(
         "tile",
         np.tile,
         [((4, 7, 5), (2, 3)), ((5,), (3, 1, 2)), ((), (3,)), ((0, 2), (0,))],
         valid=_can_repeat,
     ),
-    mover(
+    shape_op(
         "repeat_interleave",
         lambda x, repeats, dim=None: np.repeat(x, repeats, dim),
         _interleave_samples,
-        valid=lambda x, repeats, *dim: is_affordable(
+        valid=lambda x, repeats, *dim: is_small_enough(
             x.numel(), int(torch.as_tensor(repeats).max())
         ),
-        error_inputs_func=refusals(((3,), -1, "must be non-negative")),
+        error_inputs_func=shape_errors(((3,), -1, "must be non-negative")),
     ),
     _triangle("tril", np.tril),
     _triangle("triu", np.triu),
-    mover(
+    shape_op(
         "diag",
         lambda x, diagonal=0: np.diag(x, diagonal),
         [((4, 7), 1), ((5,), -2), ((6, 3),), ((0,),)],
         valid=lambda x, *diagonal: x.dim() == 2 or _can_embed(x, *diagonal),
-        error_inputs_func=refusals(((2, 3, 4), "1D or 2D")),
+        error_inputs_func=shape_errors(((2, 3, 4), "1D or 2D")),
         supports_out=True,
     ),
-    mover(
+    shape_op(
         "diag_embed",
         _diag_embed,
         [((3, 5), 1, 2, 0), ((2, 3, 4), -2), ((7,),)],
         valid=_can_embed,
-        error_inputs_func=refusals(((2, 3), 0, 1, 1, "cannot be identical")),
+        error_inputs_func=shape_errors(((2, 3), 0, 1, 1, "cannot be identical")),
     ),
-    mover(
+    shape_op(
         "diagflat",
         lambda x, offset=0: np.diagflat(x, offset),
         [((2, 3), 1), ((5,), -2), ((),)],
         valid=lambda x, *offset: _can_embed(x.flatten(), *offset),
     ),
-    mover(
+    shape_op(
         "sum_to_size",
         _sum_to_size,
         [((3, 4, 5), (4, 1)), ((4, 7), (1, 7)), ((5,), ()), ((2, 3), (2, 3))],
-        error_inputs_func=refusals(((2, 3), (2,), "is not expandable")),
+        error_inputs_func=shape_errors(((2, 3), (2,), "is not expandable")),
     ),
 ]

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from devtest.opdb.dims import require
-from devtest.opdb.shape.moving import BAD_DIM, Calls, mover, refusals, with_copy
+from devtest.opdb.dim_helpers import require
+from devtest.opdb.shape.defaults import BAD_DIM, Calls, shape_errors, shape_op, view_and_copy
 from devtest.opdb.shorthand import Make, samples
 from devtest.tensors.dtype_sets import complex_types, floating_types_and
 
@@ -32,7 +32,7 @@ def _unflatten(x: Any, dim: int, sizes: Any) -> Any:
 
 
 def _squeeze(x: Any, dim: Any = None) -> Any:
-    """torch leaves a dim that is not 1, where NumPy raises."""
+    """Squeeze as torch does: a dim whose size is not 1 is kept, where NumPy would raise."""
     if dim is None:
         return x.squeeze()
     dims = normalize_axis_tuple(dim, max(x.ndim, 1))
@@ -67,7 +67,7 @@ _RESHAPES: Calls = [
     ((0, 3), (3, 0)),
 ]
 _SAME_COUNT = _like_another(((4, 6), (3, 8)), ((7,), (7, 1)), ((), (1,)))
-_BAD_RESHAPES = refusals(
+_BAD_RESHAPES = shape_errors(
     ((2, 3), (4,), "is invalid for input of size 6"), ((2, 3), (-1, -1), "only one dimension")
 )
 _ANY_RANK: Calls = [((2, 3, 5),), ((4, 7),), ((19,),), ((),), ((0, 3),)]
@@ -75,79 +75,79 @@ _UP_TO_MATRICES: Calls = [((4, 7),), ((19,),), ((),), ((0, 3),)]
 
 
 OPS = [
-    mover("reshape", _reshape, _RESHAPES, error_inputs_func=_BAD_RESHAPES),
-    mover("reshape_as", lambda x, other: x.reshape(other.shape), _SAME_COUNT),
-    *with_copy("view", _reshape, _RESHAPES, error_inputs_func=_BAD_RESHAPES),
-    mover("view_as", lambda x, other: x.reshape(other.shape), _SAME_COUNT),
-    mover("ravel", np.ravel, _ANY_RANK),
-    mover(
+    shape_op("reshape", _reshape, _RESHAPES, error_inputs_func=_BAD_RESHAPES),
+    shape_op("reshape_as", lambda x, other: x.reshape(other.shape), _SAME_COUNT),
+    *view_and_copy("view", _reshape, _RESHAPES, error_inputs_func=_BAD_RESHAPES),
+    shape_op("view_as", lambda x, other: x.reshape(other.shape), _SAME_COUNT),
+    shape_op("ravel", np.ravel, _ANY_RANK),
+    shape_op(
         "flatten",
         _flatten,
         [((2, 3, 5, 4), 1, 2), ((2, 3, 5), -2), ((4, 7),), ((),), ((0, 3),)],
-        error_inputs_func=refusals(((2, 3), 1, 0, "start_dim cannot come after end_dim")),
+        error_inputs_func=shape_errors(((2, 3), 1, 0, "start_dim cannot come after end_dim")),
     ),
-    mover(
+    shape_op(
         "unflatten",
         _unflatten,
         [((5, 12, 7), 1, (3, -1)), ((5, 6), -1, (2, 3)), ((7,), 0, (1, 7, 1))],
-        error_inputs_func=refusals(((6,), 0, (4, 2), "don't multiply up to")),
+        error_inputs_func=shape_errors(((6,), 0, (4, 2), "don't multiply up to")),
     ),
-    *with_copy(
+    *view_and_copy(
         "squeeze",
         _squeeze,
         [((3, 1, 5), 1), ((1, 4, 1, 7),), ((3, 1), 0), ((), 0)],
-        error_inputs_func=refusals(((2, 3), 2, *BAD_DIM)),
+        error_inputs_func=shape_errors(((2, 3), 2, *BAD_DIM)),
         check_batched_forward_grad=False,
     ),
-    mover(
+    shape_op(
         "squeeze",
         _squeeze,
         [((1, 3, 1, 5), (0, -2)), ((4, 1, 7), (0, 1)), ((3, 1), ())],
         variant_test_name="multiple",
         check_batched_forward_grad=False,
-        error_inputs_func=refusals(((2, 1), (1, -1), "appears multiple times")),
+        error_inputs_func=shape_errors(((2, 1), (1, -1), "appears multiple times")),
     ),
-    *with_copy(
+    *view_and_copy(
         "unsqueeze",
         lambda x, dim: np.expand_dims(x, dim),
         [((2, 3, 5), 1), ((4, 7), -1), ((), 0), ((0, 3), 2)],
-        error_inputs_func=refusals(((2, 3), 3, *BAD_DIM)),
+        error_inputs_func=shape_errors(((2, 3), 3, *BAD_DIM)),
     ),
-    mover("atleast_1d", np.atleast_1d, _ANY_RANK),
-    mover("atleast_2d", np.atleast_2d, _ANY_RANK),
-    mover("atleast_3d", np.atleast_3d, _ANY_RANK),
-    *with_copy(
+    shape_op("atleast_1d", np.atleast_1d, _ANY_RANK),
+    shape_op("atleast_2d", np.atleast_2d, _ANY_RANK),
+    shape_op("atleast_3d", np.atleast_3d, _ANY_RANK),
+    *view_and_copy(
         "expand",
         _expand,
         [((3, 1, 5), (-1, 4, 5)), ((7,), (2, 7)), ((), (3,)), ((0, 1), (0, 3))],
-        error_inputs_func=refusals(((2, 3), (2, 4), "must match the existing size")),
+        error_inputs_func=shape_errors(((2, 3), (2, 4), "must match the existing size")),
     ),
-    mover(
+    shape_op(
         "expand_as",
         lambda x, other: np.broadcast_to(x, other.shape),
         _like_another(((3, 1, 5), (3, 4, 5)), ((7,), (2, 7)), ((), (3,))),
     ),
-    mover(
+    shape_op(
         "broadcast_to",
         _expand,
         [((3, 1, 5), (3, 4, 5)), ((7,), (2, 7)), ((), (3,)), ((0, 1), (0, 3))],
-        error_inputs_func=refusals(((2, 3), (2, 4), "must match the existing size")),
+        error_inputs_func=shape_errors(((2, 3), (2, 4), "must match the existing size")),
     ),
-    mover("broadcast_tensors", np.broadcast_arrays, samples(_broadcast_samples)),
-    *with_copy("alias", lambda x: x, _ANY_RANK, op=torch.ops.aten.alias.default),
-    mover(
+    shape_op("broadcast_tensors", np.broadcast_arrays, samples(_broadcast_samples)),
+    *view_and_copy("alias", lambda x: x, _ANY_RANK, op=torch.ops.aten.alias.default),
+    shape_op(
         "view_as_real",
         lambda x: np.stack([x.real, x.imag], -1),
         _UP_TO_MATRICES,
         dtypes=complex_types(),
         test_conjugated_samples=False,
-        error_inputs_func=refusals(((3,), "only supported for complex")),
+        error_inputs_func=shape_errors(((3,), "only supported for complex")),
     ),
-    mover(
+    shape_op(
         "view_as_complex",
         _view_as_complex,
         [((3, 5, 2),), ((19, 2),), ((2,),)],
         dtypes=floating_types_and(torch.float16),
-        error_inputs_func=refusals(((3,), "last dimension of size 2")),
+        error_inputs_func=shape_errors(((3,), "last dimension of size 2")),
     ),
 ]

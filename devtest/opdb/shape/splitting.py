@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from devtest.opdb.dims import require
-from devtest.opdb.shape.moving import BAD_DIM, Calls, mover, refusals, with_copy
+from devtest.opdb.dim_helpers import require
+from devtest.opdb.shape.defaults import BAD_DIM, Calls, shape_errors, shape_op, view_and_copy
 
 
 def _split(x: Any, size: Any, dim: int = 0) -> Any:
@@ -24,7 +24,7 @@ def _chunk(x: Any, chunks: int, dim: int = 0) -> Any:
 
 
 def _has_few_parts(x: torch.Tensor, *args: Any) -> bool:
-    """Each part is an output, which is judged on its own."""
+    """Limit the number of parts, since each one is an output that is checked separately."""
     return max(x.shape, default=0) <= 300 and all(abs(n) <= 300 for n in args if type(n) is int)
 
 
@@ -32,51 +32,53 @@ _SPLITS: dict[str, Any] = {"valid": _has_few_parts}
 _UNSAFE: dict[str, Any] = {**_SPLITS, "check_batched_forward_grad": False}
 _BY_SIZE: Calls = [((3, 11, 5), 4, 1), ((19,), 5), ((4, 6), 2, -1), ((0, 3), 2)]
 _BY_SIZES: Calls = [((3, 11, 5), [4, 0, 7], 1), ((19,), [6, 13]), ((4, 6), [6], -1)]
-_BAD_SIZES = refusals(((5,), [2, 2], "to sum exactly to 5"))
+_BAD_SIZES = shape_errors(((5,), [2, 2], "to sum exactly to 5"))
 _CHUNKS: Calls = [((4, 11, 5), 3, 1), ((6,), 4), ((4, 6), 2, -1), ((0, 3), 2)]
-_BAD_CHUNKS = refusals(((5,), 0, "to be greater than 0"))
+_BAD_CHUNKS = shape_errors(((5,), 0, "to be greater than 0"))
 
 
 OPS = [
-    *with_copy("split", _split, _BY_SIZE, **_SPLITS),
-    mover("split", _split, _BY_SIZES, variant_test_name="list_args", error_inputs_func=_BAD_SIZES),
-    mover("unsafe_split", _split, _BY_SIZE, **_UNSAFE),
-    *with_copy("split_with_sizes", _split, _BY_SIZES, error_inputs_func=_BAD_SIZES),
-    mover("chunk", _chunk, _CHUNKS, error_inputs_func=_BAD_CHUNKS, **_SPLITS),
-    mover("unsafe_chunk", _chunk, _CHUNKS, error_inputs_func=_BAD_CHUNKS, **_UNSAFE),
-    mover(
+    *view_and_copy("split", _split, _BY_SIZE, **_SPLITS),
+    shape_op(
+        "split", _split, _BY_SIZES, variant_test_name="list_args", error_inputs_func=_BAD_SIZES
+    ),
+    shape_op("unsafe_split", _split, _BY_SIZE, **_UNSAFE),
+    *view_and_copy("split_with_sizes", _split, _BY_SIZES, error_inputs_func=_BAD_SIZES),
+    shape_op("chunk", _chunk, _CHUNKS, error_inputs_func=_BAD_CHUNKS, **_SPLITS),
+    shape_op("unsafe_chunk", _chunk, _CHUNKS, error_inputs_func=_BAD_CHUNKS, **_UNSAFE),
+    shape_op(
         "tensor_split",
         lambda x, sections, dim=0: np.array_split(x, sections, dim),
         [((4, 11, 5), 3, 1), ((4, 11), (2, 7, 20), -1), ((3,), 5), ((9,), (5, 2))],
-        error_inputs_func=refusals(((5,), 0, "must be larger than 0")),
+        error_inputs_func=shape_errors(((5,), 0, "must be larger than 0")),
         **_SPLITS,
     ),
-    mover(
+    shape_op(
         "hsplit",
         np.hsplit,
         [((4, 6, 5), 3), ((4, 7), (2, 5)), ((8,), 2)],
-        error_inputs_func=refusals(((2, 5), 2, "not divisible")),
+        error_inputs_func=shape_errors(((2, 5), 2, "not divisible")),
         **_SPLITS,
     ),
-    mover(
+    shape_op(
         "vsplit",
         np.vsplit,
         [((6, 4, 5), 3), ((7, 4), (2, 5))],
-        error_inputs_func=refusals(((4,), 2, "at least 2 dimension")),
+        error_inputs_func=shape_errors(((4,), 2, "at least 2 dimension")),
         **_SPLITS,
     ),
-    mover(
+    shape_op(
         "dsplit",
         np.dsplit,
         [((4, 5, 6), 3), ((3, 4, 7), (2, 5))],
-        error_inputs_func=refusals(((4, 4), 2, "at least 3 dimension")),
+        error_inputs_func=shape_errors(((4, 4), 2, "at least 3 dimension")),
         **_SPLITS,
     ),
-    *with_copy(
+    *view_and_copy(
         "unbind",
         lambda x, dim=0: tuple(np.moveaxis(x, dim, 0)),
         [((2, 3, 5), 1), ((4, 3), -1), ((3,),)],
-        error_inputs_func=refusals(((2, 3), 2, *BAD_DIM)),
+        error_inputs_func=shape_errors(((2, 3), 2, *BAD_DIM)),
         **_SPLITS,
     ),
 ]

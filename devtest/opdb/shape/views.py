@@ -1,4 +1,4 @@
-"""Views that permute dims or pick a part of a tensor, and their twins that copy."""
+"""Views that permute dims or select a part of a tensor, and their copying variants."""
 
 from typing import Any
 
@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from numpy.lib.array_utils import normalize_axis_index
 
-from devtest.opdb.dims import require
-from devtest.opdb.shape.moving import BAD_DIM, Calls, mover, refusals, with_copy
+from devtest.opdb.dim_helpers import require
+from devtest.opdb.shape.defaults import BAD_DIM, Calls, shape_errors, shape_op, view_and_copy
 from devtest.opdb.shorthand import FLOATS, defect
 
 
@@ -55,74 +55,76 @@ _NARROW_IGNORES_STRIDES = defect(
 
 
 OPS = [
-    *with_copy(
+    *view_and_copy(
         "permute",
         lambda x, dims: x.transpose(dims),
         [((2, 3, 5, 4), (2, 0, -1, 1)), ((2, 3, 5), (1, 2, 0)), ((4, 7), (1, 0)), ((), ())],
-        error_inputs_func=refusals(((2, 3), (0, 0), "duplicate dims")),
+        error_inputs_func=shape_errors(((2, 3), (0, 0), "duplicate dims")),
     ),
-    *with_copy(
+    *view_and_copy(
         "transpose",
         _transpose,
         [((2, 3, 5), 0, -1), ((4, 7), 1, 0), ((19,), 0, 0), ((), 0, -1)],
         aliases=["swapdims", "swapaxes"],
-        error_inputs_func=refusals(((2, 3), 0, 2, *BAD_DIM)),
+        error_inputs_func=shape_errors(((2, 3), 0, 2, *BAD_DIM)),
     ),
-    mover(
+    shape_op(
         "movedim",
         np.moveaxis,
         [((2, 3, 5, 4), (0, 1), (-1, 0)), ((2, 3, 5), 0, 2), ((4, 7), -1, 0)],
         aliases=["moveaxis"],
-        error_inputs_func=refusals(((2, 3), (0, 0), (0, 1), "repeated dim")),
+        error_inputs_func=shape_errors(((2, 3), (0, 0), (0, 1), "repeated dim")),
     ),
-    *with_copy(
-        "t", _t, _UP_TO_MATRICES, error_inputs_func=refusals(((2, 3, 4), "<= 2 dimensions"))
+    *view_and_copy(
+        "t", _t, _UP_TO_MATRICES, error_inputs_func=shape_errors(((2, 3, 4), "<= 2 dimensions"))
     ),
-    mover("T", np.transpose, [((4, 7),), ((19,),), ((0, 3),)], op=lambda x: x.T),
-    mover("H", lambda x: _t(x).conj(), [((4, 7),), ((0, 3),)], op=lambda x: x.H),
-    mover("mT", np.matrix_transpose, _MATRICES, op=lambda x: x.mT),
-    mover(
+    shape_op("T", np.transpose, [((4, 7),), ((19,),), ((0, 3),)], op=lambda x: x.T),
+    shape_op("H", lambda x: _t(x).conj(), [((4, 7),), ((0, 3),)], op=lambda x: x.H),
+    shape_op("mT", np.matrix_transpose, _MATRICES, op=lambda x: x.mT),
+    shape_op(
         "mH",
         lambda x: np.matrix_transpose(x).conj(),
         _MATRICES,
         op=lambda x: x.mH,
         aliases=["adjoint"],
     ),
-    *with_copy(
+    *view_and_copy(
         "narrow",
         _narrow,
         [((3, 9, 5), 1, 2, 4), ((4, 7), -1, -3, 2), ((19,), 0, 0, 19), ((0, 3), 0, 0, 0)],
-        error_inputs_func=refusals(((2, 3), 1, 2, 2, "exceeds dimension size")),
-        twin={"defects": [_NARROW_IGNORES_STRIDES]},
+        error_inputs_func=shape_errors(((2, 3), 1, 2, 2, "exceeds dimension size")),
+        copy_options={"defects": [_NARROW_IGNORES_STRIDES]},
     ),
-    *with_copy(
+    *view_and_copy(
         "select",
         lambda x, dim, index: np.moveaxis(x, dim, 0)[index],
         [((3, 9, 5), 1, 4), ((4, 7), -1, -2), ((19,), 0, 0)],
-        error_inputs_func=refusals(((2, 3), 1, 3, "out of range", IndexError)),
-        twin={"backward_dtypes": FLOATS},
+        error_inputs_func=shape_errors(((2, 3), 1, 3, "out of range", IndexError)),
+        copy_options={"backward_dtypes": FLOATS},
     ),
-    *with_copy(
+    *view_and_copy(
         "slice",
         _slice,
         [((3, 9, 5), 1, 1, 8, 2), ((4, 7), -1, -5, 99), ((19,), 0, None, -2, 3), ((0, 5), 1, 4, 2)],
         op=torch.ops.aten.slice.Tensor,
-        error_inputs_func=refusals(((5,), 0, 0, 5, -1, "step must be positive")),
-        twin={"backward_dtypes": FLOATS},
+        error_inputs_func=shape_errors(((5,), 0, 0, 5, -1, "step must be positive")),
+        copy_options={"backward_dtypes": FLOATS},
     ),
-    *with_copy(
+    *view_and_copy(
         "diagonal",
         lambda x, offset=0, dim1=0, dim2=1: x.diagonal(offset, dim1, dim2),
         [((3, 5, 7), 1, 2, 0), ((4, 7), -2), ((6, 6),), ((0, 3), 4)],
-        error_inputs_func=refusals(((2, 3), 0, 1, 1, "cannot be identical")),
+        error_inputs_func=shape_errors(((2, 3), 0, 1, 1, "cannot be identical")),
     ),
-    *with_copy(
+    *view_and_copy(
         "unfold",
         _unfold,
         [((4, 11, 5), 1, 3, 2), ((19,), 0, 2, 5), ((3, 7), -1, 7, 1)],
-        error_inputs_func=refusals(((5,), 0, 6, 1, "maximum size"), ((5,), 0, 2, 0, "must be > 0")),
+        error_inputs_func=shape_errors(
+            ((5,), 0, 6, 1, "maximum size"), ((5,), 0, 2, 0, "must be > 0")
+        ),
     ),
-    *with_copy(
+    *view_and_copy(
         "as_strided",
         _as_strided,
         [
@@ -131,8 +133,8 @@ OPS = [
             ((7,), (2, 3), (0, 2)),
             ((3,), (), ()),
         ],
-        error_inputs_func=refusals(((5,), (2,), (-1,), "Negative strides")),
-        # It addresses the storage, of which the reference sees only the elements.
+        error_inputs_func=shape_errors(((5,), (2,), (-1,), "Negative strides")),
+        # It indexes the storage, but the reference sees only the tensor's own elements.
         valid=lambda x, *args: x.is_contiguous() and not x.storage_offset(),
     ),
 ]

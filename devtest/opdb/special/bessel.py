@@ -5,15 +5,15 @@ from typing import Any
 import torch
 
 from devtest.opdb.shorthand import defect, scipy_special as sp
-from devtest.opdb.special.common import POSITIVE, SLIGHTLY, WIDE, smooth
-from devtest.opdb.ufuncs import NO_GRADIENT, OVERFLOWS_EARLY, float_unary, somewhere
+from devtest.opdb.special.defaults import POSITIVE, REAL_WITHOUT_16_BITS, SMALL_ERROR, real_unary
+from devtest.opdb.ufunc_helpers import NO_GRADIENT, OVERFLOWS_EARLY, float_unary, for_any_element
 from devtest.opinfo.families import UnaryUfuncInfo
 from devtest.opinfo.info import Function
 from devtest.opinfo.skips import SkipInfo
 from devtest.tensors.dtype_sets import floating_types
 
 # The second derivatives of i0 and i0e need the first of i1 and i1e, which lack 16-bit kernels.
-_NO_NARROW_CURVATURE = SkipInfo(
+_NO_16_BIT_GRADGRAD = SkipInfo(
     test_name="test_second_derivative",
     device_type="cpu",
     dtypes=[torch.float16, torch.bfloat16],
@@ -21,21 +21,23 @@ _NO_NARROW_CURVATURE = SkipInfo(
 )
 _BESSEL_IS_ROUGH = defect(
     "it is right to only 6 or 7 digits in float64 for arguments from 2 to 16",
-    when=somewhere(lambda x: (x.abs() > 2) & (x.abs() < 16)),
+    when=for_any_element(lambda x: (x.abs() > 2) & (x.abs() < 16)),
     dtypes=[torch.float64],
-    match=SLIGHTLY,
+    match=SMALL_ERROR,
 )
 
 
 def _forward_only(name: str, ref: Function, **options: Any) -> UnaryUfuncInfo:
-    return float_unary(f"special.{name}", ref, dtypes=WIDE, **NO_GRADIENT, **options)
+    return float_unary(
+        f"special.{name}", ref, dtypes=REAL_WITHOUT_16_BITS, **NO_GRADIENT, **options
+    )
 
 
 OPS = [
-    smooth("i0", sp.i0, "special.i0", defects=[OVERFLOWS_EARLY], skips=[_NO_NARROW_CURVATURE]),
-    smooth("special.i0e", sp.i0e, skips=[_NO_NARROW_CURVATURE]),
-    smooth("special.i1", sp.i1, defects=[OVERFLOWS_EARLY], backward_dtypes=floating_types()),
-    smooth("special.i1e", sp.i1e, backward_dtypes=floating_types()),
+    real_unary("i0", sp.i0, "special.i0", defects=[OVERFLOWS_EARLY], skips=[_NO_16_BIT_GRADGRAD]),
+    real_unary("special.i0e", sp.i0e, skips=[_NO_16_BIT_GRADGRAD]),
+    real_unary("special.i1", sp.i1, defects=[OVERFLOWS_EARLY], backward_dtypes=floating_types()),
+    real_unary("special.i1e", sp.i1e, backward_dtypes=floating_types()),
     _forward_only("airy_ai", lambda x: sp.airy(x)[0], defects=[_BESSEL_IS_ROUGH]),
     _forward_only("bessel_j0", sp.j0, defects=[_BESSEL_IS_ROUGH]),
     _forward_only("bessel_j1", sp.j1, defects=[_BESSEL_IS_ROUGH]),

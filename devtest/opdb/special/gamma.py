@@ -6,10 +6,16 @@ from typing import Any
 import numpy as np
 import torch
 
-from devtest.opdb.dims import require
+from devtest.opdb.dim_helpers import require
 from devtest.opdb.shorthand import FLOATS, REAL, defect, errors, scipy_special as sp
-from devtest.opdb.special.common import POSITIVE, SLIGHTLY, WIDE, smooth
-from devtest.opdb.ufuncs import NOT_FINITE, TENSORS_ONLY, always_with, in_floats, somewhere
+from devtest.opdb.special.defaults import POSITIVE, REAL_WITHOUT_16_BITS, SMALL_ERROR, real_unary
+from devtest.opdb.ufunc_helpers import (
+    NOT_FINITE,
+    TENSORS_ONLY,
+    for_any_element,
+    promoting_to_float,
+    with_keywords,
+)
 from devtest.opinfo.families import (
     BinaryUfuncInfo,
     UnaryUfuncInfo,
@@ -23,7 +29,7 @@ _TRIGAMMA_IS_ROUGH = defect(
     "trigamma cuts its series short, and is right to only 9 digits in float64",
     when=lambda x, n: n == 1,
     dtypes=[torch.float64],
-    match=SLIGHTLY,
+    match=SMALL_ERROR,
 )
 _TRIGAMMA_MISSES_POLES = defect(
     "trigamma is finite at the negative integers, where it has poles",
@@ -42,25 +48,25 @@ _POLYGAMMA_UNDERFLOWS = defect(
 )
 _ZETA_OF_HUGE_OPERANDS = defect(
     "zeta is NaN, and not 0, where an operand is huge or infinite",
-    when=somewhere(lambda x, q: torch.maximum(x, q) > 1e19),
+    when=for_any_element(lambda x, q: torch.maximum(x, q) > 1e19),
     match=NOT_FINITE,
 )
 _IGAMMA_IS_ROUGH = defect(
     "the incomplete gamma functions are right to only 10 digits in float64 for large a near x",
-    when=somewhere(lambda a, x: (a > 20) & ((x - a).abs() < 0.3 * a)),
+    when=for_any_element(lambda a, x: (a > 20) & ((x - a).abs() < 0.3 * a)),
     dtypes=[torch.float64],
-    match=SLIGHTLY,
+    match=SMALL_ERROR,
 )
 _IGAMMAC_LOSES_A = defect(
     "igammac rounds 1 + a, and so loses its digits for a tiny a",
-    when=somewhere(lambda a, x: (a < 1e-3) & (x <= 1.1)),
-    match=SLIGHTLY,
+    when=for_any_element(lambda a, x: (a < 1e-3) & (x <= 1.1)),
+    match=SMALL_ERROR,
 )
 
 
 def _polygamma(name: str, n: int, variant: str) -> UnaryUfuncInfo:
     function = torch.special.polygamma if "." in name else torch.polygamma
-    return smooth(
+    return real_unary(
         name,
         lambda x, n: sp.polygamma(n, x),
         op=lambda x, n, **out: function(n, x, **out),
@@ -73,12 +79,12 @@ def _polygamma(name: str, n: int, variant: str) -> UnaryUfuncInfo:
             _POLYGAMMA_AT_INFINITY,
             _POLYGAMMA_UNDERFLOWS,
         ],
-        **always_with(n=n),
+        **with_keywords(n=n),
     )
 
 
 def _lgamma(x: Any) -> Any:
-    """C defines it to be +inf at -inf, where SciPy gives -inf."""
+    """Return log-gamma as C defines it, which is +inf at -inf. SciPy gives -inf."""
     return np.where(np.isinf(x), np.inf, sp.gammaln(x))
 
 
@@ -89,7 +95,7 @@ def _multigammaln(x: Any, p: int) -> Any:
 
 
 def _mvlgamma(p: int) -> UnaryUfuncInfo:
-    return smooth(
+    return real_unary(
         "mvlgamma",
         _multigammaln,
         "special.multigammaln",
@@ -98,7 +104,7 @@ def _mvlgamma(p: int) -> UnaryUfuncInfo:
         domain=((p + 1) // 2, None),
         valid=lambda x, p: (x > (p - 1) / 2).all(),
         error_inputs_func=errors(lambda make: [((make(3), 0), "p has to be greater than")]),
-        **always_with(p=p),
+        **with_keywords(p=p),
     )
 
 
@@ -125,8 +131,8 @@ def _incomplete_gamma(name: str, ref: Function, alias: str, *defects: Defect) ->
 
 
 OPS = [
-    smooth("lgamma", _lgamma, "special.gammaln"),
-    smooth("digamma", sp.digamma, "special.psi", "special.digamma"),
+    real_unary("lgamma", _lgamma, "special.gammaln"),
+    real_unary("digamma", sp.digamma, "special.psi", "special.digamma"),
     *(_polygamma("polygamma", n, "polygamma") for n in range(5)),
     _polygamma("special.polygamma", 0, "special_polygamma"),
     *map(_mvlgamma, (1, 3, 5)),
@@ -134,8 +140,8 @@ OPS = [
     _incomplete_gamma("igammac", sp.gammaincc, "special.gammaincc", _IGAMMAC_LOSES_A),
     BinaryUfuncInfo(
         "special.zeta",
-        in_floats(sp.zeta),
-        dtypes=WIDE,
+        promoting_to_float(sp.zeta),
+        dtypes=REAL_WITHOUT_16_BITS,
         domain=(1, None),
         rhs_make_tensor_kwargs={"low": 0.25},
         valid=lambda x, q: (torch.as_tensor(q) > 0).all(),

@@ -6,22 +6,27 @@ import numpy as np
 import torch
 
 from devtest.opdb.shorthand import defect, scipy_special as sp
-from devtest.opdb.special.common import WIDE
-from devtest.opdb.ufuncs import NO_GRADIENT, float_binary, somewhere, valid_reference_inputs
+from devtest.opdb.special.defaults import REAL_WITHOUT_16_BITS
+from devtest.opdb.ufunc_helpers import (
+    NO_GRADIENT,
+    float_binary,
+    for_any_element,
+    valid_reference_inputs,
+)
 from devtest.opinfo.families import BinaryUfuncInfo
 from devtest.opinfo.info import Function
 from devtest.opinfo.skips import Defect
 
 _NAN_GIVES_GARBAGE = defect(
     "for a NaN the recurrence never starts, and an uninitialised variable is returned",
-    when=somewhere(lambda x, n: x.isnan() & (n >= 2)),
+    when=for_any_element(lambda x, n: x.isnan() & (n >= 2)),
     match="NaN mismatches|Expected nan",
     anywhere=True,
 )
 
 
 def _is_moderate(x: Any, n: Any) -> bool:
-    """The time grows with the degree, and any recurrence overflows a step before its result."""
+    """Reject high degrees, which are slow, and large points, where recurrences overflow early."""
     x, n = (torch.as_tensor(each).double().abs() for each in (x, n))
     return bool((n < 100).all() and not ((x > 1e5) & x.isfinite()).any())
 
@@ -29,7 +34,7 @@ def _is_moderate(x: Any, n: Any) -> bool:
 def _polynomial(
     name: str, evaluate: Function, domain: tuple[int, int], *defects: Defect
 ) -> BinaryUfuncInfo:
-    """Describe ``evaluate(degree, x)``. torch truncates the degree, and gives 0 for a negative."""
+    """Describe ``evaluate(degree, x)``. torch truncates the degree, and gives 0 if negative."""
 
     def ref(x: Any, n: Any) -> Any:
         degree = np.asarray(n, np.int64)
@@ -38,7 +43,7 @@ def _polynomial(
     return float_binary(
         f"special.{name}",
         ref,
-        dtypes=WIDE,
+        dtypes=REAL_WITHOUT_16_BITS,
         lhs_make_tensor_kwargs=dict(zip(("low", "high"), domain, strict=True)),
         rhs_make_tensor_kwargs={"low": 0, "high": 12},
         valid=_is_moderate,
@@ -64,7 +69,7 @@ def _shifted(evaluate: Function) -> Function:
 def _cancels_next_to(start: int) -> Defect:
     return defect(
         "next to the start of its interval it divides by the sine of an angle that is almost pi",
-        when=somewhere(lambda x, n: (x > start) & (x < start + 0.01) & (n > 6)),
+        when=for_any_element(lambda x, n: (x > start) & (x < start + 0.01) & (n > 6)),
     )
 
 

@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 
 from devtest.opdb.shorthand import REAL_AND_BOOL, Make, defect, samples, scipy_special as sp
-from devtest.opdb.special.common import WIDE, smooth
-from devtest.opdb.ufuncs import float_binary, more_samples, somewhere
+from devtest.opdb.special.defaults import REAL_WITHOUT_16_BITS, real_unary
+from devtest.opdb.ufunc_helpers import float_binary, for_any_element, more_samples
 from devtest.opinfo.sample_input import SampleInput
 
 _LOG_NDTR_CANCELS = defect(
     "the derivative of log_ndtr takes exp(-log_ndtr(x) - x**2 / 2), which cancels far below zero",
-    when=somewhere(lambda x: x < -10),
+    when=for_any_element(lambda x: x < -10),
     derivative=1,
     anywhere=True,
 )
@@ -29,20 +29,22 @@ def _logit_samples(make: Make) -> Iterator[Any]:
 
 @samples
 def _entr_samples(make: Make) -> Iterator[Any]:
-    """Below zero it is -inf, which is left to the reference inputs since it has no gradient."""
+    """Return non-negative samples. Negative inputs give -inf and have no gradient."""
     return (make(*shape, low=0) for shape in ((19,), (3, 0), ()))
 
 
 OPS = [
-    smooth("erf", sp.erf, "special.erf"),
-    smooth("erfc", sp.erfc, "special.erfc"),
-    smooth("erfinv", sp.erfinv, "special.erfinv", domain=(-1, 1)),
-    smooth("special.erfcx", sp.erfcx, dtypes=WIDE),
-    smooth("special.ndtr", sp.ndtr),
-    smooth("special.ndtri", sp.ndtri, dtypes=WIDE, domain=(0, 1)),
-    smooth("special.log_ndtr", sp.log_ndtr, dtypes=WIDE, defects=[_LOG_NDTR_CANCELS]),
-    smooth("logit", _logit, "special.logit", domain=(0, 1), sample_inputs_func=_logit_samples),
-    smooth("special.entr", sp.entr, sample_inputs_func=_entr_samples),
+    real_unary("erf", sp.erf, "special.erf"),
+    real_unary("erfc", sp.erfc, "special.erfc"),
+    real_unary("erfinv", sp.erfinv, "special.erfinv", domain=(-1, 1)),
+    real_unary("special.erfcx", sp.erfcx, dtypes=REAL_WITHOUT_16_BITS),
+    real_unary("special.ndtr", sp.ndtr),
+    real_unary("special.ndtri", sp.ndtri, dtypes=REAL_WITHOUT_16_BITS, domain=(0, 1)),
+    real_unary(
+        "special.log_ndtr", sp.log_ndtr, dtypes=REAL_WITHOUT_16_BITS, defects=[_LOG_NDTR_CANCELS]
+    ),
+    real_unary("logit", _logit, "special.logit", domain=(0, 1), sample_inputs_func=_logit_samples),
+    real_unary("special.entr", sp.entr, sample_inputs_func=_entr_samples),
     float_binary(
         "special.xlog1py",
         sp.xlog1py,

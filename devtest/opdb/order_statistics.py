@@ -1,4 +1,4 @@
-"""Medians, modes and quantiles: the elements that have some rank in their row."""
+"""Order statistics: medians, k-th values, modes and quantiles."""
 
 import math
 from collections.abc import Iterator
@@ -7,42 +7,30 @@ from typing import Any
 import numpy as np
 import torch
 
-from devtest.opdb.dims import as_rows, axes_of, one_per_row, require
-from devtest.opdb.reducing import (
-    Values,
-    selection_errors,
-    with_some,
-)
-from devtest.opdb.selecting import assert_picks, has_ties
-from devtest.opdb.shorthand import (
-    FORWARD_AD,
-    REAL,
-    REAL_AND_BOOL,
-    Make,
-    defect,
-    errors,
-    samples,
-)
+from devtest.opdb.dim_helpers import as_rows, axes_of, require, with_keepdim
+from devtest.opdb.reduction_helpers import Values, selection_errors, with_fraction_set_to
+from devtest.opdb.shorthand import FORWARD_AD, REAL, REAL_AND_BOOL, Make, defect, errors, samples
+from devtest.opdb.tie_checks import assert_indices_select, has_ties
 from devtest.opinfo.info import Function, OpInfo, SampleGenerator
 from devtest.opinfo.sample_input import SampleInput
 from devtest.tensors.dtype_sets import floating_types
 
-_SOME_NANS = with_some(math.nan, 0.2)
+_SOME_NANS = with_fraction_set_to(math.nan, 0.2)
 
 
-def _picked(x: Any, rows: Any, index: Any, dim: int | None, keepdim: bool) -> Any:
-    """Return the element at ``index`` in each row, and that index unless a tie leaves it open."""
+def _element_and_index(x: Any, rows: Any, index: Any, dim: int | None, keepdim: bool) -> Any:
+    """Return each row's element at ``index``, and its index unless a tie makes that ambiguous."""
     found = (np.take_along_axis(rows, index, -1), index)
-    value, index = (one_per_row(each[..., 0], x, dim, keepdim) for each in found)
+    value, index = (with_keepdim(each[..., 0], x, dim, keepdim) for each in found)
     return value, None if has_ties(rows) else index
 
 
-def _is_found(result: Any, x: Any, dim: int | None = None, keepdim: bool = False) -> None:
+def _verify_index(result: Any, x: Any, dim: int | None = None, keepdim: bool = False) -> None:
     if dim is not None:
         rows = as_rows(x, dim)
         assert result[0].shape == result[1].shape
         values, indices = (each.reshape(*rows.shape[:-1], 1) for each in result)
-        assert_picks(rows, indices, values)
+        assert_indices_select(rows, indices, values)
 
 
 def _median(omits_nan: bool) -> Function:
@@ -53,7 +41,7 @@ def _median(omits_nan: bool) -> Function:
         if not omits_nan:  # NaN is sorted to the end.
             rank = np.where(numbers < length, numbers, rank)
         index = np.take_along_axis(np.argsort(rows, kind="stable"), rank, -1)
-        found = _picked(x, rows, index, dim, keepdim)
+        found = _element_and_index(x, rows, index, dim, keepdim)
         return found[0] if dim is None else found
 
     return ref
@@ -62,22 +50,24 @@ def _median(omits_nan: bool) -> Function:
 def _kthvalue(x: Any, k: int, dim: int = -1, keepdim: bool = False) -> Any:
     rows = as_rows(x, dim)
     require(1 <= k <= rows.shape[-1], "a k within the row")
-    return _picked(x, rows, np.argsort(rows, kind="stable")[..., k - 1 : k], dim, keepdim)
+    return _element_and_index(
+        x, rows, np.argsort(rows, kind="stable")[..., k - 1 : k], dim, keepdim
+    )
 
 
 def _mode(x: Any, dim: int = -1, keepdim: bool = False) -> Any:
-    """Take the least of the most frequent values."""
+    """Return the smallest of the most frequent values."""
     rows = as_rows(x, dim)
     order = np.argsort(rows, kind="stable")
     ordered, places = np.take_along_axis(rows, order, -1), np.arange(rows.shape[-1])
     starts = np.where(ordered != np.roll(ordered, 1, -1), places, 0)
     longest = (places - np.maximum.accumulate(starts, -1)).argmax(-1, keepdims=True)
-    return _picked(x, rows, np.take_along_axis(order, longest, -1), dim, keepdim)
+    return _element_and_index(x, rows, np.take_along_axis(order, longest, -1), dim, keepdim)
 
 
-def _is_the_mode(result: Any, x: Any, dim: int = -1, keepdim: bool = False) -> None:
+def _verify_mode(result: Any, x: Any, dim: int = -1, keepdim: bool = False) -> None:
     np.testing.assert_array_equal(result[0], _mode(x, dim, keepdim)[0])
-    _is_found(result, x, dim)
+    _verify_index(result, x, dim)
 
 
 def _quantile(function: Function) -> Function:
@@ -131,7 +121,7 @@ def _mode_samples(make: Make) -> Iterator[Any]:
 
 def _quantile_samples(values: Values) -> SampleGenerator:
     def write(make: Make) -> Iterator[Any]:
-        # A rank that is whole in one dtype and not in another picks different elements of a tie.
+        # Avoid a rank that rounds to an integer in only some dtypes: it would pick another element.
         yield values(make, 3, 5), 0.3137
         yield values(make, 2, 7), make.constant.of([0.25, 0.4537, 0.9137]), 1, True
         for method in ("lower", "higher", "nearest", "midpoint"):
@@ -165,11 +155,11 @@ OPS = [
             name,
             _median(omits_nan=name == "nanmedian"),
             dtypes=REAL,
-            verify=_is_found,
+            verify=_verify_index,
             sample_inputs_func=_median_samples(values),
             defects=[_READS_PAST_AN_EXPANDED_DIM],
             error_inputs_func=selection_errors,
-            supports_out=False,  # It takes out= only with a dim.
+            supports_out=False,  # out= works only together with a dim.
             **FORWARD_AD,
         )
         for name, values in [("median", Make.distinct), ("nanmedian", _SOME_NANS)]
@@ -178,7 +168,7 @@ OPS = [
         "kthvalue",
         _kthvalue,
         dtypes=REAL,
-        verify=lambda result, x, k, dim=-1, keepdim=False: _is_found(result, x, dim),
+        verify=lambda result, x, k, dim=-1, keepdim=False: _verify_index(result, x, dim),
         sample_inputs_func=_kthvalue_samples,
         error_inputs_func=_kthvalue_errors,
         **FORWARD_AD,
@@ -187,7 +177,7 @@ OPS = [
         "mode",
         _mode,
         dtypes=REAL_AND_BOOL,
-        verify=_is_the_mode,
+        verify=_verify_mode,
         valid=lambda x, *args, **kwargs: not x.isnan().any(),
         sample_inputs_func=_mode_samples,
         error_inputs_func=selection_errors,
@@ -200,7 +190,7 @@ OPS = [
             dtypes=floating_types(),
             sample_inputs_func=_quantile_samples(values),
             error_inputs_func=_quantile_errors,
-            # Formulas differ on what lies between a number and an infinity.
+            # Interpolating between a number and an infinity depends on the formula.
             valid=lambda x, *args, **kwargs: not x.isinf().any(),
             defects=[_FLAT_AT_WHOLE_RANKS],
             check_batched_forward_grad=False,

@@ -1,4 +1,7 @@
-"""Eigenvalues and singular values. The vectors are not unique, and are judged by what they do."""
+"""Eigenvalue and singular value decompositions.
+
+The vectors are not unique, so they are checked by their defining properties.
+"""
 
 from collections.abc import Iterator
 from typing import Any
@@ -9,7 +12,7 @@ import torch
 from devtest.opcheck.oracle.properties import assert_near
 from devtest.opdb.linalg.matrices import (
     adjoint,
-    are_apart,
+    are_well_separated,
     assert_orthonormal,
     full_rank,
     has_distinct_singular_values,
@@ -17,7 +20,7 @@ from devtest.opdb.linalg.matrices import (
     hermitian_part,
     is_finite,
     is_hermitian,
-    lapack,
+    lapack_op,
     matrix_errors,
     on_hermitian_part,
     square_errors,
@@ -40,7 +43,7 @@ def _is_eigh(result: Any, a: Any, UPLO: str = "L") -> None:
 
 
 def _are_eigenvalues(values: Any, a: Any) -> None:
-    """They come in any order. The sums of their powers, which are traces, fix them as a set."""
+    """Check eigenvalues in any order: the sum of their k-th powers is the trace of ``a**k``."""
     assert values.shape == a.shape[:-1]
     if not a.any():
         assert not values.any()
@@ -70,7 +73,7 @@ def _is_svd(result: Any, a: Any, full_matrices: bool = True) -> None:
     assert_near(u[..., :rank] * values[..., None, :] @ vh[..., :rank, :], a)
 
 
-def _is_older_svd(result: Any, a: Any, some: bool = True) -> None:
+def _is_legacy_svd(result: Any, a: Any, some: bool = True) -> None:
     _is_svd((result[0], result[1], adjoint(result[2])), a, not some)
 
 
@@ -79,7 +82,7 @@ def _svd(a: Any, full_matrices: bool = True, some: bool = True) -> Any:
 
 
 def _has_distinct_eigenvalues(a: torch.Tensor, *args: Any, **kwargs: Any) -> bool:
-    return is_finite(a) and are_apart(np.linalg.eigvals(widened(a)))
+    return is_finite(a) and are_well_separated(np.linalg.eigvals(widened(a)))
 
 
 def _eigh_invariants(result: Any) -> Any:
@@ -102,12 +105,12 @@ def _svd_invariants(result: Any) -> Any:
     return values, u[..., :rank] * values[..., None, :] ** 2 @ vh[..., :rank, :]
 
 
-def _older_svd_invariants(result: Any) -> Any:
+def _legacy_svd_invariants(result: Any) -> Any:
     return _svd_invariants((result[0], result[1], result[2].mH))
 
 
-def _differentiating(invariants: Function | None, write: Function) -> SampleGenerator:
-    """Have the derivatives taken of what does not depend on the order, signs or phases."""
+def _with_invariants(invariants: Function | None, write: Function) -> SampleGenerator:
+    """Make samples that differentiate only ``invariants``, which ignore order, signs and phases."""
     return samples(
         lambda make: (x.with_metadata(output_process_fn_grad=invariants) for x in write(make))
     )
@@ -132,20 +135,20 @@ def _svd_samples(make: Make) -> Iterator[SampleInput]:
 
 @samples
 def _repeated_and_large(make: Make) -> Iterator[Any]:
-    """These have no derivative, or a poor one, so no derived input is like them."""
+    """Yield matrices that ``valid`` excludes because their derivatives are poor or undefined."""
     yield make.of(torch.stack([torch.zeros(5, 5), torch.eye(5), torch.ones(5, 5)]))
     yield hermitian(make, 131, 131)
 
 
 def _spectral(name: str, ref: Function | None, maker: SampleGenerator, **options: Any) -> OpInfo:
     usual: dict[str, Any] = {"error": square_errors, "valid": _has_distinct_eigenvalues}
-    # vmap lacks rules for what their complex derivatives call.
+    # Their complex derivatives call operators for which vmap has no batching rule.
     usual |= {
         "check_batched_grad": False,
         "check_batched_gradgrad": False,
         "check_batched_forward_grad": False,
     }
-    return lapack(name, ref, maker, reference_inputs_func=_repeated_and_large, **usual | options)
+    return lapack_op(name, ref, maker, reference_inputs_func=_repeated_and_large, **usual | options)
 
 
 _SVD_DEFECTS = [
@@ -175,18 +178,18 @@ OPS = [
     _spectral(
         "linalg.eigh",
         lambda a, UPLO="L": (_eigvalsh(a, UPLO), None),
-        _differentiating(_eigh_invariants, _hermitian_samples),
+        _with_invariants(_eigh_invariants, _hermitian_samples),
         verify=_is_eigh,
         **_HERMITIAN,
     ),
     _spectral(
         "linalg.eigvals",
         None,
-        _differentiating(_eigvals_invariants, _general_samples),
+        _with_invariants(_eigvals_invariants, _general_samples),
         verify=_are_eigenvalues,
     ),
     _spectral(
-        "linalg.eig", None, _differentiating(_eig_invariants, _general_samples), verify=_is_eig
+        "linalg.eig", None, _with_invariants(_eig_invariants, _general_samples), verify=_is_eig
     ),
     _spectral(
         "linalg.svdvals",
@@ -197,7 +200,7 @@ OPS = [
     _spectral(
         "linalg.svd",
         _svd,
-        _differentiating(_svd_invariants, _svd_samples),
+        _with_invariants(_svd_invariants, _svd_samples),
         verify=_is_svd,
         defects=_SVD_DEFECTS,
         **_SINGULAR,
@@ -205,8 +208,8 @@ OPS = [
     _spectral(
         "svd",
         _svd,
-        _differentiating(_older_svd_invariants, _svd_samples),
-        verify=_is_older_svd,
+        _with_invariants(_legacy_svd_invariants, _svd_samples),
+        verify=_is_legacy_svd,
         defects=_SVD_DEFECTS,
         **_SINGULAR,
     ),

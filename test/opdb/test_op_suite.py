@@ -1,6 +1,6 @@
-"""OpSuite over a slice of the database: green as it is, and red once an operator is spoilt.
+"""OpSuite over a part of the database: it passes as it is, and fails once an operator is broken.
 
-``devtest check`` runs the whole.
+``devtest check`` runs all of it.
 """
 
 import dataclasses
@@ -22,7 +22,7 @@ def in_one_dtype(op, /, dtype=None, **changes):
     return dataclasses.replace(op, dtypes=[dtype or preferred_dtype(op, "cpu")], **changes)
 
 
-def red(done):
+def failures(done):
     return {
         name: done.texts[name] for name, kind in done.kinds.items() if kind in ("fail", "error")
     }
@@ -30,7 +30,7 @@ def red(done):
 
 def test_every_entry_agrees_with_its_reference_on_its_samples():
     done = outcomes(["samples"], *map(in_one_dtype, op_db))
-    assert not red(done)
+    assert not failures(done)
     assert sum(kind in ("pass", "xfail") for kind in done.kinds.values()) == len(op_db)
 
 
@@ -49,7 +49,7 @@ def test_every_entry_agrees_with_its_reference_on_its_samples():
 )
 def test_a_slice_passes_every_check(name, dtype):
     done = outcomes(set(CHECKS) - {"dtypes"}, in_one_dtype(BY_NAME[name], dtype))
-    assert not red(done)
+    assert not failures(done)
     assert list(done.kinds.values()).count("pass") >= 4
     assert set(outcomes(["dtypes"], BY_NAME[name]).kinds.values()) == {"pass"}
 
@@ -61,9 +61,9 @@ def test_a_slice_passes_every_check(name, dtype):
         ("first_derivative", "sgn", torch.float64, "a gradient without storage"),
         ("first_derivative", "round.decimals_3", torch.bfloat16, "a fine staircase"),
         ("first_derivative", "__rmod__", torch.float32, "a fine sawtooth"),
-        ("first_derivative", "rsqrt", torch.float16, "overflow on the way"),
+        ("first_derivative", "rsqrt", torch.float16, "an intermediate that overflows"),
         ("first_derivative", "nn.functional.batch_norm", torch.float64, "running statistics"),
-        ("second_derivative", "copysign", torch.float32, "a truth of zero"),
+        ("second_derivative", "copysign", torch.float32, "an exact result of zero"),
         ("samples", "linalg.pinv", torch.complex64, "conjugate views inside a kernel"),
         ("values", "special.bessel_j0", torch.int32, "integers that become float32"),
         ("sizes", "nn.functional.embedding.max_norm", torch.bfloat16, "mostly copied values"),
@@ -73,12 +73,12 @@ def test_a_slice_passes_every_check(name, dtype):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_a_sound_kernel_is_not_blamed_for(check, name, dtype, hazard):
+def test_a_correct_kernel_passes_despite(check, name, dtype, hazard):
     done = outcomes([check], in_one_dtype(BY_NAME[name], dtype))
     assert [*done.kinds.values()] == ["pass"], done.texts
 
 
-def test_nor_for_what_only_another_seed_shows(tmp_path):
+def test_correct_kernels_pass_with_another_seed(tmp_path):
     """Near overflow, beside a pole, on ties, and with a variance at the edge of its domain."""
     names = "i0,digamma,quantile,nanmedian,native_batch_norm"
     options = ("--op", names, "--dtype", "float32", "--seed", 7, "-k", "first or values", "-j", 1)
@@ -104,13 +104,13 @@ def gives_floats(op):
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_a_slight_scale_turns_it_red():
+def test_a_slight_scale_fails():
     chosen = [op for op in op_db[::7] if op.ref and not op.mutates and gives_floats(op)]
-    spoilt = [in_one_dtype(op, op=functools.partial(slightly_scaled, op.op)) for op in chosen]
-    done = outcomes(["samples"], *spoilt)
+    broken = [in_one_dtype(op, op=functools.partial(slightly_scaled, op.op)) for op in chosen]
+    done = outcomes(["samples"], *broken)
     assert len(chosen) > 50
     assert [name for name, kind in done.kinds.items() if kind not in ("fail", "skip")] == []
-    assert len(red(done)) == len(chosen)
+    assert len(failures(done)) == len(chosen)
 
 
 @pytest.mark.parametrize(
@@ -130,10 +130,10 @@ def test_a_slight_scale_turns_it_red():
         ("nn.functional.scaled_dot_product_attention", "is_causal"),
     ],
 )
-def test_a_dropped_argument_turns_it_red(name, dropped):
+def test_a_dropped_argument_fails(name, dropped):
     op = BY_NAME[name]
 
     def forgetful(*args, **kwargs):
         return op(*args, **{key: value for key, value in kwargs.items() if key != dropped})
 
-    assert red(outcomes(["samples", "values"], in_one_dtype(op, op=forgetful)))
+    assert failures(outcomes(["samples", "values"], in_one_dtype(op, op=forgetful)))

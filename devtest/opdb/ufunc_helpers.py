@@ -1,4 +1,4 @@
-"""What the entries of the elementwise families share."""
+"""Helpers for the entries of elementwise operators."""
 
 import functools
 from collections.abc import Callable, Iterable, Iterator
@@ -31,12 +31,12 @@ NOT_FINITE = r"(NaN|Infinity) mismatches|(but got|gives) .?(nan|inf)"
 
 
 def as_floats(x: Any) -> Any:
-    """Return integers and bools as float64. NumPy would take the sine of int8 in float16."""
+    """Convert integers and bools to float64. NumPy would compute the sine of int8 in float16."""
     return x * 1.0 if np.result_type(x).kind in "biu" else x
 
 
-def in_floats(ref: Function) -> Function:
-    """Return ``ref`` with its operands made floats first, and its result in their dtype."""
+def promoting_to_float(ref: Function) -> Function:
+    """Wrap ``ref`` to convert its operands to floats, and its result to their dtype."""
 
     def on_floats(*operands: Any, **options: Any) -> Any:
         floats = [as_floats(x) for x in operands]
@@ -46,24 +46,24 @@ def in_floats(ref: Function) -> Function:
 
 
 def truncated(x: Any, dtype: Any) -> Any:
-    """Convert floats to integers. One that does not fit is undefined, which NaN stands for."""
+    """Convert floats to integers. A value that does not fit is undefined, and becomes NaN."""
     whole, limits = np.trunc(x), np.iinfo(dtype)
     fits = (limits.min <= whole) & (whole < limits.max + 1)
     return whole.astype(dtype) if fits.all() else np.where(fits, whole, np.nan)
 
 
 def float_unary(name: str, ref: Function, *aliases: str, **options: Any) -> UnaryUfuncInfo:
-    """Describe a function of one tensor that gives floats whatever it is given."""
-    return UnaryUfuncInfo(name, in_floats(ref), aliases=aliases, **_float_valued(options))
+    """Describe a unary function that returns floats for every input dtype."""
+    return UnaryUfuncInfo(name, promoting_to_float(ref), aliases=aliases, **_float_valued(options))
 
 
 def float_binary(name: str, ref: Function, *aliases: str, **options: Any) -> BinaryUfuncInfo:
-    """Describe a function of two tensors that gives floats whatever it is given."""
-    return BinaryUfuncInfo(name, in_floats(ref), aliases=aliases, **_float_valued(options))
+    """Describe a binary function that returns floats for every input dtype."""
+    return BinaryUfuncInfo(name, promoting_to_float(ref), aliases=aliases, **_float_valued(options))
 
 
 def binary(name: str, ref: Function, *aliases: str, **options: Any) -> BinaryUfuncInfo:
-    """Describe a differentiable function of two tensors that leaves integers as integers."""
+    """Describe a differentiable binary function that does not promote integers to floats."""
     return BinaryUfuncInfo(name, ref, aliases=aliases, **FORWARD_AD, **options)
 
 
@@ -73,7 +73,7 @@ def reflected(name: str, ref: Function, **options: Any) -> BinaryUfuncInfo:
 
 
 def coefficient(dtype: torch.dtype) -> Any:
-    """Return an unremarkable Python number of the dtype's own kind."""
+    """Return an ordinary Python number of the same kind as the dtype, such as for ``alpha``."""
     if dtype.is_complex:
         return 0.5 - 1.5j
     return -1.25 if dtype.is_floating_point else True if dtype is torch.bool else 3
@@ -84,8 +84,8 @@ def _float_valued(options: dict[str, Any]) -> dict[str, Any]:
     return (FLOAT_VALUED if has_gradient else {"promotes_int_to_float": True}) | options
 
 
-def always_with(**keywords: Any) -> dict[str, Any]:
-    """Return the options of an entry all of whose inputs come with these keywords."""
+def with_keywords(**keywords: Any) -> dict[str, Any]:
+    """Return the ``OpInfo`` options that pass these keywords in every sample."""
     return {
         "sample_kwargs": lambda device, dtype, x: (dict(keywords), dict(keywords)),
         "sample_inputs_func": functools.partial(_samples_with, keywords),
@@ -93,7 +93,7 @@ def always_with(**keywords: Any) -> dict[str, Any]:
 
 
 def more_samples(write: Callable[[Make], Iterable[Any]]) -> SampleGenerator:
-    """Like ``samples``, for those that follow the usual ones of an elementwise operator."""
+    """Like ``samples``, but add the samples to the default ones of an elementwise operator."""
 
     def maker(op: OpInfo, *args: Any, **kwargs: Any) -> Iterator[SampleInput]:
         yield from _samples_with({}, op, *args, **kwargs)
@@ -111,7 +111,7 @@ def _samples_with(
 
 
 def valid_reference_inputs(op: OpInfo, *args: Any, **kwargs: Any) -> Iterator[SampleInput]:
-    """Yield those of a binary operator's usual reference inputs that its ``valid`` accepts."""
+    """Yield the default reference inputs of a binary operator that its ``valid`` accepts."""
     assert isinstance(op, BinaryUfuncInfo) and op.valid
     for sample in reference_inputs_elementwise_binary(op, *args, **kwargs):
         if op.valid(sample.input, *sample.args, **sample.kwargs):
@@ -119,22 +119,22 @@ def valid_reference_inputs(op: OpInfo, *args: Any, **kwargs: Any) -> Iterator[Sa
 
 
 def reflected_method(name: str) -> dict[str, Any]:
-    """Return the options of an entry for a method such as ``__rsub__``."""
+    """Return the ``OpInfo`` options for a reflected method such as ``__rsub__``."""
     method = getattr(torch.Tensor, name)
     return {"op": lambda x, y: method(_tensor(x), y), "supports_out": False}
 
 
 def _tensor(x: Any) -> torch.Tensor:
-    """Such a method answers a number in place of its tensor with ``NotImplemented``."""
+    """Raise for a number, for which a reflected method would return ``NotImplemented``."""
     if not isinstance(x, torch.Tensor):
         raise TypeError(f"{x!r} is not a tensor.")
     return x
 
 
-def somewhere(condition: Function) -> Function:
-    """Return a defect's ``when``: whether ``condition`` holds for some element of the operands.
+def for_any_element(condition: Function) -> Function:
+    """Return a defect's ``when``, which is true if ``condition`` holds for any element.
 
-    It gets them as tensors of float64 or complex128, and no keywords.
+    ``condition`` receives the operands as float64 or complex128 tensors, and no keywords.
     """
 
     def when(*operands: Any, **keywords: Any) -> bool:
@@ -157,6 +157,6 @@ def _is_just_past_exp(x: torch.Tensor) -> torch.Tensor:
 
 OVERFLOWS_EARLY = defect(
     "it is infinite as soon as exp(|x|) is, though the result is smaller and would fit",
-    when=somewhere(_is_just_past_exp),
+    when=for_any_element(_is_just_past_exp),
     match=NOT_FINITE,
 )

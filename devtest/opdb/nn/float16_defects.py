@@ -1,4 +1,4 @@
-"""The two faults that many of torch's layers have in float16."""
+"""Two defects that many of torch's layers have in float16."""
 
 from typing import Any
 
@@ -17,12 +17,12 @@ def _is_large(*args: Any, **kwargs: Any) -> bool:
 
 
 def overflows(what: str, when: Function | None = _is_large, **narrow: Any) -> Defect:
-    """Record an intermediate that is kept in float16, which by default only large inputs show."""
+    """Declare that an intermediate value overflows float16, by default only for large inputs."""
     reason = f"{what} overflows float16, though the result would not"
     return defect(reason, when=when, dtypes=[torch.float16], **narrow)
 
 
-def loses_its_epsilon(when: Function, **narrow: Any) -> Defect:
-    """Record a division by zero that an epsilon of 1e-12 was meant to prevent."""
+def epsilon_underflows(when: Function, **narrow: Any) -> Defect:
+    """Declare a division by zero, caused by an epsilon of 1e-12 that underflows in float16."""
     reason = "its epsilon is 0 in float16, so that it divides by zero"
     return defect(reason, when=when, dtypes=[torch.float16], match="(?i)nan|inf", **narrow)

@@ -1,4 +1,4 @@
-"""What the entries share of the operators that move elements about, and compute nothing."""
+"""Helpers for the entries of operators that only rearrange elements."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -13,8 +13,8 @@ Calls = Sequence[tuple[Any, ...]]
 BAD_DIM = "Dimension out of range", IndexError
 
 
-def mover(name: str, ref: Function, calls: Calls | SampleGenerator, **options: Any) -> OpInfo:
-    """Describe such an operator. If torch has no function of that name, it is the method."""
+def shape_op(name: str, ref: Function, calls: Calls | SampleGenerator, **options: Any) -> OpInfo:
+    """Describe a shape operator. If torch has no function of that name, use the method."""
     usual = {"dtypes": EVERY, "supports_out": False, **FORWARD_AD}
     if "op" not in options and not hasattr(torch, name):
         usual["op"] = getattr(torch.Tensor, name)
@@ -22,26 +22,26 @@ def mover(name: str, ref: Function, calls: Calls | SampleGenerator, **options: A
     return OpInfo(name, ref, sample_inputs_func=maker, **usual | options)
 
 
-def with_copy(
+def view_and_copy(
     name: str,
     ref: Function,
     calls: Calls | SampleGenerator,
-    twin: dict[str, Any] | None = None,
+    copy_options: dict[str, Any] | None = None,
     **options: Any,
 ) -> list[OpInfo]:
-    """Describe a view and its twin ``name_copy``, which is what a functional graph holds.
+    """Describe a view operator and its ``name_copy`` variant, which functionalized graphs use.
 
-    The options in ``twin`` are for the twin alone.
+    ``copy_options`` apply only to the copying variant.
     """
     shared = {key: value for key, value in options.items() if key not in ("op", "aliases")}
     return [
-        mover(name, ref, calls, **options),
-        mover(f"{name}_copy", ref, calls, supports_out=True, **shared | (twin or {})),
+        shape_op(name, ref, calls, **options),
+        shape_op(f"{name}_copy", ref, calls, supports_out=True, **shared | (copy_options or {})),
     ]
 
 
-def refusals(*rows: tuple[Any, ...]) -> SampleGenerator:
-    """Make error inputs of calls that each end in a pattern, and then perhaps the error's type."""
+def shape_errors(*rows: tuple[Any, ...]) -> SampleGenerator:
+    """Make error inputs from rows of a shape, arguments, a pattern and an optional error type."""
 
     def write(make: Make) -> Iterator[Any]:
         for shape, *rest in rows:

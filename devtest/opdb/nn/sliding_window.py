@@ -1,4 +1,4 @@
-"""Sliding windows in NumPy, of which convolution, pooling and folding are all made."""
+"""Sliding windows in NumPy, for the references of convolution, pooling and folding."""
 
 import math
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from devtest.opdb.dims import require
+from devtest.opdb.dim_helpers import require
 
 
 def per_dim(value: Any, rank: int) -> Any:
@@ -27,12 +27,12 @@ def padded(x: Any, before: Any, after: Any, fill: float = 0) -> Any:
     return result
 
 
-def positions(shape: Sequence[int]) -> Any:
+def flat_indices(shape: Sequence[int]) -> Any:
     """Return the flat index of each element of an array of this shape."""
     return np.arange(math.prod(shape)).reshape(shape)
 
 
-class Window:
+class SlidingWindow:
     """A window that slides over the last ``rank`` dims of an array."""
 
     def __init__(self, rank: int, size: Any, stride: Any = 1, dilation: Any = 1) -> None:
@@ -42,14 +42,17 @@ class Window:
         self.span = self.dilation * (self.size - 1) + 1
 
     def over(self, x: Any) -> Any:
-        """Return what it covers, in the shape ``(..., *places, taps)``."""
+        """Return the elements under each window position, shaped ``(..., *positions, taps)``."""
         views: Any = sliding_window_view(x, tuple(self.span), tuple(range(-self.rank, 0)))
         views = views[..., *(slice(None, None, step) for step in (*self.stride, *self.dilation))]
         return views.reshape(*views.shape[: -self.rank], math.prod(self.size))
 
-    def overlap_added(self, taps: Any, shape: Sequence[int]) -> Any:
-        """The adjoint of ``over``: add each tap to its place in an array that ends in ``shape``."""
-        index = self.over(positions((*taps.shape[: -self.rank - 1], *shape)))
+    def overlap_add(self, taps: Any, shape: Sequence[int]) -> Any:
+        """Add each tap to its position in an array whose last dims are ``shape``.
+
+        This is the adjoint of ``over``.
+        """
+        index = self.over(flat_indices((*taps.shape[: -self.rank - 1], *shape)))
         require(index.shape == taps.shape)
         result = np.zeros((*taps.shape[: -self.rank - 1], *shape), taps.dtype)
         np.add.at(result.reshape(-1), index.ravel(), taps.ravel())

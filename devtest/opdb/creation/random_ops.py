@@ -1,4 +1,4 @@
-"""Operators that draw random numbers, each held to its distribution."""
+"""Operators that draw random numbers. Each is tested against its distribution."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from devtest.opdb.creation.distributions import (
+from devtest.opdb.creation.defaults import factory, is_small_enough, like_factory
+from devtest.opdb.creation.distribution_checks import (
     assert_bernoulli,
     assert_cauchy,
     assert_exponential,
@@ -20,7 +21,6 @@ from devtest.opdb.creation.distributions import (
     assert_uniform,
     assert_unit,
 )
-from devtest.opdb.creation.factories import factory, imitation, is_affordable
 from devtest.opdb.shorthand import FLOATS, INEXACT, REAL, Make, errors, samples
 from devtest.opinfo.info import Function, OpInfo, SampleGenerator
 from devtest.opinfo.sample_input import SampleInput
@@ -30,16 +30,18 @@ _SIZES = (_MANY, (19,), (), (0, 3))
 
 
 def _lengths(dtype: torch.dtype) -> tuple[int, ...]:
-    """Return lengths of permutations, none with more values than the dtype can tell apart."""
+    """Return permutation lengths that are small enough for the dtype to represent every value."""
     return (4099 if dtype.itemsize >= 4 else 101, 7, 1, 0)
 
 
-def _can_choose(weights: torch.Tensor, num_samples: int, replacement: bool = False) -> bool:
+def _is_valid_multinomial(
+    weights: torch.Tensor, num_samples: int, replacement: bool = False
+) -> bool:
     wide = weights.double()
     return bool(
         weights.dim() in (1, 2)
         and num_samples > 0
-        and is_affordable(num_samples, *weights.shape[:-1])
+        and is_small_enough(num_samples, *weights.shape[:-1])
         and (wide.isfinite() & (wide >= 0)).all()
         and ((wide > 0).sum(-1) >= (1 if replacement else num_samples)).all()
     )
@@ -52,8 +54,12 @@ def _multinomial_samples(make: Make) -> Iterator[Any]:
     yield make.constant.of([0, 3, 0, 1, 8]), 3
 
 
-def _held_to(check: Function, shape_of: Function) -> dict[str, Any]:
-    """Return the options of an entry. ``shape_of`` gives the shape, then what ``check`` takes."""
+def _verified_by(check: Function, shape_of: Function) -> dict[str, Any]:
+    """Return the options that verify a distribution with ``check``.
+
+    ``shape_of`` maps the operator's arguments to the output's shape, followed by the parameters of
+    ``check``.
+    """
 
     def verify(result: Any, *args: Any, **placement: Any) -> None:
         shape, *parameters = shape_of(*args)
@@ -63,58 +69,58 @@ def _held_to(check: Function, shape_of: Function) -> dict[str, Any]:
     return {"verify": verify, "is_random": True}
 
 
-def _over_tensors(*parameters: Any) -> SampleGenerator:
+def _tensor_samples(*parameters: Any) -> SampleGenerator:
     return samples(lambda make: ((make.constant(*size), *parameters) for size in _SIZES))
 
 
-def _over_sizes(*parameters: Any) -> SampleGenerator:
+def _size_samples(*parameters: Any) -> SampleGenerator:
     return samples(
         lambda make: (SampleInput(*parameters, size, **make.placement) for size in _SIZES)
     )
 
 
-def _fresh(name: str, check: Function, *parameters: Any, **options: Any) -> list[OpInfo]:
-    """Describe a function that takes parameters and a size, and its twin that takes a tensor."""
-    is_sound = options.pop("valid", lambda: True)
+def _random_factory(name: str, check: Function, *parameters: Any, **options: Any) -> list[OpInfo]:
+    """Describe a function that takes parameters and a size, and its ``_like`` variant."""
+    is_valid = options.pop("valid", lambda: True)
     return [
         factory(
             name,
             None,
-            _over_sizes(*parameters),
-            valid=lambda *args, **placement: is_affordable(*args[-1]) and is_sound(*args[:-1]),
-            **_held_to(check, lambda *args: (args[-1], *args[:-1])),
+            _size_samples(*parameters),
+            valid=lambda *args, **placement: is_small_enough(*args[-1]) and is_valid(*args[:-1]),
+            **_verified_by(check, lambda *args: (args[-1], *args[:-1])),
             **options,
         ),
-        imitation(
+        like_factory(
             f"{name}_like",
             None,
-            _over_tensors(*parameters),
-            valid=lambda x, *parameters: is_sound(*parameters),
-            **_held_to(check, lambda x, *parameters: (x.shape, *parameters)),
+            _tensor_samples(*parameters),
+            valid=lambda x, *parameters: is_valid(*parameters),
+            **_verified_by(check, lambda x, *parameters: (x.shape, *parameters)),
             **options,
         ),
     ]
 
 
-def _filler(
+def _random_inplace(
     name: str, check: Function, good: Any, bad: Any, message: str, **options: Any
 ) -> OpInfo:
-    """Describe the method ``name_``, with parameters that it takes and some that it refuses."""
+    """Describe the in-place method ``name_``, given valid parameters and invalid ones."""
     method = getattr(torch.Tensor, f"{name}_")
-    return imitation(
+    return like_factory(
         name,
         None,
-        _over_tensors(*good),
+        _tensor_samples(*good),
         op=lambda x, *parameters: method(torch.empty_like(x), *parameters),
         method_variant=None,
         error_inputs_func=errors(lambda make: [((make(3), *bad), message)]),
-        **_held_to(check, lambda x, *parameters: (x.shape, *parameters)),
+        **_verified_by(check, lambda x, *parameters: (x.shape, *parameters)),
         **{"dtypes": FLOATS} | options,
     )
 
 
-def _is_resolved(mean: Any, std: Any) -> bool:
-    """In 16 bits, a spread is rounded away if it is tiny, or small beside the mean."""
+def _std_survives_rounding(mean: Any, std: Any) -> bool:
+    """Reject a ``std`` that 16 bits would round away: a tiny one, or one small beside the mean."""
     mean, std = (torch.as_tensor(x).double() for x in (mean, std))
     return bool(((std > 1e-3) & (std < 1e3) & (mean.abs() <= 4 * std)).all())
 
@@ -127,8 +133,8 @@ def _gaussian(variant: str, write: Function) -> OpInfo:
         dtypes=FLOATS,
         sample_inputs_func=samples(write),
         error_inputs_func=errors(lambda make: [((make(3), -1.0), "std >= 0.0")]),
-        valid=_is_resolved,
-        **_held_to(assert_normal, lambda mean, std: (np.broadcast(mean, std).shape, mean, std)),
+        valid=_std_survives_rounding,
+        **_verified_by(assert_normal, lambda mean, std: (np.broadcast(mean, std).shape, mean, std)),
     )
 
 
@@ -138,7 +144,7 @@ def _tensor_means(make: Make) -> Iterator[Any]:
     yield make(5, 1), make(7, low=3)
 
 
-def _of_rates(name: str, check: Function, high: float, **options: Any) -> OpInfo:
+def _rate_entry(name: str, check: Function, high: float, **options: Any) -> OpInfo:
     return OpInfo(
         name,
         inplace_variant=None,
@@ -151,9 +157,9 @@ def _of_rates(name: str, check: Function, high: float, **options: Any) -> OpInfo
 
 
 OPS = [
-    *_fresh("rand", assert_unit, dtypes=INEXACT),
-    *_fresh("randn", assert_normal, dtypes=INEXACT),
-    *_fresh(
+    *_random_factory("rand", assert_unit, dtypes=INEXACT),
+    *_random_factory("randn", assert_normal, dtypes=INEXACT),
+    *_random_factory(
         "randint",
         assert_integers,
         3,
@@ -170,7 +176,7 @@ OPS = [
         verify=assert_permutation,
         is_random=True,
     ),
-    _filler(
+    _random_inplace(
         "uniform",
         assert_uniform,
         (-2.0, 5.0),
@@ -178,7 +184,7 @@ OPS = [
         "expects to return a",
         dtypes=INEXACT,
     ),
-    _filler(
+    _random_inplace(
         "normal",
         assert_normal,
         (1.0, 2.5),
@@ -187,10 +193,10 @@ OPS = [
         variant_test_name="in_place",
         dtypes=INEXACT,
     ),
-    _filler("log_normal", assert_log_normal, (0.5, 0.75), (0.0, 0.0), "std > 0.0"),
-    _filler("exponential", assert_exponential, (1.5,), (0.0,), "lambda > 0.0"),
-    _filler("cauchy", assert_cauchy, (1.0, 2.5), (0.0, 0.0), "sigma > 0.0"),
-    _filler(
+    _random_inplace("log_normal", assert_log_normal, (0.5, 0.75), (0.0, 0.0), "std > 0.0"),
+    _random_inplace("exponential", assert_exponential, (1.5,), (0.0,), "lambda > 0.0"),
+    _random_inplace("cauchy", assert_cauchy, (1.0, 2.5), (0.0, 0.0), "sigma > 0.0"),
+    _random_inplace(
         "geometric",
         assert_geometric,
         (0.5,),
@@ -201,14 +207,14 @@ OPS = [
     ),
     _gaussian("", _tensor_means),
     _gaussian("number_mean", lambda make: [(1.5, make(*size, low=3)) for size in _SIZES]),
-    _of_rates("bernoulli", assert_bernoulli, 1, valid=lambda p: ((p >= 0) & (p <= 1)).all()),
-    _of_rates("poisson", assert_poisson, 30, domain=(0, 100), supports_out=False),
+    _rate_entry("bernoulli", assert_bernoulli, 1, valid=lambda p: ((p >= 0) & (p <= 1)).all()),
+    _rate_entry("poisson", assert_poisson, 30, domain=(0, 100), supports_out=False),
     OpInfo(
         "multinomial",
         dtypes=FLOATS,
         sample_inputs_func=_multinomial_samples,
         error_inputs_func=errors(lambda make: [((make(3, low=1), 4), "without replacement")]),
-        valid=_can_choose,
+        valid=_is_valid_multinomial,
         verify=assert_multinomial,
         is_random=True,
         supports_autograd=False,

@@ -1,4 +1,4 @@
-"""Operators that choose, for each element, between two or three tensors."""
+"""Operators that select each element from one of two or three tensors."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -7,7 +7,12 @@ import numpy as np
 import torch
 
 from devtest.opdb.shorthand import EVERY, FORWARD_AD, REAL, REAL_AND_BOOL, Make, errors, samples
-from devtest.opdb.ufuncs import NO_GRADIENT, TENSORS_ONLY, more_samples, valid_reference_inputs
+from devtest.opdb.ufunc_helpers import (
+    NO_GRADIENT,
+    TENSORS_ONLY,
+    more_samples,
+    valid_reference_inputs,
+)
 from devtest.opinfo.families import BinaryUfuncInfo
 from devtest.opinfo.info import Function, OpInfo
 from devtest.opinfo.sample_input import SampleInput
@@ -20,7 +25,7 @@ def _extremum(name: str, ref: Function, *aliases: str, **options: Any) -> Binary
 
 _BOUND: dict[str, Any] = {
     "supports_rhs_python_scalar": True,
-    # Bools are bounded only by tensors.
+    # A bool tensor can be clamped only by a tensor, not by a Python bool.
     "valid": lambda x, bound: type(bound) is not bool,
     "reference_inputs_func": valid_reference_inputs,
 }
@@ -56,7 +61,7 @@ def _where_errors(make: Make) -> Iterator[Any]:
 
 
 def _where(x: Any, condition: Any, other: Any, **out: Any) -> torch.Tensor:
-    """A sample's input is the tensor whose dtype is under test, so it comes first."""
+    """Call ``torch.where`` with ``x`` first, since a sample's input has the dtype under test."""
     return torch.where(
         condition, x, torch.as_tensor(other, device=x.device) if out else other, **out
     )

@@ -5,16 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from devtest.opdb.dims import require
-from devtest.opdb.indexing import indexing
-from devtest.opdb.scatter import written
-from devtest.opdb.shorthand import (
-    FLOATS,
-    Make,
-    defect,
-    errors,
-    samples,
-)
+from devtest.opdb.dim_helpers import require
+from devtest.opdb.indexing import indexing_op
+from devtest.opdb.scatter import scatter_ref
+from devtest.opdb.shorthand import FLOATS, Make, defect, errors, samples
 from devtest.opinfo.sample_input import SampleInput
 
 
@@ -25,14 +19,14 @@ def _masked_fill(x: Any, mask: Any, value: Any) -> Any:
 
 def _masked_scatter(x: Any, mask: Any, source: Any) -> Any:
     x, mask = np.broadcast_arrays(x, mask)
-    return written(x, mask, source.ravel()[: mask.sum()])
+    return scatter_ref(x, mask, source.ravel()[: mask.sum()])
 
 
 def _through_view(x: Any, src: Any, view: Any) -> Any:
-    """Write ``src`` to the elements that ``view``, a function of an array, picks."""
+    """Return ``x`` with ``src`` written to the elements that the function ``view`` selects."""
     places = view(np.arange(x.size).reshape(x.shape))
     require(places.shape == src.shape)
-    return written(x.ravel(), places, src).reshape(x.shape)
+    return scatter_ref(x.ravel(), places, src).reshape(x.shape)
 
 
 def _slice_scatter(
@@ -68,7 +62,7 @@ def _masked_scatter_samples(make: Make) -> Iterator[Any]:
 _WRONG_SHAPE = "expected src to have a size equal to"
 
 OPS = [
-    indexing(
+    indexing_op(
         "masked_fill",
         _masked_fill,
         _masked_fill_samples,
@@ -77,14 +71,14 @@ OPS = [
         ),
         supports_out=False,
     ),
-    indexing(
+    indexing_op(
         "masked_scatter",
         _masked_scatter,
         _masked_scatter_samples,
         supports_out=False,
         supports_fwgrad_bwgrad=False,
     ),
-    indexing(
+    indexing_op(
         "select_scatter",
         lambda x, src, dim, index: _through_view(x, src, lambda a: a.take(index, dim)),
         samples(lambda make: [(make(3, 7, 4), make(3, 4), 1, 2), (make(5), make(), 0, -1)]),
@@ -92,7 +86,7 @@ OPS = [
         error_inputs_func=errors(lambda make: [((make(2, 3), make(2), 0, 0), _WRONG_SHAPE)]),
         supports_out=False,
     ),
-    indexing(
+    indexing_op(
         "slice_scatter",
         _slice_scatter,
         samples(
@@ -101,14 +95,14 @@ OPS = [
         backward_dtypes=FLOATS,
         error_inputs_func=errors(lambda make: [((make(3), make(2)), _WRONG_SHAPE)]),
     ),
-    indexing(
+    indexing_op(
         "diagonal_scatter",
         _diagonal_scatter,
         samples(lambda make: [(make(4, 7), make(4)), (make(5, 2, 4), make(2, 3), -1, 2, 0)]),
         error_inputs_func=errors(lambda make: [((make(3, 3), make(2)), _WRONG_SHAPE)]),
         supports_out=False,
     ),
-    indexing(
+    indexing_op(
         "as_strided_scatter",
         _as_strided_scatter,
         samples(

@@ -1,4 +1,4 @@
-"""The samples and errors that all reductions share."""
+"""Samples, error inputs and defaults that are shared by the reductions."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -16,8 +16,8 @@ Values = Callable[..., torch.Tensor]
 """Called as ``values(make, *shape)``."""
 
 
-def with_some(value: float, share: float) -> Values:
-    """Return a maker of tensors that hold ``value``, if they can, in a share of their elements."""
+def with_fraction_set_to(value: float, share: float) -> Values:
+    """Return a maker of tensors with ``value`` in a ``share`` of elements, if the dtype allows."""
 
     def values(make: Make, *shape: int) -> torch.Tensor:
         x = make(*shape, exclude_zero=True)
@@ -38,18 +38,18 @@ def near_one(make: Make, *shape: int) -> torch.Tensor:
     return make(*shape, low=-3, high=4, exclude_zero=make.dtype is not torch.bool)
 
 
-def multiplies_in_any_order(
+def products_stay_in_range(
     x: torch.Tensor, dim: int | None = None, *args: Any, **kwargs: Any
 ) -> bool:
-    """Say whether every partial product lies within the range of float32."""
+    """Return whether every partial product, in any order, is within the range of float32."""
     if not is_inexact(x.dtype):
         return True
     logs = x.abs().double().log().nan_to_num(0, 0, 0)
     return all((part.relu().sum(dim) < 80).all() for part in (logs, -logs))
 
 
-def widest(make: Make) -> torch.dtype:
-    """Return a ``dtype=`` that loses nothing, and differs from the input's where one can."""
+def lossless_dtype(make: Make) -> torch.dtype:
+    """Return a lossless ``dtype=`` argument that differs from the input's dtype where possible."""
     if make.dtype.is_complex:
         return torch.complex128
     return torch.float32 if make.dtype.itemsize < 4 else torch.float64
@@ -58,7 +58,7 @@ def widest(make: Make) -> torch.dtype:
 def reduction_samples(
     *more: dict[str, Any], values: Values = Make.__call__, takes_dtype: bool = False
 ) -> SampleGenerator:
-    """Reduce over all, one and several dims, and then once with each of ``more`` keywords."""
+    """Make samples that reduce all dims, one and several, and one for each dict in ``more``."""
 
     def write(make: Make) -> Iterator[Any]:
         yield values(make, 2, 3, 5)
@@ -66,12 +66,12 @@ def reduction_samples(
         if getattr(make.op, "supports_multiple_dims", True):
             yield SampleInput(values(make, 3, 2, 4), dim=(0, -1), keepdim=False)
         yield SampleInput(values(make, 4, 7), dim=-1, keepdim=False)
-        if not more:  # One element has no spread.
+        if not more:  # The variance of a scalar is undefined.
             yield values(make)
         if getattr(make.op, "identity", None) is not None:
             yield SampleInput(values(make, 0, 3), dim=0)
         if takes_dtype:
-            yield SampleInput(values(make, 6, 3), dim=0, dtype=widest(make))
+            yield SampleInput(values(make, 6, 3), dim=0, dtype=lossless_dtype(make))
         for keywords in more:
             yield SampleInput(values(make, 3, 6), dim=1, **keywords)
 
@@ -87,7 +87,7 @@ def reduction_errors(make: Make) -> Iterator[Any]:
 
 @errors
 def selection_errors(make: Make) -> Iterator[Any]:
-    """For an operator that picks an element along a dim, and so needs one."""
+    """Yield the errors of an operator that selects an element, and so needs a non-empty dim."""
     yield SampleInput(make(2, 3), dim=2), "out of range", IndexError
     yield SampleInput(make(2, 0), dim=1), "non-zero size", IndexError
 

@@ -1,4 +1,4 @@
-"""What the entries of the factory functions share."""
+"""Helpers for the entries of factory functions."""
 
 import math
 from typing import Any
@@ -8,7 +8,7 @@ import torch
 from devtest.opdb.shorthand import EVERY
 from devtest.opinfo.info import Function, OpInfo, SampleGenerator
 
-_MOST_ELEMENTS = 2**21
+_MAX_ELEMENTS = 2**21
 
 
 def factory(name: str, ref: Function | None, makes: SampleGenerator, **options: Any) -> OpInfo:
@@ -21,8 +21,8 @@ def factory(name: str, ref: Function | None, makes: SampleGenerator, **options: 
     return OpInfo(name, ref, sample_inputs_func=makes, **usual | options)
 
 
-def imitation(name: str, ref: Function | None, makes: SampleGenerator, **options: Any) -> OpInfo:
-    """Describe a function or method that takes no more than its dtype or shape from a tensor."""
+def like_factory(name: str, ref: Function | None, makes: SampleGenerator, **options: Any) -> OpInfo:
+    """Describe an operator such as ``zeros_like``, which uses only a tensor's dtype or shape."""
     usual = {
         "op": getattr(torch.Tensor, name, None),
         "is_factory_function": False,
@@ -31,6 +31,6 @@ def imitation(name: str, ref: Function | None, makes: SampleGenerator, **options
     return factory(name, ref, makes, **usual | options)
 
 
-def is_affordable(*sizes: float) -> bool:
-    """Derived arguments reach 2**31, and here they are sizes."""
-    return math.prod(max(abs(size), 1) for size in sizes) <= _MOST_ELEMENTS
+def is_small_enough(*sizes: float) -> bool:
+    """Reject sizes that are too large to allocate, since derived arguments go up to 2**31."""
+    return math.prod(max(abs(size), 1) for size in sizes) <= _MAX_ELEMENTS

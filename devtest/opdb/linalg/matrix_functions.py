@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from devtest.opdb.dims import accumulating, require
+from devtest.opdb.dim_helpers import require, to_accumulation_dtype
 from devtest.opdb.linalg.matrices import (
     full_rank,
     hermitian,
     is_finite,
     is_well_conditioned,
-    lapack,
+    lapack_op,
     matrix_errors,
     positive_definite,
     square_errors,
@@ -42,11 +42,11 @@ def _matrix_rank(a: Any, *, atol: float = 0, rtol: float = 0, hermitian: bool = 
 def _vander(x: Any, *, N: int | None = None) -> Any:
     count = x.shape[-1] if N is None else N
     require(count > 1, "two columns")
-    return accumulating(x)[..., None] ** np.arange(count)
+    return to_accumulation_dtype(x)[..., None] ** np.arange(count)
 
 
 def _has_a_clear_rank(a: torch.Tensor, *, hermitian: bool = False, **tolerances: float) -> bool:
-    """Say whether the threshold is far above the rounding of the singular values."""
+    """Accept a rank threshold only if it is far above the rounding error of the singular values."""
     if not is_finite(a) or (hermitian and not torch.equal(a, a.mH)):
         return False
     atol, rtol = tolerances.get("atol", 0), tolerances.get("rtol", 0)
@@ -78,7 +78,7 @@ _GARBAGE_IN_16_BITS = defect(
 )
 
 OPS = [
-    lapack(
+    lapack_op(
         "linalg.det",
         np.linalg.det,
         square_samples(),
@@ -86,15 +86,15 @@ OPS = [
         aliases=["det"],
         valid=is_finite,
     ),
-    lapack("linalg.slogdet", np.linalg.slogdet, square_samples(), square_errors),
-    lapack(
+    lapack_op("linalg.slogdet", np.linalg.slogdet, square_samples(), square_errors),
+    lapack_op(
         "logdet",
         _logdet,
         samples(lambda make: [positive_definite(make, 2, 4, 4), full_rank(make, 6, 3, 3)]),
         square_errors,
         supports_out=False,
     ),
-    lapack(
+    lapack_op(
         "linalg.matrix_power",
         np.linalg.matrix_power,
         _power_samples,
@@ -102,7 +102,7 @@ OPS = [
         aliases=["matrix_power"],
         valid=lambda a, n: is_finite(a) if n >= 0 else is_well_conditioned(a),
     ),
-    lapack(
+    lapack_op(
         "matrix_exp",
         _matrix_exp,
         _exp_samples,
@@ -114,7 +114,7 @@ OPS = [
         valid=is_finite,
         supports_out=False,
     ),
-    lapack(
+    lapack_op(
         "linalg.matrix_rank",
         _matrix_rank,
         _rank_samples,
@@ -122,7 +122,7 @@ OPS = [
         valid=_has_a_clear_rank,
         supports_autograd=False,
     ),
-    lapack(
+    lapack_op(
         "linalg.matrix_rank",
         _matrix_rank,
         samples(lambda make: [SampleInput(hermitian(make, 2, 4, 4), atol=1.5, hermitian=True)]),
@@ -130,7 +130,7 @@ OPS = [
         valid=_has_a_clear_rank,
         supports_autograd=False,
     ),
-    lapack(
+    lapack_op(
         "linalg.vander",
         _vander,
         samples(lambda make: [SampleInput(make(2, 5), N=3), make(4)]),

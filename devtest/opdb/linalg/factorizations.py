@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from devtest.opcheck.oracle.properties import assert_near
-from devtest.opdb.dims import require
+from devtest.opdb.dim_helpers import require
 from devtest.opdb.linalg.matrices import (
     NO_FORWARD_AD,
     adjoint,
@@ -20,15 +20,15 @@ from devtest.opdb.linalg.matrices import (
     is_finite,
     is_hermitian,
     is_well_conditioned,
-    lapack,
+    lapack_op,
     matrix_errors,
     on_hermitian_part,
     positive_definite,
     square_errors,
     widened,
-    with_status,
+    with_info,
 )
-from devtest.opdb.linalg.solving import CONJUGATES_OUT, solve_matrices
+from devtest.opdb.linalg.solvers import CONJUGATES_OUT, solve_matrices
 from devtest.opdb.shorthand import EVERY, Make, errors, samples, scipy_linalg
 from devtest.opinfo.info import SampleGenerator
 from devtest.opinfo.sample_input import SampleInput
@@ -44,7 +44,7 @@ def _lu_factor(a: Any) -> Any:
 
 
 def _permutations(pivots: Any, size: int) -> Any:
-    """Return the matrices that undo LAPACK's row swaps, which count from 1."""
+    """Return the permutation matrices that undo LAPACK's 1-based row swaps."""
     require(((pivots >= 1) & (pivots <= size)).all(), "pivots within the matrix")
     result = np.tile(np.eye(size), (*pivots.shape[:-1], 1, 1))
     for index in np.ndindex(pivots.shape):
@@ -72,7 +72,7 @@ def _lu_solve(packed: Any, pivots: Any, b: Any, *, left: bool = True, **options:
 
 
 def _from_ldl(packed: Any, pivots: Any, is_hermitian: bool) -> tuple[Any]:
-    """Multiply out what LAPACK's ``sytrf`` packs. A negative pivot marks a 2 x 2 block."""
+    """Rebuild a matrix from the output of LAPACK's ``sytrf``. A negative pivot is a 2 x 2 block."""
     flip = adjoint if is_hermitian else np.transpose
     size, step = len(packed), 0
     require(pivots.shape == (size,), "a pivot for each row")
@@ -104,17 +104,17 @@ def _ldl_solve(packed: Any, pivots: Any, b: Any, *, hermitian: bool) -> Any:
     return solve_matrices(_ldl_product(packed, pivots, hermitian), b)
 
 
-def _is_sound_hermitian(a: torch.Tensor, *args: Any, hermitian: bool = True, **kwargs: Any) -> bool:
+def _is_valid_hermitian(a: torch.Tensor, *args: Any, hermitian: bool = True, **kwargs: Any) -> bool:
     return is_well_conditioned(a) and (is_hermitian(a) if hermitian else torch.equal(a, a.mT))
 
 
-def _is_sound_lu(packed: torch.Tensor, pivots: torch.Tensor, *args: Any, **kwargs: Any) -> bool:
+def _is_valid_lu(packed: torch.Tensor, pivots: torch.Tensor, *args: Any, **kwargs: Any) -> bool:
     return is_finite(packed) and is_well_conditioned(
         torch.from_numpy(_from_lu(widened(packed), pivots.numpy()))
     )
 
 
-def _is_sound_ldl(packed: torch.Tensor, pivots: torch.Tensor, b: Any, *, hermitian: bool) -> bool:
+def _is_valid_ldl(packed: torch.Tensor, pivots: torch.Tensor, b: Any, *, hermitian: bool) -> bool:
     product = torch.from_numpy(_ldl_product(widened(packed), pivots.numpy(), hermitian))
     is_real = not hermitian or not np.diagonal(widened(packed), 0, -2, -1).imag.any()
     return is_real and is_finite(packed) and is_well_conditioned(product)
@@ -149,7 +149,7 @@ def _lu_unpack_samples(make: Make) -> Iterator[Any]:
 
 
 def _without_the_permutation(maker: SampleGenerator) -> SampleGenerator:
-    """P is floating, but has no gradient."""
+    """Leave P out of the gradient checks. It has a floating dtype, but no gradient."""
     return lambda *args, **kwargs: (
         sample.with_metadata(output_process_fn_grad=lambda plu: plu[1:])
         for sample in maker(*args, **kwargs)
@@ -180,63 +180,63 @@ def _ldl_solve_samples(make: Make) -> Iterator[Any]:
 
 
 _HERMITIAN: dict[str, Any] = {
-    "valid": _is_sound_hermitian,
+    "valid": _is_valid_hermitian,
     "gradcheck_wrapper": on_hermitian_part,
     "check_batched_forward_grad": False,
 }
-_LDL: dict[str, Any] = {"verify": _is_ldl, "valid": _is_sound_hermitian, "supports_autograd": False}
+_LDL: dict[str, Any] = {"verify": _is_ldl, "valid": _is_valid_hermitian, "supports_autograd": False}
 
 OPS = [
-    lapack("linalg.cholesky", _cholesky, _cholesky_samples, _cholesky_errors, **_HERMITIAN),
-    lapack(
-        "linalg.cholesky_ex", with_status(_cholesky), _cholesky_samples, square_errors, **_HERMITIAN
+    lapack_op("linalg.cholesky", _cholesky, _cholesky_samples, _cholesky_errors, **_HERMITIAN),
+    lapack_op(
+        "linalg.cholesky_ex", with_info(_cholesky), _cholesky_samples, square_errors, **_HERMITIAN
     ),
-    lapack(
+    lapack_op(
         "cholesky", _cholesky, _cholesky_samples, _cholesky_errors, **_HERMITIAN, **NO_FORWARD_AD
     ),
-    lapack("linalg.lu_factor", _lu_factor, _lu_samples, matrix_errors, valid=is_factorable),
-    lapack(
+    lapack_op("linalg.lu_factor", _lu_factor, _lu_samples, matrix_errors, valid=is_factorable),
+    lapack_op(
         "linalg.lu_factor_ex",
-        with_status(_lu_factor),
+        with_info(_lu_factor),
         _lu_samples,
         matrix_errors,
         valid=is_factorable,
     ),
-    lapack(
+    lapack_op(
         "linalg.lu",
         lambda a: _lu_unpack(*_lu_factor(a)),
         _without_the_permutation(_lu_samples),
         matrix_errors,
         valid=is_factorable,
     ),
-    lapack("lu", _lu_factor, _lu_samples, valid=is_factorable),
-    lapack(
+    lapack_op("lu", _lu_factor, _lu_samples, valid=is_factorable),
+    lapack_op(
         "lu_unpack",
         _lu_unpack,
         _without_the_permutation(_lu_unpack_samples),
         dtypes=EVERY,
         valid=None,
     ),
-    lapack(
+    lapack_op(
         "linalg.lu_solve",
         _lu_solve,
         _lu_solve_samples,
-        valid=_is_sound_lu,
+        valid=_is_valid_lu,
         defects=[CONJUGATES_OUT],
     ),
-    lapack(
+    lapack_op(
         "lu_solve",
         lambda b, packed, pivots: _lu_solve(packed, pivots, b),
         samples(lambda make: [(make(2, 4, 3), *_packed_lu(make, 2, 4, 4))]),
-        valid=lambda b, packed, pivots: _is_sound_lu(packed, pivots),
+        valid=lambda b, packed, pivots: _is_valid_lu(packed, pivots),
     ),
-    lapack("linalg.ldl_factor", None, _ldl_samples, square_errors, **_LDL),
-    lapack("linalg.ldl_factor_ex", None, _ldl_samples, square_errors, **_LDL),
-    lapack(
+    lapack_op("linalg.ldl_factor", None, _ldl_samples, square_errors, **_LDL),
+    lapack_op("linalg.ldl_factor_ex", None, _ldl_samples, square_errors, **_LDL),
+    lapack_op(
         "linalg.ldl_solve",
         _ldl_solve,
         _ldl_solve_samples,
-        valid=_is_sound_ldl,
+        valid=_is_valid_ldl,
         supports_autograd=False,
     ),
 ]

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from devtest.opdb.shorthand import FORWARD_AD, INEXACT, NUMBERS, Make, samples
-from devtest.opdb.ufuncs import coefficient
+from devtest.opdb.ufunc_helpers import coefficient
 from devtest.opinfo.info import OpInfo
 from devtest.opinfo.sample_input import SampleInput
 

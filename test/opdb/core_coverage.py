@@ -1,4 +1,4 @@
-"""Which of the operators that a back end must implement the samples reach."""
+"""Finding which of torch's core ATen operators are reached by an entry's samples."""
 
 import warnings
 
@@ -19,7 +19,7 @@ def core_operators():
     return found
 
 
-class Recorder(TorchDispatchMode):
+class OpRecorder(TorchDispatchMode):
     def __init__(self):
         super().__init__()
         self.seen = set()
@@ -30,12 +30,12 @@ class Recorder(TorchDispatchMode):
 
 
 def reached_by(op):
-    """Only the operator's own forward and backward count, and not the making of its samples."""
-    dtype, recorder = preferred_dtype(op, "cpu"), Recorder()
+    """Return the ATen operators in an entry's forward and backward, but not in making samples."""
+    dtype, recorder = preferred_dtype(op, "cpu"), OpRecorder()
     grad = dtype in op.supported_backward_dtypes("cpu")
     for sample in op.sample_inputs("cpu", dtype, requires_grad=grad):
         own = sample.transform(lambda x: x.clone() if torch.is_tensor(x) else x)
-        # Without autograd, a composite operator is seen before it is taken apart.
+        # Without autograd, a composite operator is seen before it is decomposed.
         with warnings.catch_warnings(action="ignore"), recorder, torch.inference_mode():
             op(own.input, *own.args, **own.kwargs)
         with warnings.catch_warnings(action="ignore"), recorder:

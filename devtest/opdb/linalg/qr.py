@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from devtest.opcheck.oracle.properties import assert_near
-from devtest.opdb.dims import require
+from devtest.opdb.dim_helpers import require
 from devtest.opdb.linalg.matrices import (
     NO_FORWARD_AD,
     adjoint,
@@ -17,7 +17,7 @@ from devtest.opdb.linalg.matrices import (
     is_factorable,
     is_finite,
     is_well_conditioned,
-    lapack,
+    lapack_op,
     matrix_errors,
     widened,
 )
@@ -26,8 +26,8 @@ from devtest.opinfo.info import SampleGenerator
 from devtest.opinfo.sample_input import SampleInput
 
 
-def _reflected(vectors: Any, tau: Any, target: Any) -> Any:
-    """Multiply ``target`` from the left by the reflections that are stored below the diagonal."""
+def _apply_reflections(vectors: Any, tau: Any, target: Any) -> Any:
+    """Left-multiply ``target`` by the Householder reflections stored below the diagonal."""
     require(tau.shape[:-1] == vectors.shape[:-2], "scales for each matrix")
     require(tau.shape[-1] <= min(vectors.shape[-2:]), "a vector for each scale")
     vectors = np.tril(vectors, -1) + np.eye(*vectors.shape[-2:])
@@ -43,13 +43,13 @@ def _identity(a: Any, columns: int) -> Any:
 
 def _householder_product(a: Any, tau: Any) -> Any:
     require(a.shape[-2] >= a.shape[-1], "no more columns than rows")
-    return _reflected(a, tau, _identity(a, a.shape[-1]))
+    return _apply_reflections(a, tau, _identity(a, a.shape[-1]))
 
 
 def _ormqr(a: Any, tau: Any, other: Any, left: bool = True, transpose: bool = False) -> Any:
     require(a.shape[:-2] == other.shape[:-2] and a.ndim == other.ndim, "equal batches")
     require(a.shape[-2] < 2000, "a Q that fits in memory")
-    q = _reflected(a, tau, _identity(a, a.shape[-2]))
+    q = _apply_reflections(a, tau, _identity(a, a.shape[-2]))
     q = adjoint(q) if transpose else q
     return q @ other if left else other @ q
 
@@ -69,11 +69,14 @@ def _is_packed_qr(result: Any, a: Any) -> None:
     packed, tau = result
     rank = min(a.shape[-2:])
     assert (packed.shape, tau.shape) == (a.shape, (*a.shape[:-2], rank))
-    _is_qr((_reflected(packed, tau, _identity(a, rank)), np.triu(packed[..., :rank, :])), a)
+    _is_qr((_apply_reflections(packed, tau, _identity(a, rank)), np.triu(packed[..., :rank, :])), a)
 
 
 def _stays_bounded(a: torch.Tensor, tau: torch.Tensor, *args: Any, **kwargs: Any) -> bool:
-    """Reflections keep lengths. Other factors stretch, or shrink, and the backward inverts them."""
+    """Accept only factors that nearly preserve length, as true reflections do.
+
+    Other factors stretch or shrink, and the backward pass inverts them, which magnifies errors.
+    """
     if a.dim() < 2 or not is_finite(a, tau):
         return False
     lengths = 1 + (np.abs(np.tril(widened(a), -1)) ** 2).sum(-2)[..., : tau.shape[-1]]
@@ -115,7 +118,7 @@ def _ormqr_samples(make: Make) -> Iterator[Any]:
     yield *_reflections(make, 4, 3), make(2, 4), False, True
 
 
-# Few derived inputs of such sizes are reflections.
+# A large sample is given explicitly, since few large derived inputs would be valid reflections.
 _LARGE_PRODUCT = samples(lambda make: [_reflections(make, 259, 131)])
 _LARGE_ORMQR = samples(lambda make: [(*_reflections(make, 259, 131), make(259, 67))])
 
@@ -126,7 +129,7 @@ _NAN_FROM_A_SUBNORMAL = defect(
 )
 
 OPS = [
-    lapack(
+    lapack_op(
         "linalg.qr",
         None,
         _qr_samples(mode="complete"),
@@ -134,8 +137,10 @@ OPS = [
         verify=_is_qr,
         valid=is_factorable,
     ),
-    lapack("qr", None, _qr_samples(some=False), matrix_errors, verify=_is_qr, valid=is_factorable),
-    lapack(
+    lapack_op(
+        "qr", None, _qr_samples(some=False), matrix_errors, verify=_is_qr, valid=is_factorable
+    ),
+    lapack_op(
         "geqrf",
         None,
         samples(lambda make: [make(2, 5, 3), make(3, 4)]),
@@ -145,7 +150,7 @@ OPS = [
         valid=lambda a: a.dim() > 1 and is_finite(a),
         supports_autograd=False,
     ),
-    lapack(
+    lapack_op(
         "linalg.householder_product",
         _householder_product,
         _householder_samples,
@@ -154,7 +159,7 @@ OPS = [
         reference_inputs_func=_LARGE_PRODUCT,
         valid=_stays_bounded,
     ),
-    lapack(
+    lapack_op(
         "ormqr",
         _ormqr,
         _ormqr_samples,

@@ -7,20 +7,20 @@ from typing import Any
 import numpy as np
 import torch
 
-from devtest.opdb.dims import require
+from devtest.opdb.dim_helpers import require
 from devtest.opdb.linalg.matrices import (
     NO_FORWARD_AD,
     adjoint,
     full_rank,
     is_finite,
     is_well_conditioned,
-    lapack,
+    lapack_op,
     matrix_errors,
     square_errors,
     square_samples,
     triangular,
     widened,
-    with_status,
+    with_info,
 )
 from devtest.opdb.shorthand import Make, defect, errors, samples
 from devtest.opinfo.sample_input import SampleInput
@@ -73,7 +73,7 @@ def _cholesky_inverse(factor: Any, upper: bool = False) -> Any:
 
 
 def _lstsq(a: Any, b: Any, *, driver: str) -> Any:
-    """With the one driver that all devices have, the rank and singular values are empty."""
+    """Solve as the one driver that all devices have does: with no rank and no singular values."""
     require(a.ndim == b.ndim and a.shape[-2] == b.shape[-2], "as many rows on both sides")
     x = np.linalg.pinv(a) @ b
     residuals = (np.abs(a @ x - b) ** 2).sum(-2) if a.shape[-2] > a.shape[-1] else np.empty(0)
@@ -84,7 +84,7 @@ def _tensorinv(a: Any, ind: int = 2) -> Any:
     return np.linalg.tensorinv(a, ind)
 
 
-def _has_a_sound_triangle(
+def _has_well_conditioned_triangle(
     a: torch.Tensor, b: Any, *, upper: bool, left: bool = True, unitriangular: bool = False
 ) -> bool:
     return is_well_conditioned(
@@ -99,11 +99,11 @@ def _is_a_factor(factor: torch.Tensor, upper: bool = False) -> bool:
 
 
 def _as_a_factor(x: torch.Tensor, upper: bool) -> torch.Tensor:
-    """The derivatives hold among triangular matrices with a real diagonal."""
+    """Make ``x`` triangular with a real diagonal, as the derivative formulas assume."""
     return (x.triu(1) if upper else x.tril(-1)) + x.diagonal(0, -2, -1).real.diag_embed()
 
 
-def _unfolds_soundly(a: torch.Tensor, *args: Any, **kwargs: Any) -> bool:
+def _is_well_conditioned_tensor(a: torch.Tensor, *args: Any, **kwargs: Any) -> bool:
     side = math.isqrt(a.numel())
     return is_well_conditioned(a.reshape(side, side))
 
@@ -196,56 +196,56 @@ _NO_RESIDUALS = defect(
 )
 
 OPS = [
-    lapack("linalg.inv", np.linalg.inv, square_samples(), _inverse_errors, aliases=["inverse"]),
-    lapack("linalg.inv_ex", with_status(np.linalg.inv), square_samples(), square_errors),
-    lapack("linalg.solve", solve, _solve_samples, _solve_errors, defects=[CONJUGATES_OUT]),
-    lapack("linalg.solve_ex", with_status(solve), _solve_samples, defects=[CONJUGATES_OUT]),
-    lapack(
+    lapack_op("linalg.inv", np.linalg.inv, square_samples(), _inverse_errors, aliases=["inverse"]),
+    lapack_op("linalg.inv_ex", with_info(np.linalg.inv), square_samples(), square_errors),
+    lapack_op("linalg.solve", solve, _solve_samples, _solve_errors, defects=[CONJUGATES_OUT]),
+    lapack_op("linalg.solve_ex", with_info(solve), _solve_samples, defects=[CONJUGATES_OUT]),
+    lapack_op(
         "linalg.solve_triangular",
         _solve_triangular,
         _solve_triangular_samples,
-        valid=_has_a_sound_triangle,
+        valid=_has_well_conditioned_triangle,
     ),
-    lapack(
+    lapack_op(
         "triangular_solve",
         _triangular_solve,
         _triangular_solve_samples,
-        valid=lambda b, a, upper=True, transpose=False, unit=False: _has_a_sound_triangle(
+        valid=lambda b, a, upper=True, transpose=False, unit=False: _has_well_conditioned_triangle(
             a, b, upper=upper, unitriangular=unit
         ),
-        **NO_FORWARD_AD,  # It runs, but follows the triangle that the operator ignores.
+        **NO_FORWARD_AD,  # Forward mode runs, but uses the triangle that the operator ignores.
     ),
-    lapack(
+    lapack_op(
         "cholesky_solve",
         _cholesky_solve,
         _cholesky_solve_samples,
         valid=lambda b, *factor: _is_a_factor(*factor),
         gradcheck_wrapper=lambda op, b, x, upper=False: op(b, _as_a_factor(x, upper), upper),
     ),
-    lapack(
+    lapack_op(
         "cholesky_inverse",
         _cholesky_inverse,
         _cholesky_inverse_samples,
         square_errors,
         valid=_is_a_factor,
         gradcheck_wrapper=lambda op, x, upper=False: op(_as_a_factor(x, upper), upper),
-        **NO_FORWARD_AD,  # It runs, but its formula is wrong.
+        **NO_FORWARD_AD,  # Forward mode runs, but its formula is wrong.
     ),
-    lapack(
+    lapack_op(
         "linalg.pinv",
         np.linalg.pinv,
         _pinv_samples,
         matrix_errors,
         defects=[_FIRST_COMPILED_CALL_IS_WRONG],
     ),
-    lapack(
+    lapack_op(
         "pinverse",
         np.linalg.pinv,
         _pinv_samples,
         defects=[_FIRST_COMPILED_CALL_IS_WRONG],
         supports_out=False,
     ),
-    lapack(
+    lapack_op(
         "linalg.lstsq",
         _lstsq,
         _lstsq_samples,
@@ -253,8 +253,13 @@ OPS = [
         defects=[_NO_RESIDUALS],
         supports_tracing=False,
     ),
-    lapack("linalg.tensorinv", _tensorinv, _tensorinv_samples, valid=_unfolds_soundly),
-    lapack(
-        "linalg.tensorsolve", np.linalg.tensorsolve, _tensorsolve_samples, valid=_unfolds_soundly
+    lapack_op(
+        "linalg.tensorinv", _tensorinv, _tensorinv_samples, valid=_is_well_conditioned_tensor
+    ),
+    lapack_op(
+        "linalg.tensorsolve",
+        np.linalg.tensorsolve,
+        _tensorsolve_samples,
+        valid=_is_well_conditioned_tensor,
     ),
 ]

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from devtest.opdb.dims import require
-from devtest.opdb.nn.entry import BACKWARD_ONLY, functional, layer
+from devtest.opdb.dim_helpers import require
+from devtest.opdb.nn.defaults import BACKWARD_ONLY, functional, layer
 from devtest.opdb.nn.interpolation import cubic, tent
 from devtest.opdb.shorthand import Make, defect, errors, samples
 
@@ -18,7 +18,7 @@ _MODES = ("bilinear", "nearest", "bicubic")
 _PADDINGS = ("zeros", "border", "reflection")
 
 
-def _brought_inside(place: Any, length: int, padding: str, align_corners: bool) -> Any:
+def _pad_coordinate(place: Any, length: int, padding: str, align_corners: bool) -> Any:
     if padding == "reflection":
         start, span = (0, max(length - 1, 1)) if align_corners else (-0.5, length)
         place = start + span - np.abs((place - start) % (2 * span) - span)
@@ -28,9 +28,9 @@ def _brought_inside(place: Any, length: int, padding: str, align_corners: bool) 
 def _taps(
     coordinate: Any, length: int, mode: str, padding: str, align_corners: bool
 ) -> Iterator[tuple[Any, Any]]:
-    """Yield the index and the weight of each pixel that a point draws on along one dim."""
+    """Yield the index and the weight of each pixel that contributes to a point, along one dim."""
     inside = functools.partial(
-        _brought_inside, length=length, padding=padding, align_corners=align_corners
+        _pad_coordinate, length=length, padding=padding, align_corners=align_corners
     )
     place = (coordinate * (length - align_corners) + length - 1) / 2
     if mode == "nearest":
@@ -82,8 +82,8 @@ def _affine_grid(theta: Any, size: Sequence[int], align_corners: bool) -> Any:
     return np.einsum("nij,...j->n...i", theta, points)
 
 
-def _is_off_centre(x: Any, grid: Any, *rest: Any) -> bool:
-    """A tiny coordinate is lost when it is shifted, and the centre may be where two pixels meet."""
+def _is_off_center(x: Any, grid: Any, *rest: Any) -> bool:
+    """Reject tiny coordinates, which round to the center, where two pixels may be equally near."""
     return not ((grid != 0) & (grid + 1 == 1)).any()
 
 
@@ -111,7 +111,7 @@ def _grid_errors(make: Make) -> Iterator[Any]:
 
 
 _SAMPLING: dict[str, Any] = {
-    "valid": _is_off_centre,
+    "valid": _is_off_center,
     "defects": [
         defect(
             "in 16 bits, positions and weights are computed in 16 bits too",

@@ -1,4 +1,4 @@
-"""Operators that join several tensors into one, or cross them."""
+"""Operators that combine several tensors: concatenation, stacking, grids and products."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from devtest.opdb.dims import require
-from devtest.opdb.shape.moving import Calls, mover, refusals
+from devtest.opdb.dim_helpers import require
+from devtest.opdb.shape.defaults import Calls, shape_errors, shape_op
 from devtest.opdb.shorthand import Make, errors, samples, scipy_linalg
 from devtest.opinfo.info import Function, OpInfo, SampleGenerator
 from devtest.opinfo.sample_input import SampleInput
@@ -16,8 +16,8 @@ from devtest.opinfo.sample_input import SampleInput
 Shapes = Sequence[tuple[int, ...]]
 
 
-def _joiner(name: str, ref: Function, calls: Calls, **options: Any) -> OpInfo:
-    """Describe a function of a list of tensors. Each call starts with a list of their shapes."""
+def _list_op(name: str, ref: Function, calls: Calls, **options: Any) -> OpInfo:
+    """Describe a function of a list of tensors. Each of ``calls`` starts with their shapes."""
 
     def write(make: Make) -> Iterator[Any]:
         for shapes, *rest in calls:
@@ -28,7 +28,7 @@ def _joiner(name: str, ref: Function, calls: Calls, **options: Any) -> OpInfo:
         yield ([make(2, 3), make(4, 5)],), "must match|to be equal size"
 
     options |= {"supports_out": True, "error_inputs_func": errors(write_errors)}
-    return mover(name, ref, samples(write), **options)
+    return shape_op(name, ref, samples(write), **options)
 
 
 def _variadic(*calls: Shapes, **keywords: Any) -> SampleGenerator:
@@ -38,7 +38,7 @@ def _variadic(*calls: Shapes, **keywords: Any) -> SampleGenerator:
 
 
 def _cat(tensors: Any, dim: int = 0) -> Any:
-    """A tensor of shape (0,) is passed over, whatever the others' shape."""
+    """Concatenate as torch does, skipping any tensor of shape ``(0,)``."""
     return np.concatenate([x for x in tensors if x.shape != (0,)] or tensors, dim)
 
 
@@ -70,7 +70,7 @@ def _is_small_grid(*tensors: torch.Tensor, **keywords: Any) -> bool:
 
 
 OPS = [
-    _joiner(
+    _list_op(
         "cat",
         _cat,
         [
@@ -82,51 +82,51 @@ OPS = [
         aliases=["concat", "concatenate"],
         check_batched_forward_grad=False,
     ),
-    _joiner(
+    _list_op(
         "stack",
         lambda tensors, dim=0: np.stack(tensors, dim),
         [([(2, 4, 5)] * 3, 1), ([(4, 7)] * 2, -1), ([()] * 2,), ([(0, 3)],)],
     ),
-    _joiner("hstack", np.hstack, [([(2, 3, 5), (2, 4, 5)],), ([(19,), (3,), ()],)]),
-    _joiner(
+    _list_op("hstack", np.hstack, [([(2, 3, 5), (2, 4, 5)],), ([(19,), (3,), ()],)]),
+    _list_op(
         "vstack", np.vstack, [([(2, 3, 5), (4, 3, 5)],), ([(7,), (3, 7)],)], aliases=["row_stack"]
     ),
-    _joiner("dstack", np.dstack, [([(2, 3, 5), (2, 3)],), ([(7,), (7,)],)]),
-    _joiner("column_stack", np.column_stack, [([(5, 3), (5,), (5, 2)],), ([(7,), (7,)],)]),
-    mover(
+    _list_op("dstack", np.dstack, [([(2, 3, 5), (2, 3)],), ([(7,), (7,)],)]),
+    _list_op("column_stack", np.column_stack, [([(5, 3), (5,), (5, 2)],), ([(7,), (7,)],)]),
+    shape_op(
         "block_diag",
         scipy_linalg.block_diag,
         _variadic([(2, 3), (5, 4), (7,)], [(), (0, 3), (2, 2)]),
-        error_inputs_func=refusals(((2, 3, 4), "2 or fewer dimensions")),
+        error_inputs_func=shape_errors(((2, 3, 4), "2 or fewer dimensions")),
         check_batched_forward_grad=False,
     ),
-    mover(
+    shape_op(
         "meshgrid",
         _meshgrid,
         _variadic([(3,), (5,), (2,)], [(4,), ()], indexing="ij"),
         variant_test_name="variadic_tensors",
         valid=_is_small_grid,
     ),
-    mover(
+    shape_op(
         "meshgrid",
         lambda tensors, indexing: _meshgrid(*tensors, indexing=indexing),
         _grid_list_samples,
         variant_test_name="list_of_tensors",
         valid=lambda tensors, indexing: _is_small_grid(*tensors),
     ),
-    mover(
+    shape_op(
         "cartesian_prod",
         _cartesian_prod,
         _variadic([(3,), (5,), (2,)], [(7,)], [(4,), (0,)]),
         valid=_is_small_grid,
-        error_inputs_func=refusals(((2, 3), "Expect a 1D vector")),
+        error_inputs_func=shape_errors(((2, 3), "Expect a 1D vector")),
     ),
-    mover(
+    shape_op(
         "combinations",
         _combinations,
         [((6,), 3, False), ((4,), 2, True), ((5,),), ((0,), 3)],
         valid=lambda x, r=2, *flag: 0 < r <= 8 and x.numel() ** r <= 2**16,
         supports_tracing=False,
-        error_inputs_func=refusals(((2, 3), "Expect a 1D vector")),
+        error_inputs_func=shape_errors(((2, 3), "Expect a 1D vector")),
     ),
 ]
