@@ -1,4 +1,4 @@
-"""Bugs to plant in transformers' GPT-2 and ResNet, each with the module that should be blamed."""
+"""Bugs to plant in transformers' GPT-2 and ResNet, each with the module that should diverge."""
 
 import torch
 import torch.nn.functional as F

@@ -327,7 +327,7 @@ def test_a_note_on_many_absent_ranks_is_short(edited):
 
 
 def mutated(data, rng):
-    """Change a few places, with a liking for the bytes and numbers that sizes are made of."""
+    """Change a few places, favoring the bytes and numbers that encode sizes."""
     data = bytearray(data)
     for _ in range(rng.choice([1, 1, 2, 4])):
         at = rng.randrange(len(data))
@@ -338,7 +338,7 @@ def mutated(data, rng):
 
 
 def mutated_member(data, rng):
-    """Keep the archive and its checksums sound, so that the change reaches the inner reader."""
+    """Keep the archive and its checksums valid, so that the change reaches the inner reader."""
     members = unzipped(data)
     name = rng.choice([name for name in members if name.endswith((".pkl", ".npy", "/1"))])
     members[name] = mutated(members[name], rng)

@@ -123,7 +123,7 @@ def test_a_damaged_file_never_crashes_and_a_short_one_never_passes(path, save, d
         assert diff(good, path).status in (0, 1, 2)
 
 
-def test_what_is_no_run(save, diff):
+def test_a_path_that_holds_no_run_is_refused(save, diff):
     Path("text").write_text("hello")
     Path("runs/a").mkdir(parents=True)
     for path, words in [("absent", "No such"), ("text", "not a complete"), ("runs", "such as a")]:

@@ -57,7 +57,7 @@ def test_a_tensor_in_a_container_is_not_changed(kind):
     assert model.state[0].item() == 1
 
 
-def test_modules_go_on_sharing_a_container():
+def test_modules_keep_sharing_a_container():
     shared = {}
     writer = Custom(lambda state, x: state.setdefault("skip", x), shared)
     assert is_cleared(nn.Sequential(writer, Custom(lambda state, x: x + state["skip"], shared)))
@@ -73,7 +73,7 @@ def test_both_models_draw_the_same_from_other_libraries(source):
     assert source.random() == expected
 
 
-def test_a_generator_of_its_own_is_rewound():
+def test_a_modules_own_generator_is_restored():
     def compute(generator, x):
         return x + torch.randn(x.shape, dtype=x.dtype, generator=generator)
 

@@ -35,7 +35,7 @@ def resnet():
 
 
 @pytest.mark.parametrize("name", ["gpt2", "resnet"])
-def test_the_clean_model_is_cleared(name, request):
+def test_the_clean_model_passes(name, request):
     reference, inputs = request.getfixturevalue(name)
     candidate = copy.deepcopy(reference).bfloat16()
     assert_models_close(reference, candidate, **inputs)
@@ -47,7 +47,7 @@ def test_the_clean_model_is_cleared(name, request):
     assert (result := diff_runs("a", "b")).passed, result
 
 
-def test_fused_attention_is_cleared(gpt2):
+def test_fused_attention_passes(gpt2):
     reference, inputs = gpt2
     fused = type(reference).from_pretrained(GPT2, attn_implementation="sdpa", dtype=torch.bfloat16)
     assert_models_close(reference, fused, **inputs)
@@ -62,7 +62,7 @@ def cases():
 
 
 @pytest.mark.parametrize(("name", "bug", "module"), list(cases()))
-def test_a_bug_is_blamed_on_its_module_alone(name, bug, module, request):
+def test_a_bug_is_attributed_to_its_module_alone(name, bug, module, request):
     reference, inputs = request.getfixturevalue(name)
     candidate = copy.deepcopy(reference).bfloat16()
     bug(candidate.get_submodule(module))

@@ -327,7 +327,7 @@ def test_version_1_opens_and_a_later_one_is_refused(save, diff):
 @pytest.mark.parametrize(
     "options", [{"steps": 3}, {"steps": iter([0])}, {"only": 3}, {"ignore": [nn.ReLU]}]
 )
-def test_a_bad_option_does_not_cost_the_old_recording(save, options):
+def test_a_bad_option_does_not_delete_the_old_recording(save, options):
     save("a", {"x": 1})
     with pytest.raises(UsageError, match="must be"), record(None, "a", overwrite=True, **options):
         pass
@@ -341,6 +341,6 @@ def test_the_gradients_of_a_lazy_model_are_refused_in_time(save):
     assert lines("a")
 
 
-def test_choices_are_kept_as_text(save):
+def test_non_numeric_values_are_kept_as_text(save):
     save("a", {"mode": enum.Enum("Mode", "DECODE").DECODE, "layers": range(3)})
     assert [line["text"] for line in lines("a")] == ["<Mode.DECODE: 1>", "range(0, 3)"]
