@@ -141,7 +141,7 @@ def _repeat(values: torch.Tensor, count: int) -> torch.Tensor:
 # Writing an input as code
 
 
-class _SourceText(str):
+class _Unquoted(str):
     """Code that appears without quotes in the ``repr`` of a container."""
 
     __repr__ = str.__str__
@@ -154,10 +154,10 @@ def _reproduction(call: OpCall, options: str) -> str:
         if type(leaf) is not TensorArg:
             if not isinstance(leaf, _WRITABLE) or isinstance(leaf, enum.Enum):
                 return _SEE_ARGS.format(f"{call.names[slot]} cannot be written as code")
-            leaves.append(_SourceText(_literal(leaf)))
+            leaves.append(_Unquoted(_literal(leaf)))
             continue
         name = _identifier(call.names[slot if leaf.same_as is None else leaf.same_as])
-        leaves.append(_SourceText(name))
+        leaves.append(_Unquoted(name))
         if leaf.same_as is None:
             if (code := _tensor_code(name, leaf)) is None:
                 return _SEE_ARGS.format("The values are too many to write")

@@ -20,14 +20,14 @@ def samples(op, device, dtype, requires_grad, **kwargs):
         yield SampleInput(x, scale=2)
 
 
-def only(*tensors):
-    def maker(op, device, dtype, requires_grad, **kwargs):
+def samples_of(*tensors):
+    def generate(op, device, dtype, requires_grad, **kwargs):
         return [SampleInput(x.to(dtype, copy=True).requires_grad_(requires_grad)) for x in tensors]
 
-    return maker
+    return generate
 
 
-def entry(op=cube, **fields):
+def cube_info(op=cube, **fields):
     usual = {
         "dtypes": FLOATS,
         "sample_inputs_func": samples,
@@ -43,11 +43,11 @@ def outcomes(checks, *op_list, **attributes):
     return run("devtest.instantiate_device_type_tests(suites.pop(), globals())", suites=[suite])
 
 
-def verdict(check, op, **attributes):
+def outcome(check, op, **attributes):
     done = outcomes([check], op, **attributes)
     [(name, kind)] = done.kinds.items()
     return kind, done.texts[name]
 
 
-def spoilt_if(condition):
+def wrong_if(condition):
     return lambda x, scale=2: cube(x, scale) + float(condition(x, scale))

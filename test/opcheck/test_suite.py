@@ -7,7 +7,17 @@ import numpy as np
 import pytest
 import torch
 from harness import python, run, write
-from opcheck.suites import CHECKS, FLOATS, cube, entry, only, outcomes, samples, spoilt_if, verdict
+from opcheck.suites import (
+    CHECKS,
+    FLOATS,
+    cube,
+    cube_info,
+    outcome,
+    outcomes,
+    samples,
+    samples_of,
+    wrong_if,
+)
 
 import devtest
 from devtest import DecorateInfo, ErrorInput, OpInfo, SampleInput, make_tensor
@@ -56,6 +66,11 @@ def without_weight_gradient(op, device, dtype, requires_grad, **kwargs):
     yield SampleInput(x, scale)
 
 
+def with_a_size(op, device, dtype, requires_grad, **kwargs):
+    for sample in without_weight_gradient(op, device, dtype, requires_grad):
+        yield SampleInput(sample.input, torch.Size([1, 3]), *sample.args)
+
+
 @torch.library.custom_op("suite::wrong_fake", mutates_args=())
 def wrong_fake(x: torch.Tensor, scale: int) -> torch.Tensor:
     return cube(x, scale)
@@ -69,120 +84,141 @@ def no_fake(x: torch.Tensor, scale: int) -> torch.Tensor:
     return cube(x, scale)
 
 
-SOUND = entry(
+CORRECT = cube_info(
     method_variant=cube,
     inplace_variant=lambda x, scale: x.copy_(cube(x.clone(), scale)),
     reference_inputs_func=samples,
     error_inputs_func=errors(torch.ones(2), torch.ones(3), error_regex="must match"),
 )
-ONES = only(torch.ones(3))
-WHEN_TRACED = entry(spoilt_if(lambda x, _: torch.compiler.is_compiling()))
+ONES = samples_of(torch.ones(3))
+WHEN_TRACED = cube_info(wrong_if(lambda x, _: torch.compiler.is_compiling()))
 ONCE = torch.autograd.function.once_differentiable(lambda _, x, g: 6 * x * x * g)
-FAULTS = [
-    ("samples", entry(spoilt_if(lambda *_: True)), "Output 0 is wrong"),
+BUGS = [
+    ("samples", cube_info(wrong_if(lambda *_: True)), "Output 0 is wrong"),
     (
         "reference_inputs",
-        entry(spoilt_if(lambda x, _: len(x) == 2), reference_inputs_func=only(torch.ones(2))),
+        cube_info(
+            wrong_if(lambda x, _: len(x) == 2), reference_inputs_func=samples_of(torch.ones(2))
+        ),
         "Output 0 is wrong",
     ),
-    ("sizes", entry(spoilt_if(lambda x, _: x.numel() > 100)), "other sizes"),
-    ("layouts", entry(spoilt_if(lambda x, _: not x.is_contiguous())), "strides"),
-    ("values", entry(lambda x, scale: cube(x.clamp(max=50), scale)), "Output 0 is wrong"),
-    ("arguments", entry(lambda x, scale: cube(x, 2)), "scale="),
+    ("sizes", cube_info(wrong_if(lambda x, _: x.numel() > 100)), "other sizes"),
+    ("layouts", cube_info(wrong_if(lambda x, _: not x.is_contiguous())), "strides"),
+    ("values", cube_info(lambda x, scale: cube(x.clamp(max=50), scale)), "Output 0 is wrong"),
+    ("arguments", cube_info(lambda x, scale: cube(x, 2)), "scale="),
     (
         "combinations",
-        entry(spoilt_if(lambda x, _: not x.is_contiguous() and x.numel() > 20)),
+        cube_info(wrong_if(lambda x, _: not x.is_contiguous() and x.numel() > 20)),
         "strides",
     ),
-    ("first_derivative", entry(with_backward(lambda x, g: 5 * x * x * g)), "First derivative"),
+    ("first_derivative", cube_info(with_backward(lambda x, g: 5 * x * x * g)), "First derivative"),
     (
         "first_derivative",
-        entry(lambda x, scale: cube(x.detach(), scale)),
+        cube_info(lambda x, scale: cube(x.detach(), scale)),
         "supports_autograd=False",
     ),
     (
         "first_derivative",
-        entry(lambda x, scale: cube(x, scale.detach()), sample_inputs_func=without_weight_gradient),
+        cube_info(
+            lambda x, scale: cube(x, scale.detach()), sample_inputs_func=without_weight_gradient
+        ),
+        "for scale there is none",
+    ),
+    (
+        "first_derivative",
+        cube_info(
+            lambda x, size, scale: x * scale.detach(), ref=None, sample_inputs_func=with_a_size
+        ),
         "for scale there is none",
     ),
     (
         "second_derivative",
-        entry(with_backward(lambda x, g: 6 * x * x.detach() * g)),
+        cube_info(with_backward(lambda x, g: 6 * x * x.detach() * g)),
         "Second derivative",
     ),
-    ("second_derivative", entry(with_backward(lambda *a: ONCE(None, *a))), "gradgrad=False"),
+    ("second_derivative", cube_info(with_backward(lambda *a: ONCE(None, *a))), "gradgrad=False"),
     (
         "dtypes",
-        entry(in_floats_only),
+        cube_info(in_floats_only),
         "Write dtypes=floating_types_and(torch.bfloat16, torch.float16)",
     ),
     (
         "dtypes",
-        entry(in_floats_only, dtypes=devtest.all_types_and(torch.half, torch.bfloat16)),
+        cube_info(in_floats_only, dtypes=devtest.all_types_and(torch.half, torch.bfloat16)),
         "int8 is declared, but sample 0 raises TypeError: x must be floating",
     ),
     (
         "dtypes",
-        entry(
+        cube_info(
             in_floats_only,
             dtypes=devtest.floating_types_and(torch.half, torch.bfloat16),
             backward_dtypes=FLOATS,
         ),
         "Write backward_dtypes=floating_types_and(",
     ),
-    ("errors", entry(error_inputs_func=errors(torch.ones(2), error_regex="")), "not raised"),
+    ("errors", cube_info(error_inputs_func=errors(torch.ones(2), error_regex="")), "not raised"),
     (
         "errors",
-        entry(error_inputs_func=errors(torch.ones(2), torch.ones(3), error_regex="other words")),
+        cube_info(
+            error_inputs_func=errors(torch.ones(2), torch.ones(3), error_regex="other words")
+        ),
         "does not match",
     ),
-    ("variants", entry(method_variant=lambda x, scale: cube(x, 3)), "The method and the plain"),
-    ("variants", entry(method_variant=with_backward(lambda x, g: g)), "differ in their gradients"),
-    ("variants", entry(operator_variant=torch.neg, sample_inputs_func=ONES), "The operator"),
-    ("variants", entry(aliases=["square"], sample_inputs_func=ONES), "The alias square"),
-    ("inplace", entry(inplace_variant=cube), "does not return its input"),
-    ("inplace", entry(inplace_variant=lambda x, scale: x.mul_(scale)), "differ in their output"),
-    ("out", entry(lambda x, scale: cube(x, scale)), "write supports_out=False"),
-    ("out", entry(with_out(lambda out, y: out.add_(y))), "out= (contiguous) and the plain"),
-    ("out", entry(with_out(lambda out, y: out.copy_(y).clone())), "returns another tensor"),
-    ("out", entry(with_out(lambda out, y: out.set_(y))), "differ in their output"),
-    ("out", entry(with_out(ignoring_strides)), "out= (with gaps) and the plain"),
-    ("out", entry(with_out(filling_gaps)), "writes outside its elements"),
+    ("variants", cube_info(method_variant=lambda x, scale: cube(x, 3)), "The method and the plain"),
+    (
+        "variants",
+        cube_info(method_variant=with_backward(lambda x, g: g)),
+        "differ in their gradients",
+    ),
+    ("variants", cube_info(operator_variant=torch.neg, sample_inputs_func=ONES), "The operator"),
+    ("variants", cube_info(aliases=["square"], sample_inputs_func=ONES), "The alias square"),
+    ("inplace", cube_info(inplace_variant=cube), "does not return its input"),
+    (
+        "inplace",
+        cube_info(inplace_variant=lambda x, scale: x.mul_(scale)),
+        "differ in their output",
+    ),
+    ("out", cube_info(lambda x, scale: cube(x, scale)), "write supports_out=False"),
+    ("out", cube_info(with_out(lambda out, y: out.add_(y))), "out= (contiguous) and the plain"),
+    ("out", cube_info(with_out(lambda out, y: out.copy_(y).clone())), "returns another tensor"),
+    ("out", cube_info(with_out(lambda out, y: out.set_(y))), "differ in their output"),
+    ("out", cube_info(with_out(ignoring_strides)), "out= (with gaps) and the plain"),
+    ("out", cube_info(with_out(filling_gaps)), "writes outside its elements"),
     ("compile", WHEN_TRACED, "differ in their output"),
-    ("compile", entry(no_fake, supports_autograd=False), "aot_eager raises"),
-    ("compile", entry(torch.compiler.disable(cube)), "aot_eager raises"),
+    ("compile", cube_info(no_fake, supports_autograd=False), "aot_eager raises"),
+    ("compile", cube_info(torch.compiler.disable(cube)), "aot_eager raises"),
     (
         "compile",
-        entry(lambda x, scale: x / wrong_fake(x, scale).numel(), supports_autograd=False),
+        cube_info(lambda x, scale: x / wrong_fake(x, scale).numel(), supports_autograd=False),
         "differ in their output",
     ),
     ("export", WHEN_TRACED, "differ in their output"),
-    ("export", entry(no_fake, supports_autograd=False), "torch.export raises"),
+    ("export", cube_info(no_fake, supports_autograd=False), "torch.export raises"),
 ]
-EMPTY = entry(method_variant=cube, sample_inputs_func=only(torch.ones(0, 3)))
-NOTHING_TO_JUDGE = [
-    ("samples", entry(ref=None, dtypes=[torch.float64]), "its own reference"),
-    ("values", entry(ref=None, dtypes=[torch.float64]), "its own reference"),
-    ("samples", entry(sample_inputs_func=only()), "has no samples"),
-    ("arguments", entry(sample_inputs_func=ONES), "no input with other arguments"),
-    ("dtypes", entry(sample_inputs_func=only()), "no samples"),
-    ("inplace", entry(lambda x, scale: x.sum(), inplace_variant=cube), "can hold its result"),
-    ("inductor", entry(), "test is slow"),
+EMPTY = cube_info(method_variant=cube, sample_inputs_func=samples_of(torch.ones(0, 3)))
+NOTHING_TO_COMPARE = [
+    ("samples", cube_info(ref=None, dtypes=[torch.float64]), "its own reference"),
+    ("values", cube_info(ref=None, dtypes=[torch.float64]), "its own reference"),
+    ("samples", cube_info(sample_inputs_func=samples_of()), "has no samples"),
+    ("arguments", cube_info(sample_inputs_func=ONES), "no input with other arguments"),
+    ("dtypes", cube_info(sample_inputs_func=samples_of()), "no samples"),
+    ("inplace", cube_info(lambda x, scale: x.sum(), inplace_variant=cube), "can hold its result"),
+    ("inductor", cube_info(), "test is slow"),
     *((check, EMPTY, "empty") for check in ("samples", "variants", "out", "compile", "export")),
     ("first_derivative", EMPTY, "no derivative could be compared"),
 ]
 NOT_APPLICABLE = [
-    ("samples", entry(has_nondeterministic_output=True)),
-    ("reference_inputs", entry()),
-    ("first_derivative", entry(supports_autograd=False)),
-    ("first_derivative", entry(backward_dtypes=[torch.float64])),
-    ("second_derivative", entry(supports_gradgrad=False)),
-    ("errors", entry()),
-    ("variants", entry()),
-    ("inplace", entry()),
-    ("out", entry(supports_out=False)),
-    ("samples", entry(ref=None, is_random=True)),
-    ("layouts", entry(is_factory_function=True)),
+    ("samples", cube_info(has_nondeterministic_output=True)),
+    ("reference_inputs", cube_info()),
+    ("first_derivative", cube_info(supports_autograd=False)),
+    ("first_derivative", cube_info(backward_dtypes=[torch.float64])),
+    ("second_derivative", cube_info(supports_gradgrad=False)),
+    ("errors", cube_info()),
+    ("variants", cube_info()),
+    ("inplace", cube_info()),
+    ("out", cube_info(supports_out=False)),
+    ("samples", cube_info(ref=None, is_random=True)),
+    ("layouts", cube_info(is_factory_function=True)),
     ("arguments", devtest.UnaryUfuncInfo("sin", dtypes=FLOATS)),
 ]
 
@@ -191,35 +227,37 @@ def label(value):
     return value if isinstance(value, str) else ""
 
 
-def test_a_sound_operator_passes_every_check():
-    done = outcomes(set(CHECKS) - {"dtypes", "inductor"}, SOUND)
+def test_a_correct_operator_passes_every_check():
+    done = outcomes(set(CHECKS) - {"dtypes", "inductor"}, CORRECT)
     assert set(done.kinds.values()) == {"pass"}, done.texts
     assert len(done.kinds) == len(CHECKS) - 2
 
 
-@pytest.mark.parametrize(("check", "op", "words"), FAULTS, ids=label)
-def test_each_check_fails_on_its_fault(check, op, words):
-    kind, text = verdict(check, op)
+@pytest.mark.parametrize(("check", "op", "words"), BUGS, ids=label)
+def test_each_check_fails_on_its_bug(check, op, words):
+    kind, text = outcome(check, op)
     assert kind == "fail" and words in text, text
 
 
-@pytest.mark.parametrize(("check", "op", "words"), NOTHING_TO_JUDGE, ids=label)
-def test_a_check_that_judges_nothing_is_a_skip(check, op, words):
-    kind, text = verdict(check, op)
+@pytest.mark.parametrize(("check", "op", "words"), NOTHING_TO_COMPARE, ids=label)
+def test_a_check_that_compares_nothing_is_a_skip(check, op, words):
+    kind, text = outcome(check, op)
     assert kind == "skip" and words in text, text
 
 
 @pytest.mark.parametrize(("check", "op"), NOT_APPLICABLE, ids=label)
 def test_a_check_that_does_not_apply_is_not_generated(check, op):
-    assert verdict(check, op) == ("skip", "This check applies to none of the operators on cpu")
-    assert len(outcomes([check], op, dataclasses.replace(SOUND, variant_test_name="b")).kinds) == 1
+    assert outcome(check, op) == ("skip", "This check applies to none of the operators on cpu")
+    assert (
+        len(outcomes([check], op, dataclasses.replace(CORRECT, variant_test_name="b")).kinds) == 1
+    )
 
 
 def test_the_search_does_not_depend_on_the_clock(monkeypatch):
     def shapes_seen():
         seen = []
-        noting = entry(lambda x, scale: (seen.append(x.shape), cube(x, scale))[1])
-        assert verdict("sizes", noting)[0] == "pass"
+        recording = cube_info(lambda x, scale: (seen.append(x.shape), cube(x, scale))[1])
+        assert outcome("sizes", recording)[0] == "pass"
         return seen
 
     usual, ticks = shapes_seen(), itertools.count(step=100)
@@ -229,24 +267,26 @@ def test_the_search_does_not_depend_on_the_clock(monkeypatch):
 
 
 def test_a_gradient_of_zero_counts_as_differentiable():
-    floor = OpInfo("floor", np.floor, dtypes=FLOATS, sample_inputs_func=only(torch.arange(4) + 0.5))
-    assert verdict("first_derivative", floor)[0] == "pass"
-    assert verdict("second_derivative", floor)[0] in ("pass", "skip")
+    floor = OpInfo(
+        "floor", np.floor, dtypes=FLOATS, sample_inputs_func=samples_of(torch.arange(4) + 0.5)
+    )
+    assert outcome("first_derivative", floor)[0] == "pass"
+    assert outcome("second_derivative", floor)[0] in ("pass", "skip")
 
 
 def test_a_compiler_that_is_off_gives_a_skip():
     with torch.compiler.set_stance("force_eager"):
-        kind, text = verdict("compile", SOUND)
+        kind, text = outcome("compile", CORRECT)
     assert kind == "skip" and "no compiled graph ran" in text
 
 
 def test_samples_past_the_limit_on_recompilation_are_compiled():
-    op = entry(
-        spoilt_if(lambda x, _: len(x) == 3 and torch.compiler.is_compiling()),
-        sample_inputs_func=only(*map(torch.ones, (1, 2, 3))),
+    op = cube_info(
+        wrong_if(lambda x, _: len(x) == 3 and torch.compiler.is_compiling()),
+        sample_inputs_func=samples_of(*map(torch.ones, (1, 2, 3))),
     )
     with torch._dynamo.config.patch(recompile_limit=1):
-        kind, text = verdict("compile", op)
+        kind, text = outcome("compile", op)
     assert kind == "fail" and "differ in their output" in text and "Sample 2" in text
 
 
@@ -255,21 +295,21 @@ def test_slack_and_overrides_allow_an_approximation():
         return cube(x, scale) * 1.0005
 
     override = devtest.toleranceOverride({torch.float32: devtest.tol(1e-3, 1e-3)})
-    assert verdict("samples", entry(rough))[0] == "fail"
-    assert verdict("samples", entry(rough), slack=100)[0] == "pass"
-    assert verdict("samples", entry(rough, decorators=[override]))[0] == "pass"
-    assert verdict("variants", entry(method_variant=rough, decorators=[override]))[0] == "pass"
-    assert verdict("samples", entry(spoilt_if(lambda *_: 1), decorators=[override]))[0] == "fail"
+    assert outcome("samples", cube_info(rough))[0] == "fail"
+    assert outcome("samples", cube_info(rough), slack=100)[0] == "pass"
+    assert outcome("samples", cube_info(rough, decorators=[override]))[0] == "pass"
+    assert outcome("variants", cube_info(method_variant=rough, decorators=[override]))[0] == "pass"
+    assert outcome("samples", cube_info(wrong_if(lambda *_: 1), decorators=[override]))[0] == "fail"
 
 
 def test_depth_0_skips_the_derived_inputs():
-    assert verdict("sizes", SOUND, depth=0) == ("skip", "depth is 0, so no input is derived")
-    assert verdict("sizes", SOUND, depth=-1)[0] == "error"
+    assert outcome("sizes", CORRECT, depth=0) == ("skip", "depth is 0, so no input is derived")
+    assert outcome("sizes", CORRECT, depth=-1)[0] == "error"
 
 
 def test_an_operators_own_rules_apply():
     rule = DecorateInfo(unittest.expectedFailure, "TestIt", "test_samples")
-    assert verdict("samples", entry(spoilt_if(lambda *_: 1), skips=[rule]))[0] == "xfail"
+    assert outcome("samples", cube_info(wrong_if(lambda *_: 1), skips=[rule]))[0] == "xfail"
 
 
 def test_the_base_class_holds_no_tests():
@@ -278,7 +318,7 @@ def test_the_base_class_holds_no_tests():
 
 @pytest.mark.parametrize("body", ["pass", "op_list = []", "op_list = iter(())", "op_list = [len]"])
 @pytest.mark.parametrize("ending", ["", "devtest.instantiate_device_type_tests(TestIt, globals())"])
-def test_a_suite_without_operators_is_red(body, ending):
+def test_a_suite_without_operators_is_an_error(body, ending):
     done = run(f"class TestIt(devtest.OpSuite): {body}\n{ending}")
     assert "error" in done.kinds.values() and "pass" not in done.kinds.values()
 
@@ -306,8 +346,8 @@ def test_a_subclass_changes_the_tests_and_the_operators():
         devtest.instantiate_device_type_tests(TestOther, globals())
         devtest.instantiate_device_type_tests(TestBase, globals())
         """,
-        first=SOUND,
-        second=entry(spoilt_if(lambda *_: 1), variant_test_name="bad"),
+        first=CORRECT,
+        second=cube_info(wrong_if(lambda *_: 1), variant_test_name="bad"),
         removed=CHECKS,
     )
     assert done.kinds == {

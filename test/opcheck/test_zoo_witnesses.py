@@ -1,4 +1,4 @@
-"""The zoo's bugs are real and its correct kernels are correct, judged without check_op."""
+"""The zoo's bugs are real and its correct kernels are correct, verified without check_op."""
 
 import math
 

@@ -1,29 +1,29 @@
-"""Known defects and missing kernels excuse what they describe, and nothing else."""
+"""Known defects and missing kernels account only for the failures that they describe."""
 
 import pytest
 import torch
 from harness import run
-from opcheck.suites import cube, entry, only, outcomes, spoilt_if, verdict
+from opcheck.suites import cube, cube_info, outcome, outcomes, samples_of, wrong_if
 
 from devtest import Defect, UsageError
 
 STRIDED = Defect("it ignores strides", when=lambda x, scale: not x.is_contiguous())
-WRONG_IF_STRIDED = spoilt_if(lambda x, _: not x.is_contiguous())
-THREE = only(*map(torch.ones, (1, 2, 3)))
+WRONG_IF_STRIDED = wrong_if(lambda x, _: not x.is_contiguous())
+THREE = samples_of(*map(torch.ones, (1, 2, 3)))
 
 
 def test_a_defect_that_shows_is_an_expected_failure_with_its_reason():
-    kind, text = verdict("layouts", entry(WRONG_IF_STRIDED, defects=[STRIDED]))
+    kind, text = outcome("layouts", cube_info(WRONG_IF_STRIDED, defects=[STRIDED]))
     assert kind == "xfail" and "it ignores strides" in text
 
 
 def test_a_defect_that_does_not_show_is_a_pass():
-    assert verdict("values", entry(WRONG_IF_STRIDED, defects=[STRIDED]))[0] == "pass"
+    assert outcome("values", cube_info(WRONG_IF_STRIDED, defects=[STRIDED]))[0] == "pass"
 
 
-def test_another_fault_of_the_same_kind_stays_red():
+def test_another_bug_of_the_same_kind_still_fails():
     gaps = Defect("gaps", match="with gaps")
-    kind, text = verdict("layouts", entry(WRONG_IF_STRIDED, defects=[gaps]))
+    kind, text = outcome("layouts", cube_info(WRONG_IF_STRIDED, defects=[gaps]))
     assert kind == "fail" and "with gaps" not in text
 
 
@@ -40,17 +40,17 @@ def test_another_fault_of_the_same_kind_stays_red():
 )
 def test_every_condition_must_hold(narrow):
     defect = Defect("it ignores strides", when=STRIDED.when, **narrow)
-    assert verdict("layouts", entry(WRONG_IF_STRIDED, defects=[defect]))[0] == "fail"
+    assert outcome("layouts", cube_info(WRONG_IF_STRIDED, defects=[defect]))[0] == "fail"
 
 
 @pytest.mark.parametrize(("lengths", "expected"), [((1,), "xfail"), ((1, 3), "fail")])
 def test_the_samples_after_a_defect_are_still_compared(lengths, expected):
-    op = entry(
-        method_variant=spoilt_if(lambda x, _: len(x) in lengths),
+    op = cube_info(
+        method_variant=wrong_if(lambda x, _: len(x) in lengths),
         sample_inputs_func=THREE,
         defects=[Defect("one element", when=lambda x: len(x) == 1)],
     )
-    assert verdict("variants", op)[0] == expected
+    assert outcome("variants", op)[0] == expected
 
 
 def test_a_defect_must_be_narrowed():
@@ -58,7 +58,7 @@ def test_a_defect_must_be_narrowed():
         Defect("it is wrong")
 
 
-def lacking(refused, wrong=()):
+def with_missing_kernel(refused, wrong=()):
     def op(x, scale=2, out=None):
         if len(x) in refused:
             raise RuntimeError("\"cube\" not implemented for 'Float'")
@@ -68,29 +68,32 @@ def lacking(refused, wrong=()):
 
 
 def unverified(op, **fields):
-    return entry(op, sample_inputs_func=THREE, dtypes_verified_on=["cuda"], **fields)
+    return cube_info(op, sample_inputs_func=THREE, dtypes_verified_on=["cuda"], **fields)
 
 
 @pytest.mark.parametrize("check", ["samples", "sizes", "first_derivative", "out", "export"])
 def test_a_missing_kernel_is_a_skip_where_the_dtypes_are_unverified(check):
-    kind, text = verdict(check, unverified(lacking({1, 2, 3})))
+    kind, text = outcome(check, unverified(with_missing_kernel({1, 2, 3})))
     assert (kind, text) == ("skip", "Unsupported: \"cube\" not implemented for 'Float'")
 
 
-def test_a_missing_kernel_is_red_where_they_are_verified():
-    assert verdict("samples", entry(lacking({3}), sample_inputs_func=THREE))[0] == "fail"
+def test_a_missing_kernel_fails_where_they_are_verified():
+    assert (
+        outcome("samples", cube_info(with_missing_kernel({3}), sample_inputs_func=THREE))[0]
+        == "fail"
+    )
 
 
-def test_a_kernel_that_lacks_some_cases_is_still_judged_on_the_others():
-    assert verdict("samples", unverified(lacking({1})))[0] == "skip"
-    assert verdict("samples", unverified(lacking({1}, wrong={3})))[0] == "fail"
+def test_a_kernel_that_lacks_some_cases_is_still_checked_on_the_others():
+    assert outcome("samples", unverified(with_missing_kernel({1})))[0] == "skip"
+    assert outcome("samples", unverified(with_missing_kernel({1}, wrong={3})))[0] == "fail"
 
 
-def test_another_error_is_no_missing_kernel():
-    assert verdict("samples", unverified(lambda x: x.view(7)))[0] == "fail"
+def test_another_error_is_not_a_missing_kernel():
+    assert outcome("samples", unverified(lambda x: x.view(7)))[0] == "fail"
 
 
-def test_unverified_dtypes_are_not_held_to_the_list():
+def test_unverified_dtypes_are_not_compared_with_the_list():
     assert set(outcomes(["dtypes"], unverified(cube)).kinds) == {"TestItCPU.test_dtypes_cpu"}
 
 
@@ -112,7 +115,7 @@ def test_ops_probes_only_after_the_test_itself_met_a_missing_kernel():
 
         devtest.instantiate_device_type_tests(TestIt, globals(), only_for="cpu")
         """,
-        lacks=unverified(lacking({1})),
+        lacks=unverified(with_missing_kernel({1})),
         works=unverified(cube, variant_test_name="b"),
     )
     assert {name[15:-12]: kind for name, kind in done.kinds.items()} == {

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from opcheck.suites import entry, outcomes, verdict
+from opcheck.suites import cube_info, outcome, outcomes
 
 from devtest import OpInfo, SampleInput, assert_near, make_tensor
 
@@ -15,7 +15,7 @@ def is_dropped_or_doubled(result, x, scale):
 
 
 def dropping(factor=1.0):
-    return entry(
+    return cube_info(
         lambda x, scale: x * scale * factor * (torch.rand(x.shape) < 0.7),
         ref=None,
         verify=is_dropped_or_doubled,
@@ -67,7 +67,7 @@ def test_any_result_with_the_property_passes(op):
             decomposing(lambda u, s, vh: (u, 2 * s - s.detach(), vh)),
             "The gradient of x is wrong",
         ),
-        ("samples", entry(verify=lambda result, x, scale: (result < 0).all()), "verify() says"),
+        ("samples", cube_info(verify=lambda result, x, scale: (result < 0).all()), "verify() says"),
     ],
 )
 def test_a_result_without_it_fails(check, op, words):
@@ -79,9 +79,9 @@ def test_valid_keeps_derived_inputs_out():
     def wrong_if_negative(x, scale):
         return x.abs() ** 3 * scale
 
-    assert verdict("values", entry(wrong_if_negative))[0] == "fail"
-    only_positive = entry(wrong_if_negative, valid=lambda x, scale: (x >= 0).all())
-    assert verdict("values", only_positive)[0] == "pass"
+    assert outcome("values", cube_info(wrong_if_negative))[0] == "fail"
+    only_positive = cube_info(wrong_if_negative, valid=lambda x, scale: (x >= 0).all())
+    assert outcome("values", only_positive)[0] == "pass"
 
 
 @pytest.mark.parametrize(
@@ -92,7 +92,7 @@ def test_valid_keeps_derived_inputs_out():
         (lambda n, **placement: torch.ones(n, **placement) * 1.01, "fail"),
     ],
 )
-def test_a_factory_is_held_to_its_values_and_dtype(factory, expected):
+def test_a_factory_has_its_values_and_dtype_checked(factory, expected):
     op = OpInfo(
         "ones",
         lambda n, device, dtype: np.ones(n, dtype),
@@ -103,4 +103,4 @@ def test_a_factory_is_held_to_its_values_and_dtype(factory, expected):
             SampleInput(3, device=device, dtype=dtype)
         ],
     )
-    assert verdict("samples", op)[0] == verdict("arguments", op)[0] == expected
+    assert outcome("samples", op)[0] == outcome("arguments", op)[0] == expected

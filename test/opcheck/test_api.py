@@ -60,7 +60,7 @@ def divides_by_the_batch(x):
     return x * (2 * len(x) // len(x))
 
 
-class WrongSlope(torch.autograd.Function):
+class WrongGradient(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):
         return x * 2
@@ -70,7 +70,7 @@ class WrongSlope(torch.autograd.Function):
         return grad * 2.01
 
 
-class WrongCurve(torch.autograd.Function):
+class WrongSecondGradient(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):
         ctx.save_for_backward(x)
@@ -82,7 +82,7 @@ class WrongCurve(torch.autograd.Function):
         return grad * (x.cos().detach() + x - x.detach())
 
 
-class Once(WrongSlope):
+class Once(WrongGradient):
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx, grad):
@@ -102,7 +102,7 @@ def step(weight: torch.Tensor, grad: torch.Tensor) -> None:
     weight.copy_(weight - grad / 2)
 
 
-FAULTS = [
+BUGS = [
     (drops_the_tail, row_sum, "values", "other sizes"),
     (stops_at_a_block, row_sum, "values", "other sizes"),
     (ignores_strides, double, "values", "x with gaps"),
@@ -110,14 +110,14 @@ FAULTS = [
     (leaves_a_row_unwritten, double, "unwritten output", "other sizes"),
     (changes_its_input, double, "mutated input", "sample 0"),
     (divides_by_the_batch, double, "crashes", "other sizes"),
-    (WrongSlope, double, "first derivative", "sample 0"),
-    (WrongCurve, np.sin, "second derivative", "sample 0"),
+    (WrongGradient, double, "first derivative", "sample 0"),
+    (WrongSecondGradient, np.sin, "second derivative", "sample 0"),
     (wrong_fake, double, "fake kernel", "sample 0"),
 ]
 
 
-@pytest.mark.parametrize(("op", "ref", "check", "cause"), FAULTS)
-def test_a_fault_is_one_finding_with_code_that_shows_it_again(op, ref, check, cause):
+@pytest.mark.parametrize(("op", "ref", "check", "cause"), BUGS)
+def test_a_bug_is_one_finding_with_code_that_shows_it_again(op, ref, check, cause):
     (finding,) = findings(op, ref=ref)
     assert finding.check == check
     assert cause in finding.cause
@@ -131,11 +131,11 @@ def test_the_input_is_shrunk_to_the_limit_that_the_kernel_has():
     assert finding.args[0].numel() == finding.args[0].shape[-1] == 1025
 
 
-def test_without_a_reference_another_layout_is_held_to_the_contiguous_result():
+def test_without_a_reference_another_layout_is_compared_with_the_contiguous_result():
     assert findings(ignores_strides)[0].check == "values"
 
 
-def test_without_a_reference_float64_stands_in():
+def test_without_a_reference_the_float64_result_is_used():
     def overflows(x):
         return x / (x * x).sum(-1, keepdim=True).add(1).sqrt()
 
@@ -159,7 +159,7 @@ HALF_ZEROS = rows()[0][0].relu()
         (lambda x: x.argmin(-1) - 77, lambda x: x.argmin(-1), HALF_ZEROS),
     ],
 )
-def test_an_exact_answer_is_not_excused_as_a_tie(op, ref, x):
+def test_an_exact_answer_is_not_accepted_as_a_tie(op, ref, x):
     assert findings(op, [(x,)], ref=ref, depth=0)[0].check == "values"
 
 
@@ -171,7 +171,7 @@ def test_a_tie_may_be_broken_either_way(x):
     assert "ties" in check_op(last_minimum, [(x,)], ref=lambda x: x.argmin(-1)).not_checked
 
 
-def test_the_forward_path_for_training_is_judged():
+def test_the_forward_path_for_training_is_checked():
     def skips_work_in_training(x):
         return x * 2 + x.requires_grad
 
@@ -181,10 +181,10 @@ def test_the_forward_path_for_training_is_judged():
 
 def test_derivatives_are_checked_in_inference_mode():
     with torch.inference_mode():
-        assert findings(WrongSlope, ref=double, depth=0)[0].check == "first derivative"
+        assert findings(WrongGradient, ref=double, depth=0)[0].check == "first derivative"
 
 
-def test_what_is_written_is_judged_beside_what_is_returned():
+def test_what_is_written_is_checked_beside_what_is_returned():
     def accumulating(sign):
         def op(x, total):
             total += sign * x
@@ -212,11 +212,11 @@ def test_a_module_keeps_its_buffers():
     assert "the gradients of its parameters" in report.not_checked
 
 
-def test_a_cast_to_a_short_float_is_not_held_to_finite_differences():
+def test_a_cast_to_a_low_precision_float_is_not_compared_with_finite_differences():
     check_op(lambda x: x.to(torch.float8_e4m3fn), rows(), depth=0)
 
 
-def test_a_gradient_is_not_blamed_where_the_output_overflows():
+def test_a_gradient_is_not_reported_where_the_output_overflows():
     x = torch.tensor([[1.5, 2.0], [2.5, 1.0]], dtype=torch.float16)
     check_op(lambda x: x.cumprod(-1), [(x,)], ref=lambda x: x.cumprod(-1))
 
@@ -230,8 +230,8 @@ def test_truncation_is_told_from_values_that_round_down_by_chance():
     x = torch.linspace(1, 900, 500).bfloat16()
     (finding,) = findings(truncated, [(x,)], ref=lambda x: x * 1.37, depth=0)
     assert "rounded towards zero" in finding.detail
-    huddled = torch.linspace(-0.004, 0.004, 500).bfloat16()
-    check_op(lambda x: torch.full_like(x, 2.5), [(huddled,)], ref=lambda x: x + 2.508, depth=0)
+    clustered = torch.linspace(-0.004, 0.004, 500).bfloat16()
+    check_op(lambda x: torch.full_like(x, 2.5), [(clustered,)], ref=lambda x: x + 2.508, depth=0)
 
 
 def test_out_may_be_resized():
@@ -260,11 +260,11 @@ def test_a_refused_layout_is_noted_once():
 @pytest.mark.parametrize(
     ("op", "left_out"), [(Once, "second derivative"), (lambda x: x.detach() * 2, "derivatives")]
 )
-def test_a_missing_derivative_is_not_a_fault(op, left_out):
+def test_a_missing_derivative_is_not_a_finding(op, left_out):
     assert left_out in check_op(op, rows(), ref=double).not_checked
 
 
-def test_a_refused_dtype_is_a_fault_only_if_it_was_asked_for():
+def test_a_refused_dtype_is_a_finding_only_if_it_was_asked_for():
     def single_only(x):
         assert x.dtype is torch.float32, "only float32 is supported"
         return x * 2
@@ -275,7 +275,7 @@ def test_a_refused_dtype_is_a_fault_only_if_it_was_asked_for():
 
 
 @pytest.mark.parametrize("value", [lambda x: x * math.nan, lambda x: x[:0]])
-def test_judging_nothing_is_no_pass(value):
+def test_comparing_nothing_is_a_failure(value):
     with pytest.raises(OpCheckError, match="nothing was compared"):
         check_op(value, rows(), ref=value)
 
@@ -289,7 +289,7 @@ def test_mutates_makes_the_new_value_an_output():
     assert check_op(changes_its_input, rows(), ref=double, mutates=["x"]).checked["values"]
 
 
-def test_an_update_that_autograd_does_not_see_has_no_derivative_to_blame():
+def test_an_update_that_autograd_does_not_see_has_no_derivative_to_check():
     samples = [(x, x.cos()) for (x,) in rows()]
     report = check_op(step, samples, ref=lambda weight, grad: weight - grad / 2)
     assert report.checked["values"]

@@ -8,7 +8,7 @@ from devtest import OpCheckError, check_op
 
 pytestmark = pytest.mark.zoo
 
-# docs/checking.rst shows that these are real.
+# docs/reference/torch-defects.rst shows that these are real.
 TORCH_DEFECTS = {
     "layer_norm": "first derivative",
     "embedding": "first derivative",
