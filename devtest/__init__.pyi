@@ -10,7 +10,7 @@ from .core.equality import (
     tol as tol,
     toleranceOverride as toleranceOverride,
 )
-from .core.generation.axes import (
+from .core.generation import (
     dtypes as dtypes,
     dtypesIfCPU as dtypesIfCPU,
     dtypesIfCUDA as dtypesIfCUDA,

@@ -4,7 +4,7 @@ At import, a decorator only attaches a mark to its test (``marks``, ``skipping``
 then turns each marked template into variants (``generation``), and ``accounting`` reports the
 tests that a file defines but that no runner would find.
 
-At run time, ``TestCase.run`` (``testcase``) applies the device's ``expectations``, and gives
-unittest a ``ResultProxy``. The proxy seeds the test and restores ``global_state``. It fails a test
-that passed if that left ``faults``, ``leaks`` or ``background`` failures behind.
+At run time, ``TestCase.run`` (``testcase``) gives unittest a ``result_proxy``, which applies the
+device's expectations files, seeds the test and restores ``global_state``. It fails a test that
+passed if that left ``leaks`` or ``background`` failures behind.
 """

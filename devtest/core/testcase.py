@@ -1,22 +1,32 @@
-"""``TestCase``: the base class that combines the assertions and runs each test in isolation."""
+"""``TestCase``: how it runs a test, and its assertions on warnings, logs and determinism.
 
+It inherits the other assertions from ``equality``, ``snapshot`` and ``leaks``.
+"""
+
+import contextlib
 import functools
+import gc
 import inspect
+import logging
+import re
 import subprocess
 import sys
 import types
 import unittest
-from collections.abc import Callable, Mapping
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+import torch
+
 from devtest._base import settings
-from devtest._compat.unittest_api import method_name
-from devtest.core import faults, invoke
+from devtest._compat.unittest_api import format_message, method_name
+from devtest.core import background, invoke
 from devtest.core.accounting import account_when_loaded
-from devtest.core.assertions import Assertions
 from devtest.core.equality import EqualityAssertions, overrides_of
-from devtest.core.expectations import ExpectationsRun, expectations_for
 from devtest.core.generation.variants import variant_behind
+from devtest.core.global_state import DeterministicGuard, set_warn_always_context
 from devtest.core.leaks import LeakAssertions
 from devtest.core.marks import (
     MARKS,
@@ -27,13 +37,17 @@ from devtest.core.marks import (
     marks_of,
     with_hidden_marks,
 )
-from devtest.core.result_proxy import ResultProxy
+from devtest.core.result_proxy import ExpectationsRun, ResultProxy, expectations_for
 from devtest.core.snapshot import SnapshotAssertions
+from devtest.errors import UsageError
+from devtest.tensors.creation import random_coo
 
 __unittest = __tracebackhide__ = True
 
+_NO_DETERMINISTIC_KERNEL = "does not have a deterministic implementation"
 
-class TestCase(EqualityAssertions, Assertions, SnapshotAssertions, LeakAssertions, ResolvesMarks):
+
+class TestCase(EqualityAssertions, SnapshotAssertions, LeakAssertions, ResolvesMarks):
     """A ``unittest.TestCase`` that compares tensors and isolates its tests from each other.
 
     Each test starts from the run's seed, and torch's global settings are restored after it. A test
@@ -73,7 +87,7 @@ class TestCase(EqualityAssertions, Assertions, SnapshotAssertions, LeakAssertion
         name = method_name(self)
         method = getattr(self, name)
         replacement = self._replacement_for(method)
-        faults.watch_class(type(self))
+        background.watch_class(type(self))
         if replacement:
             setattr(self, name, replacement)
         try:
@@ -118,7 +132,7 @@ class TestCase(EqualityAssertions, Assertions, SnapshotAssertions, LeakAssertion
             context = MarkContext(type(self).__name__, method_name(self), device_type, arguments)
             function = invoke.resolve_or_report(function, marks, context)
         # Some runners cannot be stopped. This test would then fail for an earlier test's fault.
-        if self.stops_on_device_fault and (fault := faults.active_fault()):
+        if self.stops_on_device_fault and (fault := background.active_fault()):
             function = unittest.skip(fault)(function)
         return None if function is original else types.MethodType(function, self)
 
@@ -133,6 +147,256 @@ class TestCase(EqualityAssertions, Assertions, SnapshotAssertions, LeakAssertion
             super()._callTestMethod(invoke.with_result_checks(self, method))  # type: ignore[misc]
         else:
             invoke.call_with_checks(self, method)
+
+    def assertNotWarn(self, callable: Callable[[], object], msg: str = "") -> None:
+        """Assert that a call gives no warning, including those that torch gives only once.
+
+        Args:
+            callable: The function to call, without arguments.
+            msg: Text to add to the failure.
+        """
+        with _catch_all_warnings() as caught:
+            callable()
+        if caught:
+            self.fail(
+                format_message(
+                    self, msg or None, f"Expected no warning. {_describe_warnings(caught)}"
+                )
+            )
+
+    @contextlib.contextmanager
+    def assertWarnsOnceRegex(
+        self, category: type[Warning], regex: str | re.Pattern[str] = ""
+    ) -> Iterator[None]:
+        """Assert that a ``with`` block gives a warning, even one that torch gives only once.
+
+        Args:
+            category: The exact class of the warning. A subclass does not match.
+            regex: A pattern that must match at the start of the same warning's message.
+        """
+        pattern = re.compile(regex)
+        with _catch_all_warnings() as caught:
+            yield
+        if not any(w.category is category and pattern.match(str(w.message)) for w in caught):
+            wanted = f"a {category.__name__} that starts with {pattern.pattern!r}"
+            self.fail(f"Expected {wanted}. {_describe_warnings(caught)}")
+
+    def assertLogs(self, logger: str | logging.Logger | None = None, level: Any = None) -> Any:
+        """Assert that a ``with`` block logs a message, as in unittest.
+
+        Args:
+            logger: A logger or its name. By default ``torch``, and not the root logger.
+            level: The lowest level that counts. By default, ``INFO``.
+        """
+        return super().assertLogs("torch" if logger is None else logger, level)
+
+    def assertNoLogs(self, logger: str | logging.Logger | None = None, level: Any = None) -> Any:
+        """Assert that a ``with`` block logs no message, as in unittest.
+
+        Args:
+            logger: A logger or its name. By default ``torch``, and not the root logger.
+            level: The lowest level that counts. By default, ``INFO``.
+        """
+        return super().assertNoLogs("torch" if logger is None else logger, level)
+
+    def assertNoUnraisable(
+        self, callable: Callable[..., object], *args: Any, **kwargs: Any
+    ) -> None:
+        """Assert that a call causes no unraisable exception, such as one in ``__del__``.
+
+        Args:
+            callable: The function to call.
+            *args: Its positional arguments.
+            **kwargs: Its keyword arguments.
+        """
+        with _unraisable_exceptions() as caught:
+            callable(*args, **kwargs)
+        if caught:
+            self.fail(f"An exception could not be raised: {', '.join(caught)}")
+
+    def check_nondeterministic_alert(
+        self, fn: Callable[[], object], caller_name: str, should_alert: bool = True
+    ) -> None:
+        """Assert that a call reports that it has no deterministic implementation.
+
+        With deterministic algorithms on, it must raise. With ``warn_only``, it must warn.
+
+        Args:
+            fn: The function to call, without arguments.
+            caller_name: The operator's name in the report.
+            should_alert: If false, assert that it neither raises nor warns.
+        """
+        alert = f"{caller_name} {_NO_DETERMINISTIC_KERNEL}, but you set"
+        for kind, alerts in (("error", _determinism_errors), ("warning", _determinism_warnings)):
+            found = alerts(fn)
+            if should_alert and not any(re.search(alert, text) for text in found):
+                self.fail(
+                    f"expected a non-deterministic {kind}, but it was not raised by {caller_name}. "
+                    f"Other alerts: {found or 'none'}"
+                )
+            if found and not should_alert:
+                self.fail(f"did not expect non-deterministic {kind} message, but got: {found[0]}")
+
+    def compare_with_numpy(
+        self,
+        torch_fn: Callable[..., Any],
+        np_fn: Callable[..., Any],
+        tensor_like: Any,
+        device: str | torch.device | None = None,
+        dtype: torch.dtype | None = None,
+        **kwargs: Any,
+    ) -> None:
+        """Assert that a torch function and a NumPy function give the same result.
+
+        Args:
+            torch_fn: It is called with the tensor.
+            np_fn: It is called with a copy as an array. bfloat16 becomes float32.
+            tensor_like: A tensor, or data for ``torch.tensor``.
+            device: The device for the data. Leave it out for a tensor.
+            dtype: The dtype for the data. Leave it out for a tensor.
+            **kwargs: Passed to ``assertEqual``.
+        """
+        if not isinstance(tensor_like, torch.Tensor):
+            tensor = torch.tensor(tensor_like, device=device, dtype=dtype)
+        elif device is None and dtype is None:
+            tensor = tensor_like
+        else:
+            raise UsageError(
+                "compare_with_numpy was given a tensor, which has its own device and dtype. "
+                "Leave out `device` and `dtype`, or pass a list."
+            )
+        widened = tensor.dtype is torch.bfloat16
+        expected = np_fn((tensor.float() if widened else tensor).numpy(force=True).copy())
+        actual = torch_fn(tensor).cpu()
+        if isinstance(expected, np.ndarray):
+            expected = torch.from_numpy(expected.copy())
+            if widened and (actual.dtype, expected.dtype) == (torch.bfloat16, torch.float32):
+                actual = actual.float()
+        self.assertEqual(actual, expected, **kwargs)
+
+    def compare_with_reference(
+        self,
+        torch_fn: Callable[..., Any],
+        ref_fn: Callable[..., Any],
+        sample_input: Any,
+        **kwargs: Any,
+    ) -> None:
+        """Assert that a torch function and its NumPy reference agree on a sample.
+
+        Args:
+            torch_fn: It is called with the sample's arguments.
+            ref_fn: It is called with those arguments converted to NumPy.
+            sample_input: A ``SampleInput``.
+            **kwargs: Passed to ``assertEqual``.
+        """
+        arrays = sample_input.numpy()
+        actual = torch_fn(sample_input.input, *sample_input.args, **sample_input.kwargs)
+        expected = ref_fn(arrays.input, *arrays.args, **arrays.kwargs)
+        self.assertEqual(actual, expected, **{"exact_device": False, **kwargs})
+
+    def assertEqualIgnoreType(self, *args: Any, **kwargs: Any) -> None:
+        """Call ``assertEqual`` with ``exact_dtype=False``.
+
+        Args:
+            *args: Passed to ``assertEqual``.
+            **kwargs: Passed to ``assertEqual``.
+        """
+        self.assertEqual(*args, exact_dtype=False, **kwargs)
+
+    def assertEqualBroadcasting(self, x: torch.Tensor, y: Any, *args: Any, **kwargs: Any) -> None:
+        """Call ``assertEqual`` with the expected value broadcast to the shape of ``x``.
+
+        Args:
+            x: The actual tensor.
+            y: A number or a sequence. A tensor is compared as it is.
+            *args: Passed to ``assertEqual``.
+            **kwargs: Passed to ``assertEqual``.
+        """
+        if not isinstance(y, torch.Tensor):
+            factor = torch.tensor(y, device=x.device) if isinstance(y, Iterable) else y
+            y = factor * torch.ones_like(x)
+        self.assertEqual(x, y, *args, **kwargs)
+
+    def assertEqualTypeString(self, x: torch.Tensor, y: torch.Tensor) -> None:
+        """Assert that two tensors agree in ``device``, ``dtype`` and ``is_sparse``.
+
+        Args:
+            x: The actual tensor.
+            y: The expected tensor.
+        """
+        for name in ("device", "dtype", "is_sparse"):
+            if getattr(x, name) != getattr(y, name):
+                self.fail(f"The tensors differ in {name}: {getattr(x, name)} != {getattr(y, name)}")
+
+    def assertObjectIn(self, obj: object, iterable: Iterable[object]) -> None:
+        """Assert that an iterable contains an object, comparing with ``is``.
+
+        Args:
+            obj: The object to find.
+            iterable: Where to look for it.
+        """
+        if not any(item is obj for item in iterable):
+            self.fail(f"object not found in iterable: {obj!r}")
+
+    def assertGreaterAlmostEqual(
+        self,
+        first: Any,
+        second: Any,
+        places: int | None = None,
+        msg: str | None = None,
+        delta: float | None = None,
+    ) -> None:
+        """Assert that ``first`` is greater than ``second``, or almost equal to it.
+
+        Args:
+            first: The actual value.
+            second: The lower bound.
+            places: The shortfall must round to 0 at this many decimal places. By default, 7.
+            msg: Text to add to the failure.
+            delta: The largest shortfall allowed, in place of ``places``.
+        """
+        if places is not None and delta is not None:
+            raise TypeError("specify delta or places not both")
+        if first >= second:
+            return
+        if delta is None:
+            places = 7 if places is None else places
+            near, margin = round(float(second - first), places) == 0, f"{places} places"
+        else:
+            near, margin = second - first <= delta, f"{delta} delta"
+        if not near:
+            complaint = f"{first} not greater than or equal to {second} within {margin}"
+            self.fail(format_message(self, msg, complaint))
+
+    def genSparseTensor(
+        self,
+        size: Sequence[int],
+        sparse_dim: int,
+        nnz: int,
+        is_uncoalesced: bool,
+        device: str | torch.device,
+        dtype: torch.dtype,
+    ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        """Return a random COO tensor, and copies of its indices and its values.
+
+        Args:
+            size: The tensor's shape.
+            sparse_dim: How many of the leading dimensions are sparse.
+            nnz: The number of entries. Coalescing may reduce it.
+            is_uncoalesced: Whether to leave the tensor uncoalesced.
+            device: The tensor's device.
+            dtype: The tensor's dtype.
+        """
+        tensor = random_coo(size, sparse_dim, nnz, not is_uncoalesced, device, dtype)
+        return tensor, tensor._indices().clone(), tensor._values().clone()
+
+    def safeToDense(self, t: torch.Tensor) -> torch.Tensor:
+        """Return a sparse tensor as a strided one, summing the entries that share an index.
+
+        Args:
+            t: The tensor.
+        """
+        return (t.coalesce() if t.is_sparse else t).to_dense()
 
     @staticmethod
     def run_process_no_exception(
@@ -157,3 +421,47 @@ class TestCase(EqualityAssertions, Assertions, SnapshotAssertions, LeakAssertion
         env = settings.child_environment(PYTORCH_API_USAGE_STDERR="1", PYTHONIOENCODING="utf-8")
         _, stderr = TestCase.run_process_no_exception(code, env)
         return stderr.decode(errors="backslashreplace")
+
+
+@contextlib.contextmanager
+def _catch_all_warnings() -> Iterator[list[warnings.WarningMessage]]:
+    with (
+        warnings.catch_warnings(record=True, action="always") as caught,
+        set_warn_always_context(True),
+    ):
+        yield caught
+
+
+def _describe_warnings(caught: list[warnings.WarningMessage]) -> str:
+    lines = [f"\n  {w.category.__name__}: {w.message} ({w.filename}:{w.lineno})" for w in caught]
+    return "Caught:" + "".join(lines) if lines else "There was no warning caught."
+
+
+@contextlib.contextmanager
+def _unraisable_exceptions() -> Iterator[list[str]]:
+    caught: list[str] = []
+    with contextlib.ExitStack() as undo:
+        # A collection inside the block would report errors from earlier tests' garbage.
+        if gc.isenabled():
+            gc.disable()
+            undo.callback(gc.enable)
+        undo.callback(setattr, sys, "unraisablehook", sys.unraisablehook)
+        sys.unraisablehook = lambda event: caught.append(repr(event.exc_value))
+        yield caught
+
+
+def _determinism_errors(fn: Callable[[], object]) -> list[str]:
+    with DeterministicGuard(True):
+        try:
+            fn()
+        except RuntimeError as error:
+            if _NO_DETERMINISTIC_KERNEL not in str(error):
+                raise
+            return [str(error)]
+    return []
+
+
+def _determinism_warnings(fn: Callable[[], object]) -> list[str]:
+    with DeterministicGuard(True, warn_only=True), _catch_all_warnings() as caught:
+        fn()
+    return [str(w.message) for w in caught if _NO_DETERMINISTIC_KERNEL in str(w.message)]

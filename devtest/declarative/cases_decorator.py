@@ -20,7 +20,7 @@ import torch
 from devtest._base import introspection
 from devtest._base.introspection import parameter_names
 from devtest._base.parsing import excerpt, folded, is_near_miss
-from devtest.core.generation.axes import Axis, ParamSet, Template
+from devtest.core.generation import Axis, ParamSet, Template
 from devtest.core.generation.variants import dtypes_in
 from devtest.core.marks import Decorator, Function, Mark, MarkContext, decorator_factory
 from devtest.core.testcase import TestCase

@@ -9,7 +9,7 @@ import torch
 
 from devtest._base import introspection
 from devtest._base.introspection import own_members
-from devtest.core.generation.axes import Template
+from devtest.core.generation import Template
 from devtest.core.generation.variants import (
     GeneratedClass,
     Variant,

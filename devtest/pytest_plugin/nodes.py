@@ -17,7 +17,7 @@ import pytest
 from devtest._base import introspection
 from devtest._compat import pytest_api, unittest_api
 from devtest._compat.pytest_api import FuncFixtureInfo, getfuncargnames
-from devtest.core.generation.axes import Axis
+from devtest.core.generation import Axis
 from devtest.core.generation.variants import GeneratedClass, variant_of
 from devtest.core.global_state import set_rng_seed
 from devtest.core.invoke import usage_error

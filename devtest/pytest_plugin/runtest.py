@@ -16,7 +16,7 @@ import pytest
 from devtest._base import settings
 from devtest._base.running_test import sample_totals
 from devtest._compat import pytest_api, unittest_api
-from devtest.core import background, faults, invoke
+from devtest.core import background, invoke
 from devtest.core.accounting import account_for
 from devtest.core.accounting.source import SourceFile
 from devtest.core.generation.parameters import order_fingerprints
@@ -263,8 +263,8 @@ class DeviceTestHooks:
         return report
 
     def _check_devices(self, item: pytest.Item, report: pytest.TestReport) -> None:
-        new_fault = faults.detect_fault(_describe_phase(item, report.when))
-        if fault := faults.active_fault():
+        new_fault = background.detect_fault(_describe_phase(item, report.when))
+        if fault := background.active_fault():
             if fault != self._reported_fault:
                 self._faulting_item = item
                 if report.longrepr is None or isinstance(report.longrepr, tuple):  # Pass or skip.

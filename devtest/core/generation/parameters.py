@@ -18,8 +18,7 @@ import torch
 
 from devtest._base.settings import split_names
 from devtest.core import invoke
-from devtest.core.generation import torch_decorators
-from devtest.core.generation.axes import Axis, ParamSet, Template
+from devtest.core.generation import Axis, ParamSet, Template, torch_decorators
 from devtest.core.marks import (
     Decorate,
     Decorator,

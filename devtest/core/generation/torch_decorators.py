@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from devtest.core import equality
-from devtest.core.generation.axes import Axis, ParamSet, Template, dtypes
+from devtest.core.generation import Axis, ParamSet, Template, dtypes
 from devtest.core.marks import Decorator, Function, Mark, MarkContext, marks_of
 from devtest.errors import UsageError
 

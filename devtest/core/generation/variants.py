@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 from devtest._base.introspection import own_members, parameter_names
 from devtest.core import invoke
-from devtest.core.generation.axes import (
+from devtest.core.generation import (
     Axis,
     DtypeAxis,
     NothingToRun,

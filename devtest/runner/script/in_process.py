@@ -12,7 +12,7 @@ from devtest._base import settings
 from devtest._base.events import CUT_SHORT, INTERRUPTED, TestFinished, TestParams
 from devtest._base.running_test import sample_totals
 from devtest._base.settings import RunConfig
-from devtest.core import background, faults
+from devtest.core import background
 from devtest.core.accounting import account_for
 from devtest.core.generation.parameters import order_fingerprints
 from devtest.devices import selection
@@ -111,7 +111,7 @@ def _run_tests(
             failure = result.failure_info("not_run", sys.exc_info())
             listener.emit(TestFinished(listener.path, name, "not_run", 0, CUT_SHORT, (failure,)))
     if result.shouldStop and not session.stop_reason():
-        session.stop(faults.active_fault() or INTERRUPTED)
+        session.stop(background.active_fault() or INTERRUPTED)
 
 
 @contextlib.contextmanager

@@ -18,8 +18,7 @@ from devtest._base.introspection import own_members
 from devtest._base.paths import display_path
 from devtest._compat import unittest_api
 from devtest.core.accounting import is_placeholder
-from devtest.core.expectations import expectations_for, find_skip
-from devtest.core.generation.axes import Axis
+from devtest.core.generation import Axis
 from devtest.core.generation.variants import (
     GeneratedClass,
     dtypes_in,
@@ -27,6 +26,7 @@ from devtest.core.generation.variants import (
     variant_of,
 )
 from devtest.core.marks import Misuse, class_marks, device_type_of, marks_of
+from devtest.core.result_proxy import expectations_for, find_skip
 from devtest.core.testcase import TestCase
 from devtest.devices.registry import expectation_tables
 from devtest.errors import UsageError, suggestion

@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Iterable
 import torch
 
 from devtest._base.settings import RunConfig
-from devtest.core.generation.axes import Axis
+from devtest.core.generation import Axis
 from devtest.core.generation.variants import Variant, generated_device_type, variant_of
 from devtest.core.marks import Misuse, marks_of
 from devtest.devices.selection import parse_required, requested_by_environment
