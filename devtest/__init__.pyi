@@ -99,8 +99,10 @@ from .declarative.case import Case as Case
 from .declarative.cases_decorator import cases as cases
 from .declarative.optest import OpTest as OpTest
 from .devices.device_type import Accelerator as Accelerator, DeviceType as DeviceType
-from .devices.registry import register_device_type as register_device_type
-from .devices.selection import get_all_device_types as get_all_device_types
+from .devices.registry import (
+    get_all_device_types as get_all_device_types,
+    register_device_type as register_device_type,
+)
 from .distributed.case import (
     DEFAULT_WORLD_SIZE as DEFAULT_WORLD_SIZE,
     DistributedTestBase as DistributedTestBase,

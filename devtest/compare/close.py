@@ -10,7 +10,6 @@ from devtest._base import introspection
 from devtest.compare import host
 from devtest.compare.comparison import CompareOptions, Comparison, compare
 from devtest.compare.handlers import BY_RELATED_TYPE, BY_SAME_TYPE
-from devtest.compare.messages import format_mismatches
 from devtest.compare.mismatch import Index, OtherMismatch, ScalarMismatch, TensorMismatch, summarize
 from devtest.compare.tolerance import NanRule, checked_tolerances, given_tolerance
 
@@ -138,16 +137,12 @@ def _options(
 
 def _message(comparison: Comparison, msg: Any) -> str:
     if not callable(msg):
-        return (
-            format_mismatches(comparison)
-            if msg is None
-            else f"{format_mismatches(comparison)}\n{msg}"
-        )
+        return comparison.describe() if msg is None else f"{comparison.describe()}\n{msg}"
     if not _takes_diagnostics(msg):
-        return str(msg(format_mismatches(comparison)))
+        return str(msg(comparison.describe()))
     first = comparison.mismatches[0]
     if isinstance(first, OtherMismatch):
-        return format_mismatches(comparison)
+        return comparison.describe()
     return str(msg(*first.leaves, _diagnostics(first)))
 
 

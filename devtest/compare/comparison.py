@@ -114,6 +114,21 @@ class Comparison:
         self.report(OtherMismatch(path, headline))
         return False
 
+    def describe(self) -> str:
+        """Describe the mismatches that were kept, and count the rest."""
+        if SMALLEST_DENORMAL:  # Entering the context is too slow to do it every time.
+            return self._describe()
+        with host.denormals_preserved():
+            return self._describe()
+
+    def _describe(self) -> str:
+        if self.total == 1:
+            return self.mismatches[0].describe()
+        parts = [mismatch.describe() for mismatch in self.mismatches]
+        if omitted := self.total - len(parts):
+            parts.append(f"... and {omitted} more, of {self.total} mismatches in all.")
+        return "\n\n".join(parts)
+
 
 @contextlib.contextmanager
 def isolated() -> Iterator[None]:

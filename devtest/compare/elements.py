@@ -12,8 +12,7 @@ import numpy as np
 import torch
 
 from devtest.compare import host
-from devtest.compare.blocks import is_row_major, paired_blocks
-from devtest.compare.fast_path import same_bytes, surely_close_on_cpu
+from devtest.compare.fast_path import is_row_major, paired_blocks, same_bytes, surely_close_on_cpu
 from devtest.compare.host import Array, Dense
 from devtest.compare.mismatch import Index, MismatchSummary, WrongElement, compare_each, unravel
 from devtest.compare.tolerance import (

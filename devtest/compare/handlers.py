@@ -20,7 +20,7 @@ from torch import nn
 from torch.utils.data import Subset
 
 from devtest._compat.cpython import has_handwritten_eq
-from devtest.compare import containers, numbers, objects, tensors
+from devtest.compare import numbers, objects, tensors
 from devtest.compare.comparison import Comparison, Handler
 from devtest.compare.mismatch import LeafPath, OtherMismatch
 from devtest.compare.numbers import NUMBER_TYPES, compare_with_list
@@ -114,11 +114,11 @@ def _structural(pair: _TypePair) -> Handler | None:
     if pair.both(torch.Tensor):
         return tensors.compare_tensors
     if pair.both(_SEQUENCES) and not pair.either(str) and not pair.both(bytes):
-        return containers.compare_sequences
+        return objects.compare_sequences
     if pair.both(_MAPPINGS):
-        return containers.compare_mappings
+        return objects.compare_mappings
     if pair.first is pair.second and _is_plain_dataclass(pair.first):
-        return containers.compare_dataclasses
+        return objects.compare_dataclasses
     return None
 
 

@@ -11,7 +11,6 @@ import torch
 
 from devtest.compare import host
 from devtest.compare.comparison import CompareOptions, compare
-from devtest.compare.messages import format_mismatches
 from devtest.compare.mismatch import Mismatch, TensorMismatch
 from devtest.compare.tolerance import (
     EXACT,
@@ -50,9 +49,7 @@ def legacy_compare_tensors(
     for preface, x, y in parts:
         comparison = compare(x, y, options)
         if comparison.total:
-            return False, preface + (
-                _explain(comparison.mismatches[0], x) or format_mismatches(comparison)
-            )
+            return False, preface + (_explain(comparison.mismatches[0], x) or comparison.describe())
     return True, None
 
 
@@ -60,7 +57,7 @@ def legacy_compare_tensors(
 def legacy_compare_scalars(a: Any, b: Any, options: CompareOptions) -> LegacyResult:
     if is_time(a) or is_time(b):  # item() would drop the unit.
         comparison = compare(a, b, options)
-        return (False, format_mismatches(comparison)) if comparison.total else (True, None)
+        return (False, comparison.describe()) if comparison.total else (True, None)
     a, b = (x.item() if hasattr(x, "item") else x for x in (a, b))
     if isinstance(a, int) and isinstance(b, int):
         tolerance = options.given or EXACT

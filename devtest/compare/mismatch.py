@@ -1,9 +1,19 @@
-"""The mismatches that a comparison finds, as data."""
+"""The mismatches that a comparison finds, as data, and the messages that describe them."""
 
+import functools
+import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
-from devtest.compare.tolerance import NanRule, Number, Tolerance, distances, is_close, is_infinite
+from devtest.compare.tolerance import (
+    EXACT,
+    NanRule,
+    Number,
+    Tolerance,
+    distances,
+    is_close,
+    is_infinite,
+)
 
 Index = tuple[int, ...]
 FlatElement = tuple[int, Number, Number]
@@ -132,6 +142,10 @@ class OtherMismatch(NamedTuple):
     headline: str
     detail: str = ""
 
+    def describe(self) -> str:
+        detail = f"\n{self.detail}" if self.detail else ""
+        return f"{self.headline}{_where(self.path)}{detail}"
+
 
 class ScalarMismatch(NamedTuple):
     """Two numbers that are not close."""
@@ -142,6 +156,20 @@ class ScalarMismatch(NamedTuple):
     tolerance: Tolerance
     leaves: tuple[Any, Any]
     """The objects that hold the numbers."""
+
+    def describe(self) -> str:
+        path, actual, expected, tolerance, _ = self
+        where = _where(path)
+        if type(actual) is bool is type(expected):
+            return f"Booleans mismatch: {actual} is not {expected}.{where}"
+        verdict, atol, rtol, origin = _tolerance_phrases(tolerance)
+        absolute, relative = distances(actual, expected)
+        return (
+            f"Scalars are not {verdict}!{where}\n"
+            f"Expected {_full(expected)} but got {_full(actual)}.\n"
+            f"Absolute difference: {_short(absolute)}{atol}\n"
+            f"Relative difference: {relative:.6g}{rtol}{origin}"
+        )
 
 
 class TensorMismatch(NamedTuple):
@@ -155,5 +183,86 @@ class TensorMismatch(NamedTuple):
     tolerance: Tolerance
     leaves: tuple[Any, Any]
 
+    def describe(self) -> str:
+        path, subject, shape, summary, tolerance, leaves = self
+        if not shape:
+            return ScalarMismatch(path, *summary.worst[1:], tolerance, leaves).describe()
+        verdict, atol, rtol, origin = _tolerance_phrases(tolerance)
+        wrong, size = summary.wrong, math.prod(shape)
+        text = (
+            f"{subject} are not {verdict}!{_where(path)}\n"
+            f"Mismatched elements: {wrong} / {size} ({wrong / size:.1%})"
+            f"{_pattern(summary, shape) if 1 < wrong < size else ''}"
+        )
+        if (first := summary.greatest_absolute) and (second := summary.greatest_relative):
+            second_values = "" if second.at == first.at else _values(second)
+            text += (
+                f"\nGreatest absolute difference: {_short(first.absolute())} "
+                f"at index {first.at}{atol}{_values(first)}"
+                f"\nGreatest relative difference: {second.relative():.6g} "
+                f"at index {second.at}{rtol}{second_values}"
+            )
+        if first := summary.first_nan:
+            text += f"\nNaN mismatches: {summary.nans}, one at index {first.at}{_values(first)}"
+        if first := summary.first_infinity:
+            count = summary.infinities
+            text += f"\nInfinity mismatches: {count}, one at index {first.at}{_values(first)}"
+        return text + origin
+
 
 Mismatch = OtherMismatch | ScalarMismatch | TensorMismatch
+
+
+@functools.lru_cache(maxsize=64)
+def _tolerance_phrases(tolerance: Tolerance) -> tuple[str, str, str, str]:
+    """Return "equal" or "close", the notes on atol and rtol, and the line on their origin."""
+    if tolerance.is_exact:
+        return "equal", "", "", "" if tolerance is EXACT else f"\nTolerance: 0, {tolerance.origin}."
+    atol, rtol = (f" (up to {term} allowed)" for term in (tolerance.atol, tolerance.rtol))
+    return "close", atol, rtol, f"\nTolerance: {tolerance.origin}."
+
+
+def _pattern(summary: MismatchSummary, shape: tuple[int, ...]) -> str:
+    """Name the dims in which the wrong elements lie in a narrow band, such as a kernel's tail."""
+    bands = []
+    for dim, (low, high, size) in enumerate(
+        zip(summary.lowest, summary.highest, shape, strict=True)
+    ):
+        width = high - low + 1
+        if 2 * width > size:
+            continue
+        if width == 1:
+            bands.append(f"at position {low} of dim {dim}")
+        elif low == 0 or high == size - 1:
+            bands.append(f"in the {'last' if low else 'first'} {width} positions of dim {dim}")
+        else:
+            bands.append(f"in positions {low} to {high} of dim {dim}")
+    return ", all " + " and ".join(bands) if bands else ""
+
+
+def _where(path: LeafPath) -> str:
+    if not path:
+        return ""
+    steps = []
+    while path:
+        path, step, key = path
+        steps.append(f"{step} {key!r}")
+    return f"  At {', '.join(reversed(steps))}."
+
+
+def _values(element: WrongElement) -> str:
+    """Show two values to six digits, or in full if their difference would not show in those."""
+    show = _full if element.relative() < 1e-4 else _short
+    actual, expected = show(element.actual), show(element.expected)
+    return f": {actual} vs {expected}"
+
+
+def _short(number: Number) -> str:
+    return _full(number) if isinstance(number, int) else f"{number:.6g}"
+
+
+def _full(number: Number) -> str:
+    try:
+        return str(number)
+    except ValueError:  # Python refuses to write an int of thousands of digits in decimal.
+        return hex(number)

@@ -1,18 +1,22 @@
-"""Handlers for leaves other than numbers: text, sets, dates, and any object with an ``==``."""
+"""Handlers for containers, text, sets, dates, and any other object with an ``==``."""
 
+import dataclasses
 import datetime
 import difflib
 import itertools
 import os.path
 import reprlib
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
 from devtest.compare.comparison import Comparison
 from devtest.compare.mismatch import LeafPath, OtherMismatch
+from devtest.compare.tolerance import PYTHON_NUMBERS
 from devtest.errors import UsageError
 
+_MAX_DEPTH = 200
 _SHORT_TEXT = 200
 _MAX_SHOWN_LINES = 200
 _MAX_DIFFED_LINES = 2000  # difflib is quadratic at worst.
@@ -41,6 +45,74 @@ _repr.maxstring = _repr.maxother = _SHORT_TEXT
 _repr.maxlist = _repr.maxset = 20
 short_repr = _repr.repr
 """A bounded ``repr`` that does not raise."""
+
+
+# Containers
+
+
+def compare_sequences(comparison: Comparison, actual: Any, expected: Any, path: LeafPath) -> None:
+    length = len(actual)
+    if length != len(expected):
+        headline = f"The length of the sequences mismatch: {length} != {len(expected)}."
+        detail = f"{reprlib.repr(actual)} vs {reprlib.repr(expected)}"
+        comparison.report(OtherMismatch(path, headline, detail))
+        return
+    parts = zip(range(length), actual, expected, strict=False)
+    _walk(comparison, actual, expected, path, "index", parts)
+
+
+def compare_mappings(comparison: Comparison, actual: Any, expected: Any, path: LeafPath) -> None:
+    keys, expected_keys = list(actual.keys()), list(expected.keys())
+    if keys != expected_keys and (unshared := set(keys).symmetric_difference(expected_keys)):
+        detail = (
+            f"Missing keys in the actual mapping: {[k for k in expected_keys if k in unshared]}\n"
+            f"Additional keys in the actual mapping: {[k for k in keys if k in unshared]}"
+        )
+        comparison.report(OtherMismatch(path, "The keys of the mappings do not match.", detail))
+        keys = [key for key in keys if key not in unshared]
+    parts = ((key, actual[key], expected[key]) for key in keys)
+    _walk(comparison, actual, expected, path, "key", parts)
+
+
+def compare_dataclasses(comparison: Comparison, actual: Any, expected: Any, path: LeafPath) -> None:
+    fields = dataclasses.fields(actual)
+    attributes = {name for side in (actual, expected) for name in getattr(side, "__dict__", ())}
+    other_state = attributes - {field.name for field in fields}
+    if other_state and not hasattr(actual.__eq__, "__code__"):  # As in an nn.Module.
+        compare_objects(comparison, actual, expected, path)
+        return
+    names = [field.name for field in fields if field.compare]
+    parts = ((name, getattr(actual, name), getattr(expected, name)) for name in names)
+    _walk(comparison, actual, expected, path, "field", parts)
+
+
+def _walk(
+    comparison: Comparison,
+    actual: object,
+    expected: object,
+    path: LeafPath,
+    step: str,
+    parts: Iterable[tuple[Any, Any, Any]],
+) -> None:
+    """Compare each ``(key, actual, expected)`` of ``parts``. ``step`` is the word for a key."""
+    pair = id(actual), id(expected)
+    opened = comparison.open_containers = comparison.open_containers or set()
+    if pair in opened:  # A cycle. The outer visit of this pair finds any difference.
+        return
+    if len(opened) >= _MAX_DEPTH:
+        raise ValueError(
+            f"The values are nested more than {_MAX_DEPTH} containers deep. Compare them in parts."
+        )
+    opened.add(pair)
+    handlers = comparison.options.handlers
+    for key, x, y in parts:
+        kind = type(x)
+        if not (kind in PYTHON_NUMBERS and kind is type(y) and x == y):
+            handlers[kind, type(y)](comparison, x, y, (path, step, key))
+    opened.remove(pair)
+
+
+# Leaves
 
 
 def compare_objects(comparison: Comparison, actual: Any, expected: Any, path: LeafPath) -> None:
@@ -102,6 +174,9 @@ def compare_texts(comparison: Comparison, actual: Any, expected: Any, path: Leaf
         kept = ("..." if line.startswith("@@") else line[: 2 * _SHORT_TEXT] for line in diff)
         detail = "\n".join([detail, *itertools.islice(kept, _MAX_SHOWN_LINES)])
     comparison.report(OtherMismatch(path, "String comparison failed.", detail))
+
+
+# Dates and durations
 
 
 def compare_times(comparison: Comparison, actual: Any, expected: Any, path: LeafPath) -> None:

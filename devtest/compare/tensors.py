@@ -13,11 +13,10 @@ import torch
 from devtest._compat import torch_tensors
 from devtest.compare import fast_path, host
 from devtest.compare.comparison import Comparison
-from devtest.compare.containers import compare_sequences
 from devtest.compare.elements import MAX_SMALL, find_mismatches
 from devtest.compare.host import PLAIN_TENSOR_TYPES, Dense, address_of, is_readable, torch_dtype
 from devtest.compare.mismatch import LeafPath, OtherMismatch, TensorMismatch
-from devtest.compare.objects import compare_time_arrays
+from devtest.compare.objects import compare_sequences, compare_time_arrays
 from devtest.compare.tolerance import EXACT, Tolerance, is_inexact
 from devtest.tensors.dtype_sets import get_all_dtypes
 

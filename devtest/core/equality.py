@@ -9,7 +9,6 @@ import torch
 
 from devtest.compare.comparison import CompareOptions, compare
 from devtest.compare.handlers import BY_VALUE
-from devtest.compare.messages import format_mismatches
 from devtest.compare.objects import short_repr
 from devtest.compare.tolerance import (
     ToleranceOverride,
@@ -105,7 +104,7 @@ class EqualityAssertions(unittest.TestCase):
             )
         comparison = compare(x, y, options)
         if comparison.total:
-            raise self.failureException(self._failure_message(msg, format_mismatches(comparison)))
+            raise self.failureException(self._failure_message(msg, comparison.describe()))
 
     def assertNotEqual(  # type: ignore[override]
         self, x: Any, y: Any, msg: Message = None, **options: Any

@@ -28,7 +28,7 @@ from devtest.core.marks import (
 )
 from devtest.core.skipping import OutcomeMark
 from devtest.core.testcase import TestCase
-from devtest.devices import selection
+from devtest.devices import registry
 from devtest.devices.device_type import DeviceType
 from devtest.devices.registry import devices_of, prepare
 from devtest.errors import UsageError
@@ -86,8 +86,8 @@ _instantiated: weakref.WeakSet[type] = weakref.WeakSet()
 def instantiate_device_type_tests(
     generic_test_class: type,
     scope: MutableMapping[str, Any],
-    except_for: selection.Names = None,
-    only_for: selection.Names = None,
+    except_for: registry.Names = None,
+    only_for: registry.Names = None,
     include_lazy: bool = False,
     allow_mps: bool = False,
     allow_xpu: bool = False,
@@ -128,9 +128,9 @@ def instantiate_device_type_tests(
         )
     opt_ins = {"lazy": include_lazy, "mps": allow_mps, "xpu": allow_xpu}
     opted_in = [name for name in opt_ins if opt_ins[name]]
-    only_for = selection.parse_names(only_for, "only_for")
-    except_for = selection.parse_names(except_for, "except_for")
-    selected = selection.select(only_for, except_for, opted_in)
+    only_for = registry.parse_names(only_for, "only_for")
+    except_for = registry.parse_names(except_for, "except_for")
+    selected = registry.select(only_for, except_for, opted_in)
     _instantiated.add(template)
     templates = dict(_device_templates(template))
     for name, test in templates.items():
@@ -179,7 +179,7 @@ def instantiate_parametrized_tests(generic_cls: C) -> C:
 
 def get_device_type_test_bases() -> list[type[DeviceTypeTestBase]]:
     """Return a base class for each device type that is instantiated by default."""
-    return [_base_class_for(device_type) for device_type in selection.defaults()]
+    return [_base_class_for(device_type) for device_type in registry.defaults()]
 
 
 def _has_axis(marks: Iterable[Mark]) -> bool:

@@ -23,7 +23,7 @@ from devtest.core.testcase import TestCase
 from devtest.declarative.check_grad import OpGradientCheck
 from devtest.declarative.declared_call import DeclaredCall, checked_modes
 from devtest.declarative.declared_values import OutputChecker
-from devtest.devices import selection
+from devtest.devices import registry
 from devtest.devices.device_type import DeviceType
 from devtest.devices.registry import device_types, devices_of, prepare
 from devtest.errors import UsageError, with_note
@@ -46,8 +46,8 @@ class OpTestMeta(GeneratedClass):
     and the generated tests of the bases. A template can still be called, also through ``super()``.
     """
 
-    only_for: selection.Names
-    except_for: selection.Names
+    only_for: registry.Names
+    except_for: registry.Names
     allow_mps: bool
     allow_xpu: bool
 
@@ -78,7 +78,7 @@ class OpTestMeta(GeneratedClass):
 
     def selected_devices(cls) -> list[DeviceType]:
         opted_in = [name for name in ("mps", "xpu") if getattr(cls, f"allow_{name}")]
-        return selection.select(cls.only_for, cls.except_for, opted_in)
+        return registry.select(cls.only_for, cls.except_for, opted_in)
 
     def _expand(cls) -> None:
         if DeviceTypeTestBase in cls.__mro__:  # instantiate_device_type_tests made this class.
@@ -181,8 +181,8 @@ class OpTest(TestCase, metaclass=OpTestMeta):
     dtype: Any = None
     modes: Iterable[str] = ("eager", "compile", "export")
 
-    only_for: ClassVar[selection.Names] = None
-    except_for: ClassVar[selection.Names] = None
+    only_for: ClassVar[registry.Names] = None
+    except_for: ClassVar[registry.Names] = None
     allow_mps: ClassVar[bool] = False
     allow_xpu: ClassVar[bool] = False
 

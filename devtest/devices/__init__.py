@@ -1,1 +1,1 @@
-"""Device types: their interface, the registry of them, and the selection that a run uses."""
+"""Device types: their interface, and the registry that finds them and chooses those of a run."""

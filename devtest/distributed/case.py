@@ -22,7 +22,7 @@ from devtest._compat import torch_distributed, unittest_api
 from devtest.core.instantiate import DeviceTypeTestBase
 from devtest.core.invoke import raise_from
 from devtest.core.testcase import TestCase
-from devtest.devices import selection
+from devtest.devices import registry
 from devtest.distributed import torchrun
 from devtest.distributed.pool import RankPool
 from devtest.distributed.rank import ClassLocation, RankConfig, RankReporter, current_rank_config
@@ -255,7 +255,7 @@ class MultiProcessTestCase(TestCase):
             results = self._wait_for_ranks(self._rank_pool, seconds)
             for result in results:
                 for device_types in result.texts(RankStatus.FINISHED):
-                    selection.used_by_ranks.update(settings.split_names(device_types))
+                    registry.used_by_ranks.update(settings.split_names(device_types))
             if error := combine_results(results, time_limit):
                 raise_from(method, error)
         elif self._peer_group:

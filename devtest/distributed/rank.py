@@ -22,7 +22,7 @@ from devtest._base.events import RerunNote
 from devtest._base.paths import import_from_path
 from devtest._compat import cpython, unittest_api
 from devtest.core import background
-from devtest.devices import selection
+from devtest.devices import registry
 from devtest.distributed.preload import request_preload
 from devtest.distributed.rendezvous import Rendezvous
 from devtest.distributed.results import EXCEPTION_TYPES, RankMessage, RankStatus, skip_reason
@@ -149,7 +149,7 @@ def main(
         config.rendezvous.configure_rank(rank, config.file_name)
         if config.threads:
             torch.set_num_threads(config.threads)
-        selection.switch_on(settings.devices_in_environment())
+        registry.switch_on(settings.devices_in_environment())
         context.import_main_module()  # Last, since it may read any of the above.
         _run_test_class(rank, config, pipe)
     except _RankExit:
@@ -216,7 +216,7 @@ class RankReporter(unittest.TestResult):
         has_failed = not self._reported.isdisjoint(EXCEPTION_TYPES)
         if getpid() != self._pid:  # The test forked, and its child has run on to here.
             os._exit(has_failed)
-        self._pipe.send(RankMessage(RankStatus.FINISHED, ",".join(selection.used_types())))
+        self._pipe.send(RankMessage(RankStatus.FINISHED, ",".join(registry.used_types())))
         if has_failed:
             raise _RankExit
 

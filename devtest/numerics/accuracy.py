@@ -11,7 +11,6 @@ import torch
 
 from devtest.compare.comparison import compare, isolated
 from devtest.compare.host import Array, has_memory, read, to_host, untraced
-from devtest.compare.messages import format_mismatches
 from devtest.compare.tolerance import is_inexact
 from devtest.errors import UsageError
 from devtest.numerics.error_models import EXACT_VALUES, describe_mismatches, root_mean_square
@@ -122,7 +121,7 @@ def _find_problems(
         return
     if not is_inexact(result.dtype):
         if (comparison := compare(result, reference, EXACT_VALUES)).total:
-            yield format_mismatches(comparison)
+            yield comparison.describe()
         return
     dtype = result.dtype.to_real()
     info = torch.finfo(dtype)

@@ -16,7 +16,6 @@ import torch
 from devtest.compare.comparison import CompareOptions, compare
 from devtest.compare.handlers import BY_VALUE
 from devtest.compare.host import Array
-from devtest.compare.messages import format_mismatches
 from devtest.compare.tolerance import EXACT, is_inexact
 
 EXACT_VALUES = CompareOptions(handlers=BY_VALUE, given=EXACT, check_dtype=False)
@@ -37,7 +36,7 @@ def root_mean_square(values: Array) -> float:
 
 def describe_mismatches(actual: Array, expected: Array, wrong: Array) -> str:
     """Describe the count, the pattern and the worst of the elements marked in ``wrong``."""
-    text = format_mismatches(compare(np.where(wrong, actual, expected), expected, EXACT_VALUES))
+    text = compare(np.where(wrong, actual, expected), expected, EXACT_VALUES).describe()
     return text.partition("\n")[2] or text
 
 

@@ -10,7 +10,6 @@ import torch
 from devtest._compat.torch_ops import lookup_compile_backend
 from devtest.compare.comparison import CompareOptions, compare
 from devtest.compare.handlers import BY_VALUE
-from devtest.compare.messages import format_mismatches
 from devtest.compare.tolerance import EXACT
 from devtest.tensors.tree import leaves, structure_of, tensor_leaves
 
@@ -39,7 +38,7 @@ def clone_with_strides(leaf: Any) -> Any:
 def describe_change(now: torch.Tensor, before: torch.Tensor) -> str | None:
     """Describe how a tensor has changed, if it has. The test's tolerances do not apply."""
     comparison = compare(now, before, _IDENTICAL)
-    return format_mismatches(comparison) if comparison.total else None
+    return comparison.describe() if comparison.total else None
 
 
 def summarize(error: BaseException) -> str:

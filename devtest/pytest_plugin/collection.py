@@ -15,7 +15,7 @@ from devtest.core.accounting import is_placeholder
 from devtest.core.generation.variants import Variant
 from devtest.core.skipping import is_serial
 from devtest.core.testcase import TestCase
-from devtest.devices.selection import parse_required
+from devtest.devices.registry import parse_required
 from devtest.errors import UsageError, suggestion
 from devtest.pytest_plugin import options, runtest, xdist
 from devtest.pytest_plugin.nodes import DevtestClass, DevtestItem

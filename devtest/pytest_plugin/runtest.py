@@ -23,7 +23,7 @@ from devtest.core.generation.parameters import order_fingerprints
 from devtest.core.global_state import set_rng_seed
 from devtest.core.marks import Mark, Misuse, class_marks, marks_of, with_hidden_marks
 from devtest.core.testcase import TestCase
-from devtest.devices import selection
+from devtest.devices import registry
 from devtest.errors import UsageError
 from devtest.pytest_plugin import options, xdist
 from devtest.pytest_plugin.nodes import DevtestItem
@@ -140,7 +140,7 @@ class StrictnessHooks:
             late_failures=[
                 f"After its test ended:\n{''.join(traceback.format_exception(e))}" for e in errors
             ],
-            unused_devices=selection.unused(requested_devices, self._device_types),
+            unused_devices=registry.unused(requested_devices, self._device_types),
             numbering=self._numbering,
             sample_counters=list(sample_totals - self._samples_before) if wants_sample else [],
         )

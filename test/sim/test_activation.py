@@ -8,7 +8,7 @@ import torch
 from harness import load
 
 import devtest
-from devtest.devices import selection
+from devtest.devices import registry
 
 pytestmark = pytest.mark.forked_with_sim(on=False)
 
@@ -36,7 +36,7 @@ def test_it_exists_only_when_asked_for():
 
 
 def test_an_option_can_require_it():
-    assert selection.parse_required(["sim"], "--device") == {"sim"}
+    assert registry.parse_required(["sim"], "--device") == {"sim"}
     devtest.enable_sim()
     assert torch.accelerator.current_accelerator() == torch.device("sim")
     assert torch.accelerator.device_count() == 2

@@ -56,7 +56,7 @@ def start_sim_if_safe(devices: Sequence[str]) -> None:
     """Enable sim now if none of the user's code has run, which saves a restart of the script."""
     global has_started_sim
     if _only_imports_have_run():
-        from devtest.devices.selection import switch_on
+        from devtest.devices.registry import switch_on
 
         os.environ.update(sim_variables(devices))
         switch_on([settings.SIM])

@@ -15,7 +15,7 @@ from devtest._base.settings import RunConfig
 from devtest.core import background
 from devtest.core.accounting import account_for
 from devtest.core.generation.parameters import order_fingerprints
-from devtest.devices import selection
+from devtest.devices import registry
 from devtest.distributed import torchrun
 from devtest.errors import UsageError, check_ops
 from devtest.runner import exit_guard
@@ -64,7 +64,7 @@ def run_in_process(module: types.ModuleType, file: TestFile, config: RunConfig) 
                 for name, text in launch.exchange_failures(failures).items():
                     reporter.report_error(file.path, name, text)
             device_types = found.device_types() if config.devices else set()
-            unused_devices = selection.unused(config.devices, device_types)
+            unused_devices = registry.unused(config.devices, device_types)
             return session.finish(sample_totals - samples_before, unused_devices)
 
 

@@ -16,7 +16,7 @@ from collections.abc import Sequence
 
 from devtest._base import PACKAGE_FOLDER, settings
 from devtest._compat import cpython
-from devtest.devices import selection
+from devtest.devices import registry
 from devtest.errors import UsageError
 from devtest.runner import exit_guard
 from devtest.runner.script import early_hooks
@@ -35,7 +35,7 @@ _has_restarted = False
 
 def restart_if_needed(devices: Sequence[str]) -> None:
     """Replace this process if a requested device had to be enabled before the imports."""
-    late, variables = selection.started_late(devices), early_hooks.sim_variables(devices)
+    late, variables = registry.started_late(devices), early_hooks.sim_variables(devices)
     if early_hooks.has_started_sim and all(settings.text(k) == v for k, v in variables.items()):
         late = [name for name in late if name != settings.SIM]
     if _has_restarted or not late:
@@ -48,7 +48,7 @@ def restart_if_needed(devices: Sequence[str]) -> None:
                 f"set {settings.PYTORCH_TESTING_DEVICE_ONLY_FOR_KEY}=sim before they are defined."
             )
         return
-    home, to_enable = os.path.dirname(PACKAGE_FOLDER), ",".join(selection.started_late(devices))
+    home, to_enable = os.path.dirname(PACKAGE_FOLDER), ",".join(registry.started_late(devices))
     command = [sys.executable, *options, "-c", _BOOTSTRAP, home, to_enable, *program]
     environment = settings.child_environment(**variables)
     _restore_working_directory(program[0])
@@ -66,7 +66,7 @@ def run_program(devices: Sequence[str], program: Sequence[str]) -> None:
     """Enable the devices, and run ``SCRIPT ARG...`` or ``-m MODULE ARG...`` as Python would."""
     global _has_restarted
     _has_restarted = True
-    selection.switch_on(devices)
+    registry.switch_on(devices)
     is_module = program[0] == "-m"
     sys.argv = list(program[1:] if is_module else program)
     if not sys.flags.safe_path:

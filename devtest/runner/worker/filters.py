@@ -11,7 +11,7 @@ from devtest._base.settings import RunConfig
 from devtest.core.generation import Axis
 from devtest.core.generation.variants import Variant, generated_device_type, variant_of
 from devtest.core.marks import Misuse, marks_of
-from devtest.devices.selection import parse_required, requested_by_environment
+from devtest.devices.registry import parse_required, requested_by_environment
 from devtest.errors import UsageError, check_ops, suggestion
 
 Matcher = Callable[[str], bool]

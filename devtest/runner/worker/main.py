@@ -14,7 +14,7 @@ from devtest._base.events import SessionError
 from devtest._base.running_test import sample_totals
 from devtest._compat import cpython
 from devtest.core import background
-from devtest.devices import selection
+from devtest.devices import registry
 from devtest.devices.registry import installed_plugins, prefer_device
 from devtest.errors import BadOption
 from devtest.expectations.table import ExpectationTable
@@ -63,7 +63,7 @@ def main(spec: WorkerSpec, pipe: Connection) -> None:
         journal.emit(error)
     session.flush_output()
     used_dynamo = None if had_dynamo else "torch._dynamo" in sys.modules
-    unused = selection.unused(spec.config.devices, session.device_types)
+    unused = registry.unused(spec.config.devices, session.device_types)
     journal.emit(WorkerFinished(dict(sample_totals), used_dynamo, unused))
 
 
@@ -85,7 +85,7 @@ def _load_and_run(session: WorkerSession) -> None:
     journal.begin(Phase.IMPORTING, Phase.IMPORTING.value)
     try:
         with settings.using(spec.config):
-            selection.switch_on([*spec.device_group.devices, *settings.devices_in_environment()])
+            registry.switch_on([*spec.device_group.devices, *settings.devices_in_environment()])
             pkgutil.resolve_name(spec.file.loader)(session)
     except BadOption as error:
         journal.emit(OptionError(str(error)))
