@@ -10,7 +10,7 @@ from collections import Counter
 
 from targets import check
 
-from devtest.runner.shards import divide
+from devtest.runner.plan import divide
 
 SHARDS, TESTS, FILES = 64, 100_000, 400
 

@@ -33,13 +33,13 @@ def __getattr__(name: str) -> object:
 
 # A test file that fails on import never reaches run_tests, and must not leave a passing report.
 if any(word.partition("=")[0] in ("--junit", "--events", "--html") for word in sys.argv[1:]):
-    from devtest.runner.script import early_hooks
+    from devtest.runner import startup
 
-    early_hooks.invalidate_reports_at_exit()
+    startup.invalidate_reports_at_exit()
 
 # sim must be enabled before the script's own code asks torch which devices there are.
 _devices = settings.devices_in_arguments(sys.argv[1:])
 if settings.SIM in _devices + settings.devices_in_environment():
-    from devtest.runner.script import early_hooks
+    from devtest.runner import startup
 
-    early_hooks.start_sim_if_safe(_devices)
+    startup.start_sim_if_safe(_devices)

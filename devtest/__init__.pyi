@@ -185,7 +185,7 @@ from .opinfo.skips import (
     skipOps as skipOps,
     xfail as xfail,
 )
-from .runner.suites import (
+from .runner.plan import (
     register_amd_ci as register_amd_ci,
     register_cpu_ci as register_cpu_ci,
     register_cuda_ci as register_cuda_ci,

@@ -11,11 +11,9 @@ from devtest._base.paths import display_path
 from devtest._base.settings import RunConfig
 from devtest.cli import options
 from devtest.errors import UsageError
-from devtest.runner import exit_guard
+from devtest.runner import exit_guard, startup
+from devtest.runner.in_process import run_in_process
 from devtest.runner.protocol import Loader, TestFile
-from devtest.runner.script import early_hooks
-from devtest.runner.script.in_process import run_in_process
-from devtest.runner.script.restart import restart_if_needed
 from devtest.runner.worker.main_block import take_replacement
 
 __unittest = True
@@ -52,7 +50,7 @@ def run_tests(argv: Sequence[str] | None = None) -> NoReturn:
         >>> done.returncode, done.stderr.splitlines()[-1]
         (0, 'OK')
     """
-    early_hooks.cancel_invalidation()
+    startup.cancel_invalidation()
     if replacement := take_replacement():
         replacement()
         sys.exit(0)
@@ -67,7 +65,7 @@ def run_tests(argv: Sequence[str] | None = None) -> NoReturn:
     )
     options.add_all(parser)
     with options.exiting_on_error(parser):
-        if not early_hooks.writes_reports():
+        if not startup.writes_reports():
             parser.set_defaults(report_kinds=())
         arguments = options.parse(parser, words)
         if status := _run(_main_file(program, arguments.names), options.make_config(arguments)):
@@ -85,7 +83,7 @@ def _main_file(program: str, names: Sequence[str]) -> TestFile:
 
 def _run(file: TestFile, config: RunConfig) -> int:
     if not any(getattr(config, o.field) for o in settings.OPTIONS if o.needs_workers):
-        restart_if_needed(config.devices)
+        startup.restart_if_needed(config.devices)
         return run_in_process(sys.modules["__main__"], file, config)
     if not os.path.isfile(file.path):
         raise UsageError("Workers need the tests in a file. Save them in one, or run without -j.")

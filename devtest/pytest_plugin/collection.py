@@ -19,7 +19,7 @@ from devtest.devices.registry import parse_required
 from devtest.errors import UsageError, suggestion
 from devtest.pytest_plugin import options, runtest, xdist
 from devtest.pytest_plugin.nodes import DevtestClass, DevtestItem
-from devtest.runner.worker.filters import TestFilter, parse_dtypes
+from devtest.runner.worker.collection import TestFilter, parse_dtypes
 
 _Node = pytest.Item | pytest.Collector
 _NameParts = tuple[str, ...]

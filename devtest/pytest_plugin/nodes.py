@@ -23,8 +23,12 @@ from devtest.core.global_state import set_rng_seed
 from devtest.core.invoke import usage_error
 from devtest.core.marks import MARKS, Function, class_marks, copy_function, marks_of
 from devtest.errors import UsageError
-from devtest.runner.worker.collection import device_type_for, names_of_tests, source_name
-from devtest.runner.worker.filters import TestFilter
+from devtest.runner.worker.collection import (
+    TestFilter,
+    device_type_for,
+    names_of_tests,
+    source_name,
+)
 
 __unittest = __tracebackhide__ = True
 

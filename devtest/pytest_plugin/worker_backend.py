@@ -38,6 +38,7 @@ from devtest.pytest_plugin.nodes import DevtestItem
 from devtest.pytest_plugin.runtest import case_fingerprints
 from devtest.runner.protocol import CollectionDone, ModuleSkipped, Phase
 from devtest.runner.worker.collection import (
+    TestFilter,
     TestItem,
     describe,
     format_parameters,
@@ -45,10 +46,9 @@ from devtest.runner.worker.collection import (
     unique_name,
 )
 from devtest.runner.worker.executor import Backend, Verdict
-from devtest.runner.worker.filters import TestFilter
 from devtest.runner.worker.loading import extend_path, has_own_load_tests, report_no_tests
+from devtest.runner.worker.main import WorkerSession
 from devtest.runner.worker.main_block import replacing_run_tests, take_replacement
-from devtest.runner.worker.session import WorkerSession
 
 # The worker captures output itself, and the supervisor decides when to stop.
 _FLAGS = ("-s", "--color=no", "--tb=short", "--maxfail=0")

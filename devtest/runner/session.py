@@ -1,89 +1,17 @@
 """What every run does, with workers or without: plan, report, and decide the exit status."""
 
-import hashlib
-import os.path
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Self
 
-from devtest._base.events import FAILED_FAST, Listener, Notice, TestsCollected
+from devtest._base.events import FAILED_FAST, Listener, Notice
 from devtest._base.settings import RunConfig
-from devtest.errors import UsageError, suggestion
+from devtest.errors import UsageError
 from devtest.expectations.audit import ExpectationAudit
 from devtest.report.console import ConsoleOptions
 from devtest.report.files import EVENTS, JUNIT, PAGE, ReportKind
 from devtest.report.reporter import ReportOptions, RunReporter
-from devtest.report.timings import read_timings
-from devtest.runner import shards, suites
-from devtest.runner.protocol import TestFile
-
-
-class RunPlan:
-    """The files and tests that this machine runs, given ``--suite`` and ``--shard``.
-
-    Attributes:
-        files: The files that have tests for this shard.
-        estimates: The expected seconds, if known, of each file of all the shards.
-        timings: The recorded seconds of each test, by file.
-        disabled: The reason for each file that is reported as a skip without being imported.
-        fingerprint: A hash that is equal in all shards that divide the tests in the same way.
-    """
-
-    def __init__(self, files: Sequence[TestFile], config: RunConfig) -> None:
-        if config.shard and config.last_failed:
-            raise UsageError("--last-failed differs between machines. Use it without --shard.")
-        self.shard, self.shard_count = config.shard or (0, 0)
-        self.notices: list[str] = []
-        self.disabled: dict[str, str] = {}
-        has_use_for_timings = config.shard or config.jobs
-        self.timings = self._read_timings(config.timings if has_use_for_timings else None)
-        self.estimates = self._estimate([file.path for file in files], config)
-        self.files = [file for file in files if file.path in self.estimates]
-        self.fingerprint = ""
-        if config.shard:
-            self._splits = shards.divide(self.estimates, self.timings, self.shard_count)
-            self.files = [f for f in self.files if self._splits[f.path].has_tests_for(self.shard)]
-            names = sorted((file.path, file.names) for file in files if file.names)
-            filters = config.keywords, config.devices, config.dtypes, config.ops
-            samples = config.only_op_tests, config.sample, config.seed
-            self.fingerprint = shards.fingerprint(self._splits, filters, samples, names)
-
-    def select(
-        self, path: str, module: str, names: list[str], numbering: dict[str, str]
-    ) -> TestsCollected:
-        """Return the event that lists those of a file's tests that this shard runs."""
-        if not self.shard:
-            return TestsCollected(path, module, names)
-        ours = self._splits[path].tests_of(names, self.shard)
-        digest = hashlib.sha256(ascii(sorted(names)).encode()).hexdigest()[:12]
-        tests = [name for name in names if name in ours]
-        return TestsCollected(path, module, tests, len(names), digest, numbering)
-
-    def _read_timings(self, file: str | None) -> dict[str, dict[str, float]]:
-        """A missing file is allowed, since a project has none before its first run.
-
-        If only some shards lack it, their fingerprints differ and ``devtest report`` fails.
-        """
-        if file is None:
-            return {}
-        path = Path(file)
-        if os.path.exists(path):
-            return read_timings(path)
-        siblings = (other.name for other in path.parent.glob("*.json*"))
-        self.notices.append(
-            f"--timings: {path} does not exist, so tests are divided without timings. "
-            f"`devtest report --timings {path}` writes it.{suggestion(path.name, siblings)}"
-        )
-        return {}
-
-    def _estimate(self, paths: list[str], config: RunConfig) -> dict[str, float | None]:
-        if config.suite is None:
-            if config.nightly:
-                raise UsageError("--nightly adds to a suite. Name one with --suite.")
-            return {path: suites.estimated_seconds(path) if self.shard else None for path in paths}
-        members = suites.members(paths, config.suite, config.nightly, config.requested_devices)
-        self.disabled = {path: each.disabled for path, each in members.items() if each.disabled}
-        return {path: 1e-5 if each.disabled else each.est_time for path, each in members.items()}
+from devtest.runner.plan import RunPlan
 
 
 class RunSession:

@@ -63,7 +63,7 @@ def test_every_pair_of_floating_dtypes():
 def test_help_and_registering_need_no_torch(tmp_path):
     script = """
 import contextlib, sys, devtest, devtest.cli
-from devtest.runner.suites import BACKENDS
+from devtest.runner.plan import BACKENDS
 for backend in BACKENDS:
     assert getattr(devtest, f"register_{backend}_ci")(10, suite="default", nightly=True) is None
 with contextlib.suppress(SystemExit):

@@ -9,7 +9,7 @@ from harness import devtest, load, python, write
 
 from devtest import run_tests
 from devtest.cli import main
-from devtest.runner.shards import divide
+from devtest.runner.plan import divide
 
 
 def fleet(chance, tests, files, skew):

@@ -16,8 +16,9 @@ from devtest._base.paths import TEST_FILE, display_path, find_files
 from devtest._base.settings import RunConfig
 from devtest.errors import UsageError, check_ops, suggestion
 from devtest.runner import resources
+from devtest.runner.plan import RunPlan
 from devtest.runner.protocol import TestFile
-from devtest.runner.session import RunPlan, RunSession
+from devtest.runner.session import RunSession
 from devtest.runner.supervisor.history import History
 from devtest.runner.supervisor.job import FileJob
 from devtest.runner.supervisor.process import WORKER_MODULE

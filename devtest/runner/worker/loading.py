@@ -29,8 +29,8 @@ from devtest.errors import BadOption, UsageError, suggestion
 from devtest.runner.protocol import CollectionDone, NeedsPytest
 from devtest.runner.worker.collection import collect, load_expectations, names_by_class
 from devtest.runner.worker.executor import UnittestBackend, showing_warnings
+from devtest.runner.worker.main import WorkerSession, raising_bad_option
 from devtest.runner.worker.main_block import replacing_run_tests, run_main_block, take_replacement
-from devtest.runner.worker.session import WorkerSession, raising_bad_option
 
 __unittest = True
 

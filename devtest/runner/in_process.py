@@ -19,11 +19,11 @@ from devtest.devices import registry
 from devtest.distributed import torchrun
 from devtest.errors import UsageError, check_ops
 from devtest.runner import exit_guard
+from devtest.runner.plan import RunPlan
 from devtest.runner.protocol import Phase, TestFile
-from devtest.runner.session import RunPlan, RunSession
-from devtest.runner.worker.collection import collect, load_expectations
+from devtest.runner.session import RunSession
+from devtest.runner.worker.collection import TestFilter, collect, load_expectations
 from devtest.runner.worker.executor import UnittestBackend, background_errors, showing_warnings
-from devtest.runner.worker.filters import TestFilter
 
 __unittest = True
 
