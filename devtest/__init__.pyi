@@ -240,12 +240,30 @@ from .tensors.tree import (
 from .torch_names.decorators import (
     ADDRESS_IN_USE as ADDRESS_IN_USE,
     CONNECT_TIMEOUT as CONNECT_TIMEOUT,
+    AlwaysWarnTypedStorageRemoval as AlwaysWarnTypedStorageRemoval,
+    CudaSyncGuard as CudaSyncGuard,
     coalescedonoff as coalescedonoff,
+    disable_gc as disable_gc,
+    disablecuDNN as disablecuDNN,
+    disableMkldnn as disableMkldnn,
+    dtype2prec_DONTUSE as dtype2prec_DONTUSE,
+    freeze_rng_state as freeze_rng_state,
+    gcIfJetson as gcIfJetson,
     markDynamoStrictTest as markDynamoStrictTest,
     retry_on_connect_failures as retry_on_connect_failures,
+    set_cwd as set_cwd,
+    set_default_dtype as set_default_dtype,
     skipCUDAMemoryLeakCheckIf as skipCUDAMemoryLeakCheckIf,
     skipCUDANonDefaultStreamIf as skipCUDANonDefaultStreamIf,
+    suppress_warnings as suppress_warnings,
+    tf32_enabled as tf32_enabled,
+    tf32_off as tf32_off,
+    tf32_on as tf32_on,
+    tf32_on_and_off as tf32_on_and_off,
     unMarkDynamoStrictTest as unMarkDynamoStrictTest,
+    with_tf32_off as with_tf32_off,
+    wrapDeterministicFlagAPITest as wrapDeterministicFlagAPITest,
+    wrapper_set_seed as wrapper_set_seed,
 )
 from .torch_names.device_flags import (
     IS_SM89 as IS_SM89,
@@ -306,12 +324,16 @@ from .torch_names.environment_flags import (
     TEST_WITH_TSAN as TEST_WITH_TSAN,
     TEST_WITH_UBSAN as TEST_WITH_UBSAN,
 )
-from .torch_names.iteration import (
+from .torch_names.helpers import (
+    BytesIOContext as BytesIOContext,
+    TemporaryDirectoryName as TemporaryDirectoryName,
+    TemporaryFileName as TemporaryFileName,
+    find_free_port as find_free_port,
     first_sample as first_sample,
     is_iterable as is_iterable,
     iter_indices as iter_indices,
+    load_tests as load_tests,
 )
-from .torch_names.load_hook import load_tests as load_tests
 from .torch_names.platform_flags import (
     FILE_SCHEMA as FILE_SCHEMA,
     IS_ARM64 as IS_ARM64,
@@ -333,32 +355,6 @@ from .torch_names.platform_flags import (
     TEST_SCIPY as TEST_SCIPY,
     TEST_TRANSFORMERS as TEST_TRANSFORMERS,
     TEST_Z3 as TEST_Z3,
-)
-from .torch_names.resources import (
-    BytesIOContext as BytesIOContext,
-    TemporaryDirectoryName as TemporaryDirectoryName,
-    TemporaryFileName as TemporaryFileName,
-    find_free_port as find_free_port,
-)
-from .torch_names.scoped_settings import (
-    AlwaysWarnTypedStorageRemoval as AlwaysWarnTypedStorageRemoval,
-    CudaSyncGuard as CudaSyncGuard,
-    disable_gc as disable_gc,
-    disablecuDNN as disablecuDNN,
-    disableMkldnn as disableMkldnn,
-    dtype2prec_DONTUSE as dtype2prec_DONTUSE,
-    freeze_rng_state as freeze_rng_state,
-    gcIfJetson as gcIfJetson,
-    set_cwd as set_cwd,
-    set_default_dtype as set_default_dtype,
-    suppress_warnings as suppress_warnings,
-    tf32_enabled as tf32_enabled,
-    tf32_off as tf32_off,
-    tf32_on as tf32_on,
-    tf32_on_and_off as tf32_on_and_off,
-    with_tf32_off as with_tf32_off,
-    wrapDeterministicFlagAPITest as wrapDeterministicFlagAPITest,
-    wrapper_set_seed as wrapper_set_seed,
 )
 from .torch_names.skips import (
     NoTest as NoTest,

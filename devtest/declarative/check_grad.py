@@ -17,7 +17,7 @@ from devtest.errors import UsageError, with_note
 from devtest.numerics.backward import gradients_of, random_cotangents
 from devtest.numerics.gradient_checks import check_weighted_gradient, gradient_tolerance, widen
 from devtest.tensors.dtype_sets import dtype_name
-from devtest.torch_names.scoped_settings import wrapper_set_seed
+from devtest.torch_names.decorators import wrapper_set_seed
 
 __unittest = __tracebackhide__ = True
 

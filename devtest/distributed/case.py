@@ -35,7 +35,7 @@ from devtest.distributed.results import (
     skip_reason,
 )
 from devtest.errors import UsageError
-from devtest.torch_names.resources import find_free_port
+from devtest.torch_names.helpers import find_free_port
 
 __unittest = __tracebackhide__ = True
 

@@ -24,7 +24,7 @@ from devtest.distributed.torchrun import (
     TorchrunSession,
 )
 from devtest.errors import UsageError
-from devtest.torch_names.resources import find_free_port
+from devtest.torch_names.helpers import find_free_port
 
 __unittest = __tracebackhide__ = True
 

@@ -20,7 +20,7 @@ from devtest.modeldiff.rules import DiffRules, Patterns
 from devtest.modeldiff.saved_values import TensorReader, Value, ValueKey
 from devtest.modeldiff.verdicts import DiffRow, PropagatedError, exceeded_limits, format_count
 from devtest.numerics.error_models import least_precise
-from devtest.torch_names.scoped_settings import disable_gc
+from devtest.torch_names.decorators import disable_gc
 
 PathLike = str | os.PathLike[str]
 

@@ -22,7 +22,7 @@ from devtest.opcheck.search import InputSearch, SearchConfig
 from devtest.opinfo.info import Function
 from devtest.opinfo.torch_adapter import as_opinfo
 from devtest.tensors.dtype_sets import dtype_name
-from devtest.torch_names.scoped_settings import freeze_rng_state, tf32_off
+from devtest.torch_names.decorators import freeze_rng_state, tf32_off
 
 __unittest = __tracebackhide__ = True
 

@@ -1,19 +1,294 @@
-"""Decorators that set attributes on a test, retry it, or run it more than once.
+"""Decorators that change a global setting for one test, run it more than once, or label it.
 
-Of the attributes, devtest reads only that of the leak check. The others are there for base classes
-and plugins that were written for torch's framework.
+Each ``ScopeDecorator`` works in a ``with`` statement, and as a decorator of a test or a class.
+General settings come first, then the random number generators, TensorFloat-32, decorators that
+repeat a test, and those that set attributes on it.
 """
 
+import contextlib
 import functools
+import gc
+import os
 import time
-from collections.abc import Iterator, Sequence
-from typing import Any
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import torch
 
 from devtest._base import introspection
 from devtest._compat import torch_state
-from devtest.core.global_state import scope_decorator
+from devtest.core.global_state import (
+    DeterministicGuard,
+    ScopeDecorator,
+    override_setting,
+    scope_decorator,
+)
 from devtest.core.marks import Decorator, Function, decorator_factory, each_test
+from devtest.devices.registry import type_of
 from devtest.errors import with_note
+from devtest.torch_names.platform_flags import IS_JETSON
+
+T = TypeVar("T")
+
+
+@scope_decorator
+def set_default_dtype(dtype: torch.dtype) -> Iterator[None]:
+    """Change torch's default floating-point dtype.
+
+    Args:
+        dtype: The dtype to use meanwhile.
+    """
+    with override_setting(torch.get_default_dtype, torch.set_default_dtype, dtype):
+        yield
+
+
+@scope_decorator
+def set_cwd(path: str | os.PathLike[str]) -> Iterator[None]:
+    """Change the working directory.
+
+    Args:
+        path: The directory to work in meanwhile.
+    """
+    with contextlib.chdir(path):
+        yield
+
+
+@scope_decorator
+def disable_gc() -> Iterator[None]:
+    """Turn Python's garbage collector off."""
+    with override_setting(gc.isenabled, lambda on: gc.enable() if on else gc.disable(), False):
+        yield
+
+
+@scope_decorator
+def CudaSyncGuard(sync_debug_mode: int | str) -> Iterator[None]:
+    """Set what happens when a CUDA operation synchronizes with the host.
+
+    Args:
+        sync_debug_mode: ``"default"``, ``"warn"`` or ``"error"``, or 0, 1 or 2 for the same.
+    """
+    read, write = torch.cuda.get_sync_debug_mode, torch.cuda.set_sync_debug_mode
+    with override_setting(read, write, sync_debug_mode):
+        yield
+
+
+@scope_decorator
+def AlwaysWarnTypedStorageRemoval(always_warn: bool) -> Iterator[None]:
+    """Set how often torch warns that ``TypedStorage`` is deprecated.
+
+    Args:
+        always_warn: Whether each use warns, or only the first.
+    """
+    with override_setting(*torch_state.typed_storage_warning(), always_warn):
+        yield
+
+
+@scope_decorator
+def _determinism_restored() -> Iterator[None]:
+    from unittest import mock  # Slow to import, since it imports asyncio.
+
+    guard = DeterministicGuard(
+        torch.are_deterministic_algorithms_enabled(),
+        warn_only=torch.is_deterministic_algorithms_warn_only_enabled(),
+    )
+    # cuBLAS is deterministic only with a workspace of fixed size.
+    with guard, mock.patch.dict("os.environ", CUBLAS_WORKSPACE_CONFIG=":4096:8"):
+        yield
+
+
+@scope_decorator
+def _memory_freed_on_jetson() -> Iterator[None]:
+    if IS_JETSON:  # Its CPU and GPU share one small memory.
+        gc.collect()
+        torch.cuda.empty_cache()
+    yield
+
+
+def _backend_disabled(name: str) -> ScopeDecorator:
+    return ScopeDecorator(lambda: override_setting(*torch_state.backend_enabled(name), False))
+
+
+gcIfJetson = _memory_freed_on_jetson()
+"""On a Jetson, frees unused memory before the test."""
+wrapDeterministicFlagAPITest = _determinism_restored()
+"""Lets a test turn deterministic algorithms on, cuBLAS included, and restores the flag after."""
+suppress_warnings = ScopeDecorator(lambda: warnings.catch_warnings(action="ignore"))
+"""Ignores all warnings during the test."""
+disablecuDNN = _backend_disabled("cudnn")
+"""Turns cuDNN off during the test."""
+disableMkldnn = _backend_disabled("mkldnn")
+"""Turns oneDNN off during the test."""
+
+
+@scope_decorator
+def freeze_rng_state() -> Iterator[None]:
+    """Restore the random number generators of the CPU and the current accelerator afterwards."""
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    owners = [torch, torch.get_device_module(accelerator)] if accelerator else [torch]
+    # A generator's state must stay a plain tensor, even under a dispatch mode or vmap.
+    with torch_state.modes_disabled():
+        states = {owner: owner.get_rng_state() for owner in owners}
+    try:
+        yield
+    finally:
+        with torch_state.modes_disabled():
+            for owner, state in states.items():
+                owner.set_rng_state(state)
+
+
+def wrapper_set_seed(op: Callable[..., T], *args: Any, **kwargs: Any) -> T:
+    """Call a random operator with a fixed seed, so that equal arguments give equal results.
+
+    The generators are restored afterwards.
+
+    Args:
+        op: The function to call. Its result is returned.
+        *args: Its positional arguments.
+        **kwargs: Its keyword arguments.
+    """
+    with freeze_rng_state():
+        torch.manual_seed(42)
+        result = op(*args, **kwargs)
+        if isinstance(result, torch.Tensor) and result.device.type == "lazy":
+            torch_state.run_lazy_graph()  # Its numbers are drawn only when it is computed.
+        return result
+
+
+dtype2prec_DONTUSE = {
+    torch.float64: 1e-5,
+    torch.float32: 1e-5,
+    torch.float16: 1e-2,
+    torch.bfloat16: 1e-1,
+}
+
+
+@scope_decorator
+def tf32_off() -> Iterator[None]:
+    """Make cuBLAS and cuDNN compute float32 in full precision, and not in TensorFloat-32."""
+    with torch_state.tf32_allowed(False):
+        yield
+
+
+@scope_decorator
+def tf32_enabled() -> Iterator[None]:
+    """Let cuBLAS and cuDNN use TensorFloat-32, which has ten bits of mantissa, for float32."""
+    with torch_state.tf32_allowed(True):
+        yield
+
+
+@scope_decorator
+def tf32_on(self: Any, tf32_precision: float = 1e-5) -> Iterator[None]:
+    """Let cuBLAS and cuDNN use TensorFloat-32, and loosen the test's comparisons to match.
+
+    Args:
+        self: The running test.
+        tf32_precision: The test's ``precision`` meanwhile, which is an absolute tolerance.
+    """
+    read = functools.partial(getattr, self, "precision", 0)
+    write = functools.partial(setattr, self, "precision")
+    with tf32_enabled(), override_setting(read, write, tf32_precision):
+        yield
+
+
+with_tf32_off = tf32_off()
+"""``tf32_off()``, as a decorator that is written without parentheses."""
+
+
+@decorator_factory
+def tf32_on_and_off(tf32_precision: float = 1e-5, *, only_if: object = True) -> Decorator:
+    """Run a test twice: with TensorFloat-32 off, and then with it on.
+
+    It runs just once, unchanged, if the GPU, its ``device`` or its ``dtype`` has no TF32.
+
+    Args:
+        tf32_precision: The test's ``precision`` while TF32 is on.
+        only_if: If false, the test runs just once.
+    """
+
+    def decorate(test: Function) -> Function:
+        @functools.wraps(test)
+        def run_twice(self: Any, *args: Any, **kwargs: Any) -> Any:
+            names = introspection.signature(test).parameters
+            positional = dict(zip(names, (self, *args), strict=False))
+            if not (only_if and _could_use_tf32(positional | kwargs)):
+                return test(self, *args, **kwargs)
+            with tf32_off(), with_note("TF32 was off."):
+                test(self, *args, **kwargs)
+            with tf32_on(self, tf32_precision), with_note("TF32 was on. With it off, this passed."):
+                return test(self, *args, **kwargs)
+
+        return run_twice
+
+    return each_test(decorate)
+
+
+def _could_use_tf32(arguments: dict[str, Any]) -> bool:
+    return (
+        type_of(arguments.get("device", "cuda")) == "cuda"
+        and arguments.get("dtype", torch.float32) in (torch.float32, torch.complex64)
+        and torch.cuda.is_available()
+        and torch.cuda.is_tf32_supported()
+    )
+
+
+ADDRESS_IN_USE = "Address already in use"
+CONNECT_TIMEOUT = "connect() timed out."
+
+_MAX_ATTEMPTS = 10
+_BACKOFF_SECONDS = 0.1
+
+
+def retry_on_connect_failures(
+    func: Any = None, connect_errors: str | Sequence[str] = ADDRESS_IN_USE
+) -> Any:
+    """Try a test up to ten times while it fails to connect, as when its port has been taken.
+
+    Args:
+        func: The test or class to decorate. Without it, a decorator is returned.
+        connect_errors: A ``RuntimeError`` whose message contains one of these is retried. Case is
+            ignored, since torch's stores and the system spell the same error differently.
+    """
+    texts = [connect_errors] if isinstance(connect_errors, str) else connect_errors
+
+    def decorate(test: Function) -> Function:
+        @functools.wraps(test)
+        def retrying(*args: Any, **kwargs: Any) -> Any:
+            for attempt in range(_MAX_ATTEMPTS):
+                time.sleep(_BACKOFF_SECONDS * attempt)
+                try:
+                    return test(*args, **kwargs)
+                except RuntimeError as error:
+                    if not any(text.casefold() in str(error).casefold() for text in texts):
+                        raise
+                    last_error = error
+            message = f"Failing after {_MAX_ATTEMPTS} retries with error: {last_error}"
+            raise RuntimeError(message) from last_error
+
+        return retrying
+
+    return each_test(decorate) if func is None else each_test(decorate)(func)
+
+
+@each_test
+def coalescedonoff(test: Function) -> Function:
+    """Run a test of sparse tensors with ``coalesced=True``, and then with ``coalesced=False``.
+
+    Args:
+        test: The test or class to decorate. The test takes a ``coalesced`` argument.
+    """
+
+    @functools.wraps(test)
+    def run_twice(*args: Any, **kwargs: Any) -> Any:
+        for coalesced in (True, False):
+            with with_note(f"With coalesced={coalesced}."):
+                result = test(*args, coalesced=coalesced, **kwargs)
+        return result
+
+    signature = introspection.signature(test)
+    others = [value for name, value in signature.parameters.items() if name != "coalesced"]
+    vars(run_twice)["__signature__"] = signature.replace(parameters=others)
+    return run_twice
 
 
 @scope_decorator
@@ -24,6 +299,10 @@ def _strict_dynamo() -> Iterator[None]:
             yield
     finally:
         torch_state.reset_dynamo()
+
+
+# Of the attributes below, devtest reads only that of the leak check. The others are there for base
+# classes and plugins that were written for torch's framework.
 
 
 def markDynamoStrictTest(cls_or_func: Any = None, nopython: bool = False) -> Any:
@@ -79,63 +358,3 @@ def _set_attributes(**attributes: bool) -> Decorator:
         return target
 
     return decorate
-
-
-ADDRESS_IN_USE = "Address already in use"
-CONNECT_TIMEOUT = "connect() timed out."
-
-_MAX_ATTEMPTS = 10
-_BACKOFF_SECONDS = 0.1
-
-
-def retry_on_connect_failures(
-    func: Any = None, connect_errors: str | Sequence[str] = ADDRESS_IN_USE
-) -> Any:
-    """Try a test up to ten times while it fails to connect, as when its port has been taken.
-
-    Args:
-        func: The test or class to decorate. Without it, a decorator is returned.
-        connect_errors: A ``RuntimeError`` whose message contains one of these is retried. Case is
-            ignored, since torch's stores and the system spell the same error differently.
-    """
-    texts = [connect_errors] if isinstance(connect_errors, str) else connect_errors
-
-    def decorate(test: Function) -> Function:
-        @functools.wraps(test)
-        def retrying(*args: Any, **kwargs: Any) -> Any:
-            for attempt in range(_MAX_ATTEMPTS):
-                time.sleep(_BACKOFF_SECONDS * attempt)
-                try:
-                    return test(*args, **kwargs)
-                except RuntimeError as error:
-                    if not any(text.casefold() in str(error).casefold() for text in texts):
-                        raise
-                    last_error = error
-            raise RuntimeError(
-                f"Failing after {_MAX_ATTEMPTS} retries with error: {last_error}"
-            ) from last_error
-
-        return retrying
-
-    return each_test(decorate) if func is None else each_test(decorate)(func)
-
-
-@each_test
-def coalescedonoff(test: Function) -> Function:
-    """Run a test of sparse tensors with ``coalesced=True``, and then with ``coalesced=False``.
-
-    Args:
-        test: The test or class to decorate. The test takes a ``coalesced`` argument.
-    """
-
-    @functools.wraps(test)
-    def run_twice(*args: Any, **kwargs: Any) -> Any:
-        for coalesced in (True, False):
-            with with_note(f"With coalesced={coalesced}."):
-                result = test(*args, coalesced=coalesced, **kwargs)
-        return result
-
-    signature = introspection.signature(test)
-    others = [value for name, value in signature.parameters.items() if name != "coalesced"]
-    vars(run_twice)["__signature__"] = signature.replace(parameters=others)
-    return run_twice

@@ -37,7 +37,7 @@ from devtest.opinfo.sample_input import SampleInput
 from devtest.tensors import tree
 from devtest.tensors.edge_cases import out_layouts
 from devtest.tensors.tree import tensor_leaves
-from devtest.torch_names.scoped_settings import freeze_rng_state
+from devtest.torch_names.decorators import freeze_rng_state
 
 __unittest = __tracebackhide__ = True
 
