@@ -3,9 +3,10 @@
 import argparse
 import sys
 
+from devtest._base.events import Event
 from devtest.cli import options
 from devtest.errors import UsageError
-from devtest.report.matrix import OpMatrix
+from devtest.report.stats import matrix_lines
 from devtest.runner.protocol import Loader, TestFile
 from devtest.runner.supervisor.run import run_on_workers
 
@@ -33,8 +34,8 @@ def run(arguments: argparse.Namespace) -> int:
     [target] = named or [_DATABASE]
     command = ("devtest", "check", *named, "")
     file = TestFile(target, tuple(names), command, Loader.OPERATORS)
-    matrix = OpMatrix()
-    status = run_on_workers([file], options.make_config(arguments), [matrix])
-    sys.stdout.writelines(f"{line}\n" for line in matrix.lines())
+    log: list[Event] = []
+    status = run_on_workers([file], options.make_config(arguments), [log.append])
+    sys.stdout.writelines(f"{line}\n" for line in matrix_lines(log))
     sys.stdout.flush()
     return status

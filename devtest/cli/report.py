@@ -9,11 +9,9 @@ from devtest._base import settings
 from devtest._base.events import RunStarted
 from devtest.cli import options
 from devtest.report.files import JUNIT, MERGED_EVENTS, PAGE, check_files
-from devtest.report.merge import StreamMerger
-from devtest.report.reader import read_events
-from devtest.report.reporter import RunReporter
-from devtest.report.timings import TIMINGS
-from devtest.runner.session import report_options
+from devtest.report.reader import TIMINGS, read_events
+from devtest.report.reporter import RunReporter, StreamMerger
+from devtest.runner.session import report_files
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
@@ -25,16 +23,18 @@ def declare(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    outputs = report_options(options.make_config(arguments), MERGED_EVENTS)
-    outputs = outputs._replace(timings=arguments.new_timings)
-    check_files(outputs.files, arguments.streams)
+    config = options.make_config(arguments)
+    files = report_files(config, MERGED_EVENTS)
+    if arguments.new_timings:
+        files.append(arguments.new_timings)
+    check_files(files, arguments.streams)
     # Each file is read only once, since it may be a pipe.
     streams = [read_events(path) for path in arguments.streams]
     head = list(itertools.islice(streams[0], 1))
     streams[0] = itertools.chain(head, streams[0])
     seed = next((event.seed for event in head if type(event) is RunStarted), settings.SEED)
     argv = [sys.argv[0], "report", *arguments.command_line]
-    with RunReporter(outputs, argv=argv, seed=seed, jobs=0) as reports:
+    with RunReporter(config._replace(seed=seed), files, argv=argv) as reports:
         merger = StreamMerger(reports)
         for path, events in zip(arguments.streams, streams, strict=True):
             merger.add(path, events)

@@ -2,23 +2,19 @@
 
 import heapq
 import sys
-from typing import NamedTuple
+import time
+from typing import Any
 
 from devtest._base import events
 from devtest._base.events import OUTCOMES, FailureInfo, TestFinished
+from devtest._base.settings import RunConfig
 from devtest.report.stats import RunStats
 
 _MAX_SUMMARY_ENTRIES = 20
 _STATUS_COLORS = {events.EXIT_PASSED: "bold green", events.EXIT_NO_TESTS: "bold yellow"}
-
-
-class ConsoleOptions(NamedTuple):
-    """How much the console shows. The first three are unittest's options of the same names."""
-
-    verbosity: int = 1
-    buffer: bool = False
-    durations: int | None = None
-    summary: bool = True
+_REDRAW_SECONDS = 0.1
+_SLOW_STEP_SECONDS = 1.0
+_MAX_SLOW_STEPS = 8
 
 
 class Console:
@@ -26,17 +22,19 @@ class Console:
 
     Args:
         stats: The totals of the run. It must receive each event before the console does.
-        options: How much to show.
-        unbuffered: Write after every event, because the tests print to the same stream.
+        config: Says how much to show.
     """
 
-    def __init__(self, stats: RunStats, options: ConsoleOptions, *, unbuffered: bool) -> None:
-        self._stats, self._options, self._unbuffered = stats, options, unbuffered
+    _shows_dots = True
+
+    def __init__(self, stats: RunStats, config: RunConfig) -> None:
+        self._stats, self._config = stats, config
         self._stream = sys.stderr
         self._modules: dict[str, str] = {}
         self._durations: list[tuple[float, str, str]] = []
         self._mid_line = self._announced = False
-        self._pending: list[str] = []
+        self._pending: list[tuple[str, str]] = []
+        """The pieces of text that have not been written yet, and their colours."""
 
     def __call__(self, event: events.Event) -> None:
         if type(event) is TestFinished:
@@ -45,13 +43,14 @@ class Console:
             self._modules[event.file] = event.module
         elif type(event) is events.SessionError:
             self._show_failures(event.as_result(), [event.incident])
-        elif type(event) is events.OutputCaptured and not self._options.buffer:
+        elif type(event) is events.OutputCaptured and not self._config.buffer:
             self._print(event.output)
         elif type(event) is events.Notice:
             self._print(event.text, "yellow")
-        elif type(event) is events.RunFinished and self._options.summary:
+        elif type(event) is events.RunFinished and not self._config.lists_only:
             self._show_summary(event)
-        if self._unbuffered or type(event) is events.RunFinished:
+        # Without workers the tests print to the same stream, so nothing may be held back.
+        if not self._config.jobs or type(event) is events.RunFinished:
             self.refresh()
 
     def announce(self, file: str, name: str) -> None:
@@ -63,7 +62,7 @@ class Console:
     def refresh(self, running: dict[str, float] | None = None) -> None:
         """Write out the buffered text. ``running`` maps each worker's step to its seconds."""
         if self._pending:
-            self._stream.write("".join(self._pending))
+            self._stream.write("".join([text for text, _ in self._pending]))
             self._stream.flush()
             self._pending.clear()
 
@@ -72,25 +71,22 @@ class Console:
         self.refresh()
 
     def _show_result(self, result: TestFinished) -> None:
-        info, options = OUTCOMES[result.outcome], self._options
-        if options.verbosity > 1:
+        info, config = OUTCOMES[result.outcome], self._config
+        if config.verbosity > 1:
             if not self._announced:
                 self._start_line(result.file, result.name)
             self._announced = False
             reason = f" {result.reason!r}" if result.reason else ""
             self._write(f"{info.word}{reason}\n", info.color)
-        elif options.verbosity and info.character:
-            self._show_progress(info.character)
-        if options.durations is not None and result.outcome != "not_run":
+        elif config.verbosity and info.character and self._shows_dots:
+            self._write(info.character)
+        if config.durations is not None and result.outcome != "not_run":
             self._durations.append((result.seconds, result.file, result.name))
         failures = result.incidents and [i for i in result.incidents if OUTCOMES[i.outcome].heading]
         if failures:
             self._show_failures(result, failures)
-        elif result.output and not options.buffer:
+        elif result.output and not config.buffer:
             self._print(result.output)
-
-    def _show_progress(self, character: str) -> None:
-        self._write(character)
 
     def _show_failures(self, result: TestFinished, failures: list[FailureInfo]) -> None:
         for failure in failures:
@@ -106,13 +102,13 @@ class Console:
 
     def _show_summary(self, end: events.RunFinished) -> None:
         stats = self._stats
-        if self._options.durations is not None:
+        if self._config.durations is not None:
             self._print("Slowest test durations")
-            count = self._options.durations or len(self._durations)
+            count = self._config.durations or len(self._durations)
             for seconds, file, name in heapq.nlargest(count, self._durations):
                 self._print(f"{seconds:.3f}s  {self._modules.get(file, file)}.{name}")
         # The failures are listed again, because their tracebacks may have scrolled away.
-        if stats.collected > 1 or not self._unbuffered:
+        if stats.collected > 1 or self._config.jobs:
             for result in stats.failures[:_MAX_SUMMARY_ENTRIES]:
                 label = events.outcome_label(result.outcome)
                 self._print(f"{label:<7} {result.file}::{result.name}", "red")
@@ -145,5 +141,86 @@ class Console:
             self._write("\n")
 
     def _write(self, text: str, color: str = "") -> None:
-        self._pending.append(text)
+        self._pending.append((text, color))
         self._mid_line = text[-1] != "\n"
+
+
+class TerminalConsole(Console):
+    """The console with colours and a progress bar, for a run on workers in a terminal.
+
+    Its methods import rich, so that other runs do not pay for that.
+    """
+
+    _shows_dots = False
+
+    def __init__(self, stats: RunStats, config: RunConfig) -> None:
+        import rich.console
+        import rich.live
+
+        super().__init__(stats, config)
+        self._screen = rich.console.Console(stderr=True, soft_wrap=True)
+        self._bar = rich.live.Live(
+            console=self._screen,
+            auto_refresh=False,
+            transient=True,
+            redirect_stdout=False,
+            redirect_stderr=False,
+        )
+        self._start = self._last_drawn = time.monotonic()
+        if config.verbosity:
+            self._bar.start()
+
+    def refresh(self, running: dict[str, float] | None = None) -> None:
+        from rich.text import Text
+
+        now = time.monotonic()
+        if running is not None:
+            if now - self._last_drawn < _REDRAW_SECONDS:
+                return
+            bar = self._render_bar(running, now - self._start)
+            self._bar.update(bar, refresh=not self._pending)
+        self._last_drawn = now
+        styled = Text(end="")
+        for text, color in self._pending:
+            if "\x1b" in text:
+                # This keeps a test's colours and drops its cursor movements, which garble the bar.
+                styled.append(Text("\n").join(map(Text.from_ansi, text.split("\n"))))
+            else:
+                styled.append(text, color)
+        self._pending.clear()
+        if styled:
+            self._screen.print(styled, end="")
+
+    def close(self) -> None:
+        self._bar.stop()
+        super().close()
+
+    def _show_summary(self, end: events.RunFinished) -> None:
+        self._bar.stop()
+        super()._show_summary(end)
+
+    def _render_bar(self, running: dict[str, float], seconds: float) -> Any:
+        """Return the bar and the counts, and below them the steps that are taking long."""
+        from rich.progress_bar import ProgressBar
+        from rich.table import Table
+        from rich.text import Text
+
+        stats = self._stats
+        done, total = stats.ran + stats.not_run.total(), max(stats.collected, 1)
+        counts = Text(f"{done}/{stats.collected}")
+        if stats.failures:
+            counts.append(f"  {len(stats.failures)} failed", "red")
+        if stats.counts["skipped"]:
+            counts.append(f"  {stats.counts['skipped']} skipped", "yellow")
+        counts.append(f"  {seconds:.0f}s", "dim")
+        color, width = "red" if stats.failures else "green", min(40, self._screen.width // 3)
+        bar = ProgressBar(total, done, width, complete_style=color, finished_style=color)
+        first_row = Table.grid(padding=(0, 1))
+        first_row.add_row(bar, counts)
+        rows = Table.grid()
+        rows.add_column(no_wrap=True, overflow="ellipsis")
+        rows.add_row(first_row)
+        for step in heapq.nlargest(_MAX_SLOW_STEPS, running, key=running.__getitem__):
+            if running[step] >= _SLOW_STEP_SECONDS:
+                rows.add_row(Text(f"{running[step]:4.0f}s  {step}", "dim"))
+        return rows

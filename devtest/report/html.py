@@ -1,20 +1,18 @@
 """``--html``: a self-contained page without scripts, rendered from the template ``page.html``."""
 
-import datetime
 import heapq
 import re
+import time
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable
 from pathlib import Path
 
 import jinja2
 
 from devtest._base import events
-from devtest._base.events import FAILING_OUTCOMES, TestFinished
+from devtest._base.events import FAILING_OUTCOMES, Event, RunFinished, RunStarted, TestFinished
 from devtest.report.junit import markup_safe
-from devtest.report.matrix import LEGEND, NO_DTYPE, OpMatrix
-from devtest.report.reader import read_events
-from devtest.report.stats import RunStats
+from devtest.report.stats import LEGEND, NO_DTYPE, RunStats, matrix_tables
 
 # Beyond these two limits the rest is one block of plain text, which a browser lays out quickly.
 _MAX_TRACEBACKS = 300
@@ -24,109 +22,94 @@ _SLOWEST_TESTS = 20
 _CHANGE_KINDS = ("Newly failing", "No longer checked", "Gone", "Much slower", "Now passing", "New")
 
 
-class HtmlReport:
-    """Shows failures, skips, slow tests, the operator matrix, and changes since an earlier run.
+Results = dict[str, TestFinished]
+"""The result of each test, by ``file::name``."""
 
-    Args:
-        stats: The totals of the run.
-        baseline: The event streams of the earlier run, if there is one.
+
+def render_html(
+    stats: RunStats,
+    baseline: Results | None,
+    log: list[Event],
+    start: RunStarted,
+    end: RunFinished,
+) -> bytes:
+    """Return a page with the failures, skips, slow tests and operator matrix of a run.
+
+    If there is a ``baseline`` from an earlier run, the page also lists what has changed since.
     """
+    environment = jinja2.Environment(
+        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
+    environment.filters.update(
+        markup_safe=markup_safe,
+        lines=lambda lines: markup_safe("\n".join(lines), limit=None),
+        test_id=_test_id,
+        headline=_headline,
+        rerun=_rerun_command,
+        traceback=_traceback,
+    )
+    template = Path(__file__).with_name("page.html").read_text("utf-8")
+    results, failures = results_in(log), stats.failures
+    if len(failures) > _MAX_TRACEBACKS:
+        failures = _interleave_kinds(failures)
+    shown, others = failures[:_MAX_TRACEBACKS], failures[_MAX_TRACEBACKS:]
+    page = environment.from_string(template).render(
+        summary=stats.summary_line(end.status),
+        passed=end.status == events.EXIT_PASSED,
+        stats=stats,
+        time=time.strftime("%Y-%m-%d %H:%M %Z", time.localtime(start.time)),
+        seconds=end.seconds,
+        notices=[event.text for event in log if type(event) is events.Notice],
+        changes=None if baseline is None else _changes(baseline, results),
+        failures=shown,
+        other_failures=[f"{_test_id(r)}  {_headline(r)}\n    {_rerun_command(r)}" for r in others],
+        # Each cell of the matrix links to its first failure.
+        anchors={result.params: number for number, result in reversed(list(enumerate(shown)))},
+        tables=matrix_tables(log),
+        legend=LEGEND,
+        no_dtype=NO_DTYPE,
+        reasons=_group_by_reason(results),
+        slowest=heapq.nlargest(_SLOWEST_TESTS, results.values(), key=lambda r: r.seconds),
+        max_length=_MAX_TEXT_LENGTH,
+    )
+    return page.encode(errors="backslashreplace")
 
-    def __init__(self, stats: RunStats, baseline: Sequence[Path] = ()) -> None:
-        self._stats = stats
-        self._matrix = OpMatrix()
-        self._results: dict[str, TestFinished] = {}
-        self._notices: list[str] = []
-        self._has_baseline = bool(baseline)
-        self._baseline = {
-            _test_id(event): (event.outcome, event.seconds)
-            for stream in baseline
-            for event in read_events(stream)
-            if type(event) is TestFinished
-        }
 
-    def __call__(self, event: events.Event) -> None:
-        self._matrix(event)
-        if type(event) is TestFinished:
-            self._results[_test_id(event)] = event
-        elif type(event) is events.Notice:
-            self._notices.append(event.text)
-        elif type(event) is events.RunStarted:
-            self._time = datetime.datetime.fromtimestamp(event.time).astimezone()
+def results_in(log: Iterable[Event]) -> Results:
+    return {_test_id(event): event for event in log if type(event) is TestFinished}
 
-    def render(self, end: events.RunFinished) -> bytes:
-        environment = jinja2.Environment(
-            loader=jinja2.FileSystemLoader(Path(__file__).parent),
-            autoescape=True,
-            undefined=jinja2.StrictUndefined,
-            trim_blocks=True,
-            lstrip_blocks=True,
-        )
-        environment.filters.update(
-            markup_safe=markup_safe,
-            lines=lambda lines: markup_safe("\n".join(lines), limit=None),
-            test_id=_test_id,
-            headline=_headline,
-            rerun=_rerun_command,
-            traceback=lambda result: markup_safe(_traceback(result), _MAX_TEXT_LENGTH),
-        )
-        failures = self._stats.failures
-        if len(failures) > _MAX_TRACEBACKS:
-            failures = _interleave_kinds(failures)
-        shown, others = failures[:_MAX_TRACEBACKS], failures[_MAX_TRACEBACKS:]
-        page = environment.get_template("page.html").render(
-            summary=self._stats.summary_line(end.status),
-            passed=end.status == events.EXIT_PASSED,
-            stats=self._stats,
-            time=f"{self._time:%Y-%m-%d %H:%M %Z}",
-            seconds=end.seconds,
-            notices=self._notices,
-            changes=self._changes() if self._has_baseline else None,
-            failures=shown,
-            other_failures=[
-                f"{_test_id(r)}  {_headline(r)}\n    {_rerun_command(r)}" for r in others
-            ],
-            # Each cell of the matrix links to its first failure.
-            anchors={result.params: number for number, result in reversed(list(enumerate(shown)))},
-            tables=list(self._matrix.tables()),
-            legend=LEGEND,
-            no_dtype=NO_DTYPE,
-            reasons=self._group_by_reason(),
-            slowest=heapq.nlargest(_SLOWEST_TESTS, self._results.values(), key=lambda r: r.seconds),
-            max_length=_MAX_TEXT_LENGTH,
-        )
-        return page.encode(errors="backslashreplace")
 
-    def _group_by_reason(self) -> list[tuple[str, str, list[str]]]:
-        """Group the tests that neither passed nor failed by outcome and reason, largest first."""
-        groups: defaultdict[tuple[str, str], list[str]] = defaultdict(list)
-        for test, result in self._results.items():
-            if result.outcome != "passed" and result.outcome not in FAILING_OUTCOMES:
-                groups[events.outcome_label(result.outcome), result.reason].append(test)
-        ranked = sorted(((*key, tests) for key, tests in groups.items()), key=lambda g: -len(g[2]))
-        if rest := [f"{test}  {why}" for _, why, tests in ranked[_MAX_REASONS:] for test in tests]:
-            ranked[_MAX_REASONS:] = [("", "other reasons", rest)]
-        return ranked
+def _group_by_reason(results: Results) -> list[tuple[str, str, list[str]]]:
+    """Group the tests that neither passed nor failed by outcome and reason, largest first."""
+    groups: defaultdict[tuple[str, str], list[str]] = defaultdict(list)
+    for test, result in results.items():
+        if result.outcome != "passed" and result.outcome not in FAILING_OUTCOMES:
+            groups[events.outcome_label(result.outcome), result.reason].append(test)
+    ranked = sorted(((*key, tests) for key, tests in groups.items()), key=lambda g: -len(g[2]))
+    if rest := [f"{test}  {why}" for _, why, tests in ranked[_MAX_REASONS:] for test in tests]:
+        ranked[_MAX_REASONS:] = [("", "other reasons", rest)]
+    return ranked
 
-    def _changes(self) -> dict[str, list[str]]:
-        """List the tests whose result differs from the baseline's, by kind of change."""
-        changes: dict[str, list[str]] = {kind: [] for kind in _CHANGE_KINDS}
-        changes["Gone"] = [test for test in self._baseline if test not in self._results]
-        for test, now in self._results.items():
-            before, seconds = self._baseline.get(test, (None, 0.0))
-            if now.outcome in FAILING_OUTCOMES:
-                if before not in FAILING_OUTCOMES:
-                    changes["Newly failing"].append(test)
-            elif before is None:
-                changes["New"].append(test)
-            elif now.outcome != "passed":
-                if before == "passed" or before in FAILING_OUTCOMES:
-                    changes["No longer checked"].append(test)
-            elif before != "passed":
-                changes["Now passing"].append(test)
-            elif now.seconds > 2 * seconds + 1:
-                changes["Much slower"].append(f"{test}  {seconds:.1f} s, now {now.seconds:.1f} s")
-        return {kind: tests for kind, tests in changes.items() if tests}
+
+def _changes(baseline: Results, results: Results) -> dict[str, list[str]]:
+    """List the tests whose result differs from the baseline's, by kind of change."""
+    changes: dict[str, list[str]] = {kind: [] for kind in _CHANGE_KINDS}
+    changes["Gone"] = [test for test in baseline if test not in results]
+    for test, now in results.items():
+        before = baseline[test].outcome if test in baseline else None
+        if now.outcome in FAILING_OUTCOMES:
+            if before not in FAILING_OUTCOMES:
+                changes["Newly failing"].append(test)
+        elif before is None:
+            changes["New"].append(test)
+        elif now.outcome != "passed":
+            if before == "passed" or before in FAILING_OUTCOMES:
+                changes["No longer checked"].append(test)
+        elif before != "passed":
+            changes["Now passing"].append(test)
+        elif now.seconds > 2 * (seconds := baseline[test].seconds) + 1:
+            changes["Much slower"].append(f"{test}  {seconds:.1f} s, now {now.seconds:.1f} s")
+    return {kind: tests for kind, tests in changes.items() if tests}
 
 
 def _test_id(result: TestFinished) -> str:
@@ -149,7 +132,8 @@ def _rerun_command(result: TestFinished) -> str:
 def _traceback(result: TestFinished) -> str:
     """Join a test's tracebacks, without the rerun command, which the page shows separately."""
     text = "\n\n".join(f"{i.subtest}\n{i.text}".strip("\n") for i in result.incidents if i.text)
-    return text.replace(f"\n{events.RerunNote.for_command(_rerun_command(result))}", "")
+    note = events.RerunNote.for_command(_rerun_command(result))
+    return markup_safe(text.replace(f"\n{note}", ""), _MAX_TEXT_LENGTH)
 
 
 def _interleave_kinds(failures: list[TestFinished]) -> list[TestFinished]:

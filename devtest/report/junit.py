@@ -1,6 +1,5 @@
 """``--junit``: the XML report that CI systems read."""
 
-import datetime
 import os.path
 import re
 import time
@@ -18,62 +17,54 @@ _COLOR_CODES = re.compile("\x1b\\[[0-9;]*m")
 _COUNTED_ELEMENTS = {"failures": "failure", "errors": "error", "skipped": "skipped"}
 
 
-class JUnitReport:
-    """One ``testsuite`` for each file, with a ``testcase`` for each test and each session error."""
-
-    def __init__(self) -> None:
-        self._start = time.time()
-        self._results: defaultdict[str, list[TestFinished]] = defaultdict(list)
-
-    def __call__(self, event: events.Event) -> None:
+def render_junit(log: list[events.Event], start: events.RunStarted, end: RunFinished) -> bytes:
+    """Return a ``testsuite`` for each file, with a ``testcase`` for each test and session error."""
+    files: defaultdict[str, list[TestFinished]] = defaultdict(list)
+    for event in log:
         if type(event) is TestFinished:
-            self._results[event.file].append(event)
+            files[event.file].append(event)
         elif type(event) is events.SessionError:
-            self(event.as_result())
+            files[event.file].append(event.as_result())
+    outcomes = {result.outcome for results in files.values() for result in results}
+    root = xml.Element("testsuites", name="devtest")
+    root.extend(_suite_element(file, results, start.time) for file, results in files.items())
+    if message := _hidden_failure(end, outcomes):
+        error = events.SessionError("devtest", "run", FailureInfo.from_message(message))
+        root.append(_suite_element("devtest", [error.as_result()], start.time))
+    for counter in ("tests", "failures", "errors"):
+        root.set(counter, str(sum(int(suite.attrib[counter]) for suite in root)))
+    root.set("time", f"{time.time() - start.time:.3f}")
+    return bytes(xml.tostring(root, "utf-8", xml_declaration=True)) + b"\n"
 
-    def render(self, end: RunFinished) -> bytes:
-        root = xml.Element("testsuites", name="devtest")
-        root.extend(self._suite_element(file, results) for file, results in self._results.items())
-        if message := self._hidden_failure(end):
-            error = events.SessionError("devtest", "run", FailureInfo.from_message(message))
-            root.append(self._suite_element("devtest", [error.as_result()]))
-        for counter in ("tests", "failures", "errors"):
-            root.set(counter, str(sum(int(suite.attrib[counter]) for suite in root)))
-        root.set("time", f"{time.time() - self._start:.3f}")
-        data: bytes = xml.tostring(root, "utf-8", xml_declaration=True)
-        return data + b"\n"
 
-    def _hidden_failure(self, end: RunFinished) -> str | None:
-        """Return why the run did not pass, if its test cases alone would suggest that it did."""
-        if end.interrupted:
-            return "The run was interrupted."
-        outcomes = {result.outcome for results in self._results.values() for result in results}
-        if end.status == events.EXIT_PASSED or outcomes & FAILING_OUTCOMES:
-            return None
-        if end.status != events.EXIT_NO_TESTS:
-            return "Some tests were not run."
-        return "The run checked nothing of what was asked for." if "passed" in outcomes else None
+def _hidden_failure(end: RunFinished, outcomes: set[events.Outcome]) -> str | None:
+    """Return why the run did not pass, if its test cases alone would suggest that it did."""
+    if end.interrupted:
+        return "The run was interrupted."
+    if end.status == events.EXIT_PASSED or outcomes & FAILING_OUTCOMES:
+        return None
+    if end.status != events.EXIT_NO_TESTS:
+        return "Some tests were not run."
+    return "The run checked nothing of what was asked for." if "passed" in outcomes else None
 
-    def _suite_element(self, file: str, results: list[TestFinished]) -> xml.Element:
-        suite = xml.Element("testsuite", name=markup_safe(file), tests=str(len(results)))
-        # Class names include the folder, or CI systems would merge files of the same name.
-        package = ".".join(part for part in Path(os.path.splitext(file)[0]).parts if part != "..")
-        suite.extend(_case_element(package.lstrip("/\\."), result) for result in results)
-        tags = Counter(case[0].tag for case in suite if len(case))
-        suite.attrib.update({counter: str(tags[tag]) for counter, tag in _COUNTED_ELEMENTS.items()})
-        suite.set("time", f"{sum(result.seconds for result in results):.3f}")
-        suite.set("timestamp", f"{datetime.datetime.fromtimestamp(self._start):%Y-%m-%dT%H:%M:%S}")
-        return suite
+
+def _suite_element(file: str, results: list[TestFinished], start: float) -> xml.Element:
+    suite = xml.Element("testsuite", name=markup_safe(file), tests=str(len(results)))
+    # Class names include the folder, or CI systems would merge files of the same name.
+    package = ".".join(part for part in Path(os.path.splitext(file)[0]).parts if part != "..")
+    suite.extend(_case_element(package.lstrip("/\\."), result) for result in results)
+    tags = Counter(case[0].tag for case in suite if len(case))
+    suite.attrib.update({counter: str(tags[tag]) for counter, tag in _COUNTED_ELEMENTS.items()})
+    suite.set("time", f"{sum(result.seconds for result in results):.3f}")
+    suite.set("timestamp", time.strftime("%Y-%m-%dT%H:%M:%S", time.localtime(start)))
+    return suite
 
 
 def _case_element(package: str, result: TestFinished) -> xml.Element:
     cls, name = events.split_name(result.name)
-    case = xml.Element(
-        "testcase",
-        classname=markup_safe(f"{package}.{cls}" if cls else package),
-        name=markup_safe(name),
-        time=f"{result.seconds:.3f}",
-    )
+    classname = markup_safe(f"{package}.{cls}" if cls else package)
+    case = xml.Element("testcase", classname=classname, name=markup_safe(name))
+    case.set("time", f"{result.seconds:.3f}")
     tag = OUTCOMES[result.outcome].junit_element
     if result.outcome in FAILING_OUTCOMES:
         # Many readers accept only one failure for each case, so the subtests share an element.

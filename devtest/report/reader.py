@@ -1,4 +1,4 @@
-"""Read and validate the event streams that ``--events`` writes.
+"""Read and validate the files of earlier runs: event streams, and the timings made from them.
 
 Unknown events and fields are ignored, because a later release may have added them. A value that no
 run would write is refused, because a damaged stream must not be merged into a passing report.
@@ -9,20 +9,25 @@ import functools
 import json
 import re
 import reprlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any, TextIO, TypeVar
 
-from devtest._base import events
+from devtest._base import events, parsing
 from devtest._base.events import Event, FailureInfo, RunStarted, TestFinished, TestParams
+from devtest._base.parsing import ParseError
 from devtest._base.settings import MAX_SHARDS
 from devtest.errors import UsageError
+from devtest.report.files import EVENTS, ReportKind
 
+_TIMINGS_VERSION = 1
 _MAX_SECONDS = 10**9
 _MAX_PATH_LENGTH = 4096
 _MAX_FOREIGN_LINE = 2**20
 _EVENT_TYPES = {tag: cls for cls, tag in events.TAGS.items() if cls is not events.TestDescription}
 _KNOWN_KEYS = {key for cls in (*_EVENT_TYPES.values(), TestParams) for key in cls._fields}
+
+_Record = TypeVar("_Record", bound=Event | FailureInfo | TestParams | events.ExpectationUse)
 
 
 def read_events(path: Path) -> Iterator[Event]:
@@ -31,7 +36,7 @@ def read_events(path: Path) -> Iterator[Event]:
     Raises:
         UsageError: If the file cannot be read, or a line is not a valid event.
     """
-    with explain_read_errors(path), path.open(encoding="utf-8-sig") as stream:
+    with _explain_read_errors(path), path.open(encoding="utf-8-sig") as stream:
         previous: Event | None = None
         for number, line in enumerate(_read_lines(stream), 1):
             try:
@@ -47,7 +52,7 @@ def read_events(path: Path) -> Iterator[Event]:
 
 
 @contextlib.contextmanager
-def explain_read_errors(path: Path) -> Iterator[None]:
+def _explain_read_errors(path: Path) -> Iterator[None]:
     """Turn a failure to read or decode ``path`` in the block into a ``UsageError``."""
     try:
         yield
@@ -89,14 +94,13 @@ def _parse_event(line: str, previous: Event | None) -> Event | None:
         return _parse_result(fields)
     if cls is events.SessionError and "incident" in fields:
         fields["incident"] = _parse_failure(fields["incident"])
-    event: Event = _build(cls, fields)
-    return event
+    return _build(cls, fields)
 
 
 def _parse_start(fields: dict[str, Any]) -> RunStarted:
     if type(version := fields.get("version")) is int and version > events.VERSION:
         raise UsageError(f"version {version} is newer than this devtest. Upgrade devtest.")
-    start: RunStarted = _build(RunStarted, {**fields, "version": version})
+    start = _build(RunStarted, {**fields, "version": version})
     if start.shards > MAX_SHARDS:
         raise ValueError(f"`shards` is {start.shards}, and a run has at most {MAX_SHARDS}")
     if not min(1, start.shards) <= start.shard <= start.shards:
@@ -106,12 +110,12 @@ def _parse_start(fields: dict[str, Any]) -> RunStarted:
 
 def _parse_result(fields: dict[str, Any]) -> TestFinished:
     fields["params"] = _build(TestParams, fields)
-    for key, parse in (("incidents", _parse_failure), ("expectations", _parse_expectation)):
-        if key in fields:
-            if type(fields[key]) is not list:
-                raise TypeError(f"`{key}` must be a list")
-            fields[key] = tuple(map(parse, fields[key]))
-    result: TestFinished = _build(TestFinished, fields)
+    parse_use = functools.partial(_build, events.ExpectationUse)
+    for key, parse in (("incidents", _parse_failure), ("expectations", parse_use)):
+        if type(items := fields.get(key, [])) is not list:
+            raise TypeError(f"`{key}` must be a list")
+        fields[key] = tuple(map(parse, items))
+    result = _build(TestFinished, fields)
     # Version 0.1.0 has no such field, and says it only in the reason.
     if fields.get("unsupported", result.reason.startswith("Unsupported: ")):
         result = result._replace(reason=events.UnsupportedReason(result.reason))
@@ -121,7 +125,7 @@ def _parse_result(fields: dict[str, Any]) -> TestFinished:
 
 
 def _parse_failure(fields: Any) -> FailureInfo:
-    failure: FailureInfo = _build(FailureInfo, fields)
+    failure = _build(FailureInfo, fields)
     if "rerun" in fields:
         return failure
     # Version 0.1.0 has neither field, and says both only in the text.
@@ -130,11 +134,7 @@ def _parse_failure(fields: Any) -> FailureInfo:
     return failure._replace(rerun=commands[-1] if commands else "", device_fault=has_fault)
 
 
-def _parse_expectation(fields: Any) -> Any:
-    return _build(events.ExpectationUse, fields)
-
-
-def _build(cls: Any, fields: Any) -> Any:
+def _build(cls: type[_Record], fields: Any) -> _Record:
     """Make an instance of the named tuple ``cls`` from a JSON object, validating each field."""
     if type(fields) is not dict:
         raise TypeError(f"expected an object, not {reprlib.repr(fields)}")
@@ -189,3 +189,63 @@ def _validators(cls: Any) -> dict[str, _Validator]:
         key: _VALIDATORS_BY_KEY.get(key) or _VALIDATORS_BY_TYPE.get(annotation, lambda _: True)
         for key, annotation in cls.__annotations__.items()
     }
+
+
+# The timings file, which records how long each test took so that shards can be balanced.
+
+Timings = dict[str, dict[str, float]]
+"""``{file: {test: seconds}}``"""
+
+
+def render_timings(log: list[Event], start: RunStarted, end: events.RunFinished) -> bytes:
+    """Return the content of the timings file for a run."""
+    document = {"version": _TIMINGS_VERSION, "files": _timings_in(log)}
+    return f"{json.dumps(document, indent=0, sort_keys=True)}\n".encode()
+
+
+def _timings_in(log: Iterable[Event]) -> Timings:
+    files: Timings = {}
+    for event in log:
+        if type(event) is TestFinished and event.outcome != "not_run":
+            files.setdefault(event.file, {})[event.name] = round(event.seconds, 5)
+    return files
+
+
+def read_timings(path: Path) -> Timings:
+    """Return the timings in a timings file or in an event stream."""
+    with _explain_read_errors(path):
+        if path.is_file() and EVENTS.recognizes(path):
+            return _timings_in(read_events(path))
+        try:
+            data = parsing.read_bytes(path)
+            return _validate_timings(parsing.parse_json(data)) if data.strip() else {}
+        except ParseError as error:
+            raise UsageError(
+                f"{path} is not a timings file ({error.problem}). "
+                "Make one with `devtest report --timings`."
+            ) from None
+
+
+def _validate_timings(stored: Any) -> Timings:
+    if type(stored) is not dict or not stored.keys() >= {"version", "files"}:
+        raise ParseError("expected an object with the keys `version` and `files`")
+    if stored["version"] != _TIMINGS_VERSION:
+        version = reprlib.repr(stored["version"])
+        raise ParseError(f"it has version {version}, and this devtest reads {_TIMINGS_VERSION}")
+    files: Timings = stored["files"]
+    if type(files) is not dict or any(type(tests) is not dict for tests in files.values()):
+        raise ParseError("`files` must be {FILE: {TEST: SECONDS}}")
+    for tests in files.values():
+        for name, seconds in tests.items():
+            if not is_duration(seconds):
+                raise ParseError(f"{name[:200]} takes {reprlib.repr(seconds)} seconds")
+    return files
+
+
+def _is_timings_file(path: Path) -> bool:
+    with contextlib.suppress(UsageError):
+        return not EVENTS.recognizes(path) and read_timings(path) is not None
+    return False
+
+
+TIMINGS = ReportKind("--timings", "a timings file", _is_timings_file)

@@ -1,108 +1,103 @@
-"""``RunReporter``: the one listener that a runner calls, which feeds every report of the run."""
+"""Feed every report of a run from its events, and decide the exit status.
+
+A runner calls ``RunReporter`` while its tests run. For ``devtest report``, ``StreamMerger`` replays
+the event streams of finished runs into one, and checks that they fit together.
+"""
 
 import contextlib
+import functools
 import sys
 import time
-from collections.abc import Iterable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple, Protocol, Self
+from typing import Any
 
 from devtest._base import events
-from devtest._base.events import Event, FailureInfo, Listener, RunFinished, TestFinished
+from devtest._base.events import Event, FailureInfo, RunFinished, RunStarted, TestFinished
 from devtest._base.fileio import WriteError
-from devtest.report.console import Console, ConsoleOptions
-from devtest.report.files import ReportFile, check_files
+from devtest._base.settings import RunConfig
+from devtest.report.console import Console, TerminalConsole
+from devtest.report.files import JUNIT, PAGE, ReportFile, check_files
+from devtest.report.reader import TIMINGS, read_events, render_timings
 from devtest.report.stats import RunStats
 
+_MAX_NAMES_SHOWN = 5
 _NEVER_REPORTED = FailureInfo.from_message("It was collected, but never reported.")
 
-
-class ReportOptions(NamedTuple):
-    """Which reports a run makes, and where they go."""
-
-    console: ConsoleOptions | None = ConsoleOptions()
-    events: ReportFile | None = None
-    junit: ReportFile | None = None
-    html: ReportFile | None = None
-    baseline: tuple[Path, ...] = ()
-    """The event streams of an earlier run, which the HTML report compares this one with."""
-    timings: ReportFile | None = None
-
-    @property
-    def files(self) -> list[ReportFile]:
-        return [field for field in self if isinstance(field, ReportFile)]
+_Renderer = Callable[[list[Event], RunStarted, RunFinished], bytes]
+"""Returns the content of a report that is written once, at the end of the run."""
 
 
-class FinalReport(Protocol):
-    """A report that collects events during the run, and is written once at the end."""
-
-    def __call__(self, event: Event) -> None: ...
-
-    def render(self, end: RunFinished) -> bytes: ...
-
-
-class RunReporter:
+class RunReporter(contextlib.AbstractContextManager["RunReporter"]):
     """A context manager and listener that feeds every report, and decides the exit status.
 
-    Entering it raises ``UsageError`` if a file cannot be opened. A write that fails later does not
+    Creating it raises ``UsageError`` if a file cannot be opened. A write that fails later does not
     stop the run: it is recorded as an error in the remaining reports.
 
     Args:
-        options: The reports to make.
+        config: The options of the run.
+        files: The reports to write.
         listeners: Further listeners to pass the events to.
-        jobs: The number of workers, or 0 for a run in one process.
+        silent: Whether to print nothing.
         notices: Notices to report at the start.
-        start_fields: The other fields of the ``RunStarted`` event.
+        start_fields: Further fields of the ``RunStarted`` event, such as ``shard``.
     """
 
     def __init__(
         self,
-        options: ReportOptions,
-        listeners: Iterable[Listener] = (),
+        config: RunConfig,
+        files: Sequence[ReportFile],
+        listeners: Iterable[events.Listener] = (),
         *,
-        jobs: int,
+        silent: bool = False,
         notices: Sequence[str] = (),
         **start_fields: Any,
     ) -> None:
+        start = RunStarted(time.time(), sys.argv, config.seed, config.jobs)
+        self._start, self._start_time = start._replace(**start_fields), time.perf_counter()
         self.stats = RunStats()
-        self.console = _make_console(self.stats, options.console, jobs)
-        self._listeners: list[Listener] = [self.stats, *listeners]
-        self._options, self._notices = options, notices
-        self._start = events.RunStarted(
-            time.time(), jobs=jobs, **{"argv": sys.argv, **start_fields}
-        )
-        self._final_reports: dict[ReportFile, FinalReport] = {}
-        self._log: _EventLog | None = None
-        self._cleanup = contextlib.ExitStack()
-        self._start_time = time.perf_counter()
+        self._listeners: list[events.Listener] = [self.stats, *listeners]
+        check_files(files)
+        # Before the event stream is emptied, since it may also be the HTML report's baseline.
+        self._renderers = {f: render for f in files if (render := self._renderer_for(f, config))}
+        self._log: list[Event] = []
+        for file in self._renderers:
+            file.invalidate()
+        if self._renderers:
+            self._listeners.append(self._log.append)
+        stream = next((file for file in files if file not in self._renderers), None)
+        self._stream = _EventStream(stream, self._start) if stream else None
+        self.console: Console | None = None
+        if not silent:
+            console_class = TerminalConsole if config.jobs and sys.stderr.isatty() else Console
+            self.console = console_class(self.stats, config)
+            self._listeners.append(self.console)
+        for text in notices:
+            self(events.Notice(text))
 
-    def __enter__(self) -> Self:
-        with self._cleanup:
-            if self.console:
-                self._listeners.append(self.console)
-                self._cleanup.callback(self.console.close)
-            check_files(self._options.files)
-            # Before the event log is emptied, since it may also be the HTML report's baseline.
-            self._final_reports = _make_final_reports(self._options, self.stats)
-            for file, report in self._final_reports.items():
-                file.invalidate()
-                report(self._start)
-                self._listeners.append(report)
-            if self._options.events:
-                self._log = _EventLog(self._options.events)
-                self._cleanup.callback(self._log.close)
-                self._log.write(self._start)
-            for text in self._notices:
-                self(events.Notice(text))
-            self._cleanup = self._cleanup.pop_all()
-        return self
+    def _renderer_for(self, file: ReportFile, config: RunConfig) -> _Renderer | None:
+        """Return None for the event stream. The others are imported here, for a fast start-up."""
+        if file.kind is JUNIT:
+            from devtest.report.junit import render_junit
+
+            return render_junit
+        if file.kind is PAGE:
+            from devtest.report.html import render_html, results_in
+
+            earlier = (event for path in config.baseline for event in read_events(Path(path)))
+            baseline = results_in(earlier) if config.baseline else None
+            return functools.partial(render_html, self.stats, baseline)
+        return render_timings if file.kind is TIMINGS else None
 
     def __exit__(self, *exception: object) -> None:
-        self._cleanup.close()
+        if self._stream:
+            self._stream.close()
+        if self.console:
+            self.console.close()
 
     def __call__(self, event: Event) -> None:
-        if self._log:
-            self._write_to_log(self._log, event)
+        self._write_event(event)
         for listener in self._listeners:
             listener(event)
 
@@ -138,29 +133,27 @@ class RunReporter:
                 self(TestFinished(file, name, "error", incidents=(_NEVER_REPORTED,)))
         for result in self.stats.unexpected:
             message = "It was reported twice, or was never collected."
-            failure = FailureInfo("error", "RuntimeError", message, f"{message}\n")
-            self(events.SessionError(result.file, result.name, failure))
+            self.report_error(result.file, result.name, message)
         interrupted = stopped == events.INTERRUPTED
         if seconds is None:
             seconds = time.perf_counter() - self._start_time
         # A failed write fails the run, so the files that were written before it are written again.
         while True:
-            status = self.stats.exit_status(
-                interrupted=interrupted, checked_nothing=checked_nothing
-            )
+            status = self.stats.exit_status(interrupted, checked_nothing)
             end = RunFinished(status, seconds, interrupted, sorted(unused_devices))
-            if self._write_reports(end) and (not self._log or self._write_to_log(self._log, end)):
+            if self._write_reports(end) and self._write_event(end):
                 break
         for listener in self._listeners:
             listener(end)
         return status
 
-    def _write_to_log(self, log: "_EventLog", event: Event) -> bool:
-        """Write an event. If that fails, drop the log, report the error and return False."""
+    def _write_event(self, event: Event) -> bool:
+        """Write an event. If that fails, drop the stream, report the error and return False."""
         try:
-            log.write(event)
+            if self._stream:
+                self._stream.write(event)
         except WriteError as error:
-            self._log = None
+            self._stream = None
             self.report_error("devtest", "--events", str(error))
             return False
         return True
@@ -168,26 +161,26 @@ class RunReporter:
     def _write_reports(self, end: RunFinished) -> bool:
         """Write the final reports. If one fails, drop it, report the error and return False."""
         # Pipes and devices come last, because they cannot be written a second time.
-        for file in sorted(self._final_reports, key=lambda file: file.is_stream):
+        for file in sorted(self._renderers, key=lambda file: file.is_stream):
             try:
-                file.write(self._final_reports[file].render(end))
+                file.write(self._renderers[file](self._log, self._start, end))
             except WriteError as error:
-                del self._final_reports[file]
+                del self._renderers[file]
                 with contextlib.suppress(WriteError):
                     file.invalidate()
                 self.report_error("devtest", file.kind.flag, str(error))
                 return False
             if file.is_stream:
-                del self._final_reports[file]
+                del self._renderers[file]
         return True
 
 
-class _EventLog:
+class _EventStream:
     """The file of ``--events``. Each event is flushed at once, so that a crash loses none."""
 
-    def __init__(self, file: ReportFile) -> None:
-        self._path = file.path
-        self._stream: BinaryIO = file.open()
+    def __init__(self, file: ReportFile, start: RunStarted) -> None:
+        self._path, self._stream = file.path, file.open()
+        self.write(start)
 
     def write(self, event: Event) -> None:
         try:
@@ -204,27 +197,138 @@ class _EventLog:
             self._stream.close()
 
 
-def _make_final_reports(options: ReportOptions, stats: RunStats) -> dict[ReportFile, FinalReport]:
-    """Create the reports that were asked for. Each is imported here, to keep start-up fast."""
-    reports: dict[ReportFile, FinalReport] = {}
-    if options.junit:
-        from devtest.report.junit import JUnitReport
+class StreamMerger:
+    """Replays streams into a reporter, and reports each inconsistency there as an error."""
 
-        reports[options.junit] = JUnitReport()
-    if options.html:
-        from devtest.report.html import HtmlReport
+    def __init__(self, reporter: RunReporter) -> None:
+        self._reporter = reporter
+        self._starts: list[tuple[Path, RunStarted]] = []
+        self._ends: list[tuple[Path, RunStarted, RunFinished]] = []
+        self._test_ids: set[tuple[str, str]] = set()
+        self._duplicates: list[str] = []
+        self._collected: Counter[tuple[str, str, int]] = Counter()
+        """The number of tests that the shards collected for each ``(file, digest, total)``."""
+        self._numberings: defaultdict[str, list[dict[str, str]]] = defaultdict(list)
+        self._reported: set[object] = set()
+        self._missed_request = False
+        """Whether a run without shards passed tests, but none that its options asked for."""
+        self._stop_reason = ""
 
-        reports[options.html] = HtmlReport(stats, options.baseline)
-    if options.timings:
-        from devtest.report.timings import TimingsReport
+    def add(self, path: Path, stream: Iterable[Event]) -> None:
+        """Replay one file, which may hold the streams of several runs one after another."""
+        start: RunStarted | None = None
+        has_ended = False
+        duplicates: set[tuple[str, str]] = set()
+        outcomes: set[str] = set()
+        for event in stream:
+            if type(event) is RunStarted:
+                if start and not has_ended:
+                    self._report_death(path)
+                start, duplicates, outcomes = event, set(), set()
+                self._starts.append((path, event))
+            elif type(event) is RunFinished:
+                assert start, "The reader requires a stream to start with RunStarted."
+                self._add_end(path, start, event, outcomes)
+            elif type(event) is events.TestsCollected:
+                duplicates |= self._add_tests(event)
+            elif type(event) is TestFinished:
+                outcomes.add(event.outcome)
+                if (event.file, event.name) not in duplicates:
+                    self._reporter(event)
+            elif type(event) is events.SessionError:
+                self._report_once((event.file, event.name, event.incident.message), event)
+            elif type(event) is events.Notice:
+                self._report_once(event.text, event)
+            else:
+                self._reporter(event)
+            has_ended = type(event) is RunFinished
+        if not has_ended:
+            self._report_death(path)
 
-        reports[options.timings] = TimingsReport()
-    return reports
+    def finish(self) -> int:
+        """Check the streams against each other, write the reports, and return the exit status."""
+        for message in self._inconsistencies():
+            self._reporter.report_error("devtest report", "shards", message)
+        if not (self._reporter.stats.failures or self._stop_reason):
+            for path, _, end in self._ends:
+                if end.status not in (events.EXIT_PASSED, events.EXIT_NO_TESTS):
+                    self._report_error(path, f"The run ended with status {end.status}.")
+        unused_by_shard = [set(end.unused_devices) for _, start, end in self._ends if start.shards]
+        unused = set.intersection(*unused_by_shard) if unused_by_shard else set()
+        all_empty = {end.status for _, _, end in self._ends} == {events.EXIT_NO_TESTS}
+        return self._reporter.finish(
+            stopped=self._stop_reason,
+            checked_nothing=all_empty or self._missed_request or bool(unused),
+            unused_devices=unused,
+            seconds=max((end.seconds for _, _, end in self._ends), default=0.0),
+        )
+
+    def _add_tests(self, event: events.TestsCollected) -> set[tuple[str, str]]:
+        """Pass on the tests that are new, and return those that were collected before."""
+        tests = {(event.file, name) for name in event.tests}
+        duplicates = tests & self._test_ids
+        self._test_ids |= tests
+        self._numberings[event.file].append(event.numbering)
+        self._duplicates += sorted(map("::".join, duplicates))
+        self._collected[event.file, event.digest, event.total] += len(tests - duplicates)
+        new_tests = [name for name in event.tests if (event.file, name) not in duplicates]
+        self._reporter(event._replace(tests=new_tests))
+        return duplicates
+
+    def _add_end(self, path: Path, start: RunStarted, end: RunFinished, outcomes: set[str]) -> None:
+        self._ends.append((path, start, end))
+        if end.interrupted and not self._stop_reason:
+            self._stop_reason = events.INTERRUPTED
+        if end.status == events.EXIT_PASSED and not outcomes:
+            self._report_error(path, "The run passed, but its results are missing.")
+        elif end.status == events.EXIT_NO_TESTS and not start.shards:
+            text = f"{path}: this run checked nothing of what was asked for."
+            self._reporter(events.Notice(text))
+            self._missed_request |= "passed" in outcomes
+
+    def _report_once(self, key: object, event: Event) -> None:
+        """Drop repeats, since every shard that opens a broken file reports the same error."""
+        if key not in self._reported:
+            self._reported.add(key)
+            self._reporter(event)
+
+    def _report_death(self, path: Path) -> None:
+        self._stop_reason = "its run died"
+        self._report_error(path, "The run died, or its file was cut short.")
+
+    def _report_error(self, path: Path, message: str) -> None:
+        self._reporter.report_error(str(path), "run", message)
+
+    def _inconsistencies(self) -> Iterator[str]:
+        """Yield a message for each way in which the streams are not the parts of one run."""
+        shards = [start for _, start in self._starts if start.shards]
+        plans = {(start.shards, start.plan): path for path, start in self._starts if start.shards}
+        if len(plans) > 1 or 0 < len(shards) < len(self._starts):
+            paths = [*plans.values(), *(path for path, start in self._starts if not start.shards)]
+            yield (
+                f"{_abridge(list(map(str, paths)))} are not shards of one run. "
+                "Each needs the same files, filters, seed, timings and count."
+            )
+            return
+        seen = Counter(start.shard for start in shards)
+        count = shards[0].shards if shards else 0
+        if missing := [f"{n}/{count}" for n in range(1, count + 1) if n not in seen]:
+            yield f"Missing shard: {_abridge(missing)}."
+        if doubled := [f"{n}/{count}" for n in sorted(seen) if seen[n] > 1]:
+            yield f"Doubled shard: {_abridge(doubled)}."
+        elif self._duplicates:
+            yield f"Reported twice: {_abridge(self._duplicates)}."
+        for file, numberings in self._numberings.items():
+            if message := events.case_order_mismatch(numberings):
+                yield f"{file}: {message}"
+        incomplete = {file for (file, _, total), found in self._collected.items() if found < total}
+        if incomplete and not (missing or self._stop_reason):
+            yield (
+                f"The shards did not find the same tests in {_abridge(sorted(incomplete))}, so "
+                "some ran nowhere. Give each the same code, devices and variables."
+            )
 
 
-def _make_console(stats: RunStats, options: ConsoleOptions | None, jobs: int) -> Console | None:
-    if options and jobs and sys.stderr.isatty():
-        from devtest.report.terminal import TerminalConsole
-
-        return TerminalConsole(stats, options)
-    return Console(stats, options, unbuffered=not jobs) if options else None
+def _abridge(names: Sequence[str]) -> str:
+    shown, hidden = ", ".join(names[:_MAX_NAMES_SHOWN]), len(names) - _MAX_NAMES_SHOWN
+    return f"{shown} and {hidden} more" if hidden > 0 else shown

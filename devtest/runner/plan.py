@@ -29,7 +29,7 @@ from devtest._base.events import TestsCollected
 from devtest._base.parsing import excerpt, means_no
 from devtest._base.settings import RunConfig
 from devtest.errors import UsageError, suggestion
-from devtest.report.timings import read_timings
+from devtest.report.reader import read_timings
 from devtest.runner.protocol import TestFile
 
 BACKENDS = ("cpu", "cuda", "amd", "npu", "xpu", "mps", "hpu")

@@ -1,16 +1,14 @@
 """What every run does, with workers or without: plan, report, and decide the exit status."""
 
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 from typing import Self
 
 from devtest._base.events import FAILED_FAST, Listener, Notice
 from devtest._base.settings import RunConfig
 from devtest.errors import UsageError
 from devtest.expectations.audit import ExpectationAudit
-from devtest.report.console import ConsoleOptions
-from devtest.report.files import EVENTS, JUNIT, PAGE, ReportKind
-from devtest.report.reporter import ReportOptions, RunReporter
+from devtest.report.files import EVENTS, JUNIT, PAGE, ReportFile, ReportKind
+from devtest.report.reporter import RunReporter
 from devtest.runner.plan import RunPlan
 
 
@@ -27,7 +25,7 @@ class RunSession:
     ) -> None:
         """A ``silent`` session prints and writes nothing, as on all but rank 0 of torchrun."""
         self.config, self.plan = config, plan
-        self._report_options = ReportOptions(None) if silent else report_options(config)
+        self._silent, self._files = silent, [] if silent else report_files(config)
         updates = config.update_expectations and not silent
         self._audit = ExpectationAudit(config.expectations, updates=updates)
         self._listeners: list[Listener] = [*listeners, self._audit]
@@ -36,15 +34,15 @@ class RunSession:
     def __enter__(self) -> Self:
         """Start the clock, and open the reports."""
         self.reporter = RunReporter(
-            self._report_options,
+            self.config,
+            self._files,
             self._listeners,
-            jobs=self.config.jobs,
+            silent=self._silent,
             notices=self.plan.notices,
-            seed=self.config.seed,
             shard=self.plan.shard,
             shards=self.plan.shard_count,
             plan=self.plan.fingerprint,
-        ).__enter__()
+        )
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -86,13 +84,9 @@ class RunSession:
         return not any(file.names for file in self.plan.files)
 
 
-def report_options(config: RunConfig, events_kind: ReportKind = EVENTS) -> ReportOptions:
-    """Return the console's settings and the report files that ``config`` asks for."""
+def report_files(config: RunConfig, events_kind: ReportKind = EVENTS) -> list[ReportFile]:
+    """Return the report files that ``config`` asks for."""
     if config.baseline and not config.html:
         raise UsageError("--baseline is for the page. Add --html FILE.")
-    console = ConsoleOptions(
-        config.verbosity, config.buffer, config.durations, not config.lists_only
-    )
     names = ((events_kind, config.events), (JUNIT, config.junit), (PAGE, config.html))
-    events, junit, html = (None if name is None else kind.at(name) for kind, name in names)
-    return ReportOptions(console, events, junit, html, tuple(map(Path, config.baseline)))
+    return [kind.at(name) for kind, name in names if name is not None]
