@@ -52,16 +52,14 @@ class ForkServer:
         self.folder = temporary_folder()
         """Scratch space that lasts as long as the server, which finds it in its environment."""
         self._path = _import_path(sys.path[skip_path_entries:])
+        self._server = cpython.PrivateForkServer("devtest._base.forkserver_preload")
         self._variables = dict(variables or {})
-        self._server = None
-        if CAN_FORK:
-            self._server = cpython.PrivateForkServer("devtest._base.forkserver_preload")
-            self._variables[settings.SERVER_FOLDER_KEY] = str(self.folder)
-            self._variables[settings.SERVER_PRELOAD_KEY] = ",".join(preload)
+        self._variables[settings.SERVER_FOLDER_KEY] = str(self.folder)
+        self._variables[settings.SERVER_PRELOAD_KEY] = ",".join(preload)
 
     def launch(self) -> None:
         """Begin the server's imports without waiting for them. Otherwise ``start`` does it."""
-        if self._server:
+        if CAN_FORK:
             with self._launch_environment():
                 self._server.ensure_running()
 
@@ -72,27 +70,25 @@ class ForkServer:
         A ``process_class`` from a multiprocessing context bypasses the server.
         """
         with self._launch_environment():
-            if process_class or self._server is None:
+            if process_class or not CAN_FORK:
                 process_class = process_class or multiprocessing.get_context("spawn").Process
                 process = process_class(**arguments)
                 process.start()
                 return process
             try:
-                return _fork(self._server, arguments)
+                return self._server.fork(**arguments)
             except (ConnectionError, EOFError):  # The server may have just been killed.
                 self._server.kill()
-                return _fork(self._server, arguments)
+                return self._server.fork(**arguments)
 
     def kill(self) -> None:
         """End the server at once, even in the middle of its imports, and remove its folder."""
-        if self._server:
-            self._server.kill()
+        self._server.kill()
         shutil.rmtree(self.folder, ignore_errors=True)
 
     def release(self) -> None:
         """Let the server exit when the last of its processes has. It cannot be used again."""
-        if self._server:
-            self._server.release()
+        self._server.release()
 
     @contextlib.contextmanager
     def _launch_environment(self) -> Iterator[None]:
@@ -111,12 +107,6 @@ class ForkServer:
                     yield
         finally:
             sys.path, sys.modules["__main__"] = path, main
-
-
-def _fork(server: cpython.PrivateForkServer, arguments: dict[str, Any]) -> BaseProcess:
-    process = multiprocessing.get_context("forkserver").Process(**arguments)
-    server.fork(process)
-    return process
 
 
 @contextlib.contextmanager

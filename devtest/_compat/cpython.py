@@ -121,16 +121,18 @@ class PrivateForkServer:
     def ensure_running(self) -> None:
         self._server.ensure_running()
 
-    def fork(self, process: "BaseProcess") -> None:
+    def fork(self, **arguments: Any) -> "BaseProcess":
         """Start a ``Process`` of the "forkserver" context, which has no argument for a server."""
-        from multiprocessing import forkserver
+        from multiprocessing import forkserver, get_context
 
+        process = get_context("forkserver").Process(**arguments)
         default = forkserver.connect_to_new_process
         forkserver.connect_to_new_process = self._server.connect_to_new_process
         try:
             process.start()
         finally:
             forkserver.connect_to_new_process = default
+        return process
 
     def kill(self) -> None:
         """Kill the server. The next call of ``ensure_running`` or ``fork`` starts a new one."""

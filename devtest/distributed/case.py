@@ -23,10 +23,9 @@ from devtest.core.instantiate import DeviceTypeTestBase
 from devtest.core.invoke import raise_from
 from devtest.core.testcase import TestCase
 from devtest.devices import registry
-from devtest.distributed import torchrun
-from devtest.distributed.pool import RankPool
-from devtest.distributed.rank import ClassLocation, RankConfig, RankReporter, current_rank_config
-from devtest.distributed.rendezvous import PeerGroup, Rendezvous
+from devtest.distributed import ranks, torchrun
+from devtest.distributed.ranks import RankPool, current_rank_config
+from devtest.distributed.rendezvous import Rendezvous
 from devtest.distributed.results import (
     RankMessage,
     RankResult,
@@ -80,6 +79,8 @@ class MultiProcessTestCase(TestCase):
         processes: In the parent, the ``Process`` of each rank that it has started.
 
     Example:
+        Save this as a file, and run it with ``python``, ``pytest`` or ``torchrun``.
+
         >>> import devtest, torch, torch.distributed as dist
         >>> class TestAllReduce(devtest.MultiProcessTestCase):
         ...     world_size = 2
@@ -94,9 +95,8 @@ class MultiProcessTestCase(TestCase):
         ...         total = torch.tensor(self.rank + 1)
         ...         dist.all_reduce(total)
         ...         self.assertEqual(total, 3)
-        >>> parent = TestAllReduce("test_sum")
-        >>> parent.rank == parent.MAIN_PROCESS_RANK, parent.is_master
-        (True, False)
+        >>> if __name__ == "__main__":
+        ...     devtest.run_tests()
     """
 
     MAIN_PROCESS_RANK = -1
@@ -110,7 +110,7 @@ class MultiProcessTestCase(TestCase):
     stops_on_device_fault = False
 
     _rank_pool: RankPool | None = None
-    _peer_group: PeerGroup | None = None
+    _peer_group: torchrun.PeerGroup | None = None
     _run_started_at = math.inf
 
     @property
@@ -188,15 +188,14 @@ class MultiProcessTestCase(TestCase):
         path.touch()
         return str(path)
 
-    def _create_rank_config(self, rendezvous: Rendezvous, file_name: str) -> RankConfig:
-        return RankConfig(
-            test_class=ClassLocation.of(type(self)),
+    def _create_rank_config(self, rendezvous: Rendezvous, file_name: str) -> ranks.RankConfig:
+        return ranks.RankConfig(
+            test_class=ranks.ClassLocation.of(type(self)),
             test_name=unittest_api.method_name(self),
             file_name=file_name,
             run_keywords={"fake_pg": True} if getattr(self, "fake_pg", False) else {},
-            run_config=settings.run_config(),
             rendezvous=rendezvous,
-            threads=rendezvous.threads_per_rank(),
+            threads=ranks.threads_per_rank(rendezvous),
             timeout=self._rank_timeout_or_default(),
         )
 
@@ -214,7 +213,7 @@ class MultiProcessTestCase(TestCase):
         self._run_started_at = time.monotonic()
         if current_rank_config() or (session := torchrun.join()) is None:
             return super().run(result)
-        self._peer_group = peers = PeerGroup(session, self.id())
+        self._peer_group = peers = torchrun.PeerGroup(session, self.id())
         result = super().run(result)
         # If the other parents are still waiting for this one, a decorator has skipped the test.
         reason = unittest_api.skip_reason(self, getattr(self, unittest_api.method_name(self)))
@@ -311,10 +310,10 @@ class MultiProcessTestCase(TestCase):
         self._run_in_rank(test_name, parent_pipe).linger()
         self._clean_up_rank()
 
-    def _run_in_rank(self, test_name: str, parent_pipe: Connection) -> RankReporter:
+    def _run_in_rank(self, test_name: str, parent_pipe: Connection) -> ranks.RankReporter:
         unittest_api.set_method_name(self, test_name)
         vars(self).update(setUp=self._set_up_rank, tearDown=self._tear_down_rank)
-        reporter = RankReporter(parent_pipe)
+        reporter = ranks.RankReporter(parent_pipe)
         self.run(reporter)
         reporter.finish()
         return reporter
@@ -334,7 +333,7 @@ class MultiProcessTestCase(TestCase):
         """Run the class and module cleanups that this rank's tests added. Raise if one fails."""
         self.doClassCleanups()
         unittest.doModuleCleanups()
-        for _, error, _ in self.tearDown_exceptions:  # type: ignore[attr-defined]
+        for _, error, _ in unittest_api.class_cleanup_errors(type(self)):
             raise error
 
     def _destroy_default_group(self) -> None:

@@ -16,8 +16,7 @@ from devtest._compat import torch_distributed, unittest_api
 from devtest.core.instantiate import DeviceTypeTestBase
 from devtest.distributed.case import DefaultWorldSize, MultiProcessTestCase
 from devtest.distributed.decorators import has_backend
-from devtest.distributed.pool import RankPool
-from devtest.distributed.rank import current_rank_config
+from devtest.distributed.ranks import RankPool, current_rank_config
 from devtest.distributed.results import RankMessage, RankResult, RankStatus, combine_results
 
 __unittest = __tracebackhide__ = True

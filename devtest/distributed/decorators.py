@@ -24,6 +24,10 @@ from devtest.distributed import torchrun
 from devtest.distributed.results import TEST_SKIPS
 from devtest.errors import UsageError
 
+__unittest = __tracebackhide__ = True
+
+_ASYNC_ERRORS_KEY = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
+
 
 def _gpu_count() -> int:
     """Count the GPUs of this machine, or under torchrun those of all, assuming equal machines."""
@@ -177,11 +181,6 @@ def skip_if_rocm_multiprocess(func: Any) -> Any:
     from devtest.torch_names.device_flags import TEST_WITH_ROCM
 
     return unittest.skipIf(TEST_WITH_ROCM, TEST_SKIPS["skipIfRocm"].message)(func)
-
-
-__unittest = __tracebackhide__ = True
-
-_ASYNC_ERRORS_KEY = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
 
 
 @scope_decorator

@@ -1,34 +1,49 @@
-"""How the ranks of one test find each other, and how their parents agree on it under torchrun."""
+"""Where the ranks of one test find each other, and how their sockets are kept on loopback.
 
-import collections
-import hashlib
+Importing this module does not import torch.
+"""
+
+import contextlib
+import functools
+import ipaddress
 import os
-import secrets
-import unittest
-from collections.abc import Iterator
+import socket
+import sys
 from dataclasses import dataclass
-from typing import Any
-
-import torch
-import torch.distributed as dist
+from typing import Any, NamedTuple
 
 from devtest._base import settings
-from devtest._compat import torch_distributed
-from devtest.distributed import sockets
-from devtest.distributed.results import RankMessage, RankResult, RankStatus, combine_results
-from devtest.distributed.torchrun import (
-    END_OF_TEST,
-    START_OF_TEST,
-    PeerAnswer,
-    Placement,
-    TorchrunSession,
+
+_LOOPBACK = "127.0.0.1"
+_INTERFACE_KEYS = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME", "TP_SOCKET_IFNAME")
+_LOOPBACK_INTERFACE = {"linux": "lo", "darwin": "lo0"}.get(sys.platform)
+_TCP_STORE_PARAMETERS = (
+    *("world_size", "is_master", "timeout", "wait_for_workers", "multi_tenant"),
+    *("master_listen_fd", "use_libuv"),
 )
-from devtest.errors import UsageError
-from devtest.torch_names.helpers import find_free_port
 
-__unittest = __tracebackhide__ = True
 
-_run_counts: collections.Counter[str] = collections.Counter()
+class Placement(NamedTuple):
+    """Where torchrun put this process."""
+
+    rank: int
+    size: int
+    local_rank: int
+    local_size: int
+    machines: int
+    host: str
+    port: int
+    has_store: bool
+    """Whether torchrun itself runs a store at that host and port."""
+
+    @property
+    def loopback_address(self) -> str | None:
+        """A loopback address by which every process can reach rank 0, if there is one."""
+        with contextlib.suppress(ValueError):
+            if ipaddress.ip_address(self.host).is_loopback:
+                return self.host
+        is_local = self.local_size == self.size or self.host == "localhost"
+        return _LOOPBACK if is_local else None
 
 
 @dataclass(frozen=True)
@@ -53,26 +68,19 @@ class Rendezvous:
     def local_rank(self, rank: int) -> int:
         return self.placement.local_rank if self.placement else rank
 
-    def threads_per_rank(self) -> int | None:
-        """In the parent: divide its threads among its ranks, unless the test has set a number."""
-        threads = torch.get_num_threads()
-        if settings.text("OMP_NUM_THREADS") not in ("", str(threads)):
-            return None
-        return max(1, threads // max(1, len(self.own_ranks)))
-
     def configure_rank(self, rank: int, file_name: str) -> None:
         """In a rank, before any of the user's code: make ``env://`` and ``file_name`` work."""
         os.environ.update(RANK=str(rank), WORLD_SIZE=str(self.size))
         if (placement := self.placement) is None:
-            sockets.confine_to_loopback()
-            os.environ.setdefault("MASTER_ADDR", sockets.LOOPBACK)
+            _confine_to_loopback()
+            os.environ.setdefault("MASTER_ADDR", _LOOPBACK)
             os.environ.setdefault("MASTER_PORT", str(self.port))
             return
         local_size = min(placement.local_size, self.size - (placement.rank - placement.local_rank))
         spans_machines = local_size < self.size
-        loopback = placement.loopback_address if spans_machines else sockets.LOOPBACK
+        loopback = placement.loopback_address if spans_machines else _LOOPBACK
         if loopback:
-            sockets.confine_to_loopback()
+            _confine_to_loopback()
         # Rank 0 hosts a new store, since torchrun's own holds the keys of earlier tests.
         os.environ.update(
             MASTER_ADDR=loopback or placement.host,
@@ -87,6 +95,10 @@ class Rendezvous:
 
 def _redirect_file_store(shared: str, placement: Placement, prefix: str) -> None:
     """Have a ``FileStore`` on ``shared`` use torchrun's store, since machines share no files."""
+    import torch.distributed as dist
+
+    from devtest._compat import torch_distributed
+
     real_class = dist.FileStore
 
     class FileStore(real_class):  # type: ignore[misc, valid-type]
@@ -99,87 +111,50 @@ def _redirect_file_store(shared: str, placement: Placement, prefix: str) -> None
     torch_distributed.replace_file_store(FileStore)
 
 
-class PeerGroup:
-    """The parents of one test under torchrun, each of which starts at most one rank.
+def _confine_to_loopback() -> None:
+    """Have this process's stores and back ends listen on loopback, unless given another address.
 
-    Each calls ``rendezvous`` and then ``gather_results``. One that leaves the test before either
-    must call ``report_early_exit``, or the others would wait for it.
+    They ask for no password, and some unpickle what they receive.
     """
+    import torch.distributed as dist
 
-    def __init__(self, session: TorchrunSession, test_id: str) -> None:
-        self.session = session
-        self._start_step = [START_OF_TEST, test_id]
-        self._expected_at: str | None = START_OF_TEST
-        """The stage at which the others next wait for this parent."""
-        _run_counts[test_id] += 1
-        name = hashlib.sha256(f"{test_id} {_run_counts[test_id]}".encode()).hexdigest()[:16]
-        self.store_file = session.folder / name
-        """A path that is the same for all parents on this machine."""
+    if _LOOPBACK_INTERFACE is None or not dist.is_available():
+        return
+    for key in _INTERFACE_KEYS:
+        os.environ[key] = settings.text(key) or _LOOPBACK_INTERFACE
+    initialize = dist.TCPStore.__init__
 
-    def rendezvous(self, size: int) -> Rendezvous:
-        """Return once all parents are ready to start ``size`` ranks, or raise why some are not."""
-        placement, self._expected_at = self.session.placement, None
-        offer = {"size": size, "port": find_free_port(), "prefix": secrets.token_hex(8)}
-        answers = self.session.gather(self._start_step, offer)
-        if error := combine_results(list(self._absences(answers))):
-            raise error
-        offers = [answer.value for answer in answers if answer]
-        sizes = [offer["size"] for offer in offers]
-        if len(set(sizes)) > 1:
-            raise UsageError(f"world_size differs from rank to rank: {sizes}. Make it the same.")
-        if size > placement.size:
-            raise unittest.SkipTest(f"Needs {size} ranks; torchrun started {placement.size}")
-        self._expected_at = END_OF_TEST
-        return Rendezvous(size, offers[0]["port"], placement, offers[0]["prefix"])
+    @functools.wraps(initialize)
+    def __init__(self: Any, host_name: str, port: int, *args: Any, **kwargs: Any) -> None:
+        options = dict(zip(_TCP_STORE_PARAMETERS, args, strict=False), **kwargs)
+        if options.get("is_master") and options.get("master_listen_fd") is None:
+            initialize(self, host_name, **options | store_listener(host_name, port))
+        else:
+            initialize(self, host_name, port, *args, **kwargs)
 
-    def gather_results(self, own: list[RankResult], timeout: float) -> list[RankResult]:
-        """Send the results of this parent's ranks, and return those of all ranks."""
-        self._expected_at = None
-        answers = self.session.gather(
-            [END_OF_TEST],
-            [vars(result) for result in own],
-            extra_seconds=timeout,
-            abort=any(result.has_aborted for result in own),
-        )
-        results = []
-        for rank, answer in enumerate(answers):
-            if answer is None or answer.value is None:
-                results.append(_absent(rank, RankStatus.LOST, self._explain_absence(answer)))
-            else:
-                results += map(RankResult.from_json, answer.value)
-        return results
-
-    def report_early_exit(self, message: RankMessage) -> None:
-        """Tell the other parents, if they are waiting for this one, why it leaves the test."""
-        if self._expected_at == END_OF_TEST:
-            text = f"Its parent started it, and then {message.status}:\n{message.text}"
-            self.gather_results([_absent(self.session.placement.rank, RankStatus.LOST, text)], 0)
-        elif self._expected_at == START_OF_TEST:
-            self._expected_at = None
-            self.session.gather(self._start_step, {"early_exit": message})
-
-    def _absences(self, answers: list[PeerAnswer | None]) -> Iterator[RankResult]:
-        """Yield a result for each rank whose parent will not start the test."""
-        for rank, answer in enumerate(answers):
-            if answer is None:
-                yield _absent(rank, RankStatus.LOST, self._explain_absence(answer))
-            elif answer.value is None:
-                advice = f"{self._explain_absence(answer)} Select the same tests on every rank."
-                yield _absent(rank, RankStatus.MISUSE, advice)
-            elif "early_exit" in answer.value:
-                status, text, _ = answer.value["early_exit"]
-                yield _absent(rank, RankStatus(status), text)
-
-    def _explain_absence(self, answer: PeerAnswer | None) -> str:
-        if answer is None:
-            seconds = self.session.peer_timeout
-            return f"Its torchrun process has died, or was silent for {seconds} s."
-        if answer.step[0] == START_OF_TEST:
-            return f"Its torchrun process is at {answer.step[1]}."
-        return "Its torchrun process has ended its run."
+    # The class itself stays, since `isinstance` must hold for the stores that torch returns.
+    dist.TCPStore.__init__ = __init__  # type: ignore[method-assign]
 
 
-def _absent(rank: int, status: RankStatus, text: str) -> RankResult:
-    """Return a result in place of the one that a rank cannot give."""
-    messages = [RankMessage(status, text), RankMessage(RankStatus.FINISHED)]
-    return RankResult(rank, messages, exit_code=0)
+def store_listener(host: str, port: int) -> dict[str, Any]:
+    """Return the arguments that make a ``TCPStore`` listen on ``host`` alone, if that is loopback.
+
+    By default a store listens on every interface, whatever its host. If the port is taken, only
+    the port is returned, so the store shares an earlier store's server or raises its usual error.
+    """
+    with contextlib.suppress(OSError, OverflowError):
+        found = socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)
+        address = str(min(found)[-1][0])  # IPv4 if there is a choice.
+        if _LOOPBACK_INTERFACE and ipaddress.ip_address(address).is_loopback:
+            listener = listen(address, port)
+            return {"port": listener.getsockname()[1], "master_listen_fd": listener.detach()}
+    return {"port": port}
+
+
+def listen(address: str | None, port: int = 0) -> socket.socket:
+    """Return a socket that listens on an IP address, or on every interface if it is None."""
+    is_dual_stack = address is None and socket.has_dualstack_ipv6()
+    family = socket.AF_INET6 if is_dual_stack or ":" in (address or "") else socket.AF_INET
+    return socket.create_server(
+        (address or "", port), family=family, dualstack_ipv6=is_dual_stack, backlog=socket.SOMAXCONN
+    )

@@ -1,4 +1,5 @@
 import contextlib
+import doctest
 import importlib.util
 import multiprocessing
 import os
@@ -124,7 +125,7 @@ def test_every_ending_counts(run, name):
     assert kind == wanted, text
     for phrase in phrases:
         assert phrase in text
-    assert "pool.py" not in text
+    assert "in _wait_for_ranks" not in text and "in wait\n" not in text
     assert text.count("Rerun:") == (kind in ("fail", "error"))
 
 
@@ -365,6 +366,13 @@ def test_faults_under_a_supervisor(tmp_path):
     for path in tmp_path.glob("*.pid"):
         wait_for_end(int(path.stem))
     assert not list(tmp_path.glob("**/devtest-*"))
+
+
+def test_the_example_in_the_docstring_runs_as_a_script(tmp_path):
+    script = tmp_path / "test_example.py"
+    script.write_text(doctest.script_from_examples(devtest.MultiProcessTestCase.__doc__))
+    finished = harness.python(tmp_path, script)
+    assert finished.returncode == 0 and "Ran 1 test" in finished.stderr, finished.stderr
 
 
 def test_a_main_module_without_a_guard_is_explained(tmp_path):

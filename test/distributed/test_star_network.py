@@ -7,7 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from devtest.distributed.sockets import StarNetwork, listen, new_token
+from devtest.distributed.rendezvous import listen
+from devtest.distributed.torchrun import StarNetwork, new_token
 
 LONG = 60
 
