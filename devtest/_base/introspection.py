@@ -25,13 +25,12 @@ def signature(function: Callable[..., Any], *, follow_wrapped: bool = True) -> i
 
     Since Python 3.14, an annotation may use a name that is imported only for type checkers.
     """
+    options: dict[str, Any] = {}
     if sys.version_info >= (3, 14):
         from annotationlib import Format
 
-        return inspect.signature(
-            function, follow_wrapped=follow_wrapped, annotation_format=Format.STRING
-        )
-    return inspect.signature(function, follow_wrapped=follow_wrapped)
+        options["annotation_format"] = Format.STRING
+    return inspect.signature(function, follow_wrapped=follow_wrapped, **options)
 
 
 def parameter_names(function: Callable[..., Any]) -> Collection[str]:

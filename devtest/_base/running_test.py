@@ -109,12 +109,10 @@ class SampleLog:
 
         This identifies the sample of a test that made a list of them before looping over it.
         """
+        earlier = [DrawnSample(kind, number, ref()) for kind, number, ref in self._earlier.values()]
         for frame, _ in reversed(list(traceback.walk_tb(trace))):
-            found = [
-                DrawnSample(known[0], known[1], value)
-                for value in {id(value): value for value in frame.f_locals.values()}.values()
-                if (known := self._earlier.get(id(value))) and known[2]() is value
-            ]
+            held = {id(value) for value in frame.f_locals.values() if value is not None}
+            found = [drawn for drawn in earlier if id(drawn.sample) in held]
             if len(found) == 1:
                 return found[0]
         return None

@@ -58,10 +58,11 @@ def install_hooks() -> None:
     """Install the hooks. Call this again whenever other code may have replaced them."""
     global _thread_hook, _unraisable_hook
     if threading.excepthook is not _thread_hook:
-        _thread_hook = threading.excepthook = _hook_for_threads(threading.excepthook)
+        observer = functools.partial(_on_failed_thread, threading.excepthook)
+        _thread_hook = _intercept(threading, "excepthook", before=observer)
         _hook_coroutines_and_futures()
     if sys.unraisablehook is not _unraisable_hook:
-        _unraisable_hook = sys.unraisablehook = _hook_for_finalizers(sys.unraisablehook)
+        _unraisable_hook = _intercept(sys, "unraisablehook", before=_on_failed_finalizer)
 
 
 def stop_watching() -> None:
@@ -138,13 +139,13 @@ def _busy_threads() -> list[threading.Thread]:
 def _fail_at_exit(pid: int) -> None:
     if os.getpid() == pid and (failures := take_failures()):
         print(f"FAILED: a thread raised {failures[0]!r} after its test ended.", file=sys.stderr)
-        for stream in (sys.stdout, sys.stderr):
-            stream.flush()
+        sys.stdout.flush()
+        sys.stderr.flush()
         os._exit(1)
 
 
 def _record(error: Exception, note: str) -> None:
-    if _watchers and not any(error is each for each in _failures):
+    if not any(error is each for each in _failures):
         try_add_note(error, note)
         _failures.append(error)
 
@@ -153,22 +154,18 @@ def _is_test_failure(error: object) -> bool:
     return isinstance(error, AssertionError | UsageError)
 
 
-def _hook_for_threads(previous: Callable[[Any], object]) -> Callable[[Any], None]:
-    module = str(getattr(getattr(previous, "func", previous), "__module__", ""))
+def _on_failed_thread(hook: object, arguments: Any) -> None:
+    """Record an exception that ended a thread. ``hook`` is the one that is called next."""
+    error, thread = arguments.exc_value, arguments.thread
+    # This is what pytest.fail raises, which is no Exception.
+    if type(error).__module__ == "builtins" and type(error).__name__ == "Failed":
+        error = AssertionError(str(error)).with_traceback(error.__traceback__)
+    module = str(getattr(getattr(hook, "func", hook), "__module__", ""))
     # If the user has set a hook, it handles every error other than a failed assertion.
-    is_handled = previous is not threading.__excepthook__ and not module.startswith("_pytest.")
-
-    def hook(arguments: Any) -> None:
-        error, thread = arguments.exc_value, arguments.thread
-        # This is what pytest.fail raises, which is no Exception.
-        if type(error).__module__ == "builtins" and type(error).__name__ == "Failed":
-            error = AssertionError(str(error)).with_traceback(error.__traceback__)
-        is_expected = is_handled or _pytest_ignores_threads()
-        if _is_test_failure(error) or (_is_project_error(error) and not is_expected):
-            _record(error, f"Raised in the thread {getattr(thread, 'name', thread)!r}.")
-        previous(arguments)
-
-    return hook
+    is_handled = hook is not threading.__excepthook__ and not module.startswith("_pytest.")
+    is_expected = is_handled or _pytest_ignores_threads()
+    if _is_test_failure(error) or (_is_project_error(error) and not is_expected):
+        _record(error, f"Raised in the thread {getattr(thread, 'name', thread)!r}.")
 
 
 def _is_project_error(error: object) -> bool:
@@ -191,13 +188,9 @@ def _pytest_ignores_threads() -> bool:
     return any("PytestUnhandledThreadExceptionWarning" in repr(each) for each in ignored)
 
 
-def _hook_for_finalizers(previous: Callable[[Any], object]) -> Callable[[Any], None]:
-    def hook(arguments: Any) -> None:
-        if _is_test_failure(arguments.exc_value):
-            _record(arguments.exc_value, "Raised in a finalizer or a callback.")
-        previous(arguments)
-
-    return hook
+def _on_failed_finalizer(arguments: Any) -> None:
+    if _is_test_failure(arguments.exc_value):
+        _record(arguments.exc_value, "Raised in a finalizer or a callback.")
 
 
 @functools.cache
@@ -213,8 +206,11 @@ def _hook_coroutines_and_futures() -> None:
 
 def _intercept(
     owner: object, name: str, *, before: _Observer | None = None, after: _Observer | None = None
-) -> None:
-    """Patch a function so that, while tests run, the observers get the arguments of each call."""
+) -> object:
+    """Patch a function so that, while tests run, the observers get the arguments of each call.
+
+    Return the patched function, or None if ``owner`` has no such function.
+    """
     if original := getattr(owner, name, None):
 
         @functools.wraps(original)
@@ -228,6 +224,7 @@ def _intercept(
                     after(*args, **kwargs)
 
         setattr(owner, name, observed)
+    return getattr(owner, name, None)
 
 
 def _on_unawaited_coroutine(coroutine: Any) -> None:
@@ -271,9 +268,8 @@ def detect_fault(culprit: str) -> DeviceFault | None:
     for device_type in active_types():
         if device_type not in _culprits and (error := _synchronize(device_type)):
             _culprits[device_type] = culprit
-            fault = DeviceFault(
-                f"{culprit} left {device_type.name} unusable in this process: {error}"
-            )
+            message = f"{culprit} left {device_type.name} unusable in this process: {error}"
+            fault = DeviceFault(message)
             fault.__cause__ = error
             return fault
     return None

@@ -58,8 +58,6 @@ _READ_ERRORS = (RuntimeError, OSError)
 class SavedState:
     """A snapshot of torch's global settings, its mode stacks and the working directory."""
 
-    __slots__ = ("_depths", "_values")
-
     def __init__(self) -> None:
         self._values = _read_all()
         self._depths = function_mode_depth(), dispatch_mode_depth()
@@ -155,7 +153,7 @@ def set_warn_always_context(new_val: bool) -> Iterator[None]:
         yield
 
 
-class DeterministicGuard:
+class DeterministicGuard(ScopeDecorator):
     """Turn deterministic algorithms on or off inside a ``with`` block. It may be nested.
 
     Args:
@@ -171,15 +169,8 @@ class DeterministicGuard:
         warn_only: bool = False,
         fill_uninitialized_memory: bool = True,
     ) -> None:
-        self._wanted = (deterministic, warn_only, fill_uninitialized_memory)
-        self._outer: list[tuple[bool, bool, bool]] = []
-
-    def __enter__(self) -> None:
-        self._outer.append(_get_determinism())
-        _set_determinism(*self._wanted)
-
-    def __exit__(self, *exception: object) -> None:
-        _set_determinism(*self._outer.pop())
+        wanted = (deterministic, warn_only, fill_uninitialized_memory)
+        super().__init__(lambda: override_setting(_get_determinism, _set_determinism, wanted))
 
 
 def _get_determinism() -> tuple[bool, bool, bool]:
@@ -190,6 +181,7 @@ def _get_determinism() -> tuple[bool, bool, bool]:
     )
 
 
-def _set_determinism(deterministic: bool, warn_only: bool, fill: bool) -> None:
+def _set_determinism(state: tuple[bool, bool, bool]) -> None:
+    deterministic, warn_only, fill = state
     torch.use_deterministic_algorithms(deterministic, warn_only=warn_only)
     torch.utils.deterministic.fill_uninitialized_memory = fill  # type: ignore[attr-defined]

@@ -10,22 +10,13 @@ import torch
 
 from devtest._base.introspection import parameter_names
 from devtest._compat.unittest_api import SKIP_ATTRIBUTES
+from devtest.core import marks
 from devtest.core.accounting import note_generated
 from devtest.core.generation import Axis, Template
 from devtest.core.generation.torch_decorators import all_marks
 from devtest.core.generation.variants import GeneratedClass, claim_names, metaclass_for, variants_of
 from devtest.core.global_state import set_rng_seed
-from devtest.core.marks import (
-    VARIANT,
-    Function,
-    Mark,
-    MarkContext,
-    class_marks,
-    copy_function,
-    marks_of,
-    resolve,
-    with_hidden_marks,
-)
+from devtest.core.marks import Function, Mark, MarkContext
 from devtest.core.skipping import OutcomeMark
 from devtest.core.testcase import TestCase
 from devtest.devices import registry
@@ -132,16 +123,16 @@ def instantiate_device_type_tests(
     except_for = registry.parse_names(except_for, "except_for")
     selected = registry.select(only_for, except_for, opted_in)
     _instantiated.add(template)
-    templates = dict(_device_templates(template))
+    tests = tests_of(template)
+    templates = {name: test for name, owner, test in tests if _is_template(test, owner, template)}
     for name, test in templates.items():
-        for mark in marks_of(test):
+        for mark in marks.marks_of(test):
             if isinstance(mark, Axis):
                 mark.warn_if_unused(template.__name__, name, templates, scope)
     if scope.get(template.__name__) is template:
         del scope[template.__name__]
-    classes = [
-        _generate_class(template, templates, each, scope.get("__name__")) for each in selected
-    ]
+    module = scope.get("__name__") or template.__module__
+    classes = [_generate_class(template, templates, each, module) for each in selected]
     note_generated(scope, template, classes)
     scope.update({generated.__name__: generated for generated in classes})
 
@@ -162,11 +153,10 @@ def instantiate_parametrized_tests(generic_cls: C) -> C:
     """
     if generic_cls in _instantiated:  # Its parameters have been expanded for each device.
         return generic_cls
-    on_class = class_marks(generic_cls)
-    all_are_templates = _has_axis(on_class)
+    on_class = marks.class_marks(generic_cls)
     variants = []
     for name, owner, test in tests_of(generic_cls):
-        if all_are_templates or _has_axis(all_marks(test)):
+        if _has_axis(all_marks(test) + on_class):
             variants += variants_of(Template(generic_cls.__name__, name, None, test), on_class)
             if owner is generic_cls:
                 delattr(generic_cls, name)
@@ -182,36 +172,32 @@ def get_device_type_test_bases() -> list[type[DeviceTypeTestBase]]:
     return [_base_class_for(device_type) for device_type in registry.defaults()]
 
 
-def _has_axis(marks: Iterable[Mark]) -> bool:
-    return any(isinstance(mark, Axis) for mark in marks)
+def _has_axis(found: Iterable[Mark]) -> bool:
+    return any(isinstance(mark, Axis) for mark in found)
 
 
 def tests_of(cls: type) -> Iterator[tuple[str, type, Function]]:
     """Yield the name, the defining class and the function of each test that was not generated."""
     members = {k: (base, v) for base in reversed(cls.__mro__) for k, v in vars(base).items()}
     for name, (owner, value) in members.items():
-        if name.startswith("test") and not hasattr(value, VARIANT):
+        if name.startswith("test") and not hasattr(value, marks.VARIANT):
             test = getattr(cls, name)
             if callable(test) and not isinstance(test, type):
                 # A copy, so that later changes to the template do not affect its variants.
-                yield name, owner, with_hidden_marks(copy_function(test), name, cls)
+                yield name, owner, marks.with_hidden_marks(marks.copy_function(test), name, cls)
 
 
-def _device_templates(cls: type) -> Iterator[tuple[str, Function]]:
-    """Yield the tests to expand. An inherited one with no arguments keeps its name, as in torch."""
-    all_are_templates = _has_axis(class_marks(cls))
-    for name, owner, test in tests_of(cls):
-        if (
-            owner in _instantiated
-            or all_are_templates
-            or _has_axis(all_marks(test))
-            or {"device", "devices"}.intersection(parameter_names(test))
-        ):
-            yield name, test
+def _is_template(test: Function, owner: type, cls: type) -> bool:
+    """An inherited test that takes no arguments is no template. It keeps its name, as in torch."""
+    return (
+        owner in _instantiated
+        or _has_axis(all_marks(test) + marks.class_marks(cls))
+        or not {"device", "devices"}.isdisjoint(parameter_names(test))
+    )
 
 
 def _generate_class(
-    template: type, templates: dict[str, Function], device_type: DeviceType, module: str | None
+    template: type, templates: dict[str, Function], device_type: DeviceType, module: str
 ) -> GeneratedClass:
     name = template.__name__ + device_type.name.upper()
 
@@ -221,29 +207,28 @@ def _generate_class(
         super(generated, cls).setUpClass()
 
     members = {
-        "__module__": module or template.__module__,
+        "__module__": module,
         "__qualname__": name,
         "__doc__": template.__doc__,
         "device_type": device_type.name,
         "setUpClass": classmethod(setUpClass),
         **_class_skip(template, device_type),
     }
-    metaclass = metaclass_for(type(template))
     bases = (template, _base_class_for(device_type))
-    generated: Any = types.new_class(
-        name, bases, {"metaclass": metaclass}, lambda ns: ns.update(members)
-    )
-    on_class, variants = class_marks(template), []
+    options = {"metaclass": metaclass_for(type(template))}
+    generated: Any = types.new_class(name, bases, options, lambda body: body.update(members))
+    on_class, variants = marks.class_marks(template), []
     for test_name, test in templates.items():
         source = Template(template.__name__, test_name, device_type.name, test)
         variants += variants_of(source, on_class)
-    generated.replace_tests(template, templates, variants)
+    generated.template_name = template.__name__
+    generated.replace_tests(templates, variants)
     return generated  # type: ignore[no-any-return]
 
 
 def _class_skip(template: type, device_type: DeviceType) -> dict[str, Any]:
     """Return unittest's skip attributes, so that a class that is skipped runs no ``setUpClass``."""
-    conditions = [mark for mark in class_marks(template) if isinstance(mark, OutcomeMark)]
+    conditions = [mark for mark in marks.class_marks(template) if isinstance(mark, OutcomeMark)]
     if not conditions:
         return {}
     context = MarkContext(template.__name__, "", device_type.name, {})
@@ -259,5 +244,5 @@ class _ClassSkip(NamedTuple):
     context: MarkContext
 
     def __get__(self, instance: object, owner: type) -> Any:
-        probe = resolve(lambda: None, self.conditions, self.context)
+        probe = marks.resolve(lambda: None, self.conditions, self.context)
         return getattr(probe, self.name, getattr(self.template, self.name, False))

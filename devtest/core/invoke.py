@@ -197,9 +197,8 @@ def check_type_error(
     problem = re.search(r"(missing|got an unexpected) .*?'(\w+)'", str(error))
     argument = problem[2] if problem else ""
     if problem is None:
-        complaint = (
-            f"cannot take its arguments: {error}\nCheck its parameters against its decorators."
-        )
+        remedy = "Check its parameters against its decorators."
+        complaint = f"cannot take its arguments: {error}\n{remedy}"
     elif not is_generated:
         complaint = NEVER_INSTANTIATED
     elif problem[1] != "missing":

@@ -9,7 +9,7 @@ import gc
 import unittest
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from typing import Any, Self
+from typing import Any
 
 from devtest._base import settings
 from devtest._base.running_test import RunningTest, running_with
@@ -101,6 +101,15 @@ def _is_enabled_for(cls: type) -> bool:
     return settings.flag(settings.LEAK_CHECK_KEY)
 
 
+def start_check(test: Any) -> "WholeTestLeakCheck | None":
+    """Start the leak check around a test, or return None if it is off or the test is exempt."""
+    if not _is_enabled_for(type(test)):
+        return None
+    holders = (test, getattr(test, method_name(test)))
+    is_covered = all(getattr(each, "_do_cuda_memory_leak_check", True) for each in holders)
+    return WholeTestLeakCheck(test) if is_covered else None
+
+
 class WholeTestLeakCheck:
     """The leak check around a test, from before ``setUp`` to after its last cleanup."""
 
@@ -111,16 +120,6 @@ class WholeTestLeakCheck:
         if _last_clean_usage.get(type(test)) != self._before:
             self._before = _usage_without_garbage()
         _last_clean_usage.clear()
-
-    @classmethod
-    def start(cls, test: unittest.TestCase) -> Self | None:
-        """Start the check, or return None if it is off or the test is exempt."""
-        test_class: type = type(test)
-        if not _is_enabled_for(test_class):
-            return None
-        holders = (test, getattr(test, method_name(test)))
-        is_covered = all(getattr(each, "_do_cuda_memory_leak_check", True) for each in holders)
-        return cls(test) if is_covered else None
 
     def find_leak(self, repeat: Repeat) -> MemoryLeak | None:
         """Check a test that has passed. If memory grew, repeat it to rule out a cache."""
@@ -142,8 +141,7 @@ class WholeTestLeakCheck:
         return None
 
     def _growth_in_last_run(self) -> Usage:
-        growth = _growth_since(self._before)
-        if growth:
+        if growth := _growth_since(self._before):
             self._release_attributes()
             growth = _lasting_growth(self._test, self._before)
         self._before = _usage()
@@ -152,13 +150,10 @@ class WholeTestLeakCheck:
     def _release_attributes(self) -> None:
         """Drop what the test stored on ``self``. That is no leak: the runner frees it later."""
         attributes = vars(self._test)
-        for name in [name for name, value in attributes.items() if _may_hold_memory(value)]:
-            del attributes[name]
+        for name in list(attributes):
+            if not isinstance(attributes[name], str | bytes | int | float | None):
+                del attributes[name]
         attributes.update(self._attributes)
-
-
-def _may_hold_memory(value: object) -> bool:
-    return not isinstance(value, str | bytes | int | float | None)
 
 
 def _usage() -> Usage:

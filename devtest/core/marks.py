@@ -5,6 +5,7 @@ decorator only attaches a mark. Later, ``resolve`` asks each mark which ordinary
 stands for in one concrete test. This is why decorators work in any order, and on classes.
 """
 
+import dataclasses
 import functools
 import inspect
 import types
@@ -76,17 +77,15 @@ class Mark:
         return ()
 
 
+@dataclasses.dataclass(eq=False)
 class Decorate(Mark):
     """Applies a decorator to each test for which ``applies(context)`` is true."""
 
-    def __init__(
-        self, decorator: Decorator, applies: Callable[[MarkContext], object] = lambda context: True
-    ) -> None:
-        self._decorator = decorator
-        self._applies = applies
+    decorator: Decorator
+    applies: Callable[[MarkContext], object] = lambda context: True
 
     def decorators(self, context: MarkContext) -> Iterable[Decorator]:
-        return [self._decorator] if self._applies(context) else []
+        return [self.decorator] if self.applies(context) else []
 
 
 class Misuse(Mark):

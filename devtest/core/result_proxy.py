@@ -58,27 +58,21 @@ class ResultProxy:
     Args:
         test: The test that is about to run.
         result: The runner's result.
-        stops_on_fault: Whether an unusable device stops the runner.
         expected: The test's expectations, if it has any. They may run it several times, so they
             start and stop it on ``result``, and choose its final outcome.
         is_repeat: Whether this run was made only to confirm a leak.
     """
 
     def __init__(
-        self,
-        test: unittest.TestCase,
-        result: Any,
-        stops_on_fault: bool,
-        expected: "ExpectationsRun | None" = None,
-        is_repeat: bool = False,
+        self, test: Any, result: Any, expected: "ExpectationsRun | None", is_repeat: bool = False
     ) -> None:
         self._test, self._result, self._expected = test, result, expected
-        self._stops_on_fault, self._caused_fault = stops_on_fault, False
+        self._stops_on_fault, self._caused_fault = test.stops_on_device_fault, False
         # An outcome, and the arguments for its method of the result.
         self._pending: tuple[Outcome, tuple[Any, ...]] | None = None
         # A test that works in other processes cannot be run again in just one of them.
-        self._may_repeat = stops_on_fault and not is_repeat
-        self._leak_check = leaks.WholeTestLeakCheck.start(test) if self._may_repeat else None
+        self._may_repeat = self._stops_on_fault and not is_repeat
+        self._leak_check = leaks.start_check(test) if self._may_repeat else None
         self._suspected_leak: ExcInfo | None = None
         self._state = SavedState()
         self._outer, self._samples = RunningTest.current, SampleLog()
@@ -194,18 +188,17 @@ class ResultProxy:
 
     def _confirm_leak(self) -> None:
         self._samples.in_use = None  # It would keep a sample's tensors alive.
+        check = self._leak_check
         if self._suspected_leak:
             if leaks.passes_with_warm_caches(self._repeat):
                 self._suspected_leak, self._pending = None, _SUCCESS
-        elif self._leak_check and self._pending == _SUCCESS:
-            leak = self._leak_check.find_leak(self._repeat)
-            if leak:
-                self._fail_after_test(leak)
+        elif check and self._pending == _SUCCESS and (leak := check.find_leak(self._repeat)):
+            self._fail_after_test(leak)
 
     def _repeat(self) -> str | None:
         """Run the test again without reporting it. Return the text of any failure or skip."""
         result = unittest.TestResult()
-        proxy: Any = ResultProxy(self._test, result, self._stops_on_fault, is_repeat=True)
+        proxy: Any = ResultProxy(self._test, result, None, is_repeat=True)
         unittest.TestCase.run(self._test, proxy)
         self._caused_fault |= proxy._caused_fault
         return next((text for _, text in (*result.errors, *result.failures, *result.skipped)), None)
@@ -243,9 +236,7 @@ def _without_own_frames(trace: TracebackType | None) -> TracebackType | None:
     return trace
 
 
-def _command_to_rerun(
-    test: unittest.TestCase, sample: int | None, under_pytest: bool
-) -> str | None:
+def _command_to_rerun(test: Any, sample: int | None, under_pytest: bool) -> str | None:
     """Return a shell command that uses the current runner, or None if the test has no file."""
     cls, config, module = type(test), settings.run_config(), module_being_run(test)
     file = getattr(module, "__file__", None)
@@ -278,7 +269,7 @@ def _relative_path(file: str) -> str:
 
 # Expectations files
 
-_OUTCOME_PRECEDENCE: tuple[Outcome, ...] = ("expected_failure", "passed", "skipped")
+_OUTCOME_PRECEDENCE = ("expected_failure", "passed", "skipped")
 """When the runs of a test end differently, the first of these that occurred is reported."""
 
 
@@ -332,14 +323,14 @@ class ExpectationsRun:
         self._outcomes: dict[Outcome, tuple[Any, ...]] = {}
         self._has_failed = False
 
-    def run(self, run_once: Callable[[Any, "ExpectationsRun"], object]) -> None:
-        """Call ``run_once(result, self)`` as often as the entries need, as one test."""
+    def run(self) -> None:
+        """Run the test as often as the entries need, and report it as one test."""
         self._result.startTest(self._test)
         try:
             if skip := find_skip(self._entries):
                 self._outcomes["skipped"], self._used = (skip.reason,), self._entries
             else:
-                self._run_by_sample(lambda: run_once(self._result, self))
+                self._run_by_sample()
             self._report()
         finally:
             self._result.stopTest(self._test)
@@ -361,12 +352,11 @@ class ExpectationsRun:
         if outcome == "passed":
             self._passed.update(entry.key for entry in self._xfails)
 
-    def _run_by_sample(self, run_once: Callable[[], object]) -> None:
+    def _run_by_sample(self) -> None:
         general = [entry for entry in self._entries if not entry.samples]
         separate = {number for entry in self._entries for number in entry.samples}
         totals_before = sample_totals.copy()
-        with self._applying(general, lambda number: number not in separate):
-            run_once()
+        self._run_under(general, lambda number: number not in separate)
         self._used += general
         if sample_totals == totals_before:  # The test takes no samples.
             return
@@ -376,18 +366,17 @@ class ExpectationsRun:
             if skip := next((entry for entry in own if entry.kind == SKIP), None):
                 self._outcomes["skipped"] = (skip.reason,)
             elif not background.active_fault():
-                with self._applying(general + own, sample.__eq__):
-                    run_once()
+                self._run_under(general + own, sample.__eq__)
             if skip or sample_totals["drawn"] > drawn_before:
                 self._used += own
 
-    @contextlib.contextmanager
-    def _applying(
-        self, entries: list[Expectation], allows_sample: Callable[[int], bool]
-    ) -> Iterator[None]:
+    def _run_under(self, entries: list[Expectation], allows_sample: Callable[[int], bool]) -> None:
+        """Run the test once, with some of its entries and on some of its samples."""
         self._xfails = [entry for entry in entries if entry.kind == XFAIL]
-        with running_with(allows_sample=allows_sample), _loosened(self._test, entries):
-            yield
+        tolerances = [entry for entry in entries if entry.kind == TOLERANCE]
+        loosened = _loosened(self._test, tolerances) if tolerances else contextlib.nullcontext()
+        with running_with(allows_sample=allows_sample), loosened:
+            self._test._run_once(self._result, self)
 
     def _report(self) -> None:
         used = {entry.key: entry for entry in self._used}
@@ -408,9 +397,8 @@ class ExpectationsRun:
             known.__cause__ = next(iter(self._absorbed.values()))
             info = (KnownFailure, known, None)
             self._add_with_reason(self._result.addExpectedFailure, info, reason=str(known))
-        elif outcome := next(
-            (each for each in _OUTCOME_PRECEDENCE if each in self._outcomes), None
-        ):
+        elif self._outcomes:
+            outcome = min(self._outcomes, key=_OUTCOME_PRECEDENCE.index)
             add = getattr(self._result, OUTCOMES[outcome].result_method)
             add(self._test, *self._outcomes[outcome])
 
@@ -422,10 +410,6 @@ class ExpectationsRun:
 @contextlib.contextmanager
 def _loosened(test: Any, entries: list[Expectation]) -> Iterator[None]:
     """Apply the loosest of the tolerance entries to every comparison that the test makes."""
-    entries = [entry for entry in entries if entry.kind == TOLERANCE]
-    if not entries:
-        yield
-        return
     rtol, atol = (max(entry.fields.get(key, 0) for entry in entries) for key in ("rtol", "atol"))
     floor = ToleranceFloor(rtol, atol, f"{entries[0].path} ({entries[0].reason})")
     # Helpers that make their own comparisons read these two attributes.

@@ -7,7 +7,6 @@ import dataclasses
 import functools
 import inspect
 import re
-import types
 import unittest
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
@@ -16,21 +15,10 @@ import torch
 
 from devtest._base import settings
 from devtest._base.introspection import parameter_names
+from devtest._compat.torch_state import privateuse1_name
+from devtest.core import marks
 from devtest.core.invoke import NEVER_INSTANTIATED, raise_usage_error
-from devtest.core.marks import (
-    Decorator,
-    Function,
-    Mark,
-    MarkContext,
-    NeedsDevice,
-    class_marks,
-    copy_function,
-    decorator_factory,
-    device_type_of,
-    each_test,
-    is_test,
-    marks_of,
-)
+from devtest.core.marks import Decorate, Decorator, Function, Mark, MarkContext, NeedsDevice
 from devtest.devices.registry import PRIVATEUSE1, also_runs, canonical_name, device_types, type_of
 from devtest.errors import UsageError
 
@@ -40,7 +28,7 @@ T = TypeVar("T")
 Names = str | Iterable[str]
 
 _NATIVE = ("cpu", "cuda", "xpu", "meta", "mps", "mtia")
-NATIVE_DEVICES = (*_NATIVE, canonical_name(PRIVATEUSE1, ""))
+NATIVE_DEVICES = (*_NATIVE, privateuse1_name())
 
 _BYTES_PER_UNIT = {"kb": 2**10, "mb": 2**20, "gb": 2**30, "tb": 2**40}
 
@@ -50,13 +38,11 @@ class _DeviceTypeSet:
 
     def __init__(self, names: Names, source: str) -> None:
         listed = [names] if isinstance(names, str) else list(names)
-        self._has_privateuse1 = PRIVATEUSE1 in listed
         self._names = [canonical_name(name, source) for name in listed if name != PRIVATEUSE1]
+        self._has_privateuse1 = PRIVATEUSE1 in listed
 
     def names(self) -> list[str]:
-        if self._has_privateuse1:
-            return [*self._names, canonical_name(PRIVATEUSE1, "")]
-        return self._names
+        return [*self._names, privateuse1_name()] if self._has_privateuse1 else self._names
 
     def __contains__(self, device_type: str | None) -> bool:
         if device_type is None:
@@ -87,10 +73,8 @@ class DeviceSkip(OutcomeMark):
 
     works_on_any_function = True
 
-    def __call__(self, target: T) -> T:
-        if isinstance(target, types.FunctionType):
-            return super().__call__(self._wrap(target))  # type: ignore[return-value]
-        return super().__call__(target)
+    def __call__(self, target: Any) -> Any:
+        return super().__call__(self._wrap(target) if inspect.isfunction(target) else target)
 
     def decorators(self, context: MarkContext) -> Iterable[Decorator]:
         if self.is_decided_when_run:
@@ -114,9 +98,10 @@ class DeviceSkip(OutcomeMark):
         if torch.compiler.is_dynamo_compiling():  # Dynamo cannot trace this. The mark still skips.
             return
         test = args[0] if args else None
-        device_type = device_type_of(test, kwargs) or device_type_of(
-            None, dict(zip(parameter_names(function), args, strict=False))
-        )
+        device_type = marks.device_type_of(test, kwargs)
+        if not device_type:
+            positional = dict(zip(parameter_names(function), args, strict=False))
+            device_type = marks.device_type_of(None, positional)
         try:
             reason = self.reason(device_type, test)
         except UsageError as error:
@@ -125,18 +110,12 @@ class DeviceSkip(OutcomeMark):
             raise unittest.SkipTest(reason)
 
 
-class _ExpectedFailure(OutcomeMark):
-    def __init__(self, devices: _DeviceTypeSet | None, dtype: torch.dtype | None) -> None:
-        self._devices, self._dtype = devices, dtype
-
+class _ExpectedFailure(Decorate, OutcomeMark):
     def __call__(self, target: Any) -> Any:
         # In `test_b = expectedFailureCPU(Base.test_a)`, the test of Base must stay as it is.
-        return super().__call__(copy_function(target) if _belongs_to_a_class(target) else target)
-
-    def decorators(self, context: MarkContext) -> Iterable[Decorator]:
-        on_device = self._devices is None or context.device_type in self._devices
-        applies = on_device and self._dtype in (None, context.arguments.get("dtype"))
-        return [unittest.expectedFailure] if applies else []
+        if _belongs_to_a_class(target):
+            target = marks.copy_function(target)
+        return super().__call__(target)
 
 
 def _belongs_to_a_class(target: Any) -> bool:
@@ -145,7 +124,7 @@ def _belongs_to_a_class(target: Any) -> bool:
     return isinstance(owner, type) and getattr(owner, name, None) is target
 
 
-@decorator_factory
+@marks.decorator_factory
 def onlyOn(device_type: Names) -> Mark:
     """Skip the test on every device type but the given ones.
 
@@ -162,7 +141,7 @@ def onlyOn(device_type: Names) -> Mark:
     return DeviceSkip(reason)
 
 
-@decorator_factory
+@marks.decorator_factory
 def skipIf(dep: object, reason: str, device_type: Names | None = None) -> Mark:
     """Skip the test if a condition is true.
 
@@ -177,9 +156,10 @@ def skipIf(dep: object, reason: str, device_type: Names | None = None) -> Mark:
     def reason_on(device: str | None, test: object) -> str | None:
         if devices and device not in devices:
             return None
+        condition = dep() if callable(dep) else dep
         if isinstance(dep, str):
-            return str(reason) if getattr(test, dep, True) else None
-        return str(reason) if (dep() if callable(dep) else dep) else None
+            condition = getattr(test, dep, True)
+        return str(reason) if condition else None
 
     return DeviceSkip(reason_on, is_decided_when_run=isinstance(dep, str) or callable(dep))
 
@@ -196,7 +176,12 @@ def expectedFailure(device_type: Any, dtype: torch.dtype | None = None) -> Any:
     if callable(device_type):
         return unittest.expectedFailure(device_type)
     devices = None if device_type is None else _DeviceTypeSet(device_type, "@expectedFailure")
-    return _ExpectedFailure(devices, dtype)
+
+    def applies(context: MarkContext) -> bool:
+        on_device = devices is None or context.device_type in devices
+        return on_device and dtype in (None, context.arguments.get("dtype"))
+
+    return _ExpectedFailure(unittest.expectedFailure, applies)
 
 
 def _documented(mark: Mark, docstring: str) -> Mark:
@@ -215,7 +200,7 @@ def _skip_if_for(name: str, devices: Names) -> Callable[[object, str], Mark]:
         dep: The condition, in any of the forms that ``skipIf`` takes.
         reason: The reason that is reported for the skip.
     """
-    return decorator_factory(skip_if)
+    return marks.decorator_factory(skip_if)
 
 
 def _decorators_for(name: str) -> tuple[Mark, Mark, Callable[[object, str], Mark], Mark]:
@@ -252,7 +237,7 @@ onlyAccelerator = _documented(
 )
 
 
-@decorator_factory
+@marks.decorator_factory
 def onlyNativeDeviceTypesAnd(devices: Iterable[str] | None = None) -> Mark:
     """Run the test only on the device types in ``NATIVE_DEVICES``, and on some others.
 
@@ -289,7 +274,7 @@ def slowTest(fn: T) -> T:
     return decorated  # type: ignore[no-any-return]
 
 
-@decorator_factory
+@marks.decorator_factory
 def slowTestIf(condition: object) -> Callable[[T], T]:
     """Apply ``slowTest`` if a condition is true.
 
@@ -299,13 +284,10 @@ def slowTestIf(condition: object) -> Callable[[T], T]:
     return slowTest if condition else lambda fn: fn
 
 
-class _Serial(Mark):
+class _Serial(Decorate):
     """Says that no other test may run at the same time. It matters only with several workers."""
 
     works_on_any_function = is_read_by_runners = True
-
-    def decorators(self, context: MarkContext) -> Iterable[Decorator]:
-        return [_flag_as_serial]
 
 
 def _flag_as_serial(function: Function) -> Function:
@@ -315,8 +297,8 @@ def _flag_as_serial(function: Function) -> Function:
 
 def is_serial(method: object, cls: type | None) -> bool:
     """Say whether a test must run alone. A generated test has a flag in place of the mark."""
-    marks = (*marks_of(method), *(class_marks(cls) if cls else ()))
-    return hasattr(method, "runs_alone") or any(isinstance(mark, _Serial) for mark in marks)
+    found = (*marks.marks_of(method), *(marks.class_marks(cls) if cls else ()))
+    return hasattr(method, "runs_alone") or any(isinstance(mark, _Serial) for mark in found)
 
 
 def serialTest(condition: Any = True) -> Any:
@@ -325,12 +307,12 @@ def serialTest(condition: Any = True) -> Any:
     Args:
         condition: Whether the test must run alone.
     """
-    if is_test(condition):
-        return _Serial()(condition)
-    return _Serial() if condition else lambda test: test
+    if marks.is_test(condition):
+        return serialTest()(condition)
+    return _Serial(_flag_as_serial) if condition else lambda test: test
 
 
-@decorator_factory
+@marks.decorator_factory
 def deviceCountAtLeast(num_required_devices: int) -> Mark:
     """Skip the test where its device type has too few devices.
 
@@ -349,7 +331,7 @@ def deviceCountAtLeast(num_required_devices: int) -> Mark:
     return DeviceSkip(reason)
 
 
-@decorator_factory
+@marks.decorator_factory
 def largeTensorTest(
     size: int | str | Callable[..., int], device: str | None = None, inductor: bool = False
 ) -> Callable[[T], T]:
@@ -366,13 +348,13 @@ def largeTensorTest(
     def decorate(function: Function) -> Function:
         @functools.wraps(function)
         def guarded(test: unittest.TestCase, /, *args: Any, **kwargs: Any) -> Any:
-            where = str(device or kwargs.get("device") or device_type_of(test, kwargs) or "cpu")
+            where = str(device or kwargs.get("device") or marks.device_type_of(test, {}) or "cpu")
             _require_memory(where, needed(test, *args, **kwargs) if callable(needed) else needed)
             return function(test, *args, **kwargs)
 
         return guarded
 
-    return each_test(decorate)
+    return marks.each_test(decorate)
 
 
 def _parse_size(size: str) -> int:

@@ -7,6 +7,7 @@ restored and the test is an error.
 """
 
 import ast
+import contextlib
 import difflib
 import functools
 import hashlib
@@ -17,10 +18,10 @@ import marshal
 import re
 import sys
 import tokenize
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from types import FrameType
-from typing import Any, NamedTuple, TypeGuard
+from typing import Any, TypeGuard
 
 import expecttest
 
@@ -33,7 +34,6 @@ from devtest.expectations.table import ExpectationTable
 
 ACCEPT_KEY = "EXPECTTEST_ACCEPT"
 
-_Exceptions = type[BaseException] | tuple[type[BaseException], ...]
 
 _HOW_TO_ACCEPT = f"To accept the new output, run the test again with {ACCEPT_KEY}=1."
 _ANSI_ESCAPE = r"\x1b(\[[\x30-\x3f]*[\x20-\x2f]*[\x40-\x7e]|[\x40-\x5a\x5c-\x5f])"
@@ -41,9 +41,16 @@ _CPP_STACK = "\nException raised from"
 _MAX_STEM_BYTES = 248  # File systems allow a name 255 bytes.
 _EDIT_ERRORS = (UsageError, OSError, SyntaxError, UnicodeError)
 
+_stored: dict[object, Any] = {}
+"""What accepting has done in this process. Workers use files in their shared folder instead."""
+
 
 class SnapshotAssertions(expecttest.TestCase):
-    """The assertions of ``TestCase`` whose expected text ``EXPECTTEST_ACCEPT=1`` writes."""
+    """The assertions of ``TestCase`` whose expected text ``EXPECTTEST_ACCEPT=1`` writes.
+
+    ``assertExpectedRaisesInline(exc_type, callable, expect, *args, **kwargs)`` is expecttest's own.
+    It asserts that a call raises, and passes the message to ``assertExpectedInline``.
+    """
 
     def assertExpectedInline(
         self,
@@ -75,26 +82,6 @@ class SnapshotAssertions(expecttest.TestCase):
         elif text != expected:
             self.fail(_describe_diff(expected, text, "expected"))
 
-    def assertExpectedRaisesInline(
-        self,
-        exc_type: _Exceptions,
-        callable: Callable[..., object],
-        expect: str,
-        *args: Any,
-        **kwargs: Any,
-    ) -> None:
-        """Assert that a call raises, and compare the message as ``assertExpectedInline`` does.
-
-        Args:
-            exc_type: The exception's class, or a tuple of classes.
-            callable: The function to call.
-            expect: The expected message, as a string literal.
-            *args: The function's positional arguments.
-            **kwargs: Its keyword arguments.
-        """
-        message = _message_of(exc_type, lambda: callable(*args, **kwargs))
-        self.assertExpectedInline(message, expect, skip=1)
-
     def assertExpected(self, s: str, subname: str | None = None) -> None:
         """Assert that a string equals a file's text, which ``EXPECTTEST_ACCEPT=1`` rewrites.
 
@@ -115,7 +102,7 @@ class SnapshotAssertions(expecttest.TestCase):
 
     def assertExpectedRaises(
         self,
-        exc_type: _Exceptions,
+        exc_type: type[BaseException] | tuple[type[BaseException], ...],
         callable: Callable[..., object],
         *args: Any,
         subname: str | None = None,
@@ -130,7 +117,9 @@ class SnapshotAssertions(expecttest.TestCase):
             subname: As in ``assertExpected``.
             **kwargs: The function's keyword arguments.
         """
-        self.assertExpected(_message_of(exc_type, lambda: callable(*args, **kwargs)), subname)
+        with self.assertRaises(exc_type, msg="Did not raise when expected to") as raised:
+            callable(*args, **kwargs)
+        self.assertExpected(str(raised.exception), subname)
 
     def assertExpectedStripMangled(self, s: str, subname: str | None = None) -> None:
         """Like ``assertExpected``, but first remove TorchScript's ``__torch__...`` type names.
@@ -140,14 +129,6 @@ class SnapshotAssertions(expecttest.TestCase):
             subname: As in ``assertExpected``.
         """
         self.assertExpected(re.sub("__torch__[^ ]+", "", s), subname)
-
-
-def _message_of(exc_type: _Exceptions, call: Callable[[], object]) -> str:
-    try:
-        call()
-    except exc_type as error:
-        return str(error)
-    raise AssertionError(f"Did not raise when expected to: {exc_type}")
 
 
 def _without_escapes(text: str) -> str:
@@ -167,9 +148,8 @@ def _lines_to_compare(text: str, ignore_comments: bool, ignore_empty_lines: bool
 
 
 def _describe_diff(expected: str, actual: str, origin: str) -> str:
-    lines = difflib.unified_diff(
-        expected.split("\n"), actual.split("\n"), origin, "actual", lineterm=""
-    )
+    texts = expected.split("\n"), actual.split("\n")
+    lines = difflib.unified_diff(*texts, origin, "actual", lineterm="")
     diff = "\n".join(line[0] + _visible(line[1:]) for line in lines)
     return f"The text is not as expected.\n{diff}\n{_HOW_TO_ACCEPT}"
 
@@ -205,41 +185,35 @@ def _compare_with_file(actual: str, path: Path) -> str | None:
     return None if actual in (saved, expected) else _describe_diff(expected, actual, str(path))
 
 
-class _SharedState:
-    """A key-value store for one run: in the workers' shared folder, or else in memory."""
-
-    def __init__(self) -> None:
-        self._values: dict[tuple[object, ...], Any] = {}
-
-    def get(self, key: tuple[object, ...], default: Any) -> Any:
-        if file := self._file(key):
-            return marshal.loads(file.read_bytes()) if file.exists() else default
-        return self._values.get(key, default)
-
-    def set(self, key: tuple[object, ...], value: Any) -> None:
-        if file := self._file(key):
-            write_atomically(file, marshal.dumps(value))
-        else:
-            self._values[key] = value
-
-    def _file(self, key: tuple[object, ...]) -> Path | None:
-        digest = hashlib.sha256(ascii(key).encode()).hexdigest()
-        folder = ExpectationTable.shared_folder
-        return folder and folder / f"{digest}.accepted"
+# Accepting new output
 
 
-_state = _SharedState()
+def _load(key: object, default: Any) -> Any:
+    """Return what ``_store`` has kept under ``key`` in this run, in any of the workers."""
+    if file := _shared_file(key):
+        return marshal.loads(file.read_bytes()) if file.exists() else default
+    return _stored.get(key, default)
+
+
+def _store(key: object, value: Any) -> None:
+    _stored[key] = value
+    if file := _shared_file(key):
+        write_atomically(file, marshal.dumps(value))
+
+
+def _shared_file(key: object) -> Path | None:
+    folder = ExpectationTable.shared_folder
+    return folder and folder / f"{hashlib.sha256(ascii(key).encode()).hexdigest()}.accepted"
 
 
 def _accept_inline(callee: FrameType, expect: str, actual: str, *, matches: bool) -> None:
     """Write ``actual`` into the literal that passed ``expect`` to the frame ``callee``."""
-    caller = callee.f_back
-    assert caller is not None
-    site = _CallSite.of(caller)
-    path, where = Path(site.path).resolve(), f"{site.path}:{caller.f_lineno}"
-    try:
+    caller: Any = callee.f_back
+    path = Path(caller.f_code.co_filename).resolve()
+    where = f"at {caller.f_code.co_filename}:{caller.f_lineno}"
+    with _explaining_errors(where):
         try:
-            number = _as_imported(path).find_literal(site, callee, expect)
+            number = _as_imported(path).find_literal(caller, callee, expect)
         except _EDIT_ERRORS:
             if matches:  # Nothing needs to be written, so any expression will do.
                 return
@@ -250,56 +224,50 @@ def _accept_inline(callee: FrameType, expect: str, actual: str, *, matches: bool
                 "the call was reached with different outputs. "
                 "Give each its own call, or use assertExpected, which has a file per test."
             )
-        if matches:
-            return
-        _edit_literal(path, number, actual)
-    except _EDIT_ERRORS as error:
-        raise UsageError(f"Cannot accept the output at {where}: {_reason(error)}") from None
-    print(f"Accepted new output at {where}", file=sys.stderr)
+        if not matches:
+            _edit_literal(path, number, actual)
+            print(f"Accepted new output {where}", file=sys.stderr)
 
 
 def _accept_file(path: Path, actual: str, *, matches: bool) -> None:
     """Write ``actual`` to an expect file."""
-    try:
-        if _has_conflicting_outputs((path,), actual):
+    with _explaining_errors(f"for {path}"):
+        if _has_conflicting_outputs(path, actual):
             _restore_file(path)
             raise UsageError("it was given different outputs. Pass each call its own `subname`.")
-        if matches:
-            return
-        _state.set(("replaced", path), path.read_bytes() if path.exists() else None)
-        path.parent.mkdir(exist_ok=True)
-        # The reader drops one byte order mark, so a text that starts with one needs another.
-        encoding = "utf-8-sig" if actual.startswith("\ufeff") else "utf-8"
-        write_atomically(path, actual.encode(encoding, "surrogatepass"))
-    except (UsageError, OSError) as error:
-        raise UsageError(f"Cannot accept the output for {path}: {_reason(error)}") from None
-    print(f"Accepted new output in {path}", file=sys.stderr)
+        if not matches:
+            _store(("replaced", path), path.read_bytes() if path.exists() else None)
+            path.parent.mkdir(exist_ok=True)
+            # The reader drops one byte order mark, so a text that starts with one needs another.
+            encoding = "utf-8-sig" if actual.startswith("\ufeff") else "utf-8"
+            write_atomically(path, actual.encode(encoding, "surrogatepass"))
+            print(f"Accepted new output in {path}", file=sys.stderr)
 
 
-def _reason(error: Exception) -> str:
-    return error.reason if isinstance(error, WriteError) else str(error)
+@contextlib.contextmanager
+def _explaining_errors(where: str) -> Iterator[None]:
+    try:
+        yield
+    except _EDIT_ERRORS as error:
+        reason = error.reason if isinstance(error, WriteError) else error
+        raise UsageError(f"Cannot accept the output {where}: {reason}") from None
 
 
-def _has_conflicting_outputs(target: tuple[object, ...], output: str) -> bool:
-    key = ("outputs", *target)
-    outputs = _state.get(key, set())
+def _has_conflicting_outputs(target: object, output: str) -> bool:
+    """Record an output for a literal or a file, and say whether it has also had another."""
+    outputs = _load(("outputs", target), set())
     if output not in outputs and len(outputs) < 2:
         outputs.add(output)
-        _state.set(key, outputs)
+        _store(("outputs", target), outputs)
     return len(outputs) > 1
 
 
 def _restore_file(path: Path) -> None:
-    original = _state.get(("replaced", path), False)
+    original = _load(("replaced", path), False)
     if original is None:
         path.unlink(missing_ok=True)
     elif original is not False:
         write_atomically(path, original)
-
-
-@functools.cache
-def _parsed(data: bytes) -> "_LiteralEditor":
-    return _LiteralEditor(data)
 
 
 @functools.cache
@@ -311,7 +279,7 @@ def _as_imported(path: Path) -> "_LiteralEditor":
 def _edit_literal(path: Path, number: int, text: str | None) -> None:
     """Give a literal a new text. With None, restore it to how it was written before the run."""
     key, imported = ("edits", path), _as_imported(path).data
-    original, on_disk, edits = _state.get(key, (imported, imported, {}))
+    original, on_disk, edits = _load(key, (imported, imported, {}))
     if edits.get(number) == text:
         return
     edits = {at: new for at, new in {**edits, number: text}.items() if new is not None}
@@ -320,23 +288,10 @@ def _edit_literal(path: Path, number: int, text: str | None) -> None:
         raise UsageError("something else changed the file. Run again in one process.")
     write_atomically(path, data)
     remove_bytecode(path)
-    _state.set(key, (original, data, edits))
+    _store(key, (original, data, edits))
 
 
-class _CallSite(NamedTuple):
-    """A call in progress. The position of its closing parenthesis identifies it in the file."""
-
-    path: str
-    function: str
-    first_line: int
-    end: tuple[int | None, int | None]
-
-    @classmethod
-    def of(cls, frame: FrameType) -> "_CallSite":
-        code = frame.f_code
-        span = inspect.getframeinfo(frame, context=0).positions
-        end = (span.end_lineno, span.end_col_offset) if span else (None, None)
-        return cls(code.co_filename, code.co_name, code.co_firstlineno, end)
+# Rewriting a literal
 
 
 class _LiteralEditor:
@@ -352,8 +307,8 @@ class _LiteralEditor:
         text = data.decode(self._encoding)
         self._tree = ast.parse(text)
         self._constants = _constants(self._tree)
-        self._numbers = {node: number for number, node in enumerate(self._constants)}
-        self._definitions = _definitions(self._tree)
+        definitions = (node for node in ast.walk(self._tree) if isinstance(node, Definition))
+        self._definitions = {identity_of(node): node for node in definitions}
         # The parser counts columns in UTF-8 bytes, whatever the file's encoding.
         self._utf8 = text.encode()
         self._lines = self._utf8.splitlines(keepends=True)
@@ -361,11 +316,11 @@ class _LiteralEditor:
         if self.rewritten({}) != data:
             raise UsageError(f"{self._encoding} would change other text. Save the file as UTF-8.")
 
-    def find_literal(self, site: _CallSite, callee: FrameType, value: str) -> int:
-        """Find the literal through which the call at ``site`` passed ``value`` to ``callee``."""
+    def find_literal(self, caller: FrameType, callee: FrameType, value: str) -> int:
+        """Find the literal through which ``caller`` passed ``value`` to ``callee``."""
         arguments = [
             (name, node)
-            for name, node in _bind(self._call(site), callee)
+            for name, node in _bind(self._call_in(caller), callee)
             if _is_literal(node, value) or callee.f_locals.get(name) is value
         ]
         arguments = [pair for pair in arguments if pair[0].startswith("expect")] or arguments
@@ -376,18 +331,21 @@ class _LiteralEditor:
             )
         for _, node in arguments:
             if _is_literal(node, value):
-                return self._numbers[node]
+                return self._constants.index(node)
         raise UsageError(
             "the expectation is not a plain string literal. Write one in the call; "
             "a helper that passes its caller's literal on unchanged must pass skip=1."
         )
 
-    def _call(self, site: _CallSite) -> ast.Call:
-        definitions = self._definitions.get((site.function, site.first_line), [])
-        scopes = [self._tree] if site.function.startswith("<") else definitions
-        for node in itertools.chain.from_iterable(map(ast.walk, scopes)):
-            if isinstance(node, ast.Call) and (node.end_lineno, node.end_col_offset) == site.end:
-                return node
+    def _call_in(self, frame: FrameType) -> ast.Call:
+        """Find the call that a frame is making, by the position of its closing parenthesis."""
+        code, span = frame.f_code, inspect.getframeinfo(frame, context=0).positions
+        definition = self._definitions.get((code.co_name, code.co_firstlineno))
+        scope = self._tree if code.co_name.startswith("<") else definition
+        if scope and span:
+            for call in (node for node in ast.walk(scope) if isinstance(node, ast.Call)):
+                if (call.end_lineno, call.end_col_offset) == (span.end_lineno, span.end_col_offset):
+                    return call
         raise UsageError(
             "the call is not where it was when the file was imported. "
             "Run again in one process, and without -X no_debug_ranges."
@@ -396,26 +354,20 @@ class _LiteralEditor:
     def rewritten(self, edits: Mapping[int, str]) -> bytes:
         """Return the file's bytes with the literal at each index replaced by a new text."""
         texts = {self._constants[number]: text for number, text in edits.items()}
-        pieces, position = [], 0
-        for node in sorted(texts, key=self._span):
+        source = bytearray(self._utf8)
+        for node in sorted(texts, key=self._span, reverse=True):  # Earlier offsets stay valid.
             start, stop = self._span(node)
-            literal = _format_literal(texts[node], like=self._utf8[start:stop].decode())
+            literal = _format_literal(texts[node], like=source[start:stop].decode())
             newline = b"\r\n" if self._lines[node.lineno - 1].endswith(b"\r\n") else b"\n"
-            pieces += [self._utf8[position:start], literal.encode().replace(b"\n", newline)]
-            position = stop
-        text = b"".join([*pieces, self._utf8[position:]]).decode()
-        data = text.encode(self._encoding, "backslashreplace")
+            source[start:stop] = literal.encode().replace(b"\n", newline)
+        data = source.decode().encode(self._encoding, "backslashreplace")
         if texts and not self._differs_only_by(texts, data):
             raise UsageError("no literal can hold the text there. Give the call its own line.")
         return data
 
-    def _span(self, node: ast.Constant) -> tuple[int, int]:
-        assert node.end_lineno is not None and node.end_col_offset is not None
-        starts = self._line_starts
-        return (
-            starts[node.lineno - 1] + node.col_offset,
-            starts[node.end_lineno - 1] + node.end_col_offset,
-        )
+    def _span(self, node: Any) -> tuple[int, int]:
+        start = self._line_starts[node.lineno - 1] + node.col_offset
+        return start, self._line_starts[node.end_lineno - 1] + node.end_col_offset
 
     def _differs_only_by(self, texts: Mapping[ast.Constant, str], data: bytes) -> bool:
         try:
@@ -426,17 +378,11 @@ class _LiteralEditor:
         return [node.value for node in _constants(tree)] == wanted
 
 
+_parsed = functools.cache(_LiteralEditor)
+
+
 def _constants(tree: ast.AST) -> list[ast.Constant]:
     return [node for node in ast.walk(tree) if isinstance(node, ast.Constant)]
-
-
-def _definitions(tree: ast.AST) -> dict[tuple[str, int], list[ast.AST]]:
-    """Index the functions and classes by their name and first line, as code objects give them."""
-    found: dict[tuple[str, int], list[ast.AST]] = {}
-    for node in ast.walk(tree):
-        if isinstance(node, Definition):
-            found.setdefault(identity_of(node), []).append(node)
-    return found
 
 
 def _is_literal(node: ast.expr, value: str) -> TypeGuard[ast.Constant]:

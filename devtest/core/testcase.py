@@ -22,21 +22,13 @@ import torch
 
 from devtest._base import settings
 from devtest._compat.unittest_api import format_message, method_name
-from devtest.core import background, invoke
+from devtest.core import background, invoke, marks
 from devtest.core.accounting import account_when_loaded
 from devtest.core.equality import EqualityAssertions, overrides_of
 from devtest.core.generation.variants import variant_behind
 from devtest.core.global_state import DeterministicGuard, set_warn_always_context
 from devtest.core.leaks import LeakAssertions
-from devtest.core.marks import (
-    MARKS,
-    MarkContext,
-    ResolvesMarks,
-    class_marks,
-    device_type_of,
-    marks_of,
-    with_hidden_marks,
-)
+from devtest.core.marks import MarkContext, ResolvesMarks
 from devtest.core.result_proxy import ExpectationsRun, ResultProxy, expectations_for
 from devtest.core.snapshot import SnapshotAssertions
 from devtest.errors import UsageError
@@ -92,7 +84,7 @@ class TestCase(EqualityAssertions, SnapshotAssertions, LeakAssertions, ResolvesM
             setattr(self, name, replacement)
         try:
             if expectations := expectations_for(self, result):
-                ExpectationsRun(self, result, expectations).run(self._run_once)
+                ExpectationsRun(self, result, expectations).run()
             else:
                 self._run_once(result)
         finally:
@@ -101,7 +93,7 @@ class TestCase(EqualityAssertions, SnapshotAssertions, LeakAssertions, ResolvesM
         return result
 
     def _run_once(self, result: Any, expected: ExpectationsRun | None = None) -> None:
-        proxy: Any = ResultProxy(self, result, self.stops_on_device_fault, expected)
+        proxy: Any = ResultProxy(self, result, expected)
         super().run(proxy)
 
     def _resolved_method(self) -> Any:
@@ -118,19 +110,24 @@ class TestCase(EqualityAssertions, SnapshotAssertions, LeakAssertions, ResolvesM
         variant = variant_behind(method)
         function = original = getattr(method, "__func__", method)
         if variant is None and function is not method:
-            function = with_hidden_marks(function, method_name(self), type(self))
+            function = marks.with_hidden_marks(function, method_name(self), type(self))
         elif variant and function is variant.method and not variant.template.device_type:
-            has_other_device = device_type_of(self, {}) != device_type_of(variant.owner, {})
+            has_other_device = marks.device_type_of(self, {}) != marks.device_type_of(
+                variant.owner, {}
+            )
             function = variant.build(self) if has_other_device else function
-        if hasattr(function, MARKS) or hasattr(self, MARKS):
+        if hasattr(function, marks.MARKS) or hasattr(self, marks.MARKS):
             if function is method:  # It was assigned to the instance, so it takes no `self`.
                 function = functools.wraps(method)(lambda self: method())
-            applied = class_marks(variant.owner) if variant else ()
-            marks = [*marks_of(function), *(m for m in class_marks(type(self)) if m not in applied)]
+            applied = marks.class_marks(variant.owner) if variant else ()
+            own = [
+                *marks.marks_of(function),
+                *(m for m in marks.class_marks(type(self)) if m not in applied),
+            ]
             arguments = variant.arguments if variant else {}
-            device_type = device_type_of(self, arguments)
+            device_type = marks.device_type_of(self, arguments)
             context = MarkContext(type(self).__name__, method_name(self), device_type, arguments)
-            function = invoke.resolve_or_report(function, marks, context)
+            function = invoke.resolve_or_report(function, own, context)
         # Some runners cannot be stopped. This test would then fail for an earlier test's fault.
         if self.stops_on_device_fault and (fault := background.active_fault()):
             function = unittest.skip(fault)(function)
@@ -158,11 +155,8 @@ class TestCase(EqualityAssertions, SnapshotAssertions, LeakAssertions, ResolvesM
         with _catch_all_warnings() as caught:
             callable()
         if caught:
-            self.fail(
-                format_message(
-                    self, msg or None, f"Expected no warning. {_describe_warnings(caught)}"
-                )
-            )
+            complaint = f"Expected no warning. {_describe_warnings(caught)}"
+            self.fail(format_message(self, msg or None, complaint))
 
     @contextlib.contextmanager
     def assertWarnsOnceRegex(
@@ -209,7 +203,14 @@ class TestCase(EqualityAssertions, SnapshotAssertions, LeakAssertions, ResolvesM
             *args: Its positional arguments.
             **kwargs: Its keyword arguments.
         """
-        with _unraisable_exceptions() as caught:
+        caught: list[str] = []
+        with contextlib.ExitStack() as undo:
+            # A collection during the call would report errors from earlier tests' garbage.
+            if gc.isenabled():
+                gc.disable()
+                undo.callback(gc.enable)
+            undo.callback(setattr, sys, "unraisablehook", sys.unraisablehook)
+            sys.unraisablehook = lambda event: caught.append(repr(event.exc_value))
             callable(*args, **kwargs)
         if caught:
             self.fail(f"An exception could not be raised: {', '.join(caught)}")
@@ -256,11 +257,10 @@ class TestCase(EqualityAssertions, SnapshotAssertions, LeakAssertions, ResolvesM
             dtype: The dtype for the data. Leave it out for a tensor.
             **kwargs: Passed to ``assertEqual``.
         """
-        if not isinstance(tensor_like, torch.Tensor):
-            tensor = torch.tensor(tensor_like, device=device, dtype=dtype)
-        elif device is None and dtype is None:
-            tensor = tensor_like
-        else:
+        tensor = tensor_like
+        if not isinstance(tensor, torch.Tensor):
+            tensor = torch.tensor(tensor, device=device, dtype=dtype)
+        elif device is not None or dtype is not None:
             raise UsageError(
                 "compare_with_numpy was given a tensor, which has its own device and dtype. "
                 "Leave out `device` and `dtype`, or pass a list."
@@ -425,29 +425,14 @@ class TestCase(EqualityAssertions, SnapshotAssertions, LeakAssertions, ResolvesM
 
 @contextlib.contextmanager
 def _catch_all_warnings() -> Iterator[list[warnings.WarningMessage]]:
-    with (
-        warnings.catch_warnings(record=True, action="always") as caught,
-        set_warn_always_context(True),
-    ):
+    with warnings.catch_warnings(record=True) as caught, set_warn_always_context(True):
+        warnings.simplefilter("always")
         yield caught
 
 
 def _describe_warnings(caught: list[warnings.WarningMessage]) -> str:
     lines = [f"\n  {w.category.__name__}: {w.message} ({w.filename}:{w.lineno})" for w in caught]
     return "Caught:" + "".join(lines) if lines else "There was no warning caught."
-
-
-@contextlib.contextmanager
-def _unraisable_exceptions() -> Iterator[list[str]]:
-    caught: list[str] = []
-    with contextlib.ExitStack() as undo:
-        # A collection inside the block would report errors from earlier tests' garbage.
-        if gc.isenabled():
-            gc.disable()
-            undo.callback(gc.enable)
-        undo.callback(setattr, sys, "unraisablehook", sys.unraisablehook)
-        sys.unraisablehook = lambda event: caught.append(repr(event.exc_value))
-        yield caught
 
 
 def _determinism_errors(fn: Callable[[], object]) -> list[str]:

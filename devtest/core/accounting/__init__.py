@@ -12,29 +12,12 @@ import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal
 
-from devtest.core import invoke
-from devtest.core.accounting.lost_tests import (
-    Instantiation,
-    LostTest,
-    find_lost_tests,
-    is_test_case_class,
-    not_run_by_pytest,
-    not_run_without_pytest,
-)
+from devtest.core import invoke, marks
+from devtest.core.accounting import lost_tests
+from devtest.core.accounting.lost_tests import Instantiation, LostTest, is_test_case_class
 from devtest.core.accounting.source import SourceFile
 from devtest.core.equality import overrides_of
-from devtest.core.marks import (
-    MARKS,
-    VARIANT,
-    Function,
-    MarkContext,
-    Misuse,
-    ResolvesMarks,
-    class_marks,
-    device_type_of,
-    marks_of,
-    with_hidden_marks,
-)
+from devtest.core.marks import Function, MarkContext, Misuse, ResolvesMarks
 from devtest.errors import UsageError
 
 __unittest = __tracebackhide__ = True
@@ -67,15 +50,14 @@ def account_for(
     _accounted.add(module)
     frame = _frame_executing(module)
     source = source or SourceFile.of(module, code=frame and frame.f_code)
-    lost = list(
-        find_lost_tests(module, source, instantiations_in(module), frame and frame.f_lineno)
-    )
+    running_line = frame and frame.f_lineno
+    lost = list(lost_tests.find_lost_tests(module, source, instantiations_in(module), running_line))
     if source and runner == "pytest":
-        lost += not_run_by_pytest(module, source)
+        lost += lost_tests.not_run_by_pytest(module, source)
     elif source:
         # `python -m unittest module` asks only for the unittest tests, so the rest are skips.
         is_error = runner == "devtest" or module.__name__ == "__main__"
-        lost += not_run_without_pytest(module, source, is_error=is_error)
+        lost += lost_tests.not_run_without_pytest(module, source, is_error=is_error)
     for cls in list(filter(is_test_case_class, vars(module).values())):
         if not issubclass(cls, ResolvesMarks):
             _resolve_marks_of(cls)
@@ -112,22 +94,23 @@ def _frame_executing(module: types.ModuleType) -> types.FrameType | None:
 
 def _resolve_marks_of(cls: type) -> None:
     """Resolve the marks of a plain unittest class, which does not do so itself."""
-    on_class = class_marks(cls)
+    on_class = marks.class_marks(cls)
     for name in dir(cls):
         if not (name.startswith("test") and callable(test := getattr(cls, name, None))):
             continue
-        test = with_hidden_marks(test, name, cls)
-        if not (on_class or hasattr(test, MARKS)):
+        test = marks.with_hidden_marks(test, name, cls)
+        if not (on_class or hasattr(test, marks.MARKS)):
             continue
-        marks = [*marks_of(test), *([] if hasattr(test, VARIANT) else on_class)]
-        if all(mark.works_on_any_function and mark not in on_class for mark in marks):
+        found = [*marks.marks_of(test), *([] if hasattr(test, marks.VARIANT) else on_class)]
+        if all(mark.works_on_any_function and mark not in on_class for mark in found):
             continue
-        context = MarkContext(cls.__name__, name, device_type_of(cls, {}), {})
-        resolved = invoke.resolve_or_report(test, marks, context)
+        context = MarkContext(cls.__name__, name, marks.device_type_of(cls, {}), {})
+        resolved = invoke.resolve_or_report(test, found, context)
         if overrides_of(resolved) and not hasattr(cls, "precision"):
             resolved = invoke.resolve_or_report(test, [_UNREAD_TOLERANCE], context)
         if resolved is not test:
-            setattr(resolved, MARKS, marks_of(test))  # For the filters and for `devtest list`.
+            # The filters and `devtest list` read the marks.
+            setattr(resolved, marks.MARKS, marks.marks_of(test))
             setattr(cls, name, resolved)
 
 

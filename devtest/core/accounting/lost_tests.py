@@ -112,6 +112,7 @@ def _name_collisions(
         for cls, before in zip(generated, replaced, strict=True):
             name, after = cls.__name__, vars(module).get(cls.__name__)
             origin = f"the class that is generated from {template.__name__}"
+            consequence = "so its tests never run.\nRename one of them."
             if (
                 isinstance(before, type)
                 and before.__module__ == module.__name__  # An imported class runs in its own file.
@@ -119,14 +120,10 @@ def _name_collisions(
                 and before not in cls.__mro__
                 and has_tests(before)
             ):
-                complaint = f"is replaced by {origin}, so its tests never run.\nRename one of them."
-                yield LostTest(name, "", complaint)
-            if after is None or (
-                isinstance(after, type) and (after in template_of or cls in after.__mro__)
-            ):
-                continue
-            complaint = f"replaces {origin}, so its tests never run.\nRename one of them."
-            yield LostTest(name, "", complaint)
+                yield LostTest(name, "", f"is replaced by {origin}, {consequence}")
+            still_runs = isinstance(after, type) and (after in template_of or cls in after.__mro__)
+            if after is not None and not still_runs:
+                yield LostTest(name, "", f"replaces {origin}, {consequence}")
 
 
 def _generator_fixtures(
@@ -165,8 +162,9 @@ def _unused_members(cls: type, source: SourceFile) -> Iterator[LostTest]:
 
 def _lost_methods(cls: type, source: SourceFile) -> Iterator[LostTest]:
     for body in source.class_bodies.get(cls.__qualname__, ()):
-        if _may_have_lost_tests(body, own_members(cls)) and (node := source.class_statement(body)):
-            yield from _Namespace(source, node.body, cls).lost_tests()
+        key = (body.co_name, body.co_firstlineno)
+        if _may_have_lost_tests(body, own_members(cls)) and key in source.class_statements:
+            yield from _Namespace(source, source.class_statements[key].body, cls).lost_tests()
 
 
 def _may_have_lost_tests(
@@ -450,7 +448,7 @@ def not_run_without_pytest(
         "was not run, because it is outside any TestCase and so needs pytest.\n"
         "Run the file with `devtest run` or pytest, or make it a test of a TestCase."
     )
-    for name, value in _unused_pytest_candidates(module, source).items():
+    for name, value in _unused(_pytest_candidates(module), module, source).items():
         if isinstance(value, type):
             is_for_other_files = any(word in name for word in _MIXIN_WORDS)
             yield LostTest(name, "", complaint, is_error=is_error and not is_for_other_files)
@@ -462,16 +460,15 @@ def not_run_without_pytest(
 
 def not_run_by_pytest(module: types.ModuleType, source: SourceFile) -> Iterator[LostTest]:
     """Yield the classes that pytest ignores, with only a warning, as they have a constructor."""
-    classes = (each for each in _pytest_candidates(module).values() if isinstance(each, type))
-    if with_init := [cls for cls in classes if cls.__init__ is not object.__init__]:  # type: ignore[misc]
-        complaint = "has an __init__, so pytest does not run its tests.\nUse setup_method instead."
-        for name, value in _unused_pytest_candidates(module, source).items():
-            if value in with_init:
-                yield LostTest(name, "", complaint)
+    classes: Any = {k: v for k, v in _pytest_candidates(module).items() if isinstance(v, type)}
+    with_init = {name: cls for name, cls in classes.items() if cls.__init__ is not object.__init__}
+    complaint = "has an __init__, so pytest does not run its tests.\nUse setup_method instead."
+    return (LostTest(name, "", complaint) for name in _unused(with_init, module, source))
 
 
-def _unused_pytest_candidates(module: types.ModuleType, source: SourceFile) -> dict[str, Any]:
-    own = {k: v for k, v in _pytest_candidates(module).items() if v.__module__ == module.__name__}
+def _unused(tests: dict[str, Any], module: types.ModuleType, source: SourceFile) -> dict[str, Any]:
+    """Return those of ``tests`` that the module defines, and does not use as helpers."""
+    own = {name: value for name, value in tests.items() if value.__module__ == module.__name__}
     used = names_read_in([source.tree]) if own else ()
     # A model may be named TestNet, and have Lightning's test_step.
     models = {k for k, v in own.items() if isinstance(v, type) and issubclass(v, torch.nn.Module)}

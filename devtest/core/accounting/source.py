@@ -71,11 +71,9 @@ class SourceFile:
                 bodies.setdefault(code.co_qualname, []).append(code)
         return bodies
 
-    def class_statement(self, body: types.CodeType) -> ast.ClassDef | None:
-        return self._class_statements.get((body.co_name, body.co_firstlineno))
-
     @functools.cached_property
-    def _class_statements(self) -> dict[tuple[str, int], ast.ClassDef]:
+    def class_statements(self) -> dict[tuple[str, int], ast.ClassDef]:
+        """Each class statement, by the name and the first line of its code."""
         classes = (node for node in statements_in(self.tree.body) if type(node) is ast.ClassDef)
         return {identity_of(node): node for node in classes}
 

@@ -16,7 +16,7 @@ import torch
 from devtest._base.introspection import parameter_names
 from devtest.core.accounting import account_when_loaded
 from devtest.core.invoke import NEVER_INSTANTIATED
-from devtest.core.marks import Decorator, Function, Mark, MarkContext, decorator_factory
+from devtest.core.marks import Decorator, Function, Mark, MarkContext, Misuse, decorator_factory
 from devtest.devices.registry import PRIVATEUSE1, canonical_name
 from devtest.errors import UsageError
 
@@ -150,30 +150,33 @@ class DtypeAxis(Axis):
         return [ParamSet("", {_parameter_for(entry, template): entry}) for entry in self.entries]
 
 
-def choose_dtypes(
-    on_test: Sequence[Mark], on_class: Sequence[Mark], template: Template
-) -> list[Axis]:
-    """Return the one dtype axis that applies, if there is any.
+def axes_of(template: Template, on_test: Sequence[Mark], on_class: Sequence[Mark]) -> list[Axis]:
+    """Return a test's axes in the order of its name: the outermost first, and the dtypes last."""
+    marks = (*on_test, *on_class)
+    for mark in marks:
+        if isinstance(mark, Misuse):
+            raise UsageError(mark.complaint)
+    axes = [m for m in reversed(marks) if isinstance(m, Axis) and not isinstance(m, DtypeAxis)]
+    levels = [[m for m in level if isinstance(m, DtypeAxis)] for level in (on_test, on_class)]
+    return [*axes, _choose_dtypes(levels, template)] if any(levels) else axes
+
+
+def _choose_dtypes(levels: list[list[DtypeAxis]], template: Template) -> Axis:
+    """Choose one axis from ``levels``: the dtype axes on a test, and then those on its class.
 
     The test's own takes precedence over its class's. Within each, one for this device type takes
     precedence over one for all devices.
     """
-    levels = [[m for m in marks if isinstance(m, DtypeAxis)] for marks in (on_test, on_class)]
-    if not any(levels):
-        return []
     device_type = require_device(template, "@dtypes")
     for marks in levels:
         general = [mark for mark in marks if mark.device_type == _ALL_DEVICES]
-        specific = [
-            mark
-            for mark in marks
-            if mark not in general and canonical_name(mark.device_type, "@dtypes") == device_type
-        ]
+        named = [mark for mark in marks if mark not in general]
+        specific = [m for m in named if canonical_name(m.device_type, "@dtypes") == device_type]
         found = specific or general
         if len(found) > 1 and marks is levels[0]:
             raise UsageError("has two lists of dtypes for one device.\nMerge them into one.")
         if found:
-            return [found[0]]
+            return found[0]
     raise UsageError(f"has no dtypes for {device_type}.\nAdd @dtypes for the devices not named.")
 
 

@@ -17,18 +17,9 @@ from typing import Any, TypeVar
 import torch
 
 from devtest._base.settings import split_names
-from devtest.core import invoke
+from devtest.core import invoke, marks
 from devtest.core.generation import Axis, ParamSet, Template, torch_decorators
-from devtest.core.marks import (
-    Decorate,
-    Decorator,
-    Function,
-    Mark,
-    MarkContext,
-    ResolvesMarks,
-    decorator_factory,
-    resolve,
-)
+from devtest.core.marks import Decorate, Decorator, Function, Mark, MarkContext, ResolvesMarks
 from devtest.errors import UsageError, UsageWarning
 from devtest.tensors.dtype_sets import dtype_name
 
@@ -58,7 +49,7 @@ class subtest:
     decorators: Sequence[Decorator] | None = ()
 
 
-@decorator_factory
+@marks.decorator_factory
 def parametrize(
     arg_str: str, arg_values: Iterable[Any], name_fn: Callable[..., str] | None = None
 ) -> Axis:
@@ -104,7 +95,7 @@ def reparametrize(parametrizer: Axis, adapter_fn: Adapter) -> Axis:
     return _AdaptedAxis(parametrizer, adapter_fn)
 
 
-@decorator_factory
+@marks.decorator_factory
 def decorateIf(decorator: Decorator, predicate_fn: Callable[[Mapping[str, Any]], object]) -> Mark:
     """Apply a decorator to some of a template's variants.
 
@@ -112,21 +103,16 @@ def decorateIf(decorator: Decorator, predicate_fn: Callable[[Mapping[str, Any]],
         decorator: The decorator, such as ``unittest.expectedFailure``.
         predicate_fn: Takes a variant's arguments, as a dict, and says whether to decorate it.
     """
-    return _DecorateIfAxis(Decorate(decorator, lambda context: predicate_fn(context.arguments)))
+    return _DecorateIfAxis(decorator, lambda context: predicate_fn(context.arguments))
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class _DecorateIfAxis(Axis):
+class _DecorateIfAxis(Decorate, Axis):
     """An axis with one empty parameter set, as in torch, where that affects the test's name."""
 
-    mark: Mark
     generates_tests = False
 
     def param_sets(self, template: Template) -> Sequence[ParamSet]:
-        return [ParamSet("", {}, [self.mark])]
-
-    def decorators(self, context: MarkContext) -> Iterable[Decorator]:
-        return self.mark.decorators(context)
+        return [ParamSet("", {}, [self])]
 
     def runs_uninstantiated(self, cls: type, function: Function) -> bool:
         return True
@@ -179,7 +165,8 @@ class _ParameterAxis(Axis):
                 invoke.raise_usage_error(case, function, invoke.NEVER_INSTANTIATED)
             for param_set in param_sets:
                 arguments = {**given, **param_set.arguments}
-                body = resolve(function, param_set.marks, context._replace(arguments=arguments))
+                own_context = context._replace(arguments=arguments)
+                body = marks.resolve(function, param_set.marks, own_context)
                 with case.subTest(**param_set.arguments):
                     invoke.with_result_checks(case, body)(case, **arguments)
             error = invoke.usage_error(function, invoke.NEVER_INSTANTIATED)
@@ -189,9 +176,9 @@ class _ParameterAxis(Axis):
 
     def _param_set(self, number: int, value: Any) -> ParamSet:
         label = None
-        marks: Sequence[Mark] = ()
+        own_marks: Sequence[Mark] = ()
         if isinstance(value, subtest):
-            label, marks = value.name, tuple(map(Decorate, value.decorators or ()))
+            label, own_marks = value.name, tuple(map(Decorate, value.decorators or ()))
             value = value.arg_values
         if len(self.names) == 1:
             arguments = {self.names[0]: value}
@@ -207,7 +194,7 @@ class _ParameterAxis(Axis):
             label = str(self.name_fn(*arguments.values()))
         elif not label:
             label = "_".join([_label(name, number, value) for name, value in arguments.items()])
-        return ParamSet(label, arguments, marks)
+        return ParamSet(label, arguments, own_marks)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -7,7 +7,7 @@ are recognised by the attributes that they set on the test, so torch's framework
 import dataclasses
 import functools
 import types
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from devtest.core import equality
@@ -28,20 +28,17 @@ _ATTRIBUTES = frozenset({_PARAMETRIZE_FN, _DTYPES, *_TOLERANCE_DECORATORS})
 
 def all_marks(function: object) -> tuple[Mark, ...]:
     """Return a template's own marks, followed by marks for any of torch's decorators on it."""
-    marks = marks_of(function)
-    if _ATTRIBUTES.isdisjoint(getattr(function, "__dict__", ())):
+    marks, attributes = marks_of(function), getattr(function, "__dict__", {})
+    if _ATTRIBUTES.isdisjoint(attributes):
         return marks
-    return (*marks, *_marks_from(vars(function)))
-
-
-def _marks_from(attributes: Mapping[str, Any]) -> Iterator[Mark]:
     for attribute, name in _TOLERANCE_DECORATORS.items():
         if attribute in attributes:
-            yield getattr(equality, name)(attributes[attribute])
+            marks += (getattr(equality, name)(attributes[attribute]),)
     if isinstance(lists := attributes.get(_DTYPES), Mapping):
-        yield from (dtypes(*entries, device_type=device) for device, entries in lists.items())
+        marks += tuple(dtypes(*entries, device_type=device) for device, entries in lists.items())
     if _PARAMETRIZE_FN in attributes:
-        yield _TorchAxis(attributes[_PARAMETRIZE_FN])
+        marks += (_TorchAxis(attributes[_PARAMETRIZE_FN]),)
+    return marks
 
 
 def convert_parametrizers(function: object) -> None:

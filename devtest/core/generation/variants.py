@@ -5,31 +5,14 @@ import functools
 import inspect
 import unittest
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NoReturn
 
 from devtest._base.introspection import own_members, parameter_names
-from devtest.core import invoke
-from devtest.core.generation import (
-    Axis,
-    DtypeAxis,
-    NothingToRun,
-    ParamSet,
-    Template,
-    choose_dtypes,
-)
+from devtest.core import invoke, marks
+from devtest.core.generation import Axis, NothingToRun, ParamSet, Template, axes_of
 from devtest.core.generation.torch_decorators import all_marks, with_own_tolerance
-from devtest.core.marks import (
-    MARKS,
-    VARIANT,
-    Decorate,
-    Function,
-    Mark,
-    MarkContext,
-    Misuse,
-    class_marks,
-    device_type_of,
-)
+from devtest.core.marks import MARKS, VARIANT, Decorate, Function, Mark, MarkContext, Misuse
 from devtest.devices.registry import devices_of, type_named, type_of
 from devtest.errors import UsageError
 
@@ -90,16 +73,16 @@ class Variant:
         """Make the method. If the template has no device, use that of ``test``, a case or class."""
         class_name, test_name, device_type, function = self.template
         arguments = self.arguments
-        found = all_marks(function) + class_marks(self.owner)
-        marks = [mark for mark in found if not isinstance(mark, Axis)]
+        found = all_marks(function) + marks.class_marks(self.owner)
+        pending = [mark for mark in found if not isinstance(mark, Axis)]
         for param_set in self.param_sets:
-            marks += param_set.marks
+            pending += param_set.marks
         if device_type:
-            marks += _add_device(arguments, function, device_type)
-        if marks:
-            device_type = device_type or device_type_of(test, arguments)
+            pending += _add_device(arguments, function, device_type)
+        if pending:
+            device_type = device_type or marks.device_type_of(test, arguments)
             context = MarkContext(class_name, test_name, device_type, arguments)
-            function = invoke.resolve_or_report(function, marks, context)
+            function = invoke.resolve_or_report(function, pending, context)
             function = with_own_tolerance(function, self.owner)
         return _make_method(function, arguments, self)
 
@@ -112,7 +95,9 @@ def variant_behind(method: object) -> Variant | None:
 def dtypes_in(arguments: Mapping[str, Any]) -> Sequence[Any]:
     """Return the dtypes among a test's arguments. They form the end of its name."""
     value = arguments.get("dtypes", arguments.get("dtype"))
-    return () if value is None else value if isinstance(value, (list, tuple)) else (value,)
+    if value is None:
+        return ()
+    return value if isinstance(value, (list, tuple)) else (value,)
 
 
 def variants_of(template: Template, on_class: Sequence[Mark]) -> list[Variant]:
@@ -122,10 +107,10 @@ def variants_of(template: Template, on_class: Sequence[Mark]) -> list[Variant]:
         variants = _product(template, [[p for p in axis if not p.stands_alone] for axis in axes])
         if alone := [param_set for axis in axes for param_set in axis if param_set.stands_alone]:
             variants += _product(template, [alone[:1]])
-        counts = Counter([variant.name for variant in variants])
-        if len(counts) < len(variants):
+        if len({variant.name for variant in variants}) < len(variants):
+            [(repeated, _)] = Counter(sorted(variant.name for variant in variants)).most_common(1)
             raise UsageError(
-                f"generates {min(name for name in counts if counts[name] > 1)} twice.\n"
+                f"generates {repeated} twice.\n"
                 "Remove the repeated value, or give distinct names with name_fn or subtest."
             )
         return variants
@@ -137,17 +122,10 @@ def variants_of(template: Template, on_class: Sequence[Mark]) -> list[Variant]:
 
 
 def _param_sets_by_axis(template: Template, on_class: Sequence[Mark]) -> list[Sequence[ParamSet]]:
-    """The axes come in the order of the name: the outermost decorator first, and dtypes last."""
     on_test = all_marks(template.function)
     if not (on_test or on_class):
         return []
-    marks = (*on_test, *on_class)
-    for mark in marks:
-        if isinstance(mark, Misuse):
-            raise UsageError(mark.complaint)
-    axes = [m for m in reversed(marks) if isinstance(m, Axis) and not isinstance(m, DtypeAxis)]
-    axes += choose_dtypes(on_test, on_class, template)
-    by_axis = [axis.param_sets(template) for axis in axes]
+    by_axis = [axis.param_sets(template) for axis in axes_of(template, on_test, on_class)]
     supplied: set[str] = set()
     for param_sets in by_axis:
         names = {name for param_set in param_sets for name in param_set.arguments}
@@ -189,7 +167,8 @@ def _label_suffix(label: str) -> str:
 def _dtype_suffix(arguments: Mapping[str, Any]) -> str:
     suffix = ""
     for dtype in dtypes_in(arguments):
-        suffix += "".join(f"_{name}" for name in str(dtype).split(".")[1:2])
+        if "." in (name := str(dtype)):
+            suffix += "_" + name.split(".")[1]
     return suffix
 
 
@@ -245,12 +224,9 @@ class GeneratedClass(abc.ABCMeta):
     template_name: str
     """The name of the class in the source."""
 
-    def replace_tests(
-        cls, template: type, names: Collection[str], variants: Iterable[Variant]
-    ) -> None:
-        """Hide the tests ``names`` of the class ``template``, and add ``variants`` instead."""
-        cls.template_name = template.__name__
-        for name in names:
+    def replace_tests(cls, templates: Iterable[str], variants: Iterable[Variant]) -> None:
+        """Hide the inherited tests with the names ``templates``, and add ``variants`` instead."""
+        for name in templates:
             setattr(cls, name, _HiddenTemplate(name))
         for variant in claim_names(cls, variants, dir(cls)):
             setattr(cls, variant.name, variant)
@@ -265,10 +241,9 @@ class GeneratedClass(abc.ABCMeta):
     @property  # type: ignore[misc]
     def __dict__(cls) -> Mapping[str, Any]:  # type: ignore[override]
         """Show ordinary methods, not variants, to code that reads ``vars(cls)``."""
-        members = dict(own_members(cls))
         return {
             name: getattr(cls, name) if type(member) is Variant else member
-            for name, member in members.items()
+            for name, member in own_members(cls).copy().items()
             if type(member) is not _HiddenTemplate
         }
 
@@ -288,8 +263,7 @@ class _HiddenTemplate:
 def variant_of(cls: type, name: str) -> Variant | None:
     """Return the variant behind a test of ``cls``, without building its method."""
     for base in cls.__mro__:
-        member = own_members(base).get(name)
-        if member is not None:
+        if (member := own_members(base).get(name)) is not None:
             return member if type(member) is Variant else variant_behind(member)
     return None
 

@@ -21,7 +21,7 @@ def outcome(
     on_class=False,
     base="TestCase",
 ):
-    """Run one decorated test beside a sound one, and return its outcome and text."""
+    """Run one decorated test beside an undecorated one, and return its outcome and text."""
     lines = [f"@{line}" for line in decorator.split(";") if line]
     source = "\n".join(
         [
@@ -35,7 +35,7 @@ def outcome(
         ]
     )
     outcomes = run(source)
-    found = {name: kind for name, kind in outcomes.kinds.items() if "sound" not in name}
+    found = {name: kind for name, kind in outcomes.kinds.items() if "test_other" not in name}
     assert on_class or [outcomes.kinds[name] for name in outcomes.kinds.keys() - found] == ["pass"]
     ((name, kind),) = found.items()
     return kind, outcomes.texts[name]
