@@ -21,7 +21,7 @@ from devtest.declarative.declared_values import (
     match_outputs,
 )
 from devtest.errors import UsageError, suggestion, with_note
-from devtest.numerics.backward import gradients_of
+from devtest.numerics.gradient_checks import gradients_of
 from devtest.opinfo.calls import clone_with_strides, describe_change
 from devtest.tensors.dtype_sets import dtype_name
 from devtest.tensors.tree import plain_tree, tensor_leaves

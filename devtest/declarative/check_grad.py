@@ -14,8 +14,13 @@ from devtest.core.equality import EqualityAssertions
 from devtest.declarative.declared_call import DeclaredCall, NamedValues
 from devtest.declarative.declared_values import OutputChecker, is_floating
 from devtest.errors import UsageError, with_note
-from devtest.numerics.backward import gradients_of, random_cotangents
-from devtest.numerics.gradient_checks import check_weighted_gradient, gradient_tolerance, widen
+from devtest.numerics.gradient_checks import (
+    check_weighted_gradient,
+    gradient_tolerance,
+    gradients_of,
+    random_cotangents,
+    widen,
+)
 from devtest.tensors.dtype_sets import dtype_name
 from devtest.torch_names.decorators import wrapper_set_seed
 

@@ -13,8 +13,14 @@ import torch
 from devtest.core.marks import Function
 from devtest.declarative.declared_values import CastError, checked_cast, match_outputs
 from devtest.errors import UsageError, UsageWarning, suggestion
-from devtest.opinfo.calls import CompileProbe, call_exported, clone_with_strides
-from devtest.opinfo.signatures import bind_arguments, find_operator, has_parameter
+from devtest.opinfo.calls import (
+    CompileProbe,
+    bind_arguments,
+    call_exported,
+    clone_with_strides,
+    find_operator,
+    has_parameter,
+)
 from devtest.tensors.conversion import has_corresponding_torch_dtype, numpy_to_torch_dtype
 from devtest.tensors.dtype_sets import dtype_name
 from devtest.tensors.tree import map_leaves, tensor_leaves

@@ -3,7 +3,6 @@
 import dataclasses
 import math
 from collections.abc import Iterator, Mapping
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -125,9 +124,8 @@ def _find_problems(
         return
     dtype = result.dtype.to_real()
     info = torch.finfo(dtype)
-    if is_inexact(reference.dtype) and torch.finfo(reference.dtype.to_real()).bits < min(
-        2 * info.bits, 64
-    ):
+    needed_bits = min(2 * info.bits, 64)
+    if is_inexact(reference.dtype) and torch.finfo(reference.dtype.to_real()).bits < needed_bits:
         raise UsageError(
             f"`exact` is {dtype_name(reference.dtype)}, which is too coarse to check a "
             f"{dtype_name(result.dtype)} result.\n"
@@ -154,25 +152,18 @@ def _find_problems(
         return
 
     sizes = np.hypot.reduce(np.abs(np.where(checked, wanted, 0)), axis=1, keepdims=True)
-    errors = _ErrorStatistics(
-        got[checked],
-        wanted[checked],
-        np.nan_to_num(rounded, nan=0, posinf=info.max, neginf=-info.max)[checked],
-        np.broadcast_to(sizes, got.shape)[checked],
-        info,
-        terms,
-        scale,
-    )
+    sizes = np.broadcast_to(sizes, got.shape)[checked]
+    rounded = np.nan_to_num(rounded[checked], nan=0, posinf=info.max, neginf=-info.max)
+    errors = _ErrorStatistics(got[checked], wanted[checked], rounded, sizes, info, terms, scale)
+    wrong[:] = False
     if outliers := errors.outliers():
-        wrong[:] = False
-        wrong[checked] = outliers[1]
-        yield f"{outliers[0]}\n{elements(wrong)}"
-    if overall := [*errors.check_rms(), *errors.check_bias()]:
-        yield from overall
-        if not outliers:
-            wrong[:] = False
-            wrong[checked] = errors.actual != errors.rounded
-            yield f"Of the elements that are not correctly rounded:\n{elements(wrong)}"
+        headline, wrong[checked] = outliers
+        yield f"{headline}\n{elements(wrong)}"
+    overall = [*errors.check_rms(), *errors.check_bias()]
+    yield from overall
+    if overall and not outliers:
+        wrong[checked] = errors.actual != rounded
+        yield f"Of the elements that are not correctly rounded:\n{elements(wrong)}"
     if outliers or overall:
         name = dtype_name(result.dtype)
         yield f"Allowed for: sums of {terms} terms.  One eps of {name} is {info.eps:.3g}."
@@ -190,7 +181,7 @@ def _is_mask_fill(exact: Array, same: Array) -> Array:
     return fill & bool(lowest <= -1e4 and np.abs(exact[~fill]).max(initial=0) < -lowest / 100)
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(eq=False)
 class _ErrorStatistics:
     """The three conditions of ``assert_accurate``, on finite real values."""
 
@@ -203,10 +194,25 @@ class _ErrorStatistics:
     terms: int
     scale: float
 
+    def __post_init__(self) -> None:
+        info = self.info
+        # float16's subnormals are in common use. Those of other dtypes may be flushed to zero.
+        flushed = (info.tiny < 1e-30) & (self.actual == 0) & (np.abs(self.exact) < info.tiny)
+        self._errors = np.where(flushed, 0, self.actual - self.exact)
+        self._exact_rms = root_mean_square(self.exact)
+        # Below this size an element's error counts as absolute, since its terms may have cancelled.
+        self._typical = max(self._exact_rms, self.scale)
+        # The relative error of the arithmetic before the last rounding, in 32 bits or more.
+        step = _FLOAT64_STEP if info.bits == 64 else _FLOAT32_STEP
+        # A few values say little about their typical size: all of them may have cancelled.
+        few_values = max(1, 16 / self.exact.size)
+        self._accumulated_error = step * (4 + math.sqrt(self.terms) / 2) * few_values
+        self._sampling_error = _sampling_error(self.rounded)
+
     def outliers(self) -> tuple[str, Array] | None:
         """Return a description and a mask of the elements whose own error is too large, if any."""
         eps = self.info.eps
-        units = eps * self.sizes + eps * self._typical + self._subnormal_step
+        units = eps * self.sizes + eps * self._typical + eps * self.info.tiny
         limit = 2 + 2 * self._accumulated_error / eps
         counts = np.abs(self._errors) / units
         if (worst := counts.max()) <= limit:
@@ -215,71 +221,41 @@ class _ErrorStatistics:
 
     def check_rms(self) -> Iterator[str]:
         """Yield a problem if the errors are, overall, well above those of rounding once."""
-        unit = max(self.info.eps * self._typical, self._subnormal_step)
+        unit = self.info.eps * max(self._typical, self.info.tiny)
         rms = root_mean_square(self._errors) / unit
-        rounding = self._step / unit / math.sqrt(12)
-        limit = (
-            2.5 + 4 * self._sampling_error
-        ) * rounding + self._accumulated_error * self._typical / unit
+        # The typical gap between adjacent values of the dtype, at the size of these results.
+        sizes = np.maximum(self.sizes, max(self.info.tiny, self.scale))
+        gap = root_mean_square(np.ldexp(self.info.eps, np.frexp(sizes)[1] - 1))
+        rounding = (2.5 + 4 * self._sampling_error) * (gap / unit / math.sqrt(12))
+        limit = rounding + self._accumulated_error * self._typical / unit
         if rms > limit:
             yield f"Root mean square error: {rms:.3g} eps (up to {limit:.3g} allowed)"
 
     def check_bias(self) -> Iterator[str]:
         """Yield a problem if the errors have one sign, as after a wrong factor or truncation."""
-        if not (size := root_mean_square(self.exact)) > self.info.tiny:
+        size, eps = self._exact_rms, self.info.eps
+        if size <= self.info.tiny:
             return
-        eps = self.info.eps
         beyond_rounding = (self._errors - (self.rounded - self.exact)) / size
         bias = np.mean(beyond_rounding * (self.exact / size)) / eps
-        limit = (
-            0.125
-            + 1.5 * self._sampling_error
-            + self._accumulated_error / eps * self._typical / size
-        )
+        accumulated = self._accumulated_error / eps * self._typical / size
+        limit = 0.125 + 1.5 * self._sampling_error + accumulated
         if abs(bias) > limit:
-            way = "large" if bias > 0 else "small"
+            way, sign = ("large", "+") if bias > 0 else ("small", "-")
             yield (
                 f"Bias: too {way} by {abs(bias):.3g} eps (up to {limit:.3g} allowed), "
-                f"as if multiplied by 1 {'+' if bias > 0 else '-'} {abs(bias) * eps:.3g}"
+                f"as if multiplied by 1 {sign} {abs(bias) * eps:.3g}"
             )
 
-    @cached_property
-    def _errors(self) -> Array:
-        # float16's subnormals are in common use. Those of other dtypes may be flushed to zero.
-        may_flush = self.info.tiny < 1e-30
-        flushed = may_flush & (self.actual == 0) & (np.abs(self.exact) < self.info.tiny)
-        return np.where(flushed, 0, self.actual - self.exact)
 
-    @cached_property
-    def _typical(self) -> float:
-        """The size below which an element's error is absolute, since it may have cancelled."""
-        return max(root_mean_square(self.exact), self.scale)
+def _sampling_error(rounded: Array) -> float:
+    """Return the fraction of one value's error that remains in an average of all the values.
 
-    @property
-    def _subnormal_step(self) -> float:
-        return self.info.tiny * self.info.eps
-
-    @cached_property
-    def _step(self) -> float:
-        """The typical gap between adjacent values of the dtype, at the size of these results."""
-        sizes = np.maximum(self.sizes, max(self.info.tiny, self.scale))
-        return root_mean_square(np.ldexp(self.info.eps, np.frexp(sizes)[1] - 1))
-
-    @property
-    def _accumulated_error(self) -> float:
-        """The relative error of the arithmetic before the last rounding, in 32 bits or more."""
-        step = _FLOAT64_STEP if self.info.bits == 64 else _FLOAT32_STEP
-        # A few values say little about their typical size: all of them may have cancelled.
-        return step * (4 + math.sqrt(self.terms) / 2) * max(1, 16 / self.exact.size)
-
-    @cached_property
-    def _sampling_error(self) -> float:
-        """The fraction of one value's error that remains in an average: 1 / sqrt(n) for n values.
-
-        Equal values count as one, since they have the same error, and small values count less.
-        """
-        values, counts = np.unique(self.rounded, return_counts=True)
-        if not (peak := np.abs(values).max()):
-            return 1.0
-        weights = counts * np.square(values / peak)
-        return float(np.linalg.norm(weights) / weights.sum())
+    That is 1 / sqrt(n) for n similar values. Equal values count as one, since they have the same
+    error, and small values count less.
+    """
+    values, counts = np.unique(rounded, return_counts=True)
+    if not (peak := np.abs(values).max()):
+        return 1.0
+    weights = counts * np.square(values / peak)
+    return float(np.linalg.norm(weights) / weights.sum())

@@ -25,10 +25,6 @@ _MAX_UNCERTAINTY = 0.02
 Direction = dict[int, Array]
 
 
-class _Undefined(Exception):
-    """The reference has no usable outputs at a point."""
-
-
 class _Measurement(NamedTuple):
     step: float
     claimed: float
@@ -55,7 +51,7 @@ class FiniteDifferenceCheck:
     """
 
     reference: Callable[[Mapping[int, Array]], Sequence[Array | None]]
-    """Returns the outputs with the given inputs replaced, or none outside its domain."""
+    """Returns the outputs with the given inputs replaced, or an empty list outside its domain."""
     names: Sequence[str]
     points: Mapping[int, Array]
     """The values of the inputs that have a gradient."""
@@ -74,11 +70,8 @@ class FiniteDifferenceCheck:
 
     def find_mismatch(self) -> str | None:
         """Describe the first gradient that is wrong, or return None."""
-        try:
-            self._centre = self._value({}, 0)
-        except _Undefined:
-            return None
-        if not (self._centre.size and np.isfinite(self._centre).all()):
+        self._center = self._value({}, 0)
+        if not (self._center.size and np.isfinite(self._center).all()):
             return None
         is_finite = all(np.isfinite(gradient).all() for gradient in self.gradients.values())
         # Only a step across a tie shows whether a kink there explains a NaN.
@@ -133,13 +126,12 @@ class FiniteDifferenceCheck:
 
     def _is_flat(self, direction: Direction) -> bool:
         """Return whether each output is constant on at least one side. It may lie on a jump."""
-        try:
-            ahead, behind = (self._value(direction, h) for h in (_SHORTEST_STEP, -_SHORTEST_STEP))
-            self._value(direction, _STEPS[-1])  # Outputs that have moved show their precision.
-        except _Undefined:
+        ahead, behind = (self._value(direction, h) for h in (_SHORTEST_STEP, -_SHORTEST_STEP))
+        moved = self._value(direction, _STEPS[-1])  # Outputs that have moved show their precision.
+        if not (ahead.size and behind.size and moved.size):
             return False
         is_exact = self._is_integral or not self._is_in_float32
-        return is_exact and bool(((ahead == self._centre) | (behind == self._centre)).all())
+        return is_exact and bool(((ahead == self._center) | (behind == self._center)).all())
 
     def _direction(self, positions: Sequence[int], along_ties: bool) -> Direction:
         """Draw a direction in the given inputs.
@@ -166,20 +158,17 @@ class FiniteDifferenceCheck:
         return direction
 
     def _measure(self, direction: Direction, step: float) -> _Measurement | None:
-        centre, norm = self._centre, np.linalg.norm
-        try:
-            values = [self._value(direction, h) for h in (step, -step, step / 4, -step / 4)]
-        except _Undefined:
+        center, norm = self._center, np.linalg.norm
+        values = [self._value(direction, h) for h in (step, -step, step / 4, -step / 4)]
+        if any(v.shape != center.shape or not np.isfinite(v).all() for v in values):
             return None
-        if any(v.shape != centre.shape or not np.isfinite(v).all() for v in values):
-            return None
-        ahead, behind = (values[0] - centre) / step, (centre - values[1]) / step
+        ahead, behind = (values[0] - center) / step, (center - values[1]) / step
         coarse, fine = (ahead + behind) / 2, (values[2] - values[3]) * (2 / step)
         products = [(self.gradients[i].conj() * u).real.ravel() for i, u in direction.items()]
         terms = np.concatenate(products)
         slope, claim = norm(coarse), norm(terms[np.isfinite(terms)])
 
-        noise = (2.0**-21 if self._is_in_float32 else 2.0**-50) * norm(centre) / step
+        noise = (2.0**-21 if self._is_in_float32 else 2.0**-50) * norm(center) / step
         floor = math.hypot(*(self.floors[i] * norm(u) for i, u in direction.items()))
         roughness = 2 * np.abs(ahead - behind).sum() + 4 * np.abs(coarse - fine).sum()
         # The true slope may then be steeper by any factor, as that of x / max(|x|, eps) at zero.
@@ -191,16 +180,17 @@ class FiniteDifferenceCheck:
         )
 
     def _value(self, direction: Direction, step: float) -> Array:
-        """Return the terms of ``sum(cotangent * output)`` after a step along ``direction``."""
+        """Return the terms of ``sum(cotangent * output)`` after a step along ``direction``.
+
+        The array is empty if the reference has no usable outputs there.
+        """
         moved = {i: np.array(self.points[i] + step * u) for i, u in direction.items()}
         outputs = self.reference(moved)
-        if not outputs:
-            raise _Undefined
         terms, self._is_in_float32, self._is_integral = [np.empty(0)], True, True
         for index, cotangent in self.cotangents.items():
             output = outputs[index] if index < len(outputs) else None
             if output is None or output.size != cotangent.size:
-                raise _Undefined
+                return np.empty(0)
             self._is_in_float32 &= bool((output.real == output.real.astype(np.float32)).all())
             self._is_integral &= bool((output.real == np.floor(output.real)).all())
             terms.append((cotangent.conj().ravel() * output.ravel()).real)

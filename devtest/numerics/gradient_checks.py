@@ -1,4 +1,4 @@
-"""Checks of gradients against finite differences, in double precision.
+"""Running a backward pass, and checking its gradients against finite differences.
 
 ``gradcheck`` and ``gradgradcheck`` wrap torch's functions, and add the search in ``jacobian.py``.
 ``OpTest.check_grad`` is built on ``check_weighted_gradient`` and ``gradient_tolerance``.
@@ -14,23 +14,18 @@ import torch
 from torch.autograd.gradcheck import FAST_FAIL_SLOW_OK_MSG, GradcheckError
 
 from devtest._base import settings
-from devtest.compare.tolerance import default_tolerance
-from devtest.numerics.jacobian import (
-    GradcheckTolerance,
-    find_wrong_entry,
-    is_checkable,
-    random_like,
-)
+from devtest.compare.tolerance import default_tolerance, is_inexact
+from devtest.numerics.jacobian import GradcheckTolerance, find_wrong_entry, is_checkable
 
 GRADCHECK_NONDET_TOL = 1e-12
 """A ``nondet_tol`` for a backward pass that sums in a nondeterministic order."""
 
-_SLOW_KEY = "PYTORCH_TEST_WITH_SLOW_GRADCHECK"
+Tensors = Sequence[torch.Tensor]
 
 _DEFAULTS = GradcheckTolerance()
 _EPS32, _EPS64 = torch.finfo(torch.float32).eps, torch.finfo(torch.float64).eps
 _FLOAT32_STEP = _EPS32 ** (1 / 3)  # At this step, rounding and curvature cause equal errors.
-_NUDGE = 1e-9  # A relative change after which no input is a float32 value.
+_PERTURBATION = 1e-9  # A relative change after which no input is a float32 value.
 _MIN_GRADIENT_SCALE = 1e-3
 _ROUNDINGS = 4
 
@@ -76,13 +71,10 @@ def gradcheck(fn: Callable[..., Any], inputs: Any, **kwargs: Any) -> bool:
         >>> gradcheck(lambda x: x * x.detach(), (x,), raise_exception=False)
         False
     """
-    options, arguments = _with_defaults(kwargs), _as_tuple(inputs)
-
-    def search(tolerance: GradcheckTolerance) -> str | None:
-        return find_wrong_entry(lambda: _as_tuple(fn(*arguments)), arguments, tolerance)
-
+    arguments = _as_tuple(inputs)
+    search = partial(find_wrong_entry, lambda: _as_tuple(fn(*arguments)), arguments)
     check = partial(torch.autograd.gradcheck, fn, inputs)
-    return _run_checks(check, search, "check_backward_ad", arguments, options)
+    return _run_checks(check, search, "check_backward_ad", arguments, kwargs)
 
 
 def gradgradcheck(
@@ -99,7 +91,7 @@ def gradgradcheck(
     Returns:
         Whether the check passed.
     """
-    options, arguments = _with_defaults(kwargs), _as_tuple(inputs)
+    arguments = _as_tuple(inputs)
 
     def search(tolerance: GradcheckTolerance) -> str | None:
         results = _as_tuple(fn(*arguments))
@@ -109,24 +101,23 @@ def gradgradcheck(
         if not (chosen and variables):
             return None
         if grad_outputs is None:
-            cotangents = [v.requires_grad_() for v in random_like([results[i] for i in chosen])]
+            outputs = [results[i] for i in chosen]
+            drawn = random_cotangents(outputs, torch.Generator().manual_seed(0))
+            cotangents = [v.to(y).requires_grad_() for v, y in zip(drawn, outputs, strict=True)]
         else:
             chosen, cotangents = places, list(_as_tuple(grad_outputs))
 
-        def gradient() -> Sequence[torch.Tensor]:
-            outputs = _as_tuple(fn(*arguments))
+        def gradient() -> Tensors:
+            results = _as_tuple(fn(*arguments))
+            roots = [results[i] for i in chosen]
             return torch.autograd.grad(
-                [outputs[i] for i in chosen],
-                variables,
-                cotangents,
-                create_graph=True,
-                allow_unused=True,
+                roots, variables, cotangents, create_graph=True, allow_unused=True
             )
 
         return find_wrong_entry(gradient, (*arguments, *cotangents), tolerance)
 
     check = partial(torch.autograd.gradgradcheck, fn, inputs, grad_outputs)
-    return _run_checks(check, search, "check_rev_over_rev", arguments, options)
+    return _run_checks(check, search, "check_rev_over_rev", arguments, kwargs)
 
 
 def _run_checks(
@@ -134,19 +125,23 @@ def _run_checks(
     search: Callable[[GradcheckTolerance], str | None],
     search_flag: str,
     inputs: Sequence[Any],
-    options: dict[str, Any],
+    given: dict[str, Any],
 ) -> bool:
     """Run the search, unless the option ``search_flag`` is off, and then torch's check.
 
     The search comes first because torch builds the whole Jacobian to describe a failure.
     """
+    is_slow = settings.flag("PYTORCH_TEST_WITH_SLOW_GRADCHECK")
+    defaults = {"check_batched_grad": True, "fast_mode": not is_slow}
+    # None also stands for the default, since an OpInfo's flags may be None.
+    options = given | {key: value for key, value in defaults.items() if given.get(key) is None}
     if not options["fast_mode"]:
         return check(**options)
-    tolerance = GradcheckTolerance(
-        **{key: options[key] for key in GradcheckTolerance._fields if key in options}
-    )
+    tolerance = _DEFAULTS._replace(**{key: given[key] for key in _DEFAULTS._fields if key in given})
+    devices = [x.device for x in inputs if is_checkable(x) and not x.is_cpu]
+    device_type = devices[0].type if devices else "cpu"
     try:
-        with _fork_rng(inputs), np.errstate(all="ignore"):
+        with torch.random.fork_rng(devices, device_type=device_type), np.errstate(all="ignore"):
             mismatch = search(tolerance) if options.get(search_flag, True) else None
     except RuntimeError:
         if check(**options):  # torch has a better message for an invalid input or backward.
@@ -164,30 +159,46 @@ def _run_checks(
     return check(**options | {"fast_mode": False})
 
 
-def _with_defaults(given: dict[str, Any]) -> dict[str, Any]:
-    """Fill in the keywords that are missing or None, as an ``OpInfo``'s flags may be."""
-    defaults = {"check_batched_grad": True, "fast_mode": not settings.flag(_SLOW_KEY)}
-    return given | {key: value for key, value in defaults.items() if given.get(key) is None}
-
-
 def _as_tuple(value: Any) -> tuple[Any, ...]:
     return tuple(value) if isinstance(value, tuple | list) else (value,)
 
 
-def _fork_rng(inputs: Sequence[Any]) -> Any:
-    """Return a context manager that restores the random state of the inputs' devices."""
-    devices = [x.device for x in inputs if is_checkable(x) and not x.is_cpu]
-    device_type = devices[0].type if devices else "cpu"
-    return torch.random.fork_rng(devices, device_type=device_type)
+# Backward passes with chosen cotangents
+
+
+def random_cotangents(outputs: Tensors, generator: torch.Generator) -> list[torch.Tensor]:
+    """Return a CPU tensor for each floating output, with values of mixed sign and none near zero.
+
+    With a cotangent of all ones, the gradient of a softmax would be zero everywhere.
+    """
+
+    def draw(output: torch.Tensor) -> torch.Tensor:
+        shape = (*output.shape, 2) if output.is_complex() else output.shape
+        values = torch.rand(shape, generator=generator, device="cpu") - 0.5
+        values = values + 0.5 * values.sign()
+        values = torch.view_as_complex(values.float()) if output.is_complex() else values
+        return values.to(output.dtype)
+
+    return [draw(output) for output in outputs if is_inexact(output.dtype)]
+
+
+def gradients_of(outputs: Tensors, variables: Tensors, cotangents: Tensors) -> Tensors:
+    """Return dense gradients for the cotangents. An unused variable gets zeros."""
+    pairs = [(y, v.to(y)) for y, v in zip(outputs, cotangents, strict=True) if y.requires_grad]
+    if not pairs:
+        return [torch.zeros_like(x) for x in variables]
+    roots, seeds = zip(*pairs, strict=True)
+    gradients = torch.autograd.grad(roots, variables, seeds, materialize_grads=True)
+    return [gradient.to_dense() for gradient in gradients]
 
 
 # The numerics of OpTest.check_grad
 
 
 def check_weighted_gradient(
-    fn: Callable[[torch.Tensor], Sequence[torch.Tensor]],
+    fn: Callable[[torch.Tensor], Tensors],
     x: torch.Tensor,
-    cotangents: Sequence[torch.Tensor],
+    cotangents: Tensors,
     gradient: torch.Tensor,
     *,
     step: float | None,
@@ -220,7 +231,7 @@ def check_weighted_gradient(
             **options,
         )
 
-    nearby = terms(point * (1 + _NUDGE)).detach().nan_to_num(0, 0, 0)
+    nearby = terms(point * (1 + _PERTURBATION)).detach().nan_to_num(0, 0, 0)
     try:
         check(step or _DEFAULTS.eps, _EPS64)
     except GradcheckError:
@@ -231,10 +242,7 @@ def check_weighted_gradient(
 
 
 def gradient_tolerance(
-    dtype: torch.dtype,
-    expected: torch.Tensor,
-    outputs: Sequence[torch.Tensor],
-    cotangents: Sequence[torch.Tensor],
+    dtype: torch.dtype, expected: torch.Tensor, outputs: Tensors, cotangents: Tensors
 ) -> tuple[float, float]:
     """Return the ``atol`` and ``rtol`` that rounding explains in a gradient of ``dtype``.
 
@@ -258,7 +266,7 @@ def _max_abs(x: torch.Tensor) -> float:
     return float(sizes.max()) if sizes.numel() else 0.0
 
 
-def _as_real_vector(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+def _as_real_vector(tensors: Tensors) -> torch.Tensor:
     """Return all the real and imaginary parts as one float64 vector on the CPU."""
     wide = (widen(x.cpu().to_dense()).resolve_conj() for x in tensors)
     return torch.cat([(torch.view_as_real(x) if x.is_complex() else x).flatten() for x in wide])

@@ -7,9 +7,9 @@ is therefore bisected down to a single entry, which is reported only if the func
 and the exhaustive check would reject it too.
 """
 
+import contextlib
 import math
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,7 +17,6 @@ import torch
 
 from devtest.compare.host import PLAIN_TENSOR_TYPES
 
-_SEED = 0
 # A multiple of the step, at which rounding matters less, curvature more, and a kink the same.
 _LONG_STEP = 16
 # For each attempt, its multiple of the step and whether it gives more weight to small outputs.
@@ -25,6 +24,7 @@ _LONG_STEP = 16
 _ATTEMPTS = ((_LONG_STEP, False), (1, True), (_LONG_STEP, False))
 # Up to this many rows plus columns, an unexplained disagreement leads to a check of every entry.
 _MAX_EXHAUSTIVE_SIZE = 512
+_PART_LABELS = {None: "", 0: " (real part)", 1: " (imaginary part)"}
 
 
 class GradcheckTolerance(NamedTuple):
@@ -37,9 +37,6 @@ class GradcheckTolerance(NamedTuple):
 
     def allowed(self, numerical: Any) -> Any:
         return self.atol + self.rtol * abs(numerical) + self.nondet_tol
-
-    def agree(self, value: complex, numerical: complex) -> bool:
-        return bool(abs(value - numerical) <= self.allowed(numerical))
 
     def weights(self, slopes: Any) -> Any:
         """Return factors of at most 1 that make the allowed error the same for every slope."""
@@ -59,11 +56,6 @@ def is_checkable(value: Any) -> bool:
     )
 
 
-def random_like(tensors: Sequence[torch.Tensor], seed: int = _SEED) -> list[torch.Tensor]:
-    """Return tensors of mixed sign, drawn from a private generator."""
-    return _unflatten(_direction(sum(map(_width, tensors)), seed), tensors)
-
-
 def find_wrong_entry(
     run: Callable[[], Sequence[Any]], inputs: Sequence[Any], tolerance: GradcheckTolerance
 ) -> str | None:
@@ -73,106 +65,93 @@ def find_wrong_entry(
     """
     if not any(map(is_checkable, inputs)):
         return None
-    jacobian = _Jacobian(run, inputs, tolerance.eps)
-    if not jacobian.outputs:
+    search = _JacobianSearch(run, inputs, tolerance)
+    if not search.outputs:
         return None
-    unvisited = np.ones(jacobian.width)
+    unvisited = np.ones(search.width)
     for attempt, (steps, favor_small) in enumerate(_ATTEMPTS):
-        u = _direction(jacobian.width, _SEED + 2 * attempt + 1) * unvisited
-        v = _direction(len(jacobian.center), _SEED + 2 * attempt + 2)
-        column = _suspect_column(jacobian, u, v, tolerance, steps, favor_small)
-        if column is None:
-            continue
-        row = _suspect_row(jacobian, column, v, tolerance)
-        if mismatch := _confirm_entry(jacobian, row, column, tolerance):
-            return mismatch
-        unvisited[column] = 0
-    is_small = jacobian.width + len(jacobian.center) <= _MAX_EXHAUSTIVE_SIZE
-    return _check_every_column(jacobian, tolerance) if is_small and not unvisited.all() else None
+        u = _direction(search.width, seed=2 * attempt + 1) * unvisited
+        v = _direction(len(search.center), seed=2 * attempt + 2)
+        if (column := search.suspect_column(u, v, steps, favor_small)) is not None:
+            if mismatch := search.confirm_entry(search.suspect_row(column, v), column):
+                return mismatch
+            unvisited[column] = 0
+    is_small = search.width + len(search.center) <= _MAX_EXHAUSTIVE_SIZE
+    return search.check_every_column() if is_small and not unvisited.all() else None
 
 
-def _suspect_column(
-    jacobian: "_Jacobian",
-    u: Any,
-    v: Any,
-    tolerance: GradcheckTolerance,
-    steps: int,
-    favor_small: bool,
-) -> int | None:
-    """Find the input that adds most to the disagreement about ``v @ J @ u``, if there is any."""
-    slope = partial(jacobian.slope, start=-steps, stop=steps)
-    slopes = slope(u)
-    if favor_small:
-        v = v * tolerance.weights(slopes)
-    gradient = jacobian.backward(v)
-    if (broken := ~np.isfinite(gradient) & (u != 0)).any():
-        return int(broken.argmax())
-    gradient = np.where(u != 0, gradient, 0)
-    gap = gradient @ u - v @ slopes
-    if abs(gap) <= tolerance.atol / (8 * steps):  # One wrong entry adds at least atol / 4.
-        return None
-    return _worst_position(u, gap, lambda part: gradient @ part - v @ slope(part))
+class _JacobianSearch:
+    """The steps of the search. The checkable inputs and outputs are treated as flat real vectors.
 
+    A column of the Jacobian ``J`` belongs to one input element, and a row to one output element.
+    """
 
-def _suspect_row(jacobian: "_Jacobian", column: int, v: Any, tolerance: GradcheckTolerance) -> int:
-    """Find the output at which a column is furthest beyond its tolerance."""
-    central = jacobian.column(column)
-
-    def gap(part: Any) -> Any:
-        return jacobian.pick(jacobian.backward(part), column) - part @ np.where(part, central, 0)
-
-    v = v * tolerance.weights(central)
-    return _worst_position(v, gap(v), gap)
-
-
-def _check_every_column(jacobian: "_Jacobian", tolerance: GradcheckTolerance) -> str | None:
-    """Check the worst entry of each column, which errors within tolerance may have hidden."""
-    analytical = np.array([jacobian.backward(row) for row in np.eye(len(jacobian.center))]).T
-    for column in range(jacobian.width):
-        central = jacobian.column(column)
-        excess = abs(jacobian.pick(analytical, column) - central) - tolerance.allowed(central)
-        row = int(excess.argmax())
-        if excess[row] > 0 and (mismatch := _confirm_entry(jacobian, row, column, tolerance)):
-            return mismatch
-    return None
-
-
-def _confirm_entry(
-    jacobian: "_Jacobian", row: int, column: int, tolerance: GradcheckTolerance
-) -> str | None:
-    """Describe an entry that exceeds its tolerance, unless the function is not smooth there."""
-    central = jacobian.column(column)
-    analytical = jacobian.pick(jacobian.backward(_unit(row, len(central))), column)
-    if tolerance.agree(analytical, numerical := central[row]):
-        return None
-    right, far_right, far_left = (
-        jacobian.column(column, 0, steps) for steps in (1, _LONG_STEP, -_LONG_STEP)
-    )
-    bend = (far_right - far_left) / (2 * _LONG_STEP)
-    roughness = np.maximum(abs(right - bend - central), abs((far_right + far_left) / 2 - central))
-    rough = ~(roughness <= tolerance.allowed(central))
-    # In the middle of a tie an entry is flat on both sides, and the kink is in other rows.
-    if rough[row] or (roughness[rough] > abs(analytical - numerical) / 4).any():
-        return None
-    output, part = _locate(row, jacobian.outputs)
-    return (
-        f"Jacobian mismatch for output {output}{part} with respect to input "
-        f"{_locate(column, jacobian.inputs)[0]}: autograd gives {analytical:.6g}, "
-        f"but finite differences give {numerical:.6g}."
-    )
-
-
-class _Jacobian:
-    """Products with the Jacobian, over the checkable inputs and outputs as flat real vectors."""
-
-    def __init__(self, run: Callable[[], Sequence[Any]], inputs: Sequence[Any], eps: float) -> None:
-        self.run, self.eps = run, eps
+    def __init__(
+        self, run: Callable[[], Sequence[Any]], inputs: Sequence[Any], tolerance: GradcheckTolerance
+    ) -> None:
+        self.run, self.tolerance = run, tolerance
         positions = {id(x): i for i, x in reversed(list(enumerate(inputs))) if is_checkable(x)}
         self.inputs = {i: inputs[i] for i in sorted(positions.values())}
         self.outputs = {i: y for i, y in enumerate(run()) if is_checkable(y)}
-        self.center = _flatten(list(self.outputs.values()))
+        self.center = _flatten(self.outputs.values())
         self.originals = [x.detach().clone() for x in self.inputs.values()]
         self.width = sum(map(_width, self.inputs.values()))
+
+    def suspect_column(self, u: Any, v: Any, steps: int, favor_small: bool) -> int | None:
+        """Find the input that adds most to the disagreement about ``v @ J @ u``, if any does."""
+        slopes = self.slope(u, -steps, steps)
+        if favor_small:
+            v = v * self.tolerance.weights(slopes)
+        gradient = np.where(u != 0, self.backward(v), 0)
+        if (broken := ~np.isfinite(gradient)).any():
+            return int(broken.argmax())
+        gap = gradient @ u - v @ slopes
+        if abs(gap) <= self.tolerance.atol / (8 * steps):  # One wrong entry adds at least atol / 4.
+            return None
+        return _bisect(u, gap, lambda part: gradient @ part - v @ self.slope(part, -steps, steps))
+
+    def suspect_row(self, column: int, v: Any) -> int:
+        """Find the output at which a column is furthest beyond its tolerance."""
+        central = self.column(column)
+
+        def gap(part: Any) -> Any:
+            return self.pick(self.backward(part), column) - part @ np.where(part, central, 0)
+
+        v = v * self.tolerance.weights(central)
+        return _bisect(v, gap(v), gap)
+
+    def check_every_column(self) -> str | None:
+        """Check the worst entry of each column, which errors within tolerance may have hidden."""
+        analytical = np.array([self.backward(row) for row in np.eye(len(self.center))]).T
+        for column in range(self.width):
+            central = self.column(column)
+            excess = abs(self.pick(analytical, column) - central) - self.tolerance.allowed(central)
+            if excess.max() > 0 and (mismatch := self.confirm_entry(int(excess.argmax()), column)):
+                return mismatch
+        return None
+
+    def confirm_entry(self, row: int, column: int) -> str | None:
+        """Describe an entry that exceeds its tolerance, unless the function is not smooth there."""
+        central = self.column(column)
+        analytical = self.pick(self.backward(_unit(row, len(central))), column)
+        error, allowed = abs(analytical - central[row]), self.tolerance.allowed(central)
+        if error <= allowed[row]:
+            return None
+        right, far_right, far_left = (
+            self.column(column, 0, steps) for steps in (1, _LONG_STEP, -_LONG_STEP)
+        )
+        bend, far_central = (far_right - far_left) / (2 * _LONG_STEP), (far_right + far_left) / 2
+        roughness = np.maximum(abs(right - bend - central), abs(far_central - central))
+        rough = ~(roughness <= allowed)
+        # In the middle of a tie an entry is flat on both sides, and the kink is in other rows.
+        if rough[row] or (roughness[rough] > error / 4).any():
+            return None
+        output, part = _locate(row, self.outputs)
+        return (
+            f"Jacobian mismatch for output {output}{_PART_LABELS[part]} with respect to input "
+            f"{_locate(column, self.inputs)[0]}: autograd gives {analytical:.6g}, "
+            f"but finite differences give {central[row]:.6g}."
+        )
 
     def column(self, column: int, start: float = -1, stop: float = 1) -> Any:
         """Return the slopes of all outputs in one input element."""
@@ -184,68 +163,58 @@ class _Jacobian:
 
     def _per_element(self, column: int, value_at: Callable[[int], Any]) -> Any:
         # The exhaustive check takes the slopes in both parts of a complex input as one number.
-        _, tensor, offset = _tensor_at(column, self.inputs)
-        if not tensor.is_complex():
+        _, part = _locate(column, self.inputs)
+        if part is None:
             return value_at(column)
-        real = column - offset % 2
-        return value_at(real) + 1j * value_at(real + 1)
+        return value_at(column - part) + 1j * value_at(column - part + 1)
 
     def backward(self, v: Any) -> Any:
         """Return ``v @ J`` according to autograd."""
         inputs, outputs = list(self.inputs.values()), list(self.outputs.values())
-        cotangents = _unflatten(v, outputs)
-        return _flatten(
-            torch.autograd.grad(
-                outputs, inputs, cotangents, retain_graph=True, materialize_grads=True
-            )
+        gradients = torch.autograd.grad(
+            outputs, inputs, _unflatten(v, outputs), retain_graph=True, materialize_grads=True
         )
+        return _flatten(gradients)
 
     def slope(self, u: Any, start: float, stop: float) -> Any:
         """Return ``J @ u`` by the difference between two multiples of the step ``eps * u``."""
-        # In place, because the function may steps its inputs through a module or a closure.
+        # In place, because the function may reach its inputs through a module or a closure.
         stored = [x.data for x in self.inputs.values()]
         moves = list(zip(stored, self.originals, _unflatten(u, stored), strict=True))
         values = []
         try:
             for steps in (start, stop):
                 for x, original, shift in moves:
-                    x.copy_(original.add(shift, alpha=self.eps * steps))
+                    x.copy_(original.add(shift, alpha=self.tolerance.eps * steps))
                 values.append(self._value())
         finally:
             for x, original, _ in moves:
                 x.copy_(original)
-        return (values[1] - values[0]) / ((stop - start) * self.eps)
+        return (values[1] - values[0]) / ((stop - start) * self.tolerance.eps)
 
     def _value(self) -> Any:
-        try:
+        """Return the outputs, or NaNs if the step has left the function's domain."""
+        with contextlib.suppress(RuntimeError, ValueError):
             results = self.run()
-            value = _flatten([results[i] for i in self.outputs])
-        except (RuntimeError, ValueError):  # The step left the function's domain.
-            value = None
-        usable = value is not None and value.shape == self.center.shape
-        return value if usable else np.full_like(self.center, math.nan)
+            if len(value := _flatten(results[i] for i in self.outputs)) == len(self.center):
+                return value
+        return np.full_like(self.center, math.nan)
 
 
-def _worst_position(vector: Any, total: complex, gap: Callable[[Any], complex]) -> int:
+def _bisect(vector: Any, total: complex, gap: Callable[[Any], complex]) -> int:
     """Narrow ``vector`` to one position, keeping the half whose linear ``gap`` is larger.
 
     ``total`` is the gap of the whole. A NaN counts as the largest.
     """
-
-    def gap_in(start: int, stop: int) -> complex:
-        part = np.zeros(len(vector))
-        part[start:stop] = vector[start:stop]
-        return gap(part)
-
     start, stop = 0, len(vector)
     while stop - start > 1:
-        middle = (start + stop) // 2
-        first = gap_in(start, middle)
-        second = total - first
-        if not np.isfinite(first) or abs(first) >= abs(second):
+        middle, first_half = (start + stop) // 2, np.zeros(len(vector))
+        first_half[start:middle] = vector[start:middle]
+        first = gap(first_half)
+        if not np.isfinite(first) or abs(first) >= abs(total - first):
             stop, total = middle, first
         else:
-            start, total = middle, second
+            start, total = middle, total - first
     return start
 
 
@@ -263,7 +232,7 @@ def _width(tensor: torch.Tensor) -> int:
     return tensor.numel() * (2 if tensor.is_complex() else 1)
 
 
-def _flatten(tensors: Sequence[torch.Tensor]) -> Any:
+def _flatten(tensors: Iterable[torch.Tensor]) -> Any:
     arrays = [np.ravel(t.detach().to_dense().numpy(force=True)).view(np.float64) for t in tensors]
     return np.concatenate([np.empty(0), *arrays])
 
@@ -278,21 +247,15 @@ def _unflatten(vector: Any, like: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     return tensors
 
 
-def _tensor_at(position: int, tensors: dict[int, torch.Tensor]) -> tuple[int, torch.Tensor, int]:
-    """Return the numbered tensor that holds a position of the flat vector, and the offset in it."""
+def _locate(position: int, tensors: dict[int, torch.Tensor]) -> tuple[str, int | None]:
+    """Describe a position in the flat vector by the number of its tensor and its index there.
+
+    Also return which part of a complex number it is: 0 or 1, or None in a real tensor.
+    """
     for number, tensor in tensors.items():
         if position < _width(tensor):
-            return number, tensor, position
+            offset, part = divmod(position, 2) if tensor.is_complex() else (position, None)
+            index = tuple(map(int, np.unravel_index(offset, tuple(tensor.shape))))
+            return f"{number} at index {index}", part
         position -= _width(tensor)
     raise IndexError(position)
-
-
-def _locate(position: int, tensors: dict[int, torch.Tensor]) -> tuple[str, str]:
-    """Describe a position in the flat vector: the tensor and index, and the complex part."""
-    number, tensor, offset = _tensor_at(position, tensors)
-    part = ""
-    if tensor.is_complex():
-        offset, is_imaginary = divmod(offset, 2)
-        part = " (imaginary part)" if is_imaginary else " (real part)"
-    index = tuple(map(int, np.unravel_index(offset, tuple(tensor.shape))))
-    return f"{number} at index {index}", part

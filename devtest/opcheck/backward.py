@@ -8,7 +8,7 @@ import torch
 
 from devtest._compat import torch_ops
 from devtest.compare.tolerance import is_inexact
-from devtest.numerics.backward import random_cotangents
+from devtest.numerics.gradient_checks import random_cotangents
 from devtest.opcheck.call import OpCall, TensorArg
 from devtest.opcheck.operator import OpUnderTest
 from devtest.tensors.tree import structure_of

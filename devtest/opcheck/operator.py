@@ -17,8 +17,8 @@ from devtest.core.global_state import set_rng_seed
 from devtest.errors import UsageError
 from devtest.opcheck.call import Arguments, OpCall, TensorArg
 from devtest.opcheck.memory import AllocationGuardMode, GuardedTensor, shares_memory
+from devtest.opinfo.calls import parameters_of
 from devtest.opinfo.info import Function, OpInfo
-from devtest.opinfo.signatures import parameters_of
 from devtest.opinfo.torch_adapter import AdaptedOpInfo
 from devtest.tensors import tree
 from devtest.tensors.conversion import to_numpy

@@ -17,8 +17,8 @@ import torch
 from devtest.compare.tolerance import is_inexact
 from devtest.core.global_state import set_rng_seed
 from devtest.core.testcase import TestCase
-from devtest.numerics.backward import random_cotangents
 from devtest.numerics.error_models import relative_tolerance, root_mean_square
+from devtest.numerics.gradient_checks import random_cotangents
 from devtest.opcheck.call import Arguments, TensorArg
 from devtest.opcheck.known_failures import KnownFailures
 from devtest.opcheck.memory import GuardedTensor
