@@ -1,5 +1,6 @@
 """``Case``: one record of a case file, as tensors in one test's device and dtype."""
 
+import contextlib
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
@@ -13,15 +14,16 @@ from devtest.compare.tolerance import is_inexact
 from devtest.core.equality import EqualityAssertions
 from devtest.core.marks import Function
 from devtest.declarative.case_files import MAX_DEPTH, TOO_DEEP, CaseRecord, parse_dtype
-from devtest.declarative.declared_values import (
+from devtest.declarative.declared import (
     CastError,
     OutputChecker,
+    cast_or_skip,
     checked_cast,
     is_floating,
     match_outputs,
 )
 from devtest.errors import UsageError, suggestion, with_note
-from devtest.numerics.gradient_checks import gradients_of
+from devtest.numerics.gradient_checks import Tensors, gradients_of
 from devtest.opinfo.calls import clone_with_strides, describe_change
 from devtest.tensors.dtype_sets import dtype_name
 from devtest.tensors.tree import plain_tree, tensor_leaves
@@ -43,6 +45,9 @@ class Case(Mapping[str, Any]):
     Attributes:
         device: The test's device.
         dtype: The test's dtype, or torch's default dtype if the test has none.
+        keys_read: The keys that have been looked up. ``@cases`` reports one that is never looked up
+            if it seems to be misspelled.
+        is_checked: Whether ``check`` has been called.
     """
 
     def __init__(
@@ -55,18 +60,18 @@ class Case(Mapping[str, Any]):
     ) -> None:
         self.device, self.dtype = device, dtype
         self._test, self._indices = test, indices
+        self.keys_read: set[str] = set()
+        self.is_checked = False
         try:
-            self._fields: dict[str, Any] = plain_tree(lambda x: x, record.fields, MAX_DEPTH)
+            self._fields: dict[str, Any] = plain_tree(lambda x: x, record, MAX_DEPTH)
         except RecursionError:
             raise UsageError(f"The record cannot be read: {TOO_DEEP}.") from None
 
     def __getitem__(self, key: str) -> Any:
+        self.keys_read.add(key)
         if key not in self._fields:
             raise KeyError(f"The record has no `{key}`.{suggestion(str(key), self._fields)}")
         return self._fields[key]
-
-    def __contains__(self, key: object) -> bool:
-        return key in self._fields
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._fields)
@@ -95,7 +100,7 @@ class Case(Mapping[str, Any]):
             tensor = self._tensor(key, dtype)
         except (ParseError, CastError) as error:
             raise UsageError(f"`{key}` is not a tensor: {error}") from None
-        if requires_grad and not (tensor.is_floating_point() or tensor.is_complex()):
+        if requires_grad and not is_floating(tensor):
             raise SkipTest(f"`{key}` has no gradient in {tensor.dtype}")
         return tensor.to(self.device).requires_grad_(requires_grad)
 
@@ -146,20 +151,16 @@ class Case(Mapping[str, Any]):
             rtol: The relative tolerance for floating results. Default: that of the dtype.
             exact_dtype: Whether the dtypes must match.
         """
-        checker = OutputChecker(self._test, self.device, atol, rtol, exact_dtype=exact_dtype)
+        self.is_checked = True
         if op is None and inplace is None:
             raise UsageError("case.check was given no function. Pass `op`, `inplace` or both.")
+        checker = OutputChecker(self._test, self.device, atol, rtol, exact_dtype=exact_dtype)
         check = _CaseChecker(self, checker, keys, outputs)
-        try:
-            fill_value = None if fill is None else self._cast_or_skip("fill", _parse_numbers(fill))
-        except ParseError:
-            raise UsageError(
-                f"`fill` is {fill!r:.40}, but must be a number. To use a key, pass case[key]."
-            ) from None
+        extra = [] if fill is None else [check.filled_argument(fill)]
         if op is not None:
-            check.out_of_place(op)
+            check.run(op, [], in_place=False)
         if inplace is not None:
-            check.in_place(inplace, fill_value)
+            check.run(inplace, extra, in_place=True)
 
     def _tensor(self, key: str, dtype: torch.dtype | None) -> torch.Tensor:
         table = self[key] if isinstance(self[key], dict) else {"data": self[key]}
@@ -177,14 +178,8 @@ class Case(Mapping[str, Any]):
         if dtype is None and (key in self._indices or _INDEX_KEY.fullmatch(key)):
             return checked_cast(numbers, torch.int64)
         if dtype in (None, self.dtype):
-            return self._cast_or_skip(key, numbers)
+            return cast_or_skip(numbers, self.dtype, f"`{key}`")
         return checked_cast(numbers, dtype)
-
-    def _cast_or_skip(self, key: str, numbers: Any) -> torch.Tensor:
-        try:
-            return checked_cast(numbers, self.dtype)
-        except CastError as error:
-            raise SkipTest(f"{error}, which is in `{key}`") from None
 
 
 class _CaseChecker:
@@ -221,39 +216,40 @@ class _CaseChecker:
                 'floating tensor. Write a list, or {"data": 2.5} for a tensor of no dimensions.'
             )
         elif not output_keys:
-            raise SkipTest(
-                f"The record expects only a gradient, and {dtype_name(case.dtype)} has none"
-            )
+            name = dtype_name(case.dtype)
+            raise SkipTest(f"The record expects only a gradient, and {name} has none")
 
-    def out_of_place(self, op: Function) -> None:
-        self._run("the out-of-place variant", op, [], in_place=False)
+    def filled_argument(self, fill: Any) -> torch.Tensor:
+        """Return a tensor that has the shape of the first output, and ``fill`` in every element."""
+        try:
+            value = cast_or_skip(_parse_numbers(fill), self._case.dtype, "`fill`")
+        except ParseError:
+            raise UsageError(
+                f"`fill` is {fill!r:.40}, but must be a number. To use a key, pass case[key]."
+            ) from None
+        like = next(iter(self._outputs.values()), self._cotangent)
+        return value.expand(() if like is None else like.shape).contiguous().to(self._case.device)
 
-    def in_place(self, op: Function, fill_value: torch.Tensor | None) -> None:
-        extra = []
-        if fill_value is not None:
-            like = next(iter(self._outputs.values()), self._cotangent)
-            extra = [fill_value.expand(() if like is None else like.shape).contiguous()]
-        extra = [x.to(self._case.device) for x in extra]
-        if not tensor_leaves([*extra, *self._arguments][:1]):
+    def run(self, op: Function, extra: list[Any], in_place: bool) -> None:
+        """Call one variant on ``extra`` and copies of the arguments, and check what it did."""
+        if in_place and not tensor_leaves([*extra, *self._arguments][:1]):
             raise UsageError("The first argument of `inplace` is not a tensor. Pass `fill`.")
-        self._run("the in-place variant", op, extra, in_place=True)
-
-    def _run(self, variant: str, op: Function, extra: list[Any], in_place: bool) -> None:
+        variant = "the in-place variant" if in_place else "the out-of-place variant"
         where = f"of {variant} on {self._case.device}"
         originals = [clone_with_strides(x) for x in self._arguments]
         variables = [originals[position].requires_grad_() for position in self._gradients]
         with with_note(f"In the call {where}."), torch.enable_grad():
             given = [*extra, *map(clone_with_strides, originals)]
             result = op(*given)
-        if in_place:
-            result = _inplace_result(result, given[0], variant)
+        if in_place and result is None:
+            result = given[0]
+        if in_place and not any(first is given[0] for first in tensor_leaves(result)[:1]):
+            raise AssertionError(f"The result of {variant} is not its first argument.")
         outputs, _ = match_outputs(result, self._names)
         for key, expected in self._outputs.items():
-            if _output_name(key) not in outputs:
+            if (name := _output_name(key)) not in outputs:
                 raise AssertionError(f"The result {where} has no output for `{key}`.")
-            self._checker.assert_equal(
-                f"The output `{key}` {where}", outputs[_output_name(key)], expected
-            )
+            self._checker.assert_equal(f"The output `{key}` {where}", outputs[name], expected)
         for key, now, before in zip(self._keys, given[len(extra) :], originals, strict=True):
             is_read_only = isinstance(now, torch.Tensor) and not (in_place and now is given[0])
             if is_read_only and (change := describe_change(now, before)):
@@ -261,35 +257,26 @@ class _CaseChecker:
                     f"The argument `{key}` was changed, so the call {where} is wrong.\n{change}"
                 )
         if variables:
-            with with_note(f"In the backward pass {where}."):
-                gradients = self._backward(tensor_leaves(result)[:1], variables)
-            for (position, expected), actual in zip(
-                self._gradients.items(), gradients, strict=True
-            ):
-                self._checker.assert_equal(
-                    f"The gradient for `{self._keys[position]}` {where}", actual, expected
-                )
+            self._check_gradients(tensor_leaves(result)[:1], variables, where)
 
-    def _backward(
-        self, roots: list[torch.Tensor], variables: list[torch.Tensor]
-    ) -> Sequence[torch.Tensor]:
-        if not (roots and roots[0].requires_grad):
-            raise AssertionError("The record has a gradient, but the output does not require grad.")
-        cotangent = self._cotangent
-        if cotangent is None:
-            cotangent = torch.ones_like(roots[0])
-        if cotangent.shape != roots[0].shape:
-            shapes = f"{list(roots[0].shape)}, but `{_COTANGENT}` has {list(cotangent.shape)}"
-            raise AssertionError(f"The output has the shape {shapes}.")
-        return gradients_of(roots, variables, [cotangent])
+    def _check_gradients(self, roots: Tensors, variables: Tensors, where: str) -> None:
+        with with_note(f"In the backward pass {where}."):
+            if not (roots and roots[0].requires_grad):
+                raise AssertionError(
+                    "The record has a gradient, but the output does not require grad."
+                )
+            cotangent = torch.ones_like(roots[0]) if self._cotangent is None else self._cotangent
+            if cotangent.shape != roots[0].shape:
+                shapes = f"{list(roots[0].shape)}, but `{_COTANGENT}` has {list(cotangent.shape)}"
+                raise AssertionError(f"The output has the shape {shapes}.")
+            gradients = gradients_of(roots, variables, [cotangent])
+        for (position, expected), actual in zip(self._gradients.items(), gradients, strict=True):
+            what = f"The gradient for `{self._keys[position]}` {where}"
+            self._checker.assert_equal(what, actual, expected)
 
     def _position_of(self, key: str) -> int:
         """Return the position of the argument whose expected gradient is under ``key``."""
-        floating = {
-            name: position
-            for position, (name, x) in enumerate(zip(self._keys, self._arguments, strict=True))
-            if is_floating(x)
-        }
+        floating = {self._keys[i]: i for i, x in enumerate(self._arguments) if is_floating(x)}
         if key in (_GRADIENT, _OUTPUT):
             return min(floating.values())
         if (name := key.removeprefix(f"{_GRADIENT}_")) not in floating:
@@ -320,15 +307,6 @@ def _expected_keys(
     return [key for key in expected if key not in gradients], gradients
 
 
-def _inplace_result(result: Any, target: torch.Tensor, variant: str) -> Any:
-    """Return the result of an in-place call, which must return its first argument or None."""
-    if result is None:
-        return target
-    if not any(first is target for first in tensor_leaves(result)[:1]):
-        raise AssertionError(f"The result of {variant} is not its first argument.")
-    return result
-
-
 def _output_name(key: str) -> str:
     return key.removeprefix(f"{_OUTPUT}_")
 
@@ -346,11 +324,9 @@ def _parse_number(leaf: Any) -> Any:
         raise ParseError("its rows differ in length.")
     if isinstance(leaf, str) and _NOT_FINITE.fullmatch(leaf):
         return float(leaf.replace(".", ""))
-    try:
-        if isinstance(leaf, str) and "j" in leaf:
+    if isinstance(leaf, str) and "j" in leaf:
+        with contextlib.suppress(ValueError):
             return complex(leaf.replace(" ", ""))
-    except ValueError:
-        pass
     raise ParseError(
         f'{leaf!r:.40} is not a number. Only these strings are: "nan", "inf", "-inf" and complex '
         'numbers such as "1+2j".'

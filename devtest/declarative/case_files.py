@@ -35,87 +35,68 @@ _JSON_TOKEN = re.compile(r'"(?:[^"\\]|\\.)*+"(\s*:)?|[{}\n]')
 _TOML_HEADER = re.compile(r"""[ \t]*\[\[?\s*(?:[\w-]+|"[^"]*"|'[^']*')\s*\]\]?\s*(?:#.*)?""")
 
 
-class CaseRecord(Mapping[str, Any]):
+class CaseRecord(dict[str, Any]):
     """One record, as it was written. ``label`` is its part of the test's name."""
 
-    __slots__ = ("dtypes", "fields", "file", "label", "number", "skip")
+    __slots__ = ("dtypes", "label", "line_of", "number", "path", "skip")
 
-    def __init__(self, file: "CaseFile", number: int, fields: Any) -> None:
+    def __init__(self, fields: Any, path: Path, number: int, line_of: Callable[[int], Any]) -> None:
         if not (isinstance(fields, dict) and fields):
             raise ParseError(f"it is {excerpt(fields)}, but must have keys and values")
-        self.file, self.number = file, number
+        self.update(fields)
+        self.path, self.number, self.line_of = path, number, line_of
         self.label = _label_for(fields.get("name")) or f"case_{number}"
-        self.fields: dict[str, Any] = fields
         self.skip = _skip_reason(fields.get("skip"))
         self.dtypes = _allowed_dtypes(fields.get("dtypes"))
 
-    def __getitem__(self, key: str) -> Any:
-        return self.fields[key]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.fields)
-
-    def __len__(self) -> int:
-        return len(self.fields)
-
     def __repr__(self) -> str:
-        return f"{self.file.path.name}#{self.number}"
+        return f"{self.path.name}#{self.number}"
 
     def describe(self) -> str:
         """Return the note that ends a failure: ``Record 1 ('sum') of scatter.toml:1``."""
-        name = f" ({self.fields['name']!r})" if "name" in self.fields else ""
-        path, line = display_path(str(self.file.path)), self.file.line_of(self.number)
+        name = f" ({self['name']!r})" if "name" in self else ""
+        path, line = display_path(str(self.path)), self.line_of(self.number)
         return f"Record {self.number}{name} of {path}" + (f":{line}" if line else "")
 
 
 def read_records(path: Path) -> Sequence[CaseRecord]:
     """Return a file's records, or raise ``UsageError``. They are cached until the file changes."""
+    shown = display_path(str(path))
     try:
         status = path.stat()
-        return _read_cached(path, (status.st_ino, status.st_size, status.st_mtime_ns)).records
+        return _read_cached(path, (status.st_ino, status.st_size, status.st_mtime_ns))
+    except ParseError as error:
+        raise error.in_file(shown) from None
     except OSError as error:
         hint = suggestion(path.name, (each.name for each in path.parent.glob("*")))
-        raise UsageError(
-            f"Cannot read {display_path(str(path))}: {error.strerror}.{hint}"
-        ) from None
+        raise UsageError(f"Cannot read {shown}: {error.strerror}.{hint}") from None
 
 
 @functools.lru_cache(maxsize=8)
-def _read_cached(path: Path, stamp: object) -> "CaseFile":
-    return CaseFile(path)
+def _read_cached(path: Path, stamp: object) -> Sequence[CaseRecord]:
+    content, find_lines = _parse(path)
+    rows, lines = _rows(content), functools.cache(find_lines)
 
+    def line_of(number: int) -> int | None:
+        """Return the line at which a record starts, if that can be determined."""
+        return lines()[number - 1] if len(lines()) == len(rows) else None
 
-class CaseFile:
-    """The records of one file."""
-
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    records = []
+    for number, row in enumerate(rows, 1):
         try:
-            content, self._find_lines = _parse(path)
-            self._rows = _rows(content)
-            self.records = [self._record(number, row) for number, row in enumerate(self._rows, 1)]
+            records.append(CaseRecord(row, path, number, line_of))
         except ParseError as error:
-            raise error.in_file(display_path(str(path))) from None
-        _make_labels_unique(self.records)
-
-    def line_of(self, number: int) -> int | None:
-        """Return the line at which a record starts, if it can be told."""
-        return self._lines[number - 1] if len(self._lines) == len(self._rows) else None
-
-    @functools.cached_property
-    def _lines(self) -> Sequence[int]:
-        return self._find_lines()
-
-    def _record(self, number: int, fields: Any) -> CaseRecord:
-        try:
-            return CaseRecord(self, number, fields)
-        except ParseError as error:
-            raise ParseError(f"record {number}: {error}", self.line_of(number)) from None
+            raise ParseError(f"record {number}: {error}", line_of(number)) from None
+    _make_labels_unique(records)
+    return records
 
 
-def parse_dtype(name: object) -> torch.dtype:
-    """Return the dtype for a name such as ``float32``, ``half`` or ``torch.int8``."""
-    return _look_up_dtype(name, DTYPES_BY_NAME)  # type: ignore[no-any-return]
+def parse_dtype(name: object, table: Mapping[str, Any] = DTYPES_BY_NAME) -> Any:
+    """Return the entry of ``table`` for a name such as ``float32``, ``half`` or ``torch.int8``."""
+    key = name.strip().casefold().removeprefix("torch.") if isinstance(name, str) else ""
+    if key not in table:
+        raise ParseError(f"{excerpt(name)} is not a dtype.{suggestion(key[:40], table)}")
+    return table[key]
 
 
 def is_dtypes_value(value: object) -> bool:
@@ -124,13 +105,6 @@ def is_dtypes_value(value: object) -> bool:
         return _allowed_dtypes(value) is not None
     except ParseError:
         return False
-
-
-def _look_up_dtype(name: object, table: Mapping[str, Any]) -> Any:
-    key = name.strip().casefold().removeprefix("torch.") if isinstance(name, str) else ""
-    if key not in table:
-        raise ParseError(f"{excerpt(name)} is not a dtype.{suggestion(key[:40], table)}")
-    return table[key]
 
 
 def _rows(content: Any) -> list[Any]:
@@ -189,7 +163,7 @@ def _allowed_dtypes(names: object) -> set[torch.dtype] | None:
     if names == []:
         raise ParseError("`dtypes` is empty. List at least one, or write `skip`")
     listed = names if isinstance(names, list) else [names]
-    return {dtype for name in listed for dtype in _look_up_dtype(name, _DTYPE_SETS)}
+    return {dtype for name in listed for dtype in parse_dtype(name, _DTYPE_SETS)}
 
 
 # The formats
@@ -211,7 +185,11 @@ def _parse(path: Path) -> _Parsed:
 
 
 def _parse_json(text: str) -> _Parsed:
-    return _decode_json(text, 1), lambda: _json_record_lines(text)
+    def find_lines() -> list[int]:
+        depth = 1 if text.lstrip().startswith("{") else 0  # The whole file may be one object.
+        return [n for token, n, outer in _json_tokens(text) if token == "{" and len(outer) == depth]
+
+    return _decode_json(text, 1), find_lines
 
 
 def _parse_json_lines(text: str) -> _Parsed:
@@ -248,41 +226,26 @@ def _decode_json(text: str, first_line: int) -> Any:
     try:
         return parsing.parse_json(text, first_line)
     except parsing.DuplicateKeyError as error:
-        error.line = first_line + _duplicate_key_line(text, error.key) - 1
+        seen = set()
+        for token, line, outer in _json_tokens(text):
+            if token != "{" and json.loads(token[:-1]) == error.key:
+                if outer in seen:
+                    raise parsing.DuplicateKeyError(error.key, first_line + line - 1) from None
+                seen.add(outer)
         raise
 
 
-def _json_tokens(text: str) -> Iterator[tuple[str, int]]:
-    """Yield each brace and each key with its line, which the ``json`` module does not report."""
-    line = 1
+def _json_tokens(text: str) -> Iterator[tuple[str, int, tuple[int, ...]]]:
+    """Yield each opening brace and key, its line, and the offsets of the objects that contain it.
+
+    The ``json`` module does not report where a value is.
+    """
+    line, outer = 1, list[int]()
     for token in _JSON_TOKEN.finditer(text):
-        if token[1] or token[0] in "{}":
-            yield token[0], line
+        if token[1] or token[0] == "{":
+            yield token[0], line, tuple(outer)
+        if token[0] == "{":
+            outer.append(token.start())
+        elif token[0] == "}":
+            outer.pop()
         line += token[0].count("\n")
-
-
-def _json_record_lines(text: str) -> list[int]:
-    """Return the lines of the outermost objects, not counting one that is the whole file."""
-    lines, depth = [], -1 if text.lstrip().startswith("{") else 0
-    for token, line in _json_tokens(text):
-        if token == "{":
-            if depth == 0:
-                lines.append(line)
-            depth += 1
-        elif token == "}":
-            depth -= 1
-    return lines
-
-
-def _duplicate_key_line(text: str, key: str) -> int:
-    has_key: list[bool] = []
-    for token, line in _json_tokens(text):
-        if token == "{":
-            has_key.append(False)
-        elif token == "}":
-            has_key.pop()
-        elif json.loads(token[:-1]) == key:
-            if has_key[-1]:
-                return line
-            has_key[-1] = True
-    return 1

@@ -18,7 +18,6 @@ from typing import Any, NamedTuple
 import torch
 
 from devtest._base import introspection
-from devtest._base.introspection import parameter_names
 from devtest._base.parsing import excerpt, folded, is_near_miss
 from devtest.core.generation import Axis, ParamSet, Template
 from devtest.core.generation.variants import dtypes_in
@@ -75,7 +74,7 @@ def cases(path: str | os.PathLike[str], *, indices: str | Iterable[str] = ()) ->
     records = read_records(_caller_folder() / path)
     indices = [indices] if isinstance(indices, str) else list(indices)
     for key in indices:
-        if not any(key in record.fields for record in records):
+        if not any(key in record for record in records):
             known = {name for record in records for name in record}
             raise UsageError(f"No record has the index key {key!r}.{suggestion(key, known)}")
     marks = (_CaseArgument(indices),)
@@ -97,16 +96,11 @@ class _CasesAxis(Axis):
     rows: Sequence[ParamSet]
 
     def param_sets(self, template: Template) -> Sequence[ParamSet]:
-        if not (
-            "case" in parameter_names(template.function) or _takes_any_keyword(template.function)
-        ):
+        parameters = introspection.signature(template.function, follow_wrapped=False).parameters
+        takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+        if not (takes_any or "case" in introspection.parameter_names(template.function)):
             raise UsageError("has @cases but takes no `case` argument.\nAdd it, or remove @cases.")
         return self.rows
-
-
-def _takes_any_keyword(function: Function) -> bool:
-    parameters = introspection.signature(function, follow_wrapped=False).parameters.values()
-    return any(each.kind is each.VAR_KEYWORD for each in parameters)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -119,38 +113,29 @@ class _CaseArgument(Mark):
         record: CaseRecord = context.arguments["case"]
         dtypes = [each for each in dtypes_in(context.arguments) if isinstance(each, torch.dtype)]
         dtypes = dtypes or [torch.get_default_dtype()]
-        suspects = list(_suspect_keys(record.fields))
+        suspects = list(_suspect_keys(record))
         if not any(suspect.is_certain for suspect in suspects):
             if record.skip:
                 return [unittest.skip(record.skip)]
             if record.dtypes is not None and not record.dtypes.issuperset(dtypes):
                 names = ", ".join(map(dtype_name, dtypes))
                 return [unittest.skip(f"The record's `dtypes` leave out {names}")]
-        return [functools.partial(self._with_case, context, dtypes[0], suspects)]
 
-    def _with_case(
-        self,
-        context: MarkContext,
-        dtype: torch.dtype,
-        suspects: "list[_SuspectKey]",
-        function: Function,
-    ) -> Function:
-        @functools.wraps(function)
-        def test(owner: unittest.TestCase, /, *, case: CaseRecord, **arguments: Any) -> Any:
-            asserter = owner if isinstance(owner, TestCase) else TestCase()
-            try:
-                parts = case, asserter, _device_of(context), dtype, self.indices
-                if suspects:
-                    call = functools.partial(function, owner, **arguments)
-                    return _TrackedCase(*parts).run_test(call, suspects)
-                return function(owner, case=Case(*parts), **arguments)
-            except unittest.SkipTest:
-                raise
-            except Exception as error:
-                error.add_note(case.describe())
-                raise
+        def pass_case(function: Function) -> Function:
+            @functools.wraps(function)
+            def test(owner: unittest.TestCase, /, **kwargs: Any) -> Any:
+                asserter = owner if isinstance(owner, TestCase) else TestCase()
+                try:
+                    case = Case(record, asserter, _device_of(context), dtypes[0], self.indices)
+                    return _run_test(functools.partial(function, owner, **kwargs), case, suspects)
+                except Exception as error:
+                    if not isinstance(error, unittest.SkipTest):
+                        error.add_note(record.describe())
+                    raise
 
-        return test
+            return test
+
+        return [pass_case]
 
 
 def _device_of(context: MarkContext) -> str:
@@ -173,48 +158,26 @@ class _SuspectKey(NamedTuple):
     """Whether it is a mistake only in a test that calls ``Case.check``."""
 
 
-class _TrackedCase(Case):
-    """A ``Case`` that records which keys its test reads."""
+def _run_test(test: Function, case: Case, suspects: Sequence[_SuspectKey]) -> Any:
+    """Call ``test(case=case)``, and raise ``UsageError`` if a suspect key is a mistake."""
 
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        self._read: set[str] = set()
-        self._is_checked = False
+    def describe_unread() -> str:
+        unread = (suspect for suspect in suspects if suspect.key not in case.keys_read)
+        return "\n".join(each.message for each in unread if case.is_checked or not each.needs_check)
 
-    def __getitem__(self, key: str) -> Any:
-        self._read.add(key)
-        return super().__getitem__(key)
-
-    def __contains__(self, key: object) -> bool:
-        self._read.add(str(key))
-        return super().__contains__(key)
-
-    def check(self, *arguments: Any, **options: Any) -> None:
-        self._is_checked = True
-        super().check(*arguments, **options)
-
-    def run_test(self, test: Function, suspects: Sequence[_SuspectKey]) -> Any:
-        """Call ``test`` with this case, and raise ``UsageError`` if a suspect is a mistake."""
-        for suspect in suspects:
-            if suspect.is_certain:
-                raise UsageError(suspect.message)
-        try:
-            result = test(case=self)
-        except Exception as error:
-            # The test may have failed before it came to read the key.
-            if message := self._unread_keys_message(suspects):
-                error.add_note(message)
-            raise
-        if message := self._unread_keys_message(suspects):
-            raise UsageError(message)
-        return result
-
-    def _unread_keys_message(self, suspects: Sequence[_SuspectKey]) -> str:
-        return "\n".join(
-            suspect.message
-            for suspect in suspects
-            if suspect.key not in self._read and (self._is_checked or not suspect.needs_check)
-        )
+    for suspect in suspects:
+        if suspect.is_certain:
+            raise UsageError(suspect.message)
+    try:
+        result = test(case=case)
+    except Exception as error:
+        # The test may have failed before it came to read the key.
+        if message := describe_unread():
+            error.add_note(message)
+        raise
+    if message := describe_unread():
+        raise UsageError(message)
+    return result
 
 
 def _suspect_keys(fields: Mapping[str, Any]) -> Iterator[_SuspectKey]:

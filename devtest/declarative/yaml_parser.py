@@ -5,7 +5,7 @@ version 1.1, in which ``1e-3`` is a string and ``no`` is false. They also drop a
 silently, have no limit on aliases, and are slow.
 """
 
-import math
+import functools
 import re
 from collections.abc import Callable
 from typing import Any
@@ -24,24 +24,15 @@ _Parser = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 _STANDARD = "tag:yaml.org,2002:"
 _AS_TEXT = ("!", f"{_STANDARD}str")
 _TAGS = {*_AS_TEXT, *(_STANDARD + kind for kind in ("int", "float", "bool", "null", "seq", "map"))}
-_WORDS = {
-    **dict.fromkeys(("", "~", "null", "Null", "NULL")),
-    **dict.fromkeys(("true", "True", "TRUE"), True),
-    **dict.fromkeys(("false", "False", "FALSE"), False),
-    **dict.fromkeys((".nan", ".NaN", ".NAN"), math.nan),
-    **{
-        sign + word: float(f"{sign}inf")
-        for sign in ("", "+", "-")
-        for word in (".inf", ".Inf", ".INF")
-    },
+_SCALARS: dict[re.Pattern[str], Callable[[str], Any]] = {
+    re.compile(r"[-+]?[0-9]+"): int,
+    re.compile(r"[-+]?(\.[0-9]+|[0-9]+(\.[0-9]*)?)([eE][-+]?[0-9]+)?"): float,
+    re.compile(r"0o[0-7]+|0x[0-9a-fA-F]+"): lambda text: int(text, 0),
+    re.compile(r"[-+]?\.(inf|Inf|INF)|\.(nan|NaN|NAN)"): lambda text: float(text.replace(".", "")),
+    re.compile(r"true|True|TRUE|false|False|FALSE"): lambda text: text.lower() == "true",
+    re.compile(r"|~|null|Null|NULL"): lambda text: None,
 }
-_NUMBERS: dict[str, Callable[[str], Any]] = {
-    r"[-+]?[0-9]+": int,
-    r"[-+]?(?:\.[0-9]+|[0-9]+(?:\.[0-9]*)?)(?:[eE][-+]?[0-9]+)?": float,
-    r"0o[0-7]+|0x[0-9a-fA-F]+": lambda text: int(text, 0),
-}
-_NUMBER = re.compile("|".join(f"({pattern})" for pattern in _NUMBERS))
-_CONVERSIONS = [*_NUMBERS.values()]
+"""How each form of an unquoted scalar is converted. Any other one is a string."""
 
 
 def parse_yaml(text: str, max_depth: int) -> tuple[Any, list[int]]:
@@ -79,18 +70,15 @@ class _YamlReader:
     def __init__(self, text: str, max_depth: int) -> None:
         self._max_depth = max_depth
         self._next: Callable[[], Any] = _Parser(text).get_event
-        self._plain = dict[str, Any](_WORDS)
+        self._unquoted = functools.cache(_unquoted_scalar)
         self._anchors: dict[str, tuple[Any, int]] = {}
         self._count = self.aliased = self._open_mappings = 0
         self.mapping_lines: tuple[list[int], list[int]] = [], []
         """The first lines of the outermost mappings, and of those one level further in."""
 
     def documents(self) -> list[Any]:
-        documents = []
-        while event := self._next():
-            if isinstance(event, yaml.NodeEvent):
-                documents.append(self._value(event, 0))
-        return [document for document in documents if document is not None]
+        starts = (event for event in iter(self._next, None) if isinstance(event, yaml.NodeEvent))
+        return [value for event in starts if (value := self._value(event, 0)) is not None]
 
     def _value(self, event: Any, depth: int) -> Any:
         kind, before = type(event), self._count
@@ -103,7 +91,8 @@ class _YamlReader:
         self._count += 1
         if kind is yaml.ScalarEvent:
             self._count += len(event.value) // _CHARACTERS_PER_VALUE
-            value = self._scalar(event)
+            is_text = event.tag in _AS_TEXT if event.tag else event.style
+            value = event.value if is_text else self._unquoted(event.value)
         elif kind is yaml.SequenceStartEvent:
             value = []
             while type(item := self._next()) is not yaml.SequenceEndEvent:
@@ -113,16 +102,6 @@ class _YamlReader:
         if event.anchor:
             self._anchors[event.anchor] = value, self._count - before
         return value
-
-    def _scalar(self, event: Any) -> Any:
-        text = event.value
-        if event.tag in _AS_TEXT if event.tag else event.style:
-            return text
-        if text not in self._plain:
-            number = _NUMBER.fullmatch(text)
-            form = number and number.lastindex
-            self._plain[text] = _CONVERSIONS[form - 1](text) if form else text
-        return self._plain[text]
 
     def _mapping(self, start: Any, depth: int) -> dict[str, Any]:
         if self._open_mappings < len(self.mapping_lines):
@@ -148,6 +127,13 @@ class _YamlReader:
         if self.aliased > _MAX_ALIASED:
             raise _error_at(event, f"its aliases stand for more than {_MAX_ALIASED:,} values")
         return value
+
+
+def _unquoted_scalar(text: str) -> Any:
+    for pattern, convert in _SCALARS.items():
+        if pattern.fullmatch(text):
+            return convert(text)
+    return text
 
 
 def _merged(mapping: dict[str, Any], start: Any) -> dict[str, Any]:

@@ -200,7 +200,6 @@ def check_weighted_gradient(
     x: torch.Tensor,
     cotangents: Tensors,
     gradient: torch.Tensor,
-    *,
     step: float | None,
     rtol: float,
     atol: float,

@@ -1,17 +1,25 @@
-"""The call that an ``OpTest`` declares: its inputs and outputs as tensors, and how it is run."""
+"""What a test declares as data, converted to tensors and compared with an operator's results.
+
+``OpTest`` and case files share the casts and the comparison. ``DeclaredCall`` is the call that an
+``OpTest`` declares.
+"""
 
 import contextlib
+import dataclasses
 import inspect
+import math
 import warnings
-from collections.abc import Iterable, Mapping, Set
+from collections.abc import Iterable, Mapping, Sequence, Set
 from typing import Any
 from unittest import SkipTest
 
 import numpy as np
 import torch
 
+from devtest.compare.host import Array
+from devtest.compare.tolerance import default_tolerance, is_inexact
+from devtest.core.equality import EqualityAssertions
 from devtest.core.marks import Function
-from devtest.declarative.declared_values import CastError, checked_cast, match_outputs
 from devtest.errors import UsageError, UsageWarning, suggestion
 from devtest.opinfo.calls import (
     CompileProbe,
@@ -21,15 +29,131 @@ from devtest.opinfo.calls import (
     find_operator,
     has_parameter,
 )
-from devtest.tensors.conversion import has_corresponding_torch_dtype, numpy_to_torch_dtype
+from devtest.tensors import conversion
 from devtest.tensors.dtype_sets import dtype_name
 from devtest.tensors.tree import map_leaves, tensor_leaves
 
 __unittest = __tracebackhide__ = True
 
 
-_MODES = ("eager", "compile", "export", "inductor")
 _ARRAYS = (np.ndarray, np.generic, torch.Tensor)
+
+
+# Casting declared numbers
+
+
+class CastError(Exception):
+    """A number is fractional, complex or out of range for a dtype."""
+
+    def __init__(self, number: Any, dtype: torch.dtype) -> None:
+        super().__init__(f"{dtype_name(dtype)} cannot hold {number!s:.40}")
+
+
+def checked_cast(numbers: Array, dtype: torch.dtype) -> torch.Tensor:
+    """Return an array, whose elements may be Python numbers, as a CPU tensor of ``dtype``.
+
+    A number may be rounded to a floating dtype. One that would be truncated, wrapped or overflowed
+    raises ``CastError``.
+    """
+    flat = numbers.ravel()
+    tensor = _to_floats(flat, dtype) if is_inexact(dtype) else _to_integers(flat, dtype)
+    return tensor.reshape(numbers.shape)
+
+
+def cast_or_skip(numbers: Array, dtype: torch.dtype, source: str) -> torch.Tensor:
+    """Like ``checked_cast``, but skip the test if it fails. ``source`` names the numbers."""
+    try:
+        return checked_cast(numbers, dtype)
+    except CastError as error:
+        raise SkipTest(f"{error}, which is in {source}") from None
+
+
+def _to_integers(numbers: Array, dtype: torch.dtype) -> torch.Tensor:
+    low, high = (0, 1) if dtype is torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
+    integers = []
+    for number in numbers.tolist():
+        if number.imag or not low <= number.real <= high or number.real % 1:
+            raise CastError(number, dtype)
+        integers.append(int(number.real))
+    return torch.from_numpy(np.array(integers, conversion.torch_to_numpy_dtype_dict[dtype]))
+
+
+def _to_floats(numbers: Array, dtype: torch.dtype) -> torch.Tensor:
+    try:
+        wide = torch.from_numpy(numbers.astype(np.complex128))
+    except OverflowError:
+        raise CastError(max(numbers, key=abs), dtype) from None
+    tensor = (wide if dtype.is_complex else wide.real.clone()).to(dtype)
+    written, cast = (torch.view_as_real(x.to(torch.complex128)) for x in (wide, tensor))
+    # Some casts to float8 saturate or drop the sign, so a finite result proves nothing.
+    info = torch.finfo(dtype)
+    rounding = info.eps * written.abs().clamp(info.tiny, math.inf)
+    is_close = torch.where(written.isfinite(), (cast - written).abs() <= rounding, cast == written)
+    is_close |= written.isnan() & cast.isnan()
+    if not dtype.is_complex:
+        is_close[:, 1] = written[:, 1] == 0
+    if not is_close.all():
+        raise CastError(numbers[int(is_close.all(1).int().argmin())], dtype)
+    return tensor
+
+
+# Comparing results with declared outputs
+
+
+@dataclasses.dataclass(frozen=True)
+class OutputChecker:
+    """Calls ``assertEqual`` with a heading, and checks the device.
+
+    ``atol`` or ``rtol`` may be given alone. Neither applies to integers.
+    """
+
+    test: EqualityAssertions
+    device: str | None
+    """The device that every result must be on, or None to accept any."""
+    atol: float | None = None
+    rtol: float | None = None
+    equal_nan: bool = True
+    exact_dtype: bool = True
+
+    def assert_equal(self, what: str, actual: Any, expected: Any) -> None:
+        options: dict[str, Any] = {"equal_nan": self.equal_nan, "exact_dtype": self.exact_dtype}
+        dtype = getattr(actual, "dtype", torch.float64 if isinstance(actual, float) else None)
+        is_given = self.atol is not None or self.rtol is not None
+        if is_given and isinstance(dtype, torch.dtype) and is_inexact(dtype):
+            default = default_tolerance(dtype, dtype)
+            options["atol"] = default.atol if self.atol is None else self.atol
+            options["rtol"] = default.rtol if self.rtol is None else self.rtol
+        self.test.assertEqual(actual, expected, lambda why: f"{what} is wrong.\n{why}", **options)
+        for tensor in tensor_leaves(actual):
+            if self.device and tensor.device.type != torch.device(self.device).type:
+                raise AssertionError(f"{what} is on the wrong device: {tensor.device}.")
+
+
+def match_outputs(result: Any, names: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
+    """Return a result's outputs by ``names``, and a label for each output that is left over.
+
+    A dict is matched by its keys, and a named tuple by its fields if they include all the names.
+    Anything else is matched by position.
+    """
+    fields = getattr(type(result), "__match_args__", ()) if isinstance(result, tuple) else ()
+    if fields and {name.casefold() for name in names} <= {field.casefold() for field in fields}:
+        result = dict(zip(fields, result, strict=True))
+    if isinstance(result, Mapping):
+        keys = {str(key).casefold(): key for key in result} | {key: key for key in result}
+        found = {n: keys.get(n, keys.get(n.casefold())) for n in names}
+        outputs = {name: result[key] for name, key in found.items() if key is not None}
+        return outputs, [repr(key) for key in result if key not in found.values()]
+    if not isinstance(result, tuple | list):
+        result = [] if result is None else [result]
+    rest = [f"number {number + 1}" for number in range(len(names), len(result))]
+    return dict(zip(names, result, strict=False)), rest
+
+
+def is_floating(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and is_inexact(value.dtype)
+
+
+# The call that an OpTest declares
 
 
 class NamedValues:
@@ -71,12 +195,8 @@ class NamedValues:
 
     def grouped(self, values: Mapping[str, Any]) -> dict[str, Any]:
         """Undo the flattening: gather the members of each list in ``values`` into a list."""
-        return {
-            name: [values[each] for each in self.lists[name]]
-            if name in self.lists
-            else values[name]
-            for name in self.names
-        }
+        lists = {name: [values[each] for each in members] for name, members in self.lists.items()}
+        return {name: lists[name] if name in lists else values[name] for name in self.names}
 
 
 class DeclaredCall:
@@ -149,28 +269,13 @@ class DeclaredCall:
             )
         for name, members in lists.items():
             values = outputs.pop(name)
-            if not isinstance(values, list | tuple) or len(values) != len(members):
-                found = (
-                    f"has {len(values)}" if isinstance(values, list | tuple) else "is not a list"
-                )
-                raise AssertionError(
-                    f"The output {name!r} {where} is declared as {len(members)} tensors, "
-                    f"but {found}."
-                )
+            declared = f"The output {name!r} {where} is declared as {len(members)} tensors"
+            if not isinstance(values, list | tuple):
+                raise AssertionError(f"{declared}, but is not a list.")
+            if len(values) != len(members):
+                raise AssertionError(f"{declared}, but has {len(values)}.")
             outputs.update(zip(members, values, strict=True))
         return outputs
-
-
-def checked_modes(modes: str | Iterable[str]) -> list[str]:
-    """Return the modes without repeats. Raise if there is none, or if one is unknown."""
-    listed = [modes] if isinstance(modes, str) else list(modes)
-    for name in listed or [""]:
-        if name not in _MODES:
-            raise UsageError(
-                f"`modes` is {modes!r}. Choose one or more of {', '.join(_MODES)}."
-                + suggestion(str(name), _MODES)
-            )
-    return list(dict.fromkeys(listed))
 
 
 def _run_in_mode(mode: str, op: Function, args: list[Any], kwargs: dict[str, Any]) -> Any:
@@ -207,11 +312,8 @@ def _as_tensor(name: str, value: Any, dtype: torch.dtype | None) -> Any:
     if array.dtype == np.uint16 and dtype is torch.bfloat16:
         return torch.from_numpy(array).view(dtype)
     if dtype is not None and array.dtype.kind in ("fc" if dtype.is_complex else "f"):
-        try:
-            return checked_cast(array, dtype)
-        except CastError as error:
-            raise SkipTest(f"{error}, which is in {name!r}") from None
-    if has_corresponding_torch_dtype(array.dtype):
+        return cast_or_skip(array, dtype, repr(name))
+    if conversion.has_corresponding_torch_dtype(array.dtype):
         return torch.from_numpy(array)
     if isinstance(own := getattr(torch, array.dtype.name, None), torch.dtype):  # From ml_dtypes.
         return torch.from_numpy(array.view(f"u{array.itemsize}")).view(own)
@@ -222,7 +324,7 @@ def _as_attribute(value: Any) -> Any:
     if isinstance(value, np.ndarray | np.generic):
         return value.tolist()
     if isinstance(value, np.dtype) or (isinstance(value, type) and issubclass(value, np.generic)):
-        return numpy_to_torch_dtype(value)
+        return conversion.numpy_to_torch_dtype(value)
     return value
 
 
