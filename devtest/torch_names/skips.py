@@ -171,10 +171,16 @@ def xfailIf(condition: object) -> Decorator:
     return unittest.expectedFailure if condition else lambda test: test
 
 
-xfailIfLinux = _named_xfail(
-    platform_flags.IS_LINUX and not (TEST_WITH_ROCM or environment_flags.IS_FBCODE),
-    "on Linux, except with ROCm",
-)
+def xfailIfLinux(test_item: Any) -> Any:
+    """Expect the test to fail on Linux, except with ROCm. Passing then counts as a failure.
+
+    Args:
+        test_item: The test or the class to decorate.
+    """
+    applies = platform_flags.IS_LINUX and not (TEST_WITH_ROCM or environment_flags.IS_FBCODE)
+    return xfailIf(applies)(test_item)
+
+
 xfailIfWindows = _named_xfail(IS_WINDOWS, "on Windows")
 xfailIfS390X = _named_xfail(platform_flags.IS_S390X, "on s390x")
 xfailIfROCm = _named_xfail(torch.version.hip, "on ROCm")
