@@ -11,7 +11,7 @@ import re
 import sys
 import unittest
 from collections.abc import Callable, Iterable, Iterator
-from types import ModuleType, TracebackType
+from types import ModuleType, SimpleNamespace, TracebackType
 from typing import Any
 
 import torch
@@ -390,7 +390,9 @@ class ExpectationsRun:
         if self._has_failed:
             return
         if stale or "unexpected_success" in self._outcomes:
-            self._add_with_reason(self._result.addUnexpectedSuccess, reason=summary)
+            # pytest reads this reason from an attribute, as it does for Twisted's tests.
+            reason = SimpleNamespace(reason=summary) if summary else None
+            self._add_with_reason(self._result.addUnexpectedSuccess, reason=reason)
         elif self._absorbed:
             reasons = dict.fromkeys(used[key].reason for key in self._absorbed if key in used)
             known = KnownFailure("; ".join(reasons))
@@ -402,7 +404,7 @@ class ExpectationsRun:
             add = getattr(self._result, OUTCOMES[outcome].result_method)
             add(self._test, *self._outcomes[outcome])
 
-    def _add_with_reason(self, add: Callable[..., object], *arguments: Any, reason: str) -> None:
+    def _add_with_reason(self, add: Callable[..., object], *arguments: Any, reason: Any) -> None:
         """Call a method of the result. pytest's takes a reason as well, and unittest's does not."""
         add(self._test, *arguments, *([reason] if is_pytest_item(self._result) else []))
 

@@ -156,3 +156,11 @@ def test_a_plug_ins_file_and_a_named_one_hold_under_every_runner(tmp_path):
     (tmp_path / "toy.toml").write_text("\n[[skip]]\n")
     refused = devtest(tmp_path, "run")
     assert refused.returncode == 2 and "toy.toml:2: this [[skip]] has no reason" in refused.stderr
+
+
+def test_pytest_names_the_entry_of_a_test_that_now_passes(tmp_path):
+    write(tmp_path, PLUGGED)
+    (tmp_path / "toy.toml").write_text("")
+    (tmp_path / "own.toml").write_text(entry("xfail", 'test = "test_b"', 'device = "cpu"'))
+    printed = python(tmp_path, "-m", "pytest", "--expectations", "own.toml").stdout
+    assert "Unexpected success: It passed, though" in printed and "AttributeError" not in printed
