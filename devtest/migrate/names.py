@@ -23,6 +23,8 @@ REPLACED = _modules(
 )
 PACKAGES = frozenset({FRAMEWORK, f"{FRAMEWORK}.opinfo"})
 """The packages that contain those modules."""
+MOVABLE_MODULES = REPLACED | PACKAGES
+"""The modules that ``import devtest as ...`` can stand in for."""
 DERIVED = ("torch._dynamo.test_case", "torch._inductor.test_case")
 """Modules outside the framework whose ``TestCase`` and ``run_tests`` are built on it."""
 

@@ -6,14 +6,13 @@ import os
 import re
 import sys
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple, TypeGuard
 
 from devtest.errors import UsageError
-from devtest.migrate.names import DERIVED, FRAMEWORK, is_within
-from devtest.migrate.source import ParsedModule, SourceText
-from devtest.migrate.usage import FrameworkUsage
+from devtest.migrate.names import DERIVED, FRAMEWORK, is_within, replaced_module
+from devtest.migrate.source import FrameworkUsage, ParsedModule, SourceText, dotted_names
 
 _WORD = re.compile(rb"\w+")
 _STAR = re.compile(rb"import\s*\*")
@@ -31,6 +30,14 @@ class ExternalName(NamedTuple):
     module: ParsedModule
     dotted: str
 
+    @property
+    def name(self) -> str:
+        """The name as in ``FrameworkName``: ``TestCase`` for ``common_utils.TestCase.run``."""
+        replaced = replaced_module(self.dotted)
+        if replaced is None:
+            return self.dotted.rpartition(".")[2]
+        return self.dotted[len(replaced) + 1 :].partition(".")[0] or replaced
+
 
 Definition = ProjectClass | ExternalName
 
@@ -45,8 +52,9 @@ class Project:
 
     def __init__(self, files: Mapping[Path, bytes]) -> None:
         self._files = files
-        self._modules: dict[Path, ParsedModule | None] = {}
-        self._ancestries: dict[Definition, list[Definition]] = {}
+        self._module_at = functools.cache(self._parse)
+        self.ancestry = functools.cache(self._find_ancestry)
+        """Return a class and all its direct and indirect bases."""
         self._by_name: dict[str, list[Path]] = defaultdict(list)
         for path in files:
             self._by_name[_stem(path).name].append(path)
@@ -66,11 +74,8 @@ class Project:
 
     def _importers_of(self, module: ParsedModule) -> list[Path]:
         """Return the new files that may import something of the framework's from ``module``."""
-        exported = {
-            name.encode()
-            for name in (*module.assignments, *module.origins)
-            if any(map(self._is_from_torch, self.resolve(module, name)))
-        }
+        bound = (*module.assignments, *module.origins)
+        exported = {name.encode() for name in bound if self._is_from_torch(module, name)}
         exports_unknown_names = any(
             is_within(star, FRAMEWORK) or self._locate(module, f"{star}*", follow_all=False)
             for star in module.star_imports
@@ -96,33 +101,28 @@ class Project:
                 mentioning[word].append(path)
         return mentioning
 
-    def _is_from_torch(self, definition: Definition) -> bool:
-        return any(comes_from(each, FRAMEWORK, *DERIVED) for each in self.ancestry(definition))
+    def _is_from_torch(self, module: ParsedModule, name: str) -> bool:
+        bases = (base for each in self.resolve(module, name) for base in self.ancestry(each))
+        return any(comes_from(base, FRAMEWORK, *DERIVED) for base in bases)
 
-    def _module_at(self, path: Path) -> ParsedModule | None:
-        if path not in self._modules:
-            try:
-                data = self._files[path] if path in self._files else path.read_bytes()
-                self._modules[path] = ParsedModule(path, SourceText(data))
-            except (OSError, UsageError):
-                self._modules[path] = None
-        return self._modules[path]
+    def _parse(self, path: Path) -> ParsedModule | None:
+        try:
+            data = self._files[path] if path in self._files else path.read_bytes()
+            return ParsedModule(path, SourceText(data))
+        except (OSError, UsageError):
+            return None
 
     def __contains__(self, module: ParsedModule) -> bool:
         return module.path in self._files
 
-    def ancestry(self, cls: Definition) -> list[Definition]:
-        """Return a class and all its direct and indirect bases."""
-        if cls not in self._ancestries:
-            found: list[Definition] = [cls]
-            for member in found:
-                if isinstance(member, ExternalName):
-                    continue
+    def _find_ancestry(self, cls: Definition) -> list[Definition]:
+        found = [cls]
+        for member in found:
+            if isinstance(member, ProjectClass):
                 for base in member.node.bases:
                     bases = self.resolve(member.module, *dotted_names(base), follow_all=True)
                     found += [definition for definition in bases if definition not in found]
-            self._ancestries[cls] = found
-        return self._ancestries[cls]
+        return found
 
     def resolve(
         self, module: ParsedModule, *dotted: str, follow_all: bool = False
@@ -148,17 +148,15 @@ class Project:
                     pending.append((module, rest))
                 else:
                     found.append(ProjectClass(module, value))
-            for origin in sorted(module.origins_of(name) or self._star_origins(module, name)):
+            origins = module.origins_of(name)
+            if not origins and name not in module.global_names:  # A star import may re-export it.
+                origins = {star + name for star in module.star_imports}
+            for origin in sorted(origins):
                 if inside := self._locate(module, origin + dot + rest, follow_all):
                     pending.append(inside)
                 else:
                     found.append(ExternalName(module, origin + dot + rest))
         return found
-
-    @staticmethod
-    def _star_origins(module: ParsedModule, name: str) -> Iterable[str]:
-        """Return where ``name`` may come from if the file only re-exports it from a star import."""
-        return () if name in module.global_names else (star + name for star in module.star_imports)
 
     def _locate(
         self, importer: ParsedModule, dotted: str, follow_all: bool
@@ -199,16 +197,3 @@ def _mentions_framework(data: bytes) -> bool:
 def _stem(path: Path) -> Path:
     """Return a module's path without ``.py`` or ``/__init__.py``."""
     return path.parent if path.stem == "__init__" else path.with_suffix("")
-
-
-def dotted_names(expression: ast.expr) -> Iterator[str]:
-    """Yield the dotted names that an expression may evaluate to, or index."""
-    match expression:
-        case ast.Name(name):
-            yield name
-        case ast.Attribute(value, name):
-            yield from (f"{reference}.{name}" for reference in dotted_names(value))
-        case ast.IfExp(_, first, second):
-            yield from (*dotted_names(first), *dotted_names(second))
-        case ast.Subscript(value):
-            yield from dotted_names(value)

@@ -1,7 +1,6 @@
 """Planning a migration: the new content of each file, and notes for the user. It writes nothing."""
 
 import ast
-import dataclasses
 import os
 import re
 from collections import defaultdict
@@ -12,21 +11,19 @@ from typing import NamedTuple
 from devtest._base.paths import display_path, find_files
 from devtest.errors import UsageError
 from devtest.migrate import names
-from devtest.migrate.names import FRAMEWORK, PACKAGES, REPLACED, is_within
+from devtest.migrate.names import FRAMEWORK, REPLACED, is_within
 from devtest.migrate.project import Project
 from devtest.migrate.rules import NameInFile, find_kept_names
-from devtest.migrate.source import NEWLINE, Import, SourceText, TextEdit, qualified_name
-from devtest.migrate.usage import FrameworkUsage
+from devtest.migrate.source import NEWLINE, FrameworkUsage, Import, ImportEntry, SourceText
 
 _GAP = r"[\s\\]*"
 _PATH = re.compile(rf"torch(?:{_GAP}\.{_GAP}\w+)+")
 _COMMENT = re.compile(r"[ \t\f]*#[^\r\n]*")
 _PYTHON_FILE = re.compile(r"[^.].*\.py")
-_FRAMEWORK_FOLDER = f"/{names.FRAMEWORK.replace('.', '/')}/"
+_FRAMEWORK_FOLDER = f"/{FRAMEWORK.replace('.', '/')}/"
 
 
-@dataclasses.dataclass(frozen=True)
-class FileChange:
+class FileChange(NamedTuple):
     """The old and new content of a file that uses torch's framework."""
 
     path: Path
@@ -41,8 +38,7 @@ class FileChange:
         return display_path(str(self.path))
 
 
-@dataclasses.dataclass(frozen=True)
-class MigrationPlan:
+class MigrationPlan(NamedTuple):
     """The number of files that were searched, and what would happen to them."""
 
     searched: int
@@ -115,79 +111,48 @@ def _notes(usage: FrameworkUsage, kept: Mapping[str, str]) -> Iterator[tuple[int
         yield line, "a string imports torch's framework, and is left as it is"
 
 
-class _ImportedName(NamedTuple):
-    """One name in a from-import, with the comments that move with it."""
-
-    alias: ast.alias
-    above: list[str]
-    beside: str
-
-    def __str__(self) -> str:
-        return ast.unparse(self.alias)
-
-
 class ImportRewriter:
     """Changes a file's imports to devtest, except those of the ``kept`` names."""
 
     def __init__(self, usage: FrameworkUsage, kept: Collection[str]) -> None:
-        self._usage, self._kept = usage, kept
         self._module, self._source = usage.module, usage.module.source
         self._dotted_uses = [use for use in usage.dotted_uses if use.module not in kept]
+        self._moving: dict[Import, list[ast.alias]] = {}
+        """For each statement that imports the framework, its entries that move to devtest."""
+        self._binding_devtest: set[Import] = set()
+        """The statements that will bind the name ``devtest``, as ``import devtest`` does."""
+        for entry in usage.framework_imports:
+            aliases = self._moving.setdefault(entry.statement, [])
+            if _moves(entry, kept):
+                aliases.append(entry.alias)
+                if entry.is_plain:
+                    self._binding_devtest.add(entry.statement)
 
     def rewritten(self) -> bytes:
-        statements = dict.fromkeys(statement for statement, _, _ in self._usage.framework_imports)
-        edits = {TextEdit(*self._source.span(use.node), "devtest") for use in self._dotted_uses}
-        return self._source.edited([*edits, *map(self._edit, statements)])
-
-    def _moves(self, statement: Import, alias: ast.alias) -> bool:
-        dotted = qualified_name(statement, alias).removesuffix(".*")
-        if dotted in REPLACED or dotted in PACKAGES:
-            return dotted not in self._kept
-        return dotted.rpartition(".")[0] in REPLACED and alias.name not in self._kept
-
-    def _edit(self, statement: Import) -> TextEdit:
-        moving = [alias for alias in statement.names if self._moves(statement, alias)]
-        if not moving:
-            parts = [self._source.text_of(statement)]
-        elif isinstance(statement, ast.Import):
-            parts = list(self._rewrite_import(statement, moving))
-        else:
-            parts = list(self._rewrite_import_from(statement, moving))
-        binds = isinstance(statement, ast.Import) and any(not alias.asname for alias in moving)
-        if not binds and self._must_bind(statement):
-            parts.insert(0, "import devtest")
-        return TextEdit(*self._source.span(statement), self._separator(statement).join(parts))
+        edits = {self._source.span(use.node): "devtest" for use in self._dotted_uses}
+        for statement, moving in self._moving.items():
+            formatter = _ImportFormatter(self._source, statement)
+            if not moving:
+                parts = [self._source.text_of(statement)]
+            elif isinstance(statement, ast.Import):
+                parts = list(self._rewrite_import(statement, moving))
+            else:
+                parts = list(formatter.split(statement.module or "", moving))
+            if statement not in self._binding_devtest and self._must_bind(statement):
+                self._binding_devtest.add(statement)
+                parts.insert(0, "import devtest")
+            edits[self._source.span(statement)] = formatter.join(parts)
+        return self._source.edited(edits)
 
     def _must_bind(self, statement: Import) -> bool:
         """Say whether a dotted use relies on this import, and no earlier one binds ``devtest``."""
-        return any(
-            statement in use.imports
-            and not any(self._binds_earlier(o, statement) for o in use.imports)
-            for use in self._dotted_uses
-        )
-
-    def _binds_earlier(self, other: Import, statement: Import) -> bool:
-        """Say whether ``other`` is sure to have bound ``devtest`` before ``statement`` runs."""
-        is_plain = isinstance(other, ast.Import) and any(
-            not alias.asname and self._moves(other, alias) for alias in other.names
-        )
-        is_top_level = self._module.parents[other] is self._source.tree
-        runs_first = is_top_level and other.lineno < statement.lineno
-        return runs_first and (is_plain or self._must_bind(other))
-
-    def _separator(self, statement: Import) -> str:
-        """Return what goes between two statements: the pragma and a newline, if possible."""
-        before, after = self._source.line_context(statement)
-        if not self._stands_alone(statement):
-            return "; "
-        return after.rstrip() + self._source.newline_at(statement) + before.rpartition("\f")[2]
-
-    def _stands_alone(self, statement: Import) -> bool:
-        before, after = self._source.line_context(statement)
-        return not before.strip() and not after.partition("#")[0].strip()
+        top_level = self._binding_devtest.intersection(self._source.tree.body)
+        earlier = {other for other in top_level if other.lineno < statement.lineno}
+        relied_on = (use.imports for use in self._dotted_uses)
+        return any(statement in imports and earlier.isdisjoint(imports) for imports in relied_on)
 
     def _rewrite_import(self, statement: ast.Import, moving: Sequence[ast.alias]) -> Iterator[str]:
-        if any(not alias.asname for alias in moving) and self._would_lose_torch(statement):
+        if statement in self._binding_devtest and self._would_lose_torch(statement):
             yield "import torch"
         start, text = self._source.span(statement)[0], self._source.text_of(statement)
         for alias in reversed(moving):
@@ -197,76 +162,84 @@ class ImportRewriter:
 
     def _would_lose_torch(self, statement: ast.Import) -> bool:
         """Say whether the file needs the name ``torch``, which ``import torch.a.b`` also binds."""
-        module = self._module
-        for other in module.nodes_of(ast.Import):
-            if module.parents[other] is self._source.tree and other.lineno <= statement.lineno:
-                plain = [alias.name for alias in other.names if not alias.asname]
-                if any(is_within(n, "torch") and not is_within(n, FRAMEWORK) for n in plain):
-                    return False
+        for entry in self._module.imports:
+            binds = entry.is_plain and entry.bound == "torch"
+            is_earlier = entry.statement.lineno <= statement.lineno
+            is_top_level = self._module.parents[entry.statement] is self._source.tree
+            if binds and is_earlier and is_top_level and not is_within(entry.dotted, FRAMEWORK):
+                return False
         rewritten = {node for use in self._dotted_uses for node in ast.walk(use.node)}
-        uses = (name for name in module.nodes_of(ast.Name) if name.id == "torch")
+        uses = (name for name in self._module.nodes_of(ast.Name) if name.id == "torch")
         return not rewritten.issuperset(uses)
 
-    def _rewrite_import_from(
-        self, statement: ast.ImportFrom, moving: Sequence[ast.alias]
-    ) -> Iterator[str]:
-        has_names = statement.module in REPLACED
-        if has_names and len(moving) == len(statement.names):
-            yield _PATH.sub("devtest", self._source.text_of(statement), count=1)
-            return
-        entries = list(self._imported_names(statement))
-        moved = [entry for entry in entries if entry.alias in moving]
-        staying = [entry for entry in entries if entry.alias not in moving]
-        if has_names:
-            yield self._format_import_from(statement, "devtest", moved)
+
+def _moves(entry: ImportEntry, kept: Collection[str]) -> bool:
+    dotted = entry.dotted.removesuffix(".*")
+    if dotted in names.MOVABLE_MODULES:
+        return dotted not in kept
+    return dotted.rpartition(".")[0] in REPLACED and entry.alias.name not in kept
+
+
+class _ImportFormatter:
+    """Writes the statements that replace one import, with its indentation and its comments."""
+
+    def __init__(self, source: SourceText, statement: Import) -> None:
+        self._source, self._statement = source, statement
+        self._before, self._after = source.line_context(statement)
+        self._stands_alone = not self._before.strip() and not self._after.partition("#")[0].strip()
+        self._newline = source.newline_at(statement)
+        start, end = source.span(statement)
+        edges = [start, *(at for alias in statement.names for at in source.span(alias)), end]
+        gaps = (source.text[a:b] for a, b in zip(edges[::2], edges[1::2], strict=True))
+        self._gaps = [["".join(_COMMENT.findall(line)) for line in NEWLINE.split(g)] for g in gaps]
+        """For each gap around the names, the comment on each of its lines, or ``""``."""
+        self._opening_comment = self._gaps[0][0]
+
+    def join(self, statements: Sequence[str]) -> str:
+        """Give each statement its own line and a copy of the trailing comment, if possible."""
+        indent = self._before.rpartition("\f")[2]
+        separator = self._after.rstrip() + self._newline + indent if self._stands_alone else "; "
+        return separator.join(statements)
+
+    def split(self, module: str, moving: Sequence[ast.alias]) -> Iterator[str]:
+        """Replace an import from ``module`` by imports of the names that move, and of the rest."""
+        staying = [alias for alias in self._statement.names if alias not in moving]
+        if module not in REPLACED:
+            yield from map(self._import_devtest_as, moving)
+        elif staying:
+            yield self._import_from("devtest", moving)
         else:
-            yield from (self._import_as_module(statement, entry) for entry in moved)
+            yield _PATH.sub("devtest", self._source.text_of(self._statement), count=1)
         if staying:
-            yield self._format_import_from(statement, statement.module or "", staying)
+            yield self._import_from(module, staying)
 
-    def _import_as_module(self, statement: ast.ImportFrom, entry: _ImportedName) -> str:
-        line = f"import devtest as {entry.alias.asname or entry.alias.name}"
-        if not self._stands_alone(statement):
+    def _import_devtest_as(self, alias: ast.alias) -> str:
+        line = f"import devtest as {alias.asname or alias.name}"
+        if not self._stands_alone:
             return line
-        is_first = entry.alias is statement.names[0]
-        margin = self._source.newline_at(statement) + self._source.line_context(statement)[0]
-        header = self._opening_comment(statement) if is_first else ""
-        below = self._closing_comments(statement) if entry.alias is statement.names[-1] else []
-        return margin.join([*entry.above, *below, line + header + entry.beside])
+        if alias is self._statement.names[0]:
+            line += self._opening_comment
+        above, beside, below = self._comments_of(alias)
+        return (self._newline + self._before).join([*above, *below, line + beside])
 
-    def _format_import_from(
-        self, statement: ast.ImportFrom, module: str, entries: Sequence[_ImportedName]
-    ) -> str:
+    def _import_from(self, module: str, aliases: Sequence[ast.alias]) -> str:
         """Write a from-import on one line if the original was, or else with a line per name."""
-        if statement.lineno == statement.end_lineno:
-            return f"from {module} import {', '.join(map(str, entries))}"
-        outer = self._source.line_context(statement)[0] if self._stands_alone(statement) else ""
-        inner = self._source.line_context(statement.names[-1])[0]
+        if self._statement.lineno == self._statement.end_lineno:
+            return f"from {module} import {', '.join(map(ast.unparse, aliases))}"
+        outer = self._before if self._stands_alone else ""
+        inner = self._source.line_context(self._statement.names[-1])[0]
         if inner.strip():
             inner = outer + ("\t" if "\t" in outer else "    ")
-        lines = [line for e in entries for line in (*e.above, f"{e},{e.beside}")]
-        if entries[-1].alias is statement.names[-1]:
-            lines += self._closing_comments(statement)
-        header = f"from {module} import ({self._opening_comment(statement)}"
-        newline = self._source.newline_at(statement)
-        return newline.join([header, *(inner + line for line in lines), f"{outer})"])
+        lines = [f"from {module} import ({self._opening_comment}"]
+        for alias in aliases:
+            above, beside, below = self._comments_of(alias)
+            lines += [inner + line for line in (*above, f"{ast.unparse(alias)},{beside}", *below)]
+        return self._newline.join([*lines, f"{outer})"])
 
-    def _imported_names(self, statement: ast.ImportFrom) -> Iterator[_ImportedName]:
-        gaps = self._gap_comments(statement)
-        for alias, before, after in zip(statement.names, gaps, gaps[1:], strict=False):
-            within = _COMMENT.findall(self._source.text_of(alias))
-            above = [comment.strip() for comment in (*before[1:], *within) if comment]
-            yield _ImportedName(alias, above, after[0])
-
-    def _opening_comment(self, statement: ast.ImportFrom) -> str:
-        return self._gap_comments(statement)[0][0]
-
-    def _closing_comments(self, statement: ast.ImportFrom) -> list[str]:
-        return [comment.strip() for comment in self._gap_comments(statement)[-1][1:] if comment]
-
-    def _gap_comments(self, statement: ast.ImportFrom) -> list[list[str]]:
-        """For each gap around the names, return the comment on each of its lines, or ``""``."""
-        start, end = self._source.span(statement)
-        edges = [start, *(at for alias in statement.names for at in self._source.span(alias)), end]
-        gaps = (self._source.text[a:b] for a, b in zip(edges[::2], edges[1::2], strict=True))
-        return [["".join(_COMMENT.findall(line)) for line in NEWLINE.split(gap)] for gap in gaps]
+    def _comments_of(self, alias: ast.alias) -> tuple[list[str], str, list[str]]:
+        """Return the comments above a name, the one beside it, and those below the last name."""
+        index = self._statement.names.index(alias)
+        above = [*self._gaps[index][1:], *_COMMENT.findall(self._source.text_of(alias))]
+        beside, *after = self._gaps[index + 1]
+        below = after if alias is self._statement.names[-1] else []
+        return [c.strip() for c in above if c], beside, [c.strip() for c in below if c]

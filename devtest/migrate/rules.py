@@ -9,19 +9,12 @@ from typing import NamedTuple
 from devtest._base import missing_names
 from devtest.migrate import names
 from devtest.migrate.names import DERIVED, FRAMEWORK, PACKAGES, is_within, short_name
-from devtest.migrate.project import (
-    Definition,
-    ExternalName,
-    Project,
-    ProjectClass,
-    comes_from,
-    dotted_names,
-)
-from devtest.migrate.source import FUNCTIONS, ParsedModule
-from devtest.migrate.usage import FrameworkName, FrameworkUsage
+from devtest.migrate.project import Definition, ExternalName, Project, ProjectClass, comes_from
+from devtest.migrate.source import FUNCTIONS, FrameworkUsage, ParsedModule, dotted_names
 
 NameInFile = tuple[ParsedModule, str]
 """One name from the framework, in the file that imports it."""
+_Decorated = ast.ClassDef | ast.FunctionDef | ast.AsyncFunctionDef
 
 
 class KeepRule(NamedTuple):
@@ -64,7 +57,7 @@ class _FileRules:
         known = [name for name in references if name.rpartition(".")[2] in names.COUNTERPARTS]
         self._imported = project.resolve(module, *references)
         self._imported += project.resolve(module, *known, follow_all=True)
-        self._own_names = self._in_this_file(usage.used_names)
+        self._own_names = [(module, used.name) for used in usage.used_names]
         self._names = {*self._own_names, *_framework_names(self._imported)}
         self._all_bases = self._bases_of(self._classes)
 
@@ -85,21 +78,17 @@ class _FileRules:
     def _names_in(self, family: Collection[str]) -> list[NameInFile]:
         return [key for key in self._names if key[1] in family]
 
-    def _in_this_file(self, used: Iterable[FrameworkName]) -> list[NameInFile]:
-        return [(self._module, each.name) for each in used]
-
     def _no_counterpart(self) -> Iterator[KeepRule]:
         for used in self._usage.used_names:
-            if not used.has_counterpart:
-                yield KeepRule(self._in_this_file([used]), f"no counterpart{self._advice(used)}")
-
-    def _advice(self, used: FrameworkName) -> str:
-        if not names.replaced_module(used.dotted):
-            return ""
-        if advice := missing_names.advice_for(used.name):
-            return f". {advice}"
-        is_starred = used.name in self._module.free_names
-        return ". Import it by name, not by a star, and migrate again." if is_starred else ""
+            if used.has_counterpart:
+                continue
+            reason = "no counterpart"
+            if names.replaced_module(used.dotted):
+                if advice := missing_names.advice_for(used.name):
+                    reason += f". {advice}"
+                elif used.name in self._module.free_names:
+                    reason += ". Import it by name, not by a star, and migrate again."
+            yield KeepRule([(self._module, used.name)], reason)
 
     def _blocked_file(self) -> Iterator[KeepRule]:
         """Keep the whole file if it patches the framework, since the effects cannot be known."""
@@ -116,14 +105,14 @@ class _FileRules:
             group = [(self._module, name) for name in (replaced, *reached)]
             reason = f"one import of {short_name(replaced)} gives both this and {{}}"
             yield KeepRule(group, reason, group)
-        packages = [used for used in self._usage.used_names if used.name in PACKAGES]
-        yield KeepRule(self._in_this_file(packages), "the file still uses {}", self._own_names)
+        packages = [key for key in self._own_names if key[1] in PACKAGES]
+        yield KeepRule(packages, "the file still uses {}", self._own_names)
 
     def _reexported_modules(self) -> Iterator[KeepRule]:
         """The same holds if this file uses the names through a helper file's import."""
         for definition in self._imported:
             if isinstance(definition, ExternalName) and definition.module is not self._module:
-                replaced, name = names.replaced_module(definition.dotted), _name_of(definition)
+                replaced, name = names.replaced_module(definition.dotted), definition.name
                 if replaced and name != replaced:
                     group = [(definition.module, replaced), (definition.module, name)]
                     yield KeepRule(group, f"{self._module.path.name} takes {{}} too", group)
@@ -146,14 +135,13 @@ class _FileRules:
 
     def _operators(self) -> Iterator[KeepRule]:
         """Keep the parts of an ``OpInfo`` if any is torch's, since torch checks their types."""
-        family = self._names_in(names.OPERATORS)
         from_torch = [
-            used
+            (self._module, used.name)
             for used in self._usage.used_names
             if is_within(used.dotted, *names.OPERATOR_MODULES) and used.name not in names.SIZES
         ]
         reason = "it may be used with {}, which needs torch's operator classes"
-        yield KeepRule(family, reason, self._in_this_file(from_torch))
+        yield KeepRule(self._names_in(names.OPERATORS), reason, from_torch)
 
     def _run_tests(self) -> Iterator[KeepRule]:
         """torch's ``run_tests`` refuses a class that does not derive from its ``TestCase``."""
@@ -194,9 +182,7 @@ class _FileRules:
                 reason = f"devtest neither generates nor runs {target.name}, so would not skip it"
                 yield KeepRule([(self._module, name)], reason, readers)
 
-    def _targets_of(
-        self, mention: ast.expr
-    ) -> Iterator[ast.ClassDef | ast.FunctionDef | ast.AsyncFunctionDef]:
+    def _targets_of(self, mention: ast.expr) -> Iterator[_Decorated]:
         """Yield each class whose tests a skip may decorate, or else the function that it does."""
         module = self._module
         inner: ast.AST = mention
@@ -208,9 +194,8 @@ class _FileRules:
                 return
             if isinstance(outer, FUNCTIONS):
                 scope = module.scope_of(outer)
-                is_read = inner in outer.decorator_list and isinstance(scope, ast.ClassDef)
-                if is_read and (outer.name.startswith("test") or self._generators(scope)):
-                    yield scope  # type: ignore[misc]
+                if inner in outer.decorator_list and isinstance(scope, ast.ClassDef):
+                    yield scope if _is_test(outer) or self._generators[scope.name] else outer
                 else:
                     yield outer
                 return
@@ -222,7 +207,7 @@ class _FileRules:
     def _mark_readers(self, node: ast.ClassDef) -> list[NameInFile] | None:
         """Return the names that must migrate for a class's marks to work, or None if none can."""
         cls = ProjectClass(self._module, node)
-        if generators := self._generators(node):
+        if generators := self._generators[node.name]:
             return _framework_names(generators)
         ancestry = self._project.ancestry(cls)
         if any(_can_be_devtest(base, names.BASES) for base in ancestry):
@@ -233,12 +218,9 @@ class _FileRules:
             return None
         return [key for group in readers for key in group or ()]
 
-    def _generators(self, node: ast.AST) -> list[Definition]:
-        """Return each ``instantiate_device_type_tests`` that is called on a class."""
-        return self._instantiated.get(getattr(node, "name", ""), [])
-
     @functools.cached_property
-    def _instantiated(self) -> dict[str, list[Definition]]:
+    def _generators(self) -> dict[str, list[Definition]]:
+        """Each ``instantiate_device_type_tests`` that is called on a class, by the class's name."""
         found: dict[str, list[Definition]] = defaultdict(list)
         for call in self._module.nodes_of(ast.Call):
             if call.args and isinstance(first := call.args[0], ast.Name):
@@ -248,25 +230,13 @@ class _FileRules:
         return found
 
 
-def _name_of(definition: Definition) -> str:
-    """Return the name as in ``FrameworkName``: ``TestCase`` for ``common_utils.TestCase.run``."""
-    if not isinstance(definition, ExternalName):
-        return ""
-    replaced = names.replaced_module(definition.dotted)
-    if replaced == definition.dotted:
-        return replaced
-    if replaced:
-        return definition.dotted.removeprefix(f"{replaced}.").partition(".")[0]
-    return definition.dotted.rpartition(".")[2]
-
-
 def _framework_names(definitions: Iterable[Definition]) -> list[NameInFile]:
-    return [(each.module, _name_of(each)) for each in definitions if comes_from(each, FRAMEWORK)]
+    return [(each.module, each.name) for each in definitions if comes_from(each, FRAMEWORK)]
 
 
 def _can_be_devtest(definition: Definition, among: Collection[str]) -> bool:
     """Say whether this is ``among`` some names, and from devtest or a replaced module."""
-    return comes_from(definition, "devtest", *names.REPLACED) and _name_of(definition) in among
+    return comes_from(definition, "devtest", *names.REPLACED) and definition.name in among
 
 
 def _uses_derived(definitions: Iterable[Definition], name: str) -> bool:
@@ -277,10 +247,8 @@ def _uses_derived(definitions: Iterable[Definition], name: str) -> bool:
 
 def _is_patched(outer: ast.AST, target: ast.expr) -> bool:
     match outer:
-        case (
-            ast.Attribute(ctx=ast.Store() | ast.Del()) | ast.Subscript(ctx=ast.Store() | ast.Del())
-        ):
-            return outer.value is target
+        case ast.Attribute(value, ctx=context) | ast.Subscript(value, ctx=context):
+            return value is target and not isinstance(context, ast.Load)
         case ast.Call(ast.Name(name) | ast.Attribute(attr=name), [first, *_]):
             return first is target and name in ("setattr", "object", "multiple", "dict")
     return False

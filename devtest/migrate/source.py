@@ -1,4 +1,8 @@
-"""A parsed Python file: its exact text, for editing, and what the names in it refer to."""
+"""The analysis of one Python file, in three layers.
+
+``SourceText`` is its exact text, for editing. ``ParsedModule`` says what the names in it refer to.
+``FrameworkUsage`` finds what it takes from torch's framework, however that is imported.
+"""
 
 import ast
 import builtins
@@ -10,24 +14,24 @@ import symtable
 import tokenize
 import warnings
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
+from devtest._base import settings
 from devtest.errors import UsageError
+from devtest.migrate import names
+from devtest.migrate.names import FRAMEWORK, PACKAGES, REPLACED, is_within, short_name
 
 NEWLINE = re.compile(r"\r\n|\r|\n")
 LocatedNode = ast.stmt | ast.expr | ast.alias
 N = TypeVar("N", bound=ast.AST)
 Import = ast.Import | ast.ImportFrom
 FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
+
 _BUILTINS = frozenset(dir(builtins))
-
-
-class TextEdit(NamedTuple):
-    start: int
-    end: int
-    text: str
+_DOTTED = re.compile(r"\w+(?:[\s\\]*\.[\s\\]*\w+)*")
+_EMBEDDED_IMPORT = re.compile(rf"\b(?:from|import)\s+{re.escape(FRAMEWORK)}\b")
 
 
 class SourceText:
@@ -56,10 +60,8 @@ class SourceText:
 
     def span(self, node: LocatedNode) -> tuple[int, int]:
         """Return where a node starts and ends in ``text``."""
-        return (
-            self._offset(node.lineno, node.col_offset),
-            self._offset(node.end_lineno or 0, node.end_col_offset or 0),
-        )
+        start = self._offset(node.lineno, node.col_offset)
+        return start, self._offset(node.end_lineno or 0, node.end_col_offset or 0)
 
     def text_of(self, node: LocatedNode) -> str:
         return self.text[slice(*self.span(node))]
@@ -78,21 +80,36 @@ class SourceText:
         found = NEWLINE.search(self._lines[node.lineno - 1]) or NEWLINE.search(self.text)
         return found[0] if found else "\n"
 
-    def edited(self, edits: Iterable[TextEdit]) -> bytes:
-        """Return the file's bytes after edits that do not overlap."""
-        pieces, done = [], 0
-        for start, end, text in sorted(edits):
-            pieces += [self.text[done:start], text]
-            done = end
-        if not pieces:
+    def edited(self, edits: Mapping[tuple[int, int], str]) -> bytes:
+        """Return the file's bytes with a new text for each of some spans, which do not overlap."""
+        if not edits:
             return self.data
-        if self.text.encode(self._encoding) != self.data:
+        text = self.text
+        if text.encode(self._encoding) != self.data:
             raise UsageError(f"writing it as {self._encoding} would change it. Save it as UTF-8.")
-        return "".join([*pieces, self.text[done:]]).encode(self._encoding)
+        for (start, end), replacement in sorted(edits.items(), reverse=True):
+            text = text[:start] + replacement + text[end:]
+        return text.encode(self._encoding)
 
     def _offset(self, line: int, utf8_column: int) -> int:
         before = self._lines[line - 1].encode()[:utf8_column]
         return self._starts[line - 1] + len(before.decode(errors="ignore"))
+
+
+class ImportEntry:
+    """One of the names in an import statement."""
+
+    def __init__(self, statement: Import, alias: ast.alias) -> None:
+        self.statement, self.alias = statement, alias
+        self.is_plain = isinstance(statement, ast.Import) and not alias.asname
+        """Whether it is like ``import a.b``, which binds ``a``."""
+        self.bound = alias.asname or alias.name.partition(".")[0]
+        """The name that it binds."""
+        self.dotted = alias.name
+        """The full dotted name of what it imports. A relative one starts with dots."""
+        if isinstance(statement, ast.ImportFrom):
+            package = f"{statement.module}." if statement.module else ""
+            self.dotted = "." * statement.level + package + alias.name
 
 
 class ParsedModule:
@@ -104,18 +121,21 @@ class ParsedModule:
     def __init__(self, path: Path, source: SourceText) -> None:
         self.path, self.source = path, source
         self.parents: dict[ast.AST, ast.AST] = {}
-        self._nodes: dict[type, list[ast.AST]] = defaultdict(list)
+        self._nodes: dict[type, list[Any]] = defaultdict(list)
         for node in ast.walk(source.tree):
             self._nodes[type(node)].append(node)
             self.parents.update(dict.fromkeys(ast.iter_child_nodes(node), node))
-        self.imports: list[Import] = [*self.nodes_of(ast.Import), *self.nodes_of(ast.ImportFrom)]
-        self.imports.sort(key=lambda statement: (statement.lineno, statement.col_offset))
+        statements: list[Import] = [*self.nodes_of(ast.Import), *self.nodes_of(ast.ImportFrom)]
+        statements.sort(key=source.span)
+        self.imports = [ImportEntry(node, alias) for node in statements for alias in node.names]
         self.origins: dict[str, set[str]] = defaultdict(set)
         """The dotted names that imports bind to each name. A relative one starts with dots."""
         self.star_imports: list[str] = []
-        for statement in self.imports:
-            for alias in statement.names:
-                self._bind(statement, alias)
+        for entry in self.imports:
+            if entry.alias.name == "*":
+                self.star_imports.append(entry.dotted.removesuffix("*"))
+            else:
+                self.origins[entry.bound].add(entry.bound if entry.is_plain else entry.dotted)
         # Unbound names matter only if a star import may supply them.
         symbols = _global_symbols(source) if self.star_imports else []
         self.global_names = {s.get_name() for s in symbols if s.is_assigned() or s.is_imported()}
@@ -123,17 +143,8 @@ class ParsedModule:
         self.free_names = {n for n in used - self.global_names - _BUILTINS if not n.startswith("_")}
         """The names that only a star import can supply."""
 
-    def _bind(self, statement: Import, alias: ast.alias) -> None:
-        dotted = qualified_name(statement, alias)
-        if alias.name == "*":
-            self.star_imports.append(dotted.removesuffix("*"))
-        elif isinstance(statement, ast.Import) and not alias.asname:
-            self.origins[bound_name(alias)].add(bound_name(alias))
-        else:
-            self.origins[bound_name(alias)].add(dotted)
-
     def nodes_of(self, kind: type[N]) -> list[N]:
-        return self._nodes[kind]  # type: ignore[return-value]
+        return self._nodes[kind]
 
     def ancestors(self, node: ast.AST) -> Iterator[ast.AST]:
         """Yield the nodes that contain ``node``, innermost first."""
@@ -153,11 +164,10 @@ class ParsedModule:
 
     def definitions(self) -> Iterator[tuple[int, str]]:
         """Yield the line and the name of each assignment, function and class."""
-        names = self.nodes_of(ast.Name)
-        yield from ((n.lineno, n.id) for n in names if not isinstance(n.ctx, ast.Load))
-        yield from ((n.lineno, n.name) for n in self.nodes_of(ast.ClassDef))
-        yield from ((n.lineno, n.name) for n in self.nodes_of(ast.FunctionDef))
-        yield from ((n.lineno, n.name) for n in self.nodes_of(ast.AsyncFunctionDef))
+        stored = (node for node in self.nodes_of(ast.Name) if not isinstance(node.ctx, ast.Load))
+        yield from ((node.lineno, node.id) for node in stored)
+        for kind in (ast.ClassDef, *FUNCTIONS):
+            yield from ((node.lineno, node.name) for node in self._nodes[kind])
 
     def imported_references(self) -> set[str]:
         """Return each imported name, and each dotted name in the file that starts with one."""
@@ -198,13 +208,191 @@ def _global_symbols(source: SourceText) -> list[symtable.Symbol]:
     return [s for table in tables for s in table.get_symbols() if table is top or s.is_global()]
 
 
-def qualified_name(statement: Import, alias: ast.alias) -> str:
-    """Return the full dotted name of one entry of an import statement."""
-    if isinstance(statement, ast.Import):
-        return alias.name
-    return "." * statement.level + ".".join(filter(None, (statement.module, alias.name)))
+def dotted_names(expression: ast.expr) -> Iterator[str]:
+    """Yield the dotted names that an expression may evaluate to, or index."""
+    match expression:
+        case ast.Name(name):
+            yield name
+        case ast.Attribute(value, name):
+            yield from (f"{reference}.{name}" for reference in dotted_names(value))
+        case ast.IfExp(_, first, second):
+            yield from (*dotted_names(first), *dotted_names(second))
+        case ast.Subscript(value):
+            yield from dotted_names(value)
 
 
-def bound_name(alias: ast.alias) -> str:
-    """Return the name that one entry of an import statement binds."""
-    return alias.asname or alias.name.partition(".")[0]
+class FrameworkName(NamedTuple):
+    """A name that a file uses from the framework. For a module, ``name`` is its dotted name."""
+
+    name: str
+    dotted: str
+    line: int
+
+    @property
+    def has_counterpart(self) -> bool:
+        if self.dotted in names.MOVABLE_MODULES:
+            return True
+        return self.name in names.COUNTERPARTS and self.dotted.rpartition(".")[0] in REPLACED
+
+
+class DottedModuleUse(NamedTuple):
+    """A use of a replaced module by its full dotted path, starting from ``torch``."""
+
+    module: str
+    node: ast.expr
+    imports: list[Import]
+    """The imports that it relies on, which can bind ``devtest`` in its place."""
+
+
+class FrameworkUsage:
+    """The names that a file uses from the framework, and anything that prevents its migration."""
+
+    def __init__(self, module: ParsedModule) -> None:
+        self.module = module
+        self.used_names: list[FrameworkName] = []
+        self.dotted_uses: list[DottedModuleUse] = []
+        self.names_by_module: dict[str, set[str]] = defaultdict(set)
+        """The names that are used as attributes of each module, and so migrate only with it."""
+        self.mentions: dict[str, list[ast.expr]] = defaultdict(list)
+        """Where each name is used."""
+        self.blockers: list[tuple[int, str]] = []
+        """Each line that keeps the whole file on torch's framework, and what it does."""
+        self.string_import_lines: list[int] = []
+        """The lines of strings that import the framework, such as a script for a subprocess."""
+        self.framework_imports = [
+            each for each in module.imports if is_within(each.dotted, FRAMEWORK)
+        ]
+        for entry in self.framework_imports:
+            self._record(entry.dotted, entry.alias.lineno)
+            if entry.alias.name == "*":
+                self._read_star(entry.dotted.removesuffix(".*"), entry.statement.lineno)
+            elif entry.is_plain and entry.dotted in REPLACED:
+                self._require_devtest_name(entry.alias.lineno)
+        for root in module.nodes_of(ast.Name):
+            for origin in sorted(module.origins_of(root.id)):
+                if origin.startswith("torch"):
+                    self._read_use(root, origin)
+        for constant in module.nodes_of(ast.Constant):
+            if isinstance(constant.value, str) and FRAMEWORK in constant.value:
+                self._read_string(constant, constant.value)
+        self.used_names.sort(key=lambda used: used.line)
+
+    def _record(self, dotted: str, line: int, via: str | None = None) -> None:
+        is_module = dotted in names.MOVABLE_MODULES or dotted.endswith(".*")
+        dotted = dotted.removesuffix(".*")
+        name = dotted if is_module else dotted.rpartition(".")[2]
+        self.used_names.append(FrameworkName(name, dotted, line))
+        if via:
+            self.names_by_module[via].add(name)
+        if name in names.CONTROLS:
+            self._block(line, f"uses {name}, which configures torch's framework")
+
+    def _block(self, line: int, action: str) -> None:
+        self.blockers.append((line, action))
+
+    def _read_star(self, star: str, line: int) -> None:
+        """Record what a star import may supply or shadow. devtest's star has other names."""
+        module = self.module
+        others = [s for s in module.star_imports if s[:-1] not in REPLACED and s != "devtest."]
+        is_certain = star in REPLACED and not others
+        for name in sorted(module.free_names):
+            if is_certain or name in names.COUNTERPARTS:
+                self._record(f"{star}.{name}", line, via=star)
+        # The star import rebinds these names.
+        for earlier in self.framework_imports:
+            if earlier.statement.lineno <= line and earlier.bound in names.EXPORTED:
+                self.names_by_module[star].add(earlier.dotted.rpartition(".")[2])
+        if star not in REPLACED:
+            return
+        if others:
+            other = others[0].rstrip(".") or "."
+            self._block(line, f"imports *, and so does a line that names {other}")
+        elif shadowed := self._shadowed_by_star(line):
+            self._block(line, f"imports *, where devtest's would hide {shadowed[0]}")
+
+    def _shadowed_by_star(self, star_line: int) -> list[str]:
+        """Return the file's own names, bound before a star import, that devtest exports too."""
+        clashing = self.module.global_names & names.EXPORTED
+        bindings = list(self.module.definitions())
+        for entry in self.module.imports:
+            if entry.alias.asname or not is_within(entry.dotted, "devtest", *REPLACED):
+                bindings.append((entry.statement.lineno, entry.bound))
+        return sorted(name for line, name in bindings if name in clashing and line <= star_line)
+
+    def _read_use(self, root: ast.Name, origin: str) -> None:
+        """Record a use of ``root``, which an import has bound to ``origin``."""
+        links, tail = self.module.attribute_chain(root)
+        dotted, line = origin + tail, root.lineno
+        replaced = names.replaced_module(dotted)
+        if replaced is None:
+            if dotted in PACKAGES:
+                self._block(line, f"passes {dotted} around")
+            elif is_within(dotted, FRAMEWORK) and tail:
+                # Its import is recorded already, but it may re-export a name such as parametrize.
+                is_reexported = tail.rpartition(".")[2] in names.EXPORTED
+                if is_reexported or not is_within(origin, FRAMEWORK):
+                    self._record(dotted, line)
+            return
+        path = dotted.removeprefix(replaced).split(".")[1:]
+        if len(origin) > len(replaced):
+            self.mentions[path[0]].append(root)
+            return
+        module_node = links[-1 - len(path)]
+        if origin != replaced:
+            self._read_dotted_use(replaced, module_node)
+        name = path[0] if path else self._getattr_name(module_node)
+        if name is None:
+            self._block(line, f"patches {short_name(replaced)}, or passes it around")
+            return
+        self._record(f"{replaced}.{name}", line, via=replaced)
+        self.mentions[name].append(links[-len(path)] if path else module_node)
+        if len(path) == 1 and self._is_assigned(links[-1], name):
+            self._block(line, f"sets {short_name(replaced)}.{name}")
+
+    def _getattr_name(self, module_node: ast.expr) -> str | None:
+        """Return the name that a call of ``getattr`` or ``hasattr`` looks up in the module."""
+        match self.module.parents[module_node]:
+            case ast.Call(ast.Name("getattr" | "hasattr"), [first, ast.Constant(str(name)), *_]):
+                return name if first is module_node and name.isidentifier() else None
+        return None
+
+    def _is_assigned(self, attribute: ast.expr, name: str) -> bool:
+        match self.module.parents[attribute]:
+            case ast.Assign(value=ast.Constant(settings.SEED)) if name == "SEED":
+                return False  # Harmless, and common since some releases of torch leave it None.
+        return not isinstance(getattr(attribute, "ctx", None), ast.Load)
+
+    def _read_dotted_use(self, replaced: str, node: ast.expr) -> None:
+        module = self.module
+        scopes = [outer for outer in module.ancestors(node) if not isinstance(outer, ast.ClassDef)]
+        imports = [
+            entry
+            for entry in self.framework_imports
+            if module.scope_of(entry.statement) in scopes
+            and (is_within(entry.dotted, replaced) or is_within(replaced, entry.dotted))
+        ]
+        if not imports:
+            self._block(node.lineno, f"uses {short_name(replaced)} without importing it")
+        elif not _DOTTED.fullmatch(module.source.text_of(node)):
+            self._block(node.lineno, f"spells {short_name(replaced)} with more than dots")
+        self._require_devtest_name(node.lineno)
+        self._record(replaced, node.lineno)
+        self.dotted_uses.append(
+            DottedModuleUse(replaced, node, [each.statement for each in imports])
+        )
+        # If this use is kept, so must be the imports that load its module.
+        inner_names = (entry.dotted for entry in imports if len(entry.dotted) > len(replaced))
+        self.names_by_module[replaced].update(dotted.rpartition(".")[2] for dotted in inner_names)
+
+    def _require_devtest_name(self, line: int) -> None:
+        module = self.module
+        defined = {name for _, name in module.definitions()}
+        defined |= {parameter.arg for parameter in module.nodes_of(ast.arg)}
+        if "devtest" in defined or module.origins.get("devtest", set()) - {"devtest"}:
+            self._block(line, "needs the name `devtest`, which the file uses for something else")
+
+    def _read_string(self, node: ast.Constant, text: str) -> None:
+        if names.replaced_module(text) and _DOTTED.fullmatch(text.rstrip(".")):
+            self._block(node.lineno, f"patches or loads {short_name(text)} by its name")
+        elif _EMBEDDED_IMPORT.search(text) and not isinstance(self.module.parents[node], ast.Expr):
+            self.string_import_lines.append(node.lineno)
