@@ -44,10 +44,6 @@ class OutcomeInfo(NamedTuple):
     severity: int = 0
     """Above 0 for a failure. A test whose subtests fail in different ways gets the highest."""
 
-    @property
-    def is_failure(self) -> bool:
-        return self.severity > 0
-
 
 OUTCOMES: dict[Outcome, OutcomeInfo] = {
     "passed": OutcomeInfo(".", "ok", "green", "addSuccess"),
@@ -75,7 +71,7 @@ OUTCOMES: dict[Outcome, OutcomeInfo] = {
 }
 """Every outcome, in the order of unittest's summary. The reports take all they need from here."""
 
-FAILING_OUTCOMES = frozenset(outcome for outcome, info in OUTCOMES.items() if info.is_failure)
+FAILING_OUTCOMES = frozenset(outcome for outcome, info in OUTCOMES.items() if info.severity)
 
 
 def outcome_label(outcome: Outcome) -> str:
@@ -137,16 +133,9 @@ class FailureInfo(NamedTuple):
             message = f"<{type(error).__name__} cannot be shown>"
         notes = getattr(error, "__notes__", None)
         notes = notes if isinstance(notes, list) else []
-        commands = [note.command for note in notes if isinstance(note, RerunNote)]
-        has_fault_note = any(isinstance(note, DeviceFaultNote) for note in notes)
-        return cls(
-            outcome,
-            type(error).__name__,
-            message,
-            text,
-            rerun=commands[-1] if commands else "",
-            device_fault=has_fault_note or isinstance(error, DeviceFault),
-        )
+        rerun = next((note.command for note in notes[::-1] if isinstance(note, RerunNote)), "")
+        is_fault = any(isinstance(each, DeviceFault | DeviceFaultNote) for each in (error, *notes))
+        return cls(outcome, type(error).__name__, message, text, rerun=rerun, device_fault=is_fault)
 
     @classmethod
     def from_message(cls, message: str, error_type: str = "RuntimeError") -> Self:

@@ -40,7 +40,7 @@ class ExpectationAudit:
         if updates and not path:
             raise UsageError("--update-expectations needs a file. Name it with --expectations.")
         self._path_to_update = path if updates else None
-        self._data_at_start = _read_or_create(Path(path)) if updates and path else b""
+        self._text_at_start = _read_or_create(Path(path)) if updates and path else ""
         self._tables = {path: load_table(path)} if path else {}
         self._files: set[str] = set()
         self._file_suffixes: set[str] = set()
@@ -111,9 +111,9 @@ class ExpectationAudit:
                 if passing := {escape_pattern(name) for name, passed in uses if passed}:
                     changes[entry.kind, entry.number] = _exclude_tests(entry, passing)
         path = Path(table.path)
-        before, data = read_text(path), path.read_bytes()
+        before = read_text(path)
         # Entries are identified by their number, which an edit or another shard may have changed.
-        if changes and not data.startswith(self._data_at_start.rstrip()):
+        if changes and not before.startswith(self._text_at_start.rstrip()):
             yield f"{path} changed during the run, so no entry is removed or narrowed."
             changes = {}
         expectable = sorted(filter(_can_be_expected, self._failed))
@@ -132,7 +132,7 @@ class ExpectationAudit:
             yield f"{table.path} is unchanged. Write its entries as [[tables]], not inline."
             return
         if after != before:
-            encoding = "utf-8-sig" if data.startswith(codecs.BOM_UTF8) else "utf-8"
+            encoding = "utf-8-sig" if path.read_bytes().startswith(codecs.BOM_UTF8) else "utf-8"
             write_atomically(path, after.encode(encoding))
         removed = sum(fields is None for fields in changes.values())
         narrowed = len(changes) - removed
@@ -149,14 +149,13 @@ class ExpectationAudit:
         return min(longer, key=len) if usual in taken and longer else usual
 
 
-def _read_or_create(path: Path) -> bytes:
+def _read_or_create(path: Path) -> str:
     if path.suffix == ".py":  # One that is empty, or has only comments, is also valid TOML.
         raise WriteError(path, "it is a Python file. Put a TOML file's name after --expectations.")
     with writing(path):
         if not path.exists():
             write_atomically(path, f"version = {file_format.VERSION}\n".encode())
-    read_text(path)  # Raises an error that explains why the file cannot be read.
-    return path.read_bytes()
+    return read_text(path)
 
 
 def _notices(table: ExpectationTable, entries: list[Expectation], problem: str) -> Iterator[str]:

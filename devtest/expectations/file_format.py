@@ -4,11 +4,10 @@ import functools
 import json
 import re
 import sys
-from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 from devtest._base import parsing
 from devtest._base.parsing import ParseError
@@ -137,32 +136,27 @@ def _one_or_more(check: _Validator) -> _Validator:
     return check_all
 
 
-def _check_text(value: Any) -> str:
-    return "" if type(value) is str and value.strip() else "must be a string that is not empty"
+def _text(check: Callable[[str], str] = lambda text: "") -> _Validator:
+    """Return a validator that requires a string, and then applies ``check`` to it."""
+    problem = "must be a string that is not empty"
+    return lambda value: check(value) if type(value) is str and value.strip() else problem
 
 
-def _check_test(value: Any) -> str:
-    if problem := _check_text(value):
-        return problem
+def _check_test(value: str) -> str:
     # Any other :: is part of a parameter's label, as in test_op_aten::add.
     is_pytest_id = ".py::" in value or re.match(r"[\w*]+::test", value)
     return "must be Class.test. Give the file under `file`" if is_pytest_id else ""
 
 
-def _check_dtype(value: Any) -> str:
-    if problem := _check_text(value):
-        return problem
+def _check_dtype(value: str) -> str:
     name = canonical_dtype(value)
     return "" if name in _DTYPES else f"names {value!r}, no dtype.{suggestion(name, _DTYPES)}"
 
 
-def _check_device(value: Any) -> str:
-    return _check_text(value) or _check_device_name(value.strip().casefold())
-
-
 @functools.cache
-def _check_device_name(name: str) -> str:
+def _check_device(value: str) -> str:
     """Accept any identifier, which may be a vendor's, except a common name with swapped letters."""
+    name = value.strip().casefold()
     for known in ("cpu", "cuda", "sim"):
         if name != known and sorted(name) == sorted(known):
             return f"names {name!r}. Did you mean {known!r}?"
@@ -191,9 +185,9 @@ _NESTED_REPEAT = re.compile(
 )
 
 
-def _check_regex(value: Any) -> str:
-    if (problem := _check_text(value)) or value.isidentifier() or not _REGEX_SYNTAX.search(value):
-        return problem
+def _check_regex(value: str) -> str:
+    if value.isidentifier() or not _REGEX_SYNTAX.search(value):
+        return ""
     try:
         re.compile(value)
     except (re.error, RecursionError, OverflowError, ValueError) as error:
@@ -205,51 +199,38 @@ def _check_regex(value: Any) -> str:
 
 _HEADER_KEYS: dict[str, _Validator] = {
     "version": _check_index,
-    "device": _check_device,
-    "also_runs": _one_or_more(_check_device),
+    "device": _text(_check_device),
+    "also_runs": _one_or_more(_text(_check_device)),
 }
 _CONDITION_KEYS = {
-    "test": _one_or_more(_check_test),
-    "op": _one_or_more(_check_text),
-    "dtype": _one_or_more(_check_dtype),
-    "file": _one_or_more(_check_text),
+    "test": _one_or_more(_text(_check_test)),
+    "op": _one_or_more(_text()),
+    "dtype": _one_or_more(_text(_check_dtype)),
+    "file": _one_or_more(_text()),
 }
 _COMMON_KEYS = {
     **_CONDITION_KEYS,
     "sample": _one_or_more(_check_index),
-    "unless": _one_or_more(_check_test),
-    "device": _check_device,
-    "reason": _check_text,
+    "unless": _one_or_more(_text(_check_test)),
+    "device": _text(_check_device),
+    "reason": _text(),
 }
 _ENTRY_KEYS: dict[str, dict[str, _Validator]] = {
     SKIP: _COMMON_KEYS,
-    XFAIL: {**_COMMON_KEYS, "error": _check_regex, "strict": _check_bool},
+    XFAIL: {**_COMMON_KEYS, "error": _text(_check_regex), "strict": _check_bool},
     TOLERANCE: {**_COMMON_KEYS, "atol": _check_tolerance, "rtol": _check_tolerance},
 }
 
-# Strings are matched only to skip them, since they may contain what looks like a header or comment.
+# A string is one token, since it may contain what looks like a header or a comment.
 _TOKEN = re.compile(
-    "|".join(
-        [
-            r"""(?P<header>^[ \t]*\[\[[ \t]*["']?(?P<kind>\w+)["']?[ \t]*\]\])""",
-            r"(?P<comment>#[^\r\n]*)",
-            r'"""(?:[^\\]|\\[\s\S])*?"{3,5}',
-            r"'''[\s\S]*?'{3,5}",
-            r'"(?:[^"\\\n]|\\.)*"',
-            r"'[^'\n]*'",
-        ]
-    ),
-    re.MULTILINE,
+    r"""(?m)^[ \t]*\[\[[ \t]*["']?(?P<kind>\w+)["']?[ \t]*\]\]"""
+    r"|(?P<comment>#[^\r\n]*)"
+    r'|"""(?:[^\\]|\\[\s\S])*?"{3,5}'
+    r"|'''[\s\S]*?'{3,5}"
+    r'|"(?:[^"\\\n]|\\.)*"'
+    r"|'[^'\n]*'"
+    r"""|[^\s#"'][^\n#"']*"""
 )
-_BLANK_OR_COMMENT = re.compile(r"(?:[ \t]*(?:#[^\n]*)?\r?\n|[ \t]*#[^\n]*\Z)*\Z")
-
-
-class _TableSpan(NamedTuple):
-    """A ``[[table]]`` in the text, from its header to the end of its last key's line."""
-
-    start: int
-    end: int
-    comments: list[str]
 
 
 class TomlLayout:
@@ -260,28 +241,25 @@ class TomlLayout:
 
     def __init__(self, text: str) -> None:
         self._text = text
-        self._tables: defaultdict[str, list[_TableSpan]] = defaultdict(list)
-        headers: list[tuple[re.Match[str], list[re.Match[str]]]] = []
+        self._starts: defaultdict[str, list[int]] = defaultdict(list)
         for token in _TOKEN.finditer(text):
-            if token["header"]:
-                headers.append((token, []))
-            elif token["comment"] and headers:
-                headers[-1][1].append(token)
-        starts = [*(header.start() for header, _ in headers), len(text)]
-        for (header, comments), limit in zip(headers, starts[1:], strict=True):
-            self._tables[header["kind"]].append(self._trim(header.start(), limit, comments))
+            if token["kind"]:
+                self._starts[token["kind"]].append(token.start())
 
-    def _trim(self, start: int, end: int, comments: list[re.Match[str]]) -> _TableSpan:
-        """Leave out the comments and blank lines at a table's end, which belong to the next one."""
-        text = self._text
-        while line := text.rfind("\n", start, end - 1) + 1:
-            if not _BLANK_OR_COMMENT.match(text, line, end):
+    def _table_at(self, start: int) -> tuple[int, list[str]]:
+        """Return the end of the line of a table's last value, and the comments up to there.
+
+        The comments and blank lines after that belong to the next table.
+        """
+        end, comments = start, []
+        for token in _TOKEN.finditer(self._text, start):
+            if token["kind"] and token.start() > start:
                 break
-            first, last = (bisect_left(comments, at, key=re.Match.start) for at in (line, end))
-            if text[line:end].strip() and first == last:
-                break  # This is the last line of a string, and only looks like a comment.
-            end = line
-        return _TableSpan(start, end, [comment[0] for comment in comments if comment.start() < end])
+            if token["comment"]:
+                comments.append(token)
+            else:
+                end = self._text.find("\n", token.end()) + 1 or len(self._text)
+        return end, [comment[0] for comment in comments if comment.start() < end]
 
     def line_of(self, kind: str, number: int | None = None, key: str = "") -> int:
         """Return the line of an entry or of its ``key``.
@@ -290,8 +268,9 @@ class TomlLayout:
         key ``kind``.
         """
         start, end = 0, len(self._text)
-        if number is not None and number < len(self._tables[kind]):
-            start, end, _ = self._tables[kind][number]
+        if number is not None and number < len(self._starts[kind]):
+            start = self._starts[kind][number]
+            end, _ = self._table_at(start)
         else:
             key = kind
         pattern = re.compile(rf"""(?m)^[ \t]*\[*[ \t]*["']?{re.escape(key)}["']?[ \t]*[=\].]""")
@@ -311,14 +290,15 @@ class TomlLayout:
         text, pieces, position = self._text, [], 0
         newline = "\r\n" if "\r\n" in text else "\n"
         edits = [
-            (self._tables[kind][number], kind, fields)
+            (self._starts[kind][number], kind, fields)
             for (kind, number), fields in changes.items()
-            if number < len(self._tables[kind])
+            if number < len(self._starts[kind])
         ]
-        for table, kind, fields in sorted(edits, key=lambda edit: edit[0].start):
-            lines = table.comments + (_format_entry(kind, fields) if fields else [])
-            pieces += [text[position : table.start], *(line + newline for line in lines)]
-            position = table.end
+        for start, kind, fields in sorted(edits):
+            end, comments = self._table_at(start)
+            lines = comments + (_format_entry(kind, fields) if fields else [])
+            pieces += [text[position:start], *(line + newline for line in lines)]
+            position = end
             if not lines and text.startswith(newline, position):
                 position += len(newline)  # Remove the blank line that followed the entry.
         result = "".join([*pieces, text[position:]])
@@ -328,10 +308,7 @@ class TomlLayout:
 
 
 def _format_entry(kind: str, fields: Fields) -> list[str]:
-    return [f"[[{kind}]]", *(f"{key} = {_format_value(value)}" for key, value in fields.items())]
-
-
-def _format_value(value: Any) -> str:
-    """Write the value as JSON, which is valid TOML except for DEL and lone surrogates."""
-    text = json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")
-    return text.encode(errors="replace").decode()
+    """Write the values as JSON, which is valid TOML except for DEL and lone surrogates."""
+    lines = (f"{key} = {json.dumps(value, ensure_ascii=False)}" for key, value in fields.items())
+    escaped = (line.replace("\x7f", "\\u007f").encode(errors="replace").decode() for line in lines)
+    return [f"[[{kind}]]", *escaped]

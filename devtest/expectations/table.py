@@ -109,12 +109,10 @@ class Expectation:
     def applies_to(self, test: TestIdentity) -> bool:
         """Check every condition except ``test`` and ``device``, which the table has checked."""
         conditions = self._conditions
-        return (
-            ("op" not in conditions or conditions["op"].matches(test.ops))
-            and ("dtype" not in conditions or conditions["dtype"].matches(test.dtypes))
-            and ("file" not in conditions or conditions["file"].matches(test.files))
-            and not ("unless" in conditions and conditions["unless"].matches(test.names))
-        )
+        for key, names in (("op", test.ops), ("dtype", test.dtypes), ("file", test.files)):
+            if key in conditions and not conditions[key].matches(names):
+                return False
+        return not ("unless" in conditions and conditions["unless"].matches(test.names))
 
     @functools.cached_property
     def _conditions(self) -> dict[str, _Condition]:

@@ -104,10 +104,8 @@ def check_files(files: Iterable[ReportFile], inputs: Iterable[str | Path] = ()) 
     """Raise ``UsageError`` if a report would overwrite another, an input, or an unrelated file."""
     taken: dict[object, ReportFile] = {}
     for file in files:
-        if (
-            not file.is_stream
-            and (other := taken.setdefault(_file_identity(file.path), file)) != file
-        ):
+        other = file if file.is_stream else taken.setdefault(_file_identity(file.path), file)
+        if other != file:
             raise UsageError(
                 f"{other.kind.flag} and {file.kind.flag} both name {file.path}. "
                 "Give each a file of its own."
@@ -125,8 +123,6 @@ def invalidate_reports(words: Sequence[str], kinds: Iterable[ReportKind]) -> Non
     This runs before the options are parsed, so it accepts invalid ones and never raises. A file
     that cannot be written is reported later, when the command opens it.
     """
-    if not any(word.startswith("--") for word in words):
-        return
     outputs = {kind.flag: kind for kind in kinds if kind.placeholder}
     parser = argparse.ArgumentParser(add_help=False)
     for flag in (*outputs, *_INPUT_FLAGS):
