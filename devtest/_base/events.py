@@ -26,52 +26,36 @@ Outcome = Literal[
 
 
 class OutcomeInfo(NamedTuple):
-    """How one outcome is judged and shown."""
+    """How one outcome is reported."""
 
     character: str
     """Its progress character on the console."""
     word: str
     """What ``-v`` prints after the test's name."""
-    color: str
-    """Its style on a terminal, in rich's notation."""
     result_method: str
     """The method of ``unittest.TestResult`` that reports it, if there is one."""
     junit_element: str = ""
     summary_label: str = ""
     """Its label in the last line, as in ``FAILED (failures=2)``. Without one it is not counted."""
-    heading: str = ""
-    """The heading over its traceback. Without one, no traceback is printed."""
-    severity: int = 0
-    """Above 0 for a failure. A test whose subtests fail in different ways gets the highest."""
 
 
 OUTCOMES: dict[Outcome, OutcomeInfo] = {
-    "passed": OutcomeInfo(".", "ok", "green", "addSuccess"),
-    "failed": OutcomeInfo(
-        "F", "FAIL", "bold red", "addFailure", "failure", "failures", heading="FAIL", severity=2
-    ),
-    "error": OutcomeInfo(
-        "E", "ERROR", "bold red", "addError", "error", "errors", heading="ERROR", severity=3
-    ),
-    "skipped": OutcomeInfo("s", "skipped", "yellow", "addSkip", "skipped", "skipped"),
+    "passed": OutcomeInfo(".", "ok", "addSuccess"),
+    "failed": OutcomeInfo("F", "FAIL", "addFailure", "failure", "failures"),
+    "error": OutcomeInfo("E", "ERROR", "addError", "error", "errors"),
+    "skipped": OutcomeInfo("s", "skipped", "addSkip", "skipped", "skipped"),
     "expected_failure": OutcomeInfo(
-        "x", "expected failure", "yellow", "addExpectedFailure", "skipped", "expected failures"
+        "x", "expected failure", "addExpectedFailure", "skipped", "expected failures"
     ),
     "unexpected_success": OutcomeInfo(
-        "u",
-        "unexpected success",
-        "bold red",
-        "addUnexpectedSuccess",
-        "failure",
-        "unexpected successes",
-        heading="UNEXPECTED SUCCESS",
-        severity=1,
+        "u", "unexpected success", "addUnexpectedSuccess", "failure", "unexpected successes"
     ),
-    "not_run": OutcomeInfo("", "not run", "bold yellow", "", "skipped", heading="INTERRUPTED"),
+    "not_run": OutcomeInfo("", "not run", "", "skipped"),
 }
-"""Every outcome, in the order of unittest's summary. The reports take all they need from here."""
+"""Every outcome, in the order of unittest's summary. A new one needs no change to the reports."""
 
-FAILING_OUTCOMES = frozenset(outcome for outcome, info in OUTCOMES.items() if info.severity)
+_FAILURES_WORST_FIRST: tuple[Outcome, ...] = ("error", "failed", "unexpected_success")
+FAILING_OUTCOMES = frozenset(_FAILURES_WORST_FIRST)
 
 
 def outcome_label(outcome: Outcome) -> str:
@@ -153,7 +137,7 @@ class FailureInfo(NamedTuple):
 def worst_outcome(incidents: Iterable[FailureInfo]) -> Outcome | None:
     """Return the most severe failing outcome among ``incidents``, or None if none is a failure."""
     failing = (incident.outcome for incident in incidents if incident.outcome in FAILING_OUTCOMES)
-    return max(failing, key=lambda outcome: OUTCOMES[outcome].severity, default=None)
+    return min(failing, key=_FAILURES_WORST_FIRST.index, default=None)
 
 
 class TestParams(NamedTuple):
@@ -235,9 +219,8 @@ class SessionError(NamedTuple):
 
     def as_result(self) -> TestFinished:
         """Return it as the error of a test, for a report that can only list tests."""
-        return TestFinished(
-            self.file, self.name, "error", incidents=(self.incident,), output=self.output
-        )
+        file, name, incident, output = self
+        return TestFinished(file, name, "error", incidents=(incident,), output=output)
 
 
 class OutputCaptured(NamedTuple):

@@ -1,6 +1,5 @@
 """The TOML format of an expectations file: reading it, validating it, and editing it in place."""
 
-import functools
 import json
 import re
 import sys
@@ -153,7 +152,6 @@ def _check_dtype(value: str) -> str:
     return "" if name in _DTYPES else f"names {value!r}, no dtype.{suggestion(name, _DTYPES)}"
 
 
-@functools.cache
 def _check_device(value: str) -> str:
     """Accept any identifier, which may be a vendor's, except a common name with swapped letters."""
     name = value.strip().casefold()

@@ -50,7 +50,7 @@ def pytest_configure(config: "pytest.Config") -> None:
 def pytest_sessionstart(session: "pytest.Session") -> None:
     plugins = session.config.pluginmanager
     if _IS_SUPPORTED and (dsession := plugins.get_plugin("dsession")):
-        from devtest.pytest_plugin.xdist import ControllerHooks
+        from devtest.pytest_plugin.parallel import ControllerHooks
 
         plugins.register(ControllerHooks(session, dsession), "devtest-controller")
 
@@ -91,9 +91,8 @@ def _uses_devtest(module: object) -> bool:
         elif kind is types.FunctionType:
             origins = [value.__module__, "devtest" if "devtest_marks" in vars(value) else ""]
         else:
-            origins = [
-                base.__module__ for base in (value if issubclass(kind, type) else kind).__mro__
-            ]
+            cls = value if issubclass(kind, type) else kind
+            origins = [base.__module__ for base in cls.__mro__]
         if any(str(origin).partition(".")[0] == "devtest" for origin in origins):
             return True
     return False

@@ -13,12 +13,11 @@ from devtest._base import introspection
 from devtest._compat.pytest_api import UnitTestCase, command_line_targets
 from devtest.core.accounting import is_placeholder
 from devtest.core.generation.variants import Variant
-from devtest.core.skipping import is_serial
 from devtest.core.testcase import TestCase
 from devtest.devices.registry import parse_required
 from devtest.errors import UsageError, suggestion
-from devtest.pytest_plugin import options, runtest, xdist
-from devtest.pytest_plugin.nodes import DevtestClass, DevtestItem
+from devtest.pytest_plugin import options, parallel, runtest
+from devtest.pytest_plugin.nodes import DevtestClass, DevtestItem, runs_alone
 from devtest.runner.worker.collection import TestFilter, parse_dtypes
 
 _Node = pytest.Item | pytest.Collector
@@ -52,8 +51,11 @@ class CollectionHooks:
                 self._requested[path].append(name)
         if not (classes and any(self._requested[module.path])):
             return nodes
-        aliases = list(_class_aliases(module, classes, self._requested[module.path]))
-        self._needs_regrouping |= any(len(alias.classes) > 1 for alias in aliases)
+        aliases = []
+        for name, rest in _group_by_first_part(self._requested[module.path]).items():
+            if named := [cls for cls in classes if name in cls.class_names]:
+                aliases += [NameAlias.from_parent(module, name=name, classes=named, suffixes=rest)]
+                self._needs_regrouping |= len(named) > 1
         if any(() in self._requested[path] for path in (module.path, *module.path.parents)):
             return [*nodes, *aliases]
         return [*(node for node in nodes if not isinstance(node, DevtestClass)), *aliases]
@@ -77,7 +79,7 @@ class CollectionHooks:
         self, session: pytest.Session, config: pytest.Config, items: list[pytest.Item]
     ) -> None:
         if "devtest.distributed.case" in sys.modules:
-            config.pluginmanager.import_plugin("devtest.pytest_plugin.torchrun")
+            parallel.join_torchrun(config)
         try:
             options.check_short_flags(config)
             devices = parse_required(options.get(config, "device"), "--device")
@@ -85,7 +87,7 @@ class CollectionHooks:
                 self._filter.check_ops()
             self._select(items, TestFilter(devices=devices))
         except UsageError as error:
-            if (output := xdist.worker_output(config)) is None:
+            if (output := parallel.worker_output(config)) is None:
                 raise pytest.UsageError(str(error)) from None
             output["usage_error"] = str(error)
             items.clear()
@@ -122,24 +124,15 @@ class CollectionHooks:
                 session.warn(pytest.PytestConfigWarning(message))
         elif not plugins.has_plugin("devtest-device-tests"):
             plugins.register(runtest.DeviceTestHooks(), "devtest-device-tests")
-            if xdist.worker_output(config) is not None and any(map(_is_serial, session.items)):
-                plugins.register(xdist.SerialTestLock(config, _is_serial), "devtest-serial-lock")
-
-
-def _is_serial(item: pytest.Item) -> bool:
-    return isinstance(item, pytest.Function) and is_serial(item.obj, item.cls)
+            if parallel.worker_output(config) is not None and any(map(runs_alone, session.items)):
+                plugins.register(parallel.SerialTestLock(config, runs_alone), "devtest-serial-lock")
 
 
 def _is_devtest_class(cls: type) -> bool:
-    return (
-        issubclass(cls, TestCase)
-        or is_placeholder(cls)
-        or any(
-            name.startswith("test") and hasattr(member, "variant")
-            for base in cls.__mro__
-            for name, member in introspection.own_members(base).items()
-        )
-    )
+    if issubclass(cls, TestCase) or is_placeholder(cls):
+        return True
+    members = (each for base in cls.__mro__ for each in introspection.own_members(base).items())
+    return any(name.startswith("test") and hasattr(member, "variant") for name, member in members)
 
 
 class NameAlias(pytest.Collector):
@@ -150,52 +143,34 @@ class NameAlias(pytest.Collector):
 
     Args:
         classes: The generated classes that the first part stands for.
-        prefix: The parts after the class's name, up to and including this one.
         suffixes: What follows this part in each name on the command line.
     """
 
     def __init__(
-        self,
-        *,
-        classes: Sequence[DevtestClass],
-        prefix: _NameParts,
-        suffixes: list[_NameParts],
-        **keywords: Any,
+        self, *, classes: Sequence[DevtestClass], suffixes: list[_NameParts], **keywords: Any
     ) -> None:
         super().__init__(**keywords)
-        self.classes, self._prefix, self._suffixes = classes, prefix, suffixes
+        self._classes, self._suffixes = classes, suffixes
+        # The parts after the class's name, up to and including this one.
+        self._prefix = tuple(n.name for n in self.listchain() if isinstance(n, NameAlias))[1:]
 
     def collect(self) -> Iterator[_Node]:
         if () in self._suffixes:
             # The parts are joined again because a test's name may contain "::", as in "aten::add".
-            for cls in self.classes:
+            for cls in self._classes:
                 yield from cls.items_named("::".join(self._prefix))
         for name, suffixes in _group_by_first_part(filter(self._exists, self._suffixes)).items():
-            prefix = (*self._prefix, name)
-            yield NameAlias.from_parent(
-                self, name=name, classes=self.classes, prefix=prefix, suffixes=suffixes
-            )
+            yield NameAlias.from_parent(self, name=name, classes=self._classes, suffixes=suffixes)
 
     def _exists(self, suffix: _NameParts) -> bool:
         name = "::".join(self._prefix + suffix)
-        return not suffix or any(cls.has_test(name) for cls in self.classes)
+        return not suffix or any(cls.has_test(name) for cls in self._classes)
 
     def __repr__(self) -> str:
         """Include a suggestion, since pytest prints this when a name matches no test."""
-        known = {name for cls in self.classes for name in cls.tests_by_source}
+        known = {name for cls in self._classes for name in cls.tests_by_source}
         unknown = next((suffix for suffix in self._suffixes if not self._exists(suffix)), ())
         return f"<{self.name}>" + suggestion("::".join(unknown), known)
-
-
-def _class_aliases(
-    module: pytest.Module, classes: Sequence[DevtestClass], requested: Iterable[_NameParts]
-) -> Iterator[NameAlias]:
-    """Yield a node for each requested class name that stands for some of ``classes``."""
-    for name, suffixes in _group_by_first_part(requested).items():
-        if named := [cls for cls in classes if name in cls.class_names]:
-            yield NameAlias.from_parent(
-                module, name=name, classes=named, prefix=(), suffixes=suffixes
-            )
 
 
 def _group_by_first_part(names: Iterable[_NameParts]) -> dict[str, list[_NameParts]]:

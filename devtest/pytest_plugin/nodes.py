@@ -22,13 +22,9 @@ from devtest.core.generation.variants import GeneratedClass, variant_of
 from devtest.core.global_state import set_rng_seed
 from devtest.core.invoke import usage_error
 from devtest.core.marks import MARKS, Function, class_marks, copy_function, marks_of
+from devtest.core.skipping import is_serial
 from devtest.errors import UsageError
-from devtest.runner.worker.collection import (
-    TestFilter,
-    device_type_for,
-    names_of_tests,
-    source_name,
-)
+from devtest.runner.worker import collection
 
 __unittest = __tracebackhide__ = True
 
@@ -54,7 +50,7 @@ class DevtestClass(pytest_api.UnitTestCase):
         class_names: Its generated name and its name in the source.
     """
 
-    def __init__(self, *, case: type, wanted: TestFilter, **keywords: Any) -> None:
+    def __init__(self, *, case: type, wanted: collection.TestFilter, **keywords: Any) -> None:
         super().__init__(**keywords)
         self.case, self._wanted = case, wanted
         template_name = introspection.own_members(case).get("template_name", self.name)
@@ -73,7 +69,7 @@ class DevtestClass(pytest_api.UnitTestCase):
         """Yield the tests that have this generated name or source name, or all for ``""``."""
         if not getattr(self.case, "__test__", True):
             return
-        if tests := self._tests_named(name) if name else self._test_names:
+        if tests := self._tests_named(name) if name else collection.names_of_tests(self.case):
             yield from self._items_for(tests)
             return
         # The name may be "test[parameters]", where either part can contain brackets.
@@ -90,13 +86,9 @@ class DevtestClass(pytest_api.UnitTestCase):
     def tests_by_source(self) -> dict[str, list[str]]:
         """The generated names for each name in the source."""
         grouped = defaultdict(list)
-        for name in self._test_names:
-            grouped[source_name(self.case, name)].append(name)
+        for name in collection.names_of_tests(self.case):
+            grouped[collection.source_name(self.case, name)].append(name)
         return dict(grouped)
-
-    @functools.cached_property
-    def _test_names(self) -> list[str]:
-        return names_of_tests(self.case)
 
     def _tests_named(self, name: str) -> list[str]:
         return [name] if variant_of(self.case, name) else self.tests_by_source.get(name, [])
@@ -126,10 +118,8 @@ class DevtestClass(pytest_api.UnitTestCase):
         variant = getattr(method, "variant", None)
         if variant is None:
             return _resolve_arguments(self, name, method, supplied=())
-        supplied = (
-            *variant.arguments,
-            *(_DEVICE_ARGUMENTS if variant.template.device_type else ()),
-        )
+        devices = _DEVICE_ARGUMENTS if variant.template.device_type else ()
+        supplied = (*variant.arguments, *devices)
         key = (variant.template.test_name, supplied, *map(id, getattr(method, "pytestmark", ())))
         if key not in self._arguments_by_template:
             self._arguments_by_template[key] = _resolve_arguments(self, name, method, supplied)
@@ -229,15 +219,11 @@ class DevtestItem(pytest_api.TestCaseFunction):
         super().__init__(fixtureinfo=arguments.fixtures, **keywords)
         # The template's tests share the list, and plugins add to it for a single test.
         self.fixturenames = list(self.fixturenames)
-        self._arguments = arguments
-
-    @property
-    def case(self) -> type:
-        return self.parent.case
+        self.case, self._arguments = self.parent.case, arguments
 
     @property
     def device_type(self) -> str:
-        return device_type_for(self.case, self.originalname) or ""
+        return collection.device_type_for(self.case, self.originalname) or ""
 
     @functools.cached_property
     def function(self) -> Function:
@@ -251,13 +237,13 @@ class DevtestItem(pytest_api.TestCaseFunction):
     def source_ids(self) -> set[str]:
         """Return every node id for this test, with generated names or those in the source."""
         module = self.parent.nodeid.removesuffix(self.parent.name)
-        source = source_name(self.case, self.originalname)
+        source = collection.source_name(self.case, self.originalname)
         tests = (self.originalname, self.name, source, source + self._arguments.suffix)
         return {f"{module}{cls}::{test}" for cls in self.parent.class_names for test in tests}
 
     def _getinstance(self) -> Any:
         """Override pytest's private method, which takes the name with its suffix for a method's."""
-        return self.case(self.originalname)
+        return self.parent.case(self.originalname)
 
     def setup(self) -> None:
         super().setup()
@@ -270,6 +256,11 @@ class DevtestItem(pytest_api.TestCaseFunction):
             return super().runtest()
         with unittest_api.wrap_test_method(self.instance, functools.partial(_bind, values)):
             return super().runtest()
+
+
+def runs_alone(item: pytest.Item) -> bool:
+    """Return whether any item, devtest's or not, is a ``@serialTest``."""
+    return is_serial(getattr(item, "obj", None), getattr(item, "cls", None))
 
 
 def _bind(values: dict[str, object], method: Function) -> Function:

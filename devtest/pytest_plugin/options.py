@@ -33,8 +33,8 @@ def add_options(parser: "pytest.Parser") -> None:
     description = "devtest (each also without 'devtest-', unless your project has such an option)"
     group = parser.getgroup("devtest", description)
     for name, option in _FLAGS.items():
-        keywords = {"metavar": option.metavar, "help": option.help, **_argparse_keywords(name)}
-        group.addoption(f"--devtest-{name}", **keywords)
+        keywords = {"metavar": option.metavar, "help": option.help}
+        group.addoption(f"--devtest-{name}", dest=f"devtest_{name}", action="append", **keywords)
 
 
 def enable_requested_devices(config: "pytest.Config", args: list[str]) -> None:
@@ -86,8 +86,9 @@ def add_short_flags(config: "pytest.Config", parser: "pytest.Parser", args: list
     if any(word.startswith(("@", *(f"--{name}" for name in _FLAGS))) for word in args):
         unknown = {word.partition("=")[0] for word in parser.parse_known_and_unknown_args(args)[1]}
         unclaimed = [name for name in _FLAGS if f"--{name}" in unknown]
+        group = parser.getgroup("devtest")
         for name in unclaimed:
-            parser.getgroup("devtest").addoption(f"--{name}", **_argparse_keywords(name))
+            group.addoption(f"--{name}", dest=f"devtest_{name}", action="append")
         setattr(config, _SHORT_FLAGS_ATTRIBUTE, unclaimed)
 
 
@@ -125,7 +126,7 @@ def apply_options(config: "pytest.Config") -> None:
         if path := given.pop("expectations", None):
             from devtest.expectations.table import load_table
 
-            given["expectations"] = load_table(path).path
+            given["expectations"] = load_table(path).path  # This also validates the file.
         if given:
             cleanup.enter_context(settings.using(settings.run_config()._replace(**given)))
         if devices := get(config, "device"):
@@ -139,10 +140,6 @@ def convert_usage_errors() -> Iterator[None]:
         yield
     except UsageError as error:
         raise pytest.UsageError(str(error)) from None
-
-
-def _argparse_keywords(name: str) -> dict[str, Any]:
-    return {"dest": f"devtest_{name}", "action": "append"}
 
 
 def _raw_value(config: "pytest.Config", name: str) -> Any:

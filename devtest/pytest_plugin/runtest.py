@@ -5,10 +5,11 @@
 """
 
 import contextlib
+import functools
 import inspect
 import traceback
 import unittest
-from collections.abc import Generator, Iterator
+from collections.abc import Generator
 from typing import Any
 
 import pytest
@@ -25,7 +26,7 @@ from devtest.core.marks import Mark, Misuse, class_marks, marks_of, with_hidden_
 from devtest.core.testcase import TestCase
 from devtest.devices import registry
 from devtest.errors import UsageError
-from devtest.pytest_plugin import options, xdist
+from devtest.pytest_plugin import options, parallel
 from devtest.pytest_plugin.nodes import DevtestItem
 from devtest.runner import exit_guard
 from devtest.runner.worker import main_block
@@ -79,7 +80,7 @@ class StrictnessHooks:
         """Record what was collected, before ``-k`` and the other filters remove any of it."""
         if options.get(self._config, "device"):
             self._device_types = {i.device_type for i in items if isinstance(i, DevtestItem)}
-        if xdist.worker_output(self._config) is not None:
+        if parallel.worker_output(self._config) is not None:
             self._numbering = case_fingerprints(list(filter(self._uses_devtest, items)))
         self._samples_before = sample_totals.copy()  # Samples drawn on import do not count.
         return (yield)
@@ -92,12 +93,23 @@ class StrictnessHooks:
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, None, None]:
+        """Check what a test returns, and that a unittest class's ``run`` really starts it."""
         background.install_hooks()
         if not (isinstance(item, pytest.Function) and self._uses_devtest(item)):
-            return (yield)
-        is_unittest = isinstance(item.instance, unittest.TestCase)
-        with _check_method(item) if is_unittest else _check_function(item):
-            return (yield)
+            yield
+        elif isinstance(item.instance, unittest.TestCase):
+            if not isinstance(item.instance, TestCase):
+                invoke.add_call_checks(item.instance)
+            started: list[object] = []
+            vars(item).update(startTest=started.append)  # The item is the test's TestResult.
+            yield
+            if not (started or pytest_api.has_recorded_exception(item)):
+                raise invoke.usage_error(item.obj, invoke.NEVER_STARTED)
+        else:
+            with pytest.MonkeyPatch.context() as patch:
+                if not inspect.isasyncgenfunction(item.obj):  # pytest refuses those itself.
+                    patch.setattr(item, "obj", invoke.with_result_checks(None, item.obj))
+                yield
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_teardown(self, item: pytest.Item) -> Generator[None, None, None]:
@@ -121,8 +133,8 @@ class StrictnessHooks:
     def pytest_sessionfinish(self, session: pytest.Session) -> Generator[None, None, None]:
         """Decide the exit status before the other hooks, since one may call ``os._exit``."""
         if not self._is_supervised:
-            if (output := xdist.worker_output(self._config)) is None:
-                xdist.apply_summaries(session, [self._summarize()])
+            if (output := parallel.worker_output(self._config)) is None:
+                parallel.apply_summaries(session, [self._summarize()])
             else:
                 output["summary"] = self._summarize()
             if session.exitstatus == pytest.ExitCode.OK:
@@ -131,43 +143,18 @@ class StrictnessHooks:
                 exit_guard.keep_failing_status()
         yield
 
-    def _summarize(self) -> xdist.ProcessSummary:
+    def _summarize(self) -> parallel.ProcessSummary:
         background.wait_for_threads()
         errors = (*self._late_errors, *background.take_failures())
+        tracebacks = ("".join(traceback.format_exception(error)) for error in errors)
         requested_devices = options.get(self._config, "device")
         wants_sample = settings.run_config().sample is not None
-        return xdist.ProcessSummary(
-            late_failures=[
-                f"After its test ended:\n{''.join(traceback.format_exception(e))}" for e in errors
-            ],
+        return parallel.ProcessSummary(
+            late_failures=[f"After its test ended:\n{text}" for text in tracebacks],
             unused_devices=registry.unused(requested_devices, self._device_types),
             numbering=self._numbering,
             sample_counters=list(sample_totals - self._samples_before) if wants_sample else [],
         )
-
-
-@contextlib.contextmanager
-def _check_method(item: pytest.Function) -> Iterator[None]:
-    """Check what a unittest method returns, and that the class's ``run`` really starts it."""
-    if not isinstance(item.instance, TestCase):
-        invoke.add_call_checks(item.instance)
-    started: list[object] = []
-    vars(item).update(startTest=started.append)  # The item is the test's TestResult.
-    yield
-    if not (started or pytest_api.has_recorded_exception(item)):
-        raise invoke.usage_error(item.obj, invoke.NEVER_STARTED)
-
-
-@contextlib.contextmanager
-def _check_function(item: pytest.Function) -> Iterator[None]:
-    """Check what a plain test function returns."""
-    function = item.obj
-    if not inspect.isasyncgenfunction(function):  # pytest refuses those itself.
-        item.obj = invoke.with_result_checks(None, function)
-    try:
-        yield
-    finally:
-        item.obj = function
 
 
 def ignored_marks(item: pytest.Item) -> list[Mark]:
@@ -196,11 +183,8 @@ def _explain_ignored(marks: list[Mark]) -> str:
 
 def case_fingerprints(items: list[pytest.Item]) -> dict[str, str]:
     """Return the ``order_fingerprints`` of the tests that pytest itself has parametrized."""
-    cases = sorted(
-        ((item.nodeid, item.callspec.params) for item in items if hasattr(item, "callspec")),
-        key=lambda case: case[0],
-    )
-    return order_fingerprints((nodeid.partition("[")[0], params) for nodeid, params in cases)
+    cases = {item.nodeid: item.callspec.params for item in items if hasattr(item, "callspec")}
+    return order_fingerprints((nodeid.partition("[")[0], cases[nodeid]) for nodeid in sorted(cases))
 
 
 def _schedule_module_cleanups(collector: pytest.Module, earlier_cleanups: int) -> None:
@@ -209,22 +193,17 @@ def _schedule_module_cleanups(collector: pytest.Module, earlier_cleanups: int) -
     unittest keeps one list for all modules, so the other modules' entries are set aside meanwhile.
     """
     registered = unittest_api.module_cleanups()
-    own, others = registered[earlier_cleanups:], list[Any]()
+    own, original_setup = registered[earlier_cleanups:], collector.setup
     del registered[earlier_cleanups:]
-    original_setup, original_teardown = collector.setup, collector.teardown
 
     def setup() -> None:
-        others[:], registered[:], own[:] = registered[:], own[:], []
+        # Finalizers run in reverse order, so these two follow tearDownModule.
+        collector.addfinalizer(functools.partial(registered.extend, registered[:]))
+        collector.addfinalizer(unittest.doModuleCleanups)
+        registered[:], own[:] = own, []
         original_setup()
 
-    def teardown() -> None:
-        try:
-            original_teardown()
-            unittest.doModuleCleanups()
-        finally:
-            registered[:] = others
-
-    vars(collector).update(setup=setup, teardown=teardown)
+    vars(collector).update(setup=setup)
 
 
 class DeviceTestHooks:
@@ -234,10 +213,9 @@ class DeviceTestHooks:
     that do not use devtest.
     """
 
-    def __init__(self) -> None:
-        self._seeded_item: pytest.Item | None = None
-        self._reported_fault: str | None = None
-        self._faulting_item: pytest.Item | None = None
+    _seeded_item: pytest.Item | None = None
+    _reported_fault: str | None = None
+    _faulting_item: pytest.Item | None = None
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_fixture_setup(self, request: pytest.FixtureRequest) -> None:
@@ -292,7 +270,7 @@ def _describe_phase(item: pytest.Item, phase: str | None) -> str:
 def _stop_session(item: pytest.Item, fault: str) -> None:
     """Run no later test in this process. Under xdist, the controller replaces the worker."""
     session, cls = item.session, getattr(item, "cls", None)
-    if (output := xdist.worker_output(item.config)) is not None:
+    if (output := parallel.worker_output(item.config)) is not None:
         output["device_fault"] = session.shouldstop = fault
     elif not session.shouldfail and getattr(cls, "stops_on_device_fault", True):
         later = len(session.items) - 1 - session.items.index(item)

@@ -15,36 +15,18 @@ from typing import Any
 
 import pytest
 
-from devtest._base import rerun_command, settings
-from devtest._base.events import (
-    ExpectationUse,
-    FailureInfo,
-    Notice,
-    Outcome,
-    SessionError,
-    TestDescription,
-    TestFinished,
-    TestParams,
-    UnsupportedReason,
-    worst_outcome,
-)
+from devtest._base import events, rerun_command, settings
+from devtest._base.events import FailureInfo, Outcome, TestDescription, TestParams
 from devtest._compat import pytest_api
 from devtest.core import background
 from devtest.core.generation.variants import generated_device_type
-from devtest.core.skipping import is_serial
 from devtest.errors import UsageError, suggestion
 from devtest.pytest_plugin import options
-from devtest.pytest_plugin.nodes import DevtestItem
+from devtest.pytest_plugin.nodes import DevtestItem, runs_alone
 from devtest.pytest_plugin.runtest import case_fingerprints
 from devtest.runner.protocol import CollectionDone, ModuleSkipped, Phase
-from devtest.runner.worker.collection import (
-    TestFilter,
-    TestItem,
-    describe,
-    format_parameters,
-    params_of,
-    unique_name,
-)
+from devtest.runner.worker import collection
+from devtest.runner.worker.collection import TestFilter, TestItem, params_of, unique_name
 from devtest.runner.worker.executor import Backend, Verdict
 from devtest.runner.worker.loading import extend_path, has_own_load_tests, report_no_tests
 from devtest.runner.worker.main import WorkerSession
@@ -85,6 +67,7 @@ class PytestBackend(Backend):
     def __init__(self, worker: WorkerSession) -> None:
         self.__name__ = options.WORKER_PLUGIN  # pluggy registers it under this name.
         self._worker, self._journal, self._path = worker, worker.journal, worker.path
+        self._emit = worker.journal.emit
         self.muted_stdout = contextlib.ExitStack()
         """Open until pytest's console has bound itself to a stream that is discarded."""
         self.error: BaseException | None = None
@@ -92,7 +75,6 @@ class PytestBackend(Backend):
         """Whether something has been reported that accounts for a nonzero status of pytest's."""
         self._items: dict[str, pytest.Item] = {}
         self._reports: list[pytest.TestReport] = []
-        self._uses: tuple[ExpectationUse, ...] = ()
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, Any, Any]:
@@ -113,20 +95,20 @@ class PytestBackend(Backend):
         if sorted(patterns := config.getini("norecursedirs")) == _DEFAULT_NORECURSEDIRS:
             patterns[:] = [pattern for pattern in patterns if pattern not in ("build", "dist")]
         paths = [file, *(p for p in file.parents if config.rootpath in p.parents)]
-        if self._worker.spec.file.was_named or not any(
-            session.gethookproxy(path.parent).pytest_ignore_collect(
-                collection_path=path, config=config
-            )
-            for path in paths
-        ):
+
+        def is_ignored(path: Path) -> object:
+            hooks = session.gethookproxy(path.parent)
+            return hooks.pytest_ignore_collect(collection_path=path, config=config)
+
+        if self._worker.spec.file.was_named or not any(map(is_ignored, paths)):
             return None
-        self._journal.emit(Notice(f"{self._path} is left out, as pytest is configured to do."))
+        self._emit(events.Notice(f"{self._path} is left out, as pytest is configured to do."))
         self.explains_status = True
         return True
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if report.skipped:
-            self._journal.emit(ModuleSkipped(_skip_reason(report)))
+            self._emit(ModuleSkipped(_skip_reason(report)))
         elif report.failed:
             self._report_error(Phase.IMPORTING.value, "CollectError", report.longreprtext)
         self.explains_status |= not report.passed
@@ -138,8 +120,9 @@ class PytestBackend(Backend):
             is_failure = error.errisinstance((AssertionError, pytest.fail.Exception))
             outcome: Outcome = "failed" if is_failure else "error"
             report.devtest_error = FailureInfo.from_exception(outcome, error.value, "")
-            if report.skipped and isinstance(getattr(error.value, "msg", ""), UnsupportedReason):
-                report.devtest_unsupported = error.value.msg  # type: ignore[attr-defined]
+            # The report's own copy of the reason is plain text, and no `UnsupportedReason`.
+            if isinstance(reason := getattr(error.value, "msg", ""), events.UnsupportedReason):
+                report.devtest_unsupported = reason
         return report
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
@@ -165,11 +148,8 @@ class PytestBackend(Backend):
             report_no_tests(worker)
         module = getattr(session.items[0], "module", None) if items else None
         matches = {name: _tests_matching(name, items) for name in worker.spec.file.names}
-        unmatched = {
-            name: f"No test is named {name!r}.{suggestion(name, items)}"
-            for name in matches
-            if not matches[name]
-        }
+        unknown = (name for name in matches if not matches[name])
+        unmatched = {n: f"No test is named {n!r}.{suggestion(n, items)}" for n in unknown}
         if matches:
             items = {name: items[name] for names in matches.values() for name in names}
         elif module and has_own_load_tests(module):
@@ -193,8 +173,9 @@ class PytestBackend(Backend):
         item = self._items[name]
         params = params_of(_as_ours(name, item)) if isinstance(item, DevtestItem) else TestParams()
         self._journal.begin(Phase.TESTING, name, params)
-        self._reports, self._uses, start = [], (), perf_counter()
-        item.note_expectations = self._note_expectations  # type: ignore[attr-defined]
+        noted: list[tuple[events.ExpectationUse, ...]] = [()]
+        vars(item).update(note_expectations=lambda uses, explanation: noted.append(uses))
+        self._reports, start = [], perf_counter()
         try:
             # The next test is not known yet, so the parent's fixtures are left for tear_down_for.
             item.config.hook.pytest_runtest_protocol(item=item, nextitem=item.parent)
@@ -207,8 +188,8 @@ class PytestBackend(Backend):
         command = rerun_command.rerun(settings.run_config(), name, device=params.device)
         incidents = tuple(failure.with_rerun(command) for failure in failures)
         outcome, reason = _verdict(self._reports, incidents)
-        details = incidents, self._journal.take_output(), params, self._uses
-        self._journal.emit(TestFinished(self._path, name, outcome, seconds, reason, *details))
+        details = incidents, self._journal.take_output(), params, noted[-1]
+        self._emit(events.TestFinished(self._path, name, outcome, seconds, reason, *details))
 
     def tear_down_for(self, name: str | None) -> None:
         item = None if name is None else self._items[name]
@@ -226,9 +207,10 @@ class PytestBackend(Backend):
     def describe(self, name: str) -> TestDescription:
         item = self._items[name]
         if isinstance(item, DevtestItem):
-            test = describe(self._path, _as_ours(name, item))
+            test = collection.describe(self._path, _as_ours(name, item))
         else:
-            parameters = format_parameters(getattr(getattr(item, "callspec", None), "params", {}))
+            values = getattr(getattr(item, "callspec", None), "params", {})
+            parameters = collection.format_parameters(values)
             function = name.partition("[")[0]
             location = f"{self._path}:{(item.reportinfo()[1] or 0) + 1}"
             test = TestDescription(self._path, name, function, location, parameters, None, "")
@@ -236,15 +218,11 @@ class PytestBackend(Backend):
         return test if reason is None else test._replace(outcome="skipped", reason=reason)
 
     def is_serial(self, name: str) -> bool:
-        item = self._items[name]
-        return is_serial(getattr(item, "obj", None), getattr(item, "cls", None))
-
-    def _note_expectations(self, uses: tuple[ExpectationUse, ...], explanation: str) -> None:
-        self._uses = uses
+        return runs_alone(self._items[name])
 
     def _report_error(self, step: str, error_type: str, text: str) -> None:
         failure = FailureInfo("error", error_type, text.strip().rpartition("\n")[2], text)
-        self._journal.emit(SessionError(self._path, step, failure, self._journal.take_output()))
+        self._emit(events.SessionError(self._path, step, failure, self._journal.take_output()))
 
 
 def _name_of(item: pytest.Item) -> str:
@@ -292,15 +270,13 @@ def _failures_in(reports: list[pytest.TestReport]) -> Iterator[FailureInfo]:
 
 
 def _verdict(reports: list[pytest.TestReport], failures: tuple[FailureInfo, ...]) -> Verdict:
-    if outcome := worst_outcome(failures):
+    if outcome := events.worst_outcome(failures):
         return outcome, ""
     for report in reports:
         if report.skipped and not hasattr(report, "context"):  # A subtest's report has one.
             if hasattr(report, "wasxfail"):
                 return "expected_failure", report.wasxfail
-            if hasattr(report, "devtest_unsupported"):
-                return "skipped", report.devtest_unsupported
-            return "skipped", _skip_reason(report)
+            return "skipped", getattr(report, "devtest_unsupported", "") or _skip_reason(report)
     if any(report.when == "call" for report in reports):
         return "passed", ""
     return "not_run", "pytest did not call it"

@@ -1,16 +1,19 @@
 """Console output in unittest's format, except that each failure is printed as it happens."""
 
 import heapq
-import sys
 import time
-from typing import Any
+from typing import Any, TextIO
 
 from devtest._base import events
-from devtest._base.events import OUTCOMES, FailureInfo, TestFinished
+from devtest._base.events import FAILING_OUTCOMES, OUTCOMES, FailureInfo, TestFinished
 from devtest._base.settings import RunConfig
 from devtest.report.stats import RunStats
 
 _MAX_SUMMARY_ENTRIES = 20
+_HEADINGS = {each: OUTCOMES[each].word.upper() for each in FAILING_OUTCOMES}
+_HEADINGS["not_run"] = "INTERRUPTED"
+_COLORS: dict[str, str] = dict.fromkeys(FAILING_OUTCOMES, "bold red")
+_COLORS.update(passed="green", not_run="bold yellow")
 _STATUS_COLORS = {events.EXIT_PASSED: "bold green", events.EXIT_NO_TESTS: "bold yellow"}
 _REDRAW_SECONDS = 0.1
 _SLOW_STEP_SECONDS = 1.0
@@ -18,18 +21,18 @@ _MAX_SLOW_STEPS = 8
 
 
 class Console:
-    """A listener that writes plain text to stderr.
+    """A listener that writes plain text.
 
     Args:
         stats: The totals of the run. It must receive each event before the console does.
         config: Says how much to show.
+        stream: Where to write.
     """
 
     _shows_dots = True
 
-    def __init__(self, stats: RunStats, config: RunConfig) -> None:
-        self._stats, self._config = stats, config
-        self._stream = sys.stderr
+    def __init__(self, stats: RunStats, config: RunConfig, stream: TextIO) -> None:
+        self._stats, self._config, self._stream = stats, config, stream
         self._modules: dict[str, str] = {}
         self._durations: list[tuple[float, str, str]] = []
         self._mid_line = self._announced = False
@@ -77,23 +80,21 @@ class Console:
                 self._start_line(result.file, result.name)
             self._announced = False
             reason = f" {result.reason!r}" if result.reason else ""
-            self._write(f"{info.word}{reason}\n", info.color)
+            self._write(f"{info.word}{reason}\n", _COLORS.get(result.outcome, "yellow"))
         elif config.verbosity and info.character and self._shows_dots:
             self._write(info.character)
         if config.durations is not None and result.outcome != "not_run":
             self._durations.append((result.seconds, result.file, result.name))
-        failures = result.incidents and [i for i in result.incidents if OUTCOMES[i.outcome].heading]
-        if failures:
+        if failures := [each for each in result.incidents if each.outcome in _HEADINGS]:
             self._show_failures(result, failures)
         elif result.output and not config.buffer:
             self._print(result.output)
 
     def _show_failures(self, result: TestFinished, failures: list[FailureInfo]) -> None:
         for failure in failures:
-            info = OUTCOMES[failure.outcome]
             title = f"{self._title(result.file, result.name)} {failure.subtest}".rstrip()
             self._print("=" * 70, "dim")
-            self._print(f"{info.heading}: {title}", info.color)
+            self._print(f"{_HEADINGS[failure.outcome]}: {title}", _COLORS[failure.outcome])
             self._print("-" * 70, "dim")
             self._print(failure.text.rstrip("\n") + "\n\n")
         if result.output:
@@ -153,12 +154,12 @@ class TerminalConsole(Console):
 
     _shows_dots = False
 
-    def __init__(self, stats: RunStats, config: RunConfig) -> None:
+    def __init__(self, stats: RunStats, config: RunConfig, stream: TextIO) -> None:
         import rich.console
         import rich.live
 
-        super().__init__(stats, config)
-        self._screen = rich.console.Console(stderr=True, soft_wrap=True)
+        super().__init__(stats, config, stream)
+        self._screen = rich.console.Console(file=stream, soft_wrap=True)
         self._bar = rich.live.Live(
             console=self._screen,
             auto_refresh=False,

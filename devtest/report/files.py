@@ -207,9 +207,15 @@ def _diff_placeholder() -> str:
     return json.dumps({**names, **verdict, "first_divergence": None, "tensors": []})
 
 
+def _page_kind(description: str, title: str, pattern: str) -> ReportKind:
+    """``title`` is for the placeholder. ``pattern`` matches a real page from within its title."""
+    head = r'<!doctype html>\s*<html lang="en">\s*(<head>\s*)?(<meta [^>]*>\s*)+<title>[^<]*'
+    placeholder = f"<!doctype html><title>{title}</title>The run has not ended"
+    recognizes = _starts_with(f"{head}{pattern}|{placeholder}")
+    return ReportKind("--html", description, recognizes, lambda: f"{placeholder}.")
+
+
 _FIRST_EVENT = r'\{(.*,)? *"event" *: *"began"'
-_PAGE_HEAD = r'<!doctype html>\s*<html lang="en">\s*(<head>\s*)?(<meta [^>]*>\s*)+<title>[^<]*'
-_PLACEHOLDER_PAGE = "<!doctype html><title>{}</title>The run has not ended"
 
 JUNIT = ReportKind("--junit", "a JUnit report", _is_junit, _junit_placeholder)
 EVENTS = ReportKind("--events", "a file of events", _starts_with(_FIRST_EVENT), _events_placeholder)
@@ -220,12 +226,7 @@ MERGED_EVENTS = ReportKind(
     _starts_with(rf'{_FIRST_EVENT}.*?"argv": \["[^"]*", "report"'),
     lambda: _events_placeholder(["devtest", "report"]),
 )
-PAGE = ReportKind(
-    "--html",
-    "the page of a devtest run",
-    _starts_with(rf"{_PAGE_HEAD} &middot; devtest</title>|{_PLACEHOLDER_PAGE.format('devtest')}"),
-    lambda: _PLACEHOLDER_PAGE.format("devtest") + ".",
-)
+PAGE = _page_kind("the page of a devtest run", "devtest", " &middot; devtest</title>")
 RUN_REPORTS = (EVENTS, JUNIT, PAGE)
 DIFF_JSON = ReportKind(
     "--json",
@@ -233,12 +234,5 @@ DIFF_JSON = ReportKind(
     _starts_with(r'\{\s*"version": \d+,\s*"reference": ".*",\s*"candidate": ".*",\s*"passed"'),
     _diff_placeholder,
 )
-DIFF_PAGE = ReportKind(
-    "--html",
-    "the page of `devtest diff`",
-    _starts_with(
-        rf"{_PAGE_HEAD} against [^<]*</title>\s*<style>\s*:root [^}}]*--lone:"
-        rf"|{_PLACEHOLDER_PAGE.format('devtest diff')}"
-    ),
-    lambda: _PLACEHOLDER_PAGE.format("devtest diff") + ".",
-)
+_DIFF_PAGE_PATTERN = r" against [^<]*</title>\s*<style>\s*:root [^}]*--lone:"
+DIFF_PAGE = _page_kind("the page of `devtest diff`", "devtest diff", _DIFF_PAGE_PATTERN)

@@ -6,6 +6,7 @@ the event streams of finished runs into one, and checks that they fit together.
 
 import contextlib
 import functools
+import io
 import sys
 import time
 from collections import Counter, defaultdict
@@ -64,15 +65,14 @@ class RunReporter(contextlib.AbstractContextManager["RunReporter"]):
         self._log: list[Event] = []
         for file in self._renderers:
             file.invalidate()
-        if self._renderers:
+        if self._renderers:  # Otherwise the results need not be kept.
             self._listeners.append(self._log.append)
         stream = next((file for file in files if file not in self._renderers), None)
         self._stream = _EventStream(stream, self._start) if stream else None
-        self.console: Console | None = None
-        if not silent:
-            console_class = TerminalConsole if config.jobs and sys.stderr.isatty() else Console
-            self.console = console_class(self.stats, config)
-            self._listeners.append(self.console)
+        screen = io.StringIO() if silent else sys.stderr
+        console_class = TerminalConsole if config.jobs and screen.isatty() else Console
+        self.console = console_class(self.stats, config, screen)
+        self._listeners.append(self.console)
         for text in notices:
             self(events.Notice(text))
 
@@ -93,18 +93,12 @@ class RunReporter(contextlib.AbstractContextManager["RunReporter"]):
     def __exit__(self, *exception: object) -> None:
         if self._stream:
             self._stream.close()
-        if self.console:
-            self.console.close()
+        self.console.close()
 
     def __call__(self, event: Event) -> None:
         self._write_event(event)
         for listener in self._listeners:
             listener(event)
-
-    def refresh(self, running: dict[str, float]) -> None:
-        """Update the console. ``running`` maps each worker's current step to its seconds."""
-        if self.console:
-            self.console.refresh(running)
 
     def report_error(self, file: str, name: str, message: str) -> None:
         """Report an error outside any test that has no exception to go with it."""

@@ -1,20 +1,24 @@
-"""Support for pytest-xdist.
+"""Support for pytest in several processes: pytest-xdist, and ``torchrun -m pytest``.
 
-The controller collects no tests and does not import torch, and neither does this module. Each
+xdist's controller collects no tests and does not import torch, and neither does this module. Each
 worker leaves it a ``ProcessSummary``, from which it decides the exit status and replaces a worker
 whose device has become unusable. Workers use file locks to run a ``@serialTest`` alone.
+
+Under torchrun only rank 0 reports, and every process exits with the same status.
 """
 
-import contextlib
 import tempfile
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import TYPE_CHECKING, Any, TypedDict
 
 import pytest
 
 from devtest._base.events import case_order_mismatch, unused_devices_message
-from devtest._compat.pytest_api import replace_xdist_worker
+from devtest._compat.pytest_api import discard_reports, replace_xdist_worker
+
+if TYPE_CHECKING:
+    from devtest.distributed.torchrun import TorchrunSession
 
 _POLL_SECONDS = 0.002
 
@@ -129,17 +133,59 @@ class SerialTestLock:
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, Any, Any]:
-        with self._exclusive() if self._is_serial(item) else self._shared():
+        with self._gate.acquire(poll_interval=_POLL_SECONDS):
+            if self._is_serial(item):
+                for path in self._folder.glob("*.busy"):
+                    with self._make_lock(path).acquire(poll_interval=_POLL_SECONDS):
+                        pass
+                return (yield)
+            own_lock = self._own_lock.acquire(poll_interval=_POLL_SECONDS)
+        with own_lock:
             return (yield)
 
-    @contextlib.contextmanager
-    def _exclusive(self) -> Iterator[None]:
-        with self._gate.acquire(poll_interval=_POLL_SECONDS):
-            for path in self._folder.glob("*.busy"):
-                with self._make_lock(path).acquire(poll_interval=_POLL_SECONDS):
-                    pass
-            yield
 
-    def _shared(self) -> contextlib.AbstractContextManager[object]:
-        with self._gate.acquire(poll_interval=_POLL_SECONDS):
-            return self._own_lock.acquire(poll_interval=_POLL_SECONDS)
+def join_torchrun(config: pytest.Config) -> None:
+    """Register ``_TorchrunHooks``, if torchrun has started this process."""
+    from devtest.distributed import torchrun
+
+    if launch := torchrun.join():
+        config.pluginmanager.register(_TorchrunHooks(launch))
+        if not launch.is_leader:
+            discard_reports(config)
+
+
+class _TorchrunHooks:
+    """Exchanges failures between the ranks at the end, so that all of them report the same."""
+
+    def __init__(self, launch: "TorchrunSession") -> None:
+        self._launch = launch
+        self._failed: dict[str, pytest.TestReport] = {}
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if report.failed:
+            self._failed.setdefault(report.nodeid, report)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
+        uncollected = {"collection": "pytest could not collect."} if session.testsfailed else {}
+        try:
+            return (yield)
+        finally:
+            texts = {test: report.longreprtext for test, report in self._failed.items()}
+            for test, text in self._launch.exchange_failures(uncollected | texts).items():
+                file, _, name = test.partition("::")
+                location = (file, None, name.replace("::", ".") or test)
+                report = pytest.TestReport(test, location, {}, "failed", text, "teardown")
+                session.config.hook.pytest_runtest_logreport(report=report)
+            self._share_output()
+
+    def _share_output(self) -> None:
+        """Add what the other ranks printed to the report of each failure."""
+        from devtest.distributed.torchrun import END_OF_RUN
+
+        printed = {test: report.sections[:] for test, report in self._failed.items()}
+        for rank, answer in enumerate(self._launch.gather([END_OF_RUN], printed)):
+            if rank and answer and answer.value:
+                for test in answer.value.keys() & self._failed.keys():
+                    sections = [(f"{name}, rank {rank}", text) for name, text in answer.value[test]]
+                    self._failed[test].sections += sections
