@@ -87,7 +87,7 @@ class Scheduler:
                 wait([each for w in workers for each in w.process.child.waitables], _POLL_SECONDS)
                 for worker in workers:
                     self._poll(worker)
-                self._session.reporter.refresh(self._running_steps())
+                self._session.reporter.console.refresh(self._running_steps())
                 if interrupts.count:
                     self._session.stop(INTERRUPTED)
                 if interrupts.must_stop_workers or (self._watcher and self._watcher.code_changed()):
