@@ -136,7 +136,7 @@ from .errors import (
     UsageError as UsageError,
     UsageWarning as UsageWarning,
 )
-from .modeldiff.metrics import (
+from .modeldiff.measurement import (
     argmax_coord as argmax_coord,
     calc_rel_diff as calc_rel_diff,
     compute_smaller_dtype as compute_smaller_dtype,
@@ -148,7 +148,8 @@ from .modeldiff.models import (
     diff_models as diff_models,
 )
 from .modeldiff.recorder import Recording as Recording, dump as dump, record as record
-from .modeldiff.runs import RunDiff as RunDiff, diff_runs as diff_runs
+from .modeldiff.report import RunDiff as RunDiff
+from .modeldiff.runs import diff_runs as diff_runs
 from .numerics.accuracy import assert_accurate as assert_accurate
 from .numerics.gradient_checks import (
     GRADCHECK_NONDET_TOL as GRADCHECK_NONDET_TOL,

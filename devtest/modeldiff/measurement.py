@@ -2,11 +2,12 @@
 
 ``measure`` makes one pass over every pair. ``locate_errors`` makes a second, slower pass over a
 pair that has diverged. The field names of their results are the keys of ``devtest diff --json``.
+
+The file ends with four public helpers, which have the names that SGLang's dump comparator uses.
 """
 
-import dataclasses
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -14,10 +15,14 @@ import torch
 
 from devtest.compare import host
 from devtest.compare.host import Array
-from devtest.compare.mismatch import WrongElement, unravel
+from devtest.compare.mismatch import Index, WrongElement, unravel
 from devtest.compare.tolerance import is_inexact
-from devtest.modeldiff.saved_values import Shape, TensorReader, windows
+from devtest.errors import UsageError
+from devtest.modeldiff.saved_values import Shape, TensorReader, extra_leading_ones, windows
 from devtest.numerics.error_models import MASK_FILL, find_mask_fill
+
+TensorPair = tuple[TensorReader, TensorReader]
+"""The reference and the candidate, which have the same shape."""
 
 _BLOCK_ELEMENTS = 2**16
 _MIN_ROW_LENGTH = 64
@@ -52,15 +57,15 @@ class BlockPair(NamedTuple):
         return x, y, kept
 
 
-def block_pairs(reference: TensorReader, candidate: TensorReader) -> Iterator[BlockPair]:
+def block_pairs(pair: TensorPair) -> Iterator[BlockPair]:
     """Yield both tensors in blocks. A row is the last dim, or several if that one is short."""
     start = 0
-    for window in windows(reference.shape):
+    for window in windows(pair[0].shape):
         width = 1
         for cut in reversed(window):
             if width < _MIN_ROW_LENGTH:
                 width *= cut.stop - cut.start
-        x, y = (host.view(side.read(window).reshape(-1, width)) for side in (reference, candidate))
+        x, y = (host.view(side.read(window).reshape(-1, width)) for side in pair)
         step = max(1, _BLOCK_ELEMENTS // width)
         for row in range(0, len(x), step):
             block = BlockPair(start, host.read(x[row : row + step]), host.read(y[row : row + step]))
@@ -68,11 +73,10 @@ def block_pairs(reference: TensorReader, candidate: TensorReader) -> Iterator[Bl
             yield block
 
 
-@dataclasses.dataclass(frozen=True)
-class ErrorStats:
+class ErrorStats(NamedTuple):
     """How far the candidate is from the reference. NaNs and infinities are only counted."""
 
-    count: int
+    count: int  # type: ignore[assignment]  # It hides tuple.count.
     """The number of elements that the errors are computed from."""
     scale: float
     """The root mean square of the reference."""
@@ -96,21 +100,18 @@ class ErrorStats:
         """Whether any finite value was compared."""
         return bool(self.count or self.masked)
 
-    @property
-    def is_zero(self) -> bool:
-        return not (self.greatest or self.nans or self.infinities)
-
     def relative_to(self, scale: float) -> "ErrorStats":
         """Return the same errors, expressed relative to a larger scale."""
         ratio = self.scale / scale
         error, gain, row_error = self.error * ratio, self.gain * ratio**2, self.row_error * ratio
-        return dataclasses.replace(self, scale=scale, error=error, gain=gain, row_error=row_error)
+        return self._replace(scale=scale, error=error, gain=gain, row_error=row_error)
 
 
 @np.errstate(all="ignore")
-def measure(reference: TensorReader, candidate: TensorReader) -> ErrorStats:
-    totals = _ErrorAccumulator((reference.dtype, candidate.dtype))
-    for block in block_pairs(reference, candidate):
+def measure(pair: TensorPair) -> ErrorStats:
+    """Return the candidate's error, reading each tensor once."""
+    totals = _ErrorAccumulator((pair[0].dtype, pair[1].dtype))
+    for block in block_pairs(pair):
         if not totals.try_add_fast(block):
             totals.add_in_float64(block)
     return totals.result()
@@ -184,10 +185,8 @@ class _ErrorAccumulator:
         self._row_length = length
 
     def _finish_batch(self) -> None:
-        """Keep only the worst row. A small row may be cancellation, so use the median's size."""
-        sizes, errors = self._rows[0]
-        if len(self._rows) > 1:
-            sizes, errors = map(np.concatenate, zip(*self._rows, strict=True))
+        """Keep only the worst row. No row counts as smaller than the median: values may cancel."""
+        sizes, errors = map(np.concatenate, zip(*self._rows, strict=True))
         median = np.partition(sizes, len(sizes) // 2)[len(sizes) // 2]
         sizes = np.maximum(sizes, max(median, sizes.max() / 100, np.finfo(sizes.dtype).tiny))
         worst = (errors / sizes).argmax()
@@ -206,10 +205,8 @@ class _ErrorAccumulator:
             for error, size, length in self._worst_rows
         ]
         error, gain = self._error / root / scale, self._gain * (self._size / root / scale) ** 2
-        row_error, left_out = (
-            max(row_errors, default=0.0),
-            (self._nans, self._infinities, self._masked),
-        )
+        row_error = max(row_errors, default=0.0)
+        left_out = self._nans, self._infinities, self._masked
         return ErrorStats(self._count, scale, error, gain, row_error, self._greatest, *left_out)
 
 
@@ -240,6 +237,8 @@ class WorstSlice(NamedTuple):
 
 
 class ErrorDetails(NamedTuple):
+    """What the report says about the first tensor that diverges, beyond its ``ErrorStats``."""
+
     reference: ValueStats
     candidate: ValueStats
     rel_diff: float
@@ -252,18 +251,16 @@ class ErrorDetails(NamedTuple):
 
 
 @np.errstate(all="ignore")
-def locate_errors(
-    reference: TensorReader, candidate: TensorReader, measured: ErrorStats
-) -> ErrorDetails:
+def locate_errors(pair: TensorPair, measured: ErrorStats) -> ErrorDetails:
     """Summarize the values of a pair that has diverged, and find where they differ most."""
-    shape = reference.shape
+    shape, dtypes = pair[0].shape, (pair[0].dtype, pair[1].dtype)
     x_values, y_values = _ValueAccumulator(), _ValueAccumulator()
     # For each dim, the squared difference at each position.
     profiles = {d: np.zeros(size) for d, size in enumerate(shape) if 1 < size <= _MAX_PROFILED_DIM}
     worst, greatest, non_finite, total = None, 0.0, None, 0.0
-    for block in block_pairs(reference, candidate):
+    for block in block_pairs(pair):
         start, x, y = block
-        wide_x, wide_y, kept = block.comparable((reference.dtype, candidate.dtype))
+        wide_x, wide_y, kept = block.comparable(dtypes)
         x_values.add(x)
         y_values.add(y)
         differs = x != y
@@ -334,3 +331,84 @@ class _ValueAccumulator:
             return ValueStats(math.nan, math.nan, math.nan, math.nan, self._nans, self._infinities)
         std = math.sqrt(self._squares / self._count)
         return ValueStats(self._mean, std, self._min, self._max, self._nans, self._infinities)
+
+
+# Public helpers
+
+
+def calc_rel_diff(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+    """Return ``sum((x - y)**2) / sum(x*x + y*y)``, as a float64 scalar on the CPU.
+
+    The result is 0 for equal tensors, even if they are all zeros, 1 for orthogonal ones and 2 for
+    opposite ones. Matching infinities are left out, and any other non-finite value makes it NaN.
+    It is quadratic, so it is a poor test: a uniform error of 4% gives less than 0.001.
+
+    Args:
+        x: A tensor, on any device.
+        y: A tensor of the same shape.
+
+    Raises:
+        UsageError: If the shapes differ.
+
+    >>> calc_rel_diff(torch.tensor([1.0, 0.0]), torch.tensor([0.0, 1.0])).item()
+    1.0
+    """
+    if x.shape != y.shape:
+        raise UsageError(
+            f"calc_rel_diff needs one shape, but got {tuple(x.shape)} and {tuple(y.shape)}. "
+            "try_unify_shape removes leading ones."
+        )
+    wide = torch.complex128 if x.is_complex() or y.is_complex() else torch.float64
+    pair = torch.stack([side.detach().cpu().to(wide) for side in (x, y)])
+    pair = pair.masked_fill(pair[0].isinf() & (pair[0] == pair[1]), 0)
+    if not pair.any():
+        return pair.real.new_zeros(())
+    # Scale the values so that their squares cannot overflow. A power of two adds no error.
+    pair = pair / math.ldexp(0.5, math.frexp(pair.abs().max().item())[1])
+    return (pair[0] - pair[1]).abs().square().sum() / pair.abs().square().sum()
+
+
+def argmax_coord(x: torch.Tensor) -> Index:
+    """Return the index of the largest element, or of the first of several. NaN counts as largest.
+
+    Args:
+        x: A tensor that is not empty.
+
+    >>> argmax_coord(torch.tensor([[0, 1], [7, 2]]))
+    (1, 0)
+    """
+    if not x.numel():
+        raise UsageError(f"A tensor of shape {tuple(x.shape)} has no greatest element.")
+    return unravel(int((x.float() if x.element_size() == 1 else x).argmax()), x.shape)
+
+
+def try_unify_shape(x: torch.Tensor, target_shape: Sequence[int]) -> torch.Tensor:
+    """Drop leading dims of size 1 if that gives the target shape. Otherwise return ``x`` itself.
+
+    Args:
+        x: The tensor to reshape.
+        target_shape: The shape that it should have.
+    """
+    extra = extra_leading_ones(x.shape, target_shape)
+    return x[(0,) * extra] if extra else x
+
+
+def compute_smaller_dtype(dtype_a: torch.dtype, dtype_b: torch.dtype) -> torch.dtype | None:
+    """Return the one of two dtypes that has fewer bits.
+
+    Args:
+        dtype_a: A floating or complex dtype.
+        dtype_b: A dtype of the same kind.
+
+    Returns:
+        The narrower dtype. It is None if they are not both floating or both complex, or if they
+        have the same width, as float16 and bfloat16 do.
+    """
+    pair = (dtype_a, dtype_b)
+    if not (all(d.is_floating_point for d in pair) or all(d.is_complex for d in pair)):
+        return None
+    return None if _bits(dtype_a) == _bits(dtype_b) else min(pair, key=_bits)
+
+
+def _bits(dtype: torch.dtype) -> int:
+    return 4 if dtype is torch.float4_e2m1fn_x2 else 8 * dtype.itemsize

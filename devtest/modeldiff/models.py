@@ -12,10 +12,9 @@ import contextlib
 import dataclasses
 import io
 import os
-from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -23,28 +22,18 @@ from torch import nn
 from devtest._base.fileio import write_atomically
 from devtest.compare.tolerance import is_inexact
 from devtest.errors import UsageError
-from devtest.modeldiff import model_state, report, verdicts
-from devtest.modeldiff.hooks import ROOT, CallObserver, observable_modules, observe_calls
+from devtest.modeldiff import instrumentation, replay, report, verdicts
+from devtest.modeldiff.instrumentation import ROOT, ModelRunner, observable_modules
 from devtest.modeldiff.measurement import ErrorStats, locate_errors, measure
-from devtest.modeldiff.replay import (
-    CallTracer,
-    ReferenceReplay,
-    SharedTensor,
-    TracedCall,
-    TracedCalls,
-    Visitor,
-    copy_to_cpu,
-)
+from devtest.modeldiff.replay import CallTracer, ReferenceReplay, SharedTensor, TracedCall
 from devtest.modeldiff.rules import DiffRules, Patterns, PatternTable
-from devtest.modeldiff.saved_values import TensorReader, ValueKey, cpu_tensor, memory_reader
+from devtest.modeldiff.saved_values import TensorReader, Value, ValueKey, memory_reader, to_value
 from devtest.modeldiff.verdicts import DiffRow, ErrorLimits, format_count, format_error
 from devtest.numerics.error_models import least_precise
 from devtest.tensors import tree
 from devtest.tensors.dtype_sets import dtype_name
 
 __unittest = __tracebackhide__ = True
-
-Observer = TypeVar("Observer", bound=CallObserver)
 
 _MAX_FAILURES_LISTED = 12
 _MAX_ROUNDING_ERROR = 0.125
@@ -110,13 +99,18 @@ def diff_models(
     for name, module in original.items():
         if renamed.setdefault(new := name and rules.renaming.apply(name), module) is not module:
             raise UsageError(f"The renaming gives two modules the name {new!r}.")
-    tracer = _ModelRunner(candidate, candidate_modules, inputs, keywords).run_first(CallTracer)
+    tracer = ModelRunner(candidate, candidate_modules, inputs, keywords).run_first(CallTracer)
 
     calls = {name: c for name, c in tracer.calls.items() if not name or rules.filter.accepts(name)}
-    errors = _ErrorAttribution(calls, rules.thresholds)
-    runner = _ModelRunner(reference, renamed, inputs, keywords)
+    errors = _ErrorAttribution(rules.thresholds)
+    runner = ModelRunner(reference, renamed, inputs, keywords)
     alone = runner.run_first(lambda: ReferenceReplay(calls, errors.add_total, substitute=False))
-    calls = _pairable_calls(calls, alone.call_counts, model_state.main_dtype(reference))
+    calls = {name: some for name, some in calls.items() if len(some) == alone.call_counts[name]}
+    if "" not in calls:
+        raise UsageError(
+            "The models cannot be compared: the __call__ of one runs no hooks, "
+            "or they call themselves a different number of times."
+        )
 
     notes = []
     if reference.training != candidate.training:
@@ -272,61 +266,16 @@ def _cells(step: ModuleStep) -> tuple[str, ...]:
     return status, error, limit, total, name
 
 
-@dataclasses.dataclass(eq=False)
-class _ModelRunner:
-    """Calls a model on a fresh copy of the inputs, and restores its state afterwards."""
-
-    model: nn.Module
-    modules: dict[str, nn.Module]
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    converts_inputs: bool = True
-
-    def run(self, observer: Observer, dtype: torch.dtype | None = None) -> Observer:
-        """Run the model in ``dtype``, or else in its own, and return the observer."""
-        model = self.model
-        with torch.inference_mode(False), torch.no_grad(), model_state.preserve_state(model, dtype):
-            dtype = dtype or (model_state.main_dtype(model) if self.converts_inputs else None)
-            inputs, device = (self.args, self.kwargs), model_state.device_of(model)
-            args, kwargs = model_state.copy_inputs(inputs, dtype, device)
-            with observe_calls(self.modules, observer):
-                model(*args, **kwargs)
-        return observer
-
-    def run_first(self, make_observer: Callable[[], Observer]) -> Observer:
-        """Make the first run. If a model of mixed dtypes fails, retry with unconverted inputs."""
-        try:
-            return self.run(make_observer())
-        except RuntimeError:
-            tensors = model_state.parameters_and_buffers(self.model)
-            if len({x.dtype for x in tensors if x.is_floating_point()}) < 2:
-                raise
-            self.converts_inputs = False
-            return self.run(make_observer())
-
-
-def _pairable_calls(
-    calls: dict[str, list[TracedCall]], counts: Counter[str], reference_dtype: torch.dtype | None
-) -> dict[str, list[TracedCall]]:
-    """Keep the modules that both models call equally often, and cap each call's precision."""
-    kept = {name: some for name, some in calls.items() if len(some) == counts[name]}
-    if "" not in kept:
-        raise UsageError(
-            "The models cannot be compared: the __call__ of one runs no hooks, "
-            "or they call themselves a different number of times."
-        )
-    for some in kept.values():
-        for call in some:
-            call.precision = least_precise(call.precision, reference_dtype or call.precision)
-    return kept
-
-
 def _replay_reference(
-    runner: _ModelRunner, calls: TracedCalls, attribution: "_ErrorAttribution"
+    runner: ModelRunner, calls: replay.TracedCalls, attribution: "_ErrorAttribution"
 ) -> list[str]:
     """Collect the baselines and then the verdicts. Return notes for the report."""
-    for dtype in {call.precision for some in calls.values() for call in some}:
-        visitor = attribution.baseline_visitor(dtype, model_state.rng_use_detector(runner.model))
+    every_call = [call for some in calls.values() for call in some]
+    if reference_dtype := instrumentation.main_dtype(runner.model):
+        for call in every_call:  # No call can be checked more precisely than the reference's dtype.
+            call.precision = least_precise(call.precision, reference_dtype)
+    for dtype in {call.precision for call in every_call}:
+        visitor = attribution.baseline_visitor(dtype, runner.model)
         with contextlib.suppress(Exception):  # Without a baseline, the default limits apply.
             runner.run(ReferenceReplay(calls, visitor), dtype)
     try:
@@ -342,8 +291,8 @@ def _replay_reference(
 class _ErrorAttribution:
     """The visitors of the reference's runs, which separate a module's error from rounding error."""
 
-    def __init__(self, calls: TracedCalls, thresholds: PatternTable[float]) -> None:
-        self._calls, self._thresholds = calls, thresholds
+    def __init__(self, thresholds: PatternTable[float]) -> None:
+        self._thresholds = thresholds
         self._total_errors: dict[SharedTensor, float] = {}
         self._baselines: dict[SharedTensor, TensorReader] = {}
         """What the reference computes from the candidate's values, in the candidate's dtype."""
@@ -356,59 +305,47 @@ class _ErrorAttribution:
         return [self._steps[shared] for shared in sorted(self._steps, key=lambda s: s.time)]
 
     def add_total(self, shared: SharedTensor, x: torch.Tensor, y: torch.Tensor | None) -> None:
-        if y is not None and (reference := memory_reader(cpu_tensor(x))).shape == y.shape:
-            self._total_errors[shared] = measure(reference, memory_reader(y)).error
+        if y is not None and (pair := verdicts.as_tensor_pair(to_value(x), memory_reader(y))):
+            self._total_errors[shared] = measure(pair).error
 
-    def baseline_visitor(self, dtype: torch.dtype, has_used_rng: Callable[[], bool]) -> Visitor:
+    def baseline_visitor(self, dtype: torch.dtype, reference: nn.Module) -> replay.Visitor:
         """Return a visitor that keeps the reference's results for the calls made in ``dtype``."""
-        last_rng_use = -1
+        has_used_rng, last_rng_use = instrumentation.rng_use_detector(reference), -1
 
         def visit(shared: SharedTensor, x: torch.Tensor, y: torch.Tensor | None) -> None:
             nonlocal last_rng_use
             if has_used_rng():
                 last_rng_use = shared.time
-            if (producer := self._producer(shared)).precision is dtype:
-                self._baselines[shared] = memory_reader(copy_to_cpu(x, y))
-                self._is_random[shared] = last_rng_use > producer.start_time
+            if shared.producer.precision is dtype:
+                self._baselines[shared] = memory_reader(replay.copy_to_cpu(x, y))
+                self._is_random[shared] = last_rng_use > shared.producer.start_time
 
         return visit
 
     def judge(self, shared: SharedTensor, x: torch.Tensor, y: torch.Tensor | None) -> None:
-        key = ValueKey(f"{shared.call.module or ROOT}:{shared.path}", call=shared.call.number)
-        reference, candidate = memory_reader(cpu_tensor(x)), None if y is None else memory_reader(y)
-        if candidate is None:
-            row = verdicts.make_row(key, reference, None)
-        elif problem := verdicts.structural_mismatch(reference, candidate):
-            row = verdicts.make_row(key, reference, candidate, (problem,))
-        else:
-            row = self._compare(key, shared, reference, candidate, self._baselines.get(shared))
-        total_error, is_output = self._total_errors.get(shared), shared.producer == shared.call
-        self._steps[shared] = ModuleStep(*shared.producer, row, total_error, is_output)
+        candidate = None if y is None else memory_reader(y)
+        row = self._compare(shared, to_value(x), candidate, self._baselines.get(shared))
+        producer, total = shared.producer, self._total_errors.get(shared)
+        is_output = producer is shared.call
+        self._steps[shared] = ModuleStep(producer.name, producer.number, row, total, is_output)
 
     def _compare(
-        self,
-        key: ValueKey,
-        shared: SharedTensor,
-        x: TensorReader,
-        y: TensorReader,
-        baseline: TensorReader | None,
+        self, shared: SharedTensor, x: Value, y: Value | None, baseline: Value | None
     ) -> DiffRow:
-        if baseline and baseline.shape != x.shape:
-            baseline = None
-        measured, threshold = measure(x, y), self._thresholds.get(shared.producer.module or ROOT)
-        dtype = least_precise(self._producer(shared).precision, x.dtype)
-        limits = verdicts.fixed_limits(threshold, x.dtype, y.dtype)
-        limits = limits or _rounding_limits(dtype, measured, baseline and measure(x, baseline))
-        reasons = tuple(verdicts.exceeded_limits(x, y, measured, limits))
+        key = ValueKey(f"{shared.call.name or ROOT}:{shared.path}", call=shared.call.number)
+        if not (pair := verdicts.as_tensor_pair(x, y)):
+            return verdicts.judge_values(key, x, y)
+        measured, rounding = measure(pair), verdicts.as_tensor_pair(x, baseline)
+        dtype = least_precise(shared.producer.precision, pair[0].dtype)
+        limits = verdicts.fixed_limits(self._thresholds.get(shared.producer.name or ROOT), pair)
+        limits = limits or _rounding_limits(dtype, measured, rounding and measure(rounding))
+        if (row := verdicts.judge_tensors(key, pair, measured, limits)).passed:
+            return row
         # Random numbers, and discrete choices such as an argmax, rightly depend on the dtype.
         # They may match the baseline instead of the float64 result.
-        if reasons and baseline and (self._is_random[shared] or not is_inexact(y.dtype)):
-            return self._compare(key, shared, baseline, y, None)
-        row = verdicts.make_row(key, x, y, reasons, measured, limits)
-        return row._replace(details=locate_errors(x, y, measured)) if reasons else row
-
-    def _producer(self, shared: SharedTensor) -> TracedCall:
-        return self._calls[shared.producer.module][shared.producer.number]
+        if rounding and (self._is_random[shared] or not is_inexact(pair[1].dtype)):
+            return self._compare(shared, rounding[1], y, None)
+        return row._replace(details=locate_errors(pair, measured))
 
 
 def _rounding_limits(

@@ -21,21 +21,14 @@ from devtest._base import settings
 from devtest._compat import torch_ops, torch_tensors
 from devtest.compare.host import is_dtensor
 from devtest.errors import UsageError
-from devtest.modeldiff import hooks
+from devtest.modeldiff import instrumentation, saved_values
 from devtest.modeldiff.formats.recording import RecordingWriter, delete_recording
-from devtest.modeldiff.hooks import ROOT, Args, Kwargs
+from devtest.modeldiff.instrumentation import ROOT, Args, Kwargs
 from devtest.modeldiff.rules import NameFilter, Patterns
-from devtest.modeldiff.saved_values import (
-    Placement,
-    Sharding,
-    ValueKey,
-    checked_sharding,
-    cpu_tensor,
-    is_numeric,
-    named_leaves,
-)
+from devtest.modeldiff.saved_values import Placement, Sharding, ValueKey, checked_sharding
 
 _SAVED_AS_TEXT = (str, bytes, int, range, enum.Enum, torch.dtype, torch.device, type(None))
+_DISK_FULL_ADVICE = "What was recorded so far can be read. Make room, or record less with `only`."
 
 _active: list["Recording"] = []
 _has_read_environment = False
@@ -136,7 +129,7 @@ def record(
         ...     diff_runs(f"{folder}/before", f"{folder}/after").first_divergence
         '1:output'
     """
-    modules = {} if model is None else hooks.observable_modules(model)
+    modules = {} if model is None else instrumentation.observable_modules(model)
     own_rank, world_size = _rank_and_world_size() if rank is None else (_index(rank, "rank"), None)
     if not (steps is None or isinstance(steps, Container)):
         raise UsageError(f"`steps` must be a collection such as [3] or range(3), not {steps!r}.")
@@ -144,24 +137,20 @@ def record(
         raise UsageError("Lazy modules have no parameters to record yet. Run the model once first.")
     remedy = "Choose another folder, or pass overwrite=True."
     recording = Recording(Path(path), NameFilter(only, ignore), remedy, steps, rank)
-    if overwrite:
-        try:
+    with _explain_write_errors(recording.path):
+        if overwrite:
             delete_recording(recording.path, own_rank, world_size)
-        except OSError as error:
-            raise _write_error(recording.path, error) from None
-    recording._writer(own_rank)  # Open it now, so that a bad folder fails before the model runs.
-    is_complete = False
+        recording._writer(own_rank)  # A bad folder should fail before the model runs.
     with contextlib.ExitStack() as stack:
-        stack.callback(lambda: recording._close(is_complete))
+        stack.push(lambda error_type, *_: recording._close(is_complete=error_type is None))
         observer = stack.enter_context(_ModuleRecorder(recording, gradients))
         if gradients and model is not None:
             for name, parameter in model.named_parameters():
-                observer.watch_parameter(parameter, hooks.unwrapped_name(model, name))
-        stack.enter_context(hooks.observe_calls(modules, observer))
+                observer.watch_parameter(parameter, instrumentation.unwrapped_name(model, name))
+        stack.enter_context(instrumentation.observe_calls(modules, observer))
         _active.append(recording)
         stack.callback(_active.remove, recording)
         yield recording
-        is_complete = True
 
 
 class Recording:
@@ -202,7 +191,7 @@ class Recording:
         rank = self._own_rank() if rank is None else _index(rank, "rank")
         placement = () if shard is None else ((checked_sharding(shard, "`shard`"), rank),)
         labels = tuple((tag, _tag_text(text)) for tag, text in sorted(tags.items()))
-        for leaf_name, leaf in named_leaves(value, str(name)):
+        for leaf_name, leaf in saved_values.named_leaves(value, str(name)):
             self._add(ValueKey(leaf_name, step, labels, rank=rank), leaf, placement)
 
     def _add(self, key: ValueKey, leaf: Any, placement: Placement = ()) -> None:
@@ -212,8 +201,8 @@ class Recording:
             return
         identity = id(leaf)
         leaf, placement = _local_shard(leaf) or (leaf, placement)
-        if is_numeric(leaf):
-            value: torch.Tensor | str = cpu_tensor(leaf)
+        if saved_values.is_numeric(leaf):
+            value: torch.Tensor | str = saved_values.cpu_tensor(leaf)
         elif isinstance(leaf, _SAVED_AS_TEXT):
             value = repr(leaf)
         else:
@@ -221,12 +210,9 @@ class Recording:
                 f"Cannot dump {key.name!r}, which is a {type(leaf).__name__}. "
                 "Dump the tensors in it, or a dict of them."
             )
-        with self._lock:
+        with self._lock, _explain_write_errors(self.path):
             writer = self._writer(self._own_rank() if key.rank is None else key.rank)
-            try:
-                writer.add(key, value, placement, identity)
-            except OSError as error:
-                raise _write_error(self.path, error) from None
+            writer.add(key, value, placement, identity)
 
     def _writer(self, rank: int) -> RecordingWriter:
         """Return a rank's writer. It is per process, so that a fork does not use its parent's."""
@@ -234,31 +220,32 @@ class Recording:
             world_size = _rank_and_world_size()[1] if self._rank is None else None
             try:
                 self._writers[owner] = RecordingWriter(self.path, rank, world_size)
-            except OSError as error:
-                if isinstance(error, FileExistsError) and self.path.is_dir():
-                    problem = f"{self.path} already holds a recording of rank {rank}."
-                    raise UsageError(f"{problem} {self._remedy}") from None
-                raise _write_error(self.path, error) from None
+            except FileExistsError:
+                if not self.path.is_dir():
+                    raise
+                problem = f"{self.path} already holds a recording of rank {rank}."
+                raise UsageError(f"{problem} {self._remedy}") from None
         return self._writers[owner]
 
     def _close(self, is_complete: bool) -> None:
-        try:
-            with self._lock, contextlib.ExitStack() as stack:
-                for (process, _), writer in self._writers.items():
-                    if process == os.getpid():
-                        stack.callback(writer.close, is_complete)
-        except OSError as error:
-            raise _write_error(self.path, error) from None
+        with self._lock, _explain_write_errors(self.path), contextlib.ExitStack() as stack:
+            for (process, _), writer in self._writers.items():
+                if process == os.getpid():
+                    stack.callback(writer.close, is_complete)
 
     def _own_rank(self) -> int:
         return _rank_and_world_size()[0] if self._rank is None else self._rank
 
 
-def _write_error(folder: Path, error: OSError) -> UsageError:
-    message = f"Cannot record into {folder}: {error.strerror}."
-    if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-        message += " What was recorded so far can be read. Make room, or record less with `only`."
-    return UsageError(message)
+@contextlib.contextmanager
+def _explain_write_errors(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        message = f"Cannot record into {folder}: {error.strerror}."
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            message += f" {_DISK_FULL_ADVICE}"
+        raise UsageError(message) from None
 
 
 def _index(value: Any, parameter: str) -> int:
@@ -317,7 +304,7 @@ class _ModuleRecorder(contextlib.ExitStack):
         """For each hooked tensor: its version then, and the keys to save its gradient under."""
 
     def enter(self, name: str, module: nn.Module, args: Args, kwargs: Kwargs) -> None:
-        self._save(name or ROOT, "input", hooks.merge_arguments(args, kwargs))
+        self._save(name or ROOT, "input", instrumentation.merge_arguments(args, kwargs))
 
     def leave(self, name: str, module: nn.Module, args: Args, output: Any) -> None:
         self._save(name or ROOT, "output", output)
@@ -330,7 +317,7 @@ class _ModuleRecorder(contextlib.ExitStack):
     def _save(self, module: str, role: str, values: Any) -> None:
         # Activation checkpointing runs a module again during the backward pass.
         step, is_recomputed = self._recording.now, torch_ops.is_in_backward_pass()
-        for path, tensor in hooks.named_tensors(values, role):
+        for path, tensor in instrumentation.named_tensors(values, role):
             if not is_recomputed:
                 self._recording._add(ValueKey(f"{module}:{path}", step), tensor)
             if self._saves_gradients and tensor.requires_grad and torch.is_grad_enabled():

@@ -6,6 +6,7 @@ computes from the candidate's own inputs, so a difference in its output cannot c
 module. A tensor with no counterpart, such as a mask that a fused kernel lacks, is left alone.
 """
 
+import contextlib
 import dataclasses
 import itertools
 from collections import Counter
@@ -18,14 +19,9 @@ from torch import nn
 from devtest._base import introspection
 from devtest._compat.torch_tensors import version_of
 from devtest.compare.tolerance import is_inexact
-from devtest.modeldiff.hooks import Args, Kwargs, merge_arguments, named_tensors
-from devtest.modeldiff.saved_values import (
-    cpu_tensor,
-    dotted_name,
-    extra_leading_ones,
-    is_numeric,
-    named_leaves,
-)
+from devtest.modeldiff import saved_values
+from devtest.modeldiff.instrumentation import Args, Kwargs, merge_arguments, named_tensors
+from devtest.modeldiff.saved_values import cpu_tensor, dotted_name, is_numeric, named_leaves
 from devtest.numerics.error_models import least_precise
 from devtest.tensors import tree
 
@@ -37,6 +33,9 @@ TensorsByPath = dict[str, torch.Tensor]
 class TracedCall:
     """One call of one of the candidate's modules, with copies of its tensors on the CPU."""
 
+    name: str
+    number: int
+    """How many times the module was called before."""
     module: nn.Module
     arguments: dict[int | str, Any]
     inputs: TensorsByPath
@@ -69,8 +68,9 @@ class CallTracer:
                 dtypes.append(torch.get_autocast_dtype(device))
         precision = least_precise(torch.float64, *dtypes)
         copies = _replace(arguments, "input", inputs)
-        call = TracedCall(module, copies, inputs, precision, next(self._clock))
-        self.calls.setdefault(name, []).append(call)
+        calls = self.calls.setdefault(name, [])
+        call = TracedCall(name, len(calls), module, copies, inputs, precision, next(self._clock))
+        calls.append(call)
         self._stack.append(call)
 
     def leave(self, name: str, module: nn.Module, args: Args, output: Any) -> None:
@@ -115,19 +115,12 @@ def _replace(value: Any, root: str, replacements: TensorsByPath) -> Any:
     )
 
 
-class CallId(NamedTuple):
-    module: str
-    """The candidate's name for the module."""
-    number: int
-    """How many times the module was called before."""
-
-
 class SharedTensor(NamedTuple):
     """Identifies a tensor that both models have, as an input or output of a call."""
 
-    call: CallId
+    call: TracedCall
     path: str
-    producer: CallId
+    producer: TracedCall
     """The call that computed it: ``call`` for an output, and its caller for an input."""
     time: int
 
@@ -138,7 +131,7 @@ Visitor = Callable[[SharedTensor, torch.Tensor, torch.Tensor | None], None]
 
 @dataclasses.dataclass(eq=False)
 class _ReplayFrame:
-    id: CallId
+    name: str
     traced: TracedCall | None
     inputs_correspond: bool = True
     swaps: list[tuple[torch.Tensor, torch.Tensor, int]] = dataclasses.field(default_factory=list)
@@ -158,9 +151,9 @@ class ReferenceReplay:
     ) -> tuple[Args, Kwargs] | None:
         number, calls = self.call_counts[name], self._calls.get(name, ())
         self.call_counts[name] += 1
-        caller = next((frame.id for frame in reversed(self._stack) if frame.traced), None)
+        caller = next((frame.traced for frame in reversed(self._stack) if frame.traced), None)
         traced = calls[number] if number < len(calls) else None
-        self._stack.append(frame := _ReplayFrame(CallId(name, number), traced))
+        self._stack.append(frame := _ReplayFrame(name, traced))
         if not (traced and self._substitute):
             return None
         arguments, replacements = merge_arguments(args, kwargs), {}
@@ -172,7 +165,7 @@ class ReferenceReplay:
                 continue
             y = y.reshape(x.shape)
             if caller:
-                self._visit(SharedTensor(frame.id, path, caller, traced.start_time), x, y)
+                self._visit(SharedTensor(traced, path, caller, traced.start_time), x, y)
             if (new := _substitute_for(x, y)) is not x:
                 replacements[path] = new
                 frame.swaps.append((x, new, version_of(new)))
@@ -180,7 +173,7 @@ class ReferenceReplay:
         return tuple(arguments[n] for n in range(len(args))), {k: arguments[k] for k in kwargs}
 
     def leave(self, name: str, module: nn.Module, args: Args, output: Any) -> Any:
-        while (frame := self._stack.pop()).id.module != name:
+        while (frame := self._stack.pop()).name != name:
             pass  # That call raised an exception, which its caller caught.
         if not frame.traced:
             return None
@@ -190,7 +183,7 @@ class ReferenceReplay:
         if not outputs.keys() & counterparts.keys():  # Match a tuple with a dict by their order.
             counterparts = dict(zip(outputs, counterparts.values(), strict=False))
         for path, x in outputs.items():
-            shared = SharedTensor(frame.id, path, frame.id, frame.traced.end_time)
+            shared = SharedTensor(frame.traced, path, frame.traced, frame.traced.end_time)
             y = counterparts.get(path)
             if y is not None and _correspond(x, y, is_model_result):
                 self._visit(shared, x, y := y.reshape(x.shape))
@@ -208,13 +201,11 @@ def _keyword_path(module: nn.Module, path: str) -> str:
     """Replace the position in a path such as ``input.0.mask`` with the name of the parameter."""
     role, argument, *rest = path.split(".")
     if argument.isdecimal():
-        try:
+        with contextlib.suppress(IndexError, ValueError):
             parameters = introspection.signature(module.forward).parameters
             parameter = list(parameters.values())[int(argument)]
-        except (IndexError, ValueError):
-            return path
-        if parameter.kind is parameter.POSITIONAL_OR_KEYWORD:
-            return ".".join((role, parameter.name, *rest))
+            if parameter.kind is parameter.POSITIONAL_OR_KEYWORD:
+                return ".".join((role, parameter.name, *rest))
     return path
 
 
@@ -228,7 +219,7 @@ def _correspond(x: torch.Tensor, y: torch.Tensor, is_model_result: bool = False)
     if is_inexact(x.dtype) != is_inexact(y.dtype) or x.is_complex() != y.is_complex():
         return False
     short, long = sorted((x.shape, y.shape), key=len)
-    if long == short or extra_leading_ones(long, short):
+    if long == short or saved_values.extra_leading_ones(long, short):
         return True
     is_flattened = len(short) == 2 < len(long) and short[-1] == long[-1]
     return is_flattened and not is_model_result and x.numel() == y.numel()

@@ -9,7 +9,6 @@ import itertools
 import math
 import mmap
 import operator
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypeGuard
@@ -203,26 +202,11 @@ class SavedRun(NamedTuple):
     """Whether the entries are in order of execution."""
     notes: tuple[str, ...] = ()
 
-    @property
-    def ranks(self) -> set[int | None]:
-        return {entry.key.rank for entry in self.entries}
-
-
-def number_calls(entries: Iterable[SavedValue]) -> list[SavedValue]:
-    """Make repeated keys unique by setting their ``call`` to 0, 1, 2 and so on."""
-    counts: Counter[ValueKey] = Counter()
-    result = []
-    for entry in entries:
-        call = counts[entry.key]
-        counts[entry.key] += 1
-        result.append(entry._replace(key=entry.key._replace(call=call)) if call else entry)
-    return result
-
 
 def unordered_run(values: Iterable[tuple[str, Value]]) -> SavedRun:
     """Return the run in a plain file, which has names but no steps, ranks or order of execution."""
-    entries = (SavedValue(ValueKey(name, rank=0), value) for name, value in values)
-    return SavedRun(number_calls(entries), is_ordered=False)
+    entries = [SavedValue(ValueKey(name, rank=0), value) for name, value in values]
+    return SavedRun(entries, is_ordered=False)
 
 
 def dotted_name(root: str, path: tree.KeyPath) -> str:

@@ -13,7 +13,7 @@ import torch
 
 from devtest.compare.elements import find_mismatches
 from devtest.compare.tolerance import Tolerance, is_inexact
-from devtest.modeldiff.measurement import ErrorDetails, ErrorStats, block_pairs
+from devtest.modeldiff.measurement import ErrorDetails, ErrorStats, TensorPair, block_pairs
 from devtest.modeldiff.saved_values import Shape, TensorReader, Unreadable, Value, ValueKey
 from devtest.numerics.error_models import least_precise, model_error, single_op_error
 from devtest.tensors.dtype_sets import dtype_name
@@ -50,11 +50,11 @@ def limits_from_error(error: float, origin: str) -> ErrorLimits:
 _EXACT = limits_from_error(0.0, "integers must be equal")
 
 
-def fixed_limits(threshold: float | None, x: torch.dtype, y: torch.dtype) -> ErrorLimits | None:
+def fixed_limits(threshold: float | None, pair: TensorPair) -> ErrorLimits | None:
     """Return the limits that override any estimate: the user's threshold, or exact integers."""
     if threshold is not None:
         return limits_from_error(threshold, "the threshold for its name")
-    return None if is_inexact(x) and is_inexact(y) else _EXACT
+    return None if is_inexact(pair[0].dtype) and is_inexact(pair[1].dtype) else _EXACT
 
 
 def replica_limits(dtype: torch.dtype) -> ErrorLimits:
@@ -116,79 +116,13 @@ class PropagatedError:
 
 
 def _looks_like_activation(current: ErrorStats, previous: ErrorStats) -> bool:
-    """Return whether a tensor is a shrunken form of the previous one, with no new error.
+    """Return whether a tensor is like the previous one but smaller, and has no new error.
 
     An activation function shrinks most rows, which makes the error in the others stand out.
     """
     is_shrunken = previous.scale / 16 < current.scale <= 1.01 * previous.scale
     has_no_new_error = current.greatest <= 1.25 * previous.greatest
     return current.count == previous.count and is_shrunken and has_no_new_error
-
-
-def structural_mismatch(reference: Value, candidate: Value) -> str | None:
-    """Describe any difference that is not numeric: in shape, in text, or an unreadable value."""
-    for side, value in (("reference", reference), ("candidate", candidate)):
-        if isinstance(value, Unreadable):
-            return f"in the {side}, {value.reason}"
-    if isinstance(reference, TensorReader) and isinstance(candidate, TensorReader):
-        if reference.shape != candidate.shape:
-            return f"the shape is {candidate.shape}, and should be {reference.shape}"
-    elif reference != candidate:
-        return f"it is {_summarize(candidate)}, and should be {_summarize(reference)}"
-    return None
-
-
-def exceeded_limits(
-    reference: TensorReader, candidate: TensorReader, measured: ErrorStats, limits: ErrorLimits
-) -> Iterator[str]:
-    """Describe unmatched NaNs and infinities, and the first limit that the finite values exceed."""
-    if measured.nans:
-        yield f"NaN on one side only, in {format_count(measured.nans, 'element')}"
-    if measured.infinities:
-        yield f"an infinity that is not matched, in {format_count(measured.infinities, 'element')}"
-    if not measured.greatest:
-        return
-    if not limits.error:
-        yield "the values are not equal"
-    elif not measured.error <= limits.error:
-        yield f"the error is {_format_excess(measured.error, limits.error)}"
-    elif abs(measured.gain) > limits.gain:
-        way = "large" if measured.gain > 0 else "small"
-        yield f"the values are too {way} by {_format_excess(abs(measured.gain), limits.gain)}"
-    elif measured.row_error > limits.row_error:
-        yield f"the error of one row is {_format_excess(measured.row_error, limits.row_error)}"
-    elif outliers := _count_outliers(reference, candidate, measured, limits):
-        yield f"far more error than in the rest, in {format_count(outliers, 'element')}"
-
-
-@np.errstate(all="ignore")
-def _count_outliers(
-    reference: TensorReader, candidate: TensorReader, measured: ErrorStats, limits: ErrorLimits
-) -> int:
-    tolerance = Tolerance(limits.element, limits.element * measured.scale + limits.greatest, "")
-    if measured.greatest <= tolerance.atol:
-        return 0
-    count = 0
-    for block in block_pairs(reference, candidate):
-        if find_mismatches(block.candidate, block.reference, tolerance, True):
-            x, y, _ = block.comparable((reference.dtype, candidate.dtype))
-            # In a sparse row, every element's error scales with the few large values.
-            excess = np.abs(y - x) - limits.error * np.abs(x).max(axis=1, keepdims=True)
-            count += int((excess > tolerance.atol + tolerance.rtol * np.abs(x)).sum())
-    return count
-
-
-def format_error(value: float) -> str:
-    """Format a relative error, as a percentage unless it is very small or very large."""
-    return f"{100 * value:.3g}%" if 1e-4 <= abs(value) < 9.99 else f"{value:.2g}"
-
-
-def format_count(number: int, noun: str) -> str:
-    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
-
-
-def _format_excess(value: float, limit: float) -> str:
-    return f"{format_error(value)} (up to {format_error(limit)} allowed)"
 
 
 RowStatus = Literal["equal", "close", "diverged", "only_in_reference", "only_in_candidate"]
@@ -222,24 +156,88 @@ class DiffRow(NamedTuple):
         return self.status in ("equal", "close")
 
 
-def make_row(
-    key: ValueKey,
-    x: Value | None,
-    y: Value | None,
-    reasons: tuple[str, ...] = (),
-    measured: ErrorStats | None = None,
-    limits: ErrorLimits | None = None,
-) -> DiffRow:
-    """Return the row for a reference ``x`` and a candidate ``y``, with the status that follows."""
-    status: RowStatus = "equal" if measured is None or measured.is_zero else "close"
+def as_tensor_pair(x: Value | None, y: Value | None) -> TensorPair | None:
+    """Return two values as a pair if they are tensors of one shape, and so can be measured."""
+    if isinstance(x, TensorReader) and isinstance(y, TensorReader) and x.shape == y.shape:
+        return x, y
+    return None
+
+
+def judge_values(key: ValueKey, x: Value | None, y: Value | None) -> DiffRow:
+    """Compare a reference ``x`` and a candidate ``y`` for which ``as_tensor_pair`` gives None."""
+    row = DiffRow(key, "diverged", _summarize(x), _summarize(y))
     if x is None or y is None:
-        status = "only_in_candidate" if x is None else "only_in_reference"
-    elif reasons:
+        return row._replace(status="only_in_candidate" if x is None else "only_in_reference")
+    for side, value in (("reference", x), ("candidate", y)):
+        if isinstance(value, Unreadable):
+            return row._replace(reasons=(f"in the {side}, {value.reason}",))
+    if isinstance(x, TensorReader) and isinstance(y, TensorReader):
+        return row._replace(reasons=(f"the shape is {y.shape}, and should be {x.shape}",))
+    if x != y:
+        return row._replace(reasons=(f"it is {row.candidate}, and should be {row.reference}",))
+    return row._replace(status="equal")
+
+
+def judge_tensors(
+    key: ValueKey, pair: TensorPair, measured: ErrorStats, limits: ErrorLimits
+) -> DiffRow:
+    """Compare the error of a pair with its limits."""
+    status: RowStatus = "close" if measured.greatest else "equal"
+    if reasons := tuple(_exceeded_limits(pair, measured, limits)):
         status = "diverged"
-    return DiffRow(key, status, _summarize(x), _summarize(y), reasons, measured, limits)
+    return DiffRow(key, status, _summarize(pair[0]), _summarize(pair[1]), reasons, measured, limits)
 
 
 def _summarize(value: Value | None) -> ShapeAndDtype | str | None:
     if isinstance(value, TensorReader):
         return ShapeAndDtype(value.shape, value.dtype)
     return "unreadable" if isinstance(value, Unreadable) else value
+
+
+def _exceeded_limits(pair: TensorPair, measured: ErrorStats, limits: ErrorLimits) -> Iterator[str]:
+    """Describe unmatched NaNs and infinities, and the first limit that the finite values exceed."""
+    if measured.nans:
+        yield f"NaN on one side only, in {format_count(measured.nans, 'element')}"
+    if measured.infinities:
+        yield f"an infinity that is not matched, in {format_count(measured.infinities, 'element')}"
+    if not measured.greatest:
+        return
+    if not limits.error:
+        yield "the values are not equal"
+    elif not measured.error <= limits.error:
+        yield f"the error is {_format_excess(measured.error, limits.error)}"
+    elif abs(measured.gain) > limits.gain:
+        way = "large" if measured.gain > 0 else "small"
+        yield f"the values are too {way} by {_format_excess(abs(measured.gain), limits.gain)}"
+    elif measured.row_error > limits.row_error:
+        yield f"the error of one row is {_format_excess(measured.row_error, limits.row_error)}"
+    elif outliers := _count_outliers(pair, measured, limits):
+        yield f"far more error than in the rest, in {format_count(outliers, 'element')}"
+
+
+@np.errstate(all="ignore")
+def _count_outliers(pair: TensorPair, measured: ErrorStats, limits: ErrorLimits) -> int:
+    tolerance = Tolerance(limits.element, limits.element * measured.scale + limits.greatest, "")
+    if measured.greatest <= tolerance.atol:
+        return 0
+    count = 0
+    for block in block_pairs(pair):
+        if find_mismatches(block.candidate, block.reference, tolerance, True):
+            x, y, _ = block.comparable((pair[0].dtype, pair[1].dtype))
+            # In a sparse row, every element's error scales with the few large values.
+            excess = np.abs(y - x) - limits.error * np.abs(x).max(axis=1, keepdims=True)
+            count += int((excess > tolerance.atol + tolerance.rtol * np.abs(x)).sum())
+    return count
+
+
+def format_error(value: float) -> str:
+    """Format a relative error, as a percentage unless it is very small or very large."""
+    return f"{100 * value:.3g}%" if 1e-4 <= abs(value) < 9.99 else f"{value:.2g}"
+
+
+def format_count(number: int, noun: str) -> str:
+    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
+
+
+def _format_excess(value: float, limit: float) -> str:
+    return f"{format_error(value)} (up to {format_error(limit)} allowed)"

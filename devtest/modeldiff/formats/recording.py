@@ -2,47 +2,48 @@
 
 Each rank appends to its own index of JSON lines and its own safetensors files. A line is written
 only after the bytes that it points to, so a crash leaves a readable recording. Names that come from
-the user are never used in paths.
+the user are never used in paths. The safetensors library is not used to write, because it cannot
+append to a file.
 """
 
 import contextlib
-import errno
 import heapq
 import itertools
 import json
 import math
-import os
 import re
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import torch
 
 from devtest._base.parsing import ParseError, excerpt, is_near_miss, parse_json
+from devtest._compat.torch_tensors import disable_functorch
+from devtest.compare import host
 from devtest.errors import UsageError
-from devtest.modeldiff.formats.safetensors import SafetensorsAppender, is_appender_file, read_header
+from devtest.modeldiff import saved_values
+from devtest.modeldiff.formats.array_files import SAFETENSORS_CODES, list_tensors
 from devtest.modeldiff.formats.validation import MAX_DIMS, checked_shape, damaged, is_count
-from devtest.modeldiff.saved_values import (
-    FileReader,
-    Placement,
-    SavedRun,
-    SavedValue,
-    ValueKey,
-    is_sharding,
-    number_calls,
-    row_major_strides,
-)
+from devtest.modeldiff.saved_values import FileReader, Placement, SavedRun, SavedValue, ValueKey
 from devtest.tensors.dtype_sets import DTYPES_BY_NAME, dtype_name
 
 _FORMAT, _VERSION = "devtest-recording", 1
 
 _MAX_RANKS = 1_000_000
 _MAX_RANKS_LISTED = 10
-_MAX_HEADER_BYTES = 2**16
+_MAX_FIRST_LINE = 2**16
 _RANK_FILE = re.compile(r"rank-(\d+)\.(jsonl|\d+\.safetensors)")
 _DTYPES = {dtype_name(dtype): dtype for dtype in DTYPES_BY_NAME.values()}
+
+_HEADER_CAPACITY = 2**16 - 8
+"""The header of each safetensors file is padded to this length, so that it can grow in place."""
+_HEADER_LENGTH = _HEADER_CAPACITY.to_bytes(8, "little")
+_DATA_FILE_STARTS = _HEADER_LENGTH + b'{"0"', _HEADER_LENGTH + b"{}  "
+"""How a recording's safetensors file starts, with and without a tensor in it."""
+_ALIGNMENT = 16
+_CHUNK_BYTES = 2**22
 
 
 def _rank_files(folder: Path) -> list[tuple[int, Path]]:
@@ -65,8 +66,8 @@ def _data_path(folder: Path, rank: int, number: int) -> Path:
 def _recorded_files(folder: Path, rank: int) -> list[Path]:
     """Return a rank's files, or raise if an unrelated file has a name that the rank needs."""
     index = _index_path(folder, rank)
-    paths = [path for owner, path in _rank_files(folder) if owner == rank]
-    paths = [path for path in paths if path == index or _is_data_name(path, rank)]
+    needed = re.compile(rf"rank-{rank}\.(jsonl|([1-9][0-9]*)?[0-9]{{5}}\.safetensors)")
+    paths = sorted(path for path in folder.iterdir() if needed.fullmatch(path.name))
     for path in paths:
         if not (path.is_file() and _belongs_to_recording(path, index, rank)):
             raise UsageError(
@@ -76,14 +77,11 @@ def _recorded_files(folder: Path, rank: int) -> list[Path]:
     return paths
 
 
-def _is_data_name(path: Path, rank: int) -> bool:
-    number = path.suffixes[0][1:]
-    return number.isdecimal() and path == _data_path(path.parent, rank, int(number))
-
-
 def _belongs_to_recording(path: Path, index: Path, rank: int) -> bool:
     """Check a file's content. A crash can leave an empty file, or one that no line points to."""
-    if path.stat().st_size == 0 or (path != index and is_appender_file(path)):
+    with path.open("rb") as file:
+        start = file.read(12)
+    if not start or (path != index and start in _DATA_FILE_STARTS):
         return True
     try:
         lines = _index_lines(index)
@@ -117,21 +115,14 @@ class RecordingWriter:
     def __init__(self, folder: Path, rank: int, world_size: int | None) -> None:
         """Create the index. Raise ``FileExistsError`` if the rank has already been recorded."""
         folder.mkdir(parents=True, exist_ok=True)
-        if paths := _recorded_files(folder, rank):
-            raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), paths[0])
-        self._folder, self._rank = folder, rank
-        self._index = _index_path(folder, rank).open("xb")
-        self._data: SafetensorsAppender | None = None
-        self._file_count = 0
-        self._keys: dict[object, str] = {}
-        self._failure: OSError | None = None
+        if _recorded_files(folder, rank):
+            raise FileExistsError
         header = {"format": _FORMAT, "version": _VERSION, "rank": rank, "world_size": world_size}
-        try:
-            self._write(header)
-        except OSError:
-            self.close(is_complete=False)
-            _index_path(folder, rank).unlink()
-            raise
+        self._index = _create(_index_path(folder, rank), _encode(header))
+        self._folder, self._rank = folder, rank
+        self._data: _DataFile | None = None
+        self._file_count = 0
+        self._failure: OSError | None = None
 
     def add(
         self, key: ValueKey, value: torch.Tensor | str, placement: Placement, identity: object
@@ -153,8 +144,8 @@ class RecordingWriter:
                 line["text"] = value
             else:
                 line |= {"dtype": dtype_name(value.dtype), "shape": value.shape}
-                line |= self._store(value, (identity, value.dtype, value.shape))
-            self._write(line)
+                line |= self._store(value, identity)
+            _write(self._index, _encode(line))
         except OSError as error:
             self._failure = error
             raise
@@ -162,29 +153,98 @@ class RecordingWriter:
     def close(self, is_complete: bool) -> None:
         try:
             if is_complete and not self._failure:
-                self._write({"end": True})
+                _write(self._index, _encode({"end": True}))
         finally:
-            # Every write was flushed, so closing can only repeat an error that has been raised.
-            with contextlib.suppress(OSError):
-                self._index.close()
+            _close(self._index)
             if self._data:
-                self._data.close()
+                _close(self._data.file)
 
     def _store(self, tensor: torch.Tensor, identity: object) -> dict[str, Any]:
         if self._data is None or self._data.is_full:
             if self._data:
-                self._data.close()
-            self._data = SafetensorsAppender(_data_path(self._folder, self._rank, self._file_count))
+                _close(self._data.file)
+            self._data = _DataFile(_data_path(self._folder, self._rank, self._file_count))
             self._file_count += 1
-            self._keys.clear()
-        key = self._keys.get(identity)
-        if key is None or not self._data.contains(key, tensor):
-            key = self._keys[identity] = self._data.append(tensor)
-        return {"file": self._file_count - 1, "key": key}
+        return {"file": self._file_count - 1, "key": self._data.add(tensor, identity)}
 
-    def _write(self, line: dict[str, Any]) -> None:
-        self._index.write(json.dumps(line).encode() + b"\n")
-        self._index.flush()
+
+class _DataFile:
+    """A new safetensors file, which is valid after each tensor that is added."""
+
+    def __init__(self, path: Path) -> None:
+        self.file = _create(path, _HEADER_LENGTH + b"{}".ljust(_HEADER_CAPACITY))
+        self._brace = 9
+        """The offset of the header's closing brace."""
+        self._size = self._count = 0
+        self._latest: dict[object, tuple[str, int]] = {}
+        """For each identity, dtype and shape: the key and offset of the last tensor with those."""
+
+    @property
+    def is_full(self) -> bool:
+        return self._brace > _HEADER_CAPACITY - 2048
+
+    def add(self, tensor: torch.Tensor, identity: object) -> str:
+        """Append a tensor, unless it equals the last one with this identity. Return its key."""
+        with disable_functorch():
+            data = host.read(tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8))
+        identity = identity, tensor.dtype, tensor.shape
+        if identity not in self._latest or not self._holds(data, self._latest[identity][1]):
+            self._latest[identity] = self._append(tensor, data)
+        return self._latest[identity][0]
+
+    def _holds(self, data: host.Array, begin: int) -> bool:
+        self.file.seek(8 + _HEADER_CAPACITY + begin)
+        parts = (data[start : start + _CHUNK_BYTES] for start in range(0, data.size, _CHUNK_BYTES))
+        return all(self.file.read(part.size) == part.tobytes() for part in parts)
+
+    def _append(self, tensor: torch.Tensor, data: host.Array) -> tuple[str, int]:
+        # The format allows no gaps, so the padding that aligns a tensor is a tensor too.
+        key, gap = str(self._count), -self._size % min(tensor.itemsize, _ALIGNMENT)
+        begin = self._size + gap
+        items = [_header_entry(f"gap{key}", "U8", [gap], self._size, begin)] if gap else []
+        code = SAFETENSORS_CODES.get(tensor.dtype)
+        shape = list(tensor.shape) if code else [data.size]
+        items.append(_header_entry(key, code or "U8", shape, begin, begin + data.size))
+        text = (("," if self._count else "") + ",".join(items)).encode()
+
+        self.file.seek(8 + _HEADER_CAPACITY + self._size)
+        self.file.writelines((bytes(gap), data.data))
+        self.file.seek(self._brace)
+        _write(self.file, text + b"}")
+        self._brace += len(text)
+        self._size, self._count = begin + data.size, self._count + 1
+        return key, begin
+
+
+def _header_entry(key: str, code: str, shape: list[int], begin: int, end: int) -> str:
+    return f'"{key}":{{"dtype":"{code}","shape":{shape},"data_offsets":[{begin},{end}]}}'
+
+
+def _encode(line: dict[str, Any]) -> bytes:
+    return json.dumps(line).encode() + b"\n"
+
+
+def _create(path: Path, content: bytes) -> BinaryIO:
+    """Open a new file that starts with ``content``. Remove it again if that cannot be written."""
+    file = path.open("x+b")
+    try:
+        _write(file, content)
+    except OSError:
+        _close(file)
+        path.unlink()
+        raise
+    return file
+
+
+def _write(file: BinaryIO, content: bytes) -> None:
+    file.write(content)
+    file.flush()
+
+
+def _close(file: BinaryIO) -> None:
+    # Every write was flushed, so closing can only repeat an error that has been raised.
+    with contextlib.suppress(OSError):
+        file.close()
 
 
 def read(indexes: dict[int, Path]) -> SavedRun:
@@ -205,16 +265,16 @@ def read(indexes: dict[int, Path]) -> SavedRun:
             listed += f" and {len(absent) - _MAX_RANKS_LISTED:,} more"
         notes.append(f"{path.parent} has nothing from rank {listed} of {world_size}.")
     merged = heapq.merge(*streams, key=lambda timed: timed[0])
-    return SavedRun(number_calls(entry for _, entry in merged), is_ordered=True, notes=tuple(notes))
+    return SavedRun([entry for _, entry in merged], is_ordered=True, notes=tuple(notes))
 
 
 def _index_lines(index: Path) -> Iterator[tuple[int, dict[str, Any]]]:
     """Yield each line that is not blank, with its number."""
     with index.open(encoding="utf-8-sig", errors="surrogateescape") as file:
-        first = file.readline(_MAX_HEADER_BYTES)
+        first = file.readline(_MAX_FIRST_LINE)
         if "{\0" in first[:5]:
             raise UsageError(f"{index} is not in UTF-8. Save it in that encoding.")
-        if len(first) == _MAX_HEADER_BYTES:
+        if len(first) == _MAX_FIRST_LINE:
             raise UsageError(f"{index} is not the index of a recording.")
         for number, text in enumerate(itertools.chain([first], file), 1):
             if not text.strip():
@@ -264,7 +324,12 @@ def _is_tags(value: Any) -> bool:
 
 def _is_placement(value: Any) -> bool:
     def is_pair(item: Any) -> bool:
-        return type(item) is list and len(item) == 2 and is_sharding(item[0]) and is_count(item[1])
+        return (
+            type(item) is list
+            and len(item) == 2
+            and saved_values.is_sharding(item[0])
+            and is_count(item[1])
+        )
 
     return type(value) is list and len(value) <= MAX_DIMS and all(map(is_pair, value))
 
@@ -297,7 +362,7 @@ def _timed_entries(
 
     def tensor_reader(number: int, line: dict[str, Any]) -> FileReader:
         if (file := line["file"]) not in files:
-            files[file] = read_header(_data_path(index.parent, rank, file), may_be_unfinished=True)
+            files[file] = list_tensors(_data_path(index.parent, rank, file), may_be_unfinished=True)
         if stored := files[file].get(line["key"]):
             shape, dtype = tuple(line["shape"]), _DTYPES[line["dtype"]]
             if (shape, dtype) == (stored.shape, stored.dtype):
@@ -305,9 +370,8 @@ def _timed_entries(
             # A dtype that safetensors lacks is stored as bytes.
             size = math.prod(checked_shape(shape, line["name"], index)) * dtype.itemsize
             if (stored.shape, stored.dtype) == ((size,), torch.uint8):
-                return FileReader(
-                    shape, dtype, stored.path, stored.offset, row_major_strides(shape)
-                )
+                strides = saved_values.row_major_strides(shape)
+                return FileReader(shape, dtype, stored.path, stored.offset, strides)
         raise damaged(
             index,
             f"{_data_path(index.parent, rank, file).name} holds no tensor with the key, dtype and "

@@ -89,7 +89,7 @@ def read_sglang(paths: Sequence[Path]) -> SavedRun:
             key = ValueKey(leaf, step, kept, rank=rank)
             dumps.append(((step, index, rank), SavedValue(key, value)))
     dumps.sort(key=lambda dump: dump[0])
-    return SavedRun(saved_values.number_calls(entry for _, entry in dumps), is_ordered=True)
+    return SavedRun([entry for _, entry in dumps], is_ordered=True)
 
 
 def _tags_in_name(path: Path) -> dict[str, str]:

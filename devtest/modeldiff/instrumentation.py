@@ -1,27 +1,38 @@
-"""Running a model, possibly in another dtype, without changing it, its inputs or the RNG state."""
+"""Running a model under observation, and leaving it as it was.
+
+``observe_calls`` reports each call of a module through forward hooks. ``ModelRunner`` runs a model
+with those hooks, possibly in another dtype, without changing it, its inputs or the RNG state.
+"""
 
 import contextlib
 import copy
+import dataclasses
+import functools
 import itertools
 import operator
 import random
 import sys
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from types import SimpleNamespace
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from devtest._compat.torch_ops import tensor_dicts_of
+from devtest._compat import torch_ops
 from devtest.compare.host import PLAIN_TENSOR_TYPES
 from devtest.errors import UsageError
 from devtest.modeldiff.saved_values import named_leaves
 
-T = TypeVar("T")
+Observer = TypeVar("Observer", bound="CallObserver")
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
+
+ROOT = "(model)"
+"""The name shown for the model itself, to which torch gives an empty one."""
 
 _MODULE_INTERNALS = frozenset(vars(nn.Module()))
 _CONTAINERS = frozenset({list, deque, set, dict, OrderedDict, defaultdict, Counter})
@@ -29,12 +40,113 @@ _MAX_OBJECT_DEPTH = 2
 """Deep enough for a KV cache and its layers, but not for such things as a trainer's data set."""
 
 
-def parameters_and_buffers(model: nn.Module) -> Iterator[torch.Tensor]:
+# Observing calls
+
+
+class CallObserver(Protocol):
+    """Is told of each module call. As in torch's hooks, a result replaces the inputs or output."""
+
+    def enter(self, name: str, module: nn.Module, args: Args, kwargs: Kwargs) -> Any: ...
+
+    def leave(self, name: str, module: nn.Module, args: Args, output: Any) -> Any: ...
+
+
+@contextlib.contextmanager
+def observe_calls(modules: Mapping[str, nn.Module], observer: CallObserver) -> Iterator[None]:
+    """Report each call to ``observer`` during a block. A call includes the module's own hooks."""
+    enter, leave = map(torch_ops.disable_compile, (observer.enter, observer.leave))
+    with contextlib.ExitStack() as hooks:
+        for name, module in modules.items():
+            before, after = _UncopiedHook(enter, name), _UncopiedHook(leave, name)
+            handle = module.register_forward_pre_hook(before, prepend=True, with_kwargs=True)
+            hooks.enter_context(handle)
+            hooks.enter_context(module.register_forward_hook(after))
+        yield
+
+
+class _UncopiedHook(functools.partial[Any]):
+    """A hook that does nothing in a copy of the model, such as a moving average of it."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return functools.partial, (_do_nothing,)
+
+
+def _do_nothing(*call: object) -> None:
+    pass
+
+
+def observable_modules(model: nn.Module) -> dict[str, nn.Module]:
+    """Return the modules that run hooks, by name. A wrapper takes the place of what it wraps."""
+    if not isinstance(model, nn.Module):
+        raise UsageError(f"A model must be a torch.nn.Module, not {type(model).__name__}.")
+    if isinstance(model, torch.jit.ScriptModule):
+        raise UsageError("TorchScript runs no hooks. Wrap the model in torch.nn.Sequential.")
+    modules: dict[str, nn.Module] = {}
+    for name, module in model.named_modules():
+        if not isinstance(module, torch.jit.ScriptModule):
+            modules.setdefault(unwrapped_name(model, name), module)
+    return modules
+
+
+def unwrapped_name(model: nn.Module, name: str) -> str:
+    """Remove the parts of a name that compiling, checkpointing and data parallelism add."""
+    parts = [part for part in name.split(".") if part not in torch_ops.WRAPPER_ATTRIBUTES]
+    inner = getattr(model, torch_ops.COMPILED_ATTRIBUTE, model)
+    is_parallel = isinstance(inner, nn.DataParallel | nn.parallel.DistributedDataParallel)
+    return ".".join(parts[1:] if is_parallel else parts)
+
+
+def merge_arguments(args: Args, kwargs: Kwargs) -> dict[int | str, Any]:
+    """Return a call's arguments in one dict, keyed by position or keyword."""
+    return dict([*enumerate(args), *kwargs.items()])
+
+
+def named_tensors(value: Any, root: str) -> list[tuple[str, torch.Tensor]]:
+    return [item for item in named_leaves(value, root) if isinstance(item[1], torch.Tensor)]
+
+
+# Running a model without changing it
+
+
+@dataclasses.dataclass(eq=False)
+class ModelRunner:
+    """Calls a model on a fresh copy of the inputs, and restores its state afterwards."""
+
+    model: nn.Module
+    modules: dict[str, nn.Module]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    converts_inputs: bool = True
+
+    def run(self, observer: Observer, dtype: torch.dtype | None = None) -> Observer:
+        """Run the model in ``dtype``, or else in its own, and return the observer."""
+        model = self.model
+        with torch.inference_mode(False), torch.no_grad(), _preserve_state(model, dtype):
+            dtype = dtype or (main_dtype(model) if self.converts_inputs else None)
+            inputs, device = (self.args, self.kwargs), _device_of(model)
+            args, kwargs = _copy_inputs(inputs, dtype, device)
+            with observe_calls(self.modules, observer):
+                model(*args, **kwargs)
+        return observer
+
+    def run_first(self, make_observer: Callable[[], Observer]) -> Observer:
+        """Make the first run. If a model of mixed dtypes fails, retry with unconverted inputs."""
+        try:
+            return self.run(make_observer())
+        except RuntimeError:
+            tensors = _parameters_and_buffers(self.model)
+            if len({x.dtype for x in tensors if x.is_floating_point()}) < 2:
+                raise
+            self.converts_inputs = False
+            return self.run(make_observer())
+
+
+def _parameters_and_buffers(model: nn.Module) -> Iterator[torch.Tensor]:
     return itertools.chain(model.parameters(), model.buffers())
 
 
-def device_of(model: nn.Module) -> torch.device | None:
-    return next((tensor.device for tensor in parameters_and_buffers(model)), None)
+def _device_of(model: nn.Module) -> torch.device | None:
+    return next((tensor.device for tensor in _parameters_and_buffers(model)), None)
 
 
 def main_dtype(model: nn.Module) -> torch.dtype | None:
@@ -55,7 +167,7 @@ def _generators_of(model: nn.Module) -> list[torch.Generator]:
 def rng_use_detector(model: nn.Module) -> Callable[[], bool]:
     """Return a function that tells whether random numbers were drawn since its last call."""
     getters = [rng.get_state for rng in (torch.default_generator, *_generators_of(model))]
-    if (device := device_of(model)) and device.type != "cpu":
+    if (device := _device_of(model)) and device.type != "cpu":
         getters.append(lambda: torch.get_device_module(device).get_rng_state(device))
     states = [get() for get in getters]
 
@@ -66,7 +178,7 @@ def rng_use_detector(model: nn.Module) -> Callable[[], bool]:
     return has_used_rng
 
 
-def copy_inputs(value: T, dtype: torch.dtype | None, device: torch.device | None) -> T:
+def _copy_inputs(value: Any, dtype: torch.dtype | None, device: torch.device | None) -> Any:
     """Deep-copy any object, such as a KV cache, and convert the tensors inside it.
 
     An argument that cannot be copied, such as a lock or a process group, is shared instead.
@@ -103,14 +215,14 @@ def _copy_tensor(x: torch.Tensor, dtype: torch.dtype | None, device: Any = None)
 
 
 @contextlib.contextmanager
-def preserve_state(model: nn.Module, dtype: torch.dtype | None = None) -> Iterator[None]:
+def _preserve_state(model: nn.Module, dtype: torch.dtype | None = None) -> Iterator[None]:
     """Give a model copies of its tensors during a block, then restore it and the RNG state.
 
     Copying the whole model would not work, because a patched ``forward`` refers to the original.
     """
-    if any(map(nn.parameter.is_lazy, parameters_and_buffers(model))):
+    if any(map(nn.parameter.is_lazy, _parameters_and_buffers(model))):
         raise UsageError("A model has lazy modules, which running it would change. Run it once.")
-    devices = {tensor.device for tensor in parameters_and_buffers(model) if not tensor.is_cpu}
+    devices = {tensor.device for tensor in _parameters_and_buffers(model) if not tensor.is_cpu}
     device_type = next((device.type for device in devices), "cpu")
     with _StateSwap(dtype) as swap:
         swap.enter_context(torch.random.fork_rng(list(devices), device_type=device_type))
@@ -120,7 +232,7 @@ def preserve_state(model: nn.Module, dtype: torch.dtype | None = None) -> Iterat
             swap.callback(generator.set_state, generator.get_state())
         for module in model.modules():
             if not isinstance(module, torch.jit.ScriptModule):
-                for attributes in (*tensor_dicts_of(module), vars(module)):
+                for attributes in (*torch_ops.tensor_dicts_of(module), vars(module)):
                     swap.swap_contents(attributes, _MAX_OBJECT_DEPTH, skip=_MODULE_INTERNALS)
         yield
 
