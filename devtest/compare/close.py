@@ -11,7 +11,7 @@ from devtest.compare import host
 from devtest.compare.comparison import CompareOptions, Comparison, compare
 from devtest.compare.handlers import BY_RELATED_TYPE, BY_SAME_TYPE
 from devtest.compare.mismatch import Index, OtherMismatch, ScalarMismatch, TensorMismatch, summarize
-from devtest.compare.tolerance import NanRule, checked_tolerances, given_tolerance
+from devtest.compare.tolerance import NanRule, given_tolerance
 
 __unittest = __tracebackhide__ = True
 
@@ -101,13 +101,13 @@ def assert_close(
         Greatest absolute difference: 3 at index (2,): 3 vs 6
         Greatest relative difference: 0.5 at index (2,)
     """
-    if rtol is not None or atol is not None:
-        rtol, atol = checked_tolerances(rtol, atol)
-    options = _options(
+    given = given_tolerance(rtol, atol)
+    if equal_nan not in _NAN_RULES:
+        raise ValueError(f"equal_nan must be False, True or 'relaxed', but got {equal_nan!r}.")
+    options = _cached_options(
         allow_subclasses,
-        rtol,
-        atol,
-        equal_nan,
+        given=given,
+        nan=_NAN_RULES[equal_nan],
         check_dtype=check_dtype,
         check_device=check_device,
         check_layout=check_layout,
@@ -119,30 +119,20 @@ def assert_close(
         raise AssertionError(_message(comparison, msg))
 
 
-@functools.lru_cache(maxsize=256, typed=True)
-def _options(
-    allow_subclasses: bool, rtol: float | None, atol: float | None, equal_nan: object, **checks: Any
-) -> CompareOptions:
-    if equal_nan not in _NAN_RULES:
-        raise ValueError(f"equal_nan must be False, True or 'relaxed', but got {equal_nan!r}.")
-    return CompareOptions(
-        handlers=BY_RELATED_TYPE if allow_subclasses else BY_SAME_TYPE,
-        given=given_tolerance(rtol, atol),
-        obeys_floor=True,
-        nan=_NAN_RULES[equal_nan],
-        check_sparse_structure=True,
-        **checks,
-    )
+@functools.lru_cache(maxsize=256)
+def _cached_options(allow_subclasses: bool, **options: Any) -> CompareOptions:
+    table = BY_RELATED_TYPE if allow_subclasses else BY_SAME_TYPE
+    return CompareOptions(handlers=table, obeys_floor=True, check_sparse_structure=True, **options)
 
 
 def _message(comparison: Comparison, msg: Any) -> str:
+    description, first = comparison.describe(), comparison.mismatches[0]
     if not callable(msg):
-        return comparison.describe() if msg is None else f"{comparison.describe()}\n{msg}"
+        return description if msg is None else f"{description}\n{msg}"
     if not _takes_diagnostics(msg):
-        return str(msg(comparison.describe()))
-    first = comparison.mismatches[0]
+        return str(msg(description))
     if isinstance(first, OtherMismatch):
-        return comparison.describe()
+        return description
     return str(msg(*first.leaves, _diagnostics(first)))
 
 

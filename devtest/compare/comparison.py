@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -14,22 +14,23 @@ from devtest._compat.torch_ops import (
     in_func_transform,
     modes_and_transforms_suspended,
 )
-from devtest.compare import host
 from devtest.compare.fast_path import all_true
-from devtest.compare.host import SMALLEST_DENORMAL
+from devtest.compare.host import SMALLEST_DENORMAL, denormals_preserved
 from devtest.compare.mismatch import LeafPath, Mismatch, OtherMismatch
-from devtest.compare.tolerance import (
-    NanRule,
-    Tolerance,
-    ToleranceOverride,
-    apply_overrides,
-    default_tolerance,
-    is_inexact,
-)
+from devtest.compare.tolerance import NanRule, Tolerance, default_tolerance, is_inexact
 
 Handler = Callable[["Comparison", Any, Any, LeafPath], None]
 
 MAX_REPORTED = 10
+
+
+class ToleranceOverride(NamedTuple):
+    """A lower bound on a test's tolerances, for one dtype or for every inexact one."""
+
+    rtol: float
+    atol: float
+    origin: str
+    dtype: torch.dtype | None = None
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
@@ -37,7 +38,7 @@ class CompareOptions:
     """The options of a comparison. ``assertEqual`` and ``assert_close`` differ only in these."""
 
     handlers: Mapping[tuple[type, type], Handler]
-    """Which function compares which pair of types."""
+    """The function that compares each pair of types."""
     given: Tolerance | None = None
     """The tolerance that the call specifies, which replaces the dtype's default."""
     overrides: tuple[ToleranceOverride, ...] = ()
@@ -56,19 +57,29 @@ class CompareOptions:
     def tolerance(
         self, first: torch.dtype, second: torch.dtype, tensor_dtype: torch.dtype | None = None
     ) -> Tolerance:
-        """Return the tolerance between values of two dtypes. See also ``apply_overrides``."""
+        """Return the tolerance between values of two dtypes.
+
+        When a tensor is compared with a number, an override may also match ``tensor_dtype``.
+        """
         key = first, second, tensor_dtype
         found = self._tolerances.get(key)
         if found is None:
-            found = self.given or default_tolerance(first, second)
-            if not (self.given and self.given.is_exact):
-                found = apply_overrides(found, self.overrides, *key)
-            self._tolerances[key] = found
+            found = self._tolerances[key] = self._with_overrides(*key)
         floor = RunningTest.current.tolerance_floor
         if floor and self.obeys_floor and (is_inexact(first) or is_inexact(second)):
             rtol, atol, origin = floor
             if rtol >= found.rtol or atol >= found.atol:
                 return Tolerance(max(rtol, found.rtol), max(atol, found.atol), origin)
+        return found
+
+    def _with_overrides(self, first: torch.dtype, second: torch.dtype, other: object) -> Tolerance:
+        found, dtypes = self.given or default_tolerance(first, second), (first, second, other)
+        if torch.bool in dtypes or (self.given and self.given.is_exact):
+            return found
+        for rtol, atol, origin, dtype in self.overrides:
+            applies = dtype in dtypes if dtype else is_inexact(first) or is_inexact(second)
+            if applies and (rtol > found.rtol or atol > found.atol):
+                found = Tolerance(max(rtol, found.rtol), max(atol, found.atol), origin)
         return found
 
 
@@ -98,6 +109,9 @@ class Comparison:
         if self.total <= MAX_REPORTED:
             self.mismatches += (mismatch,)
 
+    def report_other(self, path: LeafPath, headline: str, detail: str = "") -> None:
+        self.report(OtherMismatch(path, headline, detail))
+
     def accept_flag(self, flag: torch.Tensor) -> bool:
         """Read a device's result. With ``defer_sync``, assume True and check it after the walk."""
         if not self.defer_sync:
@@ -111,14 +125,14 @@ class Comparison:
         if actual == expected:
             return True
         headline = f"The values for attribute '{attribute}' do not match: {actual} != {expected}."
-        self.report(OtherMismatch(path, headline))
+        self.report_other(path, headline)
         return False
 
     def describe(self) -> str:
         """Describe the mismatches that were kept, and count the rest."""
         if SMALLEST_DENORMAL:  # Entering the context is too slow to do it every time.
             return self._describe()
-        with host.denormals_preserved():
+        with denormals_preserved():
             return self._describe()
 
     def _describe(self) -> str:
@@ -133,7 +147,7 @@ class Comparison:
 @contextlib.contextmanager
 def isolated() -> Iterator[None]:
     """Suspend the test's dispatch modes, function transforms and flushing of denormals."""
-    with host.denormals_preserved(), modes_and_transforms_suspended():
+    with denormals_preserved(), modes_and_transforms_suspended():
         yield
 
 

@@ -4,6 +4,7 @@ A few elements are compared in Python, and more by ``_compare_block`` with NumPy
 cut into blocks, most of which a cheaper check shows to be close.
 """
 
+import dataclasses
 import math
 from collections.abc import Callable
 from typing import Any
@@ -15,14 +16,7 @@ from devtest.compare import host
 from devtest.compare.fast_path import is_row_major, paired_blocks, same_bytes, surely_close_on_cpu
 from devtest.compare.host import Array, Dense
 from devtest.compare.mismatch import Index, MismatchSummary, WrongElement, compare_each, unravel
-from devtest.compare.tolerance import (
-    EXACT_IN_FLOAT64,
-    NanRule,
-    Number,
-    Tolerance,
-    is_close,
-    is_inexact,
-)
+from devtest.compare.tolerance import EXACT_IN_FLOAT64, NanRule, Tolerance, is_close, is_inexact
 
 _MAX_IN_PYTHON = 8
 """Up to this many elements, a loop in Python is faster than NumPy."""
@@ -56,15 +50,15 @@ def find_mismatches(
     return compare_each(zip(range(size), x, y, strict=False), shape, tolerance, nan)
 
 
-def _python_numbers(values: Dense, size: int) -> list[Number]:
+def _python_numbers(values: Dense, size: int) -> Any:
     if size == 1:
         return [values.item()]
     if not isinstance(values, np.ndarray) and values.is_quantized:
         values = values.dequantize()
-    numbers: list[Number] = (values if values.ndim == 1 else values.flatten()).tolist()
-    return numbers
+    return (values if values.ndim == 1 else values.flatten()).tolist()
 
 
+@dataclasses.dataclass
 class _BlockSearch:
     """Finds the wrong elements of two large inputs in stages, the cheapest first.
 
@@ -72,25 +66,29 @@ class _BlockSearch:
     torch's operators, then NumPy.
     """
 
-    def __init__(self, tolerance: Tolerance, nan: NanRule) -> None:
-        self._tolerance, self._nan = tolerance, nan
-        self._try_fast_path = True
+    tolerance: Tolerance
+    nan: NanRule
+    try_fast_path: bool = True
 
     def run(self, x: Any, y: Any, size: int) -> MismatchSummary | None:
-        if x.dtype is y.dtype and _suits_torch(x, size) and _suits_torch(y, size):
+        # For NumPy, 16-bit floats have to be widened first, so torch wins at a smaller size.
+        dtype = x.dtype
+        is_16_bit = dtype is torch.float16 or dtype is torch.bfloat16
+        is_large = size > (_NUMPY_BLOCK // 2 if is_16_bit else 2 * _NUMPY_BLOCK)
+        are_tensors = dtype is y.dtype and isinstance(dtype, torch.dtype)
+        if is_large and are_tensors and x.is_cpu and y.is_cpu and not x.is_quantized:
             return _each_block(x, y, size, _BYTEWISE_BLOCK, self._by_bytes)
         return self._with_numpy(x, y, size)
 
     def _by_bytes(self, x: torch.Tensor, y: torch.Tensor, size: int) -> MismatchSummary | None:
-        equal_bits_match = self._nan or not is_inexact(x.dtype)
-        if self._try_fast_path and equal_bits_match and same_bytes(x, y):
+        if self.try_fast_path and (self.nan or not is_inexact(x.dtype)) and same_bytes(x, y):
             return None
         return _each_block(x, y, size, _TORCH_BLOCK, self._with_torch)
 
     def _with_torch(self, x: torch.Tensor, y: torch.Tensor, size: int) -> MismatchSummary | None:
-        if self._try_fast_path:
-            if is_inexact(x.dtype) and not self._tolerance.is_exact:
-                if surely_close_on_cpu(x, y, self._tolerance):
+        if self.try_fast_path:
+            if is_inexact(x.dtype) and not self.tolerance.is_exact:
+                if surely_close_on_cpu(x, y, self.tolerance):
                     return None
             elif not y.is_contiguous() and not is_inexact(x.dtype) and torch.equal(x, y):
                 return None
@@ -102,34 +100,18 @@ class _BlockSearch:
         return _each_block(x, y, size, _NUMPY_BLOCK, self._in_numpy_block)
 
     def _in_numpy_block(self, x: Dense, y: Dense, size: int) -> MismatchSummary | None:
-        by_bits = self._try_fast_path and self._nan and x.dtype is y.dtype
-        first, second = (host.bit_patterns(x), host.bit_patterns(y)) if by_bits else (None, None)
-        if first is not None and second is not None:
-            if _arrays_equal(host.read(first), host.read(second)):
-                return None
-            x, y = host.read(x), host.read(y)
-        else:
-            x, y = host.read(x), host.read(y)
-            if self._try_fast_path and x.dtype is y.dtype and _arrays_equal(x, y):
-                return None
-        found = _compare_block(x, y, self._tolerance, self._nan)
-        self._try_fast_path = found is None or found.wrong < _MANY_WRONG
+        by_bits = self.try_fast_path and self.nan and host.are_narrow_floats(x, y)
+        if by_bits and _arrays_equal(host.read_bits(x), host.read_bits(y)):
+            return None
+        x, y = host.read(x), host.read(y)
+        if self.try_fast_path and not by_bits and x.dtype is y.dtype and _arrays_equal(x, y):
+            return None
+        found = _compare_block(x, y, self.tolerance, self.nan)
+        self.try_fast_path = found is None or found.wrong < _MANY_WRONG
         return found
 
 
-def _suits_torch(values: Dense, size: int) -> bool:
-    """Say whether torch's operators will be faster than NumPy's on this input."""
-    if not isinstance(values, torch.Tensor):
-        return False
-    # For NumPy, 16-bit floats have to be widened first, so torch wins at a smaller size.
-    is_16_bit = values.dtype is torch.float16 or values.dtype is torch.bfloat16
-    is_large = size > (_NUMPY_BLOCK // 2 if is_16_bit else 2 * _NUMPY_BLOCK)
-    return is_large and values.is_cpu and not values.is_quantized
-
-
-def _each_block(
-    x: Dense, y: Dense, size: int, limit: int, search: _Stage
-) -> MismatchSummary | None:
+def _each_block(x: Any, y: Any, size: int, limit: int, search: _Stage) -> MismatchSummary | None:
     """Search each block of at most ``limit`` elements, and merge what is found."""
     if size <= limit and is_row_major(x):
         return search(x, y, size)
@@ -189,7 +171,8 @@ def _compare_block(
     if count <= _MAX_UNDECIDED_IN_PYTHON:
         return _compare_undecided(x, y, undecided, actual.shape, tolerance, nan) if count else None
 
-    block = _VectorizedBlock(x, y, actual.shape, difference, magnitude, all_finite=peak < math.inf)
+    magnitude = _magnitude(y, difference) if magnitude is None else magnitude
+    block = _VectorizedBlock(x, y, actual.shape, difference, magnitude, peak < math.inf)
     if tolerance.rtol or (is_floating and (tolerance.atol or peak != peak)):
         return block.summarize(block.confirm(undecided, count, tolerance, nan))
     return block.summarize(undecided)
@@ -198,19 +181,13 @@ def _compare_block(
 def _difference(x: Array, y: Array) -> Array:
     """Return ``|x - y|``: rounded once for floats, and exact, as unsigned, for integers."""
     kind = x.dtype.kind
-    difference: Array
-    if kind == "f":
+    if kind in "fc":
         difference = x - y
-        np.abs(difference, difference)
-    elif kind == "c":
-        difference = np.abs(x - y)
-    elif kind == "b":
-        difference = (x != y).view(np.uint8)
-    else:
-        difference = np.maximum(x, y)
-        difference -= np.minimum(x, y)
-        difference = difference.view(f"u{x.itemsize}")
-    return difference
+        return np.abs(difference, difference if kind == "f" else None)
+    if kind == "b":
+        return np.not_equal(x, y).view(np.uint8)
+    larger = np.maximum(x, y)
+    return np.subtract(larger, np.minimum(x, y), larger).view(f"u{x.itemsize}")
 
 
 def _mixed_difference(x: Array, y: Array) -> Array | None:
@@ -226,17 +203,14 @@ def _mixed_difference(x: Array, y: Array) -> Array | None:
 
 def _magnitude(y: Array, difference: Array) -> Array:
     """Return ``|y|`` in floating point, with the largest finite value where it overflows."""
-    magnitude: Array
+    if y.dtype.kind == "c":
+        magnitude = abs(y).astype(difference.dtype, copy=False)
+        is_finite = magnitude.item(magnitude.argmax()) < math.inf
+        return magnitude if is_finite else np.minimum(magnitude, np.finfo(y.dtype).max)
     if y.dtype is difference.dtype and y.dtype.kind == "f":
-        magnitude = np.abs(y)
-    elif y.dtype.kind == "c":
-        magnitude = np.abs(y).astype(difference.dtype, copy=False)
-        if not magnitude.item(magnitude.argmax()) < math.inf:
-            np.minimum(magnitude, np.finfo(y.dtype).max, out=magnitude)
-    else:
-        magnitude = y.astype(difference.dtype if difference.dtype.kind == "f" else np.float32)
-        np.abs(magnitude, magnitude)
-    return magnitude
+        return abs(y)
+    floats = y.astype(difference.dtype if difference.dtype.kind == "f" else np.float32)
+    return np.abs(floats, floats)
 
 
 def _compare_undecided(
@@ -246,21 +220,16 @@ def _compare_undecided(
     return compare_each(elements, shape, tolerance, nan)
 
 
+@dataclasses.dataclass
 class _VectorizedBlock:
     """A block with too many undecided elements to compare them one by one."""
 
-    def __init__(
-        self,
-        x: Array,
-        y: Array,
-        shape: Index,
-        difference: Array,
-        magnitude: Array | None,
-        all_finite: bool,
-    ) -> None:
-        self.x, self.y, self.shape = x, y, shape
-        self.difference, self.all_finite = difference, all_finite
-        self.magnitude = _magnitude(y, difference) if magnitude is None else magnitude
+    x: Array
+    y: Array
+    shape: Index
+    difference: Array
+    magnitude: Array
+    all_finite: bool
 
     def confirm(self, undecided: Array, count: int, tolerance: Tolerance, nan: NanRule) -> Array:
         """Return the mask of wrong elements, rechecking the undecided ones near the limit."""

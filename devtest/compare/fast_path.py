@@ -146,11 +146,8 @@ def paired_blocks(first: Any, second: Any, limit: int) -> Iterator[tuple[Any, An
         first, second = _permuted(first, order), _permuted(second, order)
     shape = first.shape
     if math.prod(shape) <= limit:
-        yield (
-            first,
-            second,
-            functools.partial(_index_in_whole, [slice(0, None)] * len(shape), order),
-        )
+        whole = [slice(0, None)] * len(shape)
+        yield first, second, functools.partial(_index_in_whole, whole, order)
         return
     extents = _extents(shape, _memory_order(second), limit)
     cuts = [
@@ -159,11 +156,8 @@ def paired_blocks(first: Any, second: Any, limit: int) -> Iterator[tuple[Any, An
     ]
     sliced = max(dim for dim, options in enumerate(cuts) if len(options) > 1) + 1
     for cut in itertools.product(*cuts):
-        yield (
-            first[cut[:sliced]],
-            second[cut[:sliced]],
-            functools.partial(_index_in_whole, cut, order),
-        )
+        index = cut[:sliced]  # Each slice costs time, so those of whole trailing dims are left out.
+        yield first[index], second[index], functools.partial(_index_in_whole, cut, order)
 
 
 def _extents(shape: Sequence[int], other_order: Sequence[int], limit: int) -> list[int]:
@@ -185,10 +179,8 @@ def _extents(shape: Sequence[int], other_order: Sequence[int], limit: int) -> li
     return extents
 
 
-def is_row_major(values: Any) -> bool:
-    return bool(
-        values.flags.c_contiguous if isinstance(values, np.ndarray) else values.is_contiguous()
-    )
+def is_row_major(values: torch.Tensor | np.ndarray[Any, Any]) -> bool:
+    return values.flags.c_contiguous if isinstance(values, np.ndarray) else values.is_contiguous()
 
 
 def _memory_order(values: Any) -> list[int]:

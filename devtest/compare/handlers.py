@@ -3,15 +3,7 @@
 import dataclasses
 import functools
 import io
-from collections.abc import (
-    AsyncIterator,
-    Callable,
-    Coroutine,
-    Iterator,
-    Mapping,
-    Sequence,
-    ValuesView,
-)
+from collections import abc
 from typing import Any
 
 import numpy as np
@@ -22,102 +14,104 @@ from torch.utils.data import Subset
 from devtest._compat.cpython import has_handwritten_eq
 from devtest.compare import numbers, objects, tensors
 from devtest.compare.comparison import Comparison, Handler
-from devtest.compare.mismatch import LeafPath, OtherMismatch
-from devtest.compare.numbers import NUMBER_TYPES, compare_with_list
+from devtest.compare.mismatch import LeafPath
 from devtest.compare.tolerance import PYTHON_NUMBERS
 
+_NUMBERS = (bool, int, float, complex, np.bool_, np.number)
 _TENSOR_LIKE = (torch.Tensor, np.ndarray)
-_SEQUENCES = (Sequence, nn.Sequential, nn.ModuleList, nn.ParameterList, torch.ScriptList, Subset)
-_MAPPINGS = (Mapping, nn.ModuleDict, nn.ParameterDict, torch.ScriptDict)
-_MAX_TYPE_PAIRS = 4096  # Each mock has a class of its own, which the table must not keep forever.
+_SEQUENCES = (
+    abc.Sequence,
+    nn.Sequential,
+    nn.ModuleList,
+    nn.ParameterList,
+    torch.ScriptList,
+    Subset,
+)
+_MAPPINGS = (abc.Mapping, nn.ModuleDict, nn.ParameterDict, torch.ScriptDict)
 
 
-class HandlerTable(dict[tuple[type, type], Handler]):
-    """A cache of the handler for each pair of types, which is chosen on first use."""
-
-    def __init__(self, choose: Callable[[type, type], Handler]) -> None:
-        self._choose = choose
-
-    def __missing__(self, types: tuple[type, type]) -> Handler:
-        if len(self) >= _MAX_TYPE_PAIRS:
-            self.clear()
-        return self.setdefault(types, self._choose(*types))
-
-
-def _by_value(first: type, second: type) -> Handler:
+def _by_value(*pair: type) -> Handler:
     """Choose ``assertEqual``'s handler: any types that can hold the same values are compared."""
-    pair = _TypePair(first, second)
     if handler := _structural(pair):
         return handler
-    if pair.both(_TENSOR_LIKE):
+    if _both(pair, _TENSOR_LIKE):
         return tensors.compare_arrays
-    if _is_lazy(first) or _is_lazy(second):
+    if any(map(_is_lazy, pair)):
         return objects.compare_lazy_values
-    if pair.either(objects.TIME_TYPES):  # NumPy counts a duration among the integers.
+    if _either(pair, objects.TIME_TYPES):  # NumPy counts a duration among the integers.
         return objects.compare_times
-    if {first, second} <= PYTHON_NUMBERS:
+    if PYTHON_NUMBERS.issuperset(pair):
         return numbers.compare_numbers
-    if pair.both(NUMBER_TYPES + _TENSOR_LIKE):
+    if _both(pair, _NUMBERS + _TENSOR_LIKE):
         return numbers.compare_wrapped_numbers
-    if pair.either(_TENSOR_LIKE) and pair.either(_SEQUENCES) and not pair.either(str):
-        return compare_with_list
-    if pair.both(str) or pair.both(bytes):
+    if _either(pair, _TENSOR_LIKE) and _either(pair, _SEQUENCES) and not _either(pair, str):
+        return numbers.compare_with_list
+    if _both(pair, str) or _both(pair, bytes):
         return objects.compare_texts
-    if pair.both((set, frozenset)):
+    if _both(pair, (set, frozenset)):
         return objects.compare_sets
-    if pair.both(torch.storage.TypedStorage):
+    if _both(pair, torch.storage.TypedStorage):
         return tensors.compare_storages
     return objects.compare_objects
 
 
-def _by_type(first: type, second: type, allow_subclasses: bool) -> Handler:
+def _by_type(*pair: type, allow_subclasses: bool) -> Handler:
     """Choose ``assert_close``'s handler: only numbers, tensors and arrays, of related types."""
-    pair = _TypePair(first, second)
+    first, second = pair
     related = first is second or (
         allow_subclasses and (issubclass(first, second) or issubclass(second, first))
     )
-    if _is_lazy(first) or _is_lazy(second):
+    if any(map(_is_lazy, pair)):
         return _refuse_type
-    if pair.both(objects.TIME_TYPES):
+    if _both(pair, objects.TIME_TYPES):
         return objects.compare_times
-    if pair.either(objects.TIME_TYPES):
+    if _either(pair, objects.TIME_TYPES):
         return _report_types
-    if pair.both(NUMBER_TYPES):
+    if _both(pair, _NUMBERS):
         return numbers.compare_typed_numbers
-    if pair.either(_TENSOR_LIKE) and not related:
+    if _either(pair, _TENSOR_LIKE) and not related:
         return _report_types
-    if pair.both(np.ndarray):
+    if _both(pair, np.ndarray):
         return tensors.compare_arrays
-    if pair.both(type(None)):
+    if _both(pair, type(None)):
         return objects.compare_objects
     return _structural(pair) or (_refuse_type if related else _report_types)
 
 
-BY_VALUE = HandlerTable(_by_value)
-BY_RELATED_TYPE = HandlerTable(functools.partial(_by_type, allow_subclasses=True))
-BY_SAME_TYPE = HandlerTable(functools.partial(_by_type, allow_subclasses=False))
+class _HandlerTable(dict[tuple[type, type], Handler]):
+    """A cache of the handler for each pair of types. It is faster than ``functools.lru_cache``."""
+
+    def __init__(self, choose: abc.Callable[..., Handler]) -> None:
+        self._choose = choose
+
+    def __missing__(self, pair: tuple[type, type]) -> Handler:
+        if len(self) >= 4096:  # Each mock has a class of its own, which must not be kept forever.
+            self.clear()
+        return self.setdefault(pair, self._choose(*pair))
 
 
-class _TypePair:
-    def __init__(self, first: type, second: type) -> None:
-        self.first, self.second = first, second
-
-    def both(self, kinds: Any) -> bool:
-        return issubclass(self.first, kinds) and issubclass(self.second, kinds)
-
-    def either(self, kinds: Any) -> bool:
-        return issubclass(self.first, kinds) or issubclass(self.second, kinds)
+BY_VALUE = _HandlerTable(_by_value)
+BY_RELATED_TYPE = _HandlerTable(functools.partial(_by_type, allow_subclasses=True))
+BY_SAME_TYPE = _HandlerTable(functools.partial(_by_type, allow_subclasses=False))
 
 
-def _structural(pair: _TypePair) -> Handler | None:
+def _both(pair: tuple[type, ...], kinds: Any) -> bool:
+    return all(issubclass(cls, kinds) for cls in pair)
+
+
+def _either(pair: tuple[type, ...], kinds: Any) -> bool:
+    return any(issubclass(cls, kinds) for cls in pair)
+
+
+def _structural(pair: tuple[type, ...]) -> Handler | None:
     """Return the handler for two tensors or two containers of one kind, or else None."""
-    if pair.both(torch.Tensor):
+    if _both(pair, torch.Tensor):
         return tensors.compare_tensors
-    if pair.both(_SEQUENCES) and not pair.either(str) and not pair.both(bytes):
+    if _both(pair, _SEQUENCES) and not _either(pair, str) and not _both(pair, bytes):
         return objects.compare_sequences
-    if pair.both(_MAPPINGS):
+    if _both(pair, _MAPPINGS):
         return objects.compare_mappings
-    if pair.first is pair.second and _is_plain_dataclass(pair.first):
+    if pair[0] is pair[1] and _is_plain_dataclass(pair[0]):
         return objects.compare_dataclasses
     return None
 
@@ -133,14 +127,13 @@ def _is_lazy(cls: type) -> bool:
 
     Files are iterators too, but are left out: tests do compare them by identity.
     """
-    is_lazy = issubclass(cls, Iterator | AsyncIterator | Coroutine | ValuesView)
+    is_lazy = issubclass(cls, abc.Iterator | abc.AsyncIterator | abc.Coroutine | abc.ValuesView)
     equality: object = cls.__eq__
     return is_lazy and equality is object.__eq__ and not issubclass(cls, io.IOBase)
 
 
 def _report_types(comparison: Comparison, actual: Any, expected: Any, path: LeafPath) -> None:
-    headline = f"The types do not match: {type(actual)} != {type(expected)}."
-    comparison.report(OtherMismatch(path, headline))
+    comparison.report_other(path, f"The types do not match: {type(actual)} != {type(expected)}.")
 
 
 def _refuse_type(comparison: Comparison, actual: Any, expected: Any, path: LeafPath) -> None:

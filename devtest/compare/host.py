@@ -201,13 +201,21 @@ def read(block: Dense) -> Array:
     return np.ascontiguousarray(np.from_dlpack(_DLPackExport(block)))
 
 
-def bit_patterns(block: Dense) -> Dense | None:
-    """View floats of one or two bytes as integers, which compare faster. Otherwise return None."""
+def are_narrow_floats(x: Any, y: Any) -> bool:
+    """Say whether two blocks have the same 8- or 16-bit float dtype, and no negative bit set."""
+    dtype = x.dtype
+    if dtype is not y.dtype or dtype.itemsize > 2:
+        return False
+    if isinstance(x, np.ndarray):
+        return dtype is _FLOAT16
+    return dtype.is_floating_point and not (x.is_neg() or y.is_neg())
+
+
+def read_bits(block: Any) -> Array:
+    """Read narrow floats as integers, which is faster than widening them."""
     if isinstance(block, np.ndarray):
-        return block.view(np.int16) if block.dtype is _FLOAT16 else None
-    if block.dtype in _NATIVE_DTYPES or not block.dtype.is_floating_point or block.is_neg():
-        return None
-    return block.view(torch.int16 if block.itemsize == 2 else torch.uint8)
+        return read(block.view(np.int16))
+    return read(block.view(torch.int16 if block.itemsize == 2 else torch.uint8))
 
 
 # After torch.set_flush_denormal(True), the processor reads denormal numbers as zero, in torch,

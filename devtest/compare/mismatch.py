@@ -75,21 +75,11 @@ class MismatchSummary(NamedTuple):
 
     def moved(self, move: Callable[[Index], Index]) -> "MismatchSummary":
         """Return the summary with every index passed through ``move``."""
-
-        def moved(element: WrongElement | None) -> WrongElement | None:
-            return element and WrongElement(move(element.at), element.actual, element.expected)
-
-        return MismatchSummary(
-            self.wrong,
-            move(self.lowest),
-            move(self.highest),
-            moved(self.greatest_absolute),
-            moved(self.greatest_relative),
-            self.nans,
-            moved(self.first_nan),
-            self.infinities,
-            moved(self.first_infinity),
-        )
+        fields: list[Any] = [
+            WrongElement(move(field.at), *field[1:]) if isinstance(field, WrongElement) else field
+            for field in self[3:]
+        ]
+        return MismatchSummary(self.wrong, move(self.lowest), move(self.highest), *fields)
 
 
 def _greater(
@@ -158,18 +148,7 @@ class ScalarMismatch(NamedTuple):
     """The objects that hold the numbers."""
 
     def describe(self) -> str:
-        path, actual, expected, tolerance, _ = self
-        where = _where(path)
-        if type(actual) is bool is type(expected):
-            return f"Booleans mismatch: {actual} is not {expected}.{where}"
-        verdict, atol, rtol, origin = _tolerance_phrases(tolerance)
-        absolute, relative = distances(actual, expected)
-        return (
-            f"Scalars are not {verdict}!{where}\n"
-            f"Expected {_full(expected)} but got {_full(actual)}.\n"
-            f"Absolute difference: {_short(absolute)}{atol}\n"
-            f"Relative difference: {relative:.6g}{rtol}{origin}"
-        )
+        return _describe_scalars(self.path, self.actual, self.expected, self.tolerance)
 
 
 class TensorMismatch(NamedTuple):
@@ -184,9 +163,9 @@ class TensorMismatch(NamedTuple):
     leaves: tuple[Any, Any]
 
     def describe(self) -> str:
-        path, subject, shape, summary, tolerance, leaves = self
+        path, subject, shape, summary, tolerance, _ = self
         if not shape:
-            return ScalarMismatch(path, *summary.worst[1:], tolerance, leaves).describe()
+            return _describe_scalars(path, *summary.worst[1:], tolerance)
         verdict, atol, rtol, origin = _tolerance_phrases(tolerance)
         wrong, size = summary.wrong, math.prod(shape)
         text = (
@@ -195,13 +174,13 @@ class TensorMismatch(NamedTuple):
             f"{_pattern(summary, shape) if 1 < wrong < size else ''}"
         )
         if (first := summary.greatest_absolute) and (second := summary.greatest_relative):
-            second_values = "" if second.at == first.at else _values(second)
-            text += (
-                f"\nGreatest absolute difference: {_short(first.absolute())} "
-                f"at index {first.at}{atol}{_values(first)}"
-                f"\nGreatest relative difference: {second.relative():.6g} "
-                f"at index {second.at}{rtol}{second_values}"
-            )
+            absolute, relative = distances(first.actual, first.expected)
+            at, values = str(first.at), ""
+            text += f"\nGreatest absolute difference: {_short(absolute)} at index {at}{atol}"
+            text += _values(first)
+            if second.at != first.at:
+                relative, at, values = second.relative(), str(second.at), _values(second)
+            text += f"\nGreatest relative difference: {relative:.6g} at index {at}{rtol}{values}"
         if first := summary.first_nan:
             text += f"\nNaN mismatches: {summary.nans}, one at index {first.at}{_values(first)}"
         if first := summary.first_infinity:
@@ -211,6 +190,22 @@ class TensorMismatch(NamedTuple):
 
 
 Mismatch = OtherMismatch | ScalarMismatch | TensorMismatch
+
+
+def _describe_scalars(
+    path: LeafPath, actual: Number, expected: Number, tolerance: Tolerance
+) -> str:
+    where = _where(path)
+    if type(actual) is bool is type(expected):
+        return f"Booleans mismatch: {actual} is not {expected}.{where}"
+    verdict, atol, rtol, origin = _tolerance_phrases(tolerance)
+    absolute, relative = distances(actual, expected)
+    return (
+        f"Scalars are not {verdict}!{where}\n"
+        f"Expected {_full(expected)} but got {_full(actual)}.\n"
+        f"Absolute difference: {_short(absolute)}{atol}\n"
+        f"Relative difference: {relative:.6g}{rtol}{origin}"
+    )
 
 
 @functools.lru_cache(maxsize=64)
@@ -225,9 +220,8 @@ def _tolerance_phrases(tolerance: Tolerance) -> tuple[str, str, str, str]:
 def _pattern(summary: MismatchSummary, shape: tuple[int, ...]) -> str:
     """Name the dims in which the wrong elements lie in a narrow band, such as a kernel's tail."""
     bands = []
-    for dim, (low, high, size) in enumerate(
-        zip(summary.lowest, summary.highest, shape, strict=True)
-    ):
+    for dim, size in enumerate(shape):
+        low, high = summary.lowest[dim], summary.highest[dim]
         width = high - low + 1
         if 2 * width > size:
             continue
@@ -252,9 +246,9 @@ def _where(path: LeafPath) -> str:
 
 def _values(element: WrongElement) -> str:
     """Show two values to six digits, or in full if their difference would not show in those."""
-    show = _full if element.relative() < 1e-4 else _short
-    actual, expected = show(element.actual), show(element.expected)
-    return f": {actual} vs {expected}"
+    _, actual, expected = element
+    show = _full if distances(actual, expected)[1] < 1e-4 else _short
+    return f": {show(actual)} vs {show(expected)}"
 
 
 def _short(number: Number) -> str:

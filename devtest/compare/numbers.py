@@ -11,7 +11,7 @@ import torch
 
 from devtest.compare.comparison import Comparison
 from devtest.compare.host import Array, is_readable, lacks_data, torch_dtype, untraced
-from devtest.compare.mismatch import LeafPath, OtherMismatch, ScalarMismatch
+from devtest.compare.mismatch import LeafPath, ScalarMismatch
 from devtest.compare.objects import missing_unit_error
 from devtest.compare.tensors import NO_DATA, compare_dense, compare_nested
 from devtest.compare.tolerance import (
@@ -22,20 +22,16 @@ from devtest.compare.tolerance import (
     is_close,
     is_inexact,
 )
+from devtest.tensors.conversion import to_numpy
+from devtest.tensors.dtype_sets import floating_types_and_half
 
-NUMBER_TYPES = (bool, int, float, complex, np.bool_, np.number)
-
-_NUMPY_FLOATS: dict[torch.dtype, Any] = {
-    torch.float16: np.float16,
-    torch.float32: np.float32,
-    torch.float64: np.float64,
-}
+_NUMPY_FLOATS = {dtype: to_numpy(dtype) for dtype in floating_types_and_half()}
 
 
 def compare_numbers(comparison: Comparison, actual: Any, expected: Any, path: LeafPath) -> None:
     """Compare two Python numbers as ``assertEqual`` does."""
     if actual != expected:
-        _compare_by_value(comparison, actual, expected, None, (actual, expected), path)
+        _compare_by_value(comparison, actual, expected, None, path)
 
 
 def compare_wrapped_numbers(
@@ -44,23 +40,18 @@ def compare_wrapped_numbers(
     """Compare two numbers, at least one of them in a tensor, array, NumPy scalar or enum."""
     x, y = _python_number(actual), _python_number(expected)
     if x is None or y is None:
-        comparison.report(OtherMismatch(path, "Nothing was compared: one side is meta or masked."))
+        comparison.report_other(path, "Nothing was compared: one side is meta or masked.")
     elif x != y:
         first, second = _dtype(actual), _dtype(expected)
         if first and not hasattr(expected, "dtype"):
             y = _rounded(y, first)
         elif second and not hasattr(actual, "dtype"):
             x = _rounded(x, second)
-        _compare_by_value(comparison, x, y, first or second, (actual, expected), path)
+        _compare_by_value(comparison, x, y, first or second, path)
 
 
 def _compare_by_value(
-    comparison: Comparison,
-    x: Number,
-    y: Number,
-    tensor_dtype: torch.dtype | None,
-    leaves: tuple[Any, Any],
-    path: LeafPath,
+    comparison: Comparison, x: Number, y: Number, tensor_dtype: torch.dtype | None, path: LeafPath
 ) -> None:
     """Ignore the types, and use float32's tolerance for floats of any width, as torch does."""
     options = comparison.options
@@ -73,7 +64,7 @@ def _compare_by_value(
     else:  # Overrides do not apply between two Python ints, which are often sizes.
         tolerance = options.given or EXACT
     if not is_close(x, y, tolerance, options.nan):
-        comparison.report(ScalarMismatch(path, x, y, tolerance, leaves))
+        comparison.report(ScalarMismatch(path, x, y, tolerance, (x, y)))
 
 
 def compare_typed_numbers(
@@ -82,9 +73,7 @@ def compare_typed_numbers(
     """Compare as ``assert_close`` does: the type counts, and a Python float is a float64."""
     options = comparison.options
     x, y = _python_number(actual), _python_number(expected)
-    if options.check_dtype and type(x) is not type(y):
-        headline = f"The values for attribute 'dtype' do not match: {type(x)} != {type(y)}."
-        comparison.report(OtherMismatch(path, headline))
+    if options.check_dtype and not comparison.check_equal("dtype", type(x), type(y), path):
         return
     if type(x) is bool or type(y) is bool:
         tolerance = EXACT
@@ -137,7 +126,7 @@ def compare_with_list(comparison: Comparison, actual: Any, expected: Any, path: 
         if tensor.is_nested:
             return compare_nested(comparison, actual, expected, path)
         if tensor.is_meta:
-            return comparison.report(OtherMismatch(path, NO_DATA))
+            return comparison.report_other(path, NO_DATA)
         tensor = untraced(tensor)
         if tensor.is_quantized:
             tensor, dtype = tensor.dequantize(), torch.float32

@@ -7,12 +7,13 @@ import itertools
 import os.path
 import reprlib
 from collections.abc import Iterable
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
 
 from devtest.compare.comparison import Comparison
-from devtest.compare.mismatch import LeafPath, OtherMismatch
+from devtest.compare.mismatch import LeafPath
 from devtest.compare.tolerance import PYTHON_NUMBERS
 from devtest.errors import UsageError
 
@@ -24,19 +25,9 @@ _MAX_DIFFED_LINES = 2000  # difflib is quadratic at worst.
 LAZY_VALUE_ADVICE = "Pass list(...) of an iterator or a view, and await a coroutine."
 
 TIME_TYPES = (np.timedelta64, np.datetime64)
-_SECOND = 10**18
-_ATTOSECONDS = {
-    "W": 7 * 86400 * _SECOND,
-    "D": 86400 * _SECOND,
-    "h": 3600 * _SECOND,
-    "m": 60 * _SECOND,
-    "s": _SECOND,
-    "ms": 10**15,
-    "us": 10**12,
-    "ns": 10**9,
-    "ps": 10**6,
-    "fs": 10**3,
-    "as": 1,
+_SECONDS = {"W": 7 * 86400, "D": 86400, "h": 3600, "m": 60} | {
+    unit: Fraction(1, 1000**power)
+    for power, unit in enumerate(("s", "ms", "us", "ns", "ps", "fs", "as"))
 }
 _MONTHS = {"Y": 12, "M": 1}
 
@@ -55,7 +46,7 @@ def compare_sequences(comparison: Comparison, actual: Any, expected: Any, path: 
     if length != len(expected):
         headline = f"The length of the sequences mismatch: {length} != {len(expected)}."
         detail = f"{reprlib.repr(actual)} vs {reprlib.repr(expected)}"
-        comparison.report(OtherMismatch(path, headline, detail))
+        comparison.report_other(path, headline, detail)
         return
     parts = zip(range(length), actual, expected, strict=False)
     _walk(comparison, actual, expected, path, "index", parts)
@@ -68,7 +59,7 @@ def compare_mappings(comparison: Comparison, actual: Any, expected: Any, path: L
             f"Missing keys in the actual mapping: {[k for k in expected_keys if k in unshared]}\n"
             f"Additional keys in the actual mapping: {[k for k in keys if k in unshared]}"
         )
-        comparison.report(OtherMismatch(path, "The keys of the mappings do not match.", detail))
+        comparison.report_other(path, "The keys of the mappings do not match.", detail)
         keys = [key for key in keys if key not in unshared]
     parts = ((key, actual[key], expected[key]) for key in keys)
     _walk(comparison, actual, expected, path, "key", parts)
@@ -126,21 +117,16 @@ def compare_objects(comparison: Comparison, actual: Any, expected: Any, path: Le
             f"{type(actual)} compares element by element, and is not a tensor or a NumPy array. "
             "Convert both sides first."
         )
-    shown = short_repr(actual), short_repr(expected)
+    headline = f"Object comparison failed: {short_repr(actual)} != {short_repr(expected)}"
     kinds = f"The types are {type(actual)} and {type(expected)}."
-    detail = "" if type(actual) is type(expected) else kinds
-    comparison.report(
-        OtherMismatch(path, "Object comparison failed: {} != {}".format(*shown), detail)
-    )
+    comparison.report_other(path, headline, "" if type(actual) is type(expected) else kinds)
 
 
 def compare_lazy_values(comparison: Comparison, actual: Any, expected: Any, path: LeafPath) -> None:
     """Refuse to compare an iterator, a view or a coroutine, whose ``==`` ignores its values."""
     if actual is None or expected is None:
         compare_objects(comparison, actual, expected, path)
-    elif (
-        actual == expected
-    ) is not True:  # It may be the same object, or a wildcard such as mock.ANY.
+    elif (actual == expected) is not True:  # The same object passes, and so does mock.ANY.
         raise UsageError(
             f"A {type(actual).__name__} cannot be compared with a {type(expected).__name__}: "
             f"they would differ whatever their values.\n{LAZY_VALUE_ADVICE} "
@@ -152,7 +138,7 @@ def compare_sets(comparison: Comparison, actual: Any, expected: Any, path: LeafP
     if actual != expected:
         sides = (("actual", actual - expected), ("expected", expected - actual))
         lines = [f"Only in the {side} set: {short_repr(only)}" for side, only in sides if only]
-        comparison.report(OtherMismatch(path, "Set comparison failed.", "\n".join(lines)))
+        comparison.report_other(path, "Set comparison failed.", "\n".join(lines))
 
 
 def compare_texts(comparison: Comparison, actual: Any, expected: Any, path: LeafPath) -> None:
@@ -160,9 +146,7 @@ def compare_texts(comparison: Comparison, actual: Any, expected: Any, path: Leaf
     if actual == expected:
         return
     if len(actual) + len(expected) <= _SHORT_TEXT:
-        comparison.report(
-            OtherMismatch(path, f"String comparison failed: {actual!r} != {expected!r}")
-        )
+        comparison.report_other(path, f"String comparison failed: {actual!r} != {expected!r}")
         return
     at = len(os.path.commonprefix([actual, expected]))  # noqa: RUF071
     around = slice(max(at - 30, 0), at + 30)
@@ -173,7 +157,7 @@ def compare_texts(comparison: Comparison, actual: Any, expected: Any, path: Leaf
         diff = difflib.unified_diff(lines[0], lines[1], "expected", "actual", lineterm="")
         kept = ("..." if line.startswith("@@") else line[: 2 * _SHORT_TEXT] for line in diff)
         detail = "\n".join([detail, *itertools.islice(kept, _MAX_SHOWN_LINES)])
-    comparison.report(OtherMismatch(path, "String comparison failed.", detail))
+    comparison.report_other(path, "String comparison failed.", detail)
 
 
 # Dates and durations
@@ -188,8 +172,7 @@ def compare_times(comparison: Comparison, actual: Any, expected: Any, path: Leaf
     if x is None or y is None:
         compare_objects(comparison, actual, expected, path)
     elif not _match(x, y, equal_nat=bool(comparison.options.nan)):
-        headline = f"The times are not equal: {actual!r} != {expected!r}."
-        comparison.report(OtherMismatch(path, headline))
+        comparison.report_other(path, f"The times are not equal: {actual!r} != {expected!r}.")
 
 
 def compare_time_arrays(comparison: Comparison, actual: Any, expected: Any, path: LeafPath) -> None:
@@ -234,10 +217,10 @@ def _match(x: Any, y: Any, equal_nat: bool) -> bool:
     return _exact_value(x) == _exact_value(y)
 
 
-def _exact_value(time: Any) -> tuple[int, int]:
-    """Return a time as (months, attoseconds), since months differ in length."""
+def _exact_value(time: Any) -> tuple[int, int | Fraction]:
+    """Return a time as (months, seconds), since months differ in length."""
     if isinstance(time, np.datetime64) and np.datetime_data(time.dtype)[0] in _MONTHS:
         time = time.astype("datetime64[D]")
     unit, step = np.datetime_data(time.dtype)
     count = int(time.astype(np.int64)) * step
-    return count * _MONTHS.get(unit, 0), count * _ATTOSECONDS.get(unit, 0)
+    return count * _MONTHS.get(unit, 0), count * _SECONDS.get(unit, 0)

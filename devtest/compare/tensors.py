@@ -15,7 +15,7 @@ from devtest.compare import fast_path, host
 from devtest.compare.comparison import Comparison
 from devtest.compare.elements import MAX_SMALL, find_mismatches
 from devtest.compare.host import PLAIN_TENSOR_TYPES, Dense, address_of, is_readable, torch_dtype
-from devtest.compare.mismatch import LeafPath, OtherMismatch, TensorMismatch
+from devtest.compare.mismatch import LeafPath, TensorMismatch
 from devtest.compare.objects import compare_sequences, compare_time_arrays
 from devtest.compare.tolerance import EXACT, Tolerance, is_inexact
 from devtest.tensors.dtype_sets import get_all_dtypes
@@ -67,19 +67,21 @@ def compare_tensors(comparison: Comparison, actual: Any, expected: Any, path: Le
 
 def _compare_general(comparison: Comparison, actual: Any, expected: Any, path: LeafPath) -> None:
     if host.is_dtensor(actual) or host.is_dtensor(expected):
-        return _compare_dtensors(comparison, actual, expected, path)
-    if comparison.options.check_sparse_structure and (actual.is_mkldnn or expected.is_mkldnn):
+        _compare_dtensors(comparison, actual, expected, path)
+    elif comparison.options.check_sparse_structure and (actual.is_mkldnn or expected.is_mkldnn):
         raise ValueError("Unsupported tensor layout torch._mkldnn. Call to_dense() first.")
-    if not _attributes_agree(comparison, actual, expected, path):
-        return None
-    if actual.is_meta or expected.is_meta:
-        if host.lacks_data(actual) != host.lacks_data(expected) and actual.numel():
-            comparison.report(OtherMismatch(path, NO_DATA))
-        elif actual.is_nested and expected.is_nested:
-            shapes = actual.values().shape, expected.values().shape
-            comparison.check_equal("values().shape", *shapes, path)
-        return None
-    actual, expected = host.untraced(actual), host.untraced(expected)
+    elif not _attributes_agree(comparison, actual, expected, path):
+        return
+    elif not (actual.is_meta or expected.is_meta):
+        _compare_values(comparison, host.untraced(actual), host.untraced(expected), path)
+    elif host.lacks_data(actual) != host.lacks_data(expected) and actual.numel():
+        comparison.report_other(path, NO_DATA)
+    elif actual.is_nested and expected.is_nested:
+        shapes = actual.values().shape, expected.values().shape
+        comparison.check_equal("values().shape", *shapes, path)
+
+
+def _compare_values(comparison: Comparison, actual: Any, expected: Any, path: LeafPath) -> None:
     if actual.is_nested or expected.is_nested:
         if not _jagged_values_match(comparison, actual, expected):
             compare_nested(comparison, actual, expected, path)
@@ -88,7 +90,6 @@ def _compare_general(comparison: Comparison, actual: Any, expected: Any, path: L
     else:
         x, y = (v if v.layout is torch.strided else v.to_dense() for v in (actual, expected))
         compare_dense(comparison, x, y, path)
-    return None
 
 
 def _attributes_agree(comparison: Comparison, actual: Any, expected: Any, path: LeafPath) -> bool:
@@ -213,7 +214,7 @@ def _compare_masked(comparison: Comparison, actual: Any, expected: Any, path: Le
         compare_arrays(comparison, _zero_filled(actual), _zero_filled(expected), path)
     else:
         index = tuple(np.argwhere(first != second)[0].tolist())
-        comparison.report(OtherMismatch(path, f"The masks do not match, first at index {index}."))
+        comparison.report_other(path, f"The masks do not match, first at index {index}.")
 
 
 def _zero_filled(side: Any) -> Any:
@@ -380,7 +381,7 @@ def _compare_as_stored(
     for what, (first, second) in counts.items():
         if first != second:
             headline = f"The number of {what} in sparse {name} tensors does not match:"
-            comparison.report(OtherMismatch(path, f"{headline} {first} != {second}."))
+            comparison.report_other(path, f"{headline} {first} != {second}.")
             return False
     before, expected_parts = comparison.total, _stored_parts(expected.detach())
     for part, x in _stored_parts(actual.detach()).items():
@@ -405,11 +406,10 @@ def _compare_as_values(
     """Compare the values that two sparse tensors represent, however they store them."""
     first, second = _coalesced(actual), _coalesced(expected)
     sparse_dim = max(first.sparse_dim(), second.sparse_dim())
-    x_indices, x = _sparse_entries(first, sparse_dim)
+    indices, x = _sparse_entries(first, sparse_dim)
     y_indices, y = _sparse_entries(second, sparse_dim)
-    indices = x_indices
-    if not torch.equal(x_indices, y_indices):
-        both = torch.cat([x_indices, y_indices], dim=1)
+    if not torch.equal(indices, y_indices):
+        both = torch.cat([indices, y_indices], dim=1)
         indices, slots = _unique_indices(both, actual.shape[:sparse_dim])
         x, y = _spread(x, slots[: len(x)], indices), _spread(y, slots[len(x) :], indices)
     tolerance = comparison.options.tolerance(actual.dtype, expected.dtype)

@@ -6,10 +6,9 @@
 import dataclasses
 import datetime
 import math
-from collections.abc import Iterable
 from fractions import Fraction
-from functools import cached_property
-from typing import Any, Literal, NamedTuple
+from functools import cached_property, lru_cache
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -58,14 +57,7 @@ class Tolerance:
         return rtol, atol
 
 
-class ToleranceOverride(NamedTuple):
-    """A lower bound on a test's tolerances, for one dtype or for every inexact one."""
-
-    rtol: float
-    atol: float
-    origin: str
-    dtype: torch.dtype | None = None
-
+_cached_tolerance = lru_cache(maxsize=256, typed=True)(Tolerance)
 
 EXACT = Tolerance(0.0, 0.0, "none by default")
 
@@ -78,20 +70,21 @@ _DEFAULTS = {
 }
 
 
-def checked_tolerances(rtol: Any, atol: Any) -> tuple[float, float]:
-    """Validate ``rtol`` and ``atol``, of which at least one was given, and return them."""
+def given_tolerance(rtol: Any, atol: Any) -> Tolerance | None:
+    """Validate a call's ``rtol`` and ``atol``, and return their tolerance. None means the defaults.
+
+    The same arguments give the same object, so it can be part of a cache key.
+    """
+    if rtol is None and atol is None:
+        return None
     if rtol is None or atol is None:
         absent = "rtol" if rtol is None else "atol"
         raise ValueError(
             f"Both 'rtol' and 'atol' must be either specified or omitted, but got no {absent}. "
             f"Pass {absent}=0 to leave that term out."
         )
-    return checked_tolerance(rtol, "rtol"), checked_tolerance(atol, "atol")
-
-
-def given_tolerance(rtol: float | None, atol: float | None) -> Tolerance | None:
-    """Return the tolerance that a call's arguments specify, or None for the defaults."""
-    return None if rtol is None or atol is None else Tolerance(rtol, atol, "given in the call")
+    terms = checked_tolerance(rtol, "rtol"), checked_tolerance(atol, "atol")
+    return _cached_tolerance(*terms, "given in the call")
 
 
 def checked_tolerance(value: Any, name: str) -> float:
@@ -115,27 +108,6 @@ def checked_tolerance(value: Any, name: str) -> float:
 def default_tolerance(first: torch.dtype, second: torch.dtype) -> Tolerance:
     """Return the looser of two dtypes' defaults."""
     return max(_default(first), _default(second), key=lambda default: default.rtol)
-
-
-def apply_overrides(
-    tolerance: Tolerance,
-    overrides: Iterable[ToleranceOverride],
-    first: torch.dtype,
-    second: torch.dtype,
-    tensor_dtype: torch.dtype | None,
-) -> Tolerance:
-    """Increase ``rtol`` and ``atol`` to those of the overrides that apply to these dtypes.
-
-    When a tensor is compared with a number, an override may also match ``tensor_dtype``.
-    """
-    if torch.bool in (first, second, tensor_dtype):
-        return tolerance
-    inexact = is_inexact(first) or is_inexact(second)
-    for rtol, atol, origin, dtype in overrides:
-        applies = inexact if dtype is None else dtype in (first, second, tensor_dtype)
-        if applies and (rtol > tolerance.rtol or atol > tolerance.atol):
-            tolerance = Tolerance(max(rtol, tolerance.rtol), max(atol, tolerance.atol), origin)
-    return tolerance
 
 
 def _default(dtype: torch.dtype) -> Tolerance:
@@ -176,9 +148,7 @@ def is_close(actual: Number, expected: Number, tolerance: Tolerance, nan_rule: N
         return True
     if actual != actual or expected != expected:
         return _nans_match(actual, expected, tolerance, nan_rule)
-    if tolerance.is_exact:
-        return False
-    if is_infinite(actual) or is_infinite(expected):
+    if tolerance.is_exact or is_infinite(actual) or is_infinite(expected):
         return False
     if math.inf in (atol, rtol):
         return atol == math.inf or bool(expected) or exact_distance(actual, 0) <= atol

@@ -7,16 +7,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from devtest.compare.comparison import CompareOptions, compare
+from devtest.compare.comparison import CompareOptions, ToleranceOverride, compare
 from devtest.compare.handlers import BY_VALUE
 from devtest.compare.objects import short_repr
-from devtest.compare.tolerance import (
-    ToleranceOverride,
-    checked_tolerance,
-    checked_tolerances,
-    given_tolerance,
-    is_inexact,
-)
+from devtest.compare.tolerance import Tolerance, checked_tolerance, given_tolerance, is_inexact
 from devtest.core.marks import Decorator, Function, Mark, MarkContext, decorator_factory
 from devtest.errors import UsageError
 
@@ -170,16 +164,13 @@ class EqualityAssertions(unittest.TestCase):
     def _compare_options(
         self, rtol: float | None, atol: float | None, **checks: bool
     ) -> CompareOptions:
-        if rtol is not None or atol is not None:
-            rtol, atol = checked_tolerances(rtol, atol)
-        overrides = self._tolerance_overrides
-        return _cached_options(rtol, atol, self.rel_tol, self.precision, overrides, **checks)
+        given, overrides = given_tolerance(rtol, atol), self._tolerance_overrides
+        return _cached_options(given, self.rel_tol, self.precision, overrides, **checks)
 
 
 @functools.lru_cache(maxsize=256, typed=True)
 def _cached_options(
-    rtol: float | None,
-    atol: float | None,
+    given: Tolerance | None,
     rel_tol: float,
     precision: float,
     overrides: tuple[ToleranceOverride, ...],
@@ -193,7 +184,7 @@ def _cached_options(
     by_dtype = [override for override in overrides if override.dtype is not None]
     return CompareOptions(
         handlers=BY_VALUE,
-        given=given_tolerance(rtol, atol),
+        given=given,
         overrides=(ToleranceOverride(least_rtol, least_atol, origin), *by_dtype),
         obeys_floor=True,
         **checks,
