@@ -156,9 +156,9 @@ from .numerics.gradient_checks import (
     gradcheck as gradcheck,
     gradgradcheck as gradgradcheck,
 )
-from .opcheck.api import check_op as check_op
 from .opcheck.findings import Finding as Finding, OpCheckError as OpCheckError, Report as Report
-from .opcheck.oracle.properties import assert_near as assert_near
+from .opcheck.properties import assert_near as assert_near
+from .opcheck.search import check_op as check_op
 from .opcheck.suite import OpSuite as OpSuite
 from .opdb import (
     binary_ufuncs as binary_ufuncs,

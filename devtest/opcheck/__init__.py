@@ -8,5 +8,5 @@ A search takes these steps:
 4. ``checks`` runs each one, and ``oracle`` decides whether its outputs are right.
 5. ``shrink`` reduces a failing input to a ``Finding``.
 
-``api`` runs the whole search as ``check_op``, and ``suite`` runs its parts as separate tests.
+``search.check_op`` runs the whole search, and ``suite`` runs its parts as separate tests.
 """

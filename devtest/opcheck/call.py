@@ -163,6 +163,11 @@ class OpCall:
         )
 
 
+def real_parts(values: torch.Tensor) -> torch.Tensor:
+    """Return the values as a flat real tensor, with two elements for each complex one."""
+    return (torch.view_as_real(values) if values.is_complex() else values).flatten()
+
+
 def _as_leaf(value: Any) -> Any:
     if isinstance(value, torch.Size):
         return tuple(value)

@@ -4,7 +4,7 @@ import dataclasses
 import enum
 import textwrap
 from collections import Counter
-from typing import Any, NamedTuple
+from typing import Any
 
 
 class CheckKind(enum.StrEnum):
@@ -27,12 +27,9 @@ class CheckKind(enum.StrEnum):
         return (cls.VALUES, cls.GRADIENT, cls.SECOND_GRADIENT)[order]
 
 
-DISABLED_AFTER_FAILURE = (CheckKind.FAKE, CheckKind.MUTATION, CheckKind.ALIASING, CheckKind.OVERRUN)
-"""Once one of these fails it fails on almost every input, and would hide all other bugs."""
-
-
-class CheckFailure(NamedTuple):
-    """A check that failed on one input, before the input is shrunk."""
+@dataclasses.dataclass
+class CheckFailure(Exception):
+    """Raised by a check that fails on an input. Shrinking then turns it into a ``Finding``."""
 
     check: CheckKind
     text: str
@@ -108,11 +105,9 @@ class OpReportBuilder:
 
     report: Report
     disabled: set[CheckKind] = dataclasses.field(default_factory=set)
+    """The checks that have failed, and are not run again."""
     work: int = 0
     """The number of elements read and written so far, plus a fixed number for each call."""
-
-    def is_enabled(self, check: CheckKind) -> bool:
-        return check not in self.disabled
 
     def count(self, check: CheckKind, was_meaningful: bool = True) -> None:
         """Count one input as checked, unless the check had nothing to compare."""

@@ -1,4 +1,4 @@
-"""The operator under test: how to run it, its reference, its domain and its side effects."""
+"""The operator under test: its forward and backward passes, reference, domain and side effects."""
 
 import contextlib
 import dataclasses
@@ -13,8 +13,10 @@ import torch
 
 from devtest._compat import torch_ops, torch_tensors
 from devtest.compare.host import Array
+from devtest.compare.tolerance import is_inexact
 from devtest.core.global_state import set_rng_seed
 from devtest.errors import UsageError
+from devtest.numerics.gradient_checks import random_cotangents
 from devtest.opcheck.call import Arguments, OpCall, TensorArg
 from devtest.opcheck.memory import AllocationGuardMode, GuardedTensor, shares_memory
 from devtest.opinfo.calls import parameters_of
@@ -145,10 +147,7 @@ class OpUnderTest:
         return outputs + [x for x in written if not any(x is y for y in outputs)]
 
     def run(
-        self,
-        call: OpCall,
-        mode: AllocationGuardMode | None = None,
-        grad_slots: Collection[int] = (),
+        self, call: OpCall, mode: AllocationGuardMode | None = None, grad_slots: Sequence[int] = ()
     ) -> OpRun:
         """Call the operator on fresh guarded tensors. Those in ``grad_slots`` require grad."""
         inputs = {slot: GuardedTensor(x) for slot, x in call.tensors.items() if x.same_as is None}
@@ -159,11 +158,8 @@ class OpUnderTest:
                 leaves[slot] = leaves[slot].detach().requires_grad_()
         with mode or contextlib.nullcontext():
             outputs = self.apply(call, leaves)
-        untracked = [
-            index
-            for index, y in enumerate(outputs)
-            if not y.requires_grad and any(y is leaves[slot] for slot in mutated)
-        ]
+        written = {id(leaves[slot]) for slot in mutated}
+        untracked = [i for i, y in enumerate(outputs) if id(y) in written and not y.requires_grad]
         return OpRun([output.detach() for output in outputs], inputs, untracked)
 
     # The reference and the domain
@@ -201,8 +197,13 @@ class OpUnderTest:
                     return False
         except (IndexError, MemoryError, RuntimeError, ValueError, ZeroDivisionError):
             return False  # For example, it indexes a dim that a tensor of lower rank lacks.
-        on_cpu = call.on_cpu() if self.is_verified_on_cpu else None
-        return on_cpu is None or self._runs_without_error(on_cpu)
+        if not (self.is_verified_on_cpu and (on_cpu := call.on_cpu())):
+            return True
+        # A GPU may reject an input with an assert that poisons it, so try the CPU. The reference
+        # runs first, to keep invalid input from the kernel.
+        if self.ref is not None and error_from(self._run_reference, self.ref, on_cpu):
+            return False
+        return error_from(self.run, on_cpu) is None
 
     def accepts(self, call: OpCall) -> bool:
         """Return whether the call is in the domain, and the reference does not reject it."""
@@ -210,16 +211,6 @@ class OpUnderTest:
             return False
         has_only_valid = self.ref is None and self.valid is not None
         return self.expected_or_none(call) is not None or has_only_valid
-
-    def _runs_without_error(self, cpu_call: OpCall) -> bool:
-        """Try an input on the CPU, since a GPU may reject it with an assert that poisons it."""
-        try:
-            if self.ref is not None:  # It runs first, to keep invalid input from the kernel.
-                self._run_reference(self.ref, cpu_call)
-            self.run(cpu_call)
-        except Exception:
-            return False
-        return True
 
     def _run_reference(self, ref: Function, call: OpCall) -> ExpectedOutputs:
         leaves = [_as_numpy(leaf) for leaf in call.leaves]
@@ -237,15 +228,106 @@ class OpUnderTest:
         return [None if x is None else as_array(x) for x in results]
 
 
+def error_from(function: Function, /, *args: Any, **kwargs: Any) -> Exception | None:
+    """Call a function, and return what it raises, or None if it succeeds."""
+    try:
+        function(*args, **kwargs)
+    except Exception as error:
+        return error
+    return None
+
+
+# The backward pass
+
+
+class NotDifferentiable(NotImplementedError):
+    """The operator has no such derivative."""
+
+
+class ForwardPass(NamedTuple):
+    """A call that has run, and the slots in which it is to be differentiated."""
+
+    op: OpUnderTest
+    call: OpCall
+    grad_slots: Sequence[int]
+    outputs: Sequence[torch.Tensor]
+
+    @property
+    def cotangent_slots(self) -> dict[int, int]:
+        """For the index of each floating output, the slot of its cotangent in the backward call."""
+        floating = [index for index, y in enumerate(self.outputs) if is_inexact(y.dtype)]
+        return {index: slot for slot, index in enumerate(floating, len(self.call.leaves))}
+
+    def backward(self, generator: torch.Generator) -> tuple[OpUnderTest, OpCall]:
+        """Return the backward pass as an operator, so that the same checks apply, and a call of it.
+
+        That call has the leaves of this one, and then a random cotangent for each floating output.
+        """
+        op, call, outputs = self.op, self.call, self.outputs
+        devices = [y.device for y in outputs if is_inexact(y.dtype)]
+        leaves = (*call.leaves, *map(TensorArg, random_cotangents(outputs, generator), devices))
+        names = (*call.names, *(f"grad_output{i or ''}" for i in range(len(devices))))
+        # It may alias, because a gradient is often the cotangent itself.
+        backward = OpUnderTest(
+            op.name, self._gradients, may_alias=True, widest=op.widest, is_random=op.is_random
+        )
+        return backward, OpCall(leaves, names, tree.structure_of(((0,) * len(leaves), {})))
+
+    def _gradients(self, *leaves: Any) -> list[torch.Tensor]:
+        op, call, grad_slots = self.op, self.call, self.grad_slots
+        arguments, cotangents = list(leaves[: len(call.leaves)]), leaves[len(call.leaves) :]
+        create_graph = any(getattr(leaf, "requires_grad", False) for leaf in leaves)
+        for slot in grad_slots:
+            if not arguments[slot].requires_grad:
+                arguments[slot] = arguments[slot].detach().requires_grad_()
+        variables = [arguments[slot] for slot in grad_slots]
+        with torch.enable_grad():
+            written = []
+            for slot in op.mutated_slots(call):
+                arguments[slot] = copy = arguments[slot].clone()
+                written.append((copy, copy.grad_fn))
+            outputs = [y for y in op.apply(call, arguments) if is_inexact(y.dtype)]
+            if any(node is not None and x.grad_fn is node for x, node in written):
+                raise NotDifferentiable("autograd does not record what it writes in place")
+            pairs = [
+                (y, v.to(y.dtype))
+                for y, v in zip(outputs, cotangents, strict=True)
+                if y.requires_grad
+            ]
+            if not pairs:
+                raise NotDifferentiable("no output requires grad")
+            roots, grad_outputs = zip(*pairs, strict=True)
+            _require_differentiable_graph(roots)
+            gradients = torch.autograd.grad(
+                roots, variables, grad_outputs, create_graph=create_graph, allow_unused=True
+            )
+        if all(gradient is None for gradient in gradients):
+            raise NotDifferentiable("its backward gives no gradient")
+        return [
+            torch.zeros_like(x) if g is None else g.to_dense()
+            for x, g in zip(variables, gradients, strict=True)
+        ]
+
+
+def _require_differentiable_graph(roots: Sequence[torch.Tensor]) -> None:
+    """Raise on a node without a derivative, which ``autograd.grad`` may silently leave out."""
+    pending, seen = [root.grad_fn for root in roots], set()
+    while pending:
+        if (node := pending.pop()) is not None and node not in seen:
+            seen.add(node)
+            if torch_ops.is_undifferentiable_node(node):
+                raise NotDifferentiable("a part of it is marked as not differentiable")
+            pending += [parent for parent, _ in node.next_functions]
+
+
 # Conversions of arguments and outputs
 
 
 def as_array(value: Any) -> Array:
     """Return a copy of a tensor or an array as an array, with floats widened to float64."""
     array = np.asarray(to_numpy(value.detach().cpu().clone()) if torch.is_tensor(value) else value)
-    return array.astype(
-        np.promote_types(array.dtype, np.float64) if array.dtype.kind in "fc" else array.dtype
-    )
+    is_floating = array.dtype.kind in "fc"
+    return array.astype(np.promote_types(array.dtype, np.float64) if is_floating else array.dtype)
 
 
 def numpy_arguments(call: OpCall) -> Arguments:
@@ -304,10 +386,8 @@ def _validity_test(op: OpInfo) -> Function | None:
             return False
         if not isinstance(x, torch.Tensor) or x.is_complex():
             return True
-        values = x.double()
-        return bool(
-            (low is None or (values >= low).all()) and (high is None or (values < high).all())
-        )
+        is_above = low is None or (x.double() >= low).all()
+        return bool(is_above and (high is None or (x.double() < high).all()))
 
     return is_valid
 

@@ -13,8 +13,8 @@ from devtest.opcheck.call import OpCall, TensorArg
 from devtest.opcheck.findings import OpReportBuilder
 from devtest.opcheck.inputs.derived import SeedSample
 from devtest.opcheck.memory import POISONS, AllocationGuardMode, shares_memory
-from devtest.opcheck.operator import InvalidInput, OpRun, OpUnderTest
-from devtest.opcheck.oracle.reference import Oracle, tolerance_for
+from devtest.opcheck.operator import InvalidInput, OpRun, OpUnderTest, error_from
+from devtest.opcheck.oracle import Oracle, tolerance_for
 from devtest.opinfo.calls import summarize
 from devtest.opinfo.sample_input import SampleInput
 from devtest.tensors.dtype_sets import checked_dtypes, dtype_name
@@ -103,15 +103,12 @@ def _without_refused_dtypes(
 
 
 def _error_if_all_raise(op: OpUnderTest, calls: Sequence[OpCall]) -> str | None:
-    last_error = None
-    for call in calls:
-        try:
-            op.run(call)
-        except Exception as error:
-            last_error = summarize(error)
-        else:
+    """Describe the last call's error, or return None if any of the calls works."""
+    for call in calls[:-1]:
+        if not error_from(op.run, call):
             return None
-    return last_error
+    error = error_from(op.run, calls[-1])
+    return summarize(error) if error else None
 
 
 # Learning from the calls
@@ -175,9 +172,7 @@ def _intended_writes(op: OpUnderTest, call: OpCall) -> Iterator[str]:
     mode = AllocationGuardMode(POISONS[0])
     if (run := _try_run(op, call, mode)) is None:
         return
-    declared = tensor_leaves(
-        [torch_ops.mutated_arguments(each.op, each.args, each.kwargs) for each in mode.custom_calls]
-    )
+    declared = [torch_ops.mutated_arguments(x.op, x.args, x.kwargs) for x in mode.custom_calls]
     for position, (slot, guarded) in enumerate(run.inputs.items()):
         name = call.parameter(slot)
         is_self = position == 0 and _IN_PLACE_NAME.search(op.name)
@@ -185,7 +180,7 @@ def _intended_writes(op: OpUnderTest, call: OpCall) -> Iterator[str]:
         if (
             ((is_self or is_output) and guarded.was_changed())
             or (is_self and any(shares_memory(guarded.tensor, y) for y in run.outputs))
-            or any(shares_memory(guarded.tensor, tensor) for tensor in declared)
+            or any(shares_memory(guarded.tensor, tensor) for tensor in tensor_leaves(declared))
         ):
             yield name
 

@@ -1,42 +1,139 @@
-"""The search: which inputs are checked, in what order, and when to stop."""
+"""``check_op`` and its search: which inputs are checked, in what order, and when to stop."""
 
+import contextlib
 import dataclasses
 import itertools
 import math
 import time
-from collections.abc import Collection, Iterable, Iterator, Sequence
-from typing import NamedTuple
+import warnings
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from typing import Any
 
-from devtest.opcheck import size_sweep
+import numpy as np
+import torch
+
+from devtest._base import settings
+from devtest._base.running_test import untracked_samples
+from devtest.devices.registry import active_types
+from devtest.errors import UsageError
 from devtest.opcheck.checks.checker import InputChecker
-from devtest.opcheck.findings import (
-    DISABLED_AFTER_FAILURE,
-    CheckFailure,
-    CheckKind,
-    OpReportBuilder,
-)
+from devtest.opcheck.findings import CheckFailure, CheckKind, OpCheckError, OpReportBuilder, Report
 from devtest.opcheck.inputs import plan
 from devtest.opcheck.inputs.derived import DerivedInput, SeedSample, Variation
-from devtest.opcheck.known_failures import KnownFailures
-from devtest.opcheck.memory import materialize
-from devtest.opcheck.operator import InvalidInput
+from devtest.opcheck.operator import InvalidInput, OpUnderTest
+from devtest.opcheck.samples import Samples, collect_calls, infer_behaviour, seed_samples
 from devtest.opcheck.shrink import shrink_to_finding
+from devtest.opcheck.size_sweep import SizeSweep, plan_series
+from devtest.opinfo.info import Function
+from devtest.opinfo.torch_adapter import as_opinfo
+from devtest.tensors.dtype_sets import dtype_name
+from devtest.torch_names.decorators import freeze_rng_state, tf32_off
+
+__unittest = __tracebackhide__ = True
 
 _MAX_FINDINGS = 4
+_TYPICAL_SEARCH_SECONDS = 1.5
+_REPORTED_ONCE = (CheckKind.FAKE, CheckKind.MUTATION, CheckKind.ALIASING, CheckKind.OVERRUN)
+"""Once one of these fails it fails on almost every input, and would hide all other bugs."""
 
 
-class SearchBudget(NamedTuple):
-    """How much is spent on each dtype, at depth 1."""
+def check_op(
+    op: Any,
+    samples: Samples | None = None,
+    *,
+    ref: Function | None = None,
+    dtypes: Iterable[torch.dtype] | None = None,
+    device: str | torch.device = "cpu",
+    valid: Function | None = None,
+    mutates: Collection[str] = (),
+    derivatives: int = 2,
+    depth: int = 1,
+    seconds: float | None = None,
+    slack: float = 1.0,
+) -> Report:
+    """Search for inputs on which an operator is wrong, starting from a few ordinary samples.
 
-    samples: int = 3
-    """The number of samples from which inputs are derived."""
-    is_thorough: bool = True
-    """Whether the first of them gets the full plan."""
-    sweep_fraction: float | None = None
-    """The fraction of the usual budget that the size sweep gets. It is counted in elements, so that
-    it is the same on every machine. None gives the whole budget, counted in CPU time."""
-    rotation: int = 0
-    """Shifts which sample comes first, so that searches in several dtypes use different ones."""
+    It derives inputs with other sizes, memory layouts, values and arguments. On each it checks the
+    values, the derivatives, the use of memory, and the fake kernel of any custom operator. A
+    failing input is shrunk, and reported with code that reproduces it.
+
+    Args:
+        op: A function, a module, an ``autograd.Function``, a ``torch.library`` operator, or an
+            ``OpInfo``, which supplies its own samples, dtypes, reference and domain.
+        samples: A list of tuples of positional arguments or of ``SampleInput`` objects, or a
+            function of ``(device, dtype)`` that returns one. Sizes that are equal in a sample may
+            be changed together, so give unrelated dims different sizes.
+        ref: The same function on NumPy arrays, with floats widened to float64. It must raise on
+            invalid input, and may return None for an output that it does not know. Without it, the
+            reference is the result of ``op`` itself on contiguous float64 tensors.
+        dtypes: The dtypes that ``op`` must support. By default a list of samples is used as it is,
+            and a function is called with float32, float16 and bfloat16, of which ``op`` may refuse
+            some.
+        device: The device that is passed to a ``samples`` function. The tensors of a list are moved
+            to it, unless it is the default.
+        valid: A function of the arguments, with their tensors on the CPU, that returns whether they
+            are in the operator's domain. No other derived input is passed to ``op``.
+        mutates: The names of the arguments that ``op`` is meant to write to. Their new values count
+            as outputs. They are inferred from a schema, from a name such as ``out`` or ``add_``,
+            and for an operator that returns nothing.
+        derivatives: How many derivatives to check: 0, 1 or 2.
+        depth: How far to search. 0 checks only the samples. 2 and more derive more inputs than 1,
+            and much larger ones.
+        seconds: The time after which no more inputs are derived. The default is 60 times ``depth``.
+        slack: A factor on the allowed rounding error, for a kernel that approximates on purpose.
+
+    Returns:
+        A ``Report`` of what was checked, and of what was not and why.
+
+    Raises:
+        OpCheckError: If there is a finding, or if every output was empty or NaN. It is an
+            ``AssertionError``, and its ``report`` holds the findings.
+        UsageError: If there are no samples, ``ref`` fails on one, ``valid`` accepts none, or ``op``
+            draws random numbers.
+
+    Example:
+        This sum ignores the elements after the last full block of eight. The samples do not show
+        that, but a derived input does:
+
+        >>> import torch
+        >>> from devtest import OpCheckError, check_op
+        >>> def row_sum(x):
+        ...     return x[..., : x.shape[-1] // 8 * 8].sum(-1)
+        >>> samples = [(torch.arange(64.0).view(4, 16),), (torch.arange(96.0).view(3, 32),)]
+        >>> try:
+        ...     check_op(row_sum, samples, ref=lambda x: x.sum(-1))
+        ... except OpCheckError as error:
+        ...     (finding,) = error.report.findings
+        >>> finding.cause
+        'sample 0 in float32, with other sizes'
+        >>> finding.input
+        'x float32 (1, 1)'
+    """
+    if derivatives not in (0, 1, 2) or not (isinstance(depth, int) and depth >= 0 and slack > 0):
+        raise UsageError(
+            "check_op needs `derivatives` to be 0, 1 or 2, `depth` to be an int of at least 0, "
+            f"and `slack` to be positive. They are {derivatives!r}, {depth!r} and {slack!r}."
+        )
+    if hasattr(op, "sample_inputs_func"):
+        op = as_opinfo(op)
+        samples = op.sample_inputs if samples is None else samples
+        dtypes = op.supported_dtypes(device) if dtypes is None else dtypes
+    tested = OpUnderTest.of(op, ref, valid)
+    written = {*tested.mutates, *([mutates] if isinstance(mutates, str) else mutates)}
+    tested = dataclasses.replace(tested, mutates=written)
+    is_partly_differentiable = tested.verify or tested.gradcheck_wrapper
+    orders = range(1 if is_partly_differentiable else derivatives + 1)
+    seconds = 60.0 * max(depth, 1) if seconds is None else seconds
+    config = SearchConfig(depth, slack, seconds, orders)
+    report = run_search(tested, samples, dtypes, str(device), config)
+    if not (report.checked[CheckKind.VALUES] or report.checked[CheckKind.SECOND_CALL]):
+        report.not_checked["anything"] = "every output was empty or NaN, so nothing was compared"
+        raise OpCheckError(report)
+    if is_partly_differentiable and derivatives:
+        report.not_checked["derivatives"] = "only part of its result has any. OpSuite checks those"
+    if isinstance(op, torch.nn.Module) and any(x.requires_grad for x in op.parameters()):
+        report.not_checked["the gradients of its parameters"] = "they are not among its arguments"
+    return report
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,23 +142,73 @@ class SearchConfig:
 
     depth: int
     slack: float
-    seed: int
     seconds: float = math.inf
     orders: Collection[int] = (0,)
     """0 for the forward pass, and 1 and 2 for the derivatives."""
     variations: Sequence[Variation] = tuple(Variation)
     includes_samples: bool = True
     """Whether the samples themselves are checked, and not only the inputs derived from them."""
-    budget: SearchBudget = dataclasses.field(default_factory=SearchBudget)
+    samples_to_vary: int = 3
+    """The number of samples from which inputs are derived, at depth 1."""
+    is_thorough: bool = True
+    """Whether the first of them gets the full plan."""
+    rotation: int = 0
+    """Shifts which sample comes first, so that searches in several dtypes use different ones."""
+    sweep_fraction: float | None = None
+    """The fraction of the usual budget that the size sweep gets. It is counted in elements, so that
+    it is the same on every machine. None gives the whole budget, counted in CPU time."""
+    is_known_defect: Callable[[DerivedInput, CheckFailure], bool] | None = None
+    """Returns whether a failure is expected, so that it is not a finding."""
 
 
-class InputSearch:
+def run_search(
+    op: OpUnderTest,
+    samples: Samples | None,
+    dtypes: Iterable[torch.dtype] | None,
+    device: str,
+    config: SearchConfig,
+) -> Report:
+    """Run the search, seeded and with warnings off, and raise ``OpCheckError`` on any finding."""
+    builder = OpReportBuilder(Report(op.name))
+    with (
+        untracked_samples(),
+        freeze_rng_state(),
+        warnings.catch_warnings(action="ignore"),
+        np.errstate(all="ignore"),
+        tf32_off(),
+        torch.inference_mode(False),
+        contextlib.ExitStack() as stack,
+    ):
+        for device_type in active_types():
+            stack.enter_context(device_type.recoverable_errors())
+        torch.manual_seed(settings.run_config().seed)
+        by_dtype = collect_calls(op, samples, dtypes, device, builder)
+        all_calls = [*itertools.chain(*by_dtype.values())]
+        if config.depth and not any(map(op.in_domain, all_calls)):
+            raise UsageError(
+                f"No sample of {op.name} is valid, so no input could be derived. valid() gets the "
+                "sample's arguments, tensors included, and must return one bool without raising."
+            )
+        if 0 not in config.orders:
+            op = op.for_derivatives(all_calls)
+        op = infer_behaviour(op, by_dtype.get(torch.float64) or next(iter(by_dtype.values())))
+        seeds = [list(seed_samples(op, calls, dtype)) for dtype, calls in by_dtype.items()]
+        _InputSearch(builder, config).run(seeds)
+    if op.may_alias:
+        builder.note_unchecked(CheckKind.ALIASING, "it may return a view of its input")
+    if op.ref is None and op.verify is None:
+        reason = f"there is none, so its own {dtype_name(op.widest)} result was used"
+        builder.note_unchecked("the reference", reason)
+    if builder.report.findings:
+        raise OpCheckError(builder.report)
+    return builder.report
+
+
+class _InputSearch:
     """Checks every sample, then inputs derived from a few of them, then ever larger inputs."""
 
-    def __init__(
-        self, builder: OpReportBuilder, config: SearchConfig, known_failures: KnownFailures | None
-    ) -> None:
-        self._builder, self._config, self._known_failures = builder, config, known_failures
+    def __init__(self, builder: OpReportBuilder, config: SearchConfig) -> None:
+        self._builder, self._config, self._seed = builder, config, settings.run_config().seed
         self._checker = InputChecker(builder, config.slack)
         self._deadline = time.perf_counter() + config.seconds
         self._causes: list[tuple[int, frozenset[Variation]]] = []
@@ -76,21 +223,25 @@ class InputSearch:
         chosen = list(_samples_to_vary(by_dtype, config))
         for number, sample in enumerate(chosen):
             if self._should_derive_from(sample):
-                thorough = config.budget.is_thorough and number < config.depth
-                inputs = plan.derive(sample, config.variations, config.seed + number, thorough)
+                thorough = config.is_thorough and number < config.depth
+                inputs = plan.derive(sample, config.variations, self._seed + number, thorough)
                 for derived in _with_derivatives(inputs, thorough):
                     self._check(derived)
 
         order = min(config.orders)
         if chosen and order < 2 and self._should_derive_from(chosen[0]):
-            elapsed, fraction = time.thread_time() - start, config.budget.sweep_fraction
-            budget = size_sweep.SweepBudget.of(config.depth, fraction, self._builder, elapsed)
-            series = size_sweep.plan_series(chosen, config.variations, config.depth)
-            self._builder.report.longest = size_sweep.sweep(series, self._check, order, budget)
+            if config.sweep_fraction is None:  # A slow operator gets more time.
+                slowness = (time.thread_time() - start) / _TYPICAL_SEARCH_SECONDS
+                sweep = SizeSweep(self._check, max(config.depth**2, min(slowness, 5)))
+            else:
+                scale = config.sweep_fraction * config.depth**4
+                sweep = SizeSweep(self._check, scale, lambda: self._builder.work)
+            series = plan_series(chosen, config.variations, config.depth)
+            self._builder.report.longest = sweep.run(series, order)
 
     def _check_sample(self, sample: SeedSample, order: int) -> None:
         """Check a sample as it was given, and its gradient for several forms of cotangent."""
-        given = DerivedInput(sample, order=order, seed=self._config.seed)
+        given = DerivedInput(sample, order=order, seed=self._seed)
         self._check(given)
         if order != 1:
             return
@@ -101,7 +252,7 @@ class InputSearch:
                 self._builder.note_unchecked(what, reason)
         if sample.outputs and not refusals:
             self._builder.note_unchecked("derivatives", "it has no floating input and output")
-        if sample.number < self._config.budget.samples:
+        if sample.number < self._config.samples_to_vary:
             for derived in plan.backward_variants(given):
                 self._check(derived)
 
@@ -118,7 +269,8 @@ class InputSearch:
         except InvalidInput:
             return False
         self._builder.report.inputs.update(sorted(map(str, derived.variations)) or ["samples"])
-        if failure and not self._is_known(derived, failure):
+        is_known = self._config.is_known_defect
+        if failure and not (is_known and is_known(derived, failure)):
             self._record(derived.replace(order=failure.order), failure)
         return failure is None
 
@@ -137,20 +289,13 @@ class InputSearch:
             derived.order >= order and derived.variations >= cause for order, cause in self._causes
         )
 
-    def _is_known(self, derived: DerivedInput, failure: CheckFailure) -> bool:
-        if not (self._known_failures and self._known_failures.defects):
-            return False
-        call = derived.build()
-        text = f"{failure.check.capitalize()}: {derived}.\nInput: {call}\n{failure.text}"
-        return self._known_failures.accept(text, materialize(call), failure.order)
-
     def _record(self, derived: DerivedInput, failure: CheckFailure) -> None:
         finding, cause = shrink_to_finding(derived, failure, self._checker, self._config.depth > 0)
         findings, check = self._builder.report.findings, failure.check
         # Memory that is never written shows under many variations, but is a single bug.
         if not (check is CheckKind.UNWRITTEN and any(each.check is check for each in findings)):
             findings.append(finding)
-        if check in DISABLED_AFTER_FAILURE:
+        if check in _REPORTED_ONCE:
             self._builder.disabled.add(check)
         else:
             self._causes.append((failure.order, cause.variations))
@@ -183,10 +328,10 @@ def _samples_to_vary(
     if [*config.variations] == [Variation.ARGUMENTS]:
         by_dtype = [[*filter(plan.has_arguments, samples)] for samples in by_dtype]
     ranked = [found for samples in by_dtype if (found := _by_usefulness(samples))]
-    count = max(len(ranked), min(len(ranked[0]), config.budget.samples)) if ranked else 0
+    count = max(len(ranked), min(len(ranked[0]), config.samples_to_vary)) if ranked else 0
     for level, turn in itertools.product(range(config.depth), range(count)):
         samples = ranked[turn % len(ranked)]
-        shift = config.budget.rotation % min(len(samples), 3)
+        shift = config.rotation % min(len(samples), 3)
         yield samples[(turn + level + shift) % len(samples)]
 
 

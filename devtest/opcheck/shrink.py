@@ -109,8 +109,8 @@ class _Shrinker:
 def _simplifications(derived: DerivedInput) -> Iterator[DerivedInput]:
     """Yield the input without one of its changes, and then with one change made smaller."""
     unchanged = DerivedInput(derived.sample)
-    for field in DerivedInput.CHANGES:
-        if getattr(derived, field):
+    for field in (each.name for each in dataclasses.fields(derived)):
+        if field not in ("sample", "order", "seed") and getattr(derived, field):
             yield derived.replace(**{field: getattr(unchanged, field)})
     # Huge ints stay together: a range from a small start to a huge end would be very slow.
     for field in ("sizes",) if derived.has_huge_integer else ("scalars", "sizes"):

@@ -9,12 +9,9 @@ import itertools
 import math
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from typing import NamedTuple
 
 from devtest.compare.tolerance import is_inexact
-from devtest.opcheck.findings import OpReportBuilder
-from devtest.opcheck.inputs.derived import DerivedInput, SeedSample, Variation
-from devtest.opcheck.inputs.transforms import ValueChange
+from devtest.opcheck.inputs.derived import DerivedInput, SeedSample, ValueChange, Variation
 from devtest.tensors.edge_cases import SPIKED
 
 # Just past a block of 1,024 threads, a tile of 4,096 or 16,384, and a grid of 65,535.
@@ -29,8 +26,7 @@ _INTEGER_SHIFTS = (2**7, 2**11, 2**15, 2**18, 2**21, 2**24 + 1, 2**27, 2**31)
 _STEP_SECONDS = 0.2
 _TOTAL_SECONDS = 0.7
 _CHEAP_STEP_SECONDS = 0.02
-"""Steps that cost less still run after the total is spent."""
-_TYPICAL_SEARCH_SECONDS = 1.5
+"""If the budget is in CPU time, steps that cost less still run after the total is spent."""
 _RUNAWAY_SECONDS = 0.2
 _SECONDS_PER_ELEMENT = 1e-7
 
@@ -82,7 +78,7 @@ def _single_axis_series(sample: SeedSample, depth: int) -> Iterator[SizeSeries]:
     for number, axis in enumerate(sample.axes):
         slot, dim = axis.members[0].position
         sizes = (sample.fit_sizes({number: axis.round_up(length)}, 0) for length in lengths)
-        steps = [DerivedInput(sample, each, values=values) for each in sizes]
+        steps = [DerivedInput(sample, sizes=each, values=values) for each in sizes]
         yield SizeSeries(f"dim {dim} of {sample.call.names[slot]}", steps, growth=4)
 
 
@@ -97,7 +93,7 @@ def _multi_axis_series(sample: SeedSample) -> Iterator[SizeSeries]:
             sizes = {n: sample.axes[n].round_up(side + 6 * i) for i, n in enumerate(chosen)}
             sizes = sample.fit_sizes(sizes, 0)
             if sample.count_elements(sizes) <= _MAX_SQUARE_ELEMENTS:
-                steps.append(DerivedInput(sample, sizes))
+                steps.append(DerivedInput(sample, sizes=sizes))
         if steps:
             yield SizeSeries(f"{len(chosen)} dims at once", steps, growth=2 ** min(len(chosen), 3))
 
@@ -125,69 +121,52 @@ def _variants_at_size(step: DerivedInput, index: int) -> Iterator[DerivedInput]:
         yield step.replace(values=ValueChange(name, slots[:1]))
 
 
-class SweepBudget(NamedTuple):
-    """How the cost of a step is measured, and how much may be spent."""
+@dataclasses.dataclass(frozen=True)
+class SizeSweep:
+    """Runs the steps of several series within a budget. By default the budget is in CPU time."""
 
-    clock: Callable[[], float]
+    check: Callable[[DerivedInput], bool]
+    """Returns whether an input ran and passed. A series ends at the first that does not."""
     scale: float
     """A factor on the limits for one step and for all of them."""
-    hard_limit: float = math.inf
-    """The total after which even cheap steps are not run."""
+    count_elements: Callable[[], int] | None = None
+    """Returns the work done so far. If given, it replaces the clock, and the total is strict."""
 
-    @classmethod
-    def of(
-        cls, depth: int, fraction: float | None, builder: OpReportBuilder, elapsed: float
-    ) -> "SweepBudget":
-        """Return a budget in elements if there is a ``fraction``, and otherwise in CPU time.
+    def run(self, all_series: Iterable[SizeSeries], order: int) -> dict[str, int]:
+        """Run steps, cheapest first, and return the greatest size that each series reached."""
+        active, start, is_timed = list(all_series), self._clock(), self.count_elements is None
+        longest: dict[str, int] = {}
+        while active:
+            is_spent = self._clock() - start >= self.scale * _TOTAL_SECONDS
+            limit = self.scale * (_CHEAP_STEP_SECONDS if is_spent else _STEP_SECONDS)
+            series = min(active, key=SizeSeries.next_cost)
+            if (is_spent and not is_timed) or not (predicted := series.next_cost()) <= limit:
+                break
+            index = len(series.costs)
+            step = series.steps[index].replace(order=order)
+            if (cost := self._measure(step)) is None:
+                active.remove(series)
+                continue
+            series.costs.append(cost)
+            # One pause, such as a garbage collection, must not end a series, so measure again.
+            if is_timed and 2 * predicted < cost < _STEP_SECONDS and series.next_cost() > limit:
+                series.costs[index] = min(cost, self._measure(step) or cost)
+            if step.sizes:
+                longest[series.name] = max(longest.get(series.name, 0), *step.sizes.values())
+            if 5 * series.costs[index] < limit:
+                for variant in _variants_at_size(step, index):
+                    self.check(variant)
+        return longest
 
-        A budget in time is scaled up if the search so far, ``elapsed`` seconds, was slow.
-        """
-        if fraction is None:
-            return cls(time.thread_time, max(depth**2, min(elapsed / _TYPICAL_SEARCH_SECONDS, 5)))
-        scale = fraction * depth**4
-        return cls(lambda: builder.work * _SECONDS_PER_ELEMENT, scale, scale * _TOTAL_SECONDS)
+    def _clock(self) -> float:
+        count = self.count_elements
+        return count() * _SECONDS_PER_ELEMENT if count else time.thread_time()
 
-
-def sweep(
-    all_series: Iterable[SizeSeries],
-    check: Callable[[DerivedInput], bool],
-    order: int,
-    budget: SweepBudget,
-) -> dict[str, int]:
-    """Run steps, cheapest first, and return the greatest size that each series reached.
-
-    ``check`` returns whether an input ran and passed. A series ends at the first that does not.
-    """
-    clock, scale, hard_limit = budget
-
-    def measure(step: DerivedInput) -> float | None:
-        before, cpu_before = clock(), time.thread_time()
-        if not check(step):
+    def _measure(self, step: DerivedInput) -> float | None:
+        """Check an input, and return its cost, or None if it did not run and pass."""
+        before, cpu_before = self._clock(), time.thread_time()
+        if not self.check(step):
             return None
         # A count of elements does not see a loop whose length is an int argument.
         is_runaway = step.scalars and time.thread_time() - cpu_before > _RUNAWAY_SECONDS
-        return math.inf if is_runaway else clock() - before
-
-    active, start = list(all_series), clock()
-    longest: dict[str, int] = {}
-    while active and (spent := clock() - start) < hard_limit:
-        series = min(active, key=SizeSeries.next_cost)
-        limit = scale * (_STEP_SECONDS if spent < scale * _TOTAL_SECONDS else _CHEAP_STEP_SECONDS)
-        if not (predicted := series.next_cost()) <= limit:
-            break
-        index = len(series.costs)
-        step = series.steps[index].replace(order=order)
-        if (cost := measure(step)) is None:
-            active.remove(series)
-            continue
-        series.costs.append(cost)
-        # One pause, such as a garbage collection, must not end a series, so measure again.
-        may_have_paused = clock is time.thread_time and 2 * predicted < cost < _STEP_SECONDS
-        if may_have_paused and series.next_cost() > limit:
-            series.costs[index] = min(cost, measure(step) or cost)
-        if step.sizes:
-            longest[series.name] = max(longest.get(series.name, 0), *step.sizes.values())
-        if 5 * series.costs[index] < limit:
-            for variant in _variants_at_size(step, index):
-                check(variant)
-    return longest
+        return math.inf if is_runaway else self._clock() - before

@@ -19,14 +19,12 @@ from devtest.core.skipping import slowTest
 from devtest.core.testcase import TestCase
 from devtest.errors import UsageError
 from devtest.numerics.error_models import relative_tolerance
-from devtest.opcheck.api import run_search
 from devtest.opcheck.checks import consistency, declarations
-from devtest.opcheck.checks.consistency import ConsistencyChecker
+from devtest.opcheck.checks.context import OpTestContext
 from devtest.opcheck.findings import CheckKind, OpCheckError, Report
 from devtest.opcheck.inputs.derived import Variation
-from devtest.opcheck.known_failures import KnownFailures
 from devtest.opcheck.operator import OpUnderTest
-from devtest.opcheck.search import SearchBudget, SearchConfig
+from devtest.opcheck.search import SearchConfig, run_search
 from devtest.opinfo.dtype_support import PROBED_DTYPES
 from devtest.opinfo.families import (
     BinaryUfuncInfo,
@@ -150,15 +148,15 @@ def _test_if(applies: Callable[..., bool]) -> Function:
         def test(self: "OpSuite", /, *args: Any, **kwargs: Any) -> None:
             given = dict(zip([*parameter_names(check)][1:], args, strict=False)) | kwargs
             op = given["op"] = as_opinfo(given["op"])
-            known = KnownFailures(op, check.__name__, given["device"], given.get("dtype"))
-            self._known_failures = known
+            context = OpTestContext(self, check.__name__, op, given["device"], given.get("dtype"))
+            self._context = context
             try:
                 with warnings.catch_warnings(action="ignore"):
                     check(self, **given)
             except SkipTest:
-                known.finish()
+                context.finish()
                 raise
-            known.finish()
+            context.finish()
 
         return _SuiteTest(test, applies)
 
@@ -207,7 +205,7 @@ class OpSuite(TestCase):
     slack: ClassVar[float] = 1.0
 
     _as_written: ClassVar[dict[str, Any]]
-    _known_failures: KnownFailures
+    _context: OpTestContext
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -221,74 +219,74 @@ class OpSuite(TestCase):
 
     @_test_if(_has_checkable_result)
     def test_samples(self, device: str, dtype: torch.dtype, op: OpInfo) -> None:
-        self._search(op, device, dtype).check_given(op.sample_inputs(device, dtype))
+        self._search().check_given(op.sample_inputs(device, dtype))
 
     @_test_if(_has_reference_inputs)
     def test_reference_inputs(self, device: str, dtype: torch.dtype, op: OpInfo) -> None:
-        self._search(op, device, dtype).check_given(op.reference_inputs(device, dtype))
+        self._search().check_given(op.reference_inputs(device, dtype))
 
     @_test_if(_takes_tensors)
     def test_sizes(self, device: str, dtype: torch.dtype, op: OpInfo) -> None:
-        self._search(op, device, dtype).check_derived(Variation.SIZES)
+        self._search().check_derived(Variation.SIZES)
 
     @_test_if(_takes_tensors)
     def test_layouts(self, device: str, dtype: torch.dtype, op: OpInfo) -> None:
-        self._search(op, device, dtype).check_derived(Variation.LAYOUTS)
+        self._search().check_derived(Variation.LAYOUTS)
 
     @_test_if(_takes_tensors)
     def test_values(self, device: str, dtype: torch.dtype, op: OpInfo) -> None:
-        self._search(op, device, dtype).check_derived(Variation.VALUES)
+        self._search().check_derived(Variation.VALUES)
 
     @_test_if(_takes_arguments)
     def test_arguments(self, device: str, dtype: torch.dtype, op: OpInfo) -> None:
-        self._search(op, device, dtype).check_derived(Variation.ARGUMENTS)
+        self._search().check_derived(Variation.ARGUMENTS)
 
     @_test_if(_takes_tensors)
     def test_combinations(self, device: str, dtype: torch.dtype, op: OpInfo) -> None:
-        self._search(op, device, dtype).check_derived(Variation.COMBINATIONS)
+        self._search().check_derived(Variation.COMBINATIONS)
 
     @_test_if(_has_derivative)
     def test_first_derivative(self, device: str, dtype: torch.dtype, op: OpInfo) -> None:
-        self._search(op, device, dtype).check_derivative(1)
+        self._search().check_derivative(1)
 
     @_test_if(_has_second_derivative)
     def test_second_derivative(self, device: str, dtype: torch.dtype, op: OpInfo) -> None:
-        self._search(op, device, dtype).check_derivative(2)
+        self._search().check_derivative(2)
 
     @_test_if(_has_verified_dtypes)
     def test_dtypes(self, device: str, op: OpInfo) -> None:
-        declarations.check_dtypes(op, device)
+        declarations.check_dtypes(self._context)
 
     @_test_if(_has_error_inputs)
     def test_errors(self, device: str, op: OpInfo) -> None:
-        declarations.check_errors(self, op, device, self._known_failures)
+        declarations.check_errors(self._context)
 
     @_test_if(_has_variants)
     def test_variants(self, device: str, dtype: torch.dtype, op: OpInfo) -> None:
-        consistency.check_variants(self._consistency(op, device, dtype))
+        consistency.check_variants(self._context)
 
     @_test_if(_has_inplace_form)
     def test_inplace(self, device: str, dtype: torch.dtype, op: OpInfo) -> None:
-        consistency.check_inplace(self._consistency(op, device, dtype))
+        consistency.check_inplace(self._context)
 
     @_test_if(_takes_out)
     def test_out(self, device: str, dtype: torch.dtype, op: OpInfo) -> None:
-        consistency.check_out(self._consistency(op, device, dtype))
+        consistency.check_out(self._context)
 
     @_test_if(_matches_when_compiled)
     def test_compile(self, device: str, dtype: torch.dtype, op: OpInfo) -> None:
-        consistency.check_compiled(self._consistency(op, device, dtype), "aot_eager")
+        consistency.check_compiled(self._context, "aot_eager")
 
     @_test_if(_suits_inductor)
     @slowTest
     def test_inductor(self, device: str, dtype: torch.dtype, op: OpInfo) -> None:
-        consistency.check_compiled(self._consistency(op, device, dtype), "inductor")
+        consistency.check_compiled(self._context, "inductor")
 
     @_test_if(_is_traceable)
     def test_export(self, device: str, dtype: torch.dtype, op: OpInfo) -> None:
-        consistency.check_exported(self._consistency(op, device, dtype))
+        consistency.check_exported(self._context)
 
-    def _search(self, op: OpInfo, device: str, dtype: torch.dtype) -> "_SuiteSearch":
+    def _search(self) -> "_SuiteSearch":
         if not (isinstance(self.depth, int) and self.depth >= 0 and self.slack > 0):
             raise UsageError(
                 "An OpSuite needs `depth` to be an int of at least 0, and `slack` to be positive. "
@@ -298,14 +296,9 @@ class OpSuite(TestCase):
         # An override replaces what an expectations file has put in those two, so read that too.
         if floor := RunningTest.current.tolerance_floor:
             tolerance = max(tolerance, floor.atol, floor.rtol)
-        rtol = relative_tolerance(dtype, 1)
+        rtol = relative_tolerance(self._context.dtype, 1)
         slack = max(self.slack, tolerance / rtol if rtol else 0)
-        budget = _search_budget(op, device, dtype, self.depth)
-        config = SearchConfig(self.depth, slack, settings.run_config().seed, budget=budget)
-        return _SuiteSearch(op, device, dtype, self._known_failures, config)
-
-    def _consistency(self, op: OpInfo, device: str, dtype: torch.dtype) -> ConsistencyChecker:
-        return ConsistencyChecker(self, op, device, dtype, self._known_failures)
+        return _SuiteSearch(self._context, _search_config(self._context, self.depth, slack))
 
 
 def _written_tests(cls: type) -> dict[str, Any]:
@@ -338,24 +331,25 @@ def _with_operators(name: str, test: Any, op_list: Iterable[OpInfo]) -> Any:
 # The search of check_op, in parts that each make one test
 
 
-def _search_budget(op: OpInfo, device: str, dtype: torch.dtype, depth: int) -> SearchBudget:
+def _search_config(context: OpTestContext, depth: int, slack: float) -> SearchConfig:
     """Give one dtype most of the budget, since the dtypes usually share one kernel template."""
-    if depth > 1 or dtype is preferred_dtype(op, device):
-        return SearchBudget(sweep_fraction=0.15)
+    config = SearchConfig(depth, slack, is_known_defect=context.is_known_defect)
+    dtype = context.dtype
+    if depth > 1 or dtype is preferred_dtype(context.op, context.device):
+        return dataclasses.replace(config, sweep_fraction=0.15)
     # 16-bit floats get more than the other dtypes, because their sums go wrong only when long.
     fraction = 0.05 if dtype.is_floating_point and dtype.itemsize <= 2 else 0.015
     rotation = PROBED_DTYPES.index(dtype) if dtype in PROBED_DTYPES else 0
-    return SearchBudget(samples=1, is_thorough=False, sweep_fraction=fraction, rotation=rotation)
+    return dataclasses.replace(
+        config, samples_to_vary=1, is_thorough=False, sweep_fraction=fraction, rotation=rotation
+    )
 
 
 @dataclasses.dataclass(frozen=True)
 class _SuiteSearch:
     """The search for one operator in one dtype. A check that compares nothing is skipped."""
 
-    op: OpInfo
-    device: str
-    dtype: torch.dtype
-    known_failures: KnownFailures
+    context: OpTestContext
     config: SearchConfig
 
     def check_given(self, samples: Iterator[SampleInput]) -> None:
@@ -368,7 +362,8 @@ class _SuiteSearch:
         """Check the results of the inputs that one variation derives from the samples."""
         if not self.config.depth:
             raise SkipTest("depth is 0, so no input is derived")
-        samples = self._usable(self.op.sample_inputs(self.device, self.dtype))
+        context = self.context
+        samples = self._usable(context.op.sample_inputs(context.device, context.dtype))
         report = self._run(samples, variations=[variation], includes_samples=False)
         if not report.inputs:
             self._skip(f"no input with other {variation} could be derived and run", report)
@@ -378,27 +373,27 @@ class _SuiteSearch:
 
     def check_derivative(self, order: int) -> None:
         """Check the first or second derivative, on the samples and on derived inputs."""
-        samples = self._usable(self.op.sample_inputs(self.device, self.dtype, requires_grad=True))
+        op, device, dtype = self.context.op, self.context.device, self.context.dtype
+        samples = self._usable(op.sample_inputs(device, dtype, requires_grad=True))
         # In another layout, the same random numbers fall on other elements.
-        depth = 0 if self.op.is_random else self.config.depth
+        depth = 0 if op.is_random else self.config.depth
         report = self._run(samples, orders=[order], depth=depth)
-        declarations.require_derivative(self.op, samples, order, self.device)
+        declarations.require_derivative(op, samples, order, device)
         if not report.checked[CheckKind.for_order(order)]:
             self._skip("no derivative could be compared", report)
 
     def _usable(self, samples: Iterator[SampleInput]) -> list[SampleInput]:
-        if usable := list(self.known_failures.supported(samples)):
+        if usable := list(self.context.supported(samples)):
             return usable
         number = settings.run_config().sample
         wanted = "samples" if number is None else f"sample {number}"
-        raise SkipTest(f"{self.op.full_name} has no {wanted}")
+        raise SkipTest(f"{self.context.op.full_name} has no {wanted}")
 
     def _run(self, samples: Sequence[SampleInput], **changes: Any) -> Report:
-        op, config = OpUnderTest.of(self.op), dataclasses.replace(self.config, **changes)
+        context, config = self.context, dataclasses.replace(self.config, **changes)
+        op = OpUnderTest.of(context.op)
         try:
-            return run_search(
-                op, lambda *_: samples, [self.dtype], self.device, config, self.known_failures
-            )
+            return run_search(op, lambda *_: samples, [context.dtype], context.device, config)
         except OpCheckError as error:
             if number := settings.run_config().sample:
                 error.add_note(f"Only sample {number} was drawn. It is number 0 above.")
@@ -406,4 +401,4 @@ class _SuiteSearch:
 
     def _skip(self, reason: str, report: Report) -> NoReturn:
         details = [f"{what}: {why}" for what, why in report.not_checked.items()]
-        raise SkipTest("; ".join([f"{self.op.full_name}: {reason}", *details]))
+        raise SkipTest("; ".join([f"{report.name}: {reason}", *details]))

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from devtest.compare.tolerance import is_inexact
-from devtest.opcheck.oracle.properties import assert_near
+from devtest.opcheck.properties import assert_near
 from devtest.opdb.dim_helpers import as_rows, axes_of, from_rows, require, to_accumulation_dtype
 from devtest.opdb.reduction_helpers import (
     Values,

@@ -11,16 +11,14 @@ from devtest.compare.host import Array
 from devtest.compare.tolerance import is_inexact
 from devtest.numerics.error_models import relative_tolerance, root_mean_square
 from devtest.numerics.finite_difference import FiniteDifferenceCheck
-from devtest.opcheck.backward import backward_of, cotangent_slots
+from devtest.opcheck import error_classification
 from devtest.opcheck.call import OpCall
 from devtest.opcheck.checks import single_call
-from devtest.opcheck.checks.single_call import CallResult, OpCrash, first_failure
+from devtest.opcheck.checks.single_call import CallResult, OpCrash
 from devtest.opcheck.findings import CheckFailure, CheckKind, OpReportBuilder, Report
-from devtest.opcheck.inputs.derived import DerivedInput, SeedSample
-from devtest.opcheck.inputs.transforms import LayoutChange
-from devtest.opcheck.operator import ExpectedOutputs, InvalidInput, OpUnderTest, as_array
-from devtest.opcheck.oracle import error_classification
-from devtest.opcheck.oracle.reference import tolerance_for
+from devtest.opcheck.inputs.derived import DerivedInput, LayoutChange, SeedSample
+from devtest.opcheck.operator import ExpectedOutputs, ForwardPass, InvalidInput, as_array
+from devtest.opcheck.oracle import tolerance_for
 from devtest.opinfo.calls import summarize
 from devtest.opinfo.dtype_support import is_missing_kernel_error
 
@@ -56,24 +54,19 @@ class InputChecker:
             raise InvalidInput("it is outside the operator's domain")
         order = 0
         try:
-            forward = self._run_forward(derived, call)
-            if failure := first_failure(forward, single_call.FORWARD_CHECKS):
-                return failure
-            if not derived.order:
-                return (
-                    single_call.check_guarded_rerun(forward)
-                    if single_call.can_guard(call)
-                    else None
-                )
-            if derived.variations and _has_overflowed(forward):
-                return None
-            order = derived.order
-            if order == 1 and not derived.changes_cotangent:
-                failure = single_call.check_with_requires_grad(forward)
-            failure = failure or self._check_derivative(forward)
-            return failure and failure._replace(order=order)
+            result = self._run_forward(derived, call)
+            for check in single_call.FORWARD_CHECKS:
+                check(result)
+            if not derived.order and single_call.can_guard(call):
+                single_call.check_guarded_rerun(result)
+            if derived.order and not (derived.variations and _has_overflowed(result)):
+                order = derived.order
+                self._check_derivative(result)
+        except CheckFailure as failure:
+            return CheckFailure(failure.check, failure.text, order)
         except OpCrash as crash:
             return self._report_crash(derived, call, crash, order)
+        return None
 
     def _run_forward(self, derived: DerivedInput, call: OpCall) -> CallResult:
         sample = derived.sample
@@ -93,36 +86,33 @@ class InputChecker:
 
     # Derivatives
 
-    def _check_derivative(self, forward: CallResult) -> CheckFailure | None:
+    def _check_derivative(self, result: CallResult) -> None:
         """Compare a gradient with the widest dtype's, and that one with finite differences."""
-        derived, op, call, outputs = forward.derived, forward.op, forward.call, forward.run.outputs
-        slots, generator = list(derived.grad_slots), torch.Generator().manual_seed(derived.seed)
+        derived, call, slots = result.derived, result.call, result.derived.grad_slots
+        if derived.order == 1 and not derived.changes_cotangent:
+            single_call.check_with_requires_grad(result)
+        forward = ForwardPass(result.op, call, slots, result.run.outputs)
+        generator = torch.Generator().manual_seed(derived.seed)
         # A cast to a low precision is a step function, whose finite differences say nothing.
-        has_steps = _lowers_precision(call, outputs) or derived.sample.casts_to_low_precision
+        has_steps = _lowers_precision(forward) or derived.sample.casts_to_low_precision
         if derived.order == 2:  # The second derivative is the gradient of the backward pass.
-            op, call = backward_of(op, call, slots, outputs, generator)
-            outputs = [call.data[slot].to(call.tensors[slot].device) for slot in slots]
-            slots += cotangent_slots(forward.call, call)
-        backward = self._run_backward(derived, op, call, slots, outputs, generator)
-        failure = first_failure(backward, single_call.BACKWARD_CHECKS)
-        if not failure and derived.order == 1 and single_call.can_guard(call):
-            failure = single_call.check_guarded_rerun(backward)
-        if failure or derived.layout or derived.changes_cotangent or has_steps:
-            return failure
-        return self._check_finite_differences(op, call, slots, outputs, backward)
+            gradients = [call.data[slot].to(call.tensors[slot].device) for slot in slots]
+            slots += tuple(forward.cotangent_slots.values())
+            forward = ForwardPass(*forward.backward(generator), slots, gradients)
+        backward = self._run_backward(derived, forward, generator)
+        for check in single_call.BACKWARD_CHECKS:
+            check(backward)
+        if derived.order == 1 and single_call.can_guard(call):
+            single_call.check_guarded_rerun(backward)
+        if not (derived.layout or derived.changes_cotangent or has_steps):
+            self._check_finite_differences(forward, backward)
 
     def _run_backward(
-        self,
-        derived: DerivedInput,
-        op: OpUnderTest,
-        call: OpCall,
-        slots: Sequence[int],
-        outputs: Sequence[torch.Tensor],
-        generator: torch.Generator,
+        self, derived: DerivedInput, forward: ForwardPass, generator: torch.Generator
     ) -> CallResult:
-        sample, order = derived.sample, derived.order
-        backward_op, backward_call = backward_of(op, call, slots, outputs, generator)
-        cotangents = {s: backward_call.data[s] for s in cotangent_slots(call, backward_call)}
+        sample, order, call, slots = derived.sample, derived.order, forward.call, forward.grad_slots
+        backward_op, backward_call = forward.backward(generator)
+        cotangents = {slot: backward_call.data[slot] for slot in forward.cotangent_slots.values()}
         if derived.positive_cotangent:
             positive = {slot: x.abs().to(x.dtype) for slot, x in cotangents.items()}
             backward_call = backward_call.with_values(positive)
@@ -132,7 +122,7 @@ class InputChecker:
 
         seen = self._gradient_scales.setdefault((sample, order), {})
         if (sample, order) not in self._minimum_scales:
-            self._minimum_scales[sample, order] = _minimum_gradient_scales(sample, op, call, order)
+            self._minimum_scales[sample, order] = _minimum_gradient_scales(sample, forward, order)
         minimum = self._minimum_scales[sample, order]
         scales = [max(seen.get(slot, 0), minimum.get(slot, 0)) for slot in slots]
         floors = _error_floors(call, sample.call, scales, of_gradients=True)
@@ -149,26 +139,18 @@ class InputChecker:
             seen.setdefault(slot, root_mean_square(np.asarray(gradient)))
         return result
 
-    def _check_finite_differences(
-        self,
-        op: OpUnderTest,
-        call: OpCall,
-        slots: Sequence[int],
-        outputs: Sequence[torch.Tensor],
-        backward: CallResult,
-    ) -> CheckFailure | None:
-        derived = backward.derived
+    def _check_finite_differences(self, forward: ForwardPass, backward: CallResult) -> None:
+        derived, op, call, slots = backward.derived, forward.op, forward.call, forward.grad_slots
         pairs = zip(slots, backward.oracle.expected, strict=True)
         gradients = {slot: x for slot, x in pairs if x is not None}
         if op.is_random:  # torch defines the gradient of many random draws to be zero.
             gradients = {slot: x for slot, x in gradients.items() if x.any()}
         if not gradients:
-            return None
-        floating = [index for index, output in enumerate(outputs) if is_inexact(output.dtype)]
+            return
         ignored = derived.sample.undifferentiated_outputs if derived.order == 1 else []
         cotangents = {
             index: as_array(backward.call.data[slot])
-            for index, slot in zip(floating, cotangent_slots(call, backward.call), strict=True)
+            for index, slot in forward.cotangent_slots.items()
             if index not in ignored
         }
 
@@ -184,7 +166,8 @@ class InputChecker:
         )
         mismatch, kind = differences.find_mismatch(), CheckKind.for_order(derived.order)
         self.builder.count(kind, differences.was_conclusive)
-        return CheckFailure(kind, mismatch) if mismatch else None
+        if mismatch:
+            raise CheckFailure(kind, mismatch)
 
     # Crashes
 
@@ -239,16 +222,16 @@ def _is_bug(derived: DerivedInput, call: OpCall, crash: OpCrash, order: int) -> 
     return all(sample.is_dim(slot) or type(n) is bool for slot, n in derived.scalars.items())
 
 
-def _has_overflowed(forward: CallResult) -> bool:
+def _has_overflowed(result: CallResult) -> bool:
     """Return whether an output overflowed, so that a backward pass that uses it cannot be right."""
-    pairs = zip(forward.outputs, forward.oracle.expected, strict=False)
+    pairs = zip(result.outputs, result.oracle.expected, strict=False)
     return any(x is not None and np.isinf(as_array(y)).sum() > np.isinf(x).sum() for y, x in pairs)
 
 
-def _lowers_precision(call: OpCall, outputs: Sequence[torch.Tensor]) -> bool:
+def _lowers_precision(forward: ForwardPass) -> bool:
     """Return whether a floating output has fewer than 32 bits, and fewer than every input."""
-    itemsize = min([4, *(call.data[slot].itemsize for slot in call.inexact_slots())])
-    return any(is_inexact(y.dtype) and y.itemsize < itemsize for y in outputs)
+    itemsize = min([4, *(x.itemsize for x in forward.call.tensor_dtypes() if is_inexact(x))])
+    return any(is_inexact(y.dtype) and y.itemsize < itemsize for y in forward.outputs)
 
 
 # Error floors: the magnitudes below which an output's allowed error is absolute and not relative
@@ -290,19 +273,19 @@ def _growth_in_terms(call: OpCall, sample: OpCall, slot: int) -> float:
 
 
 def _minimum_gradient_scales(
-    sample: SeedSample, op: OpUnderTest, call: OpCall, order: int
+    sample: SeedSample, forward: ForwardPass, order: int
 ) -> dict[int, float]:
     """Return, by slot, the magnitude at which a gradient is rounded even if it nearly vanishes.
 
     An elementwise gradient, such as ``1 - y * y``, is computed from a rounded output. A second
-    derivative is computed from the first, which is then what ``op`` returns.
+    derivative is computed from the first, which is then what ``forward`` returns.
     """
     by_shape = {y.shape: x for y, x in zip(sample.outputs, sample.output_scales, strict=True)}
     scales = {slot: by_shape.get(x.shape, 0.0) for slot, x in sample.call.data.items()}
     if order == 2:
-        first = [root_mean_square(np.asarray(x)) for x in op.expected(call)]
-        scales = dict.fromkeys(call.inexact_slots(), max(*scales.values(), *first))
+        first = [root_mean_square(np.asarray(x)) for x in forward.op.expected(forward.call)]
+        scales = dict.fromkeys(forward.call.inexact_slots(), max(*scales.values(), *first))
     return {
-        slot: min(scale / max(root_mean_square(as_array(call.data[slot])), 1), 1)
+        slot: min(scale / max(root_mean_square(as_array(forward.call.data[slot])), 1), 1)
         for slot, scale in scales.items()
     }

@@ -7,30 +7,22 @@ Those are its methods, Python operators, aliases, in-place forms, ``out=``, ``to
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
-from unittest import SkipTest
 
 import numpy as np
 import torch
 
 from devtest.compare.tolerance import is_inexact
 from devtest.core.global_state import set_rng_seed
-from devtest.core.testcase import TestCase
 from devtest.numerics.error_models import relative_tolerance, root_mean_square
 from devtest.numerics.gradient_checks import random_cotangents
 from devtest.opcheck.call import Arguments, TensorArg
-from devtest.opcheck.known_failures import KnownFailures
+from devtest.opcheck.checks.context import OpTestContext
+from devtest.opcheck.error_classification import is_refusal
 from devtest.opcheck.memory import GuardedTensor
-from devtest.opcheck.operator import as_array
-from devtest.opcheck.oracle.error_classification import is_refusal
-from devtest.opinfo.calls import (
-    CompileProbe,
-    call_exported,
-    clone_with_strides,
-    describe_change,
-    summarize,
-)
+from devtest.opcheck.operator import as_array, error_from
+from devtest.opinfo import calls
 from devtest.opinfo.info import Function, OpInfo
 from devtest.opinfo.ops_decorator import preferred_dtype
 from devtest.opinfo.sample_input import SampleInput
@@ -58,7 +50,7 @@ class CallEffects(NamedTuple):
 def effects_of(function: Function, sample: SampleInput) -> CallEffects:
     """Call a function on a copy of the sample, under the run's seed, and differentiate it."""
     given = (sample.input, *sample.args), sample.kwargs
-    args, kwargs = tree.map_leaves(clone_with_strides, given)
+    args, kwargs = tree.map_leaves(calls.clone_with_strides, given)
     with freeze_rng_state():
         set_rng_seed()
         output = function(*args, **kwargs)
@@ -72,61 +64,29 @@ def effects_of(function: Function, sample: SampleInput) -> CallEffects:
     return CallEffects(output, tensor_leaves((args, kwargs)), gradients, [*tensor_leaves(given)])
 
 
-class ConsistencyChecker:
-    """Compares calls with the plain one, and tracks whether any comparison was meaningful."""
-
-    def __init__(
-        self, case: TestCase, op: OpInfo, device: str, dtype: torch.dtype, known: KnownFailures
-    ) -> None:
-        self.op, self.device, self.dtype = op, device, dtype
-        self._case, self._known = case, known
-        self._has_compared = self._has_compared_numbers = False
-
-    def samples(self, grad: bool) -> Iterator[SampleInput]:
-        """Yield the samples. They require grad if ``grad`` is set and the operator has one."""
-        op, device, dtype = self.op, self.device, self.dtype
-        grad = grad and dtype in op.supported_backward_dtypes(device)
-        return self._known.supported(op.sample_inputs(device, dtype, requires_grad=grad))
-
-    def check_each(self, check: Callable[[SampleInput], None], grad: bool) -> None:
-        """Check every sample, and continue after a known failure."""
-        for sample in self.samples(grad):
-            try:
-                check(sample)
-            except Exception as error:
-                if not self._known.accept_error(error, sample):
-                    raise
-
-    def assert_same(self, label: str, actual: CallEffects, expected: CallEffects) -> None:
-        """Assert that two calls have the same output, final arguments and gradients."""
-        name = self.op.full_name
-        for part in ("output", "arguments", "gradients"):
-            x, y = getattr(actual, part), getattr(expected, part)
-            heading = f"{label} and the plain call of {name} differ in their {part}."
-            try:
-                self._case.assertEqual(x, y, functools.partial("{}\n{}".format, heading))
-            except AssertionError:
-                if not _differ_by_rounding(x, y):
-                    raise
-        # No tolerance applies to an argument that the plain call leaves unchanged.
-        versions = zip(actual.arguments, expected.arguments, expected.originals, strict=True)
-        for x, y, before in versions:
-            if before is None or not (change := describe_change(x, before)):
-                continue
-            if not describe_change(y, before):
-                raise AssertionError(
-                    f"{label} changes an argument that the plain call of {name} "
-                    f"leaves alone.\n{change}"
-                )
-        results = expected.arguments if expected.output is None else expected.output
-        self._has_compared = True
-        self._has_compared_numbers |= any(map(_has_numbers, tree.leaves(results)))
-
-    def skip_if_nothing_compared(self, why_untried: str) -> None:
-        """Skip the test unless a number was compared. ``why_untried`` says why no call was."""
-        if not self._has_compared_numbers:
-            reason = "every output is empty or NaN" if self._has_compared else why_untried
-            raise SkipTest(f"{self.op.full_name}: {reason}")
+def assert_same(
+    context: OpTestContext, label: str, actual: CallEffects, expected: CallEffects
+) -> None:
+    """Assert that two calls have the same output, final arguments and gradients."""
+    name = context.op.full_name
+    for part in ("output", "arguments", "gradients"):
+        x, y = getattr(actual, part), getattr(expected, part)
+        heading = f"{label} and the plain call of {name} differ in their {part}."
+        try:
+            context.case.assertEqual(x, y, functools.partial("{}\n{}".format, heading))
+        except AssertionError:
+            if not _differ_by_rounding(x, y):
+                raise
+    # No tolerance applies to an argument that the plain call leaves unchanged.
+    versions = zip(actual.arguments, expected.arguments, expected.originals, strict=True)
+    for x, y, before in versions:
+        if before is None:
+            continue
+        if (change := calls.describe_change(x, before)) and not calls.describe_change(y, before):
+            text = f"{label} changes an argument that the plain call of {name} leaves alone."
+            raise AssertionError(f"{text}\n{change}")
+    results = expected.arguments if expected.output is None else expected.output
+    context.comparisons.append(any(map(_has_numbers, tree.leaves(results))))
 
 
 def _assert_runs(
@@ -136,7 +96,7 @@ def _assert_runs(
     try:
         return effects_of(function, sample)
     except Exception as error:
-        text = f"{label} raises {summarize(error)}\nThe plain call works. {advice}"
+        text = f"{label} raises {calls.summarize(error)}\nThe plain call works. {advice}"
         raise AssertionError(text.strip()) from error
 
 
@@ -175,7 +135,8 @@ class CallForm(NamedTuple):
     """Another spelling of an operator."""
 
     label: str
-    function: Function
+    function: Any
+    """None if the operator lacks this form."""
     needs_tensor: bool = True
     is_operator: bool = False
 
@@ -185,93 +146,79 @@ class CallForm(NamedTuple):
         return isinstance(sample.input, torch.Tensor) or not self.needs_tensor
 
 
-def out_of_place_forms(op: OpInfo) -> Iterator[CallForm]:
-    if op.method_variant:
-        yield CallForm("The method", op.method_variant)
-    if op.operator_variant:
-        yield CallForm("The operator", op.operator_variant, is_operator=True)
+def out_of_place_forms(op: OpInfo) -> list[CallForm]:
+    forms = [CallForm("The method", op.method_variant)]
+    forms.append(CallForm("The operator", op.operator_variant, is_operator=True))
     for alias in op.aliases:
-        yield CallForm(f"The alias {alias.name}", alias.op, needs_tensor=False)
-        if alias.method_variant:
-            yield CallForm(f"The method {alias.name}", alias.method_variant)
+        forms.append(CallForm(f"The alias {alias.name}", alias.op, needs_tensor=False))
+        forms.append(CallForm(f"The method {alias.name}", alias.method_variant))
+    return [form for form in forms if form.function]
 
 
-def inplace_forms(op: OpInfo) -> Iterator[CallForm]:
-    if op.inplace_variant:
-        yield CallForm("The in-place variant", op.inplace_variant)
-    if op.inplace_operator_variant:
-        yield CallForm("The in-place operator", op.inplace_operator_variant, is_operator=True)
-    for alias in op.aliases:
-        if alias.inplace_variant:
-            yield CallForm(f"The method {alias.name}_", alias.inplace_variant)
+def inplace_forms(op: OpInfo) -> list[CallForm]:
+    forms = [CallForm("The in-place variant", op.inplace_variant)]
+    forms.append(CallForm("The in-place operator", op.inplace_operator_variant, is_operator=True))
+    forms += [CallForm(f"The method {alias.name}_", alias.inplace_variant) for alias in op.aliases]
+    return [form for form in forms if form.function]
 
 
-def check_variants(checker: ConsistencyChecker) -> None:
+def check_variants(context: OpTestContext) -> None:
     """Check that the method, the operator and each alias do what the function does."""
-
-    def check(sample: SampleInput) -> None:
-        expected = effects_of(checker.op.op, sample)
-        for form in out_of_place_forms(checker.op):
-            if form.takes(sample):
-                actual = _assert_runs(form.label, form.function, sample)
-                checker.assert_same(form.label, actual, expected)
-
-    checker.check_each(check, grad=True)
-    checker.skip_if_nothing_compared("no sample suits its method, operator or alias")
+    for sample in context.samples(grad=True):
+        with context.allowing_known_failures(sample):
+            expected = effects_of(context.op.op, sample)
+            for form in out_of_place_forms(context.op):
+                if form.takes(sample):
+                    actual = _assert_runs(form.label, form.function, sample)
+                    assert_same(context, form.label, actual, expected)
+    context.skip_if_nothing_compared("no sample suits its method, operator or alias")
 
 
-def check_inplace(checker: ConsistencyChecker) -> None:
+def check_inplace(context: OpTestContext) -> None:
     """Check that each in-place form leaves the function's result in its input, and returns it."""
-
-    def check(sample: SampleInput) -> None:
-        expected = effects_of(checker.op.op, sample)
-        if not _can_hold(sample.input, expected.output):
-            return
-        is_cast = expected.output.dtype is not sample.input.dtype
-        result = expected.output.to(sample.input.dtype)
-        expected = expected._replace(
-            output=result,
-            arguments=[result, *expected.arguments[1:]],
-            originals=[None, *expected.originals[1:]],
-        )
-        for form in inplace_forms(checker.op):
-            if form.takes(sample) and not (is_cast and _refuses(form.function, sample)):
-                actual = _assert_runs(form.label, form.function, sample)
-                if actual.output is not actual.arguments[0]:
-                    raise AssertionError(f"{form.label} does not return its input.")
-                if not expected.gradients:  # As for eq_, whose result is floating only in place.
-                    actual = actual._replace(gradients=())
-                checker.assert_same(form.label, actual, expected)
-
-    checker.check_each(check, grad=bool(checker.op.supports_inplace_autograd))
-    checker.skip_if_nothing_compared("no sample's input can hold its result")
+    for sample in context.samples(grad=bool(context.op.supports_inplace_autograd)):
+        with context.allowing_known_failures(sample):
+            _check_inplace(context, sample)
+    context.skip_if_nothing_compared("no sample's input can hold its result")
 
 
-def _can_hold(input: Any, result: Any) -> bool:
-    if not (isinstance(input, torch.Tensor) and isinstance(result, torch.Tensor)):
-        return False
-    return input.shape == result.shape and torch.can_cast(result.dtype, input.dtype)
+def _check_inplace(context: OpTestContext, sample: SampleInput) -> None:
+    plain = effects_of(context.op.op, sample)
+    x, y = sample.input, plain.output
+    are_tensors = isinstance(x, torch.Tensor) and isinstance(y, torch.Tensor)
+    if not (are_tensors and x.shape == y.shape and torch.can_cast(y.dtype, x.dtype)):
+        return
+    result = y.to(x.dtype)
+    arguments, originals = [result, *plain.arguments[1:]], [None, *plain.originals[1:]]
+    expected = CallEffects(result, arguments, plain.gradients, originals)
+    for form in inplace_forms(context.op):
+        if form.takes(sample) and not (y.dtype is not x.dtype and _refuses(form.function, sample)):
+            actual = _assert_runs(form.label, form.function, sample)
+            if actual.output is not actual.arguments[0]:
+                raise AssertionError(f"{form.label} does not return its input.")
+            if not expected.gradients:  # As for eq_, whose result is floating only in place.
+                actual = actual._replace(gradients=())
+            assert_same(context, form.label, actual, expected)
 
 
 def _refuses(function: Function, sample: SampleInput) -> bool:
-    try:
-        effects_of(function, sample)
-    except Exception as error:
-        return is_refusal(error)
-    return False
+    error = error_from(effects_of, function, sample)
+    return error is not None and is_refusal(error)
 
 
 # out=
 
 
-def check_out(checker: ConsistencyChecker) -> None:
+def check_out(context: OpTestContext) -> None:
     """Check that ``out=`` is filled with the result and returned, in any layout."""
-    checker.check_each(functools.partial(_check_out, checker), grad=False)
-    checker.skip_if_nothing_compared("no sample's result is made of dense tensors")
+    for sample in context.samples():
+        with context.allowing_known_failures(sample):
+            _check_out(context, sample)
+    context.skip_if_nothing_compared("no sample's result is made of dense tensors")
 
 
-def _check_out(checker: ConsistencyChecker, sample: SampleInput) -> None:
-    op = checker.op
+def _check_out(context: OpTestContext, sample: SampleInput) -> None:
+    op = context.op
     expected = effects_of(op.op, sample)
     results, is_single = tensor_leaves(expected.output), torch.is_tensor(expected.output)
     is_dense = all(y.layout is torch.strided for y in results)
@@ -292,9 +239,9 @@ def _check_out(checker: ConsistencyChecker, sample: SampleInput) -> None:
         actual = actual._replace(output=written[0] if is_single else written)
         # In another layout, the same random numbers may fall on other elements.
         if op.is_random and not all(tensor.is_contiguous() for tensor in written):
-            checker.assert_same(label, actual, expected._replace(output=actual.output))
+            assert_same(context, label, actual, expected._replace(output=actual.output))
         else:
-            checker.assert_same(label, actual, expected)
+            assert_same(context, label, actual, expected)
         if any(buffer.was_overrun() for buffer in buffers):
             raise AssertionError(f"With {label}, {op.full_name} writes outside its elements.")
 
@@ -312,56 +259,58 @@ def _out_buffer(result: torch.Tensor, layout: str) -> GuardedTensor:
 # torch.compile and torch.export
 
 
-def check_compiled(checker: ConsistencyChecker, backend: str) -> None:
+def check_compiled(context: OpTestContext, backend: str) -> None:
     """Check that the samples compile to one graph, with the eager results and gradients."""
     label = f"torch.compile with {backend}"
 
     def check(function: Function, sample: SampleInput) -> None:
-        expected, probe = effects_of(function, sample), CompileProbe(backend)
+        expected, probe = effects_of(function, sample), calls.CompileProbe(backend)
         actual = _assert_runs(label, functools.partial(probe.call, function), sample)
         if probe.has_run_a_graph:
-            checker.assert_same(label, actual, expected)
+            assert_same(context, label, actual, expected)
 
-    _check_batched(checker, check, grad=True)
-    checker.skip_if_nothing_compared(
-        "no compiled graph ran: the compiler is off, or had nothing to compile"
-    )
+    _check_batched(context, check, grad=True)
+    reason = "no compiled graph ran: the compiler is off, or had nothing to compile"
+    context.skip_if_nothing_compared(reason)
 
 
-def check_exported(checker: ConsistencyChecker) -> None:
+def check_exported(context: OpTestContext) -> None:
     """Check that the samples export to a program that gives the eager results."""
 
     def check(function: Function, sample: SampleInput) -> None:
         expected = effects_of(function, sample)
-        actual = _assert_runs("torch.export", functools.partial(call_exported, function), sample)
-        checker.assert_same("torch.export", actual, expected)
+        exported = functools.partial(calls.call_exported, function)
+        actual = _assert_runs("torch.export", exported, sample)
+        assert_same(context, "torch.export", actual, expected)
 
-    _check_batched(checker, check, grad=False)
-    checker.skip_if_nothing_compared("it has no samples to export")
+    _check_batched(context, check, grad=False)
+    context.skip_if_nothing_compared("it has no samples to export")
 
 
 def _check_batched(
-    checker: ConsistencyChecker, check: Callable[[Function, SampleInput], None], grad: bool
+    context: OpTestContext, check: Callable[[Function, SampleInput], None], grad: bool
 ) -> None:
     """Check all the samples in one graph, since most of the cost of tracing is fixed.
 
     If that fails, check them one by one, to find the sample that is wrong.
     """
-    function, samples = checker.op.op, list(checker.samples(grad))
-    if checker.dtype is not preferred_dtype(checker.op, checker.device):
+    function, samples = context.op.op, list(context.samples(grad))
+    if context.dtype is not preferred_dtype(context.op, context.device):
         samples = sorted(samples, key=_count_elements)[-1:]
 
-    def call_all(calls: Sequence[Arguments]) -> list[Any]:
-        return [function(*args, **kwargs) for args, kwargs in calls]
+    def call_all(batch: Sequence[Arguments]) -> list[Any]:
+        return [function(*args, **kwargs) for args, kwargs in batch]
 
     def select(outputs: Sequence[Any]) -> list[Any]:
         return [each.output_process_fn_grad(y) for each, y in zip(samples, outputs, strict=True)]
 
-    calls = [((each.input, *each.args), each.kwargs) for each in samples]
+    batch = [((each.input, *each.args), each.kwargs) for each in samples]
     with contextlib.suppress(Exception):
-        check(call_all, SampleInput(calls).with_metadata(output_process_fn_grad=select))
+        check(call_all, SampleInput(batch).with_metadata(output_process_fn_grad=select))
         return
-    checker.check_each(functools.partial(check, function), grad)
+    for sample in context.samples(grad):
+        with context.allowing_known_failures(sample):
+            check(function, sample)
 
 
 def _count_elements(sample: SampleInput) -> int:

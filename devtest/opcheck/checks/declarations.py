@@ -12,18 +12,13 @@ from devtest._base.running_test import untracked_samples
 from devtest.compare.tolerance import is_inexact
 from devtest.devices.registry import type_of
 from devtest.errors import UsageError
-from devtest.opcheck.backward import backward_of, cotangent_slots
 from devtest.opcheck.call import OpCall
-from devtest.opcheck.known_failures import KnownFailures
+from devtest.opcheck.checks.context import OpTestContext
 from devtest.opcheck.memory import same_bits
-from devtest.opcheck.operator import OpUnderTest
+from devtest.opcheck.operator import ForwardPass, OpUnderTest, error_from
 from devtest.opcheck.samples import as_call, infer_behaviour
+from devtest.opinfo import dtype_support
 from devtest.opinfo.calls import summarize
-from devtest.opinfo.dtype_support import (
-    PROBED_DTYPES,
-    dtypes_dispatch_hint,
-    is_missing_kernel_error,
-)
 from devtest.opinfo.info import OpInfo
 from devtest.opinfo.sample_input import SampleInput
 from devtest.tensors import tree
@@ -39,8 +34,9 @@ _KEYWORD_SUFFIXES = {"cuda": "IfCUDA", "mps": "IfMPS", "hpu": "IfHpu"}
 # Errors
 
 
-def check_errors(case: unittest.TestCase, op: OpInfo, device: str, known: KnownFailures) -> None:
+def check_errors(context: OpTestContext) -> None:
     """Check that each error input raises the declared type, with the declared message."""
+    op, device = context.op, context.device
     is_verified, has_tried = op.has_verified_dtypes(device), False
     for error in op.error_inputs(device):
         sample = error.sample_input
@@ -48,17 +44,14 @@ def check_errors(case: unittest.TestCase, op: OpInfo, device: str, known: KnownF
         if not (is_verified or _raises_on_meta(op, sample)):
             continue
         has_tried = True
-        try:
-            with case.assertRaises(error.error_type) as caught:
+        with context.allowing_known_failures(sample):
+            with context.case.assertRaises(error.error_type) as caught:
                 op(sample.input, *sample.args, **sample.kwargs)
             raised = caught.exception
             # An unverified device may word its errors differently from torch.
-            checks_message = is_verified or is_missing_kernel_error(raised)
+            checks_message = is_verified or dtype_support.is_missing_kernel_error(raised)
             if checks_message and not re.search(error.error_regex, str(raised)):
                 raise AssertionError(f'"{error.error_regex}" does not match "{raised}"') from raised
-        except Exception as failure:
-            if not known.accept_error(failure, sample):
-                raise
     if not has_tried:
         raise unittest.SkipTest(f"{op.full_name} has no error inputs to try")
 
@@ -66,23 +59,21 @@ def check_errors(case: unittest.TestCase, op: OpInfo, device: str, known: KnownF
 def _raises_on_meta(op: OpInfo, sample: SampleInput) -> bool:
     """Return whether the operator rejects a sample without reading its values."""
     meta = sample.transform(lambda x: x.to("meta") if torch.is_tensor(x) else x)
-    try:
-        op(meta.input, *meta.args, **meta.kwargs)
-    except Exception as error:
-        return not isinstance(error, NotImplementedError)
-    return False
+    error = error_from(op, meta.input, *meta.args, **meta.kwargs)
+    return error is not None and not isinstance(error, NotImplementedError)
 
 
 # Dtypes
 
 
-def check_dtypes(op: OpInfo, device: str) -> None:
+def check_dtypes(context: OpTestContext) -> None:
     """Check that the declared dtypes, forward and backward, are exactly those that work."""
+    op, device = context.op, context.device
     declared = op.supported_dtypes(device)
     forward: _ErrorsByDtype = {}
     backward: _ErrorsByDtype = {}
     with untracked_samples():
-        for dtype in sorted(declared.union(PROBED_DTYPES), key=str):
+        for dtype in sorted(declared.union(dtype_support.PROBED_DTYPES), key=str):
             try:
                 samples = list(op.sample_inputs(device, dtype))
             except Exception:
@@ -118,9 +109,7 @@ def _use_dtype(samples: Sequence[SampleInput], dtype: torch.dtype) -> bool:
 def _forward_error(op: OpInfo, samples: Sequence[SampleInput]) -> str | None:
     for number, sample in enumerate(samples):
         copy = sample.transform(lambda x: x.clone() if torch.is_tensor(x) else x)
-        try:
-            op(copy.input, *copy.args, **copy.kwargs)
-        except Exception as error:
+        if error := error_from(op, copy.input, *copy.args, **copy.kwargs):
             return f"sample {number} raises {summarize(error)}"
     return None
 
@@ -138,7 +127,8 @@ def _wrong_dtypes(
     if wrong and is_backward and not working:
         yield "Write supports_autograd=False"
     elif wrong:
-        yield f"Write {template.format(dtypes_dispatch_hint(working).dispatch_fn_str)}"
+        hint = dtype_support.dtypes_dispatch_hint(working)
+        yield f"Write {template.format(hint.dispatch_fn_str)}"
 
 
 def _declaration_templates(op: OpInfo, device_type: str) -> tuple[str, str]:
@@ -203,11 +193,11 @@ def _backward_error(op: OpUnderTest, call: OpCall, slot: int, order: int) -> str
     try:
         outputs = op.run(call).outputs
         for _ in range(order):
-            op, backward_call = backward_of(op, call, slots, outputs, generator)
-            outputs = op.run(backward_call).outputs
+            forward = ForwardPass(op, call, slots, outputs)
+            op, call = forward.backward(generator)
+            outputs, slots = op.run(call).outputs, [*slots, *forward.cotangent_slots.values()]
             if not any(output.any() for output in outputs):
                 break  # A gradient of zero, like that of floor, needs no graph of its own.
-            call, slots = backward_call, [*slots, *cotangent_slots(call, backward_call)]
     except Exception as error:
         return summarize(error)
     return None

@@ -1,9 +1,10 @@
-"""The checks of a single call. Each takes a ``CallResult``, and returns a failure or None.
+"""The checks of a single call. Each takes a ``CallResult``, and may raise ``CheckFailure``.
 
 ``FORWARD_CHECKS`` and ``BACKWARD_CHECKS``, at the end, list those that run on every call.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -12,37 +13,33 @@ from devtest._compat import torch_tensors
 from devtest.devices.registry import type_of
 from devtest.errors import UsageError
 from devtest.numerics.error_models import KernelTolerance
+from devtest.opcheck import memory
 from devtest.opcheck.call import OpCall, TensorArg
+from devtest.opcheck.error_classification import is_refusal
 from devtest.opcheck.findings import CheckFailure, CheckKind, OpReportBuilder
 from devtest.opcheck.inputs.derived import DerivedInput
-from devtest.opcheck.memory import (
-    POISONS,
-    AllocationGuardMode,
-    CustomOpCall,
-    same_bits,
-    shares_memory,
-)
-from devtest.opcheck.operator import OpRun, OpUnderTest, without_trailing_nones
-from devtest.opcheck.oracle.error_classification import is_refusal
-from devtest.opcheck.oracle.reference import Oracle
+from devtest.opcheck.operator import OpRun, OpUnderTest, error_from, without_trailing_nones
+from devtest.opcheck.oracle import Oracle
 from devtest.opinfo.calls import summarize
 from devtest.tensors import tree
 
 _UNWRITTEN = "Its result depends on memory that it allocated and never wrote. "
+_ONLY_WITHOUT_GRAD = "It is right only while no input requires grad. "
 # Guarding allocations slows down every operator inside a kernel that is written in Python.
 _MAX_GUARDED_ELEMENTS = 2**16
 _MAX_GUARDED_DIM = 300
 _MAX_FAKE_CALLS = 8
 
 
+@dataclasses.dataclass
 class OpCrash(Exception):
     """The operator raised ``error``. ``is_valid`` says whether the input is known to be valid."""
 
-    def __init__(self, error: Exception, is_valid: bool) -> None:
-        super().__init__(error, is_valid)
-        self.error, self.is_valid = error, is_valid
+    error: Exception
+    is_valid: bool
 
 
+@dataclasses.dataclass
 class CallResult:
     """Runs the operator, or its backward pass, on one input, and holds what the checks need.
 
@@ -51,19 +48,18 @@ class CallResult:
         OpCrash: If the operator raises.
     """
 
-    def __init__(
-        self,
-        derived: DerivedInput,
-        op: OpUnderTest,
-        call: OpCall,
-        tolerance: KernelTolerance,
-        builder: OpReportBuilder,
-        output_names: Sequence[str] = (),
-    ) -> None:
-        self.derived, self.op, self.call, self.builder = derived, op, call, builder
-        self.tolerance, self.is_backward = tolerance, tolerance.order > 0
+    derived: DerivedInput
+    op: OpUnderTest
+    call: OpCall
+    tolerance: KernelTolerance
+    builder: OpReportBuilder
+    output_names: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        op, call = self.op, self.call
+        self.is_backward = self.tolerance.order > 0
         # A reference runs first, to keep invalid input from the kernel.
-        oracle = Oracle(op, call, tolerance, output_names) if op.ref else None
+        oracle = Oracle(op, call, self.tolerance, self.output_names) if op.ref else None
         try:
             self.run = op.run(call)
             self.outputs = _cpu_copies(self.run)
@@ -71,19 +67,17 @@ class CallResult:
         except UsageError:
             raise
         except Exception as error:
-            is_trusted = self.is_backward or not derived.variations or op.can_reject_inputs
+            is_trusted = self.is_backward or not self.derived.variations or op.can_reject_inputs
             raise OpCrash(error, is_valid=is_trusted or op.accepts(call)) from None
-        self.oracle = oracle or Oracle(op, call, tolerance, output_names)
+        self.oracle = oracle or Oracle(op, call, self.tolerance, self.output_names)
 
-    def rerun_guarded(self, poison: float) -> tuple[OpRun, AllocationGuardMode] | None:
+    def rerun_guarded(self, poison: float) -> tuple[OpRun, memory.AllocationGuardMode] | None:
         """Run it again with guarded allocations, or return None if it cannot run like that."""
-        mode = AllocationGuardMode(poison)
+        mode = memory.AllocationGuardMode(poison)
         try:
             return self.op.run(self.call, mode), mode
         except Exception as error:
-            try:
-                self.op.run(self.call)
-            except Exception as again:
+            if again := error_from(self.op.run, self.call):
                 raise OpCrash(again, is_valid=True) from None
             reason = f"it cannot run in poisoned memory: {error!r:.200}"
             self.builder.note_unchecked(CheckKind.UNWRITTEN, reason)
@@ -91,19 +85,11 @@ class CallResult:
 
     def reads_unwritten_memory(self) -> bool:
         """Return whether the outputs repeat under one poison, and change under another."""
-        reruns = [self.rerun_guarded(poison) for poison in (*POISONS, POISONS[1])]
+        reruns = [self.rerun_guarded(poison) for poison in (*memory.POISONS, memory.POISONS[1])]
         if None in reruns:
             return False
         first, second, third = (_cpu_copies(each[0]) for each in reruns if each)
         return not _all_same(first, second) and _all_same(second, third)
-
-
-CallCheck = Callable[[CallResult], CheckFailure | None]
-
-
-def first_failure(result: CallResult, checks: Iterable[CallCheck]) -> CheckFailure | None:
-    """Run checks until one fails."""
-    return next((failure for check in checks if (failure := check(result))), None)
 
 
 def _cpu_copies(run: OpRun) -> list[torch.Tensor]:
@@ -112,39 +98,38 @@ def _cpu_copies(run: OpRun) -> list[torch.Tensor]:
 
 def _all_same(first: Sequence[torch.Tensor], second: Sequence[torch.Tensor]) -> bool:
     return len(first) == len(second) and all(
-        same_bits(x.to_dense(), y.to_dense()) for x, y in zip(first, second, strict=True)
+        memory.same_bits(x.to_dense(), y.to_dense()) for x, y in zip(first, second, strict=True)
     )
 
 
 # The inputs and the outputs
 
 
-def check_side_effects(result: CallResult) -> CheckFailure | None:
+def check_side_effects(result: CallResult) -> None:
     """Check that no input is overrun, changed, or aliased by an output."""
     run, call, builder = result.run, result.call, result.builder
     written = result.op.mutated_slots(call)
-    checks_mutation = builder.is_enabled(CheckKind.MUTATION)
-    checks_aliasing = builder.is_enabled(CheckKind.ALIASING) and not result.op.may_alias
+    checks_mutation = CheckKind.MUTATION not in builder.disabled
+    checks_aliasing = CheckKind.ALIASING not in builder.disabled and not result.op.may_alias
     for slot, guarded in run.inputs.items():
         name = call.names[slot]
-        if builder.is_enabled(CheckKind.OVERRUN) and guarded.was_overrun():
-            return CheckFailure(CheckKind.OVERRUN, f"It writes outside the elements of {name}.")
+        if CheckKind.OVERRUN not in builder.disabled and guarded.was_overrun():
+            raise CheckFailure(CheckKind.OVERRUN, f"It writes outside the elements of {name}.")
         if slot in written:
             continue
         if checks_mutation and guarded.was_changed():
             if result.is_backward:
-                return CheckFailure(CheckKind.MUTATION, f"Its backward changes {name}.")
+                raise CheckFailure(CheckKind.MUTATION, f"Its backward changes {name}.")
             advice = f"If it is meant to, pass mutates=[{call.parameter(slot)!r}]."
-            return CheckFailure(CheckKind.MUTATION, f"It changes {name}. {advice}")
-        if checks_aliasing and any(shares_memory(y, guarded.tensor) for y in run.outputs):
+            raise CheckFailure(CheckKind.MUTATION, f"It changes {name}. {advice}")
+        if checks_aliasing and any(memory.shares_memory(y, guarded.tensor) for y in run.outputs):
             text = f"An output shares its memory with {name}, which it does on no sample."
-            return CheckFailure(CheckKind.ALIASING, text)
+            raise CheckFailure(CheckKind.ALIASING, text)
     builder.count(CheckKind.MUTATION, checks_mutation and bool(run.inputs))
     builder.count(CheckKind.ALIASING, checks_aliasing and bool(run.inputs))
-    return None
 
 
-def check_values(result: CallResult) -> CheckFailure | None:
+def check_values(result: CallResult) -> None:
     """Check the number, shapes and values of the outputs against the reference."""
     op, oracle, builder = result.op, result.oracle, result.builder
     kind = CheckKind.for_order(result.tolerance.order)
@@ -152,16 +137,16 @@ def check_values(result: CallResult) -> CheckFailure | None:
     written = len(op.mutated_slots(result.call))
     required = max(len(without_trailing_nones(oracle.expected)) - written, 1)
     if returned < required <= expected or returned > expected + written:
-        return CheckFailure(kind, f"It returns {returned} outputs, and should return {expected}.")
+        raise CheckFailure(kind, f"It returns {returned} outputs, and should return {expected}.")
     if returned > expected:
         builder.note_unchecked("what it writes to its arguments", "the reference does not say")
     mismatch = oracle.find_mismatch(result.outputs)
     if oracle.has_allowed_ties:
         builder.note_unchecked("ties", "it breaks them in another way than the reference")
     if mismatch and result.reads_unwritten_memory():
-        return CheckFailure(CheckKind.UNWRITTEN, _UNWRITTEN + mismatch)
+        raise CheckFailure(CheckKind.UNWRITTEN, _UNWRITTEN + mismatch)
     if mismatch:
-        return CheckFailure(kind, mismatch)
+        raise CheckFailure(kind, mismatch)
     # Without a reference, a contiguous input in the widest dtype is only compared with itself.
     is_reference_input = all(
         x.has_plain_layout and (not x.is_inexact or x.values.dtype is op.widest)
@@ -169,10 +154,9 @@ def check_values(result: CallResult) -> CheckFailure | None:
     )
     is_trivial = op.is_own_reference and not op.verify and is_reference_input
     builder.count(kind, oracle.has_compared and not is_trivial)
-    return None
 
 
-def check_output_dtypes(result: CallResult) -> CheckFailure | None:
+def check_output_dtypes(result: CallResult) -> None:
     """Check that the outputs have the sample's dtypes, and a factory's are those asked for."""
     derived, outputs = result.derived, result.run.outputs
     if result.op.is_factory:
@@ -180,27 +164,26 @@ def check_output_dtypes(result: CallResult) -> CheckFailure | None:
         dtype, device = asked.get("dtype"), asked.get("device")
         for y in outputs:
             if dtype not in (None, y.dtype) or (device and type_of(device) != y.device.type):
-                return CheckFailure(CheckKind.VALUES, f"It gives {y.dtype} on {y.device}.")
+                raise CheckFailure(CheckKind.VALUES, f"It gives {y.dtype} on {y.device}.")
     may_differ = derived.mixed_dtype or derived.scalars or derived.rank_change
     if may_differ or len(outputs) != len(derived.sample.outputs):
-        return None
+        return
     for index, (y, other) in enumerate(zip(outputs, derived.sample.outputs, strict=True)):
         if y.dtype is not other.dtype:
             text = f"Output {index} is {y.dtype} here, but {other.dtype} on the sample."
-            return CheckFailure(CheckKind.VALUES, text)
-    return None
+            raise CheckFailure(CheckKind.VALUES, text)
 
 
-def check_cpu_parity(result: CallResult) -> CheckFailure | None:
+def check_cpu_parity(result: CallResult) -> None:
     """On a sample, compare with the CPU what arrays cannot show: dtype, memory format and views."""
     op, call, run = result.op, result.call, result.run
     is_sample = not (result.derived.variations or result.derived.order)
     if not (is_sample and op.is_verified_on_cpu and (cpu_call := call.on_cpu())):
-        return None
+        return
     try:
         cpu_run = op.run(cpu_call)
     except RuntimeError:
-        return None
+        return
     has_memory_format = any(type(leaf) is torch.memory_format for leaf in call.leaves)
     for index, (y, cpu) in enumerate(zip(run.outputs, cpu_run.outputs, strict=False)):
         is_device_copy = y.device.type == "cpu" or cpu.device.type != "cpu"
@@ -213,8 +196,7 @@ def check_cpu_parity(result: CallResult) -> CheckFailure | None:
             difference = f"is a {here} of an input, but a {there}"
         else:
             continue
-        return CheckFailure(CheckKind.VALUES, f"Output {index} {difference} on the CPU.")
-    return None
+        raise CheckFailure(CheckKind.VALUES, f"Output {index} {difference} on the CPU.")
 
 
 def _significant_strides(tensor: torch.Tensor) -> list[int]:
@@ -224,16 +206,15 @@ def _significant_strides(tensor: torch.Tensor) -> list[int]:
     return [stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if size > 1]
 
 
-def check_with_requires_grad(result: CallResult) -> CheckFailure | None:
+def check_with_requires_grad(result: CallResult) -> None:
     """Check the outputs when inputs require grad, for which a kernel often takes another path."""
     try:
         with torch.enable_grad():
             outputs = _cpu_copies(result.op.run(result.call, grad_slots=result.derived.grad_slots))
     except Exception:
-        return None  # The backward pass meets the same error, and reports it.
-    if _all_same(outputs, result.outputs) or not (text := result.oracle.find_mismatch(outputs)):
-        return None
-    return CheckFailure(CheckKind.VALUES, f"It is right only while no input requires grad. {text}")
+        return  # The backward pass meets the same error, and reports it.
+    if not _all_same(outputs, result.outputs) and (text := result.oracle.find_mismatch(outputs)):
+        raise CheckFailure(CheckKind.VALUES, _ONLY_WITHOUT_GRAD + text)
 
 
 # A second call, in guarded memory
@@ -244,50 +225,46 @@ def can_guard(call: OpCall) -> bool:
     return call.count_elements() <= _MAX_GUARDED_ELEMENTS and call.longest_dim() <= _MAX_GUARDED_DIM
 
 
-def check_guarded_rerun(result: CallResult) -> CheckFailure | None:
+def check_guarded_rerun(result: CallResult) -> None:
     """Call it again with guarded allocations, and check the fake kernels of its custom calls."""
     builder, derived = result.builder, result.derived
-    if not (
-        result.op.is_deterministic and (rerun := result.rerun_guarded(POISONS[derived.seed % 2]))
-    ):
-        return None
+    poison = memory.POISONS[derived.seed % 2]
+    if not (result.op.is_deterministic and (rerun := result.rerun_guarded(poison))):
+        return
     run, mode = rerun
     builder.count(CheckKind.OVERRUN)
-    if builder.is_enabled(CheckKind.OVERRUN) and (tensor := mode.find_overrun()) is not None:
+    if CheckKind.OVERRUN not in builder.disabled and (tensor := mode.find_overrun()) is not None:
         text = f"It writes past the end of a tensor that it allocated: {TensorArg.of(tensor)}."
-        return CheckFailure(CheckKind.OVERRUN, text)
-    if failure := _compare_with_first_call(result, run):
-        return failure
-    if builder.is_enabled(CheckKind.FAKE) and not derived.mixed_dtype:
+        raise CheckFailure(CheckKind.OVERRUN, text)
+    _compare_with_first_call(result, run)
+    if CheckKind.FAKE not in builder.disabled and not derived.mixed_dtype:
         for custom in mode.custom_calls[:_MAX_FAKE_CALLS]:
             if problem := _fake_kernel_problem(custom, builder):
-                return CheckFailure(CheckKind.FAKE, f"The fake kernel of {custom.op} {problem}")
-    return None
+                raise CheckFailure(CheckKind.FAKE, f"The fake kernel of {custom.op} {problem}")
 
 
-def _compare_with_first_call(result: CallResult, run: OpRun) -> CheckFailure | None:
+def _compare_with_first_call(result: CallResult, run: OpRun) -> None:
     outputs = _cpu_copies(run)
     is_meaningful = result.oracle.has_compared and not result.is_backward
     result.builder.count(CheckKind.SECOND_CALL, is_meaningful)
     result.builder.count(CheckKind.UNWRITTEN, is_meaningful)
     for index, (first, second) in enumerate(zip(result.run.outputs, run.outputs, strict=False)):
-        if shares_memory(first, second):
+        if memory.shares_memory(first, second):
             text = f"Output {index} is the same buffer that the call before returned."
-            return CheckFailure(CheckKind.SECOND_CALL, text)
+            raise CheckFailure(CheckKind.SECOND_CALL, text)
     if _all_same(outputs, result.outputs):
-        return None
+        return
     mismatch = result.oracle.find_mismatch(outputs)
     pairs = zip(result.outputs, outputs, strict=False)
     has_more_nans = any((y != y).sum() > (x != x).sum() for x, y in pairs)
     if (mismatch or has_more_nans) and result.reads_unwritten_memory():
-        return CheckFailure(CheckKind.UNWRITTEN, _UNWRITTEN + (mismatch or ""))
+        raise CheckFailure(CheckKind.UNWRITTEN, _UNWRITTEN + (mismatch or ""))
     if mismatch:
         text = f"The first call is right, and the second is not. {mismatch}"
-        return CheckFailure(CheckKind.SECOND_CALL, text)
-    return None
+        raise CheckFailure(CheckKind.SECOND_CALL, text)
 
 
-def _fake_kernel_problem(call: CustomOpCall, builder: OpReportBuilder) -> str | None:
+def _fake_kernel_problem(call: memory.CustomOpCall, builder: OpReportBuilder) -> str | None:
     """Describe how the fake kernel, which the compiler trusts, disagrees with the real one."""
 
     def empty_like(x: Any) -> Any:
@@ -336,13 +313,8 @@ def _metadata_difference(fake: Any, real: torch.Tensor) -> str | None:
     return None
 
 
-FORWARD_CHECKS: tuple[CallCheck, ...] = (
-    check_side_effects,
-    check_values,
-    check_output_dtypes,
-    check_cpu_parity,
-)
+FORWARD_CHECKS = (check_side_effects, check_values, check_output_dtypes, check_cpu_parity)
 """These run on every input. A small one then gets ``check_guarded_rerun``, unless its derivative is
 to be checked."""
-BACKWARD_CHECKS: tuple[CallCheck, ...] = (check_side_effects, check_values)
+BACKWARD_CHECKS = (check_side_effects, check_values)
 """These run on every backward pass."""

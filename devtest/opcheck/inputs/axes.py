@@ -1,23 +1,29 @@
-"""Finding the axes of a sample: the sets of dims and int arguments that must be resized together.
+"""Finding the axes of a sample, and resizing it along them.
 
-Positions with equal sizes are the candidates. The axes are the smallest sets of them that the
-reference allows to grow. So the query and key lengths of an attention become separate axes, even if
-they are equal in the sample.
+An axis is a set of dims and int arguments that must be resized together. Positions with equal sizes
+are the candidates, and the axes are the smallest sets of them that the reference allows to grow. So
+the query and key lengths of an attention become separate axes, even if a sample has them equal.
 """
 
 import itertools
+import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
 from devtest.opcheck.call import OpCall
 from devtest.opcheck.inputs.profile import SampleProfile, SizePosition
-from devtest.opcheck.inputs.transforms import resize
 from devtest.opcheck.operator import InvalidInput
 
+_SizeChanges = list[tuple[int, int]]
+"""Each size that changes, as ``(old, new)``."""
+
 _MAX_SUBSETS = 80
+_MAX_ELEMENTS = 2**26
+
+# Finding the axes
 
 
 class AxisMember(NamedTuple):
@@ -139,3 +145,99 @@ def _accepts(sample: SampleProfile, axis: SizeAxis, size: int) -> bool:
     except InvalidInput:
         return False
     return sample.op.accepts(call)
+
+
+# Resizing
+
+
+def resize(
+    sample: SampleProfile, sizes: Mapping[SizePosition, int], generator: torch.Generator
+) -> OpCall:
+    """Return the sample with new sizes for some dims and int arguments, and valid indices."""
+    resized = [(old, new) for at, new in sizes.items() if (old := sample.sizes[at]) != new]
+    changes: dict[int, Any] = {slot: size for (slot, dim), size in sizes.items() if dim is None}
+    for slot, arg in sample.call.tensors.items():
+        values = arg.values
+        shape = tuple(sizes.get((slot, dim), size) for dim, size in enumerate(values.shape))
+        if math.prod(shape) > _MAX_ELEMENTS:
+            raise InvalidInput("it would be too large")
+        if shape != values.shape:
+            values = sample.distributions[slot].draw(shape, generator)
+        if not arg.is_inexact and values.dtype is not torch.bool and values.numel():
+            values = _fit_integers(sample, slot, values.long(), resized, generator).to(values.dtype)
+        changes[slot] = arg.with_values(values)
+    return sample.call.with_leaves(changes)
+
+
+def _fit_segments(
+    sample: SampleProfile, slot: int, count: int, resized: _SizeChanges, generator: torch.Generator
+) -> torch.Tensor | None:
+    """Return ``count`` new offsets or segment lengths, or None if the tensor needs neither."""
+    original, new_size = sample.call.data[slot].long(), dict(resized)
+    largest, total = int(original.max()), int(original.sum())
+    is_offsets = sample.distributions[slot].is_sorted and largest in sample.sizes.values()
+    spans_the_size = original[0] == 0 and original[-1] == largest
+    if is_offsets and spans_the_size and (largest in new_size or count != len(original)):
+        return _random_offsets(count, new_size.get(largest, largest), generator)
+    if original.min() >= 0 and all(_sums_to_a_size(each, slot) for each in sample.siblings):
+        return _random_offsets(count + 1, new_size.get(total, total), generator).diff()
+    return None
+
+
+def _fit_integers(
+    sample: SampleProfile,
+    slot: int,
+    values: torch.Tensor,
+    resized: _SizeChanges,
+    generator: torch.Generator,
+) -> torch.Tensor:
+    """Adapt a tensor of offsets, segment lengths or indices to the new sizes.
+
+    Indices stay below their bound or, if it is unknown, below every size that shrank.
+    """
+    distribution, original = sample.distributions[slot], sample.call.data[slot]
+    if not original.numel() or (not resized and values.shape == original.shape):
+        return values
+    largest, bound = int(original.long().max()), sample.index_bounds.get(slot)
+    if bound is None and original.dim() == 1:
+        segments = _fit_segments(sample, slot, len(values), resized, generator)
+        if segments is not None:
+            return segments
+    if bound is None:
+        # A length may equal the size that it refers to. An index stays below it.
+        limits = [new + (old == largest) for old, new in resized if old >= largest and new < old]
+        limit = min([*limits, largest + 1])
+        if values.shape == original.shape and limit > largest:
+            return values
+    else:
+        limit = min((new for old, new in resized if old == bound), default=bound)
+    limit = min(limit, torch.iinfo(distribution.dtype).max)
+    lowest = max(min(int(distribution.pool.min()), limit - 1), 0) if bound is None else 0
+    if limit <= lowest:
+        raise InvalidInput("an index would have nothing to point at")
+    if distribution.is_distinct:
+        if values.numel() <= limit - lowest:
+            fresh = torch.randperm(limit - lowest, generator=generator, device="cpu")
+            return distribution.conform(fresh[: values.numel()].view(values.shape) + lowest)
+        if original.numel() == largest + 1 or not sample.op.can_reject_inputs:
+            raise InvalidInput("the samples' indices are all different")
+    if bound is None:
+        fresh = lowest + (values - lowest) % (limit - lowest)
+    else:
+        fresh = torch.randint(limit, values.shape, generator=generator, device="cpu")
+    return distribution.conform(torch.where(values < 0, values, fresh))  # Negatives are sentinels.
+
+
+def _sums_to_a_size(call: OpCall, slot: int) -> bool:
+    """Return whether a tensor's elements add up to a dim of another, as segment lengths do."""
+    total = int(call.data[slot].long().sum())
+    return any(total in x.shape for other, x in call.data.items() if other != slot)
+
+
+def _random_offsets(count: int, total: int, generator: torch.Generator) -> torch.Tensor:
+    """Return ``count`` ascending offsets from 0 to ``total``. Some segments may be empty."""
+    if count < 2 and total:
+        raise InvalidInput("there would be no segment for the elements")
+    offsets = torch.randint(total + 1, (count,), generator=generator, device="cpu").sort().values
+    offsets[0], offsets[-1] = 0, total
+    return offsets

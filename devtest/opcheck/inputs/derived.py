@@ -1,28 +1,35 @@
-"""Derived inputs as data, so that they can be planned, built, shrunk and described."""
+"""Derived inputs: a sample, and the changes to its sizes, layouts, values and arguments.
+
+The changes are kept as data, so that an input can be planned, built, shrunk and described.
+"""
 
 import dataclasses
 import enum
 import math
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import Any, NamedTuple
 
 import torch
 
 from devtest.compare.tolerance import is_inexact
 from devtest.numerics.error_models import root_mean_square
-from devtest.opcheck.backward import backward_of
-from devtest.opcheck.call import OpCall
-from devtest.opcheck.inputs.axes import SizeAxis, find_axes
+from devtest.opcheck.call import OpCall, TensorArg
+from devtest.opcheck.error_classification import means_no_gradient
+from devtest.opcheck.inputs.axes import SizeAxis, find_axes, resize
 from devtest.opcheck.inputs.profile import SampleProfile, SizePosition
-from devtest.opcheck.inputs.transforms import LayoutChange, ValueChange, change_rank, resize
-from devtest.opcheck.operator import InvalidInput, as_array
-from devtest.opcheck.oracle import error_classification
+from devtest.opcheck.memory import GUARD_SIZE
+from devtest.opcheck.operator import ForwardPass, InvalidInput, as_array, error_from
 from devtest.opinfo.calls import summarize
+from devtest.tensors import edge_cases
 from devtest.tensors.dtype_sets import dtype_name
 
 AxisSizes = Mapping[int, int]
 """New sizes for some of a sample's axes, by their index in ``SeedSample.axes``."""
+
+HUGE_STRIDE = "with rows 2**31 elements apart"
+SAME_TENSOR = "as the very same tensor"
+"""The two layouts that only ``check_op`` uses, beside those of ``edge_cases.LAYOUTS``."""
 
 SCALAR_TYPES = (bool, int, float, str)
 _MIN_ELEMENTS_FOR_SCALE = 16
@@ -71,20 +78,15 @@ class SeedSample(SampleProfile):
     def free_scalars(self) -> list[int]:
         """The slots of the scalars that belong to no axis."""
         tied = {member.position for axis in self.axes for member in axis.members}
-        return [
-            slot
-            for slot, leaf in enumerate(self.call.leaves)
-            if type(leaf) in SCALAR_TYPES and (slot, None) not in tied
-        ]
+        scalars = [slot for slot, leaf in enumerate(self.call.leaves) if type(leaf) in SCALAR_TYPES]
+        return [slot for slot in scalars if (slot, None) not in tied]
 
     # The size of a resized input
 
     def member_sizes(self, sizes: AxisSizes) -> dict[SizePosition, int]:
         """Return the size of each dim and int argument that belongs to the resized axes."""
-        found: dict[SizePosition, int] = {}
-        for number, size in sizes.items():
-            found |= self.axes[number].member_sizes(size)
-        return found
+        by_axis = (self.axes[number].member_sizes(size) for number, size in sizes.items())
+        return {position: size for each in by_axis for position, size in each.items()}
 
     def count_elements(self, sizes: AxisSizes) -> int:
         changed = self.member_sizes(sizes)
@@ -169,16 +171,13 @@ class SeedSample(SampleProfile):
         """For each floating slot, why the operator gives it no gradient, or None if it does."""
         if not any(is_inexact(y.dtype) for y in self.outputs):
             return {}
-        reasons: dict[int, str | None] = dict.fromkeys(self.call.inexact_slots())
-        for slot in reasons:
-            generator = torch.Generator().manual_seed(0)
-            backward, call = backward_of(self.op, self.call, [slot], self.outputs, generator)
-            try:
-                backward.run(call)
-            except Exception as error:
-                if error_classification.means_no_gradient(error):
-                    reasons[slot] = summarize(error)
-        return reasons
+        return {slot: self._gradient_refusal(slot) for slot in self.call.inexact_slots()}
+
+    def _gradient_refusal(self, slot: int) -> str | None:
+        forward = ForwardPass(self.op, self.call, [slot], self.outputs)
+        backward, call = forward.backward(torch.Generator().manual_seed(0))
+        error = error_from(backward.run, call)
+        return summarize(error) if error and means_no_gradient(error) else None
 
     @cached_property
     def differentiable(self) -> tuple[int, ...]:
@@ -195,40 +194,119 @@ class SeedSample(SampleProfile):
             return op.run(call, grad_slots=self.differentiable).untracked_writes
 
 
+class ValueChange(NamedTuple):
+    """One of ``edge_cases.VALUE_TRANSFORMS``, applied to some of the tensors."""
+
+    name: str
+    slots: tuple[int, ...]
+
+    @property
+    def is_non_finite(self) -> bool:
+        return self.name in edge_cases.NON_FINITE
+
+    @property
+    def is_badly_scaled(self) -> bool:
+        """Whether the values become tiny, or nearly equal beside their mean."""
+        return self.name in edge_cases.WIDE or self.name == edge_cases.SCALED_DOWN
+
+    def apply(self, sample: SeedSample, call: OpCall, generator: torch.Generator) -> OpCall:
+        changes = {}
+        for slot in self.slots:
+            values, distribution = call.data[slot], sample.distributions[slot]
+            if not values.numel():
+                raise InvalidInput("there are no values to change")
+            wide = torch.complex128 if values.is_complex() else distribution.pool.dtype
+            noise = torch.rand(values.shape, generator=generator, dtype=torch.float64, device="cpu")
+            changed = edge_cases.VALUE_TRANSFORMS[self.name](values.to(wide), noise)
+            is_final = self.name in edge_cases.INTEGERS or distribution.is_structured_matrix
+            changes[slot] = changed.to(values.dtype) if is_final else distribution.conform(changed)
+        return call.with_values(changes)
+
+
+class LayoutChange(NamedTuple):
+    """A memory layout, given to some of the tensors."""
+
+    name: str
+    slots: tuple[int, ...]
+
+    @property
+    def shares_a_tensor(self) -> bool:
+        return self.name == SAME_TENSOR
+
+    def apply(self, call: OpCall) -> OpCall:
+        """Change the layout of each tensor that can have it. At least one must."""
+        if self.shares_a_tensor:
+            first, second = self.slots
+            if call.data[first].shape != call.data[second].shape:
+                raise InvalidInput("their shapes differ")
+            shared = dataclasses.replace(call.tensors[first], same_as=first)
+            return call.with_leaves({second: shared})
+        transform = _with_huge_stride if self.name == HUGE_STRIDE else self._with_layout
+        changes = {slot: x for slot in self.slots if (x := transform(call.tensors[slot]))}
+        if not changes:
+            raise InvalidInput(f"no tensor can be {self.name}")
+        return call.with_leaves(changes)
+
+    def _with_layout(self, arg: TensorArg) -> TensorArg | None:
+        if (layout := edge_cases.LAYOUTS[self.name](arg.values)) is None:
+            return None
+        values = arg.values if layout.values is None else layout.values
+        return TensorArg(values, arg.device, layout.strides, layout.offset)
+
+
+def _with_huge_stride(arg: TensorArg) -> TensorArg | None:
+    """Spread the rows over 2**31 elements. Only the CPU can do that without using the memory."""
+    shape, strides = arg.values.shape, list(arg.values.stride())
+    dim = next((dim for dim, size in enumerate(shape[:-1]) if size > 1), None)
+    if dim is None or not shape.numel() or arg.device.type != "cpu":
+        return None
+    strides[dim] += (2**31 // (shape[dim] - 1) // 64 + 1) * 64
+    # With this offset, an index that wraps around in 32 bits still lands inside the storage.
+    return TensorArg(arg.values, arg.device, tuple(strides), offset=2**31 + GUARD_SIZE)
+
+
+def _change_rank(call: OpCall, change: int, generator: torch.Generator) -> OpCall:
+    """Add leading dims to the floating tensors of the highest rank, or take their first rows."""
+    slots = call.inexact_slots() or list(call.tensors)
+    rank = max(call.data[slot].dim() for slot in slots)
+    tensors = {slot: call.data[slot] for slot in slots if call.data[slot].dim() == rank}
+    if change < 0:
+        if any(0 in x.shape[:-change] for x in tensors.values()):
+            raise InvalidInput("there is no first row")
+        return call.with_values({slot: x[(0,) * -change] for slot, x in tensors.items()})
+
+    def stack_with_shuffled(x: torch.Tensor) -> torch.Tensor:
+        order = torch.randperm(x.numel(), generator=generator, device="cpu")
+        return torch.stack([x, x.flatten()[order].view(x.shape)])
+
+    for _ in range(change):
+        tensors = {slot: stack_with_shuffled(x) for slot, x in tensors.items()}
+    return call.with_values(tensors)
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class DerivedInput:
     """A sample, and the changes to make to it. With no changes, it is the sample as given."""
 
     sample: SeedSample
-    sizes: AxisSizes = dataclasses.field(default_factory=dict)
+    order: int = 0
+    """Which derivative is checked, or 0 for the forward pass."""
+    seed: int = 0
+
+    # The other fields are the changes. Shrinking tries to undo them in this order.
+    layout: LayoutChange | None = None
+    cotangent_layout: str | None = None
+    positive_cotangent: bool = False
+    values: ValueChange | None = None
+    mixed_dtype: tuple[int, torch.dtype] | None = None
+    """A slot, and another dtype for that tensor alone."""
+    only_grad_slot: tuple[int, ...] = ()
+    """The single slot that requires grad, or none if all the differentiable ones do."""
     rank_change: int = 0
     """How many leading dims to add or, if negative, to drop."""
     scalars: Mapping[int, Any] = dataclasses.field(default_factory=dict)
     """New values for arguments that are not tensors, by slot."""
-    values: ValueChange | None = None
-    layout: LayoutChange | None = None
-    mixed_dtype: tuple[int, torch.dtype] | None = None
-    """A slot, and another dtype for that tensor alone."""
-    order: int = 0
-    """Which derivative is checked, or 0 for the forward pass."""
-    only_grad_slot: tuple[int, ...] = ()
-    """The single slot that requires grad, or none if all the differentiable ones do."""
-    cotangent_layout: str | None = None
-    positive_cotangent: bool = False
-    seed: int = 0
-
-    CHANGES: ClassVar[tuple[str, ...]] = (
-        "layout",
-        "cotangent_layout",
-        "positive_cotangent",
-        "values",
-        "mixed_dtype",
-        "only_grad_slot",
-        "rank_change",
-        "scalars",
-        "sizes",
-    )
-    """The fields that shrinking tries to reset, in order."""
+    sizes: AxisSizes = dataclasses.field(default_factory=dict)
 
     def replace(self, **changes: Any) -> "DerivedInput":
         return dataclasses.replace(self, **changes)
@@ -271,7 +349,7 @@ class DerivedInput:
             if self.sizes and sample.has_too_many_outputs(self.sizes, call.count_elements()):
                 raise InvalidInput("its outputs would be too large")
         if self.rank_change:
-            call = change_rank(call, self.rank_change, generator)
+            call = _change_rank(call, self.rank_change, generator)
         if self.values:
             call = self.values.apply(sample, call, generator)
         if self.mixed_dtype:

@@ -8,8 +8,16 @@ from typing import Any
 
 import torch
 
-from devtest.opcheck.inputs.derived import SCALAR_TYPES, DerivedInput, SeedSample, Variation
-from devtest.opcheck.inputs.transforms import HUGE_STRIDE, SAME_TENSOR, LayoutChange, ValueChange
+from devtest.opcheck.inputs.derived import (
+    HUGE_STRIDE,
+    SAME_TENSOR,
+    SCALAR_TYPES,
+    DerivedInput,
+    LayoutChange,
+    SeedSample,
+    ValueChange,
+    Variation,
+)
 from devtest.tensors import edge_cases
 
 # Around the widths of vectors, warps and tiles.
@@ -39,15 +47,8 @@ def derive(
     picks one tensor at random.
     """
     planner = _InputPlanner(sample, seed, thorough)
-    stages = {
-        Variation.LAYOUTS: planner.layouts,
-        Variation.SIZES: planner.sizes,
-        Variation.ARGUMENTS: planner.arguments,
-        Variation.VALUES: planner.values,
-        Variation.COMBINATIONS: planner.combinations,
-    }
     for variation in variations:
-        yield from stages[variation]()
+        yield from getattr(planner, variation)()
 
 
 def backward_variants(given: DerivedInput) -> Iterator[DerivedInput]:
@@ -65,18 +66,18 @@ def has_arguments(sample: SeedSample) -> bool:
 
 
 class _InputPlanner:
-    """Has one generator of inputs for each ``Variation``. They share a random generator."""
+    """Has a method named after each ``Variation``, which yields its inputs."""
 
     def __init__(self, sample: SeedSample, seed: int, thorough: bool) -> None:
         self._sample, self._rng, self._thorough = sample, random.Random(seed), thorough
         is_large = sample.call.count_elements() > _MAX_SAMPLE_ELEMENTS
         sizes = sample.fit_sizes({}, _MAX_SAMPLE_ELEMENTS) if is_large else {}
-        self._vary = DerivedInput(sample, sizes, seed=seed).replace
+        self._vary = DerivedInput(sample, seed=seed, sizes=sizes).replace
 
     def layouts(self) -> Iterator[DerivedInput]:
         sample = self._sample
         for change in self._layout_changes():
-            if not (change.has_huge_stride and sample.copies_storage):
+            if not (change.name == HUGE_STRIDE and sample.copies_storage):
                 yield self._vary(layout=change)
         for change_in_rank in self._rank_changes():
             if sample.call.rank() + change_in_rank in (4, 5):  # Images and volumes.
@@ -132,7 +133,7 @@ class _InputPlanner:
     def combinations(self) -> Iterator[DerivedInput]:
         """Combine changes at random, for bugs that need two, such as an odd size and a flag."""
         rng, sample = self._rng, self._sample
-        layouts = [change for change in self._layout_changes() if not change.has_huge_stride]
+        layouts = [change for change in self._layout_changes() if change.name != HUGE_STRIDE]
         finite = [change for change in self._value_changes() if not change.is_non_finite]
         for _ in range(24 if self._thorough else 8):
             slots = [slot for slot in sample.free_scalars if rng.random() < 0.5]

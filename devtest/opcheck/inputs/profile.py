@@ -8,7 +8,7 @@ from functools import cached_property
 
 import torch
 
-from devtest.opcheck.call import OpCall
+from devtest.opcheck.call import OpCall, real_parts
 from devtest.opcheck.operator import InvalidInput, OpUnderTest
 
 SizePosition = tuple[int, int | None]
@@ -40,11 +40,9 @@ class SampleProfile:
     @cached_property
     def sizes(self) -> dict[SizePosition, int]:
         """The size of every dim, and the value of every int argument that might be a size."""
-        found: dict[SizePosition, int] = {
-            (slot, dim): size
-            for slot, values in self.call.data.items()
-            for dim, size in enumerate(values.shape)
-        }
+        found: dict[SizePosition, int] = {}
+        for slot, values in self.call.data.items():
+            found |= {(slot, dim): size for dim, size in enumerate(values.shape)}
         for slot, leaf in enumerate(self.call.leaves):
             if type(leaf) is int and not self.is_dim(slot):
                 found[slot, None] = leaf
@@ -99,9 +97,7 @@ class ValueDistribution:
     @classmethod
     def of(cls, values: torch.Tensor, siblings: Sequence[torch.Tensor]) -> "ValueDistribution":
         wide = [_widened(each) for each in siblings]
-        pool = torch.cat(
-            [(torch.view_as_real(x) if x.is_complex() else x).flatten()[:4096] for x in wide]
-        )
+        pool = torch.cat([real_parts(x)[:4096] for x in wide])
         rows = [x for x in wide if x.dim() and x.shape[-1] > 1 and not x.is_complex()]
         is_offsets = not pool.is_floating_point() and all(x.dim() == 1 and x[0] == 0 for x in rows)
         has_evidence = bool(rows) and (is_offsets or sum(map(torch.numel, rows)) >= _MIN_EVIDENCE)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from devtest.opcheck.oracle.properties import assert_near
+from devtest.opcheck.properties import assert_near
 from devtest.opdb.linalg.matrices import (
     adjoint,
     are_well_separated,

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from devtest.opcheck.oracle.properties import assert_near
+from devtest.opcheck.properties import assert_near
 from devtest.opdb.dim_helpers import require
 from devtest.opdb.linalg.matrices import (
     NO_FORWARD_AD,

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from devtest.opcheck.oracle.properties import assert_near
+from devtest.opcheck.properties import assert_near
 from devtest.opdb.dim_helpers import require
 from devtest.opdb.shorthand import FORWARD_AD, Make, errors, samples
 from devtest.opinfo.info import Function, OpInfo, SampleGenerator

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from devtest.opcheck.oracle.properties import assert_near
+from devtest.opcheck.properties import assert_near
 from devtest.opdb.dim_helpers import require
 from devtest.opdb.nn.defaults import NN_DEFAULTS, functional
 from devtest.opdb.shorthand import (

@@ -40,10 +40,7 @@ def assert_near(actual: Any, expected: Any, slack: float = 1.0) -> None:
 
 
 def find_violation(
-    verify: Callable[..., Any],
-    outputs: Sequence[Any],
-    arguments: tuple[tuple[Any, ...], dict[str, Any]],
-    rtol: float,
+    verify: Callable[..., Any], outputs: Sequence[Any], arguments: tuple[Any, Any], rtol: float
 ) -> str | None:
     """Describe how the outputs fail ``verify``, or return None. ``assert_near`` uses ``rtol``."""
     args, kwargs = arguments

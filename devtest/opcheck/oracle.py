@@ -7,7 +7,7 @@ perturbed. That allows for ill-conditioned elements, discontinuities and ties, a
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 import torch
@@ -20,12 +20,13 @@ from devtest.numerics.error_models import (
     relative_tolerance,
     root_mean_square,
 )
-from devtest.opcheck.call import OpCall, TensorArg
+from devtest.opcheck.call import OpCall, TensorArg, real_parts
 from devtest.opcheck.operator import ExpectedOutputs, OpUnderTest, as_array, numpy_arguments
-from devtest.opcheck.oracle.properties import find_violation
-from devtest.opcheck.oracle.special_values import SpecialValues
+from devtest.opcheck.properties import find_violation
 
 _PERTURBATION_ROUNDS = 8
+_ZERO_MARKER = -1e-30
+_ROUNDING_NOISE = 1e-13
 _LARGEST_EXACT_INTEGER = 2**12
 """A larger integer may be rounded by an operator that converts it to a float."""
 
@@ -102,7 +103,7 @@ class Oracle:
     def _shape_depends_on_rounding(self, index: int, expected: Array) -> bool:
         """Return whether rounding may decide the shape, as when a computed mask selects."""
         return (
-            any(map(_is_float, self._call.leaves))
+            (bool(self._call.inexact_slots()) or float in map(type, self._call.leaves))
             and any(np.asarray(each[index]).shape != expected.shape for each in self._perturbed())
             and all(x.shape == y.shape for x, y in self._shifted_pairs(index))
         )
@@ -167,10 +168,10 @@ class Oracle:
             has_same_values = (gaps <= allowed.max()).all()
             return bool(has_same_values and (np.abs(other - expected) > allowed).any())
 
-        return is_permuted(actual) and (
-            self._special.has_unbreakable_ties
-            or any(map(is_permuted, self._perturbed_output(index)))
-        )
+        if not is_permuted(actual):
+            return False
+        perturbed = self._perturbed_output(index)
+        return self._special.has_unbreakable_ties or any(map(is_permuted, perturbed))
 
     # The reference's outputs for nearby inputs
 
@@ -198,12 +199,9 @@ class Oracle:
             if isinstance(x, TensorArg) and not x.values.is_complex():
                 step = 1e-20 if x.is_inexact else 1e-3
                 # The unshifted output is recomputed: in float64 a sort may order ties differently.
-                calls = (
-                    self._call.with_values({slot: x.values.double() + h}) for h in (-step, 0, step)
-                )
-                yield from itertools.pairwise(
-                    np.asarray(each[index]) for each in self._expected_for(calls)
-                )
+                shifted = ({slot: x.values.double() + h} for h in (-step, 0, step))
+                outputs = self._expected_for(map(self._call.with_values, shifted))
+                yield from itertools.pairwise(np.asarray(each[index]) for each in outputs)
 
     def _expected_for(self, calls: Iterable[OpCall]) -> Iterator[ExpectedOutputs]:
         for outputs in map(self._op.expected_or_none, calls):
@@ -231,13 +229,8 @@ class Oracle:
             promotion = self._promotion_rtol / rtol
             # Opposite perturbations break a tie of two in both ways.
             for step in (rtol / 3, -rtol / 3):
-                yield call.with_leaves(
-                    {s: _perturb(call.leaves[s], step * noise[s], promotion) for s in slots}
-                )
-
-
-def _is_float(leaf: object) -> bool:
-    return leaf.is_inexact if isinstance(leaf, TensorArg) else type(leaf) is float
+                moved = {s: _perturb(call.leaves[s], step * noise[s], promotion) for s in slots}
+                yield call.with_leaves(moved)
 
 
 def _integers_differ(expected: Array, other: Array) -> Array:
@@ -298,3 +291,81 @@ def _is_truncated(actual: Array, expected: Array, dtype: torch.dtype) -> bool:
     # Values that lie between a few representable ones can all round one way by chance.
     is_spread = len(np.unique(truncated[differ])) >= 40 and differ.mean() <= 0.7
     return bool(is_spread and (actual[first] == truncated)[differ].mean() > 0.98)
+
+
+class SpecialValues:
+    """What an operator must return when the inputs of a call hold NaN, infinities or signed zeros.
+
+    What a reference gives for these is often an accident of its formula, such as ``0 * inf``. So a
+    difference is reported only where every reasonable formula would agree with the reference.
+    """
+
+    def __init__(self, op: OpUnderTest, call: OpCall) -> None:
+        self._op, self._call = op, call
+        arrays = [real_parts(call.data[slot]).double().numpy() for slot in call.inexact_slots()]
+        self._values = np.concatenate([np.empty(0), *arrays])
+        self._nans = int(np.isnan(self._values).sum())
+        self._infinities = int(np.isinf(self._values).sum())
+        self._is_complex = any(dtype.is_complex for dtype in call.tensor_dtypes())
+        self.has_unbreakable_ties = self._nans > 1 or self._infinities > 1
+        """Whether there are ties that no perturbation of the inputs can break."""
+
+    def requires_finite(self, expected: Array) -> bool:
+        """Return whether an output must be finite wherever the expected one is.
+
+        Formulas differ in how far they spread a NaN, whether it is an input or they produce it. But
+        an infinity that does not spread in the reference is a mask, and must not spread at all.
+        """
+        if self._nans or (self._infinities and self._is_complex):
+            return False
+        non_finite = int((~np.isfinite(expected)).sum())
+        do_not_spread = 1 < non_finite <= self._infinities and not np.isnan(expected).any()
+        return not self._infinities or not non_finite or do_not_spread
+
+    def wrong_non_finite(self, index: int, actual: Array, expected: Array) -> Array:
+        """Return a mask of the elements that are wrong where a NaN or an infinity is expected."""
+        wrong = np.zeros(expected.shape, bool)
+        if self._is_complex or expected.dtype.kind != "f":
+            return wrong
+        if self._nans and (dropped := np.isnan(expected) & ~np.isnan(actual)).any():
+            # A NaN is required only in outputs that depend on the input element that holds it.
+            large = 1 + 2 * float(np.abs(self._values[np.isfinite(self._values)]).max(initial=0))
+            low, high = (self._expected_with(index, torch.isnan, x) for x in (-large, large))
+            if low is not None and high is not None:
+                # Rounding alone, as in a factor of cos(pi / 2), does not count as a dependence.
+                depends = np.abs(low - high) > _ROUNDING_NOISE * (large + np.abs(low))
+                wrong |= dropped & depends & np.isfinite(low) & np.isfinite(high)
+        if self._infinities:
+            is_inf = np.isinf(expected)
+            wrong |= is_inf & (actual != expected) & ~np.isnan(actual)
+            # Infinities that mostly vanish from the result are a mask, which may cover a whole row.
+            fraction = self._infinities / len(self._values)
+            if expected.size and not np.isnan(expected).any() and is_inf.mean() < 0.75 * fraction:
+                wrong |= is_inf & np.isnan(actual)
+        return wrong
+
+    def loses_negative_zero(self, index: int, actual: Array, expected: Array) -> bool:
+        """Return whether an output that only copies input elements turns -0.0 into +0.0."""
+        lost = (expected == 0) & np.signbit(expected) & ~np.signbit(actual)
+        if not lost.any() or ((self._values == 0) & ~np.signbit(self._values)).any():
+            return False
+        nonzero = expected[expected != 0]
+        if len(nonzero) < 2 or not np.isin(nonzero, self._values).all():
+            return False
+        # A clamp or a sum may give either zero. Only a copy passes on a marker in the zero's place.
+        marked = self._expected_with(index, lambda x: x == 0, _ZERO_MARKER)
+        return marked is not None and bool((lost & (marked == _ZERO_MARKER)).any())
+
+    def _expected_with(
+        self, index: int, where: Callable[[torch.Tensor], torch.Tensor], value: float
+    ) -> Array | None:
+        """Return an expected output with ``value`` in place of the inputs that ``where`` marks."""
+        call = self._call
+        tensors = {slot: call.data[slot].double() for slot in call.inexact_slots()}
+        changed = call.with_values({s: x.masked_fill(where(x), value) for s, x in tensors.items()})
+        original = self._op.expected_or_none(call)
+        if not (original and (replaced := self._op.expected_or_none(changed))):
+            return None
+        before, after = original[index], replaced[index]
+        is_comparable = before is not None and after is not None and before.shape == after.shape
+        return after if is_comparable else None

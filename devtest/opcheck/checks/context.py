@@ -1,0 +1,90 @@
+"""What each test of ``OpSuite`` passes to its check: the operator, and its known failures."""
+
+import contextlib
+from collections.abc import Iterable, Iterator
+from typing import Any
+from unittest import SkipTest
+
+from devtest.core.testcase import TestCase
+from devtest.errors import KnownFailure, UsageError
+from devtest.opcheck.call import Arguments
+from devtest.opcheck.findings import CheckFailure
+from devtest.opcheck.inputs.derived import DerivedInput
+from devtest.opcheck.memory import materialize
+from devtest.opinfo.dtype_support import KernelProbe
+from devtest.opinfo.info import OpInfo
+from devtest.opinfo.sample_input import SampleInput
+from devtest.tensors.tree import tensor_leaves
+
+__unittest = __tracebackhide__ = True
+
+
+class OpTestContext:
+    """One running test of an operator. Its ``dtype`` is None if the test takes none.
+
+    It collects the test's known failures, which are the operator's declared defects and the kernels
+    that a device lacks, so that the test can go on to check the other inputs.
+    """
+
+    def __init__(self, case: TestCase, name: str, op: OpInfo, device: str, dtype: Any) -> None:
+        self.case, self.op, self.device, self.dtype = case, op, device, dtype
+        self.comparisons: list[bool] = []
+        """For each comparison of two calls, whether the results held anything but NaN."""
+        self._defects = [each for each in op.defects if each.concerns(name, device, dtype)]
+        self._probe = KernelProbe(op, device)
+        self._seen: dict[str, str] = {}
+        """The text of the first failure that each defect explained, by the defect's reason."""
+
+    def samples(self, grad: bool = False) -> Iterator[SampleInput]:
+        """Yield the supported samples. They require grad if ``grad`` is set and they can."""
+        grad = grad and self.dtype in self.op.supported_backward_dtypes(self.device)
+        return self.supported(self.op.sample_inputs(self.device, self.dtype, requires_grad=grad))
+
+    def supported(self, samples: Iterable[SampleInput]) -> Iterator[SampleInput]:
+        """Leave out the samples for which an unverified device says that it has no kernel."""
+        return filter(self._probe.supports, samples)
+
+    @contextlib.contextmanager
+    def allowing_known_failures(self, sample: SampleInput) -> Iterator[None]:
+        """Record and suppress an error in the check of a sample, if it is a known failure."""
+        try:
+            yield
+        except Exception as error:
+            if self._probe.explains(error.__cause__ or error):
+                return
+            arguments = (sample.input, *sample.args), sample.kwargs
+            order = int(any(x.requires_grad for x in tensor_leaves(arguments)))
+            if isinstance(error, UsageError) or not self._accept(str(error), arguments, order):
+                raise
+
+    def is_known_defect(self, derived: DerivedInput, failure: CheckFailure) -> bool:
+        """Return whether a failure that the search found is a declared defect, and record it."""
+        if not self._defects:
+            return False
+        call = derived.build()
+        text = f"{failure.check.capitalize()}: {derived}.\nInput: {call}\n{failure.text}"
+        return self._accept(text, materialize(call), failure.order)
+
+    def _accept(self, text: str, arguments: Arguments, order: int) -> bool:
+        for defect in self._defects:
+            if order >= defect.derivative and defect.explains(text, *arguments):
+                self._seen.setdefault(defect.reason, text)
+                return True
+        return False
+
+    def skip_if_nothing_compared(self, why_untried: str) -> None:
+        """Skip the test unless a number was compared. ``why_untried`` says why no call was."""
+        if not any(self.comparisons):
+            reason = "every output is empty or NaN" if self.comparisons else why_untried
+            raise SkipTest(f"{self.op.full_name}: {reason}")
+
+    def finish(self) -> None:
+        """End the test as an expected failure or a skip, if a known failure was recorded."""
+        if self._seen:
+            parts = (f"{reason}\n{_first_lines(text)}" for reason, text in self._seen.items())
+            raise KnownFailure("\n\n".join(parts))
+        self._probe.skip_if_missing()
+
+
+def _first_lines(text: str) -> str:
+    return "\n".join(f"   {line}" for line in text.splitlines()[:6])

@@ -1,1 +1,0 @@
-"""Deciding whether what an operator returned or raised is acceptable."""
