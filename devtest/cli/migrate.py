@@ -8,8 +8,7 @@ import sys
 from collections.abc import Iterator
 
 from devtest._base.events import EXIT_FAILED
-from devtest._base.fileio import WriteError, write_atomically
-from devtest._base.paths import display_path
+from devtest._base.fileio import WriteError, display_path, write_atomically
 from devtest.migrate.rewrite import FileChange, plan_migration
 
 

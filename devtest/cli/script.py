@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from devtest._base import settings
-from devtest._base.paths import display_path
+from devtest._base.fileio import display_path
 from devtest._base.settings import RunConfig
 from devtest.cli import options
 from devtest.errors import UsageError

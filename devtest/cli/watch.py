@@ -5,7 +5,7 @@ import contextlib
 import sys
 
 from devtest._base import events
-from devtest._base.paths import display_path
+from devtest._base.fileio import display_path
 from devtest.cli import options
 from devtest.errors import UsageError
 from devtest.report.files import invalidate_reports

@@ -16,8 +16,8 @@ from typing import Any
 import torch
 
 from devtest._base import parsing
+from devtest._base.fileio import display_path
 from devtest._base.parsing import NestingError, ParseError, excerpt, means_no, read_text
-from devtest._base.paths import display_path
 from devtest.errors import UsageError, suggestion
 from devtest.tensors.dtype_sets import DTYPES_BY_NAME
 

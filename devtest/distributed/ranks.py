@@ -29,8 +29,8 @@ import torch
 
 from devtest._base import forkserver, processes, settings
 from devtest._base.events import RerunNote
+from devtest._base.fileio import import_from_path
 from devtest._base.forkserver import ForkServer
-from devtest._base.paths import import_from_path
 from devtest._base.processes import ChildProcess
 from devtest._compat import cpython, torch_distributed, unittest_api
 from devtest.core import background

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from devtest._base.paths import display_path, find_files
+from devtest._base.fileio import display_path, find_files
 from devtest.errors import UsageError
 from devtest.migrate import names
 from devtest.migrate.names import FRAMEWORK, REPLACED, is_within

@@ -2,7 +2,7 @@
 
 pytest loads this module in every run, including runs that do not use devtest. So it imports torch
 and the rest of the plugin only once a test file has imported devtest, or an option asks for it.
-``collection`` then takes over: it creates the ``nodes``, and registers the hooks in ``runtest``.
+From then on, the classes in ``hooks`` collect devtest's tests as ``nodes``, and check each run.
 """
 
 import functools
@@ -16,7 +16,7 @@ import pytest
 from devtest.pytest_plugin import options
 
 if TYPE_CHECKING:
-    from devtest.pytest_plugin.collection import CollectionHooks
+    from devtest.pytest_plugin.hooks import CollectionHooks
 
 _COLLECTION_PLUGIN = "devtest-collection"
 _OLDEST_PYTEST = (8, 2)
@@ -100,7 +100,7 @@ def _uses_devtest(module: object) -> bool:
 
 def _collection_hooks(config: "pytest.Config") -> "CollectionHooks":
     """Return the part of the plugin that imports torch, and register it on first use."""
-    from devtest.pytest_plugin.collection import CollectionHooks
+    from devtest.pytest_plugin.hooks import CollectionHooks
 
     if not config.pluginmanager.has_plugin(_COLLECTION_PLUGIN):
         config.pluginmanager.register(CollectionHooks(config), _COLLECTION_PLUGIN)

@@ -1,4 +1,4 @@
-"""pytest's nodes for a devtest class and for one of its tests.
+"""pytest's nodes for a devtest class, for one of its tests, and for their names in the source.
 
 Unlike pytest's own nodes for unittest, they build a generated method only if it is selected, and
 they pass fixtures and the values of ``pytest.mark.parametrize`` as arguments.
@@ -9,7 +9,7 @@ import functools
 import inspect
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import pytest
@@ -23,10 +23,14 @@ from devtest.core.global_state import set_rng_seed
 from devtest.core.invoke import usage_error
 from devtest.core.marks import MARKS, Function, class_marks, copy_function, marks_of
 from devtest.core.skipping import is_serial
-from devtest.errors import UsageError
+from devtest.errors import UsageError, suggestion
 from devtest.runner.worker import collection
 
 __unittest = __tracebackhide__ = True
+
+Node = pytest.Item | pytest.Collector
+NameParts = tuple[str, ...]
+"""A name from the command line, split at ``::``. An empty one asks for every test."""
 
 _DEVICE_ARGUMENTS = ("device", "devices")
 
@@ -59,7 +63,7 @@ class DevtestClass(pytest_api.UnitTestCase):
         self._arguments_by_template: dict[object, list[PytestArguments]] = {}
         self._has_fixtures = False
 
-    def collect(self) -> list[pytest.Item | pytest.Collector]:
+    def collect(self) -> list[Node]:
         return [*self.items_named("")]
 
     def setup(self) -> None:
@@ -291,3 +295,49 @@ def _rejected_argument(method: Function, error: BaseException) -> str:
     body = re.escape(getattr(inspect.unwrap(method), "__qualname__", ""))
     found = re.match(rf".*?{body}\(\) got (?:multiple values|an unexpected).*?'(\w+)'", str(cause))
     return found[1] if found and isinstance(cause, TypeError) else ""
+
+
+class NameAlias(pytest.Collector):
+    """A node that lets the command line select generated tests by their names in the source.
+
+    pytest resolves ``TestFoo::test_foo`` by looking for a node with each name in turn. So each
+    part gets an alias, and the last one yields the tests, which keep their own parents and ids.
+
+    Args:
+        classes: The generated classes that the first part stands for.
+        suffixes: What follows this part in each name on the command line.
+    """
+
+    def __init__(
+        self, *, classes: Sequence[DevtestClass], suffixes: list[NameParts], **keywords: Any
+    ) -> None:
+        super().__init__(**keywords)
+        self._classes, self._suffixes = classes, suffixes
+        # The parts after the class's name, up to and including this one.
+        self._prefix = tuple(n.name for n in self.listchain() if isinstance(n, NameAlias))[1:]
+
+    def collect(self) -> Iterator[Node]:
+        if () in self._suffixes:
+            # The parts are joined again because a test's name may contain "::", as in "aten::add".
+            for cls in self._classes:
+                yield from cls.items_named("::".join(self._prefix))
+        for name, suffixes in group_by_first_part(filter(self._exists, self._suffixes)).items():
+            yield NameAlias.from_parent(self, name=name, classes=self._classes, suffixes=suffixes)
+
+    def _exists(self, suffix: NameParts) -> bool:
+        name = "::".join(self._prefix + suffix)
+        return not suffix or any(cls.has_test(name) for cls in self._classes)
+
+    def __repr__(self) -> str:
+        """Include a suggestion, since pytest prints this when a name matches no test."""
+        known = {name for cls in self._classes for name in cls.tests_by_source}
+        unknown = next((suffix for suffix in self._suffixes if not self._exists(suffix)), ())
+        return f"<{self.name}>" + suggestion("::".join(unknown), known)
+
+
+def group_by_first_part(names: Iterable[NameParts]) -> dict[str, list[NameParts]]:
+    """Map each first part to the remainders of the names that start with it."""
+    grouped = defaultdict(list)
+    for first, *rest in filter(None, names):
+        grouped[first].append(tuple(rest))
+    return grouped

@@ -22,8 +22,8 @@ from devtest.core import background
 from devtest.core.generation.variants import generated_device_type
 from devtest.errors import UsageError, suggestion
 from devtest.pytest_plugin import options
+from devtest.pytest_plugin.hooks import case_fingerprints
 from devtest.pytest_plugin.nodes import DevtestItem, runs_alone
-from devtest.pytest_plugin.runtest import case_fingerprints
 from devtest.runner.protocol import CollectionDone, ModuleSkipped, Phase
 from devtest.runner.worker import collection
 from devtest.runner.worker.collection import TestFilter, TestItem, params_of, unique_name

@@ -79,11 +79,11 @@ class RunReporter(contextlib.AbstractContextManager["RunReporter"]):
     def _renderer_for(self, file: ReportFile, config: RunConfig) -> _Renderer | None:
         """Return None for the event stream. The others are imported here, for a fast start-up."""
         if file.kind is JUNIT:
-            from devtest.report.junit import render_junit
+            from devtest.report.markup import render_junit
 
             return render_junit
         if file.kind is PAGE:
-            from devtest.report.html import render_html, results_in
+            from devtest.report.markup import render_html, results_in
 
             earlier = (event for path in config.baseline for event in read_events(Path(path)))
             baseline = results_in(earlier) if config.baseline else None

@@ -59,7 +59,7 @@ class Project:
         write(self.folder, "import pytest\n" + textwrap.dedent(source), name)
 
     def run(self, *arguments):
-        import devtest.pytest_plugin.collection  # noqa: F401  Once, and not in each child.
+        import devtest.pytest_plugin.hooks  # noqa: F401  Once, and not in each child.
 
         context = multiprocessing.get_context("fork")
         ours, theirs = context.Pipe()

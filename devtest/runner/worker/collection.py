@@ -17,8 +17,8 @@ import torch
 
 from devtest._base import settings
 from devtest._base.events import Outcome, TestDescription, TestParams
+from devtest._base.fileio import display_path
 from devtest._base.introspection import own_members
-from devtest._base.paths import display_path
 from devtest._base.settings import RunConfig
 from devtest._compat import unittest_api
 from devtest.core.accounting import is_placeholder

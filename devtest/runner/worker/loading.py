@@ -18,7 +18,7 @@ from typing import Any
 
 from devtest._base import settings
 from devtest._base.events import Notice
-from devtest._base.paths import import_from_path
+from devtest._base.fileio import import_from_path
 from devtest.core.accounting import account_for, instantiations_in, lost_tests
 from devtest.core.accounting.lost_tests import is_test_case_class
 from devtest.core.accounting.source import FUNCTIONS, SourceFile, all_code_in

@@ -66,7 +66,7 @@ from devtest.runner.worker.executor import Backend, background_errors, error_inf
 __unittest = True
 
 _LOADER_MODULES = (
-    *("devtest.runner.worker.", "devtest.core.accounting.", "devtest._base.paths"),
+    *("devtest.runner.worker.", "devtest.core.accounting.", "devtest._base.fileio"),
     *("functools", "importlib", "_frozen_importlib", "runpy"),
 )
 _APPEND = os.O_WRONLY | os.O_APPEND | getattr(os, "O_BINARY", 0)

@@ -1,5 +1,6 @@
-"""The hooks that apply while tests run.
+"""The hooks that are registered once a test file has imported devtest, or an option asks for them.
 
+``CollectionHooks`` gives devtest's classes their own nodes, and selects tests by name and option.
 ``StrictnessHooks`` keeps pytest from passing by accident in any file that uses devtest.
 ``DeviceTestHooks`` seeds fixtures and contains device faults, once a devtest class is collected.
 """
@@ -7,31 +8,149 @@
 import contextlib
 import functools
 import inspect
+import sys
 import traceback
 import unittest
-from collections.abc import Generator
+from collections import defaultdict
+from collections.abc import Generator, Sequence
+from pathlib import Path
 from typing import Any
 
 import pytest
 
-from devtest._base import settings
+from devtest._base import introspection, settings
 from devtest._base.running_test import sample_totals
 from devtest._compat import pytest_api, unittest_api
 from devtest.core import background, invoke
-from devtest.core.accounting import account_for
+from devtest.core.accounting import account_for, is_placeholder
 from devtest.core.accounting.source import SourceFile
 from devtest.core.generation.parameters import order_fingerprints
+from devtest.core.generation.variants import Variant
 from devtest.core.global_state import set_rng_seed
 from devtest.core.marks import Mark, Misuse, class_marks, marks_of, with_hidden_marks
 from devtest.core.testcase import TestCase
 from devtest.devices import registry
 from devtest.errors import UsageError
-from devtest.pytest_plugin import options, parallel
-from devtest.pytest_plugin.nodes import DevtestItem
+from devtest.pytest_plugin import nodes, options, parallel
+from devtest.pytest_plugin.nodes import DevtestClass, DevtestItem, NameAlias, NameParts, Node
 from devtest.runner import exit_guard
 from devtest.runner.worker import main_block
+from devtest.runner.worker.collection import TestFilter, parse_dtypes
 
 __unittest = __tracebackhide__ = True
+
+
+class CollectionHooks:
+    """The hooks up to the first test. They register the other hooks as needed."""
+
+    def __init__(self, config: pytest.Config) -> None:
+        self._config = config
+        self._has_devtest_class = self._needs_regrouping = False
+        self._requested: defaultdict[Path, list[NameParts]] = defaultdict(list)
+        with options.convert_usage_errors():
+            self._filter = TestFilter(
+                dtypes=parse_dtypes(options.get(config, "dtype")),
+                ops=options.get(config, "op"),
+                needs_op=options.get(config, "sample") is not None,
+            )
+        self.strictness = StrictnessHooks(config)
+        config.pluginmanager.register(self.strictness, "devtest-strictness")
+
+    def replace_nodes(self, module: pytest.Module, collected: Sequence[Node]) -> list[Node]:
+        """Return a module's nodes, with devtest's in place of those for its classes."""
+        children = [self._replace_node(module, node) for node in collected]
+        classes = [node for node in children if isinstance(node, DevtestClass)]
+        self._has_devtest_class |= bool(classes)
+        if not self._requested:
+            for path, name in pytest_api.command_line_targets(module.session):
+                self._requested[path].append(name)
+        if not (classes and any(self._requested[module.path])):
+            return children
+        aliases = []
+        for name, rest in nodes.group_by_first_part(self._requested[module.path]).items():
+            if named := [cls for cls in classes if name in cls.class_names]:
+                aliases += [NameAlias.from_parent(module, name=name, classes=named, suffixes=rest)]
+                self._needs_regrouping |= len(named) > 1
+        if any(() in self._requested[path] for path in (module.path, *module.path.parents)):
+            return [*children, *aliases]
+        return [*(node for node in children if not isinstance(node, DevtestClass)), *aliases]
+
+    def _replace_node(self, module: pytest.Module, node: Node) -> Node:
+        # Reading node.obj would search for marks, and so build every generated method.
+        cls = getattr(module.obj, node.name) if type(node) is pytest_api.UnitTestCase else None
+        if cls is not None and _is_devtest_class(cls):
+            return DevtestClass.from_parent(module, name=node.name, case=cls, wanted=self._filter)
+        return node
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_pycollect_makeitem(self, obj: object) -> None:
+        """Hide the arguments that devtest passes, or pytest would look for such fixtures."""
+        if inspect.isfunction(obj) and isinstance(variant := vars(obj).get("variant"), Variant):
+            parameters = introspection.signature(obj).parameters.values()
+            kept = [each for each in parameters if each.name not in variant.arguments]
+            vars(obj)["__signature__"] = inspect.Signature(kept)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_collection_modifyitems(
+        self, session: pytest.Session, config: pytest.Config, items: list[pytest.Item]
+    ) -> None:
+        if "devtest.distributed.case" in sys.modules:
+            parallel.join_torchrun(config)
+        try:
+            options.check_short_flags(config)
+            devices = registry.parse_required(options.get(config, "device"), "--device")
+            if not session.testsfailed:  # A file that failed to import may have the operator.
+                self._filter.check_ops()
+            self._select(items, TestFilter(devices=devices))
+        except UsageError as error:
+            if (output := parallel.worker_output(config)) is None:
+                raise pytest.UsageError(str(error)) from None
+            output["usage_error"] = str(error)
+            items.clear()
+
+    def _select(self, items: list[pytest.Item], device_filter: TestFilter) -> None:
+        """Remove duplicates from ``items``, and deselect the tests that the options exclude."""
+        config = self._config
+        if not config.getoption("keepduplicates"):  # Two names may select the same test.
+            keys = (item.nodeid if isinstance(item, DevtestItem) else item for item in items)
+            items[:] = dict(zip(keys, items, strict=True)).values()
+        if self._needs_regrouping:  # Otherwise `T::a T::b` would set up each device's class twice.
+            order = {node: n for n, node in enumerate(dict.fromkeys(i.parent for i in items))}
+            items.sort(key=lambda item: order[item.parent])
+        deselected_ids = set(config.getoption("deselect") or ())
+
+        def is_selected(item: pytest.Item) -> bool:
+            if not isinstance(item, DevtestItem):
+                return not self._filter or bool(ignored_marks(item))
+            if device_filter and not device_filter.allows(item.case, item.originalname):
+                return False
+            return not deselected_ids or deselected_ids.isdisjoint(item.source_ids())
+
+        if deselected := [item for item in items if not is_selected(item)]:
+            config.hook.pytest_deselected(items=deselected)
+            items[:] = filter(is_selected, items)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        config, plugins = self._config, self._config.pluginmanager
+        self._requested.clear()
+        if not self._has_devtest_class:
+            if session.items and (flags := options.flags_given(config)):
+                message = f"{flags[0]} has no effect, since none of these tests uses devtest."
+                session.warn(pytest.PytestConfigWarning(message))
+        elif not plugins.has_plugin("devtest-device-tests"):
+            plugins.register(DeviceTestHooks(), "devtest-device-tests")
+            is_xdist_worker = parallel.worker_output(config) is not None
+            if is_xdist_worker and any(map(nodes.runs_alone, session.items)):
+                lock = parallel.SerialTestLock(config, nodes.runs_alone)
+                plugins.register(lock, "devtest-serial-lock")
+
+
+def _is_devtest_class(cls: type) -> bool:
+    if issubclass(cls, TestCase) or is_placeholder(cls):
+        return True
+    members = (each for base in cls.__mro__ for each in introspection.own_members(base).items())
+    return any(name.startswith("test") and hasattr(member, "variant") for name, member in members)
 
 
 class StrictnessHooks:
