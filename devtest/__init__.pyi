@@ -106,10 +106,8 @@ from .devices.registry import (
 from .distributed.case import (
     DEFAULT_WORLD_SIZE as DEFAULT_WORLD_SIZE,
     DistributedTestBase as DistributedTestBase,
-    MultiProcessTestCase as MultiProcessTestCase,
-)
-from .distributed.continuous import (
     MultiProcContinuousTest as MultiProcContinuousTest,
+    MultiProcessTestCase as MultiProcessTestCase,
     MultiThreadedTestCase as MultiThreadedTestCase,
 )
 from .distributed.decorators import (
@@ -307,24 +305,6 @@ from .torch_names.device_flags import (
     SM120OrLater as SM120OrLater,
     isRocmArchAnyOf as isRocmArchAnyOf,
 )
-from .torch_names.environment_flags import (
-    IS_CI as IS_CI,
-    IS_FBCODE as IS_FBCODE,
-    IS_REMOTE_GPU as IS_REMOTE_GPU,
-    IS_SANDCASTLE as IS_SANDCASTLE,
-    NOTEST_CPU as NOTEST_CPU,
-    PYTORCH_CUDA_MEMCHECK as PYTORCH_CUDA_MEMCHECK,
-    TEST_CUDA_MEM_LEAK_CHECK as TEST_CUDA_MEM_LEAK_CHECK,
-    TEST_WITH_AOT_EAGER as TEST_WITH_AOT_EAGER,
-    TEST_WITH_ASAN as TEST_WITH_ASAN,
-    TEST_WITH_CROSSREF as TEST_WITH_CROSSREF,
-    TEST_WITH_DEV_DBG_ASAN as TEST_WITH_DEV_DBG_ASAN,
-    TEST_WITH_SLOW as TEST_WITH_SLOW,
-    TEST_WITH_TORCHDYNAMO as TEST_WITH_TORCHDYNAMO,
-    TEST_WITH_TORCHINDUCTOR as TEST_WITH_TORCHINDUCTOR,
-    TEST_WITH_TSAN as TEST_WITH_TSAN,
-    TEST_WITH_UBSAN as TEST_WITH_UBSAN,
-)
 from .torch_names.helpers import (
     BytesIOContext as BytesIOContext,
     TemporaryDirectoryName as TemporaryDirectoryName,
@@ -335,19 +315,26 @@ from .torch_names.helpers import (
     iter_indices as iter_indices,
     load_tests as load_tests,
 )
-from .torch_names.platform_flags import (
+from .torch_names.host_flags import (
     FILE_SCHEMA as FILE_SCHEMA,
     IS_ARM64 as IS_ARM64,
+    IS_CI as IS_CI,
+    IS_FBCODE as IS_FBCODE,
     IS_FILESYSTEM_UTF8_ENCODING as IS_FILESYSTEM_UTF8_ENCODING,
     IS_JETSON as IS_JETSON,
     IS_LINUX as IS_LINUX,
     IS_MACOS as IS_MACOS,
     IS_PPC as IS_PPC,
+    IS_REMOTE_GPU as IS_REMOTE_GPU,
     IS_S390X as IS_S390X,
+    IS_SANDCASTLE as IS_SANDCASTLE,
     IS_WINDOWS as IS_WINDOWS,
     IS_X86 as IS_X86,
     MACOS_VERSION as MACOS_VERSION,
     NO_MULTIPROCESSING_SPAWN as NO_MULTIPROCESSING_SPAWN,
+    NOTEST_CPU as NOTEST_CPU,
+    PYTORCH_CUDA_MEMCHECK as PYTORCH_CUDA_MEMCHECK,
+    TEST_CUDA_MEM_LEAK_CHECK as TEST_CUDA_MEM_LEAK_CHECK,
     TEST_DILL as TEST_DILL,
     TEST_FAIRSEQ as TEST_FAIRSEQ,
     TEST_NUMBA as TEST_NUMBA,
@@ -355,6 +342,15 @@ from .torch_names.platform_flags import (
     TEST_OPT_EINSUM as TEST_OPT_EINSUM,
     TEST_SCIPY as TEST_SCIPY,
     TEST_TRANSFORMERS as TEST_TRANSFORMERS,
+    TEST_WITH_AOT_EAGER as TEST_WITH_AOT_EAGER,
+    TEST_WITH_ASAN as TEST_WITH_ASAN,
+    TEST_WITH_CROSSREF as TEST_WITH_CROSSREF,
+    TEST_WITH_DEV_DBG_ASAN as TEST_WITH_DEV_DBG_ASAN,
+    TEST_WITH_SLOW as TEST_WITH_SLOW,
+    TEST_WITH_TORCHDYNAMO as TEST_WITH_TORCHDYNAMO,
+    TEST_WITH_TORCHINDUCTOR as TEST_WITH_TORCHINDUCTOR,
+    TEST_WITH_TSAN as TEST_WITH_TSAN,
+    TEST_WITH_UBSAN as TEST_WITH_UBSAN,
     TEST_Z3 as TEST_Z3,
 )
 from .torch_names.skips import (

@@ -1,7 +1,9 @@
 """The child processes that run tests: the runner's workers, and the ranks of a distributed test.
 
-``ChildProcess`` is the parent's handle on one. The rest of this module makes sure that a child
-never outlives its parent, and that a child that dies leaves a stack to explain why.
+``ForkServer`` imports torch once, so that a child starts in milliseconds. It imports none of the
+user's code, and ``forkserver_preload.py`` is what runs inside it. Where forking is unsafe, each
+child is spawned. ``ChildProcess`` is the parent's handle on a child. The rest makes sure that a
+child never outlives its parent, and that a child that dies leaves a stack to explain why.
 """
 
 import contextlib
@@ -9,23 +11,38 @@ import faulthandler
 import multiprocessing
 import os
 import pkgutil
+import shutil
 import signal
 import sys
+import tempfile
 import time
+import types
 from _thread import LockType, allocate_lock, get_native_id, start_new_thread
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from importlib.machinery import PathFinder
+from multiprocessing import resource_tracker
 from multiprocessing.connection import Connection, Pipe
+from multiprocessing.process import BaseProcess
 from os import F_OK, access, getpid  # Bound here, since a test may mock os and time.
+from pathlib import Path
 from time import sleep
 from typing import Any, NoReturn
 
-from devtest._base import PACKAGE_FOLDER
-from devtest._base.forkserver import ForkServer, ProcessClass, signals_blocked
+from devtest._base import PACKAGE_FOLDER, settings
+from devtest._compat import cpython
+from devtest.errors import UsageError
+
+CAN_FORK = sys.platform not in ("win32", "darwin")
+"""The system libraries of macOS do not survive a fork."""
+
+# A socket's path has at most 103 bytes on macOS, and multiprocessing's file name takes 18.
+_MAX_SOCKET_FOLDER_BYTES = 103 - 18
+_SHORT_FOLDERS = ("/tmp", "/var/tmp", "/dev/shm")
 
 _TERMINATE_SECONDS = 1.0
 _WATCHDOG_SECONDS = 0.2
 _THREAD_EXIT_POLLS, _THREAD_EXIT_POLL_SECONDS = 2000, 0.0005
-# These versions count a process's threads only after the hooks that follow a fork have run.
+# These versions count threads for fork's warning after the `after_in_parent` hooks have run.
 _VERSION = sys.version_info[:3]
 _COUNTS_THREADS_LATE = (3, 13, 0) <= _VERSION < (3, 13, 10) or _VERSION == (3, 14, 0)
 
@@ -37,6 +54,146 @@ _FRAMEWORK_FILES = (
     '"<string>"',
     '"<frozen ',
 )
+
+ProcessClass = Callable[..., BaseProcess]
+
+
+# Starting a child.
+
+
+class ForkServer:
+    """Starts processes by forking a server that has imported a list of modules.
+
+    Args:
+        preload: What the server imports, in order. It also calls each ``"module:function"``.
+        variables: Environment variables to add for the server, and so for its imports.
+        skip_path_entries: How many entries at the front of ``sys.path`` the server ignores.
+    """
+
+    def __init__(
+        self,
+        preload: Sequence[str],
+        variables: Mapping[str, str] | None = None,
+        *,
+        skip_path_entries: int = 0,
+    ) -> None:
+        self.folder = temporary_folder()
+        """Scratch space that lasts as long as the server, which finds it in its environment."""
+        self._path = _import_path(sys.path[skip_path_entries:])
+        self._server = cpython.PrivateForkServer("devtest._base.forkserver_preload")
+        self._variables = dict(variables or {})
+        self._variables[settings.SERVER_FOLDER_KEY] = str(self.folder)
+        self._variables[settings.SERVER_PRELOAD_KEY] = ",".join(preload)
+
+    def launch(self) -> None:
+        """Begin the server's imports without waiting for them. Otherwise ``start`` does it."""
+        if CAN_FORK:
+            with self._launch_environment():
+                self._server.ensure_running()
+
+    def start(self, process_class: ProcessClass | None = None, **arguments: Any) -> BaseProcess:
+        """Make a ``Process`` from ``arguments``, and start it.
+
+        It begins with SIGINT blocked, and with the server's environment and ``sys.path``.
+        A ``process_class`` from a multiprocessing context bypasses the server.
+        """
+        with self._launch_environment():
+            if process_class or not CAN_FORK:
+                process_class = process_class or multiprocessing.get_context("spawn").Process
+                process = process_class(**arguments)
+                process.start()
+                return process
+            try:
+                return self._server.fork(**arguments)
+            except (ConnectionError, EOFError):  # The server may have just been killed.
+                self._server.kill()
+                return self._server.fork(**arguments)
+
+    def kill(self) -> None:
+        """End the server at once, even in the middle of its imports, and remove its folder."""
+        self._server.kill()
+        shutil.rmtree(self.folder, ignore_errors=True)
+
+    def release(self) -> None:
+        """Let the server exit when the last of its processes has. It cannot be used again."""
+        self._server.release()
+
+    @contextlib.contextmanager
+    def _launch_environment(self) -> Iterator[None]:
+        """Set up the state that a new interpreter inherits from this process."""
+        # The interpreter imports from PYTHONPATH at first, and from the parent's sys.path later.
+        variables = {"PYTHONSAFEPATH": "1", "PYTHONPATH": os.pathsep.join(self._path)}
+        path, sys.path = sys.path, list(self._path)
+        # multiprocessing would import the main module before the child has its own environment.
+        main, sys.modules["__main__"] = sys.modules["__main__"], types.ModuleType("__main__")
+        try:
+            with settings.exported(self._variables | variables):
+                if sys.platform != "win32":
+                    resource_tracker.ensure_running()  # Starting it would unblock SIGINT.
+                # Otherwise Ctrl-C would make a process that is starting print a traceback.
+                with _signals_blocked(signal.SIGINT):
+                    yield
+        finally:
+            sys.path, sys.modules["__main__"] = path, main
+
+
+@contextlib.contextmanager
+def _signals_blocked(*signals: int) -> Iterator[None]:
+    """Block signals in this thread. A thread or process started in the block inherits that."""
+    if sys.platform == "win32":
+        yield
+        return
+    previous = signal.pthread_sigmask(signal.SIG_BLOCK, signals)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, previous)
+
+
+def _import_path(entries: Sequence[object]) -> list[str]:
+    """Return a path on which a new interpreter finds the same modules that this one has loaded.
+
+    A folder that was put in front of ``entries`` later, and whose ``torch.py`` or ``random.py``
+    would shadow a loaded module, moves to the end.
+    """
+    path = [os.path.abspath(entry) for entry in entries if isinstance(entry, str)]
+    in_front = path[: path.index(_STDLIB)] if _STDLIB in path else []
+    path.append(os.path.dirname(PACKAGE_FOLDER))
+    return sorted(path, key=lambda entry: entry in in_front and _shadows_a_module(entry))
+
+
+def _shadows_a_module(folder: str) -> bool:
+    try:
+        names = {name.partition(".")[0] for name in os.listdir(folder)}
+    except OSError:
+        return False
+    for name in (names - {"__main__"}) & sys.modules.keys():
+        loaded = getattr(sys.modules[name], "__file__", None)
+        found = getattr(PathFinder.find_spec(name, [folder]), "origin", None)
+        if loaded and found and os.path.realpath(loaded) != os.path.realpath(found):
+            return True
+    return False
+
+
+def temporary_folder() -> Path:
+    """Make a folder that is removed when the run ends, even if this process is a killed worker."""
+    return Path(tempfile.mkdtemp(prefix="devtest-", dir=_socket_folder()))
+
+
+def _socket_folder() -> str:
+    """Return multiprocessing's temporary folder, after moving it if it is too long for a socket."""
+    folder = cpython.multiprocessing_temp_dir()
+    if sys.platform == "win32" or len(os.fsencode(folder)) <= _MAX_SOCKET_FOLDER_BYTES:
+        return folder
+    for parent in _SHORT_FOLDERS:
+        with contextlib.suppress(OSError):
+            folder = tempfile.mkdtemp(prefix="pymp-", dir=parent)
+            cpython.set_multiprocessing_temp_dir(folder)
+            return folder
+    raise UsageError(
+        f"The path of {tempfile.gettempdir()} is too long for a socket, and none of "
+        f"{', '.join(_SHORT_FOLDERS)} is writable. Set TMPDIR to a shorter path."
+    )
 
 
 class ChildProcess:
@@ -61,10 +218,10 @@ class ChildProcess:
         process_class: ProcessClass | None = None,
     ) -> None:
         self.pipe, child_pipe = Pipe()
-        # Nothing is sent on the lifeline. The kernel kills the child when it closes.
-        child_lifeline, self._lifeline = Pipe(duplex=False)
-        with child_pipe, child_lifeline:
-            arguments = (main, (*args, child_pipe), environment, sys.path, child_lifeline)
+        # Nothing is sent on this pipe. The kernel kills the child when the parent's end closes.
+        child_end, self._alive_pipe = Pipe(duplex=False)
+        with child_pipe, child_end:
+            arguments = (main, (*args, child_pipe), environment, sys.path, child_end)
             self.process = server.start(process_class, target=_run_child, name=name, args=arguments)
 
     @property
@@ -95,7 +252,33 @@ class ChildProcess:
 
     def close(self) -> None:
         self.pipe.close()
-        self._lifeline.close()
+        self._alive_pipe.close()
+
+
+def _run_child(
+    main: str,
+    args: tuple[object, ...],
+    environment: dict[str, str],
+    path: list[str],
+    alive_pipe: Connection,
+) -> None:
+    """Replace the state that came from the server by what a spawned process has, and call main."""
+    if sys.platform != "win32":
+        os.setpgid(0, 0)
+    _kill_group_on_close(alive_pipe)
+    function = pkgutil.resolve_name(main)
+    os.environ.clear()
+    os.environ.update(environment)
+    sys.path[:] = path
+    if sys.platform != "win32":
+        # Ignoring SIGINT drops a pending Ctrl-C, which was meant for the parent.
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+    function(*args)
+
+
+# Ending a child.
 
 
 def stop(children: Sequence[ChildProcess]) -> None:
@@ -120,36 +303,13 @@ def stop(children: Sequence[ChildProcess]) -> None:
             descendant.kill()
 
 
-def _run_child(
-    main: str,
-    args: tuple[object, ...],
-    environment: dict[str, str],
-    path: list[str],
-    lifeline: Connection,
-) -> None:
-    """Replace the state that came from the server by what a spawned process has, and call main."""
-    if sys.platform != "win32":
-        os.setpgid(0, 0)
-    _kill_group_on_close(lifeline)
-    function = pkgutil.resolve_name(main)
-    os.environ.clear()
-    os.environ.update(environment)
-    sys.path[:] = path
-    if sys.platform != "win32":
-        # Ignoring SIGINT drops a pending Ctrl-C, which was meant for the parent.
-        signal.signal(signal.SIGINT, signal.SIG_IGN)
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-    function(*args)
-
-
 def _kill_group(pid: int) -> None:
     if sys.platform != "win32":
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(pid, signal.SIGKILL)
 
 
-def _kill_group_on_close(lifeline: Connection) -> None:
+def _kill_group_on_close(alive_pipe: Connection) -> None:
     """On Linux, have this process's group killed when the other end of a pipe is closed.
 
     The kernel does it, since a process that hangs may never let the ``Watchdog`` thread run.
@@ -157,18 +317,19 @@ def _kill_group_on_close(lifeline: Connection) -> None:
     if sys.platform == "linux":
         import fcntl
 
-        fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
-        fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
-        fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+        fcntl.fcntl(alive_pipe, fcntl.F_SETOWN, -os.getpid())
+        fcntl.fcntl(alive_pipe, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(alive_pipe, fcntl.F_SETFL, os.O_ASYNC)
 
 
 class Watchdog:
     """A thread in a child that kills the child's process group if the parent dies.
 
-    It covers what the lifeline misses: other systems than Linux, a parent that died before the
-    child started, and a lifeline that a fork has copied. Tests do not notice the thread. It is
-    unknown to ``threading``, takes no signals, and stops during ``os.fork``, which since Python
-    3.12 warns if the process has a second thread.
+    It covers what ``_kill_group_on_close`` misses: systems other than Linux, a parent that died
+    before the child started, and a pipe that a fork has copied.
+
+    Tests do not notice the thread. It is unknown to ``threading``, takes no signals, and stops
+    during ``os.fork``, which since Python 3.12 warns if the process has a second thread.
 
     Args:
         on_tick: Called five times a second.
@@ -197,7 +358,7 @@ class Watchdog:
         for lock in locks:
             lock.acquire()
         # No thread can start while the interpreter exits.
-        with contextlib.suppress(RuntimeError), signals_blocked(*signal.Signals):
+        with contextlib.suppress(RuntimeError), _signals_blocked(*signal.Signals):
             start_new_thread(self._watch, locks)
             self._threads.append(locks)
 
@@ -230,6 +391,9 @@ class Watchdog:
             os._exit(1)
         finally:
             has_stopped.release()
+
+
+# Explaining a child's exit.
 
 
 def intercept_exit(hook: Callable[[int], int]) -> Callable[[], None]:

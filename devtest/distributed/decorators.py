@@ -64,8 +64,7 @@ def skip_if_lt_x_gpu(x: int, *, allow_cpu: bool = False) -> Decorator:
     return unittest.skipUnless(count >= x or (allow_cpu and count == 0), _too_few_gpus(x))
 
 
-@each_test
-def skip_if_no_gpu(test: Function) -> Function:
+def skip_if_no_gpu(test: Any) -> Any:
     """Skip unless each rank can have a GPU.
 
     The number of ranks is the variable ``WORLD_SIZE``, or else the test's ``world_size``.
@@ -73,7 +72,10 @@ def skip_if_no_gpu(test: Function) -> Function:
     Args:
         test: The test method or class to decorate.
     """
+    return each_test(_skip_unless_gpu_per_rank)(test)
 
+
+def _skip_unless_gpu_per_rank(test: Function) -> Function:
     @functools.wraps(test)
     def guarded(self: unittest.TestCase, *args: Any, **kwargs: Any) -> Any:
         given = settings.text("WORLD_SIZE")

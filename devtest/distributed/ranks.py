@@ -27,11 +27,10 @@ from typing import Any, Self
 
 import torch
 
-from devtest._base import forkserver, processes, settings
+from devtest._base import processes, settings
 from devtest._base.events import RerunNote
 from devtest._base.fileio import import_from_path
-from devtest._base.forkserver import ForkServer
-from devtest._base.processes import ChildProcess
+from devtest._base.processes import ChildProcess, ForkServer
 from devtest._compat import cpython, torch_distributed, unittest_api
 from devtest.core import background
 from devtest.devices import registry
@@ -47,7 +46,7 @@ from devtest.errors import UsageError
 
 # After one rank has failed, the others get this long to report failures of their own.
 _GRACE_SECONDS = 1.0
-# A process that a rank forked may hold its pipes open, and so hide its exit from `wait`.
+# Polling is needed because a process that a rank forked may keep its pipes open after it exits.
 _POLL_SECONDS = 0.2
 # How long a finished rank waits for the others. Only its exit frees one stuck in a collective.
 _LINGER_SECONDS = 3
@@ -59,13 +58,11 @@ _READ_AT_IMPORT = ("TORCH", "PYTORCH", "PYTHON", "LD_", "OMP_", "MKL_", "OPENBLA
 _READ_LATER = ("TORCH_NCCL_", "TORCHELASTIC_")
 
 # Importing these touches no device.
-_PRELOAD = ("numpy.random", "devtest.distributed.case", "devtest.torch_names.platform_flags")
-# The parts of torch take up to a second each, often lazily: an optimizer's step imports dynamo.
+_PRELOAD = ("numpy.random", "devtest.distributed.case")
+# Each part of torch here takes up to a second to import, often lazily, as dynamo by an optimizer.
 _PRELOAD_ON_REQUEST = (
     "devtest.cli.script",
     "devtest.core.generation.parameters",
-    "devtest.distributed.continuous",
-    "devtest.distributed.decorators",
     "pytest",
     "torch._dynamo",
     "torch.distributed.checkpoint",
@@ -155,16 +152,16 @@ class RankPool:
         self.processes: list[BaseProcess] = []
         self.is_stopped = False
         self._results: dict[ChildProcess, RankResult] = {}
-        self._folder = forkserver.temporary_folder()
+        self._folder = processes.temporary_folder()
         # Ctrl-C skips a test's cleanups, and multiprocessing waits for its children at exit.
         atexit.register(self.stop)
 
-    def start(self, config: RankConfig, process_class: forkserver.ProcessClass | None) -> None:
+    def start(self, config: RankConfig, process_class: processes.ProcessClass | None) -> None:
         """Start the ranks: from the fork server, unless ``process_class`` is given."""
         if not config.rendezvous.own_ranks:
             return
         server = _current_server()
-        server_folder = server.folder if forkserver.CAN_FORK and process_class is None else None
+        server_folder = server.folder if processes.CAN_FORK and process_class is None else None
         # A Connection is the standard library's way to send a descriptor. It closes when dropped.
         streams = {number: Connection(os.dup(number), readable=False) for number in _STREAMS}
         for rank in config.rendezvous.own_ranks:
@@ -286,7 +283,7 @@ def _serve_preload_requests() -> None:
             cpython.share_exit_handlers_with_forks()
         gc.freeze()  # A rank's garbage collector then leaves the shared pages alone.
 
-    # Otherwise asking whether there is a GPU would make it unusable in every fork.
+    # Without this, torch.cuda.is_available() in the server makes CUDA unusable in every fork.
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
     os.register_at_fork(before=run_preloads)
 
@@ -346,7 +343,7 @@ def _rank_main(
     processes.Watchdog()
     descriptor = os.open(stack_file, os.O_WRONLY | os.O_CREAT)
     processes.dump_stacks_on_death(descriptor)
-    if sys.platform == "win32":  # There a process gets no signal before it is stopped.
+    if sys.platform == "win32":  # Windows sends no signal before it stops a process.
         faulthandler.dump_traceback_later(config.timeout * 0.9, file=descriptor)
     # The system keeps only the lowest byte of a status, so 256 would read as success.
     processes.intercept_exit(lambda status: status if status % 256 else int(status != 0))

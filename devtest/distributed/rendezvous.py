@@ -114,7 +114,7 @@ def _redirect_file_store(shared: str, placement: Placement, prefix: str) -> None
 def _confine_to_loopback() -> None:
     """Have this process's stores and back ends listen on loopback, unless given another address.
 
-    They ask for no password, and some unpickle what they receive.
+    They have no authentication, and some unpickle what they receive.
     """
     import torch.distributed as dist
 

@@ -47,7 +47,7 @@ _MIN_PEER_TIMEOUT = 60
 END_OF_TEST, START_OF_TEST, END_OF_RUN, EXIT = "0", "1", "2", "3"
 """The stages at which the processes wait for each other, in the order in which they sort."""
 SyncStep = list[str]
-"""A stage, and at START_OF_TEST the test's id. Of different steps, the lowest goes first."""
+"""A stage, and at START_OF_TEST the test's id. If steps differ, the lowest is handled first."""
 
 _ABORT = "abort"
 _TOKEN_BYTES = 16
@@ -145,7 +145,7 @@ class TorchrunSession:
             self._network.connect((host, port), token, self.peer_timeout)
             return
         with listen(loopback) as listener:
-            port, token = listener.getsockname()[1], new_token()
+            port, token = listener.getsockname()[1], secrets.token_hex(_TOKEN_BYTES)
             store.set(key, json.dumps([loopback or placement.host, port, token]))
             self._network.accept_peers(listener, token, self.peer_timeout)
 
@@ -269,11 +269,6 @@ def _absent(rank: int, status: RankStatus, text: str) -> RankResult:
     return RankResult(rank, messages, exit_code=0)
 
 
-def new_token() -> str:
-    """Return a secret by which the processes of a ``StarNetwork`` identify themselves."""
-    return secrets.token_hex(_TOKEN_BYTES)
-
-
 class StarNetwork:
     """One process's end of a network in which each is connected to rank 0. Messages are JSON.
 
@@ -288,7 +283,7 @@ class StarNetwork:
         self._is_aborted = False
 
     def accept_peers(self, listener: socket.socket, token: str, seconds: float) -> None:
-        """On rank 0: wait for the other ranks, each of which must send ``token``."""
+        """On rank 0: wait for the other ranks, each of which must send the secret ``token``."""
         deadline = time.monotonic() + seconds
         while len(self._peers) < self._size - 1 and wait([listener], deadline - time.monotonic()):
             with listener.accept()[0] as peer, contextlib.suppress(OSError):

@@ -109,7 +109,7 @@ class _FileRules:
         yield KeepRule(packages, "the file still uses {}", self._own_names)
 
     def _reexported_modules(self) -> Iterator[KeepRule]:
-        """The same holds if this file uses the names through a helper file's import."""
+        """Keep a module with the names that this file uses through another file's import of it."""
         for definition in self._imported:
             if isinstance(definition, ExternalName) and definition.module is not self._module:
                 replaced, name = names.replaced_module(definition.dotted), definition.name

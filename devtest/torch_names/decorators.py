@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from devtest._base import introspection
+from devtest._base import introspection, settings
 from devtest._compat import torch_state
 from devtest.core.global_state import (
     DeterministicGuard,
@@ -27,7 +27,6 @@ from devtest.core.global_state import (
 from devtest.core.marks import Decorator, Function, decorator_factory, each_test
 from devtest.devices.registry import type_of
 from devtest.errors import with_note
-from devtest.torch_names.platform_flags import IS_JETSON
 
 T = TypeVar("T")
 
@@ -86,19 +85,20 @@ def AlwaysWarnTypedStorageRemoval(always_warn: bool) -> Iterator[None]:
 
 @scope_decorator
 def _determinism_restored() -> Iterator[None]:
-    from unittest import mock  # Slow to import, since it imports asyncio.
-
     guard = DeterministicGuard(
         torch.are_deterministic_algorithms_enabled(),
         warn_only=torch.is_deterministic_algorithms_warn_only_enabled(),
     )
     # cuBLAS is deterministic only with a workspace of fixed size.
-    with guard, mock.patch.dict("os.environ", CUBLAS_WORKSPACE_CONFIG=":4096:8"):
+    with guard, settings.exported({"CUBLAS_WORKSPACE_CONFIG": ":4096:8"}):
         yield
 
 
 @scope_decorator
 def _memory_freed_on_jetson() -> Iterator[None]:
+    # A fork server may import this module, and the flags must not read the server's environment.
+    from devtest.torch_names.host_flags import IS_JETSON
+
     if IS_JETSON:  # Its CPU and GPU share one small memory.
         gc.collect()
         torch.cuda.empty_cache()
@@ -270,14 +270,16 @@ def retry_on_connect_failures(
     return each_test(decorate) if func is None else each_test(decorate)(func)
 
 
-@each_test
-def coalescedonoff(test: Function) -> Function:
+def coalescedonoff(test: Any) -> Any:
     """Run a test of sparse tensors with ``coalesced=True``, and then with ``coalesced=False``.
 
     Args:
         test: The test or class to decorate. The test takes a ``coalesced`` argument.
     """
+    return each_test(_with_both_coalesced_values)(test)
 
+
+def _with_both_coalesced_values(test: Function) -> Function:
     @functools.wraps(test)
     def run_twice(*args: Any, **kwargs: Any) -> Any:
         for coalesced in (True, False):

@@ -13,10 +13,8 @@ import torch
 
 from devtest._base import settings
 from devtest._compat import torch_state
-from devtest._compat.torch_state import privateuse1_name
 from devtest.devices.device_type import Accelerator
-from devtest.torch_names.environment_flags import flag_or_default
-from devtest.torch_names.platform_flags import IS_WINDOWS
+from devtest.torch_names.host_flags import IS_WINDOWS, flag_or_default
 
 
 def _forward(operation: Callable[..., Any]) -> Callable[..., Any]:
@@ -70,7 +68,7 @@ TEST_HPU = Accelerator("hpu").is_available()
 TEST_MPS = Accelerator("mps").is_available()
 TEST_XPU = Accelerator("xpu").is_available()
 TEST_MULTIGPU = TEST_CUDA and torch.cuda.device_count() > 1
-TEST_PRIVATEUSE1 = Accelerator(privateuse1_name()).is_available()
+TEST_PRIVATEUSE1 = Accelerator(torch_state.privateuse1_name()).is_available()
 
 
 MI200_ARCH = ("gfx90a",)

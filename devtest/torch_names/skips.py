@@ -15,20 +15,8 @@ from devtest._compat import torch_state
 from devtest.core.marks import Decorator, Function, Misuse, copy_function, decorator_factory
 from devtest.core.skipping import skipCPUIf, skipCUDAIf
 from devtest.errors import UsageError, suggestion
-from devtest.torch_names import environment_flags, platform_flags
-from devtest.torch_names.device_flags import (
-    CUDA_RELEASE,
-    ROCM_RELEASE,
-    TEST_CUDA,
-    TEST_CUDNN,
-    TEST_CUDNN_VERSION,
-    TEST_HPU,
-    TEST_MKL,
-    TEST_WITH_ROCM,
-    TEST_XPU,
-    isRocmArchAnyOf,
-)
-from devtest.torch_names.platform_flags import IS_WINDOWS
+from devtest.torch_names import device_flags, host_flags
+from devtest.torch_names.device_flags import TEST_CUDNN, TEST_WITH_ROCM, isRocmArchAnyOf
 
 Class = TypeVar("Class", bound=type)
 
@@ -73,32 +61,30 @@ def _named_xfail(applies: object, where: str) -> Function:
     return xfail
 
 
-skipIfWindows = _named_skip(IS_WINDOWS, "does not work on Windows")
+skipIfWindows = _named_skip(host_flags.IS_WINDOWS, "does not work on Windows")
 skipIfRocm = _named_skip(TEST_WITH_ROCM, "does not work on ROCm")
 runOnRocm = _named_skip(not TEST_WITH_ROCM, "needs ROCm")
-skipIfHpu = _named_skip(TEST_HPU, "does not work with an HPU")
-skipIfXpu = _named_skip(TEST_XPU, "does not work with an XPU")
-skipIfNoXPU = _named_skip(not TEST_XPU, "needs an XPU")
-requires_cuda = _named_skip(not TEST_CUDA, "needs CUDA")
+skipIfHpu = _named_skip(device_flags.TEST_HPU, "does not work with an HPU")
+skipIfXpu = _named_skip(device_flags.TEST_XPU, "does not work with an XPU")
+skipIfNoXPU = _named_skip(not device_flags.TEST_XPU, "needs an XPU")
+requires_cuda = _named_skip(not device_flags.TEST_CUDA, "needs CUDA")
 skipIfNoLapack = _named_skip(not torch_state.has_lapack(), "torch was built without LAPACK")
-skipIfNoDill = _named_skip(not platform_flags.TEST_DILL, "needs dill")
-skipIfNoSciPy = _named_skip(not platform_flags.TEST_SCIPY, "needs SciPy")
-skipIfCrossRef = _named_skip(environment_flags.TEST_WITH_CROSSREF, "does not work under crossref")
-skipIfTorchDynamo = _named_skip(
-    environment_flags.TEST_WITH_TORCHDYNAMO, "does not work under dynamo"
-)
+skipIfNoDill = _named_skip(not host_flags.TEST_DILL, "needs dill")
+skipIfNoSciPy = _named_skip(not host_flags.TEST_SCIPY, "needs SciPy")
+skipIfCrossRef = _named_skip(host_flags.TEST_WITH_CROSSREF, "does not work under crossref")
+skipIfTorchDynamo = _named_skip(host_flags.TEST_WITH_TORCHDYNAMO, "does not work under dynamo")
 skipIfTorchInductor = _named_skip(
-    environment_flags.TEST_WITH_TORCHINDUCTOR, "does not work under inductor"
+    host_flags.TEST_WITH_TORCHINDUCTOR, "does not work under inductor"
 )
 skipRocmIfTorchInductor = _named_skip(
-    TEST_WITH_ROCM and environment_flags.TEST_WITH_TORCHINDUCTOR,
+    TEST_WITH_ROCM and host_flags.TEST_WITH_TORCHINDUCTOR,
     "does not work under inductor on ROCm",
 )
 
 
 def _is_rocm_before(version: Sequence[int] | None) -> bool:
     """Say whether this is a ROCm older than ``version``. Every ROCm is older than None."""
-    return TEST_WITH_ROCM and (version is None or tuple(version) > ROCM_RELEASE)
+    return TEST_WITH_ROCM and (version is None or tuple(version) > device_flags.ROCM_RELEASE)
 
 
 @decorator_factory
@@ -177,14 +163,14 @@ def xfailIfLinux(test_item: Any) -> Any:
     Args:
         test_item: The test or the class to decorate.
     """
-    applies = platform_flags.IS_LINUX and not (TEST_WITH_ROCM or environment_flags.IS_FBCODE)
+    applies = host_flags.IS_LINUX and not (TEST_WITH_ROCM or host_flags.IS_FBCODE)
     return xfailIf(applies)(test_item)
 
 
-xfailIfWindows = _named_xfail(IS_WINDOWS, "on Windows")
-xfailIfS390X = _named_xfail(platform_flags.IS_S390X, "on s390x")
+xfailIfWindows = _named_xfail(host_flags.IS_WINDOWS, "on Windows")
+xfailIfS390X = _named_xfail(host_flags.IS_S390X, "on s390x")
 xfailIfROCm = _named_xfail(torch.version.hip, "on ROCm")
-xfailIfTorchDynamo = _named_xfail(environment_flags.TEST_WITH_TORCHDYNAMO, "under dynamo")
+xfailIfTorchDynamo = _named_xfail(host_flags.TEST_WITH_TORCHDYNAMO, "under dynamo")
 xfailIfPy312Plus = _named_xfail(sys.version_info >= (3, 12), "on Python 3.12 and later")
 
 
@@ -215,8 +201,10 @@ def _needs_on_cpu(library: str, present: object) -> Decorator:
 
 skipCPUIfNoFFT = _needs_on_cpu("FFT support", torch_state.has_fft())
 skipCPUIfNoLapack = _needs_on_cpu("LAPACK", torch_state.has_lapack())
-skipCPUIfNoMkl = _needs_on_cpu("MKL", TEST_MKL)
-skipCPUIfNoMklSparse = _needs_on_cpu("sparse MKL", TEST_MKL and not IS_WINDOWS)
+skipCPUIfNoMkl = _needs_on_cpu("MKL", device_flags.TEST_MKL)
+skipCPUIfNoMklSparse = _needs_on_cpu(
+    "sparse MKL", device_flags.TEST_MKL and not host_flags.IS_WINDOWS
+)
 skipCPUIfNoMkldnn = _needs_on_cpu("oneDNN", torch.backends.mkldnn.is_available())
 
 skipCUDAIfNoCudnn = _named_skip(lambda: not TEST_CUDNN, "needs cuDNN", "CUDA")
@@ -242,7 +230,8 @@ def skipCUDAIfCudnnVersionLessThan(version: int = 0) -> Decorator:
         version: The oldest release that will do, such as 90100.
     """
     return skipCUDAIf(
-        lambda: not TEST_CUDNN or version > TEST_CUDNN_VERSION, f"needs cuDNN {version} or later"
+        lambda: not TEST_CUDNN or version > device_flags.TEST_CUDNN_VERSION,
+        f"needs cuDNN {version} or later",
     )
 
 
@@ -253,7 +242,7 @@ def skipCUDAIfVersionLessThan(versions: Sequence[int]) -> Decorator:
     Args:
         versions: The oldest release that will do, such as ``(12, 8)``.
     """
-    too_old = bool(torch.version.cuda) and tuple(versions) > CUDA_RELEASE
+    too_old = bool(torch.version.cuda) and tuple(versions) > device_flags.CUDA_RELEASE
     return skipCUDAIf(too_old, f"needs CUDA {versions} or later")
 
 

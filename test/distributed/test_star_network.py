@@ -1,6 +1,7 @@
 """The network between torchrun's processes, with threads in their place."""
 
 import random
+import secrets
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -8,14 +9,14 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from devtest.distributed.rendezvous import listen
-from devtest.distributed.torchrun import StarNetwork, new_token
+from devtest.distributed.torchrun import StarNetwork
 
 LONG = 60
 
 
 def star(size, before_connecting=lambda address: None):
     nodes = [StarNetwork(rank, size) for rank in range(size)]
-    listener, token = listen("127.0.0.1"), new_token()
+    listener, token = listen("127.0.0.1"), secrets.token_hex(16)
     with listener:
         before_connecting(listener.getsockname())
         for node in nodes[1:]:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from devtest._base import processes, settings
 from devtest._base.events import FailureInfo, Outcome
-from devtest._base.forkserver import ForkServer
+from devtest._base.processes import ForkServer
 from devtest.runner.capture import OutputCollector
 from devtest.runner.protocol import JournalEntry, JournalReader, Phase, StepStarted, WorkerSpec
 from devtest.runner.resources import thread_limits

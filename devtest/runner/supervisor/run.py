@@ -12,7 +12,7 @@ from typing import Self
 from devtest._base import settings
 from devtest._base.events import Listener
 from devtest._base.fileio import TEST_FILE, display_path, find_files
-from devtest._base.forkserver import ForkServer
+from devtest._base.processes import ForkServer
 from devtest._base.settings import RunConfig
 from devtest.errors import UsageError, check_ops, suggestion
 from devtest.runner import resources

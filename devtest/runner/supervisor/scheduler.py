@@ -11,7 +11,7 @@ from pathlib import Path
 
 from devtest._base import rerun_command
 from devtest._base.events import CUT_SHORT, INTERRUPTED
-from devtest._base.forkserver import ForkServer
+from devtest._base.processes import ForkServer
 from devtest.errors import UsageError
 from devtest.runner.protocol import (
     CollectionDone,

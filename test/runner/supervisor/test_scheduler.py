@@ -154,7 +154,7 @@ def test_the_supervisor_imports_no_torch(tmp_path):
 def test_workers_are_spawned_where_there_is_no_fork(tmp_path):
     source = "import os\nclass T(TestCase):\n def test_a(self): os.abort()\n def test_b(self): pass"
     write(tmp_path, source)
-    code = "import devtest._base.forkserver as f, devtest.cli as c; f.CAN_FORK = False; c.main()"
+    code = "import devtest._base.processes as f, devtest.cli as c; f.CAN_FORK = False; c.main()"
     done = python(tmp_path, "-c", code, "run", "-j", 1)
     assert "Ran 2 tests" in done.stderr and done.stderr.endswith("FAILED (errors=1)\n")
 
