@@ -67,7 +67,7 @@ def find_files(root: str, pattern: re.Pattern[str]) -> Iterator[str]:
 
 
 def _is_build_output(parent: str, name: str, siblings: list[str]) -> bool:
-    """Say whether a build made this folder. One named ``dist`` may hold distributed tests."""
+    """Return whether a build made this folder. One named ``dist`` may hold distributed tests."""
     if name not in ("build", "dist"):
         return False
     with contextlib.suppress(OSError):

@@ -2,7 +2,7 @@
 
 ``CollectionHooks`` gives devtest's classes their own nodes, and selects tests by name and option.
 ``StrictnessHooks`` keeps pytest from passing by accident in any file that uses devtest.
-``DeviceTestHooks`` seeds fixtures and contains device faults, once a devtest class is collected.
+``DeviceTestHooks`` seeds fixtures and handles device faults, once a devtest class is collected.
 """
 
 import contextlib
@@ -163,7 +163,7 @@ class StrictnessHooks:
         self._late_errors: list[Exception] = []
         self._numbering: dict[str, str] = {}
         self._samples_before = sample_totals.copy()
-        # In a worker of `devtest run`, the supervisor judges the run as a whole.
+        # In a worker of `devtest run`, the supervisor decides the exit status.
         self._is_supervised = config.pluginmanager.has_plugin(options.WORKER_PLUGIN)
         if not self._is_supervised:
             cleanup = contextlib.ExitStack()
@@ -236,7 +236,7 @@ class StrictnessHooks:
         yield
         if self._uses_devtest(item):
             background.raise_failure()
-        else:  # pytest judges this test, but a thread from one of devtest's may have failed now.
+        else:  # This test does not use devtest, but an earlier test's thread may have failed.
             self._late_errors += filter(self._is_from_devtest_file, background.take_failures())
 
     def _is_from_devtest_file(self, error: Exception) -> bool:
@@ -293,7 +293,7 @@ def _explain_ignored(marks: list[Mark]) -> str:
     if any(mark.generates_tests for mark in marks):
         problem = "has a decorator that generates tests, but nothing instantiated it."
     else:
-        problem = "has a decorator of devtest's that has no effect outside a TestCase."
+        problem = "has a devtest decorator that has no effect outside a TestCase."
     return (
         f"{problem}\nPut it in a devtest.TestCase, and call "
         "instantiate_device_type_tests(TheClass, globals())."

@@ -165,7 +165,7 @@ def _resolve_arguments(
             "Keep only one of them."
         )
         return [PytestArguments(FuncFixtureInfo((), (), [], {}), error=error)]
-    # A template that was never instantiated must not get fixtures, and so pass as a single test.
+    # A template that was never instantiated gets no fixtures, or it would pass as a single test.
     own_marks = marks_of(method) + class_marks(cls)
     is_template = not hasattr(method, "variant") and any(isinstance(m, Axis) for m in own_marks)
     required = [
@@ -177,7 +177,7 @@ def _resolve_arguments(
     parameters = introspection.signature(method).parameters.values()
     optional = {each.name for each in parameters if each.default is not each.empty}
     calls = _expand(node, name, method, required + sorted(parametrized & optional))
-    # A decorator may supply what has no fixture. If none does, the call says what is missing.
+    # A decorator may supply an argument that has no fixture. Otherwise the call reports it.
     fixtures = calls[0].fixtures
     found = [n for n in fixtures.argnames if n in fixtures.name2fixturedefs or n == "request"]
     if len(found) < len(fixtures.argnames):
@@ -246,7 +246,7 @@ class DevtestItem(pytest_api.TestCaseFunction):
         return {f"{module}{cls}::{test}" for cls in self.parent.class_names for test in tests}
 
     def _getinstance(self) -> Any:
-        """Override pytest's private method, which takes the name with its suffix for a method's."""
+        """Override pytest's private method, which would look up the name with its suffix."""
         return self.parent.case(self.originalname)
 
     def setup(self) -> None:

@@ -72,13 +72,13 @@ class PytestBackend(Backend):
         """Open until pytest's console has bound itself to a stream that is discarded."""
         self.error: BaseException | None = None
         self.explains_status = False
-        """Whether something has been reported that accounts for a nonzero status of pytest's."""
+        """Whether a failure or a skip has been reported that explains a nonzero exit status."""
         self._items: dict[str, pytest.Item] = {}
         self._reports: list[pytest.TestReport] = []
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, Any, Any]:
-        """Undo any ``addopts`` of the project that ask for xdist, a report or other files."""
+        """Override the project's ``addopts`` that ask for xdist, a report or other files."""
         vars(config.option).update(numprocesses=0, dist="no", tx=[], xmlpath=None)
         config.args = [self._path]
         return (yield)
@@ -91,7 +91,7 @@ class PytestBackend(Backend):
     def pytest_collection(self, session: pytest.Session) -> bool | None:
         """Skip a file that was found in a folder, if pytest's own search would ignore it."""
         file, config = Path(self._path).absolute(), session.config
-        # Our search has left out build output, so a folder with these names holds tests.
+        # devtest's search already skips build output, so a `build` or `dist` here holds tests.
         if sorted(patterns := config.getini("norecursedirs")) == _DEFAULT_NORECURSEDIRS:
             patterns[:] = [pattern for pattern in patterns if pattern not in ("build", "dist")]
         paths = [file, *(p for p in file.parents if config.rootpath in p.parents)]
@@ -102,7 +102,7 @@ class PytestBackend(Backend):
 
         if self._worker.spec.file.was_named or not any(map(is_ignored, paths)):
             return None
-        self._emit(events.Notice(f"{self._path} is left out, as pytest is configured to do."))
+        self._emit(events.Notice(f"{self._path} is left out, because pytest is set to ignore it."))
         self.explains_status = True
         return True
 
@@ -165,13 +165,15 @@ class PytestBackend(Backend):
     def _allows(self, test_filter: TestFilter, name: str, item: pytest.Item) -> bool:
         runs_plain_tests = self._worker.spec.device_group.runs_plain_tests
         if isinstance(item, DevtestItem):
-            is_ours = runs_plain_tests or bool(generated_device_type(item.case, item.originalname))
-            return is_ours and test_filter.allows(item.case, item.originalname)
+            runs_here = runs_plain_tests or generated_device_type(item.case, item.originalname)
+            return bool(runs_here) and test_filter.allows(item.case, item.originalname)
         return runs_plain_tests and test_filter.allows_plain(f"{item.path.stem}.{name}")
 
     def run(self, name: str) -> None:
         item = self._items[name]
-        params = params_of(_as_ours(name, item)) if isinstance(item, DevtestItem) else TestParams()
+        params = (
+            params_of(_as_test_item(name, item)) if isinstance(item, DevtestItem) else TestParams()
+        )
         self._journal.begin(Phase.TESTING, name, params)
         noted: list[tuple[events.ExpectationUse, ...]] = [()]
         vars(item).update(note_expectations=lambda uses, explanation: noted.append(uses))
@@ -207,7 +209,7 @@ class PytestBackend(Backend):
     def describe(self, name: str) -> TestDescription:
         item = self._items[name]
         if isinstance(item, DevtestItem):
-            test = collection.describe(self._path, _as_ours(name, item))
+            test = collection.describe(self._path, _as_test_item(name, item))
         else:
             values = getattr(getattr(item, "callspec", None), "params", {})
             parameters = collection.format_parameters(values)
@@ -228,10 +230,10 @@ class PytestBackend(Backend):
 def _name_of(item: pytest.Item) -> str:
     if isinstance(item, DevtestItem):  # Its name may hold `::`, as one made from "aten::add" does.
         return f"{item.parent.name}.{item.name}"
-    return _name_in(item.nodeid)
+    return _name_from_nodeid(item.nodeid)
 
 
-def _name_in(nodeid: str) -> str:
+def _name_from_nodeid(nodeid: str) -> str:
     path, bracket, parameters = nodeid.partition("::")[2].partition("[")
     return path.replace("::", ".") + bracket + parameters
 
@@ -240,19 +242,19 @@ def _tests_matching(requested: str, items: dict[str, pytest.Item]) -> list[str]:
     """Find the tests with this name or prefix, as generated or as written in the source."""
     if requested in items:
         return [requested]
-    requested = _name_in(f"::{requested}")
+    requested = _name_from_nodeid(f"::{requested}")
 
     def matches(name: str, item: pytest.Item) -> bool:
         ids = item.source_ids() if isinstance(item, DevtestItem) else ()
         return any(
             each == requested or each.startswith((f"{requested}.", f"{requested}["))
-            for each in (name, *map(_name_in, ids))
+            for each in (name, *map(_name_from_nodeid, ids))
         )
 
     return [name for name, item in items.items() if matches(name, item)]
 
 
-def _as_ours(name: str, item: DevtestItem) -> TestItem:
+def _as_test_item(name: str, item: DevtestItem) -> TestItem:
     return TestItem(name, item.case, item.originalname)
 
 

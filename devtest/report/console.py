@@ -25,7 +25,7 @@ class Console:
 
     Args:
         stats: The totals of the run. It must receive each event before the console does.
-        config: Says how much to show.
+        config: The options that control how much is shown.
         stream: Where to write.
     """
 

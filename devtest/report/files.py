@@ -208,7 +208,7 @@ def _diff_placeholder() -> str:
 
 
 def _page_kind(description: str, title: str, pattern: str) -> ReportKind:
-    """``title`` is for the placeholder. ``pattern`` matches a real page from within its title."""
+    """Describe an HTML report. ``pattern`` matches the end of its title, and what follows."""
     head = r'<!doctype html>\s*<html lang="en">\s*(<head>\s*)?(<meta [^>]*>\s*)+<title>[^<]*'
     placeholder = f"<!doctype html><title>{title}</title>The run has not ended"
     recognizes = _starts_with(f"{head}{pattern}|{placeholder}")
@@ -222,11 +222,11 @@ EVENTS = ReportKind("--events", "a file of events", _starts_with(_FIRST_EVENT), 
 MERGED_EVENTS = ReportKind(
     "--events",
     "a file of events that `devtest report` wrote",
-    # The events of a run are what this command reads, so they are never its earlier output.
+    # A run's own event stream is an input of this command, and must never be overwritten.
     _starts_with(rf'{_FIRST_EVENT}.*?"argv": \["[^"]*", "report"'),
     lambda: _events_placeholder(["devtest", "report"]),
 )
-PAGE = _page_kind("the page of a devtest run", "devtest", " &middot; devtest</title>")
+PAGE = _page_kind("the HTML report of a devtest run", "devtest", " &middot; devtest</title>")
 RUN_REPORTS = (EVENTS, JUNIT, PAGE)
 DIFF_JSON = ReportKind(
     "--json",
@@ -235,4 +235,4 @@ DIFF_JSON = ReportKind(
     _diff_placeholder,
 )
 _DIFF_PAGE_PATTERN = r" against [^<]*</title>\s*<style>\s*:root [^}]*--lone:"
-DIFF_PAGE = _page_kind("the page of `devtest diff`", "devtest diff", _DIFF_PAGE_PATTERN)
+DIFF_PAGE = _page_kind("the HTML report of `devtest diff`", "devtest diff", _DIFF_PAGE_PATTERN)

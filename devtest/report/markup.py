@@ -65,7 +65,7 @@ def _hidden_failure(end: RunFinished, outcomes: set[events.Outcome]) -> str | No
         return None
     if end.status != events.EXIT_NO_TESTS:
         return "Some tests were not run."
-    return "The run checked nothing of what was asked for." if "passed" in outcomes else None
+    return "The run checked nothing that was asked for." if "passed" in outcomes else None
 
 
 def _suite_element(file: str, results: list[TestFinished], start: float) -> xml.Element:

@@ -59,7 +59,7 @@ def _explain_read_errors(path: Path) -> Iterator[None]:
     except OSError as error:
         raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
     except UnicodeDecodeError:
-        raise UsageError(f"{path} is not UTF-8 text. Unpack it, or save it as UTF-8.") from None
+        raise UsageError(f"{path} is not UTF-8 text. Unzip it, or save it as UTF-8.") from None
 
 
 def _read_lines(stream: TextIO) -> Iterator[str]:
@@ -116,7 +116,7 @@ def _parse_result(fields: dict[str, Any]) -> TestFinished:
             raise TypeError(f"`{key}` must be a list")
         fields[key] = tuple(map(parse, items))
     result = _build(TestFinished, fields)
-    # Version 0.1.0 has no such field, and says it only in the reason.
+    # Older files lack this field, so it is recovered from the reason.
     if fields.get("unsupported", result.reason.startswith("Unsupported: ")):
         result = result._replace(reason=events.UnsupportedReason(result.reason))
     if result.incidents and result.outcome not in events.FAILING_OUTCOMES:
@@ -128,7 +128,7 @@ def _parse_failure(fields: Any) -> FailureInfo:
     failure = _build(FailureInfo, fields)
     if "rerun" in fields:
         return failure
-    # Version 0.1.0 has neither field, and says both only in the text.
+    # Older files have neither field, so both are recovered from the text.
     commands = re.findall(r"(?m)^Rerun: (.*)", failure.text)
     has_fault = " unusable in this process" in failure.text
     return failure._replace(rerun=commands[-1] if commands else "", device_fault=has_fault)

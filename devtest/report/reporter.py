@@ -77,7 +77,7 @@ class RunReporter(contextlib.AbstractContextManager["RunReporter"]):
             self(events.Notice(text))
 
     def _renderer_for(self, file: ReportFile, config: RunConfig) -> _Renderer | None:
-        """Return None for the event stream. The others are imported here, for a fast start-up."""
+        """Return a file's renderer, or None for the event stream. Imports are lazy for speed."""
         if file.kind is JUNIT:
             from devtest.report.markup import render_junit
 
@@ -204,7 +204,7 @@ class StreamMerger:
         """The number of tests that the shards collected for each ``(file, digest, total)``."""
         self._numberings: defaultdict[str, list[dict[str, str]]] = defaultdict(list)
         self._reported: set[object] = set()
-        self._missed_request = False
+        self._checked_nothing = False
         """Whether a run without shards passed tests, but none that its options asked for."""
         self._stop_reason = ""
 
@@ -217,7 +217,7 @@ class StreamMerger:
         for event in stream:
             if type(event) is RunStarted:
                 if start and not has_ended:
-                    self._report_death(path)
+                    self._report_unfinished(path)
                 start, duplicates, outcomes = event, set(), set()
                 self._starts.append((path, event))
             elif type(event) is RunFinished:
@@ -237,7 +237,7 @@ class StreamMerger:
                 self._reporter(event)
             has_ended = type(event) is RunFinished
         if not has_ended:
-            self._report_death(path)
+            self._report_unfinished(path)
 
     def finish(self) -> int:
         """Check the streams against each other, write the reports, and return the exit status."""
@@ -252,7 +252,7 @@ class StreamMerger:
         all_empty = {end.status for _, _, end in self._ends} == {events.EXIT_NO_TESTS}
         return self._reporter.finish(
             stopped=self._stop_reason,
-            checked_nothing=all_empty or self._missed_request or bool(unused),
+            checked_nothing=all_empty or self._checked_nothing or bool(unused),
             unused_devices=unused,
             seconds=max((end.seconds for _, _, end in self._ends), default=0.0),
         )
@@ -276,9 +276,9 @@ class StreamMerger:
         if end.status == events.EXIT_PASSED and not outcomes:
             self._report_error(path, "The run passed, but its results are missing.")
         elif end.status == events.EXIT_NO_TESTS and not start.shards:
-            text = f"{path}: this run checked nothing of what was asked for."
+            text = f"{path}: this run checked nothing that its options asked for."
             self._reporter(events.Notice(text))
-            self._missed_request |= "passed" in outcomes
+            self._checked_nothing |= "passed" in outcomes
 
     def _report_once(self, key: object, event: Event) -> None:
         """Drop repeats, since every shard that opens a broken file reports the same error."""
@@ -286,7 +286,7 @@ class StreamMerger:
             self._reported.add(key)
             self._reporter(event)
 
-    def _report_death(self, path: Path) -> None:
+    def _report_unfinished(self, path: Path) -> None:
         self._stop_reason = "its run died"
         self._report_error(path, "The run died, or its file was cut short.")
 
@@ -319,7 +319,7 @@ class StreamMerger:
         if incomplete and not (missing or self._stop_reason):
             yield (
                 f"The shards did not find the same tests in {_abridge(sorted(incomplete))}, so "
-                "some ran nowhere. Give each the same code, devices and variables."
+                "some were never run. Give each shard the same code, devices and variables."
             )
 
 

@@ -83,7 +83,7 @@ class RunStats:
 
 LEGEND = {
     "ok": "every check passed",
-    "fwd": "right, but the device lacks a kernel that some check needs, such as the backward",
+    "fwd": "passed, but the device lacks a kernel that some check needs, such as the backward",
     "known": "an expected failure",
     "FAIL": "a check failed",
     "none": "the device has no kernel",
