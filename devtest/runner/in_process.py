@@ -34,8 +34,7 @@ _STEP_CODE = (lambda step: step()).__code__.replace(co_filename="<the running te
 def run_in_process(module: types.ModuleType, file: TestFile, config: RunConfig) -> int:
     """Run a module's tests, and return the exit status."""
     launch = torchrun.join()
-    is_leader = launch is None or launch.is_leader
-    session = RunSession(config, RunPlan([file], config), silent=not is_leader)
+    plan = RunPlan([file], config)
     with settings.using(config._replace(command=file.command, timeout=None)):
         test_filter = TestFilter.from_config(config)
         account_for(module)
@@ -44,12 +43,13 @@ def run_in_process(module: types.ModuleType, file: TestFile, config: RunConfig) 
             raise UsageError(next(iter(found.unmatched.values())))
         if found.selected:
             check_ops(config.ops, test_filter.ops_seen)
-        reports_params = load_expectations(found.selected) or config.events is not None
         names = [item.name for item in found.selected]
         numbering = order_fingerprints() if config.shard else {}
-        collected = session.plan.select(file.path, module.__name__, names, numbering)
-        with session:
-            reporter, samples_before = session.reporter, sample_totals.copy()
+        collected = plan.select(file.path, module.__name__, names, numbering)
+        session = RunSession(config, plan, silent=launch is not None and not launch.is_leader)
+        with session.reporter as reporter:
+            reports_params = load_expectations(found.selected) or config.events is not None
+            samples_before = sample_totals.copy()
             reporter(collected)
             listener = _InProcessListener(file.path, session)
             backend = UnittestBackend(
@@ -65,7 +65,8 @@ def run_in_process(module: types.ModuleType, file: TestFile, config: RunConfig) 
                     reporter.report_error(file.path, name, text)
             device_types = found.device_types() if config.devices else set()
             unused_devices = registry.unused(config.devices, device_types)
-            return session.finish(sample_totals - samples_before, unused_devices)
+            session.add_coverage(sample_totals - samples_before, unused_devices)
+            return session.finish()
 
 
 class _InProcessListener:

@@ -1,29 +1,26 @@
 """What a supervisor and its workers tell each other.
 
 A worker starts with one ``WorkerSpec``, then asks over a pipe for batches of test names until it
-is sent None. Everything else that it reports goes to its journal, which is a file: writing there
-never blocks, does not wake the supervisor, and survives a crash.
+is sent None. Everything else that it reports goes to its journal, which is a file of pickles:
+writing there never blocks, does not wake the supervisor, and survives a crash.
 """
 
 import enum
-import struct
-from collections.abc import Iterator
 from pathlib import Path
-from pickle import dumps, loads
 from typing import NamedTuple
 
 from devtest._base.events import Event, TestParams
 from devtest._base.settings import RunConfig
-from devtest.runner.resources import DeviceGroup
+from devtest.errors import BadOption
+
+WORKER_MODULE = "devtest.runner.worker.main"
 
 SLICE_SECONDS = 0.1
 """After this long a worker returns the rest of its batch, in case other workers are idle."""
 
-_LENGTH = struct.Struct("<I")
-
 
 class Loader(enum.StrEnum):
-    """The function by which a worker loads its tests. It is a name, since it needs torch."""
+    """The function that loads a worker's tests. It is given by name, since it imports torch."""
 
     MODULE = "devtest.runner.worker.loading:load_module"
     SCRIPT = "devtest.runner.worker.loading:load_script"
@@ -35,16 +32,29 @@ class TestFile(NamedTuple):
     """A file of tests, and how to load it."""
 
     path: str
-    """As reports show it. For ``Loader.OPERATORS`` it is ``MODULE:OPS``."""
+    """The path as reports show it. For ``Loader.OPERATORS`` it is ``MODULE:OPS``."""
     names: tuple[str, ...]
     """The classes and tests that were asked for, or nothing for all."""
     command: tuple[str, ...]
-    """As ``RunConfig.command``."""
+    """The command that runs it, as in ``RunConfig.command``."""
     loader: Loader = Loader.MODULE
     script_arguments: tuple[str, ...] = ()
     """For ``Loader.SCRIPT``: the module after ``python -m`` or else ``""``, then ``sys.argv``."""
     was_named: bool = True
     """Whether the user named the file itself, and not a folder above it."""
+
+
+class DeviceGroup(NamedTuple):
+    """Device types that can share a process. Each file is loaded once for each group."""
+
+    devices: tuple[str, ...]
+    """Its part of ``--device``."""
+    variables: dict[str, str]
+    """What to add to its workers' environment."""
+    runs_plain_tests: bool = True
+    """Whether it runs the tests that have no device type. Exactly one group does."""
+    name: str = ""
+    """Its device types, if the run has another group."""
 
 
 class WorkerFiles(NamedTuple):
@@ -82,6 +92,8 @@ class WorkerSpec(NamedTuple):
     is_alone: bool
     """Whether no other worker is running, as ``@serialTest`` requires."""
     files: WorkerFiles
+    threads: int = 0
+    """If not 0, the number of threads that torch uses, in place of the fork server's limit."""
 
 
 class Phase(enum.StrEnum):
@@ -116,7 +128,7 @@ class CollectionDone(NamedTuple):
     ops: set[str]
     """The names that ``--op`` could have matched."""
     numbering: dict[str, str]
-    """As ``TestsCollected.numbering``."""
+    """The order of each test's numbered cases, as in ``TestsCollected.numbering``."""
 
     @property
     def names(self) -> list[str]:
@@ -131,12 +143,6 @@ class ModuleSkipped(NamedTuple):
 
 class NeedsPytest(NamedTuple):
     """The file must be loaded again, by pytest in a new worker."""
-
-
-class OptionError(NamedTuple):
-    """An option is invalid, so the whole run must end."""
-
-    message: str
 
 
 class NeedsSerialRun(NamedTuple):
@@ -162,41 +168,7 @@ class WorkerFinished(NamedTuple):
     """The types in ``--device`` that its file has no test for, and that it did not use."""
 
 
-JournalEntry = (
-    Event
-    | StepStarted
-    | CollectionDone
-    | ModuleSkipped
-    | NeedsPytest
-    | OptionError
-    | NeedsSerialRun
-    | FileOpened
-    | WorkerFinished
-)
+LoadResult = CollectionDone | ModuleSkipped | NeedsPytest | BadOption
+"""How the loading of a file can end, other than by an error. A ``BadOption`` ends the whole run."""
 
-
-def encode(entry: JournalEntry) -> bytes:
-    data = dumps(entry)
-    return _LENGTH.pack(len(data)) + data
-
-
-class JournalReader:
-    """Follows a journal as it grows."""
-
-    def __init__(self, path: Path) -> None:
-        self._stream = path.open("rb", buffering=0)
-        self._rest = b""
-
-    def read(self) -> Iterator[JournalEntry]:
-        """Yield the new entries. One that is only partly written is left for the next call."""
-        data, start = self._rest + self._stream.readall(), 0
-        while (body := start + _LENGTH.size) <= len(data):
-            end = body + _LENGTH.unpack_from(data, start)[0]
-            if end > len(data):
-                break
-            yield loads(data[body:end])
-            start = end
-        self._rest = data[start:]
-
-    def close(self) -> None:
-        self._stream.close()
+JournalEntry = Event | LoadResult | StepStarted | NeedsSerialRun | FileOpened | WorkerFinished

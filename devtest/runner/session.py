@@ -1,7 +1,6 @@
-"""What every run does, with workers or without: plan, report, and decide the exit status."""
+"""What every run does, with workers or without: make the reports, and decide the exit status."""
 
 from collections.abc import Iterable, Mapping
-from typing import Self
 
 from devtest._base.events import FAILED_FAST, Listener, Notice
 from devtest._base.settings import RunConfig
@@ -13,7 +12,12 @@ from devtest.runner.plan import RunPlan
 
 
 class RunSession:
-    """One run of a plan. Enter it, send the events to its ``reporter``, then call ``finish``."""
+    """One run of a plan. Creating it starts the clock and opens the reports.
+
+    Enter its ``reporter``, send the events to that, then call ``finish``.
+
+    A ``silent`` session prints and writes nothing, as on all but rank 0 of torchrun.
+    """
 
     def __init__(
         self,
@@ -23,30 +27,31 @@ class RunSession:
         *,
         silent: bool = False,
     ) -> None:
-        """A ``silent`` session prints and writes nothing, as on all but rank 0 of torchrun."""
         self.config, self.plan = config, plan
-        self._silent, self._files = silent, [] if silent else report_files(config)
+        files = [] if silent else report_files(config)
         updates = config.update_expectations and not silent
         self._audit = ExpectationAudit(config.expectations, updates=updates)
-        self._listeners: list[Listener] = [*listeners, self._audit]
-        self._stop_reason = ""
-
-    def __enter__(self) -> Self:
-        """Start the clock, and open the reports."""
         self.reporter = RunReporter(
-            self.config,
-            self._files,
-            self._listeners,
-            silent=self._silent,
-            notices=self.plan.notices,
-            shard=self.plan.shard,
-            shards=self.plan.shard_count,
-            plan=self.plan.fingerprint,
+            config,
+            files,
+            [*listeners, self._audit],
+            silent=silent,
+            notices=plan.notices,
+            shard=plan.shard,
+            shards=plan.shard_count,
+            plan=plan.fingerprint,
         )
-        return self
+        self._stop_reason = ""
+        self._sample_results: set[str] = set()
+        self._unused_devices = set(config.devices) - {"cpu"}
 
-    def __exit__(self, *exception: object) -> None:
-        self.reporter.__exit__(*exception)
+    def add_coverage(self, sample_counts: Mapping[str, int], unused_devices: Iterable[str]) -> None:
+        """Record what one process covered of ``--sample`` and ``--device``.
+
+        The arguments are as in ``WorkerFinished``.
+        """
+        self._sample_results.update(sample_counts)
+        self._unused_devices.intersection_update(unused_devices)
 
     def stop(self, reason: str) -> None:
         self._stop_reason = reason
@@ -57,31 +62,23 @@ class RunSession:
             return FAILED_FAST
         return self._stop_reason
 
-    def finish(self, sample_counts: Mapping[str, int], unused_devices: Iterable[str]) -> int:
-        """Audit the expectations, complete the reports, and return the exit status.
-
-        The arguments are as in ``WorkerFinished``, for the whole run.
-        """
+    def finish(self) -> int:
+        """Audit the expectations, complete the reports, and return the exit status."""
         config, plan, stopped = self.config, self.plan, self.stop_reason()
         if not config.lists_only:
-            is_full = not stopped and self._selects_everything()
+            has_names = any(file.names for file in plan.files)
+            is_filtered = config.filters_tests or config.sample is not None or config.last_failed
+            is_full = not (stopped or has_names or is_filtered or config.shard)
             has_all_files = config.searches_folders and config.suite is None
             for text in self._audit.finish(is_full=is_full, has_all_files=has_all_files):
                 self.reporter(Notice(text))
-        unused = [] if config.lists_only or config.last_failed else list(unused_devices)
+        unused = [] if config.lists_only or config.last_failed else list(self._unused_devices)
         # If another shard has more files, they may use the device. `devtest report` then decides.
         lacks_device = bool(unused) and len(plan.files) == len(plan.estimates)
-        lacks_sample = config.sample is not None and sample_counts.keys() == {"unmet"}
+        lacks_sample = config.sample is not None and self._sample_results == {"unmet"}
         return self.reporter.finish(
             stopped=stopped, checked_nothing=lacks_device or lacks_sample, unused_devices=unused
         )
-
-    def _selects_everything(self) -> bool:
-        """Say whether every test of the selected devices is run, on every sample."""
-        config = self.config
-        if config.filters_tests or config.sample is not None or config.shard or config.last_failed:
-            return False
-        return not any(file.names for file in self.plan.files)
 
 
 def report_files(config: RunConfig, events_kind: ReportKind = EVENTS) -> list[ReportFile]:

@@ -1,31 +1,15 @@
-"""The tests of one file: which are waiting, which worker has which, and what became of each."""
+"""The tests of one file: which are waiting, which worker has which, and the result of each."""
 
 import dataclasses
+import itertools
 import time
-from collections import deque
-from collections.abc import Collection, Container, Iterable, Mapping
+from collections import Counter, deque
+from collections.abc import Container, Mapping
 
-from devtest._base.events import (
-    FailureInfo,
-    Notice,
-    OutputCaptured,
-    SessionError,
-    TestDescription,
-    TestFinished,
-    case_order_mismatch,
-)
-from devtest.runner.protocol import (
-    SLICE_SECONDS,
-    CollectionDone,
-    JournalEntry,
-    Loader,
-    ModuleSkipped,
-    NeedsPytest,
-    NeedsSerialRun,
-    Phase,
-    TestFile,
-)
-from devtest.runner.resources import DeviceGroup
+from devtest._base import events, rerun_command
+from devtest._base.events import FailureInfo, Outcome, SessionError, TestDescription, TestFinished
+from devtest.runner import protocol
+from devtest.runner.protocol import CollectionDone, DeviceGroup, NeedsSerialRun, Phase, TestFile
 from devtest.runner.session import RunSession
 from devtest.runner.supervisor.history import FileHistory
 from devtest.runner.supervisor.process import WorkerProcess
@@ -37,117 +21,26 @@ _MAX_FAILED_STARTS = 3
 _FORK_SECONDS = 0.05
 
 
+@dataclasses.dataclass(eq=False)
 class ClassQueue:
     """The waiting tests of one class. Each worker that takes any must run its ``setUpClass``."""
 
-    def __init__(self, names: Iterable[str], timings: Mapping[str, float]) -> None:
-        self.names = deque(names)
-        self.workers = 0
-        self.setup_seconds = 0.0
-        self._timings = timings
-        self._timed_seconds, self._untimed_count = 0.0, 0
-        self._update_totals(self.names, 1)
+    names: deque[str]
+    timings: Mapping[str, float]
+    setup_seconds: float = 0.0
 
     def seconds(self, default: float) -> float:
         """Estimate the remaining work, counting ``default`` for each test without a timing."""
-        return self._timed_seconds + self._untimed_count * default
+        return sum(map(self.timings.get, self.names, itertools.repeat(default)))
 
     def take(self, limit: int) -> list[str]:
+        """Remove up to ``limit`` tests, and no more than are expected to fill one time slice."""
         batch: list[str] = []
         seconds = 0.0
-        while self.names and len(batch) < limit and seconds < SLICE_SECONDS:
+        while self.names and len(batch) < limit and seconds < protocol.SLICE_SECONDS:
             batch.append(self.names.popleft())
-            seconds += self._timings.get(batch[-1], 0.0)
-        self._update_totals(batch, -1)
+            seconds += self.timings.get(batch[-1], 0.0)
         return batch
-
-    def put_back(self, names: list[str]) -> None:
-        self.names.extendleft(reversed(names))
-        self._update_totals(names, 1)
-
-    def _update_totals(self, names: Collection[str], sign: int) -> None:
-        timed = [self._timings[name] for name in names if name in self._timings]
-        self._timed_seconds += sign * sum(timed)
-        self._untimed_count += sign * (len(names) - len(timed))
-
-
-class TestQueue:
-    """The waiting tests of one file. A class is split only if a worker would otherwise be idle."""
-
-    def __init__(
-        self,
-        classes: Iterable[list[str]],
-        timings: Mapping[str, float],
-        first: Collection[str],
-        jobs: int,
-    ) -> None:
-        """The tests in ``first`` come first. With several jobs, long ones come next."""
-
-        def priority(name: str) -> tuple[bool, float]:
-            seconds = timings.get(name, 0.0)
-            return name not in first, -seconds if jobs > 1 and seconds >= _LONG_TEST_SECONDS else 0
-
-        queues = [ClassQueue(sorted(names, key=priority), timings) for names in classes if names]
-        queues.sort(key=lambda q: (q.names[0] not in first, -q.seconds(0) if jobs > 1 else 0))
-        self._unassigned = deque(queues)
-        self._active: list[ClassQueue] = []
-        self._total_seconds, self._finished, self._last_finish = 0.0, 0, time.monotonic()
-
-    def __bool__(self) -> bool:
-        return bool(self._unassigned) or any(queue.names for queue in self._active)
-
-    def record_duration(self, seconds: float) -> None:
-        self._total_seconds += seconds
-        self._finished += 1
-        self._last_finish = time.monotonic()
-
-    def seconds(self) -> float:
-        """Estimate the work that one more worker could share in."""
-        guess = self._guess_duration()
-        shared = (max(0.0, q.seconds(guess) - q.setup_seconds) for q in self._active if q.names)
-        return sum(queue.seconds(guess) for queue in self._unassigned) + sum(shared)
-
-    def next_class(self, current: ClassQueue | None) -> ClassQueue | None:
-        """Return the class that a worker takes its next batch from: ``current`` until it ends."""
-        if current is not None and current.names:
-            return current
-        self.leave(current)
-        if self._unassigned:
-            queue = self._unassigned.popleft()
-            self._active.append(queue)
-        else:
-            guess = self._guess_duration()
-            worthwhile = [q for q in self._active if q.names and q.seconds(guess) > q.setup_seconds]
-            if not worthwhile:
-                return None
-            queue = max(worthwhile, key=lambda q: q.seconds(guess) / q.workers)
-        queue.workers += 1
-        return queue
-
-    def leave(self, queue: ClassQueue | None) -> None:
-        """Record that a worker no longer takes tests from a class."""
-        if queue is not None:
-            queue.workers -= 1
-            if not queue.workers:
-                self._active.remove(queue)
-                if queue.names:
-                    self._unassigned.appendleft(queue)
-
-    def drain(self, only: ClassQueue | None = None) -> list[str]:
-        """Remove and return the tests of one active class, or of all classes."""
-        queues = [only] if only else [*self._active, *self._unassigned]
-        names: list[str] = []
-        for queue in queues:
-            while queue.names:
-                names += queue.take(len(queue.names))
-        if only is None:
-            self._unassigned.clear()
-        return names
-
-    def _guess_duration(self) -> float:
-        """Guess the seconds of an untimed test: the mean, or the present wait if that is longer."""
-        mean = self._total_seconds / (self._finished or 1)
-        return max(mean, time.monotonic() - self._last_finish)
 
 
 @dataclasses.dataclass(eq=False)
@@ -170,11 +63,18 @@ class WorkerState:
     made_progress: bool = False
     has_finished: bool = False
 
+    def put_back_pending(self) -> None:
+        """Return the unreported tests of its batch to the front of their queue."""
+        if self.current_class:
+            self.current_class.names.extendleft(reversed(self.pending))
+        self.pending = {}
+
 
 class FileJob:
     """Runs one file for one device group, and turns its workers' journals into events.
 
     A test that was started is never handed out again. One that was only in a batch is put back.
+    A class is split among workers only if one of them would otherwise be idle.
     """
 
     def __init__(
@@ -186,44 +86,49 @@ class FileJob:
         self.workers: list[WorkerState] = []
         self.errors: set[tuple[str, str]] = set()
         """The step and the message of each error outside a test."""
-        self._queue = self._make_queue(())
+        self._unassigned: deque[ClassQueue] = deque()
+        """The classes that have tests left, and no worker."""
         self._serial_tests: set[str] = set()
-        self._must_reload = False
-        self._startup_seconds = _FORK_SECONDS
-        self._failed_starts = 0
+        self._must_load = True
+        self._startup_seconds, self._failed_starts = _FORK_SECONDS, 0
+        self._total_seconds, self._finished_count, self._last_finish = 0.0, 0, 0.0
 
     @property
     def needs_worker(self) -> bool:
         """Whether there is work left, and no worker to do it."""
-        return not self.workers and (bool(self._queue) or self._must_reload)
+        return not self.workers and (bool(self._unassigned) or self._must_load)
 
     def estimated_gain(self) -> float:
         """Estimate the seconds that one more worker would save."""
-        if self._failed_starts or not self._queue:
+        if self._failed_starts:
             return 0.0
-        return self._queue.seconds() / (len(self.workers) + 1) - self._startup_seconds
+        guess = self._guess_duration()
+        seconds = sum(queue.seconds(guess) for queue in self._unassigned)
+        seconds += sum(max(0, q.seconds(guess) - q.setup_seconds) for q in self._assigned_classes())
+        return seconds / (len(self.workers) + 1) - self._startup_seconds
 
     def queue_serial_tests(self) -> bool:
-        """Queue the tests that must run alone, and say whether there are any."""
-        if not self._serial_tests:
-            return False
-        self._queue = self._make_queue(self._serial_tests)
-        self._serial_tests = set()
-        return True
+        """Once all other tests have ended, queue those that must run alone. Say if any is left."""
+        if self._serial_tests:
+            self._queue_tests(self._serial_tests)
+            self._serial_tests = set()
+        return self.needs_worker
 
     def add_worker(self, process: WorkerProcess) -> WorkerState:
-        self._must_reload = False
+        self._must_load = False
         self.workers.append(WorkerState(process, self))
         return self.workers[-1]
 
     def remove_worker(self, worker: WorkerState) -> None:
-        self._put_back_pending(worker)
-        self._queue.leave(worker.current_class)
+        worker.put_back_pending()
         self.workers.remove(worker)
+        queue = worker.current_class
+        if queue and queue.names and queue not in self._assigned_classes():
+            self._unassigned.appendleft(queue)
         self._failed_starts = 0 if worker.made_progress else self._failed_starts + 1
         if self._failed_starts >= _MAX_FAILED_STARTS and not self.workers:
             reason = f"{_MAX_FAILED_STARTS} workers in a row could not start on {self.file.path}"
-            self._report_not_run(self._queue.drain(), reason)
+            self._report_not_run(reason)
 
     def next_batch(self, worker: WorkerState, *, is_ending: bool) -> list[str] | None:
         """Return the next tests for a worker, or None if it should exit.
@@ -231,55 +136,63 @@ class FileJob:
         Batches start small, since tests cannot be taken back from a worker that is busy. They
         shrink again once the run ``is_ending``, when other workers may have nothing else to do.
         """
-        self._put_back_pending(worker)
+        worker.put_back_pending()
         if worker.collection_mismatch:
             return None
-        previous = worker.current_class
-        queue = worker.current_class = self._queue.next_class(previous)
-        if queue is None:
+        if not (worker.current_class and worker.current_class.names):
+            worker.current_class = self._next_class()
+            worker.class_start_time, worker.reported_count = time.monotonic(), 0
+        if (queue := worker.current_class) is None:
             worker.made_progress = True
             return None
-        if queue is not previous:
-            worker.class_start_time, worker.reported_count = time.monotonic(), 0
         share = len(queue.names) // (2 * self._config.jobs) if is_ending else len(queue.names)
         batch = queue.take(max(1, min(_BATCH_GROWTH * worker.reported_count, share, _MAX_BATCH)))
         worker.pending, worker.reported_count = dict.fromkeys(batch), 0
         return batch
 
-    def handle(self, worker: WorkerState, entry: JournalEntry) -> None:
+    def handle(self, worker: WorkerState, entry: protocol.JournalEntry) -> None:
         """Act on an entry of a worker's journal."""
-        if isinstance(entry, (TestFinished, TestDescription, NeedsSerialRun)):
-            self._finish_test(worker, entry)
-        elif type(entry) is CollectionDone:
-            self._finish_collection(worker, entry)
-        elif type(entry) is ModuleSkipped and self.collected is None:
-            self.skip_file(entry.reason)
-        elif type(entry) is NeedsPytest:
-            self.file = self.file._replace(loader=Loader.PYTEST)
-            self._must_reload = worker.made_progress = True
-        elif type(entry) is SessionError:
-            worker.made_progress |= worker.has_collected
-            self._report_error(entry)
-        elif isinstance(entry, OutputCaptured | Notice):
-            is_repeated_import = self.collected is not None and not worker.has_collected
-            if not is_repeated_import:
-                self._emit(entry)
+        match entry:
+            case TestFinished() | TestDescription() | NeedsSerialRun():
+                self._finish_test(worker, entry)
+            case CollectionDone():
+                self._finish_collection(worker, entry)
+            case protocol.ModuleSkipped(reason) if self.collected is None:
+                self.skip_file(reason)
+            case protocol.NeedsPytest():
+                self.file = self.file._replace(loader=protocol.Loader.PYTEST)
+                self._must_load = worker.made_progress = True
+            case SessionError():
+                worker.made_progress |= worker.has_collected
+                self._report_error(entry)
+            case events.OutputCaptured() | events.Notice():
+                # A later worker's import only repeats what the first one printed.
+                if self.collected is None or worker.has_collected:
+                    self._emit(entry)
 
-    def handle_death(self, worker: WorkerState, failure: FailureInfo) -> None:
+    def report_death(
+        self, worker: WorkerState, outcome: Outcome, error_type: str, message: str
+    ) -> None:
         """Report the step during which a worker crashed, timed out or was interrupted."""
         process, path = worker.process, self.file.path
         step, output = process.step, process.output()
-        was_interrupted = failure.outcome == "not_run"
+        text = f"{process.last_stack()}{error_type}: {message}\n"
+        failure = FailureInfo(outcome, error_type, message, text)
+        was_interrupted = outcome == "not_run"
+        if step.phase == Phase.TESTING and not was_interrupted:
+            config = self._config._replace(command=self.file.command)
+            command = rerun_command.rerun(config, step.name, device=step.params.device)
+            failure = failure.with_rerun(command)
         if step.phase == Phase.TESTING and step.name in worker.pending:
-            reason = failure.message if was_interrupted else ""
+            reason = message if was_interrupted else ""
             details = process.step_seconds, reason, (failure,), output, step.params
-            self._finish_test(worker, TestFinished(path, step.name, failure.outcome, *details))
+            self._finish_test(worker, TestFinished(path, step.name, outcome, *details))
         elif not was_interrupted:
             self._report_error(SessionError(path, step.name, failure, output))
             if step.phase in (Phase.SETTING_UP_CLASS, Phase.SETTING_UP_MODULE):
-                self._put_back_pending(worker)
+                worker.put_back_pending()
                 only = worker.current_class if step.phase == Phase.SETTING_UP_CLASS else None
-                self._report_not_run(self._queue.drain(only), f"{step.name} did not finish")
+                self._report_not_run(f"{step.name} did not finish", only)
                 worker.made_progress = True
 
     def skip_file(self, reason: str) -> None:
@@ -292,14 +205,38 @@ class FileJob:
         if selected.tests:
             self._emit(TestFinished(self.file.path, name, "skipped", reason=reason))
 
-    def _make_queue(self, wanted: Container[str]) -> TestQueue:
-        classes = self.collected.classes if self.collected else ()
-        return TestQueue(
-            ([name for name in names if name in wanted] for names in classes),
-            {**self._plan.timings.get(self.file.path, {}), **self.history.seconds},
-            self.history.failed if self._config.watches else (),
-            self._config.jobs,
-        )
+    def _queue_tests(self, wanted: Container[str]) -> None:
+        """Under ``devtest watch``, failed tests come first. With several jobs, long ones follow."""
+        assert self.collected is not None
+        timings = {**self._plan.timings.get(self.file.path, {}), **self.history.seconds}
+        first = self.history.failed if self._config.watches else ()
+        is_parallel = self._config.jobs > 1
+
+        def priority(name: str) -> tuple[bool, float]:
+            seconds = timings.get(name, 0.0) if is_parallel else 0.0
+            return name not in first, -seconds if seconds >= _LONG_TEST_SECONDS else 0
+
+        classes = ([name for name in names if name in wanted] for names in self.collected.classes)
+        queues = [ClassQueue(deque(sorted(c, key=priority)), timings) for c in classes if c]
+        queues.sort(key=lambda q: (q.names[0] not in first, -q.seconds(0) if is_parallel else 0))
+        self._unassigned, self._last_finish = deque(queues), time.monotonic()
+
+    def _assigned_classes(self) -> Counter[ClassQueue]:
+        """Count the workers of each class that has any."""
+        return Counter(worker.current_class for worker in self.workers if worker.current_class)
+
+    def _next_class(self) -> ClassQueue | None:
+        """Choose a class without a worker, or else one that is worth a second ``setUpClass``."""
+        if self._unassigned:
+            return self._unassigned.popleft()
+        guess, workers = self._guess_duration(), self._assigned_classes()
+        worthwhile = (q for q in workers if q.names and q.seconds(guess) > q.setup_seconds)
+        return max(worthwhile, key=lambda q: q.seconds(guess) / workers[q], default=None)
+
+    def _guess_duration(self) -> float:
+        """Guess the seconds of an untimed test: the mean, or the present wait if that is longer."""
+        mean = self._total_seconds / (self._finished_count or 1)
+        return max(mean, time.monotonic() - self._last_finish)
 
     def _finish_collection(self, worker: WorkerState, collected: CollectionDone) -> None:
         worker.has_collected = True
@@ -309,7 +246,7 @@ class FileJob:
             if self._config.last_failed and not self.history.is_broken:
                 names = [name for name in names if name in self.history.failed]
             event = self._plan.select(self.file.path, collected.module, names, collected.numbering)
-            self._queue = self._make_queue(set(event.tests))
+            self._queue_tests(set(event.tests))
             self._emit(event)
         elif text := _describe_mismatch(self.collected, collected):
             worker.collection_mismatch = True
@@ -326,10 +263,12 @@ class FileJob:
         worker.made_progress = True
         worker.process.end_step()
         if type(entry) is TestFinished:
-            self._queue.record_duration(entry.seconds)
+            self._total_seconds += entry.seconds
+            self._finished_count += 1
+            self._last_finish = time.monotonic()
             self.history.record(entry)
             if worker.current_class and worker.class_start_time is not None:
-                elapsed = time.monotonic() - worker.class_start_time
+                elapsed = self._last_finish - worker.class_start_time
                 worker.current_class.setup_seconds = elapsed - entry.seconds
         worker.class_start_time = None
         if isinstance(entry, NeedsSerialRun):
@@ -337,14 +276,15 @@ class FileJob:
         else:
             self._emit(entry)
 
-    def _put_back_pending(self, worker: WorkerState) -> None:
-        if worker.current_class and worker.pending:
-            worker.current_class.put_back(list(worker.pending))
-            worker.pending = {}
-
-    def _report_not_run(self, names: list[str], reason: str) -> None:
-        for name in names:
-            self._emit(TestFinished(self.file.path, name, "not_run", reason=reason))
+    def _report_not_run(self, reason: str, only: ClassQueue | None = None) -> None:
+        """Give up on the waiting tests of one assigned class, or of all classes."""
+        queues = [only] if only else [*self._assigned_classes(), *self._unassigned]
+        for queue in queues:
+            while queue.names:
+                name = queue.names.popleft()
+                self._emit(TestFinished(self.file.path, name, "not_run", reason=reason))
+        if only is None:
+            self._unassigned.clear()
 
     def _report_error(self, error: SessionError) -> None:
         """Report an error once, even if every worker runs the same broken fixture."""
@@ -360,4 +300,4 @@ def _describe_mismatch(first: CollectionDone, second: CollectionDone) -> str | N
             f"Two imports of the file gave different tests, such as {min(different)}.\n"
             "Make their names independent of chance, time, addresses and process ids."
         )
-    return case_order_mismatch([first.numbering, second.numbering])
+    return events.case_order_mismatch([first.numbering, second.numbering])

@@ -1,20 +1,29 @@
-"""One worker process, as its supervisor sees it."""
+"""A worker process as its supervisor sees it, and its share of the machine's cores."""
 
 import contextlib
+import io
+import math
+import os
+import pickle
 import signal
 import time
 from collections.abc import Iterator
+from pathlib import Path
 
 from devtest._base import processes, settings
-from devtest._base.events import FailureInfo, Outcome
 from devtest._base.processes import ForkServer
 from devtest.runner.capture import OutputCollector
-from devtest.runner.protocol import JournalEntry, JournalReader, Phase, StepStarted, WorkerSpec
-from devtest.runner.resources import thread_limits
-
-WORKER_MODULE = "devtest.runner.worker.main"
+from devtest.runner.protocol import (
+    WORKER_MODULE,
+    JournalEntry,
+    Phase,
+    StepStarted,
+    WorkerSpec,
+)
 
 _WAITING = StepStarted(Phase.WAITING, Phase.WAITING.value)
+_THREAD_KEYS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
+_CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 
 
 class WorkerProcess:
@@ -25,9 +34,11 @@ class WorkerProcess:
         self.step = StepStarted(Phase.STARTING, Phase.STARTING.value)
         """What it was last known to be doing."""
         self._output_at_stop = ""
-        self._journal = JournalReader(spec.files.journal)
+        self._journal = spec.files.journal.open("rb", buffering=0)
         self._collector = OutputCollector(spec.files)
-        limits = {} if spec.is_alone else thread_limits(spec.config.jobs)
+        limits = thread_limits(spec.config.jobs)
+        if limits and spec.is_alone:
+            limits, spec = {}, spec._replace(threads=usable_cores())
         environment = settings.child_environment(**limits, **spec.device_group.variables)
         target = f"{WORKER_MODULE}:main"
         self.child = processes.ChildProcess(server, target, spec, environment=environment)
@@ -39,14 +50,19 @@ class WorkerProcess:
 
     def read_journal(self) -> Iterator[JournalEntry]:
         """Yield the new entries. Meanwhile ``step`` is the step in which each was written."""
-        has_new_step = False
-        for entry in self._journal.read():
+        data = self._journal.readall()
+        stream, position = io.BytesIO(data), 0
+        while position < len(data):
+            try:
+                entry = pickle.load(stream)
+            except (EOFError, pickle.UnpicklingError):  # It is only partly written so far.
+                self._journal.seek(position - len(data), os.SEEK_CUR)
+                return
+            position = stream.tell()
             if type(entry) is StepStarted:
-                self.step, has_new_step = entry, True
+                self.step, self._step_start = entry, time.monotonic()
             else:
                 yield entry
-        if has_new_step:
-            self._step_start = time.monotonic()
 
     def end_step(self) -> None:
         """Record that the step has its result, so that a later crash is not attributed to it."""
@@ -61,15 +77,14 @@ class WorkerProcess:
         """Return what its last step printed, even if that step ended during ``stop``."""
         return self._collector.read() or self._output_at_stop
 
-    def crash_report(self, outcome: Outcome, error_type: str, message: str) -> FailureInfo:
-        """Describe the step during which the worker died, with the best stack that it left."""
+    def last_stack(self) -> str:
+        """Return the stack that it left as it died, or else one sampled during its last step."""
         files = self.spec.files
-        stack = processes.format_stacks(files.last_stack.read_text(errors="replace"))
-        if not stack:
-            step, _, dump = files.recent_stack.read_text("utf-8", "replace").partition("\n")
-            if step == ascii(self.step.name):
-                stack = processes.format_stacks(dump, "Stack when last seen")
-        return FailureInfo(outcome, error_type, message, f"{stack}{error_type}: {message}\n")
+        if stack := processes.format_stacks(files.last_stack.read_text(errors="replace")):
+            return stack
+        step, _, dump = files.recent_stack.read_text("utf-8", "replace").partition("\n")
+        is_current = step == ascii(self.step.name)
+        return processes.format_stacks(dump, "Stack when last seen") if is_current else ""
 
     def close(self) -> None:
         self.child.close()
@@ -86,3 +101,19 @@ def crash_message(exit_code: int) -> str:
     if -exit_code == getattr(signal, "SIGKILL", None):
         return f"{cause}, which is what the system does when memory runs out."
     return f"{cause}."
+
+
+def usable_cores() -> int:
+    """Count the cores that this process may use. A container sees more than its quota allows."""
+    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    with contextlib.suppress(OSError, ValueError):
+        quota, period = map(int, _CPU_QUOTA.read_text().split())
+        count = min(count or 1, math.ceil(quota / period))
+    return count or 1
+
+
+def thread_limits(jobs: int) -> dict[str, str]:
+    """Return the variables that limit a worker to its share of cores, unless the user set any."""
+    if jobs == 1 or any(map(settings.text, _THREAD_KEYS)):
+        return {}
+    return dict.fromkeys(_THREAD_KEYS, str(max(1, usable_cores() // jobs)))

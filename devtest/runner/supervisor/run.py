@@ -1,29 +1,49 @@
-"""A run on workers, from the paths on the command line to the exit status."""
+"""A run on workers, from the paths on the command line to the exit status.
+
+``Supervisor`` turns the files into jobs. ``Scheduler`` is the loop that keeps the workers busy with
+those jobs, and notices when one of them dies or hangs.
+"""
 
 import contextlib
+import dataclasses
+import itertools
 import math
 import os
+import signal
 import sys
 import tempfile
+import threading
 from collections.abc import Iterable, Iterator, Sequence
+from multiprocessing.connection import wait
 from pathlib import Path
-from typing import Self
+from typing import Protocol
 
 from devtest._base import settings
-from devtest._base.events import Listener
+from devtest._base.events import CUT_SHORT, INTERRUPTED, Listener
 from devtest._base.fileio import TEST_FILE, display_path, find_files
 from devtest._base.processes import ForkServer
 from devtest._base.settings import RunConfig
-from devtest.errors import UsageError, check_ops, suggestion
-from devtest.runner import resources
+from devtest.errors import BadOption, UsageError, check_ops, suggestion
+from devtest.runner import protocol
 from devtest.runner.plan import RunPlan
-from devtest.runner.protocol import TestFile
+from devtest.runner.protocol import DeviceGroup, Phase, TestFile, WorkerFiles, WorkerSpec
 from devtest.runner.session import RunSession
 from devtest.runner.supervisor.history import History
-from devtest.runner.supervisor.job import FileJob
-from devtest.runner.supervisor.process import WORKER_MODULE
-from devtest.runner.supervisor.scheduler import Interrupts, Scheduler
-from devtest.runner.supervisor.watcher import FileWatcher
+from devtest.runner.supervisor.job import FileJob, WorkerState
+from devtest.runner.supervisor.process import (
+    WorkerProcess,
+    crash_message,
+    thread_limits,
+    usable_cores,
+)
+
+_POLL_SECONDS = 0.05
+# Each worker holds a context on its GPU, which costs about half a gigabyte there.
+_MAX_DEFAULT_JOBS = 8
+# Before its first step a worker may have to import torch, which --timeout is not meant to limit.
+_STARTUP_TIMEOUT = 600.0
+_SIGNALS = [getattr(signal, n) for n in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, n)]
+_worker_numbers = itertools.count(1)
 
 
 def discover(targets: Sequence[str]) -> list[TestFile]:
@@ -71,76 +91,119 @@ def run_on_workers(
     files: Sequence[TestFile], config: RunConfig, listeners: Iterable[Listener] = ()
 ) -> int:
     """Run the files once, and return the exit status."""
-    with Supervisor(files, config) as supervisor:
+    with start_supervisor(files, config) as supervisor:
         return supervisor.run(files, listeners)
 
 
+@contextlib.contextmanager
+def start_supervisor(files: Sequence[TestFile], config: RunConfig) -> Iterator["Supervisor"]:
+    """Handle signals and start the fork server, without waiting for it to import torch."""
+    if settings.text("TORCHELASTIC_RUN_ID"):
+        raise UsageError(
+            "Under torchrun each process runs the tests itself. Use `torchrun test_foo.py` "
+            "or `torchrun -m pytest`, without workers."
+        )
+    timeout = settings.DEFAULT_TIMEOUT if config.timeout is None else config.timeout
+    config = config._replace(jobs=_worker_count(config), timeout=timeout or None)
+    history, preload = History(), [f"{protocol.WORKER_MODULE}:preload"]
+    # Dynamo is as slow to import as torch, so preloading pays only if many workers would import it.
+    if config.watches or sum(history[file.path].uses_dynamo for file in files) > config.jobs:
+        preload.append("torch._dynamo")
+    # `python -m devtest` puts the current folder first, where torch has not been looked for.
+    skipped = 0 if "torch" in sys.modules or sys.flags.safe_path else 1
+    server = ForkServer(preload, thread_limits(config.jobs), skip_path_entries=skipped)
+    supervisor = Supervisor(config, history, server)
+    with contextlib.ExitStack() as undo:
+        is_main_thread = threading.current_thread() is threading.main_thread()
+        for number in _SIGNALS:
+            # A signal that is ignored, as under nohup, stays so.
+            if is_main_thread and signal.getsignal(number) is not signal.SIG_IGN:
+                undo.callback(signal.signal, number, signal.signal(number, supervisor.on_signal))
+        undo.callback(server.kill)
+        server.launch()
+        yield supervisor
+
+
+def _worker_count(config: RunConfig) -> int:
+    if settings.flag("EXPECTTEST_ACCEPT"):  # One worker's edits would move another's lines.
+        return 1
+    return config.jobs if config.jobs > 0 else min(usable_cores(), _MAX_DEFAULT_JOBS)
+
+
+def _device_groups(config: RunConfig) -> list[DeviceGroup]:
+    """Separate sim, which cannot share a process with an accelerator, from the other devices."""
+    if settings.SIM not in config.requested_devices:
+        return [DeviceGroup(config.devices, {})]
+    key = settings.PYTORCH_TESTING_DEVICE_ONLY_FOR_KEY
+    # On Windows, an empty value would unset the variable, and so hide no GPU.
+    sim_variables = {key: settings.SIM, "CUDA_VISIBLE_DEVICES": "-1"}
+    others = tuple(name for name in config.requested_devices if name != settings.SIM)
+    if not others:
+        return [DeviceGroup((), sim_variables)]
+    # A test without a device type runs where there is an accelerator for it to find.
+    has_accelerator = set(others) != {"cpu"}
+    names = ",".join(others)
+    devices, variables = (others, {key: ""}) if config.devices else ((), {key: names})
+    return [
+        DeviceGroup(devices, variables, has_accelerator, names),
+        DeviceGroup((), sim_variables, not has_accelerator, settings.SIM),
+    ]
+
+
+class Watcher(Protocol):
+    """What ``devtest watch`` adds to a run."""
+
+    def add(self, path: str) -> None:
+        """Watch a file that a test has read."""
+
+    def code_changed(self) -> bool:
+        """Say whether the run is out of date, and should be interrupted."""
+
+
+@dataclasses.dataclass
 class Supervisor:
-    """Owns the fork server and the history, which ``devtest watch`` keeps for many runs."""
+    """Holds the fork server and the history, which ``devtest watch`` keeps for many runs."""
 
-    def __init__(self, files: Sequence[TestFile], config: RunConfig) -> None:
-        if settings.text("TORCHELASTIC_RUN_ID"):
-            raise UsageError(
-                "Under torchrun each process runs the tests itself. Use `torchrun test_foo.py` "
-                "or `torchrun -m pytest`, without workers."
-            )
-        timeout = settings.DEFAULT_TIMEOUT if config.timeout is None else config.timeout
-        self._config = config._replace(jobs=resources.worker_count(config), timeout=timeout or None)
-        self._history = History()
-        self.interrupts = Interrupts(lets_tests_finish=config.catch)
-        self._preload = [f"{WORKER_MODULE}:preload"]
-        # It is as slow to import as torch, so preloading pays only if many workers would import it.
-        dynamo_users = sum(self._history[file.path].uses_dynamo for file in files)
-        if config.watches or dynamo_users > self._config.jobs:
-            self._preload.append("torch._dynamo")
+    config: RunConfig
+    history: History
+    server: ForkServer
+    watcher: Watcher | None = None
+    is_interrupted: bool = False
+    """Whether a signal has arrived, so that no more tests may be started."""
+    must_stop_workers: bool = False
+    """Whether the running tests must be stopped too. With ``--catch``, one Ctrl-C lets them end."""
 
-    def __enter__(self) -> Self:
-        """Start the fork server, without waiting for it to import torch."""
-        # `python -m devtest` puts the current folder first, where torch has not been looked for.
-        skipped = 0 if "torch" in sys.modules or sys.flags.safe_path else 1
-        limits = resources.thread_limits(self._config.jobs)
-        with contextlib.ExitStack() as undo:
-            undo.enter_context(self.interrupts.installed())
-            self._server = ForkServer(self._preload, limits, skip_path_entries=skipped)
-            undo.callback(self._server.kill)
-            self._server.launch()
-            self._undo = undo.pop_all()
-        return self
+    def on_signal(self, number: int, frame: object) -> None:
+        """Only record the signal. The scheduler acts on it when its state is consistent."""
+        lets_tests_end = self.config.catch and number == signal.SIGINT and not self.is_interrupted
+        self.is_interrupted, self.must_stop_workers = True, not lets_tests_end
 
-    def __exit__(self, *exception: object) -> None:
-        self._undo.close()
-
-    def run(
-        self,
-        files: Sequence[TestFile],
-        listeners: Iterable[Listener] = (),
-        watcher: FileWatcher | None = None,
-    ) -> int:
+    def run(self, files: Sequence[TestFile], listeners: Iterable[Listener] = ()) -> int:
         """Run the files, and return the exit status."""
-        config = self._config
+        config = self.config
         plan = RunPlan(files, config)
-        if config.last_failed and not any(self._history[f.path].has_failed for f in plan.files):
+        if config.last_failed and not any(self.history[f.path].has_failed for f in plan.files):
             print("No failure is on record, so every test is run.", file=sys.stderr)
             config = config._replace(last_failed=False)
-        scratch = tempfile.TemporaryDirectory(dir=self._server.folder, ignore_cleanup_errors=True)
-        with scratch as folder, RunSession(config, plan, listeners) as session:
+        scratch = tempfile.TemporaryDirectory(dir=self.server.folder, ignore_cleanup_errors=True)
+        session = RunSession(config, plan, listeners)
+        with scratch as folder, session.reporter:
             jobs = list(self._make_jobs(session))
-            scheduler = Scheduler(session, jobs, self._server, Path(folder), watcher)
-            scheduler.run(self.interrupts)
+            Scheduler(self, session, jobs, Path(folder)).run()
             stats, is_complete = session.reporter.stats, not session.stop_reason()
             if not config.lists_only:
                 self._save_history(jobs, is_complete=is_complete)
             # A file that failed, or that another shard has, may be the one with the operator.
             if is_complete and stats.collected and not (stats.failures or config.shard):
                 check_ops(config.ops, {op for j in jobs if j.collected for op in j.collected.ops})
-            return session.finish(scheduler.sample_counts, scheduler.unused_devices)
+            return session.finish()
 
     def _make_jobs(self, session: RunSession) -> Iterator[FileJob]:
         config, plan = session.config, session.plan
 
         def priority(file: TestFile) -> tuple[bool, float, int]:
             """Start with the longest file. One that was never timed may be the longest."""
-            history = self._history[file.path]
+            history = self.history[file.path]
             goes_first = config.watches and history.has_failed
             if config.jobs == 1:
                 return not goes_first, 0, 0
@@ -150,25 +213,159 @@ class Supervisor:
             return not goes_first, -seconds, -size
 
         for file in sorted(plan.files, key=priority):
-            if config.last_failed and not self._history[file.path].has_failed:
+            if config.last_failed and not self.history[file.path].has_failed:
                 continue
-            for device_group in resources.device_groups(config):
-                job = FileJob(file, device_group, self._history[file.path], session)
+            for device_group in _device_groups(config):
+                job = FileJob(file, device_group, self.history[file.path], session)
                 if file.path not in plan.disabled:
                     yield job
                 elif device_group.runs_plain_tests:
                     job.skip_file(f"Disabled: {plan.disabled[file.path]}")
 
     def _save_history(self, jobs: Sequence[FileJob], *, is_complete: bool) -> None:
-        by_path: dict[str, list[FileJob]] = {}
-        for job in jobs:
-            by_path.setdefault(job.file.path, []).append(job)
-        is_filtered = self._config.filters_tests or self._config.devices
-        for path, file_jobs in by_path.items():
-            history = self._history[path]
+        is_filtered = self.config.filters_tests or self.config.devices
+        for path, group in itertools.groupby(jobs, lambda job: job.file.path):
+            history, file_jobs = self.history[path], list(group)
             if any(job.errors for job in file_jobs):
                 history.is_broken = True
             elif is_complete and not is_filtered and not file_jobs[0].file.names:
                 history.is_broken = False
                 history.keep_only({n for j in file_jobs if j.collected for n in j.collected.names})
-        self._history.save(by_path)
+        self.history.save({job.file.path for job in jobs})
+
+
+class Scheduler:
+    """Runs jobs in order, on up to ``config.jobs`` workers at a time."""
+
+    def __init__(
+        self, supervisor: Supervisor, session: RunSession, jobs: Sequence[FileJob], folder: Path
+    ) -> None:
+        """The workers' files are created in ``folder``."""
+        self._supervisor, self._session, self._config = supervisor, session, session.config
+        self._jobs, self._unfinished, self._folder = jobs, list(jobs), folder
+        self._workers: dict[int, WorkerState] = {}
+        """The running workers, by slot."""
+
+    def run(self) -> None:
+        supervisor, watcher = self._supervisor, self._supervisor.watcher
+        try:
+            while self._start_workers():
+                workers = list(self._workers.values())
+                wait([each for w in workers for each in w.process.child.waitables], _POLL_SECONDS)
+                for worker in workers:
+                    self._poll(worker)
+                self._session.reporter.console.refresh(self._running_steps())
+                if supervisor.is_interrupted:
+                    self._session.stop(INTERRUPTED)
+                if supervisor.must_stop_workers or (watcher and watcher.code_changed()):
+                    self._interrupt()
+        finally:
+            for worker in self._workers.values():
+                worker.process.stop()
+                worker.process.close()
+
+    def _start_workers(self) -> bool:
+        """Fill the free slots. Return whether any worker is running."""
+        while not self._session.stop_reason() and len(self._workers) < self._config.jobs:
+            if any(worker.process.spec.is_alone for worker in self._workers.values()):
+                break
+            if job := self._next_job():
+                self._start_worker(job, is_alone=self._config.jobs == 1)
+            elif not self._workers and (job := self._next_serial_job()):
+                self._start_worker(job, is_alone=True)
+            else:
+                break
+        return bool(self._workers)
+
+    def _next_job(self) -> FileJob | None:
+        """Choose a job for a free slot. Sharing a file comes last, since it costs an import."""
+        self._unfinished = [job for job in self._unfinished if job.workers or job.needs_worker]
+        if waiting := next((job for job in self._unfinished if job.needs_worker), None):
+            return waiting
+        busiest = max(self._unfinished, key=FileJob.estimated_gain, default=None)
+        return busiest if busiest and busiest.estimated_gain() > 0 else None
+
+    def _next_serial_job(self) -> FileJob | None:
+        return next((job for job in self._jobs if job.queue_serial_tests()), None)
+
+    def _start_worker(self, job: FileJob, *, is_alone: bool) -> None:
+        slot = next(slot for slot in itertools.count() if slot not in self._workers)
+        files = WorkerFiles.create(self._folder, next(_worker_numbers))
+        spec = WorkerSpec(job.file, self._config, job.device_group, slot, is_alone, files)
+        try:
+            self._workers[slot] = job.add_worker(WorkerProcess(self._supervisor.server, spec))
+        except (EOFError, OSError) as error:
+            self._session.stop("no worker could be started")
+            text = f"No worker could be started: {error!r}\nCheck that Python can import torch."
+            self._session.reporter.report_error(job.file.path, Phase.STARTING.value, text)
+
+    def _poll(self, worker: WorkerState) -> None:
+        """Read what a worker has reported, then deal with its exit, request or timeout."""
+        process, job = worker.process, worker.job
+        # These come before the journal, so that all it wrote before either is sure to be read.
+        exit_code, wants_batch = process.child.exit_code, process.child.receive()
+        if exit_code is not None:
+            process.child.kill_group()
+        self._read_journal(worker)
+        limit = _STARTUP_TIMEOUT if process.step.phase == Phase.STARTING else self._config.timeout
+        if exit_code is not None:
+            if exit_code or not worker.has_finished:
+                job.report_death(worker, "error", "Crash", crash_message(exit_code))
+            self._remove(worker)
+        elif wants_batch and self._session.stop_reason():
+            process.child.send(None)
+        elif wants_batch:
+            is_ending = self._config.jobs > 1 and not any(j.needs_worker for j in self._unfinished)
+            process.child.send(job.next_batch(worker, is_ending=is_ending))
+        elif limit and process.step_seconds > limit:
+            message = f"{process.step.name} timed out after {limit:g} s (--timeout)."
+            process.stop()
+            # Before the journal: a step that ends because it is terminated has still timed out.
+            job.report_death(worker, "error", "Timeout", message)
+            self._read_journal(worker)
+            if process.step.name in worker.pending:
+                message = f"Its worker was stopped, since {message}"
+                job.report_death(worker, "error", "Timeout", message)
+            self._remove(worker)
+
+    def _read_journal(self, worker: WorkerState) -> None:
+        job = worker.job
+        for entry in worker.process.read_journal():
+            job.handle(worker, entry)
+            if type(entry) is protocol.WorkerFinished:
+                worker.has_finished = True
+                self._session.add_coverage(entry.sample_counts, entry.unused_devices)
+                if entry.used_dynamo is not None:
+                    job.history.uses_dynamo = entry.used_dynamo
+            elif type(entry) is protocol.FileOpened and self._supervisor.watcher:
+                self._supervisor.watcher.add(entry.path)
+            elif type(entry) is BadOption:
+                raise entry
+            elif type(entry) is protocol.CollectionDone and entry.unmatched:
+                self._check_names(job.file.path, entry.unmatched)
+
+    def _check_names(self, path: str, unmatched: dict[str, str]) -> None:
+        """Raise for a requested name that matches no test in any device group."""
+        collections = [job.collected for job in self._jobs if job.file.path == path]
+        for name, message in unmatched.items():
+            if all(collected and name in collected.unmatched for collected in collections):
+                raise UsageError(f"{path}: {message}")
+
+    def _remove(self, worker: WorkerState) -> None:
+        del self._workers[worker.process.spec.slot]
+        worker.job.remove_worker(worker)
+        worker.process.close()
+
+    def _interrupt(self) -> None:
+        self._session.stop(INTERRUPTED)
+        for worker in list(self._workers.values()):
+            worker.process.stop()
+            self._read_journal(worker)
+            worker.job.report_death(worker, "not_run", "Interrupted", CUT_SHORT)
+            self._remove(worker)
+
+    def _running_steps(self) -> dict[str, float]:
+        return {
+            f"{worker.job.file.path}::{worker.process.step.name}": worker.process.step_seconds
+            for worker in self._workers.values()
+        }

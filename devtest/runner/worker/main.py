@@ -19,47 +19,25 @@ import unittest
 from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
 from os import ftruncate, write
+from pickle import dumps
 from time import monotonic
 from typing import Any, NoReturn
 
 import numpy as np
 import torch
 
-from devtest._base import processes, settings
-from devtest._base.events import (
-    FAILING_OUTCOMES,
-    OutputCaptured,
-    SessionError,
-    TestFinished,
-    TestParams,
-)
-from devtest._base.processes import Watchdog
+from devtest._base import events, processes, settings
+from devtest._base.events import OutputCaptured, SessionError, TestFinished, TestParams
 from devtest._base.running_test import sample_totals
 from devtest._compat import cpython
 from devtest.core import background
 from devtest.core.accounting.source import SourceFile
 from devtest.devices import registry
-from devtest.devices.registry import installed_plugins, prefer_device
 from devtest.errors import BadOption, UsageError
 from devtest.expectations.table import ExpectationTable
-from devtest.runner import resources
+from devtest.runner import protocol
 from devtest.runner.capture import WorkerOutput
-from devtest.runner.protocol import (
-    SLICE_SECONDS,
-    CollectionDone,
-    FileOpened,
-    JournalEntry,
-    Loader,
-    ModuleSkipped,
-    NeedsSerialRun,
-    OptionError,
-    Phase,
-    StepStarted,
-    WorkerFiles,
-    WorkerFinished,
-    WorkerSpec,
-    encode,
-)
+from devtest.runner.protocol import JournalEntry, Phase, StepStarted, WorkerFiles, WorkerSpec
 from devtest.runner.worker.collection import TestFilter
 from devtest.runner.worker.executor import Backend, background_errors, error_info
 
@@ -93,7 +71,7 @@ class Journal:
             return code
 
         processes.intercept_exit(dump_stack)
-        self._watchdog = Watchdog(
+        self._watchdog = processes.Watchdog(
             self._sample_stack, lambda: shutil.rmtree(files.journal.parent, ignore_errors=True)
         )
 
@@ -104,10 +82,9 @@ class Journal:
     def emit(self, entry: JournalEntry) -> None:
         if _getpid() != self._pid:  # A test forked, and its child has returned from the test.
             _exit_forked_child(entry)
-        data = encode(entry)
-        while written := write(self._entries, data):
-            if not (data := data[written:]):
-                break
+        data = dumps(entry)
+        while data:
+            data = data[write(self._entries, data) :]
 
     def begin(self, phase: Phase, name: str, params: TestParams = TestParams()) -> None:  # noqa: B008
         self._step = StepStarted(phase.value, name, params)
@@ -143,7 +120,7 @@ class Journal:
             if path not in seen and not path.startswith(ignored) and _getpid() == self._pid:
                 seen.add(path)
                 if not arguments[2] & (os.O_WRONLY | os.O_RDWR):
-                    self.emit(FileOpened(path))
+                    self.emit(protocol.FileOpened(path))
 
         sys.addaudithook(hook)
 
@@ -171,7 +148,7 @@ class Journal:
 
 def _exit_forked_child(entry: JournalEntry) -> NoReturn:
     """Exit as the child would under unittest, since the test may check its status."""
-    if isinstance(entry, TestFinished) and entry.outcome in FAILING_OUTCOMES:
+    if isinstance(entry, TestFinished) and entry.outcome in events.FAILING_OUTCOMES:
         write(2, "".join(each.text for each in entry.incidents).encode(errors="backslashreplace"))
         _exit(1)
     _exit(0)
@@ -199,7 +176,7 @@ class WorkerSession:
         with raising_bad_option():
             return TestFilter.from_config(config)
 
-    def serve(self, backend: Backend, collected: CollectionDone) -> None:
+    def serve(self, backend: Backend, collected: protocol.CollectionDone) -> None:
         """Tell the supervisor which tests there are, then run those that it hands out."""
         spec, journal = self.spec, self.journal
 
@@ -207,7 +184,7 @@ class WorkerSession:
             if spec.config.lists_only:
                 journal.emit(backend.describe(name))
             elif not spec.is_alone and backend.is_serial(name):
-                journal.emit(NeedsSerialRun(name))
+                journal.emit(protocol.NeedsSerialRun(name))
             else:
                 backend.run(name)
 
@@ -231,7 +208,7 @@ class WorkerSession:
             self._pipe.send("next batch")
             if not (batch := self._pipe.recv()):
                 return
-            deadline = monotonic() + SLICE_SECONDS
+            deadline = monotonic() + protocol.SLICE_SECONDS
             for name in batch:
                 yield name
                 if backend.should_stop():
@@ -253,9 +230,9 @@ def preload() -> None:
     """In the fork server: load what most test files use, beyond this module's own imports."""
     for name in ("run_tests", "instantiate_device_type_tests", "parametrize", "make_tensor"):
         pkgutil.resolve_name(f"devtest:{name}")
-    pkgutil.resolve_name(Loader.MODULE)
+    pkgutil.resolve_name(protocol.Loader.MODULE)
     pkgutil.resolve_name("numpy.random")
-    installed_plugins()  # Only their names: a back end may touch its device when it is imported.
+    registry.installed_plugins()  # Only their names: a back end may touch its device when it is imported.
 
 
 def main(spec: WorkerSpec, pipe: Connection) -> None:
@@ -274,7 +251,7 @@ def main(spec: WorkerSpec, pipe: Connection) -> None:
     session.flush_output()
     used_dynamo = None if had_dynamo else "torch._dynamo" in sys.modules
     unused = registry.unused(spec.config.devices, session.device_types)
-    journal.emit(WorkerFinished(dict(sample_totals), used_dynamo, unused))
+    journal.emit(protocol.WorkerFinished(dict(sample_totals), used_dynamo, unused))
 
 
 def _prepare_process(spec: WorkerSpec) -> None:
@@ -282,10 +259,10 @@ def _prepare_process(spec: WorkerSpec) -> None:
     sys.argv = [spec.file.path]
     multiprocessing.set_start_method(None, force=True)
     np.random.seed()
-    if spec.is_alone and resources.thread_limits(spec.config.jobs):
-        torch.set_num_threads(resources.usable_cores())
+    if spec.threads:
+        torch.set_num_threads(spec.threads)
     if spec.config.jobs > 1:
-        prefer_device(spec.slot)
+        registry.prefer_device(spec.slot)
     ExpectationTable.shared_folder = spec.files.journal.parent
 
 
@@ -298,9 +275,9 @@ def _load_and_run(session: WorkerSession) -> None:
             registry.switch_on([*spec.device_group.devices, *settings.devices_in_environment()])
             pkgutil.resolve_name(spec.file.loader)(session)
     except BadOption as error:
-        journal.emit(OptionError(str(error)))
+        journal.emit(error)
     except unittest.SkipTest as skip:
-        journal.emit(ModuleSkipped(str(skip)))
+        journal.emit(protocol.ModuleSkipped(str(skip)))
     except BaseException as error:
         if session.phase is Phase.TESTING:  # The supervisor attributes it to the current step.
             raise
