@@ -1,5 +1,4 @@
-"""Name the first tensor at which two runs diverge. Each is a recording, an SGLang dump folder, or a
-safetensors, npz or state-dict file."""
+"""The command ``devtest diff``."""
 
 import argparse
 import contextlib
@@ -21,7 +20,7 @@ _COLORS = {
 }
 
 
-def declare(parser: argparse.ArgumentParser) -> None:
+def add_diff_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "A PATTERN matches a name and all below it, and * stands for any text."
     parser.add_argument("reference", help="the run that is known to be correct")
     parser.add_argument("candidate", help="the run to check")
@@ -64,7 +63,11 @@ def _assignment(text: str) -> tuple[str, str]:
     return pattern, value
 
 
-def run(arguments: argparse.Namespace) -> int:
+def diff_command(arguments: argparse.Namespace) -> int:
+    """Name the first tensor at which two runs diverge.
+
+    Each is a recording, an SGLang dump folder, or a safetensors, npz or state-dict file.
+    """
     if arguments.json == arguments.html == "-":
         raise UsageError("--json and --html both name stdout. Give one of them a file.")
     names = {DIFF_JSON: arguments.json, DIFF_PAGE: arguments.html}

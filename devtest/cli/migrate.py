@@ -1,4 +1,4 @@
-"""Rewrite imports of torch.testing._internal to devtest, and list the names that have to stay."""
+"""The command ``devtest migrate``."""
 
 import argparse
 import difflib
@@ -12,12 +12,13 @@ from devtest._base.fileio import WriteError, display_path, write_atomically
 from devtest.migrate.rewrite import FileChange, plan_migration
 
 
-def declare(parser: argparse.ArgumentParser) -> None:
+def add_migrate_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("paths", nargs="+", metavar="PATH", help="files, or folders to search")
     parser.add_argument("--diff", action="store_true", help="print a patch, and change no file")
 
 
-def run(arguments: argparse.Namespace) -> int:
+def migrate_command(arguments: argparse.Namespace) -> int:
+    """Rewrite imports of torch.testing._internal to devtest, and list the names that must stay."""
     planned = plan_migration(arguments.paths)
     errors = dict(planned.errors)
     for change in planned.changes:

@@ -17,11 +17,6 @@ from devtest.report.files import RUN_REPORTS, invalidate_reports
 _DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
-def add_paths(parser: argparse.ArgumentParser) -> None:
-    text = "a folder, a file, or FILE::Class.test (default: the current folder)"
-    parser.add_argument("paths", nargs="*", default=["."], metavar="PATH", help=text)
-
-
 def add_group(parser: argparse.ArgumentParser, title: str, options: Sequence[Option]) -> None:
     """Declare some options. Their values are kept as typed, for ``make_config`` to parse."""
     group = parser.add_argument_group(title)

@@ -1,4 +1,4 @@
-"""Merge the event streams of a run's shards. A failed, missing or repeated shard fails."""
+"""The command ``devtest report``."""
 
 import argparse
 import itertools
@@ -14,7 +14,7 @@ from devtest.report.reporter import RunReporter, StreamMerger
 from devtest.runner.session import report_files
 
 
-def declare(parser: argparse.ArgumentParser) -> None:
+def add_report_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("streams", nargs="+", type=Path, metavar="EVENTS", help="from --events")
     text = "write timings for --shard"
     parser.add_argument("--timings", dest="new_timings", type=TIMINGS.at, metavar="FILE", help=text)
@@ -22,7 +22,8 @@ def declare(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(verbosity=0, buffer=True, report_kinds=(MERGED_EVENTS, JUNIT, PAGE))
 
 
-def run(arguments: argparse.Namespace) -> int:
+def report_command(arguments: argparse.Namespace) -> int:
+    """Merge the event streams of a run's shards. A failed, missing or repeated shard fails."""
     config = options.make_config(arguments)
     files = report_files(config, MERGED_EVENTS)
     if arguments.new_timings:

@@ -1,15 +1,258 @@
-"""Run tests on workers. If a test crashes, hangs or breaks its device, the others still run."""
+"""The commands that start workers: ``run``, ``check``, ``list`` and ``watch``."""
 
 import argparse
+import contextlib
+import os
+import sys
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
 
+from devtest._base import events, settings
+from devtest._base.events import Event, TestDescription, TestFinished, outcome_label
+from devtest._base.fileio import display_path, remove_bytecode
 from devtest.cli import options
-from devtest.runner.supervisor.run import discover, run_on_workers
+from devtest.errors import UsageError
+from devtest.report.files import invalidate_reports
+from devtest.report.stats import matrix_lines
+from devtest.runner.protocol import Loader, TestFile
+from devtest.runner.supervisor.run import discover, run_on_workers, start_supervisor
+
+_DATABASE = "devtest:op_db"
+_MAX_NAME_WIDTH = 72
+_POLL_SECONDS = 0.02
+_SEARCH_SECONDS = 0.5
+
+_Stamp = tuple[int, int, int] | None
+"""A file's modification time, size and inode, or None if it is missing."""
 
 
-def declare(parser: argparse.ArgumentParser) -> None:
-    options.add_paths(parser)
+def add_run_arguments(parser: argparse.ArgumentParser) -> None:
+    _add_paths(parser)
     options.add_all(parser)
 
 
-def run(arguments: argparse.Namespace) -> int:
+def run_command(arguments: argparse.Namespace) -> int:
+    """Run tests on workers. If one crashes, hangs or breaks its device, the others still run."""
     return run_on_workers(discover(arguments.paths), options.make_config(arguments))
+
+
+def _add_paths(parser: argparse.ArgumentParser) -> None:
+    text = "a folder, a file, or FILE::Class.test (default: the current folder)"
+    parser.add_argument("paths", nargs="*", default=["."], metavar="PATH", help=text)
+
+
+def _print_lines(lines: Iterable[str]) -> None:
+    sys.stdout.writelines(f"{line}\n" for line in lines)
+    sys.stdout.flush()
+
+
+# devtest check
+
+
+def add_check_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "words",
+        nargs="*",
+        metavar="[MODULE:OPS] NAME",
+        help="your own list of OpInfos in place of op_db; then tests, such as TestOps.test_out",
+    )
+    options.add_all(parser)
+
+
+def check_command(arguments: argparse.Namespace) -> int:
+    """Run OpSuite's checks on a list of operators, and print a table of operator by dtype."""
+    names: list[str] = arguments.words
+    named = [names.pop(0)] if names and ":" in names[0] else []
+    if unknown := [name for name in names if not name.startswith("TestOps")]:
+        raise UsageError(
+            f"{unknown[0]!r} is neither MODULE:OPS nor a test, such as TestOps.test_out. "
+            "To pick operators, use --op."
+        )
+    [target] = named or [_DATABASE]
+    command = ("devtest", "check", *named, "")
+    file = TestFile(target, tuple(names), command, Loader.OPERATORS)
+    log: list[Event] = []
+    status = run_on_workers([file], options.make_config(arguments), [log.append])
+    _print_lines(matrix_lines(log))
+    return status
+
+
+# devtest list
+
+
+def add_list_arguments(parser: argparse.ArgumentParser) -> None:
+    _add_paths(parser)
+    parser.add_argument("--json", action="store_true", help="print one JSON object for each test")
+    options.add_group(parser, "choosing tests", settings.SELECTION_OPTIONS)
+    options.add_group(parser, "workers", settings.WORKER_OPTIONS)
+
+
+def list_command(arguments: argparse.Namespace) -> int:
+    """Show each test under its template, with its parameters and why it is skipped.
+
+    No test is run.
+    """
+    tests: list[TestDescription] = []
+
+    def keep(event: Event) -> None:
+        if type(event) is TestDescription:
+            tests.append(event)
+        elif type(event) is TestFinished and event.outcome == "skipped":  # A whole file.
+            file, name = event.file, event.name
+            tests.append(TestDescription(file, name, name, file, {}, event.outcome, event.reason))
+
+    files = discover(arguments.paths)
+    config = options.make_config(arguments)._replace(lists_only=True, verbosity=0, buffer=True)
+    status = run_on_workers(files, config, [keep])
+    order = {file.path: number for number, file in enumerate(files)}
+    tests.sort(key=lambda test: (order[test.file], test.name))
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    _print_lines(map(events.to_json, tests) if arguments.json else _format_listing(tests))
+    return status
+
+
+def _format_listing(tests: Sequence[TestDescription]) -> Iterator[str]:
+    """Yield a heading for each template, in source order, and a line for each of its tests."""
+    groups: defaultdict[tuple[str, str, str], list[TestDescription]] = defaultdict(list)
+    for test in tests:
+        groups[test.file, test.location, test.template].append(test)
+    files = {file: number for number, file in enumerate(dict.fromkeys(t.file for t in tests))}
+
+    def source_order(group: tuple[str, str, str]) -> tuple[int, str, int]:
+        path, _, line = group[1].rpartition(":")
+        return files[group[0]], path, int(line) if line.isdecimal() else 0
+
+    for group in sorted(groups, key=source_order):
+        (file, location, template), members = group, groups[group]
+        heading = f"{location}  {template}"
+        if not location.startswith(file):
+            heading += f"  (in {file})"
+        if [test.name for test in members] == [template]:
+            yield f"{heading}  {_format_outcome(members[0])}".rstrip()
+            continue
+        yield heading
+        width = min(_MAX_NAME_WIDTH, max(len(test.name) for test in members))
+        for test in members:
+            parameters = " ".join(f"{key}={value}" for key, value in test.parameters.items())
+            yield f"    {test.name:<{width}}  {parameters}  {_format_outcome(test)}".rstrip()
+    counts = Counter(test.outcome for test in tests if test.outcome)
+    notes = "".join(f", {count} {outcome_label(outcome)}" for outcome, count in counts.items())
+    yield f"\n{len(tests)} {'test' if len(tests) == 1 else 'tests'}{notes}"
+
+
+def _format_outcome(test: TestDescription) -> str:
+    if test.outcome is None:
+        return ""
+    words = (outcome_label(test.outcome), " ".join(test.reason.split()))
+    return f"[{': '.join(filter(None, words))}]"
+
+
+# devtest watch
+
+
+add_watch_arguments = add_run_arguments
+
+
+def watch_command(arguments: argparse.Namespace) -> int:
+    """Run tests, and run them again, failures first, whenever a file that they read is saved."""
+    watcher, config = FileWatcher(arguments.paths), options.make_config(arguments)
+    with start_supervisor(watcher.test_files, config._replace(watches=True)) as supervisor:
+        supervisor.watcher = watcher
+        status = supervisor.run(watcher.test_files)
+        while not supervisor.is_interrupted:
+            watcher.refresh_data_files()  # First, so that no save after the next line is missed.
+            print("Watching for changes. Ctrl-C ends it.", file=sys.stderr, flush=True)
+            changed = watcher.wait(is_interrupted=lambda: supervisor.is_interrupted)
+            if supervisor.is_interrupted:
+                break
+            names = ", ".join(map(display_path, changed[:5]))
+            print(f"\nChanged: {names}", file=sys.stderr, flush=True)
+            invalidate_reports(arguments.command_line, arguments.report_kinds)
+            try:
+                status = supervisor.run(watcher.test_files)
+            except UsageError as error:  # Such as a renamed test, which the next save may fix.
+                status = events.EXIT_BAD_USAGE
+                print(f"error: {error}", file=sys.stderr)
+        return status
+
+
+class FileWatcher:
+    """Polls the test files, and every file of the user's that a worker has read."""
+
+    def __init__(self, targets: Sequence[str]) -> None:
+        self._targets, self.test_files = targets, discover(targets)
+        self._stamps: dict[str, _Stamp] = {}
+        self._test_paths: set[str] = set()
+        self._code: set[str] = set()
+        self._changed: set[str] = set()
+        self._run_started = time.time_ns()
+        self._next_search = self._next_poll = 0.0
+        self._search()
+        self._changed.clear()
+
+    def add(self, path: str) -> None:
+        """Watch a file. One that is newer than the run counts as data: a test may have made it."""
+        if path not in self._stamps and os.path.isfile(path) and (stamp := _stamp(path)):
+            self._stamps[path] = stamp
+            if path.endswith(".py") and stamp[0] < self._run_started:
+                self._code.add(path)
+
+    def code_changed(self) -> bool:
+        """During a run, say whether code has changed. Data is ignored, since tests may write it."""
+        if (start := time.monotonic()) >= self._next_poll:
+            self._poll(self._code)
+            self._next_poll = start + max(_POLL_SECONDS, 20 * (time.monotonic() - start))
+        return bool(self._changed)
+
+    def refresh_data_files(self) -> None:
+        """After a run, ignore the changes to data files so far, since tests may have made them."""
+        for path in self._stamps.keys() - self._code:
+            if stamp := _stamp(path):
+                self._stamps[path] = stamp
+            else:
+                del self._stamps[path]
+
+    def wait(self, is_interrupted: Callable[[], object]) -> list[str]:
+        """Wait until files have changed and are no longer changing, and return them."""
+        while not is_interrupted():
+            start = time.monotonic()
+            is_changing = self._poll(self._stamps) | self._search()
+            if self._changed and not is_changing:
+                break
+            # In a large project, polling must not take a core.
+            time.sleep(max(_POLL_SECONDS, 5 * (time.monotonic() - start)))
+        changed, self._changed = sorted(self._changed), set()
+        for path in changed:
+            remove_bytecode(Path(path))
+        self._run_started = time.time_ns()
+        return changed
+
+    def _poll(self, paths: Iterable[str]) -> bool:
+        changed = {path: stamp for path in paths if (stamp := _stamp(path)) != self._stamps[path]}
+        self._stamps.update(changed)
+        self._changed.update(changed)
+        return bool(changed)
+
+    def _search(self) -> bool:
+        """Look for new test files, unless the last search was recent."""
+        if (start := time.monotonic()) < self._next_search:
+            return False
+        with contextlib.suppress(UsageError):  # An editor may remove a file while it saves.
+            self.test_files = discover(self._targets)
+        new = {os.path.abspath(file.path) for file in self.test_files} - self._test_paths
+        self._next_search = start + max(_SEARCH_SECONDS, 20 * (time.monotonic() - start))
+        self._test_paths |= new
+        self._code |= new
+        self._changed |= new
+        self._stamps.update({path: _stamp(path) for path in new})
+        return bool(new)
+
+
+def _stamp(path: str) -> _Stamp:
+    try:
+        status = os.stat(path)
+    except OSError:
+        return None
+    return status.st_mtime_ns, status.st_size, status.st_ino

@@ -1,22 +1,44 @@
-"""``run_tests``: the command line of ``python test_foo.py``."""
+"""``run_tests``: what ``python test_foo.py`` does.
+
+It parses the command line, then either starts workers, or runs the main module's tests in this
+process as ``unittest.main`` does.
+"""
 
 import argparse
+import contextlib
+import faulthandler
 import os.path
+import signal
 import sys
-from collections.abc import Sequence
+import types
+import unittest
+from collections.abc import Callable, Iterator, Sequence
 from typing import NoReturn
 
 from devtest._base import settings
+from devtest._base.events import CUT_SHORT, INTERRUPTED, TestFinished, TestParams
 from devtest._base.fileio import display_path
+from devtest._base.running_test import sample_totals
 from devtest._base.settings import RunConfig
 from devtest.cli import options
+from devtest.core import background
+from devtest.core.accounting import account_for
+from devtest.core.generation.parameters import order_fingerprints
+from devtest.devices import registry
+from devtest.distributed import torchrun
 from devtest.errors import UsageError
 from devtest.runner import exit_guard, startup
-from devtest.runner.in_process import run_in_process
-from devtest.runner.protocol import Loader, TestFile
+from devtest.runner.plan import RunPlan
+from devtest.runner.protocol import Loader, Phase, TestFile
+from devtest.runner.session import RunSession
+from devtest.runner.worker.collection import TestFilter, collect, load_expectations
+from devtest.runner.worker.executor import UnittestBackend, background_errors, showing_warnings
 from devtest.runner.worker.main_block import take_replacement
 
 __unittest = True
+
+_STEP_GLOBALS = {"__unittest": True, "__name__": __name__}
+_STEP_CODE = (lambda step: step()).__code__.replace(co_filename="<the running test>")
 
 
 def run_tests(argv: Sequence[str] | None = None) -> NoReturn:
@@ -84,9 +106,111 @@ def _main_file(program: str, names: Sequence[str]) -> TestFile:
 def _run(file: TestFile, config: RunConfig) -> int:
     if not any(getattr(config, o.field) for o in settings.OPTIONS if o.needs_workers):
         startup.restart_if_needed(config.devices)
-        return run_in_process(sys.modules["__main__"], file, config)
+        return _run_in_process(sys.modules["__main__"], file, config)
     if not os.path.isfile(file.path):
         raise UsageError("Workers need the tests in a file. Save them in one, or run without -j.")
     from devtest.runner.supervisor.run import run_on_workers
 
     return run_on_workers([file], config._replace(jobs=config.jobs or 1))
+
+
+def _run_in_process(module: types.ModuleType, file: TestFile, config: RunConfig) -> int:
+    """Run a module's tests, and return the exit status."""
+    launch = torchrun.join()
+    plan = RunPlan([file], config)
+    with settings.using(config._replace(command=file.command, timeout=None)):
+        test_filter = TestFilter.from_config(config)
+        account_for(module)
+        found = collect(module, file.names, test_filter)
+        if found.unmatched:
+            raise UsageError(next(iter(found.unmatched.values())))
+        if found.selected:
+            test_filter.check_ops()
+        names = [item.name for item in found.selected]
+        numbering = order_fingerprints() if config.shard else {}
+        collected = plan.select(file.path, module.__name__, names, numbering)
+        session = RunSession(config, plan, silent=launch is not None and not launch.is_leader)
+        with session.reporter as reporter:
+            reports_params = load_expectations(found.selected) or config.events is not None
+            samples_before = sample_totals.copy()
+            reporter(collected)
+            listener = _InProcessListener(file.path, session)
+            backend = UnittestBackend(
+                file.path, found.selected, listener, reports_params=reports_params
+            )
+            with showing_warnings(), _showing_stack_on_death(), background.watching():
+                _run_tests(collected.tests, backend, listener, session)
+            for error in background_errors(file.path):
+                reporter(error)
+            if launch:
+                failures = {event.name: _failure_text(event) for event in reporter.stats.failures}
+                for name, text in launch.exchange_failures(failures).items():
+                    reporter.report_error(file.path, name, text)
+            device_types = found.device_types() if config.devices else set()
+            unused_devices = registry.unused(config.devices, device_types)
+            session.add_coverage(sample_totals - samples_before, unused_devices)
+            return session.finish()
+
+
+class _InProcessListener:
+    """Sends events straight to the reports. It captures no output."""
+
+    def __init__(self, path: str, session: RunSession) -> None:
+        self.emit = session.reporter
+        self.path = path
+        self.running_test: str | None = None
+        self._console = session.reporter.console if session.config.verbosity > 1 else None
+
+    def run_step(
+        self, phase: Phase, name: str, params: TestParams, step: Callable[[], object]
+    ) -> None:
+        """Call ``step`` from a frame that has its name, so that the stack of a crash shows it."""
+        if phase is Phase.TESTING:
+            self.running_test = name
+            if self._console:
+                self._console.announce(self.path, name)
+        types.FunctionType(_STEP_CODE.replace(co_name=name), _STEP_GLOBALS)(step)
+        self.running_test = None
+
+    def take_output(self) -> str:
+        return ""
+
+
+def _run_tests(
+    names: list[str], backend: UnittestBackend, listener: _InProcessListener, session: RunSession
+) -> None:
+    """Run the tests, and tell the session if something stops them early."""
+    result = backend.result
+    result.buffer = session.config.buffer
+    if session.config.catch:
+        unittest.installHandler()
+    unittest.registerResult(result)
+    try:
+        backend.run_all(names, lambda: result.shouldStop or session.stop_reason(), backend.run)
+        background.wait_for_threads()
+    except KeyboardInterrupt:
+        session.stop(INTERRUPTED)
+        result.buffer = False  # unittest has already restored the streams.
+        if name := listener.running_test:
+            failure = result.failure_info("not_run", sys.exc_info())
+            listener.emit(TestFinished(listener.path, name, "not_run", 0, CUT_SHORT, (failure,)))
+    if result.shouldStop and not session.stop_reason():
+        session.stop(background.active_fault() or INTERRUPTED)
+
+
+@contextlib.contextmanager
+def _showing_stack_on_death() -> Iterator[None]:
+    """Print a stack if the process crashes, is terminated, or exits early."""
+    with contextlib.ExitStack() as undo:
+        if not faulthandler.is_enabled():
+            faulthandler.enable(2)
+            undo.callback(faulthandler.disable)
+        if hasattr(faulthandler, "register"):
+            faulthandler.register(signal.SIGTERM, 2, chain=True)
+            undo.callback(faulthandler.unregister, signal.SIGTERM)
+        undo.enter_context(exit_guard.failing_on_exit())
+        yield
+
+
+def _failure_text(result: TestFinished) -> str:
+    return "\n".join(failure.text for failure in result.incidents)

@@ -46,9 +46,8 @@ def failing_on_exit(before: Callable[[], object] = lambda: None) -> Iterator[Non
 def keep_failing_status() -> None:
     """After a run that failed, keep an ``atexit`` handler from replacing its status by 0."""
     atexit.unregister(REAL_EXIT)
-    atexit.register(
-        processes.intercept_exit, _failing_status
-    )  # The last one registered runs first.
+    # The last handler to be registered runs first.
+    atexit.register(processes.intercept_exit, _failing_status)
 
 
 def _failing_status(code: int) -> int:

@@ -288,10 +288,8 @@ def divide(
     return splits
 
 
-def fingerprint(splits: Mapping[str, FileSplit], *facts: object) -> str:
-    """Return a short hash of the splits, and of anything else that all shards must agree on."""
-    plain = [(file, *vars(split).values()) for file, split in sorted(splits.items())]
-    return hashlib.sha256(ascii([plain, facts]).encode()).hexdigest()[:12]
+def _short_hash(value: object) -> str:
+    return hashlib.sha256(ascii(value).encode()).hexdigest()[:12]
 
 
 def _place_long_tests(
@@ -364,7 +362,8 @@ class RunPlan:
             names = sorted((file.path, file.names) for file in files if file.names)
             filters = config.keywords, config.devices, config.dtypes, config.ops
             samples = config.only_op_tests, config.sample, config.seed
-            self.fingerprint = fingerprint(self._splits, filters, samples, names)
+            splits = [(path, *vars(split).values()) for path, split in sorted(self._splits.items())]
+            self.fingerprint = _short_hash([splits, (filters, samples, names)])
 
     def select(
         self, path: str, module: str, names: list[str], numbering: dict[str, str]
@@ -373,8 +372,8 @@ class RunPlan:
         if not self.shard:
             return TestsCollected(path, module, names)
         ours = self._splits[path].tests_of(names, self.shard)
-        digest = hashlib.sha256(ascii(sorted(names)).encode()).hexdigest()[:12]
         tests = [name for name in names if name in ours]
+        digest = _short_hash(sorted(names))
         return TestsCollected(path, module, tests, len(names), digest, numbering)
 
     def _read_timings(self, file: str | None) -> dict[str, dict[str, float]]:
@@ -401,4 +400,5 @@ class RunPlan:
             return {path: estimated_seconds(path) if self.shard else None for path in paths}
         chosen = members(paths, config.suite, config.nightly, config.requested_devices)
         self.disabled = {path: each.disabled for path, each in chosen.items() if each.disabled}
-        return {path: 1e-5 if each.disabled else each.est_time for path, each in chosen.items()}
+        estimates = {path: each.est_time for path, each in chosen.items()}
+        return {**estimates, **dict.fromkeys(self.disabled, _MIN_SECONDS)}

@@ -1,5 +1,11 @@
 import json
+import os
+import re
 import shlex
+import signal
+import subprocess
+import sys
+import threading
 
 import pytest
 from harness import devtest, write
@@ -207,3 +213,201 @@ def test_a_rerun_line_with_colons_in_the_name_runs(tmp_path, top):
     text = devtest(tmp_path, "run").events.text("T.test_op_aten::add")
     words = shlex.split(text.rpartition("Rerun: ")[2])
     assert devtest(tmp_path, *words[1:]).events.outcomes == {"T.test_op_aten::add": "failed"}
+
+
+# devtest check
+
+OPERATORS = """
+import os
+import numpy as np, torch
+from devtest import OpInfo, SampleInput, make_tensor
+
+def samples(op, device, dtype, requires_grad):
+    yield SampleInput(make_tensor(5, device=device, dtype=dtype, requires_grad=requires_grad))
+
+def entry(name, op, *dtypes):
+    return OpInfo(name, np.negative, op=op, dtypes=dtypes, sample_inputs_func=samples)
+
+OPS = [
+    entry("right", torch.neg, torch.float32, torch.int8),
+    entry("wrong", lambda x: x if x.dtype is torch.int8 else -x, torch.float32, torch.int8),
+    entry("deadly", lambda x: os.abort(), torch.float32),
+]
+NUMBER = 3
+"""
+TABLE = """\
+cpu     i8    f32
+------  ----  ----
+deadly  .     FAIL
+right   ok    ok
+wrong   FAIL  ok
+------  ----  ----
+cpu     i8    f32
+ok      1     2
+FAIL    1     1
+"""
+
+
+def test_a_users_operators_end_in_a_table_and_a_failure_reruns(tmp_path):
+    (tmp_path / "mine.py").write_text(OPERATORS)
+    done = devtest(tmp_path, "check", "mine:OPS", "TestOps.test_samples", "--device", "cpu")
+    assert done.returncode == 1 and TABLE in done.stdout
+    rerun = re.search(
+        "Rerun: devtest (.*)", done.events.text("TestOpsCPU.test_samples_wrong_cpu_int8")
+    )
+    again = devtest(tmp_path, *shlex.split(rerun[1]))
+    assert list(again.events.outcomes.values()) == ["failed"]
+
+
+def test_the_database_on_sim(tmp_path):
+    command = "check --device sim --op asinh --dtype float32 -k samples"
+    done = devtest(tmp_path, *shlex.split(command))
+    assert done.returncode == 0 and re.search(r"sim +f32\n.*\nasinh +ok\n", done.stdout)
+
+
+@pytest.mark.parametrize(
+    ("word", "complaint"),
+    [
+        ("mine:OPZ", "Did you mean 'OPS'?"),
+        ("mine.py:NUMBER", "must be an OpInfo"),
+        ("yours:OPS", "no module or file 'yours'"),
+        ("add", "use --op"),
+    ],
+)
+def test_a_bad_list_is_a_bad_option(tmp_path, word, complaint):
+    (tmp_path / "mine.py").write_text(OPERATORS)
+    done = devtest(tmp_path, "check", word)
+    assert done.returncode == 2 and complaint in done.stderr
+
+
+# devtest list
+
+LISTED_SUITE = """\
+print("noise")
+class T(TestCase):
+    @devtest.parametrize("shape", [(2, 3)], name_fn=lambda shape: "wide")
+    @devtest.dtypes(torch.float16, torch.int8)
+    def test_add(self, device, dtype, shape): raise SystemExit
+
+    @devtest.onlyCUDA
+    def test_gpu(self, device): pass
+
+    @devtest.expectedFailureCPU
+    def test_known(self, device): pass
+
+    @devtest.dtypes
+    def test_misused(self, device, dtype): pass
+
+devtest.instantiate_device_type_tests(T, globals())
+
+class Plain(TestCase):
+    setUpClass = None
+    @devtest.skipIf(True, "not today")
+    def test_plain(self): pass
+"""
+LISTING = """\
+test_it.py:7  T.test_add
+    TCPU.test_add_wide_cpu_float16  device=cpu shape=(2, 3) dtype=float16
+    TCPU.test_add_wide_cpu_int8     device=cpu shape=(2, 3) dtype=int8
+test_it.py:11  T.test_gpu
+    TCPU.test_gpu_cpu  device=cpu  [skipped: Only runs on cuda]
+test_it.py:14  T.test_known
+    TCPU.test_known_cpu  device=cpu  [expected failure]
+test_it.py:17  T.test_misused
+    TCPU.test_misused_cpu  device=cpu  [error: It has @dtypes without arguments. Write `@dtypes(...)`.]
+test_it.py:24  Plain.test_plain  [skipped: not today]
+
+6 tests, 2 skipped, 1 expected failure, 1 error
+"""  # noqa: E501
+
+
+def test_each_test_is_shown_under_its_template(tmp_path):
+    write(tmp_path, LISTED_SUITE)
+    done = devtest(tmp_path, "list")
+    assert (done.returncode, done.stdout, done.stderr) == (0, LISTING, "")
+
+
+def test_json_with_a_filter_and_a_broken_file(tmp_path):
+    write(tmp_path, LISTED_SUITE)
+    write(tmp_path, "import os\nos.abort()", "test_broken.py")
+    done = devtest(tmp_path, "list", "--json", "-k", "add", "--dtype", "int8")
+    [test] = map(json.loads, done.stdout.splitlines())
+    assert (test["location"], test["parameters"]["dtype"]) == ("test_it.py:7", "int8")
+    assert done.returncode == 1 and "import (test_broken.py)" in done.stderr
+
+
+# devtest watch
+
+WATCHED_SUITE = """
+import pathlib, time
+import kernel
+
+class T(TestCase):
+    def test_a(self):
+        pathlib.Path("own.txt").write_text(str(time.time()))
+        pathlib.Path("own.txt").read_text()
+    def test_data(self): self.assertEqual(pathlib.Path("data.txt").read_text(), "good")
+    def test_kernel(self):
+        while kernel.VALUE == 9:
+            pathlib.Path("stuck").touch()
+            time.sleep(0.01)
+        self.assertEqual(kernel.VALUE, 1)
+"""
+
+
+def test_each_save_reruns_fresh_code_with_failures_first(tmp_path):
+    write(tmp_path, WATCHED_SUITE)
+    kernel, data = tmp_path / "kernel.py", tmp_path / "data.txt"
+    kernel.write_text("VALUE = 1")
+    data.write_text("good")
+    second = kernel.stat().st_mtime_ns // 10**9 * 10**9
+
+    def save(text):
+        """Keep the size and the second, which is all that Python checks bytecode by."""
+        nonlocal second
+        second += 1000
+        (draft := tmp_path / "draft").write_text(text)
+        os.utime(draft, ns=(second, second))
+        draft.replace(kernel)
+
+    def next_run():
+        lines = iter(watch.stderr.readline, "")
+        text = "".join(iter(lines.__next__, "Watching for changes. Ctrl-C ends it.\n"))
+        return re.findall(r"^test_(\w+) .* \.\.\. (\w+)", text, re.MULTILINE), text
+
+    environment = {k: v for k, v in os.environ.items() if k != "PYTHONDONTWRITEBYTECODE"}
+    command = [sys.executable, "-m", "devtest", "watch", "-v", "-j", "1", "--timeout", "60"]
+    command += ["--junit", "report.xml", "--timings", "timings.json"]
+    watch = subprocess.Popen(
+        command, cwd=tmp_path, env=environment, stderr=subprocess.PIPE, text=True
+    )
+    guard = threading.Timer(120, watch.kill)  # A missed save must fail the test, and not hang it.
+    guard.start()
+    try:
+        assert next_run()[0] == [("a", "ok"), ("data", "ok"), ("kernel", "ok")]
+        (tmp_path / "timings.json").write_text("{")
+        save("VALUE = 3")
+        assert "not a timings file" in next_run()[1]
+        assert "<error" in (tmp_path / "report.xml").read_text()
+        (tmp_path / "timings.json").unlink()
+        save("VALUE = 2")
+        outcomes, text = next_run()
+        assert outcomes[-1] == ("kernel", "FAIL") and "Changed: kernel.py\n" in text
+        save("VALUE = (")
+        assert "SyntaxError" in next_run()[1]
+        save("VALUE = 9")
+        while not (tmp_path / "stuck").exists():
+            assert watch.poll() is None
+        save("VALUE = 1")
+        assert "INTERRUPTED: test_kernel" in next_run()[1]
+        assert next_run()[0] == [("kernel", "ok"), ("a", "ok"), ("data", "ok")]
+        data.write_text("bad")
+        assert ("data", "FAIL") in next_run()[0]
+        write(tmp_path, "class N(TestCase):\n def test_new(self): pass", "test_a_new.py")
+        outcomes = next_run()[0]
+        assert outcomes[0] == ("data", "FAIL") and ("new", "ok") in outcomes
+        watch.send_signal(signal.SIGINT)
+        assert watch.communicate(timeout=60)[1] == "" and watch.returncode == 1
+    finally:
+        guard.cancel()
+        watch.kill()

@@ -13,13 +13,7 @@ from pathlib import Path
 from devtest._base import processes, settings
 from devtest._base.processes import ForkServer
 from devtest.runner.capture import OutputCollector
-from devtest.runner.protocol import (
-    WORKER_MODULE,
-    JournalEntry,
-    Phase,
-    StepStarted,
-    WorkerSpec,
-)
+from devtest.runner.protocol import WORKER_MODULE, JournalEntry, Phase, StepStarted, WorkerSpec
 
 _WAITING = StepStarted(Phase.WAITING, Phase.WAITING.value)
 _THREAD_KEYS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")

@@ -36,7 +36,7 @@ from devtest.core.testcase import TestCase
 from devtest.devices.registry import expectation_tables, parse_required, requested_by_environment
 from devtest.errors import UsageError, check_ops, suggestion
 from devtest.expectations.file_format import XFAIL
-from devtest.tensors.dtype_sets import dtype_name
+from devtest.tensors.dtype_sets import DTYPES_BY_NAME, dtype_name
 
 Matcher = Callable[[str], bool]
 
@@ -111,18 +111,14 @@ class _KeywordParser:
         return UsageError(f"-k {self._expression!r}: expected {wanted}, but found {found}.")
 
 
-_DTYPES = {name: value for name, value in vars(torch).items() if isinstance(value, torch.dtype)}
-
-
 def parse_dtypes(names: Iterable[str]) -> set[torch.dtype]:
     """Read names such as ``float32``, ``half`` or ``torch.bfloat16``."""
     folded = [name.casefold().removeprefix("torch.") for name in names]
     for name in folded:
-        if name not in _DTYPES:
-            raise UsageError(
-                f"--dtype names {name!r}, which is not a dtype.{suggestion(name, _DTYPES)}"
-            )
-    return {_DTYPES[name] for name in folded}
+        if name not in DTYPES_BY_NAME:
+            hint = suggestion(name, DTYPES_BY_NAME)
+            raise UsageError(f"--dtype names {name!r}, which is not a dtype.{hint}")
+    return {DTYPES_BY_NAME[name] for name in folded}
 
 
 @dataclasses.dataclass(frozen=True)

@@ -232,7 +232,8 @@ def preload() -> None:
         pkgutil.resolve_name(f"devtest:{name}")
     pkgutil.resolve_name(protocol.Loader.MODULE)
     pkgutil.resolve_name("numpy.random")
-    registry.installed_plugins()  # Only their names: a back end may touch its device when it is imported.
+    # The plugins are only listed, since a back end may touch its device when it is imported.
+    registry.installed_plugins()
 
 
 def main(spec: WorkerSpec, pipe: Connection) -> None:
