@@ -140,13 +140,9 @@ from .modeldiff.measurement import (
     compute_smaller_dtype as compute_smaller_dtype,
     try_unify_shape as try_unify_shape,
 )
-from .modeldiff.models import (
-    ModelDiff as ModelDiff,
-    assert_models_close as assert_models_close,
-    diff_models as diff_models,
-)
+from .modeldiff.models import assert_models_close as assert_models_close, diff_models as diff_models
 from .modeldiff.recorder import Recording as Recording, dump as dump, record as record
-from .modeldiff.report import RunDiff as RunDiff
+from .modeldiff.report import ModelDiff as ModelDiff, RunDiff as RunDiff
 from .modeldiff.runs import diff_runs as diff_runs
 from .numerics.accuracy import assert_accurate as assert_accurate
 from .numerics.gradient_checks import (

@@ -5,6 +5,6 @@ tensors with ``measurement``, ``verdicts`` and ``report``:
 
 - ``recorder`` saves a run. ``runs`` reads two of them through ``formats``, matches their values
   according to ``rules``, and compares each pair.
-- ``models`` compares two models in one process. It traces the candidate, and has ``replay`` run
-  each module of the reference on the candidate's own inputs.
+- ``models`` compares two models in one process. It traces the candidate, and then runs each
+  module of the reference on the candidate's own inputs.
 """

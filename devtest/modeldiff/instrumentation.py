@@ -37,14 +37,14 @@ ROOT = "(model)"
 _MODULE_INTERNALS = frozenset(vars(nn.Module()))
 _CONTAINERS = frozenset({list, deque, set, dict, OrderedDict, defaultdict, Counter})
 _MAX_OBJECT_DEPTH = 2
-"""Deep enough for a KV cache and its layers, but not for such things as a trainer's data set."""
+"""How deep to search objects for state. This reaches a KV cache, but not a trainer's data set."""
 
 
 # Observing calls
 
 
 class CallObserver(Protocol):
-    """Is told of each module call. As in torch's hooks, a result replaces the inputs or output."""
+    """Receives each module call. As in torch's hooks, a result replaces the inputs or output."""
 
     def enter(self, name: str, module: nn.Module, args: Args, kwargs: Kwargs) -> Any: ...
 
@@ -277,7 +277,7 @@ class _StateSwap(contextlib.ExitStack):
 
 
 def _may_hold_state(value: object) -> bool:
-    """Return True for the likes of a KV cache, and False for a logger, a queue or an optimizer."""
+    """Return True for an object such as a KV cache, and False for a logger, queue or optimizer."""
     if callable(value) or isinstance(value, torch.Tensor):
         return False
     package = type(value).__module__.partition(".")[0]

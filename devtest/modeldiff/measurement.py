@@ -170,12 +170,12 @@ class _ErrorAccumulator:
         self._add_totals(int(kept.sum()), peak * size**0.5, greatest * error**0.5, gain, greatest)
         self._add_rows(peak * np.sqrt(sizes), greatest * np.sqrt(errors), x.shape[1])
 
-    def _add_totals(self, count: int, size: float, error: float, gain: float, most: float) -> None:
+    def _add_totals(self, count: int, size: float, error: float, gain: float, peak: float) -> None:
         self._count += count
         self._size, self._error = math.hypot(self._size, size), math.hypot(self._error, error)
         if size:
             self._gain += (gain - self._gain) * (size / self._size) ** 2
-        self._greatest = max(self._greatest, most)
+        self._greatest = max(self._greatest, peak)
 
     def _add_rows(self, sizes: Array, errors: Array, length: int) -> None:
         self._rows.append((sizes, errors))
@@ -185,7 +185,11 @@ class _ErrorAccumulator:
         self._row_length = length
 
     def _finish_batch(self) -> None:
-        """Keep only the worst row. No row counts as smaller than the median: values may cancel."""
+        """Keep only the batch's worst row.
+
+        A row can be small because its terms cancelled, while its rounding error is not. So its
+        error is taken relative to at least the median row.
+        """
         sizes, errors = map(np.concatenate, zip(*self._rows, strict=True))
         median = np.partition(sizes, len(sizes) // 2)[len(sizes) // 2]
         sizes = np.maximum(sizes, max(median, sizes.max() / 100, np.finfo(sizes.dtype).tiny))

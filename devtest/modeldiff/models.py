@@ -6,28 +6,34 @@ The candidate runs once, and its calls are traced. The reference then runs:
 2. on the candidate's values in each dtype that the candidate uses, to learn how much error
    rounding alone causes;
 3. on the candidate's values in float64, to judge each module against that baseline.
+
+Runs 2 and 3 are replays. Wherever both models pass a tensor into or out of a module, the replay
+hands the two tensors to a visitor, and then replaces the reference's with the candidate's. Each
+module of the reference thus computes from the candidate's own inputs, so a difference in its output
+cannot come from an earlier module. A tensor with no counterpart, such as a mask that a fused kernel
+lacks, is left alone.
 """
 
 import contextlib
 import dataclasses
-import io
-import os
-from collections.abc import Mapping, Sequence
-from pathlib import Path
+import itertools
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
-from devtest._base.fileio import write_atomically
+from devtest._base import introspection
+from devtest._compat.torch_tensors import version_of
 from devtest.compare.tolerance import is_inexact
 from devtest.errors import UsageError
-from devtest.modeldiff import instrumentation, replay, report, verdicts
-from devtest.modeldiff.instrumentation import ROOT, ModelRunner, observable_modules
+from devtest.modeldiff import instrumentation, saved_values, verdicts
+from devtest.modeldiff.instrumentation import ROOT, Args, Kwargs, ModelRunner, named_tensors
 from devtest.modeldiff.measurement import ErrorStats, locate_errors, measure
-from devtest.modeldiff.replay import CallTracer, ReferenceReplay, SharedTensor, TracedCall
+from devtest.modeldiff.report import ModelDiff, ModuleStep
 from devtest.modeldiff.rules import DiffRules, Patterns, PatternTable
-from devtest.modeldiff.saved_values import TensorReader, Value, ValueKey, memory_reader, to_value
+from devtest.modeldiff.saved_values import Value, ValueKey, cpu_tensor, memory_reader, to_value
 from devtest.modeldiff.verdicts import DiffRow, ErrorLimits, format_count, format_error
 from devtest.numerics.error_models import least_precise
 from devtest.tensors import tree
@@ -35,10 +41,11 @@ from devtest.tensors.dtype_sets import dtype_name
 
 __unittest = __tracebackhide__ = True
 
-_MAX_FAILURES_LISTED = 12
+TensorsByPath = dict[str, torch.Tensor]
+"""Tensors under paths such as ``input.0`` and ``output.logits``."""
+
 _MAX_ROUNDING_ERROR = 0.125
 """A module with a larger error diverges, even if the reference is as bad in the same dtype."""
-_PORTABLE_TYPES = (torch.Tensor, torch.dtype, bool, int, float, complex, str, type(None))
 
 
 def diff_models(
@@ -50,7 +57,7 @@ def diff_models(
     thresholds: Mapping[str, float | str] | None = None,
     ignore: Patterns = (),
     **keywords: Any,
-) -> "ModelDiff":
+) -> ModelDiff:
     """Find the modules of ``candidate`` that introduce more error than their dtype explains.
 
     Each module of the reference is run in float64 on the input that the candidate's module got, so
@@ -93,7 +100,7 @@ def diff_models(
         '1'
     """
     rules = DiffRules(rename, thresholds, ignore=ignore)
-    original, candidate_modules = observable_modules(reference), observable_modules(candidate)
+    original, candidate_modules = map(instrumentation.observable_modules, (reference, candidate))
     rules.check_all_match(list(original), [name or ROOT for name in candidate_modules])
     renamed: dict[str, nn.Module] = {}
     for name, module in original.items():
@@ -127,7 +134,7 @@ def diff_models(
         raise UsageError(
             "diff_models had no number to compare: the model returns no tensor with finite values."
         )
-    return ModelDiff(steps, tuple(notes), first and calls[first.module][first.call])
+    return ModelDiff(steps, tuple(notes), first and calls[first.module][first.call].arguments)
 
 
 def assert_models_close(
@@ -149,125 +156,222 @@ def assert_models_close(
         raise AssertionError(f"The models diverge!\n{diff}")
 
 
-class ModuleStep(NamedTuple):
-    """One tensor that a module computed."""
-
-    module: str
-    call: int
-    row: DiffRow
-    """The comparison when both modules get the same inputs."""
-    total_error: float | None
-    """For an output, its relative error when each model runs by itself."""
-    is_output: bool
-    """True for the module's output, and False for an input that it passes to a submodule."""
+# Tracing the candidate
 
 
-class _RootName(str):
-    """The model's own name. It is empty but truthy, so that ``if diff.first_divergence`` works."""
+@dataclasses.dataclass(eq=False)
+class TracedCall:
+    """One call of one of the candidate's modules, with copies of its tensors on the CPU."""
 
-    def __bool__(self) -> bool:
-        return True
+    name: str
+    number: int
+    """How many times the module was called before."""
+    module: nn.Module
+    arguments: dict[int | str, Any]
+    inputs: TensorsByPath
+    precision: torch.dtype
+    """The least precise dtype that this call, or one inside it, was seen to use."""
+    start_time: int
+    end_time: int = -1
+    """Both times are from a counter that advances whenever a call starts or ends."""
+    outputs: TensorsByPath = dataclasses.field(default_factory=dict)
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class ModelDiff:
-    """The result of :func:`diff_models`. ``str`` gives a report.
+TracedCalls = Mapping[str, Sequence[TracedCall]]
 
-    Using it as a bool raises ``UsageError``, since ``assert diff_models(...)`` would always pass.
 
-    Attributes:
-        steps: Each tensor that both models compute, in the candidate's order of execution. A step
-            has the ``module`` that computed it, a ``row`` with the error introduced there, and the
-            ``total_error`` when each model runs by itself.
-        notes: Remarks about the comparison, such as that some modules have no counterpart.
-    """
+class CallTracer:
+    """A ``CallObserver`` for the candidate, which collects each module's calls in ``calls``."""
 
-    steps: Sequence[ModuleStep] = dataclasses.field(repr=False)
-    notes: tuple[str, ...]
-    _first_call: TracedCall | None = dataclasses.field(repr=False)
+    def __init__(self) -> None:
+        self.calls: dict[str, list[TracedCall]] = {}
+        self._stack: list[TracedCall] = []
+        self._clock = itertools.count()
+        self._latest_copies: dict[int, torch.Tensor] = {}
 
-    @property
-    def guilty(self) -> list[str]:
-        """The candidate's names for the modules that diverge, earliest first."""
-        names = dict.fromkeys(step.module for step in self.steps if not step.row.passed)
-        return [name or _RootName() for name in names]
+    def enter(self, name: str, module: nn.Module, args: Args, kwargs: Kwargs) -> None:
+        arguments = instrumentation.merge_arguments(args, kwargs)
+        inputs = self._copy(originals := named_tensors(arguments, "input"))
+        dtypes = [tensor.dtype for tensor in (*inputs.values(), *module.parameters())]
+        for device in {tensor.device.type for _, tensor in originals}:
+            if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
+                dtypes.append(torch.get_autocast_dtype(device))
+        precision = least_precise(torch.float64, *dtypes)
+        copies = _replace(arguments, "input", inputs)
+        calls = self.calls.setdefault(name, [])
+        call = TracedCall(name, len(calls), module, copies, inputs, precision, next(self._clock))
+        calls.append(call)
+        self._stack.append(call)
 
-    @property
-    def first_divergence(self) -> str | None:
-        """The first of ``guilty``, or None. The model itself is ``""``, as in ``get_submodule``."""
-        return next(iter(self.guilty), None)
+    def leave(self, name: str, module: nn.Module, args: Args, output: Any) -> None:
+        while (call := self._stack.pop()).module is not module:
+            pass  # That call raised an exception, which its caller caught.
+        call.outputs = self._copy(_outputs(output, is_model_result=not self._stack))
+        call.end_time = next(self._clock)
+        call.precision = least_precise(call.precision, *(y.dtype for y in call.outputs.values()))
+        if self._stack:
+            self._stack[-1].precision = least_precise(self._stack[-1].precision, call.precision)
 
-    @property
-    def passed(self) -> bool:
-        """Whether no module diverges."""
-        return not self.guilty
+    def _copy(self, tensors: Iterable[tuple[str, torch.Tensor]]) -> TensorsByPath:
+        copies, latest = {}, self._latest_copies
+        for path, tensor in tensors:
+            copies[path] = latest[id(tensor)] = _copy_to_cpu(tensor, latest.get(id(tensor)))
+        return copies
 
-    def save_inputs(self, path: str | os.PathLike[str]) -> None:
-        """Save the inputs of the first call that diverged, to reproduce it on its own.
 
-        The file holds a dict that ``torch.load`` reads with ``weights_only=True``: the ``module``'s
-        name, and its ``args`` and ``kwargs`` on the CPU. An argument that is not made of tensors,
-        numbers and strings is saved as None, and its type is listed under ``omitted``.
+def _copy_to_cpu(tensor: torch.Tensor, existing: torch.Tensor | None) -> torch.Tensor:
+    """Return a CPU copy of a tensor. To save memory, return ``existing`` if that is identical."""
+    is_plain = type(tensor) is torch.Tensor and tensor.layout is torch.strided
+    if not is_plain or tensor.is_nested or tensor.is_quantized or tensor.is_meta:
+        tensor = cpu_tensor(tensor)
+    copy = tensor.detach().to("cpu", copy=True)  # Unlike cpu_tensor, this keeps the memory format.
+    if existing is not None and (existing.dtype, existing.stride()) == (copy.dtype, copy.stride()):
+        return existing if torch.equal(existing, copy) else copy
+    return copy
 
-        Args:
-            path: The file to write.
 
-        Raises:
-            UsageError: If no module diverges.
-        """
-        if self._first_call is None:
-            raise UsageError("No module diverges, so there are no inputs to save.")
-        omitted: list[str] = []
+def _outputs(output: Any, is_model_result: bool) -> list[tuple[str, torch.Tensor]]:
+    """Return an output's tensors. In the model's result, arrays and numbers count too."""
+    if not is_model_result:
+        return named_tensors(output, "output")
+    leaves = saved_values.named_leaves(output, "output")
+    leaves = [(path, leaf) for path, leaf in leaves if saved_values.is_numeric(leaf)]
+    return [(path, x if isinstance(x, torch.Tensor) else cpu_tensor(x)) for path, x in leaves]
 
-        def portable(leaf: Any) -> Any:
-            if type(leaf) in _PORTABLE_TYPES:
-                return leaf
-            omitted.append(type(leaf).__name__)
+
+def _replace(value: Any, root: str, replacements: TensorsByPath) -> Any:
+    """Return ``value`` with other tensors at some paths. The containers keep their types."""
+
+    def replace(path: tree.KeyPath, leaf: Any) -> Any:
+        return replacements.get(saved_values.dotted_name(root, path), leaf)
+
+    return tree.replace_leaves(replace, value, tree.all_children)
+
+
+# Replaying the reference on the traced values
+
+
+class SharedTensor(NamedTuple):
+    """Identifies a tensor that both models have, as an input or output of a call."""
+
+    call: TracedCall
+    path: str
+    producer: TracedCall
+    """The call that computed it: ``call`` for an output, and its caller for an input."""
+    time: int
+
+
+Visitor = Callable[[SharedTensor, torch.Tensor, torch.Tensor | None], None]
+"""Receives the reference's tensor and the candidate's, which is None if its result lacks one."""
+
+
+@dataclasses.dataclass(eq=False)
+class _ReplayFrame:
+    name: str
+    traced: TracedCall | None
+    inputs_correspond: bool = True
+    swaps: list[tuple[torch.Tensor, torch.Tensor, int]] = dataclasses.field(default_factory=list)
+    """Each input that was replaced, its replacement, and the replacement's version at the time."""
+
+
+class ReferenceReplay:
+    """A ``CallObserver`` for the reference. If ``substitute`` is False, it only visits outputs."""
+
+    def __init__(self, calls: TracedCalls, visit: Visitor, substitute: bool = True) -> None:
+        self.call_counts: Counter[str] = Counter()
+        self._calls, self._visit, self._substitute = calls, visit, substitute
+        self._stack: list[_ReplayFrame] = []
+
+    def enter(
+        self, name: str, module: nn.Module, args: Args, kwargs: Kwargs
+    ) -> tuple[Args, Kwargs] | None:
+        number, calls = self.call_counts[name], self._calls.get(name, ())
+        self.call_counts[name] += 1
+        caller = next((frame.traced for frame in reversed(self._stack) if frame.traced), None)
+        traced = calls[number] if number < len(calls) else None
+        self._stack.append(frame := _ReplayFrame(name, traced))
+        if not (traced and self._substitute):
             return None
+        arguments, replacements = instrumentation.merge_arguments(args, kwargs), {}
+        by_keyword = {_keyword_path(traced.module, path): y for path, y in traced.inputs.items()}
+        for path, x in named_tensors(arguments, "input"):
+            y = by_keyword.get(_keyword_path(module, path), traced.inputs.get(path))
+            if y is None or not _correspond(x, y):
+                frame.inputs_correspond &= y is None
+                continue
+            y = y.reshape(x.shape)
+            if caller:
+                self._visit(SharedTensor(traced, path, caller, traced.start_time), x, y)
+            if (new := _substitute_for(x, y)) is not x:
+                replacements[path] = new
+                frame.swaps.append((x, new, version_of(new)))
+        arguments = _replace(arguments, "input", replacements)
+        return tuple(arguments[n] for n in range(len(args))), {k: arguments[k] for k in kwargs}
 
-        arguments = tree.plain_tree(portable, self._first_call.arguments)
-        content = {
-            "module": "".join(self.guilty[0]),  # A plain str, even for the model itself.
-            "args": tuple(value for key, value in arguments.items() if isinstance(key, int)),
-            "kwargs": {key: value for key, value in arguments.items() if isinstance(key, str)},
-            "omitted": omitted,
-        }
-        torch.save(content, buffer := io.BytesIO())
-        write_atomically(Path(path), buffer.getvalue())
-
-    def __bool__(self) -> bool:
-        raise UsageError("A diff has no truth value. Use its `passed` attribute.")
-
-    def __str__(self) -> str:
-        failed = [step for step in self.steps if not step.row.passed]
-        modules = format_count(len({step.module for step in self.steps}), "module")
-        if not failed:
-            return "\n".join([f"No divergence in {modules}.", *self.notes])
-        first, at = failed[0], self.steps.index(failed[0])
-        before = [step for step in self.steps[:at] if step.total_error is not None][-3:]
-        verb = "diverges" if len(self.guilty) == 1 else "diverge"
-        headings = ("status", "introduced", "limit", "in total", "module and tensor")
-        lines = [
-            f"First divergence: {report.escape(first.module or ROOT)}",
-            f"  {'Tensor:':<13}{report.escape(str(first.row.key))}",
-            *report.explain_row(first.row),
-            "",
-            *report.format_table([headings, *map(_cells, before + failed[:_MAX_FAILURES_LISTED])]),
-            f"{len(self.guilty)} of {modules} {verb}.",
-        ]
-        return "\n".join([*lines, *self.notes])
+    def leave(self, name: str, module: nn.Module, args: Args, output: Any) -> Any:
+        while (frame := self._stack.pop()).name != name:
+            pass  # That call raised an exception, which its caller caught.
+        if not frame.traced:
+            return None
+        is_model_result = not self._stack
+        outputs, replacements = dict(_outputs(output, is_model_result)), {}
+        counterparts = frame.traced.outputs
+        if not outputs.keys() & counterparts.keys():  # Match a tuple with a dict by their order.
+            counterparts = dict(zip(outputs, counterparts.values(), strict=False))
+        for path, x in outputs.items():
+            shared = SharedTensor(frame.traced, path, frame.traced, frame.traced.end_time)
+            y = counterparts.get(path)
+            if y is not None and _correspond(x, y, is_model_result):
+                self._visit(shared, x, y := y.reshape(x.shape))
+                if self._substitute:
+                    replacements[path] = _substitute_for(x, y)
+            elif is_model_result or (y is not None and frame.inputs_correspond):
+                self._visit(shared, x, y)
+        for original, replacement, version in frame.swaps:
+            if version_of(replacement) != version:  # The caller may rely on an in-place change.
+                original.copy_(replacement)
+        return None if is_model_result else _replace(output, "output", replacements)
 
 
-def _cells(step: ModuleStep) -> tuple[str, ...]:
-    status, error, limit, _, name = report.row_cells(step.row)
-    total = "" if step.total_error is None else format_error(step.total_error)
-    if not step.is_output:
-        name = f"{step.module or ROOT}, in {name}"
-    return status, error, limit, total, name
+def _keyword_path(module: nn.Module, path: str) -> str:
+    """Replace the position in a path such as ``input.0.mask`` with the name of the parameter."""
+    role, argument, *rest = path.split(".")
+    if argument.isdecimal():
+        with contextlib.suppress(IndexError, ValueError):
+            parameters = introspection.signature(module.forward).parameters
+            parameter = list(parameters.values())[int(argument)]
+            if parameter.kind is parameter.POSITIONAL_OR_KEYWORD:
+                return ".".join((role, parameter.name, *rest))
+    return path
+
+
+def _correspond(x: torch.Tensor, y: torch.Tensor, is_model_result: bool = False) -> bool:
+    """Return whether the candidate's ``y`` can take the place of the reference's ``x``.
+
+    A bool mask cannot replace a float one. Inside a model, one side may flatten its leading dims.
+    """
+    if x.is_nested or x.layout is not torch.strided or x.is_quantized:
+        return False
+    if is_inexact(x.dtype) != is_inexact(y.dtype) or x.is_complex() != y.is_complex():
+        return False
+    short, long = sorted((x.shape, y.shape), key=len)
+    if long == short or saved_values.extra_leading_ones(long, short):
+        return True
+    is_flattened = len(short) == 2 < len(long) and short[-1] == long[-1]
+    return is_flattened and not is_model_result and x.numel() == y.numel()
+
+
+def _substitute_for(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+    """Return ``y``'s values with ``x``'s dtype and strides, which a later ``view`` may need."""
+    new = torch.empty_like(x).copy_(y)
+    return x if torch.equal(x, new) else new
+
+
+# Attributing the error to modules
 
 
 def _replay_reference(
-    runner: ModelRunner, calls: replay.TracedCalls, attribution: "_ErrorAttribution"
+    runner: ModelRunner, calls: TracedCalls, attribution: "_ErrorAttribution"
 ) -> list[str]:
     """Collect the baselines and then the verdicts. Return notes for the report."""
     every_call = [call for some in calls.values() for call in some]
@@ -294,7 +398,7 @@ class _ErrorAttribution:
     def __init__(self, thresholds: PatternTable[float]) -> None:
         self._thresholds = thresholds
         self._total_errors: dict[SharedTensor, float] = {}
-        self._baselines: dict[SharedTensor, TensorReader] = {}
+        self._baselines: dict[SharedTensor, Value] = {}
         """What the reference computes from the candidate's values, in the candidate's dtype."""
         self._is_random: dict[SharedTensor, bool] = {}
         self._steps: dict[SharedTensor, ModuleStep] = {}
@@ -308,7 +412,7 @@ class _ErrorAttribution:
         if y is not None and (pair := verdicts.as_tensor_pair(to_value(x), memory_reader(y))):
             self._total_errors[shared] = measure(pair).error
 
-    def baseline_visitor(self, dtype: torch.dtype, reference: nn.Module) -> replay.Visitor:
+    def baseline_visitor(self, dtype: torch.dtype, reference: nn.Module) -> Visitor:
         """Return a visitor that keeps the reference's results for the calls made in ``dtype``."""
         has_used_rng, last_rng_use = instrumentation.rng_use_detector(reference), -1
 
@@ -317,7 +421,7 @@ class _ErrorAttribution:
             if has_used_rng():
                 last_rng_use = shared.time
             if shared.producer.precision is dtype:
-                self._baselines[shared] = memory_reader(replay.copy_to_cpu(x, y))
+                self._baselines[shared] = memory_reader(_copy_to_cpu(x, y))
                 self._is_random[shared] = last_rng_use > shared.producer.start_time
 
         return visit

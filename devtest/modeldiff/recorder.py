@@ -327,6 +327,7 @@ class _ModuleRecorder(contextlib.ExitStack):
 
     def _pending_keys(self, tensor: torch.Tensor) -> list[ValueKey]:
         """Return the keys awaiting a tensor's gradient. An in-place change starts a new list."""
+        keys: list[ValueKey]
         hooked_version, keys = self._pending.get(tensor, (None, []))
         version = torch_tensors.version_of(tensor)
         if hooked_version is None or (hooked_version != version and not tensor.is_leaf):

@@ -1,8 +1,13 @@
-"""``RunDiff``, and its three presentations: plain text, JSON and an HTML page."""
+"""The results of the two comparisons, and how they are shown.
+
+``RunDiff`` and ``ModelDiff`` both print as text. A ``RunDiff`` also converts to JSON and to HTML.
+"""
 
 import dataclasses
+import io
 import json
 import math
+import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -10,17 +15,22 @@ from typing import Any, NamedTuple
 
 import torch
 
+from devtest._base.fileio import write_atomically
 from devtest.compare.mismatch import WrongElement
 from devtest.errors import UsageError
+from devtest.modeldiff.instrumentation import ROOT
 from devtest.modeldiff.measurement import ErrorDetails, ValueStats
 from devtest.modeldiff.verdicts import DiffRow, format_count, format_error
+from devtest.tensors import tree
 from devtest.tensors.dtype_sets import dtype_name
 
 _HEADINGS = ("status", "error", "limit", "max diff", "tensor")
 _MAX_ROWS = 24
 _ROWS_BEFORE_FIRST, _ROWS_PER_STATUS = 3, 5
 """What is shown of a table with more than ``_MAX_ROWS``."""
+_MAX_FAILED_STEPS = 12
 
+_PORTABLE_TYPES = (torch.Tensor, torch.dtype, bool, int, float, complex, str, type(None))
 _JSON_VERSION = 1
 
 _LEFT, _RIGHT, _TOP, _BOTTOM = 70, 1085, 44, 270
@@ -76,6 +86,118 @@ class RunDiff:
         return to_text(self)
 
 
+class ModuleStep(NamedTuple):
+    """One tensor that a module computed."""
+
+    module: str
+    call: int
+    row: DiffRow
+    """The comparison when both modules get the same inputs."""
+    total_error: float | None
+    """For an output, its relative error when each model runs by itself."""
+    is_output: bool
+    """True for the module's output, and False for an input that it passes to a submodule."""
+
+
+class _RootName(str):
+    """The model's own name. It is empty but truthy, so that ``if diff.first_divergence`` works."""
+
+    def __bool__(self) -> bool:
+        return True
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class ModelDiff:
+    """The result of :func:`diff_models`. ``str`` gives a report.
+
+    Using it as a bool raises ``UsageError``, since ``assert diff_models(...)`` would always pass.
+
+    Attributes:
+        steps: Each tensor that both models compute, in the candidate's order of execution. A step
+            has the ``module`` that computed it, a ``row`` with the error introduced there, and the
+            ``total_error`` when each model runs by itself.
+        notes: Remarks about the comparison, such as that some modules have no counterpart.
+    """
+
+    steps: Sequence[ModuleStep] = dataclasses.field(repr=False)
+    notes: tuple[str, ...]
+    _first_arguments: dict[int | str, Any] | None = dataclasses.field(repr=False)
+
+    @property
+    def guilty(self) -> list[str]:
+        """The candidate's names for the modules that diverge, earliest first."""
+        names = dict.fromkeys(step.module for step in self.steps if not step.row.passed)
+        return [name or _RootName() for name in names]
+
+    @property
+    def first_divergence(self) -> str | None:
+        """The first of ``guilty``, or None. The model itself is ``""``, as in ``get_submodule``."""
+        return next(iter(self.guilty), None)
+
+    @property
+    def passed(self) -> bool:
+        """Whether no module diverges."""
+        return not self.guilty
+
+    def save_inputs(self, path: str | os.PathLike[str]) -> None:
+        """Save the inputs of the first call that diverged, to reproduce it on its own.
+
+        The file holds a dict that ``torch.load`` reads with ``weights_only=True``: the ``module``'s
+        name, and its ``args`` and ``kwargs`` on the CPU. An argument that is not made of tensors,
+        numbers and strings is saved as None, and its type is listed under ``omitted``.
+
+        Args:
+            path: The file to write.
+
+        Raises:
+            UsageError: If no module diverges.
+        """
+        if self._first_arguments is None:
+            raise UsageError("No module diverges, so there are no inputs to save.")
+        omitted: list[str] = []
+
+        def portable(leaf: Any) -> Any:
+            if type(leaf) in _PORTABLE_TYPES:
+                return leaf
+            omitted.append(type(leaf).__name__)
+            return None
+
+        arguments = tree.plain_tree(portable, self._first_arguments)
+        content = {
+            "module": "".join(self.guilty[0]),  # A plain str, even for the model itself.
+            "args": tuple(value for key, value in arguments.items() if isinstance(key, int)),
+            "kwargs": {key: value for key, value in arguments.items() if isinstance(key, str)},
+            "omitted": omitted,
+        }
+        torch.save(content, buffer := io.BytesIO())
+        write_atomically(Path(path), buffer.getvalue())
+
+    def __bool__(self) -> bool:
+        raise UsageError("A diff has no truth value. Use its `passed` attribute.")
+
+    def __str__(self) -> str:
+        failed = [step for step in self.steps if not step.row.passed]
+        modules = format_count(len({step.module for step in self.steps}), "module")
+        if not failed:
+            return "\n".join([f"No divergence in {modules}.", *self.notes])
+        first, at = failed[0], self.steps.index(failed[0])
+        before = [step for step in self.steps[:at] if step.total_error is not None][-3:]
+        verb = "diverges" if len(self.guilty) == 1 else "diverge"
+        headings = ("status", "introduced", "limit", "in total", "module and tensor")
+        lines = [
+            f"First divergence: {_escape(first.module or ROOT)}",
+            f"  {'Tensor:':<13}{_escape(str(first.row.key))}",
+            *_explain_row(first.row),
+            "",
+            *_format_table([headings, *map(_step_cells, before + failed[:_MAX_FAILED_STEPS])]),
+            f"{len(self.guilty)} of {modules} {verb}.",
+        ]
+        return "\n".join([*lines, *self.notes])
+
+
+# Text
+
+
 def to_text(diff: RunDiff, every_row: bool = False) -> str:
     """Return a table of the most relevant rows, the first divergence in full, and the verdict."""
     shown = range(len(diff.rows)) if every_row else _rows_to_show(diff)
@@ -83,11 +205,11 @@ def to_text(diff: RunDiff, every_row: bool = False) -> str:
     for previous, number in zip((-1, *shown), (*shown, len(diff.rows)), strict=True):
         if left_out := number - previous - 1:
             lines.append(("...", "", "", "", f"({left_out:,} more)"))
-        lines += map(row_cells, diff.rows[number : number + 1])
-    parts = [list(format_table(lines))] if diff.rows else []
+        lines += map(_row_cells, diff.rows[number : number + 1])
+    parts = [list(_format_table(lines))] if diff.rows else []
     if first := diff.first:
-        parts.append([f"{_title(diff)}: {escape(str(first.key))}", *explain_row(first)])
-    parts.append([*map(escape, _advice(diff)), _summary(diff)])
+        parts.append([f"{_title(diff)}: {_escape(str(first.key))}", *_explain_row(first)])
+    parts.append([*map(_escape, _advice(diff)), _summary(diff)])
     return "\n\n".join(map("\n".join, parts))
 
 
@@ -132,20 +254,20 @@ def _summary(diff: RunDiff) -> str:
     return f"{'OK' if diff.passed else 'FAILED'} ({total}: {listed})"
 
 
-def escape(text: str) -> str:
+def _escape(text: str) -> str:
     """Escape the characters that a terminal would act on, or that a file could not encode."""
     return text if text.isprintable() else repr(text)[1:-1]
 
 
-def format_table(lines: Sequence[Sequence[str]]) -> Iterator[str]:
+def _format_table(lines: Sequence[Sequence[str]]) -> Iterator[str]:
     """Align the cells of each line: a status, then numbers, then a name."""
     widths = [max(map(len, column)) for column in zip(*(line[:-1] for line in lines), strict=True)]
     for status, *numbers, name in lines:
         middle = map(str.rjust, numbers, widths[1:])
-        yield "  ".join((status.ljust(widths[0]), *middle, escape(name))).rstrip()
+        yield "  ".join((status.ljust(widths[0]), *middle, _escape(name))).rstrip()
 
 
-def row_cells(row: DiffRow) -> tuple[str, ...]:
+def _row_cells(row: DiffRow) -> tuple[str, ...]:
     """Return a row's status, error, limit, largest difference and name, as text."""
     status, measured = row.status.replace("_", " "), row.measured
     if not (measured and row.limits):
@@ -154,8 +276,16 @@ def row_cells(row: DiffRow) -> tuple[str, ...]:
     return status, error, limit, f"{measured.greatest:.3g}", str(row.key)
 
 
-def explain_row(row: DiffRow) -> Iterator[str]:
-    return (f"  {label + ':':<13}{escape(fact)}" for label, fact in _facts(row))
+def _step_cells(step: ModuleStep) -> tuple[str, ...]:
+    status, error, limit, _, name = _row_cells(step.row)
+    total = "" if step.total_error is None else format_error(step.total_error)
+    if not step.is_output:
+        name = f"{step.module or ROOT}, in {name}"
+    return status, error, limit, total, name
+
+
+def _explain_row(row: DiffRow) -> Iterator[str]:
+    return (f"  {label + ':':<13}{_escape(fact)}" for label, fact in _facts(row))
 
 
 def _facts(row: DiffRow) -> Iterator[tuple[str, str]]:
@@ -203,6 +333,9 @@ def _format_number(value: complex) -> str:
     return str(value) if isinstance(value, int) else f"{value:.7g}"
 
 
+# JSON
+
+
 def to_json(diff: RunDiff) -> str:
     document = {
         "version": _JSON_VERSION,
@@ -229,29 +362,31 @@ def _json_value(value: Any) -> Any:
         return value if math.isfinite(value) else str(value)
     if value is None or isinstance(value, str | int):
         return value
-    if dataclasses.is_dataclass(value) or hasattr(value, "_asdict"):
-        fields = value._asdict() if hasattr(value, "_asdict") else vars(value)
-        return {name: _json_value(field) for name, field in fields.items()}
+    if hasattr(value, "_asdict"):
+        return {name: _json_value(field) for name, field in value._asdict().items()}
     if isinstance(value, tuple):
         return list(map(_json_value, value))
     return dtype_name(value) if isinstance(value, torch.dtype) else str(value)
+
+
+# HTML
 
 
 def to_html(diff: RunDiff) -> str:
     """Return a self-contained page, with no script, that plots the error of each row."""
     import jinja2
 
-    template = jinja2.Template(
+    template: jinja2.Template = jinja2.Template(
         Path(__file__).with_name("report.html").read_text("utf-8"),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
-        finalize=lambda value: escape(value) if isinstance(value, str) else value,
+        finalize=lambda value: _escape(value) if isinstance(value, str) else value,
     )
     first = diff.rows.index(diff.first) if diff.first else None
     text = {"summary": _summary(diff), "title": _title(diff), "advice": _advice(diff)}
-    table = {"headings": _HEADINGS, "cells": row_cells, "section_size": _ROWS_PER_SECTION}
+    table = {"headings": _HEADINGS, "cells": _row_cells, "section_size": _ROWS_PER_SECTION}
     edges = {"left": _LEFT, "right": _RIGHT, "zero": _ZERO_HEIGHT, "top": _UNMEASURED_HEIGHT}
     points, ticks = _plot(diff.rows, first)
     return template.render(

@@ -25,7 +25,7 @@ _SECTIONS = _TABLE_SECTIONS + _LIST_SECTIONS
 
 
 class PatternTable(Generic[T]):
-    """A mapping from patterns to values. If several match, the most literal text wins."""
+    """A mapping from patterns to values. If several match, the longest wins, ignoring stars."""
 
     def __init__(self, values: Mapping[str, T]) -> None:
         self._rows = [

@@ -30,7 +30,7 @@ from devtest.torch_names.decorators import disable_gc
 PathLike = str | os.PathLike[str]
 
 ReplicaPair = tuple[str, Value, Value]
-"""Two ranks' copies of a value, after the text to report if they differ."""
+"""The text to report if two ranks' copies of a value differ, and those two copies."""
 
 _MIN_ELEMENTS_FOR_THREAD = 2**18
 _MAX_THREADS = 4
@@ -183,9 +183,8 @@ def _pair_values(reference: _Groups, candidate: _Groups, rules: DiffRules) -> It
         else:
             x, x_replicas = _join(first, second[0].value if len(second) == 1 else None, "reference")
             y, y_replicas = _join(second, x, "candidate")
-            yield ValuePair(
-                key, _squeezed_like(x, y), _squeezed_like(y, x), x_replicas + y_replicas
-            )
+            replicas = x_replicas + y_replicas
+            yield ValuePair(key, _squeezed_like(x, y), _squeezed_like(y, x), replicas)
 
 
 def _merge_keys(leader: _Groups, follower: _Groups) -> list[ValueKey]:
@@ -347,7 +346,7 @@ def _rescale_tiny_gradients(measured: dict[ValueKey, ErrorStats]) -> dict[ValueK
 
 @dataclasses.dataclass
 class _PairChecker:
-    """Gives each pair its verdict. It must see them in order, since error propagates."""
+    """Judges each pair. It must see them in order, since earlier errors loosen later limits."""
 
     rules: DiffRules
     baseline_errors: Mapping[ValueKey, ErrorStats]

@@ -116,7 +116,7 @@ class PropagatedError:
 
 
 def _looks_like_activation(current: ErrorStats, previous: ErrorStats) -> bool:
-    """Return whether a tensor is like the previous one but smaller, and has no new error.
+    """Return whether a tensor is the previous one's size, with smaller values and no new error.
 
     An activation function shrinks most rows, which makes the error in the others stand out.
     """
@@ -164,7 +164,7 @@ def as_tensor_pair(x: Value | None, y: Value | None) -> TensorPair | None:
 
 
 def judge_values(key: ValueKey, x: Value | None, y: Value | None) -> DiffRow:
-    """Compare a reference ``x`` and a candidate ``y`` for which ``as_tensor_pair`` gives None."""
+    """Compare a reference ``x`` and a candidate ``y`` that are not tensors of the same shape."""
     row = DiffRow(key, "diverged", _summarize(x), _summarize(y))
     if x is None or y is None:
         return row._replace(status="only_in_candidate" if x is None else "only_in_reference")

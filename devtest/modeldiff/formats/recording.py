@@ -42,7 +42,6 @@ _HEADER_CAPACITY = 2**16 - 8
 _HEADER_LENGTH = _HEADER_CAPACITY.to_bytes(8, "little")
 _DATA_FILE_STARTS = _HEADER_LENGTH + b'{"0"', _HEADER_LENGTH + b"{}  "
 """How a recording's safetensors file starts, with and without a tensor in it."""
-_ALIGNMENT = 16
 _CHUNK_BYTES = 2**22
 
 
@@ -160,6 +159,7 @@ class RecordingWriter:
                 _close(self._data.file)
 
     def _store(self, tensor: torch.Tensor, identity: object) -> dict[str, Any]:
+        """Write a tensor's bytes, and return the fields of its line that point to them."""
         if self._data is None or self._data.is_full:
             if self._data:
                 _close(self._data.file)
@@ -199,7 +199,7 @@ class _DataFile:
 
     def _append(self, tensor: torch.Tensor, data: host.Array) -> tuple[str, int]:
         # The format allows no gaps, so the padding that aligns a tensor is a tensor too.
-        key, gap = str(self._count), -self._size % min(tensor.itemsize, _ALIGNMENT)
+        key, gap = str(self._count), -self._size % tensor.itemsize
         begin = self._size + gap
         items = [_header_entry(f"gap{key}", "U8", [gap], self._size, begin)] if gap else []
         code = SAFETENSORS_CODES.get(tensor.dtype)
@@ -309,9 +309,7 @@ def _check_line(line: dict[str, Any], required: tuple[str, ...], number: int, pa
             if not is_valid(value):
                 cause = f"in line {number}, `{key}` must be {wanted}, not {excerpt(value)}"
                 raise damaged(path, cause)
-        elif meant := [
-            known for known in _OPTIONAL_FIELDS.difference(line) if is_near_miss(key, known)
-        ]:
+        elif meant := [name for name in _OPTIONAL_FIELDS - line.keys() if is_near_miss(key, name)]:
             raise UsageError(f"{path}:{number} has the field {key!r}. Did you mean {meant[0]!r}?")
     for key in required:
         if key not in line:
@@ -323,15 +321,10 @@ def _is_tags(value: Any) -> bool:
 
 
 def _is_placement(value: Any) -> bool:
-    def is_pair(item: Any) -> bool:
-        return (
-            type(item) is list
-            and len(item) == 2
-            and saved_values.is_sharding(item[0])
-            and is_count(item[1])
-        )
-
-    return type(value) is list and len(value) <= MAX_DIMS and all(map(is_pair, value))
+    if type(value) is not list or len(value) > MAX_DIMS:
+        return False
+    are_pairs = all(type(item) is list and len(item) == 2 for item in value)
+    return are_pairs and all(saved_values.is_sharding(how) and is_count(at) for how, at in value)
 
 
 _TEXT = (lambda value: type(value) is str), "text"

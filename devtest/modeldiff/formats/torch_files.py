@@ -16,7 +16,7 @@ import re
 import warnings
 import zipfile
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import IO, Any, cast
 
@@ -42,7 +42,7 @@ _PICKLE_ALLOWANCE = 2**18
 
 _MAX_DEPTH = 200
 _CHARACTERS_PER_VALUE = 256
-"""A long string counts as one value for each this many characters."""
+"""A long string counts as several values, one for every so many characters."""
 _BASE_REPEATS, _REPEATS_PER_VALUE = 50_000, 8
 """How many values a pickle may repeat by sharing: a fixed number, plus some per stored value."""
 _SAVE_FLAT = "Save a flat dict of tensors, as state_dict() gives."
@@ -61,7 +61,7 @@ _ALLOCATOR = re.compile(r"\w+ bytearray|torch(\.(cuda|sparse|storage))* \w*(Tens
 def read(path: Path) -> SavedRun:
     if "name" in _tags_in_name(path):
         return read_sglang([path])
-    found = _read_values(path, lambda content: content, "")
+    found = _read_values(path, "", is_sglang=False)
     return saved_values.unordered_run((name or DEFAULT_NAME, value) for name, value in found)
 
 
@@ -82,7 +82,7 @@ def read_sglang(paths: Sequence[Path]) -> SavedRun:
             del tags["recompute_status"]
         kept = tuple(sorted(tag for tag in tags.items() if not _PROCESS_TAG.fullmatch(tag[0])))
         try:
-            found = _read_values(path, _dumped_value, name)
+            found = _read_values(path, name, is_sglang=True)
         except UsageError as error:
             found = [(name, saved_values.Unreadable(str(error)))]
         for leaf, value in found:
@@ -96,17 +96,16 @@ def _tags_in_name(path: Path) -> dict[str, str]:
     return dict(part.split("=", 1) for part in _TAG_SEPARATOR.split(path.stem) if "=" in part)
 
 
-def _dumped_value(content: Any) -> Any:
-    return content["value"] if isinstance(content, dict) and "value" in content else content
-
-
-def _read_values(path: Path, pick: Callable[[Any], Any], name: str) -> list[tuple[str, Value]]:
+def _read_values(path: Path, name: str, is_sglang: bool) -> list[tuple[str, Value]]:
     """Return a file's values. Plain tensors are read in place, and any others are loaded whole."""
     is_archive = validation.first_bytes(path).startswith(b"PK")
     scanner, members = _scan_archive(path) if is_archive else (_scan_old_format(path), {})
 
     def load(device: str) -> list[tuple[str, Any]]:
-        return _checked_leaves(pick(_load(path, device)), name, path, scanner.max_values)
+        content = _load(path, device)
+        if is_sglang and isinstance(content, dict):
+            content = content.get("value", content)
+        return _checked_leaves(content, name, path, scanner.max_values)
 
     if members:
         with contextlib.suppress(_NotInPlace):
@@ -166,7 +165,7 @@ def _value_in_file(leaf: Any, path: Path, members: dict[int, int]) -> Value:
     first = int(leaf.storage_offset())
     span = sum((size - 1) * step for size, step in zip(leaf.shape, leaf.stride(), strict=True))
     if leaf.numel() and (first + span + 1) * leaf.itemsize > members[start]:
-        raise _NotInPlace  # It may be the wrong member, so let torch.load decide.
+        raise _NotInPlace  # The offset may be wrong, so leave the check to torch.load.
     offset = start + first * leaf.itemsize
     return saved_values.FileReader(tuple(leaf.shape), leaf.dtype, path, offset, leaf.stride())
 
@@ -180,12 +179,12 @@ def _value_in_memory(leaf: Any, name: str, path: Path) -> Value:
     if leaf.layout is torch.strided:
         return saved_values.memory_reader(leaf.detach())
     try:
-        sparse = _checked_sparse(leaf.detach())
+        sparse = _checked_sparse(leaf.detach()).to_sparse_coo().coalesce()
     except RuntimeError as error:
         raise damaged(path, f"the sparse tensor {excerpt(name)} is invalid: {error}") from None
 
     def read_dense(window: saved_values.Window) -> torch.Tensor:
-        part = sparse
+        part: torch.Tensor = sparse
         for dim, cut in enumerate(window):
             part = part.narrow_copy(dim, cut.start, cut.stop - cut.start)
         return part.to_dense()
@@ -194,26 +193,23 @@ def _value_in_memory(leaf: Any, name: str, path: Path) -> Value:
 
 
 def _checked_sparse(tensor: torch.Tensor) -> torch.Tensor:
-    """Return it as COO, checking its indices. torch.load does not, and bad ones corrupt memory."""
+    """Check a sparse tensor's indices. torch.load does not, and bad ones corrupt memory."""
     if tensor.layout is torch.sparse_coo:
         parts = *torch_tensors.coo_entries(tensor), tensor.shape
-        return torch.sparse_coo_tensor(*parts, check_invariants=True).coalesce()
+        return torch.sparse_coo_tensor(*parts, check_invariants=True)
     if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
         indices = tensor.crow_indices(), tensor.col_indices()
     else:
         indices = tensor.ccol_indices(), tensor.row_indices()
-    checked = torch.sparse_compressed_tensor(
+    return torch.sparse_compressed_tensor(
         *indices, tensor.values(), tensor.shape, layout=tensor.layout, check_invariants=True
     )
-    return checked.to_sparse_coo().coalesce()
 
 
 def _load(path: Path, device: str) -> Any:
     try:
-        with (
-            path.open("rb") as file,  # Given a name, torch would choose the format by its suffix.
-            warnings.catch_warnings(action="ignore"),
-        ):
+        # Given a name instead of an open file, torch would choose the format by its suffix.
+        with path.open("rb") as file, warnings.catch_warnings(action="ignore"):
             return torch.load(file, device, weights_only=True, mmap=False)
     except Exception as error:  # A damaged pickle can raise anything.
         if device == "meta":
@@ -330,7 +326,7 @@ class _PickleScanner:
             raise _nesting_error(self._path)
 
     def _check_call(self, function: Any, arguments: Any) -> None:
-        """Refuse the calls that allocate a size of their choice. torch.save never writes those."""
+        """Refuse calls that can allocate any amount of memory. torch.save never writes them."""
         if not isinstance(function, str):
             return
         is_tuple = isinstance(arguments, tuple)

@@ -48,7 +48,7 @@ def is_count(value: object) -> bool:
 
 
 def checked_shape(shape: object, name: str, path: Path) -> Shape:
-    """Return a declared shape if a tensor can have it. Even an empty one needs 64-bit strides."""
+    """Return a declared shape, or raise if its strides would not fit in 64 bits, even if empty."""
     if (
         isinstance(shape, list | tuple)
         and len(shape) <= MAX_DIMS
