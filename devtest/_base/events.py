@@ -56,6 +56,8 @@ OUTCOMES: dict[Outcome, OutcomeInfo] = {
 
 _FAILURES_WORST_FIRST: tuple[Outcome, ...] = ("error", "failed", "unexpected_success")
 FAILING_OUTCOMES = frozenset(_FAILURES_WORST_FIRST)
+PASSING_OUTCOMES = frozenset({"passed"})
+"""The outcomes that mean that a test ran and its checks held. Reports treat them alike."""
 
 
 def outcome_label(outcome: Outcome) -> str:

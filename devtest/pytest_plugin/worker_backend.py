@@ -172,7 +172,7 @@ class PytestBackend(Backend):
     def run(self, name: str) -> None:
         item = self._items[name]
         params = (
-            params_of(_as_test_item(name, item)) if isinstance(item, DevtestItem) else TestParams()
+            params_of(_test_item(name, item)) if isinstance(item, DevtestItem) else TestParams()
         )
         self._journal.begin(Phase.TESTING, name, params)
         noted: list[tuple[events.ExpectationUse, ...]] = [()]
@@ -209,7 +209,7 @@ class PytestBackend(Backend):
     def describe(self, name: str) -> TestDescription:
         item = self._items[name]
         if isinstance(item, DevtestItem):
-            test = collection.describe(self._path, _as_test_item(name, item))
+            test = collection.describe(self._path, _test_item(name, item))
         else:
             values = getattr(getattr(item, "callspec", None), "params", {})
             parameters = collection.format_parameters(values)
@@ -254,7 +254,7 @@ def _tests_matching(requested: str, items: dict[str, pytest.Item]) -> list[str]:
     return [name for name, item in items.items() if matches(name, item)]
 
 
-def _as_test_item(name: str, item: DevtestItem) -> TestItem:
+def _test_item(name: str, item: DevtestItem) -> TestItem:
     return TestItem(name, item.case, item.originalname)
 
 

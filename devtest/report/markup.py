@@ -14,7 +14,13 @@ from pathlib import Path
 from xml.etree import ElementTree as xml
 
 from devtest._base import events
-from devtest._base.events import FAILING_OUTCOMES, Event, FailureInfo, RunFinished, TestFinished
+from devtest._base.events import (
+    FAILING_OUTCOMES,
+    PASSING_OUTCOMES,
+    Event,
+    RunFinished,
+    TestFinished,
+)
 from devtest.report.stats import LEGEND, NO_DTYPE, RunStats, matrix_tables
 
 _MAX_TEXT_LENGTH = 2**20  # libxml2 refuses a node of 10 MB.
@@ -49,7 +55,7 @@ def render_junit(log: list[Event], start: events.RunStarted, end: RunFinished) -
     root = xml.Element("testsuites", name="devtest")
     root.extend(_suite_element(file, results, start.time) for file, results in files.items())
     if message := _hidden_failure(end, outcomes):
-        error = events.SessionError("devtest", "run", FailureInfo.from_message(message))
+        error = events.SessionError("devtest", "run", events.FailureInfo.from_message(message))
         root.append(_suite_element("devtest", [error.as_result()], start.time))
     for counter in ("tests", "failures", "errors"):
         root.set(counter, str(sum(int(suite.attrib[counter]) for suite in root)))
@@ -65,7 +71,7 @@ def _hidden_failure(end: RunFinished, outcomes: set[events.Outcome]) -> str | No
         return None
     if end.status != events.EXIT_NO_TESTS:
         return "Some tests were not run."
-    return "The run checked nothing that was asked for." if "passed" in outcomes else None
+    return "The run checked nothing that was asked for." if outcomes & PASSING_OUTCOMES else None
 
 
 def _suite_element(file: str, results: list[TestFinished], start: float) -> xml.Element:
@@ -89,7 +95,8 @@ def _case_element(package: str, result: TestFinished) -> xml.Element:
     if result.outcome in FAILING_OUTCOMES:
         # Many readers accept only one failure for each case, so the subtests share an element.
         failures = [i for i in result.incidents if i.outcome in FAILING_OUTCOMES]
-        first = failures[0] if failures else FailureInfo(result.outcome, "", result.outcome, "")
+        placeholder = events.FailureInfo(result.outcome, "", result.outcome, "")
+        first = failures[0] if failures else placeholder
         message = markup_safe(first.message, _MAX_MESSAGE_LENGTH)
         element = xml.SubElement(case, tag, message=message, type=markup_safe(first.type))
         texts = (f"{failure.subtest}\n{failure.text}".lstrip("\n") for failure in failures)
@@ -176,7 +183,7 @@ def _group_by_reason(results: Results) -> list[tuple[str, str, list[str]]]:
     """Group the tests that neither passed nor failed by outcome and reason, largest first."""
     groups: defaultdict[tuple[str, str], list[str]] = defaultdict(list)
     for test, result in results.items():
-        if result.outcome != "passed" and result.outcome not in FAILING_OUTCOMES:
+        if result.outcome not in PASSING_OUTCOMES and result.outcome not in FAILING_OUTCOMES:
             groups[events.outcome_label(result.outcome), result.reason].append(test)
     ranked = sorted(((*key, tests) for key, tests in groups.items()), key=lambda g: -len(g[2]))
     if rest := [f"{test}  {why}" for _, why, tests in ranked[_MAX_REASONS:] for test in tests]:
@@ -195,10 +202,10 @@ def _changes(baseline: Results, results: Results) -> dict[str, list[str]]:
                 changes["Newly failing"].append(test)
         elif before is None:
             changes["New"].append(test)
-        elif now.outcome != "passed":
-            if before == "passed" or before in FAILING_OUTCOMES:
+        elif now.outcome not in PASSING_OUTCOMES:
+            if before in PASSING_OUTCOMES or before in FAILING_OUTCOMES:
                 changes["No longer checked"].append(test)
-        elif before != "passed":
+        elif before not in PASSING_OUTCOMES:
             changes["Now passing"].append(test)
         elif now.seconds > 2 * (seconds := baseline[test].seconds) + 1:
             changes["Much slower"].append(f"{test}  {seconds:.1f} s, now {now.seconds:.1f} s")

@@ -278,7 +278,7 @@ class StreamMerger:
         elif end.status == events.EXIT_NO_TESTS and not start.shards:
             text = f"{path}: this run checked nothing that its options asked for."
             self._reporter(events.Notice(text))
-            self._checked_nothing |= "passed" in outcomes
+            self._checked_nothing |= bool(outcomes & events.PASSING_OUTCOMES)
 
     def _report_once(self, key: object, event: Event) -> None:
         """Drop repeats, since every shard that opens a broken file reports the same error."""

@@ -143,7 +143,7 @@ def _cell_word(outcomes: set[str]) -> str:
         return "FAIL"
     if "expected_failure" in outcomes:
         return "known"
-    if "passed" in outcomes and "not_run" not in outcomes:
+    if outcomes & events.PASSING_OUTCOMES and "not_run" not in outcomes:
         return "fwd" if "unsupported" in outcomes else "ok"
     return "none" if "unsupported" in outcomes else "skip"
 
