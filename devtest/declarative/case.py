@@ -155,7 +155,7 @@ class Case(Mapping[str, Any]):
         if op is None and inplace is None:
             raise UsageError("case.check was given no function. Pass `op`, `inplace` or both.")
         checker = OutputChecker(self._test, self.device, atol, rtol, exact_dtype=exact_dtype)
-        check = _CaseChecker(self, checker, keys, outputs)
+        check = _CaseCheck(self, checker, keys, outputs)
         extra = [] if fill is None else [check.filled_argument(fill)]
         if op is not None:
             check.run(op, [], in_place=False)
@@ -182,7 +182,7 @@ class Case(Mapping[str, Any]):
         return checked_cast(numbers, dtype)
 
 
-class _CaseChecker:
+class _CaseCheck:
     """Implements ``Case.check``.
 
     Every tensor is made first, so that a record which the dtype cannot represent is skipped before

@@ -38,7 +38,7 @@ _SYNONYMS = {
     "skip": ("skips", "skipped"),
     "dtypes": ("dtype", "types"),
 }
-"""Real words that get written in place of one of devtest's keys, but may also be the user's."""
+"""Words that are often written in place of one of devtest's keys, but may be the user's own."""
 _WORD = re.compile(r"[A-Z]?[^\W_A-Z]+|[A-Z]+(?![a-z])")
 
 
@@ -171,7 +171,7 @@ def _run_test(test: Function, case: Case, suspects: Sequence[_SuspectKey]) -> An
     try:
         result = test(case=case)
     except Exception as error:
-        # The test may have failed before it came to read the key.
+        # The test may have failed before it read the key.
         if message := describe_unread():
             error.add_note(message)
         raise
@@ -248,12 +248,12 @@ def _nested_record(fields: Mapping[str, Any], key: str, items: list[Any]) -> Ite
         if not isinstance(item, dict) or item.keys() <= {"data", "dtype", "shape"}:
             continue
         shared = {name for name in others & item.keys() if _are_alike(item[name], fields[name])}
-        is_whole = bool(shared) and shared == others
+        has_every_key = bool(shared) and shared == others
         looks_like_record = "name" in item or any(name.startswith("expected") for name in shared)
-        if is_whole or (looks_like_record and len(shared) > 1):
+        if has_every_key or (looks_like_record and len(shared) > 1):
             message = (
                 f"The key {excerpt(key)} holds what looks like another record, which would never "
-                "run.\nMove it level with this record. If it is data of your own, read "
+                "run.\nMove it to the same level as this record. If it is data of your own, read "
                 f"case[{excerpt(key)}]."
             )
             # A skipped test reads nothing, and would hide the inner record.

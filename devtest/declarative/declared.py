@@ -30,11 +30,10 @@ from devtest.opinfo.calls import (
     has_parameter,
 )
 from devtest.tensors import conversion
-from devtest.tensors.dtype_sets import dtype_name
+from devtest.tensors.dtype_sets import DTYPES_BY_NAME, dtype_name
 from devtest.tensors.tree import map_leaves, tensor_leaves
 
 __unittest = __tracebackhide__ = True
-
 
 _ARRAYS = (np.ndarray, np.generic, torch.Tensor)
 
@@ -204,7 +203,7 @@ class DeclaredCall:
 
     def __init__(self, test: Any) -> None:
         dtype = test.dtype
-        if not isinstance(dtype, torch.dtype):  # A NumPy dtype is for the test's own use.
+        if not isinstance(dtype, torch.dtype):  # A NumPy dtype does not cast anything.
             dtype = torch.bfloat16 if isinstance(dtype, str) and dtype == "bfloat16" else None
         op_type = test.op_type
         if inspect.ismethod(op_type) and op_type.__func__ is getattr(type(test), "op_type", None):
@@ -243,14 +242,14 @@ class DeclaredCall:
         If no argument is a tensor, the device is passed as ``device=``, or else made the default.
         """
         attrs = _copy_to(self.attrs, device)
-        default: Any = contextlib.nullcontext()
+        default_device: Any = contextlib.nullcontext()
         if not tensor_leaves((inputs, attrs)) and "device" not in attrs:
             if has_parameter(self.op, "device"):
                 attrs["device"] = torch.device(device)
             elif device != "cpu":
-                default = torch.device(device)
+                default_device = torch.device(device)
         args, kwargs = bind_arguments(self.op, self.inputs.grouped(inputs), attrs)
-        with default:
+        with default_device:
             return _run_in_mode(mode, self.op, args, kwargs)
 
     def named_outputs(self, result: Any, where: str) -> dict[str, Any]:
@@ -315,8 +314,8 @@ def _as_tensor(name: str, value: Any, dtype: torch.dtype | None) -> Any:
         return cast_or_skip(array, dtype, repr(name))
     if conversion.has_corresponding_torch_dtype(array.dtype):
         return torch.from_numpy(array)
-    if isinstance(own := getattr(torch, array.dtype.name, None), torch.dtype):  # From ml_dtypes.
-        return torch.from_numpy(array.view(f"u{array.itemsize}")).view(own)
+    if same_name := DTYPES_BY_NAME.get(array.dtype.name):  # A dtype of the ml_dtypes package.
+        return torch.from_numpy(array.view(f"u{array.itemsize}")).view(same_name)
     raise UsageError(f"{name!r} has the dtype {array.dtype}, which torch lacks.")
 
 

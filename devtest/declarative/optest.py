@@ -43,7 +43,6 @@ from devtest.torch_names.decorators import wrapper_set_seed
 
 __unittest = __tracebackhide__ = True
 
-
 _GENERATION_ATTRS = (MARKS, "__name__", "only_for", "except_for", "allow_mps", "allow_xpu")
 """The class attributes on which the generated tests depend."""
 _MODES = ("eager", "compile", "export", "inductor")
@@ -53,8 +52,9 @@ _EMPTY: Mapping[str, Any] = types.MappingProxyType({})
 class OpTestMeta(GeneratedClass):
     """Generates ``test_it_cpu`` and so on from ``test_it``, in the same class, when it is defined.
 
-    The class stays usable as a base. Runners find tests through ``dir``, which hides the templates
-    and the generated tests of the bases. A template can still be called, also through ``super()``.
+    The class stays usable as a base. Runners find tests through ``dir``, so it leaves out the
+    templates and the tests generated for the bases. A template can still be called, for example
+    through ``super()``.
     """
 
     only_for: registry.Names
@@ -251,7 +251,7 @@ class OpTest(TestCase, metaclass=OpTestMeta):
             place = device if check_device and "device" not in call.attrs else None
             for mode in _checked_modes(self.modes if modes is None else modes):
                 where = f"of {call.name} on {device} in {mode} mode"
-                outputs = call.named_outputs(_result(call, mode, device, where), where)
+                outputs = call.named_outputs(_run_call(call, mode, device, where), where)
                 for name, value in expected.items():
                     same_dtype = exact_dtype and not _is_wider(value, outputs[name], torch_only)
                     checker = OutputChecker(self, place, atol, rtol, equal_nan, same_dtype)
@@ -287,12 +287,12 @@ class OpTest(TestCase, metaclass=OpTestMeta):
                 gradients of the mean of the outputs.
         """
         call = DeclaredCall(self)
-        checked = call.inputs.select(inputs_to_check, "inputs_to_check")
-        through = call.outputs.select(output_names, "output_names")
-        frozen = call.inputs.select(no_grad_set, "no_grad_set")
+        inputs = call.inputs.select(inputs_to_check, "inputs_to_check")
+        outputs = call.outputs.select(output_names, "output_names")
+        no_grad = call.inputs.select(no_grad_set, "no_grad_set")
         for device in self._devices():
             check = _GradientCheck(
-                self, call, device, checked, through, frozen, max_relative_error, atol
+                self, call, device, inputs, outputs, no_grad, max_relative_error, atol
             )
             if user_defined_grads is None:
                 check.against_differences(numeric_grad_delta, user_defined_grad_outputs)
@@ -338,7 +338,7 @@ def _checked_modes(modes: str | Iterable[str]) -> list[str]:
     return list(dict.fromkeys(listed))
 
 
-def _result(call: DeclaredCall, mode: str, device: str, where: str) -> Any:
+def _run_call(call: DeclaredCall, mode: str, device: str, where: str) -> Any:
     try:
         return call.run(device, call.inputs_on(device), mode)
     except Exception as error:
@@ -370,38 +370,37 @@ class _GradientCheck:
     test: OpTest
     call: DeclaredCall
     device: str
-    checked: Sequence[str]
-    """The names of the inputs whose gradients are checked."""
-    through: Sequence[str]
-    """The names of the outputs that get a cotangent."""
-    frozen: Sequence[str]
-    """The names of the inputs that do not require grad."""
+    input_names: Sequence[str]
+    """The inputs whose gradients are checked."""
+    output_names: Sequence[str]
+    """The outputs that get a cotangent."""
+    no_grad_names: Sequence[str]
     rtol: float
     atol: float
 
     def __post_init__(self) -> None:
         self._where = f"of {self.call.name} on {self.device}"
-        if not (self.checked and self.through):
+        if not (self.input_names and self.output_names):
             raise UsageError("check_grad needs at least one input and one output. Name them.")
-        for name in self.checked:
-            if name in self.frozen:
+        for name in self.input_names:
+            if name in self.no_grad_names:
                 raise UsageError(f"{name!r} is both to be checked and in `no_grad_set`. Keep one.")
             if not is_floating(self.call.inputs.values[name]):
                 raise UsageError(
                     f"The input {name!r} is not a floating tensor, so has no gradient."
                 )
         outputs = self._forward(self._inputs())
-        self.through = [name for name in self.through if is_floating(outputs[name])]
-        if not self.through:
+        self.output_names = [name for name in self.output_names if is_floating(outputs[name])]
+        if not self.output_names:
             raise UsageError("No output in `output_names` is floating, so none has a gradient.")
-        self._outputs = [outputs[name].detach().cpu() for name in self.through]
+        self._outputs = [outputs[name].detach().cpu() for name in self.output_names]
 
     def against_given(self, grads: Any, grad_outputs: Any) -> None:
         """Compare the gradients with ``grads``.
 
         Without ``grad_outputs``, the loss is the mean of the outputs' means, as in Paddle.
         """
-        expected = self._read_arrays("user_defined_grads", grads, self.checked)
+        expected = self._read_arrays("user_defined_grads", grads, self.input_names)
         if grad_outputs is None:
             count = len(self._outputs)
             cotangents = [torch.ones(y.shape).double() / (y.numel() * count) for y in self._outputs]
@@ -429,47 +428,47 @@ class _GradientCheck:
         cotangents = [widen(v) * mask for v, mask in zip(cotangents, is_finite, strict=True)]
         if not all(map(torch.all, is_finite)):
             actual = self._gradients(cotangents)
-        width = self._widest_dtype()
-        wide = self._gradients(cotangents, width)
-        for name, gradient in zip(self.checked, wide, strict=True):
+        dtype = self._widest_dtype()
+        wide = self._gradients(cotangents, dtype)
+        for name, gradient in zip(self.input_names, wide, strict=True):
             if not gradient.numel():
                 continue
-            fn, x = functools.partial(self._outputs_at, name, width), self.call.inputs.values[name]
+            fn, x = functools.partial(self._outputs_at, name, dtype), self.call.inputs.values[name]
             try:
                 check_weighted_gradient(fn, x, cotangents, gradient, step, self.rtol, self.atol)
             except GradcheckError as error:
                 raise AssertionError(
                     f"The gradient for {name!r} {self._where} differs from finite differences.\n"
-                    f"Through {', '.join(self.through)}, with max_relative_error={self.rtol:g}.\n"
-                    f"{error}"
+                    f"Through {', '.join(self.output_names)}, "
+                    f"with max_relative_error={self.rtol:g}.\n{error}"
                 ) from None
-        self._compare(actual, wide, cotangents, f", compared with that in {dtype_name(width)},")
+        self._compare(actual, wide, cotangents, f", compared with that in {dtype_name(dtype)},")
 
-    def _outputs_at(self, name: str, width: torch.dtype, x: torch.Tensor) -> Tensors:
-        """Return the outputs with every input cast to ``width``, and ``x`` as the one named."""
-        outputs = self._forward(self._inputs(width) | {name: widen(x, width).to(self.device)})
-        return [outputs[each] for each in self.through]
+    def _outputs_at(self, name: str, dtype: torch.dtype, x: torch.Tensor) -> Tensors:
+        """Return the outputs with every input cast to ``dtype``, and ``x`` as the one named."""
+        outputs = self._forward(self._inputs(dtype) | {name: widen(x, dtype).to(self.device)})
+        return [outputs[each] for each in self.output_names]
 
     def _widest_dtype(self) -> torch.dtype:
-        for width in (torch.float64, torch.float32):
+        for dtype in (torch.float64, torch.float32):
             try:
-                self._forward(self._inputs(width))
+                self._forward(self._inputs(dtype))
             except Exception as error:
-                rejection = error
+                last_error = error
             else:
-                return width
+                return dtype
         raise UsageError(
             f"Finite differences {self._where} need float32 or float64, and it takes neither.\n"
             "Pass `user_defined_grads`."
-        ) from rejection
+        ) from last_error
 
-    def _inputs(self, width: torch.dtype | None = None) -> dict[str, Any]:
-        """Return new inputs that require grad, with floating ones cast to ``width`` if given."""
+    def _inputs(self, dtype: torch.dtype | None = None) -> dict[str, Any]:
+        """Return new inputs that require grad, with floating ones cast to ``dtype`` if given."""
         inputs = self.call.inputs_on(self.device)
         for name, x in inputs.items():
             if is_floating(x):
-                x = x if width is None else widen(x, width)
-                inputs[name] = x.requires_grad_(name not in self.frozen)
+                x = x if dtype is None else widen(x, dtype)
+                inputs[name] = x.requires_grad_(name not in self.no_grad_names)
         return inputs
 
     def _forward(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
@@ -479,16 +478,16 @@ class _GradientCheck:
             result = wrapper_set_seed(self.call.run, self.device, copies)
         return self.call.named_outputs(result, self._where)
 
-    def _gradients(self, cotangents: Tensors, width: torch.dtype | None = None) -> Tensors:
-        inputs = self._inputs(width)
+    def _gradients(self, cotangents: Tensors, dtype: torch.dtype | None = None) -> Tensors:
+        inputs = self._inputs(dtype)
         outputs = self._forward(inputs)
-        chosen = [outputs[name] for name in self.through]
+        chosen = [outputs[name] for name in self.output_names]
         with with_note(f"In the backward pass {self._where}."):
-            return gradients_of(chosen, [inputs[name] for name in self.checked], cotangents)
+            return gradients_of(chosen, [inputs[name] for name in self.input_names], cotangents)
 
     def _given_cotangents(self, grad_outputs: Any) -> list[torch.Tensor]:
-        cotangents = self._read_arrays("user_defined_grad_outputs", grad_outputs, self.through)
-        for name, v, y in zip(self.through, cotangents, self._outputs, strict=True):
+        cotangents = self._read_arrays("user_defined_grad_outputs", grad_outputs, self.output_names)
+        for name, v, y in zip(self.output_names, cotangents, self._outputs, strict=True):
             if v.shape != y.shape:
                 raise UsageError(
                     f"The output {name!r} has the shape {list(y.shape)}, but its entry in "
@@ -510,10 +509,10 @@ class _GradientCheck:
         return [torch.as_tensor(value) for value in arrays.grouped(arrays.values).values()]
 
     def _compare(
-        self, actual: Tensors, expected: Tensors, cotangents: Tensors, aside: str = ""
+        self, actual: Tensors, expected: Tensors, cotangents: Tensors, detail: str = ""
     ) -> None:
-        for name, x, y in zip(self.checked, actual, expected, strict=True):
+        for name, x, y in zip(self.input_names, actual, expected, strict=True):
             atol, rtol = gradient_tolerance(x.dtype, y, self._outputs, cotangents)
             atol, rtol = max(atol, self.atol), max(rtol, self.rtol)
             checker = OutputChecker(self.test, self.device, atol, rtol, exact_dtype=False)
-            checker.assert_equal(f"The gradient for {name!r} {self._where}{aside}", x, y)
+            checker.assert_equal(f"The gradient for {name!r} {self._where}{detail}", x, y)

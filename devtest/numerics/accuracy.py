@@ -17,9 +17,9 @@ from devtest.tensors.dtype_sets import dtype_name
 
 __unittest = __tracebackhide__ = True
 
-_FLOAT32_STEP = 2.0**-23
+_FLOAT32_ROUNDING = 2.0**-23
 # Large, because a float64 reference rounds as much as the result. It is still far below float32's.
-_FLOAT64_STEP = 256 * 2.0**-52
+_FLOAT64_ROUNDING = 256 * 2.0**-52
 
 
 def assert_accurate(
@@ -203,10 +203,10 @@ class _ErrorStatistics:
         # Below this size an element's error counts as absolute, since its terms may have cancelled.
         self._typical = max(self._exact_rms, self.scale)
         # The relative error of the arithmetic before the last rounding, in 32 bits or more.
-        step = _FLOAT64_STEP if info.bits == 64 else _FLOAT32_STEP
+        rounding = _FLOAT64_ROUNDING if info.bits == 64 else _FLOAT32_ROUNDING
         # A few values say little about their typical size: all of them may have cancelled.
-        few_values = max(1, 16 / self.exact.size)
-        self._accumulated_error = step * (4 + math.sqrt(self.terms) / 2) * few_values
+        margin = max(1, 16 / self.exact.size)
+        self._accumulated_error = rounding * (4 + math.sqrt(self.terms) / 2) * margin
         self._sampling_error = _sampling_error(self.rounded)
 
     def outliers(self) -> tuple[str, Array] | None:
@@ -214,10 +214,10 @@ class _ErrorStatistics:
         eps = self.info.eps
         units = eps * self.sizes + eps * self._typical + eps * self.info.tiny
         limit = 2 + 2 * self._accumulated_error / eps
-        counts = np.abs(self._errors) / units
-        if (worst := counts.max()) <= limit:
+        in_eps = np.abs(self._errors) / units
+        if (worst := in_eps.max()) <= limit:
             return None
-        return f"Worst element: off by {worst:.3g} eps (up to {limit:.3g} allowed)", counts > limit
+        return f"Worst element: off by {worst:.3g} eps (up to {limit:.3g} allowed)", in_eps > limit
 
     def check_rms(self) -> Iterator[str]:
         """Yield a problem if the errors are, overall, well above those of rounding once."""

@@ -26,9 +26,11 @@ Direction = dict[int, Array]
 
 
 class _Measurement(NamedTuple):
+    """The slope along one direction, from the operator's gradient and from finite differences."""
+
     step: float
-    claimed: float
-    measured: float
+    analytical: float
+    numerical: float
     uncertainty: float
     scale: float
 
@@ -38,9 +40,9 @@ class _Measurement(NamedTuple):
 
     @property
     def disagrees(self) -> bool:
-        if not math.isfinite(self.claimed):
+        if not math.isfinite(self.analytical):
             return self.is_conclusive
-        return abs(self.claimed - self.measured) > self.uncertainty
+        return abs(self.analytical - self.numerical) > self.uncertainty
 
 
 @dataclasses.dataclass
@@ -79,17 +81,17 @@ class FiniteDifferenceCheck:
         if not self._disagreement(self._direction(list(self.points), along_ties)):
             return None
         for position in self.points:
-            found = self._confirmed(position, along_ties)
-            if found and (along_ties or not (self._has_ties and math.isfinite(found.claimed))):
+            found = self._confirm_disagreement(position, along_ties)
+            if found and (along_ties or not (self._has_ties and math.isfinite(found.analytical))):
                 how = "that keeps equal elements equal" if along_ties else "chosen at random"
                 return (
                     f"The gradient of {self.names[position]} is wrong. Along a direction {how} "
-                    f"it gives {found.claimed:.6g}, and finite differences give "
-                    f"{found.measured:.6g} (to within {found.uncertainty:.2g})."
+                    f"it gives {found.analytical:.6g}, and finite differences give "
+                    f"{found.numerical:.6g} (to within {found.uncertainty:.2g})."
                 )
         return None
 
-    def _confirmed(self, position: int, along_ties: bool) -> _Measurement | None:
+    def _confirm_disagreement(self, position: int, along_ties: bool) -> _Measurement | None:
         """Return a disagreement that shows in two directions whose slopes add up.
 
         Where they do not add up, as for a median at a tie, there is no gradient to compare with.
@@ -102,7 +104,7 @@ class FiniteDifferenceCheck:
         both = self._measure({position: u + v}, first.step)
         if both is None:
             return None
-        excess = abs(first.measured + second.measured - both.measured)
+        excess = abs(first.numerical + second.numerical - both.numerical)
         uncertainty = first.uncertainty + second.uncertainty + both.uncertainty
         return first if excess <= uncertainty else None
 
@@ -119,10 +121,10 @@ class FiniteDifferenceCheck:
             return None
         # A step function or a sawtooth that is finer than the steps looks like another slope.
         close = self._measure(direction, _SHORT_STEP)
-        limit = max(abs(best.claimed - best.measured) / 4, 1.5 * best.uncertainty)
+        limit = max(abs(best.analytical - best.numerical) / 4, 1.5 * best.uncertainty)
         if close and close.scale and close.uncertainty < limit and not close.disagrees:
             return None
-        return None if best.claimed == 0 and self._is_flat(direction) else best
+        return None if best.analytical == 0 and self._is_flat(direction) else best
 
     def _is_flat(self, direction: Direction) -> bool:
         """Return whether each output is constant on at least one side. It may lie on a jump."""
@@ -166,7 +168,7 @@ class FiniteDifferenceCheck:
         coarse, fine = (ahead + behind) / 2, (values[2] - values[3]) * (2 / step)
         products = [(self.gradients[i].conj() * u).real.ravel() for i, u in direction.items()]
         terms = np.concatenate(products)
-        slope, claim = norm(coarse), norm(terms[np.isfinite(terms)])
+        slope, analytical_size = norm(coarse), norm(terms[np.isfinite(terms)])
 
         noise = (2.0**-21 if self._is_in_float32 else 2.0**-50) * norm(center) / step
         floor = math.hypot(*(self.floors[i] * norm(u) for i, u in direction.items()))
@@ -174,9 +176,9 @@ class FiniteDifferenceCheck:
         # The true slope may then be steeper by any factor, as that of x / max(|x|, eps) at zero.
         if roughness > slope + 100 * noise + self.rtol * floor:
             return None
-        uncertainty = roughness + noise + self.rtol * (claim + slope + floor)
+        uncertainty = roughness + noise + self.rtol * (analytical_size + slope + floor)
         return _Measurement(
-            step, *map(float, (terms.sum(), coarse.sum(), uncertainty, max(slope, claim)))
+            step, *map(float, (terms.sum(), coarse.sum(), uncertainty, max(slope, analytical_size)))
         )
 
     def _value(self, direction: Direction, step: float) -> Array:

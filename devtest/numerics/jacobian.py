@@ -17,7 +17,7 @@ import torch
 
 from devtest.compare.host import PLAIN_TENSOR_TYPES
 
-# A multiple of the step, at which rounding matters less, curvature more, and a kink the same.
+# A multiple of the step. Rounding error shrinks at it and curvature grows, but a kink is unchanged.
 _LONG_STEP = 16
 # For each attempt, its multiple of the step and whether it gives more weight to small outputs.
 # One attempt may be misled by a kink or an error within tolerance, or two errors may cancel in it.
@@ -95,7 +95,7 @@ class _JacobianSearch:
         self.outputs = {i: y for i, y in enumerate(run()) if is_checkable(y)}
         self.center = _flatten(self.outputs.values())
         self.originals = [x.detach().clone() for x in self.inputs.values()]
-        self.width = sum(map(_width, self.inputs.values()))
+        self.width = sum(map(_real_size, self.inputs.values()))
 
     def suspect_column(self, u: Any, v: Any, steps: int, favor_small: bool) -> int | None:
         """Find the input that adds most to the disagreement about ``v @ J @ u``, if any does."""
@@ -115,7 +115,7 @@ class _JacobianSearch:
         central = self.column(column)
 
         def gap(part: Any) -> Any:
-            return self.pick(self.backward(part), column) - part @ np.where(part, central, 0)
+            return self.element(self.backward(part), column) - part @ np.where(part, central, 0)
 
         v = v * self.tolerance.weights(central)
         return _bisect(v, gap(v), gap)
@@ -125,7 +125,8 @@ class _JacobianSearch:
         analytical = np.array([self.backward(row) for row in np.eye(len(self.center))]).T
         for column in range(self.width):
             central = self.column(column)
-            excess = abs(self.pick(analytical, column) - central) - self.tolerance.allowed(central)
+            errors = abs(self.element(analytical, column) - central)
+            excess = errors - self.tolerance.allowed(central)
             if excess.max() > 0 and (mismatch := self.confirm_entry(int(excess.argmax()), column)):
                 return mismatch
         return None
@@ -133,7 +134,7 @@ class _JacobianSearch:
     def confirm_entry(self, row: int, column: int) -> str | None:
         """Describe an entry that exceeds its tolerance, unless the function is not smooth there."""
         central = self.column(column)
-        analytical = self.pick(self.backward(_unit(row, len(central))), column)
+        analytical = self.element(self.backward(_unit(row, len(central))), column)
         error, allowed = abs(analytical - central[row]), self.tolerance.allowed(central)
         if error <= allowed[row]:
             return None
@@ -157,7 +158,7 @@ class _JacobianSearch:
         """Return the slopes of all outputs in one input element."""
         return self._per_element(column, lambda c: self.slope(_unit(c, self.width), start, stop))
 
-    def pick(self, gradient: Any, column: int) -> Any:
+    def element(self, gradient: Any, column: int) -> Any:
         """Return a gradient's value for one input element."""
         return self._per_element(column, gradient.__getitem__)
 
@@ -228,7 +229,7 @@ def _unit(position: int, size: int) -> Any:
     return np.eye(1, size, position)[0]
 
 
-def _width(tensor: torch.Tensor) -> int:
+def _real_size(tensor: torch.Tensor) -> int:
     return tensor.numel() * (2 if tensor.is_complex() else 1)
 
 
@@ -239,11 +240,11 @@ def _flatten(tensors: Iterable[torch.Tensor]) -> Any:
 
 def _unflatten(vector: Any, like: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     tensors, start = [], 0
-    for model in like:
+    for tensor in like:
         # Copied while real: torch crashes on a complex128 array that is not aligned to 16 bytes.
-        piece = torch.tensor(vector[start : start + _width(model)], device=model.device)
-        tensors.append(piece.view(model.dtype).view(model.shape))
-        start += _width(model)
+        piece = torch.tensor(vector[start : start + _real_size(tensor)], device=tensor.device)
+        tensors.append(piece.view(tensor.dtype).view(tensor.shape))
+        start += _real_size(tensor)
     return tensors
 
 
@@ -253,9 +254,9 @@ def _locate(position: int, tensors: dict[int, torch.Tensor]) -> tuple[str, int |
     Also return which part of a complex number it is: 0 or 1, or None in a real tensor.
     """
     for number, tensor in tensors.items():
-        if position < _width(tensor):
+        if position < _real_size(tensor):
             offset, part = divmod(position, 2) if tensor.is_complex() else (position, None)
             index = tuple(map(int, np.unravel_index(offset, tuple(tensor.shape))))
             return f"{number} at index {index}", part
-        position -= _width(tensor)
+        position -= _real_size(tensor)
     raise IndexError(position)

@@ -85,13 +85,13 @@ def bind_arguments(
     and the other inputs fill the free positions in order.
     """
 
-    def fit(signature: _OpSignature) -> tuple[bool, int]:
-        """Prefer an overload with room for the unnamed inputs, then one that knows more names."""
+    def rank(signature: _OpSignature) -> tuple[bool, int]:
+        """Prefer an overload with room for the unnamed inputs, then one matching more names."""
         named = [signature.parameter_for(name) for name in (*inputs, *attrs)]
         free = len(set(signature.positional).difference(named))
         return named[: len(inputs)].count(None) <= free, -named.count(None)
 
-    signature = max(_signatures(op), key=fit)
+    signature = max(_signatures(op), key=rank)
     by_name, unnamed = dict(attrs), []
     for name, value in inputs.items():
         parameter = signature.parameter_for(name)
@@ -182,12 +182,12 @@ class CompileProbe:
         self.has_run_a_graph = False
 
     def call(self, function: Function, /, *args: Any, **kwargs: Any) -> Any:
-        def whole(*args: Any, **kwargs: Any) -> Any:
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
             return function(*args, **kwargs)
 
         # Every call shares this code object, and so would share one limit on recompilation.
         torch.compiler.reset()
-        compiled = torch.compile(whole, backend=self._compile, fullgraph=True, dynamic=False)
+        compiled = torch.compile(wrapper, backend=self._compile, fullgraph=True, dynamic=False)
         return compiled(*args, **kwargs)
 
     def _compile(self, graph: torch.fx.GraphModule, inputs: Sequence[Any]) -> Function:

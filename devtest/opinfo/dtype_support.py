@@ -119,8 +119,8 @@ def is_missing_kernel_error(error: BaseException) -> bool:
     if isinstance(error, NotImplementedError):
         return True
     is_internal = re.search("INTERNAL ASSERT|CUDA error|HIP error", str(error))
-    is_refusal = isinstance(error, RuntimeError | TypeError) and not is_internal
-    return is_refusal and bool(_NO_KERNEL.search(str(error).partition("\n")[0]))
+    may_be_unsupported = isinstance(error, RuntimeError | TypeError) and not is_internal
+    return may_be_unsupported and bool(_NO_KERNEL.search(str(error).partition("\n")[0]))
 
 
 class KernelProbe:
@@ -136,10 +136,12 @@ class KernelProbe:
         self._reason: str | None = None
 
     def explains(self, error: BaseException) -> bool:
-        """Return whether an error is put down to a missing kernel, and if so remember it."""
+        """Return whether an error counts as a missing kernel, and keep the first such reason."""
         if self._is_verified or not is_missing_kernel_error(error):
             return False
-        self._reason = self._reason or _first_sentence(error)
+        # Keep only the first sentence, since the dispatcher's errors are a page long.
+        sentence = re.split(r"\n|(?<=\.) ", str(error).strip())[0]
+        self._reason = self._reason or sentence or type(error).__name__
         return True
 
     def supports(self, sample: SampleInput) -> bool:
@@ -166,8 +168,3 @@ class KernelProbe:
         """Skip the test if a kernel was found to be missing."""
         if self._reason:
             raise unittest.SkipTest(UnsupportedReason.because(self._reason)) from None
-
-
-def _first_sentence(error: BaseException) -> str:
-    """Return the first sentence of an error. The dispatcher's errors are a page long."""
-    return re.split(r"\n|(?<=\.) ", str(error).strip())[0] or type(error).__name__

@@ -78,7 +78,7 @@ def sample_inputs_elementwise_unary(
     op_kwargs: dict[str, Any] | None = None,
     **kwargs: Any,
 ) -> Iterator[SampleInput]:
-    """Yield a vector, an empty tensor and a scalar, or only a matrix if CSR must hold it."""
+    """Yield a vector, an empty tensor and a scalar, or one matrix for compressed layouts."""
     size = 5 if kwargs.get("small_inputs_only") else 20
     compressed = (torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)
     needs_matrix = any(map(op.supports_sparse_layout, compressed))
@@ -160,7 +160,7 @@ def sample_inputs_elementwise_binary(
     make_left, make_right = _operand_makers(op, device, dtype)
     for left, right in _BROADCAST_SHAPES:
         sample = _make_sample(op, device, dtype, requires_grad, make_left(left), make_right(right))
-        # torch.broadcast_shapes would import sympy.
+        # Not torch.broadcast_shapes, which imports sympy.
         sizes = itertools.zip_longest(reversed(left), reversed(right))
         yield sample.with_metadata(broadcasts_input=any(b not in (a, 1, None) for a, b in sizes))
 
@@ -190,7 +190,7 @@ def reference_inputs_elementwise_binary(
         special_values(dtype, o.get("low"), o.get("high"), exclude_zero=bool(o.get("exclude_zero")))
         for o in _operand_options(op, dtype)
     )
-    for name in filter(rights.__contains__, lefts):
+    for name in [name for name in lefts if name in rights]:
         columns = zip(*itertools.product(lefts[name], rights[name]), strict=True)
         operands = (torch.tensor(column, dtype=dtype, device=device) for column in columns)
         yield sample(*operands).with_metadata(name=f"{name} values")

@@ -88,10 +88,6 @@ def accepts_extra_keywords(cls: T) -> T:
     return cls
 
 
-def _call(op: Function, *args: Any, **kwargs: Any) -> Any:
-    return op(*args, **kwargs)
-
-
 @accepts_extra_keywords
 @dataclass(eq=False, repr=False)
 class OpInfo:
@@ -276,7 +272,7 @@ class OpInfo:
     check_batched_gradgrad: bool | None = None
     check_batched_forward_grad: bool | None = None
     check_inplace_batched_forward_grad: bool | None = None
-    gradcheck_wrapper: Function = _call
+    gradcheck_wrapper: Function = operator.call
     gradcheck_nondet_tol: float = 0.0
     gradcheck_fast_mode: bool | None = None
 
@@ -603,6 +599,7 @@ class OpInfo:
         self.aliases = tuple(AliasInfo(a) if isinstance(a, str) else a for a in aliases)
 
     def _resolve_dtypes(self) -> None:
+        """Turn each field of dtypes into a set, and fill in the defaults that ``OpInfo`` lists."""
         self.dtypes = dtypes = self._as_set(self.dtypes, "dtypes")
         given = {
             key: self._as_set(value, DTYPES_IF)
@@ -613,8 +610,8 @@ class OpInfo:
         self.dtypesIf = {"cuda": cuda, "rocm": cuda, "xpu": cuda, "hpu": dtypes, **given}
         self.dtypesIf["mps"] = given.get("mps", dtypes).difference(double_types())
 
-        def resolve(keyword: str, *fallbacks: Dtypes) -> None:
-            first = next(d for d in (getattr(self, keyword), *fallbacks) if d is not None)
+        def resolve(keyword: str, *defaults: Dtypes) -> None:
+            first = next(d for d in (getattr(self, keyword), *defaults) if d is not None)
             setattr(self, keyword, self._as_set(first, keyword))
 
         backward = self.backward_dtypes
@@ -631,6 +628,7 @@ class OpInfo:
         self.backward_dtypes = dtypes if backward is None else backward
 
     def _resolve_flags(self) -> None:
+        """Derive each flag that was left out from the flags and the samples that it needs."""
         earlier, self._implied = self._implied, {}
         for flag, needs in _PREREQUISITES.items():
             possible = any(getattr(self, need) for need in needs)
@@ -639,7 +637,7 @@ class OpInfo:
             elif getattr(self, flag) and not possible:
                 raise UsageError(
                     f"The operator {self.name!r} sets {flag}, which needs {' or '.join(needs)}. "
-                    f"Switch that on, or leave {flag} out."
+                    f"Enable that, or leave {flag} out."
                 )
         for layout, flag in _SPARSE_FLAGS.items():
             if getattr(self, flag) is None:

@@ -127,7 +127,7 @@ class OpsAxis(Axis):
         left_out = []
         for op in self.operators:
             label, dtypes = op.formatted_name, self._dtypes(op, device_type)
-            # A check of OpSuite may leave an operator out, so report only one with no dtype at all.
+            # OpSuite leaves operators out on purpose, so it reports only those with no dtypes.
             if not dtypes and not (self.applies and op.supported_dtypes(device_type)):
                 left_out.append(op.full_name)
             for dtype in dtypes:
@@ -176,8 +176,8 @@ class _OperatorDecorators(Mark):
         op, dtype = context.arguments["op"], context.arguments.get("dtype")
         device = context.device_type or "cpu"
         # torch's own OpInfo has no such method.
-        is_guess = hasattr(op, "has_verified_dtypes") and not op.has_verified_dtypes(device)
-        if is_guess and dtype in op.supported_dtypes(device):
+        is_unverified = hasattr(op, "has_verified_dtypes") and not op.has_verified_dtypes(device)
+        if is_unverified and dtype in op.supported_dtypes(device):
             yield functools.partial(_skip_if_no_kernel, op, device, dtype)
         yield from map(translate_decorator, op.get_decorators(*rule_arguments(context)))
 

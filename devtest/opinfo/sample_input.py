@@ -169,9 +169,8 @@ def _describe(value: object) -> str:
     if isinstance(value, np.ndarray):
         return f"{value.dtype} array {value.shape}"
     if isinstance(value, dict):
-        return (
-            "{" + _join_first([f"{key!r}: {_describe(item)}" for key, item in value.items()]) + "}"
-        )
+        items = _join_first([f"{key!r}: {_describe(item)}" for key, item in value.items()])
+        return "{" + items + "}"
     if isinstance(value, list | tuple):
         items = _join_first([_describe(item) for item in value])
         if isinstance(value, list):

@@ -25,13 +25,11 @@ _NUMERICS = (
     "TestUnaryUfuncs.test_reference_numerics_normal",
     "TestBinaryUfuncs.test_reference_numerics",
 )
+_MAGNITUDES = ("small", "large", "extremal")
 _EXTREMES = (
     *_NUMERICS,
-    *(f"TestUnaryUfuncs.test_reference_numerics_{x}" for x in ("small", "large", "extremal")),
-    *(
-        f"TestBinaryUfuncs.test_reference_numerics_{x}_values"
-        for x in ("small", "large", "extremal")
-    ),
+    *(f"TestUnaryUfuncs.test_reference_numerics_{x}" for x in _MAGNITUDES),
+    *(f"TestBinaryUfuncs.test_reference_numerics_{x}_values" for x in _MAGNITUDES),
     "TestReductions.test_ref_extremal_values",
 )
 _LAYOUTS = (*_NUMERICS, "TestCommon.test_noncontiguous_samples")
@@ -77,12 +75,9 @@ def as_opinfo(op: Any) -> OpInfo:
 
 
 def _convert(op: Any) -> AdaptedOpInfo:
-    names = [field.name for field in dataclasses.fields(OpInfo)]
-    fields = {
-        name: getattr(op, name)
-        for name in names
-        if name not in _NOT_COPIED and hasattr(op, name) and not name.startswith(DTYPES_IF)
-    }
+    names = [field.name for field in dataclasses.fields(OpInfo) if field.name not in _NOT_COPIED]
+    names = [name for name in names if hasattr(op, name) and not name.startswith(DTYPES_IF)]
+    fields = {name: getattr(op, name) for name in names}
     for name in ("sample_inputs_func", "reference_inputs_func", "error_inputs_func"):
         fields[name] = fields[name] and functools.partial(_converted_inputs, op, fields[name])
     code = getattr(op.op, "__code__", None)
