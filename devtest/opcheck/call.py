@@ -168,6 +168,13 @@ def real_parts(values: torch.Tensor) -> torch.Tensor:
     return (torch.view_as_real(values) if values.is_complex() else values).flatten()
 
 
+def to_64_bits(values: torch.Tensor) -> torch.Tensor:
+    """Return the values as complex128, float64 or int64, according to their kind."""
+    if values.is_complex():
+        return values.to(torch.complex128)
+    return values.double() if values.is_floating_point() else values.long()
+
+
 def _as_leaf(value: Any) -> Any:
     if isinstance(value, torch.Size):
         return tuple(value)

@@ -199,8 +199,8 @@ class OpUnderTest:
             return False  # For example, it indexes a dim that a tensor of lower rank lacks.
         if not (self.is_verified_on_cpu and (on_cpu := call.on_cpu())):
             return True
-        # A GPU may reject an input with an assert that poisons it, so try the CPU. The reference
-        # runs first, to keep invalid input from the kernel.
+        # A GPU may reject an input with a device-side assert, which breaks all later calls, so try
+        # the CPU. The reference runs first, so that the kernel never gets invalid input.
         if self.ref is not None and error_from(self._run_reference, self.ref, on_cpu):
             return False
         return error_from(self.run, on_cpu) is None

@@ -20,7 +20,7 @@ from devtest.numerics.error_models import (
     relative_tolerance,
     root_mean_square,
 )
-from devtest.opcheck.call import OpCall, TensorArg, real_parts
+from devtest.opcheck.call import OpCall, TensorArg, real_parts, to_64_bits
 from devtest.opcheck.operator import ExpectedOutputs, OpUnderTest, as_array, numpy_arguments
 from devtest.opcheck.properties import find_violation
 
@@ -255,12 +255,10 @@ def _perturb(leaf: TensorArg | float, change: torch.Tensor, promotion: float) ->
     """Apply a relative ``change``. For large integers it is multiplied by ``promotion``."""
     if not isinstance(leaf, TensorArg):
         return leaf * (1 + change.item())
-    if leaf.values.is_complex():
-        values = leaf.values.to(torch.complex128)
-        return leaf.with_values(values * (1 + change * (0.8 + 0.6j)) + change * 1e-20)
-    values = leaf.values.double()
     if leaf.is_inexact:
-        return leaf.with_values(values * (1 + change) + change * 1e-20)
+        relative = change * (0.8 + 0.6j) if leaf.values.is_complex() else change
+        return leaf.with_values(to_64_bits(leaf.values) * (1 + relative) + change * 1e-20)
+    values = leaf.values.double()
     if promotion and values.numel() and values.abs().max() > _LARGEST_EXACT_INTEGER:
         return leaf.with_values(values * (1 + change * promotion))
     # Move away from zero, so that a reference that casts to an integer gets the value back.
@@ -352,7 +350,7 @@ class SpecialValues:
         nonzero = expected[expected != 0]
         if len(nonzero) < 2 or not np.isin(nonzero, self._values).all():
             return False
-        # A clamp or a sum may give either zero. Only a copy passes on a marker in the zero's place.
+        # A clamp or a sum may give either zero. Only a copy also preserves a tiny marker value.
         marked = self._expected_with(index, lambda x: x == 0, _ZERO_MARKER)
         return marked is not None and bool((lost & (marked == _ZERO_MARKER)).any())
 

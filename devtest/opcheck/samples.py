@@ -160,7 +160,7 @@ def _try_run(
     except UsageError:
         raise
     except Exception:
-        return None  # The search meets the same error, and reports it.
+        return None  # The search gets the same error, and reports it.
 
 
 def _intended_writes(op: OpUnderTest, call: OpCall) -> Iterator[str]:

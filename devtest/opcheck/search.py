@@ -224,8 +224,8 @@ class _InputSearch:
         for number, sample in enumerate(chosen):
             if self._should_derive_from(sample):
                 thorough = config.is_thorough and number < config.depth
-                inputs = plan.derive(sample, config.variations, self._seed + number, thorough)
-                for derived in _with_derivatives(inputs, thorough):
+                planner = plan.InputPlanner(sample, self._seed + number, thorough)
+                for derived in _with_derivatives(planner.derive(config.variations), thorough):
                     self._check(derived)
 
         order = min(config.orders)

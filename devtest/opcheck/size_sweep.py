@@ -55,7 +55,7 @@ class SizeSeries:
 def plan_series(
     samples: Sequence[SeedSample], variations: Collection[Variation], depth: int
 ) -> Iterator[SizeSeries]:
-    """Yield series for each sample and each dtype under 32 bits. float64 would add nothing."""
+    """Yield the series: one per axis for each sample and 8- or 16-bit dtype, then the others."""
     if Variation.SIZES in variations:
         chosen: list[SeedSample] = []
         for sample in samples:
@@ -99,7 +99,7 @@ def _multi_axis_series(sample: SeedSample) -> Iterator[SizeSeries]:
 
 
 def _integer_series(sample: SeedSample) -> Iterator[SizeSeries]:
-    """Increase int arguments, alone and in pairs. A range costs no more for starting far out."""
+    """Increase int arguments, alone and in pairs, so that a range can move without growing."""
     if all(is_inexact(output.dtype) for output in sample.outputs):
         return  # A float that is computed from a huge int is allowed to be inexact.
     call = sample.call

@@ -12,7 +12,7 @@ from devtest.compare.tolerance import is_inexact
 from devtest.numerics.error_models import relative_tolerance, root_mean_square
 from devtest.numerics.finite_difference import FiniteDifferenceCheck
 from devtest.opcheck import error_classification
-from devtest.opcheck.call import OpCall
+from devtest.opcheck.call import OpCall, to_64_bits
 from devtest.opcheck.checks import single_call
 from devtest.opcheck.checks.single_call import CallResult, OpCrash
 from devtest.opcheck.findings import CheckFailure, CheckKind, OpReportBuilder, Report
@@ -93,7 +93,7 @@ class InputChecker:
             single_call.check_with_requires_grad(result)
         forward = ForwardPass(result.op, call, slots, result.run.outputs)
         generator = torch.Generator().manual_seed(derived.seed)
-        # A cast to a low precision is a step function, whose finite differences say nothing.
+        # A cast to a low precision is a step function, so its finite differences are meaningless.
         has_steps = _lowers_precision(forward) or derived.sample.casts_to_low_precision
         if derived.order == 2:  # The second derivative is the gradient of the backward pass.
             gradients = [call.data[slot].to(call.tensors[slot].device) for slot in slots]
@@ -195,7 +195,7 @@ class InputChecker:
 
 
 def _is_bug(derived: DerivedInput, call: OpCall, crash: OpCrash, order: int) -> bool:
-    """Return whether the operator had no right to raise on this input."""
+    """Return whether the error is a bug, and not an acceptable rejection of the input."""
     sample, op, error = derived.sample, derived.sample.op, crash.error
     if error_classification.is_out_of_memory(error):
         return False
@@ -212,7 +212,7 @@ def _is_bug(derived: DerivedInput, call: OpCall, crash: OpCrash, order: int) -> 
         return not (has_empty_row and isinstance(error, ZeroDivisionError))
     if not crash.is_valid or order == 2 or error_classification.is_refusal(error):
         return False
-    # Any error is acceptable for a kind of input that neither the samples nor `valid` promise.
+    # Any error is acceptable for a kind of input that neither the samples nor `valid` cover.
     if derived.layout or derived.changes_cotangent or derived.mixed_dtype or has_empty_row:
         return False
     if op.valid is not None:
@@ -259,8 +259,7 @@ def _error_floors(
 
 
 def _magnitude(values: torch.Tensor) -> float:
-    sizes = values.to(torch.complex128).abs() if values.is_complex() else values.double()
-    return root_mean_square(sizes.numpy())
+    return root_mean_square(to_64_bits(values).numpy())
 
 
 def _growth_in_terms(call: OpCall, sample: OpCall, slot: int) -> float:

@@ -40,7 +40,7 @@ def check_errors(context: OpTestContext) -> None:
     is_verified, has_tried = op.has_verified_dtypes(device), False
     for error in op.error_inputs(device):
         sample = error.sample_input
-        # A GPU rejects a bad value with an assert that poisons it, so only bad shapes are safe.
+        # On a GPU a bad value can trigger a device-side assert, so only bad shapes are safe.
         if not (is_verified or _raises_on_meta(op, sample)):
             continue
         has_tried = True
@@ -101,7 +101,7 @@ def check_dtypes(context: OpTestContext) -> None:
 
 
 def _use_dtype(samples: Sequence[SampleInput], dtype: torch.dtype) -> bool:
-    """Return whether the samples have the dtype. If they ignore it, they say nothing about it."""
+    """Return whether the samples have the dtype. If not, they cannot show that it works."""
     leaves = tree.leaves([(each.input, each.args, each.kwargs) for each in samples])
     return any(getattr(leaf, "dtype", leaf) is dtype for leaf in leaves)
 

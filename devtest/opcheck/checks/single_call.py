@@ -24,7 +24,6 @@ from devtest.opinfo.calls import summarize
 from devtest.tensors import tree
 
 _UNWRITTEN = "Its result depends on memory that it allocated and never wrote. "
-_ONLY_WITHOUT_GRAD = "It is right only while no input requires grad. "
 # Guarding allocations slows down every operator inside a kernel that is written in Python.
 _MAX_GUARDED_ELEMENTS = 2**16
 _MAX_GUARDED_DIM = 300
@@ -58,7 +57,7 @@ class CallResult:
     def __post_init__(self) -> None:
         op, call = self.op, self.call
         self.is_backward = self.tolerance.order > 0
-        # A reference runs first, to keep invalid input from the kernel.
+        # The reference runs first, so that the kernel never gets invalid input.
         oracle = Oracle(op, call, self.tolerance, self.output_names) if op.ref else None
         try:
             self.run = op.run(call)
@@ -212,9 +211,10 @@ def check_with_requires_grad(result: CallResult) -> None:
         with torch.enable_grad():
             outputs = _cpu_copies(result.op.run(result.call, grad_slots=result.derived.grad_slots))
     except Exception:
-        return  # The backward pass meets the same error, and reports it.
-    if not _all_same(outputs, result.outputs) and (text := result.oracle.find_mismatch(outputs)):
-        raise CheckFailure(CheckKind.VALUES, _ONLY_WITHOUT_GRAD + text)
+        return  # The backward pass gets the same error, and reports it.
+    if not _all_same(outputs, result.outputs) and (wrong := result.oracle.find_mismatch(outputs)):
+        text = f"It is right only while no input requires grad. {wrong}"
+        raise CheckFailure(CheckKind.VALUES, text)
 
 
 # A second call, in guarded memory

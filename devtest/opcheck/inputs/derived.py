@@ -14,7 +14,7 @@ import torch
 
 from devtest.compare.tolerance import is_inexact
 from devtest.numerics.error_models import root_mean_square
-from devtest.opcheck.call import OpCall, TensorArg
+from devtest.opcheck.call import OpCall, TensorArg, to_64_bits
 from devtest.opcheck.error_classification import means_no_gradient
 from devtest.opcheck.inputs.axes import SizeAxis, find_axes, resize
 from devtest.opcheck.inputs.profile import SampleProfile, SizePosition
@@ -29,7 +29,7 @@ AxisSizes = Mapping[int, int]
 
 HUGE_STRIDE = "with rows 2**31 elements apart"
 SAME_TENSOR = "as the very same tensor"
-"""The two layouts that only ``check_op`` uses, beside those of ``edge_cases.LAYOUTS``."""
+"""The two layouts that only ``check_op`` uses, in addition to ``edge_cases.LAYOUTS``."""
 
 SCALAR_TYPES = (bool, int, float, str)
 _MIN_ELEMENTS_FOR_SCALE = 16
@@ -109,7 +109,7 @@ class SeedSample(SampleProfile):
         return sizes
 
     def has_too_many_outputs(self, sizes: AxisSizes, input_elements: int) -> bool:
-        """Predict whether the outputs would dwarf the inputs, as those of an outer product can."""
+        """Predict whether the outputs would far exceed the inputs, as in an outer product."""
         factors = {n: max(size / self.axes[n].size, 1) for n, size in sizes.items()}
         output_elements = max(sum(y.numel() for y in self.outputs), 1)
         limit = max(_MAX_OUTPUTS, _MAX_OUTPUTS_PER_INPUT * input_elements) / output_elements
@@ -206,7 +206,7 @@ class ValueChange(NamedTuple):
 
     @property
     def is_badly_scaled(self) -> bool:
-        """Whether the values become tiny, or nearly equal beside their mean."""
+        """Whether the values become tiny, or their spread becomes tiny relative to their mean."""
         return self.name in edge_cases.WIDE or self.name == edge_cases.SCALED_DOWN
 
     def apply(self, sample: SeedSample, call: OpCall, generator: torch.Generator) -> OpCall:
@@ -215,9 +215,8 @@ class ValueChange(NamedTuple):
             values, distribution = call.data[slot], sample.distributions[slot]
             if not values.numel():
                 raise InvalidInput("there are no values to change")
-            wide = torch.complex128 if values.is_complex() else distribution.pool.dtype
             noise = torch.rand(values.shape, generator=generator, dtype=torch.float64, device="cpu")
-            changed = edge_cases.VALUE_TRANSFORMS[self.name](values.to(wide), noise)
+            changed = edge_cases.VALUE_TRANSFORMS[self.name](to_64_bits(values), noise)
             is_final = self.name in edge_cases.INTEGERS or distribution.is_structured_matrix
             changes[slot] = changed.to(values.dtype) if is_final else distribution.conform(changed)
         return call.with_values(changes)

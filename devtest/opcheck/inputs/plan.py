@@ -38,19 +38,6 @@ _SIGNED_NAME = re.compile("offset|shift|diag|roll|delta|bias|alpha|exponent")
 _COEFFICIENT_NAME = re.compile(r"alpha|beta|momentum|\w*decay|\w*smoothing")
 
 
-def derive(
-    sample: SeedSample, variations: Iterable[Variation], seed: int, thorough: bool
-) -> Iterator[DerivedInput]:
-    """Yield the derived inputs for each of the variations.
-
-    A thorough plan tries more sizes and combinations, and changes each tensor on its own. Any other
-    picks one tensor at random.
-    """
-    planner = _InputPlanner(sample, seed, thorough)
-    for variation in variations:
-        yield from getattr(planner, variation)()
-
-
 def backward_variants(given: DerivedInput) -> Iterator[DerivedInput]:
     """Yield a sample with other cotangents, and with each input alone requiring grad."""
     yield given.replace(positive_cotangent=True)
@@ -65,14 +52,22 @@ def has_arguments(sample: SeedSample) -> bool:
     return has_scalar or any(_mixed_dtypes(sample))
 
 
-class _InputPlanner:
-    """Has a method named after each ``Variation``, which yields its inputs."""
+class InputPlanner:
+    """Chooses the inputs to derive from a sample, with one method for each ``Variation``.
+
+    A thorough plan tries more sizes and combinations, and changes each tensor on its own. Any other
+    picks one tensor at random.
+    """
 
     def __init__(self, sample: SeedSample, seed: int, thorough: bool) -> None:
         self._sample, self._rng, self._thorough = sample, random.Random(seed), thorough
         is_large = sample.call.count_elements() > _MAX_SAMPLE_ELEMENTS
         sizes = sample.fit_sizes({}, _MAX_SAMPLE_ELEMENTS) if is_large else {}
         self._vary = DerivedInput(sample, seed=seed, sizes=sizes).replace
+
+    def derive(self, variations: Iterable[Variation]) -> Iterator[DerivedInput]:
+        for variation in variations:
+            yield from getattr(self, variation)()
 
     def layouts(self) -> Iterator[DerivedInput]:
         sample = self._sample
@@ -117,7 +112,7 @@ class _InputPlanner:
         sample, floats = self._sample, self._sample.unstructured_floats
         for change in self._value_changes():
             yield self._vary(values=change)
-        # Padding and masked lanes meet non-finite values only where a size is odd.
+        # A kernel mishandles non-finite values in its last, partial block only at an odd size.
         if self._thorough and floats:
             for name in edge_cases.NON_FINITE:
                 yield self._vary(sizes=self._odd_sizes(), values=ValueChange(name, floats[:1]))
@@ -160,7 +155,7 @@ class _InputPlanner:
         if sample.dtype.itemsize >= 4:
             names += edge_cases.WIDE
         for name in names:
-            # Non-finite values in several tensors would meet, and leave nothing to compare.
+            # Non-finite values in several tensors would spread to every output element.
             suits_several = name not in edge_cases.NON_FINITE or name == edge_cases.MOSTLY_MASKED
             for chosen in self._selections(sample.unstructured_floats):
                 if len(chosen) == 1 or suits_several:
@@ -245,7 +240,7 @@ def _nearby_scalars(sample: SeedSample, slot: int, seen: list[Any]) -> Iterator[
         yield from range(-rank, rank)
     elif type(value) is int:
         yield from (value + 1, max(value - 1, 1), 2 * value + 3, 1)
-        # Negative values need evidence, since a reference that slices often accepts a bad one.
+        # A reference that slices often accepts an invalid negative value, so require a hint.
         if sample.op.valid or min(seen) <= 0 or _SIGNED_NAME.search(name):
             yield from (0, -1, -value, value - rank, -2 * value - 3)
         if (largest := max(sample.sizes.values())) < 2**10:

@@ -8,7 +8,7 @@ from functools import cached_property
 
 import torch
 
-from devtest.opcheck.call import OpCall, real_parts
+from devtest.opcheck.call import OpCall, real_parts, to_64_bits
 from devtest.opcheck.operator import InvalidInput, OpUnderTest
 
 SizePosition = tuple[int, int | None]
@@ -96,7 +96,7 @@ class ValueDistribution:
 
     @classmethod
     def of(cls, values: torch.Tensor, siblings: Sequence[torch.Tensor]) -> "ValueDistribution":
-        wide = [_widened(each) for each in siblings]
+        wide = [to_64_bits(each) for each in siblings]
         pool = torch.cat([real_parts(x)[:4096] for x in wide])
         rows = [x for x in wide if x.dim() and x.shape[-1] > 1 and not x.is_complex()]
         is_offsets = not pool.is_floating_point() and all(x.dim() == 1 and x[0] == 0 for x in rows)
@@ -106,7 +106,7 @@ class ValueDistribution:
             pool,
             is_sorted=has_evidence and values.dtype is not torch.bool and all(map(_ascends, rows)),
             is_distinct=has_evidence and all(len(x.unique()) == x.numel() for x in rows),
-            restore_structure=_detect_structure(_widened(values)),
+            restore_structure=_detect_structure(to_64_bits(values)),
         )
 
     @property
@@ -139,12 +139,6 @@ class ValueDistribution:
             return pool[(quantiles * len(pool)).long()]
         ordered, index = pool.sort().values, quantiles * (len(pool) - 1)
         return torch.lerp(ordered[index.floor().long()], ordered[index.ceil().long()], index.frac())
-
-
-def _widened(values: torch.Tensor) -> torch.Tensor:
-    if values.is_complex():
-        return values.to(torch.complex128)
-    return values.double() if values.is_floating_point() else values.long()
 
 
 def _ascends(values: torch.Tensor) -> bool:
