@@ -12,8 +12,7 @@ from devtest._base.introspection import parameter_names
 from devtest._compat.unittest_api import SKIP_ATTRIBUTES
 from devtest.core import marks
 from devtest.core.accounting import note_generated
-from devtest.core.generation import Axis, Template
-from devtest.core.generation.torch_decorators import all_marks
+from devtest.core.generation import Axis, Template, all_marks
 from devtest.core.generation.variants import GeneratedClass, claim_names, metaclass_for, variants_of
 from devtest.core.global_state import set_rng_seed
 from devtest.core.marks import Function, Mark, MarkContext

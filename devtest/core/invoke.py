@@ -164,10 +164,10 @@ def check_result(test: object, function: Function, result: Any) -> None:
             "returned a function or the test case, so its body probably never ran.\n"
             "A decorator on it may lack its parentheses."
         )
+    elif _is_false(result):
+        complaint = f"returned {short_repr(result)}.\nUse an assertion in place of `return`."
+        raise_from(function, AssertionError(str(usage_error(function, complaint))))
     else:
-        if _is_false(result):
-            complaint = f"returned {short_repr(result)}.\nUse an assertion in place of `return`."
-            raise_from(function, AssertionError(str(usage_error(function, complaint))))
         return
     raise_usage_error(test, function, complaint)
 

@@ -6,7 +6,6 @@ files, which ``devtest.expectations`` reads. It may run the test several times.
 """
 
 import contextlib
-import os.path
 import re
 import sys
 import unittest
@@ -18,6 +17,7 @@ import torch
 
 from devtest._base import rerun_command, settings
 from devtest._base.events import OUTCOMES, DeviceFaultNote, ExpectationUse, Outcome, RerunNote
+from devtest._base.fileio import display_path
 from devtest._base.running_test import (
     RunningTest,
     SampleLog,
@@ -238,7 +238,7 @@ def _without_own_frames(trace: TracebackType | None) -> TracebackType | None:
 
 def _command_to_rerun(test: Any, sample: int | None, under_pytest: bool) -> str | None:
     """Return a shell command that uses the current runner, or None if the test has no file."""
-    cls, config, module = type(test), settings.run_config(), module_being_run(test)
+    cls, config, module = type(test), settings.run_config(), _module_being_run(test)
     file = getattr(module, "__file__", None)
     class_names = [key for key, value in getattr(module, "__dict__", {}).items() if value is cls]
     if not (class_names and (file or config.module != "__main__")):
@@ -250,21 +250,17 @@ def _command_to_rerun(test: Any, sample: int | None, under_pytest: bool) -> str 
     device = (variant and variant.template.device_type) or getattr(cls, "device_type", "")
     if config.command:
         return rerun_command.rerun(config, name, sample, device)
+    path = str(file)
+    with contextlib.suppress(OSError):  # The test may have deleted the working directory.
+        path = display_path(path)
     if under_pytest:
-        words = ["pytest", "::".join([_relative_path(str(file)), *name.split(".")])]
+        words = ["pytest", "::".join([path, *name.split(".")])]
     elif cls.__module__ == "__main__":
         spec = getattr(module, "__spec__", None)
-        words = ["python", *(["-m", spec.name] if spec else [_relative_path(str(file))]), name]
+        words = ["python", *(["-m", spec.name] if spec else [path]), name]
     else:
         words = ["python", "-m", "unittest", f"{cls.__module__}.{name}"]
     return rerun_command.rerun_by(words, config, sample, device)
-
-
-def _relative_path(file: str) -> str:
-    try:
-        return os.path.abspath(file).removeprefix(os.path.join(os.getcwd(), ""))
-    except OSError:  # The test has deleted the working directory.
-        return file
 
 
 # Expectations files
@@ -287,7 +283,7 @@ def expectations_for(test: unittest.TestCase, result: Any = None) -> list[Expect
         tests.add(variant.template.test_name)
         ops = frozenset(variant.operator_names)
         dtypes = frozenset(dtype_name(d) for d in variant.dtypes if isinstance(d, torch.dtype))
-    file = getattr(module_being_run(test), "__file__", None) or ""
+    file = getattr(_module_being_run(test), "__file__", None) or ""
     if is_pytest_item(result):
         tests.add(result.name)  # It includes pytest's own parameters.
         file = str(result.path)
@@ -295,7 +291,7 @@ def expectations_for(test: unittest.TestCase, result: Any = None) -> list[Expect
     return [entry for table in tables for entry in table.entries_for(identity, device)]
 
 
-def module_being_run(test: unittest.TestCase) -> ModuleType | None:
+def _module_being_run(test: unittest.TestCase) -> ModuleType | None:
     """Return the module that the runner loaded, which may have imported the test's class."""
     config = settings.run_config()
     return sys.modules.get(config.module if config.command else type(test).__module__)

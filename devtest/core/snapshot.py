@@ -27,8 +27,8 @@ import expecttest
 
 from devtest._base import settings
 from devtest._base.fileio import WriteError, remove_bytecode, write_atomically
+from devtest._base.introspection import definitions_in
 from devtest._compat.unittest_api import method_name
-from devtest.core.accounting.source import Definition, identity_of
 from devtest.errors import UsageError
 from devtest.expectations.table import ExpectationTable
 
@@ -307,8 +307,7 @@ class _LiteralEditor:
         text = data.decode(self._encoding)
         self._tree = ast.parse(text)
         self._constants = _constants(self._tree)
-        definitions = (node for node in ast.walk(self._tree) if isinstance(node, Definition))
-        self._definitions = {identity_of(node): node for node in definitions}
+        self._definitions = definitions_in(self._tree)
         # The parser counts columns in UTF-8 bytes, whatever the file's encoding.
         self._utf8 = text.encode()
         self._lines = self._utf8.splitlines(keepends=True)

@@ -21,6 +21,7 @@ import numpy as np
 import torch
 
 from devtest._base import settings
+from devtest._compat.torch_tensors import coo_entries
 from devtest._compat.unittest_api import format_message, method_name
 from devtest.core import background, invoke, marks
 from devtest.core.accounting import account_when_loaded
@@ -112,22 +113,19 @@ class TestCase(EqualityAssertions, SnapshotAssertions, LeakAssertions, ResolvesM
         if variant is None and function is not method:
             function = marks.with_hidden_marks(function, method_name(self), type(self))
         elif variant and function is variant.method and not variant.template.device_type:
-            has_other_device = marks.device_type_of(self, {}) != marks.device_type_of(
-                variant.owner, {}
-            )
-            function = variant.build(self) if has_other_device else function
+            built_for = marks.device_type_of(variant.owner, {})
+            if marks.device_type_of(self, {}) != built_for:
+                function = variant.build(self)
         if hasattr(function, marks.MARKS) or hasattr(self, marks.MARKS):
             if function is method:  # It was assigned to the instance, so it takes no `self`.
                 function = functools.wraps(method)(lambda self: method())
             applied = marks.class_marks(variant.owner) if variant else ()
-            own = [
-                *marks.marks_of(function),
-                *(m for m in marks.class_marks(type(self)) if m not in applied),
-            ]
+            on_class = [mark for mark in marks.class_marks(type(self)) if mark not in applied]
+            pending = [*marks.marks_of(function), *on_class]
             arguments = variant.arguments if variant else {}
             device_type = marks.device_type_of(self, arguments)
             context = MarkContext(type(self).__name__, method_name(self), device_type, arguments)
-            function = invoke.resolve_or_report(function, own, context)
+            function = invoke.resolve_or_report(function, pending, context)
         # Some runners cannot be stopped. This test would then fail for an earlier test's fault.
         if self.stops_on_device_fault and (fault := background.active_fault()):
             function = unittest.skip(fault)(function)
@@ -388,7 +386,8 @@ class TestCase(EqualityAssertions, SnapshotAssertions, LeakAssertions, ResolvesM
             dtype: The tensor's dtype.
         """
         tensor = random_coo(size, sparse_dim, nnz, not is_uncoalesced, device, dtype)
-        return tensor, tensor._indices().clone(), tensor._values().clone()
+        indices, values = coo_entries(tensor)
+        return tensor, indices.clone(), values.clone()
 
     def safeToDense(self, t: torch.Tensor) -> torch.Tensor:
         """Return a sparse tensor as a strided one, summing the entries that share an index.

@@ -9,8 +9,14 @@ from typing import Any
 
 import torch
 
-from devtest.core.generation import Axis, NothingToRun, ParamSet, Template, require_device
-from devtest.core.generation.torch_decorators import translate_decorator
+from devtest.core.generation import (
+    Axis,
+    NothingToRun,
+    ParamSet,
+    Template,
+    require_device,
+    translate_decorator,
+)
 from devtest.core.marks import (
     Decorate,
     Decorator,

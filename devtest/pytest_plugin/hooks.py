@@ -23,7 +23,6 @@ from devtest._base.running_test import sample_totals
 from devtest._compat import pytest_api, unittest_api
 from devtest.core import background, invoke
 from devtest.core.accounting import account_for, is_placeholder
-from devtest.core.accounting.source import SourceFile
 from devtest.core.generation.parameters import order_fingerprints
 from devtest.core.generation.variants import Variant
 from devtest.core.global_state import set_rng_seed
@@ -182,7 +181,7 @@ class StrictnessHooks:
         ``earlier_cleanups`` is the number of module cleanups that existed before the import.
         """
         module = collector.obj
-        source = SourceFile.of(module, caches_bytecode=True)
+        source = introspection.SourceFile.of(module, caches_bytecode=True)
         if source and str(collector.path) not in self._devtest_files:
             self._devtest_files.add(str(collector.path))
             main_block.run_main_block(module, source)

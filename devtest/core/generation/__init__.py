@@ -4,16 +4,21 @@ A template is a test that takes arguments. Each decorator that supplies some, su
 is an axis with a list of parameter sets. The product of a template's axes, for one device type,
 gives its variants: the tests that run.
 
-This module defines the ``Axis`` interface and the ``@dtypes`` axis.
+This module defines the ``Axis`` interface and ``@dtypes``, and finds the axes of a template. Those
+include decorators of torch's own framework, such as ``@modules`` and ``@optims``, which a migrated
+file keeps using. They are recognised by the attributes that they set, without importing them.
 """
 
 import dataclasses
+import functools
+import types
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 
 from devtest._base.introspection import parameter_names
+from devtest.core import equality, marks
 from devtest.core.accounting import account_when_loaded
 from devtest.core.invoke import NEVER_INSTANTIATED
 from devtest.core.marks import Decorator, Function, Mark, MarkContext, Misuse, decorator_factory
@@ -24,6 +29,16 @@ T = TypeVar("T")
 DtypeEntry = torch.dtype | tuple[torch.dtype, ...]
 
 _ALL_DEVICES = "all"
+
+_TORCH_FRAMEWORK = "torch.testing._internal"
+_PARAMETRIZE_FN = "parametrize_fn"
+_DTYPES = "dtypes"
+_TOLERANCE_DECORATORS = {
+    "precision_overrides": "precisionOverride",
+    "tolerance_overrides": "toleranceOverride",
+}
+"""By the attribute that each of them sets."""
+_TORCH_ATTRIBUTES = frozenset({_PARAMETRIZE_FN, _DTYPES, *_TOLERANCE_DECORATORS})
 
 
 class ParamSet(NamedTuple):
@@ -152,11 +167,11 @@ class DtypeAxis(Axis):
 
 def axes_of(template: Template, on_test: Sequence[Mark], on_class: Sequence[Mark]) -> list[Axis]:
     """Return a test's axes in the order of its name: the outermost first, and the dtypes last."""
-    marks = (*on_test, *on_class)
-    for mark in marks:
+    found = (*on_test, *on_class)
+    for mark in found:
         if isinstance(mark, Misuse):
             raise UsageError(mark.complaint)
-    axes = [m for m in reversed(marks) if isinstance(m, Axis) and not isinstance(m, DtypeAxis)]
+    axes = [m for m in reversed(found) if isinstance(m, Axis) and not isinstance(m, DtypeAxis)]
     levels = [[m for m in level if isinstance(m, DtypeAxis)] for level in (on_test, on_class)]
     return [*axes, _choose_dtypes(levels, template)] if any(levels) else axes
 
@@ -168,12 +183,12 @@ def _choose_dtypes(levels: list[list[DtypeAxis]], template: Template) -> Axis:
     precedence over one for all devices.
     """
     device_type = require_device(template, "@dtypes")
-    for marks in levels:
-        general = [mark for mark in marks if mark.device_type == _ALL_DEVICES]
-        named = [mark for mark in marks if mark not in general]
+    for level in levels:
+        general = [mark for mark in level if mark.device_type == _ALL_DEVICES]
+        named = [mark for mark in level if mark not in general]
         specific = [m for m in named if canonical_name(m.device_type, "@dtypes") == device_type]
         found = specific or general
-        if len(found) > 1 and marks is levels[0]:
+        if len(found) > 1 and level is levels[0]:
             raise UsageError("has two lists of dtypes for one device.\nMerge them into one.")
         if found:
             return found[0]
@@ -196,3 +211,89 @@ def _dtype_entry(argument: Any) -> DtypeEntry:
     raise UsageError(
         f"{argument!r} is not a dtype or an iterable of dtypes.\nPass one such as torch.float32."
     )
+
+
+# Decorators of torch's own framework
+
+
+def all_marks(function: object) -> tuple[Mark, ...]:
+    """Return a template's own marks, followed by marks for any of torch's decorators on it."""
+    found, attributes = marks.marks_of(function), getattr(function, "__dict__", {})
+    if _TORCH_ATTRIBUTES.isdisjoint(attributes):
+        return found
+    for attribute, name in _TOLERANCE_DECORATORS.items():
+        if attribute in attributes:
+            found += (getattr(equality, name)(attributes[attribute]),)
+    if isinstance(lists := attributes.get(_DTYPES), Mapping):
+        found += tuple(dtypes(*entries, device_type=device) for device, entries in lists.items())
+    if _PARAMETRIZE_FN in attributes:
+        found += (_TorchAxis(attributes[_PARAMETRIZE_FN]),)
+    return found
+
+
+def convert_parametrizers(function: object) -> None:
+    """Turn the torch parametrizers applied so far into a mark, to keep their place in the name."""
+    if isinstance(function, types.FunctionType) and _PARAMETRIZE_FN in vars(function):
+        _TorchAxis(vars(function).pop(_PARAMETRIZE_FN))(function)
+
+
+def translate_decorator(decorator: Any) -> Decorator:
+    """Return devtest's version of a torch tolerance decorator, or any other decorator unchanged."""
+    name = type(decorator).__name__
+    if name in _TOLERANCE_DECORATORS.values():
+        decorator = getattr(equality, name)(decorator.d)
+    return decorator  # type: ignore[no-any-return]
+
+
+def with_own_tolerance(function: Function, owner: type) -> Function:
+    """Make a test set its own tolerance under a torch base class, whose ranks bypass ``run``."""
+    general = [override for override in equality.overrides_of(function) if override.dtype is None]
+    if not (general and any(b.__module__.startswith(_TORCH_FRAMEWORK) for b in owner.__mro__)):
+        return function
+
+    @functools.wraps(function)
+    def test(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        self.precision, self.rel_tol = general[0].atol, general[0].rtol or self.rel_tol
+        return function(self, *args, **kwargs)
+
+    return test
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _TorchAxis(Axis):
+    parametrize_fn: Callable[..., Iterable[tuple[Function, str, dict[str, Any], Any]]]
+
+    def param_sets(self, template: Template) -> Sequence[ParamSet]:
+        # torch wraps the test at once, but the final function only exists when marks are resolved.
+        # So it gets a relay, which is told the function at each call.
+        def relay(*args: Any, _devtest_body: Function, **kwargs: Any) -> Any:
+            return _devtest_body(*args, **kwargs)
+
+        relay.__name__ = template.test_name
+        owner = types.SimpleNamespace(__name__=template.class_name)
+        device = template.device_type and types.SimpleNamespace(device_type=template.device_type)
+        param_sets = [
+            ParamSet(label, arguments, [_TorchWrapper(wrapped, decorator_fn)])
+            for wrapped, label, arguments, decorator_fn in self.parametrize_fn(relay, owner, device)
+        ]
+        if not param_sets:
+            raise UsageError("has a decorator that generates no test.\nGive it at least one entry.")
+        return param_sets
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _TorchWrapper(Mark):
+    """Calls a variant through torch's wrapper, and applies the decorators that torch chose."""
+
+    wrapped_relay: Function
+    decorator_fn: Callable[[Any], Iterable[Decorator]]
+
+    def decorators(self, context: MarkContext) -> Iterable[Decorator]:
+        return [self._wrap, *map(translate_decorator, self.decorator_fn(context.arguments))]
+
+    def _wrap(self, function: Function) -> Function:
+        @functools.wraps(function)
+        def test(*args: Any, **kwargs: Any) -> Any:
+            return self.wrapped_relay(*args, _devtest_body=function, **kwargs)
+
+        return test

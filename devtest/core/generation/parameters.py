@@ -18,7 +18,7 @@ import torch
 
 from devtest._base.settings import split_names
 from devtest.core import invoke, marks
-from devtest.core.generation import Axis, ParamSet, Template, torch_decorators
+from devtest.core.generation import Axis, ParamSet, Template, convert_parametrizers
 from devtest.core.marks import Decorate, Decorator, Function, Mark, MarkContext, ResolvesMarks
 from devtest.errors import UsageError, UsageWarning
 from devtest.tensors.dtype_sets import dtype_name
@@ -125,7 +125,7 @@ class _ParameterAxis(Axis):
     name_fn: Callable[..., str] | None
 
     def __call__(self, target: T) -> T:
-        torch_decorators.convert_parametrizers(target)
+        convert_parametrizers(target)
         return super().__call__(target)
 
     def param_sets(self, template: Template) -> Sequence[ParamSet]:

@@ -9,9 +9,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NoReturn
 
 from devtest._base.introspection import own_members, parameter_names
-from devtest.core import invoke, marks
-from devtest.core.generation import Axis, NothingToRun, ParamSet, Template, axes_of
-from devtest.core.generation.torch_decorators import all_marks, with_own_tolerance
+from devtest.core import generation, invoke, marks
+from devtest.core.generation import Axis, NothingToRun, ParamSet, Template, all_marks, axes_of
 from devtest.core.marks import MARKS, VARIANT, Decorate, Function, Mark, MarkContext, Misuse
 from devtest.devices.registry import devices_of, type_named, type_of
 from devtest.errors import UsageError
@@ -83,7 +82,7 @@ class Variant:
             device_type = device_type or marks.device_type_of(test, arguments)
             context = MarkContext(class_name, test_name, device_type, arguments)
             function = invoke.resolve_or_report(function, pending, context)
-            function = with_own_tolerance(function, self.owner)
+            function = generation.with_own_tolerance(function, self.owner)
         return _make_method(function, arguments, self)
 
 

@@ -19,9 +19,8 @@ from typing import Any
 from devtest._base import settings
 from devtest._base.events import Notice
 from devtest._base.fileio import import_from_path
-from devtest.core.accounting import account_for, instantiations_in, lost_tests
-from devtest.core.accounting.lost_tests import is_test_case_class
-from devtest.core.accounting.source import FUNCTIONS, SourceFile, all_code_in
+from devtest._base.introspection import FUNCTIONS, SourceFile, all_code_in
+from devtest.core import accounting
 from devtest.core.generation.parameters import order_fingerprints
 from devtest.core.generation.variants import generated_device_type
 from devtest.core.instantiate import instantiate_device_type_tests
@@ -97,7 +96,7 @@ def _serve(
 ) -> None:
     """Collect a module's unittest tests, and run those that the supervisor hands out."""
     spec, test_filter = session.spec, session.test_filter()
-    account_for(module, source)
+    accounting.account_for(module, source)
     found = collect(module, spec.file.names, test_filter)
     items = found.selected
     if spec.config.devices:
@@ -216,10 +215,10 @@ def _acts_on_every_test(conftest: SourceFile) -> bool:
 
 def _needs_pytest(source: SourceFile, module: types.ModuleType) -> bool:
     """Say whether pytest would collect something that unittest would not."""
-    if lost_tests.has_pytest_tests(module, source):
+    if accounting.has_pytest_tests(module, source):
         return True
-    cases = filter(is_test_case_class, vars(module).values())
-    if any(not case.__module__.startswith(lost_tests.FRAMEWORKS) for case in cases):
+    cases = filter(accounting.is_test_case_class, vars(module).values())
+    if any(not case.__module__.startswith(accounting.FRAMEWORKS) for case in cases):
         return False
     # The file has no TestCase, and pytest's configuration may have other rules for names.
     return _defines_tests(source) and not _depends_on_devices(source, module) and _has_pytest()
@@ -229,7 +228,7 @@ def has_own_load_tests(module: types.ModuleType) -> bool:
     """Say whether a module has a ``load_tests`` other than a framework's, which adds no tests."""
     loader = getattr(module, "load_tests", None)
     home = str(getattr(loader, "__module__", ""))
-    return loader is not None and not home.startswith(lost_tests.FRAMEWORKS)
+    return loader is not None and not home.startswith(accounting.FRAMEWORKS)
 
 
 def _defines_tests(source: SourceFile) -> bool:
@@ -239,5 +238,5 @@ def _defines_tests(source: SourceFile) -> bool:
 
 def _depends_on_devices(source: SourceFile, module: types.ModuleType | None) -> bool:
     """Say whether a file may have no test only because this machine lacks its devices."""
-    has_templates = bool(module and instantiations_in(module))
+    has_templates = bool(module and accounting.instantiations_in(module))
     return has_templates or source.uses_name("instantiate_device_type_tests")

@@ -28,10 +28,10 @@ import torch
 
 from devtest._base import events, processes, settings
 from devtest._base.events import OutputCaptured, SessionError, TestFinished, TestParams
+from devtest._base.introspection import SourceFile
 from devtest._base.running_test import sample_totals
 from devtest._compat import cpython
 from devtest.core import background
-from devtest.core.accounting.source import SourceFile
 from devtest.devices import registry
 from devtest.errors import BadOption, UsageError
 from devtest.expectations.table import ExpectationTable
@@ -44,7 +44,7 @@ from devtest.runner.worker.executor import Backend, background_errors, error_inf
 __unittest = True
 
 _LOADER_MODULES = (
-    *("devtest.runner.worker.", "devtest.core.accounting.", "devtest._base.fileio"),
+    *("devtest.runner.worker.", "devtest._base.introspection", "devtest._base.fileio"),
     *("functools", "importlib", "_frozen_importlib", "runpy"),
 )
 _APPEND = os.O_WRONLY | os.O_APPEND | getattr(os, "O_BINARY", 0)

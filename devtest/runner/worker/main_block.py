@@ -16,10 +16,15 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
-from devtest._base.introspection import is_project_file
+from devtest._base.introspection import (
+    SourceFile,
+    all_code_in,
+    code_in,
+    is_project_file,
+    statements_in,
+)
 from devtest._compat import cpython
-from devtest.core.accounting.lost_tests import has_tests, is_test_case_class
-from devtest.core.accounting.source import SourceFile, all_code_in, code_in, statements_in
+from devtest.core.accounting import has_tests, is_test_case_class
 
 __unittest = __tracebackhide__ = True
 

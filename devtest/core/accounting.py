@@ -1,8 +1,11 @@
-"""Finding lost tests: those that a file defines, but that the runner would not find.
+"""Checking, after a module is imported, that every test that its file defines will run.
 
-A test may be replaced by a later one of the same name, be indented into another function, or be
-turned into something else by a decorator. It may also be one that only pytest collects. They are
+A test is lost if it is replaced by a later one of the same name, is indented into another function,
+is turned into something else by a decorator, or is one that only pytest collects. Lost tests are
 found by comparing the file's source with the imported module.
+
+Each one gets a placeholder in the module: an ordinary unittest test that raises a ``UsageError``.
+So every runner reports, filters, shards and reruns it like any other test.
 """
 
 import ast
@@ -11,15 +14,13 @@ import inspect
 import sys
 import types
 import unittest
+import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 
-from devtest._base.introspection import own_members, short_location, wrapped_callables
-from devtest._compat.cpython import defined_in_loops
-from devtest._compat.unittest_api import is_pytest_fixture
-from devtest.core.accounting.source import (
+from devtest._base.introspection import (
     FUNCTIONS,
     Definition,
     SourceFile,
@@ -28,10 +29,23 @@ from devtest.core.accounting.source import (
     identity_of,
     is_main_block,
     names_read_in,
+    own_members,
+    short_location,
     statements_in,
     statements_of_scope,
+    wrapped_callables,
 )
-from devtest.core.invoke import has_event_loop
+from devtest._compat.cpython import defined_in_loops
+from devtest._compat.unittest_api import is_pytest_fixture
+from devtest.core import marks
+from devtest.core.equality import overrides_of
+from devtest.core.invoke import has_event_loop, resolve_or_report
+from devtest.core.marks import Function, MarkContext, Misuse, ResolvesMarks
+from devtest.errors import UsageError
+
+__unittest = __tracebackhide__ = True
+
+RunnerName = Literal["devtest", "pytest", "unittest"]
 
 _CLASS_FIXTURES = ("setUp", "tearDown", "setUpClass", "tearDownClass")
 _ASYNC_FIXTURES = ("asyncSetUp", "asyncTearDown")
@@ -61,6 +75,136 @@ class Instantiation(NamedTuple):
     """For each generated class, the object that had its name before the call, or None."""
 
 
+_instantiations: list[tuple[Mapping[str, Any], Instantiation]] = []
+_accounted: weakref.WeakSet[types.ModuleType] = weakref.WeakSet()
+
+
+def note_generated(scope: Mapping[str, Any], template: type, generated: Sequence[type]) -> None:
+    """Record the classes that are about to be put into ``scope`` in place of ``template``."""
+    replaced = [scope.get(cls.__name__) for cls in generated]
+    _instantiations.append((scope, Instantiation(template, generated, replaced)))
+
+
+def instantiations_in(module: types.ModuleType) -> list[Instantiation]:
+    return [each for scope, each in _instantiations if scope is vars(module)]
+
+
+def account_for(
+    module: types.ModuleType, source: SourceFile | None = None, *, runner: RunnerName = "devtest"
+) -> None:
+    """Add a placeholder to ``module`` for each lost test. Only the first call does anything.
+
+    It also resolves the marks on plain unittest classes.
+    """
+    if module in _accounted:
+        return
+    _accounted.add(module)
+    frame = _frame_executing(module)
+    source = source or SourceFile.of(module, code=frame and frame.f_code)
+    running_line = frame and frame.f_lineno
+    lost = list(_find_lost_tests(module, source, instantiations_in(module), running_line))
+    if source and runner == "pytest":
+        lost += _not_run_by_pytest(module, source)
+    elif source:
+        # `python -m unittest module` asks only for the unittest tests, so the rest are skips.
+        is_error = runner == "devtest" or module.__name__ == "__main__"
+        lost += _not_run_without_pytest(module, source, is_error=is_error)
+    for cls in list(filter(is_test_case_class, vars(module).values())):
+        if not issubclass(cls, ResolvesMarks):
+            _resolve_marks_of(cls)
+    for class_name in dict.fromkeys(each.class_name for each in lost):
+        tests = dict.fromkeys(each for each in lost if each.class_name == class_name)
+        placeholder = _placeholder_class(module.__name__, class_name, tests)
+        setattr(module, placeholder.__name__, placeholder)
+
+
+def account_when_loaded(module_name: str) -> None:
+    """Call ``account_for`` when unittest's own loader calls ``dir`` on the module, if it does."""
+    module = sys.modules.get(module_name)
+    if module is None or "__dir__" in vars(module) or module_name.startswith("devtest."):
+        return
+
+    def list_names() -> list[str]:
+        if sys._getframe(1).f_globals is vars(unittest.loader):
+            account_for(module, runner="unittest")
+        return list(vars(module))
+
+    vars(module)["__dir__"] = list_names
+
+
+def is_placeholder(cls: type) -> bool:
+    return issubclass(cls, _Placeholder)
+
+
+def _frame_executing(module: types.ModuleType) -> types.FrameType | None:
+    frame: types.FrameType | None = sys._getframe()
+    while frame and not (frame.f_globals is vars(module) and frame.f_code.co_name == "<module>"):
+        frame = frame.f_back
+    return frame
+
+
+def _resolve_marks_of(cls: type) -> None:
+    """Resolve the marks of a plain unittest class, which does not do so itself."""
+    on_class = marks.class_marks(cls)
+    for name in dir(cls):
+        if not (name.startswith("test") and callable(test := getattr(cls, name, None))):
+            continue
+        test = marks.with_hidden_marks(test, name, cls)
+        if not (on_class or hasattr(test, marks.MARKS)):
+            continue
+        found = [*marks.marks_of(test), *([] if hasattr(test, marks.VARIANT) else on_class)]
+        if all(mark.works_on_any_function and mark not in on_class for mark in found):
+            continue
+        context = MarkContext(cls.__name__, name, marks.device_type_of(cls, {}), {})
+        resolved = resolve_or_report(test, found, context)
+        if overrides_of(resolved) and not hasattr(cls, "precision"):
+            resolved = resolve_or_report(test, [_UNREAD_TOLERANCE], context)
+        if resolved is not test:
+            # The filters and `devtest list` read the marks.
+            setattr(resolved, marks.MARKS, marks.marks_of(test))
+            setattr(cls, name, resolved)
+
+
+_UNREAD_TOLERANCE = Misuse(
+    "has a tolerance override, which unittest's own assertions do not read.\n"
+    "Derive its class from devtest.TestCase, or remove the decorator."
+)
+
+
+class _Placeholder(unittest.TestCase, ResolvesMarks):
+    """The base of the classes whose tests report lost tests."""
+
+
+def _placeholder_class(module_name: str, class_name: str, lost: Iterable[LostTest]) -> type:
+    members: dict[str, object] = {"__module__": module_name}
+    if class_name:
+        members["template_name"] = class_name  # Selecting that class selects this one too.
+    for each in lost:
+        name = each.test_name or "class"
+        name = name if name.startswith("test") else f"test_{name}"
+        while name in members:
+            name += "_again"
+        members[name] = _placeholder_test(each)
+    return type(f"{class_name or 'Functions'}_not_run", (_Placeholder,), members)
+
+
+def _placeholder_test(lost: LostTest) -> Function:
+    name = ".".join(filter(None, (lost.class_name, lost.test_name)))
+    message = f"{name} {lost.complaint}"
+    if lost.location:
+        message += f"   ({lost.location})"
+
+    def test(self: unittest.TestCase) -> None:
+        raise UsageError(message)
+
+    if lost.is_error:
+        return Misuse(lost.complaint)(test)
+    return unittest.skip(" ".join(message.split()))(test)
+
+
+# Finding lost tests
+
+
 def is_test_case_class(value: object) -> bool:
     # isinstance would read __class__, which makes a lazy object load itself.
     return issubclass(type(value), type) and issubclass(value, unittest.TestCase)  # type: ignore[arg-type]
@@ -70,7 +214,7 @@ def has_tests(cls: type) -> bool:
     return any(name.startswith("test") for base in cls.__mro__ for name in own_members(base))
 
 
-def find_lost_tests(
+def _find_lost_tests(
     module: types.ModuleType,
     source: SourceFile | None,
     instantiations: Sequence[Instantiation],
@@ -163,8 +307,8 @@ def _unused_members(cls: type, source: SourceFile) -> Iterator[LostTest]:
 def _lost_methods(cls: type, source: SourceFile) -> Iterator[LostTest]:
     for body in source.class_bodies.get(cls.__qualname__, ()):
         key = (body.co_name, body.co_firstlineno)
-        if _may_have_lost_tests(body, own_members(cls)) and key in source.class_statements:
-            yield from _Namespace(source, source.class_statements[key].body, cls).lost_tests()
+        if _may_have_lost_tests(body, own_members(cls)) and key in source.definitions:
+            yield from _Namespace(source, source.definitions[key].body, cls).lost_tests()
 
 
 def _may_have_lost_tests(
@@ -190,10 +334,8 @@ def _may_have_lost_tests(
 
 
 def _has_nested_test(function: types.CodeType) -> bool:
-    return types.CodeType in map(type, function.co_consts) and any(
-        code.co_name.startswith("test") and code.co_varnames[:1] == ("self",)
-        for code in code_in(function)
-    )
+    nested = code_in(function)
+    return any(c.co_name.startswith("test") and c.co_varnames[:1] == ("self",) for c in nested)
 
 
 def _is_defined_by(member: Any, code: types.CodeType, module_name: str | None) -> bool:
@@ -429,6 +571,9 @@ def _is_docstring(statement: ast.stmt) -> bool:
     return isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Constant)
 
 
+# Tests that only pytest collects
+
+
 def has_pytest_tests(module: types.ModuleType, source: SourceFile) -> bool:
     """Say whether a module has tests that only pytest collects, other than helpers it calls."""
     candidates = _pytest_candidates(module)
@@ -440,7 +585,7 @@ def has_pytest_tests(module: types.ModuleType, source: SourceFile) -> bool:
     return not used.issuperset(candidates)
 
 
-def not_run_without_pytest(
+def _not_run_without_pytest(
     module: types.ModuleType, source: SourceFile, *, is_error: bool
 ) -> Iterator[LostTest]:
     """Yield the tests that only pytest collects."""
@@ -458,7 +603,7 @@ def not_run_without_pytest(
             yield LostTest("", name, complaint, location, is_error)
 
 
-def not_run_by_pytest(module: types.ModuleType, source: SourceFile) -> Iterator[LostTest]:
+def _not_run_by_pytest(module: types.ModuleType, source: SourceFile) -> Iterator[LostTest]:
     """Yield the classes that pytest ignores, with only a warning, as they have a constructor."""
     classes: Any = {k: v for k, v in _pytest_candidates(module).items() if isinstance(v, type)}
     with_init = {name: cls for name, cls in classes.items() if cls.__init__ is not object.__init__}
