@@ -190,14 +190,11 @@ from .runner.plan import (
     register_xpu_ci as register_xpu_ci,
 )
 from .sim.activation import enable_sim as enable_sim
-from .tensors.conversion import (
+from .tensors.creation import (
     bytes_to_scalar as bytes_to_scalar,
-    has_corresponding_torch_dtype as has_corresponding_torch_dtype,
-    numpy_to_torch_dtype as numpy_to_torch_dtype,
-    numpy_to_torch_dtype_dict as numpy_to_torch_dtype_dict,
-    torch_to_numpy_dtype_dict as torch_to_numpy_dtype_dict,
+    make_tensor as make_tensor,
+    noncontiguous_like as noncontiguous_like,
 )
-from .tensors.creation import make_tensor as make_tensor, noncontiguous_like as noncontiguous_like
 from .tensors.dtype_sets import (
     all_types as all_types,
     all_types_and as all_types_and,
@@ -225,8 +222,12 @@ from .tensors.dtype_sets import (
     get_all_int_dtypes as get_all_int_dtypes,
     get_all_math_dtypes as get_all_math_dtypes,
     get_all_qint_dtypes as get_all_qint_dtypes,
+    has_corresponding_torch_dtype as has_corresponding_torch_dtype,
     integral_types as integral_types,
     integral_types_and as integral_types_and,
+    numpy_to_torch_dtype as numpy_to_torch_dtype,
+    numpy_to_torch_dtype_dict as numpy_to_torch_dtype_dict,
+    torch_to_numpy_dtype_dict as torch_to_numpy_dtype_dict,
 )
 from .tensors.tree import (
     clone_input_helper as clone_input_helper,

@@ -149,7 +149,7 @@ def _takes_diagnostics(function: Callable[..., str]) -> bool:
 @host.denormals_preserved()
 def _diagnostics(mismatch: ScalarMismatch | TensorMismatch) -> Diagnostics:
     if isinstance(mismatch, ScalarMismatch):
-        size, summary = 1, summarize((0, mismatch.actual, mismatch.expected), ())
+        size, summary = 1, summarize(0, mismatch.actual, mismatch.expected, ())
     else:
         size, summary = math.prod(mismatch.shape), mismatch.summary
     absolute = summary.worst

@@ -62,8 +62,9 @@ class CompareOptions:
         When a tensor is compared with a number, an override may also match ``tensor_dtype``.
         """
         key = first, second, tensor_dtype
-        found = self._tolerances.get(key)
-        if found is None:
+        try:
+            found = self._tolerances[key]
+        except KeyError:
             found = self._tolerances[key] = self._with_overrides(*key)
         floor = RunningTest.current.tolerance_floor
         if floor and self.obeys_floor and (is_inexact(first) or is_inexact(second)):
@@ -72,8 +73,9 @@ class CompareOptions:
                 return Tolerance(max(rtol, found.rtol), max(atol, found.atol), origin)
         return found
 
-    def _with_overrides(self, first: torch.dtype, second: torch.dtype, other: object) -> Tolerance:
-        found, dtypes = self.given or default_tolerance(first, second), (first, second, other)
+    def _with_overrides(self, *dtypes: Any) -> Tolerance:
+        first, second, _ = dtypes
+        found = self.given or default_tolerance(first, second)
         if torch.bool in dtypes or (self.given and self.given.is_exact):
             return found
         for rtol, atol, origin, dtype in self.overrides:

@@ -6,7 +6,7 @@ cut into blocks, most of which a cheaper check shows to be close.
 
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ import torch
 from devtest.compare import host
 from devtest.compare.fast_path import is_row_major, paired_blocks, same_bytes, surely_close_on_cpu
 from devtest.compare.host import Array, Dense
-from devtest.compare.mismatch import Index, MismatchSummary, WrongElement, compare_each, unravel
+from devtest.compare.mismatch import Index, MismatchSummary, WrongElement, summarize, unravel
 from devtest.compare.tolerance import EXACT_IN_FLOAT64, NanRule, Tolerance, is_close, is_inexact
 
 _MAX_IN_PYTHON = 8
@@ -47,7 +47,19 @@ def find_mismatches(
     if size > _MAX_IN_PYTHON:
         return _compare_block(host.read(actual), host.read(expected), tolerance, nan)
     x, y = _python_numbers(actual, size), _python_numbers(expected, size)
-    return compare_each(zip(range(size), x, y, strict=False), shape, tolerance, nan)
+    return _compare_each(zip(range(size), x, y, strict=False), shape, tolerance, nan)
+
+
+def _compare_each(
+    elements: Iterable[tuple[int, Any, Any]], shape: Index, tolerance: Tolerance, nan: NanRule
+) -> MismatchSummary | None:
+    """Apply ``is_close`` to each (position, actual, expected), and summarize the wrong ones."""
+    total = None
+    for position, actual, expected in elements:
+        if not is_close(actual, expected, tolerance, nan):
+            found = summarize(position, actual, expected, shape)
+            total = total.merged(found) if total else found
+    return total
 
 
 def _python_numbers(values: Dense, size: int) -> Any:
@@ -69,6 +81,7 @@ class _BlockSearch:
     tolerance: Tolerance
     nan: NanRule
     try_fast_path: bool = True
+    """False while many elements are wrong, when the cheap checks would only waste time."""
 
     def run(self, x: Any, y: Any, size: int) -> MismatchSummary | None:
         # For NumPy, 16-bit floats have to be widened first, so torch wins at a smaller size.
@@ -209,15 +222,16 @@ def _magnitude(y: Array, difference: Array) -> Array:
         return magnitude if is_finite else np.minimum(magnitude, np.finfo(y.dtype).max)
     if y.dtype is difference.dtype and y.dtype.kind == "f":
         return abs(y)
-    floats = y.astype(difference.dtype if difference.dtype.kind == "f" else np.float32)
-    return np.abs(floats, floats)
+    floats: Array = y.astype(difference.dtype if difference.dtype.kind == "f" else np.float32)
+    np.abs(floats, floats)
+    return floats
 
 
 def _compare_undecided(
     x: Array, y: Array, undecided: Array, shape: Index, tolerance: Tolerance, nan: NanRule
 ) -> MismatchSummary | None:
     elements = [(at, x.item(at), y.item(at)) for at in undecided.nonzero()[0].tolist()]
-    return compare_each(elements, shape, tolerance, nan)
+    return _compare_each(elements, shape, tolerance, nan)
 
 
 @dataclasses.dataclass

@@ -19,14 +19,8 @@ from devtest.compare.tolerance import PYTHON_NUMBERS
 
 _NUMBERS = (bool, int, float, complex, np.bool_, np.number)
 _TENSOR_LIKE = (torch.Tensor, np.ndarray)
-_SEQUENCES = (
-    abc.Sequence,
-    nn.Sequential,
-    nn.ModuleList,
-    nn.ParameterList,
-    torch.ScriptList,
-    Subset,
-)
+_MODULE_LISTS = (nn.Sequential, nn.ModuleList, nn.ParameterList)
+_SEQUENCES = (abc.Sequence, *_MODULE_LISTS, torch.ScriptList, Subset)
 _MAPPINGS = (abc.Mapping, nn.ModuleDict, nn.ParameterDict, torch.ScriptDict)
 
 

@@ -17,8 +17,7 @@ from torch.utils.dlpack import to_dlpack
 from devtest._compat import torch_tensors
 from devtest.compare import fast_path
 from devtest.compare.tolerance import EXACT
-from devtest.tensors.conversion import numpy_to_torch_dtype_dict
-from devtest.tensors.dtype_sets import DTYPES_BY_NAME
+from devtest.tensors.dtype_sets import DTYPES_BY_NAME, numpy_to_torch_dtype_dict
 
 Array = np.ndarray[Any, Any]
 Dense = torch.Tensor | Array

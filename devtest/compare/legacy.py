@@ -12,15 +12,7 @@ import torch
 from devtest.compare import host
 from devtest.compare.comparison import CompareOptions, compare
 from devtest.compare.mismatch import Mismatch, TensorMismatch
-from devtest.compare.tolerance import (
-    EXACT,
-    Number,
-    Tolerance,
-    distances,
-    is_close,
-    is_infinite,
-    is_time,
-)
+from devtest.compare.tolerance import EXACT, Tolerance, distances, is_close, is_infinite, is_time
 
 LegacyResult = tuple[bool, str | None]
 
@@ -94,7 +86,7 @@ def _explain(mismatch: Mismatch, tensor: torch.Tensor) -> str | None:
     )
 
 
-def _explain_scalars(part: str, a: Number, b: Number, tolerance: Tolerance) -> str:
+def _explain_scalars(part: str, a: float, b: float, tolerance: Tolerance) -> str:
     if a != a or b != b:
         return (
             f"Found {a} and {b} while comparing{part} and either one is nan and the other isn't, "

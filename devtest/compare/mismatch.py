@@ -2,22 +2,12 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from devtest.compare.tolerance import (
-    EXACT,
-    NanRule,
-    Number,
-    Tolerance,
-    distances,
-    is_close,
-    is_infinite,
-)
+from devtest.compare.tolerance import EXACT, Number, Tolerance, distances, is_infinite
 
 Index = tuple[int, ...]
-FlatElement = tuple[int, Number, Number]
-"""A position in row-major order, and the actual and expected values there."""
 
 
 class WrongElement(NamedTuple):
@@ -97,21 +87,8 @@ def unravel(position: int, shape: Sequence[int]) -> Index:
     return (position, *index) if shape else ()
 
 
-def compare_each(
-    elements: Iterable[FlatElement], shape: Sequence[int], tolerance: Tolerance, nan: NanRule
-) -> MismatchSummary | None:
-    """Apply ``is_close`` to each element, and summarize the wrong ones, if there are any."""
-    total = None
-    for element in elements:
-        if not is_close(element[1], element[2], tolerance, nan):
-            found = summarize(element, shape)
-            total = total.merged(found) if total else found
-    return total
-
-
-def summarize(element: FlatElement, shape: Sequence[int]) -> MismatchSummary:
-    """Return the summary of a single wrong element."""
-    position, actual, expected = element
+def summarize(position: int, actual: Number, expected: Number, shape: Index) -> MismatchSummary:
+    """Return the summary of a single wrong element. ``position`` is in row-major order."""
     at = unravel(position, shape)
     only = WrongElement(at, actual, expected)
     if actual != actual or expected != expected:
@@ -133,8 +110,9 @@ class OtherMismatch(NamedTuple):
     detail: str = ""
 
     def describe(self) -> str:
-        detail = f"\n{self.detail}" if self.detail else ""
-        return f"{self.headline}{_where(self.path)}{detail}"
+        path, headline, detail = self
+        first_line = headline + _where(path) if path else headline
+        return f"{first_line}\n{detail}" if detail else first_line
 
 
 class ScalarMismatch(NamedTuple):

@@ -22,8 +22,7 @@ from devtest.compare.tolerance import (
     is_close,
     is_inexact,
 )
-from devtest.tensors.conversion import to_numpy
-from devtest.tensors.dtype_sets import floating_types_and_half
+from devtest.tensors.dtype_sets import floating_types_and_half, to_numpy
 
 _NUMPY_FLOATS = {dtype: to_numpy(dtype) for dtype in floating_types_and_half()}
 

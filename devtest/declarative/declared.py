@@ -29,7 +29,7 @@ from devtest.opinfo.calls import (
     find_operator,
     has_parameter,
 )
-from devtest.tensors import conversion
+from devtest.tensors import dtype_sets
 from devtest.tensors.dtype_sets import DTYPES_BY_NAME, dtype_name
 from devtest.tensors.tree import map_leaves, tensor_leaves
 
@@ -74,7 +74,7 @@ def _to_integers(numbers: Array, dtype: torch.dtype) -> torch.Tensor:
         if number.imag or not low <= number.real <= high or number.real % 1:
             raise CastError(number, dtype)
         integers.append(int(number.real))
-    return torch.from_numpy(np.array(integers, conversion.torch_to_numpy_dtype_dict[dtype]))
+    return torch.from_numpy(np.array(integers, dtype_sets.torch_to_numpy_dtype_dict[dtype]))
 
 
 def _to_floats(numbers: Array, dtype: torch.dtype) -> torch.Tensor:
@@ -312,7 +312,7 @@ def _as_tensor(name: str, value: Any, dtype: torch.dtype | None) -> Any:
         return torch.from_numpy(array).view(dtype)
     if dtype is not None and array.dtype.kind in ("fc" if dtype.is_complex else "f"):
         return cast_or_skip(array, dtype, repr(name))
-    if conversion.has_corresponding_torch_dtype(array.dtype):
+    if dtype_sets.has_corresponding_torch_dtype(array.dtype):
         return torch.from_numpy(array)
     if same_name := DTYPES_BY_NAME.get(array.dtype.name):  # A dtype of the ml_dtypes package.
         return torch.from_numpy(array.view(f"u{array.itemsize}")).view(same_name)
@@ -323,7 +323,7 @@ def _as_attribute(value: Any) -> Any:
     if isinstance(value, np.ndarray | np.generic):
         return value.tolist()
     if isinstance(value, np.dtype) or (isinstance(value, type) and issubclass(value, np.generic)):
-        return conversion.numpy_to_torch_dtype(value)
+        return dtype_sets.numpy_to_torch_dtype(value)
     return value
 
 

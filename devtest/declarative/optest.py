@@ -36,8 +36,7 @@ from devtest.numerics.gradient_checks import (
     widen,
 )
 from devtest.opinfo.calls import summarize
-from devtest.tensors.conversion import numpy_to_torch_dtype_dict
-from devtest.tensors.dtype_sets import dtype_name
+from devtest.tensors.dtype_sets import dtype_name, numpy_to_torch_dtype_dict
 from devtest.tensors.tree import tensor_leaves
 from devtest.torch_names.decorators import wrapper_set_seed
 

@@ -24,7 +24,8 @@ from devtest.expectations.table import ExpectationTable, load_table
 Names = str | Iterable[str] | None
 
 PRIVATEUSE1 = "privateuse1"
-ENTRY_POINT_GROUP = "devtest.devices"
+_ONLY_KEY = settings.PYTORCH_TESTING_DEVICE_ONLY_FOR_KEY
+_EXCEPT_KEY = settings.PYTORCH_TESTING_DEVICE_EXCEPT_FOR_KEY
 
 BUILTIN_PLUGINS = {settings.SIM: "devtest.sim.activation:enable_sim"}
 """For each type that ships with devtest and starts on request, the function that registers it."""
@@ -181,11 +182,9 @@ def unused(flagged: Iterable[str], with_tests: Collection[str | None]) -> list[s
 
 def requested_by_environment() -> tuple[set[str], set[str]]:
     """Return the names in the ONLY_FOR and EXCEPT_FOR variables."""
-    only_key = settings.PYTORCH_TESTING_DEVICE_ONLY_FOR_KEY
-    except_key = settings.PYTORCH_TESTING_DEVICE_EXCEPT_FOR_KEY
-    only = parse_required(settings.text(only_key), only_key)
-    excepted = parse_names(settings.text(except_key), except_key)
-    _check_disjoint(only, excepted, f"{only_key} and {except_key}")
+    only = parse_required(settings.text(_ONLY_KEY), _ONLY_KEY)
+    excepted = parse_names(settings.text(_EXCEPT_KEY), _EXCEPT_KEY)
+    _check_disjoint(only, excepted, f"{_ONLY_KEY} and {_EXCEPT_KEY}")
     return only, excepted
 
 
@@ -287,7 +286,7 @@ def also_runs(device: str) -> list[str]:
 def installed_plugins() -> dict[str, list[metadata.EntryPoint]]:
     """Return the entry points by name, without loading them, sorted so that processes agree."""
     found: dict[str, list[metadata.EntryPoint]] = {}
-    for entry in metadata.entry_points(group=ENTRY_POINT_GROUP):
+    for entry in metadata.entry_points(group="devtest.devices"):
         found.setdefault(entry.name.casefold(), []).append(entry)
     return dict(sorted(found.items()))
 
@@ -318,13 +317,8 @@ def was_imported_by_others(name: str) -> bool:
 
 def _is_wanted(name: str) -> bool:
     """Say whether the environment allows a type. If it does not, its package is not imported."""
-    only, excepted = (
-        settings.split_names(settings.text(key).casefold())
-        for key in (
-            settings.PYTORCH_TESTING_DEVICE_ONLY_FOR_KEY,
-            settings.PYTORCH_TESTING_DEVICE_EXCEPT_FOR_KEY,
-        )
-    )
+    only = settings.split_names(settings.text(_ONLY_KEY).casefold())
+    excepted = settings.split_names(settings.text(_EXCEPT_KEY).casefold())
     # Only loading a plug-in tells whether it is the PrivateUse1 back end.
     allowed = not only or any(each == name or each.startswith("privateuse") for each in only)
     return allowed and name not in excepted
@@ -355,9 +349,8 @@ def _import_plugin(name: str) -> DeviceType:
     if not isinstance(device_type, DeviceType):
         raise _plugin_error(entry, f"gives {device_type!r}, which is not a DeviceType")
     if (own_name := getattr(device_type, "name", None)) != name:
-        raise _plugin_error(
-            entry, f"gives a DeviceType whose name is {own_name!r}, and not {name!r}"
-        )
+        problem = f"gives a DeviceType whose name is {own_name!r}, and not {name!r}"
+        raise _plugin_error(entry, problem)
     return device_type
 
 
@@ -372,6 +365,5 @@ def _package(entry: metadata.EntryPoint) -> str:
 def _plugin_error(entry: metadata.EntryPoint, problem: str) -> UsageError:
     return UsageError(
         f"The device plug-in `{entry.name} = {entry.value}` of {_package(entry)} {problem}.\n"
-        "Repair or uninstall that package, or leave it out with "
-        f"{settings.PYTORCH_TESTING_DEVICE_EXCEPT_FOR_KEY}={entry.name}."
+        f"Repair or uninstall that package, or leave it out with {_EXCEPT_KEY}={entry.name}."
     )

@@ -23,7 +23,7 @@ from devtest.opinfo.calls import parameters_of
 from devtest.opinfo.info import Function, OpInfo
 from devtest.opinfo.torch_adapter import AdaptedOpInfo
 from devtest.tensors import tree
-from devtest.tensors.conversion import to_numpy
+from devtest.tensors.dtype_sets import to_numpy
 
 ExpectedOutputs = list[Array | None]
 """One array for each output, or None for an output that the reference does not give."""

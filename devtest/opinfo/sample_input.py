@@ -9,9 +9,8 @@ import numpy as np
 import torch
 
 from devtest.errors import UsageError
-from devtest.tensors.conversion import to_numpy
 from devtest.tensors.creation import noncontiguous_like
-from devtest.tensors.dtype_sets import dtype_name
+from devtest.tensors.dtype_sets import dtype_name, to_numpy
 from devtest.tensors.tree import map_leaves
 
 _ITEMS_SHOWN = 8

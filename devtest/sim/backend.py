@@ -1,7 +1,8 @@
 """Installing sim into torch, with the parts that torch's support for Python back ends lacks.
 
 Those are a device guard that never throws, an autograd engine that needs no device thread, the
-storage methods that would call an allocator, and the C functions behind ``torch.accelerator``.
+storage methods that would call an allocator, ``torch.Generator("sim")``, and the C functions behind
+``torch.accelerator``.
 """
 
 import ctypes
@@ -18,8 +19,9 @@ from torch import _C, UntypedStorage
 from torch.multiprocessing.reductions import reduce_storage
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
-from devtest.sim import autocast, generators, memory, module, operators
+from devtest.sim import memory, module, operators
 from devtest.sim.dispatch import NAME, hidden_from_modes, index_of, uncompiled, uninterrupted
+from devtest.sim.launch import SimGenerator
 
 
 def install() -> None:
@@ -30,8 +32,8 @@ def install() -> None:
         for_tensor=False, for_module=False, for_packed_sequence=False, for_storage=True
     )
     operators.install()
-    autocast.install()
-    generators.install()
+    module.manual_seed_all(torch.initial_seed())  # A torch.manual_seed may have come before sim.
+    torch.Generator = Generator  # type: ignore[misc]
     _install_storages()
     _install_accelerator()
 
@@ -181,6 +183,31 @@ def _pickle_storage(storage: UntypedStorage) -> Any:
     if storage.device.type != NAME:
         return reduce_storage(storage)
     return operator.methodcaller("to", device=storage.device), (storage.cpu(),)
+
+
+# torch.Generator
+
+
+class _GeneratorMeta(type(_C.Generator)):  # type: ignore[misc]
+    """Makes ``isinstance`` and ``issubclass`` treat the replacement as torch's own class."""
+
+    def __instancecheck__(cls, instance: object) -> bool:
+        return cls.__subclasscheck__(type(instance))
+
+    def __subclasscheck__(cls, subclass: type) -> bool:
+        return type.__subclasscheck__(_C.Generator if cls is Generator else cls, subclass)
+
+
+class Generator(_C.Generator, metaclass=_GeneratorMeta):
+    """A replacement for ``torch.Generator``, whose constructor rejects a device made in Python."""
+
+    __module__ = "torch"
+
+    @uncompiled
+    def __new__(cls, device: Any = "cpu") -> Any:
+        if torch.device(device).type == NAME:
+            return SimGenerator(index_of(device))
+        return _C.Generator.__new__(_C.Generator if cls is Generator else cls, device)  # type: ignore[call-arg]
 
 
 # torch.accelerator

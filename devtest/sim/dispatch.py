@@ -1,4 +1,4 @@
-"""The two devices, and the registration of Python kernels that behave like compiled ones."""
+"""The two devices, and decorators that make a Python kernel behave like a compiled one."""
 
 import dis
 import functools
@@ -9,19 +9,13 @@ from typing import Any, TypeVar
 
 import torch
 from torch import _C
-from torch._ops import OpOverload
 
 F = TypeVar("F", bound=Callable[..., Any])
 DeviceLike = torch.device | str | int | None
 
 NAME = "sim"
 COUNT = 2
-KEY = "PrivateUse1"
-AUTOGRAD_KEY = "AutogradPrivateUse1"
 _RESUME_WITHOUT_SIGNALS = 2
-
-# A registration lasts as long as its library.
-_library = functools.cache(lambda namespace: torch.library.Library(namespace, "IMPL"))
 
 
 class _CurrentDevice(threading.local):
@@ -60,22 +54,6 @@ _ABOVE_KERNELS = key_set(
     *("AutogradFunctionality", "AutogradOther", "ADInplaceOrView"),
     *("AutocastCPU", "AutocastPrivateUse1", "Python", "PythonTLSSnapshot"),
 )
-
-
-def overload(name: str) -> OpOverload:
-    """Return the operator of a name such as ``aten::add.Tensor``."""
-    path = name.replace("::", ".") + ("" if "." in name else ".default")
-    found: OpOverload = operator.attrgetter(path)(torch.ops)
-    return found
-
-
-def register(op: OpOverload, kernel: Callable[..., Any], *keys: str) -> None:
-    for key in keys or (KEY,):
-        _library(op.namespace).impl(op, kernel, key)
-
-
-def register_fallback(kernel: Callable[..., Any], key: str) -> None:
-    _library("_").fallback(kernel, key)
 
 
 def uncompiled(function: F) -> F:

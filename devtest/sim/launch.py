@@ -1,23 +1,23 @@
 """The kernel of nearly every operator: it checks devices, and calls the CPU's kernel.
 
-It also simulates device-side asserts. As on a GPU, one is silent until the host next waits for the
-device, and after that every operator raises.
+A random kernel gets the device's own generator. A failed device-side assert is silent, as on a GPU,
+until the host next waits for the device. After that, every operator raises.
 """
 
 import contextlib
 import functools
 import os
 import sys
+import weakref
 from collections.abc import Callable, Iterator
-from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
-from torch import Tensor
+from torch import _C, Tensor
 from torch._ops import OpOverload
 
-from devtest.sim import generators, memory
-from devtest.sim.dispatch import NAME, current, hidden_from_modes, index_of
+from devtest.sim import memory
+from devtest.sim.dispatch import COUNT, NAME, current, hidden_from_modes, index_of
 from devtest.sim.memory import HOST
 
 Function = Callable[..., Any]
@@ -32,13 +32,11 @@ _CHECKED_VALUES = {
 }
 # CUDA's kernels move these inputs to the device themselves.
 _FROM_HOST = {
-    ("index", "indices"),
-    ("_index_put_impl_", "indices"),
-    ("bernoulli_", "p"),
-    ("_ctc_loss", "input_lengths"),
-    ("_ctc_loss", "target_lengths"),
-    ("_ctc_loss_backward", "input_lengths"),
-    ("_ctc_loss_backward", "target_lengths"),
+    "index": ("indices",),
+    "_index_put_impl_": ("indices",),
+    "bernoulli_": ("p",),
+    "_ctc_loss": ("input_lengths", "target_lengths"),
+    "_ctc_loss_backward": ("input_lengths", "target_lengths"),
 }
 _WAITING_TAGS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
@@ -51,6 +49,7 @@ class ArgumentTraits(NamedTuple):
     is_written: bool
     may_be_on_host: bool
     is_checked: bool
+    """Whether a GPU checks its values inside the kernel."""
 
 
 class OpTraits(NamedTuple):
@@ -68,21 +67,22 @@ class OpTraits(NamedTuple):
 def traits_of(op: OpOverload) -> OpTraits:
     """Read an operator's traits from its schema and tags."""
     name, parameters = op.overloadpacket.__name__, {}
+    checked = _INDEX_NAMES + _CHECKED_VALUES.get(name, ())
     for argument in op._schema.arguments:
         is_written = bool(argument.alias_info and argument.alias_info.is_write)
         parameters[argument.name] = ArgumentTraits(
             argument.name,
             is_tensor=str(argument.type) in ("Tensor", "Optional[Tensor]"),
             is_written=is_written,
-            may_be_on_host=(name, argument.name) in _FROM_HOST,
-            is_checked=not is_written and _is_checked(name, argument.name),
+            may_be_on_host=argument.name in _FROM_HOST.get(name, ()),
+            is_checked=not is_written and argument.name in checked,
         )
     return OpTraits(
         name,
         parameters,
         # `index` has such a tag only because it also accepts masks.
         waits=name != "index" and not _WAITING_TAGS.isdisjoint(op.tags),
-        is_random="generator" in parameters or torch.Tag.nondeterministic_seeded in op.tags,
+        is_random=torch.Tag.nondeterministic_seeded in op.tags,
         has_checks=any(parameter.is_checked for parameter in parameters.values()),
     )
 
@@ -96,8 +96,6 @@ def kernel_for(op: OpOverload, on_host: Function | None = None) -> Function:
 
 class KernelCall:
     """One call of an operator."""
-
-    __slots__ = ("_aliases", "_device", "_function", "_op", "_originals", "_traits", "_written")
 
     def __init__(self, op: OpOverload, function: Function) -> None:
         self._op, self._function, self._traits = op, function, traits_of(op)
@@ -188,8 +186,18 @@ class KernelCall:
         return self._call(valid, kwargs)
 
     def _call(self, args: list[Any], kwargs: dict[str, Any]) -> Any:
-        if self._traits.is_random:
-            return _call_random(self._function, self._traits, self._index, args, kwargs)
+        parameters = self._traits.parameters
+        if "generator" in parameters:
+            given = dict(zip(parameters, args, strict=False), **kwargs).get("generator")
+            if given is None:
+                kwargs = {**kwargs, "generator": default_generators[self._index]}
+            elif given._cdata not in _generators_by_address:
+                raise RuntimeError(
+                    f"Expected a 'sim' device type for generator but found '{given.device.type}'"
+                )
+        elif self._traits.is_random:
+            with _as_cpu_default(default_generators[self._index]):
+                return self._function(*args, **kwargs)
         return self._function(*args, **kwargs)
 
     def _to_device(self, result: Any) -> Any:
@@ -202,28 +210,51 @@ class KernelCall:
         return result
 
 
-def _call_random(
-    function: Function, traits: OpTraits, index: int, args: list[Any], named: dict[str, Any]
-) -> Any:
-    """Call a random CPU kernel with the device's generator, leaving the CPU's unchanged."""
-    if "generator" not in traits.parameters:
-        return _with_default_swapped(generators.defaults[index], lambda: function(*args, **named))
-    given = dict(zip(traits.parameters, args, strict=False), **named).get("generator")
-    if given is None:
-        return function(*args, **{**named, "generator": generators.defaults[index]})
-    if given._cdata not in generators.by_address:
-        raise RuntimeError(
-            f"Expected a 'sim' device type for generator but found '{given.device.type}'"
-        )
-    return function(*args, **named)
+# Random numbers
+
+# A kernel gets a new Python object for its generator, so generators are looked up by address.
+_generators_by_address = weakref.WeakValueDictionary[int, "SimGenerator"]()
 
 
-def _with_default_swapped(generator: generators.SimGenerator, call: Callable[[], Any]) -> Any:
+class SimGenerator(_C.Generator):
+    """A CPU generator that reports sim as its device."""
+
+    _index: int
+
+    def __new__(cls, index: int) -> Self:
+        generator = super().__new__(cls)
+        generator._index = index
+        _generators_by_address[generator._cdata] = generator  # type: ignore[attr-defined]
+        return generator
+
+    @property
+    def device(self) -> torch.device:  # type: ignore[override]
+        return torch.device(NAME, self._index)
+
+    def clone_state(self) -> "SimGenerator":
+        return _restored(self._index, self.get_state())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _restored, (self._index, self.get_state())
+
+
+def _restored(index: int, state: torch.Tensor) -> SimGenerator:
+    generator = SimGenerator(index)
+    generator.set_state(state)
+    return generator
+
+
+default_generators = tuple(map(SimGenerator, range(COUNT)))
+
+
+@contextlib.contextmanager
+def _as_cpu_default(generator: SimGenerator) -> Iterator[None]:
+    """Make kernels that take no generator draw from this one, leaving the CPU's unchanged."""
     host = torch.default_generator
     saved = host.get_state()
     host.set_state(generator.get_state())
     try:
-        return call()
+        yield
     finally:
         generator.set_state(host.get_state())
         host.set_state(saved)
@@ -263,11 +294,6 @@ class DeviceAssertState:
 fault = DeviceAssertState()
 
 
-def _is_checked(op_name: str, parameter: str) -> bool:
-    """Say whether a GPU checks the values of this input inside the kernel."""
-    return parameter in _INDEX_NAMES or parameter in _CHECKED_VALUES.get(op_name, ())
-
-
 def _valid_stand_in(op_name: str, value: Any) -> Any:
     """Return a replacement for a checked input, with values that pass every assert.
 
@@ -284,7 +310,7 @@ def _valid_stand_in(op_name: str, value: Any) -> Any:
 
 
 def _call_site() -> str:
-    frame: FrameType = sys._getframe()
+    frame = sys._getframe()
     while frame.f_back and frame.f_code.co_filename.startswith(_LIBRARIES):
         frame = frame.f_back
     return f"{frame.f_code.co_filename}:{frame.f_lineno}"

@@ -8,11 +8,10 @@ from typing import Any, NoReturn
 import torch
 from torch import Stream as Stream
 
-from devtest.sim import dispatch, generators, memory, operators
+from devtest.sim import dispatch, memory, operators
 from devtest.sim.dispatch import NAME, DeviceLike, index_of
-from devtest.sim.launch import fault
+from devtest.sim.launch import default_generators, fault
 
-default_generators = generators.defaults
 _initialized = True  # Without it, checkpointing would not replay this device's random numbers.
 
 

@@ -1,6 +1,7 @@
-"""The kernel that each of aten's operators, and each collective, gets on sim."""
+"""The kernels that sim registers: for aten's operators, for autocast and for collectives."""
 
 import functools
+import operator
 import warnings
 from typing import Any
 
@@ -11,22 +12,22 @@ from torch._ops import OpOverload
 
 from devtest.sim import memory
 from devtest.sim.dispatch import (
-    AUTOGRAD_KEY,
     CPU,
-    KEY,
     NAME,
     current,
     hidden_from_modes,
     index_of,
-    overload,
-    register,
-    register_fallback,
+    key_set,
     uncompiled,
 )
 from devtest.sim.launch import Function, fault, kernel_for, traits_of
 from devtest.sim.memory import HOST
+from devtest.tensors.tree import leaves, map_leaves
 
 aten = torch.ops.aten
+
+_KEY = "PrivateUse1"
+_AUTOGRAD_KEY = "AutogradPrivateUse1"
 
 # These have one kernel for all devices, but it branches on the device and has no case for sim.
 _BRANCH_ON_DEVICE = (
@@ -35,28 +36,50 @@ _BRANCH_ON_DEVICE = (
 )
 _OTHER_LAYOUTS = ("Sparse", "SparseCsr", "Quantized", "NestedTensor")
 
+# A registration lasts as long as its library.
+_library = functools.cache(lambda namespace: torch.library.Library(namespace, "IMPL"))
+
 
 def install() -> None:
     kernels = {op: _view(op) if op.is_view else kernel_for(op) for op in _with_cpu_kernels()}
     for op, kernel in (kernels | _special_kernels()).items():
-        register(op, kernel)
-    for op, composite in _FUSED_CELLS.items():
-        register(op, composite, KEY, AUTOGRAD_KEY)
+        _register(op, kernel)
+    _register(aten._thnn_fused_lstm_cell.default, _lstm, _KEY, _AUTOGRAD_KEY)
+    _register(aten._thnn_fused_gru_cell.default, _gru, _KEY, _AUTOGRAD_KEY)
     for layout in _OTHER_LAYOUTS:
-        register_fallback(_raise_unsupported_layout, layout + KEY)
+        _library("_").fallback(_raise_unsupported_layout, layout + _KEY)
     _install_transfers()
+    _install_autocast()
     _install_collectives()
+
+
+def _register(op: OpOverload, kernel: Function, *keys: str) -> None:
+    for key in keys or (_KEY,):
+        _library(op.namespace).impl(op, kernel, key)
+
+
+def _overload(name: str) -> OpOverload:
+    """Return the operator of a name such as ``aten::add.Tensor``."""
+    path = name.replace("::", ".") + ("" if "." in name else ".default")
+    found: OpOverload = operator.attrgetter(path)(torch.ops)
+    return found
+
+
+def _registered_for(key: str, namespace: str = "aten") -> list[OpOverload]:
+    """List the operators of a namespace that have a kernel for a dispatch key."""
+    names = _C._dispatch_get_registrations_for_dispatch_key(key)
+    return [_overload(name) for name in names if name.startswith(f"{namespace}::")]
 
 
 def _with_cpu_kernels() -> list[OpOverload]:
     """List aten's operators that have a CPU kernel. A CPU-only custom operator must fail on sim."""
-    names = [
-        name
-        for name in _C._dispatch_get_registrations_for_dispatch_key("CPU")
-        if name.startswith("aten::")
-        and not _C._dispatch_has_kernel_for_dispatch_key(name, "CompositeImplicitAutograd")
+    has_kernel = _C._dispatch_has_kernel_for_dispatch_key
+    ops = [
+        op
+        for op in _registered_for("CPU")
+        if not has_kernel(op.name(), "CompositeImplicitAutograd")
     ]
-    return list(map(overload, [*names, *_BRANCH_ON_DEVICE]))
+    return [*ops, *map(_overload, _BRANCH_ON_DEVICE)]
 
 
 def _special_kernels() -> dict[OpOverload, Function]:
@@ -109,7 +132,7 @@ def _set_storage(tensor: Tensor, storage: Any, *geometry: Any) -> Tensor:
         )
     host = memory.buffer_of(storage).host
     before = host.nbytes()
-    alias = torch.empty(0, dtype=tensor.dtype, device=memory.HOST)
+    alias = torch.empty(0, dtype=tensor.dtype, device=HOST)
     aten.set_.source_Storage_storage_offset(alias, host, *geometry)
     memory.poison(host, tensor.dtype, before)
     memory.set_storage_like(tensor, memory.sync_storage(storage), alias)
@@ -125,11 +148,11 @@ def _raise_unsupported_layout(op: OpOverload, *args: Any, **kwargs: Any) -> None
 
 
 def _install_transfers() -> None:
-    register(aten.copy_.default, hidden_from_modes(_copy))
-    register(aten._to_copy.default, hidden_from_modes(_to_copy))
-    register(aten._has_compatible_shallow_copy_type.default, _can_swap_data, KEY, AUTOGRAD_KEY)
-    register(aten._pin_memory.default, hidden_from_modes(_pin), "CPU")
-    register(aten.is_pinned.default, hidden_from_modes(_is_pinned), "CPU")
+    _register(aten.copy_.default, hidden_from_modes(_copy))
+    _register(aten._to_copy.default, hidden_from_modes(_to_copy))
+    _register(aten._has_compatible_shallow_copy_type.default, _can_swap_data, _KEY, _AUTOGRAD_KEY)
+    _register(aten._pin_memory.default, hidden_from_modes(_pin), "CPU")
+    _register(aten.is_pinned.default, hidden_from_modes(_is_pinned), "CPU")
 
 
 @functools.cache
@@ -139,7 +162,7 @@ def follow_current_device() -> None:
     It slows every ``to`` in the process, so it waits until a device other than 0 is selected.
     """
     for op in (aten.to.device, aten.to.dtype_layout):
-        register(op, functools.partial(_to, op), "CPU", "AutogradCPU", KEY, AUTOGRAD_KEY)
+        _register(op, functools.partial(_to, op), "CPU", "AutogradCPU", _KEY, _AUTOGRAD_KEY)
 
 
 @uncompiled
@@ -154,12 +177,9 @@ def _to(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
 
 
 def _copy(target: Tensor, source: Any, non_blocking: bool = False) -> Tensor:
-    if not isinstance(source, Tensor):  # torch has unwrapped a scalar.
-        _wait(target.device, target.device, non_blocking)
-        _on_cpu(target).copy_(source)
-        return target
-    _wait(source.device, target.device, non_blocking)
-    _on_cpu(target).copy_(_on_cpu(source))
+    is_tensor = isinstance(source, Tensor)  # torch unwraps a scalar.
+    _wait(source.device if is_tensor else target.device, target.device, non_blocking)
+    _on_cpu(target).copy_(_on_cpu(source) if is_tensor else source)
     return target
 
 
@@ -210,6 +230,7 @@ def _is_pinned(tensor: Tensor, device: torch.device | None = None) -> bool:
 
 
 # LSTM and GRU call these fused cells on any device but the CPU, which has no kernels for them.
+# The last result is a workspace. It is empty, since autograd does not use the fused backward here.
 
 
 @uncompiled
@@ -223,7 +244,7 @@ def _lstm(
     gates = _biased(from_input, input_bias) + _biased(from_hidden, hidden_bias)
     input_gate, forget_gate, candidate, output_gate = gates.chunk(4, dim=1)
     cell = forget_gate.sigmoid() * cell + input_gate.sigmoid() * candidate.tanh()
-    return output_gate.sigmoid() * cell.tanh(), cell, _no_workspace(cell)
+    return output_gate.sigmoid() * cell.tanh(), cell, cell.new_empty(0)
 
 
 @uncompiled
@@ -237,22 +258,67 @@ def _gru(
     input_reset, input_update, input_new = _biased(from_input, input_bias).chunk(3, dim=1)
     hidden_reset, hidden_update, hidden_new = _biased(from_hidden, hidden_bias).chunk(3, dim=1)
     new = (input_new + (input_reset + hidden_reset).sigmoid() * hidden_new).tanh()
-    return new + (input_update + hidden_update).sigmoid() * (hidden - new), _no_workspace(hidden)
+    return new + (input_update + hidden_update).sigmoid() * (hidden - new), hidden.new_empty(0)
 
 
 def _biased(gates: Tensor, bias: Tensor | None) -> Tensor:
     return gates if bias is None else gates + bias
 
 
-def _no_workspace(like: Tensor) -> Tensor:
-    """Return an empty workspace. Autograd differentiates these cells without the fused backward."""
-    return like.new_empty(0)
+# torch.autocast("sim"), which casts the same operators as CUDA's autocast, in the same way
+
+_AUTOCAST_KEY = "AutocastPrivateUse1"
+_AUTOCAST_KEY_SET = key_set(_AUTOCAST_KEY)
+
+_LOWER_FAMILIES = ("conv", "mm", "mv", "matmul", "_cell", "attention")
+_LOWER_PRECISION = ("addr", "einsum", "linalg_multi_dot", "linalg_vecdot", "linear", "prelu")
+_PROMOTED = (
+    *("addcdiv", "addcmul", "atan2", "bilinear", "cross", "dot", "grid_sampler", "index_put"),
+    *("scatter_add", "tensordot", "vdot"),
+)
+_ACCUMULATED = (
+    *("cumprod", "cumsum", "linalg_matrix_norm", "linalg_vector_norm", "log_softmax", "prod"),
+    *("softmax", "sum"),
+)
 
 
-_FUSED_CELLS = {
-    torch.ops.aten._thnn_fused_lstm_cell.default: _lstm,
-    torch.ops.aten._thnn_fused_gru_cell.default: _gru,
-}
+def _install_autocast() -> None:
+    _library("_").fallback(torch.library.fallthrough_kernel, _AUTOCAST_KEY)
+    for op in _registered_for("AutocastCUDA"):
+        _register(op, functools.partial(_autocast, op), _AUTOCAST_KEY)
+
+
+@uncompiled
+def _autocast(op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
+    name = op.overloadpacket.__name__
+    if name == "binary_cross_entropy":
+        raise RuntimeError(
+            "torch.nn.functional.binary_cross_entropy and torch.nn.BCELoss are unsafe to autocast. "
+            "Use binary_cross_entropy_with_logits or BCEWithLogitsLoss, without the sigmoid."
+        )
+    arguments, narrow = (args, kwargs), torch.get_autocast_dtype(NAME)
+    with _C.DisableTorchFunction(), _C._ExcludeDispatchKeyGuard(_AUTOCAST_KEY_SET):
+        if name in _ACCUMULATED:  # Ask for a float32 result, unless the caller chose a dtype.
+            has_dtype = any(isinstance(x, torch.dtype) for x in leaves(arguments))
+            if _is_castable(args[0]) and not has_dtype:
+                kwargs["dtype"] = torch.float32
+            return op(*args, **kwargs)
+        if name in _PROMOTED:
+            is_lowered = all(x.dtype is narrow for x in leaves(arguments) if _is_castable(x))
+        else:
+            is_lowered = name in _LOWER_PRECISION or any(part in name for part in _LOWER_FAMILIES)
+        dtype = narrow if is_lowered else torch.float32
+        args, kwargs = map_leaves(lambda x: x.to(dtype) if _is_castable(x) else x, arguments)
+        return op(*args, **kwargs)
+
+
+def _is_castable(value: object) -> bool:
+    return (
+        isinstance(value, Tensor)
+        and value.device.type == NAME
+        and value.is_floating_point()
+        and value.dtype is not torch.float64
+    )
 
 
 # torch.distributed, for which gloo works on the CPU aliases
@@ -264,10 +330,8 @@ def _install_collectives() -> None:
     dist.Backend.default_device_backend_map[NAME] = dist.Backend.GLOO
     dist.Backend.backend_capability[dist.Backend.GLOO].append(NAME)
     with warnings.catch_warnings(action="ignore"):  # torch warns that kernels are overridden.
-        for name in _C._dispatch_get_registrations_for_dispatch_key(KEY):
-            if name.startswith("c10d::"):
-                op = overload(name)
-                register(op, kernel_for(op, functools.partial(_on_gloo, op)))
+        for op in _registered_for(_KEY, "c10d"):
+            _register(op, kernel_for(op, functools.partial(_on_gloo, op)))
 
 
 def _on_gloo(op: OpOverload, *args: Any, **kwargs: Any) -> Any:

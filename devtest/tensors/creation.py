@@ -1,4 +1,4 @@
-"""Creating test tensors: ``make_tensor``, and noncontiguous and sparse ones.
+"""Creating test tensors: ``make_tensor``, noncontiguous and sparse ones, and scalars from bytes.
 
 Suites have tolerances tuned to the values of ``torch.testing.make_tensor``. So ``make_tensor``
 draws the same values as torch does, and then moves only those that fall outside the range.
@@ -13,8 +13,11 @@ from typing import Any, NamedTuple
 import torch
 
 from devtest._compat.torch_tensors import mark_uncoalesced
+from devtest.tensors.dtype_sets import dtype_name
 
 Device = str | torch.device | int | None
+_Sampler = Callable[[tuple[int, ...], Device], torch.Tensor]
+"""Draws a tensor of a shape on a device. Its dtype and range are fixed."""
 
 _REQUIRED: Any = object()
 _PLAIN_BOUNDS = frozenset((type(None), int, float))
@@ -83,7 +86,7 @@ def make_tensor(
     if type(low) not in _PLAIN_BOUNDS or type(high) not in _PLAIN_BOUNDS:
         low, high = _as_number(low), _as_number(high)
 
-    result = _sampler(dtype, low, high, bool(exclude_zero)).draw(shape, device)
+    result = _sampler(dtype, low, high, bool(exclude_zero))(shape, device)
     if noncontiguous:
         result = result[..., 1::2]
     elif memory_format is not None:
@@ -151,6 +154,27 @@ def random_coo(
     return tensor.coalesce() if coalesced else mark_uncoalesced(tensor)
 
 
+def bytes_to_scalar(
+    byte_list: Sequence[int], dtype: torch.dtype, device: str | torch.device
+) -> torch.Tensor:
+    """Return the 0-d tensor that is stored as the given bytes.
+
+    Args:
+        byte_list: One integer from 0 to 255 for each byte, in the machine's byte order.
+        dtype: The dtype of the result.
+        device: The device of the result.
+    """
+    if len(byte_list) != dtype.itemsize or not all(0 <= byte <= 255 for byte in byte_list):
+        raise ValueError(
+            f"A {dtype_name(dtype)} takes {dtype.itemsize} bytes, each from 0 to 255, "
+            f"but got {list(byte_list)}."
+        )
+    stored = torch.tensor(byte_list, dtype=torch.uint8, device="cpu")
+    # A bool that is stored as anything but 0 or 1 is undefined behaviour in a kernel.
+    value = stored.bool() if dtype is torch.bool else stored.view(dtype)
+    return value.reshape(()).to(device)
+
+
 # Which values of a dtype lie in a range
 
 
@@ -209,18 +233,12 @@ INTEGER_LIMITS = {
 }
 
 
-def _check_order(low: float, high: float) -> None:
-    """Raise unless ``low < high``."""
+def _check_range(dtype: torch.dtype, low: float, high: float, limits: tuple[float, float]) -> None:
+    """Raise unless ``low < high`` and the range overlaps the ``limits`` of the dtype."""
     if low != low or high != high:
         raise ValueError(f"`low` and `high` cannot be NaN, but got {low=} and {high=}")
     if low >= high:
         raise ValueError(f"`low` must be less than `high`, but got {low} >= {high}")
-
-
-def _check_overlap(
-    dtype: torch.dtype, low: float, high: float, limits: tuple[float, float]
-) -> None:
-    """Raise if the range lies beyond the ``limits`` of the dtype."""
     if high < limits[0] or low >= limits[1]:
         raise ValueError(
             f"The value interval specified by `low` and `high` is [{low}, {high}), "
@@ -246,82 +264,19 @@ def _nearest_nonzero(step: float, least: float, greatest: float) -> float:
     return max(least, min(step, greatest)) if greatest > 0 else min(greatest, max(-step, least))
 
 
-# Drawing them
-
-
-class _IntegerSampler(NamedTuple):
-    """How to draw integers or bools from ``range(start, stop)``."""
-
-    dtype: torch.dtype
-    start: int
-    stop: int
-    zero_substitute: float | None
-
-    def draw(self, shape: tuple[int, ...], device: Device) -> torch.Tensor:
-        dtype, start, stop, zero_substitute = self
-        if stop < _SIGN_BIT:
-            result = torch.randint(start, stop, shape, dtype=dtype, device=device)
-        else:  # torch takes its bounds as int64: draw 2**63 lower, then flip the sign bit.
-            result = torch.empty(shape, dtype=torch.int64, device=device)
-            result.random_(start - _SIGN_BIT, stop - _SIGN_BIT if stop < 2 * _SIGN_BIT else None)
-            result = result.bitwise_xor_(-_SIGN_BIT).view(dtype)
-        if zero_substitute is not None:
-            # The wide unsigned types have almost no kernels.
-            _replace_zeros(result.view(_SIGNED.get(dtype, dtype)), zero_substitute)
-        return result
-
-
-class _FloatSampler(NamedTuple):
-    """How to draw floating or complex numbers from ``scale * [low, high)``."""
-
-    dtype: torch.dtype
-    low: float
-    high: float
-    scale: int
-    """2 if the width of the range overflows the dtype, which ``uniform_`` refuses."""
-    ends: tuple[float, float] | None
-    """The least and the greatest value allowed, or None if the bounds are equal."""
-    in_range_on_cpu: bool
-    """Whether the CPU's kernel cannot round beyond ``ends``, which saves a pass."""
-    zero_substitute: float | None
-
-    def draw(self, shape: tuple[int, ...], device: Device) -> torch.Tensor:
-        dtype, low, high, scale, ends, in_range_on_cpu, zero_substitute = self
-        is_float8 = dtype.itemsize == 1
-        result = torch.empty(shape, dtype=torch.float32 if is_float8 else dtype, device=device)
-        parts = torch.view_as_real(result) if dtype.is_complex else result
-        parts.uniform_(low, high)
-        if scale != 1:
-            parts.mul_(scale)
-        if zero_substitute is not None:
-            if is_float8:
-                result.copy_(result.to(dtype))
-            _replace_zeros(result, zero_substitute)
-        if ends and not (in_range_on_cpu if result.is_cpu else result.is_meta):
-            parts.clamp_(*ends)
-            if zero_substitute is not None and 0 in ends:
-                _replace_zeros(result, zero_substitute)
-        if ends is None:
-            warnings.warn(
-                "Passing `low==high` to `torch.testing.make_tensor` for floating or complex types "
-                "is deprecated, and devtest's make_tensor follows it. Use `torch.full` instead.",
-                FutureWarning,
-                stacklevel=3,
-            )
-        return result.to(dtype) if is_float8 else result
-
-
-def _replace_zeros(tensor: torch.Tensor, value: float) -> None:
-    tensor.masked_fill_(tensor == 0, value)
+# Drawing the values
 
 
 @functools.lru_cache(maxsize=1024)
 def _sampler(
     dtype: torch.dtype, low: float | None, high: float | None, exclude_zero: bool
-) -> _IntegerSampler | _FloatSampler:
+) -> _Sampler:
     """Validate the arguments, and work out all that does not depend on the shape or device."""
     if dtype is torch.bool:
-        return _bool_sampler(0 if low is None else low, 2 if high is None else high, exclude_zero)
+        low, high = 0 if low is None else low, 2 if high is None else high
+        holds_an_integer = low < high and (high - low >= 1 or math.ceil(low) < high)
+        if holds_an_integer and not low <= 0 < high:
+            low, high = 1, 2
     low = -9 if low is None else low
     if dtype in INTEGER_LIMITS:
         return _integer_sampler(dtype, low, 10 if high is None else high, exclude_zero)
@@ -333,47 +288,72 @@ def _sampler(
     )
 
 
-def _bool_sampler(low: float, high: float, exclude_zero: bool) -> _IntegerSampler:
-    _check_order(low, high)
-    holds_an_integer = high - low >= 1 or math.ceil(low) < high
-    if holds_an_integer and not low <= 0 < high:
-        low, high = 1, 2
-    return _integer_sampler(torch.bool, low, high, exclude_zero)
-
-
-def _integer_sampler(
-    dtype: torch.dtype, low: float, high: float, exclude_zero: bool
-) -> _IntegerSampler:
+def _integer_sampler(dtype: torch.dtype, low: float, high: float, exclude_zero: bool) -> _Sampler:
     limits = INTEGER_LIMITS[dtype]
-    _check_order(low, high)
-    _check_overlap(dtype, low, high, limits)
+    _check_range(dtype, low, high, limits)
     start, stop = math.ceil(max(low, limits[0])), math.ceil(min(high, limits[1]))
     _check_not_empty(dtype, low, high, (start, stop - 1), exclude_zero)
-    replaces = exclude_zero and start <= 0 < stop
-    zero_substitute = _nearest_nonzero(1, start, stop - 1) if replaces else None
-    return _IntegerSampler(dtype, start, stop, zero_substitute)
+
+    def draw(shape: tuple[int, ...], device: Device) -> torch.Tensor:
+        if stop < _SIGN_BIT:
+            result = torch.randint(start, stop, shape, dtype=dtype, device=device)
+        else:  # torch takes its bounds as int64: draw 2**63 lower, then flip the sign bit.
+            result = torch.empty(shape, dtype=torch.int64, device=device)
+            result.random_(start - _SIGN_BIT, stop - _SIGN_BIT if stop < 2 * _SIGN_BIT else None)
+            result = result.bitwise_xor_(-_SIGN_BIT).view(dtype)
+        if exclude_zero and start <= 0 < stop:
+            # The wide unsigned types have almost no kernels.
+            _replace_zeros(result.view(_SIGNED.get(dtype, dtype)), 1 if stop > 1 else -1)
+        return result
+
+    return draw
 
 
-def _float_sampler(
-    dtype: torch.dtype, low: float, high: float, exclude_zero: bool
-) -> _FloatSampler:
+def _float_sampler(dtype: torch.dtype, low: float, high: float, exclude_zero: bool) -> _Sampler:
     form, is_float8 = FLOAT_FORMATS[dtype], dtype.itemsize == 1
-    if low == high and not is_float8:
-        value = float(min(max(low, -form.max), form.max))
-        return _FloatSampler(
-            dtype, value, value, 1, None, True, form.tiny if exclude_zero else None
-        )
-    _check_order(low, high)
-    _check_overlap(dtype, low, high, (-form.max, form.max))
-    ends = form.ends(low, high)
-    _check_not_empty(dtype, low, high, ends, exclude_zero)
-
-    low, high = max(low, -form.max), min(high, form.max)
+    is_constant = low == high and not is_float8
+    if is_constant:
+        low = high = float(min(max(low, -form.max), form.max))
+        ends = (-form.max, form.max)
+    else:
+        _check_range(dtype, low, high, (-form.max, form.max))
+        ends = form.ends(low, high)
+        _check_not_empty(dtype, low, high, ends, exclude_zero)
+        low, high = max(low, -form.max), min(high, form.max)
+    # uniform_ refuses a range whose width overflows the dtype.
     scale = 2 if high - low >= form.max and not is_float8 else 1
     low, high = low / scale, high / scale
     # The kernel holds its bounds in float32 or wider, and gives nothing below the rounded `low`.
     working = max(form, FLOAT_FORMATS[torch.float32])
     lowest = scale * form.snap(working.snap(low, round), round)
-    in_range = _CPU_EXCLUDES_HIGH and not is_float8 and ends[0] <= lowest <= ends[1]
-    zero_substitute = _nearest_nonzero(form.tiny, *ends) if exclude_zero else None
-    return _FloatSampler(dtype, low, high, scale, ends, in_range, zero_substitute)
+    in_range_on_cpu = _CPU_EXCLUDES_HIGH and not is_float8 and ends[0] <= lowest <= ends[1]
+    zero_substitute = _nearest_nonzero(form.tiny, *ends)
+
+    def draw(shape: tuple[int, ...], device: Device) -> torch.Tensor:
+        result = torch.empty(shape, dtype=torch.float32 if is_float8 else dtype, device=device)
+        parts = torch.view_as_real(result) if dtype.is_complex else result
+        parts.uniform_(low, high)
+        if scale != 1:
+            parts.mul_(scale)
+        if exclude_zero:
+            if is_float8:
+                result.copy_(result.to(dtype))
+            _replace_zeros(result, zero_substitute)
+        if is_constant:
+            warnings.warn(
+                "Passing `low==high` to `torch.testing.make_tensor` for floating or complex types "
+                "is deprecated, and devtest's make_tensor follows it. Use `torch.full` instead.",
+                FutureWarning,
+                stacklevel=3,
+            )
+        elif not (in_range_on_cpu if result.is_cpu else result.is_meta):
+            parts.clamp_(*ends)
+            if exclude_zero and 0 in ends:
+                _replace_zeros(result, zero_substitute)
+        return result.to(dtype) if is_float8 else result
+
+    return draw
+
+
+def _replace_zeros(tensor: torch.Tensor, value: float) -> None:
+    tensor.masked_fill_(tensor == 0, value)

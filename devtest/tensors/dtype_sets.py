@@ -1,11 +1,13 @@
-"""Named sets of dtypes, for ``@dtypes`` and for descriptions of operators.
+"""Named sets of dtypes, for ``@dtypes`` and operators, and each dtype's counterpart in NumPy.
 
 The members and their order are those of torch's framework. ``x_types_and(*dtypes)`` is
 ``x_types()`` followed by ``dtypes``; the ``get_all_`` functions return a new list each time.
 """
 
 from collections.abc import Callable, Iterable
+from typing import Any
 
+import numpy as np
 import torch
 
 from devtest.errors import UsageError
@@ -228,3 +230,53 @@ def get_all_math_dtypes(device: str | torch.device) -> list[torch.dtype]:
     """
     on_cuda = str(device).startswith("cuda")
     return get_all_dtypes(include_half=on_cuda, include_bfloat16=False, include_bool=False)
+
+
+# NumPy's dtypes
+
+_WIDE_UNSIGNED = (torch.uint16, torch.uint32, torch.uint64)
+
+numpy_to_torch_dtype_dict: dict[Any, torch.dtype] = {
+    np.dtype(dtype_name(dtype)).type: dtype
+    for dtype in (*get_all_dtypes(include_bfloat16=False), *_WIDE_UNSIGNED)
+}
+
+torch_to_numpy_dtype_dict: dict[torch.dtype, Any] = {
+    **{dtype: scalar_type for scalar_type, dtype in numpy_to_torch_dtype_dict.items()},
+    # NumPy lacks these two, so they map to the narrowest types that hold all their values.
+    torch.bfloat16: np.float32,
+    torch.complex32: np.complex64,
+}
+
+
+def numpy_to_torch_dtype(np_dtype: Any) -> torch.dtype:
+    """Return the torch dtype that corresponds to a NumPy one.
+
+    Args:
+        np_dtype: A NumPy dtype or scalar type, or anything else that ``np.dtype`` accepts.
+
+    Raises:
+        KeyError: If torch has no such dtype.
+    """
+    return numpy_to_torch_dtype_dict[np.dtype(np.dtype(np_dtype).str).type]
+
+
+def has_corresponding_torch_dtype(np_dtype: Any) -> bool:
+    """Say whether torch has a dtype that corresponds to a NumPy one.
+
+    Args:
+        np_dtype: A NumPy dtype or scalar type, or anything else that ``np.dtype`` accepts.
+    """
+    try:
+        return numpy_to_torch_dtype(np_dtype) is not None
+    except KeyError:
+        return False
+
+
+def to_numpy(value: torch.Tensor | torch.dtype) -> Any:
+    """Return a tensor as a dense array, or a dtype as a scalar type, widened if NumPy lacks it."""
+    if isinstance(value, torch.dtype):
+        is_float8 = value.is_floating_point and value.itemsize == 1
+        return np.float32 if is_float8 else torch_to_numpy_dtype_dict[value]
+    wide_dtype = numpy_to_torch_dtype_dict[to_numpy(value.dtype)]
+    return value.detach().cpu().to_dense().to(wide_dtype).numpy(force=True)

@@ -10,8 +10,7 @@ from devtest.opcheck.properties import assert_near
 from devtest.opdb.dim_helpers import require
 from devtest.opdb.shorthand import FORWARD_AD, Make, errors, samples
 from devtest.opinfo.info import Function, OpInfo, SampleGenerator
-from devtest.tensors.conversion import to_numpy
-from devtest.tensors.dtype_sets import floating_and_complex_types
+from devtest.tensors.dtype_sets import floating_and_complex_types, to_numpy
 
 Matrix = Callable[..., torch.Tensor]
 """Called as ``matrix(make, *shape)``."""
