@@ -66,7 +66,7 @@ def install_hooks() -> None:
 
 
 def stop_watching() -> None:
-    """Stop recording. If a thread is still running, go on, so that it can fail the process."""
+    """Stop recording. If a thread is still running, continue, so that its failure is seen."""
     global _watchers
     if _watchers == 1 and threading.active_count() > 1 and _busy_threads():
         atexit.register(_fail_at_exit, os.getpid())

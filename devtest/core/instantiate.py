@@ -187,7 +187,7 @@ def tests_of(cls: type) -> Iterator[tuple[str, type, Function]]:
 
 
 def _is_template(test: Function, owner: type, cls: type) -> bool:
-    """An inherited test that takes no arguments is no template. It keeps its name, as in torch."""
+    """An inherited test without arguments is not a template. It keeps its name, as in torch."""
     return (
         owner in _instantiated
         or _has_axis(all_marks(test) + marks.class_marks(cls))

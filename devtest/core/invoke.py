@@ -40,7 +40,7 @@ def usage_error(function: Function, complaint: str) -> UsageError:
 
 
 def raise_usage_error(test: object, function: Function, complaint: str) -> NoReturn:
-    """Raise a ``usage_error`` that ``expectedFailure`` cannot absorb, even in plain unittest."""
+    """Raise a ``usage_error`` that ``expectedFailure`` does not cover, even in plain unittest."""
     unittest_api.stop_expecting_failure(test)
     raise usage_error(function, complaint) from None
 

@@ -90,14 +90,14 @@ class CudaMemoryLeakCheck:
 
 def passes_with_warm_caches(repeat: Repeat) -> bool:
     """Say whether a test that failed a leak assertion passes once it has filled its caches."""
-    with running_with(ignores_leaks=True):  # Or its first block would stop the rest from running.
+    with running_with(ignores_leaks=True):  # A leak in one block must not skip the later ones.
         repeat()
     return repeat() is None
 
 
 @functools.lru_cache(maxsize=1)
 def _is_enabled_for(cls: type) -> bool:
-    """Read the variable once for each class, since that takes as long as a small comparison."""
+    """Read the environment once for each class, since reading it for every test is too slow."""
     return settings.flag(settings.LEAK_CHECK_KEY)
 
 

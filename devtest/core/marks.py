@@ -1,4 +1,4 @@
-"""Marks: the notes that decorators attach to a test or a class.
+"""Marks: the objects that decorators attach to a test or a class.
 
 Most decorators cannot act at once, because the test's device and arguments are not yet known. So a
 decorator only attaches a mark. Later, ``resolve`` asks each mark which ordinary decorators it
@@ -48,14 +48,14 @@ class MarkContext(NamedTuple):
 
 
 class ResolvesMarks:
-    """The base of test classes that resolve their own marks. ``accounting`` does it for others."""
+    """The base of test classes that resolve their own marks. ``account_for`` handles the rest."""
 
     _fallback_device: object = None
     """The device that marks should assume when the test's ``device`` cannot be read yet."""
 
 
 class Mark:
-    """An immutable note on a test. Calling a mark attaches it, so it is its own decorator."""
+    """An immutable record on a test. Calling a mark attaches it, so it is its own decorator."""
 
     generates_tests = False
     """Whether the mark gives the test arguments, so that its class must be instantiated."""

@@ -58,8 +58,8 @@ class ResultProxy:
     Args:
         test: The test that is about to run.
         result: The runner's result.
-        expected: The test's expectations, if it has any. They may run it several times, so they
-            start and stop it on ``result``, and choose its final outcome.
+        expected: The ``ExpectationsRun`` that this run is part of, if any. That object then calls
+            ``startTest`` and ``stopTest`` on ``result``, and chooses the final outcome.
         is_repeat: Whether this run was made only to confirm a leak.
     """
 
@@ -154,7 +154,7 @@ class ResultProxy:
     def _report(self, add: Callable[..., object], *arguments: Any) -> None:
         """Call a method of the real result, unless its last argument is an expected exception."""
         info = arguments[-1]
-        if not (info and self._expected and self._expected.absorbs(info[1])):
+        if not (info and self._expected and self._expected.covers(info[1])):
             add(*arguments)
 
     def _restore_process(self) -> Exception | None:
@@ -307,14 +307,14 @@ class ExpectationsRun:
 
     A sample that has entries of its own gets a separate run, so that its expected failure cannot
     hide a failure of the other samples, and its tolerance cannot loosen theirs. During each run,
-    the ``ResultProxy`` calls ``absorbs`` and ``add_outcome``.
+    the ``ResultProxy`` calls ``covers`` and ``add_outcome``.
     """
 
     def __init__(self, test: Any, result: Any, entries: list[Expectation]) -> None:
         self._test, self._result, self._entries = test, result, entries
         self._xfails: list[Expectation] = []  # Those of the current run.
         self._used: list[Expectation] = []
-        self._absorbed: dict[ExpectationKey, BaseException] = {}
+        self._covered: dict[ExpectationKey, BaseException] = {}
         self._passed: set[ExpectationKey] = set()
         self._outcomes: dict[Outcome, tuple[Any, ...]] = {}
         self._has_failed = False
@@ -331,13 +331,13 @@ class ExpectationsRun:
         finally:
             self._result.stopTest(self._test)
 
-    def absorbs(self, error: BaseException) -> bool:
-        """Say whether an entry expects this error. If not, the caller must report it."""
+    def covers(self, error: BaseException) -> bool:
+        """Say whether an ``[[xfail]]`` entry covers this error. If not, the caller must report it."""
         if not (isinstance(error, UsageError) or background.active_fault()):
             text = f"{type(error).__name__}: {error}"
             for entry in self._xfails:
                 if re.search(entry.fields.get("error", ""), text):
-                    self._absorbed.setdefault(entry.key, error)
+                    self._covered.setdefault(entry.key, error)
                     return True
         self._has_failed = True
         return False
@@ -376,7 +376,7 @@ class ExpectationsRun:
 
     def _report(self) -> None:
         used = {entry.key: entry for entry in self._used}
-        passed = self._passed - self._absorbed.keys()
+        passed = self._passed - self._covered.keys()
         stale = [e for key, e in used.items() if key in passed and e.fields.get("strict", True)]
         summary = _describe_stale(stale) or _describe_applied(used.values())
         # Only devtest's own results have this method. They use it to find the unused entries.
@@ -389,10 +389,10 @@ class ExpectationsRun:
             # pytest reads this reason from an attribute, as it does for Twisted's tests.
             reason = SimpleNamespace(reason=summary) if summary else None
             self._add_with_reason(self._result.addUnexpectedSuccess, reason=reason)
-        elif self._absorbed:
-            reasons = dict.fromkeys(used[key].reason for key in self._absorbed if key in used)
+        elif self._covered:
+            reasons = dict.fromkeys(used[key].reason for key in self._covered if key in used)
             known = KnownFailure("; ".join(reasons))
-            known.__cause__ = next(iter(self._absorbed.values()))
+            known.__cause__ = next(iter(self._covered.values()))
             info = (KnownFailure, known, None)
             self._add_with_reason(self._result.addExpectedFailure, info, reason=str(known))
         elif self._outcomes:
@@ -430,8 +430,9 @@ def _describe_stale(entries: list[Expectation]) -> str:
 
 def _describe_applied(entries: Iterable[Expectation]) -> str:
     """List the skips and tolerances, so that a report shows that the test was made easier."""
-    return "; ".join(
-        f"{entry.kind}{f' for sample {entry.samples}' if entry.samples else ''}: {entry.reason}"
-        for entry in entries
-        if entry.kind != XFAIL
-    )
+    parts = []
+    for entry in entries:
+        if entry.kind != XFAIL:
+            scope = f" for sample {entry.samples}" if entry.samples else ""
+            parts.append(f"{entry.kind}{scope}: {entry.reason}")
+    return "; ".join(parts)

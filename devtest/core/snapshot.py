@@ -1,9 +1,9 @@
 """Snapshot tests: text is compared with a literal or a file that ``EXPECTTEST_ACCEPT=1`` updates.
 
 The assertions come first, then accepting new output, then rewriting a literal in a Python file.
-Accepting is not left to expecttest, because it must be safe with several workers. They take turns,
-and share what they have written. If one literal or file gets two different outputs in a run, it is
-restored and the test is an error.
+Accepting is not left to expecttest, because it must be safe with several workers. They accept one
+at a time, and share what they have written. If one literal or file gets two different outputs in a
+run, it is restored and the test is an error.
 """
 
 import ast

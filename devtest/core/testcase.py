@@ -105,8 +105,8 @@ class TestCase(EqualityAssertions, SnapshotAssertions, LeakAssertions, ResolvesM
     def _replacement_for(self, method: Any) -> Callable[[], object] | None:
         """Return what to call in place of ``method``, or None if it is fine as it is.
 
-        This applies the marks that instantiation has not: those on a test that is no template,
-        and those that depend on a device which a subclass has changed.
+        This applies the marks that instantiation has not: those on a test that is not a
+        template, and those that depend on a device which a subclass has changed.
         """
         variant = variant_behind(method)
         function = original = getattr(method, "__func__", method)

@@ -69,7 +69,7 @@ class Variant:
         return self.install().__get__(instance, owner)
 
     def build(self, test: object) -> Function:
-        """Make the method. If the template has no device, use that of ``test``, a case or class."""
+        """Make the method. ``test`` is a test case or class, whose device is the fallback."""
         class_name, test_name, device_type, function = self.template
         arguments = self.arguments
         found = all_marks(function) + marks.class_marks(self.owner)
