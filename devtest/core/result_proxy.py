@@ -332,7 +332,7 @@ class ExpectationsRun:
             self._result.stopTest(self._test)
 
     def covers(self, error: BaseException) -> bool:
-        """Say whether an ``[[xfail]]`` entry covers this error. If not, the caller must report it."""
+        """Say whether an xfail entry covers this error. If not, the caller must report it."""
         if not (isinstance(error, UsageError) or background.active_fault()):
             text = f"{type(error).__name__}: {error}"
             for entry in self._xfails:
