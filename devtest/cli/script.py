@@ -131,13 +131,11 @@ def _run_in_process(module: types.ModuleType, file: TestFile, config: RunConfig)
         collected = plan.select(file.path, module.__name__, names, numbering)
         session = RunSession(config, plan, silent=launch is not None and not launch.is_leader)
         with session.reporter as reporter:
-            reports_params = load_expectations(found.selected) or config.events is not None
+            load_expectations(found.selected)
             samples_before = sample_totals.copy()
             reporter(collected)
             listener = _InProcessListener(file.path, session)
-            backend = UnittestBackend(
-                file.path, found.selected, listener, reports_params=reports_params
-            )
+            backend = UnittestBackend(file.path, found.selected, listener)
             with showing_warnings(), _showing_stack_on_death(), background.watching():
                 _run_tests(collected.tests, backend, listener, session)
             for error in background_errors(file.path):

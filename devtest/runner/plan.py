@@ -163,7 +163,7 @@ _VALIDATORS: dict[str, Any] = {
 }
 
 
-def members(
+def _suite_members(
     files: Sequence[str], suite: str, nightly: bool, devices: Collection[str]
 ) -> dict[str, Registration]:
     """Return the files of a suite, each with its registration for that suite.
@@ -199,7 +199,7 @@ def members(
 
 
 def _normalized(suite: str) -> list[str]:
-    """Ignore only letter case and separators, since `1-gpu` and `2-gpu` are different suites."""
+    """Return the words of a suite's name, so that letter case and separators do not matter."""
     return re.split(r"[-_\s]+", suite.strip().casefold())
 
 
@@ -377,7 +377,7 @@ class RunPlan:
         return TestsCollected(path, module, tests, len(names), digest, numbering)
 
     def _read_timings(self, file: str | None) -> dict[str, dict[str, float]]:
-        """A missing file is allowed, since a project has none before its first run.
+        """Read ``--timings``. The file may be missing, as it is before a project's first run.
 
         If only some shards lack it, their fingerprints differ and ``devtest report`` fails.
         """
@@ -398,7 +398,7 @@ class RunPlan:
             if config.nightly:
                 raise UsageError("--nightly adds to a suite. Name one with --suite.")
             return {path: estimated_seconds(path) if self.shard else None for path in paths}
-        chosen = members(paths, config.suite, config.nightly, config.requested_devices)
+        chosen = _suite_members(paths, config.suite, config.nightly, config.requested_devices)
         self.disabled = {path: each.disabled for path, each in chosen.items() if each.disabled}
         estimates = {path: each.est_time for path, each in chosen.items()}
         return {**estimates, **dict.fromkeys(self.disabled, _MIN_SECONDS)}

@@ -23,12 +23,12 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from devtest._base import PACKAGE_FOLDER, settings
+from devtest._base import PACKAGE_FOLDER, processes, settings
 from devtest._compat import cpython
 from devtest.errors import UsageError
 from devtest.runner import exit_guard
 
-_NEUTRAL_PACKAGES = {*sys.stdlib_module_names, "torch", "numpy", "devtest", "lazy_loader"}
+_SAFE_PACKAGES = {*sys.stdlib_module_names, "torch", "numpy", "devtest", "lazy_loader"}
 """Importing these does not look at which devices there are."""
 
 _has_started_sim = False
@@ -83,7 +83,7 @@ def sim_variables(devices: Sequence[str]) -> dict[str, str]:
 
 
 def _only_imports_have_run() -> bool:
-    """Say whether the main module is a test script that is still at its first, neutral imports."""
+    """Say whether the main module is a test script that has only imported safe packages."""
     frame = sys._getframe()
     while frame.f_back and frame.f_globals.get("__name__", "").startswith(("devtest", "importlib")):
         frame = frame.f_back
@@ -91,7 +91,7 @@ def _only_imports_have_run() -> bool:
         return False
     # A module that imports torch finishes after it, and so comes after it in sys.modules.
     since_torch = itertools.dropwhile(lambda name: name != "torch", list(sys.modules))
-    if not _NEUTRAL_PACKAGES.issuperset(name.partition(".")[0] for name in since_torch):
+    if not _SAFE_PACKAGES.issuperset(name.partition(".")[0] for name in since_torch):
         return False
     with contextlib.suppress(OSError, SyntaxError, ValueError):
         tree = ast.parse(Path(frame.f_code.co_filename).read_bytes())
@@ -147,8 +147,7 @@ def restart_if_needed(devices: Sequence[str]) -> None:
     with exit_guard.failing_on_exit():
         atexit.unregister(exit_guard.REAL_EXIT)
         cpython.run_atexit_handlers()  # They remove the file's temporary folders.
-    sys.stdout.flush()
-    sys.stderr.flush()
+    processes.flush_standard_streams()
     if sys.platform == "win32":  # There, exec returns to the shell at once, with status 0.
         sys.exit(subprocess.call(command, env=environment))
     os.execve(sys.executable, command, environment)

@@ -206,7 +206,7 @@ class FileJob:
             self._emit(TestFinished(self.file.path, name, "skipped", reason=reason))
 
     def _queue_tests(self, wanted: Container[str]) -> None:
-        """Under ``devtest watch``, failed tests come first. With several jobs, long ones follow."""
+        """Queue tests by class: failed ones first when watching, then long ones if parallel."""
         assert self.collected is not None
         timings = {**self._plan.timings.get(self.file.path, {}), **self.history.seconds}
         first = self.history.failed if self._config.watches else ()

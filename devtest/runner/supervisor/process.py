@@ -5,7 +5,6 @@ import io
 import math
 import os
 import pickle
-import signal
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -88,13 +87,6 @@ class WorkerProcess:
         for path in self.spec.files:
             with contextlib.suppress(OSError):
                 path.unlink()
-
-
-def crash_message(exit_code: int) -> str:
-    cause = f"The worker {processes.describe_exit(exit_code)}"
-    if -exit_code == getattr(signal, "SIGKILL", None):
-        return f"{cause}, which is what the system does when memory runs out."
-    return f"{cause}."
 
 
 def usable_cores() -> int:

@@ -18,7 +18,7 @@ from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Protocol
 
-from devtest._base import settings
+from devtest._base import processes, settings
 from devtest._base.events import CUT_SHORT, INTERRUPTED, Listener
 from devtest._base.fileio import TEST_FILE, display_path, find_files
 from devtest._base.processes import ForkServer
@@ -30,12 +30,7 @@ from devtest.runner.protocol import DeviceGroup, Phase, TestFile, WorkerFiles, W
 from devtest.runner.session import RunSession
 from devtest.runner.supervisor.history import History
 from devtest.runner.supervisor.job import FileJob, WorkerState
-from devtest.runner.supervisor.process import (
-    WorkerProcess,
-    crash_message,
-    thread_limits,
-    usable_cores,
-)
+from devtest.runner.supervisor.process import WorkerProcess, thread_limits, usable_cores
 
 _POLL_SECONDS = 0.05
 # Each worker holds a context on its GPU, which costs about half a gigabyte there.
@@ -310,7 +305,7 @@ class Scheduler:
         limit = _STARTUP_TIMEOUT if process.step.phase == Phase.STARTING else self._config.timeout
         if exit_code is not None:
             if exit_code or not worker.has_finished:
-                job.report_death(worker, "error", "Crash", crash_message(exit_code))
+                job.report_death(worker, "error", "Crash", _crash_message(exit_code))
             self._remove(worker)
         elif wants_batch and self._session.stop_reason():
             process.child.send(None)
@@ -369,3 +364,10 @@ class Scheduler:
             f"{worker.job.file.path}::{worker.process.step.name}": worker.process.step_seconds
             for worker in self._workers.values()
         }
+
+
+def _crash_message(exit_code: int) -> str:
+    cause = f"The worker {processes.describe_exit(exit_code)}"
+    if -exit_code == getattr(signal, "SIGKILL", None):
+        return f"{cause}, which is what the system does when memory runs out."
+    return f"{cause}."

@@ -15,7 +15,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from devtest._base import settings
 from devtest._base.events import Outcome, TestDescription, TestParams
 from devtest._base.fileio import display_path
 from devtest._base.introspection import own_members
@@ -183,7 +182,7 @@ class TestFilter:
 
 
 def _is_misused(cls: type, name: str) -> bool:
-    """Keep a template that was not expanded: it might have matched, so its error must be shown."""
+    """Say whether a test is an unexpanded template. Filters keep it, to show its error."""
     return any(isinstance(mark, Axis | Misuse) for mark in marks_of(getattr(cls, name)))
 
 
@@ -237,8 +236,6 @@ def collect(module: types.ModuleType, names: Sequence[str], wanted: TestFilter) 
             items = [item for item in items if is_placeholder(item.cls)]
             items += [item for item in loaded if not is_placeholder(item.cls)]
         unmatched = {name: unmatched[name] for name in unmatched.keys() - {i.name for i in loaded}}
-    if not wanted:
-        return CollectedTests(items, items, unmatched)
     selected = [i for i in items if _is_load_error(i.cls) or wanted.allows(i.cls, i.method)]
     return CollectedTests(selected, items, unmatched)
 
@@ -256,16 +253,16 @@ def device_type_for(cls: type, name: str) -> str | None:
     return device_type_of(cls, variant.arguments if variant else {})
 
 
-def load_expectations(items: Iterable[TestItem]) -> bool:
-    """Read the expectations files of these tests' devices, and say whether there are any.
+def load_expectations(items: Iterable[TestItem]) -> None:
+    """Read the expectations files of these tests' devices.
 
     Doing so before the tests start makes a bad file one error, and not one for each test.
     """
     ours = (item for item in items if issubclass(item.cls, TestCase))
     generated = {(item.cls, generated_device_type(item.cls, item.method)) for item in ours}
     devices = {device or device_type_of(cls, {}) for cls, device in generated}
-    tables = [expectation_tables(device) for device in devices if device]
-    return any(tables) or bool(settings.run_config().expectations)
+    for device in filter(None, devices):
+        expectation_tables(device)
 
 
 def names_of_tests(cls: type) -> list[str]:

@@ -42,7 +42,6 @@ __unittest = True
 Verdict = tuple[Outcome, str]
 """An outcome and its reason."""
 
-_NO_PARAMS = TestParams()
 _NO_TEST = unittest.TestCase()
 _UNEXPECTED_SUCCESS = "The test passed, though it is expected to fail. Remove the expectation."
 _NO_OUTCOME = "The test's `run` reported no outcome. Call `super().run(result)`, or raise SkipTest."
@@ -100,16 +99,8 @@ class ExecutionListener(Protocol):
 class UnittestBackend(Backend):
     """Runs ``unittest.TestCase`` tests, with their class and module fixtures."""
 
-    def __init__(
-        self,
-        path: str,
-        items: Iterable[TestItem],
-        listener: ExecutionListener,
-        *,
-        reports_params: bool = True,
-    ) -> None:
-        """Finding each test's ``TestParams`` takes time, which is saved if nothing reads them."""
-        self._path, self._listener, self._reports_params = path, listener, reports_params
+    def __init__(self, path: str, items: Iterable[TestItem], listener: ExecutionListener) -> None:
+        self._path, self._listener = path, listener
         self._items = {item.name: item for item in items}
         config = settings.run_config()
         self.result = ResultCollector()
@@ -125,7 +116,7 @@ class UnittestBackend(Backend):
         item, listener = self._items[name], self._listener
         if item.cls is not self._class:
             self._set_up(item)
-        params = params_of(item) if self._reports_params else _NO_PARAMS
+        params = params_of(item)
         if verdict := self._module_verdict or self._class_verdict:
             outcome, reason = verdict
             listener.emit(TestFinished(self._path, name, outcome, 0, reason, params=params))
@@ -243,7 +234,7 @@ class UnittestBackend(Backend):
                     verdict = "not_run", f"{name} failed"
                     self._report_error(name, sys.exc_info())
 
-        self._listener.run_step(phase, name, _NO_PARAMS, step)
+        self._listener.run_step(phase, name, TestParams(), step)
         if output := self._listener.take_output():
             self._listener.emit(OutputCaptured(self._path, output))
         return verdict

@@ -55,7 +55,7 @@ class Journal:
 
     def __init__(self, files: WorkerFiles) -> None:
         self._files = files
-        self._entries, last_stack, self._recent_stack = (
+        self._entries, self._last_stack, self._recent_stack = (
             os.open(path, _APPEND) for path in (files.journal, files.last_stack, files.recent_stack)
         )
         self._output = WorkerOutput(files)
@@ -63,11 +63,10 @@ class Journal:
         self._previous_step: StepStarted | None = None
         self._pid = os.getpid()
         self._capture_output()
-        self._last_stack = last_stack
         self.dump_stacks_on_death()
 
         def dump_stack(code: int) -> int:
-            faulthandler.dump_traceback(last_stack)
+            faulthandler.dump_traceback(self._last_stack)
             return code
 
         processes.intercept_exit(dump_stack)
