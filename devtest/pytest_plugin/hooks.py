@@ -61,8 +61,8 @@ class CollectionHooks:
         classes = [node for node in children if isinstance(node, DevtestClass)]
         self._has_devtest_class |= bool(classes)
         if not self._requested:
-            for path, name in pytest_api.command_line_targets(module.session):
-                self._requested[path].append(name)
+            for path, parts in pytest_api.command_line_targets(module.session):
+                self._requested[path].append(parts)
         if not (classes and any(self._requested[module.path])):
             return children
         aliases = []

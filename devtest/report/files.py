@@ -226,7 +226,7 @@ MERGED_EVENTS = ReportKind(
     _starts_with(rf'{_FIRST_EVENT}.*?"argv": \["[^"]*", "report"'),
     lambda: _events_placeholder(["devtest", "report"]),
 )
-PAGE = _page_kind("the HTML report of a devtest run", "devtest", " &middot; devtest</title>")
+PAGE = _page_kind("the page of a devtest run", "devtest", " &middot; devtest</title>")
 RUN_REPORTS = (EVENTS, JUNIT, PAGE)
 DIFF_JSON = ReportKind(
     "--json",
@@ -235,4 +235,4 @@ DIFF_JSON = ReportKind(
     _diff_placeholder,
 )
 _DIFF_PAGE_PATTERN = r" against [^<]*</title>\s*<style>\s*:root [^}]*--lone:"
-DIFF_PAGE = _page_kind("the HTML report of `devtest diff`", "devtest diff", _DIFF_PAGE_PATTERN)
+DIFF_PAGE = _page_kind("the page of `devtest diff`", "devtest diff", _DIFF_PAGE_PATTERN)
