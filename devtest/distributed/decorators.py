@@ -64,15 +64,15 @@ def skip_if_lt_x_gpu(x: int, *, allow_cpu: bool = False) -> Decorator:
     return unittest.skipUnless(count >= x or (allow_cpu and count == 0), _too_few_gpus(x))
 
 
-def skip_if_no_gpu(test: Any) -> Any:
+def skip_if_no_gpu(target: Any) -> Any:
     """Skip unless each rank can have a GPU.
 
     The number of ranks is the variable ``WORLD_SIZE``, or else the test's ``world_size``.
 
     Args:
-        test: The test method or class to decorate.
+        target: The test method or class to decorate.
     """
-    return each_test(_skip_unless_gpu_per_rank)(test)
+    return each_test(_skip_unless_gpu_per_rank)(target)
 
 
 def _skip_unless_gpu_per_rank(test: Function) -> Function:

@@ -270,13 +270,13 @@ def retry_on_connect_failures(
     return each_test(decorate) if func is None else each_test(decorate)(func)
 
 
-def coalescedonoff(test: Any) -> Any:
+def coalescedonoff(target: Any) -> Any:
     """Run a test of sparse tensors with ``coalesced=True``, and then with ``coalesced=False``.
 
     Args:
-        test: The test or class to decorate. The test takes a ``coalesced`` argument.
+        target: The test or class to decorate. The test takes a ``coalesced`` argument.
     """
-    return each_test(_with_both_coalesced_values)(test)
+    return each_test(_with_both_coalesced_values)(target)
 
 
 def _with_both_coalesced_values(test: Function) -> Function:
