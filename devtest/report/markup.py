@@ -14,13 +14,7 @@ from pathlib import Path
 from xml.etree import ElementTree as xml
 
 from devtest._base import events
-from devtest._base.events import (
-    FAILING_OUTCOMES,
-    PASSING_OUTCOMES,
-    Event,
-    RunFinished,
-    TestFinished,
-)
+from devtest._base.events import FAILING_OUTCOMES, PASSING_OUTCOMES, Event, TestFinished
 from devtest.report.stats import LEGEND, NO_DTYPE, RunStats, matrix_tables
 
 _MAX_TEXT_LENGTH = 2**20  # libxml2 refuses a node of 10 MB.
@@ -43,7 +37,7 @@ _MAX_MESSAGE_LENGTH = 2000
 _COUNTED_ELEMENTS = {"failures": "failure", "errors": "error", "skipped": "skipped"}
 
 
-def render_junit(log: list[Event], start: events.RunStarted, end: RunFinished) -> bytes:
+def render_junit(log: list[Event], start: events.RunStarted, end: events.RunFinished) -> bytes:
     """Return a ``testsuite`` for each file, with a ``testcase`` for each test and session error."""
     files: defaultdict[str, list[TestFinished]] = defaultdict(list)
     for event in log:
@@ -63,7 +57,7 @@ def render_junit(log: list[Event], start: events.RunStarted, end: RunFinished) -
     return bytes(xml.tostring(root, "utf-8", xml_declaration=True)) + b"\n"
 
 
-def _hidden_failure(end: RunFinished, outcomes: set[events.Outcome]) -> str | None:
+def _hidden_failure(end: events.RunFinished, outcomes: set[events.Outcome]) -> str | None:
     """Return why the run did not pass, if its test cases alone would suggest that it did."""
     if end.interrupted:
         return "The run was interrupted."
@@ -129,7 +123,7 @@ def render_html(
     baseline: Results | None,
     log: list[Event],
     start: events.RunStarted,
-    end: RunFinished,
+    end: events.RunFinished,
 ) -> bytes:
     """Return a page with the failures, skips, slow tests and operator matrix of a run.
 

@@ -139,7 +139,8 @@ def _build(cls: type[_Record], fields: Any) -> _Record:
     if type(fields) is not dict:
         raise TypeError(f"expected an object, not {reprlib.repr(fields)}")
     values = {}
-    for key, is_valid in _validators(cls).items():
+    record_class: type = cls  # mypy does not see that `type[_Record]` is hashable.
+    for key, is_valid in _validators(record_class).items():
         if key in fields:
             if not is_valid(fields[key]):
                 raise TypeError(f"`{key}` cannot be {reprlib.repr(fields[key])}")
