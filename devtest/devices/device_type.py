@@ -46,9 +46,11 @@ class DeviceType:
 
     @property
     def opt_in(self) -> bool:
-        """Whether a template gets tests for this type only if it, or the run, asks for the type.
+        """Whether a template gets tests for this type only on request.
 
-        This suits a type on which few suites pass. A subclass may set it as a class attribute.
+        Naming the type in ``only_for`` or ``PYTORCH_TESTING_DEVICE_ONLY_FOR`` requests it, but mps,
+        xpu and lazy need the template's keyword, such as ``allow_mps``. This suits a type on which
+        few suites pass. A subclass may set it as a class attribute.
         """
         return self.name in ("mps", "xpu", "mtia", "lazy")
 
