@@ -317,11 +317,10 @@ def was_imported_by_others(name: str) -> bool:
 
 def _is_wanted(name: str) -> bool:
     """Say whether the environment allows a type. If it does not, its package is not imported."""
-    only = settings.split_names(settings.text(_ONLY_KEY).casefold())
-    excepted = settings.split_names(settings.text(_EXCEPT_KEY).casefold())
+    only = settings.names_in(_ONLY_KEY)
     # Only loading a plug-in tells whether it is the PrivateUse1 back end.
     allowed = not only or any(each == name or each.startswith("privateuse") for each in only)
-    return allowed and name not in excepted
+    return allowed and name not in settings.names_in(_EXCEPT_KEY)
 
 
 def _register_installed(name: str) -> None:

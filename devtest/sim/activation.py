@@ -107,7 +107,7 @@ def _torch_has(path: str) -> bool:
 
 def _is_in_use(accelerator: Accelerator) -> bool:
     if accelerator.name == "mps":  # A Mac's GPU cannot be hidden, only left out of the run.
-        only = settings.text(settings.PYTORCH_TESTING_DEVICE_ONLY_FOR_KEY).casefold()
-        if only and "mps" not in settings.split_names(only):
+        only = settings.names_in(settings.PYTORCH_TESTING_DEVICE_ONLY_FOR_KEY)
+        if only and "mps" not in only:
             return False
     return accelerator.is_available()

@@ -73,13 +73,12 @@ def _registered_for(key: str, namespace: str = "aten") -> list[OpOverload]:
 
 def _with_cpu_kernels() -> list[OpOverload]:
     """List aten's operators that have a CPU kernel. A CPU-only custom operator must fail on sim."""
-    has_kernel = _C._dispatch_has_kernel_for_dispatch_key
-    ops = [
-        op
-        for op in _registered_for("CPU")
-        if not has_kernel(op.name(), "CompositeImplicitAutograd")
-    ]
+    ops = [op for op in _registered_for("CPU") if not _is_composite(op)]
     return [*ops, *map(_overload, _BRANCH_ON_DEVICE)]
+
+
+def _is_composite(op: OpOverload) -> bool:
+    return _C._dispatch_has_kernel_for_dispatch_key(op.name(), "CompositeImplicitAutograd")
 
 
 def _special_kernels() -> dict[OpOverload, Function]:
