@@ -195,7 +195,7 @@ def _difference(x: Array, y: Array) -> Array:
     """Return ``|x - y|``: rounded once for floats, and exact, as unsigned, for integers."""
     kind = x.dtype.kind
     if kind in "fc":
-        difference = x - y
+        difference: Array = x - y
         return np.abs(difference, difference if kind == "f" else None)
     if kind == "b":
         return np.not_equal(x, y).view(np.uint8)
