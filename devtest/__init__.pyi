@@ -1,14 +1,15 @@
-from ._base.settings import (
-    PYTORCH_TESTING_DEVICE_EXCEPT_FOR_KEY as PYTORCH_TESTING_DEVICE_EXCEPT_FOR_KEY,
-    PYTORCH_TESTING_DEVICE_ONLY_FOR_KEY as PYTORCH_TESTING_DEVICE_ONLY_FOR_KEY,
-    SEED as SEED,
-)
+"""The public names, grouped by task. The API reference is made from the ``##`` headings."""
+
+# isort: skip_file
+
+## Writing tests
+from .core.testcase import TestCase as TestCase
 from .cli.script import run_tests as run_tests
-from .compare.close import assert_close as assert_close
-from .core.equality import (
-    precisionOverride as precisionOverride,
-    tol as tol,
-    toleranceOverride as toleranceOverride,
+from .core.instantiate import (
+    DeviceTypeTestBase as DeviceTypeTestBase,
+    get_device_type_test_bases as get_device_type_test_bases,
+    instantiate_device_type_tests as instantiate_device_type_tests,
+    instantiate_parametrized_tests as instantiate_parametrized_tests,
 )
 from .core.generation import (
     dtypes as dtypes,
@@ -28,20 +29,60 @@ from .core.generation.parameters import (
     reparametrize as reparametrize,
     subtest as subtest,
 )
-from .core.global_state import (
-    DeterministicGuard as DeterministicGuard,
-    set_rng_seed as set_rng_seed,
-    set_warn_always_context as set_warn_always_context,
+
+## Comparing values and gradients
+from .compare.close import assert_close as assert_close
+from .core.equality import (
+    precisionOverride as precisionOverride,
+    tol as tol,
+    toleranceOverride as toleranceOverride,
 )
-from .core.instantiate import (
-    DeviceTypeTestBase as DeviceTypeTestBase,
-    get_device_type_test_bases as get_device_type_test_bases,
-    instantiate_device_type_tests as instantiate_device_type_tests,
-    instantiate_parametrized_tests as instantiate_parametrized_tests,
+from .numerics.accuracy import assert_accurate as assert_accurate
+from .numerics.gradient_checks import gradcheck as gradcheck, gradgradcheck as gradgradcheck
+
+## Making tensors, and sets of dtypes
+from .tensors.creation import (
+    bytes_to_scalar as bytes_to_scalar,
+    make_tensor as make_tensor,
+    noncontiguous_like as noncontiguous_like,
 )
-from .core.leaks import CudaMemoryLeakCheck as CudaMemoryLeakCheck
+from .tensors.dtype_sets import (
+    all_types as all_types,
+    all_types_and as all_types_and,
+    all_types_and_complex as all_types_and_complex,
+    all_types_and_complex_and as all_types_and_complex_and,
+    all_types_and_half as all_types_and_half,
+    all_types_complex_float8_and as all_types_complex_float8_and,
+    complex_types as complex_types,
+    complex_types_and as complex_types_and,
+    custom_types as custom_types,
+    double_types as double_types,
+    dtype_name as dtype_name,
+    empty_types as empty_types,
+    float8_types as float8_types,
+    float8_types_and as float8_types_and,
+    float_to_corresponding_complex_type_map as float_to_corresponding_complex_type_map,
+    floating_and_complex_types as floating_and_complex_types,
+    floating_and_complex_types_and as floating_and_complex_types_and,
+    floating_types as floating_types,
+    floating_types_and as floating_types_and,
+    floating_types_and_half as floating_types_and_half,
+    get_all_complex_dtypes as get_all_complex_dtypes,
+    get_all_dtypes as get_all_dtypes,
+    get_all_fp_dtypes as get_all_fp_dtypes,
+    get_all_int_dtypes as get_all_int_dtypes,
+    get_all_math_dtypes as get_all_math_dtypes,
+    get_all_qint_dtypes as get_all_qint_dtypes,
+    has_corresponding_torch_dtype as has_corresponding_torch_dtype,
+    integral_types as integral_types,
+    integral_types_and as integral_types_and,
+    numpy_to_torch_dtype as numpy_to_torch_dtype,
+    numpy_to_torch_dtype_dict as numpy_to_torch_dtype_dict,
+    torch_to_numpy_dtype_dict as torch_to_numpy_dtype_dict,
+)
+
+## Skips and expected failures
 from .core.skipping import (
-    NATIVE_DEVICES as NATIVE_DEVICES,
     deviceCountAtLeast as deviceCountAtLeast,
     expectedFailure as expectedFailure,
     expectedFailureCPU as expectedFailureCPU,
@@ -94,15 +135,64 @@ from .core.skipping import (
     slowTest as slowTest,
     slowTestIf as slowTestIf,
 )
-from .core.testcase import TestCase as TestCase
+
+## Checking a kernel
+from .opcheck.findings import Finding as Finding, OpCheckError as OpCheckError, Report as Report
+from .opcheck.properties import assert_near as assert_near
+from .opcheck.search import check_op as check_op
+from .opcheck.suite import OpSuite as OpSuite
+
+## Describing operators
+from .opinfo.dtype_support import get_supported_dtypes as get_supported_dtypes
+from .opinfo.families import (
+    BinaryUfuncInfo as BinaryUfuncInfo,
+    ReductionOpInfo as ReductionOpInfo,
+    UnaryUfuncInfo as UnaryUfuncInfo,
+)
+from .opinfo.info import OpInfo as OpInfo
+from .opinfo.ops_decorator import OpDTypes as OpDTypes, ops as ops
+from .opinfo.sample_input import ErrorInput as ErrorInput, SampleInput as SampleInput
+from .opinfo.skips import (
+    DecorateInfo as DecorateInfo,
+    Defect as Defect,
+    SkipInfo as SkipInfo,
+    skip as skip,
+    skipOps as skipOps,
+    xfail as xfail,
+)
+from .opdb import (
+    binary_ufuncs as binary_ufuncs,
+    op_db as op_db,
+    reduction_ops as reduction_ops,
+    unary_ufuncs as unary_ufuncs,
+)
+
+## Tests that are written as data
 from .declarative.case import Case as Case
 from .declarative.cases_decorator import cases as cases
 from .declarative.optest import OpTest as OpTest
+
+## Comparing models and runs
+from .modeldiff.measurement import (
+    argmax_coord as argmax_coord,
+    calc_rel_diff as calc_rel_diff,
+    compute_smaller_dtype as compute_smaller_dtype,
+    try_unify_shape as try_unify_shape,
+)
+from .modeldiff.models import assert_models_close as assert_models_close, diff_models as diff_models
+from .modeldiff.recorder import Recording as Recording, dump as dump, record as record
+from .modeldiff.report import ModelDiff as ModelDiff, RunDiff as RunDiff
+from .modeldiff.runs import diff_runs as diff_runs
+
+## Devices
+from .sim.activation import enable_sim as enable_sim
 from .devices.device_type import Accelerator as Accelerator, DeviceType as DeviceType
 from .devices.registry import (
     get_all_device_types as get_all_device_types,
     register_device_type as register_device_type,
 )
+
+## Multi-process tests
 from .distributed.case import (
     DEFAULT_WORLD_SIZE as DEFAULT_WORLD_SIZE,
     DistributedTestBase as DistributedTestBase,
@@ -129,57 +219,8 @@ from .distributed.decorators import (
     with_dist_debug_levels as with_dist_debug_levels,
     with_nccl_blocking_wait as with_nccl_blocking_wait,
 )
-from .errors import (
-    DeviceFault as DeviceFault,
-    UsageError as UsageError,
-    UsageWarning as UsageWarning,
-)
-from .modeldiff.measurement import (
-    argmax_coord as argmax_coord,
-    calc_rel_diff as calc_rel_diff,
-    compute_smaller_dtype as compute_smaller_dtype,
-    try_unify_shape as try_unify_shape,
-)
-from .modeldiff.models import assert_models_close as assert_models_close, diff_models as diff_models
-from .modeldiff.recorder import Recording as Recording, dump as dump, record as record
-from .modeldiff.report import ModelDiff as ModelDiff, RunDiff as RunDiff
-from .modeldiff.runs import diff_runs as diff_runs
-from .numerics.accuracy import assert_accurate as assert_accurate
-from .numerics.gradient_checks import (
-    GRADCHECK_NONDET_TOL as GRADCHECK_NONDET_TOL,
-    gradcheck as gradcheck,
-    gradgradcheck as gradgradcheck,
-)
-from .opcheck.findings import Finding as Finding, OpCheckError as OpCheckError, Report as Report
-from .opcheck.properties import assert_near as assert_near
-from .opcheck.search import check_op as check_op
-from .opcheck.suite import OpSuite as OpSuite
-from .opdb import (
-    binary_ufuncs as binary_ufuncs,
-    op_db as op_db,
-    reduction_ops as reduction_ops,
-    unary_ufuncs as unary_ufuncs,
-)
-from .opinfo.dtype_support import (
-    dtypes_dispatch_hint as dtypes_dispatch_hint,
-    get_supported_dtypes as get_supported_dtypes,
-)
-from .opinfo.families import (
-    BinaryUfuncInfo as BinaryUfuncInfo,
-    ReductionOpInfo as ReductionOpInfo,
-    UnaryUfuncInfo as UnaryUfuncInfo,
-)
-from .opinfo.info import OpInfo as OpInfo
-from .opinfo.ops_decorator import OpDTypes as OpDTypes, ops as ops
-from .opinfo.sample_input import ErrorInput as ErrorInput, SampleInput as SampleInput
-from .opinfo.skips import (
-    DecorateInfo as DecorateInfo,
-    Defect as Defect,
-    SkipInfo as SkipInfo,
-    skip as skip,
-    skipOps as skipOps,
-    xfail as xfail,
-)
+
+## Suites for CI
 from .runner.plan import (
     register_amd_ci as register_amd_ci,
     register_cpu_ci as register_cpu_ci,
@@ -189,46 +230,27 @@ from .runner.plan import (
     register_npu_ci as register_npu_ci,
     register_xpu_ci as register_xpu_ci,
 )
-from .sim.activation import enable_sim as enable_sim
-from .tensors.creation import (
-    bytes_to_scalar as bytes_to_scalar,
-    make_tensor as make_tensor,
-    noncontiguous_like as noncontiguous_like,
+
+## Errors
+from .errors import (
+    DeviceFault as DeviceFault,
+    UsageError as UsageError,
+    UsageWarning as UsageWarning,
 )
-from .tensors.dtype_sets import (
-    all_types as all_types,
-    all_types_and as all_types_and,
-    all_types_and_complex as all_types_and_complex,
-    all_types_and_complex_and as all_types_and_complex_and,
-    all_types_and_half as all_types_and_half,
-    all_types_complex_float8_and as all_types_complex_float8_and,
-    complex_types as complex_types,
-    complex_types_and as complex_types_and,
-    custom_types as custom_types,
-    double_types as double_types,
-    dtype_name as dtype_name,
-    empty_types as empty_types,
-    float8_types as float8_types,
-    float8_types_and as float8_types_and,
-    float_to_corresponding_complex_type_map as float_to_corresponding_complex_type_map,
-    floating_and_complex_types as floating_and_complex_types,
-    floating_and_complex_types_and as floating_and_complex_types_and,
-    floating_types as floating_types,
-    floating_types_and as floating_types_and,
-    floating_types_and_half as floating_types_and_half,
-    get_all_complex_dtypes as get_all_complex_dtypes,
-    get_all_dtypes as get_all_dtypes,
-    get_all_fp_dtypes as get_all_fp_dtypes,
-    get_all_int_dtypes as get_all_int_dtypes,
-    get_all_math_dtypes as get_all_math_dtypes,
-    get_all_qint_dtypes as get_all_qint_dtypes,
-    has_corresponding_torch_dtype as has_corresponding_torch_dtype,
-    integral_types as integral_types,
-    integral_types_and as integral_types_and,
-    numpy_to_torch_dtype as numpy_to_torch_dtype,
-    numpy_to_torch_dtype_dict as numpy_to_torch_dtype_dict,
-    torch_to_numpy_dtype_dict as torch_to_numpy_dtype_dict,
+
+## Names that are kept for users of torch's framework
+from ._base.settings import (
+    PYTORCH_TESTING_DEVICE_EXCEPT_FOR_KEY as PYTORCH_TESTING_DEVICE_EXCEPT_FOR_KEY,
+    PYTORCH_TESTING_DEVICE_ONLY_FOR_KEY as PYTORCH_TESTING_DEVICE_ONLY_FOR_KEY,
+    SEED as SEED,
 )
+from .core.global_state import (
+    DeterministicGuard as DeterministicGuard,
+    set_rng_seed as set_rng_seed,
+    set_warn_always_context as set_warn_always_context,
+)
+from .core.leaks import CudaMemoryLeakCheck as CudaMemoryLeakCheck
+from .core.skipping import NATIVE_DEVICES as NATIVE_DEVICES
 from .tensors.tree import (
     clone_input_helper as clone_input_helper,
     is_iterable_of_tensors as is_iterable_of_tensors,
@@ -396,3 +418,5 @@ from .torch_names.skips import (
     xfailIfTorchDynamo as xfailIfTorchDynamo,
     xfailIfWindows as xfailIfWindows,
 )
+from .numerics.gradient_checks import GRADCHECK_NONDET_TOL as GRADCHECK_NONDET_TOL
+from .opinfo.dtype_support import dtypes_dispatch_hint as dtypes_dispatch_hint

@@ -2,7 +2,6 @@
 
 import ast
 import inspect
-from collections import defaultdict
 from pathlib import Path
 
 from sphinx.util.docutils import SphinxDirective
@@ -10,48 +9,34 @@ from sphinx.util.docutils import SphinxDirective
 import devtest
 from devtest import cli
 
-TITLES = {
-    "core": "Test cases",
-    "compare": "Comparison",
-    "runner": "Running",
-    "numerics": "Accuracy and gradients",
-    "tensors": "Tensors and dtypes",
-    "opcheck": "Checking operators",
-    "opinfo": "Describing operators",
-    "opdb": "The operator database",
-    "declarative": "Declarative tests",
-    "modeldiff": "Tensor dumps",
-    "distributed": "Multi-process tests",
-    "devices": "Devices",
-    "sim": "The simulated device",
-    "torch_names": "Flags, skips and scoped settings",
-    "errors": "Errors",
-    "_base": "Settings",
-}
-
 
 class Api(SphinxDirective):
     def run(self):
-        parts = defaultdict(list)
-        for node in ast.parse(Path(devtest.__file__).with_suffix(".pyi").read_text()).body:
-            parts[node.module.partition(".")[0]] += [alias.asname for alias in node.names]
+        stub = Path(devtest.__file__).with_suffix(".pyi").read_text(encoding="utf-8")
         lines = []
-        for part in sorted(parts, key=list(TITLES).index):
-            lines += [TITLES[part], "-" * len(TITLES[part]), ""]
-            others = []
-            for name in parts[part]:
-                value = getattr(devtest, name)
-                if inspect.isclass(value):
-                    lines += [f".. autoclass:: devtest.{name}", "   :members:"]
-                    lines += [""]
-                    if name == "TestCase":
-                        lines += inherited_methods(value)
-                elif inspect.isfunction(value) and value.__doc__:
-                    lines += [f".. autofunction:: devtest.{name}", ""]
-                else:
-                    others.append(f"``{name}``")
-            lines += [f"Also: {', '.join(others)}.", ""] * bool(others)
+        for section in stub.split("\n## ")[1:]:
+            title, _, imports = section.partition("\n")
+            names = [alias.asname for node in ast.parse(imports).body for alias in node.names]
+            lines += [title, "-" * len(title), "", *entries(names)]
         return self.parse_text_to_nodes("\n".join(lines), allow_section_headings=True)
+
+
+def entries(names):
+    """Document the classes and functions, and list the other names after them."""
+    lines, others = [], []
+    for name in names:
+        value = getattr(devtest, name)
+        if inspect.isclass(value):
+            lines += [f".. autoclass:: devtest.{name}", "   :members:", ""]
+            if name == "TestCase":
+                lines += inherited_methods(value)
+        elif inspect.isfunction(value) and value.__doc__:
+            lines += [f".. autofunction:: devtest.{name}", ""]
+        else:
+            others.append(f"``{name}``")
+    if others:
+        lines += [f"Also: {', '.join(others)}.", ""]
+    return lines
 
 
 def inherited_methods(cls):

@@ -272,7 +272,7 @@ class OpInfo:
     check_batched_gradgrad: bool | None = None
     check_batched_forward_grad: bool | None = None
     check_inplace_batched_forward_grad: bool | None = None
-    gradcheck_wrapper: Function = operator.call
+    gradcheck_wrapper: Function = lambda op, *args, **kwargs: op(*args, **kwargs)
     gradcheck_nondet_tol: float = 0.0
     gradcheck_fast_mode: bool | None = None
 
