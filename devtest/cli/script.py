@@ -24,7 +24,7 @@ from devtest.cli import options
 from devtest.core import background
 from devtest.core.accounting import account_for
 from devtest.core.generation.parameters import order_fingerprints
-from devtest.devices import registry
+from devtest.devices import faults, registry
 from devtest.distributed import torchrun
 from devtest.errors import UsageError
 from devtest.runner import exit_guard, startup
@@ -193,7 +193,7 @@ def _run_tests(
             failure = result.failure_info("not_run", sys.exc_info())
             listener.emit(TestFinished(listener.path, name, "not_run", 0, CUT_SHORT, (failure,)))
     if result.shouldStop and not session.stop_reason():
-        session.stop(background.active_fault() or INTERRUPTED)
+        session.stop(faults.active_fault() or INTERRUPTED)
 
 
 @contextlib.contextmanager

@@ -4,10 +4,6 @@ Python only prints an exception that ends a thread, one in a future whose result
 assertion in an asyncio task or a finalizer, and a coroutine that is never awaited. Hooks record
 each of these for the test or fixture that is running. They call the hooks that they replace, and
 record nothing while no test runs.
-
-A device fault, such as a device-side assert, is asynchronous too, and makes every later call on the
-device fail. So each device in use is synchronized after each test, and the first test after which
-that raises is reported.
 """
 
 import atexit
@@ -18,7 +14,6 @@ import sys
 import threading
 import time
 import traceback
-import unittest
 import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
@@ -27,9 +22,7 @@ from typing import Any
 
 from devtest._base.introspection import is_project_file, short_location
 from devtest._compat import cpython
-from devtest.devices.device_type import DeviceType
-from devtest.devices.registry import active_types
-from devtest.errors import DeviceFault, UsageError, try_add_note
+from devtest.errors import UsageError, try_add_note
 
 __tracebackhide__ = True
 
@@ -254,54 +247,3 @@ def _on_read_future(future: object, timeout: object = None) -> None:
 def _on_failed_task(loop: object, context: dict[str, Any]) -> None:
     if _is_test_failure(error := context.get("exception")):
         _record(error, "Raised in an asyncio task or callback that nobody awaited.")  # type: ignore[arg-type]
-
-
-# Device faults
-
-_culprits: dict[DeviceType, str] = {}
-"""The name of the test or fixture that broke each unusable device type."""
-_watched_classes: set[type] = set()
-
-
-def detect_fault(culprit: str) -> DeviceFault | None:
-    """Synchronize each device in use, and return an error naming ``culprit`` for a new fault."""
-    for device_type in active_types():
-        if device_type not in _culprits and (error := _synchronize(device_type)):
-            _culprits[device_type] = culprit
-            message = f"{culprit} left {device_type.name} unusable in this process: {error}"
-            fault = DeviceFault(message)
-            fault.__cause__ = error
-            return fault
-    return None
-
-
-def watch_class(cls: type[unittest.TestCase]) -> None:
-    """Check after ``tearDownClass`` too, so that its fault is not reported for the next test."""
-    if active_types() and cls not in _watched_classes:
-        _watched_classes.add(cls)
-        cls.addClassCleanup(_check_class, cls)
-
-
-def _check_class(cls: type[unittest.TestCase]) -> None:
-    _watched_classes.discard(cls)
-    if fault := detect_fault(f"{cls.__name__}.tearDownClass"):
-        raise fault
-
-
-def active_fault() -> str | None:
-    """Say which earlier test left a device unusable, if that device has not recovered."""
-    for device_type, culprit in _culprits.copy().items():
-        if _synchronize(device_type):
-            return f"{culprit} left {device_type.name} unusable"
-        del _culprits[device_type]
-    return None
-
-
-def _synchronize(device_type: DeviceType) -> Exception | None:
-    """Wait for the device's work, and return the error if that fails."""
-    try:
-        if device_type.is_initialized():
-            device_type.synchronize()
-    except Exception as error:
-        return error
-    return None

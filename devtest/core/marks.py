@@ -50,8 +50,10 @@ class MarkContext(NamedTuple):
 class ResolvesMarks:
     """The base of test classes that resolve their own marks. ``account_for`` handles the rest."""
 
-    _fallback_device: object = None
-    """The device that marks should assume when the test's ``device`` cannot be read yet."""
+    @property
+    def _fallback_device(self) -> object:
+        """The device that marks should assume when the test's ``device`` cannot be read yet."""
+        return None
 
 
 class Mark:
@@ -188,6 +190,7 @@ def copy_function(function: Function) -> Function:
 def each_test(decorator: Decorator) -> Callable[[T], T]:
     """Extend a function decorator, so that on a class it applies to each of the tests."""
 
+    @functools.wraps(decorator)
     def decorate(target: Any) -> Any:
         if not isinstance(target, type):
             return decorator(target)

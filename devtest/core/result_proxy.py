@@ -31,6 +31,7 @@ from devtest.core.generation.variants import variant_behind
 from devtest.core.global_state import SavedState, set_rng_seed
 from devtest.core.invoke import raise_from
 from devtest.core.marks import device_type_of
+from devtest.devices import faults
 from devtest.devices.registry import expectation_tables
 from devtest.errors import KnownFailure, UsageError, try_add_note
 from devtest.expectations.file_format import SKIP, TOLERANCE, XFAIL
@@ -168,7 +169,7 @@ class ResultProxy:
         return error
 
     def _detect_fault(self) -> Exception | None:
-        fault = background.detect_fault(f"{type(self._test).__name__}.{method_name(self._test)}")
+        fault = faults.detect_fault(f"{type(self._test).__name__}.{method_name(self._test)}")
         if fault:
             self._caused_fault = True
             if self._stops_on_fault:
@@ -333,7 +334,7 @@ class ExpectationsRun:
 
     def covers(self, error: BaseException) -> bool:
         """Say whether an xfail entry covers this error. If not, the caller must report it."""
-        if not (isinstance(error, UsageError) or background.active_fault()):
+        if not (isinstance(error, UsageError) or faults.active_fault()):
             text = f"{type(error).__name__}: {error}"
             for entry in self._xfails:
                 if re.search(entry.fields.get("error", ""), text):
@@ -361,7 +362,7 @@ class ExpectationsRun:
             drawn_before = sample_totals["drawn"]
             if skip := next((entry for entry in own if entry.kind == SKIP), None):
                 self._outcomes["skipped"] = (skip.reason,)
-            elif not background.active_fault():
+            elif not faults.active_fault():
                 self._run_under(general + own, sample.__eq__)
             if skip or sample_totals["drawn"] > drawn_before:
                 self._used += own

@@ -23,7 +23,7 @@ import torch
 from devtest._base import settings
 from devtest._compat.torch_tensors import coo_entries
 from devtest._compat.unittest_api import format_message, method_name
-from devtest.core import background, invoke, marks
+from devtest.core import invoke, marks
 from devtest.core.accounting import account_when_loaded
 from devtest.core.equality import EqualityAssertions, overrides_of
 from devtest.core.generation.variants import variant_behind
@@ -32,6 +32,7 @@ from devtest.core.leaks import LeakAssertions
 from devtest.core.marks import MarkContext, ResolvesMarks
 from devtest.core.result_proxy import ExpectationsRun, ResultProxy, expectations_for
 from devtest.core.snapshot import SnapshotAssertions
+from devtest.devices import faults
 from devtest.errors import UsageError
 from devtest.tensors.creation import random_coo
 
@@ -80,7 +81,7 @@ class TestCase(EqualityAssertions, SnapshotAssertions, LeakAssertions, ResolvesM
         name = method_name(self)
         method = getattr(self, name)
         replacement = self._replacement_for(method)
-        background.watch_class(type(self))
+        faults.watch_class(type(self))
         if replacement:
             setattr(self, name, replacement)
         try:
@@ -127,7 +128,7 @@ class TestCase(EqualityAssertions, SnapshotAssertions, LeakAssertions, ResolvesM
             context = MarkContext(type(self).__name__, method_name(self), device_type, arguments)
             function = invoke.resolve_or_report(function, pending, context)
         # Some runners cannot be stopped. This test would then fail for an earlier test's fault.
-        if self.stops_on_device_fault and (fault := background.active_fault()):
+        if self.stops_on_device_fault and (fault := faults.active_fault()):
             function = unittest.skip(fault)(function)
         return None if function is original else types.MethodType(function, self)
 

@@ -146,7 +146,7 @@ class MultiProcessTestCase(TestCase):
         return unittest_api.method_name(self)
 
     @property
-    def _fallback_device(self) -> object:  # type: ignore[override]
+    def _fallback_device(self) -> object:
         """Rank 0's ``device``, for marks. A ``device`` property often fails for the parent."""
         first_rank = copy.copy(self)
         first_rank.rank = first_rank.local_rank = 0

@@ -64,7 +64,8 @@ def skip_if_lt_x_gpu(x: int, *, allow_cpu: bool = False) -> Decorator:
     return unittest.skipUnless(count >= x or (allow_cpu and count == 0), _too_few_gpus(x))
 
 
-def skip_if_no_gpu(target: Any) -> Any:
+@each_test
+def skip_if_no_gpu(target: Function) -> Function:
     """Skip unless each rank can have a GPU.
 
     The number of ranks is the variable ``WORLD_SIZE``, or else the test's ``world_size``.
@@ -72,17 +73,14 @@ def skip_if_no_gpu(target: Any) -> Any:
     Args:
         target: The test method or class to decorate.
     """
-    return each_test(_skip_unless_gpu_per_rank)(target)
 
-
-def _skip_unless_gpu_per_rank(test: Function) -> Function:
-    @functools.wraps(test)
+    @functools.wraps(target)
     def guarded(self: unittest.TestCase, *args: Any, **kwargs: Any) -> Any:
         given = settings.text("WORLD_SIZE")
         needed = int(given) if given else getattr(self, "world_size", 1)
         if _gpu_count() < needed:
             raise unittest.SkipTest(_too_few_gpus(needed))
-        return test(self, *args, **kwargs)
+        return target(self, *args, **kwargs)
 
     return skip_if_lt_x_gpu(1)(guarded)  # type: ignore[no-any-return]
 

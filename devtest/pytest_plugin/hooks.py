@@ -28,7 +28,7 @@ from devtest.core.generation.variants import Variant
 from devtest.core.global_state import set_rng_seed
 from devtest.core.marks import Mark, Misuse, class_marks, marks_of, with_hidden_marks
 from devtest.core.testcase import TestCase
-from devtest.devices import registry
+from devtest.devices import faults, registry
 from devtest.errors import UsageError
 from devtest.pytest_plugin import nodes, options, parallel
 from devtest.pytest_plugin.nodes import DevtestClass, DevtestItem, NameAlias, NameParts, Node
@@ -359,8 +359,8 @@ class DeviceTestHooks:
         return report
 
     def _check_devices(self, item: pytest.Item, report: pytest.TestReport) -> None:
-        new_fault = background.detect_fault(_describe_phase(item, report.when))
-        if fault := background.active_fault():
+        new_fault = faults.detect_fault(_describe_phase(item, report.when))
+        if fault := faults.active_fault():
             if fault != self._reported_fault:
                 self._faulting_item = item
                 if report.longrepr is None or isinstance(report.longrepr, tuple):  # Pass or skip.

@@ -18,8 +18,8 @@ import pytest
 from devtest._base import events, rerun_command, settings
 from devtest._base.events import FailureInfo, Outcome, TestDescription, TestParams
 from devtest._compat import pytest_api
-from devtest.core import background
 from devtest.core.generation.variants import generated_device_type
+from devtest.devices import faults
 from devtest.errors import UsageError, suggestion
 from devtest.pytest_plugin import options
 from devtest.pytest_plugin.hooks import case_fingerprints
@@ -185,7 +185,7 @@ class PytestBackend(Backend):
         except pytest.exit.Exception as request:
             failures = [FailureInfo("error", "Exit", str(request), f"pytest.exit: {request}")]
         seconds = perf_counter() - start
-        if fault := background.detect_fault(name):
+        if fault := faults.detect_fault(name):
             failures.append(FailureInfo.from_exception("error", fault, str(fault)))
         command = rerun_command.rerun(settings.run_config(), name, device=params.device)
         incidents = tuple(failure.with_rerun(command) for failure in failures)
@@ -199,12 +199,12 @@ class PytestBackend(Backend):
             self._journal.begin(Phase.TEARING_DOWN, "teardown")
             if error := pytest.CallInfo.from_call(tear_down, "teardown").excinfo:
                 self._report_error("teardown", error.typename, str(error.getrepr(style="short")))
-            elif fault := background.detect_fault("A fixture's teardown"):
+            elif fault := faults.detect_fault("A fixture's teardown"):
                 self._report_error("teardown", type(fault).__name__, str(fault))
             self._worker.flush_output()
 
     def should_stop(self) -> bool:
-        return bool(background.active_fault())
+        return bool(faults.active_fault())
 
     def describe(self, name: str) -> TestDescription:
         item = self._items[name]

@@ -270,24 +270,22 @@ def retry_on_connect_failures(
     return each_test(decorate) if func is None else each_test(decorate)(func)
 
 
-def coalescedonoff(target: Any) -> Any:
+@each_test
+def coalescedonoff(target: Function) -> Function:
     """Run a test of sparse tensors with ``coalesced=True``, and then with ``coalesced=False``.
 
     Args:
         target: The test or class to decorate. The test takes a ``coalesced`` argument.
     """
-    return each_test(_with_both_coalesced_values)(target)
 
-
-def _with_both_coalesced_values(test: Function) -> Function:
-    @functools.wraps(test)
+    @functools.wraps(target)
     def run_twice(*args: Any, **kwargs: Any) -> Any:
         for coalesced in (True, False):
             with with_note(f"With coalesced={coalesced}."):
-                result = test(*args, coalesced=coalesced, **kwargs)
+                result = target(*args, coalesced=coalesced, **kwargs)
         return result
 
-    signature = introspection.signature(test)
+    signature = introspection.signature(target)
     others = [value for name, value in signature.parameters.items() if name != "coalesced"]
     vars(run_twice)["__signature__"] = signature.replace(parameters=others)
     return run_twice

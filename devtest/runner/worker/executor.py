@@ -33,6 +33,7 @@ from devtest.core.global_state import set_rng_seed
 from devtest.core.invoke import add_call_checks
 from devtest.core.skipping import is_serial
 from devtest.core.testcase import TestCase
+from devtest.devices import faults
 from devtest.errors import KnownFailure
 from devtest.runner.protocol import Phase
 from devtest.runner.worker.collection import TestItem, describe, params_of
@@ -141,7 +142,7 @@ class UnittestBackend(Backend):
     def should_stop(self) -> bool:
         if self._module_verdict or self._class_verdict:  # Such tests are only reported.
             return False
-        return bool(self.result.shouldStop or background.active_fault())
+        return bool(self.result.shouldStop or faults.active_fault())
 
     def describe(self, name: str) -> TestDescription:
         return describe(self._path, self._items[name])
@@ -166,7 +167,7 @@ class UnittestBackend(Backend):
         if error := background.first_failure():
             add = result.addFailure if isinstance(error, AssertionError) else result.addError
             add(_NO_TEST, _exc_info(error))
-        if fault := background.detect_fault(item.name):
+        if fault := faults.detect_fault(item.name):
             result.addError(_NO_TEST, (type(fault), fault, None))
             result.stop()
 
@@ -223,14 +224,14 @@ class UnittestBackend(Backend):
                 try:
                     function()
                     background.raise_failure()
-                    if fault := background.detect_fault(name):
+                    if fault := faults.detect_fault(name):
                         raise fault
                 except unittest.SkipTest as skip:
                     verdict = "skipped", str(skip)
                 except KeyboardInterrupt:
                     raise
                 except BaseException:
-                    background.detect_fault(name)
+                    faults.detect_fault(name)
                     verdict = "not_run", f"{name} failed"
                     self._report_error(name, sys.exc_info())
 
@@ -242,7 +243,7 @@ class UnittestBackend(Backend):
     def _report_error(self, name: str, info: Any) -> None:
         failure = self.result.failure_info("error", info)
         self._listener.emit(SessionError(self._path, name, failure, self._listener.take_output()))
-        if self.result.failfast or background.active_fault():
+        if self.result.failfast or faults.active_fault():
             self.result.stop()
 
 
