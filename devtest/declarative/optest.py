@@ -420,13 +420,11 @@ class _GradientCheck:
             cotangents = random_cotangents(self._outputs, generator)
         else:
             cotangents = self._given_cotangents(grad_outputs)
-        actual = self._gradients(cotangents)
         is_finite = [widen(y).isfinite() for y in self._outputs]
         if any(map(torch.numel, is_finite)) and not any(map(torch.any, is_finite)):
             raise UsageError(f"No output {self._where} is finite. Keep the inputs in its domain.")
         cotangents = [widen(v) * mask for v, mask in zip(cotangents, is_finite, strict=True)]
-        if not all(map(torch.all, is_finite)):
-            actual = self._gradients(cotangents)
+        actual = self._gradients(cotangents)
         dtype = self._widest_dtype()
         wide = self._gradients(cotangents, dtype)
         for name, gradient in zip(self.input_names, wide, strict=True):

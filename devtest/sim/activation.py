@@ -3,7 +3,7 @@
 The other modules use private torch API as they are imported, so they are imported after the check.
 """
 
-import functools
+import operator
 import threading
 from contextlib import AbstractContextManager
 
@@ -83,8 +83,11 @@ def enable_sim() -> None:
 
 
 def _why_unavailable() -> str | None:
-    if missing := [name for name in _REQUIRED_NAMES if not _torch_has(name)]:
-        return f"torch {torch.__version__} lacks torch._C.{missing[0]}. Use torch 2.13."
+    for name in _REQUIRED_NAMES:
+        try:
+            operator.attrgetter(name)(torch._C)
+        except AttributeError:
+            return f"torch {torch.__version__} lacks torch._C.{name}. Use torch 2.13."
     vendor = privateuse1_name()
     if vendor != "privateuseone" or hasattr(torch, vendor):
         return (
@@ -100,9 +103,6 @@ def _why_unavailable() -> str | None:
     return None
 
 
-def _torch_has(path: str) -> bool:
-    found = functools.reduce(lambda at, name: getattr(at, name, None), path.split("."), torch._C)  # type: ignore[arg-type,return-value]
-    return found is not None
 
 
 def _is_in_use(accelerator: Accelerator) -> bool:

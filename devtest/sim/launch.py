@@ -60,7 +60,6 @@ class OpTraits(NamedTuple):
     waits: bool
     """Whether the host needs a value from the device before the operator can return."""
     is_random: bool
-    has_checks: bool
 
 
 @functools.cache
@@ -83,7 +82,6 @@ def traits_of(op: OpOverload) -> OpTraits:
         # `index` has such a tag only because it also accepts masks.
         waits=name != "index" and not _WAITING_TAGS.isdisjoint(op.tags),
         is_random=torch.Tag.nondeterministic_seeded in op.tags,
-        has_checks=any(parameter.is_checked for parameter in parameters.values()),
     )
 
 
@@ -168,7 +166,8 @@ class KernelCall:
         try:
             return self._call(args, kwargs)
         except (IndexError, RuntimeError) as error:
-            if not (self._traits.has_checks and fault.is_armed):
+            has_checks = any(each.is_checked for each in self._traits.parameters.values())
+            if not (has_checks and fault.is_armed):
                 raise
             first_error = error
         try:
@@ -231,17 +230,15 @@ class SimGenerator(_C.Generator):
     def device(self) -> torch.device:  # type: ignore[override]
         return torch.device(NAME, self._index)
 
-    def clone_state(self) -> "SimGenerator":
+    def clone_state(self) -> _C.Generator:
         return _restored(self._index, self.get_state())
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _restored, (self._index, self.get_state())
 
 
-def _restored(index: int, state: torch.Tensor) -> SimGenerator:
-    generator = SimGenerator(index)
-    generator.set_state(state)
-    return generator
+def _restored(index: int, state: torch.Tensor) -> _C.Generator:
+    return SimGenerator(index).set_state(state)
 
 
 default_generators = tuple(map(SimGenerator, range(COUNT)))

@@ -33,8 +33,8 @@ class MemoryUsage:
 
     def add(self, size: int) -> None:
         self.current += size
-        if self.current > self.peak:
-            self.peak = self.current
+        self.peak = max(self.peak, self.current)
+        self.was_used = True
 
 
 usage = [MemoryUsage() for _ in range(COUNT)]
@@ -46,24 +46,20 @@ class HostBuffer:
     It is an attribute of the storage's Python object, which torch keeps alive with the storage.
     """
 
-    __slots__ = ("_usage", "host", "size", "tensor")
 
     def __init__(self, tensor: Tensor, counter: MemoryUsage) -> None:
         self.tensor, self.host = tensor, tensor.untyped_storage()
-        self._usage, self.size = counter, self.host.nbytes()
-        counter.add(self.size)
-        counter.was_used = True
+        self._usage, self._counted_bytes = counter, 0
 
     @uncompiled
     @uninterrupted
     def __del__(self) -> None:
-        self._usage.current -= self.size
+        self._usage.current -= self._counted_bytes
 
     def as_sim_storage(self, index: int) -> torch.UntypedStorage:
         """Return a storage on ``sim:index`` over this memory, at its current address and size."""
-        if change := self.host.nbytes() - self.size:
-            self.size += change
-            self._usage.add(change)
+        self._usage.add(self.host.nbytes() - self._counted_bytes)
+        self._counted_bytes = self.host.nbytes()
         storage = _storage_over(self.host, torch.device(NAME, index))
         storage._sim_buffer = self
         return storage  # type: ignore[no-any-return]

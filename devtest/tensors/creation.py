@@ -13,14 +13,13 @@ from typing import Any, NamedTuple
 import torch
 
 from devtest._compat.torch_tensors import mark_uncoalesced
-from devtest.tensors.dtype_sets import dtype_name
+from devtest.tensors.dtype_sets import dtype_name, integral_types
 
 Device = str | torch.device | int | None
 _Sampler = Callable[[tuple[int, ...], Device], torch.Tensor]
 """Draws a tensor of a shape on a device. Its dtype and range are fixed."""
 
 _REQUIRED: Any = object()
-_PLAIN_BOUNDS = frozenset((type(None), int, float))
 _SIGN_BIT = 2**63
 _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 # From this release on, uniform_ on the CPU is known never to round up to its upper bound.
@@ -83,10 +82,8 @@ def make_tensor(
             )
         if noncontiguous := math.prod(shape) > 1:
             shape = (*shape[:-1], shape[-1] * 2)
-    if type(low) not in _PLAIN_BOUNDS or type(high) not in _PLAIN_BOUNDS:
-        low, high = _as_number(low), _as_number(high)
-
-    result = _sampler(dtype, low, high, bool(exclude_zero))(shape, device)
+    draw = _sampler(dtype, _as_number(low), _as_number(high), bool(exclude_zero))
+    result = draw(shape, device)
     if noncontiguous:
         result = result[..., 1::2]
     elif memory_format is not None:
@@ -218,19 +215,12 @@ FLOAT_FORMATS = {
 }
 
 
-# Half-open. torch.randint cannot draw the greatest int64, and a range that did would change the
-# other values that a seed gives.
+# The half-open range of each dtype. That of int64 leaves out the greatest value: torch.randint
+# cannot draw it, and drawing in another way would change the values that a seed gives.
 INTEGER_LIMITS = {
-    torch.bool: (0, 2),
-    torch.int8: (-(2**7), 2**7),
-    torch.int16: (-(2**15), 2**15),
-    torch.int32: (-(2**31), 2**31),
-    torch.int64: (-(2**63), 2**63 - 1),
-    torch.uint8: (0, 2**8),
-    torch.uint16: (0, 2**16),
-    torch.uint32: (0, 2**32),
-    torch.uint64: (0, 2**64),
-}
+    dtype: (torch.iinfo(dtype).min, torch.iinfo(dtype).max + 1)
+    for dtype in (*integral_types(), *_SIGNED)
+} | {torch.bool: (0, 2), torch.int64: (-(2**63), 2**63 - 1)}
 
 
 def _check_range(dtype: torch.dtype, low: float, high: float, limits: tuple[float, float]) -> None:

@@ -183,11 +183,10 @@ def is_iterable_of_tensors(iterable: object, include_empty: bool = False) -> boo
         iterable: Any value. A tensor or an iterator gives False, and is not consumed.
         include_empty: The answer for an empty collection.
     """
-    if isinstance(iterable, torch.Tensor):
-        return False
     if not (isinstance(iterable, Sized) and isinstance(iterable, Iterable)):
         return False
-    if getattr(iterable, "ndim", None) == 0:  # Such an array has __len__, which raises.
+    # A 0-d array has a __len__ method, but it raises.
+    if isinstance(iterable, torch.Tensor) or getattr(iterable, "ndim", None) == 0:
         return False
     if len(iterable) == 0:
         return include_empty
