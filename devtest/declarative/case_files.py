@@ -38,8 +38,6 @@ _TOML_HEADER = re.compile(r"""[ \t]*\[\[?\s*(?:[\w-]+|"[^"]*"|'[^']*')\s*\]\]?\s
 class CaseRecord(dict[str, Any]):
     """One record, as it was written. ``label`` is its part of the test's name."""
 
-    __slots__ = ("dtypes", "label", "line_of", "number", "path", "skip")
-
     def __init__(self, fields: Any, path: Path, number: int, line_of: Callable[[int], Any]) -> None:
         if not (isinstance(fields, dict) and fields):
             raise ParseError(f"it is {excerpt(fields)}, but must have keys and values")

@@ -68,7 +68,7 @@ class OpCall:
     leaves: tuple[Any, ...]
     names: tuple[str, ...]
     """The name of each leaf, such as ``x`` or ``tensors[1]``."""
-    structure: tree.TreeStructure
+    structure: Any
     select_output: Callable[[Any], Any] | None = None
     """Returns the part of the result whose derivative is defined, if that is not all of it."""
 
@@ -102,7 +102,7 @@ class OpCall:
 
     def unflatten(self, leaves: Sequence[Any]) -> Arguments:
         """Return the arguments with ``leaves`` in place of this call's own."""
-        args, kwargs = self.structure.unflatten(leaves)
+        args, kwargs = tree.unflatten(self.structure, leaves)
         return args, kwargs
 
     def arguments(self, convert: Callable[[TensorArg], Any]) -> Arguments:

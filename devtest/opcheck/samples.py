@@ -235,4 +235,4 @@ def _require_reference(op: OpUnderTest, call: OpCall, number: int) -> None:
 def _argument_types(call: OpCall) -> object:
     """Return a value that is equal for calls whose slots hold the same kinds of argument."""
     kinds = [x.values.dtype if type(x) is TensorArg else type(x) is int for x in call.leaves]
-    return kinds, call.structure
+    return kinds, repr(call.structure)  # Unlike ==, repr shows the order of the keys.

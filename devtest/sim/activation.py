@@ -103,8 +103,6 @@ def _why_unavailable() -> str | None:
     return None
 
 
-
-
 def _is_in_use(accelerator: Accelerator) -> bool:
     if accelerator.name == "mps":  # A Mac's GPU cannot be hidden, only left out of the run.
         only = settings.names_in(settings.PYTORCH_TESTING_DEVICE_ONLY_FOR_KEY)

@@ -46,7 +46,6 @@ class HostBuffer:
     It is an attribute of the storage's Python object, which torch keeps alive with the storage.
     """
 
-
     def __init__(self, tensor: Tensor, counter: MemoryUsage) -> None:
         self.tensor, self.host = tensor, tensor.untyped_storage()
         self._usage, self._counted_bytes = counter, 0

@@ -7,7 +7,7 @@ By default the containers are lists, tuples and dicts, and everything else is a 
 import copy
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -90,7 +90,8 @@ def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
         return {key: map_leaves(function, child) for key, child in tree.items()}
     if type(tree) is torch.Size or not isinstance(tree, (list, tuple)):
         return function(tree)
-    return _constructor(tree)([map_leaves(function, child) for child in tree])
+    items = [map_leaves(function, child) for child in tree]
+    return items if isinstance(tree, list) else getattr(tree, "_make", tuple)(items)
 
 
 def plain_tree(function: Callable[[Any], Any], tree: Any, max_depth: int = 1000) -> Any:
@@ -145,35 +146,15 @@ def _copy_with(node: Any, changes: dict[Any, Any]) -> Any:
     return result
 
 
-class TreeStructure(NamedTuple):
-    """The containers of a tree without its leaves. It can be compared and hashed."""
-
-    build: Callable[[Any], Any] | None = None
-    """Makes the container from its children. None stands for a leaf."""
-    keys: tuple[Any, ...] = ()
-    children: tuple["TreeStructure", ...] = ()
-
-    def unflatten(self, leaves: Iterable[Any]) -> Any:
-        """Return a tree of this structure that holds ``leaves``."""
-        remaining = iter(leaves)
-        if self.build is None:
-            return next(remaining)
-        items = [child.unflatten(remaining) for child in self.children]
-        return self.build(zip(self.keys, items, strict=True) if self.build is dict else items)
+def structure_of(tree: Any) -> Any:
+    """Return the containers of a tree, with None in place of each leaf."""
+    return map_leaves(lambda leaf: None, tree)
 
 
-def structure_of(tree: Any) -> TreeStructure:
-    """Return the structure with which ``unflatten`` rebuilds ``tree`` from ``leaves(tree)``."""
-    if (items := builtin_children(tree)) is None:
-        return TreeStructure()
-    children = {key: structure_of(child) for key, child in items}
-    return TreeStructure(_constructor(tree), tuple(children), tuple(children.values()))
-
-
-def _constructor(node: Any) -> Callable[[Any], Any]:
-    if isinstance(node, tuple):
-        return getattr(node, "_make", tuple)
-    return list if isinstance(node, list) else dict
+def unflatten(structure: Any, leaves: Iterable[Any]) -> Any:
+    """Return a tree that has the containers of ``structure``, and holds ``leaves`` in order."""
+    remaining = iter(leaves)
+    return map_leaves(lambda leaf: next(remaining), structure)
 
 
 def is_iterable_of_tensors(iterable: object, include_empty: bool = False) -> bool:

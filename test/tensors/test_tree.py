@@ -38,10 +38,10 @@ def test_a_container_that_holds_itself_is_entered_once():
 def test_a_structure_rebuilds_its_tree():
     nested = ([1, Point(2, 3)], {"k": (), "j": 4})
     structure = tree.structure_of(nested)
-    rebuilt = structure.unflatten(map(str, tree.leaves(nested)))
+    rebuilt = tree.unflatten(structure, map(str, tree.leaves(nested)))
     assert rebuilt == tree.map_leaves(str, nested) == (["1", ("2", "3")], {"k": (), "j": "4"})
     assert rebuilt[0][1].y == "3"
-    assert {structure, tree.structure_of(rebuilt)} == {structure}
+    assert tree.structure_of(rebuilt) == structure
     assert tree.structure_of([1]) != tree.structure_of((1,))
 
 
