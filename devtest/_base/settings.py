@@ -204,6 +204,8 @@ class RunConfig(NamedTuple):
     the last word."""
     module: str = "__main__"
     """The module in which ``command`` finds the tests."""
+    shared_folder: str | None = None
+    """A temporary folder through which the workers of this run share data, if there are any."""
 
     @property
     def filters_tests(self) -> bool:

@@ -5,19 +5,17 @@ Importing multiprocessing is slow, so the functions that need it import it thems
 
 import atexit
 import contextlib
-import opcode
+import dis
 import os
 import signal
 import sys
 import threading
-import types
 import weakref
 from collections.abc import Iterator
 from types import CodeType, FrameType
 from typing import TYPE_CHECKING, Any, ClassVar
 
 if TYPE_CHECKING:
-    from dis import Instruction
     from multiprocessing.process import BaseProcess
 
 UNAWAITED_COROUTINE_HOOK = "_warn_unawaited_coroutine"
@@ -33,15 +31,13 @@ _clear_exit_handlers = getattr(atexit, "_clear", None)
 
 def is_importing_name(frame: FrameType) -> bool:
     """Say whether a frame is fetching ``name`` for a ``from module import name``."""
-    return frame.f_code.co_code[frame.f_lasti] == opcode.opmap.get("IMPORT_FROM")
+    return frame.f_code.co_code[frame.f_lasti] == dis.opmap.get("IMPORT_FROM")
 
 
 def defined_in_loops(code: CodeType) -> Iterator[CodeType]:
     """Yield the functions and class bodies that ``code`` defines inside a ``for`` loop."""
-    if opcode.opmap["FOR_ITER"] not in code.co_code[::2]:
+    if dis.opmap["FOR_ITER"] not in code.co_code[::2]:
         return
-    import dis
-
     end_of_loop = 0
     for instruction in dis.get_instructions(code):
         if instruction.opname == "FOR_ITER":
@@ -50,14 +46,10 @@ def defined_in_loops(code: CodeType) -> Iterator[CodeType]:
             yield instruction.argval
 
 
-def run_exit_handlers() -> None:
-    """Join threads and call ``atexit`` handlers, which a forked process skips when it exits."""
-    threading._shutdown()  # type: ignore[attr-defined]
-    atexit._run_exitfuncs()
-
-
-def run_atexit_handlers() -> None:
-    """Call the ``atexit`` handlers, which ``os.exec*`` skips."""
+def run_exit_handlers(*, join_threads: bool = True) -> None:
+    """Join threads and call ``atexit`` handlers, as ``os.exec*`` and a fork's exit do not."""
+    if join_threads:
+        threading._shutdown()  # type: ignore[attr-defined]
     atexit._run_exitfuncs()
 
 
@@ -163,8 +155,6 @@ def is_being_imported(module_name: str) -> bool:
 
 def was_raised_explicitly(error: BaseException) -> bool:
     """Return whether an error comes from a ``raise`` or ``assert``, and not from native code."""
-    import dis
-
     trace = error.__traceback__
     while trace and trace.tb_next:
         trace = trace.tb_next
@@ -179,11 +169,11 @@ def has_handwritten_eq(cls: type) -> bool:
     return code is not None and not code.co_qualname.startswith("__create_fn__")
 
 
-def global_references(code: types.CodeType) -> list[list[str]]:
+def global_references(code: CodeType) -> list[list[str]]:
     """Return each global that ``code`` loads, with the attributes after it: ``["os", "sep"]``."""
     references: list[list[str]] = []
     is_in_reference = False
-    for instruction in _instructions(code):
+    for instruction in dis.get_instructions(code):
         if instruction.opname in ("LOAD_NAME", "LOAD_GLOBAL"):
             references.append([instruction.argval])
             is_in_reference = True
@@ -194,20 +184,14 @@ def global_references(code: types.CodeType) -> list[list[str]]:
     return references
 
 
-def assigned_names(code: types.CodeType) -> set[str]:
+def assigned_names(code: CodeType) -> set[str]:
     """Return the names that the code of a module or a class binds."""
-    return {each.argval for each in _instructions(code) if each.opname == "STORE_NAME"}
+    return {each.argval for each in dis.get_instructions(code) if each.opname == "STORE_NAME"}
 
 
-def assigned_attributes(code: types.CodeType) -> set[str]:
-    return {each.argval for each in _instructions(code) if each.opname == "STORE_ATTR"}
+def assigned_attributes(code: CodeType) -> set[str]:
+    return {each.argval for each in dis.get_instructions(code) if each.opname == "STORE_ATTR"}
 
 
-def has_class_statement(code: types.CodeType) -> bool:
-    return any(each.opname == "LOAD_BUILD_CLASS" for each in _instructions(code))
-
-
-def _instructions(code: types.CodeType) -> Iterator["Instruction"]:
-    import dis
-
-    return dis.get_instructions(code)
+def has_class_statement(code: CodeType) -> bool:
+    return any(each.opname == "LOAD_BUILD_CLASS" for each in dis.get_instructions(code))

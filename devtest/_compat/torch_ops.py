@@ -80,7 +80,7 @@ def lookup_compile_backend(name: str) -> Any:
 
 
 # Every comparison calls these two. If one is missing, it reports that nothing is active.
-count_dispatch_modes: Callable[[], int] = getattr(torch._C, "_len_torch_dispatch_stack", int)
+dispatch_mode_depth: Callable[[], int] = getattr(torch._C, "_len_torch_dispatch_stack", int)
 in_func_transform: Callable[[], bool] = getattr(torch._C, "_are_functorch_transforms_active", bool)
 
 
@@ -88,7 +88,7 @@ in_func_transform: Callable[[], bool] = getattr(torch._C, "_are_functorch_transf
 def modes_and_transforms_suspended() -> Iterator[None]:
     """Run a block outside the active dispatch modes and ``torch.func`` transforms."""
     with contextlib.ExitStack() as stack:
-        if count_dispatch_modes():
+        if dispatch_mode_depth():
             stack.enter_context(torch.utils._python_dispatch._disable_current_modes())
         if in_func_transform():
             from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack

@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import _C
 
+from devtest._compat.torch_ops import dispatch_mode_depth
+
 # Each has a _get_ and a _set_ function in torch._C.
 _C_SETTINGS = (
     *("cudnn_enabled", "cudnn_benchmark", "cudnn_deterministic", "nnpack_enabled", "qengine"),
@@ -118,7 +120,6 @@ def _unpacking(setter: Callable[..., object]) -> Callable[[Any], object]:
 
 
 function_mode_depth: Callable[[], int] = _find("_C._len_torch_function_stack") or (lambda: 0)
-dispatch_mode_depth: Callable[[], int] = _find("_C._len_torch_dispatch_stack") or (lambda: 0)
 
 
 def pop_function_modes(depth: int) -> list[object]:
@@ -220,13 +221,6 @@ def tf32_allowed(allowed: bool) -> Iterator[None]:
         _C._set_cudnn_allow_tf32(cudnn)
         for kernel, precision in precisions.items():
             _C._set_fp32_precision_setter(*kernel, precision)
-
-
-@contextlib.contextmanager
-def modes_disabled() -> Iterator[None]:
-    """Run the block outside every dispatch mode and functorch transform."""
-    with _C._DisableTorchDispatch(), _C._DisableFuncTorch():
-        yield
 
 
 def run_lazy_graph() -> None:

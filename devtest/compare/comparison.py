@@ -9,7 +9,7 @@ import torch
 
 from devtest._base.running_test import RunningTest
 from devtest._compat.torch_ops import (
-    count_dispatch_modes,
+    dispatch_mode_depth,
     exclude_from_compile,
     in_func_transform,
     modes_and_transforms_suspended,
@@ -157,7 +157,7 @@ def compare(
     actual: Any, expected: Any, options: CompareOptions, is_isolated: bool = False
 ) -> Comparison:
     """Walk two values and return the finished comparison. They match if ``total`` is 0."""
-    if not is_isolated and (count_dispatch_modes() or in_func_transform() or not SMALLEST_DENORMAL):
+    if not is_isolated and (dispatch_mode_depth() or in_func_transform() or not SMALLEST_DENORMAL):
         with isolated():
             return compare(actual, expected, options, is_isolated=True)
     comparison = Comparison(options)

@@ -14,7 +14,8 @@ import torch
 
 from devtest._base import settings
 from devtest._compat import torch_state
-from devtest._compat.torch_state import GlobalSetting, dispatch_mode_depth, function_mode_depth
+from devtest._compat.torch_ops import dispatch_mode_depth
+from devtest._compat.torch_state import GlobalSetting, function_mode_depth
 from devtest.compare import host
 from devtest.core.marks import Function, decorator_factory, each_test
 from devtest.devices.registry import active_types

@@ -30,7 +30,6 @@ from devtest._base.fileio import WriteError, remove_bytecode, write_atomically
 from devtest._base.introspection import definitions_in
 from devtest._compat.unittest_api import method_name
 from devtest.errors import UsageError
-from devtest.expectations.table import ExpectationTable
 
 ACCEPT_KEY = "EXPECTTEST_ACCEPT"
 
@@ -202,8 +201,8 @@ def _store(key: object, value: Any) -> None:
 
 
 def _shared_file(key: object) -> Path | None:
-    folder = ExpectationTable.shared_folder
-    return folder and folder / f"{hashlib.sha256(ascii(key).encode()).hexdigest()}.accepted"
+    folder, digest = settings.run_config().shared_folder, hashlib.sha256(ascii(key).encode())
+    return Path(folder, f"{digest.hexdigest()}.accepted") if folder else None
 
 
 def _accept_inline(callee: FrameType, expect: str, actual: str, *, matches: bool) -> None:

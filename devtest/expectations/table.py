@@ -13,8 +13,9 @@ import os
 import re
 from collections.abc import Collection, Iterator, Mapping, Sized
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
+from devtest._base import settings
 from devtest._base.fileio import WriteError, write_atomically
 from devtest.expectations import file_format
 from devtest.expectations.file_format import as_list
@@ -144,9 +145,6 @@ class ExpectationTable:
             are then ignored.
     """
 
-    shared_folder: ClassVar[Path | None] = None
-    """A folder in which the workers of one run cache parsed files for each other."""
-
     def __init__(self, path: str, owner: str = "") -> None:
         self.path, self._owner = path, owner
         self._header, self._rows, self._indexes = self._load()
@@ -181,10 +179,10 @@ class ExpectationTable:
 
     def _load(self) -> Any:
         """Return what ``_build`` does, from the shared folder if another worker has built it."""
-        if self.shared_folder is None:
+        if (folder := settings.run_config().shared_folder) is None:
             return self._build()
         digest = hashlib.sha256(repr((self.path, self._owner)).encode()).hexdigest()
-        cache = self.shared_folder / f"{digest}.table"
+        cache = Path(folder, f"{digest}.table")
         with contextlib.suppress(FileNotFoundError):
             return marshal.loads(cache.read_bytes())
         built = self._build()

@@ -146,7 +146,7 @@ def restart_if_needed(devices: Sequence[str]) -> None:
     _restore_working_directory(program[0])
     with exit_guard.failing_on_exit():
         atexit.unregister(exit_guard.REAL_EXIT)
-        cpython.run_atexit_handlers()  # They remove the file's temporary folders.
+        cpython.run_exit_handlers(join_threads=False)  # They remove the file's temporary folders.
     processes.flush_standard_streams()
     if sys.platform == "win32":  # There, exec returns to the shell at once, with status 0.
         sys.exit(subprocess.call(command, env=environment))

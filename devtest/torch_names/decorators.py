@@ -18,6 +18,7 @@ import torch
 
 from devtest._base import introspection, settings
 from devtest._compat import torch_state
+from devtest._compat.torch_ops import modes_and_transforms_suspended
 from devtest.core.global_state import (
     DeterministicGuard,
     ScopeDecorator,
@@ -127,12 +128,12 @@ def freeze_rng_state() -> Iterator[None]:
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     owners = [torch, torch.get_device_module(accelerator)] if accelerator else [torch]
     # A generator's state must stay a plain tensor, even under a dispatch mode or vmap.
-    with torch_state.modes_disabled():
+    with modes_and_transforms_suspended():
         states = {owner: owner.get_rng_state() for owner in owners}
     try:
         yield
     finally:
-        with torch_state.modes_disabled():
+        with modes_and_transforms_suspended():
             for owner, state in states.items():
                 owner.set_rng_state(state)
 

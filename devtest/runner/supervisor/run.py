@@ -236,7 +236,8 @@ class Scheduler:
         self, supervisor: Supervisor, session: RunSession, jobs: Sequence[FileJob], folder: Path
     ) -> None:
         """The workers' files are created in ``folder``."""
-        self._supervisor, self._session, self._config = supervisor, session, session.config
+        self._supervisor, self._session = supervisor, session
+        self._config = session.config._replace(shared_folder=str(folder))
         self._jobs, self._unfinished, self._folder = jobs, list(jobs), folder
         self._workers: dict[int, WorkerState] = {}
         """The running workers, by slot."""

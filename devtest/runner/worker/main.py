@@ -34,7 +34,6 @@ from devtest._compat import cpython
 from devtest.core import background
 from devtest.devices import registry
 from devtest.errors import BadOption, UsageError
-from devtest.expectations.table import ExpectationTable
 from devtest.runner import protocol
 from devtest.runner.capture import WorkerOutput
 from devtest.runner.protocol import JournalEntry, Phase, StepStarted, WorkerFiles, WorkerSpec
@@ -263,7 +262,6 @@ def _prepare_process(spec: WorkerSpec) -> None:
         torch.set_num_threads(spec.threads)
     if spec.config.jobs > 1:
         registry.prefer_device(spec.slot)
-    ExpectationTable.shared_folder = spec.files.journal.parent
 
 
 def _load_and_run(session: WorkerSession) -> None:
