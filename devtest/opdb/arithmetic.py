@@ -8,9 +8,9 @@ import numpy as np
 import torch
 
 from devtest.opdb.shorthand import (
-    EVERY,
     FORWARD_AD,
     NUMBERS,
+    NUMBERS_AND_BOOL,
     REAL,
     REAL_AND_BOOL,
     Make,
@@ -45,7 +45,7 @@ _RECIPROCAL_OVERFLOWS = defect(
     dtypes=[torch.float16],
     match=NOT_FINITE,
     derivative=1,
-    anywhere=True,
+    all_devices=True,
 )
 
 
@@ -106,7 +106,7 @@ OPS = [
     binary(
         "add",
         _add,
-        dtypes=EVERY,
+        dtypes=NUMBERS_AND_BOOL,
         sample_inputs_func=_alpha_samples,
         error_inputs_func=_alpha_errors,
         **_ANY_NUMBERS,
@@ -123,7 +123,7 @@ OPS = [
     binary(
         "rsub", swapped(_sub), dtypes=NUMBERS, sample_inputs_func=_alpha_samples, supports_out=False
     ),
-    binary("mul", np.multiply, "multiply", dtypes=EVERY, **_ANY_NUMBERS),
+    binary("mul", np.multiply, "multiply", dtypes=NUMBERS_AND_BOOL, **_ANY_NUMBERS),
     float_binary(
         "div",
         np.divide,
@@ -131,7 +131,7 @@ OPS = [
         variant_test_name="no_rounding_mode",
         operator_variant=operator.truediv,
         inplace_operator_variant=operator.itruediv,
-        dtypes=EVERY,
+        dtypes=NUMBERS_AND_BOOL,
         rhs_make_tensor_kwargs=_NONZERO,
         error_inputs_func=_division_errors,
         **_ANY_NUMBERS,
@@ -152,7 +152,11 @@ OPS = [
         **FORWARD_AD,
     ),
     float_binary(
-        "true_divide", np.divide, dtypes=EVERY, rhs_make_tensor_kwargs=_NONZERO, **_ANY_NUMBERS
+        "true_divide",
+        np.divide,
+        dtypes=NUMBERS_AND_BOOL,
+        rhs_make_tensor_kwargs=_NONZERO,
+        **_ANY_NUMBERS,
     ),
     BinaryUfuncInfo(
         "floor_divide",
@@ -174,13 +178,13 @@ OPS = [
         supports_one_python_scalar=True,
         **_DIVIDES,
     ),
-    reflected("__radd__", np.add, dtypes=EVERY),
+    reflected("__radd__", np.add, dtypes=NUMBERS_AND_BOOL),
     reflected("__rsub__", np.subtract, dtypes=NUMBERS),
-    reflected("__rmul__", np.multiply, dtypes=EVERY),
+    reflected("__rmul__", np.multiply, dtypes=NUMBERS_AND_BOOL),
     reflected(
         "__rdiv__",
         promoting_to_float(np.divide),
-        dtypes=EVERY,
+        dtypes=NUMBERS_AND_BOOL,
         lhs_make_tensor_kwargs=_NONZERO,
         promotes_int_to_float=True,
         defects=[_RECIPROCAL_OVERFLOWS],

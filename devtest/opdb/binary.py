@@ -24,19 +24,19 @@ _ATAN2_OVERFLOWS = defect(
     dtypes=[torch.float16],
     match=NOT_FINITE,
     derivative=1,
-    anywhere=True,
+    all_devices=True,
 )
 _COPYSIGN_CURVES = defect(
     "the derivative of copysign is taken as result / x, whose own derivative fails to cancel",
     when=for_any_element(lambda x, y: x.abs() < 0.25),
     derivative=2,
-    anywhere=True,
+    all_devices=True,
 )
 _NEXTAFTER_AT_TIES = defect(
     "nextafter(x, x) is x, but neither operand gets a gradient",
     when=for_any_element(torch.eq),
     derivative=1,
-    anywhere=True,
+    all_devices=True,
 )
 _GCD_IS_NEGATIVE = defect(
     "gcd can be negative for the least integer, whose absolute value overflows",

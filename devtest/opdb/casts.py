@@ -8,21 +8,21 @@ import torch
 
 from devtest._compat.torch_tensors import negative_view
 from devtest.opdb.dim_helpers import require
-from devtest.opdb.shorthand import EVERY, FORWARD_AD, Make, defect, errors, samples
+from devtest.opdb.shorthand import FORWARD_AD, NUMBERS_AND_BOOL, Make, defect, errors, samples
 from devtest.opdb.ufunc_helpers import NO_GRADIENT, truncated
 from devtest.opinfo.families import UnaryUfuncInfo
 from devtest.opinfo.info import Function, OpInfo
 from devtest.opinfo.sample_input import SampleInput
 from devtest.tensors.dtype_sets import complex_types
 
-_COPIES: dict[str, Any] = {"dtypes": EVERY, "supports_out": False, **FORWARD_AD}
+_COPIES: dict[str, Any] = {"dtypes": NUMBERS_AND_BOOL, "supports_out": False, **FORWARD_AD}
 
 _COMPLEX_ITEM_IS_NOT_TRACED = defect(
     "the fake kernel of item refuses complex numbers",
     tests=["test_compile", "test_export"],
     dtypes=complex_types(),
     match="NYI for|Unsupported",
-    anywhere=True,
+    all_devices=True,
 )
 
 
@@ -33,7 +33,7 @@ def _converted(x: Any, dtype: Any) -> Any:
 
 def _method(name: str) -> dict[str, Any]:
     """Return the ``OpInfo`` options for a method that has no function form."""
-    return {"op": getattr(torch.Tensor, name), "dtypes": EVERY, "supports_out": False}
+    return {"op": getattr(torch.Tensor, name), "dtypes": NUMBERS_AND_BOOL, "supports_out": False}
 
 
 def _cast(name: str, target: Any, **options: Any) -> UnaryUfuncInfo:
@@ -55,7 +55,7 @@ def _to_samples(make: Make) -> Iterator[Any]:
     wide = torch.complex128 if make.dtype.is_complex else torch.float64
     yield SampleInput(make(3, 5), dtype=wide)
     yield SampleInput(make(2, 3, 4, 5), memory_format=torch.channels_last)
-    yield SampleInput(make(7), **make.placement, copy=True)
+    yield SampleInput(make(7), **make.factory_kwargs, copy=True)
     yield SampleInput(make(3, 5), device="cpu")
 
 
@@ -120,7 +120,7 @@ def _run_on_copy(name: str) -> dict[str, Any]:
         "op": lambda x, *args: method(x.clone(memory_format=torch.contiguous_format), *args),
         "method_variant": None,
         "inplace_variant": method,
-        "dtypes": EVERY,
+        "dtypes": NUMBERS_AND_BOOL,
         "supports_out": False,
     }
 
@@ -173,7 +173,7 @@ OPS = [
         op=lambda x, src: torch.ops.aten.copy(x, src),
         sample_inputs_func=_copy_samples,
         error_inputs_func=errors(lambda make: [((make(2, 3), make(2)), "must match")]),
-        dtypes=EVERY,
+        dtypes=NUMBERS_AND_BOOL,
         supports_out=False,
         **NO_GRADIENT,
     ),

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from devtest.opdb.dim_helpers import require
-from devtest.opdb.shorthand import EVERY, REAL, REAL_AND_BOOL, Make, errors, samples
+from devtest.opdb.shorthand import NUMBERS_AND_BOOL, REAL, REAL_AND_BOOL, Make, errors, samples
 from devtest.opdb.ufunc_helpers import INTEGERS, NO_GRADIENT, TENSORS_ONLY, as_floats, more_samples
 from devtest.opinfo.families import BinaryUfuncInfo, UnaryUfuncInfo
 from devtest.opinfo.info import Function, OpInfo
@@ -102,23 +102,23 @@ def _isin_samples(make: Make) -> Iterator[Any]:
 
 
 OPS = [
-    _comparison("eq", np.equal, dtypes=EVERY),
-    _comparison("ne", np.not_equal, "not_equal", dtypes=EVERY),
+    _comparison("eq", np.equal, dtypes=NUMBERS_AND_BOOL),
+    _comparison("ne", np.not_equal, "not_equal", dtypes=NUMBERS_AND_BOOL),
     _comparison("lt", np.less, "less", dtypes=REAL_AND_BOOL),
     _comparison("le", np.less_equal, "less_equal", dtypes=REAL_AND_BOOL),
     _comparison("gt", np.greater, "greater", dtypes=REAL_AND_BOOL),
     _comparison("ge", np.greater_equal, "greater_equal", dtypes=REAL_AND_BOOL),
-    _predicate("isfinite", np.isfinite, dtypes=EVERY, supports_out=False),
-    _predicate("isinf", np.isinf, dtypes=EVERY, supports_out=False),
-    _predicate("isnan", np.isnan, dtypes=EVERY, supports_out=False),
-    _predicate("isreal", np.isreal, dtypes=EVERY, supports_out=False),
+    _predicate("isfinite", np.isfinite, dtypes=NUMBERS_AND_BOOL, supports_out=False),
+    _predicate("isinf", np.isinf, dtypes=NUMBERS_AND_BOOL, supports_out=False),
+    _predicate("isnan", np.isnan, dtypes=NUMBERS_AND_BOOL, supports_out=False),
+    _predicate("isreal", np.isreal, dtypes=NUMBERS_AND_BOOL, supports_out=False),
     _predicate("isposinf", np.isposinf, dtypes=REAL_AND_BOOL),
     _predicate("isneginf", np.isneginf, dtypes=REAL_AND_BOOL),
     _predicate("signbit", np.signbit, dtypes=REAL_AND_BOOL),
     BinaryUfuncInfo(
         "isclose",
         _isclose,
-        dtypes=EVERY,
+        dtypes=NUMBERS_AND_BOOL,
         sample_inputs_func=more_samples(_closeness_samples),
         error_inputs_func=_closeness_errors,
         always_returns_bool=True,
@@ -129,7 +129,7 @@ OPS = [
     OpInfo(
         "allclose",
         lambda *args, **options: _isclose(*args, **options).all(),
-        dtypes=EVERY,
+        dtypes=NUMBERS_AND_BOOL,
         sample_inputs_func=samples(_closeness_samples),
         error_inputs_func=_closeness_errors,
         supports_out=False,
@@ -139,7 +139,7 @@ OPS = [
     OpInfo(
         "equal",
         np.array_equal,
-        dtypes=EVERY,
+        dtypes=NUMBERS_AND_BOOL,
         sample_inputs_func=_equal_samples,
         supports_tracing=False,
         supports_out=False,

@@ -10,10 +10,10 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from devtest.opdb.dim_helpers import require
 from devtest.opdb.shorthand import (
-    EVERY,
-    FLOAT_VALUED,
     FLOATS,
     FORWARD_AD,
+    FORWARD_AD_INT_TO_FLOAT,
+    NUMBERS_AND_BOOL,
     Make,
     defect,
     errors,
@@ -47,7 +47,7 @@ def _shift(function: Function) -> Function:
 
 
 def _frequencies(function: Function) -> Function:
-    def ref(n: int, d: float = 1.0, **placement: Any) -> Any:
+    def ref(n: int, d: float = 1.0, **factory_kwargs: Any) -> Any:
         require(n > 0, "a positive length")
         return function(n, d)
 
@@ -134,8 +134,8 @@ def _shift_samples(make: Make) -> Iterator[Any]:
 
 @samples
 def _frequency_samples(make: Make) -> Iterator[Any]:
-    yield SampleInput(8, **make.placement)
-    yield SampleInput(7, 0.25, **make.placement)
+    yield SampleInput(8, **make.factory_kwargs)
+    yield SampleInput(7, 0.25, **make.factory_kwargs)
 
 
 def _window(make: Make, length: int) -> torch.Tensor:
@@ -185,7 +185,7 @@ def _transforms() -> Iterator[OpInfo]:
             sample_inputs_func=_several_dims_samples if ending else _one_dim_samples,
             error_inputs_func=_transform_errors,
             check_batched_forward_grad=False,
-            **FLOAT_VALUED,
+            **FORWARD_AD_INT_TO_FLOAT,
         )
 
 
@@ -202,7 +202,7 @@ OPS = [
         OpInfo(
             f"fft.{name}",
             _shift(getattr(scipy_fft, name)),
-            dtypes=[*EVERY, torch.complex32],
+            dtypes=[*NUMBERS_AND_BOOL, torch.complex32],
             sample_inputs_func=_shift_samples,
             **_NO_OUT,
         )

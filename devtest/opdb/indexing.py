@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from devtest.opdb.dim_helpers import require
-from devtest.opdb.shorthand import EVERY, FORWARD_AD, Make, defect, errors, samples
+from devtest.opdb.shorthand import FORWARD_AD, NUMBERS_AND_BOOL, Make, defect, errors, samples
 from devtest.opinfo.info import Function, OpInfo, SampleGenerator
 from devtest.opinfo.sample_input import SampleInput
 from devtest.opinfo.skips import Defect
@@ -18,7 +18,9 @@ from devtest.tensors.dtype_sets import integral_types
 
 def indexing_op(name: str, ref: Function, inputs: SampleGenerator, **options: Any) -> OpInfo:
     """Describe an indexing operator. By default it supports every dtype."""
-    return OpInfo(name, ref, sample_inputs_func=inputs, **{"dtypes": EVERY, **FORWARD_AD} | options)
+    return OpInfo(
+        name, ref, sample_inputs_func=inputs, **{"dtypes": NUMBERS_AND_BOOL, **FORWARD_AD} | options
+    )
 
 
 def gather_index(x: Any, dim: int, index: Any) -> tuple[Any, ...]:
@@ -141,7 +143,7 @@ OPS = [
                 "when traced, it may select no more elements than it had before broadcasting",
                 tests=["test_compile", "test_inductor", "test_export"],
                 match="Runtime assertion failed",
-                anywhere=True,
+                all_devices=True,
             )
         ],
         error_inputs_func=errors(lambda make: [((make(3), make(3)), "expected BoolTensor")]),

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from devtest.opdb.shorthand import EVERY, Make
+from devtest.opdb.shorthand import NUMBERS_AND_BOOL, Make
 from devtest.opdb.ufunc_helpers import (
     INTEGERS,
     INTEGERS_AND_BOOL,
@@ -26,7 +26,7 @@ def _logical(name: str, ref: Function) -> BinaryUfuncInfo:
     return BinaryUfuncInfo(
         name,
         ref,
-        dtypes=EVERY,
+        dtypes=NUMBERS_AND_BOOL,
         sample_inputs_func=more_samples(lambda make: [(make.of([[0], [3]]), make.of([0, 2, 0]))]),
         always_returns_bool=True,
         **TENSORS_ONLY,
@@ -61,7 +61,7 @@ OPS = [
     UnaryUfuncInfo(
         "logical_not",
         np.logical_not,
-        dtypes=EVERY,
+        dtypes=NUMBERS_AND_BOOL,
         sample_inputs_func=more_samples(lambda make: [make.of([[0, 3, 0], [1, 0, 2]])]),
         **NO_GRADIENT,
     ),

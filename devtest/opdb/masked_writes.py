@@ -117,7 +117,7 @@ OPS = [
                 "the input gets the gradient of the elements that were overwritten, and no other",
                 match="gradient of self",
                 derivative=1,
-                anywhere=True,
+                all_devices=True,
             )
         ],
         supports_out=False,

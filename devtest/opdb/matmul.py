@@ -10,10 +10,10 @@ import torch
 
 from devtest.opdb.dim_helpers import require
 from devtest.opdb.shorthand import (
-    EVERY,
     FORWARD_AD,
     INEXACT,
     NUMBERS,
+    NUMBERS_AND_BOOL,
     Make,
     defect,
     errors,
@@ -181,7 +181,7 @@ def _product(
 
 
 _MATRICES, _BATCHES, _VECTORS = ((3, 5), (5, 4)), ((2, 3, 5), (2, 5, 4)), ((7,), (7,))
-_SUMS_NOTHING: dict[str, Any] = {"dtypes": EVERY, "defects": []}
+_SUMS_NOTHING: dict[str, Any] = {"dtypes": NUMBERS_AND_BOOL, "defects": []}
 _UNEQUAL_VECTORS = _mismatch("inconsistent tensor size", (3,), (4,))
 _UNEQUAL_MATRICES = _mismatch("cannot be multiplied", (2, 3), (4, 2))
 _MATMUL_SAMPLES = _operands(
@@ -202,7 +202,7 @@ _CANNOT_FOLD_OUT = defect(
     "a batch times a matrix raises if out= cannot be viewed as one matrix",
     tests=["test_out"],
     match=r"out= \(transposed\) raises",
-    anywhere=True,
+    all_devices=True,
 )
 _KEEPS_THE_SHAPE_OF_ITS_INPUT = defect(
     "for a matrix without elements, the input is not broadcast to the shape of the result",

@@ -146,7 +146,7 @@ _FLAT_AT_WHOLE_RANKS = defect(
     when=_has_a_whole_rank,
     match="gradient of (q|grad_output)",
     derivative=1,
-    anywhere=True,
+    all_devices=True,
 )
 
 OPS = [

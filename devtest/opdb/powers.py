@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from devtest.compare.tolerance import is_inexact
-from devtest.opdb.shorthand import EVERY, FLOATS, INEXACT, NUMBERS, Make, defect, errors
+from devtest.opdb.shorthand import FLOATS, INEXACT, NUMBERS, NUMBERS_AND_BOOL, Make, defect, errors
 from devtest.opdb.ufunc_helpers import (
     NOT_FINITE,
     TENSORS_ONLY,
@@ -34,13 +34,13 @@ _ZERO_BASE_HAS_NO_GRADIENT = defect(
     dtypes=complex_types(),
     match=NOT_FINITE,
     derivative=1,
-    anywhere=True,
+    all_devices=True,
 )
 _LDEXP_OVERFLOWS = defect(
     "ldexp takes 2**n first, which overflows though the product would not",
     when=for_any_element(lambda x, n: n.real >= 128),
     match=NOT_FINITE,
-    anywhere=True,
+    all_devices=True,
 )
 _LOGADDEXP_UNDERFLOWS = defect(
     "the complex logaddexp is NaN where exp(low - high) is subnormal",
@@ -53,7 +53,7 @@ _LOGADDEXP_CURVATURE = defect(
     when=for_any_element(lambda x, y: (x - y).real.abs() > 11),
     match=NOT_FINITE,
     derivative=2,
-    anywhere=True,
+    all_devices=True,
 )
 
 
@@ -93,7 +93,7 @@ OPS = [
     float_binary(
         "float_power",
         np.power,
-        dtypes=EVERY,
+        dtypes=NUMBERS_AND_BOOL,
         lhs_make_tensor_kwargs=_BASES,
         rhs_make_tensor_kwargs=_EXPONENTS,
         supports_one_python_scalar=True,
@@ -110,7 +110,7 @@ OPS = [
     float_binary(
         "ldexp",
         lambda x, n: x * np.exp2(n),
-        dtypes=EVERY,
+        dtypes=NUMBERS_AND_BOOL,
         defects=[_LDEXP_OVERFLOWS],
         **TENSORS_ONLY,
     ),

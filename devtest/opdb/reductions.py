@@ -27,10 +27,10 @@ from devtest.opdb.reduction_helpers import (
     with_fraction_set_to,
 )
 from devtest.opdb.shorthand import (
-    EVERY,
-    FLOAT_VALUED,
     FORWARD_AD,
+    FORWARD_AD_INT_TO_FLOAT,
     NUMBERS,
+    NUMBERS_AND_BOOL,
     REAL,
     REAL_AND_BOOL,
     Make,
@@ -179,7 +179,7 @@ OPS = [
     reduction(
         "sum",
         reduction_ref(np.sum),
-        dtypes=EVERY,
+        dtypes=NUMBERS_AND_BOOL,
         sample_inputs_func=reduction_samples(takes_dtype=True),
         nan_policy="propagate",
         supports_out=False,  # As for prod, out= works only together with a dim.
@@ -200,7 +200,7 @@ OPS = [
     reduction(
         "prod",
         reduction_ref(np.prod),
-        dtypes=EVERY,
+        dtypes=NUMBERS_AND_BOOL,
         sample_inputs_func=reduction_samples(values=near_one, takes_dtype=True),
         reference_inputs_func=None,
         valid=products_stay_in_range,
@@ -216,7 +216,7 @@ OPS = [
         reduction(
             name,
             reduction_ref(function),
-            dtypes=EVERY,
+            dtypes=NUMBERS_AND_BOOL,
             sample_inputs_func=reduction_samples(values=with_fraction_set_to(0, zeros)),
             identity=name == "all",
             result_dtype=torch.bool,
@@ -227,7 +227,7 @@ OPS = [
     reduction(
         "count_nonzero",
         reduction_ref(np.count_nonzero),
-        dtypes=EVERY,
+        dtypes=NUMBERS_AND_BOOL,
         sample_inputs_func=_count_samples,
         reference_inputs_func=None,
         identity=0,
@@ -247,10 +247,10 @@ OPS = [
         "logsumexp",
         _logsumexp,
         aliases=["special.logsumexp"],
-        dtypes=EVERY,
+        dtypes=NUMBERS_AND_BOOL,
         sample_inputs_func=_logsumexp_samples,
         error_inputs_func=reduction_errors,
-        **FLOAT_VALUED,
+        **FORWARD_AD_INT_TO_FLOAT,
     ),
     OpInfo(
         "trace",

@@ -17,10 +17,10 @@ from devtest.opdb.reduction_helpers import (
     reduction_errors,
 )
 from devtest.opdb.shorthand import (
-    EVERY,
     FORWARD_AD,
     INEXACT,
     NUMBERS,
+    NUMBERS_AND_BOOL,
     REAL_AND_BOOL,
     Make,
     defect,
@@ -173,13 +173,13 @@ _TRAPEZOID_DEFECTS = [
         "integers are added and multiplied in their own dtype, so the float result wraps round",
         when=_may_wrap,
         match="is wrong",
-        anywhere=True,
+        all_devices=True,
     ),
     defect(
         "over no integers the result is an integer, and otherwise a float",
         when=lambda y, *args, **kwargs: not y.numel(),
         match="here, but torch.float32",
-        anywhere=True,
+        all_devices=True,
     ),
 ]
 
@@ -198,12 +198,16 @@ def _scan(name: str, ref: Function, dtypes: Any, maker: SampleGenerator, **optio
 
 OPS = [
     _scan(
-        "cumsum", _running(np.add), EVERY, _scan_samples(), reference_inputs_func=_widening_samples
+        "cumsum",
+        _running(np.add),
+        NUMBERS_AND_BOOL,
+        _scan_samples(),
+        reference_inputs_func=_widening_samples,
     ),
     _scan(
         "cumprod",
         _running(np.multiply),
-        EVERY,
+        NUMBERS_AND_BOOL,
         _scan_samples(near_one),
         reference_inputs_func=_widening_samples,
         valid=products_stay_in_range,
@@ -221,7 +225,7 @@ OPS = [
     OpInfo(
         "diff",
         _diff,
-        dtypes=EVERY,
+        dtypes=NUMBERS_AND_BOOL,
         sample_inputs_func=_diff_samples,
         error_inputs_func=_diff_errors,
         **FORWARD_AD,

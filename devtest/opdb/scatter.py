@@ -10,9 +10,9 @@ import torch
 from devtest.opdb.dim_helpers import require
 from devtest.opdb.indexing import accumulates_in_16_bits, gather_index, indexing_op, slice_index
 from devtest.opdb.shorthand import (
-    EVERY,
     FLOATS,
     NUMBERS,
+    NUMBERS_AND_BOOL,
     REAL,
     REAL_AND_BOOL,
     Make,
@@ -173,7 +173,7 @@ _COUNTS_AN_EXCLUDED_TIE = defect(
         not include_self and reduce in ("amin", "amax") and torch.isin(source, x).any()
     ),
     derivative=1,
-    anywhere=True,
+    all_devices=True,
 )
 
 _ASSERTS_ON_AN_EXPANDED_SOURCE = defect(
@@ -198,7 +198,9 @@ OPS = [
             _scatter,
             _reducing(_accumulating_samples),
             variant_test_name=reduce,
-            dtypes={"mean": NUMBERS, "sum": EVERY, "prod": EVERY}.get(reduce, REAL_AND_BOOL),
+            dtypes={"mean": NUMBERS, "sum": NUMBERS_AND_BOOL, "prod": NUMBERS_AND_BOOL}.get(
+                reduce, REAL_AND_BOOL
+            ),
             backward_dtypes=FLOATS,
             error_inputs_func=_scatter_errors,
             valid=lambda *args, **kwargs: _uses_all_of_src(*args) and _stays_in_range(*args),

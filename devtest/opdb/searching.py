@@ -8,7 +8,7 @@ import torch
 
 from devtest.opdb.dim_helpers import require
 from devtest.opdb.reduction_helpers import with_fraction_set_to
-from devtest.opdb.shorthand import EVERY, FLOATS, REAL, Make, defect, errors, samples
+from devtest.opdb.shorthand import FLOATS, NUMBERS_AND_BOOL, REAL, Make, defect, errors, samples
 from devtest.opdb.tie_checks import verify_exactly
 from devtest.opinfo.info import Function, OpInfo
 from devtest.opinfo.sample_input import SampleInput
@@ -168,7 +168,7 @@ _FORGETS_ITS_WEIGHTS = defect(
     "without elements the result is int64, whatever the dtype of the weights",
     when=lambda x, *args, **kwargs: not x.numel(),
     match="is torch.int64 here",
-    anywhere=True,
+    all_devices=True,
 )
 _COUNTS_IN_16_BITS = defect(
     "it counts in the input's dtype, so a bin stops at 256 in bfloat16 and at 2048 in float16",
@@ -177,14 +177,18 @@ _COUNTS_IN_16_BITS = defect(
 )
 
 OPS = [
-    _search("nonzero", np.argwhere, [*EVERY, torch.complex32], _argwhere_samples),
+    _search("nonzero", np.argwhere, [*NUMBERS_AND_BOOL, torch.complex32], _argwhere_samples),
     _search(
-        "argwhere", np.argwhere, [*EVERY, torch.complex32], _argwhere_samples, supports_out=False
+        "argwhere",
+        np.argwhere,
+        [*NUMBERS_AND_BOOL, torch.complex32],
+        _argwhere_samples,
+        supports_out=False,
     ),
     _search(
         "nonzero_static",
         _nonzero_static,
-        [*EVERY, torch.complex32],
+        [*NUMBERS_AND_BOOL, torch.complex32],
         _nonzero_static_samples,
         error_inputs_func=errors(lambda make: [(SampleInput(make(3), size=-1), "non-negative")]),
     ),

@@ -6,7 +6,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from devtest.opdb.shorthand import EVERY, FORWARD_AD, REAL, REAL_AND_BOOL, Make, errors, samples
+from devtest.opdb.shorthand import (
+    FORWARD_AD,
+    NUMBERS_AND_BOOL,
+    REAL,
+    REAL_AND_BOOL,
+    Make,
+    errors,
+    samples,
+)
 from devtest.opdb.ufunc_helpers import (
     NO_GRADIENT,
     TENSORS_ONLY,
@@ -94,7 +102,7 @@ OPS = [
         "where",
         lambda x, condition, other: np.where(condition, x, other),
         op=_where,
-        dtypes=EVERY,
+        dtypes=NUMBERS_AND_BOOL,
         sample_inputs_func=_where_samples,
         error_inputs_func=_where_errors,
         **FORWARD_AD,

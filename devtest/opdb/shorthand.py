@@ -21,11 +21,11 @@ INEXACT = FLOATS + complex_types()
 REAL = all_types_and(torch.float16, torch.bfloat16)
 REAL_AND_BOOL = all_types_and(torch.float16, torch.bfloat16, torch.bool)
 NUMBERS = REAL + complex_types()
-EVERY = REAL_AND_BOOL + complex_types()
+NUMBERS_AND_BOOL = REAL_AND_BOOL + complex_types()
 
 FORWARD_AD: dict[str, Any] = {"supports_forward_ad": True, "supports_fwgrad_bwgrad": True}
 """The options for an operator that supports forward-mode AD."""
-FLOAT_VALUED: dict[str, Any] = {**FORWARD_AD, "promotes_int_to_float": True}
+FORWARD_AD_INT_TO_FLOAT: dict[str, Any] = {**FORWARD_AD, "promotes_int_to_float": True}
 """The options for an operator that supports forward-mode AD, and promotes integers to floats."""
 
 
@@ -52,14 +52,16 @@ scipy_signal = _LazyModule("scipy.signal")
 scipy_special = _LazyModule("scipy.special")
 
 
-def defect(reason: str, *, seen_in: str = "2.13", anywhere: bool = False, **narrow: Any) -> Defect:
-    """Return a ``Defect`` for a confirmed bug in torch. ``narrow`` are keywords of ``Defect``.
+def defect(
+    reason: str, *, seen_in: str = "2.13", all_devices: bool = False, **conditions: Any
+) -> Defect:
+    """Return a ``Defect`` for a confirmed bug in torch. ``conditions`` are keywords of ``Defect``.
 
     By default it applies to the CPU's kernels, which the simulated device also runs. Pass
-    ``anywhere=True`` for a bug in device-independent code, such as a derivative formula.
+    ``all_devices=True`` for a bug in device-independent code, such as a derivative formula.
     """
-    device_types = () if anywhere else ("cpu", "sim")
-    return Defect(f"torch {seen_in}: {reason}", device_types=device_types, **narrow)
+    device_types = () if all_devices else ("cpu", "sim")
+    return Defect(f"torch {seen_in}: {reason}", device_types=device_types, **conditions)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,7 +75,7 @@ class Make:
 
     def __call__(self, *shape: int, **options: Any) -> torch.Tensor:
         """Return random values. ``options`` are keywords of ``make_tensor``, such as ``dtype``."""
-        usual = {**self.placement, "requires_grad": self.requires_grad}
+        usual = {**self.factory_kwargs, "requires_grad": self.requires_grad}
         return make_tensor(shape, **usual | options)
 
     @property
@@ -82,7 +84,7 @@ class Make:
         return dataclasses.replace(self, requires_grad=False)
 
     @property
-    def placement(self) -> dict[str, Any]:
+    def factory_kwargs(self) -> dict[str, Any]:
         """The ``device`` and ``dtype`` keywords of a factory function."""
         return {"device": self.device, "dtype": self.dtype}
 
@@ -110,31 +112,31 @@ class Make:
         return self(*shape, dtype=torch.bool)
 
 
-def samples(write: Callable[[Make], Iterable[Any]]) -> SampleGenerator:
+def samples(generate: Callable[[Make], Iterable[Any]]) -> SampleGenerator:
     """Turn a function that takes a ``Make`` into a ``sample_inputs_func``.
 
     The function yields ``SampleInput``s, tuples of positional arguments, or single tensors.
     """
 
-    @functools.wraps(write)
+    @functools.wraps(generate)
     def maker(
         op: OpInfo, device: Device, dtype: torch.dtype, requires_grad: bool, **kwargs: Any
     ) -> Iterator[SampleInput]:
-        yield from map(_as_sample, write(Make(op, device, dtype, requires_grad)))
+        yield from map(_as_sample, generate(Make(op, device, dtype, requires_grad)))
 
     return maker
 
 
-def errors(write: Callable[[Make], Iterable[tuple[Any, ...]]]) -> SampleGenerator:
+def errors(generate: Callable[[Make], Iterable[tuple[Any, ...]]]) -> SampleGenerator:
     """Turn a function that takes a ``Make`` for float32 into an ``error_inputs_func``.
 
     The function yields ``(sample, pattern)`` for a ``RuntimeError``, or ``(sample, pattern,
     type)``.
     """
 
-    @functools.wraps(write)
+    @functools.wraps(generate)
     def maker(op: OpInfo, device: Device, **kwargs: Any) -> Iterator[ErrorInput]:
-        for sample, pattern, *kind in write(Make(op, device, torch.float32)):
+        for sample, pattern, *kind in generate(Make(op, device, torch.float32)):
             error_type = kind[0] if kind else RuntimeError
             yield ErrorInput(_as_sample(sample), error_type=error_type, error_regex=pattern)
 

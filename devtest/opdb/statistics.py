@@ -101,7 +101,7 @@ _OVERFLOWS_IN_HALF = defect(
     when=lambda x, **options: x.double().square().sum(-1).max() > 2**14,
     match="(Infinity|NaN) mismatches|but got (nan|-?inf)",
     dtypes=[torch.float16],
-    anywhere=True,
+    all_devices=True,
 )
 _COVARIES: dict[str, Any] = {
     "dtypes": NUMBERS,
@@ -115,7 +115,7 @@ _ZEROES_ITS_INPUT = defect(
     "with one weighted observation and too large a correction, it writes zeros into its input",
     when=lambda x, **options: x.shape[-1] == 1,
     match="It changes",
-    anywhere=True,
+    all_devices=True,
 )
 
 OPS = [

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from devtest.opdb.shorthand import FLOAT_VALUED, FORWARD_AD, Make, defect, samples
+from devtest.opdb.shorthand import FORWARD_AD, FORWARD_AD_INT_TO_FLOAT, Make, defect, samples
 from devtest.opinfo.families import (
     BinaryUfuncInfo,
     UnaryUfuncInfo,
@@ -81,7 +81,7 @@ def coefficient(dtype: torch.dtype) -> Any:
 
 def _float_valued(options: dict[str, Any]) -> dict[str, Any]:
     has_gradient = options.get("supports_autograd", True)
-    return (FLOAT_VALUED if has_gradient else {"promotes_int_to_float": True}) | options
+    return (FORWARD_AD_INT_TO_FLOAT if has_gradient else {"promotes_int_to_float": True}) | options
 
 
 def with_keywords(**keywords: Any) -> dict[str, Any]:

@@ -7,10 +7,10 @@ import numpy as np
 import torch
 
 from devtest.opdb.shorthand import (
-    EVERY,
     FLOATS,
     FORWARD_AD,
     NUMBERS,
+    NUMBERS_AND_BOOL,
     REAL,
     REAL_AND_BOOL,
     Make,
@@ -38,14 +38,14 @@ _SINC_CANCELS = defect(
     "the derivative of sinc is a difference that cancels near zero",
     when=for_any_element(lambda x: (x != 0) & (x.abs() < 0.05)),
     derivative=1,
-    anywhere=True,
+    all_devices=True,
 )
 _SINC_AT_ZERO = defect(
     "the second derivative of sinc is NaN at zero",
     when=for_any_element(lambda x: x == 0),
     match=NOT_FINITE,
     derivative=2,
-    anywhere=True,
+    all_devices=True,
 )
 _SIGMOID_OVERFLOWS = defect(
     "the complex sigmoid is NaN, and not 0, where exp(-x) overflows",
@@ -61,7 +61,7 @@ _ALIAS_REFUSES_INTEGERS = defect(
 
 
 def _analytic(name: str, ref: Function, *aliases: str, **options: Any) -> UnaryUfuncInfo:
-    return float_unary(name, ref, *aliases, dtypes=EVERY, **options)
+    return float_unary(name, ref, *aliases, dtypes=NUMBERS_AND_BOOL, **options)
 
 
 def _non_promoting(name: str, ref: Function, *aliases: str, **options: Any) -> UnaryUfuncInfo:
@@ -143,7 +143,7 @@ OPS = [
         "asinh",
         np.arcsinh,
         "arcsinh",
-        dtypesIfCUDA=[*EVERY, torch.complex32],
+        dtypesIfCUDA=[*NUMBERS_AND_BOOL, torch.complex32],
         supports_inplace_autograd=False,
     ),
     _analytic("acosh", np.arccosh, "arccosh", domain=(1, None), supports_inplace_autograd=False),
@@ -188,20 +188,20 @@ OPS = [
         supports_out=False,
         **_rejects_dtype(torch.bool, "bool tensor"),
     ),
-    _non_promoting("square", np.square, dtypes=EVERY),
+    _non_promoting("square", np.square, dtypes=NUMBERS_AND_BOOL),
     _non_promoting(
         "sign", _sign, dtypes=REAL_AND_BOOL, **_rejects_dtype(torch.complex64, "use torch.sgn")
     ),
-    _non_promoting("sgn", _sign, dtypes=EVERY),
+    _non_promoting("sgn", _sign, dtypes=NUMBERS_AND_BOOL),
     _non_promoting(
         "nan_to_num",
         _nan_to_num,
-        dtypes=EVERY,
+        dtypes=NUMBERS_AND_BOOL,
         backward_dtypes=FLOATS,
         sample_inputs_func=_nan_to_num_samples,
     ),
-    _non_promoting("angle", _angle, dtypes=EVERY, supports_complex_to_float=True),
-    _non_promoting("real", np.real, dtypes=EVERY, supports_out=False),
+    _non_promoting("angle", _angle, dtypes=NUMBERS_AND_BOOL, supports_complex_to_float=True),
+    _non_promoting("real", np.real, dtypes=NUMBERS_AND_BOOL, supports_out=False),
     _non_promoting(
         "imag",
         np.imag,
@@ -209,12 +209,12 @@ OPS = [
         supports_out=False,
         **_rejects_dtype(torch.float32, "non-complex"),
     ),
-    _non_promoting("conj", np.conj, dtypes=EVERY, supports_out=False),
-    _non_promoting("conj_physical", np.conj, dtypes=EVERY),
+    _non_promoting("conj", np.conj, dtypes=NUMBERS_AND_BOOL, supports_out=False),
+    _non_promoting("conj_physical", np.conj, dtypes=NUMBERS_AND_BOOL),
     _non_promoting(
         "fill",
         lambda x, value: np.full_like(x, value),
-        dtypes=EVERY,
+        dtypes=NUMBERS_AND_BOOL,
         supports_out=False,
         **with_keywords(value=3),
     ),

@@ -21,7 +21,7 @@ def _can_allocate(*sizes: int) -> bool:
 
 @samples
 def _from_sizes(make: Make) -> Iterator[Any]:
-    return (SampleInput(size, **make.placement) for size in _SIZES)
+    return (SampleInput(size, **make.factory_kwargs) for size in _SIZES)
 
 
 @samples
@@ -63,7 +63,7 @@ def _filled_with(value: int, ref: Function) -> Function:
 
 @errors
 def _size_errors(make: Make) -> Iterator[Any]:
-    yield SampleInput((2, -1), **make.placement), "negative"
+    yield SampleInput((2, -1), **make.factory_kwargs), "negative"
 
 
 def _uninitialized(shape_of: Function) -> dict[str, Any]:
@@ -91,9 +91,11 @@ OPS = [
     like_factory("new_full", _new_full, _with_fill_value(_new_samples), **_NEW),
     factory(
         "scalar_tensor",
-        lambda value, **placement: _full((), value, **placement),
+        lambda value, **factory_kwargs: _full((), value, **factory_kwargs),
         samples(
-            lambda make: (SampleInput(x, **make.placement) for x in (coefficient(make.dtype), 0))
+            lambda make: (
+                SampleInput(x, **make.factory_kwargs) for x in (coefficient(make.dtype), 0)
+            )
         ),
         supports_out=False,
     ),
@@ -110,9 +112,9 @@ OPS = [
     factory(
         "empty_strided",
         None,
-        samples(lambda make: (SampleInput(*layout, **make.placement) for layout in _STRIDED)),
+        samples(lambda make: (SampleInput(*layout, **make.factory_kwargs) for layout in _STRIDED)),
         supports_out=False,
-        valid=lambda size, stride, **placement: _can_allocate(*size, *stride),
+        valid=lambda size, stride, **factory_kwargs: _can_allocate(*size, *stride),
         **_uninitialized(lambda size, stride: size),
     ),
     like_factory(

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from devtest.opdb.shorthand import EVERY
+from devtest.opdb.shorthand import NUMBERS_AND_BOOL
 from devtest.opinfo.info import Function, OpInfo, SampleGenerator
 
 _MAX_ELEMENTS = 2**21
@@ -14,7 +14,7 @@ _MAX_ELEMENTS = 2**21
 def factory(name: str, ref: Function | None, makes: SampleGenerator, **options: Any) -> OpInfo:
     """Describe a function that takes no tensor."""
     usual: dict[str, Any] = {
-        "dtypes": EVERY,
+        "dtypes": NUMBERS_AND_BOOL,
         "is_factory_function": True,
         "supports_autograd": False,
     }

@@ -100,7 +100,7 @@ def assert_poisson(result: Any, rate: Any) -> None:
     _assert_discrete(np.where(counts, sp.pdtr(counts - 1, rate), 0), sp.pdtr(counts, rate))
 
 
-def assert_permutation(result: Any, n: int, **placement: Any) -> None:
+def assert_permutation(result: Any, n: int, **factory_kwargs: Any) -> None:
     assert np.array_equal(np.sort(result), np.arange(n)), "It is not a permutation."
     _assert_uniform_levels((result + 0.5) / max(n, 1))
 

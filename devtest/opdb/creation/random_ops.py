@@ -61,7 +61,7 @@ def _verified_by(check: Function, shape_of: Function) -> dict[str, Any]:
     ``check``.
     """
 
-    def verify(result: Any, *args: Any, **placement: Any) -> None:
+    def verify(result: Any, *args: Any, **factory_kwargs: Any) -> None:
         shape, *parameters = shape_of(*args)
         assert result.shape == tuple(shape), f"The shape is {result.shape}, and not {shape}."
         check(result, *parameters)
@@ -75,7 +75,7 @@ def _tensor_samples(*parameters: Any) -> SampleGenerator:
 
 def _size_samples(*parameters: Any) -> SampleGenerator:
     return samples(
-        lambda make: (SampleInput(*parameters, size, **make.placement) for size in _SIZES)
+        lambda make: (SampleInput(*parameters, size, **make.factory_kwargs) for size in _SIZES)
     )
 
 
@@ -87,7 +87,9 @@ def _random_factory(name: str, check: Function, *parameters: Any, **options: Any
             name,
             None,
             _size_samples(*parameters),
-            valid=lambda *args, **placement: is_small_enough(*args[-1]) and is_valid(*args[:-1]),
+            valid=lambda *args, **factory_kwargs: (
+                is_small_enough(*args[-1]) and is_valid(*args[:-1])
+            ),
             **_verified_by(check, lambda *args: (args[-1], *args[:-1])),
             **options,
         ),
@@ -170,7 +172,7 @@ OPS = [
     factory(
         "randperm",
         None,
-        samples(lambda make: (SampleInput(n, **make.placement) for n in _lengths(make.dtype))),
+        samples(lambda make: (SampleInput(n, **make.factory_kwargs) for n in _lengths(make.dtype))),
         dtypes=REAL,
         valid=lambda n, *, dtype, device: 0 <= n <= max(_lengths(dtype)),
         verify=assert_permutation,

@@ -24,16 +24,16 @@ def _arange(*bounds: Any, dtype: Any, device: Any) -> Any:
 @samples
 def _arange_samples(make: Make) -> Iterator[Any]:
     for bounds in ((2, 61, 3), (19,), (3, 11), (40, 1, -7), (5, 5)):
-        yield SampleInput(*bounds, **make.placement)
+        yield SampleInput(*bounds, **make.factory_kwargs)
     if make.dtype.is_floating_point:
-        yield SampleInput(-1.5, 4.1, 0.25, **make.placement)
+        yield SampleInput(-1.5, 4.1, 0.25, **make.factory_kwargs)
 
 
 @errors
 def _arange_errors(make: Make) -> Iterator[Any]:
-    yield SampleInput(0, 5, 0, **make.placement), "step must be nonzero"
-    yield SampleInput(0, 5, -1, **make.placement), "inconsistent with step sign"
-    yield SampleInput(0, math.inf, **make.placement), "unsupported range"
+    yield SampleInput(0, 5, 0, **make.factory_kwargs), "step must be nonzero"
+    yield SampleInput(0, 5, -1, **make.factory_kwargs), "inconsistent with step sign"
+    yield SampleInput(0, math.inf, **make.factory_kwargs), "unsupported range"
 
 
 def _linspace(start: Any, end: Any, steps: int, *, dtype: Any, device: Any) -> Any:
@@ -41,8 +41,8 @@ def _linspace(start: Any, end: Any, steps: int, *, dtype: Any, device: Any) -> A
     return np.linspace(start, end, steps)
 
 
-def _logspace(start: Any, end: Any, steps: int, base: float = 10.0, **placement: Any) -> Any:
-    return base ** _linspace(start, end, steps, **placement)
+def _logspace(start: Any, end: Any, steps: int, base: float = 10.0, **factory_kwargs: Any) -> Any:
+    return base ** _linspace(start, end, steps, **factory_kwargs)
 
 
 def _spaced(name: str, ref: Function, calls: Any, *, of_tensors: bool) -> OpInfo:
@@ -58,7 +58,7 @@ def _spaced(name: str, ref: Function, calls: Any, *, of_tensors: bool) -> OpInfo
     def write(make: Make) -> Iterator[Any]:
         for start, end, *rest in calls:
             ends = (make.constant.of(start), make.constant.of(end)) if of_tensors else (start, end)
-            yield SampleInput(*ends, *rest, **make.placement)
+            yield SampleInput(*ends, *rest, **make.factory_kwargs)
 
     return factory(
         name,
@@ -66,9 +66,9 @@ def _spaced(name: str, ref: Function, calls: Any, *, of_tensors: bool) -> OpInfo
         samples(write),
         variant_test_name="tensor_overload" if of_tensors else "",
         dtypes=NUMBERS,
-        valid=lambda start, end, steps, *base, **placement: is_small_enough(steps),
+        valid=lambda start, end, steps, *base, **factory_kwargs: is_small_enough(steps),
         error_inputs_func=errors(
-            lambda make: [(SampleInput(0, 1, -1, **make.placement), "must be non-negative")]
+            lambda make: [(SampleInput(0, 1, -1, **make.factory_kwargs), "must be non-negative")]
         ),
     )
 
@@ -79,7 +79,7 @@ _GEOMETRIC = ((1, 6, 11, 2.0), (2, 0, 5), (1, 2, 1), (0, 2, 0))
 
 @samples
 def _eye_samples(make: Make) -> Iterator[Any]:
-    return (SampleInput(*size, **make.placement) for size in ((3, 5), (7, 2), (4,), (0, 3)))
+    return (SampleInput(*size, **make.factory_kwargs) for size in ((3, 5), (7, 2), (4,), (0, 3)))
 
 
 def _triangle_indices(name: str, keeps: Function) -> OpInfo:
@@ -92,9 +92,9 @@ def _triangle_indices(name: str, keeps: Function) -> OpInfo:
     return factory(
         name,
         ref,
-        samples(lambda make: (SampleInput(*call, **make.placement) for call in calls)),
+        samples(lambda make: (SampleInput(*call, **make.factory_kwargs) for call in calls)),
         dtypes=(torch.int32, torch.int64),
-        valid=lambda row, col, *offset, **placement: is_small_enough(row, col),
+        valid=lambda row, col, *offset, **factory_kwargs: is_small_enough(row, col),
         error_inputs_func=errors(
             lambda make: [(SampleInput(-1, 3, device=make.device), "row must be non-negative")]
         ),
@@ -108,7 +108,7 @@ OPS = [
         _arange,
         _arange_samples,
         dtypes=REAL,
-        valid=lambda *bounds, **placement: is_small_enough(max(map(abs, bounds))),
+        valid=lambda *bounds, **factory_kwargs: is_small_enough(max(map(abs, bounds))),
         error_inputs_func=_arange_errors,
     ),
     _spaced("linspace", _linspace, _LINEAR, of_tensors=False),
@@ -119,9 +119,11 @@ OPS = [
         "eye",
         lambda n, m=None, *, dtype, device: np.eye(n, m, dtype=dtype),
         _eye_samples,
-        valid=lambda *size, **placement: is_small_enough(size[0], size[-1]),
+        valid=lambda *size, **factory_kwargs: is_small_enough(size[0], size[-1]),
         error_inputs_func=errors(
-            lambda make: [(SampleInput(-1, **make.placement), "n must be greater or equal to 0")]
+            lambda make: [
+                (SampleInput(-1, **make.factory_kwargs), "n must be greater or equal to 0")
+            ]
         ),
     ),
     _triangle_indices("triu_indices", np.greater_equal),

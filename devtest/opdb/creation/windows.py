@@ -25,7 +25,7 @@ def _window(name: str, **parameters: Any) -> OpInfo:
 
     def write(make: Make) -> Iterator[Any]:
         for length, sym in ((19, True), (12, False), (1, True)):
-            yield SampleInput(length, sym=sym, **parameters, **make.placement)
+            yield SampleInput(length, sym=sym, **parameters, **make.factory_kwargs)
 
     return factory(
         f"signal.windows.{name}",

@@ -157,14 +157,14 @@ _SVD_DEFECTS = [
         when=lambda a, *args: a.abs().max() > 10,
         dtypes=[torch.complex64],
         derivative=1,
-        anywhere=True,
+        all_devices=True,
     ),
     defect(
         "the complex backward branches on data, and cannot be compiled",
         tests=["test_compile"],
         dtypes=[torch.complex64, torch.complex128],
         match="raises",
-        anywhere=True,
+        all_devices=True,
     ),
 ]
 _HERMITIAN: dict[str, Any] = {

@@ -29,7 +29,7 @@ from devtest.opdb.linalg.matrices import (
     with_info,
 )
 from devtest.opdb.linalg.solvers import CONJUGATES_OUT, solve_matrices
-from devtest.opdb.shorthand import EVERY, Make, errors, samples, scipy_linalg
+from devtest.opdb.shorthand import NUMBERS_AND_BOOL, Make, errors, samples, scipy_linalg
 from devtest.opinfo.info import SampleGenerator
 from devtest.opinfo.sample_input import SampleInput
 
@@ -214,7 +214,7 @@ OPS = [
         "lu_unpack",
         _lu_unpack,
         _without_the_permutation(_lu_unpack_samples),
-        dtypes=EVERY,
+        dtypes=NUMBERS_AND_BOOL,
         valid=None,
     ),
     lapack_op(

@@ -74,7 +74,7 @@ _GARBAGE_IN_16_BITS = defect(
     "it accepts the 16-bit dtypes, and returns garbage",
     match="is wrong",
     dtypes=[torch.float16, torch.bfloat16],
-    anywhere=True,
+    all_devices=True,
 )
 
 OPS = [

@@ -96,19 +96,19 @@ _GRADIENT_LEAVES_FLOAT16 = defect(
     when=_powers_leave_float16,
     dtypes=[torch.float16],
     derivative=1,
-    anywhere=True,
+    all_devices=True,
 )
 _UNSCALED = defect(
     "the powers are summed without scaling, and underflow or overflow though the norm would not",
     when=_powers_leave_the_range,
-    anywhere=True,
+    all_devices=True,
 )
 _P_NORM_DEFECTS = [_UNSCALED, _GRADIENT_LEAVES_FLOAT16]
 _OVERWRITES_A_SAVED_TENSOR = defect(
     "its backward raises for the norms that need the inverse, which it has changed in place",
     match="modified by an inplace operation",
     derivative=1,
-    anywhere=True,
+    all_devices=True,
 )
 
 

@@ -180,19 +180,19 @@ CONJUGATES_OUT = defect(
     tests=["test_out"],
     dtypes=[torch.complex64, torch.complex128],
     when=lambda *args, left=True, **kwargs: not left,
-    anywhere=True,
+    all_devices=True,
 )
 _FIRST_COMPILED_CALL_IS_WRONG = defect(
     "under a dispatch mode, as in the first call of a compiled function, it loses a conjugation",
     tests=["test_compile"],
     dtypes=[torch.complex64, torch.complex128],
     match="differ in their",
-    anywhere=True,
+    all_devices=True,
 )
 _NO_RESIDUALS = defect(
     "for a matrix without columns the residuals are 0, and not the squared norm of b",
     when=lambda a, b, driver: not a.shape[-1],
-    anywhere=True,
+    all_devices=True,
 )
 
 OPS = [

@@ -200,7 +200,7 @@ OPS = [
             defect(
                 "the denominator wraps round at the ends of an integer dtype",
                 when=lambda x: not x.is_complex() and (x.abs() + 1 <= 0).any(),
-                anywhere=True,
+                all_devices=True,
             )
         ],
     ),
@@ -239,7 +239,7 @@ OPS = [
                 "at 0 the slope is the weight, but has no derivative by it",
                 when=lambda x, weight: (x == 0).any(),
                 derivative=2,
-                anywhere=True,
+                all_devices=True,
             )
         ],
         error_inputs_func=errors(lambda make: [((make(2, 3), make(2)), "Mismatch of parameter")]),

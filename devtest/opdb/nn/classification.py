@@ -186,13 +186,13 @@ _ASSUMES_LOG_SOFTMAX = defect(
     "the gradient is that of the logits, so it is right only behind a log_softmax",
     match="finite differences",
     derivative=1,
-    anywhere=True,
+    all_devices=True,
 )
 _READS_PAST_THE_END = defect(
     "its decomposition counts class 0 as a target for each place from the first -1 on",
     tests=["test_compile", "test_inductor"],
     match="differ in their",
-    anywhere=True,
+    all_devices=True,
 )
 _BY_CLASS: dict[str, Any] = {
     "error_inputs_func": _class_errors,
@@ -218,7 +218,7 @@ OPS = [
         "multilabel_soft_margin_loss",
         lambda *args: with_logits(*args).mean(-1),
         _multilabel_samples,
-        defects=[overflows("the sum over the classes", anywhere=True)],
+        defects=[overflows("the sum over the classes", all_devices=True)],
     ),
     functional("ctc_loss", _ctc_loss, _ctc_samples, defects=[_ASSUMES_LOG_SOFTMAX], **_CTC),
     functional(

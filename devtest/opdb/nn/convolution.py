@@ -148,7 +148,7 @@ _OVERFLOWS = overflows("in a transposed convolution, the share of one tap")
 _LOSES_ITS_CHANNELS = defect(
     "an input without channels gives an output without channels",
     when=lambda x, weight, *args, **kwargs: weight.shape[1] == 0,
-    anywhere=True,
+    all_devices=True,
 )
 
 

@@ -134,16 +134,16 @@ _COSINE_DEFECTS = [
     overflows(
         "the product of the squared norms",
         lambda *args, **_: _squared_norms(*args).isinf().any(),
-        anywhere=True,
+        all_devices=True,
     ),
-    epsilon_underflows(lambda *args, **_: not _squared_norms(*args).all(), anywhere=True),
+    epsilon_underflows(lambda *args, **_: not _squared_norms(*args).all(), all_devices=True),
 ]
 _POWER_OVERFLOWS = overflows(
     "in the gradient of a norm, a power",
     match="NaN mismatches|Infinity mismatches",
     when=None,
     derivative=1,
-    anywhere=True,
+    all_devices=True,
 )
 _ALL_PAIRS: dict[str, Any] = {"dtypes": floating_types(), **ONCE_DIFFERENTIABLE}
 
@@ -175,7 +175,7 @@ OPS = [
         _cosine_similarity,
         _cosine_samples,
         valid=_is_not_parallel,
-        defects=[overflows("a norm", anywhere=True)],
+        defects=[overflows("a norm", all_devices=True)],
     ),
     loss(
         "cosine_embedding_loss",

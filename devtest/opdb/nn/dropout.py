@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from devtest.opcheck.properties import assert_near
 from devtest.opdb.dim_helpers import require
 from devtest.opdb.nn.defaults import BACKWARD_ONLY, functional, layer
-from devtest.opdb.shorthand import EVERY, FLOATS, INEXACT, Make, defect, errors, samples
+from devtest.opdb.shorthand import FLOATS, INEXACT, NUMBERS_AND_BOOL, Make, defect, errors, samples
 from devtest.opinfo.info import OpInfo
 from devtest.tensors.dtype_sets import complex_types
 
@@ -102,7 +102,7 @@ OPS = [
         lambda x: x,
         samples(lambda make: [make(2, 3, 5)]),
         variant_test_name="without_train",
-        dtypes=EVERY,
+        dtypes=NUMBERS_AND_BOOL,
     ),
     layer(
         "native_dropout",
@@ -120,7 +120,7 @@ OPS = [
                 "a complex input cannot be traced",
                 tests=["test_compile", "test_export"],
                 dtypes=complex_types(),
-                anywhere=True,
+                all_devices=True,
             ),
         ],
         valid=lambda x, p, train: 0 <= p <= 1,
@@ -130,7 +130,7 @@ OPS = [
         _masked_gradient,
         samples(lambda make: [(make(3, 7), make.mask(3, 7), 1.25), (make(5), make.mask(5), 2.0)]),
         op=torch.ops.aten.native_dropout_backward,
-        dtypes=EVERY,
+        dtypes=NUMBERS_AND_BOOL,
         backward_dtypes=FLOATS,
         **BACKWARD_ONLY,
     ),

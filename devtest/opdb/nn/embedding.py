@@ -11,7 +11,7 @@ from devtest.opdb.dim_helpers import require
 from devtest.opdb.indexing import accumulates_in_16_bits
 from devtest.opdb.nn.defaults import BACKWARD_ONLY, ONCE_DIFFERENTIABLE, functional, layer
 from devtest.opdb.nn.float16_defects import overflows
-from devtest.opdb.shorthand import EVERY, FLOATS, INEXACT, Make, defect, errors, samples
+from devtest.opdb.shorthand import FLOATS, INEXACT, NUMBERS_AND_BOOL, Make, defect, errors, samples
 from devtest.opinfo.sample_input import SampleInput
 
 
@@ -104,7 +104,7 @@ _FORGETS_THE_FREQUENCY = defect(
     "its derivative ignores scale_grad_by_freq",
     when=lambda *args: args[-1],
     derivative=1,
-    anywhere=True,
+    all_devices=True,
 )
 _DROPS_NAN = defect(
     "the maximum drops a NaN that is not first in its bag",
@@ -116,7 +116,7 @@ OPS = [
         "embedding",
         _embedding,
         _embedding_samples,
-        dtypes=EVERY,
+        dtypes=NUMBERS_AND_BOOL,
         backward_dtypes=FLOATS,
         defects=[accumulates_in_16_bits(derivative=1)],
         error_inputs_func=errors(lambda make: [((make.index(3, 2), make(3)), "must be 2-D")]),
@@ -140,7 +140,7 @@ OPS = [
         _embedding_backward,
         _backward_samples,
         op=torch.ops.aten.embedding_dense_backward,
-        dtypes=EVERY,
+        dtypes=NUMBERS_AND_BOOL,
         backward_dtypes=FLOATS,
         defects=[accumulates_in_16_bits(), _FORGETS_THE_FREQUENCY],
     ),

@@ -178,7 +178,7 @@ OPS = [
             defect(
                 "the exponential overflows where the loss is only large",
                 when=lambda x, target, **_: (-target * x).exp().isinf().any(),
-                anywhere=True,
+                all_devices=True,
             )
         ],
     ),
@@ -213,7 +213,7 @@ OPS = [
         lambda make, *shape: (*_pair(make, *shape), make(*shape, low=0.5)),
         {"full": True, "eps": 1e-4},
         supports_tracing=False,
-        defects=[overflows("the squared error", anywhere=True)],
+        defects=[overflows("the squared error", all_devices=True)],
         # As torch documents, autograd ignores the clamping of var to eps.
         valid=lambda x, target, var, eps=1e-6, **_: not (var < eps).any(),
     ),

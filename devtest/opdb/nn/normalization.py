@@ -288,12 +288,12 @@ OPS = [
         samples(lambda make: [(make(2, 7, 5), 4, 0.5, 0.6, 2.0), (make(2, 5, 4), 3)]),
         dtypes=[*FLOATS, torch.int64],
         defects=[
-            overflows("a square", anywhere=True),
+            overflows("a square", all_devices=True),
             defect(
                 "an empty input of integers gives integers",
                 when=lambda x, *rest: not x.numel(),
                 dtypes=[torch.int64],
-                anywhere=True,
+                all_devices=True,
             ),
         ],
         error_inputs_func=errors(lambda make: [((make(2, 3), 1), "3D or higher", ValueError)]),
@@ -305,8 +305,8 @@ OPS = [
         dtypes=INEXACT,
         supports_out=True,
         defects=[
-            epsilon_underflows(lambda x, *rest: not (rest or x.any(1).all()), anywhere=True),
-            overflows("the norm", anywhere=True),
+            epsilon_underflows(lambda x, *rest: not (rest or x.any(1).all()), all_devices=True),
+            overflows("the norm", all_devices=True),
         ],
     ),
 ]

@@ -8,7 +8,7 @@ import numpy as np
 from devtest.opdb.dim_helpers import require
 from devtest.opdb.nn.defaults import functional, layer
 from devtest.opdb.nn.sliding_window import padded
-from devtest.opdb.shorthand import EVERY, NUMBERS, Make, defect, errors, samples
+from devtest.opdb.shorthand import NUMBERS, NUMBERS_AND_BOOL, Make, defect, errors, samples
 from devtest.opinfo.info import OpInfo
 from devtest.opinfo.skips import Defect
 
@@ -102,18 +102,20 @@ OPS = [
         "constant_pad_nd",
         _constant_pad,
         _constant_samples,
-        dtypes=EVERY,
+        dtypes=NUMBERS_AND_BOOL,
         error_inputs_func=errors(lambda make: [((make(3), (1,)), "must be even")]),
     ),
-    functional("pad", _pad, _constant_samples, variant_test_name="constant", dtypes=EVERY),
+    functional(
+        "pad", _pad, _constant_samples, variant_test_name="constant", dtypes=NUMBERS_AND_BOOL
+    ),
     _padding_mode_entry("reflect", dtypes=NUMBERS),
     _padding_mode_entry("replicate", dtypes=NUMBERS),
-    _padding_mode_entry("circular", dtypes=EVERY),
+    _padding_mode_entry("circular", dtypes=NUMBERS_AND_BOOL),
     functional(
         "pixel_shuffle",
         _pixel_shuffle,
         samples(lambda make: [(make(3, 8, 5, 7), 2), (make(9, 2, 4), 3)]),
-        dtypes=EVERY,
+        dtypes=NUMBERS_AND_BOOL,
         defects=[_keeps_its_shape_if_empty(derivative=1)],
         error_inputs_func=errors(lambda make: [((make(3, 2, 2), 2), "divisible by the square")]),
     ),
@@ -121,7 +123,7 @@ OPS = [
         "pixel_unshuffle",
         _pixel_unshuffle,
         samples(lambda make: [(make(3, 5, 4, 6), 2), (make(2, 6, 9), 3)]),
-        dtypes=EVERY,
+        dtypes=NUMBERS_AND_BOOL,
         defects=[_keeps_its_shape_if_empty()],
         error_inputs_func=errors(lambda make: [((make(1, 3, 2), 2), "height to be divisible")]),
     ),
@@ -129,7 +131,7 @@ OPS = [
         "channel_shuffle",
         _channel_shuffle,
         samples(lambda make: [(make(3, 6, 4, 5), 2), (make(2, 12, 5), 3)]),
-        dtypes=EVERY,
+        dtypes=NUMBERS_AND_BOOL,
         error_inputs_func=errors(lambda make: [((make(1, 3, 2), 2), "must be divisible")]),
     ),
 ]

@@ -172,9 +172,9 @@ _LP_DEFECTS = [
     defect(
         "with ceil_mode, a window that hangs over the edge is scaled up as if it were full",
         when=lambda x, *settings: settings[3:] == (True,),
-        anywhere=True,
+        all_devices=True,
     ),
-    overflows("a power", lambda x, p, *rest: (8 * x**p).isinf().any(), anywhere=True),
+    overflows("a power", lambda x, p, *rest: (8 * x**p).isinf().any(), all_devices=True),
 ]
 _AVERAGED = {1: FLOATS, 2: FLOATS, 3: (torch.float32, torch.float64)}
 

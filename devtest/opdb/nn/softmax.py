@@ -8,7 +8,7 @@ import torch
 
 from devtest.opdb.dim_helpers import require
 from devtest.opdb.nn.defaults import functional, layer
-from devtest.opdb.shorthand import EVERY, NUMBERS, Make, errors, samples
+from devtest.opdb.shorthand import NUMBERS, NUMBERS_AND_BOOL, Make, errors, samples
 from devtest.opinfo.sample_input import SampleInput
 
 
@@ -76,7 +76,7 @@ def _errors(make: Make) -> Iterator[Any]:
     yield (make(2, 3), 2), "out of range", IndexError
 
 
-_WITH_DTYPE: dict[str, Any] = {"variant_test_name": "with_dtype", "dtypes": EVERY}
+_WITH_DTYPE: dict[str, Any] = {"variant_test_name": "with_dtype", "dtypes": NUMBERS_AND_BOOL}
 
 OPS = [
     *(

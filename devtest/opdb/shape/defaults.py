@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from devtest.opdb.shorthand import EVERY, FORWARD_AD, Make, errors, samples
+from devtest.opdb.shorthand import FORWARD_AD, NUMBERS_AND_BOOL, Make, errors, samples
 from devtest.opinfo.info import Function, OpInfo, SampleGenerator
 
 Calls = Sequence[tuple[Any, ...]]
@@ -15,7 +15,7 @@ BAD_DIM = "Dimension out of range", IndexError
 
 def shape_op(name: str, ref: Function, calls: Calls | SampleGenerator, **options: Any) -> OpInfo:
     """Describe a shape operator. If torch has no function of that name, use the method."""
-    usual = {"dtypes": EVERY, "supports_out": False, **FORWARD_AD}
+    usual = {"dtypes": NUMBERS_AND_BOOL, "supports_out": False, **FORWARD_AD}
     if "op" not in options and not hasattr(torch, name):
         usual["op"] = getattr(torch.Tensor, name)
     maker = calls if callable(calls) else _samples_of(calls)

@@ -21,7 +21,7 @@ _NAN_GIVES_GARBAGE = defect(
     "for a NaN the recurrence never starts, and an uninitialised variable is returned",
     when=for_any_element(lambda x, n: x.isnan() & (n >= 2)),
     match="NaN mismatches|Expected nan",
-    anywhere=True,
+    all_devices=True,
 )
 
 

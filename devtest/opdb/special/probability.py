@@ -14,7 +14,7 @@ _LOG_NDTR_CANCELS = defect(
     "the derivative of log_ndtr takes exp(-log_ndtr(x) - x**2 / 2), which cancels far below zero",
     when=for_any_element(lambda x: x < -10),
     derivative=1,
-    anywhere=True,
+    all_devices=True,
 )
 
 
