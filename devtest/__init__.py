@@ -2,7 +2,8 @@
 
 Every public name is listed in ``__init__.pyi`` and loaded on first use.
 
-PYTEST_DONT_REWRITE, or pytest warns when a file imports devtest and then calls ``pytest.main``.
+The marker PYTEST_DONT_REWRITE stops pytest from warning when a file imports devtest and then calls
+``pytest.main``.
 """
 
 import gc
@@ -17,8 +18,8 @@ _load, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
 
 def __getattr__(name: str) -> object:
     if name not in __all__:
-        raise missing_names.error(name, __all__, asker=sys._getframe().f_back)
-    # A garbage collection during these imports would walk all of torch, and take longer than they.
+        raise missing_names.error(name, __all__, caller=sys._getframe().f_back)
+    # A garbage collection would walk all of torch, which takes longer than the imports themselves.
     was_collecting = gc.isenabled()
     gc.disable()
     try:

@@ -65,8 +65,8 @@ def outcome_label(outcome: Outcome) -> str:
     return outcome.replace("_", " ")
 
 
-# unittest passes nothing to a result but an exception or the reason for a skip. These subclasses
-# of str travel in those as ordinary text, and a runner recognizes them by type, not by wording.
+# unittest gives a result only an exception or a skip reason. So further facts are passed as
+# subclasses of str, in the exception's notes or as the reason. A runner recognizes them by type.
 
 
 class RerunNote(str):
@@ -187,7 +187,8 @@ class TestsCollected(NamedTuple):
     digest: str = ""
     """With ``--shard``, the number of tests in all shards together, and a hash of their names."""
     numbering: dict[str, str] = {}  # noqa: RUF012
-    """With ``--shard``, the hashes ``"CASES/ORDER"`` of each test whose cases are numbered."""
+    """With ``--shard``, an entry for each test whose cases are named by position, as ``shape0`` is.
+    The value is a hash of the set of cases, a slash, and a hash of their order."""
 
 
 class TestFinished(NamedTuple):

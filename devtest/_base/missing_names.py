@@ -55,8 +55,8 @@ def advice_for(name: str) -> str:
     return next((advice for names, advice in _ADVICE.items() if name in names.split()), "")
 
 
-def error(name: str, known: Sequence[str], asker: FrameType | None) -> Exception:
-    """Return the exception for a missing ``name``, which the frame ``asker`` looked up.
+def error(name: str, known: Sequence[str], caller: FrameType | None) -> Exception:
+    """Return the exception for a missing ``name``, which the frame ``caller`` looked up.
 
     ``hasattr`` needs an AttributeError, but ``from devtest import name`` would replace that by an
     ImportError without the advice. No class can be both, so the type depends on the instruction
@@ -71,7 +71,7 @@ def error(name: str, known: Sequence[str], asker: FrameType | None) -> Exception
 
     fallback = f"If it exists in {_TORCH_FRAMEWORK}, you can keep importing it from there."
     advice = advice_for(name) or f"{suggestion(name, known)} {fallback}".lstrip()
-    if asker and is_importing_name(asker):
+    if caller and is_importing_name(caller):
         return ImportError(f"cannot import name {name!r} from 'devtest'. {advice}")
     return AttributeError(f"{message} {advice}", name=name)
 

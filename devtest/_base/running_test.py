@@ -84,8 +84,8 @@ class SampleLog:
 
     in_use: DrawnSample | None = None
     """The latest sample of a loop that has not ended."""
-    unmet_request: str | None = None
-    """Why the latest request ran out of samples."""
+    exhausted_reason: str | None = None
+    """What to report if the test drew no sample. It is set whenever a sample generator ends."""
     requests = 0
     drew_any = False
 
@@ -102,7 +102,7 @@ class SampleLog:
 
     def reason_to_skip(self) -> str | None:
         """Say why the test checked nothing, if it asked for samples and never got one."""
-        return None if self.drew_any else self.unmet_request
+        return None if self.drew_any else self.exhausted_reason
 
     def find_in_traceback(self, trace: TracebackType | None) -> DrawnSample | None:
         """Search a failure's frames, innermost first, for a variable that holds a drawn sample.
@@ -151,7 +151,7 @@ def track_samples(
             sample = next(samples)
         except StopIteration:
             wanted = "samples" if options.sample is None else f"sample {options.sample}"
-            log.unmet_request = f"{owner} has no {wanted}"
+            log.exhausted_reason = f"{owner} has no {wanted}"
             sample_totals["unmet"] += 1
             return
         finally:

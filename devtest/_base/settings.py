@@ -1,8 +1,10 @@
 """The environment variables that devtest reads, and the configuration of a run.
 
-To add an option, add a field to ``RunConfig`` and a row to one of the tables below it. The command
-line, the workers, and for an option with a ``variable`` the pytest plugin and the rerun commands,
-all follow from that row. ``import devtest`` loads this module, so it must stay cheap to import.
+To add an option, add a field to ``RunConfig`` and a row to one of the tables below it. That row
+adds the option to the command line and passes it to workers. If it has a ``variable``, the pytest
+plugin and the rerun commands get it too.
+
+``import devtest`` loads this module, so it must stay cheap to import.
 """
 
 import contextlib
@@ -71,7 +73,7 @@ def devices_in_environment() -> list[str]:
     return names_in(PYTORCH_TESTING_DEVICE_ONLY_FOR_KEY) + names_in(CUSTOM_DEVICES_KEY)
 
 
-def devices_in_arguments(words: Sequence[str], flag: str = "--device") -> list[str]:
+def devices_in_arguments(words: Sequence[str], option: str = "--device") -> list[str]:
     """Return the device types on a command line that has not been parsed yet, case-folded.
 
     Some devices must be enabled before the user's code is imported, and so before any parser runs.
@@ -79,7 +81,7 @@ def devices_in_arguments(words: Sequence[str], flag: str = "--device") -> list[s
     values = []
     for word, following in zip(words, [*words[1:], ""], strict=False):
         name, sign, value = word.partition("=")
-        if name == flag:
+        if name == option:
             values.append(value if sign else following)
     return split_names(",".join(values).casefold())
 
@@ -118,7 +120,7 @@ def parse_number(value: str, source: str) -> int:
     return int(value)
 
 
-def _parse_one(value: str, source: str) -> list[str]:
+def _as_list(value: str, source: str) -> list[str]:
     return [value]
 
 
@@ -176,6 +178,7 @@ class RunConfig(NamedTuple):
     shard: tuple[int, int] | None = None
     timings: str | None = None
     jobs: int = 0
+    """The number of workers, or ``AUTO_JOBS``. It is 0 if ``-j`` was not given."""
     timeout: float | None = None
     last_failed: bool = False
     update_expectations: bool = False
@@ -192,7 +195,8 @@ class RunConfig(NamedTuple):
 
     # These have no flag of their own.
     only_op_tests: bool = False
-    """Whether to leave out tests without an operator, as ``--sample`` (not its variable) does."""
+    """Whether to leave out tests without an operator. ``--sample`` sets this, but its environment
+    variable does not."""
     searches_folders: bool = False
     """Whether the test files were found by searching a folder."""
     lists_only: bool = False
@@ -258,7 +262,7 @@ class Option(NamedTuple):
 
 
 SELECTION_OPTIONS = (
-    Option("keywords", "-k", "substrings or globs of names, with and, or, not", "EXPR", _parse_one),
+    Option("keywords", "-k", "substrings or globs of names, with and, or, not", "EXPR", _as_list),
     Option("devices", "--device", "only these devices, comma-separated", "TYPES", _parse_devices),
     Option("dtypes", "--dtype", "only these dtypes, comma-separated", "DTYPES", _parse_names),
     Option("ops", "--op", "only these operators, comma-separated", "NAMES", _parse_names),
@@ -288,7 +292,7 @@ SELECTION_OPTIONS = (
     Option("suite", "--suite", "only the files of this suite", "NAME", needs_workers=True),
     Option("nightly", "--nightly", "also the suite's nightly files", needs_workers=True),
     Option("shard", "--shard", "only part I of N, counting from 1", "I/N", _parse_shard),
-    Option("timings", "--timings", "balance the work by these timings or events", "FILE"),
+    Option("timings", "--timings", "timings or events, to balance shards and workers", "FILE"),
 )
 WORKER_OPTIONS = (
     Option("jobs", "-j --jobs", "use N workers, or auto", "N", _parse_jobs, needs_workers=True),
@@ -303,7 +307,7 @@ WORKER_OPTIONS = (
 )
 EXECUTION_OPTIONS = (
     Option("last_failed", "--last-failed --lf", "only tests that last failed", needs_workers=True),
-    Option("update_expectations", "--update-expectations", "rewrite that file to match this run"),
+    Option("update_expectations", "--update-expectations", "edit --expectations to match this run"),
     Option("failfast", "-f --failfast", "stop at the first failure"),
     Option("catch", "-c --catch", "on Ctrl-C, finish the current test and print the summary"),
     Option("show_locals", "--locals", "show local variables in tracebacks", pytest_flag="-l"),
@@ -316,7 +320,7 @@ REPORT_OPTIONS = (
     Option("events", "--events", "write every event, as JSON Lines", "FILE"),
     Option("junit", "--junit", "write JUnit XML", "FILE"),
     Option("html", "--html", "write a self-contained HTML page", "FILE"),
-    Option("baseline", "--baseline", "compare with this run on that page", "EVENTS", _parse_one),
+    Option("baseline", "--baseline", "an earlier run, for --html to compare", "EVENTS", _as_list),
 )
 OPTIONS = (*SELECTION_OPTIONS, *WORKER_OPTIONS, *EXECUTION_OPTIONS, *REPORT_OPTIONS)
 ENVIRONMENT_OPTIONS = tuple(option for option in OPTIONS if option.variable)

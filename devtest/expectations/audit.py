@@ -73,8 +73,8 @@ class ExpectationAudit:
         Args:
             is_full: Whether the run had no filters and was not stopped. Only then is an entry
                 that matched no test reported.
-            has_all_files: Whether the run had the project's every test file. If not, only the
-                entries for its own files are reported as unmatched.
+            has_all_files: Whether the run had every test file of the project. If not, only
+                the entries for its own files are reported as unmatched.
         """
         for table in self._tables.values():
             entries = [entry for device in sorted(self._devices) for entry in table.entries(device)]
@@ -101,7 +101,7 @@ class ExpectationAudit:
         self, table: ExpectationTable, entries: list[Expectation], unmatched: list[Expectation]
     ) -> Iterator[str]:
         """Remove and narrow the outdated entries, and add one for each new failure."""
-        # An unmatched entry that does not name one of this run's files may be meant for another.
+        # Remove an unmatched entry only if its `file` was in this run.
         files = set(map(escape_pattern, self._files))
         obsolete = {entry for entry in unmatched if str(entry.fields.get("file")) in files}
         changes: dict[tuple[str, int], Fields | None] = {(e.kind, e.number): None for e in obsolete}
@@ -116,9 +116,9 @@ class ExpectationAudit:
         if changes and not before.startswith(self._text_at_start.rstrip()):
             yield f"{path} changed during the run, so no entry is removed or narrowed."
             changes = {}
-        expectable = sorted(filter(_can_be_expected, self._failed))
+        needing_entries = sorted(filter(_can_have_entry, self._failed))
         new = []
-        for result in expectable:
+        for result in needing_entries:
             if _can_be_named(result.name):
                 new.append(_new_entry(result, self._unique_suffix(result.file), table.device))
             else:
@@ -137,8 +137,8 @@ class ExpectationAudit:
         removed = sum(fields is None for fields in changes.values())
         narrowed = len(changes) - removed
         yield f"{table.path}: {len(new)} added, {removed} removed, {narrowed} narrowed."
-        if count := len(self._failed) - len(expectable):
-            yield f"{count} failed without a device or through a misuse, so no entry was added."
+        if count := len(self._failed) - len(needing_entries):
+            yield f"No entry was added for failures with no device or with a UsageError ({count})."
         yield from notices
 
     def _unique_suffix(self, file: str) -> str:
@@ -183,7 +183,7 @@ def _exclude_tests(entry: Expectation, patterns: set[str]) -> Fields | None:
     return fields
 
 
-def _can_be_expected(result: TestFinished) -> bool:
+def _can_have_entry(result: TestFinished) -> bool:
     return bool(result.params.device) and all(i.type != "UsageError" for i in result.incidents)
 
 

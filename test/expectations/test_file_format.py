@@ -109,7 +109,7 @@ reason = "In another file"
 def test_an_update_makes_the_next_run_green_and_keeps_comments(expect, newline):
     first = expect(BEFORE.replace("\n", newline), "--update-expectations")
     assert "FILE: 4 added, 2 removed, 1 narrowed." in first.printed
-    assert "1 failed without a device or through a misuse" in first.printed
+    assert "with no device or with a UsageError (1)" in first.printed
     after = first.file.read_bytes().decode()
     assert after.count("\n") == after.count(newline)
     for line in BEFORE.splitlines():
