@@ -188,7 +188,7 @@ class PytestBackend(Backend):
         if fault := faults.detect_fault(name):
             failures.append(FailureInfo.from_exception("error", fault, str(fault)))
         command = rerun_command.rerun(settings.run_config(), name, device=params.device)
-        incidents = tuple(failure.with_rerun(command) for failure in failures)
+        incidents = tuple(_with_one_rerun(failure, item, command) for failure in failures)
         outcome, reason = _verdict(self._reports, incidents)
         details = incidents, self._journal.take_output(), params, noted[-1]
         self._emit(events.TestFinished(self._path, name, outcome, seconds, reason, *details))
@@ -267,8 +267,17 @@ def _failures_in(reports: list[pytest.TestReport]) -> Iterator[FailureInfo]:
             if error.type in ("", "Failed") and _UNEXPECTED_SUCCESS.search(text):
                 outcome = "unexpected_success"
             has_fault = error.device_fault or hasattr(report, "devtest_device_fault")
-            # pytest indents the note with the rerun command, so `with_rerun` adds a plain line.
-            yield error._replace(outcome=outcome, text=text, rerun="", device_fault=has_fault)
+            yield error._replace(outcome=outcome, text=text, device_fault=has_fault)
+
+
+def _with_one_rerun(failure: FailureInfo, item: pytest.Item, command: str) -> FailureInfo:
+    """End a failure with a plain ``Rerun:`` line, in place of the note that pytest has indented."""
+    note = re.escape(events.RerunNote.for_command(failure.rerun))
+    text = re.sub(rf"(?m)^[E |]+{note}\n", "", failure.text)
+    # The note's command may add --sample, but it lacks the parameters of pytest.mark.parametrize.
+    if failure.rerun and not hasattr(item, "callspec"):
+        command = failure.rerun
+    return failure._replace(text=text, rerun="").with_rerun(command)
 
 
 def _verdict(reports: list[pytest.TestReport], failures: tuple[FailureInfo, ...]) -> Verdict:

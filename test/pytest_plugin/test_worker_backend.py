@@ -1,5 +1,6 @@
 """Files that only pytest can run, under ``devtest run``."""
 
+import re
 import shlex
 
 import pytest
@@ -83,6 +84,38 @@ def test_every_kind_of_outcome(project):
     rerun = done.events.text("test_value[1.5]").partition("Rerun: devtest ")[2]
     assert devtest(project, *shlex.split(rerun)).events.outcomes == {"test_value[1.5]": "failed"}
     assert (project / "log").read_text() == "up up down "
+
+
+FAILURES = """
+import pytest
+
+ABS = [op for op in devtest.op_db if op.name == "abs"]
+
+class T(TestCase):
+    def test_plain(self, device): self.assertEqual(1, 2)
+    @pytest.mark.parametrize("x", [3])
+    def test_value(self, device, x): self.assertEqual(x, 2)
+    @devtest.ops(ABS, allowed_dtypes=[torch.int8])
+    def test_op(self, device, dtype, op):
+        for number, _ in enumerate(op.sample_inputs(device, dtype)):
+            self.assertEqual(number, 0)
+
+devtest.instantiate_device_type_tests(T, globals())
+
+def test_bare(): assert False
+"""
+
+
+def test_a_failure_has_one_rerun_line_with_its_sample_or_parameters(tmp_path):
+    write(tmp_path, FAILURES)
+    done = devtest(tmp_path, "run", "--device", "cpu")
+    lines = re.findall(r".*Rerun: .*", done.stderr)
+    assert sorted(line.removeprefix("Rerun: devtest run ") for line in lines) == [
+        "'test_it.py::TCPU.test_value_cpu[3]'",
+        "test_it.py::TCPU.test_op_abs_cpu_int8 --sample 1",
+        "test_it.py::TCPU.test_plain_cpu",
+        "test_it.py::test_bare",
+    ]
 
 
 def test_filters_names_and_the_listing(project):
