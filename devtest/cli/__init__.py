@@ -1,12 +1,12 @@
 """The ``devtest`` command.
 
-A command NAME is two functions in the module that ``COMMANDS`` gives: ``add_NAME_arguments``, and
-``NAME_command``, which returns the exit status and whose docstring is shown by ``--help``.
-``script.py`` is the command line of a test file, and ``options.py`` has what the two share.
+``COMMANDS`` names the function of each subcommand. It returns the exit status, and ``--help`` shows
+its docstring. ``add_NAME_arguments``, in the same module, declares the subcommand's options.
+``script.py`` handles ``python test_foo.py``, and ``options.py`` has the parsing that all share.
 """
 
 import argparse
-import importlib
+import pkgutil
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
@@ -14,24 +14,24 @@ from typing import NoReturn
 from devtest.cli import options
 
 COMMANDS = {
-    "run": ("run", "run tests on supervised workers"),
-    "watch": ("run", "run tests again whenever a file is saved"),
-    "list": ("run", "show each test, where it comes from, and why it is skipped"),
-    "check": ("run", "check operators on a device, and print a table of operator by dtype"),
-    "report": ("report", "merge the events of a run's shards, and write reports"),
-    "diff": ("diff", "name the first tensor at which two runs diverge"),
-    "migrate": ("migrate", "rewrite imports of torch.testing._internal to devtest"),
+    "run": ("run:run_command", "run tests on supervised workers"),
+    "watch": ("run:watch_command", "run tests again whenever a file is saved"),
+    "list": ("run:list_command", "show each test, where it comes from, and why it is skipped"),
+    "check": ("run:check_command", "check operators on a device, and print a table by dtype"),
+    "report": ("report:report_command", "merge the events of a run's shards, and write reports"),
+    "diff": ("diff:diff_command", "name the first tensor at which two runs diverge"),
+    "migrate": ("migrate:migrate_command", "rewrite imports of torch.testing._internal to devtest"),
 }
-"""The module and the summary of each command."""
+"""The ``module:function`` and the summary of each command. Only the chosen module is imported."""
 
 
 def parser_of(name: str) -> argparse.ArgumentParser:
     """Return a subcommand's parser. The parsed arguments hold the function to call, as ``run``."""
-    module = importlib.import_module(f"{__name__}.{COMMANDS[name][0]}")
-    command = getattr(module, f"{name}_command")
+    command = pkgutil.resolve_name(f"{__name__}.{COMMANDS[name][0]}")
     parser = argparse.ArgumentParser(prog=f"devtest {name}", description=command.__doc__)
     parser.set_defaults(run=command)
-    getattr(module, f"add_{name}_arguments")(parser)
+    add_arguments = getattr(sys.modules[command.__module__], f"add_{name}_arguments")
+    add_arguments(parser)
     return parser
 
 

@@ -162,7 +162,7 @@ def watch_command(arguments: argparse.Namespace) -> int:
         supervisor.watcher = watcher
         status = supervisor.run(watcher.test_files)
         while not supervisor.is_interrupted:
-            watcher.refresh_data_files()  # First, so that no save after the next line is missed.
+            watcher.refresh_data_files()  # Before the message, so that no later save is missed.
             print("Watching for changes. Ctrl-C ends it.", file=sys.stderr, flush=True)
             changed = watcher.wait(is_interrupted=lambda: supervisor.is_interrupted)
             if supervisor.is_interrupted:
@@ -193,7 +193,7 @@ class FileWatcher:
         self._changed.clear()
 
     def add(self, path: str) -> None:
-        """Watch a file. One that is newer than the run counts as data: a test may have made it."""
+        """Watch a file. A module newer than the run counts as data, since a test may write it."""
         if path not in self._stamps and os.path.isfile(path) and (stamp := _stamp(path)):
             self._stamps[path] = stamp
             if path.endswith(".py") and stamp[0] < self._run_started:
@@ -221,7 +221,7 @@ class FileWatcher:
             is_changing = self._poll(self._stamps) | self._search()
             if self._changed and not is_changing:
                 break
-            # In a large project, polling must not take a core.
+            # In a large project, polling must not keep a core busy.
             time.sleep(max(_POLL_SECONDS, 5 * (time.monotonic() - start)))
         changed, self._changed = sorted(self._changed), set()
         for path in changed:

@@ -26,7 +26,7 @@ from devtest.core.accounting import account_for
 from devtest.core.generation.parameters import order_fingerprints
 from devtest.devices import faults, registry
 from devtest.distributed import torchrun
-from devtest.errors import UsageError
+from devtest.errors import UsageError, check_ops
 from devtest.runner import exit_guard, startup
 from devtest.runner.plan import RunPlan
 from devtest.runner.protocol import Loader, Phase, TestFile
@@ -125,7 +125,7 @@ def _run_in_process(module: types.ModuleType, file: TestFile, config: RunConfig)
         if found.unmatched:
             raise UsageError(next(iter(found.unmatched.values())))
         if found.selected:
-            test_filter.check_ops()
+            check_ops(config.ops, test_filter.ops_seen)
         names = [item.name for item in found.selected]
         numbering = order_fingerprints() if config.shard else {}
         collected = plan.select(file.path, module.__name__, names, numbering)
@@ -162,7 +162,7 @@ class _InProcessListener:
     def run_step(
         self, phase: Phase, name: str, params: TestParams, step: Callable[[], object]
     ) -> None:
-        """Call ``step`` from a frame that has its name, so that the stack of a crash shows it."""
+        """Call ``step`` from a frame called ``name``, so that the stack of a crash names it."""
         if phase is Phase.TESTING:
             self.running_test = name
             if self._console:

@@ -2,7 +2,7 @@
 
 pytest loads this module in every run, including runs that do not use devtest. So it imports torch
 and the rest of the plugin only once a test file has imported devtest, or an option asks for it.
-From then on, the classes in ``hooks`` collect devtest's tests as ``nodes``, and check each run.
+The classes in ``hooks.py`` then collect devtest's tests as the nodes in ``nodes.py``.
 """
 
 import functools
@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
+from devtest.errors import UsageError
 from devtest.pytest_plugin import options
 
 if TYPE_CHECKING:
@@ -43,8 +44,11 @@ def pytest_configure(config: "pytest.Config") -> None:
     if flags := options.flags_given(config):
         if not _IS_SUPPORTED:
             raise pytest.UsageError(f"{flags[0]} needs pytest 8.2 or later.")
-        options.apply_options(config)
-        _collection_hooks(config)
+        try:
+            options.apply_options(config)
+            _collection_hooks(config)
+        except UsageError as error:
+            raise pytest.UsageError(str(error)) from None
 
 
 def pytest_sessionstart(session: "pytest.Session") -> None:

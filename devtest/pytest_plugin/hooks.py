@@ -29,7 +29,7 @@ from devtest.core.global_state import set_rng_seed
 from devtest.core.marks import Mark, Misuse, class_marks, marks_of, with_hidden_marks
 from devtest.core.testcase import TestCase
 from devtest.devices import faults, registry
-from devtest.errors import UsageError
+from devtest.errors import UsageError, check_ops
 from devtest.pytest_plugin import nodes, options, parallel
 from devtest.pytest_plugin.nodes import DevtestClass, DevtestItem, NameAlias, NameParts, Node
 from devtest.runner import exit_guard
@@ -40,23 +40,22 @@ __unittest = __tracebackhide__ = True
 
 
 class CollectionHooks:
-    """The hooks up to the first test. They register the other hooks as needed."""
+    """The hooks that collect and select tests. They register the other hooks as needed."""
 
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
         self._has_devtest_class = self._needs_regrouping = False
         self._requested: defaultdict[Path, list[NameParts]] = defaultdict(list)
-        with options.convert_usage_errors():
-            self._filter = TestFilter(
-                dtypes=parse_dtypes(options.get(config, "dtype")),
-                ops=options.get(config, "op"),
-                needs_op=options.get(config, "sample") is not None,
-            )
+        self._filter = TestFilter(
+            dtypes=parse_dtypes(options.get(config, "dtype")),
+            ops=options.get(config, "op"),
+            needs_op=options.get(config, "sample") is not None,
+        )
         self.strictness = StrictnessHooks(config)
         config.pluginmanager.register(self.strictness, "devtest-strictness")
 
     def replace_nodes(self, module: pytest.Module, collected: Sequence[Node]) -> list[Node]:
-        """Return a module's nodes, with devtest's in place of those for its classes."""
+        """Return a module's nodes, with a ``DevtestClass`` for each class that uses devtest."""
         children = [self._replace_node(module, node) for node in collected]
         classes = [node for node in children if isinstance(node, DevtestClass)]
         self._has_devtest_class |= bool(classes)
@@ -99,7 +98,7 @@ class CollectionHooks:
             options.check_short_flags(config)
             devices = registry.parse_required(options.get(config, "device"), "--device")
             if not session.testsfailed:  # A file that failed to import may have the operator.
-                self._filter.check_ops()
+                check_ops(self._filter.ops, self._filter.ops_seen)
             self._select(items, TestFilter(devices=devices))
         except UsageError as error:
             if (output := parallel.worker_output(config)) is None:
@@ -276,7 +275,7 @@ class StrictnessHooks:
 
 
 def ignored_marks(item: pytest.Item) -> list[Mark]:
-    """Return the devtest marks of a test that would be ignored because it is in no ``TestCase``."""
+    """Return the devtest marks that have no effect because the test is not in a ``TestCase``."""
     if not isinstance(item, pytest.Function) or issubclass(item.cls or object, unittest.TestCase):
         return []
     function = with_hidden_marks(item.obj, item.originalname, item.cls)

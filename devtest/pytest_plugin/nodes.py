@@ -221,7 +221,7 @@ class DevtestItem(pytest_api.TestCaseFunction):
         if callspec := arguments.callspec:
             keywords.update(callspec=callspec, keywords={callspec.id: True})
         super().__init__(fixtureinfo=arguments.fixtures, **keywords)
-        # The template's tests share the list, and plugins add to it for a single test.
+        # A copy, since the template's tests share the list, and a plugin may extend it for one.
         self.fixturenames = list(self.fixturenames)
         self.case, self._arguments = self.parent.case, arguments
 
@@ -263,7 +263,7 @@ class DevtestItem(pytest_api.TestCaseFunction):
 
 
 def runs_alone(item: pytest.Item) -> bool:
-    """Return whether any item, devtest's or not, is a ``@serialTest``."""
+    """Return whether an item is a ``@serialTest``. It need not be a ``DevtestItem``."""
     return is_serial(getattr(item, "obj", None), getattr(item, "cls", None))
 
 

@@ -8,7 +8,7 @@ is declared only if it is on the command line and no plugin or ``conftest.py`` h
 import ast
 import contextlib
 import os.path
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -117,29 +117,19 @@ def apply_options(config: "pytest.Config") -> None:
     """Put the seed, the sample, the expectations and the devices into effect until pytest ends."""
     cleanup = contextlib.ExitStack()
     config.add_cleanup(cleanup.close)
-    with convert_usage_errors():
-        given = {
-            option.field: get(config, name)
-            for name, option in _FLAGS.items()
-            if option.variable and _raw_value(config, name)
-        }
-        if path := given.pop("expectations", None):
-            from devtest.expectations.table import load_table
+    given = {
+        option.field: get(config, name)
+        for name, option in _FLAGS.items()
+        if option.variable and _raw_value(config, name)
+    }
+    if path := given.pop("expectations", None):
+        from devtest.expectations.table import load_table
 
-            given["expectations"] = load_table(path).path  # This also validates the file.
-        if given:
-            cleanup.enter_context(settings.using(settings.run_config()._replace(**given)))
-        if devices := get(config, "device"):
-            _export_devices(config, devices)
-
-
-@contextlib.contextmanager
-def convert_usage_errors() -> Iterator[None]:
-    """Turn devtest's ``UsageError`` into pytest's, which ends the run with status 4."""
-    try:
-        yield
-    except UsageError as error:
-        raise pytest.UsageError(str(error)) from None
+        given["expectations"] = load_table(path).path  # This also validates the file.
+    if given:
+        cleanup.enter_context(settings.using(settings.run_config()._replace(**given)))
+    if devices := get(config, "device"):
+        _export_devices(config, devices)
 
 
 def _raw_value(config: "pytest.Config", name: str) -> Any:

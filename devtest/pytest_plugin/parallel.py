@@ -1,8 +1,8 @@
 """Support for pytest in several processes: pytest-xdist, and ``torchrun -m pytest``.
 
 xdist's controller collects no tests and does not import torch, and neither does this module. Each
-worker leaves it a ``ProcessSummary``, from which it decides the exit status and replaces a worker
-whose device has become unusable. Workers use file locks to run a ``@serialTest`` alone.
+worker sends it a ``ProcessSummary``, from which it decides the exit status. It also replaces a
+worker whose device has become unusable. Workers use file locks to run a ``@serialTest`` alone.
 
 Under torchrun only rank 0 reports, and every process exits with the same status.
 """
@@ -115,8 +115,8 @@ class ControllerHooks:
 class SerialTestLock:
     """A worker's hook that keeps the other workers idle during a ``@serialTest``.
 
-    Each worker holds its own lock during an ordinary test, and needs the shared gate lock to
-    acquire it. A serial test holds the gate, and starts once every worker's lock has been free.
+    Each worker holds its own lock during an ordinary test, and can acquire it only while it holds
+    a shared lock, the gate. A serial test keeps the gate, and first waits for every worker's lock.
     """
 
     def __init__(self, config: pytest.Config, is_serial: Callable[[pytest.Item], bool]) -> None:

@@ -69,7 +69,7 @@ class PytestBackend(Backend):
         self._worker, self._journal, self._path = worker, worker.journal, worker.path
         self._emit = worker.journal.emit
         self.muted_stdout = contextlib.ExitStack()
-        """Open until pytest's console has bound itself to a stream that is discarded."""
+        """Discards stdout while pytest starts, so that its console keeps writing to a dummy."""
         self.error: BaseException | None = None
         self.explains_status = False
         """Whether a failure or a skip has been reported that explains a nonzero exit status."""
@@ -239,7 +239,7 @@ def _name_from_nodeid(nodeid: str) -> str:
 
 
 def _tests_matching(requested: str, items: dict[str, pytest.Item]) -> list[str]:
-    """Find the tests with this name or prefix, as generated or as written in the source."""
+    """Find the tests whose generated name or source name is, or starts with, ``requested``."""
     if requested in items:
         return [requested]
     requested = _name_from_nodeid(f"::{requested}")

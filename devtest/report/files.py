@@ -42,7 +42,7 @@ class ReportKind(NamedTuple):
 
 
 class ReportFile(NamedTuple):
-    """The destination of one report. Each method raises ``WriteError`` if it is not usable."""
+    """The file of one report. Each method raises ``WriteError`` if the path cannot be used."""
 
     kind: ReportKind
     path: Path
@@ -147,7 +147,7 @@ def _is_one_of(file: ReportFile, names: Iterable[str]) -> bool:
 
 
 def _remove_last_event(file: ReportFile) -> None:
-    """Make a stream fail by removing ``RunFinished``, but keep its results for this run to read."""
+    """Remove ``RunFinished``, so that the events no longer pass but still serve as an input."""
     with writing(file.path):
         lines = file.path.read_bytes().splitlines(keepends=True)
     file.write(b"".join(line for line in lines if not line.startswith(b'{"event": "ended"')))

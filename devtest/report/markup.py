@@ -106,7 +106,7 @@ def _case_element(package: str, result: TestFinished) -> xml.Element:
 
 # The HTML page
 
-# Beyond these two limits the rest is one block of plain text, which a browser lays out quickly.
+# Entries beyond these two limits go in one block of plain text, which a browser lays out quickly.
 _MAX_TRACEBACKS = 300
 _MAX_REASONS = 200
 _MAX_PAGE_TEXT_LENGTH = 20_000
@@ -231,7 +231,7 @@ def _traceback(result: TestFinished) -> str:
 
 
 def _interleave_kinds(failures: list[TestFinished]) -> list[TestFinished]:
-    """Put one failure of each kind first, then a second of each, so that every kind is shown."""
+    """Put one failure with each headline first, then a second, so that all kinds are shown."""
     seen: Counter[str] = Counter()
 
     def rank_within_kind(result: TestFinished) -> int:

@@ -148,7 +148,7 @@ def _build(cls: type[_Record], fields: Any) -> _Record:
         elif key not in cls._field_defaults:
             raise TypeError(f"`{key}` is missing")
         else:
-            # The default must not hide a key that differs only in letter case or a plural s.
+            # A misspelled key, such as `Incident` for `incidents`, must not get the default.
             stem = key.removesuffix("s")
             for other in fields.keys() - _KNOWN_KEYS:
                 if other.strip().casefold() in (stem, f"{stem}s"):

@@ -20,6 +20,7 @@ from devtest._base.fileio import WriteError
 from devtest._base.settings import RunConfig
 from devtest.report.console import Console, TerminalConsole
 from devtest.report.files import JUNIT, PAGE, ReportFile, check_files
+from devtest.report.markup import render_html, render_junit, results_in
 from devtest.report.reader import TIMINGS, read_events, render_timings
 from devtest.report.stats import RunStats
 
@@ -41,7 +42,6 @@ class RunReporter(contextlib.AbstractContextManager["RunReporter"]):
         files: The reports to write.
         listeners: Further listeners to pass the events to.
         silent: Whether to print nothing.
-        notices: Notices to report at the start.
         start_fields: Further fields of the ``RunStarted`` event, such as ``shard``.
     """
 
@@ -52,7 +52,6 @@ class RunReporter(contextlib.AbstractContextManager["RunReporter"]):
         listeners: Iterable[events.Listener] = (),
         *,
         silent: bool = False,
-        notices: Sequence[str] = (),
         **start_fields: Any,
     ) -> None:
         start = RunStarted(time.time(), sys.argv, config.seed, config.jobs)
@@ -60,7 +59,7 @@ class RunReporter(contextlib.AbstractContextManager["RunReporter"]):
         self.stats = RunStats()
         self._listeners: list[events.Listener] = [self.stats, *listeners]
         check_files(files)
-        # Before the event stream is emptied, since it may also be the HTML report's baseline.
+        # This reads the baseline, so it must come before --events empties what may be that file.
         self._renderers = {f: render for f in files if (render := self._renderer_for(f, config))}
         self._log: list[Event] = []
         for file in self._renderers:
@@ -73,18 +72,12 @@ class RunReporter(contextlib.AbstractContextManager["RunReporter"]):
         console_class = TerminalConsole if config.jobs and screen.isatty() else Console
         self.console = console_class(self.stats, config, screen)
         self._listeners.append(self.console)
-        for text in notices:
-            self(events.Notice(text))
 
     def _renderer_for(self, file: ReportFile, config: RunConfig) -> _Renderer | None:
-        """Return a file's renderer, or None for the event stream. Imports are lazy for speed."""
+        """Return a file's renderer, or None for the event stream."""
         if file.kind is JUNIT:
-            from devtest.report.markup import render_junit
-
             return render_junit
         if file.kind is PAGE:
-            from devtest.report.markup import render_html, results_in
-
             earlier = (event for path in config.baseline for event in read_events(Path(path)))
             baseline = results_in(earlier) if config.baseline else None
             return functools.partial(render_html, self.stats, baseline)
@@ -116,7 +109,7 @@ class RunReporter(contextlib.AbstractContextManager["RunReporter"]):
 
         Args:
             stopped: Why the run ended early. If it is empty, a test without a result is an error.
-            checked_nothing: Whether the tests that ran cover nothing that the options asked for.
+            checked_nothing: Whether no test used a requested device, or had the requested sample.
             unused_devices: The types in ``--device`` that no test was for or used.
             seconds: The length of the run, if it is not the time since this object was made.
         """
@@ -205,7 +198,7 @@ class StreamMerger:
         self._numberings: defaultdict[str, list[dict[str, str]]] = defaultdict(list)
         self._reported: set[object] = set()
         self._checked_nothing = False
-        """Whether a run without shards passed tests, but none that its options asked for."""
+        """Whether an unsharded run had passing tests, but none for its --device or --sample."""
         self._stop_reason = ""
 
     def add(self, path: Path, stream: Iterable[Event]) -> None:

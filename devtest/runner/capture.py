@@ -8,7 +8,6 @@ writes straight to the file, and the middle is cut only when the file is read.
 
 import contextlib
 import os
-import select
 import sys
 import threading
 import time
@@ -72,23 +71,15 @@ class WorkerOutput(_Capture):
         self.descriptor = self._file.fileno()
         if self._pipe:
             self.descriptor = os.open(files.pipe, os.O_WRONLY)
-            self._poller = select.poll()
-            self._poller.register(self._pipe, select.POLLIN)
-
-    def is_empty(self) -> bool:
-        if self._pipe is None:
-            return not _size(self._file)
-        # This order needs no lock, since the supervisor writes to `cut` before it reads the pipe.
-        return not (self._poller.poll(0) or _size(self._cut))
 
     def take(self) -> str:
         """Return what has been written since the last call."""
         if self._pipe is None:
-            return self._take_file()
+            return self._take_file() if _size(self._file) else ""
         lockf(self._file, LOCK_EX)
         try:
             data = self._pipe.read(_MAX_BYTES) or b""
-            if not _size(self._cut):
+            if not _size(self._file):
                 return _decode(data)
             self._append(data)
             return self._take_file()
@@ -144,10 +135,7 @@ class OutputCollector(_Capture):
                 lockf(self._file, LOCK_UN)
 
     def _drain(self, pipe: FileIO) -> int | None:
-        """Move the pipe's contents to the file. Return its size, or None if no writer is left."""
-        with contextlib.suppress(OSError):
-            if not _size(self._cut):
-                self._cut.write(b"0")
+        """Empty the pipe into the file. Return the file's size, or None if no writer is left."""
         data = pipe.read(_MAX_BYTES)
         return None if data == b"" else self._append(data or b"")
 
@@ -157,7 +145,8 @@ class OutputCollector(_Capture):
         with pipe:
             while size is not None:
                 wait([pipe.fileno()], 1)  # On macOS, closing a named pipe does not end a wait.
-                if size < _SHORT_OUTPUT:  # A quick test that prints little empties the pipe itself.
+                # If a quick test prints little, it is cheaper to let the worker empty the pipe.
+                if size < _SHORT_OUTPUT:
                     time.sleep(_PAUSE_SECONDS)
                 size = 0
                 with contextlib.suppress(BlockingIOError, PermissionError), self._locked():
@@ -168,7 +157,7 @@ class OutputCollector(_Capture):
 def _make_pipe(files: WorkerFiles) -> None:
     if sys.platform != "win32":
         with contextlib.suppress(OSError), FileIO(files.output, "a") as file:
-            lockf(file, LOCK_EX | LOCK_NB)  # Some network file systems refuse.
+            lockf(file, LOCK_EX | LOCK_NB)  # Some network file systems have no locks.
             os.mkfifo(files.pipe, 0o600)
 
 

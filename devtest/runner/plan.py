@@ -29,11 +29,11 @@ from devtest._base.events import TestsCollected
 from devtest._base.parsing import excerpt, means_no
 from devtest._base.settings import RunConfig
 from devtest.errors import UsageError, suggestion
-from devtest.report.reader import read_timings
+from devtest.report.reader import Timings, read_timings
 from devtest.runner.protocol import TestFile
 
 BACKENDS = ("cpu", "cuda", "amd", "npu", "xpu", "mps", "hpu")
-"""Each has a ``register_<backend>_ci``."""
+"""The back ends that have a ``register_<backend>_ci`` function."""
 
 
 class Registrar(Protocol):
@@ -85,12 +85,12 @@ class Registration(NamedTuple):
 
 
 def registrations_of(file: str) -> list[Registration]:
-    """Read a file's registrations. One that could only be known by running the file is an error."""
+    """Read a file's ``register_*_ci`` calls. A conditional or computed one is a ``UsageError``."""
     try:
         source = Path(file).read_bytes()
         if b"_ci" not in source and b"\0" not in source:  # UTF-16 hides the name behind NULs.
             return []
-        with warnings.catch_warnings(action="ignore"):  # Importing the file will show them.
+        with warnings.catch_warnings(action="ignore"):  # The import will show any warnings.
             tree = ast.parse(source, file)
     except OSError as error:
         raise UsageError(f"Cannot read {file}: {error.strerror}.") from None
@@ -168,7 +168,7 @@ def _suite_members(
 ) -> dict[str, Registration]:
     """Return the files of a suite, each with its registration for that suite.
 
-    If any registration is for the back end of one of ``devices``, only such registrations count.
+    If the suite has registrations for any of ``devices``, those for other back ends are ignored.
     """
     registered = {file: registrations_of(file) for file in files}
     if unregistered := [file for file in files if not registered[file]]:
@@ -209,9 +209,6 @@ def estimated_seconds(file: str) -> float | None:
         return max((each.est_time for each in registrations_of(file)), default=None)
     return None
 
-
-Timings = Mapping[str, Mapping[str, float]]
-"""The seconds of each test, by file."""
 
 # A test that takes more than this fraction of a shard's time is assigned individually.
 _LONG_FRACTION = 0.01
@@ -376,7 +373,7 @@ class RunPlan:
         digest = _short_hash(sorted(names))
         return TestsCollected(path, module, tests, len(names), digest, numbering)
 
-    def _read_timings(self, file: str | None) -> dict[str, dict[str, float]]:
+    def _read_timings(self, file: str | None) -> Timings:
         """Read ``--timings``. The file may be missing, as it is before a project's first run.
 
         If only some shards lack it, their fingerprints differ and ``devtest report`` fails.

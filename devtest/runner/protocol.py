@@ -34,7 +34,7 @@ class TestFile(NamedTuple):
     path: str
     """The path as reports show it. For ``Loader.OPERATORS`` it is ``MODULE:OPS``."""
     names: tuple[str, ...]
-    """The classes and tests that were asked for, or nothing for all."""
+    """The classes and tests that were asked for. If it is empty, all of them are run."""
     command: tuple[str, ...]
     """The command that runs it, as in ``RunConfig.command``."""
     loader: Loader = Loader.MODULE
@@ -48,13 +48,13 @@ class DeviceGroup(NamedTuple):
     """Device types that can share a process. Each file is loaded once for each group."""
 
     devices: tuple[str, ...]
-    """Its part of ``--device``."""
+    """The types from ``--device`` that belong to this group."""
     variables: dict[str, str]
     """What to add to its workers' environment."""
     runs_plain_tests: bool = True
     """Whether it runs the tests that have no device type. Exactly one group does."""
     name: str = ""
-    """Its device types, if the run has another group."""
+    """Its device types as messages show them. It is empty if the run has only one group."""
 
 
 class WorkerFiles(NamedTuple):
@@ -66,7 +66,7 @@ class WorkerFiles(NamedTuple):
     output: Path
     """What it has printed since the last step ended, other than what is still in the pipe."""
     cut: Path
-    """The number of bytes that were cut from ``output``. It is empty until that is first used."""
+    """The number of bytes that were cut from the middle of ``output``, if any were."""
     last_stack: Path
     """The stacks that it dumps when it crashes or is terminated."""
     recent_stack: Path
@@ -97,7 +97,7 @@ class WorkerSpec(NamedTuple):
 
 
 class Phase(enum.StrEnum):
-    """The kinds of step that a worker takes. Reports show these values."""
+    """The kinds of step, such as an import, a fixture or a test. Reports show these values."""
 
     STARTING = "start"
     IMPORTING = "import"
@@ -161,7 +161,7 @@ class WorkerFinished(NamedTuple):
     """The last entry of a worker that exits normally."""
 
     sample_counts: dict[str, int]
-    """How many tests had the sample that was asked for, and how many did not."""
+    """Its ``sample_totals``, which show whether any test had the sample of ``--sample``."""
     used_dynamo: bool | None
     """Whether it imported ``torch._dynamo``, or None if the fork server had already done so."""
     unused_devices: list[str]
@@ -169,6 +169,6 @@ class WorkerFinished(NamedTuple):
 
 
 LoadResult = CollectionDone | ModuleSkipped | NeedsPytest | BadOption
-"""How the loading of a file can end, other than by an error. A ``BadOption`` ends the whole run."""
+"""What a worker reports once it has loaded its file. A ``BadOption`` ends the whole run."""
 
 JournalEntry = Event | LoadResult | StepStarted | NeedsSerialRun | FileOpened | WorkerFinished

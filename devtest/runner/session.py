@@ -12,9 +12,9 @@ from devtest.runner.plan import RunPlan
 
 
 class RunSession:
-    """One run of a plan. Creating it starts the clock and opens the reports.
+    """One run of a ``RunPlan``. Creating it starts the clock and opens the reports.
 
-    Enter its ``reporter``, send the events to that, then call ``finish``.
+    Inside ``with session.reporter``, call the reporter with each event, and then call ``finish``.
 
     A ``silent`` session prints and writes nothing, as on all but rank 0 of torchrun.
     """
@@ -36,11 +36,12 @@ class RunSession:
             files,
             [*listeners, self._audit],
             silent=silent,
-            notices=plan.notices,
             shard=plan.shard,
             shards=plan.shard_count,
             plan=plan.fingerprint,
         )
+        for text in plan.notices:
+            self.reporter(Notice(text))
         self._stop_reason = ""
         self._sample_results: set[str] = set()
         self._unused_devices = set(config.devices) - {"cpu"}

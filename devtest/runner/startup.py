@@ -1,4 +1,4 @@
-"""What a test script needs done before its own code runs, and so before it calls ``run_tests``.
+"""Two things that a test script needs before its own code runs, when ``run_tests`` is too late.
 
 Reports: a script that fails on import must not leave the passing reports of an earlier run.
 
@@ -29,7 +29,7 @@ from devtest.errors import UsageError
 from devtest.runner import exit_guard
 
 _SAFE_PACKAGES = {*sys.stdlib_module_names, "torch", "numpy", "devtest", "lazy_loader"}
-"""Importing these does not look at which devices there are."""
+"""The packages that do not ask which devices there are while they are imported."""
 
 _has_started_sim = False
 
@@ -103,7 +103,7 @@ def _only_imports_have_run() -> bool:
 
 
 def _calls_run_tests(script: ast.Module) -> bool:
-    """Look for ``run_tests()`` without arguments, which takes its options from the command line."""
+    """Say whether a script calls ``run_tests()`` without arguments, and so uses ``sys.argv``."""
     for node in ast.walk(script):
         match node:
             case ast.Call(ast.Name("run_tests") | ast.Attribute(attr="run_tests"), [], []):
@@ -185,7 +185,7 @@ def _split_command_line(words: Sequence[str]) -> tuple[list[str], list[str]]:
 
 
 def _starts_main_module(program: Sequence[str]) -> bool:
-    """Say whether the command line would run the tests again. That of a notebook would not."""
+    """Say whether running the command line again would run the tests. In a notebook it won't."""
     main = sys.modules["__main__"]
     file = getattr(main, "__file__", "")
     module = getattr(getattr(main, "__spec__", None), "name", "").removesuffix(".__main__")

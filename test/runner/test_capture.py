@@ -87,7 +87,7 @@ def test_each_step_gets_exactly_its_own_output(tmp_path, monkeypatch, has_pipes)
             for size in sizes:
                 text = chance.randbytes(size).hex()[:size]
                 os.write(output.descriptor, text.encode())
-                assert ("" if output.is_empty() else output.take()) == shortened(text)
+                assert output.take() == shortened(text)
             os.write(output.descriptor, b"not taken")
             status = 0
         finally:

@@ -55,12 +55,13 @@ class WorkerState:
     """Whether it found other tests than the file's first worker did. It is then given none."""
     current_class: ClassQueue | None = None
     class_start_time: float | None = None
-    """When it was given its first test of ``current_class``, until that test is reported."""
+    """When it was given its first test of ``current_class``. None once that test is reported."""
     pending: dict[str, None] = dataclasses.field(default_factory=dict)
     """The tests of its batch that it has not reported, in order."""
     reported_count: int = 0
     """The number of tests of its batch that it has reported."""
     made_progress: bool = False
+    """Whether it got any work done. If not, it counts as a worker that failed to start."""
     has_finished: bool = False
 
     def put_back_pending(self) -> None:
@@ -108,7 +109,7 @@ class FileJob:
         return seconds / (len(self.workers) + 1) - self._startup_seconds
 
     def queue_serial_tests(self) -> bool:
-        """Once all other tests have ended, queue those that must run alone. Say if any is left."""
+        """Queue the tests that must run alone, and return whether the job needs a worker."""
         if self._serial_tests:
             self._queue_tests(self._serial_tests)
             self._serial_tests = set()
@@ -133,8 +134,8 @@ class FileJob:
     def next_batch(self, worker: WorkerState, *, is_ending: bool) -> list[str] | None:
         """Return the next tests for a worker, or None if it should exit.
 
-        Batches start small, since tests cannot be taken back from a worker that is busy. They
-        shrink again once the run ``is_ending``, when other workers may have nothing else to do.
+        Batches start small, since tests cannot be taken back from a worker that is busy.
+        ``is_ending`` says that no file is waiting, so batches shrink to leave tests for others.
         """
         worker.put_back_pending()
         if worker.collection_mismatch:
@@ -206,7 +207,7 @@ class FileJob:
             self._emit(TestFinished(self.file.path, name, "skipped", reason=reason))
 
     def _queue_tests(self, wanted: Container[str]) -> None:
-        """Queue tests by class: failed ones first when watching, then long ones if parallel."""
+        """Queue tests by class. Failures go first when watching, and long tests when parallel."""
         assert self.collected is not None
         timings = {**self._plan.timings.get(self.file.path, {}), **self.history.seconds}
         first = self.history.failed if self._config.watches else ()
@@ -234,7 +235,7 @@ class FileJob:
         return max(worthwhile, key=lambda q: q.seconds(guess) / workers[q], default=None)
 
     def _guess_duration(self) -> float:
-        """Guess the seconds of an untimed test: the mean, or the present wait if that is longer."""
+        """Guess an untimed test's seconds: the mean, or the time since the last result if more."""
         mean = self._total_seconds / (self._finished_count or 1)
         return max(mean, time.monotonic() - self._last_finish)
 
@@ -277,7 +278,7 @@ class FileJob:
             self._emit(entry)
 
     def _report_not_run(self, reason: str, only: ClassQueue | None = None) -> None:
-        """Give up on the waiting tests of one assigned class, or of all classes."""
+        """Report the waiting tests as not run: those of the class ``only``, or else all."""
         queues = [only] if only else [*self._assigned_classes(), *self._unassigned]
         for queue in queues:
             while queue.names:

@@ -104,14 +104,14 @@ def start_supervisor(files: Sequence[TestFile], config: RunConfig) -> Iterator["
     # Dynamo is as slow to import as torch, so preloading pays only if many workers would import it.
     if config.watches or sum(history[file.path].uses_dynamo for file in files) > config.jobs:
         preload.append("torch._dynamo")
-    # `python -m devtest` puts the current folder first, where torch has not been looked for.
+    # `python -m devtest` puts the current folder on the path, where a file may shadow torch.
     skipped = 0 if "torch" in sys.modules or sys.flags.safe_path else 1
     server = ForkServer(preload, thread_limits(config.jobs), skip_path_entries=skipped)
     supervisor = Supervisor(config, history, server)
     with contextlib.ExitStack() as undo:
         is_main_thread = threading.current_thread() is threading.main_thread()
         for number in _SIGNALS:
-            # A signal that is ignored, as under nohup, stays so.
+            # A signal that is ignored, as under nohup, must stay ignored.
             if is_main_thread and signal.getsignal(number) is not signal.SIG_IGN:
                 undo.callback(signal.signal, number, signal.signal(number, supervisor.on_signal))
         undo.callback(server.kill)
@@ -120,7 +120,7 @@ def start_supervisor(files: Sequence[TestFile], config: RunConfig) -> Iterator["
 
 
 def _worker_count(config: RunConfig) -> int:
-    if settings.flag("EXPECTTEST_ACCEPT"):  # One worker's edits would move another's lines.
+    if settings.flag("EXPECTTEST_ACCEPT"):  # Workers would rewrite one file at the same time.
         return 1
     return config.jobs if config.jobs > 0 else min(usable_cores(), _MAX_DEFAULT_JOBS)
 
@@ -274,7 +274,7 @@ class Scheduler:
         return bool(self._workers)
 
     def _next_job(self) -> FileJob | None:
-        """Choose a job for a free slot. Sharing a file comes last, since it costs an import."""
+        """Choose a job for a free slot. Prefer one with no worker, to save a second import."""
         self._unfinished = [job for job in self._unfinished if job.workers or job.needs_worker]
         if waiting := next((job for job in self._unfinished if job.needs_worker), None):
             return waiting
@@ -298,7 +298,7 @@ class Scheduler:
     def _poll(self, worker: WorkerState) -> None:
         """Read what a worker has reported, then deal with its exit, request or timeout."""
         process, job = worker.process, worker.job
-        # These come before the journal, so that all it wrote before either is sure to be read.
+        # The journal is read after these, so that it has all that led up to an exit or a request.
         exit_code, wants_batch = process.child.exit_code, process.child.receive()
         if exit_code is not None:
             process.child.kill_group()
@@ -316,7 +316,7 @@ class Scheduler:
         elif limit and process.step_seconds > limit:
             message = f"{process.step.name} timed out after {limit:g} s (--timeout)."
             process.stop()
-            # Before the journal: a step that ends because it is terminated has still timed out.
+            # This comes first, since the journal may have a result that the termination caused.
             job.report_death(worker, "error", "Timeout", message)
             self._read_journal(worker)
             if process.step.name in worker.pending:

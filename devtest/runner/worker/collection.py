@@ -20,7 +20,7 @@ from devtest._base.fileio import display_path
 from devtest._base.introspection import own_members
 from devtest._base.settings import RunConfig
 from devtest._compat import unittest_api
-from devtest.core.accounting import is_placeholder
+from devtest.core.accounting import is_placeholder, is_test_case_class
 from devtest.core.generation import Axis
 from devtest.core.generation.variants import (
     GeneratedClass,
@@ -33,7 +33,7 @@ from devtest.core.marks import Misuse, class_marks, device_type_of, marks_of
 from devtest.core.result_proxy import expectations_for, find_skip
 from devtest.core.testcase import TestCase
 from devtest.devices.registry import expectation_tables, parse_required, requested_by_environment
-from devtest.errors import UsageError, check_ops, suggestion
+from devtest.errors import UsageError, suggestion
 from devtest.expectations.file_format import XFAIL
 from devtest.tensors.dtype_sets import DTYPES_BY_NAME, dtype_name
 
@@ -125,9 +125,9 @@ class TestFilter:
     """The conditions that a test must meet to be run. An empty field allows every test."""
 
     keywords: Collection[Matcher] = ()
-    """At least one must match."""
+    """A test's full name must match at least one of these."""
     devices: Collection[str] = ()
-    """As with the environment variable, tests without a device type are kept."""
+    """Tests without a device type are kept, as with ``PYTORCH_TESTING_DEVICE_ONLY_FOR``."""
     dtypes: Collection[torch.dtype] = ()
     ops: Collection[str] = ()
     needs_op: bool = False
@@ -137,7 +137,7 @@ class TestFilter:
     @classmethod
     def from_config(cls, config: RunConfig) -> "TestFilter":
         """Check and convert the names in ``config``. A wrong one is a ``UsageError``."""
-        requested_by_environment()  # A bad variable is an error even with no template here.
+        requested_by_environment()  # Raises for a bad variable, even if no test would read it.
         return cls(
             keywords=[compile_keywords(expression) for expression in config.keywords],
             devices=parse_required(config.devices, "--device"),
@@ -166,10 +166,6 @@ class TestFilter:
     def _allows_name(self, full_name: str) -> bool:
         return not self.keywords or any(matches(full_name) for matches in self.keywords)
 
-    def check_ops(self) -> None:
-        """Raise if ``--op`` named an operator that none of the tests seen so far has."""
-        check_ops(self.ops, self.ops_seen)
-
     def _allows_arguments(self, variant: Variant) -> bool:
         if self.ops or self.needs_op:
             names = variant.operator_names
@@ -182,7 +178,7 @@ class TestFilter:
 
 
 def _is_misused(cls: type, name: str) -> bool:
-    """Say whether a test is an unexpanded template. Filters keep it, to show its error."""
+    """Say whether a test has an unexpanded or misused decorator. Filters keep it, so it fails."""
     return any(isinstance(mark, Axis | Misuse) for mark in marks_of(getattr(cls, name)))
 
 
@@ -202,7 +198,7 @@ class CollectedTests(NamedTuple):
     """An error message for each requested name that matches no test."""
 
     def device_types(self) -> set[str | None]:
-        """Return the types that the tests are for, including tests that a filter left out."""
+        """Return the device types of all the tests, including those that a filter left out."""
         return {device_type_for(item.cls, item.method) for item in self.before_filters}
 
 
@@ -211,9 +207,7 @@ def collect(module: types.ModuleType, names: Sequence[str], wanted: TestFilter) 
     classes = {
         key: value
         for key, value in sorted(vars(module).items())
-        if isinstance(value, type)
-        and issubclass(value, unittest.TestCase)
-        and value is not unittest.FunctionTestCase
+        if is_test_case_class(value) and value is not unittest.FunctionTestCase
     }
     methods = {} if names else {key: names_of_tests(cls) for key, cls in classes.items()}
     unmatched = {}
@@ -246,7 +240,7 @@ def names_by_class(items: Iterable[TestItem]) -> list[list[str]]:
 
 
 def device_type_for(cls: type, name: str) -> str | None:
-    """Return the type that a test was generated for, or that its class or its arguments name."""
+    """Return the device type that a test was generated for, or that its class or arguments name."""
     if device_type := generated_device_type(cls, name):
         return device_type
     variant = variant_of(cls, name)
@@ -278,7 +272,7 @@ def names_of_tests(cls: type) -> list[str]:
 
 
 def _resolve(classes: dict[str, type], name: str) -> list[tuple[str, list[str]]]:
-    """Find the tests meant by ``Class`` or ``Class.test``, as generated or as in the source."""
+    """Find the tests for ``Class`` or ``Class.test``. Each may be a generated or a source name."""
     class_name, _, test_name = name.partition(".")
     known = {key: [key] for key in classes}
     for key, cls in classes.items():
@@ -336,7 +330,7 @@ def unique_name(name: str, seen: Counter[str]) -> str:
 
 
 def _flatten(suite: Any) -> Iterator[tuple[Any, Any]]:
-    """Yield each test and what to call to run it: itself, inside any suite with a custom run."""
+    """Yield each test, and what runs it: the test, or a copy of a suite that overrides ``run``."""
     if not isinstance(suite, Iterable):
         yield suite, suite
         return

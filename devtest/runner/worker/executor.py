@@ -57,7 +57,7 @@ class Backend(abc.ABC):
         """Pass each test to ``run``, and tear fixtures down between tests and at the end."""
         for name in names:
             self.tear_down_for(name)
-            if should_stop():  # Even a teardown may fail, or leave a device unusable.
+            if should_stop():  # Asked after the teardown, which may fail or break a device.
                 break
             run(name)
         self.tear_down_for(None)
@@ -140,7 +140,7 @@ class UnittestBackend(Backend):
             self._tear_down_module()
 
     def should_stop(self) -> bool:
-        if self._module_verdict or self._class_verdict:  # Such tests are only reported.
+        if self._module_verdict or self._class_verdict:  # These tests are reported without running.
             return False
         return bool(self.result.shouldStop or faults.active_fault())
 
@@ -162,7 +162,7 @@ class UnittestBackend(Backend):
             raise
         except BaseException:  # From the user's own __init__ or run.
             result.addError(_NO_TEST, sys.exc_info())
-        if isinstance(test, TestCase):  # It makes the following checks itself.
+        if isinstance(test, TestCase):  # devtest's TestCase makes the following checks itself.
             return
         if error := background.first_failure():
             add = result.addFailure if isinstance(error, AssertionError) else result.addError
@@ -181,7 +181,7 @@ class UnittestBackend(Backend):
             set_up = getattr(sys.modules.get(cls.__module__), "setUpModule", None)
             self._module_verdict = self._run_fixture(Phase.SETTING_UP_MODULE, "setUpModule", set_up)
         if self._runs_class_fixtures():
-            set_rng_seed()  # So that it builds the same data in a rerun.
+            set_rng_seed()  # So that setUpClass builds the same data in a rerun.
             name, set_up = f"{self._class_name}.setUpClass", getattr(cls, "setUpClass", None)
             self._class_verdict = self._run_fixture(Phase.SETTING_UP_CLASS, name, set_up)
 

@@ -39,7 +39,7 @@ _HOOKS_ON_EVERY_TEST = ("pytest_collection", "pytest_ignore", "pytest_runtest")
 def load_module(session: WorkerSession) -> None:
     """Import a file and serve its unittest tests, unless it needs pytest."""
     source = session.source
-    # pytest ignores load_tests, so a file with that name is judged only once it is imported.
+    # pytest ignores load_tests, so a file that may define it is imported before choosing a runner.
     names_load_tests = "load_tests" in source.code.co_names
     if not names_load_tests and _prefers_pytest(source):
         return _hand_over_to_pytest(session)
@@ -194,7 +194,7 @@ def _has_pytest() -> bool:
 
 
 def _prefers_pytest(source: SourceFile) -> bool:
-    """Say whether pytest would run even the file's unittest tests differently."""
+    """Say whether pytest would run the file's unittest tests differently than unittest does."""
     conftests = (folder / "conftest.py" for folder in Path(source.path).absolute().parents)
     acts = (_acts_on_every_test(SourceFile(str(path))) for path in conftests if path.is_file())
     return (source.uses_name("pytest") or any(acts)) and _has_pytest()

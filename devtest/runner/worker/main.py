@@ -1,6 +1,6 @@
 """A worker: a process that loads one file, and runs the tests that its supervisor hands out.
 
-``main`` is its entry point. ``WorkerSession`` is its side of the conversation with the supervisor,
+``main`` is its entry point. ``WorkerSession`` gets the names of tests from the supervisor,
 and ``Journal`` writes the files from which the supervisor can explain any crash.
 """
 
@@ -97,9 +97,7 @@ class Journal:
 
     def take_output(self) -> str:
         self._step = None  # The step is over, so its stack need not be sampled.
-        if self._output.is_empty() or _getpid() != self._pid:
-            return ""
-        return self._output.take()
+        return self._output.take() if _getpid() == self._pid else ""
 
     def track_opened_files(self) -> None:
         """From now on, report each file that is read and that belongs to no installed package."""
@@ -145,7 +143,7 @@ class Journal:
 
 
 def _exit_forked_child(entry: JournalEntry) -> NoReturn:
-    """Exit as the child would under unittest, since the test may check its status."""
+    """End a test's forked child with the status that unittest would give it."""
     if isinstance(entry, TestFinished) and entry.outcome in events.FAILING_OUTCOMES:
         write(2, "".join(each.text for each in entry.incidents).encode(errors="backslashreplace"))
         _exit(1)
@@ -157,14 +155,14 @@ _getpid, _exit = os.getpid, os._exit
 
 
 class WorkerSession:
-    """What a loader is called with. It imports the file, collects the tests and calls ``serve``."""
+    """The argument of a loader, which imports the file, collects its tests and calls ``serve``."""
 
     def __init__(self, spec: WorkerSpec, pipe: Connection, journal: Journal) -> None:
         self.spec, self.journal, self._pipe = spec, journal, pipe
         self.path = spec.file.path
         self.source = SourceFile(os.path.abspath(self.path), caches_bytecode=True)
         self.phase = Phase.IMPORTING
-        """Importing, testing or exiting."""
+        """How far the worker has got: ``IMPORTING``, ``TESTING`` or ``EXITING``."""
         self.device_types: set[str | None] = set()
         """With ``--device``, the types that the file has tests for, before any filter."""
 
@@ -225,7 +223,7 @@ def raising_bad_option() -> Iterator[None]:
 
 
 def preload() -> None:
-    """In the fork server: load what most test files use, beyond this module's own imports."""
+    """Import what most test files use. The fork server calls this once, for all its workers."""
     for name in ("run_tests", "instantiate_device_type_tests", "parametrize", "make_tensor"):
         pkgutil.resolve_name(f"devtest:{name}")
     pkgutil.resolve_name(protocol.Loader.MODULE)
@@ -254,7 +252,7 @@ def main(spec: WorkerSpec, pipe: Connection) -> None:
 
 
 def _prepare_process(spec: WorkerSpec) -> None:
-    """Reset what a fork inherits and a new interpreter would not, and take a device and cores."""
+    """Reset the state that came from the fork server, and choose the device and thread count."""
     sys.argv = [spec.file.path]
     multiprocessing.set_start_method(None, force=True)
     np.random.seed()

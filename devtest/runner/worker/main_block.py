@@ -15,6 +15,7 @@ import unittest
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
+from unittest import mock
 
 from devtest._base.introspection import (
     SourceFile,
@@ -37,7 +38,7 @@ _visited: weakref.WeakSet[types.ModuleType] = weakref.WeakSet()
 
 
 def take_replacement() -> Callable[[], object] | None:
-    """For ``run_tests``: return what it must call instead, if a runner is loading its module."""
+    """Return the function that replaces ``run_tests``, if there is one. It is returned once."""
     return _replacements.pop() if _replacements else None
 
 
@@ -109,14 +110,12 @@ def _compile(statements: list[ast.stmt], source: SourceFile) -> types.CodeType:
 
 
 class _RunnerReached(BaseException):
-    """Leaves a main block at the call that would have run the tests."""
+    """Raised to leave a main block at the call that would have run the tests."""
 
 
 @contextlib.contextmanager
 def _as_script(module: types.ModuleType, runner: Callable[..., object]) -> Iterator[None]:
     """Make the module look like the main one, and replace every test runner by ``runner``."""
-    from unittest import mock
-
     with contextlib.ExitStack() as undo:
         undo.callback(sys.modules.update, __main__=sys.modules["__main__"])
         sys.modules["__main__"] = module
@@ -155,11 +154,9 @@ class _ReachableCode:
         return calls_main or has_program or not self._names.isdisjoint(_RUNNERS)
 
     def defines_tests(self) -> bool:
-        """Look for a way to define something, together with a sign that it is a test."""
+        """Say whether the code instantiates, creates or assigns anything that looks like a test."""
         if any(name.startswith("instantiate_") and name.endswith("_tests") for name in self._names):
             return True
-        if self._names <= {"devtest", "run_tests"}:  # Nearly every block is only that.
-            return False
         names_a_case = "TestCase" in self._names or any(map(is_test_case_class, self._values))
         if names_a_case and (self._creates_a_class() or self._assigns_a_test_attribute()):
             return True
@@ -176,7 +173,7 @@ class _ReachableCode:
         return any(name.startswith("test") for name in names)
 
     def _has_a_test_name(self) -> bool:
-        """Look for a string that could be the name of a test or its start."""
+        """Say whether the code has a string that could be a test's name, or the start of one."""
         texts = (each for code in self._codes for each in code.co_consts if isinstance(each, str))
         return any(text == "test" or text.startswith(("test_", "Test")) for text in texts)
 
