@@ -28,15 +28,16 @@ def add_diff_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("matching").add_argument
     repeatable: dict[str, Any] = {"action": "append", "default": []}
     pairs = {**repeatable, "type": _assignment}
-    add("--rules", type=Path, metavar="FILE", help="a TOML or JSON file of such options")
+    add("--rules", type=Path, metavar="FILE", help="read these options from TOML or JSON")
     add("--only", metavar="PATTERN", help="compare just these names", **repeatable)
     add("--ignore", metavar="PATTERN", help="leave these names out", **repeatable)
     add("--rename", metavar="OLD=NEW", help="the candidate's name for a reference tensor", **pairs)
-    add("--shard", metavar="PATTERN=HOW", help="join ranks by a dim, sum or replicated", **pairs)
+    text = "how to join the ranks' tensors: a dim to concatenate along, 'sum' or 'replicated'"
+    add("--shard", metavar="PATTERN=HOW", help=text, **pairs)
 
     add = parser.add_argument_group("limits").add_argument
     add("--threshold", metavar="PATTERN=ERROR", help="allow this relative error", **pairs)
-    add("--baseline", metavar="RUN", help="allow errors as large as this good run has")
+    add("--baseline", metavar="RUN", help="allow about three times the error of this correct run")
     add("--precision", choices=_PRECISIONS, help="the compute dtype, if the tensors are wider")
 
     add = parser.add_argument_group("output").add_argument

@@ -53,26 +53,26 @@ def _print_lines(lines: Iterable[str]) -> None:
 
 def add_check_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "words",
+        "targets",
         nargs="*",
         metavar="[MODULE:OPS] NAME",
-        help="your own list of OpInfos in place of op_db; then tests, such as TestOps.test_out",
+        help="optionally a list of OpInfos to check in place of op_db, followed by the tests to "
+        "run, such as TestOps.test_out",
     )
     options.add_all(parser)
 
 
 def check_command(arguments: argparse.Namespace) -> int:
     """Run OpSuite's checks on a list of operators, and print a table of operator by dtype."""
-    names: list[str] = arguments.words
-    named = [names.pop(0)] if names and ":" in names[0] else []
-    if unknown := [name for name in names if not name.startswith("TestOps")]:
+    tests: list[str] = arguments.targets
+    op_lists = [tests.pop(0)] if tests and ":" in tests[0] else []
+    if unknown := [name for name in tests if not name.startswith("TestOps")]:
         raise UsageError(
             f"{unknown[0]!r} is neither MODULE:OPS nor a test, such as TestOps.test_out. "
             "To pick operators, use --op."
         )
-    [target] = named or [_DATABASE]
-    command = ("devtest", "check", *named, "")
-    file = TestFile(target, tuple(names), command, Loader.OPERATORS)
+    command = ("devtest", "check", *op_lists, "")
+    file = TestFile(op_lists[0] if op_lists else _DATABASE, tuple(tests), command, Loader.OPERATORS)
     log: list[Event] = []
     status = run_on_workers([file], options.make_config(arguments), [log.append])
     _print_lines(matrix_lines(log))
@@ -162,7 +162,8 @@ def watch_command(arguments: argparse.Namespace) -> int:
         supervisor.watcher = watcher
         status = supervisor.run(watcher.test_files)
         while not supervisor.is_interrupted:
-            watcher.refresh_data_files()  # Before the message, so that no later save is missed.
+            # This comes before the message, so that a save made after it is not ignored.
+            watcher.ignore_data_changes()
             print("Watching for changes. Ctrl-C ends it.", file=sys.stderr, flush=True)
             changed = watcher.wait(is_interrupted=lambda: supervisor.is_interrupted)
             if supervisor.is_interrupted:
@@ -193,7 +194,7 @@ class FileWatcher:
         self._changed.clear()
 
     def add(self, path: str) -> None:
-        """Watch a file. A module newer than the run counts as data, since a test may write it."""
+        """Watch a file. A .py file written during the run counts as data: a test may write it."""
         if path not in self._stamps and os.path.isfile(path) and (stamp := _stamp(path)):
             self._stamps[path] = stamp
             if path.endswith(".py") and stamp[0] < self._run_started:
@@ -203,10 +204,10 @@ class FileWatcher:
         """During a run, say whether code has changed. Data is ignored, since tests may write it."""
         if (start := time.monotonic()) >= self._next_poll:
             self._poll(self._code)
-            self._next_poll = start + max(_POLL_SECONDS, 20 * (time.monotonic() - start))
+            self._next_poll = start + _delay(start, _POLL_SECONDS, cpu_share=0.05)
         return bool(self._changed)
 
-    def refresh_data_files(self) -> None:
+    def ignore_data_changes(self) -> None:
         """After a run, ignore the changes to data files so far, since tests may have made them."""
         for path in self._stamps.keys() - self._code:
             if stamp := _stamp(path):
@@ -221,8 +222,7 @@ class FileWatcher:
             is_changing = self._poll(self._stamps) | self._search()
             if self._changed and not is_changing:
                 break
-            # In a large project, polling must not keep a core busy.
-            time.sleep(max(_POLL_SECONDS, 5 * (time.monotonic() - start)))
+            time.sleep(_delay(start, _POLL_SECONDS, cpu_share=0.2))
         changed, self._changed = sorted(self._changed), set()
         for path in changed:
             remove_bytecode(Path(path))
@@ -242,12 +242,17 @@ class FileWatcher:
         with contextlib.suppress(UsageError):  # An editor may remove a file while it saves.
             self.test_files = discover(self._targets)
         new = {os.path.abspath(file.path) for file in self.test_files} - self._test_paths
-        self._next_search = start + max(_SEARCH_SECONDS, 20 * (time.monotonic() - start))
+        self._next_search = start + _delay(start, _SEARCH_SECONDS, cpu_share=0.05)
         self._test_paths |= new
         self._code |= new
         self._changed |= new
         self._stamps.update({path: _stamp(path) for path in new})
         return bool(new)
+
+
+def _delay(start: float, minimum: float, cpu_share: float) -> float:
+    """Return how long to wait after a poll that began at ``start``. Large projects wait longer."""
+    return max(minimum, (time.monotonic() - start) / cpu_share)
 
 
 def _stamp(path: str) -> _Stamp:

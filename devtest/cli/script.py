@@ -146,7 +146,7 @@ def _run_in_process(module: types.ModuleType, file: TestFile, config: RunConfig)
                     reporter.report_error(file.path, name, text)
             device_types = found.device_types() if config.devices else set()
             unused_devices = registry.unused(config.devices, device_types)
-            session.add_coverage(sample_totals - samples_before, unused_devices)
+            session.record_usage(sample_totals - samples_before, unused_devices)
             return session.finish()
 
 

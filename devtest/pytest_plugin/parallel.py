@@ -1,8 +1,9 @@
 """Support for pytest in several processes: pytest-xdist, and ``torchrun -m pytest``.
 
 xdist's controller collects no tests and does not import torch, and neither does this module. Each
-worker sends it a ``ProcessSummary``, from which it decides the exit status. It also replaces a
-worker whose device has become unusable. Workers use file locks to run a ``@serialTest`` alone.
+worker sends the controller a ``ProcessSummary`` when it exits. The controller decides the exit
+status from those, and replaces a worker whose device has become unusable. Workers use file locks to
+run a ``@serialTest`` alone.
 
 Under torchrun only rank 0 reports, and every process exits with the same status.
 """
@@ -88,7 +89,8 @@ class ControllerHooks:
         self._usage_error = output.get("usage_error", self._usage_error)
         if "summary" in output:
             self._summaries.append(output["summary"])
-        if (fault := output.get("device_fault")) and self._is_only_reason(node.workeroutput, fault):
+        fault = output.get("device_fault")
+        if fault and self._stopped_only_for_fault(node.workeroutput, fault):
             node.workeroutput["shouldstop"] = False
             replace_xdist_worker(self._dsession, node, fault)
 
@@ -103,7 +105,7 @@ class ControllerHooks:
         if self._summaries:
             apply_summaries(self._session, self._summaries)
 
-    def _is_only_reason(self, output: dict[str, Any], fault: str) -> bool:
+    def _stopped_only_for_fault(self, output: dict[str, Any], fault: str) -> bool:
         """Return whether a worker stopped only for the fault, and not for ``-x`` or Ctrl-C too."""
         return (
             output["shouldstop"] == fault
@@ -116,7 +118,7 @@ class SerialTestLock:
     """A worker's hook that keeps the other workers idle during a ``@serialTest``.
 
     Each worker holds its own lock during an ordinary test, and can acquire it only while it holds
-    a shared lock, the gate. A serial test keeps the gate, and first waits for every worker's lock.
+    a shared lock, the gate. A serial test keeps the gate, and first waits for running tests to end.
     """
 
     def __init__(self, config: pytest.Config, is_serial: Callable[[pytest.Item], bool]) -> None:

@@ -118,7 +118,7 @@ class RunReporter(contextlib.AbstractContextManager["RunReporter"]):
                 self(TestFinished(file, name, "not_run", reason=stopped))
             else:
                 self(TestFinished(file, name, "error", incidents=(_NEVER_REPORTED,)))
-        for result in self.stats.unexpected:
+        for result in self.stats.stray_results:
             message = "It was reported twice, or was never collected."
             self.report_error(result.file, result.name, message)
         interrupted = stopped == events.INTERRUPTED

@@ -24,7 +24,7 @@ class RunStats:
         """The number of tests that were not run, by reason."""
         self.failures: list[TestFinished] = []
         """The failed tests, and the errors outside any test."""
-        self.unexpected: list[TestFinished] = []
+        self.stray_results: list[TestFinished] = []
         """The results of tests that were never collected, or that already had a result."""
         self._pending: defaultdict[str, set[str]] = defaultdict(set)
 
@@ -34,7 +34,7 @@ class RunStats:
         elif type(event) is events.TestsCollected:
             self.collected += len(event.tests)
             self._pending[event.file].update(event.tests)
-        elif type(event) is events.TestDescription:
+        elif type(event) is events.TestDescription:  # Counted, so that `devtest list` exits with 0.
             self._count(TestFinished(event.file, event.name, "passed"))
         elif type(event) is events.SessionError:
             self.counts["error"] += 1
@@ -44,7 +44,7 @@ class RunStats:
         try:
             self._pending[result.file].remove(result.name)
         except KeyError:
-            self.unexpected.append(result)
+            self.stray_results.append(result)
         outcome = result.outcome
         if outcome == "not_run":
             self.not_run[result.reason] += 1

@@ -31,7 +31,7 @@ class _Capture:
 
     def __init__(self, files: WorkerFiles) -> None:
         self._file = FileIO(files.output, "a+")
-        self._cut = FileIO(files.cut, "r+")
+        self._cut_count = FileIO(files.cut_count, "r+")
         self._pipe: FileIO | None = None
         if files.pipe.is_fifo():
             self._pipe = FileIO(os.open(files.pipe, os.O_RDONLY | os.O_NONBLOCK))
@@ -44,8 +44,8 @@ class _Capture:
                 _, cut, tail = self._head_and_tail()
                 self._file.truncate(_MAX_BYTES // 2)
                 self._file.write(tail)
-                self._cut.seek(0)
-                self._cut.write(b"%d" % cut)
+                self._cut_count.seek(0)
+                self._cut_count.write(b"%d" % cut)
         return _size(self._file)
 
     def _head_and_tail(self) -> tuple[bytes, int, bytes]:
@@ -54,8 +54,8 @@ class _Capture:
         self._file.seek(0)
         head = self._file.read(_MAX_BYTES // 2)
         self._file.seek(excess, os.SEEK_CUR)
-        self._cut.seek(0)
-        return head, int(self._cut.read() or 0) + excess, self._file.read(_MAX_BYTES // 2)
+        self._cut_count.seek(0)
+        return head, int(self._cut_count.read() or 0) + excess, self._file.read(_MAX_BYTES // 2)
 
     def _text(self) -> str:
         head, cut, tail = self._head_and_tail()
@@ -89,7 +89,7 @@ class WorkerOutput(_Capture):
     def _take_file(self) -> str:
         text = self._text()
         self._file.truncate(0)
-        self._cut.truncate(0)
+        self._cut_count.truncate(0)
         return text
 
 
@@ -122,7 +122,7 @@ class OutputCollector(_Capture):
 
     def _close_files(self) -> None:
         self._file.close()
-        self._cut.close()
+        self._cut_count.close()
 
     @contextlib.contextmanager
     def _locked(self) -> Iterator[None]:

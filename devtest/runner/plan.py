@@ -336,6 +336,7 @@ class RunPlan:
 
     Attributes:
         files: The files that have tests for this shard.
+        has_every_file: Whether no file is left entirely to other shards.
         estimates: The expected seconds, if known, of each file of all the shards.
         timings: The recorded seconds of each test, by file.
         disabled: The reason for each file that is reported as a skip without being imported.
@@ -361,6 +362,7 @@ class RunPlan:
             samples = config.only_op_tests, config.sample, config.seed
             splits = [(path, *vars(split).values()) for path, split in sorted(self._splits.items())]
             self.fingerprint = _short_hash([splits, (filters, samples, names)])
+        self.has_every_file = len(self.files) == len(self.estimates)
 
     def select(
         self, path: str, module: str, names: list[str], numbering: dict[str, str]

@@ -20,7 +20,7 @@ SLICE_SECONDS = 0.1
 
 
 class Loader(enum.StrEnum):
-    """The function that loads a worker's tests. It is given by name, since it imports torch."""
+    """The function that loads a worker's tests. A string keeps torch out of the supervisor."""
 
     MODULE = "devtest.runner.worker.loading:load_module"
     SCRIPT = "devtest.runner.worker.loading:load_script"
@@ -65,11 +65,11 @@ class WorkerFiles(NamedTuple):
     """The named pipe that its stdout and stderr go to, if the system has such pipes."""
     output: Path
     """What it has printed since the last step ended, other than what is still in the pipe."""
-    cut: Path
+    cut_count: Path
     """The number of bytes that were cut from the middle of ``output``, if any were."""
-    last_stack: Path
+    crash_stack: Path
     """The stacks that it dumps when it crashes or is terminated."""
-    recent_stack: Path
+    sampled_stack: Path
     """A step's name and a stack sampled during it, for when SIGKILL prevents that dump."""
 
     @classmethod
@@ -160,8 +160,8 @@ class FileOpened(NamedTuple):
 class WorkerFinished(NamedTuple):
     """The last entry of a worker that exits normally."""
 
-    sample_counts: dict[str, int]
-    """Its ``sample_totals``, which show whether any test had the sample of ``--sample``."""
+    sample_counters: set[str]
+    """The keys of ``sample_totals`` that it increased: "drawn", "unmet", both or neither."""
     used_dynamo: bool | None
     """Whether it imported ``torch._dynamo``, or None if the fork server had already done so."""
     unused_devices: list[str]

@@ -1,6 +1,6 @@
 """What every run does, with workers or without: make the reports, and decide the exit status."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 
 from devtest._base.events import FAILED_FAST, Listener, Notice
 from devtest._base.settings import RunConfig
@@ -43,15 +43,15 @@ class RunSession:
         for text in plan.notices:
             self.reporter(Notice(text))
         self._stop_reason = ""
-        self._sample_results: set[str] = set()
+        self._sample_counters: set[str] = set()
         self._unused_devices = set(config.devices) - {"cpu"}
 
-    def add_coverage(self, sample_counts: Mapping[str, int], unused_devices: Iterable[str]) -> None:
-        """Record what one process covered of ``--sample`` and ``--device``.
+    def record_usage(self, sample_counters: Iterable[str], unused_devices: Iterable[str]) -> None:
+        """Record whether one process drew any sample, and which devices it left unused.
 
         The arguments are as in ``WorkerFinished``.
         """
-        self._sample_results.update(sample_counts)
+        self._sample_counters.update(sample_counters)
         self._unused_devices.intersection_update(unused_devices)
 
     def stop(self, reason: str) -> None:
@@ -75,8 +75,8 @@ class RunSession:
                 self.reporter(Notice(text))
         unused = [] if config.lists_only or config.last_failed else list(self._unused_devices)
         # If another shard has more files, they may use the device. `devtest report` then decides.
-        lacks_device = bool(unused) and len(plan.files) == len(plan.estimates)
-        lacks_sample = config.sample is not None and self._sample_results == {"unmet"}
+        lacks_device = bool(unused) and plan.has_every_file
+        lacks_sample = config.sample is not None and self._sample_counters == {"unmet"}
         return self.reporter.finish(
             stopped=stopped, checked_nothing=lacks_device or lacks_sample, unused_devices=unused
         )
@@ -85,6 +85,6 @@ class RunSession:
 def report_files(config: RunConfig, events_kind: ReportKind = EVENTS) -> list[ReportFile]:
     """Return the report files that ``config`` asks for."""
     if config.baseline and not config.html:
-        raise UsageError("--baseline is for the page. Add --html FILE.")
+        raise UsageError("--baseline affects only the HTML report. Add --html FILE.")
     names = ((events_kind, config.events), (JUNIT, config.junit), (PAGE, config.html))
     return [kind.at(name) for kind, name in names if name is not None]

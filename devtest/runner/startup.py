@@ -1,4 +1,4 @@
-"""Two things that a test script needs before its own code runs, when ``run_tests`` is too late.
+"""Set-up that must happen before a test script's own code runs, and so before ``run_tests``.
 
 Reports: a script that fails on import must not leave the passing reports of an earlier run.
 
@@ -35,7 +35,7 @@ _has_started_sim = False
 
 
 def invalidate_reports_at_exit() -> None:
-    """Keep an earlier run's reports from passing if the script exits before ``run_tests``."""
+    """If the script exits before ``run_tests``, invalidate the report files of an earlier run."""
     if script := getattr(sys.modules["__main__"], "__file__", None):
         atexit.register(_invalidate_reports, os.path.abspath(script), sys.argv[1:], os.getcwd())
 
@@ -45,7 +45,7 @@ def cancel_invalidation() -> None:
 
 
 def writes_reports() -> bool:
-    """Say whether this process writes the reports. Under torchrun only rank 0 does."""
+    """Return whether this process writes the reports. Under torchrun only rank 0 does."""
     from devtest.distributed import torchrun
 
     place = torchrun.placement()
@@ -83,7 +83,7 @@ def sim_variables(devices: Sequence[str]) -> dict[str, str]:
 
 
 def _only_imports_have_run() -> bool:
-    """Say whether the main module is a test script that has only imported safe packages."""
+    """Return whether the main module is a test script that has only imported safe packages."""
     frame = sys._getframe()
     while frame.f_back and frame.f_globals.get("__name__", "").startswith(("devtest", "importlib")):
         frame = frame.f_back
@@ -103,7 +103,7 @@ def _only_imports_have_run() -> bool:
 
 
 def _calls_run_tests(script: ast.Module) -> bool:
-    """Say whether a script calls ``run_tests()`` without arguments, and so uses ``sys.argv``."""
+    """Return whether a script calls ``run_tests()`` without arguments, and so uses ``sys.argv``."""
     for node in ast.walk(script):
         match node:
             case ast.Call(ast.Name("run_tests") | ast.Attribute(attr="run_tests"), [], []):
@@ -128,19 +128,18 @@ def restart_if_needed(devices: Sequence[str]) -> None:
     from devtest.devices import registry
 
     late, variables = registry.started_late(devices), sim_variables(devices)
-    if _has_started_sim and all(settings.text(k) == v for k, v in variables.items()):
-        late = [name for name in late if name != settings.SIM]
-    if _has_restarted or not late:
+    sim_is_ready = _has_started_sim and all(settings.text(k) == v for k, v in variables.items())
+    if _has_restarted or not late or (sim_is_ready and set(late) == {settings.SIM}):
         return
     options, program = _split_command_line(sys.orig_argv[1:])
     if not _starts_main_module(program):
         if variables and settings.SIM not in settings.devices_in_environment():
             raise UsageError(
-                "--device sim needs the tests in a file that Python can start again. Otherwise "
+                "--device sim has to restart the script, so the tests must be in a file. Otherwise "
                 f"set {settings.PYTORCH_TESTING_DEVICE_ONLY_FOR_KEY}=sim before they are defined."
             )
         return
-    home, to_enable = os.path.dirname(PACKAGE_FOLDER), ",".join(registry.started_late(devices))
+    home, to_enable = os.path.dirname(PACKAGE_FOLDER), ",".join(late)
     command = [sys.executable, *options, "-c", _BOOTSTRAP, home, to_enable, *program]
     environment = settings.child_environment(**variables)
     _restore_working_directory(program[0])
@@ -185,7 +184,7 @@ def _split_command_line(words: Sequence[str]) -> tuple[list[str], list[str]]:
 
 
 def _starts_main_module(program: Sequence[str]) -> bool:
-    """Say whether running the command line again would run the tests. In a notebook it won't."""
+    """Return whether the command line would run the tests again. In a notebook it would not."""
     main = sys.modules["__main__"]
     file = getattr(main, "__file__", "")
     module = getattr(getattr(main, "__spec__", None), "name", "").removesuffix(".__main__")

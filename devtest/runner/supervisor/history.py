@@ -26,13 +26,13 @@ class FileHistory:
 
     seconds: dict[str, float] = dataclasses.field(default_factory=dict)
     failed: set[str] = dataclasses.field(default_factory=set)
-    is_broken: bool = False
-    """Whether it had an error outside any test, so that ``--last-failed`` runs all of it."""
+    had_session_error: bool = False
+    """Whether it had an error outside any test. ``--last-failed`` then runs the whole file."""
     uses_dynamo: bool = False
 
     @property
     def has_failed(self) -> bool:
-        return self.is_broken or bool(self.failed)
+        return self.had_session_error or bool(self.failed)
 
     def record(self, result: TestFinished) -> None:
         if result.outcome == "not_run":
@@ -79,7 +79,7 @@ class History(dict[str, FileHistory]):
                 stored = {
                     "version": VERSION,
                     "file": path,
-                    "is_broken": history.is_broken,
+                    "is_broken": history.had_session_error,
                     "uses_dynamo": history.uses_dynamo,
                     "failed": sorted(history.failed),
                     "microseconds": {name: int(s * 1e6) for name, s in history.seconds.items()},

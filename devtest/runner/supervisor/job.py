@@ -60,8 +60,8 @@ class WorkerState:
     """The tests of its batch that it has not reported, in order."""
     reported_count: int = 0
     """The number of tests of its batch that it has reported."""
-    made_progress: bool = False
-    """Whether it got any work done. If not, it counts as a worker that failed to start."""
+    start_succeeded: bool = False
+    """If this stays false for several workers in a row, the job's tests are not run."""
     has_finished: bool = False
 
     def put_back_pending(self) -> None:
@@ -99,7 +99,7 @@ class FileJob:
         """Whether there is work left, and no worker to do it."""
         return not self.workers and (bool(self._unassigned) or self._must_load)
 
-    def estimated_gain(self) -> float:
+    def estimated_saving(self) -> float:
         """Estimate the seconds that one more worker would save."""
         if self._failed_starts:
             return 0.0
@@ -126,7 +126,7 @@ class FileJob:
         queue = worker.current_class
         if queue and queue.names and queue not in self._assigned_classes():
             self._unassigned.appendleft(queue)
-        self._failed_starts = 0 if worker.made_progress else self._failed_starts + 1
+        self._failed_starts = 0 if worker.start_succeeded else self._failed_starts + 1
         if self._failed_starts >= _MAX_FAILED_STARTS and not self.workers:
             reason = f"{_MAX_FAILED_STARTS} workers in a row could not start on {self.file.path}"
             self._report_not_run(reason)
@@ -144,7 +144,7 @@ class FileJob:
             worker.current_class = self._next_class()
             worker.class_start_time, worker.reported_count = time.monotonic(), 0
         if (queue := worker.current_class) is None:
-            worker.made_progress = True
+            worker.start_succeeded = True
             return None
         share = len(queue.names) // (2 * self._config.jobs) if is_ending else len(queue.names)
         batch = queue.take(max(1, min(_BATCH_GROWTH * worker.reported_count, share, _MAX_BATCH)))
@@ -162,16 +162,17 @@ class FileJob:
                 self.skip_file(reason)
             case protocol.NeedsPytest():
                 self.file = self.file._replace(loader=protocol.Loader.PYTEST)
-                self._must_load = worker.made_progress = True
+                self._must_load = True
+                worker.start_succeeded = True
             case SessionError():
-                worker.made_progress |= worker.has_collected
+                worker.start_succeeded |= worker.has_collected
                 self._report_error(entry)
             case events.OutputCaptured() | events.Notice():
                 # A later worker's import only repeats what the first one printed.
                 if self.collected is None or worker.has_collected:
                     self._emit(entry)
 
-    def report_death(
+    def report_unfinished_step(
         self, worker: WorkerState, outcome: Outcome, error_type: str, message: str
     ) -> None:
         """Report the step during which a worker crashed, timed out or was interrupted."""
@@ -192,9 +193,9 @@ class FileJob:
             self._report_error(SessionError(path, step.name, failure, output))
             if step.phase in (Phase.SETTING_UP_CLASS, Phase.SETTING_UP_MODULE):
                 worker.put_back_pending()
-                only = worker.current_class if step.phase == Phase.SETTING_UP_CLASS else None
-                self._report_not_run(f"{step.name} did not finish", only)
-                worker.made_progress = True
+                queue = worker.current_class if step.phase == Phase.SETTING_UP_CLASS else None
+                self._report_not_run(f"{step.name} did not finish", queue)
+                worker.start_succeeded = True
 
     def skip_file(self, reason: str) -> None:
         """Report a file whose tests cannot be collected as one skipped test."""
@@ -244,7 +245,7 @@ class FileJob:
         if self.collected is None:
             self.collected, names = collected, collected.names
             self._startup_seconds += time.monotonic() - worker.start_time
-            if self._config.last_failed and not self.history.is_broken:
+            if self._config.last_failed and not self.history.had_session_error:
                 names = [name for name in names if name in self.history.failed]
             event = self._plan.select(self.file.path, collected.module, names, collected.numbering)
             self._queue_tests(set(event.tests))
@@ -261,7 +262,7 @@ class FileJob:
             return
         del worker.pending[entry.name]
         worker.reported_count += 1
-        worker.made_progress = True
+        worker.start_succeeded = True
         worker.process.end_step()
         if type(entry) is TestFinished:
             self._total_seconds += entry.seconds
@@ -277,14 +278,14 @@ class FileJob:
         else:
             self._emit(entry)
 
-    def _report_not_run(self, reason: str, only: ClassQueue | None = None) -> None:
-        """Report the waiting tests as not run: those of the class ``only``, or else all."""
-        queues = [only] if only else [*self._assigned_classes(), *self._unassigned]
+    def _report_not_run(self, reason: str, class_queue: ClassQueue | None = None) -> None:
+        """Report the waiting tests as not run: those in ``class_queue``, or else all."""
+        queues = [class_queue] if class_queue else [*self._assigned_classes(), *self._unassigned]
         for queue in queues:
             while queue.names:
                 name = queue.names.popleft()
                 self._emit(TestFinished(self.file.path, name, "not_run", reason=reason))
-        if only is None:
+        if class_queue is None:
             self._unassigned.clear()
 
     def _report_error(self, error: SessionError) -> None:

@@ -73,9 +73,9 @@ class WorkerProcess:
     def last_stack(self) -> str:
         """Return the stack that it left as it died, or else one sampled during its last step."""
         files = self.spec.files
-        if stack := processes.format_stacks(files.last_stack.read_text(errors="replace")):
+        if stack := processes.format_stacks(files.crash_stack.read_text(errors="replace")):
             return stack
-        step, _, dump = files.recent_stack.read_text("utf-8", "replace").partition("\n")
+        step, _, dump = files.sampled_stack.read_text("utf-8", "replace").partition("\n")
         is_current = step == ascii(self.step.name)
         return processes.format_stacks(dump, "Stack when last seen") if is_current else ""
 

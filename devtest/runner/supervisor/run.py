@@ -104,7 +104,8 @@ def start_supervisor(files: Sequence[TestFile], config: RunConfig) -> Iterator["
     # Dynamo is as slow to import as torch, so preloading pays only if many workers would import it.
     if config.watches or sum(history[file.path].uses_dynamo for file in files) > config.jobs:
         preload.append("torch._dynamo")
-    # `python -m devtest` puts the current folder on the path, where a file may shadow torch.
+    # `python -m devtest` puts the current folder on sys.path. The server leaves it out, so that it
+    # does not import a local torch/ folder.
     skipped = 0 if "torch" in sys.modules or sys.flags.safe_path else 1
     server = ForkServer(preload, thread_limits(config.jobs), skip_path_entries=skipped)
     supervisor = Supervisor(config, history, server)
@@ -113,7 +114,8 @@ def start_supervisor(files: Sequence[TestFile], config: RunConfig) -> Iterator["
         for number in _SIGNALS:
             # A signal that is ignored, as under nohup, must stay ignored.
             if is_main_thread and signal.getsignal(number) is not signal.SIG_IGN:
-                undo.callback(signal.signal, number, signal.signal(number, supervisor.on_signal))
+                previous = signal.signal(number, supervisor.on_signal)
+                undo.callback(signal.signal, number, previous)
         undo.callback(server.kill)
         server.launch()
         yield supervisor
@@ -138,7 +140,9 @@ def _device_groups(config: RunConfig) -> list[DeviceGroup]:
     # A test without a device type runs where there is an accelerator for it to find.
     has_accelerator = set(others) != {"cpu"}
     names = ",".join(others)
-    devices, variables = (others, {key: ""}) if config.devices else ((), {key: names})
+    # The variable is overridden, since it may name sim. With --device, it is not needed.
+    devices = others if config.devices else ()
+    variables = {key: "" if config.devices else names}
     return [
         DeviceGroup(devices, variables, has_accelerator, names),
         DeviceGroup((), sim_variables, not has_accelerator, settings.SIM),
@@ -152,7 +156,7 @@ class Watcher(Protocol):
         """Watch a file that a test has read."""
 
     def code_changed(self) -> bool:
-        """Say whether the run is out of date, and should be interrupted."""
+        """Return whether the run is out of date, and should be interrupted."""
 
 
 @dataclasses.dataclass
@@ -222,9 +226,9 @@ class Supervisor:
         for path, group in itertools.groupby(jobs, lambda job: job.file.path):
             history, file_jobs = self.history[path], list(group)
             if any(job.errors for job in file_jobs):
-                history.is_broken = True
+                history.had_session_error = True
             elif is_complete and not is_filtered and not file_jobs[0].file.names:
-                history.is_broken = False
+                history.had_session_error = False
                 history.keep_only({n for j in file_jobs if j.collected for n in j.collected.names})
         self.history.save({job.file.path for job in jobs})
 
@@ -278,8 +282,8 @@ class Scheduler:
         self._unfinished = [job for job in self._unfinished if job.workers or job.needs_worker]
         if waiting := next((job for job in self._unfinished if job.needs_worker), None):
             return waiting
-        busiest = max(self._unfinished, key=FileJob.estimated_gain, default=None)
-        return busiest if busiest and busiest.estimated_gain() > 0 else None
+        busiest = max(self._unfinished, key=FileJob.estimated_saving, default=None)
+        return busiest if busiest and busiest.estimated_saving() > 0 else None
 
     def _next_serial_job(self) -> FileJob | None:
         return next((job for job in self._jobs if job.queue_serial_tests()), None)
@@ -298,7 +302,7 @@ class Scheduler:
     def _poll(self, worker: WorkerState) -> None:
         """Read what a worker has reported, then deal with its exit, request or timeout."""
         process, job = worker.process, worker.job
-        # The journal is read after these, so that it has all that led up to an exit or a request.
+        # Check for an exit or a request before reading the journal, so no earlier entry is missed.
         exit_code, wants_batch = process.child.exit_code, process.child.receive()
         if exit_code is not None:
             process.child.kill_group()
@@ -306,7 +310,7 @@ class Scheduler:
         limit = _STARTUP_TIMEOUT if process.step.phase == Phase.STARTING else self._config.timeout
         if exit_code is not None:
             if exit_code or not worker.has_finished:
-                job.report_death(worker, "error", "Crash", _crash_message(exit_code))
+                job.report_unfinished_step(worker, "error", "Crash", _crash_message(exit_code))
             self._remove(worker)
         elif wants_batch and self._session.stop_reason():
             process.child.send(None)
@@ -316,12 +320,12 @@ class Scheduler:
         elif limit and process.step_seconds > limit:
             message = f"{process.step.name} timed out after {limit:g} s (--timeout)."
             process.stop()
-            # This comes first, since the journal may have a result that the termination caused.
-            job.report_death(worker, "error", "Timeout", message)
+            # Report the timeout first, since the journal may hold a result written during the stop.
+            job.report_unfinished_step(worker, "error", "Timeout", message)
             self._read_journal(worker)
             if process.step.name in worker.pending:
                 message = f"Its worker was stopped, since {message}"
-                job.report_death(worker, "error", "Timeout", message)
+                job.report_unfinished_step(worker, "error", "Timeout", message)
             self._remove(worker)
 
     def _read_journal(self, worker: WorkerState) -> None:
@@ -330,7 +334,7 @@ class Scheduler:
             job.handle(worker, entry)
             if type(entry) is protocol.WorkerFinished:
                 worker.has_finished = True
-                self._session.add_coverage(entry.sample_counts, entry.unused_devices)
+                self._session.record_usage(entry.sample_counters, entry.unused_devices)
                 if entry.used_dynamo is not None:
                     job.history.uses_dynamo = entry.used_dynamo
             elif type(entry) is protocol.FileOpened and self._supervisor.watcher:
@@ -357,7 +361,7 @@ class Scheduler:
         for worker in list(self._workers.values()):
             worker.process.stop()
             self._read_journal(worker)
-            worker.job.report_death(worker, "not_run", "Interrupted", CUT_SHORT)
+            worker.job.report_unfinished_step(worker, "not_run", "Interrupted", CUT_SHORT)
             self._remove(worker)
 
     def _running_steps(self) -> dict[str, float]:

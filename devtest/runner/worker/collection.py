@@ -150,7 +150,7 @@ class TestFilter:
         return bool(self.keywords or self.devices or self.dtypes or self.ops or self.needs_op)
 
     def allows(self, cls: type, name: str) -> bool:
-        """Say whether to run a test, without building its method."""
+        """Return whether to run a test, without building its method."""
         if self.dtypes or self.ops or self.needs_op:
             variant = variant_of(cls, name)
             if not (self._allows_arguments(variant) if variant else _is_misused(cls, name)):
@@ -160,7 +160,7 @@ class TestFilter:
         return self._allows_name(f"{cls.__module__}.{cls.__qualname__}.{name}")
 
     def allows_plain(self, full_name: str) -> bool:
-        """Say whether to run a pytest test that devtest knows only by name."""
+        """Return whether to run a pytest test that devtest knows only by name."""
         return not (self.dtypes or self.ops or self.needs_op) and self._allows_name(full_name)
 
     def _allows_name(self, full_name: str) -> bool:
@@ -178,7 +178,7 @@ class TestFilter:
 
 
 def _is_misused(cls: type, name: str) -> bool:
-    """Say whether a test has an unexpanded or misused decorator. Filters keep it, so it fails."""
+    """Return whether a test has an unexpanded or misused decorator. No filter may hide that."""
     return any(isinstance(mark, Axis | Misuse) for mark in marks_of(getattr(cls, name)))
 
 

@@ -72,7 +72,7 @@ class Backend(abc.ABC):
 
     @abc.abstractmethod
     def should_stop(self) -> bool:
-        """Say whether this process must run no more tests."""
+        """Return whether this process must run no more tests."""
 
     @abc.abstractmethod
     def describe(self, name: str) -> TestDescription:
@@ -80,7 +80,7 @@ class Backend(abc.ABC):
 
     @abc.abstractmethod
     def is_serial(self, name: str) -> bool:
-        """Say whether a test must run while no other does."""
+        """Return whether a test must run while no other does."""
 
 
 class ExecutionListener(Protocol):

@@ -194,7 +194,7 @@ def _has_pytest() -> bool:
 
 
 def _prefers_pytest(source: SourceFile) -> bool:
-    """Say whether pytest would run the file's unittest tests differently than unittest does."""
+    """Return whether pytest would run the file's unittest tests differently than unittest does."""
     conftests = (folder / "conftest.py" for folder in Path(source.path).absolute().parents)
     acts = (_acts_on_every_test(SourceFile(str(path))) for path in conftests if path.is_file())
     return (source.uses_name("pytest") or any(acts)) and _has_pytest()
@@ -214,7 +214,7 @@ def _acts_on_every_test(conftest: SourceFile) -> bool:
 
 
 def _needs_pytest(source: SourceFile, module: types.ModuleType) -> bool:
-    """Say whether pytest would collect something that unittest would not."""
+    """Return whether pytest would collect something that unittest would not."""
     if accounting.has_pytest_tests(module, source):
         return True
     cases = filter(accounting.is_test_case_class, vars(module).values())
@@ -225,7 +225,7 @@ def _needs_pytest(source: SourceFile, module: types.ModuleType) -> bool:
 
 
 def has_own_load_tests(module: types.ModuleType) -> bool:
-    """Say whether a module has a ``load_tests`` other than a framework's, which adds no tests."""
+    """Return whether a module has a ``load_tests`` of its own. A framework's adds no tests."""
     loader = getattr(module, "load_tests", None)
     home = str(getattr(loader, "__module__", ""))
     return loader is not None and not home.startswith(accounting.FRAMEWORKS)
@@ -237,6 +237,6 @@ def _defines_tests(source: SourceFile) -> bool:
 
 
 def _depends_on_devices(source: SourceFile, module: types.ModuleType | None) -> bool:
-    """Say whether a file may have no test only because this machine lacks its devices."""
+    """Return whether a file may have no test only because this machine lacks its devices."""
     has_templates = bool(module and accounting.instantiations_in(module))
     return has_templates or source.uses_name("instantiate_device_type_tests")

@@ -54,9 +54,9 @@ class Journal:
 
     def __init__(self, files: WorkerFiles) -> None:
         self._files = files
-        self._entries, self._last_stack, self._recent_stack = (
-            os.open(path, _APPEND) for path in (files.journal, files.last_stack, files.recent_stack)
-        )
+        self._entries = os.open(files.journal, _APPEND)
+        self._crash_stack = os.open(files.crash_stack, _APPEND)
+        self._sampled_stack = os.open(files.sampled_stack, _APPEND)
         self._output = WorkerOutput(files)
         self._step: StepStarted | None = None
         self._previous_step: StepStarted | None = None
@@ -65,7 +65,7 @@ class Journal:
         self.dump_stacks_on_death()
 
         def dump_stack(code: int) -> int:
-            faulthandler.dump_traceback(self._last_stack)
+            faulthandler.dump_traceback(self._crash_stack)
             return code
 
         processes.intercept_exit(dump_stack)
@@ -75,7 +75,7 @@ class Journal:
 
     def dump_stacks_on_death(self) -> None:
         """Point faulthandler at our file. Call it again after something else has redirected it."""
-        processes.dump_stacks_on_death(self._last_stack)
+        processes.dump_stacks_on_death(self._crash_stack)
 
     def emit(self, entry: JournalEntry) -> None:
         if _getpid() != self._pid:  # A test forked, and its child has returned from the test.
@@ -137,9 +137,9 @@ class Journal:
         step, previous, self._previous_step = self._step, self._previous_step, self._step
         if step and step is previous:
             with contextlib.suppress(OSError):
-                ftruncate(self._recent_stack, 0)
-                write(self._recent_stack, f"{step.name!a}\n".encode())
-                faulthandler.dump_traceback(self._recent_stack)
+                ftruncate(self._sampled_stack, 0)
+                write(self._sampled_stack, f"{step.name!a}\n".encode())
+                faulthandler.dump_traceback(self._sampled_stack)
 
 
 def _exit_forked_child(entry: JournalEntry) -> NoReturn:
@@ -248,7 +248,7 @@ def main(spec: WorkerSpec, pipe: Connection) -> None:
     session.flush_output()
     used_dynamo = None if had_dynamo else "torch._dynamo" in sys.modules
     unused = registry.unused(spec.config.devices, session.device_types)
-    journal.emit(protocol.WorkerFinished(dict(sample_totals), used_dynamo, unused))
+    journal.emit(protocol.WorkerFinished(set(sample_totals), used_dynamo, unused))
 
 
 def _prepare_process(spec: WorkerSpec) -> None:

@@ -154,7 +154,7 @@ class _ReachableCode:
         return calls_main or has_program or not self._names.isdisjoint(_RUNNERS)
 
     def defines_tests(self) -> bool:
-        """Say whether the code instantiates, creates or assigns anything that looks like a test."""
+        """Return whether the code instantiates, creates or assigns anything like a test."""
         if any(name.startswith("instantiate_") and name.endswith("_tests") for name in self._names):
             return True
         names_a_case = "TestCase" in self._names or any(map(is_test_case_class, self._values))
@@ -173,7 +173,7 @@ class _ReachableCode:
         return any(name.startswith("test") for name in names)
 
     def _has_a_test_name(self) -> bool:
-        """Say whether the code has a string that could be a test's name, or the start of one."""
+        """Return whether the code has a string that could be a test's name, or the start of one."""
         texts = (each for code in self._codes for each in code.co_consts if isinstance(each, str))
         return any(text == "test" or text.startswith(("test_", "Test")) for text in texts)
 
@@ -182,7 +182,7 @@ class _ReachableCode:
         return any(is_test_case_class(value) and has_tests(value) for value in values)
 
     def _binds_a_test(self) -> bool:
-        """Say whether the block itself defines or imports something named like a test."""
+        """Return whether the block itself defines or imports something named like a test."""
         names = cpython.assigned_names(self._code).difference(vars(unittest))
         has_class = any(name.startswith("Test") for name in names)
         return has_class or any(code.co_name.startswith("test") for code in code_in(self._code))
