@@ -106,7 +106,7 @@ def assert_close(
         raise ValueError(f"equal_nan must be False, True or 'relaxed', but got {equal_nan!r}.")
     options = _cached_options(
         allow_subclasses,
-        given=given,
+        explicit_tolerance=given,
         nan=_NAN_RULES[equal_nan],
         check_dtype=check_dtype,
         check_device=check_device,
@@ -115,14 +115,16 @@ def assert_close(
         check_is_coalesced=check_is_coalesced,
     )
     comparison = compare(actual, expected, options)
-    if comparison.total:
+    if comparison.mismatch_count:
         raise AssertionError(_message(comparison, msg))
 
 
 @functools.lru_cache(maxsize=256)
 def _cached_options(allow_subclasses: bool, **options: Any) -> CompareOptions:
     table = BY_RELATED_TYPE if allow_subclasses else BY_SAME_TYPE
-    return CompareOptions(handlers=table, obeys_floor=True, check_sparse_structure=True, **options)
+    return CompareOptions(
+        handlers=table, uses_tolerance_floor=True, check_sparse_structure=True, **options
+    )
 
 
 def _message(comparison: Comparison, msg: Any) -> str:
@@ -133,7 +135,7 @@ def _message(comparison: Comparison, msg: Any) -> str:
         return str(msg(description))
     if isinstance(first, OtherMismatch):
         return description
-    return str(msg(*first.leaves, _diagnostics(first)))
+    return str(msg(*first.originals, _diagnostics(first)))
 
 
 def _takes_diagnostics(function: Callable[..., str]) -> bool:

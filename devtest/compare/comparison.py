@@ -15,7 +15,7 @@ from devtest._compat.torch_ops import (
     modes_and_transforms_suspended,
 )
 from devtest.compare.fast_path import all_true
-from devtest.compare.host import SMALLEST_DENORMAL, denormals_preserved
+from devtest.compare.host import SMALLEST_DENORMAL, denormals_are_flushed, denormals_preserved
 from devtest.compare.mismatch import LeafPath, Mismatch, OtherMismatch
 from devtest.compare.tolerance import NanRule, Tolerance, default_tolerance, is_inexact
 
@@ -39,11 +39,11 @@ class CompareOptions:
 
     handlers: Mapping[tuple[type, type], Handler]
     """The function that compares each pair of types."""
-    given: Tolerance | None = None
+    explicit_tolerance: Tolerance | None = None
     """The tolerance that the call specifies, which replaces the dtype's default."""
     overrides: tuple[ToleranceOverride, ...] = ()
-    obeys_floor: bool = False
-    """Whether the minimum tolerance from an expectations file applies, as in a test's asserts."""
+    uses_tolerance_floor: bool = False
+    """Whether an expectations file may loosen the tolerance, as it does in a test's assertions."""
     nan: NanRule = True
     check_dtype: bool = True
     check_device: bool = False
@@ -67,16 +67,18 @@ class CompareOptions:
         except KeyError:
             found = self._tolerances[key] = self._with_overrides(*key)
         floor = RunningTest.current.tolerance_floor
-        if floor and self.obeys_floor and (is_inexact(first) or is_inexact(second)):
+        if floor and self.uses_tolerance_floor and (is_inexact(first) or is_inexact(second)):
             rtol, atol, origin = floor
             if rtol >= found.rtol or atol >= found.atol:
                 return Tolerance(max(rtol, found.rtol), max(atol, found.atol), origin)
         return found
 
-    def _with_overrides(self, *dtypes: Any) -> Tolerance:
-        first, second, _ = dtypes
-        found = self.given or default_tolerance(first, second)
-        if torch.bool in dtypes or (self.given and self.given.is_exact):
+    def _with_overrides(
+        self, first: torch.dtype, second: torch.dtype, tensor_dtype: torch.dtype | None
+    ) -> Tolerance:
+        dtypes = first, second, tensor_dtype
+        found = self.explicit_tolerance or default_tolerance(first, second)
+        if torch.bool in dtypes or (self.explicit_tolerance and found.is_exact):
             return found
         for rtol, atol, origin, dtype in self.overrides:
             applies = dtype in dtypes if dtype else is_inexact(first) or is_inexact(second)
@@ -93,11 +95,11 @@ class Comparison:
 
     mismatches: tuple[Mismatch, ...] = ()
     """The first ``MAX_REPORTED`` mismatches, in the order in which they were found."""
-    total = 0
+    mismatch_count = 0
     """The number of mismatches, including those that were not kept."""
     open_containers: set[tuple[int, int]] | None = None
-    pending_flags: list[torch.Tensor] | None = None
-    """Results that a device is still computing. If one is False, the walk is repeated."""
+    unread_results: list[torch.Tensor] | None = None
+    """Boolean tensors that a device is still computing. If one is False, the walk is repeated."""
 
     def __init__(self, options: CompareOptions, defer_sync: bool = True) -> None:
         self.options, self.defer_sync = options, defer_sync
@@ -107,23 +109,23 @@ class Comparison:
         self.options.handlers[type(actual), type(expected)](self, actual, expected, path)
 
     def report(self, mismatch: Mismatch) -> None:
-        self.total += 1
-        if self.total <= MAX_REPORTED:
+        self.mismatch_count += 1
+        if self.mismatch_count <= MAX_REPORTED:
             self.mismatches += (mismatch,)
 
     def report_other(self, path: LeafPath, headline: str, detail: str = "") -> None:
         self.report(OtherMismatch(path, headline, detail))
 
-    def accept_flag(self, flag: torch.Tensor) -> bool:
+    def read_or_defer(self, flag: torch.Tensor) -> bool:
         """Read a device's result. With ``defer_sync``, assume True and check it after the walk."""
         if not self.defer_sync:
             return bool(flag)
-        self.pending_flags = self.pending_flags or []
-        self.pending_flags.append(flag)
+        self.unread_results = self.unread_results or []
+        self.unread_results.append(flag)
         return True
 
     def check_equal(self, attribute: str, actual: object, expected: object, path: LeafPath) -> bool:
-        """Say whether two values of an attribute are equal, and report it if they are not."""
+        """Return whether two values of an attribute are equal, and report it if they are not."""
         if actual == expected:
             return True
         headline = f"The values for attribute '{attribute}' do not match: {actual} != {expected}."
@@ -132,17 +134,17 @@ class Comparison:
 
     def describe(self) -> str:
         """Describe the mismatches that were kept, and count the rest."""
-        if SMALLEST_DENORMAL:  # Entering the context is too slow to do it every time.
+        if not denormals_are_flushed():  # Entering the context is too slow to do it every time.
             return self._describe()
         with denormals_preserved():
             return self._describe()
 
     def _describe(self) -> str:
-        if self.total == 1:
+        if self.mismatch_count == 1:
             return self.mismatches[0].describe()
         parts = [mismatch.describe() for mismatch in self.mismatches]
-        if omitted := self.total - len(parts):
-            parts.append(f"... and {omitted} more, of {self.total} mismatches in all.")
+        if omitted := self.mismatch_count - len(parts):
+            parts.append(f"... and {omitted} more, of {self.mismatch_count} mismatches in all.")
         return "\n\n".join(parts)
 
 
@@ -156,17 +158,19 @@ def isolated() -> Iterator[None]:
 def compare(
     actual: Any, expected: Any, options: CompareOptions, is_isolated: bool = False
 ) -> Comparison:
-    """Walk two values and return the finished comparison. They match if ``total`` is 0."""
+    """Walk two values and return the comparison. They match if its ``mismatch_count`` is 0."""
+    # `not SMALLEST_DENORMAL` is denormals_are_flushed(), inlined for speed.
     if not is_isolated and (dispatch_mode_depth() or in_func_transform() or not SMALLEST_DENORMAL):
         with isolated():
             return compare(actual, expected, options, is_isolated=True)
     comparison = Comparison(options)
     try:
+        # This is comparison.visit(), inlined for speed.
         options.handlers[type(actual), type(expected)](comparison, actual, expected, None)
-        if comparison.pending_flags and not all_true(comparison.pending_flags):
+        if comparison.unread_results and not all_true(comparison.unread_results):
             comparison = Comparison(options, defer_sync=False)
             comparison.visit(actual, expected, None)
-    except AssertionError as error:  # It must not be mistaken for a mismatch.
+    except AssertionError as error:  # From torch or a subclass. It is not a mismatch.
         raise RuntimeError(f"The values could not be compared: {error}") from error
     return comparison
 

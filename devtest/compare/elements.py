@@ -21,15 +21,15 @@ from devtest.compare.tolerance import EXACT_IN_FLOAT64, NanRule, Tolerance, is_c
 _MAX_IN_PYTHON = 8
 """Up to this many elements, a loop in Python is faster than NumPy."""
 _MAX_UNDECIDED_IN_PYTHON = 6
-"""The same, for the elements of a block that NumPy's first pass leaves undecided."""
+"""Up to this many elements that NumPy's first pass leaves undecided are rechecked in Python."""
 MAX_SMALL = 2**12
 """Up to this many elements, call overhead dominates, so cutting into blocks would not pay."""
 _NUMPY_BLOCK = 2**16
 """Two inputs of this many 4-byte elements, and NumPy's temporaries, fit in one core's cache."""
 _TORCH_BLOCK = 2**18
-"""The same for torch, which shares each pass between the cores."""
+"""A block for torch is larger, because torch divides each pass among the cores."""
 _BYTEWISE_BLOCK = 2**23
-"""Comparing bytes needs no temporaries. This only limits the work that a difference wastes."""
+"""Comparing bytes needs no temporaries, so this only limits the work redone after a mismatch."""
 _MANY_WRONG = 64
 """After a block with this many wrong elements, the cheap checks are skipped for the next."""
 
@@ -131,12 +131,14 @@ def _each_block(x: Any, y: Any, size: int, limit: int, search: _Stage) -> Mismat
     total = None
     for first, second, to_whole in paired_blocks(x, y, limit):
         if found := search(first, second, math.prod(first.shape)):
-            total = total.merged(found.moved(to_whole)) if total else found.moved(to_whole)
+            total = (
+                total.merged(found.map_indices(to_whole)) if total else found.map_indices(to_whole)
+            )
     return total
 
 
 def _arrays_equal(actual: Array, expected: Array) -> bool:
-    """Say whether two contiguous arrays of one dtype hold equal values."""
+    """Return whether two contiguous arrays of one dtype hold equal values."""
     if actual.dtype.kind == "c":  # NumPy's test of complex values is not vectorized.
         actual, expected = actual.view(actual.real.dtype), expected.view(expected.real.dtype)
     equal = actual == expected
@@ -320,7 +322,7 @@ def _recheck(x: Array, y: Array, tolerance: Tolerance, nan: NanRule) -> Array:
     else:
         scale = np.abs(wide_x) + np.abs(wide_y) + limit
         unsure = ~(np.abs(difference - limit) > scale * 2.0**-50)
-        # With terms such as 1 or 0.5, nothing was rounded.
+        # With tolerances such as 1 or 0.5, float64 is exact unless the values are very large.
         if max(terms := (tolerance.rtol, tolerance.atol)) < EXACT_IN_FLOAT64:
             unsure &= scale >= EXACT_IN_FLOAT64 / max(term.as_integer_ratio()[1] for term in terms)
     pairs = list(zip(x[unsure].tolist(), y[unsure].tolist(), strict=True))

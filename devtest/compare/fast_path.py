@@ -26,8 +26,8 @@ _GRAIN = 2**15
 
 
 def applies(actual: torch.Tensor, expected: torch.Tensor, tolerance: Tolerance) -> bool:
-    """Say whether torch's operators can compare two tensors without rounding either of them."""
-    # A subclass or a simulated device computes in torch's threads on the CPU.
+    """Return whether torch's operators can compare two tensors without rounding either of them."""
+    # A subclass or a simulated device computes in torch's CPU threads, which may flush denormals.
     denormals_matter = (
         tolerance.tightened[1] <= 0 and is_inexact(actual.dtype) and not actual.is_cuda
     )
@@ -59,7 +59,7 @@ def surely_close_on_cpu(x: torch.Tensor, y: torch.Tensor, tolerance: Tolerance) 
     if x.requires_grad or y.requires_grad:
         x, y = x.detach(), y.detach()
     if x.dtype.is_complex:
-        # With this smaller atol, two parts that are close have a modulus that is close.
+        # If both parts are within atol / sqrt(2), the complex difference is within atol.
         x, y = torch.view_as_real(x.resolve_conj()), torch.view_as_real(y.resolve_conj())
         atol = min(atol, 0.7 * atol)
     if x.element_size() < 4:
@@ -89,7 +89,7 @@ def surely_close_on_device(
 def surely_close(
     x: torch.Tensor, y: torch.Tensor, tolerance: Tolerance, nan: NanRule
 ) -> torch.Tensor:
-    """Check in one piece, with only basic operators, which subclasses and devices tend to have."""
+    """Check whole tensors, using only basic operators that most subclasses and devices have."""
     if is_inexact(x.dtype):
         x, y = _widened(x), _widened(y)
     close = x == y
@@ -108,7 +108,7 @@ def surely_close(
 
 
 def all_true(flags: list[torch.Tensor]) -> bool:
-    """Say whether all of these 0-d tensors are true, synchronizing once for each device."""
+    """Return whether all of these 0-d tensors are true, synchronizing once for each device."""
     devices = {flag.device for flag in flags}
     return all(
         torch.stack([flag for flag in flags if flag.device == device]).all().item()
@@ -122,9 +122,9 @@ def _widened(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _threads_flush_denormals(size: int) -> bool:
-    """Say whether a thread that torch would use for ``size`` elements reads denormals as zero.
+    """Return whether a thread that torch would use for ``size`` elements reads denormals as zero.
 
-    Each keeps the setting that was in force when it started, and there is no way to change it.
+    Each thread keeps the setting that it started with, and there is no way to change it.
     """
     threads = torch.get_num_threads()
     if size <= _GRAIN or threads == 1:

@@ -111,13 +111,13 @@ def _structural(pair: tuple[type, ...]) -> Handler | None:
 
 
 def _is_plain_dataclass(cls: type) -> bool:
-    """Say whether a class is a dataclass that can be compared field by field."""
+    """Return whether a class is a dataclass that can be compared field by field."""
     has_fields = dataclasses.is_dataclass(cls) and bool(dataclasses.fields(cls))
     return has_fields and not has_handwritten_eq(cls)
 
 
 def _is_lazy(cls: type) -> bool:
-    """Say whether a class yields its values only when it is run, and its ``==`` is identity.
+    """Return whether a class yields its values only when it is run, and its ``==`` is identity.
 
     Files are iterators too, but are left out: tests do compare them by identity.
     """

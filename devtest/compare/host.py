@@ -59,7 +59,7 @@ def to_host(tensor: torch.Tensor, verify: bool = True) -> torch.Tensor:
 
 
 def overrides_operators(value: object) -> bool:
-    """Say whether ``value`` is of a tensor subclass that implements operators itself."""
+    """Return whether ``value`` is of a tensor subclass that implements operators itself."""
     if type(value) in PLAIN_TENSOR_TYPES or not isinstance(value, torch.Tensor):
         return False
     return torch_tensors.has_operator_hooks(type(value))
@@ -81,7 +81,7 @@ def plain_copy(tensor: torch.Tensor, verify: bool = True) -> torch.Tensor:
 
 
 def unwrapped(tensor: torch.Tensor) -> torch.Tensor:
-    """Return the plain tensor inside torch's wrappers, or a subclass that overrides no operator."""
+    """Return a plain tensor, without torch's wrappers. A subclass must not override operators."""
     if type(tensor) not in PLAIN_TENSOR_TYPES:
         tensor = tensor.as_subclass(torch.Tensor)
     return torch_tensors.without_internal_wrappers(tensor)
@@ -110,18 +110,18 @@ def untraced(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def lacks_data(tensor: torch.Tensor) -> bool:
-    """Say whether a tensor is meta or fake."""
+    """Return whether a tensor is meta or fake."""
     return tensor.is_meta or torch_tensors.is_fake(tensor)
 
 
 def is_dtensor(tensor: torch.Tensor) -> bool:
-    """Say whether a tensor is a ``DTensor``, without importing that slow module."""
+    """Return whether a tensor is a ``DTensor``, without importing that slow module."""
     module = sys.modules.get("torch.distributed.tensor")
     return module is not None and isinstance(tensor, module.DTensor)
 
 
 def has_memory(tensor: torch.Tensor) -> bool:
-    """Say whether a tensor has a data pointer. Wrappers and freed tensors do not."""
+    """Return whether a tensor has a data pointer. Wrappers and freed tensors do not."""
     try:
         return bool(address_of(tensor))
     except RuntimeError:
@@ -129,7 +129,7 @@ def has_memory(tensor: torch.Tensor) -> bool:
 
 
 def is_readable(values: Any) -> bool:
-    """Say whether ``values`` is an array or a plain tensor of numbers in the CPU's memory."""
+    """Return whether ``values`` is an array or a plain tensor of numbers in the CPU's memory."""
     if type(values) is np.ndarray:
         return True
     return (
@@ -201,7 +201,7 @@ def read(block: Dense) -> Array:
 
 
 def are_narrow_floats(x: Any, y: Any) -> bool:
-    """Say whether two blocks have the same 8- or 16-bit float dtype, and no negative bit set."""
+    """Return whether two blocks have the same 8- or 16-bit float dtype, and no negative bit set."""
     dtype = x.dtype
     if dtype is not y.dtype or dtype.itemsize > 2:
         return False
@@ -221,11 +221,12 @@ def read_bits(block: Any) -> Array:
 # NumPy and Python alike. That would hide a difference between them.
 
 SMALLEST_DENORMAL: float = struct.unpack("<d", (1).to_bytes(8, "little"))[0]
-"""This is false while the thread flushes denormals. A literal might be parsed as zero."""
+"""Reads as zero while the thread flushes denormals. It is built from bytes because a literal would
+be parsed as zero if they were flushed during the import."""
 
 
 def denormals_are_flushed() -> bool:
-    """Say whether this thread reads denormals as zero. torch has no getter for that."""
+    """Return whether this thread reads denormals as zero. torch has no getter for that."""
     return not SMALLEST_DENORMAL
 
 

@@ -32,7 +32,9 @@ def legacy_compare_tensors(
     parts = [("", a, b)]
     if a.is_complex() or b.is_complex():
         given = options.tolerance(a.dtype, b.dtype)
-        options = dataclasses.replace(options, given=given, overrides=(), check_dtype=False)
+        options = dataclasses.replace(
+            options, explicit_tolerance=given, overrides=(), check_dtype=False
+        )
         a_imag, b_imag = (x.imag if x.is_complex() else torch.zeros_like(x) for x in (a, b))
         parts = [
             ("Real parts failed to compare as equal! ", a.real, b.real),
@@ -40,7 +42,7 @@ def legacy_compare_tensors(
         ]
     for preface, x, y in parts:
         comparison = compare(x, y, options)
-        if comparison.total:
+        if comparison.mismatch_count:
             return False, preface + (_explain(comparison.mismatches[0], x) or comparison.describe())
     return True, None
 
@@ -49,10 +51,10 @@ def legacy_compare_tensors(
 def legacy_compare_scalars(a: Any, b: Any, options: CompareOptions) -> LegacyResult:
     if is_time(a) or is_time(b):  # item() would drop the unit.
         comparison = compare(a, b, options)
-        return (False, comparison.describe()) if comparison.total else (True, None)
+        return (False, comparison.describe()) if comparison.mismatch_count else (True, None)
     a, b = (x.item() if hasattr(x, "item") else x for x in (a, b))
     if isinstance(a, int) and isinstance(b, int):
-        tolerance = options.given or EXACT
+        tolerance = options.explicit_tolerance or EXACT
     else:
         tolerance = options.tolerance(torch.float32, torch.float32)
     parts = [("", a, b)]

@@ -25,7 +25,7 @@ class WrongElement(NamedTuple):
 
 
 class MismatchSummary(NamedTuple):
-    """The elements in which two tensors differ, in a size that does not depend on theirs.
+    """A fixed-size summary of the elements in which two tensors differ.
 
     NaNs and infinities are counted separately, so that they do not hide a finite difference.
     """
@@ -34,7 +34,7 @@ class MismatchSummary(NamedTuple):
     """The number of wrong elements, including NaNs and infinities."""
     lowest: Index
     highest: Index
-    """With ``lowest``, the corners of the box that holds every wrong element."""
+    """``lowest`` and ``highest`` are the corners of the bounding box of the wrong elements."""
     greatest_absolute: WrongElement | None
     greatest_relative: WrongElement | None
     nans: int = 0
@@ -63,13 +63,14 @@ class MismatchSummary(NamedTuple):
             self.first_infinity or later.first_infinity,
         )
 
-    def moved(self, move: Callable[[Index], Index]) -> "MismatchSummary":
+    def map_indices(self, move: Callable[[Index], Index]) -> "MismatchSummary":
         """Return the summary with every index passed through ``move``."""
+        wrong, lowest, highest, *others = self
         fields: list[Any] = [
-            WrongElement(move(field.at), *field[1:]) if isinstance(field, WrongElement) else field
-            for field in self[3:]
+            WrongElement(move(x.at), x.actual, x.expected) if isinstance(x, WrongElement) else x
+            for x in others
         ]
-        return MismatchSummary(self.wrong, move(self.lowest), move(self.highest), *fields)
+        return MismatchSummary(wrong, move(lowest), move(highest), *fields)
 
 
 def _greater(
@@ -99,7 +100,8 @@ def summarize(position: int, actual: Number, expected: Number, shape: Index) -> 
 
 
 LeafPath = tuple["LeafPath", str, Any] | None
-"""Where a leaf is, as a linked list of (parent, "index" or "key" or "field", its value)."""
+"""Where a leaf is, as a linked list. Each link is like ``(parent, "index", 0)``, or has "key" or
+"field" in the middle."""
 
 
 class OtherMismatch(NamedTuple):
@@ -122,8 +124,8 @@ class ScalarMismatch(NamedTuple):
     actual: Number
     expected: Number
     tolerance: Tolerance
-    leaves: tuple[Any, Any]
-    """The objects that hold the numbers."""
+    originals: tuple[Any, Any]
+    """The two objects that the numbers were taken from, which a ``msg`` callable receives."""
 
     def describe(self) -> str:
         return _describe_scalars(self.path, self.actual, self.expected, self.tolerance)
@@ -138,18 +140,18 @@ class TensorMismatch(NamedTuple):
     shape: tuple[int, ...]
     summary: MismatchSummary
     tolerance: Tolerance
-    leaves: tuple[Any, Any]
+    originals: tuple[Any, Any]
 
     def describe(self) -> str:
         path, subject, shape, summary, tolerance, _ = self
         if not shape:
-            return _describe_scalars(path, *summary.worst[1:], tolerance)
+            return _describe_scalars(path, summary.worst.actual, summary.worst.expected, tolerance)
         verdict, atol, rtol, origin = _tolerance_phrases(tolerance)
         wrong, size = summary.wrong, math.prod(shape)
         text = (
             f"{subject} are not {verdict}!{_where(path)}\n"
             f"Mismatched elements: {wrong} / {size} ({wrong / size:.1%})"
-            f"{_pattern(summary, shape) if 1 < wrong < size else ''}"
+            f"{_describe_region(summary, shape) if 1 < wrong < size else ''}"
         )
         if (first := summary.greatest_absolute) and (second := summary.greatest_relative):
             absolute, relative = distances(first.actual, first.expected)
@@ -174,7 +176,7 @@ def _describe_scalars(
     path: LeafPath, actual: Number, expected: Number, tolerance: Tolerance
 ) -> str:
     where = _where(path)
-    if type(actual) is bool is type(expected):
+    if type(actual) is bool and type(expected) is bool:
         return f"Booleans mismatch: {actual} is not {expected}.{where}"
     verdict, atol, rtol, origin = _tolerance_phrases(tolerance)
     absolute, relative = distances(actual, expected)
@@ -195,8 +197,8 @@ def _tolerance_phrases(tolerance: Tolerance) -> tuple[str, str, str, str]:
     return "close", atol, rtol, f"\nTolerance: {tolerance.origin}."
 
 
-def _pattern(summary: MismatchSummary, shape: tuple[int, ...]) -> str:
-    """Name the dims in which the wrong elements lie in a narrow band, such as a kernel's tail."""
+def _describe_region(summary: MismatchSummary, shape: tuple[int, ...]) -> str:
+    """Describe each dim in which the wrong elements are confined to half its length or less."""
     bands = []
     for dim, size in enumerate(shape):
         low, high = summary.lowest[dim], summary.highest[dim]

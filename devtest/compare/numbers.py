@@ -61,7 +61,7 @@ def _compare_by_value(
     elif tensor_dtype:
         tolerance = options.tolerance(tensor_dtype, tensor_dtype)
     else:  # Overrides do not apply between two Python ints, which are often sizes.
-        tolerance = options.given or EXACT
+        tolerance = options.explicit_tolerance or EXACT
     if not is_close(x, y, tolerance, options.nan):
         comparison.report(ScalarMismatch(path, x, y, tolerance, (x, y)))
 
@@ -157,7 +157,7 @@ def _is_short_and_equal(tensor: Any, items: Any) -> bool:
 
 
 def _as_array(items: Any, dtype: torch.dtype) -> Array | None:
-    """Return ``items`` as an array, or None if that would change more than their rounding."""
+    """Return ``items`` as an array, or None if converting would do more than round them."""
     try:
         are_python = _are_python_numbers(items)
         numbers = np.array(items if are_python else _without_tensors(items))
@@ -226,5 +226,5 @@ def _range_of(dtype: torch.dtype) -> tuple[torch.dtype, float, float]:
     real = dtype.to_real() if dtype.is_complex else dtype
     info = torch.finfo(real)
     high = info.max + math.ldexp(info.eps, math.frexp(info.max)[1] - 2)
-    high = min(high, sys.float_info.max)  # Python's ints go on beyond float64.
+    high = min(high, sys.float_info.max)  # A Python int can exceed float64's range.
     return real, -high if info.min < 0 else 0.0, high

@@ -1,7 +1,7 @@
 """Handlers for tensors and NumPy arrays.
 
-Each checks the attributes first, and then the values: ``compare_dense`` those of strided tensors,
-and ``_compare_sparse`` those of sparse ones.
+Each handler checks the attributes first, and then the values. ``compare_dense`` compares the values
+of strided tensors, and ``_compare_sparse`` those of sparse tensors.
 """
 
 import math
@@ -61,8 +61,8 @@ def compare_tensors(comparison: Comparison, actual: Any, expected: Any, path: Le
     elif found := find_mismatches(
         actual, expected, limit := options.tolerance(dtype, dtype), options.nan
     ):
-        leaves = actual, expected
-        comparison.report(TensorMismatch(path, "Tensor-likes", shape, found, limit, leaves))
+        originals = actual, expected
+        comparison.report(TensorMismatch(path, "Tensor-likes", shape, found, limit, originals))
 
 
 def _compare_general(comparison: Comparison, actual: Any, expected: Any, path: LeafPath) -> None:
@@ -94,7 +94,7 @@ def _compare_values(comparison: Comparison, actual: Any, expected: Any, path: Le
 
 def _attributes_agree(comparison: Comparison, actual: Any, expected: Any, path: LeafPath) -> bool:
     options, nested = comparison.options, actual.is_nested or expected.is_nested
-    strided = actual.layout is torch.strided is expected.layout and not nested
+    strided = actual.layout is torch.strided and expected.layout is torch.strided and not nested
 
     def agree(attribute: str) -> bool:
         values = (getattr(x, attribute.removesuffix("()")) for x in (actual, expected))
@@ -131,17 +131,18 @@ def compare_nested(comparison: Comparison, actual: Any, expected: Any, path: Lea
 
 
 def _jagged_values_match(comparison: Comparison, actual: Any, expected: Any) -> bool:
-    """Say whether two jagged tensors have the same offsets and close values, in one step."""
-    if not (actual.layout is torch.jagged is expected.layout):
+    """Return whether two jagged tensors have the same offsets and close values, in one step."""
+    if actual.layout is not torch.jagged or expected.layout is not torch.jagged:
         return False
     trial = Comparison(comparison.options, defer_sync=False)
     if (
-        actual.lengths() is None is expected.lengths()
+        actual.lengths() is None
+        and expected.lengths() is None
         and torch_tensors.ragged_dim(actual) == torch_tensors.ragged_dim(expected)
         and actual.offsets().tolist() == expected.offsets().tolist()
     ):
         compare_tensors(trial, actual.values(), expected.values(), None)
-        return not trial.total
+        return not trial.mismatch_count
     return False
 
 
@@ -250,7 +251,7 @@ def compare_dense(
 
     ``subject`` names them in the message. ``tolerance`` defaults to the one for their dtypes.
     """
-    options, leaves = comparison.options, (actual, expected)
+    options, originals = comparison.options, (actual, expected)
     if not (is_readable(actual) and is_readable(expected)):
         if getattr(actual, "is_quantized", False):
             subject, tolerance = "Quantized tensor-likes", options.tolerance(*[torch.float32] * 2)
@@ -270,7 +271,9 @@ def compare_dense(
             return
     tolerance = tolerance or _tolerance(comparison, actual, expected)
     if summary := find_mismatches(actual, expected, tolerance, options.nan):
-        comparison.report(TensorMismatch(path, subject, actual.shape, summary, tolerance, leaves))
+        comparison.report(
+            TensorMismatch(path, subject, actual.shape, summary, tolerance, originals)
+        )
 
 
 def _tolerance(comparison: Comparison, actual: Any, expected: Any) -> Tolerance:
@@ -300,7 +303,7 @@ def _is_close_on_device(
     if actual.device != expected.device or not fast_path.applies(actual, expected, tolerance):
         return False
     flag = fast_path.surely_close_on_device(actual, expected, tolerance, comparison.options.nan)
-    return comparison.accept_flag(flag)
+    return comparison.read_or_defer(flag)
 
 
 def _compare_or_copy_subclasses(
@@ -372,7 +375,7 @@ def _compare_as_stored(
     path: LeafPath,
     tolerance: Tolerance | None,
 ) -> bool:
-    """Report the first of the counts, the indices and the values that differs, or return True."""
+    """Compare the counts, indices and values. Report the first difference, or else return True."""
     name = _SPARSE_LAYOUTS[actual.layout][0]
     counts = {
         "sparse dimensions": (actual.sparse_dim(), expected.sparse_dim()),
@@ -383,12 +386,12 @@ def _compare_as_stored(
             headline = f"The number of {what} in sparse {name} tensors does not match:"
             comparison.report_other(path, f"{headline} {first} != {second}.")
             return False
-    before, expected_parts = comparison.total, _stored_parts(expected.detach())
+    before, expected_parts = comparison.mismatch_count, _stored_parts(expected.detach())
     for part, x in _stored_parts(actual.detach()).items():
         y, label = expected_parts[part], f"Sparse {name} {part}"
         if comparison.check_equal(f"shape of {label}", x.shape, y.shape, path):
             compare_dense(comparison, x, y, path, label, tolerance if part == "values" else EXACT)
-        if comparison.total > before:
+        if comparison.mismatch_count > before:
             return False
     return True
 
@@ -415,12 +418,12 @@ def _compare_as_values(
     tolerance = comparison.options.tolerance(actual.dtype, expected.dtype)
     if summary := find_mismatches(x, y, tolerance, comparison.options.nan):
         shape = tuple(actual.shape)
-        summary = summary.moved(lambda at: (*indices[:, at[0]].tolist(), *at[1:]))
-        # Make the bounding box the whole tensor, so that the message names no pattern.
+        summary = summary.map_indices(lambda at: (*indices[:, at[0]].tolist(), *at[1:]))
+        # Make the bounding box the whole tensor, so that the message names no region.
         summary = summary._replace(lowest=(0,) * len(shape), highest=shape)
         subject = f"Sparse {_SPARSE_LAYOUTS[actual.layout][0]} values"
-        leaves = (actual, expected)
-        comparison.report(TensorMismatch(path, subject, shape, summary, tolerance, leaves))
+        originals = (actual, expected)
+        comparison.report(TensorMismatch(path, subject, shape, summary, tolerance, originals))
 
 
 def _coalesced(tensor: torch.Tensor) -> torch.Tensor:

@@ -23,8 +23,9 @@ NanRule = Literal[False, True, "by part"]
 PYTHON_NUMBERS = frozenset({bool, int, float, complex})
 EXACT_IN_FLOAT64 = 2**53
 
-# Vectorized code has rounding errors, so it trusts only a result that is this far from the limit:
-# many float32 ulps, plus enough to cover underflow. _HUGE keeps the limit from overflowing.
+# Vectorized code has rounding errors, so it trusts a result only if that is far from the limit:
+# by the fraction _MARGIN (16 float32 ulps), plus _TINY to cover underflow. _HUGE keeps the limit
+# from overflowing.
 _MARGIN = 2.0**-19
 _TINY = 1e-30
 _HUGE = 1e30
@@ -45,13 +46,13 @@ class Tolerance:
 
     @cached_property
     def tightened(self) -> tuple[float, float]:
-        """Slightly smaller (rtol, atol). A rounded difference below their limit is close."""
+        """Slightly smaller (rtol, atol). Values within them are close, despite any rounding."""
         rtol, atol = (min(term, _HUGE) * (1 - _MARGIN) for term in (self.rtol, self.atol))
         return rtol if rtol > _TINY else 0.0, atol - _TINY
 
     @cached_property
     def widened(self) -> tuple[float, float]:
-        """Slightly larger (rtol, atol). A rounded, finite difference above their limit is not."""
+        """Slightly larger (rtol, atol). Finite values beyond them are certainly not close."""
         terms = (self.rtol, self.atol)
         rtol, atol = (term * (1 + _MARGIN) + _TINY if term < _HUGE else math.inf for term in terms)
         return rtol, atol
@@ -59,7 +60,7 @@ class Tolerance:
 
 _cached_tolerance = lru_cache(maxsize=256, typed=True)(Tolerance)
 
-EXACT = Tolerance(0.0, 0.0, "none by default")
+EXACT = Tolerance(0.0, 0.0, "exact by default")
 
 # (rtol, atol), as in torch. Every other dtype, the float8 family included, is exact by default.
 _DEFAULTS = {
@@ -116,33 +117,33 @@ def _default(dtype: torch.dtype) -> Tolerance:
 
 
 def is_inexact(dtype: torch.dtype) -> bool:
-    """Say whether a dtype is floating or complex."""
+    """Return whether a dtype is floating or complex."""
     return dtype.is_floating_point or dtype.is_complex
 
 
 def is_time(value: object) -> bool:
-    """Say whether a value is a date or a duration, or an array of them."""
+    """Return whether a value is a date or a duration, or an array of them."""
     if isinstance(value, np.ndarray | np.generic):
         return value.dtype.kind in "mM"
     return isinstance(value, datetime.timedelta | datetime.date)
 
 
 def is_close(actual: Number, expected: Number, tolerance: Tolerance, nan_rule: NanRule) -> bool:
-    """Say whether ``|actual - expected| <= atol + rtol * |expected|``.
+    """Return whether ``|actual - expected| <= atol + rtol * |expected|``.
 
     Integers are compared exactly. Floats are compared in float64, or as fractions on overflow.
     """
     rtol, atol = tolerance.rtol, tolerance.atol
     kind = type(actual)
-    if kind is int is type(expected):
+    if kind is int and type(expected) is int:
         if not rtol:
             return bool(abs(actual - expected) <= atol)
-    elif (kind is float is type(expected)) or not _needs_fractions(actual, expected):
+    elif (kind is float and type(expected) is float) or not _needs_fractions(actual, expected):
         try:
             difference, size = abs(actual - expected), abs(expected)
         except OverflowError:  # The modulus of a complex number.
             difference = size = math.inf
-        if difference < math.inf > size:
+        if difference < math.inf and size < math.inf:
             return bool(difference <= (atol + rtol * size if size else atol))
     if actual == expected:
         return True
@@ -176,6 +177,7 @@ def exact_distance(actual: Number, expected: Number) -> Fraction:
     if not imaginary:
         return abs(real)
     top, bottom = (real**2 + imaginary**2).as_integer_ratio()
+    # Scale by 2**256, so that the integer square root has 128 extra bits.
     return Fraction(math.isqrt(top * bottom << 256), bottom << 128)
 
 

@@ -18,7 +18,7 @@ __unittest = __tracebackhide__ = True
 
 Message = str | Callable[[str], str] | None
 
-_DEFAULT_OPTIONS = CompareOptions(handlers=BY_VALUE, obeys_floor=True)
+_DEFAULT_OPTIONS = CompareOptions(handlers=BY_VALUE, uses_tolerance_floor=True)
 _OVERRIDES = "_devtest_overrides"
 """The attribute of a resolved test that holds its overrides, each with a priority."""
 
@@ -97,7 +97,7 @@ class EqualityAssertions(unittest.TestCase):
                 check_is_coalesced=exact_is_coalesced,
             )
         comparison = compare(x, y, options)
-        if comparison.total:
+        if comparison.mismatch_count:
             raise self.failureException(self._failure_message(msg, comparison.describe()))
 
     def assertNotEqual(  # type: ignore[override]
@@ -184,9 +184,9 @@ def _cached_options(
     by_dtype = [override for override in overrides if override.dtype is not None]
     return CompareOptions(
         handlers=BY_VALUE,
-        given=given,
+        explicit_tolerance=given,
         overrides=(ToleranceOverride(least_rtol, least_atol, origin), *by_dtype),
-        obeys_floor=True,
+        uses_tolerance_floor=True,
         **checks,
     )
 

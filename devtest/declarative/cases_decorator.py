@@ -193,7 +193,7 @@ def _suspect_keys(fields: Mapping[str, Any]) -> Iterator[_SuspectKey]:
 
 @functools.lru_cache(maxsize=1024)
 def _intended_key(key: str) -> str | None:
-    """Return the key of devtest's that ``key`` resembles, if there is one."""
+    """Return the built-in key that ``key`` may be a misspelling of, or None."""
     for known in (*_RESERVED_KEYS, "expected", "grad"):
         if _resembles(key, known):
             return known
@@ -222,7 +222,7 @@ def _misspelling(fields: Mapping[str, Any], key: str, meant: str) -> _SuspectKey
         if meant in fields and not is_certain:
             return None
     else:
-        # A record that has "expected" would not spell it differently elsewhere on purpose.
+        # If the record spells "expected" correctly in one key, another spelling is likely a typo.
         is_mixed = not key.startswith("expected") and "expected" in fields
         is_certain = is_mixed and meant.startswith("expected_grad")
         needs_check = not is_mixed or meant == "grad"
@@ -242,7 +242,7 @@ def _could_be_value_of(known: str, value: Any) -> bool:
 
 
 def _nested_record(fields: Mapping[str, Any], key: str, items: list[Any]) -> Iterator[_SuspectKey]:
-    """Find a table that repeats the record's keys, unless it only has a value for each input."""
+    """Yield ``key`` as a suspect if one of its ``items`` looks like a record of its own."""
     others = fields.keys() - _RESERVED_KEYS - {key}
     for item in items:
         if not isinstance(item, dict) or item.keys() <= {"data", "dtype", "shape"}:

@@ -207,7 +207,7 @@ class DeclaredCall:
             dtype = torch.bfloat16 if isinstance(dtype, str) and dtype == "bfloat16" else None
         op_type = test.op_type
         if inspect.ismethod(op_type) and op_type.__func__ is getattr(type(test), "op_type", None):
-            op_type = op_type.__func__  # A function in the class's body was not meant as a method.
+            op_type = op_type.__func__  # Assigning it in the class body made it a method.
         self.name = op_type if isinstance(op_type, str) else getattr(op_type, "__name__", "op")
         self.inputs = NamedValues("inputs", test.inputs, dtype)
         self.outputs = NamedValues("outputs", test.outputs, dtype)

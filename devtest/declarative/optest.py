@@ -51,8 +51,8 @@ _EMPTY: Mapping[str, Any] = types.MappingProxyType({})
 class OpTestMeta(GeneratedClass):
     """Generates ``test_it_cpu`` and so on from ``test_it``, in the same class, when it is defined.
 
-    The class stays usable as a base. Runners find tests through ``dir``, so it leaves out the
-    templates and the tests generated for the bases. A template can still be called, for example
+    The class stays usable as a base. Runners find tests through ``dir``, so ``__dir__`` leaves out
+    the templates and the tests generated for the bases. A template can still be called, for example
     through ``super()``.
     """
 
@@ -270,8 +270,8 @@ class OpTest(TestCase, metaclass=OpTestMeta):
     ) -> None:
         """Assert that the eager gradients of some inputs match finite differences.
 
-        The gradients are taken for a random cotangent, with the inputs widened to float64. Those in
-        the inputs' own dtypes must then match the widened ones.
+        The gradients are taken for a random cotangent, with the inputs widened to float64. The
+        gradients in the inputs' own dtypes must then match those in float64.
 
         Args:
             inputs_to_check: The names of the inputs whose gradients are checked.
@@ -351,7 +351,7 @@ def _run_call(call: DeclaredCall, mode: str, device: str, where: str) -> Any:
 
 
 def _is_wider(expected: Any, actual: Any, torch_only: list[Any]) -> bool:
-    """Return whether ``expected`` stands in for a dtype that NumPy lacks."""
+    """Return whether ``expected`` is float32 or float64 because NumPy lacks the actual dtype."""
     return (
         isinstance(actual, torch.Tensor)
         and actual.dtype in torch_only
@@ -414,7 +414,7 @@ class _GradientCheck:
             self._compare(actual, expected, cotangents)
 
     def against_differences(self, step: float | None, grad_outputs: Any) -> None:
-        """Check the widened gradients by finite differences, then compare the others to them."""
+        """Check the float64 gradients by finite differences, and the test's own against those."""
         if grad_outputs is None:
             generator = torch.Generator().manual_seed(torch.initial_seed())
             cotangents = random_cotangents(self._outputs, generator)

@@ -14,11 +14,11 @@ import yaml
 
 from devtest._base.parsing import DuplicateKeyError, NestingError, ParseError, syntax_hint
 
-# Limits on the number of values that a file's aliases stand for.
+# Limits on the number of values that a file's aliases expand to.
 _MAX_ALIASED = 10_000_000
 # A short file has a lower limit, since each test gets a copy of its record.
 _BASE_ALIASED, _ALIASED_PER_CHARACTER = 250_000, 200
-_CHARACTERS_PER_VALUE = 4
+_CHARACTERS_PER_VALUE = 4  # A long string counts as several values.
 
 _Parser = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 _STANDARD = "tag:yaml.org,2002:"
@@ -65,7 +65,7 @@ def parse_yaml(text: str, max_depth: int) -> tuple[Any, list[int]]:
 
 
 class _YamlReader:
-    """Builds values from PyYAML's events, and counts how many values the aliases stand for."""
+    """Builds values from PyYAML's events, and counts how many values the aliases expand to."""
 
     def __init__(self, text: str, max_depth: int) -> None:
         self._max_depth = max_depth
@@ -120,7 +120,8 @@ class _YamlReader:
 
     def _alias(self, event: Any) -> Any:
         if event.anchor not in self._anchors:
-            raise _error_at(event, f"*{event.anchor} names no anchor that ends before it")
+            problem = f"*{event.anchor} names no anchor, or is inside the one that it names"
+            raise _error_at(event, problem)
         value, size = self._anchors[event.anchor]
         self._count += size
         self.aliased += size

@@ -19,7 +19,7 @@ from devtest.compare.mismatch import Index, WrongElement, unravel
 from devtest.compare.tolerance import is_inexact
 from devtest.errors import UsageError
 from devtest.modeldiff.saved_values import Shape, TensorReader, extra_leading_ones, windows
-from devtest.numerics.error_models import MASK_FILL, find_mask_fill
+from devtest.numerics.error_models import MAX_MASK_FILL, find_mask_fill
 
 TensorPair = tuple[TensorReader, TensorReader]
 """The reference and the candidate, which have the same shape."""
@@ -141,7 +141,7 @@ class _ErrorAccumulator:
         low, high = _SAFE_SUMS_OF_SQUARES
         if not (low < size < high and error < high):
             return False
-        if size > 0.99 * MASK_FILL**2 and x.min() <= MASK_FILL:
+        if size > 0.99 * MAX_MASK_FILL**2 and x.min() <= MAX_MASK_FILL:
             return False
         gain = float(np.vecdot(difference, x).sum()) / size
         greatest = max(float(difference.max()), -float(difference.min()))

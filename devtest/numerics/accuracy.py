@@ -18,7 +18,7 @@ from devtest.tensors.dtype_sets import dtype_name
 __unittest = __tracebackhide__ = True
 
 _FLOAT32_ROUNDING = 2.0**-23
-# Large, because a float64 reference rounds as much as the result. It is still far below float32's.
+# This is many ulps, because a float64 reference has as much rounding error as the result.
 _FLOAT64_ROUNDING = 256 * 2.0**-52
 
 
@@ -119,7 +119,7 @@ def _find_problems(
         yield f"Its shape is {tuple(result.shape)}, and should be {tuple(reference.shape)}."
         return
     if not is_inexact(result.dtype):
-        if (comparison := compare(result, reference, EXACT_VALUES)).total:
+        if (comparison := compare(result, reference, EXACT_VALUES)).mismatch_count:
             yield comparison.describe()
         return
     dtype = result.dtype.to_real()
@@ -204,7 +204,7 @@ class _ErrorStatistics:
         self._typical = max(self._exact_rms, self.scale)
         # The relative error of the arithmetic before the last rounding, in 32 bits or more.
         rounding = _FLOAT64_ROUNDING if info.bits == 64 else _FLOAT32_ROUNDING
-        # A few values say little about their typical size: all of them may have cancelled.
+        # With only a few values, all may be small through cancellation, so allow more error.
         margin = max(1, 16 / self.exact.size)
         self._accumulated_error = rounding * (4 + math.sqrt(self.terms) / 2) * margin
         self._sampling_error = _sampling_error(self.rounded)
@@ -220,7 +220,7 @@ class _ErrorStatistics:
         return f"Worst element: off by {worst:.3g} eps (up to {limit:.3g} allowed)", in_eps > limit
 
     def check_rms(self) -> Iterator[str]:
-        """Yield a problem if the errors are, overall, well above those of rounding once."""
+        """Yield a problem if the root mean square error is well above that of one rounding."""
         unit = self.info.eps * max(self._typical, self.info.tiny)
         rms = root_mean_square(self._errors) / unit
         # The typical gap between adjacent values of the dtype, at the size of these results.
@@ -249,7 +249,7 @@ class _ErrorStatistics:
 
 
 def _sampling_error(rounded: Array) -> float:
-    """Return the fraction of one value's error that remains in an average of all the values.
+    """Return the factor by which averaging over all the values reduces a random rounding error.
 
     That is 1 / sqrt(n) for n similar values. Equal values count as one, since they have the same
     error, and small values count less.

@@ -18,13 +18,14 @@ from devtest.compare.handlers import BY_VALUE
 from devtest.compare.host import Array
 from devtest.compare.tolerance import EXACT, is_inexact
 
-EXACT_VALUES = CompareOptions(handlers=BY_VALUE, given=EXACT, check_dtype=False)
+EXACT_VALUES = CompareOptions(handlers=BY_VALUE, explicit_tolerance=EXACT, check_dtype=False)
 
 # A float64 reference has rounding error of its own, so the float64 tolerance only has to show that
 # a result was not computed in float32.
 _RELATIVE_TOLERANCES = {torch.float64: 1e-11, torch.float32: 64 * 2.0**-23}
 _LOW_PRECISION_ROUNDINGS = 3
 _GROSS_ERROR = 5e-3
+_FLOAT16_MAX = torch.finfo(torch.float16).max
 
 
 def root_mean_square(values: Array) -> float:
@@ -95,17 +96,21 @@ class KernelTolerance:
         return cls(dtype, rtol * slack, terms, floors, is_low_precision)
 
     def for_short_dims(self) -> Self:
-        """Loosen it for dims so short that the rounding of a mean can rival their spread."""
+        """Return a looser tolerance for very short dims.
+
+        There the rounding error of a mean can be as large as the differences between the elements.
+        """
         if not self.is_low_precision:
             return self
         return dataclasses.replace(self, rtol=2 * self.rtol, outliers=0.01)
 
     def for_gradients(self, order: int, is_degenerate: bool) -> Self:
-        """Loosen it for a backward pass, which cancels more and starts from rounded outputs.
+        """Return a looser tolerance for a backward pass.
 
-        A backward pass may divide by something tiny though the gradient is not tiny, as in the
-        norm of two elements or of a constant. Perturbing the inputs does not reveal that, so such
-        degenerate inputs are checked only for gross errors. So are second derivatives.
+        A backward pass has more cancellation, and starts from rounded outputs. It may also divide
+        by a tiny value, as when it normalizes two elements or a constant. Perturbing the inputs
+        does not reveal that, so such degenerate inputs are checked only for gross errors. So are
+        second derivatives.
         """
         rtol = self.rtol * 2 * order
         if is_degenerate or order == 2:
@@ -116,18 +121,19 @@ class KernelTolerance:
         return dataclasses.replace(self, rtol=rtol, outliers=outliers, order=order)
 
     def headroom(self, dtype: torch.dtype) -> float:
-        """Return the factor by which an intermediate value may exceed the result, and overflow.
+        """Return how many times larger than the result an intermediate value may be.
 
+        Overflow is accepted in a result that is within this factor of the dtype's maximum.
         float16's whole range is in common use, so it gets headroom only in derivatives.
         """
-        return 4.0**self.order * (1 if torch.finfo(dtype).max < 1e5 else 256)
+        return 4.0**self.order * (1 if torch.finfo(dtype).max <= _FLOAT16_MAX else 256)
 
     def allowed_error(self, index: int, expected: Array, dtype: torch.dtype) -> Array:
         """Return the error allowed in each element of an output, ignoring its conditioning."""
         info = torch.finfo(dtype)
         floor = self.floors[index] if index < len(self.floors) else 0.0
         # float16's subnormals are in common use. Those of other dtypes may be flushed to zero.
-        underflow = info.tiny * (2 * info.eps if info.max < 1e5 else 1)
+        underflow = info.tiny * (2 * info.eps if info.max <= _FLOAT16_MAX else 1)
         rtol = max(self.rtol, relative_tolerance(dtype, self.terms))
         typical = root_mean_square(expected[expected != 0]) + floor
         return rtol * (np.abs(expected) + typical) + underflow
@@ -136,7 +142,7 @@ class KernelTolerance:
 # The error models of diff_runs and diff_models. Each error is the root mean square of the
 # difference, relative to that of the reference.
 
-MASK_FILL = -9984.0
+MAX_MASK_FILL = -9984.0
 """The highest value that attention masks are filled with: -10,000, rounded to bfloat16."""
 
 
@@ -144,8 +150,8 @@ MASK_FILL = -9984.0
 def model_error(dtype: torch.dtype) -> float:
     """Return the error allowed in the activations of a whole model that computes in ``dtype``.
 
-    A narrow dtype rounds once for each operator, since kernels accumulate in float32. A wide one
-    rounds each partial sum, in an order that varies, so it loses more of its precision.
+    A 16-bit result is rounded once for each operator, since kernels accumulate in float32. In
+    float32 and float64 every partial sum is rounded, so their error is a larger multiple of eps.
     """
     if not is_inexact(dtype):
         return 0.0
@@ -165,16 +171,16 @@ def least_precise(*dtypes: torch.dtype) -> torch.dtype:
 
 
 def find_mask_fill(x: Array, y: Array, dtypes: tuple[torch.dtype, torch.dtype]) -> Array | None:
-    """Mark where two arrays both hold an attention mask's fill value, or return None if nowhere.
+    """Mark where two arrays both hold an attention mask's fill value. None means that neither can.
 
     A fill is over 100 times as large as any other value, and the same on both sides, except that
     each side may round it, or may use the lowest value of its own dtype.
     """
-    if not all(dtype.is_floating_point for dtype in dtypes) or x.min() > MASK_FILL:
+    if not all(dtype.is_floating_point for dtype in dtypes) or x.min() > MAX_MASK_FILL:
         return None
     first, second = map(torch.finfo, dtypes)
     is_rounded = np.abs(x - y) <= max(first.eps, second.eps) * -x
     is_lowest = (x <= 0.99 * first.min) & (y <= 0.99 * second.min)
-    fill: Array = (x <= MASK_FILL) & (is_rounded | is_lowest)
+    fill: Array = (x <= MAX_MASK_FILL) & (is_rounded | is_lowest)
     others = np.abs(x[~fill]).max(initial=0)
     return fill if others < -x[fill].max(initial=-math.inf) / 100 else None

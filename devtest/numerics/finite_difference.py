@@ -15,7 +15,7 @@ import numpy as np
 from devtest.compare.host import Array
 from devtest.numerics.error_models import root_mean_square
 
-# The larger step is for a reference that computes in float32, perhaps without saying so.
+# The larger step is for a reference that computes in float32, even if it returns float64.
 _STEPS = (1e-6, 1e-3)
 _SHORT_STEP = 1e-10
 _SHORTEST_STEP = 1e-13
@@ -92,9 +92,10 @@ class FiniteDifferenceCheck:
         return None
 
     def _confirm_disagreement(self, position: int, along_ties: bool) -> _Measurement | None:
-        """Return a disagreement that shows in two directions whose slopes add up.
+        """Return a disagreement, if two directions show one and the function is linear in them.
 
-        Where they do not add up, as for a median at a tie, there is no gradient to compare with.
+        The slope along their sum must be the sum of their slopes. If it is not, as for a median at
+        a tie, the function has no gradient to compare with.
         """
         tried = (self._direction([position], along_ties) for _ in range(4))
         found = [(each[position], gap) for each in tried if (gap := self._disagreement(each))][:2]
@@ -129,7 +130,8 @@ class FiniteDifferenceCheck:
     def _is_flat(self, direction: Direction) -> bool:
         """Return whether each output is constant on at least one side. It may lie on a jump."""
         ahead, behind = (self._value(direction, h) for h in (_SHORTEST_STEP, -_SHORTEST_STEP))
-        moved = self._value(direction, _STEPS[-1])  # Outputs that have moved show their precision.
+        # This call also sets _is_integral and _is_in_float32, for outputs away from the center.
+        moved = self._value(direction, _STEPS[-1])
         if not (ahead.size and behind.size and moved.size):
             return False
         is_exact = self._is_integral or not self._is_in_float32
@@ -173,7 +175,7 @@ class FiniteDifferenceCheck:
         noise = (2.0**-21 if self._is_in_float32 else 2.0**-50) * norm(center) / step
         floor = math.hypot(*(self.floors[i] * norm(u) for i, u in direction.items()))
         roughness = 2 * np.abs(ahead - behind).sum() + 4 * np.abs(coarse - fine).sum()
-        # The true slope may then be steeper by any factor, as that of x / max(|x|, eps) at zero.
+        # If the function is this rough, its slope may be anything, as for x / max(|x|, eps) at 0.
         if roughness > slope + 100 * noise + self.rtol * floor:
             return None
         uncertainty = roughness + noise + self.rtol * (analytical_size + slope + floor)
@@ -184,7 +186,8 @@ class FiniteDifferenceCheck:
     def _value(self, direction: Direction, step: float) -> Array:
         """Return the terms of ``sum(cotangent * output)`` after a step along ``direction``.
 
-        The array is empty if the reference has no usable outputs there.
+        The array is empty if the reference has no usable outputs there. This also records whether
+        all the outputs are float32 values, and whether they are integers.
         """
         moved = {i: np.array(self.points[i] + step * u) for i, u in direction.items()}
         outputs = self.reference(moved)

@@ -35,8 +35,8 @@ def gradcheck(fn: Callable[..., Any], inputs: Any, **kwargs: Any) -> bool:
 
     This is ``torch.autograd.gradcheck`` with other defaults and a stricter fast mode. torch's fast
     mode can miss a backward pass that puts the right values in the wrong places, so dense inputs in
-    double precision are first searched for a wrong entry of the Jacobian. A failure of torch's fast
-    mode that its exhaustive mode does not confirm is dropped.
+    double precision are first searched for a wrong entry of the Jacobian. If torch's fast mode
+    fails but its exhaustive mode passes, the check passes.
 
     Args:
         fn: A function that returns a tensor or a tuple of tensors.

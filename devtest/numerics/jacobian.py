@@ -17,7 +17,8 @@ import torch
 
 from devtest.compare.host import PLAIN_TENSOR_TYPES
 
-# A multiple of the step. Rounding error shrinks at it and curvature grows, but a kink is unchanged.
+# A multiple of the step. A longer step has less rounding error and more error from curvature, but
+# the error from a kink stays the same.
 _LONG_STEP = 16
 # For each attempt, its multiple of the step and whether it gives more weight to small outputs.
 # One attempt may be misled by a kink or an error within tolerance, or two errors may cancel in it.
@@ -144,7 +145,7 @@ class _JacobianSearch:
         bend, far_central = (far_right - far_left) / (2 * _LONG_STEP), (far_right + far_left) / 2
         roughness = np.maximum(abs(right - bend - central), abs(far_central - central))
         rough = ~(roughness <= allowed)
-        # In the middle of a tie an entry is flat on both sides, and the kink is in other rows.
+        # At a tie, this row may be flat on both sides while another row has the kink.
         if rough[row] or (roughness[rough] > error / 4).any():
             return None
         output, part = _locate(row, self.outputs)
@@ -163,7 +164,7 @@ class _JacobianSearch:
         return self._per_element(column, gradient.__getitem__)
 
     def _per_element(self, column: int, value_at: Callable[[int], Any]) -> Any:
-        # The exhaustive check takes the slopes in both parts of a complex input as one number.
+        # Like torch's exhaustive check, combine the two slopes of a complex input into one number.
         _, part = _locate(column, self.inputs)
         if part is None:
             return value_at(column)
@@ -220,7 +221,7 @@ def _bisect(vector: Any, total: complex, gap: Callable[[Any], complex]) -> int:
 
 
 def _direction(size: int, seed: int) -> Any:
-    """Return random values of either sign, none so small that its position would not count."""
+    """Return random values of either sign, with magnitudes from 0.5 to 1."""
     values = np.random.default_rng(seed).uniform(-0.5, 0.5, size)
     return values + np.copysign(0.5, values)
 

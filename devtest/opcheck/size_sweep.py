@@ -12,7 +12,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 
 from devtest.compare.tolerance import is_inexact
 from devtest.opcheck.inputs.derived import DerivedInput, SeedSample, ValueChange, Variation
-from devtest.tensors.edge_cases import SPIKED
+from devtest.tensors.edge_cases import LARGE_LAST_ELEMENT
 
 # Just past a block of 1,024 threads, a tile of 4,096 or 16,384, and a grid of 65,535.
 _LENGTHS = (259, 1031, 4099, 16411, 70001)
@@ -117,7 +117,7 @@ def _variants_at_size(step: DerivedInput, index: int) -> Iterator[DerivedInput]:
     slots = step.sample.unstructured_floats
     if index in (1, 2, 3) and step.sizes and not step.order and slots:
         # Large values overflow a sum that is stored in 16 bits, though their mean would fit.
-        name = "large and negative" if step.values else SPIKED
+        name = "large and negative" if step.values else LARGE_LAST_ELEMENT
         yield step.replace(values=ValueChange(name, slots[:1]))
 
 

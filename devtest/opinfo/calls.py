@@ -24,7 +24,7 @@ __unittest = __tracebackhide__ = True
 LIBRARY_MODULES = ("torch.", "devtest.", "functools")
 """The prefixes of the modules whose frames are not part of an operator's own code."""
 
-_IDENTICAL = CompareOptions(handlers=BY_VALUE, given=EXACT)
+_IDENTICAL = CompareOptions(handlers=BY_VALUE, explicit_tolerance=EXACT)
 
 
 # Finding an operator and its parameters
@@ -160,7 +160,7 @@ def clone_with_strides(leaf: Any) -> Any:
 def describe_change(now: torch.Tensor, before: torch.Tensor) -> str | None:
     """Describe how a tensor has changed, if it has. The test's tolerances do not apply."""
     comparison = compare(now, before, _IDENTICAL)
-    return comparison.describe() if comparison.total else None
+    return comparison.describe() if comparison.mismatch_count else None
 
 
 def summarize(error: BaseException) -> str:

@@ -41,9 +41,9 @@ class Sim(Accelerator):
         return any(each.was_used for each in usage)
 
     def recoverable_errors(self) -> AbstractContextManager[None]:
-        from devtest.sim.launch import fault
+        from devtest.sim.launch import device_assert
 
-        return fault.disarmed()
+        return device_assert.raising_at_once()
 
 
 def enable_sim() -> None:

@@ -1,8 +1,8 @@
 """Installing sim into torch, with the parts that torch's support for Python back ends lacks.
 
-Those are a device guard that never throws, an autograd engine that needs no device thread, the
-storage methods that would call an allocator, ``torch.Generator("sim")``, and the C functions behind
-``torch.accelerator``.
+Those parts are a device guard that never throws, an autograd engine that needs no device thread,
+the storage methods that would call an allocator, ``torch.Generator("sim")``, and the C functions
+behind ``torch.accelerator``.
 """
 
 import ctypes
@@ -26,7 +26,7 @@ from devtest.sim.launch import SimGenerator
 
 def install() -> None:
     """Register sim as the PrivateUse1 back end, with its kernels."""
-    _install_backward()  # It has to run a backward pass while the device is still unknown.
+    _install_backward()  # First, since it runs a backward pass before torch knows of sim.
     _setup_privateuseone_for_python_backend(NAME, module, device_guard=SimDeviceGuard())
     torch.utils.generate_methods_for_privateuse1_backend(
         for_tensor=False, for_module=False, for_packed_sequence=False, for_storage=True
@@ -38,10 +38,13 @@ def install() -> None:
     _install_accelerator()
 
 
-# The device guard. torch asks it for the device type from C++ code in which an exception aborts the
-# process. Two ordinary things would raise one: the error of a backward hook, which is still set
-# while the engine unwinds, and a signal such as Ctrl-C, whose handler pybind runs just after it
-# has looked up `type_`. So that lookup catches both, and defers them.
+# The device guard
+#
+# torch calls the guard's `type_` from C++ code in which any exception aborts the process. Two
+# ordinary things would raise one there:
+# - the error of a backward hook, which is still set while the autograd engine unwinds;
+# - a signal such as Ctrl-C, whose handler pybind runs just after it has looked up `type_`.
+# So `type_` is a property that catches both, and saves them to be raised later.
 
 _device_type = itertools.repeat(_C._autograd.DeviceType.PrivateUse1).__next__
 
@@ -55,7 +58,7 @@ _deferred = _DeferredErrors()
 
 
 class _Interrupt(BaseException):
-    """Produces the deferred interrupt when it is raised, since the C API accepts only a class."""
+    """Raising this class raises the deferred interrupt. The C API cannot raise an instance."""
 
     def __new__(cls, *args: object) -> Any:
         return _deferred.interrupt
@@ -116,8 +119,8 @@ class SimEngine(_C._ImperativeEngine):
 
 
 def _install_backward() -> None:
-    # The first backward pass starts a thread for each known device, after which no forked child
-    # may use autograd.
+    # The first backward pass starts a thread for each known device, and a process with such threads
+    # cannot use autograd in a forked child. So run that pass now, while there is no device.
     with torch.inference_mode(False), torch.enable_grad():
         torch.ones((), device="cpu", requires_grad=True).backward()
     torch.autograd.Variable._execution_engine = SimEngine()
@@ -146,7 +149,7 @@ def _storage_new(cls: type[UntypedStorage], *args: Any, **kwargs: Any) -> Any:
 def _allocate(index: int, size_or_bytes: Any = 0) -> UntypedStorage:
     host = UntypedStorage(size_or_bytes)
     if isinstance(size_or_bytes, int):
-        memory.poison(host, torch.uint8)
+        memory.fill_uninitialized(host, torch.uint8)
     return memory.adopt(memory.flat_tensor(host, torch.uint8), index)
 
 
@@ -174,12 +177,12 @@ def _resize_on_sim(storage: UntypedStorage, size: int) -> UntypedStorage:
     host = memory.buffer_of(storage).host
     before = host.nbytes()
     host.resize_(size)
-    memory.poison(host, torch.uint8, before)
+    memory.fill_uninitialized(host, torch.uint8, before)
     return memory.sync_storage(storage)
 
 
 def _pickle_storage(storage: UntypedStorage) -> Any:
-    """Send another process a copy. Raising here would leave that process waiting on its queue."""
+    """Pickle a sim storage as a copy. Raising would leave the receiver waiting on its queue."""
     if storage.device.type != NAME:
         return reduce_storage(storage)
     return operator.methodcaller("to", device=storage.device), (storage.cpu(),)

@@ -49,7 +49,7 @@ def key_set(*names: str) -> _C.DispatchKeySet:
     return functools.reduce(operator.or_, sets)
 
 
-CPU = key_set("CPU")
+CPU_KEYS = key_set("CPU")
 _ABOVE_KERNELS = key_set(
     *("AutogradFunctionality", "AutogradOther", "ADInplaceOrView"),
     *("AutocastCPU", "AutocastPrivateUse1", "Python", "PythonTLSSnapshot"),
@@ -65,10 +65,10 @@ def uncompiled(function: F) -> F:
 
 
 def uninterrupted(function: F) -> F:
-    """Keep signal handlers from running inside a function that has no call and no loop.
+    """Keep signal handlers from running inside a function, which must have no call and no loop.
 
-    Apart from those, the interpreter checks for signals only in a function's first instruction,
-    ``RESUME``. This changes that instruction's argument so that it skips the check.
+    Python checks for signals at calls, at loops, and on entry to a function. This removes the check
+    on entry, by changing the argument of the first instruction, ``RESUME``.
     """
     code = function.__code__
     if code.co_code[0] == dis.opmap["RESUME"]:
@@ -80,8 +80,8 @@ def uninterrupted(function: F) -> F:
 def hidden_from_modes(function: Callable[..., Any]) -> Callable[..., Any]:
     """Hide a kernel's torch calls from autograd, autocast, modes and subclasses.
 
-    They have seen the operator already, and would not see inside a compiled kernel. For the same
-    reason, the traceback of one of torch's errors ends at the line that called the operator.
+    They have seen the operator already, and would not see inside a compiled kernel. The kernel's
+    frames are also removed from the traceback of torch's errors.
     """
 
     @uncompiled

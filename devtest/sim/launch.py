@@ -22,8 +22,9 @@ from devtest.sim.memory import HOST
 
 Function = Callable[..., Any]
 
-_LIBRARIES = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(__file__) + os.sep)
-# The arguments whose values a GPU checks inside the kernel: of any operator, and of certain ones.
+_LIBRARY_FOLDERS = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(__file__) + os.sep)
+# The arguments whose values a GPU checks inside the kernel. _INDEX_NAMES applies to every operator,
+# and _CHECKED_VALUES to the operators that it names.
 _INDEX_NAMES = ("index", "indices", "target")
 _CHECKED_VALUES = {
     "_assert_async": ("self",),
@@ -31,14 +32,14 @@ _CHECKED_VALUES = {
     "multinomial": ("self",),
 }
 # CUDA's kernels move these inputs to the device themselves.
-_FROM_HOST = {
+_MAY_BE_ON_CPU = {
     "index": ("indices",),
     "_index_put_impl_": ("indices",),
     "bernoulli_": ("p",),
     "_ctc_loss": ("input_lengths", "target_lengths"),
     "_ctc_loss_backward": ("input_lengths", "target_lengths"),
 }
-_WAITING_TAGS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+_SYNCHRONIZING_TAGS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 
 class ArgumentTraits(NamedTuple):
@@ -47,7 +48,7 @@ class ArgumentTraits(NamedTuple):
     name: str
     is_tensor: bool
     is_written: bool
-    may_be_on_host: bool
+    may_be_on_cpu: bool
     is_checked: bool
     """Whether a GPU checks its values inside the kernel."""
 
@@ -57,7 +58,7 @@ class OpTraits(NamedTuple):
 
     name: str
     parameters: dict[str, ArgumentTraits]
-    waits: bool
+    synchronizes: bool
     """Whether the host needs a value from the device before the operator can return."""
     is_random: bool
 
@@ -73,14 +74,14 @@ def traits_of(op: OpOverload) -> OpTraits:
             argument.name,
             is_tensor=str(argument.type) in ("Tensor", "Optional[Tensor]"),
             is_written=is_written,
-            may_be_on_host=argument.name in _FROM_HOST.get(name, ()),
+            may_be_on_cpu=argument.name in _MAY_BE_ON_CPU.get(name, ()),
             is_checked=not is_written and argument.name in checked,
         )
     return OpTraits(
         name,
         parameters,
         # `index` has such a tag only because it also accepts masks.
-        waits=name != "index" and not _WAITING_TAGS.isdisjoint(op.tags),
+        synchronizes=name != "index" and not _SYNCHRONIZING_TAGS.isdisjoint(op.tags),
         is_random=torch.Tag.nondeterministic_seeded in op.tags,
     )
 
@@ -103,8 +104,8 @@ class KernelCall:
         self._written: list[Tensor] = []
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if fault.reported or self._traits.waits:
-            fault.synchronize()
+        if device_assert.reported or self._traits.synchronizes:
+            device_assert.synchronize()
         parameters = self._traits.parameters
         positional = list(map(self._to_host, args, parameters.values()))
         named = {name: self._to_host(value, parameters[name]) for name, value in kwargs.items()}
@@ -122,21 +123,22 @@ class KernelCall:
     def _to_host(self, value: Any, parameter: ArgumentTraits) -> Any:
         """Return what the CPU's kernel gets in place of an argument."""
         if isinstance(value, Tensor):
-            return self._alias(value, parameter)
+            self._check_same_device(value, parameter)
+            return value if value.is_cpu else self._alias(value, parameter)
         if isinstance(value, list):
             return [self._to_host(item, parameter) for item in value]
         if isinstance(value, torch.device):
             self._device = torch.device(NAME, index_of(value))
             return HOST
         if parameter.is_tensor and value is not None and self._function is self._op:
-            self._function = self._op.overloadpacket  # torch has unwrapped a scalar.
+            # torch passed a Python number for a Tensor parameter, which needs another overload.
+            self._function = self._op.overloadpacket
         return value
 
-    def _alias(self, tensor: Tensor, parameter: ArgumentTraits) -> Tensor:
-        if tensor.is_cpu and (
-            parameter.may_be_on_host or not (tensor.ndim or parameter.is_written)
-        ):
-            return tensor
+    def _check_same_device(self, tensor: Tensor, parameter: ArgumentTraits) -> None:
+        """Raise if a tensor is on another device than the earlier ones. CPU scalars are allowed."""
+        if tensor.is_cpu and (parameter.may_be_on_cpu or not (tensor.ndim or parameter.is_written)):
+            return
         if self._device is None:
             self._device = tensor.device
         elif tensor.device != self._device:
@@ -145,8 +147,9 @@ class KernelCall:
                 f"{self._device} and {tensor.device}! (when checking argument {parameter.name} of "
                 f"{self._op})"
             )
-        if tensor.is_cpu:  # The check above will raise at the first sim tensor.
-            return tensor
+
+    def _alias(self, tensor: Tensor, parameter: ArgumentTraits) -> Tensor:
+        """Return a CPU tensor that shares the memory of a sim tensor."""
         # A tensor that is passed twice has one alias, since kernels test for identity.
         alias = self._aliases.get(id(tensor))
         if alias is None:
@@ -157,29 +160,29 @@ class KernelCall:
         return alias
 
     def _execute(self, args: list[Any], kwargs: dict[str, Any]) -> Any:
-        if fault.description is not None:
+        if device_assert.description is not None:
             # Results can no longer be read, and an unchecked bad index could crash the process.
             try:
                 return self._call_with_valid_values(args, kwargs)
             except Exception:
-                fault.synchronize()
+                device_assert.synchronize()
         try:
             return self._call(args, kwargs)
         except (IndexError, RuntimeError) as error:
             has_checks = any(each.is_checked for each in self._traits.parameters.values())
-            if not (has_checks and fault.is_armed):
+            if not (has_checks and device_assert.defers_errors):
                 raise
             first_error = error
         try:
             result = self._call_with_valid_values(args, kwargs)
         except (IndexError, RuntimeError):
             raise first_error from None
-        fault.trigger(self._op, first_error)
+        device_assert.record(self._op, first_error)
         return result
 
     def _call_with_valid_values(self, args: list[Any], kwargs: dict[str, Any]) -> Any:
         valid = [
-            _valid_stand_in(self._traits.name, value) if parameter.is_checked else value
+            _with_valid_values(self._traits.name, value) if parameter.is_checked else value
             for value, parameter in zip(args, self._traits.parameters.values(), strict=False)
         ]
         return self._call(valid, kwargs)
@@ -231,13 +234,13 @@ class SimGenerator(_C.Generator):
         return torch.device(NAME, self._index)
 
     def clone_state(self) -> _C.Generator:
-        return _restored(self._index, self.get_state())
+        return _generator_with_state(self._index, self.get_state())
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _restored, (self._index, self.get_state())
+        return _generator_with_state, (self._index, self.get_state())
 
 
-def _restored(index: int, state: torch.Tensor) -> _C.Generator:
+def _generator_with_state(index: int, state: torch.Tensor) -> _C.Generator:
     return SimGenerator(index).set_state(state)
 
 
@@ -261,22 +264,22 @@ def _as_cpu_default(generator: SimGenerator) -> Iterator[None]:
 
 
 class DeviceAssertState:
-    """The first assert that failed in this process. It is never cleared."""
+    """The first device-side assert that failed in this process. It is never cleared."""
 
     description: str | None = None
     reported = False
-    is_armed = True
+    defers_errors = True
 
     @contextlib.contextmanager
-    def disarmed(self) -> Iterator[None]:
-        """Let kernels raise the CPU's errors at once, in place of asserting."""
-        was_armed, self.is_armed = self.is_armed, False
+    def raising_at_once(self) -> Iterator[None]:
+        """Let kernels raise the CPU's errors at once, and not defer them as asserts."""
+        previous, self.defers_errors = self.defers_errors, False
         try:
             yield
         finally:
-            self.is_armed = was_armed
+            self.defers_errors = previous
 
-    def trigger(self, op: object, error: Exception) -> None:
+    def record(self, op: object, error: Exception) -> None:
         if self.description is None:
             self.description = f"{op}, called at {_call_site()}: {error}"
 
@@ -288,17 +291,17 @@ class DeviceAssertState:
             ) from None
 
 
-fault = DeviceAssertState()
+device_assert = DeviceAssertState()
 
 
-def _valid_stand_in(op_name: str, value: Any) -> Any:
+def _with_valid_values(op_name: str, value: Any) -> Any:
     """Return a replacement for a checked input, with values that pass every assert.
 
     If the call succeeds with these, its error depended on the data, and a GPU would assert. Any
     other error is about shapes or dtypes, and a GPU's host code would raise it at once.
     """
     if isinstance(value, list):
-        return [_valid_stand_in(op_name, item) for item in value]
+        return [_with_valid_values(op_name, item) for item in value]
     if not isinstance(value, torch.Tensor):
         return value
     if op_name in _CHECKED_VALUES:
@@ -308,6 +311,6 @@ def _valid_stand_in(op_name: str, value: Any) -> Any:
 
 def _call_site() -> str:
     frame = sys._getframe()
-    while frame.f_back and frame.f_code.co_filename.startswith(_LIBRARIES):
+    while frame.f_back and frame.f_code.co_filename.startswith(_LIBRARY_FOLDERS):
         frame = frame.f_back
     return f"{frame.f_code.co_filename}:{frame.f_lineno}"

@@ -1,7 +1,7 @@
 """Device memory, which is host memory that a sim storage points at, and CPU views of sim tensors.
 
-Fresh memory is poisoned, and its size is counted. Call these functions from a kernel that is
-``hidden_from_modes``.
+Uninitialized memory is filled with NaN or the largest integer, and the bytes in use are counted.
+Call these functions from a kernel that is ``hidden_from_modes``.
 """
 
 import ctypes
@@ -12,12 +12,12 @@ from typing import Any
 import torch
 from torch import _C, Tensor
 
-from devtest.sim.dispatch import COUNT, CPU, NAME, uncompiled, uninterrupted
+from devtest.sim.dispatch import COUNT, CPU_KEYS, NAME, uncompiled, uninterrupted
 
 HOST = torch.device("cpu")
 
 _SIGNED = (torch.int8, torch.int16, torch.int32, torch.int64)
-_POISON_VALUES = {torch.bool: True, **{dtype: torch.iinfo(dtype).max for dtype in _SIGNED}}
+_FILL_VALUES = {torch.bool: True, **{dtype: torch.iinfo(dtype).max for dtype in _SIGNED}}
 _SET = torch.ops.aten.set_.source_Storage_storage_offset
 _DLPACK_EXTENSION_DEVICE = 12
 _DLPACK_DEVICE_OFFSET = ctypes.sizeof(ctypes.c_void_p)
@@ -41,9 +41,9 @@ usage = [MemoryUsage() for _ in range(COUNT)]
 
 
 class HostBuffer:
-    """The owner of the host memory behind one sim storage, which holds only its address.
+    """Owns the host memory behind one sim storage. The storage itself holds only an address.
 
-    It is an attribute of the storage's Python object, which torch keeps alive with the storage.
+    The buffer is an attribute of the storage's Python object, which torch keeps alive.
     """
 
     def __init__(self, tensor: Tensor, counter: MemoryUsage) -> None:
@@ -72,7 +72,7 @@ def adopt(tensor: Tensor, index: int) -> torch.UntypedStorage:
 def buffer_of(storage: Any) -> HostBuffer:
     """Return the buffer behind a sim storage."""
     buffer: HostBuffer | None = getattr(storage, "_sim_buffer", None)
-    if buffer is None:  # torch made it around an address, as for DLPack, so it is not counted.
+    if buffer is None:  # torch made the storage from an address, as for DLPack. Do not count it.
         if storage.nbytes() and not storage.data_ptr():
             raise RuntimeError("A tensor on sim has no memory behind it.")
         data = flat_tensor(_storage_over(storage, HOST), torch.uint8)
@@ -86,7 +86,7 @@ def sync_storage(storage: torch.UntypedStorage) -> torch.UntypedStorage:
     if storage.nbytes() == buffer.host.nbytes():
         return storage
     moved = buffer.as_sim_storage(storage.device.index)
-    if not hasattr(storage, "_swap_data_ptr_"):  # Kernels use the buffer, so they still work.
+    if not hasattr(storage, "_swap_data_ptr_"):  # Before torch 2.13. Kernels use only the buffer.
         return moved
     # A swap needs equal sizes, or one side empty.
     storage._swap_data_ptr_(_C._construct_storage_from_data_pointer(0, storage.device, 0))
@@ -99,12 +99,12 @@ def flat_tensor(host: torch.UntypedStorage, dtype: torch.dtype) -> Tensor:
     return torch.empty(0, dtype=dtype, device=HOST).set_(host)
 
 
-def poison(host: torch.UntypedStorage, dtype: torch.dtype, start: int = 0) -> None:
+def fill_uninitialized(host: torch.UntypedStorage, dtype: torch.dtype, start: int = 0) -> None:
     """Fill a CPU storage, from byte ``start`` on, with values that will be noticed."""
     if host.nbytes() <= start:
         return
-    if dtype in _POISON_VALUES:
-        flat_tensor(host, dtype)[-(-start // dtype.itemsize) :].fill_(_POISON_VALUES[dtype])
+    if dtype in _FILL_VALUES:
+        flat_tensor(host, dtype)[-(-start // dtype.itemsize) :].fill_(_FILL_VALUES[dtype])
     else:  # All ones: a NaN, or the largest unsigned integer.
         flat_tensor(host, torch.uint8)[start:].fill_(0xFF)
 
@@ -119,7 +119,7 @@ def on_host(tensor: Tensor) -> Tensor:
     base = buffer.tensor
     if base.dtype is not tensor.dtype:
         base = flat_tensor(buffer.host, tensor.dtype)
-    # Unlike set_, this refuses a storage that has become too small.
+    # Unlike set_, as_strided raises if the storage has become too small.
     alias = base.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
     if tensor.is_conj() or tensor.is_neg():
         _copy_conj_and_neg(tensor, alias)
@@ -158,7 +158,7 @@ def write_back(tensor: Tensor, alias: Tensor) -> None:
 
 def set_storage_like(tensor: Tensor, storage: torch.UntypedStorage, like: Tensor) -> None:
     """Call the CPU's ``set_``, which reads no data, with the geometry of ``like``."""
-    _SET.redispatch(CPU, tensor, storage, like.storage_offset(), like.shape, like.stride())
+    _SET.redispatch(CPU_KEYS, tensor, storage, like.storage_offset(), like.shape, like.stride())
 
 
 def unsupported_layout_error(subject: object) -> NotImplementedError:

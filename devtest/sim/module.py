@@ -10,7 +10,7 @@ from torch import Stream as Stream
 
 from devtest.sim import dispatch, memory, operators
 from devtest.sim.dispatch import NAME, DeviceLike, index_of
-from devtest.sim.launch import default_generators, fault
+from devtest.sim.launch import default_generators, device_assert
 
 _initialized = True  # Without it, checkpointing would not replay this device's random numbers.
 
@@ -68,7 +68,7 @@ def device(device: DeviceLike) -> Iterator[None]:
 def synchronize(device: DeviceLike = None) -> None:
     """Raise if a device-side assert has failed, on either device."""
     index_of(device)
-    fault.synchronize()
+    device_assert.synchronize()
 
 
 def current_stream(device: DeviceLike = None) -> Stream:
@@ -92,7 +92,7 @@ class Event(torch.Event):
         self._seconds = time.perf_counter()
 
     def synchronize(self) -> None:
-        fault.synchronize()
+        device_assert.synchronize()
 
     def elapsed_time(self, end_event: "Event") -> float:  # type: ignore[override]
         """Return the milliseconds from this event to ``end_event``."""

@@ -12,7 +12,7 @@ from torch._ops import OpOverload
 
 from devtest.sim import memory
 from devtest.sim.dispatch import (
-    CPU,
+    CPU_KEYS,
     NAME,
     current,
     hidden_from_modes,
@@ -20,7 +20,7 @@ from devtest.sim.dispatch import (
     key_set,
     uncompiled,
 )
-from devtest.sim.launch import Function, fault, kernel_for, traits_of
+from devtest.sim.launch import Function, device_assert, kernel_for, traits_of
 from devtest.sim.memory import HOST
 from devtest.tensors.tree import leaves, map_leaves
 
@@ -83,10 +83,12 @@ def _is_composite(op: OpOverload) -> bool:
 
 def _special_kernels() -> dict[OpOverload, Function]:
     on_host: dict[OpOverload, Function] = {
-        aten.empty.memory_format: functools.partial(_poisoned, aten.empty.memory_format),
-        aten.empty_strided.default: functools.partial(_poisoned, aten.empty_strided.default),
+        aten.empty.memory_format: functools.partial(_allocate_and_fill, aten.empty.memory_format),
+        aten.empty_strided.default: functools.partial(
+            _allocate_and_fill, aten.empty_strided.default
+        ),
         aten.resize_.default: _resize,
-        aten._efficientzerotensor.default: aten.zeros.default,  # The real one has no memory.
+        aten._efficientzerotensor.default: aten.zeros.default,  # A ZeroTensor has no memory.
         aten._lazy_clone.default: aten.clone.default,
     }
     return {
@@ -103,14 +105,14 @@ def _special_kernels() -> dict[OpOverload, Function]:
 
 def _view(op: OpOverload) -> Function:
     """Return the CPU's kernel of a view. It reads no data, so it accepts a sim tensor."""
-    return hidden_from_modes(lambda *args, **kwargs: op.redispatch(CPU, *args, **kwargs))
+    return hidden_from_modes(lambda *args, **kwargs: op.redispatch(CPU_KEYS, *args, **kwargs))
 
 
-def _poisoned(allocate: Function, *args: Any, **options: Any) -> Tensor:
+def _allocate_and_fill(allocate: Function, *args: Any, **options: Any) -> Tensor:
     if options.get("pin_memory"):
         raise RuntimeError("Only dense CPU tensors can be pinned")
     fresh: Tensor = allocate(*args, **options)
-    memory.poison(fresh.untyped_storage(), fresh.dtype)
+    memory.fill_uninitialized(fresh.untyped_storage(), fresh.dtype)
     return fresh
 
 
@@ -118,7 +120,7 @@ def _resize(alias: Tensor, size: list[int], **options: Any) -> Tensor:
     host = alias.untyped_storage()
     before = host.nbytes()
     alias.resize_(size, **options)
-    memory.poison(host, alias.dtype, before)
+    memory.fill_uninitialized(host, alias.dtype, before)
     return alias
 
 
@@ -133,7 +135,7 @@ def _set_storage(tensor: Tensor, storage: Any, *geometry: Any) -> Tensor:
     before = host.nbytes()
     alias = torch.empty(0, dtype=tensor.dtype, device=HOST)
     aten.set_.source_Storage_storage_offset(alias, host, *geometry)
-    memory.poison(host, tensor.dtype, before)
+    memory.fill_uninitialized(host, tensor.dtype, before)
     memory.set_storage_like(tensor, memory.sync_storage(storage), alias)
     return tensor
 
@@ -158,7 +160,7 @@ def _install_transfers() -> None:
 def follow_current_device() -> None:
     """Make ``.to("sim")`` mean the current device, where torch would always pick ``sim:0``.
 
-    It slows every ``to`` in the process, so it waits until a device other than 0 is selected.
+    This slows every ``to`` in the process, so it is called only once ``sim:1`` is selected.
     """
     for op in (aten.to.device, aten.to.dtype_layout):
         _register(op, functools.partial(_to, op), "CPU", "AutogradCPU", _KEY, _AUTOGRAD_KEY)
@@ -176,8 +178,10 @@ def _to(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
 
 
 def _copy(target: Tensor, source: Any, non_blocking: bool = False) -> Tensor:
-    is_tensor = isinstance(source, Tensor)  # torch unwraps a scalar.
-    _wait(source.device if is_tensor else target.device, target.device, non_blocking)
+    is_tensor = isinstance(source, Tensor)  # torch may pass a Python number.
+    _synchronize_for_copy(
+        source.device if is_tensor else target.device, target.device, non_blocking
+    )
     _on_cpu(target).copy_(_on_cpu(source) if is_tensor else source)
     return target
 
@@ -191,17 +195,17 @@ def _to_copy(
     **options: Any,
 ) -> Tensor:
     device = device or source.device
-    _wait(source.device, device, non_blocking)
+    _synchronize_for_copy(source.device, device, non_blocking)
     if device.type != NAME:
         return aten._to_copy.default(_on_cpu(source), device=device, **options)  # type: ignore[no-any-return]
     index = index_of(device)
     return memory.on_device(aten._to_copy.default(_on_cpu(source), device=HOST, **options), index)
 
 
-def _wait(source: torch.device, target: torch.device, non_blocking: bool) -> None:
-    """Synchronize if this copy would on a GPU. Any copy to the host does, as its data is read."""
-    if fault.reported or target == HOST or (source == HOST and not non_blocking):
-        fault.synchronize()
+def _synchronize_for_copy(source: torch.device, target: torch.device, non_blocking: bool) -> None:
+    """Synchronize on any copy to the host, and on a blocking copy from the host."""
+    if device_assert.reported or target == HOST or (source == HOST and not non_blocking):
+        device_assert.synchronize()
 
 
 def _on_cpu(tensor: Tensor) -> Tensor:
@@ -240,7 +244,7 @@ def _lstm(
     input_bias: Tensor | None = None,
     hidden_bias: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    gates = _biased(from_input, input_bias) + _biased(from_hidden, hidden_bias)
+    gates = _add_bias(from_input, input_bias) + _add_bias(from_hidden, hidden_bias)
     input_gate, forget_gate, candidate, output_gate = gates.chunk(4, dim=1)
     cell = forget_gate.sigmoid() * cell + input_gate.sigmoid() * candidate.tanh()
     return output_gate.sigmoid() * cell.tanh(), cell, cell.new_empty(0)
@@ -254,13 +258,13 @@ def _gru(
     input_bias: Tensor | None = None,
     hidden_bias: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    input_reset, input_update, input_new = _biased(from_input, input_bias).chunk(3, dim=1)
-    hidden_reset, hidden_update, hidden_new = _biased(from_hidden, hidden_bias).chunk(3, dim=1)
+    input_reset, input_update, input_new = _add_bias(from_input, input_bias).chunk(3, dim=1)
+    hidden_reset, hidden_update, hidden_new = _add_bias(from_hidden, hidden_bias).chunk(3, dim=1)
     new = (input_new + (input_reset + hidden_reset).sigmoid() * hidden_new).tanh()
     return new + (input_update + hidden_update).sigmoid() * (hidden - new), hidden.new_empty(0)
 
 
-def _biased(gates: Tensor, bias: Tensor | None) -> Tensor:
+def _add_bias(gates: Tensor, bias: Tensor | None) -> Tensor:
     return gates if bias is None else gates + bias
 
 
@@ -269,13 +273,13 @@ def _biased(gates: Tensor, bias: Tensor | None) -> Tensor:
 _AUTOCAST_KEY = "AutocastPrivateUse1"
 _AUTOCAST_KEY_SET = key_set(_AUTOCAST_KEY)
 
-_LOWER_FAMILIES = ("conv", "mm", "mv", "matmul", "_cell", "attention")
+_LOWER_PRECISION_SUBSTRINGS = ("conv", "mm", "mv", "matmul", "_cell", "attention")
 _LOWER_PRECISION = ("addr", "einsum", "linalg_multi_dot", "linalg_vecdot", "linear", "prelu")
 _PROMOTED = (
     *("addcdiv", "addcmul", "atan2", "bilinear", "cross", "dot", "grid_sampler", "index_put"),
     *("scatter_add", "tensordot", "vdot"),
 )
-_ACCUMULATED = (
+_FLOAT32_RESULT = (
     *("cumprod", "cumsum", "linalg_matrix_norm", "linalg_vector_norm", "log_softmax", "prod"),
     *("softmax", "sum"),
 )
@@ -297,7 +301,7 @@ def _autocast(op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
         )
     arguments, narrow = (args, kwargs), torch.get_autocast_dtype(NAME)
     with _C.DisableTorchFunction(), _C._ExcludeDispatchKeyGuard(_AUTOCAST_KEY_SET):
-        if name in _ACCUMULATED:  # Ask for a float32 result, unless the caller chose a dtype.
+        if name in _FLOAT32_RESULT:  # Ask for a float32 result, unless the caller chose a dtype.
             has_dtype = any(isinstance(x, torch.dtype) for x in leaves(arguments))
             if _is_castable(args[0]) and not has_dtype:
                 kwargs["dtype"] = torch.float32
@@ -305,7 +309,9 @@ def _autocast(op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
         if name in _PROMOTED:
             is_lowered = all(x.dtype is narrow for x in leaves(arguments) if _is_castable(x))
         else:
-            is_lowered = name in _LOWER_PRECISION or any(part in name for part in _LOWER_FAMILIES)
+            is_lowered = name in _LOWER_PRECISION or any(
+                part in name for part in _LOWER_PRECISION_SUBSTRINGS
+            )
         dtype = narrow if is_lowered else torch.float32
         args, kwargs = map_leaves(lambda x: x.to(dtype) if _is_castable(x) else x, arguments)
         return op(*args, **kwargs)
@@ -320,7 +326,7 @@ def _is_castable(value: object) -> bool:
     )
 
 
-# torch.distributed, for which gloo works on the CPU aliases
+# torch.distributed. Collectives run in gloo, on the CPU aliases.
 
 
 def _install_collectives() -> None:

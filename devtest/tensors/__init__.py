@@ -1,1 +1,7 @@
-"""Sets of dtypes, and helpers that create, convert and walk tensors."""
+"""Helpers for tensors and dtypes.
+
+- ``creation`` has ``make_tensor``, and other functions that create tensors.
+- ``dtype_sets`` has the named sets of dtypes, and conversion to and from NumPy.
+- ``edge_cases`` has the values and memory layouts that operators are tested on.
+- ``tree`` walks nested containers.
+"""

@@ -139,7 +139,7 @@ def random_coo(
     device: Device,
     dtype: torch.dtype,
 ) -> torch.Tensor:
-    """Return a sparse tensor of ``nnz`` values in [-1, 1). If uncoalesced, indices come twice."""
+    """Return a sparse tensor of ``nnz`` values in [-1, 1). If uncoalesced, indices are repeated."""
     if nnz and 0 in shape[:sparse_dim]:
         raise ValueError(f"A tensor of shape {tuple(shape)} has no room for entries. Pass nnz=0.")
     values = make_tensor(nnz, *shape[sparse_dim:], device=device, dtype=dtype, low=-1, high=1)
@@ -200,7 +200,7 @@ class FloatFormat(NamedTuple):
         return least, greatest
 
 
-# The widths are spelled out because finfo.eps is wrong for float8_e5m2fnuz.
+# The numbers of fraction bits are listed because finfo.eps is wrong for float8_e5m2fnuz.
 FLOAT_FORMATS = {
     dtype: FloatFormat(bits, torch.finfo(dtype).tiny, torch.finfo(dtype).max)
     for bits, dtypes in {
@@ -261,7 +261,7 @@ def _nearest_nonzero(step: float, least: float, greatest: float) -> float:
 def _sampler(
     dtype: torch.dtype, low: float | None, high: float | None, exclude_zero: bool
 ) -> _Sampler:
-    """Validate the arguments, and work out all that does not depend on the shape or device."""
+    """Validate the range, and return a function that draws tensors from it."""
     if dtype is torch.bool:
         low, high = 0 if low is None else low, 2 if high is None else high
         holds_an_integer = low < high and (high - low >= 1 or math.ceil(low) < high)
@@ -313,7 +313,8 @@ def _float_sampler(dtype: torch.dtype, low: float, high: float, exclude_zero: bo
     # uniform_ refuses a range whose width overflows the dtype.
     scale = 2 if high - low >= form.max and not is_float8 else 1
     low, high = low / scale, high / scale
-    # The kernel holds its bounds in float32 or wider, and gives nothing below the rounded `low`.
+    # Clamping is skipped on the CPU if no value can be out of range. The least value that uniform_
+    # gives is `low`, rounded first to float32 or wider, and then to the dtype.
     working = max(form, FLOAT_FORMATS[torch.float32])
     lowest = scale * form.snap(working.snap(low, round), round)
     in_range_on_cpu = _CPU_EXCLUDES_HIGH and not is_float8 and ends[0] <= lowest <= ends[1]

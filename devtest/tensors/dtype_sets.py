@@ -262,7 +262,7 @@ def numpy_to_torch_dtype(np_dtype: Any) -> torch.dtype:
 
 
 def has_corresponding_torch_dtype(np_dtype: Any) -> bool:
-    """Say whether torch has a dtype that corresponds to a NumPy one.
+    """Return whether torch has a dtype that corresponds to a NumPy one.
 
     Args:
         np_dtype: A NumPy dtype or scalar type, or anything else that ``np.dtype`` accepts.

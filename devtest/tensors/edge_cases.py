@@ -1,9 +1,9 @@
 """The catalogue of edge cases: the values and memory layouts on which kernels tend to go wrong.
 
-There are two forms of each. ``special_values`` and ``elementwise_layouts`` make inputs from
-nothing, for the reference inputs of an ``OpInfo``. ``VALUE_TRANSFORMS`` and ``LAYOUTS`` change an
-existing tensor, which is how ``check_op`` derives inputs from a user's samples. The names of the
-entries appear in failure messages, as in "x with a NaN".
+``special_values`` and ``elementwise_layouts`` create new tensors, for the reference inputs of an
+``OpInfo``. ``VALUE_TRANSFORMS`` and ``LAYOUTS`` change an existing tensor, which is how
+``check_op`` derives inputs from a user's samples. The names of the entries appear in failure
+messages, as in "x with a NaN".
 """
 
 import itertools
@@ -110,12 +110,12 @@ def _zero_first_row(x: torch.Tensor, noise: torch.Tensor) -> torch.Tensor:
     return x
 
 
-# The entries that callers single out.
-SCALED_UP = "times 300"
+# The names of the entries that other modules refer to.
+SCALED_UP = "scaled up"
 SCALED_DOWN = "times 0.001"
 MOSTLY_MASKED = "mostly -inf"
-SPIKED = "ending with a spike"
-"""For long inputs, in which the last few elements are otherwise lost in the rest's rounding."""
+LARGE_LAST_ELEMENT = "with a large last element"
+"""For long inputs, where dropping an ordinary last element would stay within the tolerance."""
 
 SCALINGS = (SCALED_UP, SCALED_DOWN)
 FINITE: dict[str, ValueTransform] = {
@@ -133,7 +133,7 @@ FINITE: dict[str, ValueTransform] = {
     "half zeros": lambda x, noise: x.masked_fill(noise < 0.5, 0),
     "with -0.0": lambda x, noise: (-x.abs() - 0.1).masked_fill(noise < 0.3, -0.0),
 }
-WIDE: dict[str, ValueTransform] = {
+FOR_WIDE_DTYPES: dict[str, ValueTransform] = {
     "far from zero": lambda x, noise: x + 1000 * _magnitude(x),
     "times 1e-8": lambda x, noise: x * 1e-8,
 }
@@ -154,14 +154,14 @@ BOOLS: dict[str, ValueTransform] = {
     "with a row all True": lambda x, noise: 1 - _zero_first_row(1 - x, noise),
 }
 INTEGERS: dict[str, ValueTransform] = {
-    "all the least": lambda x, noise: torch.full_like(x, int(x.min())),
-    "all the greatest": lambda x, noise: torch.full_like(x, int(x.max())),
+    "all equal to its minimum": lambda x, noise: torch.full_like(x, int(x.min())),
+    "all equal to its maximum": lambda x, noise: torch.full_like(x, int(x.max())),
     "shuffled": lambda x, noise: x.flatten()[noise.flatten().argsort()].view(x.shape),
 }
 LARGE_INTEGERS: dict[str, ValueTransform] = {"large": lambda x, noise: x * 2**20 + 1}
 VALUE_TRANSFORMS: dict[str, ValueTransform] = {
-    SPIKED: lambda x, noise: _set_one(20 * _magnitude(x), -1)(x, noise),
-    **(FINITE | WIDE | NON_FINITE | BOOLS | INTEGERS | LARGE_INTEGERS),
+    LARGE_LAST_ELEMENT: lambda x, noise: _set_one(20 * _magnitude(x), -1)(x, noise),
+    **(FINITE | FOR_WIDE_DTYPES | NON_FINITE | BOOLS | INTEGERS | LARGE_INTEGERS),
 }
 
 # Memory layouts
@@ -170,7 +170,7 @@ VALUE_TRANSFORMS: dict[str, ValueTransform] = {
 def elementwise_layouts(make: Callable[..., torch.Tensor]) -> Iterator[tuple[str, torch.Tensor]]:
     """Yield named tensors with unusual sizes and strides, filled by ``make(shape)``."""
     yield "empty", make((3, 0, 2))
-    yield "vectors and a tail", make((67,))
+    yield "not a multiple of the vector width", make((67,))
     yield "split among threads", make((257, 131))
     yield "gaps", noncontiguous_like(make((5, 67)))
     yield "offset", make((68,))[1:]

@@ -158,7 +158,7 @@ def unflatten(structure: Any, leaves: Iterable[Any]) -> Any:
 
 
 def is_iterable_of_tensors(iterable: object, include_empty: bool = False) -> bool:
-    """Say whether a value is a sized collection that holds only tensors.
+    """Return whether a value is a sized collection that holds only tensors.
 
     Args:
         iterable: Any value. A tensor or an iterator gives False, and is not consumed.

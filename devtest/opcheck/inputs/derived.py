@@ -207,7 +207,7 @@ class ValueChange(NamedTuple):
     @property
     def is_badly_scaled(self) -> bool:
         """Whether the values become tiny, or their spread becomes tiny relative to their mean."""
-        return self.name in edge_cases.WIDE or self.name == edge_cases.SCALED_DOWN
+        return self.name in edge_cases.FOR_WIDE_DTYPES or self.name == edge_cases.SCALED_DOWN
 
     def apply(self, sample: SeedSample, call: OpCall, generator: torch.Generator) -> OpCall:
         changes = {}

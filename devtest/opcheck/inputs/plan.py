@@ -122,7 +122,7 @@ class InputPlanner:
             if slots := tuple(m.position[0] for m in axis.members if m.position in row_dims):
                 sizes = sample.fit_sizes({number: axis.round_up(_LONG_ROW)}, _MAX_RESIZED_ELEMENTS)
                 for name in _LONG_ROW_VALUES if self._thorough else _LONG_ROW_VALUES[:1]:
-                    if name not in edge_cases.WIDE or sample.dtype.itemsize >= 4:
+                    if name not in edge_cases.FOR_WIDE_DTYPES or sample.dtype.itemsize >= 4:
                         yield self._vary(sizes=sizes, values=ValueChange(name, slots[:1]))
 
     def combinations(self) -> Iterator[DerivedInput]:
@@ -153,7 +153,7 @@ class InputPlanner:
         sample = self._sample
         names = [*edge_cases.FINITE, *edge_cases.NON_FINITE]
         if sample.dtype.itemsize >= 4:
-            names += edge_cases.WIDE
+            names += edge_cases.FOR_WIDE_DTYPES
         for name in names:
             # Non-finite values in several tensors would spread to every output element.
             suits_several = name not in edge_cases.NON_FINITE or name == edge_cases.MOSTLY_MASKED
