@@ -44,7 +44,10 @@ _MAX_OBJECT_DEPTH = 2
 
 
 class CallObserver(Protocol):
-    """Receives each module call. As in torch's hooks, a result replaces the inputs or output."""
+    """Is told when each call of a module starts and ends.
+
+    As with torch's hooks, a return value other than None replaces the inputs or the output.
+    """
 
     def enter(self, name: str, module: nn.Module, args: Args, kwargs: Kwargs) -> Any: ...
 
@@ -76,7 +79,10 @@ def _do_nothing(*call: object) -> None:
 
 
 def observable_modules(model: nn.Module) -> dict[str, nn.Module]:
-    """Return the modules that run hooks, by name. A wrapper takes the place of what it wraps."""
+    """Return the modules that run hooks, by name.
+
+    A wrapper, such as ``DataParallel``, is listed in place of the module that it wraps.
+    """
     if not isinstance(model, nn.Module):
         raise UsageError(f"A model must be a torch.nn.Module, not {type(model).__name__}.")
     if isinstance(model, torch.jit.ScriptModule):
@@ -150,7 +156,7 @@ def _device_of(model: nn.Module) -> torch.device | None:
 
 
 def main_dtype(model: nn.Module) -> torch.dtype | None:
-    """Return the floating dtype of most weights. float8 is skipped, as it takes wider inputs."""
+    """Return the floating dtype of most weights, except float8, whose layers take wider inputs."""
     sizes: Counter[torch.dtype] = Counter()
     for tensor in list(model.parameters()) or model.buffers():
         if tensor.is_floating_point() and tensor.itemsize > 1:
@@ -215,7 +221,7 @@ def _copy_tensor(x: torch.Tensor, dtype: torch.dtype | None, device: Any = None)
 
 
 @contextlib.contextmanager
-def _preserve_state(model: nn.Module, dtype: torch.dtype | None = None) -> Iterator[None]:
+def _preserve_state(model: nn.Module, dtype: torch.dtype | None) -> Iterator[None]:
     """Give a model copies of its tensors during a block, then restore it and the RNG state.
 
     Copying the whole model would not work, because a patched ``forward`` refers to the original.

@@ -42,10 +42,10 @@ class BlockPair(NamedTuple):
     candidate: Array
 
     def comparable(self, dtypes: tuple[torch.dtype, torch.dtype]) -> tuple[Array, Array, Array]:
-        """Return both sides in 64 bits, and a mask of the elements that count. The rest are zero.
+        """Return both sides in 64 bits, and a mask of the elements to compare.
 
-        NaNs and infinities do not count. Nor does the fill value of an attention mask, which is so
-        large that it would hide every other error.
+        The other elements are set to zero. They are NaNs, infinities, and the fill value of an
+        attention mask, which is so large that it would hide every other error.
         """
         wide = np.result_type(self.reference, self.candidate, np.float64)
         x, y = self.reference.astype(wide), self.candidate.astype(wide)
@@ -85,7 +85,7 @@ class ErrorStats(NamedTuple):
     gain: float
     """The least-squares fit of the candidate is ``1 + gain`` times the reference."""
     row_error: float
-    """The largest ``error`` of one row, relative to its own size or the median row's if larger."""
+    """The largest error of one row, relative to the larger of its norm and the median row's."""
     greatest: float
     """The largest absolute difference."""
     nans: int
@@ -128,7 +128,7 @@ class _ErrorAccumulator:
         """For each block of this batch: its rows' norms in the reference, and in the difference."""
         self._row_count, self._row_length = 0, 1
         self._worst_rows: list[tuple[float, float, int]] = []
-        """For each finished batch: the error, size and length of its worst row."""
+        """For the worst row of each finished batch: the error's norm, its norm, and its length."""
 
     def try_add_fast(self, block: BlockPair) -> bool:
         """Add a block in its own dtype, or return False if its values need float64."""
@@ -215,7 +215,7 @@ class _ErrorAccumulator:
 
 
 def _normalize(values: Array) -> tuple[Array, float]:
-    """Divide by the largest magnitude, and also return that."""
+    """Return the values divided by their largest magnitude, and that magnitude."""
     peak = float(np.abs(values).max())
     return values / peak if peak else values, peak
 
@@ -345,7 +345,7 @@ def calc_rel_diff(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
 
     The result is 0 for equal tensors, even if they are all zeros, 1 for orthogonal ones and 2 for
     opposite ones. Matching infinities are left out, and any other non-finite value makes it NaN.
-    It is quadratic, so it is a poor test: a uniform error of 4% gives less than 0.001.
+    It squares the error, so it hides small ones: a uniform error of 4% gives less than 0.001.
 
     Args:
         x: A tensor, on any device.

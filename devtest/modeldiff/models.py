@@ -45,7 +45,10 @@ TensorsByPath = dict[str, torch.Tensor]
 """Tensors under paths such as ``input.0`` and ``output.logits``."""
 
 _MAX_ROUNDING_ERROR = 0.125
-"""A module with a larger error diverges, even if the reference is as bad in the same dtype."""
+"""If the reference's own error in the candidate's dtype exceeds this, this becomes the limit.
+
+Otherwise it has no effect, so a limit of three times the reference's error can be larger.
+"""
 
 
 def diff_models(
@@ -259,14 +262,17 @@ class SharedTensor(NamedTuple):
     producer: TracedCall
     """The call that computed it: ``call`` for an output, and its caller for an input."""
     time: int
+    """The call's ``start_time`` for an input, and its ``end_time`` for an output."""
 
 
 Visitor = Callable[[SharedTensor, torch.Tensor, torch.Tensor | None], None]
-"""Receives the reference's tensor and the candidate's, which is None if its result lacks one."""
+"""Receives the reference's tensor and the candidate's. The latter is None if it is missing."""
 
 
 @dataclasses.dataclass(eq=False)
 class _ReplayFrame:
+    """A call of the reference that is in progress, and the candidate's matching call, if any."""
+
     name: str
     traced: TracedCall | None
     inputs_correspond: bool = True
@@ -275,7 +281,10 @@ class _ReplayFrame:
 
 
 class ReferenceReplay:
-    """A ``CallObserver`` for the reference. If ``substitute`` is False, it only visits outputs."""
+    """A ``CallObserver`` that gives the reference the candidate's tensors, and visits each pair.
+
+    If ``substitute`` is False, the reference keeps its own tensors, and only outputs are visited.
+    """
 
     def __init__(self, calls: TracedCalls, visit: Visitor, substitute: bool = True) -> None:
         self.call_counts: Counter[str] = Counter()
@@ -373,7 +382,10 @@ def _substitute_for(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
 def _replay_reference(
     runner: ModelRunner, calls: TracedCalls, attribution: "_ErrorAttribution"
 ) -> list[str]:
-    """Collect the baselines and then the verdicts. Return notes for the report."""
+    """Replay the reference in each of the candidate's dtypes, and then in float64 to judge it.
+
+    The results go to ``attribution``. Return notes for the report.
+    """
     every_call = [call for some in calls.values() for call in some]
     if reference_dtype := instrumentation.main_dtype(runner.model):
         for call in every_call:  # No call can be checked more precisely than the reference's dtype.
@@ -401,6 +413,7 @@ class _ErrorAttribution:
         self._baselines: dict[SharedTensor, Value] = {}
         """What the reference computes from the candidate's values, in the candidate's dtype."""
         self._is_random: dict[SharedTensor, bool] = {}
+        """Whether the reference drew random numbers while it computed each baseline."""
         self._steps: dict[SharedTensor, ModuleStep] = {}
 
     @property
@@ -409,6 +422,7 @@ class _ErrorAttribution:
         return [self._steps[shared] for shared in sorted(self._steps, key=lambda s: s.time)]
 
     def add_total(self, shared: SharedTensor, x: torch.Tensor, y: torch.Tensor | None) -> None:
+        """The visitor for the reference's run by itself. It records each output's total error."""
         if y is not None and (pair := verdicts.as_tensor_pair(to_value(x), memory_reader(y))):
             self._total_errors[shared] = measure(pair).error
 
@@ -427,6 +441,7 @@ class _ErrorAttribution:
         return visit
 
     def judge(self, shared: SharedTensor, x: torch.Tensor, y: torch.Tensor | None) -> None:
+        """The visitor for the run in float64. It records each tensor's verdict."""
         candidate = None if y is None else memory_reader(y)
         row = self._compare(shared, to_value(x), candidate, self._baselines.get(shared))
         producer, total = shared.producer, self._total_errors.get(shared)
@@ -445,8 +460,8 @@ class _ErrorAttribution:
         limits = limits or _rounding_limits(dtype, measured, rounding and measure(rounding))
         if (row := verdicts.judge_tensors(key, pair, measured, limits)).passed:
             return row
-        # Random numbers, and discrete choices such as an argmax, rightly depend on the dtype.
-        # They may match the baseline instead of the float64 result.
+        # Random numbers, and discrete choices such as an argmax, depend on the dtype even in a
+        # correct module. So they may match the baseline instead of the float64 result.
         if rounding and (self._is_random[shared] or not is_inexact(pair[1].dtype)):
             return self._compare(shared, rounding[1], y, None)
         return row._replace(details=locate_errors(pair, measured))

@@ -256,7 +256,7 @@ def _index(value: Any, parameter: str) -> int:
 
 
 def _tag_text(tag: Any) -> str:
-    """Return a tag as text. A tensor's own text has its device and dtype, which differ by run."""
+    """Return a tag as text. Leave out a tensor's device and dtype, which differ between runs."""
     return str(tag.tolist() if isinstance(tag, torch.Tensor) else tag)
 
 
@@ -301,7 +301,7 @@ class _ModuleRecorder(contextlib.ExitStack):
         super().__init__()
         self._recording, self._saves_gradients = recording, gradients
         self._pending = WeakIdKeyDictionary()
-        """For each hooked tensor: its version then, and the keys to save its gradient under."""
+        """For each tensor with a hook: its version when hooked, and the keys for its gradient."""
 
     def enter(self, name: str, module: nn.Module, args: Args, kwargs: Kwargs) -> None:
         self._save(name or ROOT, "input", instrumentation.merge_arguments(args, kwargs))
@@ -326,7 +326,10 @@ class _ModuleRecorder(contextlib.ExitStack):
                     keys.append(key)
 
     def _pending_keys(self, tensor: torch.Tensor) -> list[ValueKey]:
-        """Return the keys awaiting a tensor's gradient. An in-place change starts a new list."""
+        """Return the list of keys under which a tensor's next gradient will be saved.
+
+        A tensor that was changed in place has another gradient, so it gets a new hook and list.
+        """
         keys: list[ValueKey]
         hooked_version, keys = self._pending.get(tensor, (None, []))
         version = torch_tensors.version_of(tensor)

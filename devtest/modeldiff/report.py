@@ -27,7 +27,7 @@ from devtest.tensors.dtype_sets import dtype_name
 _HEADINGS = ("status", "error", "limit", "max diff", "tensor")
 _MAX_ROWS = 24
 _ROWS_BEFORE_FIRST, _ROWS_PER_STATUS = 3, 5
-"""What is shown of a table with more than ``_MAX_ROWS``."""
+"""A longer table is cut to the rows just before the first failure, and a few failed rows."""
 _MAX_FAILED_STEPS = 12
 
 _PORTABLE_TYPES = (torch.Tensor, torch.dtype, bool, int, float, complex, str, type(None))
@@ -36,7 +36,7 @@ _JSON_VERSION = 1
 _LEFT, _RIGHT, _TOP, _BOTTOM = 70, 1085, 44, 270
 """The edges of the plot, in SVG coordinates."""
 _ZERO_HEIGHT, _UNMEASURED_HEIGHT = _BOTTOM + 20, _TOP - 20
-"""Where the plot draws the two kinds of row that a logarithmic axis cannot show."""
+"""Where the plot draws a zero error and an unmeasured one, which a logarithmic axis lacks."""
 _MAX_POINTS, _MAX_DECADES = 1000, 18
 _ROWS_PER_SECTION = 500
 """The page's table is split into collapsed sections, which a browser need not lay out."""
@@ -214,7 +214,7 @@ def to_text(diff: RunDiff, every_row: bool = False) -> str:
 
 
 def _rows_to_show(diff: RunDiff) -> Sequence[int]:
-    """Choose the first failures and the rows before them, or else those nearest to their limits."""
+    """Choose the first failures and the rows before them, or if none, those nearest a limit."""
     numbers = range(len(diff.rows))
     if len(numbers) <= _MAX_ROWS:
         return numbers
@@ -406,7 +406,10 @@ class _PlotPoint(NamedTuple):
 def _plot(
     rows: Sequence[DiffRow], first: int | None
 ) -> tuple[list[_PlotPoint], list[tuple[float, str]]]:
-    """Return the points and the axis ticks. With many rows, a point is the worst of a group."""
+    """Return the points and the axis ticks.
+
+    If there are too many rows, they are grouped, and only the worst of each group gets a point.
+    """
     numbers, group_size = range(len(rows)), math.ceil(len(rows) / _MAX_POINTS) or 1
     errors = [_plotted_error(row) for row in rows]
     groups = (numbers[start : start + group_size] for start in numbers[::group_size])

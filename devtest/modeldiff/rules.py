@@ -25,7 +25,7 @@ _SECTIONS = _TABLE_SECTIONS + _LIST_SECTIONS
 
 
 class PatternTable(Generic[T]):
-    """A mapping from patterns to values. If several match, the longest wins, ignoring stars."""
+    """Maps patterns to values. If several match, the longest wins. Stars add no length."""
 
     def __init__(self, values: Mapping[str, T]) -> None:
         self._rows = [
@@ -114,7 +114,7 @@ class Renaming(PatternTable[str]):
 
 
 class DiffRules:
-    """All the options, validated. Those other than ``rename`` match the candidate's names."""
+    """The validated options. Except in ``rename``, the patterns match the candidate's names."""
 
     def __init__(
         self,

@@ -24,7 +24,7 @@ from devtest.modeldiff.report import RunDiff
 from devtest.modeldiff.rules import DiffRules, Patterns
 from devtest.modeldiff.saved_values import SavedRun, SavedValue, TensorReader, Value, ValueKey
 from devtest.modeldiff.verdicts import DiffRow, PropagatedError, as_tensor_pair
-from devtest.numerics.error_models import least_precise
+from devtest.numerics.error_models import least_precise, single_op_error
 from devtest.torch_names.decorators import disable_gc
 
 PathLike = str | os.PathLike[str]
@@ -37,7 +37,7 @@ _MAX_THREADS = 4
 """Each thread maps a window of every tensor that it is reading, so this bounds the memory."""
 
 
-@disable_gc()  # Otherwise a third of the time goes to collections that rescan the entries.
+@disable_gc()  # Garbage collection would otherwise take a third of the time.
 def diff_runs(
     reference: PathLike,
     candidate: PathLike,
@@ -128,6 +128,8 @@ def diff_runs(
 
 
 class ValuePair(NamedTuple):
+    """The two runs' values under one key. A value is None if its run lacks the key."""
+
     key: ValueKey
     reference: Value | None
     candidate: Value | None
@@ -188,9 +190,9 @@ def _pair_values(reference: _Groups, candidate: _Groups, rules: DiffRules) -> It
 
 
 def _merge_keys(leader: _Groups, follower: _Groups) -> list[ValueKey]:
-    """List the keys of both runs in the order of the first, unless only the second is ordered.
+    """List the keys of both runs in ``leader``'s order, or ``follower``'s if only it is ordered.
 
-    A key that the leading run lacks comes after the key that it follows in the other run.
+    A key that only the other run has is placed after the key that precedes it there.
     """
     if follower.is_ordered and not leader.is_ordered:
         leader, follower = follower, leader
@@ -227,7 +229,10 @@ class _CannotJoin(Exception):
 def _join(
     shards: list[SavedValue], other: Value | None, side: str
 ) -> tuple[Value, list[ReplicaPair]]:
-    """Return the whole value, and the replicas that must agree. ``other`` hints at its shape."""
+    """Join the shards. Return the whole value, and the pairs of replicas that must agree.
+
+    If no sharding is declared, it is inferred from the shape of ``other``, the other run's value.
+    """
     if len(shards) == 1:
         return shards[0].value, []
     if not any(shard.placement for shard in shards):
@@ -256,7 +261,7 @@ def _infer_sharding(shards: Sequence[SavedValue], other: Value | None) -> saved_
 
 
 def _join_mesh_dim(shards: Sequence[SavedValue], depth: int, replicas: list[ReplicaPair]) -> Value:
-    """Join along mesh dim ``depth`` and those inside it. Copies are appended to ``replicas``."""
+    """Join along mesh dim ``depth`` and all later ones. Add pairs of copies to ``replicas``."""
     how: saved_values.Sharding
     if depth == len(shards[0].placement):  # Ranks at the same mesh position hold copies.
         how, groups = "replicated", [[shard] for shard in shards]
@@ -353,7 +358,7 @@ class _PairChecker:
     propagated: PropagatedError
     is_ordered: bool
     has_details: bool = False
-    """Details take a second pass, so only the first tensor that diverges gets them."""
+    """Whether a row has ``details`` yet. They are slow, so only the first divergence gets them."""
 
     def check(self, pair: ValuePair, measured: ErrorStats | None) -> DiffRow:
         key, x, y, replicas = pair
@@ -379,7 +384,9 @@ def _check_replicas(row: DiffRow, replicas: Sequence[ReplicaPair]) -> DiffRow:
     reasons = []
     for text, x, y in replicas:
         if tensors := as_tensor_pair(x, y):
-            limits = verdicts.replica_limits(least_precise(tensors[0].dtype, tensors[1].dtype))
+            dtype = least_precise(tensors[0].dtype, tensors[1].dtype)
+            allowed = single_op_error(dtype) if is_inexact(dtype) else 0.0
+            limits = verdicts.limits_from_error(allowed, "one rounding")
             copies = verdicts.judge_tensors(row.key, tensors, measure(tensors), limits)
         else:
             copies = verdicts.judge_values(row.key, x, y)

@@ -23,7 +23,7 @@ from devtest.tensors import tree
 
 Shape = tuple[int, ...]
 Window = tuple[slice, ...]
-"""One slice for each dim, with an explicit start and stop."""
+"""A rectangular part of a tensor: one slice for each dim, with an explicit start and stop."""
 Sharding = int | Literal["sum", "replicated"]
 """How the ranks' tensors combine into one. An int is the dim to concatenate along."""
 Placement = tuple[tuple[Sharding, int], ...]
@@ -109,16 +109,12 @@ def windows(shape: Shape) -> Iterator[Window]:
     """Split a shape into windows that are consecutive in row-major order."""
     if 0 in shape:  # The other dims of an empty tensor may be too large to iterate over.
         return iter(())
-    extents, room = [], _WINDOW_ELEMENTS
+    slices, room = [], _WINDOW_ELEMENTS
     for size in reversed(shape):
-        extents.append(max(1, min(size, room)))
+        extent = max(1, min(size, room))
+        slices.append([slice(start, min(start + extent, size)) for start in range(0, size, extent)])
         room //= size
-    return itertools.product(
-        *(
-            [slice(start, min(start + extent, size)) for start in range(0, size, extent)]
-            for size, extent in zip(shape, reversed(extents), strict=True)
-        )
-    )
+    return itertools.product(*reversed(slices))
 
 
 def locate(window: Window, strides: Shape) -> tuple[list[int], int]:
@@ -132,7 +128,7 @@ def row_major_strides(shape: Sequence[int]) -> Shape:
 
 
 def extra_leading_ones(shape: Sequence[int], target: Sequence[int]) -> int:
-    """Return how many leading dims of size 1 turn ``target`` into ``shape``, or 0 if none do."""
+    """If ``shape`` is ``target`` with dims of size 1 in front, return their number, and else 0."""
     extra = len(shape) - len(target)
     return extra if extra > 0 and tuple(shape) == (1,) * extra + tuple(target) else 0
 
@@ -144,7 +140,7 @@ class Unreadable(NamedTuple):
 
 
 Value = TensorReader | str | Unreadable
-"""Anything that is not numeric is kept as its ``repr``."""
+"""One value of a run. Anything that is not numeric is kept as its ``repr``."""
 
 
 def to_value(leaf: object) -> Value:

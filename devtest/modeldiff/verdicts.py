@@ -47,21 +47,13 @@ def limits_from_error(error: float, origin: str) -> ErrorLimits:
     return ErrorLimits(error, error, _ROW_FACTOR * error, _ELEMENT_FACTOR * error, 0.0, origin)
 
 
-_EXACT = limits_from_error(0.0, "integers must be equal")
-
-
 def fixed_limits(threshold: float | None, pair: TensorPair) -> ErrorLimits | None:
-    """Return the limits that override any estimate: the user's threshold, or exact integers."""
+    """Return the limits from the user's threshold, or else zero limits for integers, or None."""
     if threshold is not None:
         return limits_from_error(threshold, "the threshold for its name")
-    return None if is_inexact(pair[0].dtype) and is_inexact(pair[1].dtype) else _EXACT
-
-
-def replica_limits(dtype: torch.dtype) -> ErrorLimits:
-    """Return the limits between two ranks' copies of one value."""
-    if not is_inexact(dtype):
-        return _EXACT
-    return limits_from_error(single_op_error(dtype), f"one rounding to {dtype_name(dtype)}")
+    if is_inexact(pair[0].dtype) and is_inexact(pair[1].dtype):
+        return None
+    return limits_from_error(0.0, "integers must be equal")
 
 
 def baseline_limits(baseline: ErrorStats, dtype: torch.dtype, origin: str) -> ErrorLimits:
@@ -108,6 +100,7 @@ class PropagatedError:
         return ErrorLimits(error, gain, row_error, _ELEMENT_FACTOR * error, greatest, origin)
 
     def add(self, measured: ErrorStats, dtype: torch.dtype) -> None:
+        """Record the error of a tensor that has passed."""
         if measured.error:
             self._dtype = self.effective_dtype(dtype)
             self._error = max(self._error, measured.error)
@@ -116,9 +109,10 @@ class PropagatedError:
 
 
 def _looks_like_activation(current: ErrorStats, previous: ErrorStats) -> bool:
-    """Return whether a tensor is the previous one's size, with smaller values and no new error.
+    """Guess whether a tensor is the result of applying an activation function to the previous one.
 
-    An activation function shrinks most rows, which makes the error in the others stand out.
+    It then has as many elements, smaller values and no new error. Such a function shrinks most
+    rows, so the error in the other rows looks too large.
     """
     is_shrunken = previous.scale / 16 < current.scale <= 1.01 * previous.scale
     has_no_new_error = current.greatest <= 1.25 * previous.greatest
@@ -164,7 +158,7 @@ def as_tensor_pair(x: Value | None, y: Value | None) -> TensorPair | None:
 
 
 def judge_values(key: ValueKey, x: Value | None, y: Value | None) -> DiffRow:
-    """Compare a reference ``x`` and a candidate ``y`` that are not tensors of the same shape."""
+    """Compare a reference ``x`` and a candidate ``y`` that ``as_tensor_pair`` cannot pair."""
     row = DiffRow(key, "diverged", _summarize(x), _summarize(y))
     if x is None or y is None:
         return row._replace(status="only_in_candidate" if x is None else "only_in_reference")
@@ -217,6 +211,7 @@ def _exceeded_limits(pair: TensorPair, measured: ErrorStats, limits: ErrorLimits
 
 @np.errstate(all="ignore")
 def _count_outliers(pair: TensorPair, measured: ErrorStats, limits: ErrorLimits) -> int:
+    """Count the elements whose error exceeds the limit for a single element."""
     tolerance = Tolerance(limits.element, limits.element * measured.scale + limits.greatest, "")
     if measured.greatest <= tolerance.atol:
         return 0
@@ -224,7 +219,7 @@ def _count_outliers(pair: TensorPair, measured: ErrorStats, limits: ErrorLimits)
     for block in block_pairs(pair):
         if find_mismatches(block.candidate, block.reference, tolerance, True):
             x, y, _ = block.comparable((pair[0].dtype, pair[1].dtype))
-            # In a sparse row, every element's error scales with the few large values.
+            # In a row with a few large values, the error of every element scales with those.
             excess = np.abs(y - x) - limits.error * np.abs(x).max(axis=1, keepdims=True)
             count += int((excess > tolerance.atol + tolerance.rtol * np.abs(x)).sum())
     return count

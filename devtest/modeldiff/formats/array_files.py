@@ -40,7 +40,7 @@ _DTYPES = {
 }
 SAFETENSORS_CODES = {dtype: code for code, dtype in _DTYPES.items()}
 """The name in a safetensors header of each dtype that a recording writes."""
-# Only recent releases of the library know these, so they are read but not written.
+# Only recent releases of safetensors know these, so they are read but not written.
 _DTYPES |= {
     "F8_E4M3FNUZ": torch.float8_e4m3fnuz,
     "F8_E5M2FNUZ": torch.float8_e5m2fnuz,
@@ -194,6 +194,10 @@ class _NpyArray:
         return math.prod(filter(None, self.shape)) * _BYTES_PER_OBJECT + self._size
 
     def as_value(self, start: int | None, load: Callable[["_NpyArray"], Array]) -> Value:
+        """Return a reader for the array, or its text if it is not numeric.
+
+        ``start`` is its offset in the file, or None if it is compressed. ``load`` reads it whole.
+        """
         shape, dtype = self.shape, self._dtype
         if self._np_dtype.hasobject:
             return saved_values.Unreadable("it holds Python objects, which are never unpickled")

@@ -77,7 +77,10 @@ def _recorded_files(folder: Path, rank: int) -> list[Path]:
 
 
 def _belongs_to_recording(path: Path, index: Path, rank: int) -> bool:
-    """Check a file's content. A crash can leave an empty file, or one that no line points to."""
+    """Say whether a file's content shows that a recording wrote it.
+
+    That includes what a crash can leave: an empty file, or a data file that no line points to.
+    """
     with path.open("rb") as file:
         start = file.read(12)
     if not start or (path != index and start in _DATA_FILE_STARTS):
@@ -181,6 +184,7 @@ class _DataFile:
 
     @property
     def is_full(self) -> bool:
+        """Whether the header may have no room for another tensor's entry."""
         return self._brace > _HEADER_CAPACITY - 2048
 
     def add(self, tensor: torch.Tensor, identity: object) -> str:
@@ -193,6 +197,7 @@ class _DataFile:
         return self._latest[identity][0]
 
     def _holds(self, data: host.Array, begin: int) -> bool:
+        """Say whether the file already has these bytes at the offset ``begin``."""
         self.file.seek(8 + _HEADER_CAPACITY + begin)
         parts = (data[start : start + _CHUNK_BYTES] for start in range(0, data.size, _CHUNK_BYTES))
         return all(self.file.read(part.size) == part.tobytes() for part in parts)
@@ -248,7 +253,7 @@ def _close(file: BinaryIO) -> None:
 
 
 def read(indexes: dict[int, Path]) -> SavedRun:
-    """Read the index of each rank. Their values are interleaved by time, each in its own order."""
+    """Read each rank's index, and merge their values by time. Each rank keeps its own order."""
     streams, notes, world_size = [], [], 0
     for rank, path in indexes.items():
         lines = _index_lines(path)
@@ -351,6 +356,7 @@ _TENSOR_FIELDS = (*_TEXT_FIELDS, "dtype", "shape", "file", "key")
 def _timed_entries(
     index: Path, rank: int, lines: list[tuple[int, dict[str, Any]]]
 ) -> Iterator[tuple[int, SavedValue]]:
+    """Yield each value in a rank's index, with the time at which it was recorded."""
     files: dict[int, dict[str, FileReader]] = {}
 
     def tensor_reader(number: int, line: dict[str, Any]) -> FileReader:

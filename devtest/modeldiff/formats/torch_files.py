@@ -153,6 +153,7 @@ def _dense_size(tensor: torch.Tensor, name: str, path: Path) -> int:
 
 
 def _value_in_file(leaf: Any, path: Path, members: dict[int, int]) -> Value:
+    """Convert a leaf that was loaded on the meta device. ``members`` maps offsets to sizes."""
     if torch.is_storage(leaf):  # On the meta device, its repr would have no values.
         raise _NotInPlace
     if not isinstance(leaf, torch.Tensor):
@@ -171,7 +172,10 @@ def _value_in_file(leaf: Any, path: Path, members: dict[int, int]) -> Value:
 
 
 def _value_in_memory(leaf: Any, name: str, path: Path) -> Value:
-    """Keep expanded and sparse tensors as they are, since their dense form may be large."""
+    """Convert a leaf that was loaded whole.
+
+    An expanded or sparse tensor is made dense one window at a time, since it may be large.
+    """
     if isinstance(leaf, torch.Tensor) and leaf.is_meta:
         raise UsageError(f"{path} has no values for {excerpt(name)}, which is a meta tensor.")
     if type(leaf) not in (torch.Tensor, torch.nn.Parameter) or leaf.is_nested or leaf.is_quantized:
@@ -361,7 +365,10 @@ class _PickleScanner:
 
 
 def _scan_archive(path: Path) -> tuple[_PickleScanner, dict[int, int]]:
-    """Check a file. Also return the size of each member that can be read in place, by offset."""
+    """Check a file in torch's zip format.
+
+    Return the scanner, and a map from offset to size for the members that can be read in place.
+    """
     with path.open("rb") as file, validation.open_archive(path) as archive:
         members = validation.checked_members(archive, path, validation.LOADED_ALLOWANCE)
         scanner = _PickleScanner(path, capacity=sum(member.file_size for member in members))

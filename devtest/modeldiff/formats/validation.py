@@ -17,7 +17,7 @@ from devtest.modeldiff.saved_values import Shape
 
 MAX_DIMS = 64
 LOADED_ALLOWANCE, STREAMED_ALLOWANCE = 2**26, 2**28
-"""How many bytes even a tiny file may expand to, if it is loaded whole or a window at a time."""
+"""The bytes that any file may expand to when loaded whole, and when read a window at a time."""
 _MAX_EXPANSION = 100
 """Beyond its allowance, a file may expand to this many times its size."""
 
@@ -48,7 +48,7 @@ def is_count(value: object) -> bool:
 
 
 def checked_shape(shape: object, name: str, path: Path) -> Shape:
-    """Return a declared shape, or raise if its strides would not fit in 64 bits, even if empty."""
+    """Return a declared shape if it is valid. Even an empty tensor's strides must fit 64 bits."""
     if (
         isinstance(shape, list | tuple)
         and len(shape) <= MAX_DIMS
