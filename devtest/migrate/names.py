@@ -1,7 +1,5 @@
 """Which of torch's modules and names devtest stands in for, and which names belong together."""
 
-from pathlib import Path
-
 import lazy_loader
 
 from devtest._base import PACKAGE_FOLDER
@@ -21,6 +19,7 @@ REPLACED = _modules(
     "common_utils common_device_type common_dtype common_cuda common_distributed "
     "common_methods_invocations opinfo.core opinfo.utils opinfo_helper"
 )
+"""The modules of torch's framework whose names devtest provides."""
 PACKAGES = frozenset({FRAMEWORK, f"{FRAMEWORK}.opinfo"})
 """The packages that contain those modules."""
 MOVABLE_MODULES = REPLACED | PACKAGES
@@ -28,9 +27,8 @@ MOVABLE_MODULES = REPLACED | PACKAGES
 DERIVED = ("torch._dynamo.test_case", "torch._inductor.test_case")
 """Modules outside the framework whose ``TestCase`` and ``run_tests`` are built on it."""
 
-EXPORTED = frozenset(
-    lazy_loader.attach_stub("devtest", str(Path(PACKAGE_FOLDER, "__init__.py")))[2]
-)
+EXPORTED = frozenset(lazy_loader.attach_stub("devtest", f"{PACKAGE_FOLDER}/__init__.py")[2])
+"""``devtest.__all__``, read from ``__init__.pyi``."""
 _OWN = _words(
     "Accelerator argmax_coord assert_accurate assert_close assert_models_close assert_near "
     "calc_rel_diff check_op compute_smaller_dtype Defect DeviceFault DeviceType diff_models "
@@ -41,6 +39,7 @@ _OWN = _words(
 )
 """devtest's own names. Where torch has one too, such as DeviceType, it means something else."""
 COUNTERPARTS = EXPORTED - _OWN
+"""The names that mean the same in devtest as in torch's framework."""
 
 BASES = _words(
     "TestCase DeviceTypeTestBase MultiProcessTestCase MultiProcContinuousTest DistributedTestBase "
@@ -60,7 +59,7 @@ CONDITIONS = _words(
     "skipMeta skipMetaIf skipMPS skipMPSIf skipPRIVATEUSE1 skipPRIVATEUSE1If skipXLA skipXLAIf "
     "skipXPU skipXPUIf"
 )
-"""Skips and expected failures that are marks here, and that wrap the test in torch."""
+"""Skips and expected failures. torch's wrap the test, whereas devtest's only mark it."""
 GENERATION = _words(
     "decorateIf deviceCountAtLeast DeviceTypeTestBase dtypes dtypesIfCPU dtypesIfCUDA dtypesIfHPU "
     "dtypesIfLazy dtypesIfMeta dtypesIfMPS dtypesIfPRIVATEUSE1 dtypesIfXLA dtypesIfXPU "
@@ -68,7 +67,7 @@ GENERATION = _words(
     "OpDTypes ops parametrize precisionOverride reparametrize skip skipOps subtest tol "
     "toleranceOverride xfail"
 )
-"""The two calls that instantiate, and the decorators that only they read."""
+"""The two functions that generate tests, and the decorators that work only through them."""
 DATABASES = _words("binary_ufuncs op_db reduction_ops unary_ufuncs")
 OPERATORS = DATABASES | _words(
     "all_types all_types_and all_types_and_complex all_types_and_complex_and all_types_and_half "
@@ -86,12 +85,13 @@ OPERATOR_MODULES = _modules(
     "common_methods_invocations opinfo autograd_function_db custom_op_db hop_db common_mps"
 )
 SIZES = _words("XS S M L")
-"""Plain integers in those modules."""
+"""Names in those modules that are plain integers, and so can be mixed with devtest's names."""
 
 PREPARED_BY_RUN_TESTS = _modules(
     "jit_utils common_jit common_utils.GRAPH_EXECUTOR common_utils.enable_profiling_mode "
     "common_utils.enable_profiling_mode_for_profiling_tests common_utils.UNITTEST_ARGS"
 )
+"""Modules and names that work only after torch's ``run_tests`` has set them up."""
 CONTROLS = _words(
     "TIMEOUT_OVERRIDE device_type_test_bases CPUTestBase CUDATestBase HPUTestBase LazyTestBase "
     "MPSTestBase PrivateUse1TestBase XPUTestBase disabled_tests_dict slow_tests_dict"

@@ -39,10 +39,11 @@ class ExternalName(NamedTuple):
         return self.dotted[len(replaced) + 1 :].partition(".")[0] or replaced
 
 
-Definition = ProjectClass | ExternalName
+Resolved = ProjectClass | ExternalName
+"""What a name refers to, after following imports and assignments."""
 
 
-def comes_from(definition: Definition, *modules: str) -> TypeGuard[ExternalName]:
+def comes_from(definition: Resolved, *modules: str) -> TypeGuard[ExternalName]:
     """Say whether ``definition`` is imported from one of ``modules``, or from inside one."""
     return isinstance(definition, ExternalName) and is_within(definition.dotted, *modules)
 
@@ -54,7 +55,7 @@ class Project:
         self._files = files
         self._module_at = functools.cache(self._parse)
         self.ancestry = functools.cache(self._find_ancestry)
-        """Return a class and all its direct and indirect bases."""
+        """A function that returns a class and all its direct and indirect bases."""
         self._by_name: dict[str, list[Path]] = defaultdict(list)
         for path in files:
             self._by_name[_stem(path).name].append(path)
@@ -65,6 +66,7 @@ class Project:
         pending = list(users)
         for path in pending:
             try:
+                # If the file cannot be parsed, parsing it again raises the reason.
                 module = self._module_at(path) or ParsedModule(path, SourceText(files[path]))
                 self.usages.append(FrameworkUsage(module))
                 pending += self._importers_of(module)
@@ -73,7 +75,7 @@ class Project:
                     self.errors[path] = str(error)
 
     def _importers_of(self, module: ParsedModule) -> list[Path]:
-        """Return the new files that may import something of the framework's from ``module``."""
+        """Return the files, not seen before, that may get a framework name through ``module``."""
         bound = (*module.assignments, *module.origins)
         exported = {name.encode() for name in bound if self._is_from_torch(module, name)}
         exports_unknown_names = any(
@@ -94,6 +96,7 @@ class Project:
 
     @functools.cached_property
     def _files_mentioning(self) -> dict[bytes, list[Path]]:
+        """For each module name in the project, the files that contain it as a word."""
         importable = {os.fsencode(name) for name in self._by_name}
         mentioning: dict[bytes, list[Path]] = defaultdict(list)
         for path, data in self._files.items():
@@ -115,7 +118,7 @@ class Project:
     def __contains__(self, module: ParsedModule) -> bool:
         return module.path in self._files
 
-    def _find_ancestry(self, cls: Definition) -> list[Definition]:
+    def _find_ancestry(self, cls: Resolved) -> list[Resolved]:
         found = [cls]
         for member in found:
             if isinstance(member, ProjectClass):
@@ -126,18 +129,18 @@ class Project:
 
     def resolve(
         self, module: ParsedModule, *dotted: str, follow_all: bool = False
-    ) -> list[Definition]:
-        """Return everything that some dotted names, as written in ``module``, may refer to.
+    ) -> list[Resolved]:
+        """Return everything that the ``dotted`` names may refer to when ``module`` uses them.
 
         Imports are followed into the project's files that involve the framework. With
         ``follow_all`` they are followed into any file, including those of installed packages.
         """
-        found: list[Definition] = []
+        found: list[Resolved] = []
         pending = [(module, reference) for reference in dotted]
         seen = set()
         for module, reference in pending:
             name, dot, rest = reference.partition(".")
-            # `a = a.b` would otherwise grow for ever.
+            # Without this check, `a = a.b` would expand to `a.b.b` and so on without end.
             if (module, name, reference.rpartition(".")[2]) in seen:
                 continue
             seen.add((module, name, reference.rpartition(".")[2]))

@@ -16,8 +16,8 @@ from devtest.migrate.project import Project
 from devtest.migrate.rules import NameInFile, find_kept_names
 from devtest.migrate.source import NEWLINE, FrameworkUsage, Import, ImportEntry, SourceText
 
-_GAP = r"[\s\\]*"
-_PATH = re.compile(rf"torch(?:{_GAP}\.{_GAP}\w+)+")
+_PATH = re.compile(r"torch(?:[\s\\]*\.[\s\\]*\w+)+")
+"""A dotted name that starts with ``torch``. Spaces and backslashes may surround its dots."""
 _COMMENT = re.compile(r"[ \t\f]*#[^\r\n]*")
 _PYTHON_FILE = re.compile(r"[^.].*\.py")
 _FRAMEWORK_FOLDER = f"/{FRAMEWORK.replace('.', '/')}/"
@@ -145,7 +145,7 @@ class ImportRewriter:
         return self._source.edited(edits)
 
     def _must_bind(self, statement: Import) -> bool:
-        """Say whether a dotted use relies on this import, and no earlier one binds ``devtest``."""
+        """Say whether ``import devtest`` must be added here, for a rewritten dotted name."""
         top_level = self._binding_devtest.intersection(self._source.tree.body)
         earlier = {other for other in top_level if other.lineno < statement.lineno}
         relied_on = (use.imports for use in self._dotted_uses)
@@ -161,7 +161,7 @@ class ImportRewriter:
         yield text
 
     def _would_lose_torch(self, statement: ast.Import) -> bool:
-        """Say whether the file needs the name ``torch``, which ``import torch.a.b`` also binds."""
+        """Say whether the file uses the name ``torch``, and relies on this import to bind it."""
         for entry in self._module.imports:
             binds = entry.is_plain and entry.bound == "torch"
             is_earlier = entry.statement.lineno <= statement.lineno

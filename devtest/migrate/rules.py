@@ -7,25 +7,26 @@ from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
 
 from devtest._base import missing_names
+from devtest._base.introspection import FUNCTIONS, Definition
 from devtest.migrate import names
 from devtest.migrate.names import DERIVED, FRAMEWORK, PACKAGES, is_within, short_name
-from devtest.migrate.project import Definition, ExternalName, Project, ProjectClass, comes_from
-from devtest.migrate.source import FUNCTIONS, FrameworkUsage, ParsedModule, dotted_names
+from devtest.migrate.project import ExternalName, Project, ProjectClass, Resolved, comes_from
+from devtest.migrate.source import FrameworkUsage, ParsedModule, dotted_names
 
 NameInFile = tuple[ParsedModule, str]
 """One name from the framework, in the file that imports it."""
-_Decorated = ast.ClassDef | ast.FunctionDef | ast.AsyncFunctionDef
 
 
 class KeepRule(NamedTuple):
-    """Keep ``names``: always or, if ``after`` is given, once one of those names is kept.
+    """A reason to keep ``names`` on torch's framework.
 
-    In the second case, ``{}`` in ``reason`` is replaced by that name.
+    Without ``if_kept``, the rule always applies. With it, the rule applies only once one of those
+    names is kept, and that name replaces the ``{}`` in ``reason``.
     """
 
     names: Collection[NameInFile]
     reason: str
-    after: Collection[NameInFile] | None = None
+    if_kept: Collection[NameInFile] | None = None
 
 
 def find_kept_names(project: Project) -> dict[NameInFile, str]:
@@ -33,10 +34,10 @@ def find_kept_names(project: Project) -> dict[NameInFile, str]:
     rules = [rule for usage in project.usages for rule in _FileRules(project, usage)]
     waiting: dict[NameInFile, list[KeepRule]] = defaultdict(list)
     for rule in rules:
-        for key in rule.after or ():
+        for key in rule.if_kept or ():
             waiting[key].append(rule)
     kept: dict[NameInFile, str] = {}
-    pending = [(rule.names, rule.reason) for rule in rules if rule.after is None]
+    pending = [(rule.names, rule.reason) for rule in rules if rule.if_kept is None]
     for group, reason in pending:
         for key in sorted(set(group) - kept.keys(), key=lambda key: (key[0].path, key[1])):
             kept[key] = reason
@@ -115,12 +116,12 @@ class _FileRules:
                 replaced, name = names.replaced_module(definition.dotted), definition.name
                 if replaced and name != replaced:
                     group = [(definition.module, replaced), (definition.module, name)]
-                    yield KeepRule(group, f"{self._module.path.name} takes {{}} too", group)
+                    yield KeepRule(group, f"{self._module.path.name} also uses {{}}", group)
                     if name not in names.COUNTERPARTS:
                         yield KeepRule(group, f"{self._module.path.name} takes {name} through it")
 
     def _patched_names(self) -> Iterator[KeepRule]:
-        """A patch such as ``TestCase.precision = 0.1`` must still reach the bases that are kept."""
+        """Keep a patched name, as in ``TestCase.precision = 0.1``, if a base class is kept."""
         for name, mentions in self._usage.mentions.items():
             if any(_is_patched(self._module.parents[node], node) for node in mentions):
                 reason = "it is patched, and {} would not notice"
@@ -144,7 +145,7 @@ class _FileRules:
         yield KeepRule(self._names_in(names.OPERATORS), reason, from_torch)
 
     def _run_tests(self) -> Iterator[KeepRule]:
-        """torch's ``run_tests`` refuses a class that does not derive from its ``TestCase``."""
+        """Keep the base classes if ``run_tests`` is kept, since torch's refuses other classes."""
         run_tests = self._names_in({"run_tests"})
         for used in self._usage.used_names:
             if is_within(used.dotted, *names.PREPARED_BY_RUN_TESTS):
@@ -174,16 +175,16 @@ class _FileRules:
                 yield KeepRule(bases, f"{name} uses {member}, which devtest's classes lack")
 
     def _skip_marks(self) -> Iterator[KeepRule]:
-        """Keep a skip unless devtest generates or runs the test, since only then is it applied."""
+        """Keep a skip unless devtest generates or runs the test. Nothing else reads its marks."""
         for name in sorted(names.CONDITIONS & self._usage.mentions.keys()):
             targets = (p for node in self._usage.mentions[name] for p in self._targets_of(node))
             for target in dict.fromkeys(targets):
                 readers = self._mark_readers(target) if isinstance(target, ast.ClassDef) else None
-                reason = f"devtest neither generates nor runs {target.name}, so would not skip it"
+                reason = f"devtest neither generates nor runs {target.name}, so it cannot skip it"
                 yield KeepRule([(self._module, name)], reason, readers)
 
-    def _targets_of(self, mention: ast.expr) -> Iterator[_Decorated]:
-        """Yield each class whose tests a skip may decorate, or else the function that it does."""
+    def _targets_of(self, mention: ast.expr) -> Iterator[Definition]:
+        """Yield each class whose tests a skip may apply to. Outside a test, yield the function."""
         module = self._module
         inner: ast.AST = mention
         for outer in module.ancestors(mention):
@@ -200,12 +201,15 @@ class _FileRules:
                     yield outer
                 return
             inner = outer
-        # It is kept in a variable, for use on any test of the file.
+        # The skip is stored in a variable, so any test of the file may use it.
         yield from (cls.node for cls in self._classes if any(map(_is_test, cls.node.body)))
         yield from filter(_is_test, module.source.tree.body)
 
     def _mark_readers(self, node: ast.ClassDef) -> list[NameInFile] | None:
-        """Return the names that must migrate for a class's marks to work, or None if none can."""
+        """Return the names that must migrate for a class's marks to work.
+
+        Return None if the marks would not work whatever is migrated.
+        """
         cls = ProjectClass(self._module, node)
         if generators := self._generators[node.name]:
             return _framework_names(generators)
@@ -219,9 +223,9 @@ class _FileRules:
         return [key for group in readers for key in group or ()]
 
     @functools.cached_property
-    def _generators(self) -> dict[str, list[Definition]]:
+    def _generators(self) -> dict[str, list[Resolved]]:
         """Each ``instantiate_device_type_tests`` that is called on a class, by the class's name."""
-        found: dict[str, list[Definition]] = defaultdict(list)
+        found: dict[str, list[Resolved]] = defaultdict(list)
         for call in self._module.nodes_of(ast.Call):
             if call.args and isinstance(first := call.args[0], ast.Name):
                 for definition in self._project.resolve(self._module, *dotted_names(call.func)):
@@ -230,16 +234,16 @@ class _FileRules:
         return found
 
 
-def _framework_names(definitions: Iterable[Definition]) -> list[NameInFile]:
+def _framework_names(definitions: Iterable[Resolved]) -> list[NameInFile]:
     return [(each.module, each.name) for each in definitions if comes_from(each, FRAMEWORK)]
 
 
-def _can_be_devtest(definition: Definition, among: Collection[str]) -> bool:
-    """Say whether this is ``among`` some names, and from devtest or a replaced module."""
+def _can_be_devtest(definition: Resolved, among: Collection[str]) -> bool:
+    """Say whether this is imported from devtest or a replaced module, with a name in ``among``."""
     return comes_from(definition, "devtest", *names.REPLACED) and definition.name in among
 
 
-def _uses_derived(definitions: Iterable[Definition], name: str) -> bool:
+def _uses_derived(definitions: Iterable[Resolved], name: str) -> bool:
     """Say whether one of ``definitions`` is ``name`` from dynamo's or inductor's test module."""
     derived = [f"{module}.{name}" for module in DERIVED]
     return any(isinstance(each, ExternalName) and each.dotted in derived for each in definitions)

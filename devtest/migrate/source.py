@@ -16,9 +16,10 @@ import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 from devtest._base import settings
+from devtest._base.introspection import Definition
 from devtest.errors import UsageError
 from devtest.migrate import names
 from devtest.migrate.names import FRAMEWORK, PACKAGES, REPLACED, is_within, short_name
@@ -27,7 +28,6 @@ NEWLINE = re.compile(r"\r\n|\r|\n")
 LocatedNode = ast.stmt | ast.expr | ast.alias
 N = TypeVar("N", bound=ast.AST)
 Import = ast.Import | ast.ImportFrom
-FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 
 _BUILTINS = frozenset(dir(builtins))
 _DOTTED = re.compile(r"\w+(?:[\s\\]*\.[\s\\]*\w+)*")
@@ -45,7 +45,7 @@ class SourceText:
         try:
             self._encoding, _ = tokenize.detect_encoding(iter(data.splitlines(True)).__next__)
             self.text = data.decode(self._encoding)
-            with warnings.catch_warnings(action="ignore"):  # Those about the file, as for "\d".
+            with warnings.catch_warnings(action="ignore"):  # Such as for an invalid escape.
                 self.tree = ast.parse(NEWLINE.sub("\n", self.text))
         except SyntaxError as error:
             place = f"line {error.lineno}: " if error.lineno else ""
@@ -67,7 +67,10 @@ class SourceText:
         return self.text[slice(*self.span(node))]
 
     def line_context(self, node: LocatedNode) -> tuple[str, str]:
-        """Return the text before a node and after it, on lines that backslashes may join."""
+        """Return the text before a node on its first line, and the text after it on its last.
+
+        If the previous line ends in a backslash, the text before the node includes that line.
+        """
         start, end = self.span(node)
         first, last = node.lineno - 1, node.end_lineno or 0
         if first and self._lines[first - 1].rstrip("\r\n").endswith("\\"):
@@ -81,7 +84,7 @@ class SourceText:
         return found[0] if found else "\n"
 
     def edited(self, edits: Mapping[tuple[int, int], str]) -> bytes:
-        """Return the file's bytes with a new text for each of some spans, which do not overlap."""
+        """Return the file's bytes with each span replaced by its text. No spans may overlap."""
         if not edits:
             return self.data
         text = self.text
@@ -121,12 +124,9 @@ class ParsedModule:
     def __init__(self, path: Path, source: SourceText) -> None:
         self.path, self.source = path, source
         self.parents: dict[ast.AST, ast.AST] = {}
-        self._nodes: dict[type, list[Any]] = defaultdict(list)
         for node in ast.walk(source.tree):
-            self._nodes[type(node)].append(node)
             self.parents.update(dict.fromkeys(ast.iter_child_nodes(node), node))
-        statements: list[Import] = [*self.nodes_of(ast.Import), *self.nodes_of(ast.ImportFrom)]
-        statements.sort(key=source.span)
+        statements = sorted((n for n in self.parents if isinstance(n, Import)), key=source.span)
         self.imports = [ImportEntry(node, alias) for node in statements for alias in node.names]
         self.origins: dict[str, set[str]] = defaultdict(set)
         """The dotted names that imports bind to each name. A relative one starts with dots."""
@@ -144,7 +144,7 @@ class ParsedModule:
         """The names that only a star import can supply."""
 
     def nodes_of(self, kind: type[N]) -> list[N]:
-        return self._nodes[kind]
+        return [node for node in self.parents if isinstance(node, kind)]
 
     def ancestors(self, node: ast.AST) -> Iterator[ast.AST]:
         """Yield the nodes that contain ``node``, innermost first."""
@@ -153,8 +153,7 @@ class ParsedModule:
             yield node
 
     def scope_of(self, node: ast.AST) -> ast.AST:
-        scopes = (ast.Module, ast.ClassDef, *FUNCTIONS)
-        return next(outer for outer in self.ancestors(node) if isinstance(outer, scopes))
+        return next(n for n in self.ancestors(node) if isinstance(n, ast.Module | Definition))
 
     def origins_of(self, name: str) -> set[str]:
         """Return the dotted names that imports may have bound to ``name``."""
@@ -164,10 +163,11 @@ class ParsedModule:
 
     def definitions(self) -> Iterator[tuple[int, str]]:
         """Yield the line and the name of each assignment, function and class."""
-        stored = (node for node in self.nodes_of(ast.Name) if not isinstance(node.ctx, ast.Load))
-        yield from ((node.lineno, node.id) for node in stored)
-        for kind in (ast.ClassDef, *FUNCTIONS):
-            yield from ((node.lineno, node.name) for node in self._nodes[kind])
+        for node in self.parents:
+            if isinstance(node, Definition):
+                yield node.lineno, node.name
+            elif isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load):
+                yield node.lineno, node.id
 
     def imported_references(self) -> set[str]:
         """Return each imported name, and each dotted name in the file that starts with one."""
@@ -209,7 +209,7 @@ def _global_symbols(source: SourceText) -> list[symtable.Symbol]:
 
 
 def dotted_names(expression: ast.expr) -> Iterator[str]:
-    """Yield the dotted names that an expression may evaluate to, or index."""
+    """Yield the dotted names that an expression may refer to. For ``a.b[0]``, yield ``a.b``."""
     match expression:
         case ast.Name(name):
             yield name
@@ -241,7 +241,7 @@ class DottedModuleUse(NamedTuple):
     module: str
     node: ast.expr
     imports: list[Import]
-    """The imports that it relies on, which can bind ``devtest`` in its place."""
+    """The imports that it relies on. If it is rewritten, one of them must bind ``devtest``."""
 
 
 class FrameworkUsage:
@@ -278,6 +278,7 @@ class FrameworkUsage:
         self.used_names.sort(key=lambda used: used.line)
 
     def _record(self, dotted: str, line: int, via: str | None = None) -> None:
+        """Record a use of a name. ``via`` is the module or star import that it is reached by."""
         is_module = dotted in names.MOVABLE_MODULES or dotted.endswith(".*")
         dotted = dotted.removesuffix(".*")
         name = dotted if is_module else dotted.rpartition(".")[2]
@@ -291,7 +292,10 @@ class FrameworkUsage:
         self.blockers.append((line, action))
 
     def _read_star(self, star: str, line: int) -> None:
-        """Record what a star import may supply or shadow. devtest's star has other names."""
+        """Record the names that a star import may supply.
+
+        ``from devtest import *`` binds other names too, so check that they would hide nothing.
+        """
         module = self.module
         others = [s for s in module.star_imports if s[:-1] not in REPLACED and s != "devtest."]
         is_certain = star in REPLACED and not others
@@ -374,17 +378,17 @@ class FrameworkUsage:
         if not imports:
             self._block(node.lineno, f"uses {short_name(replaced)} without importing it")
         elif not _DOTTED.fullmatch(module.source.text_of(node)):
-            self._block(node.lineno, f"spells {short_name(replaced)} with more than dots")
+            self._block(node.lineno, f"has a comment or brackets inside {short_name(replaced)}")
         self._require_devtest_name(node.lineno)
         self._record(replaced, node.lineno)
-        self.dotted_uses.append(
-            DottedModuleUse(replaced, node, [each.statement for each in imports])
-        )
-        # If this use is kept, so must be the imports that load its module.
+        statements = [entry.statement for entry in imports]
+        self.dotted_uses.append(DottedModuleUse(replaced, node, statements))
+        # If this use is kept on torch, the imports that load its module must be kept too.
         inner_names = (entry.dotted for entry in imports if len(entry.dotted) > len(replaced))
         self.names_by_module[replaced].update(dotted.rpartition(".")[2] for dotted in inner_names)
 
     def _require_devtest_name(self, line: int) -> None:
+        """Block the migration if the file uses the name ``devtest`` for something else."""
         module = self.module
         defined = {name for _, name in module.definitions()}
         defined |= {parameter.arg for parameter in module.nodes_of(ast.arg)}
