@@ -147,7 +147,7 @@ class MultiProcessTestCase(TestCase):
 
     @property
     def _fallback_device(self) -> object:
-        """Rank 0's ``device``, for marks. A ``device`` property often fails for the parent."""
+        """The device that skip decorators see: rank 0's, as a ``device`` property needs a rank."""
         first_rank = copy.copy(self)
         first_rank.rank = first_rank.local_rank = 0
         return getattr(first_rank, "device", None)
@@ -235,7 +235,10 @@ class MultiProcessTestCase(TestCase):
 
     @contextlib.contextmanager
     def _running_user_code(self) -> Iterator[None]:
-        """Tell the other parents what the block raises, and turn a skip's exit code into a skip."""
+        """Report the block's exception to the other parents, if there are any.
+
+        A ``sys.exit`` with one of the codes in ``TEST_SKIPS`` becomes a skip.
+        """
         try:
             yield
         except KeyboardInterrupt:
@@ -401,7 +404,7 @@ class DistributedTestBase(MultiProcessTestCase):
 
 
 def _device_type(test: Any) -> str:
-    """Return ``device_type``: a class method here, and a string in a class made for a device."""
+    """Return ``device_type``, which is a class method, or a string in a generated class."""
     return str(test.device_type() if callable(test.device_type) else test.device_type)
 
 
@@ -439,7 +442,7 @@ class MultiProcContinuousTest(MultiProcessTestCase):
 
     @classmethod
     def device_type(cls) -> str:
-        """Return the type of device of which each rank gets one, unless ``world_size`` is set."""
+        """Return the device type. By default there is one rank for each device of this type."""
         accelerator = torch.accelerator.current_accelerator(check_available=True)
         return accelerator.type if accelerator else "cpu"
 
@@ -540,8 +543,8 @@ def _shut_down(pool: RankPool, timeout: float) -> None:
 class MultiThreadedTestCase(MultiProcContinuousTest):
     """Runs tests that were written for one thread per rank, with a new gloo group for each test.
 
-    The ranks are in fact processes. Threads would see what the fixtures do, so each rank also runs
-    the fixtures of the class and of the test.
+    The ranks are in fact processes. Threads would share the state that ``setUpClass`` and ``setUp``
+    create, so each rank runs those too, as well as ``tearDown`` and ``tearDownClass``.
 
     Args:
         methodName: The test method to run, as for ``unittest.TestCase``.

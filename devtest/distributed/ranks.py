@@ -35,31 +35,27 @@ from devtest._compat import cpython, torch_distributed, unittest_api
 from devtest.core import background
 from devtest.devices import registry
 from devtest.distributed.rendezvous import Rendezvous
-from devtest.distributed.results import (
-    EXCEPTION_TYPES,
-    RankMessage,
-    RankResult,
-    RankStatus,
-    skip_reason,
-)
+from devtest.distributed.results import EXCEPTION_TYPES, RankMessage, RankResult, RankStatus
 from devtest.errors import UsageError
 
 # After one rank has failed, the others get this long to report failures of their own.
 _GRACE_SECONDS = 1.0
 # Polling is needed because a process that a rank forked may keep its pipes open after it exits.
 _POLL_SECONDS = 0.2
-# How long a finished rank waits for the others. Only its exit frees one stuck in a collective.
+# How long a finished rank waits for the others. The wait is limited, because a rank that is stuck
+# in a collective gets an error only when the finished one exits.
 _LINGER_SECONDS = 3
 # Windows cannot send a descriptor, and there each rank inherits stdout and stderr anyway.
 _STREAMS = () if sys.platform == "win32" else (1, 2)
 
-# Prefixes of the variables that torch and its libraries read on import, and the exceptions.
+# torch and its libraries read the variables with these prefixes on import, except _READ_LATER.
 _READ_AT_IMPORT = ("TORCH", "PYTORCH", "PYTHON", "LD_", "OMP_", "MKL_", "OPENBLAS_", "ATEN_")
 _READ_LATER = ("TORCH_NCCL_", "TORCHELASTIC_")
 
-# Importing these touches no device.
+# The fork server always imports these. None of them initializes a device.
 _PRELOAD = ("numpy.random", "devtest.distributed.case")
-# Each part of torch here takes up to a second to import, often lazily, as dynamo by an optimizer.
+# It imports these once the parent or a rank has used them. Each takes up to a second, and torch
+# imports some of them lazily: creating an optimizer imports dynamo.
 _PRELOAD_ON_REQUEST = (
     "devtest.cli.script",
     "devtest.core.generation.parameters",
@@ -178,7 +174,7 @@ class RankPool:
             self._results[child] = RankResult(rank)
 
     def assign(self, test_name: str | None) -> None:
-        """Give waiting ranks another test, and start new results. None tells them to exit."""
+        """Clear the results, and give the waiting ranks another test. None tells them to exit."""
         for child, result in self._results.items():
             self._results[child] = RankResult(result.rank)
             child.send(test_name)
@@ -277,11 +273,11 @@ def _serve_preload_requests() -> None:
         if os.getpid() != server_pid:
             return
         requested = [name for name in sorted(pending) if (folder / name).exists()]
-        pending.difference_update(requested)  # First, since is_safe_to_import forks too.
+        pending.difference_update(requested)  # is_safe_to_import forks, so this hook reruns.
         for name in filter(is_safe_to_import, requested):
             importlib.import_module(name)
             cpython.share_exit_handlers_with_forks()
-        gc.freeze()  # A rank's garbage collector then leaves the shared pages alone.
+        gc.freeze()  # Otherwise a rank's garbage collector would copy the shared pages.
 
     # Without this, torch.cuda.is_available() in the server makes CUDA unusable in every fork.
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
@@ -359,9 +355,10 @@ def _rank_main(
     except _RankExit:
         pass
     except BaseException as error:
-        if isinstance(error, SystemExit) and skip_reason(error) is None:
+        message = RankMessage.from_exception(error, traceback.format_exc())
+        if isinstance(error, SystemExit) and message.status != RankStatus.SKIP:
             raise
-        pipe.send(RankMessage.from_exception(error, traceback.format_exc()))
+        pipe.send(message)
         pipe.send(RankMessage(RankStatus.FINISHED))
     finally:
         if server_folder:  # A direct fork of the parent would run the parent's handlers.

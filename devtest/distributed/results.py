@@ -65,7 +65,7 @@ EXCEPTION_TYPES: dict[RankStatus, type[Exception]] = {
     RankStatus.FAILURE: AssertionError,
     RankStatus.ERROR: RuntimeError,
 }
-"""The statuses that fail a test, and what the parent raises. The first that any rank has wins."""
+"""The statuses that fail a test, and what the parent raises for each, highest priority first."""
 
 
 class RankMessage(NamedTuple):
@@ -121,7 +121,7 @@ class RankResult:
 
     @property
     def has_died(self) -> bool:
-        """Whether the rank ended in any way but by finishing the test and exiting with 0."""
+        """Whether the rank has exited before finishing the test, or with a status other than 0."""
         if self.exit_code is None:
             return False
         return self.exit_code != 0 or not self.reported(RankStatus.FINISHED)
@@ -159,7 +159,7 @@ def combine_results(results: list[RankResult], time_limit: str = "") -> Exceptio
             error.add_note(DeviceFaultNote("A rank left its device unusable."))
         return error
     if reasons := list(dict.fromkeys(reason for _, reason in skips)):
-        # Reports tell some reasons apart by their subclass of str.
+        # Keep the reason's type, since reports recognize an UnsupportedReason by it.
         return unittest.SkipTest(type(reasons[0])("; ".join(reasons)))
     return None
 

@@ -1,4 +1,4 @@
-"""A run that torchrun started: each of its processes runs every test, and is parent to one rank.
+"""Running under torchrun, where each process runs every test and is the parent of one rank.
 
 The processes stay connected for the whole run (``TorchrunSession``, over a ``StarNetwork``), and
 agree on the start and the outcome of each test (``PeerGroup``). Importing this module does not
@@ -37,17 +37,19 @@ __unittest = __tracebackhide__ = True
 TIMEOUT_KEY = "DISTRIBUTED_TESTS_DEFAULT_TIMEOUT"
 
 _RUN_KEY = "TORCHELASTIC_RUN_ID"
-_NUMBER_KEYS = (
-    *("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_WORLD_SIZE", "MASTER_PORT"),
-)
+# In the order of the fields of Placement.
+_LAYOUT_KEYS = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_WORLD_SIZE")
 # Set once a process has joined, so that a process which it starts does not join as the same rank.
 _JOINED_KEY = "DEVTEST_JOINED_TORCHRUN"
 _MIN_PEER_TIMEOUT = 60
 
 END_OF_TEST, START_OF_TEST, END_OF_RUN, EXIT = "0", "1", "2", "3"
-"""The stages at which the processes wait for each other, in the order in which they sort."""
+"""The stages at which the processes wait for each other.
+
+They are compared, so the end of one test sorts before the start of the next.
+"""
 SyncStep = list[str]
-"""A stage, and at START_OF_TEST the test's id. If steps differ, the lowest is handled first."""
+"""A stage, followed by the test's id if it is START_OF_TEST. The lowest step is handled first."""
 
 _ABORT = "abort"
 _TOKEN_BYTES = 16
@@ -66,7 +68,7 @@ class PeerAnswer(NamedTuple):
 
 
 def default_timeout() -> int:
-    """Return the seconds that ranks get unless their class says otherwise."""
+    """Return the ranks' time limit in seconds, for a class that sets no ``rank_timeout``."""
     return settings.parse_number(settings.text(TIMEOUT_KEY) or "300", TIMEOUT_KEY)
 
 
@@ -78,9 +80,10 @@ def placement() -> Placement | None:
     # A test file may have set MASTER_PORT and the like for its own ranks.
     initial = settings.first_environment()
     variables = initial if _RUN_KEY in initial else settings.child_environment()
-    if not all(key in variables for key in ("MASTER_ADDR", *_NUMBER_KEYS)):
+    if not all(key in variables for key in ("MASTER_ADDR", "MASTER_PORT", *_LAYOUT_KEYS)):
         return None
-    *layout, port = (settings.parse_number(variables[key], key) for key in _NUMBER_KEYS)
+    layout = [settings.parse_number(variables[key], key) for key in _LAYOUT_KEYS]
+    port = settings.parse_number(variables["MASTER_PORT"], "MASTER_PORT")
     has_store = variables.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
     return Placement._make([*layout, variables["MASTER_ADDR"], port, has_store])
 
@@ -112,7 +115,7 @@ class TorchrunSession:
         """Seconds to wait for a process that neither answers nor dies."""
         self._network = StarNetwork(placement.rank, placement.size)
         self.is_aborted = self._network.is_aborted
-        """Say whether another process has died, or has seen its rank fail, in this test."""
+        """A function that says whether another process or its rank has failed in this test."""
         try:
             self._connect()
         except (OSError, RuntimeError) as error:  # Each test that needs the others is an error.
@@ -133,11 +136,12 @@ class TorchrunSession:
         endpoint: dict[str, Any] = {"port": placement.port}
         if hosts_store and loopback:
             endpoint = store_listener(placement.host, placement.port)
-        # Where this process hosts the store, it lasts only as long as the reference.
+        # If this process hosts the store, dropping the reference would shut it down.
         self._store = store = dist.TCPStore(
             placement.host, is_master=hosts_store, timeout=timeout, multi_tenant=True, **endpoint
         )
-        # torchrun's store outlives restarts, and each command of a script that it runs.
+        # The key must be new, since torchrun keeps its store when it restarts the processes, and
+        # from one command to the next if it runs a shell script.
         prefix = f"devtest/{settings.text('TORCHELASTIC_RESTART_COUNT')}"
         key = f"{prefix}/{store.add(f'{prefix}/joins/{placement.rank}', 1)}"
         if not self.is_leader:
@@ -154,8 +158,9 @@ class TorchrunSession:
     ) -> list[PeerAnswer | None]:
         """Send ``value`` at ``step``, and return each rank's answer, or None if it is lost.
 
-        A process at a later step answers without its value, and waits. So processes that disagree
-        on the next test find that out at once, and get back in step if they can.
+        If the processes are at different steps, only those at the lowest one return. They see the
+        steps of the others, but not their values. The others send theirs again. So processes that
+        disagree on the next test find that out at once, and can continue with a later one.
         """
         seconds = self.peer_timeout + extra_seconds
         while True:
@@ -167,7 +172,7 @@ class TorchrunSession:
                 ]
 
     def exchange_failures(self, failures: Mapping[str, str]) -> dict[str, str]:
-        """Send each failed test's text, by its id. Return those that failed only elsewhere."""
+        """Send this process's failures, by test id. Return those that only other processes had."""
         elsewhere: dict[str, list[str]] = collections.defaultdict(list)
         for rank, answer in enumerate(self.gather([END_OF_RUN], dict(failures), abort=True)):
             if answer is None or answer.value is None:
@@ -206,7 +211,7 @@ class PeerGroup:
         """A path that is the same for all parents on this machine."""
 
     def rendezvous(self, size: int) -> Rendezvous:
-        """Return once all parents are ready to start ``size`` ranks, or raise why some are not."""
+        """Wait until all parents are ready to start ``size`` ranks. Raise if one of them cannot."""
         placement = self.session.placement
         offer = {"size": size, "port": find_free_port(), "prefix": secrets.token_hex(8)}
         absences, offers = self._exchange(self._start_step, [], offer)
@@ -237,7 +242,10 @@ class PeerGroup:
     def _exchange(
         self, step: SyncStep, own: list[RankResult], offer: Any = None, **options: Any
     ) -> tuple[list[RankResult], list[Any]]:
-        """Send results and an offer to start the test, and return those of all the parents."""
+        """Send this parent's results and offer, and return those of all the parents.
+
+        An offer is the size, port and store prefix that a parent proposes at the start of a test.
+        """
         self._expected_at = None
         value = {"results": [vars(result) for result in own], "offer": offer}
         results, offers = [], []
@@ -270,7 +278,7 @@ def _absent(rank: int, status: RankStatus, text: str) -> RankResult:
 
 
 class StarNetwork:
-    """One process's end of a network in which each is connected to rank 0. Messages are JSON.
+    """One node of a network in which every process is connected to rank 0. Messages are JSON.
 
     Unlike a store, it notices at once when a process dies. Rank 0 alone decides who answered in
     time, so all that remain get the same answers. A process that dies or is late cannot rejoin.
