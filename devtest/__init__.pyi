@@ -246,6 +246,7 @@ from ._base.settings import (
 )
 from .core.global_state import (
     DeterministicGuard as DeterministicGuard,
+    disable_gc as disable_gc,
     set_rng_seed as set_rng_seed,
     set_warn_always_context as set_warn_always_context,
 )
@@ -261,7 +262,6 @@ from .torch_names.decorators import (
     AlwaysWarnTypedStorageRemoval as AlwaysWarnTypedStorageRemoval,
     CudaSyncGuard as CudaSyncGuard,
     coalescedonoff as coalescedonoff,
-    disable_gc as disable_gc,
     disablecuDNN as disablecuDNN,
     disableMkldnn as disableMkldnn,
     dtype2prec_DONTUSE as dtype2prec_DONTUSE,

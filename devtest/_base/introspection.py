@@ -8,6 +8,7 @@ import inspect
 import os
 import site
 import sys
+import traceback
 import types
 import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -80,6 +81,11 @@ def wrapped_callables(wrapper: object) -> Iterator[types.FunctionType | type]:
         elif not issubclass(type(item), types.ModuleType):
             # Take a few, so that a long list of test data cannot use up the search's limit.
             pending.extend(gc.get_referents(item)[:12])
+
+
+def code_in_traceback(error: BaseException) -> tuple[types.CodeType, ...]:
+    """Return the code of each function that an exception has passed through, outermost first."""
+    return tuple(frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__))
 
 
 def short_location(path: str, line: int) -> str:

@@ -1,9 +1,8 @@
-"""The private parts of ``torch.distributed``, and of torch's handling of forks."""
+"""The private parts of ``torch.distributed``."""
 
 import importlib
 from typing import Any
 
-import torch
 import torch.distributed as dist
 
 # Every module from which a test, or torch's handler of file://, takes the class.
@@ -23,8 +22,3 @@ def replace_file_store(replacement: Any) -> None:
     """Make ``replacement`` the ``FileStore`` class of this process."""
     for name in _FILE_STORE_MODULES:
         vars(importlib.import_module(name))["FileStore"] = replacement
-
-
-def is_in_bad_fork(device: torch.device) -> bool:
-    """Say whether this process cannot use ``device``, because its parent initialized it."""
-    return bool(torch.get_device_module(device)._is_in_bad_fork())

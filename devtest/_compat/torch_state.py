@@ -149,6 +149,12 @@ privateuse1_name: Callable[[], str] = getattr(
 """Return the name under which a vendor registered its back end, or torch's placeholder."""
 
 
+def is_in_bad_fork(device_type: str) -> bool:
+    """Return whether this process cannot use a device type, because its parent initialized it."""
+    check = getattr(getattr(torch, device_type, None), "_is_in_bad_fork", None)
+    return bool(check and check())
+
+
 def clear_cublas_workspaces() -> None:
     """Free the scratch memory that cuBLAS keeps, if this build of torch has any."""
     if clear := getattr(_C, "_cuda_clearCublasWorkspaces", None):

@@ -145,7 +145,7 @@ def _run_in_process(module: types.ModuleType, file: TestFile, config: RunConfig)
                 for name, text in launch.exchange_failures(failures).items():
                     reporter.report_error(file.path, name, text)
             device_types = found.device_types() if config.devices else set()
-            unused_devices = registry.unused(config.devices, device_types)
+            unused_devices = registry.unused_types(config.devices, device_types)
             session.record_usage(sample_totals - samples_before, unused_devices)
             return session.finish()
 

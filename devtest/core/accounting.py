@@ -51,6 +51,7 @@ _CLASS_FIXTURES = ("setUp", "tearDown", "setUpClass", "tearDownClass")
 _ASYNC_FIXTURES = ("asyncSetUp", "asyncTearDown")
 _MODULE_FIXTURES = ("setUpModule", "tearDownModule")
 _MIXIN_WORDS = ("Mixin", "Base", "Common", "Template")
+"""A class with one of these in its name is probably a base class for other files."""
 FRAMEWORKS = ("devtest.", "unittest.", "torch.")
 
 
@@ -69,24 +70,25 @@ class LostTest(NamedTuple):
 class Instantiation(NamedTuple):
     """One call of ``instantiate_device_type_tests``."""
 
+    scope: Mapping[str, Any]
     template: type
     generated: Sequence[type]
     replaced: Sequence[object]
     """For each generated class, the object that had its name before the call, or None."""
 
 
-_instantiations: list[tuple[Mapping[str, Any], Instantiation]] = []
+_instantiations: list[Instantiation] = []
 _accounted: weakref.WeakSet[types.ModuleType] = weakref.WeakSet()
 
 
 def note_generated(scope: Mapping[str, Any], template: type, generated: Sequence[type]) -> None:
     """Record the classes that are about to be put into ``scope`` in place of ``template``."""
     replaced = [scope.get(cls.__name__) for cls in generated]
-    _instantiations.append((scope, Instantiation(template, generated, replaced)))
+    _instantiations.append(Instantiation(scope, template, generated, replaced))
 
 
 def instantiations_in(module: types.ModuleType) -> list[Instantiation]:
-    return [each for scope, each in _instantiations if scope is vars(module)]
+    return [each for each in _instantiations if each.scope is vars(module)]
 
 
 def account_for(
@@ -102,7 +104,7 @@ def account_for(
     frame = _frame_executing(module)
     source = source or SourceFile.of(module, code=frame and frame.f_code)
     running_line = frame and frame.f_lineno
-    lost = list(_find_lost_tests(module, source, instantiations_in(module), running_line))
+    lost = list(_find_lost_tests(module, source, running_line))
     if source and runner == "pytest":
         lost += _not_run_by_pytest(module, source)
     elif source:
@@ -149,9 +151,7 @@ def _resolve_marks_of(cls: type) -> None:
     for name in dir(cls):
         if not (name.startswith("test") and callable(test := getattr(cls, name, None))):
             continue
-        test = marks.with_hidden_marks(test, name, cls)
-        if not (on_class or hasattr(test, marks.MARKS)):
-            continue
+        test = marks.recover_marks(test, name, cls)
         found = [*marks.marks_of(test), *([] if hasattr(test, marks.VARIANT) else on_class)]
         if all(mark.works_on_any_function and mark not in on_class for mark in found):
             continue
@@ -215,12 +215,10 @@ def has_tests(cls: type) -> bool:
 
 
 def _find_lost_tests(
-    module: types.ModuleType,
-    source: SourceFile | None,
-    instantiations: Sequence[Instantiation],
-    running_line: int | None,
+    module: types.ModuleType, source: SourceFile | None, running_line: int | None
 ) -> Iterator[LostTest]:
-    """Yield the lost tests. ``running_line`` is where the module is, if it is still executing."""
+    """Yield the lost tests. If the module is still executing, it is at ``running_line``."""
+    instantiations = instantiations_in(module)
     templates = [each.template for each in instantiations]
     classes = [
         value
@@ -243,8 +241,7 @@ def _find_lost_tests(
                 yield from _lost_methods(cls, own_source)
                 yield from _unused_members(cls, own_source)
     if source and _may_have_lost_tests(source.code, vars(module), running_line):
-        scope = _Namespace(source, source.tree.body, module, templates)
-        yield from scope.lost_tests(running_line)
+        yield from _Namespace(source, source.tree.body, module).lost_tests(running_line)
 
 
 def _name_collisions(
@@ -252,7 +249,7 @@ def _name_collisions(
 ) -> Iterator[LostTest]:
     """Find the classes that a generated class replaced, and those that replaced one."""
     template_of = {cls: each.template for each in instantiations for cls in each.generated}
-    for template, generated, replaced in instantiations:
+    for _, template, generated, replaced in instantiations:
         for cls, before in zip(generated, replaced, strict=True):
             name, after = cls.__name__, vars(module).get(cls.__name__)
             origin = f"the class that is generated from {template.__name__}"
@@ -314,13 +311,17 @@ def _lost_methods(cls: type, source: SourceFile) -> Iterator[LostTest]:
 def _may_have_lost_tests(
     body: types.CodeType, members: Mapping[str, Any], running_line: int | None = None
 ) -> bool:
-    """Say whether a module or a class may have lost a test, without parsing its source."""
+    """Return whether a module or a class may have lost a test, without parsing its source.
+
+    Parsing is slow, so this looks in the code objects for a definition that is in a loop, nested,
+    repeated, not yet executed, or no longer what its name refers to.
+    """
     if any(code.co_name.startswith(("test", "Test")) for code in defined_in_loops(body)):
         return True
     seen = set()
     for code in code_in(body):
         name = code.co_name
-        if code.co_flags & inspect.CO_OPTIMIZED:
+        if code.co_flags & inspect.CO_OPTIMIZED:  # A function, and not a class body.
             if _has_nested_test(code):
                 return True
             if not name.startswith("test"):
@@ -354,15 +355,12 @@ class _Namespace:
     """The body of a module or a class, together with the object that executing it produced."""
 
     def __init__(
-        self,
-        source: SourceFile,
-        body: list[ast.stmt],
-        holder: types.ModuleType | type,
-        templates: Iterable[type] = (),
+        self, source: SourceFile, body: list[ast.stmt], holder: types.ModuleType | type
     ) -> None:
         self._path, self._holder = source.path, holder
         self._class_name = holder.__name__ if isinstance(holder, type) else ""
         self._members = own_members(holder) if isinstance(holder, type) else vars(holder)
+        templates = (each.template for each in _instantiations if each.scope is self._members)
         self._templates = {template.__name__: template for template in templates}
         self._statements = statements_of_scope(body)
         self._loops = [node for node in body if isinstance(node, ast.For)]
@@ -449,9 +447,9 @@ class _Namespace:
         return self._lost(node, complaint)
 
     def _is_unused(self, node: Definition, around: list[ast.stmt]) -> bool:
-        """Say whether nothing uses a definition. A decorator that registers it is a use."""
+        """Return whether nothing uses a definition. A decorator that registers it is a use."""
         is_named = not names_read_in(around).isdisjoint({node.name, "locals", "vars", "globals"})
-        return not is_named and all(map(self._only_marks, node.decorator_list))
+        return not is_named and all(map(self._is_from_framework, node.decorator_list))
 
     def _star_imports_of(self, name: str) -> list[int]:
         """Return the last ``import *``, if the name now refers to another module's object."""
@@ -461,7 +459,7 @@ class _Namespace:
         return self._bindings.get("*", [])[-1:] if is_foreign else []
 
     def _has_replaced(self, later: Statement, statement: Statement) -> bool:
-        """Say whether a conditional definition has run after one that certainly did."""
+        """Return whether ``later`` is conditional, but did run and replace ``statement``."""
         definitions = (n for n in statements_in([later.node]) if isinstance(n, FUNCTIONS))
         return statement.runs_whenever(later) and any(map(self._is_reachable, definitions))
 
@@ -500,8 +498,8 @@ class _Namespace:
                 )
                 yield self._lost(node, complaint)
 
-    def _only_marks(self, decorator: ast.expr) -> bool:
-        """Say whether a decorator is a test framework's, which cannot register a function."""
+    def _is_from_framework(self, decorator: ast.expr) -> bool:
+        """Return whether a decorator comes from a test framework, and so registers no function."""
         while isinstance(decorator, ast.Call | ast.Attribute):
             decorator = decorator.func if isinstance(decorator, ast.Call) else decorator.value
         module = sys.modules.get(getattr(self._holder, "__module__", ""), self._holder)
@@ -539,7 +537,7 @@ def _wraps_under_same_name(statement: ast.stmt, name: str) -> bool:
 
 
 def _removes_on_purpose(later: ast.stmt, node: Definition) -> bool:
-    """Say whether a statement deletes a definition, repeats it exactly, or builds on it."""
+    """Return whether a statement deletes a definition, repeats it exactly, or builds on it."""
     if isinstance(later, ast.Delete) or ast.dump(later) == ast.dump(node):
         return True
     if isinstance(later, ast.Assign) and isinstance(later.value, ast.Constant):
@@ -548,7 +546,7 @@ def _removes_on_purpose(later: ast.stmt, node: Definition) -> bool:
 
 
 def _keeps_in_use(statement: ast.stmt, name: str) -> bool:
-    """Say whether a statement may keep the object ``name`` in use, such as by deriving from it."""
+    """Return whether a statement may keep the object ``name`` in use, as a subclass does."""
     parts: list[ast.AST] = [statement]
     if isinstance(statement, Definition):
         parts = [*statement.decorator_list, *getattr(statement, "bases", ())]
@@ -561,7 +559,7 @@ def _keeps_in_use(statement: ast.stmt, name: str) -> bool:
 
 
 def _returns_a_value(function: ast.FunctionDef | ast.AsyncFunctionDef) -> bool:
-    """Say whether a function returns or yields something, or is an abstract one."""
+    """Return whether a function returns or yields something, or is an abstract one."""
     if any(isinstance(node, ast.Return | ast.Yield) and node.value for node in ast.walk(function)):
         return True
     return all(isinstance(n, ast.Pass | ast.Raise) or _is_docstring(n) for n in function.body)
@@ -575,7 +573,7 @@ def _is_docstring(statement: ast.stmt) -> bool:
 
 
 def has_pytest_tests(module: types.ModuleType, source: SourceFile) -> bool:
-    """Say whether a module has tests that only pytest collects, other than helpers it calls."""
+    """Return whether a module has tests that only pytest collects, other than helpers it calls."""
     candidates = _pytest_candidates(module)
     if any(isinstance(each, type) or _is_surely_a_test(each) for each in candidates.values()):
         return True
@@ -635,7 +633,7 @@ def _is_test_function(name: str, value: object) -> bool:
 
 
 def _is_a_doctest(function: Any) -> bool:
-    """Say whether a function is only there for the examples in its docstring."""
+    """Return whether a function is only there for the examples in its docstring."""
     return ">>>" in (function.__doc__ or "") and not function.__code__.co_names
 
 
@@ -650,5 +648,5 @@ def _is_surely_a_test(function: types.FunctionType) -> bool:
 
 
 def _is_case_or_mixin(cls: type) -> bool:
-    """Say whether a class is a TestCase, or a mixin of one."""
+    """Return whether a class is a TestCase, or a mixin of one."""
     return is_test_case_class(cls) or any(map(_is_case_or_mixin, type.__subclasses__(cls)))

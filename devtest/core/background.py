@@ -13,14 +13,13 @@ import os
 import sys
 import threading
 import time
-import traceback
 import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from types import CodeType
 from typing import Any
 
-from devtest._base.introspection import is_project_file, short_location
+from devtest._base.introspection import code_in_traceback, is_project_file, short_location
 from devtest._compat import cpython
 from devtest.errors import UsageError, try_add_note
 
@@ -29,6 +28,7 @@ __tracebackhide__ = True
 _Observer = Callable[..., None]
 
 _SECONDS_FOR_THREADS = 5.0
+_TEST_FAILURES = (AssertionError, UsageError)
 
 _failures: list[Exception] = []
 _failed_futures: dict[object, tuple[Exception, tuple[CodeType, ...]]] = {}
@@ -59,7 +59,7 @@ def install_hooks() -> None:
 
 
 def stop_watching() -> None:
-    """Stop recording. If a thread is still running, continue, so that its failure is seen."""
+    """Stop recording, unless a thread is still running and so may yet fail."""
     global _watchers
     if _watchers == 1 and threading.active_count() > 1 and _busy_threads():
         atexit.register(_fail_at_exit, os.getpid())
@@ -91,7 +91,7 @@ def take_failures() -> list[Exception]:
 
 def first_failure() -> Exception | None:
     """Return the first failure since the last call, with notes that list the next few."""
-    if not ((_failures or _failed_futures) and (taken := take_failures())):
+    if not (taken := take_failures()):
         return None
     for other in taken[1:4]:
         try_add_note(taken[0], f"Also raised: {other!r}")
@@ -100,7 +100,7 @@ def first_failure() -> Exception | None:
 
 def raise_failure() -> None:
     """Raise the first failure since the last call, if there is one."""
-    if (_failures or _failed_futures) and (failure := first_failure()):
+    if failure := first_failure():
         raise failure
 
 
@@ -143,37 +143,29 @@ def _record(error: Exception, note: str) -> None:
         _failures.append(error)
 
 
-def _is_test_failure(error: object) -> bool:
-    return isinstance(error, AssertionError | UsageError)
-
-
 def _on_failed_thread(hook: object, arguments: Any) -> None:
     """Record an exception that ended a thread. ``hook`` is the one that is called next."""
     error, thread = arguments.exc_value, arguments.thread
-    # This is what pytest.fail raises, which is no Exception.
+    # pytest.fail raises this class, which does not derive from Exception.
     if type(error).__module__ == "builtins" and type(error).__name__ == "Failed":
         error = AssertionError(str(error)).with_traceback(error.__traceback__)
     module = str(getattr(getattr(hook, "func", hook), "__module__", ""))
     # If the user has set a hook, it handles every error other than a failed assertion.
     is_handled = hook is not threading.__excepthook__ and not module.startswith("_pytest.")
     is_expected = is_handled or _pytest_ignores_threads()
-    if _is_test_failure(error) or (_is_project_error(error) and not is_expected):
+    if isinstance(error, _TEST_FAILURES) or (_is_project_error(error) and not is_expected):
         _record(error, f"Raised in the thread {getattr(thread, 'name', thread)!r}.")
 
 
 def _is_project_error(error: object) -> bool:
-    """Say whether an exception came through the project's code, and not only through libraries.
+    """Return whether an exception came through the project's code, and not only through libraries.
 
     A library may have threads of its own, such as for telemetry, whose errors fail no test.
     """
     if not isinstance(error, Exception) or type(error).__name__ == "SkipTest":
         return False
-    files = {code.co_filename for code in _stack_of(error)}
+    files = {code.co_filename for code in code_in_traceback(error)}
     return files == {threading.__file__} or any(map(is_project_file, files))
-
-
-def _stack_of(error: BaseException) -> tuple[CodeType, ...]:
-    return tuple(frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__))
 
 
 def _pytest_ignores_threads() -> bool:
@@ -182,13 +174,13 @@ def _pytest_ignores_threads() -> bool:
 
 
 def _on_failed_finalizer(arguments: Any) -> None:
-    if _is_test_failure(arguments.exc_value):
+    if isinstance(arguments.exc_value, _TEST_FAILURES):
         _record(arguments.exc_value, "Raised in a finalizer or a callback.")
 
 
 @functools.cache
 def _hook_coroutines_and_futures() -> None:
-    """Patch these functions, since their public reports depend on warning filters and logging."""
+    """Intercept these failures, since warning filters and logging could hide Python's reports."""
     _intercept(warnings, cpython.UNAWAITED_COROUTINE_HOOK, before=_on_unawaited_coroutine)
     _intercept(Future, "set_exception", before=_on_failed_future)
     _intercept(Future, "result", after=_on_read_future)
@@ -234,16 +226,16 @@ def _on_unawaited_coroutine(coroutine: Any) -> None:
 
 def _on_failed_future(future: object, exception: Any) -> None:
     was_raised = getattr(exception, "__traceback__", None) or getattr(exception, "__cause__", None)
-    if was_raised and (_is_test_failure(exception) or _is_project_error(exception)):
-        _failed_futures[future] = exception, _stack_of(exception)
+    if was_raised and (isinstance(exception, _TEST_FAILURES) or _is_project_error(exception)):
+        _failed_futures[future] = exception, code_in_traceback(exception)
 
 
 def _on_read_future(future: object, timeout: object = None) -> None:
-    """Count all failed futures as read, since a caller stops at the first one that raises."""
+    """Once one failed future is read, count all as read: a caller stops at the first error."""
     if future in _failed_futures:
         _read_stacks.update(stack for _, stack in list(_failed_futures.values()))
 
 
 def _on_failed_task(loop: object, context: dict[str, Any]) -> None:
-    if _is_test_failure(error := context.get("exception")):
-        _record(error, "Raised in an asyncio task or callback that nobody awaited.")  # type: ignore[arg-type]
+    if isinstance(error := context.get("exception"), _TEST_FAILURES):
+        _record(error, "Raised in an asyncio task or callback that nobody awaited.")

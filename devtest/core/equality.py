@@ -9,6 +9,7 @@ import torch
 
 from devtest.compare.comparison import CompareOptions, ToleranceOverride, compare
 from devtest.compare.handlers import BY_VALUE
+from devtest.compare.legacy import legacy_compare_scalars, legacy_compare_tensors
 from devtest.compare.objects import short_repr
 from devtest.compare.tolerance import Tolerance, checked_tolerance, given_tolerance, is_inexact
 from devtest.core.marks import Decorator, Function, Mark, MarkContext, decorator_factory
@@ -18,18 +19,19 @@ __unittest = __tracebackhide__ = True
 
 Message = str | Callable[[str], str] | None
 
-_DEFAULT_OPTIONS = CompareOptions(handlers=BY_VALUE, uses_tolerance_floor=True)
+_make_options = functools.partial(CompareOptions, handlers=BY_VALUE, uses_tolerance_floor=True)
+_DEFAULT_OPTIONS = _make_options()
 _OVERRIDES = "_devtest_overrides"
-"""The attribute of a resolved test that holds its overrides, each with a priority."""
+"""The attribute in which tolerance marks leave a test's overrides, each with a priority."""
 
 
 class EqualityAssertions(unittest.TestCase):
     """The assertions of ``TestCase`` that compare values within a tolerance."""
 
     precision: float = 0
-    """The least ``atol`` of the test's floating-point comparisons, unless ``atol=0, rtol=0``."""
+    """A lower bound on ``atol`` for floating-point values. ``atol=0, rtol=0`` ignores it."""
     rel_tol: float = 0
-    """The least ``rtol``, in the same way."""
+    """A lower bound on ``rtol``, which works like ``precision``."""
     _tolerance_overrides: tuple[ToleranceOverride, ...] = ()
 
     def assertEqual(
@@ -83,7 +85,7 @@ class EqualityAssertions(unittest.TestCase):
         """
         stricter = exact_device or exact_layout or exact_stride or exact_is_coalesced
         looser = self.precision or self.rel_tol or self._tolerance_overrides
-        if atol is rtol is None and equal_nan and exact_dtype and not (stricter or looser):
+        if atol is None and rtol is None and equal_nan and exact_dtype and not (stricter or looser):
             options = _DEFAULT_OPTIONS
         else:
             options = self._compare_options(
@@ -131,8 +133,6 @@ class EqualityAssertions(unittest.TestCase):
         exact_device: bool = False,
     ) -> tuple[bool, str | None]:
         """Return whether two tensors match, and if they do not, why."""
-        from devtest.compare.legacy import legacy_compare_tensors
-
         checks = {"nan": equal_nan, "check_dtype": exact_dtype, "check_device": exact_device}
         return legacy_compare_tensors(a, b, self._compare_options(rtol, atol, **checks))
 
@@ -146,8 +146,6 @@ class EqualityAssertions(unittest.TestCase):
         equal_nan: bool = True,
     ) -> tuple[bool, str | None]:
         """Return whether two numbers match, and if they do not, why."""
-        from devtest.compare.legacy import legacy_compare_scalars
-
         return legacy_compare_scalars(a, b, self._compare_options(rtol, atol, nan=equal_nan))
 
     def _get_assert_msg(self, msg: object, debug_msg: str | None = None) -> str | None:
@@ -176,19 +174,15 @@ def _cached_options(
     overrides: tuple[ToleranceOverride, ...],
     **checks: Any,
 ) -> CompareOptions:
-    least_rtol = checked_tolerance(rel_tol, "self.rel_tol")
-    least_atol = checked_tolerance(precision, "self.precision")
-    # A decorator sets the two attributes. A failure names it unless the test has changed them.
-    origins = (o.origin for o in overrides if o.dtype is None and o[:2] == (least_rtol, least_atol))
+    rtol = checked_tolerance(rel_tol, "self.rel_tol")
+    atol = checked_tolerance(precision, "self.precision")
+    # A tolerance decorator sets self.precision and self.rel_tol. If they still have its values,
+    # name the decorator as the origin.
+    origins = (o.origin for o in overrides if (o.rtol, o.atol, o.dtype) == (rtol, atol, None))
     origin = next(origins, "self.precision" if precision else "self.rel_tol")
     by_dtype = [override for override in overrides if override.dtype is not None]
-    return CompareOptions(
-        handlers=BY_VALUE,
-        explicit_tolerance=given,
-        overrides=(ToleranceOverride(least_rtol, least_atol, origin), *by_dtype),
-        uses_tolerance_floor=True,
-        **checks,
-    )
+    overrides = (ToleranceOverride(rtol, atol, origin), *by_dtype)
+    return _make_options(explicit_tolerance=given, overrides=overrides, **checks)
 
 
 class tol(NamedTuple):
@@ -205,7 +199,7 @@ class tol(NamedTuple):
 
 @decorator_factory
 def precisionOverride(d: Mapping[torch.dtype, float]) -> Mark:
-    """Set the least ``atol`` of a test's ``assertEqual`` calls, by dtype.
+    """Set a lower bound on the ``atol`` of a test's ``assertEqual`` calls, by dtype.
 
     It also raises an ``atol`` that is given in the call, except in ``atol=0, rtol=0``. In a test
     that has a ``dtype`` argument, the entry for that dtype applies to all floating-point values.
@@ -229,11 +223,8 @@ def toleranceOverride(d: Mapping[torch.dtype, tol]) -> Mark:
 
 
 def overrides_of(method: object) -> tuple[ToleranceOverride, ...]:
-    """Return a resolved test's overrides. One with no dtype is for all floating-point values."""
-    found = getattr(method, _OVERRIDES, None)
-    if found is None:
-        return ()
-    by_priority = sorted(found, key=lambda entry: entry[0])
+    """Return the overrides that marks have applied. With no dtype, one covers all floats."""
+    by_priority = sorted(getattr(method, _OVERRIDES, ()), key=lambda entry: entry[0])
     return tuple({override.dtype: override for _, override in by_priority}.values())
 
 

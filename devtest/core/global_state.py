@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import operator
 import os
 import random
@@ -61,7 +62,7 @@ class SavedState:
 
     def __init__(self) -> None:
         self._values = _read_all()
-        self._depths = function_mode_depth(), dispatch_mode_depth()
+        self._function_depth, self._dispatch_depth = function_mode_depth(), dispatch_mode_depth()
 
     def restore(self) -> list[object]:
         """Restore the snapshot. Return the torch function modes that were still open."""
@@ -69,10 +70,8 @@ class SavedState:
             for setting, value in zip(_SETTINGS, self._values, strict=True):
                 if value is not _UNREADABLE and _read(setting.get) != value:
                     setting.set(value)
-        if (function_mode_depth(), dispatch_mode_depth()) == self._depths:
-            return []
-        torch_state.pop_dispatch_modes(self._depths[1])
-        return torch_state.pop_function_modes(self._depths[0])
+        torch_state.pop_dispatch_modes(self._dispatch_depth)
+        return torch_state.pop_function_modes(self._function_depth)
 
 
 def _read_all() -> list[Any]:
@@ -130,7 +129,7 @@ def scope_decorator(generator: Callable[P, Iterator[None]]) -> Callable[P, Scope
     return decorator_factory(make)
 
 
-@contextlib.contextmanager
+@scope_decorator
 def override_setting(
     read: Callable[[], T], write: Callable[[T], object], value: T
 ) -> Iterator[None]:
@@ -143,15 +142,20 @@ def override_setting(
         write(before)
 
 
-@scope_decorator
-def set_warn_always_context(new_val: bool) -> Iterator[None]:
+@decorator_factory
+def set_warn_always_context(new_val: bool) -> ScopeDecorator:
     """Apply ``torch.set_warn_always`` to a ``with`` block, a test or a class.
 
     Args:
         new_val: Whether torch repeats the warnings that it normally gives once per process.
     """
-    with override_setting(torch.is_warn_always_enabled, torch.set_warn_always, new_val):
-        yield
+    return override_setting(torch.is_warn_always_enabled, torch.set_warn_always, new_val)
+
+
+@decorator_factory
+def disable_gc() -> ScopeDecorator:
+    """Turn Python's garbage collector off."""
+    return override_setting(gc.isenabled, lambda on: gc.enable() if on else gc.disable(), False)
 
 
 class DeterministicGuard(ScopeDecorator):

@@ -42,7 +42,7 @@ class DeviceTypeTestBase(TestCase):
         return devices_of(cls._backend)
 
     def has_cudnn(self) -> bool:
-        """Say whether the test runs on CUDA, with cuDNN available."""
+        """Return whether the test runs on CUDA, with cuDNN available."""
         return self.device_type == "cuda" and bool(torch.backends.cudnn.is_available())
 
     @property
@@ -118,8 +118,6 @@ def instantiate_device_type_tests(
         )
     opt_ins = {"lazy": include_lazy, "mps": allow_mps, "xpu": allow_xpu}
     opted_in = [name for name in opt_ins if opt_ins[name]]
-    only_for = registry.parse_names(only_for, "only_for")
-    except_for = registry.parse_names(except_for, "except_for")
     selected = registry.select(only_for, except_for, opted_in)
     _instantiated.add(template)
     tests = tests_of(template)
@@ -168,7 +166,7 @@ def instantiate_parametrized_tests(generic_cls: C) -> C:
 
 def get_device_type_test_bases() -> list[type[DeviceTypeTestBase]]:
     """Return a base class for each device type that is instantiated by default."""
-    return [_base_class_for(device_type) for device_type in registry.defaults()]
+    return [_base_class_for(device_type) for device_type in registry.available_types()]
 
 
 def _has_axis(found: Iterable[Mark]) -> bool:
@@ -183,11 +181,11 @@ def tests_of(cls: type) -> Iterator[tuple[str, type, Function]]:
             test = getattr(cls, name)
             if callable(test) and not isinstance(test, type):
                 # A copy, so that later changes to the template do not affect its variants.
-                yield name, owner, marks.with_hidden_marks(marks.copy_function(test), name, cls)
+                yield name, owner, marks.recover_marks(marks.copy_function(test), name, cls)
 
 
 def _is_template(test: Function, owner: type, cls: type) -> bool:
-    """An inherited test without arguments is not a template. It keeps its name, as in torch."""
+    """Return whether to expand a test. As in torch, an inherited one without arguments is not."""
     return (
         owner in _instantiated
         or _has_axis(all_marks(test) + marks.class_marks(cls))
@@ -205,33 +203,27 @@ def _generate_class(
         set_rng_seed()
         super(generated, cls).setUpClass()
 
-    members = {
+    on_class = marks.class_marks(template)
+    members: dict[str, Any] = {
         "__module__": module,
-        "__qualname__": name,
         "__doc__": template.__doc__,
         "device_type": device_type.name,
         "setUpClass": classmethod(setUpClass),
-        **_class_skip(template, device_type),
     }
+    # With unittest's own attributes, a class that is skipped does not run its setUpClass.
+    if conditions := [mark for mark in on_class if isinstance(mark, OutcomeMark)]:
+        context = MarkContext(template.__name__, "", device_type.name, {})
+        members |= {key: _ClassSkip(key, template, conditions, context) for key in SKIP_ATTRIBUTES}
     bases = (template, _base_class_for(device_type))
     options = {"metaclass": metaclass_for(type(template))}
     generated: Any = types.new_class(name, bases, options, lambda body: body.update(members))
-    on_class, variants = marks.class_marks(template), []
+    variants = []
     for test_name, test in templates.items():
         source = Template(template.__name__, test_name, device_type.name, test)
         variants += variants_of(source, on_class)
     generated.template_name = template.__name__
     generated.replace_tests(templates, variants)
     return generated  # type: ignore[no-any-return]
-
-
-def _class_skip(template: type, device_type: DeviceType) -> dict[str, Any]:
-    """Return unittest's skip attributes, so that a class that is skipped runs no ``setUpClass``."""
-    conditions = [mark for mark in marks.class_marks(template) if isinstance(mark, OutcomeMark)]
-    if not conditions:
-        return {}
-    context = MarkContext(template.__name__, "", device_type.name, {})
-    return {name: _ClassSkip(name, template, conditions, context) for name in SKIP_ATTRIBUTES}
 
 
 class _ClassSkip(NamedTuple):

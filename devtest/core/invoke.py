@@ -5,7 +5,6 @@ import contextlib
 import functools
 import inspect
 import re
-import traceback
 import unittest
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
@@ -13,7 +12,7 @@ from typing import Any, NoReturn
 import numpy as np
 import torch
 
-from devtest._base.introspection import parameter_names, short_location
+from devtest._base.introspection import code_in_traceback, parameter_names, short_location
 from devtest._compat import unittest_api
 from devtest.compare.objects import short_repr
 from devtest.core import background
@@ -45,7 +44,7 @@ def raise_usage_error(test: object, function: Function, complaint: str) -> NoRet
     raise usage_error(function, complaint) from None
 
 
-def raise_from(method: Function, error: Exception) -> None:
+def raise_in_test(method: Function, error: Exception) -> None:
     """Raise an error that arose outside ``method`` as if from its first line.
 
     The traceback then points at the test. If it had no frame of the user's, pytest would show
@@ -107,8 +106,7 @@ def call_with_checks(test: Any, method: Callable[[], object]) -> None:
     except TypeError as error:
         check_type_error(test, method, error, is_generated=False)
         raise
-    if result is not None:
-        check_result(test, method, result)
+    check_result(test, method, result)
     background.raise_failure()
 
 
@@ -116,8 +114,7 @@ def with_result_checks(test: object, function: Function) -> Function:
     """Wrap a test, which may be async, so that its result and its threads are checked."""
 
     def check(result: object) -> object:
-        if result is not None:
-            check_result(test, function, result)
+        check_result(test, function, result)
         background.raise_failure()
         return result
 
@@ -143,12 +140,14 @@ def _checked_method(test: unittest.TestCase, method: Function) -> Function:
 
 
 def has_event_loop(test: object) -> bool:
-    """Say whether a test, or its class, awaits its methods, as ``IsolatedAsyncioTestCase`` does."""
+    """Return whether a test or a class awaits its methods, like ``IsolatedAsyncioTestCase``."""
     return hasattr(test, "addAsyncCleanup")
 
 
 def check_result(test: object, function: Function, result: Any) -> None:
     """Raise if a test's return value shows that its body never ran, or that it failed."""
+    if result is None:
+        return
     if inspect.iscoroutine(result) or inspect.isasyncgen(result):
         getattr(result, "close", lambda: None)()
         complaint = "is async, so its body never ran.\nMake it a plain def that calls asyncio.run."
@@ -166,14 +165,14 @@ def check_result(test: object, function: Function, result: Any) -> None:
         )
     elif _is_false(result):
         complaint = f"returned {short_repr(result)}.\nUse an assertion in place of `return`."
-        raise_from(function, AssertionError(str(usage_error(function, complaint))))
+        raise_in_test(function, AssertionError(str(usage_error(function, complaint))))
     else:
         return
     raise_usage_error(test, function, complaint)
 
 
 def _is_false(result: Any) -> bool:
-    """Say whether a value is the result of a comparison that is false for some element."""
+    """Return whether a value is the result of a comparison that is false for some element."""
     if isinstance(result, torch.Tensor):
         return result.dtype is torch.bool and not result.is_meta and not result.all()
     if isinstance(result, np.ndarray | np.bool_):
@@ -192,7 +191,8 @@ def check_type_error(
     """
     body = inspect.unwrap(function)
     name = getattr(body, "__qualname__", "")
-    if not str(error).startswith(f"{name}() ") or _was_entered(body, error):
+    was_entered = getattr(body, "__code__", None) in code_in_traceback(error)
+    if was_entered or not str(error).startswith(f"{name}() "):
         return
     problem = re.search(r"(missing|got an unexpected) .*?'(\w+)'", str(error))
     argument = problem[2] if problem else ""
@@ -214,8 +214,3 @@ def check_type_error(
         decorator = _DECORATOR_BY_ARGUMENT.get(argument, f'@parametrize("{argument}", ...)')
         complaint = f"takes `{argument}`, which nothing supplies.\nAdd {decorator}, or remove it."
     raise_usage_error(test, function, complaint)
-
-
-def _was_entered(body: Function, error: BaseException) -> bool:
-    code = getattr(body, "__code__", None)
-    return any(frame.f_code is code for frame, _ in traceback.walk_tb(error.__traceback__))

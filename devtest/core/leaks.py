@@ -27,7 +27,7 @@ Repeat = Callable[[], str | None]
 _REPEATS = 2
 
 _last_clean_usage: dict[type, Usage] = {}
-"""The class of the previous test and the usage after it, if it was checked and did not leak."""
+"""At most one item: the class of the previous test and the usage after it, if it did not leak."""
 
 
 class MemoryLeak(AssertionError, RuntimeError):
@@ -89,21 +89,15 @@ class CudaMemoryLeakCheck:
 
 
 def passes_with_warm_caches(repeat: Repeat) -> bool:
-    """Say whether a test that failed a leak assertion passes once it has filled its caches."""
+    """Return whether a test that failed a leak assertion passes once it has filled its caches."""
     with running_with(ignores_leaks=True):  # A leak in one block must not skip the later ones.
         repeat()
     return repeat() is None
 
 
-@functools.lru_cache(maxsize=1)
-def _is_enabled_for(cls: type) -> bool:
-    """Read the environment once for each class, since reading it for every test is too slow."""
-    return settings.flag(settings.LEAK_CHECK_KEY)
-
-
 def start_check(test: Any) -> "WholeTestLeakCheck | None":
     """Start the leak check around a test, or return None if it is off or the test is exempt."""
-    if not _is_enabled_for(test.__class__):
+    if not settings.flag(settings.LEAK_CHECK_KEY):
         return None
     holders = (test, getattr(test, method_name(test)))
     is_covered = all(getattr(each, "_do_cuda_memory_leak_check", True) for each in holders)
@@ -116,7 +110,7 @@ class WholeTestLeakCheck:
     def __init__(self, test: unittest.TestCase) -> None:
         self._test, self._attributes = test, vars(test).copy()
         self._before = _usage()
-        # Collecting garbage takes far longer than most tests, so skip it if there can be none.
+        # Collecting garbage is slow, so skip it if the usage is as the previous test left it.
         if _last_clean_usage.get(type(test)) != self._before:
             self._before = _usage_without_garbage()
         _last_clean_usage.clear()
@@ -167,7 +161,7 @@ def _usage() -> Usage:
 
 
 def _usage_without_garbage() -> Usage:
-    """Collect garbage first. If the test freed it, that would hide a leak of the same size."""
+    """Collect garbage first. Otherwise the test could free it, which would cancel out a leak."""
     if any(_usage().values()):
         gc.collect()
     return _usage()

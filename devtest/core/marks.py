@@ -25,13 +25,12 @@ Function = Callable[..., Any]
 Decorator = Callable[[Any], Any]
 
 MARKS = "devtest_marks"
-"""The attribute that holds the marks. It is public, or hypothesis would not copy it to wrappers."""
+"""The attribute that holds the marks. With a leading underscore, hypothesis would not copy it."""
 VARIANT = "variant"
 """The attribute of a generated method that holds its ``Variant``."""
 
-_DEVICE_CLASSES = (str, torch.device)
 _marked_names: set[str] = set()
-"""The name of each function that was given a mark."""
+"""The name of each function that was given a mark. Only these are searched for hidden marks."""
 
 
 class NeedsDevice(UsageError):
@@ -48,12 +47,7 @@ class MarkContext(NamedTuple):
 
 
 class ResolvesMarks:
-    """The base of test classes that resolve their own marks. ``account_for`` handles the rest."""
-
-    @property
-    def _fallback_device(self) -> object:
-        """The device that marks should assume when the test's ``device`` cannot be read yet."""
-        return None
+    """The base of test classes that resolve their own marks. ``accounting`` does it for others."""
 
 
 class Mark:
@@ -91,7 +85,10 @@ class Decorate(Mark):
 
 
 class Misuse(Mark):
-    """Makes one test raise a ``UsageError``. Raising at import would lose the whole file."""
+    """Makes one test raise a ``UsageError``. Raising at import would lose the whole file.
+
+    ``complaint`` is the rest of a sentence that starts with the test's name.
+    """
 
     def __init__(self, complaint: str) -> None:
         self.complaint = complaint
@@ -100,7 +97,7 @@ class Misuse(Mark):
         raise UsageError(self.complaint)
 
 
-_HIDDEN_AXIS = Misuse(
+_HIDDEN_AXIS_ERROR = Misuse(
     "has a decorator that generates tests, but a wrapper above it hides that decorator.\n"
     "Use functools.wraps in the wrapper, or move the wrapper below the decorator."
 )
@@ -118,7 +115,7 @@ def class_marks(cls: type) -> tuple[Mark, ...]:
     return tuple(dict.fromkeys(mark for base in cls.__mro__ for mark in marks_of(base)))
 
 
-def with_hidden_marks(function: Function, name: str, cls: type | None) -> Function:
+def recover_marks(function: Function, name: str, cls: type | None) -> Function:
     """Recover the marks that a wrapper without ``functools.wraps`` has hidden.
 
     ``name`` is the test's name in ``cls``, or in its module. The result is a copy of ``function``
@@ -137,7 +134,7 @@ def with_hidden_marks(function: Function, name: str, cls: type | None) -> Functi
     if not hidden:
         return function
     # The wrapper hides the test's parameters as well, so its variants cannot be generated.
-    recovered = [_HIDDEN_AXIS] if any(mark.generates_tests for mark in hidden) else hidden
+    recovered = [_HIDDEN_AXIS_ERROR] if any(mark.generates_tests for mark in hidden) else hidden
     copy = copy_function(function)
     copy.__name__, copy.__qualname__ = name, qualname
     setattr(copy, MARKS, (*recovered, *visible))
@@ -148,14 +145,15 @@ def device_type_of(test: object, arguments: Mapping[str, Any]) -> str | None:
     """Return the device type of a test case or its class, or None if it has none.
 
     It comes from the first of these: a ``device_type`` attribute, a ``device`` argument, a
-    ``device`` attribute, and ``ResolvesMarks._fallback_device``.
+    ``device`` attribute, and a ``_fallback_device`` attribute. A class defines the last one if its
+    ``device`` cannot be read yet when the marks are resolved.
     """
-    for attribute in ("device_type", None, "device", "_fallback_device"):
+    for name in ("device_type", "argument", "device", "_fallback_device"):
         try:
-            device = getattr(test, attribute, None) if attribute else arguments.get("device")
+            device = arguments.get("device") if name == "argument" else getattr(test, name, None)
         except Exception:  # A property may work only after setUp, or only in a child process.
             continue
-        if device is not None and isinstance(device, _DEVICE_CLASSES):
+        if isinstance(device, (str, torch.device)):
             return type_of(device)
     return None
 
@@ -169,7 +167,7 @@ def resolve(function: Function, marks: Sequence[Mark], context: MarkContext) -> 
                 function = copy_function(function)
                 vars(function).pop(MARKS, None)
             function = decorator(function)
-            # The decorator may itself be a mark.
+            # The decorator may itself be a mark, which this loop then resolves too.
             pending += getattr(function, "__dict__", {}).pop(MARKS, ())
     return function
 
@@ -205,7 +203,7 @@ def each_test(decorator: Decorator) -> Callable[[T], T]:
 
 
 def is_test(target: object) -> bool:
-    """Say whether a decorator's argument is a test or a class, as when it has no parentheses."""
+    """Return whether a decorator's argument is a test or a class, as when it has no parentheses."""
     return isinstance(target, type) or (
         callable(target) and getattr(target, "__name__", "").startswith("test")
     )

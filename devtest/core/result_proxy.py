@@ -29,7 +29,7 @@ from devtest._compat.unittest_api import ExcInfo, is_pytest_item, method_name
 from devtest.core import background, leaks
 from devtest.core.generation.variants import variant_behind
 from devtest.core.global_state import SavedState, set_rng_seed
-from devtest.core.invoke import raise_from
+from devtest.core.invoke import raise_in_test
 from devtest.core.marks import device_type_of
 from devtest.devices import faults
 from devtest.devices.registry import expectation_tables
@@ -59,20 +59,20 @@ class ResultProxy:
     Args:
         test: The test that is about to run.
         result: The runner's result.
-        expected: The ``ExpectationsRun`` that this run is part of, if any. That object then calls
+        expectations: The ``ExpectationsRun`` that this run is part of, if any. It then calls
             ``startTest`` and ``stopTest`` on ``result``, and chooses the final outcome.
-        is_repeat: Whether this run was made only to confirm a leak.
+        repeat: Whether this run was made only to confirm a leak.
     """
 
     def __init__(
-        self, test: Any, result: Any, expected: "ExpectationsRun | None", is_repeat: bool = False
+        self, test: Any, result: Any, expectations: "ExpectationsRun | None", repeat: bool = False
     ) -> None:
-        self._test, self._result, self._expected = test, result, expected
+        self._test, self._result, self._expectations = test, result, expectations
         self._stops_on_fault, self._caused_fault = test.stops_on_device_fault, False
         # An outcome, and the arguments for its method of the result.
         self._pending: tuple[Outcome, tuple[Any, ...]] | None = None
-        # A test that works in other processes cannot be run again in just one of them.
-        self._may_repeat = self._stops_on_fault and not is_repeat
+        # Only tests with child processes turn that flag off, and one process cannot repeat them.
+        self._may_repeat = self._stops_on_fault and not repeat
         self._leak_check = leaks.start_check(test) if self._may_repeat else None
         self._suspected_leak: ExcInfo | None = None
         self._state = SavedState()
@@ -85,7 +85,7 @@ class ResultProxy:
         return getattr(self._result, name)
 
     def startTest(self, test: unittest.TestCase) -> None:
-        if not self._expected:
+        if not self._expectations:
             self._result.startTest(test)
 
     def addSuccess(self, test: unittest.TestCase) -> None:
@@ -113,19 +113,19 @@ class ResultProxy:
         elif isinstance(error, leaks.MemoryLeak) and self._may_repeat and not self._suspected_leak:
             self._suspected_leak = self._with_notes(info)
         else:
-            self._report(self._result.addFailure, test, self._with_notes(info))
+            self._relay(self._result.addFailure, test, self._with_notes(info))
 
     def addError(self, test: unittest.TestCase, info: ExcInfo) -> None:
         if info[0] is StopIteration and (reason := self._samples.reason_to_skip()):
             self._pending = "skipped", (reason,)  # The test called next(), and there was no sample.
         else:
-            self._report(self._result.addError, test, self._with_notes(info))
+            self._relay(self._result.addError, test, self._with_notes(info))
 
     @property
     def addSubTest(self) -> Callable[[Any, Any, ExcInfo | None], None]:
         """A property, so that it is absent if the real result lacks it: unittest checks that."""
         add = self._result.addSubTest
-        return lambda test, sub, info: self._report(add, test, sub, info and self._with_notes(info))
+        return lambda test, sub, info: self._relay(add, test, sub, info and self._with_notes(info))
 
     def stopTest(self, test: unittest.TestCase) -> None:
         try:
@@ -134,28 +134,28 @@ class ResultProxy:
             elif self._suspected_leak or self._leak_check:
                 self._confirm_leak()
             if self._suspected_leak:
-                self._report(self._result.addFailure, test, self._suspected_leak)
-            elif self._pending and self._expected:
-                self._expected.add_outcome(*self._pending)
+                self._relay(self._result.addFailure, test, self._suspected_leak)
+            elif self._pending and self._expectations:
+                self._expectations.add_outcome(*self._pending)
             elif self._pending:
                 outcome, arguments = self._pending
                 getattr(self._result, OUTCOMES[outcome].result_method)(test, *arguments)
         finally:
             self._pending = self._suspected_leak = None
-            if not self._expected:
+            if not self._expectations:
                 self._result.stopTest(test)
         if self._caused_fault and self._stops_on_fault and hasattr(self._result, "stop"):
             self._result.stop()
 
     def _defer_pass(self, outcome: Outcome) -> None:
-        """Keep a pass for ``stopTest``, or a skip if the test wanted samples and got none."""
+        """Hold a pass until ``stopTest``. Make it a skip if the test got none of its samples."""
         reason = self._samples.reason_to_skip()
         self._pending = ("skipped", (reason,)) if reason else (outcome, ())
 
-    def _report(self, add: Callable[..., object], *arguments: Any) -> None:
-        """Call a method of the real result, unless its last argument is an expected exception."""
+    def _relay(self, add: Callable[..., object], *arguments: Any) -> None:
+        """Call a method of the real result, unless an xfail entry expects the reported error."""
         info = arguments[-1]
-        if not (info and self._expected and self._expected.covers(info[1])):
+        if not (info and self._expectations and self._expectations.absorb_xfail(info[1])):
             add(*arguments)
 
     def _restore_process(self) -> Exception | None:
@@ -173,18 +173,18 @@ class ResultProxy:
         if fault:
             self._caused_fault = True
             if self._stops_on_fault:
-                fault.args = (f"{fault}\nNo later test is run in it, since each would fail.",)
+                fault.args = (f"{fault}\nNo more tests are run here, since each would fail.",)
         return fault
 
     def _fail_after_test(self, error: Exception) -> None:
         """Report an error that was found after the test ended, in place of its pending outcome."""
         try:  # pytest cannot show an error that has no traceback.
-            raise_from(getattr(self._test, method_name(self._test)), error)
+            raise_in_test(getattr(self._test, method_name(self._test)), error)
         except Exception:
             info = (type(error), error, _without_own_frames(error.__traceback__))
         is_failure = isinstance(error, AssertionError)
         add = self._result.addFailure if is_failure else self._result.addError
-        self._report(add, self._test, self._with_notes(info))
+        self._relay(add, self._test, self._with_notes(info))
         self._pending = None
 
     def _confirm_leak(self) -> None:
@@ -199,7 +199,7 @@ class ResultProxy:
     def _repeat(self) -> str | None:
         """Run the test again without reporting it. Return the text of any failure or skip."""
         result = unittest.TestResult()
-        proxy: Any = ResultProxy(self._test, result, None, is_repeat=True)
+        proxy: Any = ResultProxy(self._test, result, None, repeat=True)
         unittest.TestCase.run(self._test, proxy)
         self._caused_fault |= proxy._caused_fault
         return next((text for _, text in (*result.errors, *result.failures, *result.skipped)), None)
@@ -214,7 +214,7 @@ class ResultProxy:
             notes.append(f"Last in use: {last.kind.lower()} {last.number}: {last.summary()}")
         if fault := self._detect_fault():
             notes.append(DeviceFaultNote(fault))
-        # --sample would narrow every request for samples, so it can only replay a test with one.
+        # --sample applies to every loop over samples, so add it only if the test had just one.
         sample = drawn.number if drawn and self._samples.requests == 1 else None
         if command := _command_to_rerun(self._test, sample, is_pytest_item(self._result)):
             notes.append(RerunNote.for_command(command))
@@ -238,7 +238,7 @@ def _without_own_frames(trace: TracebackType | None) -> TracebackType | None:
 
 
 def _command_to_rerun(test: Any, sample: int | None, under_pytest: bool) -> str | None:
-    """Return a shell command that uses the current runner, or None if the test has no file."""
+    """Return a rerun command for the current runner, or None if the test has no file."""
     cls, config, module = type(test), settings.run_config(), _module_being_run(test)
     file = getattr(module, "__file__", None)
     class_names = [key for key, value in getattr(module, "__dict__", {}).items() if value is cls]
@@ -308,12 +308,12 @@ class ExpectationsRun:
 
     A sample that has entries of its own gets a separate run, so that its expected failure cannot
     hide a failure of the other samples, and its tolerance cannot loosen theirs. During each run,
-    the ``ResultProxy`` calls ``covers`` and ``add_outcome``.
+    the ``ResultProxy`` calls ``absorb_xfail`` and ``add_outcome``.
     """
 
     def __init__(self, test: Any, result: Any, entries: list[Expectation]) -> None:
         self._test, self._result, self._entries = test, result, entries
-        self._xfails: list[Expectation] = []  # Those of the current run.
+        self._xfails: list[Expectation] = []  # The xfail entries of the current run.
         self._used: list[Expectation] = []
         self._covered: dict[ExpectationKey, BaseException] = {}
         self._passed: set[ExpectationKey] = set()
@@ -332,8 +332,8 @@ class ExpectationsRun:
         finally:
             self._result.stopTest(self._test)
 
-    def covers(self, error: BaseException) -> bool:
-        """Say whether an xfail entry covers this error. If not, the caller must report it."""
+    def absorb_xfail(self, error: BaseException) -> bool:
+        """Record an error. Return True if an xfail expects it, and False if it must be shown."""
         if not (isinstance(error, UsageError) or faults.active_fault()):
             text = f"{type(error).__name__}: {error}"
             for entry in self._xfails:

@@ -296,7 +296,7 @@ def _flag_as_serial(function: Function) -> Function:
 
 
 def is_serial(method: object, cls: type | None) -> bool:
-    """Say whether a test must run alone. A generated test has a flag in place of the mark."""
+    """Return whether a test must run alone. A generated test has a flag in place of the mark."""
     found = (*marks.marks_of(method), *(marks.class_marks(cls) if cls else ()))
     return hasattr(method, "runs_alone") or any(isinstance(mark, _Serial) for mark in found)
 

@@ -5,7 +5,6 @@ It inherits the other assertions from ``equality``, ``snapshot`` and ``leaks``.
 
 import contextlib
 import functools
-import gc
 import inspect
 import logging
 import re
@@ -16,6 +15,7 @@ import unittest
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
@@ -27,7 +27,7 @@ from devtest.core import invoke, marks
 from devtest.core.accounting import account_when_loaded
 from devtest.core.equality import EqualityAssertions, overrides_of
 from devtest.core.generation.variants import variant_behind
-from devtest.core.global_state import DeterministicGuard, set_warn_always_context
+from devtest.core.global_state import DeterministicGuard, disable_gc, set_warn_always_context
 from devtest.core.leaks import LeakAssertions
 from devtest.core.marks import MarkContext, ResolvesMarks
 from devtest.core.result_proxy import ExpectationsRun, ResultProxy, expectations_for
@@ -64,7 +64,7 @@ class TestCase(EqualityAssertions, SnapshotAssertions, LeakAssertions, ResolvesM
     _diffThreshold = sys.maxsize
 
     stops_on_device_fault = True
-    """Whether an unusable device ends the run. Turn it off if tests work in other processes."""
+    """Whether an unusable device ends the run. Turn it off if tests run in child processes."""
 
     def __init_subclass__(cls, *args: Any, **kwargs: Any) -> None:
         super().__init_subclass__(*args, **kwargs)
@@ -94,8 +94,8 @@ class TestCase(EqualityAssertions, SnapshotAssertions, LeakAssertions, ResolvesM
                 setattr(self, name, method)
         return result
 
-    def _run_once(self, result: Any, expected: ExpectationsRun | None = None) -> None:
-        proxy: Any = ResultProxy(self, result, expected)
+    def _run_once(self, result: Any, expectations: ExpectationsRun | None = None) -> None:
+        proxy: Any = ResultProxy(self, result, expectations)
         super().run(proxy)
 
     def _resolved_method(self) -> Any:
@@ -104,15 +104,15 @@ class TestCase(EqualityAssertions, SnapshotAssertions, LeakAssertions, ResolvesM
         return self._replacement_for(method) or method
 
     def _replacement_for(self, method: Any) -> Callable[[], object] | None:
-        """Return what to call in place of ``method``, or None if it is fine as it is.
+        """Return what to call in place of ``method``, or None to call ``method`` itself.
 
-        This applies the marks that instantiation has not: those on a test that is not a
-        template, and those that depend on a device which a subclass has changed.
+        Instantiation has applied most marks. This applies the rest: the marks on a test that is
+        not a template, and the marks that depend on a device that a subclass has changed.
         """
         variant = variant_behind(method)
         function = original = getattr(method, "__func__", method)
         if variant is None and function is not method:
-            function = marks.with_hidden_marks(function, method_name(self), type(self))
+            function = marks.recover_marks(function, method_name(self), type(self))
         elif variant and function is variant.method and not variant.template.device_type:
             built_for = marks.device_type_of(variant.owner, {})
             if marks.device_type_of(self, {}) != built_for:
@@ -127,7 +127,7 @@ class TestCase(EqualityAssertions, SnapshotAssertions, LeakAssertions, ResolvesM
             device_type = marks.device_type_of(self, arguments)
             context = MarkContext(type(self).__name__, method_name(self), device_type, arguments)
             function = invoke.resolve_or_report(function, pending, context)
-        # Some runners cannot be stopped. This test would then fail for an earlier test's fault.
+        # Some runners continue after a device fault. Skip the test, or it would fail for that.
         if self.stops_on_device_fault and (fault := faults.active_fault()):
             function = unittest.skip(fault)(function)
         return None if function is original else types.MethodType(function, self)
@@ -203,13 +203,9 @@ class TestCase(EqualityAssertions, SnapshotAssertions, LeakAssertions, ResolvesM
             **kwargs: Its keyword arguments.
         """
         caught: list[str] = []
-        with contextlib.ExitStack() as undo:
-            # A collection during the call would report errors from earlier tests' garbage.
-            if gc.isenabled():
-                gc.disable()
-                undo.callback(gc.enable)
-            undo.callback(setattr, sys, "unraisablehook", sys.unraisablehook)
-            sys.unraisablehook = lambda event: caught.append(repr(event.exc_value))
+        hook = mock.patch("sys.unraisablehook", lambda event: caught.append(repr(event.exc_value)))
+        # A collection during the call would report errors from earlier tests' garbage.
+        with disable_gc(), hook:
             callable(*args, **kwargs)
         if caught:
             self.fail(f"An exception could not be raised: {', '.join(caught)}")

@@ -1,1 +1,1 @@
-"""Device types: their interface, and the registry that finds them and chooses those of a run."""
+"""Device types: their interface, the registry that chooses those of a run, and fault detection."""

@@ -49,13 +49,13 @@ class DeviceType:
         """Whether a template gets tests for this type only on request.
 
         Naming the type in ``only_for`` or ``PYTORCH_TESTING_DEVICE_ONLY_FOR`` requests it, but mps,
-        xpu and lazy need the template's keyword, such as ``allow_mps``. This suits a type on which
-        few suites pass. A subclass may set it as a class attribute.
+        xpu and lazy need a keyword of ``instantiate_device_type_tests``, such as ``allow_mps``.
+        This suits a type on which few suites pass. A subclass may set it as a class attribute.
         """
         return self.name in ("mps", "xpu", "mtia", "lazy")
 
     def is_available(self) -> bool:
-        """Say whether this machine has the device. This must not initialize the device."""
+        """Return whether this machine has the device. This must not initialize the device."""
         return True
 
     def devices(self) -> list[str]:
@@ -80,11 +80,11 @@ class DeviceType:
         """
 
     def is_initialized(self) -> bool:
-        """Say whether this process has initialized the device, which may then hold a fault."""
+        """Return whether this process has initialized the device, which may then hold a fault."""
         return True
 
     def was_used(self) -> bool:
-        """Say whether this process is known to have used the device.
+        """Return whether this process is known to have used the device.
 
         A run fails if ``--device`` names a type that has no tests and was not used. By default this
         is ``is_initialized()`` if the subclass overrides that, and otherwise False.
@@ -173,7 +173,7 @@ class Accelerator(DeviceType):
         self._call("set_device", _index_of(device))
 
     def seed(self, seed: int) -> None:
-        if self.is_available() and not self._call("_is_in_bad_fork"):
+        if self.is_available() and not torch_state.is_in_bad_fork(self.name):
             seeds_all = hasattr(getattr(torch, self.name), "manual_seed_all")
             self._call("manual_seed_all" if seeds_all else "manual_seed", seed)
 

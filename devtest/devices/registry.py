@@ -28,7 +28,7 @@ _ONLY_KEY = settings.PYTORCH_TESTING_DEVICE_ONLY_FOR_KEY
 _EXCEPT_KEY = settings.PYTORCH_TESTING_DEVICE_EXCEPT_FOR_KEY
 
 BUILTIN_PLUGINS = {settings.SIM: "devtest.sim.activation:enable_sim"}
-"""For each type that ships with devtest and starts on request, the function that registers it."""
+"""For each type that ships with devtest and loads on request, the function that registers it."""
 
 # A suite may name these on a machine that lacks them: torch's own, then some vendors' back ends.
 _OTHER_NAMES = ("meta", "xla", "ipu", "maia", "vulkan", "gcu", "mlu", "musa", "npu", "openreg")
@@ -46,6 +46,7 @@ _types: dict[str, DeviceType] = {
 _registered: set[str] = set()
 _imported_by_devtest: set[str] = set()
 _preferred: int | None = None
+"""The number that this worker gave to ``prefer_device``."""
 
 
 def register_device_type(device_type: DeviceType) -> None:
@@ -71,7 +72,7 @@ def register_device_type(device_type: DeviceType) -> None:
 def device_types() -> dict[str, DeviceType]:
     """Return every type that has an implementation, available or not."""
     for name in installed_plugins():
-        if name not in _registered and _is_wanted(name):
+        if name not in _registered and _is_allowed(name):
             _register_installed(name)
     vendor = privateuse1_name()
     if vendor not in _types and vendor in vars(torch):  # hasattr is slow when it fails.
@@ -80,7 +81,7 @@ def device_types() -> dict[str, DeviceType]:
 
 
 def type_named(name: str) -> DeviceType | None:
-    """Return the type of this name, or None. This is fast enough to call for every test."""
+    """Return the type of this name, or None. Unlike ``device_types``, this suits a hot path."""
     return _types.get(name) or device_types().get(name)
 
 
@@ -91,8 +92,8 @@ def active_types() -> tuple[DeviceType, ...]:
 
 @functools.cache
 def _active_types(vendor: str) -> tuple[DeviceType, ...]:
-    """``vendor`` is only the cache key, since a back end may be imported at any time."""
-    start_requested_builtins()  # In a run of plain TestCases, nothing else has started them.
+    """Cache the types by the name of the PrivateUse1 back end, which any import may change."""
+    load_requested_builtins()  # In a run of plain TestCases, nothing else has loaded them.
     return tuple(
         device_type
         for device_type in device_types().values()
@@ -144,7 +145,7 @@ def parse_required(names: Names, source: str) -> set[str]:
     return required
 
 
-def switch_on(names: Iterable[str]) -> None:
+def try_load_plugins(names: Iterable[str]) -> None:
     """Load the plug-ins among ``names``, before any of the user's code is imported.
 
     Errors are ignored here, because a name may be that of a back end which that code will register.
@@ -155,29 +156,32 @@ def switch_on(names: Iterable[str]) -> None:
             load_plugin(name)
 
 
-def started_late(flagged: Iterable[str]) -> list[str]:
-    """Return the requested plug-ins that were not yet loaded when the user's code was imported."""
-    asked = [*(name.casefold() for name in flagged), *settings.devices_in_environment()]
+def early_plugins(device_option: Iterable[str]) -> list[str]:
+    """Return the requested plug-ins that devtest must load before it imports the user's code.
+
+    These are all the built-in ones, and the installed ones that no other code has imported.
+    """
+    requested = [*map(str.casefold, device_option), *settings.devices_in_environment()]
     return [
         name
-        for name in dict.fromkeys(asked)
+        for name in dict.fromkeys(requested)
         if name in BUILTIN_PLUGINS
-        or (name in installed_plugins() and not was_imported_by_others(name))
+        or (name in installed_plugins() and not _was_imported_by_others(name))
     ]
 
 
 def used_types() -> set[str]:
-    """Return the types that this process, or a rank that it started, has put a tensor on."""
+    """Return the types for which ``was_used`` is true in this process, or in one of its ranks."""
     return used_by_ranks | {each.name for each in active_types() if each.was_used()}
 
 
-def unused(flagged: Iterable[str], with_tests: Collection[str | None]) -> list[str]:
+def unused_types(device_option: Iterable[str], with_tests: Collection[str | None]) -> list[str]:
     """Return the names in ``--device``, other than the CPU, that have no test and were not used."""
-    names = sorted({name.casefold() for name in flagged} - {"cpu"})
-    served = {*with_tests, *used_types()} if names else set()
-    if privateuse1_name() in served:
-        served.update((PRIVATEUSE1, "privateuseone"))
-    return [name for name in names if name not in served]
+    names = sorted({name.casefold() for name in device_option} - {"cpu"})
+    covered = {*with_tests, *used_types()} if names else set()
+    if privateuse1_name() in covered:
+        covered.update((PRIVATEUSE1, "privateuseone"))
+    return [name for name in names if name not in covered]
 
 
 def requested_by_environment() -> tuple[set[str], set[str]]:
@@ -199,19 +203,20 @@ def select(
     if only:
         only |= parse_required(settings.text(custom), custom)
         only |= {"lazy"}.intersection(opted_in)  # include_lazy adds to only_for, as in torch.
-    wanted, unwanted = requested_by_environment()
+    env_only, env_excepted = requested_by_environment()
+    opted_in |= (only | env_only) - _OPT_IN_BY_KEYWORD
     return [
         device_type
-        for device_type in defaults({*opted_in, *(only | wanted) - _OPT_IN_BY_KEYWORD})
+        for device_type in available_types(opted_in)
         if (not only or device_type.name in only)
-        and (not wanted or device_type.name in wanted)
-        and device_type.name not in excepted | unwanted
+        and (not env_only or device_type.name in env_only)
+        and device_type.name not in excepted | env_excepted
     ]
 
 
-def defaults(opted_in: Collection[str] = ()) -> list[DeviceType]:
+def available_types(opted_in: Collection[str] = ()) -> list[DeviceType]:
     """Return the available types, except the ``opt_in`` ones that were not asked for."""
-    opted_in = {*opted_in, *start_requested_builtins()}
+    opted_in = {*opted_in, *load_requested_builtins()}
     return [
         device_type
         for name, device_type in device_types().items()
@@ -299,7 +304,7 @@ def load_plugin(name: str) -> None:
         _register_installed(name)
 
 
-def start_requested_builtins() -> set[str]:
+def load_requested_builtins() -> set[str]:
     """Load the built-in plug-ins that an environment variable names, and return their names.
 
     The variables are read on each call, since a flag may set one after the tests are imported.
@@ -310,13 +315,13 @@ def start_requested_builtins() -> set[str]:
     return requested
 
 
-def was_imported_by_others(name: str) -> bool:
-    """Say whether torch or the user's code imported a plug-in before devtest needed it."""
+def _was_imported_by_others(name: str) -> bool:
+    """Return whether torch or the user's code imported a plug-in before devtest needed it."""
     return _module_name(name) in sys.modules and name not in _imported_by_devtest
 
 
-def _is_wanted(name: str) -> bool:
-    """Say whether the environment allows a type. If it does not, its package is not imported."""
+def _is_allowed(name: str) -> bool:
+    """Return whether the environment allows a type. If it does not, its package is not imported."""
     only = settings.names_in(_ONLY_KEY)
     # Only loading a plug-in tells whether it is the PrivateUse1 back end.
     allowed = not only or any(each == name or each.startswith("privateuse") for each in only)
@@ -324,15 +329,9 @@ def _is_wanted(name: str) -> bool:
 
 
 def _register_installed(name: str) -> None:
+    """Import a plug-in and register its type, or raise a ``UsageError`` that names its package."""
     if is_being_imported(_module_name(name)):  # Its module called devtest, and is not complete yet.
         return
-    device_type = _import_plugin(name)
-    if name not in _registered:  # Its module may have registered the type itself.
-        register_device_type(device_type)
-
-
-def _import_plugin(name: str) -> DeviceType:
-    """Import a plug-in and return its type, or raise a ``UsageError`` that names its package."""
     entry, *duplicates = installed_plugins()[name]
     if duplicates:
         raise _plugin_error(entry, f"has the same name as one of {_package(duplicates[0])}")
@@ -350,7 +349,8 @@ def _import_plugin(name: str) -> DeviceType:
     if (own_name := getattr(device_type, "name", None)) != name:
         problem = f"gives a DeviceType whose name is {own_name!r}, and not {name!r}"
         raise _plugin_error(entry, problem)
-    return device_type
+    if name not in _registered:  # Its module may have registered the type itself.
+        register_device_type(device_type)
 
 
 def _module_name(name: str) -> str:

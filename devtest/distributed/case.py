@@ -27,7 +27,7 @@ from devtest._base import settings
 from devtest._base.processes import ProcessClass, temporary_folder
 from devtest._compat import torch_distributed, unittest_api
 from devtest.core.instantiate import DeviceTypeTestBase
-from devtest.core.invoke import raise_from
+from devtest.core.invoke import raise_in_test
 from devtest.core.testcase import TestCase
 from devtest.devices import registry
 from devtest.distributed import ranks, torchrun
@@ -271,7 +271,7 @@ class MultiProcessTestCase(TestCase):
                 for device_types in result.texts(RankStatus.FINISHED):
                     registry.used_by_ranks.update(settings.split_names(device_types))
             if error := combine_results(results, time_limit):
-                raise_from(method, error)
+                raise_in_test(method, error)
         elif self._peer_group:
             text = "Its parent did not call _spawn_processes."
             self._peer_group.report_early_exit(RankMessage(RankStatus.MISUSE, text))

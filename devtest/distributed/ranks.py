@@ -31,7 +31,7 @@ from devtest._base import processes, settings
 from devtest._base.events import RerunNote
 from devtest._base.fileio import import_from_path
 from devtest._base.processes import ChildProcess, ForkServer
-from devtest._compat import cpython, torch_distributed, unittest_api
+from devtest._compat import cpython, torch_state, unittest_api
 from devtest.core import background
 from devtest.devices import registry
 from devtest.distributed.rendezvous import Rendezvous
@@ -292,7 +292,7 @@ def is_safe_to_import(name: str) -> bool:
 
     def import_and_check() -> bool:
         importlib.import_module(name)
-        return _is_true_in_fork(lambda: not torch_distributed.is_in_bad_fork(accelerator))
+        return _is_true_in_fork(lambda: not torch_state.is_in_bad_fork(accelerator.type))
 
     return _is_true_in_fork(import_and_check)
 
@@ -350,7 +350,7 @@ def _rank_main(
         config.rendezvous.configure_rank(rank, config.file_name)
         if config.threads:
             torch.set_num_threads(config.threads)
-        registry.switch_on(settings.devices_in_environment())
+        registry.try_load_plugins(settings.devices_in_environment())
         _run_test_class(rank, config, pipe)
     except _RankExit:
         pass

@@ -16,6 +16,7 @@ from typing import NamedTuple
 import torch
 
 from devtest.compare.tolerance import is_inexact
+from devtest.core.global_state import disable_gc
 from devtest.errors import UsageError
 from devtest.modeldiff import saved_values, verdicts
 from devtest.modeldiff.formats import read_run
@@ -25,7 +26,6 @@ from devtest.modeldiff.rules import DiffRules, Patterns
 from devtest.modeldiff.saved_values import SavedRun, SavedValue, TensorReader, Value, ValueKey
 from devtest.modeldiff.verdicts import DiffRow, PropagatedError, as_tensor_pair
 from devtest.numerics.error_models import least_precise, single_op_error
-from devtest.torch_names.decorators import disable_gc
 
 PathLike = str | os.PathLike[str]
 

@@ -26,7 +26,7 @@ from devtest.core.accounting import account_for, is_placeholder
 from devtest.core.generation.parameters import order_fingerprints
 from devtest.core.generation.variants import Variant
 from devtest.core.global_state import set_rng_seed
-from devtest.core.marks import Mark, Misuse, class_marks, marks_of, with_hidden_marks
+from devtest.core.marks import Mark, Misuse, class_marks, marks_of, recover_marks
 from devtest.core.testcase import TestCase
 from devtest.devices import faults, registry
 from devtest.errors import UsageError, check_ops
@@ -268,7 +268,7 @@ class StrictnessHooks:
         wants_sample = settings.run_config().sample is not None
         return parallel.ProcessSummary(
             late_failures=[f"After its test ended:\n{text}" for text in tracebacks],
-            unused_devices=registry.unused(requested_devices, self._device_types),
+            unused_devices=registry.unused_types(requested_devices, self._device_types),
             numbering=self._numbering,
             sample_counters=list(sample_totals - self._samples_before) if wants_sample else [],
         )
@@ -278,7 +278,7 @@ def ignored_marks(item: pytest.Item) -> list[Mark]:
     """Return the devtest marks that have no effect because the test is not in a ``TestCase``."""
     if not isinstance(item, pytest.Function) or issubclass(item.cls or object, unittest.TestCase):
         return []
-    function = with_hidden_marks(item.obj, item.originalname, item.cls)
+    function = recover_marks(item.obj, item.originalname, item.cls)
     marks = [mark for mark in marks_of(function) if not mark.works_on_any_function]
     if item.cls and not hasattr(function, "variant"):
         marks += [mark for mark in class_marks(item.cls) if not mark.is_read_by_runners]

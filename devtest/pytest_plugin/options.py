@@ -45,11 +45,11 @@ def enable_requested_devices(config: "pytest.Config", args: list[str]) -> None:
     requested = {*from_flags, *settings.devices_in_environment()} - {"cpu", "cuda"}
     installed = metadata.entry_points(group="devtest.devices").names if requested else ()
     if not requested.isdisjoint({settings.SIM, *map(str.casefold, installed)}):
-        from devtest.devices.registry import switch_on
+        from devtest.devices.registry import try_load_plugins
 
         if from_flags:  # A conftest.py may instantiate templates before `apply_options` runs.
             _export_devices(config, from_flags)
-        switch_on(sorted(requested))
+        try_load_plugins(sorted(requested))
 
 
 def _project_has_device_flag(config: "pytest.Config") -> bool:

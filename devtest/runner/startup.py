@@ -69,10 +69,10 @@ def start_sim_if_safe(devices: Sequence[str]) -> None:
     """Enable sim now if none of the user's code has run, which saves a restart of the script."""
     global _has_started_sim
     if _only_imports_have_run():
-        from devtest.devices.registry import switch_on
+        from devtest.devices.registry import try_load_plugins
 
         os.environ.update(sim_variables(devices))
-        switch_on([settings.SIM])
+        try_load_plugins([settings.SIM])
         _has_started_sim = True
 
 
@@ -127,7 +127,7 @@ def restart_if_needed(devices: Sequence[str]) -> None:
     """Replace this process if a requested device had to be enabled before the imports."""
     from devtest.devices import registry
 
-    late, variables = registry.started_late(devices), sim_variables(devices)
+    late, variables = registry.early_plugins(devices), sim_variables(devices)
     sim_is_ready = _has_started_sim and all(settings.text(k) == v for k, v in variables.items())
     if _has_restarted or not late or (sim_is_ready and set(late) == {settings.SIM}):
         return
@@ -158,7 +158,7 @@ def run_program(devices: Sequence[str], program: Sequence[str]) -> None:
 
     global _has_restarted
     _has_restarted = True
-    registry.switch_on(devices)
+    registry.try_load_plugins(devices)
     is_module = program[0] == "-m"
     sys.argv = list(program[1:] if is_module else program)
     if not sys.flags.safe_path:

@@ -1,8 +1,8 @@
 """Decorators that change a global setting for one test, run it more than once, or label it.
 
 Each ``ScopeDecorator`` works in a ``with`` statement, and as a decorator of a test or a class.
-General settings come first, then the random number generators, TensorFloat-32, decorators that
-repeat a test, and those that set attributes on it.
+The file has general settings first, then the random number generators, TensorFloat-32, decorators
+that repeat a test, and decorators that set attributes on it.
 """
 
 import contextlib
@@ -32,56 +32,45 @@ from devtest.errors import with_note
 T = TypeVar("T")
 
 
-@scope_decorator
-def set_default_dtype(dtype: torch.dtype) -> Iterator[None]:
+@decorator_factory
+def set_default_dtype(dtype: torch.dtype) -> ScopeDecorator:
     """Change torch's default floating-point dtype.
 
     Args:
-        dtype: The dtype to use meanwhile.
+        dtype: The dtype to use in the block or test.
     """
-    with override_setting(torch.get_default_dtype, torch.set_default_dtype, dtype):
-        yield
+    return override_setting(torch.get_default_dtype, torch.set_default_dtype, dtype)
 
 
-@scope_decorator
-def set_cwd(path: str | os.PathLike[str]) -> Iterator[None]:
+@decorator_factory
+def set_cwd(path: str | os.PathLike[str]) -> ScopeDecorator:
     """Change the working directory.
 
     Args:
-        path: The directory to work in meanwhile.
+        path: The directory to work in during the block or test.
     """
-    with contextlib.chdir(path):
-        yield
+    return ScopeDecorator(lambda: contextlib.chdir(path))
 
 
-@scope_decorator
-def disable_gc() -> Iterator[None]:
-    """Turn Python's garbage collector off."""
-    with override_setting(gc.isenabled, lambda on: gc.enable() if on else gc.disable(), False):
-        yield
-
-
-@scope_decorator
-def CudaSyncGuard(sync_debug_mode: int | str) -> Iterator[None]:
+@decorator_factory
+def CudaSyncGuard(sync_debug_mode: int | str) -> ScopeDecorator:
     """Set what happens when a CUDA operation synchronizes with the host.
 
     Args:
         sync_debug_mode: ``"default"``, ``"warn"`` or ``"error"``, or 0, 1 or 2 for the same.
     """
     read, write = torch.cuda.get_sync_debug_mode, torch.cuda.set_sync_debug_mode
-    with override_setting(read, write, sync_debug_mode):
-        yield
+    return override_setting(read, write, sync_debug_mode)
 
 
-@scope_decorator
-def AlwaysWarnTypedStorageRemoval(always_warn: bool) -> Iterator[None]:
+@decorator_factory
+def AlwaysWarnTypedStorageRemoval(always_warn: bool) -> ScopeDecorator:
     """Set how often torch warns that ``TypedStorage`` is deprecated.
 
     Args:
         always_warn: Whether each use warns, or only the first.
     """
-    with override_setting(*torch_state.typed_storage_warning(), always_warn):
-        yield
+    return override_setting(*torch_state.typed_storage_warning(), always_warn)
 
 
 @scope_decorator
@@ -164,18 +153,16 @@ dtype2prec_DONTUSE = {
 }
 
 
-@scope_decorator
-def tf32_off() -> Iterator[None]:
+@decorator_factory
+def tf32_off() -> ScopeDecorator:
     """Make cuBLAS and cuDNN compute float32 in full precision, and not in TensorFloat-32."""
-    with torch_state.tf32_allowed(False):
-        yield
+    return ScopeDecorator(lambda: torch_state.tf32_allowed(False))
 
 
-@scope_decorator
-def tf32_enabled() -> Iterator[None]:
+@decorator_factory
+def tf32_enabled() -> ScopeDecorator:
     """Let cuBLAS and cuDNN use TensorFloat-32, which has ten bits of mantissa, for float32."""
-    with torch_state.tf32_allowed(True):
-        yield
+    return ScopeDecorator(lambda: torch_state.tf32_allowed(True))
 
 
 @scope_decorator
@@ -184,7 +171,7 @@ def tf32_on(self: Any, tf32_precision: float = 1e-5) -> Iterator[None]:
 
     Args:
         self: The running test.
-        tf32_precision: The test's ``precision`` meanwhile, which is an absolute tolerance.
+        tf32_precision: The test's ``precision`` in the block: an absolute tolerance.
     """
     read = functools.partial(getattr, self, "precision", 0)
     write = functools.partial(setattr, self, "precision")

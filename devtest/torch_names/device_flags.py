@@ -22,9 +22,10 @@ def _forward(operation: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class LazyFlag:
-    """Acts as ``compute()`` in conditions, comparisons, ``&``, ``|`` and text. It calls it once.
+    """A value that ``compute()`` gives on first use.
 
-    Where a real ``bool`` is required, as by torch's functions, write ``bool(flag)``.
+    It works in conditions, comparisons, ``&``, ``|`` and text. Where a real ``bool`` is required,
+    as by torch's functions, write ``bool(flag)``.
     """
 
     def __init__(self, compute: Callable[[], object]) -> None:
@@ -84,7 +85,7 @@ _FP8_SINCE_ROCM = {"gfx94": (0, 0), "gfx120": (6, 3), "gfx95": (6, 5)}
 
 
 def isRocmArchAnyOf(arch: str | Iterable[str]) -> bool:
-    """Say whether the first GPU is an AMD GPU with one of the given architectures.
+    """Return whether the first GPU is an AMD GPU with one of the given architectures.
 
     Args:
         arch: One or more prefixes of architecture names, such as ``"gfx94"`` or ``MI300_ARCH``.

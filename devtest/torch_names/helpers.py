@@ -95,7 +95,7 @@ def iter_indices(tensor: "torch.Tensor") -> Iterable[int | tuple[int, ...]]:
 
 
 def is_iterable(obj: Any) -> bool:
-    """Say whether ``iter(obj)`` works. For a 0-d tensor it does not, despite its ``__iter__``.
+    """Return whether ``iter(obj)`` works. For a 0-d tensor it does not, despite its ``__iter__``.
 
     Args:
         obj: Any object.

@@ -1,6 +1,6 @@
 """Flags for the operating system, the processor, the installed packages and environment variables.
 
-The variables are read when the first of these flags is imported. Their flags change nothing:
+The variables are read when the first of these flags is imported. The flags only report them:
 devtest does not run tests under dynamo, inductor or crossref.
 """
 

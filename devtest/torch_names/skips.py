@@ -21,22 +21,6 @@ from devtest.torch_names.device_flags import TEST_CUDNN, TEST_WITH_ROCM, isRocmA
 Class = TypeVar("Class", bound=type)
 
 
-_SKIP_DOC = """Skip {tests} on a machine where this reason applies: "{reason}".
-
-Write it as ``@skip``, ``@skip()``, ``@skip("reason")`` or ``@skip(msg="reason")``.
-
-Args:
-    func: The test or class to decorate, or a reason in place of the default.
-    condition: Whether to skip, in place of the check of the machine.
-    msg: The reason to report.
-"""
-_XFAIL_DOC = """Expect the test to fail {where}. Passing there counts as a failure.
-
-Args:
-    test: The test method or class to decorate.
-"""
-
-
 def _named_skip(applies: object, reason: str, device: str | None = None) -> Function:
     """Make a skip for every test, or for the variants of a ``device``: "CPU" or "CUDA"."""
     skip_if: Any = {None: unittest.skipIf, "CPU": skipCPUIf, "CUDA": skipCUDAIf}[device]
@@ -49,7 +33,15 @@ def _named_skip(applies: object, reason: str, device: str | None = None) -> Func
         return skip_if(condition, msg)(func)
 
     tests = f"the {device} variants of a test" if device else "a test"
-    skip.__doc__ = _SKIP_DOC.format(tests=tests, reason=reason)
+    skip.__doc__ = f"""Skip {tests} on a machine where this reason applies: "{reason}".
+
+    Write it as ``@skip``, ``@skip()``, ``@skip("reason")`` or ``@skip(msg="reason")``.
+
+    Args:
+        func: The test or class to decorate, or a reason in place of the default.
+        condition: Whether to skip, in place of the check of the machine.
+        msg: The reason to report.
+    """
     return skip
 
 
@@ -57,7 +49,11 @@ def _named_xfail(applies: object, where: str) -> Function:
     def xfail(test: Any) -> Any:
         return unittest.expectedFailure(test) if applies else test
 
-    xfail.__doc__ = _XFAIL_DOC.format(where=where)
+    xfail.__doc__ = f"""Expect the test to fail {where}. Passing there counts as a failure.
+
+    Args:
+        test: The test method or class to decorate.
+    """
     return xfail
 
 
@@ -83,7 +79,7 @@ skipRocmIfTorchInductor = _named_skip(
 
 
 def _is_rocm_before(version: Sequence[int] | None) -> bool:
-    """Say whether this is a ROCm older than ``version``. Every ROCm is older than None."""
+    """Return whether this is a ROCm older than ``version``. Every ROCm is older than None."""
     return TEST_WITH_ROCM and (version is None or tuple(version) > device_flags.ROCM_RELEASE)
 
 

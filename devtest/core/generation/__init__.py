@@ -37,8 +37,7 @@ _TOLERANCE_DECORATORS = {
     "precision_overrides": "precisionOverride",
     "tolerance_overrides": "toleranceOverride",
 }
-"""By the attribute that each of them sets."""
-_TORCH_ATTRIBUTES = frozenset({_PARAMETRIZE_FN, _DTYPES, *_TOLERANCE_DECORATORS})
+"""The names of torch's tolerance decorators, by the attribute that each one sets."""
 
 
 class ParamSet(NamedTuple):
@@ -85,11 +84,11 @@ class Axis(Mark):
         """Warn about any rule of this axis that names the class but matches none of its tests."""
 
     def runs_uninstantiated(self, cls: type, function: Function) -> bool:
-        """Say whether the test runs every parameter set even if ``cls`` is never instantiated."""
+        """Return whether the test runs every parameter set even if ``cls`` is not instantiated."""
         return False
 
     def decorators(self, context: MarkContext) -> Iterable[Decorator]:
-        """Instantiation removes the axes, so this is only called if there was none."""
+        """Raise, since a test still has an axis only if its class was never instantiated."""
         raise UsageError(NEVER_INSTANTIATED)
 
 
@@ -165,8 +164,9 @@ class DtypeAxis(Axis):
         return [ParamSet("", {_parameter_for(entry, template): entry}) for entry in self.entries]
 
 
-def axes_of(template: Template, on_test: Sequence[Mark], on_class: Sequence[Mark]) -> list[Axis]:
+def axes_of(template: Template, on_class: Sequence[Mark]) -> list[Axis]:
     """Return a test's axes in the order of its name: the outermost first, and the dtypes last."""
+    on_test = all_marks(template.function)
     found = (*on_test, *on_class)
     for mark in found:
         if isinstance(mark, Misuse):
@@ -219,8 +219,6 @@ def _dtype_entry(argument: Any) -> DtypeEntry:
 def all_marks(function: object) -> tuple[Mark, ...]:
     """Return a template's own marks, followed by marks for any of torch's decorators on it."""
     found, attributes = marks.marks_of(function), getattr(function, "__dict__", {})
-    if _TORCH_ATTRIBUTES.isdisjoint(attributes):
-        return found
     for attribute, name in _TOLERANCE_DECORATORS.items():
         if attribute in attributes:
             found += (getattr(equality, name)(attributes[attribute]),)
@@ -246,7 +244,7 @@ def translate_decorator(decorator: Any) -> Decorator:
 
 
 def with_own_tolerance(function: Function, owner: type) -> Function:
-    """Make a test set its own tolerance under a torch base class, whose ranks bypass ``run``."""
+    """Under a base class of torch's, have the test set its tolerance, as ranks skip ``run``."""
     general = [override for override in equality.overrides_of(function) if override.dtype is None]
     if not (general and any(b.__module__.startswith(_TORCH_FRAMEWORK) for b in owner.__mro__)):
         return function
@@ -264,8 +262,8 @@ class _TorchAxis(Axis):
     parametrize_fn: Callable[..., Iterable[tuple[Function, str, dict[str, Any], Any]]]
 
     def param_sets(self, template: Template) -> Sequence[ParamSet]:
-        # torch wraps the test at once, but the final function only exists when marks are resolved.
-        # So it gets a relay, which is told the function at each call.
+        # torch wraps the test now, but the final function exists only once marks are resolved.
+        # So give torch a stand-in, which receives that function as an argument of each call.
         def relay(*args: Any, _devtest_body: Function, **kwargs: Any) -> Any:
             return _devtest_body(*args, **kwargs)
 

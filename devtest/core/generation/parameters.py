@@ -107,7 +107,7 @@ def decorateIf(decorator: Decorator, predicate_fn: Callable[[Mapping[str, Any]],
 
 
 class _DecorateIfAxis(Decorate, Axis):
-    """An axis with one empty parameter set, as in torch, where that affects the test's name."""
+    """``decorateIf`` is an axis with one empty parameter set, so that test names match torch's."""
 
     generates_tests = False
 

@@ -3,9 +3,10 @@
 import abc
 import functools
 import inspect
+import itertools
 import unittest
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NoReturn
 
 from devtest._base.introspection import own_members, parameter_names
@@ -121,10 +122,7 @@ def variants_of(template: Template, on_class: Sequence[Mark]) -> list[Variant]:
 
 
 def _param_sets_by_axis(template: Template, on_class: Sequence[Mark]) -> list[Sequence[ParamSet]]:
-    on_test = all_marks(template.function)
-    if not (on_test or on_class):
-        return []
-    by_axis = [axis.param_sets(template) for axis in axes_of(template, on_test, on_class)]
+    by_axis = [axis.param_sets(template) for axis in axes_of(template, on_class)]
     supplied: set[str] = set()
     for param_sets in by_axis:
         names = {name for param_set in param_sets for name in param_set.arguments}
@@ -136,39 +134,32 @@ def _param_sets_by_axis(template: Template, on_class: Sequence[Mark]) -> list[Se
 
 def _product(template: Template, axes: list[Sequence[ParamSet]]) -> list[Variant]:
     """Make a variant for each combination, named by its labels, its device and its dtypes."""
-    device = f"_{template.device_type}" if template.device_type else ""
-    rows: list[tuple[str, str, tuple[ParamSet, ...]]] = [("", "", ())]
-    for axis in axes:
-        steps = [
-            (_label_suffix(p.label), _dtype_suffix(p.arguments) if device else "", (p,))
-            for p in axis
-        ]
-        rows = [
-            (label + next_label, dtype + next_dtype, chosen + param_set)
-            for label, dtype, chosen in rows
-            for next_label, next_dtype, param_set in steps
-        ]
-    # Without a device, torch writes the separator even before an empty label.
-    blank = "" if device else "_"
-    return [
-        Variant(f"{template.test_name}{label or blank}{device}{dtype}", template, chosen)
-        for label, dtype, chosen in rows
-    ]
+    base, labels = template.test_name, _combine(_label_suffix, axes)
+    if device := template.device_type:
+        suffixes = zip(labels, _combine(_dtype_suffix, axes), strict=True)
+        names = [f"{base}{label}_{device}{dtype}" for label, dtype in suffixes]
+    else:  # Without a device, torch writes the separator even before an empty label.
+        names = [base + (label or "_") for label in labels]
+    combinations = zip(names, itertools.product(*axes), strict=True)
+    return [Variant(name, template, param_sets) for name, param_sets in combinations]
 
 
-def _label_suffix(label: str) -> str:
+def _combine(suffix_of: Callable[[ParamSet], str], axes: list[Sequence[ParamSet]]) -> Iterable[str]:
+    """Join the suffixes of each combination, computing that of a parameter set only once."""
+    return map("".join, itertools.product(*(map(suffix_of, axis) for axis in axes)))
+
+
+def _label_suffix(param_set: ParamSet) -> str:
     """Replace only the characters that unittest cannot load, so that other names match torch's."""
+    label = param_set.label
     if not label.isprintable():
         label = "".join(character if character.isprintable() else "_" for character in label)
     return label and "_" + label.replace(".", "_")
 
 
-def _dtype_suffix(arguments: Mapping[str, Any]) -> str:
-    suffix = ""
-    for dtype in dtypes_in(arguments):
-        if "." in (name := str(dtype)):
-            suffix += "_" + name.split(".")[1]
-    return suffix
+def _dtype_suffix(param_set: ParamSet) -> str:
+    names = map(str, dtypes_in(param_set.arguments))
+    return "".join("_" + name.split(".")[1] for name in names if "." in name)
 
 
 def _add_device(arguments: dict[str, Any], function: Function, device_type: str) -> list[Mark]:
@@ -195,21 +186,17 @@ def _make_method(function: Function, arguments: dict[str, Any], variant: Variant
         except TypeError as error:
             invoke.check_type_error(self, function, error, is_generated=True)
             raise
-        if result is not None:
-            invoke.check_result(self, function, result)
+        invoke.check_result(self, function, result)
 
     async def test_async(self: unittest.TestCase, /, **fixtures: object) -> None:
-        if (result := await function(self, **arguments, **fixtures)) is not None:
-            invoke.check_result(self, function, result)
+        result = await function(self, **arguments, **fixtures)
+        invoke.check_result(self, function, result)
 
     if invoke.has_event_loop(variant.owner) and inspect.iscoroutinefunction(function):
         test = test_async  # type: ignore[assignment]
-    # Like functools.wraps, in a third of the time. The name stays the template's, as in torch.
-    attributes = vars(test)
-    attributes.update(vars(function), __wrapped__=function, variant=variant)
-    attributes.pop(MARKS, None)
-    test.__name__ = getattr(function, "__name__", variant.template.test_name)
-    test.__doc__, test.__module__ = function.__doc__, function.__module__
+    functools.update_wrapper(test, function)  # Its __name__ stays the template's, as in torch.
+    setattr(test, VARIANT, variant)
+    vars(test).pop(MARKS, None)
     return test
 
 

@@ -247,7 +247,7 @@ def main(spec: WorkerSpec, pipe: Connection) -> None:
         journal.emit(error)
     session.flush_output()
     used_dynamo = None if had_dynamo else "torch._dynamo" in sys.modules
-    unused = registry.unused(spec.config.devices, session.device_types)
+    unused = registry.unused_types(spec.config.devices, session.device_types)
     journal.emit(protocol.WorkerFinished(set(sample_totals), used_dynamo, unused))
 
 
@@ -268,7 +268,8 @@ def _load_and_run(session: WorkerSession) -> None:
     journal.begin(Phase.IMPORTING, Phase.IMPORTING.value)
     try:
         with settings.using(spec.config):
-            registry.switch_on([*spec.device_group.devices, *settings.devices_in_environment()])
+            requested = [*spec.device_group.devices, *settings.devices_in_environment()]
+            registry.try_load_plugins(requested)
             pkgutil.resolve_name(spec.file.loader)(session)
     except BadOption as error:
         journal.emit(error)
