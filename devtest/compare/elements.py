@@ -131,9 +131,8 @@ def _each_block(x: Any, y: Any, size: int, limit: int, search: _Stage) -> Mismat
     total = None
     for first, second, to_whole in paired_blocks(x, y, limit):
         if found := search(first, second, math.prod(first.shape)):
-            total = (
-                total.merged(found.map_indices(to_whole)) if total else found.map_indices(to_whole)
-            )
+            found = found.map_indices(to_whole)
+            total = total.merged(found) if total else found
     return total
 
 

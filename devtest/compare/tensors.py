@@ -270,10 +270,8 @@ def compare_dense(
         if _is_close_on_device(comparison, actual, expected, tolerance):
             return
     tolerance = tolerance or _tolerance(comparison, actual, expected)
-    if summary := find_mismatches(actual, expected, tolerance, options.nan):
-        comparison.report(
-            TensorMismatch(path, subject, actual.shape, summary, tolerance, originals)
-        )
+    if found := find_mismatches(actual, expected, tolerance, options.nan):
+        comparison.report(TensorMismatch(path, subject, actual.shape, found, tolerance, originals))
 
 
 def _tolerance(comparison: Comparison, actual: Any, expected: Any) -> Tolerance:

@@ -52,7 +52,7 @@ def relative_tolerance(dtype: torch.dtype, terms: int) -> float:
     """
     if not is_inexact(dtype):
         return 0.0
-    real = dtype.to_real() if dtype.is_complex else dtype
+    real = dtype.to_real()
     base = _RELATIVE_TOLERANCES.get(real) or _LOW_PRECISION_ROUNDINGS * torch.finfo(real).eps
     return base + 2 * terms * (2.0**-52 if real is torch.float64 else 2.0**-23)
 

@@ -83,10 +83,8 @@ def _is_composite(op: OpOverload) -> bool:
 
 def _special_kernels() -> dict[OpOverload, Function]:
     on_host: dict[OpOverload, Function] = {
-        aten.empty.memory_format: functools.partial(_allocate_and_fill, aten.empty.memory_format),
-        aten.empty_strided.default: functools.partial(
-            _allocate_and_fill, aten.empty_strided.default
-        ),
+        aten.empty.memory_format: functools.partial(_filled_empty, aten.empty.memory_format),
+        aten.empty_strided.default: functools.partial(_filled_empty, aten.empty_strided.default),
         aten.resize_.default: _resize,
         aten._efficientzerotensor.default: aten.zeros.default,  # A ZeroTensor has no memory.
         aten._lazy_clone.default: aten.clone.default,
@@ -108,7 +106,7 @@ def _view(op: OpOverload) -> Function:
     return hidden_from_modes(lambda *args, **kwargs: op.redispatch(CPU_KEYS, *args, **kwargs))
 
 
-def _allocate_and_fill(allocate: Function, *args: Any, **options: Any) -> Tensor:
+def _filled_empty(allocate: Function, *args: Any, **options: Any) -> Tensor:
     if options.get("pin_memory"):
         raise RuntimeError("Only dense CPU tensors can be pinned")
     fresh: Tensor = allocate(*args, **options)
@@ -179,9 +177,8 @@ def _to(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
 
 def _copy(target: Tensor, source: Any, non_blocking: bool = False) -> Tensor:
     is_tensor = isinstance(source, Tensor)  # torch may pass a Python number.
-    _synchronize_for_copy(
-        source.device if is_tensor else target.device, target.device, non_blocking
-    )
+    source_device = source.device if is_tensor else target.device
+    _synchronize_for_copy(source_device, target.device, non_blocking)
     _on_cpu(target).copy_(_on_cpu(source) if is_tensor else source)
     return target
 
@@ -273,7 +270,8 @@ def _add_bias(gates: Tensor, bias: Tensor | None) -> Tensor:
 _AUTOCAST_KEY = "AutocastPrivateUse1"
 _AUTOCAST_KEY_SET = key_set(_AUTOCAST_KEY)
 
-_LOWER_PRECISION_SUBSTRINGS = ("conv", "mm", "mv", "matmul", "_cell", "attention")
+# An operator runs in low precision if its name contains one of these, or is in _LOWER_PRECISION.
+_LOWER_SUBSTRINGS = ("conv", "mm", "mv", "matmul", "_cell", "attention")
 _LOWER_PRECISION = ("addr", "einsum", "linalg_multi_dot", "linalg_vecdot", "linear", "prelu")
 _PROMOTED = (
     *("addcdiv", "addcmul", "atan2", "bilinear", "cross", "dot", "grid_sampler", "index_put"),
@@ -309,9 +307,7 @@ def _autocast(op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
         if name in _PROMOTED:
             is_lowered = all(x.dtype is narrow for x in leaves(arguments) if _is_castable(x))
         else:
-            is_lowered = name in _LOWER_PRECISION or any(
-                part in name for part in _LOWER_PRECISION_SUBSTRINGS
-            )
+            is_lowered = name in _LOWER_PRECISION or any(part in name for part in _LOWER_SUBSTRINGS)
         dtype = narrow if is_lowered else torch.float32
         args, kwargs = map_leaves(lambda x: x.to(dtype) if _is_castable(x) else x, arguments)
         return op(*args, **kwargs)
