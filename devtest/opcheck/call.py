@@ -9,6 +9,7 @@ import torch
 
 from devtest.compare.host import PLAIN_TENSOR_TYPES
 from devtest.compare.tolerance import is_inexact
+from devtest.numerics.gradient_checks import widen
 from devtest.tensors import tree
 from devtest.tensors.dtype_sets import dtype_name
 
@@ -27,6 +28,8 @@ class TensorArg:
     offset: int = 0
     same_as: int | None = None
     """The slot of an earlier argument, if both are to be the same tensor object."""
+    required_grad: bool = False
+    """Whether the tensor in the sample required grad. It has no effect on a run."""
 
     @classmethod
     def of(cls, tensor: torch.Tensor) -> "TensorArg":
@@ -34,7 +37,7 @@ class TensorArg:
         values = values.clone(memory_format=torch.contiguous_format)
         strides = None if tensor.stride() == values.stride() else tensor.stride()
         offset = int(tensor.storage_offset()) if tensor.numel() else 0
-        return cls(values, tensor.device, strides, offset)
+        return cls(values, tensor.device, strides, offset, required_grad=tensor.requires_grad)
 
     @property
     def is_inexact(self) -> bool:
@@ -170,18 +173,19 @@ def real_parts(values: torch.Tensor) -> torch.Tensor:
 
 def to_64_bits(values: torch.Tensor) -> torch.Tensor:
     """Return the values as complex128, float64 or int64, according to their kind."""
-    if values.is_complex():
-        return values.to(torch.complex128)
-    return values.double() if values.is_floating_point() else values.long()
+    return widen(values) if is_inexact(values.dtype) else values.long()
+
+
+def is_dense(tensor: torch.Tensor) -> bool:
+    """Return whether a tensor keeps its values in ordinary strided memory."""
+    is_special = tensor.is_nested or tensor.is_quantized or tensor.is_meta
+    return tensor.layout is torch.strided and not is_special
 
 
 def _as_leaf(value: Any) -> Any:
     if isinstance(value, torch.Size):
         return tuple(value)
-    if type(value) not in PLAIN_TENSOR_TYPES:
-        return value
-    is_dense = value.layout is torch.strided and not (value.is_nested or value.is_quantized)
-    return TensorArg.of(value) if is_dense and not value.is_meta else value
+    return TensorArg.of(value) if type(value) in PLAIN_TENSOR_TYPES and is_dense(value) else value
 
 
 def _leaf_name(arguments: Any, path: tree.KeyPath, parameters: Sequence[str]) -> str:

@@ -1,10 +1,9 @@
 """Telling a refusal, in which an operator rejects an input on purpose, from a crash."""
 
 import re
-import traceback
 
 from devtest._compat import cpython
-from devtest.opinfo.calls import LIBRARY_MODULES
+from devtest.opinfo.calls import location_in_operator
 
 _ALWAYS_A_CRASH = re.compile(
     r"CUDA error|HIP error|INTERNAL ASSERT|illegal (memory|address|instruction)|misaligned address"
@@ -43,8 +42,7 @@ def is_refusal(error: BaseException) -> bool:
         return True
     if is_always_a_crash(error):
         return False
-    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    if all(frame.f_globals.get("__name__", "").startswith(LIBRARY_MODULES) for frame in frames):
+    if location_in_operator(error) is None:
         return True  # It is a compiled operator, whose errors all come from its checks.
     if cpython.was_raised_explicitly(error):
         return bool(_PRECONDITION.search(text)) or not _KERNEL_FAULT.search(text)

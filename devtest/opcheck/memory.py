@@ -14,7 +14,7 @@ import torch
 
 from devtest._compat import torch_ops
 from devtest.compare.tolerance import is_inexact
-from devtest.opcheck.call import Arguments, OpCall, TensorArg
+from devtest.opcheck.call import Arguments, OpCall, TensorArg, is_dense
 from devtest.tensors import tree
 
 GUARD_SIZE = 1024
@@ -160,8 +160,7 @@ class AllocationGuardMode(torch_ops.EagerDispatchMode):
         return None
 
     def _with_guard(self, tensor: torch.Tensor, uninitialised: bool) -> torch.Tensor:
-        is_dense = type(tensor) is torch.Tensor and tensor.layout is torch.strided
-        if not is_dense or tensor.is_meta or tensor.is_quantized or tensor.is_nested:
+        if type(tensor) is not torch.Tensor or not is_dense(tensor):
             return tensor
         size = storage_span(tensor.shape, tensor.stride())
         if not 0 < size < HUGE_STORAGE or tensor.is_pinned():

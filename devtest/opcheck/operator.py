@@ -19,7 +19,7 @@ from devtest.errors import UsageError
 from devtest.numerics.gradient_checks import random_cotangents
 from devtest.opcheck.call import Arguments, OpCall, TensorArg
 from devtest.opcheck.memory import AllocationGuardMode, GuardedTensor, shares_memory
-from devtest.opinfo.calls import parameters_of
+from devtest.opinfo.calls import error_from, parameters_of
 from devtest.opinfo.info import Function, OpInfo
 from devtest.opinfo.torch_adapter import AdaptedOpInfo
 from devtest.tensors import tree
@@ -228,15 +228,6 @@ class OpUnderTest:
         return [None if x is None else as_array(x) for x in results]
 
 
-def error_from(function: Function, /, *args: Any, **kwargs: Any) -> Exception | None:
-    """Call a function, and return what it raises, or None if it succeeds."""
-    try:
-        function(*args, **kwargs)
-    except Exception as error:
-        return error
-    return None
-
-
 # The backward pass
 
 
@@ -289,14 +280,11 @@ class ForwardPass(NamedTuple):
             outputs = [y for y in op.apply(call, arguments) if is_inexact(y.dtype)]
             if any(node is not None and x.grad_fn is node for x, node in written):
                 raise NotDifferentiable("autograd does not record what it writes in place")
-            pairs = [
-                (y, v.to(y.dtype))
-                for y, v in zip(outputs, cotangents, strict=True)
-                if y.requires_grad
-            ]
-            if not pairs:
+            roots = [y for y in outputs if y.requires_grad]
+            if not roots:
                 raise NotDifferentiable("no output requires grad")
-            roots, grad_outputs = zip(*pairs, strict=True)
+            pairs = zip(outputs, cotangents, strict=True)
+            grad_outputs = [v.to(y.dtype) for y, v in pairs if y.requires_grad]
             _require_differentiable_graph(roots)
             gradients = torch.autograd.grad(
                 roots, variables, grad_outputs, create_graph=create_graph, allow_unused=True

@@ -7,7 +7,7 @@ perturbed. That allows for ill-conditioned elements, discontinuities and ties, a
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 import torch
@@ -23,6 +23,7 @@ from devtest.numerics.error_models import (
 from devtest.opcheck.call import OpCall, TensorArg, real_parts, to_64_bits
 from devtest.opcheck.operator import ExpectedOutputs, OpUnderTest, as_array, numpy_arguments
 from devtest.opcheck.properties import find_violation
+from devtest.opinfo.info import Function
 
 _PERTURBATION_ROUNDS = 8
 _ZERO_MARKER = -1e-30
@@ -328,7 +329,8 @@ class SpecialValues:
         if self._nans and (dropped := np.isnan(expected) & ~np.isnan(actual)).any():
             # A NaN is required only in outputs that depend on the input element that holds it.
             large = 1 + 2 * float(np.abs(self._values[np.isfinite(self._values)]).max(initial=0))
-            low, high = (self._expected_with(index, torch.isnan, x) for x in (-large, large))
+            low = self._expected_with(index, expected.shape, torch.isnan, -large)
+            high = self._expected_with(index, expected.shape, torch.isnan, large)
             if low is not None and high is not None:
                 # Rounding alone, as in a factor of cos(pi / 2), does not count as a dependence.
                 depends = np.abs(low - high) > _ROUNDING_NOISE * (large + np.abs(low))
@@ -351,19 +353,19 @@ class SpecialValues:
         if len(nonzero) < 2 or not np.isin(nonzero, self._values).all():
             return False
         # A clamp or a sum may give either zero. Only a copy also preserves a tiny marker value.
-        marked = self._expected_with(index, lambda x: x == 0, _ZERO_MARKER)
+        marked = self._expected_with(index, expected.shape, lambda x: x == 0, _ZERO_MARKER)
         return marked is not None and bool((lost & (marked == _ZERO_MARKER)).any())
 
     def _expected_with(
-        self, index: int, where: Callable[[torch.Tensor], torch.Tensor], value: float
+        self, index: int, shape: tuple[int, ...], where: Function, value: float
     ) -> Array | None:
-        """Return an expected output with ``value`` in place of the inputs that ``where`` marks."""
+        """Return an expected output with ``value`` in place of the inputs that ``where`` marks.
+
+        Return None if the reference rejects that input, or the output no longer has ``shape``.
+        """
         call = self._call
         tensors = {slot: call.data[slot].double() for slot in call.inexact_slots()}
         changed = call.with_values({s: x.masked_fill(where(x), value) for s, x in tensors.items()})
-        original = self._op.expected_or_none(call)
-        if not (original and (replaced := self._op.expected_or_none(changed))):
-            return None
-        before, after = original[index], replaced[index]
-        is_comparable = before is not None and after is not None and before.shape == after.shape
-        return after if is_comparable else None
+        outputs = self._op.expected_or_none(changed)
+        output = outputs[index] if outputs else None
+        return output if output is not None and output.shape == shape else None

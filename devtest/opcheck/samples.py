@@ -13,9 +13,9 @@ from devtest.opcheck.call import OpCall, TensorArg
 from devtest.opcheck.findings import OpReportBuilder
 from devtest.opcheck.inputs.derived import SeedSample
 from devtest.opcheck.memory import POISONS, AllocationGuardMode, shares_memory
-from devtest.opcheck.operator import InvalidInput, OpRun, OpUnderTest, error_from
+from devtest.opcheck.operator import InvalidInput, OpRun, OpUnderTest
 from devtest.opcheck.oracle import Oracle, tolerance_for
-from devtest.opinfo.calls import summarize
+from devtest.opinfo.calls import error_from, summarize
 from devtest.opinfo.sample_input import SampleInput
 from devtest.tensors.dtype_sets import checked_dtypes, dtype_name
 from devtest.tensors.tree import tensor_leaves
@@ -104,11 +104,11 @@ def _without_refused_dtypes(
 
 def _error_if_all_raise(op: OpUnderTest, calls: Sequence[OpCall]) -> str | None:
     """Describe the last call's error, or return None if any of the calls works."""
-    for call in calls[:-1]:
-        if not error_from(op.run, call):
+    for call in calls:
+        if (error := error_from(op.run, call)) is None:
             return None
-    error = error_from(op.run, calls[-1])
-    return summarize(error) if error else None
+        description = summarize(error)
+    return description
 
 
 # Learning from the calls

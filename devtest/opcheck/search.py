@@ -148,17 +148,20 @@ class SearchConfig:
     variations: Sequence[Variation] = tuple(Variation)
     includes_samples: bool = True
     """Whether the samples themselves are checked, and not only the inputs derived from them."""
-    samples_to_vary: int = 3
-    """The number of samples from which inputs are derived, at depth 1."""
     is_thorough: bool = True
-    """Whether the first of them gets the full plan."""
+    """Whether several samples are varied, the first with a thorough plan, and not only one."""
     rotation: int = 0
     """Shifts which sample comes first, so that searches in several dtypes use different ones."""
     sweep_fraction: float | None = None
     """The fraction of the usual budget that the size sweep gets. It is counted in elements, so that
     it is the same on every machine. None gives the whole budget, counted in CPU time."""
-    is_known_defect: Callable[[DerivedInput, CheckFailure], bool] | None = None
-    """Returns whether a failure is expected, so that it is not a finding."""
+    is_expected: Callable[[DerivedInput, CheckFailure], bool] = lambda derived, failure: False
+    """Returns whether a failure is a known bug, so that it is not a finding."""
+
+    @property
+    def samples_to_vary(self) -> int:
+        """The number of samples from which inputs are derived, at depth 1."""
+        return 3 if self.is_thorough else 1
 
 
 def run_search(
@@ -269,8 +272,7 @@ class _InputSearch:
         except InvalidInput:
             return False
         self._builder.report.inputs.update(sorted(map(str, derived.variations)) or ["samples"])
-        is_known = self._config.is_known_defect
-        if failure and not (is_known and is_known(derived, failure)):
+        if failure and not self._config.is_expected(derived, failure):
             self._record(derived.replace(order=failure.order), failure)
         return failure is None
 

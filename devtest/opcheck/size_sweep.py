@@ -45,11 +45,14 @@ class SizeSeries:
     def next_cost(self) -> float:
         """Predict the cost of the next step from the last two, since it may grow quadratically."""
         costs = self.costs
-        if len(costs) in (0, len(self.steps)):
-            return math.inf if costs else 0.0
+        if not costs:
+            return 0.0
+        if len(costs) == len(self.steps):
+            return math.inf
         if self.growth is None:
             return costs[-1] if costs[-1] < 2 * costs[0] + 2e-3 else math.inf
-        return costs[-1] * max(self.growth, costs[-1] / max(costs[-2:][0], 1e-6))
+        previous = costs[-2] if len(costs) > 1 else costs[-1]
+        return costs[-1] * max(self.growth, costs[-1] / max(previous, 1e-6))
 
 
 def plan_series(

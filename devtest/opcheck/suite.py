@@ -93,27 +93,23 @@ def _has_error_inputs(op: OpInfo, device: str, dtype: _Dtype) -> bool:
     return op.error_inputs_func is not None
 
 
-def _is_deterministic(op: OpInfo, device: str, dtype: _Dtype) -> bool:
-    return not op.has_nondeterministic_output
-
-
 def _has_variants(op: OpInfo, device: str, dtype: _Dtype) -> bool:
-    return any(consistency.out_of_place_forms(op)) and _is_deterministic(op, device, dtype)
+    return any(consistency.out_of_place_forms(op)) and not op.has_nondeterministic_output
 
 
 def _has_inplace_form(op: OpInfo, device: str, dtype: _Dtype) -> bool:
     is_integral = dtype is not None and not (dtype.is_floating_point or dtype.is_complex)
     if op.promotes_int_to_float and is_integral:
         return False
-    return any(consistency.inplace_forms(op)) and _is_deterministic(op, device, dtype)
+    return any(consistency.inplace_forms(op)) and not op.has_nondeterministic_output
 
 
 def _takes_out(op: OpInfo, device: str, dtype: _Dtype) -> bool:
-    return op.supports_out and _is_deterministic(op, device, dtype)
+    return op.supports_out and not op.has_nondeterministic_output
 
 
 def _is_traceable(op: OpInfo, device: str, dtype: _Dtype) -> bool:
-    return op.supports_tracing and _is_deterministic(op, device, dtype)
+    return op.supports_tracing and not op.has_nondeterministic_output
 
 
 def _matches_when_compiled(op: OpInfo, device: str, dtype: _Dtype) -> bool:
@@ -298,7 +294,7 @@ class OpSuite(TestCase):
             tolerance = max(tolerance, floor.atol, floor.rtol)
         rtol = relative_tolerance(self._context.dtype, 1)
         slack = max(self.slack, tolerance / rtol if rtol else 0)
-        return _SuiteSearch(self._context, _search_config(self._context, self.depth, slack))
+        return _SuiteSearch(self._context, self.depth, slack)
 
 
 def _written_tests(cls: type) -> dict[str, Any]:
@@ -331,26 +327,20 @@ def _with_operators(name: str, test: Any, op_list: Iterable[OpInfo]) -> Any:
 # The search of check_op, in parts that each make one test
 
 
-def _search_config(context: OpTestContext, depth: int, slack: float) -> SearchConfig:
-    """Give one dtype most of the budget, since the dtypes usually share one kernel template."""
-    config = SearchConfig(depth, slack, is_known_defect=context.is_known_defect)
-    dtype = context.dtype
-    if depth > 1 or dtype is preferred_dtype(context.op, context.device):
-        return dataclasses.replace(config, sweep_fraction=0.15)
-    # 16-bit floats get more than the other dtypes, because their sums go wrong only when long.
-    fraction = 0.05 if dtype.is_floating_point and dtype.itemsize <= 2 else 0.015
-    rotation = PROBED_DTYPES.index(dtype) if dtype in PROBED_DTYPES else 0
-    return dataclasses.replace(
-        config, samples_to_vary=1, is_thorough=False, sweep_fraction=fraction, rotation=rotation
-    )
-
-
-@dataclasses.dataclass(frozen=True)
 class _SuiteSearch:
     """The search for one operator in one dtype. A check that compares nothing is skipped."""
 
-    context: OpTestContext
-    config: SearchConfig
+    def __init__(self, context: OpTestContext, depth: int, slack: float) -> None:
+        self.context, dtype = context, context.dtype
+        config = functools.partial(SearchConfig, depth, slack, is_expected=context.is_known_defect)
+        # The dtypes usually share one kernel template, so one of them gets most of the budget.
+        if depth > 1 or dtype is preferred_dtype(context.op, context.device):
+            self.config = config(sweep_fraction=0.15)
+        else:
+            # Sums of 16-bit floats go wrong only when they are long, so those get a longer sweep.
+            fraction = 0.05 if dtype.is_floating_point and dtype.itemsize <= 2 else 0.015
+            rotation = PROBED_DTYPES.index(dtype) if dtype in PROBED_DTYPES else 0
+            self.config = config(is_thorough=False, sweep_fraction=fraction, rotation=rotation)
 
     def check_given(self, samples: Iterator[SampleInput]) -> None:
         """Check the results of these inputs as they are."""

@@ -17,11 +17,12 @@ from devtest.compare.handlers import BY_VALUE
 from devtest.compare.tolerance import EXACT
 from devtest.core.marks import Function
 from devtest.errors import UsageError, suggestion
+from devtest.opinfo.sample_input import SampleInput
 from devtest.tensors.tree import map_leaves, tensor_leaves
 
 __unittest = __tracebackhide__ = True
 
-LIBRARY_MODULES = ("torch.", "devtest.", "functools")
+_LIBRARY_MODULES = ("torch.", "devtest.", "functools")
 """The prefixes of the modules whose frames are not part of an operator's own code."""
 
 _IDENTICAL = CompareOptions(handlers=BY_VALUE, explicit_tolerance=EXACT)
@@ -163,15 +164,35 @@ def describe_change(now: torch.Tensor, before: torch.Tensor) -> str | None:
     return comparison.describe() if comparison.mismatch_count else None
 
 
+def error_from(function: Function, /, *args: Any, **kwargs: Any) -> Exception | None:
+    """Call a function, and return what it raises, or None if it succeeds."""
+    try:
+        function(*args, **kwargs)
+    except Exception as error:
+        return error
+    return None
+
+
+def error_on_sample(op: Function, sample: SampleInput, convert: Function) -> Exception | None:
+    """Call an operator on a sample, with ``convert`` applied to each tensor. Return its error."""
+    copy = sample.transform(lambda x: convert(x) if torch.is_tensor(x) else x)
+    return error_from(op, copy.input, *copy.args, **copy.kwargs)
+
+
+def location_in_operator(error: BaseException) -> str | None:
+    """Return the innermost ``file:line`` of a traceback that is in the operator's own code."""
+    for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
+        if not frame.f_globals.get("__name__", "").startswith(_LIBRARY_MODULES):
+            return f"{os.path.basename(frame.f_code.co_filename)}:{line}"
+    return None
+
+
 def summarize(error: BaseException) -> str:
     """Return an error's first line, and where in the operator's own code it was raised."""
     lines = str(error).strip().splitlines() or [""]
-    place = ""
-    for frame, line in traceback.walk_tb(error.__traceback__):
-        if not frame.f_globals.get("__name__", "").startswith(LIBRARY_MODULES):
-            place = f"   ({os.path.basename(frame.f_code.co_filename)}:{line})"
     kind = "" if type(error).__module__.startswith("devtest.") else f"{type(error).__name__}: "
-    return f"{kind}{lines[0][:300]}{place}"
+    location = location_in_operator(error)
+    return f"{kind}{lines[0][:300]}" + (f"   ({location})" if location else "")
 
 
 class CompileProbe:

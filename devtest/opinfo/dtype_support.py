@@ -1,5 +1,6 @@
 """Finding out, by running an operator, which dtypes it has kernels for."""
 
+import contextlib
 import functools
 import re
 import unittest
@@ -12,6 +13,7 @@ import torch
 from devtest._base.events import UnsupportedReason
 from devtest._base.running_test import untracked_samples
 from devtest.devices.registry import canonical_name, device_types, type_of
+from devtest.opinfo.calls import error_on_sample
 from devtest.opinfo.info import Function, OpInfo, SampleGenerator
 from devtest.opinfo.sample_input import SampleInput
 from devtest.tensors import dtype_sets as sets
@@ -81,18 +83,12 @@ def get_supported_dtypes(
             problem = f"making its samples raised {error!r}"
         if problem:
             warnings.warn(f"{dtype} was not tried on {name}: {problem}.", stacklevel=2)
-        elif _runs(op, samples):
+            continue
+        with contextlib.suppress(RuntimeError):
+            for sample in samples:
+                op(sample.input, *sample.args, **sample.kwargs)
             supported.append(dtype)
     return DtypeSet(supported)
-
-
-def _runs(op: Function, samples: Iterable[SampleInput]) -> bool:
-    try:
-        for sample in samples:
-            op(sample.input, *sample.args, **sample.kwargs)
-    except RuntimeError:
-        return False
-    return True
 
 
 def dtypes_dispatch_hint(dtypes: Iterable[torch.dtype]) -> DispatchHint:
@@ -148,13 +144,9 @@ class KernelProbe:
         """Return False if the operator, run on a copy of the sample, says that it has no kernel."""
         if self._is_verified:
             return True
-        copy = sample.transform(lambda x: x.detach().clone() if torch.is_tensor(x) else x)
-        try:
-            with warnings.catch_warnings(action="ignore"):
-                self._op(copy.input, *copy.args, **copy.kwargs)
-        except Exception as error:
-            return not self.explains(error)
-        return True
+        with warnings.catch_warnings(action="ignore"):
+            error = error_on_sample(self._op, sample, torch.clone)
+        return error is None or not self.explains(error)
 
     def supports_all_samples(self, dtype: torch.dtype) -> bool:
         """Return whether ``supports`` holds for each of the operator's own samples."""

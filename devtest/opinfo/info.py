@@ -29,7 +29,7 @@ Dtypes = Any
 T = TypeVar("T", bound=type[Any])
 
 DTYPES_IF = "dtypesIf"
-_BACKWARD_SUFFIXES = {"cuda": "IfCUDA", "rocm": "IfROCM", "mps": "IfMPS", "hpu": "IfHpu"}
+_KEYWORD_SUFFIXES = {"cuda": "IfCUDA", "rocm": "IfROCM", "mps": "IfMPS", "hpu": "IfHpu"}
 _DIFFERENTIABLE = floating_and_complex_types_and(torch.float16, torch.bfloat16, torch.complex32)
 _SPARSE_FLAGS = {
     "sparse_coo": "supports_sparse",
@@ -413,7 +413,7 @@ class OpInfo:
         Args:
             device_type: A device or a device type.
         """
-        suffix = _BACKWARD_SUFFIXES.get(_dtypes_key(device_type), "")
+        suffix = keyword_suffix(device_type)
         declared = getattr(self, f"backward_dtypes{suffix}") if self.supports_autograd else ()
         return set(declared).intersection(_DIFFERENTIABLE)
 
@@ -507,7 +507,7 @@ class OpInfo:
             device: The device of the tensors.
             **kwargs: Passed on to ``error_inputs_func``.
         """
-        return self._track("Error input", self.error_inputs_func or _no_inputs, device, **kwargs)
+        return self._track("Error input", self.error_inputs_func, device, **kwargs)
 
     def sample_inputs_sparse(
         self,
@@ -548,7 +548,7 @@ class OpInfo:
             **kwargs: Passed on to ``error_inputs_sparse_func``.
         """
         generator = self.error_inputs_sparse_func if self.supports_sparse_layout(layout) else None
-        return self._track("Error input", generator or _no_inputs, device, layout, **kwargs)
+        return self._track("Error input", generator, device, layout, **kwargs)
 
     def sample_generator(self, field: str) -> SampleGenerator:
         """Return the function in a field, or raise ``UsageError`` if there is none.
@@ -567,7 +567,7 @@ class OpInfo:
     def _track(
         self,
         kind: str,
-        generator: SampleGenerator,
+        generator: SampleGenerator | None,
         /,
         *args: Any,
         set_seed: bool = True,
@@ -575,7 +575,7 @@ class OpInfo:
         **kwargs: Any,
     ) -> Iterator[Any]:
         """Run a generator with seeding and ``--sample``. ``kind`` names its items in failures."""
-        make = functools.partial(generator, self, *args, **kwargs)
+        make = functools.partial(generator, self, *args, **kwargs) if generator else lambda: ()
         seed = set_rng_seed if set_seed else None
         samples = track_samples(make, owner=self.full_name, kind=kind, seed=seed)
         return _with_subtests(samples) if use_subtests else samples
@@ -683,15 +683,16 @@ def _dtypes_key(device: str | torch.device) -> str:
     return privateuse1_name() if name == PRIVATEUSE1 else name
 
 
+def keyword_suffix(device: str | torch.device) -> str:
+    """Return ``"IfCUDA"`` or the like, if a device has its own ``backward_dtypes`` keyword."""
+    return _KEYWORD_SUFFIXES.get(_dtypes_key(device), "")
+
+
 def _sparse_name(layout: torch.layout) -> str:
     name = str(layout).removeprefix("torch.")
     if name not in _SPARSE_FLAGS:
         raise UsageError(f"{layout} is not a sparse layout. Pass one such as torch.sparse_coo.")
     return name
-
-
-def _no_inputs(*args: Any, **kwargs: Any) -> Iterable[Any]:
-    return ()
 
 
 def _conjugated(sample: SampleInput) -> SampleInput:

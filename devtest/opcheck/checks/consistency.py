@@ -4,7 +4,6 @@ Those are its methods, Python operators, aliases, in-place forms, ``out=``, ``to
 ``torch.export``.
 """
 
-import contextlib
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -21,7 +20,7 @@ from devtest.opcheck.call import Arguments, TensorArg
 from devtest.opcheck.checks.context import OpTestContext
 from devtest.opcheck.error_classification import is_refusal
 from devtest.opcheck.memory import GuardedTensor
-from devtest.opcheck.operator import as_array, error_from
+from devtest.opcheck.operator import as_array
 from devtest.opinfo import calls
 from devtest.opinfo.info import Function, OpInfo
 from devtest.opinfo.ops_decorator import preferred_dtype
@@ -164,21 +163,22 @@ def inplace_forms(op: OpInfo) -> list[CallForm]:
 
 def check_variants(context: OpTestContext) -> None:
     """Check that the method, the operator and each alias do what the function does."""
-    for sample in context.samples(grad=True):
-        with context.allowing_known_failures(sample):
-            expected = effects_of(context.op.op, sample)
-            for form in out_of_place_forms(context.op):
-                if form.takes(sample):
-                    actual = _assert_runs(form.label, form.function, sample)
-                    assert_same(context, form.label, actual, expected)
+    context.check_each_sample(functools.partial(_check_variants, context), grad=True)
     context.skip_if_nothing_compared("no sample suits its method, operator or alias")
+
+
+def _check_variants(context: OpTestContext, sample: SampleInput) -> None:
+    expected = effects_of(context.op.op, sample)
+    for form in out_of_place_forms(context.op):
+        if form.takes(sample):
+            actual = _assert_runs(form.label, form.function, sample)
+            assert_same(context, form.label, actual, expected)
 
 
 def check_inplace(context: OpTestContext) -> None:
     """Check that each in-place form leaves the function's result in its input, and returns it."""
-    for sample in context.samples(grad=bool(context.op.supports_inplace_autograd)):
-        with context.allowing_known_failures(sample):
-            _check_inplace(context, sample)
+    grad = bool(context.op.supports_inplace_autograd)
+    context.check_each_sample(functools.partial(_check_inplace, context), grad)
     context.skip_if_nothing_compared("no sample's input can hold its result")
 
 
@@ -202,7 +202,7 @@ def _check_inplace(context: OpTestContext, sample: SampleInput) -> None:
 
 
 def _refuses(function: Function, sample: SampleInput) -> bool:
-    error = error_from(effects_of, function, sample)
+    error = calls.error_from(effects_of, function, sample)
     return error is not None and is_refusal(error)
 
 
@@ -211,9 +211,7 @@ def _refuses(function: Function, sample: SampleInput) -> bool:
 
 def check_out(context: OpTestContext) -> None:
     """Check that ``out=`` is filled with the result and returned, in any layout."""
-    for sample in context.samples():
-        with context.allowing_known_failures(sample):
-            _check_out(context, sample)
+    context.check_each_sample(functools.partial(_check_out, context))
     context.skip_if_nothing_compared("no sample's result is made of dense tensors")
 
 
@@ -305,12 +303,8 @@ def _check_batched(
         return [each.output_process_fn_grad(y) for each, y in zip(samples, outputs, strict=True)]
 
     batch = [((each.input, *each.args), each.kwargs) for each in samples]
-    with contextlib.suppress(Exception):
-        check(call_all, SampleInput(batch).with_metadata(output_process_fn_grad=select))
-        return
-    for sample in context.samples(grad):
-        with context.allowing_known_failures(sample):
-            check(function, sample)
+    if calls.error_from(check, call_all, SampleInput(batch, output_process_fn_grad=select)):
+        context.check_each_sample(functools.partial(check, function), grad)
 
 
 def _count_elements(sample: SampleInput) -> int:

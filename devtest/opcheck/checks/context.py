@@ -1,7 +1,7 @@
 """What each test of ``OpSuite`` passes to its check: the operator, and its known failures."""
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 from unittest import SkipTest
 
@@ -33,7 +33,7 @@ class OpTestContext:
         self._defects = [each for each in op.defects if each.concerns(name, device, dtype)]
         self._probe = KernelProbe(op, device)
         self._seen: dict[str, str] = {}
-        """The text of the first failure that each defect explained, by the defect's reason."""
+        """For the reason of each defect that showed, that reason and the first such failure."""
 
     def samples(self, grad: bool = False) -> Iterator[SampleInput]:
         """Yield the supported samples. They require grad if ``grad`` is set and they can."""
@@ -43,6 +43,12 @@ class OpTestContext:
     def supported(self, samples: Iterable[SampleInput]) -> Iterator[SampleInput]:
         """Leave out the samples for which an unverified device says that it has no kernel."""
         return filter(self._probe.supports, samples)
+
+    def check_each_sample(self, check: Callable[[SampleInput], None], grad: bool = False) -> None:
+        """Run a check on each of ``samples(grad)``, and go on after a known failure."""
+        for sample in self.samples(grad):
+            with self.allowing_known_failures(sample):
+                check(sample)
 
     @contextlib.contextmanager
     def allowing_known_failures(self, sample: SampleInput) -> Iterator[None]:
@@ -59,8 +65,6 @@ class OpTestContext:
 
     def is_known_defect(self, derived: DerivedInput, failure: CheckFailure) -> bool:
         """Return whether a failure that the search found is a declared defect, and record it."""
-        if not self._defects:
-            return False
         call = derived.build()
         text = f"{failure.check.capitalize()}: {derived}.\nInput: {call}\n{failure.text}"
         return self._accept(text, materialize(call), failure.order)
@@ -68,7 +72,8 @@ class OpTestContext:
     def _accept(self, text: str, arguments: Arguments, order: int) -> bool:
         for defect in self._defects:
             if order >= defect.derivative and defect.explains(text, *arguments):
-                self._seen.setdefault(defect.reason, text)
+                lines = [defect.reason, *text.splitlines()[:6]]
+                self._seen.setdefault(defect.reason, "\n   ".join(lines))
                 return True
         return False
 
@@ -81,10 +86,5 @@ class OpTestContext:
     def finish(self) -> None:
         """End the test as an expected failure or a skip, if a known failure was recorded."""
         if self._seen:
-            parts = (f"{reason}\n{_first_lines(text)}" for reason, text in self._seen.items())
-            raise KnownFailure("\n\n".join(parts))
+            raise KnownFailure("\n\n".join(self._seen.values()))
         self._probe.skip_if_missing()
-
-
-def _first_lines(text: str) -> str:
-    return "\n".join(f"   {line}" for line in text.splitlines()[:6])

@@ -15,11 +15,11 @@ from devtest.errors import UsageError
 from devtest.opcheck.call import OpCall
 from devtest.opcheck.checks.context import OpTestContext
 from devtest.opcheck.memory import same_bits
-from devtest.opcheck.operator import ForwardPass, OpUnderTest, error_from
+from devtest.opcheck.operator import ForwardPass, OpUnderTest
 from devtest.opcheck.samples import as_call, infer_behaviour
 from devtest.opinfo import dtype_support
-from devtest.opinfo.calls import summarize
-from devtest.opinfo.info import OpInfo
+from devtest.opinfo.calls import error_on_sample, summarize
+from devtest.opinfo.info import OpInfo, keyword_suffix
 from devtest.opinfo.sample_input import SampleInput
 from devtest.tensors import tree
 from devtest.tensors.dtype_sets import dtype_name
@@ -29,7 +29,6 @@ __unittest = __tracebackhide__ = True
 _ErrorsByDtype = dict[torch.dtype, str | None]
 """Why each dtype that was tried does not work, or None if it does."""
 
-_KEYWORD_SUFFIXES = {"cuda": "IfCUDA", "mps": "IfMPS", "hpu": "IfHpu"}
 
 # Errors
 
@@ -58,8 +57,7 @@ def check_errors(context: OpTestContext) -> None:
 
 def _raises_on_meta(op: OpInfo, sample: SampleInput) -> bool:
     """Return whether the operator rejects a sample without reading its values."""
-    meta = sample.transform(lambda x: x.to("meta") if torch.is_tensor(x) else x)
-    error = error_from(op, meta.input, *meta.args, **meta.kwargs)
+    error = error_on_sample(op, sample, lambda x: x.to("meta"))
     return error is not None and not isinstance(error, NotImplementedError)
 
 
@@ -108,8 +106,7 @@ def _use_dtype(samples: Sequence[SampleInput], dtype: torch.dtype) -> bool:
 
 def _forward_error(op: OpInfo, samples: Sequence[SampleInput]) -> str | None:
     for number, sample in enumerate(samples):
-        copy = sample.transform(lambda x: x.clone() if torch.is_tensor(x) else x)
-        if error := error_from(op, copy.input, *copy.args, **copy.kwargs):
+        if error := error_on_sample(op, sample, torch.clone):
             return f"sample {number} raises {summarize(error)}"
     return None
 
@@ -133,8 +130,7 @@ def _wrong_dtypes(
 
 def _declaration_templates(op: OpInfo, device_type: str) -> tuple[str, str]:
     """Return format strings for the arguments that declare the forward and backward dtypes."""
-    is_rocm = device_type == "cuda" and torch.version.hip
-    if suffix := "IfROCM" if is_rocm else _KEYWORD_SUFFIXES.get(device_type):
+    if suffix := keyword_suffix(device_type):
         return f"dtypes{suffix}={{}}", f"backward_dtypes{suffix}={{}}"
     if device_type == "cpu" and "cpu" not in op.dtypesIf:
         return "dtypes={}", "backward_dtypes={}"
@@ -169,23 +165,17 @@ def _why_not_differentiable(info: OpInfo, samples: Sequence[SampleInput], order:
     with contextlib.suppress(UsageError):  # It may draw random numbers, and still have a gradient.
         op = infer_behaviour(op, calls)
     reasons = []
-    for sample, call in zip(samples, calls, strict=True):
-        leaves = tree.leaves(((sample.input, *sample.args), sample.kwargs), _size_as_tuple)
+    for call in calls:
         for slot in call.inexact_slots():
             if reason := _backward_error(op, call, slot, order):
                 reason = f"for {call.names[slot]} there is none: {reason}"
-                is_required = leaves[slot].requires_grad and not op.is_from_torch_db
+                is_required = call.tensors[slot].required_grad and not op.is_from_torch_db
                 if is_required and _affects_output(op, call, slot):
                     return reason
             reasons.append(reason)
     if not reasons:
         return "it has no floating input"
     return reasons[0] if all(reasons) else None
-
-
-def _size_as_tuple(node: object) -> tree.Items | None:
-    """Enter a ``torch.Size`` too, so that the leaves line up with the slots of an ``OpCall``."""
-    return enumerate(node) if isinstance(node, tuple) else tree.builtin_children(node)
 
 
 def _backward_error(op: OpUnderTest, call: OpCall, slot: int, order: int) -> str | None:

@@ -18,9 +18,9 @@ from devtest.opcheck.call import OpCall, TensorArg
 from devtest.opcheck.error_classification import is_refusal
 from devtest.opcheck.findings import CheckFailure, CheckKind, OpReportBuilder
 from devtest.opcheck.inputs.derived import DerivedInput
-from devtest.opcheck.operator import OpRun, OpUnderTest, error_from, without_trailing_nones
+from devtest.opcheck.operator import OpRun, OpUnderTest, without_trailing_nones
 from devtest.opcheck.oracle import Oracle
-from devtest.opinfo.calls import summarize
+from devtest.opinfo.calls import error_from, summarize
 from devtest.tensors import tree
 
 _UNWRITTEN = "Its result depends on memory that it allocated and never wrote. "
@@ -70,11 +70,10 @@ class CallResult:
             raise OpCrash(error, is_valid=is_trusted or op.accepts(call)) from None
         self.oracle = oracle or Oracle(op, call, self.tolerance, self.output_names)
 
-    def rerun_guarded(self, poison: float) -> tuple[OpRun, memory.AllocationGuardMode] | None:
+    def rerun_guarded(self, mode: memory.AllocationGuardMode) -> OpRun | None:
         """Run it again with guarded allocations, or return None if it cannot run like that."""
-        mode = memory.AllocationGuardMode(poison)
         try:
-            return self.op.run(self.call, mode), mode
+            return self.op.run(self.call, mode)
         except Exception as error:
             if again := error_from(self.op.run, self.call):
                 raise OpCrash(again, is_valid=True) from None
@@ -84,10 +83,11 @@ class CallResult:
 
     def reads_unwritten_memory(self) -> bool:
         """Return whether the outputs repeat under one poison, and change under another."""
-        reruns = [self.rerun_guarded(poison) for poison in (*memory.POISONS, memory.POISONS[1])]
+        poisons = (*memory.POISONS, memory.POISONS[1])
+        reruns = [self.rerun_guarded(memory.AllocationGuardMode(poison)) for poison in poisons]
         if None in reruns:
             return False
-        first, second, third = (_cpu_copies(each[0]) for each in reruns if each)
+        first, second, third = (_cpu_copies(run) for run in reruns if run)
         return not _all_same(first, second) and _all_same(second, third)
 
 
@@ -228,10 +228,9 @@ def can_guard(call: OpCall) -> bool:
 def check_guarded_rerun(result: CallResult) -> None:
     """Call it again with guarded allocations, and check the fake kernels of its custom calls."""
     builder, derived = result.builder, result.derived
-    poison = memory.POISONS[derived.seed % 2]
-    if not (result.op.is_deterministic and (rerun := result.rerun_guarded(poison))):
+    mode = memory.AllocationGuardMode(memory.POISONS[derived.seed % 2])
+    if not (result.op.is_deterministic and (run := result.rerun_guarded(mode))):
         return
-    run, mode = rerun
     builder.count(CheckKind.OVERRUN)
     if CheckKind.OVERRUN not in builder.disabled and (tensor := mode.find_overrun()) is not None:
         text = f"It writes past the end of a tensor that it allocated: {TensorArg.of(tensor)}."
@@ -300,14 +299,12 @@ def _metadata_difference(fake: Any, real: torch.Tensor) -> str | None:
     # A size that depends on the data is symbolic, and matches any real size.
     is_static = all(type(size) is int for size in fake.shape)
     sizes = zip(fake.shape, real.shape, strict=False)
-    matches = {
-        "shape": fake.dim() == real.dim() and all(type(a) is not int or a == b for a, b in sizes),
-        "dtype": fake.dtype is real.dtype,
-        "device": fake.device.type == real.device.type,
-    }
-    for name, is_same in matches.items():
-        if not is_same:
-            return f"the {name} {getattr(fake, name)}, and the real one {getattr(real, name)}"
+    if fake.dim() != real.dim() or any(type(a) is int and a != b for a, b in sizes):
+        return f"the shape {fake.shape}, and the real one {real.shape}"
+    if fake.dtype is not real.dtype:
+        return f"the dtype {fake.dtype}, and the real one {real.dtype}"
+    if fake.device.type != real.device.type:
+        return f"the device {fake.device}, and the real one {real.device}"
     if is_static and _significant_strides(fake) != _significant_strides(real):
         return f"the strides {fake.stride()}, and the real one {real.stride()}"
     return None

@@ -19,8 +19,8 @@ from devtest.opcheck.error_classification import means_no_gradient
 from devtest.opcheck.inputs.axes import SizeAxis, find_axes, resize
 from devtest.opcheck.inputs.profile import SampleProfile, SizePosition
 from devtest.opcheck.memory import GUARD_SIZE
-from devtest.opcheck.operator import ForwardPass, InvalidInput, as_array, error_from
-from devtest.opinfo.calls import summarize
+from devtest.opcheck.operator import ForwardPass, InvalidInput, as_array
+from devtest.opinfo.calls import error_from, summarize
 from devtest.tensors import edge_cases
 from devtest.tensors.dtype_sets import dtype_name
 
