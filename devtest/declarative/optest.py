@@ -35,7 +35,7 @@ from devtest.numerics.gradient_checks import (
     random_cotangents,
     widen,
 )
-from devtest.opinfo.calls import summarize
+from devtest.opinfo.calls import summarize_error
 from devtest.tensors.dtype_sets import dtype_name, numpy_to_torch_dtype_dict
 from devtest.tensors.tree import tensor_leaves
 from devtest.torch_names.decorators import wrapper_set_seed
@@ -345,7 +345,7 @@ def _run_call(call: DeclaredCall, mode: str, device: str, where: str) -> Any:
             error.add_note(f"In the call {where}.")
             raise
         raise AssertionError(
-            f"The call {where} raises {summarize(error)}\n"
+            f"The call {where} raises {summarize_error(error)}\n"
             "If it cannot be captured, leave that mode out of `modes`."
         ) from error
 

@@ -29,7 +29,7 @@ class TensorArg:
     same_as: int | None = None
     """The slot of an earlier argument, if both are to be the same tensor object."""
     required_grad: bool = False
-    """Whether the tensor in the sample required grad. It has no effect on a run."""
+    """Whether the tensor in the sample required grad. Runs of the call ignore this."""
 
     @classmethod
     def of(cls, tensor: torch.Tensor) -> "TensorArg":
@@ -98,6 +98,10 @@ class OpCall:
     def inexact_slots(self) -> list[int]:
         """Return the slots of the floating and complex tensors."""
         return [slot for slot, x in self.tensors.items() if x.is_inexact]
+
+    def scalar_slots(self) -> list[int]:
+        """Return the slots of the flags, numbers and strings."""
+        return [slot for slot, x in enumerate(self.leaves) if type(x) in (bool, int, float, str)]
 
     def parameter(self, slot: int) -> str:
         """Return the name of the parameter that holds a leaf: ``tensors`` for ``tensors[1]``."""

@@ -43,7 +43,7 @@ def is_refusal(error: BaseException) -> bool:
     if is_always_a_crash(error):
         return False
     if location_in_operator(error) is None:
-        return True  # It is a compiled operator, whose errors all come from its checks.
+        return True  # The operator is written in C++, where only its input checks raise.
     if cpython.was_raised_explicitly(error):
         return bool(_PRECONDITION.search(text)) or not _KERNEL_FAULT.search(text)
     return bool(_PRECONDITION.search(text)) and not _SHAPE_BUG.search(text)

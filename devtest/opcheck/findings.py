@@ -34,16 +34,16 @@ class CheckFailure(Exception):
     check: CheckKind
     text: str
     order: int = 0
-    """The derivative in which it showed, or 0 for the forward pass."""
+    """The order of the derivative that failed, or 0 for the forward pass."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Finding:
-    """One bug that ``check_op`` found, with the smallest input that it found to show it.
+    """One bug that ``check_op`` found, with the smallest input known to trigger it.
 
     Attributes:
         check: The check that failed. It compares equal to its name, such as ``"values"``.
-        cause: The sample, and the changes to it without which the bug does not show.
+        cause: The sample, and the changes to it that are needed to trigger the bug.
         input: The dtype, shape and strides of each tensor, and the value of each other argument.
         detail: What was wrong.
         reproduction: Code that shows the bug again, given ``op`` and ``ref``.
@@ -74,7 +74,7 @@ class Report:
         findings: One ``Finding`` for each bug.
         checked: For each check, the number of inputs on which it compared something.
         inputs: The number of inputs that were run, by the kind of change to a sample.
-        longest: The greatest size that each axis reached.
+        longest: The largest size that was checked for each dim.
         not_checked: What was left out, mapped to the reason.
     """
 

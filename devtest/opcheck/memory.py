@@ -20,9 +20,9 @@ from devtest.tensors import tree
 GUARD_SIZE = 1024
 """The elements in a guard band. A whole vector, or a whole block of threads, fits in it."""
 HUGE_STORAGE = 2**27
-"""A storage with this many elements is only reserved, and its gaps are never touched."""
+"""A storage of at least this many elements is only reserved, and is not poisoned or checked."""
 POISONS = (math.nan, 1234.0)
-"""There are two because NaN spreads through arithmetic, but a comparison or a maximum drops it."""
+"""NaN spreads through arithmetic. A comparison or a maximum drops it, so a number is used too."""
 
 _GUARD_VALUE = 77
 _aten = torch.ops.aten
@@ -168,7 +168,7 @@ class AllocationGuardMode(torch_ops.EagerDispatchMode):
         poison = self._poison if is_inexact(tensor.dtype) else 101 + (self._poison > 0)
         storage = tensor.new_full((size + GUARD_SIZE,), poison)
         guard = storage[size:].fill_(_GUARD_VALUE)
-        # It must not be a view, which autograd and custom operators treat differently.
+        # The result must not be a view, since autograd and custom operators treat those specially.
         guarded = tensor.new_empty(0).set_(
             storage.untyped_storage(), 0, tensor.shape, tensor.stride()
         )

@@ -114,7 +114,7 @@ class OpUnderTest:
 
     @property
     def can_reject_inputs(self) -> bool:
-        """Whether anything but the operator itself can say that an input is invalid."""
+        """Whether there is a ``ref`` or a ``valid`` that can reject an input."""
         return self.ref is not None or self.valid is not None
 
     def for_derivatives(self, calls: Sequence[OpCall]) -> "OpUnderTest":
@@ -252,13 +252,14 @@ class ForwardPass(NamedTuple):
     def backward(self, generator: torch.Generator) -> tuple[OpUnderTest, OpCall]:
         """Return the backward pass as an operator, so that the same checks apply, and a call of it.
 
-        That call has the leaves of this one, and then a random cotangent for each floating output.
+        The arguments of the backward call are those of the forward call, followed by a random
+        cotangent (``grad_output``) for each floating output.
         """
         op, call, outputs = self.op, self.call, self.outputs
         devices = [y.device for y in outputs if is_inexact(y.dtype)]
         leaves = (*call.leaves, *map(TensorArg, random_cotangents(outputs, generator), devices))
         names = (*call.names, *(f"grad_output{i or ''}" for i in range(len(devices))))
-        # It may alias, because a gradient is often the cotangent itself.
+        # Aliasing is allowed, because a gradient is often the cotangent itself.
         backward = OpUnderTest(
             op.name, self._gradients, may_alias=True, widest=op.widest, is_random=op.is_random
         )

@@ -51,11 +51,11 @@ class Oracle:
         if op.verify and not op.ref:
             self.expected = [None] * len(self.expected)
         self.has_compared = False
-        """Whether any element was compared with anything. NaN and empty outputs are not."""
+        """Whether any element was compared. Outputs that are empty or all NaN do not count."""
         self.has_allowed_ties = False
         self._special = SpecialValues(op, call)
         self._promotion_rtol = 0.0
-        """How much integer inputs are rounded by an operator that makes floats of them."""
+        """The relative rounding error of integer inputs that the operator converts to floats."""
         self._perturbed_so_far: list[ExpectedOutputs] = []
         self._more_perturbed = self._expected_for(self._perturbed_calls())
 
@@ -102,7 +102,7 @@ class Oracle:
         return None
 
     def _shape_depends_on_rounding(self, index: int, expected: Array) -> bool:
-        """Return whether rounding may decide the shape, as when a computed mask selects."""
+        """Return whether rounding can change the shape, as in indexing with a computed mask."""
         return (
             (bool(self._call.inexact_slots()) or float in map(type, self._call.leaves))
             and any(np.asarray(each[index]).shape != expected.shape for each in self._perturbed())
@@ -192,8 +192,8 @@ class Oracle:
     def _shifted_pairs(self, index: int) -> Iterator[tuple[Array, Array]]:
         """Yield an output before and after a tiny shift of all the elements of one tensor.
 
-        The shift keeps ties, and moves only zeros and integers. So whatever it changes is decided
-        by an exact comparison, and not by rounding.
+        The shift keeps ties, and is so small that it moves only zeros and integers. So an element
+        that it changes depends on an exact comparison, such as ``x > 0``, and not on rounding.
         """
         for slot in self._perturbable_slots():
             x = self._call.leaves[slot]
@@ -221,14 +221,14 @@ class Oracle:
             return
         generator = torch.Generator().manual_seed(0)
         for number in range(2 * _PERTURBATION_ROUNDS):
-            # If none was valid, try again without moving whole numbers, which may be labels or lie
-            # on the boundary of the domain.
+            # If no perturbed input was valid, try again without moving whole numbers. They may be
+            # labels, or lie on the boundary of the domain.
             if number == _PERTURBATION_ROUNDS and self._perturbed_so_far:
                 return
             keeps_whole = number >= _PERTURBATION_ROUNDS
             noise = {slot: _noise(call.leaves[slot], generator, keeps_whole) for slot in slots}
             promotion = self._promotion_rtol / rtol
-            # Opposite perturbations break a tie of two in both ways.
+            # Opposite steps let each of two tied elements win once.
             for step in (rtol / 3, -rtol / 3):
                 moved = {s: _perturb(call.leaves[s], step * noise[s], promotion) for s in slots}
                 yield call.with_leaves(moved)
@@ -267,7 +267,7 @@ def _perturb(leaf: TensorArg | float, change: torch.Tensor, promotion: float) ->
 
 
 def _typical_change(changes: Array) -> float:
-    """Return the typical size of the changes, which a few jumps must not inflate."""
+    """Return the typical size of the changes, ignoring a few large ones at discontinuities."""
     finite = changes[np.isfinite(changes)]
     if not finite.size:
         return 0.0
@@ -312,8 +312,9 @@ class SpecialValues:
     def requires_finite(self, expected: Array) -> bool:
         """Return whether an output must be finite wherever the expected one is.
 
-        Formulas differ in how far they spread a NaN, whether it is an input or they produce it. But
-        an infinity that does not spread in the reference is a mask, and must not spread at all.
+        Correct formulas differ in which outputs a NaN reaches, so inputs with NaN require nothing.
+        But if the reference keeps infinite inputs from spreading, they are a mask, and the operator
+        must not spread them either.
         """
         if self._nans or (self._infinities and self._is_complex):
             return False

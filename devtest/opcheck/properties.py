@@ -48,13 +48,13 @@ def find_violation(
     try:
         verdict = verify(outputs[0] if len(outputs) == 1 else tuple(outputs), *args, **kwargs)
     except Exception as error:
-        return f"The result lacks its defining property: {_describe_error(error)}"
+        return f"The result lacks its defining property: {_describe_with_source(error)}"
     finally:
         _RTOL.reset(token)
     return None if verdict is None or np.all(verdict) else "verify() says that the result is wrong."
 
 
-def _describe_error(error: Exception) -> str:
+def _describe_with_source(error: Exception) -> str:
     """Describe an error with the line that raised it, since a bare ``assert`` has no message."""
     frames = [f for f in traceback.extract_tb(error.__traceback__) if f.filename != __file__]
     location = f"`{frames[0].line}` in {frames[0].name}. " if frames else ""

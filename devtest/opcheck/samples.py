@@ -11,11 +11,11 @@ from devtest._compat import torch_ops
 from devtest.errors import UsageError
 from devtest.opcheck.call import OpCall, TensorArg
 from devtest.opcheck.findings import OpReportBuilder
-from devtest.opcheck.inputs.derived import SeedSample
+from devtest.opcheck.inputs.derived import BaseSample
 from devtest.opcheck.memory import POISONS, AllocationGuardMode, shares_memory
 from devtest.opcheck.operator import InvalidInput, OpRun, OpUnderTest
 from devtest.opcheck.oracle import Oracle, tolerance_for
-from devtest.opinfo.calls import error_from, summarize
+from devtest.opinfo.calls import error_from, summarize_error
 from devtest.opinfo.sample_input import SampleInput
 from devtest.tensors.dtype_sets import checked_dtypes, dtype_name
 from devtest.tensors.tree import tensor_leaves
@@ -75,7 +75,7 @@ def as_call(sample: Any, op: OpUnderTest) -> OpCall:
 
 
 def _priority(dtype: torch.dtype) -> tuple[object, ...]:
-    """Sort float32 first, since it shows the smallest errors of the dtypes in common use."""
+    """Sort float32 first since, of the common dtypes, it can reveal the smallest errors."""
     return dtype is not torch.float32, not dtype.is_floating_point, -dtype.itemsize, str(dtype)
 
 
@@ -107,7 +107,7 @@ def _error_if_all_raise(op: OpUnderTest, calls: Sequence[OpCall]) -> str | None:
     for call in calls:
         if (error := error_from(op.run, call)) is None:
             return None
-        description = summarize(error)
+        description = summarize_error(error)
     return description
 
 
@@ -133,9 +133,9 @@ def infer_behaviour(op: OpUnderTest, calls: Sequence[OpCall]) -> OpUnderTest:
     return dataclasses.replace(op, may_alias=may_alias, widest=widest)
 
 
-def seed_samples(
+def base_samples(
     op: OpUnderTest, calls: Sequence[OpCall], dtype: torch.dtype | None
-) -> Iterator[SeedSample]:
+) -> Iterator[BaseSample]:
     """Run the samples of one dtype, and yield each as a starting point for derived inputs."""
     outputs = {}
     for number, call in enumerate(calls):
@@ -147,7 +147,7 @@ def seed_samples(
     for number, call in enumerate(calls):
         siblings = [other for other in calls if signatures[other] == signatures[call]]
         largest = max(siblings, key=OpCall.count_elements)
-        yield SeedSample(
+        yield BaseSample(
             op, call, siblings, number, dtype or call.main_dtype(), outputs[call], outputs[largest]
         )
 
@@ -166,8 +166,8 @@ def _try_run(
 def _intended_writes(op: OpUnderTest, call: OpCall) -> Iterator[str]:
     """Yield the parameters that the operator writes to by design.
 
-    That is known from a schema, from a name such as ``add_`` or ``out``, or from its returning
-    nothing.
+    A write is intended if a schema declares it, if a name such as ``add_`` or ``out`` implies it,
+    or if the operator returns nothing.
     """
     mode = AllocationGuardMode(POISONS[0])
     if (run := _try_run(op, call, mode)) is None:
@@ -202,14 +202,14 @@ def _widest_dtype(op: OpUnderTest, calls: Sequence[OpCall]) -> torch.dtype:
     own = max((call.main_dtype() for call in calls), key=lambda dtype: dtype.itemsize)
     own = own.to_real() if own.is_complex else own
     for dtype in (torch.float64, torch.float32):
-        wider = dataclasses.replace(op, widest=dtype)
-        if own is dtype or not own.is_floating_point or all(_works_wide(wider, c) for c in calls):
+        if own is dtype or not own.is_floating_point or all(_works_in(dtype, op, c) for c in calls):
             return dtype
     return own
 
 
-def _works_wide(op: OpUnderTest, call: OpCall) -> bool:
-    """Return whether the operator runs in ``op.widest``, and is right to float16's precision."""
+def _works_in(dtype: torch.dtype, op: OpUnderTest, call: OpCall) -> bool:
+    """Return whether the operator runs in a wider dtype, and is right to float16's precision."""
+    op = dataclasses.replace(op, widest=dtype)
     wide = op.widened(call)
     run = _try_run(op, wide)
     if run is None or op.is_own_reference:

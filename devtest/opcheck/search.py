@@ -19,9 +19,9 @@ from devtest.errors import UsageError
 from devtest.opcheck.checks.checker import InputChecker
 from devtest.opcheck.findings import CheckFailure, CheckKind, OpCheckError, OpReportBuilder, Report
 from devtest.opcheck.inputs import plan
-from devtest.opcheck.inputs.derived import DerivedInput, SeedSample, Variation
+from devtest.opcheck.inputs.derived import BaseSample, DerivedInput, Variation
 from devtest.opcheck.operator import InvalidInput, OpUnderTest
-from devtest.opcheck.samples import Samples, collect_calls, infer_behaviour, seed_samples
+from devtest.opcheck.samples import Samples, base_samples, collect_calls, infer_behaviour
 from devtest.opcheck.shrink import shrink_to_finding
 from devtest.opcheck.size_sweep import SizeSweep, plan_series
 from devtest.opinfo.info import Function
@@ -34,7 +34,8 @@ __unittest = __tracebackhide__ = True
 _MAX_FINDINGS = 4
 _TYPICAL_SEARCH_SECONDS = 1.5
 _REPORTED_ONCE = (CheckKind.FAKE, CheckKind.MUTATION, CheckKind.ALIASING, CheckKind.OVERRUN)
-"""Once one of these fails it fails on almost every input, and would hide all other bugs."""
+"""A check of these kinds is turned off after its first failure. It would go on to fail on almost
+every input, and hide all other bugs."""
 
 
 def check_op(
@@ -130,7 +131,7 @@ def check_op(
         report.not_checked["anything"] = "every output was empty or NaN, so nothing was compared"
         raise OpCheckError(report)
     if is_partly_differentiable and derivatives:
-        report.not_checked["derivatives"] = "only part of its result has any. OpSuite checks those"
+        report.not_checked["derivatives"] = "only part of its result is differentiable: use OpSuite"
     if isinstance(op, torch.nn.Module) and any(x.requires_grad for x in op.parameters()):
         report.not_checked["the gradients of its parameters"] = "they are not among its arguments"
     return report
@@ -138,19 +139,19 @@ def check_op(
 
 @dataclasses.dataclass(frozen=True)
 class SearchConfig:
-    """Which parts of the search to run. ``check_op`` describes the arguments that it shares."""
+    """Which parts of the search to run. See ``check_op`` for depth, slack and seconds."""
 
     depth: int
     slack: float
     seconds: float = math.inf
-    orders: Collection[int] = (0,)
+    derivative_orders: Collection[int] = (0,)
     """0 for the forward pass, and 1 and 2 for the derivatives."""
     variations: Sequence[Variation] = tuple(Variation)
     includes_samples: bool = True
     """Whether the samples themselves are checked, and not only the inputs derived from them."""
     is_thorough: bool = True
-    """Whether several samples are varied, the first with a thorough plan, and not only one."""
-    rotation: int = 0
+    """Whether more samples are varied, and the first ``depth`` of them get a thorough plan."""
+    sample_offset: int = 0
     """Shifts which sample comes first, so that searches in several dtypes use different ones."""
     sweep_fraction: float | None = None
     """The fraction of the usual budget that the size sweep gets. It is counted in elements, so that
@@ -192,11 +193,11 @@ def run_search(
                 f"No sample of {op.name} is valid, so no input could be derived. valid() gets the "
                 "sample's arguments, tensors included, and must return one bool without raising."
             )
-        if 0 not in config.orders:
+        if 0 not in config.derivative_orders:
             op = op.for_derivatives(all_calls)
         op = infer_behaviour(op, by_dtype.get(torch.float64) or next(iter(by_dtype.values())))
-        seeds = [list(seed_samples(op, calls, dtype)) for dtype, calls in by_dtype.items()]
-        _InputSearch(builder, config).run(seeds)
+        bases = [list(base_samples(op, calls, dtype)) for dtype, calls in by_dtype.items()]
+        _InputSearch(builder, config).run(bases)
     if op.may_alias:
         builder.note_unchecked(CheckKind.ALIASING, "it may return a view of its input")
     if op.ref is None and op.verify is None:
@@ -215,13 +216,14 @@ class _InputSearch:
         self._checker = InputChecker(builder, config.slack)
         self._deadline = time.perf_counter() + config.seconds
         self._causes: list[tuple[int, frozenset[Variation]]] = []
-        """For each bug found, the derivative that has it and the variations that it needs."""
+        """For each bug found, the order of the derivative and the variations that trigger it."""
 
-    def run(self, by_dtype: Sequence[Sequence[SeedSample]]) -> None:
+    def run(self, by_dtype: Sequence[Sequence[BaseSample]]) -> None:
         config, start = self._config, time.thread_time()
         if config.includes_samples:
-            for order, sample in itertools.product(config.orders, itertools.chain(*by_dtype)):
-                self._check_sample(sample, order)
+            for order in config.derivative_orders:
+                for sample in itertools.chain(*by_dtype):
+                    self._check_sample(sample, order)
 
         chosen = list(_samples_to_vary(by_dtype, config))
         for number, sample in enumerate(chosen):
@@ -231,7 +233,7 @@ class _InputSearch:
                 for derived in _with_derivatives(planner.derive(config.variations), thorough):
                     self._check(derived)
 
-        order = min(config.orders)
+        order = min(config.derivative_orders)
         if chosen and order < 2 and self._should_derive_from(chosen[0]):
             if config.sweep_fraction is None:  # A slow operator gets more time.
                 slowness = (time.thread_time() - start) / _TYPICAL_SEARCH_SECONDS
@@ -242,7 +244,7 @@ class _InputSearch:
             series = plan_series(chosen, config.variations, config.depth)
             self._builder.report.longest = sweep.run(series, order)
 
-    def _check_sample(self, sample: SeedSample, order: int) -> None:
+    def _check_sample(self, sample: BaseSample, order: int) -> None:
         """Check a sample as it was given, and its gradient for several forms of cotangent."""
         given = DerivedInput(sample, order=order, seed=self._seed)
         self._check(given)
@@ -261,7 +263,7 @@ class _InputSearch:
 
     def _check(self, derived: DerivedInput) -> bool:
         """Check one input, and return whether it ran and passed."""
-        if derived.order not in self._config.orders:
+        if derived.order not in self._config.derivative_orders:
             return False
         if not self._is_worth_checking(derived, obeys_deadline=bool(derived.variations)):
             return False
@@ -276,7 +278,7 @@ class _InputSearch:
             self._record(derived.replace(order=failure.order), failure)
         return failure is None
 
-    def _should_derive_from(self, sample: SeedSample) -> bool:
+    def _should_derive_from(self, sample: BaseSample) -> bool:
         return self._is_worth_checking(DerivedInput(sample), obeys_deadline=True)
 
     def _is_worth_checking(self, derived: DerivedInput, obeys_deadline: bool) -> bool:
@@ -304,7 +306,7 @@ class _InputSearch:
 
 
 def _with_derivatives(inputs: Iterable[DerivedInput], thorough: bool) -> Iterator[DerivedInput]:
-    """Yield each input, and after some of them a check of a derivative, which costs many calls."""
+    """Yield each input. Yield only some again with a derivative, since that costs many calls."""
     for number, planned in enumerate(inputs):
         derived = planned.replace(seed=planned.seed + number)
         yield derived
@@ -315,15 +317,15 @@ def _with_derivatives(inputs: Iterable[DerivedInput], thorough: bool) -> Iterato
         changes_all = values and len(values.slots) == len(sample.call.inexact_slots())
         if changes_all or number % (2 if thorough else 6) == 0 or (thorough and derived.scalars):
             yield derived.replace(order=1)
-        # Correct formulas for a second derivative overflow or cancel long before its value does.
+        # On extreme values, even a correct second derivative overflows or loses precision.
         is_extreme = values and (values.is_badly_scaled or sample.dtype.itemsize < 4)
         if thorough and number % 8 == 0 and not (derived.layout or is_extreme):
             yield derived.replace(order=2)
 
 
 def _samples_to_vary(
-    by_dtype: Sequence[Sequence[SeedSample]], config: SearchConfig
-) -> Iterator[SeedSample]:
+    by_dtype: Sequence[Sequence[BaseSample]], config: SearchConfig
+) -> Iterator[BaseSample]:
     """Choose the samples to derive inputs from, covering each dtype and each kind of sample."""
     if not config.depth:
         return
@@ -331,20 +333,23 @@ def _samples_to_vary(
         by_dtype = [[*filter(plan.has_arguments, samples)] for samples in by_dtype]
     ranked = [found for samples in by_dtype if (found := _by_usefulness(samples))]
     count = max(len(ranked), min(len(ranked[0]), config.samples_to_vary)) if ranked else 0
+    # Each turn takes the next dtype and the next sample. With two dtypes, that is sample 0 of the
+    # first, sample 1 of the second, sample 2 of the first. Each level starts one sample later.
     for level, turn in itertools.product(range(config.depth), range(count)):
         samples = ranked[turn % len(ranked)]
-        shift = config.rotation % min(len(samples), 3)
+        shift = config.sample_offset % min(len(samples), 3)
         yield samples[(turn + level + shift) % len(samples)]
 
 
-def _by_usefulness(samples: Sequence[SeedSample]) -> list[SeedSample]:
+def _by_usefulness(samples: Sequence[BaseSample]) -> list[BaseSample]:
     """Sort the samples that have something to vary.
 
-    One sample of each rank and set of arguments comes first. Otherwise, those with the most sizes
-    above 1 do.
+    One sample of each rank and set of arguments comes first, and then the rest. Within each of
+    those two groups, samples with more sizes above 1 come first.
     """
     usable = [s for s in samples if s.outputs and all(shape.numel() for shape in s.call.shapes())]
     usable = [sample for sample in usable if sample.call.longest_dim() > 1] or usable
     usable.sort(key=lambda sample: -sum(size > 1 for size in sample.sizes.values()))
-    firsts = {(s.call.names, s.call.rank()): s for s in reversed(usable)}.values()
+    kinds = [(sample.call.names, sample.call.rank()) for sample in usable]
+    firsts = [usable[kinds.index(kind)] for kind in kinds]
     return sorted(usable, key=lambda sample: sample not in firsts)

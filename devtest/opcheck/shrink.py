@@ -112,7 +112,7 @@ def _simplifications(derived: DerivedInput) -> Iterator[DerivedInput]:
     for field in (each.name for each in dataclasses.fields(derived)):
         if field not in ("sample", "order", "seed") and getattr(derived, field):
             yield derived.replace(**{field: getattr(unchanged, field)})
-    # Huge ints stay together: a range from a small start to a huge end would be very slow.
+    # Huge ints are not undone one by one: a range from a small start to a huge end is very slow.
     for field in ("sizes",) if derived.has_huge_integer else ("scalars", "sizes"):
         if len(entries := getattr(derived, field)) > 1:
             for key in entries:

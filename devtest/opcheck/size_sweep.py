@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 
 from devtest.compare.tolerance import is_inexact
-from devtest.opcheck.inputs.derived import DerivedInput, SeedSample, ValueChange, Variation
+from devtest.opcheck.inputs.derived import BaseSample, DerivedInput, ValueChange, Variation
 from devtest.tensors.edge_cases import LARGE_LAST_ELEMENT
 
 # Just past a block of 1,024 threads, a tile of 4,096 or 16,384, and a grid of 65,535.
@@ -27,7 +27,8 @@ _STEP_SECONDS = 0.2
 _TOTAL_SECONDS = 0.7
 _CHEAP_STEP_SECONDS = 0.02
 """If the budget is in CPU time, steps that cost less still run after the total is spent."""
-_RUNAWAY_SECONDS = 0.2
+_MAX_INT_STEP_SECONDS = 0.2
+"""A series of growing int arguments ends after a step that takes longer than this."""
 _SECONDS_PER_ELEMENT = 1e-7
 
 
@@ -56,11 +57,14 @@ class SizeSeries:
 
 
 def plan_series(
-    samples: Sequence[SeedSample], variations: Collection[Variation], depth: int
+    samples: Sequence[BaseSample], variations: Collection[Variation], depth: int
 ) -> Iterator[SizeSeries]:
-    """Yield the series: one per axis for each sample and 8- or 16-bit dtype, then the others."""
+    """Yield the series that grow one axis, then several axes, then int arguments.
+
+    Single axes are grown once for each sample, and once for each 8- or 16-bit dtype.
+    """
     if Variation.SIZES in variations:
-        chosen: list[SeedSample] = []
+        chosen: list[BaseSample] = []
         for sample in samples:
             is_new_dtype = all(other.dtype != sample.dtype for other in chosen)
             is_new_sample = all(other.number != sample.number for other in chosen)
@@ -72,7 +76,7 @@ def plan_series(
         yield from _integer_series(samples[0])
 
 
-def _single_axis_series(sample: SeedSample, depth: int) -> Iterator[SizeSeries]:
+def _single_axis_series(sample: BaseSample, depth: int) -> Iterator[SizeSeries]:
     """Grow one axis at a time, with the others small."""
     lengths = _LENGTHS + (_DEEP_LENGTHS if depth > 1 else ())
     # A 16-bit accumulator stops growing when it adds many values of one sign.
@@ -85,7 +89,7 @@ def _single_axis_series(sample: SeedSample, depth: int) -> Iterator[SizeSeries]:
         yield SizeSeries(f"dim {dim} of {sample.call.names[slot]}", steps, growth=4)
 
 
-def _multi_axis_series(sample: SeedSample) -> Iterator[SizeSeries]:
+def _multi_axis_series(sample: BaseSample) -> Iterator[SizeSeries]:
     """Grow all the axes at once, and each pair, to reach code that needs several tiles each way."""
     numbers = tuple(range(len(sample.axes)))
     if len(numbers) < 2:
@@ -101,7 +105,7 @@ def _multi_axis_series(sample: SeedSample) -> Iterator[SizeSeries]:
             yield SizeSeries(f"{len(chosen)} dims at once", steps, growth=2 ** min(len(chosen), 3))
 
 
-def _integer_series(sample: SeedSample) -> Iterator[SizeSeries]:
+def _integer_series(sample: BaseSample) -> Iterator[SizeSeries]:
     """Increase int arguments, alone and in pairs, so that a range can move without growing."""
     if all(is_inexact(output.dtype) for output in sample.outputs):
         return  # A float that is computed from a huge int is allowed to be inexact.
@@ -133,7 +137,8 @@ class SizeSweep:
     scale: float
     """A factor on the limits for one step and for all of them."""
     count_elements: Callable[[], int] | None = None
-    """Returns the work done so far. If given, it replaces the clock, and the total is strict."""
+    """Returns the work done so far. If given, it replaces the clock, and not even a cheap step runs
+    once the budget is spent."""
 
     def run(self, all_series: Iterable[SizeSeries], order: int) -> dict[str, int]:
         """Run steps, cheapest first, and return the greatest size that each series reached."""
@@ -171,5 +176,5 @@ class SizeSweep:
         if not self.check(step):
             return None
         # A count of elements does not see a loop whose length is an int argument.
-        is_runaway = step.scalars and time.thread_time() - cpu_before > _RUNAWAY_SECONDS
-        return math.inf if is_runaway else self._clock() - before
+        is_too_slow = step.scalars and time.thread_time() - cpu_before > _MAX_INT_STEP_SECONDS
+        return math.inf if is_too_slow else self._clock() - before

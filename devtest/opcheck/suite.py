@@ -88,7 +88,8 @@ def _has_verified_dtypes(op: OpInfo, device: str, dtype: _Dtype) -> bool:
 
 def _has_error_inputs(op: OpInfo, device: str, dtype: _Dtype) -> bool:
     if isinstance(op, BinaryUfuncInfo) and op.supports_two_python_scalars:
-        # It has no error inputs for Python numbers, so only those that the entry adds count.
+        # BinaryUfuncInfo wraps the declared function, or None, in a partial that adds errors for
+        # Python numbers. This operator gets none of those, so look at what was declared.
         return any(getattr(op.error_inputs_func, "args", [True]))
     return op.error_inputs_func is not None
 
@@ -127,7 +128,11 @@ def _suits_inductor(op: OpInfo, device: str, dtype: _Dtype) -> bool:
 
 @dataclasses.dataclass(frozen=True)
 class _SuiteTest:
-    """A test that has no operators yet. No runner collects it, but ``super()`` can call it."""
+    """A test of ``OpSuite`` before ``@ops`` is applied.
+
+    It is not callable on the class, so no runner collects it. An override can still call it through
+    ``super()``.
+    """
 
     function: Function
     applies: Callable[..., bool]
@@ -289,7 +294,7 @@ class OpSuite(TestCase):
                 f"They are {self.depth!r} and {self.slack!r}."
             )
         tolerance = max(self.precision, self.rel_tol)
-        # An override replaces what an expectations file has put in those two, so read that too.
+        # A tolerance override hides the minimum from an expectations file, so apply that again.
         if floor := RunningTest.current.tolerance_floor:
             tolerance = max(tolerance, floor.atol, floor.rtol)
         rtol = relative_tolerance(self._context.dtype, 1)
@@ -298,7 +303,7 @@ class OpSuite(TestCase):
 
 
 def _written_tests(cls: type) -> dict[str, Any]:
-    """Return the tests that a class would inherit if no operators had been put on its bases."""
+    """Return a class's own and inherited tests as they were before ``@ops`` was applied."""
     return {
         name: member
         for base in reversed(cls.__mro__)
@@ -339,8 +344,8 @@ class _SuiteSearch:
         else:
             # Sums of 16-bit floats go wrong only when they are long, so those get a longer sweep.
             fraction = 0.05 if dtype.is_floating_point and dtype.itemsize <= 2 else 0.015
-            rotation = PROBED_DTYPES.index(dtype) if dtype in PROBED_DTYPES else 0
-            self.config = config(is_thorough=False, sweep_fraction=fraction, rotation=rotation)
+            offset = PROBED_DTYPES.index(dtype) if dtype in PROBED_DTYPES else 0
+            self.config = config(is_thorough=False, sweep_fraction=fraction, sample_offset=offset)
 
     def check_given(self, samples: Iterator[SampleInput]) -> None:
         """Check the results of these inputs as they are."""
@@ -367,7 +372,7 @@ class _SuiteSearch:
         samples = self._usable(op.sample_inputs(device, dtype, requires_grad=True))
         # In another layout, the same random numbers fall on other elements.
         depth = 0 if op.is_random else self.config.depth
-        report = self._run(samples, orders=[order], depth=depth)
+        report = self._run(samples, derivative_orders=[order], depth=depth)
         declarations.require_derivative(op, samples, order, device)
         if not report.checked[CheckKind.for_order(order)]:
             self._skip("no derivative could be compared", report)

@@ -38,7 +38,7 @@ class _OpSignature(NamedTuple):
     keyword_only: list[str]
 
     def parameter_for(self, name: str) -> str | None:
-        """Return the parameter of this name, ignoring case. A schema calls ``input`` ``self``."""
+        """Return the parameter of this name, ignoring case. ``input`` also matches ``self``."""
         names = [*self.positional, *self.keyword_only]
         if name in names:
             return name
@@ -86,13 +86,13 @@ def bind_arguments(
     and the other inputs fill the free positions in order.
     """
 
-    def rank(signature: _OpSignature) -> tuple[bool, int]:
+    def preference(signature: _OpSignature) -> tuple[bool, int]:
         """Prefer an overload with room for the unnamed inputs, then one matching more names."""
         named = [signature.parameter_for(name) for name in (*inputs, *attrs)]
         free = len(set(signature.positional).difference(named))
         return named[: len(inputs)].count(None) <= free, -named.count(None)
 
-    signature = max(_signatures(op), key=rank)
+    signature = max(_signatures(op), key=preference)
     by_name, unnamed = dict(attrs), []
     for name, value in inputs.items():
         parameter = signature.parameter_for(name)
@@ -116,8 +116,8 @@ def bind_arguments(
 def find_operator(op_type: Function | str, attrs: Collection[str]) -> Function:
     """Return a callable as it is, or look up a name in ``torch.nn.functional``, torch and its ops.
 
-    Where ``torch.dropout`` and the like differ from the functional, the functional is the
-    documented one. It is chosen unless only the other one takes all of ``attrs``.
+    Some names, such as ``dropout``, are in both ``torch`` and ``torch.nn.functional``. The latter
+    is documented, so it is chosen, unless only the former takes all of ``attrs``.
     """
     if callable(op_type):
         return op_type
@@ -135,7 +135,7 @@ def find_operator(op_type: Function | str, attrs: Collection[str]) -> Function:
 
 
 def _in_torch(*paths: str) -> list[Function]:
-    """Return the functions at those of the dotted paths under ``torch`` that exist."""
+    """Look up each dotted path under ``torch``, and return the functions that are found."""
     found = []
     for path in paths:
         with contextlib.suppress(AttributeError):
@@ -187,7 +187,7 @@ def location_in_operator(error: BaseException) -> str | None:
     return None
 
 
-def summarize(error: BaseException) -> str:
+def summarize_error(error: BaseException) -> str:
     """Return an error's first line, and where in the operator's own code it was raised."""
     lines = str(error).strip().splitlines() or [""]
     kind = "" if type(error).__module__.startswith("devtest.") else f"{type(error).__name__}: "

@@ -36,7 +36,7 @@ _FIXED_SETS = (
     sets.all_types_and_half,
     sets.all_types_and_complex,
 )
-_EXTENSIBLE_SETS = (  # Each comes before those that it contains.
+_EXTENSIBLE_SETS = (  # A set comes before its subsets.
     sets.all_types_and_complex_and,
     sets.all_types_and,
     sets.integral_types_and,
@@ -122,8 +122,8 @@ def is_missing_kernel_error(error: BaseException) -> bool:
 class KernelProbe:
     """Turns "no kernel" errors into a skip, for one test of one operator.
 
-    It does so only on a device whose dtypes the operator has not verified. Where they are
-    verified, a missing kernel is a failure.
+    That applies only to a device that is not in the ``OpInfo``'s ``dtypes_verified_on``. On the
+    others, a missing kernel is a failure.
     """
 
     def __init__(self, op: OpInfo, device: str) -> None:
@@ -131,8 +131,8 @@ class KernelProbe:
         self._is_verified = op.has_verified_dtypes(device)
         self._reason: str | None = None
 
-    def explains(self, error: BaseException) -> bool:
-        """Return whether an error counts as a missing kernel, and keep the first such reason."""
+    def note_if_missing_kernel(self, error: BaseException) -> bool:
+        """Return whether an error means a missing kernel. The first is the reason for the skip."""
         if self._is_verified or not is_missing_kernel_error(error):
             return False
         # Keep only the first sentence, since the dispatcher's errors are a page long.
@@ -146,7 +146,7 @@ class KernelProbe:
             return True
         with warnings.catch_warnings(action="ignore"):
             error = error_on_sample(self._op, sample, torch.clone)
-        return error is None or not self.explains(error)
+        return error is None or not self.note_if_missing_kernel(error)
 
     def supports_all_samples(self, dtype: torch.dtype) -> bool:
         """Return whether ``supports`` holds for each of the operator's own samples."""
@@ -154,7 +154,7 @@ class KernelProbe:
             with untracked_samples():
                 return all(map(self.supports, self._op.sample_inputs(self._device, dtype)))
         except Exception as error:  # The device may have no such tensors at all.
-            return not self.explains(error)
+            return not self.note_if_missing_kernel(error)
 
     def skip_if_missing(self) -> None:
         """Skip the test if a kernel was found to be missing."""

@@ -161,7 +161,7 @@ class OpInfo:
         supports_gradgrad: Whether it has a second derivative. Default: ``supports_autograd``.
         supports_inplace_autograd: Whether the in-place variant has a derivative. Default: whether
             the operator has one, in either mode.
-        check_batched_grad: Stored, for ``gradcheck``. Same default as the previous argument.
+        check_batched_grad: Stored, for ``gradcheck``. Default: as ``supports_inplace_autograd``.
         check_batched_gradgrad: Stored, for ``gradgradcheck``. Default: ``supports_gradgrad``.
         check_batched_forward_grad: Stored, for ``gradcheck``. Default: ``supports_forward_ad``.
         check_inplace_batched_forward_grad: Stored. The same for the in-place variant.
@@ -182,7 +182,8 @@ class OpInfo:
         allow_cow_input_materialize_backward: Stored. The same for the backward pass.
         skip_cow_input_backward: Stored. Whether to skip the copy-on-write test of the backward.
         supports_scripting: Stored. Whether ``torch.jit.script`` accepts it.
-        supports_tracing: Stored. Whether ``torch.jit.trace`` accepts it.
+        supports_tracing: Whether it can be traced. If not, ``OpSuite`` does not compile or export
+            it.
         assert_autodiffed: Stored. Whether TorchScript must differentiate it symbolically.
         assert_jit_shape_analysis: Stored. Whether TorchScript must infer its output shapes.
         autodiff_fusible_nodes: Stored. The TorchScript nodes that are expected in fusion groups.
@@ -241,7 +242,7 @@ class OpInfo:
     dtypes: Dtypes = None
     dtypes_verified_on: Iterable[str] | None = None
     dtypesIf: dict[str, Dtypes] = field(default_factory=dict)
-    # A plain default would be a class attribute, and hide these from __getattr__.
+    # These live in dtypesIf. A plain default would be a class attribute, and bypass __getattr__.
     dtypesIfCUDA: Dtypes = field(default_factory=NoneType)
     dtypesIfROCM: Dtypes = field(default_factory=NoneType)
     dtypesIfXPU: Dtypes = field(default_factory=NoneType)
@@ -574,7 +575,10 @@ class OpInfo:
         use_subtests: bool = False,
         **kwargs: Any,
     ) -> Iterator[Any]:
-        """Run a generator with seeding and ``--sample``. ``kind`` names its items in failures."""
+        """Run a generator, if any, with seeding and ``--sample``.
+
+        ``kind`` is what a failure calls one of its items.
+        """
         make = functools.partial(generator, self, *args, **kwargs) if generator else lambda: ()
         seed = set_rng_seed if set_seed else None
         samples = track_samples(make, owner=self.full_name, kind=kind, seed=seed)

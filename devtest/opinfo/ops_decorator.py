@@ -81,7 +81,7 @@ def ops(
     Args:
         op_list: The operators, as devtest's ``OpInfo`` objects or torch's.
         dtypes: A member of ``OpDTypes``, or the dtypes to use whatever the operator supports.
-        allowed_dtypes: If given, only these of the chosen dtypes are used.
+        allowed_dtypes: If given, any dtype that is not among them is left out.
         skip_if_dynamo: Ignored. It is accepted for compatibility with torch.
 
     Example:
@@ -200,7 +200,7 @@ def _skip_if_no_kernel(op: Any, device: str, dtype: Any, function: Function) -> 
             return function(*args, **kwargs)
         except Exception as error:
             probe = KernelProbe(op, device)
-            if probe.explains(error) and not probe.supports_all_samples(dtype):
+            if probe.note_if_missing_kernel(error) and not probe.supports_all_samples(dtype):
                 probe.skip_if_missing()
             raise
 

@@ -57,7 +57,7 @@ class DecorateInfo:
         self.dtypes = None if dtypes is None else tuple(checked_dtypes(dtypes, source))
 
     def __call__(self, test: T) -> T:
-        """Decorate a test. torch's own ``OpInfo`` treats a rule of ours as a plain decorator."""
+        """Decorate a test. This is needed because torch's ``OpInfo`` calls rules of other types."""
         for decorator in self.decorators:
             Decorate(decorator, lambda context: self.is_active(*rule_arguments(context)))(test)
         return test
@@ -181,7 +181,7 @@ class SkipOpsMark(Mark):
         return [each for rule in rules if rule.is_active(*test) for each in rule.decorators]
 
     def warn_of_typos(self, test: str, op_names: Collection[str]) -> None:
-        """Warn of misspelled operators. Other unknown ones are fine, since tests share lists."""
+        """Warn of unknown names that look like typos. Others may be meant for another test."""
         for name in self.by_op:
             if name not in op_names and _is_typo(name, op_names):
                 _warn(f"@skipOps on {test} names no operator {name!r}.{suggestion(name, op_names)}")

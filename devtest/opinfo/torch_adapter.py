@@ -68,7 +68,8 @@ def as_opinfo(op: Any) -> OpInfo:
     """Return devtest's ``OpInfo`` as it is, or convert torch's and cache the result on it."""
     if isinstance(op, OpInfo):
         return op
-    if _CACHE not in vars(op) or vars(op)[_CACHE][0] is not op:  # A copy has the original's cache.
+    # A copy of an OpInfo inherits the original's cache entry, so the entry names its owner.
+    if _CACHE not in vars(op) or vars(op)[_CACHE][0] is not op:
         vars(op)[_CACHE] = op, _convert(op)
     converted: OpInfo = vars(op)[_CACHE][1]
     return converted

@@ -16,17 +16,17 @@ from devtest.opcheck.call import OpCall, to_64_bits
 from devtest.opcheck.checks import single_call
 from devtest.opcheck.checks.single_call import CallResult, OpCrash
 from devtest.opcheck.findings import CheckFailure, CheckKind, OpReportBuilder, Report
-from devtest.opcheck.inputs.derived import DerivedInput, LayoutChange, SeedSample
+from devtest.opcheck.inputs.derived import BaseSample, DerivedInput, LayoutChange
 from devtest.opcheck.operator import ExpectedOutputs, ForwardPass, InvalidInput, as_array
 from devtest.opcheck.oracle import tolerance_for
-from devtest.opinfo.calls import summarize
+from devtest.opinfo.calls import summarize_error
 from devtest.opinfo.dtype_support import is_missing_kernel_error
 
 _WORK_PER_CALL = 4000
-"""The overhead of a call, as a number of elements."""
+"""The fixed cost of a call, in the unit of ``OpReportBuilder.work``: elements."""
 _CALLS_PER_DERIVATIVE = 6
 
-_ScalesBySlot = dict[tuple[SeedSample, int], dict[int, float]]
+_ScalesBySlot = dict[tuple[BaseSample, int], dict[int, float]]
 """For a sample and the order of a derivative, a magnitude for the gradient of each slot."""
 
 
@@ -37,7 +37,7 @@ class InputChecker:
     builder: OpReportBuilder
     slack: float
     _gradient_scales: _ScalesBySlot = dataclasses.field(default_factory=dict)
-    """The magnitude of the first gradient that was seen, which is the sample's own."""
+    """The magnitudes of the first gradients that were checked, usually on the unchanged sample."""
     _minimum_scales: _ScalesBySlot = dataclasses.field(default_factory=dict)
 
     def unreported(self) -> "InputChecker":
@@ -74,7 +74,7 @@ class InputChecker:
         tolerance = dataclasses.replace(
             tolerance_for(call, sample.dtype, floors, self.slack),
             only_integers=derived.has_huge_integer,
-            # At other sizes arithmetic may look like a copy, as a sum of one element does.
+            # At other sizes, arithmetic can be mistaken for a copy, such as a sum of one element.
             checks_zero_signs=not (derived.sizes or derived.scalars or derived.rank_change),
         )
         if derived.has_short_dim:
@@ -87,7 +87,7 @@ class InputChecker:
     # Derivatives
 
     def _check_derivative(self, result: CallResult) -> None:
-        """Compare a gradient with the widest dtype's, and that one with finite differences."""
+        """Compare a gradient with its value in the widest dtype, and with finite differences."""
         derived, call, slots = result.derived, result.call, result.derived.grad_slots
         if derived.order == 1 and not derived.changes_cotangent:
             single_call.check_with_requires_grad(result)
@@ -126,7 +126,8 @@ class InputChecker:
         minimum = self._minimum_scales[sample, order]
         scales = [max(seen.get(slot, 0), minimum.get(slot, 0)) for slot in slots]
         floors = _error_floors(call, sample.call, scales, of_gradients=True)
-        if derived.positive_cotangent:  # The rounding of a saved mean then does not average out.
+        # With cotangents of one sign, the rounding error of a saved mean adds up over all terms.
+        if derived.positive_cotangent:
             growth = (_growth_in_terms(call, sample.call, slot) for slot in slots)
             floors = [floor * factor for floor, factor in zip(floors, growth, strict=True)]
         is_degenerate = derived.values is not None or derived.has_short_dim
@@ -175,7 +176,7 @@ class InputChecker:
         self, derived: DerivedInput, call: OpCall, crash: OpCrash, order: int
     ) -> CheckFailure:
         """Return the crash as a failure, or raise ``InvalidInput`` if it is an allowed refusal."""
-        text = summarize(crash.error)
+        text = summarize_error(crash.error)
         if _is_bug(derived, call, crash, order):
             subject = ("It", "Its backward", "Its second backward")[order]
             return CheckFailure(CheckKind.CRASHES, f"{subject} raises {text}", order)
@@ -272,12 +273,12 @@ def _growth_in_terms(call: OpCall, sample: OpCall, slot: int) -> float:
 
 
 def _minimum_gradient_scales(
-    sample: SeedSample, forward: ForwardPass, order: int
+    sample: BaseSample, forward: ForwardPass, order: int
 ) -> dict[int, float]:
-    """Return, by slot, the magnitude at which a gradient is rounded even if it nearly vanishes.
+    """Return, by slot, a magnitude that sets a gradient's error even if the gradient is near zero.
 
-    An elementwise gradient, such as ``1 - y * y``, is computed from a rounded output. A second
-    derivative is computed from the first, which is then what ``forward`` returns.
+    An elementwise gradient, such as ``1 - y * y``, inherits the rounding error of the output. A
+    second derivative inherits that of the first, which ``forward`` returns when ``order`` is 2.
     """
     by_shape = {y.shape: x for y, x in zip(sample.outputs, sample.output_scales, strict=True)}
     scales = {slot: by_shape.get(x.shape, 0.0) for slot, x in sample.call.data.items()}

@@ -1,6 +1,6 @@
 """Checks that every other way to call an operator agrees with the plain call of its function.
 
-Those are its methods, Python operators, aliases, in-place forms, ``out=``, ``torch.compile`` and
+These ways are methods, Python operators, aliases, in-place forms, ``out=``, ``torch.compile`` and
 ``torch.export``.
 """
 
@@ -40,7 +40,7 @@ class CallEffects(NamedTuple):
 
     output: Any
     arguments: list[torch.Tensor]
-    """The tensors that it was given, as it left them."""
+    """The tensor arguments, after the call."""
     gradients: tuple[torch.Tensor, ...]
     originals: list[torch.Tensor | None]
     """The same tensors before the call, with None for one that is meant to be overwritten."""
@@ -95,14 +95,14 @@ def _assert_runs(
     try:
         return effects_of(function, sample)
     except Exception as error:
-        text = f"{label} raises {calls.summarize(error)}\nThe plain call works. {advice}"
+        text = f"{label} raises {calls.summarize_error(error)}\nThe plain call works. {advice}"
         raise AssertionError(text.strip()) from error
 
 
 def _differ_by_rounding(actual: Any, expected: Any) -> bool:
     """Return whether only 16-bit tensors differ, and only by rounding at their typical magnitude.
 
-    One more intermediate rounding is a large relative error in an element that has cancelled.
+    After cancellation, one extra rounding of an intermediate value is a large relative error.
     """
 
     def is_near(x: Any, y: Any) -> bool:
@@ -131,7 +131,7 @@ def _has_numbers(leaf: Any) -> bool:
 
 
 class CallForm(NamedTuple):
-    """Another spelling of an operator."""
+    """Another way to call an operator, such as a method or an alias."""
 
     label: str
     function: Any
@@ -196,7 +196,7 @@ def _check_inplace(context: OpTestContext, sample: SampleInput) -> None:
             actual = _assert_runs(form.label, form.function, sample)
             if actual.output is not actual.arguments[0]:
                 raise AssertionError(f"{form.label} does not return its input.")
-            if not expected.gradients:  # As for eq_, whose result is floating only in place.
+            if not expected.gradients:  # eq_ gives a floating result, but eq does not.
                 actual = actual._replace(gradients=())
             assert_same(context, form.label, actual, expected)
 
@@ -226,7 +226,7 @@ def _check_out(context: OpTestContext, sample: SampleInput) -> None:
         label = f"out= ({layout})"
         buffers = [_out_buffer(result, layout) for result in results]
         written = [buffer.tensor for buffer in buffers]
-        # The operator gets aliases, so that it cannot hide having replaced their storage.
+        # Pass aliases: if the operator replaces their storage, `written` stays wrong and shows it.
         outs = [tensor.detach() for tensor in written]
         function = functools.partial(op.op, out=outs[0] if is_single else tuple(outs))
         advice = "If it takes no out=, write supports_out=False."

@@ -22,8 +22,8 @@ __unittest = __tracebackhide__ = True
 class OpTestContext:
     """One running test of an operator. Its ``dtype`` is None if the test takes none.
 
-    It collects the test's known failures, which are the operator's declared defects and the kernels
-    that a device lacks, so that the test can go on to check the other inputs.
+    A known failure is a declared defect of the operator, or a kernel that the device lacks. The
+    context records it, so that the test can go on to check the other inputs.
     """
 
     def __init__(self, case: TestCase, name: str, op: OpInfo, device: str, dtype: Any) -> None:
@@ -33,7 +33,7 @@ class OpTestContext:
         self._defects = [each for each in op.defects if each.concerns(name, device, dtype)]
         self._probe = KernelProbe(op, device)
         self._seen: dict[str, str] = {}
-        """For the reason of each defect that showed, that reason and the first such failure."""
+        """The text to report for each defect that occurred, by the defect's reason."""
 
     def samples(self, grad: bool = False) -> Iterator[SampleInput]:
         """Yield the supported samples. They require grad if ``grad`` is set and they can."""
@@ -56,7 +56,7 @@ class OpTestContext:
         try:
             yield
         except Exception as error:
-            if self._probe.explains(error.__cause__ or error):
+            if self._probe.note_if_missing_kernel(error.__cause__ or error):
                 return
             arguments = (sample.input, *sample.args), sample.kwargs
             order = int(any(x.requires_grad for x in tensor_leaves(arguments)))
@@ -78,7 +78,7 @@ class OpTestContext:
         return False
 
     def skip_if_nothing_compared(self, why_untried: str) -> None:
-        """Skip the test unless a number was compared. ``why_untried`` says why no call was."""
+        """Skip the test if no number was compared. ``why_untried`` is for when no call ran."""
         if not any(self.comparisons):
             reason = "every output is empty or NaN" if self.comparisons else why_untried
             raise SkipTest(f"{self.op.full_name}: {reason}")

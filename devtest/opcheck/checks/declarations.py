@@ -18,7 +18,7 @@ from devtest.opcheck.memory import same_bits
 from devtest.opcheck.operator import ForwardPass, OpUnderTest
 from devtest.opcheck.samples import as_call, infer_behaviour
 from devtest.opinfo import dtype_support
-from devtest.opinfo.calls import error_on_sample, summarize
+from devtest.opinfo.calls import error_on_sample, summarize_error
 from devtest.opinfo.info import OpInfo, keyword_suffix
 from devtest.opinfo.sample_input import SampleInput
 from devtest.tensors import tree
@@ -107,7 +107,7 @@ def _use_dtype(samples: Sequence[SampleInput], dtype: torch.dtype) -> bool:
 def _forward_error(op: OpInfo, samples: Sequence[SampleInput]) -> str | None:
     for number, sample in enumerate(samples):
         if error := error_on_sample(op, sample, torch.clone):
-            return f"sample {number} raises {summarize(error)}"
+            return f"sample {number} raises {summarize_error(error)}"
     return None
 
 
@@ -156,13 +156,13 @@ def require_derivative(op: OpInfo, samples: Sequence[SampleInput], order: int, d
 def _why_not_differentiable(info: OpInfo, samples: Sequence[SampleInput], order: int) -> str | None:
     """Return why a derivative is missing, or None if it is not.
 
-    It is missing if no input has one, or if an input that requires grad and affects the result
-    has none.
+    The derivative is missing if no input has one. It is also missing if an input that requires
+    grad and affects the result has none.
     """
     op = OpUnderTest.of(info)
     calls = [as_call(sample, op) for sample in samples]
     op = op.for_derivatives(calls)
-    with contextlib.suppress(UsageError):  # It may draw random numbers, and still have a gradient.
+    with contextlib.suppress(UsageError):  # Raised for a random operator, which is fine here.
         op = infer_behaviour(op, calls)
     reasons = []
     for call in calls:
@@ -189,7 +189,7 @@ def _backward_error(op: OpUnderTest, call: OpCall, slot: int, order: int) -> str
             if not any(output.any() for output in outputs):
                 break  # A gradient of zero, like that of floor, needs no graph of its own.
     except Exception as error:
-        return summarize(error)
+        return summarize_error(error)
     return None
 
 

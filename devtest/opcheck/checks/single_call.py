@@ -20,7 +20,7 @@ from devtest.opcheck.findings import CheckFailure, CheckKind, OpReportBuilder
 from devtest.opcheck.inputs.derived import DerivedInput
 from devtest.opcheck.operator import OpRun, OpUnderTest, without_trailing_nones
 from devtest.opcheck.oracle import Oracle
-from devtest.opinfo.calls import error_from, summarize
+from devtest.opinfo.calls import error_from, summarize_error
 from devtest.tensors import tree
 
 _UNWRITTEN = "Its result depends on memory that it allocated and never wrote. "
@@ -82,11 +82,12 @@ class CallResult:
             return None
 
     def reads_unwritten_memory(self) -> bool:
-        """Return whether the outputs repeat under one poison, and change under another."""
+        """Return whether the outputs depend on the value that fresh allocations are filled with."""
         poisons = (*memory.POISONS, memory.POISONS[1])
         reruns = [self.rerun_guarded(memory.AllocationGuardMode(poison)) for poison in poisons]
         if None in reruns:
             return False
+        # The third run repeats the second, to rule out an operator that is just nondeterministic.
         first, second, third = (_cpu_copies(run) for run in reruns if run)
         return not _all_same(first, second) and _all_same(second, third)
 
@@ -122,7 +123,7 @@ def check_side_effects(result: CallResult) -> None:
             advice = f"If it is meant to, pass mutates=[{call.parameter(slot)!r}]."
             raise CheckFailure(CheckKind.MUTATION, f"It changes {name}. {advice}")
         if checks_aliasing and any(memory.shares_memory(y, guarded.tensor) for y in run.outputs):
-            text = f"An output shares its memory with {name}, which it does on no sample."
+            text = f"An output shares memory with {name}, although none does on the samples."
             raise CheckFailure(CheckKind.ALIASING, text)
     builder.count(CheckKind.MUTATION, checks_mutation and bool(run.inputs))
     builder.count(CheckKind.ALIASING, checks_aliasing and bool(run.inputs))
@@ -156,7 +157,7 @@ def check_values(result: CallResult) -> None:
 
 
 def check_output_dtypes(result: CallResult) -> None:
-    """Check that the outputs have the sample's dtypes, and a factory's are those asked for."""
+    """Check that the outputs have the sample's dtypes, and that a factory obeys its arguments."""
     derived, outputs = result.derived, result.run.outputs
     if result.op.is_factory:
         asked = dict(zip(result.call.names, result.call.leaves, strict=True))
@@ -174,7 +175,7 @@ def check_output_dtypes(result: CallResult) -> None:
 
 
 def check_cpu_parity(result: CallResult) -> None:
-    """On a sample, compare with the CPU what arrays cannot show: dtype, memory format and views."""
+    """On a sample, check that each output has the CPU's dtype, memory format and aliasing."""
     op, call, run = result.op, result.call, result.run
     is_sample = not (result.derived.variations or result.derived.order)
     if not (is_sample and op.is_verified_on_cpu and (cpu_call := call.on_cpu())):
@@ -249,7 +250,7 @@ def _compare_with_first_call(result: CallResult, run: OpRun) -> None:
     result.builder.count(CheckKind.UNWRITTEN, is_meaningful)
     for index, (first, second) in enumerate(zip(result.run.outputs, run.outputs, strict=False)):
         if memory.shares_memory(first, second):
-            text = f"Output {index} is the same buffer that the call before returned."
+            text = f"Output {index} is the same buffer that the previous call returned."
             raise CheckFailure(CheckKind.SECOND_CALL, text)
     if _all_same(outputs, result.outputs):
         return
@@ -277,15 +278,16 @@ def _fake_kernel_problem(call: memory.CustomOpCall, builder: OpReportBuilder) ->
             fakes = tree.leaves(call.op(*args, **kwargs))
     except Exception as error:
         if torch_tensors.means_no_fake_kernel(error):
-            builder.note_unchecked(CheckKind.FAKE, f"{call.op} has no fake kernel")
+            reason = f"{call.op} has no fake kernel"
         elif is_refusal(error):
-            builder.note_unchecked(CheckKind.FAKE, f"it refuses some inputs: {summarize(error)}")
+            reason = f"it refuses some inputs: {summarize_error(error)}"
         else:
-            return f"raises {summarize(error)}"
+            return f"raises {summarize_error(error)}"
+        builder.note_unchecked(CheckKind.FAKE, reason)
         return None
     reals = tree.leaves(call.result)
     if len(fakes) != len(reals):
-        return f"gives {len(fakes)} outputs, and the real {len(reals)}."
+        return f"gives {len(fakes)} outputs, but the real kernel gives {len(reals)}."
     for index, (fake, real) in enumerate(zip(fakes, reals, strict=True)):
         if isinstance(real, torch.Tensor) and (difference := _metadata_difference(fake, real)):
             return f"gives output {index} {difference}."
@@ -295,18 +297,18 @@ def _fake_kernel_problem(call: memory.CustomOpCall, builder: OpReportBuilder) ->
 
 def _metadata_difference(fake: Any, real: torch.Tensor) -> str | None:
     if not isinstance(fake, torch.Tensor):
-        return f"as {type(fake).__name__}, and the real one as a tensor"
+        return f"as {type(fake).__name__}, but the real kernel gives a tensor"
     # A size that depends on the data is symbolic, and matches any real size.
     is_static = all(type(size) is int for size in fake.shape)
     sizes = zip(fake.shape, real.shape, strict=False)
     if fake.dim() != real.dim() or any(type(a) is int and a != b for a, b in sizes):
-        return f"the shape {fake.shape}, and the real one {real.shape}"
+        return f"the shape {fake.shape}, but the real kernel gives {real.shape}"
     if fake.dtype is not real.dtype:
-        return f"the dtype {fake.dtype}, and the real one {real.dtype}"
+        return f"the dtype {fake.dtype}, but the real kernel gives {real.dtype}"
     if fake.device.type != real.device.type:
-        return f"the device {fake.device}, and the real one {real.device}"
+        return f"the device {fake.device}, but the real kernel gives {real.device}"
     if is_static and _significant_strides(fake) != _significant_strides(real):
-        return f"the strides {fake.stride()}, and the real one {real.stride()}"
+        return f"the strides {fake.stride()}, but the real kernel gives {real.stride()}"
     return None
 
 

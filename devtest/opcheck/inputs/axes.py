@@ -69,7 +69,7 @@ def find_axes(sample: SampleProfile) -> list[SizeAxis]:
             is_unassigned = len(_unassigned(subset, axes)) == len(subset)
             if is_unassigned and (axis := _try_axis(sample, [*map(AxisMember, subset)], size)):
                 axes.append(axis)
-    # What is left may depend on another size, by being a fraction of it or one less.
+    # The remaining dims may be tied to a larger size, such as 2 * n or n + 1.
     for size in sorted(by_size):
         if rest := [*map(AxisMember, _unassigned(by_size[size], axes))]:
             for related in _related_members(by_size, size, axes):
@@ -94,7 +94,7 @@ def _subsets(group: list[SizePosition], smallest_first: bool) -> list[Sequence[S
 def _related_members(
     by_size: dict[int, list[SizePosition]], size: int, axes: list[SizeAxis]
 ) -> Iterator[list[AxisMember]]:
-    """Yield each group of positions whose size is a multiple of ``size`` or one more, then all."""
+    """Yield each group of positions of size ``k * size`` or ``size + 1``, then all together."""
     candidates = []
     for other, positions in sorted(by_size.items()):
         times, plus = (1, 1) if other == size + 1 else (other // size, 0)
@@ -109,8 +109,8 @@ def _related_members(
 def _try_axis(sample: SampleProfile, dims: list[AxisMember], size: int) -> SizeAxis | None:
     """Return an axis of these dims, if they can grow together.
 
-    They are tried with the int arguments that equal them in every sample, then alone, and then with
-    those that equal them in this sample.
+    Int arguments may have to grow too. The first attempt includes those that equal a dim in every
+    sample, the second none, and the third those that equal a dim in this sample.
     """
     ints = [(slot, n) for (slot, dim), n in sample.sizes.items() if dim is None and n > 1]
     equal = [(slot, dim) for slot, n in ints for dim in dims if sample.sizes[dim.position] == n]

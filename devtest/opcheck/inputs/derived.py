@@ -20,18 +20,17 @@ from devtest.opcheck.inputs.axes import SizeAxis, find_axes, resize
 from devtest.opcheck.inputs.profile import SampleProfile, SizePosition
 from devtest.opcheck.memory import GUARD_SIZE
 from devtest.opcheck.operator import ForwardPass, InvalidInput, as_array
-from devtest.opinfo.calls import error_from, summarize
+from devtest.opinfo.calls import error_from, summarize_error
 from devtest.tensors import edge_cases
 from devtest.tensors.dtype_sets import dtype_name
 
 AxisSizes = Mapping[int, int]
-"""New sizes for some of a sample's axes, by their index in ``SeedSample.axes``."""
+"""New sizes for some of a sample's axes, by their index in ``BaseSample.axes``."""
 
 HUGE_STRIDE = "with rows 2**31 elements apart"
 SAME_TENSOR = "as the very same tensor"
 """The two layouts that only ``check_op`` uses, in addition to ``edge_cases.LAYOUTS``."""
 
-SCALAR_TYPES = (bool, int, float, str)
 _MIN_ELEMENTS_FOR_SCALE = 16
 _PROBE_OFFSET = 4096
 _HUGE_INTEGER = 2**10
@@ -53,7 +52,7 @@ class Variation(enum.StrEnum):
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class SeedSample(SampleProfile):
+class BaseSample(SampleProfile):
     """A sample that inputs are derived from, with its axes and the operator's behaviour on it."""
 
     number: int
@@ -78,8 +77,7 @@ class SeedSample(SampleProfile):
     def free_scalars(self) -> list[int]:
         """The slots of the scalars that belong to no axis."""
         tied = {member.position for axis in self.axes for member in axis.members}
-        scalars = [slot for slot, leaf in enumerate(self.call.leaves) if type(leaf) in SCALAR_TYPES]
-        return [slot for slot in scalars if (slot, None) not in tied]
+        return [slot for slot in self.call.scalar_slots() if (slot, None) not in tied]
 
     # The size of a resized input
 
@@ -96,7 +94,7 @@ class SeedSample(SampleProfile):
         )
 
     def fit_sizes(self, sizes: AxisSizes, max_elements: int) -> dict[int, int]:
-        """Add smaller sizes for the other axes, until the input is small enough or none shrinks."""
+        """Return ``sizes`` with the other axes shrunk, as far as needed to fit ``max_elements``."""
         sizes = dict(sizes)
         free = {number: axis.size for number, axis in enumerate(self.axes) if number not in sizes}
         while self.count_elements(sizes) > max_elements and free:
@@ -138,7 +136,7 @@ class SeedSample(SampleProfile):
 
     @cached_property
     def output_scales(self) -> list[float]:
-        """The magnitude of each output. For a small one, the largest sibling's counts too."""
+        """The magnitude of each output. One with few elements also uses the largest sibling's."""
         scales = [root_mean_square(as_array(output)) for output in self.outputs]
         pairs = zip(self.outputs, self.largest_sibling_outputs, strict=False)
         for index, (own, other) in enumerate(pairs):
@@ -177,7 +175,7 @@ class SeedSample(SampleProfile):
         forward = ForwardPass(self.op, self.call, [slot], self.outputs)
         backward, call = forward.backward(torch.Generator().manual_seed(0))
         error = error_from(backward.run, call)
-        return summarize(error) if error and means_no_gradient(error) else None
+        return summarize_error(error) if error and means_no_gradient(error) else None
 
     @cached_property
     def differentiable(self) -> tuple[int, ...]:
@@ -209,7 +207,7 @@ class ValueChange(NamedTuple):
         """Whether the values become tiny, or their spread becomes tiny relative to their mean."""
         return self.name in edge_cases.FOR_WIDE_DTYPES or self.name == edge_cases.SCALED_DOWN
 
-    def apply(self, sample: SeedSample, call: OpCall, generator: torch.Generator) -> OpCall:
+    def apply(self, sample: BaseSample, call: OpCall, generator: torch.Generator) -> OpCall:
         changes = {}
         for slot in self.slots:
             values, distribution = call.data[slot], sample.distributions[slot]
@@ -287,7 +285,7 @@ def _change_rank(call: OpCall, change: int, generator: torch.Generator) -> OpCal
 class DerivedInput:
     """A sample, and the changes to make to it. With no changes, it is the sample as given."""
 
-    sample: SeedSample
+    sample: BaseSample
     order: int = 0
     """Which derivative is checked, or 0 for the forward pass."""
     seed: int = 0

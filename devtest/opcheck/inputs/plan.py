@@ -11,10 +11,9 @@ import torch
 from devtest.opcheck.inputs.derived import (
     HUGE_STRIDE,
     SAME_TENSOR,
-    SCALAR_TYPES,
+    BaseSample,
     DerivedInput,
     LayoutChange,
-    SeedSample,
     ValueChange,
     Variation,
 )
@@ -46,20 +45,19 @@ def backward_variants(given: DerivedInput) -> Iterator[DerivedInput]:
         yield from (given.replace(only_grad_slot=(slot,)) for slot in given.grad_slots)
 
 
-def has_arguments(sample: SeedSample) -> bool:
+def has_arguments(sample: BaseSample) -> bool:
     """Return whether a sample has a number or a flag to vary, or a dtype to mix."""
-    has_scalar = any(type(leaf) in SCALAR_TYPES for leaf in sample.call.leaves)
-    return has_scalar or any(_mixed_dtypes(sample))
+    return bool(sample.call.scalar_slots()) or any(_mixed_dtypes(sample))
 
 
 class InputPlanner:
     """Chooses the inputs to derive from a sample, with one method for each ``Variation``.
 
-    A thorough plan tries more sizes and combinations, and changes each tensor on its own. Any other
-    picks one tensor at random.
+    A change is applied to all the tensors together, and to one random tensor alone. A thorough plan
+    changes up to four tensors alone, and tries more sizes and combinations.
     """
 
-    def __init__(self, sample: SeedSample, seed: int, thorough: bool) -> None:
+    def __init__(self, sample: BaseSample, seed: int, thorough: bool) -> None:
         self._sample, self._rng, self._thorough = sample, random.Random(seed), thorough
         is_large = sample.call.count_elements() > _MAX_SAMPLE_ELEMENTS
         sizes = sample.fit_sizes({}, _MAX_SAMPLE_ELEMENTS) if is_large else {}
@@ -144,7 +142,7 @@ class InputPlanner:
     def _layout_changes(self) -> Iterator[LayoutChange]:
         tensors = list(self._sample.call.tensors)
         for name in (*edge_cases.LAYOUTS, HUGE_STRIDE):
-            # Expanding changes the values too, so it suits only tensors that may hold any.
+            # Expanding changes the values too, so it suits only tensors with unconstrained values.
             slots = self._read_only_floats() if name in edge_cases.EXPANSIONS else tensors
             for chosen in self._selections(slots):
                 yield LayoutChange(name, chosen)
@@ -195,7 +193,7 @@ class InputPlanner:
         return sorted(other - rank for other in wanted if 0 <= other <= 5 and other != rank)
 
 
-def _constrained_values(sample: SeedSample, slot: int) -> Iterator[str]:
+def _constrained_values(sample: BaseSample, slot: int) -> Iterator[str]:
     """Yield the value transforms for a mask, a structured matrix or a tensor of integers."""
     distribution = sample.distributions[slot]
     if distribution.dtype is torch.bool:
@@ -209,7 +207,7 @@ def _constrained_values(sample: SeedSample, slot: int) -> Iterator[str]:
             yield from edge_cases.LARGE_INTEGERS
 
 
-def _mixed_dtypes(sample: SeedSample) -> Iterator[tuple[int, torch.dtype]]:
+def _mixed_dtypes(sample: BaseSample) -> Iterator[tuple[int, torch.dtype]]:
     floats, written = sample.call.inexact_slots(), sample.op.mutated_slots(sample.call)
     for slot, x in sample.call.data.items():
         if len(floats) > 1 and x.dtype.is_floating_point and slot not in written:
@@ -218,7 +216,7 @@ def _mixed_dtypes(sample: SeedSample) -> Iterator[tuple[int, torch.dtype]]:
             yield slot, torch.int32
 
 
-def _scalar_alternatives(sample: SeedSample, slot: int) -> list[Any]:
+def _scalar_alternatives(sample: BaseSample, slot: int) -> list[Any]:
     """Return other values for one scalar, starting with those that the other samples have."""
     value = sample.call.leaves[slot]
     seen = [x for call in sample.siblings if type(x := call.leaves[slot]) is type(value)]
@@ -226,7 +224,7 @@ def _scalar_alternatives(sample: SeedSample, slot: int) -> list[Any]:
     return [other for other in found if other != value]
 
 
-def _nearby_scalars(sample: SeedSample, slot: int, seen: list[Any]) -> Iterator[Any]:
+def _nearby_scalars(sample: BaseSample, slot: int, seen: list[Any]) -> Iterator[Any]:
     value, name, rank = sample.call.leaves[slot], sample.call.names[slot], sample.call.rank()
     if type(value) is bool:
         yield not value
@@ -240,7 +238,8 @@ def _nearby_scalars(sample: SeedSample, slot: int, seen: list[Any]) -> Iterator[
         yield from range(-rank, rank)
     elif type(value) is int:
         yield from (value + 1, max(value - 1, 1), 2 * value + 3, 1)
-        # A reference that slices often accepts an invalid negative value, so require a hint.
+        # A reference that slices often accepts an invalid negative value. So try negative values
+        # only if `valid` can reject them, or if a sample or the name suggests that they are valid.
         if sample.op.valid or min(seen) <= 0 or _SIGNED_NAME.search(name):
             yield from (0, -1, -value, value - rank, -2 * value - 3)
         if (largest := max(sample.sizes.values())) < 2**10:

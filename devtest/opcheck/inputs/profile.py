@@ -111,7 +111,7 @@ class ValueDistribution:
 
     @property
     def is_structured_matrix(self) -> bool:
-        """Whether it is positive definite or triangular, as it stays under a positive factor."""
+        """Whether it is positive definite or triangular. Scaling the values keeps both."""
         return self.restore_structure in (_positive_definite, _lower, _upper)
 
     def draw(self, shape: tuple[int, ...], generator: torch.Generator) -> torch.Tensor:
