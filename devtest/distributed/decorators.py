@@ -44,7 +44,7 @@ def _too_few_gpus(needed: int) -> str:
 
 
 def at_least_x_gpu(x: int) -> bool:
-    """Say whether there are ``x`` GPUs or more.
+    """Return whether there are ``x`` GPUs or more.
 
     Args:
         x: The number to compare with. Under torchrun, the GPUs of all machines count.
@@ -108,7 +108,7 @@ def require_n_gpus_for_nccl_backend(n: int, backend: str) -> Decorator:
 
 
 def has_backend(name: str) -> bool:
-    """Say whether torch was built with a back end, or an extension has registered it."""
+    """Return whether torch was built with a back end, or an extension has registered it."""
     if not dist.is_available():
         return False
     return bool(getattr(dist, f"is_{name}_available", lambda: dist.is_backend_available(name))())

@@ -186,19 +186,19 @@ class RankPool:
             child.send(None)
 
     def wait(self, timeout: float, is_aborted: Callable[[], bool] = bool) -> list[RankResult]:
-        """Return the results once no rank is busy, one has failed, or the time is up.
+        """Return the results once no rank is running, one has failed, or the time is up.
 
-        If any rank is still busy then, all are stopped. ``is_aborted`` says whether a rank of
+        If any rank is still running then, all are stopped. ``is_aborted`` says whether a rank of
         another parent has failed.
         """
         results = list(self._results.values())
         deadline = time.monotonic() + timeout
-        while (busy := self._poll()) and (remaining := deadline - time.monotonic()) > 0:
-            if any(result.has_aborted for result in results) or is_aborted():
+        while (running := self._poll()) and (remaining := deadline - time.monotonic()) > 0:
+            if any(result.ends_the_test for result in results) or is_aborted():
                 deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
-            waitables = [each for child in busy for each in child.waitables]
+            waitables = [each for child in running for each in child.waitables]
             wait(waitables, min(remaining, _POLL_SECONDS))
-        if busy:
+        if running:
             self._stop_processes()
         for result in results:
             with contextlib.suppress(FileNotFoundError):
@@ -212,12 +212,12 @@ class RankPool:
         shutil.rmtree(self._folder, ignore_errors=True)
 
     def _poll(self) -> list[ChildProcess]:
-        """Update the results, and return the ranks that are still busy."""
+        """Update the results, and return the ranks that are still running."""
         for child, result in self._results.items():
             # The exit code comes first, so that no message sent before the exit is missed.
             result.exit_code = child.exit_code
             result.messages += iter(child.receive, None)
-        return [child for child, result in self._results.items() if result.is_busy]
+        return [child for child, result in self._results.items() if result.is_running]
 
     def _stop_processes(self) -> None:
         if not self.is_stopped:

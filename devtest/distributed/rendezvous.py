@@ -23,7 +23,7 @@ _TCP_STORE_PARAMETERS = (
 )
 
 
-class Placement(NamedTuple):
+class TorchrunPlacement(NamedTuple):
     """Where torchrun put this process."""
 
     rank: int
@@ -53,7 +53,7 @@ class Rendezvous:
     size: int
     port: int
     """A port for ``env://``, which was free on rank 0's machine."""
-    placement: Placement | None = None
+    placement: TorchrunPlacement | None = None
     """The parent's placement if torchrun started it. Otherwise all ranks are its children."""
     store_prefix: str = ""
     """A prefix in torchrun's store that no other test uses."""
@@ -69,7 +69,7 @@ class Rendezvous:
         return self.placement.local_rank if self.placement else rank
 
     def configure_rank(self, rank: int, file_name: str) -> None:
-        """In a rank, before any of the user's code: make ``env://`` and ``file_name`` work."""
+        """Set up ``env://`` and the file store. Each rank calls this before any user code."""
         os.environ.update(RANK=str(rank), WORLD_SIZE=str(self.size))
         if (placement := self.placement) is None:
             _confine_to_loopback()
@@ -93,7 +93,7 @@ class Rendezvous:
             _redirect_file_store(file_name, placement, self.store_prefix)
 
 
-def _redirect_file_store(shared: str, placement: Placement, prefix: str) -> None:
+def _redirect_file_store(shared: str, placement: TorchrunPlacement, prefix: str) -> None:
     """Have a ``FileStore`` on ``shared`` use torchrun's store, since machines share no files."""
     import torch.distributed as dist
 

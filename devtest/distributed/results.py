@@ -55,7 +55,7 @@ class RankStatus(enum.StrEnum):
     ERROR = "raised an error"
     SKIP = "skipped"
     FINISHED = "finished"
-    """The message's text lists the device types that the rank has used."""
+    """The rank has finished the test. The message's text lists the device types that it used."""
     WAITING = "waits for the others"
 
 
@@ -111,13 +111,13 @@ class RankResult:
         return bool(self.texts(*statuses))
 
     @property
-    def is_busy(self) -> bool:
+    def is_running(self) -> bool:
         return self.exit_code is None and not self.reported(RankStatus.WAITING)
 
     @property
     def is_ok(self) -> bool:
         """Whether the rank has passed or skipped."""
-        return not (self.is_busy or self.has_died or self.reported(*EXCEPTION_TYPES))
+        return not (self.is_running or self.has_died or self.reported(*EXCEPTION_TYPES))
 
     @property
     def has_died(self) -> bool:
@@ -127,7 +127,7 @@ class RankResult:
         return self.exit_code != 0 or not self.reported(RankStatus.FINISHED)
 
     @property
-    def has_aborted(self) -> bool:
+    def ends_the_test(self) -> bool:
         """Whether the rank has died, or failed and left the test, so the others need not go on."""
         has_failed = self.reported(RankStatus.FINISHED) and self.reported(*EXCEPTION_TYPES)
         return self.has_died or has_failed
@@ -136,7 +136,7 @@ class RankResult:
 def combine_results(results: list[RankResult], time_limit: str = "") -> Exception | None:
     """Return what the test should raise, or None if every rank passed.
 
-    ``time_limit`` describes the time that the ranks had, for those that are still busy.
+    ``time_limit`` describes the time that the ranks had, for those that are still running.
     """
     # Deaths come first, since they tend to cause the errors of the other ranks.
     problems = [_describe_death(result) for result in results if result.has_died]
@@ -147,9 +147,9 @@ def combine_results(results: list[RankResult], time_limit: str = "") -> Exceptio
         for result in results
         for text in result.texts(status)
     ]
-    was_aborted = any(result.has_aborted for result in results)
+    was_aborted = any(result.ends_the_test for result in results)
     ending = "was then stopped" if was_aborted else f"timed out after {time_limit}"
-    problems += [f"Rank {r.rank} {ending}.{_stacks(r)}" for r in results if r.is_busy]
+    problems += [f"Rank {r.rank} {ending}.{_stacks(r)}" for r in results if r.is_running]
     skips = [(r.rank, reason) for r in results for reason in r.texts(RankStatus.SKIP)]
     if problems:
         problems += [f"Rank {rank} skipped: {reason}" for rank, reason in skips]

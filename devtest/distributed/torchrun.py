@@ -27,7 +27,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from devtest._base import processes, settings
-from devtest.distributed.rendezvous import Placement, Rendezvous, listen, store_listener
+from devtest.distributed.rendezvous import Rendezvous, TorchrunPlacement, listen, store_listener
 from devtest.distributed.results import RankMessage, RankResult, RankStatus, combine_results
 from devtest.errors import UsageError
 from devtest.torch_names.helpers import find_free_port
@@ -37,7 +37,7 @@ __unittest = __tracebackhide__ = True
 TIMEOUT_KEY = "DISTRIBUTED_TESTS_DEFAULT_TIMEOUT"
 
 _RUN_KEY = "TORCHELASTIC_RUN_ID"
-# In the order of the fields of Placement.
+# In the order of the fields of TorchrunPlacement.
 _LAYOUT_KEYS = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_WORLD_SIZE")
 # Set once a process has joined, so that a process which it starts does not join as the same rank.
 _JOINED_KEY = "DEVTEST_JOINED_TORCHRUN"
@@ -73,7 +73,7 @@ def default_timeout() -> int:
 
 
 @functools.cache
-def placement() -> Placement | None:
+def placement() -> TorchrunPlacement | None:
     """Return where torchrun put this process, or None if it did not start it."""
     if not settings.text(_RUN_KEY):
         return None
@@ -85,11 +85,11 @@ def placement() -> Placement | None:
     layout = [settings.parse_number(variables[key], key) for key in _LAYOUT_KEYS]
     port = settings.parse_number(variables["MASTER_PORT"], "MASTER_PORT")
     has_store = variables.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
-    return Placement._make([*layout, variables["MASTER_ADDR"], port, has_store])
+    return TorchrunPlacement._make([*layout, variables["MASTER_ADDR"], port, has_store])
 
 
 def is_worker() -> bool:
-    """Say whether this is a runner's worker, under a process that torchrun started."""
+    """Return whether this is a runner's worker, under a process that torchrun started."""
     is_child = multiprocessing.parent_process() or settings.text("PYTEST_XDIST_WORKER")
     return bool(is_child and not settings.text(_JOINED_KEY) and placement())
 
@@ -107,7 +107,7 @@ def join() -> "TorchrunSession | None":
 class TorchrunSession:
     """This process's connection to the others that torchrun started."""
 
-    def __init__(self, placement: Placement) -> None:
+    def __init__(self, placement: TorchrunPlacement) -> None:
         self.placement = placement
         self.is_leader = placement.rank == 0
         """Whether this is the process that prints and writes the results."""
@@ -227,7 +227,7 @@ class PeerGroup:
 
     def gather_results(self, own: list[RankResult], timeout: float) -> list[RankResult]:
         """Send the results of this parent's ranks, and return those of all ranks."""
-        abort = any(result.has_aborted for result in own)
+        abort = any(result.ends_the_test for result in own)
         return self._exchange([END_OF_TEST], own, extra_seconds=timeout, abort=abort)[0]
 
     def report_early_exit(self, message: RankMessage) -> None:
@@ -332,7 +332,7 @@ class StarNetwork:
         return values
 
     def is_aborted(self) -> bool:
-        """Say whether a rank was lost, or asked to abort, since the last ``all_gather``."""
+        """Return whether a rank was lost, or asked to abort, since the last ``all_gather``."""
         self._receive(0)
         return self._is_aborted
 

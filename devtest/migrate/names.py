@@ -24,7 +24,7 @@ PACKAGES = frozenset({FRAMEWORK, f"{FRAMEWORK}.opinfo"})
 """The packages that contain those modules."""
 MOVABLE_MODULES = REPLACED | PACKAGES
 """The modules that ``import devtest as ...`` can stand in for."""
-DERIVED = ("torch._dynamo.test_case", "torch._inductor.test_case")
+DERIVED_MODULES = ("torch._dynamo.test_case", "torch._inductor.test_case")
 """Modules outside the framework whose ``TestCase`` and ``run_tests`` are built on it."""
 
 EXPORTED = frozenset(lazy_loader.attach_stub("devtest", f"{PACKAGE_FOLDER}/__init__.py")[2])
@@ -41,11 +41,12 @@ _OWN = _words(
 COUNTERPARTS = EXPORTED - _OWN
 """The names that mean the same in devtest as in torch's framework."""
 
-BASES = _words(
+BASE_CLASSES = _words(
     "TestCase DeviceTypeTestBase MultiProcessTestCase MultiProcContinuousTest DistributedTestBase "
     "MultiThreadedTestCase"
 )
-CONDITIONS = _words(
+"""The test cases that both frameworks have."""
+SKIPS = _words(
     "expectedFailure expectedFailureCPU expectedFailureCUDA expectedFailureHPU "
     "expectedFailureLazy expectedFailureMeta expectedFailureMPS expectedFailurePRIVATEUSE1 "
     "expectedFailureXLA expectedFailureXPU onlyAccelerator onlyCPU onlyCUDA "
@@ -60,7 +61,7 @@ CONDITIONS = _words(
     "skipXPU skipXPUIf"
 )
 """Skips and expected failures. torch's wrap the test, whereas devtest's only mark it."""
-GENERATION = _words(
+GENERATOR_NAMES = _words(
     "decorateIf deviceCountAtLeast DeviceTypeTestBase dtypes dtypesIfCPU dtypesIfCUDA dtypesIfHPU "
     "dtypesIfLazy dtypesIfMeta dtypesIfMPS dtypesIfPRIVATEUSE1 dtypesIfXLA dtypesIfXPU "
     "get_device_type_test_bases instantiate_device_type_tests instantiate_parametrized_tests "
@@ -69,7 +70,7 @@ GENERATION = _words(
 )
 """The two functions that generate tests, and the decorators that work only through them."""
 DATABASES = _words("binary_ufuncs op_db reduction_ops unary_ufuncs")
-OPERATORS = DATABASES | _words(
+OPINFO_PARTS = DATABASES | _words(
     "all_types all_types_and all_types_and_complex all_types_and_complex_and all_types_and_half "
     "all_types_complex_float8_and BinaryUfuncInfo complex_types complex_types_and custom_types "
     "DecorateInfo double_types dtype_name dtypes_dispatch_hint empty_types ErrorInput "
@@ -92,7 +93,7 @@ PREPARED_BY_RUN_TESTS = _modules(
     "common_utils.enable_profiling_mode_for_profiling_tests common_utils.UNITTEST_ARGS"
 )
 """Modules and names that work only after torch's ``run_tests`` has set them up."""
-CONTROLS = _words(
+RUNNER_SETTINGS = _words(
     "TIMEOUT_OVERRIDE device_type_test_bases CPUTestBase CUDATestBase HPUTestBase LazyTestBase "
     "MPSTestBase PrivateUse1TestBase XPUTestBase disabled_tests_dict slow_tests_dict"
 )
@@ -109,7 +110,7 @@ BASE_MEMBERS = _words(
     "_run_test_given_id _worker_loop poison_pill exception_queue run_test_with_threaded_pg "
     "_join_threads"
 )
-"""Members of torch's test cases that a subclass may use or override, and that devtest's lack."""
+"""Members of torch's test cases that a subclass may use or override. devtest has none."""
 GENERATOR_MEMBERS = _words(
     "bypass_device_restrictions instantiate_test op_allowlist op_overrides parametrize_fn "
     "set_test_configs test_exclusions _get_dtypes _get_precision_override"
@@ -118,7 +119,7 @@ GENERATOR_MEMBERS = _words(
 
 
 def is_within(dotted: str, *parents: str) -> bool:
-    """Say whether a dotted name is one of ``parents``, or is inside one."""
+    """Return whether a dotted name is one of ``parents``, or is inside one."""
     return any(dotted == parent or dotted.startswith(f"{parent}.") for parent in parents)
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple, TypeGuard
 
 from devtest.errors import UsageError
-from devtest.migrate.names import DERIVED, FRAMEWORK, is_within, replaced_module
+from devtest.migrate.names import DERIVED_MODULES, FRAMEWORK, is_within, replaced_module
 from devtest.migrate.source import FrameworkUsage, ParsedModule, SourceText, dotted_names
 
 _WORD = re.compile(rb"\w+")
@@ -44,7 +44,7 @@ Resolved = ProjectClass | ExternalName
 
 
 def comes_from(definition: Resolved, *modules: str) -> TypeGuard[ExternalName]:
-    """Say whether ``definition`` is imported from one of ``modules``, or from inside one."""
+    """Return whether ``definition`` is imported from one of ``modules``, or from inside one."""
     return isinstance(definition, ExternalName) and is_within(definition.dotted, *modules)
 
 
@@ -106,7 +106,7 @@ class Project:
 
     def _is_from_torch(self, module: ParsedModule, name: str) -> bool:
         bases = (base for each in self.resolve(module, name) for base in self.ancestry(each))
-        return any(comes_from(base, FRAMEWORK, *DERIVED) for base in bases)
+        return any(comes_from(base, FRAMEWORK, *DERIVED_MODULES) for base in bases)
 
     def _parse(self, path: Path) -> ParsedModule | None:
         try:

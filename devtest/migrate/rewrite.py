@@ -145,7 +145,7 @@ class ImportRewriter:
         return self._source.edited(edits)
 
     def _must_bind(self, statement: Import) -> bool:
-        """Say whether ``import devtest`` must be added here, for a rewritten dotted name."""
+        """Return whether ``import devtest`` must be added here, for a rewritten dotted name."""
         top_level = self._binding_devtest.intersection(self._source.tree.body)
         earlier = {other for other in top_level if other.lineno < statement.lineno}
         relied_on = (use.imports for use in self._dotted_uses)
@@ -161,7 +161,7 @@ class ImportRewriter:
         yield text
 
     def _would_lose_torch(self, statement: ast.Import) -> bool:
-        """Say whether the file uses the name ``torch``, and relies on this import to bind it."""
+        """Return whether the file uses the name ``torch``, and relies on this import to bind it."""
         for entry in self._module.imports:
             binds = entry.is_plain and entry.bound == "torch"
             is_earlier = entry.statement.lineno <= statement.lineno

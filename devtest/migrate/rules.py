@@ -9,7 +9,7 @@ from typing import NamedTuple
 from devtest._base import missing_names
 from devtest._base.introspection import FUNCTIONS, Definition
 from devtest.migrate import names
-from devtest.migrate.names import DERIVED, FRAMEWORK, PACKAGES, is_within, short_name
+from devtest.migrate.names import DERIVED_MODULES, FRAMEWORK, PACKAGES, is_within, short_name
 from devtest.migrate.project import ExternalName, Project, ProjectClass, Resolved, comes_from
 from devtest.migrate.source import FrameworkUsage, ParsedModule, dotted_names
 
@@ -129,7 +129,7 @@ class _FileRules:
 
     def _test_generation(self) -> Iterator[KeepRule]:
         """Keep all the decorators if one is kept, since torch's generator ignores devtest's."""
-        family, marks = self._names_in(names.GENERATION), self._names_in(names.CONDITIONS)
+        family, marks = self._names_in(names.GENERATOR_NAMES), self._names_in(names.SKIPS)
         yield KeepRule(family + marks, "torch must generate the tests, since {} is kept", family)
         if family and (member := _first_member(self._module.source.tree, names.GENERATOR_MEMBERS)):
             yield KeepRule(family, f"the file uses {member}, which only torch's generator has")
@@ -142,7 +142,7 @@ class _FileRules:
             if is_within(used.dotted, *names.OPERATOR_MODULES) and used.name not in names.SIZES
         ]
         reason = "it may be used with {}, which needs torch's operator classes"
-        yield KeepRule(self._names_in(names.OPERATORS), reason, from_torch)
+        yield KeepRule(self._names_in(names.OPINFO_PARTS), reason, from_torch)
 
     def _run_tests(self) -> Iterator[KeepRule]:
         """Keep the base classes if ``run_tests`` is kept, since torch's refuses other classes."""
@@ -176,7 +176,7 @@ class _FileRules:
 
     def _skip_marks(self) -> Iterator[KeepRule]:
         """Keep a skip unless devtest generates or runs the test. Nothing else reads its marks."""
-        for name in sorted(names.CONDITIONS & self._usage.mentions.keys()):
+        for name in sorted(names.SKIPS & self._usage.mentions.keys()):
             targets = (p for node in self._usage.mentions[name] for p in self._targets_of(node))
             for target in dict.fromkeys(targets):
                 readers = self._mark_readers(target) if isinstance(target, ast.ClassDef) else None
@@ -214,7 +214,7 @@ class _FileRules:
         if generators := self._generators[node.name]:
             return _framework_names(generators)
         ancestry = self._project.ancestry(cls)
-        if any(_can_be_devtest(base, names.BASES) for base in ancestry):
+        if any(_can_be_devtest(base, names.BASE_CLASSES) for base in ancestry):
             return _framework_names(ancestry)
         subclasses = [c for c in self._classes if c != cls and cls in self._project.ancestry(c)]
         readers = [self._mark_readers(subclass.node) for subclass in subclasses if not node.bases]
@@ -239,13 +239,13 @@ def _framework_names(definitions: Iterable[Resolved]) -> list[NameInFile]:
 
 
 def _can_be_devtest(definition: Resolved, among: Collection[str]) -> bool:
-    """Say whether this is imported from devtest or a replaced module, with a name in ``among``."""
+    """Return whether this comes from devtest or a replaced module, with a name in ``among``."""
     return comes_from(definition, "devtest", *names.REPLACED) and definition.name in among
 
 
 def _uses_derived(definitions: Iterable[Resolved], name: str) -> bool:
-    """Say whether one of ``definitions`` is ``name`` from dynamo's or inductor's test module."""
-    derived = [f"{module}.{name}" for module in DERIVED]
+    """Return whether one of ``definitions`` is ``name`` from dynamo's or inductor's test module."""
+    derived = [f"{module}.{name}" for module in DERIVED_MODULES]
     return any(isinstance(each, ExternalName) and each.dotted in derived for each in definitions)
 
 

@@ -285,7 +285,7 @@ class FrameworkUsage:
         self.used_names.append(FrameworkName(name, dotted, line))
         if via:
             self.names_by_module[via].add(name)
-        if name in names.CONTROLS:
+        if name in names.RUNNER_SETTINGS:
             self._block(line, f"uses {name}, which configures torch's framework")
 
     def _block(self, line: int, action: str) -> None:

@@ -83,7 +83,7 @@ class ErrorStats(NamedTuple):
     error: float
     """The root mean square of the difference, relative to ``scale``."""
     gain: float
-    """The least-squares fit of the candidate is ``1 + gain`` times the reference."""
+    """The systematic scale error, from a least-squares fit: 0.01 means 1% too large."""
     row_error: float
     """The largest error of one row, relative to the larger of its norm and the median row's."""
     greatest: float

@@ -94,29 +94,29 @@ def diff_runs(
     if not (precision is None or (isinstance(precision, torch.dtype) and is_inexact(precision))):
         raise UsageError(f"`precision` must be a floating dtype, not {precision}.")
     rules = DiffRules(rename, thresholds, shards, only, ignore)
-    first, second = read_run(Path(reference)), read_run(Path(candidate))
-    old_names = list({entry.key.name for entry in first.entries})
-    new_names = {entry.key.name for entry in second.entries}
+    reference_run, candidate_run = read_run(Path(reference)), read_run(Path(candidate))
+    old_names = list({entry.key.name for entry in reference_run.entries})
+    new_names = {entry.key.name for entry in candidate_run.entries}
     rules.check_all_match(old_names, [*new_names, *map(rules.renaming.apply, old_names)])
-    expected = _group_shards(first, rules, rename=True)
-    pairs = list(_pair_values(expected, _group_shards(second, rules), rules))
-    notes = first.notes + second.notes
+    expected = _group_shards(reference_run, rules, rename=True)
+    pairs = list(_pair_values(expected, _group_shards(candidate_run, rules), rules))
+    notes = reference_run.notes + candidate_run.notes
 
     baseline_errors: dict[ValueKey, ErrorStats] = {}
     if baseline is not None:
-        third = read_run(Path(baseline))
+        baseline_run = read_run(Path(baseline))
         # The baseline may use either run's names, so take the naming that matches more of them.
-        namings = (_group_shards(third, rules, is_renamed) for is_renamed in (False, True))
-        known = max(namings, key=lambda run: len(run.shards.keys() & expected.shards.keys()))
-        if not (baseline_errors := _measure_all(list(_pair_values(expected, known, rules)))):
+        namings = (_group_shards(baseline_run, rules, renames) for renames in (False, True))
+        best = max(namings, key=lambda run: len(run.shards.keys() & expected.shards.keys()))
+        if not (baseline_errors := _measure_all(list(_pair_values(expected, best, rules)))):
             raise UsageError(f"The baseline {baseline} has no tensor in common with {reference}.")
-        notes += third.notes
+        notes += baseline_run.notes
 
     measured = _measure_all(pairs)
     if baseline_errors and (missing := len(measured.keys() - baseline_errors.keys())):
         count = verdicts.format_count(missing, "tensor")
         notes += (f"The baseline lacks {count}, for which the default limits apply.",)
-    is_ordered = first.is_ordered or second.is_ordered
+    is_ordered = reference_run.is_ordered or candidate_run.is_ordered
     checker = _PairChecker(rules, baseline_errors, PropagatedError(precision), is_ordered)
     rows = [checker.check(pair, measured.get(pair.key)) for pair in pairs]
     if rows and all(row.passed and row.measured and not row.measured.has_numbers for row in rows):
@@ -207,11 +207,11 @@ def _squeezed_like(value: Value | None, other: Value | None) -> Value | None:
     """Drop a tensor's leading dims of size 1, if that gives it the shape of ``other``."""
     if not (isinstance(value, TensorReader) and isinstance(other, TensorReader)):
         return value
+    extra = saved_values.extra_leading_ones(value.shape, other.shape)
 
     def read(window: saved_values.Window) -> torch.Tensor:
         return value.read((slice(0, 1),) * extra + window)[(0,) * extra]
 
-    extra = saved_values.extra_leading_ones(value.shape, other.shape)
     return saved_values.FunctionReader(other.shape, value.dtype, read) if extra else value
 
 
@@ -283,6 +283,12 @@ def _join_mesh_dim(shards: Sequence[SavedValue], depth: int, replicas: list[Repl
 
 
 def _concatenate(shards: list[TensorReader], dim: int) -> TensorReader:
+    shapes, first = [shard.shape for shard in shards], shards[0].shape
+    at = dim + len(first) if dim < 0 else dim
+    other_dims = {(len(shape), shape[:at], shape[at + 1 :]) for shape in shapes}
+    if not 0 <= at < len(first) or len(other_dims) > 1:
+        raise _CannotJoin(f"shards of shapes {shapes} cannot be concatenated along dim {dim}")
+
     def read(window: saved_values.Window) -> torch.Tensor:
         pieces, start, stop = [], window[at].start, window[at].stop
         for shard in shards:
@@ -292,17 +298,16 @@ def _concatenate(shards: list[TensorReader], dim: int) -> TensorReader:
             start, stop = start - size, stop - size
         return pieces[0] if len(pieces) == 1 else torch.cat(pieces, at)
 
-    shapes, first = [shard.shape for shard in shards], shards[0].shape
-    if -len(first) <= dim < len(first):
-        at = dim % len(first)
-        if len({(len(shape), shape[:at], shape[at + 1 :]) for shape in shapes}) == 1:
-            whole = (*first[:at], sum(shape[at] for shape in shapes), *first[at + 1 :])
-            return saved_values.FunctionReader(whole, shards[0].dtype, read)
-    raise _CannotJoin(f"shards of shapes {shapes} cannot be concatenated along dim {dim}")
+    whole = (*first[:at], sum(shape[at] for shape in shapes), *first[at + 1 :])
+    return saved_values.FunctionReader(whole, shards[0].dtype, read)
 
 
 def _sum(shards: list[TensorReader]) -> TensorReader:
     """Return a reader that adds in 64 bits, so that the sum has no rounding error of its own."""
+    if len(set(shapes := [shard.shape for shard in shards])) > 1:
+        raise _CannotJoin(f"shards of shapes {shapes} cannot be summed")
+    dtype = shards[0].dtype
+    wide = torch.complex128 if dtype.is_complex else torch.float64
 
     def read(window: saved_values.Window) -> torch.Tensor:
         total = shards[0].read(window).to(wide if is_inexact(dtype) else torch.int64, copy=True)
@@ -310,10 +315,6 @@ def _sum(shards: list[TensorReader]) -> TensorReader:
             total += shard.read(window).to(total.dtype)
         return total
 
-    if len(set(shapes := [shard.shape for shard in shards])) > 1:
-        raise _CannotJoin(f"shards of shapes {shapes} cannot be summed")
-    dtype = shards[0].dtype
-    wide = torch.complex128 if dtype.is_complex else torch.float64
     return saved_values.FunctionReader(shapes[0], dtype, read)
 
 
@@ -351,14 +352,17 @@ def _rescale_tiny_gradients(measured: dict[ValueKey, ErrorStats]) -> dict[ValueK
 
 @dataclasses.dataclass
 class _PairChecker:
-    """Judges each pair. It must see them in order, since earlier errors loosen later limits."""
+    """Judges each pair by the user's threshold, or else by the baseline, or else by the default.
+
+    It must see the pairs in order of execution, since earlier errors loosen later default limits.
+    """
 
     rules: DiffRules
     baseline_errors: Mapping[ValueKey, ErrorStats]
     propagated: PropagatedError
     is_ordered: bool
-    has_details: bool = False
-    """Whether a row has ``details`` yet. They are slow, so only the first divergence gets them."""
+    has_diverged: bool = False
+    """Whether a tensor has diverged yet. Only the first gets ``details``, which are slow."""
 
     def check(self, pair: ValuePair, measured: ErrorStats | None) -> DiffRow:
         key, x, y, replicas = pair
@@ -372,8 +376,9 @@ class _PairChecker:
             limits = verdicts.baseline_limits(baseline, effective, "the baseline")
         limits = limits or self.propagated.limits(dtype, measured)
         row = _check_replicas(verdicts.judge_tensors(key, tensors, measured, limits), replicas)
-        if row.reasons and not self.has_details:
-            row, self.has_details = row._replace(details=locate_errors(tensors, measured)), True
+        if row.reasons and not self.has_diverged:
+            self.has_diverged = True
+            row = row._replace(details=locate_errors(tensors, measured))
         if self.is_ordered and row.passed and threshold is None:
             self.propagated.add(measured, dtype)
         return row

@@ -1,5 +1,10 @@
 """Deciding whether a pair of values has diverged: the limits, the checks, and the resulting row.
 
+The limits come from the user's threshold (``fixed_limits``), from a correct run in the same dtype
+(``baseline_limits``), or from the dtype and the earlier tensors (``PropagatedError``). ``runs`` and
+``models`` each take the first of these that applies. The numeric factors in the limits are
+heuristic margins, and not proven bounds.
+
 The field names of ``ErrorLimits`` and ``DiffRow`` are the keys of ``devtest diff --json``.
 """
 
@@ -20,7 +25,7 @@ from devtest.tensors.dtype_sets import dtype_name
 
 _ROW_FACTOR, _ELEMENT_FACTOR = 4, 10
 """The limits for one row and for one element, as multiples of the limit for the whole tensor."""
-_GROWTH = 3
+_ERROR_FACTOR = 3
 """A tensor may have this many times the error of a baseline, or of the tensors before it."""
 _MAX_PROPAGATED_ERROR = 0.25
 _RECENT_TENSORS = 4
@@ -35,6 +40,7 @@ class ErrorLimits(NamedTuple):
 
     error: float
     gain: float
+    """The limit on the systematic scale error, where 0.01 means 1% too large or too small."""
     row_error: float
     element: float
     greatest: float
@@ -61,9 +67,10 @@ def baseline_limits(baseline: ErrorStats, dtype: torch.dtype, origin: str) -> Er
     # An error that is measured on few elements varies a lot by chance.
     uncertainty = 1 / math.sqrt(baseline.count or 1)
     floor = single_op_error(dtype) * (1 + 4 * uncertainty)
-    error = max(_GROWTH * baseline.error, floor)
+    error = max(_ERROR_FACTOR * baseline.error, floor)
+    # A systematic error gets less room than noise does, since rounding causes little of it.
     gain = min(error, 2 * abs(baseline.gain) + baseline.error + floor / 2 + uncertainty * error)
-    row_error = max(_GROWTH * baseline.row_error, 2 * error)
+    row_error = max(_ERROR_FACTOR * baseline.row_error, 2 * error)
     return ErrorLimits(error, gain, row_error, 4 * floor, 4 * baseline.greatest, origin)
 
 
@@ -83,20 +90,22 @@ class PropagatedError:
         """Return the default limits for a dtype, loosened by the error seen so far."""
         dtype = self.effective_dtype(dtype)
         default, origin = model_error(dtype), f"the {dtype_name(dtype)} default"
-        propagated = min(_GROWTH * self._error, _MAX_PROPAGATED_ERROR)
+        propagated = min(_ERROR_FACTOR * self._error, _MAX_PROPAGATED_ERROR)
         if propagated > default:
-            origin = f"{_GROWTH} times the error of earlier tensors, in {dtype_name(dtype)}"
+            origin = f"{_ERROR_FACTOR} times the error of earlier tensors, in {dtype_name(dtype)}"
         error = max(default, propagated)
-        # Rounding errors are correlated, so part of the noise is measured as a gain.
+        # The gain may be most of the default, a little more than that of earlier tensors, or a part
+        # of this tensor's noise, since correlated rounding errors are measured as a gain.
         variance = (measured.error - measured.gain) * (measured.error + measured.gain)
         gain = max(0.75 * default, 1.25 * self._gain, 0.6 * math.sqrt(max(variance, 0)))
+        # With few elements, the noise can look like a gain by chance.
         gain = min(max(gain, 2 * error / math.sqrt(measured.count or 1)), error)
-        row = max((before.row_error for before in self._recent), default=0)
+        recent_row = max((before.row_error for before in self._recent), default=0)
         element = max((before.greatest / before.scale for before in self._recent), default=0)
         greatest = element * measured.scale
         if self._recent and _looks_like_activation(measured, self._recent[-1]):
-            row, greatest = math.inf, measured.greatest
-        row_error = max(_ROW_FACTOR * error, _GROWTH * row)
+            recent_row, greatest = math.inf, measured.greatest
+        row_error = max(_ROW_FACTOR * error, _ERROR_FACTOR * recent_row)
         return ErrorLimits(error, gain, row_error, _ELEMENT_FACTOR * error, greatest, origin)
 
     def add(self, measured: ErrorStats, dtype: torch.dtype) -> None:

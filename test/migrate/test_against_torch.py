@@ -16,9 +16,9 @@ for name in sorted(names.COUNTERPARTS):
     if len(set(defined)) > 1 or strays:
         print("means something else:", name)
 for member in names.BASE_MEMBERS | names.GENERATOR_MEMBERS:
-    if any(hasattr(getattr(devtest, base), member) for base in names.BASES):
+    if any(hasattr(getattr(devtest, base), member) for base in names.BASE_CLASSES):
         print("no longer missing:", member)
-for name in (names.CONDITIONS | names.GENERATION | names.OPERATORS) - names.COUNTERPARTS:
+for name in (names.SKIPS | names.GENERATOR_NAMES | names.OPINFO_PARTS) - names.COUNTERPARTS:
     print("not exported:", name)
 """
 

@@ -77,7 +77,7 @@ def _recorded_files(folder: Path, rank: int) -> list[Path]:
 
 
 def _belongs_to_recording(path: Path, index: Path, rank: int) -> bool:
-    """Say whether a file's content shows that a recording wrote it.
+    """Return whether a file's content shows that a recording wrote it.
 
     That includes what a crash can leave: an empty file, or a data file that no line points to.
     """
@@ -197,7 +197,7 @@ class _DataFile:
         return self._latest[identity][0]
 
     def _holds(self, data: host.Array, begin: int) -> bool:
-        """Say whether the file already has these bytes at the offset ``begin``."""
+        """Return whether the file already has these bytes at the offset ``begin``."""
         self.file.seek(8 + _HEADER_CAPACITY + begin)
         parts = (data[start : start + _CHUNK_BYTES] for start in range(0, data.size, _CHUNK_BYTES))
         return all(self.file.read(part.size) == part.tobytes() for part in parts)
