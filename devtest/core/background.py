@@ -91,7 +91,7 @@ def take_failures() -> list[Exception]:
 
 def first_failure() -> Exception | None:
     """Return the first failure since the last call, with notes that list the next few."""
-    if not (taken := take_failures()):
+    if not ((_failures or _failed_futures) and (taken := take_failures())):
         return None
     for other in taken[1:4]:
         try_add_note(taken[0], f"Also raised: {other!r}")
