@@ -62,7 +62,7 @@ class SavedState:
 
     def __init__(self) -> None:
         self._values = _read_all()
-        self._function_depth, self._dispatch_depth = function_mode_depth(), dispatch_mode_depth()
+        self._depths = function_mode_depth(), dispatch_mode_depth()
 
     def restore(self) -> list[object]:
         """Restore the snapshot. Return the torch function modes that were still open."""
@@ -70,8 +70,10 @@ class SavedState:
             for setting, value in zip(_SETTINGS, self._values, strict=True):
                 if value is not _UNREADABLE and _read(setting.get) != value:
                     setting.set(value)
-        torch_state.pop_dispatch_modes(self._dispatch_depth)
-        return torch_state.pop_function_modes(self._function_depth)
+        if (function_mode_depth(), dispatch_mode_depth()) == self._depths:
+            return []
+        torch_state.pop_dispatch_modes(self._depths[1])
+        return torch_state.pop_function_modes(self._depths[0])
 
 
 def _read_all() -> list[Any]:

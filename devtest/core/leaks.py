@@ -95,9 +95,15 @@ def passes_with_warm_caches(repeat: Repeat) -> bool:
     return repeat() is None
 
 
+@functools.lru_cache(maxsize=1)
+def _is_enabled(cache_key: type) -> bool:
+    """Read the variable once for each class. Reading it for each test adds 4% to a small test."""
+    return settings.flag(settings.LEAK_CHECK_KEY)
+
+
 def start_check(test: Any) -> "WholeTestLeakCheck | None":
     """Start the leak check around a test, or return None if it is off or the test is exempt."""
-    if not settings.flag(settings.LEAK_CHECK_KEY):
+    if not _is_enabled(type(test)):
         return None
     holders = (test, getattr(test, method_name(test)))
     is_covered = all(getattr(each, "_do_cuda_memory_leak_check", True) for each in holders)

@@ -176,11 +176,10 @@ def copy_function(function: Function) -> Function:
     """Return a function that does the same, and whose attributes can be changed separately."""
     if not isinstance(function, types.FunctionType):
         return functools.wraps(function)(lambda *args, **kwargs: function(*args, **kwargs))
-    name, closure = function.__name__, function.__closure__
-    copy = types.FunctionType(function.__code__, function.__globals__, name, None, closure)
+    copy = types.FunctionType(function.__code__, function.__globals__, closure=function.__closure__)
     copy.__defaults__, copy.__kwdefaults__ = function.__defaults__, function.__kwdefaults__
-    copy.__qualname__, copy.__doc__ = function.__qualname__, function.__doc__
-    copy.__module__ = function.__module__
+    copy.__name__, copy.__qualname__ = function.__name__, function.__qualname__
+    copy.__module__, copy.__doc__ = function.__module__, function.__doc__
     copy.__dict__.update(function.__dict__)
     return copy
 
