@@ -103,7 +103,7 @@ def _is_enabled(cache_key: type) -> bool:
 
 def start_check(test: Any) -> "WholeTestLeakCheck | None":
     """Start the leak check around a test, or return None if it is off or the test is exempt."""
-    if not _is_enabled(type(test)):
+    if not _is_enabled(test.__class__):
         return None
     holders = (test, getattr(test, method_name(test)))
     is_covered = all(getattr(each, "_do_cuda_memory_leak_check", True) for each in holders)
