@@ -1,4 +1,4 @@
-"""devtest's own exceptions and warnings."""
+"""devtest's own exceptions and warnings, and helpers for their messages."""
 
 import contextlib
 import difflib
@@ -34,7 +34,7 @@ def suggestion(name: str, known: Iterable[str]) -> str:
     return f" Did you mean {nearest[0]!r}?" if nearest else ""
 
 
-def check_ops(requested: Iterable[str], known: Collection[str]) -> None:
+def require_known_ops(requested: Iterable[str], known: Collection[str]) -> None:
     """Raise if ``--op`` names an operator that no collected test has."""
     for name in requested:
         if name not in known:

@@ -32,5 +32,5 @@ def _exit_server(server_pid: int, folder: str) -> None:
         os._exit(0)
 
 
-if _names := settings.split_names(settings.text(settings.SERVER_PRELOAD_KEY)):
-    _preload(_names, settings.text(settings.SERVER_FOLDER_KEY))
+if _names := settings.split_names(settings.env_text(settings.SERVER_PRELOAD_KEY)):
+    _preload(_names, settings.env_text(settings.SERVER_FOLDER_KEY))

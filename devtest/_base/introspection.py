@@ -94,7 +94,7 @@ def short_location(path: str, line: int) -> str:
 
 
 def is_project_file(path: str) -> bool:
-    """Say whether a file is the user's, and not Python's, devtest's or an installed package's."""
+    """Return whether a file is the user's, and not part of Python, devtest or another package."""
     name = os.path.basename(path)
     is_test_file = name.startswith("test_") or name.endswith("_test.py")
     return is_test_file or not path.startswith(_library_folders())
@@ -170,7 +170,7 @@ class SourceFile:
         return definitions_in(self.tree)
 
     def uses_name(self, name: str) -> bool:
-        """Say whether the file's code imports or looks up ``name``, also as an attribute."""
+        """Return whether the file's code imports or looks up ``name``, also as an attribute."""
         return name in self.text and any(name in c.co_names for c in all_code_in(self.code))
 
     def main_blocks(self) -> list[ast.If]:
@@ -250,7 +250,7 @@ class Statement(NamedTuple):
     """The conditional blocks that it is in, outermost first."""
 
     def runs_whenever(self, other: "Statement") -> bool:
-        """Say whether this statement is executed in every case in which ``other`` is."""
+        """Return whether this statement is executed in every case in which ``other`` is."""
         return other.branches[: len(self.branches)] == self.branches
 
     def bound_names(self) -> list[str]:

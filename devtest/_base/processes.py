@@ -127,7 +127,7 @@ class ForkServer:
         # multiprocessing would import the main module before the child has its own environment.
         main, sys.modules["__main__"] = sys.modules["__main__"], types.ModuleType("__main__")
         try:
-            with settings.exported(self._variables | variables):
+            with settings.with_env(self._variables | variables):
                 if sys.platform != "win32":
                     resource_tracker.ensure_running()  # Starting it would unblock SIGINT.
                 # Otherwise Ctrl-C would make a process that is starting print a traceback.

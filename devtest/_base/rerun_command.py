@@ -45,17 +45,17 @@ def _options_to_repeat(
 
 def _shell_line(variables: dict[str, str], words: Sequence[str]) -> str:
     inherited = {
-        key: "1" for key in (settings.SLOW_KEY, settings.LEAK_CHECK_KEY) if settings.flag(key)
+        key: "1" for key in (settings.SLOW_KEY, settings.LEAK_CHECK_KEY) if settings.env_flag(key)
     }
-    if custom := settings.text(settings.CUSTOM_DEVICES_KEY):
+    if custom := settings.env_text(settings.CUSTOM_DEVICES_KEY):
         inherited[settings.CUSTOM_DEVICES_KEY] = custom
     all_variables = inherited | variables
-    if sys.platform != "win32" or settings.text("MSYSTEM"):  # Git Bash sets it.
+    if sys.platform != "win32" or settings.env_text("MSYSTEM"):  # Git Bash sets it.
         return _posix_line(all_variables, words)
     # Windows shells keep a variable after the command, so it must be unset again.
-    temporary = [key for key, value in variables.items() if settings.text(key) != value]
+    temporary = [key for key, value in variables.items() if settings.env_text(key) != value]
     # cmd sets PROMPT for the programs that it starts, and PowerShell does not.
-    if settings.text("PSModulePath") and not settings.text("PROMPT"):
+    if settings.env_text("PSModulePath") and not settings.env_text("PROMPT"):
         return _powershell_line(all_variables, words, temporary)
     return _cmd_line(all_variables, words, temporary)
 

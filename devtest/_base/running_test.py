@@ -101,7 +101,7 @@ class SampleLog:
             self._earlier[id(drawn.sample)] = (drawn.kind, drawn.number, weakref.ref(drawn.sample))
 
     def reason_to_skip(self) -> str | None:
-        """Say why the test checked nothing, if it asked for samples and never got one."""
+        """Return why the test checked nothing, if it asked for samples and never got one."""
         return None if self.drew_any else self.exhausted_reason
 
     def find_in_traceback(self, trace: TracebackType | None) -> DrawnSample | None:

@@ -45,14 +45,14 @@ _ON = ("1", "true", "yes", "on")
 _OFF = ("", "0", "false", "no", "off")
 
 
-def text(variable: str) -> str:
+def env_text(variable: str) -> str:
     """Return a variable's value without surrounding space, or ``""`` if it is unset."""
     return os.environ.get(variable, "").strip()
 
 
-def flag(variable: str) -> bool:
-    """Say whether a variable is switched on. A value that is neither on nor off is an error."""
-    value = text(variable)
+def env_flag(variable: str) -> bool:
+    """Return whether a variable is switched on. A value that is neither on nor off is an error."""
+    value = env_text(variable)
     if value.casefold() not in _ON + _OFF:
         raise UsageError(f"{variable}={value} is neither on nor off. Set it to 1 or 0.")
     return value.casefold() in _ON
@@ -65,7 +65,7 @@ def split_names(names: str) -> list[str]:
 
 def names_in(variable: str) -> list[str]:
     """Return the comma-separated names in a variable, case-folded."""
-    return split_names(text(variable).casefold())
+    return split_names(env_text(variable).casefold())
 
 
 def devices_in_environment() -> list[str]:
@@ -86,7 +86,7 @@ def devices_in_arguments(words: Sequence[str], option: str = "--device") -> list
     return split_names(",".join(values).casefold())
 
 
-def first_environment() -> dict[str, str]:
+def initial_environment() -> dict[str, str]:
     """Return the variables that this process started with, ignoring later changes."""
     import psutil
 
@@ -99,7 +99,7 @@ def child_environment(**variables: str) -> dict[str, str]:
 
 
 @contextlib.contextmanager
-def exported(variables: dict[str, str]) -> Iterator[None]:
+def with_env(variables: dict[str, str]) -> Iterator[None]:
     """Set variables for the length of a block."""
     previous = {key: os.environ.get(key) for key in variables}
     os.environ.update(variables)
@@ -332,7 +332,7 @@ def run_config() -> RunConfig:
     """Return the configuration of the run in progress, or else the one that the variables give."""
     if _current is not None:
         return _current
-    return _config_from_variables(*[text(option.variable) for option in ENVIRONMENT_OPTIONS])
+    return _config_from_variables(*[env_text(option.variable) for option in ENVIRONMENT_OPTIONS])
 
 
 @functools.cache  # Under pytest and unittest, each test asks for it several times.
@@ -342,7 +342,7 @@ def _config_from_variables(*values: str) -> RunConfig:
 
 
 @contextlib.contextmanager
-def using(config: RunConfig) -> Iterator[None]:
+def use_config(config: RunConfig) -> Iterator[None]:
     """Make ``config`` the configuration of the run in progress, for the length of a block."""
     global _current
     previous, _current = _current, config

@@ -30,7 +30,7 @@ _clear_exit_handlers = getattr(atexit, "_clear", None)
 
 
 def is_importing_name(frame: FrameType) -> bool:
-    """Say whether a frame is fetching ``name`` for a ``from module import name``."""
+    """Return whether a frame is fetching ``name`` for a ``from module import name``."""
     return frame.f_code.co_code[frame.f_lasti] == dis.opmap.get("IMPORT_FROM")
 
 
@@ -148,7 +148,7 @@ def _is_running(child_pid: int) -> bool:
 
 
 def is_being_imported(module_name: str) -> bool:
-    """Say whether a module's top-level code has started to run and has not finished."""
+    """Return whether a module's top-level code has started to run and has not finished."""
     spec = getattr(sys.modules.get(module_name), "__spec__", None)
     return getattr(spec, "_initializing", False)
 
@@ -164,7 +164,7 @@ def was_raised_explicitly(error: BaseException) -> bool:
 
 
 def has_handwritten_eq(cls: type) -> bool:
-    """Say whether a class's ``__eq__`` is Python code that ``dataclasses`` did not generate."""
+    """Return whether a class's ``__eq__`` is Python code that ``dataclasses`` did not generate."""
     code = getattr(cls.__eq__, "__code__", None)
     return code is not None and not code.co_qualname.startswith("__create_fn__")
 

@@ -188,7 +188,7 @@ def has_fft() -> bool:
 
 
 def has_arm_compute_library() -> bool:
-    """Say whether oneDNN was built with the Arm Compute Library."""
+    """Return whether oneDNN was built with the Arm Compute Library."""
     is_supported = _find("ops.mkldnn._is_mkldnn_acl_supported")
     return bool(torch.backends.mkldnn.is_available() and is_supported and is_supported())
 

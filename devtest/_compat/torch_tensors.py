@@ -16,7 +16,7 @@ _DEFAULT_HOOKS = (
 
 
 def has_operator_hooks(cls: type[torch.Tensor]) -> bool:
-    """Say whether a subclass has its own ``__torch_function__`` or ``__torch_dispatch__``."""
+    """Return whether a subclass has its own ``__torch_function__`` or ``__torch_dispatch__``."""
     hooks = (cls.__torch_function__, cls.__torch_dispatch__)
     return any(getattr(hook, "__func__", hook) not in _DEFAULT_HOOKS for hook in hooks)
 
@@ -40,7 +40,7 @@ def is_zero_tensor(tensor: torch.Tensor) -> bool:
 
 
 def is_fake(tensor: torch.Tensor) -> bool:
-    """Say whether this is a ``FakeTensor``, which has a shape and a device but no data."""
+    """Return whether this is a ``FakeTensor``, which has a shape and a device but no data."""
     return _is_instance(tensor, "fake_tensor", "FakeTensor")
 
 

@@ -36,7 +36,7 @@ def skip_reason(*holders: object) -> str | None:
 
 
 def expects_failure(*holders: object) -> bool:
-    """Say whether ``unittest.expectedFailure`` marked any of these classes or functions."""
+    """Return whether ``unittest.expectedFailure`` marked any of these classes or functions."""
     return any(getattr(holder, XFAIL_ATTRIBUTE, False) for holder in holders)
 
 
@@ -110,7 +110,7 @@ def wrap_test_method(test: Any, wrap: Callable[[Any], Any]) -> Iterator[None]:
 
 
 def has_default_call(test: Any) -> bool:
-    """Say whether a test's class calls its methods as unittest does, and not in an event loop."""
+    """Return whether a test's methods are called as unittest does, and not in an event loop."""
     return type(test)._callTestMethod is unittest.TestCase._callTestMethod  # type: ignore[attr-defined]
 
 
@@ -125,7 +125,7 @@ def _call_wrapped(test: Any, wrap: Callable[[Any, Any], object], method: object)
 
 
 def is_pytest_item(result: object) -> bool:
-    """Say whether pytest runs the test, in which case its own item serves as the ``TestResult``."""
+    """Return whether pytest runs the test, in which case its item serves as the ``TestResult``."""
     return hasattr(result, "nodeid")
 
 

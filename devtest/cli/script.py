@@ -26,7 +26,7 @@ from devtest.core.accounting import account_for
 from devtest.core.generation.parameters import order_fingerprints
 from devtest.devices import faults, registry
 from devtest.distributed import torchrun
-from devtest.errors import UsageError, check_ops
+from devtest.errors import UsageError, require_known_ops
 from devtest.runner import exit_guard, startup
 from devtest.runner.plan import RunPlan
 from devtest.runner.protocol import Loader, Phase, TestFile
@@ -118,14 +118,14 @@ def _run_in_process(module: types.ModuleType, file: TestFile, config: RunConfig)
     """Run a module's tests, and return the exit status."""
     launch = torchrun.join()
     plan = RunPlan([file], config)
-    with settings.using(config._replace(command=file.command, timeout=None)):
+    with settings.use_config(config._replace(command=file.command, timeout=None)):
         test_filter = TestFilter.from_config(config)
         account_for(module)
         found = collect(module, file.names, test_filter)
         if found.unmatched:
             raise UsageError(next(iter(found.unmatched.values())))
         if found.selected:
-            check_ops(config.ops, test_filter.ops_seen)
+            require_known_ops(config.ops, test_filter.ops_seen)
         names = [item.name for item in found.selected]
         numbering = order_fingerprints() if config.shard else {}
         collected = plan.select(file.path, module.__name__, names, numbering)

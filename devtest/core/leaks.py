@@ -98,7 +98,7 @@ def passes_with_warm_caches(repeat: Repeat) -> bool:
 @functools.lru_cache(maxsize=1)
 def _is_enabled(cache_key: type) -> bool:
     """Read the variable once for each class. Reading it for each test adds 4% to a small test."""
-    return settings.flag(settings.LEAK_CHECK_KEY)
+    return settings.env_flag(settings.LEAK_CHECK_KEY)
 
 
 def start_check(test: Any) -> "WholeTestLeakCheck | None":

@@ -269,7 +269,7 @@ def slowTest(fn: T) -> T:
         fn: A test, or a class whose tests are all slow.
     """
     reason = f"test is slow; run with {settings.SLOW_KEY}=1 to enable test"
-    decorated: Any = unittest.skipUnless(settings.flag(settings.SLOW_KEY), reason)(fn)  # type: ignore[type-var]
+    decorated: Any = unittest.skipUnless(settings.env_flag(settings.SLOW_KEY), reason)(fn)  # type: ignore[type-var]
     decorated.slow_test = True
     return decorated  # type: ignore[no-any-return]
 

@@ -76,7 +76,7 @@ class SnapshotAssertions(expecttest.TestCase):
             text = expecttest.replace_many(substitutions, text)
         text = _lines_to_compare(text, ignore_comments, ignore_empty_lines)
         expected = _lines_to_compare(expect, ignore_comments, ignore_empty_lines)
-        if settings.flag(ACCEPT_KEY):
+        if settings.env_flag(ACCEPT_KEY):
             _accept_inline(sys._getframe(skip), expect, text, matches=text == expected)
         elif text != expected:
             self.fail(_describe_diff(expected, text, "expected"))
@@ -94,7 +94,7 @@ class SnapshotAssertions(expecttest.TestCase):
             raise TypeError(f"assertExpected is strings only; it was given {type(s).__name__}.")
         path = _expect_file(type(self), method_name(self), subname)
         mismatch = _compare_with_file(s, path)
-        if settings.flag(ACCEPT_KEY):
+        if settings.env_flag(ACCEPT_KEY):
             _accept_file(path, s, matches=mismatch is None)
         elif mismatch:
             self.fail(mismatch)

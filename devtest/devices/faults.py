@@ -44,7 +44,7 @@ def _check_class(cls: type[unittest.TestCase]) -> None:
 
 
 def active_fault() -> str | None:
-    """Say which earlier test left a device unusable, if that device has not recovered."""
+    """Return a message naming the test that left a device unusable, unless it has recovered."""
     for device_type, culprit in _culprits.copy().items():
         if _synchronize(device_type):
             return f"{culprit} left {device_type.name} unusable"

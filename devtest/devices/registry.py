@@ -186,8 +186,8 @@ def unused_types(device_option: Iterable[str], with_tests: Collection[str | None
 
 def requested_by_environment() -> tuple[set[str], set[str]]:
     """Return the names in the ONLY_FOR and EXCEPT_FOR variables."""
-    only = parse_required(settings.text(_ONLY_KEY), _ONLY_KEY)
-    excepted = parse_names(settings.text(_EXCEPT_KEY), _EXCEPT_KEY)
+    only = parse_required(settings.env_text(_ONLY_KEY), _ONLY_KEY)
+    excepted = parse_names(settings.env_text(_EXCEPT_KEY), _EXCEPT_KEY)
     _check_disjoint(only, excepted, f"{_ONLY_KEY} and {_EXCEPT_KEY}")
     return only, excepted
 
@@ -199,9 +199,9 @@ def select(
     only, excepted = parse_names(only_for, "only_for"), parse_names(except_for, "except_for")
     _check_disjoint(only, excepted, "only_for and except_for")
     custom = settings.CUSTOM_DEVICES_KEY
-    opted_in = {*opted_in, *parse_names(settings.text(custom), custom)}
+    opted_in = {*opted_in, *parse_names(settings.env_text(custom), custom)}
     if only:
-        only |= parse_required(settings.text(custom), custom)
+        only |= parse_required(settings.env_text(custom), custom)
         only |= {"lazy"}.intersection(opted_in)  # include_lazy adds to only_for, as in torch.
     env_only, env_excepted = requested_by_environment()
     opted_in |= (only | env_only) - _OPT_IN_BY_KEYWORD

@@ -76,7 +76,7 @@ def skip_if_no_gpu(target: Function) -> Function:
 
     @functools.wraps(target)
     def guarded(self: unittest.TestCase, *args: Any, **kwargs: Any) -> Any:
-        given = settings.text("WORLD_SIZE")
+        given = settings.env_text("WORLD_SIZE")
         needed = int(given) if given else getattr(self, "world_size", 1)
         if _gpu_count() < needed:
             raise unittest.SkipTest(_too_few_gpus(needed))
@@ -186,7 +186,7 @@ def skip_if_rocm_multiprocess(func: Any) -> Any:
 @scope_decorator
 def _blocking_wait() -> Iterator[None]:
     # NCCL refuses blocking waits together with asynchronous error handling.
-    with settings.exported({"TORCH_NCCL_BLOCKING_WAIT": "1", _ASYNC_ERRORS_KEY: "0"}):
+    with settings.with_env({"TORCH_NCCL_BLOCKING_WAIT": "1", _ASYNC_ERRORS_KEY: "0"}):
         del os.environ[_ASYNC_ERRORS_KEY]
         yield
 
@@ -211,7 +211,7 @@ def with_dist_debug_levels(levels: Iterable[str]) -> Decorator:
         def at_each_level(*args: Any, **kwargs: Any) -> Any:
             try:
                 for level in levels:
-                    with settings.exported({"TORCH_DISTRIBUTED_DEBUG": level}):
+                    with settings.with_env({"TORCH_DISTRIBUTED_DEBUG": level}):
                         dist.set_debug_level_from_env()
                         result = test(*args, **kwargs)
                         _barrier()

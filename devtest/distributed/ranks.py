@@ -133,7 +133,7 @@ class RankConfig:
 def threads_per_rank(rendezvous: Rendezvous) -> int | None:
     """Divide the parent's threads among its ranks, or return None if the test has set a number."""
     threads = torch.get_num_threads()
-    if settings.text("OMP_NUM_THREADS") not in ("", str(threads)):
+    if settings.env_text("OMP_NUM_THREADS") not in ("", str(threads)):
         return None
     return max(1, threads // max(1, len(rendezvous.own_ranks)))
 
@@ -266,7 +266,7 @@ def _request_preload(server_folder: Path) -> None:
 
 def _serve_preload_requests() -> None:
     """In the server: arrange to import the requested modules before each fork."""
-    folder = Path(settings.text(settings.SERVER_FOLDER_KEY))
+    folder = Path(settings.env_text(settings.SERVER_FOLDER_KEY))
     server_pid, pending = os.getpid(), set(_PRELOAD_ON_REQUEST)
 
     def run_preloads() -> None:
@@ -374,7 +374,7 @@ def _run_test_class(rank: int, config: RankConfig, pipe: Connection) -> None:
             "The main module exited while a rank imported it. "
             'Run the tests under `if __name__ == "__main__":`.'
         ) from None
-    with settings.using(config.run_config), background.watching():
+    with settings.use_config(config.run_config), background.watching():
         test_class = config.test_class.load()
         # The parent has imported the file too, and runs the cleanups that the import registers.
         unittest_api.class_cleanups(test_class).clear()

@@ -121,7 +121,7 @@ def _confine_to_loopback() -> None:
     if _LOOPBACK_INTERFACE is None or not dist.is_available():
         return
     for key in _INTERFACE_KEYS:
-        os.environ[key] = settings.text(key) or _LOOPBACK_INTERFACE
+        os.environ[key] = settings.env_text(key) or _LOOPBACK_INTERFACE
     initialize = dist.TCPStore.__init__
 
     @functools.wraps(initialize)

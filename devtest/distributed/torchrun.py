@@ -69,16 +69,16 @@ class PeerAnswer(NamedTuple):
 
 def default_timeout() -> int:
     """Return the ranks' time limit in seconds, for a class that sets no ``rank_timeout``."""
-    return settings.parse_number(settings.text(TIMEOUT_KEY) or "300", TIMEOUT_KEY)
+    return settings.parse_number(settings.env_text(TIMEOUT_KEY) or "300", TIMEOUT_KEY)
 
 
 @functools.cache
 def placement() -> TorchrunPlacement | None:
     """Return where torchrun put this process, or None if it did not start it."""
-    if not settings.text(_RUN_KEY):
+    if not settings.env_text(_RUN_KEY):
         return None
     # A test file may have set MASTER_PORT and the like for its own ranks.
-    initial = settings.first_environment()
+    initial = settings.initial_environment()
     variables = initial if _RUN_KEY in initial else settings.child_environment()
     if not all(key in variables for key in ("MASTER_ADDR", "MASTER_PORT", *_LAYOUT_KEYS)):
         return None
@@ -90,14 +90,14 @@ def placement() -> TorchrunPlacement | None:
 
 def is_worker() -> bool:
     """Return whether this is a runner's worker, under a process that torchrun started."""
-    is_child = multiprocessing.parent_process() or settings.text("PYTEST_XDIST_WORKER")
-    return bool(is_child and not settings.text(_JOINED_KEY) and placement())
+    is_child = multiprocessing.parent_process() or settings.env_text("PYTEST_XDIST_WORKER")
+    return bool(is_child and not settings.env_text(_JOINED_KEY) and placement())
 
 
 @functools.cache
 def join() -> "TorchrunSession | None":
     """Connect to torchrun's other processes. Return None unless torchrun started this one."""
-    place = None if settings.text(_JOINED_KEY) or is_worker() else placement()
+    place = None if settings.env_text(_JOINED_KEY) or is_worker() else placement()
     if place is None:
         return None
     os.environ[_JOINED_KEY] = "1"
@@ -142,7 +142,7 @@ class TorchrunSession:
         )
         # The key must be new, since torchrun keeps its store when it restarts the processes, and
         # from one command to the next if it runs a shell script.
-        prefix = f"devtest/{settings.text('TORCHELASTIC_RESTART_COUNT')}"
+        prefix = f"devtest/{settings.env_text('TORCHELASTIC_RESTART_COUNT')}"
         key = f"{prefix}/{store.add(f'{prefix}/joins/{placement.rank}', 1)}"
         if not self.is_leader:
             host, port, token = json.loads(store.get(key))

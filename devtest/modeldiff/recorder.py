@@ -70,9 +70,9 @@ def dump(name: str, value: Any, /, **tags: Any) -> None:
 
 def _start_from_environment() -> bool:
     global _has_read_environment
-    if folder := settings.text(settings.DUMP_KEY):
+    if folder := settings.env_text(settings.DUMP_KEY):
         keys = settings.DUMP_ONLY_KEY, settings.DUMP_IGNORE_KEY
-        only, ignore = (settings.split_names(settings.text(key)) for key in keys)
+        only, ignore = (settings.split_names(settings.env_text(key)) for key in keys)
         remedy = f"Delete it, or set {settings.DUMP_KEY} to another folder."
         _active.append(recording := Recording(Path(folder), NameFilter(only, ignore), remedy))
         # Python sets `last_value` when an exception ends the program.
@@ -263,7 +263,7 @@ def _tag_text(tag: Any) -> str:
 def _rank_and_world_size() -> tuple[int, int]:
     if dist.is_available() and dist.is_initialized():
         return dist.get_rank(), dist.get_world_size()
-    rank, size = settings.text("RANK") or "0", settings.text("WORLD_SIZE") or "1"
+    rank, size = settings.env_text("RANK") or "0", settings.env_text("WORLD_SIZE") or "1"
     return settings.parse_number(rank, "RANK"), settings.parse_number(size, "WORLD_SIZE")
 
 

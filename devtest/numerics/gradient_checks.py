@@ -131,7 +131,7 @@ def _run_checks(
 
     The search comes first because torch builds the whole Jacobian to describe a failure.
     """
-    is_slow = settings.flag("PYTORCH_TEST_WITH_SLOW_GRADCHECK")
+    is_slow = settings.env_flag("PYTORCH_TEST_WITH_SLOW_GRADCHECK")
     defaults = {"check_batched_grad": True, "fast_mode": not is_slow}
     # None also stands for the default, since an OpInfo's flags may be None.
     options = given | {key: value for key, value in defaults.items() if given.get(key) is None}

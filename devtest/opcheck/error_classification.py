@@ -23,7 +23,7 @@ _PRECONDITION = re.compile(
     r"|no autograd formula|differentiate twice",
     re.IGNORECASE,
 )
-_KERNEL_FAULT = re.compile(r"launch|grid|shared memory|overflow|out of bounds|fault", re.IGNORECASE)
+_KERNEL_FAULT = re.compile(r"(?i)launch|grid|shared memory|overflow|out of bounds|(?<!de)fault")
 
 
 def is_out_of_memory(error: BaseException) -> bool:

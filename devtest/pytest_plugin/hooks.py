@@ -29,7 +29,7 @@ from devtest.core.global_state import set_rng_seed
 from devtest.core.marks import Mark, Misuse, class_marks, marks_of, recover_marks
 from devtest.core.testcase import TestCase
 from devtest.devices import faults, registry
-from devtest.errors import UsageError, check_ops
+from devtest.errors import UsageError, require_known_ops
 from devtest.pytest_plugin import nodes, options, parallel
 from devtest.pytest_plugin.nodes import DevtestClass, DevtestItem, NameAlias, NameParts, Node
 from devtest.runner import exit_guard
@@ -98,7 +98,7 @@ class CollectionHooks:
             options.check_short_flags(config)
             devices = registry.parse_required(options.get(config, "device"), "--device")
             if not session.testsfailed:  # A file that failed to import may have the operator.
-                check_ops(self._filter.ops, self._filter.ops_seen)
+                require_known_ops(self._filter.ops, self._filter.ops_seen)
             self._select(items, TestFilter(devices=devices))
         except UsageError as error:
             if (output := parallel.worker_output(config)) is None:

@@ -127,7 +127,7 @@ def apply_options(config: "pytest.Config") -> None:
 
         given["expectations"] = load_table(path).path  # This also validates the file.
     if given:
-        cleanup.enter_context(settings.using(settings.run_config()._replace(**given)))
+        cleanup.enter_context(settings.use_config(settings.run_config()._replace(**given)))
     if devices := get(config, "device"):
         _export_devices(config, devices)
 

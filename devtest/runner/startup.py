@@ -128,7 +128,7 @@ def restart_if_needed(devices: Sequence[str]) -> None:
     from devtest.devices import registry
 
     late, variables = registry.early_plugins(devices), sim_variables(devices)
-    sim_is_ready = _has_started_sim and all(settings.text(k) == v for k, v in variables.items())
+    sim_is_ready = _has_started_sim and all(settings.env_text(k) == v for k, v in variables.items())
     if _has_restarted or not late or (sim_is_ready and set(late) == {settings.SIM}):
         return
     options, program = _split_command_line(sys.orig_argv[1:])

@@ -80,7 +80,7 @@ def _determinism_restored() -> Iterator[None]:
         warn_only=torch.is_deterministic_algorithms_warn_only_enabled(),
     )
     # cuBLAS is deterministic only with a workspace of fixed size.
-    with guard, settings.exported({"CUBLAS_WORKSPACE_CONFIG": ":4096:8"}):
+    with guard, settings.with_env({"CUBLAS_WORKSPACE_CONFIG": ":4096:8"}):
         yield
 
 

@@ -121,7 +121,7 @@ TEST_CUDNN_VERSION = LazyFlag(lambda: (TEST_CUDNN and torch.backends.cudnn.versi
 def _supports_attention(*, on_nvidia: object) -> object:
     if not TEST_WITH_ROCM:
         return on_nvidia if TEST_CUDA else TEST_XPU
-    experimental = settings.text("TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL") not in ("", "0")
+    experimental = settings.env_text("TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL") not in ("", "0")
     return isRocmArchAnyOf(_ATTENTION_ARCH + (_EXPERIMENTAL_ATTENTION_ARCH if experimental else ()))
 
 

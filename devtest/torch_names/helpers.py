@@ -121,7 +121,7 @@ def load_tests(
         pattern: The pattern for discovery. It is not used.
     """
     script_has_hook = vars(sys.modules["__main__"]).get("load_tests") is load_tests
-    if script_has_hook and not settings.flag(_UNCHECKED_KEY):
+    if script_has_hook and not settings.env_flag(_UNCHECKED_KEY):
         for cls in _classes(tests):
             if cls.__module__ != "__main__":
                 raise UsageError(

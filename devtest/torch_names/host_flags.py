@@ -46,27 +46,29 @@ TEST_Z3 = _is_installed("z3")
 
 def flag_or_default(variable: str, *, default: bool) -> bool:
     """Read an on/off variable, or return ``default`` if it is unset or empty."""
-    return settings.flag(variable) if settings.text(variable) else default
+    return settings.env_flag(variable) if settings.env_text(variable) else default
 
 
-IS_CI = bool(settings.text("CI"))
-IS_FBCODE = settings.flag("PYTORCH_TEST_FBCODE")
-IS_REMOTE_GPU = settings.flag("PYTORCH_TEST_REMOTE_GPU")
-IS_SANDCASTLE = flag_or_default("SANDCASTLE", default=settings.text("TW_JOB_USER") == "sandcastle")
+IS_CI = bool(settings.env_text("CI"))
+IS_FBCODE = settings.env_flag("PYTORCH_TEST_FBCODE")
+IS_REMOTE_GPU = settings.env_flag("PYTORCH_TEST_REMOTE_GPU")
+IS_SANDCASTLE = flag_or_default(
+    "SANDCASTLE", default=settings.env_text("TW_JOB_USER") == "sandcastle"
+)
 
-TEST_WITH_SLOW = settings.flag(settings.SLOW_KEY)
-TEST_CUDA_MEM_LEAK_CHECK = settings.flag(settings.LEAK_CHECK_KEY)
+TEST_WITH_SLOW = settings.env_flag(settings.SLOW_KEY)
+TEST_CUDA_MEM_LEAK_CHECK = settings.env_flag(settings.LEAK_CHECK_KEY)
 NOTEST_CPU = "cpu" in settings.names_in(settings.PYTORCH_TESTING_DEVICE_EXCEPT_FOR_KEY)
 
-PYTORCH_CUDA_MEMCHECK = settings.flag("PYTORCH_CUDA_MEMCHECK")
-TEST_WITH_ASAN = settings.flag("PYTORCH_TEST_WITH_ASAN")
-TEST_WITH_DEV_DBG_ASAN = settings.flag("PYTORCH_TEST_WITH_DEV_DBG_ASAN")
-TEST_WITH_TSAN = settings.flag("PYTORCH_TEST_WITH_TSAN")
-TEST_WITH_UBSAN = settings.flag("PYTORCH_TEST_WITH_UBSAN")
+PYTORCH_CUDA_MEMCHECK = settings.env_flag("PYTORCH_CUDA_MEMCHECK")
+TEST_WITH_ASAN = settings.env_flag("PYTORCH_TEST_WITH_ASAN")
+TEST_WITH_DEV_DBG_ASAN = settings.env_flag("PYTORCH_TEST_WITH_DEV_DBG_ASAN")
+TEST_WITH_TSAN = settings.env_flag("PYTORCH_TEST_WITH_TSAN")
+TEST_WITH_UBSAN = settings.env_flag("PYTORCH_TEST_WITH_UBSAN")
 
-TEST_WITH_CROSSREF = settings.flag("PYTORCH_TEST_WITH_CROSSREF")
-TEST_WITH_AOT_EAGER = settings.flag("PYTORCH_TEST_WITH_AOT_EAGER")
-TEST_WITH_TORCHINDUCTOR = settings.flag("PYTORCH_TEST_WITH_INDUCTOR")
+TEST_WITH_CROSSREF = settings.env_flag("PYTORCH_TEST_WITH_CROSSREF")
+TEST_WITH_AOT_EAGER = settings.env_flag("PYTORCH_TEST_WITH_AOT_EAGER")
+TEST_WITH_TORCHINDUCTOR = settings.env_flag("PYTORCH_TEST_WITH_INDUCTOR")
 TEST_WITH_TORCHDYNAMO = flag_or_default(
     "PYTORCH_TEST_WITH_DYNAMO", default=TEST_WITH_TORCHINDUCTOR or TEST_WITH_AOT_EAGER
 )

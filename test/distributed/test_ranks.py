@@ -184,7 +184,7 @@ def test_debug_levels(run):
 
 def test_ranks_are_stopped_before_a_supervisor_would_kill_their_parent(run, ranked):
     ranked.Hang.rank_timeout = 300
-    with settings.using(settings.RunConfig(timeout=3)):
+    with settings.use_config(settings.RunConfig(timeout=3)):
         kind, text = run("Hang.test")
     assert kind == "error" and "Rank 1 timed out after nearly 3 s (--timeout)" in text
 

@@ -246,15 +246,16 @@ def test_a_pass_reports_what_it_checked():
     assert str(report).startswith("tanh: no findings.")
 
 
-def test_a_refused_layout_is_noted_once():
+@pytest.mark.parametrize("message", ["x must be contiguous", "x lacks the default strides"])
+def test_a_refused_layout_is_noted_once(message):
     def contiguous_only(x):
         if not x.is_contiguous():
-            raise ValueError("x must be contiguous")
+            raise ValueError(message)
         return x * 2
 
     report = check_op(contiguous_only, rows(), ref=double)
     assert list(report.not_checked) == ["some inputs with other layouts"]
-    assert "x must be contiguous" in report.not_checked["some inputs with other layouts"]
+    assert message in report.not_checked["some inputs with other layouts"]
 
 
 @pytest.mark.parametrize(

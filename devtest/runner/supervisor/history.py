@@ -56,7 +56,7 @@ class History(dict[str, FileHistory]):
     """
 
     def __init__(self) -> None:
-        self._folder = Path(settings.text(settings.CACHE_KEY) or ".devtest_cache").absolute()
+        self._folder = Path(settings.env_text(settings.CACHE_KEY) or ".devtest_cache").absolute()
 
     def __missing__(self, path: str) -> FileHistory:
         self[path] = FileHistory()

@@ -296,7 +296,7 @@ class FileJob:
 
 
 def _describe_mismatch(first: CollectionDone, second: CollectionDone) -> str | None:
-    """Say how the tests that two workers found in one file differ, if they do."""
+    """Describe how the tests that two workers found in one file differ, if they do."""
     if different := set(first.names) ^ set(second.names):
         return (
             f"Two imports of the file gave different tests, such as {min(different)}.\n"

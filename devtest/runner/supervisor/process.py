@@ -100,6 +100,6 @@ def usable_cores() -> int:
 
 def thread_limits(jobs: int) -> dict[str, str]:
     """Return the variables that limit a worker to its share of cores, unless the user set any."""
-    if jobs == 1 or any(map(settings.text, _THREAD_KEYS)):
+    if jobs == 1 or any(map(settings.env_text, _THREAD_KEYS)):
         return {}
     return dict.fromkeys(_THREAD_KEYS, str(max(1, usable_cores() // jobs)))

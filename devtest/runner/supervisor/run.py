@@ -23,7 +23,7 @@ from devtest._base.events import CUT_SHORT, INTERRUPTED, Listener
 from devtest._base.fileio import TEST_FILE, display_path, find_files
 from devtest._base.processes import ForkServer
 from devtest._base.settings import RunConfig
-from devtest.errors import BadOption, UsageError, check_ops, suggestion
+from devtest.errors import BadOption, UsageError, require_known_ops, suggestion
 from devtest.runner import protocol
 from devtest.runner.plan import RunPlan
 from devtest.runner.protocol import DeviceGroup, Phase, TestFile, WorkerFiles, WorkerSpec
@@ -93,7 +93,7 @@ def run_on_workers(
 @contextlib.contextmanager
 def start_supervisor(files: Sequence[TestFile], config: RunConfig) -> Iterator["Supervisor"]:
     """Handle signals and start the fork server, without waiting for it to import torch."""
-    if settings.text("TORCHELASTIC_RUN_ID"):
+    if settings.env_text("TORCHELASTIC_RUN_ID"):
         raise UsageError(
             "Under torchrun each process runs the tests itself. Use `torchrun test_foo.py` "
             "or `torchrun -m pytest`, without workers."
@@ -122,7 +122,7 @@ def start_supervisor(files: Sequence[TestFile], config: RunConfig) -> Iterator["
 
 
 def _worker_count(config: RunConfig) -> int:
-    if settings.flag("EXPECTTEST_ACCEPT"):  # Workers would rewrite one file at the same time.
+    if settings.env_flag("EXPECTTEST_ACCEPT"):  # Workers would rewrite one file at the same time.
         return 1
     return config.jobs if config.jobs > 0 else min(usable_cores(), _MAX_DEFAULT_JOBS)
 
@@ -194,7 +194,9 @@ class Supervisor:
                 self._save_history(jobs, is_complete=is_complete)
             # A file that failed, or that another shard has, may be the one with the operator.
             if is_complete and stats.collected and not (stats.failures or config.shard):
-                check_ops(config.ops, {op for j in jobs if j.collected for op in j.collected.ops})
+                require_known_ops(
+                    config.ops, {op for j in jobs if j.collected for op in j.collected.ops}
+                )
             return session.finish()
 
     def _make_jobs(self, session: RunSession) -> Iterator[FileJob]:

@@ -84,7 +84,7 @@ def load_operators(session: WorkerSession) -> None:
     module.__file__ = session.path
     operators = _import_operators(session.path)
     members: dict[str, object] = {"op_list": operators, "__module__": module.__name__}
-    if not settings.flag(settings.SLOW_KEY):  # It would be one skip for each operator.
+    if not settings.env_flag(settings.SLOW_KEY):  # It would be one skip for each operator.
         members["test_inductor"] = None
     suite = type("TestOps", (OpSuite,), members)
     instantiate_device_type_tests(suite, vars(module), allow_mps=True, allow_xpu=True)

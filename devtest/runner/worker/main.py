@@ -188,7 +188,7 @@ class WorkerSession:
         journal.emit(collected)
         self.phase = Phase.TESTING
         config = settings.run_config()._replace(command=spec.file.command, module=collected.module)
-        with settings.using(config):
+        with settings.use_config(config):
             backend.run_all(self._assigned_tests(backend), backend.should_stop, run)
         self.phase = Phase.EXITING
         journal.begin(Phase.EXITING, Phase.EXITING.value)
@@ -267,7 +267,7 @@ def _load_and_run(session: WorkerSession) -> None:
     spec, journal = session.spec, session.journal
     journal.begin(Phase.IMPORTING, Phase.IMPORTING.value)
     try:
-        with settings.using(spec.config):
+        with settings.use_config(spec.config):
             requested = [*spec.device_group.devices, *settings.devices_in_environment()]
             registry.try_load_plugins(requested)
             pkgutil.resolve_name(spec.file.loader)(session)
