@@ -15,16 +15,10 @@ from typing import Any
 
 import torch
 
-from devtest._base import rerun_command, settings
+from devtest._base import rerun_command, running_test, settings
 from devtest._base.events import OUTCOMES, DeviceFaultNote, ExpectationUse, Outcome, RerunNote
 from devtest._base.fileio import display_path
-from devtest._base.running_test import (
-    RunningTest,
-    SampleLog,
-    ToleranceFloor,
-    running_with,
-    sample_totals,
-)
+from devtest._base.running_test import RunningTest, SampleLog, ToleranceFloor
 from devtest._compat.unittest_api import ExcInfo, is_pytest_item, method_name
 from devtest.core import background, leaks
 from devtest.core.generation.variants import variant_behind
@@ -352,19 +346,19 @@ class ExpectationsRun:
     def _run_by_sample(self) -> None:
         general = [entry for entry in self._entries if not entry.samples]
         separate = {number for entry in self._entries for number in entry.samples}
-        totals_before = sample_totals.copy()
+        totals_before = running_test.sample_totals.copy()
         self._run_under(general, lambda number: number not in separate)
         self._used += general
-        if sample_totals == totals_before:  # The test takes no samples.
+        if running_test.sample_totals == totals_before:  # The test takes no samples.
             return
         for sample in sorted(separate):
             own = [entry for entry in self._entries if sample in entry.samples]
-            drawn_before = sample_totals["drawn"]
+            drawn_before = running_test.sample_totals["drawn"]
             if skip := next((entry for entry in own if entry.kind == SKIP), None):
                 self._outcomes["skipped"] = (skip.reason,)
             elif not faults.active_fault():
                 self._run_under(general + own, sample.__eq__)
-            if skip or sample_totals["drawn"] > drawn_before:
+            if skip or running_test.sample_totals["drawn"] > drawn_before:
                 self._used += own
 
     def _run_under(self, entries: list[Expectation], allows_sample: Callable[[int], bool]) -> None:
@@ -372,7 +366,7 @@ class ExpectationsRun:
         self._xfails = [entry for entry in entries if entry.kind == XFAIL]
         tolerances = [entry for entry in entries if entry.kind == TOLERANCE]
         loosened = _loosened(self._test, tolerances) if tolerances else contextlib.nullcontext()
-        with running_with(allows_sample=allows_sample), loosened:
+        with running_test.running_with(allows_sample=allows_sample), loosened:
             self._test._run_once(self._result, self)
 
     def _report(self) -> None:
@@ -415,7 +409,7 @@ def _loosened(test: Any, entries: list[Expectation]) -> Iterator[None]:
     previous = test.precision, test.rel_tol
     test.precision, test.rel_tol = max(test.precision, atol), max(test.rel_tol, rtol)
     try:
-        with running_with(tolerance_floor=floor):
+        with running_test.running_with(tolerance_floor=floor):
             yield
     finally:
         test.precision, test.rel_tol = previous

@@ -13,15 +13,9 @@ from devtest._base.parsing import ParseError
 from devtest.compare.tolerance import is_inexact
 from devtest.core.equality import EqualityAssertions
 from devtest.core.marks import Function
+from devtest.declarative import declared
 from devtest.declarative.case_files import MAX_DEPTH, TOO_DEEP, CaseRecord, parse_dtype
-from devtest.declarative.declared import (
-    CastError,
-    OutputChecker,
-    cast_or_skip,
-    checked_cast,
-    is_floating,
-    match_outputs,
-)
+from devtest.declarative.declared import CastError, OutputChecker
 from devtest.errors import UsageError, suggestion, with_note
 from devtest.numerics.gradient_checks import Tensors, gradients_of
 from devtest.opinfo.calls import clone_with_strides, describe_change
@@ -100,7 +94,7 @@ class Case(Mapping[str, Any]):
             tensor = self._tensor(key, dtype)
         except (ParseError, CastError) as error:
             raise UsageError(f"`{key}` is not a tensor: {error}") from None
-        if requires_grad and not is_floating(tensor):
+        if requires_grad and not declared.is_floating(tensor):
             raise SkipTest(f"`{key}` has no gradient in {tensor.dtype}")
         return tensor.to(self.device).requires_grad_(requires_grad)
 
@@ -176,10 +170,10 @@ class Case(Mapping[str, Any]):
         if dtype is None and numbers.size and all(type(x) is bool for x in numbers.ravel()):
             dtype = torch.bool
         if dtype is None and (key in self._indices or _INDEX_KEY.fullmatch(key)):
-            return checked_cast(numbers, torch.int64)
+            return declared.checked_cast(numbers, torch.int64)
         if dtype in (None, self.dtype):
-            return cast_or_skip(numbers, self.dtype, f"`{key}`")
-        return checked_cast(numbers, dtype)
+            return declared.cast_or_skip(numbers, self.dtype, f"`{key}`")
+        return declared.checked_cast(numbers, dtype)
 
 
 class _CaseCheck:
@@ -207,7 +201,7 @@ class _CaseCheck:
         self._outputs = {key: case.tensor(key) for key in output_keys}
         self._gradients: dict[int, torch.Tensor] = {}
         self._cotangent = None
-        if gradient_keys and any(map(is_floating, self._arguments)):
+        if gradient_keys and any(map(declared.is_floating, self._arguments)):
             self._gradients = {self._position_of(key): case.tensor(key) for key in gradient_keys}
             self._cotangent = case.tensor(_COTANGENT) if has_cotangent else None
         elif gradient_keys and is_inexact(case.dtype):
@@ -222,7 +216,7 @@ class _CaseCheck:
     def filled_argument(self, fill: Any) -> torch.Tensor:
         """Return a tensor that has the shape of the first output, and ``fill`` in every element."""
         try:
-            value = cast_or_skip(_parse_numbers(fill), self._case.dtype, "`fill`")
+            value = declared.cast_or_skip(_parse_numbers(fill), self._case.dtype, "`fill`")
         except ParseError:
             raise UsageError(
                 f"`fill` is {fill!r:.40}, but must be a number. To use a key, pass case[key]."
@@ -245,7 +239,7 @@ class _CaseCheck:
             result = given[0]
         if in_place and not any(first is given[0] for first in tensor_leaves(result)[:1]):
             raise AssertionError(f"The result of {variant} is not its first argument.")
-        outputs, _ = match_outputs(result, self._names)
+        outputs, _ = declared.match_outputs(result, self._names)
         for key, expected in self._outputs.items():
             if (name := _output_name(key)) not in outputs:
                 raise AssertionError(f"The result {where} has no output for `{key}`.")
@@ -276,7 +270,9 @@ class _CaseCheck:
 
     def _position_of(self, key: str) -> int:
         """Return the position of the argument whose expected gradient is under ``key``."""
-        floating = {self._keys[i]: i for i, x in enumerate(self._arguments) if is_floating(x)}
+        floating = {
+            self._keys[i]: i for i, x in enumerate(self._arguments) if declared.is_floating(x)
+        }
         if key in (_GRADIENT, _OUTPUT):
             return min(floating.values())
         if (name := key.removeprefix(f"{_GRADIENT}_")) not in floating:

@@ -21,14 +21,7 @@ from devtest.compare.tolerance import default_tolerance, is_inexact
 from devtest.core.equality import EqualityAssertions
 from devtest.core.marks import Function
 from devtest.errors import UsageError, UsageWarning, suggestion
-from devtest.opinfo.calls import (
-    CompileProbe,
-    bind_arguments,
-    call_exported,
-    clone_with_strides,
-    find_operator,
-    has_parameter,
-)
+from devtest.opinfo import calls
 from devtest.tensors import dtype_sets
 from devtest.tensors.dtype_sets import DTYPES_BY_NAME, dtype_name
 from devtest.tensors.tree import map_leaves, tensor_leaves
@@ -214,7 +207,7 @@ class DeclaredCall:
         if not isinstance(test.attrs, Mapping | None):
             raise UsageError(f"`attrs` must be a dict by name, but is {test.attrs!r:.60}.")
         self.attrs = map_leaves(_as_attribute, dict(test.attrs or {}))
-        self.op = find_operator(op_type, self.attrs)
+        self.op = calls.find_operator(op_type, self.attrs)
         self.dtype = dtype
         if isinstance(op_type, str) and isinstance(name := self.attrs.get("dtype"), str):
             self.attrs["dtype"] = getattr(torch, name, name)
@@ -244,11 +237,11 @@ class DeclaredCall:
         attrs = _copy_to(self.attrs, device)
         default_device: Any = contextlib.nullcontext()
         if not tensor_leaves((inputs, attrs)) and "device" not in attrs:
-            if has_parameter(self.op, "device"):
+            if calls.has_parameter(self.op, "device"):
                 attrs["device"] = torch.device(device)
             elif device != "cpu":
                 default_device = torch.device(device)
-        args, kwargs = bind_arguments(self.op, self.inputs.grouped(inputs), attrs)
+        args, kwargs = calls.bind_arguments(self.op, self.inputs.grouped(inputs), attrs)
         with default_device:
             return _run_in_mode(mode, self.op, args, kwargs)
 
@@ -281,8 +274,8 @@ def _run_in_mode(mode: str, op: Function, args: list[Any], kwargs: dict[str, Any
     if mode == "eager":
         return op(*args, **kwargs)
     if mode == "export":
-        return call_exported(op, *args, **kwargs)
-    compiler = CompileProbe("aot_eager" if mode == "compile" else mode)
+        return calls.call_exported(op, *args, **kwargs)
+    compiler = calls.CompileProbe("aot_eager" if mode == "compile" else mode)
     result = compiler.call(op, *args, **kwargs)
     if not compiler.has_run_a_graph:
         message = "No compiled graph ran: the compiler is off, or had nothing to compile."
@@ -329,4 +322,6 @@ def _as_attribute(value: Any) -> Any:
 
 def _copy_to(tree: Any, device: str) -> Any:
     """Move every tensor to ``device`` as a new copy, since the operator may write to it."""
-    return map_leaves(lambda x: clone_with_strides(x).to(device) if torch.is_tensor(x) else x, tree)
+    return map_leaves(
+        lambda x: calls.clone_with_strides(x).to(device) if torch.is_tensor(x) else x, tree
+    )

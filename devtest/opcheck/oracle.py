@@ -14,12 +14,8 @@ import torch
 
 from devtest.compare.host import Array
 from devtest.compare.tolerance import is_inexact
-from devtest.numerics.error_models import (
-    KernelTolerance,
-    describe_mismatches,
-    relative_tolerance,
-    root_mean_square,
-)
+from devtest.numerics import error_models
+from devtest.numerics.error_models import KernelTolerance
 from devtest.opcheck.call import OpCall, TensorArg, real_parts, to_64_bits
 from devtest.opcheck.operator import ExpectedOutputs, OpUnderTest, as_array, numpy_arguments
 from devtest.opcheck.properties import find_violation
@@ -69,7 +65,7 @@ class Oracle:
                 return f"{self._names[index] if self._names else f'Output {index}'} {problem}"
         if op.verify and call.is_finite():
             self.has_compared |= any(output.numel() for output in outputs)
-            rtol = max(relative_tolerance(y.dtype, tolerance.terms) for y in outputs)
+            rtol = max(error_models.relative_tolerance(y.dtype, tolerance.terms) for y in outputs)
             arguments, arrays = numpy_arguments(call), list(map(as_array, outputs))
             return find_violation(op.verify, arrays, arguments, max(rtol, tolerance.rtol))
         return None
@@ -90,7 +86,7 @@ class Oracle:
         else:
             wrong = self._wrong_integers(index, actual, expected)
         if wrong.any():
-            return f"is wrong. {describe_mismatches(actual, expected, wrong)}"
+            return f"is wrong. {error_models.describe_mismatches(actual, expected, wrong)}"
         # These two bugs are too small for any tolerance, but have a recognisable pattern.
         if actual.dtype.kind == expected.dtype.kind == "f":
             checks_zero_signs = self._tolerance.checks_zero_signs
@@ -137,7 +133,7 @@ class Oracle:
             may_overflow = np.abs(expected) > largest / tolerance.headroom(dtype)
             compared &= ~(overflows & may_overflow & ((actual * expected).real > 0))
         if not self._call.inexact_slots():
-            self._promotion_rtol = relative_tolerance(dtype, 0)
+            self._promotion_rtol = error_models.relative_tolerance(dtype, 0)
         if not self._special.requires_finite(expected):
             compared &= np.isfinite(actual)
         self.has_compared |= bool(compared.any())
@@ -271,7 +267,7 @@ def _typical_change(changes: Array) -> float:
     finite = changes[np.isfinite(changes)]
     if not finite.size:
         return 0.0
-    return min(root_mean_square(finite), 4 * float(np.median(finite)))
+    return min(error_models.root_mean_square(finite), 4 * float(np.median(finite)))
 
 
 def _is_truncated(actual: Array, expected: Array, dtype: torch.dtype) -> bool:

@@ -25,13 +25,9 @@ from devtest.opcheck.findings import CheckKind, OpCheckError, Report
 from devtest.opcheck.inputs.derived import Variation
 from devtest.opcheck.operator import OpUnderTest
 from devtest.opcheck.search import SearchConfig, run_search
+from devtest.opinfo import families
 from devtest.opinfo.dtype_support import PROBED_DTYPES
-from devtest.opinfo.families import (
-    BinaryUfuncInfo,
-    UnaryUfuncInfo,
-    sample_inputs_elementwise_binary,
-    sample_inputs_elementwise_unary,
-)
+from devtest.opinfo.families import BinaryUfuncInfo, UnaryUfuncInfo
 from devtest.opinfo.info import OpInfo
 from devtest.opinfo.ops_decorator import OpDTypes, OpsAxis, ops, preferred_dtype
 from devtest.opinfo.sample_input import SampleInput
@@ -63,9 +59,9 @@ def _takes_tensors(op: OpInfo, device: str, dtype: _Dtype) -> bool:
 def _takes_arguments(op: OpInfo, device: str, dtype: _Dtype) -> bool:
     # The default samples of an elementwise operator hold nothing but its operands.
     generator = getattr(op.sample_inputs_func, "__wrapped__", None)
-    if isinstance(op, UnaryUfuncInfo) and generator is sample_inputs_elementwise_unary:
+    if isinstance(op, UnaryUfuncInfo) and generator is families.sample_inputs_elementwise_unary:
         return False
-    if isinstance(op, BinaryUfuncInfo) and generator is sample_inputs_elementwise_binary:
+    if isinstance(op, BinaryUfuncInfo) and generator is families.sample_inputs_elementwise_binary:
         has_keywords = op.sample_kwargs is not BinaryUfuncInfo.sample_kwargs
         return has_keywords or bool(dtype and dtype.is_floating_point)  # Its dtypes can be mixed.
     return _has_checkable_result(op, device, dtype)

@@ -9,23 +9,9 @@ from typing import Any
 
 import torch
 
-from devtest.core.generation import (
-    Axis,
-    NothingToRun,
-    ParamSet,
-    Template,
-    require_device,
-    translate_decorator,
-)
-from devtest.core.marks import (
-    Decorate,
-    Decorator,
-    Function,
-    Mark,
-    MarkContext,
-    decorator_factory,
-    marks_of,
-)
+from devtest.core import generation, marks
+from devtest.core.generation import Axis, NothingToRun, ParamSet, Template
+from devtest.core.marks import Decorate, Decorator, Function, Mark, MarkContext
 from devtest.errors import UsageError
 from devtest.opinfo.dtype_support import KernelProbe
 from devtest.opinfo.skips import SkipOpsMark, rule_arguments, warn_of_misspelled_rules
@@ -64,7 +50,7 @@ _PREFERRED = (
 )
 
 
-@decorator_factory
+@marks.decorator_factory
 def ops(
     op_list: Iterable[Any],
     *,
@@ -128,7 +114,7 @@ class OpsAxis(Axis):
     """Set by ``OpSuite``: whether a check applies to an operator, device type and dtype."""
 
     def param_sets(self, template: Template) -> Sequence[ParamSet]:
-        device_type = require_device(template, "@ops")
+        device_type = generation.require_device(template, "@ops")
         param_sets: list[ParamSet] = []
         left_out = []
         for op in self.operators:
@@ -155,7 +141,7 @@ class OpsAxis(Axis):
         classes = {getattr(v, "template_name", k) for k, v in scope.items() if isinstance(v, type)}
         for op in self.operators:
             warn_of_misspelled_rules(op, class_name, tests, classes)
-        for mark in marks_of(tests[test_name]):
+        for mark in marks.marks_of(tests[test_name]):
             if isinstance(mark, SkipOpsMark):
                 names = {op.full_name for op in self.operators}
                 mark.warn_of_typos(f"{class_name}.{test_name}", names)
@@ -185,7 +171,7 @@ class _OperatorDecorators(Mark):
         is_unverified = hasattr(op, "has_verified_dtypes") and not op.has_verified_dtypes(device)
         if is_unverified and dtype in op.supported_dtypes(device):
             yield functools.partial(_skip_if_no_kernel, op, device, dtype)
-        yield from map(translate_decorator, op.get_decorators(*rule_arguments(context)))
+        yield from map(generation.translate_decorator, op.get_decorators(*rule_arguments(context)))
 
 
 _OPERATOR_DECORATORS = _OperatorDecorators()

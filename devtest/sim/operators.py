@@ -10,16 +10,8 @@ import torch.distributed as dist
 from torch import _C, Tensor
 from torch._ops import OpOverload
 
-from devtest.sim import memory
-from devtest.sim.dispatch import (
-    CPU_KEYS,
-    NAME,
-    current,
-    hidden_from_modes,
-    index_of,
-    key_set,
-    uncompiled,
-)
+from devtest.sim import dispatch, memory
+from devtest.sim.dispatch import CPU_KEYS, NAME, hidden_from_modes
 from devtest.sim.launch import Function, device_assert, kernel_for, traits_of
 from devtest.sim.memory import HOST
 from devtest.tensors.tree import leaves, map_leaves
@@ -96,8 +88,10 @@ def _special_kernels() -> dict[OpOverload, Function]:
         aten.set_.source_Storage: _view(aten.set_.source_Storage),
         aten.set_.source_Storage_storage_offset: hidden_from_modes(_set_storage),
         # False keeps nn.TransformerEncoder off its fast path, which needs nested tensors.
-        aten._nested_tensor_from_mask_left_aligned.default: uncompiled(lambda tensor, mask: False),
-        aten.record_stream.default: uncompiled(lambda tensor, stream: None),
+        aten._nested_tensor_from_mask_left_aligned.default: dispatch.uncompiled(
+            lambda tensor, mask: False
+        ),
+        aten.record_stream.default: dispatch.uncompiled(lambda tensor, stream: None),
     }
 
 
@@ -138,7 +132,7 @@ def _set_storage(tensor: Tensor, storage: Any, *geometry: Any) -> Tensor:
     return tensor
 
 
-@uncompiled
+@dispatch.uncompiled
 def _raise_unsupported_layout(op: OpOverload, *args: Any, **kwargs: Any) -> None:
     raise memory.unsupported_layout_error(op)
 
@@ -164,11 +158,11 @@ def follow_current_device() -> None:
         _register(op, functools.partial(_to, op), "CPU", "AutogradCPU", _KEY, _AUTOGRAD_KEY)
 
 
-@uncompiled
+@dispatch.uncompiled
 def _to(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
     def with_index(value: Any) -> Any:
         is_bare = isinstance(value, torch.device) and value == torch.device(NAME)
-        return torch.device(NAME, current.index) if is_bare else value
+        return torch.device(NAME, dispatch.current.index) if is_bare else value
 
     with _C.DisableTorchFunction():
         named = {name: with_index(value) for name, value in kwargs.items()}
@@ -195,7 +189,7 @@ def _to_copy(
     _synchronize_for_copy(source.device, device, non_blocking)
     if device.type != NAME:
         return aten._to_copy.default(_on_cpu(source), device=device, **options)  # type: ignore[no-any-return]
-    index = index_of(device)
+    index = dispatch.index_of(device)
     return memory.on_device(aten._to_copy.default(_on_cpu(source), device=HOST, **options), index)
 
 
@@ -209,7 +203,7 @@ def _on_cpu(tensor: Tensor) -> Tensor:
     return memory.on_host(tensor) if tensor.device.type == NAME else tensor
 
 
-@uncompiled
+@dispatch.uncompiled
 def _can_swap_data(tensor: Tensor, other: Tensor) -> bool:
     """Let ``module.to("sim")`` keep its parameter objects, which an optimizer may hold."""
     with _C.DisableTorchFunction():
@@ -233,7 +227,7 @@ def _is_pinned(tensor: Tensor, device: torch.device | None = None) -> bool:
 # The last result is a workspace. It is empty, since autograd does not use the fused backward here.
 
 
-@uncompiled
+@dispatch.uncompiled
 def _lstm(
     from_input: Tensor,
     from_hidden: Tensor,
@@ -247,7 +241,7 @@ def _lstm(
     return output_gate.sigmoid() * cell.tanh(), cell, cell.new_empty(0)
 
 
-@uncompiled
+@dispatch.uncompiled
 def _gru(
     from_input: Tensor,
     from_hidden: Tensor,
@@ -268,7 +262,7 @@ def _add_bias(gates: Tensor, bias: Tensor | None) -> Tensor:
 # torch.autocast("sim"), which casts the same operators as CUDA's autocast, in the same way
 
 _AUTOCAST_KEY = "AutocastPrivateUse1"
-_AUTOCAST_KEY_SET = key_set(_AUTOCAST_KEY)
+_AUTOCAST_KEY_SET = dispatch.key_set(_AUTOCAST_KEY)
 
 # An operator runs in low precision if its name contains one of these, or is in _LOWER_PRECISION.
 _LOWER_SUBSTRINGS = ("conv", "mm", "mv", "matmul", "_cell", "attention")
@@ -289,7 +283,7 @@ def _install_autocast() -> None:
         _register(op, functools.partial(_autocast, op), _AUTOCAST_KEY)
 
 
-@uncompiled
+@dispatch.uncompiled
 def _autocast(op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
     name = op.overloadpacket.__name__
     if name == "binary_cross_entropy":

@@ -21,14 +21,8 @@ from devtest._base.introspection import own_members
 from devtest._base.settings import RunConfig
 from devtest._compat import unittest_api
 from devtest.core.accounting import is_placeholder, is_test_case_class
-from devtest.core.generation import Axis
-from devtest.core.generation.variants import (
-    GeneratedClass,
-    Variant,
-    dtypes_in,
-    generated_device_type,
-    variant_of,
-)
+from devtest.core.generation import Axis, variants
+from devtest.core.generation.variants import GeneratedClass, Variant
 from devtest.core.marks import Misuse, class_marks, device_type_of, marks_of
 from devtest.core.result_proxy import expectations_for, find_skip
 from devtest.core.testcase import TestCase
@@ -152,10 +146,10 @@ class TestFilter:
     def allows(self, cls: type, name: str) -> bool:
         """Return whether to run a test, without building its method."""
         if self.dtypes or self.ops or self.needs_op:
-            variant = variant_of(cls, name)
+            variant = variants.variant_of(cls, name)
             if not (self._allows_arguments(variant) if variant else _is_misused(cls, name)):
                 return False
-        if self.devices and generated_device_type(cls, name) not in (None, *self.devices):
+        if self.devices and variants.generated_device_type(cls, name) not in (None, *self.devices):
             return False
         return self._allows_name(f"{cls.__module__}.{cls.__qualname__}.{name}")
 
@@ -241,9 +235,9 @@ def names_by_class(items: Iterable[TestItem]) -> list[list[str]]:
 
 def device_type_for(cls: type, name: str) -> str | None:
     """Return the device type that a test was generated for, or that its class or arguments name."""
-    if device_type := generated_device_type(cls, name):
+    if device_type := variants.generated_device_type(cls, name):
         return device_type
-    variant = variant_of(cls, name)
+    variant = variants.variant_of(cls, name)
     return device_type_of(cls, variant.arguments if variant else {})
 
 
@@ -253,7 +247,7 @@ def load_expectations(items: Iterable[TestItem]) -> None:
     Doing so before the tests start makes a bad file one error, and not one for each test.
     """
     ours = (item for item in items if issubclass(item.cls, TestCase))
-    generated = {(item.cls, generated_device_type(item.cls, item.method)) for item in ours}
+    generated = {(item.cls, variants.generated_device_type(item.cls, item.method)) for item in ours}
     devices = {device or device_type_of(cls, {}) for cls, device in generated}
     for device in filter(None, devices):
         expectation_tables(device)
@@ -266,7 +260,7 @@ def names_of_tests(cls: type) -> list[str]:
         name
         for name in dir(cls)
         if name.startswith("test")
-        and ((is_lazy and variant_of(cls, name)) or callable(getattr(cls, name)))
+        and ((is_lazy and variants.variant_of(cls, name)) or callable(getattr(cls, name)))
     ]
     return names or (["runTest"] if hasattr(cls, "runTest") else [])
 
@@ -292,7 +286,7 @@ def _resolve(classes: dict[str, type], name: str) -> list[tuple[str, list[str]]]
 
 
 def _tests_named(cls: type, name: str) -> list[str]:
-    if variant_of(cls, name):
+    if variants.variant_of(cls, name):
         return [name]
     tests = names_of_tests(cls)
     named = [test for test in tests if not name or name in (test, source_name(cls, test))]
@@ -303,7 +297,7 @@ def _tests_named(cls: type, name: str) -> list[str]:
 
 def source_name(cls: type, name: str) -> str:
     """Return the name of a test's template, or its own if it has none."""
-    variant = variant_of(cls, name)
+    variant = variants.variant_of(cls, name)
     return variant.template.test_name if variant else name
 
 
@@ -348,18 +342,18 @@ def params_of(item: TestItem) -> TestParams:
     """Return the device type, dtype and operator that a test was generated for."""
     if not issubclass(item.cls, TestCase):  # No expectation could apply to it.
         return TestParams()
-    variant = variant_of(item.cls, item.method)
+    variant = variants.variant_of(item.cls, item.method)
     if variant is None:
         return TestParams(device_type_of(item.cls, {}) or "")
     arguments = variant.arguments
-    dtypes = (dtype_name(d) for d in dtypes_in(arguments) if isinstance(d, torch.dtype))
+    dtypes = (dtype_name(d) for d in variants.dtypes_in(arguments) if isinstance(d, torch.dtype))
     device = variant.template.device_type or device_type_of(item.cls, arguments)
     op = getattr(arguments.get("op"), "full_name", "")
     return TestParams(device or "", ",".join(dtypes), str(op))
 
 
 def describe(file: str, item: TestItem) -> TestDescription:
-    variant = variant_of(item.cls, item.method)
+    variant = variants.variant_of(item.cls, item.method)
     function = variant.template.function if variant else getattr(item.cls, item.method, None)
     code = getattr(inspect.unwrap(function), "__code__", None) if function else None
     location = f"{display_path(code.co_filename)}:{code.co_firstlineno}" if code else file
@@ -374,7 +368,7 @@ def describe(file: str, item: TestItem) -> TestDescription:
 
 def _known_outcome(item: TestItem) -> tuple[Outcome | None, str]:
     """Return the outcome that decorators and expectations predict, if any, and its reason."""
-    cls, variant = item.cls, variant_of(item.cls, item.method)
+    cls, variant = item.cls, variants.variant_of(item.cls, item.method)
     method = getattr(cls, item.method, None)
     marks = [m for o in variant.param_sets for m in o.marks] if variant else marks_of(method)
     for mark in (*marks, *(() if variant else class_marks(cls))):

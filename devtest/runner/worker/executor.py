@@ -14,19 +14,8 @@ from contextlib import AbstractContextManager
 from time import perf_counter
 from typing import Any, Protocol
 
-from devtest._base import rerun_command, settings
-from devtest._base.events import (
-    Event,
-    ExpectationUse,
-    FailureInfo,
-    Outcome,
-    OutputCaptured,
-    SessionError,
-    TestDescription,
-    TestFinished,
-    TestParams,
-    worst_outcome,
-)
+from devtest._base import events, rerun_command, settings
+from devtest._base.events import Event, FailureInfo, Outcome, SessionError, TestFinished
 from devtest._compat import unittest_api
 from devtest.core import background
 from devtest.core.global_state import set_rng_seed
@@ -75,7 +64,7 @@ class Backend(abc.ABC):
         """Return whether this process must run no more tests."""
 
     @abc.abstractmethod
-    def describe(self, name: str) -> TestDescription:
+    def describe(self, name: str) -> events.TestDescription:
         """Return what is known of a test without running it."""
 
     @abc.abstractmethod
@@ -87,7 +76,7 @@ class ExecutionListener(Protocol):
     """Receives the events of the tests, and is told of each step in case that step crashes."""
 
     def run_step(
-        self, phase: Phase, name: str, params: TestParams, step: Callable[[], object]
+        self, phase: Phase, name: str, params: events.TestParams, step: Callable[[], object]
     ) -> None:
         """Call ``step``, which is a test or a fixture."""
 
@@ -144,7 +133,7 @@ class UnittestBackend(Backend):
             return False
         return bool(self.result.shouldStop or faults.active_fault())
 
-    def describe(self, name: str) -> TestDescription:
+    def describe(self, name: str) -> events.TestDescription:
         return describe(self._path, self._items[name])
 
     def is_serial(self, name: str) -> bool:
@@ -235,9 +224,9 @@ class UnittestBackend(Backend):
                     verdict = "not_run", f"{name} failed"
                     self._report_error(name, sys.exc_info())
 
-        self._listener.run_step(phase, name, TestParams(), step)
+        self._listener.run_step(phase, name, events.TestParams(), step)
         if output := self._listener.take_output():
-            self._listener.emit(OutputCaptured(self._path, output))
+            self._listener.emit(events.OutputCaptured(self._path, output))
         return verdict
 
     def _report_error(self, name: str, info: Any) -> None:
@@ -257,14 +246,14 @@ class ResultCollector(unittest.TestResult):
         super().__init__()
         self._verdict: Verdict | None = None
         self._failures: list[FailureInfo] = []
-        self._expectations: tuple[ExpectationUse, ...] = ()
+        self._expectations: tuple[events.ExpectationUse, ...] = ()
         self._explanation = ""
 
-    def note_expectations(self, uses: tuple[ExpectationUse, ...], explanation: str) -> None:
+    def note_expectations(self, uses: tuple[events.ExpectationUse, ...], explanation: str) -> None:
         """Record which expectations applied to the test, and how they changed its outcome."""
         self._expectations, self._explanation = uses, explanation
 
-    def take_expectations(self) -> tuple[ExpectationUse, ...]:
+    def take_expectations(self) -> tuple[events.ExpectationUse, ...]:
         uses, self._expectations, self._explanation = self._expectations, (), ""
         return uses
 
@@ -276,7 +265,7 @@ class ResultCollector(unittest.TestResult):
                 return *verdict, ()
             return "error", "", (FailureInfo.from_message(_NO_OUTCOME, "UsageError"),)
         failures, self._failures = tuple(self._failures), []
-        if outcome := worst_outcome(failures):
+        if outcome := events.worst_outcome(failures):
             return outcome, "", failures
         return *(verdict or ("skipped", failures[0].message)), failures
 
