@@ -2,7 +2,7 @@
 
 import contextlib
 import difflib
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 
 class UsageError(Exception):
@@ -32,6 +32,12 @@ def suggestion(name: str, known: Iterable[str]) -> str:
     """Return ``" Did you mean 'cuda'?"`` for the nearest known name, or ``""`` if none is near."""
     nearest = difflib.get_close_matches(name, list(known), n=1)
     return f" Did you mean {nearest[0]!r}?" if nearest else ""
+
+
+def join_first(items: Sequence[object], limit: int = 10) -> str:
+    """Return a list for a message, such as ``"a, b and 7 more"`` with a limit of 2."""
+    shown, hidden = ", ".join(map(str, items[:limit])), len(items) - limit
+    return f"{shown} and {hidden:,} more" if hidden > 0 else shown
 
 
 def require_known_ops(requested: Iterable[str], known: Collection[str]) -> None:

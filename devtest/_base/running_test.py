@@ -25,12 +25,13 @@ sample_totals: Counter[str] = Counter()
 """Over the whole process: how many samples were "drawn", and how many requests were "unmet"."""
 
 
-class ToleranceFloor(NamedTuple):
-    """The tolerance that an expectations file allows in every floating-point comparison."""
+class ToleranceOverride(NamedTuple):
+    """A lower bound on a test's tolerances, for one torch dtype or for every inexact one."""
 
     rtol: float
     atol: float
     origin: str
+    dtype: Any = None
 
 
 @dataclasses.dataclass(slots=True, eq=False)
@@ -40,7 +41,8 @@ class RunningTest:
     current: ClassVar["RunningTest"]
 
     samples: "SampleLog | None" = None
-    tolerance_floor: ToleranceFloor | None = None
+    tolerance_floor: ToleranceOverride | None = None
+    """The tolerance that an expectations file allows in every floating-point comparison."""
     allows_sample: Callable[[int], bool] | None = None
     """Chooses by index the samples that the test gets. None allows all."""
     ignores_leaks: bool = False

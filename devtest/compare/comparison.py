@@ -3,11 +3,11 @@
 import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
-from devtest._base.running_test import RunningTest
+from devtest._base.running_test import RunningTest, ToleranceOverride
 from devtest._compat.torch_ops import (
     dispatch_mode_depth,
     exclude_from_compile,
@@ -22,15 +22,6 @@ from devtest.compare.tolerance import NanRule, Tolerance, default_tolerance, is_
 Handler = Callable[["Comparison", Any, Any, LeafPath], None]
 
 MAX_REPORTED = 10
-
-
-class ToleranceOverride(NamedTuple):
-    """A lower bound on a test's tolerances, for one dtype or for every inexact one."""
-
-    rtol: float
-    atol: float
-    origin: str
-    dtype: torch.dtype | None = None
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
@@ -68,7 +59,7 @@ class CompareOptions:
             found = self._tolerances[key] = self._with_overrides(*key)
         floor = RunningTest.current.tolerance_floor
         if floor and self.uses_tolerance_floor and (is_inexact(first) or is_inexact(second)):
-            rtol, atol, origin = floor
+            rtol, atol, origin, _ = floor
             if rtol >= found.rtol or atol >= found.atol:
                 return Tolerance(max(rtol, found.rtol), max(atol, found.atol), origin)
         return found

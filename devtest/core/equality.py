@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from devtest.compare.comparison import CompareOptions, ToleranceOverride, compare
+from devtest._base.running_test import ToleranceOverride
+from devtest.compare.comparison import CompareOptions, compare
 from devtest.compare.handlers import BY_VALUE
 from devtest.compare.legacy import legacy_compare_scalars, legacy_compare_tensors
 from devtest.compare.objects import short_repr

@@ -18,7 +18,7 @@ import torch
 from devtest._base import rerun_command, running_test, settings
 from devtest._base.events import OUTCOMES, DeviceFaultNote, ExpectationUse, Outcome, RerunNote
 from devtest._base.fileio import display_path
-from devtest._base.running_test import RunningTest, SampleLog, ToleranceFloor
+from devtest._base.running_test import RunningTest, SampleLog, ToleranceOverride
 from devtest._compat.unittest_api import ExcInfo, is_pytest_item, method_name
 from devtest.core import background, leaks
 from devtest.core.generation.variants import variant_behind
@@ -404,7 +404,7 @@ class ExpectationsRun:
 def _loosened(test: Any, entries: list[Expectation]) -> Iterator[None]:
     """Apply the loosest of the tolerance entries to every comparison that the test makes."""
     rtol, atol = (max(entry.fields.get(key, 0) for entry in entries) for key in ("rtol", "atol"))
-    floor = ToleranceFloor(rtol, atol, f"{entries[0].path} ({entries[0].reason})")
+    floor = ToleranceOverride(rtol, atol, f"{entries[0].path} ({entries[0].reason})")
     # Helpers that make their own comparisons read these two attributes.
     previous = test.precision, test.rel_tol
     test.precision, test.rel_tol = max(test.precision, atol), max(test.rel_tol, rtol)

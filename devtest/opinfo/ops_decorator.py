@@ -12,12 +12,10 @@ import torch
 from devtest.core import generation, marks
 from devtest.core.generation import Axis, NothingToRun, ParamSet, Template
 from devtest.core.marks import Decorate, Decorator, Function, Mark, MarkContext
-from devtest.errors import UsageError
+from devtest.errors import UsageError, join_first
 from devtest.opinfo.dtype_support import KernelProbe
 from devtest.opinfo.skips import SkipOpsMark, rule_arguments, warn_of_misspelled_rules
 from devtest.tensors.dtype_sets import checked_dtypes, get_all_dtypes
-
-_MAX_NAMES_SHOWN = 10
 
 
 class OpDTypes(enum.Enum):
@@ -155,10 +153,7 @@ class OpsAxis(Axis):
 
 def _no_dtype_reason(names: list[str], device_type: str) -> str:
     subject = "1 operator has" if len(names) == 1 else f"{len(names)} operators have"
-    listed = ", ".join(names[:_MAX_NAMES_SHOWN])
-    if len(names) > _MAX_NAMES_SHOWN:
-        listed += f" and {len(names) - _MAX_NAMES_SHOWN} more"
-    return f"{subject} no dtype that this test asks for on {device_type}: {listed}"
+    return f"{subject} no dtype that this test asks for on {device_type}: {join_first(names)}"
 
 
 class _OperatorDecorators(Mark):

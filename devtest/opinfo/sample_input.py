@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 import torch
 
-from devtest.errors import UsageError
+from devtest.errors import UsageError, join_first
 from devtest.tensors.creation import noncontiguous_like
 from devtest.tensors.dtype_sets import dtype_name, to_numpy
 from devtest.tensors.tree import map_leaves
@@ -168,19 +168,16 @@ def _describe(value: object) -> str:
     if isinstance(value, np.ndarray):
         return f"{value.dtype} array {value.shape}"
     if isinstance(value, dict):
-        items = _join_first([f"{key!r}: {_describe(item)}" for key, item in value.items()])
+        items = join_first(
+            [f"{key!r}: {_describe(item)}" for key, item in value.items()], _ITEMS_SHOWN
+        )
         return "{" + items + "}"
     if isinstance(value, list | tuple):
-        items = _join_first([_describe(item) for item in value])
+        items = join_first([_describe(item) for item in value], _ITEMS_SHOWN)
         if isinstance(value, list):
             return f"[{items}]"
         return f"({items},)" if len(value) == 1 else f"({items})"
     return " ".join(reprlib.repr(value).splitlines())
-
-
-def _join_first(items: list[str]) -> str:
-    hidden = len(items) - _ITEMS_SHOWN
-    return ", ".join(items[:_ITEMS_SHOWN]) + (f", and {hidden} more" if hidden > 0 else "")
 
 
 def _describe_tensor(tensor: torch.Tensor) -> str:

@@ -18,13 +18,13 @@ from devtest._base import events
 from devtest._base.events import Event, FailureInfo, RunFinished, RunStarted, TestFinished
 from devtest._base.fileio import WriteError
 from devtest._base.settings import RunConfig
+from devtest.errors import join_first
 from devtest.report.console import Console, TerminalConsole
 from devtest.report.files import JUNIT, PAGE, ReportFile, check_files
 from devtest.report.markup import render_html, render_junit, results_in
 from devtest.report.reader import TIMINGS, read_events, render_timings
 from devtest.report.stats import RunStats
 
-_MAX_NAMES_SHOWN = 5
 _NEVER_REPORTED = FailureInfo.from_message("It was collected, but never reported.")
 
 _Renderer = Callable[[list[Event], RunStarted, RunFinished], bytes]
@@ -293,29 +293,24 @@ class StreamMerger:
         if len(plans) > 1 or 0 < len(shards) < len(self._starts):
             paths = [*plans.values(), *(path for path, start in self._starts if not start.shards)]
             yield (
-                f"{_abridge(list(map(str, paths)))} are not shards of one run. "
+                f"{join_first(paths)} are not shards of one run. "
                 "Each needs the same files, filters, seed, timings and count."
             )
             return
         seen = Counter(start.shard for start in shards)
         count = shards[0].shards if shards else 0
         if missing := [f"{n}/{count}" for n in range(1, count + 1) if n not in seen]:
-            yield f"Missing shard: {_abridge(missing)}."
+            yield f"Missing shard: {join_first(missing)}."
         if doubled := [f"{n}/{count}" for n in sorted(seen) if seen[n] > 1]:
-            yield f"Doubled shard: {_abridge(doubled)}."
+            yield f"Doubled shard: {join_first(doubled)}."
         elif self._duplicates:
-            yield f"Reported twice: {_abridge(self._duplicates)}."
+            yield f"Reported twice: {join_first(self._duplicates)}."
         for file, numberings in self._numberings.items():
             if message := events.case_order_mismatch(numberings):
                 yield f"{file}: {message}"
         incomplete = {file for (file, _, total), found in self._collected.items() if found < total}
         if incomplete and not (missing or self._stop_reason):
             yield (
-                f"The shards did not find the same tests in {_abridge(sorted(incomplete))}, so "
+                f"The shards did not find the same tests in {join_first(sorted(incomplete))}, so "
                 "some were never run. Give each shard the same code, devices and variables."
             )
-
-
-def _abridge(names: Sequence[str]) -> str:
-    shown, hidden = ", ".join(names[:_MAX_NAMES_SHOWN]), len(names) - _MAX_NAMES_SHOWN
-    return f"{shown} and {hidden} more" if hidden > 0 else shown

@@ -11,6 +11,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
+import numpy as np
+
 from devtest._base import settings
 from devtest.errors import UsageError
 
@@ -42,15 +44,13 @@ def TemporaryFileName(*args: Any, delete: bool = True, **kwargs: Any) -> Iterato
             Path(name).unlink(missing_ok=True)
 
 
-@contextlib.contextmanager
-def TemporaryDirectoryName(suffix: str | None = None) -> Iterator[str]:
-    """Create a directory for the length of a ``with`` block, and yield its path.
+def TemporaryDirectoryName(suffix: str | None = None) -> contextlib.AbstractContextManager[str]:
+    """Create a directory for the length of a ``with`` block, which gets its path.
 
     Args:
         suffix: The end of the directory's name.
     """
-    with tempfile.TemporaryDirectory(suffix) as name:
-        yield name
+    return tempfile.TemporaryDirectory(suffix)
 
 
 class BytesIOContext(io.BytesIO):
@@ -100,11 +100,7 @@ def is_iterable(obj: Any) -> bool:
     Args:
         obj: Any object.
     """
-    try:
-        iter(obj)
-    except TypeError:
-        return False
-    return True
+    return np.iterable(obj)
 
 
 def load_tests(

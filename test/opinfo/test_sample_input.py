@@ -57,5 +57,5 @@ def test_summary():
     sample = SampleInput([X[0, 0], X.to_sparse()], (0,), list(range(10))).with_metadata(name="odd")
     assert ErrorInput(sample, error_regex="").summary() == (
         "x [float32 (), float32 (2, 11), sparse_coo]; (0,); "
-        "[0, 1, 2, 3, 4, 5, 6, 7, and 2 more] (odd)"
+        "[0, 1, 2, 3, 4, 5, 6, 7 and 2 more] (odd)"
     )

@@ -37,10 +37,7 @@ class Variant:
     @property
     def arguments(self) -> dict[str, Any]:
         """The keyword arguments that the axes pass to the template."""
-        arguments: dict[str, Any] = {}
-        for param_set in self.param_sets:
-            arguments.update(param_set.arguments)
-        return arguments
+        return {name: value for each in self.param_sets for name, value in each.arguments.items()}
 
     @property
     def operators(self) -> list[Any]:

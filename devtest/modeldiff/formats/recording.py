@@ -22,7 +22,7 @@ import torch
 from devtest._base.parsing import ParseError, excerpt, is_near_miss, parse_json
 from devtest._compat.torch_tensors import disable_functorch
 from devtest.compare import host
-from devtest.errors import UsageError
+from devtest.errors import UsageError, join_first
 from devtest.modeldiff import saved_values
 from devtest.modeldiff.formats.array_files import SAFETENSORS_CODES, list_tensors
 from devtest.modeldiff.formats.validation import MAX_DIMS, checked_shape, damaged, is_count
@@ -32,7 +32,6 @@ from devtest.tensors.dtype_sets import DTYPES_BY_NAME, dtype_name
 _FORMAT, _VERSION = "devtest-recording", 1
 
 _MAX_RANKS = 1_000_000
-_MAX_RANKS_LISTED = 10
 _MAX_FIRST_LINE = 2**16
 _RANK_FILE = re.compile(r"rank-(\d+)\.(jsonl|\d+\.safetensors)")
 _DTYPES = {dtype_name(dtype): dtype for dtype in DTYPES_BY_NAME.values()}
@@ -265,10 +264,7 @@ def read(indexes: dict[int, Path]) -> SavedRun:
             notes.append(f"{path} is unfinished: its run failed, or is still going.")
         streams.append(_timed_entries(path, rank, rest))
     if absent := [rank for rank in range(world_size) if rank not in indexes]:
-        listed = ", ".join(map(str, absent[:_MAX_RANKS_LISTED]))
-        if len(absent) > _MAX_RANKS_LISTED:
-            listed += f" and {len(absent) - _MAX_RANKS_LISTED:,} more"
-        notes.append(f"{path.parent} has nothing from rank {listed} of {world_size}.")
+        notes.append(f"{path.parent} has nothing from rank {join_first(absent)} of {world_size}.")
     merged = heapq.merge(*streams, key=lambda timed: timed[0])
     return SavedRun([entry for _, entry in merged], is_ordered=True, notes=tuple(notes))
 
