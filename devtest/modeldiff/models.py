@@ -47,7 +47,7 @@ TensorsByPath = dict[str, torch.Tensor]
 _MAX_ROUNDING_ERROR = 0.125
 """If the reference's own error in the candidate's dtype exceeds this, this becomes the limit.
 
-Otherwise it has no effect, so a limit of three times the reference's error can be larger.
+It is not an upper bound on the limit: if the reference's own error is 12%, the limit is 36%.
 """
 
 
@@ -65,8 +65,8 @@ def diff_models(
 
     Each module of the reference is run in float64 on the input that the candidate's module got, so
     error that comes from earlier modules does not count. A module may have three times the error
-    that the reference has in the same dtype. The models, the inputs and the random number
-    generators are left unchanged.
+    that the reference has in the same dtype, or the rounding error of one operator if that is more.
+    The models, the inputs and the random number generators are left unchanged.
 
     A pattern matches a module's name and everything below it, and ``*`` matches any text.
 
@@ -118,8 +118,8 @@ def diff_models(
     calls = {name: some for name, some in calls.items() if len(some) == alone.call_counts[name]}
     if "" not in calls:
         raise UsageError(
-            "The models cannot be compared: the __call__ of one runs no hooks, "
-            "or they call themselves a different number of times."
+            "The models cannot be compared: one model's __call__ does not run forward hooks, "
+            "or the models call themselves a different number of times."
         )
 
     notes = []
@@ -127,7 +127,8 @@ def diff_models(
         notes.append("One model is in training mode, and the other is not.")
     if unpaired := len(tracer.calls) - len(calls):
         count = format_count(unpaired, "module")
-        notes.append(f"Checked only as a part of the calling module, with no counterpart: {count}.")
+        causes = "ignored, missing from the reference, or called a different number of times"
+        notes.append(f"Checked only as a part of the calling module: {count} ({causes}).")
     notes += _replay_reference(runner, calls, errors)
 
     steps = errors.steps
@@ -475,6 +476,7 @@ def _rounding_limits(
         return verdicts.PropagatedError().limits(dtype, measured)
     origin = f"the reference's own error in {dtype_name(dtype)}"
     if baseline.error > _MAX_ROUNDING_ERROR:
-        origin = f"the cap on rounding error, though {origin} is {format_error(baseline.error)}"
+        fixed, own = format_error(_MAX_ROUNDING_ERROR), format_error(baseline.error)
+        origin = f"a fixed {fixed}, because {origin} is too large to use ({own})"
         return verdicts.limits_from_error(_MAX_ROUNDING_ERROR, origin)
     return verdicts.baseline_limits(baseline, dtype, origin)

@@ -53,7 +53,8 @@ class RunDiff:
         candidate: The path of the candidate run.
         rows: One row for each value of either run, with its ``key``, ``status``, ``reasons``,
             ``measured`` error and ``limits``.
-        is_ordered: Whether the rows are in order of execution, which plain files do not record.
+        is_ordered: Whether the rows are in order of execution. Only recordings and SGLang's dumps
+            store that order.
         notes: Remarks about the runs, such as that one is unfinished.
     """
 
@@ -116,7 +117,7 @@ class ModelDiff:
         steps: Each tensor that both models compute, in the candidate's order of execution. A step
             has the ``module`` that computed it, a ``row`` with the error introduced there, and the
             ``total_error`` when each model runs by itself.
-        notes: Remarks about the comparison, such as that some modules have no counterpart.
+        notes: Remarks about the comparison, such as that only one model is in training mode.
     """
 
     steps: Sequence[ModuleStep] = dataclasses.field(repr=False)

@@ -1,4 +1,4 @@
-"""Deciding whether a pair of values has diverged: the limits, the checks, and the resulting row.
+"""Deciding whether a pair of values has diverged: the limits, the checks, and the result.
 
 The limits come from the user's threshold (``fixed_limits``), from a correct run in the same dtype
 (``baseline_limits``), or from the dtype and the earlier tensors (``PropagatedError``). ``runs`` and
@@ -24,12 +24,12 @@ from devtest.numerics.error_models import least_precise, model_error, single_op_
 from devtest.tensors.dtype_sets import dtype_name
 
 _ROW_FACTOR, _ELEMENT_FACTOR = 4, 10
-"""The limits for one row and for one element, as multiples of the limit for the whole tensor."""
+"""The limits for each row and each element of a tensor, as multiples of its overall limit."""
 _ERROR_FACTOR = 3
 """A tensor may have this many times the error of a baseline, or of the tensors before it."""
 _MAX_PROPAGATED_ERROR = 0.25
 _RECENT_TENSORS = 4
-"""The error in a single row or element loosens the limits of only this many later tensors."""
+"""How many preceding tensors can loosen the per-row and per-element limits."""
 
 
 class ErrorLimits(NamedTuple):
@@ -63,11 +63,17 @@ def fixed_limits(threshold: float | None, pair: TensorPair) -> ErrorLimits | Non
 
 
 def baseline_limits(baseline: ErrorStats, dtype: torch.dtype, origin: str) -> ErrorLimits:
-    """Allow a few times the error of a run that is known to be correct."""
+    """Allow a few times the error of a run that is known to be correct.
+
+    The limit is at least a bound on the rounding error of one operator in ``dtype``. ``origin``
+    describes the baseline, and is reported only if the baseline sets the limit.
+    """
     # An error that is measured on few elements varies a lot by chance.
     uncertainty = 1 / math.sqrt(baseline.count or 1)
     floor = single_op_error(dtype) * (1 + 4 * uncertainty)
     error = max(_ERROR_FACTOR * baseline.error, floor)
+    if error == floor:
+        origin = f"the minimum limit for {dtype_name(dtype)}"
     # A systematic error gets less room than noise does, since rounding causes little of it.
     gain = min(error, 2 * abs(baseline.gain) + baseline.error + floor / 2 + uncertainty * error)
     row_error = max(_ERROR_FACTOR * baseline.row_error, 2 * error)
@@ -140,7 +146,11 @@ class ShapeAndDtype(NamedTuple):
 
 
 class DiffRow(NamedTuple):
-    """The result of comparing one pair of values."""
+    """The result of comparing one pair of values, which is one row of the report's table.
+
+    Variables named ``row`` hold one of these. They are unrelated to ``row_error``, ``_ROW_FACTOR``
+    and ``recent_row``, which are about the rows of a tensor.
+    """
 
     key: ValueKey
     status: RowStatus

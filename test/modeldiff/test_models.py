@@ -231,7 +231,36 @@ def test_a_missing_result_fails():
 def test_a_formula_that_its_dtype_ruins_diverges():
     variance = Function(lambda x: (x + 30).square().mean(1) - (x + 30).mean(1).square())
     reference, candidate = pair(model=nn.Sequential(nn.Linear(8, 64), variance))
-    assert diff_models(reference, candidate, torch.randn(50, 8)).guilty == ["1"]
+    result = diff_models(reference, candidate, torch.randn(50, 8))
+    assert result.guilty == ["1"]
+    assert "a fixed 12.5%, because the reference's own error in bfloat16 is too" in str(result)
+
+
+@pytest.mark.parametrize(
+    ("reference", "origin"),
+    [(nn.ReLU(), "the minimum limit for"), (nn.Sigmoid(), "the reference's own error in")],
+    ids=["exact", "rounded"],
+)
+def test_the_report_names_what_set_the_limit(reference, origin):
+    result = diff_models(reference, nn.LeakyReLU(0.02), torch.randn(64, 64).bfloat16())
+    assert f"Limits:      {origin} bfloat16\n" in str(result)
+
+
+@pytest.mark.parametrize(
+    ("candidate", "ignore"),
+    [
+        (Function(lambda x, act: act(x), act=nn.ReLU()), "act"),
+        (Function(lambda x, other: other(x), other=nn.ReLU()), ()),
+        (Function(lambda x, act: act(act(x)), act=nn.ReLU()), ()),
+    ],
+    ids=["ignored", "missing", "called twice"],
+)
+def test_the_note_on_unpaired_modules_gives_every_cause(candidate, ignore):
+    reference = Function(lambda x, act: act(x), act=nn.ReLU())
+    assert diff_models(reference, candidate, torch.randn(9), ignore=ignore).notes == (
+        "Checked only as a part of the calling module: 1 module "
+        "(ignored, missing from the reference, or called a different number of times).",
+    )
 
 
 def test_autocast_and_a_reference_that_cannot_run_in_float64():

@@ -133,6 +133,14 @@ def test_a_baseline_tightens_and_loosens(row, save):
     assert row(x, noisy[0], baseline=save("c", {"x": noisy[1]})).passed
 
 
+@pytest.mark.parametrize(
+    ("factor", "origin"), [(1.0, "the minimum limit for bfloat16"), (1.1, "the baseline")]
+)
+def test_the_baseline_is_named_only_if_it_sets_the_limit(row, save, factor, origin):
+    x = torch.randn(64, 64).bfloat16()
+    assert row(x, x * 2, baseline=save("c", {"x": x * factor})).limits.origin == origin
+
+
 @pytest.mark.parametrize("wrong", [math.nan, math.inf])
 def test_a_candidate_with_no_finite_value_has_diverged(save, diff, wrong):
     found = diff(save("a", {"x": torch.randn(8)}), save("b", {"x": torch.full((8,), wrong)}))
