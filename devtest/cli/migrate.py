@@ -34,7 +34,7 @@ def migrate_command(arguments: argparse.Namespace) -> int:
     rewritten = sum(change.after != change.before for change in done)
     lines.append(
         f"{'Would rewrite' if arguments.diff else 'Rewrote'} {rewritten} of {planned.searched} "
-        f"files; still on torch's framework: {sum(change.needs_framework for change in done)}."
+        f"files. Files still on torch's framework: {sum(each.needs_framework for each in done)}."
     )
     sys.stdout.buffer.writelines(os.fsencode(f"{line}\n") for line in lines)
     sys.stdout.flush()

@@ -231,7 +231,12 @@ def _on_failed_future(future: object, exception: Any) -> None:
 
 
 def _on_read_future(future: object, timeout: object = None) -> None:
-    """Once one failed future is read, count all as read: a caller stops at the first error."""
+    """Once a failed future is read, count every future that has failed so far as read.
+
+    Code that loops over futures stops at the first error, and never reads the rest. Some of those
+    may fail only later, so tracebacks are stored in place of futures: a later failure with the same
+    traceback also counts as read.
+    """
     if future in _failed_futures:
         _read_stacks.update(stack for _, stack in list(_failed_futures.values()))
 

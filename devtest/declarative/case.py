@@ -133,7 +133,8 @@ class Case(Mapping[str, Any]):
 
         The expected outputs are ``expected`` and then each ``expected_*``. The expected gradient of
         an argument is ``expected_grad_<key>``, for the cotangent ``grad``. For the first floating
-        argument it may be ``expected_grad``, or ``expected`` if the record has no other gradient.
+        argument it may be ``expected_grad``, or ``expected`` if the record has ``grad`` but no
+        ``expected_grad`` key of either form.
 
         Args:
             op: The operator, which must not change its arguments. None checks only ``inplace``.

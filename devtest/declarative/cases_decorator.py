@@ -154,7 +154,7 @@ class _SuspectKey(NamedTuple):
     message: str
     is_certain: bool = False
     """Whether it is a mistake even if the test reads it."""
-    needs_check: bool = False
+    only_with_case_check: bool = False
     """Whether it is a mistake only in a test that calls ``Case.check``."""
 
 
@@ -163,7 +163,7 @@ def _run_test(test: Function, case: Case, suspects: Sequence[_SuspectKey]) -> An
 
     def describe_unread() -> str:
         unread = (suspect for suspect in suspects if suspect.key not in case.keys_read)
-        return "\n".join(each.message for each in unread if case.is_checked or not each.needs_check)
+        return "\n".join(s.message for s in unread if case.is_checked or not s.only_with_case_check)
 
     for suspect in suspects:
         if suspect.is_certain:
@@ -218,17 +218,17 @@ def _misspelling(fields: Mapping[str, Any], key: str, meant: str) -> _SuspectKey
         return None
     message = f"The record has the key {excerpt(key)}. Did you mean {excerpt(meant)}?"
     if meant in _RESERVED_KEYS:
-        is_certain, needs_check = is_typo and meant != "name", False
+        is_certain, only_with_case_check = is_typo and meant != "name", False
         if meant in fields and not is_certain:
             return None
     else:
         # If the record spells "expected" correctly in one key, another spelling is likely a typo.
-        is_mixed = not key.startswith("expected") and "expected" in fields
-        is_certain = is_mixed and meant.startswith("expected_grad")
-        needs_check = not is_mixed or meant == "grad"
+        has_correct_expected_too = not key.startswith("expected") and "expected" in fields
+        is_certain = has_correct_expected_too and meant.startswith("expected_grad")
+        only_with_case_check = not has_correct_expected_too or meant == "grad"
     if not is_certain:
         message += f"\nThe test does not read it. If it is your own, read case[{excerpt(key)}]."
-    return _SuspectKey(key, message, is_certain, needs_check)
+    return _SuspectKey(key, message, is_certain, only_with_case_check)
 
 
 def _could_be_value_of(known: str, value: Any) -> bool:

@@ -22,8 +22,9 @@ class DeviceType:
         name: The type's name in lower case. It is used in ``--device``, in ``only_for`` and in the
             names of generated tests.
         expectations: The path of the back end's file of expected failures, skips and tolerances.
-        exclusive: Whether each process has devices of its own, as with ``sim``. Parallel workers
-            all use the first device of such a type, and are spread over the devices of any other.
+        exclusive: Whether each process has a private copy of the devices, as with ``sim``. If so,
+            every parallel worker uses the first device. Otherwise the workers are spread over the
+            devices. It is unrelated to a GPU's exclusive mode, which admits only one process.
 
     Example:
         >>> import torch

@@ -147,8 +147,9 @@ def combine_results(results: list[RankResult], time_limit: str = "") -> Exceptio
         for result in results
         for text in result.texts(status)
     ]
-    was_aborted = any(result.ends_the_test for result in results)
-    ending = "was then stopped" if was_aborted else f"timed out after {time_limit}"
+    ending = f"timed out after {time_limit}"
+    if any(result.ends_the_test for result in results):
+        ending = "was stopped because a rank had failed or died"
     problems += [f"Rank {r.rank} {ending}.{_stacks(r)}" for r in results if r.is_running]
     skips = [(r.rank, reason) for r in results for reason in r.texts(RankStatus.SKIP)]
     if problems:

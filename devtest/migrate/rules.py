@@ -145,7 +145,7 @@ class _FileRules:
         yield KeepRule(self._names_in(names.OPINFO_PARTS), reason, from_torch)
 
     def _run_tests(self) -> Iterator[KeepRule]:
-        """Keep the base classes if ``run_tests`` is kept, since torch's refuses other classes."""
+        """Keep the base classes if ``run_tests`` is kept, since it accepts only torch's classes."""
         run_tests = self._names_in({"run_tests"})
         for used in self._usage.used_names:
             if is_within(used.dotted, *names.PREPARED_BY_RUN_TESTS):

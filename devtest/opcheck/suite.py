@@ -37,7 +37,7 @@ __unittest = __tracebackhide__ = True
 
 _Dtype = torch.dtype | None
 _NO_OPERATORS = Misuse("has no operators to check.\nSet `op_list` to a list of OpInfos.")
-_WHY_NOT_COMPARED = "since each was empty, NaN or its own reference"
+_WHY_NOT_COMPARED = "since each was empty or NaN, or had neither a `ref` nor a more precise dtype"
 
 # Which tests apply to an operator. Each rule takes the operator, a device type and a dtype, which
 # is None for a test that has none.
@@ -290,7 +290,8 @@ class OpSuite(TestCase):
                 f"They are {self.depth!r} and {self.slack!r}."
             )
         tolerance = max(self.precision, self.rel_tol)
-        # A tolerance override hides the minimum from an expectations file, so apply that again.
+        # A tolerance override replaces the minimum that an expectations file set, so apply that
+        # minimum again.
         if floor := RunningTest.current.tolerance_floor:
             tolerance = max(tolerance, floor.atol, floor.rtol)
         rtol = relative_tolerance(self._context.dtype, 1)
@@ -387,7 +388,7 @@ class _SuiteSearch:
             return run_search(op, lambda *_: samples, [context.dtype], context.device, config)
         except OpCheckError as error:
             if number := settings.run_config().sample:
-                error.add_note(f"Only sample {number} was drawn. It is number 0 above.")
+                error.add_note(f"Only sample {number} was run. The report above calls it sample 0.")
             raise
 
     def _skip(self, reason: str, report: Report) -> NoReturn:

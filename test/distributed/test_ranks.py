@@ -82,7 +82,7 @@ ENDINGS = {
     "Endings.test_exit_256": ["error", "Rank 1 exited with 1 before finishing"],
     "Endings.test_only_a_fork_finishes": ["error", "Rank 1 exited with 0 before finishing"],
     "OwnRun.test_late_exit": ["error", "exited with 1 after finishing"],
-    "Endings.test_abort": ["error", "Rank 1 was killed by SIGABRT", "Rank 0 was then stopped"],
+    "Endings.test_abort": ["error", "Rank 1 was killed by SIGABRT", "Rank 0 was stopped because"],
     "Endings.test_killed": ["error", "Rank 1 was killed by SIGKILL"],
     "Endings.test_exit_7": ["error", "Rank 1 exited with 7 before finishing"],
     "Endings.test_exit_0": ["error", "Rank 1 exited with 0 before finishing"],
@@ -159,7 +159,7 @@ def test_a_variable_that_torch_reads_on_import_takes_effect(run, monkeypatch):
 @pytest.mark.parametrize(("own", "each"), [(1, "1"), (7, "3")])
 def test_ranks_share_the_threads_of_their_parent(run, monkeypatch, own, each):
     monkeypatch.setattr(torch, "get_num_threads", lambda: own)
-    monkeypatch.setattr(settings, "text", lambda variable: "")
+    monkeypatch.setattr(settings, "env_text", lambda variable: "")
     assert run("Probes.test_threads") == ("pass", "")
     assert notes() == [each] * 2
 

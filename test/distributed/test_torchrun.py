@@ -47,8 +47,8 @@ def outcomes(folder, rank):
 
 
 SHARED = {
-    "Endings.test_abort": ["error", "Rank 1 was killed by SIGABRT", "Rank 0 was then stopped"],
-    "Endings.test_failure": ["fail", "Rank 0 failed", "wrong rank", "Rank 1 was then stopped"],
+    "Endings.test_abort": ["error", "Rank 1 was killed by SIGABRT", "Rank 0 was stopped because"],
+    "Endings.test_failure": ["fail", "Rank 0 failed", "wrong rank", "Rank 1 was stopped because"],
     "Endings.test_expected_failure": ["xfail"],
     "Endings.test_skip": ["skip", "not today"],
     "Endings.test_skip_by_decorator": ["skip", "not on this machine"],
@@ -70,7 +70,7 @@ SHARED = {
 }
 RANK_0_ALONE = {
     "Stray.test_a_on_rank_0": ["error", "is at __main__.Stray.test_b", "Select the same tests"],
-    "Unplugged.test_a": ["error", "Rank 1 is lost", "Rank 0 was then stopped"],
+    "Unplugged.test_a": ["error", "Rank 1 is lost", "Rank 0 was stopped because"],
     "Unplugged.test_b": ["error", "Rank 1 is lost"],
 }
 

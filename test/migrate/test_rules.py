@@ -19,7 +19,7 @@ def test_a_name_with_no_counterpart_is_listed_with_advice(migrate):
     _, report = migrate("\nfrom T.common_utils import (\nIS_CI,\nshell,\ndownload_file)\n")
     assert "test_it.py:4: kept shell: no counterpart\n" in report
     assert "test_it.py:5: kept download_file: no counterpart. Use torch.hub" in report
-    assert report.endswith("Rewrote 1 of 1 files; still on torch's framework: 1.\n")
+    assert report.endswith("Rewrote 1 of 1 files. Files still on torch's framework: 1.\n")
 
 
 @pytest.mark.parametrize(

@@ -197,8 +197,8 @@ BUGS = [
 ]
 EMPTY = cube_info(method_variant=cube, sample_inputs_func=samples_of(torch.ones(0, 3)))
 NOTHING_TO_COMPARE = [
-    ("samples", cube_info(ref=None, dtypes=[torch.float64]), "its own reference"),
-    ("values", cube_info(ref=None, dtypes=[torch.float64]), "its own reference"),
+    ("samples", cube_info(ref=None, dtypes=[torch.float64]), "neither a `ref` nor"),
+    ("values", cube_info(ref=None, dtypes=[torch.float64]), "neither a `ref` nor"),
     ("samples", cube_info(sample_inputs_func=samples_of()), "has no samples"),
     ("arguments", cube_info(sample_inputs_func=ONES), "no input with other arguments"),
     ("dtypes", cube_info(sample_inputs_func=samples_of()), "no samples"),
@@ -384,4 +384,4 @@ def test_the_command_line_picks_a_sample_and_the_compiler_stays_unloaded(tmp_pat
     options = ("-k", "test_samples", "--op", "bad", "--dtype", "float32", "--sample")
     good, bad = (python(tmp_path, path, *options, number) for number in (0, 2))
     assert good.returncode == 0 and "Ran 1 test" in good.stderr, good.stderr
-    assert bad.returncode == 1 and "Only sample 2 was drawn" in bad.stderr, bad.stderr
+    assert bad.returncode == 1 and "Only sample 2 was run" in bad.stderr, bad.stderr
