@@ -1,26 +1,30 @@
-"""Enabling sim, after checking that this process can have it.
+"""Enabling the simulator, after checking that this process can have it.
 
 The other modules use private torch API as they are imported, so they are imported after the check.
 """
 
 import operator
+import sys
 import threading
 from contextlib import AbstractContextManager
 
 import torch
 
 from devtest._base import settings
+from devtest._base.simulation import Simulation, parse_simulation
 from devtest._compat.torch_state import privateuse1_name
 from devtest.devices import registry
 from devtest.devices.device_type import Accelerator
 from devtest.errors import UsageError
 
 _REQUIRED_NAMES = (
-    "_acc.DeviceGuard",
-    "_acc.register_python_privateuseone_device_guard",
     "_construct_storage_from_data_pointer",
     "_dynamo.eval_frame.set_code_exec_strategy",
 )
+_REQUIRED_BY_NAME = {
+    settings.SIM: ("_acc.DeviceGuard", "_acc.register_python_privateuseone_device_guard"),
+    "cuda": ("_ensureCUDADeviceGuardSet", "_accelerator_getStream"),
+}
 _REMEDIES = {
     "cuda": "set CUDA_VISIBLE_DEVICES=-1",
     "mps": f"set {settings.PYTORCH_TESTING_DEVICE_ONLY_FOR_KEY} to a list without mps",
@@ -28,79 +32,122 @@ _REMEDIES = {
 _lock = threading.Lock()
 
 
-class Sim(Accelerator):
-    """The device type of the simulated devices."""
+class SimulatedDevice(Accelerator):
+    """The device type of the simulated devices.
 
-    name = settings.SIM
-    opt_in = True
+    Args:
+        name: ``"sim"`` or ``"cuda"``.
+        hardware: What is simulated, if that is CUDA.
+    """
+
     exclusive = True
 
-    def was_used(self) -> bool:
-        from devtest.sim.memory import usage
+    def __init__(self, name: str, hardware: Simulation | None) -> None:
+        super().__init__(name)
+        self.hardware = hardware
 
-        return any(each.was_used for each in usage)
+    @property
+    def opt_in(self) -> bool:
+        return self.name == settings.SIM
+
+    def was_used(self) -> bool:
+        from devtest.sim.status import status
+
+        return status.was_used
 
     def recoverable_errors(self) -> AbstractContextManager[None]:
-        from devtest.sim.launch import device_assert
+        from devtest.sim.status import status
 
-        return device_assert.raising_at_once()
+        return status.raising_at_once()
 
 
-def enable_sim() -> None:
-    """Add the simulated devices ``sim:0`` and ``sim:1``, and the module ``torch.sim``.
+def enable_sim(device: str = settings.SIM) -> None:
+    """Add simulated GPUs to this process, as the device type ``sim`` or as ``cuda``.
 
-    They compute on the CPU, but behave as a GPU does: mixing devices is an error, and an index out
-    of range is a device-side assert that leaves the device unusable. Uninitialized memory holds
-    NaN. A run with ``--device sim`` calls this for you. It cannot be undone, and a second call
-    does nothing.
+    They compute on the CPU, but behave as a GPU does: mixing devices is an error, a race between
+    streams raises, and an index out of range is a device-side assert that leaves the device
+    unusable. Uninitialized memory holds NaN. A run with ``--device sim`` or ``--simulate cuda``
+    calls this for you. Call it before importing code that asks torch which devices there are. It
+    cannot be undone, and a second call with the same argument does nothing.
+
+    Args:
+        device: ``"sim"`` adds ``sim:0``, ``sim:1`` and the module ``torch.sim``. ``"cuda"`` makes
+            ``torch.cuda`` report two GPUs with compute capability 8.0 and 16 GB each. For others,
+            write ``"cuda:gpus=4,capability=9.0,memory=80GB"``, with any of the three settings.
 
     Raises:
-        UsageError: If a real accelerator is available, if a vendor's back end has been imported, or
-            if this torch does not support back ends written in Python.
+        UsageError: If a real accelerator is available, if a vendor's back end has been imported, if
+            another simulation is on, or if this build of torch does not allow it.
 
     Example:
-        sim stays for the life of the process, so this example starts a new one.
+        The simulator stays for the life of the process, so this example starts a new one.
 
         >>> import subprocess, sys
         >>> program = '''
         ... import devtest, torch
-        ... devtest.enable_sim()
-        ... x = torch.ones(2, device="sim")
+        ... devtest.enable_sim("cuda")
+        ... x = torch.ones(2).cuda()
         ... print(x.device, (x + x).tolist())
         ... '''
         >>> subprocess.check_output([sys.executable, "-c", program], text=True)
-        'sim:0 [2.0, 2.0]\\n'
+        'cuda:0 [2.0, 2.0]\\n'
     """
+    is_sim = str(device).strip().casefold() == settings.SIM
+    hardware = None if is_sim else parse_simulation(str(device), "enable_sim")
+    wanted = SimulatedDevice(settings.SIM if is_sim else "cuda", hardware)
     with _lock:
-        if isinstance(registry.device_types().get(Sim.name), Sim):
-            return
-        if reason := _why_unavailable():
-            raise UsageError(f"The sim device cannot start: {reason}")
-        from devtest.sim import backend
-
-        backend.install()
-        registry.register_device_type(Sim())
-
-
-def _why_unavailable() -> str | None:
-    for name in _REQUIRED_NAMES:
         try:
-            operator.attrgetter(name)(torch._C)
+            _enable(wanted)
+        except UsageError as error:
+            subject = "The sim device" if is_sim else "Simulated CUDA"
+            raise UsageError(f"{subject} cannot start: {error}") from error.__cause__
+
+
+def _enable(wanted: SimulatedDevice) -> None:
+    for running in registry.device_types().values():
+        if isinstance(running, SimulatedDevice):
+            if running.hardware == wanted.hardware:
+                return
+            raise UsageError(
+                f"this process already simulates {running.hardware or running.name}, and there is "
+                "room for one simulation. Use either --simulate cuda or --device sim."
+            )
+    _check_can_start(wanted.name)
+    if wanted.hardware:
+        from devtest.sim import as_cuda
+
+        as_cuda.install(wanted.hardware)
+    else:
+        from devtest.sim import as_sim
+
+        as_sim.install()
+    registry.register_device_type(wanted)
+
+
+def _check_can_start(name: str) -> None:
+    if name == "cuda" and (sys.platform != "linux" or torch.version.hip):
+        raise UsageError("it needs Linux, and torch's CPU or CUDA build. Use --device sim here.")
+    for required in (*_REQUIRED_BY_NAME[name], *_REQUIRED_NAMES):
+        try:
+            operator.attrgetter(required)(torch._C)
         except AttributeError:
-            return f"torch {torch.__version__} lacks torch._C.{name}. Use torch 2.13."
+            version = torch.__version__
+            raise UsageError(
+                f"torch {version} lacks torch._C.{required}. Use torch 2.13."
+            ) from None
     vendor = privateuse1_name()
     if vendor != "privateuseone" or hasattr(torch, vendor):
-        return (
+        raise UsageError(
             f"torch has room for one outside back end, and {vendor!r} has taken it. "
-            "Run sim in a process that does not import that back end."
+            "Run the simulator in a process that does not import that back end."
         )
-    for name, device_type in registry.device_types().items():
+    for other, device_type in registry.device_types().items():
         if isinstance(device_type, Accelerator) and _is_in_use(device_type):
-            return (
-                f"it would take the place of {name} as this process's accelerator. Use "
-                f"`devtest run --device sim`, or {_REMEDIES.get(name, f'hide the {name} devices')}."
+            workers = "Use `devtest run --device sim`, or" if name == settings.SIM else "First"
+            raise UsageError(
+                f"it would take the place of {other} as this process's accelerator. {workers} "
+                f"{_REMEDIES.get(other, f'hide the {other} devices')}."
             )
-    return None
 
 
 def _is_in_use(accelerator: Accelerator) -> bool:

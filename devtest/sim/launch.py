@@ -1,28 +1,20 @@
-"""The kernel of nearly every operator: it checks devices, and calls the CPU's kernel.
+"""The kernel of nearly every operator: it checks the call, and runs the CPU's kernel on aliases."""
 
-A random kernel gets the device's own generator. A failed device-side assert is silent, as on a GPU,
-until the host next waits for the device. After that, every operator raises.
-"""
-
-import contextlib
 import functools
-import os
-import sys
-import weakref
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import torch
-from torch import _C, Tensor
+from torch import Tensor
 from torch._ops import OpOverload
 
-from devtest.sim import memory
-from devtest.sim.dispatch import COUNT, NAME, current, hidden_from_modes, index_of
-from devtest.sim.memory import HOST
+from devtest.sim import generators, gpu_kernels, memory, restrictions
+from devtest.sim.dispatch import HOST, Function, device_at, hidden_from_modes, index_of
+from devtest.sim.memory import HostBuffer
+from devtest.sim.races import Geometry
+from devtest.sim.status import status
+from devtest.sim.streams import Capture, Launch, Timeline, scheduler
+from devtest.tensors.tree import tensor_leaves
 
-Function = Callable[..., Any]
-
-_LIBRARY_FOLDERS = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(__file__) + os.sep)
 # The arguments whose values a GPU checks inside the kernel. _INDEX_NAMES applies to every operator,
 # and _CHECKED_VALUES to the operators that it names.
 _INDEX_NAMES = ("index", "indices", "target")
@@ -39,7 +31,8 @@ _MAY_BE_ON_CPU = {
     "_ctc_loss": ("input_lengths", "target_lengths"),
     "_ctc_loss_backward": ("input_lengths", "target_lengths"),
 }
-_SYNCHRONIZING_TAGS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+_ALLOCATORS = ("empty", "empty_strided")
+_ON_CPU = -1
 
 
 class ArgumentTraits(NamedTuple):
@@ -53,245 +46,245 @@ class ArgumentTraits(NamedTuple):
     """Whether a GPU checks its values inside the kernel."""
 
 
-class OpTraits(NamedTuple):
-    """What a kernel needs to know about its operator."""
+class Kernel:
+    """Runs an operator on a device. Its schema is read on first use, which keeps start-up short.
 
-    name: str
-    parameters: dict[str, ArgumentTraits]
-    synchronizes: bool
-    """Whether the host needs a value from the device before the operator can return."""
-    is_random: bool
+    Args:
+        op: The operator.
+        on_host: What to call on the CPU aliases, if not the operator itself.
+    """
 
+    def __init__(self, op: OpOverload, on_host: Function | None = None) -> None:
+        self.op, self._on_host = op, on_host
+        self.parameters: dict[str, ArgumentTraits] | None = None
 
-@functools.cache
-def traits_of(op: OpOverload) -> OpTraits:
-    """Read an operator's traits from its schema and tags."""
-    name, parameters = op.overloadpacket.__name__, {}
-    checked = _INDEX_NAMES + _CHECKED_VALUES.get(name, ())
-    for argument in op._schema.arguments:
-        is_written = bool(argument.alias_info and argument.alias_info.is_write)
-        parameters[argument.name] = ArgumentTraits(
-            argument.name,
-            is_tensor=str(argument.type) in ("Tensor", "Optional[Tensor]"),
-            is_written=is_written,
-            may_be_on_cpu=argument.name in _MAY_BE_ON_CPU.get(name, ()),
-            is_checked=not is_written and argument.name in checked,
-        )
-    return OpTraits(
-        name,
-        parameters,
-        # `index` has such a tag only because it also accepts masks.
-        synchronizes=name != "index" and not _SYNCHRONIZING_TAGS.isdisjoint(op.tags),
-        is_random=torch.Tag.nondeterministic_seeded in op.tags,
-    )
+    def _prepare(self) -> dict[str, ArgumentTraits]:
+        op, parameters = self.op, {}
+        name = self.name = op.overloadpacket.__name__
+        checked = _INDEX_NAMES + _CHECKED_VALUES.get(name, ())
+        for argument in op._schema.arguments:
+            is_written = bool(argument.alias_info and argument.alias_info.is_write)
+            parameters[argument.name] = ArgumentTraits(
+                argument.name,
+                is_tensor=str(argument.type) in ("Tensor", "Optional[Tensor]"),
+                is_written=is_written,
+                may_be_on_cpu=argument.name in _MAY_BE_ON_CPU.get(name, ()),
+                is_checked=not is_written and argument.name in checked,
+            )
+        self.function: Function = self._on_host or op._op
+        self.check = restrictions.check_for(op)
+        self.synchronizes = restrictions.synchronization_test(op)
+        self.is_random = torch.Tag.nondeterministic_seeded in op.tags or "generator" in parameters
+        self.writes_results = name not in _ALLOCATORS
+        self.parameters = parameters
+        return parameters
+
+    def run(self, *args: Any, **kwargs: Any) -> Any:
+        if status.is_unusable:
+            status.raise_error()
+        parameters = self.parameters or self._prepare()
+        call = KernelCall(self)
+        call.args = list(map(call.to_host, args, parameters.values()))
+        call.kwargs = kwargs and {k: call.to_host(v, parameters[k]) for k, v in kwargs.items()}
+        if call.index is None:
+            call.index = index_of(None)
+        stream = call.stream = scheduler.current(call.index)
+        if self.check:
+            self.check(call.named_arguments())
+        launch = stream.launch(self.op, own_frames=2)
+        for buffer, geometry, is_write in call.accesses:
+            buffer.add(launch, geometry, is_write)
+        if self.synchronizes and self.synchronizes(call.named_arguments()):
+            scheduler.synchronize_stream(stream, self.op)
+        if capture := stream.capture:
+            call.save_state(capture)
+        try:
+            result = call.execute()
+        finally:
+            for tensor, alias, geometry in call.written.values():
+                memory.write_back(tensor, alias, geometry)
+        result = call.to_device(result, launch)
+        if capture:
+            capture.add(self.op, call.accesses, call.replayer())
+        return result
 
 
 def kernel_for(op: OpOverload, on_host: Function | None = None) -> Function:
     """Return a kernel that runs ``op``, or ``on_host`` in its place, on CPU aliases."""
-    return hidden_from_modes(
-        lambda *args, **kwargs: KernelCall(op, on_host or op).run(args, kwargs)
-    )
+    return hidden_from_modes(Kernel(op, on_host).run)
 
 
 class KernelCall:
     """One call of an operator."""
 
-    def __init__(self, op: OpOverload, function: Function) -> None:
-        self._op, self._function, self._traits = op, function, traits_of(op)
-        self._device: torch.device | None = None
+    args: list[Any]
+    kwargs: dict[str, Any]
+    stream: Timeline
+
+    def __init__(self, kernel: Kernel) -> None:
+        self.kernel, self.function = kernel, kernel.function
+        self.index: int | None = None
+        self.accesses: list[tuple[HostBuffer, Geometry, bool]] = []
+        """The arguments' memory, the view of it, and whether that is written."""
+        self.results: list[HostBuffer] = []
+        self.written: dict[int, tuple[Tensor, Tensor, Geometry]] = {}
+        """Each argument that it writes, with its alias and its geometry before the call."""
         self._aliases: dict[int, Tensor] = {}
-        self._originals: dict[int, Tensor] = {}
-        self._written: list[Tensor] = []
 
-    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if device_assert.reported or self._traits.synchronizes:
-            device_assert.synchronize()
-        parameters = self._traits.parameters
-        positional = list(map(self._to_host, args, parameters.values()))
-        named = {name: self._to_host(value, parameters[name]) for name, value in kwargs.items()}
-        try:
-            result = self._execute(positional, named)
-        finally:
-            for tensor in self._written:
-                memory.write_back(tensor, self._aliases[id(tensor)])
-        return self._to_device(result)
+    def named_arguments(self) -> dict[str, Any]:
+        return dict(zip(self.kernel.parameters or (), self.args, strict=False), **self.kwargs)
 
-    @property
-    def _index(self) -> int:
-        return current.index if self._device is None else self._device.index
-
-    def _to_host(self, value: Any, parameter: ArgumentTraits) -> Any:
+    def to_host(self, value: Any, parameter: ArgumentTraits) -> Any:
         """Return what the CPU's kernel gets in place of an argument."""
         if isinstance(value, Tensor):
-            self._check_same_device(value, parameter)
-            return value if value.is_cpu else self._alias(value, parameter)
-        if isinstance(value, list):
-            return [self._to_host(item, parameter) for item in value]
-        if isinstance(value, torch.device):
-            self._device = torch.device(NAME, index_of(value))
+            if not value.is_cpu:
+                return self._alias(value, parameter)
+            # A 0-d CPU tensor is passed to a GPU's kernel by value.
+            if not parameter.may_be_on_cpu and (value.ndim or parameter.is_written):
+                self._use_device(_ON_CPU, parameter)
+        elif type(value) is list:
+            return [self.to_host(item, parameter) for item in value]
+        elif type(value) is torch.device:
+            self.index = index_of(value)
             return HOST
-        if parameter.is_tensor and value is not None and self._function is self._op:
+        elif parameter.is_tensor and value is not None and self.function is self.kernel.op._op:
             # torch passed a Python number for a Tensor parameter, which needs another overload.
-            self._function = self._op.overloadpacket
+            self.function = self.kernel.op.overloadpacket
         return value
 
-    def _check_same_device(self, tensor: Tensor, parameter: ArgumentTraits) -> None:
-        """Raise if a tensor is on another device than the earlier ones. CPU scalars are allowed."""
-        if tensor.is_cpu and (parameter.may_be_on_cpu or not (tensor.ndim or parameter.is_written)):
-            return
-        if self._device is None:
-            self._device = tensor.device
-        elif tensor.device != self._device:
+    def _use_device(self, index: int, parameter: ArgumentTraits) -> None:
+        if self.index is not None and self.index != index:
+            first, second = (HOST if i == _ON_CPU else device_at(i) for i in (self.index, index))
             raise RuntimeError(
                 "Expected all tensors to be on the same device, but found at least two devices, "
-                f"{self._device} and {tensor.device}! (when checking argument {parameter.name} of "
-                f"{self._op})"
+                f"{first} and {second}! (when checking argument {parameter.name} of "
+                f"{self.kernel.op})"
             )
+        self.index = index
 
     def _alias(self, tensor: Tensor, parameter: ArgumentTraits) -> Tensor:
-        """Return a CPU tensor that shares the memory of a sim tensor."""
+        """Return a CPU tensor that shares the memory of a device tensor."""
+        buffer, is_written = memory.buffer_of(tensor.untyped_storage()), parameter.is_written
+        if buffer.index != self.index:
+            self._use_device(buffer.index, parameter)
+        geometry: Any = tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype
+        self.accesses.append((buffer, geometry, is_written))
         # A tensor that is passed twice has one alias, since kernels test for identity.
         alias = self._aliases.get(id(tensor))
-        if alias is None:
-            alias = self._aliases[id(tensor)] = memory.on_host(tensor)
-            self._originals[id(alias)] = tensor
-        if parameter.is_written:
-            self._written.append(tensor)
+        if alias is None or (is_written and alias is buffer.tensor):
+            if tensor.is_conj() or tensor.is_neg():
+                memory.copy_conj_and_neg(tensor, alias := buffer.view(geometry))
+            elif is_written or geometry != buffer.geometry:
+                alias = buffer.view(geometry)
+            else:
+                alias = buffer.tensor
+            self._aliases[id(tensor)] = alias
+        if is_written:
+            self.written[id(alias)] = tensor, alias, geometry
         return alias
 
-    def _execute(self, args: list[Any], kwargs: dict[str, Any]) -> Any:
-        if device_assert.description is not None:
-            # Results can no longer be read, and an unchecked bad index could crash the process.
+    def execute(self) -> Any:
+        """Run the CPU's kernel. Defer an error that a GPU would find only inside its kernel."""
+        if status.failed_assert is not None:
+            # Nobody can read this result. Use valid indices, since a bad one could crash the CPU.
             try:
-                return self._call_with_valid_values(args, kwargs)
+                return self._call(self._with_valid_values())
             except Exception:
-                device_assert.synchronize()
+                status.raise_error()
         try:
-            return self._call(args, kwargs)
+            return self._call(self.args)
         except (IndexError, RuntimeError) as error:
-            has_checks = any(each.is_checked for each in self._traits.parameters.values())
-            if not (has_checks and device_assert.defers_errors):
+            if gpu_kernels.has_gpu_only_dtype(self.kernel.name, self.args):
+                return self._call_widened()
+            has_checks = any(each.is_checked for each in (self.kernel.parameters or {}).values())
+            if not (has_checks and status.defers_errors):
                 raise
             first_error = error
         try:
-            result = self._call_with_valid_values(args, kwargs)
+            result = self._call(self._with_valid_values())
         except (IndexError, RuntimeError):
             raise first_error from None
-        device_assert.record(self._op, first_error)
+        if not self.stream.capture:  # A GPU runs nothing during a capture.
+            status.record_assert(self.kernel.op, first_error)
         return result
 
-    def _call_with_valid_values(self, args: list[Any], kwargs: dict[str, Any]) -> Any:
-        valid = [
-            _with_valid_values(self._traits.name, value) if parameter.is_checked else value
-            for value, parameter in zip(args, self._traits.parameters.values(), strict=False)
+    def _call_widened(self) -> Any:
+        written = [alias for _, alias, _ in self.written.values()]
+        return gpu_kernels.call_widened(self._call, self.args, self.kwargs, written)
+
+    def _with_valid_values(self) -> list[Any]:
+        parameters = (self.kernel.parameters or {}).values()
+        return [
+            _with_valid_values(self.kernel.name, value) if parameter.is_checked else value
+            for value, parameter in zip(self.args, parameters, strict=False)
         ]
-        return self._call(valid, kwargs)
 
-    def _call(self, args: list[Any], kwargs: dict[str, Any]) -> Any:
-        parameters = self._traits.parameters
-        if "generator" in parameters:
-            given = dict(zip(parameters, args, strict=False), **kwargs).get("generator")
-            if given is None:
-                kwargs = {**kwargs, "generator": default_generators[self._index]}
-            elif given._cdata not in _generators_by_address:
-                raise RuntimeError(
-                    f"Expected a 'sim' device type for generator but found '{given.device.type}'"
-                )
-        elif self._traits.is_random:
-            with _as_cpu_default(default_generators[self._index]):
-                return self._function(*args, **kwargs)
-        return self._function(*args, **kwargs)
+    def _call(self, args: list[Any], kwargs: dict[str, Any] | None = None) -> Any:
+        kwargs = kwargs or self.kwargs
+        if not self.kernel.is_random:
+            return self.function(*args, **kwargs)
+        names = list(self.kernel.parameters or ())
+        if "generator" not in names:
+            with generators.as_cpu_default(self.generator):
+                return self.function(*args, **kwargs)
+        if (position := names.index("generator")) < len(args):
+            return self.function(*args[:position], self.generator, *args[position + 1 :], **kwargs)
+        return self.function(*args, **{**kwargs, "generator": self.generator})
 
-    def _to_device(self, result: Any) -> Any:
+    @functools.cached_property
+    def generator(self) -> torch.Generator:
+        """The CPU generator from which a random operator draws."""
+        given = self.named_arguments().get("generator")
+        return generators.host_generator(given, self.stream.index)
+
+    def to_device(self, result: Any, launch: Launch) -> Any:
         """Return what the caller gets in place of the CPU's result."""
         if isinstance(result, Tensor):
-            original = self._originals.get(id(result))
-            return memory.on_device(result, self._index) if original is None else original
+            if self.written and (entry := self.written.get(id(result))):
+                return entry[0]
+            if result.layout is not torch.strided or result.is_quantized or result.is_nested:
+                raise memory.unsupported_layout_error(self.kernel.op)
+            for alias in self._aliases.values():
+                if alias is result:  # The CPU's kernel returned its input.
+                    result = result.clone()
+            buffer = memory.allocate(result, self.stream)
+            self.results.append(buffer)
+            if self.kernel.writes_results:
+                buffer.add(launch, buffer.geometry, True)
+            return memory.on_device(result, buffer)
         if isinstance(result, tuple | list):
-            return type(result)(map(self._to_device, result))
+            return type(result)(self.to_device(each, launch) for each in result)
         return result
 
+    def save_state(self, capture: Capture) -> None:
+        """Have a capture save what this call changes besides the arguments that it declares."""
+        if self.kernel.is_random:
+            capture.save_generator(self.generator)
+        for buffer, _, is_written in self.accesses:
+            # Batch norm's schema does not declare that it updates the running statistics.
+            if is_written or "running_mean" in (self.kernel.parameters or ()):
+                capture.save_memory(buffer)
 
-# Random numbers
+    def replayer(self) -> Function:
+        """Return a function that repeats the call on the same memory, and keeps no buffer alive."""
+        outputs = [buffer.tensor for buffer in self.results if self.kernel.writes_results]
+        self.accesses += [(buffer, buffer.geometry, True) for buffer in self.results if outputs]
+        aliases, written = set(map(id, self._aliases.values())), set(self.written)
+        self.accesses, self.results, self.written = [], [], {}
 
-# A kernel gets a new Python object for its generator, so generators are looked up by address.
-_generators_by_address = weakref.WeakValueDictionary[int, "SimGenerator"]()
+        def by_value(value: Any) -> Any:
+            is_scalar = isinstance(value, Tensor) and id(value) not in aliases and not value.ndim
+            return value.clone() if is_scalar and id(value) not in written else value
 
+        self.args = list(map(by_value, self.args))
 
-class SimGenerator(_C.Generator):
-    """A CPU generator that reports sim as its device."""
+        def replay() -> None:
+            fresh = (x for x in tensor_leaves(self.execute()) if id(x) not in written)
+            for output, value in zip(outputs, fresh, strict=False):
+                memory.copy_conj_and_neg(output, value)
+                output.copy_(value)
 
-    _index: int
-
-    def __new__(cls, index: int) -> Self:
-        generator = super().__new__(cls)
-        generator._index = index
-        _generators_by_address[generator._cdata] = generator  # type: ignore[attr-defined]
-        return generator
-
-    @property
-    def device(self) -> torch.device:  # type: ignore[override]
-        return torch.device(NAME, self._index)
-
-    def clone_state(self) -> _C.Generator:
-        return _generator_with_state(self._index, self.get_state())
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _generator_with_state, (self._index, self.get_state())
-
-
-def _generator_with_state(index: int, state: torch.Tensor) -> _C.Generator:
-    return SimGenerator(index).set_state(state)
-
-
-default_generators = tuple(map(SimGenerator, range(COUNT)))
-
-
-@contextlib.contextmanager
-def _as_cpu_default(generator: SimGenerator) -> Iterator[None]:
-    """Make kernels that take no generator draw from this one, leaving the CPU's unchanged."""
-    host = torch.default_generator
-    saved = host.get_state()
-    host.set_state(generator.get_state())
-    try:
-        yield
-    finally:
-        generator.set_state(host.get_state())
-        host.set_state(saved)
-
-
-# Device-side asserts
-
-
-class DeviceAssertState:
-    """The first device-side assert that failed in this process. It is never cleared."""
-
-    description: str | None = None
-    reported = False
-    defers_errors = True
-
-    @contextlib.contextmanager
-    def raising_at_once(self) -> Iterator[None]:
-        """Let kernels raise the CPU's errors at once, and not defer them as asserts."""
-        previous, self.defers_errors = self.defers_errors, False
-        try:
-            yield
-        finally:
-            self.defers_errors = previous
-
-    def record(self, op: object, error: Exception) -> None:
-        if self.description is None:
-            self.description = f"{op}, called at {_call_site()}: {error}"
-
-    def synchronize(self) -> None:
-        if self.description is not None:
-            self.reported = True
-            raise torch.AcceleratorError(
-                f"sim error: device-side assert triggered\nIt came from {self.description}"
-            ) from None
-
-
-device_assert = DeviceAssertState()
+        return replay
 
 
 def _with_valid_values(op_name: str, value: Any) -> Any:
@@ -307,10 +300,3 @@ def _with_valid_values(op_name: str, value: Any) -> Any:
     if op_name in _CHECKED_VALUES:
         return torch.ones_like(value)
     return torch.zeros_like(value) if value.dtype in (torch.int32, torch.int64) else value
-
-
-def _call_site() -> str:
-    frame = sys._getframe()
-    while frame.f_back and frame.f_code.co_filename.startswith(_LIBRARY_FOLDERS):
-        frame = frame.f_back
-    return f"{frame.f_code.co_filename}:{frame.f_lineno}"

@@ -1,16 +1,25 @@
 """``torch.sim``: the part of ``torch.cuda``'s interface that device-generic code calls."""
 
 import contextlib
-import time
 from collections.abc import Iterable, Iterator
 from typing import Any, NoReturn
 
 import torch
-from torch import Stream as Stream
 
-from devtest.sim import dispatch, memory, operators
-from devtest.sim.dispatch import NAME, DeviceLike, index_of
-from devtest.sim.launch import default_generators, device_assert
+from devtest._base.settings import SIM
+from devtest.sim import memory
+from devtest.sim.backend import exchange_device, set_device as set_device
+from devtest.sim.dispatch import DeviceLike, index_of, simulator
+from devtest.sim.generators import default_generators
+from devtest.sim.status import status
+from devtest.sim.streams import (
+    Event as Event,
+    Stream as Stream,
+    current_stream as current_stream,
+    default_stream as default_stream,
+    scheduler,
+    set_stream as set_stream,
+)
 
 _initialized = True  # Without it, checkpointing would not replay this device's random numbers.
 
@@ -20,11 +29,11 @@ def is_available() -> bool:
 
 
 def is_initialized() -> bool:
-    return True
+    return not status.is_in_bad_fork
 
 
 def _is_in_bad_fork() -> bool:
-    return False
+    return status.is_in_bad_fork
 
 
 def is_bf16_supported() -> bool:
@@ -36,7 +45,7 @@ def get_amp_supported_dtype() -> list[torch.dtype]:
 
 
 def device_count() -> int:
-    return dispatch.COUNT
+    return simulator.count
 
 
 def get_device_name(device: DeviceLike = None) -> str:
@@ -44,61 +53,23 @@ def get_device_name(device: DeviceLike = None) -> str:
 
 
 def current_device() -> int:
-    return dispatch.current.index
-
-
-def set_device(device: DeviceLike) -> None:
-    """Choose what a bare ``"sim"`` means in this thread. A negative index changes nothing."""
-    if not (isinstance(device, int) and device < 0):
-        dispatch.current.index = index_of(device)
-    if dispatch.current.index:
-        operators.follow_current_device()
+    return simulator.current.device()
 
 
 @contextlib.contextmanager
 def device(device: DeviceLike) -> Iterator[None]:
-    previous = current_device()
-    set_device(device)
+    previous = exchange_device(device if isinstance(device, int) else index_of(device))
     try:
         yield
     finally:
         set_device(previous)
 
 
-def synchronize(device: DeviceLike = None) -> None:
-    """Raise if a device-side assert has failed, on either device."""
-    index_of(device)
-    device_assert.synchronize()
+synchronize = scheduler.synchronize_device
 
 
-def current_stream(device: DeviceLike = None) -> Stream:
-    return torch.accelerator.current_stream(index_of(device))
-
-
-default_stream = current_stream
-
-
-def stream(stream: Stream | None) -> contextlib.AbstractContextManager[None]:
-    """Do nothing: every kernel has finished when its call returns, so streams do not matter."""
-    return contextlib.nullcontext()
-
-
-class Event(torch.Event):
-    """An event that records the host's clock."""
-
-    _seconds: float | None = None
-
-    def record(self, stream: Stream | None = None) -> None:
-        self._seconds = time.perf_counter()
-
-    def synchronize(self) -> None:
-        device_assert.synchronize()
-
-    def elapsed_time(self, end_event: "Event") -> float:  # type: ignore[override]
-        """Return the milliseconds from this event to ``end_event``."""
-        if self._seconds is None or end_event._seconds is None:
-            raise ValueError("Both events must be recorded before calculating elapsed time.")
-        return (end_event._seconds - self._seconds) * 1000
+def stream(stream: Stream | None) -> contextlib.AbstractContextManager[object]:
+    return contextlib.nullcontext() if stream is None else stream
 
 
 def manual_seed(seed: int) -> None:
@@ -123,7 +94,7 @@ def set_rng_state(new_state: torch.Tensor, device: DeviceLike = None) -> None:
 
 
 def get_rng_state_all() -> list[torch.Tensor]:
-    return [generator.get_state() for generator in default_generators]
+    return [generator.get_state() for generator in default_generators[: simulator.count]]
 
 
 def set_rng_state_all(new_states: Iterable[torch.Tensor]) -> None:
@@ -133,31 +104,25 @@ def set_rng_state_all(new_states: Iterable[torch.Tensor]) -> None:
 
 def memory_allocated(device: DeviceLike = None) -> int:
     """Return the bytes of the storages that are alive on ``device``, with no rounding."""
-    return memory.usage[index_of(device)].current
+    return memory.usage_of(device).current
 
 
 def max_memory_allocated(device: DeviceLike = None) -> int:
-    return memory.usage[index_of(device)].peak
+    return memory.usage_of(device).peak
 
 
 memory_reserved, max_memory_reserved = memory_allocated, max_memory_allocated
 
 
 def reset_peak_memory_stats(device: DeviceLike = None) -> None:
-    usage = memory.usage[index_of(device)]
-    usage.peak = usage.current
+    memory.usage_of(device).reset_peak()
 
 
 def empty_cache() -> None:
     """Do nothing: freed memory goes straight back to the host."""
 
 
-def mem_get_info(device: DeviceLike = None) -> tuple[int, int]:
-    """Return the host's free and total bytes."""
-    import psutil
-
-    host = psutil.virtual_memory()
-    return host.available, host.total
+mem_get_info = memory.free_and_total
 
 
 # inductor looks these up in a back end's device module when it starts.
@@ -182,5 +147,5 @@ def __getattr__(name: str) -> type:
         raise AttributeError(f"module 'torch.sim' has no attribute {name!r}")
     from torch._inductor.codegen import common
 
-    common.register_device_op_overrides(NAME, common.DeviceOpOverrides())
+    common.register_device_op_overrides(SIM, common.DeviceOpOverrides())
     return _UnsupportedCodegen

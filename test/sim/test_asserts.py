@@ -36,13 +36,13 @@ def test_an_assert_is_deferred_and_sticky(name):
 
 
 def test_whatever_waits_for_the_device_reports_the_assert():
-    from devtest.sim.launch import device_assert
+    from devtest.sim.status import status
 
     x = torch.ones(2, device="sim")
     x[torch.tensor([2])]
     waits = [x[0].item, x.tolist, x.nonzero, x.unique, x.__repr__, torch.sim.Event().synchronize]
     for wait in [*waits, lambda: x.equal(x), lambda: torch.ones(1).to("sim")]:
-        device_assert.reported = False
+        status.is_unusable = False
         x.to("sim:1").add_(1)
         with pytest.raises(torch.AcceleratorError):
             wait()

@@ -1,0 +1,82 @@
+"""``torch.distributed`` on the simulated devices. Gloo runs each collective on the CPU aliases."""
+
+import datetime
+import functools
+import types
+import warnings
+import weakref
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch._ops import OpOverload
+
+from devtest.sim import dispatch
+from devtest.sim.dispatch import HOST, simulator
+from devtest.sim.launch import kernel_for
+
+_NCCL_VERSION = (2, 27, 5)
+_POINT_TO_POINT = ("send", "recv_", "recv_any_source_")
+
+_host_groups: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+"""For each group, one with the same back end that takes CPU tensors, as the user's must not."""
+
+
+def install() -> None:
+    if not (dist.is_available() and dist.is_gloo_available()):
+        return
+    if simulator.is_cuda:
+        _install_nccl()
+    else:
+        dist.Backend.default_device_backend_map[simulator.name] = dist.Backend.GLOO
+        dist.Backend.backend_capability[dist.Backend.GLOO].append(simulator.name)
+    with warnings.catch_warnings(action="ignore"):  # torch warns that kernels are overridden.
+        for op in dispatch.registered_for(simulator.dispatch_key, "c10d"):
+            dispatch.register(op, kernel_for(op, functools.partial(_on_gloo, op)))
+
+
+def _on_gloo(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
+    position = [argument.name for argument in op._schema.arguments].index("process_group")
+    group = _host_group(dist.ProcessGroup.unbox(args[position]))
+    result = op(*args[:position], group.boxed(), *args[position + 1 :], **kwargs)
+    # Every other kernel has finished when it returns. A send must not wait for its receiver.
+    work = result[-1] if isinstance(result, tuple) else result
+    if work is not None and op.overloadpacket.__name__ not in _POINT_TO_POINT:
+        dist.Work.unbox(work).wait()
+    return result
+
+
+def _host_group(group: Any) -> Any:
+    if group not in _host_groups:
+        host_group = dist.ProcessGroup(dist.HashStore(), group.rank(), group.size())
+        backend = group._get_backend(torch.device(simulator.name))
+        host_group._register_backend(HOST, dist.ProcessGroup.BackendType.GLOO, backend)
+        _host_groups[group] = host_group
+    return _host_groups[group]
+
+
+def _install_nccl() -> None:
+    """Make the back end ``"nccl"`` a gloo group that only the device's tensors reach."""
+
+    class ProcessGroupNCCL(dist.ProcessGroupGloo):
+        class Options:
+            def __init__(self, is_high_priority_stream: bool = False) -> None:
+                self.is_high_priority_stream = is_high_priority_stream
+                self.config = types.SimpleNamespace()
+                self._timeout = datetime.timedelta(minutes=10)
+
+        def __init__(self, store: Any, rank: int, size: int, options: Any = None) -> None:
+            super().__init__(store, rank, size, timeout=(options or self.Options())._timeout)
+
+        def _do_nothing(self, *args: Any) -> None:
+            """These configure NCCL's watchdog, which gloo does not have."""
+
+        _add_ephemeral_timeout = _group_start = _group_end = _do_nothing
+
+    for module in (dist, dist.distributed_c10d):
+        vars(module).update(ProcessGroupNCCL=ProcessGroupNCCL)
+    dist.distributed_c10d._NCCL_AVAILABLE = True
+    major, minor, patch = _NCCL_VERSION
+    vars(torch._C).update(
+        _nccl_version=lambda: major << 32 | minor << 16 | patch, _nccl_version_suffix=lambda: b""
+    )

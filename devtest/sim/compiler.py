@@ -1,0 +1,96 @@
+"""``torch.compile`` and Triton under simulated CUDA, where no GPU code can be generated or run.
+
+A graph with CUDA tensors runs as ``aot_eager`` in place of inductor. A graph on the CPU is compiled
+as usual. Neither package is imported here, since each takes about a second.
+"""
+
+import functools
+import importlib.abc
+import importlib.util
+import sys
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from devtest.sim.status import NeedsRealGpu
+from devtest.tensors.tree import tensor_leaves
+
+Patch = Callable[[Any], None]
+
+
+def install() -> None:
+    patches: dict[str, Patch] = {
+        "torch._inductor.compile_fx": _patch_inductor,
+        "torch.utils._triton": _hide_triton_from_torch,
+        "triton.runtime.jit": _patch_triton,
+        "triton.runtime.autotuner": _patch_autotuner,
+    }
+    for name in patches.keys() & sys.modules.keys():
+        patches.pop(name)(sys.modules[name])
+    sys.meta_path.insert(0, _PatchingFinder(patches))
+
+
+class _PatchingFinder(importlib.abc.MetaPathFinder):
+    """Calls a function with a module, once that module has been imported."""
+
+    def __init__(self, patches: dict[str, Patch]) -> None:
+        self._patches = patches
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+        if (patch := self._patches.pop(name, None)) is None:
+            return None
+        try:
+            spec: Any = importlib.util.find_spec(name)
+        finally:
+            self._patches[name] = patch  # The caller may only be looking for the module.
+        if spec is not None:
+            execute = spec.loader.exec_module
+
+            def exec_module(module: types.ModuleType) -> None:
+                execute(module)
+                patch(module)
+
+            spec.loader.exec_module = exec_module
+        return spec
+
+
+def _patch_inductor(module: Any) -> None:
+    compile_fx = module.compile_fx
+
+    @functools.wraps(compile_fx)
+    def compile_without_a_gpu(graph: Any, inputs: Any, *args: Any, **options: Any) -> Any:
+        if not _uses_cuda(graph, inputs):
+            return compile_fx(graph, inputs, *args, **options)
+        from torch._inductor.virtualized import V
+
+        if V.aot_compilation or getattr(module.GraphLowering, "save_output_code", None):
+            raise NeedsRealGpu.for_use_of("The code that inductor generates for CUDA")
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    module.compile_fx = compile_without_a_gpu
+
+
+def _uses_cuda(graph: Any, inputs: Any) -> bool:
+    values = [node.meta.get("example_value", node.meta.get("val")) for node in graph.graph.nodes]
+    return any(tensor.is_cuda for tensor in tensor_leaves((inputs, values)))
+
+
+def _hide_triton_from_torch(module: Any) -> None:
+    """Make torch, and the tests that ask it, choose code that needs no Triton."""
+    module.has_triton = functools.cache(lambda: False)
+
+
+def _patch_triton(module: Any) -> None:
+    def run(kernel: Any, *args: Any, **kwargs: Any) -> None:
+        raise NeedsRealGpu.for_use_of(f"The Triton kernel {kernel.fn.__name__}")
+
+    module.JITFunction.run = run
+
+
+def _patch_autotuner(module: Any) -> None:
+    """Launch without tuning, which would ask the driver for its benchmark function first."""
+    module.Autotuner.run = lambda tuner, *args, **kwargs: tuner.fn.run(
+        *args, **kwargs, **tuner.configs[0].all_kwargs()
+    )
