@@ -48,6 +48,8 @@ def install(hardware: Simulation) -> None:
     for each in memory.usage:
         each.limit = hardware.memory
     backend.install()
+    if not torch.backends.cuda.is_built():
+        _install_tensor_types()
     _install_driver()
     _install_classes()
     compiler.install()
@@ -274,3 +276,32 @@ def _install_classes() -> None:
     if interfaces := sys.modules.get("torch._dynamo.device_interface"):
         cuda = interfaces.CudaInterface
         cuda.Stream, cuda.Event = streams.Stream, streams.Event
+
+
+class _TensorType(type):
+    """A type such as ``torch.cuda.FloatTensor``. A CPU build of torch refuses to call its own."""
+
+    original: Any
+
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        return torch.empty(0, dtype=cls.dtype, device="cuda").new(*args, **kwargs)
+
+    def __instancecheck__(cls, instance: object) -> bool:
+        return isinstance(instance, cls.original)
+
+    def __getattr__(cls, name: str) -> Any:
+        return getattr(cls.original, name)
+
+
+def _install_tensor_types() -> None:
+    for name, value in list(vars(torch.cuda).items()):
+        if type(value) is type(torch.FloatTensor):
+            # Tensor.type reads the full name.
+            setattr(torch.cuda, name, _TensorType(f"torch.cuda.{name}", (), {"original": value}))
+    set_on_host = _C._set_default_tensor_type
+
+    def set_default_tensor_type(kind: Any) -> None:
+        torch.set_default_device("cuda" if kind.is_cuda else None)
+        set_on_host(getattr(torch, kind.__name__.rpartition(".")[2]))
+
+    vars(_C).update(_set_default_tensor_type=set_default_tensor_type)

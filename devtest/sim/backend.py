@@ -17,6 +17,11 @@ from devtest.sim import collectives, generators, graphs, memory, operators, stre
 from devtest.sim.dispatch import DeviceLike, hidden_from_modes, index_of, simulator, uncompiled
 from devtest.sim.status import status
 from devtest.sim.streams import scheduler
+from devtest.tensors.dtype_sets import all_types_and_complex_and, float8_types
+
+_DTYPES = all_types_and_complex_and(
+    torch.bool, torch.half, torch.bfloat16, torch.complex32, *float8_types()
+)
 
 
 def install() -> None:
@@ -195,6 +200,7 @@ def _install_accelerator() -> None:
         "setDeviceIndex": set_device,
         "exchangeDevice": exchange_device,
         "maybeExchangeDevice": exchange_device,
+        "getDeviceCapability": lambda index: {"supported_dtypes": set(_DTYPES)},
         "getStream": streams.current_stream,
         "setStream": streams.set_stream,
         "synchronizeDevice": scheduler.synchronize_device,

@@ -1,4 +1,8 @@
-"""``torch.distributed`` on the simulated devices. Gloo runs each collective on the CPU aliases."""
+"""Communication between the simulated devices.
+
+Between processes, gloo runs each collective of ``torch.distributed`` on the CPU aliases. Within a
+process, the steps of ``nn.DataParallel`` are ordinary copies.
+"""
 
 import datetime
 import functools
@@ -8,6 +12,7 @@ import weakref
 from typing import Any
 
 import torch
+import torch.cuda.nccl
 import torch.distributed as dist
 from torch._ops import OpOverload
 
@@ -16,6 +21,7 @@ from devtest.sim.dispatch import HOST, simulator
 from devtest.sim.launch import kernel_for
 
 _NCCL_VERSION = (2, 27, 5)
+_ON_ONE_BUFFER = ("_allgather_base_", "_reduce_scatter_base_")
 _POINT_TO_POINT = ("send", "recv_", "recv_any_source_")
 
 _host_groups: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
@@ -23,6 +29,8 @@ _host_groups: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
 
 def install() -> None:
+    if simulator.is_cuda:
+        _install_data_parallel()
     if not (dist.is_available() and dist.is_gloo_available()):
         return
     if simulator.is_cuda:
@@ -36,14 +44,19 @@ def install() -> None:
 
 
 def _on_gloo(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
+    output = args[0]
     position = [argument.name for argument in op._schema.arguments].index("process_group")
     group = _host_group(dist.ProcessGroup.unbox(args[position]))
+    if (
+        op.overloadpacket.__name__ in _ON_ONE_BUFFER
+    ):  # NCCL ignores their shapes, and gloo does not.
+        args = (*(x.view(-1) if x.is_contiguous() else x for x in args[:2]), *args[2:])
     result = op(*args[:position], group.boxed(), *args[position + 1 :], **kwargs)
     # Every other kernel has finished when it returns. A send must not wait for its receiver.
     work = result[-1] if isinstance(result, tuple) else result
     if work is not None and op.overloadpacket.__name__ not in _POINT_TO_POINT:
         dist.Work.unbox(work).wait()
-    return result
+    return (output, work) if op.overloadpacket.__name__ in _ON_ONE_BUFFER else result
 
 
 def _host_group(group: Any) -> Any:
@@ -80,3 +93,30 @@ def _install_nccl() -> None:
     vars(torch._C).update(
         _nccl_version=lambda: major << 32 | minor << 16 | patch, _nccl_version_suffix=lambda: b""
     )
+
+
+def _install_data_parallel() -> None:
+    vars(torch._C).update(
+        _broadcast=lambda tensor, devices: [tensor.cuda(device) for device in devices],
+        _broadcast_coalesced=lambda tensors, devices, buffer_size: [
+            [tensor.cuda(device) for tensor in tensors] for device in devices
+        ],
+        _scatter=_scatter,
+        _gather=_gather,
+    )
+    vars(torch.cuda.nccl).update(is_available=lambda tensors: False)
+
+
+def _scatter(tensor: Any, devices: list[int], sizes: Any, dim: int, streams: Any) -> list[Any]:
+    chunks = []
+    for number, chunk in enumerate(
+        tensor.chunk(len(devices), dim) if sizes is None else tensor.split(sizes, dim)
+    ):
+        with torch.cuda.stream(streams[number] if streams else None):
+            chunks.append(chunk.cuda(devices[number], non_blocking=True))
+    return chunks
+
+
+def _gather(tensors: list[Any], dim: int, index: int | None) -> Any:
+    device = HOST if index == -1 else dispatch.device_at(dispatch.index_of(index))
+    return torch.cat([tensor.to(device) for tensor in tensors], dim)

@@ -145,6 +145,8 @@ class CudaRuntime:
         hooks["init"] = do_nothing
         hooks["getPinnedMemoryAllocator"] = _pinned_allocator_getter()
         _word_at(self._hooks).value = hooks.address
+        with contextlib.suppress(*UNAVAILABLE):
+            _time_ddp_on_the_host()
 
     def _install_guard(self) -> VirtualTable:
         """Install torch's own fake guard. torch does that if the current one counts no device."""
@@ -158,6 +160,17 @@ class CudaRuntime:
         table = VirtualTable(_word_at(self._guards[_CUDA]).value or 0, _GUARD_HEADER)
         self._guards[_CUDA] = ctypes.addressof(_immortal(ctypes.c_void_p(table.address)))
         return table
+
+
+def _time_ddp_on_the_host() -> None:
+    """Give DistributedDataParallel the CPU's timer. On a CUDA build, CUDA's calls the driver."""
+    # The registry starts with a std::unordered_map. A node is a link, a key and a std::function.
+    registry = _result_of("torch_cpu", "_ZN4c10d13TimerRegistryEv")
+    node, creators = _word_at(registry + 2 * _WORD).value, {}
+    while node:
+        creators[ctypes.c_int8.from_address(node + _WORD).value] = node + 2 * _WORD
+        node = _word_at(node).value
+    ctypes.memmove(creators[_CUDA], creators[0], 4 * _WORD)
 
 
 def _stream_at(address: int) -> tuple[int, int]:

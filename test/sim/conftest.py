@@ -24,7 +24,9 @@ def pytest_pyfunc_call(pyfuncitem):
     importlib.import_module("torch._dynamo")  # Once, and not in each fork with an optimizer.
     context = multiprocessing.get_context("fork")
     receiver, sender = context.Pipe(duplex=False)
-    child = context.Process(target=_run, args=(pyfuncitem, marker.kwargs.get("on", True), sender))
+    device = marker.args[0] if marker.args else "sim"
+    arguments = (pyfuncitem, marker.kwargs.get("on", True) and device, sender)
+    child = context.Process(target=_run, args=arguments)
     child.start()
     sender.close()
     try:
@@ -38,11 +40,11 @@ def pytest_pyfunc_call(pyfuncitem):
     return True
 
 
-def _run(item, on, sender):
+def _run(item, device, sender):
     try:
         torch.set_num_threads(1)
-        if on:
-            devtest.enable_sim()
+        if device:
+            devtest.enable_sim(device)
         torch.manual_seed(0)
         item.obj(**{name: item.funcargs[name] for name in item._fixtureinfo.argnames})
     except BaseException:
