@@ -8,6 +8,7 @@ import collections
 import dataclasses
 import functools
 import itertools
+import logging
 import os
 import sys
 import types
@@ -22,7 +23,7 @@ from devtest.errors import UsageError
 from devtest.sim import backend, compiler, dispatch, generators, graphs, memory, streams
 from devtest.sim.dispatch import Selection, simulator
 from devtest.sim.native import UNAVAILABLE, CudaRuntime
-from devtest.sim.status import NeedsRealGpu, status
+from devtest.sim.status import needing_a_gpu, status
 from devtest.sim.streams import scheduler
 
 _DLPACK_CUDA = 2
@@ -48,8 +49,6 @@ def install(hardware: Simulation) -> None:
     for each in memory.usage:
         each.limit = hardware.memory
     backend.install()
-    if not torch.backends.cuda.is_built():
-        _install_tensor_types()
     _install_driver()
     _install_classes()
     compiler.install()
@@ -210,32 +209,39 @@ def _install_driver() -> None:
         *("memorySnapshot", "record_memory_history", "record_memory_history_legacy"),
         *("cudaCachingAllocator_raw_alloc", "jiterator_compile_and_launch_kernel"),
     ):
-        functions[name] = _needing_a_gpu(f"torch._C._cuda_{name}")
-    vars(_C).update({f"_cuda_{name}": function for name, function in functions.items()})
-    vars(_C).update(_has_cuda=True, _has_cudnn=False, _host_emptyCache=_do_nothing)
+        functions[name] = needing_a_gpu(f"torch._C._cuda_{name}")
+    for name, function in functions.items():
+        _add_c_function(f"_cuda_{name}", function)
+    _add_c_function("_host_emptyCache", _do_nothing)
+    vars(_C).update(_has_cuda=True, _has_cudnn=False)
     vars(torch.cuda).update(
         _cudart=_Runtime(),
         _is_in_bad_fork=functions["isInBadFork"],
-        _exchange_device=backend.exchange_device,
-        _maybe_exchange_device=backend.exchange_device,
+        _exchange_device=_C._cuda_exchangeDevice,
+        _maybe_exchange_device=_C._cuda_maybeExchangeDevice,
         _get_device_properties=driver.properties,
         _CudaDeviceProperties=DeviceProperties,
         _device_count_nvml=lambda: -1,
     )
-    torch.version.cuda = torch.version.cuda or _CUDA_VERSION
+    if torch.version.cuda is None:
+        _pretend_to_be_a_cuda_build()
     for marker in (torch.cuda.nvtx, torch.cuda.profiler):
         vars(marker).update(_nvtx=_Markers())
 
 
+def _add_c_function(name: str, function: dispatch.Function) -> None:
+    """Put a function in ``torch._C``. Dynamo keeps rules by object, so each needs its own."""
+
+    @dispatch.uncompiled
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return function(*args, **kwargs)
+
+    call.__module__, call.__name__, call.__qualname__ = "torch._C", name, name
+    setattr(_C, name, call)
+
+
 def _do_nothing(*args: Any, **kwargs: Any) -> None:
     pass
-
-
-def _needing_a_gpu(name: str) -> dispatch.Function:
-    def refuse(*args: Any, **kwargs: Any) -> None:
-        raise NeedsRealGpu.for_use_of(name)
-
-    return refuse
 
 
 class _Runtime:
@@ -248,7 +254,7 @@ class _Runtime:
     def __getattr__(self, name: str) -> Any:
         if not name.startswith("cuda"):
             raise AttributeError(name)
-        return _needing_a_gpu(name)
+        return needing_a_gpu(name)
 
 
 class _Markers:
@@ -269,13 +275,25 @@ def _install_classes() -> None:
     }
     for module in (torch.cuda, torch.cuda.streams, torch.cuda.graphs):
         vars(module).update({k: v for k, v in replacements.items() if k in vars(module)})
-    vars(torch.cuda).update(
-        ExternalStream=_needing_a_gpu("torch.cuda.ExternalStream"),
-        MemPool=_needing_a_gpu("torch.cuda.MemPool"),
-    )
+    for name in ("ExternalStream", "MemPool"):
+        getattr(torch.cuda, name).__new__ = needing_a_gpu(f"torch.cuda.{name}")
     if interfaces := sys.modules.get("torch._dynamo.device_interface"):
         cuda = interfaces.CudaInterface
         cuda.Stream, cuda.Event = streams.Stream, streams.Event
+
+
+# What only a CPU build of torch lacks
+
+
+def _pretend_to_be_a_cuda_build() -> None:
+    torch.version.cuda = _CUDA_VERSION  # Libraries read it to tell CUDA from ROCm.
+    _install_tensor_types()
+    # Inductor imports these, and this logger would ask for Triton in every run.
+    vars(_C).update(_cuda_CUDAAllocator_AllocatorState=type("AllocatorState", (), {}))
+    _add_c_function("_set_cached_tensors_enabled", _do_nothing)
+    logging.getLogger("torch.utils.flop_counter").addFilter(
+        lambda record: not record.getMessage().startswith("triton not found")
+    )
 
 
 class _TensorType(type):

@@ -1,7 +1,7 @@
-"""``torch.compile`` and Triton under simulated CUDA, where no GPU code can be generated or run.
+"""``torch.compile``, Triton and extensions under simulated CUDA, where no GPU code can run.
 
 A graph with CUDA tensors runs as ``aot_eager`` in place of inductor. A graph on the CPU is compiled
-as usual. Neither package is imported here, since each takes about a second.
+as usual. Each module is changed when it is imported, since importing them here would take seconds.
 """
 
 import functools
@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from devtest.sim.status import NeedsRealGpu
+from devtest.sim.status import NeedsRealGpu, needing_a_gpu
 from devtest.tensors.tree import tensor_leaves
 
 Patch = Callable[[Any], None]
@@ -24,6 +24,7 @@ def install() -> None:
     patches: dict[str, Patch] = {
         "torch._inductor.compile_fx": _patch_inductor,
         "torch.utils._triton": _hide_triton_from_torch,
+        "torch.utils.cpp_extension": _patch_extensions,
         "triton.runtime.jit": _patch_triton,
         "triton.runtime.autotuner": _patch_autotuner,
     }
@@ -65,8 +66,11 @@ def _patch_inductor(module: Any) -> None:
             return compile_fx(graph, inputs, *args, **options)
         from torch._inductor.virtualized import V
 
-        if V.aot_compilation or getattr(module.GraphLowering, "save_output_code", None):
-            raise NeedsRealGpu.for_use_of("The code that inductor generates for CUDA")
+        if V.aot_compilation:
+            raise NeedsRealGpu.for_use_of("AOTInductor")
+        # A test wants to read the code. Dynamo would wrap an error that is raised here.
+        if getattr(module.GraphLowering, "save_output_code", None):
+            return needing_a_gpu("The code that inductor generates for CUDA")
         return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
 
     module.compile_fx = compile_without_a_gpu
@@ -75,6 +79,18 @@ def _patch_inductor(module: Any) -> None:
 def _uses_cuda(graph: Any, inputs: Any) -> bool:
     values = [node.meta.get("example_value", node.meta.get("val")) for node in graph.graph.nodes]
     return any(tensor.is_cuda for tensor in tensor_leaves((inputs, values)))
+
+
+def _patch_extensions(module: Any) -> None:
+    build = module._jit_compile
+
+    @functools.wraps(build)
+    def build_unless_cuda(name: str, sources: Any, *args: Any, **options: Any) -> Any:
+        if any(map(module._is_cuda_file, [sources] if isinstance(sources, str) else sources)):
+            raise NeedsRealGpu.for_use_of(f"The CUDA extension {name}")
+        return build(name, sources, *args, **options)
+
+    module._jit_compile = build_unless_cuda
 
 
 def _hide_triton_from_torch(module: Any) -> None:

@@ -42,6 +42,22 @@ def has_gpu_only_dtype(op_name: str, args: list[Any]) -> bool:
     return any(tensor.dtype in dtypes for tensor in tensor_leaves(args))
 
 
+PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "convolution", "convolution_backward"}
+_SLOW_PRODUCT_SIZE = 2**12
+
+
+def is_slow_in_float16(args: list[Any]) -> bool:
+    """Return whether a product is large and in float16, which most CPUs compute 30 times slower.
+
+    CUDA too accumulates it in float32.
+    """
+    if args[1].dtype is not torch.float16:
+        return False
+    tensors = tensor_leaves(args)
+    is_large = any(tensor.numel() > _SLOW_PRODUCT_SIZE for tensor in tensors)
+    return is_large and all(tensor.dtype is torch.float16 for tensor in tensors)
+
+
 def call_widened(
     function: Function, args: list[Any], kwargs: dict[str, Any], written: list[Tensor]
 ) -> Any:

@@ -15,7 +15,7 @@ from devtest.sim import dispatch, memory
 from devtest.sim.dispatch import Function, hidden_from_modes, simulator
 from devtest.sim.memory import HostBuffer
 from devtest.sim.races import Geometry
-from devtest.sim.status import NeedsRealGpu, status
+from devtest.sim.status import needing_a_gpu, status
 from devtest.sim.streams import Timeline, scheduler
 
 _pool_numbers = itertools.count(1)
@@ -155,10 +155,7 @@ class Graph:
     def enable_debug_mode(self) -> None:
         """Do nothing: only ``debug_dump`` needs it."""
 
-    def debug_dump(self, *args: Any) -> Any:
-        raise NeedsRealGpu.for_use_of("Inspecting a CUDAGraph")
-
-    raw_cuda_graph = raw_cuda_graph_exec = debug_dump
+    debug_dump = raw_cuda_graph = raw_cuda_graph_exec = needing_a_gpu("Inspecting a CUDAGraph")
 
 
 class AcceleratorGraph(Graph):

@@ -75,6 +75,7 @@ class Kernel:
         self.check = restrictions.check_for(op)
         self.synchronizes = restrictions.synchronization_test(op)
         self.is_random = torch.Tag.nondeterministic_seeded in op.tags or "generator" in parameters
+        self.is_product = name in gpu_kernels.PRODUCTS and not self._on_host
         self.writes_results = name not in _ALLOCATORS
         self.parameters = parameters
         return parameters
@@ -149,7 +150,7 @@ class KernelCall:
             return HOST
         elif parameter.is_tensor and value is not None and self.function is self.kernel.op._op:
             # torch passed a Python number for a Tensor parameter, which needs another overload.
-            self.function = self.kernel.op.overloadpacket
+            self.function = self.kernel.op.overloadpacket._op
         return value
 
     def _use_device(self, index: int, parameter: ArgumentTraits) -> None:
@@ -172,13 +173,7 @@ class KernelCall:
         # A tensor that is passed twice has one alias, since kernels test for identity.
         alias = self._aliases.get(id(tensor))
         if alias is None or (is_written and alias is buffer.tensor):
-            if tensor.is_conj() or tensor.is_neg():
-                memory.copy_conj_and_neg(tensor, alias := buffer.view(geometry))
-            elif is_written or geometry != buffer.geometry:
-                alias = buffer.view(geometry)
-            else:
-                alias = buffer.tensor
-            self._aliases[id(tensor)] = alias
+            alias = self._aliases[id(tensor)] = buffer.alias(tensor, geometry, is_written)
         if is_written:
             self.written[id(alias)] = tensor, alias, geometry
         return alias
@@ -191,6 +186,8 @@ class KernelCall:
                 return self._call(self._with_valid_values())
             except Exception:
                 status.raise_error()
+        if self.kernel.is_product and gpu_kernels.is_slow_in_float16(self.args):
+            return self._call_widened()
         try:
             return self._call(self.args)
         except (IndexError, RuntimeError) as error:

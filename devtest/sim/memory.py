@@ -138,12 +138,18 @@ class HostBuffer(AccessHistory):
         storage._sim_buffer = self
         return storage  # type: ignore[no-any-return]
 
-    def view(self, geometry: Geometry) -> Tensor:
-        """Return a new CPU tensor over this memory."""
+    def alias(self, tensor: Tensor, geometry: Geometry, is_new: bool = False) -> Tensor:
+        """Return a CPU tensor over a device tensor. Only a new one may be given another shape."""
+        is_lazy = tensor.is_conj() or tensor.is_neg()
+        if geometry == self.geometry and not (is_new or is_lazy):
+            return self.tensor
         shape, strides, offset, dtype = geometry
         base = self.tensor if dtype is self.geometry[3] else flat_tensor(self.host, dtype)
         # Unlike set_, as_strided raises if the storage has become too small.
-        return base.as_strided(shape, strides, offset)
+        alias = base.as_strided(shape, strides, offset)
+        if is_lazy:
+            copy_conj_and_neg(tensor, alias)
+        return alias
 
 
 def allocate(tensor: Tensor, stream: Timeline) -> HostBuffer:

@@ -12,7 +12,7 @@ from torch._ops import OpOverload
 from devtest.sim import dispatch, gpu_kernels, memory, restrictions, streams
 from devtest.sim.dispatch import CPU_KEYS, HOST, Function, hidden_from_modes, simulator, uncompiled
 from devtest.sim.launch import Kernel, kernel_for
-from devtest.sim.status import NeedsRealGpu
+from devtest.sim.status import needing_a_gpu
 
 aten = torch.ops.aten
 
@@ -21,6 +21,12 @@ _BRANCH_ON_DEVICE = (
     *("aten::convolution", "aten::_convolution", "aten::convolution_backward"),
     *("aten::conj_physical_", "aten::mode.values"),
 )
+# Only the first two need a kernel. The others, and clone, would otherwise write their result twice.
+_FACTORIES = (
+    *("aten::empty.memory_format", "aten::empty_strided"),
+    *("aten::zeros", "aten::ones", "aten::rand", "aten::randn"),
+)
+_SMALL_TENSOR = 2**16
 _OTHER_LAYOUTS = ("Sparse", "SparseCsr", "Quantized", "NestedTensor")
 
 
@@ -63,7 +69,7 @@ def _kernels_that_need_a_driver() -> dict[OpOverload, Function]:
     for name in _C._dispatch_get_all_op_names():
         if name.startswith("aten::") and _is_gpu_only(name):
             op = dispatch.overload(name)
-            kernels[op] = functools.partial(_raise_needs_real_gpu, op)
+            kernels[op] = needing_a_gpu(op)
     for op in dispatch.registered_for("CUDA"):
         if op not in kernels and not _has_kernel(op, "CPU"):  # It has a kernel for any device too.
             kernels[op] = _cpu_kernel_itself(op)
@@ -79,11 +85,6 @@ def _is_gpu_only(name: str) -> bool:
     return has_kernel("CUDA") or not any(map(has_kernel, other_layouts))
 
 
-@uncompiled
-def _raise_needs_real_gpu(op: OpOverload, /, *args: Any, **kwargs: Any) -> None:
-    raise NeedsRealGpu.for_use_of(op)
-
-
 def _special_kernels() -> dict[OpOverload, Function]:
     on_host: dict[OpOverload, Function] = {
         aten.resize_.default: _resize,
@@ -93,7 +94,8 @@ def _special_kernels() -> dict[OpOverload, Function]:
     }
     return {
         **{op: kernel_for(op, function) for op, function in on_host.items()},
-        **{op: _allocator(op) for op in (aten.empty.memory_format, aten.empty_strided.default)},
+        **{op: _factory(op) for op in map(dispatch.overload, _FACTORIES)},
+        aten.clone.default: kernel_for(aten.clone.default),
         aten.set_.default: hidden_from_modes(lambda tensor: tensor.set_(tensor.new_empty(0))),
         aten.set_.source_Tensor: _cpu_kernel_itself(aten.set_.source_Tensor),
         aten.set_.source_Storage: _cpu_kernel_itself(aten.set_.source_Storage),
@@ -109,23 +111,25 @@ def _cpu_kernel_itself(op: OpOverload) -> Function:
     return hidden_from_modes(functools.partial(op._handle.redispatch_boxed, CPU_KEYS))
 
 
-def _allocator(op: OpOverload) -> Function:
-    """Return the kernel of ``empty``. It checks for room first, since it then fills the memory."""
+def _filled_empty(allocate: Function, *args: Any, **options: Any) -> Tensor:
+    fresh: Tensor = allocate(*args, **options)
+    memory.fill_uninitialized(fresh.untyped_storage(), fresh.dtype)
+    return fresh
 
-    def filled(*args: Any, **options: Any) -> Tensor:
-        fresh: Tensor = op._op(*args, **options)
-        memory.fill_uninitialized(fresh.untyped_storage(), fresh.dtype)
-        return fresh
 
-    kernel = Kernel(op, filled)
+def _factory(op: OpOverload) -> Function:
+    """Return the kernel of a factory. It checks for room before the host has to provide it."""
+    is_empty = op.overloadpacket.__name__.startswith("empty")
+    kernel = Kernel(op, functools.partial(_filled_empty, op._op) if is_empty else None)
 
     def allocate(shape: list[int], *args: Any, **options: Any) -> Any:
         if options.get("pin_memory"):
             raise RuntimeError("Only dense CPU tensors can be pinned")
-        index = dispatch.index_of(options.get("device"))
-        if not (args and 0 in args[0]):  # With a stride of 0, the shape says nothing of the size.
+        # With a stride of 0, the shape says nothing of the size.
+        if (count := math.prod(shape)) > _SMALL_TENSOR and not (is_empty and args and 0 in args[0]):
+            index = dispatch.index_of(options.get("device"))
             dtype = options.get("dtype") or torch.get_default_dtype()
-            memory.usage[index].check_room(math.prod(shape) * dtype.itemsize, index)
+            memory.usage[index].check_room(count * dtype.itemsize, index)
         return kernel.run(shape, *args, **options)
 
     return hidden_from_modes(allocate)

@@ -6,11 +6,12 @@ that every operator raises, as it does in a process that was forked after the de
 
 import contextlib
 import unittest
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import NoReturn
 
 import torch
 
-from devtest.sim.dispatch import call_site, format_site, simulator
+from devtest.sim.dispatch import call_site, format_site, simulator, uncompiled
 
 
 class NeedsRealGpu(unittest.SkipTest):
@@ -21,6 +22,16 @@ class NeedsRealGpu(unittest.SkipTest):
     @classmethod
     def for_use_of(cls, subject: object) -> "NeedsRealGpu":
         return cls(f"{subject} needs a real GPU, and CUDA is simulated here.")
+
+
+def needing_a_gpu(subject: object) -> Callable[..., NoReturn]:
+    """Return a function that raises ``NeedsRealGpu``, whatever its arguments."""
+
+    @uncompiled
+    def refuse(*args: object, **kwargs: object) -> NoReturn:
+        raise NeedsRealGpu.for_use_of(subject)
+
+    return refuse
 
 
 class DeviceStatus:

@@ -16,7 +16,7 @@ from torch import _C
 
 from devtest.sim import dispatch
 from devtest.sim.dispatch import CallSite, DeviceLike, index_of, simulator
-from devtest.sim.status import NeedsRealGpu, status
+from devtest.sim.status import needing_a_gpu, status
 
 Clock = dict["Timeline", int]
 """For each stream, the number of the last launch that is known to have finished."""
@@ -82,7 +82,7 @@ class Scheduler:
         self.timelines: dict[tuple[int, int], Timeline] = {}
         self.has_side_streams = False
         self.sync_debug_mode = 0
-        self.after_host_wait: list[dispatch.Function] = []
+        self.after_host_wait: dispatch.Function | None = None
         self._pool_positions = collections.defaultdict[tuple[int, bool], int](int)
 
     def timeline(self, index: int, stream_id: int) -> Timeline:
@@ -105,7 +105,7 @@ class Scheduler:
         """Make the host wait for some work, and raise the error of any that has failed."""
         for timeline, number in clock.items():
             timeline.completed = max(timeline.completed, number)
-        for callback in self.after_host_wait:
+        if callback := self.after_host_wait:
             callback()
         status.raise_error()
 
@@ -306,5 +306,4 @@ class Event(_C.Event):
             )
         return (end_event._seconds - self._seconds) * 1000
 
-    def ipc_handle(self) -> bytes:
-        raise NeedsRealGpu.for_use_of("Event.ipc_handle")
+    ipc_handle = needing_a_gpu("Event.ipc_handle")

@@ -34,7 +34,6 @@ def install() -> None:
     register(aten._to_copy.default, hidden_from_modes(_to_copy))
     register(aten._pin_memory.default, hidden_from_modes(_pin), "CPU")
     register(aten.is_pinned.default, hidden_from_modes(_is_pinned), "CPU")
-    scheduler.after_host_wait.append(_release_finished_copies)
 
 
 def _copy(target: Tensor, source: Any, non_blocking: bool = False) -> Tensor:
@@ -43,7 +42,7 @@ def _copy(target: Tensor, source: Any, non_blocking: bool = False) -> Tensor:
     if target.device == source.device:
         return _copy_on_device.run(target, source)  # type: ignore[no-any-return]
     if target.numel():
-        _transfer(aten.copy_.default, target, source, non_blocking)
+        _transfer(_End.of(target), _End.of(source), non_blocking)
     return target
 
 
@@ -55,75 +54,80 @@ def _to_copy(
     pin_memory: bool | None = None,
     **options: Any,
 ) -> Tensor:
-    if device is not None and device.type == simulator.name:
-        device = dispatch.device_at(dispatch.index_of(device))
+    if is_to_device := device is not None and device.type == simulator.name:
+        index = dispatch.index_of(device)
+        device = dispatch.device_at(index)
     if device is None or device == source.device:
         return _convert_on_device.run(source, **options)  # type: ignore[no-any-return]
-    if status.is_unusable:
-        status.raise_error()
-    is_to_device = device.type == simulator.name
-    target = torch.empty_like(_on_host(source), device=HOST if is_to_device else device, **options)
+    start = _End.of(source)
+    host = result = torch.empty_like(start.host, device=HOST if is_to_device else device, **options)
+    buffer = None
     if is_to_device:
-        target = memory.on_device(target, memory.allocate(target, scheduler.current(device.index)))
-    elif non_blocking and target.is_cpu:
-        _mark_as_pinned(target)
-    if target.numel() and not target.is_meta:
-        _transfer(aten._to_copy.default, target, source, non_blocking)
-    return target
+        buffer = memory.allocate(host, scheduler.current(index))
+        result = memory.on_device(host, buffer)
+    elif non_blocking and host.is_cpu:
+        _mark_as_pinned(host)
+    if host.is_cpu and host.numel():
+        _transfer(_End(host, buffer), start, non_blocking)
+    return result
 
 
-def _on_host(tensor: Tensor) -> Tensor:
-    if tensor.device.type != simulator.name:
-        return tensor
-    alias = memory.buffer_of(tensor.untyped_storage()).view(geometry_of(tensor))
-    if tensor.is_conj() or tensor.is_neg():
-        memory.copy_conj_and_neg(tensor, alias)
-    return alias
+class _End(NamedTuple):
+    """The source or the target of a copy."""
+
+    host: Tensor
+    """The tensor itself if it is on the host, and otherwise its CPU alias."""
+    buffer: memory.HostBuffer | None
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "_End":
+        if status.is_unusable:
+            status.raise_error()
+        if tensor.is_cpu or tensor.is_meta:
+            return cls(tensor, None)
+        buffer, geometry = memory.buffer_of(tensor.untyped_storage()), geometry_of(tensor)
+        return cls(buffer.alias(tensor, geometry), buffer)
 
 
-def _transfer(op: object, target: Tensor, source: Tensor, non_blocking: bool) -> None:
+def _transfer(target: _End, source: _End, non_blocking: bool) -> None:
     """Copy between two devices, one of which may be the host."""
-    if status.is_unusable:
-        status.raise_error()
-    sides = ((source, False), (target, True))
     accesses = [
-        (memory.buffer_of(tensor.untyped_storage()), geometry_of(tensor), is_write)
-        for tensor, is_write in sides
-        if tensor.device.type == simulator.name
+        (end.buffer, geometry_of(end.host), end is target) for end in (source, target) if end.buffer
     ]
-    # Between two GPUs, the source's stream copies. It first waits for the target's stream.
-    stream, target_stream = (scheduler.current(accesses[end][0].index) for end in (0, -1))
-    if target_stream is not stream:
+    # Between two GPUs, the source's stream copies, and the two streams wait for each other.
+    stream = target_stream = scheduler.current(accesses[0][0].index)
+    if len(accesses) == 2:
+        target_stream = scheduler.current(accesses[1][0].index)
         stream.wait_for(target_stream.clock())
-    launch = stream.launch(op)
+    launch = stream.launch("a copy", own_frames=3)
     for buffer, geometry, is_write in accesses:
         buffer.add(launch, geometry, is_write)
-    if target_stream is not stream:
+    host, is_to_host = (source.host, False) if target.buffer else (target.host, True)
+    if len(accesses) == 2:
         target_stream.wait_for(stream.clock())
-    is_pending = (source.is_cpu or target.is_cpu) and _order_with_host(
-        launch, source if source.is_cpu else target, target.is_cpu, non_blocking
-    )
-    copy = functools.partial(aten.copy_.default, _on_host(target), _on_host(source))
-    if stream.capture:
-        if not target.is_cpu:
-            stream.capture.save_memory(accesses[-1][0])
-        stream.capture.add(op, accesses, copy)
-    if not (stream.capture and target.is_cpu):
-        copy()
-    if is_pending and not stream.capture:
-        _watch(launch, source if source.is_cpu else target, target.is_cpu)
+    is_pending = len(accesses) == 1 and _order_with_host(launch, host, is_to_host, non_blocking)
+    if capture := stream.capture:
+        views = [end.host.detach() for end in (target, source)]
+        capture.add(launch[2], accesses, functools.partial(aten.copy_, *views))
+        if target.buffer:
+            capture.save_memory(target.buffer)
+    if not (capture and is_to_host):
+        target.host.copy_(source.host)
+    if is_pending and not capture:
+        _watch(launch, host, is_to_host)
 
 
 def _order_with_host(launch: Launch, host: Tensor, is_write: bool, non_blocking: bool) -> bool:
     """Wait if a copy from or to the host would. Return whether it may still use ``host`` later."""
     stream, storage = launch[0], host.untyped_storage()
     # torch stages any other layout through a temporary tensor in pageable memory.
-    is_direct = _is_pinned(host) and _is_dense(host)
+    may_race = non_blocking or hasattr(storage, "_sim_copies")
+    is_direct = may_race and _is_pinned(host) and _is_dense(host)
     if is_direct:
         vars(storage).setdefault("_sim_copies", AccessHistory(None))
         storage._sim_copies.add(launch, geometry_of(host), is_write)  # type: ignore[attr-defined]
     if not non_blocking:
-        scheduler.synchronize_stream(stream, f"A copy {'to' if is_write else 'from'} the host")
+        scheduler.synchronize_stream(stream, "a blocking copy")
     elif not is_direct and stream.capture:
         stream.capture.forbid("a copy uses host memory that is not pinned")
     elif not is_direct and is_write:
@@ -173,6 +177,7 @@ _watched: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary
 
 
 def _watch(launch: Launch, host: Tensor, is_write: bool) -> None:
+    scheduler.after_host_wait = _release_finished_copies
     owner = host if host._base is None else host._base
     for tensor in (host, owner):
         _check_uses_of(tensor)
@@ -209,8 +214,6 @@ def _check_unchanged(copy: _UnfinishedCopy) -> None:
 
 
 def _release_finished_copies() -> None:
-    if not (_unfinished or _watched):
-        return
     with _C.DisableTorchFunction():
         for key, tensor in list(_watched.items()):
             history = getattr(tensor.untyped_storage(), "_sim_copies", None)
@@ -224,6 +227,8 @@ def _release_finished_copies() -> None:
             finished += filter(None, [copies.pop(key, None) for key in keys])
             if not copies:
                 _unfinished.pop(stream, None)
+        if not (_unfinished or _watched):
+            scheduler.after_host_wait = None
         for copy in finished:
             _check_unchanged(copy)
 
