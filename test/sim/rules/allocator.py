@@ -152,7 +152,7 @@ def wait_comes_after_the_free_but_before_the_reuse(device, gpu):
     assert (torch.zeros(4, device=device) + total).tolist() == [4] * 4
 
 
-@right("torch's notes, FSDP: FSDP buffer sizes")
+@right("torch/distributed/fsdp/_fully_shard/_fsdp_param.py")
 def storage_is_released_and_gathered_again(device, gpu):
     weight, gather = torch.empty(4, device=device), gpu.Stream()
     total = torch.zeros(4, device=device)

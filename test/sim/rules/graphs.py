@@ -249,6 +249,25 @@ def _():
     assert total.item() == 8
 
 
+@hazard(GRAPHS)
+def captured_download_is_read_before_a_wait():
+    host, graph = torch.zeros(4, pin_memory=True), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        host.copy_(torch.ones(4, device="cuda"), non_blocking=True)
+    graph.replay()  # earlier access
+    host.sum()  # fault
+
+
+@captured_download_is_read_before_a_wait.corrected
+def _():
+    host, graph = torch.zeros(4, pin_memory=True), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        host.copy_(torch.ones(4, device="cuda"), non_blocking=True)
+    graph.replay()
+    torch.cuda.synchronize()
+    assert host.sum().item() == 4
+
+
 @hazard(CAPTURE)
 def branches_of_a_graph_race():
     x, side = torch.ones(4, device="cuda"), torch.cuda.Stream()

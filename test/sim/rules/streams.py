@@ -137,6 +137,25 @@ def _(device, gpu):
         assert output.fill_(1).tolist() == [1] * 4
 
 
+@hazard("aten/src/ATen/native/cuda/Normalization.cu")
+def running_statistics_are_read_during_their_update(device, gpu):
+    norm, x = torch.nn.BatchNorm1d(1, momentum=1.0, device=device), torch.ones(4, 1, device=device)
+    gpu.synchronize()
+    with gpu.stream(gpu.Stream()):
+        norm(x)  # earlier access
+    norm.running_mean.clone()  # fault
+
+
+@running_statistics_are_read_during_their_update.corrected
+def _(device, gpu):
+    norm, x = torch.nn.BatchNorm1d(1, momentum=1.0, device=device), torch.ones(4, 1, device=device)
+    gpu.synchronize()
+    with gpu.stream(side := gpu.Stream()):
+        norm(x)
+    gpu.current_stream().wait_stream(side)
+    assert norm.running_mean.item() == 1
+
+
 @hazard(BACKWARD)
 def gradient_is_used_outside_the_stream_of_backward(device, gpu):
     with gpu.stream(gpu.Stream()):
@@ -263,6 +282,15 @@ def two_streams_write_disjoint_rows_by_index(device, gpu):
             cache.index_copy_(0, rows[index], torch.full((2, 2), index + 1.0, device=device))
     gpu.synchronize()
     assert cache[:, 0].tolist() == [1, 2, 2, 1]
+
+
+@right(STREAMS)
+def one_stream_gathers_rows_that_the_other_does_not_write(device, gpu):
+    cache, rows = torch.ones(4, 2, device=device), torch.tensor([1, 0], device=device)
+    gpu.synchronize()
+    with gpu.stream(gpu.Stream()):
+        cache[2:].zero_()
+    assert cache[rows].tolist() == [[1, 1]] * 2
 
 
 @right(STREAMS)

@@ -120,6 +120,21 @@ def _(device, gpu):
     assert host.numpy().sum() == 4
 
 
+@hazard(TUTORIAL)
+def module_is_used_during_its_download(device):
+    model = torch.nn.Linear(2, 2, device=device)
+    model.to("cpu", non_blocking=True)  # earlier access
+    model(torch.zeros(2))  # fault
+
+
+@module_is_used_during_its_download.corrected
+def _(device, gpu):
+    model = torch.nn.Linear(2, 2, device=device)
+    model.to("cpu", non_blocking=True)
+    gpu.synchronize()
+    assert torch.equal(model(torch.zeros(2)), model.bias)
+
+
 @error("DavidWBressler/GCNN 2", "cannot pin .* only dense CPU tensors can be pinned")
 def loader_pins_a_batch_that_is_on_the_device(device):
     loader = DataLoader(torch.arange(4, device=device), batch_size=4, pin_memory=True)
