@@ -38,7 +38,13 @@ if any(word.partition("=")[0] in ("--junit", "--events", "--html") for word in s
 
     startup.invalidate_reports_at_exit()
 
-# sim must be enabled before the script's own code asks torch which devices there are.
+# The simulator must be enabled before the program's own code asks torch which devices there are.
+_simulations = settings.values_in_arguments(sys.argv[1:], settings.SIMULATE_OPTION.flag)
+if _simulations or settings.env_text(settings.SIMULATE_KEY):
+    from devtest.runner import startup
+
+    startup.start_simulation(_simulations)
+
 _devices = settings.devices_in_arguments(sys.argv[1:])
 if settings.SIM in _devices + settings.devices_in_environment():
     from devtest.runner import startup

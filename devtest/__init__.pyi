@@ -232,6 +232,7 @@ from .runner.plan import (
 )
 
 ## Errors
+from ._base.simulation_errors import NeedsRealGpu as NeedsRealGpu, RaceError as RaceError
 from .errors import (
     DeviceFault as DeviceFault,
     UsageError as UsageError,

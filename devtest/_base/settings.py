@@ -13,6 +13,7 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from devtest._base.simulation import Simulation, parse_simulation
 from devtest.errors import UsageError
 
 PYTORCH_TESTING_DEVICE_ONLY_FOR_KEY = "PYTORCH_TESTING_DEVICE_ONLY_FOR"
@@ -23,6 +24,8 @@ SAMPLE_KEY = "PYTORCH_OPINFO_SAMPLE_INPUT_INDEX"
 LEAK_CHECK_KEY = "PYTORCH_TEST_CUDA_MEM_LEAK_CHECK"
 SEED_KEY = "DEVTEST_SEED"
 EXPECTATIONS_KEY = "DEVTEST_EXPECTATIONS"
+SIMULATE_KEY = "DEVTEST_SIMULATE"
+ANNOUNCE_SIMULATION_KEY = "DEVTEST_ANNOUNCE_SIMULATION"
 SERVER_FOLDER_KEY = "DEVTEST_SERVER_FOLDER"
 SERVER_PRELOAD_KEY = "DEVTEST_SERVER_PRELOAD"
 CACHE_KEY = "DEVTEST_CACHE_DIR"
@@ -73,17 +76,22 @@ def devices_in_environment() -> list[str]:
     return names_in(PYTORCH_TESTING_DEVICE_ONLY_FOR_KEY) + names_in(CUSTOM_DEVICES_KEY)
 
 
-def devices_in_arguments(words: Sequence[str], option: str = "--device") -> list[str]:
-    """Return the device types on a command line that has not been parsed yet, case-folded.
+def values_in_arguments(words: Sequence[str], *flags: str) -> list[str]:
+    """Return the values of an option on a command line that has not been parsed yet.
 
     Some devices must be enabled before the user's code is imported, and so before any parser runs.
     """
     values = []
     for word, following in zip(words, [*words[1:], ""], strict=False):
         name, sign, value = word.partition("=")
-        if name == option:
+        if name in flags:
             values.append(value if sign else following)
-    return split_names(",".join(values).casefold())
+    return values
+
+
+def devices_in_arguments(words: Sequence[str], option: str = "--device") -> list[str]:
+    """Return the device types on a command line that has not been parsed yet, case-folded."""
+    return split_names(",".join(values_in_arguments(words, option)).casefold())
 
 
 def initial_environment() -> dict[str, str]:
@@ -168,6 +176,7 @@ class RunConfig(NamedTuple):
 
     keywords: tuple[str, ...] = ()
     devices: tuple[str, ...] = ()
+    simulate: Simulation | None = None
     dtypes: tuple[str, ...] = ()
     ops: tuple[str, ...] = ()
     sample: int | None = None
@@ -261,9 +270,18 @@ class Option(NamedTuple):
         return parsed[-1]
 
 
+SIMULATE_OPTION = Option(
+    "simulate",
+    "--simulate",
+    "run on simulated GPUs: cuda, or cuda:gpus=4,capability=9.0,memory=80GB",
+    "cuda[:SETTINGS]",
+    parse_simulation,
+    variable=SIMULATE_KEY,
+)
 SELECTION_OPTIONS = (
     Option("keywords", "-k", "substrings or globs of names, with and, or, not", "EXPR", _as_list),
     Option("devices", "--device", "only these devices, comma-separated", "TYPES", _parse_devices),
+    SIMULATE_OPTION,
     Option("dtypes", "--dtype", "only these dtypes, comma-separated", "DTYPES", _parse_names),
     Option("ops", "--op", "only these operators, comma-separated", "NAMES", _parse_names),
     Option(

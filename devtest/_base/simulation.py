@@ -45,6 +45,14 @@ class Simulation(NamedTuple):
         return f"{self.memory // _BYTES_PER_UNIT[unit]}{unit.upper()}B"
 
 
+def summary_of(text: str) -> str:
+    """Return the ``summary`` for the text in an event, even if a later release wrote it."""
+    try:
+        return parse_simulation(text, "").summary()
+    except UsageError:
+        return f"CUDA was simulated ({text})."
+
+
 def parse_simulation(text: str, source: str) -> Simulation:
     """Parse ``cuda`` or ``cuda:gpus=4,capability=9.0,memory=80GB``, or raise ``UsageError``.
 

@@ -78,9 +78,18 @@ def discard_reports(config: pytest.Config) -> None:
     """Keep this process from writing to the terminal, and from writing ``--junitxml``."""
     if config.pluginmanager.has_plugin("terminalreporter"):
         config.get_terminal_writer()._file = io.StringIO()
-    for plugin in config.pluginmanager.get_plugins():
-        if type(plugin).__name__ == "LogXML":
-            vars(plugin).update(logfile=os.devnull)
+    for writer in _junit_writers(config):
+        vars(writer).update(logfile=os.devnull)
+
+
+def add_junit_property(config: pytest.Config, name: str, value: str) -> None:
+    """Add a property to the test suite in ``--junitxml``. Only a fixture can do that publicly."""
+    for writer in _junit_writers(config):
+        writer.add_global_property(name, value)
+
+
+def _junit_writers(config: pytest.Config) -> list[Any]:
+    return [each for each in config.pluginmanager.get_plugins() if type(each).__name__ == "LogXML"]
 
 
 def replace_xdist_worker(dsession: Any, node: Any, reason: str) -> None:

@@ -11,6 +11,7 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
+from devtest._base import settings, simulation_state
 from devtest.cli import options
 
 COMMANDS = {
@@ -18,6 +19,7 @@ COMMANDS = {
     "watch": ("run:watch_command", "run tests again whenever a file is saved"),
     "list": ("run:list_command", "show each test, where it comes from, and why it is skipped"),
     "check": ("run:check_command", "check operators on a device, and print a table by dtype"),
+    "simulate": ("simulate:simulate_command", "run any Python program on simulated CUDA"),
     "report": ("report:report_command", "merge the events of a run's shards, and write reports"),
     "diff": ("diff:diff_command", "name the first tensor at which two runs diverge"),
     "migrate": ("migrate:migrate_command", "rewrite imports of torch.testing._internal to devtest"),
@@ -48,5 +50,7 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
     parser.add_argument("command", choices=COMMANDS, metavar="COMMAND")
     parser = parser_of(parser.parse_args(words[:1]).command)
     arguments = options.parse(parser, words[1:])
+    if settings.SIMULATE_OPTION.field not in arguments:  # The command only reads files.
+        simulation_state.cancel()
     with options.exiting_on_error(parser):
         sys.exit(arguments.run(arguments))

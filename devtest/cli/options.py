@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from devtest._base import settings
+from devtest._base import settings, simulation_state
 from devtest._base.events import EXIT_BAD_USAGE, EXIT_FAILED
 from devtest._base.settings import Option, RunConfig
 from devtest.errors import UsageError
@@ -38,8 +38,11 @@ def add_all(parser: argparse.ArgumentParser) -> None:
 def parse(parser: argparse.ArgumentParser, words: Sequence[str]) -> argparse.Namespace:
     """Parse a command line, and invalidate the old reports that it names, even if it is wrong.
 
-    The parser's default for ``report_kinds`` says which options name reports.
+    The parser's default for ``report_kinds`` says which options name reports. If its default for
+    ``runs_program`` is true, the words after its own options are returned unparsed, as ``program``.
     """
+    if parser.get_default("runs_program"):
+        return _parse_up_to_program(parser, words)
     kinds = parser.get_default("report_kinds") or ()
     try:
         arguments = parser.parse_intermixed_args(words)
@@ -52,6 +55,20 @@ def parse(parser: argparse.ArgumentParser, words: Sequence[str]) -> argparse.Nam
     return arguments
 
 
+def _parse_up_to_program(
+    parser: argparse.ArgumentParser, words: Sequence[str]
+) -> argparse.Namespace:
+    """Parse the leading long options. argparse would take or drop some of a program's arguments."""
+    count = 0
+    while count < len(words) and words[count].startswith(("--", "-h")) and words[count] != "--":
+        count += 1 if "=" in words[count] else 2
+    arguments = parser.parse_args(words[:count])
+    arguments.program = list(words[count:])
+    if arguments.program[:1] == ["--"]:
+        del arguments.program[0]
+    return arguments
+
+
 def make_config(arguments: argparse.Namespace) -> RunConfig:
     """Return the configuration that the environment gives, as the flags override it."""
     inherited, typed = settings.run_config(), vars(arguments)
@@ -60,6 +77,8 @@ def make_config(arguments: argparse.Namespace) -> RunConfig:
         if (value := typed.get(option.field)) is not None:
             fields[option.field] = option.read(value) if option.metavar else value
     config = RunConfig(**fields)
+    if config.simulate:
+        simulation_state.require_no_sim_device(config.requested_devices)
     return config._replace(
         expectations=config.expectations or inherited.expectations,
         only_op_tests=typed.get("sample") is not None,

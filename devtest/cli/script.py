@@ -105,7 +105,7 @@ def _main_file(program: str, names: Sequence[str]) -> TestFile:
 
 def _run(file: TestFile, config: RunConfig) -> int:
     if not any(getattr(config, o.field) for o in settings.OPTIONS if o.needs_workers):
-        startup.restart_if_needed(config.devices)
+        startup.restart_if_needed(config)
         return _run_in_process(sys.modules["__main__"], file, config)
     if not os.path.isfile(file.path):
         raise UsageError("Workers need the tests in a file. Save them in one, or run without -j.")

@@ -14,7 +14,8 @@ from importlib import metadata
 
 import torch
 
-from devtest._base import settings
+from devtest._base import settings, simulation_state
+from devtest._base.simulation import Simulation
 from devtest._compat.cpython import is_being_imported
 from devtest._compat.torch_state import privateuse1_name
 from devtest.devices.device_type import Accelerator, Cpu, DeviceType, Lazy
@@ -67,6 +68,8 @@ def register_device_type(device_type: DeviceType) -> None:
     _types[name] = device_type
     _registered.add(name)
     _active_types.cache_clear()
+    if isinstance(hardware := getattr(device_type, "hardware", None), Simulation):
+        simulation_state.record_enabled(hardware)
 
 
 def device_types() -> dict[str, DeviceType]:

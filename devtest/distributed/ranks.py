@@ -27,7 +27,7 @@ from typing import Any, Self
 
 import torch
 
-from devtest._base import processes, settings
+from devtest._base import processes, settings, simulation_state
 from devtest._base.events import RerunNote
 from devtest._base.fileio import import_from_path
 from devtest._base.processes import ChildProcess, ForkServer
@@ -49,7 +49,10 @@ _LINGER_SECONDS = 3
 _STREAMS = () if sys.platform == "win32" else (1, 2)
 
 # torch and its libraries read the variables with these prefixes on import, except _READ_LATER.
-_READ_AT_IMPORT = ("TORCH", "PYTORCH", "PYTHON", "LD_", "OMP_", "MKL_", "OPENBLAS_", "ATEN_")
+_READ_AT_IMPORT = (
+    *("TORCH", "PYTORCH", "PYTHON", "LD_", "OMP_", "MKL_", "OPENBLAS_", "ATEN_"),
+    settings.SIMULATE_KEY,
+)
 _READ_LATER = ("TORCH_NCCL_", "TORCHELASTIC_")
 
 # The fork server always imports these. None of them initializes a device.
@@ -350,6 +353,7 @@ def _rank_main(
         config.rendezvous.configure_rank(rank, config.file_name)
         if config.threads:
             torch.set_num_threads(config.threads)
+        simulation_state.enable()
         registry.try_load_plugins(settings.devices_in_environment())
         _run_test_class(rank, config, pipe)
     except _RankExit:

@@ -3,6 +3,7 @@
 pytest loads this module in every run, including runs that do not use devtest. So it imports torch
 and the rest of the plugin only once a test file has imported devtest, or an option asks for it.
 The classes in ``hooks.py`` then collect devtest's tests as the nodes in ``nodes.py``.
+``simulation.py`` serves ``--simulate``, which needs no test to import devtest.
 """
 
 import functools
@@ -13,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
+from devtest._base import settings
 from devtest.errors import UsageError
 from devtest.pytest_plugin import options
 
@@ -20,6 +22,7 @@ if TYPE_CHECKING:
     from devtest.pytest_plugin.hooks import CollectionHooks
 
 _COLLECTION_PLUGIN = "devtest-collection"
+_SIMULATION_PLUGIN = "devtest-simulation"
 _OLDEST_PYTEST = (8, 2)
 _IS_SUPPORTED = getattr(pytest, "version_tuple", ()) >= _OLDEST_PYTEST
 
@@ -34,6 +37,10 @@ def pytest_load_initial_conftests(
     early_config: "pytest.Config", parser: "pytest.Parser", args: list[str]
 ) -> Generator[None, Any, None]:
     if _IS_SUPPORTED:
+        if requested := options.early_simulation(early_config, args):
+            from devtest.pytest_plugin import simulation
+
+            simulation.start(early_config, *requested)
         options.enable_requested_devices(early_config, args)
     if (yield).excinfo is None:
         options.add_short_flags(early_config, parser, args)
@@ -41,9 +48,14 @@ def pytest_load_initial_conftests(
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_configure(config: "pytest.Config") -> None:
-    if flags := options.flags_given(config):
-        if not _IS_SUPPORTED:
-            raise pytest.UsageError(f"{flags[0]} needs pytest 8.2 or later.")
+    flags, simulations = options.flags_given(config), options.simulations_given(config)
+    if not _IS_SUPPORTED and (flags or simulations):
+        raise pytest.UsageError(f"{[*flags, '--simulate'][0]} needs pytest 8.2 or later.")
+    if simulations:
+        from devtest.pytest_plugin import simulation
+
+        simulation.start(config, simulations[-1], "--simulate")
+    if flags:
         try:
             options.apply_options(config)
             _collection_hooks(config)
@@ -51,12 +63,31 @@ def pytest_configure(config: "pytest.Config") -> None:
             raise pytest.UsageError(str(error)) from None
 
 
+def _report_simulation(config: "pytest.Config") -> None:
+    """Register ``SimulationHooks`` if CUDA is simulated, which a test file may also bring about."""
+    plugins = config.pluginmanager
+    is_needed = settings.env_text(settings.SIMULATE_KEY) or plugins.has_plugin("dsession")
+    if _IS_SUPPORTED and is_needed and not plugins.has_plugin(_SIMULATION_PLUGIN):
+        from devtest.pytest_plugin.simulation import SimulationHooks
+
+        plugins.register(SimulationHooks(config), _SIMULATION_PLUGIN)
+
+
+@pytest.hookimpl(tryfirst=True)
 def pytest_sessionstart(session: "pytest.Session") -> None:
     plugins = session.config.pluginmanager
     if _IS_SUPPORTED and (dsession := plugins.get_plugin("dsession")):
         from devtest.pytest_plugin.parallel import ControllerHooks
 
         plugins.register(ControllerHooks(session, dsession), "devtest-controller")
+    _report_simulation(session.config)
+
+
+@pytest.hookimpl(hookwrapper=True)
+def pytest_runtestloop(session: "pytest.Session") -> Generator[None, Any, None]:
+    _report_simulation(session.config)
+    yield
+    _report_simulation(session.config)
 
 
 @pytest.hookimpl(hookwrapper=True, trylast=True)

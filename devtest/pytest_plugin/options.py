@@ -7,6 +7,7 @@ is declared only if it is on the command line and no plugin or ``conftest.py`` h
 
 import ast
 import contextlib
+import itertools
 import os.path
 from collections.abc import Sequence
 from importlib import metadata
@@ -26,6 +27,7 @@ _FLAGS = {
 WORKER_PLUGIN = "devtest-worker"
 """The name of the plugin with which a worker of ``devtest run`` controls pytest."""
 
+_SIMULATE = settings.SIMULATE_OPTION.field
 _SHORT_FLAGS_ATTRIBUTE = "_devtest_short_flags"
 
 
@@ -37,39 +39,67 @@ def add_options(parser: "pytest.Parser") -> None:
         group.addoption(f"--devtest-{name}", dest=f"devtest_{name}", action="append", **keywords)
 
 
+def early_simulation(config: "pytest.Config", args: list[str]) -> tuple[str, str] | None:
+    """Before the options are parsed, return what to simulate, and the flag or variable for it."""
+    words, flags = _expand_argument_files(args), [f"--devtest-{_SIMULATE}"]
+    short = settings.values_in_arguments(words, f"--{_SIMULATE}")
+    # Any other value is either for an option of the project's, or is refused once that is known.
+    is_for_cuda = short and short[-1].strip().casefold().startswith("cuda")
+    if is_for_cuda and not _project_has_flag(config, _SIMULATE):
+        flags.append(f"--{_SIMULATE}")
+        # pytest has taken the value for a path, and would look for conftest.py files only there.
+        paths = config.known_args_namespace.file_or_dir
+        for flag, value in itertools.pairwise(words):
+            if flag == flags[-1] and value in paths:
+                paths.remove(value)
+    if values := settings.values_in_arguments(words, *flags):
+        return values[-1], f"--{_SIMULATE}"
+    text = settings.env_text(settings.SIMULATE_KEY)
+    return (text, settings.SIMULATE_KEY) if text else None
+
+
+def _expand_argument_files(args: list[str]) -> list[str]:
+    """Replace each ``@FILE`` by its lines, as pytest will."""
+    words = []
+    for word in args:
+        is_file = word.startswith("@") and os.path.isfile(word[1:])
+        words += Path(word[1:]).read_text(errors="replace").splitlines() if is_file else [word]
+    return words
+
+
 def enable_requested_devices(config: "pytest.Config", args: list[str]) -> None:
     """Enable sim or a plug-in device if it is requested, before any ``conftest.py`` is imported."""
     from_flags = settings.devices_in_arguments(args, "--devtest-device")
-    if (short := settings.devices_in_arguments(args)) and not _project_has_device_flag(config):
+    if (short := settings.devices_in_arguments(args)) and not _project_has_flag(config, "device"):
         from_flags += short
     requested = {*from_flags, *settings.devices_in_environment()} - {"cpu", "cuda"}
     installed = metadata.entry_points(group="devtest.devices").names if requested else ()
     if not requested.isdisjoint({settings.SIM, *map(str.casefold, installed)}):
-        from devtest.devices.registry import try_load_plugins
-
         if from_flags:  # A conftest.py may instantiate templates before `apply_options` runs.
             _export_devices(config, from_flags)
+        from devtest.devices.registry import try_load_plugins
+
         try_load_plugins(sorted(requested))
 
 
-def _project_has_device_flag(config: "pytest.Config") -> bool:
-    """Return whether a plugin, or a ``conftest.py`` that is yet to load, has ``--device``."""
-    if hasattr(config.known_args_namespace, "device"):
+def _project_has_flag(config: "pytest.Config", name: str) -> bool:
+    """Return whether a plugin, or a ``conftest.py`` that is yet to load, has ``--NAME``."""
+    if hasattr(config.known_args_namespace, name):
         return True
     start, paths = config.invocation_params.dir, config.known_args_namespace.file_or_dir
     named = [start, *(start / str(path).partition("::")[0] for path in paths)]
     named += [config.rootpath / path for path in config.getini("testpaths")]
     below = [each for path in named if os.path.isdir(path) for each in path.glob("test*")]
     folders = {folder for path in (*named, *below) for folder in (path, *path.parents)}
-    return any(_declares_device_flag(folder / "conftest.py") for folder in folders)
+    return any(_declares_flag(folder / "conftest.py", f"--{name}") for folder in folders)
 
 
-def _declares_device_flag(conftest: Path) -> bool:
+def _declares_flag(conftest: Path, wanted: str) -> bool:
     with contextlib.suppress(OSError, SyntaxError, ValueError):
         for node in ast.walk(ast.parse(conftest.read_bytes())):
             match node:
                 case ast.Call(ast.Attribute(attr="addoption"), flags):
-                    if "--device" in (getattr(flag, "value", None) for flag in flags):
+                    if wanted in (getattr(flag, "value", None) for flag in flags):
                         return True
     return False
 
@@ -103,8 +133,14 @@ def check_short_flags(config: "pytest.Config") -> None:
 
 
 def flags_given(config: "pytest.Config") -> list[str]:
-    """Return the short names of devtest's options that are on the command line."""
-    return [f"--{name}" for name in _FLAGS if _raw_value(config, name) is not None]
+    """Return the short names of devtest's options on the command line, except --simulate."""
+    given = (name for name in _FLAGS if _raw_value(config, name) is not None)
+    return [f"--{name}" for name in given if name != _SIMULATE]
+
+
+def simulations_given(config: "pytest.Config") -> list[str]:
+    """Return the values of ``--simulate``. It also applies to tests that do not use devtest."""
+    return _raw_value(config, _SIMULATE) or []
 
 
 def get(config: "pytest.Config", name: str) -> Any:

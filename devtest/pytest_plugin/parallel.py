@@ -40,6 +40,7 @@ class XdistOutput(TypedDict, total=False):
     summary: ProcessSummary
     usage_error: str
     device_fault: str
+    simulation: str
 
 
 def worker_output(config_or_node: Any) -> XdistOutput | None:

@@ -5,10 +5,11 @@ Reports: a script that fails on import must not leave the passing reports of an 
 Devices: by the time that ``run_tests`` reads ``--device sim``, the file and its imports have
 already asked torch which devices there are. So sim is enabled as devtest is imported if that is
 early enough, and otherwise the script is started again. The new process has the same command line,
-so a debugger or a coverage tool that started the file starts it again.
+so a debugger or a coverage tool that started the file starts it again. The same goes for simulated
+CUDA, for which ``python -m unittest`` and pytest are started again too.
 
-``devtest/__init__.py`` imports this module if the command line names a report or sim. That includes
-the supervisor's command line, so torch is imported only inside the functions.
+``devtest/__init__.py`` imports this module if a report, sim or simulated CUDA is asked for. That
+includes the supervisor, so torch is imported only inside the functions.
 """
 
 import ast
@@ -20,10 +21,14 @@ import os
 import runpy
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from types import FrameType
+from typing import NoReturn
 
-from devtest._base import PACKAGE_FOLDER, processes, settings
+from devtest._base import PACKAGE_FOLDER, processes, settings, simulation_state
+from devtest._base.settings import RunConfig
+from devtest._base.simulation import Simulation, parse_simulation
 from devtest._compat import cpython
 from devtest.errors import UsageError
 from devtest.runner import exit_guard
@@ -32,6 +37,7 @@ _SAFE_PACKAGES = {*sys.stdlib_module_names, "torch", "numpy", "devtest", "lazy_l
 """The packages that do not ask which devices there are while they are imported."""
 
 _has_started_sim = False
+_started_simulation_late = False
 
 
 def invalidate_reports_at_exit() -> None:
@@ -59,16 +65,59 @@ def _invalidate_reports(script: str, words: Sequence[str], folder: str) -> None:
 
     if multiprocessing.parent_process() or not writes_reports():
         return
-    with contextlib.suppress(OSError, SyntaxError, ValueError), contextlib.chdir(folder):
+    with contextlib.suppress(OSError, ValueError), contextlib.chdir(folder):
         # Another kind of program may have options of the same names, for files that it reads.
-        if _calls_run_tests(ast.parse(Path(script).read_bytes())):
+        if _calls_run_tests(script):
             invalidate_reports(words, RUN_REPORTS)
+
+
+def start_simulation(flag_values: Sequence[str]) -> None:
+    """As devtest is imported, act on ``DEVTEST_SIMULATE`` and on a test script's ``--simulate``."""
+    global _started_simulation_late
+    is_test_script, text = _main_is_test_script(), settings.env_text(settings.SIMULATE_KEY)
+    if is_test_script and flag_values:
+        try:
+            text = str(parse_simulation(flag_values[-1], settings.SIMULATE_OPTION.flag))
+        except UsageError as error:
+            simulation_state.exit_with_error(error)
+    if not text:
+        return
+    has_reports = (
+        is_test_script or main_is_pytest() or settings.env_text(settings.SERVER_FOLDER_KEY)
+    )
+    is_first = not simulation_state.is_exported()
+    is_unannounced = is_first or bool(settings.env_text(settings.ANNOUNCE_SIMULATION_KEY))
+    simulation_state.export(text, announce=is_unannounced and not has_reports)
+    if is_test_script:  # Together, the two are an error.
+        os.environ.update(sim_variables(settings.devices_in_arguments(sys.argv[1:])))
+    if "torch" in sys.modules and not cpython.is_being_imported("torch"):
+        _started_simulation_late = not _only_imports_have_run()
+    # Another program may already have done things that must not be done twice.
+    may_restart = is_test_script or simulation_state.main_module_name() == "unittest"
+    if _started_simulation_late and may_restart:
+        restart()
+    simulation_state.enable_with_torch()
+
+
+def is_too_late_for(simulation: Simulation) -> bool:
+    """Return whether the program may have asked torch about CUDA without this simulation."""
+    is_missing = "torch" in sys.modules and simulation_state.enabled() != str(simulation)
+    return is_missing or _started_simulation_late
+
+
+def main_is_pytest() -> bool:
+    file = os.path.basename(getattr(sys.modules["__main__"], "__file__", None) or "")
+    return simulation_state.main_module_name() == "pytest" or file in ("pytest", "py.test")
+
+
+def _main_is_test_script() -> bool:
+    return _calls_run_tests(getattr(sys.modules["__main__"], "__file__", None) or "")
 
 
 def start_sim_if_safe(devices: Sequence[str]) -> None:
     """Enable sim now if none of the user's code has run, which saves a restart of the script."""
     global _has_started_sim
-    if _only_imports_have_run():
+    if _main_is_test_script() and _only_imports_have_run():
         from devtest.devices.registry import try_load_plugins
 
         os.environ.update(sim_variables(devices))
@@ -83,11 +132,13 @@ def sim_variables(devices: Sequence[str]) -> dict[str, str]:
 
 
 def _only_imports_have_run() -> bool:
-    """Return whether the main module is a test script that has only imported safe packages."""
-    frame = sys._getframe()
-    while frame.f_back and frame.f_globals.get("__name__", "").startswith(("devtest", "importlib")):
-        frame = frame.f_back
-    if frame.f_globals is not vars(sys.modules["__main__"]):
+    """Return whether the file that imports devtest has only imported safe packages so far.
+
+    That file must be the main module, or one that unittest is loading.
+    """
+    frame = _importer(sys._getframe())
+    is_main = frame.f_globals is vars(sys.modules["__main__"])
+    if not (is_main or _importer(frame).f_globals.get("__name__") == "unittest.loader"):
         return False
     # A module that imports torch finishes after it, and so comes after it in sys.modules.
     since_torch = itertools.dropwhile(lambda name: name != "torch", list(sys.modules))
@@ -97,17 +148,27 @@ def _only_imports_have_run() -> bool:
         tree = ast.parse(Path(frame.f_code.co_filename).read_bytes())
         statements = tree.body[1:] if ast.get_docstring(tree) else tree.body
         executed = (node for node in statements if node.lineno <= frame.f_lineno)
-        only_imports = all(isinstance(node, ast.Import | ast.ImportFrom) for node in executed)
-        return only_imports and _calls_run_tests(tree)
+        return all(isinstance(node, ast.Import | ast.ImportFrom) for node in executed)
     return False
 
 
-def _calls_run_tests(script: ast.Module) -> bool:
-    """Return whether a script calls ``run_tests()`` without arguments, and so uses ``sys.argv``."""
-    for node in ast.walk(script):
-        match node:
-            case ast.Call(ast.Name("run_tests") | ast.Attribute(attr="run_tests"), [], []):
-                return True
+def _importer(frame: FrameType) -> FrameType:
+    """Return the nearest caller of ``frame`` that is neither devtest nor the import system."""
+    while frame.f_back:
+        frame = frame.f_back
+        if not frame.f_globals.get("__name__", "").startswith(("devtest", "importlib")):
+            break
+    return frame
+
+
+def _calls_run_tests(script: str) -> bool:
+    """Return whether a file calls ``run_tests()`` without arguments, and so uses ``sys.argv``."""
+    with contextlib.suppress(OSError, SyntaxError, ValueError):
+        source = Path(script).read_bytes() if os.path.isfile(script) else b""
+        for node in ast.walk(ast.parse(source)) if b"run_tests" in source else ():
+            match node:
+                case ast.Call(ast.Name("run_tests") | ast.Attribute(attr="run_tests"), [], []):
+                    return True
     return False
 
 
@@ -123,33 +184,60 @@ _PYTHON_OPTIONS = "bBc:dEiIm:OPqRsStuvW:xX:", ["check-hash-based-pycs="]
 _has_restarted = False
 
 
-def restart_if_needed(devices: Sequence[str]) -> None:
+def restart_if_needed(config: RunConfig) -> None:
     """Replace this process if a requested device had to be enabled before the imports."""
     from devtest.devices import registry
 
-    late, variables = registry.early_plugins(devices), sim_variables(devices)
+    if _has_restarted:
+        return
+    late, variables = registry.early_plugins(config.devices), sim_variables(config.devices)
+    if config.simulate and is_too_late_for(config.simulate):
+        simulation_state.export(config.simulate)
+        restart(late)
+        if simulation_state.enabled() != str(config.simulate):
+            raise _needs_a_file("--simulate", f"{settings.SIMULATE_KEY}={config.simulate}")
     sim_is_ready = _has_started_sim and all(settings.env_text(k) == v for k, v in variables.items())
-    if _has_restarted or not late or (sim_is_ready and set(late) == {settings.SIM}):
-        return
-    options, program = _split_command_line(sys.orig_argv[1:])
-    if not _starts_main_module(program):
+    if late and not (sim_is_ready and set(late) == {settings.SIM}):
+        with settings.with_env(variables):
+            restart(late)
         if variables and settings.SIM not in settings.devices_in_environment():
-            raise UsageError(
-                "--device sim has to restart the script, so the tests must be in a file. Otherwise "
-                f"set {settings.PYTORCH_TESTING_DEVICE_ONLY_FOR_KEY}=sim before they are defined."
-            )
+            only_for = settings.PYTORCH_TESTING_DEVICE_ONLY_FOR_KEY
+            raise _needs_a_file("--device sim", f"{only_for}=sim")
+
+
+def _needs_a_file(option: str, assignment: str) -> UsageError:
+    return UsageError(
+        f"{option} has to restart the script, so the tests must be in a file. Otherwise "
+        f"set {assignment} before they are defined."
+    )
+
+
+def restart(plugins: Sequence[str] = (), before: Callable[[], object] = bool) -> None:
+    """Start the program again, with devtest and these device plug-ins imported first.
+
+    Return only if the command line would not do that, or if this process is already the second.
+    Otherwise call ``before``, so that a runner can stop capturing the output.
+    """
+    options, program = split_command_line(sys.orig_argv[1:])
+    if _has_restarted or not _starts_main_module(program):
         return
-    home, to_enable = os.path.dirname(PACKAGE_FOLDER), ",".join(late)
+    before()
+    home, to_enable = os.path.dirname(PACKAGE_FOLDER), ",".join(plugins)
     command = [sys.executable, *options, "-c", _BOOTSTRAP, home, to_enable, *program]
-    environment = settings.child_environment(**variables)
+    environment = settings.child_environment()
     _restore_working_directory(program[0])
     with exit_guard.failing_on_exit():
         atexit.unregister(exit_guard.REAL_EXIT)
         cpython.run_exit_handlers(join_threads=False)  # They remove the file's temporary folders.
+    replace_process(command, environment)
+
+
+def replace_process(command: list[str], environment: dict[str, str]) -> NoReturn:
+    """Run a command in place of this process."""
     processes.flush_standard_streams()
     if sys.platform == "win32":  # There, exec returns to the shell at once, with status 0.
         sys.exit(subprocess.call(command, env=environment))
-    os.execve(sys.executable, command, environment)
+    os.execve(command[0], command, environment)
 
 
 def run_program(devices: Sequence[str], program: Sequence[str]) -> None:
@@ -170,7 +258,7 @@ def run_program(devices: Sequence[str], program: Sequence[str]) -> None:
         runpy.run_path(os.path.abspath(program[0]), run_name="__main__")
 
 
-def _split_command_line(words: Sequence[str]) -> tuple[list[str], list[str]]:
+def split_command_line(words: Sequence[str]) -> tuple[list[str], list[str]]:
     """Split Python's command line into its own options, and the program with its arguments."""
     for count in range(1, len(words) + 1):  # Python's options end at -m, and getopt's do not.
         with contextlib.suppress(getopt.GetoptError):
@@ -185,9 +273,8 @@ def _split_command_line(words: Sequence[str]) -> tuple[list[str], list[str]]:
 
 def _starts_main_module(program: Sequence[str]) -> bool:
     """Return whether the command line would run the tests again. In a notebook it would not."""
-    main = sys.modules["__main__"]
-    file = getattr(main, "__file__", "")
-    module = getattr(getattr(main, "__spec__", None), "name", "").removesuffix(".__main__")
+    file = getattr(sys.modules["__main__"], "__file__", "")
+    module = simulation_state.main_module_name()
     names = {os.path.basename(word) for word in program}
     is_rerunnable = os.path.isfile(file) and "-c" not in program[:1]
     return is_rerunnable and (os.path.basename(file) in names or module in program)

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from devtest._base.simulation_errors import RaceError
 from devtest.sim.dispatch import call_site, format_site
 from devtest.sim.streams import Launch, Timeline
 
@@ -20,12 +21,6 @@ Access = tuple[Timeline, Geometry, bool]
 
 _MAX_ACCESSES = 64
 _MAX_OVERLAP_WORK: Any = 10**5
-
-
-class RaceError(AssertionError, RuntimeError):
-    """On a GPU, the result would depend on timing."""
-
-    __module__ = "devtest"
 
 
 class AccessHistory:

@@ -5,23 +5,13 @@ that every operator raises, as it does in a process that was forked after the de
 """
 
 import contextlib
-import unittest
 from collections.abc import Callable, Iterator
 from typing import NoReturn
 
 import torch
 
+from devtest._base.simulation_errors import NeedsRealGpu as NeedsRealGpu
 from devtest.sim.dispatch import call_site, format_site, simulator, uncompiled
-
-
-class NeedsRealGpu(unittest.SkipTest):
-    """Something cannot be simulated. It skips a test, and is an ordinary error in a script."""
-
-    __module__ = "devtest"
-
-    @classmethod
-    def for_use_of(cls, subject: object) -> "NeedsRealGpu":
-        return cls(f"{subject} needs a real GPU, and CUDA is simulated here.")
 
 
 def needing_a_gpu(subject: object) -> Callable[..., NoReturn]:

@@ -18,7 +18,7 @@ from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Protocol
 
-from devtest._base import processes, settings
+from devtest._base import processes, settings, simulation_state
 from devtest._base.events import CUT_SHORT, INTERRUPTED, Listener
 from devtest._base.fileio import TEST_FILE, display_path, find_files
 from devtest._base.processes import ForkServer
@@ -98,6 +98,8 @@ def start_supervisor(files: Sequence[TestFile], config: RunConfig) -> Iterator["
             "Under torchrun each process runs the tests itself. Use `torchrun test_foo.py` "
             "or `torchrun -m pytest`, without workers."
         )
+    if config.simulate:
+        simulation_state.export(config.simulate)
     timeout = settings.DEFAULT_TIMEOUT if config.timeout is None else config.timeout
     config = config._replace(jobs=_worker_count(config), timeout=timeout or None)
     history, preload = History(), [f"{protocol.WORKER_MODULE}:preload"]

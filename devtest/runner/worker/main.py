@@ -26,7 +26,7 @@ from typing import Any, NoReturn
 import numpy as np
 import torch
 
-from devtest._base import events, processes, settings
+from devtest._base import events, processes, settings, simulation_state
 from devtest._base.events import OutputCaptured, SessionError, TestFinished, TestParams
 from devtest._base.introspection import SourceFile
 from devtest._base.running_test import sample_totals
@@ -268,6 +268,8 @@ def _load_and_run(session: WorkerSession) -> None:
     journal.begin(Phase.IMPORTING, Phase.IMPORTING.value)
     try:
         with settings.use_config(spec.config):
+            with raising_bad_option():
+                simulation_state.enable()
             requested = [*spec.device_group.devices, *settings.devices_in_environment()]
             registry.try_load_plugins(requested)
             pkgutil.resolve_name(spec.file.loader)(session)

@@ -1,0 +1,33 @@
+"""The exceptions that only the simulator raises.
+
+They are not in ``devtest.errors``, since ``import devtest`` loads that module and not unittest.
+"""
+
+import unittest
+from typing import Self
+
+from devtest._base.events import UnsupportedReason
+
+
+class NeedsRealGpu(unittest.SkipTest):
+    """Something cannot be simulated. It skips a test, and is an ordinary error in a script."""
+
+    __module__ = "devtest"
+
+    @classmethod
+    def for_use_of(cls, subject: object) -> Self:
+        """Return the exception for one feature.
+
+        Args:
+            subject: What needs a real GPU, such as an operator.
+        """
+        return cls(f"{subject} needs a real GPU, and CUDA is simulated here.")
+
+    def __str__(self) -> str:
+        return UnsupportedReason(super().__str__())
+
+
+class RaceError(AssertionError, RuntimeError):
+    """On a GPU, the result would depend on timing."""
+
+    __module__ = "devtest"
