@@ -214,6 +214,8 @@ def _install_driver() -> None:
         _add_c_function(f"_cuda_{name}", function)
     _add_c_function("_host_emptyCache", _do_nothing)
     vars(_C).update(_has_cuda=True, _has_cudnn=False)
+    # torch's own would warn that there is no cuDNN.
+    vars(torch.backends.cudnn.m).update(is_acceptable=lambda tensor: False)  # type: ignore[attr-defined]
     vars(torch.cuda).update(
         _cudart=_Runtime(),
         _is_in_bad_fork=functions["isInBadFork"],

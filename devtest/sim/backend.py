@@ -32,7 +32,10 @@ def install() -> None:
     collectives.install()
     _install_storages()
     _install_accelerator()
-    torch.Generator, torch.Stream, torch.Event = Generator, Stream, Event  # type: ignore[misc]
+    for cls in _REPLACEMENTS:
+        cls.__module__, cls.__name__ = "torch", _original(cls).__name__
+        cls.__qualname__ = cls.__name__
+        setattr(torch, cls.__name__, cls)
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=status.after_fork)
 
@@ -135,16 +138,14 @@ class _Replacement(type(_C.Generator)):  # type: ignore[misc]
 
 def _original(cls: Any) -> Any:
     """Return torch's class for a replacement, and any other class as it is."""
-    return cls.__base__ if cls in (Generator, Stream, Event) else cls
+    return cls.__base__ if cls in _REPLACEMENTS else cls
 
 
 def _is_simulated(device: DeviceLike) -> bool:
     return device is None or isinstance(device, int) or torch.device(device).type == simulator.name
 
 
-class Generator(_C.Generator, metaclass=_Replacement):
-    __module__ = "torch"
-
+class AnyGenerator(_C.Generator, metaclass=_Replacement):
     @uncompiled
     def __new__(cls, device: Any = "cpu") -> Any:
         if device is not None and _is_simulated(device):
@@ -152,9 +153,7 @@ class Generator(_C.Generator, metaclass=_Replacement):
         return _C.Generator.__new__(_original(cls), device)  # type: ignore[call-arg]
 
 
-class Stream(_C.Stream, metaclass=_Replacement):
-    __module__ = "torch"
-
+class AnyStream(_C.Stream, metaclass=_Replacement):
     @uncompiled
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         if len(args) == 3:
@@ -162,19 +161,20 @@ class Stream(_C.Stream, metaclass=_Replacement):
         is_simulated = _is_simulated(args[0] if args else kwargs.get("device"))
         if "device_type" in kwargs:
             is_simulated = kwargs["device_type"] == streams.device_type_number()
-        if is_simulated and cls is Stream:
+        if is_simulated and cls is AnyStream:
             return streams.Stream(*args, **kwargs)
         return _C.Stream.__new__(_original(cls), *args, **kwargs)
 
 
-class Event(_C.Event, metaclass=_Replacement):
-    __module__ = "torch"
-
+class AnyEvent(_C.Event, metaclass=_Replacement):
     @uncompiled
     def __new__(cls, device: Any = None, **options: Any) -> Any:
-        if _is_simulated(device) and cls is Event:
+        if _is_simulated(device) and cls is AnyEvent:
             return streams.Event(**options)
         return _C.Event.__new__(_original(cls), device, **options)
+
+
+_REPLACEMENTS = AnyGenerator, AnyStream, AnyEvent
 
 
 # torch.accelerator

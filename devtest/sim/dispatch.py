@@ -120,7 +120,8 @@ def register(op: Any, kernel: Function, *keys: str) -> None:
 
 def register_composite(op: Any, kernel: Function) -> None:
     """Register a kernel that calls other operators, through which autograd differentiates it."""
-    register(op, uncompiled(kernel), simulator.dispatch_key, f"Autograd{simulator.dispatch_key}")
+    call = uncompiled(lambda *args, **kwargs: kernel(*args, **kwargs))
+    register(op, call, simulator.dispatch_key, f"Autograd{simulator.dispatch_key}")
 
 
 def registered_for(key: str, namespace: str = "aten") -> list[Any]:

@@ -311,6 +311,20 @@ def _rms_norm(x: Tensor, shape: list[int], weight: Tensor | None, eps: float | N
     return (wide * inverse if weight is None else wide * inverse * weight).to(x.dtype), inverse
 
 
+def _recurrent(op: Any, *args: Any) -> Any:
+    """Run an RNN. Every CUDA build uses cuDNN, which keeps nothing for backward in eval mode."""
+
+    def refuse(gradients: object) -> None:
+        raise RuntimeError("cudnn RNN backward can only be called in training mode")
+
+    results = op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args)
+    is_training = args[[argument.name for argument in op._schema.arguments].index("train")]
+    if torch.backends.cudnn.enabled and not is_training:
+        for node in {result.grad_fn for result in results} - {None}:
+            node.register_prehook(refuse)
+    return results
+
+
 def composite_kernels() -> dict[Any, Function]:
     """Return the fused operators that torch's own composite ones call on any device but the CPU."""
     return {
@@ -321,7 +335,10 @@ def composite_kernels() -> dict[Any, Function]:
 
 def cuda_composite_kernels() -> dict[Any, Function]:
     """Return those that torch calls only on a device of the type CUDA."""
+    recurrent = (aten.lstm, aten.gru, aten.rnn_tanh, aten.rnn_relu)
+    overloads = [overload for op in recurrent for overload in (op.input, op.data)]
     return {
+        **{op: functools.partial(_recurrent, op) for op in overloads},
         aten.scaled_dot_product_attention.default: _attention,
         aten._fused_rms_norm.default: _rms_norm,
     }

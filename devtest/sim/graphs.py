@@ -16,7 +16,7 @@ from devtest.sim.dispatch import Function, hidden_from_modes, simulator
 from devtest.sim.memory import HostBuffer
 from devtest.sim.races import Geometry
 from devtest.sim.status import needing_a_gpu, status
-from devtest.sim.streams import Timeline, scheduler
+from devtest.sim.streams import Clock, Timeline, scheduler
 
 _pool_numbers = itertools.count(1)
 
@@ -35,26 +35,30 @@ class GraphCapture:
     """A capture that has begun on the stream ``origin``."""
 
     def __init__(self, origin: Timeline) -> None:
-        self.origin, self.streams = origin, [origin]
+        self.origin = origin
+        self.streams: dict[Timeline, Clock] = {}
+        """Each stream that is being captured, and what it had waited for before that."""
         self.nodes: list[_Node] = []
         self.has_failed = self.has_ended = False
         self._saved_memory: dict[HostBuffer, bytes] = {}
         self._saved_generators: dict[torch.Generator, torch.Tensor] = {}
         self._results: dict[int, torch.Tensor] = {}
-        origin.capture = self
+        self.join(origin)
+        scheduler.join_all(origin)  # Captured work cannot race with what was queued before it.
 
     def join(self, timeline: Timeline) -> None:
         """Capture a stream too, since it has waited for one that is being captured."""
         if not (self.has_ended or timeline.capture):
             timeline.capture = self
-            self.streams.append(timeline)
+            self.streams[timeline] = dict(timeline.waited_for)
 
-    def forbid(self, what: str) -> None:
+    def forbid(
+        self, what: str, error: str = "operation not permitted when stream is capturing"
+    ) -> None:
         if not self.has_ended:
             self.has_failed = True
             raise torch.AcceleratorError(
-                f"{simulator.title} error: operation not permitted when stream is capturing\n"
-                f"A graph cannot hold this call: {what}."
+                f"{simulator.title} error: {error}\nA graph cannot hold this call: {what}."
             )
 
     def save_memory(self, buffer: HostBuffer) -> None:
@@ -77,8 +81,8 @@ class GraphCapture:
         origin, nodes, self.nodes = self.origin, self.nodes, []
         seen = origin.clock()
         unjoined = [s for s in self.streams if s.last_launch > max(seen.get(s, 0), s.completed)]
-        for stream in self.streams:
-            stream.capture, stream.completed = None, stream.last_launch
+        for stream, clock in self.streams.items():
+            stream.capture, stream.completed, stream.waited_for = None, stream.last_launch, clock
         while self._saved_memory:
             buffer, data = self._saved_memory.popitem()
             if len(data) == buffer.host.nbytes():
@@ -91,7 +95,7 @@ class GraphCapture:
         if unjoined and not self.has_failed:
             raise torch.AcceleratorError(
                 f"{simulator.title} error: capturing stream has unjoined work\nMake "
-                f"{origin} wait for {unjoined[0]} before the capture ends."
+                f"the capturing stream wait for {unjoined[0]} before the capture ends."
             )
         return nodes
 

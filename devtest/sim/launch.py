@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
-from devtest.sim import generators, gpu_kernels, memory, restrictions
+from devtest.sim import generators, gpu_kernels, memory, races, restrictions
 from devtest.sim.dispatch import HOST, Function, device_at, hidden_from_modes, index_of
 from devtest.sim.memory import HostBuffer
 from devtest.sim.races import Geometry
 from devtest.sim.status import status
-from devtest.sim.streams import Capture, Launch, Timeline, scheduler
+from devtest.sim.streams import CaptureHooks, Launch, Timeline, scheduler
 from devtest.tensors.tree import tensor_leaves
 
 # The arguments whose values a GPU checks inside the kernel. _INDEX_NAMES applies to every operator,
@@ -32,6 +32,7 @@ _MAY_BE_ON_CPU = {
     "_ctc_loss_backward": ("input_lengths", "target_lengths"),
 }
 _ALLOCATORS = ("empty", "empty_strided")
+_PUBLIC_NAMES = {"_local_scalar_dense": "reading a value, as .item() does,"}
 _ON_CPU = -1
 
 
@@ -73,6 +74,7 @@ class Kernel:
             )
         self.function: Function = self._on_host or op._op
         self.check = restrictions.check_for(op)
+        self.refine_access = races.access_rule(name)
         self.synchronizes = restrictions.synchronization_test(op)
         self.is_random = torch.Tag.nondeterministic_seeded in op.tags or "generator" in parameters
         self.is_product = name in gpu_kernels.PRODUCTS and not self._on_host
@@ -92,11 +94,13 @@ class Kernel:
         stream = call.stream = scheduler.current(call.index)
         if self.check:
             self.check(call.named_arguments())
+        if self.refine_access:
+            call.refine_accesses(self.refine_access)
         launch = stream.launch(self.op, own_frames=2)
         for buffer, geometry, is_write in call.accesses:
             buffer.add(launch, geometry, is_write)
         if self.synchronizes and self.synchronizes(call.named_arguments()):
-            scheduler.synchronize_stream(stream, self.op)
+            scheduler.synchronize_stream(stream, _PUBLIC_NAMES.get(self.name, self.op))
         if capture := stream.capture:
             call.save_state(capture)
         try:
@@ -178,6 +182,18 @@ class KernelCall:
             self.written[id(alias)] = tensor, alias, geometry
         return alias
 
+    def refine_accesses(self, rule: races.AccessRule) -> None:
+        """Correct the accesses of an operator that touches less or more than its schema says."""
+        arguments = self.named_arguments()
+        for name, (selection, writes) in rule(arguments).items():
+            if isinstance(alias := arguments.get(name), Tensor):
+                storage = alias.untyped_storage()
+                for number, (buffer, geometry, is_written) in enumerate(self.accesses):
+                    if buffer.host is storage and geometry == races.geometry_of(alias):
+                        view: Any = (*geometry, selection) if selection else geometry
+                        self.accesses[number] = buffer, view, is_written or writes
+                        break
+
     def execute(self) -> Any:
         """Run the CPU's kernel. Defer an error that a GPU would find only inside its kernel."""
         if status.failed_assert is not None:
@@ -246,20 +262,20 @@ class KernelCall:
                     result = result.clone()
             buffer = memory.allocate(result, self.stream)
             self.results.append(buffer)
-            if self.kernel.writes_results:
+            # In deterministic mode, torch fills the result of `empty`.
+            if self.kernel.writes_results or torch.are_deterministic_algorithms_enabled():
                 buffer.add(launch, buffer.geometry, True)
             return memory.on_device(result, buffer)
         if isinstance(result, tuple | list):
             return type(result)(self.to_device(each, launch) for each in result)
         return result
 
-    def save_state(self, capture: Capture) -> None:
-        """Have a capture save what this call changes besides the arguments that it declares."""
+    def save_state(self, capture: CaptureHooks) -> None:
+        """Have a capture save what this call is about to change."""
         if self.kernel.is_random:
             capture.save_generator(self.generator)
         for buffer, _, is_written in self.accesses:
-            # Batch norm's schema does not declare that it updates the running statistics.
-            if is_written or "running_mean" in (self.kernel.parameters or ()):
+            if is_written:
                 capture.save_memory(buffer)
 
     def replayer(self) -> Function:

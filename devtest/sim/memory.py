@@ -122,6 +122,13 @@ class HostBuffer(AccessHistory):
         if self.only_stream is None:
             self.owner.freed_blocks += [(self._size, self.accesses, self.recorded_streams)]  # type: ignore[union-attr, operator]
 
+    def reallocate(self) -> None:
+        """Record that the memory was resized to or from nothing, as FSDP does to free it."""
+        if self.only_stream is None and self.owner:
+            self.owner.freed_blocks.append((self._size, self.accesses, self.recorded_streams))
+        AccessHistory.__init__(self, scheduler.current(self.index))
+        self.inherit_freed_blocks(self.host.nbytes())
+
     def as_device_storage(self) -> torch.UntypedStorage:
         """Return a device storage over this memory, at its current address and size."""
         host, counter, size = self.host, self._usage, self.host.nbytes()
@@ -189,8 +196,8 @@ def sync_storage(storage: torch.UntypedStorage) -> torch.UntypedStorage:
     # Kernels read through `tensor` without a check, and it may no longer fit in the memory.
     buffer.tensor = flat_tensor(buffer.host, buffer.tensor.dtype)
     buffer.geometry = geometry_of(buffer.tensor)
-    if not buffer.host.nbytes():
-        buffer.accesses = {}
+    if not (storage.nbytes() and buffer.host.nbytes()):
+        buffer.reallocate()
     moved = buffer.as_device_storage()
     if not hasattr(storage, "_swap_data_ptr_"):  # Before torch 2.13. Kernels use only the buffer.
         return moved

@@ -86,6 +86,8 @@ def initial_seed() -> int:
 
 
 def get_rng_state(device: DeviceLike = None) -> torch.Tensor:
+    if status.is_in_bad_fork:
+        status.raise_error()
     return default_generators[index_of(device)].get_state()
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import _C, Tensor
 from torch._ops import OpOverload
 
-from devtest.sim import dispatch, gpu_kernels, memory, restrictions, streams
+from devtest.sim import dispatch, gpu_kernels, memory, restrictions, streams, transfers
 from devtest.sim.dispatch import CPU_KEYS, HOST, Function, hidden_from_modes, simulator, uncompiled
 from devtest.sim.launch import Kernel, kernel_for
 from devtest.sim.status import needing_a_gpu
@@ -166,6 +166,7 @@ def _record_stream(tensor: Tensor, stream: _C.Stream) -> None:
 def _can_swap_data(tensor: Tensor, other: Tensor) -> bool:
     """Let ``module.to(device)`` keep its parameter objects, which an optimizer may hold."""
     with _C.DisableTorchFunction():
+        transfers.before_data_swap(tensor, other)
         keys = [_C._dispatch_keys(each) for each in (tensor, other)]
         are_dense = all(each.has(_C.DispatchKey.Dense) for each in keys)
         return are_dense and {tensor.device.type, other.device.type} <= {"cpu", simulator.name}

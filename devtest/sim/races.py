@@ -5,7 +5,8 @@ a second stream touches is ever checked, so a program with one stream pays only 
 """
 
 import types
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,12 +16,23 @@ from devtest.sim.dispatch import call_site, format_site
 from devtest.sim.streams import Launch, Timeline
 
 Geometry = tuple[torch.Size, tuple[int, ...], int, torch.dtype]
-"""The shape, strides, storage offset and dtype of a view."""
+"""The shape, strides, storage offset and dtype of a view. An ``Indexed`` may follow them."""
 Access = tuple[Timeline, Geometry, bool]
 """A stream, the view that it accessed, and whether it wrote."""
 
 _MAX_ACCESSES = 64
 _MAX_OVERLAP_WORK: Any = 10**5
+
+
+class Indexed(NamedTuple):
+    """An access to only some of a view: these positions along a dim, or else unknown elements."""
+
+    dim: int = 0
+    positions: frozenset[int] | None = None
+
+
+AccessRule = Callable[[dict[str, Any]], dict[str, tuple[Indexed | None, bool]]]
+"""For a call's arguments by name: the part of each that it touches, and whether it also writes."""
 
 
 class AccessHistory:
@@ -112,7 +124,7 @@ def unfinished_copy_error(copy: Launch, is_write: bool, host_access: str) -> Rac
         "The host uses a pinned tensor before its non_blocking copy has finished.\n"
         f"  First: {describe(copy, is_write)}\n"
         f"  Then:  {host_access}\n"
-        "Synchronize the stream in between, or copy with non_blocking=False."
+        f"Synchronize {copy[0]} in between, or copy with non_blocking=False."
     )
 
 
@@ -121,17 +133,32 @@ def _reuse_error(earlier: Launch, launch: Launch) -> RaceError:
         "A new tensor gets the memory of a freed one that another stream may still be using.\n"
         f"  First: {describe(earlier)}\n"
         f"  Then:  {describe(launch, True)}\n"
-        "Call tensor.record_stream(stream) for the first stream before the tensor is freed, or "
+        f"Call tensor.record_stream(stream) with {earlier[0]} before the tensor is freed, or "
         "keep the tensor until that stream has been waited for."
     )
 
 
 def _overlap(first: Geometry, second: Geometry) -> bool:
-    """Return whether two views of one block share a byte. Columns of one matrix share none."""
+    """Return whether two views of one block surely share a byte. Two columns share none."""
+    if len(first) > 4 or len(second) > 4:
+        return _indexed_overlap(*sorted((first, second), key=len, reverse=True))
     try:
         return bool(np.shares_memory(_array(first), _array(second), _MAX_OVERLAP_WORK))
     except np.exceptions.TooHardError:
         return False
+
+
+def _indexed_overlap(first: Any, second: Any) -> bool:
+    shape, strides, offset, dtype, (dim, positions) = first
+    if positions is None:
+        return bool(first[:4] == second and shape.numel())
+    if len(second) > 4:
+        other_dim, others = second[4]
+        return (first[:4], dim) == (second[:4], other_dim) and bool(positions & (others or set()))
+    row = torch.Size((*shape[:dim], 1, *shape[dim + 1 :]))
+    return any(
+        _overlap((row, strides, offset + n * strides[dim], dtype), second) for n in positions
+    )
 
 
 def _array(geometry: Geometry) -> np.ndarray:
@@ -145,3 +172,42 @@ def _array(geometry: Geometry) -> np.ndarray:
         "data": (4096 + offset * dtype.itemsize, True),
     }
     return np.asarray(types.SimpleNamespace(__array_interface__=interface))
+
+
+# Operators that touch less, or more, than their schemas say
+
+_MAX_POSITIONS = 1024
+_ALONG_A_DIM = ("index_select", "index_copy_", "index_fill_", "index_add_", "index_reduce_")
+_BY_ELEMENT = (
+    *("gather", "take", "masked_select", "put_", "scatter_", "scatter_add_", "scatter_reduce_"),
+    *("masked_fill_", "masked_scatter_"),
+)
+_UPDATE_STATISTICS = (
+    *("native_batch_norm", "batch_norm_update_stats", "batch_norm_gather_stats_with_counts"),
+)
+
+
+def access_rule(op_name: str) -> AccessRule | None:
+    if op_name in _ALONG_A_DIM:
+        return lambda a: {"self": (_positions(a["self"], a["dim"], a["index"]), False)}
+    if op_name in ("index", "_index_put_impl_"):
+        return lambda a: {"self": (_advanced_index(a["self"], a["indices"]), False)}
+    if op_name in _BY_ELEMENT:
+        return lambda a: {"self": (Indexed(), False)}
+    if op_name in _UPDATE_STATISTICS:
+        names = ("running_mean", "running_var")
+        return lambda a: dict.fromkeys(names, (None, a.get("training", True)))
+    return None
+
+
+def _advanced_index(tensor: torch.Tensor, indices: list[torch.Tensor | None]) -> Indexed:
+    given = [(dim, index) for dim, index in enumerate(indices) if index is not None]
+    return _positions(tensor, *given[0]) if len(given) == 1 else Indexed()
+
+
+def _positions(tensor: torch.Tensor, dim: int, index: torch.Tensor) -> Indexed:
+    is_known = index.dtype in (torch.int32, torch.int64) and index.numel() <= _MAX_POSITIONS
+    if not (is_known and -tensor.ndim <= dim < tensor.ndim and tensor.shape[dim]):
+        return Indexed()
+    size = tensor.shape[dim]
+    return Indexed(dim % tensor.ndim, frozenset(n % size for n in index.flatten().tolist()))

@@ -30,11 +30,11 @@ _SYNC_MESSAGE = "called a synchronizing CUDA operation"
 _launch_numbers = itertools.count(1)
 
 
-class Capture(Protocol):
+class CaptureHooks(Protocol):
     """A graph that is being captured. ``graphs`` has the implementation."""
 
     def join(self, timeline: "Timeline") -> None: ...
-    def forbid(self, what: str) -> None: ...
+    def forbid(self, what: str, error: str = ...) -> None: ...
     def save_memory(self, buffer: Any) -> None: ...
     def save_generator(self, generator: torch.Generator) -> None: ...
     def add(self, op: object, accesses: list[Any], replay: dispatch.Function) -> None: ...
@@ -49,7 +49,7 @@ class Timeline:
         self.completed = 0
         """The last launch that the host has waited for."""
         self.waited_for: Clock = {}
-        self.capture: Capture | None = None
+        self.capture: CaptureHooks | None = None
         self.freed_blocks: collections.deque[Any] = collections.deque(maxlen=_MAX_FREED_BLOCKS)
         """Memory that was allocated on this stream, used on another, and then freed."""
 
@@ -75,7 +75,7 @@ class Timeline:
             self.waited_for[other] = max(number, self.waited_for.get(other, 0))
 
 
-class Scheduler:
+class StreamScheduler:
     """Every stream of the process, and what happens when the host waits for one."""
 
     def __init__(self) -> None:
@@ -111,12 +111,13 @@ class Scheduler:
 
     def synchronize_stream(self, timeline: Timeline, what: object) -> None:
         """Wait for a stream, as ``.item()`` and a blocking copy do."""
+        explanation = f"{what} makes the host wait for the stream"
         if timeline.capture:
-            timeline.capture.forbid(f"{what} makes the host wait for the stream")
+            timeline.capture.forbid(explanation)
         if self.sync_debug_mode == 2:
-            raise RuntimeError(f"{_SYNC_MESSAGE}: {what}")
+            raise RuntimeError(f"{_SYNC_MESSAGE}: {explanation}")
         if self.sync_debug_mode:
-            dispatch.warn(f"{_SYNC_MESSAGE}: {what}")
+            dispatch.warn(f"{_SYNC_MESSAGE}: {explanation}")
         self.wait_on_host(timeline.clock())
 
     def synchronize_device(self, device: DeviceLike = None) -> None:
@@ -133,7 +134,7 @@ class Scheduler:
             timeline.wait_for(other.clock())
 
 
-scheduler = Scheduler()
+scheduler = StreamScheduler()
 
 
 def timeline_of(stream: _C.Stream) -> Timeline:
@@ -243,10 +244,10 @@ class Event(_C.Event):
         interprocess: bool = False,
         external: bool = False,
     ) -> None:
-        self._is_timed = enable_timing
+        self._is_timed, self._is_external = enable_timing, external
         self._timeline: Timeline | None = None
         self._clock: Clock = {}
-        self._capture: Capture | None = None
+        self._capture: CaptureHooks | None = None
         self._seconds = 0.0
 
     def __repr__(self) -> str:
@@ -273,13 +274,20 @@ class Event(_C.Event):
         self._seconds = time.perf_counter()
 
     def wait(self, stream: _C.Stream | None = None) -> None:
-        self.block(timeline_of(stream or current_stream()))
+        timeline = timeline_of(stream or current_stream())
+        is_outside = self._timeline and not (self._is_external or self._capture is timeline.capture)
+        if timeline.capture and is_outside:
+            timeline.capture.forbid(
+                f"it waits for {self._timeline}, which is not being captured",
+                "dependency created on uncaptured work in another stream",
+            )
+        self.block(timeline)
 
     def block(self, timeline: Timeline) -> None:
         """Make a stream wait for this event. An event that was never recorded has no effect."""
-        timeline.wait_for(self._clock)
         if self._capture:
             self._capture.join(timeline)
+        timeline.wait_for(self._clock)
 
     def synchronize(self) -> None:
         if self._capture:
@@ -293,8 +301,7 @@ class Event(_C.Event):
 
     def elapsed_time(self, end_event: "Event") -> float:  # type: ignore[override]
         """Return the milliseconds from this event to ``end_event``."""
-        # torch.sim.Event has always been timed, whatever its arguments.
-        if simulator.is_cuda and not (self._is_timed and end_event._is_timed):
+        if not (self._is_timed and end_event._is_timed):
             raise ValueError("Both events must be created with argument 'enable_timing=True'.")
         if not (self._timeline and end_event._timeline):
             raise ValueError("Both events must be recorded before calculating elapsed time.")

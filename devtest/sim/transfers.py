@@ -20,7 +20,7 @@ from devtest.sim.dispatch import HOST, hidden_from_modes, register, simulator, u
 from devtest.sim.launch import Kernel
 from devtest.sim.races import AccessHistory, geometry_of
 from devtest.sim.status import status
-from devtest.sim.streams import Launch, Timeline, scheduler
+from devtest.sim.streams import Launch, scheduler
 from devtest.tensors.tree import tensor_leaves
 
 aten = torch.ops.aten
@@ -107,14 +107,24 @@ def _transfer(target: _End, source: _End, non_blocking: bool) -> None:
         target_stream.wait_for(stream.clock())
     is_pending = len(accesses) == 1 and _order_with_host(launch, host, is_to_host, non_blocking)
     if capture := stream.capture:
-        views = [end.host.detach() for end in (target, source)]
-        capture.add(launch[2], accesses, functools.partial(aten.copy_, *views))
+        ends = target.host, source.host, host if is_pending else None
+        capture.add(launch[2], accesses, functools.partial(_replay, *ends, stream.index))
         if target.buffer:
             capture.save_memory(target.buffer)
     if not (capture and is_to_host):
         target.host.copy_(source.host)
     if is_pending and not capture:
         _watch(launch, host, is_to_host)
+
+
+def _replay(target: Tensor, source: Tensor, pinned: Tensor | None, index: int) -> None:
+    """Repeat a captured copy. If one end is pinned, the host has to wait for it again."""
+    launch = scheduler.current(index).launch("a copy in a graph")
+    if pinned is not None:
+        _order_with_host(launch, pinned, pinned is target, non_blocking=True)
+    target.copy_(source)
+    if pinned is not None:
+        _watch(launch, pinned, pinned is target)
 
 
 def _order_with_host(launch: Launch, host: Tensor, is_write: bool, non_blocking: bool) -> bool:
@@ -126,6 +136,8 @@ def _order_with_host(launch: Launch, host: Tensor, is_write: bool, non_blocking:
     if is_direct:
         vars(storage).setdefault("_sim_copies", AccessHistory(None))
         storage._sim_copies.add(launch, geometry_of(host), is_write)  # type: ignore[attr-defined]
+    if may_race:
+        _before_copy(storage, is_write)
     if not non_blocking:
         scheduler.synchronize_stream(stream, "a blocking copy")
     elif not is_direct and stream.capture:
@@ -162,55 +174,87 @@ def _is_pinned(tensor: Tensor, device: torch.device | None = None) -> bool:
 # Copies that the host has not waited for
 
 
-class _UnfinishedCopy(NamedTuple):
+# NumPy reaches the memory without passing through torch. So the source of an upload is compared
+# with its checksum at the wait, and the target of a download holds NaN until then.
+
+
+class _Upload(NamedTuple):
     launch: Launch
-    is_write: bool
     tensor: weakref.ref[Tensor]
     """The tensor that owns the memory."""
     span: slice
     checksum: int
 
 
-_unfinished: dict[Timeline, dict[tuple[int, int], _UnfinishedCopy]] = {}
-"""For each stream, the last copy from or to each place in pinned memory."""
+class _Download(NamedTuple):
+    launch: Launch
+    storage: torch.UntypedStorage
+    span: slice
+    data: bytes
+
+
+_uploads: dict[tuple[int, int], _Upload] = {}
+"""The last unfinished copy from each place in pinned memory."""
+_downloads: list[_Download] = []
 _watched: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
 
 
 def _watch(launch: Launch, host: Tensor, is_write: bool) -> None:
     scheduler.after_host_wait = _release_finished_copies
-    owner = host if host._base is None else host._base
+    owner, storage = host if host._base is None else host._base, host.untyped_storage()
     for tensor in (host, owner):
         _check_uses_of(tensor)
     start = int(host.storage_offset()) * host.itemsize
     span, key = slice(start, start + host.nbytes), (id(owner), start)
-    copies = _unfinished.setdefault(launch[0], {})
-    if is_write:  # The device has changed the memory, as it may.
-        for each in _unfinished.values():
-            for other in [other for other in each if other[0] == id(owner)]:
-                del each[other]
-    elif earlier := copies.pop(key, None):
-        _check_unchanged(earlier)
-    reference = weakref.ref(owner, lambda _: copies.pop(key, None))
-    copies[key] = _UnfinishedCopy(launch, is_write, reference, span, _checksum(owner, span))
+    if not is_write:
+        if earlier := _uploads.pop(key, None):
+            _check_unchanged(earlier)
+        reference = weakref.ref(owner, lambda _: _uploads.pop(key, None))
+        _uploads[key] = _Upload(launch, reference, span, _checksum(owner, span))
+    elif not storage.resizable():  # Tensor.numpy has been called on it.
+        target = memory.bytes_of(storage)[span]
+        _downloads.append(_Download(launch, storage, span, bytes(target)))
+        target[:] = b"\xff" * len(target)
+
+
+def _before_copy(storage: torch.UntypedStorage, is_write: bool) -> None:
+    """Let a copy see the downloads that came before it, and change what has been uploaded."""
+    _deliver([download for download in _downloads if download.storage is storage])
+    if is_write:
+        for key, upload in list(_uploads.items()):
+            if (tensor := upload.tensor()) is not None and tensor.untyped_storage() is storage:
+                _uploads.pop(key, None)
+
+
+def _deliver(downloads: list[_Download]) -> None:
+    for download in downloads:
+        _downloads[:] = [other for other in _downloads if other is not download]
+        memory.bytes_of(download.storage)[download.span] = download.data
 
 
 def _check_uses_of(tensor: Tensor) -> None:
-    if type(tensor) is Tensor:
-        tensor.__class__ = PendingCopy
+    if pending_class := _PENDING_CLASSES.get(type(tensor)):
+        tensor.__class__ = pending_class
         _watched[id(tensor)] = tensor
+
+
+def before_data_swap(tensor: Tensor, data: Tensor) -> None:
+    """Check the uses of a parameter too, if its new data is not there yet."""
+    if id(data) in _watched:
+        _check_uses_of(tensor)
 
 
 def _checksum(tensor: Tensor, span: slice) -> int:
     return zlib.crc32(memory.bytes_of(tensor.untyped_storage())[span])
 
 
-def _check_unchanged(copy: _UnfinishedCopy) -> None:
+def _check_unchanged(copy: _Upload) -> None:
     """Find a write that ``PendingCopy`` cannot see: one through NumPy, or through an older view."""
     tensor = copy.tensor()
     if tensor is not None and _checksum(tensor, copy.span) != copy.checksum:
         site = dispatch.format_site(dispatch.call_site())
         access = f"the host writes it through NumPy or another view, before {site}"
-        raise races.unfinished_copy_error(copy.launch, copy.is_write, access)
+        raise races.unfinished_copy_error(copy.launch, False, access)
 
 
 def _release_finished_copies() -> None:
@@ -218,19 +262,20 @@ def _release_finished_copies() -> None:
         for key, tensor in list(_watched.items()):
             history = getattr(tensor.untyped_storage(), "_sim_copies", None)
             launches = history.accesses.values() if history else ()
-            if all(number <= stream.completed for stream, number, _, _ in launches):
-                tensor.__class__ = Tensor
+            if all(map(_has_finished, launches)):
+                tensor.__class__ = _ORIGINAL_CLASSES.get(type(tensor), type(tensor))
                 _watched.pop(key, None)
-        finished: list[_UnfinishedCopy] = []
-        for stream, copies in list(_unfinished.items()):
-            keys = [key for key, copy in list(copies.items()) if copy.launch[1] <= stream.completed]
-            finished += filter(None, [copies.pop(key, None) for key in keys])
-            if not copies:
-                _unfinished.pop(stream, None)
-        if not (_unfinished or _watched):
+        _deliver([download for download in _downloads if _has_finished(download.launch)])
+        keys = [key for key, upload in list(_uploads.items()) if _has_finished(upload.launch)]
+        finished = list(filter(None, [_uploads.pop(key, None) for key in keys]))
+        if not (_uploads or _downloads or _watched):
             scheduler.after_host_wait = None
-        for copy in finished:
-            _check_unchanged(copy)
+        for upload in finished:
+            _check_unchanged(upload)
+
+
+def _has_finished(launch: Launch) -> bool:
+    return launch[1] <= launch[0].completed
 
 
 _READS_WITHOUT_AN_OPERATOR = {
@@ -245,9 +290,10 @@ class PendingCopy(Tensor):
     @uncompiled
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         # With its own class, the tensor prints, pickles and copies as any other does.
-        tensors: list[Tensor] = [x for x in tensor_leaves((args, kwargs)) if type(x) is cls]
+        tensors = tensor_leaves((args, kwargs))
+        tensors = list({id(x): x for x in tensors if type(x) in _ORIGINAL_CLASSES}.values())
         for tensor in tensors:
-            tensor.__class__ = Tensor
+            tensor.__class__ = _ORIGINAL_CLASSES[type(tensor)]
         try:
             if getattr(func, "__name__", "") in _READS_WITHOUT_AN_OPERATOR:
                 _check_host_access(f"Tensor.{func.__name__}", tensors[0], is_write=False)
@@ -261,11 +307,19 @@ class PendingCopy(Tensor):
         finally:
             for tensor in tensors:
                 if id(tensor) in _watched:
-                    tensor.__class__ = cls
+                    _check_uses_of(tensor)
+
+
+class PendingParameter(PendingCopy, torch.nn.Parameter):
+    """The class of a parameter whose data is such a tensor."""
+
+
+_PENDING_CLASSES: dict[type, Any] = {Tensor: PendingCopy, torch.nn.Parameter: PendingParameter}
+_ORIGINAL_CLASSES = {pending: original for original, pending in _PENDING_CLASSES.items()}
 
 
 def _is_plain_cpu_tensor(tensor: Tensor) -> bool:
-    return type(tensor) is Tensor and tensor.is_cpu and tensor.layout is torch.strided
+    return type(tensor) in _PENDING_CLASSES and tensor.is_cpu and tensor.layout is torch.strided
 
 
 def _check_host_access(what: object, tensor: Tensor, is_write: bool) -> None:
