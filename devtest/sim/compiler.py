@@ -5,56 +5,20 @@ as usual. Each module is changed when it is imported, since importing them here 
 """
 
 import functools
-import importlib.abc
-import importlib.util
-import sys
-import types
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from devtest._base.import_hooks import after_import
 from devtest.sim.status import NeedsRealGpu, needing_a_gpu
 from devtest.tensors.tree import tensor_leaves
 
-Patch = Callable[[Any], None]
-
 
 def install() -> None:
-    patches: dict[str, Patch] = {
-        "torch._inductor.compile_fx": _patch_inductor,
-        "torch.utils._triton": _hide_triton_from_torch,
-        "torch.utils.cpp_extension": _patch_extensions,
-        "triton.runtime.jit": _patch_triton,
-        "triton.runtime.autotuner": _patch_autotuner,
-    }
-    for name in patches.keys() & sys.modules.keys():
-        patches.pop(name)(sys.modules[name])
-    sys.meta_path.insert(0, _PatchingFinder(patches))
-
-
-class _PatchingFinder(importlib.abc.MetaPathFinder):
-    """Calls a function with a module, once that module has been imported."""
-
-    def __init__(self, patches: dict[str, Patch]) -> None:
-        self._patches = patches
-
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
-        if (patch := self._patches.pop(name, None)) is None:
-            return None
-        try:
-            spec: Any = importlib.util.find_spec(name)
-        finally:
-            self._patches[name] = patch  # The caller may only be looking for the module.
-        if spec is not None:
-            execute = spec.loader.exec_module
-
-            def exec_module(module: types.ModuleType) -> None:
-                execute(module)
-                patch(module)
-
-            spec.loader.exec_module = exec_module
-        return spec
+    after_import("torch._inductor.compile_fx", _patch_inductor)
+    after_import("torch.utils.cpp_extension", _patch_extensions)
+    after_import("triton.runtime.jit", _patch_triton)
+    after_import("triton.runtime.autotuner", _patch_autotuner)
 
 
 def _patch_inductor(module: Any) -> None:
@@ -91,11 +55,6 @@ def _patch_extensions(module: Any) -> None:
         return build(name, sources, *args, **options)
 
     module._jit_compile = build_unless_cuda
-
-
-def _hide_triton_from_torch(module: Any) -> None:
-    """Make torch, and the tests that ask it, choose code that needs no Triton."""
-    module.has_triton = functools.cache(lambda: False)
 
 
 def _patch_triton(module: Any) -> None:

@@ -121,17 +121,25 @@ def _scaled_mm(
     is_by_row = shapes == ((len(left), 1), (1, right.shape[1]))
     if not (is_by_row or left_scale.numel() == right_scale.numel() == 1):
         raise NeedsRealGpu.for_use_of("aten._scaled_mm with a scale for each block")
-    if left.shape[1] % 16 or right.shape[0] % 16 or right.shape[1] % 16:
+    if left.shape[1] % 16:
         raise RuntimeError(
-            f"Expected trailing dimension of mat1 and mat2 shape to be divisible by 16 but got "
-            f"mat1 shape: {tuple(left.shape)} and mat2 shape: {tuple(right.shape)}"
+            "Expected trailing dimension of mat1 to be divisible by 16 but got mat1 shape: "
+            "({}x{}).".format(*left.shape)
         )
+    if right.shape[0] % 16 or right.shape[1] % 16:
+        raise RuntimeError("mat2 shape ({}x{}) must be divisible by 16".format(*right.shape))
     if left.stride(1) != 1 or right.stride(0) != 1:
         raise RuntimeError(
             "Only multiplication of row-major and column-major matrices is supported"
         )
     result = left.float() @ right.float() * left_scale * right_scale
     return (result if bias is None else result + bias).to(out_dtype or left.dtype)
+
+
+def _scaled_mm_v2(*args: Any, **kwargs: Any) -> Any:
+    if any(args[4]) or any(args[7]):  # The swizzles of the two scales.
+        raise NeedsRealGpu.for_use_of("aten._scaled_mm_v2 with swizzled scales")
+    return aten._scaled_mm_v2.default(*args, **kwargs)
 
 
 def _pack_int4(weight: Tensor, inner_k_tiles: int) -> Tensor:
@@ -236,6 +244,7 @@ def host_kernels() -> dict[Any, Function]:
     """Return, for each operator, the function to call on the CPU aliases of its arguments."""
     kernels: dict[Any, Function] = {
         aten._scaled_mm.default: _scaled_mm,
+        aten._scaled_mm_v2.default: _scaled_mm_v2,
         aten._convert_weight_to_int4pack.default: _pack_int4,
         aten._weight_int4pack_mm.default: _int4_mm,
         aten._fused_dropout.default: _fused_dropout,

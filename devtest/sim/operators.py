@@ -2,6 +2,7 @@
 
 import functools
 import math
+import re
 import warnings
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch
 from torch import _C, Tensor
 from torch._ops import OpOverload
 
+from devtest._base.simulation_errors import NeedsRealGpu
 from devtest.sim import dispatch, gpu_kernels, memory, restrictions, streams, transfers
 from devtest.sim.dispatch import CPU_KEYS, HOST, Function, hidden_from_modes, simulator, uncompiled
 from devtest.sim.launch import Kernel, kernel_for
@@ -26,6 +28,8 @@ _FACTORIES = (
     *("aten::empty.memory_format", "aten::empty_strided"),
     *("aten::zeros", "aten::ones", "aten::rand", "aten::randn"),
 )
+_OWN_NAMESPACES = ("aten::", "c10d::", "prims::")
+_COMPILED_KERNEL = re.compile(r"(?m)^CUDA: registered at \S+\.(cu|cpp|cc|cxx|h):")
 _SMALL_TENSOR = 2**16
 _OTHER_LAYOUTS = ("Sparse", "SparseCsr", "Quantized", "NestedTensor")
 
@@ -46,6 +50,9 @@ def install() -> None:
             dispatch.register_composite(op, kernel)
         for layout in _OTHER_LAYOUTS:
             _refuse_layout(layout + simulator.dispatch_key)
+    if simulator.is_cuda:
+        dispatch.library("_").fallback(_raise_no_kernel, "CUDA")
+        _replace_kernels_of_extensions()
 
 
 def _with_cpu_kernels() -> list[OpOverload]:
@@ -64,25 +71,56 @@ def _has_kernel(op: OpOverload, key: str) -> bool:
 
 
 def _kernels_that_need_a_driver() -> dict[OpOverload, Function]:
-    """Replace the CUDA kernels that have no CPU kernel, and explain those of a CUDA build alone."""
-    kernels: dict[OpOverload, Function] = {}
-    for name in _C._dispatch_get_all_op_names():
-        if name.startswith("aten::") and _is_gpu_only(name):
-            op = dispatch.overload(name)
-            kernels[op] = needing_a_gpu(op)
-    for op in dispatch.registered_for("CUDA"):
-        if op not in kernels and not _has_kernel(op, "CPU"):  # It has a kernel for any device too.
-            kernels[op] = _cpu_kernel_itself(op)
-    return kernels
+    """Return a replacement for each kernel of a CUDA build that has no counterpart on the CPU."""
+    ops = (op for op in dispatch.registered_for("CUDA") if not _has_kernel(op, "CPU"))
+    return {op: _cpu_kernel_itself(op) if _runs_on_cpu(op) else needing_a_gpu(op) for op in ops}
 
 
-def _is_gpu_only(name: str) -> bool:
-    """Return whether an operator has no kernel for the CPU, and is not for some other layout."""
-    if _C._dispatch_has_computed_kernel_for_dispatch_key(name, "CPU"):
-        return False
-    other_layouts = ("MkldnnCPU", *(f"{layout}CPU" for layout in _OTHER_LAYOUTS))
-    has_kernel = functools.partial(_C._dispatch_has_kernel_for_dispatch_key, name)
-    return has_kernel("CUDA") or not any(map(has_kernel, other_layouts))
+def _runs_on_cpu(op: OpOverload) -> bool:
+    """Return whether an operator has a kernel for the CPU, or one for any device."""
+    return _C._dispatch_has_computed_kernel_for_dispatch_key(op.name(), "CPU")
+
+
+@uncompiled
+def _raise_no_kernel(op: OpOverload, /, *args: Any, **kwargs: Any) -> None:
+    """Explain why an operator has no CUDA kernel. A CPU build lacks those that only CUDA has."""
+    if not _runs_on_cpu(op):
+        raise NeedsRealGpu.for_use_of(op)
+    raise NotImplementedError(
+        f"Could not run '{op.name()}' with arguments from the 'CUDA' backend. It has a kernel only "
+        "for the CPU."
+    )
+
+
+def _replace_kernels_of_extensions() -> None:
+    """Keep the compiled CUDA kernels of other packages from running, since they need the driver.
+
+    torch announces no new operator, so this acts when Python first looks one up in ``torch.ops``.
+    """
+    find = torch._ops._get_packet
+
+    def find_and_replace(name: str, module: str) -> Any:
+        packet, overloads = find(name, module)
+        if packet is not None and not name.startswith(_OWN_NAMESPACES):
+            for overload in overloads:
+                _replace_compiled_kernel(f"{name}.{overload}".removesuffix("."))
+        return packet, overloads
+
+    torch._ops._get_packet = find_and_replace
+
+
+def _replace_compiled_kernel(name: str) -> None:
+    if not (_C._dispatch_has_kernel(name) and _COMPILED_KERNEL.search(_C._dispatch_dump(name))):
+        return
+
+    @functools.cache
+    def choose_kernel() -> Function:
+        op = dispatch.overload(name)
+        return kernel_for(op) if _has_kernel(op, "CPU") else needing_a_gpu(op)
+
+    kernel = uncompiled(lambda *args, **kwargs: choose_kernel()(*args, **kwargs))
+    with warnings.catch_warnings(action="ignore"):
+        dispatch.library(name.partition("::")[0]).m.impl(name, "CUDA", kernel, False)
 
 
 def _special_kernels() -> dict[OpOverload, Function]:
