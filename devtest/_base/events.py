@@ -7,7 +7,7 @@ A new field needs a default, so that the streams of earlier releases can still b
 
 import json
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Literal, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self, TypeVar, cast
 
 from devtest.errors import DeviceFault
 
@@ -175,6 +175,8 @@ class RunStarted(NamedTuple):
     plan: str = ""
     """A hash that is equal in all shards that divided the tests in the same way."""
     version: int = VERSION
+    simulation: str = ""
+    """If the whole run is on simulated CUDA, its settings, as ``--simulate`` takes them."""
 
 
 class TestsCollected(NamedTuple):
@@ -205,6 +207,8 @@ class TestFinished(NamedTuple):
     output: str = ""
     params: TestParams = TestParams()
     expectations: tuple[ExpectationUse, ...] = ()
+    simulation: str = ""
+    """What the test's process simulated, which its file may have asked for. See ``RunStarted``."""
 
     @property
     def unsupported(self) -> bool:
@@ -274,6 +278,7 @@ Event = (
     | RunFinished
 )
 Listener = Callable[[Event], None]
+_Entry = TypeVar("_Entry")
 
 TAGS: dict[type[Event], str] = {
     RunStarted: "began",
@@ -298,6 +303,13 @@ def to_json(event: Event) -> str:
     elif type(event) is SessionError:
         fields["incident"] = event.incident._asdict()
     return json.dumps(fields)
+
+
+def with_simulation(event: _Entry, simulation: str) -> _Entry:
+    """Return a result with its ``simulation`` filled in, and anything else as it is."""
+    if simulation and isinstance(event, TestFinished) and not event.simulation:
+        return cast(_Entry, event._replace(simulation=simulation))
+    return event
 
 
 def split_name(name: str) -> tuple[str, str]:

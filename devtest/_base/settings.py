@@ -22,6 +22,8 @@ CUSTOM_DEVICES_KEY = "PYTORCH_TESTING_DEVICE_FOR_CUSTOM"
 SLOW_KEY = "PYTORCH_TEST_WITH_SLOW"
 SAMPLE_KEY = "PYTORCH_OPINFO_SAMPLE_INPUT_INDEX"
 LEAK_CHECK_KEY = "PYTORCH_TEST_CUDA_MEM_LEAK_CHECK"
+CUDA_VISIBLE_KEY = "CUDA_VISIBLE_DEVICES"
+HIP_VISIBLE_KEY = "HIP_VISIBLE_DEVICES"
 SEED_KEY = "DEVTEST_SEED"
 EXPECTATIONS_KEY = "DEVTEST_EXPECTATIONS"
 SIMULATE_KEY = "DEVTEST_SIMULATE"
@@ -224,6 +226,11 @@ class RunConfig(NamedTuple):
     def filters_tests(self) -> bool:
         """Whether some tests of the selected devices are left out."""
         return bool(self.keywords or self.dtypes or self.ops or self.only_op_tests)
+
+    @property
+    def simulation(self) -> str:
+        """``simulate`` as text, as events have it. It is empty if CUDA is not simulated."""
+        return str(self.simulate or "")
 
     @property
     def requested_devices(self) -> list[str]:

@@ -1,6 +1,7 @@
 """The description of the simulated GPUs, as ``--simulate`` and ``enable_sim`` take it."""
 
 import re
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from devtest.errors import UsageError, suggestion
@@ -45,11 +46,15 @@ class Simulation(NamedTuple):
         return f"{self.memory // _BYTES_PER_UNIT[unit]}{unit.upper()}B"
 
 
-def summary_of(text: str) -> str:
-    """Return the ``summary`` for the text in an event, even if a later release wrote it."""
+def summaries_of(texts: Iterable[str]) -> list[str]:
+    """Return the ``summary`` of each distinct simulation. An empty text stands for none."""
+    return [_summary_of(text) for text in sorted(set(texts)) if text]
+
+
+def _summary_of(text: str) -> str:
     try:
         return parse_simulation(text, "").summary()
-    except UsageError:
+    except UsageError:  # A later release may have written an event with other settings.
         return f"CUDA was simulated ({text})."
 
 

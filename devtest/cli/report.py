@@ -9,7 +9,7 @@ from devtest._base import settings
 from devtest._base.events import RunStarted
 from devtest.cli import options
 from devtest.report.files import JUNIT, MERGED_EVENTS, PAGE, check_files
-from devtest.report.reader import TIMINGS, read_events
+from devtest.report.reader import TIMINGS, check_timings_file, read_events
 from devtest.report.reporter import RunReporter, StreamMerger
 from devtest.runner.session import report_files
 
@@ -33,9 +33,14 @@ def report_command(arguments: argparse.Namespace) -> int:
     streams = [read_events(path) for path in arguments.streams]
     head = list(itertools.islice(streams[0], 1))
     streams[0] = itertools.chain(head, streams[0])
-    seed = next((event.seed for event in head if type(event) is RunStarted), settings.SEED)
+    first = next((event for event in head if type(event) is RunStarted), None)
+    seed, simulation = (first.seed, first.simulation) if first else (settings.SEED, "")
+    if arguments.new_timings:
+        check_timings_file(arguments.new_timings, is_simulated=bool(simulation))
     argv = [sys.argv[0], "report", *arguments.command_line]
-    with RunReporter(config._replace(seed=seed), files, argv=argv) as reports:
+    with RunReporter(
+        config._replace(seed=seed), files, argv=argv, simulation=simulation
+    ) as reports:
         merger = StreamMerger(reports)
         for path, events in zip(arguments.streams, streams, strict=True):
             merger.add(path, events)

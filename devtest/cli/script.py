@@ -15,8 +15,15 @@ import unittest
 from collections.abc import Callable, Iterator, Sequence
 from typing import NoReturn
 
-from devtest._base import settings
-from devtest._base.events import CUT_SHORT, INTERRUPTED, TestFinished, TestParams
+from devtest._base import settings, simulation_state
+from devtest._base.events import (
+    CUT_SHORT,
+    INTERRUPTED,
+    Event,
+    TestFinished,
+    TestParams,
+    with_simulation,
+)
 from devtest._base.fileio import display_path
 from devtest._base.running_test import sample_totals
 from devtest._base.settings import RunConfig
@@ -154,10 +161,13 @@ class _InProcessListener:
     """Sends events straight to the reports. It captures no output."""
 
     def __init__(self, path: str, session: RunSession) -> None:
-        self.emit = session.reporter
+        self._reporter = session.reporter
         self.path = path
         self.running_test: str | None = None
         self._console = session.reporter.console if session.config.verbosity > 1 else None
+
+    def emit(self, event: Event, /) -> None:
+        self._reporter(with_simulation(event, simulation_state.enabled()))
 
     def run_step(
         self, phase: Phase, name: str, params: TestParams, step: Callable[[], object]

@@ -3,7 +3,7 @@
 Python only prints an exception that ends a thread, one in a future whose result nobody reads, an
 assertion in an asyncio task or a finalizer, and a coroutine that is never awaited. Hooks record
 each of these for the test or fixture that is running. They call the hooks that they replace, and
-record nothing while no test runs.
+record nothing while no test runs. A ``NeedsRealGpu`` is recorded too, and skips the test.
 """
 
 import atexit
@@ -20,6 +20,7 @@ from types import CodeType
 from typing import Any
 
 from devtest._base.introspection import code_in_traceback, is_project_file, short_location
+from devtest._base.simulation_errors import NeedsRealGpu
 from devtest._compat import cpython
 from devtest.errors import UsageError, try_add_note
 
@@ -28,7 +29,7 @@ __tracebackhide__ = True
 _Observer = Callable[..., None]
 
 _SECONDS_FOR_THREADS = 5.0
-_TEST_FAILURES = (AssertionError, UsageError)
+_TEST_FAILURES = (AssertionError, UsageError, NeedsRealGpu)
 
 _failures: list[Exception] = []
 _failed_futures: dict[object, tuple[Exception, tuple[CodeType, ...]]] = {}
@@ -93,9 +94,15 @@ def first_failure() -> Exception | None:
     """Return the first failure since the last call, with notes that list the next few."""
     if not ((_failures or _failed_futures) and (taken := take_failures())):
         return None
+    taken.sort(key=lambda error: isinstance(error, NeedsRealGpu))  # A skip hides no failure.
     for other in taken[1:4]:
         try_add_note(taken[0], f"Also raised: {other!r}")
     return taken[0]
+
+
+def pending_skip() -> NeedsRealGpu | None:
+    """Return a ``NeedsRealGpu`` that has ended a thread and has not been taken yet, if any."""
+    return next((error for error in _failures if isinstance(error, NeedsRealGpu)), None)
 
 
 def raise_failure() -> None:

@@ -15,10 +15,11 @@ from typing import Any
 
 import torch
 
-from devtest._base import rerun_command, running_test, settings
+from devtest._base import rerun_command, running_test, settings, simulation_state
 from devtest._base.events import OUTCOMES, DeviceFaultNote, ExpectationUse, Outcome, RerunNote
 from devtest._base.fileio import display_path
 from devtest._base.running_test import RunningTest, SampleLog, ToleranceOverride
+from devtest._base.simulation_errors import NeedsRealGpu
 from devtest._compat.unittest_api import ExcInfo, is_pytest_item, method_name
 from devtest.core import background, leaks
 from devtest.core.generation.variants import variant_behind
@@ -33,6 +34,7 @@ from devtest.expectations.table import (
     Expectation,
     ExpectationKey,
     TestIdentity,
+    device_in_entries,
     path_suffixes,
     qualified_names,
 )
@@ -102,6 +104,8 @@ class ResultProxy:
 
     def addFailure(self, test: unittest.TestCase, info: ExcInfo) -> None:
         error = info[1]
+        if self._skip_for_thread(error):
+            return
         if isinstance(error, KnownFailure) and hasattr(self._result, "addExpectedFailure"):
             self.addExpectedFailure(test, info)
         elif isinstance(error, leaks.MemoryLeak) and self._may_repeat and not self._suspected_leak:
@@ -112,7 +116,7 @@ class ResultProxy:
     def addError(self, test: unittest.TestCase, info: ExcInfo) -> None:
         if info[0] is StopIteration and (reason := self._samples.reason_to_skip()):
             self._pending = "skipped", (reason,)  # The test called next(), and there was no sample.
-        else:
+        elif not self._skip_for_thread(info[1]):
             self._relay(self._result.addError, test, self._with_notes(info))
 
     @property
@@ -123,7 +127,10 @@ class ResultProxy:
 
     def stopTest(self, test: unittest.TestCase) -> None:
         try:
-            if error := self._restore_process():
+            error = self._restore_process()
+            if isinstance(error, NeedsRealGpu):  # From a thread.
+                self._pending = self._pending and ("skipped", (str(error),))
+            elif error:
                 self._fail_after_test(error)
             elif self._suspected_leak or self._leak_check:
                 self._confirm_leak()
@@ -140,6 +147,13 @@ class ResultProxy:
                 self._result.stopTest(test)
         if self._caused_fault and self._stops_on_fault and hasattr(self._result, "stop"):
             self._result.stop()
+
+    def _skip_for_thread(self, error: BaseException) -> bool:
+        """Skip if a thread has needed a real GPU, since ``error`` may only follow from that."""
+        if not isinstance(error, UsageError) and (skip := background.pending_skip()):
+            self._pending = "skipped", (str(skip),)
+            return True
+        return False
 
     def _defer_pass(self, outcome: Outcome) -> None:
         """Hold a pass until ``stopTest``. Make it a skip if the test got none of its samples."""
@@ -283,6 +297,7 @@ def expectations_for(test: unittest.TestCase, result: Any = None) -> list[Expect
         tests.add(result.name)  # It includes pytest's own parameters.
         file = str(result.path)
     identity = TestIdentity(qualified_names(classes, tests), path_suffixes(file), ops, dtypes)
+    device = device_in_entries(device, simulation_state.enabled())
     return [entry for table in tables for entry in table.entries_for(identity, device)]
 
 

@@ -19,7 +19,14 @@ from devtest._compat.torch_state import privateuse1_name
 from devtest.core import marks
 from devtest.core.invoke import NEVER_INSTANTIATED, raise_usage_error
 from devtest.core.marks import Decorate, Decorator, Function, Mark, MarkContext, NeedsDevice
-from devtest.devices.registry import PRIVATEUSE1, also_runs, canonical_name, device_types, type_of
+from devtest.devices.registry import (
+    PRIVATEUSE1,
+    also_runs,
+    canonical_name,
+    device_types,
+    is_shared,
+    type_of,
+)
 from devtest.errors import UsageError
 
 __unittest = __tracebackhide__ = True
@@ -296,9 +303,17 @@ def _flag_as_serial(function: Function) -> Function:
 
 
 def is_serial(method: object, cls: type | None) -> bool:
-    """Return whether a test must run alone. A generated test has a flag in place of the mark."""
+    """Return whether a test must run alone. A generated test has a flag in place of the mark.
+
+    Besides a ``@serialTest``, that is a large or multi-rank test on a real accelerator.
+    """
     found = (*marks.marks_of(method), *(marks.class_marks(cls) if cls else ()))
-    return hasattr(method, "runs_alone") or any(isinstance(mark, _Serial) for mark in found)
+    if hasattr(method, "runs_alone") or any(isinstance(mark, _Serial) for mark in found):
+        return True
+    if getattr(cls, "_starts_ranks", False):
+        return is_shared(marks.device_type_of(cls, {}))
+    devices = getattr(method, "large_on_devices", ())
+    return any(is_shared(each or marks.device_type_of(cls, {}) or "cpu") for each in devices)
 
 
 def serialTest(condition: Any = True) -> Any:
@@ -337,6 +352,8 @@ def largeTensorTest(
 ) -> Callable[[T], T]:
     """Skip the test unless a device has enough free memory when the test starts.
 
+    On a real accelerator, the test runs while no other worker runs one.
+
     Args:
         size: The memory needed: a number of bytes, a string such as ``"4GB"``, or a function that
             takes the test's arguments and returns bytes.
@@ -352,6 +369,8 @@ def largeTensorTest(
             _require_memory(where, needed(test, *args, **kwargs) if callable(needed) else needed)
             return function(test, *args, **kwargs)
 
+        others = getattr(function, "large_on_devices", ())
+        vars(guarded).update(large_on_devices=(*others, device and type_of(device)))
         return guarded
 
     return marks.each_test(decorate)

@@ -9,6 +9,7 @@ import functools
 import os
 import pkgutil
 import sys
+import warnings
 from collections.abc import Collection, Iterable
 from importlib import metadata
 
@@ -243,26 +244,66 @@ def _check_disjoint(only: set[str], excepted: set[str], sources: str) -> None:
 def prefer_device(number: int) -> None:
     """Make device ``number % count`` the primary one of each type that is not ``exclusive``.
 
-    This initializes no device. A worker calls it before it imports any test.
+    A GPU becomes ``cuda:0``, so that it also gets the tensors that a file makes on import. Other
+    types have no such setting, and ``prepare`` makes the device current. This initializes no
+    device. A worker calls it before it imports any test.
     """
     global _preferred
     _preferred = number
+    if number:
+        _rotate_visible_gpus(number)
+
+
+def _rotate_visible_gpus(steps: int) -> None:
+    """Reorder the list of visible GPUs, which CUDA reads when it is initialized."""
+    # torch asks the driver's management library, which creates no context, and warns without it.
+    with warnings.catch_warnings(action="ignore"):
+        count = torch.cuda.device_count()
+    if count < 2:
+        return
+    key = settings.CUDA_VISIBLE_KEY
+    # ROCm reads CUDA's variable only if its own is unset.
+    if torch.version.hip and (
+        settings.env_text(settings.HIP_VISIBLE_KEY) or not settings.env_text(key)
+    ):
+        key = settings.HIP_VISIBLE_KEY
+    listed = settings.split_names(settings.env_text(key)) or list(map(str, range(count)))
+    # Entries beyond the count are invalid, and would hide all that follow them. The list is too
+    # short if it is -1, which hides only the real GPUs from the simulator.
+    if len(listed) >= count:
+        first = steps % count
+        os.environ[key] = ",".join([*listed[first:count], *listed[:first]])
+
+
+def _preferred_number(device_type: DeviceType) -> int | None:
+    return None if device_type.exclusive or device_type.name == "cuda" else _preferred
 
 
 def devices_of(device_type: DeviceType) -> list[str]:
     """Return the devices of a type in the order in which tests get them, the primary one first."""
     devices = device_type.devices()
-    if _preferred is None or device_type.exclusive:
+    if (number := _preferred_number(device_type)) is None:
         return devices
     by_index = sorted(devices, key=lambda device: (len(device), device))
-    return [by_index.pop(_preferred % len(by_index)), *by_index]
+    return [by_index.pop(number % len(by_index)), *by_index]
 
 
 def prepare(device_type: DeviceType) -> None:
     """Set a type up for a class of tests, with its primary device as the current one."""
     device_type.set_up()
-    if _preferred is not None and not device_type.exclusive:
+    if _preferred_number(device_type) is not None:
         device_type.make_current(devices_of(device_type)[0])
+
+
+def is_shared(name: str | None) -> bool:
+    """Return whether other workers use the same real accelerators as a test for this type.
+
+    None stands for any type that a test may find for itself.
+    """
+    return any(
+        not each.exclusive and (each.name == name if name else not each.opt_in)
+        for each in active_types()
+    )
 
 
 # Expectations files

@@ -121,6 +121,7 @@ class MultiProcessTestCase(TestCase):
     processes: Sequence[BaseProcess] = ()
     stops_on_device_fault = False
 
+    _starts_ranks = True  # On real accelerators, no other worker then runs a test.
     _rank_pool: RankPool | None = None
     _peer_group: torchrun.PeerGroup | None = None
     _run_started_at = math.inf

@@ -16,6 +16,7 @@ from devtest.expectations.table import (
     Expectation,
     ExpectationKey,
     ExpectationTable,
+    device_in_entries,
     escape_pattern,
     load_table,
     matches,
@@ -52,7 +53,7 @@ class ExpectationAudit:
 
     def __call__(self, event: events.Event) -> None:
         if type(event) is TestFinished:
-            self._devices.add(event.params.device)
+            self._devices.add(device_in_entries(event.params.device, event.simulation))
             # An unexpected success needs an entry to be removed, not added.
             if event.outcome in events.FAILING_OUTCOMES and event.outcome != "unexpected_success":
                 self._failed.append(event)
@@ -197,8 +198,8 @@ def _new_entry(result: TestFinished, file: str, default_device: str) -> tuple[st
     failures = [incident for incident in result.incidents if incident.outcome != "skipped"]
     is_fatal = any(each.type in _FATAL_ERROR_TYPES or each.device_fault for each in failures)
     fields: Fields = {"file": escape_pattern(file), "test": escape_pattern(result.name)}
-    if result.params.device != default_device:
-        fields["device"] = result.params.device
+    if (device := device_in_entries(result.params.device, result.simulation)) != default_device:
+        fields["device"] = device
     if not is_fatal:
         types = sorted({failure.type for failure in failures})
         fields["error"] = f"^{types[0]}:" if len(types) == 1 else f"^({'|'.join(types)}):"

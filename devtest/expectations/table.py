@@ -24,6 +24,14 @@ ExpectationKey = tuple[str, str, int]
 """Identifies an entry: its file, its kind and its number."""
 
 
+SIMULATED_CUDA = "simulated_cuda"
+
+
+def device_in_entries(device: str, simulation: str) -> str:
+    """Return the ``device`` of the entries for a test. Simulated CUDA has entries of its own."""
+    return SIMULATED_CUDA if simulation and device == "cuda" else device
+
+
 class TestIdentity(NamedTuple):
     """Every name, file, operator and dtype by which an entry may refer to one test."""
 

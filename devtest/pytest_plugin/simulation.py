@@ -11,7 +11,7 @@ from typing import Any
 import pytest
 
 from devtest._base import settings, simulation_state
-from devtest._base.simulation import parse_simulation, summary_of
+from devtest._base.simulation import parse_simulation, summaries_of
 from devtest._base.simulation_errors import NeedsRealGpu
 from devtest._compat import pytest_api
 from devtest.errors import UsageError
@@ -53,7 +53,7 @@ class SimulationHooks:
 
     def _summaries(self) -> list[str]:
         own = simulation_state.enabled() or settings.env_text(settings.SIMULATE_KEY)
-        return [summary_of(text) for text in sorted({own, *self._in_workers} - {""})]
+        return summaries_of([own, *self._in_workers])
 
     def pytest_report_header(self) -> list[str]:
         return [f"devtest: {summary}" for summary in self._summaries()]

@@ -52,6 +52,8 @@ class Console:
             self._print(event.text, "yellow")
         elif type(event) is events.RunFinished and not self._config.lists_only:
             self._show_summary(event)
+        elif type(event) is events.RunFinished:
+            self._show_simulation()
         # Without workers the tests print to the same stream, so nothing may be held back.
         if not self._config.jobs or type(event) is events.RunFinished:
             self.refresh()
@@ -119,10 +121,15 @@ class Console:
             self._print(f"{count} not run: {reason}", "yellow")
         if end.unused_devices and end.status == events.EXIT_NO_TESTS:
             self._print(events.unused_devices_message(end.unused_devices), "yellow")
+        self._show_simulation()
         self._print("-" * 70, "dim")
         noun = "test" if stats.ran == 1 else "tests"
         self._print(f"Ran {stats.ran} {noun} in {end.seconds:.3f}s\n\n")
         self._print(stats.summary_line(end.status), _STATUS_COLORS.get(end.status, "bold red"))
+
+    def _show_simulation(self) -> None:
+        for summary in self._stats.simulation_summaries():
+            self._print(summary, "yellow")
 
     def _title(self, file: str, name: str) -> str:
         module, (cls, test) = self._modules.get(file), events.split_name(name)

@@ -15,6 +15,7 @@ from xml.etree import ElementTree as xml
 
 from devtest._base import events
 from devtest._base.events import FAILING_OUTCOMES, PASSING_OUTCOMES, Event, TestFinished
+from devtest._base.simulation import summaries_of
 from devtest.report.stats import LEGEND, NO_DTYPE, RunStats, matrix_tables
 
 _MAX_TEXT_LENGTH = 2**20  # libxml2 refuses a node of 10 MB.
@@ -47,10 +48,10 @@ def render_junit(log: list[Event], start: events.RunStarted, end: events.RunFini
             files[event.file].append(event.as_result())
     outcomes = {result.outcome for results in files.values() for result in results}
     root = xml.Element("testsuites", name="devtest")
-    root.extend(_suite_element(file, results, start.time) for file, results in files.items())
+    root.extend(_suite_element(file, results, start) for file, results in files.items())
     if message := _hidden_failure(end, outcomes):
         error = events.SessionError("devtest", "run", events.FailureInfo.from_message(message))
-        root.append(_suite_element("devtest", [error.as_result()], start.time))
+        root.append(_suite_element("devtest", [error.as_result()], start))
     for counter in ("tests", "failures", "errors"):
         root.set(counter, str(sum(int(suite.attrib[counter]) for suite in root)))
     root.set("time", f"{time.time() - start.time:.3f}")
@@ -68,7 +69,7 @@ def _hidden_failure(end: events.RunFinished, outcomes: set[events.Outcome]) -> s
     return "The run checked nothing that was asked for." if outcomes & PASSING_OUTCOMES else None
 
 
-def _suite_element(file: str, results: list[TestFinished], start: float) -> xml.Element:
+def _suite_element(file: str, results: list[TestFinished], start: events.RunStarted) -> xml.Element:
     suite = xml.Element("testsuite", name=markup_safe(file), tests=str(len(results)))
     # Class names include the folder, or CI systems would merge files of the same name.
     package = ".".join(part for part in Path(os.path.splitext(file)[0]).parts if part != "..")
@@ -76,7 +77,12 @@ def _suite_element(file: str, results: list[TestFinished], start: float) -> xml.
     tags = Counter(case[0].tag for case in suite if len(case))
     suite.attrib.update({counter: str(tags[tag]) for counter, tag in _COUNTED_ELEMENTS.items()})
     suite.set("time", f"{sum(result.seconds for result in results):.3f}")
-    suite.set("timestamp", time.strftime("%Y-%m-%dT%H:%M:%S", time.localtime(start)))
+    suite.set("timestamp", time.strftime("%Y-%m-%dT%H:%M:%S", time.localtime(start.time)))
+    if summaries := summaries_of([start.simulation, *(result.simulation for result in results)]):
+        properties = xml.Element("properties")
+        for summary in summaries:
+            xml.SubElement(properties, "property", name="simulation", value=markup_safe(summary))
+        suite.insert(0, properties)
     return suite
 
 
@@ -153,7 +159,7 @@ def render_html(
         stats=stats,
         time=time.strftime("%Y-%m-%d %H:%M %Z", time.localtime(start.time)),
         seconds=end.seconds,
-        notices=[event.text for event in log if type(event) is events.Notice],
+        notices=[*stats.simulation_summaries(), *(e.text for e in log if type(e) is events.Notice)],
         changes=None if baseline is None else _changes(baseline, results),
         failures=shown,
         other_failures=[f"{_test_id(r)}  {_headline(r)}\n    {_rerun_command(r)}" for r in others],
@@ -201,6 +207,8 @@ def _changes(baseline: Results, results: Results) -> dict[str, list[str]]:
                 changes["No longer checked"].append(test)
         elif before not in PASSING_OUTCOMES:
             changes["Now passing"].append(test)
+        elif bool(now.simulation) != bool(baseline[test].simulation):
+            continue  # Their times cannot be compared.
         elif now.seconds > 2 * (seconds := baseline[test].seconds) + 1:
             changes["Much slower"].append(f"{test}  {seconds:.1f} s, now {now.seconds:.1f} s")
     return {kind: tests for kind, tests in changes.items() if tests}

@@ -11,14 +11,14 @@ import re
 import reprlib
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any, TextIO, TypeVar
+from typing import Any, NamedTuple, TextIO, TypeVar
 
 from devtest._base import events, parsing
 from devtest._base.events import Event, FailureInfo, RunStarted, TestFinished, TestParams
 from devtest._base.parsing import ParseError
 from devtest._base.settings import MAX_SHARDS
 from devtest.errors import UsageError
-from devtest.report.files import EVENTS, ReportKind
+from devtest.report.files import EVENTS, ReportFile, ReportKind
 
 _TIMINGS_VERSION = 1
 _MAX_SECONDS = 10**9
@@ -200,7 +200,9 @@ Timings = dict[str, dict[str, float]]
 
 def render_timings(log: list[Event], start: RunStarted, end: events.RunFinished) -> bytes:
     """Return the content of the timings file for a run."""
-    document = {"version": _TIMINGS_VERSION, "files": _timings_in(log)}
+    document: dict[str, object] = {"version": _TIMINGS_VERSION, "files": _timings_in(log)}
+    if start.simulation:
+        document["simulation"] = start.simulation
     return f"{json.dumps(document, indent=0, sort_keys=True)}\n".encode()
 
 
@@ -212,14 +214,36 @@ def _timings_in(log: Iterable[Event]) -> Timings:
     return files
 
 
-def read_timings(path: Path) -> Timings:
+class StoredTimings(NamedTuple):
+    files: Timings
+    is_simulated: bool = False
+    """Whether they come from a run on simulated CUDA."""
+
+    def mismatch(self, is_simulated: bool) -> str:
+        """Describe these timings if they say nothing about such a run, or else return ``""``."""
+        if not self.files or self.is_simulated == is_simulated:
+            return ""
+        return f"the timings of a run {'with' if self.is_simulated else 'without'} simulated CUDA"
+
+
+def check_timings_file(file: ReportFile, *, is_simulated: bool) -> None:
+    """Raise if the timings of a simulated run would replace a real one's, or the reverse."""
+    if file.holds_report() and (found := read_timings(file.path).mismatch(is_simulated)):
+        raise UsageError(f"{file.path} has {found}, so it is not replaced. Choose another name.")
+
+
+def read_timings(path: Path) -> StoredTimings:
     """Return the timings in a timings file or in an event stream."""
     with _explain_read_errors(path):
         if path.is_file() and EVENTS.recognizes(path):
-            return _timings_in(read_events(path))
+            stream = read_events(path)
+            is_simulated = bool(getattr(next(stream, None), "simulation", ""))
+            return StoredTimings(_timings_in(stream), is_simulated)
         try:
             data = parsing.read_bytes(path)
-            return _validate_timings(parsing.parse_json(data)) if data.strip() else {}
+            return (
+                _validate_timings(parsing.parse_json(data)) if data.strip() else StoredTimings({})
+            )
         except ParseError as error:
             raise UsageError(
                 f"{path} is not a timings file ({error.problem}). "
@@ -227,7 +251,7 @@ def read_timings(path: Path) -> Timings:
             ) from None
 
 
-def _validate_timings(stored: Any) -> Timings:
+def _validate_timings(stored: Any) -> StoredTimings:
     if type(stored) is not dict or not stored.keys() >= {"version", "files"}:
         raise ParseError("expected an object with the keys `version` and `files`")
     if stored["version"] != _TIMINGS_VERSION:
@@ -240,7 +264,7 @@ def _validate_timings(stored: Any) -> Timings:
         for name, seconds in tests.items():
             if not is_duration(seconds):
                 raise ParseError(f"{name[:200]} takes {reprlib.repr(seconds)} seconds")
-    return files
+    return StoredTimings(files, bool(stored.get("simulation")))
 
 
 def _is_timings_file(path: Path) -> bool:

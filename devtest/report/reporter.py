@@ -54,9 +54,12 @@ class RunReporter(contextlib.AbstractContextManager["RunReporter"]):
         silent: bool = False,
         **start_fields: Any,
     ) -> None:
-        start = RunStarted(time.time(), sys.argv, config.seed, config.jobs)
+        start = RunStarted(
+            time.time(), sys.argv, config.seed, config.jobs, simulation=config.simulation
+        )
         self._start, self._start_time = start._replace(**start_fields), time.perf_counter()
         self.stats = RunStats()
+        self.stats.simulations.add(self._start.simulation)
         self._listeners: list[events.Listener] = [self.stats, *listeners]
         check_files(files)
         # This reads the baseline, so it must come before --events empties what may be that file.
@@ -196,6 +199,8 @@ class StreamMerger:
         self._collected: Counter[tuple[str, str, int]] = Counter()
         """The number of tests that the shards collected for each ``(file, digest, total)``."""
         self._numberings: defaultdict[str, list[dict[str, str]]] = defaultdict(list)
+        self._cuda_files: tuple[set[Path], set[Path]] = set(), set()
+        """The files that have results from real CUDA, and those that have simulated ones."""
         self._reported: set[object] = set()
         self._checked_nothing = False
         """Whether an unsharded run had passing tests, but none for its --device or --sample."""
@@ -213,6 +218,7 @@ class StreamMerger:
                     self._report_unfinished(path)
                 start, duplicates, outcomes = event, set(), set()
                 self._starts.append((path, event))
+                self._reporter.stats.simulations.add(event.simulation)
             elif type(event) is RunFinished:
                 assert start, "The reader requires a stream to start with RunStarted."
                 self._add_end(path, start, event, outcomes)
@@ -220,6 +226,8 @@ class StreamMerger:
                 duplicates |= self._add_tests(event)
             elif type(event) is TestFinished:
                 outcomes.add(event.outcome)
+                if event.params.device == "cuda" and event.outcome in events.PASSING_OUTCOMES:
+                    self._cuda_files[bool(event.simulation)].add(path)
                 if (event.file, event.name) not in duplicates:
                     self._reporter(event)
             elif type(event) is events.SessionError:
@@ -286,8 +294,21 @@ class StreamMerger:
     def _report_error(self, path: Path, message: str) -> None:
         self._reporter.report_error(str(path), "run", message)
 
+    def _mixed_simulation(self) -> str | None:
+        """Return a message if some runs simulated CUDA, and others did not or did it otherwise."""
+        runs = {start.simulation: path for path, start in self._starts}
+        real, simulated = self._cuda_files  # For tests that enable the simulator themselves.
+        if len(runs) == 1 and real - simulated and simulated - real:
+            runs = {"": min(real - simulated), "cuda": min(simulated - real)}
+        if len(runs) < 2:
+            return None
+        kinds = [f"{path} simulated {text or 'nothing'}" for text, path in runs.items()]
+        return f"These runs cannot be merged: {join_first(kinds)}. Give each the same --simulate."
+
     def _inconsistencies(self) -> Iterator[str]:
         """Yield a message for each way in which the streams are not the parts of one run."""
+        if message := self._mixed_simulation():
+            yield message
         shards = [start for _, start in self._starts if start.shards]
         plans = {(start.shards, start.plan): path for path, start in self._starts if start.shards}
         if len(plans) > 1 or 0 < len(shards) < len(self._starts):

@@ -2,10 +2,11 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from devtest._base import events
 from devtest._base.events import FAILING_OUTCOMES, OUTCOMES, Event, TestFinished
+from devtest._base.simulation import summaries_of
 
 _STATUS_WORDS = {events.EXIT_PASSED: "OK", events.EXIT_NO_TESTS: "NO TESTS RAN"}
 
@@ -26,6 +27,8 @@ class RunStats:
         """The failed tests, and the errors outside any test."""
         self.stray_results: list[TestFinished] = []
         """The results of tests that were never collected, or that already had a result."""
+        self.simulations: set[str] = set()
+        """The ``simulation`` of the run, and of each of its results."""
         self._pending: defaultdict[str, set[str]] = defaultdict(set)
 
     def __call__(self, event: Event) -> None:
@@ -45,6 +48,7 @@ class RunStats:
             self._pending[result.file].remove(result.name)
         except KeyError:
             self.stray_results.append(result)
+        self.simulations.add(result.simulation)
         outcome = result.outcome
         if outcome == "not_run":
             self.not_run[result.reason] += 1
@@ -56,6 +60,10 @@ class RunStats:
             self.counts[outcome] += 1
         if outcome in FAILING_OUTCOMES:
             self.failures.append(result)
+
+    def simulation_summaries(self) -> list[str]:
+        """Return the lines that say that CUDA was simulated. Usually there is one, or none."""
+        return summaries_of(self.simulations)
 
     def unreported(self) -> list[tuple[str, str]]:
         """Return the file and name of each collected test that has no result yet."""
@@ -121,7 +129,7 @@ def matrix_tables(log: Iterable[Event]) -> Iterator[tuple[str, list[str], _Rows]
         yield device, sorted(set().union(*rows.values()), key=_dtype_sort_key), rows
 
 
-def matrix_lines(log: Iterable[Event]) -> Iterator[str]:
+def matrix_lines(log: Sequence[Event]) -> Iterator[str]:
     """Yield the tables as text, each followed by its totals and a legend."""
     for device, dtypes, rows in matrix_tables(log):
         heading = [device, *map(_abbreviate, dtypes)]
@@ -136,6 +144,9 @@ def matrix_lines(log: Iterable[Event]) -> Iterator[str]:
             yield "  ".join(map(str.ljust, cells, widths)).rstrip()
         yield ""
         yield from (f"{word:<6} {LEGEND[word]}" for word in words)
+    # The tables may be redirected to a file, without the summary of the run.
+    for summary in summaries_of(event.simulation for event in log if type(event) is TestFinished):
+        yield from ("", summary)
 
 
 def _cell_word(outcomes: set[str]) -> str:

@@ -350,7 +350,7 @@ class RunPlan:
         self.notices: list[str] = []
         self.disabled: dict[str, str] = {}
         has_use_for_timings = config.shard or config.jobs
-        self.timings = self._read_timings(config.timings if has_use_for_timings else None)
+        self.timings = self._read_timings(config) if has_use_for_timings else {}
         self.estimates = self._estimate([file.path for file in files], config)
         self.files = [file for file in files if file.path in self.estimates]
         self.fingerprint = ""
@@ -375,16 +375,19 @@ class RunPlan:
         digest = _short_hash(sorted(names))
         return TestsCollected(path, module, tests, len(names), digest, numbering)
 
-    def _read_timings(self, file: str | None) -> Timings:
+    def _read_timings(self, config: RunConfig) -> Timings:
         """Read ``--timings``. The file may be missing, as it is before a project's first run.
 
         If only some shards lack it, their fingerprints differ and ``devtest report`` fails.
         """
-        if file is None:
+        if config.timings is None:
             return {}
-        path = Path(file)
+        path = Path(config.timings)
         if os.path.exists(path):
-            return read_timings(path)
+            stored = read_timings(path)
+            if found := stored.mismatch(bool(config.simulate)):
+                self.notices.append(f"--timings: {path} has {found}, so it is not used.")
+            return {} if found else stored.files
         siblings = (other.name for other in path.parent.glob("*.json*"))
         self.notices.append(
             f"--timings: {path} does not exist, so tests are divided without timings. "

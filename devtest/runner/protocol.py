@@ -129,6 +129,8 @@ class CollectionDone(NamedTuple):
     """The names that ``--op`` could have matched."""
     numbering: dict[str, str]
     """The order of each test's numbered cases, as in ``TestsCollected.numbering``."""
+    simulation: str = ""
+    """What the worker simulates, for the results that the supervisor reports in its place."""
 
     @property
     def names(self) -> list[str]:

@@ -39,24 +39,24 @@ def test_cuda_is_found_seeded_and_watched(tmp_path):
 SPREAD = """
 from unittest import mock
 from devtest.devices.registry import prefer_device
-cuda = mock.Mock(current=None)
+xpu = mock.Mock(current=None)
 mock.patch.multiple(
-    torch.cuda, is_available=lambda: True, is_initialized=lambda: cuda.current is not None,
-    device_count=lambda: 3, current_device=lambda: cuda.current, synchronize=cuda.synchronize,
-    set_device=lambda index: setattr(cuda, "current", index), manual_seed_all=cuda.seed,
+    torch.xpu, is_available=lambda: True, is_initialized=lambda: xpu.current is not None,
+    device_count=lambda: 3, current_device=lambda: xpu.current, synchronize=xpu.synchronize,
+    set_device=lambda index: setattr(xpu, "current", index), manual_seed_all=xpu.seed,
 ).start()
 prefer_device(4)
 
 class T(TestCase):
-    def test(self, device, devices): print(device, devices, cuda.current)
-devtest.instantiate_device_type_tests(T, globals())
-print(len([getattr(TCUDA, name) for name in dir(TCUDA) if name.startswith("test")]), cuda.current)
+    def test(self, device, devices): print(device, devices, xpu.current)
+devtest.instantiate_device_type_tests(T, globals(), allow_xpu=True)
+print(len([getattr(TXPU, name) for name in dir(TXPU) if name.startswith("test")]), xpu.current)
 """
 
 
 def test_a_preferred_device_is_primary_and_becomes_current_only_at_set_up(tmp_path):
     done = python(tmp_path, write(tmp_path, SPREAD), PYTORCH_TESTING_DEVICE_EXCEPT_FOR="")
-    lines = ["1 None", "cpu ['cpu'] None", "cuda:1 ['cuda:1', 'cuda:0', 'cuda:2'] 1"]
+    lines = ["1 None", "cpu ['cpu'] None", "xpu:1 ['xpu:1', 'xpu:0', 'xpu:2'] 1"]
     assert done.stdout.splitlines() == lines
 
 

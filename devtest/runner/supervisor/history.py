@@ -53,9 +53,11 @@ class History(dict[str, FileHistory]):
     """The histories of test files by path, each read from the cache folder when first used.
 
     Each has a small JSON file of its own, so that a run reads and writes only those that it needs.
+    Runs on simulated CUDA have files of their own.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, *, is_simulated: bool = False) -> None:
+        self._suffix = ".simulated.json" if is_simulated else ".json"
         self._folder = Path(settings.env_text(settings.CACHE_KEY) or ".devtest_cache").absolute()
 
     def __missing__(self, path: str) -> FileHistory:
@@ -94,4 +96,4 @@ class History(dict[str, FileHistory]):
 
     def _cache_file(self, path: str) -> Path:
         digest = hashlib.sha256(path.encode(errors="surrogateescape")).hexdigest()
-        return self._folder / f"{digest[:20]}.json"
+        return self._folder / f"{digest[:20]}{self._suffix}"

@@ -188,7 +188,9 @@ class FileJob:
         if step.phase == Phase.TESTING and step.name in worker.pending:
             reason = message if was_interrupted else ""
             details = process.step_seconds, reason, (failure,), output, step.params
-            self._finish_test(worker, TestFinished(path, step.name, outcome, *details))
+            result = TestFinished(path, step.name, outcome, *details)
+            simulation = self.collected.simulation if self.collected else ""
+            self._finish_test(worker, events.with_simulation(result, simulation))
         elif not was_interrupted:
             self._report_error(SessionError(path, step.name, failure, output))
             if step.phase in (Phase.SETTING_UP_CLASS, Phase.SETTING_UP_MODULE):

@@ -28,12 +28,13 @@ from devtest.runner import protocol
 from devtest.runner.plan import RunPlan
 from devtest.runner.protocol import DeviceGroup, Phase, TestFile, WorkerFiles, WorkerSpec
 from devtest.runner.session import RunSession
+from devtest.runner.supervisor import gpus
 from devtest.runner.supervisor.history import History
 from devtest.runner.supervisor.job import FileJob, WorkerState
 from devtest.runner.supervisor.process import WorkerProcess, thread_limits, usable_cores
 
 _POLL_SECONDS = 0.05
-# Each worker holds a context on its GPU, which costs about half a gigabyte there.
+# The limit where no GPU is known. Each worker takes host memory, and may use another accelerator.
 _MAX_DEFAULT_JOBS = 8
 # Before its first step a worker may have to import torch, which --timeout is not meant to limit.
 _STARTUP_TIMEOUT = 600.0
@@ -102,7 +103,8 @@ def start_supervisor(files: Sequence[TestFile], config: RunConfig) -> Iterator["
         simulation_state.export(config.simulate)
     timeout = settings.DEFAULT_TIMEOUT if config.timeout is None else config.timeout
     config = config._replace(jobs=_worker_count(config), timeout=timeout or None)
-    history, preload = History(), [f"{protocol.WORKER_MODULE}:preload"]
+    history = History(is_simulated=bool(config.simulate))
+    preload = [f"{protocol.WORKER_MODULE}:preload"]
     # Dynamo is as slow to import as torch, so preloading pays only if many workers would import it.
     if config.watches or sum(history[file.path].uses_dynamo for file in files) > config.jobs:
         preload.append("torch._dynamo")
@@ -126,7 +128,12 @@ def start_supervisor(files: Sequence[TestFile], config: RunConfig) -> Iterator["
 def _worker_count(config: RunConfig) -> int:
     if settings.env_flag("EXPECTTEST_ACCEPT"):  # Workers would rewrite one file at the same time.
         return 1
-    return config.jobs if config.jobs > 0 else min(usable_cores(), _MAX_DEFAULT_JOBS)
+    if config.jobs > 0:
+        return config.jobs
+    wants_cuda = "cuda" in (config.requested_devices or ["cuda"])
+    uses_real_gpus = wants_cuda and not (config.simulate or config.lists_only)
+    limit = gpus.worker_limit() if uses_real_gpus else None
+    return min(usable_cores(), limit or _MAX_DEFAULT_JOBS)
 
 
 def _device_groups(config: RunConfig) -> list[DeviceGroup]:
@@ -135,7 +142,7 @@ def _device_groups(config: RunConfig) -> list[DeviceGroup]:
         return [DeviceGroup(config.devices, {})]
     key = settings.PYTORCH_TESTING_DEVICE_ONLY_FOR_KEY
     # On Windows, an empty value would unset the variable, and so hide no GPU.
-    sim_variables = {key: settings.SIM, "CUDA_VISIBLE_DEVICES": "-1"}
+    sim_variables = {key: settings.SIM, settings.CUDA_VISIBLE_KEY: "-1"}
     others = tuple(name for name in config.requested_devices if name != settings.SIM)
     if not others:
         return [DeviceGroup((), sim_variables)]

@@ -153,7 +153,9 @@ class UnittestBackend(Backend):
             result.addError(_NO_TEST, sys.exc_info())
         if isinstance(test, TestCase):  # devtest's TestCase makes the following checks itself.
             return
-        if error := background.first_failure():
+        if isinstance(error := background.first_failure(), unittest.SkipTest):
+            result.addSkip(_NO_TEST, str(error))
+        elif error:
             add = result.addFailure if isinstance(error, AssertionError) else result.addError
             add(_NO_TEST, _exc_info(error))
         if fault := faults.detect_fault(item.name):

@@ -80,7 +80,7 @@ class Journal:
     def emit(self, entry: JournalEntry) -> None:
         if _getpid() != self._pid:  # A test forked, and its child has returned from the test.
             _exit_forked_child(entry)
-        data = dumps(entry)
+        data = dumps(events.with_simulation(entry, simulation_state.enabled()))
         while data:
             data = data[write(self._entries, data) :]
 
@@ -185,7 +185,7 @@ class WorkerSession:
                 backend.run(name)
 
         self.flush_output()
-        journal.emit(collected)
+        journal.emit(collected._replace(simulation=simulation_state.enabled()))
         self.phase = Phase.TESTING
         config = settings.run_config()._replace(command=spec.file.command, module=collected.module)
         with settings.use_config(config):
@@ -252,14 +252,12 @@ def main(spec: WorkerSpec, pipe: Connection) -> None:
 
 
 def _prepare_process(spec: WorkerSpec) -> None:
-    """Reset the state that came from the fork server, and choose the device and thread count."""
+    """Reset the state that came from the fork server, and choose the thread count."""
     sys.argv = [spec.file.path]
     multiprocessing.set_start_method(None, force=True)
     np.random.seed()
     if spec.threads:
         torch.set_num_threads(spec.threads)
-    if spec.config.jobs > 1:
-        registry.prefer_device(spec.slot)
 
 
 def _load_and_run(session: WorkerSession) -> None:
@@ -270,6 +268,8 @@ def _load_and_run(session: WorkerSession) -> None:
         with settings.use_config(spec.config):
             with raising_bad_option():
                 simulation_state.enable()
+            if spec.config.jobs > 1:
+                registry.prefer_device(spec.slot)
             requested = [*spec.device_group.devices, *settings.devices_in_environment()]
             registry.try_load_plugins(requested)
             pkgutil.resolve_name(spec.file.loader)(session)
