@@ -21,7 +21,7 @@ _watched_classes: set[type] = set()
 def detect_fault(culprit: str) -> DeviceFault | None:
     """Synchronize each device in use, and return an error naming ``culprit`` for a new fault."""
     for device_type in active_types():
-        if device_type not in _culprits and (error := _synchronize(device_type)):
+        if device_type not in _culprits and (error := error_of(device_type)):
             _culprits[device_type] = culprit
             message = f"{culprit} left {device_type.name} unusable in this process: {error}"
             fault = DeviceFault(message)
@@ -46,14 +46,14 @@ def _check_class(cls: type[unittest.TestCase]) -> None:
 def active_fault() -> str | None:
     """Return a message naming the test that left a device unusable, unless it has recovered."""
     for device_type, culprit in _culprits.copy().items():
-        if _synchronize(device_type):
+        if error_of(device_type):
             return f"{culprit} left {device_type.name} unusable"
         del _culprits[device_type]
     return None
 
 
-def _synchronize(device_type: DeviceType) -> Exception | None:
-    """Wait for the device's work, and return the error if that fails."""
+def error_of(device_type: DeviceType) -> Exception | None:
+    """Wait for the work of a device type that is in use, and return the error if that fails."""
     try:
         if device_type.is_initialized():
             device_type.synchronize()

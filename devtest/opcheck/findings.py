@@ -6,12 +6,16 @@ import textwrap
 from collections import Counter
 from typing import Any
 
+PASS_NAMES = ("It", "Its backward", "Its second backward")
+"""How a finding refers to the operator, by the order of the derivative."""
+
 
 class CheckKind(enum.StrEnum):
     """The things that are checked. Each value is the check's name in a report."""
 
     VALUES = "values"
     CRASHES = "crashes"
+    DEVICE_FAULT = "device fault"
     SECOND_CALL = "second call"
     UNWRITTEN = "unwritten output"
     OVERRUN = "overruns"
@@ -47,7 +51,8 @@ class Finding:
         input: The dtype, shape and strides of each tensor, and the value of each other argument.
         detail: What was wrong.
         reproduction: Code that shows the bug again, given ``op`` and ``ref``.
-        args: The positional arguments of the failing call.
+        args: The positional arguments of the failing call. If a device fault prevented its
+            shrinking, its tensors are on the CPU.
         kwargs: Its keyword arguments.
     """
 

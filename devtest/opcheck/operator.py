@@ -18,6 +18,7 @@ from devtest.core.global_state import set_rng_seed
 from devtest.errors import UsageError
 from devtest.numerics.gradient_checks import random_cotangents
 from devtest.opcheck.call import Arguments, OpCall, TensorArg
+from devtest.opcheck.device_faults import FaultMonitor
 from devtest.opcheck.memory import AllocationGuardMode, GuardedTensor, shares_memory
 from devtest.opinfo.calls import error_from, parameters_of
 from devtest.opinfo.info import Function, OpInfo
@@ -71,6 +72,10 @@ class OpUnderTest:
     gradcheck_wrapper: Function | None = None
     selects_output: bool = False
     """Whether a call's ``select_output`` is applied. ``ref`` then only rejects invalid input."""
+    monitor: FaultMonitor | None = None
+    """It is told of each call, during a search."""
+    derivative_of: tuple[OpCall, int] | None = None
+    """For a backward pass, the operator's own call and the order of the derivative."""
 
     @classmethod
     def of(
@@ -150,6 +155,8 @@ class OpUnderTest:
         self, call: OpCall, mode: AllocationGuardMode | None = None, grad_slots: Sequence[int] = ()
     ) -> OpRun:
         """Call the operator on fresh guarded tensors. Those in ``grad_slots`` require grad."""
+        if self.monitor:
+            self.monitor.start_call(*self.derivative_of or (call, 0))
         inputs = {slot: GuardedTensor(x) for slot, x in call.tensors.items() if x.same_as is None}
         leaves, mutated = list(call.leaves), self.mutated_slots(call)
         for slot, x in call.tensors.items():
@@ -259,9 +266,15 @@ class ForwardPass(NamedTuple):
         devices = [y.device for y in outputs if is_inexact(y.dtype)]
         leaves = (*call.leaves, *map(TensorArg, random_cotangents(outputs, generator), devices))
         names = (*call.names, *(f"grad_output{i or ''}" for i in range(len(devices))))
-        # Aliasing is allowed, because a gradient is often the cotangent itself.
+        original, order = op.derivative_of or (call, 0)
         backward = OpUnderTest(
-            op.name, self._gradients, may_alias=True, widest=op.widest, is_random=op.is_random
+            op.name,
+            self._gradients,
+            may_alias=True,  # A gradient is often the cotangent itself.
+            widest=op.widest,
+            is_random=op.is_random,
+            monitor=op.monitor,
+            derivative_of=(original, order + 1),
         )
         return backward, OpCall(leaves, names, tree.structure_of(((0,) * len(leaves), {})))
 

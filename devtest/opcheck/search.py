@@ -14,16 +14,33 @@ import torch
 
 from devtest._base import settings
 from devtest._base.running_test import untracked_samples
+from devtest._compat.torch_state import float32_accumulation
 from devtest.devices.registry import active_types
 from devtest.errors import UsageError
+from devtest.opcheck.call import OpCall
 from devtest.opcheck.checks.checker import InputChecker
-from devtest.opcheck.findings import CheckFailure, CheckKind, OpCheckError, OpReportBuilder, Report
+from devtest.opcheck.device_faults import FaultMonitor, FaultyCall
+from devtest.opcheck.findings import (
+    PASS_NAMES,
+    CheckFailure,
+    CheckKind,
+    OpCheckError,
+    OpReportBuilder,
+    Report,
+)
 from devtest.opcheck.inputs import plan
 from devtest.opcheck.inputs.derived import BaseSample, DerivedInput, Variation
 from devtest.opcheck.operator import InvalidInput, OpUnderTest
-from devtest.opcheck.samples import Samples, base_samples, collect_calls, infer_behaviour
-from devtest.opcheck.shrink import shrink_to_finding
+from devtest.opcheck.samples import (
+    CallsByDtype,
+    Samples,
+    base_samples,
+    collect_calls,
+    infer_behaviour,
+)
+from devtest.opcheck.shrink import make_finding, shrink_to_finding
 from devtest.opcheck.size_sweep import SizeSweep, plan_series
+from devtest.opinfo.calls import summarize_error
 from devtest.opinfo.info import Function
 from devtest.opinfo.torch_adapter import as_opinfo
 from devtest.tensors.dtype_sets import dtype_name
@@ -173,31 +190,16 @@ def run_search(
     config: SearchConfig,
 ) -> Report:
     """Run the search, seeded and with warnings off, and raise ``OpCheckError`` on any finding."""
-    builder = OpReportBuilder(Report(op.name))
-    with (
-        untracked_samples(),
-        freeze_rng_state(),
-        warnings.catch_warnings(action="ignore"),
-        np.errstate(all="ignore"),
-        tf32_off(),
-        torch.inference_mode(False),
-        contextlib.ExitStack() as stack,
-    ):
-        for device_type in active_types():
-            stack.enter_context(device_type.recoverable_errors())
-        torch.manual_seed(settings.run_config().seed)
-        by_dtype = collect_calls(op, samples, dtypes, device, builder)
-        all_calls = [*itertools.chain(*by_dtype.values())]
-        if config.depth and not any(map(op.in_domain, all_calls)):
-            raise UsageError(
-                f"No sample of {op.name} is valid, so no input could be derived. valid() gets the "
-                "sample's arguments, tensors included, and must return one bool without raising."
-            )
-        if 0 not in config.derivative_orders:
-            op = op.for_derivatives(all_calls)
-        op = infer_behaviour(op, by_dtype.get(torch.float64) or next(iter(by_dtype.values())))
-        bases = [list(base_samples(op, calls, dtype)) for dtype, calls in by_dtype.items()]
-        _InputSearch(builder, config).run(bases)
+    builder, monitor = OpReportBuilder(Report(op.name)), FaultMonitor()
+    op = dataclasses.replace(op, monitor=monitor)
+    search = _InputSearch(builder, config, monitor)
+    try:
+        with monitor.watching(), _search_settings():
+            by_dtype = collect_calls(op, samples, dtypes, device, builder)
+            op = _prepared(op, by_dtype, config)
+            search.run([list(base_samples(op, calls, dtype)) for dtype, calls in by_dtype.items()])
+    except FaultyCall as fault:
+        search.record_fault(op, fault)
     if op.may_alias:
         builder.note_unchecked(CheckKind.ALIASING, "it may return a view of its input")
     if op.ref is None and op.verify is None:
@@ -208,10 +210,47 @@ def run_search(
     return builder.report
 
 
+@contextlib.contextmanager
+def _search_settings() -> Iterator[None]:
+    """Seed the search, turn warnings off, and give it the precision that its tolerances assume."""
+    with (
+        untracked_samples(),
+        freeze_rng_state(),
+        warnings.catch_warnings(action="ignore"),
+        np.errstate(all="ignore"),
+        tf32_off(),
+        float32_accumulation(),
+        torch.inference_mode(False),
+        contextlib.ExitStack() as stack,
+    ):
+        for device_type in active_types():
+            stack.enter_context(device_type.recoverable_errors())
+        torch.manual_seed(settings.run_config().seed)
+        yield
+
+
+def _prepared(op: OpUnderTest, by_dtype: CallsByDtype, config: SearchConfig) -> OpUnderTest:
+    """Return the operator with what its samples show, after checking that one of them is valid."""
+    all_calls = [*itertools.chain(*by_dtype.values())]
+    if config.depth and not any(map(op.in_domain, all_calls)):
+        raise UsageError(
+            f"No sample of {op.name} is valid, so no input could be derived. valid() gets the "
+            "sample's arguments, tensors included, and must return one bool without raising."
+        )
+    if 0 not in config.derivative_orders:
+        op = op.for_derivatives(all_calls)
+    return infer_behaviour(op, by_dtype.get(torch.float64) or next(iter(by_dtype.values())))
+
+
 class _InputSearch:
     """Checks every sample, then inputs derived from a few of them, then ever larger inputs."""
 
-    def __init__(self, builder: OpReportBuilder, config: SearchConfig) -> None:
+    def __init__(
+        self, builder: OpReportBuilder, config: SearchConfig, monitor: FaultMonitor
+    ) -> None:
+        self._monitor = monitor
+        self._activity = "a sample"
+        """What the operator is being run on, as the cause of a device fault."""
         self._builder, self._config, self._seed = builder, config, settings.run_config().seed
         self._checker = InputChecker(builder, config.slack)
         self._deadline = time.perf_counter() + config.seconds
@@ -270,13 +309,46 @@ class _InputSearch:
         if derived.order and not derived.sample.differentiable:
             return False
         try:
-            failure = self._checker.check(derived)
+            with self._blaming_faults_on(derived):
+                failure = self._checker.check(derived)
         except InvalidInput:
             return False
         self._builder.report.inputs.update(sorted(map(str, derived.variations)) or ["samples"])
         if failure and not self._config.is_expected(derived, failure):
             self._record(derived.replace(order=failure.order), failure)
         return failure is None
+
+    @contextlib.contextmanager
+    def _blaming_faults_on(self, activity: object) -> Iterator[None]:
+        """Check the devices after the block. If one has failed, nothing in the block counts."""
+        report = self._builder.report
+        before = report.checked.copy(), report.not_checked.copy()
+        self._monitor.raise_if_faulted()
+        try:
+            with self._monitor.watching():
+                yield
+        except FaultyCall:
+            report.checked, report.not_checked = before
+            self._activity = str(activity)
+            raise
+
+    def record_fault(self, op: OpUnderTest, fault: FaultyCall) -> None:
+        """Report the call that left a device unusable, and that the search ended there."""
+        text = (
+            f"{PASS_NAMES[fault.order]} leaves {fault.device_type} unusable: "
+            f"{summarize_error(fault.error)}\nThe input could not be shrunk. If it is not a valid "
+            "one, make `valid` reject it."
+        )
+        failure = CheckFailure(CheckKind.DEVICE_FAULT, text, fault.order)
+        self._add_unshrunk(op, fault.call, failure, self._activity)
+        reason = f"{fault.device_type} is unusable in this process after the device fault"
+        self._builder.report.not_checked["the remaining inputs"] = reason
+
+    def _add_unshrunk(
+        self, op: OpUnderTest, call: OpCall, failure: CheckFailure, cause: str
+    ) -> None:
+        finding = make_finding(op, call, failure, cause, self._config.slack, on_cpu=True)
+        self._builder.report.findings.append(finding)
 
     def _should_derive_from(self, sample: BaseSample) -> bool:
         return self._is_worth_checking(DerivedInput(sample), obeys_deadline=True)
@@ -294,7 +366,13 @@ class _InputSearch:
         )
 
     def _record(self, derived: DerivedInput, failure: CheckFailure) -> None:
-        finding, cause = shrink_to_finding(derived, failure, self._checker, self._config.depth > 0)
+        shrinks_sizes = self._config.depth > 0
+        try:
+            with self._blaming_faults_on("an attempt to shrink the previous finding"):
+                finding, cause = shrink_to_finding(derived, failure, self._checker, shrinks_sizes)
+        except FaultyCall:
+            self._add_unshrunk(derived.sample.op, derived.build(), failure, str(derived))
+            raise
         findings, check = self._builder.report.findings, failure.check
         # Memory that is never written shows under many variations, but is a single bug.
         if not (check is CheckKind.UNWRITTEN and any(each.check is check for each in findings)):

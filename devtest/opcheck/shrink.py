@@ -16,7 +16,7 @@ from devtest.opcheck.checks.checker import InputChecker
 from devtest.opcheck.findings import CheckFailure, Finding
 from devtest.opcheck.inputs.derived import DerivedInput
 from devtest.opcheck.memory import GUARD_SIZE, HUGE_STORAGE, materialize, storage_span
-from devtest.opcheck.operator import InvalidInput
+from devtest.opcheck.operator import InvalidInput, OpUnderTest
 
 _SECONDS = 1.0
 _SMALL_SIZES = (1, 2, 3, 5, 9, 17, 33)
@@ -36,14 +36,26 @@ def shrink_to_finding(
     if shrinks_sizes:
         shrinker.shorten_axes()
     call = shrinker.build_with_few_values()
-    op = derived.sample.op
+    return make_finding(derived.sample.op, call, shrinker.failure, str(cause), checker.slack), cause
+
+
+def make_finding(
+    op: OpUnderTest,
+    call: OpCall,
+    failure: CheckFailure,
+    cause: str,
+    slack: float,
+    on_cpu: bool = False,
+) -> Finding:
+    """Describe a failing call. With ``on_cpu``, this does not use the call's device."""
     options = "depth=0" if op.ref is None else "ref=ref, depth=0"
     if op.mutates:
         options += f", mutates={sorted(op.mutates)}"
-    if checker.slack != 1:
-        options += f", slack={checker.slack}"
-    detail, code = shrinker.failure.text, _reproduction(call, options)
-    return Finding(failure.check, str(cause), str(call), detail, code, *materialize(call)), cause
+    if slack != 1:
+        options += f", slack={slack}"
+    args, kwargs = materialize((on_cpu and call.on_cpu()) or call)
+    code = _reproduction(call, options)
+    return Finding(failure.check, cause, str(call), failure.text, code, args, kwargs)
 
 
 class _Shrinker:

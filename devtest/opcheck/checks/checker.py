@@ -15,7 +15,7 @@ from devtest.opcheck import error_classification
 from devtest.opcheck.call import OpCall, to_64_bits
 from devtest.opcheck.checks import single_call
 from devtest.opcheck.checks.single_call import CallResult, OpCrash
-from devtest.opcheck.findings import CheckFailure, CheckKind, OpReportBuilder, Report
+from devtest.opcheck.findings import PASS_NAMES, CheckFailure, CheckKind, OpReportBuilder, Report
 from devtest.opcheck.inputs.derived import BaseSample, DerivedInput, LayoutChange
 from devtest.opcheck.operator import ExpectedOutputs, ForwardPass, InvalidInput, as_array
 from devtest.opcheck.oracle import tolerance_for
@@ -178,8 +178,7 @@ class InputChecker:
         """Return the crash as a failure, or raise ``InvalidInput`` if it is an allowed refusal."""
         text = summarize_error(crash.error)
         if _is_bug(derived, call, crash, order):
-            subject = ("It", "Its backward", "Its second backward")[order]
-            return CheckFailure(CheckKind.CRASHES, f"{subject} raises {text}", order)
+            return CheckFailure(CheckKind.CRASHES, f"{PASS_NAMES[order]} raises {text}", order)
         if crash.is_valid:
             self._note_refusal(derived, order, f"it refuses {derived}: {text}")
         raise InvalidInput(text)
