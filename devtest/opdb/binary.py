@@ -42,6 +42,7 @@ _GCD_IS_NEGATIVE = defect(
     "gcd can be negative for the least integer, whose absolute value overflows",
     when=lambda *operands: any((x == torch.iinfo(x.dtype).min).any() for x in operands),
     dtypes=[torch.int8, torch.int16, torch.int32, torch.int64],
+    on_cuda=True,
 )
 
 

@@ -194,6 +194,7 @@ _IGNORES_GAPS_IN_OUT = defect(
     "the negative frequencies do not reach an out= that has gaps",
     tests=["test_out"],
     match="with gaps",
+    all_devices=True,
 )
 
 OPS = [

@@ -49,6 +49,11 @@ def accumulates_in_16_bits(**narrow: Any) -> Defect:
     return defect(reason, when=has_many_repeats, dtypes=[torch.float16, torch.bfloat16], **narrow)
 
 
+def adds_atomically_in_16_bits(**narrow: Any) -> Defect:
+    """Declare it for CUDA alone, whose ``scatter_add`` adds atomically in the dtype itself."""
+    return accumulates_in_16_bits(on_cpu=False, on_cuda=True, **narrow)
+
+
 def _take_along_dim(x: Any, index: Any, dim: int | None = None) -> Any:
     require((index >= 0).all())
     return np.take_along_axis(x, index.ravel() if dim is None else index, dim)
@@ -108,6 +113,7 @@ OPS = [
         lambda x, dim, index: x[gather_index(x, dim, index)],
         _gather_samples,
         error_inputs_func=_gather_errors,
+        defects=[adds_atomically_in_16_bits(derivative=1)],
     ),
     indexing_op(
         "index_select",
@@ -123,7 +129,12 @@ OPS = [
         samples(lambda make: [(make(3, 7), make.index(14, 2, 5) - 7), (make(6), make.index(6, 9))]),
         error_inputs_func=errors(lambda make: [((make(0), make.index(1, 2)), "empty", IndexError)]),
     ),
-    indexing_op("take_along_dim", _take_along_dim, _take_along_dim_samples),
+    indexing_op(
+        "take_along_dim",
+        _take_along_dim,
+        _take_along_dim_samples,
+        defects=[adds_atomically_in_16_bits(derivative=1)],
+    ),
     indexing_op(
         "__getitem__",
         operator.getitem,

@@ -197,6 +197,7 @@ _CROSS_OVERFLOWS = defect(
     "each product is rounded to float16, and overflows though the difference of two would not",
     when=lambda a, b, dim: a.double().abs().max() * b.double().abs().max() > 65504,
     dtypes=[torch.float16],
+    on_cuda=True,
 )
 _CANNOT_FOLD_OUT = defect(
     "a batch times a matrix raises if out= cannot be viewed as one matrix",
@@ -208,6 +209,7 @@ _KEEPS_THE_SHAPE_OF_ITS_INPUT = defect(
     "for a matrix without elements, the input is not broadcast to the shape of the result",
     when=lambda x, matrix, vector, **scales: not matrix.numel(),
     match="has shape",
+    on_cuda=True,
 )
 
 OPS = [

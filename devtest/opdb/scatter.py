@@ -8,7 +8,13 @@ import numpy as np
 import torch
 
 from devtest.opdb.dim_helpers import require
-from devtest.opdb.indexing import accumulates_in_16_bits, gather_index, indexing_op, slice_index
+from devtest.opdb.indexing import (
+    accumulates_in_16_bits,
+    adds_atomically_in_16_bits,
+    gather_index,
+    indexing_op,
+    slice_index,
+)
 from devtest.opdb.shorthand import (
     FLOATS,
     NUMBERS,
@@ -190,6 +196,7 @@ OPS = [
         "scatter_add",
         functools.partial(_scatter, reduce="sum"),
         samples(_accumulating_samples),
+        defects=[adds_atomically_in_16_bits()],
         **_SCATTERS,
     ),
     *(
@@ -204,7 +211,7 @@ OPS = [
             backward_dtypes=FLOATS,
             error_inputs_func=_scatter_errors,
             valid=lambda *args, **kwargs: _uses_all_of_src(*args) and _stays_in_range(*args),
-            defects=[_COUNTS_AN_EXCLUDED_TIE],
+            defects=[_COUNTS_AN_EXCLUDED_TIE, adds_atomically_in_16_bits()],
             **_BACKWARD_ONLY if reduce == "prod" else {},
         )
         for reduce in _UFUNCS
@@ -214,7 +221,7 @@ OPS = [
         _index_add,
         _index_add_samples,
         error_inputs_func=_index_errors,
-        defects=[accumulates_in_16_bits()],
+        defects=[accumulates_in_16_bits(on_cuda=True)],
     ),
     indexing_op(
         "index_copy",
@@ -233,7 +240,7 @@ OPS = [
             valid=_stays_in_range,
             defects=[
                 _COUNTS_AN_EXCLUDED_TIE,
-                accumulates_in_16_bits(),
+                accumulates_in_16_bits(on_cuda=True),
                 _ASSERTS_ON_AN_EXPANDED_SOURCE,
             ],
             **_BACKWARD_ONLY,
@@ -242,5 +249,11 @@ OPS = [
     ),
     indexing_op("index_fill", _index_fill, _index_fill_samples, supports_out=False),
     indexing_op("index_put", _index_put, _index_put_samples, supports_out=False),
-    indexing_op("put", _put, _put_samples, defects=[accumulates_in_16_bits()], supports_out=False),
+    indexing_op(
+        "put",
+        _put,
+        _put_samples,
+        defects=[accumulates_in_16_bits(on_cuda=True)],
+        supports_out=False,
+    ),
 ]

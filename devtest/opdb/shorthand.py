@@ -53,15 +53,25 @@ scipy_special = _LazyModule("scipy.special")
 
 
 def defect(
-    reason: str, *, seen_in: str = "2.13", all_devices: bool = False, **conditions: Any
+    reason: str,
+    *,
+    seen_in: str = "2.13",
+    on_cpu: bool = True,
+    on_cuda: bool = False,
+    all_devices: bool = False,
+    **conditions: Any,
 ) -> Defect:
     """Return a ``Defect`` for a confirmed bug in torch. ``conditions`` are keywords of ``Defect``.
 
-    By default it applies to the CPU's kernels, which the simulated device also runs. Pass
-    ``all_devices=True`` for a bug in device-independent code, such as a derivative formula.
+    By default it applies to the CPU's kernels, which the simulator also runs. Pass ``on_cuda=True``
+    if the source of CUDA's kernel has the same formula, and ``all_devices=True`` for a bug in
+    device-independent code, such as a derivative formula.
     """
-    device_types = () if all_devices else ("cpu", "sim")
-    return Defect(f"torch {seen_in}: {reason}", device_types=device_types, **conditions)
+    device_types = ["cpu", "sim"] if on_cpu else []
+    if on_cuda:
+        device_types.append("cuda")
+    where = () if all_devices else tuple(device_types)
+    return Defect(f"torch {seen_in}: {reason}", device_types=where, **conditions)
 
 
 @dataclasses.dataclass(frozen=True)

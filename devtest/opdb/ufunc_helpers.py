@@ -17,6 +17,7 @@ from devtest.opinfo.families import (
 )
 from devtest.opinfo.info import Function, OpInfo, SampleGenerator
 from devtest.opinfo.sample_input import SampleInput
+from devtest.opinfo.skips import Defect
 from devtest.tensors.dtype_sets import integral_types, integral_types_and
 
 INTEGERS = integral_types()
@@ -155,8 +156,10 @@ def _is_just_past_exp(x: torch.Tensor) -> torch.Tensor:
     return ((size > 88.7) & (size < 92)) | ((size > 709.7) & (size < 714))
 
 
-OVERFLOWS_EARLY = defect(
-    "it is infinite as soon as exp(|x|) is, though the result is smaller and would fit",
-    when=for_any_element(_is_just_past_exp),
-    match=NOT_FINITE,
-)
+def overflows_early(on_cuda: bool = False) -> Defect:
+    return defect(
+        "it is infinite as soon as exp(|x|) is, though the result is smaller and would fit",
+        when=for_any_element(_is_just_past_exp),
+        match=NOT_FINITE,
+        on_cuda=on_cuda,
+    )

@@ -19,11 +19,11 @@ from devtest.opdb.shorthand import (
 )
 from devtest.opdb.ufunc_helpers import (
     NOT_FINITE,
-    OVERFLOWS_EARLY,
     as_floats,
     float_unary,
     for_any_element,
     more_samples,
+    overflows_early,
     with_keywords,
 )
 from devtest.opinfo.families import UnaryUfuncInfo
@@ -52,6 +52,7 @@ _SIGMOID_OVERFLOWS = defect(
     when=for_any_element(lambda x: x.real < -88),
     dtypes=complex_types(),
     match=NOT_FINITE,
+    on_cuda=True,
 )
 _ALIAS_REFUSES_INTEGERS = defect(
     "special.round, an alias of round, refuses integers",
@@ -136,8 +137,8 @@ OPS = [
     _analytic("asin", np.arcsin, "arcsin", domain=_UNIT),
     _analytic("acos", np.arccos, "arccos", domain=_UNIT),
     _analytic("atan", np.arctan, "arctan"),
-    _analytic("sinh", np.sinh, defects=[OVERFLOWS_EARLY]),
-    _analytic("cosh", np.cosh, defects=[OVERFLOWS_EARLY]),
+    _analytic("sinh", np.sinh, defects=[overflows_early()]),
+    _analytic("cosh", np.cosh, defects=[overflows_early()]),
     _analytic("tanh", np.tanh, "nn.functional.tanh"),
     _analytic(
         "asinh",

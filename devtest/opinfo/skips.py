@@ -14,9 +14,11 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
+from devtest._base.settings import SIM
 from devtest.core.marks import Decorate, Decorator, Mark, MarkContext, decorator_factory
-from devtest.devices.registry import canonical_name, device_types, type_of
+from devtest.devices.registry import canonical_name, device_types, type_named, type_of
 from devtest.errors import UsageError, UsageWarning, suggestion
+from devtest.sim.activation import SimulatedDevice
 from devtest.tensors.dtype_sets import checked_dtypes
 
 T = TypeVar("T")
@@ -244,7 +246,7 @@ class Defect:
         tests: The names of the ``OpSuite`` tests in which it shows, such as ``"test_out"``.
         dtypes: The dtypes in which it shows.
         derivative: The lowest order of derivative that is wrong. Higher orders are covered too.
-        device_types: The device types on which it shows.
+        device_types: The device types on which it shows. ``"sim"`` covers simulated CUDA too.
 
     Raises:
         UsageError: If none of ``when``, ``match``, ``tests`` and ``dtypes`` is given.
@@ -276,10 +278,13 @@ class Defect:
             device: The test's device.
             dtype: The test's dtype, if it has one.
         """
+        names = {type_of(device)}
+        if isinstance(type_named(type_of(device)), SimulatedDevice):
+            names.add(SIM)
         return (
             (not self.tests or test in self.tests)
             and (not self.dtypes or dtype in self.dtypes)
-            and (not self.device_types or type_of(device) in self.device_types)
+            and (not self.device_types or not names.isdisjoint(self.device_types))
         )
 
     def explains(self, text: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:

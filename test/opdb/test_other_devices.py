@@ -1,8 +1,12 @@
 """The database on a device with unverified dtypes, and with bugs planted in its kernels."""
 
 import json
+import re
 
-from harness import python, write
+import torch
+from harness import python, python_on_cuda, write
+
+import devtest
 
 SOURCE = """
     import dataclasses, json
@@ -65,3 +69,49 @@ def test_missing_kernels_are_distinguished_from_wrong_ones(tmp_path):
     kinds = json.loads(done.stdout)
     assert {name: kinds[name] for name in expected} == expected
     assert kinds["errors_gather_missing"] is not True
+
+
+ON_CUDA = """
+import dataclasses
+[index_add, gelu, mm, histogram] = [
+    next(op for op in devtest.op_db if op.full_name == name)
+    for name in ("index_add", "nn.functional.gelu", "mm", "histogram")
+]
+
+def accumulating_widely(x, dim, index, source, **kwargs):
+    return x.double().index_add(dim, index, source.double(), **kwargs).to(x.dtype)
+
+class T(devtest.OpSuite):
+    right = dataclasses.replace(index_add, op=accumulating_widely, variant_test_name="right")
+    op_list = [index_add, right, gelu, mm, histogram]
+devtest.instantiate_device_type_tests(T, globals())
+"""
+
+
+def test_on_cuda_defects_are_known_but_not_required_and_missing_kernels_are_skips(tmp_path):
+    expected = {
+        "sizes_index_add_cuda_bfloat16": "expected failure",
+        "sizes_index_add_right_cuda_bfloat16": "ok",
+        "out_nn_functional_gelu_cuda_float32": "expected failure",  # The CPU's kernel is run.
+        "samples_mm_cuda_int64": "skipped",
+        "samples_histogram_cuda_float32": "skipped",
+    }
+    names = [f"TCUDA.test_{name}" for name in expected]
+    done = python_on_cuda(tmp_path, write(tmp_path, ON_CUDA), "-v", *names)
+    outcomes = re.findall(r"TCUDA\.test_(\w+)\) \.\.\. (ok|skipped|expected failure)", done.stderr)
+    assert done.returncode == 0 and dict(outcomes) == expected, done.stderr
+    assert len(re.findall("skipped .Unsupported: ", done.stderr)) == 2
+
+
+def test_a_real_gpu_has_only_the_defects_of_its_own_kernels():
+    def devices_with_a_defect(name):
+        [op] = [op for op in devtest.op_db if op.full_name == name]
+        return [
+            device
+            for device in ("cpu", "cuda:0", "xpu:0")
+            if any(each.concerns("test_out", device, torch.float16) for each in op.defects)
+        ]
+
+    assert devices_with_a_defect("index_add") == ["cpu", "cuda:0"]
+    assert devices_with_a_defect("scatter_add") == ["cuda:0"]
+    assert devices_with_a_defect("nn.functional.gelu") == ["cpu"]

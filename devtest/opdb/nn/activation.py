@@ -158,6 +158,7 @@ OPS = [
             defect(
                 "a complex number far to the left gives NaN, not 0",
                 when=lambda x: x.is_complex() and (-x.real).exp().isinf().any(),
+                on_cuda=True,
             )
         ],
     ),

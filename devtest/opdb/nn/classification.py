@@ -180,7 +180,9 @@ def _ctc_samples(make: Make) -> Iterator[Any]:
 
 
 _DROPS_NAN = defect(
-    "a NaN among the scores counts as no loss", when=lambda x, *args, **kwargs: x.isnan().any()
+    "a NaN among the scores counts as no loss",
+    when=lambda x, *args, **kwargs: x.isnan().any(),
+    on_cuda=True,
 )
 _ASSUMES_LOG_SOFTMAX = defect(
     "the gradient is that of the logits, so it is right only behind a log_softmax",

@@ -109,6 +109,7 @@ _FORGETS_THE_FREQUENCY = defect(
 _DROPS_NAN = defect(
     "the maximum drops a NaN that is not first in its bag",
     when=lambda index, weight, *args, mode, **kwargs: mode == "max" and weight.isnan().any(),
+    on_cuda=True,
 )
 
 OPS = [

@@ -60,7 +60,7 @@ OPS = [
         _bilinear_samples,
         dtypes=NUMBERS,
         backward_dtypes=FLOATS,
-        defects=[overflows("the product with the first input")],
+        defects=[overflows("the product with the first input", all_devices=True)],
         error_inputs_func=errors(
             lambda make: [
                 ((make(2, 3), make(4, 3), make(1, 3, 3)), "batch dimensions do not match")

@@ -222,7 +222,9 @@ OPS = [
         _binary_cross_entropy,
         _binary_samples(low=0.05, high=0.95),
         defects=[
-            epsilon_underflows(lambda x, *args, **kwargs: (x * (1 - x) == 0).any(), derivative=1)
+            epsilon_underflows(
+                lambda x, *args, **kwargs: (x * (1 - x) == 0).any(), derivative=1, on_cuda=True
+            )
         ],
     ),
     loss("binary_cross_entropy_with_logits", with_logits, _binary_samples()),

@@ -6,7 +6,7 @@ import torch
 
 from devtest.opdb.shorthand import defect, scipy_special as sp
 from devtest.opdb.special.defaults import POSITIVE, REAL_WITHOUT_16_BITS, SMALL_ERROR, real_unary
-from devtest.opdb.ufunc_helpers import NO_GRADIENT, OVERFLOWS_EARLY, float_unary, for_any_element
+from devtest.opdb.ufunc_helpers import NO_GRADIENT, float_unary, for_any_element, overflows_early
 from devtest.opinfo.families import UnaryUfuncInfo
 from devtest.opinfo.info import Function
 from devtest.opinfo.skips import SkipInfo
@@ -24,6 +24,7 @@ _BESSEL_IS_ROUGH = defect(
     when=for_any_element(lambda x: (x.abs() > 2) & (x.abs() < 16)),
     dtypes=[torch.float64],
     match=SMALL_ERROR,
+    on_cuda=True,
 )
 
 
@@ -34,17 +35,28 @@ def _forward_only(name: str, ref: Function, **options: Any) -> UnaryUfuncInfo:
 
 
 OPS = [
-    real_unary("i0", sp.i0, "special.i0", defects=[OVERFLOWS_EARLY], skips=[_NO_16_BIT_GRADGRAD]),
+    real_unary(
+        "i0",
+        sp.i0,
+        "special.i0",
+        defects=[overflows_early(on_cuda=True)],
+        skips=[_NO_16_BIT_GRADGRAD],
+    ),
     real_unary("special.i0e", sp.i0e, skips=[_NO_16_BIT_GRADGRAD]),
-    real_unary("special.i1", sp.i1, defects=[OVERFLOWS_EARLY], backward_dtypes=floating_types()),
+    real_unary(
+        "special.i1",
+        sp.i1,
+        defects=[overflows_early(on_cuda=True)],
+        backward_dtypes=floating_types(),
+    ),
     real_unary("special.i1e", sp.i1e, backward_dtypes=floating_types()),
     _forward_only("airy_ai", lambda x: sp.airy(x)[0], defects=[_BESSEL_IS_ROUGH]),
     _forward_only("bessel_j0", sp.j0, defects=[_BESSEL_IS_ROUGH]),
     _forward_only("bessel_j1", sp.j1, defects=[_BESSEL_IS_ROUGH]),
     _forward_only("bessel_y0", sp.y0, domain=POSITIVE, defects=[_BESSEL_IS_ROUGH]),
     _forward_only("bessel_y1", sp.y1, domain=POSITIVE, defects=[_BESSEL_IS_ROUGH]),
-    _forward_only("modified_bessel_i0", sp.i0, defects=[OVERFLOWS_EARLY]),
-    _forward_only("modified_bessel_i1", sp.i1, defects=[OVERFLOWS_EARLY]),
+    _forward_only("modified_bessel_i0", sp.i0, defects=[overflows_early(on_cuda=True)]),
+    _forward_only("modified_bessel_i1", sp.i1, defects=[overflows_early(on_cuda=True)]),
     _forward_only("modified_bessel_k0", sp.k0, domain=POSITIVE),
     _forward_only("modified_bessel_k1", sp.k1, domain=POSITIVE),
     _forward_only("scaled_modified_bessel_k0", sp.k0e, domain=POSITIVE),

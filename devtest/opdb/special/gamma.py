@@ -30,16 +30,19 @@ _TRIGAMMA_IS_ROUGH = defect(
     when=lambda x, n: n == 1,
     dtypes=[torch.float64],
     match=SMALL_ERROR,
+    on_cuda=True,
 )
 _TRIGAMMA_MISSES_POLES = defect(
     "trigamma is finite at the negative integers, where it has poles",
     when=lambda x, n: n == 1 and ((x < 0) & (x.double() % 1 == 0)).any(),
     match="Infinity mismatches|Expected inf",
+    on_cuda=True,
 )
 _POLYGAMMA_AT_INFINITY = defect(
     "polygamma of order 2 or more is NaN at infinity, and not 0",
     when=lambda x, n: n > 1 and x.isposinf().any(),
     match=NOT_FINITE,
+    on_cuda=True,
 )
 _POLYGAMMA_UNDERFLOWS = defect(
     "polygamma rounds zeta(n + 1, x) to float16 before it multiplies by n!",
@@ -50,17 +53,20 @@ _ZETA_OF_HUGE_OPERANDS = defect(
     "zeta is NaN, and not 0, where an operand is huge or infinite",
     when=for_any_element(lambda x, q: torch.maximum(x, q) > 1e19),
     match=NOT_FINITE,
+    on_cuda=True,
 )
 _IGAMMA_IS_ROUGH = defect(
     "the incomplete gamma functions are right to only 10 digits in float64 for large a near x",
     when=for_any_element(lambda a, x: (a > 20) & ((x - a).abs() < 0.3 * a)),
     dtypes=[torch.float64],
     match=SMALL_ERROR,
+    on_cuda=True,
 )
 _IGAMMAC_LOSES_A = defect(
     "igammac rounds 1 + a, and so loses its digits for a tiny a",
     when=for_any_element(lambda a, x: (a < 1e-3) & (x <= 1.1)),
     match=SMALL_ERROR,
+    on_cuda=True,
 )
 
 

@@ -70,6 +70,7 @@ def _cancels_next_to(start: int) -> Defect:
     return defect(
         "next to the start of its interval it divides by the sine of an angle that is almost pi",
         when=for_any_element(lambda x, n: (x > start) & (x < start + 0.01) & (n > 6)),
+        on_cuda=True,
     )
 
 
