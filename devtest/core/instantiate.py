@@ -24,11 +24,20 @@ from devtest.devices.registry import devices_of, prepare
 from devtest.errors import UsageError
 
 
+class _PrimaryDevice:
+    """An attribute that is computed when read, on a class or on a test."""
+
+    def __get__(self, instance: object, owner: type["DeviceTypeTestBase"]) -> str:
+        return devices_of(owner._backend)[0]
+
+
 class DeviceTypeTestBase(TestCase):
     """The base class of every class that ``instantiate_device_type_tests`` generates."""
 
     device_type: ClassVar[str]
     """The name of the class's device type, such as ``"cuda"``."""
+    primary_device = _PrimaryDevice()
+    """The device that tests get as ``device``, such as ``"cuda:0"``."""
     _backend: ClassVar[DeviceType]
 
     @classmethod
@@ -49,6 +58,11 @@ class DeviceTypeTestBase(TestCase):
     def no_cudnn(self) -> bool:
         """Whether cuDNN is unavailable, for ``skipCUDAIf("no_cudnn", reason)``."""
         return not self.has_cudnn()
+
+    @property
+    def cudnn_version(self) -> int | None:
+        """cuDNN's version, such as 90100, or None if it is unavailable."""
+        return torch.backends.cudnn.version() if self.has_cudnn() else None
 
     @property
     def no_magma(self) -> bool:

@@ -69,6 +69,9 @@ TEST_HPU = Accelerator("hpu").is_available()
 TEST_MPS = Accelerator("mps").is_available()
 TEST_XPU = Accelerator("xpu").is_available()
 TEST_MULTIGPU = TEST_CUDA and torch.cuda.device_count() > 1
+CUDA_DEVICE = torch.device("cuda:0") if TEST_CUDA else None
+TEST_CUSPARSE_GENERIC = not TEST_WITH_ROCM
+TEST_HIPSPARSE_GENERIC = TEST_WITH_ROCM and torch.version.hip is not None
 TEST_PRIVATEUSE1 = Accelerator(torch_state.privateuse1_name()).is_available()
 
 
@@ -112,6 +115,14 @@ SM120OrLater = LazyFlag(lambda: _capability() >= (12, 0))
 IS_SM89 = LazyFlag(lambda: _capability() == (8, 9))
 IS_SM90 = LazyFlag(lambda: _capability() == (9, 0))
 IS_SM100 = LazyFlag(lambda: _capability() == (10, 0))
+IS_SM10X = LazyFlag(lambda: _capability()[0] == 10)
+IS_SM12X = LazyFlag(lambda: _capability()[0] == 12)
+# CUDA 13 gave Jetson Thor a new compute capability.
+IS_THOR = LazyFlag(
+    lambda: (
+        not torch.version.hip and _capability() == ((11, 0) if CUDA_RELEASE >= (13,) else (10, 1))
+    )
+)
 
 # On ROCm, these two describe MIOpen.
 TEST_CUDNN = LazyFlag(lambda: TEST_CUDA and torch.backends.cudnn.is_available())
@@ -145,6 +156,17 @@ def _supports_fp8_sparse() -> object:
     return SM89OrLater and (torch.backends.cusparselt.version() or 0) >= 602
 
 
+def _has_mslk() -> bool:
+    """Return whether torch was built with MSLK, a library of GPU kernels."""
+    return "USE_MSLK" in torch.__config__.show()
+
+
+def _supports_fp8_grouped_gemm() -> object:
+    if torch.version.hip:
+        return _has_mslk() and isRocmArchAnyOf(MI300_ARCH + MI350_ARCH)
+    return _capability()[0] == 9
+
+
 def _supports_mx_gemm() -> object:
     if torch.version.hip:
         return ROCM_VERSION >= (7, 0) and isRocmArchAnyOf(MI350_ARCH)
@@ -152,7 +174,16 @@ def _supports_mx_gemm() -> object:
 
 
 PLATFORM_SUPPORTS_BF16 = LazyFlag(_supports_bf16)
+PLATFORM_SUPPORTS_BF16_ATOMICS = LazyFlag(
+    lambda: SM80OrLater if torch.version.cuda else ROCM_VERSION >= (8, 0)
+)
+PLATFORM_SUPPORTS_HALF_ATOMICS = not torch.version.hip or ROCM_VERSION >= (8, 0)
+PLATFORM_SUPPORTS_FUSED_SDPA = TEST_CUDA and not TEST_WITH_ROCM
 PLATFORM_SUPPORTS_FP8 = LazyFlag(_supports_fp8)
+PLATFORM_SUPPORTS_FP8_GROUPED_GEMM = LazyFlag(_supports_fp8_grouped_gemm)
+PLATFORM_SUPPORTS_MXFP8_GROUPED_GEMM = LazyFlag(
+    lambda: not torch.version.hip and IS_SM100 and _has_mslk()
+)
 PLATFORM_SUPPORTS_FP8_SPARSE = LazyFlag(_supports_fp8_sparse)
 PLATFORM_SUPPORTS_MX_GEMM = LazyFlag(_supports_mx_gemm)
 PLATFORM_SUPPORTS_FLASH_ATTENTION = LazyFlag(

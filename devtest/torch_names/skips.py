@@ -12,7 +12,14 @@ from typing import Any, TypeVar
 import torch
 
 from devtest._compat import torch_state
-from devtest.core.marks import Decorator, Function, Misuse, copy_function, decorator_factory
+from devtest.core.marks import (
+    Decorate,
+    Decorator,
+    Function,
+    Misuse,
+    copy_function,
+    decorator_factory,
+)
 from devtest.core.skipping import skipCPUIf, skipCUDAIf
 from devtest.errors import UsageError, suggestion
 from devtest.torch_names import device_flags, host_flags
@@ -168,6 +175,38 @@ xfailIfS390X = _named_xfail(host_flags.IS_S390X, "on s390x")
 xfailIfROCm = _named_xfail(torch.version.hip, "on ROCm")
 xfailIfTorchDynamo = _named_xfail(host_flags.TEST_WITH_TORCHDYNAMO, "under dynamo")
 xfailIfPy312Plus = _named_xfail(sys.version_info >= (3, 12), "on Python 3.12 and later")
+xfailIfDistributedNotSupported = _named_xfail(
+    host_flags.IS_MACOS or host_flags.IS_JETSON, "on macOS and on a Jetson"
+)
+
+# These ask the GPU when they decorate a test. An AMD GPU reports a compute capability too.
+xfailIfSM89 = _named_xfail(device_flags.IS_SM89, "on compute capability 8.9")
+xfailIfSM89PreCUDA13 = _named_xfail(
+    device_flags.CUDA_RELEASE < (13, 0) and device_flags.IS_SM89,
+    "on compute capability 8.9 before CUDA 13",
+)
+xfailIfSM90 = _named_xfail(device_flags.IS_SM90, "on compute capability 9.0")
+xfailIfSM12X = _named_xfail(device_flags.IS_SM12X, "on compute capability 12.x")
+xfailIfSM100OrLater = _named_xfail(
+    not TEST_WITH_ROCM and device_flags.SM100OrLater, "on NVIDIA's compute capability 10.0 and up"
+)
+xfailIfSM120OrLater = _named_xfail(
+    not TEST_WITH_ROCM and device_flags.SM120OrLater, "on NVIDIA's compute capability 12.0 and up"
+)
+
+
+def xfailCUDAIfSM89OrLaterOnWindows(test_fn: Any) -> Any:
+    """Expect a test to fail on Windows with compute capability 8.9 and up.
+
+    The variants of a template for other device types are not affected.
+
+    Args:
+        test_fn: The test method to decorate. One that takes no device counts as a CUDA test.
+    """
+    if not (host_flags.IS_WINDOWS and device_flags.SM89OrLater):
+        return test_fn
+    on_cuda = Decorate(unittest.expectedFailure, lambda test: test.device_type in (None, "cuda"))
+    return on_cuda(test_fn)
 
 
 @decorator_factory

@@ -15,6 +15,12 @@ def moved(text):
     return {alias.name for n in imports if n.module == "devtest" for alias in n.names}
 
 
+def test_the_names_that_describe_the_gpu_move(migrate):
+    names = {"CUDA_DEVICE", "IS_SM12X", "xfailIfSM89", "xfailIfSM100OrLater"}
+    text, _ = migrate(f"from T.common_cuda import {', '.join(sorted(names))}\n")
+    assert moved(text) == names
+
+
 def test_a_name_with_no_counterpart_is_listed_with_advice(migrate):
     _, report = migrate("\nfrom T.common_utils import (\nIS_CI,\nshell,\ndownload_file)\n")
     assert "test_it.py:4: kept shell: no counterpart\n" in report
