@@ -17,8 +17,18 @@ from devtest._compat.torch_ops import dispatch_mode_depth
 _C_SETTINGS = (
     *("cudnn_enabled", "cudnn_benchmark", "cudnn_deterministic", "nnpack_enabled", "qengine"),
     *("mkldnn_enabled", "mkldnn_deterministic", "deterministic_fill_uninitialized_memory"),
-    *("warnAlways", "torch_function_state", "float32_matmul_precision", "cudnn_allow_tf32"),
+    *("warnAlways", "torch_function_state", "sdp_priority_order"),
+    *("cublas_allow_fp16_accumulation", "math_sdp_allow_fp16_bf16_reduction"),
 )
+_CUBLAS_REDUCTIONS = [f"cublas_allow_{x}_reduced_precision_reduction" for x in ("fp16", "bf16")]
+
+# torch keeps a float32 precision for each of these. One that is "none" inherits its group's.
+_PRECISION_GROUPS = [(backend, "all") for backend in ("generic", "cuda", "mkldnn")]
+_PRECISION_KERNELS = [(b, op) for b in ("cuda", "mkldnn") for op in ("matmul", "conv", "rnn")]
+
+UNREADABLE = object()
+READ_ERRORS = (RuntimeError, OSError)
+"""The older TF32 getters raise once the newer flags are set, as getcwd does in a deleted folder."""
 
 _inference_guards: set[torch.inference_mode] = set()
 """They are kept alive, because destroying a guard restores the state from before it."""
@@ -27,6 +37,25 @@ _inference_guards: set[torch.inference_mode] = set()
 class GlobalSetting(NamedTuple):
     get: Callable[[], Any]
     set: Callable[[Any], object]
+
+    def read(self) -> Any:
+        """Return the value, or ``UNREADABLE``."""
+        try:
+            return self.get()
+        except READ_ERRORS:
+            return UNREADABLE
+
+    def restore(self, value: Any) -> None:
+        """Set a value that ``read`` gave, unless the setting still has it."""
+        if value is not UNREADABLE and self.read() != value:
+            self.set(value)
+
+
+def restore_settings(settings: list[GlobalSetting], values: list[Any]) -> None:
+    """Restore each changed setting, and again in reverse, since one may overwrite another."""
+    pairs = [*zip(settings, values, strict=True)]
+    for setting, value in (*pairs, *reversed(pairs)):
+        setting.restore(value)
 
 
 def global_settings() -> list[GlobalSetting]:
@@ -57,23 +86,36 @@ def global_settings() -> list[GlobalSetting]:
         settings.append(
             GlobalSetting(lambda: per_thread.__dict__.get("device_context"), _set_default_device)
         )
-    for name in _C_SETTINGS:
-        settings.append(_setting(f"_C._get_{name}", f"_C._set_{name}"))
-    for dtype in ("fp16", "bf16"):
-        name = f"cublas_allow_{dtype}_reduced_precision_reduction"
-        if setter := _find(f"_C._set_{name}"):
-            settings.append(GlobalSetting(_find(f"_C._get_{name}"), _unpacking(setter)))
-    for kernel in ("flash", "mem_efficient", "math", "cudnn"):
+    settings += map(_c_setting, _C_SETTINGS)
+    settings += map(_cublas_reduction, _CUBLAS_REDUCTIONS)
+    for kernel in ("flash", "mem_efficient", "math", "cudnn", "overrideable"):
         settings.append(_setting(f"_C._get_{kernel}_sdp_enabled", f"_C._set_sdp_use_{kernel}"))
-    for device in ("cpu", "cuda", "privateuseone"):
+    for device in ("cpu", "cuda", "mps", "xpu", "privateuseone"):
         settings.append(_setting("is_autocast_enabled", "set_autocast_enabled", device))
         settings.append(_setting("get_autocast_dtype", "set_autocast_dtype", device))
-    operations = ("all", "matmul", "conv", "rnn")
-    for key in [("generic", "all"), *((b, op) for b in ("cuda", "mkldnn") for op in operations)]:
-        settings.append(
-            _setting("_C._get_fp32_precision_getter", "_C._set_fp32_precision_setter", *key)
-        )
+    settings += [*map(_precision, _PRECISION_GROUPS), *_kernel_precisions()]
     return [setting for setting in settings if None not in setting]
+
+
+def _c_setting(name: str) -> GlobalSetting:
+    return _setting(f"_C._get_{name}", f"_C._set_{name}")
+
+
+def _cublas_reduction(name: str) -> GlobalSetting:
+    """Its getter returns a tuple of the setter's arguments in some releases of torch."""
+    get, put = setting = _c_setting(name)
+    if None in setting:
+        return setting
+    return GlobalSetting(get, lambda value: put(*value) if isinstance(value, tuple) else put(value))
+
+
+def _precision(key: tuple[str, str]) -> GlobalSetting:
+    return _setting("_C._get_fp32_precision_getter", "_C._set_fp32_precision_setter", *key)
+
+
+def _kernel_precisions() -> list[GlobalSetting]:
+    """List the precisions, and then the two older switches, which read and write several."""
+    return [*map(_precision, _PRECISION_KERNELS), *_OLDER_TF32_SWITCHES]
 
 
 def _setting(getter: str, setter: str, *arguments: str) -> GlobalSetting:
@@ -87,6 +129,10 @@ def _find(path: str, *arguments: str) -> Any:
     except AttributeError:
         return None
     return functools.partial(found, *arguments) if arguments else found
+
+
+# They are looked up now, because tf32_allowed replaces a getter for the length of its block.
+_OLDER_TF32_SWITCHES = [_c_setting("cudnn_allow_tf32"), _c_setting("float32_matmul_precision")]
 
 
 def _set_inference_mode(enabled: bool) -> None:
@@ -112,11 +158,6 @@ def _set_warn_only(warn_only: bool) -> None:
 
 def _set_default_device(context: Any) -> None:
     torch.set_default_device(context and context.device)
-
-
-def _unpacking(setter: Callable[..., object]) -> Callable[[Any], object]:
-    """Adapt a setter whose getter returns a tuple of its arguments in some releases of torch."""
-    return lambda value: setter(*value) if isinstance(value, tuple) else setter(value)
 
 
 function_mode_depth: Callable[[], int] = _find("_C._len_torch_function_stack") or (lambda: 0)
@@ -153,6 +194,16 @@ def is_in_bad_fork(device_type: str) -> bool:
     """Return whether this process cannot use a device type, because its parent initialized it."""
     check = getattr(getattr(torch, device_type, None), "_is_in_bad_fork", None)
     return bool(check and check())
+
+
+def has_cuda_context(index: int) -> bool:
+    """Return whether this process has a context on a GPU, without creating one."""
+    return bool(_C._cuda_hasPrimaryContext(index))  # type: ignore[attr-defined]
+
+
+def select_cuda_device(index: int) -> None:
+    """Make a GPU the current one. Unlike ``set_device``, this creates no context on it."""
+    torch.cuda._maybe_exchange_device(index)
 
 
 def clear_cublas_workspaces() -> None:
@@ -208,25 +259,79 @@ def typed_storage_warning() -> GlobalSetting:
 
 @contextlib.contextmanager
 def tf32_allowed(allowed: bool) -> Iterator[None]:
-    """Let cuBLAS and cuDNN use TF32 in the block, or forbid it."""
-    # torch keeps a precision for each of these, and two older switches that write to all of them.
-    kernels = (("cuda", "matmul"), ("cuda", "conv"), ("cuda", "rnn"), ("mkldnn", "matmul"))
-    precisions = {kernel: _C._get_fp32_precision_getter(*kernel) for kernel in kernels}
-    # Reading an older switch raises if the program has set a kernel's precision directly.
-    matmul, cudnn = "highest", True
-    with contextlib.suppress(RuntimeError):
-        matmul = torch.get_float32_matmul_precision()
-    with contextlib.suppress(RuntimeError):
-        cudnn = _C._get_cudnn_allow_tf32()
-    try:
+    """Let cuBLAS and cuDNN use TF32 in the block, or forbid it.
+
+    cuDNN's precisions start in a state that no setter can bring back: TF32, unless their group has
+    a precision. So they are changed through the group, and written only if they do not follow it.
+    """
+    wanted = "tf32" if allowed else "ieee"
+    with _precisions_restored(), _cudnn_switch_readable():
+        _precision(("cuda", "all")).set(wanted)
         _C._set_cublas_allow_tf32(allowed)
-        _C._set_cudnn_allow_tf32(allowed)
+        for operation in ("matmul", "conv", "rnn"):
+            _precision(("cuda", operation)).restore(wanted)
+        yield
+
+
+@contextlib.contextmanager
+def _precisions_restored() -> Iterator[None]:
+    """Restore the float32 precisions afterwards, so that those which were inherited still are."""
+    groups, kernels = [*map(_precision, _PRECISION_GROUPS)], _kernel_precisions()
+
+    def clear_groups() -> list[str]:
+        """Without a group's precision, the getters below it return their own values."""
+        own_values = []
+        for group in groups:
+            own_values.append(group.get())
+            group.set("none")
+        return own_values
+
+    group_values = clear_groups()
+    kernel_values = [setting.read() for setting in kernels]
+    if kernel_values[-1] is UNREADABLE:  # The older switch for matmul, which the block will write.
+        for backend in ("cuda", "mkldnn"):
+            _precision((backend, "matmul")).set("ieee")
+        kernel_values[-1] = kernels[-1].read()
+        restore_settings(kernels, kernel_values)
+    restore_settings(groups[::-1], group_values[::-1])
+    try:
         yield
     finally:
-        torch.set_float32_matmul_precision(matmul)
-        _C._set_cudnn_allow_tf32(cudnn)
-        for kernel, precision in precisions.items():
-            _C._set_fp32_precision_setter(*kernel, precision)
+        clear_groups()
+        restore_settings(kernels, kernel_values)
+        restore_settings(groups[::-1], group_values[::-1])
+
+
+@contextlib.contextmanager
+def _cudnn_switch_readable() -> Iterator[None]:
+    """Make ``cudnn.allow_tf32`` report the precision of convolutions in the block.
+
+    torch's getter raises if the two disagree, and ``cudnn.flags()`` and inductor call it.
+    """
+    attribute = vars(type(torch.backends.cudnn))["allow_tf32"]
+    before = _C._get_cudnn_allow_tf32, attribute.getter
+    _C._get_cudnn_allow_tf32 = attribute.getter = _convolutions_use_tf32
+    try:
+        yield
+    finally:
+        _C._get_cudnn_allow_tf32, attribute.getter = before
+
+
+def _convolutions_use_tf32() -> bool:
+    return _C._get_fp32_precision_getter("cuda", "conv") == "tf32"
+
+
+@contextlib.contextmanager
+def float32_accumulation() -> Iterator[None]:
+    """Make cuBLAS and the math kernel of attention add 16-bit floats in float32 in the block."""
+    names = ("cublas_allow_fp16_accumulation", "math_sdp_allow_fp16_bf16_reduction")
+    with contextlib.ExitStack() as stack:
+        for setting in (*map(_c_setting, names), *map(_cublas_reduction, _CUBLAS_REDUCTIONS)):
+            if None not in setting:
+                before = setting.get()
+                stack.callback(setting.set, before)
+                setting.set((False, *before[1:]) if isinstance(before, tuple) else False)
+        yield
 
 
 def run_lazy_graph() -> None:

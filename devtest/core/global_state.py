@@ -33,12 +33,19 @@ def set_rng_seed(seed: int | None = None) -> None:
     """
     if seed is None:
         seed = settings.run_config().seed
+        random.setstate(_state_of_random(seed))  # Every test does this, in half the time of seed().
+    else:
+        random.seed(seed)
     # torch.manual_seed formats a stack trace for each back end that is absent, and takes 100 us.
     torch.default_generator.manual_seed(seed)
     for device_type in active_types():
         device_type.seed(seed)
     np.random.seed(seed % settings.SEED_LIMIT)
-    random.seed(seed)
+
+
+@functools.lru_cache(maxsize=1)
+def _state_of_random(seed: int) -> tuple[Any, ...]:
+    return random.Random(seed).getstate()
 
 
 def _set_directory(path: str) -> None:
@@ -52,24 +59,23 @@ _SETTINGS = [
     *torch_state.global_settings(),
 ]
 _GETTERS = [setting.get for setting in _SETTINGS]
-_UNREADABLE = object()
-# The older TF32 getters raise once the newer flags are set, as os.getcwd does in a deleted folder.
-_READ_ERRORS = (RuntimeError, OSError)
 
 
 class SavedState:
-    """A snapshot of torch's global settings, its mode stacks and the working directory."""
+    """A snapshot of the settings of torch and its devices, its modes and the working directory."""
 
     def __init__(self) -> None:
         self._values = _read_all()
         self._depths = function_mode_depth(), dispatch_mode_depth()
+        self._device_states = [(each, each.save_state()) for each in active_types()]
 
     def restore(self) -> list[object]:
         """Restore the snapshot. Return the torch function modes that were still open."""
         if _read_all() != self._values:
-            for setting, value in zip(_SETTINGS, self._values, strict=True):
-                if value is not _UNREADABLE and _read(setting.get) != value:
-                    setting.set(value)
+            torch_state.restore_settings(_SETTINGS, self._values)
+        for device_type, state in self._device_states:
+            with contextlib.suppress(RuntimeError):  # The check for faults reports a broken device.
+                device_type.restore_state(state)
         if (function_mode_depth(), dispatch_mode_depth()) == self._depths:
             return []
         torch_state.pop_dispatch_modes(self._depths[1])
@@ -79,15 +85,8 @@ class SavedState:
 def _read_all() -> list[Any]:
     try:
         return list(map(operator.call, _GETTERS))
-    except _READ_ERRORS:
-        return list(map(_read, _GETTERS))
-
-
-def _read(get: Callable[[], Any]) -> Any:
-    try:
-        return get()
-    except _READ_ERRORS:
-        return _UNREADABLE
+    except torch_state.READ_ERRORS:
+        return [setting.read() for setting in _SETTINGS]
 
 
 class ScopeDecorator:

@@ -3,7 +3,8 @@
 import contextlib
 import gc
 import os
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import torch
 
@@ -80,6 +81,19 @@ class DeviceType:
             seed: The running test's seed.
         """
 
+    def save_state(self) -> Any:
+        """Return what ``restore_state`` needs. This runs before each test.
+
+        It must not initialize the device.
+        """
+
+    def restore_state(self, state: Any) -> None:
+        """Undo a test's changes to settings such as the current device. This runs after each test.
+
+        Args:
+            state: The result of ``save_state``.
+        """
+
     def is_initialized(self) -> bool:
         """Return whether this process has initialized the device, which may then hold a fault."""
         return True
@@ -94,7 +108,7 @@ class DeviceType:
         return can_tell and self.is_initialized()
 
     def synchronize(self) -> None:
-        """Wait for queued work. Raise if an earlier error has left the device unusable."""
+        """Wait for the work on each device in use. Raise if an error has left one unusable."""
 
     def free_memory(self, device: str) -> int | None:
         """Return how many bytes a test could allocate, or None if that is unknown.
@@ -143,6 +157,15 @@ class Lazy(DeviceType):
         torch_state.start_lazy_backend()
 
 
+class _AcceleratorState(NamedTuple):
+    """The settings that a test may change. The defaults are those of a new process."""
+
+    device: int = 0
+    streams: Mapping[int, object] = {}
+    """The current stream of each device that was in use. The others have their default stream."""
+    sync_debug_mode: int = 0
+
+
 class Accelerator(DeviceType):
     """A device type that is implemented by a device module, such as ``torch.cuda``.
 
@@ -151,6 +174,9 @@ class Accelerator(DeviceType):
     Args:
         name: The name of the module in ``torch``. A subclass may set it as a class attribute.
     """
+
+    _left_current: frozenset[int] = frozenset()
+    """The devices that a test has left as the current one, and so is known to have used."""
 
     def __init__(self, name: str | None = None) -> None:
         if name is not None:
@@ -178,12 +204,49 @@ class Accelerator(DeviceType):
             seeds_all = hasattr(getattr(torch, self.name), "manual_seed_all")
             self._call("manual_seed_all" if seeds_all else "manual_seed", seed)
 
+    def save_state(self) -> Any:
+        if not self.is_initialized():
+            return _AcceleratorState()
+        return _AcceleratorState(
+            self._call("current_device", default=0),
+            {index: self._call("current_stream", index) for index in self._indices_in_use()},
+            self._call("get_sync_debug_mode", default=0),
+        )
+
+    def restore_state(self, state: Any) -> None:
+        if not self.is_initialized():
+            return
+        now = Accelerator.save_state(self)
+        if now.device != state.device:
+            self._left_current |= {now.device}
+        if now.sync_debug_mode != state.sync_debug_mode:
+            self._call("set_sync_debug_mode", state.sync_debug_mode)
+        for index, stream in now.streams.items():
+            wanted = state.streams.get(index) or self._call("default_stream", index)
+            if wanted is not None and wanted != stream:
+                self._call("set_stream", wanted)  # This also changes the current device.
+        if self._call("current_device", default=0) == state.device:
+            return
+        if self.name == "cuda":
+            torch_state.select_cuda_device(state.device)
+        else:
+            self._call("set_device", state.device)
+
+    def _indices_in_use(self) -> list[int]:
+        """Return the devices that this process has initialized. Only CUDA can list them all."""
+        if self.name == "cuda":
+            return [*filter(torch_state.has_cuda_context, range(self._call("device_count")))]
+        return sorted({self._call("current_device", default=0), *self._left_current})
+
     def is_initialized(self) -> bool:
         answer = self._call("is_initialized")
         return self.is_available() if answer is None else bool(answer)
 
     def synchronize(self) -> None:
-        self._call("synchronize")
+        current = self._call("current_device", default=0)
+        for index in self._indices_in_use():
+            # The function of a back end with one device, such as MPS, takes no argument.
+            self._call("synchronize", *([] if index == current else [index]))
 
     def free_memory(self, device: str) -> int | None:
         if not self.is_available():

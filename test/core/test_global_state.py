@@ -54,6 +54,18 @@ def test_each_test_is_seeded_even_without_super_set_up():
             "torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction",
         ),
         ("torch.set_autocast_enabled('cpu', True)", "(torch.eye(2) @ torch.eye(2)).dtype"),
+        ("torch.set_autocast_enabled('mps', True)", "torch.is_autocast_enabled('mps')"),
+        ("torch.set_autocast_dtype('xpu', torch.bfloat16)", "torch.get_autocast_dtype('xpu')"),
+        (
+            "torch.backends.cuda.matmul.allow_fp16_accumulation = True",
+            "torch.backends.cuda.matmul.allow_fp16_accumulation",
+        ),
+        (
+            "torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp(True)",
+            "torch.backends.cuda.fp16_bf16_reduction_math_sdp_allowed()",
+        ),
+        ("torch._C._set_sdp_priority_order([0, 1, 2, 3, 4])", "torch._C._get_sdp_priority_order()"),
+        ("torch._C._set_sdp_use_overrideable(False)", "torch._C._get_overrideable_sdp_enabled()"),
         ("torch.set_printoptions(precision=1)", "str(torch.tensor(0.123))"),
         ("torch.set_flush_denormal(True)", "torch.tensor(1e-40).mul(1).item() > 0"),
         ("torch.set_warn_always(True)", "torch.is_warn_always_enabled()"),
