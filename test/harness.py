@@ -98,6 +98,12 @@ def python(folder, *arguments, **variables):
     )
 
 
+def python_on_cuda(folder, *arguments, gpus="cuda", **variables):
+    """Like ``python``, with simulated CUDA and with classes generated for it."""
+    simulation = {"DEVTEST_SIMULATE": gpus, "PYTORCH_TESTING_DEVICE_EXCEPT_FOR": ""}
+    return python(folder, *arguments, **simulation, **variables)
+
+
 def devtest(folder, *arguments, **variables):
     """Run the ``devtest`` command. The finished process has the run's ``events`` if it had any."""
     stream = folder / "events.jsonl"

@@ -2,7 +2,7 @@ import re
 from pathlib import Path
 
 import pytest
-from harness import devtest, python
+from harness import devtest, python, python_on_cuda, slow
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
@@ -13,6 +13,7 @@ def test_an_example_passes_as_a_script(path):
     assert done.returncode == 0 and "\nOK" in done.stderr, done.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["test_operators.py", "test_softmax.py"])
 def test_a_device_generic_example_passes_on_sim(name):
     done = python(EXAMPLES, name, "-v", PYTORCH_TESTING_DEVICE_ONLY_FOR="sim")
@@ -21,9 +22,20 @@ def test_a_device_generic_example_passes_on_sim(name):
     )
 
 
-def test_each_device_bug_fails_on_sim_at_its_line():
+def test_the_device_generic_examples_pass_on_cuda():
+    names = ["test_old_patterns", "test_operators", "test_scatter", "test_softmax"]
+    names.append("test_triu_indices")
+    flags = {"PYTORCH_TESTING_DEVICE_ONLY_FOR": "cuda"}
+    done = python_on_cuda(EXAMPLES, "-m", "unittest", "-v", *names, **flags)
+    assert done.returncode == 0, done.stderr
+    passed = re.findall(r"_cuda\w* \((\w+)\.\S+\) \.\.\. ok", done.stderr)
+    assert set(passed) == set(names)
+
+
+@pytest.mark.parametrize(("device", "run"), [slow("sim", python), ("cuda", python_on_cuda)])
+def test_each_device_bug_fails_on_the_simulator_at_its_line(device, run):
     path = EXAMPLES / "test_device_bugs.py"
-    done = python(EXAMPLES, path.name, PYTORCH_TESTING_DEVICE_ONLY_FOR="cpu,sim")
+    done = run(EXAMPLES, path.name, PYTORCH_TESTING_DEVICE_ONLY_FOR=f"cpu,{device}")
     assert "Ran 8 tests" in done.stderr and "FAILED (errors=4)" in done.stderr, done.stderr
     lines = path.read_text(encoding="utf-8").splitlines()
     faulty = {number for number, line in enumerate(lines, 1) if "# BUG" in line}

@@ -1,9 +1,9 @@
-"""The leak check, end to end on sim. Each test's name says what should come of it."""
+"""The leak check, end to end on the simulator. Each test's name says what should come of it."""
 
 import re
 
 import pytest
-from harness import python, write
+from harness import python, python_on_cuda, write
 
 ON = {"PYTORCH_TEST_CUDA_MEM_LEAK_CHECK": "1"}
 SIM = {"PYTORCH_TESTING_DEVICE_ONLY_FOR": "sim"}
@@ -126,3 +126,20 @@ def test_leaks_are_named_with_their_bytes_and_caches_are_not(tmp_path, runner):
 def test_when_off_only_the_assertion_looks(tmp_path):
     done = python(tmp_path, write(tmp_path, SUITE), **SIM)
     assert failing(done.stderr) == ALWAYS_FAILING and "Ran 17 tests" in done.stderr, done.stderr
+
+
+ON_CUDA = """
+kept, workspaces = [], []
+torch._C._cuda_clearCublasWorkspaces = workspaces.clear  # The simulator's cuBLAS keeps none.
+
+class T(TestCase):
+    def test_first_use(self): torch.ones(3, device="cuda")
+    def test_workspace(self): workspaces.append(torch.ones(1000, device="cuda"))
+    def test_leak(self): kept.append(torch.ones(3, device="cuda:1"))
+"""
+
+
+def test_it_covers_each_gpu_and_not_the_workspaces_of_cublas(tmp_path):
+    done = python_on_cuda(tmp_path, write(tmp_path, ON_CUDA), **ON)
+    assert "T.test_leak leaked 512 bytes on cuda:1." in done.stderr
+    assert "Ran 3 tests" in done.stderr and "FAILED (failures=1)" in done.stderr

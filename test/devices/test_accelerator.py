@@ -1,39 +1,114 @@
-"""The CUDA device type, against a mock of ``torch.cuda``."""
+"""The CUDA device type, on simulated CUDA, and a vendor's type on a small fake module."""
 
-from harness import python, write
+from pathlib import Path
 
-MOCK = """
-from unittest import mock
-cuda = mock.Mock(started=False, poisoned=False)
-def synchronize():
-    if cuda.poisoned:
-        raise RuntimeError("CUDA error: device-side assert triggered")
-def current_device():
-    assert cuda.started, "this would create a context"
-    return 0
-mock.patch.multiple(
-    torch.cuda, is_available=lambda: True, is_initialized=lambda: cuda.started,
-    device_count=lambda: 2, current_device=current_device, synchronize=synchronize,
-    manual_seed_all=cuda.seed,
-).start()
+import pytest
+from harness import python, python_on_cuda, slow, write
 
+EARLY_STOP = """
 class T(TestCase):
     @devtest.onlyCUDA
     def test_a(self, device, devices):
-        cuda.seed.assert_called_with(1234)
-        print(device, devices)
-        cuda.started = True
-    def test_b(self, device): cuda.poisoned = device != "cpu"
+        print(device, devices, self.primary_device, type(self).primary_device)
+        self.assertEqual(torch.cuda.initial_seed(), 1234)
+    def test_b(self, devices):
+        if len(devices) > 1:
+            torch.ones(3, device=devices[1])[torch.tensor([5], device=devices[1])]
     def test_c(self, device): pass
 devtest.instantiate_device_type_tests(T, globals())
 """
 
 
-def test_cuda_is_found_seeded_and_watched(tmp_path):
-    done = python(tmp_path, write(tmp_path, MOCK), PYTORCH_TESTING_DEVICE_EXCEPT_FOR="")
-    assert done.stdout == "cuda:0 ['cuda:0', 'cuda:1']\n"
+def test_cuda_is_found_and_seeded_and_an_assert_on_any_gpu_stops_the_run(tmp_path):
+    done = python_on_cuda(tmp_path, write(tmp_path, EARLY_STOP))
+    assert done.stdout == "cuda:0 ['cuda:0', 'cuda:1'] cuda:0 cuda:0\n"
     assert "TCUDA.test_b_cuda left cuda unusable" in done.stderr
     assert "Ran 5 tests" in done.stderr and "FAILED (errors=1, skipped=1)" in done.stderr
+
+
+SETTINGS = """
+def state():
+    streams = [torch.cuda.current_stream(index) for index in range(2)]
+    return torch.cuda.current_device(), streams, torch.cuda.get_sync_debug_mode()
+
+def change_everything():
+    torch.cuda.set_stream(torch.cuda.Stream(0))
+    torch.cuda.set_stream(torch.cuda.Stream(1))
+    torch.cuda.set_device(1)
+    torch.cuda.set_sync_debug_mode("error")
+
+class A(TestCase):
+    def test_a_leaves_cuda_alone(self): pass
+    def test_b_initializes_cuda(self):
+        self.assertFalse(torch.cuda.is_initialized())
+        change_everything()
+    def test_c_has_the_defaults(self):
+        assert state() == (0, [torch.cuda.default_stream(index) for index in range(2)], 0)
+
+class B(TestCase):
+    @classmethod
+    def setUpClass(cls):
+        torch.cuda.set_stream(torch.cuda.Stream(1))
+        torch.cuda.set_sync_debug_mode("warn")
+        cls.expected = state()
+    def test_a(self):
+        change_everything()
+        torch.cuda.set_device(0)
+    def test_b_has_the_settings_of_its_class(self):
+        assert state() == self.expected
+"""
+
+
+def test_the_current_device_the_streams_and_the_sync_debug_mode_are_restored(tmp_path):
+    done = python_on_cuda(tmp_path, write(tmp_path, SETTINGS))
+    assert done.returncode == 0 and "Ran 5 tests" in done.stderr, done.stderr
+
+
+# On the simulator a wait for any GPU raises, and all GPUs have a context once one of them has.
+SEPARATE_CONTEXTS = """
+import types
+from unittest import mock
+gpus = types.SimpleNamespace(current=0, contexts=set(), faulty=None)
+
+def synchronize(index=None):
+    index = gpus.current if index is None else index
+    gpus.contexts.add(index)
+    if index == gpus.faulty:
+        raise RuntimeError("device-side assert triggered")
+
+def select(index): gpus.current = index
+def set_device(index):
+    select(index)
+    gpus.contexts.add(index)
+
+functions = dict(
+    is_available=lambda: True, is_initialized=lambda: bool(gpus.contexts), device_count=lambda: 4,
+    current_device=lambda: gpus.current, set_device=set_device, synchronize=synchronize,
+)
+torch.npu = types.SimpleNamespace(**functions)
+if name == "npu":
+    devtest.register_device_type(devtest.Accelerator("npu"))
+else:
+    torch._C._cuda_hasPrimaryContext = gpus.contexts.__contains__
+    mock.patch.multiple(
+        torch.cuda, **functions, _maybe_exchange_device=select, manual_seed_all=mock.DEFAULT,
+        current_stream=int, default_stream=int, get_sync_debug_mode=int,
+    ).start()
+
+class T(TestCase):
+    def test_a(self): set_device(2)
+    def test_b(self):
+        print(gpus.current, sorted(gpus.contexts))
+        gpus.faulty = 2
+    def test_c(self): pass
+"""
+
+
+@pytest.mark.parametrize(("name", "contexts"), [("cuda", [2]), slow("npu", [0, 2])])
+def test_each_device_in_use_is_synchronized_and_no_other(tmp_path, name, contexts):
+    done = python(tmp_path, write(tmp_path, f"name = {name!r}" + SEPARATE_CONTEXTS))
+    assert done.stdout == f"0 {contexts}\n", done.stderr
+    assert f"T.test_b left {name} unusable" in done.stderr and "Ran 2 tests" in done.stderr
 
 
 SPREAD = """
@@ -44,6 +119,7 @@ mock.patch.multiple(
     torch.xpu, is_available=lambda: True, is_initialized=lambda: xpu.current is not None,
     device_count=lambda: 3, current_device=lambda: xpu.current, synchronize=xpu.synchronize,
     set_device=lambda index: setattr(xpu, "current", index), manual_seed_all=xpu.seed,
+    current_stream=int,
 ).start()
 prefer_device(4)
 
@@ -61,13 +137,8 @@ def test_a_preferred_device_is_primary_and_becomes_current_only_at_set_up(tmp_pa
 
 
 UNTOUCHED = """
-from unittest import mock
-def create_context(*ignored):
-    raise SystemExit("collection created a context")
-mock.patch.multiple(
-    torch.cuda, is_available=lambda: True, device_count=lambda: 2, _lazy_init=create_context,
-    synchronize=create_context, set_device=create_context, mem_get_info=create_context,
-).start()
+import atexit
+atexit.register(lambda: print("initialized:", torch.cuda.is_initialized()))
 
 class T(TestCase):
     @devtest.largeTensorTest("1GB")
@@ -85,28 +156,13 @@ devtest.instantiate_device_type_tests(T, globals())
 
 def test_collection_creates_no_context(tmp_path):
     words = ("-m", "pytest", "--collect-only", "-q", write(tmp_path, UNTOUCHED))
-    done = python(tmp_path, *words, PYTORCH_TESTING_DEVICE_EXCEPT_FOR="")
-    assert done.returncode == 0, done.stdout
+    done = python_on_cuda(tmp_path, *words)
+    assert done.returncode == 0 and "initialized: False" in done.stdout, done.stdout
     assert "test_a_cuda_float16" in done.stdout and "test_b_topk_cuda_float32" in done.stdout
 
 
-WORKSPACES = """
-from unittest import mock
-held = {"workspaces": 0, 0: 0, 1: 0}
-mock.patch.multiple(
-    torch.cuda, is_available=lambda: True, is_initialized=lambda: True, device_count=lambda: 2,
-    current_device=lambda: 0, synchronize=lambda: None, manual_seed_all=lambda seed: None,
-    memory_allocated=lambda index: held[index] + held["workspaces"],
-).start()
-torch._C._cuda_clearCublasWorkspaces = lambda: held.update(workspaces=0)
-
-class T(TestCase):
-    def test_new_stream(self): held["workspaces"] += 2**23
-    def test_leak(self): held[1] += 512
-"""
-
-
-def test_the_leak_check_covers_each_gpu_and_not_the_workspaces_of_cublas(tmp_path):
-    done = python(tmp_path, write(tmp_path, WORKSPACES), PYTORCH_TEST_CUDA_MEM_LEAK_CHECK="1")
-    assert "T.test_leak leaked 512 bytes on cuda:1." in done.stderr
-    assert "FAILED (failures=1)" in done.stderr
+def test_the_device_generic_tests_pass_on_cuda():
+    flags = {"PYTORCH_TESTING_DEVICE_ONLY_FOR": "cuda"}
+    done = python_on_cuda(Path(__file__).parent, "-m", "unittest", "-v", "test_generic", **flags)
+    assert done.returncode == 0 and "skipped" not in done.stderr, done.stderr
+    assert "TestMachineryCUDA.test_check_op_cuda) ... ok" in done.stderr

@@ -1,4 +1,4 @@
-"""devtest's own machinery on any device. ``sim/test_runs.py`` runs this file on sim too."""
+"""devtest's own machinery on any device. Other tests run it on sim and on simulated CUDA."""
 
 import numpy as np
 import torch
@@ -37,6 +37,16 @@ class TestMachinery(TestCase):
         for expected in (y, y.cpu()):
             with self.assertRaisesRegex(AssertionError, r"1 / 15(?s:.*)\(2, 1\)"):
                 self.assertEqual(x, expected)
+
+    @dtypes(torch.float32, torch.float16, torch.int64)
+    def test_assert_equal_on_large_tensors(self, device, dtype):
+        x = make_tensor((1100, 1000), device, dtype, low=1, high=9)
+        y = x.clone()
+        self.assertEqual(x, y)
+        y[1099, 3] += 1
+        with self.assertRaisesRegex(AssertionError, r"1 / 1100000(?s:.*)\(1099, 3\)"):
+            self.assertEqual(x, y)
+        self.assertEqual(x, y, atol=1.5, rtol=0)
 
     def test_assert_equal_reads_views_and_other_kinds(self, device):
         z = torch.tensor([1 + 2j, complex("nan")], device=device)
@@ -77,8 +87,9 @@ class TestMachinery(TestCase):
             devtest.check_op(lambda x: x[..., : x.shape[-1] // 8 * 8].sum(-1), rows, **options)
         self.assertNotEqual(caught.exception.report.findings[0].args[0].shape[-1] % 8, 0)
 
-    @devtest.onlyOn(["cpu", "sim"])
     def test_check_op_survives_its_own_invalid_inputs(self, device):
+        if self.device_type != "cpu" and not self._backend.exclusive:
+            self.skipTest("on real hardware, an invalid index leaves the device unusable")
         sample = (
             make_tensor((4, 3), device, torch.float32),
             torch.tensor([0, 2, 1, 1], device=device),

@@ -1,12 +1,11 @@
 import gc
 import os
-import types
 import warnings
 from unittest import mock
 
 import pytest
 import torch
-from harness import run
+from harness import on_torch_2_13, python, run, write
 
 import devtest
 
@@ -61,15 +60,6 @@ def test_a_test_of_the_deterministic_flag_may_leave_it_on():
     assert not torch.are_deterministic_algorithms_enabled()
 
 
-def test_cuda_sync_guard(monkeypatch):
-    modes = [0]
-    monkeypatch.setattr(torch.cuda, "get_sync_debug_mode", lambda: modes[-1])
-    monkeypatch.setattr(torch.cuda, "set_sync_debug_mode", modes.append)
-    with devtest.CudaSyncGuard("error"):
-        assert modes == [0, "error"]
-    assert modes == [0, "error", 0]
-
-
 def test_a_frozen_generator_repeats_itself():
     with devtest.freeze_rng_state():
         first = torch.rand(4)
@@ -78,41 +68,54 @@ def test_a_frozen_generator_repeats_itself():
     assert torch.equal(devtest.wrapper_set_seed(torch.rand, size=(4,)), seeded)
 
 
-@pytest.fixture
-def ampere(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(torch.cuda, "is_tf32_supported", lambda: True)
+# cuDNN's precisions cannot be set back to their first state, so this needs a new process.
+PRECISIONS = """
+backends, cudnn = torch.backends, torch.backends.cudnn
+
+def precisions():
+    return {each.fp32_precision for each in (backends.cuda.matmul, cudnn.conv, cudnn.rnn)}
+
+class T(TestCase):
+    def test_a_tf32_is_off_and_then_inherited_again(self):
+        backends.fp32_precision = "tf32"
+        with devtest.tf32_off():
+            assert precisions() == {"ieee"} and not cudnn.allow_tf32
+            with devtest.tf32_enabled():
+                assert precisions() == {"tf32"} and cudnn.allow_tf32
+            assert precisions() == {"ieee"}
+        assert precisions() == {"tf32"}
+        backends.fp32_precision = "ieee"
+        assert precisions() == {"ieee"}
+
+    def test_b_the_defaults_are_kept(self):
+        with devtest.tf32_off():
+            assert precisions() == {"ieee"}
+        assert precisions() == {"none", "tf32"} and cudnn.allow_tf32
+        backends.fp32_precision = "ieee"
+        assert precisions() == {"ieee"}
+
+    def test_c_a_precision_that_was_set_is_kept(self):
+        backends.cuda.matmul.fp32_precision = cudnn.conv.fp32_precision = "tf32"
+        backends.fp32_precision = "ieee"
+        with devtest.tf32_off():
+            assert precisions() == {"ieee"}
+        assert backends.cuda.matmul.fp32_precision == cudnn.conv.fp32_precision == "tf32"
+        assert cudnn.rnn.fp32_precision == "ieee"
+
+    def test_d_the_older_switches_work_in_the_block(self):
+        torch.set_float32_matmul_precision("medium")
+        with devtest.tf32_off():
+            with cudnn.flags(enabled=False):
+                pass
+            assert not cudnn.allow_tf32 and not backends.cuda.matmul.allow_tf32
+        assert cudnn.allow_tf32 and torch.get_float32_matmul_precision() == "medium"
+"""
 
 
-def runs(*args, only_if=True, **kwargs):
-    """Return whether TF32 was on, and the precision, in each run of a test given the arguments."""
-    seen, case = [], types.SimpleNamespace(precision=0)
-
-    @devtest.tf32_on_and_off(0.005, only_if=only_if)
-    def test(self, device=None, dtype=None):
-        seen.append((torch.backends.cuda.matmul.allow_tf32, self.precision))
-
-    test(case, *args, **kwargs)
-    assert case.precision == 0
-    return seen
-
-
-def test_a_test_that_could_use_tf32_runs_both_ways(ampere):
-    both = [(False, 0), (True, 0.005)]
-    assert runs() == runs("cuda:1") == runs(device="cuda", dtype=torch.complex64) == both
-
-
-def test_any_other_test_runs_once(ampere):
-    assert runs("cpu") == runs("cuda", torch.float64) == runs(only_if=False) == [(False, 0)]
-
-
-def test_a_failure_says_which_run_it_was(ampere):
-    @devtest.tf32_on_and_off()
-    def test(self):
-        assert not torch.backends.cuda.matmul.allow_tf32
-
-    with pytest.raises(AssertionError, match="TF32 was on"):
-        test(types.SimpleNamespace())
+@on_torch_2_13
+def test_tf32_is_switched_whichever_interface_has_set_it(tmp_path):
+    done = python(tmp_path, write(tmp_path, PRECISIONS))
+    assert done.returncode == 0 and "Ran 4 tests" in done.stderr, done.stderr
 
 
 def test_tf32_on_loosens_comparisons_inside_its_block_only():

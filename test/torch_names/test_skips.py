@@ -136,15 +136,16 @@ def on_cpu_and_cuda(decorator):
 
 
 @pytest.fixture
-def idle_cuda(monkeypatch):
+def mocked_gpu(monkeypatch):
+    """Stand in for what cannot be simulated: a GPU with ROCm, cuDNN or MAGMA."""
     from devtest.devices import registry
 
-    class Idle(devtest.DeviceType):
+    class Mocked(devtest.DeviceType):
         name = "cuda"
 
     monkeypatch.delenv("PYTORCH_TESTING_DEVICE_EXCEPT_FOR")
     real = registry.device_types()["cuda"]
-    devtest.register_device_type(Idle())
+    devtest.register_device_type(Mocked())
     yield
     devtest.register_device_type(real)
 
@@ -152,29 +153,23 @@ def idle_cuda(monkeypatch):
 @pytest.mark.parametrize(
     ("decorator", "gpu", "outcome"),
     [
-        ("skipCUDAIfNoCudnn", {}, "skip"),
         ("skipCUDAIfNoCudnn", {"cudnn": 90100}, "pass"),
         ("skipCUDAIfCudnnVersionLessThan(90100)", {"cudnn": 90100}, "pass"),
         ("skipCUDAIfCudnnVersionLessThan(90101)", {"cudnn": 90100}, "skip"),
-        ("skipCUDAIfVersionLessThan((12, 8))", {}, "pass"),
-        ("skipCUDAIfVersionLessThan((12, 10))", {}, "skip"),
-        ("skipCUDAIfRocm", {}, "pass"),
         ("skipCUDAIfRocm(msg='why')", MI300, "skip"),
-        ("skipCUDAIfNotRocm", {}, "skip"),
         ("skipCUDAIfMiopen", MI300, "skip"),
         ("skipCUDAIfNoMiopen", {"cudnn": 3005000, **MI300}, "pass"),
         ("skipCUDAIfRocmVersionLessThan((6, 4))", MI300, "pass"),
         ("skipCUDAIfRocmVersionLessThan((7, 0))", MI300, "skip"),
-        ("skipCUDAIfRocmVersionLessThan((6, 4))", {}, "skip"),
     ],
 )
-def test_a_cuda_skip_leaves_the_cpu_alone(machine, idle_cuda, decorator, gpu, outcome):
+def test_a_cuda_skip_leaves_the_cpu_alone(machine, mocked_gpu, decorator, gpu, outcome):
     machine(**{"capability": (9, 0), **gpu})
     assert on_cpu_and_cuda(decorator) == ("pass", outcome)
 
 
 @pytest.mark.parametrize("present", [True, False])
-def test_a_missing_library_skips_its_own_device(machine, idle_cuda, monkeypatch, present):
+def test_a_missing_library_skips_its_own_device(machine, mocked_gpu, monkeypatch, present):
     monkeypatch.setattr(torch._C, "has_lapack", present)
     monkeypatch.setattr(torch.cuda, "has_magma", present)
     machine((9, 0))
@@ -182,3 +177,15 @@ def test_a_missing_library_skips_its_own_device(machine, idle_cuda, monkeypatch,
     assert on_cpu_and_cuda("skipCPUIfNoLapack") == (outcome, "pass")
     assert on_cpu_and_cuda("skipCUDAIfNoMagma") == ("pass", outcome)
     assert on_cpu_and_cuda("skipIfNoLapack") == (outcome, outcome)
+
+
+def test_an_amd_gpu_is_not_taken_for_a_recent_one_of_nvidia(machine):
+    machine((12, 0), rocm="7.0.2", arch="gfx1200")
+    assert devtest.xfailIfSM100OrLater(len) is devtest.xfailIfSM120OrLater(len) is len
+
+
+def test_the_expected_failure_for_windows_covers_only_cuda(machine, mocked_gpu, monkeypatch):
+    machine((8, 9))
+    assert on_cpu_and_cuda("xfailCUDAIfSM89OrLaterOnWindows") == ("pass", "pass")
+    monkeypatch.setattr("devtest.torch_names.host_flags.IS_WINDOWS", True)
+    assert on_cpu_and_cuda("xfailCUDAIfSM89OrLaterOnWindows") == ("pass", "xpass")
