@@ -1,4 +1,4 @@
-"""The commands in the README and the tutorial must print what those pages show."""
+"""The commands in the README and the guides must print what those pages show."""
 
 import doctest
 import re
@@ -7,6 +7,7 @@ import shutil
 import textwrap
 from pathlib import Path
 
+import pytest
 from harness import python
 
 ROOT = Path(__file__).parents[1]
@@ -18,21 +19,24 @@ def code_blocks(page, language):
     return [textwrap.dedent(block).strip() for block in found]
 
 
-def check_commands(page, folder):
+def check_commands(page, folder, **variables):
     blocks = code_blocks(page, "console")
     assert blocks
     for block in blocks:
         command, _, expected = block.partition("\n")
         _, program, *arguments = shlex.split(command)
-        done = python(folder, *([] if program == "python" else ["-m", program]), *arguments)
+        module = [] if program == "python" else ["-m", program]
+        done = python(folder, *module, *arguments, **variables)
         output = (done.stdout + done.stderr).strip()
         assert doctest.OutputChecker().check_output(expected, output, doctest.ELLIPSIS), output
 
 
-def test_the_readme(tmp_path):
-    [source] = code_blocks("README.rst", "python")
-    (tmp_path / "test_abs.py").write_text(source, encoding="utf-8")
-    check_commands("README.rst", tmp_path)
+@pytest.mark.parametrize("page", ["README.rst", "docs/how-to/test-without-a-gpu.rst"])
+def test_a_page_that_shows_its_files(tmp_path, page):
+    for source in code_blocks(page, "python"):
+        name = source.splitlines()[0].removeprefix("# ")
+        (tmp_path / name).write_text(source, encoding="utf-8")
+    check_commands(page, tmp_path, PYTORCH_TESTING_DEVICE_EXCEPT_FOR="")
 
 
 def test_the_tutorial(tmp_path):

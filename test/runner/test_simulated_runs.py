@@ -159,9 +159,11 @@ def kernel(x):
     return x + 1
 
 def samples(op, device, dtype, requires_grad=False, **options):
-    yield devtest.SampleInput(torch.ones(3, device=device, dtype=dtype, requires_grad=requires_grad))
+    x = torch.ones(3, device=device, dtype=dtype, requires_grad=requires_grad)
+    yield devtest.SampleInput(x)
 
-OPS = [devtest.OpInfo("mine", lambda x: x + 1, op=kernel, dtypes=[torch.float32], sample_inputs_func=samples)]
+fields = dict(op=kernel, dtypes=[torch.float32], sample_inputs_func=samples)
+OPS = [devtest.OpInfo("mine", lambda x: x + 1, **fields)]
 """
 
 
