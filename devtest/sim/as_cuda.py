@@ -51,6 +51,7 @@ def install(hardware: Simulation) -> None:
     backend.install()
     _install_driver()
     _install_classes()
+    _profile_on_the_host()
     compiler.install()
 
 
@@ -214,8 +215,9 @@ def _install_driver() -> None:
         _add_c_function(f"_cuda_{name}", function)
     _add_c_function("_host_emptyCache", _do_nothing)
     vars(_C).update(_has_cuda=True, _has_cudnn=False)
-    # torch's own would warn that there is no cuDNN.
-    vars(torch.backends.cudnn.m).update(is_acceptable=lambda tensor: False)  # type: ignore[attr-defined]
+    # torch's own would warn that there is no cuDNN, or try to load it.
+    cudnn = vars(torch.backends.cudnn.m)  # type: ignore[attr-defined]
+    cudnn.update(is_acceptable=lambda tensor: False, _init=lambda: False)
     vars(torch.cuda).update(
         _cudart=_Runtime(),
         _is_in_bad_fork=functions["isInBadFork"],
@@ -282,6 +284,20 @@ def _install_classes() -> None:
     if interfaces := sys.modules.get("torch._dynamo.device_interface"):
         cuda = interfaces.CudaInterface
         cuda.Stream, cuda.Event = streams.Stream, streams.Event
+
+
+def _profile_on_the_host() -> None:
+    """Make the profiler record only the CPU. For CUDA, it would call the driver in each operator."""
+    profile: Any = torch.autograd.profiler.profile
+    initialize = profile.__init__
+
+    @functools.wraps(initialize)
+    def without_cuda(self: Any, *args: Any, **options: Any) -> None:
+        if options.pop("use_cuda", False) or options.get("use_device") == "cuda":
+            options.update(use_device=None, use_cpu=True)
+        initialize(self, *args, **options)
+
+    profile.__init__ = without_cuda
 
 
 # What only a CPU build of torch lacks
