@@ -214,6 +214,7 @@ def _install_driver() -> None:
     for name, function in functions.items():
         _add_c_function(f"_cuda_{name}", function)
     _add_c_function("_host_emptyCache", _do_nothing)
+    _add_c_function("_get_accelerator", lambda check=None: torch.device("cuda"))
     vars(_C).update(_has_cuda=True, _has_cudnn=False)
     # torch's own would warn that there is no cuDNN, or try to load it.
     cudnn = vars(torch.backends.cudnn.m)  # type: ignore[attr-defined]

@@ -19,6 +19,9 @@ from torch._ops import OpOverload
 from devtest.sim import dispatch
 from devtest.sim.dispatch import HOST, simulator
 from devtest.sim.launch import kernel_for
+from devtest.sim.status import NeedsRealGpu
+from devtest.tensors.dtype_sets import float8_types
+from devtest.tensors.tree import tensor_leaves
 
 _NCCL_VERSION = (2, 27, 5)
 _ON_ONE_BUFFER = ("_allgather_base_", "_reduce_scatter_base_")
@@ -44,19 +47,70 @@ def install() -> None:
 
 
 def _on_gloo(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
-    output = args[0]
-    position = [argument.name for argument in op._schema.arguments].index("process_group")
-    group = _host_group(dist.ProcessGroup.unbox(args[position]))
-    if (
-        op.overloadpacket.__name__ in _ON_ONE_BUFFER
-    ):  # NCCL ignores their shapes, and gloo does not.
-        args = (*(x.view(-1) if x.is_contiguous() else x for x in args[:2]), *args[2:])
-    result = op(*args[:position], group.boxed(), *args[position + 1 :], **kwargs)
+    """Run a collective, including the forms of it that NCCL has and gloo lacks."""
+    name = op.overloadpacket.__name__
+    names = [argument.name for argument in op._schema.arguments]
+    arguments = dict(zip(names, args, strict=False), **kwargs)
+    group = _host_group(dist.ProcessGroup.unbox(arguments["process_group"]))
+    if "reduce_op" not in arguments:
+        arguments = {key: _float8_as_bytes(value) for key, value in arguments.items()}
+    first, second = (arguments[key] for key in names[:2])
+    if name == "alltoall_":
+        return args[0], _all_to_all(group, first, second).boxed()
+    if name == "allgather_" and len({x.shape for x in first[0]}) > 1:
+        return args[0], _all_gather_unevenly(group, first[0], second[0]).boxed()
+    arguments["process_group"] = group.boxed()
+    if name in _ON_ONE_BUFFER:  # NCCL ignores their shapes, and gloo does not.
+        arguments |= {k: arguments[k].view(-1) for k in names[:2] if arguments[k].is_contiguous()}
+    integer_means = _choose_reduction(arguments, args[0]) if "reduce_op" in arguments else []
+    result = op(**arguments)
     # Every other kernel has finished when it returns. A send must not wait for its receiver.
     work = result[-1] if isinstance(result, tuple) else result
-    if work is not None and op.overloadpacket.__name__ not in _POINT_TO_POINT:
+    if work is not None and name not in _POINT_TO_POINT:
         dist.Work.unbox(work).wait()
-    return (output, work) if op.overloadpacket.__name__ in _ON_ONE_BUFFER else result
+    for total in integer_means:
+        total.div_(group.size(), rounding_mode="trunc")
+    return (args[0], work) if isinstance(result, tuple) else result
+
+
+def _float8_as_bytes(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(map(_float8_as_bytes, value))
+    is_float8 = isinstance(value, torch.Tensor) and value.dtype in float8_types()
+    return value.view(torch.uint8) if is_float8 else value
+
+
+def _choose_reduction(arguments: dict[str, Any], outputs: Any) -> list[torch.Tensor]:
+    """Make gloo reduce as NCCL would. Return the outputs that still have to be divided."""
+    reduction = dist.ReduceOp.RedOpType(arguments["reduce_op"].op()).name
+    if simulator.is_cuda and reduction in ("BAND", "BOR", "BXOR"):
+        raise ValueError(f"Cannot use ReduceOp.{reduction} with NCCL")
+    if simulator.is_cuda and reduction == "PREMUL_SUM":  # A kernel cannot read its factor.
+        raise NeedsRealGpu.for_use_of("ReduceOp.PREMUL_SUM")
+    tensors = list(tensor_leaves(outputs))
+    if reduction != "AVG" or any(x.is_floating_point() or x.is_complex() for x in tensors):
+        return []
+    arguments["reduce_op"] = torch.classes.c10d.ReduceOp()  # The default is SUM.
+    return tensors
+
+
+def _all_to_all(group: Any, outputs: list[torch.Tensor], inputs: list[torch.Tensor]) -> Any:
+    sizes = [[x.numel() for x in tensors] for tensors in (outputs, inputs)]
+    sent = torch.cat([x.flatten() for x in inputs])
+    received = sent.new_empty(sum(sizes[0]))
+    work = group.alltoall_base(received, sent, *sizes, dist.AllToAllOptions())
+    work.wait()
+    for output, part in zip(outputs, received.split(sizes[0]), strict=True):
+        output.copy_(part.view(output.shape))
+    return work
+
+
+def _all_gather_unevenly(group: Any, outputs: list[torch.Tensor], own: torch.Tensor) -> Any:
+    outputs[group.rank()].copy_(own)
+    for root, output in enumerate(outputs):
+        work = group.broadcast(output, root)
+        work.wait()
+    return work
 
 
 def _host_group(group: Any) -> Any:

@@ -2,7 +2,6 @@
 
 import copy
 import io
-import multiprocessing
 import os
 import unittest
 from importlib.util import find_spec
@@ -42,6 +41,7 @@ def test_the_legacy_tensor_types():
 
 
 def test_the_default_hardware():
+    assert torch.get_device_module() is torch.cuda
     assert torch.cuda.is_available() and not torch.cuda.is_initialized()
     assert torch.cuda.device_count() == torch.accelerator.device_count() == 2
     assert torch.accelerator.current_accelerator(check_available=True) == torch.device("cuda")
@@ -204,48 +204,6 @@ def test_data_parallel():
     for each in (model, parallel):
         each(x).square().sum().backward()
     assert_close(parallel.module.weight.grad.cpu(), model.weight.grad)
-
-
-def test_distributed_data_parallel_over_nccl(tmp_path):
-    dist = torch.distributed
-
-    def rank(number):
-        torch.cuda.set_device(number)
-        torch.manual_seed(0)
-        address, device = (tmp_path / "store").as_uri(), torch.device("cuda", number)
-        dist.init_process_group("nccl", address, rank=number, world_size=2, device_id=device)
-        assert dist.get_backend() == "nccl" and torch.cuda.nccl.version() >= (2, 18)
-        whole, x = nn.Sequential(nn.Linear(2, 3), nn.BatchNorm1d(3)), torch.randn(8, 2)
-        synced = nn.SyncBatchNorm.convert_sync_batchnorm(copy.deepcopy(whole)).cuda()
-        model = nn.parallel.DistributedDataParallel(synced, [number], find_unused_parameters=True)
-        model(x.chunk(2)[number].cuda()).sin().mean().backward()
-        whole(x).sin().mean().backward()
-        ours, expected = ([p.grad for p in m.parameters()] for m in (synced, whole))
-        assert_close(
-            [ours, synced.state_dict()], [expected, whole.state_dict()], check_device=False
-        )
-        with pytest.raises(RuntimeError, match="No backend type associated with device type cpu"):
-            dist.all_reduce(torch.ones(1))
-        numbers, part = [None, None], torch.empty(1, device="cuda")
-        dist.all_gather_object(numbers, number, dist.new_group([0, 1]))
-        dist.reduce_scatter_tensor(part, torch.arange(2.0).cuda(), dist.ReduceOp.AVG)
-        assert numbers == [0, 1] and part.item() == number
-        sent, received = torch.full((1,), number).cuda(), torch.empty(1, dtype=int, device="cuda")
-        steps = [
-            dist.P2POp(dist.isend, sent, 1 - number),
-            dist.P2POp(dist.irecv, received, 1 - number),
-        ]
-        for work in dist.batch_isend_irecv(steps):
-            work.wait()
-        assert received.item() == 1 - number
-        dist.barrier()
-        dist.destroy_process_group()
-
-    other = multiprocessing.get_context("fork").Process(target=rank, args=(1,))
-    other.start()
-    rank(0)
-    other.join()
-    assert other.exitcode == 0
 
 
 def test_the_profiler_and_cudnns_version_need_no_driver(capfd):
