@@ -14,7 +14,7 @@ from torch import _C, UntypedStorage
 from torch.multiprocessing.reductions import reduce_storage
 
 from devtest.sim import collectives, generators, graphs, memory, operators, streams, transfers
-from devtest.sim.dispatch import DeviceLike, hidden_from_modes, index_of, simulator, uncompiled
+from devtest.sim.dispatch import DeviceLike, Function, hidden_from_modes, index_of, simulator, uncompiled
 from devtest.sim.status import status
 from devtest.sim.streams import scheduler
 from devtest.tensors.dtype_sets import all_types_and_complex_and, float8_types
@@ -69,7 +69,19 @@ def _install_storages() -> None:
     storage.new = _storage_like
     storage.resize_ = _resize
     storage.resizable = _is_resizable
+    storage._write_file = _checking_storages(storage._write_file)
+    writer: Any = _C.PyTorchFileWriter
+    writer.write_record = _checking_storages(writer.write_record)
     ForkingPickler.register(UntypedStorage, _pickle_storage)
+
+
+def _checking_storages(write: Function) -> Function:
+    def check_and_write(*args: Any, **kwargs: Any) -> Any:
+        for argument in args:
+            transfers.check_serialization(argument)
+        return write(*args, **kwargs)
+
+    return check_and_write
 
 
 def _storage_new(cls: type[UntypedStorage], *args: Any, **kwargs: Any) -> Any:
@@ -118,6 +130,7 @@ def _resize_on_device(storage: UntypedStorage, size: int) -> UntypedStorage:
 def _pickle_storage(storage: UntypedStorage) -> Any:
     """Pickle a device storage as a copy. Raising would leave the receiver waiting on its queue."""
     if storage.device.type != simulator.name:
+        transfers.check_serialization(storage)
         return reduce_storage(storage)
     return operator.methodcaller("to", device=storage.device), (storage.cpu(),)
 

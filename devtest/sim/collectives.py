@@ -143,6 +143,9 @@ def _install_nccl() -> None:
     for module in (dist, dist.distributed_c10d):
         vars(module).update(ProcessGroupNCCL=ProcessGroupNCCL)
     dist.distributed_c10d._NCCL_AVAILABLE = True
+    # This would read DistributedDataParallel's timer for CUDA, which a CPU build lacks.
+    logger: Any = dist.Logger
+    logger.set_runtime_stats_and_log = lambda self: None
     major, minor, patch = _NCCL_VERSION
     vars(torch._C).update(
         _nccl_version=lambda: major << 32 | minor << 16 | patch, _nccl_version_suffix=lambda: b""

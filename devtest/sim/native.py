@@ -163,7 +163,7 @@ class CudaRuntime:
 
 
 def _time_ddp_on_the_host() -> None:
-    """Give DistributedDataParallel the CPU's timer. On a CUDA build, CUDA's calls the driver."""
+    """Give DistributedDataParallel the CPU's timer. A CUDA build's own timer calls the driver."""
     # The registry starts with a std::unordered_map. A node is a link, a key and a std::function.
     registry = _result_of("torch_cpu", "_ZN4c10d13TimerRegistryEv")
     node, creators = _word_at(registry + 2 * _WORD).value, {}

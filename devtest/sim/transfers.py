@@ -279,7 +279,7 @@ def _has_finished(launch: Launch) -> bool:
 
 
 _READS_WITHOUT_AN_OPERATOR = {
-    *("numpy", "tolist", "__array__", "__repr__", "__format__", "__reduce_ex__", "__deepcopy__")
+    *("numpy", "tolist", "__array__", "__repr__", "__format__", "__deepcopy__")
 }
 
 
@@ -325,6 +325,14 @@ def _is_plain_cpu_tensor(tensor: Tensor) -> bool:
 def _check_host_access(what: object, tensor: Tensor, is_write: bool) -> None:
     if history := getattr(tensor.untyped_storage(), "_sim_copies", None):
         history.check_host_access(what, geometry_of(tensor), is_write)
+
+
+def check_serialization(storage: object) -> None:
+    """Check a storage as its bytes are saved, which is after all its tensors have been pickled."""
+    history = getattr(storage, "_sim_copies", None)
+    if history and isinstance(storage, torch.UntypedStorage):
+        whole = torch.Size([storage.nbytes()]), (1,), 0, torch.uint8
+        history.check_host_access("serialization", whole, is_write=False)
 
 
 class _HostAccessMode(EagerDispatchMode):

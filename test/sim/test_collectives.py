@@ -44,8 +44,9 @@ def test_distributed_data_parallel(rank):
     whole, x = nn.Sequential(nn.Linear(2, 3), nn.BatchNorm1d(3)), torch.randn(8, 2)
     synced = nn.SyncBatchNorm.convert_sync_batchnorm(copy.deepcopy(whole)).cuda()
     model = nn.parallel.DistributedDataParallel(synced, [rank], find_unused_parameters=True)
-    model(x.chunk(2)[rank].cuda()).sin().mean().backward()
-    whole(x).sin().mean().backward()
+    for _ in range(3):  # From the second step on, it reports the times of the last.
+        model(x.chunk(2)[rank].cuda()).sin().mean().backward()
+        whole(x).sin().mean().backward()
     ours, expected = ([p.grad for p in m.parameters()] for m in (synced, whole))
     assert_close([ours, synced.state_dict()], [expected, whole.state_dict()], check_device=False)
 

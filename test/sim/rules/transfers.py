@@ -1,5 +1,7 @@
 """A non_blocking copy uses its pinned host memory until the host has waited for it."""
 
+import io
+
 import torch
 from torch.utils.data import DataLoader
 
@@ -247,3 +249,16 @@ def activations_are_offloaded_on_a_side_stream(device, gpu):
         loss = x.square().square().sum()
     loss.backward()
     assert x.grad.tolist() == [32] * 4
+
+
+@hazard(TUTORIAL)
+def download_is_saved_before_it_arrives(device):
+    state = torch.ones(4, device=device).to("cpu", non_blocking=True)  # earlier access
+    torch.save(state, io.BytesIO())  # fault
+
+
+@download_is_saved_before_it_arrives.corrected
+def _(device):
+    weight = torch.ones(4, device=device)
+    state = weight.to("cpu", non_blocking=True)
+    torch.save([weight, state], io.BytesIO())  # Saving the weight first waits for the stream.
