@@ -33,7 +33,7 @@ class Simulation(NamedTuple):
         gpus = "1 GPU" if self.gpus == 1 else f"{self.gpus} GPUs"
         return (
             f"CUDA was simulated ({gpus}, capability {self._capability_text}, {self._size_text}). "
-            "On it, torch.compile used aot_eager in place of inductor."
+            "On it, torch.compile uses aot_eager in place of inductor."
         )
 
     @property

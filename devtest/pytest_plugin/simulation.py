@@ -69,6 +69,16 @@ class SimulationHooks:
         with _skipping_for_threads() if simulation_state.enabled() else contextlib.nullcontext():
             return (yield)
 
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_call(self) -> Generator[None, object, object]:
+        try:
+            return (yield)
+        finally:
+            if simulation_state.enabled():
+                from devtest.sim.streams import scheduler
+
+                scheduler.finish_test()
+
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node: Any) -> None:
         self._in_workers.add((parallel.worker_output(node) or {}).get("simulation", ""))

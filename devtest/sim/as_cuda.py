@@ -51,6 +51,7 @@ def install(hardware: Simulation) -> None:
     backend.install()
     _install_driver()
     _install_classes()
+    _accept_library_preferences()
     _profile_on_the_host()
     compiler.install()
 
@@ -209,6 +210,7 @@ def _install_driver() -> None:
         *("getCurrentBlasHandle", "getCurrentSolverHandle", "getStreamFromExternal"),
         *("memorySnapshot", "record_memory_history", "record_memory_history_legacy"),
         *("cudaCachingAllocator_raw_alloc", "jiterator_compile_and_launch_kernel"),
+        *("checkPoolLiveAllocations", "beginAllocateCurrentThreadToPool"),
     ):
         functions[name] = needing_a_gpu(f"torch._C._cuda_{name}")
     for name, function in functions.items():
@@ -217,8 +219,8 @@ def _install_driver() -> None:
     _add_c_function("_get_accelerator", lambda check=None: torch.device("cuda"))
     vars(_C).update(_has_cuda=True, _has_cudnn=False)
     # torch's own would warn that there is no cuDNN, or try to load it.
-    cudnn = vars(torch.backends.cudnn.m)  # type: ignore[attr-defined]
-    cudnn.update(is_acceptable=lambda tensor: False, _init=lambda: False)
+    cudnn: Any = torch.backends.cudnn.m  # type: ignore[attr-defined]
+    cudnn.is_acceptable, cudnn._init = lambda tensor: False, lambda: False
     vars(torch.cuda).update(
         _cudart=_Runtime(),
         _is_in_bad_fork=functions["isInBadFork"],
@@ -287,8 +289,17 @@ def _install_classes() -> None:
         cuda.Stream, cuda.Event = streams.Stream, streams.Event
 
 
+def _accept_library_preferences() -> None:
+    """Remember a preferred BLAS or LAPACK library. torch would refuse those that it cannot load."""
+    for kind in ("blas", "linalg"):
+        getter, setter = (f"_{verb}_{kind}_preferred_backend" for verb in ("get", "set"))
+        choice = types.SimpleNamespace(value=getattr(_C, getter)())
+        _add_c_function(getter, functools.partial(getattr, choice, "value"))
+        _add_c_function(setter, functools.partial(setattr, choice, "value"))
+
+
 def _profile_on_the_host() -> None:
-    """Make the profiler record only the CPU. For CUDA, it would call the driver in each operator."""
+    """Make the profiler record only the CPU. For CUDA, it would call the driver."""
     profile: Any = torch.autograd.profiler.profile
     initialize = profile.__init__
 
@@ -299,6 +310,8 @@ def _profile_on_the_host() -> None:
         initialize(self, *args, **options)
 
     profile.__init__ = without_cuda
+    nvtx: Any = torch.autograd.profiler.emit_nvtx
+    nvtx.__enter__ = nvtx.__exit__ = _do_nothing
 
 
 # What only a CPU build of torch lacks

@@ -4,17 +4,23 @@ Besides the kernels, they are an autograd engine that needs no device thread, th
 that would call an allocator, torch's device-generic classes, and ``torch.accelerator``.
 """
 
-import operator
 import os
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import torch
 from torch import _C, UntypedStorage
-from torch.multiprocessing.reductions import reduce_storage
+from torch.multiprocessing.reductions import rebuild_tensor, reduce_storage, reduce_tensor
 
 from devtest.sim import collectives, generators, graphs, memory, operators, streams, transfers
-from devtest.sim.dispatch import DeviceLike, Function, hidden_from_modes, index_of, simulator, uncompiled
+from devtest.sim.dispatch import (
+    DeviceLike,
+    Function,
+    hidden_from_modes,
+    index_of,
+    simulator,
+    uncompiled,
+)
 from devtest.sim.status import status
 from devtest.sim.streams import scheduler
 from devtest.tensors.dtype_sets import all_types_and_complex_and, float8_types
@@ -73,6 +79,8 @@ def _install_storages() -> None:
     writer: Any = _C.PyTorchFileWriter
     writer.write_record = _checking_storages(writer.write_record)
     ForkingPickler.register(UntypedStorage, _pickle_storage)
+    for cls in (torch.Tensor, torch.nn.Parameter):
+        ForkingPickler.register(cls, _pickle_tensor)
 
 
 def _checking_storages(write: Function) -> Function:
@@ -128,11 +136,27 @@ def _resize_on_device(storage: UntypedStorage, size: int) -> UntypedStorage:
 
 
 def _pickle_storage(storage: UntypedStorage) -> Any:
-    """Pickle a device storage as a copy. Raising would leave the receiver waiting on its queue."""
+    """Share a device storage with another process, as CUDA does, through the host's memory."""
     if storage.device.type != simulator.name:
         transfers.check_serialization(storage)
         return reduce_storage(storage)
-    return operator.methodcaller("to", device=storage.device), (storage.cpu(),)
+    host = memory.buffer_of(storage).host
+    if not host.is_shared():
+        host.share_memory_()
+        hidden_from_modes(memory.sync_storage)(storage, has_moved=True)
+    return _storage_over, (host, storage.device.index)
+
+
+def _storage_over(host: UntypedStorage, index: int) -> Any:
+    return hidden_from_modes(lambda: memory.adopt(memory.flat_tensor(host, torch.uint8), index))()
+
+
+def _pickle_tensor(tensor: torch.Tensor) -> Any:
+    """Pickle a CUDA tensor as torch does any other. It would ask the driver for an IPC handle."""
+    if not (tensor.is_cuda and tensor.is_leaf):
+        return reduce_tensor(tensor)
+    metadata = tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.requires_grad
+    return rebuild_tensor, (type(tensor), tensor._typed_storage(), metadata)
 
 
 # torch.Generator, torch.Stream and torch.Event. Their own constructors reject these devices, or

@@ -17,9 +17,10 @@ import torch.distributed as dist
 from torch._ops import OpOverload
 
 from devtest.sim import dispatch
-from devtest.sim.dispatch import HOST, simulator
-from devtest.sim.launch import kernel_for
+from devtest.sim.dispatch import HOST, Function, hidden_from_modes, simulator
+from devtest.sim.launch import Kernel
 from devtest.sim.status import NeedsRealGpu
+from devtest.sim.streams import scheduler
 from devtest.tensors.dtype_sets import float8_types
 from devtest.tensors.tree import tensor_leaves
 
@@ -43,11 +44,35 @@ def install() -> None:
         dist.Backend.backend_capability[dist.Backend.GLOO].append(simulator.name)
     with warnings.catch_warnings(action="ignore"):  # torch warns that kernels are overridden.
         for op in dispatch.registered_for(simulator.dispatch_key, "c10d"):
-            dispatch.register(op, kernel_for(op, functools.partial(_on_gloo, op)))
+            dispatch.register(op, _collective(op))
+
+
+def _collective(op: OpOverload) -> Function:
+    name, names = op.overloadpacket.__name__, [each.name for each in op._schema.arguments]
+    written = "" if name in ("send", "barrier") else names[0]
+    kernel = Kernel(op, functools.partial(_on_gloo, op), also_written=written)
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        work, outputs = kernel.run(*args, **kwargs), list(tensor_leaves(args[0]))
+        if outputs and dict(zip(names, args, strict=False), **kwargs).get("async_op", True):
+            # work.wait() may be called on any stream, and the simulator does not see it.
+            stream = scheduler.current(outputs[0].device.index)
+            stream.completed = stream.last_launch
+        if name not in _POINT_TO_POINT:  # gloo's work would give its callbacks the CPU aliases.
+            work = _finished_work(outputs).boxed()
+        return (args[0], work) if len(op._schema.returns) > 1 else work
+
+    return hidden_from_modes(run)
+
+
+def _finished_work(result: list[torch.Tensor]) -> Any:
+    future = torch.futures.Future[list[torch.Tensor]]()
+    future.set_result(result)
+    return torch._C._distributed_c10d._create_work_from_future(future)  # type: ignore[attr-defined]
 
 
 def _on_gloo(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
-    """Run a collective, including the forms of it that NCCL has and gloo lacks."""
+    """Run a collective, also in the forms that only NCCL has. Return a transfer's pending work."""
     name = op.overloadpacket.__name__
     names = [argument.name for argument in op._schema.arguments]
     arguments = dict(zip(names, args, strict=False), **kwargs)
@@ -56,21 +81,24 @@ def _on_gloo(op: OpOverload, *args: Any, **kwargs: Any) -> Any:
         arguments = {key: _float8_as_bytes(value) for key, value in arguments.items()}
     first, second = (arguments[key] for key in names[:2])
     if name == "alltoall_":
-        return args[0], _all_to_all(group, first, second).boxed()
+        _all_to_all(group, first, second)
+        return None
     if name == "allgather_" and len({x.shape for x in first[0]}) > 1:
-        return args[0], _all_gather_unevenly(group, first[0], second[0]).boxed()
+        _all_gather_unevenly(group, first[0], second[0])
+        return None
     arguments["process_group"] = group.boxed()
     if name in _ON_ONE_BUFFER:  # NCCL ignores their shapes, and gloo does not.
         arguments |= {k: arguments[k].view(-1) for k in names[:2] if arguments[k].is_contiguous()}
     integer_means = _choose_reduction(arguments, args[0]) if "reduce_op" in arguments else []
     result = op(**arguments)
-    # Every other kernel has finished when it returns. A send must not wait for its receiver.
     work = result[-1] if isinstance(result, tuple) else result
-    if work is not None and name not in _POINT_TO_POINT:
+    if name in _POINT_TO_POINT:  # A send must not wait for its receiver.
+        return work
+    if work is not None:
         dist.Work.unbox(work).wait()
     for total in integer_means:
         total.div_(group.size(), rounding_mode="trunc")
-    return (args[0], work) if isinstance(result, tuple) else result
+    return None
 
 
 def _float8_as_bytes(value: Any) -> Any:
@@ -94,23 +122,19 @@ def _choose_reduction(arguments: dict[str, Any], outputs: Any) -> list[torch.Ten
     return tensors
 
 
-def _all_to_all(group: Any, outputs: list[torch.Tensor], inputs: list[torch.Tensor]) -> Any:
+def _all_to_all(group: Any, outputs: list[torch.Tensor], inputs: list[torch.Tensor]) -> None:
     sizes = [[x.numel() for x in tensors] for tensors in (outputs, inputs)]
     sent = torch.cat([x.flatten() for x in inputs])
     received = sent.new_empty(sum(sizes[0]))
-    work = group.alltoall_base(received, sent, *sizes, dist.AllToAllOptions())
-    work.wait()
+    group.alltoall_base(received, sent, *sizes, dist.AllToAllOptions()).wait()
     for output, part in zip(outputs, received.split(sizes[0]), strict=True):
         output.copy_(part.view(output.shape))
-    return work
 
 
-def _all_gather_unevenly(group: Any, outputs: list[torch.Tensor], own: torch.Tensor) -> Any:
+def _all_gather_unevenly(group: Any, outputs: list[torch.Tensor], own: torch.Tensor) -> None:
     outputs[group.rank()].copy_(own)
     for root, output in enumerate(outputs):
-        work = group.broadcast(output, root)
-        work.wait()
-    return work
+        group.broadcast(output, root).wait()
 
 
 def _host_group(group: Any) -> Any:
@@ -146,6 +170,10 @@ def _install_nccl() -> None:
     # This would read DistributedDataParallel's timer for CUDA, which a CPU build lacks.
     logger: Any = dist.Logger
     logger.set_runtime_stats_and_log = lambda self: None
+    # NCCL can launch several collectives together. Here each runs when it is called.
+    group: Any = dist.ProcessGroup
+    group._start_coalescing = lambda self, device: None
+    group._end_coalescing = lambda self, device: _finished_work([])
     major, minor, patch = _NCCL_VERSION
     vars(torch._C).update(
         _nccl_version=lambda: major << 32 | minor << 16 | patch, _nccl_version_suffix=lambda: b""

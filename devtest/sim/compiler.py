@@ -5,6 +5,7 @@ as usual. Each module is changed when it is imported, since importing them here 
 """
 
 import functools
+import os
 import pkgutil
 from typing import Any
 
@@ -17,6 +18,9 @@ from devtest.tensors.tree import tensor_leaves
 
 
 def install() -> None:
+    torch._C._jit_override_can_fuse_on_gpu(False)  # TorchScript would compile kernels with NVRTC.
+    # transformers would download compiled CUDA kernels in place of its layers.
+    os.environ.setdefault("USE_HUB_KERNELS", "0")
     after_import("torch._inductor.compile_fx", _patch_inductor)
     after_import("torch.utils.cpp_extension", _patch_extensions)
     after_import("triton.runtime.jit", _patch_triton)

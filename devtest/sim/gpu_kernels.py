@@ -248,6 +248,7 @@ def host_kernels() -> dict[Any, Function]:
         aten._convert_weight_to_int4pack.default: _pack_int4,
         aten._weight_int4pack_mm.default: _int4_mm,
         aten._fused_dropout.default: _fused_dropout,
+        aten._linalg_svd.default: lambda *args, driver=None: aten._linalg_svd(*args),
         aten._masked_scale.default: lambda tensor, mask, scale: tensor * mask * scale,
         aten.batch_norm_stats.default: _batch_norm_stats,
         aten.batch_norm_gather_stats_with_counts.default: _batch_norm_gather_stats,
@@ -308,6 +309,10 @@ def _attention(
             "Expected query, key, and value to have the same dtype, but got query.dtype: "
             f"{query.dtype} key.dtype: {key.dtype} and value.dtype: {value.dtype} instead."
         )
+    backends = torch.backends.cuda
+    has_general_kernel = backends.math_sdp_enabled() or backends.mem_efficient_sdp_enabled()
+    if not (has_general_kernel or query.dtype in _HALVES):
+        raise RuntimeError("No available kernel. Aborting execution.")
     if mask is not None and mask.dtype is torch.bool:
         mask = torch.zeros_like(mask, dtype=query.dtype).masked_fill(~mask, -torch.inf)
     return aten._scaled_dot_product_attention_math(query, key, value, mask, *args, **options)[0]  # type: ignore[no-any-return]
@@ -346,8 +351,11 @@ def cuda_composite_kernels() -> dict[Any, Function]:
     """Return those that torch calls only on a device of the type CUDA."""
     recurrent = (aten.lstm, aten.gru, aten.rnn_tanh, aten.rnn_relu)
     overloads = [overload for op in recurrent for overload in (op.input, op.data)]
+    names = ("_use_cudnn_ctc_loss", "_use_miopen_ctc_loss")
+    asks_for_a_library = [getattr(aten, name) for name in names if hasattr(aten, name)]
     return {
         **{op: functools.partial(_recurrent, op) for op in overloads},
         aten.scaled_dot_product_attention.default: _attention,
         aten._fused_rms_norm.default: _rms_norm,
+        **{op: lambda *args: False for each in asks_for_a_library for op in each.op_overloads()},
     }

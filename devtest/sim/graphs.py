@@ -117,7 +117,7 @@ class Graph:
     def reset(self) -> None:
         self._capture: GraphCapture | None = None
         self._nodes: list[_Node] | None = None
-        self._pool = graph_pool_handle()
+        self._pool, self._index = graph_pool_handle(), 0
 
     def pool(self) -> tuple[int, int]:
         return self._pool
@@ -136,6 +136,7 @@ class Graph:
         if stream.capture:
             stream.capture.forbid("another capture begins")
         self._capture, self._pool = GraphCapture(stream), pool or self._pool
+        self._index = stream.index
 
     def capture_end(self) -> None:
         if (capture := self._capture) is None:
@@ -148,7 +149,8 @@ class Graph:
     def replay(self) -> None:
         if self._nodes is None:
             raise RuntimeError("Called CUDAGraph::replay without a preceding successful capture.")
-        hidden_from_modes(_replay)(self._nodes)
+        with torch.accelerator.device_index(self._index):
+            hidden_from_modes(_replay)(self._nodes)
 
     def instantiate(self) -> None:
         """Do nothing: a graph can be replayed as soon as it is captured."""

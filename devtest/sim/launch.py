@@ -53,10 +53,13 @@ class Kernel:
     Args:
         op: The operator.
         on_host: What to call on the CPU aliases, if not the operator itself.
+        also_written: An argument that it writes, although its schema does not say so.
     """
 
-    def __init__(self, op: OpOverload, on_host: Function | None = None) -> None:
-        self.op, self._on_host = op, on_host
+    def __init__(
+        self, op: OpOverload, on_host: Function | None = None, also_written: str = ""
+    ) -> None:
+        self.op, self._on_host, self._also_written = op, on_host, also_written
         self.parameters: dict[str, ArgumentTraits] | None = None
 
     def _prepare(self) -> dict[str, ArgumentTraits]:
@@ -65,6 +68,7 @@ class Kernel:
         checked = _INDEX_NAMES + _CHECKED_VALUES.get(name, ())
         for argument in op._schema.arguments:
             is_written = bool(argument.alias_info and argument.alias_info.is_write)
+            is_written |= argument.name == self._also_written
             parameters[argument.name] = ArgumentTraits(
                 argument.name,
                 is_tensor=str(argument.type) in ("Tensor", "Optional[Tensor]"),
@@ -207,6 +211,9 @@ class KernelCall:
         try:
             return self._call(self.args)
         except (IndexError, RuntimeError) as error:
+            if "DefaultCPUAllocator" in str(error):
+                self.written.clear()  # A failed resize has changed the alias's shape.
+                raise memory.host_out_of_memory_error(error) from None
             if gpu_kernels.has_gpu_only_dtype(self.kernel.name, self.args):
                 return self._call_widened()
             has_checks = any(each.is_checked for each in (self.kernel.parameters or {}).values())
@@ -236,19 +243,19 @@ class KernelCall:
         kwargs = kwargs or self.kwargs
         if not self.kernel.is_random:
             return self.function(*args, **kwargs)
-        names = list(self.kernel.parameters or ())
+        names, host = list(self.kernel.parameters or ()), self.generator.for_next_kernel()
         if "generator" not in names:
-            with generators.as_cpu_default(self.generator):
+            with generators.as_cpu_default(host):
                 return self.function(*args, **kwargs)
         if (position := names.index("generator")) < len(args):
-            return self.function(*args[:position], self.generator, *args[position + 1 :], **kwargs)
-        return self.function(*args, **{**kwargs, "generator": self.generator})
+            return self.function(*args[:position], host, *args[position + 1 :], **kwargs)
+        return self.function(*args, **{**kwargs, "generator": host})
 
     @functools.cached_property
-    def generator(self) -> torch.Generator:
-        """The CPU generator from which a random operator draws."""
+    def generator(self) -> generators.DeviceGenerator:
+        """The generator from which a random operator draws."""
         given = self.named_arguments().get("generator")
-        return generators.host_generator(given, self.stream.index)
+        return generators.find_generator(given, self.stream.index)
 
     def to_device(self, result: Any, launch: Launch) -> Any:
         """Return what the caller gets in place of the CPU's result."""

@@ -188,10 +188,10 @@ def buffer_of(storage: Any) -> HostBuffer:
     return buffer
 
 
-def sync_storage(storage: torch.UntypedStorage) -> torch.UntypedStorage:
-    """Point a storage at its buffer again, if that was resized. Return the storage to use."""
+def sync_storage(storage: torch.UntypedStorage, has_moved: bool = False) -> torch.UntypedStorage:
+    """Point a storage at its buffer again, if that has changed. Return the storage to use."""
     buffer = buffer_of(storage)
-    if storage.nbytes() == buffer.host.nbytes():
+    if storage.nbytes() == buffer.host.nbytes() and not has_moved:
         return storage
     # Kernels read through `tensor` without a check, and it may no longer fit in the memory.
     buffer.tensor = flat_tensor(buffer.host, buffer.tensor.dtype)
@@ -255,6 +255,12 @@ def write_back(tensor: Tensor, alias: Tensor, geometry: Geometry) -> None:
 def set_storage_like(tensor: Tensor, storage: torch.UntypedStorage, like: Tensor) -> None:
     """Call the CPU's ``set_``, which reads no data, with the geometry of ``like``."""
     _SET(CPU_KEYS, tensor, storage, like.storage_offset(), like.shape, like.stride())
+
+
+def host_out_of_memory_error(error: Exception) -> Exception:
+    return torch.OutOfMemoryError(
+        f"{simulator.title} out of memory. The host cannot hold the simulated tensor: {error}"
+    )
 
 
 def unsupported_layout_error(subject: object) -> Exception:

@@ -140,6 +140,8 @@ def _special_kernels() -> dict[OpOverload, Function]:
         aten.set_.source_Storage_storage_offset: hidden_from_modes(_set_storage),
         # False keeps nn.TransformerEncoder off its fast path, which needs nested tensors.
         aten._nested_tensor_from_mask_left_aligned.default: uncompiled(lambda tensor, mask: False),
+        aten.native_dropout.default: hidden_from_modes(_dropout),
+        aten.fill_.Tensor: hidden_from_modes(_fill),
         aten.record_stream.default: hidden_from_modes(_record_stream),
     }
 
@@ -158,7 +160,10 @@ def _filled_empty(allocate: Function, *args: Any, **options: Any) -> Tensor:
 def _factory(op: OpOverload) -> Function:
     """Return the kernel of a factory. It checks for room before the host has to provide it."""
     is_empty = op.overloadpacket.__name__.startswith("empty")
-    kernel = Kernel(op, functools.partial(_filled_empty, op._op) if is_empty else None)
+    kernel = Kernel(
+        getattr(op.overloadpacket, "generator", op),
+        functools.partial(_filled_empty, op._op) if is_empty else None,
+    )
 
     def allocate(shape: list[int], *args: Any, **options: Any) -> Any:
         if options.get("pin_memory"):
@@ -171,6 +176,24 @@ def _factory(op: OpOverload) -> Function:
         return kernel.run(shape, *args, **options)
 
     return hidden_from_modes(allocate)
+
+
+def _dropout(tensor: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
+    """Draw the mask with ``bernoulli_``, which takes a generator, unlike the CPU's own kernel."""
+    if train is False:
+        return tensor.clone(), torch.ones_like(tensor, dtype=torch.bool)
+    mask = torch.empty_like(tensor, dtype=torch.bool).bernoulli_(1 - p)
+    return tensor.mul(mask).mul_(0 if p == 1 else 1 / (1 - p)), mask
+
+
+_fill_on_device = Kernel(aten.fill_.Tensor)
+
+
+def _fill(tensor: Tensor, value: Tensor) -> Any:
+    """As in torch's ``Fill.cpp``, a value from another device is read on the host."""
+    if value.device != tensor.device and not value.ndim:
+        return tensor.fill_(value.item())
+    return _fill_on_device.run(tensor, value)
 
 
 def _resize(alias: Tensor, size: list[int], **options: Any) -> Tensor:

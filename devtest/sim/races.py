@@ -21,6 +21,7 @@ Access = tuple[Timeline, Geometry, bool]
 """A stream, the view that it accessed, and whether it wrote."""
 
 _MAX_ACCESSES = 64
+_SMALL_POOL = 2**20  # The allocator keeps blocks up to this size apart from larger ones.
 _MAX_OVERLAP_WORK: Any = 10**5
 
 
@@ -46,7 +47,7 @@ class AccessHistory:
 
     def __init__(self, owner: Timeline | None) -> None:
         self.owner = self.only_stream = owner
-        """``only_stream`` becomes None once the block needs to be checked."""
+        """``only_stream`` is None once another stream may use the block, which needs checks."""
         self.accesses: dict[Access, Launch] = {}
         self.recorded_streams: tuple[Timeline, ...] = ()
         """The streams that the allocator waits for before it reuses the block."""
@@ -60,7 +61,9 @@ class AccessHistory:
             self._check(launch, geometry, is_write)
         accesses[stream, geometry, is_write] = launch
         if len(accesses) > _MAX_ACCESSES:
-            del accesses[min(accesses, key=lambda access: accesses[access][1])]
+            # Forget the oldest read, or else the oldest write, but never this access.
+            older = (access for access in accesses if accesses[access] is not launch)
+            accesses.pop(min(older, key=lambda a: (a[2], accesses[a][1]), default=None), None)  # type: ignore[arg-type]
 
     def _check(self, launch: Launch, geometry: Geometry, is_write: bool) -> None:
         stream, self.only_stream = launch[0], None
@@ -70,6 +73,7 @@ class AccessHistory:
         if is_write and geometry[0].numel():
             for earlier in self.inherited:
                 if not stream.comes_after(earlier):
+                    earlier[0].completed = max(earlier[0].completed, earlier[1])  # Report it once.
                     raise _reuse_error(earlier, launch)
         for (_, other, was_write), earlier in list(self.accesses.items()):
             may_conflict = (is_write or was_write) and not stream.comes_after(earlier)
@@ -105,7 +109,7 @@ class AccessHistory:
             unprotected = (launch for launch in accesses.values() if launch[0] not in recorded)
             if pending := [launch for launch in unprotected if not owner.comes_after(launch)]:
                 owner.freed_blocks.append(block)
-                if 0 < size <= freed_size:
+                if 0 < size <= freed_size and (freed_size <= _SMALL_POOL or size > _SMALL_POOL):
                     self.inherited, self.only_stream = (*self.inherited, *pending), None
 
 

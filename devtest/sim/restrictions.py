@@ -69,6 +69,10 @@ _NONDETERMINISTIC = {
     "upsample_bilinear2d_backward": "upsample_bilinear2d_backward_out_cuda",
     "upsample_bicubic2d_backward": "upsample_bicubic2d_backward_out_cuda",
     "upsample_trilinear3d_backward": "upsample_trilinear3d_backward_out_cuda",
+    "_upsample_bilinear2d_aa_backward": "upsample_bilinear2d_aa_backward_out_cuda",
+    "_upsample_bicubic2d_aa_backward": "upsample_bicubic2d_aa_backward_out_cuda",
+    "scatter_reduce": "scatter_reduce_cuda_prod_",
+    "scatter_reduce_": "scatter_reduce_cuda_prod_",
     "reflection_pad1d_backward": "reflection_pad1d_backward_out_cuda",
     "reflection_pad3d_backward": "reflection_pad3d_backward_out_cuda",
     "grid_sampler_2d_backward": "grid_sampler_2d_backward_cuda",
@@ -86,6 +90,7 @@ _NONDETERMINISTIC_ONLY_IF: dict[str, Callable[[Arguments], object]] = {
     "_embedding_bag_dense_backward": lambda arguments: arguments["mode"] == 2,  # "max"
     "nll_loss2d_forward": lambda arguments: arguments["reduction"] != 0,  # "none"
     "put_": lambda arguments: arguments.get("accumulate"),  # The CPU's kernel alerts otherwise.
+    **dict.fromkeys(("scatter_reduce", "scatter_reduce_"), lambda args: args["reduce"] == "prod"),
     "histc": lambda arguments: arguments["self"].is_floating_point(),
     "bincount": lambda arguments: arguments.get("weights") is not None,
     "median": lambda arguments: "dim" in arguments,
@@ -95,15 +100,18 @@ _NONDETERMINISTIC_ONLY_IF: dict[str, Callable[[Arguments], object]] = {
 def check_for(op: OpOverload) -> Check | None:
     """Return a function that raises for a call that CUDA refuses, if the operator needs one."""
     name = op.overloadpacket.__name__
-    missing, size_check = _MISSING_DTYPES.get(name.removesuffix("_")), _SIZE_CHECKS.get(name)
-    if not (missing or size_check or name in _NONDETERMINISTIC):
+    missing, value_check = (
+        _MISSING_DTYPES.get(name.removesuffix("_")),
+        _VALUE_CHECKS.get(name),
+    )
+    if not (missing or value_check or name in _NONDETERMINISTIC):
         return None
 
     def check(arguments: Arguments) -> None:
         if missing:
             _check_dtype(next(iter(arguments.values())), *missing)
-        if size_check:
-            size_check(arguments)
+        if value_check:
+            value_check(arguments)
         if name in _NONDETERMINISTIC and torch.are_deterministic_algorithms_enabled():
             _alert_if_nondeterministic(name, arguments)
 
@@ -117,7 +125,7 @@ def _check_dtype(tensor: Any, kernel: str, missing: dict[torch.dtype, str]) -> N
 
 
 def _alert_if_nondeterministic(name: str, arguments: Arguments) -> None:
-    if not _NONDETERMINISTIC_ONLY_IF.get(name, bool)(arguments):
+    if (condition := _NONDETERMINISTIC_ONLY_IF.get(name)) and not condition(arguments):
         return
     alert = f"{_NONDETERMINISTIC[name]} does not have a deterministic implementation, but you set"
     if not torch.is_deterministic_algorithms_warn_only_enabled():
@@ -157,7 +165,15 @@ def _check_fft(arguments: Arguments) -> None:
         )
 
 
-_SIZE_CHECKS: dict[str, Check] = {
+def _check_lstsq(arguments: Arguments) -> None:
+    if arguments.get("driver") not in (None, "gels"):
+        raise RuntimeError(
+            "torch.linalg.lstsq: `driver` other than `gels` is not supported on CUDA"
+        )
+
+
+_VALUE_CHECKS: dict[str, Check] = {
+    "linalg_lstsq": _check_lstsq,
     "_int_mm": _check_int_mm,
     **dict.fromkeys(("_scaled_mm", "_scaled_mm_v2"), _check_scaled_mm),
     **dict.fromkeys(("_fft_r2c", "_fft_c2r", "_fft_c2c"), _check_fft),
@@ -180,7 +196,7 @@ def synchronization_test(op: OpOverload) -> Callable[[Arguments], bool] | None:
     if name == "repeat_interleave":
         return lambda arguments: arguments.get("output_size") is None
     if name in _SOLVERS or not _SYNCHRONIZING_TAGS.isdisjoint(op.tags):
-        return bool
+        return lambda arguments: True
     return None
 
 

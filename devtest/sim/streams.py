@@ -128,6 +128,11 @@ class StreamScheduler:
             self.wait_on_host(timeline.clock())
         status.raise_error()
 
+    def finish_test(self) -> None:
+        """Wait for all the work of a test, so that the next one is not blamed for it."""
+        if not status.is_unusable:
+            self.wait_on_host({t: t.last_launch for t in self.timelines.values() if not t.capture})
+
     def join_all(self, timeline: Timeline) -> None:
         """Make a stream wait for all the others."""
         for other in list(self.timelines.values()):
@@ -262,7 +267,11 @@ class Event(_C.Event):
         return id(self) if self._timeline else 0
 
     def record(self, stream: _C.Stream | None = None) -> None:
-        self.record_on(timeline_of(stream or current_stream()))
+        timeline = timeline_of(stream or current_stream())
+        if self._is_external and timeline.capture:
+            timeline.capture.add("Event.record", [], self.record)
+        else:
+            self.record_on(timeline)
 
     def record_on(self, timeline: Timeline) -> None:
         if self._timeline and self._timeline.index != timeline.index:
@@ -275,8 +284,9 @@ class Event(_C.Event):
 
     def wait(self, stream: _C.Stream | None = None) -> None:
         timeline = timeline_of(stream or current_stream())
-        is_outside = self._timeline and not (self._is_external or self._capture is timeline.capture)
-        if timeline.capture and is_outside:
+        if timeline.capture and self._is_external:
+            timeline.capture.add("Event.wait", [], self.wait)
+        elif timeline.capture and self._timeline and self._capture is not timeline.capture:
             timeline.capture.forbid(
                 f"it waits for {self._timeline}, which is not being captured",
                 "dependency created on uncaptured work in another stream",

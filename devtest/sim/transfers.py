@@ -174,14 +174,14 @@ def _is_pinned(tensor: Tensor, device: torch.device | None = None) -> bool:
 # Copies that the host has not waited for
 
 
-# NumPy reaches the memory without passing through torch. So the source of an upload is compared
-# with its checksum at the wait, and the target of a download holds NaN until then.
+# The memory can also be reached through NumPy, or through a tensor that the copy was not given. So
+# the source of an upload is compared with its checksum at the wait. The target of a download holds
+# NaN until then, if there is such another way to it.
 
 
 class _Upload(NamedTuple):
     launch: Launch
-    tensor: weakref.ref[Tensor]
-    """The tensor that owns the memory."""
+    storage: weakref.ref[torch.UntypedStorage]
     span: slice
     checksum: int
 
@@ -195,7 +195,8 @@ class _Download(NamedTuple):
 
 _uploads: dict[tuple[int, int], _Upload] = {}
 """The last unfinished copy from each place in pinned memory."""
-_downloads: list[_Download] = []
+_downloads: dict[int, list[_Download]] = {}
+"""The downloads whose targets hold NaN, by the id of their storage."""
 _watched: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
 
 
@@ -205,31 +206,34 @@ def _watch(launch: Launch, host: Tensor, is_write: bool) -> None:
     for tensor in (host, owner):
         _check_uses_of(tensor)
     start = int(host.storage_offset()) * host.itemsize
-    span, key = slice(start, start + host.nbytes), (id(owner), start)
+    span, key = slice(start, start + host.nbytes), (id(storage), start)
     if not is_write:
         if earlier := _uploads.pop(key, None):
             _check_unchanged(earlier)
-        reference = weakref.ref(owner, lambda _: _uploads.pop(key, None))
-        _uploads[key] = _Upload(launch, reference, span, _checksum(owner, span))
-    elif not storage.resizable():  # Tensor.numpy has been called on it.
+        reference = weakref.ref(storage, lambda _: _uploads.pop(key, None))
+        _uploads[key] = _Upload(launch, reference, span, _checksum(storage, span))
+    elif _C._storage_Use_Count(storage._cdata) > len({id(storage), id(owner), id(host)}):
         target = memory.bytes_of(storage)[span]
-        _downloads.append(_Download(launch, storage, span, bytes(target)))
+        download = _Download(launch, storage, span, bytes(target))
+        _downloads.setdefault(id(storage), []).append(download)
         target[:] = b"\xff" * len(target)
 
 
 def _before_copy(storage: torch.UntypedStorage, is_write: bool) -> None:
     """Let a copy see the downloads that came before it, and change what has been uploaded."""
-    _deliver([download for download in _downloads if download.storage is storage])
+    _deliver(id(storage), only_finished=False)
     if is_write:
         for key, upload in list(_uploads.items()):
-            if (tensor := upload.tensor()) is not None and tensor.untyped_storage() is storage:
+            if upload.storage() is storage:
                 _uploads.pop(key, None)
 
 
-def _deliver(downloads: list[_Download]) -> None:
-    for download in downloads:
-        _downloads[:] = [other for other in _downloads if other is not download]
-        memory.bytes_of(download.storage)[download.span] = download.data
+def _deliver(storage_id: int, *, only_finished: bool) -> None:
+    for download in _downloads.pop(storage_id, ()):
+        if only_finished and not _has_finished(download.launch):
+            _downloads.setdefault(storage_id, []).append(download)
+        else:
+            memory.bytes_of(download.storage)[download.span] = download.data
 
 
 def _check_uses_of(tensor: Tensor) -> None:
@@ -244,14 +248,14 @@ def before_data_swap(tensor: Tensor, data: Tensor) -> None:
         _check_uses_of(tensor)
 
 
-def _checksum(tensor: Tensor, span: slice) -> int:
-    return zlib.crc32(memory.bytes_of(tensor.untyped_storage())[span])
+def _checksum(storage: torch.UntypedStorage, span: slice) -> int:
+    return zlib.crc32(memory.bytes_of(storage)[span])
 
 
 def _check_unchanged(copy: _Upload) -> None:
     """Find a write that ``PendingCopy`` cannot see: one through NumPy, or through an older view."""
-    tensor = copy.tensor()
-    if tensor is not None and _checksum(tensor, copy.span) != copy.checksum:
+    storage = copy.storage()
+    if storage is not None and _checksum(storage, copy.span) != copy.checksum:
         site = dispatch.format_site(dispatch.call_site())
         access = f"the host writes it through NumPy or another view, before {site}"
         raise races.unfinished_copy_error(copy.launch, False, access)
@@ -265,7 +269,8 @@ def _release_finished_copies() -> None:
             if all(map(_has_finished, launches)):
                 tensor.__class__ = _ORIGINAL_CLASSES.get(type(tensor), type(tensor))
                 _watched.pop(key, None)
-        _deliver([download for download in _downloads if _has_finished(download.launch)])
+        for storage_id in list(_downloads):
+            _deliver(storage_id, only_finished=True)
         keys = [key for key, upload in list(_uploads.items()) if _has_finished(upload.launch)]
         finished = list(filter(None, [_uploads.pop(key, None) for key in keys]))
         if not (_uploads or _downloads or _watched):
@@ -343,7 +348,7 @@ class _HostAccessMode(EagerDispatchMode):
         with _C.DisableTorchFunction():
             tensors = list(tensor_leaves((args, kwargs)))
             devices = [kwargs.get("device"), *(tensor.device for tensor in tensors)]
-            is_transfer = name in ("copy_", "_to_copy") and any(
+            is_transfer = name in ("copy_", "_to_copy", "_foreach_copy_") and any(
                 device and device.type == simulator.name for device in devices
             )
             reads_no_data = op.is_view or name.endswith("_like") or name.startswith(("new_", "is_"))

@@ -249,14 +249,14 @@ def test_a_wrong_value_is_one_message(two_files, line):
     assert_refused(run_line(two_files, line), "only cuda can be simulated")
 
 
-@pytest.mark.parametrize("runner", map(slow, RUNNERS))
+@pytest.mark.parametrize("runner", [*map(slow, RUNNERS)])
 def test_the_sim_device_as_well_is_one_message(two_files, runner):
     done = run_line(two_files, f"{runner} --simulate cuda --device=sim")
     assert_refused(done, "Use either --simulate cuda or --device sim")
 
 
 @pytest.mark.parametrize(
-    "runner", map(slow, [*RUNNERS, "-m unittest", "-m devtest simulate -m test_it"])
+    "runner", [*map(slow, [*RUNNERS, "-m unittest", "-m devtest simulate -m test_it"])]
 )
 def test_a_real_gpu_is_one_message(two_files, runner):
     (two_files / "site").mkdir()
@@ -270,3 +270,22 @@ def test_a_script_that_cannot_start_leaves_no_passing_report(two_files):
     (two_files / "report.xml").write_text('<testsuites tests="1" errors="0"/>')
     run_line(two_files, "test_it.py --junit report.xml --simulate tpu")
     assert 'errors="1"' in (two_files / "report.xml").read_text()
+
+
+SHARES_A_TENSOR = """
+import torch
+
+def work(rank, x):
+    x[0] = x.device.index + 4
+
+if __name__ == "__main__":
+    x = torch.zeros(3, device="cuda:1")
+    torch.multiprocessing.spawn(work, (x[1:],))
+    print(x.tolist())
+"""
+
+
+def test_a_spawned_process_shares_a_cuda_tensor(tmp_path):
+    (tmp_path / "share.py").write_text(SHARES_A_TENSOR)
+    done = python(tmp_path, "-m", "devtest", "simulate", "share.py")
+    assert done.stdout == "[0.0, 5.0, 0.0]\n", done.stderr

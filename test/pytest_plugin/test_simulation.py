@@ -104,3 +104,22 @@ def test_a_project_keeps_its_own_flag_of_that_name(tmp_path, value):
     )
     done = python(tmp_path, "-m", "pytest", "--simulate", value)
     assert done.returncode == 0 and "simulated" not in done.stdout
+
+
+UNFINISHED_WORK = """
+import torch
+
+def test_leaves_work_on_a_side_stream():
+    x, side = torch.ones(4, device="cuda"), torch.cuda.Stream()
+    side.wait_stream(torch.cuda.current_stream())
+    with side:
+        x * 2
+def test_allocates(): assert torch.ones(2, device="cuda").sum() == 2
+def test_never_waits_for_its_assert(): torch.ones(2).cuda()[torch.tensor([5]).cuda()]
+"""
+
+
+def test_unfinished_work_counts_for_the_test_that_queued_it(tmp_path):
+    (tmp_path / "test_it.py").write_text(UNFINISHED_WORK)
+    done = python(tmp_path, "-m", "pytest", "-q", "--simulate", "cuda")
+    assert done.stdout.startswith("..F") and "device-side assert" in done.stdout, done.stdout

@@ -10,6 +10,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.data import DataLoader
 
 import devtest
@@ -128,7 +129,35 @@ def test_generators():
     generator = torch.Generator("cuda").manual_seed(3)
     assert torch.rand(3, device="cuda", generator=generator).equal(first)
     assert torch.randperm(4, device="cuda", generator=generator).sum() == 6
-    torch.cuda.set_rng_state(torch.zeros(16, dtype=torch.uint8))  # As a real GPU saves it.
+
+
+def test_a_generators_state_is_a_seed_and_an_offset():
+    generator = torch.Generator("cuda").manual_seed(7)
+    draws = [torch.rand(3, device="cuda", generator=generator) for _ in range(3)]
+    assert generator.get_state().view(torch.int64).tolist() == [7, generator.get_offset()]
+    generator.set_state(torch.tensor([7, generator.get_offset() // 3]).view(torch.uint8))
+    assert torch.rand(3, device="cuda", generator=generator).equal(draws[1])
+    assert len(torch.cat(draws).unique()) == 9
+    with pytest.raises(RuntimeError, match="RNG state is wrong size"):
+        torch.cuda.set_rng_state(torch.get_rng_state())
+
+
+def test_common_random_operators_never_touch_the_cpus_generator(monkeypatch):
+    monkeypatch.setattr(torch, "default_generator", None)
+    kept = functional.dropout(torch.randn(4000, device="cuda").abs().sign(), 0.25)
+    assert_close(kept.unique().tolist(), [0.0, 4 / 3], rtol=1e-6, atol=0)
+    assert abs(kept.mean().item() - 1) < 0.05
+
+
+def test_calls_that_torch_routes_differently_on_cuda():
+    scores, labels = torch.randn(5, 1, 3).log_softmax(2), torch.tensor([[1, 2]])
+    loss = functional.ctc_loss(scores.cuda(), labels.cuda(), (5,), (2,))
+    assert_close(loss.cpu(), functional.ctc_loss(scores, labels, (5,), (2,)))
+    assert torch.zeros(2).fill_(loss).cuda(1).fill_(loss)[0].item() == loss.item()
+    assert torch.linalg.svdvals(torch.eye(2).cuda(), driver="gesvd").tolist() == [1, 1]
+    assert torch.backends.cuda.preferred_blas_library("cublaslt").name == "Cublaslt"
+    with torch.autograd.profiler.emit_nvtx(), pytest.raises(torch.OutOfMemoryError):
+        torch.arange(2**50, device="cuda")
 
 
 def test_saving_and_loading():
@@ -250,3 +279,23 @@ def test_what_needs_a_real_gpu_is_a_skip_that_names_it():
             attempt()
     with pytest.raises(NotImplementedError, match="Could not run 'aten::histogram"):
         torch.histogram(x, 3)
+
+
+def test_a_download_holds_nan_for_another_alias_until_the_wait():
+    weight = torch.zeros(2, pin_memory=True)
+    weight.data.copy_(torch.ones(2, device="cuda"), non_blocking=True)
+    assert weight.isnan().all()
+    torch.cuda.synchronize()
+    assert weight.tolist() == [1, 1]
+
+
+def test_options_that_cuda_refuses():
+    x, index = torch.ones(2, 2, device="cuda"), torch.zeros(2, 2, dtype=int, device="cuda")
+    with pytest.raises(RuntimeError, match="other than `gels`"):
+        torch.linalg.lstsq(x, x, driver="gelsd")
+    with sdpa_kernel(SDPBackend.FLASH_ATTENTION), pytest.raises(RuntimeError, match="No available"):
+        functional.scaled_dot_product_attention(x, x, x)
+    torch.use_deterministic_algorithms(True)
+    assert x.scatter_reduce(0, index, x, "sum").sum() == 8
+    with pytest.raises(RuntimeError, match="does not have a deterministic"):
+        x.scatter_reduce(0, index, x, "prod")

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from devtest import NeedsRealGpu, assert_close
+from devtest import NeedsRealGpu, RaceError, assert_close
 
 pytestmark = pytest.mark.forked_with_sim("cuda")
 
@@ -66,6 +66,35 @@ def test_fully_sharded_training_on_the_default_mesh(rank):
             model(batch.cuda()).sin().mean().backward()
             optimizer.step()
     assert_close([p.full_tensor() for p in sharded.parameters()], list(whole.parameters()))
+
+
+@on_two_ranks
+def test_a_sharded_model_is_initialized_in_place(rank):
+    from torch.distributed.fsdp import fully_shard
+
+    model = fully_shard(nn.Linear(4, 6, device="meta")).to_empty(device="cuda")
+    model.reset_parameters()
+    assert len(model.weight.full_tensor().unique()) == 24
+
+
+@on_two_ranks
+def test_collectives_write_on_their_stream_and_in_graphs(rank):
+    x, graph, side = on_gpu([1.0]), torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    with torch.cuda.graph(graph):
+        dist.all_reduce(x)
+    graph.replay()
+    assert x.item() == 2
+    with side:
+        work = dist.all_reduce(x, async_op=True)
+    work.wait()
+    assert work.get_future().value()[0].is_cuda and x.add_(1).item() == 5
+    with dist._coalescing_manager(device=x.device):
+        dist.all_reduce(x)
+    assert x.item() == 10
+    with side:
+        dist.all_reduce(x)
+    with pytest.raises(RaceError, match=r"c10d\.allreduce_\.default writes it"):
+        x.sum()
 
 
 @on_two_ranks

@@ -52,12 +52,12 @@ def test_dtypes_that_the_cpu_lacks():
 
 def test_attention_with_masks_and_grouped_queries():
     query, key, mask = torch.randn(1, 4, 5, 8), torch.randn(1, 2, 5, 8), torch.rand(5, 5) < 0.7
-    backend = torch.nn.attention.SDPBackend.FLASH_ATTENTION
+    kinds = torch.nn.attention.SDPBackend
     for options in ({"is_causal": True}, {"attn_mask": mask, "scale": 0.1}):
         attend = functional.scaled_dot_product_attention
         expected = attend(query, key, key, enable_gqa=True, **options)
         options = {k: v.cuda() if torch.is_tensor(v) else v for k, v in options.items()}
-        with torch.nn.attention.sdpa_kernel(backend):
+        with torch.nn.attention.sdpa_kernel([kinds.FLASH_ATTENTION, kinds.MATH]):
             actual = attend(query.cuda(), key.cuda(), key.cuda(), enable_gqa=True, **options)
         assert_close(actual.cpu(), expected)
 

@@ -366,3 +366,26 @@ def part_of_a_network_is_captured():
             model.zero_grad()
             model(inputs).square().sum().backward()
         torch.testing.assert_close(graphed.weight.grad, eager.weight.grad)
+
+
+@right("torch's aten/src/ATen/cuda/CUDAGraph.cpp", gpus=2)
+def graph_is_replayed_while_another_device_is_current():
+    x, graph = torch.zeros(2, device="cuda:1"), torch.cuda.CUDAGraph()
+    with torch.cuda.device(1), torch.cuda.graph(graph, stream=torch.cuda.Stream()):
+        y = x + 1
+    x.fill_(1)
+    graph.replay()
+    assert y.tolist() == [2, 2]
+
+
+@right("torch's documentation of torch.cuda.Event")
+def external_event_is_recorded_by_each_replay():
+    x, graph = torch.ones(2, device="cuda"), torch.cuda.CUDAGraph()
+    done, side = torch.cuda.Event(external=True), torch.cuda.Stream()
+    with torch.cuda.graph(graph):
+        y = x + 1
+        done.record()
+    graph.replay()
+    side.wait_event(done)
+    with torch.cuda.stream(side):
+        assert y.tolist() == [2, 2]

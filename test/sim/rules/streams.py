@@ -395,3 +395,23 @@ def each_thread_has_its_own_stream(device, gpu):
         for done in pool.map(work, range(3)):
             done.wait()
     assert results.tolist() == [[0, 0], [20, 20], [40, 40]]
+
+
+@hazard(STREAMS)
+def many_reads_follow_the_write(device, gpu):
+    x = torch.empty(100, 4, device=device)
+    with gpu.stream(gpu.Stream()):
+        x.fill_(1)  # earlier access
+        for row in x:
+            row.sum()
+    x.sum()  # fault
+
+
+@many_reads_follow_the_write.corrected
+def _(device, gpu):
+    x = torch.ones(100, 4, device=device)
+    gpu.synchronize()
+    with gpu.stream(gpu.Stream()):
+        for row in x:
+            row.sum()
+    assert x.sum().item() == 400

@@ -262,3 +262,26 @@ def _(device):
     weight = torch.ones(4, device=device)
     state = weight.to("cpu", non_blocking=True)
     torch.save([weight, state], io.BytesIO())  # Saving the weight first waits for the stream.
+
+
+@hazard(TUTORIAL)
+def source_is_written_after_a_detached_alias_is_uploaded(device):
+    weight = torch.ones(4, pin_memory=True)
+    copy = weight.detach().to(device, non_blocking=True)  # fault
+    weight.add_(1)
+    copy.tolist()  # reported here
+
+
+@source_is_written_after_a_detached_alias_is_uploaded.corrected
+def _(device):
+    weight = torch.ones(4, pin_memory=True)
+    assert weight.detach().to(device, non_blocking=True).tolist() == [1] * 4
+    weight.add_(1)
+
+
+@right(SYNCHRONIZATION)
+def offloaded_tensors_return_on_the_same_stream(device):
+    x, host = torch.ones(4, device=device), torch.empty(4, pin_memory=True)
+    host.data.copy_(x, non_blocking=True)
+    torch._foreach_copy_([x.zero_()], [host], non_blocking=True)
+    assert x.tolist() == host.tolist() == [1] * 4
