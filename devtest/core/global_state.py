@@ -67,7 +67,9 @@ class SavedState:
     def __init__(self) -> None:
         self._values = _read_all()
         self._depths = function_mode_depth(), dispatch_mode_depth()
-        self._device_states = [(each, each.save_state()) for each in active_types()]
+        self._device_states = [
+            (each, state) for each in active_types() if (state := each.save_state()) is not None
+        ]
 
     def restore(self) -> list[object]:
         """Restore the snapshot. Return the torch function modes that were still open."""

@@ -82,7 +82,7 @@ class DeviceType:
         """
 
     def save_state(self) -> Any:
-        """Return what ``restore_state`` needs. This runs before each test.
+        """Return what ``restore_state`` needs, or None for nothing. This runs before each test.
 
         It must not initialize the device.
         """

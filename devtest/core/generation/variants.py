@@ -37,7 +37,10 @@ class Variant:
     @property
     def arguments(self) -> dict[str, Any]:
         """The keyword arguments that the axes pass to the template."""
-        return {name: value for each in self.param_sets for name, value in each.arguments.items()}
+        merged: dict[str, Any] = {}
+        for each in self.param_sets:
+            merged |= each.arguments
+        return merged
 
     @property
     def operators(self) -> list[Any]:

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import fnmatch
+import functools
 import inspect
 import itertools
 import re
@@ -346,10 +347,15 @@ def params_of(item: TestItem) -> TestParams:
     if variant is None:
         return TestParams(device_type_of(item.cls, {}) or "")
     arguments = variant.arguments
-    dtypes = (dtype_name(d) for d in variants.dtypes_in(arguments) if isinstance(d, torch.dtype))
+    dtypes = [d for d in variants.dtypes_in(arguments) if type(d) is torch.dtype]
     device = variant.template.device_type or device_type_of(item.cls, arguments)
     op = getattr(arguments.get("op"), "full_name", "")
-    return TestParams(device or "", ",".join(dtypes), str(op))
+    return _params(device or "", str(op), *dtypes)
+
+
+@functools.lru_cache(maxsize=256)  # Neighbouring tests have the same ones.
+def _params(device: str, op: str, *dtypes: torch.dtype) -> TestParams:
+    return TestParams(device, ",".join(map(dtype_name, dtypes)), op)
 
 
 def describe(file: str, item: TestItem) -> TestDescription:
