@@ -22,17 +22,17 @@ __unittest = __tracebackhide__ = True
 class Variant:
     """One generated test: a template with one parameter set from each of its axes.
 
-    It is also a descriptor. When it is first accessed on its class, it builds its method and
-    replaces itself with that.
+    It is also a descriptor, which builds its method on first access. It stays on its class, since
+    each change to a class discards Python's caches for all its attributes.
     """
 
     __slots__ = ("method", "name", "owner", "param_sets", "template")
 
     owner: type
-    method: Function
 
     def __init__(self, name: str, template: Template, param_sets: tuple[ParamSet, ...]) -> None:
         self.name, self.template, self.param_sets = name, template, param_sets
+        self.method: Function | None = None
 
     @property
     def arguments(self) -> dict[str, Any]:
@@ -61,13 +61,14 @@ class Variant:
         """Whether it only reports that its template could not be expanded."""
         return any(isinstance(mark, Misuse) for each in self.param_sets for mark in each.marks)
 
-    def install(self) -> Function:
-        self.method = self.build(self.owner)
-        setattr(self.owner, self.name, self.method)
-        return self.method
+    def install(self) -> None:
+        """Put the method itself on the class, as a class that is not generated needs."""
+        setattr(self.owner, self.name, self.__get__(None, self.owner))
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
-        return self.install().__get__(instance, owner)
+        if self.method is None:
+            self.method = self.build(self.owner)
+        return self.method.__get__(instance, owner)
 
     def build(self, test: object) -> Function:
         """Make the method. ``test`` is a test case or class, whose device is the fallback."""
@@ -203,7 +204,7 @@ def _make_method(function: Function, arguments: dict[str, Any], variant: Variant
 class GeneratedClass(abc.ABCMeta):
     """The metaclass of a class that is generated from a template class, and derives from it.
 
-    It hides the inherited templates. A variant becomes a method when it is first accessed, so that
+    It hides the inherited templates. A variant builds its method when it is first accessed, so that
     selecting one test out of thousands builds only that one.
     """
 
