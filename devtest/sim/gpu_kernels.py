@@ -352,10 +352,10 @@ def cuda_composite_kernels() -> dict[Any, Function]:
     recurrent = (aten.lstm, aten.gru, aten.rnn_tanh, aten.rnn_relu)
     overloads = [overload for op in recurrent for overload in (op.input, op.data)]
     names = ("_use_cudnn_ctc_loss", "_use_miopen_ctc_loss")
-    asks_for_a_library = [getattr(aten, name) for name in names if hasattr(aten, name)]
+    library_tests = [getattr(aten, name) for name in names if hasattr(aten, name)]
     return {
         **{op: functools.partial(_recurrent, op) for op in overloads},
         aten.scaled_dot_product_attention.default: _attention,
         aten._fused_rms_norm.default: _rms_norm,
-        **{op: lambda *args: False for each in asks_for_a_library for op in each.op_overloads()},
+        **{op: lambda *args: False for each in library_tests for op in (each.default, each.Tensor)},
     }

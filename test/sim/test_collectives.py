@@ -51,6 +51,7 @@ def test_distributed_data_parallel(rank):
     assert_close([ours, synced.state_dict()], [expected, whole.state_dict()], check_device=False)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="FSDP resizes storages")
 @on_two_ranks
 def test_fully_sharded_training_on_the_default_mesh(rank):
     from torch.distributed.fsdp import fully_shard

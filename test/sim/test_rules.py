@@ -46,6 +46,13 @@ def process_for(request):
     return start
 
 
+def run_program(process, name, program):
+    failure = process.run(name, program)
+    if failure and "needs torch 2.13" in failure.message and torch.__version__ < "2.13":
+        pytest.skip(failure.message)
+    return failure
+
+
 def names_line(message, rule, line):
     file = re.escape(pathlib.Path(inspect.getfile(rule.wrong)).name)
     return re.search(rf'{file}(:|", line ){line}\b', message) is not None
@@ -54,7 +61,7 @@ def names_line(message, rule, line):
 @pytest.mark.parametrize(("target", "name"), cases("wrong"))
 def test_a_wrong_program_stops_at_the_faulty_line(process_for, target, name):
     rule, process = RULES[name], process_for(target)
-    failure = process.run(name, "wrong")
+    failure = run_program(process, name, "wrong")
     assert failure is not None, f"The program was not stopped. Source: {rule.source}"
     details = failure.traceback or failure.message
     assert re.search(rule.message, failure.message), details
@@ -73,7 +80,7 @@ def test_a_wrong_program_stops_at_the_faulty_line(process_for, target, name):
 
 @pytest.mark.parametrize(("target", "name"), cases("right"))
 def test_a_right_program_runs(process_for, target, name):
-    failure = process_for(target).run(name, "right")
+    failure = run_program(process_for(target), name, "right")
     if failure is not None:
         pytest.fail(failure.traceback or failure.message, pytrace=False)
 
