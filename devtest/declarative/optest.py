@@ -11,6 +11,7 @@ from torch.autograd.gradcheck import GradcheckError
 
 from devtest._base import introspection
 from devtest._base.introspection import own_members
+from devtest._base.simulation_errors import NeedsRealGpu
 from devtest.core.generation import Template
 from devtest.core.generation.variants import (
     GeneratedClass,
@@ -341,7 +342,7 @@ def _run_call(call: DeclaredCall, mode: str, device: str, where: str) -> Any:
     try:
         return call.run(device, call.inputs_on(device), mode)
     except Exception as error:
-        if mode == "eager" or isinstance(error, UsageError):
+        if mode == "eager" or isinstance(error, UsageError | NeedsRealGpu):
             error.add_note(f"In the call {where}.")
             raise
         raise AssertionError(

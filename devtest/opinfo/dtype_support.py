@@ -12,6 +12,7 @@ import torch
 
 from devtest._base.events import UnsupportedReason
 from devtest._base.running_test import untracked_samples
+from devtest._base.simulation_errors import NeedsRealGpu
 from devtest.devices.registry import canonical_name, device_types, type_of
 from devtest.opinfo.calls import error_on_sample
 from devtest.opinfo.info import Function, OpInfo, SampleGenerator
@@ -123,7 +124,7 @@ class KernelProbe:
     """Turns "no kernel" errors into a skip, for one test of one operator.
 
     That applies only to a device that is not in the ``OpInfo``'s ``dtypes_verified_on``. On the
-    others, a missing kernel is a failure.
+    others, a missing kernel is a failure, unless it is missing only from the simulator.
     """
 
     def __init__(self, op: OpInfo, device: str) -> None:
@@ -133,7 +134,8 @@ class KernelProbe:
 
     def note_if_missing_kernel(self, error: BaseException) -> bool:
         """Return whether an error means a missing kernel. The first is the reason for the skip."""
-        if self._is_verified or not is_missing_kernel_error(error):
+        may_be_missing = not self._is_verified and is_missing_kernel_error(error)
+        if not (may_be_missing or isinstance(error, NeedsRealGpu)):
             return False
         # Keep only the first sentence, since the dispatcher's errors are a page long.
         sentence = re.split(r"\n|(?<=\.) ", str(error).strip())[0]

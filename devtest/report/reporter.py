@@ -226,6 +226,7 @@ class StreamMerger:
                 duplicates |= self._add_tests(event)
             elif type(event) is TestFinished:
                 outcomes.add(event.outcome)
+                self._reporter.stats.simulations.add(event.simulation)  # Even for a duplicate.
                 if event.params.device == "cuda" and event.outcome in events.PASSING_OUTCOMES:
                     self._cuda_files[bool(event.simulation)].add(path)
                 if (event.file, event.name) not in duplicates:

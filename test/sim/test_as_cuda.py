@@ -299,3 +299,18 @@ def test_options_that_cuda_refuses():
     assert x.scatter_reduce(0, index, x, "sum").sum() == 8
     with pytest.raises(RuntimeError, match="does not have a deterministic"):
         x.scatter_reduce(0, index, x, "prod")
+
+
+def test_check_op_skips_a_kernel_that_needs_a_real_gpu_but_keeps_its_findings():
+    def kernel(x):
+        if len(x) > 3:
+            torch.cuda.ExternalStream(1)
+        return x + 2
+
+    small, large = ((torch.ones(size, device="cuda"),) for size in (3, 4))
+    with pytest.raises(devtest.NeedsRealGpu):
+        devtest.check_op(kernel, [large], ref=lambda x: x + 2)
+    with pytest.raises(devtest.OpCheckError, match="Values"):
+        devtest.check_op(kernel, [small, large], ref=lambda x: x + 1)
+    report = devtest.check_op(kernel, [small], ref=lambda x: x + 2)
+    assert "needs a real GPU" in str(report)

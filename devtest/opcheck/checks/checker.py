@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import torch
 
+from devtest._base.simulation_errors import NeedsRealGpu
 from devtest.compare.host import Array
 from devtest.compare.tolerance import is_inexact
 from devtest.numerics.error_models import relative_tolerance, root_mean_square
@@ -177,7 +178,10 @@ class InputChecker:
     ) -> CheckFailure:
         """Return the crash as a failure, or raise ``InvalidInput`` if it is an allowed refusal."""
         text = summarize_error(crash.error)
-        if _is_bug(derived, call, crash, order):
+        if isinstance(crash.error, NeedsRealGpu):
+            if not (derived.variations or order or self.builder.report.findings):
+                raise crash.error  # This skips the test, so it must not hide a finding.
+        elif _is_bug(derived, call, crash, order):
             return CheckFailure(CheckKind.CRASHES, f"{PASS_NAMES[order]} raises {text}", order)
         if crash.is_valid:
             self._note_refusal(derived, order, f"it refuses {derived}: {text}")

@@ -9,6 +9,7 @@ import torch
 
 from devtest._base.events import UnsupportedReason
 from devtest._base.running_test import untracked_samples
+from devtest._base.simulation_errors import NeedsRealGpu
 from devtest.compare.tolerance import is_inexact
 from devtest.devices.registry import type_of
 from devtest.errors import UsageError
@@ -106,7 +107,9 @@ def _use_dtype(samples: Sequence[SampleInput], dtype: torch.dtype) -> bool:
 
 def _forward_error(op: OpInfo, samples: Sequence[SampleInput]) -> str | None:
     for number, sample in enumerate(samples):
-        if error := error_on_sample(op, sample, torch.clone):
+        if isinstance(error := error_on_sample(op, sample, torch.clone), NeedsRealGpu):
+            raise error
+        if error:
             return f"sample {number} raises {summarize_error(error)}"
     return None
 
@@ -188,6 +191,8 @@ def _backward_error(op: OpUnderTest, call: OpCall, slot: int, order: int) -> str
             outputs, slots = op.run(call).outputs, [*slots, *forward.cotangent_slots.values()]
             if not any(output.any() for output in outputs):
                 break  # A gradient of zero, like that of floor, needs no graph of its own.
+    except NeedsRealGpu:
+        raise
     except Exception as error:
         return summarize_error(error)
     return None
