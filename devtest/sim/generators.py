@@ -9,7 +9,7 @@ import ctypes
 import dataclasses
 import struct
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 import torch
@@ -49,13 +49,17 @@ class DeviceGenerator(_C.Generator):
         _by_address[generator._cdata] = generator  # type: ignore[attr-defined]
         return generator
 
-    def for_next_kernel(self) -> _C.Generator:
-        """Return the CPU generator that one kernel draws from."""
+    def run_kernel(self, kernel: Callable[[_C.Generator], Any]) -> Any:
+        """Call a kernel with the CPU generator that it must draw from, and return its result."""
         state = self._state
-        if simulator.is_cuda:
-            state.host.manual_seed((state.seed + state.offset * _SEED_PER_OFFSET) % 2**64)
-            state.offset += _OFFSET_PER_KERNEL
-        return state.host
+        if not simulator.is_cuda:
+            return kernel(state.host)
+        host = state.host.manual_seed((state.seed + state.offset * _SEED_PER_OFFSET) % 2**64)
+        state.offset += _OFFSET_PER_KERNEL
+        before, result = host.get_state(), kernel(host)
+        if host.get_state().equal(before):  # It drew nothing, as rrelu outside training.
+            state.offset -= _OFFSET_PER_KERNEL
+        return result
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _generator_with_state, (self._index, self.get_state())

@@ -243,7 +243,10 @@ class KernelCall:
         kwargs = kwargs or self.kwargs
         if not self.kernel.is_random:
             return self.function(*args, **kwargs)
-        names, host = list(self.kernel.parameters or ()), self.generator.for_next_kernel()
+        return self.generator.run_kernel(functools.partial(self._call_with, args, kwargs))
+
+    def _call_with(self, args: list[Any], kwargs: dict[str, Any], host: torch.Generator) -> Any:
+        names = list(self.kernel.parameters or ())
         if "generator" not in names:
             with generators.as_cpu_default(host):
                 return self.function(*args, **kwargs)

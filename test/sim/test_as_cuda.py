@@ -138,6 +138,9 @@ def test_a_generators_state_is_a_seed_and_an_offset():
     generator.set_state(torch.tensor([7, generator.get_offset() // 3]).view(torch.uint8))
     assert torch.rand(3, device="cuda", generator=generator).equal(draws[1])
     assert len(torch.cat(draws).unique()) == 9
+    before = torch.cuda.get_rng_state()
+    functional.rrelu(-draws[0], training=False)
+    assert torch.cuda.get_rng_state().equal(before)
     with pytest.raises(RuntimeError, match="RNG state is wrong size"):
         torch.cuda.set_rng_state(torch.get_rng_state())
 
