@@ -232,7 +232,11 @@ from .runner.plan import (
 )
 
 ## Errors
-from ._base.simulation_errors import NeedsRealGpu as NeedsRealGpu, RaceError as RaceError
+from ._base.simulation_errors import (
+    NeedsRealGpu as NeedsRealGpu,
+    RaceError as RaceError,
+    SanitizerError as SanitizerError,
+)
 from .errors import (
     DeviceFault as DeviceFault,
     UsageError as UsageError,

@@ -28,6 +28,7 @@ SEED_KEY = "DEVTEST_SEED"
 EXPECTATIONS_KEY = "DEVTEST_EXPECTATIONS"
 SIMULATE_KEY = "DEVTEST_SIMULATE"
 ANNOUNCE_SIMULATION_KEY = "DEVTEST_ANNOUNCE_SIMULATION"
+TRITON_SANITIZER_KEY = "DEVTEST_TRITON_SANITIZER"
 SERVER_FOLDER_KEY = "DEVTEST_SERVER_FOLDER"
 SERVER_PRELOAD_KEY = "DEVTEST_SERVER_PRELOAD"
 CACHE_KEY = "DEVTEST_CACHE_DIR"
@@ -61,6 +62,16 @@ def env_flag(variable: str) -> bool:
     if value.casefold() not in _ON + _OFF:
         raise UsageError(f"{variable}={value} is neither on nor off. Set it to 1 or 0.")
     return value.casefold() in _ON
+
+
+def triton_sanitizer_mode() -> str:
+    """Return what the Triton sanitizer does with a finding: ``error``, ``warn`` or ``off``."""
+    value = env_text(TRITON_SANITIZER_KEY).casefold()
+    if value in ("", "error", *_ON):
+        return "error"
+    if value != "warn" and value not in _OFF:
+        raise UsageError(f"{TRITON_SANITIZER_KEY} is {value!r}. Set it to error, warn or off.")
+    return "warn" if value == "warn" else "off"
 
 
 def split_names(names: str) -> list[str]:

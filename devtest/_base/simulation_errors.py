@@ -23,11 +23,26 @@ class NeedsRealGpu(unittest.SkipTest):
         """
         return cls(f"{subject} needs a real GPU, and CUDA is simulated here.")
 
+    @classmethod
+    def for_kernel(cls, subject: object) -> Self:
+        """Return the exception for a part of Triton that cannot be interpreted.
+
+        Args:
+            subject: What needs a real GPU, such as inline assembly.
+        """
+        return cls(f"{subject} needs a real GPU, and Triton's kernels are interpreted here.")
+
     def __str__(self) -> str:
         return UnsupportedReason(super().__str__())
 
 
 class RaceError(AssertionError, RuntimeError):
     """On a GPU, the result would depend on timing."""
+
+    __module__ = "devtest"
+
+
+class SanitizerError(AssertionError, RuntimeError):
+    """A Triton kernel accessed memory out of bounds, or its programs race or never end."""
 
     __module__ = "devtest"

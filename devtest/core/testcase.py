@@ -34,6 +34,7 @@ from devtest.core.result_proxy import ExpectationsRun, ResultProxy, expectations
 from devtest.core.snapshot import SnapshotAssertions
 from devtest.devices import faults
 from devtest.errors import UsageError
+from devtest.sim.triton import hooks as triton_hooks
 from devtest.tensors.creation import random_coo
 
 __unittest = __tracebackhide__ = True
@@ -69,6 +70,8 @@ class TestCase(EqualityAssertions, SnapshotAssertions, LeakAssertions, ResolvesM
     def __init_subclass__(cls, *args: Any, **kwargs: Any) -> None:
         super().__init_subclass__(*args, **kwargs)
         account_when_loaded(cls.__module__)
+        if not cls.__module__.startswith("devtest."):  # Importing devtest must change nothing.
+            triton_hooks.extend_interpreter()
 
     def run(self, result: Any = None) -> Any:
         """Run the test in isolation, and return the result that it was reported to.

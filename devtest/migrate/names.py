@@ -35,7 +35,7 @@ _OWN = _words(
     "diff_runs dump enable_sim Finding ModelDiff OpCheckError OpSuite record Recording "
     "register_amd_ci register_cpu_ci register_cuda_ci register_device_type register_hpu_ci "
     "register_mps_ci register_npu_ci register_xpu_ci Report RunDiff try_unify_shape UsageError "
-    "UsageWarning NeedsRealGpu RaceError"
+    "UsageWarning NeedsRealGpu RaceError SanitizerError"
 )
 """devtest's own names. Where torch has one too, such as DeviceType, it means something else."""
 COUNTERPARTS = EXPORTED - _OWN

@@ -2,6 +2,7 @@
 
 import re
 
+from devtest._base.simulation_errors import SanitizerError
 from devtest._compat import cpython
 from devtest.opinfo.calls import location_in_operator
 
@@ -27,12 +28,15 @@ _KERNEL_FAULT = re.compile(r"(?i)launch|grid|shared memory|overflow|out of bound
 
 
 def is_out_of_memory(error: BaseException) -> bool:
+    if isinstance(error, SanitizerError):  # It quotes the kernel's source.
+        return False
     return isinstance(error, MemoryError) or bool(re.search("out of memory|allocate", str(error)))
 
 
 def is_always_a_crash(error: BaseException) -> bool:
     """Return whether no input, valid or not, should cause this error."""
-    return isinstance(error, ZeroDivisionError) or bool(_ALWAYS_A_CRASH.search(str(error)))
+    is_fault = isinstance(error, ZeroDivisionError | SanitizerError)
+    return is_fault or bool(_ALWAYS_A_CRASH.search(str(error)))
 
 
 def is_refusal(error: BaseException) -> bool:

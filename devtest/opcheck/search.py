@@ -43,6 +43,7 @@ from devtest.opcheck.size_sweep import SizeSweep, plan_series
 from devtest.opinfo.calls import summarize_error
 from devtest.opinfo.info import Function
 from devtest.opinfo.torch_adapter import as_opinfo
+from devtest.sim.triton import hooks as triton_hooks
 from devtest.tensors.dtype_sets import dtype_name
 from devtest.torch_names.decorators import freeze_rng_state, tf32_off
 
@@ -132,6 +133,7 @@ def check_op(
             "check_op needs `derivatives` to be 0, 1 or 2, `depth` to be an int of at least 0, "
             f"and `slack` to be positive. They are {derivatives!r}, {depth!r} and {slack!r}."
         )
+    triton_hooks.extend_interpreter()
     if hasattr(op, "sample_inputs_func"):
         op = as_opinfo(op)
         samples = op.sample_inputs if samples is None else samples

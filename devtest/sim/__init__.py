@@ -9,6 +9,7 @@ Starting:
 
 - ``activation`` checks that the simulator can start, and ``backend`` installs it into torch.
 - ``as_cuda`` and ``as_sim`` have what differs between the two names. ``module`` is ``torch.sim``.
+- ``properties`` describes the GPU.
 - ``native`` changes the C++ objects that torch gives Python no access to.
 
 Running an operator:
@@ -18,6 +19,7 @@ Running an operator:
 - ``memory`` holds the tensors' data, and ``generators`` the random number generators.
 - ``gpu_kernels`` computes what only CUDA has, and ``restrictions`` refuses what only the CPU has.
 - ``autocast``, ``collectives`` and ``compiler`` connect the parts of torch of those names.
+- ``triton`` runs Triton's kernels, under a sanitizer.
 
 Asynchronous execution:
 

@@ -5,14 +5,12 @@ classes that derive from C classes.
 """
 
 import collections
-import dataclasses
 import functools
 import itertools
 import logging
 import os
 import sys
 import types
-import uuid
 from typing import Any
 
 import torch
@@ -23,8 +21,10 @@ from devtest.errors import UsageError
 from devtest.sim import backend, compiler, dispatch, generators, graphs, memory, streams
 from devtest.sim.dispatch import Selection, simulator
 from devtest.sim.native import UNAVAILABLE, CudaRuntime
+from devtest.sim.properties import DeviceProperties, properties_of
 from devtest.sim.status import needing_a_gpu, status
 from devtest.sim.streams import scheduler
+from devtest.sim.triton import hooks as triton_hooks
 
 _DLPACK_CUDA = 2
 _ALLOCATOR_BLOCK_SIZE = 512
@@ -54,6 +54,7 @@ def install(hardware: Simulation) -> None:
     _accept_library_preferences()
     _profile_on_the_host()
     compiler.install()
+    triton_hooks.simulate_cuda()
 
 
 class GuardSelection(Selection):
@@ -102,35 +103,6 @@ _engine_events = _EngineEvents()
 # The devices
 
 
-@dataclasses.dataclass(frozen=True)
-class DeviceProperties:
-    """The result of ``torch.cuda.get_device_properties``. Its fixed values are an A100's."""
-
-    major: int
-    minor: int
-    total_memory: int
-    uuid: uuid.UUID
-    pci_bus_id: int
-    name: str = "devtest simulated GPU"
-    multi_processor_count: int = 108
-    max_threads_per_multi_processor: int = 2048
-    max_threads_per_block: int = 1024
-    regs_per_multiprocessor: int = 65536
-    shared_memory_per_block: int = 49152
-    shared_memory_per_block_optin: int = 166912
-    shared_memory_per_multiprocessor: int = 167936
-    L2_cache_size: int = 40 * 2**20
-    warp_size: int = 32
-    clock_rate: int = 1410000
-    memory_clock_rate: int = 1215000
-    memory_bus_width: int = 5120
-    is_integrated: int = 0
-    is_multi_gpu_board: int = 0
-    pci_device_id: int = 0
-    pci_domain_id: int = 0
-    gcnArchName: str = name
-
-
 class _Driver:
     """As CUDA's driver does, this reads ``CUDA_VISIBLE_DEVICES`` until it is initialized."""
 
@@ -153,8 +125,7 @@ class _Driver:
         torch.cuda.default_generators = tuple(generators.default_generators[: simulator.count])  # type: ignore[assignment]
 
     def properties(self, index: int) -> DeviceProperties:
-        gpu, hardware = self.gpus()[index], simulator.hardware
-        return DeviceProperties(*hardware.capability, hardware.memory, uuid.UUID(int=gpu + 1), gpu)
+        return properties_of(simulator.hardware, self.gpus()[index])
 
 
 def _install_driver() -> None:

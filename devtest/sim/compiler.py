@@ -1,4 +1,4 @@
-"""``torch.compile``, Triton and extensions under simulated CUDA, where no GPU code can run.
+"""``torch.compile`` and extensions under simulated CUDA, where no GPU code can run.
 
 A graph with CUDA tensors runs as ``aot_eager`` in place of inductor. A graph on the CPU is compiled
 as usual. Each module is changed when it is imported, since importing them here would take seconds.
@@ -6,13 +6,11 @@ as usual. Each module is changed when it is imported, since importing them here 
 
 import functools
 import os
-import pkgutil
 from typing import Any
 
 import torch
 
 from devtest._base.import_hooks import after_import
-from devtest.sim.dispatch import device_at, simulator
 from devtest.sim.status import NeedsRealGpu, needing_a_gpu
 from devtest.tensors.tree import tensor_leaves
 
@@ -23,9 +21,6 @@ def install() -> None:
     os.environ.setdefault("USE_HUB_KERNELS", "0")
     after_import("torch._inductor.compile_fx", _patch_inductor)
     after_import("torch.utils.cpp_extension", _patch_extensions)
-    after_import("triton.runtime.jit", _patch_triton)
-    after_import("triton.runtime.autotuner", _patch_autotuner)
-    after_import("triton.runtime.driver", lambda module: module.driver.set_active(_TritonDriver()))
 
 
 def _patch_inductor(module: Any) -> None:
@@ -62,37 +57,3 @@ def _patch_extensions(module: Any) -> None:
         return build(name, sources, *args, **options)
 
     module._jit_compile = build_unless_cuda
-
-
-class _TritonDriver:
-    """Describes the GPU to libraries as they are imported, and to inductor's cache for the CPU."""
-
-    def get_current_device(self) -> int:
-        return simulator.current.device()
-
-    def get_active_torch_device(self) -> torch.device:
-        return device_at(self.get_current_device())
-
-    def get_current_target(self) -> Any:
-        major, minor = simulator.hardware.capability
-        target = pkgutil.resolve_name("triton.backends.compiler:GPUTarget")
-        return target("cuda", 10 * major + minor, warp_size=32)
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):
-            raise AttributeError(name)
-        raise NeedsRealGpu.for_use_of(f"Triton's driver.{name}")
-
-
-def _patch_triton(module: Any) -> None:
-    def run(kernel: Any, *args: Any, **kwargs: Any) -> None:
-        raise NeedsRealGpu.for_use_of(f"The Triton kernel {kernel.fn.__name__}")
-
-    module.JITFunction.run = run
-
-
-def _patch_autotuner(module: Any) -> None:
-    """Launch without tuning, which would ask the driver for its benchmark function first."""
-    module.Autotuner.run = lambda tuner, *args, **kwargs: tuner.fn.run(
-        *args, **kwargs, **tuner.configs[0].all_kwargs()
-    )

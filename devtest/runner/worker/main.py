@@ -39,6 +39,7 @@ from devtest.runner.capture import WorkerOutput
 from devtest.runner.protocol import JournalEntry, Phase, StepStarted, WorkerFiles, WorkerSpec
 from devtest.runner.worker.collection import TestFilter
 from devtest.runner.worker.executor import Backend, background_errors, error_info
+from devtest.sim.triton import hooks as triton_hooks
 
 __unittest = True
 
@@ -256,6 +257,7 @@ def _prepare_process(spec: WorkerSpec) -> None:
     sys.argv = [spec.file.path]
     multiprocessing.set_start_method(None, force=True)
     np.random.seed()
+    triton_hooks.extend_interpreter()
     if spec.threads:
         torch.set_num_threads(spec.threads)
 

@@ -1,0 +1,178 @@
+"""Which tensor a pointer came from, and which addresses belong to that tensor.
+
+A pointer's upper bits hold the number of its ``Region``. That tag passes through all of the
+interpreter's arithmetic, reshaping and selection. A pointer that has moved into another tensor is
+therefore still known to be out of bounds.
+"""
+
+import bisect
+import contextlib
+import ctypes
+import dataclasses
+import functools
+import gc
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+import triton.language as tl
+
+from devtest.sim.triton.floats import numpy_dtype
+
+_TAG_SHIFT = 50
+_HALF_TAG = 1 << (_TAG_SHIFT - 1)  # A negative offset must not change the tag.
+_MAX_REGIONS = 2**14 - 1
+_PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
+
+
+def item_size(dtype: tl.dtype) -> int:
+    return numpy_dtype(dtype).itemsize
+
+
+def tag_of(pointers: Any) -> Any:
+    return (pointers + _HALF_TAG) >> _TAG_SHIFT
+
+
+def without_tags(pointers: np.ndarray) -> np.ndarray:
+    addresses: np.ndarray = pointers - (tag_of(pointers) << _TAG_SHIFT)
+    return addresses
+
+
+@dataclasses.dataclass(slots=True, eq=False)
+class Extent:
+    """The bytes of a region that a launch has read, or that it has written."""
+
+    low: float = float("inf")
+    high: int = 0
+    size: int = 0
+    """The total size of the accesses. If it is less than ``high - low``, they left gaps."""
+
+
+class Region:
+    """The memory of one tensor. ``base``, ``start`` and ``end`` are tagged addresses.
+
+    Args:
+        name: What a report calls it.
+        tensor: The tensor, whose storage must be host memory.
+        tag: Its number in the launch.
+    """
+
+    def __init__(self, name: str, tensor: torch.Tensor, tag: int) -> None:
+        self.name, self.tensor, self.storage = name, tensor, tensor.untyped_storage()
+        self.address, self.capacity = self.storage.data_ptr(), self.storage.nbytes()
+        self.item_size = size = tensor.element_size()
+        self.base = (tag << _TAG_SHIFT) + self.address
+        self.start = self.base + int(tensor.storage_offset()) * size
+        self.gaps: list[tuple[int, int]] = []
+        """The size and byte stride of each dim that skips memory, from the outermost in."""
+        self.run = span = tensor.numel() * size
+        """The length in bytes of each stretch without a gap."""
+        if span and not tensor.is_contiguous():
+            span = self._find_gaps()
+        # A storage may have been resized to less than its tensor needs, as FSDP does.
+        self.end = min(self.start + span, self.base + self.capacity)
+        self.reads, self.writes = Extent(), Extent()
+
+    def _find_gaps(self) -> int:
+        """Fill in ``gaps`` and ``run``, and return the distance from the first to the last byte."""
+        span = self.run = self.item_size
+        for stride, size in sorted(zip(self.tensor.stride(), self.tensor.shape, strict=True)):
+            if not (stride := stride * self.item_size) or size == 1:
+                continue
+            leaves_gap = stride > span or (stride == span and self.gaps)
+            span += (size - 1) * stride
+            if leaves_gap:
+                self.gaps.insert(0, (size, stride))
+            else:  # The dims are adjacent or overlap. Allow all that they span.
+                self.gaps, self.run = [], span
+        return span
+
+    def is_outside(self, pointers: Any, width: int) -> Any:
+        """Return whether ``width`` bytes at a pointer, or at each of an array, leave the tensor."""
+        is_outside = (pointers < self.start) | (pointers > max(self.end - width, 0))
+        if self.gaps:
+            rest = pointers - self.start
+            for size, stride in self.gaps:
+                index, rest = divmod(rest, stride)
+                is_outside |= index >= size
+            is_outside |= rest > self.run - width
+        return is_outside
+
+    def storage_as(self, dtype: np.dtype) -> np.ndarray:
+        memory = _byte_array(self.capacity).from_address(self.address)
+        return np.frombuffer(memory, dtype, self.capacity // dtype.itemsize)
+
+
+@functools.lru_cache(256)
+def _byte_array(size: int) -> Any:
+    return ctypes.c_ubyte * size
+
+
+class RegionTable:
+    """The regions of one launch.
+
+    Args:
+        is_reachable: Whether a kernel could use the address of a tensor that it was not given.
+    """
+
+    def __init__(self, is_reachable: Callable[[torch.Tensor], bool]) -> None:
+        self.by_tag: dict[int, Region] = {}
+        self._is_reachable = is_reachable
+        self._storage_regions: dict[int, Region] = {}
+        self._searches = self._search_for_tensors()
+        self._found: dict[int, torch.Tensor] = {}
+        self._found_addresses: list[int] = []
+
+    def add(self, name: str, tensor: torch.Tensor) -> Region:
+        if (tag := len(self.by_tag) + 1) > _MAX_REGIONS:
+            raise ValueError(f"A launch can use at most {_MAX_REGIONS:,} tensors without a GPU.")
+        region = self.by_tag[tag] = Region(name, tensor, tag)
+        return region
+
+    def with_tags(self, integers: np.ndarray) -> np.ndarray:
+        """Return pointers for addresses that a kernel has computed or loaded as integers.
+
+        Each gets the whole storage that it points into as its region, or no tag if there is none.
+        """
+        pointers = integers.astype(np.uint64)
+        unknown = np.unique(pointers[(pointers > 0) & (pointers < _HALF_TAG)])
+        while unknown.size:
+            address = int(unknown[0])
+            end = address + 1
+            if region := self._storage_region_at(address):
+                end = region.address + region.capacity
+                pointers[(pointers >= address) & (pointers < end)] += region.base - region.address
+            unknown = unknown[unknown >= end]
+        return pointers
+
+    def _storage_region_at(self, address: int) -> Region | None:
+        while (start := self._storage_start(address)) is None:
+            if (tensors := next(self._searches, None)) is None:
+                return None
+            for tensor in tensors:
+                with contextlib.suppress(RuntimeError):  # It is sparse, for example.
+                    if (storage := tensor.untyped_storage()).nbytes():
+                        self._found.setdefault(storage.data_ptr(), tensor)
+            self._found_addresses = sorted(self._found)
+        if start not in self._storage_regions:
+            tensor = self._found[start].detach()
+            size = tensor.untyped_storage().nbytes() // tensor.element_size()
+            names = (r.name for r in self.by_tag.values() if r.tensor.data_ptr() == start)
+            name = next(names, f"<the tensor at {start:#x}>")
+            self._storage_regions[start] = self.add(name, tensor.as_strided((size,), (1,), 0))
+        return self._storage_regions[start]
+
+    def _storage_start(self, address: int) -> int | None:
+        if position := bisect.bisect_right(self._found_addresses, address):
+            start = self._found_addresses[position - 1]
+            if address < start + self._found[start].untyped_storage().nbytes():
+                return start
+        return None
+
+    def _search_for_tensors(self) -> Iterator[list[torch.Tensor]]:
+        """Yield the arguments, and then the other live tensors, the recent ones first."""
+        yield [region.tensor for region in self.by_tag.values()]
+        for generation in (0, 1, None):
+            plain = (each for each in gc.get_objects(generation) if type(each) in _PLAIN_TENSORS)
+            yield list(filter(self._is_reachable, plain))
