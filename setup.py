@@ -28,6 +28,7 @@ setup(
         "tomli>=2.2",
         "torch>=2.11",
     ],
+    extras_require={"triton": ["triton>=3.6"]},
     classifiers=[
         "Intended Audience :: Developers",
         "Programming Language :: Python :: 3",

@@ -184,11 +184,12 @@ CallSite = tuple[types.CodeType, int]
 """A code object and an offset in it. Finding the line is slow, so only a report does that."""
 
 _LIBRARY_FOLDERS = (os.path.dirname(torch.__file__) + os.sep, PACKAGE_FOLDER + os.sep)
+_TRITON_RUNTIME = os.sep.join(("", "triton", "runtime", ""))
 
 
 class _IsLibraryFile(dict[str, bool]):
     def __missing__(self, path: str) -> bool:
-        self[path] = path.startswith(_LIBRARY_FOLDERS)
+        self[path] = path.startswith(_LIBRARY_FOLDERS) or _TRITON_RUNTIME in path
         return self[path]
 
 

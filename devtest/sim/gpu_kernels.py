@@ -46,16 +46,16 @@ PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "convolution", "convolution_backwar
 _SLOW_PRODUCT_SIZE = 2**12
 
 
-def is_slow_in_float16(args: list[Any]) -> bool:
-    """Return whether a product is large and in float16, which most CPUs compute 30 times slower.
+def is_slow_in_half_precision(args: list[Any]) -> bool:
+    """Return whether a product is large and in 16 bits, which most CPUs compute 30 times slower.
 
     CUDA too accumulates it in float32.
     """
-    if args[1].dtype is not torch.float16:
+    if (dtype := args[1].dtype) not in (torch.float16, torch.bfloat16):
         return False
     tensors = tensor_leaves(args)
     is_large = any(tensor.numel() > _SLOW_PRODUCT_SIZE for tensor in tensors)
-    return is_large and all(tensor.dtype is torch.float16 for tensor in tensors)
+    return is_large and all(tensor.dtype is dtype for tensor in tensors)
 
 
 def call_widened(
@@ -91,7 +91,19 @@ def call_widened(
 
 
 def _softmax(op: Any, tensor: Tensor, dim: int, half_to_float: bool) -> Any:
-    return op(tensor.float() if half_to_float else tensor, dim, False)
+    """CUDA rounds once. The CPU's ``log_softmax`` also rounds its sum to 16 bits."""
+    if tensor.dtype not in _HALVES:
+        return op(tensor, dim, half_to_float)
+    result = op(tensor.float(), dim, False)
+    return result if half_to_float else result.to(tensor.dtype)
+
+
+def _nll_loss(op: Any, *args: Any) -> Any:
+    """CUDA sums in float32, while the CPU sums in the input's dtype."""
+    scores, _, weight, *_ = args
+    if scores.dtype not in _HALVES or (weight is not None and weight.dtype != scores.dtype):
+        return op(*args)
+    return call_widened(lambda wide, _: op(*wide), list(args), {}, [])
 
 
 def _softmax_backward(op: Any, grad: Tensor, output: Tensor, dim: int, dtype: torch.dtype) -> Any:
@@ -260,6 +272,8 @@ def host_kernels() -> dict[Any, Function]:
         kernels[op] = functools.partial(_softmax, op)
     for op in (aten._softmax_backward_data.default, aten._log_softmax_backward_data.default):
         kernels[op] = functools.partial(_softmax_backward, op)
+    for op in (aten.nll_loss_forward.default, aten.nll_loss2d_forward.default):
+        kernels[op] = functools.partial(_nll_loss, op)
     for product in (aten.mm, aten.bmm, aten.addmm, aten.baddbmm):
         for op in (product.dtype, product.dtype_out):
             kernels[op] = functools.partial(_product_as, product.default)

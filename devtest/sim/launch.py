@@ -206,7 +206,7 @@ class KernelCall:
                 return self._call(self._with_valid_values())
             except Exception:
                 status.raise_error()
-        if self.kernel.is_product and gpu_kernels.is_slow_in_float16(self.args):
+        if self.kernel.is_product and gpu_kernels.is_slow_in_half_precision(self.args):
             return self._call_widened()
         try:
             return self._call(self.args)

@@ -4,7 +4,6 @@ import copy
 import io
 import os
 import unittest
-from importlib.util import find_spec
 
 import pytest
 import torch
@@ -244,19 +243,6 @@ def test_the_profiler_and_cudnns_version_need_no_driver(capfd):
     assert "aten::sin" in {event.key for event in profile.key_averages()}
     assert "CUDA event" not in capfd.readouterr().err
     assert torch.backends.cudnn.version() is None
-
-
-@pytest.mark.skipif(not find_spec("triton"), reason="needs Triton, from torch's CUDA build")
-def test_a_triton_kernel_is_a_skip_and_triton_can_describe_the_gpu():
-    import triton
-
-    @triton.jit
-    def store_one(pointer):
-        triton.language.store(pointer, 1.0)
-
-    assert triton.runtime.driver.active.get_current_target().arch == 80
-    with pytest.raises(devtest.NeedsRealGpu, match="The Triton kernel store_one"):
-        store_one[(1,)](torch.zeros(1, device="cuda"))
 
 
 def test_a_custom_operator_for_cuda_runs():

@@ -31,6 +31,18 @@ def test_half_precision_with_float32_results():
     assert_close(added.cpu(), 2 * x.float() + x.float() @ x.float())
 
 
+def test_bfloat16_is_accumulated_in_float32_and_rounded_once():
+    x, target = torch.randn(200, 1000).bfloat16(), torch.randint(1000, (200,))
+    functions = [
+        lambda x: x.log_softmax(1),
+        lambda x: functional.nll_loss(x + 10, target.to(x.device), reduction="sum"),
+        lambda x: x @ x.T,
+    ]
+    x = x.add(10).sub(10)  # So that adding 10 is exact.
+    for function in functions:
+        assert torch.equal(function(x.cuda()).cpu(), function(x.float()).bfloat16())
+
+
 def test_dtypes_that_the_cpu_lacks():
     x = torch.randn(1, 1, 4, 4, 4).half()
     cases = [

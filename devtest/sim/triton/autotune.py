@@ -1,9 +1,9 @@
 """``triton.autotune`` without timings.
 
 As on a GPU, the first call for each key runs trial launches between the tuner's hooks, and then the
-real launch. So a kernel that needs ``reset_to_zero`` or ``restore_value`` and lacks it is wrong here
-too. The first configuration that works is chosen. The others are tried under the sanitizer until a
-fixed amount of work is spent.
+real launch. So a kernel that needs ``reset_to_zero`` or ``restore_value`` and lacks it is wrong
+here too. The first configuration that works is chosen. The others are tried under the sanitizer
+until a fixed amount of work is spent.
 """
 
 import functools

@@ -24,7 +24,7 @@ from devtest.sim.triton.floats import (
     to_integer,
     truncate_to_tf32,
 )
-from devtest.sim.triton.memory import GlobalMemory
+from devtest.sim.triton.memory import GlobalMemory, Mask
 from devtest.sim.triton.ordering import ACQUIRE, RELEASE
 from devtest.sim.triton.pointers import item_size, without_tags
 
@@ -173,7 +173,7 @@ class ArithmeticBuilder(InterpreterBuilder):  # type: ignore[misc]
         lhs, rhs = (numbers_of(each).astype(dtype, copy=False) for each in (a, b))
         if precision == ir.INPUT_PRECISION.TF32 and a.dtype.is_fp32():
             lhs, rhs = truncate_to_tf32(lhs), truncate_to_tf32(rhs)
-        product = lhs @ rhs
+        product: np.ndarray = np.matmul(lhs, rhs)
         if total.dtype.is_int():
             product = product.astype(total.data.dtype)
         product += total.data
@@ -254,12 +254,13 @@ class KernelBuilder(ArithmeticBuilder):
         self.memory.store(pointers.data, _active(mask), values.data, pointers.dtype.element_ty)
 
     def create_tensor_pointer_load(self, block: Any, checked: Any, padding: Any, *_: Any) -> Value:
-        return self._load_tile(*block.materialize_pointers(checked), padding)
+        return self._load_tile(block.materialize_pointers(checked), padding)
 
     def create_descriptor_load(self, descriptor: Any, indices: Any, *_: Any, **hints: Any) -> Value:
-        return self._load_tile(*descriptor.materialize_pointers(indices), descriptor.padding)
+        return self._load_tile(descriptor.materialize_pointers(indices), descriptor.padding)
 
-    def _load_tile(self, pointers: Value, mask: Any, padding: Any) -> Value:
+    def _load_tile(self, tile: tuple[Value, Any], padding: Any) -> Value:
+        pointers, mask = tile
         number = np.nan if padding == ir.PADDING_OPTION.PAD_NAN else 0
         return self.create_masked_load(pointers, mask, constant(number, pointers.dtype.element_ty))
 
@@ -334,12 +335,15 @@ class KernelBuilder(ArithmeticBuilder):
         return Value(old, dtype)
 
 
-def _active(mask: Value | np.ndarray | None) -> np.ndarray | None:
-    """Return a mask as an array, or None if it excludes nothing."""
+def _active(mask: Value | np.ndarray | None) -> Mask:
+    """Return a mask in the form that selects fastest."""
     if mask is None:
         return None
     data: np.ndarray = mask.data if isinstance(mask, TensorHandle) else mask
-    return None if np.count_nonzero(data) == data.size else data
+    if (count := np.count_nonzero(data)) == data.size:
+        return None
+    is_prefix = data.ndim == 1 and np.count_nonzero(data[:count]) == count
+    return slice(count) if is_prefix else data
 
 
 def _update_in_place(

@@ -68,7 +68,7 @@ def wrap(value: Any) -> Any:
         return tl.tuple([wrap(item) for item in value])
     if isinstance(value, slice):
         return tl.core.slice(value.start, value.stop, value.step)
-    return value if isinstance(value, tl.core.base_value) else tl.constexpr(value)
+    return value if isinstance(value, tl.core.base_value | tl.dtype) else tl.constexpr(value)
 
 
 class _Step(NamedTuple):
@@ -241,7 +241,7 @@ def _signature_of(value: Any, handles: list[Any]) -> Hashable:
         return "tuple", *(_signature_of(item, handles) for item in value)
     if isinstance(value, tl.core.base_value):
         value._flatten_ir(handles)
-        return value.type.name if isinstance(value, tl.tensor) else value.type.mangle()
+        return str(value.type.name if isinstance(value, tl.tensor) else value.type.mangle())
     if isinstance(value, float | int | str | slice | tl.PropagateNan):
         return repr(value)  # 1, 1.0 and True are equal, and so are 0.0 and -0.0.
     return _Identity(value)

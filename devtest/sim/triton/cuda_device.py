@@ -17,6 +17,8 @@ from devtest.sim.triton.device import Execute, HostDevice, HostLaunch
 if TYPE_CHECKING:
     from devtest.sim.triton.pointers import Extent, Region, RegionTable
 
+__tracebackhide__ = True
+
 
 class SimulatedGpu(HostDevice):
     def __init__(self) -> None:

@@ -16,6 +16,8 @@ from devtest.sim.properties import DeviceProperties, properties_of
 if TYPE_CHECKING:
     from devtest.sim.triton.pointers import RegionTable
 
+__tracebackhide__ = True
+
 Execute = Callable[["RegionTable"], None]
 
 

@@ -33,7 +33,8 @@ def decode(data: np.ndarray, dtype: tl.dtype) -> np.ndarray:
     if dtype.name not in HELD_AS_BITS:
         return data
     if dtype.name == "bf16":
-        return np.left_shift(data, 16, dtype=np.uint32).view(np.float32)
+        bits: np.ndarray = np.left_shift(data, 16, dtype=np.uint32)
+        return bits.view(np.float32)
     return _float8_values(dtype.name).take(data)
 
 
@@ -45,7 +46,7 @@ def encode(numbers: np.ndarray, dtype: tl.dtype) -> np.ndarray:
     bits = numbers.view(np.uint32)
     upper = bits >> 16
     if dtype.name != "bf16":
-        return _float8_codes(dtype.name).take(upper | (bits << 16 != 0))
+        return np.asarray(_float8_codes(dtype.name).take(upper | (bits << 16 != 0)))
     upper &= 1
     upper += bits
     upper += 0x7FFF
@@ -117,7 +118,7 @@ def _float8_codes(name: str) -> np.ndarray:
     midpoints = (finite[:-1] + finite[1:]) / 2
     below = np.searchsorted(midpoints, np.abs(numbers), "left")
     above = np.searchsorted(midpoints, np.abs(numbers), "right")
-    codes = np.where(below % 2, above, below) | np.signbit(numbers) * _FLOAT8_SIGN
+    codes: np.ndarray = np.where(below % 2, above, below) | np.signbit(numbers) * _FLOAT8_SIGN
     if name in _WITHOUT_NEGATIVE_ZERO:
         codes[codes == _FLOAT8_SIGN] = 0
     codes[np.isnan(numbers)] = _FLOAT8_SIGN if name in _WITHOUT_NEGATIVE_ZERO else 0x7F

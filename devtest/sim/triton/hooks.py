@@ -37,11 +37,18 @@ def _device() -> Any:
     return HostDevice()
 
 
-def _run(kernel: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
+def _run(kernel: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
     __tracebackhide__ = True
     from devtest.sim.triton.launch import launch
 
     return launch(_device(), kernel, args, kwargs, grid, warmup)
+
+
+def _call(kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A method such as ``x.max()`` calls its function itself, which would patch the language."""
+    from devtest.sim.triton.frontend import resolve
+
+    return resolve(kernel)(*args, **kwargs)
 
 
 def _make_driver() -> Any:
@@ -55,7 +62,7 @@ def _replace_driver(module: Any) -> None:
 
 
 def _patch_interpreter(module: Any) -> None:
-    module.InterpretedFunction.run = _run
+    module.InterpretedFunction.run, module.InterpretedFunction.__call__ = _run, _call
     drivers: Any = sys.modules["triton.runtime.driver"]
     find_driver = drivers._create_driver
 

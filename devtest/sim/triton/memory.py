@@ -16,6 +16,8 @@ from devtest.sim.triton.program_races import RaceDetector, ShadowedStorage, Wher
 from devtest.sim.triton.programs import Deadlock, ProgramScheduler
 from devtest.sim.triton.reports import ATOMIC, LOAD, STORE
 
+Mask = np.ndarray | slice | None
+"""The active lanes of a block. None stands for all."""
 Part = tuple[Region, ShadowedStorage, Any, Where]
 """The share of one region in an access: which of the active lanes, and their positions."""
 
@@ -52,7 +54,7 @@ class GlobalMemory:
         self._last_address, self._was_polled = 0, False
 
     def load(
-        self, pointers: np.ndarray, mask: Any, other: Any, dtype: tl.dtype, is_volatile: bool
+        self, pointers: np.ndarray, mask: Mask, other: Any, dtype: tl.dtype, is_volatile: bool
     ) -> np.ndarray:
         element = numpy_dtype(dtype)
         active = _select(pointers, mask)
@@ -72,7 +74,7 @@ class GlobalMemory:
         loaded = np.zeros(active.size, element) if loaded is None else loaded.view(element)
         return _spread(loaded, pointers.shape, mask, other)
 
-    def store(self, pointers: np.ndarray, mask: Any, values: np.ndarray, dtype: tl.dtype) -> None:
+    def store(self, pointers: np.ndarray, mask: Mask, values: np.ndarray, dtype: tl.dtype) -> None:
         width = values.itemsize
         bits = _select(values.view(_UNSIGNED[width]), mask)
         for region, storage, lanes, where in self._locate(_select(pointers, mask), width, STORE):
@@ -88,7 +90,7 @@ class GlobalMemory:
     def atomic(
         self,
         pointers: np.ndarray,
-        mask: Any,
+        mask: Mask,
         operation: Callable[..., np.ndarray],
         operands: list[np.ndarray],
         dtype: tl.dtype,
@@ -196,7 +198,8 @@ class GlobalMemory:
         written = self.written_storages()
         if max(collections.Counter(each.address for each in written).values(), default=0) > 1:
             return False  # Stores of different widths to one storage cannot be undone.
-        return bool(self.races.suspects) or any(each.has_unrecorded_loads for each in written)
+        is_incomplete = any(each.has_unrecorded_loads for each in written)
+        return bool(self.races.suspects) or self.races.relied_on_atomics or is_incomplete
 
     # Waiting for other programs
 
@@ -221,11 +224,11 @@ class GlobalMemory:
             raise reports.deadlock(self.programs) from deadlock
 
 
-def _select(array: np.ndarray, mask: np.ndarray | None) -> np.ndarray:
+def _select(array: np.ndarray, mask: Mask) -> np.ndarray:
     return array.reshape(-1) if mask is None else array[mask]
 
 
-def _spread(values: np.ndarray, shape: Any, mask: np.ndarray | None, other: Any) -> np.ndarray:
+def _spread(values: np.ndarray, shape: Any, mask: Mask, other: Any) -> np.ndarray:
     """Undo ``_select``, with ``other`` in the inactive lanes."""
     if mask is None:
         return values.reshape(shape)

@@ -4,7 +4,7 @@ This is the happens-before relation of PTX's memory model. An atomic that releas
 that its program has done and seen, and a later atomic on the same address that acquires sees it.
 
 Each access takes the next number from one counter, its stamp. Vector clocks would cost every atomic
-the size of the grid. So the atomics form a graph, which is searched only when two accesses conflict.
+the size of the grid. So the atomics form a graph, which is searched only after a conflict.
 """
 
 import dataclasses

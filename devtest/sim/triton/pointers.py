@@ -11,7 +11,7 @@ import ctypes
 import dataclasses
 import functools
 import gc
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -120,7 +120,8 @@ class RegionTable:
         self.by_tag: dict[int, Region] = {}
         self._is_reachable = is_reachable
         self._storage_regions: dict[int, Region] = {}
-        self._searches = self._search_for_tensors()
+        self._unsearched: list[int | str | None] = ["arguments", 0, 1, None]
+        """Where to look for an address. The garbage collector's young generations are small."""
         self._found: dict[int, torch.Tensor] = {}
         self._found_addresses: list[int] = []
 
@@ -148,9 +149,9 @@ class RegionTable:
 
     def _storage_region_at(self, address: int) -> Region | None:
         while (start := self._storage_start(address)) is None:
-            if (tensors := next(self._searches, None)) is None:
+            if not self._unsearched:
                 return None
-            for tensor in tensors:
+            for tensor in self._search_for_tensors(self._unsearched.pop(0)):
                 with contextlib.suppress(RuntimeError):  # It is sparse, for example.
                     if (storage := tensor.untyped_storage()).nbytes():
                         self._found.setdefault(storage.data_ptr(), tensor)
@@ -170,9 +171,8 @@ class RegionTable:
                 return start
         return None
 
-    def _search_for_tensors(self) -> Iterator[list[torch.Tensor]]:
-        """Yield the arguments, and then the other live tensors, the recent ones first."""
-        yield [region.tensor for region in self.by_tag.values()]
-        for generation in (0, 1, None):
-            plain = (each for each in gc.get_objects(generation) if type(each) in _PLAIN_TENSORS)
-            yield list(filter(self._is_reachable, plain))
+    def _search_for_tensors(self, place: int | str | None) -> list[torch.Tensor]:
+        if isinstance(place, str):
+            return [region.tensor for region in self.by_tag.values()]
+        plain = (each for each in gc.get_objects(place) if type(each) in _PLAIN_TENSORS)
+        return list(filter(self._is_reachable, plain))

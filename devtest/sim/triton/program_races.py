@@ -82,6 +82,8 @@ class RaceDetector:
     def __init__(self, programs: ProgramScheduler) -> None:
         self.suspects: dict[reports.Site, Conflict] = {}
         self.has_atomics = False
+        self.relied_on_atomics = False
+        """Whether atomics have ordered a conflict, which they may not do in another run."""
         self._programs, self._stamps = programs, itertools.count(1)
         self._accesses: dict[int, Access] = {}
         self._sync_events: dict[int, SyncEvent] = {}
@@ -186,6 +188,7 @@ class RaceDetector:
             for stamp in set(stamps[lanes].tolist())
             if not program.comes_after(self._accesses[stamp].program, stamp)
         ]
+        self.relied_on_atomics |= bool(lanes.size and not unordered)
         return lanes[np.isin(stamps[lanes], unordered)] if unordered else lanes[:0]
 
     def _add_pending(self, storage: ShadowedStorage, where: Where, access: Access) -> None:

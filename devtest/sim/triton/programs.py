@@ -27,7 +27,7 @@ class Program(ProgramClock):
 
 
 class Deadlock(Exception):
-    """Every program that can run is waiting."""
+    """Every program that can run is waiting, or a run in reverse has waited too often."""
 
 
 class _Cancelled(BaseException):
@@ -55,6 +55,8 @@ class ProgramScheduler:
         self._threads: list[threading.Thread] = []
         self._error: BaseException | None = None
         self._stuck_in_a_row = self._memory_version = 0
+        # In reverse, programs that each wait for the one before would take quadratic time.
+        self._waits_left = 8 * len(numbers) + 1000 if is_reversed else math.inf
 
     def run(self, body: Callable[[], object], before_switch: Callable[[], None]) -> None:
         """Call ``body`` for each program, and ``before_switch`` whenever one ends or waits."""
@@ -96,7 +98,8 @@ class ProgramScheduler:
             self._stuck_in_a_row, self._memory_version = 0, memory_version
         self._stuck_in_a_row += is_stuck
         can_start = self.unstarted and len(self._waiting) + 1 < self.max_resident
-        if not can_start and self._stuck_in_a_row > len(self._waiting):
+        self._waits_left -= 1
+        if self._waits_left < 0 or (not can_start and self._stuck_in_a_row > len(self._waiting)):
             raise Deadlock
         program, turn = self.current, threading.Semaphore(0)
         self._waiting.append(turn)

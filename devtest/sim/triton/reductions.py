@@ -66,7 +66,8 @@ def reduce_with_indices(
     axis = tl.core._wrap_axis(unwrap(axis), len(shape))
     indices = _semantic.arange(0, shape[axis])
     along_axis = [size if dim == axis else 1 for dim, size in enumerate(shape)]
-    indices = _semantic.broadcast_impl_shape(_semantic.reshape(indices, along_axis, False), shape)
+    indices = _semantic.reshape(indices, along_axis, False)
+    indices = _semantic.broadcast_impl_shape(indices, list(shape))
     return reduce(resolve, (input, indices), axis, combine_fn, keep_dims, _semantic=_semantic)
 
 
