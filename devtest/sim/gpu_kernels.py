@@ -89,6 +89,11 @@ def call_widened(
 
 # Kernels that run on the CPU aliases
 
+_SUMMED_IN_FLOAT32 = (
+    *("nll_loss_forward", "nll_loss2d_forward"),
+    *("native_layer_norm_backward", "embedding_dense_backward"),
+)
+
 
 def _softmax(op: Any, tensor: Tensor, dim: int, half_to_float: bool) -> Any:
     """CUDA rounds once. The CPU's ``log_softmax`` also rounds its sum to 16 bits."""
@@ -98,12 +103,22 @@ def _softmax(op: Any, tensor: Tensor, dim: int, half_to_float: bool) -> Any:
     return result if half_to_float else result.to(tensor.dtype)
 
 
-def _nll_loss(op: Any, *args: Any) -> Any:
-    """CUDA sums in float32, while the CPU sums in the input's dtype."""
-    scores, _, weight, *_ = args
-    if scores.dtype not in _HALVES or (weight is not None and weight.dtype != scores.dtype):
+def _sum_in_float32(op: Any, *args: Any) -> Any:
+    """Run an operator whose CPU kernel adds in 16 bits, while CUDA's adds in float32."""
+    named = dict(zip((each.name for each in op._schema.arguments), args, strict=False))
+    dtype, weight = args[0].dtype, named.get("weight")
+    if dtype not in _HALVES or (weight is not None and weight.dtype != dtype):
         return op(*args)
     return call_widened(lambda wide, _: op(*wide), list(args), {}, [])
+
+
+def _layer_norm(x: Tensor, shape: list[int], weight: Any, bias: Any, eps: float) -> Any:
+    """CUDA keeps the statistics in float32."""
+    if x.dtype not in _HALVES:
+        return aten.native_layer_norm(x, shape, weight, bias, eps)
+    weight, bias = (None if each is None else each.float() for each in (weight, bias))
+    out, mean, inverse = aten.native_layer_norm(x.float(), shape, weight, bias, eps)
+    return out.to(x.dtype), mean, inverse
 
 
 def _softmax_backward(op: Any, grad: Tensor, output: Tensor, dim: int, dtype: torch.dtype) -> Any:
@@ -259,6 +274,7 @@ def host_kernels() -> dict[Any, Function]:
         aten._scaled_mm_v2.default: _scaled_mm_v2,
         aten._convert_weight_to_int4pack.default: _pack_int4,
         aten._weight_int4pack_mm.default: _int4_mm,
+        aten.native_layer_norm.default: _layer_norm,
         aten._fused_dropout.default: _fused_dropout,
         aten._linalg_svd.default: lambda *args, driver=None: aten._linalg_svd(*args),
         aten._masked_scale.default: lambda tensor, mask, scale: tensor * mask * scale,
@@ -272,8 +288,9 @@ def host_kernels() -> dict[Any, Function]:
         kernels[op] = functools.partial(_softmax, op)
     for op in (aten._softmax_backward_data.default, aten._log_softmax_backward_data.default):
         kernels[op] = functools.partial(_softmax_backward, op)
-    for op in (aten.nll_loss_forward.default, aten.nll_loss2d_forward.default):
-        kernels[op] = functools.partial(_nll_loss, op)
+    for name in _SUMMED_IN_FLOAT32:
+        op = getattr(aten, name).default
+        kernels[op] = functools.partial(_sum_in_float32, op)
     for product in (aten.mm, aten.bmm, aten.addmm, aten.baddbmm):
         for op in (product.dtype, product.dtype_out):
             kernels[op] = functools.partial(_product_as, product.default)

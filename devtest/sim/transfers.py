@@ -33,7 +33,7 @@ def install() -> None:
     register(aten.copy_.default, hidden_from_modes(_copy))
     register(aten._to_copy.default, hidden_from_modes(_to_copy))
     register(aten._pin_memory.default, hidden_from_modes(_pin), "CPU")
-    register(aten.is_pinned.default, hidden_from_modes(_is_pinned), "CPU")
+    register(aten.is_pinned.default, hidden_from_modes(is_pinned), "CPU")
 
 
 def _copy(target: Tensor, source: Any, non_blocking: bool = False) -> Tensor:
@@ -132,7 +132,7 @@ def _order_with_host(launch: Launch, host: Tensor, is_write: bool, non_blocking:
     stream, storage = launch[0], host.untyped_storage()
     # torch stages any other layout through a temporary tensor in pageable memory.
     may_race = non_blocking or hasattr(storage, "_sim_copies")
-    is_direct = may_race and _is_pinned(host) and _is_dense(host)
+    is_direct = may_race and is_pinned(host) and _is_dense(host)
     if is_direct:
         vars(storage).setdefault("_sim_copies", AccessHistory(None))
         storage._sim_copies.add(launch, geometry_of(host), is_write)  # type: ignore[attr-defined]
@@ -166,7 +166,7 @@ def _mark_as_pinned(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def _is_pinned(tensor: Tensor, device: torch.device | None = None) -> bool:
+def is_pinned(tensor: Tensor, device: torch.device | None = None) -> bool:
     storage = tensor.untyped_storage()
     return hasattr(storage, "_sim_pinned") or native.is_from_pinned_allocator(storage)
 

@@ -31,12 +31,19 @@ def test_half_precision_with_float32_results():
     assert_close(added.cpu(), 2 * x.float() + x.float() @ x.float())
 
 
+def weight_gradient(function, weight, cotangent):
+    weight = weight.clone().requires_grad_()
+    return torch.autograd.grad(function(weight), weight, cotangent)[0]
+
+
 def test_bfloat16_is_accumulated_in_float32_and_rounded_once():
     x, target = torch.randn(200, 1000).bfloat16(), torch.randint(1000, (200,))
     functions = [
         lambda x: x.log_softmax(1),
         lambda x: functional.nll_loss(x + 10, target.to(x.device), reduction="sum"),
         lambda x: x @ x.T,
+        lambda x: weight_gradient(lambda w: functional.layer_norm(x, w.shape, w), x[0], x),
+        lambda x: weight_gradient(lambda w: functional.embedding(x[:, 0].long() * 0, w), x[:1], x),
     ]
     x = x.add(10).sub(10)  # So that adding 10 is exact.
     for function in functions:

@@ -51,13 +51,24 @@ class ArgumentConverter:
             # An annotation may give an integer a type that is too narrow for it.
             number = Value(np.array([value]), tl.int64 if isinstance(value, int) else tl.float64)
             return like(template, builder.cast_impl(number, dtype))
+        return like(template, constant(self._pointer(name, value), dtype))
+
+    def _pointer(self, name: str, value: Any) -> int:
         if isinstance(value, TensorWrapper):
             value = value.base
         if isinstance(value, torch.Tensor):
-            region = self._regions.add(name, self._place(self._position, name, value))
-            return like(template, constant(region.start, dtype))
+            return self._regions.add(name, self._place(self._position, name, value)).origin
         address = value if isinstance(value, int) else value.data_ptr()
-        return like(template, Value(self._regions.with_tags(np.array([address])), dtype))
+        # Triton takes any object with a `data_ptr`. A library's wrapper usually holds its tensor.
+        for held in getattr(value, "__dict__", {}).values():
+            if isinstance(held, torch.Tensor):
+                storage = held.untyped_storage()
+                if 0 <= (offset := address - storage.data_ptr()) < storage.nbytes():
+                    tensor = self._place(self._position, name, held)
+                    region = self._regions.add(name, tensor, is_whole_storage=True)
+                    region.origin = region.base + offset
+                    return region.origin
+        return int(self._regions.with_tags(np.array([address]))[0])
 
     def _descriptor(self, name: str, descriptor: Any, element: str) -> Any:
         base = self._convert(name, descriptor.base, f"*{element}")

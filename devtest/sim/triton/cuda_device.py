@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from devtest._base.simulation_errors import SanitizerError
-from devtest.sim import memory
+from devtest.sim import memory, transfers
 from devtest.sim.dispatch import device_at, hidden_from_modes, index_of, simulator
 from devtest.sim.races import Indexed, geometry_of
 from devtest.sim.status import status
@@ -75,12 +75,14 @@ class _StreamLaunch(HostLaunch):
         for buffer, view, is_write in accesses:
             buffer.add(launch, view, is_write)
         if capture:
-            aliases = [(r.name, _host_alias(r.tensor)) for r in regions.by_tag.values()]
+            aliases = [
+                (r.name, _host_alias(r.tensor), r.is_whole_storage) for r in regions.by_tag.values()
+            ]
             capture.add(self._name, accesses, functools.partial(_replay, execute, aliases))
 
 
 def _is_pinned(tensor: torch.Tensor) -> bool:
-    return tensor.is_cpu and tensor.layout is torch.strided and tensor.is_pinned()
+    return tensor.is_cpu and tensor.layout is torch.strided and transfers.is_pinned(tensor)
 
 
 def _on_device(regions: "RegionTable") -> list["Region"]:
@@ -90,7 +92,8 @@ def _on_device(regions: "RegionTable") -> list["Region"]:
 def _accessed_view(region: "Region", extent: "Extent") -> Any:
     """Return the geometry of what a launch has touched. Two streams may share out one tensor."""
     tensor, length = region.tensor, int(extent.high - extent.low)
-    if extent.size >= tensor.nbytes and length == region.end - region.start:
+    is_covered = extent.size >= tensor.nbytes and length == region.end - region.start
+    if is_covered and not region.is_whole_storage:
         return geometry_of(tensor)
     if extent.size >= length and not region.gaps:
         return torch.Size([length]), (1,), int(extent.low - region.base), torch.uint8
@@ -105,10 +108,10 @@ def _host_alias(tensor: torch.Tensor) -> torch.Tensor:
     return memory.buffer_of(tensor.untyped_storage()).alias(tensor, geometry_of(tensor), True)
 
 
-def _replay(execute: Execute, aliases: list[tuple[str, torch.Tensor]]) -> None:
+def _replay(execute: Execute, aliases: list[tuple[str, torch.Tensor, bool]]) -> None:
     from devtest.sim.triton.pointers import RegionTable
 
     regions = RegionTable(SimulatedGpu().can_reach)
-    for name, alias in aliases:
-        regions.add(name, alias)
+    for alias in aliases:
+        regions.add(*alias)
     execute(regions)

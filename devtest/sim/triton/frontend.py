@@ -109,7 +109,7 @@ def attribute(owner: Any, name: str) -> Any:
     if name == "T" and isinstance(owner, _Tensor):
         return _permute(owner, 1, 0)
     if name in ("value", "type", "values") and not hasattr(owner, name):
-        owner = wrap(owner)
+        owner = wrap(owner) if isinstance(owner, tuple) else tl.constexpr(owner)
     return unwrap(getattr(owner, name))
 
 

@@ -35,6 +35,10 @@ __tracebackhide__ = True
 # From "Technical Specifications per Compute Capability" in CUDA's programming guide.
 _MAX_GRID = (2**31 - 1, 65535, 65535)
 _MAX_PROGRAMS_PER_MULTIPROCESSOR = 32
+_FIXED_OPTIONS = {
+    "supported_fp8_dtypes": InterpreterOptions.supported_fp8_dtypes,
+    "enable_fp_fusion": False,
+}
 _LANES_PER_ACCESS = 4096  # An access to this many lanes takes about as long as its fixed cost.
 
 _lock = threading.RLock()  # There is one builder.
@@ -171,8 +175,7 @@ _parsed_options: dict[tuple[HostDevice, str], Any] = {}
 
 def _parse_options(device: HostDevice, given: dict[str, Any]) -> Any:
     if (key := (device, repr(given))) not in _parsed_options:
-        every_float8 = {"supported_fp8_dtypes": InterpreterOptions.supported_fp8_dtypes}
-        _parsed_options[key] = _backend(device).parse_options({**given, **every_float8})
+        _parsed_options[key] = _backend(device).parse_options({**given, **_FIXED_OPTIONS})
     return _parsed_options[key]
 
 

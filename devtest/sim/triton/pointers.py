@@ -50,25 +50,32 @@ class Extent:
 
 
 class Region:
-    """The memory of one tensor. ``base``, ``start`` and ``end`` are tagged addresses.
+    """The memory of one tensor. ``base``, ``origin``, ``start`` and ``end`` are tagged addresses.
+
+    ``base`` is that of the storage, and ``origin`` that of the tensor's first element.
 
     Args:
         name: What a report calls it.
         tensor: The tensor, whose storage must be host memory.
         tag: Its number in the launch.
+        is_whole_storage: Whether all of the tensor's storage may be accessed.
     """
 
-    def __init__(self, name: str, tensor: torch.Tensor, tag: int) -> None:
+    def __init__(self, name: str, tensor: torch.Tensor, tag: int, is_whole_storage: bool) -> None:
         self.name, self.tensor, self.storage = name, tensor, tensor.untyped_storage()
         self.address, self.capacity = self.storage.data_ptr(), self.storage.nbytes()
         self.item_size = size = tensor.element_size()
         self.base = (tag << _TAG_SHIFT) + self.address
-        self.start = self.base + int(tensor.storage_offset()) * size
+        self.origin = self.start = self.base + int(tensor.storage_offset()) * size
         self.gaps: list[tuple[int, int]] = []
         """The size and byte stride of each dim that skips memory, from the outermost in."""
         self.run = span = tensor.numel() * size
         """The length in bytes of each stretch without a gap."""
-        if span and not tensor.is_contiguous():
+        # Kernels that gather pass a view with a stride of 0, and add that dim's offsets themselves.
+        self.is_whole_storage = is_whole_storage or bool(span and 0 in tensor.stride())
+        if self.is_whole_storage:
+            self.start, span = self.base, self.capacity
+        elif span and not tensor.is_contiguous():
             span = self._find_gaps()
         # A storage may have been resized to less than its tensor needs, as FSDP does.
         self.end = min(self.start + span, self.base + self.capacity)
@@ -78,8 +85,9 @@ class Region:
         """Fill in ``gaps`` and ``run``, and return the distance from the first to the last byte."""
         span = self.run = self.item_size
         for stride, size in sorted(zip(self.tensor.stride(), self.tensor.shape, strict=True)):
-            if not (stride := stride * self.item_size) or size == 1:
+            if size == 1:
                 continue
+            stride *= self.item_size
             leaves_gap = stride > span or (stride == span and self.gaps)
             span += (size - 1) * stride
             if leaves_gap:
@@ -125,10 +133,10 @@ class RegionTable:
         self._found: dict[int, torch.Tensor] = {}
         self._found_addresses: list[int] = []
 
-    def add(self, name: str, tensor: torch.Tensor) -> Region:
+    def add(self, name: str, tensor: torch.Tensor, is_whole_storage: bool = False) -> Region:
         if (tag := len(self.by_tag) + 1) > _MAX_REGIONS:
             raise ValueError(f"A launch can use at most {_MAX_REGIONS:,} tensors without a GPU.")
-        region = self.by_tag[tag] = Region(name, tensor, tag)
+        region = self.by_tag[tag] = Region(name, tensor, tag, is_whole_storage)
         return region
 
     def with_tags(self, integers: np.ndarray) -> np.ndarray:
@@ -151,18 +159,20 @@ class RegionTable:
         while (start := self._storage_start(address)) is None:
             if not self._unsearched:
                 return None
-            for tensor in self._search_for_tensors(self._unsearched.pop(0)):
-                with contextlib.suppress(RuntimeError):  # It is sparse, for example.
-                    if (storage := tensor.untyped_storage()).nbytes():
-                        self._found.setdefault(storage.data_ptr(), tensor)
-            self._found_addresses = sorted(self._found)
+            self._remember(self._search_for_tensors(self._unsearched.pop(0)))
         if start not in self._storage_regions:
-            tensor = self._found[start].detach()
-            size = tensor.untyped_storage().nbytes() // tensor.element_size()
-            names = (r.name for r in self.by_tag.values() if r.tensor.data_ptr() == start)
-            name = next(names, f"<the tensor at {start:#x}>")
-            self._storage_regions[start] = self.add(name, tensor.as_strided((size,), (1,), 0))
+            tensor = self._found[start]
+            names = (region.name for region in self.by_tag.values() if region.tensor is tensor)
+            name = next(names, f"<the tensor at {tensor.data_ptr():#x}>")
+            self._storage_regions[start] = self.add(name, tensor, is_whole_storage=True)
         return self._storage_regions[start]
+
+    def _remember(self, tensors: list[torch.Tensor]) -> None:
+        for tensor in tensors:
+            with contextlib.suppress(RuntimeError):  # It is sparse, for example.
+                if (storage := tensor.untyped_storage()).nbytes():
+                    self._found.setdefault(storage.data_ptr(), tensor)
+        self._found_addresses = sorted(self._found)
 
     def _storage_start(self, address: int) -> int | None:
         if position := bisect.bisect_right(self._found_addresses, address):

@@ -78,7 +78,7 @@ def _error(title: str, programs: ProgramScheduler, *lines: str) -> SanitizerErro
 
 def _describe_pointer(region: Region, offset: int) -> str:
     """Return ``x_ptr + 3``, for an offset in bytes from the start of the region's storage."""
-    distance = offset - (region.start - region.base)
+    distance = offset - (region.origin - region.base)
     sign, (elements, rest) = "-" if distance < 0 else "+", divmod(abs(distance), region.item_size)
     return f"{region.name} {sign} " + (f"{abs(distance)} bytes" if rest else str(elements))
 
@@ -95,11 +95,14 @@ def out_of_bounds(
     programs: ProgramScheduler, kind: str, region: Region, offsets: np.ndarray, lanes: int
 ) -> SanitizerError:
     tensor, offset = region.tensor, int(offsets[0])
-    size = (region.end - region.start) // region.item_size
+    size = (region.end - region.origin) // region.item_size
     layout = f"shape {tuple(tensor.shape)}"
     if not tensor.is_contiguous():
         layout += f" and strides {tensor.stride()}"
     extent = f"its last element is at offset {size - 1}" if size > 0 else "it has no elements"
+    if region.is_whole_storage:
+        first = (region.start - region.origin) // region.item_size
+        extent = f"its storage has the offsets {first} to {size - 1}"
     remedy = "Mask the access, or correct its offsets."
     if region.start <= region.base + offset < region.end - region.item_size:
         extent = "that offset lies between its elements"

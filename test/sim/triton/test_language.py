@@ -44,7 +44,7 @@ def test_a_loop_variable_is_an_int32_tensor(device):
     def kernel(out, n):
         for i in range(n, n + 1):
             tl.store(out, i * i)
-            tl.store(out + 1, i.to(DTYPE) * i)
+            tl.store(out + 1, i.to(DTYPE.value) * i)
         for i in tl.range(-3, -5, -1, num_stages=2):
             tl.store(out - 1 - i, i // 2)
         for i in tl.static_range(-3, -2):

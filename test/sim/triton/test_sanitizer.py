@@ -48,7 +48,7 @@ def test_exactly_the_elements_of_a_view_may_be_accessed(device):
         view = numbers[
             tuple(slice(rng.randrange(2), rng.randint(2, n), rng.randint(1, 2)) for n in (4, 5, 6))
         ]
-        view = view.permute(rng.sample(range(3), 3))[None].expand(rng.randint(1, 2), -1, -1, -1)
+        view = view.permute(rng.sample(range(3), 3))
         offsets = set((view - view.min()).flatten().tolist())
         target = numbers.clone().as_strided(view.shape, view.stride(), view.storage_offset())
         for _ in range(8):
@@ -78,6 +78,29 @@ def test_a_pointer_that_lands_in_another_argument_is_out_of_bounds(device):
     kernel[(1,)](first, second, 3)
     with pytest.raises(SanitizerError, match=r"loads from first \+ 4\."):
         kernel[(1,)](first, second, 4)
+
+
+def test_a_view_with_a_stride_of_zero_may_reach_its_whole_storage(device):
+    x = zeros(device, 3, 2)
+    fill_kernel[(1,)](x.as_strided((5, 2), (0, 1)), 2, 1, 4)
+    assert x.tolist() == [[0, 0], [7, 7], [7, 7]]
+    with pytest.raises(SanitizerError, match="its storage has the offsets -2 to 3"):
+        fill_kernel[(1,)](x[1].expand(5, 2), 0, 1, 8)
+
+
+def test_a_wrapper_of_a_tensor(device):
+    class Shifted:
+        def __init__(self, tensor):
+            self.tensor, self.dtype = tensor, tensor.dtype
+
+        def data_ptr(self):
+            return self.tensor[3:].data_ptr()
+
+    x = zeros(device, 4)
+    fill_kernel[(1,)](Shifted(x), 0, -1, 2)
+    assert x.tolist() == [0, 0, 7, 7]
+    with pytest.raises(SanitizerError, match=r"stores to out_ptr \+ 1\."):
+        fill_kernel[(1,)](Shifted(x), 0, 1, 2)
 
 
 def test_a_cast_pointer_is_checked_in_bytes(device):
