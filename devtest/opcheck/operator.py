@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from devtest._base.simulation_errors import SanitizerError
 from devtest._compat import torch_ops, torch_tensors
 from devtest.compare.host import Array
 from devtest.compare.tolerance import is_inexact
@@ -218,6 +219,12 @@ class OpUnderTest:
             return False
         has_only_valid = self.ref is None and self.valid is not None
         return self.expected_or_none(call) is not None or has_only_valid
+
+    def is_stopped_by_sanitizer(self, call: OpCall) -> bool:
+        """Return whether only a report of the Triton sanitizer makes ``accepts`` false."""
+        if self.ref is not None or not self.in_domain(call):
+            return False
+        return isinstance(error_from(self.run, self.widened(call)), SanitizerError)
 
     def _run_reference(self, ref: Function, call: OpCall) -> ExpectedOutputs:
         leaves = [_as_numpy(leaf) for leaf in call.leaves]

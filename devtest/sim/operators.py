@@ -23,6 +23,8 @@ _BRANCH_ON_DEVICE = (
     *("aten::convolution", "aten::_convolution", "aten::convolution_backward"),
     *("aten::conj_physical_", "aten::mode.values"),
 )
+# These also have a composite kernel, which rounds after each step.
+_FUSED_ON_CUDA = ("aten::silu_backward", "aten::mish_backward")
 # Only the first two need a kernel. The others, and clone, would otherwise write their result twice.
 _FACTORIES = (
     *("aten::empty.memory_format", "aten::empty_strided"),
@@ -63,7 +65,7 @@ def _with_cpu_kernels() -> list[OpOverload]:
         if not _has_kernel(op, "CompositeImplicitAutograd")
         and op.overloadpacket.__name__ not in restrictions.CPU_ONLY
     ]
-    return [*ops, *map(dispatch.overload, _BRANCH_ON_DEVICE)]
+    return [*ops, *map(dispatch.overload, (*_BRANCH_ON_DEVICE, *_FUSED_ON_CUDA))]
 
 
 def _has_kernel(op: OpOverload, key: str) -> bool:

@@ -42,6 +42,7 @@ def test_bfloat16_is_accumulated_in_float32_and_rounded_once():
         lambda x: x.log_softmax(1),
         lambda x: functional.nll_loss(x + 10, target.to(x.device), reduction="sum"),
         lambda x: x @ x.T,
+        lambda x: weight_gradient(functional.silu, x, x),
         lambda x: weight_gradient(lambda w: functional.layer_norm(x, w.shape, w), x[0], x),
         lambda x: weight_gradient(lambda w: functional.embedding(x[:, 0].long() * 0, w), x[:1], x),
     ]

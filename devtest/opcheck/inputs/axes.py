@@ -123,7 +123,8 @@ def _try_axis(sample: SampleProfile, dims: list[AxisMember], size: int) -> SizeA
         axis = SizeAxis((*dims, *int_members), size)
         if _accepts(sample, axis, 3 if size == 1 else 2 * size):
             steps = (step for step in range(1, size) if size % step == 0)
-            step = next((step for step in steps if _accepts(sample, axis, size + step)), size)
+            # The axis can grow, so an access out of bounds is a bug and not a refusal.
+            step = next((n for n in steps if _accepts(sample, axis, size + n, True)), size)
             return axis._replace(step=step)
     return None
 
@@ -139,12 +140,12 @@ def _always_equal(sample: SampleProfile, int_slot: int, position: SizePosition) 
     )
 
 
-def _accepts(sample: SampleProfile, axis: SizeAxis, size: int) -> bool:
+def _accepts(sample: SampleProfile, axis: SizeAxis, size: int, may_fault: bool = False) -> bool:
     try:
         call = axis.resize(sample, size)
     except InvalidInput:
         return False
-    return sample.op.accepts(call)
+    return sample.op.accepts(call) or (may_fault and sample.op.is_stopped_by_sanitizer(call))
 
 
 # Resizing

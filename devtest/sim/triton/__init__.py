@@ -18,7 +18,11 @@ Evaluating a kernel's code:
 
 The sanitizer:
 
+- ``sanitizer`` runs a grid, and decides which conflicts between programs are races.
 - ``pointers`` knows the tensor behind each pointer, and ``memory`` checks and makes each access.
 - ``program_races`` finds conflicts between programs, and ``ordering`` those that atomics excuse.
 - ``reports`` words the findings.
+
+Besides ``hooks``, two modules change Triton as they are imported: ``builder`` wraps ``to_ir``,
+and ``frontend`` removes the patches that Triton's own interpreter has left in ``triton.language``.
 """

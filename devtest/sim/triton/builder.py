@@ -83,6 +83,9 @@ class ArithmeticBuilder(InterpreterBuilder):  # type: ignore[misc]
     def get_bf16(self, number: float) -> Value:
         return constant(np.float32(number).item(), tl.bfloat16)
 
+    def get_all_ones_value(self, dtype: tl.dtype) -> Value:
+        return Value(~np.zeros(1, numpy_dtype(dtype)), dtype)
+
     def cast_impl(self, source: Value, target: tl.dtype) -> Value:
         numbers, dtype = numbers_of(source), target.scalar
         if dtype.name in HELD_AS_BITS:
@@ -269,8 +272,11 @@ class KernelBuilder(ArithmeticBuilder):
     def create_atomic_rmw(
         self, op: Any, pointers: Value, values: Value, mask: Value, order: Any, scope: Any
     ) -> Value:
+        operation: Callable[..., np.ndarray]
         if op == ir.ATOMIC_OP.FADD and values.data.itemsize == 2:
             operation = functools.partial(_add_narrow_floats, values.dtype)
+        elif op == ir.ATOMIC_OP.XCHG and values.dtype.is_floating():
+            operation = _exchange
         else:
             inherited = super().create_atomic_rmw
 
@@ -331,7 +337,9 @@ class KernelBuilder(ArithmeticBuilder):
         dtype = pointers.dtype.element_ty
         flags = 0 if scope == ir.MEM_SYNC_SCOPE.CTA else _MEMORY_ORDERS[order]
         arrays = [each.data.view(numpy_dtype(dtype)) for each in operands]
-        old = self.memory.atomic(pointers.data, _active(mask), operation, arrays, dtype, flags)
+        old = self.memory.atomic(
+            pointers.data, _active(mask), operation, arrays, dtype, flags, len(arrays) == 2
+        )
         return Value(old, dtype)
 
 

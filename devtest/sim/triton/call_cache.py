@@ -65,7 +65,10 @@ def unwrap(value: Any) -> Any:
 def wrap(value: Any) -> Any:
     """Return a value as the compiler would pass it to a built-in."""
     if isinstance(value, tuple | list):
-        return tl.tuple([wrap(item) for item in value])
+        items = [wrap(item) for item in value]
+        if fields := getattr(value, "_fields", None):
+            return tl.tuple(items, tl.tuple_type([getattr(x, "type", x) for x in items], fields))
+        return tl.tuple(items)
     if isinstance(value, slice):
         return tl.core.slice(value.start, value.stop, value.step)
     return value if isinstance(value, tl.core.base_value | tl.dtype) else tl.constexpr(value)

@@ -70,7 +70,7 @@ def resolve(callee: Any) -> Any:
     if isinstance(callee, tl.constexpr):
         return resolve(callee.value)
     if (function := _functions.get(id(callee))) is None:
-        if (function := _adapt(callee)) is callee or isinstance(callee, types.MethodType):
+        if (function := _adapt(callee)) is callee or hasattr(callee, "__self__"):
             return function
         _functions[id(callee)] = function
         _kept_alive.append(callee)
@@ -93,14 +93,24 @@ def _adapt(callee: Any) -> Any:
     if getattr(callee, "__module__", None) == _PLACEHOLDER_MODULE:
         return resolve(getattr(cuda_extra.libdevice, callee.__name__))
     if isinstance(callee, BoundConstexprFunction):
-        return callee
+        return functools.partial(resolve(callee.__func__), callee.__self__)
     if isinstance(callee, ConstexprFunction):
-        return lambda *args, **kwargs: unwrap(callee(*args, **kwargs))
+        return lambda *args, **kwargs: unwrap(callee(*map(wrap, args), **kwargs))
     if not tl.core.is_builtin(callee):
         return callee
     if isinstance(callee, types.MethodType):
         return functools.partial(resolve(callee.__func__), callee.__self__)
-    return cached(callee) if "_semantic" in inspect.signature(callee).parameters else callee
+    parameters = inspect.signature(callee).parameters
+    if "_generator" in parameters:
+        callee = functools.partial(callee, _generator=_GENERATOR)
+    return cached(callee) if "_semantic" in parameters else callee
+
+
+def _call_from_builtin(kernel: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    return wrap(resolve(kernel)(*unwrap(args), **{k: unwrap(v) for k, v in kwargs.items()}))
+
+
+_GENERATOR = types.SimpleNamespace(call_JitFunction=_call_from_builtin)
 
 
 def attribute(owner: Any, name: str) -> Any:
@@ -178,7 +188,7 @@ _device_assert = cached(tl.core.device_assert)
 def subscript(owner: Any, index: Any) -> Any:
     if isinstance(owner, _Tensor):
         return _index(owner, index)
-    return method(owner, "__getitem__")(index)
+    return unwrap(method(owner, "__getitem__")(index))
 
 
 # Statements
@@ -209,6 +219,19 @@ def truth(condition: Any) -> bool:
     return bool(condition.handle.data.item())
 
 
+def choose(condition: Any, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:
+    value = if_true() if truth(condition) else if_false()
+    return assign(value) if isinstance(condition, _Tensor) else value
+
+
+def is_dynamic(condition: Any, was_dynamic: bool) -> bool:
+    return was_dynamic or isinstance(condition, _Tensor)
+
+
+def returned(value: Any, is_dynamic: bool) -> Any:
+    return assign(value) if is_dynamic else value
+
+
 def loop_condition(condition: Any) -> bool:
     """Evaluate the condition of a ``while``. A loop that waits for another program lets it run."""
     continues = truth(condition)
@@ -222,7 +245,7 @@ def device_assert(condition: Any, message: str) -> None:
 
 
 def discard_atomic_result(result: Any) -> None:
-    builder.memory.programs.current.ignore_last_acquire()
+    builder.memory.discard_atomic_result()
 
 
 # Functions that the compiler implements itself, or that need a compiler's builder
@@ -241,9 +264,11 @@ def _range(arg1: Any, arg2: Any = None, step: Any = None, *_: Any, **hints: Any)
     """Return the values of a loop's variable, which is a tensor of the bounds' common type."""
     note_data_dependence()
     bounds = [_to_tensor(each) for each in _bounds(arg1, arg2, step)]
-    if not all(each.dtype.is_int() and each.handle.data.size == 1 for each in bounds):
-        found = ", ".join(str(each.type) for each in bounds)
-        raise TypeError(f"For loop bounds and step must all be scalar ints, are ({found})")
+    if any(each.handle.data.size != 1 for each in bounds):
+        raise reductions.AmbiguousCondition("For loop bounds and step must all be scalars")
+    if not all(each.dtype.is_int() for each in bounds):
+        found = ", ".join(str(each.dtype) for each in bounds)
+        raise TypeError(f"For loop bounds and step must all be ints, are ({found})")
     template = _loop_variable(*bounds)
     start, end, stride = (int(each.handle.data.item()) for each in bounds)
     if stride < 0 and isinstance(step, _Tensor):
@@ -273,6 +298,14 @@ def _extremum(on_constants: Function, on_tensors: Function) -> Function:
         return functools.reduce(functools.partial(resolve(on_tensors), **options), values)
 
     return apply
+
+
+def _getattr(owner: Any, name: str, *default: Any) -> Any:
+    return unwrap(getattr(owner, name, *default))
+
+
+def _isinstance(value: Any, kind: Any) -> bool:
+    return isinstance(value, kind) or isinstance(wrap(value), kind)
 
 
 def _print(*values: Any, **options: Any) -> None:
@@ -328,6 +361,8 @@ _REPLACEMENTS: list[tuple[Any, Function]] = [
     (tl.dot, cached(_dot)),
     *((each, lambda: None) for each in (cuda_extra.gdc_wait, cuda_extra.gdc_launch_dependents)),
     (builtins.print, _print),
+    (builtins.getattr, _getattr),
+    (builtins.isinstance, _isinstance),
     (builtins.min, _extremum(min, tl.minimum)),
     (builtins.max, _extremum(max, tl.maximum)),
 ]

@@ -6,7 +6,6 @@ import operator
 import threading
 import traceback
 import types
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -18,17 +17,16 @@ from triton.runtime.errors import InterpreterError, OutOfResources
 from triton.runtime.interpreter import InterpretedFunction, InterpreterOptions
 from triton.runtime.jit import create_function_from_signature
 
-from devtest._base import PACKAGE_FOLDER, settings
+from devtest._base import PACKAGE_FOLDER
 from devtest._base.simulation_errors import NeedsRealGpu, SanitizerError
 from devtest.sim.triton import autotune, frontend, reports
 from devtest.sim.triton.arguments import ArgumentConverter
 from devtest.sim.triton.builder import builder
 from devtest.sim.triton.device import HostDevice
-from devtest.sim.triton.memory import GlobalMemory
 from devtest.sim.triton.pointers import RegionTable
-from devtest.sim.triton.program_races import ShadowedStorage
-from devtest.sim.triton.programs import Deadlock, Grid, ProgramScheduler
+from devtest.sim.triton.programs import Grid, ProgramScheduler
 from devtest.sim.triton.rewriter import definition_line
+from devtest.sim.triton.sanitizer import SanitizedRun
 
 __tracebackhide__ = True
 
@@ -39,7 +37,6 @@ _FIXED_OPTIONS = {
     "supported_fp8_dtypes": InterpreterOptions.supported_fp8_dtypes,
     "enable_fp_fusion": False,
 }
-_LANES_PER_ACCESS = 4096  # An access to this many lanes takes about as long as its fixed cost.
 
 _lock = threading.RLock()  # There is one builder.
 
@@ -98,7 +95,7 @@ class InterpretedKernel:
         properties = self._device.properties()
         warps = properties.max_threads_per_multi_processor // properties.warp_size
         each = min(warps // self._options.num_warps, _MAX_PROGRAMS_PER_MULTIPROCESSOR)
-        run = _SanitizedRun(
+        run = SanitizedRun(
             functools.partial(function, *args, **keywords),
             functools.partial(
                 ProgramScheduler, self.name, grid, each * properties.multi_processor_count
@@ -191,91 +188,6 @@ def _check_grid(grid: Any) -> Grid | None:
                 f"have from 1 to {limit} programs."
             )
     return x, y, z
-
-
-class _SanitizedRun:
-    """Runs a grid, and runs it again in reverse if that may show a race."""
-
-    def __init__(
-        self,
-        body: Callable[[], object],
-        make_scheduler: Callable[[bool], ProgramScheduler],
-        regions: RegionTable,
-    ) -> None:
-        self._body, self._make_scheduler, self._regions = body, make_scheduler, regions
-        self._mode = settings.triton_sanitizer_mode()
-        self._warned: set[str] = set()
-
-    def execute(self) -> int:
-        """Return a measure of the work that it took, which is the same on every machine."""
-        first = self._memory(is_repetition=False)
-        self._run(first)
-        if first.needs_other_order():
-            self._compare_with_reverse_order(first)
-        lanes = sum(
-            (region.reads.size + region.writes.size) // region.item_size
-            for region in self._regions.by_tag.values()
-        )
-        return first.access_count + lanes // _LANES_PER_ACCESS
-
-    def _memory(self, is_repetition: bool) -> GlobalMemory:
-        programs = self._make_scheduler(is_repetition)
-        return GlobalMemory(
-            self._regions, programs, self._report, self._mode != "off", is_repetition
-        )
-
-    def _run(self, memory: GlobalMemory) -> None:
-        builder.memory = memory
-        try:
-            memory.programs.run(self._body, memory.before_switch)
-        finally:
-            del builder.memory
-
-    def _report(self, error: SanitizerError) -> None:
-        if self._mode == "error":
-            raise error
-        if self._mode == "warn" and (heading := str(error).partition("\n")[0]) not in self._warned:
-            self._warned.add(heading)
-            warnings.warn(str(error), RuntimeWarning, stacklevel=2)
-
-    def _compare_with_reverse_order(self, first: GlobalMemory) -> None:
-        assert first.races
-        results = {storage: storage.array.copy() for storage in first.written_storages()}
-        for storage in results:
-            storage.undo()
-        second = self._memory(is_repetition=True)
-        assert second.races
-        failure, is_different = None, False
-        try:
-            self._run(second)
-        except SanitizerError as error:
-            # A GPU starts programs in order, and kernels may rely on that when they wait.
-            failure = None if isinstance(error.__cause__, Deadlock) else error
-        else:
-            is_reordered = first.races.has_atomics
-            is_different = any(_has_changed(*pair, is_reordered) for pair in results.items())
-            addresses = {storage.address for storage in results}
-            is_different |= any(s.address not in addresses for s in second.written_storages())
-        for storage in second.written_storages():
-            storage.undo()
-        for storage, result in results.items():
-            np.copyto(storage.array, result)
-        suspects = list((first.races.suspects or second.races.suspects).values())
-        if suspects and (is_different or failure):
-            self._report(reports.race(first.programs, suspects))
-        elif failure:
-            raise failure
-
-
-def _has_changed(storage: ShadowedStorage, earlier: np.ndarray, allows_rounding: bool) -> bool:
-    """Return whether a storage's values differ, by more than another order of additions would."""
-    is_different = storage.differ(earlier, storage.array)
-    if not (allows_rounding and storage.dtype.is_floating() and is_different.any()):
-        return bool(is_different.any())
-    before, after = (storage.numbers(each[is_different]) for each in (earlier, storage.array))
-    scale = np.abs(np.nan_to_num(storage.numbers(earlier), posinf=0, neginf=0)).max()
-    tolerance = scale * 2.0 ** -(storage.dtype.fp_mantissa_width * 2 // 3)
-    return not (np.abs(before - after) <= tolerance).all()
 
 
 def _without_own_frames(trace: types.TracebackType | None) -> types.TracebackType | None:

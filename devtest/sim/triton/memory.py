@@ -1,6 +1,7 @@
 """A kernel's loads, stores and atomics, each checked before it touches memory."""
 
 import collections
+import math
 import types
 from collections.abc import Callable
 from typing import Any
@@ -13,7 +14,7 @@ from devtest.sim.triton import reports
 from devtest.sim.triton.floats import numpy_dtype
 from devtest.sim.triton.pointers import Region, RegionTable, tag_of
 from devtest.sim.triton.program_races import RaceDetector, ShadowedStorage, Where, positions_of
-from devtest.sim.triton.programs import Deadlock, ProgramScheduler
+from devtest.sim.triton.programs import Activity, Deadlock, LoopHistory, ProgramScheduler
 from devtest.sim.triton.reports import ATOMIC, LOAD, STORE
 
 Mask = np.ndarray | slice | None
@@ -25,6 +26,10 @@ _ALL_LANES = slice(None)
 _UNSIGNED = {width: np.dtype(f"u{width}") for width in (1, 2, 4, 8)}
 
 
+class TooManyAccesses(Exception):
+    """A repetition has taken much longer than the first run."""
+
+
 class GlobalMemory:
     """The memory that one run of a grid sees. Pointers are arrays of tagged addresses.
 
@@ -33,7 +38,7 @@ class GlobalMemory:
         programs: The programs that access them.
         report: Gets each finding. If it returns, a lane outside its storage is left out.
         finds_races: Whether to keep the records for ``races``.
-        is_repetition: Whether the grid has run before, so that it should print nothing.
+        access_limit: For a grid that has run before, how many accesses it may make.
     """
 
     def __init__(
@@ -42,16 +47,17 @@ class GlobalMemory:
         programs: ProgramScheduler,
         report: Callable[[SanitizerError], None],
         finds_races: bool,
-        is_repetition: bool = False,
+        access_limit: float = math.inf,
     ) -> None:
         self.regions, self.programs, self.report = regions, programs, report
         self.races = RaceDetector(programs) if finds_races else None
-        self.is_repetition = is_repetition
+        self._access_limit, self.is_repetition = access_limit, access_limit < math.inf
         self.storages: dict[tuple[int, int, int], ShadowedStorage] = {}
         self.version = 0
         """It changes whenever memory may have."""
         self.access_count = 0
-        self._last_address, self._was_polled = 0, False
+        self._poll_count = self._last_address = 0
+        self._was_atomic_masked = True
 
     def load(
         self, pointers: np.ndarray, mask: Mask, other: Any, dtype: tl.dtype, is_volatile: bool
@@ -59,7 +65,7 @@ class GlobalMemory:
         element = numpy_dtype(dtype)
         active = _select(pointers, mask)
         parts = self._locate(active, element.itemsize, LOAD)
-        self._was_polled = is_volatile
+        self._poll_count += is_volatile
         loaded = None
         for region, storage, lanes, where in parts:
             if self.races:
@@ -95,6 +101,7 @@ class GlobalMemory:
         operands: list[np.ndarray],
         dtype: tl.dtype,
         flags: int,
+        is_compare_and_swap: bool,
     ) -> np.ndarray:
         """Call ``operation(array, positions, *operands)``, which returns the old values."""
         element, active = numpy_dtype(dtype), _select(pointers, mask)
@@ -104,19 +111,27 @@ class GlobalMemory:
         for region, storage, lanes, where in self._locate(active, element.itemsize, kind):
             if self.races:
                 storage.start_writing(dtype)
-                self.races.atomic(storage, region, where, flags)
+                self.races.atomic(storage, region, where, flags, is_compare_and_swap)
             array, positions = storage.array.view(element), positions_of(where)
             before = array[positions].tobytes()
             old[lanes] = operation(array, positions, *(each[lanes] for each in operands))
             self.version += array[positions].tobytes() != before
-        self._was_polled = True
+        self._poll_count += 1
+        self._was_atomic_masked = not active.size
         return _spread(old, pointers.shape, mask, 0)
+
+    def discard_atomic_result(self) -> None:
+        if not self._was_atomic_masked:
+            self.programs.current.ignore_last_acquire()
 
     # Bounds
 
     def _locate(self, pointers: np.ndarray, width: int, kind: str) -> list[Part]:
         """Check the pointers of the active lanes, and return where they point."""
+        self.programs.stop_if_cancelled()
         self.access_count += 1
+        if self.access_count > self._access_limit:
+            raise TooManyAccesses
         if not (count := pointers.size):
             return []
         low = self._last_address = pointers.item(0)
@@ -165,6 +180,7 @@ class GlobalMemory:
         self, region: Region, lanes: Any, where: Any, low: int, high: int, width: int, kind: str
     ) -> Part:
         extent = region.reads if kind is LOAD else region.writes
+        extent.is_atomic &= kind is ATOMIC
         extent.size += high + width - low if isinstance(where, slice) else where.size * width
         extent.low, extent.high = min(extent.low, low), max(extent.high, high + width)
         key = region.address, region.capacity, width
@@ -204,18 +220,16 @@ class GlobalMemory:
     # Waiting for other programs
 
     def watch_loop(self, frame: types.FrameType, continues: bool) -> None:
-        """Let other programs run if a ``while`` loop reads one address while nothing changes."""
+        """Let other programs run if a ``while`` loop seems to wait for one of them."""
+        self.programs.stop_if_cancelled()
         loops, loop = self.programs.current.loops, (frame.f_code, frame.f_lineno)
-        last_count, last_state, last_variables = loops.pop(loop, (0, None, None))
+        activity = Activity(self.access_count, self._poll_count, self.version, self._last_address)
         if not continues:
-            return
-        state, variables = (self.version, self._last_address), None
-        is_repeating = state == last_state and self.access_count != last_count
-        if is_repeating:
-            variables = _fingerprint(tuple(frame.f_locals.values()))
-        loops[loop] = self.access_count, state, variables
-        if is_repeating and (self._was_polled or variables == last_variables):
-            self.wait(is_stuck=variables == last_variables)
+            loops.pop(loop, None)
+        elif (history := loops.get(loop)) is None:
+            loops[loop] = LoopHistory(activity)
+        elif history.should_wait(activity, lambda: _fingerprint(tuple(frame.f_locals.values()))):
+            self.wait(history.is_stuck)
 
     def wait(self, is_stuck: bool) -> None:
         try:

@@ -11,6 +11,7 @@ import dataclasses
 import heapq
 
 ACQUIRE, RELEASE = 1, 2
+_MAX_REMEMBERED = 8
 
 
 @dataclasses.dataclass(slots=True, eq=False)
@@ -21,8 +22,10 @@ class SyncEvent:
     program: "ProgramClock"
     flags: int
     on_same_address: list["SyncEvent"]
-    """The event before it on each of its addresses."""
+    """The last release before it on each of its addresses."""
     in_same_program: "SyncEvent | None"
+    comes_after: "dict[ProgramClock, int] | None" = None
+    """What searches have found to come before it. This keeps later searches short."""
 
 
 class ProgramClock:
@@ -49,24 +52,29 @@ class ProgramClock:
     def comes_after(self, program: "ProgramClock", stamp: int) -> bool:
         if program is self:
             return True
-        while self._seen_up_to.get(program, 0) < stamp:
+        while (seen := self._seen_up_to.get(program, 0)) < stamp:
             if not self._unexplored or -self._unexplored[0][0] < stamp:
                 return False
             _, by_address, event = heapq.heappop(self._unexplored)
             self._explore(event, by_address)
+        if (last := self._last_event) and len(last.comes_after or ()) < _MAX_REMEMBERED:
+            last.comes_after = last.comes_after or {}
+            last.comes_after[program] = seen
         return True
 
     def _explore(self, event: SyncEvent, by_address: bool) -> None:
         if by_address or event.flags & ACQUIRE:
             for earlier in event.on_same_address:
                 self._reach(earlier, by_address=True)
-        if not by_address and event.in_same_program:
-            self._reach(event.in_same_program, by_address=False)
-        if by_address and event.flags & RELEASE:
-            self._seen_up_to[event.program] = max(
-                event.stamp, self._seen_up_to.get(event.program, 0)
-            )
+        if by_address:
             self._reach(event, by_address=False)
+            for program, stamp in [
+                (event.program, event.stamp),
+                *(event.comes_after or {}).items(),
+            ]:
+                self._seen_up_to[program] = max(stamp, self._seen_up_to.get(program, 0))
+        elif event.in_same_program:
+            self._reach(event.in_same_program, by_address=False)
 
     def _reach(self, event: SyncEvent, by_address: bool) -> None:
         if (event.stamp, by_address) not in self._reached:

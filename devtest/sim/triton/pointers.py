@@ -23,7 +23,6 @@ from devtest.sim.triton.floats import numpy_dtype
 _TAG_SHIFT = 50
 _HALF_TAG = 1 << (_TAG_SHIFT - 1)  # A negative offset must not change the tag.
 _MAX_REGIONS = 2**14 - 1
-_PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 
 
 def item_size(dtype: tl.dtype) -> int:
@@ -47,6 +46,7 @@ class Extent:
     high: int = 0
     size: int = 0
     """The total size of the accesses. If it is less than ``high - low``, they left gaps."""
+    is_atomic: bool = True
 
 
 class Region:
@@ -126,10 +126,12 @@ class RegionTable:
 
     def __init__(self, is_reachable: Callable[[torch.Tensor], bool]) -> None:
         self.by_tag: dict[int, Region] = {}
-        self._is_reachable = is_reachable
         self._storage_regions: dict[int, Region] = {}
-        self._unsearched: list[int | str | None] = ["arguments", 0, 1, None]
-        """Where to look for an address. The garbage collector's young generations are small."""
+        # Where to look for an address. The garbage collector's young generations are small.
+        self._unsearched = [
+            functools.partial(_tensors_of, self.by_tag),
+            *(functools.partial(_live_tensors, is_reachable, age) for age in (0, 1, None)),
+        ]
         self._found: dict[int, torch.Tensor] = {}
         self._found_addresses: list[int] = []
 
@@ -159,7 +161,7 @@ class RegionTable:
         while (start := self._storage_start(address)) is None:
             if not self._unsearched:
                 return None
-            self._remember(self._search_for_tensors(self._unsearched.pop(0)))
+            self._remember(self._unsearched.pop(0)())
         if start not in self._storage_regions:
             tensor = self._found[start]
             names = (region.name for region in self.by_tag.values() if region.tensor is tensor)
@@ -181,8 +183,15 @@ class RegionTable:
                 return start
         return None
 
-    def _search_for_tensors(self, place: int | str | None) -> list[torch.Tensor]:
-        if isinstance(place, str):
-            return [region.tensor for region in self.by_tag.values()]
-        plain = (each for each in gc.get_objects(place) if type(each) in _PLAIN_TENSORS)
-        return list(filter(self._is_reachable, plain))
+
+def _tensors_of(regions: dict[int, Region]) -> list[torch.Tensor]:
+    return [region.tensor for region in regions.values()]
+
+
+def _live_tensors(
+    is_reachable: Callable[[torch.Tensor], bool], generation: int | None
+) -> list[torch.Tensor]:
+    tensors = (each for each in gc.get_objects(generation) if issubclass(type(each), torch.Tensor))
+    # A subclass that handles operators itself has no memory of its own.
+    plain = torch.Tensor.__torch_dispatch__
+    return [x for x in tensors if type(x).__torch_dispatch__ is plain and is_reachable(x)]

@@ -2,8 +2,8 @@
 
 For each element of a storage that the launch writes, arrays hold the stamps of the last store, load
 and atomic. Two stores that leave different values are a race for certain. Any other conflict is
-only a suspect, since a kernel may discard what it loads. ``launch`` then runs the programs again in
-the opposite order, and reports the suspects if the results differ.
+only a suspect, since a kernel may discard what it loads. ``sanitizer`` then runs the programs again
+in the opposite order, and reports the suspects if the results differ.
 """
 
 import itertools
@@ -17,13 +17,12 @@ from devtest.sim.triton.floats import decode, numpy_dtype
 from devtest.sim.triton.ordering import ACQUIRE, RELEASE, SyncEvent
 from devtest.sim.triton.pointers import Region
 from devtest.sim.triton.programs import ProgramScheduler
-from devtest.sim.triton.reports import ATOMIC, LOAD, STORE, Access, Conflict
+from devtest.sim.triton.reports import ATOMIC, CAS, LOAD, STORE, Access, Conflict
 
 Where = slice | np.ndarray
 """The positions in a storage of the lanes of one access."""
 
 _MAX_PENDING = 256
-_MAX_SUSPECTS = 3
 _MAX_SYNC_LANES = 256  # Atomics on larger blocks accumulate results, and are not used as locks.
 _ONLY_ATOMICS = -1
 
@@ -54,8 +53,12 @@ class ShadowedStorage:
         old = self.array[where]
         self.original[where] = old if is_fresh else np.where(writers, self.original[where], old)
 
-    def undo(self) -> None:
-        np.copyto(self.array, self.original, where=self.stamps[STORE] != 0)
+    def undo(self) -> "Writes":
+        """Restore the original values, and return what was written."""
+        positions = np.flatnonzero(self.stamps[STORE])
+        writes = Writes(self, positions, self.array[positions])
+        self.array[positions] = self.original[positions]
+        return writes
 
     def numbers(self, bits: np.ndarray) -> np.ndarray:
         return decode(bits.view(numpy_dtype(self.dtype)), self.dtype)
@@ -64,6 +67,17 @@ class ShadowedStorage:
         x, y = self.numbers(first), self.numbers(second)
         is_different: np.ndarray = (x != y) & ((x == x) | (y == y))
         return is_different
+
+
+class Writes(NamedTuple):
+    """The final values of the elements of a storage that a run has written."""
+
+    storage: ShadowedStorage
+    positions: np.ndarray
+    values: np.ndarray
+
+    def redo(self) -> None:
+        self.storage.array[self.positions] = self.values
 
 
 class _Overwrite(NamedTuple):
@@ -112,7 +126,8 @@ class RaceDetector:
         access = self._new_access(STORE, region)
         self._accesses[access.stamp] = access
         self._look_for_suspect(storage, where, access, LOAD, values)
-        self._look_for_suspect(storage, where, access, ATOMIC, values)
+        self._look_for_suspect(storage, where, access, ATOMIC)
+        self._look_for_suspect(storage, where, access, CAS)
         writers, stamps = storage.stamps[STORE][where], access.stamp
         is_fresh = not np.count_nonzero(writers)
         storage.save_original(where, writers, is_fresh)
@@ -130,14 +145,17 @@ class RaceDetector:
         if values.size == 1 and storage.dtype.is_int():  # It may set a flag, or release a lock.
             self._synchronize(storage, where, access, RELEASE)
 
-    def atomic(self, storage: ShadowedStorage, region: Region, where: Where, flags: int) -> None:
-        access, self.has_atomics = self._new_access(ATOMIC, region), True
+    def atomic(
+        self, storage: ShadowedStorage, region: Region, where: Where, flags: int, is_cas: bool
+    ) -> None:
+        access, self.has_atomics = self._new_access(CAS if is_cas else ATOMIC, region), True
         writers = storage.stamps[STORE][where]
         if np.count_nonzero(writers) < writers.size:
             storage.save_original(where, writers, is_fresh=False)
             storage.stamps[STORE][where] = np.where(writers, writers, _ONLY_ATOMICS)
         self._look_for_suspect(storage, where, access, STORE)
-        self._look_for_suspect(storage, where, access, LOAD)
+        if not is_cas:  # Lock-free code loads a value, and lets the swap find out if it was stale.
+            self._look_for_suspect(storage, where, access, LOAD)
         self._add_pending(storage, where, access)
         self._synchronize(storage, where, access, flags)
 
@@ -151,7 +169,7 @@ class RaceDetector:
             addresses = [storage.address + n * storage.array.itemsize for n in positions.tolist()]
         earlier = {events[address] for address in addresses if address in events}
         event = access.program.add_event(access.stamp, flags, list(earlier))
-        if access.kind != LOAD:
+        if flags & RELEASE:
             events.update(dict.fromkeys(addresses, event))
 
     def _look_for_suspect(
@@ -168,7 +186,7 @@ class RaceDetector:
         if not np.count_nonzero(stamps) or access.site in self.suspects:
             return
         candidates = (stamps > 0) & (stamps < self._switched_at)
-        if len(self.suspects) == _MAX_SUSPECTS or not candidates.any():
+        if not candidates.any():
             return
         # A write that changes nothing makes no difference to a load.
         if access.kind == LOAD:
@@ -210,17 +228,19 @@ class RaceDetector:
         self._enter_pending()
         self._switched_at = next(self._stamps)
         overwrites, self._overwrites = self._overwrites, []
-        for storage, access, positions, old_values, old_stamps in overwrites:
+        for overwrite in overwrites:
+            storage, access, positions, old_values, _ = overwrite
+            final = storage.array[positions]
+            if (lanes := np.flatnonzero(storage.differ(old_values, final))).size:
+                values = storage.numbers(np.array([old_values[lanes[0]], final[lanes[0]]]))
+                return self._conflict_at(overwrite, lanes[0])._replace(values=tuple(values))
             # Two programs may do the same work, with the same intermediate values.
-            lanes = np.flatnonzero(storage.differ(old_values, storage.array[positions]))
-            lane = lanes[0] if lanes.size else 0
-            offset = int(positions[lane]) * storage.array.itemsize
-            conflict = Conflict(self._accesses[old_stamps[lane]], access, offset)
-            if lanes.size:
-                values = old_values[lane], storage.array[positions[lane]]
-                return conflict._replace(values=tuple(storage.numbers(np.array(values))))
-            self.suspects.setdefault(access.site, conflict)
+            self.suspects.setdefault(access.site, self._conflict_at(overwrite, 0))
         return None
+
+    def _conflict_at(self, overwrite: _Overwrite, lane: int) -> Conflict:
+        offset = int(overwrite.positions[lane]) * overwrite.storage.array.itemsize
+        return Conflict(self._accesses[overwrite.old_stamps[lane]], overwrite.access, offset)
 
 
 def positions_of(where: Where) -> np.ndarray:

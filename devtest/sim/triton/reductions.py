@@ -28,7 +28,7 @@ _UFUNCS = {
 
 
 class AmbiguousCondition(ValueError):
-    """The condition of an ``if`` has more than one element."""
+    """The condition of an ``if``, or the bound of a loop, has more than one element."""
 
 
 def reduce(
@@ -173,7 +173,7 @@ def _scan(combine: _Combiner, axis: int, direction: int, arrays: Arrays) -> Arra
 def _call_elementwise(function: Function, dtypes: Sequence[Any], arrays: Arrays) -> list[Value]:
     """Call a function of scalars on flat arrays. If it branches, call it for each element."""
     size = len(arrays[0])
-    templates = [_template(dtype.name, size) for dtype in dtypes]
+    templates = [_template(dtype, size) for dtype in dtypes]
     try:
         results = _as_tuple(function(*map(like, templates, map(Value, arrays, dtypes))))
     except AmbiguousCondition:
@@ -194,7 +194,10 @@ def _as_flat_value(result: Any, size: int) -> Value:
     return value if value.data.size == size else Value(value.data.repeat(size), value.dtype)
 
 
-@functools.cache
-def _template(dtype_name: str, size: int) -> KernelTensor:
-    dtype = tl.dtype(dtype_name)
-    return KernelTensor(None, dtype if size == 1 else tl.block_type(dtype, [size]))
+_templates: dict[tuple[str, int], KernelTensor] = {}
+
+
+def _template(dtype: tl.dtype, size: int) -> KernelTensor:
+    if (key := (dtype.name, size)) not in _templates:
+        _templates[key] = KernelTensor(None, dtype if size == 1 else tl.block_type(dtype, [size]))
+    return _templates[key]

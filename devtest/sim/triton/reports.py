@@ -2,6 +2,7 @@
 
 import linecache
 import sys
+import traceback
 import types
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -12,8 +13,13 @@ from devtest._base.simulation_errors import SanitizerError
 from devtest.sim.triton.pointers import Region
 from devtest.sim.triton.programs import Program, ProgramScheduler
 
-LOAD, STORE, ATOMIC = "load", "store", "atomic"
-_VERBS = {LOAD: "loads from", STORE: "stores to", ATOMIC: "does an atomic on"}
+LOAD, STORE, ATOMIC, CAS = "load", "store", "atomic", "compare-and-swap"
+_VERBS = {
+    LOAD: "loads from",
+    STORE: "stores to",
+    ATOMIC: "does an atomic on",
+    CAS: "does an atomic on",
+}
 _INT32_RANGE = 2**31
 
 Site = tuple[types.CodeType, int]
@@ -73,7 +79,12 @@ def _describe_site(place: Site, indent: str) -> str:
 def _error(title: str, programs: ProgramScheduler, *lines: str) -> SanitizerError:
     place = _describe_site(site(), "    ")
     heading = f"{title} in the Triton kernel {programs.kernel_name}, at {place}"
-    return SanitizerError("\n".join([heading, *lines]))
+    frames = (frame for frame, _ in traceback.walk_stack(None) if id(frame.f_code) in _kernels)
+    functions = [frame for frame in frames if frame.f_code.co_name != "<lambda>"]
+    callers = [
+        f"Called from {_describe_site((f.f_code, f.f_lasti), '    ')}" for f in functions[1:]
+    ]
+    return SanitizerError("\n".join([heading, *callers, *lines]))
 
 
 def _describe_pointer(region: Region, offset: int) -> str:

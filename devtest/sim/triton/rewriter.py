@@ -7,13 +7,18 @@ line numbers.
 """
 
 import ast
+import builtins
+import collections
 import copy
+import re
 import types
 from collections.abc import Iterator
 from typing import Any
 
 _FRONTEND = "_devtest_frontend"
 _FUNCTION = "_devtest_function"
+_CONDITION, _IS_DYNAMIC = "_devtest_condition", "_devtest_is_dynamic"
+_ATOMIC = re.compile(r"(.*\.)?atomic_(add|and|cas|load|max|min|or|xchg|xor)")
 _UNCHANGED_OPERATORS = (ast.Is, ast.IsNot, ast.In, ast.NotIn, ast.UAdd, ast.MatMult, ast.Pow)
 
 
@@ -23,12 +28,18 @@ def rewrite(kernel: Any, frontend: types.ModuleType) -> types.FunctionType:
     _move_to_its_place(definition, kernel)
     definition.name, definition.decorator_list, definition.returns = _FUNCTION, [], None
     arguments = definition.args
+    parameters = [node for node in ast.walk(arguments) if isinstance(node, ast.arg)]
+    for parameter in parameters:
+        parameter.annotation = None
+    names = [node for node in ast.walk(definition) if isinstance(node, ast.Name)]
+    passed = {parameter.arg for parameter in parameters}
+    assigned = {node.id for node in names if isinstance(node.ctx, ast.Store)} - passed
+    # Until it is assigned, a variable has the value of the global, as in `max = max(a, b)`.
+    outer = collections.ChainMap(original.__globals__, vars(builtins))
+    initial = {name: outer[name] for name in assigned if name in outer} | {_IS_DYNAMIC: False}
+    arguments.kwonlyargs += map(ast.arg, initial)
     arguments.defaults, arguments.kw_defaults = [], [None] * len(arguments.kwonlyargs)
-    for argument in ast.walk(arguments):
-        if isinstance(argument, ast.arg):
-            argument.annotation = None
-    transformer = _Transformer(_local_names(definition))
-    definition.body = [transformer.visit(statement) for statement in definition.body]
+    _Transformer(passed | assigned).generic_visit(definition)
 
     # An enclosing function makes these names closure variables.
     cells = dict(zip(original.__code__.co_freevars, original.__closure__ or (), strict=True))
@@ -41,7 +52,7 @@ def rewrite(kernel: Any, frontend: types.ModuleType) -> types.FunctionType:
     closure = tuple(cells[name] for name in code.co_freevars)
     function = types.FunctionType(code, original.__globals__, closure=closure)
     function.__defaults__ = frontend.unwrap(original.__defaults__)
-    keywords = original.__kwdefaults__ or {}
+    keywords = initial | (original.__kwdefaults__ or {})
     function.__kwdefaults__ = {name: frontend.unwrap(value) for name, value in keywords.items()}
     return function
 
@@ -67,12 +78,6 @@ def _move_to_its_place(definition: ast.AST, kernel: Any) -> None:
         for field in ("col_offset", "end_col_offset"):
             if hasattr(node, field):
                 setattr(node, field, getattr(node, field) + indent)
-
-
-def _local_names(definition: ast.AST) -> set[str]:
-    nodes = list(ast.walk(definition))
-    stored = {n.id for n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)}
-    return stored | {node.arg for node in nodes if isinstance(node, ast.arg)}
 
 
 def _call(place: ast.AST, name: str, *args: ast.expr) -> ast.expr:
@@ -169,10 +174,9 @@ class _Transformer(ast.NodeTransformer):
         self.generic_visit(node)
         return _call(node, type(node.op).__name__, *map(_lazy, node.values))
 
-    def visit_IfExp(self, node: ast.IfExp | ast.If) -> ast.AST:
+    def visit_IfExp(self, node: ast.IfExp) -> ast.expr:
         self.generic_visit(node)
-        node.test = _call(node.test, "truth", node.test)
-        return node
+        return _call(node, "choose", node.test, _lazy(node.body), _lazy(node.orelse))
 
     def visit_NamedExpr(self, node: ast.NamedExpr) -> ast.expr:
         node.value = _call(node.value, "assign", self.visit(node.value))
@@ -180,8 +184,26 @@ class _Transformer(ast.NodeTransformer):
 
     # Statements
 
-    def visit_If(self, node: ast.If) -> ast.AST:
-        return self.visit_IfExp(node)
+    def visit_If(self, node: ast.If) -> ast.stmt | list[ast.stmt]:
+        self.generic_visit(node)
+        if any(isinstance(each, ast.Return) and each.value for each in ast.walk(node)):
+            node.test = ast.NamedExpr(ast.Name(_CONDITION, ast.Store()), node.test)
+            so_far = ast.Name(_IS_DYNAMIC, ast.Load())
+            is_dynamic = _call(node, "is_dynamic", node.test, so_far)
+            note = ast.copy_location(
+                ast.Assign([ast.Name(_IS_DYNAMIC, ast.Store())], is_dynamic), node
+            )
+            node.test = _call(node, "truth", ast.Name(_CONDITION, ast.Load()))
+            return [note, node]
+        node.test = _call(node.test, "truth", node.test)
+        return node
+
+    def visit_Return(self, node: ast.Return) -> ast.stmt:
+        """A constant becomes a tensor if a tensor has decided which ``return`` is reached."""
+        if node.value:
+            is_dynamic = ast.Name(_IS_DYNAMIC, ast.Load())
+            node.value = _call(node.value, "returned", self.visit(node.value), is_dynamic)
+        return node
 
     def visit_While(self, node: ast.While) -> ast.AST:
         self.generic_visit(node)
@@ -218,8 +240,7 @@ class _Transformer(ast.NodeTransformer):
 
     def visit_Expr(self, node: ast.Expr) -> ast.stmt:
         value = node.value
-        is_atomic = isinstance(value, ast.Call) and "atomic_" in ast.unparse(value.func)
-        is_atomic = is_atomic and not ast.unparse(value.func).endswith("atomic_poll")  # type: ignore[attr-defined]
+        is_atomic = isinstance(value, ast.Call) and _ATOMIC.fullmatch(ast.unparse(value.func))
         node.value = self.visit(value)
         if is_atomic:
             node.value = _call(node, "discard_atomic_result", node.value)

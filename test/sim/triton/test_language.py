@@ -80,6 +80,38 @@ def test_names_from_imports_globals_and_closures(device):
     assert run(kernel, device, 2.0) == [3 * 12 + 4 + 0.5 + 3]
 
 
+def test_a_constant_that_a_tensor_chooses_is_a_tensor(device):
+    @triton.jit
+    def negative_if(condition):
+        if condition:
+            return -7
+        return 7
+
+    @triton.jit
+    def kernel(out, YES: tl.constexpr):
+        is_first = tl.program_id(0) == 0
+        tl.store(out, (-7 if is_first else 7) // 2)
+        tl.store(out + 1, negative_if(is_first) // 2)
+        tl.store(out + 2, (-7 if YES else 7) // 2)
+
+    assert run(kernel, device, True, size=3) == [-3, -3, -4]
+
+
+def test_shadowed_names_constexpr_functions_and_unsigned_inversion(device):
+    @triton.constexpr_function
+    def with_axis(shape):
+        return shape + [2]
+
+    @triton.jit
+    def kernel(out, x):
+        max = max(x, 3)  # noqa: F823
+        block = tl.full(with_axis((2,)), max, tl.uint8)
+        if isinstance(block.shape, tl.tuple):
+            tl.atomic_xchg(out, tl.sum(~block))
+
+    assert run(kernel, device, 5) == [4 * 250]
+
+
 def test_calls_that_look_alike_are_not_confused(device):
     @triton.jit
     def kernel(out, x, y, C: tl.constexpr):

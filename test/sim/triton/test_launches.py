@@ -75,6 +75,21 @@ def test_launches_take_part_in_the_stream_checks():
 
 
 @on_cuda
+def test_two_streams_may_add_atomically_to_one_tensor():
+    @triton.JITFunction
+    def add_one(total):
+        tl.atomic_add(total, 1.0)
+
+    total, side = torch.zeros(1, device="cuda"), torch.cuda.Stream()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(side):
+        add_one[(1,)](total)
+    add_one[(1,)](total)
+    with pytest.raises(devtest.RaceError):
+        total.item()
+
+
+@on_cuda
 def test_a_graph_replays_a_launch():
     x, graph = torch.ones(4, device="cuda"), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
@@ -97,7 +112,8 @@ def test_the_tensors_of_another_accelerator_are_copied():
     assert x.tolist() == [0, 1, 2, 3, 0, 2]
 
 
-def test_check_op_takes_a_report_for_a_finding(device):
+@pytest.mark.parametrize("ref", [None, lambda x: 2 * x], ids=["alone", "with a reference"])
+def test_check_op_takes_a_report_for_a_finding(device, ref):
     def op(x):
         x, out = x.contiguous(), torch.empty(x.shape, dtype=x.dtype, device=x.device)
         for start in range(0, x.numel(), 256):  # The length is rounded up to an even number.
@@ -106,7 +122,7 @@ def test_check_op_takes_a_report_for_a_finding(device):
 
     with pytest.raises(devtest.OpCheckError, match="Out-of-bounds load in the Triton kernel"):
         samples = [(torch.randn(4),)]
-        devtest.check_op(op, samples, ref=lambda x: 2 * x, dtypes=[torch.float32], device=device)
+        devtest.check_op(op, samples, ref=ref, dtypes=[torch.float32], device=device)
 
 
 KERNEL = """

@@ -3,6 +3,7 @@
 import itertools
 import random
 import re
+import signal
 import threading
 import traceback
 
@@ -39,6 +40,15 @@ def test_a_report_names_everything_and_memory_is_untouched(device):
     ]
     assert traceback.extract_tb(caught.tb)[-1].lineno == line
     assert whole.tolist() == [7] * 4 + [0] * 12
+
+
+def test_a_report_in_a_helper_names_its_caller(device):
+    @triton.jit
+    def kernel(x):
+        fill_kernel(x, 9, 1, 1)
+
+    with pytest.raises(SanitizerError, match=r"Called from .*\n +fill_kernel\(x, 9, 1, 1\)"):
+        kernel[(1,)](zeros(device, 2))
 
 
 def test_exactly_the_elements_of_a_view_may_be_accessed(device):
@@ -277,6 +287,7 @@ def locked_kernel(total, locks, KIND: tl.constexpr):
     else:
         while tl.atomic_cas(lock, 0, 1, sem=order) == 1:
             pass
+    tl.atomic_add(total, 1, mask=tl.program_id(0) < 0)
     value = tl.load(total) + 1
     if KIND == "early release":
         tl.atomic_xchg(lock, 0)
@@ -333,6 +344,59 @@ def test_a_barrier_needs_every_program_to_fit_on_the_gpu(device):
     with pytest.raises(SanitizerError, match="All 216 programs that the GPU can hold"):
         count = zeros(device, 1, dtype=torch.int32)
         barrier_kernel[(217,)](zeros(device, 434), count, 1, False, num_warps=32)
+
+
+def test_a_chain_of_programs_that_count_their_attempts_ends(device):
+    @triton.jit
+    def kernel(sums, flags, attempts):
+        me = tl.program_id(0)
+        while tl.atomic_add(flags + me, 0) == 0:
+            tl.atomic_add(attempts, 1)
+        tl.store(sums + me + 1, tl.load(sums + me) + 1)
+        tl.atomic_xchg(flags + me + 1, 1)
+
+    sums, flags = zeros(device, 41), zeros(device, 41, dtype=torch.int32)
+    flags[0] = 1
+    kernel[(40,)](sums, flags, zeros(device, 1))
+    assert sums.tolist() == list(range(41))
+
+
+def test_a_compare_and_swap_loop_may_load_a_stale_value(device):
+    @triton.jit
+    def kernel(total, values):
+        value, seen, old = tl.load(values + tl.program_id(0)), tl.load(total), -1
+        while seen != old:
+            old = seen
+            new = (old.to(tl.float32, bitcast=True) + value).to(tl.int32, bitcast=True)
+            seen = tl.atomic_cas(total, old, new)
+
+    total, values = zeros(device, 1, dtype=torch.int32), torch.randn(30, device=device)
+    kernel[(30,)](total, values)
+    assert total.view(torch.float32).item() == pytest.approx(values.sum().item(), abs=1e-5)
+
+
+@pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="needs timers")
+@pytest.mark.parametrize("endless", [0, 1])
+def test_an_interruption_ends_every_program(device, endless):
+    @triton.jit
+    def kernel(flag, count, ENDLESS: tl.constexpr):
+        if tl.program_id(0) == 0:
+            while tl.atomic_add(flag, 0) == 0:
+                pass
+        else:
+            tl.atomic_xchg(flag, ENDLESS)
+            while tl.atomic_add(count, 1) >= 0:
+                pass
+
+    threads = threading.active_count()
+    previous = signal.signal(signal.SIGALRM, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            signal.setitimer(signal.ITIMER_REAL, 0.1)
+            kernel[(2,)](*zeros(device, 2, 1, dtype=torch.int32), endless)
+    finally:
+        signal.signal(signal.SIGALRM, previous)
+    assert threading.active_count() == threads
 
 
 def test_a_loop_that_reads_one_address_is_not_a_deadlock(device):
