@@ -35,6 +35,7 @@ from devtest.pytest_plugin.nodes import DevtestClass, DevtestItem, NameAlias, Na
 from devtest.runner import exit_guard
 from devtest.runner.worker import main_block
 from devtest.runner.worker.collection import TestFilter, parse_dtypes
+from devtest.sim.triton import hooks as triton_hooks
 
 __unittest = __tracebackhide__ = True
 
@@ -51,6 +52,7 @@ class CollectionHooks:
             ops=options.get(config, "op"),
             needs_op=options.get(config, "sample") is not None,
         )
+        triton_hooks.extend_interpreter()
         self.strictness = StrictnessHooks(config)
         config.pluginmanager.register(self.strictness, "devtest-strictness")
 

@@ -82,10 +82,10 @@ class _Step(NamedTuple):
     result: int
 
 
-class _Recording:
+class _CallTrace:
     """Stands in for the builder during the first call, and notes the operations."""
 
-    active: "_Recording | None" = None
+    active: "_CallTrace | None" = None
 
     def __init__(self, inputs: list[Any]) -> None:
         self.values = list(inputs)
@@ -102,11 +102,11 @@ class _Recording:
         return functools.partial(self._call, name, member) if callable(member) else member
 
     def _call(self, name: str, function: Function, *args: Any) -> Any:
-        _Recording.active = None  # A reduction calls built-ins of its own.
+        _CallTrace.active = None  # A reduction calls built-ins of its own.
         try:
             result = function(*args)
         finally:
-            _Recording.active = self
+            _CallTrace.active = self
         if name.startswith(_ELEMENTWISE):
             narrow = [self._before_broadcast.get(id(each), each) for each in args]
             if np.broadcast_shapes(*(each.data.shape for each in narrow)) == result.data.shape:
@@ -177,23 +177,23 @@ class _Recording:
 
 def note_data_dependence() -> None:
     """Say that the code which is running has looked at a tensor's values."""
-    if _Recording.active:
-        _Recording.active.is_repeatable = False
+    if _CallTrace.active:
+        _CallTrace.active.is_repeatable = False
 
 
 def cached(function: Function, is_builtin: bool = True) -> Function:
     """Wrap a built-in, or else a function that consists of calls of built-ins."""
     replayers: dict[Hashable, Function] = {}
 
-    def run(recording: _Recording, args: Any, kwargs: dict[str, Any]) -> Any:
+    def run(recording: _CallTrace, args: Any, kwargs: dict[str, Any]) -> Any:
         if not is_builtin:
             return function(*args, **kwargs)
         keywords = {name: wrap(value) for name, value in kwargs.items()}
         return unwrap(function(*map(wrap, args), **keywords, _semantic=recording.semantic))
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        if _Recording.active:
-            return run(_Recording.active, args, kwargs)
+        if _CallTrace.active:
+            return run(_CallTrace.active, args, kwargs)
         handles: list[Any] = []
         parts = [builder.options.debug, *kwargs]
         for value in (*args, *kwargs.values()) if kwargs else args:
@@ -206,11 +206,11 @@ def cached(function: Function, is_builtin: bool = True) -> Function:
             return replay(handles)
         # The recording tells its inputs apart by identity, even in `x * x`.
         args, values = _with_own_handles((args, tuple(kwargs.values())))
-        recording = _Recording.active = _Recording(_handles_of((args, values)))
+        recording = _CallTrace.active = _CallTrace(_handles_of((args, values)))
         try:
             result = run(recording, args, dict(zip(kwargs, values, strict=True)))
         finally:
-            _Recording.active = None
+            _CallTrace.active = None
         replay = recording.replayer(result)
         if recording.is_repeatable:
             if len(replayers) >= _MAX_SIGNATURES:

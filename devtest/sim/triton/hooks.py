@@ -1,10 +1,14 @@
-"""Taking over Triton's launches. Nothing here imports Triton, or waits for it to be imported."""
+"""Taking over Triton's launches. This waits for Triton to be imported, and never imports it."""
 
 import functools
 import sys
+import warnings
 from typing import Any
 
 from devtest._base.import_hooks import after_import
+from devtest.errors import UsageError, UsageWarning
+
+_OLDEST_TRITON = (3, 6)
 
 _simulates_cuda = False
 
@@ -37,8 +41,17 @@ def _device() -> Any:
     return HostDevice()
 
 
+def _version_problem() -> str:
+    version = sys.modules["triton"].__version__
+    if tuple(map(int, version.split(".")[:2])) >= _OLDEST_TRITON:
+        return ""
+    return "devtest needs Triton {}.{} or later, and this is {}.".format(*_OLDEST_TRITON, version)
+
+
 def _run(kernel: Any, /, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Any:
     __tracebackhide__ = True
+    if problem := _version_problem():
+        raise UsageError(problem)
     from devtest.sim.triton.launch import launch
 
     return launch(_device(), kernel, args, kwargs, grid, warmup)
@@ -62,6 +75,11 @@ def _replace_driver(module: Any) -> None:
 
 
 def _patch_interpreter(module: Any) -> None:
+    if problem := _version_problem():
+        warnings.warn(
+            f"{problem} Its kernels run without the sanitizer.", UsageWarning, stacklevel=1
+        )
+        return
     module.InterpretedFunction.run, module.InterpretedFunction.__call__ = _run, _call
     drivers: Any = sys.modules["triton.runtime.driver"]
     find_driver = drivers._create_driver
@@ -76,4 +94,5 @@ def _patch_interpreter(module: Any) -> None:
 def _patch_autotuner(module: Any) -> None:
     from devtest.sim.triton.autotune import patch_autotuner
 
-    patch_autotuner(module.Autotuner, lambda kernel: type(kernel).run is _run)
+    if not _version_problem():
+        patch_autotuner(module.Autotuner, lambda kernel: type(kernel).run is _run)

@@ -7,14 +7,8 @@ from unittest import mock
 import pytest
 import torch
 
-import devtest
-
 collect_ignore_glob = [] if importlib.util.find_spec("triton") else ["*.py"]
 VARIABLES = {} if torch.cuda.is_available() else {"TRITON_INTERPRET": "1"}
-
-
-class TurnsOnTheSanitizer(devtest.TestCase):
-    """Plain pytest functions get the sanitizer once a test class of devtest's exists."""
 
 
 @pytest.hookimpl(wrapper=True)

@@ -125,6 +125,12 @@ def test_check_op_takes_a_report_for_a_finding(device, ref):
         devtest.check_op(op, samples, ref=ref, dtypes=[torch.float32], device=device)
 
 
+def test_an_old_triton_is_refused(device, monkeypatch):
+    monkeypatch.setattr(triton, "__version__", "3.5.1")
+    with pytest.raises(devtest.UsageError, match=r"needs Triton 3.6 or later, and this is 3\.5\.1"):
+        interpreted[(1,)](*torch.ones(2, 2, device=device), 0, 2, 2)
+
+
 KERNEL = """
 import torch, triton, triton.language as tl
 
@@ -187,6 +193,7 @@ def test_torch_compile_runs_a_kernel_and_triton_is_loaded_only_by_the_user(tmp_p
     assert done.stdout == "[2.5, 2.5, 2.5, 2.5] [1.5, 1.5]\n", done.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(torch.cuda.is_available(), reason="this run is already on CUDA")
 def test_the_other_files_pass_on_simulated_cuda():
     folder = Path(__file__).parent
