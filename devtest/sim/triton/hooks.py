@@ -76,9 +76,7 @@ def _replace_driver(module: Any) -> None:
 
 def _patch_interpreter(module: Any) -> None:
     if problem := _version_problem():
-        warnings.warn(
-            f"{problem} Its kernels run without the sanitizer.", UsageWarning, stacklevel=1
-        )
+        warnings.warn(f"{problem} Its kernels are not checked.", UsageWarning, stacklevel=1)
         return
     module.InterpretedFunction.run, module.InterpretedFunction.__call__ = _run, _call
     drivers: Any = sys.modules["triton.runtime.driver"]

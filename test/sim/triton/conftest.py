@@ -7,8 +7,14 @@ from unittest import mock
 import pytest
 import torch
 
+import devtest
+
 collect_ignore_glob = [] if importlib.util.find_spec("triton") else ["*.py"]
 VARIABLES = {} if torch.cuda.is_available() else {"TRITON_INTERPRET": "1"}
+
+
+class TurnsOnTheSanitizer(devtest.TestCase):
+    """Some of the files here do not import devtest, so its plugin would leave them alone."""
 
 
 @pytest.hookimpl(wrapper=True)

@@ -172,6 +172,13 @@ def test_under_workers(tmp_path, flags, variables):
 
 
 @pytest.mark.slow
+def test_under_pytest_a_function_gets_it_in_a_file_that_imports_devtest(tmp_path):
+    path = harness.write(tmp_path, KERNEL + "def test_stray():\n    ones(4, 8)\n")
+    done = harness.python(tmp_path, "-m", "pytest", path, TRITON_INTERPRET="1")
+    assert done.returncode == 1 and "stores to out + 4" in done.stdout, done.stdout
+
+
+@pytest.mark.slow
 def test_torch_compile_runs_a_kernel_and_triton_is_loaded_only_by_the_user(tmp_path):
     program = """
         import sys, torch
