@@ -31,7 +31,10 @@ def check_commands(page, folder, **variables):
         assert doctest.OutputChecker().check_output(expected, output, doctest.ELLIPSIS), output
 
 
-@pytest.mark.parametrize("page", ["README.rst", "docs/how-to/test-without-a-gpu.rst"])
+GUIDES = ["docs/how-to/test-without-a-gpu.rst", "docs/how-to/test-triton-kernels.rst"]
+
+
+@pytest.mark.parametrize("page", ["README.rst", *GUIDES])
 def test_a_page_that_shows_its_files(tmp_path, page):
     for source in code_blocks(page, "python"):
         name = source.splitlines()[0].removeprefix("# ")
