@@ -114,6 +114,9 @@ class InterpretedKernel:
             if triton.knobs.compilation.front_end_debugging:
                 raise
             raise self._as_tritons_error(error) from error
+        except BaseException as interruption:
+            interruption.__traceback__ = _without_own_frames(interruption.__traceback__)
+            raise
 
     def _as_tritons_error(self, error: Exception) -> Exception:
         """Return the error that Triton would raise for a mistake in a kernel's code."""
@@ -197,5 +200,7 @@ def _without_own_frames(trace: types.TracebackType | None) -> types.TracebackTyp
             kept.append(trace)
         trace = trace.tb_next
     for each in reversed(kept):
-        trace = types.TracebackType(trace, each.tb_frame, each.tb_lasti, each.tb_lineno)
+        # A timeout can strike at a loop's jump, which has no line. pytest would crash on that.
+        line = each.tb_lineno or each.tb_frame.f_code.co_firstlineno
+        trace = types.TracebackType(trace, each.tb_frame, each.tb_lasti, line)
     return trace

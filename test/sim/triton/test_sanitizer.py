@@ -391,11 +391,12 @@ def test_an_interruption_ends_every_program(device, endless):
     threads = threading.active_count()
     previous = signal.signal(signal.SIGALRM, signal.default_int_handler)
     try:
-        with pytest.raises(KeyboardInterrupt):
+        with pytest.raises(KeyboardInterrupt) as caught:
             signal.setitimer(signal.ITIMER_REAL, 0.1)
             kernel[(2,)](*zeros(device, 2, 1, dtype=torch.int32), endless)
     finally:
         signal.signal(signal.SIGALRM, previous)
+    assert all(line for _, line in traceback.walk_tb(caught.tb))
     assert threading.active_count() == threads
 
 
