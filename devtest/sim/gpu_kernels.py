@@ -89,6 +89,7 @@ def call_widened(
 
 # Kernels that run on the CPU aliases
 
+_LONG_ROW = 1024
 _SUMMED_IN_FLOAT32 = (
     *("nll_loss_forward", "nll_loss2d_forward"),
     *("native_layer_norm_backward", "embedding_dense_backward"),
@@ -122,6 +123,11 @@ def _layer_norm(x: Tensor, shape: list[int], weight: Any, bias: Any, eps: float)
 
 
 def _softmax_backward(op: Any, grad: Tensor, output: Tensor, dim: int, dtype: torch.dtype) -> Any:
+    is_log = op is aten._log_softmax_backward_data.default and grad.dtype is torch.float32
+    if is_log and grad.ndim and grad.shape[dim] > _LONG_ROW and grad.shape == output.shape:
+        # The CPU's kernel adds a row's terms in turn. CUDA's adds them in a tree, as `sum` does.
+        total = grad.sum(dim, keepdim=True)
+        return output.contiguous().exp().mul_(-total).add_(grad).to(dtype)
     return op(grad, output, dim, grad.dtype).to(dtype)
 
 

@@ -51,6 +51,16 @@ def test_bfloat16_is_accumulated_in_float32_and_rounded_once():
         assert torch.equal(function(x.cuda()).cpu(), function(x.float()).bfloat16())
 
 
+def test_the_gradient_of_a_long_log_softmax_is_accurate():
+    def gradient(x):
+        target = torch.arange(4, device=x.device)
+        loss = functional.cross_entropy(x.requires_grad_(), target, label_smoothing=0.2)
+        return torch.autograd.grad(loss, x)[0]
+
+    x = torch.randn(4, 32000)
+    assert_close(gradient(x.cuda()).cpu().double(), gradient(x.double()), rtol=3e-6, atol=1e-11)
+
+
 def test_dtypes_that_the_cpu_lacks():
     x = torch.randn(1, 1, 4, 4, 4).half()
     cases = [
