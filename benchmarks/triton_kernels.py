@@ -10,6 +10,7 @@ import functools
 import importlib.util
 import json
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -82,6 +83,10 @@ def liger_cases(new):
     }
 
 
+def give_up(*args):
+    raise TimeoutError
+
+
 def measure(tool, word):
     """Print the seconds of each case, or null if the tool cannot run it."""
     sys.path.append(str(Path(__file__).parents[1] / "test" / "sim" / "triton"))
@@ -96,6 +101,7 @@ def measure(tool, word):
 
         jit = triton.jit
         triton.jit = lambda fn: triton_viz.trace(Sanitizer(abort_on_error=False))(jit(fn))
+    signal.signal(signal.SIGALRM, give_up)
     seconds = {}
     for name, dtype in DTYPES.items():
         new = functools.partial(torch.randn, dtype=dtype)
@@ -103,9 +109,12 @@ def measure(tool, word):
             if word in (label := f"{case}, {name}"):
                 seconds[label] = None
                 with contextlib.suppress(*() if tool == "devtest" else (Exception,)):
+                    signal.alarm(5 if tool == "triton-viz" else 0)  # It hangs on some kernels.
                     call()
+                    signal.alarm(0)
                     times = timeit.repeat(call, timer=time.process_time, number=1, repeat=5)
                     seconds[label] = min(times)
+                signal.alarm(0)
     print(json.dumps(seconds))
 
 
