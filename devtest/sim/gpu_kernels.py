@@ -51,7 +51,7 @@ def is_slow_in_half_precision(args: list[Any]) -> bool:
 
     CUDA too accumulates it in float32.
     """
-    if (dtype := args[1].dtype) not in (torch.float16, torch.bfloat16):
+    if (dtype := args[1].dtype) not in _HALVES:
         return False
     tensors = tensor_leaves(args)
     is_large = any(tensor.numel() > _SLOW_PRODUCT_SIZE for tensor in tensors)

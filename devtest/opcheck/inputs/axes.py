@@ -124,7 +124,8 @@ def _try_axis(sample: SampleProfile, dims: list[AxisMember], size: int) -> SizeA
         if _accepts(sample, axis, 3 if size == 1 else 2 * size):
             steps = (step for step in range(1, size) if size % step == 0)
             # The axis can grow, so an access out of bounds is a bug and not a refusal.
-            step = next((n for n in steps if _accepts(sample, axis, size + n, True)), size)
+            valid = (n for n in steps if _accepts(sample, axis, size + n, may_fault=True))
+            step = next(valid, size)
             return axis._replace(step=step)
     return None
 

@@ -337,8 +337,9 @@ class KernelBuilder(ArithmeticBuilder):
         dtype = pointers.dtype.element_ty
         flags = 0 if scope == ir.MEM_SYNC_SCOPE.CTA else _MEMORY_ORDERS[order]
         arrays = [each.data.view(numpy_dtype(dtype)) for each in operands]
+        is_compare_and_swap = len(operands) == 2
         old = self.memory.atomic(
-            pointers.data, _active(mask), operation, arrays, dtype, flags, len(arrays) == 2
+            pointers.data, _active(mask), operation, arrays, dtype, flags, is_compare_and_swap
         )
         return Value(old, dtype)
 

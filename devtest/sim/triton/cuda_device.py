@@ -90,9 +90,11 @@ def _on_device(regions: "RegionTable") -> list["Region"]:
 
 
 def _accessed_view(region: "Region", extent: "Extent") -> Any:
-    """Return the geometry of what a launch has touched. Two streams may share out one tensor."""
+    """Return the geometry of what a launch has touched. Streams may use disjoint parts."""
     tensor, length = region.tensor, int(extent.high - extent.low)
-    if extent.is_atomic:  # Two such accesses do not conflict, and nor do two of unknown elements.
+    # Atomics on two streams are safe. The stream check never lets two `Indexed()` accesses
+    # conflict, but does let one conflict with an access to the whole tensor.
+    if extent.is_atomic:
         return (*geometry_of(tensor), Indexed())
     is_covered = extent.size >= tensor.nbytes and length == region.end - region.start
     if is_covered and not region.is_whole_storage:

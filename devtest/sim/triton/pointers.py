@@ -47,6 +47,7 @@ class Extent:
     size: int = 0
     """The total size of the accesses. If it is less than ``high - low``, they left gaps."""
     is_atomic: bool = True
+    """Whether every access has been an atomic."""
 
 
 class Region:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import triton.language as tl
 
+from devtest.sim.dispatch import CallSite
 from devtest.sim.triton import reports
 from devtest.sim.triton.floats import decode, numpy_dtype
 from devtest.sim.triton.ordering import ACQUIRE, RELEASE, SyncEvent
@@ -94,7 +95,7 @@ class RaceDetector:
     """The accesses of one run of a grid. Tell it of each access before memory changes."""
 
     def __init__(self, programs: ProgramScheduler) -> None:
-        self.suspects: dict[reports.Site, Conflict] = {}
+        self.suspects: dict[CallSite, Conflict] = {}
         self.has_atomics = False
         self.relied_on_atomics = False
         """Whether atomics have ordered a conflict, which they may not do in another run."""

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from devtest._base.simulation_errors import SanitizerError
+from devtest.sim.dispatch import CallSite, format_site
 from devtest.sim.triton.pointers import Region
 from devtest.sim.triton.programs import Program, ProgramScheduler
 
@@ -22,9 +23,6 @@ _VERBS = {
 }
 _INT32_RANGE = 2**31
 
-Site = tuple[types.CodeType, int]
-"""A kernel's code and an offset in it. Finding the line is slow, so only a report does that."""
-
 _kernels: dict[int, tuple[types.CodeType, Any]] = {}
 
 
@@ -32,7 +30,7 @@ class Access(NamedTuple):
     stamp: int
     program: Program
     kind: str
-    site: Site
+    site: CallSite
     region: Region
 
 
@@ -57,7 +55,7 @@ def kernel_of(code: types.CodeType) -> Any:
     return _kernels.get(id(code), (None, None))[1]
 
 
-def site() -> Site:
+def site() -> CallSite:
     """Return the innermost place in the user's kernels that is running."""
     frame = sys._getframe(1)
     while id(frame.f_code) not in _kernels and frame.f_back:
@@ -65,12 +63,11 @@ def site() -> Site:
     return frame.f_code, frame.f_lasti
 
 
-def _describe_site(place: Site, indent: str) -> str:
-    code, offset = place
-    lines = (line for start, end, line in code.co_lines() if start <= offset < end and line)
-    line = next(lines, code.co_firstlineno)
-    source = linecache.getline(code.co_filename, line).strip()
-    return f"{code.co_filename}:{line}" + (f"\n{indent}{source}" if source else "")
+def _describe_site(place: CallSite, indent: str) -> str:
+    location = format_site(place)
+    path, _, line = location.rpartition(":")
+    source = linecache.getline(path, int(line)).strip()
+    return f"{location}\n{indent}{source}" if source else location
 
 
 # Findings
