@@ -10,6 +10,8 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from devtest.sim.triton.workload import workload
+
 _TRIAL_WORK = 1000
 """About this many small loads and stores."""
 _CHOSEN, _WORKS, _NOT_TRIED = 1.0, 2.0, float("inf")
@@ -22,15 +24,6 @@ class _Tuning(dict[str, Any]):
         super().__init__(arguments)
         self.work, self.has_choice = 0, False
         self.tried: list[dict[str, Any]] = []
-
-
-_total_work = 0
-
-
-def count_work(work: int) -> None:
-    """Count the work of a launch."""
-    global _total_work
-    _total_work += work
 
 
 def patch_autotuner(autotuner: Any, is_interpreted: Callable[[Any], bool]) -> None:
@@ -77,9 +70,9 @@ def patch_autotuner(autotuner: Any, is_interpreted: Callable[[Any], bool]) -> No
 
 
 def _run_once(tuning: _Tuning, launch: Callable[[], object], **options: Any) -> list[float]:
-    before = _total_work
+    before = workload.total
     launch()
-    tuning.work += _total_work - before
+    tuning.work += workload.total - before
     rank, tuning.has_choice = _WORKS if tuning.has_choice else _CHOSEN, True
     return [rank] * 3
 

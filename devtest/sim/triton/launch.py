@@ -27,6 +27,7 @@ from devtest.sim.triton.pointers import RegionTable
 from devtest.sim.triton.programs import Grid, ProgramScheduler
 from devtest.sim.triton.rewriter import definition_line
 from devtest.sim.triton.sanitizer import SanitizedRun
+from devtest.sim.triton.workload import workload
 
 __tracebackhide__ = True
 
@@ -84,6 +85,7 @@ class InterpretedKernel:
             builder.options, builder.codegen_fns = self._options, _code_generation(self._device)
             arguments = ArgumentConverter(regions, transfer.place).convert_all(values, self._types)
         if sizes := _check_grid(grid):
+            workload.require_room(sizes)
             transfer.run(regions, functools.partial(self._execute, arguments, sizes))
 
     def _execute(self, arguments: dict[str, Any], grid: Grid, regions: RegionTable) -> None:
@@ -105,7 +107,7 @@ class InterpretedKernel:
         try:
             with _lock, np.errstate(all="ignore"):
                 builder.options = self._options
-                autotune.count_work(run.execute())
+                workload.total += run.execute()
         except (SanitizerError, NeedsRealGpu) as error:
             raise error.with_traceback(_without_own_frames(error.__traceback__)) from None
         except (MemoryError, Warning):
