@@ -14,10 +14,10 @@ from devtest.compare.tolerance import is_inexact
 from devtest.devices.registry import type_of
 from devtest.errors import UsageError
 from devtest.opcheck.call import OpCall
-from devtest.opcheck.checks.context import OpTestContext
 from devtest.opcheck.memory import same_bits
 from devtest.opcheck.operator import ForwardPass, OpUnderTest
 from devtest.opcheck.samples import as_call, infer_behaviour
+from devtest.opcheck.suite.context import OpTestContext
 from devtest.opinfo import dtype_support
 from devtest.opinfo.calls import error_on_sample, summarize_error
 from devtest.opinfo.info import OpInfo, keyword_suffix

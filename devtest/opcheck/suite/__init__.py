@@ -19,12 +19,12 @@ from devtest.core.skipping import slowTest
 from devtest.core.testcase import TestCase
 from devtest.errors import UsageError
 from devtest.numerics.error_models import relative_tolerance
-from devtest.opcheck.checks import consistency, declarations
-from devtest.opcheck.checks.context import OpTestContext
 from devtest.opcheck.findings import CheckKind, OpCheckError, Report
 from devtest.opcheck.inputs.derived import Variation
 from devtest.opcheck.operator import OpUnderTest
 from devtest.opcheck.search import SearchConfig, run_search
+from devtest.opcheck.suite import consistency, declarations
+from devtest.opcheck.suite.context import OpTestContext
 from devtest.opinfo import families
 from devtest.opinfo.dtype_support import PROBED_DTYPES
 from devtest.opinfo.families import BinaryUfuncInfo, UnaryUfuncInfo
