@@ -4,6 +4,7 @@
   the current test. ``rerun_command`` builds the command that repeats a test.
 - ``fileio`` finds and writes files, and ``parsing`` reads JSON and TOML.
 - ``processes`` starts and stops workers and ranks, with the help of ``forkserver_preload``.
+  ``call_journal`` names the call of an operator that killed one.
 - ``simulation`` describes simulated GPUs, and ``simulation_errors`` has their exceptions.
   ``simulation_state`` enables them in each process, through ``python_startup`` and
   ``import_hooks``.
