@@ -137,9 +137,9 @@ from .core.skipping import (
 )
 
 ## Checking a kernel
+from .opcheck.api import check_op as check_op
 from .opcheck.findings import Finding as Finding, OpCheckError as OpCheckError, Report as Report
 from .opcheck.properties import assert_near as assert_near
-from .opcheck.search import check_op as check_op
 from .opcheck.suite import OpSuite as OpSuite
 
 ## Describing operators
@@ -239,6 +239,7 @@ from ._base.simulation_errors import (
 )
 from .errors import (
     DeviceFault as DeviceFault,
+    OpCheckWarning as OpCheckWarning,
     UsageError as UsageError,
     UsageWarning as UsageWarning,
 )

@@ -28,6 +28,10 @@ class UsageWarning(UserWarning):
     """A decorator or a rule has no effect. The results of the tests that ran are still valid."""
 
 
+class OpCheckWarning(UserWarning):
+    """``check_op`` found no bug, but a check that applies to the operator judged nothing."""
+
+
 def suggestion(name: str, known: Iterable[str]) -> str:
     """Return ``" Did you mean 'cuda'?"`` for the nearest known name, or ``""`` if none is near."""
     nearest = difflib.get_close_matches(name, list(known), n=1)

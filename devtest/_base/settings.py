@@ -371,6 +371,11 @@ def run_config() -> RunConfig:
     return _config_from_variables(*[env_text(option.variable) for option in ENVIRONMENT_OPTIONS])
 
 
+def cache_folder() -> str:
+    """Return the folder for what devtest keeps between runs. It may not exist yet."""
+    return os.path.abspath(env_text(CACHE_KEY) or ".devtest_cache")
+
+
 @functools.cache  # Under pytest and unittest, each test asks for it several times.
 def _config_from_variables(*values: str) -> RunConfig:
     pairs = zip(ENVIRONMENT_OPTIONS, values, strict=True)

@@ -74,6 +74,13 @@ def is_undifferentiable_node(node: Any) -> bool:
     return is_error or "WarnNotImplemented" in name
 
 
+def tensors_saved_by_function(node: Any) -> list[torch.Tensor]:
+    """Return the tensors on the context of an ``autograd.Function``, or none for another node."""
+    if not isinstance(node, torch.autograd.function.BackwardCFunction):
+        return []
+    return [x for x in (*node.saved_tensors, *vars(node).values()) if torch.is_tensor(x)]
+
+
 def lookup_compile_backend(name: str) -> Any:
     """Return the ``torch.compile`` backend of this name, as a function of a graph and inputs."""
     return torch._dynamo.lookup_backend(name)

@@ -24,12 +24,15 @@ EXACT_VALUES = CompareOptions(handlers=BY_VALUE, explicit_tolerance=EXACT, check
 # a result was not computed in float32.
 _RELATIVE_TOLERANCES = {torch.float64: 1e-11, torch.float32: 64 * 2.0**-23}
 _LOW_PRECISION_ROUNDINGS = 3
+_MIN_SQUARES = 1e-280
 _GROSS_ERROR = 5e-3
 _FLOAT16_MAX = torch.finfo(torch.float16).max
 
 
 def root_mean_square(values: Array) -> float:
     """Return the root mean square of the finite values, computed without overflow."""
+    if values.dtype == np.float64 and _MIN_SQUARES < (total := np.vdot(values, values)) < math.inf:
+        return math.sqrt(total / values.size)
     sizes = np.abs(values[np.isfinite(values)]).astype(np.float64)
     peak = float(sizes.max(initial=0))
     return peak * math.sqrt(np.mean(np.square(sizes / peak))) if peak else 0.0
@@ -70,8 +73,12 @@ class KernelTolerance:
     """For each output, a magnitude below which its error is absolute and not relative."""
     is_low_precision: bool
     """Whether an input has fewer than 32 bits."""
+    slack: float = 1.0
+    """The user's factor, which ``rtol`` includes."""
     only_integers: bool = False
     """Whether floating outputs are left unchecked."""
+    only_floats: bool = False
+    """Whether integer outputs are left unchecked."""
     checks_zero_signs: bool = False
     """Whether an output that only copies input elements must keep -0.0."""
     outliers: float = 0.0
@@ -89,11 +96,12 @@ class KernelTolerance:
         slack: float,
     ) -> Self:
         """Return the tolerance of the least precise input, multiplied by ``slack``."""
-        dtypes = input_dtypes or [dtype]
+        # Nothing computes in 8 bits, and the values of the inputs are exact.
+        dtypes = [torch.bfloat16 if _is_float8(x) else x for x in input_dtypes or [dtype]]
         rtol = max(relative_tolerance(each, terms) for each in (*dtypes, torch.float64))
         limit = _RELATIVE_TOLERANCES[torch.float32]
         is_low_precision = any(relative_tolerance(each, 0) > limit for each in dtypes)
-        return cls(dtype, rtol * slack, terms, floors, is_low_precision)
+        return cls(dtype, rtol * slack, terms, floors, is_low_precision, slack)
 
     def for_short_dims(self) -> Self:
         """Return a looser tolerance for very short dims.
@@ -134,9 +142,20 @@ class KernelTolerance:
         floor = self.floors[index] if index < len(self.floors) else 0.0
         # float16's subnormals are in common use. Those of other dtypes may be flushed to zero.
         underflow = info.tiny * (2 * info.eps if info.max <= _FLOAT16_MAX else 1)
+        typical = _root_mean_square_of_nonzero(expected) + floor
+        if _is_float8(dtype):  # It is rounded once, from a result that has the inputs' error.
+            return (self.rtol + info.eps) * np.abs(expected) + self.rtol * typical + info.tiny
         rtol = max(self.rtol, relative_tolerance(dtype, self.terms))
-        typical = root_mean_square(expected[expected != 0]) + floor
-        return rtol * (np.abs(expected) + typical) + underflow
+        return rtol * np.abs(expected) + (rtol * typical + underflow)
+
+
+def _is_float8(dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point and dtype.itemsize == 1
+
+
+def _root_mean_square_of_nonzero(values: Array) -> float:
+    nonzero = np.count_nonzero(values)
+    return root_mean_square(values) * math.sqrt(values.size / nonzero) if nonzero else 0.0
 
 
 # The error models of diff_runs and diff_models. Each error is the root mean square of the

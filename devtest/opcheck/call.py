@@ -1,6 +1,7 @@
 """The arguments of one call of an operator, as a flat list that is easy to vary."""
 
 import dataclasses
+import zlib
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
@@ -74,6 +75,10 @@ class OpCall:
     structure: Any
     select_output: Callable[[Any], Any] | None = None
     """Returns the part of the result whose derivative is defined, if that is not all of it."""
+    defaults: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    """The keywords that the sample left out. Each is passed only if it has another value."""
+    state_slots: Mapping[str, int] = dataclasses.field(default_factory=dict)
+    """A module's parameters, buffers and mode, by name. They follow the arguments in ``leaves``."""
 
     @classmethod
     def of(
@@ -95,6 +100,17 @@ class OpCall:
         """The values of the tensor arguments, by slot."""
         return {slot: x.values for slot, x in self.tensors.items()}
 
+    @cached_property
+    def argument_data(self) -> dict[int, torch.Tensor]:
+        """Like ``data``, but without a module's state, whose shapes and layouts are fixed."""
+        return {slot: x for slot, x in self.data.items() if slot not in self.state_slots.values()}
+
+    @cached_property
+    def checksum(self) -> int:
+        """A number that tells two calls of the same shapes apart."""
+        starts = (to_64_bits(x.flatten()[:64]).tolist() for x in self.data.values())
+        return zlib.crc32(str([*starts]).encode())
+
     def inexact_slots(self) -> list[int]:
         """Return the slots of the floating and complex tensors."""
         return [slot for slot, x in self.tensors.items() if x.is_inexact]
@@ -110,6 +126,9 @@ class OpCall:
     def unflatten(self, leaves: Sequence[Any]) -> Arguments:
         """Return the arguments with ``leaves`` in place of this call's own."""
         args, kwargs = tree.unflatten(self.structure, leaves)
+        for name, default in self.defaults.items():
+            if kwargs[name] == default:
+                del kwargs[name]
         return args, kwargs
 
     def arguments(self, convert: Callable[[TensorArg], Any]) -> Arguments:
@@ -118,7 +137,14 @@ class OpCall:
 
     def with_leaves(self, changes: Mapping[int, Any]) -> "OpCall":
         leaves = tuple(changes.get(slot, leaf) for slot, leaf in enumerate(self.leaves))
-        return OpCall(leaves, self.names, self.structure, self.select_output)
+        rest = self.select_output, self.defaults, self.state_slots
+        return OpCall(leaves, self.names, self.structure, *rest)
+
+    def with_state(self, state: Mapping[str, Any]) -> "OpCall":
+        slots = {name: slot for slot, name in enumerate(state, len(self.leaves))}
+        names = (*self.names, *(f"self.{name}" for name in state))
+        leaves = (*self.leaves, *state.values())
+        return dataclasses.replace(self, leaves=leaves, names=names, state_slots=slots)
 
     def with_values(self, changes: Mapping[int, torch.Tensor]) -> "OpCall":
         """Return the call with new, contiguous values in some of its tensors."""
@@ -151,8 +177,8 @@ class OpCall:
         return [x.shape for x in self.data.values()]
 
     def rank(self) -> int:
-        """Return the highest rank of any tensor."""
-        return max(map(len, self.shapes()), default=0)
+        """Return the highest rank of any argument."""
+        return max((x.dim() for x in self.argument_data.values()), default=0)
 
     def longest_dim(self) -> int:
         return max((size for shape in self.shapes() for size in shape), default=1)
@@ -164,9 +190,14 @@ class OpCall:
         return all(self.data[slot].isfinite().all() for slot in self.inexact_slots())
 
     def __str__(self) -> str:
+        return self._text
+
+    @cached_property
+    def _text(self) -> str:
         return "; ".join(
             f"{name} {leaf}" if type(leaf) is TensorArg else f"{name}={leaf!r:.60}"
             for name, leaf in zip(self.names, self.leaves, strict=True)
+            if name not in self.defaults or leaf != self.defaults[name]
         )
 
 

@@ -1,44 +1,35 @@
 """The results of ``check_op``: failures, findings and the report."""
 
 import dataclasses
-import enum
 import textwrap
 from collections import Counter
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 PASS_NAMES = ("It", "Its backward", "Its second backward")
 """How a finding refers to the operator, by the order of the derivative."""
-
-
-class CheckKind(enum.StrEnum):
-    """The things that are checked. Each value is the check's name in a report."""
-
-    VALUES = "values"
-    CRASHES = "crashes"
-    DEVICE_FAULT = "device fault"
-    SECOND_CALL = "second call"
-    UNWRITTEN = "unwritten output"
-    OVERRUN = "overruns"
-    MUTATION = "mutated input"
-    ALIASING = "aliased input"
-    FAKE = "fake kernel"
-    GRADIENT = "first derivative"
-    SECOND_GRADIENT = "second derivative"
-
-    @classmethod
-    def for_order(cls, order: int) -> "CheckKind":
-        """Return the check of the values of the operator (0), or of a derivative (1 or 2)."""
-        return (cls.VALUES, cls.GRADIENT, cls.SECOND_GRADIENT)[order]
+VALUE_CHECKS = ("values", "first derivative", "second derivative")
+"""The name of the check of each pass's values, by the order of the derivative."""
+CRASHES = "crashes"
+DEVICE_FAULT = "device fault"
 
 
 @dataclasses.dataclass
 class CheckFailure(Exception):
     """Raised by a check that fails on an input. Shrinking then turns it into a ``Finding``."""
 
-    check: CheckKind
+    check: str
     text: str
     order: int = 0
     """The order of the derivative that failed, or 0 for the forward pass."""
+    options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    """What ``check_op`` must be told to fail in the same way, with this input as its sample."""
+    assertion: str = ""
+    """If ``check_op`` cannot fail on a sample like this, code that does, given ``result``."""
+    is_fatal: bool = False
+    """Whether the call ends the process, so that it must not be repeated."""
+    only_once: Sequence[object] = ()
+    """If almost every input would fail in this way, the keys that turn its check off."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -46,17 +37,20 @@ class Finding:
     """One bug that ``check_op`` found, with the smallest input known to trigger it.
 
     Attributes:
-        check: The check that failed. It compares equal to its name, such as ``"values"``.
+        check: The name of the check that failed, such as ``"values"``.
+        key: The check and the kind of input, such as ``"crashes: empty"``. Pass it in ``known`` to
+            accept this finding.
         cause: The sample, and the changes to it that are needed to trigger the bug.
         input: The dtype, shape and strides of each tensor, and the value of each other argument.
         detail: What was wrong.
-        reproduction: Code that shows the bug again, given ``op`` and ``ref``.
+        reproduction: Code that shows the bug again, given ``op``, and ``ref`` or ``torch_ref``.
         args: The positional arguments of the failing call. If a device fault prevented its
             shrinking, its tensors are on the CPU.
         kwargs: Its keyword arguments.
     """
 
-    check: CheckKind
+    check: str
+    key: str
     cause: str
     input: str
     detail: str
@@ -67,6 +61,7 @@ class Finding:
     def __str__(self) -> str:
         body = f"{self.detail}\nInput: {self.input}\nReproduce:\n"
         body += textwrap.indent(self.reproduction, "    ")
+        body += f"\nTo accept it and go on, pass known=[{self.key!r}]."
         return f"{self.check.capitalize()}: {self.cause}.\n{textwrap.indent(body, '   ')}"
 
 
@@ -77,18 +72,22 @@ class Report:
     Attributes:
         name: The operator's name.
         findings: One ``Finding`` for each bug.
+        accepted: The findings that ``known`` has accepted.
         checked: For each check, the number of inputs on which it compared something.
         inputs: The number of inputs that were run, by the kind of change to a sample.
         longest: The largest size that was checked for each dim.
         not_checked: What was left out, mapped to the reason.
+        unmet: The part of ``not_checked`` that was asked for, and so fails the check.
     """
 
     name: str
     findings: list[Finding] = dataclasses.field(default_factory=list)
+    accepted: list[Finding] = dataclasses.field(default_factory=list)
     checked: Counter[str] = dataclasses.field(default_factory=Counter)
     inputs: Counter[str] = dataclasses.field(default_factory=Counter)
     longest: dict[str, int] = dataclasses.field(default_factory=dict)
     not_checked: dict[str, str] = dataclasses.field(default_factory=dict)
+    unmet: dict[str, str] = dataclasses.field(default_factory=dict)
 
     def __str__(self) -> str:
         count = len(self.findings)
@@ -96,11 +95,14 @@ class Report:
         lines += [f"\n{number}. {finding}" for number, finding in enumerate(self.findings, 1)]
         if self.findings:
             lines.append("")
+        lines += [f"Asked for, but not checked: {what}: {why}" for what, why in self.unmet.items()]
+        lines += [f"Accepted: {each.key} ({each.input})" for each in self.accepted]
         totals = {"Inputs": self.inputs, "Checked": self.checked, "Longest": self.longest}
         for title, counts in totals.items():
             if counts:
                 lines.append(f"{title}: " + ", ".join(f"{key} ({n})" for key, n in counts.items()))
-        lines += [f"Not checked: {what}: {why}" for what, why in self.not_checked.items()]
+        rest = {what: why for what, why in self.not_checked.items() if what not in self.unmet}
+        lines += [f"Not checked: {what}: {why}" for what, why in rest.items()]
         return "\n".join(lines)
 
 
@@ -109,23 +111,24 @@ class OpReportBuilder:
     """A report that is being filled in, with the state that the checks share."""
 
     report: Report
-    disabled: set[CheckKind] = dataclasses.field(default_factory=set)
-    """The checks that have failed, and are not run again."""
+    disabled: set[object] = dataclasses.field(default_factory=set)
+    """The ``only_once`` keys of each failure so far."""
+    judged: set[object] = dataclasses.field(default_factory=set)
+    """The dtypes and the variations for which the values of a forward pass were compared."""
+    warnings: set[str] = dataclasses.field(default_factory=set)
+    """The keys of ``not_checked`` that a pass must not leave unmentioned."""
     work: int = 0
-    """The number of elements read and written so far, plus a fixed number for each call."""
+    """The work so far, in the unit of ``work.py``."""
 
-    def count(self, check: CheckKind, was_meaningful: bool = True) -> None:
-        """Count one input as checked, unless the check had nothing to compare."""
-        if was_meaningful:
-            self.report.checked[str(check)] += 1
-
-    def note_unchecked(self, what: str, why: str) -> None:
+    def note_unchecked(self, what: str, why: str, warns: bool = False) -> None:
         """Record that something was left out. The first reason given for it is kept."""
-        self.report.not_checked.setdefault(str(what), why)
+        self.report.not_checked.setdefault(what, why)
+        if warns:
+            self.warnings.add(what)
 
 
 class OpCheckError(AssertionError):
-    """Raised when ``check_op`` finds a bug, or can check nothing.
+    """Raised when ``check_op`` finds a bug, or cannot check what was asked for.
 
     Args:
         report: The ``Report`` with the findings. It is kept as the attribute ``report``.

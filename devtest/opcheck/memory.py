@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from devtest._base import settings, simulation_state
 from devtest._compat import torch_ops
 from devtest.compare.tolerance import is_inexact
 from devtest.opcheck.call import Arguments, OpCall, TensorArg, is_dense
@@ -51,6 +52,13 @@ def storage_span(shape: Sequence[int], strides: Sequence[int]) -> int:
     if 0 in shape:
         return 0
     return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+
+
+def significant_strides(tensor: torch.Tensor) -> list[int]:
+    """Return the strides that affect where an element lies."""
+    if not tensor.numel():
+        return []
+    return [stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if size > 1]
 
 
 def same_bits(first: torch.Tensor, second: torch.Tensor) -> bool:
@@ -109,13 +117,27 @@ def _poisoned_storage(size: int, values: torch.Tensor, device: torch.device) -> 
         last = values.flatten()[-1].item() if values.numel() else 0
         fill = math.nan if is_inexact(values.dtype) else last
         return torch.full((size,), fill, dtype=values.dtype, device=device)
-    if device.type != "cpu" or sys.platform != "linux":
+    if not can_reserve(device):
         return torch.empty(size, dtype=values.dtype, device=device)
     flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE
     try:
-        return torch.frombuffer(mmap.mmap(-1, size * values.itemsize, flags), dtype=values.dtype)
+        host = torch.frombuffer(mmap.mmap(-1, size * values.itemsize, flags), dtype=values.dtype)
     except OSError as error:
         raise MemoryError(f"cannot reserve {size} elements: {error}") from None
+    if device.type == "cpu":
+        return host
+    from devtest.sim.memory import adopt
+
+    empty = torch.empty(0, dtype=values.dtype, device=device)
+    return empty.set_(adopt(host, empty.device.index))
+
+
+def can_reserve(device: torch.device) -> bool:
+    """Return whether a huge storage on a device takes only the memory that is touched."""
+    is_simulated = device.type == settings.SIM or (
+        device.type == "cuda" and simulation_state.enabled()
+    )
+    return sys.platform == "linux" and bool(device.type == "cpu" or is_simulated)
 
 
 class CustomOpCall(NamedTuple):
@@ -127,13 +149,11 @@ class CustomOpCall(NamedTuple):
     result: Any
 
 
-class AllocationGuardMode(torch_ops.EagerDispatchMode):
-    """Poisons and guards the tensors that an operator allocates, also inside custom operators."""
+class KernelMode(torch_ops.EagerDispatchMode):
+    """Sees each of torch's operators that a kernel calls, also inside custom operators."""
 
-    def __init__(self, poison: float) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self._poison = poison
-        self._guarded: list[tuple[torch.Tensor, torch.Size, torch.Tensor]] = []
         self.custom_calls: list[CustomOpCall] = []
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -147,6 +167,22 @@ class AllocationGuardMode(torch_ops.EagerDispatchMode):
             return result
         with torch_ops.resolving_lazy_views():
             result = func(*args, **kwargs)
+        return self.after_torch_operator(func, args, kwargs, result)
+
+    def after_torch_operator(self, func: Any, args: Any, kwargs: Any, result: Any) -> Any:
+        """Return what the kernel is to get in place of ``result``."""
+        return result
+
+
+class AllocationGuardMode(KernelMode):
+    """Poisons and guards the tensors that an operator allocates."""
+
+    def __init__(self, poison: float) -> None:
+        super().__init__()
+        self._poison = poison
+        self._guarded: list[tuple[torch.Tensor, torch.Size, torch.Tensor]] = []
+
+    def after_torch_operator(self, func: Any, args: Any, kwargs: Any, result: Any) -> Any:
         uninitialised = func.overloadpacket in _UNINITIALISED
         if (uninitialised or func.overloadpacket in _FILLED) and "out" not in kwargs:
             return self._with_guard(result, uninitialised)

@@ -1,38 +1,45 @@
-"""The operator under test: its forward and backward passes, reference, domain and side effects."""
+"""The operator under test: how to run it, and its reference, domain and side effects."""
 
 import contextlib
 import dataclasses
 import functools
-import inspect
-import itertools
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from devtest._base.simulation_errors import SanitizerError
-from devtest._compat import torch_ops, torch_tensors
-from devtest.compare.host import Array
-from devtest.compare.tolerance import is_inexact
+from devtest._compat import torch_tensors
 from devtest.core.global_state import set_rng_seed
 from devtest.errors import UsageError
-from devtest.numerics.gradient_checks import random_cotangents
-from devtest.opcheck.call import Arguments, OpCall, TensorArg
-from devtest.opcheck.device_faults import FaultMonitor
+from devtest.opcheck import refusals
+from devtest.opcheck.call import OpCall, TensorArg
 from devtest.opcheck.memory import AllocationGuardMode, GuardedTensor, shares_memory
-from devtest.opinfo.calls import error_from, parameters_of
-from devtest.opinfo.info import Function, OpInfo
-from devtest.opinfo.torch_adapter import AdaptedOpInfo
+from devtest.opcheck.modules import ModuleCaller, ModuleState
+from devtest.opcheck.monitor import CallMonitor
+from devtest.opcheck.reference import (
+    ExpectedOutputs,
+    Reference,
+    TorchReference,
+    as_array,
+    placeholder,
+    without_trailing_nones,
+)
+from devtest.opinfo.calls import clone_with_strides, error_from, summarize_error
+from devtest.opinfo.info import Function
 from devtest.tensors import tree
-from devtest.tensors.dtype_sets import to_numpy
 
-ExpectedOutputs = list[Array | None]
-"""One array for each output, or None for an output that the reference does not give."""
+COTANGENT = "grad_output"
+"""The name of a backward pass's own argument. Those for further outputs end in a number."""
 
 
 class InvalidInput(Exception):
     """A derived input lies outside the operator's domain, or cannot be made."""
+
+
+class ReferenceRaised(InvalidInput):
+    """The reference has raised, which is also how it rejects an input."""
 
 
 class OpRun(NamedTuple):
@@ -40,11 +47,18 @@ class OpRun(NamedTuple):
 
     outputs: list[torch.Tensor]
     inputs: dict[int, GuardedTensor]
-    untracked_writes: list[int]
-    """The indices of the outputs that are arguments, written without autograd recording it."""
+    graph_outputs: list[torch.Tensor]
+    """The outputs before they were detached."""
+    input_nodes: Mapping[int, Any]
+    """By the ``id`` of each argument that it may write to, the ``grad_fn`` before the call."""
 
     def aliases_input(self, output: torch.Tensor) -> bool:
         return any(shares_memory(output, each.tensor) for each in self.inputs.values())
+
+    def is_untracked(self, index: int) -> bool:
+        """Return whether autograd has not recorded how an output was computed."""
+        output = self.graph_outputs[index]
+        return not output.requires_grad or self.input_nodes.get(id(output), 0) is output.grad_fn
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -54,74 +68,66 @@ class OpUnderTest:
     name: str
     function: Function
     parameters: Sequence[str] = ()
-    ref: Function | None = None
+    reference: Reference | None = None
     valid: Function | None = None
+    has_exact_domain: bool = False
+    """Whether the user's ``valid`` promises that the operator works on all that it accepts."""
     mutates: Collection[str] = ()
     """The names of the arguments that it may write to. Their new values count as outputs."""
+    scratch: Collection[str] = ()
+    """The names of the arguments whose contents it may destroy."""
+    out_dtypes: Sequence[torch.dtype | None] = ()
+    """The declared dtype of each output. A single one is that of the first floating output."""
+    defaults: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    """The keywords that it and its reference both have, with the same default."""
+    state: ModuleState | None = None
     may_alias: bool = False
     """Whether an output may be a view of an input."""
     widest: torch.dtype = torch.float64
     """The most precise floating dtype in which it runs."""
+    widest_for_gradients: torch.dtype | None = None
+    """The same for its backward pass, if that differs."""
+    has_reference_gradients: bool = True
+    """Whether a torch reference can be differentiated."""
     verify: Function | None = None
     is_random: bool = False
+    """Whether it is known to be random, and so is seeded before each call."""
     is_deterministic: bool = True
     is_factory: bool = False
     is_verified_on_cpu: bool = False
-    """Whether its CPU kernel is trusted, so that other devices can be compared with it."""
+    """Whether it is an entry of the database, whose CPU kernel other devices are compared with."""
     is_from_torch_db: bool = False
     """Whether it is one of torch's own OpInfos, which do not declare what they write to."""
     gradcheck_wrapper: Function | None = None
     selects_output: bool = False
-    """Whether a call's ``select_output`` is applied. ``ref`` then only rejects invalid input."""
-    monitor: FaultMonitor | None = None
-    """It is told of each call, during a search."""
+    """Whether a call's ``select_output`` is applied. The reference then only rejects bad input."""
+    monitor: CallMonitor | None = None
+    """It makes each call, during a search."""
     derivative_of: tuple[OpCall, int] | None = None
     """For a backward pass, the operator's own call and the order of the derivative."""
 
-    @classmethod
-    def of(
-        cls, op: Any, ref: Function | None = None, valid: Function | None = None
-    ) -> "OpUnderTest":
-        """Wrap a function, a module, an ``autograd.Function``, a custom operator or an OpInfo."""
-        if isinstance(op, OpInfo):
-            is_verified_on_cpu = "cpu" in (op.dtypes_verified_on or ())
-            has_wrapper = op.gradcheck_wrapper is not OpInfo.gradcheck_wrapper
-            return cls(
-                op.full_name,
-                functools.partial(_call_seeded, op.op) if op.is_random else op.op,
-                parameters_of(op.op) or parameters_of(ref or op.ref),
-                ref or op.ref,
-                valid or _validity_test(op),
-                mutates=frozenset(op.mutates),
-                may_alias=is_verified_on_cpu or _is_torch_function(op.op),
-                verify=op.verify,
-                is_random=op.is_random,
-                is_deterministic=not op.has_nondeterministic_output,
-                is_factory=op.is_factory_function,
-                is_verified_on_cpu=is_verified_on_cpu,
-                is_from_torch_db=isinstance(op, AdaptedOpInfo),
-                gradcheck_wrapper=op.gradcheck_wrapper if has_wrapper else None,
-            )
-        if isinstance(op, type) and issubclass(op, torch.autograd.Function):
-            parameters = [name for name in parameters_of(op.forward) if name != "ctx"]
-            return cls(op.__name__, op.apply, parameters, ref, valid)
-        if not callable(op):
-            raise UsageError(f"check_op was given {op!r}. Pass a function or an OpInfo.")
-        name = torch_ops.custom_op_name(op) or getattr(op, "__name__", type(op).__name__)
-        parameters = parameters_of(op) or parameters_of(ref) or parameters_of(valid)
-        is_module = isinstance(op, torch.nn.Module) and not isinstance(op, torch.jit.ScriptModule)
-        function = functools.partial(_call_with_buffer_copies, op) if is_module else op
-        return cls(str(name), function, parameters, ref, valid, may_alias=_is_torch_function(op))
+    def replace(self, **changes: Any) -> "OpUnderTest":
+        return dataclasses.replace(self, **changes)
 
     @property
     def is_own_reference(self) -> bool:
         """Whether the expected outputs are its own, computed in its widest dtype."""
-        return self.ref is None or self.selects_output
+        return self.reference is None or self.selects_output
+
+    @property
+    def torch_reference(self) -> TorchReference | None:
+        is_used = isinstance(self.reference, TorchReference) and not self.selects_output
+        return self.reference if is_used else None  # type: ignore[return-value]
 
     @property
     def can_reject_inputs(self) -> bool:
-        """Whether there is a ``ref`` or a ``valid`` that can reject an input."""
-        return self.ref is not None or self.valid is not None
+        """Whether there is a reference or a ``valid`` that can reject an input."""
+        return self.reference is not None or self.valid is not None
+
+    @property
+    def is_torchs_own(self) -> bool:
+        """Whether it comes from a database of torch's operators, which needs no module checks."""
+        return self.is_verified_on_cpu or self.is_from_torch_db
 
     def for_derivatives(self, calls: Sequence[OpCall]) -> "OpUnderTest":
         """Return the operator restricted to the part of its result that has a derivative."""
@@ -129,10 +135,20 @@ class OpUnderTest:
         if not (self.verify or wrapper or any(call.select_output for call in calls)):
             return self
         function = functools.partial(wrapper, self.function) if wrapper else self.function
-        return dataclasses.replace(self, function=function, verify=None, selects_output=True)
+        return self.replace(function=function, verify=None, selects_output=True)
 
     def mutated_slots(self, call: OpCall) -> list[int]:
+        if not self.mutates:
+            return []
         return [slot for slot in call.tensors if call.parameter(slot) in self.mutates]
+
+    def writable_slots(self, call: OpCall) -> list[int]:
+        """Return the slots that it writes outputs to, and those that it may use as scratch."""
+        if not (names := {*self.mutates, *self.scratch}):
+            return []
+        if COTANGENT in names:
+            names |= {name for name in call.names if name.startswith(COTANGENT)}
+        return [slot for slot in call.tensors if call.parameter(slot) in names]
 
     def widened(self, call: OpCall) -> OpCall:
         """Return the call with contiguous tensors, in the widest dtype of the operator."""
@@ -144,6 +160,10 @@ class OpUnderTest:
     def apply(self, call: OpCall, leaves: Sequence[Any]) -> list[torch.Tensor]:
         """Call the operator on real tensors, and return its outputs as a flat list of tensors."""
         args, kwargs = call.unflatten(leaves)
+        if isinstance(self.function, ModuleCaller):
+            args = {name: leaves[slot] for name, slot in call.state_slots.items()}, *args
+        if self.is_random:
+            set_rng_seed()
         result = self.function(*args, **kwargs)
         if self.selects_output and call.select_output:
             result = call.select_output(result)
@@ -152,23 +172,29 @@ class OpUnderTest:
         written = [leaves[slot] for slot in self.mutated_slots(call)]
         return outputs + [x for x in written if not any(x is y for y in outputs)]
 
+    def apply_monitored(self, call: OpCall, leaves: Sequence[Any]) -> list[torch.Tensor]:
+        if self.monitor is None:
+            return self.apply(call, leaves)
+        return self.monitor.run(*self.derivative_of or (call, 0), self.apply, call, leaves)
+
     def run(
         self, call: OpCall, mode: AllocationGuardMode | None = None, grad_slots: Sequence[int] = ()
     ) -> OpRun:
         """Call the operator on fresh guarded tensors. Those in ``grad_slots`` require grad."""
         if self.monitor:
-            self.monitor.start_call(*self.derivative_of or (call, 0))
+            self.monitor.raise_if_faulted()
         inputs = {slot: GuardedTensor(x) for slot, x in call.tensors.items() if x.same_as is None}
-        leaves, mutated = list(call.leaves), self.mutated_slots(call)
+        leaves, writable, nodes = list(call.leaves), self.writable_slots(call), {}
         for slot, x in call.tensors.items():
             leaves[slot] = inputs[slot if x.same_as is None else x.same_as].tensor
-            if slot in grad_slots and slot not in mutated:
+            if slot in grad_slots:
                 leaves[slot] = leaves[slot].detach().requires_grad_()
+                if slot in writable:
+                    leaves[slot] = clone_with_strides(leaves[slot])
+                    nodes[id(leaves[slot])] = leaves[slot].grad_fn
         with mode or contextlib.nullcontext():
-            outputs = self.apply(call, leaves)
-        written = {id(leaves[slot]) for slot in mutated}
-        untracked = [i for i, y in enumerate(outputs) if id(y) in written and not y.requires_grad]
-        return OpRun([output.detach() for output in outputs], inputs, untracked)
+            outputs = self.apply_monitored(call, leaves)
+        return OpRun([output.detach() for output in outputs], inputs, outputs, nodes)
 
     # The reference and the domain
 
@@ -179,13 +205,16 @@ class OpUnderTest:
             InvalidInput: If computing them raises.
         """
         try:
-            if self.ref is not None:
-                expected = self._run_reference(self.ref, call)
+            if self.reference is not None:
+                expected = self.reference.expected(call, self.mutated_slots(call))
                 if not self.selects_output:
                     return expected
+        except Exception as error:
+            raise ReferenceRaised(summarize_error(error)) from error
+        try:
             return [as_array(output) for output in self.run(self.widened(call)).outputs]
         except Exception as error:
-            raise InvalidInput(f"{type(error).__name__}: {error}") from error
+            raise InvalidInput(summarize_error(error)) from error
 
     def expected_or_none(self, call: OpCall) -> ExpectedOutputs | None:
         """Like ``expected``, but return None for an invalid input."""
@@ -196,7 +225,7 @@ class OpUnderTest:
 
     def in_domain(self, call: OpCall) -> bool:
         """Return whether ``valid``, and a trusted CPU kernel, accept the call."""
-        if (self.selects_output or (self.verify and not self.ref)) and not call.is_finite():
+        if (self.selects_output or (self.verify and not self.reference)) and not call.is_finite():
             return False
         try:
             if self.valid is not None:
@@ -209,151 +238,42 @@ class OpUnderTest:
             return True
         # A GPU may reject an input with a device-side assert, which breaks all later calls, so try
         # the CPU. The reference runs first, so that the kernel never gets invalid input.
-        if self.ref is not None and error_from(self._run_reference, self.ref, on_cpu):
+        if self.reference and error_from(self.reference.expected, on_cpu, self.mutated_slots(call)):
             return False
         return error_from(self.run, on_cpu) is None
 
-    def accepts(self, call: OpCall) -> bool:
-        """Return whether the call is in the domain, and the reference does not reject it."""
+    def rejection(self, call: OpCall) -> InvalidInput | None:
+        """Return why ``valid`` or the reference rejects a call, or None if both accept it."""
         if not self.in_domain(call):
-            return False
-        has_only_valid = self.ref is None and self.valid is not None
-        return self.expected_or_none(call) is not None or has_only_valid
+            return InvalidInput("`valid` rejects it")
+        try:
+            self.expected(call)
+        except InvalidInput as error:
+            has_only_valid = self.reference is None and self.valid is not None
+            return None if has_only_valid else error
+        return None
 
-    def is_stopped_by_sanitizer(self, call: OpCall) -> bool:
-        """Return whether only a report of the Triton sanitizer makes ``accepts`` false."""
-        if self.ref is not None or not self.in_domain(call):
-            return False
-        return isinstance(error_from(self.run, self.widened(call)), SanitizerError)
+    def accepts(self, call: OpCall) -> bool:
+        return self.rejection(call) is None
 
-    def _run_reference(self, ref: Function, call: OpCall) -> ExpectedOutputs:
-        leaves = [_as_numpy(leaf) for leaf in call.leaves]
-        args, kwargs = call.unflatten(leaves)
-        result = ref(*args, **kwargs)
-        results = [] if result is None else tree.leaves(result, tree.sorted_children)
-        slots = [s for s in self.mutated_slots(call) if not any(leaves[s] is y for y in results)]
-        works_in_place = not all(
-            np.array_equal(leaves[s], _as_numpy(call.leaves[s]), equal_nan=True) for s in slots
-        )
-        if result is None and not slots:
-            return [None]
-        if result is None or works_in_place:
-            results = without_trailing_nones(results) + [leaves[slot] for slot in slots]
-        return [None if x is None else as_array(x) for x in results]
+    def refusal(self, call: OpCall) -> InvalidInput | None:
+        """Like ``rejection``, but the operator's own checks of its input count too."""
+        if rejection := self.rejection(call):
+            return rejection
+        has_crashed = self.monitor and self.monitor.crashes
+        if self.is_own_reference or self.has_exact_domain or self.is_torchs_own or has_crashed:
+            return None
+        error = error_from(self.run, call)
+        if error and refusals.is_refusal(error, functools.partial(self.run, call)):
+            return InvalidInput(summarize_error(error))
+        return None
 
 
-# The backward pass
-
-
-class NotDifferentiable(NotImplementedError):
-    """The operator has no such derivative."""
-
-
-class ForwardPass(NamedTuple):
-    """A call that has run, and the slots in which it is to be differentiated."""
-
-    op: OpUnderTest
-    call: OpCall
-    grad_slots: Sequence[int]
-    outputs: Sequence[torch.Tensor]
-
-    @property
-    def cotangent_slots(self) -> dict[int, int]:
-        """For the index of each floating output, the slot of its cotangent in the backward call."""
-        floating = [index for index, y in enumerate(self.outputs) if is_inexact(y.dtype)]
-        return {index: slot for slot, index in enumerate(floating, len(self.call.leaves))}
-
-    def backward(self, generator: torch.Generator) -> tuple[OpUnderTest, OpCall]:
-        """Return the backward pass as an operator, so that the same checks apply, and a call of it.
-
-        The arguments of the backward call are those of the forward call, followed by a random
-        cotangent (``grad_output``) for each floating output.
-        """
-        op, call, outputs = self.op, self.call, self.outputs
-        devices = [y.device for y in outputs if is_inexact(y.dtype)]
-        leaves = (*call.leaves, *map(TensorArg, random_cotangents(outputs, generator), devices))
-        names = (*call.names, *(f"grad_output{i or ''}" for i in range(len(devices))))
-        original, order = op.derivative_of or (call, 0)
-        backward = OpUnderTest(
-            op.name,
-            self._gradients,
-            may_alias=True,  # A gradient is often the cotangent itself.
-            widest=op.widest,
-            is_random=op.is_random,
-            monitor=op.monitor,
-            derivative_of=(original, order + 1),
-        )
-        return backward, OpCall(leaves, names, tree.structure_of(((0,) * len(leaves), {})))
-
-    def _gradients(self, *leaves: Any) -> list[torch.Tensor]:
-        op, call, grad_slots = self.op, self.call, self.grad_slots
-        arguments, cotangents = list(leaves[: len(call.leaves)]), leaves[len(call.leaves) :]
-        create_graph = any(getattr(leaf, "requires_grad", False) for leaf in leaves)
-        for slot in grad_slots:
-            if not arguments[slot].requires_grad:
-                arguments[slot] = arguments[slot].detach().requires_grad_()
-        variables = [arguments[slot] for slot in grad_slots]
-        with torch.enable_grad():
-            written = []
-            for slot in op.mutated_slots(call):
-                arguments[slot] = copy = arguments[slot].clone()
-                written.append((copy, copy.grad_fn))
-            outputs = [y for y in op.apply(call, arguments) if is_inexact(y.dtype)]
-            if any(node is not None and x.grad_fn is node for x, node in written):
-                raise NotDifferentiable("autograd does not record what it writes in place")
-            roots = [y for y in outputs if y.requires_grad]
-            if not roots:
-                raise NotDifferentiable("no output requires grad")
-            pairs = zip(outputs, cotangents, strict=True)
-            grad_outputs = [v.to(y.dtype) for y, v in pairs if y.requires_grad]
-            _require_differentiable_graph(roots)
-            gradients = torch.autograd.grad(
-                roots, variables, grad_outputs, create_graph=create_graph, allow_unused=True
-            )
-        if all(gradient is None for gradient in gradients):
-            raise NotDifferentiable("its backward gives no gradient")
-        return [
-            torch.zeros_like(x) if g is None else g.to_dense()
-            for x, g in zip(variables, gradients, strict=True)
-        ]
-
-
-def _require_differentiable_graph(roots: Sequence[torch.Tensor]) -> None:
-    """Raise on a node without a derivative, which ``autograd.grad`` may silently leave out."""
-    pending, seen = [root.grad_fn for root in roots], set()
-    while pending:
-        if (node := pending.pop()) is not None and node not in seen:
-            seen.add(node)
-            if torch_ops.is_undifferentiable_node(node):
-                raise NotDifferentiable("a part of it is marked as not differentiable")
-            pending += [parent for parent, _ in node.next_functions]
-
-
-# Conversions of arguments and outputs
-
-
-def as_array(value: Any) -> Array:
-    """Return a copy of a tensor or an array as an array, with floats widened to float64."""
-    array = np.asarray(to_numpy(value.detach().cpu().clone()) if torch.is_tensor(value) else value)
-    is_floating = array.dtype.kind in "fc"
-    return array.astype(np.promote_types(array.dtype, np.float64) if is_floating else array.dtype)
-
-
-def numpy_arguments(call: OpCall) -> Arguments:
-    """Return the arguments as ``ref`` and ``verify`` get them."""
-    return call.unflatten([_as_numpy(leaf) for leaf in call.leaves])
-
-
-def without_trailing_nones(outputs: Sequence[Any]) -> list[Any]:
-    """Drop the Nones at the end, where an optional output may be either None or absent."""
-    return list(itertools.dropwhile(lambda output: output is None, outputs[::-1]))[::-1]
-
-
-def _as_numpy(leaf: Any) -> Any:
-    if type(leaf) is torch.dtype:
-        return as_array(torch.zeros((), dtype=leaf)).dtype.type
-    value = leaf.values if type(leaf) is TensorArg else leaf
-    return as_array(value) if isinstance(value, torch.Tensor) else value
+def was_stopped_by_sanitizer(rejection: InvalidInput) -> bool:
+    """Return whether an operator that is its own reference has accessed memory out of bounds."""
+    return not isinstance(rejection, ReferenceRaised) and isinstance(
+        rejection.__cause__, SanitizerError
+    )
 
 
 def _cpu_tensor(arg: TensorArg) -> torch.Tensor:
@@ -365,48 +285,11 @@ def _as_tensor(output: Any) -> torch.Tensor:
         if output.is_meta:
             raise UsageError("Meta tensors have no values. Give check_op samples on a real device.")
         return output.clone() if torch_tensors.is_zero_tensor(output) else output
-    if output is None:  # A placeholder, so that the outputs after it keep their indices.
-        return torch.empty(0, dtype=torch.bool, device="cpu")
+    if output is None:
+        return placeholder()
     if not isinstance(output, int | float | complex | np.generic | np.ndarray):
         raise UsageError(
             f"The operator returned {type(output).__name__}, which check_op cannot compare. "
             "Wrap it in a function that returns tensors or numbers."
         )
     return torch.from_numpy(np.array(output))
-
-
-# Adapters for the kinds of operator
-
-
-def _is_torch_function(function: Any) -> bool:
-    """Return whether torch defines it. Many such functions return their input unchanged."""
-    is_from_torch = (getattr(function, "__module__", None) or "").split(".")[0] == "torch"
-    return is_from_torch and inspect.isroutine(function) and not inspect.ismethod(function)
-
-
-def _validity_test(op: OpInfo) -> Function | None:
-    """Combine an OpInfo's ``valid`` and ``domain`` in one function."""
-    low, high = op.domain
-    if low is None and high is None:
-        return op.valid
-
-    def is_valid(x: Any, /, *args: Any, **kwargs: Any) -> bool:
-        if op.valid and not op.valid(x, *args, **kwargs):
-            return False
-        if not isinstance(x, torch.Tensor) or x.is_complex():
-            return True
-        is_above = low is None or (x.double() >= low).all()
-        return bool(is_above and (high is None or (x.double() < high).all()))
-
-    return is_valid
-
-
-def _call_seeded(function: Function, /, *args: Any, **kwargs: Any) -> Any:
-    set_rng_seed()
-    return function(*args, **kwargs)
-
-
-def _call_with_buffer_copies(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    """Call a module so that derived inputs cannot leave NaNs in its running statistics."""
-    buffers = {name: buffer.clone() for name, buffer in module.named_buffers()}
-    return torch.func.functional_call(module, buffers, args, kwargs)

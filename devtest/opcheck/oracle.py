@@ -2,12 +2,14 @@
 
 A correct kernel gives the exact result for slightly different inputs. So an error that rounding
 alone does not explain is compared with how far the reference itself moves when the inputs are
-perturbed. That allows for ill-conditioned elements, discontinuities and ties, and for nothing else.
+perturbed. That allows for ill-conditioned elements, discontinuities and ties. A torch reference
+also runs in the kernel's own dtypes, and an error that it shares there is allowed too.
 """
 
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -16,14 +18,13 @@ from devtest.compare.host import Array
 from devtest.compare.tolerance import is_inexact
 from devtest.numerics import error_models
 from devtest.numerics.error_models import KernelTolerance
-from devtest.opcheck.call import OpCall, TensorArg, real_parts, to_64_bits
-from devtest.opcheck.operator import ExpectedOutputs, OpUnderTest, as_array, numpy_arguments
+from devtest.opcheck.call import OpCall, TensorArg, to_64_bits
+from devtest.opcheck.operator import OpUnderTest
 from devtest.opcheck.properties import find_violation
-from devtest.opinfo.info import Function
+from devtest.opcheck.reference import ExpectedOutputs, as_array, numpy_arguments
+from devtest.opcheck.special_values import SpecialValues
 
 _PERTURBATION_ROUNDS = 8
-_ZERO_MARKER = -1e-30
-_ROUNDING_NOISE = 1e-13
 _LARGEST_EXACT_INTEGER = 2**12
 """A larger integer may be rounded by an operator that converts it to a float."""
 
@@ -44,20 +45,31 @@ class Oracle:
     ) -> None:
         self._op, self._call, self._tolerance, self._names = op, call, tolerance, names
         self.expected = op.expected(call)
-        if op.verify and not op.ref:
+        if op.verify and not op.reference:
             self.expected = [None] * len(self.expected)
         self.has_compared = False
         """Whether any element was compared. Outputs that are empty or all NaN do not count."""
         self.has_allowed_ties = False
-        self._special = SpecialValues(op, call)
+        self._outputs: Sequence[torch.Tensor] = ()
         self._promotion_rtol = 0.0
         """The relative rounding error of integer inputs that the operator converts to floats."""
         self._perturbed_so_far: list[ExpectedOutputs] = []
         self._more_perturbed = self._expected_for(self._perturbed_calls())
 
+    @cached_property
+    def in_same_dtypes(self) -> list[torch.Tensor] | None:
+        """What a torch reference gives in the dtypes of the call, if it runs in them."""
+        reference = self._op.torch_reference
+        return reference.in_same_dtypes(self._call) if reference else None
+
+    @cached_property
+    def _special(self) -> SpecialValues:
+        return SpecialValues(self._op, self._call)
+
     def find_mismatch(self, outputs: Sequence[torch.Tensor]) -> str | None:
         """Describe the first output that is wrong, or return None."""
         op, call, tolerance = self._op, self._call, self._tolerance
+        self._outputs = outputs
         for index, (output, expected) in enumerate(zip(outputs, self.expected, strict=False)):
             if expected is None or (tolerance.only_integers and is_inexact(output.dtype)):
                 continue
@@ -81,21 +93,68 @@ class Oracle:
                 return f"has shape {actual.shape}, and should have {expected.shape}."
             self.has_allowed_ties = True
             return None
-        if is_inexact(dtype):
-            wrong = self._wrong_floats(index, actual, expected, dtype)
-        else:
+        if not is_inexact(dtype):
             wrong = self._wrong_integers(index, actual, expected)
-        if wrong.any():
+        elif self._is_plainly_right(index, actual, expected, dtype):
+            wrong = np.zeros((), bool)
+        else:
+            wrong = self._wrong_floats(index, actual, expected, dtype)
+        if (
+            wrong.any()
+            and (wrong := self._without_shared_errors(index, actual, wrong, dtype)).any()
+        ):
             return f"is wrong. {error_models.describe_mismatches(actual, expected, wrong)}"
         # These two bugs are too small for any tolerance, but have a recognisable pattern.
         if actual.dtype.kind == expected.dtype.kind == "f":
-            checks_zero_signs = self._tolerance.checks_zero_signs
-            if checks_zero_signs and self._special.loses_negative_zero(index, actual, expected):
+            if self._loses_negative_zero(index, actual, expected):
                 return "only selects elements of its input, but turns -0.0 into +0.0."
             # A gradient is often scaled by one rounded constant, which looks like truncation.
             if not self._tolerance.order and _is_truncated(actual, expected, dtype):
                 return "is rounded towards zero, and not to the nearest value."
         return None
+
+    def _is_plainly_right(
+        self, index: int, actual: Array, expected: Array, dtype: torch.dtype
+    ) -> bool:
+        """Return whether all is finite and within rounding, as it is in nearly every call."""
+        largest = error_models.root_mean_square(expected) * math.sqrt(expected.size)
+        if not (expected.size and largest < torch.finfo(dtype).max / 2):
+            return False
+        margin = self._tolerance.allowed_error(index, expected, dtype) - np.abs(actual - expected)
+        is_right = bool(margin.min() >= 0 and margin.max() < math.inf)
+        self.has_compared |= is_right
+        return is_right
+
+    def _loses_negative_zero(self, index: int, actual: Array, expected: Array) -> bool:
+        if not self._tolerance.checks_zero_signs or expected.all():
+            return False
+        lost = (expected == 0) & np.signbit(expected) & ~np.signbit(actual)
+        if lost.any() and (native := self._native(index)) is not None:
+            lost &= np.signbit(native)
+        return bool(lost.any()) and self._special.loses_negative_zero(index, lost, expected)
+
+    def _native(self, index: int) -> Array | None:
+        outputs = self.in_same_dtypes or []
+        is_usable = index < len(outputs) and outputs[index].shape == np.shape(self.expected[index])
+        return as_array(outputs[index]) if is_usable else None
+
+    def _without_shared_errors(
+        self, index: int, actual: Array, wrong: Array, dtype: torch.dtype
+    ) -> Array:
+        """Unmark the elements that a torch reference gets as wrong, in the same dtypes."""
+        expected, native = np.asarray(self.expected[index]), self._native(index)
+        if native is None:
+            return wrong
+        if not is_inexact(dtype):
+            self.has_allowed_ties |= bool((wrong & (actual == native)).any())
+            return np.asarray(wrong & (actual != native))
+        is_finite = np.isfinite(expected) & np.isfinite(native)
+        shared = np.where(is_finite, np.abs(native - expected), 0)
+        allowed = self._tolerance.allowed_error(index, np.where(is_finite, expected, 0), dtype)
+        is_as_close = np.abs(actual - expected) <= allowed + 2 * (shared + _typical_change(shared))
+        fails_alike = ~np.isfinite(native) & ~np.isfinite(actual) & (native != expected)
+        fails_alike &= ~(np.isnan(native) & np.isnan(expected))
+        return np.asarray(wrong & ~((is_finite & is_as_close) | fails_alike | (actual == native)))
 
     def _shape_depends_on_rounding(self, index: int, expected: Array) -> bool:
         """Return whether rounding can change the shape, as in indexing with a computed mask."""
@@ -108,8 +167,13 @@ class Oracle:
     def _wrong_integers(self, index: int, actual: Array, expected: Array) -> Array:
         may_be_a_tied_index = actual.dtype.kind != "b" and self._special.has_unbreakable_ties
         compared = np.isfinite(expected) & (not may_be_a_tied_index)
+        if self._tolerance.only_floats:
+            return np.zeros(expected.shape, bool)
         self.has_compared |= bool(compared.any())
         wrong: Array = compared & (actual != expected)
+        if wrong.any() and actual.dtype.kind != "b" and self._is_tied_by_rounding(wrong):
+            self.has_allowed_ties = True
+            return np.zeros(expected.shape, bool)
         if not wrong.any():
             return wrong
         # No way of breaking a tie gives a negative index.
@@ -123,6 +187,23 @@ class Oracle:
                 self.has_allowed_ties = True
                 break
         return wrong
+
+    def _is_tied_by_rounding(self, wrong: Array) -> bool:
+        """Return whether the marked indices go with values that their dtype cannot tell apart.
+
+        That happens in a top-k of weights that underflow, or that saturate.
+        """
+        for output, expected in zip(self._outputs, self.expected, strict=False):
+            if expected is None or not output.is_floating_point() or expected.shape != wrong.shape:
+                continue
+            rounded = as_array(torch.from_numpy(np.atleast_1d(expected)).to(output.dtype))
+            was_rounded = (rounded != expected).any(-1, keepdims=True)
+            is_tied = np.abs(rounded) < torch.finfo(output.dtype).tiny
+            is_tied[..., 1:] |= rounded[..., 1:] == rounded[..., :-1]
+            is_tied[..., :-1] |= rounded[..., 1:] == rounded[..., :-1]
+            if (is_tied & was_rounded)[np.atleast_1d(wrong)].all():
+                return True
+        return False
 
     def _wrong_floats(
         self, index: int, actual: Array, expected: Array, dtype: torch.dtype
@@ -167,7 +248,10 @@ class Oracle:
 
         if not is_permuted(actual):
             return False
-        perturbed = self._perturbed_output(index)
+        # A float argument stays as it is, since it may set the weights of the tied elements.
+        tensors = [slot for slot in self._perturbable_slots() if slot in self._call.tensors]
+        outputs = (each[index] for each in self._expected_for(self._perturbed_calls(tensors)))
+        perturbed = (x for x in outputs if x is not None and x.shape == expected.shape)
         return self._special.has_unbreakable_ties or any(map(is_permuted, perturbed))
 
     # The reference's outputs for nearby inputs
@@ -211,8 +295,8 @@ class Oracle:
         slots = call.inexact_slots() or [s for s, x in call.data.items() if x.dtype is dtype]
         return slots + [slot for slot, leaf in enumerate(call.leaves) if type(leaf) is float]
 
-    def _perturbed_calls(self) -> Iterator[OpCall]:
-        call, rtol, slots = self._call, self._tolerance.rtol, self._perturbable_slots()
+    def _perturbed_calls(self, slots: Sequence[int] = ()) -> Iterator[OpCall]:
+        call, rtol, slots = self._call, self._tolerance.rtol, slots or self._perturbable_slots()
         if not slots:
             return
         generator = torch.Generator().manual_seed(0)
@@ -286,83 +370,3 @@ def _is_truncated(actual: Array, expected: Array, dtype: torch.dtype) -> bool:
     # Values that lie between a few representable ones can all round one way by chance.
     is_spread = len(np.unique(truncated[differ])) >= 40 and differ.mean() <= 0.7
     return bool(is_spread and (actual[first] == truncated)[differ].mean() > 0.98)
-
-
-class SpecialValues:
-    """What an operator must return when the inputs of a call hold NaN, infinities or signed zeros.
-
-    What a reference gives for these is often an accident of its formula, such as ``0 * inf``. So a
-    difference is reported only where every reasonable formula would agree with the reference.
-    """
-
-    def __init__(self, op: OpUnderTest, call: OpCall) -> None:
-        self._op, self._call = op, call
-        arrays = [real_parts(call.data[slot]).double().numpy() for slot in call.inexact_slots()]
-        self._values = np.concatenate([np.empty(0), *arrays])
-        self._nans = int(np.isnan(self._values).sum())
-        self._infinities = int(np.isinf(self._values).sum())
-        self._is_complex = any(dtype.is_complex for dtype in call.tensor_dtypes())
-        self.has_unbreakable_ties = self._nans > 1 or self._infinities > 1
-        """Whether there are ties that no perturbation of the inputs can break."""
-
-    def requires_finite(self, expected: Array) -> bool:
-        """Return whether an output must be finite wherever the expected one is.
-
-        Correct formulas differ in which outputs a NaN reaches, so inputs with NaN require nothing.
-        But if the reference keeps infinite inputs from spreading, they are a mask, and the operator
-        must not spread them either.
-        """
-        if self._nans or (self._infinities and self._is_complex):
-            return False
-        non_finite = int((~np.isfinite(expected)).sum())
-        do_not_spread = 1 < non_finite <= self._infinities and not np.isnan(expected).any()
-        return not self._infinities or not non_finite or do_not_spread
-
-    def wrong_non_finite(self, index: int, actual: Array, expected: Array) -> Array:
-        """Return a mask of the elements that are wrong where a NaN or an infinity is expected."""
-        wrong = np.zeros(expected.shape, bool)
-        if self._is_complex or expected.dtype.kind != "f":
-            return wrong
-        if self._nans and (dropped := np.isnan(expected) & ~np.isnan(actual)).any():
-            # A NaN is required only in outputs that depend on the input element that holds it.
-            large = 1 + 2 * float(np.abs(self._values[np.isfinite(self._values)]).max(initial=0))
-            low = self._expected_with(index, expected.shape, torch.isnan, -large)
-            high = self._expected_with(index, expected.shape, torch.isnan, large)
-            if low is not None and high is not None:
-                # Rounding alone, as in a factor of cos(pi / 2), does not count as a dependence.
-                depends = np.abs(low - high) > _ROUNDING_NOISE * (large + np.abs(low))
-                wrong |= dropped & depends & np.isfinite(low) & np.isfinite(high)
-        if self._infinities:
-            is_inf = np.isinf(expected)
-            wrong |= is_inf & (actual != expected) & ~np.isnan(actual)
-            # Infinities that mostly vanish from the result are a mask, which may cover a whole row.
-            fraction = self._infinities / len(self._values)
-            if expected.size and not np.isnan(expected).any() and is_inf.mean() < 0.75 * fraction:
-                wrong |= is_inf & np.isnan(actual)
-        return wrong
-
-    def loses_negative_zero(self, index: int, actual: Array, expected: Array) -> bool:
-        """Return whether an output that only copies input elements turns -0.0 into +0.0."""
-        lost = (expected == 0) & np.signbit(expected) & ~np.signbit(actual)
-        if not lost.any() or ((self._values == 0) & ~np.signbit(self._values)).any():
-            return False
-        nonzero = expected[expected != 0]
-        if len(nonzero) < 2 or not np.isin(nonzero, self._values).all():
-            return False
-        # A clamp or a sum may give either zero. Only a copy also preserves a tiny marker value.
-        marked = self._expected_with(index, expected.shape, lambda x: x == 0, _ZERO_MARKER)
-        return marked is not None and bool((lost & (marked == _ZERO_MARKER)).any())
-
-    def _expected_with(
-        self, index: int, shape: tuple[int, ...], where: Function, value: float
-    ) -> Array | None:
-        """Return an expected output with ``value`` in place of the inputs that ``where`` marks.
-
-        Return None if the reference rejects that input, or the output no longer has ``shape``.
-        """
-        call = self._call
-        tensors = {slot: call.data[slot].double() for slot in call.inexact_slots()}
-        changed = call.with_values({s: x.masked_fill(where(x), value) for s, x in tensors.items()})
-        outputs = self._op.expected_or_none(changed)
-        output = outputs[index] if outputs else None
-        return output if output is not None and output.shape == shape else None

@@ -1,20 +1,24 @@
 """Reading the user's samples, and running them once to learn how the operator behaves."""
 
 import dataclasses
+import itertools
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 
+from devtest._base.call_journal import ProcessCrash
 from devtest._compat import torch_ops
-from devtest.errors import UsageError
+from devtest.errors import UsageError, suggestion
 from devtest.opcheck.call import OpCall, TensorArg
 from devtest.opcheck.findings import OpReportBuilder
-from devtest.opcheck.inputs.derived import BaseSample
-from devtest.opcheck.memory import POISONS, AllocationGuardMode, shares_memory
-from devtest.opcheck.operator import InvalidInput, OpRun, OpUnderTest
+from devtest.opcheck.inputs.base_sample import BaseSample
+from devtest.opcheck.memory import POISONS, AllocationGuardMode, same_bits, shares_memory
+from devtest.opcheck.operator import COTANGENT, InvalidInput, OpRun, OpUnderTest
 from devtest.opcheck.oracle import Oracle, tolerance_for
+from devtest.opcheck.randomness import GeneratorStates
+from devtest.opcheck.reference import TorchReference
 from devtest.opinfo.calls import error_from, summarize_error
 from devtest.opinfo.sample_input import SampleInput
 from devtest.tensors.dtype_sets import checked_dtypes, dtype_name
@@ -28,24 +32,56 @@ _DEFAULT_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 _OUTPUT_NAME = re.compile(r"out(put)?\d*$")
 _IN_PLACE_NAME = re.compile(r"[^_]_(\.\w+)?$")
 
-# From samples to calls
 
-
-def collect_calls(
+def prepare(
     op: OpUnderTest,
     samples: Samples | None,
     dtypes: Iterable[torch.dtype] | None,
     device: str,
     builder: OpReportBuilder,
+    derives_inputs: bool,
+    checks_forward: bool,
+) -> tuple[OpUnderTest, list[list[BaseSample]]]:
+    """Return the operator with what its samples show, and the samples of each dtype.
+
+    The dtype that is to get the most derived inputs is first.
+    """
+    by_dtype = _collect_calls(op, samples, dtypes, device, derives_inputs)
+    if dtypes is None:
+        by_dtype = _without_refused_dtypes(by_dtype, op, builder)
+    all_calls = [*itertools.chain(*by_dtype.values())]
+    if derives_inputs and not any(map(op.in_domain, all_calls)):
+        raise UsageError(
+            f"No sample of {op.name} is valid, so no input could be derived. valid() gets the "
+            "sample's arguments, tensors included, and must return one bool without raising."
+        )
+    if not checks_forward:
+        op = op.for_derivatives(all_calls)
+    op = infer_behaviour(op, by_dtype.get(torch.float64) or next(iter(by_dtype.values())))
+    for calls in by_dtype.values():
+        for number, call in enumerate(calls):
+            _require_reference(op, call, number)
+    return op, [list(base_samples(op, calls, dtype)) for dtype, calls in by_dtype.items()]
+
+
+# From samples to calls
+
+
+def _collect_calls(
+    op: OpUnderTest,
+    samples: Samples | None,
+    dtypes: Iterable[torch.dtype] | None,
+    device: str,
+    derives_inputs: bool,
 ) -> CallsByDtype:
-    """Return the samples as calls. The dtype that is to get the most derived inputs is first."""
     listed = None if dtypes is None else sorted(checked_dtypes(dtypes, "check_op"), key=_priority)
     found: CallsByDtype = {}
+    keeps_identity = not (derives_inputs or op.is_torchs_own)
     if callable(samples):
         for dtype in _DEFAULT_DTYPES if listed is None else listed:
-            found[dtype] = [as_call(sample, op) for sample in samples(device, dtype)]
+            found[dtype] = [as_call(x, op, keeps_identity) for x in samples(device, dtype)]
     elif samples is not None:
-        calls = [as_call(sample, op) for sample in samples]
+        calls = [as_call(sample, op, keeps_identity) for sample in samples]
         for each in [None] if listed is None else listed:
             found[each] = [_converted(call, each, device) for call in calls]
     if not (found and all(found.values())):
@@ -55,23 +91,55 @@ def collect_calls(
         )
     calls = [call for each in found.values() for call in each]
     names = {call.parameter(slot) for call in calls for slot in range(len(call.leaves))}
-    if unknown := sorted(set(op.mutates) - names - {*op.parameters}):
-        raise UsageError(f"mutates names {unknown}, but the arguments are {sorted(names)}.")
-    return _without_refused_dtypes(found, op, builder) if listed is None else found
+    for option, allowed in {"mutates": names, "scratch": names | {COTANGENT}}.items():
+        given = {re.sub(rf"^({COTANGENT})\d+$", r"\1", name) for name in getattr(op, option)}
+        if unknown := sorted(given - allowed - {*op.parameters}):
+            hint = suggestion(unknown[0], allowed)
+            raise UsageError(
+                f"{option} names {unknown}, but the arguments are {sorted(allowed)}.{hint}"
+            )
+    if op.state is None:
+        return found
+    return {key: _with_state(op, calls, key, derives_inputs) for key, calls in found.items()}
 
 
-def as_call(sample: Any, op: OpUnderTest) -> OpCall:
-    """Convert a ``SampleInput``, a tuple of positional arguments or a single tensor."""
+def as_call(sample: Any, op: OpUnderTest, keeps_identity: bool = False) -> OpCall:
+    """Convert a ``SampleInput``, a tuple of positional arguments or a single tensor.
+
+    With ``keeps_identity``, a tensor that the sample has twice is passed twice.
+    """
+    select = None
     if isinstance(sample, SampleInput):
-        call = OpCall.of((sample.input, *sample.args), sample.kwargs, op.parameters)
+        args, kwargs = (sample.input, *sample.args), sample.kwargs
         select = sample.output_process_fn_grad if sample.picks_output else None
-        return dataclasses.replace(call, select_output=select)
-    if not isinstance(sample, tuple | list | torch.Tensor):
+    elif isinstance(sample, tuple | list | torch.Tensor):
+        args, kwargs = (sample,) if isinstance(sample, torch.Tensor) else tuple(sample), {}
+    else:
         raise UsageError(
             f"A sample of {op.name} is a {type(sample).__name__}. "
             "Give a tuple of its positional arguments, or a SampleInput."
         )
-    return OpCall.of([sample] if isinstance(sample, torch.Tensor) else sample, {}, op.parameters)
+    given = {*op.parameters[: len(args)], *kwargs}
+    defaults = {name: x for name, x in op.defaults.items() if name not in given}
+    call = OpCall.of(args, {**kwargs, **defaults}, op.parameters)
+    call = dataclasses.replace(call, select_output=select, defaults=defaults)
+    originals = tensor_leaves((args, kwargs))
+    if keeps_identity and len(originals) == len(call.tensors):
+        firsts: dict[int, int] = {}
+        for x, (slot, arg) in zip(originals, call.tensors.items(), strict=True):
+            if (first := firsts.setdefault(id(x), slot)) != slot:
+                call = call.with_leaves({slot: dataclasses.replace(arg, same_as=first)})
+    return call
+
+
+def _with_state(
+    op: OpUnderTest, calls: Sequence[OpCall], dtype: torch.dtype | None, randomizes: bool
+) -> list[OpCall]:
+    """Give each call random parameters, and add one with the module's own."""
+    assert op.state
+    own = [op.state.added_to(call, dtype) for call in calls]
+    generator = torch.Generator().manual_seed(0)
+    return [*(op.state.randomized(call, generator) for call in own), own[0]] if randomizes else own
 
 
 def _priority(dtype: torch.dtype) -> tuple[object, ...]:
@@ -107,6 +175,8 @@ def _error_if_all_raise(op: OpUnderTest, calls: Sequence[OpCall]) -> str | None:
     for call in calls:
         if (error := error_from(op.run, call)) is None:
             return None
+        if isinstance(error, ProcessCrash):
+            raise error
         description = summarize_error(error)
     return description
 
@@ -117,20 +187,23 @@ def _error_if_all_raise(op: OpUnderTest, calls: Sequence[OpCall]) -> str | None:
 def infer_behaviour(op: OpUnderTest, calls: Sequence[OpCall]) -> OpUnderTest:
     """Return the operator with what its samples show: its side effects and its widest dtype."""
     written = {name for call in calls for name in _intended_writes(op, call)}
-    op = dataclasses.replace(op, mutates=written.union(op.mutates))
+    op = op.replace(mutates=written.union(op.mutates).difference(op.scratch))
+    if op.torch_reference:
+        op = op.replace(reference=_working_reference(op, op.torch_reference, calls))
+    if op.state:
+        op.state.find_updated_buffers(calls[0], lambda call: op.expected_or_none(call) or [])
     if op.is_from_torch_db and any(op.expected_or_none(call) is None for call in calls):
-        op = dataclasses.replace(op, ref=None)
-    before = _rng_state(calls)
+        op = op.replace(reference=None)
+    before = GeneratorStates(calls)
     runs = {call: run for call in calls if (run := _try_run(op, call))}
-    if not (op.is_random or torch.equal(before, _rng_state(calls))):
+    if before.have_changed() and not (op.is_random or op.torch_reference or op.state):
         raise UsageError(
-            f"{op.name} draws random numbers, so no two of its results agree. "
-            "Pass it the noise or the mask as an argument, switch its randomness off, or describe "
-            "it in an OpInfo with is_random=True and a verify function."
+            f"{op.name} draws random numbers, so no two of its results agree. Give it a "
+            "`torch_ref` that draws them too, pass it the noise or the mask as an argument, or "
+            "describe it in an OpInfo with is_random=True and a verify function."
         )
     may_alias = op.may_alias or any(map(_returns_a_view, runs.values()))
-    widest = _widest_dtype(op, list(runs) or calls)
-    return dataclasses.replace(op, may_alias=may_alias, widest=widest)
+    return op.replace(may_alias=may_alias, widest=_widest_dtype(op, list(runs) or calls))
 
 
 def base_samples(
@@ -138,18 +211,48 @@ def base_samples(
 ) -> Iterator[BaseSample]:
     """Run the samples of one dtype, and yield each as a starting point for derived inputs."""
     outputs = {}
-    for number, call in enumerate(calls):
-        if op.ref is not None:
-            _require_reference(op, call, number)
+    for call in calls:
         run = _try_run(op, call)
         outputs[call] = [output.clone() for output in run.outputs] if run else []
     signatures = {call: _argument_types(call) for call in calls}
     for number, call in enumerate(calls):
         siblings = [other for other in calls if signatures[other] == signatures[call]]
         largest = max(siblings, key=OpCall.count_elements)
+        own_dtype = dtype or call.main_dtype()
         yield BaseSample(
-            op, call, siblings, number, dtype or call.main_dtype(), outputs[call], outputs[largest]
+            op, call, siblings, calls, number, own_dtype, outputs[call], outputs[largest]
         )
+
+
+def _working_reference(
+    op: OpUnderTest, reference: TorchReference, calls: Sequence[OpCall]
+) -> TorchReference:
+    """Return the best way in which a torch reference runs on the samples."""
+    for each in reference.alternatives():
+        if all(op.replace(reference=each).expected_or_none(call) is not None for call in calls):
+            return _with_writes(op, each, calls)
+    return reference
+
+
+def _with_writes(
+    op: OpUnderTest, reference: TorchReference, calls: Sequence[OpCall]
+) -> TorchReference:
+    """If the reference writes to an argument that the operator mutates, make that an output."""
+
+    def apply(call: OpCall, leaves: Sequence[Any]) -> list[torch.Tensor]:
+        outputs = reference.apply(call, leaves)
+        written = [leaves[slot] for slot in op.mutated_slots(call)]
+        return outputs + [x for x in written if not any(x is y for y in outputs)]
+
+    def writes(call: OpCall) -> bool:
+        slots = op.mutated_slots(call)
+        leaves = reference.leaves_of(call, reference.precision)
+        before = [leaves[slot].clone() for slot in slots]
+        error_from(reference.apply, call, leaves)
+        return not all(same_bits(leaves[s], x) for s, x in zip(slots, before, strict=True))
+
+    is_writing = bool(op.mutates) and any(map(writes, calls))
+    return dataclasses.replace(reference, apply=apply) if is_writing else reference
 
 
 def _try_run(
@@ -157,7 +260,7 @@ def _try_run(
 ) -> OpRun | None:
     try:
         return op.run(call, mode)
-    except UsageError:
+    except (UsageError, ProcessCrash):
         raise
     except Exception:
         return None  # The search gets the same error, and reports it.
@@ -174,6 +277,8 @@ def _intended_writes(op: OpUnderTest, call: OpCall) -> Iterator[str]:
         return
     declared = [torch_ops.mutated_arguments(x.op, x.args, x.kwargs) for x in mode.custom_calls]
     for position, (slot, guarded) in enumerate(run.inputs.items()):
+        if slot not in call.argument_data:
+            continue
         name = call.parameter(slot)
         is_self = position == 0 and _IN_PLACE_NAME.search(op.name)
         is_output = op.is_from_torch_db or not run.outputs or _OUTPUT_NAME.match(name)
@@ -185,14 +290,6 @@ def _intended_writes(op: OpUnderTest, call: OpCall) -> Iterator[str]:
             yield name
 
 
-def _rng_state(calls: Sequence[OpCall]) -> torch.Tensor:
-    states = [torch.get_rng_state()]
-    for device in sorted({x.device for call in calls for x in call.tensors.values()}, key=str):
-        if get_state := getattr(getattr(torch, device.type, None), "get_rng_state", None):
-            states.append(get_state(device))
-    return torch.cat(states)
-
-
 def _returns_a_view(run: OpRun) -> bool:
     unchanged = [each.tensor for each in run.inputs.values() if not each.was_changed()]
     return any(shares_memory(output, tensor) for output in run.outputs for tensor in unchanged)
@@ -201,6 +298,8 @@ def _returns_a_view(run: OpRun) -> bool:
 def _widest_dtype(op: OpUnderTest, calls: Sequence[OpCall]) -> torch.dtype:
     own = max((call.main_dtype() for call in calls), key=lambda dtype: dtype.itemsize)
     own = own.to_real() if own.is_complex else own
+    if op.torch_reference:  # The operator never needs to run in another dtype.
+        return own if own.is_floating_point else torch.float32
     for dtype in (torch.float64, torch.float32):
         if own is dtype or not own.is_floating_point or all(_works_in(dtype, op, c) for c in calls):
             return dtype
@@ -209,11 +308,14 @@ def _widest_dtype(op: OpUnderTest, calls: Sequence[OpCall]) -> torch.dtype:
 
 def _works_in(dtype: torch.dtype, op: OpUnderTest, call: OpCall) -> bool:
     """Return whether the operator runs in a wider dtype, and is right to float16's precision."""
-    op = dataclasses.replace(op, widest=dtype)
+    op = op.replace(widest=dtype)
     wide = op.widened(call)
-    run = _try_run(op, wide)
-    if run is None or op.is_own_reference:
-        return run is not None
+    try:
+        run = op.run(wide)
+    except Exception:
+        return False
+    if op.is_own_reference:
+        return True
     rough = tolerance_for(call.cast(lambda _: torch.half), torch.half, floors=(), slack=1)
     try:
         return Oracle(op, wide, rough).find_mismatch(run.outputs) is None
@@ -222,13 +324,17 @@ def _works_in(dtype: torch.dtype, op: OpUnderTest, call: OpCall) -> bool:
 
 
 def _require_reference(op: OpUnderTest, call: OpCall, number: int) -> None:
+    if op.reference is None:
+        return
     try:
         op.expected(call)
     except InvalidInput as error:
+        form = "" if op.torch_reference else ", with NumPy arrays in place of tensors"
+        advice = "" if op.torch_reference else " Pass a torch function as `torch_ref`."
         raise UsageError(
             f"The reference of {op.name} fails on sample {number} in "
-            f"{dtype_name(call.main_dtype())}: {error}\nIt gets the sample's arguments, with NumPy "
-            "arrays in place of tensors, and must accept every sample."
+            f"{dtype_name(call.main_dtype())}: {error}\nIt gets the sample's arguments{form}, and "
+            f"must accept every sample.{advice}"
         ) from error.__cause__
 
 

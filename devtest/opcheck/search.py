@@ -1,4 +1,4 @@
-"""``check_op`` and its search: which inputs are checked, in what order, and when to stop."""
+"""The search: which inputs are checked, in what order, and when to stop."""
 
 import contextlib
 import dataclasses
@@ -7,153 +7,47 @@ import math
 import time
 import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from typing import Any
 
 import numpy as np
 import torch
 
-from devtest._base import settings
+from devtest._base import call_journal, settings
+from devtest._base.call_journal import ProcessCrash
 from devtest._base.running_test import untracked_samples
 from devtest._compat.torch_state import float32_accumulation
 from devtest.devices.registry import active_types
-from devtest.errors import UsageError
-from devtest.opcheck.call import OpCall
-from devtest.opcheck.checks.checker import InputChecker
-from devtest.opcheck.device_faults import FaultMonitor, FaultyCall
+from devtest.opcheck import work
+from devtest.opcheck.checker import InputChecker, crash_failure
+from devtest.opcheck.evidence import CUT_SHORT
 from devtest.opcheck.findings import (
+    DEVICE_FAULT,
     PASS_NAMES,
+    VALUE_CHECKS,
     CheckFailure,
-    CheckKind,
+    Finding,
     OpCheckError,
     OpReportBuilder,
     Report,
 )
 from devtest.opcheck.inputs import plan
-from devtest.opcheck.inputs.derived import BaseSample, DerivedInput, Variation
-from devtest.opcheck.operator import InvalidInput, OpUnderTest
-from devtest.opcheck.samples import (
-    CallsByDtype,
-    Samples,
-    base_samples,
-    collect_calls,
-    infer_behaviour,
-)
-from devtest.opcheck.shrink import make_finding, shrink_to_finding
+from devtest.opcheck.inputs.base_sample import BaseSample
+from devtest.opcheck.inputs.derived import DerivedInput, Variation
+from devtest.opcheck.modules import ModuleCaller
+from devtest.opcheck.monitor import CallMonitor, DeviceFaultFound, MonitoredCall
+from devtest.opcheck.operator import InvalidInput, OpUnderTest, ReferenceRaised
+from devtest.opcheck.recorder import FindingRecorder
+from devtest.opcheck.samples import Samples, prepare
 from devtest.opcheck.size_sweep import SizeSweep, plan_series
 from devtest.opinfo.calls import summarize_error
-from devtest.opinfo.info import Function
-from devtest.opinfo.torch_adapter import as_opinfo
-from devtest.sim.triton import hooks as triton_hooks
 from devtest.tensors.dtype_sets import dtype_name
 from devtest.torch_names.decorators import freeze_rng_state, tf32_off
 
 __unittest = __tracebackhide__ = True
 
-_MAX_FINDINGS = 4
-_TYPICAL_SEARCH_SECONDS = 1.5
-_REPORTED_ONCE = (CheckKind.FAKE, CheckKind.MUTATION, CheckKind.ALIASING, CheckKind.OVERRUN)
-"""A check of these kinds is turned off after its first failure. It would go on to fail on almost
-every input, and hide all other bugs."""
-
-
-def check_op(
-    op: Any,
-    samples: Samples | None = None,
-    *,
-    ref: Function | None = None,
-    dtypes: Iterable[torch.dtype] | None = None,
-    device: str | torch.device = "cpu",
-    valid: Function | None = None,
-    mutates: Collection[str] = (),
-    derivatives: int = 2,
-    depth: int = 1,
-    seconds: float | None = None,
-    slack: float = 1.0,
-) -> Report:
-    """Search for inputs on which an operator is wrong, starting from a few ordinary samples.
-
-    It derives inputs with other sizes, memory layouts, values and arguments. On each it checks the
-    values, the derivatives, the use of memory, and the fake kernel of any custom operator. A
-    failing input is shrunk, and reported with code that reproduces it.
-
-    Args:
-        op: A function, a module, an ``autograd.Function``, a ``torch.library`` operator, or an
-            ``OpInfo``, which supplies its own samples, dtypes, reference and domain.
-        samples: A list of tuples of positional arguments or of ``SampleInput`` objects, or a
-            function of ``(device, dtype)`` that returns one. Sizes that are equal in a sample may
-            be changed together, so give unrelated dims different sizes.
-        ref: The same function on NumPy arrays, with floats widened to float64. It must raise on
-            invalid input, and may return None for an output that it does not know. Without it, the
-            reference is the result of ``op`` itself on contiguous float64 tensors.
-        dtypes: The dtypes that ``op`` must support. By default a list of samples is used as it is,
-            and a function is called with float32, float16 and bfloat16, of which ``op`` may refuse
-            some.
-        device: The device that is passed to a ``samples`` function. The tensors of a list are moved
-            to it, unless it is the default.
-        valid: A function of the arguments, with their tensors on the CPU, that returns whether they
-            are in the operator's domain. No other derived input is passed to ``op``.
-        mutates: The names of the arguments that ``op`` is meant to write to. Their new values count
-            as outputs. They are inferred from a schema, from a name such as ``out`` or ``add_``,
-            and for an operator that returns nothing.
-        derivatives: How many derivatives to check: 0, 1 or 2.
-        depth: How far to search. 0 checks only the samples. 2 and more derive more inputs than 1,
-            and much larger ones.
-        seconds: The time after which no more inputs are derived. The default is 60 times ``depth``.
-        slack: A factor on the allowed rounding error, for a kernel that approximates on purpose.
-
-    Returns:
-        A ``Report`` of what was checked, and of what was not and why.
-
-    Raises:
-        OpCheckError: If there is a finding, or if every output was empty or NaN. It is an
-            ``AssertionError``, and its ``report`` holds the findings.
-        UsageError: If there are no samples, ``ref`` fails on one, ``valid`` accepts none, or ``op``
-            draws random numbers.
-
-    Example:
-        This sum ignores the elements after the last full block of eight. The samples do not show
-        that, but a derived input does:
-
-        >>> import torch
-        >>> from devtest import OpCheckError, check_op
-        >>> def row_sum(x):
-        ...     return x[..., : x.shape[-1] // 8 * 8].sum(-1)
-        >>> samples = [(torch.arange(64.0).view(4, 16),), (torch.arange(96.0).view(3, 32),)]
-        >>> try:
-        ...     check_op(row_sum, samples, ref=lambda x: x.sum(-1))
-        ... except OpCheckError as error:
-        ...     (finding,) = error.report.findings
-        >>> finding.cause
-        'sample 0 in float32, with other sizes'
-        >>> finding.input
-        'x float32 (1, 1)'
-    """
-    if derivatives not in (0, 1, 2) or not (isinstance(depth, int) and depth >= 0 and slack > 0):
-        raise UsageError(
-            "check_op needs `derivatives` to be 0, 1 or 2, `depth` to be an int of at least 0, "
-            f"and `slack` to be positive. They are {derivatives!r}, {depth!r} and {slack!r}."
-        )
-    triton_hooks.extend_interpreter()
-    if hasattr(op, "sample_inputs_func"):
-        op = as_opinfo(op)
-        samples = op.sample_inputs if samples is None else samples
-        dtypes = op.supported_dtypes(device) if dtypes is None else dtypes
-    tested = OpUnderTest.of(op, ref, valid)
-    written = {*tested.mutates, *([mutates] if isinstance(mutates, str) else mutates)}
-    tested = dataclasses.replace(tested, mutates=written)
-    is_partly_differentiable = tested.verify or tested.gradcheck_wrapper
-    orders = range(1 if is_partly_differentiable else derivatives + 1)
-    seconds = 60.0 * max(depth, 1) if seconds is None else seconds
-    config = SearchConfig(depth, slack, seconds, orders)
-    report = run_search(tested, samples, dtypes, str(device), config)
-    if not (report.checked[CheckKind.VALUES] or report.checked[CheckKind.SECOND_CALL]):
-        report.not_checked["anything"] = "every output was empty or NaN, so nothing was compared"
-        raise OpCheckError(report)
-    if is_partly_differentiable and derivatives:
-        report.not_checked["derivatives"] = "only part of its result is differentiable: use OpSuite"
-    if isinstance(op, torch.nn.Module) and any(x.requires_grad for x in op.parameters()):
-        report.not_checked["the gradients of its parameters"] = "they are not among its arguments"
-    return report
+# In the unit of `work`, at depth 1. Only an expensive operator reaches these.
+_FORWARD_WORK = 4e7
+_DERIVATIVE_WORK = 3e7
+_USUAL_SWEEP, _LARGEST_SWEEP = 0.6, 6.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -165,7 +59,11 @@ class SearchConfig:
     seconds: float = math.inf
     derivative_orders: Collection[int] = (0,)
     """0 for the forward pass, and 1 and 2 for the derivatives."""
+    requires_second_derivative: bool = False
+    """Whether it is checked even if the backward was not written to be differentiated."""
     variations: Sequence[Variation] = tuple(Variation)
+    mixable_dtypes: Collection[torch.dtype] | None = None
+    """The floating dtypes that one argument alone may be cast to. None allows any."""
     includes_samples: bool = True
     """Whether the samples themselves are checked, and not only the inputs derived from them."""
     is_thorough: bool = True
@@ -173,10 +71,13 @@ class SearchConfig:
     sample_offset: int = 0
     """Shifts which sample comes first, so that searches in several dtypes use different ones."""
     sweep_fraction: float | None = None
-    """The fraction of the usual budget that the size sweep gets. It is counted in elements, so that
-    it is the same on every machine. None gives the whole budget, counted in CPU time."""
+    """The fraction of the usual budget that the size sweep gets. None suits it to the operator."""
     is_expected: Callable[[DerivedInput, CheckFailure], bool] = lambda derived, failure: False
-    """Returns whether a failure is a known bug, so that it is not a finding."""
+    """Returns whether a failure is a declared defect, which is neither shrunk nor reported."""
+    is_accepted: Callable[[Finding], bool] = lambda finding: False
+    reference_names: Sequence[str] = ()
+    """The keyword by which the user has passed a reference, for a reproduction to repeat."""
+    is_opinfo: bool = True
 
     @property
     def samples_to_vary(self) -> int:
@@ -184,32 +85,282 @@ class SearchConfig:
         return 3 if self.is_thorough else 1
 
 
-def run_search(
-    op: OpUnderTest,
-    samples: Samples | None,
-    dtypes: Iterable[torch.dtype] | None,
-    device: str,
-    config: SearchConfig,
-) -> Report:
-    """Run the search, seeded and with warnings off, and raise ``OpCheckError`` on any finding."""
-    builder, monitor = OpReportBuilder(Report(op.name)), FaultMonitor()
-    op = dataclasses.replace(op, monitor=monitor)
-    search = _InputSearch(builder, config, monitor)
-    try:
-        with monitor.watching(), _search_settings():
-            by_dtype = collect_calls(op, samples, dtypes, device, builder)
-            op = _prepared(op, by_dtype, config)
-            search.run([list(base_samples(op, calls, dtype)) for dtype, calls in by_dtype.items()])
-    except FaultyCall as fault:
-        search.record_fault(op, fault)
-    if op.may_alias:
-        builder.note_unchecked(CheckKind.ALIASING, "it may return a view of its input")
-    if op.ref is None and op.verify is None:
-        reason = f"there is none, so its own {dtype_name(op.widest)} result was used"
-        builder.note_unchecked("the reference", reason)
-    if builder.report.findings:
-        raise OpCheckError(builder.report)
-    return builder.report
+class Search:
+    """Checks every sample, then ever larger inputs, then other changes to a few of the samples."""
+
+    def __init__(self, op: OpUnderTest, config: SearchConfig) -> None:
+        self.builder = OpReportBuilder(Report(op.name))
+        self.samples: list[BaseSample] = []
+        self._monitor = CallMonitor(op.name)
+        self._op, self._config = op.replace(monitor=self._monitor), config
+        self._seed, self._deadline = settings.run_config().seed, time.monotonic() + config.seconds
+        checks_forward = 0 in config.derivative_orders
+        self._checker = InputChecker(
+            self.builder, config.slack, checks_forward, config.requires_second_derivative
+        )
+        self._recorder = FindingRecorder(
+            self._checker,
+            config.depth > 0,
+            config.is_accepted,
+            config.reference_names,
+            config.is_opinfo,
+        )
+
+    def run(
+        self, samples: Samples | None, dtypes: Iterable[torch.dtype] | None, device: str
+    ) -> Report:
+        """Run the search, seeded and with warnings off, and raise ``OpCheckError`` on a finding."""
+        config, monitor = self._config, self._monitor
+        call_journal.begin_search()
+        try:
+            with (
+                call_journal.naming_crashes(),
+                monitor.launches.intercepting(),
+                monitor.watching(),
+                _search_settings(),
+            ):
+                derives, has_forward = config.depth > 0, 0 in config.derivative_orders
+                self._op, by_dtype = prepare(
+                    self._op, samples, dtypes, device, self.builder, derives, has_forward
+                )
+                self.samples = [*itertools.chain(*by_dtype)]
+                self._search(by_dtype)
+        except DeviceFaultFound as fault:
+            self._record_fault(fault)
+        except ProcessCrash:  # A sample has ended an earlier worker, so nothing can be derived.
+            self.builder.note_unchecked(CUT_SHORT, "a sample crashes")
+        self._record_crash_of_probe()
+        self._note_what_was_assumed()
+        if self.builder.report.findings:
+            raise OpCheckError(self.builder.report)
+        return self.builder.report
+
+    def _search(self, by_dtype: Sequence[Sequence[BaseSample]]) -> None:
+        config = self._config
+        self._recorder.leading_dtype = self.samples[0].dtype
+        if config.includes_samples:
+            for order, sample in itertools.product(config.derivative_orders, self.samples):
+                self._check_sample(sample, order)
+        first_order = min(config.derivative_orders)
+        chosen = [
+            sample
+            for sample in _samples_to_vary(by_dtype, config)
+            if self._is_worth_checking(DerivedInput(sample, first_order), obeys_deadline=True)
+        ]
+        if not chosen:
+            return
+        self._note_constraints(chosen[0])
+        if first_order < 2:
+            sweep = SizeSweep(self._check, self.builder, self._sweep_scale(chosen[0]))
+            sweep.run(plan_series(chosen, config.variations, config.depth), first_order)
+        planned: list[DerivedInput] = []
+        for number, sample in enumerate(chosen):
+            thorough = config.is_thorough and number < config.depth
+            planner = plan.InputPlanner(
+                sample, self._seed + number, thorough, config.mixable_dtypes
+            )
+            planned += plan.with_derivatives(planner.derive(config.variations), thorough)
+        self._check_planned(planned)
+
+    def _sweep_scale(self, sample: BaseSample) -> float:
+        depth, fraction = self._config.depth, self._config.sweep_fraction
+        if fraction is not None:
+            return fraction * depth**4
+        # An expensive operator gets more, since it needs the same lengths to show its bugs.
+        expense = (sample.work_per_call + sample.interpreted_work) / (2 * work.PER_CALL)
+        return depth**2 * min(_USUAL_SWEEP * max(expense, 1), _LARGEST_SWEEP)
+
+    def _check_planned(self, planned: Sequence[DerivedInput]) -> None:
+        """Check the inputs. If that would exceed the budget, leave out some of each kind."""
+        depth, skipped = self._config.depth, 0
+        forward, derivatives = (
+            work.Pace(each * depth**2, len(planned)) for each in (_FORWARD_WORK, _DERIVATIVE_WORK)
+        )
+        for position, derived in enumerate(planned):
+            if not derivatives.allows(position):
+                derived = derived.replace(order=0)
+            pace, before = derivatives if derived.order else forward, self.builder.work
+            if pace.allows(position):
+                self._check(derived)
+                pace.spent += self.builder.work - before
+            else:
+                skipped += 1
+        if skipped:
+            reason = "the operator is expensive, and a greater `depth` has a larger budget"
+            self.builder.note_unchecked(f"{skipped} of {len(planned)} planned inputs", reason)
+
+    def _check_sample(self, sample: BaseSample, order: int) -> None:
+        """Check a sample as it was given, and its gradient for several forms of cotangent."""
+        given = DerivedInput(sample, order=order, seed=self._seed)
+        if not self._is_worth_checking(given, obeys_deadline=False):
+            return
+        if order and not (sample.differentiable or sample.given_no_gradient):
+            self._note_missing_gradients(sample)
+        elif order < 2 or self._has_second_derivative(sample):
+            self._check(given)
+        if order == 1 and sample.differentiable:
+            self._note_missing_gradients(sample)
+            if sample.number < self._config.samples_to_vary:
+                for derived in plan.backward_variants(given):
+                    self._check(derived)
+
+    def _has_second_derivative(self, sample: BaseSample) -> bool:
+        if self._config.requires_second_derivative:
+            return True
+        if reason := sample.why_differentiable_once:
+            self.builder.note_unchecked(VALUE_CHECKS[2], reason)
+        return not reason
+
+    def _check(self, derived: DerivedInput) -> bool:
+        """Check one input, and return whether it ran and passed."""
+        orders, sample = self._config.derivative_orders, derived.sample
+        # Every check of a derivative includes the forward pass, so a lower order is a part of it.
+        is_only_for_derivatives = not derived.variations or derived.changes_cotangent
+        for order in range(derived.order, derived.order - 1 if is_only_for_derivatives else -1, -1):
+            candidate = derived.replace(order=order) if order != derived.order else derived
+            if order not in orders or not self._is_worth_checking(
+                candidate, bool(derived.variations)
+            ):
+                continue
+            if order and derived.variations and not sample.differentiable:
+                continue
+            if order < 2 or self._has_second_derivative(sample):
+                return self._run(candidate)
+        return False
+
+    def _run(self, derived: DerivedInput) -> bool:
+        report = self.builder.report
+        before = report.checked.copy(), report.not_checked.copy()
+        try:
+            with self._monitor.watching(str(derived) if derived.variations else ""):
+                failure = self._checker.check(derived)
+        except InvalidInput as error:
+            self._note_rejection(derived, error)
+            return False
+        except DeviceFaultFound:  # Nothing about this input counts as checked.
+            report.checked, report.not_checked = before
+            raise
+        report.inputs.update(sorted(map(str, derived.variations)) or ["samples"])
+        if failure is None:
+            return True
+        if not self._config.is_expected(derived, failure):
+            self._recorder.record(derived.replace(order=failure.order), failure)
+            if failure.only_once:  # That check is now off, and the others have yet to run.
+                return self._run(derived)
+        return False
+
+    def _is_worth_checking(self, derived: DerivedInput, obeys_deadline: bool) -> bool:
+        """Return False if the search is over, or the input would only show a known bug again."""
+        if obeys_deadline and time.monotonic() >= self._deadline:
+            reason = f"the limit of {self._config.seconds:g} seconds was reached"
+            self.builder.note_unchecked(CUT_SHORT, reason)
+            return False
+        return not self._recorder.would_repeat(derived)
+
+    # Calls that end the process or break a device
+
+    def _record_fault(self, fault: DeviceFaultFound) -> None:
+        """Report the call that left a device unusable. Another worker goes on, if there is one."""
+        effect = f"{fault.device_type} unusable: {summarize_error(fault.error)}"
+        call_journal.abandon_process(f"was left with {effect}")
+        order = fault.culprit.order
+        text = (
+            f"{PASS_NAMES[order]} leaves {effect}\nThe input could not be shrunk. If it is not a "
+            "valid one, make `valid` reject it."
+        )
+        self._record_unshrunk(fault.culprit, CheckFailure(DEVICE_FAULT, text, order))
+        reason = f"{fault.device_type} is unusable in this process after the device fault"
+        self.builder.report.not_checked[CUT_SHORT] = reason
+
+    def _record_crash_of_probe(self) -> None:
+        """Report a crash in a call that was made only to learn about the operator."""
+        if not self._monitor.crashes or self._recorder.has_fatal_finding:
+            return
+        culprit, crash = self._monitor.crashes[0]
+        dtypes = {dtype for sample in self.samples for dtype in sample.call.tensor_dtypes()}
+        if not dtypes or dtypes.issuperset(culprit.call.tensor_dtypes()):
+            self._record_unshrunk(culprit, crash_failure(crash, culprit.order))
+        else:
+            reason = f"on {culprit.call}, the process {str(crash).splitlines()[0]}"
+            self.builder.note_unchecked("a wider dtype than the samples have", reason, warns=True)
+
+    def _record_unshrunk(self, culprit: MonitoredCall, failure: CheckFailure) -> None:
+        cause = culprit.cause or "a sample, or an input that is close to one"
+        self._recorder.record_unshrunk(self._op, culprit.call, failure, cause)
+
+    # Saying what was not checked
+
+    def _note_missing_gradients(self, sample: BaseSample) -> None:
+        call = sample.call
+        if sample.outputs and not sample.has_floating_input_and_output:
+            self.builder.note_unchecked("derivatives", "it has no floating input and output")
+        for slot, error in sample.gradient_refusals.items():
+            what = f"the gradient of {call.names[slot]}" if sample.differentiable else "derivatives"
+            warns = call.tensors[slot].required_grad and slot not in sample.given_no_gradient
+            self.builder.note_unchecked(what, summarize_error(error), warns)
+        if sample.differentiable and (outputs := sample.untracked_outputs) and not sample.op.state:
+            reason = "autograd does not record it"
+            self.builder.note_unchecked(f"the derivatives of output {outputs[0]}", reason)
+
+    def _note_constraints(self, sample: BaseSample) -> None:
+        """Say which sizes are never tried. The reference's own limits may hide a bug."""
+        for what, error in sample.size_constraints.items():
+            is_reference = isinstance(error, ReferenceRaised) and what.startswith("sizes")
+            reason = (
+                f"the reference raises {error}"
+                if isinstance(error, ReferenceRaised)
+                else str(error)
+            )
+            self.builder.note_unchecked(what, reason, warns=is_reference)
+
+    def _note_rejection(self, derived: DerivedInput, error: InvalidInput) -> None:
+        if (
+            not isinstance(error, ReferenceRaised)
+            or derived.scalars
+            or derived.rank_change
+            or derived.broadcast
+        ):
+            return
+        axes, op = derived.sample.axes, derived.sample.op
+        has_grown = any(size > axes[number].size for number, size in derived.sizes.items())
+        if (
+            op.has_exact_domain
+            and Variation.LAYOUTS not in derived.variations
+            and not derived.mixed_dtype
+        ):
+            what, warns = (
+                "inputs that `valid` accepts and the reference does not",
+                all(derived.sizes.values()),
+            )
+        elif has_grown:
+            what, warns = (
+                "larger inputs that the reference rejects",
+                derived.variations == {Variation.SIZES},
+            )
+        else:
+            what, warns = "inputs that the reference rejects", False
+        if what not in self.builder.report.not_checked or (
+            warns and what not in self.builder.warnings
+        ):
+            self.builder.report.not_checked.pop(what, None)
+            self.builder.note_unchecked(what, f"on {derived.build()}, it raises {error}", warns)
+
+    def _note_what_was_assumed(self) -> None:
+        op, note = self._op, self.builder.note_unchecked
+        if op.may_alias:
+            note("aliased input", "it may return a view of its input")
+        if op.reference is None and op.verify is None:
+            note(
+                "the reference",
+                f"there is none, so its own {dtype_name(op.widest)} result was used",
+            )
+        if op.state and op.state.unmatched:
+            reason = "they could not be paired with the reference's, so they keep their values"
+            note(f"other values of {', '.join(op.state.unmatched)}", reason, warns=True)
+        is_fixed = op.state is None and isinstance(op.function, ModuleCaller)
+        if is_fixed and list(op.function.module.parameters()):  # type: ignore[attr-defined]
+            reason = "only a module as `torch_ref` can be given other parameters"
+            note("other values and the gradients of its parameters", reason, warns=True)
 
 
 @contextlib.contextmanager
@@ -229,178 +380,6 @@ def _search_settings() -> Iterator[None]:
             stack.enter_context(device_type.recoverable_errors())
         torch.manual_seed(settings.run_config().seed)
         yield
-
-
-def _prepared(op: OpUnderTest, by_dtype: CallsByDtype, config: SearchConfig) -> OpUnderTest:
-    """Return the operator with what its samples show, after checking that one of them is valid."""
-    all_calls = [*itertools.chain(*by_dtype.values())]
-    if config.depth and not any(map(op.in_domain, all_calls)):
-        raise UsageError(
-            f"No sample of {op.name} is valid, so no input could be derived. valid() gets the "
-            "sample's arguments, tensors included, and must return one bool without raising."
-        )
-    if 0 not in config.derivative_orders:
-        op = op.for_derivatives(all_calls)
-    return infer_behaviour(op, by_dtype.get(torch.float64) or next(iter(by_dtype.values())))
-
-
-class _InputSearch:
-    """Checks every sample, then inputs derived from a few of them, then ever larger inputs."""
-
-    def __init__(
-        self, builder: OpReportBuilder, config: SearchConfig, monitor: FaultMonitor
-    ) -> None:
-        self._monitor = monitor
-        self._activity = "a sample"
-        """What the operator is being run on, as the cause of a device fault."""
-        self._builder, self._config, self._seed = builder, config, settings.run_config().seed
-        self._checker = InputChecker(builder, config.slack)
-        self._deadline = time.perf_counter() + config.seconds
-        self._causes: list[tuple[int, frozenset[Variation]]] = []
-        """For each bug found, the order of the derivative and the variations that trigger it."""
-
-    def run(self, by_dtype: Sequence[Sequence[BaseSample]]) -> None:
-        config, start = self._config, time.thread_time()
-        if config.includes_samples:
-            for order in config.derivative_orders:
-                for sample in itertools.chain(*by_dtype):
-                    self._check_sample(sample, order)
-
-        chosen = list(_samples_to_vary(by_dtype, config))
-        for number, sample in enumerate(chosen):
-            if self._should_derive_from(sample):
-                thorough = config.is_thorough and number < config.depth
-                planner = plan.InputPlanner(sample, self._seed + number, thorough)
-                for derived in _with_derivatives(planner.derive(config.variations), thorough):
-                    self._check(derived)
-
-        order = min(config.derivative_orders)
-        if chosen and order < 2 and self._should_derive_from(chosen[0]):
-            if config.sweep_fraction is None:  # A slow operator gets more time.
-                slowness = (time.thread_time() - start) / _TYPICAL_SEARCH_SECONDS
-                sweep = SizeSweep(self._check, max(config.depth**2, min(slowness, 5)))
-            else:
-                scale = config.sweep_fraction * config.depth**4
-                sweep = SizeSweep(self._check, scale, lambda: self._builder.work)
-            series = plan_series(chosen, config.variations, config.depth)
-            self._builder.report.longest = sweep.run(series, order)
-
-    def _check_sample(self, sample: BaseSample, order: int) -> None:
-        """Check a sample as it was given, and its gradient for several forms of cotangent."""
-        given = DerivedInput(sample, order=order, seed=self._seed)
-        self._check(given)
-        if order != 1:
-            return
-        slots, refusals = sample.differentiable, sample.gradient_refusals
-        for slot, reason in refusals.items():
-            if reason:
-                what = f"the gradient of {sample.call.names[slot]}" if slots else "derivatives"
-                self._builder.note_unchecked(what, reason)
-        if sample.outputs and not refusals:
-            self._builder.note_unchecked("derivatives", "it has no floating input and output")
-        if sample.number < self._config.samples_to_vary:
-            for derived in plan.backward_variants(given):
-                self._check(derived)
-
-    def _check(self, derived: DerivedInput) -> bool:
-        """Check one input, and return whether it ran and passed."""
-        if derived.order not in self._config.derivative_orders:
-            return False
-        if not self._is_worth_checking(derived, obeys_deadline=bool(derived.variations)):
-            return False
-        if derived.order and not derived.sample.differentiable:
-            return False
-        try:
-            with self._blaming_faults_on(derived):
-                failure = self._checker.check(derived)
-        except InvalidInput:
-            return False
-        self._builder.report.inputs.update(sorted(map(str, derived.variations)) or ["samples"])
-        if failure and not self._config.is_expected(derived, failure):
-            self._record(derived.replace(order=failure.order), failure)
-        return failure is None
-
-    @contextlib.contextmanager
-    def _blaming_faults_on(self, activity: object) -> Iterator[None]:
-        """Check the devices after the block. If one has failed, nothing in the block counts."""
-        report = self._builder.report
-        before = report.checked.copy(), report.not_checked.copy()
-        self._monitor.raise_if_faulted()
-        try:
-            with self._monitor.watching():
-                yield
-        except FaultyCall:
-            report.checked, report.not_checked = before
-            self._activity = str(activity)
-            raise
-
-    def record_fault(self, op: OpUnderTest, fault: FaultyCall) -> None:
-        """Report the call that left a device unusable, and that the search ended there."""
-        text = (
-            f"{PASS_NAMES[fault.order]} leaves {fault.device_type} unusable: "
-            f"{summarize_error(fault.error)}\nThe input could not be shrunk. If it is not a valid "
-            "one, make `valid` reject it."
-        )
-        failure = CheckFailure(CheckKind.DEVICE_FAULT, text, fault.order)
-        self._add_unshrunk(op, fault.call, failure, self._activity)
-        reason = f"{fault.device_type} is unusable in this process after the device fault"
-        self._builder.report.not_checked["the remaining inputs"] = reason
-
-    def _add_unshrunk(
-        self, op: OpUnderTest, call: OpCall, failure: CheckFailure, cause: str
-    ) -> None:
-        finding = make_finding(op, call, failure, cause, self._config.slack, on_cpu=True)
-        self._builder.report.findings.append(finding)
-
-    def _should_derive_from(self, sample: BaseSample) -> bool:
-        return self._is_worth_checking(DerivedInput(sample), obeys_deadline=True)
-
-    def _is_worth_checking(self, derived: DerivedInput, obeys_deadline: bool) -> bool:
-        """Return False if the search is over, or the input would only show a known bug again."""
-        if len(self._builder.report.findings) >= _MAX_FINDINGS:
-            return False
-        if obeys_deadline and time.perf_counter() > self._deadline:
-            reason = f"the limit of {self._config.seconds:g} seconds was reached"
-            self._builder.note_unchecked("the remaining inputs", reason)
-            return False
-        return not any(
-            derived.order >= order and derived.variations >= cause for order, cause in self._causes
-        )
-
-    def _record(self, derived: DerivedInput, failure: CheckFailure) -> None:
-        shrinks_sizes = self._config.depth > 0
-        try:
-            with self._blaming_faults_on("an attempt to shrink the previous finding"):
-                finding, cause = shrink_to_finding(derived, failure, self._checker, shrinks_sizes)
-        except FaultyCall:
-            self._add_unshrunk(derived.sample.op, derived.build(), failure, str(derived))
-            raise
-        findings, check = self._builder.report.findings, failure.check
-        # Memory that is never written shows under many variations, but is a single bug.
-        if not (check is CheckKind.UNWRITTEN and any(each.check is check for each in findings)):
-            findings.append(finding)
-        if check in _REPORTED_ONCE:
-            self._builder.disabled.add(check)
-        else:
-            self._causes.append((failure.order, cause.variations))
-
-
-def _with_derivatives(inputs: Iterable[DerivedInput], thorough: bool) -> Iterator[DerivedInput]:
-    """Yield each input. Yield only some again with a derivative, since that costs many calls."""
-    for number, planned in enumerate(inputs):
-        derived = planned.replace(seed=planned.seed + number)
-        yield derived
-        values, sample = derived.values, derived.sample
-        shares_a_tensor = derived.layout and derived.layout.shares_a_tensor
-        if (values and values.is_non_finite) or derived.mixed_dtype or shares_a_tensor:
-            continue
-        changes_all = values and len(values.slots) == len(sample.call.inexact_slots())
-        if changes_all or number % (2 if thorough else 6) == 0 or (thorough and derived.scalars):
-            yield derived.replace(order=1)
-        # On extreme values, even a correct second derivative overflows or loses precision.
-        is_extreme = values and (values.is_badly_scaled or sample.dtype.itemsize < 4)
-        if thorough and number % 8 == 0 and not (derived.layout or is_extreme):
-            yield derived.replace(order=2)
 
 
 def _samples_to_vary(

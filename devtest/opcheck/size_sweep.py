@@ -7,53 +7,60 @@ and the sweep always runs the step that it predicts to be cheapest, until its bu
 import dataclasses
 import itertools
 import math
-import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 
 from devtest.compare.tolerance import is_inexact
-from devtest.opcheck.inputs.derived import BaseSample, DerivedInput, ValueChange, Variation
+from devtest.opcheck import work
+from devtest.opcheck.findings import OpReportBuilder
+from devtest.opcheck.inputs.base_sample import BaseSample
+from devtest.opcheck.inputs.derived import DerivedInput, ValueChange, Variation
+from devtest.opcheck.work import Cost
+from devtest.sim.triton.workload import workload
 from devtest.tensors.edge_cases import LARGE_LAST_ELEMENT
 
 # Just past a block of 1,024 threads, a tile of 4,096 or 16,384, and a grid of 65,535.
 _LENGTHS = (259, 1031, 4099, 16411, 70001)
 _DEEP_LENGTHS = (280_001, 2**20 + 7, 2**22 + 15, 2**24 + 43)
+_AXIS_GROWTH = 4
 _SQUARE_SIDES = (35, 67, 139, 295, 601)
 _MAX_SQUARE_ELEMENTS = 2**20
 # Past int16, past the integers that float32 represents exactly, and past int32.
 _INTEGER_SHIFTS = (2**7, 2**11, 2**15, 2**18, 2**21, 2**24 + 1, 2**27, 2**31)
 
-# These are in this thread's CPU time, so that a busy machine checks as much as an idle one.
-_STEP_SECONDS = 0.2
-_TOTAL_SECONDS = 0.7
-_CHEAP_STEP_SECONDS = 0.02
-"""If the budget is in CPU time, steps that cost less still run after the total is spent."""
-_MAX_INT_STEP_SECONDS = 0.2
-"""A series of growing int arguments ends after a step that takes longer than this."""
-_SECONDS_PER_ELEMENT = 1e-7
+# At a scale of 1, in the unit of `work`.
+_STEP_WORK = 2e6
+_TOTAL_WORK = 7e6
+_MAX_BYTES = 2**25
 
 
 @dataclasses.dataclass
 class SizeSeries:
-    """Inputs of growing size. Each is run only if the one before was fast."""
+    """Inputs of growing size. Each is run only if the one before was cheap."""
 
     name: str
     steps: Sequence[DerivedInput]
     growth: float | None
-    """The least factor between the costs of two steps. None means that the cost must not grow."""
-    costs: list[float] = dataclasses.field(default_factory=list)
+    """The least factor between the sizes of two steps. None means that the cost must not grow."""
+    axis: int | None = None
+    """The number of the axis that grows, if only one does."""
+    costs: list[Cost] = dataclasses.field(default_factory=list)
     """The cost of each step that has run."""
 
-    def next_cost(self) -> float:
+    def next_cost(self) -> Cost:
         """Predict the cost of the next step from the last two, since it may grow quadratically."""
         costs = self.costs
         if not costs:
-            return 0.0
+            return Cost()
         if len(costs) == len(self.steps):
-            return math.inf
+            return Cost(math.inf)
         if self.growth is None:
-            return costs[-1] if costs[-1] < 2 * costs[0] + 2e-3 else math.inf
-        previous = costs[-2] if len(costs) > 1 else costs[-1]
-        return costs[-1] * max(self.growth, costs[-1] / max(previous, 1e-6))
+            return costs[-1] if costs[-1].work < 2 * costs[0].work else Cost(math.inf)
+        if len(costs) == 1:
+            return Cost(*(part * self.growth for part in costs[0]))
+        # A part that was too small to see may be quadratic.
+        pairs = zip(costs[-1], costs[-2], strict=True)
+        cost = Cost(*(now * max(now / old if old else self.growth**2, 1) for now, old in pairs))
+        return cost._replace(checks=max(cost.checks, costs[-1].checks * self.growth))
 
 
 def plan_series(
@@ -86,7 +93,7 @@ def _single_axis_series(sample: BaseSample, depth: int) -> Iterator[SizeSeries]:
         slot, dim = axis.members[0].position
         sizes = (sample.fit_sizes({number: axis.round_up(length)}, 0) for length in lengths)
         steps = [DerivedInput(sample, sizes=each, values=values) for each in sizes]
-        yield SizeSeries(f"dim {dim} of {sample.call.names[slot]}", steps, growth=4)
+        yield SizeSeries(f"dim {dim} of {sample.call.names[slot]}", steps, _AXIS_GROWTH, number)
 
 
 def _multi_axis_series(sample: BaseSample) -> Iterator[SizeSeries]:
@@ -130,51 +137,74 @@ def _variants_at_size(step: DerivedInput, index: int) -> Iterator[DerivedInput]:
 
 @dataclasses.dataclass(frozen=True)
 class SizeSweep:
-    """Runs the steps of several series within a budget. By default the budget is in CPU time."""
+    """Runs the steps of several series within a budget of work."""
 
     check: Callable[[DerivedInput], bool]
     """Returns whether an input ran and passed. A series ends at the first that does not."""
+    builder: OpReportBuilder
     scale: float
     """A factor on the limits for one step and for all of them."""
-    count_elements: Callable[[], int] | None = None
-    """Returns the work done so far. If given, it replaces the clock, and not even a cheap step runs
-    once the budget is spent."""
 
-    def run(self, all_series: Iterable[SizeSeries], order: int) -> dict[str, int]:
-        """Run steps, cheapest first, and return the greatest size that each series reached."""
-        active, start, is_timed = list(all_series), self._clock(), self.count_elements is None
-        longest: dict[str, int] = {}
-        while active:
-            is_spent = self._clock() - start >= self.scale * _TOTAL_SECONDS
-            limit = self.scale * (_CHEAP_STEP_SECONDS if is_spent else _STEP_SECONDS)
-            series = min(active, key=SizeSeries.next_cost)
-            if (is_spent and not is_timed) or not (predicted := series.next_cost()) <= limit:
-                break
-            index = len(series.costs)
-            step = series.steps[index].replace(order=order)
-            if (cost := self._measure(step)) is None:
+    def run(self, all_series: Iterable[SizeSeries], order: int) -> None:
+        """Run steps, cheapest first, and report the greatest size that each series reached."""
+        active, start = list(all_series), self.builder.work
+        while active and self.builder.work - start < self.scale * _TOTAL_WORK:
+            series = min(active, key=lambda each: each.next_cost().work)
+            if not (self._affords(series.next_cost()) and self._take_step(series, order)):
                 active.remove(series)
-                continue
-            series.costs.append(cost)
-            # One pause, such as a garbage collection, must not end a series, so measure again.
-            if is_timed and 2 * predicted < cost < _STEP_SECONDS and series.next_cost() > limit:
-                series.costs[index] = min(cost, self._measure(step) or cost)
-            if step.sizes:
-                longest[series.name] = max(longest.get(series.name, 0), *step.sizes.values())
-            if 5 * series.costs[index] < limit:
-                for variant in _variants_at_size(step, index):
-                    self.check(variant)
-        return longest
+                self._try_launch_limits(series)
+        for series in active:
+            self._try_launch_limits(series)
 
-    def _clock(self) -> float:
-        count = self.count_elements
-        return count() * _SECONDS_PER_ELEMENT if count else time.thread_time()
+    def _affords(self, cost: Cost) -> bool:
+        has_room = cost.memory <= max(self.scale, 1) * _MAX_BYTES
+        return has_room and cost.work <= self.scale * _STEP_WORK
 
-    def _measure(self, step: DerivedInput) -> float | None:
-        """Check an input, and return its cost, or None if it did not run and pass."""
-        before, cpu_before = self._clock(), time.thread_time()
+    def _take_step(self, series: SizeSeries, order: int) -> bool:
+        index, builder = len(series.costs), self.builder
+        step = series.steps[index].replace(order=order)
+        before, accesses = builder.work, workload.total
         if not self.check(step):
-            return None
-        # A count of elements does not see a loop whose length is an int argument.
-        is_too_slow = step.scalars and time.thread_time() - cpu_before > _MAX_INT_STEP_SECONDS
-        return math.inf if is_too_slow else self._clock() - before
+            self._try_round_size(series, step)
+            series.steps = series.steps[:index]
+            return False
+        interpreted = work.PER_INTERPRETED_ACCESS * (workload.total - accesses)
+        cost, op = Cost(), step.sample.op
+        if index + 1 < len(series.steps) and (step.scalars or not op.is_torchs_own):
+            cost = work.measure(op, step.build(), runs_operator=not interpreted)
+        checks = builder.work - before - interpreted
+        series.costs.append(cost := cost._replace(checks=checks, interpreted=interpreted))
+        builder.work += int(2 * (cost.lines + cost.arithmetic))
+        self._record_length(series, step)
+        if 5 * cost.work < self.scale * _STEP_WORK:
+            for variant in _variants_at_size(step, index):
+                self.check(variant)
+        return True
+
+    def _record_length(self, series: SizeSeries, step: DerivedInput) -> None:
+        if step.sizes:
+            longest = self.builder.report.longest
+            longest[series.name] = max(longest.get(series.name, 0), *step.sizes.values())
+
+    def _try_round_size(self, series: SizeSeries, step: DerivedInput) -> None:
+        """Try the power of two below a refused step, since it may be the kernel's limit."""
+        if (number := series.axis) is not None and not step.sample.op.is_torchs_own:
+            size = step.sample.axes[number].round_up(1 << (step.sizes[number] - 1).bit_length() - 1)
+            if size < step.sizes[number] and self.check(
+                step := step.replace(sizes={**step.sizes, number: size})
+            ):
+                self._record_length(series, step)
+
+    def _try_launch_limits(self, series: SizeSeries) -> None:
+        """Check only the grid of a step that would take the interpreter too long."""
+        if series.axis is None or not 0 < len(series.costs) < len(_LENGTHS) <= len(series.steps):
+            return
+        if not series.costs[-1].interpreted:
+            return
+        costs = [each._replace(interpreted=0) for each in series.costs]
+        rest = dataclasses.replace(series, costs=costs)
+        while len(costs) < len(_LENGTHS):
+            costs.append(rest.next_cost())
+        if self._affords(costs[-1]._replace(checks=0)):
+            with workload.limiting_programs(0):
+                self.check(series.steps[len(_LENGTHS) - 1])

@@ -159,7 +159,11 @@ INTEGERS: dict[str, ValueTransform] = {
     "shuffled": lambda x, noise: x.flatten()[noise.flatten().argsort()].view(x.shape),
 }
 LARGE_INTEGERS: dict[str, ValueTransform] = {"large": lambda x, noise: x * 2**20 + 1}
+PAST_FLOAT32, PAST_FLOAT64 = "past 2**24", "past 2**53"
+"""Odd integers that those floats cannot hold."""
 VALUE_TRANSFORMS: dict[str, ValueTransform] = {
+    PAST_FLOAT32: lambda x, noise: x * max(2**26 // max(int(x.abs().max()), 1), 1) | 1,
+    PAST_FLOAT64: lambda x, noise: x * max(2**55 // max(int(x.abs().max()), 1), 1) | 1,
     LARGE_LAST_ELEMENT: lambda x, noise: _set_one(20 * _magnitude(x), -1)(x, noise),
     **(FINITE | FOR_WIDE_DTYPES | NON_FINITE | BOOLS | INTEGERS | LARGE_INTEGERS),
 }

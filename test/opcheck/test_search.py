@@ -209,7 +209,7 @@ def test_a_module_keeps_its_buffers():
     module = torch.nn.BatchNorm1d(16)
     report = check_op(module, rows()[:1])
     assert not module.running_mean.any()
-    assert "the gradients of its parameters" in report.not_checked
+    assert report.checked["first derivative"]
 
 
 def test_a_cast_to_a_low_precision_float_is_not_compared_with_finite_differences():
@@ -331,12 +331,6 @@ def test_an_opinfo_brings_its_samples_dtypes_and_reference():
     assert check_op(entry(op=row_sum)).checked["values"]
     with pytest.raises(OpCheckError, match="float64, with other sizes"):
         check_op(entry(op=drops_the_tail))
-
-
-def test_running_out_of_time_is_reported():
-    report = check_op(double, rows(), ref=double, seconds=0)
-    assert list(report.inputs) == ["samples"]
-    assert "the remaining inputs" in report.not_checked
 
 
 def test_the_samples_and_the_random_state_are_left_alone():

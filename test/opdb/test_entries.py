@@ -9,7 +9,7 @@ from opdb.core_coverage import core_operators, reached_by
 
 import devtest
 from devtest import op_db
-from devtest.opcheck.operator import OpUnderTest
+from devtest.opcheck.adapters import adapt
 from devtest.opcheck.samples import as_call
 from devtest.opinfo.ops_decorator import preferred_dtype
 
@@ -48,7 +48,7 @@ def test_no_reference_calls_torch():
             with NoTorch():
                 return op.ref(*args, **kwargs)
 
-        tested = OpUnderTest.of(op, ref)
+        tested = adapt(op, ref)
         for sample in op.sample_inputs("cpu", preferred_dtype(op, "cpu")):
             tested.expected(as_call(sample, tested))
 

@@ -1,6 +1,34 @@
-"""The checks of an operator.
+"""The checks of one call. To add one, write a ``Check`` in a file of its own, and list it here."""
 
-``checker`` runs those of ``single_call``, and the derivative checks, on each input of the search.
-``consistency`` and ``declarations`` hold the tests of ``OpSuite`` that need no search, and
-``context`` is what those tests pass to them.
-"""
+from devtest.opcheck.checks.autotuning import Autotuning
+from devtest.opcheck.checks.call_sequence import CallSequence
+from devtest.opcheck.checks.cpu_parity import CpuParity
+from devtest.opcheck.checks.distribution import Distribution
+from devtest.opcheck.checks.fake_kernel import FakeKernel
+from devtest.opcheck.checks.finite_differences import FiniteDifferences
+from devtest.opcheck.checks.interface import Check
+from devtest.opcheck.checks.missing_gradient import MissingGradient
+from devtest.opcheck.checks.output_dtypes import OutputDtypes
+from devtest.opcheck.checks.second_call import SecondCall, UnwrittenOutput
+from devtest.opcheck.checks.side_effects import Aliasing, Mutation, Overruns
+from devtest.opcheck.checks.training_path import TrainingPath
+from devtest.opcheck.checks.values import Values
+
+CHECKS: tuple[Check, ...] = (
+    Overruns(),
+    Mutation(),
+    Aliasing(),
+    Values(),
+    Distribution(),
+    OutputDtypes(),
+    CpuParity(),
+    UnwrittenOutput(),
+    SecondCall(),
+    FakeKernel(),
+    CallSequence(),
+    Autotuning(),
+    TrainingPath(),
+    MissingGradient(),
+    FiniteDifferences(),
+)
+"""They run in this order, and the first that fails is reported."""

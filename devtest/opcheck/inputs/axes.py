@@ -1,29 +1,25 @@
-"""Finding the axes of a sample, and resizing it along them.
+"""Finding the axes of a sample, and the constraints on their sizes.
 
 An axis is a set of dims and int arguments that must be resized together. Positions with equal sizes
 are the candidates, and the axes are the smallest sets of them that the reference allows to grow. So
 the query and key lengths of an attention become separate axes, even if a sample has them equal.
+A size is ruled out by ``valid``, by the reference, or by a check in the operator itself.
 """
 
 import itertools
-import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 
 from devtest.opcheck.call import OpCall
 from devtest.opcheck.inputs.profile import SampleProfile, SizePosition
-from devtest.opcheck.operator import InvalidInput
-
-_SizeChanges = list[tuple[int, int]]
-"""Each size that changes, as ``(old, new)``."""
+from devtest.opcheck.inputs.resizing import resize
+from devtest.opcheck.operator import InvalidInput, ReferenceRaised, was_stopped_by_sanitizer
 
 _MAX_SUBSETS = 80
-_MAX_ELEMENTS = 2**26
-
-# Finding the axes
+_MIN_LIMIT = 4
 
 
 class AxisMember(NamedTuple):
@@ -42,9 +38,14 @@ class SizeAxis(NamedTuple):
     """Its size in the sample."""
     step: int = 1
     """Valid sizes are multiples of this, as the channels of a grouped convolution are."""
+    is_power_of_two: bool = False
+    is_at_limit: bool = False
+    """Whether twice the size of the sample is refused."""
 
     def round_up(self, size: int) -> int:
         """Return the smallest valid size that is at least ``size``."""
+        if self.is_power_of_two and size:
+            return max(1 << (size - 1).bit_length(), self.step)
         return -(-size // self.step) * self.step
 
     def member_sizes(self, size: int) -> dict[SizePosition, int]:
@@ -55,28 +56,127 @@ class SizeAxis(NamedTuple):
         return resize(sample, self.member_sizes(size), torch.Generator().manual_seed(0))
 
 
-def find_axes(sample: SampleProfile) -> list[SizeAxis]:
-    """Find the axes by growing sets of dims, and asking whether the input is still valid."""
-    by_size: dict[int, list[SizePosition]] = defaultdict(list)
-    for position, size in sample.sizes.items():
-        if position[1] is not None and size > 0:
-            by_size[size].append(position)
-    axes: list[SizeAxis] = []
-    for size in sorted(by_size):
+class AxisFinder:
+    """Finds the axes by growing sets of dims, and asking whether the input is still valid."""
+
+    def __init__(self, sample: SampleProfile) -> None:
+        self.axes: list[SizeAxis] = []
+        self.constraints: dict[str, InvalidInput] = {}
+        """The sizes that are never tried, and the error that ruled them out."""
+        self._sample = sample
+        self._errors: dict[SizePosition, InvalidInput] = {}
+        by_size: dict[int, list[SizePosition]] = defaultdict(list)
+        for position, size in sorted(sample.sizes.items(), key=lambda item: item[1]):
+            if position[1] is not None and size > 0:
+                by_size[size].append(position)
+        for size, positions in by_size.items():
+            self._divide(positions, size)
+        # The remaining dims may be tied to a larger size, such as 2 * n or n + 1.
+        for size, positions in by_size.items():
+            if rest := [*map(AxisMember, _unassigned(positions, self.axes))]:
+                for related in _related_members(by_size, size, self.axes):
+                    if axis := self._try_axis(rest + related, size):
+                        self.axes.append(axis)
+                        break
+        self.axes = [self._with_step(axis) for axis in self.axes]
+        for size, positions in by_size.items():
+            if size > 1 and (rest_positions := _unassigned(positions, self.axes)):
+                error = self._errors[rest_positions[0]]
+                self.constraints[f"any other size of {self._name(rest_positions[0])}"] = error
+
+    def _divide(self, positions: list[SizePosition], size: int) -> None:
+        """Divide positions of one size into axes."""
         # Sizes of 1 are tried all together first: a reference would broadcast one that grew alone.
-        smallest_first = size > 1 and sample.op.can_reject_inputs
-        for subset in _subsets(by_size[size], smallest_first):
-            is_unassigned = len(_unassigned(subset, axes)) == len(subset)
-            if is_unassigned and (axis := _try_axis(sample, [*map(AxisMember, subset)], size)):
-                axes.append(axis)
-    # The remaining dims may be tied to a larger size, such as 2 * n or n + 1.
-    for size in sorted(by_size):
-        if rest := [*map(AxisMember, _unassigned(by_size[size], axes))]:
-            for related in _related_members(by_size, size, axes):
-                if axis := _try_axis(sample, rest + related, size):
-                    axes.append(axis)
+        smallest_first = size > 1 and self._sample.op.can_reject_inputs
+        own: list[SizeAxis] = []
+        for subset in _subsets(positions, smallest_first):
+            is_unassigned = len(_unassigned(subset, own)) == len(subset)
+            if is_unassigned and (axis := self._try_axis([*map(AxisMember, subset)], size)):
+                own.append(axis)
+        # A lenient reference lets the rows grow past their targets, but not the reverse. Dims that
+        # can grow only with others belong to them.
+        if size > 1 and own and (rest := _unassigned(positions, own)):
+            groups = [*([axis] for axis in own), own]
+            for group, subset in itertools.product(
+                groups, _subsets(rest, smallest_first=False)[:8]
+            ):
+                dims = [
+                    each for axis in group for each in axis.members if each.position[1] is not None
+                ]
+                if merged := self._try_axis([*dims, *map(AxisMember, subset)], size):
+                    own = [merged, *(axis for axis in own if axis not in group)]
                     break
-    return axes
+        self.axes += own
+
+    def _try_axis(self, dims: list[AxisMember], size: int) -> SizeAxis | None:
+        """Return an axis of these dims, if they can change together.
+
+        Int arguments may have to change too. The first attempt includes those that equal a dim in
+        every sample, the second none, and the third those that equal a dim in this sample.
+        """
+        sample = self._sample
+        ints = [(slot, n) for (slot, dim), n in sample.sizes.items() if dim is None and n > 1]
+        equal = [(slot, dim) for slot, n in ints for dim in dims if sample.sizes[dim.position] == n]
+        always = [(slot, dim) for slot, dim in equal if _always_equal(sample, slot, dim.position)]
+        choices = (
+            tuple({slot: dim._replace(position=(slot, None)) for slot, dim in pairs}.values())
+            for pairs in (always, [], equal)
+        )
+        for int_members in dict.fromkeys(choices):
+            axis = SizeAxis((*dims, *int_members), size)
+            if (error := self._refusal(axis, 3 if size == 1 else 2 * size)) is None:
+                return axis
+            self._errors |= {dim.position: error for dim in dims}
+            if self._is_at_limit(axis, error):
+                return axis._replace(is_at_limit=True)
+        return None
+
+    def _is_at_limit(self, axis: SizeAxis, error: InvalidInput) -> bool:
+        """Return whether twice the size is refused only because it is too much for the kernel."""
+        op = self._sample.op
+        if isinstance(error, ReferenceRaised) or op.is_own_reference or op.is_torchs_own:
+            return False
+        if axis.size < _MIN_LIMIT or self._refusal(axis, axis.size // 2):
+            return False
+        return self._refusal(axis, 2 * axis.size, asks_only_reference=True) is None
+
+    def _with_step(self, axis: SizeAxis) -> SizeAxis:
+        """Learn which multiples are valid, so that the axis can grow in those."""
+        size, sign, first_error = axis.size, -1 if axis.is_at_limit else 1, None
+        for step in (step for step in range(1, size + 1) if size % step == 0):
+            error = None if step == size else self._refusal(axis, size + sign * step)
+            # The axis can grow, so an access out of bounds is a bug and not a refusal.
+            if error is None or was_stopped_by_sanitizer(error):
+                break
+            first_error = first_error or error
+        if first_error is None:
+            return axis
+        kind = f"multiples of {step}"
+        if (
+            step >= size / 2
+            and size.bit_count() == 1
+            and self._refusal(axis, size * 3 // (4 if axis.is_at_limit else 1))
+        ):
+            while step > 1 and self._refusal(axis, step // 2) is None:
+                step //= 2
+            axis, kind = axis._replace(is_power_of_two=True), "powers of two"
+        self.constraints[f"sizes of {self._name(axis.members[0].position)} other than {kind}"] = (
+            first_error
+        )
+        return axis._replace(step=step)
+
+    def _refusal(
+        self, axis: SizeAxis, size: int, asks_only_reference: bool = False
+    ) -> InvalidInput | None:
+        op = self._sample.op
+        try:
+            call = axis.resize(self._sample, size)
+        except InvalidInput as error:
+            return error
+        return op.replace(valid=None).rejection(call) if asks_only_reference else op.refusal(call)
+
+    def _name(self, position: SizePosition) -> str:
+        return f"dim {position[1]} of {self._sample.call.names[position[0]]}"
 
 
 def _unassigned(positions: Sequence[SizePosition], axes: Sequence[SizeAxis]) -> list[SizePosition]:
@@ -106,30 +206,6 @@ def _related_members(
         yield [member for members in candidates for member in members]
 
 
-def _try_axis(sample: SampleProfile, dims: list[AxisMember], size: int) -> SizeAxis | None:
-    """Return an axis of these dims, if they can grow together.
-
-    Int arguments may have to grow too. The first attempt includes those that equal a dim in every
-    sample, the second none, and the third those that equal a dim in this sample.
-    """
-    ints = [(slot, n) for (slot, dim), n in sample.sizes.items() if dim is None and n > 1]
-    equal = [(slot, dim) for slot, n in ints for dim in dims if sample.sizes[dim.position] == n]
-    always = [(slot, dim) for slot, dim in equal if _always_equal(sample, slot, dim.position)]
-    choices = (
-        tuple({slot: dim._replace(position=(slot, None)) for slot, dim in pairs}.values())
-        for pairs in (always, [], equal)
-    )
-    for int_members in dict.fromkeys(choices):
-        axis = SizeAxis((*dims, *int_members), size)
-        if _accepts(sample, axis, 3 if size == 1 else 2 * size):
-            steps = (step for step in range(1, size) if size % step == 0)
-            # The axis can grow, so an access out of bounds is a bug and not a refusal.
-            valid = (n for n in steps if _accepts(sample, axis, size + n, may_fault=True))
-            step = next(valid, size)
-            return axis._replace(step=step)
-    return None
-
-
 def _always_equal(sample: SampleProfile, int_slot: int, position: SizePosition) -> bool:
     slot, dim = position
     assert dim is not None
@@ -139,107 +215,3 @@ def _always_equal(sample: SampleProfile, int_slot: int, position: SizePosition) 
         and call.data[slot].shape[from_end] == call.leaves[int_slot]
         for call in sample.siblings
     )
-
-
-def _accepts(sample: SampleProfile, axis: SizeAxis, size: int, may_fault: bool = False) -> bool:
-    try:
-        call = axis.resize(sample, size)
-    except InvalidInput:
-        return False
-    return sample.op.accepts(call) or (may_fault and sample.op.is_stopped_by_sanitizer(call))
-
-
-# Resizing
-
-
-def resize(
-    sample: SampleProfile, sizes: Mapping[SizePosition, int], generator: torch.Generator
-) -> OpCall:
-    """Return the sample with new sizes for some dims and int arguments, and valid indices."""
-    resized = [(old, new) for at, new in sizes.items() if (old := sample.sizes[at]) != new]
-    changes: dict[int, Any] = {slot: size for (slot, dim), size in sizes.items() if dim is None}
-    for slot, arg in sample.call.tensors.items():
-        values = arg.values
-        shape = tuple(sizes.get((slot, dim), size) for dim, size in enumerate(values.shape))
-        if math.prod(shape) > _MAX_ELEMENTS:
-            raise InvalidInput("it would be too large")
-        if shape != values.shape:
-            values = sample.distributions[slot].draw(shape, generator)
-        if not arg.is_inexact and values.dtype is not torch.bool and values.numel():
-            values = _fit_integers(sample, slot, values.long(), resized, generator).to(values.dtype)
-        changes[slot] = arg.with_values(values)
-    return sample.call.with_leaves(changes)
-
-
-def _fit_segments(
-    sample: SampleProfile, slot: int, count: int, resized: _SizeChanges, generator: torch.Generator
-) -> torch.Tensor | None:
-    """Return ``count`` new offsets or segment lengths, or None if the tensor needs neither."""
-    original, new_size = sample.call.data[slot].long(), dict(resized)
-    largest, total = int(original.max()), int(original.sum())
-    is_offsets = sample.distributions[slot].is_sorted and largest in sample.sizes.values()
-    spans_the_size = original[0] == 0 and original[-1] == largest
-    if is_offsets and spans_the_size and (largest in new_size or count != len(original)):
-        return _random_offsets(count, new_size.get(largest, largest), generator)
-    if original.min() >= 0 and all(_sums_to_a_size(each, slot) for each in sample.siblings):
-        return _random_offsets(count + 1, new_size.get(total, total), generator).diff()
-    return None
-
-
-def _fit_integers(
-    sample: SampleProfile,
-    slot: int,
-    values: torch.Tensor,
-    resized: _SizeChanges,
-    generator: torch.Generator,
-) -> torch.Tensor:
-    """Adapt a tensor of offsets, segment lengths or indices to the new sizes.
-
-    Indices stay below their bound or, if it is unknown, below every size that shrank.
-    """
-    distribution, original = sample.distributions[slot], sample.call.data[slot]
-    if not original.numel() or (not resized and values.shape == original.shape):
-        return values
-    largest, bound = int(original.long().max()), sample.index_bounds.get(slot)
-    if bound is None and original.dim() == 1:
-        segments = _fit_segments(sample, slot, len(values), resized, generator)
-        if segments is not None:
-            return segments
-    if bound is None:
-        # A length may equal the size that it refers to. An index stays below it.
-        limits = [new + (old == largest) for old, new in resized if old >= largest and new < old]
-        limit = min([*limits, largest + 1])
-        if values.shape == original.shape and limit > largest:
-            return values
-    else:
-        limit = min((new for old, new in resized if old == bound), default=bound)
-    limit = min(limit, torch.iinfo(distribution.dtype).max)
-    lowest = max(min(int(distribution.pool.min()), limit - 1), 0) if bound is None else 0
-    if limit <= lowest:
-        raise InvalidInput("an index would have nothing to point at")
-    if distribution.is_distinct:
-        if values.numel() <= limit - lowest:
-            fresh = torch.randperm(limit - lowest, generator=generator, device="cpu")
-            return distribution.conform(fresh[: values.numel()].view(values.shape) + lowest)
-        if original.numel() == largest + 1 or not sample.op.can_reject_inputs:
-            raise InvalidInput("the samples' indices are all different")
-    if bound is None:
-        fresh = lowest + (values - lowest) % (limit - lowest)
-    else:
-        fresh = torch.randint(limit, values.shape, generator=generator, device="cpu")
-    return distribution.conform(torch.where(values < 0, values, fresh))  # Negatives are sentinels.
-
-
-def _sums_to_a_size(call: OpCall, slot: int) -> bool:
-    """Return whether a tensor's elements add up to a dim of another, as segment lengths do."""
-    total = int(call.data[slot].long().sum())
-    return any(total in x.shape for other, x in call.data.items() if other != slot)
-
-
-def _random_offsets(count: int, total: int, generator: torch.Generator) -> torch.Tensor:
-    """Return ``count`` ascending offsets from 0 to ``total``. Some segments may be empty."""
-    if count < 2 and total:
-        raise InvalidInput("there would be no segment for the elements")
-    offsets = torch.randint(total + 1, (count,), generator=generator, device="cpu").sort().values
-    offsets[0], offsets[-1] = 0, total
-    return offsets

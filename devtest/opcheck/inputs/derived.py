@@ -5,39 +5,25 @@ The changes are kept as data, so that an input can be planned, built, shrunk and
 
 import dataclasses
 import enum
-import math
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
 
-from devtest.compare.tolerance import is_inexact
-from devtest.numerics.error_models import root_mean_square
 from devtest.opcheck.call import OpCall, TensorArg, to_64_bits
-from devtest.opcheck.error_classification import means_no_gradient
-from devtest.opcheck.inputs.axes import SizeAxis, find_axes, resize
-from devtest.opcheck.inputs.profile import SampleProfile, SizePosition
-from devtest.opcheck.memory import GUARD_SIZE
-from devtest.opcheck.operator import ForwardPass, InvalidInput, as_array
-from devtest.opinfo.calls import error_from, summarize_error
+from devtest.opcheck.inputs.base_sample import AxisSizes, BaseSample
+from devtest.opcheck.inputs.resizing import resize
+from devtest.opcheck.memory import GUARD_SIZE, can_reserve
+from devtest.opcheck.operator import InvalidInput
 from devtest.tensors import edge_cases
 from devtest.tensors.dtype_sets import dtype_name
-
-AxisSizes = Mapping[int, int]
-"""New sizes for some of a sample's axes, by their index in ``BaseSample.axes``."""
 
 HUGE_STRIDE = "with rows 2**31 elements apart"
 SAME_TENSOR = "as the very same tensor"
 """The two layouts that only ``check_op`` uses, in addition to ``edge_cases.LAYOUTS``."""
 
-_MIN_ELEMENTS_FOR_SCALE = 16
-_PROBE_OFFSET = 4096
 _HUGE_INTEGER = 2**10
-# A derived input may have this many output elements, or this many for each input element.
-_MAX_OUTPUTS = 2**22
-_MAX_OUTPUTS_PER_INPUT = 64
-_MAX_GROWTH_DEGREE = 4
 
 
 class Variation(enum.StrEnum):
@@ -49,147 +35,6 @@ class Variation(enum.StrEnum):
     VALUES = "values"
     COMBINATIONS = "combinations"
     """Several of the others at once."""
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class BaseSample(SampleProfile):
-    """A sample that inputs are derived from, with its axes and the operator's behaviour on it."""
-
-    number: int
-    dtype: torch.dtype
-    outputs: Sequence[torch.Tensor]
-    """What the operator returned. It is empty if the operator raised."""
-    largest_sibling_outputs: Sequence[torch.Tensor]
-
-    # What can be varied
-
-    @cached_property
-    def axes(self) -> list[SizeAxis]:
-        return find_axes(self)
-
-    @cached_property
-    def unstructured_floats(self) -> tuple[int, ...]:
-        """The slots of the floating tensors whose values have no structure to keep."""
-        slots = self.call.inexact_slots()
-        return tuple(slot for slot in slots if not self.distributions[slot].restore_structure)
-
-    @cached_property
-    def free_scalars(self) -> list[int]:
-        """The slots of the scalars that belong to no axis."""
-        tied = {member.position for axis in self.axes for member in axis.members}
-        return [slot for slot in self.call.scalar_slots() if (slot, None) not in tied]
-
-    # The size of a resized input
-
-    def member_sizes(self, sizes: AxisSizes) -> dict[SizePosition, int]:
-        """Return the size of each dim and int argument that belongs to the resized axes."""
-        by_axis = (self.axes[number].member_sizes(size) for number, size in sizes.items())
-        return {position: size for each in by_axis for position, size in each.items()}
-
-    def count_elements(self, sizes: AxisSizes) -> int:
-        changed = self.member_sizes(sizes)
-        return sum(
-            math.prod(changed.get((slot, dim), size) for dim, size in enumerate(x.shape))
-            for slot, x in self.call.data.items()
-        )
-
-    def fit_sizes(self, sizes: AxisSizes, max_elements: int) -> dict[int, int]:
-        """Return ``sizes`` with the other axes shrunk, as far as needed to fit ``max_elements``."""
-        sizes = dict(sizes)
-        free = {number: axis.size for number, axis in enumerate(self.axes) if number not in sizes}
-        while self.count_elements(sizes) > max_elements and free:
-            number = max(free, key=free.__getitem__)
-            smaller = self.axes[number].round_up(max(free[number] // 2, 3))
-            if smaller < free[number]:
-                sizes[number] = free[number] = smaller
-            else:
-                del free[number]
-        return sizes
-
-    def has_too_many_outputs(self, sizes: AxisSizes, input_elements: int) -> bool:
-        """Predict whether the outputs would far exceed the inputs, as in an outer product."""
-        factors = {n: max(size / self.axes[n].size, 1) for n, size in sizes.items()}
-        output_elements = max(sum(y.numel() for y in self.outputs), 1)
-        limit = max(_MAX_OUTPUTS, _MAX_OUTPUTS_PER_INPUT * input_elements) / output_elements
-        if math.prod(factors.values()) ** _MAX_GROWTH_DEGREE <= limit:
-            return False
-        return bool(math.prod(x ** self._growth_degrees[n] for n, x in factors.items()) > limit)
-
-    @cached_property
-    def _growth_degrees(self) -> list[int]:
-        """For each axis, the power of its size by which the number of output elements grows."""
-
-        def count_outputs(axis: SizeAxis, factor: int) -> int:
-            expected = self.op.expected(axis.resize(self, factor * axis.size))
-            return max(sum(x.size for x in expected if x is not None), 1)
-
-        def degree(axis: SizeAxis) -> int:
-            try:
-                small, large = count_outputs(axis, 2), count_outputs(axis, 4)
-            except InvalidInput:
-                return 1
-            return max(round(math.log2(large / small)), 0)
-
-        return list(map(degree, self.axes))
-
-    # The operator's behaviour on the sample
-
-    @cached_property
-    def output_scales(self) -> list[float]:
-        """The magnitude of each output. One with few elements also uses the largest sibling's."""
-        scales = [root_mean_square(as_array(output)) for output in self.outputs]
-        pairs = zip(self.outputs, self.largest_sibling_outputs, strict=False)
-        for index, (own, other) in enumerate(pairs):
-            if own.numel() < _MIN_ELEMENTS_FOR_SCALE <= other.numel():
-                scales[index] = max(scales[index], min(root_mean_square(as_array(other)), 1))
-        return scales
-
-    @cached_property
-    def casts_to_low_precision(self) -> bool:
-        """Whether an output has under 32 bits even when the inputs have the widest dtype."""
-        if self.dtype.itemsize >= 4 or self.op.widest.itemsize < 4:
-            return False
-        outputs = self.op.run(self.op.widened(self.call)).outputs
-        return any(y.is_floating_point() and y.itemsize < 4 for y in outputs)
-
-    @cached_property
-    def copies_storage(self) -> bool:
-        """Whether an output is a copy of an input's whole storage, gaps included."""
-        tensors = self.call.tensors
-        moved = {slot: dataclasses.replace(x, offset=_PROBE_OFFSET) for slot, x in tensors.items()}
-        try:
-            run = self.op.run(self.call.with_leaves(moved))
-        except Exception:
-            return False
-        dense = [y for y in run.outputs if y.layout is torch.strided]
-        return any(y.storage_offset() >= _PROBE_OFFSET and not run.aliases_input(y) for y in dense)
-
-    @cached_property
-    def gradient_refusals(self) -> dict[int, str | None]:
-        """For each floating slot, why the operator gives it no gradient, or None if it does."""
-        if not any(is_inexact(y.dtype) for y in self.outputs):
-            return {}
-        return {slot: self._gradient_refusal(slot) for slot in self.call.inexact_slots()}
-
-    def _gradient_refusal(self, slot: int) -> str | None:
-        forward = ForwardPass(self.op, self.call, [slot], self.outputs)
-        backward, call = forward.backward(torch.Generator().manual_seed(0))
-        error = error_from(backward.run, call)
-        return summarize_error(error) if error and means_no_gradient(error) else None
-
-    @cached_property
-    def differentiable(self) -> tuple[int, ...]:
-        """The slots for which the operator gives a gradient, or crashes in trying to."""
-        return tuple(slot for slot, reason in self.gradient_refusals.items() if reason is None)
-
-    @cached_property
-    def undifferentiated_outputs(self) -> list[int]:
-        """The outputs, such as running statistics, that are updated outside autograd."""
-        op, call = self.op, self.call
-        if not op.mutates or set(op.mutated_slots(call)).intersection(self.differentiable):
-            return []
-        with torch.enable_grad():
-            return op.run(call, grad_slots=self.differentiable).untracked_writes
 
 
 class ValueChange(NamedTuple):
@@ -216,6 +61,7 @@ class ValueChange(NamedTuple):
             noise = torch.rand(values.shape, generator=generator, dtype=torch.float64, device="cpu")
             changed = edge_cases.VALUE_TRANSFORMS[self.name](to_64_bits(values), noise)
             is_final = self.name in edge_cases.INTEGERS or distribution.is_structured_matrix
+            is_final |= slot not in call.argument_data
             changes[slot] = changed.to(values.dtype) if is_final else distribution.conform(changed)
         return call.with_values(changes)
 
@@ -252,19 +98,23 @@ class LayoutChange(NamedTuple):
 
 
 def _with_huge_stride(arg: TensorArg) -> TensorArg | None:
-    """Spread the rows over 2**31 elements. Only the CPU can do that without using the memory."""
+    """Spread the rows over 2**31 elements. Only the memory that is touched is used."""
     shape, strides = arg.values.shape, list(arg.values.stride())
-    dim = next((dim for dim, size in enumerate(shape[:-1]) if size > 1), None)
-    if dim is None or not shape.numel() or arg.device.type != "cpu":
+    # With only two rows the stride itself needs 64 bits, and Triton then computes in 64 bits.
+    dim = min(range(len(shape) - 1), key=lambda dim: -min(shape[dim], 3), default=None)
+    if dim is None or shape[dim] < 2 or not shape.numel() or not can_reserve(arg.device):
         return None
     strides[dim] += (2**31 // (shape[dim] - 1) // 64 + 1) * 64
     # With this offset, an index that wraps around in 32 bits still lands inside the storage.
-    return TensorArg(arg.values, arg.device, tuple(strides), offset=2**31 + GUARD_SIZE)
+    # On a simulated device, the sanitizer stops such an access.
+    offset = 2**31 + GUARD_SIZE if arg.device.type == "cpu" else 0
+    return TensorArg(arg.values, arg.device, tuple(strides), offset)
 
 
 def _change_rank(call: OpCall, change: int, generator: torch.Generator) -> OpCall:
     """Add leading dims to the floating tensors of the highest rank, or take their first rows."""
-    slots = call.inexact_slots() or list(call.tensors)
+    arguments = call.argument_data
+    slots = [slot for slot in call.inexact_slots() if slot in arguments] or list(arguments)
     rank = max(call.data[slot].dim() for slot in slots)
     tensors = {slot: call.data[slot] for slot in slots if call.data[slot].dim() == rank}
     if change < 0:
@@ -301,6 +151,8 @@ class DerivedInput:
     """The single slot that requires grad, or none if all the differentiable ones do."""
     rank_change: int = 0
     """How many leading dims to add or, if negative, to drop."""
+    broadcast: tuple[int, ...] = ()
+    """The slots whose leading dim of 1 becomes the size of the batch."""
     scalars: Mapping[int, Any] = dataclasses.field(default_factory=dict)
     """New values for arguments that are not tensors, by slot."""
     sizes: AxisSizes = dataclasses.field(default_factory=dict)
@@ -312,7 +164,7 @@ class DerivedInput:
     def variations(self) -> frozenset[Variation]:
         """The ways in which it differs from the sample."""
         changes = {
-            Variation.SIZES: self.sizes or self.rank_change,
+            Variation.SIZES: self.sizes or self.rank_change or self.broadcast,
             Variation.LAYOUTS: self.layout or self.changes_cotangent,
             Variation.VALUES: self.values,
             Variation.ARGUMENTS: self.scalars or self.mixed_dtype,
@@ -341,7 +193,7 @@ class DerivedInput:
         """Make the input, or raise ``InvalidInput``."""
         sample, call = self.sample, self.sample.call
         generator = torch.Generator().manual_seed(self.seed)
-        if self.sizes or self.scalars:
+        if self.sizes or self.scalars or self.broadcast:
             call = self._with_sizes_and_scalars(generator)
             if self.sizes and sample.has_too_many_outputs(self.sizes, call.count_elements()):
                 raise InvalidInput("its outputs would be too large")
@@ -358,6 +210,9 @@ class DerivedInput:
         sample = self.sample
         ints = {slot: n for slot, n in self.scalars.items() if (slot, None) in sample.sizes}
         sizes = sample.member_sizes(self.sizes) | {(slot, None): n for slot, n in ints.items()}
+        if self.broadcast:
+            batch = next(iter(sample.call.argument_data)), 0
+            sizes |= {(slot, 0): sizes.get(batch, sample.sizes[batch]) for slot in self.broadcast}
         call = resize(sample, sizes, generator)
         # A negative int may be a sentinel that also occurs in a tensor, as ignore_index does.
         for slot, new in ints.items():
@@ -375,6 +230,8 @@ class DerivedInput:
         parts = ["other sizes"] if self.sizes else []
         if self.rank_change:
             parts.append("another rank")
+        if self.broadcast:
+            parts.append(f"{listed(self.broadcast)} for each element of the batch")
         parts += [f"{names[slot]}={value!r}" for slot, value in self.scalars.items()]
         if self.values:
             parts.append(f"{listed(self.values.slots)} {self.values.name}")

@@ -3,15 +3,15 @@
 import itertools
 import random
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 
+from devtest.opcheck.inputs.base_sample import BaseSample
 from devtest.opcheck.inputs.derived import (
     HUGE_STRIDE,
     SAME_TENSOR,
-    BaseSample,
     DerivedInput,
     LayoutChange,
     ValueChange,
@@ -24,6 +24,8 @@ _SIZES = (0, 1, 2, 3, 7, 19, 33, 67, 128, 131)
 _ODD_SIZES = (3, 5, 7, 11, 13, 19, 33)
 _LONG_ROW = 259
 _LONG_ROW_VALUES = ("starting with -inf", edge_cases.SCALED_UP, "far from zero", "ending with NaN")
+_PARAMETER_VALUES = ("all negative", "half zeros", edge_cases.SCALED_DOWN)
+_REDUCTIONS = ("none", "sum", "mean")
 _COTANGENT_LAYOUTS = (
     "with gaps",
     "transposed",
@@ -45,6 +47,29 @@ def backward_variants(given: DerivedInput) -> Iterator[DerivedInput]:
         yield from (given.replace(only_grad_slot=(slot,)) for slot in given.grad_slots)
 
 
+def with_derivatives(inputs: Iterable[DerivedInput], thorough: bool) -> Iterator[DerivedInput]:
+    """Give each input its own seed, and the order to check. A derivative costs many calls."""
+    for number, planned in enumerate(inputs):
+        values, layout, sample, order = planned.values, planned.layout, planned.sample, 0
+        changes_all = values and len(values.slots) >= len(sample.unstructured_floats)
+        is_chosen = (
+            changes_all or number % (2 if thorough else 6) == 0 or (thorough and planned.scalars)
+        )
+        is_unsuited = (
+            (values and values.is_non_finite)
+            or planned.mixed_dtype
+            or (layout and layout.shares_a_tensor)
+        )
+        if is_chosen and not is_unsuited:
+            # On extreme values, even a correct second derivative overflows or loses precision.
+            is_extreme = values and (values.is_badly_scaled or sample.dtype.itemsize < 4)
+            order = 2 if thorough and number % 8 == 0 and not (layout or is_extreme) else 1
+        derived = planned.replace(seed=planned.seed + number, order=min(order, 1))
+        yield derived
+        if order == 2:
+            yield derived.replace(order=2)
+
+
 def has_arguments(sample: BaseSample) -> bool:
     """Return whether a sample has a number or a flag to vary, or a dtype to mix."""
     return bool(sample.call.scalar_slots()) or any(_mixed_dtypes(sample))
@@ -57,9 +82,12 @@ class InputPlanner:
     changes up to four tensors alone, and tries more sizes and combinations.
     """
 
-    def __init__(self, sample: BaseSample, seed: int, thorough: bool) -> None:
+    def __init__(
+        self, sample: BaseSample, seed: int, thorough: bool, dtypes: Collection[torch.dtype] | None
+    ) -> None:
+        self._dtypes = dtypes
         self._sample, self._rng, self._thorough = sample, random.Random(seed), thorough
-        is_large = sample.call.count_elements() > _MAX_SAMPLE_ELEMENTS
+        is_large = sample.count_elements({}) > _MAX_SAMPLE_ELEMENTS
         sizes = sample.fit_sizes({}, _MAX_SAMPLE_ELEMENTS) if is_large else {}
         self._vary = DerivedInput(sample, seed=seed, sizes=sizes).replace
 
@@ -70,11 +98,11 @@ class InputPlanner:
     def layouts(self) -> Iterator[DerivedInput]:
         sample = self._sample
         for change in self._layout_changes():
-            if not (change.name == HUGE_STRIDE and sample.copies_storage):
+            if change.name != HUGE_STRIDE or _suits_huge_strides(sample):
                 yield self._vary(layout=change)
         for change_in_rank in self._rank_changes():
             if sample.call.rank() + change_in_rank in (4, 5):  # Images and volumes.
-                layout = LayoutChange("channels_last", tuple(sample.call.tensors))
+                layout = LayoutChange("channels_last", tuple(sample.call.argument_data))
                 yield self._vary(rank_change=change_in_rank, layout=layout)
         for pair in itertools.pairwise(self._read_only_floats()):
             yield self._vary(layout=LayoutChange(SAME_TENSOR, pair))
@@ -91,6 +119,8 @@ class InputPlanner:
         yield self._vary(sizes=ones, scalars=dict.fromkeys(counts, 1))
         for _ in range(3):
             yield self._vary(sizes=self._odd_sizes())
+        if shared := _shared_by_the_batch(sample):
+            yield self._vary(broadcast=shared)
         for change in self._rank_changes():
             yield self._vary(rank_change=change)
             if change < 0:  # A tensor of lower rank may have to shrink with the dropped dims.
@@ -103,8 +133,9 @@ class InputPlanner:
                 yield self._vary(scalars={slot: value})
                 if sample.is_dim(slot):  # The other arguments may fit only a dim of the same size.
                     yield self._vary(scalars={slot: value}, sizes=self._equal_sizes(5))
-        for mixed_dtype in _mixed_dtypes(sample):
-            yield self._vary(mixed_dtype=mixed_dtype)
+        for slot, dtype in _mixed_dtypes(sample):
+            if self._dtypes is None or dtype in self._dtypes or not dtype.is_floating_point:
+                yield self._vary(mixed_dtype=(slot, dtype))
 
     def values(self) -> Iterator[DerivedInput]:
         sample, floats = self._sample, self._sample.unstructured_floats
@@ -140,7 +171,7 @@ class InputPlanner:
             )
 
     def _layout_changes(self) -> Iterator[LayoutChange]:
-        tensors = list(self._sample.call.tensors)
+        tensors = list(self._sample.call.argument_data)
         for name in (*edge_cases.LAYOUTS, HUGE_STRIDE):
             # Expanding changes the values too, so it suits only tensors with unconstrained values.
             slots = self._read_only_floats() if name in edge_cases.EXPANSIONS else tensors
@@ -158,11 +189,20 @@ class InputPlanner:
             for chosen in self._selections(sample.unstructured_floats):
                 if len(chosen) == 1 or suits_several:
                     yield ValueChange(name, chosen)
-        for slot in sample.call.tensors:
+        # Two scores, such as those of attention states that are merged, may both be masked.
+        floats, data = sample.unstructured_floats, sample.call.data
+        for shape in dict.fromkeys(data[slot].shape for slot in floats):
+            if 1 < len(alike := tuple(s for s in floats if data[s].shape == shape)) < len(floats):
+                yield ValueChange(edge_cases.MOSTLY_MASKED, alike)
+        for slot in sample.call.argument_data:
             yield from (ValueChange(name, (slot,)) for name in _constrained_values(sample, slot))
+        state = sample.call.state_slots.values()
+        parameters = [s for s, x in sample.call.tensors.items() if s in state and x.required_grad]
+        for name in _PARAMETER_VALUES:
+            yield from (ValueChange(name, chosen) for chosen in self._selections(parameters))
 
     def _read_only_floats(self) -> list[int]:
-        written = self._sample.op.mutated_slots(self._sample.call)
+        written = self._sample.op.writable_slots(self._sample.call)
         return [slot for slot in self._sample.unstructured_floats if slot not in written]
 
     def _selections(self, slots: Sequence[int]) -> list[tuple[int, ...]]:
@@ -193,9 +233,26 @@ class InputPlanner:
         return sorted(other - rank for other in wanted if 0 <= other <= 5 and other != rank)
 
 
+def _suits_huge_strides(sample: BaseSample) -> bool:
+    # A simulated device runs the CPU's kernels of torch's own operators.
+    is_covered_by_cpu = sample.op.is_torchs_own and sample.call.on_cpu()
+    return not (is_covered_by_cpu or sample.copies_storage)
+
+
+def _shared_by_the_batch(sample: BaseSample) -> tuple[int, ...]:
+    """Return the slots with a leading dim of 1 where the first argument has its batch."""
+    shapes = {slot: x.shape for slot, x in sample.call.argument_data.items()}
+    first = next(iter(shapes.values()), ())
+    if len(first) < 3 or first[0] == 1 or sample.op.is_torchs_own or not sample.op.reference:
+        return ()
+    return tuple(slot for slot, shape in shapes.items() if len(shape) >= 3 and shape[0] == 1)
+
+
 def _constrained_values(sample: BaseSample, slot: int) -> Iterator[str]:
     """Yield the value transforms for a mask, a structured matrix or a tensor of integers."""
     distribution = sample.distributions[slot]
+    if slot in sample.offsets:
+        return
     if distribution.dtype is torch.bool:
         yield from edge_cases.BOOLS
     elif distribution.is_structured_matrix and not sample.unstructured_floats:
@@ -205,11 +262,18 @@ def _constrained_values(sample: BaseSample, slot: int) -> Iterator[str]:
             yield from edge_cases.INTEGERS
         if distribution.dtype is sample.dtype and sample.dtype.itemsize >= 4:
             yield from edge_cases.LARGE_INTEGERS
+            # Only an elementwise operator is sure not to take such values for sizes or counts.
+            shape = sample.call.data[slot].shape
+            if all(y.shape == shape and y.dtype is sample.dtype for y in sample.outputs):
+                yield edge_cases.PAST_FLOAT32
+                if sample.dtype.itemsize == 8:
+                    yield edge_cases.PAST_FLOAT64
 
 
 def _mixed_dtypes(sample: BaseSample) -> Iterator[tuple[int, torch.dtype]]:
     floats, written = sample.call.inexact_slots(), sample.op.mutated_slots(sample.call)
-    for slot, x in sample.call.data.items():
+    floats = [slot for slot in floats if slot in sample.call.argument_data]
+    for slot, x in sample.call.argument_data.items():
         if len(floats) > 1 and x.dtype.is_floating_point and slot not in written:
             yield slot, torch.bfloat16 if x.dtype is torch.float32 else torch.float32
         elif x.dtype is torch.int64 and x.dtype is not sample.dtype:
@@ -228,6 +292,8 @@ def _nearby_scalars(sample: BaseSample, slot: int, seen: list[Any]) -> Iterator[
     value, name, rank = sample.call.leaves[slot], sample.call.names[slot], sample.call.rank()
     if type(value) is bool:
         yield not value
+    elif name == "reduction" and value in _REDUCTIONS:
+        yield from _REDUCTIONS
     elif type(value) is float:
         yield from (value * 0.37, value * 2.5) if value else (0.25,)
         if _COEFFICIENT_NAME.fullmatch(name):  # Kernels often have fast paths for these.
@@ -242,7 +308,7 @@ def _nearby_scalars(sample: BaseSample, slot: int, seen: list[Any]) -> Iterator[
         # only if `valid` can reject them, or if a sample or the name suggests that they are valid.
         if sample.op.valid or min(seen) <= 0 or _SIGNED_NAME.search(name):
             yield from (0, -1, -value, value - rank, -2 * value - 3)
-        if (largest := max(sample.sizes.values())) < 2**10:
+        if (largest := max(sample.sizes.values(), default=0)) < 2**10:
             yield largest + 1
         if value < 0:  # It may be a sentinel in a tensor of integers, as ignore_index is.
             longs = (x for x in sample.call.data.values() if x.dtype is torch.int64)

@@ -41,11 +41,50 @@ class SampleProfile:
     def sizes(self) -> dict[SizePosition, int]:
         """The size of every dim, and the value of every int argument that might be a size."""
         found: dict[SizePosition, int] = {}
-        for slot, values in self.call.data.items():
+        for slot, values in self.call.argument_data.items():
             found |= {(slot, dim): size for dim, size in enumerate(values.shape)}
         for slot, leaf in enumerate(self.call.leaves):
-            if type(leaf) is int and not self.is_dim(slot):
+            if type(leaf) is int and not (self.is_dim(slot) or slot in self.longest_segments):
                 found[slot, None] = leaf
+        return found
+
+    @cached_property
+    def offsets(self) -> dict[int, tuple[int, int]]:
+        """For each tensor such as ``cu_seqlens``, the slot and the dim that it divides up."""
+        data = self.call.argument_data
+        dims = sorted(
+            ((slot, dim) for slot, x in data.items() for dim in range(x.dim())),
+            key=lambda at: at[1],
+        )
+        found = {}
+        for slot in data:
+            spanned = (
+                at
+                for at in dims
+                if at[0] != slot and all(_spans(each, slot, *at) for each in self.siblings)
+            )
+            if not self.call.tensors[slot].is_inexact and (position := next(spanned, None)):
+                found[slot] = position
+        return found
+
+    @cached_property
+    def longest_segments(self) -> dict[int, int]:
+        """For each int such as ``max_seqlen``, the slot of the offsets that it belongs to."""
+
+        def is_longest(slot: int, offsets: int) -> bool:
+            pairs = [
+                (each.leaves[slot], int(each.data[offsets].diff().max())) for each in self.siblings
+            ]
+            is_named = "max" in self.call.names[slot]
+            return all(n == longest or (is_named and n > longest) for n, longest in pairs)
+
+        ints = [slot for slot, leaf in enumerate(self.call.leaves) if type(leaf) is int]
+        # With two of each, as for queries and keys, they come in the same order.
+        found: dict[int, int] = {}
+        for slot in ints:
+            fitting = [offsets for offsets in self.offsets if is_longest(slot, offsets)]
+            if fitting and not self.is_dim(slot):
+                found[slot] = min(fitting, key=lambda offsets: offsets in found.values())
         return found
 
     @cached_property
@@ -56,10 +95,19 @@ class SampleProfile:
         found = {}
         for slot, arg in self.call.tensors.items():
             values = arg.values
-            if arg.is_inexact or values.dtype is torch.bool or not values.numel():
+            if (
+                arg.is_inexact
+                or values.dtype is torch.bool
+                or not values.numel()
+                or slot in self.offsets
+            ):
                 continue
             largest, limit = int(values.long().max()), torch.iinfo(values.dtype).max
-            for size in sorted({size for size in self.sizes.values() if largest < size <= limit}):
+            sizes = {
+                *self.sizes.values(),
+                *(size for shape in self.call.shapes() for size in shape),
+            }
+            for size in sorted(size for size in sizes if largest < size <= limit):
                 if not self._accepts_index(slot, size):
                     if self._accepts_index(slot, size - 1):
                         found[slot] = size
@@ -139,6 +187,14 @@ class ValueDistribution:
             return pool[(quantiles * len(pool)).long()]
         ordered, index = pool.sort().values, quantiles * (len(pool) - 1)
         return torch.lerp(ordered[index.floor().long()], ordered[index.ceil().long()], index.frac())
+
+
+def _spans(call: OpCall, slot: int, other: int, dim: int) -> bool:
+    """Return whether a tensor ascends from 0 to the size of a dim of another."""
+    x, shape = call.data[slot], call.data[other].shape
+    if x.dim() != 1 or len(x) < 2 or x.dtype is torch.bool or dim >= len(shape):
+        return False
+    return bool(x[0] == 0 and x[-1] == shape[dim]) and _ascends(x)
 
 
 def _ascends(values: torch.Tensor) -> bool:

@@ -19,10 +19,10 @@ from devtest.core.skipping import slowTest
 from devtest.core.testcase import TestCase
 from devtest.errors import UsageError
 from devtest.numerics.error_models import relative_tolerance
-from devtest.opcheck.findings import CheckKind, OpCheckError, Report
+from devtest.opcheck.adapters import adapt
+from devtest.opcheck.findings import VALUE_CHECKS, OpCheckError, Report
 from devtest.opcheck.inputs.derived import Variation
-from devtest.opcheck.operator import OpUnderTest
-from devtest.opcheck.search import SearchConfig, run_search
+from devtest.opcheck.search import Search, SearchConfig
 from devtest.opcheck.suite import consistency, declarations
 from devtest.opcheck.suite.context import OpTestContext
 from devtest.opinfo import families
@@ -334,7 +334,14 @@ class _SuiteSearch:
 
     def __init__(self, context: OpTestContext, depth: int, slack: float) -> None:
         self.context, dtype = context, context.dtype
-        config = functools.partial(SearchConfig, depth, slack, is_expected=context.is_known_defect)
+        config = functools.partial(
+            SearchConfig,
+            depth,
+            slack,
+            requires_second_derivative=True,
+            mixable_dtypes=context.op.supported_dtypes(context.device),
+            is_expected=context.is_known_defect,
+        )
         # The dtypes usually share one kernel template, so one of them gets most of the budget.
         if depth > 1 or dtype is preferred_dtype(context.op, context.device):
             self.config = config(sweep_fraction=0.15)
@@ -347,7 +354,7 @@ class _SuiteSearch:
     def check_given(self, samples: Iterator[SampleInput]) -> None:
         """Check the results of these inputs as they are."""
         report = self._run(self._usable(samples), depth=0)
-        if not report.checked[CheckKind.VALUES]:
+        if not report.checked[VALUE_CHECKS[0]]:
             self._skip(f"no result could be compared, {_WHY_NOT_COMPARED}", report)
 
     def check_derived(self, variation: Variation) -> None:
@@ -359,7 +366,7 @@ class _SuiteSearch:
         report = self._run(samples, variations=[variation], includes_samples=False)
         if not report.inputs:
             self._skip(f"no input with other {variation} could be derived and run", report)
-        if not report.checked[CheckKind.VALUES]:
+        if not report.checked[VALUE_CHECKS[0]]:
             reason = f"no result for other {variation} could be compared, {_WHY_NOT_COMPARED}"
             self._skip(reason, report)
 
@@ -371,7 +378,7 @@ class _SuiteSearch:
         depth = 0 if op.is_random else self.config.depth
         report = self._run(samples, derivative_orders=[order], depth=depth)
         declarations.require_derivative(op, samples, order, device)
-        if not report.checked[CheckKind.for_order(order)]:
+        if not report.checked[VALUE_CHECKS[order]]:
             self._skip("no derivative could be compared", report)
 
     def _usable(self, samples: Iterator[SampleInput]) -> list[SampleInput]:
@@ -383,9 +390,9 @@ class _SuiteSearch:
 
     def _run(self, samples: Sequence[SampleInput], **changes: Any) -> Report:
         context, config = self.context, dataclasses.replace(self.config, **changes)
-        op = OpUnderTest.of(context.op)
+        search = Search(adapt(context.op), config)
         try:
-            return run_search(op, lambda *_: samples, [context.dtype], context.device, config)
+            return search.run(lambda *_: samples, [context.dtype], context.device)
         except OpCheckError as error:
             if number := settings.run_config().sample:
                 error.add_note(f"Only sample {number} was run. The report above calls it sample 0.")

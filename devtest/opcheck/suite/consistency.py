@@ -17,9 +17,9 @@ from devtest.core.global_state import set_rng_seed
 from devtest.numerics.error_models import relative_tolerance, root_mean_square
 from devtest.numerics.gradient_checks import random_cotangents
 from devtest.opcheck.call import Arguments, TensorArg
-from devtest.opcheck.error_classification import is_refusal
 from devtest.opcheck.memory import GuardedTensor
-from devtest.opcheck.operator import as_array
+from devtest.opcheck.reference import as_array
+from devtest.opcheck.refusals import is_refusal
 from devtest.opcheck.suite.context import OpTestContext
 from devtest.opinfo import calls
 from devtest.opinfo.info import Function, OpInfo

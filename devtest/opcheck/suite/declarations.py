@@ -13,9 +13,11 @@ from devtest._base.simulation_errors import NeedsRealGpu
 from devtest.compare.tolerance import is_inexact
 from devtest.devices.registry import type_of
 from devtest.errors import UsageError
+from devtest.opcheck.adapters import adapt
+from devtest.opcheck.backward import ForwardPass
 from devtest.opcheck.call import OpCall
 from devtest.opcheck.memory import same_bits
-from devtest.opcheck.operator import ForwardPass, OpUnderTest
+from devtest.opcheck.operator import OpUnderTest
 from devtest.opcheck.samples import as_call, infer_behaviour
 from devtest.opcheck.suite.context import OpTestContext
 from devtest.opinfo import dtype_support
@@ -162,7 +164,7 @@ def _why_not_differentiable(info: OpInfo, samples: Sequence[SampleInput], order:
     The derivative is missing if no input has one. It is also missing if an input that requires
     grad and affects the result has none.
     """
-    op = OpUnderTest.of(info)
+    op = adapt(info)
     calls = [as_call(sample, op) for sample in samples]
     op = op.for_derivatives(calls)
     with contextlib.suppress(UsageError):  # Raised for a random operator, which is fine here.
@@ -182,12 +184,12 @@ def _why_not_differentiable(info: OpInfo, samples: Sequence[SampleInput], order:
 
 
 def _backward_error(op: OpUnderTest, call: OpCall, slot: int, order: int) -> str | None:
-    generator, slots = torch.Generator().manual_seed(0), [slot]
+    slots = [slot]
     try:
         outputs = op.run(call).outputs
         for _ in range(order):
             forward = ForwardPass(op, call, slots, outputs)
-            op, call = forward.backward(generator)
+            op, call = forward.backward()
             outputs, slots = op.run(call).outputs, [*slots, *forward.cotangent_slots.values()]
             if not any(output.any() for output in outputs):
                 break  # A gradient of zero, like that of floor, needs no graph of its own.

@@ -58,7 +58,7 @@ class History(dict[str, FileHistory]):
 
     def __init__(self, *, is_simulated: bool = False) -> None:
         self._suffix = ".simulated.json" if is_simulated else ".json"
-        self._folder = Path(settings.env_text(settings.CACHE_KEY) or ".devtest_cache").absolute()
+        self._folder = Path(settings.cache_folder())
 
     def __missing__(self, path: str) -> FileHistory:
         self[path] = FileHistory()

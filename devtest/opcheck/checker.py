@@ -1,31 +1,41 @@
 """Running all the checks on one derived input: the forward pass, its derivatives, and crashes."""
 
 import dataclasses
+import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 
+from devtest._base.call_journal import ProcessCrash
 from devtest._base.simulation_errors import NeedsRealGpu
-from devtest.compare.host import Array
-from devtest.compare.tolerance import is_inexact
-from devtest.numerics.error_models import relative_tolerance, root_mean_square
-from devtest.numerics.finite_difference import FiniteDifferenceCheck
-from devtest.opcheck import error_classification
+from devtest.numerics.error_models import root_mean_square
+from devtest.opcheck import refusals, work
+from devtest.opcheck.backward import ForwardPass
 from devtest.opcheck.call import OpCall, to_64_bits
-from devtest.opcheck.checks import single_call
-from devtest.opcheck.checks.single_call import CallResult, OpCrash
-from devtest.opcheck.findings import PASS_NAMES, CheckFailure, CheckKind, OpReportBuilder, Report
-from devtest.opcheck.inputs.derived import BaseSample, DerivedInput, LayoutChange
-from devtest.opcheck.operator import ExpectedOutputs, ForwardPass, InvalidInput, as_array
+from devtest.opcheck.checks import CHECKS
+from devtest.opcheck.checks.interface import CallResult, OpCrash
+from devtest.opcheck.findings import (
+    CRASHES,
+    PASS_NAMES,
+    VALUE_CHECKS,
+    CheckFailure,
+    OpReportBuilder,
+    Report,
+)
+from devtest.opcheck.inputs.base_sample import BaseSample
+from devtest.opcheck.inputs.derived import DerivedInput, LayoutChange, Variation
+from devtest.opcheck.operator import InvalidInput
 from devtest.opcheck.oracle import tolerance_for
+from devtest.opcheck.reference import as_array
 from devtest.opinfo.calls import summarize_error
 from devtest.opinfo.dtype_support import is_missing_kernel_error
+from devtest.sim.triton.workload import LaunchTooLarge, workload
 
-_WORK_PER_CALL = 4000
-"""The fixed cost of a call, in the unit of ``OpReportBuilder.work``: elements."""
-_CALLS_PER_DERIVATIVE = 6
+_CALLS_PER_DERIVATIVE = 4
+_EVIDENCE = (VALUE_CHECKS[0], "distribution", "second call")
+"""The checks that compare the values of a forward pass."""
 
 _ScalesBySlot = dict[tuple[BaseSample, int], dict[int, float]]
 """For a sample and the order of a derivative, a magnitude for the gradient of each slot."""
@@ -37,13 +47,18 @@ class InputChecker:
 
     builder: OpReportBuilder
     slack: float
+    checks_forward: bool = True
+    """Whether a forward pass gets every check, and not only those that its derivatives rely on."""
+    requires_second_derivative: bool = False
     _gradient_scales: _ScalesBySlot = dataclasses.field(default_factory=dict)
     """The magnitudes of the first gradients that were checked, usually on the unchanged sample."""
     _minimum_scales: _ScalesBySlot = dataclasses.field(default_factory=dict)
 
     def unreported(self) -> "InputChecker":
         """Return a checker with the same state, whose work does not appear in the report."""
-        return dataclasses.replace(self, builder=OpReportBuilder(Report(""), self.builder.disabled))
+        return dataclasses.replace(
+            self, builder=OpReportBuilder(Report(""), disabled=self.builder.disabled)
+        )
 
     def check(self, derived: DerivedInput, call: OpCall | None = None) -> CheckFailure | None:
         """Return the first failure on an input, or raise ``InvalidInput`` if it could not be run.
@@ -53,21 +68,38 @@ class InputChecker:
         call = call or derived.build()
         if derived.variations and not derived.sample.op.in_domain(call):
             raise InvalidInput("it is outside the operator's domain")
-        order = 0
+        order, interpreted = 0, workload.total
         try:
             result = self._run_forward(derived, call)
-            for check in single_call.FORWARD_CHECKS:
-                check(result)
-            if not derived.order and single_call.can_guard(call):
-                single_call.check_guarded_rerun(result)
-            if derived.order and not (derived.variations and _has_overflowed(result)):
+            self._run_checks(result)
+            if derived.order and derived.grad_slots and _is_differentiable(result):
                 order = derived.order
                 self._check_derivative(result)
         except CheckFailure as failure:
-            return CheckFailure(failure.check, failure.text, order)
+            return dataclasses.replace(failure, order=max(order, failure.order))
         except OpCrash as crash:
-            return self._report_crash(derived, call, crash, order)
+            return self._report_crash(crash, order)
+        except InvalidInput as error:
+            if not order:
+                raise
+            self._note_refusal(derived, order, f"its reference fails on {derived}: {error}")
+        finally:
+            self.builder.work += work.PER_INTERPRETED_ACCESS * (workload.total - interpreted)
         return None
+
+    def _run_checks(self, result: CallResult) -> None:
+        """Run the checks of one pass, and count each name once if the pass was judged under it."""
+        derived, judged = result.derived, set()
+        # The forward pass of a sample has had its own turn, before any derivative.
+        is_repeated = derived.order and (result.is_sample or derived.changes_cotangent)
+        if not result.order and (is_repeated or not self.checks_forward):
+            result.guarded_rerun = None
+        for check in CHECKS:
+            if result.order in check.orders and check.applies(result):
+                judged.add(check.run(result))
+        self.builder.report.checked.update(sorted(filter(None, judged)))
+        if not result.order and not judged.isdisjoint(_EVIDENCE):
+            self.builder.judged |= {derived.sample.dtype, *derived.variations}
 
     def _run_forward(self, derived: DerivedInput, call: OpCall) -> CallResult:
         sample = derived.sample
@@ -75,44 +107,38 @@ class InputChecker:
         tolerance = dataclasses.replace(
             tolerance_for(call, sample.dtype, floors, self.slack),
             only_integers=derived.has_huge_integer,
+            # Nothing says which values may be cast to an integer, or which are tied.
+            only_floats=sample.op.is_own_reference and bool(derived.values),
             # At other sizes, arithmetic can be mistaken for a copy, such as a sum of one element.
             checks_zero_signs=not (derived.sizes or derived.scalars or derived.rank_change),
         )
         if derived.has_short_dim:
             tolerance = tolerance.for_short_dims()
         result = CallResult(derived, sample.op, call, tolerance, self.builder)
-        work = _WORK_PER_CALL + call.count_elements() + sum(y.numel() for y in result.outputs)
-        self.builder.work += work * _CALLS_PER_DERIVATIVE**derived.order
+        elements = call.count_elements() + sum(y.numel() for y in result.outputs)
+        fixed = sample.work_per_call if derived.variations else work.PER_CALL
+        self.builder.work += (fixed + elements) * _CALLS_PER_DERIVATIVE**derived.order
         return result
 
     # Derivatives
 
     def _check_derivative(self, result: CallResult) -> None:
-        """Compare a gradient with its value in the widest dtype, and with finite differences."""
-        derived, call, slots = result.derived, result.call, result.derived.grad_slots
-        if derived.order == 1 and not derived.changes_cotangent:
-            single_call.check_with_requires_grad(result)
-        forward = ForwardPass(result.op, call, slots, result.run.outputs)
-        generator = torch.Generator().manual_seed(derived.seed)
-        # A cast to a low precision is a step function, so its finite differences are meaningless.
-        has_steps = _lowers_precision(forward) or derived.sample.casts_to_low_precision
+        derived, call = result.derived, result.call
+        op = derived.sample.op_for_gradients
+        if result.is_random:  # With a fixed seed, the gradient must fit the draws of the forward.
+            op = op.replace(reference=None, is_random=True, widest=derived.sample.dtype)
+            op = op.replace(widest_for_gradients=None)
+        slots, ignored = derived.grad_slots, derived.sample.untracked_outputs
+        forward = ForwardPass(op, call, slots, result.run.outputs, ignored)
         if derived.order == 2:  # The second derivative is the gradient of the backward pass.
             gradients = [call.data[slot].to(call.tensors[slot].device) for slot in slots]
             slots += tuple(forward.cotangent_slots.values())
-            forward = ForwardPass(*forward.backward(generator), slots, gradients)
-        backward = self._run_backward(derived, forward, generator)
-        for check in single_call.BACKWARD_CHECKS:
-            check(backward)
-        if derived.order == 1 and single_call.can_guard(call):
-            single_call.check_guarded_rerun(backward)
-        if not (derived.layout or derived.changes_cotangent or has_steps):
-            self._check_finite_differences(forward, backward)
+            forward = ForwardPass(*forward.backward(), slots, gradients)
+        self._run_checks(self._run_backward(derived, forward))
 
-    def _run_backward(
-        self, derived: DerivedInput, forward: ForwardPass, generator: torch.Generator
-    ) -> CallResult:
+    def _run_backward(self, derived: DerivedInput, forward: ForwardPass) -> CallResult:
         sample, order, call, slots = derived.sample, derived.order, forward.call, forward.grad_slots
-        backward_op, backward_call = forward.backward(generator)
+        backward_op, backward_call = forward.backward()
         cotangents = {slot: backward_call.data[slot] for slot in forward.cotangent_slots.values()}
         if derived.positive_cotangent:
             positive = {slot: x.abs().to(x.dtype) for slot, x in cotangents.items()}
@@ -135,62 +161,34 @@ class InputChecker:
         tolerance = tolerance_for(backward_call, sample.dtype, floors, self.slack)
         tolerance = tolerance.for_gradients(order, is_degenerate)
 
-        names = [f"The gradient of {call.names[slot]}" for slot in slots]
-        result = CallResult(derived, backward_op, backward_call, tolerance, self.builder, names)
+        result = CallResult(derived, backward_op, backward_call, tolerance, self.builder, forward)
         for slot, gradient in zip(slots, result.oracle.expected, strict=True):
             seen.setdefault(slot, root_mean_square(np.asarray(gradient)))
         return result
 
-    def _check_finite_differences(self, forward: ForwardPass, backward: CallResult) -> None:
-        derived, op, call, slots = backward.derived, forward.op, forward.call, forward.grad_slots
-        pairs = zip(slots, backward.oracle.expected, strict=True)
-        gradients = {slot: x for slot, x in pairs if x is not None}
-        if op.is_random:  # torch defines the gradient of many random draws to be zero.
-            gradients = {slot: x for slot, x in gradients.items() if x.any()}
-        if not gradients:
-            return
-        ignored = derived.sample.undifferentiated_outputs if derived.order == 1 else []
-        cotangents = {
-            index: as_array(backward.call.data[slot])
-            for index, slot in forward.cotangent_slots.items()
-            if index not in ignored
-        }
-
-        def reference(moved: Mapping[int, Array]) -> ExpectedOutputs:
-            tensors = {slot: torch.from_numpy(x) for slot, x in moved.items()}
-            return op.expected_or_none(call.with_values(tensors)) or []
-
-        points = {slot: as_array(call.data[slot]) for slot in gradients}
-        rtol = max(relative_tolerance(op.widest, call.longest_dim()), 2e-5) * self.slack
-        floors = dict(zip(slots, backward.tolerance.floors, strict=True))
-        differences = FiniteDifferenceCheck(
-            reference, call.names, points, gradients, cotangents, rtol, floors
-        )
-        mismatch, kind = differences.find_mismatch(), CheckKind.for_order(derived.order)
-        self.builder.count(kind, differences.was_conclusive)
-        if mismatch:
-            raise CheckFailure(kind, mismatch)
-
     # Crashes
 
-    def _report_crash(
-        self, derived: DerivedInput, call: OpCall, crash: OpCrash, order: int
-    ) -> CheckFailure:
-        """Return the crash as a failure, or raise ``InvalidInput`` if it is an allowed refusal."""
-        text = summarize_error(crash.error)
-        if isinstance(crash.error, NeedsRealGpu):
+    def _report_crash(self, crash: OpCrash, order: int) -> CheckFailure | None:
+        """Return the crash as a failure. If the forward pass refuses, raise ``InvalidInput``."""
+        derived, error = crash.result.derived, crash.error
+        text = summarize_error(error)
+        if isinstance(error, LaunchTooLarge):
+            raise InvalidInput(text)
+        if isinstance(error, NeedsRealGpu):
             if not (derived.variations or order or self.builder.report.findings):
-                raise crash.error  # This skips the test, so it must not hide a finding.
-        elif _is_bug(derived, call, crash, order):
-            return CheckFailure(CheckKind.CRASHES, f"{PASS_NAMES[order]} raises {text}", order)
+                raise error  # This skips the test, so it must not hide a finding.
+        elif _is_bug(crash, order, self.requires_second_derivative):
+            return crash_failure(error, order)
         if crash.is_valid:
             self._note_refusal(derived, order, f"it refuses {derived}: {text}")
+        if order:
+            return None
         raise InvalidInput(text)
 
     def _note_refusal(self, derived: DerivedInput, order: int, why: str) -> None:
         """Note a refusal once for each variation, and not again for combinations with it."""
         if order == 2 or (order and not derived.variations):
-            self.builder.note_unchecked(CheckKind.for_order(order), why)
+            self.builder.note_unchecked(VALUE_CHECKS[order], why)
             return
         prefix = "the backward of some inputs" if order else "some inputs"
         topics = [f"{prefix} with other {variation}" for variation in derived.variations]
@@ -198,44 +196,84 @@ class InputChecker:
             self.builder.note_unchecked(topics[0] if len(topics) == 1 else prefix, why)
 
 
-def _is_bug(derived: DerivedInput, call: OpCall, crash: OpCrash, order: int) -> bool:
+def crash_failure(error: Exception, order: int) -> CheckFailure:
+    subject, notes = PASS_NAMES[order], getattr(error, "__notes__", [])
+    if isinstance(error, ProcessCrash):
+        text = f"{subject} does not return. The process {error}"
+        return CheckFailure(CRASHES, text, order, is_fatal=True)
+    lines = [f"{subject} raises {summarize_error(error)}"]
+    if refusals.is_always_a_crash(error):  # The sanitizer's report names the line and the offset.
+        lines += str(error).strip().splitlines()[1:8]
+    elif type(error).__module__.startswith("triton."):  # The first lines are the kernel's source.
+        lines += str(error).strip().splitlines()[-1:]
+    return CheckFailure(CRASHES, "\n".join([*lines, *notes]), order)
+
+
+def _is_bug(crash: OpCrash, order: int, requires_second_derivative: bool) -> bool:
     """Return whether the error is a bug, and not an acceptable rejection of the input."""
-    sample, op, error = derived.sample, derived.sample.op, crash.error
-    if error_classification.is_out_of_memory(error):
+    result, error = crash.result, crash.error
+    derived, sample = result.derived, result.derived.sample
+    op = sample.op
+    if refusals.is_out_of_memory(error):
         return False
     if not derived.variations and not order:
         return True
-    if op.is_verified_on_cpu and call.on_cpu() and not (order or derived.mixed_dtype):
+    if op.is_verified_on_cpu and result.call.on_cpu() and not (order or derived.mixed_dtype):
         return not is_missing_kernel_error(error)  # The CPU has accepted the same input.
     may_leave_domain = derived.scalars or derived.rank_change or derived.values
     if not crash.is_valid and (may_leave_domain or op.can_reject_inputs):
         return False
-    # Much correct code divides by the length of a row, or infers a size from it.
-    has_empty_row = any(len(shape) > 1 and not shape[-1] for shape in call.shapes())
-    if error_classification.is_always_a_crash(error):
-        return not (has_empty_row and isinstance(error, ZeroDivisionError))
-    if not crash.is_valid or order == 2 or error_classification.is_refusal(error):
-        return False
+    if order == 2 and not requires_second_derivative:
+        return isinstance(error, ProcessCrash)
+    has_no_answer = _is_empty_without_an_answer(result)
+    if refusals.is_always_a_crash(error):
+        return not (has_no_answer and isinstance(error, ZeroDivisionError))
     # Any error is acceptable for a kind of input that neither the samples nor `valid` cover.
-    if derived.layout or derived.changes_cotangent or derived.mixed_dtype or has_empty_row:
+    if (
+        not crash.is_valid
+        or order == 2
+        or Variation.LAYOUTS in derived.variations
+        or derived.mixed_dtype
+    ):
+        return False
+    is_promised = op.has_exact_domain and not (derived.scalars or derived.rank_change)
+    if is_promised and derived.variations:
+        return True
+    if has_no_answer or refusals.is_refusal(error, functools.partial(result.op.run, result.call)):
         return False
     if op.valid is not None:
         return True
-    if sample.call.rank() + derived.rank_change not in sample.sibling_ranks:
+    if sample.call.rank() + derived.rank_change not in sample.sibling_ranks or derived.broadcast:
         return False
     return all(sample.is_dim(slot) or type(n) is bool for slot, n in derived.scalars.items())
 
 
-def _has_overflowed(result: CallResult) -> bool:
-    """Return whether an output overflowed, so that a backward pass that uses it cannot be right."""
+def _is_empty_without_an_answer(result: CallResult) -> bool:
+    """Return whether a dim other than the batch is empty, and the reference gives no number.
+
+    Much correct code divides by the length of a row, or infers a size from it.
+    """
+    shapes = [result.call.data[slot].shape for slot in result.derived.sample.call.argument_data]
+    if not any(0 in shape[1:] for shape in shapes):
+        return False
+    oracle = result.known_oracle
+    expected = [x for x in oracle.expected if x is not None] if oracle and not result.order else []
+    return not any(np.isfinite(x).any() for x in expected)
+
+
+def _is_differentiable(result: CallResult) -> bool:
+    """Return whether the backward pass of this forward pass can be judged."""
+    derived = result.derived
+    if result.is_random:  # Another dtype or layout would draw other numbers.
+        is_plain = (
+            derived.sample.dtype.itemsize >= 4 and Variation.LAYOUTS not in derived.variations
+        )
+        return is_plain and derived.order == 1
+    # If an output has overflowed, a backward pass that uses it cannot be right.
     pairs = zip(result.outputs, result.oracle.expected, strict=False)
-    return any(x is not None and np.isinf(as_array(y)).sum() > np.isinf(x).sum() for y, x in pairs)
-
-
-def _lowers_precision(forward: ForwardPass) -> bool:
-    """Return whether a floating output has fewer than 32 bits, and fewer than every input."""
-    itemsize = min([4, *(x.itemsize for x in forward.call.tensor_dtypes() if is_inexact(x))])
-    return any(is_inexact(y.dtype) and y.itemsize < itemsize for y in forward.outputs)
+    return result.is_sample or not any(
+        x is not None and np.isinf(as_array(y)).sum() > np.isinf(x).sum() for y, x in pairs
+    )
 
 
 # Error floors: the magnitudes below which an output's allowed error is absolute and not relative
@@ -250,7 +288,7 @@ def _error_floors(
     shrinks only slowly with the inputs. The floor of a gradient also grows with them.
     """
     ratios = [
-        _magnitude(call.data[slot]) / before
+        1.0 if call.data[slot] is sample.data[slot] else _magnitude(call.data[slot]) / before
         for slot in sample.inexact_slots()
         if (before := _magnitude(sample.data[slot]))
     ]

@@ -1,0 +1,85 @@
+"""A gradient agrees with finite differences of the reference.
+
+A torch reference has gradients of its own, so this is for the other kinds. With those, the
+operator's gradient is compared element by element with its own in its widest dtype, and that one is
+compared with the differences.
+"""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+
+from devtest.compare.host import Array
+from devtest.compare.tolerance import is_inexact
+from devtest.numerics.error_models import relative_tolerance
+from devtest.numerics.finite_difference import FiniteDifferenceCheck
+from devtest.opcheck.checks.interface import CallResult, Check
+from devtest.opcheck.findings import VALUE_CHECKS, CheckFailure
+from devtest.opcheck.reference import ExpectedOutputs, as_array
+
+_MIN_RTOL = 2e-5
+
+
+class FiniteDifferences(Check):
+    name = VALUE_CHECKS[1]
+    orders = (1, 2)
+
+    def applies(self, result: CallResult) -> bool:
+        derived = result.derived
+        return _has_differences(result) and not (derived.layout or derived.changes_cotangent)
+
+    def run(self, result: CallResult) -> str | None:
+        name = VALUE_CHECKS[result.order]
+        mismatch, was_conclusive = _compare(result, result.oracle.expected, result.op.widest)
+        if mismatch and not blames_own_wide_gradient(result):
+            raise CheckFailure(name, mismatch)
+        return name if was_conclusive else None
+
+
+def blames_own_wide_gradient(result: CallResult) -> bool:
+    """Return whether the reference confirms a gradient, and refutes the one in the widest dtype."""
+    dtype, widest = result.derived.sample.dtype, result.op.widest
+    if not (_has_differences(result) and dtype.is_floating_point and dtype is not widest):
+        return False
+    if not _compare(result, result.oracle.expected, widest)[0]:
+        return False
+    mismatch, was_conclusive = _compare(result, [as_array(y) for y in result.outputs], dtype)
+    return was_conclusive and not mismatch and dtype.itemsize >= 4
+
+
+def _has_differences(result: CallResult) -> bool:
+    """A cast to a low precision is a step function, so its differences are meaningless."""
+    if not (forward := result.forward) or result.op.torch_reference:
+        return False
+    itemsize = min([4, *(x.itemsize for x in forward.call.tensor_dtypes() if is_inexact(x))])
+    outputs = (*forward.outputs, *result.derived.sample.outputs)
+    lowers_precision = any(is_inexact(y.dtype) and y.itemsize < itemsize for y in outputs)
+    return not (lowers_precision or result.derived.sample.casts_to_low_precision)
+
+
+def _compare(
+    result: CallResult, values: Sequence[Array | None], dtype: torch.dtype
+) -> tuple[str | None, bool]:
+    """Return what is wrong with gradients of this precision, and whether any was judged."""
+    forward = result.forward
+    assert forward
+    op, call, slots = forward.op, forward.call, forward.grad_slots
+    gradients = {slot: x for slot, x in zip(slots, values, strict=True) if x is not None}
+    if op.is_random:  # torch defines the gradient of many random draws to be zero.
+        gradients = {slot: x for slot, x in gradients.items() if x.any()}
+    if not gradients:
+        return None, False
+    data = result.call.data
+    cotangents = {index: as_array(data[slot]) for index, slot in forward.cotangent_slots.items()}
+
+    def reference(moved: Mapping[int, Array]) -> ExpectedOutputs:
+        tensors = {slot: torch.from_numpy(x) for slot, x in moved.items()}
+        return op.expected_or_none(call.with_values(tensors)) or []
+
+    points = {slot: as_array(call.data[slot]) for slot in gradients}
+    rtol = max(relative_tolerance(dtype, call.longest_dim()), _MIN_RTOL) * result.tolerance.slack
+    floors = dict(zip(slots, result.tolerance.floors, strict=True))
+    differences = FiniteDifferenceCheck(
+        reference, call.names, points, gradients, cotangents, rtol, floors
+    )
+    return differences.find_mismatch(), differences.was_conclusive

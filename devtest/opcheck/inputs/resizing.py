@@ -1,0 +1,122 @@
+"""Giving a sample other sizes, while its indices, offsets and segment lengths stay valid."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from devtest.opcheck.call import OpCall
+from devtest.opcheck.inputs.profile import SampleProfile, SizePosition
+from devtest.opcheck.operator import InvalidInput
+
+_SizeChanges = list[tuple[int, int]]
+"""Each size that changes, as ``(old, new)``."""
+
+_MAX_ELEMENTS = 2**26
+
+
+def resize(
+    sample: SampleProfile, sizes: Mapping[SizePosition, int], generator: torch.Generator
+) -> OpCall:
+    """Return the sample with new sizes for some dims and int arguments, and valid indices."""
+    resized = [(old, new) for at, new in sizes.items() if (old := sample.sizes[at]) != new]
+    changes: dict[int, Any] = {slot: size for (slot, dim), size in sizes.items() if dim is None}
+    for slot, arg in sample.call.tensors.items():
+        values = arg.values
+        shape = tuple(sizes.get((slot, dim), size) for dim, size in enumerate(values.shape))
+        if math.prod(shape) > _MAX_ELEMENTS:
+            raise InvalidInput("it would be too large")
+        if slot in sample.offsets:
+            values = _fit_offsets(sample, slot, shape[0], sizes, generator.initial_seed())
+        else:
+            if shape != values.shape:
+                values = sample.distributions[slot].draw(shape, generator)
+            if not arg.is_inexact and values.dtype is not torch.bool and values.numel():
+                values = _fit_integers(sample, slot, values.long(), resized, generator)
+        changes[slot] = arg.with_values(values.to(arg.values.dtype))
+    for slot, offsets in sample.longest_segments.items():
+        changes[slot] = max(changes[offsets].values.diff().tolist(), default=0)
+    return sample.call.with_leaves(changes)
+
+
+def _fit_offsets(
+    sample: SampleProfile, slot: int, count: int, sizes: Mapping[SizePosition, int], seed: int
+) -> torch.Tensor:
+    """Return offsets that span their dim again. Those that were equal get the same values."""
+    original, position = sample.call.data[slot], sample.offsets[slot]
+    total = sizes.get(position, sample.sizes[position])
+    if (count, total) == (len(original), sample.sizes[position]):
+        return original
+    generator = torch.Generator().manual_seed(seed + int(original.sum()))
+    return _random_offsets(count, total, generator)
+
+
+def _fit_segments(
+    sample: SampleProfile, slot: int, count: int, resized: _SizeChanges, generator: torch.Generator
+) -> torch.Tensor | None:
+    """Return ``count`` new segment lengths, or None if the tensor holds something else."""
+    original, new_size = sample.call.data[slot].long(), dict(resized)
+    total = int(original.sum())
+    if original.min() >= 0 and all(_sums_to_a_size(each, slot) for each in sample.siblings):
+        return _random_offsets(count + 1, new_size.get(total, total), generator).diff()
+    return None
+
+
+def _fit_integers(
+    sample: SampleProfile,
+    slot: int,
+    values: torch.Tensor,
+    resized: _SizeChanges,
+    generator: torch.Generator,
+) -> torch.Tensor:
+    """Adapt a tensor of segment lengths or indices to the new sizes.
+
+    Indices stay below their bound or, if it is unknown, below every size that shrank.
+    """
+    distribution, original = sample.distributions[slot], sample.call.data[slot]
+    if not original.numel() or (not resized and values.shape == original.shape):
+        return values
+    largest, bound = int(original.long().max()), sample.index_bounds.get(slot)
+    if bound is None and original.dim() == 1:
+        segments = _fit_segments(sample, slot, len(values), resized, generator)
+        if segments is not None:
+            return segments
+    if bound is None:
+        # A length may equal the size that it refers to. An index stays below it.
+        limits = [new + (old == largest) for old, new in resized if old >= largest and new < old]
+        limit = min([*limits, largest + 1])
+        if values.shape == original.shape and limit > largest:
+            return values
+    else:
+        limit = min((new for old, new in resized if old == bound), default=bound)
+    limit = min(limit, torch.iinfo(distribution.dtype).max)
+    lowest = max(min(int(distribution.pool.min()), limit - 1), 0) if bound is None else 0
+    if limit <= lowest:
+        raise InvalidInput("an index would have nothing to point at")
+    if distribution.is_distinct:
+        if values.numel() <= limit - lowest:
+            fresh = torch.randperm(limit - lowest, generator=generator, device="cpu")
+            return distribution.conform(fresh[: values.numel()].view(values.shape) + lowest)
+        if original.numel() == largest + 1 or not sample.op.can_reject_inputs:
+            raise InvalidInput("the samples' indices are all different")
+    if bound is None:
+        fresh = lowest + (values - lowest) % (limit - lowest)
+    else:
+        fresh = torch.randint(limit, values.shape, generator=generator, device="cpu")
+    return distribution.conform(torch.where(values < 0, values, fresh))  # Negatives are sentinels.
+
+
+def _sums_to_a_size(call: OpCall, slot: int) -> bool:
+    """Return whether a tensor's elements add up to a dim of another, as segment lengths do."""
+    total = int(call.data[slot].long().sum())
+    return any(total in x.shape for other, x in call.data.items() if other != slot)
+
+
+def _random_offsets(count: int, total: int, generator: torch.Generator) -> torch.Tensor:
+    """Return ``count`` ascending offsets from 0 to ``total``. Some segments may be empty."""
+    if count < 1 or (count < 2 and total):
+        raise InvalidInput("there would be no segment for the elements")
+    offsets = torch.randint(total + 1, (count,), generator=generator, device="cpu").sort().values
+    offsets[0], offsets[-1] = 0, total
+    return offsets

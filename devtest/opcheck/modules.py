@@ -1,0 +1,177 @@
+"""Modules as operators: their parameters, buffers and mode become inputs of each call."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.nn import Module
+
+from devtest.opcheck.call import OpCall, TensorArg
+from devtest.tensors.tree import tensor_leaves
+
+TRAINING = "training"
+
+
+class ModuleCaller:
+    """Calls a copy of a module with the state of a call, so that the user's module is unchanged.
+
+    Args:
+        module: The user's module.
+        names: For each tensor of the state that the module has, its own name for it.
+    """
+
+    def __init__(self, module: Module, names: Mapping[str, str]) -> None:
+        self.module, self.names = module, names
+        self.updated: Sequence[str] = ()
+        """The buffers whose values after the call are returned beside the result."""
+        self._stored = module.state_dict(keep_vars=True).keys() & dict(module.named_buffers())
+        self.reset()
+
+    def reset(self) -> None:
+        """Forget what earlier calls have cached in the module."""
+        self._copies: dict[tuple[torch.device, bool], Module] = {}
+
+    def __call__(self, state: Mapping[str, Any], /, *args: Any, **kwargs: Any) -> Any:
+        devices = [x.device for x in tensor_leaves((state, args, kwargs))]
+        device = next((each for each in devices if each.type != "cpu"), torch.device("cpu"))
+        module = self._copy(device, state.get(TRAINING, self.module.training))
+        tensors: dict[str, Any] = {name: module.get_buffer(name) for name in self._stored}
+        tensors |= {own: state[name] for name, own in self.names.items()}
+        # Otherwise one input could leave NaNs in the running statistics of the next.
+        tensors |= {name: tensors[name].clone() for name in self._stored}
+        result = torch.func.functional_call(module, tensors, args, kwargs)
+        # While these are alive, the next state has other addresses, as a cache may check.
+        self._last_state = tensors
+        updated = [tensors[self.names[name]].detach() for name in self.updated]
+        return (result, updated) if updated else result
+
+    def _copy(self, device: torch.device, is_training: bool) -> Module:
+        if (device, is_training) not in self._copies:
+            module = self._copies[device, is_training] = copy.deepcopy(self.module).to(device)
+            if is_training != module.training:
+                module.train(is_training)
+        return self._copies[device, is_training]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class ModuleState:
+    """The floating parameters and buffers that an operator shares with its reference."""
+
+    tensors: Mapping[str, torch.Tensor]
+    op: ModuleCaller
+    reference: ModuleCaller | None
+    unmatched: Sequence[str] = ()
+    """The tensors that keep their values, because their counterparts are not known."""
+
+    @classmethod
+    def of(cls, op: Module, reference: Module | None) -> "ModuleState":
+        own = _floating_state(op)
+        if reference is None:
+            return cls(own, ModuleCaller(op, {name: name for name in own}), None)
+        other = _floating_state(reference)
+        names = _match(own, other)
+        spare = [name for name in own if name not in names]
+        lacking = [name for name in other if name not in names.values()]
+        tensors, op_names = {name: own[name] for name in names}, {name: name for name in names}
+        # A spare tensor may hold the lacking ones in another form. Otherwise they are ignored.
+        if not (spare or _has_plain_tensors(op)):
+            tensors |= {name: other[name] for name in lacking}
+            names |= {name: name for name in lacking}
+            lacking = []
+        callers = ModuleCaller(op, op_names), ModuleCaller(reference, names)
+        return cls(tensors, *callers, unmatched=spare + lacking)
+
+    def added_to(self, call: OpCall, dtype: torch.dtype | None) -> OpCall:
+        """Return a call with this state. Its main dtype becomes ``dtype``, if that is floating."""
+        devices = (x.device for x in call.tensors.values() if x.device.type != "cpu")
+        device = next(devices, None)
+        main = next((x.dtype for x in self.tensors.values()), None)
+        state: dict[str, Any] = {}
+        for name, x in self.tensors.items():
+            is_cast = dtype is not None and dtype.is_floating_point and x.dtype is main
+            arg = TensorArg.of(x.to(dtype) if is_cast else x)
+            is_trained = isinstance(x, torch.nn.Parameter) and x.requires_grad
+            state[name] = dataclasses.replace(
+                arg, device=device or x.device, required_grad=is_trained
+            )
+        return call.with_state(state | {TRAINING: self.op.module.training})
+
+    def randomized(self, call: OpCall, generator: torch.Generator) -> OpCall:
+        """Return the call with other parameters, since initial ones and zeros hide many bugs."""
+        changes = {}
+        for name, slot in call.state_slots.items():
+            if name == TRAINING:
+                continue
+            arg = call.tensors[slot]
+            values = arg.values.to(torch.promote_types(arg.values.dtype, torch.float32))
+            noise = torch.rand(values.shape, generator=generator, device="cpu") - 0.5
+            # A buffer with several values is usually a table or a mask, and is not learnt.
+            is_constant = bool((values == values.flatten()[:1].sum()).all())
+            if is_constant or isinstance(self.tensors[name], torch.nn.Parameter):
+                values = values * (1 + noise) if values.any() else values + 2 * noise
+                changes[slot] = dataclasses.replace(arg, values=values.to(arg.values.dtype))
+        return call.with_leaves(changes)
+
+    def find_updated_buffers(
+        self, call: OpCall, evaluate: Callable[[OpCall], Sequence[Any]]
+    ) -> None:
+        """Make the buffers that the reference updates in training count as outputs."""
+        callers = [self.op, self.reference] if self.reference else [self.op]
+        shared = [name for name in self.tensors if all(name in each.names for each in callers)]
+        buffers = [
+            name for name in shared if not isinstance(self.tensors[name], torch.nn.Parameter)
+        ]
+        if not buffers:
+            return
+        slots, callers[-1].updated = call.state_slots, buffers
+        outputs = evaluate(call.with_leaves({slots[TRAINING]: True}))[-len(buffers) :]
+        before = [call.data[slots[name]].double() for name in buffers]
+        changes = zip(buffers, before, outputs, strict=False)
+        updated = [name for name, x, y in changes if not torch.equal(x, torch.from_numpy(y))]
+        for caller in callers:
+            caller.updated = updated
+
+
+def _floating_state(module: Module) -> dict[str, torch.Tensor]:
+    stored = module.state_dict(keep_vars=True)
+    tensors = (*module.named_parameters(), *module.named_buffers())
+    return {name: x for name, x in tensors if name in stored and x.is_floating_point()}
+
+
+def _has_plain_tensors(module: Module) -> bool:
+    """Return whether a module keeps floating tensors that its ``state_dict`` lacks."""
+    attributes = [x for each in module.modules() for x in vars(each).values() if torch.is_tensor(x)]
+    stored = module.state_dict(keep_vars=True)
+    buffers = [x for name, x in module.named_buffers() if name not in stored]
+    return any(x.is_floating_point() for x in attributes + buffers)
+
+
+def _match(own: Mapping[str, torch.Tensor], other: Mapping[str, torch.Tensor]) -> dict[str, str]:
+    """Pair two modules' tensors by name, then by their values, and then by their shapes."""
+
+    def is_equal(name: str, candidate: str) -> bool:
+        x, y = own[name], other[candidate]
+        return torch.equal(x.detach().cpu(), y.detach().to("cpu", x.dtype))
+
+    def is_only_of_its_shape(name: str, candidate: str) -> bool:
+        shape, is_parameter = own[name].shape, torch.nn.Parameter.__instancecheck__
+        rivals = [x for key, x in own.items() if key not in names and x.shape == shape]
+        rivals += [x for key, x in other.items() if key not in names.values() and x.shape == shape]
+        # A square matrix may be stored transposed.
+        is_square = len(shape) > 1 and len(set(shape)) < len(shape)
+        return len(rivals) == 2 and all(map(is_parameter, rivals)) and not is_square
+
+    def has_same_ending(name: str, candidate: str) -> bool:
+        return name.endswith(candidate.rpartition(".")[2]) and is_equal(name, candidate)
+
+    names: dict[str, str] = {}
+    for rule in (str.__eq__, has_same_ending, is_equal, is_only_of_its_shape):
+        for name, x in own.items():
+            free = (
+                key for key, y in other.items() if key not in names.values() and y.shape == x.shape
+            )
+            if name not in names and (found := next((k for k in free if rule(name, k)), None)):
+                names[name] = found
+    return names
