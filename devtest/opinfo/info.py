@@ -155,8 +155,8 @@ class OpInfo:
         test_conjugated_samples: Stored. Whether to test conjugate views of the samples.
         test_neg_view: Stored. Whether to test negative views of the samples.
         supports_autograd: Whether it has a backward pass.
-        supports_forward_ad: Stored. Whether it supports forward-mode differentiation.
-        supports_fwgrad_bwgrad: Stored. Whether its backward pass supports forward mode.
+        supports_forward_ad: Whether it supports forward-mode differentiation.
+        supports_fwgrad_bwgrad: Whether its backward pass supports forward mode too.
         supports_expanded_weight: Stored. Whether it supports per-sample gradients.
         supports_gradgrad: Whether it has a second derivative. Default: ``supports_autograd``.
         supports_inplace_autograd: Whether the in-place variant has a derivative. Default: whether

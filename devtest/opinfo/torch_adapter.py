@@ -45,6 +45,11 @@ TORCH_TESTS = {
     "test_combinations": (*_EXTREMES, *_LAYOUTS),
     "test_first_derivative": _GRADIENT,
     "test_second_derivative": (*_GRADIENT, "TestBwdGradients.test_fn_gradgrad"),
+    "test_forward_derivative": (
+        *_GRADIENT,
+        "TestFwdGradients.test_forward_mode_AD",
+        "TestFwdGradients.test_fn_fwgrad_bwgrad",
+    ),
     "test_dtypes": ("TestCommon.test_dtypes",),
     "test_errors": ("TestCommon.test_errors",),
     "test_variants": ("TestCommon.test_variant_consistency_eager",),

@@ -85,6 +85,8 @@ def no_fake(x: torch.Tensor, scale: int) -> torch.Tensor:
 
 
 CORRECT = cube_info(
+    supports_forward_ad=True,
+    supports_fwgrad_bwgrad=True,
     method_variant=cube,
     inplace_variant=lambda x, scale: x.copy_(cube(x.clone(), scale)),
     reference_inputs_func=samples,
@@ -213,6 +215,7 @@ NOT_APPLICABLE = [
     ("first_derivative", cube_info(supports_autograd=False)),
     ("first_derivative", cube_info(backward_dtypes=[torch.float64])),
     ("second_derivative", cube_info(supports_gradgrad=False)),
+    ("forward_derivative", cube_info()),
     ("errors", cube_info()),
     ("variants", cube_info()),
     ("inplace", cube_info()),

@@ -23,7 +23,7 @@ from devtest.opcheck.findings import CheckKind, OpCheckError, Report
 from devtest.opcheck.inputs.derived import Variation
 from devtest.opcheck.operator import OpUnderTest
 from devtest.opcheck.search import SearchConfig, run_search
-from devtest.opcheck.suite import consistency, declarations
+from devtest.opcheck.suite import consistency, declarations, forward_mode
 from devtest.opcheck.suite.context import OpTestContext
 from devtest.opinfo import families
 from devtest.opinfo.dtype_support import PROBED_DTYPES
@@ -76,6 +76,12 @@ def _has_derivative(op: OpInfo, device: str, dtype: _Dtype) -> bool:
 
 def _has_second_derivative(op: OpInfo, device: str, dtype: _Dtype) -> bool:
     return bool(op.supports_gradgrad) and _has_derivative(op, device, dtype)
+
+
+def _has_forward_derivative(op: OpInfo, device: str, dtype: _Dtype) -> bool:
+    if op.supports_autograd:
+        return op.supports_forward_ad and _has_derivative(op, device, dtype)
+    return op.supports_forward_ad and bool(dtype and (dtype.is_floating_point or dtype.is_complex))
 
 
 def _has_verified_dtypes(op: OpInfo, device: str, dtype: _Dtype) -> bool:
@@ -173,7 +179,8 @@ class OpSuite(TestCase):
     - The parts of ``check_op``'s search: ``test_samples``, ``test_reference_inputs``,
       ``test_sizes``, ``test_layouts``, ``test_values``, ``test_arguments``, ``test_combinations``,
       ``test_first_derivative`` and ``test_second_derivative``.
-    - What the ``OpInfo`` declares: ``test_dtypes`` and ``test_errors``.
+    - What the ``OpInfo`` declares: ``test_forward_derivative``, ``test_dtypes`` and
+      ``test_errors``.
     - Other ways to call the operator: ``test_variants``, ``test_inplace``, ``test_out``,
       ``test_compile``, ``test_inductor`` and ``test_export``.
 
@@ -249,6 +256,10 @@ class OpSuite(TestCase):
     @_test_if(_has_second_derivative)
     def test_second_derivative(self, device: str, dtype: torch.dtype, op: OpInfo) -> None:
         self._search().check_derivative(2)
+
+    @_test_if(_has_forward_derivative)
+    def test_forward_derivative(self, device: str, dtype: torch.dtype, op: OpInfo) -> None:
+        forward_mode.check_forward_mode(self._context, self.slack)
 
     @_test_if(_has_verified_dtypes)
     def test_dtypes(self, device: str, op: OpInfo) -> None:

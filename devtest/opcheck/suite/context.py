@@ -51,15 +51,19 @@ class OpTestContext:
                 check(sample)
 
     @contextlib.contextmanager
-    def allowing_known_failures(self, sample: SampleInput) -> Iterator[None]:
-        """Record and suppress an error in the check of a sample, if it is a known failure."""
+    def allowing_known_failures(self, sample: SampleInput, order: int = 0) -> Iterator[None]:
+        """Record and suppress an error in the check of a sample, if it is a known failure.
+
+        ``order`` is that of the derivative that is checked. It is at least 1 if the sample
+        requires grad.
+        """
         try:
             yield
         except Exception as error:
             if self._probe.note_if_missing_kernel(error.__cause__ or error):
                 return
             arguments = (sample.input, *sample.args), sample.kwargs
-            order = int(any(x.requires_grad for x in tensor_leaves(arguments)))
+            order = order or int(any(x.requires_grad for x in tensor_leaves(arguments)))
             if isinstance(error, UsageError) or not self._accept(str(error), arguments, order):
                 raise
 
