@@ -126,11 +126,11 @@ def _run_on_copy(name: str) -> dict[str, Any]:
 
 
 OPS = [
-    _cast("bfloat16", np.float64),
-    _cast("half", np.float64),
-    _cast("float", np.float64),
+    _cast("bfloat16", np.float64, **FORWARD_AD),
+    _cast("half", np.float64, **FORWARD_AD),
+    _cast("float", np.float64, **FORWARD_AD),
     _cast("double", np.float64, **FORWARD_AD),
-    _cast("cfloat", np.complex128),
+    _cast("cfloat", np.complex128, **FORWARD_AD),
     _cast("cdouble", np.complex128, **FORWARD_AD),
     _cast("bool", np.bool_, **NO_GRADIENT),
     _cast_to_integers("byte", np.uint8),

@@ -115,7 +115,7 @@ OPS = [
         defects=[
             defect(
                 "the input gets the gradient of the elements that were overwritten, and no other",
-                match="gradient of self",
+                match="gradient of self|tangent of output 0 is wrong",
                 derivative=1,
                 all_devices=True,
             )

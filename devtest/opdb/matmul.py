@@ -17,6 +17,7 @@ from devtest.opdb.shorthand import (
     Make,
     defect,
     errors,
+    known_difference,
     samples,
 )
 from devtest.opinfo.info import Function, OpInfo, SampleGenerator
@@ -193,8 +194,8 @@ _MATMUL_SAMPLES = _operands(
     _VECTORS,
 )
 
-_CROSS_OVERFLOWS = defect(
-    "each product is rounded to float16, and overflows though the difference of two would not",
+_CROSS_OVERFLOWS = known_difference(
+    "as in NumPy, each product is rounded to float16, and can overflow",
     when=lambda a, b, dim: a.double().abs().max() * b.double().abs().max() > 65504,
     dtypes=[torch.float16],
     on_cuda=True,

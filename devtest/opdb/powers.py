@@ -7,7 +7,17 @@ import numpy as np
 import torch
 
 from devtest.compare.tolerance import is_inexact
-from devtest.opdb.shorthand import FLOATS, INEXACT, NUMBERS, NUMBERS_AND_BOOL, Make, defect, errors
+from devtest.opdb.shorthand import (
+    FLOATS,
+    INEXACT,
+    NUMBERS,
+    NUMBERS_AND_BOOL,
+    Make,
+    defect,
+    errors,
+    forward_defect,
+    known_difference,
+)
 from devtest.opdb.ufunc_helpers import (
     NOT_FINITE,
     TENSORS_ONLY,
@@ -36,8 +46,8 @@ _ZERO_BASE_HAS_NO_GRADIENT = defect(
     derivative=1,
     all_devices=True,
 )
-_LDEXP_OVERFLOWS = defect(
-    "ldexp takes 2**n first, which overflows though the product would not",
+_LDEXP_OVERFLOWS = known_difference(
+    "ldexp is documented as x * 2**n, and 2**n can overflow though the product would not",
     when=for_any_element(lambda x, n: n.real >= 128),
     match=NOT_FINITE,
     all_devices=True,
@@ -111,7 +121,14 @@ OPS = [
         "ldexp",
         lambda x, n: x * np.exp2(n),
         dtypes=NUMBERS_AND_BOOL,
-        defects=[_LDEXP_OVERFLOWS],
+        defects=[
+            _LDEXP_OVERFLOWS,
+            forward_defect(
+                "a 0-d result gets a tangent in double precision",
+                when=lambda x, n: x.ndim == n.ndim == 0,
+                match="has dtype",
+            ),
+        ],
         **TENSORS_ONLY,
     ),
     binary(

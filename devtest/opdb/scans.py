@@ -25,6 +25,8 @@ from devtest.opdb.shorthand import (
     Make,
     defect,
     errors,
+    forward_defect,
+    known_difference,
     samples,
 )
 from devtest.opinfo.info import Function, OpInfo, SampleGenerator
@@ -168,9 +170,15 @@ _NAN_FROM_A_SUBNORMAL = defect(
     match="nan",
     dtypes=[torch.complex128],
 )
+_LOSES_EARLY_TANGENTS = forward_defect(
+    "the tangent shrinks towards 0 where the running total is far below the largest element",
+    when=lambda x, dim: x.real.max().clamp(min=0) - x.real.min() > 3,
+    match="tangent of .* is wrong",
+    dtypes=[torch.float16, torch.float64, torch.complex128],  # The others need a wider spread.
+)
 _TRAPEZOID_DEFECTS = [
-    defect(
-        "integers are added and multiplied in their own dtype, so the float result wraps round",
+    known_difference(
+        "as in NumPy, integers are added and multiplied in their own dtype, and wrap round",
         when=_may_wrap,
         match="is wrong",
         all_devices=True,
@@ -220,7 +228,7 @@ OPS = [
         INEXACT,
         _scan_samples(),
         verify=_adds_each_exponential,
-        defects=[_NAN_FROM_A_SUBNORMAL],
+        defects=[_NAN_FROM_A_SUBNORMAL, _LOSES_EARLY_TANGENTS],
     ),
     OpInfo(
         "diff",

@@ -61,17 +61,29 @@ def defect(
     all_devices: bool = False,
     **conditions: Any,
 ) -> Defect:
-    """Return a ``Defect`` for a confirmed bug in torch. ``conditions`` are keywords of ``Defect``.
+    """Return a ``Defect`` for a confirmed bug in torch, or a limit of its precision or range.
 
     By default it applies to the CPU's kernels, which the simulator also runs. Pass ``on_cuda=True``
     if the source of CUDA's kernel has the same formula, and ``all_devices=True`` for a bug in
-    device-independent code, such as a derivative formula.
+    device-independent code, such as a derivative formula. ``conditions`` are keywords of
+    ``Defect``.
     """
     device_types = ["cpu", "sim"] if on_cpu else []
     if on_cuda:
         device_types.append("cuda")
     where = () if all_devices else tuple(device_types)
     return Defect(f"torch {seen_in}: {reason}", device_types=where, **conditions)
+
+
+def known_difference(reason: str, **options: Any) -> Defect:
+    """Like ``defect``, for a result that is not the exact one but follows NumPy or torch's docs."""
+    return defect(f"a known difference, not a bug: {reason}", **options)
+
+
+def forward_defect(reason: str, **options: Any) -> Defect:
+    """Like ``defect``, for a bug that shows only in forward mode, by default on every device."""
+    usual: dict[str, Any] = {"tests": ["test_forward_derivative"], "all_devices": True}
+    return defect(f"in forward mode, {reason}", **usual | options)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -150,7 +150,8 @@ OPS = [
         "corrcoef",
         _corrcoef,
         sample_inputs_func=samples(lambda make: [make(3, 7), make(2, 9)]),
-        valid=lambda x: _is_not_constant(x, -1),
+        # Two observations always correlate by 1 or -1, so their gradient is only rounding error.
+        valid=lambda x: _is_not_constant(x, -1) and x.shape[-1] > 2,
         defects=[_OVERFLOWS_IN_HALF],
         **_COVARIES,
     ),

@@ -16,6 +16,7 @@ from devtest.opdb.shorthand import (
     Make,
     defect,
     errors,
+    forward_defect,
 )
 from devtest.opdb.ufunc_helpers import (
     NOT_FINITE,
@@ -176,7 +177,15 @@ OPS = [
     _round_to(-3, FLOATS),
     _non_promoting("frac", lambda x: x - np.trunc(x), dtypes=FLOATS),
     _non_promoting(
-        "frexp", np.frexp, dtypes=FLOATS, **_rejects_dtype(torch.int64, "only supports floating")
+        "frexp",
+        np.frexp,
+        dtypes=FLOATS,
+        defects=[
+            forward_defect(
+                "a 16-bit mantissa gets a float32 tangent", match="has dtype torch.float32"
+            )
+        ],
+        **_rejects_dtype(torch.int64, "only supports floating"),
     ),
     _non_promoting("abs", np.abs, "absolute", dtypes=NUMBERS, supports_complex_to_float=True),
     _non_promoting(

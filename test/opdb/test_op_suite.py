@@ -5,14 +5,15 @@
 
 import dataclasses
 import functools
+import math
 
 import pytest
 import torch
-from harness import python
+from harness import on_torch_2_13, python
 from opcheck.suites import CHECKS, outcomes
 from torch.utils._pytree import tree_map_only
 
-from devtest import op_db
+from devtest import SampleInput, op_db
 from devtest.opinfo.ops_decorator import preferred_dtype
 
 BY_NAME = {op.full_name: op for op in op_db}
@@ -64,6 +65,10 @@ def test_a_slice_passes_every_check(name, dtype):
         ("first_derivative", "rsqrt", torch.float16, "an intermediate that overflows"),
         ("first_derivative", "nn.functional.batch_norm", torch.float64, "running statistics"),
         ("second_derivative", "copysign", torch.float32, "an exact result of zero"),
+        ("forward_derivative", "polar", torch.float32, "a second derivative that cancels"),
+        ("forward_derivative", "as_strided", torch.float32, "a result that depends on the layout"),
+        ("forward_derivative", "nn.functional.dropout", torch.float64, "random numbers"),
+        ("forward_derivative", "view_as_real", torch.complex64, "an empty sample"),
         ("samples", "linalg.pinv", torch.complex64, "conjugate views inside a kernel"),
         ("values", "special.bessel_j0", torch.int32, "integers that become float32"),
         ("sizes", "nn.functional.embedding.max_norm", torch.bfloat16, "mostly copied values"),
@@ -84,6 +89,30 @@ def test_correct_kernels_pass_with_another_seed(tmp_path):
     options = ("--op", names, "--dtype", "float32", "--seed", 7, "-k", "first or values", "-j", 1)
     done = python(tmp_path, "-m", "devtest", "check", "--device", "cpu", *options)
     assert done.returncode == 0, done.stderr + done.stdout
+
+
+def test_corrcoef_is_not_blamed_for_a_gradient_that_is_only_rounding_error(tmp_path):
+    options = ("--op", "corrcoef", "--dtype", "bfloat16", "--seed", 7, "-k", "first", "-j", 1)
+    done = python(tmp_path, "-m", "devtest", "check", "--device", "cpu", *options)
+    assert done.returncode == 0, done.stderr + done.stdout
+
+
+@on_torch_2_13
+@pytest.mark.parametrize("name", ["cholesky_inverse", "triangular_solve", "logcumsumexp"])
+def test_a_wrong_forward_derivative_of_torch_is_a_known_defect(name):
+    done = outcomes(["forward_derivative"], in_one_dtype(BY_NAME[name], torch.float64))
+    assert [*done.kinds.values()] == ["xfail"], done.texts
+
+
+@on_torch_2_13
+def test_the_gradient_of_cdist_at_a_tie_is_a_known_defect():
+    def tied(op, device, dtype, requires_grad, **kwargs):
+        x = torch.tensor([[3.0, 3, 1]], dtype=dtype, requires_grad=requires_grad)
+        yield SampleInput(x, torch.ones(1, 3, dtype=dtype), math.inf)
+
+    op = in_one_dtype(BY_NAME["cdist"], torch.float64, sample_inputs_func=tied)
+    done = outcomes(["first_derivative"], op, depth=0)
+    assert [*done.kinds.values()] == ["xfail"], done.texts
 
 
 def slightly_scaled(function, *args, **kwargs):

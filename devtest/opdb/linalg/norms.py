@@ -15,7 +15,16 @@ from devtest.opdb.linalg.matrices import (
     matrix_errors,
 )
 from devtest.opdb.reduction_helpers import reduction, reduction_samples
-from devtest.opdb.shorthand import FORWARD_AD, INEXACT, Make, defect, errors, samples
+from devtest.opdb.shorthand import (
+    FORWARD_AD,
+    INEXACT,
+    Make,
+    defect,
+    errors,
+    forward_defect,
+    known_difference,
+    samples,
+)
 from devtest.opinfo.info import Function, OpInfo, SampleGenerator
 from devtest.tensors.dtype_sets import floating_and_complex_types
 
@@ -98,8 +107,8 @@ _GRADIENT_LEAVES_FLOAT16 = defect(
     derivative=1,
     all_devices=True,
 )
-_UNSCALED = defect(
-    "the powers are summed without scaling, and underflow or overflow though the norm would not",
+_UNSCALED = known_difference(
+    "as in NumPy, the powers are summed without scaling, and can underflow or overflow",
     when=_powers_leave_the_range,
     all_devices=True,
 )
@@ -169,6 +178,10 @@ def _norm(
     return OpInfo(name, ref, sample_inputs_func=maker, error_inputs_func=error, **usual | options)
 
 
+_RENORM_WIDENS_ITS_TANGENT = forward_defect(
+    "a 16-bit result gets a float32 tangent", match="has dtype torch.float32"
+)
+
 OPS = [
     reduction(
         "linalg.vector_norm",
@@ -211,7 +224,7 @@ OPS = [
         valid=_is_differentiable,
     ),
     _norm("dist", _dist, _dist_samples, supports_out=False),
-    _norm("renorm", _renorm, _renorm_samples, _renorm_errors),
+    _norm("renorm", _renorm, _renorm_samples, _renorm_errors, defects=[_RENORM_WIDENS_ITS_TANGENT]),
     lapack_op(
         "linalg.cond",
         _cond,

@@ -9,7 +9,6 @@ import torch
 
 from devtest.opdb.dim_helpers import require
 from devtest.opdb.linalg.matrices import (
-    NO_FORWARD_AD,
     adjoint,
     full_rank,
     is_finite,
@@ -22,7 +21,7 @@ from devtest.opdb.linalg.matrices import (
     widened,
     with_info,
 )
-from devtest.opdb.shorthand import Make, defect, errors, samples
+from devtest.opdb.shorthand import Make, defect, errors, forward_defect, samples
 from devtest.opinfo.sample_input import SampleInput
 
 
@@ -194,6 +193,10 @@ _NO_RESIDUALS = defect(
     when=lambda a, b, driver: not a.shape[-1],
     all_devices=True,
 )
+_WRONG_TANGENT = "tangent of output 0 is wrong"
+_FOLLOWS_THE_IGNORED_TRIANGLE = forward_defect(
+    "the tangent of the triangle that it ignores changes the result", match=_WRONG_TANGENT
+)
 
 OPS = [
     lapack_op("linalg.inv", np.linalg.inv, square_samples(), _inverse_errors, aliases=["inverse"]),
@@ -213,7 +216,7 @@ OPS = [
         valid=lambda b, a, upper=True, transpose=False, unit=False: _has_well_conditioned_triangle(
             a, b, upper=upper, unitriangular=unit
         ),
-        **NO_FORWARD_AD,  # Forward mode runs, but uses the triangle that the operator ignores.
+        defects=[_FOLLOWS_THE_IGNORED_TRIANGLE],
     ),
     lapack_op(
         "cholesky_solve",
@@ -229,7 +232,7 @@ OPS = [
         square_errors,
         valid=_is_a_factor,
         gradcheck_wrapper=lambda op, x, upper=False: op(_as_a_factor(x, upper), upper),
-        **NO_FORWARD_AD,  # Forward mode runs, but its formula is wrong.
+        defects=[forward_defect("the formula is wrong", match=_WRONG_TANGENT)],
     ),
     lapack_op(
         "linalg.pinv",

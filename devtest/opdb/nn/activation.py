@@ -20,6 +20,8 @@ from devtest.opdb.shorthand import (
     Make,
     defect,
     errors,
+    forward_defect,
+    known_difference,
     samples,
     scipy_special,
 )
@@ -138,6 +140,14 @@ OPS = [
         {"alpha": 1.7},
         inplace=True,
         error_inputs_func=_raises("alpha cannot be 0", alpha=0.0),
+        defects=[
+            forward_defect(
+                "the gradient of a 0-d input gets a float64 tangent",
+                when=lambda x, **settings: x.ndim == 0,
+                match="has dtype torch.float64",
+                derivative=2,
+            )
+        ],
     ),
     _activation("selu", lambda x: _SELU_SCALE * _elu(x, _SELU_ALPHA), inplace=True),
     _activation(
@@ -198,8 +208,8 @@ OPS = [
         lambda x: x / (1 + np.abs(x + 0.0)),
         dtypes=NUMBERS,
         defects=[
-            defect(
-                "the denominator wraps round at the ends of an integer dtype",
+            known_difference(
+                "the documented 1 + |x| wraps round at the ends of an integer dtype",
                 when=lambda x: not x.is_complex() and (x.abs() + 1 <= 0).any(),
                 all_devices=True,
             )
@@ -250,5 +260,13 @@ OPS = [
         _glu,
         samples(lambda make: [(make(3, 4, 5), 1), (make(6, 5), 0), make(3, 8)]),
         error_inputs_func=errors(lambda make: [(make(2, 3), "must be even")]),
+        defects=[
+            forward_defect(
+                "it has no 16-bit kernel",
+                match='"glu_jvp_cpu" not implemented',
+                dtypes=[torch.float16, torch.bfloat16],
+                all_devices=False,
+            )
+        ],
     ),
 ]

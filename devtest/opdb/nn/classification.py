@@ -12,7 +12,7 @@ from devtest.opdb.nn.defaults import ONCE_DIFFERENTIABLE, functional
 from devtest.opdb.nn.float16_defects import overflows
 from devtest.opdb.nn.losses import loss, reduced, with_logits
 from devtest.opdb.nn.softmax import log_softmax
-from devtest.opdb.shorthand import Make, defect, errors, samples
+from devtest.opdb.shorthand import Make, defect, errors, known_difference, samples
 from devtest.opinfo.sample_input import SampleInput
 from devtest.tensors.dtype_sets import floating_types
 
@@ -179,13 +179,13 @@ def _ctc_samples(make: Make) -> Iterator[Any]:
     )
 
 
-_DROPS_NAN = defect(
-    "a NaN among the scores counts as no loss",
+_DROPS_NAN = known_difference(
+    "the documented max(0, margin) does not say what a NaN gives, and it counts as no loss",
     when=lambda x, *args, **kwargs: x.isnan().any(),
     on_cuda=True,
 )
-_ASSUMES_LOG_SOFTMAX = defect(
-    "the gradient is that of the logits, so it is right only behind a log_softmax",
+_ASSUMES_LOG_SOFTMAX = known_difference(
+    "the input is documented as log-probabilities, and the gradient assumes a log_softmax",
     match="finite differences",
     derivative=1,
     all_devices=True,

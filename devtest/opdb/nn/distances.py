@@ -11,8 +11,10 @@ from devtest.opdb.dim_helpers import require
 from devtest.opdb.nn.defaults import ONCE_DIFFERENTIABLE, functional, layer
 from devtest.opdb.nn.float16_defects import epsilon_underflows, overflows
 from devtest.opdb.nn.losses import are_signs, loss, signs
-from devtest.opdb.shorthand import NUMBERS, REAL_AND_BOOL, Make, errors, samples
+from devtest.opdb.shorthand import NUMBERS, REAL_AND_BOOL, Make, defect, errors, samples
+from devtest.opinfo.info import Function
 from devtest.opinfo.sample_input import SampleInput
+from devtest.opinfo.skips import Defect
 from devtest.tensors.dtype_sets import floating_types
 
 
@@ -130,6 +132,18 @@ def _has_an_angle(x: Any, y: Any, target: Any, *args: Any, **kwargs: Any) -> boo
     )
 
 
+def _has_tied_maximum(x: Any, y: Any, p: float = 2.0, *args: Any, **kwargs: Any) -> bool:
+    """Return whether two rows reach their largest difference in several columns, for ``p=inf``."""
+    gaps = (x.unsqueeze(-2) - y.unsqueeze(-3)).abs()
+    is_largest = (gaps == gaps.amax(-1, keepdim=True)) & (gaps > 0)
+    return p == math.inf and bool((is_largest.sum(-1) > 1).any())
+
+
+def _repeats_the_gradient_at_ties(when: Function) -> Defect:
+    reason = "with p=inf, each of the tied columns gets the whole gradient"
+    return defect(reason, when=when, match="gradient of", derivative=1, on_cuda=True)
+
+
 _COSINE_DEFECTS = [
     overflows(
         "the product of the squared norms",
@@ -161,6 +175,7 @@ OPS = [
         _cdist,
         _cdist_samples,
         error_inputs_func=errors(lambda make: [((make(2, 3), make(2, 4)), "number of columns")]),
+        defects=[_repeats_the_gradient_at_ties(_has_tied_maximum)],
         **_ALL_PAIRS,
     ),
     functional(
@@ -168,6 +183,7 @@ OPS = [
         _pdist,
         samples(lambda make: [(make(4, 7), p) for p in (2.0, 1.0, 3.0, math.inf)]),
         error_inputs_func=errors(lambda make: [(make(3), "only supports 2D")]),
+        defects=[_repeats_the_gradient_at_ties(lambda x, p=2.0: _has_tied_maximum(x, x, p))],
         **_ALL_PAIRS,
     ),
     functional(

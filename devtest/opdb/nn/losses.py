@@ -16,6 +16,7 @@ from devtest.opdb.shorthand import (
     Make,
     defect,
     errors,
+    forward_defect,
     samples,
     scipy_special,
 )
@@ -162,9 +163,20 @@ def _binary_samples(**domain: float) -> Function:
     return inputs
 
 
+_WRITES_TO_A_MISSING_TANGENT = forward_defect(
+    "the backward of the mean raises if grad_output has no tangent",
+    match="ZeroTensors are immutable",
+    derivative=2,
+)
+
 OPS = [
     _elementwise("l1_loss", lambda x, target: np.abs(x - target), _pair, dtypes=INEXACT),
-    _elementwise("mse_loss", lambda x, target: (x - target) ** 2, _pair),
+    _elementwise(
+        "mse_loss",
+        lambda x, target: (x - target) ** 2,
+        _pair,
+        defects=[_WRITES_TO_A_MISSING_TANGENT],
+    ),
     _elementwise("smooth_l1_loss", _smooth_l1, _pair, {"beta": 2.5}, {"beta": 0.0}),
     _elementwise("huber_loss", _huber, _pair, {"delta": 2.5}, supports_fwgrad_bwgrad=False),
     _elementwise(

@@ -11,8 +11,8 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from devtest.opdb.dim_helpers import require
 from devtest.opdb.nn.defaults import functional, layer
-from devtest.opdb.nn.float16_defects import epsilon_underflows, overflows
-from devtest.opdb.shorthand import FLOATS, INEXACT, Make, defect, errors, samples
+from devtest.opdb.nn.float16_defects import overflows
+from devtest.opdb.shorthand import FLOATS, INEXACT, Make, defect, errors, known_difference, samples
 from devtest.opinfo.info import SampleGenerator
 from devtest.opinfo.sample_input import SampleInput
 
@@ -305,7 +305,13 @@ OPS = [
         dtypes=INEXACT,
         supports_out=True,
         defects=[
-            epsilon_underflows(lambda x, *rest: not (rest or x.any(1).all()), all_devices=True),
+            known_difference(
+                "the documented epsilon of 1e-12 is 0 in float16, so that it divides by zero",
+                when=lambda x, *rest: not (rest or x.any(1).all()),
+                dtypes=[torch.float16],
+                match="(?i)nan|inf",
+                all_devices=True,
+            ),
             overflows("the norm", all_devices=True),
         ],
     ),

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from devtest.opdb.shorthand import defect, scipy_special as sp
+from devtest.opdb.shorthand import defect, forward_defect, scipy_special as sp
 from devtest.opdb.special.defaults import POSITIVE, REAL_WITHOUT_16_BITS, SMALL_ERROR, real_unary
 from devtest.opdb.ufunc_helpers import NO_GRADIENT, float_unary, for_any_element, overflows_early
 from devtest.opinfo.families import UnaryUfuncInfo
@@ -18,6 +18,13 @@ _NO_16_BIT_GRADGRAD = SkipInfo(
     device_type="cpu",
     dtypes=[torch.float16, torch.bfloat16],
     expected_failure=True,
+)
+_NO_16_BIT_FORWARD_OVER_REVERSE = forward_defect(
+    "its backward needs a 16-bit kernel that is missing",
+    match='"i1e?_backward" not implemented',
+    dtypes=[torch.float16, torch.bfloat16],
+    derivative=2,
+    all_devices=False,
 )
 _BESSEL_IS_ROUGH = defect(
     "it is right to only 6 or 7 digits in float64 for arguments from 2 to 16",
@@ -39,10 +46,15 @@ OPS = [
         "i0",
         sp.i0,
         "special.i0",
-        defects=[overflows_early(on_cuda=True)],
+        defects=[overflows_early(on_cuda=True), _NO_16_BIT_FORWARD_OVER_REVERSE],
         skips=[_NO_16_BIT_GRADGRAD],
     ),
-    real_unary("special.i0e", sp.i0e, skips=[_NO_16_BIT_GRADGRAD]),
+    real_unary(
+        "special.i0e",
+        sp.i0e,
+        defects=[_NO_16_BIT_FORWARD_OVER_REVERSE],
+        skips=[_NO_16_BIT_GRADGRAD],
+    ),
     real_unary(
         "special.i1",
         sp.i1,
