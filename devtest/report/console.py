@@ -1,12 +1,18 @@
-"""Console output in unittest's format, except that each failure is printed as it happens."""
+"""Console output in unittest's format, except that each failure is printed as it happens.
+
+One bug fails many tests of ``OpSuite``. So only the first failure of each operator is printed at
+once, and the summary adds the most basic one for each cause.
+"""
 
 import heapq
+import textwrap
 import time
 from typing import Any, TextIO
 
 from devtest._base import events
 from devtest._base.events import FAILING_OUTCOMES, OUTCOMES, FailureInfo, TestFinished
 from devtest._base.settings import RunConfig
+from devtest.report.causes import Cause, SuiteFailure, group_by_cause
 from devtest.report.stats import RunStats
 
 _MAX_SUMMARY_ENTRIES = 20
@@ -18,6 +24,8 @@ _STATUS_COLORS = {events.EXIT_PASSED: "bold green", events.EXIT_NO_TESTS: "bold 
 _REDRAW_SECONDS = 0.1
 _SLOW_STEP_SECONDS = 1.0
 _MAX_SLOW_STEPS = 8
+_INDENT = " " * 8
+_WIDTH = 100
 
 
 class Console:
@@ -35,6 +43,9 @@ class Console:
         self._stats, self._config, self._stream = stats, config, stream
         self._modules: dict[str, str] = {}
         self._durations: list[tuple[float, str, str]] = []
+        self._failed_operators: set[tuple[str, ...]] = set()
+        self._held_back: set[tuple[str, str]] = set()
+        """The file and name of each failed test whose text has not been printed."""
         self._mid_line = self._announced = False
         self._pending: list[tuple[str, str]] = []
         """The pieces of text that have not been written yet, and their colours."""
@@ -88,9 +99,20 @@ class Console:
         if config.durations is not None and result.outcome != "not_run":
             self._durations.append((result.seconds, result.file, result.name))
         if failures := [each for each in result.incidents if each.outcome in _HEADINGS]:
-            self._show_failures(result, failures)
+            if not self._hold_back(result):
+                self._show_failures(result, failures)
         elif result.output and not config.buffer:
             self._print(result.output)
+
+    def _hold_back(self, result: TestFinished) -> bool:
+        """Leave a failure for the summary if its operator has failed before. Say if it did so."""
+        if self._config.verbosity > 1 or not (failure := SuiteFailure.of(result)):
+            return False
+        if failure.operator not in self._failed_operators:
+            self._failed_operators.add(failure.operator)
+            return False
+        self._held_back.add((result.file, result.name))
+        return True
 
     def _show_failures(self, result: TestFinished, failures: list[FailureInfo]) -> None:
         for failure in failures:
@@ -104,7 +126,10 @@ class Console:
             self._print(result.output.rstrip("\n") + "\n\n")
 
     def _show_summary(self, end: events.RunFinished) -> None:
-        stats = self._stats
+        stats, causes = self._stats, group_by_cause(self._stats.failures)
+        for result in (cause.result for cause in causes):
+            if (result.file, result.name) in self._held_back:
+                self._show_failures(result, list(result.incidents))
         if self._config.durations is not None:
             self._print("Slowest test durations")
             count = self._config.durations or len(self._durations)
@@ -112,11 +137,7 @@ class Console:
                 self._print(f"{seconds:.3f}s  {self._modules.get(file, file)}.{name}")
         # The failures are listed again, because their tracebacks may have scrolled away.
         if stats.collected > 1 or self._config.jobs:
-            for result in stats.failures[:_MAX_SUMMARY_ENTRIES]:
-                label = events.outcome_label(result.outcome)
-                self._print(f"{label:<7} {result.file}::{result.name}", "red")
-            if len(stats.failures) > _MAX_SUMMARY_ENTRIES:
-                self._print(f"and {len(stats.failures) - _MAX_SUMMARY_ENTRIES} more", "red")
+            self._list_causes(causes)
         for reason, count in stats.not_run.most_common(_MAX_SUMMARY_ENTRIES):
             self._print(f"{count} not run: {reason}", "yellow")
         if end.unused_devices and end.status == events.EXIT_NO_TESTS:
@@ -126,6 +147,21 @@ class Console:
         noun = "test" if stats.ran == 1 else "tests"
         self._print(f"Ran {stats.ran} {noun} in {end.seconds:.3f}s\n\n")
         self._print(stats.summary_line(end.status), _STATUS_COLORS.get(end.status, "bold red"))
+
+    def _list_causes(self, causes: list[Cause]) -> None:
+        for cause in causes[:_MAX_SUMMARY_ENTRIES]:
+            label = events.outcome_label(cause.result.outcome)
+            self._print(f"{label:<7} {cause.result.file}::{cause.result.name}", "red")
+            if cause.others:
+                self._print(_INDENT + textwrap.shorten(cause.headline, 2 * _WIDTH))
+                self._print(f"{_INDENT}{len(cause.others)} more, likely with the same cause:")
+            for line in cause.describe_others():
+                first, rest = f"{_INDENT}  ", f"{_INDENT}    "
+                self._print(
+                    textwrap.fill(line, _WIDTH, initial_indent=first, subsequent_indent=rest)
+                )
+        if unlisted := sum(1 + len(cause.others) for cause in causes[_MAX_SUMMARY_ENTRIES:]):
+            self._print(f"and {unlisted} more", "red")
 
     def _show_simulation(self) -> None:
         for summary in self._stats.simulation_summaries():
