@@ -44,7 +44,7 @@ _SMALLEST_STEP = 0.005
 
 def check_forward_mode(context: OpTestContext, slack: float) -> None:
     """Check the operator's tangents on each sample, and those of its backward if it has them."""
-    op, tolerance = context.op, _Tolerance.of(context, slack)
+    op, tolerance = context.op, _TangentTolerance.of(context, slack)
 
     def check(function: _Function) -> None:
         if function.inputs:
@@ -62,14 +62,14 @@ def check_forward_mode(context: OpTestContext, slack: float) -> None:
         raise SkipTest(f"{op.full_name}: no forward derivative could be compared, since {why}")
 
 
-class _Tolerance(NamedTuple):
+class _TangentTolerance(NamedTuple):
     """The suite's ``slack``, and the least relative error that the test's overrides allow."""
 
     slack: float
     minimum: float
 
     @classmethod
-    def of(cls, context: OpTestContext, slack: float) -> "_Tolerance":
+    def of(cls, context: OpTestContext, slack: float) -> "_TangentTolerance":
         minimum = max(context.case.precision, context.case.rel_tol)
         if floor := RunningTest.current.tolerance_floor:
             minimum = max(minimum, floor.atol, floor.rtol)
@@ -263,7 +263,7 @@ def _missing_derivative(function: _Function, direction: _Direction, problem: str
     )
 
 
-class _Probe(NamedTuple):
+class _ReverseProbe(NamedTuple):
     """A cotangent for one output, and what reverse mode gives for it."""
 
     output: int
@@ -291,14 +291,14 @@ class _DotProducts(NamedTuple):
 class _Point:
     """Both modes of a function at one input. Each pass runs once, when it is first needed."""
 
-    def __init__(self, function: _Function, inputs: _Tensors, tolerance: _Tolerance) -> None:
+    def __init__(self, function: _Function, inputs: _Tensors, tolerance: _TangentTolerance) -> None:
         self._function, self._inputs, self._tolerance = function, inputs, tolerance
         self._variables = _as_variables(inputs)
         self.outputs = function.call(self._variables)
         self._tangents = _random_like(inputs, seed=1)
         self._tangent_arrays = list(map(_as_array, self._tangents))
         self._forward_passes: dict[_Direction, list[torch.Tensor | None]] = {}
-        self._probes: dict[tuple[int, int], _Probe] = {}
+        self._probes: dict[tuple[int, int], _ReverseProbe] = {}
 
     def output_tangents(self, direction: _Direction) -> list[torch.Tensor | None]:
         if direction not in self._forward_passes:
@@ -306,7 +306,7 @@ class _Point:
             self._forward_passes[direction] = found
         return self._forward_passes[direction]
 
-    def probe(self, output: int, number: int) -> _Probe:
+    def probe(self, output: int, number: int) -> _ReverseProbe:
         """Return one of an output's random probes. It leaves out what is NaN or infinite."""
         if (output, number) not in self._probes:
             y = self.outputs[output]
@@ -315,7 +315,7 @@ class _Point:
             self._probes[output, number] = self._run_reverse(output, cotangent)
         return self._probes[output, number]
 
-    def _run_reverse(self, output: int, cotangent: Array) -> _Probe:
+    def _run_reverse(self, output: int, cotangent: Array) -> _ReverseProbe:
         y = self.outputs[output]
         seed = torch.empty(y.shape, dtype=y.dtype, device="cpu").copy_(torch.from_numpy(cotangent))
         try:
@@ -326,9 +326,11 @@ class _Point:
                 f"mode raises {calls.summarize_error(error)}"
             ) from error
         pairs = zip(gradients, self._tangent_arrays, strict=True)
-        return _Probe(output, cotangent, [np.ravel(_as_array(g).conj() * t) for g, t in pairs])
+        return _ReverseProbe(
+            output, cotangent, [np.ravel(_as_array(g).conj() * t) for g, t in pairs]
+        )
 
-    def dot_products(self, direction: _Direction, probe: _Probe) -> _DotProducts:
+    def dot_products(self, direction: _Direction, probe: _ReverseProbe) -> _DotProducts:
         y, tangent = self.outputs[probe.output], self.output_tangents(direction)[probe.output]
         values = 0 if tangent is None else _as_array(tangent)
         forward = np.where(probe.cotangent != 0, probe.cotangent.conj() * values, 0)
@@ -342,7 +344,7 @@ class _Point:
         underflow = torch.finfo(y.dtype).tiny * _norm(probe.cotangent)
         return _DotProducts(forward.real.sum(), reverse.real.sum(), rtol * scale + underflow)
 
-    def describe_error(self, direction: _Direction, probe: _Probe) -> str:
+    def describe_error(self, direction: _Direction, probe: _ReverseProbe) -> str:
         """Describe one wrong element, which is found by keeping the worse half of the cotangent."""
 
         def restricted(elements: Array, values: Any) -> _DotProducts:
@@ -375,7 +377,7 @@ def _norm(values: Array) -> float:
 class _FunctionCheck:
     """Compares the two modes of one function, in each direction and for each output."""
 
-    def __init__(self, function: _Function, tolerance: _Tolerance) -> None:
+    def __init__(self, function: _Function, tolerance: _TangentTolerance) -> None:
         self._function, self._tolerance = function, tolerance
         self._point = _Point(function, function.inputs, tolerance)
         self._nearby: dict[int, _Point] = {}
@@ -437,7 +439,9 @@ class _FunctionCheck:
             if found is not None:
                 yield found
 
-    def _failure(self, direction: _Direction, probe: _Probe, found: _DotProducts) -> AssertionError:
+    def _failure(
+        self, direction: _Direction, probe: _ReverseProbe, found: _DotProducts
+    ) -> AssertionError:
         function, name = self._function, self._function.output_name(probe.output)
         if self._point.output_tangents(direction)[probe.output] is None:
             error = _missing_derivative(function, direction, f"{name} gets none.")
