@@ -53,7 +53,7 @@ def weigh(builder: OpReportBuilder, samples: Sequence[BaseSample], request: Requ
     elif (
         request.depth != 0
         and Variation.SIZES not in builder.judged
-        and any(x.sizes for x in samples)
+        and any(x.call.rank() for x in samples)
     ):
         lacks(
             "other sizes",
