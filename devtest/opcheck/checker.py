@@ -82,7 +82,8 @@ class InputChecker:
         except InvalidInput as error:
             if not order:
                 raise
-            self._note_refusal(derived, order, f"its reference fails on {derived}: {error}")
+            if error.__cause__:  # Otherwise the cotangent cannot have that layout.
+                self._note_refusal(derived, order, f"its reference fails on {derived}: {error}")
         finally:
             self.builder.work += work.PER_INTERPRETED_ACCESS * (workload.total - interpreted)
         return None

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+from collections import defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -32,6 +33,7 @@ class ModuleCaller:
     def reset(self) -> None:
         """Forget what earlier calls have cached in the module."""
         self._copies: dict[tuple[torch.device, bool], Module] = {}
+        self._recent_states: dict[Module, deque[object]] = defaultdict(lambda: deque(maxlen=2))
 
     def __call__(self, state: Mapping[str, Any], /, *args: Any, **kwargs: Any) -> Any:
         devices = [x.device for x in tensor_leaves((state, args, kwargs))]
@@ -41,9 +43,9 @@ class ModuleCaller:
         tensors |= {own: state[name] for name, own in self.names.items()}
         # Otherwise one input could leave NaNs in the running statistics of the next.
         tensors |= {name: tensors[name].clone() for name in self._stored}
+        # A cache may check addresses. While the last state is alive, the next one has others.
+        self._recent_states[module].append(tensors)
         result = torch.func.functional_call(module, tensors, args, kwargs)
-        # While these are alive, the next state has other addresses, as a cache may check.
-        self._last_state = tensors
         updated = [tensors[self.names[name]].detach() for name in self.updated]
         return (result, updated) if updated else result
 

@@ -125,8 +125,13 @@ class OpUnderTest:
         return self.reference is not None or self.valid is not None
 
     @property
+    def may_have_own_constraints(self) -> bool:
+        """Whether it may refuse sizes that neither the reference nor ``valid`` has ruled out."""
+        return not (self.is_own_reference or self.has_exact_domain or self.is_torchs_own)
+
+    @property
     def is_torchs_own(self) -> bool:
-        """Whether it comes from a database of torch's operators, which needs no module checks."""
+        """Whether it comes from a database of torch's operators, whose entries are curated."""
         return self.is_verified_on_cpu or self.is_from_torch_db
 
     def for_derivatives(self, calls: Sequence[OpCall]) -> "OpUnderTest":
@@ -260,8 +265,7 @@ class OpUnderTest:
         """Like ``rejection``, but the operator's own checks of its input count too."""
         if rejection := self.rejection(call):
             return rejection
-        has_crashed = self.monitor and self.monitor.crashes
-        if self.is_own_reference or self.has_exact_domain or self.is_torchs_own or has_crashed:
+        if not self.may_have_own_constraints or (self.monitor and self.monitor.crashes):
             return None
         error = error_from(self.run, call)
         if error and refusals.is_refusal(error, functools.partial(self.run, call)):

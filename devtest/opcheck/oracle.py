@@ -135,7 +135,9 @@ class Oracle:
 
     def _native(self, index: int) -> Array | None:
         outputs = self.in_same_dtypes or []
-        is_usable = index < len(outputs) and outputs[index].shape == np.shape(self.expected[index])
+        is_usable = (
+            index < len(outputs) and outputs[index].shape == np.asarray(self.expected[index]).shape
+        )
         return as_array(outputs[index]) if is_usable else None
 
     def _without_shared_errors(

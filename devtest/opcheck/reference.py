@@ -104,32 +104,34 @@ class _Float64Mode(TorchFunctionMode):
     """Keeps a reference in float64, though it calls ``x.float()`` or holds float32 weights."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = getattr(func, "__name__", "")
+        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
         if func is torch.Tensor.float:
             return args[0].double()
-        if name in ("__get__", "view", "grad"):
-            return func(*args, **kwargs or {})
-        is_in_place = name.endswith("_") and name.startswith(("__i", "__set")) == name.endswith(
-            "__"
-        )
+        if name in ("__get__", "view"):
+            return func(*args, **kwargs)
+        dtypes = {x.dtype for x in (*args, *kwargs.values()) if torch.is_tensor(x)}
+        widen = _widen if torch.float64 in dtypes and len(dtypes) > 1 else _widen_dtype
+        is_dunder = name.endswith("__")
+        is_in_place = name.startswith(("__i", "__set")) if is_dunder else name.endswith("_")
         kept = 1 if is_in_place else 0
-        kwargs = {key: x if key == "out" else _widen(x) for key, x in (kwargs or {}).items()}
-        return func(*args[:kept], *map(_widen, args[kept:]), **kwargs)
+        kwargs = {key: x if key == "out" else widen(x) for key, x in kwargs.items()}
+        return func(*args[:kept], *map(widen, args[kept:]), **kwargs)
+
+
+def _widen_dtype(value: Any) -> Any:
+    return _WIDE.get(value, value) if type(value) is torch.dtype else value
 
 
 def _widen(value: Any) -> Any:
-    if type(value) is torch.dtype:
-        return _WIDE.get(value, value)
-    if isinstance(value, torch.Tensor) and value.is_floating_point():
-        return value.double()
-    return value
+    is_floating = isinstance(value, torch.Tensor) and value.is_floating_point()
+    return value.double() if is_floating else _widen_dtype(value)
 
 
 def as_array(value: Any) -> Array:
     """Return a copy of a tensor or an array as an array, with floats widened to float64."""
     if torch.is_tensor(value):
         if value.is_floating_point() and value.layout is torch.strided:
-            return value.detach().to("cpu", torch.float64, copy=True).numpy(force=True)  # type: ignore[no-any-return]
+            return value.detach().to("cpu", torch.float64, copy=True).numpy(force=True)
         value = to_numpy(value)
     array = np.asarray(value)
     is_floating = array.dtype.kind in "fc"

@@ -6,20 +6,12 @@ import math
 import numpy as np
 import pytest
 import torch
+from opcheck.searching import findings, rows
 
 import devtest
 from devtest import OpCheckError, OpInfo, SampleInput, UsageError, check_op
 
-
-def rows(dtype=torch.float32):
-    generator = torch.Generator().manual_seed(0)
-    return [(torch.randn(shape, generator=generator).to(dtype),) for shape in [(4, 16), (2, 3, 32)]]
-
-
-def findings(op, samples=None, **options):
-    with pytest.raises(OpCheckError) as caught:
-        check_op(op, rows() if samples is None else samples, **options)
-    return caught.value.report.findings
+pytestmark = pytest.mark.filterwarnings("ignore::devtest.OpCheckWarning")
 
 
 def double(x):

@@ -57,7 +57,11 @@ class Distribution(Check):
                 raise OpCrash(error, result) from None
         for index, y in enumerate(result.outputs[: len(expected[0])]):
             own, others = [each[index] for each in actual], [each[index] for each in expected]
-            if others[0] is None or len({np.shape(each) for each in others}) > 1 or y.is_complex():
+            if (
+                others[0] is None
+                or len({np.asarray(each).shape for each in others}) > 1
+                or y.is_complex()
+            ):
                 continue
             if any(each.shape != others[0].shape for each in own):
                 return (

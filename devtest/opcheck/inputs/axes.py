@@ -9,7 +9,7 @@ A size is ruled out by ``valid``, by the reference, or by a check in the operato
 import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 
@@ -19,7 +19,10 @@ from devtest.opcheck.inputs.resizing import resize
 from devtest.opcheck.operator import InvalidInput, ReferenceRaised, was_stopped_by_sanitizer
 
 _MAX_SUBSETS = 80
+_MAX_MERGES = 8
 _MIN_LIMIT = 4
+
+T = TypeVar("T")
 
 
 class AxisMember(NamedTuple):
@@ -42,6 +45,10 @@ class SizeAxis(NamedTuple):
     is_at_limit: bool = False
     """Whether twice the size of the sample is refused."""
 
+    @property
+    def dims(self) -> list[SizePosition]:
+        return [each.position for each in self.members if each.position[1] is not None]
+
     def round_up(self, size: int) -> int:
         """Return the smallest valid size that is at least ``size``."""
         if self.is_power_of_two and size:
@@ -63,7 +70,7 @@ class AxisFinder:
         self.axes: list[SizeAxis] = []
         self.constraints: dict[str, InvalidInput] = {}
         """The sizes that are never tried, and the error that ruled them out."""
-        self._sample = sample
+        self._sample, self._asks_kernel = sample, True
         self._errors: dict[SizePosition, InvalidInput] = {}
         by_size: dict[int, list[SizePosition]] = defaultdict(list)
         for position, size in sorted(sample.sizes.items(), key=lambda item: item[1]):
@@ -85,28 +92,37 @@ class AxisFinder:
                 self.constraints[f"any other size of {self._name(rest_positions[0])}"] = error
 
     def _divide(self, positions: list[SizePosition], size: int) -> None:
-        """Divide positions of one size into axes."""
-        # Sizes of 1 are tried all together first: a reference would broadcast one that grew alone.
-        smallest_first = size > 1 and self._sample.op.can_reject_inputs
-        own: list[SizeAxis] = []
-        for subset in _subsets(positions, smallest_first):
-            is_unassigned = len(_unassigned(subset, own)) == len(subset)
-            if is_unassigned and (axis := self._try_axis([*map(AxisMember, subset)], size)):
-                own.append(axis)
+        """Divide positions of one size into axes.
+
+        The reference goes first, so that the kernel never gets sizes that do not belong together.
+        """
+        self._asks_kernel = False
+        axes = self._partition([[position] for position in positions], size)
         # A lenient reference lets the rows grow past their targets, but not the reverse. Dims that
         # can grow only with others belong to them.
-        if size > 1 and own and (rest := _unassigned(positions, own)):
-            groups = [*([axis] for axis in own), own]
-            for group, subset in itertools.product(
-                groups, _subsets(rest, smallest_first=False)[:8]
-            ):
-                dims = [
-                    each for axis in group for each in axis.members if each.position[1] is not None
-                ]
-                if merged := self._try_axis([*dims, *map(AxisMember, subset)], size):
-                    own = [merged, *(axis for axis in own if axis not in group)]
+        if size > 1 and axes and (rest := _unassigned(positions, axes)):
+            subsets = _subsets(rest, smallest_first=False)[:_MAX_MERGES]
+            for group, subset in itertools.product([*([x] for x in axes), axes], subsets):
+                dims = [position for axis in group for position in axis.dims]
+                if merged := self._try_axis([*map(AxisMember, (*dims, *subset))], size):
+                    axes = [merged, *(axis for axis in axes if axis not in group)]
                     break
-        self.axes += own
+        self._asks_kernel = True
+        if self._sample.op.may_have_own_constraints:
+            axes = self._partition([axis.dims for axis in axes], size)
+        self.axes += axes
+
+    def _partition(self, blocks: list[list[SizePosition]], size: int) -> list[SizeAxis]:
+        """Return the axes that can be made of whole blocks of positions."""
+        # Sizes of 1 are tried all together first: a reference would broadcast one that grew alone.
+        smallest_first = size > 1 and self._sample.op.can_reject_inputs
+        axes: list[SizeAxis] = []
+        for subset in _subsets(blocks, smallest_first):
+            dims = [position for block in subset for position in block]
+            is_unassigned = dims and len(_unassigned(dims, axes)) == len(dims)
+            if is_unassigned and (axis := self._try_axis([*map(AxisMember, dims)], size)):
+                axes.append(axis)
+        return axes
 
     def _try_axis(self, dims: list[AxisMember], size: int) -> SizeAxis | None:
         """Return an axis of these dims, if they can change together.
@@ -173,7 +189,9 @@ class AxisFinder:
             call = axis.resize(self._sample, size)
         except InvalidInput as error:
             return error
-        return op.replace(valid=None).rejection(call) if asks_only_reference else op.refusal(call)
+        if asks_only_reference:
+            return op.replace(valid=None).rejection(call)
+        return op.refusal(call) if self._asks_kernel else op.rejection(call)
 
     def _name(self, position: SizePosition) -> str:
         return f"dim {position[1]} of {self._sample.call.names[position[0]]}"
@@ -184,7 +202,7 @@ def _unassigned(positions: Sequence[SizePosition], axes: Sequence[SizeAxis]) -> 
     return [position for position in positions if position not in assigned]
 
 
-def _subsets(group: list[SizePosition], smallest_first: bool) -> list[Sequence[SizePosition]]:
+def _subsets(group: list[T], smallest_first: bool) -> list[Sequence[T]]:
     counts = range(1, len(group)) if smallest_first else range(len(group) - 1, 0, -1)
     proper = itertools.chain.from_iterable(itertools.combinations(group, n) for n in counts)
     subsets = list(itertools.islice(proper, _MAX_SUBSETS))

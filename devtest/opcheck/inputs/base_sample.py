@@ -295,6 +295,8 @@ class BaseSample(SampleProfile):
             return "it has no first derivative"
         if op.monitor and op.monitor.launches.count:
             return "autograd does not record the Triton kernels that it launches"
+        if op.scratch or (op.mutates and self.untracked_outputs):
+            return "it overwrites tensors outside autograd"
         forward = ForwardPass(
             op, self.call, self.differentiable, self.outputs, self.untracked_outputs
         )

@@ -1,0 +1,193 @@
+"""What check_op takes from a torch reference, and what it requires with each kind of reference."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from opcheck.searching import findings, function, passes, randn, rows
+
+from devtest import OpInfo, SampleInput, UsageError, assert_near, check_op
+
+FORWARD = {"derivatives": 0}
+
+
+def double(x):
+    return x * 2
+
+
+def test_the_kernel_never_gets_float64():
+    seen = set()
+
+    def tanh(x):
+        seen.add(x.dtype)
+        return x.tanh()
+
+    report = passes(tanh, lambda device, dtype: rows(dtype), torch_ref=torch.tanh, depth=0)
+    assert seen == {torch.float32, torch.float16, torch.bfloat16}
+    assert report.checked["first derivative"] and report.checked["second derivative"]
+
+
+def test_a_reference_stays_in_float64_though_it_casts_and_holds_float32():
+    weight, seen = randn(16, 3), set()
+
+    def reference(x):
+        y = x.float().to(torch.float32) @ weight + torch.zeros(3)
+        seen.add((x.dtype, y.dtype))
+        return y.to(x.dtype)
+
+    passes(lambda x: x @ weight, rows()[:1], torch_ref=reference, depth=0)
+    assert seen == {(torch.float64, torch.float64), (torch.float32, torch.float32)}
+
+
+def test_a_reference_that_refuses_float64_is_run_in_float32():
+    def reference(x):
+        assert x.dtype is torch.float32
+        return x * 2
+
+    passes(double, torch_ref=reference, depth=0)
+    assert findings(lambda x: x * 2.001, torch_ref=reference, depth=0)
+
+
+def test_a_reference_without_gradients_is_differenced():
+    op = function(double, lambda grad, x: grad * 2.1)
+    (finding,) = findings(op, torch_ref=torch.no_grad()(double), depth=0)
+    assert "finite differences" in finding.detail
+
+
+def test_one_wrong_element_of_a_gradient_is_found():
+    def backward(grad, x):
+        return grad * 2 * (torch.arange(x.numel()).view(x.shape) != 5)
+
+    (finding,) = findings(function(double, backward), torch_ref=double, depth=0)
+    assert finding.check == "first derivative"
+
+
+def test_an_overflow_is_blamed_only_if_the_reference_avoids_it():
+    def naive(x):
+        return x.exp() / x.exp().sum(-1, keepdim=True)
+
+    passes(naive, torch_ref=naive, **FORWARD)
+    assert findings(naive, torch_ref=lambda x: x.softmax(-1), **FORWARD)[0].key == "values: values"
+
+
+@pytest.mark.parametrize("kind", ["torch_ref", "ref", None])
+def test_weights_that_underflow_are_tied(kind):
+    def top_weights(x):
+        return x.softmax(-1).topk(3)
+
+    def in_numpy(x):
+        return [y.numpy() for y in top_weights(torch.from_numpy(x))]
+
+    options = {"torch_ref": {"torch_ref": top_weights}, "ref": {"ref": in_numpy}, None: {}}[kind]
+    passes(top_weights, rows()[:1], **options, **FORWARD)
+
+
+def test_masked_scores_on_both_sides_are_tried():
+    def merge(v, s, w, t):
+        total = torch.logaddexp(s, t)
+        return v * (s - total).exp()[:, None] + w * (t - total).exp()[:, None]
+
+    def reference(v, s, w, t):
+        return merge(v, s, w, t).masked_fill(((s == -math.inf) & (t == -math.inf))[:, None], 0)
+
+    sample = randn(6, 4), randn(6), randn(6, 4).cos(), randn(6).cos()
+    (finding,) = findings(merge, [sample], torch_ref=reference, **FORWARD)
+    assert finding.key == "values: non-finite"
+
+
+@pytest.mark.parametrize(
+    ("dtype", "through"), [(torch.int32, torch.float), (torch.long, torch.double)]
+)
+def test_integers_that_pass_through_a_float_are_found(dtype, through):
+    samples = [(torch.arange(-9, 9, dtype=dtype).view(3, 6),)]
+    assert findings(lambda x: x.to(through).abs().to(x.dtype), samples, ref=np.abs)
+
+
+# The dtypes of outputs
+
+
+@pytest.mark.parametrize("kind", ["torch_ref", "ref"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float8_e4m3fn])
+def test_a_narrow_output_must_be_declared_and_is_then_still_compared(kind, dtype):
+    options = {kind: double, "depth": 0, **FORWARD}
+    (finding,) = findings(lambda x: (x * 2).to(dtype), **options)
+    assert finding.check == "output dtype"
+    passes(lambda x: (x * 2).to(dtype), out_dtype=dtype, **options)
+    assert findings(lambda x: x.to(dtype), out_dtype=dtype, **options)[0].check == "values"
+
+
+def test_the_dtype_must_not_depend_on_the_size():
+    def widens_single_rows(x):
+        return x.double() if len(x) == 1 else x.clone()
+
+    assert findings(widens_single_rows, ref=np.copy, **FORWARD)[0].check == "output dtype"
+
+
+# Random operators
+
+
+def dropout(x, p):
+    return x * (torch.rand_like(x) >= p) / (1 - p)
+
+
+def reference_dropout(x, p):
+    return F.dropout(x, p)
+
+
+def with_a_fixed_mask(x, p):
+    return x * (torch.rand(x.shape, generator=torch.Generator().manual_seed(1)) >= p) / (1 - p)
+
+
+@pytest.mark.parametrize(
+    "op",
+    [
+        lambda x, p: x * 0,
+        lambda x, p: x.clone(),
+        lambda x, p: dropout(x, p) * (1 - p),
+        lambda x, p: dropout(x, p + 0.05),
+        lambda x, p: x * (torch.rand(x.shape[-1]) >= p) / (1 - p),
+        with_a_fixed_mask,
+    ],
+)
+def test_a_wrong_distribution_is_found(op):
+    found = findings(op, [(randn(8, 32), 0.25)], torch_ref=reference_dropout, depth=0, **FORWARD)
+    assert found[0].check == "distribution"
+
+
+def test_a_random_gradient_must_use_the_mask_of_the_forward():
+    options = {"torch_ref": reference_dropout, "depth": 0}
+    report = passes(dropout, [(randn(8, 32), 0.25)], **options)
+    assert report.checked["distribution"] and report.checked["first derivative"]
+    op = function(lambda x: dropout(x, 0.25), lambda grad, x: dropout(grad, 0.25))
+    (finding,) = findings(op, torch_ref=lambda x: F.dropout(x, 0.25), depth=0)
+    assert finding.check == "first derivative"
+
+
+def test_a_property_is_not_satisfied_by_dropping_everything():
+    entry = OpInfo(
+        "dropout",
+        op=lambda x, p: torch.rand_like(x) * 0,
+        verify=lambda result, x, p: assert_near(result, np.where(result == 0, 0, x / (1 - p))),
+        is_random=True,
+        dtypes=[torch.float32],
+        sample_inputs_func=lambda *args, **kwargs: [SampleInput(randn(5, 7), 0.25)],
+    )
+    assert findings(entry, entry.sample_inputs, depth=0)[0].check == "distribution"
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"ref": double, "torch_ref": double}, "both `ref` and `torch_ref`"),
+        ({"torch_ref": lambda x: x @ x}, "fails on sample 0"),
+        ({"ref": torch.sin}, "Pass a torch function as `torch_ref`"),
+        ({"out_dtype": "half"}, "Give a torch dtype"),
+        ({"scratch": ["grad_out"]}, "Did you mean 'grad_output'"),
+        ({"scratch": "x", "mutates": "x"}, "in both"),
+    ],
+)
+def test_bad_options_name_their_remedy(options, message):
+    with pytest.raises(UsageError, match=message):
+        check_op(double, rows(), **options)
