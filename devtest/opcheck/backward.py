@@ -12,7 +12,7 @@ from devtest.numerics.gradient_checks import random_cotangents
 from devtest.opcheck.call import OpCall, TensorArg
 from devtest.opcheck.operator import COTANGENT, OpUnderTest
 from devtest.opcheck.reference import Apply, TorchReference
-from devtest.opinfo.calls import clone_with_strides
+from devtest.opcheck.memory import writable_alias
 from devtest.tensors import tree
 
 
@@ -74,14 +74,14 @@ class ForwardPass(NamedTuple):
             return None
 
         def apply(_: OpCall, leaves: Sequence[Any]) -> list[torch.Tensor]:
-            gradients = self._differentiate(reference.apply, leaves, copied=self.grad_slots)
+            gradients = self._differentiate(reference.apply, leaves, self.grad_slots)
             return self._with_zeros(gradients, leaves)
 
         return dataclasses.replace(reference, apply=apply)
 
     def _gradients(self, *leaves: Any) -> list[torch.Tensor]:
-        copied = self.op.writable_slots(self.call)
-        gradients = self._differentiate(self.op.apply, leaves, copied)
+        writable = self.op.writable_slots(self.call)
+        gradients = self._differentiate(self.op.apply, leaves, writable)
         if all(gradient is None for gradient in gradients):
             raise GradientIsNone("its backward gives no gradient")
         return self._with_zeros(gradients, leaves)
@@ -91,9 +91,9 @@ class ForwardPass(NamedTuple):
         return [torch.zeros_like(leaves[s]) if g is None else g.to_dense() for s, g in pairs]
 
     def _differentiate(
-        self, apply: Apply, leaves: Sequence[Any], copied: Collection[int]
+        self, apply: Apply, leaves: Sequence[Any], writable: Collection[int]
     ) -> Sequence[torch.Tensor | None]:
-        """Return the gradients. The ``copied`` inputs are no leaves, so they can be written to."""
+        """Return the gradients. The ``writable`` inputs are passed as tensors that are no leaves."""
         arguments = list(leaves[: len(self.call.leaves)])
         create_graph = any(getattr(leaf, "requires_grad", False) for leaf in leaves)
         for slot in self.grad_slots:
@@ -101,9 +101,9 @@ class ForwardPass(NamedTuple):
                 arguments[slot] = arguments[slot].detach().requires_grad_()
         variables = [arguments[slot] for slot in self.grad_slots]
         with torch.enable_grad():
-            copies = {slot: clone_with_strides(arguments[slot]) for slot in copied}
-            nodes = {id(x): x.grad_fn for x in copies.values()}
-            outputs = apply(self.call, [copies.get(s, x) for s, x in enumerate(arguments)])
+            aliases = {slot: writable_alias(arguments[slot]) for slot in writable}
+            nodes = {id(x): x.grad_fn for x in aliases.values()}
+            outputs = apply(self.call, [aliases.get(s, x) for s, x in enumerate(arguments)])
             pairs = [
                 (y, leaves[slot].to(y.dtype))
                 for index, slot in self.cotangent_slots.items()

@@ -250,16 +250,17 @@ def _is_bug(crash: OpCrash, order: int, requires_second_derivative: bool) -> boo
 
 
 def _is_empty_without_an_answer(result: CallResult) -> bool:
-    """Return whether a dim other than the batch is empty, and the reference gives no number.
+    """Return whether an input is empty, and the reference has no answer that the kernel could give.
 
-    Much correct code divides by the length of a row, or infers a size from it.
+    Much correct code divides by the length of a row, or infers a size from it. But an empty batch
+    has an answer even if that is empty too.
     """
     shapes = [result.call.data[slot].shape for slot in result.derived.sample.call.argument_data]
-    if not any(0 in shape[1:] for shape in shapes):
+    oracle = None if result.order else result.known_oracle
+    expected = [x for x in oracle.expected if x is not None] if oracle else []
+    if all(map(torch.Size.numel, shapes)) or any(np.isfinite(x).any() for x in expected):
         return False
-    oracle = result.known_oracle
-    expected = [x for x in oracle.expected if x is not None] if oracle and not result.order else []
-    return not any(np.isfinite(x).any() for x in expected)
+    return any(0 in shape[1:] for shape in shapes) or any(x.size for x in expected)
 
 
 def _is_differentiable(result: CallResult) -> bool:

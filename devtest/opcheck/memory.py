@@ -79,6 +79,21 @@ def shares_memory(first: torch.Tensor, second: torch.Tensor) -> bool:
     return first.untyped_storage().data_ptr() == second.untyped_storage().data_ptr()
 
 
+def writable_alias(leaf: torch.Tensor) -> torch.Tensor:
+    """Return a tensor over a leaf's memory, which autograd allows to be written to."""
+    return _Alias.apply(leaf)  # type: ignore[no-any-return, no-untyped-call, unused-ignore]
+
+
+class _Alias(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor) -> torch.Tensor:
+        return x.new_empty(0).set_(x.untyped_storage(), x.storage_offset(), x.shape, x.stride())
+
+    @staticmethod
+    def backward(ctx: Any, *grads: torch.Tensor) -> torch.Tensor:
+        return grads[0]
+
+
 class GuardedTensor:
     """A ``TensorArg`` as a real tensor, with the rest of its storage poisoned."""
 
@@ -126,10 +141,10 @@ def _poisoned_storage(size: int, values: torch.Tensor, device: torch.device) -> 
         raise MemoryError(f"cannot reserve {size} elements: {error}") from None
     if device.type == "cpu":
         return host
-    from devtest.sim.memory import adopt
+    from devtest.sim.memory import adopt_uncounted
 
     empty = torch.empty(0, dtype=values.dtype, device=device)
-    return empty.set_(adopt(host, empty.device.index))
+    return empty.set_(adopt_uncounted(host, empty.device.index))
 
 
 def can_reserve(device: torch.device) -> bool:

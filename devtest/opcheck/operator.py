@@ -15,7 +15,7 @@ from devtest.core.global_state import set_rng_seed
 from devtest.errors import UsageError
 from devtest.opcheck import refusals
 from devtest.opcheck.call import OpCall, TensorArg
-from devtest.opcheck.memory import AllocationGuardMode, GuardedTensor, shares_memory
+from devtest.opcheck.memory import AllocationGuardMode, GuardedTensor, shares_memory, writable_alias
 from devtest.opcheck.modules import ModuleCaller, ModuleState
 from devtest.opcheck.monitor import CallMonitor
 from devtest.opcheck.reference import (
@@ -26,7 +26,7 @@ from devtest.opcheck.reference import (
     placeholder,
     without_trailing_nones,
 )
-from devtest.opinfo.calls import clone_with_strides, error_from, summarize_error
+from devtest.opinfo.calls import error_from, summarize_error
 from devtest.opinfo.info import Function
 from devtest.tensors import tree
 
@@ -195,7 +195,7 @@ class OpUnderTest:
             if slot in grad_slots:
                 leaves[slot] = leaves[slot].detach().requires_grad_()
                 if slot in writable:
-                    leaves[slot] = clone_with_strides(leaves[slot])
+                    leaves[slot] = writable_alias(leaves[slot])
                     nodes[id(leaves[slot])] = leaves[slot].grad_fn
         with mode or contextlib.nullcontext():
             outputs = self.apply_monitored(call, leaves)

@@ -220,7 +220,7 @@ def base_samples(
         largest = max(siblings, key=OpCall.count_elements)
         own_dtype = dtype or call.main_dtype()
         yield BaseSample(
-            op, call, siblings, calls, number, own_dtype, outputs[call], outputs[largest]
+            op, call, siblings, outputs[call], calls, number, own_dtype, outputs[largest]
         )
 
 

@@ -173,6 +173,11 @@ def adopt(tensor: Tensor, index: int) -> torch.UntypedStorage:
     return allocate(tensor, scheduler.current(index)).as_device_storage()
 
 
+def adopt_uncounted(tensor: Tensor, index: int) -> torch.UntypedStorage:
+    """Like ``adopt``, for memory that is only reserved, and so does not count against the limit."""
+    return HostBuffer(tensor, scheduler.current(index), MemoryUsage()).as_device_storage()
+
+
 def buffer_of(storage: Any) -> HostBuffer:
     """Return the buffer behind a device storage."""
     buffer: HostBuffer | None = getattr(storage, "_sim_buffer", None)

@@ -109,8 +109,33 @@ class AxisFinder:
                     break
         self._asks_kernel = True
         if self._sample.op.may_have_own_constraints:
-            axes = self._partition([axis.dims for axis in axes], size)
+            axes = self._partition(self._blocks(axes), size)
         self.axes += axes
+
+    def _blocks(self, axes: list[SizeAxis]) -> list[list[SizePosition]]:
+        """Return the dims of each axis, after joining axes that shape different outputs.
+
+        A reference that rotates queries and keys separately does not notice if their batches
+        differ. It then says nothing about whether they may.
+        """
+        if len(axes) < 2 or len(self._sample.outputs) < 2:
+            return [axis.dims for axis in axes]
+        blocks: list[tuple[set[int], list[SizePosition]]] = []
+        for axis in axes:
+            outputs = self._outputs_shaped_by(axis)
+            partners = (each for each in blocks if outputs and each[0] and not each[0] & outputs)
+            if partner := next(partners, None):
+                partner[0].update(outputs)
+                partner[1].extend(axis.dims)
+            else:
+                blocks.append((outputs, axis.dims))
+        return [dims for _, dims in blocks]
+
+    def _outputs_shaped_by(self, axis: SizeAxis) -> set[int]:
+        sample = self._sample
+        expected = sample.op.expected_or_none(axis.resize(sample, 2 * axis.size)) or []
+        pairs = enumerate(zip(expected, sample.outputs, strict=False))
+        return {index for index, (x, y) in pairs if x is not None and x.shape != y.shape}
 
     def _partition(self, blocks: list[list[SizePosition]], size: int) -> list[SizeAxis]:
         """Return the axes that can be made of whole blocks of positions."""

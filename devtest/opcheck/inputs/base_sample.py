@@ -43,8 +43,6 @@ class BaseSample(SampleProfile):
     """All the samples in this dtype."""
     number: int
     dtype: torch.dtype
-    outputs: Sequence[torch.Tensor]
-    """What the operator returned. It is empty if the operator raised."""
     largest_sibling_outputs: Sequence[torch.Tensor]
 
     # What can be varied

@@ -28,6 +28,8 @@ class SampleProfile:
     call: OpCall
     siblings: Sequence[OpCall]
     """The samples with the same kinds of argument, this one included."""
+    outputs: Sequence[torch.Tensor]
+    """What the operator returned. It is empty if the operator raised."""
 
     @cached_property
     def distributions(self) -> dict[int, "ValueDistribution"]:
