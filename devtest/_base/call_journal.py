@@ -198,6 +198,18 @@ class LastCall(NamedTuple):
     """The time since it began."""
     abandon_reason: str
 
+    def used_most_of(self, limit: float) -> bool:
+        """Return whether a timeout is this call's fault, and not that of a long search."""
+        return self.is_unfinished and self.seconds > limit / 2
+
+    def summary(self) -> str:
+        """Return a line that names the call, for the report of a worker that did not finish."""
+        if self.abandon_reason:
+            return f"The process {self.abandon_reason.rstrip('.')}, in the call {self.description}"
+        if self.is_unfinished:
+            return f"It was in the call {self.description}"
+        return f"Its last call, which had ended, was {self.description}"
+
     def as_crash(self, cause: str, stack: str, output: str) -> CrashedCall:
         """Describe the worker's end. ``cause`` completes the sentence "The process ..."."""
         lines = [self.abandon_reason] if self.abandon_reason else [cause, stack.rstrip()]

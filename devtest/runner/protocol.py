@@ -1,7 +1,7 @@
 """What a supervisor and its workers tell each other.
 
-A worker starts with one ``WorkerSpec``, then asks over a pipe for batches of test names until it
-is sent None. Everything else that it reports goes to its journal, which is a file of pickles:
+A worker starts with one ``WorkerSpec``, then asks over a pipe for one ``Batch`` after another until
+it is sent None. Everything else that it reports goes to its journal, which is a file of pickles:
 writing there never blocks, does not wake the supervisor, and survives a crash.
 """
 
@@ -9,6 +9,7 @@ import enum
 from pathlib import Path
 from typing import NamedTuple
 
+from devtest._base.call_journal import CrashedCall
 from devtest._base.events import Event, TestParams
 from devtest._base.settings import RunConfig
 from devtest.errors import BadOption
@@ -71,6 +72,8 @@ class WorkerFiles(NamedTuple):
     """The stacks that it dumps when it crashes or is terminated."""
     sampled_stack: Path
     """A step's name and a stack sampled during it, for when SIGKILL prevents that dump."""
+    last_call: Path
+    """The latest call of an operator, as ``call_journal`` records it."""
 
     @classmethod
     def create(cls, folder: Path, number: int) -> "WorkerFiles":
@@ -94,6 +97,14 @@ class WorkerSpec(NamedTuple):
     files: WorkerFiles
     threads: int = 0
     """If not 0, the number of threads that torch uses, in place of the fork server's limit."""
+
+
+class Batch(NamedTuple):
+    """The tests that a worker is to run next."""
+
+    names: list[str]
+    crashes: dict[str, list[CrashedCall]]
+    """For those that have been started before, the calls in which their workers died."""
 
 
 class Phase(enum.StrEnum):
@@ -173,4 +184,7 @@ class WorkerFinished(NamedTuple):
 LoadResult = CollectionDone | ModuleSkipped | NeedsPytest | BadOption
 """What a worker reports once it has loaded its file. A ``BadOption`` ends the whole run."""
 
-JournalEntry = Event | LoadResult | StepStarted | NeedsSerialRun | FileOpened | WorkerFinished
+JournalEntry = (
+    Event | LoadResult | StepStarted | NeedsSerialRun | CrashedCall | FileOpened | WorkerFinished
+)
+"""A ``CrashedCall`` means that the running test has come to that call again, and been told."""

@@ -7,12 +7,14 @@ from collections import Counter, deque
 from collections.abc import Container, Mapping
 
 from devtest._base import events, rerun_command
+from devtest._base.call_journal import CrashedCall, LastCall
 from devtest._base.events import FailureInfo, Outcome, SessionError, TestDescription, TestFinished
 from devtest.runner import protocol
 from devtest.runner.protocol import CollectionDone, DeviceGroup, NeedsSerialRun, Phase, TestFile
 from devtest.runner.session import RunSession
 from devtest.runner.supervisor.history import FileHistory
 from devtest.runner.supervisor.process import WorkerProcess
+from devtest.runner.supervisor.restarts import RestartedTest
 
 _MAX_BATCH = 1000
 _BATCH_GROWTH = 8
@@ -58,6 +60,8 @@ class WorkerState:
     """When it was given its first test of ``current_class``. None once that test is reported."""
     pending: dict[str, None] = dataclasses.field(default_factory=dict)
     """The tests of its batch that it has not reported, in order."""
+    crashed_test: str | None = None
+    """The test in which it died, if that is to be started again."""
     reported_count: int = 0
     """The number of tests of its batch that it has reported."""
     start_succeeded: bool = False
@@ -68,13 +72,16 @@ class WorkerState:
         """Return the unreported tests of its batch to the front of their queue."""
         if self.current_class:
             self.current_class.names.extendleft(reversed(self.pending))
-        self.pending = {}
+            if self.crashed_test:
+                self.current_class.names.appendleft(self.crashed_test)
+        self.pending, self.crashed_test = {}, None
 
 
 class FileJob:
     """Runs one file for one device group, and turns its workers' journals into events.
 
-    A test that was started is never handed out again. One that was only in a batch is put back.
+    A test that was started is handed out again only by ``restart_test``. One that was only in a
+    batch is put back.
     A class is split among workers only if one of them would otherwise be idle.
     """
 
@@ -90,6 +97,7 @@ class FileJob:
         self._unassigned: deque[ClassQueue] = deque()
         """The classes that have tests left, and no worker."""
         self._serial_tests: set[str] = set()
+        self._restarted: dict[str, RestartedTest] = {}
         self._must_load = True
         self._startup_seconds, self._failed_starts = _FORK_SECONDS, 0
         self._total_seconds, self._finished_count, self._last_finish = 0.0, 0, 0.0
@@ -131,7 +139,7 @@ class FileJob:
             reason = f"{_MAX_FAILED_STARTS} workers in a row could not start on {self.file.path}"
             self._report_not_run(reason)
 
-    def next_batch(self, worker: WorkerState, *, is_ending: bool) -> list[str] | None:
+    def next_batch(self, worker: WorkerState, *, is_ending: bool) -> protocol.Batch | None:
         """Return the next tests for a worker, or None if it should exit.
 
         Batches start small, since tests cannot be taken back from a worker that is busy.
@@ -149,13 +157,16 @@ class FileJob:
         share = len(queue.names) // (2 * self._config.jobs) if is_ending else len(queue.names)
         batch = queue.take(max(1, min(_BATCH_GROWTH * worker.reported_count, share, _MAX_BATCH)))
         worker.pending, worker.reported_count = dict.fromkeys(batch), 0
-        return batch
+        crashes = {n: test.crashes for n, test in self._restarted.items() if n in worker.pending}
+        return protocol.Batch(batch, crashes)
 
     def handle(self, worker: WorkerState, entry: protocol.JournalEntry) -> None:
         """Act on an entry of a worker's journal."""
         match entry:
             case TestFinished() | TestDescription() | NeedsSerialRun():
                 self._finish_test(worker, entry)
+            case CrashedCall() if worker.process.step.name in worker.pending:
+                self._restarted[worker.process.step.name].replayed.add(entry)
             case CollectionDone():
                 self._finish_collection(worker, entry)
             case protocol.ModuleSkipped(reason) if self.collected is None:
@@ -172,6 +183,29 @@ class FileJob:
                 if self.collected is None or worker.has_collected:
                     self._emit(entry)
 
+    def restart_test(self, worker: WorkerState, call: LastCall, cause: str) -> bool:
+        """Have the test of a dead worker started again, if it may be, and return whether it is.
+
+        ``cause`` completes the sentence "The process ...", and says how it ended in ``call``.
+        """
+        process, step = worker.process, worker.process.step
+        if step.phase != Phase.TESTING or step.name not in worker.pending:
+            return False
+        test = self._restarted.setdefault(step.name, RestartedTest(step.params))
+        if not test.may_restart:
+            return False
+        test.add(call.as_crash(cause, process.last_stack(), process.output()))
+        del worker.pending[step.name]
+        worker.crashed_test, worker.start_succeeded = step.name, True
+        process.end_step()
+        return True
+
+    def report_cancelled_restarts(self, reason: str) -> None:
+        """Report the tests that crashed, and were still waiting when the run stopped."""
+        for name, test in list(self._restarted.items()):
+            result = TestFinished(self.file.path, name, "not_run", 0, reason, params=test.params)
+            self._emit(self._with_crashes(result))
+
     def report_unfinished_step(
         self, worker: WorkerState, outcome: Outcome, error_type: str, message: str
     ) -> None:
@@ -179,12 +213,14 @@ class FileJob:
         process, path = worker.process, self.file.path
         step, output = process.step, process.output()
         text = f"{process.last_stack()}{error_type}: {message}\n"
+        if call := process.last_call():
+            text += f"{call.summary()}\n"
+        if step.name in worker.pending and (test := self._restarted.pop(step.name, None)):
+            text += test.summary()
         failure = FailureInfo(outcome, error_type, message, text)
         was_interrupted = outcome == "not_run"
         if step.phase == Phase.TESTING and not was_interrupted:
-            config = self._config._replace(command=self.file.command)
-            command = rerun_command.rerun(config, step.name, device=step.params.device)
-            failure = failure.with_rerun(command)
+            failure = failure.with_rerun(self._rerun_command(step.name, step.params))
         if step.phase == Phase.TESTING and step.name in worker.pending:
             reason = message if was_interrupted else ""
             details = process.step_seconds, reason, (failure,), output, step.params
@@ -208,6 +244,16 @@ class FileJob:
         self._emit(selected)
         if selected.tests:
             self._emit(TestFinished(self.file.path, name, "skipped", reason=reason))
+
+    def _rerun_command(self, name: str, params: events.TestParams) -> str:
+        config = self._config._replace(command=self.file.command)
+        return rerun_command.rerun(config, name, device=params.device)
+
+    def _with_crashes(self, result: TestFinished) -> TestFinished:
+        """Complete the result of a test, if it has crashed before."""
+        if (test := self._restarted.pop(result.name, None)) is None:
+            return result
+        return test.account_for_crashes(result, self._rerun_command(result.name, test.params))
 
     def _queue_tests(self, wanted: Container[str]) -> None:
         """Queue tests by class. Failures go first when watching, and long tests when parallel."""
@@ -267,6 +313,7 @@ class FileJob:
         worker.start_succeeded = True
         worker.process.end_step()
         if type(entry) is TestFinished:
+            entry = self._with_crashes(entry)
             self._total_seconds += entry.seconds
             self._finished_count += 1
             self._last_finish = time.monotonic()
@@ -285,8 +332,8 @@ class FileJob:
         queues = [class_queue] if class_queue else [*self._assigned_classes(), *self._unassigned]
         for queue in queues:
             while queue.names:
-                name = queue.names.popleft()
-                self._emit(TestFinished(self.file.path, name, "not_run", reason=reason))
+                result = TestFinished(self.file.path, queue.names.popleft(), "not_run", 0, reason)
+                self._emit(self._with_crashes(result))
         if class_queue is None:
             self._unassigned.clear()
 

@@ -9,7 +9,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from devtest._base import processes, settings
+from devtest._base import call_journal, processes, settings
 from devtest._base.processes import ForkServer
 from devtest.runner.capture import OutputCollector
 from devtest.runner.protocol import WORKER_MODULE, JournalEntry, Phase, StepStarted, WorkerSpec
@@ -78,6 +78,11 @@ class WorkerProcess:
         step, _, dump = files.sampled_stack.read_text("utf-8", "replace").partition("\n")
         is_current = step == ascii(self.step.name)
         return processes.format_stacks(dump, "Stack when last seen") if is_current else ""
+
+    def last_call(self) -> call_journal.LastCall | None:
+        """Return the latest call that ``check_op`` made in the current step, if there is one."""
+        is_in_step = self.step is not _WAITING
+        return call_journal.read_last_call(self.spec.files.last_call) if is_in_step else None
 
     def close(self) -> None:
         self.child.close()

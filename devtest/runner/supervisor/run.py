@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import Protocol
 
 from devtest._base import processes, settings, simulation_state
+from devtest._base.call_journal import LastCall
 from devtest._base.events import CUT_SHORT, INTERRUPTED, Listener
 from devtest._base.fileio import TEST_FILE, display_path, find_files
 from devtest._base.processes import ForkServer
@@ -270,6 +271,9 @@ class Scheduler:
                     self._session.stop(INTERRUPTED)
                 if supervisor.must_stop_workers or (watcher and watcher.code_changed()):
                     self._interrupt()
+            if reason := self._session.stop_reason():
+                for job in self._jobs:
+                    job.report_cancelled_restarts(reason)
         finally:
             for worker in self._workers.values():
                 worker.process.stop()
@@ -321,7 +325,7 @@ class Scheduler:
         limit = _STARTUP_TIMEOUT if process.step.phase == Phase.STARTING else self._config.timeout
         if exit_code is not None:
             if exit_code or not worker.has_finished:
-                job.report_unfinished_step(worker, "error", "Crash", _crash_message(exit_code))
+                self._handle_crash(worker, exit_code)
             self._remove(worker)
         elif wants_batch and self._session.stop_reason():
             process.child.send(None)
@@ -329,15 +333,33 @@ class Scheduler:
             is_ending = self._config.jobs > 1 and not any(j.needs_worker for j in self._unfinished)
             process.child.send(job.next_batch(worker, is_ending=is_ending))
         elif limit and process.step_seconds > limit:
-            message = f"{process.step.name} timed out after {limit:g} s (--timeout)."
-            process.stop()
-            # Report the timeout first, since the journal may hold a result written during the stop.
-            job.report_unfinished_step(worker, "error", "Timeout", message)
-            self._read_journal(worker)
-            if process.step.name in worker.pending:
-                message = f"Its worker was stopped, since {message}"
-                job.report_unfinished_step(worker, "error", "Timeout", message)
+            self._handle_timeout(worker, limit)
             self._remove(worker)
+
+    def _handle_crash(self, worker: WorkerState, exit_code: int) -> None:
+        call = worker.process.last_call()
+        if not (call and self._restart_test(worker, call, processes.describe_exit(exit_code))):
+            worker.job.report_unfinished_step(worker, "error", "Crash", _crash_message(exit_code))
+
+    def _handle_timeout(self, worker: WorkerState, limit: float) -> None:
+        process, job = worker.process, worker.job
+        cause = f"timed out after {limit:g} s"
+        message = f"{process.step.name} {cause} (--timeout)."
+        call = process.last_call()
+        process.stop()
+        # Report the timeout first, since the journal may hold a result written during the stop.
+        if not (call and call.used_most_of(limit) and self._restart_test(worker, call, cause)):
+            job.report_unfinished_step(worker, "error", "Timeout", message)
+        self._read_journal(worker)
+        if process.step.name in worker.pending:
+            message = f"Its worker was stopped, since {message}"
+            job.report_unfinished_step(worker, "error", "Timeout", message)
+
+    def _restart_test(self, worker: WorkerState, call: LastCall, cause: str) -> bool:
+        """Queue a dead worker's test again if ``call`` is to blame. Return whether it is queued."""
+        if not call.is_unfinished or self._session.stop_reason():
+            return False
+        return worker.job.restart_test(worker, call, cause)
 
     def _read_journal(self, worker: WorkerState) -> None:
         job = worker.job

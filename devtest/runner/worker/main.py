@@ -26,7 +26,7 @@ from typing import Any, NoReturn
 import numpy as np
 import torch
 
-from devtest._base import events, processes, settings, simulation_state
+from devtest._base import call_journal, events, processes, settings, simulation_state
 from devtest._base.events import OutputCaptured, SessionError, TestFinished, TestParams
 from devtest._base.introspection import SourceFile
 from devtest._base.running_test import sample_totals
@@ -62,6 +62,9 @@ class Journal:
         self._step: StepStarted | None = None
         self._previous_step: StepStarted | None = None
         self._pid = os.getpid()
+        self.crashes: dict[str, list[call_journal.CrashedCall]] = {}
+        """The ``crashes`` of the current batch."""
+        call_journal.open_journal(files.last_call, self.emit)
         self._capture_output()
         self.dump_stacks_on_death()
 
@@ -86,6 +89,8 @@ class Journal:
             data = data[write(self._entries, data) :]
 
     def begin(self, phase: Phase, name: str, params: TestParams = TestParams()) -> None:  # noqa: B008
+        is_test = phase is Phase.TESTING
+        call_journal.begin_step(self.crashes.get(name, ()) if is_test else (), is_test=is_test)
         self._step = StepStarted(phase.value, name, params)
         self.emit(self._step)
         self._watchdog.ensure_running()
@@ -206,7 +211,8 @@ class WorkerSession:
             if not (batch := self._pipe.recv()):
                 return
             deadline = monotonic() + protocol.SLICE_SECONDS
-            for name in batch:
+            self.journal.crashes = batch.crashes
+            for name in batch.names:
                 yield name
                 if backend.should_stop():
                     return
