@@ -141,6 +141,7 @@ from .opcheck.findings import Finding as Finding, OpCheckError as OpCheckError, 
 from .opcheck.properties import assert_near as assert_near
 from .opcheck.search import check_op as check_op
 from .opcheck.suite import OpSuite as OpSuite
+from .verify.models import load_candidate as load_candidate
 
 ## Describing operators
 from .opinfo.dtype_support import get_supported_dtypes as get_supported_dtypes

@@ -4,7 +4,7 @@ They are not in ``devtest.errors``, since ``import devtest`` loads that module a
 """
 
 import unittest
-from typing import Self
+from typing import ClassVar, Self
 
 from devtest._base.events import UnsupportedReason
 
@@ -13,6 +13,13 @@ class NeedsRealGpu(unittest.SkipTest):
     """Something cannot be simulated. It skips a test, and is an ordinary error in a script."""
 
     __module__ = "devtest"
+
+    latest: ClassVar[str] = ""
+    """The message of the last one that was made. It shows that a program has caught one."""
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*args)
+        NeedsRealGpu.latest = str(self)
 
     @classmethod
     def for_use_of(cls, subject: object) -> Self:

@@ -19,6 +19,7 @@ COMMANDS = {
     "watch": ("run:watch_command", "run tests again whenever a file is saved"),
     "list": ("run:list_command", "show each test, where it comes from, and why it is skipped"),
     "check": ("run:check_command", "check operators on a device, and print a table by dtype"),
+    "verify": ("verify:verify_command", "check a generated kernel against its reference"),
     "simulate": ("simulate:simulate_command", "run any Python program on simulated CUDA"),
     "report": ("report:report_command", "merge the events of a run's shards, and write reports"),
     "diff": ("diff:diff_command", "name the first tensor at which two runs diverge"),
