@@ -29,9 +29,10 @@ def add_verify_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("checking").add_argument
     text = "how many derivatives to check (default 0: only the forward pass)"
     add("--derivatives", type=int, choices=(0, 1, 2), default=0, help=text)
-    text = "scale the search's budget by this (default 1; 0 for only the problem's own inputs)"
-    add("--depth", type=_non_negative, metavar="FACTOR", help=text)
-    add("--slack", type=_positive, metavar="FACTOR", help="scale the allowed error by this")
+    text = "how far to search: 0 for only the problem's own inputs, 1 (the default), 2 or more"
+    add("--depth", type=_depth, metavar="N", help=text)
+    text = "a factor on the allowed rounding error (default 1)"
+    add("--slack", type=_positive, default=1.0, metavar="FACTOR", help=text)
     text = "accept the findings with this key, and go on; it can be repeated"
     add("--known", action="append", default=[], metavar="KEY", help=text)
     text = f"the seed of the parameters, the inputs and the search (default {settings.SEED})"
@@ -43,6 +44,12 @@ def add_verify_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_group(parser, "simulation", [settings.SIMULATE_OPTION])
     add = parser.add_argument_group("output").add_argument
     add("--json", action="store_true", help="print the result as JSON")
+
+
+def _depth(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"{text!r} is not an integer of at least 0")
+    return int(text)
 
 
 def _non_negative(text: str) -> float:

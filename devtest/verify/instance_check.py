@@ -8,11 +8,10 @@ import sys
 import traceback
 import warnings
 from collections.abc import Callable
-from typing import Any
 
 import torch
 
-from devtest._base import PACKAGE_FOLDER, call_journal, simulation_state
+from devtest._base import PACKAGE_FOLDER, call_journal, settings, simulation_state
 from devtest._base.simulation_errors import NeedsRealGpu
 from devtest.errors import OpCheckWarning, UsageError
 from devtest.opcheck.api import check_op
@@ -122,25 +121,25 @@ class InstanceCheck:
 
     def _search(self, candidate: torch.nn.Module) -> InstanceReport:
         request, instance = self._request, self._instance
-        options = {"depth": 0 if self._task.is_enlarged else request.depth, "slack": request.slack}
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("ignore")
+        config = settings.run_config()._replace(seed=request.seed)
+        with settings.use_config(config), warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", OpCheckWarning)
             try:
                 report = check_op(
                     instance.keeping_structure(candidate),
-                    lambda device, dtype: [instance.inputs(device)],
+                    [instance.inputs(_DEVICE)],
                     torch_ref=instance.keeping_structure(instance.reference),
-                    dtypes=[instance.dtype],
                     device=_DEVICE,
                     derivatives=request.derivatives,
-                    known=list(request.known),
-                    seed=request.seed,
-                    **_without_none(options),
+                    known=request.known,
+                    depth=0 if self._task.is_enlarged else request.depth,
+                    slack=request.slack,
                 )
             except OpCheckError as error:
                 report = error.report
-        return self._convert(report, [str(each.message) for each in caught])
+        warned = [str(each.message) for each in caught if each.category is OpCheckWarning]
+        # The short search leaves most checks out on purpose, and the whole one has had them.
+        return self._convert(report, [] if self._task.is_enlarged else warned)
 
     def _convert(self, report: Report, warned: list[str]) -> InstanceReport:
         def convert(finding: Finding) -> CandidateFinding:
@@ -197,10 +196,6 @@ class InstanceCheck:
 
 class _Refused(Exception):
     """The candidate's first call has rejected the instance, with the error in ``args``."""
-
-
-def _without_none(options: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in options.items() if value is not None}
 
 
 def _require_working_device() -> None:

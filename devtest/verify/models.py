@@ -10,7 +10,7 @@ import torch
 from devtest._base import settings
 from devtest.core.global_state import set_rng_seed
 from devtest.errors import UsageError
-from devtest.tensors.tree import map_leaves, tensor_leaves
+from devtest.tensors.tree import map_leaves
 from devtest.verify.source import ProblemFile
 from devtest.verify.structure import StructureHook
 
@@ -41,12 +41,6 @@ class ProblemInstance:
         self._inputs = list(self.module.get_inputs())
         self._hook = StructureHook.for_inputs(self._inputs)
         self.reference = self.construct(self.module.Model)
-
-    @property
-    def dtype(self) -> torch.dtype:
-        """The dtype of the first floating input, or else of the first floating parameter."""
-        tensors = [*tensor_leaves(self._inputs), *self.reference.parameters()]
-        return next((x.dtype for x in tensors if x.is_floating_point()), torch.float32)
 
     def inputs(self, device: str | torch.device) -> tuple[Any, ...]:
         """Return a new copy of the problem's inputs."""

@@ -17,13 +17,13 @@ Sizes = dict[str, int]
 
 
 class VerifyRequest(NamedTuple):
-    """The command's arguments. A ``depth`` or a ``slack`` of None is ``check_op``'s default."""
+    """The command's arguments. A ``depth`` of None is ``check_op``'s default."""
 
     reference: str
     candidate: str
     derivatives: int
-    depth: float | None
-    slack: float | None
+    depth: int | None
+    slack: float
     known: Sequence[str]
     seed: int
     timeout: float

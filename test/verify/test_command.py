@@ -59,7 +59,7 @@ def verify(folder, *options, top="", before="", result=RIGHT, reference=REFERENC
 
 
 def test_a_right_candidate_passes_whatever_it_prints(tmp_path):
-    report = verify(tmp_path, "--depth", 0.1, top="print('{'); os.write(1, b'}')")
+    report = verify(tmp_path, "--depth", 0, top="print('{'); os.write(1, b'}')")
     assert report["status"] == "passed", report["text"]
     assert report["fallbacks"] == {"aten.clamp": 1, "aten.mul": 1}
     assert [each["sizes"]["features"] for each in report["instances"]] == [128, 4096]
@@ -153,7 +153,7 @@ def test_there_is_no_verdict_if_the_check_cannot_run(tmp_path, monkeypatch, part
 
 @pytest.mark.slow
 def test_a_candidate_that_needs_larger_sizes_gets_them(tmp_path):
-    report = verify(tmp_path, "--depth", 0.1, before="assert x.shape[-1] % 256 == 0, 'tiles'")
+    report = verify(tmp_path, before="assert x.shape[-1] % 256 == 0, 'tiles'")
     assert report["status"] == "passed", report["text"]
     assert report["instances"][0]["sizes"]["features"] == 256 and "tiles" in report["warnings"][0]
 
