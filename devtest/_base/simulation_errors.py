@@ -17,8 +17,8 @@ class NeedsRealGpu(unittest.SkipTest):
     latest: ClassVar[str] = ""
     """The message of the last one that was made. It shows that a program has caught one."""
 
-    def __init__(self, *args: object) -> None:
-        super().__init__(*args)
+    def __init__(self, reason: str = "") -> None:
+        super().__init__(reason)
         NeedsRealGpu.latest = str(self)
 
     @classmethod

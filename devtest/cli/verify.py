@@ -5,6 +5,7 @@ import math
 import os
 import signal
 import sys
+from typing import Any
 
 from devtest._base import settings, simulation_state
 from devtest.cli import options
@@ -38,7 +39,7 @@ def add_verify_arguments(parser: argparse.ArgumentParser) -> None:
     text = f"the seed of the parameters, the inputs and the search (default {settings.SEED})"
     add("--seed", action="append", metavar="N", help=text)
     text = f"the limit for the import and for each call (default {_DEFAULT_TIMEOUT:g}; 0 for none)"
-    limit = {"dest": "call_timeout", "default": _DEFAULT_TIMEOUT}
+    limit: dict[str, Any] = {"dest": "call_timeout", "default": _DEFAULT_TIMEOUT}
     add("--timeout", type=_non_negative, metavar="SECONDS", help=text, **limit)
 
     options.add_group(parser, "simulation", [settings.SIMULATE_OPTION])

@@ -30,9 +30,11 @@ from devtest.verify.protocol import (
     Stage,
     TaskResult,
     VerifyRequest,
+    format_sizes,
 )
 
 _DEVICE = "cuda"
+_IMPORTS = "import devtest, torch"
 _FIRST_CALL = "ModelNew on the problem's inputs"
 _EXTENSION_BUILDER = "torch.utils.cpp_extension"
 _HIDDEN_FOLDERS = (PACKAGE_FOLDER + os.sep, os.path.dirname(torch.__file__) + os.sep)
@@ -138,8 +140,12 @@ class InstanceCheck:
             except OpCheckError as error:
                 report = error.report
         warned = [str(each.message) for each in caught if each.category is OpCheckWarning]
-        # The short search leaves most checks out on purpose, and the whole one has had them.
-        return self._convert(report, [] if self._task.is_enlarged else warned)
+        if self._task.is_enlarged:
+            # This search leaves most checks out on purpose, since the whole one has had them.
+            place = f"With {format_sizes(self._task.sizes)}, the search could not check"
+            warned = [f"{place} {what}: {why}." for what, why in report.unmet.items()]
+            report.unmet = {}
+        return self._convert(report, warned)
 
     def _convert(self, report: Report, warned: list[str]) -> InstanceReport:
         def convert(finding: Finding) -> CandidateFinding:
@@ -185,13 +191,13 @@ class InstanceCheck:
 
     def _reproduction(self, code: str) -> str:
         """Make a whole program of some code that uses ``op`` and ``torch_ref``."""
-        request, lines = self._request, ["import devtest, torch"]
+        request, lines = self._request, [_IMPORTS]
         if simulation := simulation_state.enabled():
             lines.append(f"devtest.enable_sim({simulation!r})")
         files = f"{request.reference!r}, {request.candidate!r}"
         arguments = f"{files}, {self._task.sizes!r}, seed={request.seed}"
         lines.append(f"op, torch_ref, inputs = devtest.load_candidate({arguments})")
-        return "\n".join([*lines, code]).rstrip()
+        return "\n".join([*lines, code.removeprefix(f"{_IMPORTS}\n")]).rstrip()
 
 
 class _Refused(Exception):

@@ -34,7 +34,7 @@ class ProblemInstance:
         self.module = file.run(sizes)
         if missing := [name for name in _REFERENCE_NAMES if not hasattr(self.module, name)]:
             raise UsageError(
-                f"{reference} does not define {' or '.join(missing)}. A reference has Model, "
+                f"{reference} does not define {', '.join(missing)}. A reference has Model, "
                 "get_inputs and get_init_inputs, and is named before the candidate."
             )
         set_rng_seed(seed)

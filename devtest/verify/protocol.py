@@ -100,7 +100,8 @@ class SizePlan(NamedTuple):
     original: Sizes
     bases: list[Sizes]
     """The instances for the whole search, smallest first. The first that is accepted gets it."""
-    enlarged: list[Sizes]
+    enlarged: list[list[Sizes]]
+    """For each size that the constructor fixes, instances of which one must be accepted."""
     warnings: Sequence[str] = ()
 
 

@@ -76,17 +76,27 @@ class SizeSearch:
         fitting = (sizes for sizes in _unique(found) if self.elements(sizes) <= MAX_ELEMENTS)
         return sorted((sizes for sizes in fitting if sizes != self.smallest), key=self.elements)
 
-    def enlarged(self, base: Sizes) -> list[Sizes]:
-        """Return, for each size that the constructor fixes, ``base`` with that size made large."""
-        found = (next(self._enlargements(base, name), None) for name in self._fixed)
-        return _unique(sizes for sizes in found if sizes)
+    def enlarged(self, base: Sizes) -> list[list[Sizes]]:
+        """Return, for each size that the constructor fixes, ways to make it large in ``base``.
 
-    def _enlargements(self, base: Sizes, name: str) -> Iterator[Sizes]:
-        for group in ([name], self._twins_of(name, base), self._equals_of(name, base)):
-            for value in sorted({sizes[name] for sizes in self._path}, reverse=True):
-                sizes = base | dict.fromkeys(group, value)
-                if value > base[name] and self.elements(sizes) <= _LARGE_ELEMENTS:
-                    yield sizes
+        It grows alone if it can. For a candidate that refuses that, it then grows together with
+        the sizes that the problem has equal to it.
+        """
+        found = []
+        for name in self._fixed:
+            ways = [
+                self._enlarge(base, name, each) for each in ([name], self._twins_of(name, base))
+            ]
+            if not any(ways):
+                ways = [self._enlarge(base, name, self._equals_of(name, base))]
+            if (valid := _unique(filter(None, ways))) and valid not in found:
+                found.append(valid)
+        return found
+
+    def _enlarge(self, base: Sizes, name: str, group: list[str]) -> Sizes | None:
+        values = sorted({sizes[name] for sizes in self._path}, reverse=True)
+        larger = (base | dict.fromkeys(group, value) for value in values if value > base[name])
+        return next((sizes for sizes in larger if self.elements(sizes) <= _LARGE_ELEMENTS), None)
 
     def _classify(self, name: str, value: int) -> None:
         """Add a constant to the sizes, if inputs or parameters grow with it."""

@@ -43,7 +43,8 @@ class ProblemFile:
         """Run the file as a new module, with ``values`` for some of its constants."""
         tree = self._parse()
         changes = {node: values[name] for name, node in _constants_in(tree) if name in values}
-        code = compile(_Replacer(changes).visit(tree), self.path, "exec", dont_inherit=True)
+        _Replacer(changes).visit(tree)
+        code = compile(tree, self.path, "exec", dont_inherit=True)
         module = sys.modules[self._module_name] = types.ModuleType(self._module_name)
         module.__file__ = self.path
         if (folder := os.path.dirname(self.path)) not in sys.path:

@@ -39,53 +39,52 @@ def _check_instances(runner: TaskRunner, verdict: CandidateVerdict) -> None:
         _record(verdict, plan)
         return
     verdict.original_sizes = plan.original
-    base = _search_first_accepted(runner, plan, verdict)
-    is_open = _record(verdict, base)
-    if not isinstance(base, InstanceReport):
-        return
-    verdict.warnings += plan.warnings
+    is_open = _check_first_accepted(runner, verdict, [CheckTask(sizes) for sizes in plan.bases])
+    if verdict.instances:  # Otherwise the reason says more.
+        verdict.warnings += plan.warnings
     if not is_open:
         return
-    if base.sizes != plan.bases[0]:
-        plan = runner.plan(PlanTask(base.sizes))
+    if (base := verdict.instances[0].sizes) != plan.bases[0]:
+        plan = runner.plan(PlanTask(base))
         if not isinstance(plan, SizePlan):
             _record(verdict, plan)
             return
-    for sizes in plan.enlarged:
-        result = runner.check(CheckTask(sizes, is_enlarged=True))
-        if isinstance(result, SizesRefused):
-            verdict.warnings.append(f"The candidate refuses {format_sizes(sizes)}: {_why(result)}")
-        elif not _record(verdict, result):
+    for ways in plan.enlarged:
+        tasks = [CheckTask(sizes, is_enlarged=True) for sizes in ways]
+        if not _check_first_accepted(runner, verdict, tasks):
             return
 
 
-def _search_first_accepted(
-    runner: TaskRunner, plan: SizePlan, verdict: CandidateVerdict
-) -> TaskResult:
-    refusals: list[SizesRefused] = []
-    for sizes in plan.bases:
-        result = runner.check(CheckTask(sizes))
+def _check_first_accepted(
+    runner: TaskRunner, verdict: CandidateVerdict, tasks: list[CheckTask]
+) -> bool:
+    """Record the first instance that is not refused. Return whether the verdict is still open."""
+    reasons: list[str] = []
+    for task in tasks:
+        result = runner.check(task)
         if not isinstance(result, SizesRefused):
-            if refusals:
-                smallest = format_sizes(plan.bases[0])
-                verdict.warnings.append(f"The candidate refuses {smallest}: {_why(refusals[0])}")
-            return result
-        refusals.append(result)
-    return NoVerdict(
-        f"The candidate refuses every instance that is small enough to check ({len(refusals)} "
-        f"tried). With {format_sizes(plan.bases[-1])}:\n{refusals[-1].reason}"
-    )
-
-
-def _why(refusal: SizesRefused) -> str:
-    return refusal.reason.rpartition("\n")[2]
+            if reasons:
+                why = reasons[0].rpartition("\n")[2]
+                verdict.warnings.append(
+                    f"The candidate refuses {format_sizes(tasks[0].sizes)}: {why}"
+                )
+            return _record(verdict, result)
+        reasons.append(result.reason)
+    what = "every instance that is small enough to check"
+    if tasks[-1].is_enlarged:
+        what = "a size that is no larger than the problem's own"
+    text = f"The candidate refuses {what}. With {format_sizes(tasks[-1].sizes)}:\n{reasons[-1]}"
+    return _record(verdict, NoVerdict(text))
 
 
 def _record(verdict: CandidateVerdict, result: TaskResult) -> bool:
     """Add a task's result, and return whether the verdict is still open."""
-    if isinstance(result, InstanceReport):
-        verdict.instances.append(result)
-        return not (result.findings or result.unmet)
-    assert isinstance(result, NoVerdict)
-    verdict.reason = result.reason
-    return False
+    if isinstance(result, NoVerdict):
+        verdict.reason = result.reason
+        return False
+    assert isinstance(result, InstanceReport)
+    verdict.instances.append(result)
+    if result.unmet and not result.findings:
+        gaps = (f"{what}: {why}" for what, why in result.unmet.items())
+        verdict.reason = f"The search could not check {'; '.join(gaps)}."
+    return not (result.findings or result.unmet)

@@ -37,7 +37,7 @@ class CandidateVerdict:
 
     @property
     def status(self) -> Literal["passed", "failed", "undecided"]:
-        if any(instance.findings or instance.unmet for instance in self.instances):
+        if any(instance.findings for instance in self.instances):
             return "failed"
         return "undecided" if self.reason or not self.instances else "passed"
 
@@ -96,7 +96,7 @@ class CandidateVerdict:
     def _summary_line(self) -> str:
         counts = {
             field: sum(len(getattr(instance, field)) for instance in self.instances)
-            for field in ("findings", "unmet", "accepted")
+            for field in ("findings", "accepted")
         }
         details = ", ".join(f"{field}={count}" for field, count in counts.items() if count)
         word = "OK" if self.status == "passed" else self.status.upper()

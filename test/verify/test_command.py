@@ -62,7 +62,7 @@ def test_a_right_candidate_passes_whatever_it_prints(tmp_path):
     report = verify(tmp_path, "--depth", 0, top="print('{'); os.write(1, b'}')")
     assert report["status"] == "passed", report["text"]
     assert report["fallbacks"] == {"aten.clamp": 1, "aten.mul": 1}
-    assert [each["sizes"]["features"] for each in report["instances"]] == [128, 4096]
+    assert [each["sizes"]["features"] for each in report["instances"]] == [64, 4096]
     assert report["simulation"] or "simulated" not in report["device"]
 
 
@@ -106,7 +106,7 @@ def test_a_crash_is_a_finding_that_can_be_accepted(tmp_path):
         slow({"before": "sys.exit(0)"}, "SystemExit"),
         slow({"before": "os._exit(0)"}, "exited with 0"),
         slow({"before": "x.no_such_method()"}, "no_such_method"),
-        slow({"before": "x[torch.tensor([10**6], device=x.device)]"}, "device-side assert"),
+        slow({"before": "x[torch.tensor([10**6], device=x.device)]"}, "out of bounds"),
         slow({"top": "torch.relu = torch.abs", "result": "x.abs() * self.scale"}, "torch.relu"),
     ],
 )
@@ -139,6 +139,7 @@ EXTENSION = """
         ({"top": EXTENSION % "KeyError"}, "needs a real GPU"),
         ({"top": EXTENSION % "Exception"}, "The candidate caught that error"),
         ({"before": "assert len(x) == 2**20"}, "refuses every instance"),
+        ({"before": "assert x.shape[-1] <= 1024"}, "no larger than the problem's own"),
         ({"reference": REFERENCE.replace("relu", "no_such_op")}, "The reference fails"),
         ({"reference": REFERENCE + "def broken(:"}, "SyntaxError"),
         ({"reference": REFERENCE + "del get_inputs"}, "does not define get_inputs"),

@@ -75,7 +75,7 @@ def test_kernel_sizes_strides_and_groups_are_kept(problem):
     assert sizes["size"] % 2 == 1 and sizes["channels"] >= 2 * 16
     footprint = measure(file, sizes, "cpu")
     assert footprint.failure is None and footprint.elements <= 2**15
-    assert search.enlarged(sizes) == [sizes | {"channels": 512}]
+    assert search.enlarged(sizes) == [[sizes | {"channels": 512}]]
     larger = list(map(search.elements, search.alternatives()))
     assert larger == sorted(larger) and footprint.elements < larger[0] < larger[-1] <= MAX_ELEMENTS
 
@@ -93,7 +93,7 @@ def test_sizes_that_must_be_equal_change_together(problem):
         problem(constants, "torch.rand(batch, inner)", layer, "inner, outer", forward)
     )
     assert search.smallest["inner"] == search.smallest["outer"] <= 128
-    assert search.enlarged(search.smallest) == [search.smallest | {"inner": 512, "outer": 512}]
+    assert search.enlarged(search.smallest) == [[search.smallest | {"inner": 512, "outer": 512}]]
 
 
 def test_a_forward_pass_that_needs_data_is_shrunk_too(problem):

@@ -194,3 +194,24 @@ with call_journal.naming_crashes():
 """
     done = python(tmp_path, "-c", SEARCH + source)
     assert done.returncode < 0 and "in op(input 1)" in done.stderr
+
+
+@pytest.mark.slow
+def test_check_op_reports_a_crash_beside_its_other_findings(tmp_path):
+    source = """
+        import ctypes
+
+        def double(x):
+            if not x.numel():
+                ctypes.string_at(0)
+            return 2 * x.abs()
+
+        class T(TestCase):
+            def test(self):
+                devtest.check_op(double, [(torch.rand(3, 5),)], torch_ref=lambda x: 2 * x)
+    """
+    write(tmp_path, source)
+    events = devtest(tmp_path, "run", "-j", 1).events
+    text = events.text("T.test")
+    assert events.outcomes == {"T.test": "failed"}, text
+    assert "was killed by SIGSEGV" in text and "Values: " in text
