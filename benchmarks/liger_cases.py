@@ -1,4 +1,4 @@
-"""Twelve of Liger's kernels, each with the torch function and the samples that an author would write.
+"""Twelve of Liger's kernels, with the references and samples that an author would write.
 
 Import this under simulated CUDA, or on a GPU.
 """

@@ -10,9 +10,9 @@ from devtest._compat import torch_ops
 from devtest.compare.tolerance import is_inexact
 from devtest.numerics.gradient_checks import random_cotangents
 from devtest.opcheck.call import OpCall, TensorArg
+from devtest.opcheck.memory import writable_alias
 from devtest.opcheck.operator import COTANGENT, OpUnderTest
 from devtest.opcheck.reference import Apply, TorchReference
-from devtest.opcheck.memory import writable_alias
 from devtest.tensors import tree
 
 
@@ -93,7 +93,7 @@ class ForwardPass(NamedTuple):
     def _differentiate(
         self, apply: Apply, leaves: Sequence[Any], writable: Collection[int]
     ) -> Sequence[torch.Tensor | None]:
-        """Return the gradients. The ``writable`` inputs are passed as tensors that are no leaves."""
+        """Return the gradients. The ``writable`` inputs are not passed as leaves."""
         arguments = list(leaves[: len(self.call.leaves)])
         create_graph = any(getattr(leaf, "requires_grad", False) for leaf in leaves)
         for slot in self.grad_slots:

@@ -10,6 +10,7 @@ import torch
 
 from devtest.compare.host import PLAIN_TENSOR_TYPES
 from devtest.compare.tolerance import is_inexact
+from devtest.numerics.error_models import root_mean_square
 from devtest.numerics.gradient_checks import widen
 from devtest.tensors import tree
 from devtest.tensors.dtype_sets import dtype_name
@@ -48,6 +49,10 @@ class TensorArg:
     def has_plain_layout(self) -> bool:
         """Whether it is contiguous and starts at the beginning of its storage."""
         return not (self.strides or self.offset)
+
+    @cached_property
+    def magnitude(self) -> float:
+        return root_mean_square(to_64_bits(self.values).numpy())
 
     def with_values(self, values: torch.Tensor) -> "TensorArg":
         """Return a contiguous argument on the same device."""
@@ -125,7 +130,12 @@ class OpCall:
 
     def unflatten(self, leaves: Sequence[Any]) -> Arguments:
         """Return the arguments with ``leaves`` in place of this call's own."""
-        args, kwargs = tree.unflatten(self.structure, leaves)
+        positional, keywords = self.structure
+        if any(each is not None for each in (*positional, *keywords.values())):
+            args, kwargs = tree.unflatten(self.structure, leaves)
+        else:
+            args = tuple(leaves[: len(positional)])
+            kwargs = dict(zip(keywords, leaves[len(positional) :], strict=False))
         for name, default in self.defaults.items():
             if kwargs[name] == default:
                 del kwargs[name]

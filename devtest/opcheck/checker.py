@@ -13,7 +13,7 @@ from devtest._base.simulation_errors import NeedsRealGpu
 from devtest.numerics.error_models import root_mean_square
 from devtest.opcheck import refusals, work
 from devtest.opcheck.backward import ForwardPass
-from devtest.opcheck.call import OpCall, to_64_bits
+from devtest.opcheck.call import OpCall
 from devtest.opcheck.checks import CHECKS
 from devtest.opcheck.checks.interface import CallResult, OpCrash
 from devtest.opcheck.findings import (
@@ -194,7 +194,9 @@ class InputChecker:
         prefix = "the backward of some inputs" if order else "some inputs"
         topics = [f"{prefix} with other {variation}" for variation in derived.variations]
         if not any(topic in self.builder.report.not_checked for topic in topics):
-            self.builder.note_unchecked(topics[0] if len(topics) == 1 else prefix, why)
+            # A kernel may need certain sizes or layouts. It rarely has a reason to look at values.
+            warns = derived.variations == {Variation.VALUES} and not order
+            self.builder.note_unchecked(topics[0] if len(topics) == 1 else prefix, why, warns)
 
 
 def crash_failure(error: Exception, order: int) -> CheckFailure:
@@ -290,9 +292,9 @@ def _error_floors(
     shrinks only slowly with the inputs. The floor of a gradient also grows with them.
     """
     ratios = [
-        1.0 if call.data[slot] is sample.data[slot] else _magnitude(call.data[slot]) / before
+        call.tensors[slot].magnitude / before
         for slot in sample.inexact_slots()
-        if (before := _magnitude(sample.data[slot]))
+        if (before := sample.tensors[slot].magnitude)
     ]
     factor = math.sqrt(min([1.0, *filter(None, ratios)]))
     if of_gradients:
@@ -300,10 +302,6 @@ def _error_floors(
     else:  # The outputs of a softmax shrink with its length.
         factor *= min(1, 4 * sample.longest_dim() / max(call.longest_dim(), 1))
     return [scale * factor for scale in scales]
-
-
-def _magnitude(values: torch.Tensor) -> float:
-    return root_mean_square(to_64_bits(values).numpy())
 
 
 def _growth_in_terms(call: OpCall, sample: OpCall, slot: int) -> float:
@@ -329,6 +327,6 @@ def _minimum_gradient_scales(
         first = [root_mean_square(np.asarray(x)) for x in forward.op.expected(forward.call)]
         scales = dict.fromkeys(forward.call.inexact_slots(), max(*scales.values(), *first))
     return {
-        slot: min(scale / max(root_mean_square(as_array(forward.call.data[slot])), 1), 1)
+        slot: min(scale / max(forward.call.tensors[slot].magnitude, 1), 1)
         for slot, scale in scales.items()
     }

@@ -4,10 +4,12 @@ Elements that a kernel must not read are *poisoned*: filled with a value that sp
 computed from it. Each tensor is followed by a guard band that must keep its contents.
 """
 
+import functools
 import math
 import mmap
 import sys
-from collections.abc import Sequence
+import weakref
+from collections.abc import MutableMapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -45,6 +47,11 @@ _FILLED = (
 )
 _TORCH_NAMESPACES = ("aten", "prim", "prims", "profiler")
 _MAP_NORESERVE = 0x4000
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_MAX_PROTOTYPE = 2**16
+
+_prototypes: MutableMapping[TensorArg, torch.Tensor] = weakref.WeakKeyDictionary()
+"""The filled storage of each small argument. Most are used in several calls."""
 
 
 def storage_span(shape: Sequence[int], strides: Sequence[int]) -> int:
@@ -65,10 +72,12 @@ def same_bits(first: torch.Tensor, second: torch.Tensor) -> bool:
     """Return whether two tensors have the same shape, dtype and bytes."""
     if first.shape != second.shape or first.dtype != second.dtype:
         return False
-    return not first.numel() or torch.equal(_bytes(first), _bytes(second))
+    return not first.numel() or torch.equal(_bits(first), _bits(second))
 
 
-def _bytes(tensor: torch.Tensor) -> torch.Tensor:
+def _bits(tensor: torch.Tensor) -> torch.Tensor:
+    if not tensor.is_complex():
+        return tensor.resolve_neg().view(_INTEGERS[tensor.itemsize])
     flat = tensor.detach().resolve_conj().resolve_neg().contiguous().view(-1)
     return flat.as_strided(flat.shape, (1,)).view(torch.uint8)
 
@@ -98,23 +107,47 @@ class GuardedTensor:
     """A ``TensorArg`` as a real tensor, with the rest of its storage poisoned."""
 
     def __init__(self, arg: TensorArg) -> None:
-        values = self._values = arg.values
-        strides = arg.strides or values.stride()
-        self._geometry = values.shape, strides, arg.offset
-        size = arg.offset + storage_span(values.shape, strides) + GUARD_SIZE
-        self._storage = _poisoned_storage(size, values, arg.device)
+        self._values = arg.values
+        self._geometry = arg.values.shape, arg.strides or arg.values.stride(), arg.offset
+        self._before = _prototypes.get(arg)
+        if self._before is not None:
+            self._storage = self._before.clone()
+        elif len(storage := self._filled_storage(arg)) < HUGE_STORAGE:
+            self._before, self._storage = storage, storage.clone()
+            if len(storage) <= _MAX_PROTOTYPE:
+                _prototypes[arg] = storage
+        else:
+            self._storage = storage
         self.tensor = self._storage.as_strided(*self._geometry).detach()
-        distinct = tuple(slice(None) if stride else slice(1) for stride in strides)
-        self.tensor[distinct].copy_(values[distinct])
-        self._before = self._storage.clone() if size < HUGE_STORAGE else None
+
+    def _filled_storage(self, arg: TensorArg) -> torch.Tensor:
+        shape, strides, offset = self._geometry
+        size = offset + storage_span(shape, strides) + GUARD_SIZE
+        storage = _poisoned_storage(size, arg.values, arg.device)
+        view, values = storage.as_strided(shape, strides, offset), arg.values
+        if 0 in strides:
+            distinct = tuple(slice(None) if stride else slice(1) for stride in strides)
+            view, values = view[distinct], values[distinct]
+        view.copy_(values)
+        return storage
+
+    @functools.cached_property
+    def _is_untouched(self) -> bool:
+        """Whether the call, which must have ended, has left the whole storage as it was."""
+        tensor, storage, before = self.tensor, self._storage, self._before
+        if before is None or (tensor.shape, tensor.stride()) != self._geometry[:2]:
+            return False
+        is_in_place = tensor.untyped_storage() is storage.untyped_storage()
+        bits = _INTEGERS.get(storage.itemsize, torch.int64)
+        return is_in_place and torch.equal(storage.view(bits), before.view(bits))
 
     def was_changed(self) -> bool:
-        return not same_bits(self.tensor.cpu(), self._values)
+        return not (self._is_untouched or same_bits(self.tensor.cpu(), self._values))
 
     def was_overrun(self) -> bool:
         """Return whether anything was written between or after the tensor's own elements."""
         was_resized = self.tensor.shape != self._values.shape  # As an ``out=`` tensor may be.
-        if self._before is None or was_resized or same_bits(self._storage, self._before):
+        if self._before is None or was_resized or self._is_untouched:
             return False
         own = torch.zeros(len(self._before), dtype=torch.bool, device=self._before.device)
         own.as_strided(*self._geometry).fill_(True)

@@ -91,13 +91,16 @@ Reference = NumpyReference | TorchReference
 
 @contextlib.contextmanager
 def _in_float64() -> Iterator[None]:
-    previous = torch.get_default_dtype()
+    dtype, has_flash = torch.get_default_dtype(), torch.backends.cuda.flash_sdp_enabled()
     torch.set_default_dtype(torch.float64)
+    # The CPU's fused attention has no second derivative, and does not check its inputs' lengths.
+    torch.backends.cuda.enable_flash_sdp(False)
     try:
         with _Float64Mode():
             yield
     finally:
-        torch.set_default_dtype(previous)
+        torch.set_default_dtype(dtype)
+        torch.backends.cuda.enable_flash_sdp(has_flash)
 
 
 class _Float64Mode(TorchFunctionMode):

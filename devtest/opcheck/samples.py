@@ -133,13 +133,13 @@ def as_call(sample: Any, op: OpUnderTest, keeps_identity: bool = False) -> OpCal
 
 
 def _with_state(
-    op: OpUnderTest, calls: Sequence[OpCall], dtype: torch.dtype | None, randomizes: bool
+    op: OpUnderTest, calls: Sequence[OpCall], dtype: torch.dtype | None, derives: bool
 ) -> list[OpCall]:
-    """Give each call random parameters, and add one with the module's own."""
+    """Give each call random parameters, and add some with the module's own."""
     assert op.state
     own = [op.state.added_to(call, dtype) for call in calls]
     generator = torch.Generator().manual_seed(0)
-    return [*(op.state.randomized(call, generator) for call in own), own[0]] if randomizes else own
+    return [*(op.state.randomized(call, generator) for call in own), *own[: 1 if derives else None]]
 
 
 def _priority(dtype: torch.dtype) -> tuple[object, ...]:

@@ -47,7 +47,8 @@ __unittest = __tracebackhide__ = True
 # In the unit of `work`, at depth 1. Only an expensive operator reaches these.
 _FORWARD_WORK = 4e7
 _DERIVATIVE_WORK = 3e7
-_USUAL_SWEEP, _LARGEST_SWEEP = 0.6, 6.0
+_MAX_EXPENSE = 5.0
+_SHARED_SWEEP = 0.35
 
 
 @dataclasses.dataclass(frozen=True)
@@ -151,8 +152,7 @@ class Search:
             return
         self._note_constraints(chosen[0])
         if first_order < 2:
-            sweep = SizeSweep(self._check, self.builder, self._sweep_scale(chosen[0]))
-            sweep.run(plan_series(chosen, config.variations, config.depth), first_order)
+            self._sweep(chosen, first_order)
         planned: list[DerivedInput] = []
         for number, sample in enumerate(chosen):
             thorough = config.is_thorough and number < config.depth
@@ -162,13 +162,17 @@ class Search:
             planned += plan.with_derivatives(planner.derive(config.variations), thorough)
         self._check_planned(planned)
 
-    def _sweep_scale(self, sample: BaseSample) -> float:
-        depth, fraction = self._config.depth, self._config.sweep_fraction
-        if fraction is not None:
-            return fraction * depth**4
+    def _sweep(self, chosen: Sequence[BaseSample], order: int) -> None:
+        config, first = self._config, chosen[0]
+        series = plan_series(chosen, config.variations, config.depth)
+        if config.sweep_fraction is not None:
+            scale = config.sweep_fraction * config.depth**4
+            SizeSweep(self._check, self.builder, scale, scale).run(series, order, None)
+            return
         # An expensive operator gets more, since it needs the same lengths to show its bugs.
-        expense = (sample.work_per_call + sample.interpreted_work) / (2 * work.PER_CALL)
-        return depth**2 * min(_USUAL_SWEEP * max(expense, 1), _LARGEST_SWEEP)
+        expense = (first.work_per_call + first.interpreted_work) / (2 * work.PER_CALL)
+        scale = config.depth**2 * min(max(expense, 1), _MAX_EXPENSE)
+        SizeSweep(self._check, self.builder, scale, scale * _SHARED_SWEEP).run(series, order, first)
 
     def _check_planned(self, planned: Sequence[DerivedInput]) -> None:
         """Check the inputs. If that would exceed the budget, leave out some of each kind."""

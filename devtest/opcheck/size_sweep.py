@@ -33,7 +33,7 @@ _TOTAL_WORK = 7e6
 _MAX_BYTES = 2**25
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False)
 class SizeSeries:
     """Inputs of growing size. Each is run only if the one before was cheap."""
 
@@ -143,18 +143,33 @@ class SizeSweep:
     """Returns whether an input ran and passed. A series ends at the first that does not."""
     builder: OpReportBuilder
     scale: float
-    """A factor on the limits for one step and for all of them."""
+    """A factor on the limit for one step."""
+    total_scale: float
+    """A factor on the budget for all of them."""
 
-    def run(self, all_series: Iterable[SizeSeries], order: int) -> None:
-        """Run steps, cheapest first, and report the greatest size that each series reached."""
+    def run(
+        self, all_series: Iterable[SizeSeries], order: int, completes: BaseSample | None
+    ) -> None:
+        """Run the series, and report the greatest size that each reached.
+
+        The axes of the sample ``completes`` go first, and only the limit on one step ends them.
+        """
+        all_series = list(all_series)
+        first = [x for x in all_series if x.axis is not None and x.steps[0].sample is completes]
+        self._run_cheapest_first(first, order, math.inf)
+        rest = [series for series in all_series if series not in first]
+        self._run_cheapest_first(rest, order, self.total_scale * _TOTAL_WORK)
+        for series in first:
+            self._try_launch_limits(series)
+
+    def _run_cheapest_first(
+        self, all_series: Iterable[SizeSeries], order: int, budget: float
+    ) -> None:
         active, start = list(all_series), self.builder.work
-        while active and self.builder.work - start < self.scale * _TOTAL_WORK:
+        while active and self.builder.work - start < budget:
             series = min(active, key=lambda each: each.next_cost().work)
             if not (self._affords(series.next_cost()) and self._take_step(series, order)):
                 active.remove(series)
-                self._try_launch_limits(series)
-        for series in active:
-            self._try_launch_limits(series)
 
     def _affords(self, cost: Cost) -> bool:
         has_room = cost.memory <= max(self.scale, 1) * _MAX_BYTES

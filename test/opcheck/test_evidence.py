@@ -171,7 +171,7 @@ class SavesItsSlope(torch.autograd.Function):
 )
 def test_a_kernel_that_is_differentiable_once_is_blamed_only_if_two_were_asked_for(op):
     assert "second derivative" in passes(op, torch_ref=torch.sin, depth=0).not_checked
-    with pytest.raises(OpCheckError, match="(?i)second derivative"):
+    with pytest.raises(OpCheckError, match=r"(?i)second derivative"):
         check_op(op, rows(), torch_ref=torch.sin, depth=0, derivatives=2)
 
 
@@ -238,7 +238,7 @@ def test_known_findings_are_accepted():
     assert finding.key == "values: long"
     known = ["crashes", lambda finding: finding.args[0].shape[-1] == 1025]
     assert len(passes(has_two_bugs, ref=row_sum, known=known, **FORWARD).accepted) == 2
-    with pytest.warns(OpCheckWarning, match="'crashes: empty'.*did not occur"):
+    with pytest.warns(OpCheckWarning, match=r"'crashes: empty'.*did not occur"):
         check_op(double, rows(), ref=double, known=["crashes: empty"], depth=0)
 
 

@@ -7,16 +7,17 @@ import torch
 
 from devtest.compare.host import Array
 from devtest.numerics.error_models import relative_tolerance
-from devtest.opcheck import randomness
+from devtest.opcheck import randomness, work
 from devtest.opcheck.checks.interface import CallResult, Check, OpCrash, all_same
 from devtest.opcheck.findings import CheckFailure
 from devtest.opcheck.reference import as_array
 
 _SEED_NAME = re.compile(r"(\w+_)?seed")
-_DRAWS_PER_INPUT = 12
+_DRAWS_PER_INPUT = 8
 _ELEMENTS_PER_SAMPLE = 2**15
 _MAX_DRAWS = 256
-_MAX_ELEMENTS = 2**21
+_MAX_DERIVED_ELEMENTS = 2**14
+_MAX_COMPARED_ELEMENTS = 2**13
 
 
 class Distribution(Check):
@@ -31,13 +32,20 @@ class Distribution(Check):
         if result.op.is_random:
             return self._require_variation(result)
         count = sum(y.numel() for y in result.outputs)
-        if not (count and result.call.is_finite() and count * _DRAWS_PER_INPUT <= _MAX_ELEMENTS):
+        if not (
+            count
+            and result.call.is_finite()
+            and (result.is_sample or result.is_chosen_for_reruns or result.derived.values)
+        ):
+            return None
+        if not result.is_sample and count > _MAX_DERIVED_ELEMENTS:
             return None
         draws = _DRAWS_PER_INPUT
         if result.is_sample:
             draws = min(max(_ELEMENTS_PER_SAMPLE // count // 2 * 2, 2 * draws), _MAX_DRAWS)
+        result.builder.work += draws * (work.PER_CALL // 2 + count)
         # A few draws can differ by chance, so a difference must show again in many more.
-        more = min(max(2 * draws, 128), max(_MAX_ELEMENTS // count // 2 * 2, draws))
+        more = max(2 * draws, 128)
         if self._compare(result, draws) and (difference := self._compare(result, more)):
             raise CheckFailure(self.name, difference)
         return self.name
@@ -50,9 +58,9 @@ class Distribution(Check):
         expected = []
         for _ in range(count):
             seeded = call.with_leaves({slot: int(torch.randint(2**31 - 1, ())) for slot in seeds})
-            expected.append(op.expected(seeded))
+            expected.append([x if x is None else _cropped(x) for x in op.expected(seeded)])
             try:
-                actual.append([as_array(y) for y in op.run(seeded).outputs])
+                actual.append([_cropped(as_array(y)) for y in op.run(seeded).outputs])
             except Exception as error:
                 raise OpCrash(error, result) from None
         for index, y in enumerate(result.outputs[: len(expected[0])]):
@@ -86,3 +94,11 @@ class Distribution(Check):
             "It is declared to be random, but gives the same result in every call on each sample."
         )
         raise CheckFailure(self.name, text)
+
+
+def _cropped(values: Array) -> Array:
+    """Return the start and the end of each long dim, so that many draws fit in memory."""
+    while values.size > _MAX_COMPARED_ELEMENTS and (size := max(values.shape)) > 4:
+        ends = np.r_[: size // 4, size - size // 4 : size]
+        values = values.take(ends, values.shape.index(size))
+    return values

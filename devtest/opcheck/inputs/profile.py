@@ -180,15 +180,24 @@ class ValueDistribution:
 
     def _resample(self, count: int, generator: torch.Generator) -> torch.Tensor:
         """Pick from a discrete pool, and interpolate between the quantiles of a continuous one."""
-        pool = self.pool
-        if count and not len(pool):
+        if count and not len(self.pool):
             raise InvalidInput("the samples have no values to draw from")
         quantiles = torch.rand(count, generator=generator, dtype=torch.float64, device="cpu")
+        if self._intervals is None:
+            return self.pool.take((quantiles * len(self.pool)).long())
+        starts, widths = self._intervals
+        index = quantiles.mul_(len(widths)).long()
+        return starts.take(index).addcmul_(widths.take(index), quantiles.frac_())
+
+    @cached_property
+    def _intervals(self) -> tuple[torch.Tensor, torch.Tensor] | None:
+        """The sorted values of a continuous pool, and the distance from each to the next."""
+        pool = self.pool
         is_discrete = not pool.is_floating_point() or not pool.isfinite().all()
         if is_discrete or len(pool.unique()) <= min(len(pool) / 2, 16) or len(pool) == 1:
-            return pool[(quantiles * len(pool)).long()]
-        ordered, index = pool.sort().values, quantiles * (len(pool) - 1)
-        return torch.lerp(ordered[index.floor().long()], ordered[index.ceil().long()], index.frac())
+            return None
+        ordered = pool.sort().values
+        return ordered, ordered.diff()
 
 
 def _spans(call: OpCall, slot: int, other: int, dim: int) -> bool:

@@ -34,7 +34,9 @@ def resize(
                 values = sample.distributions[slot].draw(shape, generator)
             if not arg.is_inexact and values.dtype is not torch.bool and values.numel():
                 values = _fit_integers(sample, slot, values.long(), resized, generator)
-        changes[slot] = arg.with_values(values.to(arg.values.dtype))
+        if values is not arg.values or not arg.has_plain_layout:
+            arg = arg.with_values(values.to(arg.values.dtype))
+        changes[slot] = arg
     for slot, offsets in sample.longest_segments.items():
         changes[slot] = max(changes[offsets].values.diff().tolist(), default=0)
     return sample.call.with_leaves(changes)
