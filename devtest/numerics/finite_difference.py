@@ -72,13 +72,16 @@ class FiniteDifferenceCheck:
 
     def find_mismatch(self) -> str | None:
         """Describe the first gradient that is wrong, or return None."""
-        self._center = self._value({}, 0)
-        if not (self._center.size and np.isfinite(self._center).all()):
-            return None
         is_finite = all(np.isfinite(gradient).all() for gradient in self.gradients.values())
         # Only a step across a tie shows whether a kink there explains a NaN.
         along_ties = self._has_ties and is_finite
-        if not self._disagreement(self._direction(list(self.points), along_ties)):
+        direction = self._direction(list(self.points), along_ties)
+        if is_finite and self._plainly_agrees(direction):
+            return None
+        self._center = self._value({}, 0)
+        if not (self._center.size and np.isfinite(self._center).all()):
+            return None
+        if not self._disagreement(direction):
             return None
         for position in self.points:
             found = self._confirm_disagreement(position, along_ties)
@@ -90,6 +93,23 @@ class FiniteDifferenceCheck:
                     f"{found.numerical:.6g} (to within {found.uncertainty:.2g})."
                 )
         return None
+
+    def _plainly_agrees(self, direction: Direction) -> bool:
+        """Return whether one central difference agrees, as it does for most right gradients."""
+        ahead, behind = (self._value(direction, h) for h in (_STEPS[0], -_STEPS[0]))
+        if not ahead.size or ahead.shape != behind.shape:
+            return False
+        terms = self._slope_terms(direction)
+        gap, size = (
+            abs(terms.sum() - (ahead - behind).sum() / (2 * _STEPS[0])),
+            np.linalg.norm(terms),
+        )
+        self.was_conclusive = bool(gap < min(self.rtol, _MAX_UNCERTAINTY) * size)
+        return self.was_conclusive
+
+    def _slope_terms(self, direction: Direction) -> Array:
+        products = [(self.gradients[i].conj() * u).real.ravel() for i, u in direction.items()]
+        return np.concatenate(products)
 
     def _confirm_disagreement(self, position: int, along_ties: bool) -> _Measurement | None:
         """Return a disagreement, if two directions show one and the function is linear in them.
@@ -168,8 +188,7 @@ class FiniteDifferenceCheck:
             return None
         ahead, behind = (values[0] - center) / step, (center - values[1]) / step
         coarse, fine = (ahead + behind) / 2, (values[2] - values[3]) * (2 / step)
-        products = [(self.gradients[i].conj() * u).real.ravel() for i, u in direction.items()]
-        terms = np.concatenate(products)
+        terms = self._slope_terms(direction)
         slope, analytical_size = norm(coarse), norm(terms[np.isfinite(terms)])
 
         noise = (2.0**-21 if self._is_in_float32 else 2.0**-50) * norm(center) / step

@@ -142,7 +142,7 @@ class ValueDistribution:
     is_sorted: bool
     is_distinct: bool
     restore_structure: Callable[[torch.Tensor], torch.Tensor] | None
-    """Makes values positive definite, triangular or normalised, if the sample's values are."""
+    """Makes values triangular or normalised, for example, if the sample's values are."""
 
     @classmethod
     def of(cls, values: torch.Tensor, siblings: Sequence[torch.Tensor]) -> "ValueDistribution":
@@ -214,7 +214,7 @@ def _ascends(values: torch.Tensor) -> bool:
 
 
 def _detect_structure(x: torch.Tensor) -> Callable[[torch.Tensor], torch.Tensor] | None:
-    """Recognise a Hermitian or triangular matrix, or rows of probabilities or their logs."""
+    """Recognise a Hermitian or triangular matrix, a rotary table, or rows of probabilities."""
     if x.dtype is torch.int64 or x.numel() < 3 or len(x.abs().unique()) < 3:
         return None
     if x.dim() > 1 and x.shape[-1] == x.shape[-2] > 1:
@@ -225,11 +225,29 @@ def _detect_structure(x: torch.Tensor) -> Callable[[torch.Tensor], torch.Tensor]
                 return restore
     if x.is_complex() or x.shape[-1] < 2:
         return None
+    if x.shape[-1] % 2 == 0:
+        for restore in (_with_equal_halves, _with_equal_pairs):
+            if torch.equal(x, restore(x)):
+                return restore
     if x.min() >= 0 and (x.sum(-1) - 1).abs().max() < 0.02:
         return lambda values: (values + 1e-3) / (values + 1e-3).sum(-1, keepdim=True)
     if x.logsumexp(-1).abs().max() < 0.02:
         return lambda values: values.log_softmax(-1)
     return None
+
+
+def _with_equal_halves(x: torch.Tensor) -> torch.Tensor:
+    return torch.cat([x[..., : _half_width(x)]] * 2, -1)
+
+
+def _with_equal_pairs(x: torch.Tensor) -> torch.Tensor:
+    return x[..., : 2 * _half_width(x) : 2].repeat_interleave(2, -1)
+
+
+def _half_width(x: torch.Tensor) -> int:
+    if not x.dim() or x.shape[-1] % 2:
+        raise InvalidInput("the samples' rows have each value twice")
+    return x.shape[-1] // 2
 
 
 def _lower(x: torch.Tensor) -> torch.Tensor:
