@@ -58,7 +58,9 @@ class SpecialValues:
                 wrong |= dropped & depends & np.isfinite(low) & np.isfinite(high)
         if self._infinities:
             is_inf = np.isinf(expected)
-            wrong |= is_inf & (actual != expected) & ~np.isnan(actual)
+            # In another dtype, a coefficient that is nearly zero may have the other sign.
+            is_excused = ~np.isfinite(actual) if self._op.is_own_reference else np.isnan(actual)
+            wrong |= is_inf & (actual != expected) & ~is_excused
             # Infinities that mostly vanish from the result are a mask, which may cover a whole row.
             fraction = self._infinities / len(self._values)
             if expected.size and not np.isnan(expected).any() and is_inf.mean() < 0.75 * fraction:

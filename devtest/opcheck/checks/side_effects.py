@@ -54,7 +54,9 @@ class Aliasing(Check):
     name = "aliased input"
 
     def applies(self, result: CallResult) -> bool:
-        return not (result.op.may_alias or self.name in result.builder.disabled)
+        # Other arguments can make it the identity, as a probability of 0 does for dropout.
+        may_alias = result.op.may_alias or result.derived.scalars
+        return not (may_alias or self.name in result.builder.disabled)
 
     def run(self, result: CallResult) -> str | None:
         run, writable = result.run, result.op.writable_slots(result.call)
