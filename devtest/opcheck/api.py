@@ -133,12 +133,11 @@ def check_op(
         math.inf if seconds is None else seconds,
         range(1 if is_partly_differentiable else last_order + 1),
         requires_second_derivative=derivatives == 2,
-        mixable_dtypes=dtypes,
         is_accepted=lambda finding: any(_matches(rule, finding) for rule in rules),
         reference_names=[name for name, value in options.items() if value is not None],
         is_opinfo=is_opinfo,
     )
-    search = Search(tested, config)
+    search = Search(tested.replace(dtypes=dtypes), config)
     report, builder = search.run(samples, dtypes, str(device)), search.builder
     if is_partly_differentiable and last_order:
         builder.note_unchecked("derivatives", "only part of its result has any: use OpSuite")

@@ -1,7 +1,7 @@
 """The backward pass as an operator of its own, so that the same checks apply to it."""
 
 import dataclasses
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -33,6 +33,8 @@ class ForwardPass(NamedTuple):
     outputs: Sequence[torch.Tensor]
     ignored: Collection[int] = ()
     """The indices of the outputs that get no cotangent."""
+    interlude: Callable[[Sequence[Any]], None] | None = None
+    """It is called with the leaves, between the operator's forward pass and its backward."""
 
     @property
     def cotangent_slots(self) -> dict[int, int]:
@@ -113,6 +115,8 @@ class ForwardPass(NamedTuple):
                 raise NotDifferentiable("no output requires grad")
             if apply == self.op.apply and all(nodes.get(id(y), 0) is y.grad_fn for y, _ in pairs):
                 raise NotDifferentiable("autograd does not record what it writes in place")
+            if self.interlude and apply == self.op.apply:
+                self.interlude(arguments)
             roots, cotangents = zip(*pairs, strict=True)
             if any(map(torch_ops.is_undifferentiable_node, _graph_of(roots))):
                 # `autograd.grad` may silently leave such a node out.

@@ -1,9 +1,10 @@
 """Modules as operators: their parameters, buffers and mode become inputs of each call."""
 
+import contextlib
 import copy
 import dataclasses
 from collections import defaultdict, deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -28,17 +29,25 @@ class ModuleCaller:
         self.updated: Sequence[str] = ()
         """The buffers whose values after the call are returned beside the result."""
         self._stored = module.state_dict(keep_vars=True).keys() & dict(module.named_buffers())
+        self._separates_dtypes = True
         self.reset()
 
     def reset(self) -> None:
         """Forget what earlier calls have cached in the module."""
-        self._copies: dict[tuple[torch.device, bool], Module] = {}
+        self._copies: dict[object, Module] = {}
         self._recent_states: dict[Module, deque[object]] = defaultdict(lambda: deque(maxlen=2))
 
+    @contextlib.contextmanager
+    def using_one_new_copy(self) -> Iterator[None]:
+        """Within the block, calls in different dtypes go to the same copy, which is a new one."""
+        copies, self._copies, self._separates_dtypes = self._copies, {}, False
+        try:
+            yield
+        finally:
+            self._copies, self._separates_dtypes = copies, True
+
     def __call__(self, state: Mapping[str, Any], /, *args: Any, **kwargs: Any) -> Any:
-        devices = [x.device for x in tensor_leaves((state, args, kwargs))]
-        device = next((each for each in devices if each.type != "cpu"), torch.device("cpu"))
-        module = self._copy(device, state.get(TRAINING, self.module.training))
+        module = self._copy(tensor_leaves((args, kwargs, state)), state.get(TRAINING))
         tensors: dict[str, Any] = {name: module.get_buffer(name) for name in self._stored}
         tensors |= {own: state[name] for name, own in self.names.items()}
         # Otherwise one input could leave NaNs in the running statistics of the next.
@@ -49,12 +58,16 @@ class ModuleCaller:
         updated = [tensors[self.names[name]].detach() for name in self.updated]
         return (result, updated) if updated else result
 
-    def _copy(self, device: torch.device, is_training: bool) -> Module:
-        if (device, is_training) not in self._copies:
-            module = self._copies[device, is_training] = copy.deepcopy(self.module).to(device)
-            if is_training != module.training:
-                module.train(is_training)
-        return self._copies[device, is_training]
+    def _copy(self, tensors: Sequence[torch.Tensor], is_training: bool | None) -> Module:
+        """Return the copy for these tensors. Each dtype has its own, as it would in a program."""
+        device = next((x.device for x in tensors if not x.is_cpu), torch.device("cpu"))
+        dtypes = (x.dtype for x in tensors if x.is_floating_point() and self._separates_dtypes)
+        if (key := (device, is_training, next(dtypes, None))) not in self._copies:
+            with torch.inference_mode(False):
+                module = self._copies[key] = copy.deepcopy(self.module).to(device)
+            if is_training not in (None, module.training):
+                module.train(not module.training)
+        return self._copies[key]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -76,6 +76,8 @@ class OpUnderTest:
     """The names of the arguments that it may write to. Their new values count as outputs."""
     scratch: Collection[str] = ()
     """The names of the arguments whose contents it may destroy."""
+    dtypes: Collection[torch.dtype] | None = None
+    """The only floating dtypes that a check may cast an argument to. None allows any."""
     out_dtypes: Sequence[torch.dtype | None] = ()
     """The declared dtype of each output. A single one is that of the first floating output."""
     defaults: Mapping[str, Any] = dataclasses.field(default_factory=dict)

@@ -48,7 +48,6 @@ __unittest = __tracebackhide__ = True
 _FORWARD_WORK = 4e7
 _DERIVATIVE_WORK = 3e7
 _MAX_EXPENSE = 5.0
-_SHARED_SWEEP = 0.35
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,8 +62,6 @@ class SearchConfig:
     requires_second_derivative: bool = False
     """Whether it is checked even if the backward was not written to be differentiated."""
     variations: Sequence[Variation] = tuple(Variation)
-    mixable_dtypes: Collection[torch.dtype] | None = None
-    """The floating dtypes that one argument alone may be cast to. None allows any."""
     includes_samples: bool = True
     """Whether the samples themselves are checked, and not only the inputs derived from them."""
     is_thorough: bool = True
@@ -156,9 +153,7 @@ class Search:
         planned: list[DerivedInput] = []
         for number, sample in enumerate(chosen):
             thorough = config.is_thorough and number < config.depth
-            planner = plan.InputPlanner(
-                sample, self._seed + number, thorough, config.mixable_dtypes
-            )
+            planner = plan.InputPlanner(sample, self._seed + number, thorough)
             planned += plan.with_derivatives(planner.derive(config.variations), thorough)
         self._check_planned(planned)
 
@@ -167,12 +162,12 @@ class Search:
         series = plan_series(chosen, config.variations, config.depth)
         if config.sweep_fraction is not None:
             scale = config.sweep_fraction * config.depth**4
-            SizeSweep(self._check, self.builder, scale, scale).run(series, order, None)
+            SizeSweep(self._check, self.builder, scale).run(series, order, has_priorities=False)
             return
         # An expensive operator gets more, since it needs the same lengths to show its bugs.
         expense = (first.work_per_call + first.interpreted_work) / (2 * work.PER_CALL)
         scale = config.depth**2 * min(max(expense, 1), _MAX_EXPENSE)
-        SizeSweep(self._check, self.builder, scale, scale * _SHARED_SWEEP).run(series, order, first)
+        SizeSweep(self._check, self.builder, scale).run(series, order, has_priorities=True)
 
     def _check_planned(self, planned: Sequence[DerivedInput]) -> None:
         """Check the inputs. If that would exceed the budget, leave out some of each kind."""

@@ -16,7 +16,7 @@ from devtest.opcheck.inputs.base_sample import BaseSample
 from devtest.opcheck.inputs.derived import DerivedInput, ValueChange, Variation
 from devtest.opcheck.work import Cost
 from devtest.sim.triton.workload import workload
-from devtest.tensors.edge_cases import LARGE_LAST_ELEMENT
+from devtest.tensors.edge_cases import LARGE_LAST_ELEMENT, SCALED_DOWN
 
 # Just past a block of 1,024 threads, a tile of 4,096 or 16,384, and a grid of 65,535.
 _LENGTHS = (259, 1031, 4099, 16411, 70001)
@@ -30,6 +30,7 @@ _INTEGER_SHIFTS = (2**7, 2**11, 2**15, 2**18, 2**21, 2**24 + 1, 2**27, 2**31)
 # At a scale of 1, in the unit of `work`.
 _STEP_WORK = 2e6
 _TOTAL_WORK = 7e6
+_PRIORITY_SHARES, _REMAINING_SHARE = (0.8, 0.3), 0.25
 _MAX_BYTES = 2**25
 
 
@@ -129,6 +130,9 @@ def _variants_at_size(step: DerivedInput, index: int) -> Iterator[DerivedInput]:
     if index in (1, 2) and (step.values or not step.order):
         yield step.replace(order=1, positive_cotangent=bool(step.values))
     slots = step.sample.unstructured_floats
+    if index == 0 and step.values and len(slots) > 1 and step.sample.op.torch_reference:
+        # A recurrence keeps its state for long only if its decay is small.
+        yield from (step.replace(values=ValueChange(SCALED_DOWN, (slot,))) for slot in slots[:3])
     if index in (1, 2, 3) and step.sizes and not step.order and slots:
         # Large values overflow a sum that is stored in 16 bits, though their mean would fit.
         name = "large and negative" if step.values else LARGE_LAST_ELEMENT
@@ -143,24 +147,26 @@ class SizeSweep:
     """Returns whether an input ran and passed. A series ends at the first that does not."""
     builder: OpReportBuilder
     scale: float
-    """A factor on the limit for one step."""
-    total_scale: float
-    """A factor on the budget for all of them."""
+    """A factor on the limits for one step and for all of them."""
 
-    def run(
-        self, all_series: Iterable[SizeSeries], order: int, completes: BaseSample | None
-    ) -> None:
+    def run(self, all_series: Iterable[SizeSeries], order: int, has_priorities: bool) -> None:
         """Run the series, and report the greatest size that each reached.
 
-        The axes of the sample ``completes`` go first, and only the limit on one step ends them.
+        With ``has_priorities``, the single axes of the first sample have a budget of their own, and
+        so do those of the first 16-bit sample. They show the most bugs.
         """
-        all_series = list(all_series)
-        first = [x for x in all_series if x.axis is not None and x.steps[0].sample is completes]
-        self._run_cheapest_first(first, order, math.inf)
-        rest = [series for series in all_series if series not in first]
-        self._run_cheapest_first(rest, order, self.total_scale * _TOTAL_WORK)
-        for series in first:
-            self._try_launch_limits(series)
+        rest = list(all_series)
+        if has_priorities:
+            samples = [series.steps[0].sample for series in rest]
+            narrow = [sample for sample in samples if sample.dtype.itemsize == 2]
+            for sample, share in zip((*samples[:1], *narrow[:1]), _PRIORITY_SHARES, strict=False):
+                own = [x for x in rest if x.axis is not None and x.steps[0].sample is sample]
+                self._run_cheapest_first(own, order, self.scale * share * _TOTAL_WORK)
+                rest = [series for series in rest if series not in own]
+                for series in own if sample is samples[0] else []:
+                    self._try_launch_limits(series)
+        share = _REMAINING_SHARE if has_priorities else 1
+        self._run_cheapest_first(rest, order, self.scale * share * _TOTAL_WORK)
 
     def _run_cheapest_first(
         self, all_series: Iterable[SizeSeries], order: int, budget: float
@@ -191,7 +197,7 @@ class SizeSweep:
         series.costs.append(cost := cost._replace(checks=checks, interpreted=interpreted))
         builder.work += int(2 * (cost.lines + cost.arithmetic))
         self._record_length(series, step)
-        if 5 * cost.work < self.scale * _STEP_WORK:
+        if (5 if index else 2) * cost.work < self.scale * _STEP_WORK:
             for variant in _variants_at_size(step, index):
                 self.check(variant)
         return True

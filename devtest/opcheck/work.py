@@ -23,7 +23,7 @@ from devtest.opinfo.calls import error_from
 from devtest.tensors.tree import tensor_leaves
 
 PER_CALL = 4000
-PER_INTERPRETED_ACCESS = 700
+PER_INTERPRETED_ACCESS = 900
 _PER_OPERATOR, _PER_LINE = 30, 5
 _PER_ELEMENT, _PER_PRODUCT, _PER_ARRAY_BYTE = 0.01, 0.002, 0.02
 _MEBIBYTE = 2**20

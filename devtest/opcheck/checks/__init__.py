@@ -3,9 +3,12 @@
 from devtest.opcheck.checks.autotuning import Autotuning
 from devtest.opcheck.checks.call_sequence import CallSequence
 from devtest.opcheck.checks.cpu_parity import CpuParity
+from devtest.opcheck.checks.deferred_backward import DeferredBackward
 from devtest.opcheck.checks.distribution import Distribution
+from devtest.opcheck.checks.error_growth import ErrorGrowth
 from devtest.opcheck.checks.fake_kernel import FakeKernel
 from devtest.opcheck.checks.finite_differences import FiniteDifferences
+from devtest.opcheck.checks.first_call import FirstCall
 from devtest.opcheck.checks.interface import Check
 from devtest.opcheck.checks.missing_gradient import MissingGradient
 from devtest.opcheck.checks.output_dtypes import OutputDtypes
@@ -19,6 +22,7 @@ CHECKS: tuple[Check, ...] = (
     Mutation(),
     Aliasing(),
     Values(),
+    ErrorGrowth(),
     Distribution(),
     OutputDtypes(),
     CpuParity(),
@@ -26,9 +30,11 @@ CHECKS: tuple[Check, ...] = (
     SecondCall(),
     FakeKernel(),
     CallSequence(),
+    FirstCall(),
     Autotuning(),
     TrainingPath(),
     MissingGradient(),
     FiniteDifferences(),
+    DeferredBackward(),
 )
 """They run in this order, and the first that fails is reported."""

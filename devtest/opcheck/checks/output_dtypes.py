@@ -7,6 +7,7 @@ import torch
 from devtest.devices.registry import type_of
 from devtest.opcheck.checks.interface import CallResult, Check
 from devtest.opcheck.findings import CheckFailure
+from devtest.opcheck.inputs.derived import Variation
 from devtest.opcheck.reference import is_placeholder
 from devtest.tensors.dtype_sets import dtype_name
 
@@ -17,23 +18,29 @@ class OutputDtypes(Check):
     name = "output dtype"
 
     def applies(self, result: CallResult) -> bool:
-        return not (result.derived.mixed_dtype or self.name in result.builder.disabled)
+        if self.name in result.builder.disabled:
+            return False
+        if not result.derived.mixed_dtype:
+            return True
+        # Kernels often ignore the dtype of a weight. Operands of one shape must be promoted.
+        data, slots = result.call.argument_data, result.derived.sample.unstructured_floats
+        return result.op.torch_reference is not None and len({data[s].shape for s in slots}) == 1
 
     def run(self, result: CallResult) -> str | None:
         op, derived = result.op, result.derived
         if op.is_factory:
             self._check_factory(result)
         was_judged = False
-        if result.is_sample or derived.scalars:
+        if result.is_sample or derived.scalars or derived.mixed_dtype:
             for index, dtype, source in _expected_dtypes(result):
                 was_judged, y = True, result.outputs[index]
                 if y.dtype is not dtype and not is_placeholder(y):
                     text = f"Output {index} is {dtype_name(y.dtype)}, but {source}"
                     raise CheckFailure(self.name, text, only_once=[self.name])
         usual = [y.dtype for y in derived.sample.outputs]
-        if not (result.is_sample or derived.scalars or derived.rank_change) and len(usual) == len(
-            result.outputs
-        ):
+        if not (
+            result.is_sample or Variation.ARGUMENTS in derived.variations or derived.rank_change
+        ) and len(usual) == len(result.outputs):
             for index, (y, dtype) in enumerate(zip(result.outputs, usual, strict=True)):
                 if y.dtype is not dtype:
                     text = f"Output {index} is {y.dtype} here, but {dtype} on the sample."

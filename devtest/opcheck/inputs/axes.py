@@ -102,7 +102,11 @@ class AxisFinder:
         # can grow only with others belong to them.
         if size > 1 and axes and (rest := _unassigned(positions, axes)):
             subsets = _subsets(rest, smallest_first=False)[:_MAX_MERGES]
-            for group, subset in itertools.product([*([x] for x in axes), axes], subsets):
+            # One that grows only in multiples is no such case: query heads do that past key heads.
+            lenient = [axis for axis in axes if self._refusal(axis, size + 1) is None]
+            for group, subset in itertools.product(
+                filter(None, [*([x] for x in lenient), lenient]), subsets
+            ):
                 dims = [position for axis in group for position in axis.dims]
                 if merged := self._try_axis([*map(AxisMember, (*dims, *subset))], size):
                     axes = [merged, *(axis for axis in axes if axis not in group)]

@@ -42,6 +42,8 @@ class ValueChange(NamedTuple):
 
     name: str
     slots: tuple[int, ...]
+    fill: int | None = None
+    """In place of a transform, a value for one element."""
 
     @property
     def is_non_finite(self) -> bool:
@@ -59,6 +61,9 @@ class ValueChange(NamedTuple):
             if not values.numel():
                 raise InvalidInput("there are no values to change")
             noise = torch.rand(values.shape, generator=generator, dtype=torch.float64, device="cpu")
+            if self.fill is not None:
+                changes[slot] = values.masked_fill(noise == noise.max(), self.fill)
+                continue
             changed = edge_cases.VALUE_TRANSFORMS[self.name](to_64_bits(values), noise)
             is_final = self.name in edge_cases.INTEGERS or distribution.is_structured_matrix
             is_final |= slot not in call.argument_data

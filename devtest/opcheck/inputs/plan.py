@@ -3,7 +3,7 @@
 import itertools
 import random
 import re
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -36,6 +36,7 @@ _COTANGENT_LAYOUTS = (
 _MAX_RESIZED_ELEMENTS = 2**13
 _MAX_SAMPLE_ELEMENTS = 2**15
 _SIGNED_NAME = re.compile("offset|shift|diag|roll|delta|bias|alpha|exponent")
+_SENTINEL_NAME = re.compile(r"ignore|pad\w*_(id|ind)")
 _COEFFICIENT_NAME = re.compile(r"alpha|beta|momentum|\w*decay|\w*smoothing")
 
 
@@ -82,10 +83,7 @@ class InputPlanner:
     changes up to four tensors alone, and tries more sizes and combinations.
     """
 
-    def __init__(
-        self, sample: BaseSample, seed: int, thorough: bool, dtypes: Collection[torch.dtype] | None
-    ) -> None:
-        self._dtypes = dtypes
+    def __init__(self, sample: BaseSample, seed: int, thorough: bool) -> None:
         self._sample, self._rng, self._thorough = sample, random.Random(seed), thorough
         is_large = sample.count_elements({}) > _MAX_SAMPLE_ELEMENTS
         sizes = sample.fit_sizes({}, _MAX_SAMPLE_ELEMENTS) if is_large else {}
@@ -133,9 +131,18 @@ class InputPlanner:
                 yield self._vary(scalars={slot: value})
                 if sample.is_dim(slot):  # The other arguments may fit only a dim of the same size.
                     yield self._vary(scalars={slot: value}, sizes=self._equal_sizes(5))
+        yield from self._other_group_sizes()
         for slot, dtype in _mixed_dtypes(sample):
-            if self._dtypes is None or dtype in self._dtypes or not dtype.is_floating_point:
+            if sample.op.dtypes is None or dtype in sample.op.dtypes or not dtype.is_floating_point:
                 yield self._vary(mixed_dtype=(slot, dtype))
+
+    def _other_group_sizes(self) -> Iterator[DerivedInput]:
+        """Change an int that must divide an axis, such as a group size, together with that axis."""
+        sample = self._sample
+        for slot, (number, axis) in itertools.product(sample.free_scalars, enumerate(sample.axes)):
+            if type(value := sample.call.leaves[slot]) is int and 1 < value == axis.step:
+                for other in sorted({3, value + 1, value * 3 // 2, 2 * value} - {value}):
+                    yield self._vary(scalars={slot: other}, sizes={number: 3 * other})
 
     def values(self) -> Iterator[DerivedInput]:
         sample, floats = self._sample, self._sample.unstructured_floats
@@ -196,6 +203,8 @@ class InputPlanner:
                 yield ValueChange(edge_cases.MOSTLY_MASKED, alike)
         for slot in sample.call.argument_data:
             yield from (ValueChange(name, (slot,)) for name in _constrained_values(sample, slot))
+            for index in _special_indices(sample, slot):
+                yield ValueChange(f"with a {index}", (slot,), fill=index)
         state = sample.call.state_slots.values()
         parameters = [s for s, x in sample.call.tensors.items() if s in state and x.required_grad]
         for name in _PARAMETER_VALUES:
@@ -255,6 +264,8 @@ def _constrained_values(sample: BaseSample, slot: int) -> Iterator[str]:
         return
     if distribution.dtype is torch.bool:
         yield from edge_cases.BOOLS
+    elif distribution.is_normalized and not sample.op.is_torchs_own:
+        yield from ("half zeros", "constant", edge_cases.SCALED_UP)
     elif distribution.is_structured_matrix and not sample.unstructured_floats:
         yield from edge_cases.SCALINGS
     elif not sample.call.tensors[slot].is_inexact and sample.op.can_reject_inputs:
@@ -268,6 +279,26 @@ def _constrained_values(sample: BaseSample, slot: int) -> Iterator[str]:
                 yield edge_cases.PAST_FLOAT32
                 if sample.dtype.itemsize == 8:
                     yield edge_cases.PAST_FLOAT64
+
+
+def _special_indices(sample: BaseSample, slot: int) -> Iterator[int]:
+    """Yield the ends of the range of a tensor of indices, and the values that stand for none."""
+    call, op, values = sample.call, sample.op, sample.call.data[slot]
+    is_index = values.dtype in (torch.int32, torch.int64) and values.dtype is not sample.dtype
+    if not (is_index and values.numel() and op.can_reject_inputs) or op.is_torchs_own:
+        return
+    if slot in sample.offsets or sample.distributions[slot].is_sorted or sample.holds_lengths(slot):
+        return
+    found = {0, sample.index_bounds.get(slot, 1) - 1}
+    found |= {
+        n
+        for s, n in enumerate(call.leaves)
+        if type(n) is int and _SENTINEL_NAME.search(call.names[s])
+    }
+    # Indexing in torch or NumPy accepts -1, so only a `valid` that reads the values can allow it.
+    if op.has_exact_domain and not op.in_domain(call.with_values({slot: values * 0 - 2**30})):
+        found.add(-1)
+    yield from sorted(found.difference(values.flatten().tolist()))
 
 
 def _mixed_dtypes(sample: BaseSample) -> Iterator[tuple[int, torch.dtype]]:

@@ -120,6 +120,16 @@ class SampleProfile:
     def sibling_ranks(self) -> set[int]:
         return {call.rank() for call in self.siblings}
 
+    def holds_lengths(self, slot: int) -> bool:
+        """Return whether a tensor's elements add up to a dim of another, in every sample."""
+
+        def adds_up(call: OpCall) -> bool:
+            total = int(call.data[slot].long().sum())
+            return any(total in x.shape for other, x in call.data.items() if other != slot)
+
+        values = self.call.data[slot]
+        return values.dim() == 1 and bool(values.min() >= 0) and all(map(adds_up, self.siblings))
+
     def is_dim(self, slot: int) -> bool:
         """Return whether an argument's name says that it selects a dim."""
         name = self.call.names[slot]
@@ -163,6 +173,10 @@ class ValueDistribution:
     def is_structured_matrix(self) -> bool:
         """Whether it is positive definite or triangular. Scaling the values keeps both."""
         return self.restore_structure in (_positive_definite, _lower, _upper)
+
+    @property
+    def is_normalized(self) -> bool:
+        return self.restore_structure in (_probabilities, _log_probabilities)
 
     def draw(self, shape: tuple[int, ...], generator: torch.Generator) -> torch.Tensor:
         """Return values that are distributed like the samples', and lie within their range."""
@@ -230,10 +244,19 @@ def _detect_structure(x: torch.Tensor) -> Callable[[torch.Tensor], torch.Tensor]
             if torch.equal(x, restore(x)):
                 return restore
     if x.min() >= 0 and (x.sum(-1) - 1).abs().max() < 0.02:
-        return lambda values: (values + 1e-3) / (values + 1e-3).sum(-1, keepdim=True)
+        return _probabilities
     if x.logsumexp(-1).abs().max() < 0.02:
-        return lambda values: values.log_softmax(-1)
+        return _log_probabilities
     return None
+
+
+def _probabilities(x: torch.Tensor) -> torch.Tensor:
+    x = x.abs() + (x == 0).all(-1, keepdim=True)
+    return x / x.sum(-1, keepdim=True)
+
+
+def _log_probabilities(x: torch.Tensor) -> torch.Tensor:
+    return x.log_softmax(-1)
 
 
 def _with_equal_halves(x: torch.Tensor) -> torch.Tensor:

@@ -54,17 +54,6 @@ def _fit_offsets(
     return _random_offsets(count, total, generator)
 
 
-def _fit_segments(
-    sample: SampleProfile, slot: int, count: int, resized: _SizeChanges, generator: torch.Generator
-) -> torch.Tensor | None:
-    """Return ``count`` new segment lengths, or None if the tensor holds something else."""
-    original, new_size = sample.call.data[slot].long(), dict(resized)
-    total = int(original.sum())
-    if original.min() >= 0 and all(_sums_to_a_size(each, slot) for each in sample.siblings):
-        return _random_offsets(count + 1, new_size.get(total, total), generator).diff()
-    return None
-
-
 def _fit_integers(
     sample: SampleProfile,
     slot: int,
@@ -80,10 +69,9 @@ def _fit_integers(
     if not original.numel() or (not resized and values.shape == original.shape):
         return values
     largest, bound = int(original.long().max()), sample.index_bounds.get(slot)
-    if bound is None and original.dim() == 1:
-        segments = _fit_segments(sample, slot, len(values), resized, generator)
-        if segments is not None:
-            return segments
+    if bound is None and sample.holds_lengths(slot):
+        total = int(original.long().sum())
+        return _random_offsets(len(values) + 1, dict(resized).get(total, total), generator).diff()
     if bound is None:
         # A length may equal the size that it refers to. An index stays below it.
         limits = [new + (old == largest) for old, new in resized if old >= largest and new < old]
@@ -107,12 +95,6 @@ def _fit_integers(
     else:
         fresh = torch.randint(limit, values.shape, generator=generator, device="cpu")
     return distribution.conform(torch.where(values < 0, values, fresh))  # Negatives are sentinels.
-
-
-def _sums_to_a_size(call: OpCall, slot: int) -> bool:
-    """Return whether a tensor's elements add up to a dim of another, as segment lengths do."""
-    total = int(call.data[slot].long().sum())
-    return any(total in x.shape for other, x in call.data.items() if other != slot)
 
 
 def _random_offsets(count: int, total: int, generator: torch.Generator) -> torch.Tensor:

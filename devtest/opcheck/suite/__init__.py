@@ -350,7 +350,6 @@ class _SuiteSearch:
             depth,
             slack,
             requires_second_derivative=True,
-            mixable_dtypes=context.op.supported_dtypes(context.device),
             is_expected=context.is_known_defect,
         )
         # The dtypes usually share one kernel template, so one of them gets most of the budget.
@@ -401,7 +400,8 @@ class _SuiteSearch:
 
     def _run(self, samples: Sequence[SampleInput], **changes: Any) -> Report:
         context, config = self.context, dataclasses.replace(self.config, **changes)
-        search = Search(adapt(context.op), config)
+        dtypes = context.op.supported_dtypes(context.device)
+        search = Search(adapt(context.op).replace(dtypes=dtypes), config)
         try:
             return search.run(lambda *_: samples, [context.dtype], context.device)
         except OpCheckError as error:

@@ -1,0 +1,74 @@
+"""A gradient is still right if something happens between the forward pass and the backward.
+
+A layer is usually called again before its backward runs, which breaks a kernel that keeps its state
+in a shared buffer. And if an input is changed in place meanwhile, autograd must notice.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from devtest._base.call_journal import ProcessCrash
+from devtest.opcheck.call import OpCall, to_64_bits
+from devtest.opcheck.checks.interface import CallResult, Check, OpCrash, cpu_copies
+from devtest.opcheck.findings import CheckFailure
+from devtest.opcheck.memory import GuardedTensor, writable_alias
+
+
+class DeferredBackward(Check):
+    name = "deferred backward"
+    orders = (1,)
+
+    def applies(self, result: CallResult) -> bool:
+        is_plain_sample = result.is_sample and not result.derived.only_grad_slot
+        op = result.derived.sample.op
+        is_simple = not (
+            op.is_torchs_own or result.op.is_random or self.name in result.builder.disabled
+        )
+        return is_plain_sample and is_simple and result.derived.sample.number < 2
+
+    def run(self, result: CallResult) -> str | None:
+        forward = result.forward
+        assert forward
+        op, call = forward.op, forward.call
+        written = op.writable_slots(call)
+        slots = [s for s in result.derived.sample.unstructured_floats if s not in written]
+        other = call.with_values(
+            {s: (to_64_bits(call.data[s]) / 2).to(call.data[s].dtype) for s in slots}
+        )
+        if not (slots and op.accepts(other)):
+            return None
+
+        def call_again(leaves: Sequence[Any]) -> None:
+            op.apply(other, _leaves(other, forward.grad_slots))
+
+        def change_inputs(leaves: Sequence[Any]) -> None:
+            for slot in slots:
+                leaves[slot].detach().copy_(other.data[slot])
+
+        self._compare(result, call_again, "it is called again before the backward")
+        if all(0 not in (call.tensors[slot].strides or ()) for slot in slots):
+            when = "an input that `save_for_backward` did not get is changed before the backward"
+            self._compare(result, change_inputs, when)
+        return self.name
+
+    def _compare(
+        self, result: CallResult, interlude: Callable[[Sequence[Any]], None], when: str
+    ) -> None:
+        assert result.forward
+        backward, _ = result.forward._replace(interlude=interlude).backward()
+        try:
+            gradients = cpu_copies(backward.run(result.call))
+        except ProcessCrash as crash:
+            raise OpCrash(crash, result) from None
+        except Exception:
+            return  # An error does no harm, and is how autograd says that it has noticed.
+        if mismatch := result.find_mismatch(gradients):
+            text = f"Its gradient is wrong if {when}. {mismatch}"
+            raise CheckFailure(self.name, text, only_once=[self.name])
+
+
+def _leaves(call: OpCall, grad_slots: Sequence[int]) -> list[Any]:
+    tensors = {slot: GuardedTensor(x).tensor for slot, x in call.tensors.items()}
+    for slot in grad_slots:
+        tensors[slot] = writable_alias(tensors[slot].requires_grad_())
+    return [tensors.get(slot, leaf) for slot, leaf in enumerate(call.leaves)]
