@@ -31,7 +31,11 @@ def check_commands(page, folder, **variables):
         assert doctest.OutputChecker().check_output(expected, output, doctest.ELLIPSIS), output
 
 
-GUIDES = ["docs/how-to/test-without-a-gpu.rst", "docs/how-to/test-triton-kernels.rst"]
+GUIDES = [
+    "docs/how-to/check-a-kernel.rst",
+    "docs/how-to/test-without-a-gpu.rst",
+    "docs/how-to/test-triton-kernels.rst",
+]
 
 
 @pytest.mark.parametrize("page", ["README.rst", *GUIDES])

@@ -38,6 +38,13 @@ def root_mean_square(values: Array) -> float:
     return peak * math.sqrt(np.mean(np.square(sizes / peak))) if peak else 0.0
 
 
+def roughly_equal(first: Array, second: Array) -> bool:
+    """Return whether two results are close enough to come from the same formula."""
+    if first.shape != second.shape or (np.isfinite(first) != np.isfinite(second)).any():
+        return False
+    return root_mean_square(first - second) <= 0.1 * root_mean_square(first) + 1e-4
+
+
 def describe_mismatches(actual: Array, expected: Array, wrong: Array) -> str:
     """Describe the count, the pattern and the worst of the elements marked in ``wrong``."""
     text = compare(np.where(wrong, actual, expected), expected, EXACT_VALUES).describe()

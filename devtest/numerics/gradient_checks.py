@@ -174,8 +174,8 @@ def random_cotangents(outputs: Tensors, generator: torch.Generator) -> list[torc
 
     def draw(output: torch.Tensor) -> torch.Tensor:
         shape = (*output.shape, 2) if output.is_complex() else output.shape
-        values = torch.rand(shape, generator=generator, device="cpu") - 0.5
-        values = values + 0.5 * values.sign()
+        values = torch.rand(shape, generator=generator, device="cpu").sub_(0.5)
+        values.add_(values.sign(), alpha=0.5)
         values = torch.view_as_complex(values.float()) if output.is_complex() else values
         return values.to(output.dtype)
 

@@ -15,6 +15,8 @@ from devtest.numerics.gradient_checks import widen
 from devtest.tensors import tree
 from devtest.tensors.dtype_sets import dtype_name
 
+LARGE_CALL = 2**21
+"""From this many elements on, a tensor or a call is not copied or checked more than it must be."""
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 """``(args, kwargs)``."""
 
@@ -36,7 +38,8 @@ class TensorArg:
     @classmethod
     def of(cls, tensor: torch.Tensor) -> "TensorArg":
         values = tensor.detach().cpu().resolve_conj().resolve_neg()
-        values = values.clone(memory_format=torch.contiguous_format)
+        if values.numel() < LARGE_CALL or not values.is_contiguous():
+            values = values.clone(memory_format=torch.contiguous_format)
         strides = None if tensor.stride() == values.stride() else tensor.stride()
         offset = int(tensor.storage_offset()) if tensor.numel() else 0
         return cls(values, tensor.device, strides, offset, required_grad=tensor.requires_grad)

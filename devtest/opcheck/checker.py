@@ -1,24 +1,19 @@
 """Running all the checks on one derived input: the forward pass, its derivatives, and crashes."""
 
 import dataclasses
-import functools
 import math
 from collections.abc import Sequence
 
 import numpy as np
-import torch
 
-from devtest._base.call_journal import ProcessCrash
 from devtest._base.simulation_errors import NeedsRealGpu
 from devtest.numerics.error_models import root_mean_square
-from devtest.opcheck import refusals, work
+from devtest.opcheck import crashes, omissions, work
 from devtest.opcheck.backward import ForwardPass
 from devtest.opcheck.call import OpCall
 from devtest.opcheck.checks import CHECKS
 from devtest.opcheck.checks.interface import CallResult, OpCrash
 from devtest.opcheck.findings import (
-    CRASHES,
-    PASS_NAMES,
     VALUE_CHECKS,
     CheckFailure,
     OpReportBuilder,
@@ -30,7 +25,6 @@ from devtest.opcheck.operator import InvalidInput
 from devtest.opcheck.oracle import tolerance_for
 from devtest.opcheck.reference import as_array
 from devtest.opinfo.calls import summarize_error
-from devtest.opinfo.dtype_support import is_missing_kernel_error
 from devtest.sim.triton.workload import LaunchTooLarge, workload
 
 _CALLS_PER_DERIVATIVE = 4
@@ -83,7 +77,9 @@ class InputChecker:
             if not order:
                 raise
             if error.__cause__:  # Otherwise the cotangent cannot have that layout.
-                self._note_refusal(derived, order, f"its reference fails on {derived}: {error}")
+                omissions.note_refusal(
+                    self.builder, derived, order, f"its reference fails on {derived}: {error}"
+                )
         finally:
             self.builder.work += work.PER_INTERPRETED_ACCESS * (workload.total - interpreted)
         return None
@@ -180,91 +176,13 @@ class InputChecker:
         if isinstance(error, NeedsRealGpu):
             if not (derived.variations or order or self.builder.report.findings):
                 raise error  # This skips the test, so it must not hide a finding.
-        elif _is_bug(crash, order, self.requires_second_derivative):
-            return crash_failure(error, order)
+        elif crashes.is_bug(crash, order, self.requires_second_derivative):
+            return crashes.crash_failure(error, order)
         if crash.is_valid:
-            self._note_refusal(derived, order, f"it refuses {derived}: {text}")
+            omissions.note_refusal(self.builder, derived, order, f"it refuses {derived}: {text}")
         if order:
             return None
         raise InvalidInput(text)
-
-    def _note_refusal(self, derived: DerivedInput, order: int, why: str) -> None:
-        """Note a refusal once for each variation, and not again for combinations with it."""
-        if order == 2 or (order and not derived.variations):
-            self.builder.note_unchecked(VALUE_CHECKS[order], why)
-            return
-        prefix = "the backward of some inputs" if order else "some inputs"
-        topics = [f"{prefix} with other {variation}" for variation in derived.variations]
-        if not any(topic in self.builder.report.not_checked for topic in topics):
-            # A kernel may need certain sizes or layouts. It rarely has a reason to look at values.
-            warns = derived.variations == {Variation.VALUES} and not order
-            self.builder.note_unchecked(topics[0] if len(topics) == 1 else prefix, why, warns)
-
-
-def crash_failure(error: Exception, order: int) -> CheckFailure:
-    subject, notes = PASS_NAMES[order], getattr(error, "__notes__", [])
-    if isinstance(error, ProcessCrash):
-        text = f"{subject} does not return. The process {error}"
-        return CheckFailure(CRASHES, text, order, is_fatal=True)
-    lines = [f"{subject} raises {summarize_error(error)}"]
-    if refusals.is_always_a_crash(error):  # The sanitizer's report names the line and the offset.
-        lines += str(error).strip().splitlines()[1:8]
-    elif type(error).__module__.startswith("triton."):  # The first lines are the kernel's source.
-        lines += str(error).strip().splitlines()[-1:]
-    return CheckFailure(CRASHES, "\n".join([*lines, *notes]), order)
-
-
-def _is_bug(crash: OpCrash, order: int, requires_second_derivative: bool) -> bool:
-    """Return whether the error is a bug, and not an acceptable rejection of the input."""
-    result, error = crash.result, crash.error
-    derived, sample = result.derived, result.derived.sample
-    op = sample.op
-    if refusals.is_out_of_memory(error):
-        return False
-    if not derived.variations and not order:
-        return True
-    if op.is_verified_on_cpu and result.call.on_cpu() and not (order or derived.mixed_dtype):
-        return not is_missing_kernel_error(error)  # The CPU has accepted the same input.
-    may_leave_domain = derived.scalars or derived.rank_change or derived.values
-    if not crash.is_valid and (may_leave_domain or op.can_reject_inputs):
-        return False
-    if order == 2 and not requires_second_derivative:
-        return isinstance(error, ProcessCrash)
-    has_no_answer = _is_empty_without_an_answer(result)
-    if refusals.is_always_a_crash(error):
-        return not (has_no_answer and isinstance(error, ZeroDivisionError))
-    # Any error is acceptable for a kind of input that neither the samples nor `valid` cover.
-    if (
-        not crash.is_valid
-        or order == 2
-        or Variation.LAYOUTS in derived.variations
-        or derived.mixed_dtype
-    ):
-        return False
-    is_promised = op.has_exact_domain and not (derived.scalars or derived.rank_change)
-    if is_promised and derived.variations:
-        return True
-    if has_no_answer or refusals.is_refusal(error, functools.partial(result.op.run, result.call)):
-        return False
-    if op.valid is not None:
-        return True
-    if sample.call.rank() + derived.rank_change not in sample.sibling_ranks or derived.broadcast:
-        return False
-    return all(sample.is_dim(slot) or type(n) is bool for slot, n in derived.scalars.items())
-
-
-def _is_empty_without_an_answer(result: CallResult) -> bool:
-    """Return whether an input is empty, and the reference has no answer that the kernel could give.
-
-    Much correct code divides by the length of a row, or infers a size from it. But an empty batch
-    has an answer even if that is empty too.
-    """
-    shapes = [result.call.data[slot].shape for slot in result.derived.sample.call.argument_data]
-    oracle = None if result.order else result.known_oracle
-    expected = [x for x in oracle.expected if x is not None] if oracle else []
-    if all(map(torch.Size.numel, shapes)) or any(np.isfinite(x).any() for x in expected):
-        return False
-    return any(0 in shape[1:] for shape in shapes) or any(x.size for x in expected)
 
 
 def _is_differentiable(result: CallResult) -> bool:

@@ -5,7 +5,7 @@ user asked for it, and is otherwise a warning.
 """
 
 import dataclasses
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 import torch
 
@@ -16,6 +16,8 @@ from devtest.tensors.dtype_sets import dtype_name
 
 CUT_SHORT = "the remaining inputs"
 """The key of ``not_checked`` for a search that has ended early."""
+REFUSED_VALUES = f"some inputs with other {Variation.VALUES}"
+"""The key for values that the reference accepts, and that the operator refuses."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,44 +32,48 @@ class Request:
 def weigh(builder: OpReportBuilder, samples: Sequence[BaseSample], request: Request) -> None:
     """Fill in the report's ``unmet`` and the builder's ``warnings``."""
     report = builder.report
-
-    def lacks(what: str, why: str, was_asked_for: object) -> None:
+    for what, why, was_asked_for in _gaps(builder, samples, request):
         builder.note_unchecked(what, why, warns=True)
         # An accepted finding keeps similar inputs from being checked, as the user knows.
         if was_asked_for and (what == CUT_SHORT or not report.accepted):
             report.unmet[what] = report.not_checked[what]
 
+
+def _gaps(
+    builder: OpReportBuilder, samples: Sequence[BaseSample], request: Request
+) -> Iterator[tuple[str, str, bool]]:
+    """Yield what was not judged, a reason in case none was noted, and whether it was asked for."""
+    report = builder.report
     if not builder.judged:
-        lacks("anything", "every output was empty or NaN, so nothing was compared", True)
+        yield "anything", "every output was empty or NaN, so nothing was compared", True
         return
     for dtype in request.dtypes or ():
-        if any(x.dtype is dtype for x in samples) and dtype not in builder.judged:
-            lacks(dtype_name(dtype), "every output was empty or NaN", True)
-        elif not any(
-            dtype in (*x.call.tensor_dtypes(), *x.call.leaves, *(y.dtype for y in x.outputs))
-            for x in samples
-        ):
-            lacks(dtype_name(dtype), "no sample has a tensor of that dtype", True)
+        own = [sample for sample in samples if sample.dtype is dtype]
+        if dtype not in builder.judged:
+            yield dtype_name(dtype), "every output was empty or NaN", True
+        elif not any(_uses(sample, dtype) for sample in own):
+            yield dtype_name(dtype), "no sample has a tensor of that dtype", True
+        elif request.derivatives and all(x.gradient_refusals and not x.differentiable for x in own):
+            yield "derivatives", f"it has none in {dtype_name(dtype)}", True
+    has_dims = any(sample.call.rank() for sample in samples)
     if CUT_SHORT in report.not_checked:
-        lacks(CUT_SHORT, "", True)
-    elif (
-        request.depth != 0
-        and Variation.SIZES not in builder.judged
-        and any(x.call.rank() for x in samples)
-    ):
-        lacks(
-            "other sizes",
-            "no input of another size was valid, ran and could be compared",
-            request.depth,
-        )
+        yield CUT_SHORT, "", True
+    elif request.depth != 0 and has_dims and Variation.SIZES not in builder.judged:
+        reason = "no input of another size was valid, ran and could be compared"
+        yield "other sizes", reason, request.depth is not None
     if request.derivatives == 0:
         return
-    if not report.checked[VALUE_CHECKS[1]]:
-        if request.derivatives or any(x.has_floating_input_and_output for x in samples):
-            reason = report.not_checked.get(VALUE_CHECKS[1], "none could be compared")
-            lacks("derivatives", reason, request.derivatives)
-    elif request.derivatives == 2 and not report.checked[VALUE_CHECKS[2]]:
-        lacks(VALUE_CHECKS[2], "none could be compared", True)
+    first, second = (report.checked[name] for name in VALUE_CHECKS[1:])
+    if not first and (request.derivatives or any(x.has_floating_input_and_output for x in samples)):
+        reason = report.not_checked.get(VALUE_CHECKS[1], "none could be compared")
+        yield "derivatives", reason, request.derivatives is not None
+    elif request.derivatives == 2 and not second:
+        yield VALUE_CHECKS[2], "none could be compared", True
+
+
+def _uses(sample: BaseSample, dtype: torch.dtype) -> bool:
+    tensors = (*sample.call.data.values(), *sample.outputs)
+    return any(x.dtype is dtype for x in tensors)
 
 
 def warning_text(builder: OpReportBuilder) -> str | None:

@@ -38,8 +38,6 @@ class Finding:
 
     Attributes:
         check: The name of the check that failed, such as ``"values"``.
-        key: The check and the kind of input, such as ``"crashes: empty"``. Pass it in ``known`` to
-            accept this finding.
         cause: The sample, and the changes to it that are needed to trigger the bug.
         input: The dtype, shape and strides of each tensor, and the value of each other argument.
         detail: What was wrong.
@@ -47,16 +45,18 @@ class Finding:
         args: The positional arguments of the failing call. If a device fault prevented its
             shrinking, its tensors are on the CPU.
         kwargs: Its keyword arguments.
+        key: The check and the kind of input, such as ``"crashes: empty"``. Pass it in ``known`` to
+            accept this finding.
     """
 
     check: str
-    key: str
     cause: str
     input: str
     detail: str
     reproduction: str
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
+    key: str
 
     def __str__(self) -> str:
         body = f"{self.detail}\nInput: {self.input}\nReproduce:\n"
@@ -72,21 +72,21 @@ class Report:
     Attributes:
         name: The operator's name.
         findings: One ``Finding`` for each bug.
-        accepted: The findings that ``known`` has accepted.
         checked: For each check, the number of inputs on which it compared something.
         inputs: The number of inputs that were run, by the kind of change to a sample.
         longest: The largest size that was checked for each dim.
         not_checked: What was left out, mapped to the reason.
+        accepted: The findings that ``known`` has accepted.
         unmet: The part of ``not_checked`` that was asked for, and so fails the check.
     """
 
     name: str
     findings: list[Finding] = dataclasses.field(default_factory=list)
-    accepted: list[Finding] = dataclasses.field(default_factory=list)
     checked: Counter[str] = dataclasses.field(default_factory=Counter)
     inputs: Counter[str] = dataclasses.field(default_factory=Counter)
     longest: dict[str, int] = dataclasses.field(default_factory=dict)
     not_checked: dict[str, str] = dataclasses.field(default_factory=dict)
+    accepted: list[Finding] = dataclasses.field(default_factory=list)
     unmet: dict[str, str] = dataclasses.field(default_factory=dict)
 
     def __str__(self) -> str:

@@ -17,7 +17,7 @@ import torch
 from devtest._base import settings, simulation_state
 from devtest._compat import torch_ops
 from devtest.compare.tolerance import is_inexact
-from devtest.opcheck.call import Arguments, OpCall, TensorArg, is_dense
+from devtest.opcheck.call import LARGE_CALL, Arguments, OpCall, TensorArg, is_dense
 from devtest.tensors import tree
 
 GUARD_SIZE = 1024
@@ -110,14 +110,20 @@ class GuardedTensor:
         self._values = arg.values
         self._geometry = arg.values.shape, arg.strides or arg.values.stride(), arg.offset
         self._before = _prototypes.get(arg)
+        self._guard_band: torch.Tensor | None = None
+        """For a large tensor without gaps, all that is kept of the storage before the call."""
         if self._before is not None:
             self._storage = self._before.clone()
-        elif len(storage := self._filled_storage(arg)) < HUGE_STORAGE:
+        elif len(storage := self._filled_storage(arg)) < (
+            LARGE_CALL if arg.has_plain_layout else HUGE_STORAGE
+        ):
             self._before, self._storage = storage, storage.clone()
             if len(storage) <= _MAX_PROTOTYPE:
                 _prototypes[arg] = storage
         else:
             self._storage = storage
+            if arg.has_plain_layout and len(storage) < HUGE_STORAGE:
+                self._guard_band = storage[-GUARD_SIZE:].clone()
         self.tensor = self._storage.as_strided(*self._geometry).detach()
 
     def _filled_storage(self, arg: TensorArg) -> torch.Tensor:
@@ -147,6 +153,8 @@ class GuardedTensor:
     def was_overrun(self) -> bool:
         """Return whether anything was written between or after the tensor's own elements."""
         was_resized = self.tensor.shape != self._values.shape  # As an ``out=`` tensor may be.
+        if self._guard_band is not None and not was_resized:
+            return not same_bits(self._storage[-GUARD_SIZE:], self._guard_band)
         if self._before is None or was_resized or self._is_untouched:
             return False
         own = torch.zeros(len(self._before), dtype=torch.bool, device=self._before.device)

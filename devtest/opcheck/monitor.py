@@ -59,6 +59,7 @@ class CallMonitor:
     def run(self, call: OpCall, order: int, function: Callable[..., T], *args: Any) -> T:
         """Return ``function(*args)``, which computes derivative ``order`` on ``call``."""
         self.raise_if_faulted()
+        self.launches.intercept()
         self._last = monitored = MonitoredCall(call, order, self.cause)
         # The description must identify the call in another process.
         values = self.cause or f"values {call.checksum:08x}"

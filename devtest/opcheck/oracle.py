@@ -54,7 +54,9 @@ class Oracle:
         self._promotion_rtol = 0.0
         """The relative rounding error of integer inputs that the operator converts to floats."""
         self._perturbed_so_far: list[ExpectedOutputs] = []
-        self._more_perturbed = self._expected_for(self._perturbed_calls())
+        self._more_perturbed = self._expected_for(
+            map(self._kept_in_domain, self._perturbed_calls())
+        )
 
     @cached_property
     def in_same_dtypes(self) -> list[torch.Tensor] | None:
@@ -290,6 +292,20 @@ class Oracle:
         for outputs in map(self._op.expected_or_none, calls):
             if outputs is not None and len(outputs) == len(self.expected):
                 yield outputs
+
+    def _kept_in_domain(self, perturbed: OpCall) -> OpCall:
+        """Leave exact zeros alone if moving them leaves the domain, as below a probability of 0."""
+        call, op = self._call, self._op
+        zeros = {slot: call.data[slot] == 0 for slot in call.inexact_slots()}
+        if self._tolerance.order or op.is_torchs_own or not any(x.any() for x in zeros.values()):
+            return perturbed
+        if not any(
+            x is not None and not np.isfinite(x).all() for x in op.expected_or_none(perturbed) or []
+        ):
+            return perturbed
+        return perturbed.with_values(
+            {s: perturbed.data[s].masked_fill(x, 0) for s, x in zeros.items()}
+        )
 
     def _perturbable_slots(self) -> list[int]:
         """Return the floating arguments, and integer tensors too if no tensor is floating."""

@@ -23,7 +23,7 @@ from devtest.opcheck.shrink import Shrinker, SmallestInput
 _MAX_FINDINGS = 4
 
 
-class _Cause(NamedTuple):
+class _Trigger(NamedTuple):
     """What triggers a bug. Any input of that order with all those conditions would show it."""
 
     order: int
@@ -41,15 +41,17 @@ class FindingRecorder:
     leading_dtype: torch.dtype | None = None
     """The dtype that is searched first. A bug that shows in it is taken to be in every dtype."""
     has_fatal_finding: bool = False
-    _causes: list[_Cause] = dataclasses.field(default_factory=list)
+    _triggers: list[_Trigger] = dataclasses.field(default_factory=list)
 
     def would_repeat(self, derived: DerivedInput) -> bool:
         if len(self.checker.builder.report.findings) >= _MAX_FINDINGS:
             return True
-        if not self._causes:
+        if not self._triggers:
             return False
         own = conditions.of(derived, self.leading_dtype)
-        return any(derived.order >= each.order and own >= each.conditions for each in self._causes)
+        return any(
+            derived.order >= each.order and own >= each.conditions for each in self._triggers
+        )
 
     def record(self, derived: DerivedInput, failure: CheckFailure) -> None:
         op = derived.sample.op
@@ -67,23 +69,20 @@ class FindingRecorder:
             self.checker.builder.disabled.update(failure.only_once, smallest.failure.only_once)
             self._add(finding)
             return
-        cause = _Cause(failure.order, found, finding)
-        report, findings = self.checker.builder.report, self.checker.builder.report.findings
-        for earlier in self._causes:  # It may have been a special case of this bug.
-            is_special_case = earlier.conditions > found and earlier.order == cause.order
-            if (
-                is_special_case
-                and earlier.finding.check == finding.check
-                and earlier.finding in findings
-            ):
-                findings.remove(earlier.finding)
-        self._causes.append(cause)
+        self._merge(_Trigger(failure.order, found, finding))
+
+    def _merge(self, new: _Trigger) -> None:
+        """Add a finding unless it repeats one, and drop those that were special cases of it."""
+        findings, check = self.checker.builder.report.findings, new.finding.check
+        for old in self._triggers:
+            is_special_case = old.conditions > new.conditions and old.order == new.order
+            if is_special_case and old.finding.check == check and old.finding in findings:
+                findings.remove(old.finding)
+        self._triggers.append(new)
         # Memory that is never written shows under many conditions, but is a single bug.
-        if not any(
-            each.check == finding.check and (each.check == UNWRITTEN or each.input == finding.input)
-            for each in report.findings
-        ):
-            self._add(finding)
+        inputs = [each.input for each in findings if each.check == check]
+        if not (new.finding.input in inputs or (inputs and check == UNWRITTEN)):
+            self._add(new.finding)
 
     def record_unshrunk(
         self, op: OpUnderTest, call: OpCall, failure: CheckFailure, cause: str
@@ -127,4 +126,4 @@ class FindingRecorder:
         code = write_reproduction(calls, {**options, **failure.options}, failure.assertion)
         is_usable = not any(map(error_of, active_types()))
         args, kwargs = memory.materialize(call if is_usable else call.on_cpu() or call)
-        return Finding(failure.check, key, cause, str(call), failure.text, code, args, kwargs)
+        return Finding(failure.check, cause, str(call), failure.text, code, args, kwargs, key)

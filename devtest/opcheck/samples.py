@@ -11,14 +11,16 @@ import torch
 from devtest._base.call_journal import ProcessCrash
 from devtest._compat import torch_ops
 from devtest.errors import UsageError, suggestion
-from devtest.opcheck.call import OpCall, TensorArg
+from devtest.numerics.error_models import roughly_equal
+from devtest.opcheck import large_samples
+from devtest.opcheck.call import LARGE_CALL, OpCall, TensorArg
 from devtest.opcheck.findings import OpReportBuilder
 from devtest.opcheck.inputs.base_sample import BaseSample
 from devtest.opcheck.memory import POISONS, AllocationGuardMode, same_bits, shares_memory
 from devtest.opcheck.operator import COTANGENT, InvalidInput, OpRun, OpUnderTest
 from devtest.opcheck.oracle import Oracle, tolerance_for
 from devtest.opcheck.randomness import GeneratorStates
-from devtest.opcheck.reference import TorchReference
+from devtest.opcheck.reference import TorchReference, as_array
 from devtest.opinfo.calls import error_from, summarize_error
 from devtest.opinfo.sample_input import SampleInput
 from devtest.tensors.dtype_sets import checked_dtypes, dtype_name
@@ -47,6 +49,7 @@ def prepare(
     The dtype that is to get the most derived inputs is first.
     """
     by_dtype = _collect_calls(op, samples, dtypes, device, derives_inputs)
+    originals = _replace_large_calls(op, by_dtype)
     if dtypes is None:
         by_dtype = _without_refused_dtypes(by_dtype, op, builder)
     all_calls = [*itertools.chain(*by_dtype.values())]
@@ -61,7 +64,24 @@ def prepare(
     for calls in by_dtype.values():
         for number, call in enumerate(calls):
             _require_reference(op, call, number)
-    return op, [list(base_samples(op, calls, dtype)) for dtype, calls in by_dtype.items()]
+    return op, [
+        [
+            dataclasses.replace(x, original=originals.get(x.call))
+            for x in base_samples(op, calls, dtype)
+        ]
+        for dtype, calls in by_dtype.items()
+    ]
+
+
+def _replace_large_calls(op: OpUnderTest, by_dtype: CallsByDtype) -> dict[OpCall, OpCall]:
+    """Put smaller copies in place of large calls, and return the original of each copy."""
+    originals = {}
+    for calls in by_dtype.values():
+        for number, call in enumerate(calls):
+            is_large = sum(map(torch.numel, call.argument_data.values())) >= LARGE_CALL
+            if is_large and not op.is_torchs_own and (copy := large_samples.smaller_copy(op, call)):
+                calls[number], originals[copy] = copy, call
+    return originals
 
 
 # From samples to calls
@@ -229,9 +249,24 @@ def _working_reference(
 ) -> TorchReference:
     """Return the best way in which a torch reference runs on the samples."""
     for each in reference.alternatives():
-        if all(op.replace(reference=each).expected_or_none(call) is not None for call in calls):
+        if all(_is_consistent(each, call) for call in calls):
             return _with_writes(op, each, calls)
     return reference
+
+
+def _is_consistent(reference: TorchReference, call: OpCall) -> bool:
+    """Return whether it runs in its precision, and computes the same function as in the call's."""
+    states = GeneratorStates([call])
+    try:
+        expected = reference.expected(call, ())
+    except Exception:
+        return False
+    if states.have_changed() or call.main_dtype().itemsize < 4:
+        return True
+    pairs = zip(expected, reference.in_same_dtypes(call) or [], strict=False)
+    return all(
+        roughly_equal(x, as_array(y)) for x, y in pairs if x is not None and y.is_floating_point()
+    )
 
 
 def _with_writes(

@@ -16,8 +16,10 @@ from devtest._base.call_journal import ProcessCrash
 from devtest._base.running_test import untracked_samples
 from devtest._compat.torch_state import float32_accumulation
 from devtest.devices.registry import active_types
-from devtest.opcheck import work
-from devtest.opcheck.checker import InputChecker, crash_failure
+from devtest.opcheck import large_samples, omissions, work
+from devtest.opcheck.call import OpCall
+from devtest.opcheck.checker import InputChecker
+from devtest.opcheck.crashes import crash_failure
 from devtest.opcheck.evidence import CUT_SHORT
 from devtest.opcheck.findings import (
     DEVICE_FAULT,
@@ -32,14 +34,12 @@ from devtest.opcheck.findings import (
 from devtest.opcheck.inputs import plan
 from devtest.opcheck.inputs.base_sample import BaseSample
 from devtest.opcheck.inputs.derived import DerivedInput, Variation
-from devtest.opcheck.modules import ModuleCaller
 from devtest.opcheck.monitor import CallMonitor, DeviceFaultFound, MonitoredCall
 from devtest.opcheck.operator import InvalidInput, OpUnderTest, ReferenceRaised
 from devtest.opcheck.recorder import FindingRecorder
-from devtest.opcheck.samples import Samples, prepare
+from devtest.opcheck.samples import Samples, base_samples, prepare
 from devtest.opcheck.size_sweep import SizeSweep, plan_series
 from devtest.opinfo.calls import summarize_error
-from devtest.tensors.dtype_sets import dtype_name
 from devtest.torch_names.decorators import freeze_rng_state, tf32_off
 
 __unittest = __tracebackhide__ = True
@@ -128,7 +128,7 @@ class Search:
         except ProcessCrash:  # A sample has ended an earlier worker, so nothing can be derived.
             self.builder.note_unchecked(CUT_SHORT, "a sample crashes")
         self._record_crash_of_probe()
-        self._note_what_was_assumed()
+        omissions.note_assumptions(self.builder, self._op)
         if self.builder.report.findings:
             raise OpCheckError(self.builder.report)
         return self.builder.report
@@ -139,6 +139,9 @@ class Search:
         if config.includes_samples:
             for order, sample in itertools.product(config.derivative_orders, self.samples):
                 self._check_sample(sample, order)
+            for order, sample in itertools.product(config.derivative_orders, self.samples):
+                if sample.original and order < 2 and (sample.differentiable or not order):
+                    self._check_original(sample, sample.original, order)
         first_order = min(config.derivative_orders)
         chosen = [
             sample
@@ -147,7 +150,7 @@ class Search:
         ]
         if not chosen:
             return
-        self._note_constraints(chosen[0])
+        omissions.note_constraints(self.builder, chosen[0])
         if first_order < 2:
             self._sweep(chosen, first_order)
         planned: list[DerivedInput] = []
@@ -193,39 +196,56 @@ class Search:
         given = DerivedInput(sample, order=order, seed=self._seed)
         if not self._is_worth_checking(given, obeys_deadline=False):
             return
+        if order == 1:
+            omissions.note_missing_gradients(self.builder, sample)
         if order and not (sample.differentiable or sample.given_no_gradient):
-            self._note_missing_gradients(sample)
-        elif order < 2 or self._has_second_derivative(sample):
-            self._check(given)
-        if order == 1 and sample.differentiable:
-            self._note_missing_gradients(sample)
-            if sample.number < self._config.samples_to_vary:
-                for derived in plan.backward_variants(given):
-                    self._check(derived)
+            return
+        self._check(given)
+        is_varied = sample.number < self._config.samples_to_vary and not sample.is_huge
+        if order == 1 and sample.differentiable and is_varied:
+            for derived in plan.backward_variants(given):
+                self._check(derived)
+
+    def _check_original(self, sample: BaseSample, call: OpCall, order: int) -> None:
+        """Check a large sample itself. The ordinary check of it takes far more memory."""
+        if not self._is_worth_checking(DerivedInput(sample, order), obeys_deadline=False):
+            return
+        if large_samples.passes_in_parts(sample, call, order, self._config.slack):
+            self.builder.report.checked[VALUE_CHECKS[order]] += 1
+            return
+        (large,) = base_samples(sample.op, [call], sample.dtype)
+        self._check(
+            DerivedInput(dataclasses.replace(large, number=sample.number), order, self._seed)
+        )
 
     def _has_second_derivative(self, sample: BaseSample) -> bool:
         if self._config.requires_second_derivative:
             return True
+        if sample.is_huge:
+            return False
         if reason := sample.why_differentiable_once:
             self.builder.note_unchecked(VALUE_CHECKS[2], reason)
         return not reason
 
     def _check(self, derived: DerivedInput) -> bool:
         """Check one input, and return whether it ran and passed."""
-        orders, sample = self._config.derivative_orders, derived.sample
-        # Every check of a derivative includes the forward pass, so a lower order is a part of it.
+        # Each check of a derivative includes the forward pass, which can still be checked alone.
         is_only_for_derivatives = not derived.variations or derived.changes_cotangent
-        for order in range(derived.order, derived.order - 1 if is_only_for_derivatives else -1, -1):
-            candidate = derived.replace(order=order) if order != derived.order else derived
-            if order not in orders or not self._is_worth_checking(
-                candidate, bool(derived.variations)
-            ):
-                continue
-            if order and derived.variations and not sample.differentiable:
-                continue
-            if order < 2 or self._has_second_derivative(sample):
+        lowest = derived.order if is_only_for_derivatives else 0
+        for order in range(derived.order, lowest - 1, -1):
+            if self._should_run(candidate := derived.replace(order=order)):
                 return self._run(candidate)
         return False
+
+    def _should_run(self, derived: DerivedInput) -> bool:
+        order, sample, is_derived = derived.order, derived.sample, bool(derived.variations)
+        if order not in self._config.derivative_orders:
+            return False
+        if not self._is_worth_checking(derived, obeys_deadline=is_derived):
+            return False
+        if order and is_derived and not sample.differentiable:
+            return False
+        return order < 2 or self._has_second_derivative(sample)
 
     def _run(self, derived: DerivedInput) -> bool:
         report = self.builder.report
@@ -234,7 +254,8 @@ class Search:
             with self._monitor.watching(str(derived) if derived.variations else ""):
                 failure = self._checker.check(derived)
         except InvalidInput as error:
-            self._note_rejection(derived, error)
+            if isinstance(error, ReferenceRaised):
+                omissions.note_rejection(self.builder, derived, error)
             return False
         except DeviceFaultFound:  # Nothing about this input counts as checked.
             report.checked, report.not_checked = before
@@ -286,80 +307,6 @@ class Search:
     def _record_unshrunk(self, culprit: MonitoredCall, failure: CheckFailure) -> None:
         cause = culprit.cause or "a sample, or an input that is close to one"
         self._recorder.record_unshrunk(self._op, culprit.call, failure, cause)
-
-    # Saying what was not checked
-
-    def _note_missing_gradients(self, sample: BaseSample) -> None:
-        call = sample.call
-        if sample.outputs and not sample.has_floating_input_and_output:
-            self.builder.note_unchecked("derivatives", "it has no floating input and output")
-        for slot, error in sample.gradient_refusals.items():
-            what = f"the gradient of {call.names[slot]}" if sample.differentiable else "derivatives"
-            warns = call.tensors[slot].required_grad and slot not in sample.given_no_gradient
-            self.builder.note_unchecked(what, summarize_error(error), warns)
-        if sample.differentiable and (outputs := sample.untracked_outputs) and not sample.op.state:
-            reason = "autograd does not record it"
-            self.builder.note_unchecked(f"the derivatives of output {outputs[0]}", reason)
-
-    def _note_constraints(self, sample: BaseSample) -> None:
-        """Say which sizes are never tried. The reference's own limits may hide a bug."""
-        for what, error in sample.size_constraints.items():
-            is_reference = isinstance(error, ReferenceRaised) and what.startswith("sizes")
-            reason = (
-                f"the reference raises {error}"
-                if isinstance(error, ReferenceRaised)
-                else str(error)
-            )
-            self.builder.note_unchecked(what, reason, warns=is_reference)
-
-    def _note_rejection(self, derived: DerivedInput, error: InvalidInput) -> None:
-        if (
-            not isinstance(error, ReferenceRaised)
-            or derived.scalars
-            or derived.rank_change
-            or derived.broadcast
-        ):
-            return
-        axes, op = derived.sample.axes, derived.sample.op
-        has_grown = any(size > axes[number].size for number, size in derived.sizes.items())
-        if (
-            op.has_exact_domain
-            and Variation.LAYOUTS not in derived.variations
-            and not derived.mixed_dtype
-        ):
-            what, warns = (
-                "inputs that `valid` accepts and the reference does not",
-                all(derived.sizes.values()),
-            )
-        elif has_grown:
-            what, warns = (
-                "larger inputs that the reference rejects",
-                derived.variations == {Variation.SIZES},
-            )
-        else:
-            what, warns = "inputs that the reference rejects", False
-        if what not in self.builder.report.not_checked or (
-            warns and what not in self.builder.warnings
-        ):
-            self.builder.report.not_checked.pop(what, None)
-            self.builder.note_unchecked(what, f"on {derived.build()}, it raises {error}", warns)
-
-    def _note_what_was_assumed(self) -> None:
-        op, note = self._op, self.builder.note_unchecked
-        if op.may_alias:
-            note("aliased input", "it may return a view of its input")
-        if op.reference is None and op.verify is None:
-            note(
-                "the reference",
-                f"there is none, so its own {dtype_name(op.widest)} result was used",
-            )
-        if op.state and op.state.unmatched:
-            reason = "they could not be paired with the reference's, so they keep their values"
-            note(f"other values of {', '.join(op.state.unmatched)}", reason, warns=True)
-        is_fixed = op.state is None and isinstance(op.function, ModuleCaller)
-        if is_fixed and list(op.function.module.parameters()):  # type: ignore[attr-defined]
-            reason = "only a module as `torch_ref` can be given other parameters"
-            note("other values and the gradients of its parameters", reason, warns=True)
 
 
 @contextlib.contextmanager

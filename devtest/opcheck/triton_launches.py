@@ -24,24 +24,31 @@ class TritonLaunches:
 
     count: int = 0
     configurations: int = 1
-    """The most configurations that any kernel has had to choose from, since this was reset."""
+    """The most configurations that any kernel has had to choose from."""
     chosen: list[str] = dataclasses.field(default_factory=list)
     """The configurations that were used in the last ``choosing`` block."""
     _choice: int | None = 0
+    _is_intercepting: bool = False
+    _patches: contextlib.ExitStack = dataclasses.field(default_factory=contextlib.ExitStack)
 
     @contextlib.contextmanager
     def intercepting(self) -> Iterator[None]:
-        """See every ``kernel[grid](...)`` in the block, if Triton has been imported."""
-        if not (jit := sys.modules.get("triton.runtime.jit")):
+        """End the block with Triton as it was before ``intercept``."""
+        with self._patches:
             yield
+
+    def intercept(self) -> None:
+        """See every ``kernel[grid](...)`` from now on. An operator may import Triton late."""
+        if self._is_intercepting or not (jit := sys.modules.get("triton.runtime.jit")):
             return
-        original = jit.KernelInterface.__getitem__
+        original, self._is_intercepting = jit.KernelInterface.__getitem__, True
 
         def bind_grid(kernel: Any, grid: Any) -> Any:
             return functools.partial(self._launch, kernel, original(kernel, grid))
 
-        with mock.patch.object(jit.KernelInterface, "__getitem__", bind_grid):
-            yield
+        self._patches.enter_context(
+            mock.patch.object(jit.KernelInterface, "__getitem__", bind_grid)
+        )
 
     @contextlib.contextmanager
     def choosing(self, choice: int | None) -> Iterator[None]:

@@ -15,6 +15,7 @@ from devtest._base import PACKAGE_FOLDER, call_journal, settings, simulation_sta
 from devtest._base.simulation_errors import NeedsRealGpu
 from devtest.errors import OpCheckWarning, UsageError
 from devtest.opcheck.api import check_op
+from devtest.opcheck.evidence import REFUSED_VALUES
 from devtest.opcheck.findings import CRASHES, Finding, OpCheckError, Report
 from devtest.opcheck.refusals import is_out_of_memory, is_refusal
 from devtest.verify.fallbacks import FallbackCounter
@@ -140,6 +141,9 @@ class InstanceCheck:
             except OpCheckError as error:
                 report = error.report
         warned = [str(each.message) for each in caught if each.category is OpCheckWarning]
+        # The problem fixes no range of values, so the candidate has no right to refuse any.
+        if reason := report.not_checked.get(REFUSED_VALUES):
+            report.unmet[REFUSED_VALUES] = reason
         if self._task.is_enlarged:
             # This search leaves most checks out on purpose, since the whole one has had them.
             place = f"With {format_sizes(self._task.sizes)}, the search could not check"

@@ -153,3 +153,46 @@ def test_a_function_or_a_slice_among_the_arguments_is_written_as_code():
 
     samples = [(randn(4, 5), F.silu, slice(1, None))]
     assert findings(lambda *args: apply(*args) + 1, samples, torch_ref=apply, depth=0)
+
+
+# Large samples
+
+
+@pytest.fixture
+def large(monkeypatch):
+    """A sample that counts as large, though it is small enough for a quick test."""
+    for module in ("samples", "large_samples", "memory", "inputs.profile"):
+        monkeypatch.setattr(f"devtest.opcheck.{module}.LARGE_CALL", 2**15)
+    monkeypatch.setattr("devtest.opcheck.large_samples._PART_ELEMENTS", 2**13)
+    return [(randn(200, 256), randn(256))]
+
+
+def test_the_reference_takes_a_large_sample_in_parts(large):
+    seen = {"op": set(), "reference": set()}
+
+    def recording(name):
+        return lambda x, w: seen[name].add(len(x)) or x * w
+
+    assert passes(recording("op"), large, torch_ref=recording("reference"), depth=0).checked[
+        "values"
+    ]
+    assert max(seen["op"]) == 200 and max(seen["reference"]) < 100
+
+
+@pytest.mark.parametrize("place", ["y", "dx", "dw", "total"])
+def test_a_bug_that_only_a_large_sample_shows_is_found(large, place):
+    def spoil(name, result, x):
+        if name == place and len(x) == 200:
+            result.view(-1)[-1] *= 2
+        return result
+
+    def backward(grad, x, w):
+        return spoil("dx", grad * w, x), spoil("dw", (grad * x).sum(0), x)
+
+    op, reference = function(lambda x, w: spoil("y", x * w, x), backward), torch.mul
+    if place == "total":
+        op, reference = (
+            lambda x, w: spoil("total", (x @ w).square().sum(), x),
+            lambda x, w: (x @ w).square().sum(),
+        )
+    assert findings(op, large, torch_ref=reference, depth=0)[0].args[0].shape == (200, 256)

@@ -125,3 +125,22 @@ def test_a_table_that_is_built_for_the_first_length_is_reproduced():
 
     reference = variant(nn.Module, lambda self, x: x + torch.arange(len(x))[:, None])
     assert findings(variant(nn.Module, forward), SAMPLES, torch_ref=reference, **FORWARD)
+
+
+class Table(nn.Module):
+    def __init__(self, build):
+        super().__init__()
+        self.build, self.table = build, None
+
+    def forward(self, x):
+        self.table = self.build(x) if self.table is None else self.table
+        return (x * self.table).to(x.dtype)
+
+
+@pytest.mark.parametrize(
+    ("build", "first"),
+    [(lambda x: randn(16).to(x.dtype), "in bfloat16"), (lambda x: randn(16), "inference_mode")],
+)
+def test_what_the_first_call_leaves_behind_is_checked(build, first):
+    reference = variant(nn.Module, lambda self, x: x * randn(16))
+    assert first in findings(Table(build), SAMPLES, torch_ref=reference, depth=0)[0].detail

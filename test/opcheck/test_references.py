@@ -191,3 +191,47 @@ def test_a_property_is_not_satisfied_by_dropping_everything():
 def test_bad_options_name_their_remedy(options, message):
     with pytest.raises(UsageError, match=message):
         check_op(double, rows(), **options)
+
+
+def test_an_accumulator_in_16_bits_is_found_though_each_element_is_close():
+    def product(a, b, dtype):
+        total = a.new_zeros(len(a), b.shape[1], dtype=dtype)
+        for x, y in zip(a.split(32, 1), b.split(32), strict=True):
+            total += (x.float() @ y.float()).to(dtype)
+        return total.to(a.dtype)
+
+    samples = [(randn(4, 4096).abs().bfloat16(), randn(4096, 5).abs().bfloat16())]
+    options = {"torch_ref": torch.mm, "depth": 0, **FORWARD}
+    passes(lambda a, b: product(a, b, torch.float32), samples, **options)
+    assert findings(lambda a, b: product(a, b, a.dtype), samples, **options)
+
+
+def test_a_probability_of_zero_is_tried():
+    samples = [(randn(4, 9).softmax(-1),)]
+    found = findings(lambda p: -p * p.log(), samples, torch_ref=torch.special.entr, **FORWARD)
+    assert (found[0].args[0] == 0).any()
+
+
+@pytest.mark.parametrize("place", ["a global", "the context"])
+def test_a_backward_must_survive_what_happens_after_its_forward(place):
+    shared = {}
+
+    class Square(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            (shared if place == "a global" else vars(ctx))["x"] = x.detach()
+            return x * x
+
+        @staticmethod
+        def backward(ctx, grad):
+            return 2 * grad * vars(ctx).get("x", shared.get("x"))
+
+    (finding,) = findings(Square, torch_ref=torch.square, depth=0, derivatives=1)
+    assert finding.check == "deferred backward"
+
+
+def test_a_reference_that_is_another_function_in_float64_is_not_used_there():
+    def reference(x):
+        return x * randn(*x.shape)  # The same seed gives other numbers in float64.
+
+    assert findings(lambda x: reference(x) * 1.1, torch_ref=reference, depth=0, **FORWARD)

@@ -202,7 +202,11 @@ NOTHING_TO_COMPARE = [
     ("samples", cube_info(ref=None, dtypes=[torch.float64]), "neither a `ref` nor"),
     ("values", cube_info(ref=None, dtypes=[torch.float64]), "neither a `ref` nor"),
     ("samples", cube_info(sample_inputs_func=samples_of()), "has no samples"),
-    ("arguments", cube_info(sample_inputs_func=ONES), "no input with other arguments"),
+    (
+        "arguments",
+        cube_info(sample_inputs_func=ONES, ref=lambda x: 2 * x**3),
+        "no input with other arguments",
+    ),
     ("dtypes", cube_info(sample_inputs_func=samples_of()), "no samples"),
     ("inplace", cube_info(lambda x, scale: x.sum(), inplace_variant=cube), "can hold its result"),
     ("inductor", cube_info(), "test is slow"),

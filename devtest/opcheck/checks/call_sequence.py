@@ -12,15 +12,13 @@ from devtest.opcheck.memory import GuardedTensor, same_bits
 from devtest.opcheck.operator import InvalidInput
 from devtest.opcheck.oracle import Oracle
 
-_MAX_ELEMENTS = 2**20
-
 
 class CallSequence(Check):
     name = "call sequence"
 
     def applies(self, result: CallResult) -> bool:
         op, call, derived = result.op, result.call, result.derived
-        if op.is_torchs_own or not result.is_repeatable or call.count_elements() > _MAX_ELEMENTS:
+        if op.is_torchs_own or not result.is_repeatable or derived.sample.is_huge:
             return False
         is_plain = all(
             x.same_as is None and 0 not in (x.strides or ()) for x in call.tensors.values()

@@ -20,11 +20,12 @@ class DeferredBackward(Check):
 
     def applies(self, result: CallResult) -> bool:
         is_plain_sample = result.is_sample and not result.derived.only_grad_slot
-        op = result.derived.sample.op
+        sample = result.derived.sample
+        op = sample.op
         is_simple = not (
             op.is_torchs_own or result.op.is_random or self.name in result.builder.disabled
         )
-        return is_plain_sample and is_simple and result.derived.sample.number < 2
+        return is_plain_sample and is_simple and sample.number < 2 and not sample.is_huge
 
     def run(self, result: CallResult) -> str | None:
         forward = result.forward

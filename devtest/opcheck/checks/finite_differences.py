@@ -51,10 +51,11 @@ def _has_differences(result: CallResult) -> bool:
     """A cast to a low precision is a step function, so its differences are meaningless."""
     if not (forward := result.forward) or result.op.torch_reference:
         return False
-    itemsize = min([4, *(x.itemsize for x in forward.call.tensor_dtypes() if is_inexact(x))])
-    outputs = (*forward.outputs, *result.derived.sample.outputs)
+    sample = result.derived.sample
+    itemsize = min([4, *(x.itemsize for x in sample.call.tensor_dtypes() if is_inexact(x))])
+    outputs = (*forward.outputs, *sample.outputs)
     lowers_precision = any(is_inexact(y.dtype) and y.itemsize < itemsize for y in outputs)
-    return not (lowers_precision or result.derived.sample.casts_to_low_precision)
+    return not (lowers_precision or sample.casts_to_low_precision)
 
 
 def _compare(

@@ -63,13 +63,21 @@ class SizeAxis(NamedTuple):
         return resize(sample, self.member_sizes(size), torch.Generator().manual_seed(0))
 
 
+class SizeConstraint(NamedTuple):
+    """Sizes that are never tried, and the error that ruled them out."""
+
+    excluded: str
+    error: InvalidInput
+    is_step: bool
+    """Whether the dim does change, but only to some of its sizes."""
+
+
 class AxisFinder:
     """Finds the axes by growing sets of dims, and asking whether the input is still valid."""
 
     def __init__(self, sample: SampleProfile) -> None:
         self.axes: list[SizeAxis] = []
-        self.constraints: dict[str, InvalidInput] = {}
-        """The sizes that are never tried, and the error that ruled them out."""
+        self.constraints: list[SizeConstraint] = []
         self._sample, self._asks_kernel = sample, True
         self._errors: dict[SizePosition, InvalidInput] = {}
         by_size: dict[int, list[SizePosition]] = defaultdict(list)
@@ -89,7 +97,8 @@ class AxisFinder:
         for size, positions in by_size.items():
             if size > 1 and (rest_positions := _unassigned(positions, self.axes)):
                 error = self._errors[rest_positions[0]]
-                self.constraints[f"any other size of {self._name(rest_positions[0])}"] = error
+                excluded = f"any other size of {self._name(rest_positions[0])}"
+                self.constraints.append(SizeConstraint(excluded, error, is_step=False))
 
     def _divide(self, positions: list[SizePosition], size: int) -> None:
         """Divide positions of one size into axes.
@@ -205,9 +214,8 @@ class AxisFinder:
             while step > 1 and self._refusal(axis, step // 2) is None:
                 step //= 2
             axis, kind = axis._replace(is_power_of_two=True), "powers of two"
-        self.constraints[f"sizes of {self._name(axis.members[0].position)} other than {kind}"] = (
-            first_error
-        )
+        excluded = f"sizes of {self._name(axis.dims[0])} other than {kind}"
+        self.constraints.append(SizeConstraint(excluded, first_error, is_step=True))
         return axis._replace(step=step)
 
     def _refusal(

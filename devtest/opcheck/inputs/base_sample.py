@@ -6,16 +6,15 @@ import math
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 
-import numpy as np
 import torch
 
 from devtest.compare.host import Array
 from devtest.compare.tolerance import is_inexact
-from devtest.numerics.error_models import root_mean_square
+from devtest.numerics.error_models import root_mean_square, roughly_equal
 from devtest.opcheck import work
 from devtest.opcheck.backward import ForwardPass, GradientIsNone
-from devtest.opcheck.call import OpCall
-from devtest.opcheck.inputs.axes import AxisFinder, SizeAxis
+from devtest.opcheck.call import LARGE_CALL, OpCall
+from devtest.opcheck.inputs.axes import AxisFinder, SizeAxis, SizeConstraint
 from devtest.opcheck.inputs.profile import SampleProfile, SizePosition
 from devtest.opcheck.memory import KernelMode
 from devtest.opcheck.operator import InvalidInput, OpUnderTest
@@ -44,6 +43,13 @@ class BaseSample(SampleProfile):
     number: int
     dtype: torch.dtype
     largest_sibling_outputs: Sequence[torch.Tensor]
+    original: OpCall | None = None
+    """The user's large sample, if ``call`` is a smaller copy of it."""
+
+    @property
+    def is_huge(self) -> bool:
+        """Whether it is checked only once, and smaller inputs get the checks that repeat calls."""
+        return self.call.count_elements() >= LARGE_CALL
 
     # What can be varied
 
@@ -56,8 +62,7 @@ class BaseSample(SampleProfile):
         return self._axis_finder.axes
 
     @property
-    def size_constraints(self) -> dict[str, InvalidInput]:
-        """The sizes that are never tried, and the error that ruled them out."""
+    def size_constraints(self) -> list[SizeConstraint]:
         return self._axis_finder.constraints
 
     @cached_property
@@ -147,8 +152,13 @@ class BaseSample(SampleProfile):
         return any(y.is_floating_point() and y.itemsize < 4 for y in outputs)
 
     @cached_property
-    def copies_storage(self) -> bool:
-        """Whether it allocates as much as an input's whole storage, gaps included."""
+    def takes_huge_strides(self) -> bool:
+        # A simulated device runs the CPU's kernels of torch's own operators.
+        is_covered_by_cpu = self.op.is_torchs_own and self.call.on_cpu()
+        return not (is_covered_by_cpu or self._copies_storage())
+
+    def _copies_storage(self) -> bool:
+        """Return whether it allocates as much as an input's whole storage, gaps included."""
         call = self.call
         spread = {
             slot: dataclasses.replace(
@@ -276,7 +286,7 @@ class BaseSample(SampleProfile):
         for dtype in dict.fromkeys((torch.float32, op.widest)):
             with contextlib.suppress(Exception):
                 results[dtype] = [as_array(x) for x in self._gradients(op, slots, dtype)]
-        if len(results) == 2 and not all(map(_roughly_equal, *results.values())):
+        if len(results) == 2 and not all(map(roughly_equal, *results.values())):
             del results[op.widest]
         return op.replace(widest_for_gradients=[self._real_dtype, *results][-1])
 
@@ -302,9 +312,3 @@ class BaseSample(SampleProfile):
             return forward.why_differentiable_once()
         except Exception as error:
             return summarize_error(error)
-
-
-def _roughly_equal(first: Array, second: Array) -> bool:
-    if first.shape != second.shape or (np.isfinite(first) != np.isfinite(second)).any():
-        return False
-    return root_mean_square(first - second) <= 0.01 * root_mean_square(first)

@@ -197,6 +197,8 @@ class DerivedInput:
     def build(self) -> OpCall:
         """Make the input, or raise ``InvalidInput``."""
         sample, call = self.sample, self.sample.call
+        if self.layout and self.layout.name == HUGE_STRIDE and not sample.takes_huge_strides:
+            raise InvalidInput("it would allocate the gaps too")
         generator = torch.Generator().manual_seed(self.seed)
         if self.sizes or self.scalars or self.broadcast:
             call = self._with_sizes_and_scalars(generator)

@@ -96,8 +96,7 @@ class InputPlanner:
     def layouts(self) -> Iterator[DerivedInput]:
         sample = self._sample
         for change in self._layout_changes():
-            if change.name != HUGE_STRIDE or _suits_huge_strides(sample):
-                yield self._vary(layout=change)
+            yield self._vary(layout=change)
         for change_in_rank in self._rank_changes():
             if sample.call.rank() + change_in_rank in (4, 5):  # Images and volumes.
                 layout = LayoutChange("channels_last", tuple(sample.call.argument_data))
@@ -240,12 +239,6 @@ class InputPlanner:
         rank, ranks = self._sample.call.rank(), self._sample.sibling_ranks
         wanted = {0, 1, min(ranks) - 1, max(ranks) + 1, 4} if len(ranks) > 1 else set()
         return sorted(other - rank for other in wanted if 0 <= other <= 5 and other != rank)
-
-
-def _suits_huge_strides(sample: BaseSample) -> bool:
-    # A simulated device runs the CPU's kernels of torch's own operators.
-    is_covered_by_cpu = sample.op.is_torchs_own and sample.call.on_cpu()
-    return not (is_covered_by_cpu or sample.copies_storage)
 
 
 def _shared_by_the_batch(sample: BaseSample) -> tuple[int, ...]:

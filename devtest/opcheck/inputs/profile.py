@@ -8,7 +8,7 @@ from functools import cached_property
 
 import torch
 
-from devtest.opcheck.call import OpCall, real_parts, to_64_bits
+from devtest.opcheck.call import LARGE_CALL, OpCall, real_parts, to_64_bits
 from devtest.opcheck.operator import InvalidInput, OpUnderTest
 
 SizePosition = tuple[int, int | None]
@@ -16,6 +16,7 @@ SizePosition = tuple[int, int | None]
 
 _DIM_NAME = re.compile(r"(^|_)(dims?|ax[ie]s)\d?(\[\d+\])?$")
 _SIZE_NAME = re.compile(r"(head|hidden|embed|embedding|model|rotary|rope|out|in|feature)_dim")
+_ROWS_OF_LARGE = 32
 _MIN_EVIDENCE = 5
 """Fewer elements than this are too often sorted or distinct by chance."""
 
@@ -156,7 +157,7 @@ class ValueDistribution:
 
     @classmethod
     def of(cls, values: torch.Tensor, siblings: Sequence[torch.Tensor]) -> "ValueDistribution":
-        wide = [to_64_bits(each) for each in siblings]
+        wide = [to_64_bits(_first_rows(each)) for each in siblings]
         pool = torch.cat([real_parts(x)[:4096] for x in wide])
         rows = [x for x in wide if x.dim() and x.shape[-1] > 1 and not x.is_complex()]
         is_offsets = not pool.is_floating_point() and all(x.dim() == 1 and x[0] == 0 for x in rows)
@@ -166,7 +167,8 @@ class ValueDistribution:
             pool,
             is_sorted=has_evidence and values.dtype is not torch.bool and all(map(_ascends, rows)),
             is_distinct=has_evidence and all(len(x.unique()) == x.numel() for x in rows),
-            restore_structure=_detect_structure(to_64_bits(values)),
+            restore_structure=_detect_structure(to_64_bits(_first_rows(values)))
+            or _detect_structure(to_64_bits(_first_block(values))),
         )
 
     @property
@@ -212,6 +214,19 @@ class ValueDistribution:
             return None
         ordered = pool.sort().values
         return ordered, ordered.diff()
+
+
+def _first_rows(x: torch.Tensor) -> torch.Tensor:
+    """Return all of a tensor or, if it is large, enough to tell what it holds."""
+    if x.numel() < LARGE_CALL:
+        return x
+    return x.reshape(-1, x.shape[-1])[:_ROWS_OF_LARGE] if x.dim() > 1 else x[: _ROWS_OF_LARGE**2]
+
+
+def _first_block(x: torch.Tensor) -> torch.Tensor:
+    """Return the upper left corner of a large square matrix, and nothing of any other tensor."""
+    is_square = x.numel() >= LARGE_CALL and x.dim() > 1 and x.shape[-1] == x.shape[-2]
+    return _first_rows(x)[:, :_ROWS_OF_LARGE] if is_square else x.new_empty(0)
 
 
 def _spans(call: OpCall, slot: int, other: int, dim: int) -> bool:

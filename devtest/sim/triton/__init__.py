@@ -9,6 +9,7 @@ Launching:
 - ``launch`` runs one kernel, ``arguments`` converts its arguments, and ``device`` connects it to
   simulated CUDA. ``driver`` stands in for the GPU's driver, and ``autotune`` for its timings.
 - ``programs`` runs the programs of a grid, and switches between those that wait for each other.
+  ``workload`` counts what they have done.
 
 Evaluating a kernel's code:
 
