@@ -74,10 +74,12 @@ def is_undifferentiable_node(node: Any) -> bool:
     return is_error or "WarnNotImplemented" in name
 
 
+def is_function_node(node: Any) -> bool:
+    """Return whether a node of a graph is the context of an ``autograd.Function``."""
+    return isinstance(node, torch.autograd.function.BackwardCFunction)
+
+
 def tensors_saved_by_function(node: Any) -> list[torch.Tensor]:
-    """Return the tensors on the context of an ``autograd.Function``, or none for another node."""
-    if not isinstance(node, torch.autograd.function.BackwardCFunction):
-        return []
     return [x for x in (*node.saved_tensors, *vars(node).values()) if torch.is_tensor(x)]
 
 

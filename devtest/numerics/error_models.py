@@ -86,6 +86,8 @@ class KernelTolerance:
     """Whether floating outputs are left unchecked."""
     only_floats: bool = False
     """Whether integer outputs are left unchecked."""
+    saturates: bool = False
+    """Whether the inputs are so large that functions of them may underflow or reach a limit."""
     checks_zero_signs: bool = False
     """Whether an output that only copies input elements must keep -0.0."""
     outliers: float = 0.0

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import typing
 from collections.abc import Collection
 from typing import Any
 
@@ -11,13 +12,13 @@ from devtest._base import introspection
 from devtest._compat import torch_ops
 from devtest.errors import UsageError
 from devtest.opcheck.modules import ModuleCaller, ModuleState
-from devtest.opcheck.operator import OpUnderTest
+from devtest.opcheck.operator import USUAL_CHOICES, OpUnderTest
 from devtest.opcheck.reference import NumpyReference, TorchReference
 from devtest.opinfo.calls import parameters_of
 from devtest.opinfo.info import Function, OpInfo
 from devtest.opinfo.torch_adapter import AdaptedOpInfo
 
-_VARIED_DEFAULTS = (bool, int, float, str)
+_SIMPLE = (int, float, str, type(None))
 
 
 def adapt(
@@ -43,10 +44,34 @@ def adapt(
             tested, reference = tested.replace(function=state.op, state=state), state.reference
     if reference:
         tested = tested.replace(reference=TorchReference(OpUnderTest("", reference).apply))
-    if tested.is_torchs_own or not (defaults := _shared_defaults(op, ref or torch_ref)):
-        return tested
-    valid = tested.valid and _ignoring_unknown_keywords(tested.valid, defaults)
-    return tested.replace(defaults=defaults, valid=valid)
+    modules = [each for each in (op, torch_ref) if isinstance(each, torch.nn.Module)]
+    if tested.state is None and any(list(each.parameters()) for each in modules):
+        tested = tested.replace(has_fixed_parameters=True)
+    return tested if tested.is_torchs_own else _with_defaults(tested, op, ref or torch_ref)
+
+
+def _with_defaults(tested: OpUnderTest, op: Any, reference: Any) -> OpUnderTest:
+    """Add the keywords that the operator and its reference both have, with the same default."""
+    own, other = _defaults(op), _defaults(reference)
+    shared = {
+        name: value
+        for name, value in own.items()
+        # `inplace` changes the contract and not the result.
+        if name in other and name != "inplace" and _is_same_default(value, other[name])
+    }
+    choices = {name: found for name in shared if (found := _choices(name, op, reference))}
+    varied = {
+        name: value
+        for name, value in shared.items()
+        if type(value) in (bool, int, float) or (type(value) is str and name in choices)
+    }
+    valid = (
+        tested.valid and _ignoring_unknown_keywords(tested.valid, varied)
+        if varied
+        else tested.valid
+    )
+    fixed = shared.keys() - varied.keys()
+    return tested.replace(defaults=varied, fixed_keywords=fixed, choices=choices, valid=valid)
 
 
 def _from_opinfo(op: OpInfo, ref: Function | None, valid: Function | None) -> OpUnderTest:
@@ -90,7 +115,9 @@ def _from_callable(op: Any, reference: Function | None, valid: Function | None) 
 
 
 def _is_module(op: Any) -> bool:
-    return isinstance(op, torch.nn.Module) and not isinstance(op, torch.jit.ScriptModule)
+    if not isinstance(op, torch.nn.Module) or isinstance(op, torch.jit.ScriptModule):
+        return False
+    return not any(map(torch.nn.parameter.is_lazy, op.parameters()))
 
 
 def _is_torch_function(function: Any) -> bool:
@@ -130,20 +157,25 @@ def _parameters(op: Any) -> dict[str, inspect.Parameter]:
     return {x.name: x for x in found if x.kind not in (x.VAR_POSITIONAL, x.VAR_KEYWORD)}
 
 
-def _shared_defaults(op: Any, reference: Any) -> dict[str, Any]:
-    def defaults_of(function: Any) -> dict[str, Any]:
-        if schemas := torch_ops.schemas_of(function):
-            return {each.name: each.default_value for each in schemas[0].arguments}
-        return {name: each.default for name, each in _parameters(function).items()}
-
-    own, other = defaults_of(op), defaults_of(reference)
+def _defaults(function: Any) -> dict[str, Any]:
+    if schemas := torch_ops.schemas_of(function):
+        return {x.name: x.default_value for x in schemas[0].arguments if x.has_default_value()}
     return {
-        name: value
-        for name, value in own.items()
-        # `inplace` changes the contract and not the result.
-        if type(value) in _VARIED_DEFAULTS and name != "inplace"
-        if type(other.get(name)) in _VARIED_DEFAULTS and other[name] == value
+        name: x.default for name, x in _parameters(function).items() if x.default is not x.empty
     }
+
+
+def _is_same_default(first: object, second: object) -> bool:
+    return isinstance(first, _SIMPLE) and isinstance(second, _SIMPLE) and first == second
+
+
+def _choices(name: str, *functions: Any) -> tuple[str, ...]:
+    """Return the strings that a parameter takes, from a ``Literal`` or by torch's conventions."""
+    for function in functions:
+        annotation = getattr(_parameters(function).get(name), "annotation", None)
+        if typing.get_origin(annotation) is typing.Literal:
+            return typing.get_args(annotation)
+    return USUAL_CHOICES.get(name, ())
 
 
 def _ignoring_unknown_keywords(valid: Function, keywords: Collection[str]) -> Function:

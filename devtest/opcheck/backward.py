@@ -1,6 +1,7 @@
 """The backward pass as an operator of its own, so that the same checks apply to it."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -15,9 +16,16 @@ from devtest.opcheck.operator import COTANGENT, OpUnderTest
 from devtest.opcheck.reference import Apply, TorchReference
 from devtest.tensors import tree
 
+Interlude = Callable[[Sequence[Any], Callable[[], object]], object]
+"""Runs between the forward pass and the backward. It gets the leaves and the backward."""
+
 
 class NotDifferentiable(NotImplementedError):
     """The operator has no such derivative."""
+
+
+class Detached(NotDifferentiable):
+    """Autograd records no output as depending on these inputs."""
 
 
 class GradientIsNone(NotDifferentiable):
@@ -33,8 +41,7 @@ class ForwardPass(NamedTuple):
     outputs: Sequence[torch.Tensor]
     ignored: Collection[int] = ()
     """The indices of the outputs that get no cotangent."""
-    interlude: Callable[[Sequence[Any]], None] | None = None
-    """It is called with the leaves, between the operator's forward pass and its backward."""
+    interlude: Interlude | None = None
 
     @property
     def cotangent_slots(self) -> dict[int, int]:
@@ -112,18 +119,18 @@ class ForwardPass(NamedTuple):
                 if index < len(outputs) and (y := outputs[index]).requires_grad
             ]
             if not pairs:
-                raise NotDifferentiable("no output requires grad")
+                raise Detached("no output requires grad")
             if apply == self.op.apply and all(nodes.get(id(y), 0) is y.grad_fn for y, _ in pairs):
                 raise NotDifferentiable("autograd does not record what it writes in place")
-            if self.interlude and apply == self.op.apply:
-                self.interlude(arguments)
             roots, cotangents = zip(*pairs, strict=True)
             if any(map(torch_ops.is_undifferentiable_node, _graph_of(roots))):
                 # `autograd.grad` may silently leave such a node out.
                 raise NotDifferentiable("a part of it is marked as not differentiable")
-            return torch.autograd.grad(
-                roots, variables, cotangents, create_graph=create_graph, allow_unused=True
-            )
+            grad = functools.partial(torch.autograd.grad, roots, variables, allow_unused=True)
+            if self.interlude and apply == self.op.apply:
+                copies = [each.clone() for each in cotangents]
+                self.interlude(arguments, functools.partial(grad, copies, retain_graph=True))
+            return grad(cotangents, create_graph=create_graph)
 
     def untracked_outputs(self) -> list[int]:
         """Return the floating outputs that autograd does not record."""
@@ -131,6 +138,18 @@ class ForwardPass(NamedTuple):
         with torch.enable_grad():
             run = op.run(call, grad_slots=self.grad_slots)
         return [index for index in self.cotangent_slots if run.is_untracked(index)]
+
+    def outputs_tracked_by_reference(self) -> list[int]:
+        """Return the outputs of a torch reference that autograd records."""
+        reference = self.op.torch_reference
+        assert reference
+        leaves = reference.leaves_of(self.call, None)
+        with torch.enable_grad():
+            for slot in self.grad_slots:
+                leaves[slot] = writable_alias(leaves[slot].requires_grad_())
+            outputs = reference.apply(self.call, leaves)
+        results = [y for y in outputs if all(y is not leaf for leaf in leaves)]
+        return [index for index, y in enumerate(results) if y.requires_grad]
 
     def why_differentiable_once(self) -> str | None:
         """Return why the backward pass cannot have been written to be differentiated, if so."""
@@ -142,7 +161,12 @@ class ForwardPass(NamedTuple):
         # Every gradient is linear in the cotangents, so its graph must lead to them.
         if any(each.any() and not each.requires_grad for each in gradients):
             return "autograd does not record its backward"
-        for node in _graph_of(run.graph_outputs):
+        functions = list(filter(torch_ops.is_function_node, _graph_of(run.graph_outputs)))
+        with torch.enable_grad():
+            gradients = backward.run(call, grad_slots=self.grad_slots).graph_outputs
+        if functions and not any(each.requires_grad for each in gradients):
+            return "autograd does not record how its backward uses the inputs"
+        for node in functions:
             for x in torch_ops.tensors_saved_by_function(node):
                 if is_inexact(x.dtype) and not (x.requires_grad or run.aliases_input(x)):
                     return "its backward uses a value that its forward saved without a graph"

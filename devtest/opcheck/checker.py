@@ -26,6 +26,7 @@ from devtest.opcheck.oracle import tolerance_for
 from devtest.opcheck.reference import as_array
 from devtest.opinfo.calls import summarize_error
 from devtest.sim.triton.workload import LaunchTooLarge, workload
+from devtest.tensors.edge_cases import FOR_WIDE_DTYPES
 
 _CALLS_PER_DERIVATIVE = 4
 _EVIDENCE = (VALUE_CHECKS[0], "distribution", "second call")
@@ -106,8 +107,8 @@ class InputChecker:
         tolerance = dataclasses.replace(
             tolerance_for(call, sample.dtype, floors, self.slack),
             only_integers=derived.has_huge_integer,
-            # Nothing says which values may be cast to an integer, or which are tied.
-            only_floats=sample.op.is_own_reference and bool(derived.values),
+            only_floats=_has_uncertain_integers(derived),
+            saturates=bool(derived.values and derived.values.is_large),
             # At other sizes, arithmetic can be mistaken for a copy, such as a sum of one element.
             checks_zero_signs=not (derived.sizes or derived.scalars or derived.rank_change),
         )
@@ -183,6 +184,14 @@ class InputChecker:
         if order:
             return None
         raise InvalidInput(text)
+
+
+def _has_uncertain_integers(derived: DerivedInput) -> bool:
+    """Return whether nothing says which values may be cast to an integer, or which are tied."""
+    op, values = derived.sample.op, derived.values
+    if values is None or op.torch_reference:
+        return False
+    return op.is_own_reference or (values.name in FOR_WIDE_DTYPES and not op.is_torchs_own)
 
 
 def _is_differentiable(result: CallResult) -> bool:

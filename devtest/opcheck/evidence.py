@@ -34,8 +34,9 @@ def weigh(builder: OpReportBuilder, samples: Sequence[BaseSample], request: Requ
     report = builder.report
     for what, why, was_asked_for in _gaps(builder, samples, request):
         builder.note_unchecked(what, why, warns=True)
-        # An accepted finding keeps similar inputs from being checked, as the user knows.
-        if was_asked_for and (what == CUT_SHORT or not report.accepted):
+        # A pass that is known to fail on the samples can give no evidence.
+        order = {"derivatives": 1, VALUE_CHECKS[2]: 2, CUT_SHORT: -1}.get(what, 0)
+        if was_asked_for and not any(each <= order for each in builder.accepted_on_samples):
             report.unmet[what] = report.not_checked[what]
 
 

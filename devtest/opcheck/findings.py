@@ -117,6 +117,10 @@ class OpReportBuilder:
     """The dtypes and the variations for which the values of a forward pass were compared."""
     warnings: set[str] = dataclasses.field(default_factory=set)
     """The keys of ``not_checked`` that a pass must not leave unmentioned."""
+    accepted_on_samples: set[int] = dataclasses.field(default_factory=set)
+    """The orders of the passes that fail on a sample, in a way that the user has accepted."""
+    comparisons: int = 0
+    """The number of passes so far whose outputs had any number to compare."""
     work: int = 0
     """The work so far, in the unit of ``work.py``."""
 

@@ -11,6 +11,7 @@ import torch
 from torch.nn import Module
 
 from devtest.opcheck.call import OpCall, TensorArg
+from devtest.opinfo.calls import error_from
 from devtest.tensors.tree import tensor_leaves
 
 TRAINING = "training"
@@ -64,7 +65,7 @@ class ModuleCaller:
         dtypes = (x.dtype for x in tensors if x.is_floating_point() and self._separates_dtypes)
         if (key := (device, is_training, next(dtypes, None))) not in self._copies:
             with torch.inference_mode(False):
-                module = self._copies[key] = copy.deepcopy(self.module).to(device)
+                module = self._copies[key] = _copy_of(self.module).to(device)
             if is_training not in (None, module.training):
                 module.train(not module.training)
         return self._copies[key]
@@ -123,8 +124,7 @@ class ModuleState:
             values = arg.values.to(torch.promote_types(arg.values.dtype, torch.float32))
             noise = torch.rand(values.shape, generator=generator, device="cpu") - 0.5
             # A buffer with several values is usually a table or a mask, and is not learnt.
-            is_constant = bool((values == values.flatten()[:1].sum()).all())
-            if is_constant or isinstance(self.tensors[name], torch.nn.Parameter):
+            if _is_constant(values) or isinstance(self.tensors[name], torch.nn.Parameter):
                 values = values * (1 + noise) if values.any() else values + 2 * noise
                 changes[slot] = dataclasses.replace(arg, values=values.to(arg.values.dtype))
         return call.with_leaves(changes)
@@ -149,6 +149,17 @@ class ModuleState:
             caller.updated = updated
 
 
+def _copy_of(module: Module) -> Module:
+    """Return a deep copy, which shares the attributes that cannot be copied, such as locks."""
+    shared: dict[int, Any] = {}
+    standard = vars(Module())
+    for owner in module.modules():
+        for name, value in vars(owner).items():
+            if name not in standard and error_from(copy.deepcopy, value):
+                shared[id(value)] = value
+    return copy.deepcopy(module, shared)
+
+
 def _floating_state(module: Module) -> dict[str, torch.Tensor]:
     stored = module.state_dict(keep_vars=True)
     tensors = (*module.named_parameters(), *module.named_buffers())
@@ -164,29 +175,32 @@ def _has_plain_tensors(module: Module) -> bool:
 
 
 def _match(own: Mapping[str, torch.Tensor], other: Mapping[str, torch.Tensor]) -> dict[str, str]:
-    """Pair two modules' tensors by name, then by their values, and then by their shapes."""
+    """Pair two modules' tensors by name, then by values, and then by shape if that is certain."""
 
     def is_equal(name: str, candidate: str) -> bool:
         x, y = own[name], other[candidate]
         return torch.equal(x.detach().cpu(), y.detach().to("cpu", x.dtype))
 
-    def is_only_of_its_shape(name: str, candidate: str) -> bool:
-        shape, is_parameter = own[name].shape, torch.nn.Parameter.__instancecheck__
-        rivals = [x for key, x in own.items() if key not in names and x.shape == shape]
-        rivals += [x for key, x in other.items() if key not in names.values() and x.shape == shape]
-        # A square matrix may be stored transposed.
-        is_square = len(shape) > 1 and len(set(shape)) < len(shape)
-        return len(rivals) == 2 and all(map(is_parameter, rivals)) and not is_square
-
     def has_same_ending(name: str, candidate: str) -> bool:
-        return name.endswith(candidate.rpartition(".")[2]) and is_equal(name, candidate)
+        return name.rpartition(".")[2] == candidate.rpartition(".")[2] and is_equal(name, candidate)
+
+    def is_random_alike(name: str, candidate: str) -> bool:
+        """A constant may stand for another, as 0 does for 1 + 0, and a square may be transposed."""
+        shape, tensors = own[name].shape, (own[name], other[candidate])
+        are_random = all(isinstance(x, torch.nn.Parameter) and not _is_constant(x) for x in tensors)
+        return are_random and len(set(shape)) == len(shape)
 
     names: dict[str, str] = {}
-    for rule in (str.__eq__, has_same_ending, is_equal, is_only_of_its_shape):
-        for name, x in own.items():
-            free = (
-                key for key, y in other.items() if key not in names.values() and y.shape == x.shape
-            )
-            if name not in names and (found := next((k for k in free if rule(name, k)), None)):
-                names[name] = found
+    for rule in (str.__eq__, has_same_ending, is_equal, is_random_alike):
+        free = [key for key in other if key not in names.values()]
+        for name in [name for name in own if name not in names]:
+            found = [k for k in free if other[k].shape == own[name].shape and rule(name, k)]
+            # Layers of one kind come in the same order. Otherwise several candidates are a guess.
+            if len(found) == 1 or (found and rule is has_same_ending):
+                names[name] = found[0]
+                free.remove(found[0])
     return names
+
+
+def _is_constant(x: torch.Tensor) -> bool:
+    return bool((x == x.flatten()[:1].sum()).all())

@@ -3,7 +3,6 @@
 from devtest.opcheck.findings import VALUE_CHECKS, OpReportBuilder
 from devtest.opcheck.inputs.base_sample import BaseSample
 from devtest.opcheck.inputs.derived import DerivedInput, Variation
-from devtest.opcheck.modules import ModuleCaller
 from devtest.opcheck.operator import OpUnderTest, ReferenceRaised
 from devtest.opinfo.calls import summarize_error
 from devtest.tensors.dtype_sets import dtype_name
@@ -18,10 +17,11 @@ def note_assumptions(builder: OpReportBuilder, op: OpUnderTest) -> None:
     if op.state and op.state.unmatched:
         reason = "they could not be paired with the reference's, so they keep their values"
         note(f"other values of {', '.join(op.state.unmatched)}", reason, warns=True)
-    caller = op.function
-    if not op.state and isinstance(caller, ModuleCaller) and list(caller.module.parameters()):
-        reason = "only a module as `torch_ref` can be given other parameters"
+    if op.has_fixed_parameters:
+        reason = "they can be changed only if both `op` and `torch_ref` are modules"
         note("other values and the gradients of its parameters", reason, warns=True)
+    if fixed := sorted(op.fixed_keywords):
+        note(f"other values of {', '.join(fixed)}", "give a sample with each value to check")
 
 
 def note_missing_gradients(builder: OpReportBuilder, sample: BaseSample) -> None:
@@ -34,8 +34,8 @@ def note_missing_gradients(builder: OpReportBuilder, sample: BaseSample) -> None
         else:
             warns = call.tensors[slot].required_grad and slot not in sample.given_no_gradient
             note(f"the gradient of {call.names[slot]}", summarize_error(error), warns)
-    if (outputs := sample.untracked_outputs) and not sample.op.state:
-        note(f"the derivatives of output {outputs[0]}", "autograd does not record it")
+    for index in sample.detached_outputs:
+        note(f"the derivatives of output {index}", "autograd does not record it", warns=True)
 
 
 def note_constraints(builder: OpReportBuilder, sample: BaseSample) -> None:

@@ -32,6 +32,8 @@ from devtest.tensors import tree
 
 COTANGENT = "grad_output"
 """The name of a backward pass's own argument. Those for further outputs end in a number."""
+USUAL_CHOICES = {"reduction": ("none", "sum", "mean"), "approximate": ("none", "tanh")}
+"""The strings that torch's functions take for the parameters of these names."""
 
 
 class InvalidInput(Exception):
@@ -82,7 +84,13 @@ class OpUnderTest:
     """The declared dtype of each output. A single one is that of the first floating output."""
     defaults: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     """The keywords that it and its reference both have, with the same default."""
+    choices: Mapping[str, Sequence[str]] = dataclasses.field(default_factory=dict)
+    """The strings that some of those take."""
+    fixed_keywords: Collection[str] = ()
+    """The other keywords that both have, for which no further values can be made up."""
     state: ModuleState | None = None
+    has_fixed_parameters: bool = False
+    """Whether it or its reference is a module whose parameters are not inputs of the calls."""
     may_alias: bool = False
     """Whether an output may be a view of an input."""
     widest: torch.dtype = torch.float64
@@ -229,6 +237,14 @@ class OpUnderTest:
             return self.expected(call)
         except InvalidInput:
             return None
+
+    def expects_the_same(self, first: OpCall, second: OpCall) -> bool:
+        """Return whether two calls are valid, and have the same expected outputs."""
+        outputs, others = self.expected_or_none(first), self.expected_or_none(second)
+        if outputs is None or others is None:
+            return False
+        pairs = zip(outputs, others, strict=False)
+        return all(x is None or np.array_equal(x, np.asarray(y), equal_nan=True) for x, y in pairs)
 
     def in_domain(self, call: OpCall) -> bool:
         """Return whether ``valid``, and a trusted CPU kernel, accept the call."""

@@ -201,13 +201,15 @@ class Oracle:
             if expected is None or not output.is_floating_point() or expected.shape != wrong.shape:
                 continue
             rounded = as_array(torch.from_numpy(np.atleast_1d(expected)).to(output.dtype))
-            was_rounded = (rounded != expected).any(-1, keepdims=True)
-            is_tied = np.abs(rounded) < torch.finfo(output.dtype).tiny
+            was_rounded = (rounded != expected).any(-1, keepdims=True) | self._tolerance.saturates
+            is_tied = (np.abs(rounded) < torch.finfo(output.dtype).tiny) | (np.abs(rounded) == 1)
             is_tied[..., 1:] |= rounded[..., 1:] == rounded[..., :-1]
             is_tied[..., :-1] |= rounded[..., 1:] == rounded[..., :-1]
             if (is_tied & was_rounded)[np.atleast_1d(wrong)].all():
                 return True
-        return False
+        # Without the values, only the first of several ranked indices is sure to have no tie.
+        is_ranking = len(self._outputs) == 1 and wrong.ndim > 1 and not wrong[..., 0].any()
+        return is_ranking and self._tolerance.saturates and wrong.shape not in self._call.shapes()
 
     def _wrong_floats(
         self, index: int, actual: Array, expected: Array, dtype: torch.dtype
@@ -355,8 +357,10 @@ def _perturb(leaf: TensorArg | float, change: torch.Tensor, promotion: float) ->
     if not isinstance(leaf, TensorArg):
         return leaf * (1 + change.item())
     if leaf.is_inexact:
+        # At a zero, the step must be large enough to survive an exponential.
+        nudge = torch.where(leaf.values == 0, 1e-7 * min(leaf.magnitude or 1, 1), 1e-20)
         relative = change * (0.8 + 0.6j) if leaf.values.is_complex() else change
-        return leaf.with_values(to_64_bits(leaf.values) * (1 + relative) + change * 1e-20)
+        return leaf.with_values(to_64_bits(leaf.values) * (1 + relative) + change * nudge)
     values = leaf.values.double()
     if promotion and values.numel() and values.abs().max() > _LARGEST_EXACT_INTEGER:
         return leaf.with_values(values * (1 + change * promotion))

@@ -29,6 +29,8 @@ class _Trigger(NamedTuple):
     order: int
     conditions: frozenset[str]
     finding: Finding
+    ends_search: bool
+    """Whether such inputs are left out. After an accepted finding they may show other bugs."""
 
 
 @dataclasses.dataclass
@@ -46,14 +48,20 @@ class FindingRecorder:
     def would_repeat(self, derived: DerivedInput) -> bool:
         if len(self.checker.builder.report.findings) >= _MAX_FINDINGS:
             return True
+        return any(each.ends_search for each in self._matching(derived))
+
+    def _matching(self, derived: DerivedInput) -> list[_Trigger]:
         if not self._triggers:
-            return False
+            return []
         own = conditions.of(derived, self.leading_dtype)
-        return any(
-            derived.order >= each.order and own >= each.conditions for each in self._triggers
-        )
+        return [x for x in self._triggers if derived.order >= x.order and own >= x.conditions]
 
     def record(self, derived: DerivedInput, failure: CheckFailure) -> None:
+        if (
+            any(each.finding.check == failure.check for each in self._matching(derived))
+            and not failure.only_once
+        ):
+            return  # It repeats an accepted finding.
         op = derived.sample.op
         self.has_fatal_finding |= failure.is_fatal
         if failure.is_fatal:  # Each further attempt would cost a worker.
@@ -69,7 +77,10 @@ class FindingRecorder:
             self.checker.builder.disabled.update(failure.only_once, smallest.failure.only_once)
             self._add(finding)
             return
-        self._merge(_Trigger(failure.order, found, finding))
+        is_accepted = self.is_accepted(finding)
+        if is_accepted and not smallest.cause.variations:
+            self.checker.builder.accepted_on_samples.add(failure.order)
+        self._merge(_Trigger(failure.order, found, finding, failure.is_fatal or not is_accepted))
 
     def _merge(self, new: _Trigger) -> None:
         """Add a finding unless it repeats one, and drop those that were special cases of it."""
@@ -123,7 +134,9 @@ class FindingRecorder:
             options["out_dtype"] = list(op.out_dtypes)
         if (slack := slack or self.checker.slack) != 1:
             options["slack"] = slack
-        code = write_reproduction(calls, {**options, **failure.options}, failure.assertion)
+        code = write_reproduction(
+            calls, {**options, **failure.options}, failure.assertion, op.state
+        )
         is_usable = not any(map(error_of, active_types()))
         args, kwargs = memory.materialize(call if is_usable else call.on_cpu() or call)
         return Finding(failure.check, cause, str(call), failure.text, code, args, kwargs, key)

@@ -19,12 +19,10 @@ from devtest.opinfo.calls import error_from, location_in_operator
 from devtest.sim.triton.autotune import StaticAssertFailure
 
 # An operator passes these on from the library that has failed.
-_FAILURE_STATUS = re.compile(
-    r"\b(CU|HIP|ROC)[A-Z]+_STATUS_(?!NOT_SUPPORTED|ALLOC_FAILED)[A-Z_]+|\bCUDA_ERROR_[A-Z_]+"
-    r"|^(CUDA|HIP) error: |^Triton Error \[|INTERNAL ASSERT FAILED"
-)
-_BROKEN_CONTRACT = re.compile(
-    "must not also be an input|may not alias|modified by an inplace operation"
+_FAILURE_STATUS = re.compile(r"\b(CU|HIP|ROC)[A-Z]+_STATUS_(?!NOT_SUPPORTED|ALLOC_FAILED)[A-Z_]+")
+_FAULT = re.compile(
+    r"^(CUDA|HIP) error: |\bCUDA_ERROR_|^Triton Error \[|INTERNAL ASSERT FAILED"
+    "|must not also be an input|may not alias|modified by an inplace operation"
     "|returned an invalid gradient|incorrect number of gradients"
 )
 _NO_DERIVATIVE = re.compile(
@@ -52,7 +50,7 @@ def is_always_a_crash(error: BaseException) -> bool:
         return True
     if _is_own_check(error):
         return False
-    return isinstance(error, ZeroDivisionError) or bool(_BROKEN_CONTRACT.search(str(error)))
+    return isinstance(error, ZeroDivisionError) or bool(_FAULT.search(str(error)))
 
 
 def is_refusal(error: BaseException, rerun: Callable[[], object] | None = None) -> bool:

@@ -6,7 +6,7 @@ import io
 import keyword
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ from devtest._base.fileio import write_atomically
 from devtest.errors import UsageError
 from devtest.opcheck.call import OpCall, TensorArg
 from devtest.opcheck.memory import GUARD_SIZE, HUGE_STORAGE, same_bits, storage_span
-from devtest.opcheck.modules import TRAINING
+from devtest.opcheck.modules import TRAINING, ModuleState
 
 MAX_LITERALS = 48
 PERIODS = (7, 29)
@@ -33,7 +33,9 @@ class Code(str):
     __repr__ = str.__str__
 
 
-def write_reproduction(calls: Sequence[OpCall], options: Mapping[str, Any], assertion: str) -> str:
+def write_reproduction(
+    calls: Sequence[OpCall], options: Mapping[str, Any], assertion: str, state: ModuleState | None
+) -> str:
     """Return code that checks ``op`` on these calls, or that calls it and then asserts.
 
     ``assertion`` refers to an argument by its slot in braces.
@@ -45,7 +47,7 @@ def write_reproduction(calls: Sequence[OpCall], options: Mapping[str, Any], asse
     if is_moved and (device := devices.pop()).type != "cpu":
         options = {**options, "device": str(device)}
     written = [writer.leaves_of(call, suffix=str(n or "")) for n, call in enumerate(calls[::-1])]
-    lines = [*writer.lines(), *_state_lines(calls[-1], written[0])]
+    lines = [*writer.lines(), *_state_lines(calls[-1], written[0], state)]
     if assertion:
         args, kwargs = calls[-1].unflatten(written[0])
         call = ", ".join([*map(repr, args), *(f"{key}={x!r}" for key, x in kwargs.items())])
@@ -64,15 +66,15 @@ def _sample_code(call: OpCall, leaves: Sequence[Any]) -> Code:
     return Code(f"devtest.SampleInput({args[0]!r}, args={args[1:]!r}, kwargs={kwargs!r})")
 
 
-def _state_lines(call: OpCall, leaves: Sequence[Any]) -> list[str]:
-    if not (state := {name: leaves[slot] for name, slot in call.state_slots.items()}):
-        return []
-    lines = [f"op.train({state.pop(TRAINING)!r})"]
-    if state:
-        lines.append(f"state = {state!r}")
-        # The reference gets the operator's values, except for tensors that only it has.
-        lines.append("op.load_state_dict(state, strict=False, assign=True)")
-    return lines
+def _state_lines(call: OpCall, leaves: Sequence[Any], state: ModuleState | None) -> Iterator[str]:
+    if state is None:
+        return
+    values = {name: leaves[slot] for name, slot in call.state_slots.items()}
+    yield f"op.train({values[TRAINING]!r})"
+    for variable, caller in (("op", state.op), ("torch_ref", state.reference)):
+        if caller and caller.names:
+            own = {own_name: values[name] for name, own_name in caller.names.items()}
+            yield f"{variable}.load_state_dict({own!r}, strict=False, assign=True)"
 
 
 class _Writer:
@@ -161,7 +163,7 @@ def repeat(values: torch.Tensor, count: int) -> torch.Tensor:
 
 def _identifier(leaf_name: str) -> str:
     name = re.sub(r"\W+", "_", leaf_name).strip("_")
-    return f"{name}_" if name in (*_TAKEN_NAMES, "state") or keyword.iskeyword(name) else name
+    return f"{name}_" if name in _TAKEN_NAMES or keyword.iskeyword(name) else name
 
 
 def _tensor_literal(values: torch.Tensor, options: str) -> str | None:

@@ -90,9 +90,11 @@ def _single_axis_series(sample: BaseSample, depth: int) -> Iterator[SizeSeries]:
     # A 16-bit accumulator stops growing when it adds many values of one sign.
     slots = sample.unstructured_floats
     values = ValueChange("all positive", slots) if sample.dtype.itemsize == 2 and slots else None
-    for number, axis in enumerate(sample.axes):
+    # Where rows are expensive, the other axes go first, and have only one row.
+    rows = {n: sample.axes[n].round_up(1) for n in sample.few_rows}
+    for number, axis in sorted(enumerate(sample.axes), key=lambda item: item[0] in rows):
         slot, dim = axis.members[0].position
-        sizes = (sample.fit_sizes({number: axis.round_up(length)}, 0) for length in lengths)
+        sizes = (sample.fit_sizes(rows | {number: axis.round_up(length)}, 0) for length in lengths)
         steps = [DerivedInput(sample, sizes=each, values=values) for each in sizes]
         yield SizeSeries(f"dim {dim} of {sample.call.names[slot]}", steps, _AXIS_GROWTH, number)
 
@@ -184,10 +186,13 @@ class SizeSweep:
     def _take_step(self, series: SizeSeries, order: int) -> bool:
         index, builder = len(series.costs), self.builder
         step = series.steps[index].replace(order=order)
-        before, accesses = builder.work, workload.total
+        before, accesses, comparisons = builder.work, workload.total, builder.comparisons
         if not self.check(step):
             self._try_round_size(series, step)
             series.steps = series.steps[:index]
+            if builder.report.accepted and not index and series.axis is not None:
+                reason = "its first step was refused, or shows an accepted finding"
+                builder.note_unchecked(f"long sizes of {series.name}", reason, warns=True)
             return False
         interpreted = work.PER_INTERPRETED_ACCESS * (workload.total - accesses)
         cost, op = Cost(), step.sample.op
@@ -196,7 +201,11 @@ class SizeSweep:
         checks = builder.work - before - interpreted
         series.costs.append(cost := cost._replace(checks=checks, interpreted=interpreted))
         builder.work += int(2 * (cost.lines + cost.arithmetic))
-        self._record_length(series, step)
+        if builder.comparisons > comparisons:
+            self._record_length(series, step)
+        elif step.sizes and not step.values:
+            reason = f"the reference gives only NaN or infinities, as on {step.build()}"
+            builder.note_unchecked("some long inputs", reason, warns=True)
         if (5 if index else 2) * cost.work < self.scale * _STEP_WORK:
             for variant in _variants_at_size(step, index):
                 self.check(variant)

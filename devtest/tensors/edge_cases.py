@@ -161,7 +161,13 @@ INTEGERS: dict[str, ValueTransform] = {
 LARGE_INTEGERS: dict[str, ValueTransform] = {"large": lambda x, noise: x * 2**20 + 1}
 PAST_FLOAT32, PAST_FLOAT64 = "past 2**24", "past 2**53"
 """Odd integers that those floats cannot hold."""
+SHIFTED = "shifted below zero"
+"""It keeps the order of the values, which coordinates need."""
+BETWEEN = "between its extremes"
+"""For a tensor that holds few values in the samples, such as hard labels."""
 VALUE_TRANSFORMS: dict[str, ValueTransform] = {
+    SHIFTED: lambda x, noise: x - 0.9 * x.max(),
+    BETWEEN: lambda x, noise: torch.lerp(x.min(), x.max(), noise),
     PAST_FLOAT32: lambda x, noise: x * max(2**26 // max(int(x.abs().max()), 1), 1) | 1,
     PAST_FLOAT64: lambda x, noise: x * max(2**55 // max(int(x.abs().max()), 1), 1) | 1,
     LARGE_LAST_ELEMENT: lambda x, noise: _set_one(20 * _magnitude(x), -1)(x, noise),

@@ -196,3 +196,51 @@ def test_a_bug_that_only_a_large_sample_shows_is_found(large, place):
             lambda x, w: (x @ w).square().sum(),
         )
     assert findings(op, large, torch_ref=reference, depth=0)[0].args[0].shape == (200, 256)
+
+
+# Sizes that belong together
+
+
+@pytest.mark.parametrize("options", [{"scratch": ["out"]}, {}])
+def test_a_buffer_that_the_reference_ignores_follows_the_input(options):
+    def sine(x, out):
+        out.copy_(x.sin())
+        return out.clone() if options else None
+
+    samples = [(randn(5, 8), randn(5, 8).cos())]
+    passes(sine, samples, torch_ref=lambda x, out: x.sin(), **options, **FORWARD)
+
+
+def test_keys_grow_past_the_queries_and_together_with_them():
+    seen = set()
+
+    def reference(q, k):
+        assert len(q) <= len(k)
+        return q * k[len(k) - len(q) :]
+
+    samples = [(randn(6, 4), randn(6, 4).cos())]
+    passes(
+        lambda q, k: seen.add((len(q), len(k))) or reference(q, k),
+        samples,
+        torch_ref=reference,
+        valid=lambda q, k: len(q) <= len(k),
+        **FORWARD,
+    )
+    assert any(0 < q < k for q, k in seen) and any(q > 1000 for q, _ in seen)
+
+
+def test_a_result_that_is_not_written_back_is_found():
+    def scale(x):
+        return x.contiguous().mul_(2)
+
+    (finding,) = findings(scale, torch_ref=lambda x: x.mul_(2), mutates=["x"], **FORWARD)
+    assert finding.key == "values: layouts"
+
+
+def test_a_string_keyword_is_varied_or_named():
+    def gelu(x, approximate="none", mode="fast"):
+        return F.gelu(x, approximate=approximate)
+
+    assert "other values of mode" in passes(gelu, torch_ref=gelu, depth=0).not_checked
+    (finding,) = findings(lambda x, approximate="none": F.gelu(x), torch_ref=gelu, **FORWARD)
+    assert finding.key == "values: approximate"

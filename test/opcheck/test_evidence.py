@@ -151,7 +151,7 @@ def test_an_argument_that_is_overwritten_is_still_differentiated(declared, kind)
 def test_a_gradient_of_none_is_found_unless_the_samples_excuse_it(options):
     op = function(torch.mul, lambda grad, x, w: (grad * w, None))
     (finding,) = findings(op, [(randn(3, 5), randn(3, 5) + 1)], depth=0, **options)
-    assert "returns None for" in finding.detail
+    assert "is None for" in finding.detail
     passes(op, [(randn(3, 5).requires_grad_(), randn(3, 5) + 1)], depth=0, **options)
 
 
@@ -167,7 +167,12 @@ class SavesItsSlope(torch.autograd.Function):
 
 
 @pytest.mark.parametrize(
-    "op", [SavesItsSlope, function(torch.sin, lambda g, x: (g * x.cos()).data)]
+    "op",
+    [
+        SavesItsSlope,
+        function(torch.sin, lambda g, x: (g * x.cos()).data),
+        function(torch.sin, lambda g, x: g * x.data.cos()),
+    ],
 )
 def test_a_kernel_that_is_differentiable_once_is_blamed_only_if_two_were_asked_for(op):
     assert "second derivative" in passes(op, torch_ref=torch.sin, depth=0).not_checked
@@ -244,3 +249,32 @@ def test_known_findings_are_accepted():
 
 def test_comparing_only_nans_fails():
     assert "anything" in unmet(lambda x: x * math.nan, torch_ref=lambda x: x * math.nan, depth=0)
+
+
+def test_an_accepted_finding_excuses_nothing_else():
+    def detached(x):
+        return x.detach() * (2 * len(x) // len(x))
+
+    assert "derivatives" in unmet(detached, ref=double, known="crashes: empty", derivatives=1)
+
+
+def test_what_is_detached_is_compared_with_a_torch_reference():
+    samples = [(randn(5, 8), randn(8))]
+    (finding,) = findings(lambda x, w: x * w.detach(), samples, torch_ref=torch.mul, depth=0)
+    assert "is None for w" in finding.detail
+    passes(lambda x: (x.sin(), x.data.cos()), torch_ref=lambda x: (x.sin(), x.data.cos()), depth=0)
+    with pytest.warns(OpCheckWarning, match="the derivatives of output 1"):
+        check_op(
+            lambda x: (x.sin(), x.data.cos()),
+            rows(),
+            torch_ref=lambda x: (x.sin(), x.cos()),
+            depth=0,
+        )
+
+
+def test_lengths_at_which_the_reference_is_nan_do_not_count():
+    def reference(x):
+        return x * (2 if x.shape[-1] < 200 else math.nan)
+
+    with pytest.warns(OpCheckWarning, match="some long inputs"):
+        assert "dim 1 of x" not in check_op(double, rows()[:1], ref=reference, **FORWARD).longest

@@ -1,5 +1,7 @@
 """check_op on modules: their parameters, buffers, modes and caches."""
 
+import threading
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -144,3 +146,20 @@ class Table(nn.Module):
 def test_what_the_first_call_leaves_behind_is_checked(build, first):
     reference = variant(nn.Module, lambda self, x: x * randn(16))
     assert first in findings(Table(build), SAMPLES, torch_ref=reference, depth=0)[0].detail
+
+
+def test_modules_that_cannot_be_copied_whole_are_checked():
+    module = nn.Linear(16, 3)
+    module.lock, module.last = threading.Lock(), module(randn(2, 16))
+    assert passes(module, SAMPLES, depth=0).checked["first derivative"]
+    with pytest.warns(OpCheckWarning, match="its parameters"):
+        check_op(nn.LazyLinear(3), SAMPLES, depth=0, **FORWARD)
+
+
+def test_a_reproduction_passes_once_the_bug_is_fixed():
+    reference = nn.Linear(16, 8, bias=False)
+    module = variant(nn.Module, lambda self, x: x @ self.w.T + self.error)
+    module.w, module.error = nn.Parameter(reference.weight.detach().clone()), 1
+    (finding,) = findings(module, SAMPLES, torch_ref=reference, depth=0, **FORWARD)
+    module.error = 0
+    exec(finding.reproduction, {"op": module, "torch_ref": reference})

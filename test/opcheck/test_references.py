@@ -235,3 +235,26 @@ def test_a_reference_that_is_another_function_in_float64_is_not_used_there():
         return x * randn(*x.shape)  # The same seed gives other numbers in float64.
 
     assert findings(lambda x: reference(x) * 1.1, torch_ref=reference, depth=0, **FORWARD)
+
+
+@pytest.mark.parametrize("weights", [lambda x: x.softmax(-1), torch.sigmoid])
+def test_tied_weights_may_be_ranked_in_another_order(weights):
+    def by_sorting(x):
+        return [y[..., :2] for y in weights(x).sort(dim=-1, descending=True, stable=True)]
+
+    options = {"valid": lambda x: x.shape[-1] >= 2, **FORWARD}
+    passes(by_sorting, rows()[:1], torch_ref=lambda x: weights(x).topk(2), **options)
+
+
+def test_a_backward_that_destroys_what_it_saved_is_found():
+    class Exp(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.slope = x.exp()
+            return ctx.slope.clone()
+
+        @staticmethod
+        def backward(ctx, grad):
+            return ctx.slope.mul_(grad).clone()
+
+    assert "has run before" in findings(Exp, torch_ref=torch.exp, depth=0)[0].detail

@@ -9,12 +9,12 @@ from devtest.opcheck.checks.error_growth import ErrorGrowth
 from devtest.opcheck.checks.fake_kernel import FakeKernel
 from devtest.opcheck.checks.finite_differences import FiniteDifferences
 from devtest.opcheck.checks.first_call import FirstCall
+from devtest.opcheck.checks.grad_modes import GradModes
 from devtest.opcheck.checks.interface import Check
 from devtest.opcheck.checks.missing_gradient import MissingGradient
 from devtest.opcheck.checks.output_dtypes import OutputDtypes
 from devtest.opcheck.checks.second_call import SecondCall, UnwrittenOutput
 from devtest.opcheck.checks.side_effects import Aliasing, Mutation, Overruns
-from devtest.opcheck.checks.training_path import TrainingPath
 from devtest.opcheck.checks.values import Values
 
 CHECKS: tuple[Check, ...] = (
@@ -32,7 +32,7 @@ CHECKS: tuple[Check, ...] = (
     CallSequence(),
     FirstCall(),
     Autotuning(),
-    TrainingPath(),
+    GradModes(),
     MissingGradient(),
     FiniteDifferences(),
     DeferredBackward(),

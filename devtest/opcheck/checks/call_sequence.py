@@ -64,11 +64,12 @@ def _call_twice(result: CallResult, changed: OpCall) -> list[torch.Tensor]:
     tensors = {slot: GuardedTensor(x).tensor for slot, x in call.tensors.items()}
     leaves = [tensors.get(slot, leaf) for slot, leaf in enumerate(call.leaves)]
     try:
-        op.apply_monitored(call, leaves)
-        for slot, tensor in tensors.items():
-            if not same_bits(tensor.cpu(), changed.data[slot]):
-                tensor.copy_(changed.data[slot])
-        return [y.detach().to("cpu", copy=True) for y in op.apply_monitored(changed, leaves)]
+        with torch.set_grad_enabled(op.state is None):  # A module may cache only for inference.
+            op.apply_monitored(call, leaves)
+            for slot, tensor in tensors.items():
+                if not same_bits(tensor.cpu(), changed.data[slot]):
+                    tensor.copy_(changed.data[slot])
+            return [y.detach().to("cpu", copy=True) for y in op.apply_monitored(changed, leaves)]
     except Exception as error:
         if op.is_own_reference:
             raise InvalidInput from error

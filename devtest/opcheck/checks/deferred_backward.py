@@ -1,13 +1,15 @@
 """A gradient is still right if something happens between the forward pass and the backward.
 
 A layer is usually called again before its backward runs, which breaks a kernel that keeps its state
-in a shared buffer. And if an input is changed in place meanwhile, autograd must notice.
+in a shared buffer. And if an input is changed in place meanwhile, autograd must notice. With
+``retain_graph``, the backward itself runs twice.
 """
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from devtest._base.call_journal import ProcessCrash
+from devtest.opcheck.backward import Interlude
 from devtest.opcheck.call import OpCall, to_64_bits
 from devtest.opcheck.checks.interface import CallResult, Check, OpCrash, cpu_copies
 from devtest.opcheck.findings import CheckFailure
@@ -39,10 +41,10 @@ class DeferredBackward(Check):
         if not (slots and op.accepts(other)):
             return None
 
-        def call_again(leaves: Sequence[Any]) -> None:
+        def call_again(leaves: Sequence[Any], backward: Callable[[], object]) -> None:
             op.apply(other, _leaves(other, forward.grad_slots))
 
-        def change_inputs(leaves: Sequence[Any]) -> None:
+        def change_inputs(leaves: Sequence[Any], backward: Callable[[], object]) -> None:
             for slot in slots:
                 leaves[slot].detach().copy_(other.data[slot])
 
@@ -50,11 +52,11 @@ class DeferredBackward(Check):
         if all(0 not in (call.tensors[slot].strides or ()) for slot in slots):
             when = "an input that `save_for_backward` did not get is changed before the backward"
             self._compare(result, change_inputs, when)
+        if not op.scratch:
+            self._compare(result, lambda _, backward: backward(), "its backward has run before")
         return self.name
 
-    def _compare(
-        self, result: CallResult, interlude: Callable[[Sequence[Any]], None], when: str
-    ) -> None:
+    def _compare(self, result: CallResult, interlude: Interlude, when: str) -> None:
         assert result.forward
         backward, _ = result.forward._replace(interlude=interlude).backward()
         try:

@@ -27,7 +27,7 @@ class MissingGradient(Check):
         }
         if names := sorted(missing):
             text = (
-                f"Its backward returns None for {' and '.join(names)}, which the result depends "
+                f"Its gradient is None for {' and '.join(names)}, which the result depends "
                 "on. If that is intended, make only the differentiable inputs of the samples "
                 "require grad."
             )

@@ -24,6 +24,8 @@ class OutputDtypes(Check):
             return True
         # Kernels often ignore the dtype of a weight. Operands of one shape must be promoted.
         data, slots = result.call.argument_data, result.derived.sample.unstructured_floats
+        if result.op.mutates or result.op.scratch:
+            return False
         return result.op.torch_reference is not None and len({data[s].shape for s in slots}) == 1
 
     def run(self, result: CallResult) -> str | None:
@@ -65,14 +67,14 @@ def _expected_dtypes(result: CallResult) -> Iterator[tuple[int, torch.dtype, str
     native = result.oracle.in_same_dtypes or []
     inputs = [dtype for dtype in result.call.tensor_dtypes() if dtype.is_floating_point]
     narrowest = min(inputs, key=lambda dtype: dtype.itemsize, default=None)
-    names_a_dtype = any(type(leaf) is torch.dtype for leaf in result.call.leaves)
+    named = [leaf for leaf in result.call.leaves if type(leaf) is torch.dtype]
     for index, y in enumerate(outputs):
         if dtype := declared.get(index):
             yield index, dtype, f"out_dtype declares {dtype_name(dtype)}."
         elif index < len(native):
             if not is_placeholder(other := native[index]):
                 yield index, other.dtype, f"the reference's is {dtype_name(other.dtype)}. {_ADVICE}"
-        elif op.is_own_reference or op.is_torchs_own or names_a_dtype or not narrowest:
+        elif op.is_own_reference or op.is_torchs_own or y.dtype in named or not narrowest:
             continue
         elif y.is_floating_point():
             is_narrower = y.itemsize < narrowest.itemsize

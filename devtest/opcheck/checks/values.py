@@ -21,13 +21,16 @@ class Values(Check):
                 name, f"It returns {returned} outputs, and should return {expected}."
             )
         if returned > expected:
-            builder.note_unchecked("what it writes to its arguments", "the reference does not say")
+            reason = "the reference does not say. If that is no result, use `scratch`"
+            builder.note_unchecked("what it writes to its arguments", reason, warns=True)
+        builder.comparisons += result.is_random
         if result.is_random:
             if op.is_own_reference:
                 reason = "it draws random numbers there, and only `torch_ref` can judge those"
                 builder.note_unchecked("the values of some inputs", reason, warns=True)
             return None
         mismatch = oracle.find_mismatch(result.outputs)
+        builder.comparisons += oracle.has_compared
         if oracle.has_allowed_ties:
             builder.note_unchecked("ties", "it breaks them in another way than the reference")
         if mismatch and result.reads_unwritten_memory():

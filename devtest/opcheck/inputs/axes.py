@@ -96,7 +96,9 @@ class AxisFinder:
         self.axes = [self._with_step(axis) for axis in self.axes]
         for size, positions in by_size.items():
             if size > 1 and (rest_positions := _unassigned(positions, self.axes)):
-                error = self._errors[rest_positions[0]]
+                error = self._errors.get(
+                    rest_positions[0], InvalidInput("nothing says what it must be")
+                )
                 excluded = f"any other size of {self._name(rest_positions[0])}"
                 self.constraints.append(SizeConstraint(excluded, error, is_step=False))
 
@@ -106,24 +108,49 @@ class AxisFinder:
         The reference goes first, so that the kernel never gets sizes that do not belong together.
         """
         self._asks_kernel = False
-        axes = self._partition([[position] for position in positions], size)
-        # A lenient reference lets the rows grow past their targets, but not the reverse. Dims that
-        # can grow only with others belong to them.
+        axes, joint = self._partition(self._initial_blocks(positions), size), None
+        # Some dims can grow only together with others that can also grow alone. Query heads grow
+        # past key heads in multiples, and are no such case.
         if size > 1 and axes and (rest := _unassigned(positions, axes)):
+            free = [axis for axis in axes if self._refusal(axis, size + 1) is None]
+            groups = filter(None, [*([axis] for axis in free), free])
             subsets = _subsets(rest, smallest_first=False)[:_MAX_MERGES]
-            # One that grows only in multiples is no such case: query heads do that past key heads.
-            lenient = [axis for axis in axes if self._refusal(axis, size + 1) is None]
-            for group, subset in itertools.product(
-                filter(None, [*([x] for x in lenient), lenient]), subsets
-            ):
+            for group, subset in itertools.product(groups, subsets):
                 dims = [position for axis in group for position in axis.dims]
-                if merged := self._try_axis([*map(AxisMember, (*dims, *subset))], size):
-                    axes = [merged, *(axis for axis in axes if axis not in group)]
+                if joint := self._try_axis([*map(AxisMember, (*dims, *subset))], size):
+                    # A lenient reference ignores the rows past their targets. Keys past the
+                    # queries do count, so they stay an axis of their own as well.
+                    if not any(map(self._uses_extra_elements, group)):
+                        axes, joint = [joint, *(x for x in axes if x not in group)], None
                     break
         self._asks_kernel = True
         if self._sample.op.may_have_own_constraints:
             axes = self._partition(self._blocks(axes), size)
+        if joint and _unassigned(joint.dims, axes) and not self._refusal(joint, 2 * size):
+            axes.insert(0, joint)
         self.axes += axes
+
+    def _initial_blocks(self, positions: list[SizePosition]) -> list[list[SizePosition]]:
+        """Return each position alone, except that an output or a workspace follows an input.
+
+        The reference does not read those, so it cannot say what their shapes must be.
+        """
+        sample, data = self._sample, self._sample.call.data
+        blocks = {at: [at] for at in positions if at[0] not in sample.unread_slots}
+        for slot, dim in (at for at in positions if at not in blocks):
+            alike = (at for at in blocks if at[1] == dim and data[at[0]].shape == data[slot].shape)
+            if partner := next(alike, next(iter(blocks), None)):
+                blocks[partner].append((slot, dim))
+        return list(blocks.values())
+
+    def _uses_extra_elements(self, axis: SizeAxis) -> bool:
+        """Return whether the result depends on the last elements, if only this axis grows."""
+        op, call = self._sample.op, axis.resize(self._sample, axis.size + 1)
+        changed = {slot: call.data[slot].clone() for slot, _ in axis.dims}
+        for slot, dim in axis.dims:
+            if changed[slot].is_floating_point():
+                changed[slot].select(dim or 0, -1).neg_()
+        return not op.expects_the_same(call, call.with_values(changed))
 
     def _blocks(self, axes: list[SizeAxis]) -> list[list[SizePosition]]:
         """Return the dims of each axis, after joining axes that shape different outputs.

@@ -12,7 +12,7 @@ from devtest.compare.host import Array
 from devtest.compare.tolerance import is_inexact
 from devtest.numerics.error_models import root_mean_square, roughly_equal
 from devtest.opcheck import work
-from devtest.opcheck.backward import ForwardPass, GradientIsNone
+from devtest.opcheck.backward import Detached, ForwardPass, GradientIsNone
 from devtest.opcheck.call import LARGE_CALL, OpCall
 from devtest.opcheck.inputs.axes import AxisFinder, SizeAxis, SizeConstraint
 from devtest.opcheck.inputs.profile import SampleProfile, SizePosition
@@ -27,6 +27,7 @@ AxisSizes = Mapping[int, int]
 """New sizes for some of a sample's axes, by their index in ``BaseSample.axes``."""
 
 _MIN_ELEMENTS_FOR_SCALE = 16
+_EXPENSIVE = 15 * work.PER_CALL
 _PROBE_OFFSET = 4096
 # A derived input may have this many output elements, or this many for each input element.
 _MAX_OUTPUTS = 2**22
@@ -78,12 +79,28 @@ class BaseSample(SampleProfile):
         slots = [slot for slot in self.call.scalar_slots() if slot not in self.longest_segments]
         return [slot for slot in slots if (slot, None) not in tied]
 
+    @cached_property
+    def few_rows(self) -> dict[int, int]:
+        """For a kernel that takes the interpreter long, small sizes for all but the last dims.
+
+        Its time goes with the number of programs, and hardly with the width of a block.
+        """
+        if self.interpreted_work < _EXPENSIVE:
+            return {}
+        last_dims = {(slot, x.dim() - 1) for slot, x in self.call.data.items() if x.dim() > 1}
+        rows = {n: axis for n, axis in enumerate(self.axes) if last_dims.isdisjoint(axis.dims)}
+        sizes = {n: axis.round_up(2 if i else 3) for i, (n, axis) in enumerate(rows.items())}
+        return {number: size for number, size in sizes.items() if size < rows[number].size}
+
     # The size of a resized input
 
     def member_sizes(self, sizes: AxisSizes) -> dict[SizePosition, int]:
         """Return the size of each dim and int argument that belongs to the resized axes."""
-        by_axis = (self.axes[number].member_sizes(size) for number, size in sizes.items())
-        return {position: size for each in by_axis for position, size in each.items()}
+        found: dict[SizePosition, int] = {}
+        for number, size in sizes.items():
+            for position, own in self.axes[number].member_sizes(size).items():
+                found[position] = max(own, found.get(position, own))  # It may be in two axes.
+        return found
 
     def count_elements(self, sizes: AxisSizes) -> int:
         changed = self.member_sizes(sizes)
@@ -94,7 +111,7 @@ class BaseSample(SampleProfile):
 
     def fit_sizes(self, sizes: AxisSizes, max_elements: int) -> dict[int, int]:
         """Return ``sizes`` with the other axes shrunk, as far as needed to fit ``max_elements``."""
-        sizes = dict(sizes)
+        sizes = {**self.few_rows, **sizes}
         free = {number: axis.size for number, axis in enumerate(self.axes) if number not in sizes}
         while self.count_elements(sizes) > max_elements and free:
             number = max(free, key=free.__getitem__)
@@ -249,11 +266,17 @@ class BaseSample(SampleProfile):
     def given_no_gradient(self) -> list[int]:
         """The slots for which its backward returns None, and that the sample does not excuse."""
         tensors = self.call.tensors
+        # Only a torch reference can show that an input was not meant to be detached.
+        missing = (
+            (GradientIsNone, Detached)
+            if self.op.torch_reference and self.differentiable
+            else GradientIsNone
+        )
         names_them = any(tensors[slot].required_grad for slot in self.call.argument_data)
         return [
             slot
             for slot, error in self.gradient_refusals.items()
-            if isinstance(error, GradientIsNone) and not self.op.is_torchs_own
+            if isinstance(error, missing) and not self.op.is_torchs_own
             if tensors[slot].required_grad or not names_them
         ]
 
@@ -268,6 +291,18 @@ class BaseSample(SampleProfile):
             ).untracked_outputs()
         except Exception:
             return []  # The backward pass gets the same error, and reports it.
+
+    @cached_property
+    def detached_outputs(self) -> list[int]:
+        """The untracked outputs that are results, and that a torch reference does not detach."""
+        op, untracked = self.op, self.untracked_outputs
+        written = len(op.mutated_slots(self.call)) + len(op.state.op.updated if op.state else ())
+        results = [index for index in untracked if index < len(self.outputs) - written]
+        if results and op.torch_reference:
+            with contextlib.suppress(Exception):
+                forward = ForwardPass(op, self.call, self.differentiable, self.outputs)
+                return sorted(set(results).intersection(forward.outputs_tracked_by_reference()))
+        return results
 
     @cached_property
     def op_for_gradients(self) -> OpUnderTest:

@@ -5,6 +5,7 @@ The changes are kept as data, so that an input can be planned, built, shrunk and
 
 import dataclasses
 import enum
+import itertools
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -48,6 +49,13 @@ class ValueChange(NamedTuple):
     @property
     def is_non_finite(self) -> bool:
         return self.name in edge_cases.NON_FINITE
+
+    @property
+    def is_large(self) -> bool:
+        return (
+            self.name in (edge_cases.SCALED_UP, "large and negative", "far from zero")
+            or self.is_non_finite
+        )
 
     @property
     def is_badly_scaled(self) -> bool:
@@ -116,6 +124,20 @@ def _with_huge_stride(arg: TensorArg) -> TensorArg | None:
     return TensorArg(arg.values, arg.device, tuple(strides), offset)
 
 
+def _with_first_index(sample: BaseSample, call: OpCall, index: int) -> OpCall:
+    """Make each tensor of indices start with this one, which counts from the end if negative."""
+    changes = {}
+    for slot, bound in sample.index_bounds.items():
+        pairs = zip(
+            itertools.chain(*sample.call.shapes()), itertools.chain(*call.shapes()), strict=True
+        )
+        size = next((new for old, new in pairs if old == bound), bound)
+        if size and (values := call.data[slot].clone()).numel():
+            values.view(-1)[0] = index % size
+            changes[slot] = values
+    return call.with_values(changes)
+
+
 def _change_rank(call: OpCall, change: int, generator: torch.Generator) -> OpCall:
     """Add leading dims to the floating tensors of the highest rank, or take their first rows."""
     arguments = call.argument_data
@@ -157,7 +179,7 @@ class DerivedInput:
     rank_change: int = 0
     """How many leading dims to add or, if negative, to drop."""
     broadcast: tuple[int, ...] = ()
-    """The slots whose leading dim of 1 becomes the size of the batch."""
+    """The slots whose leading dim of 1 becomes the size of the batch, or the reverse."""
     scalars: Mapping[int, Any] = dataclasses.field(default_factory=dict)
     """New values for arguments that are not tensors, by slot."""
     sizes: AxisSizes = dataclasses.field(default_factory=dict)
@@ -219,13 +241,16 @@ class DerivedInput:
         sizes = sample.member_sizes(self.sizes) | {(slot, None): n for slot, n in ints.items()}
         if self.broadcast:
             batch = next(iter(sample.call.argument_data)), 0
-            sizes |= {(slot, 0): sizes.get(batch, sample.sizes[batch]) for slot in self.broadcast}
+            size = sizes.get(batch, sample.sizes[batch])
+            sizes |= {(s, 0): size if sample.sizes[s, 0] == 1 else 1 for s in self.broadcast}
         call = resize(sample, sizes, generator)
         # A negative int may be a sentinel that also occurs in a tensor, as ignore_index does.
         for slot, new in ints.items():
             if (old := sample.call.leaves[slot]) < 0:
                 longs = {s: x for s, x in call.data.items() if x.dtype is torch.int64}
                 call = call.with_values({s: x.masked_fill(x == old, new) for s, x in longs.items()})
+            elif sample.is_sentinel(slot) and not sample.op.is_torchs_own:
+                call = _with_first_index(sample, call, new)
         return call.with_leaves(self.scalars)
 
     def __str__(self) -> str:
@@ -238,7 +263,7 @@ class DerivedInput:
         if self.rank_change:
             parts.append("another rank")
         if self.broadcast:
-            parts.append(f"{listed(self.broadcast)} for each element of the batch")
+            parts.append(f"{listed(self.broadcast)} of another batch size")
         parts += [f"{names[slot]}={value!r}" for slot, value in self.scalars.items()]
         if self.values:
             parts.append(f"{listed(self.values.slots)} {self.values.name}")

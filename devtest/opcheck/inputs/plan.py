@@ -17,6 +17,7 @@ from devtest.opcheck.inputs.derived import (
     ValueChange,
     Variation,
 )
+from devtest.opcheck.operator import USUAL_CHOICES
 from devtest.tensors import edge_cases
 
 # Around the widths of vectors, warps and tiles.
@@ -25,7 +26,6 @@ _ODD_SIZES = (3, 5, 7, 11, 13, 19, 33)
 _LONG_ROW = 259
 _LONG_ROW_VALUES = ("starting with -inf", edge_cases.SCALED_UP, "far from zero", "ending with NaN")
 _PARAMETER_VALUES = ("all negative", "half zeros", edge_cases.SCALED_DOWN)
-_REDUCTIONS = ("none", "sum", "mean")
 _COTANGENT_LAYOUTS = (
     "with gaps",
     "transposed",
@@ -36,7 +36,6 @@ _COTANGENT_LAYOUTS = (
 _MAX_RESIZED_ELEMENTS = 2**13
 _MAX_SAMPLE_ELEMENTS = 2**15
 _SIGNED_NAME = re.compile("offset|shift|diag|roll|delta|bias|alpha|exponent")
-_SENTINEL_NAME = re.compile(r"ignore|pad\w*_(id|ind)")
 _COEFFICIENT_NAME = re.compile(r"alpha|beta|momentum|\w*decay|\w*smoothing")
 
 
@@ -53,8 +52,12 @@ def with_derivatives(inputs: Iterable[DerivedInput], thorough: bool) -> Iterator
     for number, planned in enumerate(inputs):
         values, layout, sample, order = planned.values, planned.layout, planned.sample, 0
         changes_all = values and len(values.slots) >= len(sample.unstructured_floats)
+        is_rare = values and values.name in (edge_cases.SHIFTED, edge_cases.BETWEEN)
         is_chosen = (
-            changes_all or number % (2 if thorough else 6) == 0 or (thorough and planned.scalars)
+            changes_all
+            or is_rare
+            or number % (2 if thorough else 6) == 0
+            or (thorough and planned.scalars)
         )
         is_unsuited = (
             (values and values.is_non_finite)
@@ -86,7 +89,7 @@ class InputPlanner:
     def __init__(self, sample: BaseSample, seed: int, thorough: bool) -> None:
         self._sample, self._rng, self._thorough = sample, random.Random(seed), thorough
         is_large = sample.count_elements({}) > _MAX_SAMPLE_ELEMENTS
-        sizes = sample.fit_sizes({}, _MAX_SAMPLE_ELEMENTS) if is_large else {}
+        sizes = sample.fit_sizes({}, _MAX_SAMPLE_ELEMENTS) if is_large else sample.few_rows
         self._vary = DerivedInput(sample, seed=seed, sizes=sizes).replace
 
     def derive(self, variations: Iterable[Variation]) -> Iterator[DerivedInput]:
@@ -116,8 +119,7 @@ class InputPlanner:
         yield self._vary(sizes=ones, scalars=dict.fromkeys(counts, 1))
         for _ in range(3):
             yield self._vary(sizes=self._odd_sizes())
-        if shared := _shared_by_the_batch(sample):
-            yield self._vary(broadcast=shared)
+        yield from (self._vary(broadcast=slots) for slots in _batch_changes(sample) if slots)
         for change in self._rank_changes():
             yield self._vary(rank_change=change)
             if change < 0:  # A tensor of lower rank may have to shrink with the dropped dims.
@@ -226,6 +228,9 @@ class InputPlanner:
     def _odd_sizes(self) -> dict[int, int]:
         axes = self._sample.axes
         sizes = {n: axis.round_up(self._rng.choice(_ODD_SIZES)) for n, axis in enumerate(axes)}
+        if len(rows := self._sample.few_rows) > 1:
+            kept = self._rng.choice(list(rows))
+            sizes |= {number: size for number, size in rows.items() if number != kept}
         while self._sample.count_elements(sizes) > _MAX_RESIZED_ELEMENTS and len(sizes) > 1:
             number = max(sizes, key=sizes.__getitem__)
             smaller = axes[number].round_up(sizes[number] // 2 | 1)
@@ -241,13 +246,19 @@ class InputPlanner:
         return sorted(other - rank for other in wanted if 0 <= other <= 5 and other != rank)
 
 
-def _shared_by_the_batch(sample: BaseSample) -> tuple[int, ...]:
-    """Return the slots with a leading dim of 1 where the first argument has its batch."""
-    shapes = {slot: x.shape for slot, x in sample.call.argument_data.items()}
-    first = next(iter(shapes.values()), ())
+def _batch_changes(sample: BaseSample) -> Iterator[tuple[int, ...]]:
+    """Yield the slots that the batch shares, and then the masks that it could share."""
+    shapes = {slot: x.shape for slot, x in sample.call.argument_data.items() if x.dim() >= 3}
+    first = next(iter(sample.call.argument_data.values()), torch.empty(())).shape
     if len(first) < 3 or first[0] == 1 or sample.op.is_torchs_own or not sample.op.reference:
-        return ()
-    return tuple(slot for slot, shape in shapes.items() if len(shape) >= 3 and shape[0] == 1)
+        return
+    yield tuple(slot for slot, shape in shapes.items() if shape[0] == 1)
+    yield tuple(
+        slot
+        for slot, shape in shapes.items()
+        if len(shape) == len(first) and shape[:2] == (first[0], 1) != first[:2]
+        if sample.call.data[slot].dtype is torch.bool or "mask" in sample.call.names[slot]
+    )
 
 
 def _constrained_values(sample: BaseSample, slot: int) -> Iterator[str]:
@@ -257,6 +268,12 @@ def _constrained_values(sample: BaseSample, slot: int) -> Iterator[str]:
         return
     if distribution.dtype is torch.bool:
         yield from edge_cases.BOOLS
+    elif distribution.dtype.is_floating_point and slot in sample.unstructured_floats:
+        if not sample.op.is_torchs_own and distribution.pool.numel():
+            if distribution.pool.min() >= 0:
+                yield edge_cases.SHIFTED
+            if distribution.is_discrete:
+                yield edge_cases.BETWEEN
     elif distribution.is_normalized and not sample.op.is_torchs_own:
         yield from ("half zeros", "constant", edge_cases.SCALED_UP)
     elif distribution.is_structured_matrix and not sample.unstructured_floats:
@@ -283,14 +300,16 @@ def _special_indices(sample: BaseSample, slot: int) -> Iterator[int]:
     if slot in sample.offsets or sample.distributions[slot].is_sorted or sample.holds_lengths(slot):
         return
     found = {0, sample.index_bounds.get(slot, 1) - 1}
-    found |= {
-        n
-        for s, n in enumerate(call.leaves)
-        if type(n) is int and _SENTINEL_NAME.search(call.names[s])
-    }
+    found |= {n for s, n in enumerate(call.leaves) if type(n) is int and sample.is_sentinel(s)}
     # Indexing in torch or NumPy accepts -1, so only a `valid` that reads the values can allow it.
     if op.has_exact_domain and not op.in_domain(call.with_values({slot: values * 0 - 2**30})):
         found.add(-1)
+    if (
+        slot not in sample.index_bounds
+        and all(y.shape == values.shape for y in sample.outputs)
+        and values.dim() > 1
+    ):
+        found |= {200, 40_000}  # It is an operand such as a count, which 8 or 16 bits cannot hold.
     yield from sorted(found.difference(values.flatten().tolist()))
 
 
@@ -316,8 +335,10 @@ def _nearby_scalars(sample: BaseSample, slot: int, seen: list[Any]) -> Iterator[
     value, name, rank = sample.call.leaves[slot], sample.call.names[slot], sample.call.rank()
     if type(value) is bool:
         yield not value
-    elif name == "reduction" and value in _REDUCTIONS:
-        yield from _REDUCTIONS
+    elif type(value) is str:
+        choices = sample.op.choices.get(name) or USUAL_CHOICES.get(name, ())
+        if value in choices:
+            yield from choices
     elif type(value) is float:
         yield from (value * 0.37, value * 2.5) if value else (0.25,)
         if _COEFFICIENT_NAME.fullmatch(name):  # Kernels often have fast paths for these.
@@ -328,6 +349,8 @@ def _nearby_scalars(sample: BaseSample, slot: int, seen: list[Any]) -> Iterator[
         yield from range(-rank, rank)
     elif type(value) is int:
         yield from (value + 1, max(value - 1, 1), 2 * value + 3, 1)
+        if sample.is_sentinel(slot) and not sample.op.is_torchs_own:
+            yield from (0, -1)
         # A reference that slices often accepts an invalid negative value. So try negative values
         # only if `valid` can reject them, or if a sample or the name suggests that they are valid.
         if sample.op.valid or min(seen) <= 0 or _SIGNED_NAME.search(name):

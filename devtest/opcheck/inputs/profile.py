@@ -16,6 +16,7 @@ SizePosition = tuple[int, int | None]
 
 _DIM_NAME = re.compile(r"(^|_)(dims?|ax[ie]s)\d?(\[\d+\])?$")
 _SIZE_NAME = re.compile(r"(head|hidden|embed|embedding|model|rotary|rope|out|in|feature)_dim")
+_SENTINEL_NAME = re.compile(r"ignore|pad\w*_(id|ind)")
 _ROWS_OF_LARGE = 32
 _MIN_EVIDENCE = 5
 """Fewer elements than this are too often sorted or distinct by chance."""
@@ -50,6 +51,19 @@ class SampleProfile:
             if type(leaf) is int and not (self.is_dim(slot) or slot in self.longest_segments):
                 found[slot, None] = leaf
         return found
+
+    @cached_property
+    def unread_slots(self) -> list[int]:
+        """The floating arguments that it writes to, and whose old values the reference ignores."""
+        op, call = self.op, self.call
+        if op.is_own_reference or op.is_torchs_own:
+            return []
+        return [
+            slot
+            for slot in op.writable_slots(call)
+            if call.tensors[slot].is_inexact
+            if op.expects_the_same(call, call.with_values({slot: call.data[slot] * 0.5 + 1}))
+        ]
 
     @cached_property
     def offsets(self) -> dict[int, tuple[int, int]]:
@@ -131,6 +145,10 @@ class SampleProfile:
         values = self.call.data[slot]
         return values.dim() == 1 and bool(values.min() >= 0) and all(map(adds_up, self.siblings))
 
+    def is_sentinel(self, slot: int) -> bool:
+        """Return whether an argument's name says that it is an index to be treated specially."""
+        return bool(_SENTINEL_NAME.search(self.call.names[slot]))
+
     def is_dim(self, slot: int) -> bool:
         """Return whether an argument's name says that it selects a dim."""
         name = self.call.names[slot]
@@ -175,6 +193,10 @@ class ValueDistribution:
     def is_structured_matrix(self) -> bool:
         """Whether it is positive definite or triangular. Scaling the values keeps both."""
         return self.restore_structure in (_positive_definite, _lower, _upper)
+
+    @property
+    def is_discrete(self) -> bool:
+        return self._intervals is None
 
     @property
     def is_normalized(self) -> bool:
