@@ -203,6 +203,7 @@ class Oracle:
             rounded = as_array(torch.from_numpy(np.atleast_1d(expected)).to(output.dtype))
             was_rounded = (rounded != expected).any(-1, keepdims=True) | self._tolerance.saturates
             is_tied = (np.abs(rounded) < torch.finfo(output.dtype).tiny) | (np.abs(rounded) == 1)
+            is_tied |= np.isnan(rounded)
             is_tied[..., 1:] |= rounded[..., 1:] == rounded[..., :-1]
             is_tied[..., :-1] |= rounded[..., 1:] == rounded[..., :-1]
             if (is_tied & was_rounded)[np.atleast_1d(wrong)].all():

@@ -163,9 +163,15 @@ PAST_FLOAT32, PAST_FLOAT64 = "past 2**24", "past 2**53"
 """Odd integers that those floats cannot hold."""
 SHIFTED = "shifted below zero"
 """It keeps the order of the values, which coordinates need."""
+PADDED_MASKS: dict[str, ValueTransform] = {
+    "starting with True": lambda x, noise: _mask_start_of_rows(x.double(), noise).isinf(),
+    "starting with False": lambda x, noise: ~_mask_start_of_rows(x.double(), noise).isinf(),
+}
+"""For long rows of a mask, so that whole blocks are hidden."""
 BETWEEN = "between its extremes"
 """For a tensor that holds few values in the samples, such as hard labels."""
 VALUE_TRANSFORMS: dict[str, ValueTransform] = {
+    **PADDED_MASKS,
     SHIFTED: lambda x, noise: x - 0.9 * x.max(),
     BETWEEN: lambda x, noise: torch.lerp(x.min(), x.max(), noise),
     PAST_FLOAT32: lambda x, noise: x * max(2**26 // max(int(x.abs().max()), 1), 1) | 1,

@@ -1,5 +1,6 @@
 """A pass of check_op is evidence, and an error is a finding for where it was raised."""
 
+import contextlib
 import math
 import time
 
@@ -143,7 +144,8 @@ def test_an_argument_that_is_overwritten_is_still_differentiated(declared, kind)
         return function(forward, lambda grad, x: grad[..., None] * x)
 
     options = {kind: row_sum, declared: ["x"], "depth": 0}
-    assert passes(keeping_its_gradient_in(1), **options).checked["first derivative"]
+    with pytest.warns(OpCheckWarning) if declared == "mutates" else contextlib.nullcontext():
+        assert check_op(keeping_its_gradient_in(1), rows(), **options).checked["first derivative"]
     assert findings(keeping_its_gradient_in(3), **options)[0].check == "first derivative"
 
 

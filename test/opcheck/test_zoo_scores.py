@@ -1,6 +1,9 @@
 """check_op on whole collections of kernels. It takes minutes, so it runs under ``tox -e zoo``."""
 
+import importlib
+
 import pytest
+import torch
 from opcheck.torch_functions import FUNCTIONS
 from zoo import CASES
 
@@ -42,3 +45,21 @@ def test_torchs_own_functions(name):
     op, samples, options = FUNCTIONS[name]
     known = {TORCH_DEFECTS[name]} if name in TORCH_DEFECTS else set()
     assert failed_checks(op, samples, **options) == known
+
+
+def cases_of(zoo):
+    """The cases of a zoo that has Triton kernels, and so needs CUDA, real or simulated."""
+    parts = ("torch_kernels", "triton_kernels") if torch.cuda.is_available() else ()
+    modules = [importlib.import_module(f"zoo.{zoo}.{part}") for part in parts]
+    return [pytest.param(x, id=f"{zoo}-{x.name}") for each in modules for x in each.CASES]
+
+
+# It needs three boxes that overlap in a chain, which random boxes seldom do.
+MISSED = {"nms_dead_boxes_suppress"}
+
+
+@pytest.mark.filterwarnings("ignore::devtest.OpCheckWarning")
+@pytest.mark.parametrize("case", [*cases_of("fused"), *cases_of("library")])
+def test_kernels_with_a_torch_reference(case):
+    is_found = bool(failed_checks(case.op, case.samples, **case.options))
+    assert is_found == (case.is_bug and case.name not in MISSED)

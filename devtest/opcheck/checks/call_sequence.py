@@ -5,7 +5,7 @@ A cache that is keyed on a shape, an address or a tensor's identity fails this.
 
 import torch
 
-from devtest.opcheck.call import OpCall
+from devtest.opcheck.call import OpCall, to_64_bits
 from devtest.opcheck.checks.interface import CallResult, Check, OpCrash
 from devtest.opcheck.findings import CheckFailure
 from devtest.opcheck.memory import GuardedTensor, same_bits
@@ -53,9 +53,11 @@ def _other_values(result: CallResult, slot: int) -> torch.Tensor:
     """Return values from the same range, which keep a structure such as a triangle of zeros."""
     values = result.call.data[slot]
     distribution = result.derived.sample.distributions[slot]
+    generator = torch.Generator().manual_seed(slot)
     if slot in result.call.state_slots.values() or not values.numel():
-        return (values.to(torch.promote_types(values.dtype, torch.float32)) * 0.75).to(values.dtype)
-    return distribution.draw(tuple(values.shape), torch.Generator().manual_seed(slot))
+        factors = 0.5 + torch.rand(values.shape, generator=generator, device="cpu")
+        return (to_64_bits(values) * factors).to(values.dtype)
+    return distribution.draw(tuple(values.shape), generator)
 
 
 def _call_twice(result: CallResult, changed: OpCall) -> list[torch.Tensor]:
