@@ -9,6 +9,8 @@ import itertools
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 
+import torch
+
 from devtest.compare.tolerance import is_inexact
 from devtest.opcheck import work
 from devtest.opcheck.findings import OpReportBuilder
