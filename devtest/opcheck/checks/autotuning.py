@@ -15,8 +15,7 @@ class Autotuning(Check):
         if not (monitor and monitor.launches.configurations > 1 and result.is_repeatable):
             return False
         is_resized = bool(derived.sizes) and result.call.count_elements() <= _MAX_ELEMENTS
-        is_plain_sample = result.is_sample and not derived.only_grad_slot
-        return is_resized or (is_plain_sample and result.order == derived.order)
+        return is_resized or (result.is_plain_sample and result.order == derived.order)
 
     def run(self, result: CallResult) -> str | None:
         assert result.op.monitor

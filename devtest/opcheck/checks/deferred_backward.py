@@ -15,19 +15,18 @@ from devtest.opcheck.checks.interface import CallResult, Check, OpCrash, cpu_cop
 from devtest.opcheck.findings import CheckFailure
 from devtest.opcheck.memory import GuardedTensor, writable_alias
 
+_SAMPLES = 2
+
 
 class DeferredBackward(Check):
     name = "deferred backward"
     orders = (1,)
 
     def applies(self, result: CallResult) -> bool:
-        is_plain_sample = result.is_sample and not result.derived.only_grad_slot
         sample = result.derived.sample
-        op = sample.op
-        is_simple = not (
-            op.is_torchs_own or result.op.is_random or self.name in result.builder.disabled
-        )
-        return is_plain_sample and is_simple and sample.number < 2 and not sample.is_huge
+        if sample.op.is_torchs_own or result.op.is_random or self.name in result.builder.disabled:
+            return False
+        return result.is_plain_sample and sample.number < _SAMPLES and not sample.is_huge
 
     def run(self, result: CallResult) -> str | None:
         forward = result.forward

@@ -32,13 +32,9 @@ class Distribution(Check):
         if result.op.is_random:
             return self._require_variation(result)
         count = sum(y.numel() for y in result.outputs)
-        if not (
-            count
-            and result.call.is_finite()
-            and (result.is_sample or result.is_chosen_for_reruns or result.derived.values)
-        ):
-            return None
-        if not result.is_sample and count > _MAX_DERIVED_ELEMENTS:
+        is_chosen = result.is_chosen_for_reruns or result.derived.values
+        is_affordable = result.is_sample or (is_chosen and count <= _MAX_DERIVED_ELEMENTS)
+        if not (count and is_affordable and result.call.is_finite()):
             return None
         draws = _DRAWS_PER_INPUT
         if result.is_sample:

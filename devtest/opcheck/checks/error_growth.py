@@ -33,38 +33,37 @@ class ErrorGrowth(Check):
         return is_long and is_narrow and is_ordinary and not result.is_random
 
     def run(self, result: CallResult) -> str | None:
-        was_judged = False
-        for index, (y, expected) in enumerate(
-            zip(result.outputs, result.oracle.expected, strict=False)
-        ):
-            if (
-                expected is None
-                or not y.is_floating_point()
-                or y.itemsize != 2
-                or y.numel() < _MIN_ELEMENTS
-            ):
-                continue
-            info, was_judged = torch.finfo(y.dtype), True
-            floor = max(result.tolerance.floors[index : index + 1], default=0)
-            unit = (
-                info.eps
-                * max(root_mean_square(expected), floor, info.tiny)
-                * result.tolerance.slack
+        pairs = enumerate(zip(result.outputs, result.oracle.expected, strict=False))
+        judged = [
+            (index, y, expected)
+            for index, (y, expected) in pairs
+            if y.is_floating_point() and y.itemsize == 2 and y.numel() >= _MIN_ELEMENTS
+            if expected is not None
+        ]
+        for index, output, expected in judged:
+            self._compare(result, index, output, expected)
+        return self.name if judged else None
+
+    def _compare(
+        self, result: CallResult, index: int, output: torch.Tensor, expected: Array
+    ) -> None:
+        info, tolerance, error = (
+            torch.finfo(output.dtype),
+            result.tolerance,
+            _error(output, expected),
+        )
+        scale = max(root_mean_square(expected), info.tiny, *tolerance.floors[index : index + 1])
+        if not error > _MAX_ERROR * info.eps * scale * tolerance.slack:
+            return
+        native = result.oracle.in_same_dtypes or []
+        if index >= len(native) or native[index].shape != output.shape:
+            return
+        if error > _MAX_RATIO_TO_REFERENCE * (shared := _error(native[index], expected)):
+            text = (
+                f"Output {index} has a typical error of {error:.3g}, where the reference has "
+                f"{shared:.3g} in the same dtype. It may round a running value to that dtype."
             )
-            if not (error := _error(y, expected)) > _MAX_ERROR * unit:
-                continue
-            native = (result.oracle.in_same_dtypes or [])[index : index + 1]
-            if (
-                native
-                and native[0].shape == y.shape
-                and error > _MAX_RATIO_TO_REFERENCE * (shared := _error(native[0], expected))
-            ):
-                text = (
-                    f"Output {index} has a typical error of {error:.3g}, where the reference has "
-                    f"{shared:.3g} in the same dtype. It may round a running value to that dtype."
-                )
-                raise CheckFailure(self.name, text)
-        return self.name if was_judged else None
+            raise CheckFailure(self.name, text)
 
 
 def _error(output: torch.Tensor, expected: Array) -> float:

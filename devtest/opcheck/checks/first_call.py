@@ -16,8 +16,7 @@ class FirstCall(Check):
 
     def applies(self, result: CallResult) -> bool:
         derived, op = result.derived, result.derived.sample.op
-        is_plain_sample = result.is_sample and not derived.only_grad_slot
-        if not (op.state and is_plain_sample and result.is_repeatable):
+        if not (op.state and result.is_plain_sample and result.is_repeatable):
             return False
         if result.order:
             return True

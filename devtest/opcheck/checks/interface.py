@@ -111,6 +111,11 @@ class CallResult:
         return not self.derived.variations
 
     @property
+    def is_plain_sample(self) -> bool:
+        """Whether it is a sample, with every differentiable input requiring grad if any does."""
+        return self.is_sample and not self.derived.only_grad_slot
+
+    @property
     def is_repeatable(self) -> bool:
         """Whether another call on the same input must give the same values."""
         return self.op.is_deterministic and not self.is_random

@@ -33,21 +33,24 @@ class OutputDtypes(Check):
         if op.is_factory:
             self._check_factory(result)
         was_judged = False
-        if result.is_sample or derived.scalars or derived.mixed_dtype:
+        if result.is_sample or Variation.ARGUMENTS in derived.variations:
             for index, dtype, source in _expected_dtypes(result):
                 was_judged, y = True, result.outputs[index]
                 if y.dtype is not dtype and not is_placeholder(y):
                     text = f"Output {index} is {dtype_name(y.dtype)}, but {source}"
                     raise CheckFailure(self.name, text, only_once=[self.name])
-        usual = [y.dtype for y in derived.sample.outputs]
-        if not (
-            result.is_sample or Variation.ARGUMENTS in derived.variations or derived.rank_change
-        ) and len(usual) == len(result.outputs):
-            for index, (y, dtype) in enumerate(zip(result.outputs, usual, strict=True)):
-                if y.dtype is not dtype:
-                    text = f"Output {index} is {y.dtype} here, but {dtype} on the sample."
-                    raise CheckFailure(self.name, text, options={"out_dtype": usual})
+        elif not derived.rank_change:
+            self._compare_with_sample(result)
         return self.name if was_judged else None
+
+    def _compare_with_sample(self, result: CallResult) -> None:
+        usual = [y.dtype for y in result.derived.sample.outputs]
+        if len(usual) != len(result.outputs):
+            return
+        for index, (y, dtype) in enumerate(zip(result.outputs, usual, strict=True)):
+            if y.dtype is not dtype:
+                text = f"Output {index} is {y.dtype} here, but {dtype} on the sample."
+                raise CheckFailure(self.name, text, options={"out_dtype": usual})
 
     def _check_factory(self, result: CallResult) -> None:
         asked = dict(zip(result.call.names, result.call.leaves, strict=True))
