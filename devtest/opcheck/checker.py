@@ -26,7 +26,7 @@ from devtest.opcheck.oracle import tolerance_for
 from devtest.opcheck.reference import as_array
 from devtest.opinfo.calls import summarize_error
 from devtest.sim.triton.workload import LaunchTooLarge, workload
-from devtest.tensors.edge_cases import FOR_WIDE_DTYPES
+from devtest.tensors.edge_cases import EXPANSIONS, FOR_WIDE_DTYPES
 
 _CALLS_PER_DERIVATIVE = 4
 _EVIDENCE = (VALUE_CHECKS[0], "distribution", "second call")
@@ -110,7 +110,8 @@ class InputChecker:
             only_floats=_has_uncertain_integers(derived),
             saturates=bool(derived.values and derived.values.is_large),
             # At other sizes, arithmetic can be mistaken for a copy, such as a sum of one element.
-            checks_zero_signs=not (derived.sizes or derived.scalars or derived.rank_change),
+            checks_zero_signs=not (derived.sizes or derived.scalars or derived.rank_change)
+            and sample.only_selects,
         )
         if derived.has_short_dim:
             tolerance = tolerance.for_short_dims()
@@ -157,7 +158,8 @@ class InputChecker:
         if derived.positive_cotangent:
             growth = (_growth_in_terms(call, sample.call, slot) for slot in slots)
             floors = [floor * factor for floor, factor in zip(floors, growth, strict=True)]
-        is_degenerate = derived.values is not None or derived.has_short_dim
+        repeats_values = derived.layout is not None and derived.layout.name in EXPANSIONS
+        is_degenerate = derived.values is not None or derived.has_short_dim or repeats_values
         tolerance = tolerance_for(backward_call, sample.dtype, floors, self.slack)
         tolerance = tolerance.for_gradients(order, is_degenerate)
 

@@ -392,4 +392,4 @@ def _is_truncated(actual: Array, expected: Array, dtype: torch.dtype) -> bool:
     differ = truncated != nearest
     # Values that lie between a few representable ones can all round one way by chance.
     is_spread = len(np.unique(truncated[differ])) >= 40 and differ.mean() <= 0.7
-    return bool(is_spread and (actual[first] == truncated)[differ].mean() > 0.98)
+    return bool(is_spread and (actual[first] == truncated).mean() > 0.995)

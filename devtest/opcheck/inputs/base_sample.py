@@ -6,6 +6,7 @@ import math
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 
+import numpy as np
 import torch
 
 from devtest.compare.host import Array
@@ -159,6 +160,14 @@ class BaseSample(SampleProfile):
             if own.numel() < _MIN_ELEMENTS_FOR_SCALE <= other.numel():
                 scales[index] = max(scales[index], min(root_mean_square(as_array(other)), 1))
         return scales
+
+    @cached_property
+    def only_selects(self) -> bool:
+        """Whether an output holds nothing but elements of the inputs, and zeros."""
+        inputs = [as_array(self.call.data[slot]).ravel() for slot in self.call.inexact_slots()]
+        elements = np.concatenate([np.zeros(1), *inputs])
+        outputs = (as_array(y) for y in self.outputs if y.is_floating_point())
+        return any(np.isin(y, elements).all() and not np.isin(y, (0, 1)).all() for y in outputs)
 
     @cached_property
     def casts_to_low_precision(self) -> bool:

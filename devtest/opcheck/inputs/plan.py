@@ -25,7 +25,7 @@ _SIZES = (0, 1, 2, 3, 7, 19, 33, 67, 128, 131)
 _ODD_SIZES = (3, 5, 7, 11, 13, 19, 33)
 _LONG_ROW = 259
 _LONG_ROW_VALUES = ("starting with -inf", edge_cases.SCALED_UP, "far from zero", "ending with NaN")
-_PARAMETER_VALUES = ("all negative", "half zeros", edge_cases.SCALED_DOWN)
+_PARAMETER_VALUES = ("all negative", "half zeros", *edge_cases.SCALINGS)
 _COTANGENT_LAYOUTS = (
     "with gaps",
     "transposed",
@@ -64,7 +64,9 @@ def with_derivatives(inputs: Iterable[DerivedInput], thorough: bool) -> Iterator
             or planned.mixed_dtype
             or (layout and layout.shares_a_tensor)
         )
-        if is_chosen and not is_unsuited:
+        # The gradient on constants often cancels to zero, and 16 bits then leave only noise.
+        is_noise = values and values.name == "constant" and sample.dtype.itemsize < 4
+        if is_chosen and not (is_unsuited or is_noise):
             # On extreme values, even a correct second derivative overflows or loses precision.
             is_extreme = values and (values.is_badly_scaled or sample.dtype.itemsize < 4)
             order = 2 if thorough and number % 8 == 0 and not (layout or is_extreme) else 1
