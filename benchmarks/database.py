@@ -29,7 +29,7 @@ def main() -> bool:
     start = time.perf_counter()
     python(*CHECK)
     seconds = time.perf_counter() - start
-    results.append(check("every check in float32, two workers", seconds, at_most=300, unit=" s"))
+    results.append(check("every check in float32, two workers", seconds, at_most=90, unit=" s"))
     return all(results)
 
 
