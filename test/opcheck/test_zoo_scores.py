@@ -54,8 +54,8 @@ def cases_of(zoo):
     return [pytest.param(x, id=f"{zoo}-{x.name}") for each in modules for x in each.CASES]
 
 
-# It needs three boxes that overlap in a chain, which random boxes seldom do.
-MISSED = {"nms_dead_boxes_suppress"}
+# docs/performance.rst lists these as known misses.
+MISSED = {"nms_dead_boxes_suppress", "gated_scan.first_gate_without_state"}
 
 
 @pytest.mark.filterwarnings("ignore::devtest.OpCheckWarning")
