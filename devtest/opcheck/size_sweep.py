@@ -32,7 +32,7 @@ _INTEGER_SHIFTS = (2**7, 2**11, 2**15, 2**18, 2**21, 2**24 + 1, 2**27, 2**31)
 # At a scale of 1, in the unit of `work`.
 _STEP_WORK = 2e6
 _TOTAL_WORK = 7e6
-_PRIORITY_SHARES, _REMAINING_SHARE = (0.8, 0.3), 0.25
+_FIRST_SHARE, _NARROW_SHARE, _MULTI_AXIS_SHARE, _REMAINING_SHARE = 0.8, 0.3, 0.2, 0.15
 _MAX_BYTES = 2**25
 
 
@@ -129,7 +129,7 @@ def _integer_series(sample: BaseSample) -> Iterator[SizeSeries]:
         yield SizeSeries(" and ".join(call.names[slot] for slot in chosen), steps, growth=None)
 
 
-def _variants_at_size(step: DerivedInput, index: int) -> Iterator[DerivedInput]:
+def _variants_at_size(series: SizeSeries, step: DerivedInput, index: int) -> Iterator[DerivedInput]:
     """Yield the other inputs that are worth running at the size of a series' step ``index``."""
     if index in (1, 2) and (step.values or not step.order):
         yield step.replace(order=1, positive_cotangent=bool(step.values))
@@ -140,7 +140,7 @@ def _variants_at_size(step: DerivedInput, index: int) -> Iterator[DerivedInput]:
     if index == 0 and step.values and len(slots) > 1 and step.sample.op.torch_reference:
         # A recurrence keeps its state for long only if its decay is small.
         yield from (step.replace(values=ValueChange(SCALED_DOWN, (slot,))) for slot in slots[:3])
-    if index in (1, 2, 3) and step.sizes and not step.order and slots:
+    if index in (1, 2, 3) and series.axis is not None and not step.order and slots:
         # Large values overflow a sum that is stored in 16 bits, though their mean would fit.
         name = "large and negative" if step.values else LARGE_LAST_ELEMENT
         yield step.replace(values=ValueChange(name, slots[:1]))
@@ -159,26 +159,30 @@ class SizeSweep:
     def run(self, all_series: Iterable[SizeSeries], order: int, has_priorities: bool) -> None:
         """Run the series, and report the greatest size that each reached.
 
-        With ``has_priorities``, the single axes of the first sample have a budget of their own, and
-        so do those of the first 16-bit sample. They show the most bugs.
+        With ``has_priorities``, the series that show the most bugs have budgets of their own: the
+        single axes of the first sample, those of the first 16-bit sample, and several axes at once.
         """
         rest = list(all_series)
-        if has_priorities:
-            samples = [series.steps[0].sample for series in rest]
-            narrow = [sample for sample in samples if sample.dtype.itemsize == 2]
-            for sample, share in zip((*samples[:1], *narrow[:1]), _PRIORITY_SHARES, strict=False):
-                own = [x for x in rest if x.axis is not None and x.steps[0].sample is sample]
-                self._run_cheapest_first(own, order, self.scale * share * _TOTAL_WORK)
-                rest = [series for series in rest if series not in own]
-                for series in own if sample is samples[0] else []:
-                    self._try_launch_limits(series)
-        share = _REMAINING_SHARE if has_priorities else 1
-        self._run_cheapest_first(rest, order, self.scale * share * _TOTAL_WORK)
+        if not has_priorities:
+            self._run_cheapest_first(rest, order, 1)
+            return
+        samples = [series.steps[0].sample for series in rest]
+        narrow = [sample for sample in samples if sample.dtype.itemsize == 2]
+        first, first_narrow = (
+            [x for x in rest if x.axis is not None and x.steps[0].sample in chosen]
+            for chosen in (samples[:1], narrow[:1] if narrow[:1] != samples[:1] else [])
+        )
+        multi_axis = [x for x in rest if x.axis is None and x.steps[0].sizes]
+        rest = [x for x in rest if x not in (*first, *first_narrow, *multi_axis)]
+        self._run_cheapest_first(first, order, _FIRST_SHARE)
+        for series in first:
+            self._try_launch_limits(series)
+        self._run_cheapest_first(first_narrow, order, _NARROW_SHARE)
+        self._run_cheapest_first(multi_axis, order, _MULTI_AXIS_SHARE)
+        self._run_cheapest_first(rest, order, _REMAINING_SHARE)
 
-    def _run_cheapest_first(
-        self, all_series: Iterable[SizeSeries], order: int, budget: float
-    ) -> None:
-        active, start = list(all_series), self.builder.work
+    def _run_cheapest_first(self, group: Iterable[SizeSeries], order: int, share: float) -> None:
+        active, start, budget = list(group), self.builder.work, self.scale * share * _TOTAL_WORK
         while active and self.builder.work - start < budget:
             series = min(active, key=lambda each: each.next_cost().work)
             if not (self._affords(series.next_cost()) and self._take_step(series, order)):
@@ -212,7 +216,7 @@ class SizeSweep:
             reason = f"the reference gives only NaN or infinities, as on {step.build()}"
             builder.note_unchecked("some long inputs", reason, warns=True)
         if (5 if index else 2) * cost.work < self.scale * _STEP_WORK:
-            for variant in _variants_at_size(step, index):
+            for variant in _variants_at_size(series, step, index):
                 self.check(variant)
         return True
 

@@ -6,6 +6,7 @@ the query and key lengths of an attention become separate axes, even if a sample
 A size is ruled out by ``valid``, by the reference, or by a check in the operator itself.
 """
 
+import contextlib
 import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -119,8 +120,9 @@ class AxisFinder:
                 dims = [position for axis in group for position in axis.dims]
                 if joint := self._try_axis([*map(AxisMember, (*dims, *subset))], size):
                     # A lenient reference ignores the rows past their targets. Keys past the
-                    # queries do count, so they stay an axis of their own as well.
-                    if not any(map(self._uses_extra_elements, group)):
+                    # queries do count, and a table may be longer by contract, so those stay
+                    # axes of their own as well.
+                    if not any(self._may_be_longer(axis) for axis in group):
                         axes, joint = [joint, *(x for x in axes if x not in group)], None
                     break
         self._asks_kernel = True
@@ -143,9 +145,16 @@ class AxisFinder:
                 blocks[partner].append((slot, dim))
         return list(blocks.values())
 
-    def _uses_extra_elements(self, axis: SizeAxis) -> bool:
-        """Return whether the result depends on the last elements, if only this axis grows."""
+    def _may_be_longer(self, axis: SizeAxis) -> bool:
+        """Return whether it is by design that this axis can grow past the dims of its size.
+
+        It is if ``valid`` sets a lower limit on it and no upper one, or if the result depends on
+        the extra elements.
+        """
         op, call = self._sample.op, axis.resize(self._sample, axis.size + 1)
+        with contextlib.suppress(InvalidInput):
+            if op.has_exact_domain and not op.in_domain(axis.resize(self._sample, axis.size - 1)):
+                return True
         changed = {slot: call.data[slot].clone() for slot, _ in axis.dims}
         for slot, dim in axis.dims:
             if changed[slot].is_floating_point():

@@ -87,7 +87,10 @@ def _fit_integers(
     if distribution.is_distinct:
         if values.numel() <= limit - lowest:
             fresh = torch.randperm(limit - lowest, generator=generator, device="cpu")
-            return distribution.conform(fresh[: values.numel()].view(values.shape) + lowest)
+            fresh = fresh[: values.numel()] + lowest
+            if distribution.is_sorted and not original.min():  # They may be the starts of segments.
+                fresh[fresh.argmin()] = 0
+            return distribution.conform(fresh.view(values.shape))
         if original.numel() == largest + 1 or not sample.op.can_reject_inputs:
             raise InvalidInput("the samples' indices are all different")
     if bound is None:
