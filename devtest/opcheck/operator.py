@@ -184,8 +184,32 @@ class OpUnderTest:
             result = call.select_output(result)
         results = without_trailing_nones(tree.leaves(result, tree.sorted_children))
         outputs = [_as_tensor(x) for x in results]
-        written = [leaves[slot] for slot in self.mutated_slots(call)]
-        return outputs + [x for x in written if not any(x is y for y in outputs)]
+        return outputs + self.written_arguments(call, leaves, outputs)[0]
+
+    def written_arguments(
+        self, call: OpCall, leaves: Sequence[Any], outputs: Sequence[torch.Tensor]
+    ) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
+        """Return the mutated arguments that are not among ``outputs``, and those that are."""
+        others: list[torch.Tensor] = []
+        returned: list[torch.Tensor] = []
+        for slot in self.mutated_slots(call):
+            is_returned = any(leaves[slot] is y for y in outputs)
+            (returned if is_returned else others).append(leaves[slot])
+        return others, returned
+
+    def guarded_arguments(
+        self, call: OpCall, grad_slots: Sequence[int] = ()
+    ) -> tuple[list[Any], dict[int, GuardedTensor]]:
+        """Return a call's leaves as fresh tensors, and the guarded memory of each by its slot."""
+        inputs = {slot: GuardedTensor(x) for slot, x in call.tensors.items() if x.same_as is None}
+        leaves, writable = list(call.leaves), self.writable_slots(call)
+        for slot, x in call.tensors.items():
+            leaves[slot] = inputs[slot if x.same_as is None else x.same_as].tensor
+            if slot in grad_slots:
+                leaves[slot] = leaves[slot].detach().requires_grad_()
+                if slot in writable:
+                    leaves[slot] = writable_alias(leaves[slot])
+        return leaves, inputs
 
     def apply_monitored(self, call: OpCall, leaves: Sequence[Any]) -> list[torch.Tensor]:
         if self.monitor is None:
@@ -198,15 +222,8 @@ class OpUnderTest:
         """Call the operator on fresh guarded tensors. Those in ``grad_slots`` require grad."""
         if self.monitor:
             self.monitor.raise_if_faulted()
-        inputs = {slot: GuardedTensor(x) for slot, x in call.tensors.items() if x.same_as is None}
-        leaves, writable, nodes = list(call.leaves), self.writable_slots(call), {}
-        for slot, x in call.tensors.items():
-            leaves[slot] = inputs[slot if x.same_as is None else x.same_as].tensor
-            if slot in grad_slots:
-                leaves[slot] = leaves[slot].detach().requires_grad_()
-                if slot in writable:
-                    leaves[slot] = writable_alias(leaves[slot])
-                    nodes[id(leaves[slot])] = leaves[slot].grad_fn
+        leaves, inputs = self.guarded_arguments(call, grad_slots)
+        nodes = {id(x): x.grad_fn for x in (leaves[slot] for slot in grad_slots) if x.grad_fn}
         with mode or contextlib.nullcontext():
             outputs = self.apply_monitored(call, leaves)
         return OpRun([output.detach() for output in outputs], inputs, outputs, nodes)

@@ -276,9 +276,9 @@ def _with_writes(
 
     def apply(call: OpCall, leaves: Sequence[Any]) -> list[torch.Tensor]:
         outputs = reference.apply(call, leaves)
-        written = [leaves[slot] for slot in op.mutated_slots(call)]
+        others, returned = op.written_arguments(call, leaves, outputs)
         # Those that it also returns come last, for an operator that returns something else.
-        return outputs + sorted(written, key=lambda x: any(x is y for y in outputs))
+        return outputs + others + returned
 
     def writes(call: OpCall) -> bool:
         slots = op.mutated_slots(call)

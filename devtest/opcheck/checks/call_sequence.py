@@ -8,7 +8,7 @@ import torch
 from devtest.opcheck.call import OpCall, to_64_bits
 from devtest.opcheck.checks.interface import CallResult, Check, OpCrash
 from devtest.opcheck.findings import CheckFailure
-from devtest.opcheck.memory import GuardedTensor, same_bits
+from devtest.opcheck.memory import same_bits
 from devtest.opcheck.operator import InvalidInput
 from devtest.opcheck.oracle import Oracle
 
@@ -63,14 +63,13 @@ def _other_values(result: CallResult, slot: int) -> torch.Tensor:
 def _call_twice(result: CallResult, changed: OpCall) -> list[torch.Tensor]:
     """Return the outputs for ``changed``, in the tensors that the previous call has used."""
     op, call = result.op, result.call
-    tensors = {slot: GuardedTensor(x).tensor for slot, x in call.tensors.items()}
-    leaves = [tensors.get(slot, leaf) for slot, leaf in enumerate(call.leaves)]
+    leaves, _ = op.guarded_arguments(call)
     try:
         with torch.set_grad_enabled(op.state is None):  # A module may cache only for inference.
             op.apply_monitored(call, leaves)
-            for slot, tensor in tensors.items():
-                if not same_bits(tensor.cpu(), changed.data[slot]):
-                    tensor.copy_(changed.data[slot])
+            for slot in call.tensors:
+                if not same_bits(leaves[slot].cpu(), changed.data[slot]):
+                    leaves[slot].copy_(changed.data[slot])
             return [y.detach().to("cpu", copy=True) for y in op.apply_monitored(changed, leaves)]
     except Exception as error:
         if op.is_own_reference:

@@ -10,10 +10,9 @@ from typing import Any
 
 from devtest._base.call_journal import ProcessCrash
 from devtest.opcheck.backward import Interlude
-from devtest.opcheck.call import OpCall, to_64_bits
+from devtest.opcheck.call import to_64_bits
 from devtest.opcheck.checks.interface import CallResult, Check, OpCrash, cpu_copies
 from devtest.opcheck.findings import CheckFailure
-from devtest.opcheck.memory import GuardedTensor, writable_alias
 
 _SAMPLES = 2
 
@@ -41,7 +40,7 @@ class DeferredBackward(Check):
             return None
 
         def call_again(leaves: Sequence[Any], backward: Callable[[], object]) -> None:
-            op.apply(other, _leaves(other, forward.grad_slots))
+            op.apply(other, op.guarded_arguments(other, forward.grad_slots)[0])
 
         def change_inputs(leaves: Sequence[Any], backward: Callable[[], object]) -> None:
             for slot in slots:
@@ -67,10 +66,3 @@ class DeferredBackward(Check):
         if mismatch := result.find_mismatch(gradients):
             text = f"Its gradient is wrong if {when}. {mismatch}"
             raise CheckFailure(self.name, text, only_once=[self.name])
-
-
-def _leaves(call: OpCall, grad_slots: Sequence[int]) -> list[Any]:
-    tensors = {slot: GuardedTensor(x).tensor for slot, x in call.tensors.items()}
-    for slot in grad_slots:
-        tensors[slot] = writable_alias(tensors[slot].requires_grad_())
-    return [tensors.get(slot, leaf) for slot, leaf in enumerate(call.leaves)]

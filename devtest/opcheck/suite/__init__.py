@@ -12,7 +12,6 @@ import torch
 
 from devtest._base import settings
 from devtest._base.introspection import parameter_names
-from devtest._base.running_test import RunningTest
 from devtest.core.generation.variants import GeneratedClass
 from devtest.core.marks import Function, Misuse, copy_function, marks_of
 from devtest.core.skipping import slowTest
@@ -300,13 +299,8 @@ class OpSuite(TestCase):
                 "An OpSuite needs `depth` to be an int of at least 0, and `slack` to be positive. "
                 f"They are {self.depth!r} and {self.slack!r}."
             )
-        tolerance = max(self.precision, self.rel_tol)
-        # A tolerance override replaces the minimum that an expectations file set, so apply that
-        # minimum again.
-        if floor := RunningTest.current.tolerance_floor:
-            tolerance = max(tolerance, floor.atol, floor.rtol)
         rtol = relative_tolerance(self._context.dtype, 1)
-        slack = max(self.slack, tolerance / rtol if rtol else 0)
+        slack = max(self.slack, self._context.minimum_tolerance / rtol if rtol else 0)
         return _SuiteSearch(self._context, self.depth, slack)
 
 

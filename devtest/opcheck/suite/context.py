@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 from unittest import SkipTest
 
+from devtest._base.running_test import RunningTest
 from devtest.core.testcase import TestCase
 from devtest.errors import KnownFailure, UsageError
 from devtest.opcheck.call import Arguments
@@ -34,6 +35,14 @@ class OpTestContext:
         self._probe = KernelProbe(op, device)
         self._seen: dict[str, str] = {}
         """The text to report for each defect that occurred, by the defect's reason."""
+
+    @property
+    def minimum_tolerance(self) -> float:
+        """The error that the test's overrides and an expectations file allow in any case."""
+        # An override replaces the minimum that an expectations file set, so that is applied again.
+        floor = RunningTest.current.tolerance_floor
+        floors = (floor.atol, floor.rtol) if floor else ()
+        return max(self.case.precision, self.case.rel_tol, *floors)
 
     def samples(self, grad: bool = False) -> Iterator[SampleInput]:
         """Yield the supported samples. They require grad if ``grad`` is set and they can."""

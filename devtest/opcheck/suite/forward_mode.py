@@ -19,7 +19,6 @@ import numpy as np
 import torch
 from torch.autograd import forward_ad
 
-from devtest._base.running_test import RunningTest
 from devtest.compare.host import Array
 from devtest.compare.tolerance import is_inexact
 from devtest.core.global_state import set_rng_seed
@@ -44,7 +43,7 @@ _SMALLEST_STEP = 0.005
 
 def check_forward_mode(context: OpTestContext, slack: float) -> None:
     """Check the operator's tangents on each sample, and those of its backward if it has them."""
-    op, tolerance = context.op, _TangentTolerance.of(context, slack)
+    op, tolerance = context.op, _TangentTolerance(slack, context.minimum_tolerance)
 
     def check(function: _Function) -> None:
         if function.inputs:
@@ -67,13 +66,6 @@ class _TangentTolerance(NamedTuple):
 
     slack: float
     minimum: float
-
-    @classmethod
-    def of(cls, context: OpTestContext, slack: float) -> "_TangentTolerance":
-        minimum = max(context.case.precision, context.case.rel_tol)
-        if floor := RunningTest.current.tolerance_floor:
-            minimum = max(minimum, floor.atol, floor.rtol)
-        return cls(slack, minimum)
 
     def relative(self, tensors: _Tensors) -> float:
         """Return the error allowed in the least precise tensor, for sums along the longest dim."""
