@@ -230,6 +230,24 @@ def test_a_backward_must_survive_what_happens_after_its_forward(place):
     assert finding.check == "deferred backward"
 
 
+def test_a_backward_that_raises_after_another_call_is_a_finding():
+    workspaces = {}
+
+    class Square(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            workspace = workspaces.setdefault((x.shape, x.dtype), torch.empty_like(x))
+            ctx.save_for_backward(workspace.copy_(x.detach()))
+            return x * x
+
+        @staticmethod
+        def backward(ctx, grad):
+            return 2 * grad * ctx.saved_tensors[0]
+
+    (finding,) = findings(Square, torch_ref=torch.square, depth=0, derivatives=1)
+    assert finding.check == "deferred backward" and "inplace operation" in finding.detail
+
+
 def test_a_reference_that_is_another_function_in_float64_is_not_used_there():
     def reference(x):
         return x * randn(*x.shape)  # The same seed gives other numbers in float64.

@@ -13,6 +13,8 @@ from devtest.opcheck.backward import Interlude
 from devtest.opcheck.call import to_64_bits
 from devtest.opcheck.checks.interface import CallResult, Check, OpCrash, cpu_copies
 from devtest.opcheck.findings import CheckFailure
+from devtest.opcheck.refusals import is_refusal
+from devtest.opinfo.calls import summarize_error
 
 _SAMPLES = 2
 
@@ -39,30 +41,41 @@ class DeferredBackward(Check):
         if not (slots and op.accepts(other)):
             return None
 
+        was_called_again = False
+
         def call_again(leaves: Sequence[Any], backward: Callable[[], object]) -> None:
+            nonlocal was_called_again
             op.apply(other, op.guarded_arguments(other, forward.grad_slots)[0])
+            was_called_again = True
 
         def change_inputs(leaves: Sequence[Any], backward: Callable[[], object]) -> None:
             for slot in slots:
                 leaves[slot].detach().copy_(other.data[slot])
 
-        self._compare(result, call_again, "it is called again before the backward")
+        when = "it is called again before the backward"
+        error = self._compare(result, call_again, when)
+        if error and was_called_again and not is_refusal(error):
+            text = f"Its backward fails if {when}: {summarize_error(error)}"
+            raise CheckFailure(self.name, text, only_once=[self.name])
+        # After the next two, an error is how autograd says that it has noticed.
         if all(0 not in (call.tensors[slot].strides or ()) for slot in slots):
             when = "an input that `save_for_backward` did not get is changed before the backward"
             self._compare(result, change_inputs, when)
         if not op.scratch:
             self._compare(result, lambda _, backward: backward(), "its backward has run before")
-        return self.name
+        return None if error else self.name
 
-    def _compare(self, result: CallResult, interlude: Interlude, when: str) -> None:
+    def _compare(self, result: CallResult, interlude: Interlude, when: str) -> Exception | None:
+        """Raise ``CheckFailure`` for a wrong gradient. Return the error if there is no gradient."""
         assert result.forward
         backward, _ = result.forward._replace(interlude=interlude).backward()
         try:
             gradients = cpu_copies(backward.run(result.call))
         except ProcessCrash as crash:
             raise OpCrash(crash, result) from None
-        except Exception:
-            return  # An error does no harm, and is how autograd says that it has noticed.
+        except Exception as error:
+            return error
         if mismatch := result.find_mismatch(gradients):
             text = f"Its gradient is wrong if {when}. {mismatch}"
             raise CheckFailure(self.name, text, only_once=[self.name])
+        return None
