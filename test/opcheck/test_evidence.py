@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import shutil
 import time
 
 import numpy as np
@@ -204,6 +205,37 @@ def test_its_own_check_is_a_refusal_whatever_it_says(text):
 def test_an_error_on_a_size_that_valid_accepts_is_a_finding(text):
     op = raising_on_long_rows(ValueError(text))
     (finding,) = findings(op, ref=double, valid=lambda x: x.dim() > 0, **FORWARD)
+    assert finding.check == "crashes" and finding.args[0].shape[-1] == 201
+
+
+EXTENSION = """
+#include <ATen/core/Tensor.h>
+#include <torch/csrc/Exceptions.h>
+#include <torch/csrc/utils/pybind.h>
+
+at::Tensor twice(at::Tensor x) {
+  TORCH_CHECK(x.dim() == 0 || x.size(-1) <= 200, "the row overflows");
+  return x.add(x);
+}
+
+PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) { m.def("twice", torch::wrap_pybind_function(twice)); }
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not (shutil.which("ninja") and shutil.which("c++")), reason="needs a compiler")
+def test_an_input_check_in_an_extension_is_a_refusal(tmp_path):
+    from torch.utils.cpp_extension import load
+
+    (source := tmp_path / "rows.cpp").write_text(EXTENSION)
+    extension = load("short_rows", [str(source)], build_directory=str(tmp_path))
+
+    def wrapper(x):
+        return extension.twice(x.contiguous())
+
+    report = passes(wrapper, ref=double, **FORWARD)
+    assert "the row overflows" in report.not_checked["some inputs with other sizes"]
+    (finding,) = findings(wrapper, ref=double, valid=lambda x: x.dim() > 0, **FORWARD)
     assert finding.check == "crashes" and finding.args[0].shape[-1] == 201
 
 
