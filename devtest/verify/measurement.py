@@ -13,6 +13,8 @@ import torch
 import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
+from devtest.compare.tolerance import is_inexact
+from devtest.tensors.tree import tensor_leaves
 from devtest.verify.source import ProblemFile
 
 Shape = tuple[int, ...]
@@ -48,6 +50,7 @@ class Footprint:
     """The shortest length of each axis or normalized row, up to the length that is enough."""
     failure: tuple[object, ...] | None
     """The type and the place of the error, if the forward pass raised one."""
+    has_integer_input: bool
 
     @property
     def input_elements(self) -> int:
@@ -69,11 +72,11 @@ class Footprint:
         """Return whether it has less of what ``other`` has too much of."""
         return self._excess_by(other, limits) < other._excess_by(other, limits)
 
-    def _excess_by(self, judge: "Footprint", limits: ElementLimits) -> int:
-        """Count the elements of the kinds in which ``judge`` is over the limit."""
-        count = self.input_elements if judge.input_elements > limits.inputs else 0
-        count += self.parameter_elements if judge.parameter_elements > limits.parameters else 0
-        return count + (self.result_elements if judge.largest_result > limits.result else 0)
+    def _excess_by(self, baseline: "Footprint", limits: ElementLimits) -> int:
+        """Count the elements of the kinds in which ``baseline`` is over the limit."""
+        count = self.input_elements if baseline.input_elements > limits.inputs else 0
+        count += self.parameter_elements if baseline.parameter_elements > limits.parameters else 0
+        return count + (self.result_elements if baseline.largest_result > limits.result else 0)
 
     def is_like(self, original: "Footprint") -> bool:
         """Return whether it is the same model, and has no axis or row that became degenerate."""
@@ -105,7 +108,8 @@ def measure(reference: ProblemFile, sizes: Mapping[str, int], device: str = "met
     for number, shape in enumerate(input_shapes + parameters):
         recorder.add_shape(number, shape)
     details = repr(arguments), recorder.largest, recorder.total, recorder.extents, failure
-    return Footprint(input_shapes, parameters, *details)
+    has_integers = any(not is_inexact(x.dtype) for x in tensor_leaves(inputs))
+    return Footprint(input_shapes, parameters, *details, has_integers)
 
 
 def _shapes_in(value: object) -> Iterator[Shape]:

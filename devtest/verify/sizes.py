@@ -129,7 +129,7 @@ class SizeSearch:
         sizes: Sizes | None = self.original
         while sizes is not None:
             yield sizes
-            sizes = next(self._smaller_than(sizes), None)
+            sizes = next(itertools.chain(self._smaller_than(sizes), self._separated(sizes)), None)
 
     def _smaller_than(self, sizes: Sizes) -> Iterator[Sizes]:
         """Yield the valid ways to halve a size that makes something too large, the best first."""
@@ -145,6 +145,23 @@ class SizeSearch:
                     footprint = self._footprint(smaller := sizes | dict.fromkeys(group, value))
                     if footprint and footprint.improves_on(current, _LIMITS):
                         yield smaller
+
+    def _separated(self, sizes: Sizes) -> Iterator[Sizes]:
+        """Yield ways to halve an input's size that has come to equal an unrelated one.
+
+        With equal sizes, the search cannot tell which dim bounds an index in another input.
+        """
+        if not self._original.has_integer_input:
+            return
+        for name in sorted(sizes, key=self.original.__getitem__):
+            twins = self._twins_of(name, sizes)
+            if twins == self._equals_of(name, sizes) or not set(twins).isdisjoint(self._fixed):
+                continue
+            for value in halves_of(sizes[name]):
+                smaller = sizes | dict.fromkeys(twins, value)
+                is_distinct = value >= _MIN_INPUT_SIZE and value not in sizes.values()
+                if is_distinct and self._footprint(smaller):
+                    yield smaller
 
     def _minimum(self, name: str) -> int:
         if name not in self._fixed:
