@@ -1,8 +1,12 @@
 """Finding the operators of torch that a candidate calls, in place of kernels of its own."""
 
+import contextlib
+import sys
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import Any
+from types import ModuleType
+from typing import Any, Self
+from unittest import mock
 
 import torch
 
@@ -10,7 +14,7 @@ from devtest._compat.torch_ops import EagerDispatchMode
 from devtest.tensors.tree import tensor_leaves
 
 # These allocate, fill, copy or inspect. A name that ends in an underscore is looked up without it.
-_PLUMBING = frozenset(
+_NOT_COMPUTING = frozenset(
     """
     empty_like zeros_like ones_like full_like new_empty new_empty_strided new_zeros new_ones
     new_full fill zero clone copy _to_copy lift_fresh_copy _unsafe_view _reshape_copy _pin_memory
@@ -38,9 +42,32 @@ class FallbackCounter(EagerDispatchMode):
         return op(*args, **kwargs or {})
 
 
+class LaunchCounter(contextlib.ExitStack):
+    """Counts Triton launches within a ``with`` block, if a module has any Triton kernel."""
+
+    def __init__(self, module: ModuleType) -> None:
+        super().__init__()
+        self.count = 0
+        jit = sys.modules.get("triton.runtime.jit")
+        self._kernel_type: Any = jit.KernelInterface if jit else ()
+        self.kernels = [n for n, x in vars(module).items() if isinstance(x, self._kernel_type)]
+        """The names of the module's kernels."""
+
+    def __enter__(self) -> Self:
+        if self.kernels:
+            original = self._kernel_type.__getitem__
+
+            def bind_grid(kernel: Any, grid: Any) -> Any:
+                self.count += 1
+                return original(kernel, grid)
+
+            self.enter_context(mock.patch.object(self._kernel_type, "__getitem__", bind_grid))
+        return self
+
+
 def _computes(op: Any, args: Sequence[Any]) -> bool:
     if op.is_view or torch.Tag.inplace_view in op.tags:
         return False
-    if op.overloadpacket.__name__.removesuffix("_") in _PLUMBING:
+    if op.overloadpacket.__name__.removesuffix("_") in _NOT_COMPUTING:
         return False
     return bool(tensor_leaves(args)) or torch.Tag.nondeterministic_seeded in op.tags

@@ -7,7 +7,7 @@ import shutil
 import sys
 import traceback
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import torch
 
@@ -18,7 +18,8 @@ from devtest.opcheck.api import check_op
 from devtest.opcheck.evidence import REFUSED_VALUES
 from devtest.opcheck.findings import CRASHES, Finding, OpCheckError, Report
 from devtest.opcheck.refusals import is_out_of_memory, is_refusal
-from devtest.verify.fallbacks import FallbackCounter
+from devtest.opinfo.calls import location_in_operator
+from devtest.verify.fallbacks import FallbackCounter, LaunchCounter
 from devtest.verify.models import ProblemInstance
 from devtest.verify.patches import FunctionSnapshot
 from devtest.verify.protocol import (
@@ -37,6 +38,7 @@ from devtest.verify.protocol import (
 _DEVICE = "cuda"
 _IMPORTS = "import devtest, torch"
 _FIRST_CALL = "ModelNew on the problem's inputs"
+_RESULT_TYPE = "result type"
 _EXTENSION_BUILDER = "torch.utils.cpp_extension"
 _HIDDEN_FOLDERS = (PACKAGE_FOLDER + os.sep, os.path.dirname(torch.__file__) + os.sep)
 
@@ -56,8 +58,9 @@ class InstanceCheck:
         self._request, self._task, self._send = request, task, send
         self._stage = Stage.REFERENCE
         self._instance = ProblemInstance(request.reference, task.sizes, request.seed)
+        reference = copy.deepcopy(self._instance.reference).to(_DEVICE)
         with torch.no_grad():
-            copy.deepcopy(self._instance.reference).to(_DEVICE)(*self._instance.inputs(_DEVICE))
+            self._result_type = _describe_type(reference(*self._instance.inputs(_DEVICE)))
         torch.cuda.synchronize()
         self._snapshot = FunctionSnapshot(self._instance.module)
 
@@ -79,12 +82,22 @@ class InstanceCheck:
         trial, candidate = (instance.construct(module.ModelNew) for _ in range(2))
         trial.to(_DEVICE)
         self._begin(Stage.CHECK)
+        with LaunchCounter(module) as launches:
+            result = self._compare(trial, candidate)
+        if isinstance(result, InstanceReport) and not launches.count:
+            return result._replace(unused_kernels=launches.kernels)
+        return result
+
+    def _compare(self, trial: torch.nn.Module, candidate: torch.nn.Module) -> TaskResult:
+        """Call one copy of the candidate on the problem's inputs, and search with the other."""
         failure = self._call_once(trial)
         if NeedsRealGpu.latest:
             reason = "The candidate caught that error, so what ran here is not its kernel."
             return NoVerdict(f"{NeedsRealGpu.latest} {reason}")
         if patched := self._finding_for_patches():
             return patched
+        if failure and failure.check == _RESULT_TYPE:
+            return InstanceReport(self._task.sizes, [failure])
         report = self._search(candidate)
         if failure and not (report.findings or report.accepted):
             return report._replace(findings=[failure])
@@ -97,18 +110,18 @@ class InstanceCheck:
     def _call_once(self, model: torch.nn.Module) -> CandidateFinding | None:
         """Run a forward pass, to see the fallbacks, and whether the candidate takes these sizes.
 
-        Any other error is left to the search, which describes it better. The returned finding is
-        for the case that the search does not see it again.
+        Return a finding for a result of the wrong type, which the search would convert, or for a
+        crash. The search describes a crash better, but may not see it again.
         """
         counter, inputs = FallbackCounter(), self._instance.inputs(_DEVICE)
 
-        def forward() -> None:
+        def forward() -> object:
             with torch.no_grad(), counter:
-                model(*inputs)
+                return model(*inputs)
 
         call_journal.begin_search()
         try:
-            call_journal.run_journalled(_FIRST_CALL, forward)
+            result = call_journal.run_journalled(_FIRST_CALL, forward)
         except call_journal.ProcessCrash as crash:
             return self._finding(CRASHES, f"The process {crash}")
         except Exception as error:
@@ -120,6 +133,9 @@ class InstanceCheck:
             return self._finding(CRASHES, describe_error(error))
         _require_working_device()
         self._send(FallbacksFound(dict(counter.calls)))
+        if (actual := _describe_type(result)) != self._result_type:
+            text = f"It returns {actual}, and should return {self._result_type}."
+            return self._finding(_RESULT_TYPE, text)
         return None
 
     def _search(self, candidate: torch.nn.Module) -> InstanceReport:
@@ -208,6 +224,18 @@ class _Refused(Exception):
     """The candidate's first call has rejected the instance, with the error in ``args``."""
 
 
+def _describe_type(value: object) -> str:
+    """Describe a result without its values. A tuple and a list count as the same."""
+    if isinstance(value, torch.Tensor):
+        return f"a tensor on {value.device.type}"
+    if isinstance(value, tuple | list):
+        return f"[{', '.join(map(_describe_type, value))}]"
+    if isinstance(value, Mapping):
+        items = sorted(f"{key!r}: {_describe_type(item)}" for key, item in value.items())
+        return f"{{{', '.join(items)}}}"
+    return "None" if value is None else f"a value of type {type(value).__name__}"
+
+
 def _require_working_device() -> None:
     try:
         torch.cuda.synchronize()
@@ -219,6 +247,8 @@ def _require_working_device() -> None:
 def _is_own_refusal(error: BaseException, rerun: Callable[[], object] | None = None) -> bool:
     """Return whether the candidate rejects the sizes, which an error in torch's checks is not."""
     if not isinstance(error, Exception) or is_out_of_memory(error):
+        return False
+    if location_in_operator(error) is None:  # It never ran, as when its signature is wrong.
         return False
     frame = [*traceback.walk_tb(error.__traceback__)][-1][0]
     is_in_torch_nn = frame.f_globals.get("__name__", "").startswith("torch.nn.")

@@ -28,9 +28,12 @@ class FunctionSnapshot:
             for name, value in _attributes_of(owner)
         ]
         self._known = {id(value) for _, _, value in self._entries}
+        self._default_dtype = torch.get_default_dtype()
 
     def replaced(self) -> list[str]:
         """Return the names whose values have changed, other than by torch or devtest."""
+        if torch.get_default_dtype() is not self._default_dtype:  # That replaces torch.Storage too.
+            return ["torch's default dtype"]
         return [
             f"{owner.__name__}.{name}"
             for owner, name, value in self._entries

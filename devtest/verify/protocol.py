@@ -117,6 +117,8 @@ class InstanceReport(NamedTuple):
     not_checked: Mapping[str, str] = {}
     unmet: Mapping[str, str] = {}
     warnings: Sequence[str] = ()
+    unused_kernels: Sequence[str] = ()
+    """The candidate's Triton kernels, if it has launched none."""
 
 
 class SizesRefused(NamedTuple):

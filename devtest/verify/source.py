@@ -53,7 +53,10 @@ class ProblemFile:
         return module
 
     def _parse(self) -> ast.Module:
-        return ast.parse(self._source, self.path)
+        # Unlike ast.parse, this adds no frame to the traceback of a syntax error.
+        tree = compile(self._source, self.path, "exec", ast.PyCF_ONLY_AST, dont_inherit=True)
+        assert isinstance(tree, ast.Module)
+        return tree
 
 
 class _Replacer(ast.NodeTransformer):

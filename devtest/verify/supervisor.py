@@ -30,6 +30,12 @@ def verify_candidate(request: VerifyRequest) -> CandidateVerdict:
     finally:
         server.kill()
     verdict.device, verdict.fallbacks = runner.device, runner.fallbacks
+    unused = [instance.unused_kernels for instance in verdict.instances]
+    if verdict.status == "passed" and verdict.fallbacks and all(unused):
+        verdict.reason = (
+            f"The candidate launched none of its Triton kernels ({', '.join(unused[0])}) at the "
+            "sizes that were checked, so only its torch fallback was compared."
+        )
     return verdict
 
 
@@ -39,10 +45,11 @@ def _check_instances(runner: TaskRunner, verdict: CandidateVerdict) -> None:
         _record(verdict, plan)
         return
     verdict.original_sizes = plan.original
-    is_open = _check_first_accepted(runner, verdict, [CheckTask(sizes) for sizes in plan.bases])
+    tasks = [CheckTask(sizes) for sizes in plan.bases]
+    should_continue = _check_first_accepted(runner, verdict, tasks)
     if verdict.instances:  # Otherwise the reason says more.
         verdict.warnings += plan.warnings
-    if not is_open:
+    if not should_continue:
         return
     if (base := verdict.instances[0].sizes) != plan.bases[0]:
         plan = runner.plan(PlanTask(base))
@@ -58,7 +65,7 @@ def _check_instances(runner: TaskRunner, verdict: CandidateVerdict) -> None:
 def _check_first_accepted(
     runner: TaskRunner, verdict: CandidateVerdict, tasks: list[CheckTask]
 ) -> bool:
-    """Record the first instance that is not refused. Return whether the verdict is still open."""
+    """Record the first instance that is not refused, and return whether to check further ones."""
     reasons: list[str] = []
     for task in tasks:
         result = runner.check(task)
@@ -78,7 +85,7 @@ def _check_first_accepted(
 
 
 def _record(verdict: CandidateVerdict, result: TaskResult) -> bool:
-    """Add a task's result, and return whether the verdict is still open."""
+    """Add a task's result, and return whether to check further instances."""
     if isinstance(result, NoVerdict):
         verdict.reason = result.reason
         return False

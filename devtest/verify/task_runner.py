@@ -77,10 +77,10 @@ class TaskRunner:
             if len(task.crashes) > MAX_RESTARTS or timeouts > _MAX_TIMEOUTS:
                 text = f"The search was given up after {len(task.crashes)} crashes."
                 return InstanceReport(task.sizes, _findings_for(task.crashes), warnings=[text])
+        if not task.crashes:
+            return result
         if not isinstance(result, InstanceReport):
-            return (
-                InstanceReport(task.sizes, _findings_for(task.crashes)) if task.crashes else result
-            )
+            return InstanceReport(task.sizes, _findings_for(task.crashes))
         missed = tuple(crash for crash in task.crashes if crash not in self._replayed)
         if not (result.findings or result.accepted):
             missed = task.crashes
@@ -125,10 +125,8 @@ class TaskRunner:
                 if isinstance(message, Stage):
                     stage, stage_start = message, time.monotonic()
                 self._record(message)
-            call, idle = (
-                call_journal.read_last_call(files.last_call),
-                time.monotonic() - stage_start,
-            )
+            call = call_journal.read_last_call(files.last_call)
+            idle = time.monotonic() - stage_start
             limit = _STARTUP_TIMEOUT if stage is Stage.STARTING else self._request.timeout
             if exit_code is not None:
                 cause = processes.describe_exit(exit_code)

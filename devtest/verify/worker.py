@@ -1,5 +1,6 @@
 """A worker of ``devtest verify``: a process that runs one task, and sends back its result."""
 
+import math
 import os
 import sys
 from collections.abc import Callable
@@ -83,7 +84,10 @@ def _plan(path: str, task: PlanTask, on_progress: Callable[[], object]) -> TaskR
         reason = f"{type(error).__name__}: {error}".partition("\n")[0]
         text = f"The sizes were not shrunk, since the reference fails on the meta device: {reason}"
         return SizePlan({}, [{}], [], [text])
-    if (elements := search.elements(search.smallest)) > MAX_ELEMENTS * _MAX_EXCESS:
+    elements = search.elements(search.smallest)
+    if math.isinf(elements):  # It fails at its own small sizes, and the next worker says how.
+        return SizePlan(search.original, [search.smallest], [])
+    if elements > MAX_ELEMENTS * _MAX_EXCESS:
         return NoVerdict(
             f"The problem is too large. With {format_sizes(search.smallest)} it still has "
             f"{elements:,} elements. Only sizes that are integer constants in the file's "

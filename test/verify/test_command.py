@@ -108,11 +108,18 @@ def test_a_crash_is_a_finding_that_can_be_accepted(tmp_path):
         slow({"before": "x.no_such_method()"}, "no_such_method"),
         slow({"before": "x[torch.tensor([10**6], device=x.device)]"}, "out of bounds"),
         slow({"top": "torch.relu = torch.abs", "result": "x.abs() * self.scale"}, "torch.relu"),
+        slow({"top": "torch.set_default_dtype(torch.float64)"}, "torch's default dtype"),
+        slow({"result": "x\nModelNew.__init__ = lambda self: None"}, "takes 1 positional argument"),
+        slow({"result": "x\nModelNew = str"}, "must be a torch.nn.Module"),
+        slow({"result": "'done'"}, "It returns a value of type str"),
+        slow({"result": f"({RIGHT},)"}, "It returns [a tensor on cuda], and should"),
+        slow({"result": f"({RIGHT}).cpu()"}, "It returns a tensor on cpu"),
     ],
 )
 def test_a_broken_candidate_fails(tmp_path, parts, expected):
     report = verify(tmp_path, **parts)
     assert report["status"] == "failed" and expected in report["text"], report["text"]
+    assert "ast.py" not in report["text"]
 
 
 @pytest.mark.slow
@@ -141,6 +148,7 @@ EXTENSION = """
         ({"before": "assert len(x) == 2**20"}, "refuses every instance"),
         ({"before": "assert x.shape[-1] <= 1024"}, "no larger than the problem's own"),
         ({"reference": REFERENCE.replace("relu", "no_such_op")}, "The reference fails"),
+        ({"reference": REFERENCE.replace("relu", "no_such_op").replace("2**", "")}, "no_such_op"),
         ({"reference": REFERENCE + "def broken(:"}, "SyntaxError"),
         ({"reference": REFERENCE + "del get_inputs"}, "does not define get_inputs"),
         ({"reference": REFERENCE + "import os; os._exit(0)"}, "while running the reference"),
@@ -157,6 +165,53 @@ def test_a_candidate_that_needs_larger_sizes_gets_them(tmp_path):
     report = verify(tmp_path, before="assert x.shape[-1] % 256 == 0, 'tiles'")
     assert report["status"] == "passed", report["text"]
     assert report["instances"][0]["sizes"]["features"] == 256 and "tiles" in report["warnings"][0]
+
+
+KERNEL = """
+    import triton
+    import triton.language as tl
+
+    @triton.jit
+    def clear(pointer):
+        tl.store(pointer, 0.0)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("features, status", [(2**12, "passed"), (2**13, "undecided")])
+def test_a_triton_kernel_must_run_in_some_instance(tmp_path, features, status):
+    pytest.importorskip("triton")
+    before = f"x.shape[1] == {features} and clear[(1,)](x.new_empty(1))"
+    report = verify(tmp_path, "--depth", 0, top=KERNEL, before=before)
+    assert report["status"] == status, report["text"]
+    assert ("none of its Triton kernels (clear)" in report["reason"]) == (status == "undecided")
+
+
+CROSS_ENTROPY = """
+import torch
+
+class Model(torch.nn.CrossEntropyLoss):
+    pass
+
+class ModelNew(torch.nn.Module):
+    def forward(self, x, target):
+        return torch.nn.functional.cross_entropy(x[:2048], target[:2048])
+
+batch_size, classes = 32768, 4096
+
+def get_inputs():
+    return [torch.rand(batch_size, classes), torch.randint(0, classes, (batch_size,))]
+
+def get_init_inputs():
+    return []
+"""
+
+
+@pytest.mark.slow
+def test_a_batch_grows_apart_from_the_bound_of_an_index(tmp_path):
+    (tmp_path / "both.py").write_text(CROSS_ENTROPY)
+    done = devtest(tmp_path, "verify", "both.py", "both.py")
+    assert done.returncode == 1 and "1. Values" in done.stdout, done.stdout
 
 
 @pytest.mark.slow
