@@ -90,6 +90,8 @@ class KernelTolerance:
     """Whether the inputs are so large that functions of them may underflow or reach a limit."""
     checks_zero_signs: bool = False
     """Whether an output that only copies input elements must keep -0.0."""
+    checks_masks: bool = False
+    """Whether an expected infinity is a mask that the operator has set, and not an overflow."""
     outliers: float = 0.0
     """The fraction of the elements that may be off by any finite amount."""
     order: int = 0

@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import typing
 from collections.abc import Collection
 from typing import Any
 
@@ -11,8 +10,9 @@ import torch
 from devtest._base import introspection
 from devtest._compat import torch_ops
 from devtest.errors import UsageError
+from devtest.opcheck.choices import USUAL_CHOICES, annotated_choices, compared_constants
 from devtest.opcheck.modules import ModuleCaller, ModuleState
-from devtest.opcheck.operator import USUAL_CHOICES, OpUnderTest
+from devtest.opcheck.operator import OpUnderTest
 from devtest.opcheck.reference import NumpyReference, TorchReference
 from devtest.opinfo.calls import parameters_of
 from devtest.opinfo.info import Function, OpInfo
@@ -51,7 +51,7 @@ def adapt(
 
 
 def _with_defaults(tested: OpUnderTest, op: Any, reference: Any) -> OpUnderTest:
-    """Add the keywords that the operator and its reference both have, with the same default."""
+    """Add the keywords that the operator and its reference share, and the values to try."""
     own, other = _defaults(op), _defaults(reference)
     shared = {
         name: value
@@ -59,11 +59,17 @@ def _with_defaults(tested: OpUnderTest, op: Any, reference: Any) -> OpUnderTest:
         # `inplace` changes the contract and not the result.
         if name in other and name != "inplace" and _is_same_default(value, other[name])
     }
-    choices = {name: found for name in shared if (found := _choices(name, op, reference))}
+    # A value that only the operator knows might fall through to a reference's last branch.
+    choices = compared_constants([reference, tested.valid]) if reference else {}
+    for name, parameter in (*_parameters(reference).items(), *_parameters(op).items()):
+        if found := annotated_choices(parameter):
+            choices[name] = found
     varied = {
         name: value
         for name, value in shared.items()
-        if type(value) in (bool, int, float) or (type(value) is str and name in choices)
+        if type(value) in (bool, int, float)
+        or name in choices
+        or value in USUAL_CHOICES.get(name, ())
     }
     valid = (
         tested.valid and _ignoring_unknown_keywords(tested.valid, varied)
@@ -167,15 +173,6 @@ def _defaults(function: Any) -> dict[str, Any]:
 
 def _is_same_default(first: object, second: object) -> bool:
     return isinstance(first, _SIMPLE) and isinstance(second, _SIMPLE) and first == second
-
-
-def _choices(name: str, *functions: Any) -> tuple[str, ...]:
-    """Return the strings that a parameter takes, from a ``Literal`` or by torch's conventions."""
-    for function in functions:
-        annotation = getattr(_parameters(function).get(name), "annotation", None)
-        if typing.get_origin(annotation) is typing.Literal:
-            return typing.get_args(annotation)
-    return USUAL_CHOICES.get(name, ())
 
 
 def _ignoring_unknown_keywords(valid: Function, keywords: Collection[str]) -> Function:

@@ -124,8 +124,12 @@ class OpCall:
         return [slot for slot, x in self.tensors.items() if x.is_inexact]
 
     def scalar_slots(self) -> list[int]:
-        """Return the slots of the flags, numbers and strings."""
-        return [slot for slot, x in enumerate(self.leaves) if type(x) in (bool, int, float, str)]
+        """Return the slots of the flags, numbers and strings, and of optional ones left out."""
+        return [
+            slot
+            for slot, x in enumerate(self.leaves)
+            if type(x) in (bool, int, float, str) or self.names[slot] in self.defaults
+        ]
 
     def parameter(self, slot: int) -> str:
         """Return the name of the parameter that holds a leaf: ``tensors`` for ``tensors[1]``."""

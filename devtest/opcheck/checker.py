@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from devtest._base.simulation_errors import NeedsRealGpu
+from devtest.errors import UsageError
 from devtest.numerics.error_models import root_mean_square
 from devtest.opcheck import crashes, omissions, work
 from devtest.opcheck.backward import ForwardPass
@@ -29,6 +30,7 @@ from devtest.sim.triton.workload import LaunchTooLarge, workload
 from devtest.tensors.edge_cases import EXPANSIONS, FOR_WIDE_DTYPES
 
 _CALLS_PER_DERIVATIVE = 4
+_TRITON_NEEDS_GPU = "cannot be accessed from Triton"
 _EVIDENCE = (VALUE_CHECKS[0], "distribution", "second call")
 """The checks that compare the values of a forward pass."""
 
@@ -104,11 +106,13 @@ class InputChecker:
         floors = _error_floors(call, sample.call, sample.output_scales, of_gradients=False)
         if sample.op.is_own_reference and derived.values and derived.values.is_badly_scaled:
             floors = list(sample.output_scales)  # Nothing says that tiny results need all digits.
+        saturates = bool(derived.values and derived.values.is_large)
         tolerance = dataclasses.replace(
             tolerance_for(call, sample.dtype, floors, self.slack),
             only_integers=derived.has_huge_integer,
             only_floats=_has_uncertain_integers(derived),
-            saturates=bool(derived.values and derived.values.is_large),
+            saturates=saturates,
+            checks_masks=not saturates and sample.masks_with_infinity,
             # At other sizes, arithmetic can be mistaken for a copy, such as a sum of one element.
             checks_zero_signs=not (derived.sizes or derived.scalars or derived.rank_change)
             and sample.only_selects,
@@ -176,6 +180,11 @@ class InputChecker:
         text = summarize_error(error)
         if isinstance(error, LaunchTooLarge):
             raise InvalidInput(text)
+        if _TRITON_NEEDS_GPU in text and not (derived.variations or crash.result.call.on_cpu()):
+            raise UsageError(
+                f"{derived.sample.op.name} launches a Triton kernel, and its samples are on the "
+                'CPU. Pass device="cuda" to check_op, or set TRITON_INTERPRET=1.'
+            ) from error
         if isinstance(error, NeedsRealGpu):
             if not (derived.variations or order or self.builder.report.findings):
                 raise error  # This skips the test, so it must not hide a finding.

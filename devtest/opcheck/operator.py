@@ -15,6 +15,7 @@ from devtest.core.global_state import set_rng_seed
 from devtest.errors import UsageError
 from devtest.opcheck import refusals
 from devtest.opcheck.call import OpCall, TensorArg
+from devtest.opcheck.choices import Choice
 from devtest.opcheck.memory import AllocationGuardMode, GuardedTensor, shares_memory, writable_alias
 from devtest.opcheck.modules import ModuleCaller, ModuleState
 from devtest.opcheck.monitor import CallMonitor
@@ -32,8 +33,6 @@ from devtest.tensors import tree
 
 COTANGENT = "grad_output"
 """The name of a backward pass's own argument. Those for further outputs end in a number."""
-USUAL_CHOICES = {"reduction": ("none", "sum", "mean"), "approximate": ("none", "tanh")}
-"""The strings that torch's functions take for the parameters of these names."""
 
 
 class InvalidInput(Exception):
@@ -84,8 +83,8 @@ class OpUnderTest:
     """The declared dtype of each output. A single one is that of the first floating output."""
     defaults: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     """The keywords that it and its reference both have, with the same default."""
-    choices: Mapping[str, Sequence[str]] = dataclasses.field(default_factory=dict)
-    """The strings that some of those take."""
+    choices: Mapping[str, Sequence[Choice]] = dataclasses.field(default_factory=dict)
+    """The values that some of its parameters are known to take."""
     fixed_keywords: Collection[str] = ()
     """The other keywords that both have, for which no further values can be made up."""
     state: ModuleState | None = None

@@ -50,6 +50,8 @@ class Oracle:
         self.has_compared = False
         """Whether any element was compared. Outputs that are empty or all NaN do not count."""
         self.has_allowed_ties = False
+        self.has_allowed_sensitivity = False
+        """Whether a float was accepted only because the reference is as sensitive there."""
         self._outputs: Sequence[torch.Tensor] = ()
         self._promotion_rtol = 0.0
         """The relative rounding error of integer inputs that the operator converts to floats."""
@@ -68,6 +70,9 @@ class Oracle:
     def _special(self) -> SpecialValues:
         return SpecialValues(self._op, self._call)
 
+    def name_of(self, index: int) -> str:
+        return self._names[index] if self._names else f"Output {index}"
+
     def find_mismatch(self, outputs: Sequence[torch.Tensor]) -> str | None:
         """Describe the first output that is wrong, or return None."""
         op, call, tolerance = self._op, self._call, self._tolerance
@@ -76,7 +81,7 @@ class Oracle:
             if expected is None or (tolerance.only_integers and is_inexact(output.dtype)):
                 continue
             if problem := self._compare(index, as_array(output), expected, output.dtype):
-                return f"{self._names[index] if self._names else f'Output {index}'} {problem}"
+                return f"{self.name_of(index)} {problem}"
         if op.verify and call.is_finite():
             self.has_compared |= any(output.numel() for output in outputs)
             rtol = max(error_models.relative_tolerance(y.dtype, tolerance.terms) for y in outputs)
@@ -237,11 +242,15 @@ class Oracle:
                 # Where a perturbation takes the result out of range, an overflow is acceptable.
                 wrong &= ~(error <= limit) & (np.abs(expected) + limit < largest)
                 if not wrong.any():
+                    self.has_allowed_sensitivity = True
                     break
         if wrong.any() and wrong.mean() <= tolerance.outliers:
             wrong &= ~np.isfinite(actual)
         if wrong.any() and tolerance.order and self._differs_by_ties(index, actual, allowed):
             wrong = np.zeros(expected.shape, bool)
+        if tolerance.checks_masks:  # A kernel may mask with a large finite number.
+            is_masked = (actual * np.sign(expected)).real >= -error_models.MAX_MASK_FILL
+            wrong = wrong | (np.isinf(expected) & ~is_masked)
         return wrong | self._special.wrong_non_finite(index, actual, expected)
 
     def _differs_by_ties(self, index: int, actual: Array, allowed: Array) -> bool:

@@ -18,7 +18,7 @@ from devtest.opcheck.inputs.base_sample import BaseSample
 from devtest.opcheck.inputs.derived import DerivedInput, ValueChange, Variation
 from devtest.opcheck.work import Cost
 from devtest.sim.triton.workload import workload
-from devtest.tensors.edge_cases import LARGE_LAST_ELEMENT, PADDED_MASKS, SCALED_DOWN
+from devtest.tensors.edge_cases import LARGE_LAST_ELEMENT, PADDED_MASKS, SCALED_DOWN, TIED
 
 # Just past a block of 1,024 threads, a tile of 4,096 or 16,384, and a grid of 65,535.
 _LENGTHS = (259, 1031, 4099, 16411, 70001)
@@ -137,6 +137,9 @@ def _variants_at_size(series: SizeSeries, step: DerivedInput, index: int) -> Ite
     masks = [slot for slot, x in step.sample.call.argument_data.items() if x.dtype is torch.bool]
     if index == 1 and step.sizes and masks and not step.sample.op.is_torchs_own:
         yield from (step.replace(values=ValueChange(name, (masks[0],))) for name in PADDED_MASKS)
+    has_indices = any(y.dtype in (torch.int32, torch.int64) for y in step.sample.outputs)
+    if index in (1, 2) and step.sizes and slots and has_indices and step.sample.op.torch_reference:
+        yield step.replace(values=ValueChange(TIED, slots))
     if index == 0 and step.values and len(slots) > 1 and step.sample.op.torch_reference:
         # A recurrence keeps its state for long only if its decay is small.
         yield from (step.replace(values=ValueChange(SCALED_DOWN, (slot,))) for slot in slots[:3])

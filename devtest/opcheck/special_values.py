@@ -40,7 +40,18 @@ class SpecialValues:
             return False
         non_finite = int((~np.isfinite(expected)).sum())
         do_not_spread = 1 < non_finite <= self._infinities and not np.isnan(expected).any()
-        return not self._infinities or not non_finite or do_not_spread
+        if not self._infinities or not non_finite or do_not_spread:
+            return True
+        return not np.isnan(expected).any() and self._is_declared_mask()
+
+    def _is_declared_mask(self) -> bool:
+        """Return whether ``valid`` has accepted -inf where it would reject +inf."""
+        call = self._call
+        if not self._op.has_exact_domain or np.isposinf(self._values).any():
+            return False
+        data = {slot: call.data[slot] for slot in call.inexact_slots()}
+        flipped = {slot: x.where(~x.isinf(), -x) for slot, x in data.items()}
+        return not self._op.in_domain(call.with_values(flipped))
 
     def wrong_non_finite(self, index: int, actual: Array, expected: Array) -> Array:
         """Return a mask of the elements that are wrong where a NaN or an infinity is expected."""

@@ -114,6 +114,7 @@ def _zero_first_row(x: torch.Tensor, noise: torch.Tensor) -> torch.Tensor:
 SCALED_UP = "scaled up"
 SCALED_DOWN = "times 0.001"
 MOSTLY_MASKED = "mostly -inf"
+TIED = "full of ties"
 LARGE_LAST_ELEMENT = "with a large last element"
 """For long inputs, where dropping an ordinary last element would stay within the tolerance."""
 
@@ -124,9 +125,7 @@ FINITE: dict[str, ValueTransform] = {
     SCALED_DOWN: lambda x, noise: x * 1e-3,
     "all negative": lambda x, noise: -x.abs() - 0.1 * _magnitude(x),
     "all positive": lambda x, noise: x.abs() + 0.1 * _magnitude(x),
-    "full of ties": lambda x, noise: (
-        (noise * 6).floor().div(2) - (1.5 if x.real.min() < 0 else -0.5)
-    ),
+    TIED: lambda x, noise: (noise * 6).floor().div(2) - (1.5 if x.real.min() < 0 else -0.5),
     "constant": lambda x, noise: torch.full_like(x, x.flatten()[-1].item()),
     "all zero": lambda x, noise: torch.zeros_like(x),
     "with a row of zeros": _zero_first_row,
@@ -170,7 +169,19 @@ PADDED_MASKS: dict[str, ValueTransform] = {
 """For long rows of a mask, so that whole blocks are hidden."""
 BETWEEN = "between its extremes"
 """For a tensor that holds few values in the samples, such as hard labels."""
+HUGE: dict[str, ValueTransform] = {
+    "below -1e12": lambda x, noise: (x.abs() + 1) * -1e12,
+    "above 1e12": lambda x, noise: (x.abs() + 1) * 1e12,
+}
+"""For a maximum or a minimum, which may start from a finite value in place of an infinity."""
+ENDING_EARLY = "ending before the last rows"
+"""For offsets, as when a batch is padded to the size of a CUDA graph."""
+INVERTED = "with its bits inverted"
+"""For packed bits, whose samples often leave the sign bit clear."""
 VALUE_TRANSFORMS: dict[str, ValueTransform] = {
+    INVERTED: lambda x, noise: ~x,
+    **HUGE,
+    ENDING_EARLY: lambda x, noise: x.clamp(max=int(x.max()) * 3 // 4),
     **PADDED_MASKS,
     SHIFTED: lambda x, noise: x - 0.9 * x.max(),
     BETWEEN: lambda x, noise: torch.lerp(x.min(), x.max(), noise),

@@ -7,7 +7,7 @@ from devtest.opcheck.checks.deferred_backward import DeferredBackward
 from devtest.opcheck.checks.distribution import Distribution
 from devtest.opcheck.checks.error_growth import ErrorGrowth
 from devtest.opcheck.checks.fake_kernel import FakeKernel
-from devtest.opcheck.checks.finite_differences import FiniteDifferences
+from devtest.opcheck.checks.finite_differences import FiniteDifferences, GradientAtTies
 from devtest.opcheck.checks.first_call import FirstCall
 from devtest.opcheck.checks.grad_modes import GradModes
 from devtest.opcheck.checks.interface import Check
@@ -15,6 +15,7 @@ from devtest.opcheck.checks.missing_gradient import MissingGradient
 from devtest.opcheck.checks.output_dtypes import OutputDtypes
 from devtest.opcheck.checks.second_call import SecondCall, UnwrittenOutput
 from devtest.opcheck.checks.side_effects import Aliasing, Mutation, Overruns
+from devtest.opcheck.checks.tie_order import TieOrder
 from devtest.opcheck.checks.values import Values
 
 CHECKS: tuple[Check, ...] = (
@@ -23,6 +24,7 @@ CHECKS: tuple[Check, ...] = (
     Aliasing(),
     Values(),
     ErrorGrowth(),
+    TieOrder(),
     Distribution(),
     OutputDtypes(),
     CpuParity(),
@@ -35,6 +37,7 @@ CHECKS: tuple[Check, ...] = (
     GradModes(),
     MissingGradient(),
     FiniteDifferences(),
+    GradientAtTies(),
     DeferredBackward(),
 )
 """They run in this order, and the first that fails is reported."""

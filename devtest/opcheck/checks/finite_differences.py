@@ -1,6 +1,6 @@
 """A gradient agrees with finite differences of the reference.
 
-A torch reference has gradients of its own, so this is for the other kinds. With those, the
+A torch reference has gradients of its own, and needs this only at ties. With the other kinds, the
 operator's gradient is compared element by element with its own in its widest dtype, and that one is
 compared with the differences.
 """
@@ -34,6 +34,32 @@ class FiniteDifferences(Check):
         if mismatch and not blames_own_wide_gradient(result):
             raise CheckFailure(name, mismatch)
         return name if was_conclusive else None
+
+
+class GradientAtTies(Check):
+    """At a tie, a gradient may differ from a torch reference's, but must be a subgradient."""
+
+    name = VALUE_CHECKS[1]
+    orders = (1,)
+
+    def applies(self, result: CallResult) -> bool:
+        is_precise = not result.tolerance.is_low_precision and result.op.torch_reference is not None
+        return is_precise and result.oracle.has_allowed_sensitivity and _has_ties(result)
+
+    def run(self, result: CallResult) -> str | None:
+        gradients, dtype = [as_array(y) for y in result.outputs], result.derived.sample.dtype
+        if mismatch := _compare(result, gradients, dtype)[0]:
+            # The reference may detach a value on purpose.
+            of_reference, was_conclusive = _compare(result, result.oracle.expected, dtype)
+            if was_conclusive and not of_reference:
+                raise CheckFailure(self.name, mismatch)
+        return None
+
+
+def _has_ties(result: CallResult) -> bool:
+    assert result.forward
+    inputs = (result.call.data[slot] for slot in result.forward.grad_slots)
+    return any(not x.is_complex() and len(x.unique()) <= x.numel() / 2 for x in inputs)
 
 
 def blames_own_wide_gradient(result: CallResult) -> bool:

@@ -170,6 +170,14 @@ class BaseSample(SampleProfile):
         return any(np.isin(y, elements).all() and not np.isin(y, (0, 1)).all() for y in outputs)
 
     @cached_property
+    def masks_with_infinity(self) -> bool:
+        """Whether the reference turns ordinary finite values into infinities."""
+        if self.op.is_own_reference or self.op.is_torchs_own or not self.call.is_finite():
+            return False
+        expected = self.op.expected_or_none(self.call) or []
+        return any(x is not None and np.isinf(x).any() for x in expected)
+
+    @cached_property
     def casts_to_low_precision(self) -> bool:
         """Whether an output has under 32 bits even when the inputs have the widest dtype."""
         if self.dtype.itemsize >= 4 or self.op.widest.itemsize < 4:

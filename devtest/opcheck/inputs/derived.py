@@ -54,6 +54,7 @@ class ValueChange(NamedTuple):
     def is_large(self) -> bool:
         return (
             self.name in (edge_cases.SCALED_UP, "large and negative", "far from zero")
+            or self.name in edge_cases.HUGE
             or self.is_non_finite
         )
 

@@ -1,6 +1,7 @@
 """The plan: which inputs to derive from a sample. It depends only on the sample and a seed."""
 
 import itertools
+import math
 import random
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -8,6 +9,7 @@ from typing import Any
 
 import torch
 
+from devtest.opcheck.choices import USUAL_CHOICES
 from devtest.opcheck.inputs.base_sample import BaseSample
 from devtest.opcheck.inputs.derived import (
     HUGE_STRIDE,
@@ -17,7 +19,6 @@ from devtest.opcheck.inputs.derived import (
     ValueChange,
     Variation,
 )
-from devtest.opcheck.operator import USUAL_CHOICES
 from devtest.tensors import edge_cases
 
 # Around the widths of vectors, warps and tiles.
@@ -25,6 +26,7 @@ _SIZES = (0, 1, 2, 3, 7, 19, 33, 67, 128, 131)
 _ODD_SIZES = (3, 5, 7, 11, 13, 19, 33)
 _LONG_ROW = 259
 _LONG_ROW_VALUES = ("starting with -inf", edge_cases.SCALED_UP, "far from zero", "ending with NaN")
+_RARE_VALUES = (edge_cases.SHIFTED, edge_cases.BETWEEN, edge_cases.ENDING_EARLY)
 _PARAMETER_VALUES = ("all negative", "half zeros", *edge_cases.SCALINGS)
 _COTANGENT_LAYOUTS = (
     "with gaps",
@@ -36,6 +38,7 @@ _COTANGENT_LAYOUTS = (
 _MAX_RESIZED_ELEMENTS = 2**13
 _MAX_SAMPLE_ELEMENTS = 2**15
 _SIGNED_NAME = re.compile("offset|shift|diag|roll|delta|bias|alpha|exponent")
+_ORDER_NAME = re.compile("p|ord|order|norm_type")
 _COEFFICIENT_NAME = re.compile(r"alpha|beta|momentum|\w*decay|\w*smoothing")
 
 
@@ -52,7 +55,7 @@ def with_derivatives(inputs: Iterable[DerivedInput], thorough: bool) -> Iterator
     for number, planned in enumerate(inputs):
         values, layout, sample, order = planned.values, planned.layout, planned.sample, 0
         changes_all = values and len(values.slots) >= len(sample.unstructured_floats)
-        is_rare = values and values.name in (edge_cases.SHIFTED, edge_cases.BETWEEN)
+        is_rare = values and values.name in _RARE_VALUES
         is_chosen = (
             changes_all
             or is_rare
@@ -193,6 +196,8 @@ class InputPlanner:
         names = [*edge_cases.FINITE, *edge_cases.NON_FINITE]
         if sample.dtype.itemsize >= 4:
             names += edge_cases.FOR_WIDE_DTYPES
+            if sample.only_selects and sample.op.reference and not sample.op.is_torchs_own:
+                names += edge_cases.HUGE
         for name in names:
             # Non-finite values in several tensors would spread to every output element.
             suits_several = name not in edge_cases.NON_FINITE or name == edge_cases.MOSTLY_MASKED
@@ -267,6 +272,10 @@ def _constrained_values(sample: BaseSample, slot: int) -> Iterator[str]:
     """Yield the value transforms for a mask, a structured matrix or a tensor of integers."""
     distribution = sample.distributions[slot]
     if slot in sample.offsets:
+        # Only a `valid` that reads the offsets can promise that they need not span their dim.
+        too_large = sample.call.with_values({slot: sample.call.data[slot] * 2})
+        if sample.op.has_exact_domain and not sample.op.in_domain(too_large):
+            yield edge_cases.ENDING_EARLY
         return
     if distribution.dtype is torch.bool:
         yield from edge_cases.BOOLS
@@ -283,6 +292,9 @@ def _constrained_values(sample: BaseSample, slot: int) -> Iterator[str]:
     elif not sample.call.tensors[slot].is_inexact and sample.op.can_reject_inputs:
         if sample.op.valid or not (distribution.is_sorted or distribution.is_distinct):
             yield from edge_cases.INTEGERS
+        is_packed = distribution.pool.ge(torch.iinfo(distribution.dtype).max // 4).any()
+        if is_packed and distribution.dtype.itemsize >= 4 and not sample.op.is_torchs_own:
+            yield edge_cases.INVERTED
         if distribution.dtype is sample.dtype and sample.dtype.itemsize >= 4:
             yield from edge_cases.LARGE_INTEGERS
             # Only an elementwise operator is sure not to take such values for sizes or counts.
@@ -335,22 +347,31 @@ def _scalar_alternatives(sample: BaseSample, slot: int) -> list[Any]:
 
 def _nearby_scalars(sample: BaseSample, slot: int, seen: list[Any]) -> Iterator[Any]:
     value, name, rank = sample.call.leaves[slot], sample.call.names[slot], sample.call.rank()
+    choices = sample.op.choices.get(name, ())
+    if type(value) is float:
+        yield from (float(each) for each in choices if not isinstance(each, str))
+    else:
+        yield from (each for each in choices if value is None or type(each) is type(value))
     if type(value) is bool:
         yield not value
     elif type(value) is str:
-        choices = sample.op.choices.get(name) or USUAL_CHOICES.get(name, ())
-        if value in choices:
-            yield from choices
+        if value in (usual := USUAL_CHOICES.get(name, ())):
+            yield from usual
     elif type(value) is float:
         yield from (value * 0.37, value * 2.5) if value else (0.25,)
         if _COEFFICIENT_NAME.fullmatch(name):  # Kernels often have fast paths for these.
             yield from (0.0, 1.0)
         if 0 < value < 1e-3:  # Only a large epsilon shows whether it is added in the right place.
             yield 0.1
+        if value == 2 and _ORDER_NAME.fullmatch(name) and not sample.op.is_torchs_own:
+            yield from (1.0, math.inf)
     elif type(value) is int and sample.is_dim(slot):
         yield from range(-rank, rank)
     elif type(value) is int:
         yield from (value + 1, max(value - 1, 1), 2 * value + 3, 1)
+        # The size of a filter may have to be odd, and that of a block a power of two.
+        if value > 1 and not sample.op.is_torchs_own:
+            yield from (value + 2, 2 * value)
         if sample.is_sentinel(slot) and not sample.op.is_torchs_own:
             yield from (0, -1)
         # A reference that slices often accepts an invalid negative value. So try negative values

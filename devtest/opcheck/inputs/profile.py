@@ -131,6 +131,19 @@ class SampleProfile:
                     break
         return found
 
+    @cached_property
+    def slots_with_constrained_rows(self) -> list[int]:
+        """The floating tensors whose rows must be copied whole, as the corners of boxes must."""
+        if self.op.is_torchs_own or not self.op.can_reject_inputs:
+            return []
+        found, generator = [], torch.Generator().manual_seed(0)
+        for slot, x in self.call.argument_data.items():
+            if x.is_floating_point() and x.dim() > 1 and 0 < x.numel() < LARGE_CALL:
+                draws = (self.distributions[slot].draw(x.shape, generator) for _ in range(3))
+                if not all(self.op.accepts(self.call.with_values({slot: y})) for y in draws):
+                    found.append(slot)
+        return found
+
     @property
     def sibling_ranks(self) -> set[int]:
         return {call.rank() for call in self.siblings}

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 
 from devtest.opcheck.call import OpCall
@@ -30,7 +31,17 @@ def resize(
         if slot in sample.offsets:
             values = _fit_offsets(sample, slot, shape[0], sizes, generator.initial_seed())
         else:
-            if shape != values.shape:
+            has_same_rows = values.numel() and shape[-1:] == values.shape[-1:]
+            if (
+                shape != values.shape
+                and has_same_rows
+                and slot in sample.slots_with_constrained_rows
+            ):
+                rows = values.flatten(0, -2)
+                values = rows[
+                    torch.randint(len(rows), shape[:-1], generator=generator, device="cpu")
+                ]
+            elif shape != values.shape:
                 values = sample.distributions[slot].draw(shape, generator)
             if not arg.is_inexact and values.dtype is not torch.bool and values.numel():
                 values = _fit_integers(sample, slot, values.long(), resized, generator)
@@ -80,14 +91,18 @@ def _fit_integers(
             return values
     else:
         limit = min((new for old, new in resized if old == bound), default=bound)
+        # With as many targets as classes, it may be only the number of targets that has grown.
+        sizes = [old for at, old in sample.sizes.items() if at[1] is not None]
+        has_unchanged = sizes.count(bound) > [old for old, _ in resized].count(bound)
+        if bound in original.shape and values.shape != original.shape and has_unchanged:
+            limit = min(limit, bound)
     limit = min(limit, torch.iinfo(distribution.dtype).max)
     lowest = max(min(int(distribution.pool.min()), limit - 1), 0) if bound is None else 0
     if limit <= lowest:
         raise InvalidInput("an index would have nothing to point at")
     if distribution.is_distinct:
         if values.numel() <= limit - lowest:
-            fresh = torch.randperm(limit - lowest, generator=generator, device="cpu")
-            fresh = fresh[: values.numel()] + lowest
+            fresh = _distinct_integers(values.numel(), limit - lowest, generator) + lowest
             if distribution.is_sorted and not original.min():  # They may be the starts of segments.
                 fresh[fresh.argmin()] = 0
             return distribution.conform(fresh.view(values.shape))
@@ -98,6 +113,12 @@ def _fit_integers(
     else:
         fresh = torch.randint(limit, values.shape, generator=generator, device="cpu")
     return distribution.conform(torch.where(values < 0, values, fresh))  # Negatives are sentinels.
+
+
+def _distinct_integers(count: int, limit: int, generator: torch.Generator) -> torch.Tensor:
+    """Draw without replacement. The range may be far too large to list, as that of hashes is."""
+    seed = int(torch.randint(2**31, (), generator=generator, device="cpu"))
+    return torch.from_numpy(np.random.default_rng(seed).choice(limit, count, replace=False))
 
 
 def _random_offsets(count: int, total: int, generator: torch.Generator) -> torch.Tensor:
