@@ -202,6 +202,7 @@ class Search:
             return
         self._check(given)
         is_varied = sample.number < self._config.samples_to_vary and not sample.is_huge
+        is_varied &= not sample.interpreted_work or sample.dtype is self.samples[0].dtype
         if order == 1 and sample.differentiable and is_varied:
             for derived in plan.backward_variants(given):
                 self._check(derived)

@@ -32,7 +32,7 @@ _INTEGER_SHIFTS = (2**7, 2**11, 2**15, 2**18, 2**21, 2**24 + 1, 2**27, 2**31)
 # At a scale of 1, in the unit of `work`.
 _STEP_WORK = 2e6
 _TOTAL_WORK = 7e6
-_FIRST_SHARE, _NARROW_SHARE, _MULTI_AXIS_SHARE, _REMAINING_SHARE = 0.8, 0.3, 0.2, 0.15
+_FIRST_SHARE, _NARROW_SHARE, _MULTI_AXIS_SHARE, _REMAINING_SHARE = 0.8, 0.4, 0.2, 0.1
 _MAX_BYTES = 2**25
 
 
@@ -53,7 +53,8 @@ class SizeSeries:
         """Predict the cost of the next step from the last two, since it may grow quadratically."""
         costs = self.costs
         if not costs:
-            return Cost()
+            first = self.steps[0]
+            return Cost(interpreted=first.sample.forward_work.predict(first.sizes))
         if len(costs) == len(self.steps):
             return Cost(math.inf)
         if self.growth is None:
@@ -177,18 +178,23 @@ class SizeSweep:
         )
         multi_axis = [x for x in rest if x.axis is None and x.steps[0].sizes]
         rest = [x for x in rest if x not in (*first, *first_narrow, *multi_axis)]
-        self._run_cheapest_first(first, order, _FIRST_SHARE)
+        self._run_cheapest_first(first, order, _FIRST_SHARE, starts_all=True)
         for series in first:
             self._try_launch_limits(series)
         self._run_cheapest_first(first_narrow, order, _NARROW_SHARE)
         self._run_cheapest_first(multi_axis, order, _MULTI_AXIS_SHARE)
         self._run_cheapest_first(rest, order, _REMAINING_SHARE)
 
-    def _run_cheapest_first(self, group: Iterable[SizeSeries], order: int, share: float) -> None:
-        active, start, budget = list(group), self.builder.work, self.scale * share * _TOTAL_WORK
-        while active and self.builder.work - start < budget:
+    def _run_cheapest_first(
+        self, group: Iterable[SizeSeries], order: int, share: float, starts_all: bool = False
+    ) -> None:
+        """With ``starts_all``, each series takes its first step whatever that costs."""
+        active, end = list(group), self.builder.work + self.scale * share * _TOTAL_WORK
+        while active:
             series = min(active, key=lambda each: each.next_cost().work)
-            if not (self._affords(series.next_cost()) and self._take_step(series, order)):
+            cost, is_owed = series.next_cost(), starts_all and not series.costs
+            is_affordable = self.builder.work + cost.interpreted < end and self._affords(cost)
+            if not ((is_owed or is_affordable) and self._take_step(series, order)):
                 active.remove(series)
 
     def _affords(self, cost: Cost) -> bool:
@@ -218,9 +224,11 @@ class SizeSweep:
         elif step.sizes and not step.values:
             reason = f"the reference gives only NaN or infinities, as on {step.build()}"
             builder.note_unchecked("some long inputs", reason, warns=True)
-        if (5 if index else 2) * cost.work < self.scale * _STEP_WORK:
+        if (5 if index else 2) * (cost.work - interpreted) < self.scale * _STEP_WORK:
             for variant in _variants_at_size(series, step, index):
-                self.check(variant)
+                more = step.sample.backward_work.predict(step.sizes) if variant.order else 0
+                if interpreted + more < self.scale * _STEP_WORK / (1 if variant.order else 4):
+                    self.check(variant)
         return True
 
     def _record_length(self, series: SizeSeries, step: DerivedInput) -> None:

@@ -59,7 +59,7 @@ MISSED = {"nms_dead_boxes_suppress", "gated_scan.first_gate_without_state"}
 
 
 @pytest.mark.filterwarnings("ignore::devtest.OpCheckWarning")
-@pytest.mark.parametrize("case", [*cases_of("fused"), *cases_of("library")])
+@pytest.mark.parametrize("case", [*cases_of("fused"), *cases_of("library"), *cases_of("training")])
 def test_kernels_with_a_torch_reference(case):
     is_found = bool(failed_checks(case.op, case.samples, **case.options))
     assert is_found == (case.is_bug and case.name not in MISSED)

@@ -22,7 +22,9 @@ class Autotuning(Check):
         launches, derived = result.op.monitor.launches, result.derived
         others = range(1, launches.configurations)
         # The first configuration has just run. Derived inputs take turns with the others.
-        choices = [*others, None] if result.is_sample else [others[derived.seed % len(others)]]
+        is_first = result.is_sample and not derived.sample.number
+        turn = derived.seed + derived.sample.number
+        choices = [*others, None] if is_first else [others[turn % len(others)]]
         for choice in choices:
             with launches.choosing(choice):
                 try:

@@ -27,6 +27,8 @@ class DeferredBackward(Check):
         sample = result.derived.sample
         if sample.op.is_torchs_own or result.op.is_random or self.name in result.builder.disabled:
             return False
+        if sample.interpreted_work and result.builder.report.checked[self.name] >= _SAMPLES:
+            return False  # Further dtypes would take the interpreter too long.
         return result.is_plain_sample and sample.number < _SAMPLES and not sample.is_huge
 
     def run(self, result: CallResult) -> str | None:

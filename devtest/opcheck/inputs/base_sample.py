@@ -16,19 +16,20 @@ from devtest.opcheck import work
 from devtest.opcheck.backward import Detached, ForwardPass, GradientIsNone
 from devtest.opcheck.call import LARGE_CALL, OpCall
 from devtest.opcheck.inputs.axes import AxisFinder, SizeAxis, SizeConstraint
+from devtest.opcheck.inputs.interpreter_work import WorkModel, interpreted_work
 from devtest.opcheck.inputs.profile import SampleProfile, SizePosition
 from devtest.opcheck.memory import KernelMode
 from devtest.opcheck.operator import InvalidInput, OpUnderTest
 from devtest.opcheck.reference import as_array
 from devtest.opcheck.refusals import means_no_gradient
 from devtest.opinfo.calls import error_from, summarize_error
-from devtest.sim.triton.workload import workload
 
 AxisSizes = Mapping[int, int]
 """New sizes for some of a sample's axes, by their index in ``BaseSample.axes``."""
 
 _MIN_ELEMENTS_FOR_SCALE = 16
 _EXPENSIVE = 15 * work.PER_CALL
+_MAX_INTERPRETED_WORK = 500 * work.PER_INTERPRETED_ACCESS
 _PROBE_OFFSET = 4096
 # A derived input may have this many output elements, or this many for each input element.
 _MAX_OUTPUTS = 2**22
@@ -111,17 +112,25 @@ class BaseSample(SampleProfile):
         )
 
     def fit_sizes(self, sizes: AxisSizes, max_elements: int) -> dict[int, int]:
-        """Return ``sizes`` with the other axes shrunk, as far as needed to fit ``max_elements``."""
+        """Return ``sizes`` with the other axes shrunk, as far as the input is too large."""
         sizes = {**self.few_rows, **sizes}
         free = {number: axis.size for number, axis in enumerate(self.axes) if number not in sizes}
-        while self.count_elements(sizes) > max_elements and free:
-            number = max(free, key=free.__getitem__)
-            smaller = self.axes[number].round_up(max(free[number] // 2, 3))
+        while too_long := free.keys() & self.axes_to_shrink(sizes, max_elements):
+            number = max(sorted(too_long), key=free.__getitem__)
+            least = 2 if number in self.forward_work.costly_axes else 3
+            smaller = self.axes[number].round_up(max(free[number] // 2, least))
             if smaller < free[number]:
                 sizes[number] = free[number] = smaller
             else:
                 del free[number]
         return sizes
+
+    def axes_to_shrink(self, sizes: AxisSizes, max_elements: int) -> list[int]:
+        """Return the axes that make an input too large, or too slow for Triton's interpreter."""
+        if self.count_elements(sizes) > max_elements:
+            return list(range(len(self.axes)))
+        model = self.backward_work
+        return model.costly_axes if model.predict(sizes) > _MAX_INTERPRETED_WORK else []
 
     def has_too_many_outputs(self, sizes: AxisSizes, input_elements: int) -> bool:
         """Predict whether the outputs would far exceed the inputs, as in an outer product."""
@@ -223,10 +232,25 @@ class BaseSample(SampleProfile):
     @cached_property
     def interpreted_work(self) -> int:
         """The work of Triton's interpreter in one call."""
-        before = workload.total
-        if before:
-            error_from(self.op.run, self.call)
-        return work.PER_INTERPRETED_ACCESS * (workload.total - before)
+        return interpreted_work(self.op.run, self.call)
+
+    @cached_property
+    def forward_work(self) -> WorkModel:
+        return WorkModel.fit(self, self.axes, self.op.run) if self.interpreted_work else WorkModel()
+
+    @cached_property
+    def backward_work(self) -> WorkModel:
+        """The model for a forward pass and, if there is one, its backward."""
+        if not (self.interpreted_work and self.differentiable):
+            return self.forward_work
+
+        def run(call: OpCall) -> None:
+            outputs, slots = self.op.run(call).outputs, self.differentiable
+            forward = ForwardPass(self.op, call, slots, outputs, self.untracked_outputs)
+            backward, backward_call = forward.backward()
+            backward.run(backward_call)
+
+        return WorkModel.fit(self, self.axes, run)
 
     @cached_property
     def work_per_call(self) -> int:

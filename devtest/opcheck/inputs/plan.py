@@ -37,6 +37,7 @@ _COTANGENT_LAYOUTS = (
 )
 _MAX_RESIZED_ELEMENTS = 2**13
 _MAX_SAMPLE_ELEMENTS = 2**15
+_MAX_REPEATED_WORK = 1e6
 _SIGNED_NAME = re.compile("offset|shift|diag|roll|delta|bias|alpha|exponent")
 _ORDER_NAME = re.compile("p|ord|order|norm_type")
 _COEFFICIENT_NAME = re.compile(r"alpha|beta|momentum|\w*decay|\w*smoothing")
@@ -117,7 +118,9 @@ class InputPlanner:
         for number, axis in enumerate(sample.axes):
             wanted = _SIZES if self._thorough else (0, 1, *self._rng.sample(_SIZES[2:], 3))
             for size in sorted(set(map(axis.round_up, wanted)) - {axis.size}):
-                yield self._vary(sizes=sample.fit_sizes({number: size}, _MAX_RESIZED_ELEMENTS))
+                sizes = sample.fit_sizes({number: size}, _MAX_RESIZED_ELEMENTS)
+                if self._thorough or sample.forward_work.predict(sizes) < _MAX_REPEATED_WORK:
+                    yield self._vary(sizes=sizes)
         ones = self._equal_sizes(1)
         counts = [slot for slot in sample.free_scalars if sample.sizes.get((slot, None), 0) > 1]
         yield self._vary(sizes=ones)
@@ -172,6 +175,9 @@ class InputPlanner:
         rng, sample = self._rng, self._sample
         layouts = [change for change in self._layout_changes() if change.name != HUGE_STRIDE]
         finite = [change for change in self._value_changes() if not change.is_non_finite]
+        if sample.op.is_torchs_own:
+            # At other sizes or powers, extreme values take some intermediate value out of range.
+            finite = [each for each in finite if not (each.is_large or each.is_badly_scaled)]
         for _ in range(24 if self._thorough else 8):
             slots = [slot for slot in sample.free_scalars if rng.random() < 0.5]
             choices = {slot: _scalar_alternatives(sample, slot) for slot in slots}
@@ -238,12 +244,14 @@ class InputPlanner:
         if len(rows := self._sample.few_rows) > 1:
             kept = self._rng.choice(list(rows))
             sizes |= {number: size for number, size in rows.items() if number != kept}
-        while self._sample.count_elements(sizes) > _MAX_RESIZED_ELEMENTS and len(sizes) > 1:
-            number = max(sizes, key=sizes.__getitem__)
+        free = set(sizes) if len(sizes) > 1 else set()
+        while too_long := free & {*self._sample.axes_to_shrink(sizes, _MAX_RESIZED_ELEMENTS)}:
+            number = max(sorted(too_long), key=sizes.__getitem__)
             smaller = axes[number].round_up(sizes[number] // 2 | 1)
-            if smaller >= sizes[number]:
-                break
-            sizes[number] = smaller
+            if smaller < sizes[number]:
+                sizes[number] = smaller
+            else:
+                free.remove(number)
         return sizes
 
     def _rank_changes(self) -> list[int]:

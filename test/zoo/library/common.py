@@ -19,6 +19,29 @@ def require_floats(*tensors):
     require(all(t.dtype in FLOATS for t in tensors), "expected float32, float16 or bfloat16")
 
 
+def bounded(*tensors, limit=1e15):
+    """Tell whether all values are finite, and small enough to multiply in float32."""
+    return all(bool((t.double().abs() <= limit).all()) for t in tensors)
+
+
+def domain(check, values):
+    """Build ``valid`` from a check that raises and a predicate on the values."""
+
+    def valid(*args, **kwargs):
+        try:
+            check(*args, **kwargs)
+        except ValueError:
+            return False
+        return bool(values(*args, **kwargs))
+
+    return valid
+
+
+def column_major(tensor):
+    """Give the same values with the last two dims swapped in memory."""
+    return tensor.mT.contiguous().mT
+
+
 def widen(tensor):
     """Convert to float32, unless the tensor is wider already."""
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
@@ -79,6 +102,15 @@ def assert_agrees(op, reference, args, wrt=(), make_grad=None):
     expected = torch.autograd.grad(expected, [theirs[i] for i in wrt], copies)
     for a, e in zip(actual, expected, strict=True):
         assert_close(a, e)
+
+
+def witness(reference, build, wrt=(), dtype=torch.float32, make_grad=None):
+    """Give a function of a kernel and a device that compares on the input ``build(draw)``."""
+
+    def run(op, device):
+        assert_agrees(op, reference, build(Draw(device, dtype)), wrt, make_grad)
+
+    return run
 
 
 def family(name, make, others, bugs, samples, **options):
