@@ -5,6 +5,7 @@ Exits with 1 if a target is missed.
 
 import contextlib
 import importlib.util
+import itertools
 import statistics
 import subprocess
 import sys
@@ -19,10 +20,11 @@ import devtest
 
 LARGE_SAMPLE = """
 import resource, torch, devtest
-x = torch.randn(4096, 4096)
-devtest.check_op(torch.tanh, [(x,)], torch_ref=torch.tanh, derivatives={})
+x, function = torch.randn(4096, 4096), {}
+devtest.check_op(function, [(x,)], torch_ref=function, derivatives={})
 print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**10, x.nbytes / 2**20)
 """
+LARGE_FUNCTIONS = {"tanh": "torch.tanh", "a mean loss": "lambda x: x.log_softmax(1)[:, 0].mean()"}
 
 
 def rms_norm(x, weight):
@@ -68,10 +70,10 @@ def liger_kernels():
 
 
 def memory():
-    for derivatives in (0, 1):
-        command = [sys.executable, "-c", LARGE_SAMPLE.format(derivatives)]
+    for (label, function), derivatives in itertools.product(LARGE_FUNCTIONS.items(), (0, 1)):
+        command = [sys.executable, "-c", LARGE_SAMPLE.format(function, derivatives)]
         peak, sample = map(float, subprocess.check_output(command).split())
-        name = f"memory past 300 MiB, derivatives={derivatives}"
+        name = f"memory past 300 MiB, {label}, derivatives={derivatives}"
         yield check(name, (peak - 300) / sample, at_most=6)
 
 

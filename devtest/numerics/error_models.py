@@ -156,7 +156,7 @@ class KernelTolerance:
         typical = _root_mean_square_of_nonzero(expected) + floor
         if _is_float8(dtype):  # It is rounded once, from a result that has the inputs' error.
             return (self.rtol + info.eps) * np.abs(expected) + self.rtol * typical + info.tiny
-        rtol = max(self.rtol, relative_tolerance(dtype, self.terms))
+        rtol = max(self.rtol, relative_tolerance(dtype, self.terms) * min(self.slack, 1))
         return rtol * np.abs(expected) + (rtol * typical + underflow)
 
 

@@ -1,17 +1,20 @@
 """Samples of a model's real size, which would make every check slow and take many times their size.
 
 A smaller copy stands in for such a sample throughout the search. The operator then runs once on the
-sample itself. If its rows are independent, the reference takes a few of them at a time.
+sample itself. If its rows are independent, the reference takes a few of them at a time. Otherwise a
+torch reference runs in float32, which is enough to clear nearly every right result.
 """
 
 import contextlib
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import torch
 
-from devtest.numerics.error_models import roughly_equal
+from devtest.compare.host import Array
+from devtest.compare.tolerance import is_inexact
+from devtest.numerics.error_models import KernelTolerance, roughly_equal
 from devtest.opcheck.backward import ForwardPass
 from devtest.opcheck.call import LARGE_CALL, OpCall
 from devtest.opcheck.inputs.base_sample import BaseSample
@@ -49,54 +52,79 @@ def smaller_copy(op: OpUnderTest, call: OpCall) -> OpCall | None:
     return None
 
 
-def passes_in_parts(sample: BaseSample, call: OpCall, order: int, slack: float) -> bool:
+def passes_cheaply(sample: BaseSample, call: OpCall, order: int, slack: float) -> bool:
     """Return True if the large ``call`` is right, and False if it needs the ordinary check."""
-    op = sample.op
-    if not (op.reference and not op.verify and _has_independent_rows(sample)):
+    op, shared, cotangents = sample.op, [], []
+    if not op.reference or op.verify:
         return False
     try:
+        batch = _batch_slots(call) if _has_independent_rows(sample) else []
         if order:
-            return _gradient_passes(sample, call, slack)
+            # Only the shapes of the outputs are needed, and not their memory.
+            outputs = [y.new_empty(()).expand(y.shape) for y in op.run(call).outputs]
+            slots, untracked = sample.differentiable, sample.untracked_outputs
+            forward = ForwardPass(sample.op_for_gradients, call, slots, outputs, untracked)
+            (op, call), cotangents = forward.backward(), [*forward.cotangent_slots.values()]
+            shared = [index for index, slot in enumerate(slots) if slot not in batch]
+
+        def tolerance_of(part: OpCall) -> KernelTolerance:
+            found = tolerance_for(part, sample.dtype, () if order else sample.output_scales, slack)
+            return found.for_gradients(1, False) if order else found
+
+        if not op.reference:
+            return False
         outputs = _outputs_without_side_effects(op, call)
-        for rows, part in _parts(call, _batch_slots(call)):
-            oracle = Oracle(
-                op, part, tolerance_for(part, sample.dtype, sample.output_scales, slack)
-            )
-            if oracle.find_mismatch([y[rows].cpu() for y in outputs]) or not oracle.has_compared:
-                return False
+        if not order and [y.dtype for y in outputs] != [y.dtype for y in sample.outputs]:
+            return False
+        if not batch:
+            return _agrees_in_float32(op, call, outputs, tolerance_of(call))
+        return _agrees_in_parts(op, call, outputs, tolerance_of, [*batch, *cotangents], shared)
     except Exception:
         return False
-    shapes = [(y.dtype, len(y)) for y in outputs]
-    return shapes == [(y.dtype, len(call.data[_batch_slots(call)[0]])) for y in sample.outputs]
 
 
-def _gradient_passes(sample: BaseSample, call: OpCall, slack: float) -> bool:
-    op, slots, batch = sample.op_for_gradients, sample.differentiable, _batch_slots(call)
-    if not (op.torch_reference and op.has_reference_gradients):
+def _agrees_in_parts(
+    op: OpUnderTest,
+    call: OpCall,
+    outputs: Sequence[torch.Tensor],
+    tolerance_of: Callable[[OpCall], KernelTolerance],
+    batch: Sequence[int],
+    shared: Sequence[int],
+) -> bool:
+    """The ``shared`` outputs, such as the gradient of a weight, are sums over the parts."""
+    totals, count = dict.fromkeys(shared, np.zeros(())), len(call.data[batch[0]])
+    if any(len(y) != count for index, y in enumerate(outputs) if index not in shared):
         return False
-    # Only the shapes of the outputs are needed, and not their memory.
-    outputs = [y.new_empty(()).expand(y.shape) for y in op.run(call).outputs]
-    forward = ForwardPass(op, call, slots, outputs, sample.untracked_outputs)
-    backward, whole = forward.backward()
-    gradients = _outputs_without_side_effects(backward, whole)
-    tolerance = tolerance_for(whole, sample.dtype, (), slack).for_gradients(1, False)
-    shared = {index: np.zeros(()) for index, slot in enumerate(slots) if slot not in batch}
-    for rows, part in _parts(whole, [*batch, *forward.cotangent_slots.values()]):
-        oracle = Oracle(
-            backward, part, tolerance_for(part, sample.dtype, (), slack).for_gradients(1, False)
-        )
-        for index in shared:  # The gradient of a weight is the sum of those of the parts.
-            shared[index] = shared[index] + np.asarray(oracle.expected[index])
+    for rows, part in _parts(call, batch):
+        oracle = Oracle(op, part, tolerance_of(part))
+        for index in shared:
+            totals[index] = totals[index] + np.asarray(oracle.expected[index])
             oracle.expected[index] = None
-        own = [x if index in shared else x[rows].cpu() for index, x in enumerate(gradients)]
-        if oracle.find_mismatch(own):
+        own = [y if index in shared else y[rows].cpu() for index, y in enumerate(outputs)]
+        if oracle.find_mismatch(own) or not (oracle.has_compared or shared):
             return False
-    return all(
-        (
-            abs(as_array(x := gradients[i]) - total) <= tolerance.allowed_error(i, total, x.dtype)
-        ).all()
-        for i, total in shared.items()
-    )
+    return all(_is_close(outputs[i], x, tolerance_of(call), i) for i, x in totals.items())
+
+
+def _agrees_in_float32(
+    op: OpUnderTest, call: OpCall, outputs: Sequence[torch.Tensor], tolerance: KernelTolerance
+) -> bool:
+    if not (reference := op.torch_reference):
+        return False
+    precision = torch.promote_types(call.main_dtype(), torch.float32).to_real()
+    expected = reference.apply(call, reference.leaves_of(call, precision))
+    for index, (y, x) in enumerate(zip(outputs, expected, strict=True)):
+        parts = zip(*(each.flatten().split(_PART_ELEMENTS) for each in (y, x)), strict=True)
+        if y.shape != x.shape or not all(
+            _is_close(a, as_array(b), tolerance, index) for a, b in parts
+        ):
+            return False
+    return True
+
+
+def _is_close(y: torch.Tensor, expected: Array, tolerance: KernelTolerance, index: int) -> bool:
+    allowed = tolerance.allowed_error(index, expected, y.dtype) if is_inexact(y.dtype) else 0
+    return bool(np.isfinite(expected).all() and (abs(as_array(y) - expected) <= allowed).all())
 
 
 def _outputs_without_side_effects(op: OpUnderTest, call: OpCall) -> list[torch.Tensor]:

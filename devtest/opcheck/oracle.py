@@ -25,6 +25,7 @@ from devtest.opcheck.reference import ExpectedOutputs, as_array, numpy_arguments
 from devtest.opcheck.special_values import SpecialValues
 
 _PERTURBATION_ROUNDS = 8
+_JUMP = 0.1
 _LARGEST_EXACT_INTEGER = 2**12
 """A larger integer may be rounded by an operator that converts it to a float."""
 
@@ -50,15 +51,17 @@ class Oracle:
         self.has_compared = False
         """Whether any element was compared. Outputs that are empty or all NaN do not count."""
         self.has_allowed_ties = False
-        self.has_allowed_sensitivity = False
-        """Whether a float was accepted only because the reference is as sensitive there."""
+        self.outputs_at_a_jump: set[int] = set()
+        """The floating outputs that differ, and that jump with a tiny change of the input."""
         self._outputs: Sequence[torch.Tensor] = ()
         self._promotion_rtol = 0.0
         """The relative rounding error of integer inputs that the operator converts to floats."""
         self._perturbed_so_far: list[ExpectedOutputs] = []
-        self._more_perturbed = self._expected_for(
-            map(self._kept_in_domain, self._perturbed_calls())
-        )
+
+    @cached_property
+    def _more_perturbed(self) -> Iterator[ExpectedOutputs]:
+        # It refers back to the oracle, whose arrays then stay until garbage is collected.
+        return self._expected_for(map(self._kept_in_domain, self._perturbed_calls()))
 
     @cached_property
     def in_same_dtypes(self) -> list[torch.Tensor] | None:
@@ -242,8 +245,10 @@ class Oracle:
                 # Where a perturbation takes the result out of range, an overflow is acceptable.
                 wrong &= ~(error <= limit) & (np.abs(expected) + limit < largest)
                 if not wrong.any():
-                    self.has_allowed_sensitivity = True
                     break
+            largest_value = max([np.abs(expected[compared]).max(), *tolerance.floors[index:][:1]])
+            if sensitivity.max() > _JUMP * largest_value:
+                self.outputs_at_a_jump.add(index)
         if wrong.any() and wrong.mean() <= tolerance.outliers:
             wrong &= ~np.isfinite(actual)
         if wrong.any() and tolerance.order and self._differs_by_ties(index, actual, allowed):

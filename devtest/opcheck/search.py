@@ -211,7 +211,7 @@ class Search:
         """Check a large sample itself. The ordinary check of it takes far more memory."""
         if not self._is_worth_checking(DerivedInput(sample, order), obeys_deadline=False):
             return
-        if large_samples.passes_in_parts(sample, call, order, self._config.slack):
+        if large_samples.passes_cheaply(sample, call, order, self._config.slack):
             self.builder.report.checked[VALUE_CHECKS[order]] += 1
             return
         (large,) = base_samples(sample.op, [call], sample.dtype)

@@ -26,6 +26,7 @@ def findings(op, samples=None, **options):
     assert found, caught.value
     for finding in found:
         names = {"op": op, "ref": options.get("ref"), "torch_ref": options.get("torch_ref")}
+        print(finding)
         with pytest.raises(AssertionError):
             exec(finding.reproduction, names)
     return found

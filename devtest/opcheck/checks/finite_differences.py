@@ -7,11 +7,12 @@ compared with the differences.
 
 from collections.abc import Mapping, Sequence
 
+import numpy as np
 import torch
 
 from devtest.compare.host import Array
 from devtest.compare.tolerance import is_inexact
-from devtest.numerics.error_models import relative_tolerance
+from devtest.numerics.error_models import relative_tolerance, root_mean_square
 from devtest.numerics.finite_difference import FiniteDifferenceCheck
 from devtest.opcheck.checks.interface import CallResult, Check
 from devtest.opcheck.findings import VALUE_CHECKS, CheckFailure
@@ -43,8 +44,13 @@ class GradientAtTies(Check):
     orders = (1,)
 
     def applies(self, result: CallResult) -> bool:
-        is_precise = not result.tolerance.is_low_precision and result.op.torch_reference is not None
-        return is_precise and result.oracle.has_allowed_sensitivity and _has_ties(result)
+        if not _is_at_a_jump(result) or result.tolerance.is_low_precision:
+            return False
+        # Among many values, a jump may come from a tie by rounding, which differences would miss.
+        assert result.forward
+        slots = [result.forward.grad_slots[index] for index in result.oracle.outputs_at_a_jump]
+        inputs = (as_array(result.call.data[slot]) for slot in slots)
+        return all(len(np.unique(x)) <= x.size / 2 for x in inputs)
 
     def run(self, result: CallResult) -> str | None:
         gradients, dtype = [as_array(y) for y in result.outputs], result.derived.sample.dtype
@@ -56,10 +62,27 @@ class GradientAtTies(Check):
         return None
 
 
-def _has_ties(result: CallResult) -> bool:
+def is_another_subgradient(result: CallResult) -> bool:
+    """Return whether a gradient only divides itself differently among tied elements."""
+    if not _is_at_a_jump(result):
+        return False
     assert result.forward
-    inputs = (result.call.data[slot] for slot in result.forward.grad_slots)
-    return any(not x.is_complex() and len(x.unique()) <= x.numel() / 2 for x in inputs)
+    inputs = [result.call.data[slot] for slot in result.forward.grad_slots]
+    points, actual, expected = (
+        np.concatenate([as_array(x).ravel() for x in arrays])
+        for arrays in (inputs, result.outputs, result.oracle.expected)
+    )
+    if not points.shape == actual.shape == expected.shape or points.dtype.kind == "c":
+        return False
+    # Moving equal elements together keeps the ties, so every subgradient has the same sum there.
+    _, groups = np.unique(points, return_inverse=True)
+    errors, sizes = np.bincount(groups, actual - expected), np.bincount(groups, np.abs(expected))
+    allowed = result.tolerance.rtol * (sizes + root_mean_square(expected))
+    return bool((np.abs(errors) <= allowed).all() and ((actual * expected >= 0).all()))
+
+
+def _is_at_a_jump(result: CallResult) -> bool:
+    return bool(result.order == 1 and result.op.torch_reference and result.oracle.outputs_at_a_jump)
 
 
 def blames_own_wide_gradient(result: CallResult) -> bool:

@@ -1,6 +1,9 @@
 """The number, shapes and values of the outputs are the reference's."""
 
-from devtest.opcheck.checks.finite_differences import blames_own_wide_gradient
+from devtest.opcheck.checks.finite_differences import (
+    blames_own_wide_gradient,
+    is_another_subgradient,
+)
 from devtest.opcheck.checks.interface import UNWRITTEN, UNWRITTEN_TEXT, CallResult, Check
 from devtest.opcheck.findings import VALUE_CHECKS, CheckFailure
 from devtest.opcheck.reference import without_trailing_nones
@@ -35,7 +38,7 @@ class Values(Check):
             builder.note_unchecked("ties", "it breaks them in another way than the reference")
         if mismatch and result.reads_unwritten_memory():
             raise CheckFailure(UNWRITTEN, UNWRITTEN_TEXT + mismatch)
-        if mismatch and not blames_own_wide_gradient(result):
+        if mismatch and not (blames_own_wide_gradient(result) or is_another_subgradient(result)):
             raise CheckFailure(name, mismatch)
         return name if oracle.has_compared and not _is_compared_with_itself(result) else None
 

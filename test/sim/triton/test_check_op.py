@@ -6,6 +6,8 @@ import triton
 import triton.language as tl
 from opcheck.searching import findings, passes, randn
 
+import devtest
+
 FORWARD = {"derivatives": 0}
 
 
@@ -90,3 +92,11 @@ def test_every_configuration_is_tried(device):
 def test_the_call_that_tunes_is_checked(device):
     (finding,) = search(device, launching("atomic", tuned=(16, 32)), depth=0)
     assert "reset_to_zero" in finding.detail
+
+
+def test_samples_on_the_cpu_name_the_remedy():
+    def op(x):
+        raise ValueError("Pointer argument (at 0) cannot be accessed from Triton (cpu tensor?)")
+
+    with pytest.raises(devtest.UsageError, match='Pass device="cuda"'):
+        devtest.check_op(op, [(randn(4, 16),)], torch_ref=row_sum)
