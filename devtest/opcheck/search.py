@@ -45,9 +45,9 @@ from devtest.torch_names.decorators import freeze_rng_state, tf32_off
 __unittest = __tracebackhide__ = True
 
 # In the unit of `work`, at depth 1. Only an expensive operator reaches these.
-_FORWARD_WORK = 4e7
-_DERIVATIVE_WORK = 3e7
-_MAX_EXPENSE = 5.0
+_FORWARD_WORK = 3.2e7
+_DERIVATIVE_WORK = 2.8e7
+_MIN_INTERPRETED_EXPENSE, _MAX_EXPENSE = 3.0, 5.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -169,7 +169,8 @@ class Search:
             return
         # An expensive operator gets more, since it needs the same lengths to show its bugs.
         expense = (first.work_per_call + first.interpreted_work) / (2 * work.PER_CALL)
-        scale = config.depth**2 * min(max(expense, 1), _MAX_EXPENSE)
+        least = _MIN_INTERPRETED_EXPENSE if first.interpreted_work else 1
+        scale = config.depth**2 * min(max(expense, least), _MAX_EXPENSE)
         SizeSweep(self._check, self.builder, scale).run(series, order, has_priorities=True)
 
     def _check_planned(self, planned: Sequence[DerivedInput]) -> None:

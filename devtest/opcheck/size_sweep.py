@@ -188,12 +188,14 @@ class SizeSweep:
     def _run_cheapest_first(
         self, group: Iterable[SizeSeries], order: int, share: float, starts_all: bool = False
     ) -> None:
-        """With ``starts_all``, each series takes its first step whatever that costs."""
-        active, end = list(group), self.builder.work + self.scale * share * _TOTAL_WORK
+        """First steps go first. With ``starts_all``, they are taken whatever they cost."""
+        active, budget = list(group), self.scale * share * _TOTAL_WORK
+        end = self.builder.work + budget
         while active:
-            series = min(active, key=lambda each: each.next_cost().work)
+            series = min(active, key=lambda each: (bool(each.costs), each.next_cost().work))
             cost, is_owed = series.next_cost(), starts_all and not series.costs
-            is_affordable = self.builder.work + cost.interpreted < end and self._affords(cost)
+            room = min(end - self.builder.work, budget if series.costs else budget / 3)
+            is_affordable = cost.interpreted < room and self._affords(cost)
             if not ((is_owed or is_affordable) and self._take_step(series, order)):
                 active.remove(series)
 
@@ -224,11 +226,13 @@ class SizeSweep:
         elif step.sizes and not step.values:
             reason = f"the reference gives only NaN or infinities, as on {step.build()}"
             builder.note_unchecked("some long inputs", reason, warns=True)
-        if (5 if index else 2) * (cost.work - interpreted) < self.scale * _STEP_WORK:
-            for variant in _variants_at_size(series, step, index):
-                more = step.sample.backward_work.predict(step.sizes) if variant.order else 0
-                if interpreted + more < self.scale * _STEP_WORK / (1 if variant.order else 4):
-                    self.check(variant)
+        for variant in _variants_at_size(series, step, index):
+            if variant.order and interpreted:
+                needed = cost.work + step.sample.backward_work.predict(step.sizes)
+            else:
+                needed = (5 if index else 2) * cost.work
+            if needed < self.scale * _STEP_WORK:
+                self.check(variant)
         return True
 
     def _record_length(self, series: SizeSeries, step: DerivedInput) -> None:

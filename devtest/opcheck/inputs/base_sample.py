@@ -117,7 +117,8 @@ class BaseSample(SampleProfile):
         free = {number: axis.size for number, axis in enumerate(self.axes) if number not in sizes}
         while too_long := free.keys() & self.axes_to_shrink(sizes, max_elements):
             number = max(sorted(too_long), key=free.__getitem__)
-            least = 2 if number in self.forward_work.costly_axes else 3
+            work_at = [self.forward_work.predict({number: size}) for size in (2, 3)]
+            least = 2 if work_at[0] < 0.8 * work_at[1] else 3
             smaller = self.axes[number].round_up(max(free[number] // 2, least))
             if smaller < free[number]:
                 sizes[number] = free[number] = smaller
