@@ -42,6 +42,8 @@ class ForwardPass(NamedTuple):
     ignored: Collection[int] = ()
     """The indices of the outputs that get no cotangent."""
     interlude: Interlude | None = None
+    is_differentiable: bool = False
+    """Whether that is known, so that a gradient of None stands for zeros."""
 
     @property
     def cotangent_slots(self) -> dict[int, int]:
@@ -91,7 +93,7 @@ class ForwardPass(NamedTuple):
     def _gradients(self, *leaves: Any) -> list[torch.Tensor]:
         writable = self.op.writable_slots(self.call)
         gradients = self._differentiate(self.op.apply, leaves, writable)
-        if all(gradient is None for gradient in gradients):
+        if not self.is_differentiable and all(gradient is None for gradient in gradients):
             raise GradientIsNone("its backward gives no gradient")
         return self._with_zeros(gradients, leaves)
 

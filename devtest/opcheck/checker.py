@@ -135,6 +135,7 @@ class InputChecker:
             op = op.replace(widest_for_gradients=None)
         slots, ignored = derived.grad_slots, derived.sample.untracked_outputs
         forward = ForwardPass(op, call, slots, result.run.outputs, ignored)
+        forward = forward._replace(is_differentiable=derived.order == 1)
         if derived.order == 2:  # The second derivative is the gradient of the backward pass.
             gradients = [call.data[slot].to(call.tensors[slot].device) for slot in slots]
             slots += tuple(forward.cotangent_slots.values())

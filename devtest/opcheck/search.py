@@ -180,10 +180,12 @@ class Search:
             work.Pace(each * depth**2, len(planned)) for each in (_FORWARD_WORK, _DERIVATIVE_WORK)
         )
         for position, derived in enumerate(planned):
-            if not derivatives.allows(position):
+            # Decoding a single token often has code of its own, and costs little to check.
+            is_exempt = 1 in derived.sizes.values() and derived.sample is planned[0].sample
+            if not (is_exempt or derivatives.allows(position)):
                 derived = derived.replace(order=0)
             pace, before = derivatives if derived.order else forward, self.builder.work
-            if pace.allows(position):
+            if is_exempt or pace.allows(position):
                 self._check(derived)
                 pace.spent += self.builder.work - before
             else:

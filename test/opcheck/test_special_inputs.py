@@ -176,3 +176,31 @@ def test_a_gradient_that_is_summed_in_16_bits_is_found():
     samples = [(randn(4, 16).bfloat16(), randn(16).bfloat16())]
     found = findings(function(add, backward), samples, torch_ref=add, derivatives=1)
     assert (found[0].check, found[0].detail[:20]) == ("accumulated error", "The gradient of arg1")
+
+
+def test_lengths_grow_with_their_padded_dim():
+    def masked_sum(x, lengths):
+        assert lengths.shape == x.shape[:1]
+        return x.where(torch.arange(x.shape[1]) < lengths[:, None], 0).sum(1)
+
+    def op(x, lengths):
+        assert (lengths <= x.shape[1]).all()
+        return masked_sum(x, lengths.clamp(max=256))
+
+    samples = [(randn(3, 16), torch.tensor([5, 12, 9]))]
+    (finding,) = findings(op, samples, torch_ref=masked_sum, **FORWARD)
+    assert finding.args[1].tolist() == [257]
+
+
+def test_a_gradient_that_is_none_only_beside_a_frozen_input_is_found():
+    class Add(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, y):
+            return x + y
+
+        @staticmethod
+        def backward(ctx, grad):
+            return (grad, grad) if ctx.needs_input_grad[0] else (None, None)
+
+    (finding,) = findings(Add, [(randn(4, 8), randn(4, 8))], torch_ref=torch.add, depth=0)
+    assert finding.key == "first derivative: one input requires grad"

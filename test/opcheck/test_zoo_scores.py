@@ -55,11 +55,18 @@ def cases_of(zoo):
 
 
 # docs/performance.rst lists these as known misses.
-MISSED = {"nms_dead_boxes_suppress", "gated_scan.first_gate_without_state"}
+MISSED = {
+    "joint_sums_in_half",
+    "modulate_half_accumulator",
+    "nms_dead_boxes_suppress",
+    "paged_decode_reads_unused_slots",
+    "top_k_k_wraps",
+}
+ZOOS = ("fused", "library", "training", "serving")
 
 
 @pytest.mark.filterwarnings("ignore::devtest.OpCheckWarning")
-@pytest.mark.parametrize("case", [*cases_of("fused"), *cases_of("library"), *cases_of("training")])
+@pytest.mark.parametrize("case", [case for zoo in ZOOS for case in cases_of(zoo)])
 def test_kernels_with_a_torch_reference(case):
     is_found = bool(failed_checks(case.op, case.samples, **case.options))
     assert is_found == (case.is_bug and case.name not in MISSED)

@@ -17,6 +17,7 @@ from devtest.opcheck.backward import Detached, ForwardPass, GradientIsNone
 from devtest.opcheck.call import LARGE_CALL, OpCall
 from devtest.opcheck.inputs.axes import AxisFinder, SizeAxis, SizeConstraint
 from devtest.opcheck.inputs.interpreter_work import WorkModel, interpreted_work
+from devtest.opcheck.inputs.lengths import Lengths, find_lengths
 from devtest.opcheck.inputs.profile import SampleProfile, SizePosition
 from devtest.opcheck.memory import KernelMode
 from devtest.opcheck.operator import InvalidInput, OpUnderTest
@@ -67,6 +68,10 @@ class BaseSample(SampleProfile):
     @property
     def size_constraints(self) -> list[SizeConstraint]:
         return self._axis_finder.constraints
+
+    @cached_property
+    def lengths(self) -> list[Lengths]:
+        return list(find_lengths(self, self.axes))
 
     @cached_property
     def unstructured_floats(self) -> tuple[int, ...]:

@@ -245,6 +245,9 @@ class DerivedInput:
             size = sizes.get(batch, sample.sizes[batch])
             sizes |= {(s, 0): size if sample.sizes[s, 0] == 1 else 1 for s in self.broadcast}
         call = resize(sample, sizes, generator)
+        if self.sizes:
+            for lengths in sample.lengths:
+                call = lengths.fit(sample.call, call, self.sizes)
         # A negative int may be a sentinel that also occurs in a tensor, as ignore_index does.
         for slot, new in ints.items():
             if (old := sample.call.leaves[slot]) < 0:

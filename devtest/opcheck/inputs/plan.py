@@ -62,6 +62,7 @@ def with_derivatives(inputs: Iterable[DerivedInput], thorough: bool) -> Iterator
             or is_rare
             or number % (2 if thorough else 6) == 0
             or (thorough and planned.scalars)
+            or (thorough and 1 in planned.sizes.values() and not sample.op.is_torchs_own)
         )
         is_unsuited = (
             (values and values.is_non_finite)

@@ -1,1 +1,1 @@
-"""Right and buggy kernels of the kinds that training and serving libraries ship."""
+"""Right and buggy kernels of the kinds that training libraries ship."""

@@ -1,0 +1,77 @@
+"""The bugs in ``zoo.serving`` are real and its right kernels are right, shown without check_op."""
+
+import pytest
+import torch
+
+if not torch.cuda.is_available():
+    pytest.skip("needs CUDA, real or simulated", allow_module_level=True)
+
+from zoo.library.common import FLOATS, Draw, as_tuple, assert_agrees, assert_close, column_major
+from zoo.serving import torch_kernels, triton_kernels
+
+pytestmark = pytest.mark.zoo
+
+FAMILIES = torch_kernels.FAMILIES + triton_kernels.FAMILIES
+MODULES = {case.name: module for module in FAMILIES for case in module.CASES}
+CASES = torch_kernels.CASES + triton_kernels.CASES
+BUGS = [pytest.param(case, id=case.name) for case in CASES if case.is_bug]
+RIGHTS = [pytest.param(case, id=case.name) for case in CASES if not case.is_bug]
+LAYOUTS = (
+    torch.clone,
+    lambda t: column_major(t.clone()) if t.dim() > 1 else t.clone(),
+    lambda t: torch.stack([t, t], -1)[..., 1],
+)
+
+
+def device_of(case):
+    return case.options.get("device", "cpu")
+
+
+def on_cpu(args):
+    return [a.cpu().clone() if torch.is_tensor(a) else a for a in args]
+
+
+def assert_forward(case, args):
+    """Compare the outputs, and the arguments after the call."""
+    copies = on_cpu(args)
+    assert case.options["valid"](*copies)
+    actual, expected = case.op(*args), case.options["torch_ref"](*copies)
+    for a, e in zip((*as_tuple(actual), *args), (*as_tuple(expected), *copies), strict=True):
+        if torch.is_tensor(a):
+            assert_close(a, e)
+
+
+@pytest.mark.parametrize("case", BUGS)
+def test_witness_shows_bug(case):
+    def twin(*args):
+        assert case.options["valid"](*on_cpu(args))
+        return case.twin(*args)
+
+    with pytest.raises((AssertionError, RuntimeError)):
+        case.witness(case.op, device_of(case))
+    case.witness(twin, device_of(case))
+
+
+@pytest.mark.parametrize("case", BUGS + RIGHTS)
+def test_samples_pass(case):
+    for args in case.samples(device_of(case), torch.float32):
+        assert_forward(case, args)
+
+
+@pytest.mark.parametrize("case", RIGHTS)
+def test_right_kernel_passes_witnesses(case):
+    for _, witness in MODULES[case.name].BUGS.values():
+        witness(case.op, device_of(case))
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize("case", RIGHTS)
+def test_right_kernel_agrees(case, dtype):
+    module = MODULES[case.name]
+    for size in (1, 33, 130):
+        for args in module.sweep(Draw(device_of(case), dtype), size):
+            for layout in LAYOUTS:
+                laid = [layout(a) if torch.is_tensor(a) else a for a in args]
+                assert_forward(case, laid)
+                if wrt := getattr(module, "WRT", ()):
+                    assert_agrees(case.op, module.reference, laid, wrt)

@@ -1,0 +1,1 @@
+"""Right and buggy kernels of the kinds that serving libraries ship."""
