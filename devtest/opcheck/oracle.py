@@ -335,16 +335,19 @@ class Oracle:
         if not slots:
             return
         generator = torch.Generator().manual_seed(0)
-        for number in range(2 * _PERTURBATION_ROUNDS):
+        rounds = _PERTURBATION_ROUNDS * (3 if self._op.is_torchs_own else 1)
+        for number in range(2 * rounds):
             # If no perturbed input was valid, try again without moving whole numbers. They may be
             # labels, or lie on the boundary of the domain.
-            if number == _PERTURBATION_ROUNDS and self._perturbed_so_far:
+            if number == rounds and self._perturbed_so_far:
                 return
-            keeps_whole = number >= _PERTURBATION_ROUNDS
+            keeps_whole = number >= rounds
             noise = {slot: _noise(call.leaves[slot], generator, keeps_whole) for slot in slots}
             promotion = self._promotion_rtol / rtol
-            # Opposite steps let each of two tied elements win once.
-            for step in (rtol / 3, -rtol / 3):
+            # Opposite steps let each of two tied elements win once. Later rounds take shorter
+            # ones, since a long step can pass over a pole.
+            size = rtol / 3 / 4 ** (number % rounds // _PERTURBATION_ROUNDS)
+            for step in (size, -size):
                 moved = {s: _perturb(call.leaves[s], step * noise[s], promotion) for s in slots}
                 yield call.with_leaves(moved)
 

@@ -17,6 +17,7 @@ from devtest.opcheck.samples import base_samples
 from devtest.sim.triton.workload import workload
 
 _WORK = 1.5e7
+_MAX_GROWN = 2**16
 _MAX_PROGRAMS = 2**13
 _SMALL_SIZES = (1, 2, 3, 5, 9, 17, 33)
 _TIGHTER = (0.5, 0.25, 0.1)
@@ -118,7 +119,10 @@ class Shrinker:
 
     def _try(self, candidate: DerivedInput) -> bool:
         """Make ``candidate`` the current input if it fails too, and return whether it did."""
-        fails = self._checker.builder.work < _WORK and self._fails(candidate)
+        # Giving one axis its own size back can make an input with a long axis far larger.
+        before, after = (x.sample.count_elements(x.sizes) for x in (self._current, candidate))
+        is_affordable = self._checker.builder.work < _WORK and after <= max(before, _MAX_GROWN)
+        fails = is_affordable and self._fails(candidate)
         if fails:
             self._current = candidate
         return fails

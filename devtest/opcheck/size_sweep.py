@@ -184,6 +184,16 @@ class SizeSweep:
         self._run_cheapest_first(first_narrow, order, _NARROW_SHARE)
         self._run_cheapest_first(multi_axis, order, _MULTI_AXIS_SHARE)
         self._run_cheapest_first(rest, order, _REMAINING_SHARE)
+        self._try_float16_range(rest, first)
+
+    def _try_float16_range(self, rest: list[SizeSeries], first: list[SizeSeries]) -> None:
+        """Go straight to a length at which a sum overflows float16, if that has proved cheap."""
+        last = len(_LENGTHS) - 1
+        cheap = {x.name for x in first if len(x.costs) > last and not x.costs[last].interpreted}
+        for series in rest:
+            is_left = series.name in cheap and len(series.costs) <= last < len(series.steps)
+            if is_left and series.steps[last].sample.dtype is torch.float16:
+                self.check(series.steps[last])
 
     def _run_cheapest_first(
         self, group: Iterable[SizeSeries], order: int, share: float, starts_all: bool = False

@@ -68,7 +68,7 @@ if torch.__version__ >= "2.14":  # From this release, these two are stubs that r
     op_db = [op for op in op_db if op.name not in ("cholesky", "qr")]
 
 for _op in op_db:
-    _op.dtypes_verified_on = ("cpu",)
+    _op.dtypes_verified_on, _op._is_in_database = ("cpu",), True
 
 unary_ufuncs = [op for op in op_db if isinstance(op, UnaryUfuncInfo)]
 binary_ufuncs = [op for op in op_db if isinstance(op, BinaryUfuncInfo)]

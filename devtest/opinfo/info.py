@@ -304,6 +304,9 @@ class OpInfo:
     _implied: dict[str, bool] = field(default_factory=dict)
     """The flags that were left to their defaults, which ``dataclasses.replace`` recomputes."""
 
+    _is_in_database = False
+    """Whether it is in ``op_db``. It is no field, so ``dataclasses.replace`` does not copy it."""
+
     def __post_init__(self) -> None:
         self._resolve_variants()
         self._resolve_dtypes()

@@ -21,6 +21,7 @@ from opcheck.suites import (
 
 import devtest
 from devtest import DecorateInfo, ErrorInput, OpInfo, SampleInput, make_tensor
+from devtest._base import settings
 
 
 def with_backward(gradient):
@@ -258,6 +259,23 @@ def test_a_check_that_does_not_apply_is_not_generated(check, op):
     assert (
         len(outcomes([check], op, dataclasses.replace(CORRECT, variant_test_name="b")).kinds) == 1
     )
+
+
+@pytest.mark.parametrize(
+    ("bad_seeds", "is_copy", "depth", "kind"),
+    [(2, False, 1, "xfail"), (3, False, 1, "fail"), (1, False, 2, "fail"), (1, True, 1, "fail")],
+)
+def test_only_a_database_entry_may_be_wrong_at_a_rare_seed(
+    monkeypatch, bad_seeds, is_copy, depth, kind
+):
+    def neg(x):
+        return -x + (settings.run_config().seed < settings.SEED + bad_seeds)
+
+    (op,) = (each for each in devtest.op_db if each.full_name == "neg")
+    monkeypatch.setattr(op, "op", neg)
+    monkeypatch.setattr(op, "dtypes", {torch.float32})
+    found, text = outcome("samples", dataclasses.replace(op) if is_copy else op, depth=depth)
+    assert found == kind and "Output 0 is wrong" in text
 
 
 def test_the_search_does_not_depend_on_the_clock(monkeypatch):

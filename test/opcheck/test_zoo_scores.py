@@ -56,13 +56,18 @@ def cases_of(zoo):
 
 # docs/performance.rst lists these as known misses.
 MISSED = {
+    "deltas_early_cast",
+    "deltas_view",
+    "distances_expanded_square",
     "joint_sums_in_half",
     "modulate_half_accumulator",
     "nms_dead_boxes_suppress",
+    "overlap_add_narrow_sum",
     "paged_decode_reads_unused_slots",
+    "timesteps_narrow_angles",
     "top_k_k_wraps",
 }
-ZOOS = ("fused", "library", "training", "serving")
+ZOOS = ("fused", "library", "training", "serving", "signals")
 
 
 @pytest.mark.filterwarnings("ignore::devtest.OpCheckWarning")

@@ -13,6 +13,7 @@ from devtest.opcheck.inputs.axes import SizeAxis
 from devtest.opcheck.inputs.profile import SampleProfile
 from devtest.opcheck.operator import InvalidInput, OpUnderTest
 
+_MAX_LENGTH = 2**16
 _MAX_LIMIT_OVER_VALUES = 16
 
 
@@ -63,7 +64,7 @@ def _limit(op: OpUnderTest, call: OpCall, slot: int) -> int | None:
     """Return the largest length that counts, or None if there is no such limit."""
     largest = int(call.data[slot].max())
     candidates = range(largest, _MAX_LIMIT_OVER_VALUES * largest)
-    if not candidates or _counts(op, call, slot, candidates[-1]):
+    if not 0 < largest < _MAX_LENGTH or _counts(op, call, slot, candidates[-1]):
         return None
     count = bisect.bisect(candidates, False, key=lambda n: not _counts(op, call, slot, n))
     return candidates[count - 1] if count else None

@@ -4,13 +4,12 @@ import dataclasses
 import functools
 import types
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, ClassVar, NoReturn
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, ClassVar
 from unittest import SkipTest
 
 import torch
 
-from devtest._base import settings
 from devtest._base.introspection import parameter_names
 from devtest.core.generation.variants import GeneratedClass
 from devtest.core.marks import Function, Misuse, copy_function, marks_of
@@ -18,25 +17,20 @@ from devtest.core.skipping import slowTest
 from devtest.core.testcase import TestCase
 from devtest.errors import UsageError
 from devtest.numerics.error_models import relative_tolerance
-from devtest.opcheck.adapters import adapt
-from devtest.opcheck.findings import VALUE_CHECKS, OpCheckError, Report
 from devtest.opcheck.inputs.derived import Variation
-from devtest.opcheck.search import Search, SearchConfig
 from devtest.opcheck.suite import consistency, declarations, forward_mode
 from devtest.opcheck.suite.context import OpTestContext
+from devtest.opcheck.suite.searches import SuiteSearch
 from devtest.opinfo import families
-from devtest.opinfo.dtype_support import PROBED_DTYPES
 from devtest.opinfo.families import BinaryUfuncInfo, UnaryUfuncInfo
 from devtest.opinfo.info import OpInfo
 from devtest.opinfo.ops_decorator import OpDTypes, OpsAxis, ops, preferred_dtype
-from devtest.opinfo.sample_input import SampleInput
 from devtest.opinfo.torch_adapter import InheritedTorchDecorators, as_opinfo
 
 __unittest = __tracebackhide__ = True
 
 _Dtype = torch.dtype | None
 _NO_OPERATORS = Misuse("has no operators to check.\nSet `op_list` to a list of OpInfos.")
-_WHY_NOT_COMPARED = "since each was empty or NaN, or had neither a `ref` nor a more precise dtype"
 
 # Which tests apply to an operator. Each rule takes the operator, a device type and a dtype, which
 # is None for a test that has none.
@@ -222,11 +216,11 @@ class OpSuite(TestCase):
 
     @_test_if(_has_checkable_result)
     def test_samples(self, device: str, dtype: torch.dtype, op: OpInfo) -> None:
-        self._search().check_given(op.sample_inputs(device, dtype))
+        self._search().check_given(op.sample_inputs)
 
     @_test_if(_has_reference_inputs)
     def test_reference_inputs(self, device: str, dtype: torch.dtype, op: OpInfo) -> None:
-        self._search().check_given(op.reference_inputs(device, dtype))
+        self._search().check_given(op.reference_inputs)
 
     @_test_if(_takes_tensors)
     def test_sizes(self, device: str, dtype: torch.dtype, op: OpInfo) -> None:
@@ -293,7 +287,7 @@ class OpSuite(TestCase):
     def test_export(self, device: str, dtype: torch.dtype, op: OpInfo) -> None:
         consistency.check_exported(self._context)
 
-    def _search(self) -> "_SuiteSearch":
+    def _search(self) -> SuiteSearch:
         if not (isinstance(self.depth, int) and self.depth >= 0 and self.slack > 0):
             raise UsageError(
                 "An OpSuite needs `depth` to be an int of at least 0, and `slack` to be positive. "
@@ -301,7 +295,7 @@ class OpSuite(TestCase):
             )
         rtol = relative_tolerance(self._context.dtype, 1)
         slack = max(self.slack, self._context.minimum_tolerance / rtol if rtol else 0)
-        return _SuiteSearch(self._context, self.depth, slack)
+        return SuiteSearch(self._context, self.depth, slack)
 
 
 def _written_tests(cls: type) -> dict[str, Any]:
@@ -329,80 +323,3 @@ def _with_operators(name: str, test: Any, op_list: Iterable[OpInfo]) -> Any:
             mark, applies=lambda op, *at: template.applies(as_opinfo(op), *at)
         )
     return mark(InheritedTorchDecorators()(copy_function(function)))
-
-
-# The search of check_op, in parts that each make one test
-
-
-class _SuiteSearch:
-    """The search for one operator in one dtype. A check that compares nothing is skipped."""
-
-    def __init__(self, context: OpTestContext, depth: int, slack: float) -> None:
-        self.context, dtype = context, context.dtype
-        config = functools.partial(
-            SearchConfig,
-            depth,
-            slack,
-            requires_second_derivative=True,
-            is_expected=context.is_known_defect,
-        )
-        # The dtypes usually share one kernel template, so one of them gets most of the budget.
-        if depth > 1 or dtype is preferred_dtype(context.op, context.device):
-            self.config = config(sweep_fraction=0.15)
-        else:
-            # Sums of 16-bit floats go wrong only when they are long, so those get a longer sweep.
-            fraction = 0.05 if dtype.is_floating_point and dtype.itemsize <= 2 else 0.015
-            offset = PROBED_DTYPES.index(dtype) if dtype in PROBED_DTYPES else 0
-            self.config = config(is_thorough=False, sweep_fraction=fraction, sample_offset=offset)
-
-    def check_given(self, samples: Iterator[SampleInput]) -> None:
-        """Check the results of these inputs as they are."""
-        report = self._run(self._usable(samples), depth=0)
-        if not report.checked[VALUE_CHECKS[0]]:
-            self._skip(f"no result could be compared, {_WHY_NOT_COMPARED}", report)
-
-    def check_derived(self, variation: Variation) -> None:
-        """Check the results of the inputs that one variation derives from the samples."""
-        if not self.config.depth:
-            raise SkipTest("depth is 0, so no input is derived")
-        context = self.context
-        samples = self._usable(context.op.sample_inputs(context.device, context.dtype))
-        report = self._run(samples, variations=[variation], includes_samples=False)
-        if not report.inputs:
-            self._skip(f"no input with other {variation} could be derived and run", report)
-        if not report.checked[VALUE_CHECKS[0]]:
-            reason = f"no result for other {variation} could be compared, {_WHY_NOT_COMPARED}"
-            self._skip(reason, report)
-
-    def check_derivative(self, order: int) -> None:
-        """Check the first or second derivative, on the samples and on derived inputs."""
-        op, device, dtype = self.context.op, self.context.device, self.context.dtype
-        samples = self._usable(op.sample_inputs(device, dtype, requires_grad=True))
-        # In another layout, the same random numbers fall on other elements.
-        depth = 0 if op.is_random else self.config.depth
-        report = self._run(samples, derivative_orders=[order], depth=depth)
-        declarations.require_derivative(op, samples, order, device)
-        if not report.checked[VALUE_CHECKS[order]]:
-            self._skip("no derivative could be compared", report)
-
-    def _usable(self, samples: Iterator[SampleInput]) -> list[SampleInput]:
-        if usable := list(self.context.supported(samples)):
-            return usable
-        number = settings.run_config().sample
-        wanted = "samples" if number is None else f"sample {number}"
-        raise SkipTest(f"{self.context.op.full_name} has no {wanted}")
-
-    def _run(self, samples: Sequence[SampleInput], **changes: Any) -> Report:
-        context, config = self.context, dataclasses.replace(self.config, **changes)
-        dtypes = context.op.supported_dtypes(context.device)
-        search = Search(adapt(context.op).replace(dtypes=dtypes), config)
-        try:
-            return search.run(lambda *_: samples, [context.dtype], context.device)
-        except OpCheckError as error:
-            if number := settings.run_config().sample:
-                error.add_note(f"Only sample {number} was run. The report above calls it sample 0.")
-            raise
-
-    def _skip(self, reason: str, report: Report) -> NoReturn:
-        details = [f"{what}: {why}" for what, why in report.not_checked.items()]
-        raise SkipTest("; ".join([f"{report.name}: {reason}", *details]))

@@ -74,7 +74,7 @@ def assert_same(
         try:
             context.case.assertEqual(x, y, functools.partial("{}\n{}".format, heading))
         except AssertionError:
-            if not _differ_by_rounding(x, y):
+            if not _differ_by_rounding(x, y, floor=float(part == "gradients")):
                 raise
     # No tolerance applies to an argument that the plain call leaves unchanged.
     versions = zip(actual.arguments, expected.arguments, expected.originals, strict=True)
@@ -99,10 +99,11 @@ def _assert_runs(
         raise AssertionError(text.strip()) from error
 
 
-def _differ_by_rounding(actual: Any, expected: Any) -> bool:
-    """Return whether only 16-bit tensors differ, and only by rounding at their typical magnitude.
+def _differ_by_rounding(actual: Any, expected: Any, floor: float) -> bool:
+    """Return whether only floating tensors differ, and only by rounding at their typical magnitude.
 
-    After cancellation, one extra rounding of an intermediate value is a large relative error.
+    After cancellation, one extra rounding of an intermediate value is a large relative error. A
+    small gradient has the error of the cotangent, whose magnitude is the ``floor``.
     """
 
     def is_near(x: Any, y: Any) -> bool:
@@ -110,11 +111,12 @@ def _differ_by_rounding(actual: Any, expected: Any) -> bool:
             return False
         if (x.shape, x.dtype, x.device) != (y.shape, y.dtype, y.device):
             return False
-        rtol = relative_tolerance(y.dtype, 0) if y.itemsize == 2 else 0
+        rtol = relative_tolerance(y.dtype, 0) if y.itemsize > 1 else 0
         got, wanted = as_array(x), as_array(y)
         if not rtol:
             return np.array_equal(got, wanted, equal_nan=True)
-        return np.allclose(got, wanted, rtol, rtol * root_mean_square(wanted), equal_nan=True)
+        atol = rtol * max(root_mean_square(wanted), floor)
+        return np.allclose(got, wanted, rtol, atol, equal_nan=True)
 
     first, second = tree.leaves(actual), tree.leaves(expected)
     return len(first) == len(second) and all(map(is_near, first, second))

@@ -75,13 +75,14 @@ def _multi_head_attention(
     return linear(joined, out_proj_weight, out_proj_bias), shown if need_weights else None
 
 
-def _is_small_enough_for_16_bits(
-    query: Any, key: Any, value: Any, *settings: Any, **kwargs: Any
-) -> bool:
-    """Reject large projections in 16 bits, where rounding between the layers ruins the scores."""
+def _has_precise_scores(query: Any, key: Any, value: Any, *settings: Any, **kwargs: Any) -> bool:
+    """Reject large projections in 16 bits, where rounding between the layers ruins the scores.
+
+    In any dtype, a huge bias adds the same term to a row of scores, and rounds their differences.
+    """
     weight, bias = (x.double() for x in settings[2:4])
     peaks = ((x.double() @ weight.T + bias).abs().max() for x in (query, key, value))
-    return query.itemsize > 2 or not any(peak > 8 for peak in peaks)
+    return not (bias.abs() > 100).any() if query.itemsize > 2 else not any(x > 8 for x in peaks)
 
 
 @samples
@@ -138,7 +139,7 @@ OPS = [
         "multi_head_attention_forward",
         _multi_head_attention,
         _multi_head_samples,
-        valid=_is_small_enough_for_16_bits,
+        valid=_has_precise_scores,
         defects=[_DROPS_NAN],
         **ONCE_DIFFERENTIABLE,
     ),

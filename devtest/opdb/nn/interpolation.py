@@ -96,8 +96,11 @@ def _resized(
 def _is_unambiguous(x: Any, mode: str, **settings: Any) -> bool:
     """Accept only inputs whose result does not depend on how the positions are rounded.
 
-    Also reject a scale that leaves a length unchanged, since a kernel may treat it as a scale of 1.
+    Also reject a scale that leaves a length unchanged, since a kernel may treat it as a scale of 1,
+    and several infinities, one of which may get a weight of zero.
     """
+    if not mode.startswith("nearest") and x.isinf().sum() > 1:
+        return False
     for axis in _axes(x, **settings):
         if axis.length == axis.count and axis.step != 1:
             return False

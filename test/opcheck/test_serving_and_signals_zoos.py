@@ -1,4 +1,6 @@
-"""The bugs in ``zoo.serving`` are real and its right kernels are right, shown without check_op."""
+"""The bugs in ``zoo.serving`` and ``zoo.signals`` are real, and the right kernels are right."""
+
+import importlib
 
 import pytest
 import torch
@@ -7,13 +9,17 @@ if not torch.cuda.is_available():
     pytest.skip("needs CUDA, real or simulated", allow_module_level=True)
 
 from zoo.library.common import FLOATS, Draw, as_tuple, assert_agrees, assert_close, column_major
-from zoo.serving import torch_kernels, triton_kernels
 
 pytestmark = pytest.mark.zoo
 
-FAMILIES = torch_kernels.FAMILIES + triton_kernels.FAMILIES
+FAMILIES = [
+    family
+    for zoo in ("serving", "signals")
+    for part in ("torch_kernels", "triton_kernels")
+    for family in importlib.import_module(f"zoo.{zoo}.{part}").FAMILIES
+]
 MODULES = {case.name: module for module in FAMILIES for case in module.CASES}
-CASES = torch_kernels.CASES + triton_kernels.CASES
+CASES = [case for module in FAMILIES for case in module.CASES]
 BUGS = [pytest.param(case, id=case.name) for case in CASES if case.is_bug]
 RIGHTS = [pytest.param(case, id=case.name) for case in CASES if not case.is_bug]
 LAYOUTS = (
