@@ -61,6 +61,10 @@ def _with_defaults(tested: OpUnderTest, op: Any, reference: Any) -> OpUnderTest:
     }
     # A value that only the operator knows might fall through to a reference's last branch.
     choices = compared_constants([reference, tested.valid]) if reference else {}
+    for name in (name for name, value in shared.items() if value is None):
+        # In `mask == 0`, the parameter is a tensor.
+        if not any(isinstance(each, str) for each in choices.get(name, ())):
+            choices.pop(name, None)
     for name, parameter in (*_parameters(reference).items(), *_parameters(op).items()):
         if found := annotated_choices(parameter):
             choices[name] = found

@@ -253,10 +253,19 @@ class Oracle:
             wrong &= ~np.isfinite(actual)
         if wrong.any() and tolerance.order and self._differs_by_ties(index, actual, allowed):
             wrong = np.zeros(expected.shape, bool)
-        if tolerance.checks_masks:  # A kernel may mask with a large finite number.
-            is_masked = (actual * np.sign(expected)).real >= -error_models.MAX_MASK_FILL
-            wrong = wrong | (np.isinf(expected) & ~is_masked)
+        if tolerance.checks_masks:
+            wrong = wrong | self._missing_masks(index, actual, expected)
         return wrong | self._special.wrong_non_finite(index, actual, expected)
+
+    def _missing_masks(self, index: int, actual: Array, expected: Array) -> Array:
+        """Mark the unmasked elements, unless rounding or a tie decides what the reference masks."""
+        is_inf = np.isinf(expected)
+        # A kernel may mask with a large finite number.
+        missing = is_inf & ~((actual * np.sign(expected)).real >= -error_models.MAX_MASK_FILL)
+        others = self._perturbed_output(index)
+        if missing.any() and any((np.isinf(other) != is_inf).any() for other in others):
+            return np.zeros(expected.shape, bool)
+        return np.asarray(missing)
 
     def _differs_by_ties(self, index: int, actual: Array, allowed: Array) -> bool:
         """Return whether a gradient is a permutation of the expected one, and ties explain that."""

@@ -204,3 +204,20 @@ def test_a_gradient_that_is_none_only_beside_a_frozen_input_is_found():
 
     (finding,) = findings(Add, [(randn(4, 8), randn(4, 8))], torch_ref=torch.add, depth=0)
     assert finding.key == "first derivative: one input requires grad"
+
+
+def test_a_filter_may_keep_any_of_several_tied_elements():
+    def keep_one(x, index):
+        return x.where(torch.arange(x.shape[-1]) == index[..., None], -math.inf)
+
+    options = {"valid": lambda x: x.numel() and x.abs().lt(100).all(), **FORWARD}
+    options["torch_ref"] = lambda x: keep_one(x, x.argmax(-1))
+    passes(lambda x: keep_one(x, x.shape[-1] - 1 - x.flip(-1).argmax(-1)), **options)
+
+
+def test_an_optional_tensor_is_not_given_a_number():
+    def reference(x, mask=None):
+        return x * 1 if mask is None else x * (mask == 0)
+
+    report = passes(lambda x, mask=None: x * 1, torch_ref=reference, **FORWARD)
+    assert "other values of mask" in report.not_checked

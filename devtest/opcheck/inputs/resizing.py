@@ -31,18 +31,8 @@ def resize(
         if slot in sample.offsets:
             values = _fit_offsets(sample, slot, shape[0], sizes, generator.initial_seed())
         else:
-            has_same_rows = values.numel() and shape[-1:] == values.shape[-1:]
-            if (
-                shape != values.shape
-                and has_same_rows
-                and slot in sample.slots_with_constrained_rows
-            ):
-                rows = values.flatten(0, -2)
-                values = rows[
-                    torch.randint(len(rows), shape[:-1], generator=generator, device="cpu")
-                ]
-            elif shape != values.shape:
-                values = sample.distributions[slot].draw(shape, generator)
+            if shape != values.shape:
+                values = _draw(sample, slot, shape, generator)
             if not arg.is_inexact and values.dtype is not torch.bool and values.numel():
                 values = _fit_integers(sample, slot, values.long(), resized, generator)
         if values is not arg.values or not arg.has_plain_layout:
@@ -51,6 +41,16 @@ def resize(
     for slot, offsets in sample.longest_segments.items():
         changes[slot] = max(changes[offsets].values.diff().tolist(), default=0)
     return sample.call.with_leaves(changes)
+
+
+def _draw(
+    sample: SampleProfile, slot: int, shape: tuple[int, ...], generator: torch.Generator
+) -> torch.Tensor:
+    values = sample.call.data[slot]
+    if shape[-1:] != values.shape[-1:] or slot not in sample.slots_with_constrained_rows:
+        return sample.distributions[slot].draw(shape, generator)
+    rows = values.flatten(0, -2)
+    return rows[torch.randint(len(rows), shape[:-1], generator=generator, device="cpu")]
 
 
 def _fit_offsets(
