@@ -325,9 +325,7 @@ class Oracle:
         zeros = {slot: call.data[slot] == 0 for slot in call.inexact_slots()}
         if self._tolerance.order or op.is_torchs_own or not any(x.any() for x in zeros.values()):
             return perturbed
-        if not any(
-            x is not None and not np.isfinite(x).all() for x in op.expected_or_none(perturbed) or []
-        ):
+        if _count_non_finite(op.expected_or_none(perturbed)) <= _count_non_finite(self.expected):
             return perturbed
         return perturbed.with_values(
             {s: perturbed.data[s].masked_fill(x, 0) for s, x in zeros.items()}
@@ -359,6 +357,10 @@ class Oracle:
             for step in (size, -size):
                 moved = {s: _perturb(call.leaves[s], step * noise[s], promotion) for s in slots}
                 yield call.with_leaves(moved)
+
+
+def _count_non_finite(outputs: ExpectedOutputs | None) -> int:
+    return sum(int((~np.isfinite(x)).sum()) for x in outputs or [] if x is not None)
 
 
 def _integers_differ(expected: Array, other: Array) -> Array:
