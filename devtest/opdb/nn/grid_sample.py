@@ -89,6 +89,7 @@ def _is_off_center(x: Any, grid: Any, *rest: Any) -> bool:
 
 def _operands(make: Make, rank: int) -> tuple[Any, Any]:
     grid = make(1, *(2, 4, 7)[-rank:], rank, low=-1.4, high=1.4)
+    grid.masked_fill_(grid + 1 == 1, 0.25)  # So that it is valid at any seed.
     return make(1, 3, *(4, 5, 6)[-rank:]), grid
 
 
