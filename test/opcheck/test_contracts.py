@@ -179,6 +179,17 @@ def test_the_reference_takes_a_large_sample_in_parts(large):
     assert max(seen["op"]) == 200 and max(seen["reference"]) < 100
 
 
+def test_a_large_sample_whose_rows_are_summed_needs_no_float64(large):
+    seen = set()
+
+    def total(x, w):
+        seen.add((len(x), x.dtype))
+        return (x @ w).square().sum()
+
+    assert passes(total, large, torch_ref=total, depth=0).checked["first derivative"]
+    assert (200, torch.float32) in seen and (200, torch.float64) not in seen
+
+
 @pytest.mark.parametrize("place", ["y", "dx", "dw", "total"])
 def test_a_bug_that_only_a_large_sample_shows_is_found(large, place):
     def spoil(name, result, x):

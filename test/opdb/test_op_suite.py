@@ -91,6 +91,23 @@ def test_correct_kernels_pass_with_another_seed(tmp_path):
     assert done.returncode == 0, done.stderr + done.stdout
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "seed", "check"),
+    [
+        ("addbmm", 2027, "test_out"),
+        ("nn.functional.celu", 2027, "test_inplace"),
+        ("nn.functional.interpolate.bilinear", 2027, "test_values"),
+        ("nn.functional.multi_head_attention_forward", 2027, "test_values"),
+        ("grid_sampler_3d", 8086, "test_arguments"),
+    ],
+)
+def test_an_unlucky_seed_is_quiet(tmp_path, name, seed, check):
+    options = ("--op", name, "--dtype", "float32,bfloat16", "--seed", seed, "-k", check, "-vj1")
+    done = python(tmp_path, "-m", "devtest", "check", "--device", "cpu", *options)
+    assert done.returncode == 0 and "by chance" not in done.stderr, done.stderr
+
+
 def test_corrcoef_is_not_blamed_for_a_gradient_that_is_only_rounding_error(tmp_path):
     options = ("--op", "corrcoef", "--dtype", "bfloat16", "--seed", 7, "-k", "first", "-j", 1)
     done = python(tmp_path, "-m", "devtest", "check", "--device", "cpu", *options)
