@@ -31,6 +31,8 @@ CallsByDtype = dict[torch.dtype | None, list[OpCall]]
 """The key None stands for the samples' own dtypes."""
 
 _DEFAULT_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+_TINY_OUTPUT = 1e-3
+"""A smaller output may be all rounding error even in float64, as ``1 + erf(-9)`` is."""
 _OUTPUT_NAME = re.compile(r"out(put)?\d*$")
 _IN_PLACE_NAME = re.compile(r"[^_]_(\.\w+)?$")
 
@@ -352,7 +354,8 @@ def _works_in(dtype: torch.dtype, op: OpUnderTest, call: OpCall) -> bool:
         return False
     if op.is_own_reference:
         return True
-    rough = tolerance_for(call.cast(lambda _: torch.half), torch.half, floors=(), slack=1)
+    floors = [_TINY_OUTPUT] * len(run.outputs)
+    rough = tolerance_for(call.cast(lambda _: torch.half), torch.half, floors, slack=1)
     try:
         return Oracle(op, wide, rough).find_mismatch(run.outputs) is None
     except InvalidInput:

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from opcheck.searching import findings, function, passes, randn, rows
 
-from devtest import OpInfo, SampleInput, UsageError, assert_near, check_op
+from devtest import OpCheckError, OpInfo, SampleInput, UsageError, assert_near, check_op
 
 FORWARD = {"derivatives": 0}
 
@@ -276,3 +276,14 @@ def test_a_backward_that_destroys_what_it_saved_is_found():
             return ctx.slope.mul_(grad).clone()
 
     assert "has run before" in findings(Exp, torch_ref=torch.exp, depth=0)[0].detail
+
+
+def test_a_backward_that_runs_only_in_16_bits_is_not_differenced():
+    def cube(x):
+        assert x.dtype is torch.bfloat16
+        return x**3
+
+    samples = [(randn(4, 16).bfloat16(),)]
+    with pytest.raises(OpCheckError, match="second derivative") as caught:
+        check_op(cube, samples, ref=lambda x: x**3, derivatives=2, depth=0)
+    assert not caught.value.report.findings

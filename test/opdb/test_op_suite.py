@@ -99,6 +99,7 @@ def test_correct_kernels_pass_with_another_seed(tmp_path):
         ("nn.functional.celu", 2027, "test_inplace"),
         ("nn.functional.interpolate.bilinear", 2027, "test_values"),
         ("nn.functional.multi_head_attention_forward", 2027, "test_values"),
+        ("special.ndtr", 60221, "test_second"),
         ("grid_sampler_3d", 8086, "test_arguments"),
     ],
 )

@@ -100,6 +100,8 @@ def _has_differences(result: CallResult) -> bool:
     """A cast to a low precision is a step function, so its differences are meaningless."""
     if not (forward := result.forward) or result.op.torch_reference:
         return False
+    if forward.op.is_own_reference and forward.op.widest.itemsize < 4:
+        return False
     sample = result.derived.sample
     itemsize = min([4, *(x.itemsize for x in sample.call.tensor_dtypes() if is_inexact(x))])
     outputs = (*forward.outputs, *sample.outputs)
