@@ -106,7 +106,7 @@ def test_correct_kernels_pass_with_another_seed(tmp_path):
 def test_an_unlucky_seed_is_quiet(tmp_path, name, seed, check):
     options = ("--op", name, "--dtype", "float32,bfloat16", "--seed", seed, "-k", check, "-vj1")
     done = python(tmp_path, "-m", "devtest", "check", "--device", "cpu", *options)
-    assert done.returncode == 0 and "by chance" not in done.stderr, done.stderr
+    assert done.returncode == 0 and "rare input" not in done.stderr, done.stderr
 
 
 def test_corrcoef_is_not_blamed_for_a_gradient_that_is_only_rounding_error(tmp_path):

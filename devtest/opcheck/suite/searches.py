@@ -93,10 +93,11 @@ class SuiteSearch:
         try:
             return self._search(make, config)
         except OpCheckError as error:
-            if self._may_be_chance(error.report) and not self._recurs(make, config):
+            if self._may_be_rare(error.report) and not self._recurs(make, config):
                 raise KnownFailure(
-                    f"It passes at all or all but one of the next {_OTHER_SEEDS} seeds, so this "
-                    f"input is probably ill-conditioned by chance.\n{error}"
+                    f"It fails at no more than one of the next {_OTHER_SEEDS} seeds. So this is a "
+                    "rare input, which is ill-conditioned or shows a defect of torch."
+                    f"\n{error}"
                 ) from None
             if number := settings.run_config().sample:
                 error.add_note(f"Only sample {number} was run. The report above calls it sample 0.")
@@ -108,11 +109,11 @@ class SuiteSearch:
         search = Search(adapt(context.op).replace(dtypes=dtypes), config)
         return search.run(lambda *_: samples, [context.dtype], context.device)
 
-    def _may_be_chance(self, report: Report) -> bool:
+    def _may_be_rare(self, report: Report) -> bool:
         """Return whether only the floats of one of the database's CPU kernels were off.
 
-        Among a million random inputs, a few are closer to a pole or a tie than any tolerance
-        allows for. Another device, a user's operator and a deeper search get no such allowance.
+        Among all the random inputs of a run, a few are singular, or closer to a pole than any
+        tolerance allows for. Other devices, users' operators and deeper searches are strict.
         """
         context, device = self.context, type_of(self.context.device)
         is_on_cpu = device == "cpu" or isinstance(type_named(device), SimulatedDevice)
