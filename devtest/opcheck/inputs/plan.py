@@ -70,7 +70,12 @@ def with_derivatives(inputs: Iterable[DerivedInput], thorough: bool) -> Iterator
             or (layout and layout.shares_a_tensor)
         )
         # The gradient on constants often cancels to zero, and 16 bits then leave only noise.
-        is_noise = values and values.name == "constant" and sample.dtype.itemsize < 4
+        # So it does along a dim of 1, unless a torch reference shows which errors to expect.
+        is_single = 1 in planned.sizes.values() and not sample.op.is_torchs_own
+        cancels = (values and values.name == "constant") or (
+            is_single and not sample.op.torch_reference
+        )
+        is_noise = cancels and sample.dtype.itemsize < 4
         if is_chosen and not (is_unsuited or is_noise):
             # On extreme values, even a correct second derivative overflows or loses precision.
             is_extreme = values and (values.is_badly_scaled or sample.dtype.itemsize < 4)
