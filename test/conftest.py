@@ -12,6 +12,8 @@ for variable in list(os.environ):
         del os.environ[variable]
 # A process that a test starts is no worker of xdist, even if this one is.
 os.environ.pop("PYTEST_XDIST_WORKER", None)
+# pytest keeps its cache there, so the runs that tests start would all share their last failures.
+os.environ.pop("TOX_ENV_DIR", None)
 # The tests also name the generated tests, which would double on a machine with a GPU.
 os.environ["PYTORCH_TESTING_DEVICE_EXCEPT_FOR"] = "cuda,hpu"
 # In the background of a shell, Ctrl-C is ignored, and the children of tests would inherit that.
