@@ -13,15 +13,18 @@ from zoo.library.common import FLOATS, Draw, as_tuple, assert_agrees, assert_clo
 pytestmark = pytest.mark.zoo
 
 FAMILIES = [
-    family
+    (zoo, family)
     for zoo in ("serving", "signals")
     for part in ("torch_kernels", "triton_kernels")
     for family in importlib.import_module(f"zoo.{zoo}.{part}").FAMILIES
 ]
-MODULES = {case.name: module for module in FAMILIES for case in module.CASES}
-CASES = [case for module in FAMILIES for case in module.CASES]
-BUGS = [pytest.param(case, id=case.name) for case in CASES if case.is_bug]
-RIGHTS = [pytest.param(case, id=case.name) for case in CASES if not case.is_bug]
+CASES = [
+    pytest.param(family, case, id=f"{zoo}-{case.name}")
+    for zoo, family in FAMILIES
+    for case in family.CASES
+]
+BUGS = [each for each in CASES if each.values[1].is_bug]
+RIGHTS = [each for each in CASES if not each.values[1].is_bug]
 LAYOUTS = (
     torch.clone,
     lambda t: column_major(t.clone()) if t.dim() > 1 else t.clone(),
@@ -47,8 +50,8 @@ def assert_forward(case, args):
             assert_close(a, e)
 
 
-@pytest.mark.parametrize("case", BUGS)
-def test_witness_shows_bug(case):
+@pytest.mark.parametrize(("family", "case"), BUGS)
+def test_witness_shows_bug(family, case):
     def twin(*args):
         assert case.options["valid"](*on_cpu(args))
         return case.twin(*args)
@@ -58,26 +61,25 @@ def test_witness_shows_bug(case):
     case.witness(twin, device_of(case))
 
 
-@pytest.mark.parametrize("case", BUGS + RIGHTS)
-def test_samples_pass(case):
+@pytest.mark.parametrize(("family", "case"), CASES)
+def test_samples_pass(family, case):
     for args in case.samples(device_of(case), torch.float32):
         assert_forward(case, args)
 
 
-@pytest.mark.parametrize("case", RIGHTS)
-def test_right_kernel_passes_witnesses(case):
-    for _, witness in MODULES[case.name].BUGS.values():
+@pytest.mark.parametrize(("family", "case"), RIGHTS)
+def test_right_kernel_passes_witnesses(family, case):
+    for _, witness in family.BUGS.values():
         witness(case.op, device_of(case))
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
-@pytest.mark.parametrize("case", RIGHTS)
-def test_right_kernel_agrees(case, dtype):
-    module = MODULES[case.name]
+@pytest.mark.parametrize(("family", "case"), RIGHTS)
+def test_right_kernel_agrees(family, case, dtype):
     for size in (1, 33, 130):
-        for args in module.sweep(Draw(device_of(case), dtype), size):
+        for args in family.sweep(Draw(device_of(case), dtype), size):
             for layout in LAYOUTS:
                 laid = [layout(a) if torch.is_tensor(a) else a for a in args]
                 assert_forward(case, laid)
-                if wrt := getattr(module, "WRT", ()):
-                    assert_agrees(case.op, module.reference, laid, wrt)
+                if wrt := getattr(family, "WRT", ()):
+                    assert_agrees(case.op, family.reference, laid, wrt)
