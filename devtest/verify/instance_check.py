@@ -2,6 +2,7 @@
 
 import copy
 import importlib.util
+import operator
 import os
 import shutil
 import sys
@@ -13,12 +14,15 @@ import torch
 
 from devtest._base import PACKAGE_FOLDER, call_journal, settings, simulation_state
 from devtest._base.simulation_errors import NeedsRealGpu
+from devtest._compat import torch_tensors
 from devtest.errors import OpCheckWarning, UsageError
 from devtest.opcheck.api import check_op
+from devtest.opcheck.checks.side_effects import Mutation
 from devtest.opcheck.evidence import REFUSED_VALUES
 from devtest.opcheck.findings import CRASHES, Finding, OpCheckError, Report
 from devtest.opcheck.refusals import is_out_of_memory, is_refusal
-from devtest.opinfo.calls import location_in_operator
+from devtest.opinfo.calls import location_in_operator, parameters_of
+from devtest.tensors.tree import tensor_leaves
 from devtest.verify.fallbacks import FallbackCounter, LaunchCounter
 from devtest.verify.models import ProblemInstance
 from devtest.verify.patches import FunctionSnapshot
@@ -59,8 +63,11 @@ class InstanceCheck:
         self._stage = Stage.REFERENCE
         self._instance = ProblemInstance(request.reference, task.sizes, request.seed)
         reference = copy.deepcopy(self._instance.reference).to(_DEVICE)
+        inputs = self._instance.inputs(_DEVICE)
+        versions = _versions_of(inputs)
         with torch.no_grad():
-            self._result_type = _describe_type(reference(*self._instance.inputs(_DEVICE)))
+            self._result_type = _describe_type(reference(*inputs))
+        self._written = list(map(operator.ne, versions, _versions_of(inputs)))
         torch.cuda.synchronize()
         self._snapshot = FunctionSnapshot(self._instance.module)
 
@@ -149,6 +156,7 @@ class InstanceCheck:
                     [instance.inputs(_DEVICE)],
                     torch_ref=instance.keeping_structure(instance.reference),
                     device=_DEVICE,
+                    scratch=self._overwritten_parameters(candidate),
                     derivatives=request.derivatives,
                     known=request.known,
                     depth=0 if self._task.is_enlarged else request.depth,
@@ -167,9 +175,17 @@ class InstanceCheck:
             report.unmet = {}
         return self._convert(report, warned)
 
+    def _overwritten_parameters(self, candidate: torch.nn.Module) -> list[str]:
+        """Return the candidate's names for the inputs that the reference writes to."""
+        names = parameters_of(candidate.forward) or parameters_of(self._instance.reference.forward)
+        return [name for name, written in zip(names, self._written, strict=False) if written]
+
     def _convert(self, report: Report, warned: list[str]) -> InstanceReport:
         def convert(finding: Finding) -> CandidateFinding:
-            texts = finding.check, finding.cause, finding.detail, finding.key, finding.input
+            detail = finding.detail
+            if finding.check == Mutation.name:  # Its advice is about arguments of check_op.
+                detail = f"{detail.partition('. ')[0]}, and the reference does not."
+            texts = finding.check, finding.cause, detail, finding.key, finding.input
             return CandidateFinding(*texts, self._reproduction(finding.reproduction))
 
         findings = [list(map(convert, each)) for each in (report.findings, report.accepted)]
@@ -222,6 +238,11 @@ class InstanceCheck:
 
 class _Refused(Exception):
     """The candidate's first call has rejected the instance, with the error in ``args``."""
+
+
+def _versions_of(inputs: tuple[object, ...]) -> list[list[int]]:
+    """Return, for each input, the counters that an in-place operator increases."""
+    return [[torch_tensors.version_of(x) for x in tensor_leaves(each)] for each in inputs]
 
 
 def _describe_type(value: object) -> str:

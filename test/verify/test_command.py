@@ -123,6 +123,17 @@ def test_a_broken_candidate_fails(tmp_path, parts, expected):
 
 
 @pytest.mark.slow
+def test_only_an_input_that_the_reference_overwrites_may_be_overwritten(tmp_path):
+    in_place = "x.relu_() * self.scale"
+    report = verify(tmp_path, result=in_place)
+    assert "changes x, and the reference does not." in report["findings"][0]["detail"]
+    reference = REFERENCE.replace("torch.relu(x)", "x.relu_()")
+    for result in (in_place, RIGHT):
+        report = verify(tmp_path, result=result, reference=reference)
+        assert report["status"] == "passed", report["text"]
+
+
+@pytest.mark.slow
 def test_a_hang_is_a_finding(tmp_path):
     report = verify(tmp_path, "--timeout", 8, before="x.numel() or time.sleep(1000)")
     assert report["status"] == "failed" and "timed out after 8 s" in report["text"]
