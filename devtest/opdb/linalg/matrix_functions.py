@@ -76,6 +76,12 @@ _GARBAGE_IN_16_BITS = defect(
     dtypes=[torch.float16, torch.bfloat16],
     all_devices=True,
 )
+_ZERO_IF_SINGULAR = defect(
+    "its gradient at a singular matrix is zero",
+    when=lambda a: not torch.linalg.det(a).all(),
+    derivative=1,
+    all_devices=True,
+)
 
 OPS = [
     lapack_op(
@@ -84,6 +90,7 @@ OPS = [
         square_samples(),
         square_errors,
         aliases=["det"],
+        defects=[_ZERO_IF_SINGULAR],
         valid=is_finite,
     ),
     lapack_op("linalg.slogdet", np.linalg.slogdet, square_samples(), square_errors),

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+import torch
 
 from devtest.opdb.dim_helpers import require
 from devtest.opdb.nn.defaults import ONCE_DIFFERENTIABLE, functional, layer
@@ -71,6 +72,10 @@ def _is_not_parallel(x: Any, y: Any, dim: int = 1, *rest: Any) -> bool:
     """Reject a dim of size 1 or a broadcast one, where the gradient is only rounding error."""
     dim = range(-max(x.ndim, y.ndim), 0)[dim]
     return bool(x.shape[dim] == y.shape[dim] != 1)
+
+
+def _has_a_zero_vector(x: Any, y: Any, dim: int = 1, *rest: Any, **settings: Any) -> bool:
+    return not all(each.any(dim).all() for each in torch.broadcast_tensors(x, y))
 
 
 def _has_distinct_distances(
@@ -152,6 +157,13 @@ _COSINE_DEFECTS = [
     ),
     epsilon_underflows(lambda *args, **_: not _squared_norms(*args).all(), all_devices=True),
 ]
+_NAN_AT_ZERO = defect(
+    "its second derivative at a vector of zeros is NaN, although `eps` makes it linear there",
+    when=_has_a_zero_vector,
+    match="NaN mismatches",
+    derivative=2,
+    all_devices=True,
+)
 _POWER_OVERFLOWS = overflows(
     "in the gradient of a norm, a power",
     match="NaN mismatches|Infinity mismatches",
@@ -191,7 +203,7 @@ OPS = [
         _cosine_similarity,
         _cosine_samples,
         valid=_is_not_parallel,
-        defects=[overflows("a norm", all_devices=True)],
+        defects=[overflows("a norm", all_devices=True), _NAN_AT_ZERO],
     ),
     loss(
         "cosine_embedding_loss",
