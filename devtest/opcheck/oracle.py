@@ -33,9 +33,14 @@ _LARGEST_EXACT_INTEGER = 2**12
 def tolerance_for(
     call: OpCall, dtype: torch.dtype, floors: Sequence[float], slack: float
 ) -> KernelTolerance:
-    """Return the tolerance of a call's least precise tensor, for sums along its longest dim."""
-    dtypes, terms = call.tensor_dtypes(), call.longest_dim()
-    return KernelTolerance.for_inputs(dtype, dtypes, terms, floors, slack)
+    """Return the tolerance of a call's least precise tensor, for sums along its longest dim.
+
+    In a sum of equal terms the rounding errors do not cancel, so all the elements of a tensor that
+    is expanded from one count as terms.
+    """
+    expanded = (x.values.numel() for x in call.tensors.values() if x.strides and not any(x.strides))
+    terms = max([call.longest_dim(), *expanded])
+    return KernelTolerance.for_inputs(dtype, call.tensor_dtypes(), terms, floors, slack)
 
 
 class Oracle:

@@ -150,6 +150,26 @@ def _variants_at_size(series: SizeSeries, step: DerivedInput, index: int) -> Ite
         yield step.replace(values=ValueChange(name, slots[:1]))
 
 
+def _by_priority(all_series: Sequence[SizeSeries]) -> list[list[SizeSeries]]:
+    """Split the series into the three groups that show the most bugs, and the rest.
+
+    Those are the single axes of the first sample, the single axes of the first 16-bit sample, and
+    several axes at once.
+    """
+    samples = [series.steps[0].sample for series in all_series]
+    narrow_sample = next((sample for sample in samples if sample.dtype.itemsize == 2), None)
+    groups: list[list[SizeSeries]] = [[], [], [], []]
+    first, narrow, multi_axis, rest = groups
+    for series, sample in zip(all_series, samples, strict=True):
+        if series.axis is None:
+            (multi_axis if series.steps[0].sizes else rest).append(series)
+        elif sample is samples[0]:
+            first.append(series)
+        else:
+            (narrow if sample is narrow_sample else rest).append(series)
+    return groups
+
+
 @dataclasses.dataclass(frozen=True)
 class SizeSweep:
     """Runs the steps of several series within a budget of work."""
@@ -163,21 +183,12 @@ class SizeSweep:
     def run(self, all_series: Iterable[SizeSeries], order: int, has_priorities: bool) -> None:
         """Run the series, and report the greatest size that each reached.
 
-        With ``has_priorities``, the series that show the most bugs have budgets of their own: the
-        single axes of the first sample, those of the first 16-bit sample, and several axes at once.
+        With ``has_priorities``, each group of ``_by_priority`` has a budget of its own.
         """
-        rest = list(all_series)
         if not has_priorities:
-            self._run_cheapest_first(rest, order, 1)
+            self._run_cheapest_first(all_series, order, 1)
             return
-        samples = [series.steps[0].sample for series in rest]
-        narrow = [sample for sample in samples if sample.dtype.itemsize == 2]
-        first, first_narrow = (
-            [x for x in rest if x.axis is not None and x.steps[0].sample in chosen]
-            for chosen in (samples[:1], narrow[:1] if narrow[:1] != samples[:1] else [])
-        )
-        multi_axis = [x for x in rest if x.axis is None and x.steps[0].sizes]
-        rest = [x for x in rest if x not in (*first, *first_narrow, *multi_axis)]
+        first, first_narrow, multi_axis, rest = _by_priority(list(all_series))
         self._run_cheapest_first(first, order, _FIRST_SHARE, starts_all=True)
         for series in first:
             self._try_launch_limits(series)

@@ -287,3 +287,11 @@ def test_a_backward_that_runs_only_in_16_bits_is_not_differenced():
     with pytest.raises(OpCheckError, match="second derivative") as caught:
         check_op(cube, samples, ref=lambda x: x**3, derivatives=2, depth=0)
     assert not caught.value.report.findings
+
+
+def test_a_serial_sum_of_an_expanded_constant_is_allowed_its_rounding():
+    def total(x):
+        return torch.from_numpy(x.numpy().cumsum(dtype=x.numpy().dtype)[-1:]).sum()
+
+    samples = [(torch.tensor(1.3).expand(33, 19, 13),)]
+    assert check_op(total, samples, ref=np.sum, depth=0, **FORWARD).checked["values"]

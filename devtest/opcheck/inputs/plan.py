@@ -57,12 +57,12 @@ def with_derivatives(inputs: Iterable[DerivedInput], thorough: bool) -> Iterator
         values, layout, sample, order = planned.values, planned.layout, planned.sample, 0
         changes_all = values and len(values.slots) >= len(sample.unstructured_floats)
         is_rare = values and values.name in _RARE_VALUES
+        is_single = 1 in planned.sizes.values() and not sample.op.is_torchs_own
         is_chosen = (
             changes_all
             or is_rare
             or number % (2 if thorough else 6) == 0
-            or (thorough and planned.scalars)
-            or (thorough and 1 in planned.sizes.values() and not sample.op.is_torchs_own)
+            or (thorough and (planned.scalars or is_single))
         )
         is_unsuited = (
             (values and values.is_non_finite)
@@ -71,7 +71,6 @@ def with_derivatives(inputs: Iterable[DerivedInput], thorough: bool) -> Iterator
         )
         # The gradient on constants often cancels to zero, and 16 bits then leave only noise.
         # So it does along a dim of 1, unless a torch reference shows which errors to expect.
-        is_single = 1 in planned.sizes.values() and not sample.op.is_torchs_own
         cancels = (values and values.name == "constant") or (
             is_single and not sample.op.torch_reference
         )
