@@ -63,14 +63,19 @@ class MismatchSummary(NamedTuple):
             self.first_infinity or later.first_infinity,
         )
 
-    def map_indices(self, move: Callable[[Index], Index]) -> "MismatchSummary":
-        """Return the summary with every index passed through ``move``."""
-        wrong, lowest, highest, *others = self
-        fields: list[Any] = [
-            WrongElement(move(x.at), x.actual, x.expected) if isinstance(x, WrongElement) else x
-            for x in others
+    def map_indices(
+        self, move: Callable[[Index], Index], corners: tuple[Index, Index] | None = None
+    ) -> "MismatchSummary":
+        """Return the summary with every index passed through ``move``, or with new ``corners``."""
+        wrong, lowest, highest, absolute, relative, nans, first_nan, infinities, first_inf = self
+        lowest, highest = corners or (move(lowest), move(highest))
+        absolute, relative, first_nan, first_inf = [
+            x and WrongElement(move(x.at), x.actual, x.expected)
+            for x in (absolute, relative, first_nan, first_inf)
         ]
-        return MismatchSummary(wrong, move(lowest), move(highest), *fields)
+        return MismatchSummary(
+            wrong, lowest, highest, absolute, relative, nans, first_nan, infinities, first_inf
+        )
 
 
 def _greater(
@@ -81,6 +86,8 @@ def _greater(
 
 def unravel(position: int, shape: Sequence[int]) -> Index:
     """Turn a position in row-major order into an index."""
+    if len(shape) == 2:
+        return divmod(position, shape[1])
     index: Index = ()
     for dim in range(len(shape) - 1, 0, -1):
         position, coordinate = divmod(position, shape[dim])
@@ -149,17 +156,20 @@ class TensorMismatch(NamedTuple):
         verdict, atol, rtol, origin = _tolerance_phrases(tolerance)
         wrong, size = summary.wrong, math.prod(shape)
         text = (
-            f"{subject} are not {verdict}!{_where(path)}\n"
+            f"{subject} are not {verdict}!{_where(path) if path else ''}\n"
             f"Mismatched elements: {wrong} / {size} ({wrong / size:.1%})"
             f"{_describe_region(summary, shape) if 1 < wrong < size else ''}"
         )
         if (first := summary.greatest_absolute) and (second := summary.greatest_relative):
             absolute, relative = distances(first.actual, first.expected)
             at, values = str(first.at), ""
-            text += f"\nGreatest absolute difference: {_short(absolute)} at index {at}{atol}"
-            text += _values(first)
+            text += (
+                f"\nGreatest absolute difference: {_short(absolute)} at index {at}{atol}"
+                f"{_values(first, relative)}"
+            )
             if second.at != first.at:
-                relative, at, values = second.relative(), str(second.at), _values(second)
+                relative = second.relative()
+                at, values = str(second.at), _values(second, relative)
             text += f"\nGreatest relative difference: {relative:.6g} at index {at}{rtol}{values}"
         if first := summary.first_nan:
             text += f"\nNaN mismatches: {summary.nans}, one at index {first.at}{_values(first)}"
@@ -224,10 +234,10 @@ def _where(path: LeafPath) -> str:
     return f"  At {', '.join(reversed(steps))}."
 
 
-def _values(element: WrongElement) -> str:
-    """Show two values to six digits, or in full if their difference would not show in those."""
+def _values(element: WrongElement, relative: float = math.inf) -> str:
+    """Show two values to six digits, or in full if their ``relative`` difference needs more."""
     _, actual, expected = element
-    show = _full if distances(actual, expected)[1] < 1e-4 else _short
+    show = _full if relative < 1e-4 else _short
     return f": {show(actual)} vs {show(expected)}"
 
 

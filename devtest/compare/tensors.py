@@ -4,35 +4,26 @@ Each handler checks the attributes first, and then the values. ``compare_dense``
 of strided tensors, and ``_compare_sparse`` those of sparse tensors.
 """
 
-import math
 from typing import Any
 
 import numpy as np
 import torch
 
 from devtest._compat import torch_tensors
-from devtest.compare import fast_path, host
+from devtest.compare import fast_path, host, sparse
 from devtest.compare.comparison import Comparison
 from devtest.compare.elements import MAX_SMALL, find_mismatches
 from devtest.compare.host import PLAIN_TENSOR_TYPES, Dense, address_of, is_readable, torch_dtype
-from devtest.compare.mismatch import LeafPath, TensorMismatch
+from devtest.compare.mismatch import LeafPath, MismatchSummary, TensorMismatch
 from devtest.compare.objects import compare_sequences, compare_time_arrays
-from devtest.compare.tolerance import EXACT, Tolerance, is_inexact
+from devtest.compare.tolerance import EXACT, Tolerance
 from devtest.tensors.dtype_sets import get_all_dtypes
 
 NO_DATA = "Nothing was compared: one side is a meta tensor, which has no values."
 
+_STRIDED = torch.strided
 _HAS_EQUAL = frozenset(get_all_dtypes())
 _SLICEABLE_QINTS = (torch.qint8, torch.quint8, torch.qint32)
-
-# The short name of each layout, and the names of its index tensors.
-_SPARSE_LAYOUTS = {
-    torch.sparse_coo: ("COO", ("indices",)),
-    torch.sparse_csr: ("CSR", ("crow_indices", "col_indices")),
-    torch.sparse_csc: ("CSC", ("ccol_indices", "row_indices")),
-    torch.sparse_bsr: ("BSR", ("crow_indices", "col_indices")),
-    torch.sparse_bsc: ("BSC", ("ccol_indices", "row_indices")),
-}
 
 
 def compare_tensors(comparison: Comparison, actual: Any, expected: Any, path: LeafPath) -> None:
@@ -44,6 +35,7 @@ def compare_tensors(comparison: Comparison, actual: Any, expected: Any, path: Le
             and type(expected) in PLAIN_TENSOR_TYPES
             and (dtype := actual.dtype) is expected.dtype
             and dtype in _HAS_EQUAL
+            and actual.layout is _STRIDED  # Raising the error below takes ten comparisons' time.
             and actual.is_cpu
             and expected.is_cpu
             and not (actual.is_nested or expected.is_nested or options.check_stride)
@@ -85,7 +77,7 @@ def _compare_values(comparison: Comparison, actual: Any, expected: Any, path: Le
     if actual.is_nested or expected.is_nested:
         if not _jagged_values_match(comparison, actual, expected):
             compare_nested(comparison, actual, expected, path)
-    elif actual.layout in _SPARSE_LAYOUTS and expected.layout in _SPARSE_LAYOUTS:
+    elif actual.layout in sparse.LAYOUTS and expected.layout in sparse.LAYOUTS:
         _compare_sparse(comparison, actual, expected, path)
     else:
         x, y = (v if v.layout is torch.strided else v.to_dense() for v in (actual, expected))
@@ -97,8 +89,10 @@ def _attributes_agree(comparison: Comparison, actual: Any, expected: Any, path: 
     strided = actual.layout is torch.strided and expected.layout is torch.strided and not nested
 
     def agree(attribute: str) -> bool:
-        values = (getattr(x, attribute.removesuffix("()")) for x in (actual, expected))
-        first, second = (value() if attribute.endswith("()") else value for value in values)
+        name = attribute.removesuffix("()")
+        first, second = getattr(actual, name), getattr(expected, name)
+        if name != attribute:
+            first, second = first(), second()
         return comparison.check_equal(attribute, first, second, path)
 
     return (
@@ -348,6 +342,7 @@ def _compare_sparse(
                 return
         elif options.check_sparse_structure:
             actual, expected = actual.coalesce(), expected.coalesce()
+    as_stored = None
     if alike and options.check_sparse_structure:
         if not _compare_as_stored(comparison, actual, expected, path, None):
             return
@@ -359,7 +354,10 @@ def _compare_sparse(
         trial = Comparison(options, defer_sync=False)
         if _compare_as_stored(trial, actual, expected, path, tolerance):
             return
-    _compare_as_values(comparison, actual, expected, path)
+        found = trial.mismatches[0]
+        if isinstance(found, TensorMismatch) and found.subject.endswith("values") and not tolerance:
+            as_stored = found.summary
+    _compare_as_values(comparison, actual, expected, path, as_stored)
 
 
 def _may_have_duplicates(actual: torch.Tensor, expected: torch.Tensor) -> bool:
@@ -374,7 +372,7 @@ def _compare_as_stored(
     tolerance: Tolerance | None,
 ) -> bool:
     """Compare the counts, indices and values. Report the first difference, or else return True."""
-    name = _SPARSE_LAYOUTS[actual.layout][0]
+    name, index_names = sparse.LAYOUTS[actual.layout]
     counts = {
         "sparse dimensions": (actual.sparse_dim(), expected.sparse_dim()),
         "specified values": tuple(map(torch_tensors.count_specified, (actual, expected))),
@@ -384,9 +382,11 @@ def _compare_as_stored(
             headline = f"The number of {what} in sparse {name} tensors does not match:"
             comparison.report_other(path, f"{headline} {first} != {second}.")
             return False
-    before, expected_parts = comparison.mismatch_count, _stored_parts(expected.detach())
-    for part, x in _stored_parts(actual.detach()).items():
-        y, label = expected_parts[part], f"Sparse {name} {part}"
+    before, parts = comparison.mismatch_count, map(sparse.stored_parts, (actual, expected))
+    for part, x, y in zip((*index_names, "values"), *parts, strict=True):
+        if part != "values" and _are_short_and_equal(x, y):
+            continue
+        label = f"Sparse {name} {part}"
         if comparison.check_equal(f"shape of {label}", x.shape, y.shape, path):
             compare_dense(comparison, x, y, path, label, tolerance if part == "values" else EXACT)
         if comparison.mismatch_count > before:
@@ -394,73 +394,24 @@ def _compare_as_stored(
     return True
 
 
-def _stored_parts(sparse: torch.Tensor) -> dict[str, torch.Tensor]:
-    names = (*_SPARSE_LAYOUTS[sparse.layout][1], "values")
-    if sparse.is_sparse:
-        return dict(zip(names, torch_tensors.coo_entries(sparse), strict=True))
-    return {name: getattr(sparse, name)() for name in names}
+def _are_short_and_equal(x: torch.Tensor, y: torch.Tensor) -> bool:
+    """Check two index tensors in one call. On a device, that would wait for the result."""
+    return x.numel() <= MAX_SMALL and is_readable(x) and is_readable(y) and torch.equal(x, y)
 
 
 def _compare_as_values(
-    comparison: Comparison, actual: torch.Tensor, expected: torch.Tensor, path: LeafPath
+    comparison: Comparison,
+    actual: torch.Tensor,
+    expected: torch.Tensor,
+    path: LeafPath,
+    as_stored: MismatchSummary | None,
 ) -> None:
     """Compare the values that two sparse tensors represent, however they store them."""
-    first, second = _coalesced(actual), _coalesced(expected)
-    sparse_dim = max(first.sparse_dim(), second.sparse_dim())
-    indices, x = _sparse_entries(first, sparse_dim)
-    y_indices, y = _sparse_entries(second, sparse_dim)
-    if not torch.equal(indices, y_indices):
-        both = torch.cat([indices, y_indices], dim=1)
-        indices, slots = _unique_indices(both, actual.shape[:sparse_dim])
-        x, y = _spread(x, slots[: len(x)], indices), _spread(y, slots[len(x) :], indices)
-    tolerance = comparison.options.tolerance(actual.dtype, expected.dtype)
-    if summary := find_mismatches(x, y, tolerance, comparison.options.nan):
-        shape = tuple(actual.shape)
-        summary = summary.map_indices(lambda at: (*indices[:, at[0]].tolist(), *at[1:]))
-        # Make the bounding box the whole tensor, so that the message names no region.
-        summary = summary._replace(lowest=(0,) * len(shape), highest=shape)
-        subject = f"Sparse {_SPARSE_LAYOUTS[actual.layout][0]} values"
-        originals = (actual, expected)
+    options = comparison.options
+    tolerance = options.tolerance(actual.dtype, expected.dtype)
+    if summary := sparse.find_sparse_mismatches(
+        actual, expected, tolerance, options.nan, as_stored
+    ):
+        subject = f"Sparse {sparse.LAYOUTS[actual.layout][0]} values"
+        shape, originals = tuple(actual.shape), (actual, expected)
         comparison.report(TensorMismatch(path, subject, shape, summary, tolerance, originals))
-
-
-def _coalesced(tensor: torch.Tensor) -> torch.Tensor:
-    coo = tensor.detach().cpu()
-    coo = coo if coo.is_sparse else coo.to_sparse_coo()
-    if coo.dtype in get_all_dtypes():
-        return coo.coalesce()
-    # torch cannot add in this dtype.
-    wide = torch.complex64 if coo.is_complex() else torch.float32
-    return coo.to(wide if is_inexact(coo.dtype) else torch.int64).coalesce().to(coo.dtype)
-
-
-def _sparse_entries(coo: torch.Tensor, sparse_dim: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """Return the indices and values, with dense dims made sparse until there are enough."""
-    indices, values = torch_tensors.coo_entries(coo)
-    while len(indices) < sparse_dim:
-        size = values.shape[1]
-        within = torch.arange(size, device="cpu").repeat(1, indices.shape[1])
-        indices = torch.cat([indices.repeat_interleave(size, dim=1), within])
-        values = values.flatten(0, 1)
-    return indices, values
-
-
-def _unique_indices(indices: torch.Tensor, shape: torch.Size) -> tuple[torch.Tensor, torch.Tensor]:
-    """Return the unique columns of ``indices``, and the position of each column among them."""
-    if math.prod(shape) >= 2**63:
-        return torch.unique(indices, dim=1, return_inverse=True)  # type: ignore[no-any-return]
-    # unique is much faster on one number for each column than on the columns themselves.
-    positions = indices.new_zeros(indices.shape[1])
-    for size, coordinates in zip(shape, indices, strict=True):
-        positions = positions * size + coordinates
-    distinct, slots = torch.unique(positions, return_inverse=True)
-    columns = indices.new_empty(len(shape), len(distinct))
-    columns[:, slots] = indices
-    return columns, slots
-
-
-def _spread(values: torch.Tensor, slots: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
-    """Put each value in its slot among ``indices``, and zeros in the others."""
-    rows = torch.full((indices.shape[1],), len(values), device="cpu")
-    rows[slots] = torch.arange(len(values), device="cpu")
-    return torch.cat([values, values.new_zeros(1, *values.shape[1:])])[rows]
