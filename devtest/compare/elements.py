@@ -46,7 +46,11 @@ def find_mismatches(
         return _BlockSearch(tolerance, nan).run(actual, expected, size)
     if size > _MAX_IN_PYTHON:
         return _compare_block(host.read(actual), host.read(expected), tolerance, nan)
-    x, y = _python_numbers(actual, size), _python_numbers(expected, size)
+    if size == 1:
+        first, second = actual.item(), expected.item()
+        is_right = is_close(first, second, tolerance, nan)
+        return None if is_right else summarize(0, first, second, shape)
+    x, y = _python_numbers(actual), _python_numbers(expected)
     return _compare_each(zip(range(size), x, y, strict=False), shape, tolerance, nan)
 
 
@@ -62,9 +66,7 @@ def _compare_each(
     return total
 
 
-def _python_numbers(values: Dense, size: int) -> Any:
-    if size == 1:
-        return [values.item()]
+def _python_numbers(values: Dense) -> Any:
     if not isinstance(values, np.ndarray) and values.is_quantized:
         values = values.dequantize()
     return (values if values.ndim == 1 else values.flatten()).tolist()
@@ -82,6 +84,8 @@ class _BlockSearch:
     nan: NanRule
     try_fast_path: bool = True
     """False while many elements are wrong, when the cheap checks would only waste time."""
+    expects_equal: bool = True
+    """False once a block has been close without being equal, since the next ones will be too."""
 
     def run(self, x: Any, y: Any, size: int) -> MismatchSummary | None:
         # For NumPy, 16-bit floats have to be widened first, so torch wins at a smaller size.
@@ -94,14 +98,21 @@ class _BlockSearch:
         return self._with_numpy(x, y, size)
 
     def _by_bytes(self, x: torch.Tensor, y: torch.Tensor, size: int) -> MismatchSummary | None:
-        if self.try_fast_path and (self.nan or not is_inexact(x.dtype)) and same_bytes(x, y):
+        if size > _TORCH_BLOCK and self._have_same_bytes(x, y):
             return None
         return _each_block(x, y, size, _TORCH_BLOCK, self._with_torch)
 
+    def _have_same_bytes(self, x: torch.Tensor, y: torch.Tensor) -> bool:
+        is_worth_trying = self.try_fast_path and self.expects_equal
+        return is_worth_trying and bool(self.nan or not is_inexact(x.dtype)) and same_bytes(x, y)
+
     def _with_torch(self, x: torch.Tensor, y: torch.Tensor, size: int) -> MismatchSummary | None:
+        if self._have_same_bytes(x, y):
+            return None
         if self.try_fast_path:
             if is_inexact(x.dtype) and not self.tolerance.is_exact:
                 if surely_close_on_cpu(x, y, self.tolerance):
+                    self.expects_equal = False
                     return None
             elif not y.is_contiguous() and not is_inexact(x.dtype) and torch.equal(x, y):
                 return None
@@ -113,14 +124,17 @@ class _BlockSearch:
         return _each_block(x, y, size, _NUMPY_BLOCK, self._in_numpy_block)
 
     def _in_numpy_block(self, x: Dense, y: Dense, size: int) -> MismatchSummary | None:
-        by_bits = self.try_fast_path and self.nan and host.are_narrow_floats(x, y)
+        try_equal = self.try_fast_path and self.expects_equal
+        by_bits = try_equal and self.nan and host.are_narrow_floats(x, y)
         if by_bits and _arrays_equal(host.read_bits(x), host.read_bits(y)):
             return None
         x, y = host.read(x), host.read(y)
-        if self.try_fast_path and not by_bits and x.dtype is y.dtype and _arrays_equal(x, y):
+        if try_equal and not by_bits and x.dtype is y.dtype and _arrays_equal(x, y):
             return None
         found = _compare_block(x, y, self.tolerance, self.nan)
         self.try_fast_path = found is None or found.wrong < _MANY_WRONG
+        if try_equal and found is None:
+            self.expects_equal = False
         return found
 
 
@@ -138,6 +152,8 @@ def _each_block(x: Any, y: Any, size: int, limit: int, search: _Stage) -> Mismat
 
 def _arrays_equal(actual: Array, expected: Array) -> bool:
     """Return whether two contiguous arrays of one dtype hold equal values."""
+    if actual.item(0) != expected.item(0):  # NumPy cannot stop at the first difference.
+        return False
     if actual.dtype.kind == "c":  # NumPy's test of complex values is not vectorized.
         actual, expected = actual.view(actual.real.dtype), expected.view(expected.real.dtype)
     equal = actual == expected
@@ -150,46 +166,68 @@ def _compare_block(
 ) -> MismatchSummary | None:
     """Summarize the wrong elements of two contiguous arrays, or return None if there are none.
 
-    A first pass with a slightly tightened tolerance accepts most elements. The rest are
-    undecided, and are checked again exactly.
+    A first pass, which is stricter than the rule, accepts most elements. The rest are undecided,
+    and are checked again.
     """
-    x, y = actual.ravel(), expected.ravel()
-    difference = _difference(x, y) if x.dtype is y.dtype else _mixed_difference(x, y)
-    if difference is None:
+    x, y, shape = actual.ravel(), expected.ravel(), actual.shape
+    is_uniform, difference, all_finite = x.dtype is y.dtype, None, True
+    if is_uniform and tolerance.is_exact and x.dtype.kind in "biu":
+        undecided = x != y
+    elif (difference := _difference(x, y) if is_uniform else _mixed_difference(x, y)) is None:
         undecided = x != y  # Against a float, NumPy rounds a large integer first.
         if x.dtype.kind in "fc" or y.dtype.kind in "fc":
             undecided |= np.abs(x if x.dtype.kind in "fc" else y) >= np.float64(EXACT_IN_FLOAT64)
-        return _compare_undecided(x, y, undecided, actual.shape, tolerance, nan)
-    rtol, atol = tolerance.tightened
-    peak = difference.item(difference.argmax())  # NaN, if there is one.
-    if peak < atol or not peak:
-        return None
-
-    magnitude, is_floating = None, type(peak) is not int
-    if not is_floating:
-        if peak <= tolerance.atol:
-            return None
-        undecided = difference > math.floor(tolerance.atol)
-    elif tolerance.is_exact:
-        undecided = x != y
+        return _compare_undecided(x, y, undecided, shape, tolerance, nan)
     else:
-        magnitude = _magnitude(y, difference)
-        limit = magnitude * rtol
-        limit += atol
-        undecided = difference >= limit
-        if atol <= 0 or not peak < math.inf:
-            undecided = ~(difference < limit) & (x != y)
-    if nan is True and peak != peak:
-        undecided &= (x == x) | (y == y)
+        at = difference.argmax()
+        peak, atol = difference.item(at), tolerance.tightened[1]  # NaN, if there is one.
+        if peak < atol or not peak:
+            return None
+        all_finite = peak < math.inf
+        if type(peak) is int:
+            if peak <= tolerance.atol:
+                return None
+            undecided = difference > math.floor(tolerance.atol)
+        elif tolerance.is_exact:
+            undecided = x != y
+        elif atol > 0 and all_finite and not is_close(x.item(at), y.item(at), tolerance, nan):
+            undecided = difference >= atol  # The block fails, and rtol seldom excuses the rest.
+        else:
+            undecided = _beyond_tightened(x, y, difference, tolerance, all_finite)
+        if nan is True and peak != peak:
+            undecided &= (x == x) | (y == y)
     count = int(np.count_nonzero(undecided))
     if count <= _MAX_UNDECIDED_IN_PYTHON:
-        return _compare_undecided(x, y, undecided, actual.shape, tolerance, nan) if count else None
+        return _compare_undecided(x, y, undecided, shape, tolerance, nan) if count else None
 
-    magnitude = _magnitude(y, difference) if magnitude is None else magnitude
-    block = _VectorizedBlock(x, y, actual.shape, difference, magnitude, peak < math.inf)
-    if tolerance.rtol or (is_floating and (tolerance.atol or peak != peak)):
-        return block.summarize(block.confirm(undecided, count, tolerance, nan))
-    return block.summarize(undecided)
+    if difference is None:
+        difference = _difference(x, y)
+    block = _VectorizedBlock(x, y, shape, difference, _magnitude(y, difference), all_finite)
+    is_floating = difference.dtype.kind == "f"
+    if not (tolerance.rtol or (is_floating and (tolerance.atol or peak != peak))):
+        return block.summarize(undecided, count)
+    wrong = block.surely_wrong(tolerance)
+    if np.count_nonzero(wrong) == count:
+        return block.summarize(wrong, count)
+    if is_floating and all_finite:
+        undecided &= _beyond_tightened(x, y, difference, tolerance, all_finite)
+        if np.count_nonzero(undecided) <= _MAX_UNDECIDED_IN_PYTHON:
+            return _compare_undecided(x, y, undecided, shape, tolerance, nan)
+    borderline = (undecided ^ wrong).nonzero()[0]
+    if len(borderline):
+        wrong[borderline] = ~_recheck(x[borderline], y[borderline], tolerance, nan)
+    return block.summarize(wrong, int(np.count_nonzero(wrong)))
+
+
+def _beyond_tightened(
+    x: Array, y: Array, difference: Array, tolerance: Tolerance, all_finite: bool
+) -> Array:
+    """Return the mask of the floats that may be wrong, allowing for rounding."""
+    rtol, atol = tolerance.tightened
+    limit = _magnitude(y, difference)
+    limit *= rtol
+    limit += atol
+    return difference >= limit if atol > 0 and all_finite else ~(difference < limit) & (x != y)
 
 
 def _difference(x: Array, y: Array) -> Array:
@@ -246,8 +284,8 @@ class _VectorizedBlock:
     magnitude: Array
     all_finite: bool
 
-    def confirm(self, undecided: Array, count: int, tolerance: Tolerance, nan: NanRule) -> Array:
-        """Return the mask of wrong elements, rechecking the undecided ones near the limit."""
+    def surely_wrong(self, tolerance: Tolerance) -> Array:
+        """Return the mask of the elements that are wrong by more than rounding could explain."""
         rtol, atol = tolerance.widened
         limit = self.magnitude * rtol
         limit += atol
@@ -256,13 +294,10 @@ class _VectorizedBlock:
             wrong &= self.difference < math.inf
         if self.y.dtype.kind == "c":
             wrong &= self.magnitude < np.finfo(self.y.dtype).max
-        if np.count_nonzero(wrong) < count:
-            borderline = (undecided ^ wrong).nonzero()[0]
-            wrong[borderline] = ~_recheck(self.x[borderline], self.y[borderline], tolerance, nan)
         return wrong
 
-    def summarize(self, wrong: Array) -> MismatchSummary | None:
-        x, y, count = self.x, self.y, int(np.count_nonzero(wrong))
+    def summarize(self, wrong: Array, count: int) -> MismatchSummary | None:
+        x, y = self.x, self.y
         if not count:
             return None
         ordinary = wrong
@@ -282,7 +317,8 @@ class _VectorizedBlock:
     def _extremes(self, among: Array) -> tuple[WrongElement, WrongElement]:
         """Find the greatest absolute and relative difference, in float64 if they may overflow."""
         difference, magnitude = self.difference, self.magnitude
-        ratio = np.divide(difference, magnitude, dtype=magnitude.dtype)
+        # This is the last use of the magnitudes, and their memory is already in the cache.
+        ratio = np.divide(difference, magnitude, magnitude, dtype=magnitude.dtype)
         absolute, relative = self._greatest(difference, among), self._greatest(ratio, among)
         if not self.all_finite or (relative.expected and relative.relative() > 3e38):
             # Scaling down keeps the difference of two large float64 values finite.

@@ -1,5 +1,6 @@
 """Verdicts and diagnoses against exact arithmetic, on every path through the engine."""
 
+import itertools
 import math
 import random
 import re
@@ -235,3 +236,74 @@ def test_sparse_verdicts_are_those_of_the_dense_values(layout, other):
         actual = expected + (torch.rand(4, 6, generator=generator) < 0.04)
         found = count_wrong(convert(actual, layout), convert(expected, other))
         assert found == int((actual != expected).sum())
+
+
+SPARSE_FORMS = {
+    "coo": lambda dense: dense.to_sparse(2),
+    "hybrid": lambda dense: dense.to_sparse(1),
+    "csr": lambda dense: dense.to_sparse_csr(dense.dim() - 2),
+    "csc": lambda dense: dense.to_sparse_csc(dense.dim() - 2),
+    "bsr": lambda dense: dense.to_sparse_bsr((4, 2), dense.dim() - 2),
+    "bsc": lambda dense: dense.to_sparse_bsc((2, 3), dense.dim() - 2),
+}
+
+
+@pytest.mark.parametrize("form", SPARSE_FORMS)
+@pytest.mark.parametrize("shape", [(8, 6), (12, 18, 2), (260, 60)], ids=str)
+@pytest.mark.parametrize("same_indices", [True, False])
+def test_a_sparse_message_names_the_first_of_the_worst_elements(form, shape, same_indices):
+    generator, convert = torch.Generator().manual_seed(0), SPARSE_FORMS[form]
+    for share in (0, 0, 0.1, 0.1, 1):
+        stored = torch.rand(shape, generator=generator) < 0.15
+        stored[5, 4], stored[:4] = True, False
+        expected = torch.randint(1, 4, shape, generator=generator).float() * stored
+        spoilt = (torch.rand(shape, generator=generator) < share) & (stored | (not same_indices))
+        spoilt[(5, 4, 1)[: len(shape)]] = True
+        actual = expected + spoilt * torch.randint(1, 3, shape, generator=generator)
+        difference = (actual - expected).numpy()
+        with np.errstate(all="ignore"):
+            ratio = np.where(spoilt, difference / expected.numpy(), 0)
+
+        text = failure(convert(actual), convert(expected))
+
+        assert f"Mismatched elements: {int(spoilt.sum())} / {spoilt.numel()} " in text
+        for kind, scores in (("absolute", difference), ("relative", ratio)):
+            at = tuple(map(int, np.unravel_index(scores.argmax(), shape)))
+            assert f"Greatest {kind} difference: {scores.max():g} at index {at}" in text
+
+
+@pytest.mark.parametrize("columns", [[1, 0], [1, 1]], ids=["unsorted", "repeated"])
+def test_blocks_that_are_out_of_order_are_compared_by_their_meaning(columns):
+    def sparse(values):
+        return torch.sparse_bsr_tensor([0, 2], columns, values, (2, 4), check_invariants=False)
+
+    expected = torch.ones(2, 2, 2)
+    text = failure(sparse(expected + 1), sparse(expected))
+    assert f"Mismatched elements: {4 * len(set(columns))} / 8 " in text
+    assert f"at index (0, {2 * min(columns)})" in text
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int64], ids=str)
+@pytest.mark.parametrize("as_array", [False, True])
+def test_equal_close_and_wrong_blocks_in_any_order(dtype, as_array):
+    expected = torch.full((3, 2**18), 100, dtype=dtype)
+    for equal, close, wrong in itertools.permutations(range(3)):
+        actual = expected.clone()
+        actual[close] += 1
+        actual[wrong, -1] += 20
+        assert torch.equal(actual[equal], expected[equal])
+        if as_array:
+            actual = actual.float().numpy()
+        text = failure(actual, expected, atol=2, rtol=0, exact_dtype=False)
+        assert "Mismatched elements: 1 / " in text
+        assert f"absolute difference: 20 at index ({wrong}, {2**18 - 1})" in text
+
+
+@pytest.mark.parametrize("wrong", [1, 6, 7, 50])
+@pytest.mark.parametrize("excused", [0, 3, 50])
+def test_rtol_still_excuses_elements_beside_a_wrong_one(wrong, excused):
+    expected = torch.full((200,), 1000.0)
+    actual = expected.clone()
+    actual[:wrong] += 20
+    actual[100 : 100 + excused] += 5
+    assert count_wrong(actual, expected, atol=1, rtol=0.01) == wrong
