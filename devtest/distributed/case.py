@@ -6,6 +6,7 @@
 
 import contextlib
 import copy
+import dataclasses
 import datetime
 import functools
 import itertools
@@ -13,6 +14,7 @@ import math
 import os
 import shutil
 import sys
+import threading
 import time
 import unittest
 from collections.abc import Callable, Iterator, Sequence
@@ -33,7 +35,7 @@ from devtest.devices import registry
 from devtest.distributed import ranks, torchrun
 from devtest.distributed.decorators import has_backend
 from devtest.distributed.ranks import RankPool, current_rank_config
-from devtest.distributed.rendezvous import Rendezvous
+from devtest.distributed.rendezvous import Rendezvous, serve_store_on_loopback
 from devtest.distributed.results import (
     RankMessage,
     RankResult,
@@ -555,6 +557,8 @@ class MultiThreadedTestCase(MultiProcContinuousTest):
 
     world_size = _DefaultWorldSize()
     _stores: ClassVar[Iterator["dist.Store"]]
+    _served_store: ClassVar["dist.Store | None"] = None
+    _group_closers: ClassVar[list[threading.Thread]]
 
     def perThreadSetUp(self) -> None:
         """Override this to run code in each rank before the test, once the group exists."""
@@ -591,16 +595,33 @@ class MultiThreadedTestCase(MultiProcContinuousTest):
     def _spawn_threads(self) -> None:
         """Do nothing: the ranks get the test once ``setUp`` is over."""
 
+    def _create_rank_config(self, rendezvous: Rendezvous, file_name: str) -> ranks.RankConfig:
+        """Serve a store, since a ``FileStore`` polls, which adds 10 ms to each test's group.
+
+        It is in the parent so that it outlives any rank that fails.
+        """
+        config = super()._create_rank_config(rendezvous, file_name)
+        if rendezvous.placement or not dist.is_available():
+            return config
+        if (store := serve_store_on_loopback()) is None:
+            return config
+        type(self)._served_store = store  # This also closes that of ranks that have failed.
+        self.addClassCleanup(setattr, type(self), "_served_store", None)
+        return dataclasses.replace(config, store_address=(store.host, store.port))
+
     @classmethod
     def _init_pg(cls, rank: int, world_size: int, rdvz_file: str) -> None:
-        store = dist.FileStore(rdvz_file, world_size)
+        config = current_rank_config()
+        address = config and config.store_address
+        store = dist.TCPStore(*address) if address else dist.FileStore(rdvz_file, world_size)
         cls._stores = (dist.PrefixStore(str(number), store) for number in itertools.count())
+        cls._group_closers = []
         cls.setUpClass()
 
     def _set_up_rank(self) -> None:
         # Only now is it certain that no rank still uses the last test's group.
         if dist.is_initialized():
-            dist.destroy_process_group()
+            self._group_closers.append(_destroy_group_without_waiting())
         type(self).setUp(self)
         store = next(self._stores)
         dist.init_process_group("gloo", store=store, rank=self.rank, world_size=self.world_size)
@@ -611,6 +632,20 @@ class MultiThreadedTestCase(MultiProcContinuousTest):
         type(self).tearDown(self)
 
     def _clean_up_rank(self) -> None:
+        for closer in self._group_closers:
+            closer.join()
         self._destroy_default_group()
         self.tearDownClass()
         self._run_shared_cleanups()
+
+
+def _destroy_group_without_waiting() -> threading.Thread:
+    """Destroy the default group, and return the thread that drops the last reference to it.
+
+    gloo's destructor waits 20 ms for its threads to end, which is longer than most tests take.
+    """
+    last_reference = [torch_distributed.default_group()]
+    dist.destroy_process_group()
+    closer = threading.Thread(target=last_reference.clear, name="devtest gloo cleanup", daemon=True)
+    closer.start()
+    return closer

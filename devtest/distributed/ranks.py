@@ -129,6 +129,8 @@ class RankConfig:
     rendezvous: Rendezvous
     threads: int | None
     timeout: float
+    store_address: tuple[str, int] | None = None
+    """The host and port of a store that the parent serves, if it serves one."""
     run_config: settings.RunConfig = field(default_factory=settings.run_config)
     main_module: dict[str, Any] = field(default_factory=cpython.main_module_location)
 

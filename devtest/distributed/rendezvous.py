@@ -151,6 +151,16 @@ def store_listener(host: str, port: int) -> dict[str, Any]:
     return {"port": port}
 
 
+def serve_store_on_loopback() -> Any:
+    """Return a ``TCPStore`` on a free port, or None if it could not be kept on loopback."""
+    import torch.distributed as dist
+
+    listener = store_listener(_LOOPBACK, 0)
+    if "master_listen_fd" not in listener:
+        return None
+    return dist.TCPStore(_LOOPBACK, is_master=True, wait_for_workers=False, **listener)
+
+
 def listen(address: str | None, port: int = 0) -> socket.socket:
     """Return a socket that listens on an IP address, or on every interface if it is None."""
     is_dual_stack = address is None and socket.has_dualstack_ipv6()

@@ -1,5 +1,6 @@
 """Tests for ranks to run. Most of them go wrong on purpose."""
 
+import contextlib
 import importlib
 import multiprocessing
 import os
@@ -360,6 +361,37 @@ class Threaded(devtest.MultiThreadedTestCase):
 
     test_class_cleanup = Endings.test_class_cleanup
     test_false, test_thread = Endings.test_false, Endings.test_thread
+
+
+class FreshGroups(devtest.MultiThreadedTestCase):
+    """Each test checks that no earlier one has used its group or its store."""
+
+    world_size = 2
+    rank_timeout = 60
+
+    def test(self):
+        store = dist.distributed_c10d._get_default_store()
+        self.assertEqual(store.add(f"visits of {self.rank}", 1), 1)
+        total = torch.tensor(self.rank + 1)
+        dist.all_reduce(total)
+        self.assertEqual(total, 3)
+        self.assertEqual(dist.group.WORLD._get_sequence_number_for_group(), 1)
+        parent = psutil.Process(multiprocessing.parent_process().pid)
+        listening = {c.laddr.ip for c in parent.net_connections() if c.status == "LISTEN"}
+        self.assertEqual(listening, {"127.0.0.1"})
+
+    test_again = test
+
+    def test_old_groups_are_closed(self):
+        def count():
+            tasks = Path("/proc/self/task").glob("*/comm")
+            with contextlib.suppress(OSError):  # A thread has just ended.
+                return sum("gloo_tcp_loop" in task.read_text() for task in tasks)
+
+        deadline = time.monotonic() + 20
+        while count() != 1 and time.monotonic() < deadline:
+            time.sleep(0.01)
+        self.assertEqual(count(), 1)
 
 
 class Continuous(devtest.MultiProcContinuousTest):

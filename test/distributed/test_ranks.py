@@ -236,6 +236,18 @@ def test_tests_that_were_written_for_threads(ranked):
     assert "Rank 1 failed" in outcomes.texts["Threaded.test_wrong"]
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the names of threads from /proc")
+def test_each_threaded_test_has_a_new_group_and_nothing_stays_open(ranked):
+    def listeners():
+        return {c.laddr for c in psutil.Process().net_connections() if c.status == "LISTEN"}
+
+    before = listeners()
+    names = ("test", "test_again", "test_old_groups_are_closed")
+    outcomes = run_in_order(ranked.FreshGroups, *names)
+    assert list(outcomes.kinds.values()) == ["pass"] * 3, outcomes.texts
+    assert listeners() <= before
+
+
 def test_a_class_cleanup_that_fails_in_a_continuous_rank_counts(ranked):
     outcomes = run_in_order(ranked.Threaded, "test_class_cleanup")
     assert list(outcomes.kinds.values()) == ["pass", "error"], outcomes.texts
