@@ -225,7 +225,9 @@ def toleranceOverride(d: Mapping[torch.dtype, tol]) -> Mark:
 
 def overrides_of(method: object) -> tuple[ToleranceOverride, ...]:
     """Return the overrides that marks have applied. With no dtype, one covers all floats."""
-    by_priority = sorted(getattr(method, _OVERRIDES, ()), key=lambda entry: entry[0])
+    if not (entries := getattr(method, _OVERRIDES, ())):
+        return ()
+    by_priority = sorted(entries, key=lambda entry: entry[0])
     return tuple({override.dtype: override for _, override in by_priority}.values())
 
 
