@@ -1,6 +1,7 @@
 """Time ``assertEqual`` beside torch's own, in one process: python comparison.py [TEXT]
 
-With TEXT, only the cases whose name holds it are run. Exits with 1 if a target is missed.
+With TEXT, only the cases whose name holds it are run. Exits with 1 if a target is missed. Failing
+sparse tensors are groups of their own, outside the other means.
 """
 
 import collections
@@ -16,7 +17,9 @@ from torch.testing._internal.common_utils import TestCase as PeerCase
 
 import devtest
 
-TARGETS = {"all": 10, "tensors": 8, "worst": 2.5}
+TARGETS = {"all": 12, "tensors": 8, "worst": 2.5, "sparse": 1}
+NEAR_EQUAL = 1.3
+"""A case may miss the target for the worst if it takes at most this many times ``torch.equal``."""
 SIZES = {
     "1": (1,),
     "25": (5, 5),
@@ -111,6 +114,37 @@ def container_cases() -> Iterator[Case]:
         yield Case("containers", f"state dict {relation}", changed, state, fails)
 
 
+def sparse_cases() -> Iterator[Case]:
+    """A third of the blocks or rows are stored. Where the indices differ, torch reports only that.
+
+    devtest goes on to compare the values then, so those cases are shown without a target.
+    """
+    layouts: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
+        "COO": torch.Tensor.to_sparse,
+        "hybrid": lambda dense: dense.to_sparse(1),
+        "CSR": torch.Tensor.to_sparse_csr,
+        "CSC": torch.Tensor.to_sparse_csc,
+        "BSR 2x2": lambda dense: dense.to_sparse_bsr((2, 2)),
+        "BSR 8x8": lambda dense: dense.to_sparse_bsr((8, 8)),
+        "BSC 8x8": lambda dense: dense.to_sparse_bsc((8, 8)),
+    }
+    for size in (16, 512):
+        band = torch.arange(size) // 8
+        for layout, convert in layouts.items():
+            stored = (band[:, None] + band * (layout != "hybrid")) % 3 == 0
+            expected = (torch.rand(size, size) + 1) * stored
+            one_wrong, one_more = expected.clone(), expected.clone()
+            one_wrong[1, 1] += 1
+            one_more[8, 8] = 1
+            for group, relation, actual in (
+                ("sparse", "one wrong", one_wrong),
+                ("sparse", "all wrong", expected * 2),
+                ("sparse, other indices", "one more", one_more),
+            ):
+                name = f"sparse {layout} {size} {relation}"
+                yield Case(group, name, convert(actual), convert(expected), True)
+
+
 def seconds(assert_equal: Callable[[Any, Any], None], case: Case, calls: int) -> float:
     actual, expected, failures = case.actual, case.expected, 0
     start = time.perf_counter()
@@ -124,9 +158,8 @@ def seconds(assert_equal: Callable[[Any, Any], None], case: Case, calls: int) ->
     return elapsed / calls
 
 
-def best_times(case: Case) -> list[float]:
-    """Return the peer's time and ours: each the best of five turns, taken alternately."""
-    contenders = [PeerCase().assertEqual, devtest.TestCase().assertEqual]
+def best_times(case: Case, *contenders: Callable[[Any, Any], None]) -> list[float]:
+    """Return the time of each contender: the best of five turns, taken alternately."""
     calls = [max(1, int(0.005 / seconds(each, case, 2))) for each in contenders]
     turns = [
         [seconds(*turn[:1], case, turn[1]) for turn in zip(contenders, calls, strict=True)]
@@ -135,28 +168,57 @@ def best_times(case: Case) -> list[float]:
     return [min(times) for times in zip(*turns, strict=True)]
 
 
+def assert_identical(actual: torch.Tensor, expected: torch.Tensor) -> None:
+    if not torch.equal(actual, expected):
+        raise AssertionError
+
+
+def is_near_equal(case: Case) -> bool:
+    """Return whether a case takes about as long as ``torch.equal``, which only reads the values."""
+    if case.group != "tensors" or torch.equal(case.actual, case.expected) == case.fails:
+        return False
+    floor, ours = best_times(case, assert_identical, devtest.TestCase().assertEqual)
+    return ours <= NEAR_EQUAL * floor
+
+
+def check_worst(ratios: dict[str, float], target: float) -> bool:
+    if not ratios:
+        return True
+    worst = min(ratios, key=ratios.__getitem__)
+    below = sum(ratio < target for ratio in ratios.values())
+    return check(f"{worst} ({below} miss)", ratios[worst], at_least=target)
+
+
 def main(text: str = "") -> bool:
     torch.manual_seed(0)
-    ratios: dict[str, float] = {}
-    groups: dict[str, list[float]] = collections.defaultdict(list)
-    for cases in (tensor_cases, layout_cases, scalar_cases, container_cases):
+    groups: dict[str, dict[str, float]] = collections.defaultdict(dict)
+    held_to_worst: dict[str, float] = {}
+    for cases in (tensor_cases, layout_cases, scalar_cases, container_cases, sparse_cases):
         for case in cases():
-            if text in case.name:
-                peer, ours = best_times(case)
-                ratios[case.name] = peer / ours
-                for group in ("all", case.group, "failing" if case.fails else "passing"):
-                    groups[group].append(peer / ours)
-                print(
-                    f"{case.name:<36}{peer * 1e6:12.1f} us{ours * 1e6:12.1f} us{peer / ours:8.1f}x"
-                )
-    print("\nGeometric means, and the worst case")
+            if text not in case.name:
+                continue
+            peer, ours = best_times(case, PeerCase().assertEqual, devtest.TestCase().assertEqual)
+            ratio, note = peer / ours, ""
+            groups[case.group][case.name] = ratio
+            if cases is not sparse_cases:
+                for group in ("all", "failing" if case.fails else "passing"):
+                    groups[group][case.name] = ratio
+                if ratio < TARGETS["worst"] and is_near_equal(case):
+                    note = f"  within {NEAR_EQUAL}x of torch.equal"
+                else:
+                    held_to_worst[case.name] = ratio
+            print(f"{case.name:<36}{peer * 1e6:12.1f} us{ours * 1e6:12.1f} us{ratio:8.1f}x{note}")
+    print("\nGeometric means, and the worst cases")
     results = [
-        check(f"{group}, {len(found)} cases", geometric_mean(found), at_least=TARGETS.get(group, 1))
+        check(
+            f"{group}, {len(found)} cases",
+            geometric_mean(found.values()),
+            at_least=TARGETS.get(group, 0 if group.startswith("sparse") else 1),
+        )
         for group, found in groups.items()
     ]
-    worst = min(ratios, key=ratios.__getitem__)
-    below = sum(ratio < TARGETS["worst"] for ratio in ratios.values())
-    results.append(check(f"{worst} ({below} miss)", ratios[worst], at_least=TARGETS["worst"]))
+    results.append(check_worst(held_to_worst, TARGETS["worst"]))
+    results.append(check_worst(groups["sparse"], TARGETS["sparse"]))
     return all(results)
 
 

@@ -1,4 +1,4 @@
-"""Time two-rank gloo tests on devtest and on torch's framework. Exits with 1 if a target is missed.
+"""Time multi-rank tests on devtest and on torch's framework. Exits with 1 if a target is missed.
 
 The two files of a case differ only in their imports. An argument sets the number of tests.
 """
@@ -51,18 +51,53 @@ BODIES = {
         self.assertEqual(model.module.weight, before - (n + 0.5))
 """,
 }
+THREADED_IMPORTS = {
+    name: imports.replace("MultiProcessTestCase", "MultiThreadedTestCase")
+    for name, imports in IMPORTS.items()
+}
+THREADED_FILE = """\
+import torch
+import torch.distributed as dist
+{imports}
+
+class TestIt(MultiThreadedTestCase):
+    @property
+    def world_size(self):
+        return 2
+
+    def setUp(self):
+        super().setUp()
+        self._spawn_threads()
+
+    def check(self, n):
+{body}
+{tests}
+if __name__ == "__main__":
+    run_tests()
+"""
+
+
+def speed_up(
+    folder: Path, name: str, file: str, imports: dict[str, str], body: str, count: int
+) -> float:
+    tests = "\n".join(f"    def test_{n}(self):\n        self.check({n})\n" for n in range(count))
+    paths = [folder / f"test_{framework}.py" for framework in imports]
+    for path, lines in zip(paths, imports.values(), strict=True):
+        path.write_text(file.format(imports=lines, body=body, tests=tests))
+    ours, peer = best_times(f"{count} {name}", [[str(path)] for path in paths], count, turns=1)
+    return peer / ours
 
 
 def main(folder: Path, count: int) -> bool:
-    tests = "\n".join(f"    def test_{n}(self):\n        self.check({n})\n" for n in range(count))
-    paths = [folder / f"test_{name}.py" for name in IMPORTS]
     results = []
     for name, body in BODIES.items():
-        for path, imports in zip(paths, IMPORTS.values(), strict=True):
-            path.write_text(FILE.format(imports=imports, body=body, tests=tests))
-        contenders = [[str(path)] for path in paths]
-        ours, peer = best_times(f"{count} two-rank tests of {name}", contenders, count, turns=1)
-        results.append(check("  speed-up", peer / ours, at_least=8))
+        ratio = speed_up(folder, f"two-rank tests of {name}", FILE, IMPORTS, body, count)
+        results.append(check("  speed-up", ratio, at_least=8))
+    # torch's ranks are threads here, so there is no start-up of processes to save.
+    name, body = "tests of MultiThreadedTestCase", BODIES["an all-reduce"]
+    for tests in (count, 10 * count):
+        ratio = speed_up(folder, name, THREADED_FILE, THREADED_IMPORTS, body, tests)
+        results.append(check("  speed-up", ratio, at_least=1))
     return all(results)
 
 

@@ -72,7 +72,7 @@ def main(folder: Path) -> bool:
     ours, _, bare = best_times("one test", one_test, 1, turns=9)
     results = [check(f"  against import torch ({bare:.2f} s)", ours / bare, at_most=1.15)]
     for name, templates, arguments, tests, turns, target in (
-        ("10,000 tests", 50, [], 10_000, 5, 4),
+        ("10,000 tests", 50, [], 10_000, 5, 4.5),
         ("100,000 tests", 500, [], 100_000, 1, 4),
         ("one test out of 40,000", 200, [PICKED], 1, 5, 3),
         ("one test out of 400,000", 2000, [PICKED], 1, 1, 3),
