@@ -170,13 +170,14 @@ def _on_shared_indices(first: _Entries, second: _Entries, shape: Index) -> list[
     """Give each side an entry of zeros wherever only the other has one."""
     both = np.concatenate((first.indices, second.indices), axis=1)
     extents = shape[: len(both)]
-    keys = both.T
+    keys: Array = both
+    axis: int | None = 1
     # unique is much faster on one number for each index than on the indices themselves.
     if math.prod(extents) < 2**63:
-        keys = np.zeros(len(keys), np.int64)
+        keys, axis = np.zeros(both.shape[1], np.int64), None
         for size, coordinates in zip(extents[:: -1 if first.by_column else 1], both, strict=True):
             keys = keys * size + coordinates
-    _, kept, slots = np.unique(keys, return_index=True, return_inverse=True, axis=0)
+    _, kept, slots = np.unique(keys, return_index=True, return_inverse=True, axis=axis)
     indices, count = both.take(kept, axis=1), len(first.values)
     filled = []
     for entries, own_slots in ((first, slots[:count]), (second, slots[count:])):
