@@ -108,7 +108,9 @@ def devtest(folder, *arguments, **variables):
     """Run the ``devtest`` command. The finished process has the run's ``events`` if it had any."""
     stream = folder / "events.jsonl"
     flags = ["--events", stream] if arguments[0] in ("run", "check") else []
-    done = python(folder, "-m", "devtest", *arguments, *flags, **variables)
+    end = arguments.index("--") if "--" in arguments else len(arguments)
+    words = [*arguments[:end], *flags, *arguments[end:]]
+    done = python(folder, "-m", "devtest", *words, **variables)
     done.events = Events(stream) if stream.exists() else None
     return done
 

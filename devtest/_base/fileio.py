@@ -29,6 +29,19 @@ def display_path(path: str) -> str:
     return below.replace(os.sep, "/")
 
 
+def module_name_of(path: Path) -> tuple[Path, list[str]]:
+    """Return the folder above the file's packages, and the parts of its module's name."""
+    root, parts = path.absolute().parent, [path.stem.replace(".", "_")]
+    while (root / "__init__.py").is_file() and root.name.isidentifier():
+        root, parts = root.parent, [root.name, *parts]
+    return root, parts
+
+
+def import_folders(file: Path) -> list[str]:
+    """Return what a test file finds at the front of ``sys.path``."""
+    return [str(module_name_of(file)[0]), os.getcwd()]
+
+
 def import_from_path(
     name: str, path: str | os.PathLike[str], code: types.CodeType | None = None
 ) -> types.ModuleType:
@@ -60,13 +73,13 @@ def find_files(root: str, pattern: re.Pattern[str]) -> Iterator[str]:
             continue
         visited.add(os.path.realpath(folder))
         searched = (name for name in folders if name not in _NOT_SEARCHED and name[0] != ".")
-        folders[:] = sorted(name for name in searched if not _is_build_output(folder, name, files))
+        folders[:] = sorted(name for name in searched if not is_build_output(folder, name, files))
         for file in sorted(files):
             if pattern.fullmatch(file):
                 yield os.path.join(folder, file)
 
 
-def _is_build_output(parent: str, name: str, siblings: list[str]) -> bool:
+def is_build_output(parent: str, name: str, siblings: list[str]) -> bool:
     """Return whether a build made this folder. One named ``dist`` may hold distributed tests."""
     if name not in ("build", "dist"):
         return False

@@ -263,9 +263,7 @@ def _run_child(
     alive_pipe: Connection,
 ) -> None:
     """Replace the state that came from the server by what a spawned process has, and call main."""
-    if sys.platform != "win32":
-        os.setpgid(0, 0)
-    _kill_group_on_close(alive_pipe)
+    lead_process_group(alive_pipe)
     function = pkgutil.resolve_name(main)
     os.environ.clear()
     os.environ.update(environment)
@@ -309,11 +307,13 @@ def _kill_group(pid: int) -> None:
             os.killpg(pid, signal.SIGKILL)
 
 
-def _kill_group_on_close(alive_pipe: Connection) -> None:
-    """On Linux, have this process's group killed when the other end of a pipe is closed.
+def lead_process_group(alive_pipe: Connection) -> None:
+    """Start a process group. On Linux, have it killed when the other end of a pipe is closed.
 
     The kernel does it, since a process that hangs may never let the ``Watchdog`` thread run.
     """
+    if sys.platform != "win32":
+        os.setpgid(0, 0)
     if sys.platform == "linux":
         import fcntl
 
@@ -325,7 +325,7 @@ def _kill_group_on_close(alive_pipe: Connection) -> None:
 class Watchdog:
     """A thread in a child that kills the child's process group if the parent dies.
 
-    It covers what ``_kill_group_on_close`` misses: systems other than Linux, a parent that died
+    It covers what ``lead_process_group`` misses: systems other than Linux, a parent that died
     before the child started, and a pipe that a fork has copied.
 
     Tests do not notice the thread. It is unknown to ``threading``, takes no signals, and stops

@@ -18,6 +18,10 @@ def rerun(config: RunConfig, name: str, sample: int | None = None, device: str =
     words.append(prefix + name)
     for flag, _, value in _options_to_repeat(config, sample, device):
         words += [flag, value]
+    if config.runner != "auto":
+        words += ["--runner", config.runner]
+    if config.pytest_arguments:  # A project's own option may decide which tests there are.
+        words += ["--", *config.pytest_arguments]
     return _shell_line({}, words)
 
 

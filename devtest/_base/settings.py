@@ -179,6 +179,12 @@ def _parse_seconds(value: str, source: str) -> float:
     raise UsageError(f"{source} must be a number of seconds, not {value!r}.")
 
 
+def _parse_runner(value: str, source: str) -> str:
+    if (name := value.strip().casefold()) in ("auto", "pytest", "unittest"):
+        return name
+    raise UsageError(f"{source} must be auto, pytest or unittest, not {value!r}.")
+
+
 class RunConfig(NamedTuple):
     """Everything that was asked of a run. ``OPTIONS`` has the flag and the help of each field.
 
@@ -199,6 +205,10 @@ class RunConfig(NamedTuple):
     nightly: bool = False
     shard: tuple[int, int] | None = None
     timings: str | None = None
+    runner: str = "auto"
+    markers: str | None = None
+    ignored: tuple[str, ...] = ()
+    deselected: tuple[str, ...] = ()
     jobs: int = 0
     """The number of workers, or ``AUTO_JOBS``. It is 0 if ``-j`` was not given."""
     timeout: float | None = None
@@ -207,6 +217,7 @@ class RunConfig(NamedTuple):
     failfast: bool = False
     catch: bool = False
     show_locals: bool = False
+    debugs: bool = False
     verbosity: int = 1
     buffer: bool = False
     durations: int | None = None
@@ -216,6 +227,8 @@ class RunConfig(NamedTuple):
     baseline: tuple[str, ...] = ()
 
     # These have no flag of their own.
+    pytest_arguments: tuple[str, ...] = ()
+    """The words after ``--``."""
     only_op_tests: bool = False
     """Whether to leave out tests without an operator. ``--sample`` sets this, but its environment
     variable does not."""
@@ -236,7 +249,8 @@ class RunConfig(NamedTuple):
     @property
     def filters_tests(self) -> bool:
         """Whether some tests of the selected devices are left out."""
-        return bool(self.keywords or self.dtypes or self.ops or self.only_op_tests)
+        by_pytest = self.markers or self.ignored or self.deselected or self.pytest_arguments
+        return bool(self.keywords or self.dtypes or self.ops or self.only_op_tests or by_pytest)
 
     @property
     def simulation(self) -> str:
@@ -270,7 +284,7 @@ class Option(NamedTuple):
     needs_workers: bool = False
     """Whether it makes ``python test_foo.py`` start workers."""
     pytest_flag: str = ""
-    """The switch to pass on when a worker runs a file through pytest."""
+    """The flag with which it is passed on in a pytest project."""
 
     @property
     def flag(self) -> str:
@@ -297,7 +311,13 @@ SIMULATE_OPTION = Option(
     variable=SIMULATE_KEY,
 )
 SELECTION_OPTIONS = (
-    Option("keywords", "-k", "substrings or globs of names, with and, or, not", "EXPR", _as_list),
+    Option(
+        "keywords",
+        "-k --keywords",
+        "substrings or globs of names, with and, or, not",
+        "EXPR",
+        _as_list,
+    ),
     Option("devices", "--device", "only these devices, comma-separated", "TYPES", _parse_devices),
     SIMULATE_OPTION,
     Option("dtypes", "--dtype", "only these dtypes, comma-separated", "DTYPES", _parse_names),
@@ -330,6 +350,21 @@ SELECTION_OPTIONS = (
     Option("shard", "--shard", "only part I of N, counting from 1", "I/N", _parse_shard),
     Option("timings", "--timings", "timings or events, to balance shards and workers", "FILE"),
 )
+PROJECT_OPTIONS = (
+    Option(
+        "runner", "--runner", "the rules to follow: auto, pytest, unittest", "NAME", _parse_runner
+    ),
+    Option("markers", "-m --markers", "only tests with these marks", "EXPR", pytest_flag="-m"),
+    Option("ignored", "--ignore", "leave out a path", "PATH", _as_list, pytest_flag="--ignore"),
+    Option(
+        "deselected",
+        "--deselect",
+        "leave out the tests whose FILE::NAME starts with this",
+        "NAME",
+        _as_list,
+        pytest_flag="--deselect",
+    ),
+)
 WORKER_OPTIONS = (
     Option("jobs", "-j --jobs", "use N workers, or auto", "N", _parse_jobs, needs_workers=True),
     Option(
@@ -344,9 +379,10 @@ WORKER_OPTIONS = (
 EXECUTION_OPTIONS = (
     Option("last_failed", "--last-failed --lf", "only tests that last failed", needs_workers=True),
     Option("update_expectations", "--update-expectations", "edit --expectations to match this run"),
-    Option("failfast", "-f --failfast", "stop at the first failure"),
+    Option("failfast", "-f -x --failfast", "stop at the first failure"),
     Option("catch", "-c --catch", "on Ctrl-C, finish the current test and print the summary"),
     Option("show_locals", "--locals", "show local variables in tracebacks", pytest_flag="-l"),
+    Option("debugs", "--pdb", "start pdb where a test fails", pytest_flag="--pdb"),
 )
 REPORT_OPTIONS = (
     Option("verbosity", "-v --verbose", "print a line for each test", const=2),
@@ -358,7 +394,13 @@ REPORT_OPTIONS = (
     Option("html", "--html", "write a self-contained HTML page", "FILE"),
     Option("baseline", "--baseline", "an earlier run, for --html to compare", "EVENTS", _as_list),
 )
-OPTIONS = (*SELECTION_OPTIONS, *WORKER_OPTIONS, *EXECUTION_OPTIONS, *REPORT_OPTIONS)
+OPTIONS = (
+    *SELECTION_OPTIONS,
+    *PROJECT_OPTIONS,
+    *WORKER_OPTIONS,
+    *EXECUTION_OPTIONS,
+    *REPORT_OPTIONS,
+)
 ENVIRONMENT_OPTIONS = tuple(option for option in OPTIONS if option.variable)
 
 _current: RunConfig | None = None

@@ -68,6 +68,19 @@ def share_exit_handlers_with_forks() -> None:
         atexit._clear = lambda: setattr(atexit, "_clear", _clear_exit_handlers)
 
 
+def drop_exit_handlers() -> None:
+    """In a fork: leave the inherited cleanup, as of a temporary folder, to the original process."""
+    from multiprocessing import process
+
+    _clear_exit_handlers()  # type: ignore[misc]
+    for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
+        finalizer.atexit = False
+    weakref.finalize._registered_with_atexit = False  # type: ignore[attr-defined]
+    process._children.clear()  # type: ignore[attr-defined]
+    if logging := sys.modules.get("logging"):
+        atexit.register(logging.shutdown)
+
+
 def multiprocessing_temp_dir() -> str:
     """Return the folder for multiprocessing's sockets, which its child processes inherit."""
     from multiprocessing import util
@@ -138,10 +151,11 @@ class PrivateForkServer:
         if self._server._forkserver_pid is not None:
             os.close(self._server._forkserver_alive_fd)
             self._released_pids.append(self._server._forkserver_pid)
-        self._released_pids[:] = filter(_is_running, self._released_pids)
+        self._released_pids[:] = filter(is_running, self._released_pids)
 
 
-def _is_running(child_pid: int) -> bool:
+def is_running(child_pid: int) -> bool:
+    """Return whether a child process has yet to end, and reap it if it has ended."""
     with contextlib.suppress(ChildProcessError):
         return os.waitpid(child_pid, os.WNOHANG)[0] == 0
     return False

@@ -66,6 +66,19 @@ def pending_teardown(
     return None
 
 
+def use_own_temporary_folder(config: pytest.Config, name: str) -> None:
+    """Give a worker a subfolder of ``--basetemp``, since pytest empties that on first use."""
+    factory = getattr(config, "_tmp_path_factory", None)
+    if factory and factory._given_basetemp:
+        factory._given_basetemp.mkdir(parents=True, exist_ok=True)
+        factory._given_basetemp, factory._basetemp = factory._given_basetemp / name, None
+
+
+def is_rewriting_loader(loader: object) -> bool:
+    """Return whether a module's loader is the one with which pytest rewrites assertions."""
+    return type(loader).__name__ == "AssertionRewritingHook"
+
+
 def skip_mark_reason(item: pytest.Item) -> str | None:
     """Return the reason of the ``skip`` or ``skipif`` mark that applies to an item, if any."""
     from _pytest.skipping import evaluate_skip_marks

@@ -11,9 +11,14 @@ from typing import Any
 from devtest._base import settings, simulation_state
 from devtest._base.events import EXIT_BAD_USAGE, EXIT_FAILED
 from devtest._base.settings import Option, RunConfig
+from devtest.cli import project_settings
 from devtest.errors import UsageError
 from devtest.report.files import RUN_REPORTS, invalidate_reports
 
+_COVERAGE_OPTIONS_WITH_A_VALUE = {
+    f"--cov{suffix}"
+    for suffix in ("", "-report", "-config", "-fail-under", "-context", "-precision")
+}
 _DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
@@ -40,12 +45,46 @@ def parse(parser: argparse.ArgumentParser, words: Sequence[str]) -> argparse.Nam
 
     The parser's default for ``report_kinds`` says which options name reports. If its default for
     ``runs_program`` is true, the words after its own options are returned unparsed, as ``program``.
+    ``passes_to_pytest`` and ``reads_project_settings`` turn on ``--`` and ``[tool.devtest]``.
     """
     if parser.get_default("runs_program"):
         return _parse_up_to_program(parser, words)
+    for_pytest: list[str] = []
+    if parser.get_default("passes_to_pytest"):
+        words, for_pytest = _split_pytest_arguments(words)
+    arguments = _parse_own(parser, words)
+    if parser.get_default("reads_project_settings"):
+        with exiting_on_error(parser):
+            defaults = project_settings.defaults_for(arguments)
+        if defaults.words:
+            arguments = _parse_own(parser, [*defaults.words, *words])
+        for_pytest[:0] = defaults.pytest_arguments
+    arguments.pytest_arguments = for_pytest
+    return arguments
+
+
+def _split_pytest_arguments(words: Sequence[str]) -> tuple[list[str], list[str]]:
+    """Separate what follows ``--``, and pytest-cov's options, from devtest's own words."""
+    own: list[str] = []
+    for_pytest: list[str] = []
+    rest, takes_value = iter(words), False
+    for word in rest:
+        if word == "--":
+            break
+        is_option = word.startswith(("--cov", "--no-cov"))
+        (for_pytest if is_option or (takes_value and word[:1] != "-") else own).append(word)
+        takes_value = word in _COVERAGE_OPTIONS_WITH_A_VALUE
+    return own, [*for_pytest, *rest]
+
+
+def _parse_own(parser: argparse.ArgumentParser, words: Sequence[str]) -> argparse.Namespace:
     kinds = parser.get_default("report_kinds") or ()
     try:
-        arguments = parser.parse_intermixed_args(words)
+        arguments, unknown = parser.parse_known_intermixed_args(words)
+        if unknown:
+            hint = "\nPut the options of pytest and of your project after --."
+            hint = hint if parser.get_default("passes_to_pytest") else ""
+            parser.error(f"unrecognized arguments: {' '.join(unknown)}{hint}")
     except SystemExit as stop:
         if stop.code:  # After --help, the reports are still current.
             invalidate_reports(words, kinds)
@@ -82,7 +121,8 @@ def make_config(arguments: argparse.Namespace) -> RunConfig:
     return config._replace(
         expectations=config.expectations or inherited.expectations,
         only_op_tests=typed.get("sample") is not None,
-        searches_folders=any(map(os.path.isdir, typed.get("paths", ()))),
+        searches_folders="paths" in typed and any(map(os.path.isdir, typed["paths"] or ["."])),
+        pytest_arguments=tuple(typed.get("pytest_arguments", ())),
     )
 
 

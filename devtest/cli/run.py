@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import functools
 import os
 import sys
 import time
@@ -12,12 +13,14 @@ from pathlib import Path
 from devtest._base import events, settings
 from devtest._base.events import Event, TestDescription, TestFinished, outcome_label
 from devtest._base.fileio import display_path, remove_bytecode
+from devtest._base.settings import RunConfig
 from devtest.cli import options
 from devtest.errors import UsageError
 from devtest.report.files import invalidate_reports
 from devtest.report.stats import matrix_lines
 from devtest.runner.protocol import Loader, TestFile
-from devtest.runner.supervisor.run import discover, run_on_workers, start_supervisor
+from devtest.runner.supervisor.discovery import Selection, discover
+from devtest.runner.supervisor.run import run_on_workers, start_supervisor
 
 _DATABASE = "devtest:op_db"
 _MAX_NAME_WIDTH = 72
@@ -35,12 +38,16 @@ def add_run_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run_command(arguments: argparse.Namespace) -> int:
     """Run tests on workers. If one crashes, hangs or breaks its device, the others still run."""
-    return run_on_workers(discover(arguments.paths), options.make_config(arguments))
+    config = options.make_config(arguments)
+    return run_on_workers(discover(arguments.paths, config), config)
 
 
 def _add_paths(parser: argparse.ArgumentParser) -> None:
     text = "a folder, a file, or FILE::Class.test (default: the current folder)"
-    parser.add_argument("paths", nargs="*", default=["."], metavar="PATH", help=text)
+    parser.add_argument("paths", nargs="*", metavar="PATH", help=text)
+    options.add_group(parser, "pytest and unittest projects", settings.PROJECT_OPTIONS)
+    parser.epilog = "The words after -- are passed to pytest, and so are --cov and its options."
+    parser.set_defaults(passes_to_pytest=True, reads_project_settings=True)
 
 
 def _print_lines(lines: Iterable[str]) -> None:
@@ -60,6 +67,7 @@ def add_check_arguments(parser: argparse.ArgumentParser) -> None:
         "run, such as TestOps.test_out",
     )
     options.add_all(parser)
+    parser.set_defaults(reads_project_settings=True)
 
 
 def check_command(arguments: argparse.Namespace) -> int:
@@ -74,7 +82,7 @@ def check_command(arguments: argparse.Namespace) -> int:
     command = ("devtest", "check", *op_lists, "")
     file = TestFile(op_lists[0] if op_lists else _DATABASE, tuple(tests), command, Loader.OPERATORS)
     log: list[Event] = []
-    status = run_on_workers([file], options.make_config(arguments), [log.append])
+    status = run_on_workers(Selection([file]), options.make_config(arguments), [log.append])
     _print_lines(matrix_lines(log))
     return status
 
@@ -103,11 +111,11 @@ def list_command(arguments: argparse.Namespace) -> int:
             file, name = event.file, event.name
             tests.append(TestDescription(file, name, name, file, {}, event.outcome, event.reason))
 
-    files = discover(arguments.paths)
     config = options.make_config(arguments)._replace(lists_only=True, verbosity=0, buffer=True)
-    status = run_on_workers(files, config, [keep])
-    order = {file.path: number for number, file in enumerate(files)}
-    tests.sort(key=lambda test: (order[test.file], test.name))
+    selection = discover(arguments.paths, config)
+    status = run_on_workers(selection, config, [keep])
+    order = {file.path: number for number, file in enumerate(selection.files)}
+    tests.sort(key=lambda test: (order.get(test.file, len(order)), test.file, test.name))
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     _print_lines(map(events.to_json, tests) if arguments.json else _format_listing(tests))
     return status
@@ -157,11 +165,13 @@ add_watch_arguments = add_run_arguments
 
 def watch_command(arguments: argparse.Namespace) -> int:
     """Run tests, and run them again, failures first, whenever a file that they read is saved."""
-    watcher, config = FileWatcher(arguments.paths), options.make_config(arguments)
-    with start_supervisor(watcher.test_files, config._replace(watches=True)) as supervisor:
+    config = options.make_config(arguments)
+    watcher = FileWatcher(arguments.paths, config)
+    with start_supervisor(watcher.selection, config._replace(watches=True)) as supervisor:
         supervisor.watcher = watcher
-        status = supervisor.run(watcher.test_files)
+        status = supervisor.run(watcher.selection)
         while not supervisor.is_interrupted:
+            supervisor.keep_imports_loaded()
             # This comes before the message, so that a save made after it is not ignored.
             watcher.ignore_data_changes()
             print("Watching for changes. Ctrl-C ends it.", file=sys.stderr, flush=True)
@@ -170,9 +180,10 @@ def watch_command(arguments: argparse.Namespace) -> int:
                 break
             names = ", ".join(map(display_path, changed[:5]))
             print(f"\nChanged: {names}", file=sys.stderr, flush=True)
+            supervisor.forget(changed, watcher.test_paths)
             invalidate_reports(arguments.command_line, arguments.report_kinds)
             try:
-                status = supervisor.run(watcher.test_files)
+                status = supervisor.run(watcher.selection)
             except UsageError as error:  # Such as a renamed test, which the next save may fix.
                 status = events.EXIT_BAD_USAGE
                 print(f"error: {error}", file=sys.stderr)
@@ -182,10 +193,11 @@ def watch_command(arguments: argparse.Namespace) -> int:
 class FileWatcher:
     """Polls the test files, and every file of the user's that a worker has read."""
 
-    def __init__(self, targets: Sequence[str]) -> None:
-        self._targets, self.test_files = targets, discover(targets)
+    def __init__(self, targets: Sequence[str], config: RunConfig) -> None:
+        self._discover = functools.partial(discover, targets, config)
+        self.selection = self._discover()
         self._stamps: dict[str, _Stamp] = {}
-        self._test_paths: set[str] = set()
+        self.test_paths: set[str] = set()
         self._code: set[str] = set()
         self._changed: set[str] = set()
         self._run_started = time.time_ns()
@@ -240,10 +252,10 @@ class FileWatcher:
         if (start := time.monotonic()) < self._next_search:
             return False
         with contextlib.suppress(UsageError):  # An editor may remove a file while it saves.
-            self.test_files = discover(self._targets)
-        new = {os.path.abspath(file.path) for file in self.test_files} - self._test_paths
+            self.selection = self._discover()
+        new = {os.path.abspath(file.path) for file in self.selection.files} - self.test_paths
         self._next_search = start + _delay(start, _SEARCH_SECONDS, cpu_share=0.05)
-        self._test_paths |= new
+        self.test_paths |= new
         self._code |= new
         self._changed |= new
         self._stamps.update({path: _stamp(path) for path in new})

@@ -82,6 +82,11 @@ class Console:
             self._stream.flush()
             self._pending.clear()
 
+    def pause(self) -> None:
+        """Leave the terminal to a debugger."""
+        self._end_line()
+        self.refresh()
+
     def close(self) -> None:
         self._end_line()
         self.refresh()
@@ -234,6 +239,10 @@ class TerminalConsole(Console):
         self._pending.clear()
         if styled:
             self._screen.print(styled, end="")
+
+    def pause(self) -> None:
+        self._bar.stop()
+        super().pause()
 
     def close(self) -> None:
         self._bar.stop()

@@ -3,9 +3,13 @@
 A worker starts with one ``WorkerSpec``, then asks over a pipe for one ``Batch`` after another until
 it is sent None. Everything else that it reports goes to its journal, which is a file of pickles:
 writing there never blocks, does not wake the supervisor, and survives a crash.
+
+A template is a worker that runs no test. It imports the user's code, says ``ReadyToFork``, and then
+makes a fork of itself for each ``WorkerSpec`` that it is sent.
 """
 
 import enum
+from collections.abc import Mapping, Set
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,6 +17,7 @@ from devtest._base.call_journal import CrashedCall
 from devtest._base.events import Event, TestParams
 from devtest._base.settings import RunConfig
 from devtest.errors import BadOption
+from devtest.runner.coverage_data import CoverageSettings
 
 WORKER_MODULE = "devtest.runner.worker.main"
 
@@ -26,7 +31,8 @@ class Loader(enum.StrEnum):
     MODULE = "devtest.runner.worker.loading:load_module"
     SCRIPT = "devtest.runner.worker.loading:load_script"
     OPERATORS = "devtest.runner.worker.loading:load_operators"
-    PYTEST = "devtest.pytest_plugin.worker_backend:load_with_pytest"
+    IMPORTS = "devtest.runner.worker.loading:load_imports"
+    PYTEST = "devtest.pytest_plugin.worker_session:load_with_pytest"
 
 
 class TestFile(NamedTuple):
@@ -41,8 +47,40 @@ class TestFile(NamedTuple):
     loader: Loader = Loader.MODULE
     script_arguments: tuple[str, ...] = ()
     """For ``Loader.SCRIPT``: the module after ``python -m`` or else ``""``, then ``sys.argv``."""
-    was_named: bool = True
-    """Whether the user named the file itself, and not a folder above it."""
+
+
+def file_at(path: str, names: tuple[str, ...] = (), loader: Loader = Loader.MODULE) -> TestFile:
+    """Return a file that ``devtest run`` runs."""
+    return TestFile(path, names, ("devtest", "run", f"{path}::"), loader)
+
+
+class PytestSelection(NamedTuple):
+    """What pytest is to collect."""
+
+    paths: tuple[str, ...]
+    """Its positional arguments. Without any, its configuration decides."""
+    names: Mapping[str, tuple[str, ...]]
+    """The ``TestFile.names`` of the files that have any, by path."""
+    only: Set[str] | None = None
+    """If given, the only files to import, as for one shard."""
+    crashed: Set[str] = frozenset()
+    """The files whose import has ended a worker."""
+    lists_files: bool = False
+    """Whether to report the files as ``FilesFound``, and import none."""
+    is_first: bool = True
+    """Whether no other worker has collected yet. Only that worker may become a template."""
+
+
+class SharedImports(NamedTuple):
+    """What a template imports."""
+
+    modules: tuple[str, ...]
+    folders: tuple[str, ...]
+    """What is in front of ``sys.path`` meanwhile."""
+    variables: tuple[tuple[str, str], ...] = ()
+    """The environment variables that are set meanwhile."""
+    excluded: frozenset[str] = frozenset()
+    """Modules that each fork must import itself. If one gets imported, the template is not used."""
 
 
 class DeviceGroup(NamedTuple):
@@ -97,11 +135,35 @@ class WorkerSpec(NamedTuple):
     files: WorkerFiles
     threads: int = 0
     """If not 0, the number of threads that torch uses, in place of the fork server's limit."""
+    selection: PytestSelection | None = None
+    """For ``Loader.PYTEST``."""
+    imports: SharedImports | None = None
+    """For ``Loader.IMPORTS``."""
+    coverage: CoverageSettings = None
+
+
+class NextBatch(NamedTuple):
+    """Asks for a ``Batch``."""
+
+
+class ReadyToFork(NamedTuple):
+    """The worker has become a template. It exits when it is sent None."""
+
+
+class ShowText(NamedTuple):
+    """What a debugger has printed."""
+
+    text: str
+
+
+class ReadCommand(NamedTuple):
+    """Asks for a line of the supervisor's standard input, for a debugger."""
 
 
 class Batch(NamedTuple):
     """The tests that a worker is to run next."""
 
+    file: str
     names: list[str]
     crashes: dict[str, list[CrashedCall]]
     """For those that have been started before, the calls in which their workers died."""
@@ -126,11 +188,14 @@ class StepStarted(NamedTuple):
     phase: str
     name: str
     params: TestParams = TestParams()
+    file: str = ""
+    """The file that it belongs to, if the worker has several."""
 
 
 class CollectionDone(NamedTuple):
-    """The tests that the worker has found in its file."""
+    """The tests that the worker has found in a file."""
 
+    file: str
     module: str
     classes: list[list[str]]
     """The names of the selected tests, class by class."""
@@ -150,6 +215,34 @@ class CollectionDone(NamedTuple):
 
 class ModuleSkipped(NamedTuple):
     """The file raised ``SkipTest`` while it was imported."""
+
+    file: str
+    reason: str
+
+
+class FilesFound(NamedTuple):
+    """The files from which pytest would collect."""
+
+    paths: list[str]
+
+
+class ProjectLoaded(NamedTuple):
+    """pytest has collected, and each of its files has been reported."""
+
+    can_fork: bool
+    """Whether the other workers are to be forks of this one."""
+    obstacle: str
+    """Why they cannot be, if that was wanted."""
+    max_failures: int
+    """pytest's ``--maxfail``, or 0."""
+    coverage: CoverageSettings
+    """How pytest-cov measures this process, which then writes the report at its exit."""
+    imports: tuple[SharedImports, ...]
+    """With ``devtest watch``, what to keep loaded: the installed modules, then the project's."""
+
+
+class StopRequested(NamedTuple):
+    """A test or a plugin has told pytest to end the run."""
 
     reason: str
 
@@ -181,10 +274,17 @@ class WorkerFinished(NamedTuple):
     """The types in ``--device`` that its file has no test for, and that it did not use."""
 
 
-LoadResult = CollectionDone | ModuleSkipped | NeedsPytest | BadOption
+LoadResult = CollectionDone | ModuleSkipped | NeedsPytest | ProjectLoaded | FilesFound | BadOption
 """What a worker reports once it has loaded its file. A ``BadOption`` ends the whole run."""
 
 JournalEntry = (
-    Event | LoadResult | StepStarted | NeedsSerialRun | CrashedCall | FileOpened | WorkerFinished
+    Event
+    | LoadResult
+    | StepStarted
+    | NeedsSerialRun
+    | CrashedCall
+    | FileOpened
+    | StopRequested
+    | WorkerFinished
 )
 """A ``CrashedCall`` means that the running test has come to that call again, and been told."""

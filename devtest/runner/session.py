@@ -42,6 +42,8 @@ class RunSession:
         )
         for text in plan.notices:
             self.reporter(Notice(text))
+        self.max_failures = 1 if config.failfast else 0
+        """The number of failures after which no more tests are started, or 0."""
         self._stop_reason = ""
         self._sample_counters: set[str] = set()
         self._unused_devices = set(config.devices) - {"cpu"}
@@ -59,8 +61,9 @@ class RunSession:
 
     def stop_reason(self) -> str:
         """Return why no more tests should be started, or ``""`` if the run goes on."""
-        if not self._stop_reason and self.config.failfast and self.reporter.stats.failures:
-            return FAILED_FAST
+        limit = self.max_failures
+        if not self._stop_reason and limit and len(self.reporter.stats.failures) >= limit:
+            return FAILED_FAST if limit == 1 else f"the run stopped after {limit} failures"
         return self._stop_reason
 
     def finish(self) -> int:

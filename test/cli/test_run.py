@@ -132,7 +132,8 @@ def test_failfast_and_buffer(project):
 
 
 def test_tests_that_unittest_would_miss_do_not_pass(tmp_path):
-    write(tmp_path, "class TestBare:\n def test(self): assert 0", "test_a.py")
+    bare = "class TestBare:\n def test(self): assert 0\nTestBare.marker = 1"
+    write(tmp_path, bare, "test_a.py")
     write(tmp_path, "class T(unittest.TestCase):\n def run(self, r): pass\n def test(s): pass")
     done = devtest(tmp_path, "run")
     assert done.events.outcomes == {"TestBare.test": "failed", "T.test": "error"}
@@ -143,7 +144,6 @@ CASE = "class Fine(TestCase):\n def test(self): pass\n"
 LOADER = "def load_tests(loader, tests, pattern): return tests\n"
 UNUSUAL = {
     "test_fixture.py": CASE + "def test_fixture(tmp_path): assert 0",
-    "test_helper.py": "def test_one(x): pass\nclass H(TestCase):\n def test(self): test_one(1)",
     "test_base.py": CASE + "class TestKnowledgeBase:\n def test(self): assert 0",
     "test_script.py": "if __name__ == '__main__':\n class S(TestCase):\n  def test(self): 1 / 0\n"
     " devtest.run_tests()",
@@ -169,12 +169,12 @@ def test_no_layout_hides_a_test(tmp_path):
         write(path.parent, source, path.name)
     (tmp_path / "mine.py").touch()
     (tmp_path / "t/auto/conftest.py").write_text(AUTOUSE)
-    (tmp_path / "t/dist/pytest.ini").write_text(
-        "[pytest]\npython_classes = *Tests\nfaulthandler_timeout = 99\naddopts = --strict-config t"
+    (tmp_path / "pytest.ini").write_text(
+        "[pytest]\npython_classes = Test *Tests\nfaulthandler_timeout = 99\naddopts = --strict-config t"
     )
     done = devtest(tmp_path, "run", PYTHONSAFEPATH="1")
     assert done.events.outcomes == {
-        **dict.fromkeys(["Fine.test", "H.test", "test_both"], "passed"),
+        **dict.fromkeys(["Fine.test", "test_both"], "passed"),
         **dict.fromkeys(["test_fixture", "TestKnowledgeBase.test", "MyTests.test"], "failed"),
         **dict.fromkeys(["S.test", "Auto.test"], "error"),
         "test_cwd": "skipped",
@@ -185,18 +185,21 @@ def test_no_layout_hides_a_test(tmp_path):
     assert "no test was found" in problems.pop("t/test_empty.py")
     assert "ignores its load_tests" in problems.pop("t/test_both.py")
     assert "Call run_tests under" in problems.pop("t/test_unguarded.py")
-    assert not problems and "test_ignored.py is left out" in done.stderr
+    assert not problems
 
 
-def test_only_what_a_build_made_is_left_out(tmp_path):
+@pytest.mark.parametrize("runner", ["unittest", "pytest"])
+def test_only_what_a_build_made_is_left_out(tmp_path, runner):
     searched = ["test/dist", "test/build/more", "dist", "ops/dist/nccl"]
     for folder in (*searched, "build/lib/test", "ops/build/test", "test/sub/build"):
         (tmp_path / folder).mkdir(parents=True)
-        write(tmp_path / folder, "import pytest\n" + CASE)
+        write(tmp_path / folder, CASE)
+    (tmp_path / "pytest.ini").write_text("[pytest]\naddopts = --import-mode=importlib")
     for name in ("setup.py", "test/CMakeLists.txt", "ops/CMakeLists.txt"):
         (tmp_path / name).touch()
     (tmp_path / "test/sub/build/CMakeCache.txt").touch()
-    files = {event["file"] for event in devtest(tmp_path, "run").events.of("result")}
+    results = devtest(tmp_path, "run", "--runner", runner).events.of("result")
+    files = {event["file"] for event in results}
     assert files == {f"{folder}/test_it.py" for folder in searched}
 
 

@@ -50,7 +50,7 @@ devtest.instantiate_device_type_tests(T, globals())
 @pytest.fixture
 def project(tmp_path):
     (tmp_path / "conftest.py").write_text(CONFTEST)
-    (tmp_path / "pytest.ini").write_text("[pytest]\naddopts = -n 2 -x -v")
+    (tmp_path / "pytest.ini").write_text("[pytest]\naddopts = -n 2 -v")
     write(tmp_path, MIXED)
     return tmp_path
 

@@ -12,6 +12,7 @@ from devtest._base.events import FailureInfo, Outcome, SessionError, TestDescrip
 from devtest.runner import protocol
 from devtest.runner.protocol import CollectionDone, DeviceGroup, NeedsSerialRun, Phase, TestFile
 from devtest.runner.session import RunSession
+from devtest.runner.supervisor.discovery import without_deselected
 from devtest.runner.supervisor.history import FileHistory
 from devtest.runner.supervisor.process import WorkerProcess
 from devtest.runner.supervisor.restarts import RestartedTest
@@ -19,7 +20,7 @@ from devtest.runner.supervisor.restarts import RestartedTest
 _MAX_BATCH = 1000
 _BATCH_GROWTH = 8
 _LONG_TEST_SECONDS = 1.0
-_MAX_FAILED_STARTS = 3
+MAX_FAILED_STARTS = 3
 _FORK_SECONDS = 0.05
 
 
@@ -50,11 +51,10 @@ class WorkerState:
     """How far one worker has got with its job."""
 
     process: WorkerProcess
-    job: "FileJob"
     start_time: float = dataclasses.field(default_factory=time.monotonic)
     has_collected: bool = False
-    collection_mismatch: bool = False
-    """Whether it found other tests than the file's first worker did. It is then given none."""
+    mismatched_files: set[str] = dataclasses.field(default_factory=set)
+    """The files in which it found other tests than the first worker. It is given none of those."""
     current_class: ClassQueue | None = None
     class_start_time: float | None = None
     """When it was given its first test of ``current_class``. None once that test is reported."""
@@ -98,8 +98,13 @@ class FileJob:
         """The classes that have tests left, and no worker."""
         self._serial_tests: set[str] = set()
         self._restarted: dict[str, RestartedTest] = {}
-        self._must_load = True
-        self._startup_seconds, self._failed_starts = _FORK_SECONDS, 0
+        self.templates: list[WorkerProcess] = []
+        """The templates from which its workers can be forked, the best first."""
+        self.startup_seconds = _FORK_SECONDS
+        """What it costs for one more worker to join."""
+        # In a pytest project, the first worker loads all files at once.
+        self._is_pytest = file.loader is protocol.Loader.PYTEST
+        self._must_load, self._failed_starts = not self._is_pytest, 0
         self._total_seconds, self._finished_count, self._last_finish = 0.0, 0, 0.0
 
     @property
@@ -114,7 +119,7 @@ class FileJob:
         guess = self._guess_duration()
         seconds = sum(queue.seconds(guess) for queue in self._unassigned)
         seconds += sum(max(0, q.seconds(guess) - q.setup_seconds) for q in self._assigned_classes())
-        return seconds / (len(self.workers) + 1) - self._startup_seconds
+        return seconds / (len(self.workers) + 1) - self.startup_seconds
 
     def queue_serial_tests(self) -> bool:
         """Queue the tests that must run alone, and return whether the job needs a worker."""
@@ -123,10 +128,9 @@ class FileJob:
             self._serial_tests = set()
         return self.needs_worker
 
-    def add_worker(self, process: WorkerProcess) -> WorkerState:
+    def add_worker(self, worker: WorkerState) -> None:
         self._must_load = False
-        self.workers.append(WorkerState(process, self))
-        return self.workers[-1]
+        self.workers.append(worker)
 
     def remove_worker(self, worker: WorkerState) -> None:
         worker.put_back_pending()
@@ -135,9 +139,9 @@ class FileJob:
         if queue and queue.names and queue not in self._assigned_classes():
             self._unassigned.appendleft(queue)
         self._failed_starts = 0 if worker.start_succeeded else self._failed_starts + 1
-        if self._failed_starts >= _MAX_FAILED_STARTS and not self.workers:
-            reason = f"{_MAX_FAILED_STARTS} workers in a row could not start on {self.file.path}"
-            self._report_not_run(reason)
+        if self._failed_starts >= MAX_FAILED_STARTS and not self.workers:
+            reason = f"{MAX_FAILED_STARTS} workers in a row could not start on {self.file.path}"
+            self.report_not_run(reason)
 
     def next_batch(self, worker: WorkerState, *, is_ending: bool) -> protocol.Batch | None:
         """Return the next tests for a worker, or None if it should exit.
@@ -146,7 +150,7 @@ class FileJob:
         ``is_ending`` says that no file is waiting, so batches shrink to leave tests for others.
         """
         worker.put_back_pending()
-        if worker.collection_mismatch:
+        if self.file.path in worker.mismatched_files:
             return None
         if not (worker.current_class and worker.current_class.names):
             worker.current_class = self._next_class()
@@ -158,7 +162,7 @@ class FileJob:
         batch = queue.take(max(1, min(_BATCH_GROWTH * worker.reported_count, share, _MAX_BATCH)))
         worker.pending, worker.reported_count = dict.fromkeys(batch), 0
         crashes = {n: test.crashes for n, test in self._restarted.items() if n in worker.pending}
-        return protocol.Batch(batch, crashes)
+        return protocol.Batch(self.file.path, batch, crashes)
 
     def handle(self, worker: WorkerState, entry: protocol.JournalEntry) -> None:
         """Act on an entry of a worker's journal."""
@@ -169,12 +173,8 @@ class FileJob:
                 self._restarted[worker.process.step.name].replayed.add(entry)
             case CollectionDone():
                 self._finish_collection(worker, entry)
-            case protocol.ModuleSkipped(reason) if self.collected is None:
+            case protocol.ModuleSkipped(_, reason) if self.collected is None:
                 self.skip_file(reason)
-            case protocol.NeedsPytest():
-                self.file = self.file._replace(loader=protocol.Loader.PYTEST)
-                self._must_load = True
-                worker.start_succeeded = True
             case SessionError():
                 worker.start_succeeded |= worker.has_collected
                 self._report_error(entry)
@@ -232,7 +232,7 @@ class FileJob:
             if step.phase in (Phase.SETTING_UP_CLASS, Phase.SETTING_UP_MODULE):
                 worker.put_back_pending()
                 queue = worker.current_class if step.phase == Phase.SETTING_UP_CLASS else None
-                self._report_not_run(f"{step.name} did not finish", queue)
+                self.report_not_run(f"{step.name} did not finish", queue)
                 worker.start_succeeded = True
 
     def skip_file(self, reason: str) -> None:
@@ -260,7 +260,7 @@ class FileJob:
         assert self.collected is not None
         timings = {**self._plan.timings.get(self.file.path, {}), **self.history.seconds}
         first = self.history.failed if self._config.watches else ()
-        is_parallel = self._config.jobs > 1
+        is_parallel = self._config.jobs > 1 and not self._is_pytest  # pytest decides the order.
 
         def priority(name: str) -> tuple[bool, float]:
             seconds = timings.get(name, 0.0) if is_parallel else 0.0
@@ -292,14 +292,16 @@ class FileJob:
         worker.has_collected = True
         if self.collected is None:
             self.collected, names = collected, collected.names
-            self._startup_seconds += time.monotonic() - worker.start_time
+            self.startup_seconds += time.monotonic() - worker.start_time
+            if self._config.deselected and not self._is_pytest:
+                names = without_deselected(self.file.path, names, self._config.deselected)
             if self._config.last_failed and not self.history.had_session_error:
                 names = [name for name in names if name in self.history.failed]
             event = self._plan.select(self.file.path, collected.module, names, collected.numbering)
             self._queue_tests(set(event.tests))
             self._emit(event)
         elif text := _describe_mismatch(self.collected, collected):
-            worker.collection_mismatch = True
+            worker.mismatched_files.add(self.file.path)
             failure = FailureInfo("error", "UsageError", "Workers disagree on the tests.", text)
             self._report_error(SessionError(self.file.path, "collection", failure))
 
@@ -327,7 +329,7 @@ class FileJob:
         else:
             self._emit(entry)
 
-    def _report_not_run(self, reason: str, class_queue: ClassQueue | None = None) -> None:
+    def report_not_run(self, reason: str, class_queue: ClassQueue | None = None) -> None:
         """Report the waiting tests as not run: those in ``class_queue``, or else all."""
         queues = [class_queue] if class_queue else [*self._assigned_classes(), *self._unassigned]
         for queue in queues:

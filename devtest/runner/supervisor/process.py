@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from devtest._base import call_journal, processes, settings
+from devtest._base.forking import ForkedChild
 from devtest._base.processes import ForkServer
 from devtest.runner.capture import OutputCollector
 from devtest.runner.protocol import WORKER_MODULE, JournalEntry, Phase, StepStarted, WorkerSpec
@@ -20,10 +21,14 @@ _CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 
 
 class WorkerProcess:
-    """Starts a worker, and reads its journal, its output and its stacks."""
+    """Starts a worker, and reads its journal, its output and its stacks.
 
-    def __init__(self, server: ForkServer, spec: WorkerSpec) -> None:
-        self.spec = spec
+    Args:
+        origin: The fork server or the template from which it is forked.
+    """
+
+    def __init__(self, origin: "Origin", spec: WorkerSpec) -> None:
+        self.origin, self.spec = origin, spec
         self.step = StepStarted(Phase.STARTING, Phase.STARTING.value)
         """What it was last known to be doing."""
         self._output_at_stop = ""
@@ -32,9 +37,12 @@ class WorkerProcess:
         limits = thread_limits(spec.config.jobs)
         if limits and spec.is_alone:
             limits, spec = {}, spec._replace(threads=usable_cores())
-        environment = settings.child_environment(**limits, **spec.device_group.variables)
-        target = f"{WORKER_MODULE}:main"
-        self.child = processes.ChildProcess(server, target, spec, environment=environment)
+        if isinstance(origin, WorkerProcess):
+            self.child: processes.ChildProcess = ForkedChild(origin.child, spec)
+        else:
+            environment = settings.child_environment(**limits, **spec.device_group.variables)
+            target = f"{WORKER_MODULE}:main"
+            self.child = processes.ChildProcess(origin, target, spec, environment=environment)
         self._step_start = time.monotonic()
 
     @property
@@ -56,6 +64,10 @@ class WorkerProcess:
                 self.step, self._step_start = entry, time.monotonic()
             else:
                 yield entry
+
+    def extend_step(self, seconds: float) -> None:
+        """Leave some time out of ``step_seconds``, since it was spent in a debugger."""
+        self._step_start += seconds
 
     def end_step(self) -> None:
         """Record that the step has its result, so that a later crash is not attributed to it."""
@@ -92,6 +104,9 @@ class WorkerProcess:
         for path in self.spec.files:
             with contextlib.suppress(OSError):
                 path.unlink()
+
+
+Origin = ForkServer | WorkerProcess
 
 
 def usable_cores() -> int:

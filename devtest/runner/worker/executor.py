@@ -26,6 +26,7 @@ from devtest.devices import faults
 from devtest.errors import KnownFailure
 from devtest.runner.protocol import Phase
 from devtest.runner.worker.collection import TestItem, describe, params_of
+from devtest.runner.worker.debugger import post_mortem
 
 __unittest = True
 
@@ -95,6 +96,7 @@ class UnittestBackend(Backend):
         config = settings.run_config()
         self.result = ResultCollector()
         self.result.failfast, self.result.tb_locals = config.failfast, config.show_locals
+        self.result.debugs = config.debugs
         self._class: Any = None
         self._class_name = ""
         self._module: str | None = None
@@ -217,11 +219,12 @@ class UnittestBackend(Backend):
                     background.raise_failure()
                     if fault := faults.detect_fault(name):
                         raise fault
-                except unittest.SkipTest as skip:
-                    verdict = "skipped", str(skip)
                 except KeyboardInterrupt:
                     raise
-                except BaseException:
+                except BaseException as error:
+                    if is_skip(error):
+                        verdict = "skipped", str(error)
+                        return
                     faults.detect_fault(name)
                     verdict = "not_run", f"{name} failed"
                     self._report_error(name, sys.exc_info())
@@ -246,6 +249,7 @@ class ResultCollector(unittest.TestResult):
 
     def __init__(self) -> None:
         super().__init__()
+        self.debugs = False
         self._verdict: Verdict | None = None
         self._failures: list[FailureInfo] = []
         self._expectations: tuple[events.ExpectationUse, ...] = ()
@@ -287,8 +291,11 @@ class ResultCollector(unittest.TestResult):
             self._verdict = "skipped", str(reason)
 
     def addExpectedFailure(self, test: unittest.TestCase, err: Any) -> None:
+        if is_skip(err[1]):
+            return self.addSkip(test, str(err[1]))
         self.expectedFailures.append((test, ""))
         self._verdict = "expected_failure", str(err[1]) if isinstance(err[1], KnownFailure) else ""
+        return None
 
     def addUnexpectedSuccess(self, test: unittest.TestCase) -> None:
         super().addUnexpectedSuccess(test)
@@ -299,7 +306,10 @@ class ResultCollector(unittest.TestResult):
         self.failures.append((test, self._add_exception("failed", test, err)))
 
     def addError(self, test: unittest.TestCase, err: Any) -> None:
-        self.errors.append((test, self._add_exception("error", test, err)))
+        if is_skip(err[1]):
+            self.addSkip(test, str(err[1]))
+        else:
+            self.errors.append((test, self._add_exception("error", test, err)))
 
     def addSubTest(self, test: unittest.TestCase, subtest: unittest.TestCase, err: Any) -> None:
         if err is None:
@@ -312,9 +322,17 @@ class ResultCollector(unittest.TestResult):
     def _add_exception(self, outcome: Outcome, test: unittest.TestCase, info: Any) -> str:
         failure = self.failure_info(outcome, info, test)
         self._failures.append(failure._replace(subtest=unittest_api.subtest_label(test)))
+        if self.debugs and info[2]:
+            post_mortem(info[2], failure.text)
         if self.failfast:
             self.stop()
         return failure.text
+
+
+def is_skip(error: BaseException) -> bool:
+    """Return whether an exception skips a test. A helper of a unittest file may use pytest's."""
+    pytest_skip = getattr(getattr(sys.modules.get("pytest"), "skip", None), "Exception", ())
+    return isinstance(error, (unittest.SkipTest, pytest_skip))
 
 
 def showing_warnings() -> AbstractContextManager[object]:

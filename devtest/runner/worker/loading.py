@@ -1,10 +1,9 @@
 """How a worker loads its tests: by importing a file, running a script, or making an operator suite.
 
-A file that has tests which only pytest would find, or that pytest would run differently, is handed
-over to pytest's back end, so that no test is left out.
+Outside a pytest project, a file that imports pytest or turns out to have tests which only pytest
+would find is handed over to pytest's back end, so that no test or mark is left out.
 """
 
-import ast
 import importlib
 import importlib.util
 import inspect
@@ -18,45 +17,46 @@ from typing import Any
 
 from devtest._base import settings
 from devtest._base.events import Notice
-from devtest._base.fileio import import_from_path
-from devtest._base.introspection import FUNCTIONS, SourceFile, all_code_in
+from devtest._base.fileio import import_folders, import_from_path, module_name_of
+from devtest._base.introspection import SourceFile, all_code_in
 from devtest.core import accounting
 from devtest.core.generation.parameters import order_fingerprints
 from devtest.core.generation.variants import generated_device_type
 from devtest.core.instantiate import instantiate_device_type_tests
 from devtest.errors import BadOption, UsageError, suggestion
 from devtest.runner.protocol import CollectionDone, NeedsPytest
+from devtest.runner.worker import template
 from devtest.runner.worker.collection import collect, load_expectations, names_by_class
 from devtest.runner.worker.executor import UnittestBackend, showing_warnings
-from devtest.runner.worker.main import WorkerSession, raising_bad_option
+from devtest.runner.worker.main import WorkerSession, load_and_run, raising_bad_option
 from devtest.runner.worker.main_block import replacing_run_tests, run_main_block, take_replacement
 
 __unittest = True
 
-_HOOKS_ON_EVERY_TEST = ("pytest_collection", "pytest_ignore", "pytest_runtest")
-
 
 def load_module(session: WorkerSession) -> None:
     """Import a file and serve its unittest tests, unless it needs pytest."""
-    source = session.source
+    source = SourceFile(os.path.abspath(session.path), caches_bytecode=True)
+    may_hand_over = session.spec.config.runner != "unittest"
     # pytest ignores load_tests, so a file that may define it is imported before choosing a runner.
     names_load_tests = "load_tests" in source.code.co_names
-    if not names_load_tests and _prefers_pytest(source):
+    if may_hand_over and not names_load_tests and _prefers_pytest(source):
         return _hand_over_to_pytest(session)
-    name = ".".join(_module_name(Path(session.path))[1])
+    name = ".".join(module_name_of(Path(session.path))[1])
     try:
         # The file may call run_tests without checking that it is the main module.
         with replacing_run_tests(lambda: _serve(session, sys.modules[name])):
             module = import_path(session.path, source)
     except ModuleNotFoundError:  # pytest's configuration may add to the path.
         has_cases = any("TestCase" in name for name in source.code.co_names)
-        if _defines_tests(source) and _has_pytest() and not has_cases:
+        if may_hand_over and _defines_tests(source) and _has_pytest() and not has_cases:
             return _hand_over_to_pytest(session)
         raise
 
     def serve_or_hand_over() -> None:
         was_undecided = names_load_tests and not has_own_load_tests(module)
-        if _needs_pytest(source, module) or (was_undecided and _prefers_pytest(source)):
+        is_preferred = was_undecided and _prefers_pytest(source)
+        if may_hand_over and (_needs_pytest(source, module) or is_preferred):
             _hand_over_to_pytest(session)
         else:
             _serve(session, module, source)
@@ -74,6 +74,15 @@ def load_script(session: WorkerSession) -> None:
             runpy.run_path(os.path.abspath(session.path), run_name="__main__")
         if take_replacement():
             raise UsageError(f"Run as a script in a worker, {session.path} did not call run_tests.")
+
+
+def load_imports(session: WorkerSession) -> None:
+    """Import what several workers need, and become their template if that has gone well."""
+    assert session.spec.imports is not None
+    with template.keeping_forkable() as find_obstacle, template.pausing_garbage_collection():
+        is_usable = template.import_all(session.spec.imports) and not find_obstacle()
+    if is_usable and session.become_template():
+        load_and_run(session)
 
 
 def load_operators(session: WorkerSession) -> None:
@@ -101,23 +110,29 @@ def _serve(
     items = found.selected
     if spec.config.devices:
         session.device_types = found.device_types()
-    if not found.before_filters:
-        report_no_tests(session, module)
+    if not (found.before_filters or spec.file.names):
+        report_no_tests(session, session.path, module)
     if not spec.device_group.runs_plain_tests:
         items = [item for item in items if generated_device_type(item.cls, item.method)]
     with raising_bad_option():
         load_expectations(items)
     classes, ops = names_by_class(items), test_filter.ops_seen
-    collected = CollectionDone(module.__name__, classes, found.unmatched, ops, order_fingerprints())
-    with showing_warnings():
-        session.serve(UnittestBackend(session.path, items, session.journal), collected)
+    path, name = session.path, module.__name__
+    session.flush_output()
+    session.announce(
+        CollectionDone(path, name, classes, found.unmatched, ops, order_fingerprints())
+    )
+    config = settings.run_config()._replace(command=spec.file.command, module=name)
+    with showing_warnings(), settings.use_config(config):
+        session.serve(UnittestBackend(path, items, session.journal), lambda path: config)
 
 
-def report_no_tests(session: WorkerSession, module: types.ModuleType | None = None) -> None:
+def report_no_tests(session: WorkerSession, path: str, module: types.ModuleType | None) -> None:
     """Tell the user of a file that seems to have tests, but from which none was collected."""
-    path, source, group = session.path, session.source, session.spec.device_group
-    if session.spec.file.names or not (group.runs_plain_tests and os.path.isfile(path)):
+    group = session.spec.device_group
+    if not (group.runs_plain_tests and os.path.isfile(path)):
         return
+    source = SourceFile(os.path.abspath(path), caches_bytecode=True)
     if _depends_on_devices(source, module):
         devices = group.name or "the selected devices"
         session.journal.emit(Notice(f"{path} has no test for {devices}."))
@@ -133,8 +148,8 @@ def report_no_tests(session: WorkerSession, module: types.ModuleType | None = No
 def import_path(file: str, source: SourceFile | None = None) -> types.ModuleType:
     """Import a file under the name that its packages give it, as pytest and unittest do."""
     path = Path(file).absolute()
-    extend_path(path)
-    parts = _module_name(path)[1]
+    _extend_path(path)
+    parts = module_name_of(path)[1]
     name, package = ".".join(parts), ".".join(parts[:-1])
     parent = importlib.import_module(package) if package else None
     source = source or SourceFile(str(path))
@@ -146,18 +161,9 @@ def import_path(file: str, source: SourceFile | None = None) -> types.ModuleType
     return module
 
 
-def extend_path(file: Path) -> None:
+def _extend_path(file: Path) -> None:
     """Let a file import its packages, the modules in the current folder, and its siblings."""
-    folders = [str(_module_name(file)[0]), os.getcwd(), *sys.path, str(file.absolute().parent)]
-    sys.path[:] = dict.fromkeys(folders)
-
-
-def _module_name(path: Path) -> tuple[Path, list[str]]:
-    """Return the folder above the file's packages, and the parts of its module's name."""
-    root, parts = path.absolute().parent, [path.stem.replace(".", "_")]
-    while (root / "__init__.py").is_file() and root.name.isidentifier():
-        root, parts = root.parent, [root.name, *parts]
-    return root, parts
+    sys.path[:] = dict.fromkeys([*import_folders(file), *sys.path, str(file.absolute().parent)])
 
 
 def _import_operators(target: str) -> list[Any]:
@@ -195,22 +201,7 @@ def _has_pytest() -> bool:
 
 def _prefers_pytest(source: SourceFile) -> bool:
     """Return whether pytest would run the file's unittest tests differently than unittest does."""
-    conftests = (folder / "conftest.py" for folder in Path(source.path).absolute().parents)
-    acts = (_acts_on_every_test(SourceFile(str(path))) for path in conftests if path.is_file())
-    return (source.uses_name("pytest") or any(acts)) and _has_pytest()
-
-
-def _acts_on_every_test(conftest: SourceFile) -> bool:
-    try:
-        nodes = ast.walk(conftest.tree)
-    except SyntaxError:
-        return True  # pytest will report it.
-    return any(
-        (isinstance(node, ast.keyword) and node.arg == "autouse")
-        or (isinstance(node, ast.Name) and node.id.startswith("collect_ignore"))
-        or (isinstance(node, FUNCTIONS) and node.name.startswith(_HOOKS_ON_EVERY_TEST))
-        for node in nodes
-    )
+    return source.uses_name("pytest") and _has_pytest()
 
 
 def _needs_pytest(source: SourceFile, module: types.ModuleType) -> bool:

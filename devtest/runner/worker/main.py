@@ -1,4 +1,4 @@
-"""A worker: a process that loads one file, and runs the tests that its supervisor hands out.
+"""A worker: a process that loads a file or a pytest project, and runs the tests it is handed.
 
 ``main`` is its entry point. ``WorkerSession`` gets the names of tests from the supervisor,
 and ``Journal`` writes the files from which the supervisor can explain any crash.
@@ -15,7 +15,6 @@ import pkgutil
 import shutil
 import site
 import sys
-import unittest
 from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
 from os import ftruncate, write
@@ -26,19 +25,20 @@ from typing import Any, NoReturn
 import numpy as np
 import torch
 
-from devtest._base import call_journal, events, processes, settings, simulation_state
+from devtest._base import call_journal, events, forking, processes, settings, simulation_state
 from devtest._base.events import OutputCaptured, SessionError, TestFinished, TestParams
-from devtest._base.introspection import SourceFile
 from devtest._base.running_test import sample_totals
+from devtest._base.settings import RunConfig
 from devtest._compat import cpython
 from devtest.core import background
 from devtest.devices import registry
 from devtest.errors import BadOption, UsageError
-from devtest.runner import protocol
+from devtest.runner import coverage_data, protocol
 from devtest.runner.capture import WorkerOutput
 from devtest.runner.protocol import JournalEntry, Phase, StepStarted, WorkerFiles, WorkerSpec
 from devtest.runner.worker.collection import TestFilter
-from devtest.runner.worker.executor import Backend, background_errors, error_info
+from devtest.runner.worker.debugger import use_terminal_of_supervisor
+from devtest.runner.worker.executor import Backend, background_errors, error_info, is_skip
 from devtest.sim.triton import hooks as triton_hooks
 
 __unittest = True
@@ -47,6 +47,7 @@ _LOADER_MODULES = (
     *("devtest.runner.worker.", "devtest._base.introspection", "devtest._base.fileio"),
     *("functools", "importlib", "_frozen_importlib", "runpy"),
 )
+_NO_PARAMS = TestParams()
 _APPEND = os.O_WRONLY | os.O_APPEND | getattr(os, "O_BINARY", 0)
 
 
@@ -88,10 +89,12 @@ class Journal:
         while data:
             data = data[write(self._entries, data) :]
 
-    def begin(self, phase: Phase, name: str, params: TestParams = TestParams()) -> None:  # noqa: B008
+    def begin(
+        self, phase: Phase, name: str, params: TestParams = _NO_PARAMS, file: str = ""
+    ) -> None:
         is_test = phase is Phase.TESTING
         call_journal.begin_step(self.crashes.get(name, ()) if is_test else (), is_test=is_test)
-        self._step = StepStarted(phase.value, name, params)
+        self._step = StepStarted(phase.value, name, params, file)
         self.emit(self._step)
         self._watchdog.ensure_running()
 
@@ -163,14 +166,39 @@ _getpid, _exit = os.getpid, os._exit
 class WorkerSession:
     """The argument of a loader, which imports the file, collects its tests and calls ``serve``."""
 
-    def __init__(self, spec: WorkerSpec, pipe: Connection, journal: Journal) -> None:
-        self.spec, self.journal, self._pipe = spec, journal, pipe
-        self.path = spec.file.path
-        self.source = SourceFile(os.path.abspath(self.path), caches_bytecode=True)
-        self.phase = Phase.IMPORTING
-        """How far the worker has got: ``IMPORTING``, ``TESTING`` or ``EXITING``."""
+    def __init__(self, spec: WorkerSpec, pipe: Connection) -> None:
         self.device_types: set[str | None] = set()
         """With ``--device``, the types that the file has tests for, before any filter."""
+        self._had_dynamo = "torch._dynamo" in sys.modules
+        self._take_over(spec, pipe)
+
+    def _take_over(self, spec: WorkerSpec, pipe: Connection) -> None:
+        """Make this process the worker that ``spec`` describes."""
+        self.spec, self._pipe, self.journal = spec, pipe, Journal(spec.files)
+        self.path = spec.file.path
+        self.phase = Phase.IMPORTING
+        """How far the worker has got: ``IMPORTING``, ``TESTING`` or ``EXITING``."""
+        use_terminal_of_supervisor(pipe)
+        if spec.config.watches:
+            self.journal.track_opened_files()
+        if spec.threads:
+            torch.set_num_threads(spec.threads)
+        coverage_data.start(spec.coverage)
+
+    def become_template(self) -> bool:
+        """Fork until the supervisor ends that. Return True in each fork, which is a new worker."""
+        self.flush_output()
+        self.journal.begin(Phase.WAITING, Phase.WAITING.value)
+        self._pipe.send(protocol.ReadyToFork())
+        if forked := forking.fork_on_request(self._pipe):
+            self._take_over(*forked)
+        else:
+            self.phase = Phase.EXITING
+        return bool(forked)
+
+    def choose_device(self) -> None:
+        if self.spec.config.jobs > 1:
+            registry.prefer_device(self.spec.slot)
 
     def test_filter(self) -> TestFilter:
         """Return the run's filter. Call it after the import, which may register a device type."""
@@ -178,8 +206,15 @@ class WorkerSession:
         with raising_bad_option():
             return TestFilter.from_config(config)
 
-    def serve(self, backend: Backend, collected: protocol.CollectionDone) -> None:
-        """Tell the supervisor which tests there are, then run those that it hands out."""
+    def announce(self, collected: protocol.CollectionDone) -> None:
+        """Tell the supervisor which tests a file has."""
+        self.journal.emit(collected._replace(simulation=simulation_state.enabled()))
+
+    def serve(self, backend: Backend, config_for: Callable[[str], RunConfig]) -> None:
+        """Run the tests that the supervisor hands out.
+
+        ``config_for`` is told when the next tests are from another file, and gets its path.
+        """
         spec, journal = self.spec, self.journal
 
         def run(name: str) -> None:
@@ -190,26 +225,46 @@ class WorkerSession:
             else:
                 backend.run(name)
 
-        self.flush_output()
-        journal.emit(collected._replace(simulation=simulation_state.enabled()))
         self.phase = Phase.TESTING
-        config = settings.run_config()._replace(command=spec.file.command, module=collected.module)
-        with settings.use_config(config):
-            backend.run_all(self._assigned_tests(backend), backend.should_stop, run)
+        with contextlib.ExitStack() as file_config:
+
+            def start_file(path: str) -> None:
+                file_config.close()
+                file_config.enter_context(settings.use_config(config_for(path)))
+
+            backend.run_all(self._assigned_tests(backend, start_file), backend.should_stop, run)
         self.phase = Phase.EXITING
         journal.begin(Phase.EXITING, Phase.EXITING.value)
 
-    def flush_output(self) -> None:
+    def flush_output(self, path: str = "") -> None:
         """Report what has been printed outside any test."""
         if output := self.journal.take_output():
-            self.journal.emit(OutputCaptured(self.path, output))
+            self.journal.emit(OutputCaptured(path or self.path, output))
 
-    def _assigned_tests(self, backend: Backend) -> Iterator[str]:
+    def finish(self) -> None:
+        """Do what Python does at exit, and make the last report."""
+        journal = self.journal
+        journal.begin(Phase.EXITING, Phase.EXITING.value)
+        cpython.run_exit_handlers()  # Here, so that a crash in one of them is reported.
+        for error in background_errors(self.path):
+            journal.emit(error)
+        coverage_data.flush()
+        self.flush_output()
+        used_dynamo = None if self._had_dynamo else "torch._dynamo" in sys.modules
+        unused = registry.unused_types(self.spec.config.devices, self.device_types)
+        journal.emit(protocol.WorkerFinished(set(sample_totals), used_dynamo, unused))
+
+    def _assigned_tests(self, backend: Backend, start_file: Callable[[str], None]) -> Iterator[str]:
         """Yield the names of tests, until there are no more or this process must stop."""
+        path = None
         while True:
-            self._pipe.send("next batch")
+            self._pipe.send(protocol.NextBatch())
             if not (batch := self._pipe.recv()):
                 return
+            if batch.file != path:
+                if path:  # A crash then loses the coverage of only one file.
+                    coverage_data.flush()
+                start_file(path := batch.file)
             deadline = monotonic() + protocol.SLICE_SECONDS
             self.journal.crashes = batch.crashes
             for name in batch.names:
@@ -235,57 +290,40 @@ def preload() -> None:
         pkgutil.resolve_name(f"devtest:{name}")
     pkgutil.resolve_name(protocol.Loader.MODULE)
     pkgutil.resolve_name("numpy.random")
+    pkgutil.resolve_name("pdb")
     # The plugins are only listed, since a back end may touch its device when it is imported.
     registry.installed_plugins()
 
 
 def main(spec: WorkerSpec, pipe: Connection) -> None:
-    journal = Journal(spec.files)
-    _prepare_process(spec)
-    if spec.config.watches:
-        journal.track_opened_files()
-    had_dynamo = "torch._dynamo" in sys.modules
-    background.start_watching()
-    session = WorkerSession(spec, pipe, journal)
-    _load_and_run(session)
-    journal.begin(Phase.EXITING, Phase.EXITING.value)
-    cpython.run_exit_handlers()  # Here, so that a crash in one of them is reported.
-    for error in background_errors(session.path):
-        journal.emit(error)
-    session.flush_output()
-    used_dynamo = None if had_dynamo else "torch._dynamo" in sys.modules
-    unused = registry.unused_types(spec.config.devices, session.device_types)
-    journal.emit(protocol.WorkerFinished(set(sample_totals), used_dynamo, unused))
-
-
-def _prepare_process(spec: WorkerSpec) -> None:
-    """Reset the state that came from the fork server, and choose the thread count."""
-    sys.argv = [spec.file.path]
+    session = WorkerSession(spec, pipe)
+    # Reset the state that came from the fork server.
     multiprocessing.set_start_method(None, force=True)
     np.random.seed()
     triton_hooks.extend_interpreter()
-    if spec.threads:
-        torch.set_num_threads(spec.threads)
+    background.start_watching()
+    load_and_run(session)
+    session.finish()
 
 
-def _load_and_run(session: WorkerSession) -> None:
+def load_and_run(session: WorkerSession) -> None:
     """Call the file's loader, which goes on to run the tests, and report what it raises."""
     spec, journal = session.spec, session.journal
+    sys.argv = [spec.file.path]
     journal.begin(Phase.IMPORTING, Phase.IMPORTING.value)
     try:
         with settings.use_config(spec.config):
             with raising_bad_option():
                 simulation_state.enable()
-            if spec.config.jobs > 1:
-                registry.prefer_device(spec.slot)
+            session.choose_device()
             requested = [*spec.device_group.devices, *settings.devices_in_environment()]
             registry.try_load_plugins(requested)
             pkgutil.resolve_name(spec.file.loader)(session)
     except BadOption as error:
         journal.emit(error)
-    except unittest.SkipTest as skip:
-        journal.emit(protocol.ModuleSkipped(str(skip)))
     except BaseException as error:
+        if is_skip(error) and session.phase is Phase.IMPORTING:
+            return journal.emit(protocol.ModuleSkipped(session.path, str(error)))
         if session.phase is Phase.TESTING:  # The supervisor attributes it to the current step.
             raise
         if session.phase is Phase.IMPORTING or not isinstance(error, SystemExit) or error.code:

@@ -1,0 +1,91 @@
+"""The worker's side of a template: importing the user's code so that the process can be forked."""
+
+import contextlib
+import gc
+import os
+import sys
+from collections.abc import Callable, Iterator
+
+import torch
+
+from devtest._base import settings
+from devtest._base.forking import ForkCheck
+from devtest._base.introspection import is_project_file
+from devtest.devices import registry
+from devtest.runner.protocol import SharedImports
+
+# With this, `torch.cuda.is_available` does not start the driver, after which no fork could use it.
+_NVML_KEY = "PYTORCH_NVML_BASED_CUDA_CHECK"
+
+
+@contextlib.contextmanager
+def keeping_forkable() -> Iterator[Callable[[], str]]:
+    """Avoid needless threads in the block. Yield a function that says what prevents a fork."""
+    check, threads = ForkCheck(), torch.get_num_threads()
+
+    def obstacle() -> str:
+        used = (each.name for each in registry.active_types() if each.was_used())
+        return next((f"{name} has been initialized" for name in used), "") or check.obstacle()
+
+    if threads > 1:
+        torch.set_num_threads(1)
+    with settings.with_env({} if settings.env_text(_NVML_KEY) else {_NVML_KEY: "1"}):
+        try:
+            yield obstacle
+        finally:
+            if threads > 1 and torch.get_num_threads() == 1:
+                torch.set_num_threads(threads)
+
+
+@contextlib.contextmanager
+def pausing_garbage_collection() -> Iterator[None]:
+    """Imports make many objects and little garbage, so collecting during them is wasted time."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()  # A collection in a fork would write to, and so copy, all of their pages.
+        gc.enable()
+
+
+def import_all(imports: SharedImports) -> bool:
+    """Import the modules, and return whether that went as it would in the tests' own process."""
+    original = sys.path[:]
+    sys.path[:] = search_path = list(dict.fromkeys([*imports.folders, *original]))
+    try:
+        with settings.with_env(dict(imports.variables)):
+            for name in imports.modules:
+                package, _, last = name.rpartition(".")  # The last part may be any attribute.
+                __import__(package or last, fromlist=[last] if package else [])
+    except BaseException:
+        return False
+    sys.path[:] = [entry for entry in sys.path if entry in original or entry not in search_path]
+    return sys.modules.keys().isdisjoint(imports.excluded)
+
+
+class ImportRecorder:
+    """Finds what pytest's collection has imported, for ``devtest watch`` to keep loaded."""
+
+    def __init__(self) -> None:
+        self._modules, self._variables = set(sys.modules), settings.child_environment()
+
+    def imports(self, is_rewritten: Callable[[object], bool]) -> tuple[SharedImports, ...]:
+        """Return the installed modules, and then the project's, without those pytest rewrites."""
+        specs = {
+            name: spec
+            for name, module in list(sys.modules.items())
+            if name not in self._modules
+            and (spec := object.__getattribute__(module, "__dict__").get("__spec__"))
+            and spec.name == name
+            and spec.has_location
+        }
+        excluded = frozenset(name for name, spec in specs.items() if is_rewritten(spec.loader))
+        changed = settings.child_environment().items() - self._variables.items()
+        variables = tuple(sorted(each for each in changed if not each[0].startswith("PYTEST_")))
+        groups: tuple[list[str], list[str]] = [], []
+        installed, project = groups
+        for name, spec in specs.items():
+            if name not in excluded and name.partition(".")[0] not in excluded:
+                (project if is_project_file(spec.origin) else installed).append(name)
+        folders = tuple(map(os.path.abspath, sys.path))
+        return tuple(SharedImports(tuple(each), folders, variables, excluded) for each in groups)
