@@ -3,9 +3,11 @@
 import enum
 import hashlib
 import io
+import itertools
 import keyword
 import math
 import re
+import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -25,6 +27,8 @@ PERIODS = (7, 29)
 _LITERALS = (type(None), int, float, complex, str, bytes, slice, range, type(...))
 _TORCH_LITERALS = (torch.dtype, torch.device, torch.memory_format, torch.layout)
 _TAKEN_NAMES = ("op", "ref", "torch_ref", "torch", "devtest", "saved", "result", "samples")
+_USED_BUILTINS = ("complex", "slice", "range", "Ellipsis", "isinstance", "tuple", "list")
+_ASSERTION_NAMES = ("outputs", "used")
 
 
 class Code(str):
@@ -50,13 +54,18 @@ def write_reproduction(
     lines = [*writer.lines(), *_state_lines(calls[-1], written[0], state)]
     if assertion:
         args, kwargs = calls[-1].unflatten(written[0])
-        call = ", ".join([*map(repr, args), *(f"{key}={x!r}" for key, x in kwargs.items())])
+        call = ", ".join([*map(repr, args), *itertools.starmap(_keyword_code, kwargs.items())])
         return "\n".join([*lines, f"result = op({call})", assertion.format(*written[0])])
     samples = [
         _sample_code(call, leaves) for call, leaves in zip(calls, written[::-1], strict=True)
     ]
     keywords = ", ".join(f"{key}={value!r}" for key, value in options.items())
     return "\n".join([*lines, f"devtest.check_op(op, {samples!r}, {keywords})"])
+
+
+def _keyword_code(key: str, value: Any) -> str:
+    is_plain = key.isascii() and key.isidentifier() and not keyword.iskeyword(key)
+    return f"{key}={value!r}" if is_plain else f"**{ {key: value}!r}"
 
 
 def _sample_code(call: OpCall, leaves: Sequence[Any]) -> Code:
@@ -85,20 +94,32 @@ class _Writer:
         self._statements: list[str] = []
         self._saved: dict[str, torch.Tensor] = {}
         self._modules = {"devtest", "torch"}
+        self._taken = {*_TAKEN_NAMES, *_USED_BUILTINS, *_ASSERTION_NAMES, *keyword.kwlist}
 
     def leaves_of(self, call: OpCall, suffix: str) -> list[Any]:
-        leaves: list[Any] = []
-        for name, leaf in zip(call.names, call.leaves, strict=True):
-            identifier = _identifier(name) + suffix
-            if type(leaf) is not TensorArg:
-                is_default = name in call.defaults and leaf == call.defaults[name]
-                leaves.append(leaf if is_default else Code(self._value(identifier, leaf)))
-            elif leaf.same_as is not None:
-                leaves.append(leaves[leaf.same_as])
+        leaves = list(call.leaves)
+        # These come first, so that no tensor is named after a module that they import.
+        for slot, (name, leaf) in enumerate(zip(call.names, call.leaves, strict=True)):
+            is_tensor = type(leaf) is TensorArg
+            if not (is_tensor or (name in call.defaults and leaf == call.defaults[name])):
+                leaves[slot] = Code(self._value(self._new_variable(name, suffix), leaf))
+        for slot, arg in call.tensors.items():
+            if arg.same_as is None:
+                self._assign(variable := self._new_variable(call.names[slot], suffix), arg)
+                leaves[slot] = Code(variable)
             else:
-                self._assign(identifier, leaf)
-                leaves.append(Code(identifier))
+                leaves[slot] = leaves[arg.same_as]
         return leaves
+
+    def _new_variable(self, leaf_name: str, suffix: str) -> str:
+        """Return a valid name like that of an argument, which the code does not use yet."""
+        name = re.sub(r"\W+", "_", unicodedata.normalize("NFKC", leaf_name)).strip("_") + suffix
+        if not name.isidentifier():
+            name = "arg" + re.sub(r"\W", "", name, flags=re.ASCII)
+        while name in self._taken or any(name == x.partition(".")[0] for x in self._modules):
+            name += "_"
+        self._taken.add(name)
+        return name
 
     def lines(self) -> list[str]:
         lines = [f"import {', '.join(sorted(self._modules))}"]
@@ -159,11 +180,6 @@ def _save(tensors: dict[str, torch.Tensor]) -> Path:
 
 def repeat(values: torch.Tensor, count: int) -> torch.Tensor:
     return values.repeat(math.ceil(count / max(len(values), 1)))[:count]
-
-
-def _identifier(leaf_name: str) -> str:
-    name = re.sub(r"\W+", "_", leaf_name).strip("_")
-    return f"{name}_" if name in _TAKEN_NAMES or keyword.iskeyword(name) else name
 
 
 def _tensor_literal(values: torch.Tensor, options: str) -> str | None:

@@ -10,7 +10,7 @@ import pytest
 import torch
 from opcheck.searching import findings, function, passes, randn, rows
 
-from devtest import OpCheckError, OpCheckWarning, check_op
+from devtest import OpCheckError, OpCheckWarning, SampleInput, check_op
 
 FORWARD = {"derivatives": 0}
 
@@ -312,3 +312,18 @@ def test_lengths_at_which_the_reference_is_nan_do_not_count():
 
     with pytest.warns(OpCheckWarning, match="some long inputs"):
         assert "dim 1 of x" not in check_op(double, rows()[:1], ref=reference, **FORWARD).longest
+
+
+@pytest.mark.parametrize("names", ["_0, _1", "_, __", "x, _x", "_if, if_", "op, op_", "_0, arg0"])
+def test_a_reproduction_is_valid_for_any_argument_names(names):
+    op = eval(f"lambda {names}: torch.sub({names}) * 3")
+    samples = [(randn(2, 3), randn(2, 3) + 1)]  # It is right if the two get the same variable.
+    findings(op, samples, torch_ref=torch.sub, depth=0)
+
+
+def test_a_reproduction_is_valid_for_any_keyword():
+    def op(x, **others):
+        return others["a-b"].add_(x) * 1
+
+    sample = SampleInput(randn(2, 3), kwargs={"a-b": randn(2, 3)})
+    assert findings(op, [sample], depth=0, **FORWARD)[0].check == "mutated input"
