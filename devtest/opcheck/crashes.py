@@ -75,6 +75,6 @@ def _is_empty_without_an_answer(result: CallResult) -> bool:
     shapes = [result.call.data[slot].shape for slot in result.derived.sample.call.argument_data]
     oracle = None if result.order else result.known_oracle
     expected = [x for x in oracle.expected if x is not None] if oracle else []
-    if all(map(torch.Size.numel, shapes)) or any(np.isfinite(x).any() for x in expected):
+    if all(map(torch.Size.numel, shapes)) or any(not np.isnan(x).all() for x in expected):
         return False
     return any(0 in shape[1:] for shape in shapes) or any(x.size for x in expected)

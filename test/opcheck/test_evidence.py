@@ -327,3 +327,15 @@ def test_a_reproduction_is_valid_for_any_keyword():
 
     sample = SampleInput(randn(2, 3), kwargs={"a-b": randn(2, 3)})
     assert findings(op, [sample], depth=0, **FORWARD)[0].check == "mutated input"
+
+
+def test_an_infinity_is_an_answer_for_an_empty_row_and_nan_is_not():
+    def logsumexp(x):
+        return x.logsumexp(-1) + 0 * x.isnan().amax(-1)
+
+    def mean(x):
+        return x.mean(-1) + 0 * x.isnan().amax(-1)
+
+    (found,) = findings(logsumexp, torch_ref=lambda x: x.logsumexp(-1), **FORWARD)
+    assert found.key == "crashes: empty"
+    passes(mean, torch_ref=lambda x: x.mean(-1), **FORWARD)
