@@ -339,3 +339,13 @@ def test_an_infinity_is_an_answer_for_an_empty_row_and_nan_is_not():
     (found,) = findings(logsumexp, torch_ref=lambda x: x.logsumexp(-1), **FORWARD)
     assert found.key == "crashes: empty"
     passes(mean, torch_ref=lambda x: x.mean(-1), **FORWARD)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float8_e4m3fn])
+def test_a_narrow_output_is_found_without_a_reference(dtype):
+    def op(x):
+        return x.tanh().to(dtype) if x.dtype is torch.float32 else x.tanh()
+
+    assert findings(op, depth=0, **FORWARD)[0].check == "output dtype"
+    passes(op, out_dtype=dtype, depth=0, **FORWARD)
+    passes(lambda x: x.tanh().to(dtype), depth=0, **FORWARD)

@@ -60,6 +60,14 @@ class OutputDtypes(Check):
                 raise CheckFailure(self.name, f"It gives {y.dtype} on {y.device}.")
 
 
+def _keeps_float64(result: CallResult, index: int) -> bool:
+    """Return whether an output is float64 when the inputs are."""
+    try:
+        return result.op.run(result.op.widened(result.call)).outputs[index].dtype is torch.float64
+    except Exception:
+        return False
+
+
 def _expected_dtypes(result: CallResult) -> Iterator[tuple[int, torch.dtype, str]]:
     """Yield the index of an output, the dtype that it must have, and the reason."""
     op, outputs = result.op, result.outputs
@@ -77,8 +85,12 @@ def _expected_dtypes(result: CallResult) -> Iterator[tuple[int, torch.dtype, str
         elif index < len(native):
             if not is_placeholder(other := native[index]):
                 yield index, other.dtype, f"the reference's is {dtype_name(other.dtype)}. {_ADVICE}"
-        elif op.is_own_reference or op.is_torchs_own or y.dtype in named or not narrowest:
+        elif op.is_torchs_own or y.dtype in named or not narrowest:
             continue
+        elif op.is_own_reference:
+            is_narrow = y.is_floating_point() and y.itemsize < 4 <= narrowest.itemsize
+            if is_narrow and _keeps_float64(result, index):
+                yield index, narrowest, f"it is float64 for float64 inputs. {_ADVICE}"
         elif y.is_floating_point():
             is_narrower = y.itemsize < narrowest.itemsize
             reason = f"every floating input is at least as wide as {dtype_name(narrowest)}."
