@@ -190,7 +190,11 @@ class InputChecker:
             if not (derived.variations or order or self.builder.report.findings):
                 raise error  # This skips the test, so it must not hide a finding.
         elif crashes.is_bug(crash, order, self.requires_second_derivative):
-            return crashes.crash_failure(error, order)
+            op = derived.sample.op
+            was_accepted = op.valid is not None and not op.is_torchs_own
+            if was_accepted and not derived.variations:  # A sample runs whatever `valid` says.
+                was_accepted = op.in_domain(derived.sample.call)
+            return crashes.crash_failure(error, order, was_accepted)
         if crash.is_valid:
             omissions.note_refusal(self.builder, derived, order, f"it refuses {derived}: {text}")
         if order:

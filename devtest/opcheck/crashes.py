@@ -13,18 +13,25 @@ from devtest.opcheck.inputs.derived import Variation
 from devtest.opinfo.calls import summarize_error
 from devtest.opinfo.dtype_support import is_missing_kernel_error
 
+_ACCEPTED_BY_VALID = (
+    "`valid` accepted this input. If it is not a valid one, make `valid` reject it."
+)
 
-def crash_failure(error: Exception, order: int) -> CheckFailure:
-    subject, notes = PASS_NAMES[order], getattr(error, "__notes__", [])
+
+def crash_failure(error: Exception, order: int, was_accepted: bool = False) -> CheckFailure:
+    """Describe a crash. ``was_accepted`` says that the user's ``valid`` has accepted the input."""
+    subject = PASS_NAMES[order]
+    advice = [_ACCEPTED_BY_VALID] if was_accepted else []
     if isinstance(error, ProcessCrash):
         text = f"{subject} does not return. The process {error}"
-        return CheckFailure(CRASHES, text, order, is_fatal=True)
+        return CheckFailure(CRASHES, "\n".join([text, *advice]), order, is_fatal=True)
     lines = [f"{subject} raises {summarize_error(error)}"]
     if refusals.is_always_a_crash(error):  # The sanitizer's report names the line and the offset.
         lines += str(error).strip().splitlines()[1:8]
     elif type(error).__module__.startswith("triton."):  # The first lines are the kernel's source.
         lines += str(error).strip().splitlines()[-1:]
-    return CheckFailure(CRASHES, "\n".join([*lines, *notes]), order)
+    notes = getattr(error, "__notes__", [])
+    return CheckFailure(CRASHES, "\n".join([*lines, *notes, *advice]), order)
 
 
 def is_bug(crash: OpCrash, order: int, requires_second_derivative: bool) -> bool:

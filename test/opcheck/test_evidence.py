@@ -349,3 +349,13 @@ def test_a_narrow_output_is_found_without_a_reference(dtype):
     assert findings(op, depth=0, **FORWARD)[0].check == "output dtype"
     passes(op, out_dtype=dtype, depth=0, **FORWARD)
     passes(lambda x: x.tanh().to(dtype), depth=0, **FORWARD)
+
+
+def test_a_crash_says_that_valid_accepted_the_input():
+    def op(x):
+        return x.view(-1, 2).view(x.shape) * 2
+
+    options = {"torch_ref": double, **FORWARD}
+    found = findings(op, valid=lambda x: x.is_contiguous() and x.numel() > 0, **options)[0]
+    assert "`valid` accepted this input" in found.detail and "make `valid` reject" in found.detail
+    assert "`valid`" not in findings(op, **options)[0].detail
