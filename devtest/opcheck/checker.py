@@ -65,6 +65,7 @@ class InputChecker:
         call = call or derived.build()
         if derived.variations and not derived.sample.op.in_domain(call):
             raise InvalidInput("it is outside the operator's domain")
+        self._charge_for_scalars(derived, call)
         order, interpreted = 0, workload.total
         try:
             result = self._run_forward(derived, call)
@@ -86,6 +87,25 @@ class InputChecker:
         finally:
             self.builder.work += work.PER_INTERPRETED_ACCESS * (workload.total - interpreted)
         return None
+
+    def _charge_for_scalars(self, derived: DerivedInput, call: OpCall) -> None:
+        """Count the work that changed numbers add, and raise ``InvalidInput`` if it is too much.
+
+        It cannot be predicted: resampling from 16001 Hz needs a far larger filter than from 16000.
+        """
+        sample = derived.sample
+        slots = [slot for slot, n in derived.scalars.items() if type(n) in (int, float)]
+        if sample.op.is_torchs_own or all(map(sample.is_dim, slots)):
+            return
+        growth = call.count_elements() / max(sample.call.count_elements(), 1)
+        cost = work.measure_within_limit(
+            sample.op, call, not sample.interpreted_work, sample.cost, growth
+        )
+        if cost is None:
+            omissions.note_expensive_scalars(self.builder, derived, slots)
+            raise InvalidInput("it is too expensive")
+        added = max(cost.work - sample.cost.work * max(growth, 1), 0)
+        self.builder.work += int(added) * _CALLS_PER_DERIVATIVE**derived.order
 
     def _run_checks(self, result: CallResult) -> None:
         """Run the checks of one pass, and count each name once if the pass was judged under it."""

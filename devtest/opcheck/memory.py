@@ -221,9 +221,13 @@ class KernelMode(torch_ops.EagerDispatchMode):
                 result = func.redispatch(keys, *args, **kwargs)
             self.custom_calls.append(CustomOpCall(func, args, kwargs, result))
             return result
+        self.before_torch_operator(func, args)
         with torch_ops.resolving_lazy_views():
             result = func(*args, **kwargs)
         return self.after_torch_operator(func, args, kwargs, result)
+
+    def before_torch_operator(self, func: Any, args: Any) -> None:
+        """Raise to keep the operator from running."""
 
     def after_torch_operator(self, func: Any, args: Any, kwargs: Any, result: Any) -> Any:
         """Return what the kernel is to get in place of ``result``."""

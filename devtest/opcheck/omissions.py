@@ -1,5 +1,7 @@
 """Recording what a search leaves out, and why. ``evidence`` decides whether that can be a pass."""
 
+from collections.abc import Sequence
+
 from devtest.opcheck.findings import VALUE_CHECKS, OpReportBuilder
 from devtest.opcheck.inputs.base_sample import BaseSample
 from devtest.opcheck.inputs.derived import DerivedInput, Variation
@@ -66,6 +68,16 @@ def _has_only_grown(derived: DerivedInput) -> bool:
     """Return whether one axis has grown. The others are then as they were, or small."""
     axes = derived.sample.axes
     return sum(size > axes[number].size for number, size in derived.sizes.items()) == 1
+
+
+def note_expensive_scalars(
+    builder: OpReportBuilder, derived: DerivedInput, slots: Sequence[int]
+) -> None:
+    """Note once for each argument that a value of it was left out."""
+    topics = [f"some values of {derived.sample.call.names[slot]}" for slot in slots]
+    if not any(topic in builder.report.not_checked for topic in topics):
+        reason = f"{derived} costs far more than the sample. To check it, give it as a sample"
+        builder.note_unchecked(topics[0] if len(topics) == 1 else "some combined arguments", reason)
 
 
 def note_refusal(builder: OpReportBuilder, derived: DerivedInput, order: int, why: str) -> None:

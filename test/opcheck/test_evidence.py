@@ -359,3 +359,24 @@ def test_a_crash_says_that_valid_accepted_the_input():
     found = findings(op, valid=lambda x: x.is_contiguous() and x.numel() > 0, **options)[0]
     assert "`valid` accepted this input" in found.detail and "make `valid` reject" in found.detail
     assert "`valid`" not in findings(op, **options)[0].detail
+
+
+@pytest.mark.parametrize("kind", ["broadcast", "factory", "operators", "lines"])
+def test_a_scalar_that_makes_a_call_expensive_is_left_out_and_noted(kind):
+    def op(x, rate):
+        size = rate if rate == 100_001 else 1
+        if kind == "broadcast":
+            torch.ones(size, 1) + torch.ones(size)
+        elif kind == "factory":
+            torch.ones(size, size)
+        elif kind == "operators":
+            for _ in range(size**2):
+                x.neg()
+        else:
+            for _ in range(size**2):
+                pass
+        return x * 2
+
+    report = passes(op, [(randn(5), 100_000)], **FORWARD)
+    assert "rate=100001 costs far more" in report.not_checked["some values of rate"]
+    assert report.inputs["arguments"]

@@ -259,12 +259,16 @@ class BaseSample(SampleProfile):
         return WorkModel.fit(self, self.axes, run)
 
     @cached_property
+    def cost(self) -> work.Cost:
+        """What the code of the operator and of its reference costs in one call."""
+        return work.measure(self.op, self.call, runs_operator=not self.interpreted_work)
+
+    @cached_property
     def work_per_call(self) -> int:
         """The work of checking one input of about this size, apart from its elements."""
         if self.op.is_torchs_own:
             return work.PER_CALL
-        cost = work.measure(self.op, self.call, runs_operator=not self.interpreted_work)
-        return work.PER_CALL + int(cost.work)
+        return work.PER_CALL + int(self.cost.work)
 
     # Its derivatives
 
