@@ -203,7 +203,40 @@ class Oracle:
             if not wrong.any():
                 self.has_allowed_ties = True
                 break
+        if wrong.any() and self._op.is_own_reference and self._tolerance.is_low_precision:
+            wrong &= certain | ~self._is_near_a_step(index, actual, wrong)
         return wrong
+
+    def _is_near_a_step(self, index: int, actual: Array, wrong: Array) -> Array:
+        """Mark the integers that rounding explains, if they were truncated from 16-bit floats.
+
+        The slope of the staircase turns the rounding error of such a float into a step of the
+        input, after which the reference must reach the actual value. An index has no slope.
+        """
+        near = np.zeros(wrong.shape, bool)
+        if actual.dtype.kind == "b":
+            return near
+        call, expected = self._call, np.asarray(self.expected[index], np.float64)
+        error = self._tolerance.rtol * (np.abs(expected) + error_models.root_mean_square(expected))
+
+        def bounds(slot: int, step: Array) -> tuple[Array, Array]:
+            moved = (torch.as_tensor(as_array(call.data[slot]) + h) for h in (-step, step))
+            outputs = self._expected_for(call.with_values({slot: x}) for x in moved)
+            found = [np.asarray(each[index], np.float64) for each in outputs]
+            usable = [expected, *(y for y in found if y.shape == expected.shape)]
+            return np.min(usable, 0), np.max(usable, 0)
+
+        for slot in call.inexact_slots():
+            if call.data[slot].shape != wrong.shape or call.data[slot].is_complex():
+                continue
+            x = as_array(call.data[slot])
+            typical = np.full(x.shape, error_models.root_mean_square(x))
+            for span in (np.abs(x) / 2, typical / 4, typical):
+                low, high = bounds(slot, span)
+                step = np.minimum(2 * span * error / np.maximum(high - low, 1), span)
+                low, high = bounds(slot, np.where(wrong & (high > low), step, 0))
+                near |= (low <= actual) & (actual <= high)
+        return np.asarray(near & (np.abs(actual - expected) <= np.ceil(error)))
 
     def _is_tied_by_rounding(self, wrong: Array) -> bool:
         """Return whether the marked indices go with values that their dtype cannot tell apart.

@@ -295,3 +295,27 @@ def test_a_serial_sum_of_an_expanded_constant_is_allowed_its_rounding():
 
     samples = [(torch.tensor(1.3).expand(33, 19, 13),)]
     assert check_op(total, samples, ref=np.sum, depth=0, **FORWARD).checked["values"]
+
+
+def mu_law(x):
+    mu = torch.tensor(255, dtype=x.dtype)
+    companded = x.sign() * (mu * x.abs()).log1p() / mu.log1p()
+    return ((companded + 1) / 2 * mu + 0.5).long()
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_an_integer_may_be_truncated_from_a_rounded_16_bit_value(dtype):
+    for x in (torch.tensor([-0.487060546875]), torch.linspace(-1, 1, 4001)):
+        passes(mu_law, [(x.to(dtype),)], depth=0)
+
+
+@pytest.mark.parametrize(
+    "op",
+    [
+        lambda x: (x * 20).long() if x.itemsize == 2 else (x * 20).round().long(),
+        lambda x: mu_law(x) + 2 * (x.itemsize == 2),
+        lambda x: x.argsort(-1) + (x.itemsize == 2),
+    ],
+)
+def test_other_errors_in_integers_from_16_bits_are_found(op):
+    assert findings(op, rows(torch.float16), depth=0)[0].check == "values"
