@@ -18,10 +18,12 @@ from devtest.compare.host import Array
 from devtest.compare.tolerance import is_inexact
 from devtest.numerics import error_models
 from devtest.numerics.error_models import KernelTolerance
+from devtest.opcheck.backward import ForwardPass
 from devtest.opcheck.call import OpCall, TensorArg, to_64_bits
 from devtest.opcheck.operator import OpUnderTest
 from devtest.opcheck.properties import find_violation
 from devtest.opcheck.reference import ExpectedOutputs, as_array, numpy_arguments
+from devtest.opcheck.rounded_forward import RoundedForward
 from devtest.opcheck.special_values import SpecialValues
 
 _PERTURBATION_ROUNDS = 8
@@ -47,8 +49,14 @@ class Oracle:
     """Decides whether outputs are right for one call. Raises ``InvalidInput`` for a bad call."""
 
     def __init__(
-        self, op: OpUnderTest, call: OpCall, tolerance: KernelTolerance, names: Sequence[str] = ()
+        self,
+        op: OpUnderTest,
+        call: OpCall,
+        tolerance: KernelTolerance,
+        names: Sequence[str] = (),
+        forward: ForwardPass | None = None,
     ) -> None:
+        self._forward = forward
         self._op, self._call, self._tolerance, self._names = op, call, tolerance, names
         self.expected = op.expected(call)
         if op.verify and not op.reference:
@@ -287,6 +295,9 @@ class Oracle:
             largest_value = max([np.abs(expected[compared]).max(), *tolerance.floors[index:][:1]])
             if sensitivity.max() > _JUMP * largest_value:
                 self.outputs_at_a_jump.add(index)
+        if wrong.any() and self._forward and tolerance.order == 1 and self._op.is_own_reference:
+            rounded = RoundedForward(self._forward, self._op, self._call, index, expected, dtype)
+            wrong = rounded.unexplained(actual, wrong)
         if wrong.any() and wrong.mean() <= tolerance.outliers:
             wrong &= ~np.isfinite(actual)
         if wrong.any() and tolerance.order and self._differs_by_ties(index, actual, allowed):

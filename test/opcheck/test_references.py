@@ -319,3 +319,21 @@ def test_an_integer_may_be_truncated_from_a_rounded_16_bit_value(dtype):
 )
 def test_other_errors_in_integers_from_16_bits_are_found(op):
     assert findings(op, rows(torch.float16), depth=0)[0].check == "values"
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("op", [lambda x: x.softmax(-1), lambda x: x.softmax(-1).topk(3)])
+def test_a_saturated_gradient_may_cancel(op, dtype):
+    x = torch.tensor([[132.46268, 120.52548, -142.35818, 75.06717], [-20.3, 300.1, 295.2, 4.0]])
+    for each in (x[:1], x[1:], randn(6, 16) * 100):
+        passes(op, [(each.to(dtype),)], depth=0)
+
+
+def test_a_small_gradient_that_does_not_saturate_must_be_right():
+    def backward(grad, x):
+        norm = x.norm(dim=-1, keepdim=True)
+        right = (grad - x * (grad * x).sum(-1, keepdim=True) / norm**2) / norm
+        return right * (1.01 if x.dtype is torch.float32 else 1)
+
+    op = function(lambda x: x / x.norm(dim=-1, keepdim=True), backward)
+    assert findings(op, [(randn(6, 16) * 1e4,)], depth=0)[0].check == "first derivative"

@@ -100,7 +100,7 @@ class CallResult:
         slots = forward.grad_slots if forward else ()
         names = [f"The gradient of {call.names[slot]}" for slot in slots]
         if forward or op.is_random or not (op.torch_reference or op.state):
-            return Oracle(op, call, self.tolerance, names)
+            return Oracle(op, call, self.tolerance, names, forward)
         before = randomness.GeneratorStates([call])
         oracle = Oracle(op, call, self.tolerance, names)
         self.is_random = before.have_changed()
