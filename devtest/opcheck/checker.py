@@ -25,6 +25,7 @@ from devtest.opcheck.inputs.derived import DerivedInput, LayoutChange, Variation
 from devtest.opcheck.operator import InvalidInput
 from devtest.opcheck.oracle import tolerance_for
 from devtest.opcheck.reference import as_array
+from devtest.opcheck.rounded_forward import follows_rounded_tie
 from devtest.opinfo.calls import summarize_error
 from devtest.sim.triton.workload import LaunchTooLarge, workload
 from devtest.tensors.edge_cases import EXPANSIONS, FOR_WIDE_DTYPES
@@ -157,6 +158,10 @@ class InputChecker:
         forward = ForwardPass(op, call, slots, result.run.outputs, ignored)
         forward = forward._replace(is_differentiable=derived.order == 1)
         if derived.order == 2:  # The second derivative is the gradient of the backward pass.
+            if not (op.torch_reference or op.is_torchs_own) and follows_rounded_tie(forward):
+                reason = "rounding makes a tie there, so float64 selects other elements"
+                self.builder.note_unchecked("the second derivative of some inputs", reason)
+                return
             gradients = [call.data[slot].to(call.tensors[slot].device) for slot in slots]
             slots += tuple(forward.cotangent_slots.values())
             forward = ForwardPass(*forward.backward(), slots, gradients)

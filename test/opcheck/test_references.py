@@ -337,3 +337,22 @@ def test_a_small_gradient_that_does_not_saturate_must_be_right():
 
     op = function(lambda x: x / x.norm(dim=-1, keepdim=True), backward)
     assert findings(op, [(randn(6, 16) * 1e4,)], depth=0)[0].check == "first derivative"
+
+
+@pytest.mark.parametrize("outputs", [slice(None), slice(1)])
+def test_a_gradient_may_follow_a_tie_that_rounding_has_made(outputs):
+    def op(x):
+        return x.softmax(-1).topk(3)[outputs]
+
+    tied = torch.tensor([[6.9117636e-09, 1.0670103e-08, 9.32826e-09]])
+    for x in (tied, randn(6, 16) * 1e-8, randn(2, 259) * 1e-8):
+        passes(op, [(x,)], depth=0)
+
+
+@pytest.mark.parametrize("shift", [0, 1])
+def test_a_wrong_gradient_on_tiny_inputs_is_found_where_nothing_is_tied(shift):
+    def backward(grad, x):
+        return grad * 2 * (x + shift) * (1.1 if x.dtype is torch.float32 else 1)
+
+    op = function(lambda x: (x + shift) ** 2, backward)
+    assert findings(op, [(randn(6, 16) * 1e-8,)], depth=0)[0].check == "first derivative"

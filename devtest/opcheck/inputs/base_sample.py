@@ -23,6 +23,7 @@ from devtest.opcheck.memory import KernelMode
 from devtest.opcheck.operator import InvalidInput, OpUnderTest
 from devtest.opcheck.reference import as_array
 from devtest.opcheck.refusals import means_no_gradient
+from devtest.opcheck.rounded_forward import follows_rounded_tie
 from devtest.opinfo.calls import error_from, summarize_error
 
 AxisSizes = Mapping[int, int]
@@ -373,7 +374,9 @@ class BaseSample(SampleProfile):
             with contextlib.suppress(Exception):
                 results[dtype] = [as_array(x) for x in self._gradients(op, slots, dtype)]
         if len(results) == 2 and not all(map(roughly_equal, *results.values())):
-            del results[op.widest]
+            forward = ForwardPass(op, self.call, slots, self.outputs, self.untracked_outputs)
+            if not follows_rounded_tie(forward):
+                del results[op.widest]
         return op.replace(widest_for_gradients=[self._real_dtype, *results][-1])
 
     @property
