@@ -295,7 +295,7 @@ class Oracle:
             largest_value = max([np.abs(expected[compared]).max(), *tolerance.floors[index:][:1]])
             if sensitivity.max() > _JUMP * largest_value:
                 self.outputs_at_a_jump.add(index)
-        if wrong.any() and self._forward and tolerance.order == 1 and self._op.is_own_reference:
+        if wrong.any() and self._forward and self._op.is_own_reference:
             rounded = RoundedForward(self._forward, self._op, self._call, index, expected, dtype)
             wrong = rounded.unexplained(actual, wrong)
         if wrong.any() and wrong.mean() <= tolerance.outliers:

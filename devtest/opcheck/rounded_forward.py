@@ -14,10 +14,11 @@ from devtest.compare.host import Array
 from devtest.numerics.error_models import relative_tolerance, root_mean_square
 from devtest.opcheck.backward import ForwardPass
 from devtest.opcheck.call import OpCall
-from devtest.opcheck.operator import OpUnderTest
+from devtest.opcheck.operator import COTANGENT, OpUnderTest
 from devtest.opcheck.reference import ExpectedOutputs, as_array
 
 _ROUNDS = 4
+_FLOAT64_NOISE = 1e-15
 _JUMP, _GROSS_ERROR = 0.01, 0.1
 _SCALE, _COLLAPSE = 8, 1e-3
 """A saturating gradient shrinks by the second factor if the inputs grow by the first."""
@@ -37,7 +38,7 @@ class RoundedForward:
     def unexplained(self, actual: Array, wrong: Array) -> Array:
         """Return ``wrong`` without the elements that rounding in the forward pass explains."""
         wrong = wrong & ~self._cancels(actual)
-        if wrong.any() and self.is_at_a_tie(wrong):
+        if wrong.any() and not self.forward.op.derivative_of and self.is_at_a_tie(wrong):
             return np.asarray(wrong & ~np.isfinite(actual))
         return wrong
 
@@ -54,9 +55,13 @@ class RoundedForward:
         size = 0.0
         for index, slot in self.forward.cotangent_slots.items():
             outputs = np.fmin(np.abs(as_array(self.forward.outputs[index])), 1)
+            if self.forward.op.derivative_of:  # Its outputs have cancelled already.
+                outputs = np.ones(outputs.shape)
             size = max(size, (np.abs(as_array(self.call.data[slot])) * outputs).max(initial=0))
-        scaled = {slot: _SCALE * x for slot, x in self._inputs().items()}
-        saturates = np.abs(self._gradient_at(scaled)) < _COLLAPSE * np.abs(self.expected)
+        names, inputs = self.call.names, self._inputs()
+        scaled = {s: _SCALE * x for s, x in inputs.items() if not names[s].startswith(COTANGENT)}
+        limit = _COLLAPSE * np.abs(self.expected) + _FLOAT64_NOISE * size
+        saturates = np.abs(self._gradient_at(scaled)) < limit
         is_close = np.abs(actual - self.expected) <= relative_tolerance(self.dtype, 0) / 3 * size
         return np.asarray(saturates & is_close)
 
@@ -107,8 +112,7 @@ class RoundedForward:
 
     def _gradient_at(self, inputs: Mapping[int, torch.Tensor]) -> Array:
         """Return the true gradient for other inputs, or the expected one if they are invalid."""
-        call = self.forward.call.with_values(inputs)
-        if not self.forward.op.accepts(call):
+        if not self.forward.op.accepts(self.forward.call.with_values(inputs)):
             return self.expected
         gradients = self.op.expected_or_none(self.call.with_values(inputs))
         return np.asarray(gradients[self.index]) if gradients else self.expected

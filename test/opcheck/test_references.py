@@ -356,3 +356,9 @@ def test_a_wrong_gradient_on_tiny_inputs_is_found_where_nothing_is_tied(shift):
 
     op = function(lambda x: (x + shift) ** 2, backward)
     assert findings(op, [(randn(6, 16) * 1e-8,)], depth=0)[0].check == "first derivative"
+
+
+@pytest.mark.parametrize("seed", [0, 1])
+def test_a_saturated_gradient_may_cancel_to_zero_and_in_the_second_derivative(seed):
+    x = torch.randn(6, 16, generator=torch.Generator().manual_seed(seed)) * 100
+    passes(lambda x: x.softmax(-1).topk(3), [(x,)])
