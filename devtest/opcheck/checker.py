@@ -5,6 +5,7 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
+import torch
 
 from devtest._base.simulation_errors import NeedsRealGpu
 from devtest.errors import UsageError
@@ -230,6 +231,10 @@ class InputChecker:
 def _has_uncertain_integers(derived: DerivedInput) -> bool:
     """Return whether nothing says which values may be cast to an integer, or which are tied."""
     op, values = derived.sample.op, derived.values
+    if op.is_own_reference and derived.sample.dtype is torch.float16 and not op.is_torchs_own:
+        largest = torch.finfo(torch.float16).max  # It may compute with the int in that dtype.
+        if any(type(n) is int and abs(n) > largest for n in derived.scalars.values()):
+            return True
     if values is None or op.torch_reference:
         return False
     return op.is_own_reference or (values.name in FOR_WIDE_DTYPES and not op.is_torchs_own)

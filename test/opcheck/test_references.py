@@ -297,8 +297,8 @@ def test_a_serial_sum_of_an_expanded_constant_is_allowed_its_rounding():
     assert check_op(total, samples, ref=np.sum, depth=0, **FORWARD).checked["values"]
 
 
-def mu_law(x):
-    mu = torch.tensor(255, dtype=x.dtype)
+def mu_law(x, channels=256):
+    mu = torch.tensor(channels - 1.0, dtype=x.dtype)
     companded = x.sign() * (mu * x.abs()).log1p() / mu.log1p()
     return ((companded + 1) / 2 * mu + 0.5).long()
 
@@ -362,3 +362,7 @@ def test_a_wrong_gradient_on_tiny_inputs_is_found_where_nothing_is_tied(shift):
 def test_a_saturated_gradient_may_cancel_to_zero_and_in_the_second_derivative(seed):
     x = torch.randn(6, 16, generator=torch.Generator().manual_seed(seed)) * 100
     passes(lambda x: x.softmax(-1).topk(3), [(x,)])
+
+
+def test_an_int_past_float16_need_not_give_right_integers_without_a_reference():
+    passes(mu_law, [(randn(2, 200).tanh().half(), 256)])
