@@ -225,7 +225,16 @@ class Oracle:
         if actual.dtype.kind == "b":
             return near
         call, expected = self._call, np.asarray(self.expected[index], np.float64)
-        error = self._tolerance.rtol * (np.abs(expected) + error_models.root_mean_square(expected))
+        size = np.full(expected.shape, error_models.root_mean_square(expected))
+        # A small result may be a difference from the zero point, and then has the error of that.
+        zeros = {slot: torch.zeros_like(call.data[slot]) for slot in call.inexact_slots()}
+        for outputs in self._expected_for([call.with_values(zeros)]):
+            if (zero_point := np.asarray(outputs[index], np.float64)).shape == size.shape:
+                size = np.fmax(
+                    size,
+                    np.where(np.abs(zero_point) < _LARGEST_EXACT_INTEGER, np.abs(zero_point), 0),
+                )
+        error = self._tolerance.rtol * (np.abs(expected) + size)
 
         def bounds(slot: int, step: Array) -> tuple[Array, Array]:
             moved = (torch.as_tensor(as_array(call.data[slot]) + h) for h in (-step, step))

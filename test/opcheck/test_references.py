@@ -305,7 +305,7 @@ def mu_law(x, channels=256):
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_an_integer_may_be_truncated_from_a_rounded_16_bit_value(dtype):
-    for x in (torch.tensor([-0.487060546875]), torch.linspace(-1, 1, 4001)):
+    for x in (torch.tensor([-0.487060546875]), torch.tensor([-0.92]), torch.linspace(-1, 1, 4001)):
         passes(mu_law, [(x.to(dtype),)], depth=0)
 
 
