@@ -5,6 +5,7 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
+import torch
 
 from devtest._base.simulation_errors import NeedsRealGpu
 from devtest.errors import UsageError
@@ -25,6 +26,7 @@ from devtest.opcheck.inputs.derived import DerivedInput, LayoutChange, Variation
 from devtest.opcheck.operator import InvalidInput
 from devtest.opcheck.oracle import tolerance_for
 from devtest.opcheck.reference import as_array
+from devtest.opcheck.rounded_forward import follows_rounded_tie
 from devtest.opinfo.calls import summarize_error
 from devtest.sim.triton.workload import LaunchTooLarge, workload
 from devtest.tensors.edge_cases import EXPANSIONS, FOR_WIDE_DTYPES
@@ -65,6 +67,7 @@ class InputChecker:
         call = call or derived.build()
         if derived.variations and not derived.sample.op.in_domain(call):
             raise InvalidInput("it is outside the operator's domain")
+        self._charge_for_scalars(derived, call)
         order, interpreted = 0, workload.total
         try:
             result = self._run_forward(derived, call)
@@ -86,6 +89,25 @@ class InputChecker:
         finally:
             self.builder.work += work.PER_INTERPRETED_ACCESS * (workload.total - interpreted)
         return None
+
+    def _charge_for_scalars(self, derived: DerivedInput, call: OpCall) -> None:
+        """Count the work that changed numbers add, and raise ``InvalidInput`` if it is too much.
+
+        It cannot be predicted: resampling from 16001 Hz needs a far larger filter than from 16000.
+        """
+        sample = derived.sample
+        slots = [slot for slot, n in derived.scalars.items() if type(n) in (int, float)]
+        if sample.op.is_torchs_own or all(map(sample.is_dim, slots)):
+            return
+        growth = call.count_elements() / max(sample.call.count_elements(), 1)
+        cost = work.measure_within_limit(
+            sample.op, call, not sample.interpreted_work, sample.cost, growth
+        )
+        if cost is None:
+            omissions.note_expensive_scalars(self.builder, derived, slots)
+            raise InvalidInput("it is too expensive")
+        added = max(cost.work - sample.cost.work * max(growth, 1), 0)
+        self.builder.work += int(added) * _CALLS_PER_DERIVATIVE**derived.order
 
     def _run_checks(self, result: CallResult) -> None:
         """Run the checks of one pass, and count each name once if the pass was judged under it."""
@@ -137,6 +159,10 @@ class InputChecker:
         forward = ForwardPass(op, call, slots, result.run.outputs, ignored)
         forward = forward._replace(is_differentiable=derived.order == 1)
         if derived.order == 2:  # The second derivative is the gradient of the backward pass.
+            if not (op.torch_reference or op.is_torchs_own) and follows_rounded_tie(forward):
+                reason = "rounding makes a tie there, so float64 selects other elements"
+                self.builder.note_unchecked("the second derivative of some inputs", reason)
+                return
             gradients = [call.data[slot].to(call.tensors[slot].device) for slot in slots]
             slots += tuple(forward.cotangent_slots.values())
             forward = ForwardPass(*forward.backward(), slots, gradients)
@@ -190,7 +216,11 @@ class InputChecker:
             if not (derived.variations or order or self.builder.report.findings):
                 raise error  # This skips the test, so it must not hide a finding.
         elif crashes.is_bug(crash, order, self.requires_second_derivative):
-            return crashes.crash_failure(error, order)
+            op = derived.sample.op
+            was_accepted = op.valid is not None and not op.is_torchs_own
+            if was_accepted and not derived.variations:  # A sample runs whatever `valid` says.
+                was_accepted = op.in_domain(derived.sample.call)
+            return crashes.crash_failure(error, order, was_accepted)
         if crash.is_valid:
             omissions.note_refusal(self.builder, derived, order, f"it refuses {derived}: {text}")
         if order:
@@ -201,6 +231,10 @@ class InputChecker:
 def _has_uncertain_integers(derived: DerivedInput) -> bool:
     """Return whether nothing says which values may be cast to an integer, or which are tied."""
     op, values = derived.sample.op, derived.values
+    if op.is_own_reference and derived.sample.dtype is torch.float16 and not op.is_torchs_own:
+        largest = torch.finfo(torch.float16).max  # It may compute with the int in that dtype.
+        if any(type(n) is int and abs(n) > largest for n in derived.scalars.values()):
+            return True
     if values is None or op.torch_reference:
         return False
     return op.is_own_reference or (values.name in FOR_WIDE_DTYPES and not op.is_torchs_own)

@@ -13,18 +13,25 @@ from devtest.opcheck.inputs.derived import Variation
 from devtest.opinfo.calls import summarize_error
 from devtest.opinfo.dtype_support import is_missing_kernel_error
 
+_ACCEPTED_BY_VALID = (
+    "`valid` accepted this input. If it is not a valid one, make `valid` reject it."
+)
 
-def crash_failure(error: Exception, order: int) -> CheckFailure:
-    subject, notes = PASS_NAMES[order], getattr(error, "__notes__", [])
+
+def crash_failure(error: Exception, order: int, was_accepted: bool = False) -> CheckFailure:
+    """Describe a crash. ``was_accepted`` says that the user's ``valid`` has accepted the input."""
+    subject = PASS_NAMES[order]
+    advice = [_ACCEPTED_BY_VALID] if was_accepted else []
     if isinstance(error, ProcessCrash):
         text = f"{subject} does not return. The process {error}"
-        return CheckFailure(CRASHES, text, order, is_fatal=True)
+        return CheckFailure(CRASHES, "\n".join([text, *advice]), order, is_fatal=True)
     lines = [f"{subject} raises {summarize_error(error)}"]
     if refusals.is_always_a_crash(error):  # The sanitizer's report names the line and the offset.
         lines += str(error).strip().splitlines()[1:8]
     elif type(error).__module__.startswith("triton."):  # The first lines are the kernel's source.
         lines += str(error).strip().splitlines()[-1:]
-    return CheckFailure(CRASHES, "\n".join([*lines, *notes]), order)
+    notes = getattr(error, "__notes__", [])
+    return CheckFailure(CRASHES, "\n".join([*lines, *notes, *advice]), order)
 
 
 def is_bug(crash: OpCrash, order: int, requires_second_derivative: bool) -> bool:
@@ -75,6 +82,6 @@ def _is_empty_without_an_answer(result: CallResult) -> bool:
     shapes = [result.call.data[slot].shape for slot in result.derived.sample.call.argument_data]
     oracle = None if result.order else result.known_oracle
     expected = [x for x in oracle.expected if x is not None] if oracle else []
-    if all(map(torch.Size.numel, shapes)) or any(np.isfinite(x).any() for x in expected):
+    if all(map(torch.Size.numel, shapes)) or any(not np.isnan(x).all() for x in expected):
         return False
     return any(0 in shape[1:] for shape in shapes) or any(x.size for x in expected)

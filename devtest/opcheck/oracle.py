@@ -18,10 +18,12 @@ from devtest.compare.host import Array
 from devtest.compare.tolerance import is_inexact
 from devtest.numerics import error_models
 from devtest.numerics.error_models import KernelTolerance
+from devtest.opcheck.backward import ForwardPass
 from devtest.opcheck.call import OpCall, TensorArg, to_64_bits
 from devtest.opcheck.operator import OpUnderTest
 from devtest.opcheck.properties import find_violation
 from devtest.opcheck.reference import ExpectedOutputs, as_array, numpy_arguments
+from devtest.opcheck.rounded_forward import RoundedForward
 from devtest.opcheck.special_values import SpecialValues
 
 _PERTURBATION_ROUNDS = 8
@@ -47,8 +49,14 @@ class Oracle:
     """Decides whether outputs are right for one call. Raises ``InvalidInput`` for a bad call."""
 
     def __init__(
-        self, op: OpUnderTest, call: OpCall, tolerance: KernelTolerance, names: Sequence[str] = ()
+        self,
+        op: OpUnderTest,
+        call: OpCall,
+        tolerance: KernelTolerance,
+        names: Sequence[str] = (),
+        forward: ForwardPass | None = None,
     ) -> None:
+        self._forward = forward
         self._op, self._call, self._tolerance, self._names = op, call, tolerance, names
         self.expected = op.expected(call)
         if op.verify and not op.reference:
@@ -203,7 +211,49 @@ class Oracle:
             if not wrong.any():
                 self.has_allowed_ties = True
                 break
+        if wrong.any() and self._op.is_own_reference and self._tolerance.is_low_precision:
+            wrong &= certain | ~self._is_near_a_step(index, actual, wrong)
         return wrong
+
+    def _is_near_a_step(self, index: int, actual: Array, wrong: Array) -> Array:
+        """Mark the integers that rounding explains, if they were truncated from 16-bit floats.
+
+        The slope of the staircase turns the rounding error of such a float into a step of the
+        input, after which the reference must reach the actual value. An index has no slope.
+        """
+        near = np.zeros(wrong.shape, bool)
+        if actual.dtype.kind == "b":
+            return near
+        call, expected = self._call, np.asarray(self.expected[index], np.float64)
+        size = np.full(expected.shape, error_models.root_mean_square(expected))
+        # A small result may be a difference from the zero point, and then has the error of that.
+        zeros = {slot: torch.zeros_like(call.data[slot]) for slot in call.inexact_slots()}
+        for outputs in self._expected_for([call.with_values(zeros)]):
+            if (zero_point := np.asarray(outputs[index], np.float64)).shape == size.shape:
+                size = np.fmax(
+                    size,
+                    np.where(np.abs(zero_point) < _LARGEST_EXACT_INTEGER, np.abs(zero_point), 0),
+                )
+        error = self._tolerance.rtol * (np.abs(expected) + size)
+
+        def bounds(slot: int, step: Array) -> tuple[Array, Array]:
+            moved = (torch.as_tensor(as_array(call.data[slot]) + h) for h in (-step, step))
+            outputs = self._expected_for(call.with_values({slot: x}) for x in moved)
+            found = [np.asarray(each[index], np.float64) for each in outputs]
+            usable = [expected, *(y for y in found if y.shape == expected.shape)]
+            return np.min(usable, 0), np.max(usable, 0)
+
+        for slot in call.inexact_slots():
+            if call.data[slot].shape != wrong.shape or call.data[slot].is_complex():
+                continue
+            x = as_array(call.data[slot])
+            typical = np.full(x.shape, error_models.root_mean_square(x))
+            for span in (np.abs(x) / 2, typical / 4, typical):
+                low, high = bounds(slot, span)
+                step = np.minimum(2 * span * error / np.maximum(high - low, 1), span)
+                low, high = bounds(slot, np.where(wrong & (high > low), step, 0))
+                near |= (low <= actual) & (actual <= high)
+        return np.asarray(near & (np.abs(actual - expected) <= np.ceil(error)))
 
     def _is_tied_by_rounding(self, wrong: Array) -> bool:
         """Return whether the marked indices go with values that their dtype cannot tell apart.
@@ -254,6 +304,9 @@ class Oracle:
             largest_value = max([np.abs(expected[compared]).max(), *tolerance.floors[index:][:1]])
             if sensitivity.max() > _JUMP * largest_value:
                 self.outputs_at_a_jump.add(index)
+        if wrong.any() and self._forward and self._op.is_own_reference:
+            rounded = RoundedForward(self._forward, self._op, self._call, index, expected, dtype)
+            wrong = rounded.unexplained(actual, wrong)
         if wrong.any() and wrong.mean() <= tolerance.outliers:
             wrong &= ~np.isfinite(actual)
         if wrong.any() and tolerance.order and self._differs_by_ties(index, actual, allowed):

@@ -10,7 +10,7 @@ import pytest
 import torch
 from opcheck.searching import findings, function, passes, randn, rows
 
-from devtest import OpCheckError, OpCheckWarning, check_op
+from devtest import OpCheckError, OpCheckWarning, SampleInput, check_op
 
 FORWARD = {"derivatives": 0}
 
@@ -312,3 +312,71 @@ def test_lengths_at_which_the_reference_is_nan_do_not_count():
 
     with pytest.warns(OpCheckWarning, match="some long inputs"):
         assert "dim 1 of x" not in check_op(double, rows()[:1], ref=reference, **FORWARD).longest
+
+
+@pytest.mark.parametrize("names", ["_0, _1", "_, __", "x, _x", "_if, if_", "op, op_", "_0, arg0"])
+def test_a_reproduction_is_valid_for_any_argument_names(names):
+    op = eval(f"lambda {names}: torch.sub({names}) * 3")
+    samples = [(randn(2, 3), randn(2, 3) + 1)]  # It is right if the two get the same variable.
+    findings(op, samples, torch_ref=torch.sub, depth=0)
+
+
+def test_a_reproduction_is_valid_for_any_keyword():
+    def op(x, **others):
+        return others["a-b"].add_(x) * 1
+
+    sample = SampleInput(randn(2, 3), kwargs={"a-b": randn(2, 3)})
+    assert findings(op, [sample], depth=0, **FORWARD)[0].check == "mutated input"
+
+
+def test_an_infinity_is_an_answer_for_an_empty_row_and_nan_is_not():
+    def logsumexp(x):
+        return x.logsumexp(-1) + 0 * x.isnan().amax(-1)
+
+    def mean(x):
+        return x.mean(-1) + 0 * x.isnan().amax(-1)
+
+    (found,) = findings(logsumexp, torch_ref=lambda x: x.logsumexp(-1), **FORWARD)
+    assert found.key == "crashes: empty"
+    passes(mean, torch_ref=lambda x: x.mean(-1), **FORWARD)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float8_e4m3fn])
+def test_a_narrow_output_is_found_without_a_reference(dtype):
+    def op(x):
+        return x.tanh().to(dtype) if x.dtype is torch.float32 else x.tanh()
+
+    assert findings(op, depth=0, **FORWARD)[0].check == "output dtype"
+    passes(op, out_dtype=dtype, depth=0, **FORWARD)
+    passes(lambda x: x.tanh().to(dtype), depth=0, **FORWARD)
+
+
+def test_a_crash_says_that_valid_accepted_the_input():
+    def op(x):
+        return x.view(-1, 2).view(x.shape) * 2
+
+    options = {"torch_ref": double, **FORWARD}
+    found = findings(op, valid=lambda x: x.is_contiguous() and x.numel() > 0, **options)[0]
+    assert "`valid` accepted this input" in found.detail and "make `valid` reject" in found.detail
+    assert "`valid`" not in findings(op, **options)[0].detail
+
+
+@pytest.mark.parametrize("kind", ["broadcast", "factory", "operators", "lines"])
+def test_a_scalar_that_makes_a_call_expensive_is_left_out_and_noted(kind):
+    def op(x, rate):
+        size = rate if rate == 100_001 else 1
+        if kind == "broadcast":
+            torch.ones(size, 1) + torch.ones(size)
+        elif kind == "factory":
+            torch.ones(size, size)
+        elif kind == "operators":
+            for _ in range(size**2):
+                x.neg()
+        else:
+            for _ in range(size**2):
+                pass
+        return x * 2
+
+    report = passes(op, [(randn(5), 100_000)], **FORWARD)
+    assert "rate=100001 costs far more" in report.not_checked["some values of rate"]
+    assert report.inputs["arguments"]

@@ -295,3 +295,74 @@ def test_a_serial_sum_of_an_expanded_constant_is_allowed_its_rounding():
 
     samples = [(torch.tensor(1.3).expand(33, 19, 13),)]
     assert check_op(total, samples, ref=np.sum, depth=0, **FORWARD).checked["values"]
+
+
+def mu_law(x, channels=256):
+    mu = torch.tensor(channels - 1.0, dtype=x.dtype)
+    companded = x.sign() * (mu * x.abs()).log1p() / mu.log1p()
+    return ((companded + 1) / 2 * mu + 0.5).long()
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_an_integer_may_be_truncated_from_a_rounded_16_bit_value(dtype):
+    for x in (torch.tensor([-0.487060546875]), torch.tensor([-0.92]), torch.linspace(-1, 1, 4001)):
+        passes(mu_law, [(x.to(dtype),)], depth=0)
+
+
+@pytest.mark.parametrize(
+    "op",
+    [
+        lambda x: (x * 20).long() if x.itemsize == 2 else (x * 20).round().long(),
+        lambda x: mu_law(x) + 2 * (x.itemsize == 2),
+        lambda x: x.argsort(-1) + (x.itemsize == 2),
+    ],
+)
+def test_other_errors_in_integers_from_16_bits_are_found(op):
+    assert findings(op, rows(torch.float16), depth=0)[0].check == "values"
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("op", [lambda x: x.softmax(-1), lambda x: x.softmax(-1).topk(3)])
+def test_a_saturated_gradient_may_cancel(op, dtype):
+    x = torch.tensor([[132.46268, 120.52548, -142.35818, 75.06717], [-20.3, 300.1, 295.2, 4.0]])
+    for each in (x[:1], x[1:], randn(6, 16) * 100):
+        passes(op, [(each.to(dtype),)], depth=0)
+
+
+def test_a_small_gradient_that_does_not_saturate_must_be_right():
+    def backward(grad, x):
+        norm = x.norm(dim=-1, keepdim=True)
+        right = (grad - x * (grad * x).sum(-1, keepdim=True) / norm**2) / norm
+        return right * (1.01 if x.dtype is torch.float32 else 1)
+
+    op = function(lambda x: x / x.norm(dim=-1, keepdim=True), backward)
+    assert findings(op, [(randn(6, 16) * 1e4,)], depth=0)[0].check == "first derivative"
+
+
+@pytest.mark.parametrize("outputs", [slice(None), slice(1)])
+def test_a_gradient_may_follow_a_tie_that_rounding_has_made(outputs):
+    def op(x):
+        return x.softmax(-1).topk(3)[outputs]
+
+    tied = torch.tensor([[6.9117636e-09, 1.0670103e-08, 9.32826e-09]])
+    for x in (tied, randn(6, 16) * 1e-8, randn(2, 259) * 1e-8):
+        passes(op, [(x,)], depth=0)
+
+
+@pytest.mark.parametrize("shift", [0, 1])
+def test_a_wrong_gradient_on_tiny_inputs_is_found_where_nothing_is_tied(shift):
+    def backward(grad, x):
+        return grad * 2 * (x + shift) * (1.1 if x.dtype is torch.float32 else 1)
+
+    op = function(lambda x: (x + shift) ** 2, backward)
+    assert findings(op, [(randn(6, 16) * 1e-8,)], depth=0)[0].check == "first derivative"
+
+
+@pytest.mark.parametrize("seed", [0, 1])
+def test_a_saturated_gradient_may_cancel_to_zero_and_in_the_second_derivative(seed):
+    x = torch.randn(6, 16, generator=torch.Generator().manual_seed(seed)) * 100
+    passes(lambda x: x.softmax(-1).topk(3), [(x,)])
+
+
+def test_an_int_past_float16_need_not_give_right_integers_without_a_reference():
+    passes(mu_law, [(randn(2, 200).tanh().half(), 256)])

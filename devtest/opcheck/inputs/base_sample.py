@@ -23,6 +23,7 @@ from devtest.opcheck.memory import KernelMode
 from devtest.opcheck.operator import InvalidInput, OpUnderTest
 from devtest.opcheck.reference import as_array
 from devtest.opcheck.refusals import means_no_gradient
+from devtest.opcheck.rounded_forward import follows_rounded_tie
 from devtest.opinfo.calls import error_from, summarize_error
 
 AxisSizes = Mapping[int, int]
@@ -259,12 +260,16 @@ class BaseSample(SampleProfile):
         return WorkModel.fit(self, self.axes, run)
 
     @cached_property
+    def cost(self) -> work.Cost:
+        """What the code of the operator and of its reference costs in one call."""
+        return work.measure(self.op, self.call, runs_operator=not self.interpreted_work)
+
+    @cached_property
     def work_per_call(self) -> int:
         """The work of checking one input of about this size, apart from its elements."""
         if self.op.is_torchs_own:
             return work.PER_CALL
-        cost = work.measure(self.op, self.call, runs_operator=not self.interpreted_work)
-        return work.PER_CALL + int(cost.work)
+        return work.PER_CALL + int(self.cost.work)
 
     # Its derivatives
 
@@ -369,7 +374,9 @@ class BaseSample(SampleProfile):
             with contextlib.suppress(Exception):
                 results[dtype] = [as_array(x) for x in self._gradients(op, slots, dtype)]
         if len(results) == 2 and not all(map(roughly_equal, *results.values())):
-            del results[op.widest]
+            forward = ForwardPass(op, self.call, slots, self.outputs, self.untracked_outputs)
+            if not follows_rounded_tie(forward):
+                del results[op.widest]
         return op.replace(widest_for_gradients=[self._real_dtype, *results][-1])
 
     @property
