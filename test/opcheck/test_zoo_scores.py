@@ -26,15 +26,21 @@ MISSED = {
     "deltas_early_cast",
     "deltas_view",
     "distances_expanded_square",
+    "gae_narrow_decay",
+    "gae_ratio_of_powers",
+    "group_norm_backward_eps",
     "joint_sums_in_half",
     "max_pool_ceil_overhang",
     "modulate_half_accumulator",
     "nms_dead_boxes_suppress",
     "overlap_add_narrow_sum",
     "paged_decode_reads_unused_slots",
+    "ray_weights_subtracts_own_depth",
     "timesteps_narrow_angles",
     "top_k_k_wraps",
 }
+# These were written as right kernels, but plain autograd shows their backward to be wrong.
+WRONG_BACKWARD = {"gae_doubling", "guidance_two_steps", "rowwise_adagrad_staged"}
 
 
 def failed_checks(op, samples, **options):
@@ -68,11 +74,14 @@ def cases_of(zoo):
     return [pytest.param(x, id=f"{zoo}-{x.name}") for each in modules for x in each.CASES]
 
 
-ZOOS = ("fused", "library", "training", "serving", "signals")
+ZOOS = ("fused", "library", "training", "serving", "signals", "applied")
 
 
 @pytest.mark.filterwarnings("ignore::devtest.OpCheckWarning")
 @pytest.mark.parametrize("case", [case for zoo in ZOOS for case in cases_of(zoo)])
 def test_kernels_with_a_torch_reference(case):
     is_found = bool(failed_checks(case.op, case.samples, **case.options))
+    if case.name in WRONG_BACKWARD:
+        assert is_found
+        is_found = bool(failed_checks(case.op, case.samples, **case.options, derivatives=0))
     assert is_found == (case.is_bug and case.name not in MISSED)

@@ -1,4 +1,4 @@
-"""The bugs in ``zoo.serving`` and ``zoo.signals`` are real, and the right kernels are right."""
+"""In the zoos whose families have a ``sweep``, the bugs are real and the right kernels right."""
 
 import importlib
 
@@ -14,7 +14,7 @@ pytestmark = pytest.mark.zoo
 
 FAMILIES = [
     (zoo, family)
-    for zoo in ("serving", "signals")
+    for zoo in ("serving", "signals", "applied")
     for part in ("torch_kernels", "triton_kernels")
     for family in importlib.import_module(f"zoo.{zoo}.{part}").FAMILIES
 ]

@@ -1,0 +1,1 @@
+"""Kernels from reinforcement learning, rendering, diffusion, recommendation and other fields."""
