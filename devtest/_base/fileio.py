@@ -23,9 +23,9 @@ _PROJECT_FILES = frozenset({"pyproject.toml", "setup.py"})
 _ENVIRONMENT_MARKERS = ("pyvenv.cfg", "conda-meta")
 
 
-def display_path(path: str) -> str:
-    """Return a path as reports show it: relative if it is below the current directory."""
-    below = os.path.abspath(path).removeprefix(os.path.join(os.getcwd(), ""))
+def display_path(path: str, folder: str = "") -> str:
+    """Return a path as reports show it: relative if it is below ``folder``, or the current one."""
+    below = os.path.abspath(path).removeprefix(os.path.join(folder or os.getcwd(), ""))
     return below.replace(os.sep, "/")
 
 

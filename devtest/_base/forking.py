@@ -49,12 +49,13 @@ def _thread_count() -> int:
 
 
 def _stateful_descriptors() -> set[str]:
-    """Name the sockets, and the files open for reading, whose position all forks would share."""
+    """Name the sockets, pipes and readable files, from which all forks would read in turn."""
     found = set()
     for entry in os.scandir("/proc/self/fd") if CAN_CHECK else ():
         with contextlib.suppress(OSError):
             mode, access = entry.stat().st_mode, entry.stat(follow_symlinks=False).st_mode
-            if stat.S_ISSOCK(mode) or (stat.S_ISREG(mode) and access & stat.S_IRUSR):
+            is_readable = (stat.S_ISREG(mode) or stat.S_ISFIFO(mode)) and access & stat.S_IRUSR
+            if is_readable or stat.S_ISSOCK(mode):
                 found.add(os.readlink(entry.path))
     return found
 

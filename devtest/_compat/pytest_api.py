@@ -1,5 +1,6 @@
 """The private parts of pytest and of pytest-xdist."""
 
+import gc
 import importlib
 import io
 import os
@@ -72,6 +73,24 @@ def use_own_temporary_folder(config: pytest.Config, name: str) -> None:
     if factory and factory._given_basetemp:
         factory._given_basetemp.mkdir(parents=True, exist_ok=True)
         factory._given_basetemp, factory._basetemp = factory._given_basetemp / name, None
+
+
+def remove_hook(config: pytest.Config, name: str, plugin: object) -> None:
+    """Keep one hook of a plugin from being called, and leave its other hooks in place."""
+    getattr(config.hook, name)._remove_plugin(plugin)
+
+
+def raise_background_errors(config: pytest.Config) -> None:
+    """Make pytest's last check for errors in finalizers and threads, which is in its cleanup."""
+    from _pytest import threadexception, unraisableexception, warnings
+
+    if pytest.version_tuple >= (8, 4):
+        with warnings.catch_warnings_for_item(config, config.hook, "config", None):
+            gc.collect()
+            if config.pluginmanager.has_plugin("unraisableexception"):
+                unraisableexception.collect_unraisable(config)
+            if config.pluginmanager.has_plugin("threadexception"):
+                threadexception.collect_thread_exception(config)
 
 
 def is_rewriting_loader(loader: object) -> bool:

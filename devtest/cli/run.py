@@ -19,7 +19,7 @@ from devtest.errors import UsageError
 from devtest.report.files import invalidate_reports
 from devtest.report.stats import matrix_lines
 from devtest.runner.protocol import Loader, TestFile
-from devtest.runner.supervisor.discovery import Selection, discover
+from devtest.runner.supervisor.discovery import TestSelection, discover
 from devtest.runner.supervisor.run import run_on_workers, start_supervisor
 
 _DATABASE = "devtest:op_db"
@@ -82,7 +82,7 @@ def check_command(arguments: argparse.Namespace) -> int:
     command = ("devtest", "check", *op_lists, "")
     file = TestFile(op_lists[0] if op_lists else _DATABASE, tuple(tests), command, Loader.OPERATORS)
     log: list[Event] = []
-    status = run_on_workers(Selection([file]), options.make_config(arguments), [log.append])
+    status = run_on_workers(TestSelection([file]), options.make_config(arguments), [log.append])
     _print_lines(matrix_lines(log))
     return status
 

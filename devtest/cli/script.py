@@ -116,10 +116,10 @@ def _run(file: TestFile, config: RunConfig) -> int:
         return _run_in_process(sys.modules["__main__"], file, config)
     if not os.path.isfile(file.path):
         raise UsageError("Workers need the tests in a file. Save them in one, or run without -j.")
-    from devtest.runner.supervisor.discovery import Selection
+    from devtest.runner.supervisor.discovery import TestSelection
     from devtest.runner.supervisor.run import run_on_workers
 
-    return run_on_workers(Selection([file]), config._replace(jobs=config.jobs or 1))
+    return run_on_workers(TestSelection([file]), config._replace(jobs=config.jobs or 1))
 
 
 def _run_in_process(module: types.ModuleType, file: TestFile, config: RunConfig) -> int:

@@ -3,6 +3,7 @@
 ``worker_session.py`` starts pytest, and hands the items over.
 """
 
+import functools
 import itertools
 import re
 from collections import Counter
@@ -41,7 +42,7 @@ class PytestBackend(Backend):
         self._path = self._last_path = ""
         """The file of the next test, and that of the last one, whose fixtures may still be up."""
         self._reports: list[pytest.TestReport] = []
-        self._has_stopped = False
+        self._has_stopped = self.has_reported_failure = False
 
     def add_file(
         self, path: str, collected: Sequence[pytest.Item], names: Sequence[str]
@@ -63,12 +64,23 @@ class PytestBackend(Backend):
         details = unmatched, set(self._filter.ops_seen), case_fingerprints(list(collected))
         return CollectionDone(path, self._modules[path], classes, *details)
 
+    @property
+    def files(self) -> list[str]:
+        return list(self._items_by_file)
+
     def _allows(self, name: str, item: pytest.Item) -> bool:
         runs_plain_tests = self._worker.spec.device_group.runs_plain_tests
         if isinstance(item, DevtestItem):
             runs_here = runs_plain_tests or generated_device_type(item.case, item.originalname)
             return bool(runs_here) and self._filter.allows(item.case, item.originalname)
         return runs_plain_tests and self._filter.allows_plain(f"{item.path.stem}.{name}")
+
+    @functools.cached_property
+    def _successors(self) -> dict[pytest.Item, pytest.Item | None]:
+        """The item after each one. Files run in any order, so the first follows the last."""
+        items = [item for each in self._items_by_file.values() for item in each.values()]
+        following = [*items[1:], items[0] if len(items) > 1 else None]
+        return dict(zip(items, following, strict=True))
 
     def start_file(self, path: str) -> RunConfig:
         """Take the next names to be from this file, and return the configuration of its tests."""
@@ -107,8 +119,9 @@ class PytestBackend(Backend):
         vars(item).update(note_expectations=lambda uses, explanation: noted.append(uses))
         self._reports, start = [], perf_counter()
         try:
-            # The next test is not known yet, so the parent's fixtures are left for tear_down_for.
-            item.config.hook.pytest_runtest_protocol(item=item, nextitem=item.parent)
+            # If another test comes next after all, tear_down_for removes what it does not share.
+            following = None if name == self._worker.final_test else self._successors[item]
+            item.config.hook.pytest_runtest_protocol(item=item, nextitem=following)
             failures = list(_failures_in(self._reports))
         except pytest.exit.Exception as request:
             failures = [FailureInfo("error", "Exit", str(request), f"pytest.exit: {request}")]
@@ -121,19 +134,22 @@ class PytestBackend(Backend):
         outcome, reason = _verdict(self._reports, incidents)
         details = incidents, journal.take_output(), params, noted[-1]
         journal.emit(events.TestFinished(self._path, name, outcome, seconds, reason, *details))
+        self.has_reported_failure |= outcome in events.FAILING_OUTCOMES
         if stop_reason := stop_reason or str(session.shouldstop or session.shouldfail or ""):
             self._has_stopped = True
             if not faults.active_fault():  # After a fault, another worker goes on.
                 journal.emit(StopRequested(stop_reason))
+            if not self.has_reported_failure:
+                self._report_error("exit", "Interrupted", f"pytest was told to stop: {stop_reason}")
 
     def tear_down_for(self, name: str | None) -> None:
         item = None if name is None else self._items[name]
         if tear_down := pytest_api.pending_teardown(self._session, item):
             self._worker.journal.begin(Phase.TEARING_DOWN, "teardown", file=self._last_path)
             if error := pytest.CallInfo.from_call(tear_down, "teardown").excinfo:
-                self._report_teardown_error(error.typename, str(error.getrepr(style="short")))
+                self._report_error("teardown", error.typename, str(error.getrepr(style="short")))
             elif fault := faults.detect_fault("A fixture's teardown"):
-                self._report_teardown_error(type(fault).__name__, str(fault))
+                self._report_error("teardown", type(fault).__name__, str(fault))
             self._worker.flush_output(self._last_path)
 
     def should_stop(self) -> bool:
@@ -155,8 +171,9 @@ class PytestBackend(Backend):
     def is_serial(self, name: str) -> bool:
         return runs_alone(self._items[name])
 
-    def _report_teardown_error(self, error_type: str, text: str) -> None:
-        error = error_in(self._last_path, "teardown", error_type, text)
+    def _report_error(self, step: str, error_type: str, text: str) -> None:
+        self.has_reported_failure = True
+        error = error_in(self._last_path, step, error_type, text)
         self._worker.journal.emit(error._replace(output=self._worker.journal.take_output()))
 
 

@@ -8,17 +8,18 @@ import io
 import os
 import sys
 import traceback
+import unittest
 from collections import defaultdict
 from collections.abc import Generator, Iterator
 from os import _exit  # Bound here, since a worker replaces it.
 from pathlib import Path
-from types import ModuleType
 from typing import Any, NoReturn
 
 import pytest
 
 from devtest._base import events, settings
 from devtest._base.fileio import display_path, is_build_output
+from devtest._base.introspection import is_project_file
 from devtest._base.settings import RunConfig
 from devtest._compat import pytest_api
 from devtest.errors import BadOption, UsageError
@@ -86,8 +87,10 @@ class WorkerPlugin:
         self.starting.enter_context(contextlib.redirect_stdout(self._console))
         self.collecting.enter_context(template.pausing_garbage_collection())
         self._wants_forks = False
+        if worker.spec.config.jobs > 1:
+            self._prepare_to_fork()
         self._recorder = template.ImportRecorder()
-        self._named = {os.path.realpath(path): path for path in self.selection.names}
+        self._start_folder, self._max_failures = os.getcwd(), 0
         self._files: dict[str, pytest.File] = {}
         self._files_with_items: set[object] = set()
         self._findings: list[events.SessionError | protocol.ModuleSkipped] = []
@@ -95,6 +98,11 @@ class WorkerPlugin:
         self._explains_status = self._reports_coverage = self._skips_build_output = False
 
     # Starting
+
+    def _prepare_to_fork(self) -> None:
+        if self._speaks_for_the_run and not self._wants_forks:
+            self._wants_forks = True
+            self._find_obstacle = self.collecting.enter_context(template.keeping_forkable())
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_load_initial_conftests(
@@ -105,9 +113,8 @@ class WorkerPlugin:
         parsed.update(_WITHOUT_XDIST)
         if not self._speaks_for_the_run:
             parsed.update(cov_source=[])
-        elif self._worker.spec.config.jobs > 1 or parsed.get("cov_source"):
-            self._wants_forks = True
-            self._find_obstacle = self.collecting.enter_context(template.keeping_forkable())
+        elif parsed.get("cov_source"):
+            self._prepare_to_fork()
         return (yield)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -115,7 +122,11 @@ class WorkerPlugin:
         """Override the options for xdist, and for a report that would lack the other workers."""
         if getattr(config.option, "xmlpath", None) and self._speaks_for_the_run:
             self._worker.journal.emit(events.Notice("--junitxml is not written. Use --junit."))
-        vars(config.option).update(_WITHOUT_XDIST, xmlpath=None)
+        if config.option.collectonly:
+            raise BadOption("--collect-only is not passed on to pytest. Use `devtest list`.")
+        # The supervisor counts the failures of all workers.
+        self._max_failures = config.option.maxfail or 0
+        vars(config.option).update(_WITHOUT_XDIST, xmlpath=None, maxfail=0)
         return (yield)
 
     def pytest_sessionstart(self) -> None:
@@ -141,18 +152,19 @@ class WorkerPlugin:
         return (may_be_output and is_build_output(folder, name, os.listdir(folder))) or None
 
     def _path_of(self, node: pytest.Item | pytest.Collector) -> str:
-        is_named = self._named and self._named.get(os.path.realpath(node.path))
-        return is_named or display_path(str(node.path))
+        return display_path(str(node.path), self._start_folder)
 
     @pytest.hookimpl(tryfirst=True, specname="pytest_make_collect_report")
     def pytest_leave_out_file(self, collector: pytest.Collector) -> pytest.CollectReport | None:
-        if not isinstance(collector, pytest.File):
+        if not isinstance(collector, pytest.File | pytest.Directory):
             return None
         selection, path = self.selection, self._path_of(collector)
-        is_wanted = path not in selection.crashed and path in (selection.only or [path])
-        if is_wanted:
-            self._files[path] = collector
-        if is_wanted and not selection.lists_files:
+        is_wanted = path not in selection.crashed
+        if is_wanted and isinstance(collector, pytest.File):
+            if is_wanted := path in (selection.only or [path]):
+                self._files[path] = collector
+            is_wanted &= not selection.lists_files
+        if is_wanted:  # A folder's step is the import of its conftest.py.
             self._worker.journal.begin(Phase.IMPORTING, Phase.IMPORTING.value, file=path)
             return None
         return pytest.CollectReport(collector.nodeid, "passed", longrepr=None, result=[])
@@ -167,7 +179,10 @@ class WorkerPlugin:
             error = error_in(path, Phase.IMPORTING.value, "CollectError", report.longreprtext)
             self._findings.append(error._replace(output=self._worker.journal.take_output()))
         elif report.skipped:
-            self._findings.append(protocol.ModuleSkipped(path, skip_reason(report)))
+            # The report's own copy of the reason is plain text, and no `UnsupportedReason`.
+            skip = report.call.excinfo.value if hasattr(report, "call") else None
+            reason = str(skip) if isinstance(skip, unittest.SkipTest) else skip_reason(report)
+            self._findings.append(protocol.ModuleSkipped(path, reason))
         if not report.passed and isinstance(collector, pytest.File):
             self._files.pop(path, None)
         if path in self._files:
@@ -189,8 +204,9 @@ class WorkerPlugin:
         for item in session.items:
             by_path[item.path].append(item)
         items = {self._path_of(each[0]): each for each in by_path.values()}
-        if self._speaks_for_the_run:
-            for finding in [*self._findings, *self._problems_in_files()]:
+        is_first = self.selection.is_first
+        for finding in [*self._findings, *(self._problems_in_files() if is_first else ())]:
+            if is_first or type(finding) is events.SessionError:
                 worker.journal.emit(finding)
         worker.flush_output()
         for path in dict.fromkeys([*items, *(path for path in self._files if path in names)]):
@@ -211,7 +227,7 @@ class WorkerPlugin:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> bool:
-        self._explains_status = bool(self._findings)
+        self._explains_status = any(type(x) is events.SessionError for x in self._findings)
         try:
             if self.selection.lists_files:
                 failed = [each.file for each in self._findings]  # Such as a folder's conftest.py.
@@ -229,28 +245,32 @@ class WorkerPlugin:
         backend = PytestBackend(worker, session)
         config.pluginmanager.register(backend)
         self._announce(session, backend)
-        obstacle = self._wants_forks and (self._find_obstacle() or _session_hooks_in(config))
+        obstacle = self._wants_forks and (self._find_obstacle() or _unshareable_hook(config))
         self.collecting.close()
         self._reports_coverage = config.pluginmanager.has_plugin("_cov")
         coverage = coverage_data.settings_for_workers() if self._reports_coverage else None
         keeps_imports = worker.spec.config.watches and self.selection.is_first
         imports = self._recorder.imports(pytest_api.is_rewriting_loader) if keeps_imports else ()
-        can_fork, limit = self._wants_forks and not obstacle, config.getoption("maxfail") or 0
+        can_fork, limit = self._wants_forks and not obstacle, self._max_failures
         worker.journal.emit(
-            protocol.ProjectLoaded(can_fork, obstacle or "", limit, coverage, imports)
+            protocol.ProjectLoaded(
+                backend.files, can_fork, obstacle or "", limit, coverage, imports
+            )
         )
-        config.option.maxfail = 0  # The supervisor counts the failures of all workers.
         # The process that reports the coverage must be the last to end, so it runs no test.
         if not (can_fork or coverage):
             self._serve(session, backend)
         elif worker.become_template():
             self._serve_in_fork(session, backend)
+        elif can_fork:  # The forks have called these. Here they would find that no test has run.
+            for plugin in _project_plugins_with(config, "pytest_sessionfinish"):
+                pytest_api.remove_hook(config, "pytest_sessionfinish", plugin)
 
     def _serve(self, session: pytest.Session, backend: PytestBackend) -> None:
         if not self._worker.spec.is_alone:
             pytest_api.use_own_temporary_folder(session.config, f"worker{os.getpid()}")
         self._worker.serve(backend, backend.start_file)
-        self._explains_status |= bool(session.testsfailed)
+        self._explains_status |= backend.has_reported_failure
 
     def _serve_in_fork(self, session: pytest.Session, backend: PytestBackend) -> NoReturn:
         """Run tests and exit. Returning would undo the configuration, which all forks share."""
@@ -263,6 +283,7 @@ class WorkerPlugin:
                 session.config.hook.pytest_sessionfinish(
                     session=session, exitstatus=session.exitstatus
                 )
+                pytest_api.raise_background_errors(session.config)
                 self.check_status(session.exitstatus)
             except (Exception, pytest.exit.Exception) as error:
                 text = "".join(traceback.format_exception(error))
@@ -294,15 +315,24 @@ class WorkerPlugin:
             worker.journal.emit(error_in(worker.path, "exit", "UsageError", "\n".join(lines)))
 
 
-def _conftests_with(config: pytest.Config, *hooks: str) -> list[ModuleType]:
-    plugins = config.pluginmanager.list_name_plugin()
-    conftests: Iterator[Any] = (each for name, each in plugins if name.endswith("conftest.py"))
-    return [each for each in conftests if any(hasattr(each, hook) for hook in hooks)]
+def _project_plugins_with(config: pytest.Config, *hooks: str) -> list[object]:
+    """Return each ``conftest.py`` and other plugin of the project that has one of the hooks."""
+    found = (each for name in hooks for each in getattr(config.hook, name).get_hookimpls())
+    return [each.plugin for each in found if is_project_file(_file_of(each.function))]
 
 
-def _session_hooks_in(config: pytest.Config) -> str:
-    """Name a ``conftest.py`` whose end of a session may undo its start, and so cannot be shared."""
-    starts = _conftests_with(config, "pytest_configure", "pytest_sessionstart")
-    paired = (each for each in _conftests_with(config, "pytest_sessionfinish") if each in starts)
-    text = "{} has hooks for both the start and the finish of a session"
-    return next((text.format(display_path(str(each.__file__))) for each in paired), "")
+def _file_of(function: object) -> str:
+    return str(getattr(getattr(function, "__code__", None), "co_filename", ""))
+
+
+def _unshareable_hook(config: pytest.Config) -> str:
+    """Name a hook that needs each worker to have a session of its own, if there is one."""
+    for hook in config.hook.pytest_runtestloop.get_hookimpls():
+        is_known = str(hook.function.__module__).startswith(("_pytest.", "pytest_cov.", "devtest."))
+        if (hook.wrapper or hook.hookwrapper) and not is_known:  # It would not resume in a fork.
+            return f"{display_path(_file_of(hook.function))} wraps pytest_runtestloop"
+    starts = _project_plugins_with(config, "pytest_configure", "pytest_sessionstart")
+    for hook in config.hook.pytest_sessionfinish.get_hookimpls():
+        if hook.plugin in starts:  # Its finish may undo a start that the other forks still need.
+            return f"{display_path(_file_of(hook.function))} both starts and finishes the session"
+    return ""

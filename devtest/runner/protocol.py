@@ -167,6 +167,8 @@ class Batch(NamedTuple):
     names: list[str]
     crashes: dict[str, list[CrashedCall]]
     """For those that have been started before, the calls in which their workers died."""
+    is_final: bool = False
+    """In a pytest project, whether no other test is waiting."""
 
 
 class Phase(enum.StrEnum):
@@ -229,6 +231,7 @@ class FilesFound(NamedTuple):
 class ProjectLoaded(NamedTuple):
     """pytest has collected, and each of its files has been reported."""
 
+    files: list[str]
     can_fork: bool
     """Whether the other workers are to be forks of this one."""
     obstacle: str

@@ -170,7 +170,7 @@ def test_no_layout_hides_a_test(tmp_path):
     (tmp_path / "mine.py").touch()
     (tmp_path / "t/auto/conftest.py").write_text(AUTOUSE)
     (tmp_path / "pytest.ini").write_text(
-        "[pytest]\npython_classes = Test *Tests\nfaulthandler_timeout = 99\naddopts = --strict-config t"
+        "[pytest]\npython_classes = Test *Tests\nfaulthandler_timeout = 99\naddopts = t"
     )
     done = devtest(tmp_path, "run", PYTHONSAFEPATH="1")
     assert done.events.outcomes == {

@@ -73,10 +73,8 @@ def test_every_kind_of_outcome(project):
         "TCPU.test_template_cpu_int16": "passed",
         "import": "skipped",
     }
-    assert sorted(done.events.problems) == [
-        ("test_broken.py", "import"),
-        ("test_it.py", "teardown"),
-    ]
+    assert sorted(done.events.problems) == [("test_broken.py", "import")]
+    assert "cannot close" in done.events.text("TestMarks.test_no_fixture")
     assert "assert [1] == [2]" in done.events.text("test_bare")
     assert done.events.results["test_value[1.5]"]["output"] == "got 1.5\n"
     assert (project / "log").read_text() == "up " and "test session starts" not in done.stderr

@@ -9,7 +9,7 @@ import importlib.util
 import os.path
 import re
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -30,7 +30,7 @@ _PYTEST_SECTIONS = {
 _MAY_HAVE_PLAIN_TEST = re.compile(rb"(?m)^((async )?def test|class Test\w*(\((object)?\))?:)")
 
 
-class Selection(NamedTuple):
+class TestSelection(NamedTuple):
     """The tests that a command line asks for."""
 
     files: Sequence[TestFile]
@@ -42,10 +42,10 @@ class Selection(NamedTuple):
     """Which rules apply and why, for ``-v``."""
 
 
-def discover(targets: Sequence[str], config: RunConfig) -> Selection:
-    """Resolve targets such as ``tests`` or ``test_foo.py::TestFoo``. None means this folder."""
+def discover(targets: Sequence[str], config: RunConfig) -> TestSelection:
+    """Resolve targets such as ``tests`` or ``test_foo.py::TestFoo``. The default is this folder."""
     ignored = [Path(path).resolve() for path in config.ignored]
-    found: dict[str, tuple[str, list[str]]] = {}
+    found: list[tuple[str, str]] = []
     conftests = []
     for target in targets or ["."]:
         path, _, name = target.partition("::")
@@ -55,17 +55,29 @@ def discover(targets: Sequence[str], config: RunConfig) -> Selection:
             if file != path and _CONFTEST.fullmatch(os.path.basename(file)):
                 conftests.append(file)
             else:
-                _, names = found.setdefault(os.path.realpath(file), (display_path(file), []))
-                names.append(dotted(name))
-    files = [file_at(path, tuple(names) if all(names) else ()) for path, names in found.values()]
+                found.append((display_path(file), dotted(name)))
     paths = list(dict.fromkeys(target.partition("::")[0] for target in targets))
-    uses_pytest, reason = _choose_rules(config, _signs_of_pytest(paths or ["."], conftests, files))
+    signs = _signs_of_pytest(paths or ["."], conftests, [file for file, _ in found])
+    uses_pytest, reason = _choose_rules(config, signs)
+    if uses_pytest:  # A folder asks for all tests of each file in it, whatever that is called.
+        folders = tuple(os.path.join(os.path.abspath(x), "") for x in paths if os.path.isdir(x))
+        found = [(f, "" if os.path.abspath(f).startswith(folders) else name) for f, name in found]
+    # To pytest, a link to a file is another file.
+    files = _each_once(found, os.path.abspath if uses_pytest else os.path.realpath)
     if not uses_pytest and (other := next((f for f in files if not f.path.endswith(".py")), None)):
         raise UsageError(
             f"{other.path} is not a Python file. Give .py files, or folders to search."
         )
     explanation = f"Following {'pytest' if uses_pytest else 'unittest'}'s rules, since {reason}."
-    return Selection(files, paths, uses_pytest, explanation)
+    return TestSelection(files, paths, uses_pytest, explanation)
+
+
+def _each_once(found: Sequence[tuple[str, str]], identify: Callable[[str], str]) -> list[TestFile]:
+    """Merge the pairs of a path and a test's name, in which ``""`` stands for all tests."""
+    merged: dict[str, tuple[str, list[str]]] = {}
+    for path, name in found:
+        merged.setdefault(identify(path), (path, []))[1].append(name)
+    return [file_at(path, tuple(names) if all(names) else ()) for path, names in merged.values()]
 
 
 def dotted(name: str) -> str:
@@ -116,7 +128,7 @@ def _choose_rules(config: RunConfig, signs: Iterator[str]) -> tuple[bool, str]:
 
 
 def _signs_of_pytest(
-    paths: Sequence[str], conftests: Sequence[str], files: Sequence[TestFile]
+    paths: Sequence[str], conftests: Sequence[str], files: Sequence[str]
 ) -> Iterator[str]:
     starts = [Path(os.path.abspath(path)) for path in paths]
     for folder in dict.fromkeys(each for path in starts for each in (path, *path.parents)):
@@ -127,8 +139,8 @@ def _signs_of_pytest(
             yield f"there is {display_path(str(file))}"
     yield from (f"there is {display_path(path)}" for path in conftests)
     for each in files:
-        if name := _test_outside_a_case(_content(Path(each.path))):
-            yield f"{each.path}::{name} is outside a TestCase"
+        if name := _test_outside_a_case(_content(Path(each))):
+            yield f"{each}::{name} is outside a TestCase"
 
 
 def _content(path: Path) -> bytes:

@@ -112,6 +112,10 @@ class FileJob:
         """Whether there is work left, and no worker to do it."""
         return not self.workers and (bool(self._unassigned) or self._must_load)
 
+    @property
+    def has_waiting_tests(self) -> bool:
+        return bool(self._unassigned) or any(queue.names for queue in self._assigned_classes())
+
     def estimated_saving(self) -> float:
         """Estimate the seconds that one more worker would save."""
         if self._failed_starts:

@@ -57,6 +57,8 @@ class ProjectJob:
         """Whether more files are waiting than workers are starting."""
         if self.loaded is None:
             return self._must_load
+        if self._failed_starts >= MAX_FAILED_STARTS:
+            return False
         starting = (each for each in self.workers if not each.start_succeeded)
         waiting = (job for job in self._unfinished if job.needs_worker)
         return sum(1 for _ in waiting) > sum(each not in self._current for each in starting)
@@ -104,16 +106,19 @@ class ProjectJob:
 
     def next_batch(self, worker: WorkerState, *, is_ending: bool) -> protocol.Batch | None:
         """Return more tests of the worker's file, or else those of another file."""
-        self._failed_starts = 0
-        tried: set[FileJob] = set()
+        tried = {self.file_jobs[path] for path in worker.mismatched_files}
         job = self._current.get(worker) or self._move(worker, self._next_file(tried))
         while job:
             if batch := job.next_batch(worker, is_ending=is_ending):
-                return batch
+                self._failed_starts = 0
+                is_final = not any(each.has_waiting_tests for each in self._unfinished)
+                return batch._replace(is_final=is_final)
             tried.add(job)
             self._current.pop(worker).remove_worker(worker)
             job = self._move(worker, self._next_file(tried))
-        worker.start_succeeded = True
+        # If it leaves a file waiting, its replacement may do the same.
+        worker.start_succeeded = not any(job.needs_worker for job in tried)
+        self._failed_starts += not worker.start_succeeded
         return None
 
     def handle(self, worker: WorkerState, entry: protocol.JournalEntry) -> None:
@@ -155,6 +160,8 @@ class ProjectJob:
     def _finish_loading(self, worker: WorkerState, loaded: protocol.ProjectLoaded) -> None:
         worker.has_collected = True
         if self.loaded is not None:
+            collected = {path for path, job in self.file_jobs.items() if job.collected}
+            worker.mismatched_files |= collected.difference(loaded.files)
             return
         self.loaded, self.selection = loaded, self.selection._replace(is_first=False)
         if loaded.can_fork:

@@ -17,7 +17,6 @@ import threading
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from multiprocessing.connection import wait
-from typing import Protocol
 
 from devtest._base import forking, settings, simulation_state
 from devtest._base.events import Listener, Notice, SessionError
@@ -38,12 +37,12 @@ from devtest.runner.protocol import (
 )
 from devtest.runner.session import RunSession
 from devtest.runner.supervisor import gpus
-from devtest.runner.supervisor.discovery import Selection
+from devtest.runner.supervisor.discovery import TestSelection
 from devtest.runner.supervisor.history import History
 from devtest.runner.supervisor.job import FileJob
 from devtest.runner.supervisor.process import WorkerProcess, thread_limits, usable_cores
 from devtest.runner.supervisor.project import PROJECT, ProjectJob
-from devtest.runner.supervisor.scheduler import Job, Scheduler
+from devtest.runner.supervisor.scheduler import Job, Scheduler, Watcher
 from devtest.runner.supervisor.shared_imports import group_by_imports
 from devtest.runner.supervisor.templates import ImportTemplate, ImportTemplates
 
@@ -56,7 +55,7 @@ _worker_numbers = itertools.count(1)
 
 
 def run_on_workers(
-    selection: Selection, config: RunConfig, listeners: Iterable[Listener] = ()
+    selection: TestSelection, config: RunConfig, listeners: Iterable[Listener] = ()
 ) -> int:
     """Run the tests once, and return the exit status."""
     with start_supervisor(selection, config) as supervisor:
@@ -64,7 +63,7 @@ def run_on_workers(
 
 
 @contextlib.contextmanager
-def start_supervisor(selection: Selection, config: RunConfig) -> Iterator["Supervisor"]:
+def start_supervisor(selection: TestSelection, config: RunConfig) -> Iterator["Supervisor"]:
     """Handle signals and start the fork server, without waiting for it to import torch."""
     if settings.env_text("TORCHELASTIC_RUN_ID"):
         raise UsageError(
@@ -136,16 +135,6 @@ def _device_groups(config: RunConfig) -> list[DeviceGroup]:
     ]
 
 
-class Watcher(Protocol):
-    """What ``devtest watch`` adds to a run."""
-
-    def add(self, path: str) -> None:
-        """Watch a file that a test has read."""
-
-    def code_changed(self) -> bool:
-        """Return whether the run is out of date, and should be interrupted."""
-
-
 @dataclasses.dataclass
 class Supervisor:
     """Holds the processes and the history that ``devtest watch`` keeps for many runs."""
@@ -185,7 +174,7 @@ class Supervisor:
         coverage = coverage_data.settings_for_workers(self.server.folder)
         return WorkerSpec(file, config, group, 0, False, files, coverage=coverage)
 
-    def run(self, selection: Selection, listeners: Iterable[Listener] = ()) -> int:
+    def run(self, selection: TestSelection, listeners: Iterable[Listener] = ()) -> int:
         """Run the tests, and return the exit status."""
         config, files = self.config, selection.files
         chooses_files = bool(config.suite is not None or config.shard or config.last_failed)
@@ -269,7 +258,7 @@ class Supervisor:
     # pytest
 
     def _make_project_jobs(
-        self, selection: Selection, only: set[str] | None, session: RunSession
+        self, selection: TestSelection, only: set[str] | None, session: RunSession
     ) -> list[ProjectJob]:
         if only is not None and not only:
             return []
@@ -286,10 +275,10 @@ class Supervisor:
 
     def _hand_over_to_pytest(self, session: RunSession, job: FileJob) -> ProjectJob:
         path, priority = job.file.path, functools.partial(self._priority, session)
-        wanted = _pytest_selection(Selection([job.file], [path]))._replace(only={path})
+        wanted = _pytest_selection(TestSelection([job.file], [path]))._replace(only={path})
         return ProjectJob(wanted, job.device_group, self.history, session, priority)
 
-    def _files_found_by_pytest(self, selection: Selection) -> list[TestFile]:
+    def _files_found_by_pytest(self, selection: TestSelection) -> list[TestFile]:
         """Have pytest search for files without importing them, to choose among them beforehand."""
         wanted = _pytest_selection(selection)._replace(lists_files=True)
         spec = self.make_spec(PROJECT, _device_groups(self.config)[0], self.config)
@@ -373,6 +362,6 @@ class Supervisor:
         self._has_edited_project = any(x.endswith(".py") and x not in test_files for x in changed)
 
 
-def _pytest_selection(selection: Selection) -> PytestSelection:
+def _pytest_selection(selection: TestSelection) -> PytestSelection:
     names = {file.path: file.names for file in selection.files if file.names}
     return PytestSelection(tuple(selection.paths), names)

@@ -7,27 +7,49 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from multiprocessing.connection import wait
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from devtest._base import processes
 from devtest._base.call_journal import LastCall
 from devtest._base.events import CUT_SHORT, INTERRUPTED
+from devtest._base.processes import ForkServer
+from devtest._base.settings import RunConfig
 from devtest.errors import BadOption, UsageError
 from devtest.runner import protocol
-from devtest.runner.protocol import Phase, WorkerSpec
+from devtest.runner.protocol import DeviceGroup, Phase, TestFile, WorkerSpec
 from devtest.runner.session import RunSession
 from devtest.runner.supervisor.job import FileJob, WorkerState
 from devtest.runner.supervisor.process import Origin, WorkerProcess
 from devtest.runner.supervisor.project import ProjectJob
-
-if TYPE_CHECKING:
-    from devtest.runner.supervisor.run import Supervisor
 
 Job = FileJob | ProjectJob
 
 _POLL_SECONDS = 0.05
 # Before its first step a worker may have to import torch, which --timeout is not meant to limit.
 _STARTUP_TIMEOUT = 600.0
+
+
+class Watcher(Protocol):
+    """What ``devtest watch`` adds to a run."""
+
+    def add(self, path: str) -> None:
+        """Watch a file that a test has read."""
+
+    def code_changed(self) -> bool:
+        """Return whether the run is out of date, and should be interrupted."""
+
+
+class RunContext(Protocol):
+    """What the scheduler needs of the ``Supervisor``."""
+
+    server: ForkServer
+    watcher: Watcher | None
+    is_interrupted: bool
+    must_stop_workers: bool
+
+    def make_spec(self, file: TestFile, group: DeviceGroup, config: RunConfig) -> WorkerSpec: ...
+
+    def raising_on_signals(self) -> contextlib.AbstractContextManager[None]: ...
 
 
 class Scheduler:
@@ -39,7 +61,7 @@ class Scheduler:
 
     def __init__(
         self,
-        supervisor: "Supervisor",
+        supervisor: RunContext,
         session: RunSession,
         jobs: Sequence[Job],
         to_pytest: Callable[[FileJob], ProjectJob],

@@ -169,6 +169,8 @@ class WorkerSession:
     def __init__(self, spec: WorkerSpec, pipe: Connection) -> None:
         self.device_types: set[str | None] = set()
         """With ``--device``, the types that the file has tests for, before any filter."""
+        self.final_test: str | None = None
+        """The test of the current batch after which no other is expected, if there is one."""
         self._had_dynamo = "torch._dynamo" in sys.modules
         self._take_over(spec, pipe)
 
@@ -245,10 +247,10 @@ class WorkerSession:
         """Do what Python does at exit, and make the last report."""
         journal = self.journal
         journal.begin(Phase.EXITING, Phase.EXITING.value)
+        coverage_data.flush()  # One of the exit handlers stops the measurement.
         cpython.run_exit_handlers()  # Here, so that a crash in one of them is reported.
         for error in background_errors(self.path):
             journal.emit(error)
-        coverage_data.flush()
         self.flush_output()
         used_dynamo = None if self._had_dynamo else "torch._dynamo" in sys.modules
         unused = registry.unused_types(self.spec.config.devices, self.device_types)
@@ -267,6 +269,7 @@ class WorkerSession:
                 start_file(path := batch.file)
             deadline = monotonic() + protocol.SLICE_SECONDS
             self.journal.crashes = batch.crashes
+            self.final_test = batch.names[-1] if batch.is_final else None
             for name in batch.names:
                 yield name
                 if backend.should_stop():

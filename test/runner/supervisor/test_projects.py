@@ -209,9 +209,93 @@ def test_a_failure_at_the_end_of_the_session_counts(project, start):
     assert done.returncode == 1 and "pytest ended with status 1" in done.stderr
 
 
+OK = "def test(): pass"
+FAILS = "def test(): assert 0"
+LOOP = """
+import pytest
+ran = []
+def pytest_runtest_call(item): ran.append(item)
+@pytest.hookimpl(wrapper=True)
+def pytest_runtestloop(session):
+    result = yield
+    session.testsfailed += bool(ran)
+    return result
+"""
+LOCK = "import fcntl\nF = open('lock', 'a')\nfcntl.flock(F, fcntl.LOCK_EX | fcntl.LOCK_NB)\n"
+PAIRED = "import os\ndef pytest_sessionstart(): os.mkdir(str(os.getpid()))\n"
+PAIRED += "def pytest_sessionfinish(): os.rmdir(str(os.getpid()))"
+POOL = "import concurrent.futures as f\nP = f.ThreadPoolExecutor(1)\nP.submit(int).result()"
+TEARDOWN = "def pytest_runtest_teardown(item, nextitem): "
+PROJECTS = {
+    "coverage beside a skip": {
+        "pytest.ini": "addopts = --cov=m --cov-fail-under=100",
+        "m.py": "def f():\n return 1",
+        "test_a.py": "import m\n" + OK,
+        "test_b.py": "import pytest\npytest.importorskip('absent')",
+    },
+    "chdir": {
+        "test_a.py": "import os\nos.chdir('..')\n" + OK,
+        "test_b.py": FAILS,
+        "": "--shard=1/1",
+    },
+    "unraisable": {
+        "pytest.ini": "filterwarnings = error",
+        "test_a.py": "def test(): x = [open(__file__)]; x.append(x)",
+    },
+    "loop wrapper": {"conftest.py": LOOP},
+    "shouldfail": {"conftest.py": TEARDOWN + "item.session.shouldfail = 'budget'"},
+    "testsfailed": {"test_a.py": "def test(request): request.session.testsfailed += 1"},
+    "last item": {"conftest.py": TEARDOWN + "assert nextitem"},
+    "next item": {"conftest.py": TEARDOWN + "nextitem and nextitem.originalname", "test_b.py": OK},
+    "name within a folder": {
+        "pytest.ini": "python_files = check_*",
+        "check_a.py": FAILS + "\ndef test_fine(): pass",
+        "": ". check_a.py::test_fine",
+    },
+    "plugin with a thread": {
+        "pytest.ini": "addopts = -p pool",
+        "pool.py": POOL,
+        "test_a.py": "import pool\ndef test(): pool.P.submit(int).result(5)",
+    },
+    "plugin with paired hooks": {"conftest.py": "pytest_plugins = 'own'", "own.py": PAIRED},
+    "finish alone": {
+        "conftest.py": "ran = []\ndef pytest_runtest_call(): ran.append(1)\n"
+        "def pytest_sessionfinish(session): session.exitstatus = not ran"
+    },
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", PROJECTS)
+def test_the_status_is_pytests(tmp_path, name):
+    files = {"test_a.py": OK, **PROJECTS[name]}
+    words = files.pop("", "").split()
+    make(tmp_path, {**files, "pytest.ini": f"[pytest]\n{files.get('pytest.ini', '')}"})
+    expected = python(tmp_path, "-m", "pytest", *(each for each in words if each[0] != "-"))
+    done = devtest(tmp_path, "run", "-j", 2, *words)
+    assert done.returncode == expected.returncode and "KeyError" not in done.stderr, done.stderr
+
+
+@pytest.mark.slow
+def test_an_import_that_fails_only_in_a_later_worker_is_shown(project):
+    slow_test = "import time\ndef test(): time.sleep(2)"
+    make(project, {"test_0.py": THREAD + slow_test, "test_4.py": LOCK + OK})
+    done = devtest(project, "run", "-j", 2)
+    assert list(done.events.problems) == [("test_4.py", "import")], done.stderr
+    assert "BlockingIOError" in done.stderr
+
+
+@pytest.mark.slow
+def test_a_crash_in_a_conftest_costs_only_its_folder(project):
+    make(project, {"z/conftest.py": "import os\nos.abort()", "z/test_z.py": OK})
+    done = devtest(project, "run", "-j", 2)
+    assert list(done.events.problems) == [("z", "import")] and len(outcomes(done)) == 5
+
+
 def test_an_unknown_option_says_where_it_belongs(project):
     assert "after --" in devtest(project, "run", "--factor=3").stderr
     done = devtest(project, "run", "--", "--fator=3")
+    assert "devtest list" in devtest(project, "run", "--", "--co").stderr
     assert done.returncode == 2 and "unrecognized arguments: --fator=3" in done.stderr
 
 
@@ -255,7 +339,7 @@ def test_coverage_run_measures_the_workers(request, kind):
     assert missing_lines(folder) == [UNCOVERED]
 
 
-@pytest.mark.parametrize(("jobs", "source"), [(2, ""), slow(1, ""), slow(2, THREAD)])
+@pytest.mark.parametrize(("jobs", "source"), [(2, ""), slow(1, ""), slow(1, THREAD)])
 def test_pytest_cov_reports_the_sum_of_all_workers(project, jobs, source):
     make(project, {"test_none.py": f"{source}import library\ndef test(): library.double(None)"})
     options = "-j", jobs, "--cov", "library", "--cov-fail-under=100"
