@@ -97,7 +97,12 @@ def is_project_file(path: str) -> bool:
     """Return whether a file is the user's, and not part of Python, devtest or another package."""
     name = os.path.basename(path)
     is_test_file = name.startswith("test_") or name.endswith("_test.py")
-    return is_test_file or not path.startswith(_library_folders())
+    return is_test_file or not is_library_file(path)
+
+
+def is_library_file(path: str) -> bool:
+    """Return whether a file is part of Python, of devtest or of another installed package."""
+    return path.startswith(_library_folders())
 
 
 @functools.cache

@@ -5,12 +5,14 @@ import gc
 import os
 import sys
 from collections.abc import Callable, Iterator
+from pathlib import Path
 
 import torch
 
 from devtest._base import settings
+from devtest._base.fileio import TEST_FILE
 from devtest._base.forking import ForkCheck
-from devtest._base.introspection import is_project_file
+from devtest._base.introspection import is_library_file
 from devtest.devices import registry
 from devtest.runner.protocol import SharedImports
 
@@ -79,13 +81,19 @@ class ImportRecorder:
             and spec.name == name
             and spec.has_location
         }
-        excluded = frozenset(name for name, spec in specs.items() if is_rewritten(spec.loader))
+        excluded = frozenset(
+            name
+            for name, spec in specs.items()
+            # pytest also rewrites an installed module whose name only looks like that of a test.
+            if is_rewritten(spec.loader)
+            and not (is_library_file(spec.origin) and TEST_FILE.fullmatch(Path(spec.origin).name))
+        )
         changed = settings.child_environment().items() - self._variables.items()
         variables = tuple(sorted(each for each in changed if not each[0].startswith("PYTEST_")))
         groups: tuple[list[str], list[str]] = [], []
         installed, project = groups
         for name, spec in specs.items():
             if name not in excluded and name.partition(".")[0] not in excluded:
-                (project if is_project_file(spec.origin) else installed).append(name)
+                (installed if is_library_file(spec.origin) else project).append(name)
         folders = tuple(map(os.path.abspath, sys.path))
         return tuple(SharedImports(tuple(each), folders, variables, excluded) for each in groups)
