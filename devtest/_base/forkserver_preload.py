@@ -23,6 +23,16 @@ def _preload(names: list[str], folder: str) -> None:
     # A collection in a child would otherwise write to, and so copy, every page of torch's objects.
     gc.freeze()
     gc.enable()
+    _keep_freed_memory()
+
+
+def _keep_freed_memory() -> None:
+    """Have glibc reuse the memory of tensors of a few MiB, which halves the time of some tests.
+
+    It returns them to the system, and so takes a page fault for each page of the next one, until
+    the process has freed one larger block. Only a block of under 32 MiB counts: see mallopt(3).
+    """
+    bytes(31 * 2**20)
 
 
 def _exit_server(server_pid: int, folder: str) -> None:
