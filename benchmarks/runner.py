@@ -32,6 +32,13 @@ LAYOUTS = {
     "operators": "".join(ENTRY.format(f'test = "test_*"\nop = "op{n}"') for n in range(32_000)),
     "names in one list": ENTRY.format(f"test = {NAMES}"),
 }
+TRAINING = """\
+import torch, unittest
+
+class TestIt(unittest.TestCase):
+    def test_step(self):
+        torch.optim.SGD(torch.nn.Linear(2, 2).parameters()).step()
+"""
 
 
 def project(folder: Path, framework: str, files: int, templates: int, values: int = 5) -> Path:
@@ -64,6 +71,17 @@ def many_files(folder: Path) -> bool:
     peer = best_time(project(folder, "torch", 20, 10), XDIST, "4000 passed", turns=2)
     print(f"4,000 tests in 20 files, two workers: devtest {ours:.2f} s, xdist {peer:.2f} s")
     return check("  speed-up", peer / ours, at_least=6)
+
+
+def lazy_imports(folder: Path) -> bool:
+    """An optimizer imports dynamo, which must not happen once for each file."""
+    folder = Path(tempfile.mkdtemp(dir=folder))
+    for number in range(20):
+        (folder / f"test_{number}.py").write_text(TRAINING)
+    ours = best_time(folder, RUN, "Ran 20 tests")
+    peer = best_time(folder, ["-m", "pytest", "-q"], "20 passed")
+    print(f"20 unittest files with an optimizer: devtest {ours:.2f} s, pytest {peer:.2f} s")
+    return check("  speed-up", peer / ours, at_least=1)
 
 
 def growth(folder: Path) -> bool:
@@ -121,7 +139,7 @@ def expectations(folder: Path) -> bool:
 if __name__ == "__main__":
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     with tempfile.TemporaryDirectory() as scratch:
-        measures = (many_files, growth, save_to_verdict, expectations)
+        measures = (many_files, lazy_imports, growth, save_to_verdict, expectations)
         chosen = [each for each in measures if each.__name__ in sys.argv or not sys.argv[1:]]
         results = [measure(Path(scratch)) for measure in chosen]
     sys.exit(not all(results))

@@ -21,6 +21,9 @@ from devtest.runner.coverage_data import CoverageSettings
 
 WORKER_MODULE = "devtest.runner.worker.main"
 
+LAZY_IMPORTS = ("torch.fx.experimental.symbolic_shapes", "torch._dynamo")
+"""Slow parts of torch that it imports on first use, as in ``broadcast_shapes`` or an optimizer."""
+
 SLICE_SECONDS = 0.1
 """After this long a worker returns the rest of its batch, in case other workers are idle."""
 
@@ -271,8 +274,8 @@ class WorkerFinished(NamedTuple):
 
     sample_counters: set[str]
     """The keys of ``sample_totals`` that it increased: "drawn", "unmet", both or neither."""
-    used_dynamo: bool | None
-    """Whether it imported ``torch._dynamo``, or None if the fork server had already done so."""
+    lazy_imports: dict[str, bool]
+    """For each of ``LAZY_IMPORTS`` that it started without, whether it has imported that."""
     unused_devices: list[str]
     """The types in ``--device`` that its file has no test for, and that it did not use."""
 

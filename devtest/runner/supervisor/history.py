@@ -28,7 +28,8 @@ class FileHistory:
     failed: set[str] = dataclasses.field(default_factory=set)
     had_session_error: bool = False
     """Whether it had an error outside any test. ``--last-failed`` then runs the whole file."""
-    uses_dynamo: bool = False
+    lazy_imports: dict[str, bool] = dataclasses.field(default_factory=dict)
+    """Whether it needs each of torch's slow optional parts."""
 
     @property
     def has_failed(self) -> bool:
@@ -66,7 +67,7 @@ class History(dict[str, FileHistory]):
             stored = json.loads(self._cache_file(path).read_bytes())
             seconds = {name: micros / 1e6 for name, micros in stored["microseconds"].items()}
             if stored["version"] == VERSION and all(map(is_duration, seconds.values())):
-                flags = bool(stored["is_broken"]), bool(stored["uses_dynamo"])
+                flags = bool(stored["is_broken"]), dict(stored.get("lazy_imports", {}))
                 self[path] = FileHistory(seconds, set(map(str, stored["failed"])), *flags)
         return self[path]
 
@@ -82,7 +83,7 @@ class History(dict[str, FileHistory]):
                     "version": VERSION,
                     "file": path,
                     "is_broken": history.had_session_error,
-                    "uses_dynamo": history.uses_dynamo,
+                    "lazy_imports": history.lazy_imports,
                     "failed": sorted(history.failed),
                     "microseconds": {name: int(s * 1e6) for name, s in history.seconds.items()},
                 }

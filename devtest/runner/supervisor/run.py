@@ -43,7 +43,11 @@ from devtest.runner.supervisor.job import FileJob
 from devtest.runner.supervisor.process import WorkerProcess, thread_limits, usable_cores
 from devtest.runner.supervisor.project import PROJECT, ProjectJob
 from devtest.runner.supervisor.scheduler import Job, Scheduler, Watcher
-from devtest.runner.supervisor.shared_imports import group_by_imports
+from devtest.runner.supervisor.shared_imports import (
+    choose_lazy_imports,
+    group_by_imports,
+    may_set_variables,
+)
 from devtest.runner.supervisor.templates import ImportTemplate, ImportTemplates
 
 _POLL_SECONDS = 0.05
@@ -76,13 +80,10 @@ def start_supervisor(selection: TestSelection, config: RunConfig) -> Iterator["S
     config = config._replace(jobs=_worker_count(config), timeout=timeout or None)
     history = History(is_simulated=bool(config.simulate))
     preload = [f"{protocol.WORKER_MODULE}:preload"]
-    # Dynamo is as slow to import as torch, so preloading pays only if many workers would import it.
-    # A pytest project imports it once anyway, and after its conftest.py has set any variables.
-    uses = (history[file.path].uses_dynamo for file in selection.files)
-    if not selection.uses_pytest and (config.watches or sum(uses) > config.jobs):
-        preload.append("torch._dynamo")
     if selection.uses_pytest:
         preload.append(Loader.PYTEST.partition(":")[0])
+    elif config.watches:  # A pytest project keeps them loaded after conftest.py has set variables.
+        preload += protocol.LAZY_IMPORTS
     # `python -m devtest` puts the current folder on sys.path. The server leaves it out, so that it
     # does not import a local torch/ folder.
     skipped = 0 if "torch" in sys.modules or sys.flags.safe_path else 1
@@ -319,6 +320,29 @@ class Supervisor:
             self._wait_for(template)
         for job, template in chosen.items():
             job.templates = [template.process] if template.is_ready else []
+
+    def share_lazy_imports(self, jobs: Sequence[FileJob]) -> None:
+        """Import once what the files that are still waiting would each import in a test."""
+        if self.config.watches or self.config.lists_only or not forking.CAN_CHECK:
+            return
+        waiting = [job for job in jobs if job.needs_worker and job.file.loader is Loader.MODULE]
+        names = choose_lazy_imports(
+            [job.history.lazy_imports for job in jobs],
+            [job.history.lazy_imports for job in waiting],
+            self.config.jobs,
+        )
+        for job in waiting if names else ():
+            if may_set_variables(job.file.path):
+                continue
+            imports = (job.templates and job.templates[0].spec.imports) or SharedImports((), ())
+            origin = self.templates.ready(imports, job.device_group)
+            added = tuple(name for name in names if name not in imports.modules)
+            template = self._start_template(
+                imports._replace(modules=imports.modules + added), job.device_group, origin
+            )
+            self._wait_for(template)
+            if template.is_ready and template is not origin:
+                job.templates.insert(0, template.process)
 
     def _start_template(
         self, imports: SharedImports, group: DeviceGroup, origin: ImportTemplate | None = None

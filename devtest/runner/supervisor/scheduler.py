@@ -51,6 +51,8 @@ class RunContext(Protocol):
 
     def raising_on_signals(self) -> contextlib.AbstractContextManager[None]: ...
 
+    def share_lazy_imports(self, jobs: Sequence[FileJob]) -> None: ...
+
 
 class Scheduler:
     """Runs jobs in order, on up to ``config.jobs`` workers at a time.
@@ -71,6 +73,7 @@ class Scheduler:
         self._workers: dict[WorkerState, Job] = {}
         self._templates: dict[WorkerState, Job] = {}
         """The workers that have become templates. They take no slot, and exit last."""
+        self._may_share_more = True
 
     def file_jobs(self) -> Iterator[FileJob]:
         for job in self.jobs:
@@ -99,6 +102,9 @@ class Scheduler:
 
     def _start_workers(self) -> bool:
         """Fill the free slots. Return whether any worker is running."""
+        if self._may_share_more and not self._session.stop_reason():
+            self._may_share_more = False
+            self._supervisor.share_lazy_imports([x for x in self.jobs if isinstance(x, FileJob)])
         while not self._session.stop_reason() and len(self._workers) < self._config.jobs:
             if any(worker.process.spec.is_alone for worker in self._workers):
                 break
@@ -240,8 +246,9 @@ class Scheduler:
             if type(entry) is protocol.WorkerFinished:
                 worker.has_finished = True
                 self._session.record_usage(entry.sample_counters, entry.unused_devices)
-                if entry.used_dynamo is not None and isinstance(job, FileJob):
-                    job.history.uses_dynamo = entry.used_dynamo
+                if isinstance(job, FileJob):
+                    job.history.lazy_imports.update(entry.lazy_imports)
+                    self._may_share_more |= any(entry.lazy_imports.values())
             elif type(entry) is protocol.FileOpened and self._supervisor.watcher:
                 self._supervisor.watcher.add(entry.path)
             elif type(entry) is protocol.NeedsPytest and isinstance(job, FileJob):

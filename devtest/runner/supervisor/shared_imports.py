@@ -1,7 +1,8 @@
 """Choosing the modules that can be imported once for many unittest files.
 
 A file's process is forked after those imports. So a module counts only if the file would have
-imported it anyway, before running any other code that could affect it.
+imported it anyway, before running any other code that could affect it. The exceptions are the parts
+of torch that it imports on first use.
 """
 
 import ast
@@ -11,12 +12,12 @@ import os
 import sys
 import warnings
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from devtest._base.fileio import import_folders, module_name_of
-from devtest.runner.protocol import SharedImports
+from devtest.runner.protocol import LAZY_IMPORTS, SharedImports
 
 _PRELOADED = {"devtest", "numpy", "torch", *sys.stdlib_module_names}
 _MAX_GROUPS = 4
@@ -49,6 +50,30 @@ def group_by_imports(paths: Sequence[str], min_files: int) -> dict[SharedImports
         if len(group) >= min_files and any(map(_may_be_slow, modules)):
             chosen[SharedImports(tuple(modules), tuple(import_folders(Path(group[0]))))] = group
     return chosen
+
+
+def choose_lazy_imports(
+    everything: Sequence[Mapping[str, bool]], waiting: Sequence[Mapping[str, bool]], workers: int
+) -> list[str]:
+    """Return the parts of torch that more of the waiting files need than there are workers.
+
+    Each mapping says what one file is known to need. If it does not say, the others decide.
+    """
+    chosen = []
+    for name in LAZY_IMPORTS:
+        known = [needs[name] for needs in everything if name in needs]
+        share = sum(known) / (len(known) + 1)
+        if sum(needs.get(name, share) for needs in waiting) > workers:
+            chosen.append(name)
+    return chosen
+
+
+def may_set_variables(path: str) -> bool:
+    """Return whether a file may set a variable that a part of torch reads when it is imported."""
+    try:
+        return b"environ" in Path(path).read_bytes()
+    except OSError:
+        return True
 
 
 def _packages(imports: Sequence[_Import]) -> set[tuple[str, str]]:

@@ -171,7 +171,6 @@ class WorkerSession:
         """With ``--device``, the types that the file has tests for, before any filter."""
         self.final_test: str | None = None
         """The test of the current batch after which no other is expected, if there is one."""
-        self._had_dynamo = "torch._dynamo" in sys.modules
         self._take_over(spec, pipe)
 
     def _take_over(self, spec: WorkerSpec, pipe: Connection) -> None:
@@ -180,6 +179,7 @@ class WorkerSession:
         self.path = spec.file.path
         self.phase = Phase.IMPORTING
         """How far the worker has got: ``IMPORTING``, ``TESTING`` or ``EXITING``."""
+        self._not_imported = [name for name in protocol.LAZY_IMPORTS if name not in sys.modules]
         use_terminal_of_supervisor(pipe)
         if spec.config.watches:
             self.journal.track_opened_files()
@@ -252,9 +252,9 @@ class WorkerSession:
         for error in background_errors(self.path):
             journal.emit(error)
         self.flush_output()
-        used_dynamo = None if self._had_dynamo else "torch._dynamo" in sys.modules
+        lazy_imports = {name: name in sys.modules for name in self._not_imported}
         unused = registry.unused_types(self.spec.config.devices, self.device_types)
-        journal.emit(protocol.WorkerFinished(set(sample_totals), used_dynamo, unused))
+        journal.emit(protocol.WorkerFinished(set(sample_totals), lazy_imports, unused))
 
     def _assigned_tests(self, backend: Backend, start_file: Callable[[str], None]) -> Iterator[str]:
         """Yield the names of tests, until there are no more or this process must stop."""

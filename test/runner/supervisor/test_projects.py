@@ -312,6 +312,26 @@ def test_unittest_files_share_imports_and_nothing_else(unittest_project):
     assert sorted(outcomes(done).values()) == ["passed"] * 4 + ["skipped"], done.stderr
 
 
+IMPORTS_LAZILY = """
+import library, sys, torch, unittest
+class T(unittest.TestCase):
+    def test(self):
+        if "torch.fx.experimental.symbolic_shapes" not in sys.modules:
+            library.log(__name__)
+        torch.broadcast_shapes((1,), (2,))
+"""
+
+
+def test_what_torch_imports_on_first_use_is_shared_once_files_need_it(tmp_path):
+    files = {f"test_{n}.py": IMPORTS_LAZILY for n in range(6)}
+    make(tmp_path, files | {"library.py": LIBRARY, "test_last.py": f"{IMPORTS_LAZILY}# os.environ"})
+    for repeats in (2, 1):  # In the second run, the history says what they need.
+        (tmp_path / "log").unlink(missing_ok=True)
+        assert devtest(tmp_path, "run", "-j", 1).returncode == 0
+        log = log_of(tmp_path)
+        assert log.count("import") == 1 and "test_last" in log and len(log) == 1 + repeats
+
+
 @pytest.mark.slow
 def test_a_shared_import_that_fails_is_reported_by_each_file(unittest_project):
     make(unittest_project, {"library.py": "import os\nos.abort()"})
