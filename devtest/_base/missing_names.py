@@ -17,28 +17,16 @@ _ADVICE = {
     "generate_elementwise_binary_with_scalar_samples sample_inputs_take_along_dim": (
         "Call an OpInfo's sample_inputs(device, dtype), or yield SampleInputs of your own."
     ),
-    "_create_scaling_case _create_scaling_models_optimizers do_test_dtypes do_test_empty_full": (
-        "It is part of PyTorch's own tests. Copy it into your suite, or keep importing it "
-        f"from {_TORCH_FRAMEWORK}."
-    ),
-    "_assertGradAndGradgradChecks": "Call gradcheck, then gradgradcheck.",
-    "compare_equal_outs_and_grads": (
-        "Call assertEqual on the two outputs, then on torch.autograd.grad of each."
+    "XS S M L": "These are the sizes 3, 5, 10 and 20. Define the ones that you need.",
+    "module_tests criterion_tests get_new_module_tests ModuleTest NewModuleTest CriterionTest": (
+        f"It is part of PyTorch's own tests. Keep importing it from {_TORCH_FRAMEWORK}, or use "
+        "module_db."
     ),
     "MultiProcContinousTest": "It is now spelt MultiProcContinuousTest.",
     "spawn_threads_and_init_comms": "Derive the class from MultiThreadedTestCase.",
     "get_timeout TIMEOUT_DEFAULT TIMEOUT_OVERRIDE": "Set `rank_timeout` on the class.",
-    "download_file": "Use torch.hub.download_url_to_file, or keep the file beside the tests.",
-    "find_library_location": 'Use Path(torch.__file__).parent / "lib" / name.',
-    "get_cycles_per_ms": "Time torch.cuda._sleep(cycles) between two torch.cuda.Events.",
-    "get_function_arglist": "Use inspect.getfullargspec(function).args.",
-    "mask_not_all_zeros": "Use make_tensor with dtype=torch.bool, and set one element to True.",
-    "remove_device_and_dtype_suffixes": (
-        "To select every variant of a test, give its name in the source: TestFoo.test_foo."
-    ),
     "retry": "A test that passes on a second try hides a bug. See retry_on_connect_failures.",
     "set_default_tensor_type": "Use set_default_dtype, and `with torch.device(...)`.",
-    "skipIfNNModuleInlined": "Dynamo always inlines modules now, so use unittest.skip.",
     "skipIfCompiledWithoutNumpy": "devtest requires NumPy, so remove the decorator.",
     "assert_allclose": "Use assert_close.",
     "skipIfMps": "It is now spelt skipIfMPS.",

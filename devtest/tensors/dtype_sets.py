@@ -39,6 +39,15 @@ def checked_dtypes(dtypes: Iterable[torch.dtype], source: str) -> DtypeSet:
     return members
 
 
+def _dispatch_dtypes(dtypes: Iterable[torch.dtype] = ()) -> DtypeSet:
+    """Return a set of the given dtypes. Unlike ``custom_types``, this takes one iterable.
+
+    Args:
+        dtypes: The members, in order.
+    """
+    return checked_dtypes(dtypes, "_dispatch_dtypes")
+
+
 DTYPES_BY_NAME = {name: x for name, x in vars(torch).items() if isinstance(x, torch.dtype)}
 """Every dtype under each of its names in torch, including aliases such as ``half``."""
 

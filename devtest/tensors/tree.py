@@ -174,6 +174,16 @@ def is_iterable_of_tensors(iterable: object, include_empty: bool = False) -> boo
     return all(isinstance(item, torch.Tensor) for item in iterable)
 
 
+def get_tensors_from(args: Iterable[Any], kwargs: Mapping[str, Any]) -> set[torch.Tensor]:
+    """Return the arguments of a call that are tensors, without looking inside containers.
+
+    Args:
+        args: The positional arguments.
+        kwargs: The keyword arguments.
+    """
+    return {each for each in (*args, *kwargs.values()) if isinstance(each, torch.Tensor)}
+
+
 def clone_input_helper(input: Any) -> Any:
     """Clone a tensor, or each tensor in nested sequences.
 

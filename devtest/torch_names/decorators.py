@@ -1,8 +1,8 @@
 """Decorators that change a global setting for one test, run it more than once, or label it.
 
 Each ``ScopeDecorator`` works in a ``with`` statement, and as a decorator of a test or a class.
-The file has general settings first, then the random number generators, TensorFloat-32, decorators
-that repeat a test, and decorators that set attributes on it.
+The file has general settings first, then the random number generators, reduced precision,
+decorators that repeat a test, and decorators that set attributes on it.
 """
 
 import contextlib
@@ -11,14 +11,15 @@ import gc
 import os
 import time
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
 
 from devtest._base import introspection, settings
-from devtest._compat import torch_state
+from devtest._compat import torch_backends, torch_state
 from devtest._compat.torch_ops import modes_and_transforms_suspended
+from devtest.core.generation.parameters import parametrize, reparametrize, subtest
 from devtest.core.global_state import (
     DeterministicGuard,
     ScopeDecorator,
@@ -30,6 +31,8 @@ from devtest.devices.registry import type_of
 from devtest.errors import with_note
 
 T = TypeVar("T")
+Runs = dict[str, ScopeDecorator]
+"""The scope of each run of a test, by the note that a failure in it gets."""
 
 
 @decorator_factory
@@ -95,6 +98,23 @@ def _memory_freed_on_jetson() -> Iterator[None]:
     yield
 
 
+@scope_decorator
+def _linalg_library_restored() -> Iterator[None]:
+    preferred = torch.backends.cuda.preferred_linalg_library
+    with override_setting(preferred, preferred, preferred()):
+        yield
+
+
+@scope_decorator
+def _blas_library_restored() -> Iterator[None]:
+    preferred = torch.backends.cuda.preferred_blas_library
+    try:
+        with override_setting(preferred, preferred, preferred()):
+            yield
+    finally:
+        torch_backends.reset_cublas_workspaces()
+
+
 def _backend_disabled(name: str) -> ScopeDecorator:
     return ScopeDecorator(lambda: override_setting(*torch_state.backend_enabled(name), False))
 
@@ -109,6 +129,10 @@ disablecuDNN = _backend_disabled("cudnn")
 """Turns cuDNN off during the test."""
 disableMkldnn = _backend_disabled("mkldnn")
 """Turns oneDNN off during the test."""
+setLinalgBackendsToDefaultFinally = _linalg_library_restored()
+"""Restores CUDA's preferred library for linear algebra after the test."""
+setBlasBackendsToDefaultFinally = _blas_library_restored()
+"""Restores CUDA's preferred BLAS library after the test, and resets its workspaces."""
 
 
 @scope_decorator
@@ -173,9 +197,7 @@ def tf32_on(self: Any, tf32_precision: float = 1e-5) -> Iterator[None]:
         self: The running test.
         tf32_precision: The test's ``precision`` in the block: an absolute tolerance.
     """
-    read = functools.partial(getattr, self, "precision", 0)
-    write = functools.partial(setattr, self, "precision")
-    with tf32_enabled(), override_setting(read, write, tf32_precision):
+    with tf32_enabled(), _precision_of(self, tf32_precision):
         yield
 
 
@@ -194,21 +216,15 @@ def tf32_on_and_off(tf32_precision: float = 1e-5, *, only_if: object = True) -> 
         only_if: If false, the test runs just once.
     """
 
-    def decorate(test: Function) -> Function:
-        @functools.wraps(test)
-        def run_twice(self: Any, *args: Any, **kwargs: Any) -> Any:
-            names = introspection.signature(test).parameters
-            positional = dict(zip(names, (self, *args), strict=False))
-            if not (only_if and _could_use_tf32(positional | kwargs)):
-                return test(self, *args, **kwargs)
-            with tf32_off(), with_note("TF32 was off."):
-                test(self, *args, **kwargs)
-            with tf32_on(self, tf32_precision), with_note("TF32 was on. With it off, this passed."):
-                return test(self, *args, **kwargs)
+    def runs(self: Any, arguments: dict[str, Any]) -> Runs:
+        if not (only_if and _could_use_tf32(arguments)):
+            return {}
+        return {
+            "TF32 was off.": tf32_off(),
+            "TF32 was on. With it off, this passed.": tf32_on(self, tf32_precision),
+        }
 
-        return run_twice
-
-    return each_test(decorate)
+    return _repeated(runs)
 
 
 def _could_use_tf32(arguments: dict[str, Any]) -> bool:
@@ -218,6 +234,64 @@ def _could_use_tf32(arguments: dict[str, Any]) -> bool:
         and torch.cuda.is_available()
         and torch.cuda.is_tf32_supported()
     )
+
+
+@decorator_factory
+def reduced_f32_on_and_off(bf32_precision: float = 1e-2, tf32_precision: float = 1e-5) -> Decorator:
+    """Run a test with oneDNN computing float32 in full, then in bfloat16, then in TensorFloat-32.
+
+    A format that the processor lacks is left out. If it has neither, or the test's ``device`` and
+    ``dtype`` are not the CPU and float32, the test runs just once, unchanged.
+
+    Args:
+        bf32_precision: The test's ``precision`` in the run with bfloat16.
+        tf32_precision: Its ``precision`` in the run with TF32.
+    """
+
+    def runs(self: Any, arguments: dict[str, Any]) -> Runs:
+        device, dtype = arguments.get("device", "cpu"), arguments.get("dtype", torch.float32)
+        formats = torch_backends.onednn_reduced_formats()
+        if not formats or (type_of(device), dtype) != ("cpu", torch.float32):
+            return {}
+        loosened = {"bf16": bf32_precision, "tf32": tf32_precision}
+        return {
+            f"oneDNN's fp32_precision was {name!r}.": _onednn_in(name, self, loosened.get(name))
+            for name in ("ieee", *formats)
+        }
+
+    return _repeated(runs)
+
+
+@scope_decorator
+def _onednn_in(format_name: str, test: Any, precision: float | None) -> Iterator[None]:
+    loosened = contextlib.nullcontext() if precision is None else _precision_of(test, precision)
+    with torch_backends.onednn_precision(format_name), loosened:
+        yield
+
+
+def _precision_of(test: Any, precision: float) -> ScopeDecorator:
+    read = functools.partial(getattr, test, "precision", 0)
+    return override_setting(read, functools.partial(setattr, test, "precision"), precision)
+
+
+def _repeated(runs_for: Callable[[Any, dict[str, Any]], Runs]) -> Decorator:
+    """Run a test in each scope that ``runs_for(test case, arguments)`` gives, or else just once."""
+
+    def decorate(test: Function) -> Function:
+        @functools.wraps(test)
+        def run_each(self: Any, *args: Any, **kwargs: Any) -> Any:
+            names = introspection.signature(test).parameters
+            positional = dict(zip(names, (self, *args), strict=False))
+            if not (runs := runs_for(self, positional | kwargs)):
+                return test(self, *args, **kwargs)
+            for note, scope in runs.items():
+                with scope, with_note(note):
+                    result = test(self, *args, **kwargs)
+            return result
+
+        return run_each
+
+    return each_test(decorate)
 
 
 ADDRESS_IN_USE = "Address already in use"
@@ -277,6 +351,21 @@ def coalescedonoff(target: Function) -> Function:
     others = [value for name, value in signature.parameters.items() if name != "coalesced"]
     vars(run_twice)["__signature__"] = signature.replace(parameters=others)
     return run_twice
+
+
+@decorator_factory
+def swap(swap_values: Iterable[bool]) -> Decorator:
+    """Generate a test for each value of ``set_swap_module_params_on_conversion``.
+
+    As with ``@parametrize``, the class must be instantiated. The test gets no argument.
+
+    Args:
+        swap_values: The settings. They end the names, as in ``test_to_swap_True``.
+    """
+    read = torch.__future__.get_swap_module_params_on_conversion
+    write = torch.__future__.set_swap_module_params_on_conversion
+    entries = [subtest(on, decorators=[override_setting(read, write, on)]) for on in swap_values]
+    return reparametrize(parametrize("swap", entries), lambda name, arguments: [(name, {})])
 
 
 @scope_decorator

@@ -14,7 +14,7 @@ import torch
 from devtest._base import settings
 from devtest._compat import torch_state
 from devtest.devices.device_type import Accelerator
-from devtest.torch_names.host_flags import IS_WINDOWS, flag_or_default
+from devtest.torch_names.host_flags import IS_WINDOWS, TEST_SKIP_CUDAGRAPH, flag_or_default
 
 
 def _forward(operation: Callable[..., Any]) -> Callable[..., Any]:
@@ -73,6 +73,21 @@ CUDA_DEVICE = torch.device("cuda:0") if TEST_CUDA else None
 TEST_CUSPARSE_GENERIC = not TEST_WITH_ROCM
 TEST_HIPSPARSE_GENERIC = TEST_WITH_ROCM and torch.version.hip is not None
 TEST_PRIVATEUSE1 = Accelerator(torch_state.privateuse1_name()).is_available()
+TEST_CUDA_CUDSS = TEST_CUDA and torch.version.cuda is not None
+TEST_CUDA_GRAPH = TEST_CUDA and not TEST_SKIP_CUDAGRAPH
+TEST_ACCELERATOR = LazyFlag(lambda: torch.accelerator.is_available())
+TEST_MULTIACCELERATOR = LazyFlag(lambda: torch.accelerator.device_count() > 1)
+custom_device_mod = getattr(torch, torch_state.privateuse1_name(), None)
+
+
+def _get_torch_cuda_version() -> tuple[int, ...]:
+    """Return the CUDA release that torch was built with, such as ``(12, 8)``, or ``(0, 0)``."""
+    return CUDA_RELEASE
+
+
+def _get_torch_rocm_version() -> tuple[int, ...]:
+    """Return the ROCm release that is being tested, such as ``(6, 4, 43482)``, or ``(0, 0)``."""
+    return ROCM_RELEASE if TEST_WITH_ROCM else (0, 0)
 
 
 MI200_ARCH = ("gfx90a",)
@@ -84,6 +99,9 @@ NAVI_ARCH = ("gfx1030", *NAVI3_ARCH, *NAVI4_ARCH)
 
 _ATTENTION_ARCH = (*MI200_ARCH, *MI300_ARCH, *MI350_ARCH, "gfx1100", "gfx1201")
 _EXPERIMENTAL_ATTENTION_ARCH = ("gfx1101", "gfx1102", "gfx1150", "gfx1151", "gfx1200")
+# The PCI device IDs of Intel's Battlemage GPUs, the first of the Xe2 architecture.
+_XE2_DEVICES = {0xE202, *range(0xE20B, 0xE20E), *range(0xE210, 0xE213), 0xE215, 0xE216}
+_XE2_DEVICES.update(range(0xE220, 0xE224))
 _FP8_SINCE_ROCM = {"gfx94": (0, 0), "gfx120": (6, 3), "gfx95": (6, 5)}
 
 
@@ -188,6 +206,13 @@ PLATFORM_SUPPORTS_FP8_SPARSE = LazyFlag(_supports_fp8_sparse)
 PLATFORM_SUPPORTS_MX_GEMM = LazyFlag(_supports_mx_gemm)
 PLATFORM_SUPPORTS_FLASH_ATTENTION = LazyFlag(
     lambda: _supports_attention(on_nvidia=not IS_WINDOWS and SM80OrLater)
+)
+PLATFORM_SUPPORTS_FLASH_ATTENTION_XPU = LazyFlag(
+    lambda: (
+        TEST_XPU
+        and not IS_WINDOWS
+        and torch.xpu.get_device_capability()["device_id"] in _XE2_DEVICES
+    )
 )
 PLATFORM_SUPPORTS_MEM_EFF_ATTENTION = LazyFlag(lambda: _supports_attention(on_nvidia=True))
 PLATFORM_SUPPORTS_CUDNN_ATTENTION = LazyFlag(

@@ -20,15 +20,17 @@ from devtest.core.marks import (
     copy_function,
     decorator_factory,
 )
-from devtest.core.skipping import skipCPUIf, skipCUDAIf
+from devtest.core.skipping import expectedFailureMPS, skipCPUIf, skipCUDAIf
 from devtest.errors import UsageError, suggestion
 from devtest.torch_names import device_flags, host_flags
 from devtest.torch_names.device_flags import TEST_CUDNN, TEST_WITH_ROCM, isRocmArchAnyOf
 
 Class = TypeVar("Class", bound=type)
 
+_NEEDS_NHWC = "needs PYTORCH_MIOPEN_SUGGEST_NHWC=1"
 
-def _named_skip(applies: object, reason: str, device: str | None = None) -> Function:
+
+def named_skip(applies: object, reason: str, device: str | None = None) -> Function:
     """Make a skip for every test, or for the variants of a ``device``: "CPU" or "CUDA"."""
     skip_if: Any = {None: unittest.skipIf, "CPU": skipCPUIf, "CUDA": skipCUDAIf}[device]
 
@@ -64,22 +66,22 @@ def _named_xfail(applies: object, where: str) -> Function:
     return xfail
 
 
-skipIfWindows = _named_skip(host_flags.IS_WINDOWS, "does not work on Windows")
-skipIfRocm = _named_skip(TEST_WITH_ROCM, "does not work on ROCm")
-runOnRocm = _named_skip(not TEST_WITH_ROCM, "needs ROCm")
-skipIfHpu = _named_skip(device_flags.TEST_HPU, "does not work with an HPU")
-skipIfXpu = _named_skip(device_flags.TEST_XPU, "does not work with an XPU")
-skipIfNoXPU = _named_skip(not device_flags.TEST_XPU, "needs an XPU")
-requires_cuda = _named_skip(not device_flags.TEST_CUDA, "needs CUDA")
-skipIfNoLapack = _named_skip(not torch_state.has_lapack(), "torch was built without LAPACK")
-skipIfNoDill = _named_skip(not host_flags.TEST_DILL, "needs dill")
-skipIfNoSciPy = _named_skip(not host_flags.TEST_SCIPY, "needs SciPy")
-skipIfCrossRef = _named_skip(host_flags.TEST_WITH_CROSSREF, "does not work under crossref")
-skipIfTorchDynamo = _named_skip(host_flags.TEST_WITH_TORCHDYNAMO, "does not work under dynamo")
-skipIfTorchInductor = _named_skip(
-    host_flags.TEST_WITH_TORCHINDUCTOR, "does not work under inductor"
-)
-skipRocmIfTorchInductor = _named_skip(
+skipIfWindows = named_skip(host_flags.IS_WINDOWS, "does not work on Windows")
+skipIfRocm = named_skip(TEST_WITH_ROCM, "does not work on ROCm")
+runOnRocm = named_skip(not TEST_WITH_ROCM, "needs ROCm")
+skipIfHpu = named_skip(device_flags.TEST_HPU, "does not work with an HPU")
+skipIfXpu = named_skip(device_flags.TEST_XPU, "does not work with an XPU")
+skipIfNoXPU = named_skip(not device_flags.TEST_XPU, "needs an XPU")
+requires_cuda = named_skip(not device_flags.TEST_CUDA, "needs CUDA")
+skipIfNoLapack = named_skip(not torch_state.has_lapack(), "torch was built without LAPACK")
+skipIfNoDill = named_skip(not host_flags.TEST_DILL, "needs dill")
+skipIfNoSciPy = named_skip(not host_flags.TEST_SCIPY, "needs SciPy")
+skipIfCrossRef = named_skip(host_flags.TEST_WITH_CROSSREF, "does not work under crossref")
+skipIfTorchDynamo = named_skip(host_flags.TEST_WITH_TORCHDYNAMO, "does not work under dynamo")
+skipIfTorchInductor = named_skip(host_flags.TEST_WITH_TORCHINDUCTOR, "does not work under inductor")
+skipIfNNModuleInlined = named_skip(True, "does not work now that dynamo inlines modules")
+skipIfNotMiopenSuggestNHWC = named_skip(not host_flags.TEST_WITH_MIOPEN_SUGGEST_NHWC, _NEEDS_NHWC)
+skipRocmIfTorchInductor = named_skip(
     TEST_WITH_ROCM and host_flags.TEST_WITH_TORCHINDUCTOR,
     "does not work under inductor on ROCm",
 )
@@ -209,6 +211,15 @@ def xfailCUDAIfSM89OrLaterOnWindows(test_fn: Any) -> Any:
     return on_cuda(test_fn)
 
 
+def expectedFailureMPSPre14(fn: Any) -> Any:
+    """Expect the MPS variants of a test to fail before macOS 14.
+
+    Args:
+        fn: The test method to decorate.
+    """
+    return expectedFailureMPS(fn) if 0 < host_flags.MACOS_VERSION < 14 else fn
+
+
 @decorator_factory
 def xfail_inherited_tests(tests: Iterable[str]) -> Callable[[Class], Class]:
     """Expect some tests to fail in the decorated class, but not in its bases.
@@ -231,7 +242,7 @@ def xfail_inherited_tests(tests: Iterable[str]) -> Callable[[Class], Class]:
 
 
 def _needs_on_cpu(library: str, present: object) -> Decorator:
-    return _named_skip(not present, f"torch was built without {library}", "CPU")
+    return named_skip(not present, f"torch was built without {library}", "CPU")
 
 
 skipCPUIfNoFFT = _needs_on_cpu("FFT support", torch_state.has_fft())
@@ -242,18 +253,26 @@ skipCPUIfNoMklSparse = _needs_on_cpu(
 )
 skipCPUIfNoMkldnn = _needs_on_cpu("oneDNN", torch.backends.mkldnn.is_available())
 
-skipCUDAIfNoCudnn = _named_skip(lambda: not TEST_CUDNN, "needs cuDNN", "CUDA")
-skipCUDAIfNoMagma = _named_skip(lambda: not torch.cuda.has_magma, "needs MAGMA", "CUDA")
+skipCUDAIfNoCudnn = named_skip(lambda: not TEST_CUDNN, "needs cuDNN", "CUDA")
+skipCUDAIfNoMagma = named_skip(lambda: not torch.cuda.has_magma, "needs MAGMA", "CUDA")
 # Every CUDA build has cuSOLVER, and every ROCm build hipSOLVER.
-skipCUDAIfNoCusolver = _named_skip(not torch.backends.cuda.is_built(), "needs cuSOLVER", "CUDA")
-skipCUDAIfNoMagmaAndNoCusolver = _named_skip(
+skipCUDAIfNoCusolver = named_skip(not torch.backends.cuda.is_built(), "needs cuSOLVER", "CUDA")
+skipCUDAIfNoMagmaAndNoCusolver = named_skip(
     lambda: TEST_WITH_ROCM and not torch.cuda.has_magma, "needs MAGMA or cuSOLVER", "CUDA"
 )
-skipCUDAIfRocm = _named_skip(TEST_WITH_ROCM, "does not work on ROCm", "CUDA")
-skipCUDAIfNotRocm = _named_skip(not TEST_WITH_ROCM, "needs ROCm", "CUDA")
-skipCUDAIfMiopen = _named_skip(bool(torch.version.hip), "does not work with MIOpen", "CUDA")
-skipCUDAIfNoMiopen = _named_skip(
+skipCUDAIfRocm = named_skip(TEST_WITH_ROCM, "does not work on ROCm", "CUDA")
+skipCUDAIfNotRocm = named_skip(not TEST_WITH_ROCM, "needs ROCm", "CUDA")
+skipCUDAIfMiopen = named_skip(bool(torch.version.hip), "does not work with MIOpen", "CUDA")
+skipCUDAIfNoMiopen = named_skip(
     lambda: not (torch.version.hip and TEST_CUDNN), "needs MIOpen", "CUDA"
+)
+skipCUDAIfNotMiopenSuggestNHWC = named_skip(
+    not host_flags.TEST_WITH_MIOPEN_SUGGEST_NHWC, _NEEDS_NHWC, "CUDA"
+)
+skipCUDAIfNoSparseGeneric = named_skip(
+    not (device_flags.TEST_CUSPARSE_GENERIC or device_flags.TEST_HIPSPARSE_GENERIC),
+    "needs the generic API of cuSPARSE or hipSPARSE",
+    "CUDA",
 )
 
 
