@@ -20,7 +20,8 @@ class TwoTensor(torch.Tensor):
     """A tensor that holds two others, and runs each operator on both.
 
     It works with autograd, ``torch.compile``, ``torch.export`` and ``torch.save``, and may be
-    nested. A result that is no tensor, as of ``item()``, comes from ``a``.
+    nested. A result that is no tensor, as of ``item()``, comes from ``a``. So does the
+    verdict of ``assertEqual``: compare ``.b`` separately.
 
     Args:
         a: The first tensor.

@@ -200,3 +200,59 @@ def test_a_strict_test_raises_dynamos_errors():
     with config.patch(suppress_errors=True):
         assert devtest.markDynamoStrictTest(lambda: config.suppress_errors)() is False
         assert config.suppress_errors
+
+
+SWAPPED = """
+@devtest.instantiate_parametrized_tests
+class T(TestCase):
+    @devtest.swap([True, False])
+    def test_to(self):
+        on = torch.__future__.get_swap_module_params_on_conversion()
+        assert self.id().endswith(str(on))
+"""
+
+
+def test_swap_generates_a_test_for_each_setting():
+    assert run(SWAPPED).kinds == {"T.test_to_swap_False": "pass", "T.test_to_swap_True": "pass"}
+
+
+@pytest.mark.parametrize(
+    ("formats", "arguments", "expected"),
+    [
+        (["bf16", "tf32"], (), [("ieee", 0), ("bf16", 0.5), ("tf32", 0.25)]),
+        (["bf16"], ("cpu", torch.float32), [("ieee", 0), ("bf16", 0.5)]),
+        (["bf16"], ("cpu", torch.float64), [("none", 0)]),
+        (["bf16"], ("cuda",), [("none", 0)]),
+        ([], (), [("none", 0)]),
+    ],
+)
+def test_reduced_float32_runs_in_each_format_of_the_processor(formats, arguments, expected):
+    case, seen, onednn = devtest.TestCase(), [], torch.backends.mkldnn
+
+    @devtest.reduced_f32_on_and_off(0.5, 0.25)
+    def test(self, device=None, dtype=None):
+        assert onednn.conv.fp32_precision == onednn.matmul.fp32_precision
+        seen.append((onednn.matmul.fp32_precision, self.precision))
+
+    with mock.patch("devtest._compat.torch_backends.onednn_reduced_formats", lambda: formats):
+        test(case, *arguments)
+    assert (seen, onednn.matmul.fp32_precision, case.precision) == (expected, "none", 0)
+
+
+@pytest.mark.parametrize("library", ["Linalg", "Blas"])
+def test_the_preferred_library_is_restored_after_a_failure(library):
+    choices = ["default"]
+
+    def preferred(choice=None):
+        choices.extend([choice] if choice else [])
+        return choices[-1]
+
+    @getattr(devtest, f"set{library}BackendsToDefaultFinally")
+    def test():
+        preferred("other")
+        raise KeyError
+
+    name = f"torch.backends.cuda.preferred_{library.lower()}_library"
+    with mock.patch(name, preferred), pytest.raises(KeyError):
+        test()
+    assert choices[-2:] == ["other", "default"]

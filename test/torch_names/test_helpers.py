@@ -1,5 +1,7 @@
 import itertools
 import socket
+import subprocess
+import sys
 import unittest
 from pathlib import Path
 
@@ -104,3 +106,60 @@ def test_the_check_is_for_scripts_and_can_be_turned_off(folder):
     assert (
         "Ran 2 tests" in python(folder, "leaky.py", PYTORCH_DISABLE_RUNNING_SCRIPT_CHK="1").stderr
     )
+
+
+def test_a_download_is_kept_by_its_address(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    sources = [tmp_path / folder / "model.pt" for folder in "ab"]
+    for source in sources:
+        source.parent.mkdir()
+        source.write_text(source.parent.name)
+        devtest.download_file(source.as_uri())
+        source.unlink()
+    copies = [Path(devtest.download_file(source.as_uri())) for source in sources]
+    assert [(copy.name, copy.read_text()) for copy in copies] == [("model.pt", x) for x in "ab"]
+    with pytest.raises(unittest.SkipTest, match=r"could not download .*absent\.pt"):
+        devtest.download_file((tmp_path / "absent.pt").as_uri())
+
+
+def test_shell_returns_the_exit_status(tmp_path):
+    program = [sys.executable, "-S", "-c", "open('made', 'w'); raise SystemExit(3)"]
+    assert devtest.shell(program, cwd=tmp_path) == 3 and (tmp_path / "made").exists()
+    with pytest.raises(devtest.UsageError, match="list of words"):
+        devtest.shell("python -V")
+
+
+@pytest.mark.skipif(devtest.IS_WINDOWS, reason="Windows cannot send SIGINT to one process")
+def test_shell_interrupts_a_program_that_takes_too_long():
+    program = [sys.executable, "-S", "-c", "import time; time.sleep(60)"]
+    assert devtest.shell(program, stderr=subprocess.DEVNULL, timeout=0.2) != 0
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(devtest.IS_WINDOWS, reason="Windows cannot send SIGINT to one process")
+def test_shell_kills_a_program_that_ignores_the_interrupt():
+    code = "import signal, time; signal.signal(signal.SIGINT, signal.SIG_IGN); time.sleep(60)"
+    with pytest.raises(subprocess.TimeoutExpired):
+        devtest.shell([sys.executable, "-S", "-c", code], timeout=2)
+
+
+def test_a_wrapped_method_runs_and_records_its_arguments():
+    def scale(self, x, *, by):
+        return x * by
+
+    wrapped, x = devtest.mock_wrapper(scale), torch.ones(1)
+    assert wrapped(None, x, by=2) == 2 and devtest.get_function_arglist(scale) == ["self", "x"]
+    assert devtest.get_tensors_from(*wrapped.mock.call_args) == {x}
+
+
+@pytest.mark.parametrize("suffix", ["_cpu_float32", "_bool", ""])
+def test_the_suffixes_of_a_generated_name_are_removed(suffix):
+    assert devtest.remove_device_and_dtype_suffixes(f"test_cpu_add{suffix}") == "test_cpu_add"
+
+
+def test_only_the_folder_of_built_extensions_is_removed(tmp_path, monkeypatch):
+    root = tmp_path / "torch_extensions"
+    (root / "built").mkdir(parents=True)
+    monkeypatch.setattr("torch.utils.cpp_extension.get_default_build_root", lambda: str(root))
+    devtest.remove_cpp_extensions_build_root()
+    assert list(tmp_path.iterdir()) == []
