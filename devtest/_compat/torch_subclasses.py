@@ -9,9 +9,18 @@ from torch.utils._dtype_abbrs import dtype_abbrs
 from torch.utils._python_dispatch import return_and_correct_aliasing
 from torch.utils._pytree import tree_leaves, tree_map
 
+from devtest._compat.torch_ops import exclude_from_compile
+
 __all__ = ["dtype_abbrs", "tree_leaves", "tree_map"]
 
 Wrapper = TypeVar("Wrapper", bound=torch.Tensor)
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+
+def not_compiled(method: Method) -> Method:
+    """Keep ``torch.compile`` out of a method that is called from the eager part of a function."""
+    exclude_from_compile(method)
+    return method
 
 
 def make_wrapper(

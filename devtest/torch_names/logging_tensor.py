@@ -10,8 +10,8 @@ import torch
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from devtest._compat import torch_subclasses
-from devtest._compat.torch_ops import EagerDispatchMode, exclude_from_compile
-from devtest._compat.torch_subclasses import dtype_abbrs, tree_map
+from devtest._compat.torch_ops import EagerDispatchMode
+from devtest._compat.torch_subclasses import dtype_abbrs, not_compiled, tree_map
 
 # The name and the records are those of torch's framework, since subclasses write to it themselves.
 _LOGGER = logging.getLogger("LoggingTensor")
@@ -48,6 +48,7 @@ class LoggingTensor(torch.Tensor):
         return super().__repr__(tensor_contents=f"{self.elem}")  # type: ignore[call-arg]
 
     @classmethod
+    @not_compiled
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
@@ -75,14 +76,12 @@ class LoggingTensorReentrant(LoggingTensor):
 class LoggingTensorMode(EagerDispatchMode):
     """In its ``with`` block, every operator is reported to ``capture_logs``."""
 
+    @not_compiled
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         result = func(*args, **kwargs)
         _log_call(func, args, kwargs, result)
         return result
-
-
-exclude_from_compile(LoggingTensorMode.__torch_dispatch__)
 
 
 def log_input(name: str, var: object) -> None:

@@ -7,8 +7,8 @@ from typing import Any, Self
 import torch
 
 from devtest._compat import torch_subclasses
-from devtest._compat.torch_ops import EagerDispatchMode, exclude_from_compile
-from devtest._compat.torch_subclasses import tree_map
+from devtest._compat.torch_ops import EagerDispatchMode
+from devtest._compat.torch_subclasses import not_compiled, tree_map
 
 _MUST_MATCH: dict[str, Callable[[torch.Tensor], object]] = {
     **{n: operator.attrgetter(n) for n in ("device", "layout", "requires_grad", "dtype", "shape")},
@@ -59,6 +59,7 @@ class TwoTensor(torch.Tensor):
         needs_grad = requires_grad or a.requires_grad
         return torch_subclasses.make_wrapper(cls, a, size, stride, requires_grad=needs_grad)
 
+    @not_compiled
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         given = dict(zip("ab", args, strict=False)) | kwargs
         self.a, self.b = given["a"], given["b"]
@@ -81,6 +82,7 @@ class TwoTensor(torch.Tensor):
         return TwoTensor(inner_tensors["a"], inner_tensors["b"], outer_size, outer_stride)
 
     @classmethod
+    @not_compiled
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
@@ -99,15 +101,10 @@ class TwoTensor(torch.Tensor):
         return torch_subclasses.with_aliases(func, args, kwargs, result)
 
 
-exclude_from_compile(TwoTensor.__init__)
-
-
 class TwoTensorMode(EagerDispatchMode):
     """In its ``with`` block, factories such as ``torch.ones`` return a ``TwoTensor``."""
 
+    @not_compiled
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         return TwoTensor(result, result.clone()) if torch_subclasses.is_factory(func) else result
-
-
-exclude_from_compile(TwoTensorMode.__torch_dispatch__)

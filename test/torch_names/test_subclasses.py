@@ -89,6 +89,19 @@ def test_it_is_an_input_and_is_built_under_compile(dynamic):
 
 
 @pytest.mark.slow
+def test_its_own_code_is_not_compiled_after_a_graph_break():
+    graphs = []
+
+    @torch.compiler.disable(recursive=False)
+    def eager(x):
+        return x.t_().view(2)
+
+    compiled = torch.compile(lambda x: eager(x), backend=lambda g, _: graphs.append(g) or g)
+    assert halves(compiled(two()[None])) == halves(two())
+    assert graphs == []
+
+
+@pytest.mark.slow
 def test_export_records_its_construction():
     cls = devtest.TwoTensor
 
