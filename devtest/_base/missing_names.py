@@ -17,6 +17,10 @@ _ADVICE = {
     "generate_elementwise_binary_with_scalar_samples sample_inputs_take_along_dim": (
         "Call an OpInfo's sample_inputs(device, dtype), or yield SampleInputs of your own."
     ),
+    "e4m3_type e5m2_type E4M3_MAX_POS E5M2_MAX_POS": (
+        "Use torch.float8_e4m3fn or torch.float8_e5m2, or their fnuz forms if "
+        'isRocmArchAnyOf("gfx94"), and torch.finfo(dtype).max.'
+    ),
     "XS S M L": "These are the sizes 3, 5, 10 and 20. Define the ones that you need.",
     "module_tests criterion_tests get_new_module_tests ModuleTest NewModuleTest CriterionTest": (
         f"It is part of PyTorch's own tests. Keep importing it from {_TORCH_FRAMEWORK}, or use "

@@ -45,7 +45,7 @@ class LoggingTensor(torch.Tensor):
         return wrapper
 
     def __repr__(self) -> str:  # type: ignore[override]
-        return super().__repr__(tensor_contents=f"{self.elem}")  # type: ignore[call-arg]
+        return str(super().__repr__(tensor_contents=f"{self.elem}"))  # type: ignore[call-arg]
 
     @classmethod
     @not_compiled

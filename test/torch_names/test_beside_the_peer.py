@@ -24,8 +24,6 @@ class T(TestCase):
             for name in names.split():
                 agree(module, name, bool)
         agree("inductor_utils", "GPU_TYPE")
-        for name in ("e4m3_type", "e5m2_type", "E4M3_MAX_POS", "E5M2_MAX_POS"):
-            agree("common_device_type", name)
         for name in ("_get_torch_cuda_version", "_get_torch_rocm_version"):
             agree("common_cuda", name, lambda get: get())
 

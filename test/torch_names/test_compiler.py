@@ -54,7 +54,7 @@ import sys, torch
 from devtest import *
 assert not torch.cuda.is_initialized()
 flags = [HAS_GPU, HAS_CUDA_AND_TRITON, HAS_MULTIGPU, RUN_GPU, TEST_ACCELERATOR, TEST_CUDA_GRAPH]
-print(GPU_TYPE, all(flags), bool(HAS_XPU_AND_TRITON), e4m3_type, get_cycles_per_ms() > 0)
+print(GPU_TYPE, all(flags), bool(HAS_XPU_AND_TRITON), get_cycles_per_ms() > 0)
 print(remove_device_and_dtype_suffixes("test_a_cuda_int8"), _create_scaling_case()[4][0][0].device)
 """
 
@@ -63,7 +63,7 @@ print(remove_device_and_dtype_suffixes("test_a_cuda_int8"), _create_scaling_case
 def test_the_flags_on_simulated_cuda(tmp_path):
     pytest.importorskip("triton")
     done = python_on_cuda(tmp_path, "-c", ON_CUDA)
-    assert done.stdout == "cuda True False torch.float8_e4m3fn True\ntest_a cuda:0\n", done.stderr
+    assert done.stdout == "cuda True False True\ntest_a cuda:0\n", done.stderr
 
 
 def test_an_artifact_is_captured_only_inside_the_block():

@@ -136,11 +136,9 @@ def test_a_lazy_flag_asks_once(machine, monkeypatch):
     assert devtest.SM80OrLater
 
 
-@pytest.mark.parametrize(
-    ("arch", "dtype", "greatest"),
-    [("gfx942", torch.float8_e4m3fnuz, 240), ("gfx950", torch.float8_e4m3fn, 448)],
-)
-def test_the_float8_format_follows_the_architecture(machine, arch, dtype, greatest):
-    machine((9, 4), rocm="6.4.1-ab12", arch=arch)
-    assert (dtype, greatest) == (devtest.e4m3_type, devtest.E4M3_MAX_POS)
-    assert devtest._get_torch_rocm_version() == (6, 4, 1)
+def test_the_releases_are_tuples(machine):
+    machine((9, 4), rocm="6.4.1-ab12")
+    assert (devtest._get_torch_rocm_version(), devtest._get_torch_cuda_version()) == (
+        (6, 4, 1),
+        (0, 0),
+    )

@@ -107,10 +107,10 @@ def test_export_records_its_construction():
 
     class Model(torch.nn.Module):
         def forward(self, x):
-            return (cls(x, x + 1) * 2).b
+            return cls(x, x + 1) * 2
 
     exported = torch.export.export(Model(), (torch.zeros(2),), strict=False)
-    assert exported.module()(torch.ones(2)).tolist() == [4, 4]
+    assert halves(exported.module()(torch.ones(2))) == ([2, 2], [4, 4])
 
 
 def test_the_log_numbers_tensors_in_the_order_of_their_appearance():
