@@ -262,6 +262,7 @@ from .core.skipping import NATIVE_DEVICES as NATIVE_DEVICES
 from .tensors.tree import (
     clone_input_helper as clone_input_helper,
     is_iterable_of_tensors as is_iterable_of_tensors,
+    get_tensors_from as get_tensors_from,
 )
 from .torch_names.decorators import (
     ADDRESS_IN_USE as ADDRESS_IN_USE,
@@ -289,6 +290,10 @@ from .torch_names.decorators import (
     with_tf32_off as with_tf32_off,
     wrapDeterministicFlagAPITest as wrapDeterministicFlagAPITest,
     wrapper_set_seed as wrapper_set_seed,
+    reduced_f32_on_and_off as reduced_f32_on_and_off,
+    setBlasBackendsToDefaultFinally as setBlasBackendsToDefaultFinally,
+    setLinalgBackendsToDefaultFinally as setLinalgBackendsToDefaultFinally,
+    swap as swap,
 )
 from .torch_names.device_flags import (
     CUDA_DEVICE as CUDA_DEVICE,
@@ -341,6 +346,14 @@ from .torch_names.device_flags import (
     SM100OrLater as SM100OrLater,
     SM120OrLater as SM120OrLater,
     isRocmArchAnyOf as isRocmArchAnyOf,
+    PLATFORM_SUPPORTS_FLASH_ATTENTION_XPU as PLATFORM_SUPPORTS_FLASH_ATTENTION_XPU,
+    TEST_ACCELERATOR as TEST_ACCELERATOR,
+    TEST_CUDA_CUDSS as TEST_CUDA_CUDSS,
+    TEST_CUDA_GRAPH as TEST_CUDA_GRAPH,
+    TEST_MULTIACCELERATOR as TEST_MULTIACCELERATOR,
+    _get_torch_cuda_version as _get_torch_cuda_version,
+    _get_torch_rocm_version as _get_torch_rocm_version,
+    custom_device_mod as custom_device_mod,
 )
 from .torch_names.helpers import (
     BytesIOContext as BytesIOContext,
@@ -351,6 +364,10 @@ from .torch_names.helpers import (
     is_iterable as is_iterable,
     iter_indices as iter_indices,
     load_tests as load_tests,
+    download_file as download_file,
+    get_function_arglist as get_function_arglist,
+    mock_wrapper as mock_wrapper,
+    shell as shell,
 )
 from .torch_names.host_flags import (
     FILE_SCHEMA as FILE_SCHEMA,
@@ -389,6 +406,8 @@ from .torch_names.host_flags import (
     TEST_WITH_TSAN as TEST_WITH_TSAN,
     TEST_WITH_UBSAN as TEST_WITH_UBSAN,
     TEST_Z3 as TEST_Z3,
+    TEST_SKIP_CUDAGRAPH as TEST_SKIP_CUDAGRAPH,
+    TEST_WITH_MIOPEN_SUGGEST_NHWC as TEST_WITH_MIOPEN_SUGGEST_NHWC,
 )
 from .torch_names.skips import (
     NoTest as NoTest,
@@ -443,6 +462,85 @@ from .torch_names.skips import (
     xfailIfS390X as xfailIfS390X,
     xfailIfTorchDynamo as xfailIfTorchDynamo,
     xfailIfWindows as xfailIfWindows,
+    expectedFailureMPSPre14 as expectedFailureMPSPre14,
+    skipCUDAIfNoSparseGeneric as skipCUDAIfNoSparseGeneric,
+    skipCUDAIfNotMiopenSuggestNHWC as skipCUDAIfNotMiopenSuggestNHWC,
+    skipIfNNModuleInlined as skipIfNNModuleInlined,
+    skipIfNotMiopenSuggestNHWC as skipIfNotMiopenSuggestNHWC,
+)
+from .tensors.dtype_sets import (
+    _dispatch_dtypes as _dispatch_dtypes,
+)
+from .torch_names.assertions import (
+    _assertGradAndGradgradChecks as _assertGradAndGradgradChecks,
+    check_leaked_tensors as check_leaked_tensors,
+    compare_equal_outs_and_grads as compare_equal_outs_and_grads,
+    do_test_dtypes as do_test_dtypes,
+    do_test_empty_full as do_test_empty_full,
+    is_coalesced_indices as is_coalesced_indices,
+    outs_and_grads as outs_and_grads,
+)
+from .torch_names.compiler_flags import (
+    GPU_TYPE as GPU_TYPE,
+    HAS_CPU as HAS_CPU,
+    HAS_CUDA_AND_TRITON as HAS_CUDA_AND_TRITON,
+    HAS_GPU as HAS_GPU,
+    HAS_GPU_AND_TRITON as HAS_GPU_AND_TRITON,
+    HAS_MPS as HAS_MPS,
+    HAS_MULTIGPU as HAS_MULTIGPU,
+    HAS_TRITON as HAS_TRITON,
+    HAS_XPU_AND_TRITON as HAS_XPU_AND_TRITON,
+    RUN_CPU as RUN_CPU,
+    RUN_GPU as RUN_GPU,
+    requires_cuda_and_triton as requires_cuda_and_triton,
+    requires_gpu as requires_gpu,
+    requires_gpu_and_triton as requires_gpu_and_triton,
+    requires_triton as requires_triton,
+    requires_xpu_and_triton as requires_xpu_and_triton,
+)
+from .torch_names.compiler_logs import (
+    log_settings as log_settings,
+    logs_to_string as logs_to_string,
+    multiple_logs_to_string as multiple_logs_to_string,
+    preserve_log_state as preserve_log_state,
+)
+from .torch_names.gradients_case import (
+    TestGradients as TestGradients,
+)
+from .torch_names.installation import (
+    find_library_location as find_library_location,
+    get_cycles_per_ms as get_cycles_per_ms,
+    remove_cpp_extensions_build_root as remove_cpp_extensions_build_root,
+    remove_device_and_dtype_suffixes as remove_device_and_dtype_suffixes,
+)
+from .torch_names.logging_tensor import (
+    LoggingTensor as LoggingTensor,
+    LoggingTensorMode as LoggingTensorMode,
+    LoggingTensorReentrant as LoggingTensorReentrant,
+    capture_logs as capture_logs,
+    capture_logs_with_logging_tensor_mode as capture_logs_with_logging_tensor_mode,
+    log_input as log_input,
+)
+from .torch_names.loss_references import (
+    ctcloss_reference as ctcloss_reference,
+    loss_reference_fns as loss_reference_fns,
+)
+from .torch_names.nn_case import (
+    NNTestCase as NNTestCase,
+    _test_bfloat16_ops as _test_bfloat16_ops,
+    _test_module_empty_input as _test_module_empty_input,
+    single_batch_reference_fn as single_batch_reference_fn,
+)
+from .torch_names.sample_data import (
+    _create_basic_net as _create_basic_net,
+    _create_scaling_case as _create_scaling_case,
+    _create_scaling_models_optimizers as _create_scaling_models_optimizers,
+    make_fullrank_matrices_with_distinct_singular_values as make_fullrank_matrices_with_distinct_singular_values,  # noqa: E501
+    mask_not_all_zeros as mask_not_all_zeros,
+)
+from .torch_names.two_tensor import (
+    TwoTensor as TwoTensor,
+    TwoTensorMode as TwoTensorMode,
 )
 from .numerics.gradient_checks import GRADCHECK_NONDET_TOL as GRADCHECK_NONDET_TOL
 from .opinfo.dtype_support import dtypes_dispatch_hint as dtypes_dispatch_hint
