@@ -3,16 +3,19 @@
 import functools
 import types
 import weakref
-from collections.abc import Iterable, Iterator, MutableMapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import torch
 
 from devtest._base.introspection import parameter_names
+from devtest._compat.torch_generator import OpsHooks, device_base_settings
+from devtest._compat.torch_state import privateuse1_name
 from devtest._compat.unittest_api import SKIP_ATTRIBUTES
 from devtest.core import marks
 from devtest.core.accounting import note_generated
-from devtest.core.generation import Axis, Template, all_marks
+from devtest.core.generation import Axis, DtypeAxis, Template
+from devtest.core.generation.torch_decorators import all_marks
 from devtest.core.generation.variants import GeneratedClass, claim_names, metaclass_for, variants_of
 from devtest.core.global_state import set_rng_seed
 from devtest.core.marks import Function, Mark, MarkContext
@@ -31,7 +34,7 @@ class _PrimaryDevice:
         return devices_of(owner._backend)[0]
 
 
-class DeviceTypeTestBase(TestCase):
+class DeviceTypeTestBase(TestCase, OpsHooks):
     """The base class of every class that ``instantiate_device_type_tests`` generates."""
 
     device_type: ClassVar[str]
@@ -39,6 +42,33 @@ class DeviceTypeTestBase(TestCase):
     primary_device = _PrimaryDevice()
     """The device that tests get as ``device``, such as ``"cuda:0"``."""
     _backend: ClassVar[DeviceType]
+
+    @classmethod
+    def set_test_configs(
+        cls,
+        *,
+        op_overrides: Mapping[str, Sequence[Any]] | None = None,
+        op_allowlist: Collection[str] | None = None,
+        test_exclusions: Mapping[str, Collection[str]] | None = None,
+    ) -> None:
+        """Replace the three class attributes that adjust the tests generated after this call.
+
+        Args:
+            op_overrides: More ``DecorateInfo`` rules for ``@ops`` tests, by operator's full name.
+            op_allowlist: The full names of the only operators for which ``@ops`` generates tests.
+            test_exclusions: For the name of a template class, the names of the templates to leave
+                out, or ``"*"`` for the whole class.
+        """
+        given = {
+            "op_overrides": op_overrides,
+            "op_allowlist": op_allowlist,
+            "test_exclusions": test_exclusions,
+        }
+        for name, value in given.items():
+            if value is not None:
+                setattr(cls, name, value)
+            elif name in vars(cls):
+                delattr(cls, name)
 
     @classmethod
     def get_primary_device(cls) -> str:
@@ -143,6 +173,7 @@ def instantiate_device_type_tests(
     if scope.get(template.__name__) is template:
         del scope[template.__name__]
     module = scope.get("__name__") or template.__module__
+    selected = [each for each in selected if "*" not in _excluded_tests(template, each)]
     classes = [_generate_class(template, templates, each, module) for each in selected]
     note_generated(scope, template, classes)
     scope.update({generated.__name__: generated for generated in classes})
@@ -167,8 +198,10 @@ def instantiate_parametrized_tests(generic_cls: C) -> C:
     on_class = marks.class_marks(generic_cls)
     variants = []
     for name, owner, test in tests_of(generic_cls):
-        if _has_axis(all_marks(test) + on_class):
-            variants += variants_of(Template(generic_cls.__name__, name, None, test), on_class)
+        # A test with only dtypes is left for a later call of instantiate_device_type_tests.
+        if _has_axis(m for m in all_marks(test) + on_class if not isinstance(m, DtypeAxis)):
+            template = Template(generic_cls.__name__, name, None, test, generic_cls)
+            variants += variants_of(template, on_class)
             if owner is generic_cls:
                 delattr(generic_cls, name)
             if hasattr(generic_cls, name):  # It is inherited. Runners do not collect a None.
@@ -207,6 +240,23 @@ def _is_template(test: Function, owner: type, cls: type) -> bool:
     )
 
 
+def _torch_settings(template: type, device_type: DeviceType) -> dict[str, Any]:
+    """Return the settings on torch's base class for a type that no class of devtest's overrides."""
+    found = device_base_settings(device_type.name, device_type.name == privateuse1_name())
+    bases = (template, _base_class_for(device_type))
+    return {name: found[name] for name in found if not any(hasattr(b, name) for b in bases)}
+
+
+def _excluded_tests(template: type, device_type: DeviceType) -> Collection[str]:
+    """Return the entry of ``test_exclusions`` for a template class."""
+    holders = (template, _base_class_for(device_type))
+    tables = [getattr(holder, "test_exclusions", None) for holder in holders]
+    tables.append(_torch_settings(template, device_type).get("test_exclusions"))
+    return next(
+        (table.get(template.__name__, ()) for table in tables if isinstance(table, Mapping)), ()
+    )
+
+
 def _generate_class(
     template: type, templates: dict[str, Function], device_type: DeviceType, module: str
 ) -> GeneratedClass:
@@ -223,6 +273,7 @@ def _generate_class(
         "__doc__": template.__doc__,
         "device_type": device_type.name,
         "setUpClass": classmethod(setUpClass),
+        **_torch_settings(template, device_type),
     }
     # With unittest's own attributes, a class that is skipped does not run its setUpClass.
     if conditions := [mark for mark in on_class if isinstance(mark, OutcomeMark)]:
@@ -231,10 +282,13 @@ def _generate_class(
     bases = (template, _base_class_for(device_type))
     options = {"metaclass": metaclass_for(type(template))}
     generated: Any = types.new_class(name, bases, options, lambda body: body.update(members))
-    variants = []
+    variants, excluded = [], _excluded_tests(template, device_type)
     for test_name, test in templates.items():
-        source = Template(template.__name__, test_name, device_type.name, test)
-        variants += variants_of(source, on_class)
+        if test_name not in excluded:
+            source = Template(
+                template.__name__, test_name, device_type.name, test, template, generated
+            )
+            variants += variants_of(source, on_class)
     generated.template_name = template.__name__
     generated.replace_tests(templates, variants)
     return generated  # type: ignore[no-any-return]
@@ -249,5 +303,7 @@ class _ClassSkip(NamedTuple):
     context: MarkContext
 
     def __get__(self, instance: object, owner: type) -> Any:
-        probe = marks.resolve(lambda: None, self.conditions, self.context)
+        probe = marks.resolve(
+            lambda: None, self.conditions, self.context._replace(test_class=owner)
+        )
         return getattr(probe, self.name, getattr(self.template, self.name, False))

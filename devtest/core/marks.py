@@ -44,6 +44,8 @@ class MarkContext(NamedTuple):
     test_name: str
     device_type: str | None
     arguments: Mapping[str, Any]
+    test_class: type | None = None
+    """The class of the test, where it is known."""
 
 
 class ResolvesMarks:

@@ -75,7 +75,7 @@ class DeviceSkip(OutcomeMark):
     """
 
     reason: Callable[[str | None, object], str | None]
-    """Takes the device type and the test case, and returns why to skip, or None to run."""
+    """Takes the device type and the test case or its class. Returns why to skip, or None to run."""
     is_decided_when_run: bool = False
 
     works_on_any_function = True
@@ -86,7 +86,7 @@ class DeviceSkip(OutcomeMark):
     def decorators(self, context: MarkContext) -> Iterable[Decorator]:
         if self.is_decided_when_run:
             return [self._wrap]
-        reason = self.reason(context.device_type, None)
+        reason = self.reason(context.device_type, context.test_class)
         return [] if reason is None else [unittest.skip(reason)]
 
     def _wrap(self, function: Function) -> Function:
@@ -142,6 +142,8 @@ def onlyOn(device_type: Names) -> Mark:
 
     def reason(device: str | None, test: object) -> str | None:
         if device in devices or set(also_runs(str(device))).intersection(devices.names()):
+            return None
+        if getattr(test, "bypass_device_restrictions", False):
             return None
         return f"Only runs on {', '.join(devices.names())}"
 
@@ -309,6 +311,8 @@ def is_serial(method: object, cls: type | None) -> bool:
     """
     found = (*marks.marks_of(method), *(marks.class_marks(cls) if cls else ()))
     if hasattr(method, "runs_alone") or any(isinstance(mark, _Serial) for mark in found):
+        return True
+    if any(mark.name == "serial" for mark in getattr(method, "pytestmark", ())):  # From torch's.
         return True
     if getattr(cls, "_starts_ranks", False):
         return is_shared(marks.device_type_of(cls, {}))

@@ -128,7 +128,8 @@ class TestCase(EqualityAssertions, SnapshotAssertions, LeakAssertions, ResolvesM
             pending = [*marks.marks_of(function), *on_class]
             arguments = variant.arguments if variant else {}
             device_type = marks.device_type_of(self, arguments)
-            context = MarkContext(type(self).__name__, method_name(self), device_type, arguments)
+            cls = type(self)
+            context = MarkContext(cls.__name__, method_name(self), device_type, arguments, cls)
             function = invoke.resolve_or_report(function, pending, context)
         # Some runners continue after a device fault. Skip the test, or it would fail for that.
         if self.stops_on_device_fault and (fault := faults.active_fault()):

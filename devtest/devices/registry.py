@@ -209,6 +209,8 @@ def select(
         only |= {"lazy"}.intersection(opted_in)  # include_lazy adds to only_for, as in torch.
     env_only, env_excepted = requested_by_environment()
     opted_in |= (only | env_only) - _OPT_IN_BY_KEYWORD
+    if added := _also_running(only, excepted):
+        only, opted_in = only and only | added, opted_in | added
     return [
         device_type
         for device_type in available_types(opted_in)
@@ -216,6 +218,16 @@ def select(
         and (not env_only or device_type.name in env_only)
         and device_type.name not in excepted | env_excepted
     ]
+
+
+def _also_running(only: set[str], excepted: set[str]) -> set[str]:
+    """Return the types that have opted in to the tests of some type that a template is for."""
+    return {
+        name
+        for name in list(device_types())
+        for other in also_runs(name)
+        if (not only or other in only) and other not in excepted
+    }
 
 
 def available_types(opted_in: Collection[str] = ()) -> list[DeviceType]:
@@ -324,7 +336,7 @@ def _load_tables(device: str, own: str | None, named: str | None) -> tuple[Expec
 
 
 def also_runs(device: str) -> list[str]:
-    """Return the device types whose ``@onlyX`` tests ``device`` has opted in to."""
+    """Return the device types whose tests and dtypes ``device`` has opted in to."""
     return [name for table in expectation_tables(device) for name in table.also_runs(device)]
 
 

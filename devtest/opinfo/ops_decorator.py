@@ -9,13 +9,17 @@ from typing import Any
 
 import torch
 
+from devtest._compat.torch_generator import derives_from_torch, is_torch_class
 from devtest.core import generation, marks
 from devtest.core.generation import Axis, NothingToRun, ParamSet, Template
+from devtest.core.generation.operators import OperatorOverrides, operators_for
 from devtest.core.marks import Decorate, Decorator, Function, Mark, MarkContext
 from devtest.errors import UsageError, join_first
 from devtest.opinfo.dtype_support import KernelProbe
 from devtest.opinfo.skips import SkipOpsMark, rule_arguments, warn_of_misspelled_rules
 from devtest.tensors.dtype_sets import checked_dtypes, get_all_dtypes
+
+_SAMPLE_RULES = "sample_skips_and_xfails"
 
 
 class OpDTypes(enum.Enum):
@@ -39,6 +43,14 @@ class OpDTypes(enum.Enum):
     none = 5
     any_common_cpu_cuda_one = 6
 
+    def __eq__(self, other: Any) -> bool:
+        """Equal torch's member of the same name too, so that torch's ``@ops`` accepts this one."""
+        return other is self or (
+            is_torch_class(type(other), "OpDTypes") and other.name == self.name
+        )
+
+    __hash__ = enum.Enum.__hash__
+
 
 # The order in which torch picks "any one". It must match, since the dtype is in the test's name.
 _PREFERRED = (
@@ -60,7 +72,7 @@ def ops(
 
     The class must be instantiated with ``instantiate_device_type_tests``. Each test also gets the
     ``decorators`` and ``skips`` of its operator. Operators that are left with no dtype are listed
-    in one skipped test.
+    in one skipped test, except for torch's, whose tests are exactly those of torch's ``@ops``.
 
     Args:
         op_list: The operators, as devtest's ``OpInfo`` objects or torch's.
@@ -89,6 +101,8 @@ def ops(
             "the list is empty, so nothing would run.\n"
             "Give at least one operator. A generator is empty once it has been used."
         )
+    if isinstance(dtypes, enum.Enum) and is_torch_class(type(dtypes), "OpDTypes"):
+        dtypes = OpDTypes[dtypes.name]
     if not isinstance(dtypes, OpDTypes):
         dtypes = frozenset(checked_dtypes(dtypes, "`dtypes`"))
     if allowed_dtypes is not None:
@@ -115,18 +129,18 @@ class OpsAxis(Axis):
         device_type = generation.require_device(template, "@ops")
         param_sets: list[ParamSet] = []
         left_out = []
-        for op in self.operators:
+        own_marks = (_OperatorDecorators(template.function), OperatorOverrides(template))
+        for op in operators_for(template, self.operators):
             label, dtypes = op.formatted_name, self._dtypes(op, device_type)
-            # OpSuite leaves operators out on purpose, so it reports only those with no dtypes.
-            if not dtypes and not (self.applies and op.supported_dtypes(device_type)):
+            if not dtypes and self._reports_no_dtype(op, device_type):
                 left_out.append(op.full_name)
             for dtype in dtypes:
                 if self.applies is None or self.applies(op, device_type, dtype):
                     arguments = {"op": op} if dtype is None else {"op": op, "dtype": dtype}
-                    param_sets.append(ParamSet(label, arguments, (_OPERATOR_DECORATORS,)))
+                    param_sets.append(ParamSet(label, arguments, own_marks))
         if not param_sets and self.applies:
             raise NothingToRun(f"This check applies to none of the operators on {device_type}")
-        if not param_sets:
+        if left_out and not param_sets:
             raise NothingToRun(f"No operator has a dtype that this test asks for on {device_type}")
         if left_out:
             skip = unittest.skip(_no_dtype_reason(left_out, device_type))
@@ -138,11 +152,17 @@ class OpsAxis(Axis):
     ) -> None:
         classes = {getattr(v, "template_name", k) for k, v in scope.items() if isinstance(v, type)}
         for op in self.operators:
-            warn_of_misspelled_rules(op, class_name, tests, classes)
+            if not derives_from_torch(type(op)):  # Its rules are for PyTorch's own test files.
+                warn_of_misspelled_rules(op, class_name, tests, classes)
         for mark in marks.marks_of(tests[test_name]):
             if isinstance(mark, SkipOpsMark):
                 names = {op.full_name for op in self.operators}
                 mark.warn_of_typos(f"{class_name}.{test_name}", names)
+
+    def _reports_no_dtype(self, op: Any, device_type: str) -> bool:
+        if self.applies:  # OpSuite leaves operators out on purpose, unless they support no dtype.
+            return not op.supported_dtypes(device_type)
+        return not derives_from_torch(type(op))
 
     def _dtypes(self, op: Any, device_type: str) -> Collection[torch.dtype | None]:
         if self.wanted is OpDTypes.none:
@@ -156,8 +176,11 @@ def _no_dtype_reason(names: list[str], device_type: str) -> str:
     return f"{subject} no dtype that this test asks for on {device_type}: {join_first(names)}"
 
 
+@dataclasses.dataclass(eq=False)
 class _OperatorDecorators(Mark):
     """Applies the decorators of a test's operator, and probes dtypes that are not verified."""
+
+    template: Function
 
     def decorators(self, context: MarkContext) -> Iterable[Decorator]:
         op, dtype = context.arguments["op"], context.arguments.get("dtype")
@@ -166,10 +189,18 @@ class _OperatorDecorators(Mark):
         is_unverified = hasattr(op, "has_verified_dtypes") and not op.has_verified_dtypes(device)
         if is_unverified and dtype in op.supported_dtypes(device):
             yield functools.partial(_skip_if_no_kernel, op, device, dtype)
-        yield from map(generation.translate_decorator, op.get_decorators(*rule_arguments(context)))
+        if derives_from_torch(type(op)):  # Its rules go by the function's name, as in torch.
+            context = context._replace(test_name=self.template.__name__)
+        if hasattr(self.template, _SAMPLE_RULES):
+            yield functools.partial(_with_own_sample_rules, op, device)
+        yield from op.get_decorators(*rule_arguments(context))
 
 
-_OPERATOR_DECORATORS = _OperatorDecorators()
+def _with_own_sample_rules(op: Any, device: str, function: Function) -> Function:
+    """Keep only those rules of torch's ``@sample_skips_and_xfails`` that are for this operator."""
+    rules = [rule for rule in getattr(function, _SAMPLE_RULES) if rule.op_match_fn(device, op)]
+    setattr(function, _SAMPLE_RULES, rules)
+    return function
 
 
 def _skip_if_no_kernel(op: Any, device: str, dtype: Any, function: Function) -> Function:

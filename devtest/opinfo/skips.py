@@ -191,7 +191,7 @@ class SkipOpsMark(Mark):
 
 def rule_arguments(context: MarkContext) -> tuple[str, str, str | None, Any, Mapping[str, Any]]:
     """Return the arguments of ``is_active`` and of ``OpInfo.get_decorators`` for one test."""
-    class_name, test_name, device_type, arguments = context
+    class_name, test_name, device_type, arguments, _ = context
     return class_name, test_name, device_type, arguments.get("dtype"), arguments
 
 

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from devtest.core.generation import translate_decorator
+from devtest.core.generation.torch_decorators import translate_decorator
 from devtest.core.marks import Decorator, Mark, MarkContext
 from devtest.opinfo.info import DTYPES_IF, Function, OpInfo, SampleGenerator
 from devtest.opinfo.sample_input import ErrorInput, SampleInput

@@ -4,13 +4,14 @@ A template is a test that takes arguments. Each decorator that supplies some, su
 is an axis with a list of parameter sets. The product of a template's axes, for one device type,
 gives its variants: the tests that run.
 
-This module defines the ``Axis`` interface and ``@dtypes``, and finds the axes of a template. Those
-include decorators of torch's own framework, such as ``@modules`` and ``@optims``, which a migrated
-file keeps using. They are recognised by the attributes that they set, without importing them.
+This module defines the ``Axis`` interface and ``@dtypes``, and orders the axes of a template.
+``parameters`` has ``@parametrize``, and ``variants`` makes the tests. ``torch_decorators`` adapts
+the decorators of torch's own framework, which a migrated file may keep using. ``operators`` has
+what devtest's ``@ops`` and torch's have in common.
 """
 
 import dataclasses
-import functools
+import itertools
 import types
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from typing import Any, NamedTuple, TypeVar
@@ -18,26 +19,17 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 
 from devtest._base.introspection import parameter_names
-from devtest.core import equality, marks
+from devtest._compat.torch_generator import PARAMETRIZE_FN
 from devtest.core.accounting import account_when_loaded
 from devtest.core.invoke import NEVER_INSTANTIATED
 from devtest.core.marks import Decorator, Function, Mark, MarkContext, Misuse, decorator_factory
-from devtest.devices.registry import PRIVATEUSE1, canonical_name
+from devtest.devices.registry import PRIVATEUSE1, also_runs, canonical_name
 from devtest.errors import UsageError
 
 T = TypeVar("T")
 DtypeEntry = torch.dtype | tuple[torch.dtype, ...]
 
 _ALL_DEVICES = "all"
-
-_TORCH_FRAMEWORK = "torch.testing._internal"
-_PARAMETRIZE_FN = "parametrize_fn"
-_DTYPES = "dtypes"
-_TOLERANCE_DECORATORS = {
-    "precision_overrides": "precisionOverride",
-    "tolerance_overrides": "toleranceOverride",
-}
-"""The names of torch's tolerance decorators, by the attribute that each one sets."""
 
 
 class ParamSet(NamedTuple):
@@ -58,6 +50,10 @@ class Template(NamedTuple):
     test_name: str
     device_type: str | None
     function: Any
+    generic_class: type | None = None
+    """The class that is being instantiated."""
+    device_class: type | None = None
+    """The class that is generated from it for the device type."""
 
 
 class NothingToRun(Exception):
@@ -72,10 +68,16 @@ class Axis(Mark):
     def __call__(self, target: T) -> T:
         # The class may be a plain unittest one, which devtest would otherwise never see.
         account_when_loaded(getattr(target, "__module__", ""))
+        if isinstance(target, types.FunctionType) and PARAMETRIZE_FN in vars(target):
+            # As a mark, torch's decorators below this one keep their place in the test's name.
+            TorchParametrizers(vars(target).pop(PARAMETRIZE_FN))(target)
         return super().__call__(target)
 
     def param_sets(self, template: Template) -> Sequence[ParamSet]:
-        """Return at least one parameter set, or raise ``NothingToRun`` or ``UsageError``."""
+        """Return the parameter sets, or raise ``NothingToRun`` or ``UsageError``.
+
+        Only an axis that stands for a decorator of torch's, or has its operators, may return none.
+        """
         raise NotImplementedError
 
     def warn_if_unused(
@@ -90,6 +92,13 @@ class Axis(Mark):
     def decorators(self, context: MarkContext) -> Iterable[Decorator]:
         """Raise, since a test still has an axis only if its class was never instantiated."""
         raise UsageError(NEVER_INSTANTIATED)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class TorchParametrizers(Axis):
+    """Some parametrizing decorators of torch's. ``torch_decorators`` makes an axis of each."""
+
+    parametrize_fn: Function
 
 
 def require_device(template: Template, decorator: str) -> str:
@@ -158,15 +167,19 @@ class DtypeAxis(Axis):
     entries: tuple[DtypeEntry, ...]
     device_type: str
 
+    def is_for(self, name: str) -> bool:
+        """Return whether the list is for a device type, or for ``"all"``."""
+        own = self.device_type
+        return name == (own if own == _ALL_DEVICES else canonical_name(own, "@dtypes"))
+
     def param_sets(self, template: Template) -> Sequence[ParamSet]:
         if not self.entries:
             raise NothingToRun(f"@dtypes lists no dtype for {template.device_type}")
         return [ParamSet("", {_parameter_for(entry, template): entry}) for entry in self.entries]
 
 
-def axes_of(template: Template, on_class: Sequence[Mark]) -> list[Axis]:
+def axes_of(template: Template, on_test: Sequence[Mark], on_class: Sequence[Mark]) -> list[Axis]:
     """Return a test's axes in the order of its name: the outermost first, and the dtypes last."""
-    on_test = all_marks(template.function)
     found = (*on_test, *on_class)
     for mark in found:
         if isinstance(mark, Misuse):
@@ -179,15 +192,14 @@ def axes_of(template: Template, on_class: Sequence[Mark]) -> list[Axis]:
 def _choose_dtypes(levels: list[list[DtypeAxis]], template: Template) -> Axis:
     """Choose one axis from ``levels``: the dtype axes on a test, and then those on its class.
 
-    The test's own takes precedence over its class's. Within each, one for this device type takes
-    precedence over one for all devices.
+    The test's own takes precedence over its class's. Within each, one for this device type comes
+    first, then one for a type whose tests it also runs, and then one for all devices.
     """
     device_type = require_device(template, "@dtypes")
-    for level in levels:
-        general = [mark for mark in level if mark.device_type == _ALL_DEVICES]
-        named = [mark for mark in level if mark not in general]
-        specific = [m for m in named if canonical_name(m.device_type, "@dtypes") == device_type]
-        found = specific or general
+    for level, name in itertools.product(
+        levels, [device_type, *also_runs(device_type), _ALL_DEVICES]
+    ):
+        found = [mark for mark in level if mark.is_for(name)]
         if len(found) > 1 and level is levels[0]:
             raise UsageError("has two lists of dtypes for one device.\nMerge them into one.")
         if found:
@@ -211,87 +223,3 @@ def _dtype_entry(argument: Any) -> DtypeEntry:
     raise UsageError(
         f"{argument!r} is not a dtype or an iterable of dtypes.\nPass one such as torch.float32."
     )
-
-
-# Decorators of torch's own framework
-
-
-def all_marks(function: object) -> tuple[Mark, ...]:
-    """Return a template's own marks, followed by marks for any of torch's decorators on it."""
-    found, attributes = marks.marks_of(function), getattr(function, "__dict__", {})
-    for attribute, name in _TOLERANCE_DECORATORS.items():
-        if attribute in attributes:
-            found += (getattr(equality, name)(attributes[attribute]),)
-    if isinstance(lists := attributes.get(_DTYPES), Mapping):
-        found += tuple(dtypes(*entries, device_type=device) for device, entries in lists.items())
-    if _PARAMETRIZE_FN in attributes:
-        found += (_TorchAxis(attributes[_PARAMETRIZE_FN]),)
-    return found
-
-
-def convert_parametrizers(function: object) -> None:
-    """Turn the torch parametrizers applied so far into a mark, to keep their place in the name."""
-    if isinstance(function, types.FunctionType) and _PARAMETRIZE_FN in vars(function):
-        _TorchAxis(vars(function).pop(_PARAMETRIZE_FN))(function)
-
-
-def translate_decorator(decorator: Any) -> Decorator:
-    """Return devtest's version of a torch tolerance decorator, or any other decorator unchanged."""
-    name = type(decorator).__name__
-    if name in _TOLERANCE_DECORATORS.values():
-        decorator = getattr(equality, name)(decorator.d)
-    return decorator  # type: ignore[no-any-return]
-
-
-def with_own_tolerance(function: Function, owner: type) -> Function:
-    """Under a base class of torch's, have the test set its tolerance, as ranks skip ``run``."""
-    general = [override for override in equality.overrides_of(function) if override.dtype is None]
-    if not (general and any(b.__module__.startswith(_TORCH_FRAMEWORK) for b in owner.__mro__)):
-        return function
-
-    @functools.wraps(function)
-    def test(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        self.precision, self.rel_tol = general[0].atol, general[0].rtol or self.rel_tol
-        return function(self, *args, **kwargs)
-
-    return test
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class _TorchAxis(Axis):
-    parametrize_fn: Callable[..., Iterable[tuple[Function, str, dict[str, Any], Any]]]
-
-    def param_sets(self, template: Template) -> Sequence[ParamSet]:
-        # torch wraps the test now, but the final function exists only once marks are resolved.
-        # So give torch a stand-in, which receives that function as an argument of each call.
-        def relay(*args: Any, _devtest_body: Function, **kwargs: Any) -> Any:
-            return _devtest_body(*args, **kwargs)
-
-        relay.__name__ = template.test_name
-        owner = types.SimpleNamespace(__name__=template.class_name)
-        device = template.device_type and types.SimpleNamespace(device_type=template.device_type)
-        param_sets = [
-            ParamSet(label, arguments, [_TorchWrapper(wrapped, decorator_fn)])
-            for wrapped, label, arguments, decorator_fn in self.parametrize_fn(relay, owner, device)
-        ]
-        if not param_sets:
-            raise UsageError("has a decorator that generates no test.\nGive it at least one entry.")
-        return param_sets
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class _TorchWrapper(Mark):
-    """Calls a variant through torch's wrapper, and applies the decorators that torch chose."""
-
-    wrapped_relay: Function
-    decorator_fn: Callable[[Any], Iterable[Decorator]]
-
-    def decorators(self, context: MarkContext) -> Iterable[Decorator]:
-        return [self._wrap, *map(translate_decorator, self.decorator_fn(context.arguments))]
-
-    def _wrap(self, function: Function) -> Function:
-        @functools.wraps(function)
-        def test(*args: Any, **kwargs: Any) -> Any:
-            return self.wrapped_relay(*args, _devtest_body=function, **kwargs)
-
-        return test

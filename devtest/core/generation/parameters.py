@@ -12,18 +12,18 @@ import hashlib
 import inspect
 import warnings
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
 from devtest._base.settings import split_names
+from devtest._compat.torch_generator import is_torch_class
 from devtest.core import invoke, marks
-from devtest.core.generation import Axis, ParamSet, Template, convert_parametrizers
+from devtest.core.generation import Axis, ParamSet, Template
 from devtest.core.marks import Decorate, Decorator, Function, Mark, MarkContext, ResolvesMarks
 from devtest.errors import UsageError, UsageWarning
 from devtest.tensors.dtype_sets import dtype_name
 
-T = TypeVar("T")
 Adapter = Callable[[str, dict[str, Any]], Iterable[tuple[str, dict[str, Any]] | None] | None]
 
 _NAMED_BY_VALUE = frozenset({int, float, bool, str, torch.dtype})
@@ -81,7 +81,7 @@ def parametrize(
         raise UsageError(f"{arg_values!r} is not iterable.\nPass a list of values.")
     # An iterator would be exhausted by the first device type.
     values = arg_values if isinstance(arg_values, Collection) else list(arg_values)
-    return _ParameterAxis(names, values, name_fn)
+    return ParameterAxis(names, values, name_fn)
 
 
 def reparametrize(parametrizer: Axis, adapter_fn: Adapter) -> Axis:
@@ -92,7 +92,7 @@ def reparametrize(parametrizer: Axis, adapter_fn: Adapter) -> Axis:
         adapter_fn: Takes an entry's name and its arguments, as a dict, and yields any number of
             ``(name, arguments)`` pairs to use in its place.
     """
-    return _AdaptedAxis(parametrizer, adapter_fn)
+    return AdaptedAxis(parametrizer, adapter_fn)
 
 
 @marks.decorator_factory
@@ -119,14 +119,10 @@ class _DecorateIfAxis(Decorate, Axis):
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class _ParameterAxis(Axis):
+class ParameterAxis(Axis):
     names: list[str]
     values: Collection[Any]
     name_fn: Callable[..., str] | None
-
-    def __call__(self, target: T) -> T:
-        convert_parametrizers(target)
-        return super().__call__(target)
 
     def param_sets(self, template: Template) -> Sequence[ParamSet]:
         if not self.names:
@@ -177,7 +173,7 @@ class _ParameterAxis(Axis):
     def _param_set(self, number: int, value: Any) -> ParamSet:
         label = None
         own_marks: Sequence[Mark] = ()
-        if isinstance(value, subtest):
+        if isinstance(value, subtest) or is_torch_class(type(value), "subtest"):
             label, own_marks = value.name, tuple(map(Decorate, value.decorators or ()))
             value = value.arg_values
         if len(self.names) == 1:
@@ -198,7 +194,7 @@ class _ParameterAxis(Axis):
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class _AdaptedAxis(Axis):
+class AdaptedAxis(Axis):
     axis: Axis
     adapt: Adapter
 

@@ -10,8 +10,14 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NoReturn
 
 from devtest._base.introspection import own_members, parameter_names
-from devtest.core import generation, invoke, marks
-from devtest.core.generation import Axis, NothingToRun, ParamSet, Template, all_marks, axes_of
+from devtest.core import invoke, marks
+from devtest.core.generation import Axis, NothingToRun, ParamSet, Template, axes_of
+from devtest.core.generation.operators import track_torch_samples
+from devtest.core.generation.torch_decorators import (
+    all_marks,
+    with_torch_attributes,
+    with_torch_axes,
+)
 from devtest.core.marks import MARKS, VARIANT, Decorate, Function, Mark, MarkContext, Misuse
 from devtest.devices.registry import devices_of, type_named, type_of
 from devtest.errors import UsageError
@@ -72,19 +78,21 @@ class Variant:
 
     def build(self, test: object) -> Function:
         """Make the method. ``test`` is a test case or class, whose device is the fallback."""
-        class_name, test_name, device_type, function = self.template
+        class_name, test_name, device_type, function, *_ = self.template
         arguments = self.arguments
-        found = all_marks(function) + marks.class_marks(self.owner)
+        found = marks.marks_of(function) + marks.class_marks(self.owner)
         pending = [mark for mark in found if not isinstance(mark, Axis)]
         for param_set in self.param_sets:
             pending += param_set.marks
         if device_type:
             pending += _add_device(arguments, function, device_type)
-        if pending:
+        if pending or vars(function):  # Any other attribute may be from a decorator of torch's.
             device_type = device_type or marks.device_type_of(test, arguments)
-            context = MarkContext(class_name, test_name, device_type, arguments)
+            context = MarkContext(class_name, test_name, device_type, arguments, self.owner)
             function = invoke.resolve_or_report(function, pending, context)
-            function = generation.with_own_tolerance(function, self.owner)
+            function = with_torch_attributes(function, self.owner, context)
+        if "op" in arguments:
+            track_torch_samples()
         return _make_method(function, arguments, self)
 
 
@@ -123,7 +131,9 @@ def variants_of(template: Template, on_class: Sequence[Mark]) -> list[Variant]:
 
 
 def _param_sets_by_axis(template: Template, on_class: Sequence[Mark]) -> list[Sequence[ParamSet]]:
-    by_axis = [axis.param_sets(template) for axis in axes_of(template, on_class)]
+    on_test = list(with_torch_axes(all_marks(template.function)))
+    axes = axes_of(template, on_test, list(with_torch_axes(on_class)))
+    by_axis = [axis.param_sets(template) for axis in axes]
     supplied: set[str] = set()
     for param_sets in by_axis:
         names = {name for param_set in param_sets for name in param_set.arguments}

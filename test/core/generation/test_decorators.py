@@ -142,7 +142,7 @@ MISUSES = {
     "no general dtypes": ({"decorator": "dtypesIfCUDA(torch.half)"}, "no dtypes for cpu"),
     "dtypes without a device": (
         {"decorator": "dtypes(torch.half)", "end": PARAMETRIZE},
-        "needs a device",
+        "instantiate_device_type_tests",
     ),
     "no values": ({"decorator": "parametrize('x', [])"}, "no values for `x`"),
     "too few values": ({"decorator": "parametrize('x,y', [1])"}, "one value for each of x, y"),

@@ -1,49 +1,54 @@
-"""Files that still import some of torch's own framework."""
+"""Templates with decorators of torch's own framework, whose generator is the oracle."""
 
-from harness import python, write
+import json
+from pathlib import Path
 
-MIXED = """
-from torch.testing._internal import common_device_type as peer, common_dtype, common_utils
-from torch.testing._internal.common_optimizers import optim_db, optims
-from torch.testing._internal.opinfo.core import OpInfo
+import pytest
+from harness import on_torch_2_13, python
 
-sgd = [info for info in optim_db if info.name == "SGD"]
-loose = peer.precisionOverride({torch.half: 2})
-op = OpInfo("neg", dtypes=common_dtype.custom_types(torch.half, torch.int8),
-            sample_inputs_func=lambda *a, **k: [], decorators=[loose],
-            skips=[devtest.SkipInfo(dtypes=[torch.int8])])
-
-class TestMixed(common_utils.TestCase):
-    @devtest.parametrize("a", [1])
-    @optims(sgd)
-    @devtest.parametrize("b", [2])
-    def test_optim(self, device, dtype, optim_info, a, b):
-        self.assertIs(optim_info.optim_cls, torch.optim.SGD)
-
-    @common_utils.swap([True])
-    def test_swap(self):
-        self.assertTrue(torch.__future__.get_swap_module_params_on_conversion())
-
-    @loose
-    @peer.dtypesIfCPU(torch.half)
-    @peer.dtypes(torch.int8)
-    def test_loose(self, device, dtype):
-        self.assertEqual(1.0, 2.0)
-
-    @devtest.ops([op])
-    def test_op(self, device, dtype, op):
-        self.assertEqual(1.0, 2.0)
-
-devtest.instantiate_device_type_tests(TestMixed, globals())
-"""
+pytestmark = on_torch_2_13
+each_framework = pytest.mark.parametrize("framework", ["torch", "devtest"])
 
 
-def test_torchs_bases_axes_and_tolerances_are_honoured(tmp_path):
-    done = python(tmp_path, write(tmp_path, MIXED), "-v")
+@pytest.fixture(scope="module")
+def found():
+    folder = Path(__file__).parent
+    done = python(folder, "torch_templates.py", PYTHONPATH=str(folder.parents[1]))
     assert done.returncode == 0, done.stderr
-    assert [line.split()[0] for line in done.stderr.splitlines() if line.endswith(" ok")] == [
-        "test_loose_cpu_float16",
-        "test_op_neg_cpu_float16",
-        "test_optim_a_1_SGD_b_2_cpu_float32",
-        "test_swap_swap_True_cpu",
-    ]
+    return json.loads(done.stdout)
+
+
+def test_any_mix_of_decorators_and_bases_gives_torchs_names_and_outcomes(found):
+    assert set(found["torch"].values()) == {"pass", "fail", "skip", "xfail"}
+    assert len(found["mixes"]) == 8
+    for mix, outcomes in found["mixes"].items():
+        assert outcomes == found["torch"], mix
+
+
+def test_a_back_end_configures_the_base_class_of_either_framework(found):
+    expected = {"test_op_abs_cpu_float32": "xfail", "test_cuda_cpu_float32": "pass"}
+    assert found["configured on torch"] == expected
+    assert found["configured"] == [expected] * 4
+
+
+@each_framework
+def test_a_failure_names_the_sample_of_torchs_operator(found, framework):
+    failures = [text for text in found[f"{framework} texts"] if "Error" in text]
+    assert len(failures) == 3
+    assert all("\nSample 1: SampleInput(" in text for text in failures)
+
+
+@each_framework
+def test_one_sample_of_torchs_operator_runs_alone(found, framework):
+    assert found[f"{framework} sample 2"]["test_op_neg_cpu_float32"] == "pass"
+
+
+@each_framework
+def test_expectations_cover_torchs_decorators_and_operators(found, framework):
+    assert found[f"{framework} expected"] == {
+        "test_cuda_cpu_int8": "pass",
+        "test_mps_cpu": "skip",
+        "test_op_abs_cpu_float16": "xfail",
+        "test_op_neg_cpu_float16": "fail",
+        "test_op_neg_cpu_float32": "fail",
+    }

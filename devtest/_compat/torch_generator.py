@@ -1,0 +1,102 @@
+"""What the decorators and the generator of torch's own test framework leave on tests and classes.
+
+Nothing here imports that framework. Its modules are used only if the user's code has loaded them.
+"""
+
+import contextlib
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+PARAMETRIZE_FN = "parametrize_fn"
+"""The attribute of a test that holds all of torch's parametrizers, composed into one function."""
+
+_FRAMEWORK = "torch.testing._internal."
+_CLASS_SETTINGS = ("op_allowlist", "op_overrides", "test_exclusions", "bypass_device_restrictions")
+_ADAPTED = "is_adapted_by_devtest"
+
+
+def is_torch_class(cls: type, name: str) -> bool:
+    """Return whether ``cls`` is the framework's class of this name, and not a subclass of it."""
+    return cls.__name__ == name and cls.__module__.startswith(_FRAMEWORK)
+
+
+def derives_from_torch(cls: type) -> bool:
+    """Return whether ``cls`` is, or derives from, any class of the framework."""
+    return any(base.__module__.startswith(_FRAMEWORK) for base in cls.__mro__)
+
+
+def parametrize_fn_of(parametrizer: Any) -> Callable[..., Any]:
+    """Return the function through which a parametrizing decorator generates its tests."""
+    return parametrizer._parametrize_test  # type: ignore[no-any-return]
+
+
+def split_parametrize_fn(composed: Callable[..., Any]) -> list[Callable[..., Any]]:
+    """Return the function of each parametrizer on a test, the innermost first."""
+    parts = getattr(composed, "__defaults__", None)
+    if parts and composed.__qualname__.startswith("compose_parametrize_fns."):
+        return [each for part in parts for each in split_parametrize_fn(part)]
+    return [composed]
+
+
+def skipped_ops(function: object) -> Mapping[str, Sequence[Any]]:
+    """Return the rules of torch's ``@skipOps`` on a test, by the operator's full name."""
+    return getattr(function, "_op_overrides", {})
+
+
+def device_base_settings(device_type: str, is_privateuse1: bool) -> dict[str, Any]:
+    """Return what a back end has configured on torch's base class for a device type."""
+    names = (device_type, "privateuse1") if is_privateuse1 else (device_type,)
+    module = sys.modules.get(f"{_FRAMEWORK}common_device_type")
+    root = getattr(module, "DeviceTypeTestBase", None)
+    bases = [
+        *getattr(module, "device_type_test_bases", ()),
+        *(root.__subclasses__() if root else ()),
+    ]
+    base = next((each for each in bases if each.device_type in names), root)
+    found = {name: getattr(base, name, None) for name in _CLASS_SETTINGS}
+    return {name: value for name, value in found.items() if value not in (None, False)}
+
+
+def device_restrictions(function: Any) -> Iterator[Any]:
+    """Yield the device type, or the types, of each of torch's ``@onlyOn`` around a test."""
+    while inspect.isfunction(function):
+        for cell in function.__closure__ or ():
+            with contextlib.suppress(ValueError):  # The cell is empty.
+                if is_torch_class(type(cell.cell_contents), "onlyOn"):
+                    yield cell.cell_contents.device_type
+        function = getattr(function, "__wrapped__", None)
+
+
+def adapt_sample_iterators(adapt: Callable[[Callable[..., Any], str], Iterator[Any]]) -> None:
+    """From now on, make the sample methods of torch's ``OpInfo`` return ``adapt(make, kind)``.
+
+    ``make()`` returns torch's own iterator, and ``make(restrict_to_index=None)`` one that ignores
+    ``PYTORCH_OPINFO_SAMPLE_INPUT_INDEX``. ``kind`` is a text such as ``"sample input"``.
+    """
+    module: Any = sys.modules.get(f"{_FRAMEWORK}opinfo.core")
+    original = getattr(module, "TrackedInputIter", None)
+    if original is None or hasattr(original, _ADAPTED):
+        return
+
+    def iterator(samples: Any, kind: str, /, **options: Any) -> Iterator[Any]:
+        return adapt(functools.partial(original, samples, kind, **options), kind)
+
+    setattr(iterator, _ADAPTED, True)
+    module.TrackedInputIter = iterator
+
+
+class OpsHooks:
+    """The methods that torch's ``@ops`` calls on a device class.
+
+    They do nothing, since devtest has chosen the operators by then, and applies the overrides to
+    each test when it is built. torch's own methods make a deep copy of every operator.
+    """
+
+    @classmethod
+    def _apply_op_allowlist(cls, ops: object) -> None: ...
+
+    @classmethod
+    def _apply_op_overrides(cls, ops: object, test: object = None) -> None: ...
