@@ -7,11 +7,15 @@ import contextlib
 import functools
 import inspect
 import sys
+import unittest
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 PARAMETRIZE_FN = "parametrize_fn"
 """The attribute of a test that holds all of torch's parametrizers, composed into one function."""
+
+COMMON_UTILS = "torch.testing._internal.common_utils"
+"""The module that has torch's ``TestCase`` and ``run_tests``."""
 
 _FRAMEWORK = "torch.testing._internal."
 _CLASS_SETTINGS = ("op_allowlist", "op_overrides", "test_exclusions", "bypass_device_restrictions")
@@ -23,6 +27,7 @@ def is_torch_class(cls: type, name: str) -> bool:
     return cls.__name__ == name and cls.__module__.startswith(_FRAMEWORK)
 
 
+@functools.lru_cache(maxsize=64)  # It is asked for each operator of each template.
 def derives_from_torch(cls: type) -> bool:
     """Return whether ``cls`` is, or derives from, any class of the framework."""
     return any(base.__module__.startswith(_FRAMEWORK) for base in cls.__mro__)
@@ -31,6 +36,18 @@ def derives_from_torch(cls: type) -> bool:
 def parametrize_fn_of(parametrizer: Any) -> Callable[..., Any]:
     """Return the function through which a parametrizing decorator generates its tests."""
     return parametrizer._parametrize_test  # type: ignore[no-any-return]
+
+
+def is_unchanged(parametrize_fn: Callable[..., Any], name: str) -> bool:
+    """Return whether a function is the method of torch's decorator ``name``, and is not patched."""
+    decorator = getattr(parametrize_fn, "__self__", None)
+    module = getattr(parametrize_fn, "__globals__", {}).get("__name__", "")
+    return is_torch_class(type(decorator), name) and bool(module.startswith(_FRAMEWORK))
+
+
+def runs_under_dynamo() -> bool:
+    """Return whether torch's ``TestCase`` compiles each test, which its ``@ops`` then skips."""
+    return bool(getattr(sys.modules.get(COMMON_UTILS), "TEST_WITH_TORCHDYNAMO", False))
 
 
 def split_parametrize_fn(composed: Callable[..., Any]) -> list[Callable[..., Any]]:
@@ -86,6 +103,21 @@ def adapt_sample_iterators(adapt: Callable[[Callable[..., Any], str], Iterator[A
 
     setattr(iterator, _ADAPTED, True)
     module.TrackedInputIter = iterator
+
+
+def accept_in_run_tests(base: type, common_utils: Any) -> None:
+    """Let torch's ``run_tests`` run the subclasses of ``base``. It refuses all but its own."""
+    if (lint := getattr(common_utils, "lint_test_case_extension", None)) is None:
+        return
+
+    def is_accepted(test: object) -> bool:
+        if isinstance(test, unittest.TestSuite):
+            return all(map(is_accepted, test))
+        return isinstance(test, base)
+
+    common_utils.lint_test_case_extension = lambda suite: lint(
+        [test for test in suite if not is_accepted(test)]
+    )
 
 
 class OpsHooks:

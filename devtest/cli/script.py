@@ -7,11 +7,13 @@ process as ``unittest.main`` does.
 import argparse
 import contextlib
 import faulthandler
+import importlib
 import os.path
 import signal
 import sys
 import types
 import unittest
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import NoReturn
 
@@ -29,11 +31,12 @@ from devtest._base.running_test import sample_totals
 from devtest._base.settings import RunConfig
 from devtest.cli import options
 from devtest.core import background
-from devtest.core.accounting import account_for
+from devtest.core.accounting import account_for, has_tests, is_test_case_class
 from devtest.core.generation.parameters import order_fingerprints
 from devtest.devices import faults, registry
 from devtest.distributed import torchrun
-from devtest.errors import UsageError, require_known_ops
+from devtest.errors import UsageError, UsageWarning, require_known_ops
+from devtest.expectations.table import load_table
 from devtest.runner import exit_guard, startup
 from devtest.runner.plan import RunPlan
 from devtest.runner.protocol import Loader, Phase, TestFile
@@ -48,7 +51,7 @@ _STEP_GLOBALS = {"__unittest": True, "__name__": __name__}
 _STEP_CODE = (lambda step: step()).__code__.replace(co_filename="<the running test>")
 
 
-def run_tests(argv: Sequence[str] | None = None) -> NoReturn:
+def run_tests(argv: Sequence[str] | None = None, *, needs: str | Sequence[str] = ()) -> NoReturn:
     """Run the tests of the main module as the command line asks, and exit.
 
     Call it at the end of a test file, under ``if __name__ == "__main__":``. It takes unittest's
@@ -57,6 +60,8 @@ def run_tests(argv: Sequence[str] | None = None) -> NoReturn:
 
     Args:
         argv: The command line, starting with the program's name. The default is ``sys.argv``.
+        needs: The name of a module, or ``"cuda"``, or several such names. If one is missing, every
+            test is reported as skipped.
 
     Raises:
         SystemExit: Always. The status is 0 if the tests passed, 1 if any failed, 2 for a bad
@@ -80,6 +85,7 @@ def run_tests(argv: Sequence[str] | None = None) -> NoReturn:
         (0, 'OK')
     """
     startup.cancel_invalidation()
+    _skip_all_unless_present([needs] if isinstance(needs, str) else needs)
     if replacement := take_replacement():
         replacement()
         sys.exit(0)
@@ -102,6 +108,24 @@ def run_tests(argv: Sequence[str] | None = None) -> NoReturn:
         sys.exit(status)
 
 
+def _skip_all_unless_present(needs: Sequence[str]) -> None:
+    if missing := [need for need in needs if not _is_present(need)]:
+        skip = unittest.skip(f"This file needs {', '.join(missing)}")
+        for value in list(vars(sys.modules["__main__"]).values()):
+            if is_test_case_class(value) and has_tests(value):
+                skip(value)
+
+
+def _is_present(need: str) -> bool:
+    if need == "cuda":
+        return need in registry.get_all_device_types()
+    try:
+        importlib.import_module(need)
+    except ImportError:
+        return False
+    return True
+
+
 def _main_file(program: str, names: Sequence[str]) -> TestFile:
     main = sys.modules["__main__"]
     path = display_path(getattr(main, "__file__", None) or program)
@@ -112,6 +136,7 @@ def _main_file(program: str, names: Sequence[str]) -> TestFile:
 
 def _run(file: TestFile, config: RunConfig) -> int:
     if not any(getattr(config, o.field) for o in settings.OPTIONS if o.needs_workers):
+        _restart_for_also_runs(config)
         startup.restart_if_needed(config)
         return _run_in_process(sys.modules["__main__"], file, config)
     if not os.path.isfile(file.path):
@@ -120,6 +145,29 @@ def _run(file: TestFile, config: RunConfig) -> int:
     from devtest.runner.supervisor.run import run_on_workers
 
     return run_on_workers(TestSelection([file]), config._replace(jobs=config.jobs or 1))
+
+
+def _restart_for_also_runs(config: RunConfig) -> None:
+    """Start the script again if its tests were generated before ``also_runs`` could be read."""
+    if config.expectations is None:
+        return
+    path, known = os.path.realpath(config.expectations), settings.run_config().expectations
+    if not os.path.isfile(path) or (known and os.path.realpath(known) == path):
+        return
+    table = load_table(config.expectations)
+    if table.also_runs(table.device):
+        with settings.with_env(
+            {settings.EXPECTATIONS_KEY: path, **startup.sim_variables(config.devices)}
+        ):
+            startup.restart_if_needed(config)  # If it restarts, that serves both purposes.
+            startup.restart(registry.early_plugins(config.devices))
+        warnings.warn(
+            f"`also_runs` in {config.expectations} was read after the tests were generated, so it "
+            f"applies only to decorators such as @onlyCUDA. Set {settings.EXPECTATIONS_KEY} before "
+            "the tests are defined.",
+            UsageWarning,
+            stacklevel=1,
+        )
 
 
 def _run_in_process(module: types.ModuleType, file: TestFile, config: RunConfig) -> int:

@@ -21,6 +21,8 @@ import numpy as np
 import torch
 
 from devtest._base import settings
+from devtest._base.import_hooks import after_import
+from devtest._compat.torch_generator import COMMON_UTILS, accept_in_run_tests
 from devtest._compat.torch_tensors import coo_entries
 from devtest._compat.unittest_api import format_message, method_name
 from devtest.core import invoke, marks
@@ -72,6 +74,7 @@ class TestCase(EqualityAssertions, SnapshotAssertions, LeakAssertions, ResolvesM
         account_when_loaded(cls.__module__)
         if not cls.__module__.startswith("devtest."):  # Importing devtest must change nothing.
             triton_hooks.extend_interpreter()
+            _allow_torch_runner()
 
     def run(self, result: Any = None) -> Any:
         """Run the test in isolation, and return the result that it was reported to.
@@ -421,6 +424,12 @@ class TestCase(EqualityAssertions, SnapshotAssertions, LeakAssertions, ResolvesM
         env = settings.child_environment(PYTORCH_API_USAGE_STDERR="1", PYTHONIOENCODING="utf-8")
         _, stderr = TestCase.run_process_no_exception(code, env)
         return stderr.decode(errors="backslashreplace")
+
+
+@functools.cache
+def _allow_torch_runner() -> None:
+    """Prepare for a file that calls the ``run_tests`` of torch, dynamo or inductor."""
+    after_import(COMMON_UTILS, functools.partial(accept_in_run_tests, ResolvesMarks))
 
 
 @contextlib.contextmanager

@@ -165,9 +165,12 @@ class OpsAxis(Axis):
         return not derives_from_torch(type(op))
 
     def _dtypes(self, op: Any, device_type: str) -> Collection[torch.dtype | None]:
+        is_torchs = derives_from_torch(type(op)) and not self.applies
         if self.wanted is OpDTypes.none:
-            return [None]
+            return [] if is_torchs and self.allowed is not None else [None]
         dtypes = _dtypes_of(op, self.wanted, device_type)
+        if is_torchs and self.wanted is OpDTypes.any_one:  # torch picks no other dtype.
+            dtypes = [dtype for dtype in dtypes if dtype in _PREFERRED]
         return dtypes if self.allowed is None else self.allowed.intersection(dtypes)
 
 

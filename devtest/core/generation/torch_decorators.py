@@ -3,20 +3,22 @@
 Most of those, such as ``@onlyCPU``, wrap the test and need nothing from the generator. The others
 set an attribute on the test, from which this module makes a mark:
 
-- ``@dtypes``, ``@parametrize`` and ``@reparametrize`` become devtest's own axes.
-- Any other parametrizer, such as ``@ops`` or ``@modules``, generates its parameter sets itself.
+- ``@dtypes``, ``@ops``, ``@parametrize`` and ``@reparametrize`` become devtest's own axes, which
+  are much faster.
+- Any other parametrizer, such as ``@modules`` or a vendor's ``@ops``, makes its parameter sets.
 - The tolerance overrides are read last, because an operator's decorators may replace them.
 """
 
 import copy
 import dataclasses
 import functools
+import pkgutil
 import types
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from devtest._compat import torch_generator
-from devtest._compat.torch_generator import PARAMETRIZE_FN, is_torch_class
+from devtest._compat.torch_generator import PARAMETRIZE_FN, is_unchanged
 from devtest.core import equality, invoke, marks
 from devtest.core.generation import Axis, DtypeAxis, ParamSet, Template, TorchParametrizers
 from devtest.core.generation.operators import OperatorOverrides, operators_for
@@ -27,11 +29,16 @@ from devtest.errors import UsageError
 
 __unittest = __tracebackhide__ = True
 
+_OPS = "devtest.opinfo.ops_decorator:ops"
+"""devtest's ``@ops``, which is loaded only for a template that has torch's."""
 _TOLERANCE_DECORATORS = {
     "precision_overrides": "precisionOverride",
     "tolerance_overrides": "toleranceOverride",
 }
 """The names of torch's tolerance decorators, by the attribute that each one sets."""
+_NOT_KEPT = ("__wrapped__", "tracked_input")
+"""With ``tracked_input``, torch's ``@ops`` would replace each failure by a plain ``Exception`` that
+names the sample. devtest adds a note to the failure itself."""
 
 
 def all_marks(function: object) -> tuple[Mark, ...]:
@@ -63,12 +70,16 @@ def _as_axis(parametrizer: Any) -> Axis:
 
 def _axis_for(parametrize_fn: Function) -> Axis:
     decorator: Any = getattr(parametrize_fn, "__self__", None)
-    if is_torch_class(type(decorator), "parametrize"):
+    if is_unchanged(parametrize_fn, "parametrize"):
         if isinstance(decorator.arg_values, Iterator):  # Every device type needs the values.
             decorator.arg_values = list(decorator.arg_values)
         return ParameterAxis(decorator.arg_names, decorator.arg_values, decorator.name_fn)
-    if is_torch_class(type(decorator), "reparametrize"):
+    if is_unchanged(parametrize_fn, "reparametrize"):
         return AdaptedAxis(_as_axis(decorator.parametrizer), decorator.adapter_fn)
+    if is_unchanged(parametrize_fn, "ops") and not torch_generator.runs_under_dynamo():
+        wanted = {"dtypes": decorator.opinfo_dtypes, "allowed_dtypes": decorator.allowed_dtypes}
+        if isinstance(axis := pkgutil.resolve_name(_OPS)(decorator.op_list, **wanted), Axis):
+            return axis
     return _TorchAxis(parametrize_fn)
 
 
@@ -125,7 +136,7 @@ class _Relay:
             return wrapped(*args, **kwargs)
 
         for name, value in vars(wrapped).items():  # Keep what the parametrizer has set.
-            if name != "__wrapped__" and value is not self._attributes.get(name, self):
+            if name not in _NOT_KEPT and value is not self._attributes.get(name, self):
                 setattr(test, name, value)
         return test
 

@@ -33,7 +33,7 @@ def test_a_back_end_configures_the_base_class_of_either_framework(found):
 
 @each_framework
 def test_a_failure_names_the_sample_of_torchs_operator(found, framework):
-    failures = [text for text in found[f"{framework} texts"] if "Error" in text]
+    failures = [text for text in found[f"{framework} texts"] if "\nAssertionError" in text]
     assert len(failures) == 3
     assert all("\nSample 1: SampleInput(" in text for text in failures)
 

@@ -65,6 +65,10 @@ class twice(PEER._TestParametrizer):
         yield unittest.expectedFailure(wrapper), label, {"n": 1}, lambda arguments: []
 
 
+class vendors_ops(PEER.ops):
+    """A subclass, which devtest cannot replace by its own decorator."""
+
+
 def template(a, b, base):
     """Return a class in which each test takes some decorators from ``a``, and some from ``b``."""
     ops = operators()
@@ -87,6 +91,17 @@ def template(a, b, base):
 
         @a.ops(ops, allowed_dtypes=[torch.bool])
         def test_no_dtype(self, device, dtype, op): ...
+
+        @a.ops(ops, dtypes=a.OpDTypes.none, allowed_dtypes=[FLOAT])
+        def test_none_allowed(self, device, op): ...
+
+        @core.sample_skips_and_xfails([xfail_one])
+        @b.skipOps({a.skip("sin")})
+        @vendors_ops(ops, dtypes=a.OpDTypes.supported)
+        def test_subclass(self, device, dtype, op):
+            for sample, subtest, rule in op.sample_inputs(device, dtype, use_subtests=True):
+                with subtest(self), rule(self):
+                    self.assertEqual(float(sample.name == "1"), 0.0)
 
         @b.skipOps({a.xfail("neg"), a.skip("abs", dtypes=(INT,))})
         @a.ops(ops[:2])
@@ -150,8 +165,10 @@ def template(a, b, base):
 
 
 def small_template(a, **members):
+    ops = vendors_ops if a is PEER else a.ops
+
     class T(devtest.TestCase):
-        @a.ops(operators()[:2], allowed_dtypes=[HALF, FLOAT])
+        @ops(operators()[:2], allowed_dtypes=[HALF, FLOAT])
         def test_op(self, device, dtype, op):
             self.assertIn(dtype, op.supported_dtypes(device))
             for sample in op.sample_inputs(device, dtype):
