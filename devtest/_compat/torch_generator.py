@@ -18,7 +18,6 @@ COMMON_UTILS = "torch.testing._internal.common_utils"
 """The module that has torch's ``TestCase`` and ``run_tests``."""
 
 _FRAMEWORK = "torch.testing._internal."
-_CLASS_SETTINGS = ("op_allowlist", "op_overrides", "test_exclusions", "bypass_device_restrictions")
 _ADAPTED = "is_adapted_by_devtest"
 
 
@@ -63,18 +62,14 @@ def skipped_ops(function: object) -> Mapping[str, Sequence[Any]]:
     return getattr(function, "_op_overrides", {})
 
 
-def device_base_settings(device_type: str, is_privateuse1: bool) -> dict[str, Any]:
-    """Return what a back end has configured on torch's base class for a device type."""
+def torch_device_base(device_type: str, is_privateuse1: bool) -> type | None:
+    """Return torch's base class for a device type, or None if its generator is not loaded."""
+    module: Any = sys.modules.get(f"{_FRAMEWORK}common_device_type")
+    if (root := getattr(module, "DeviceTypeTestBase", None)) is None:
+        return None
     names = (device_type, "privateuse1") if is_privateuse1 else (device_type,)
-    module = sys.modules.get(f"{_FRAMEWORK}common_device_type")
-    root = getattr(module, "DeviceTypeTestBase", None)
-    bases = [
-        *getattr(module, "device_type_test_bases", ()),
-        *(root.__subclasses__() if root else ()),
-    ]
-    base = next((each for each in bases if each.device_type in names), root)
-    found = {name: getattr(base, name, None) for name in _CLASS_SETTINGS}
-    return {name: value for name, value in found.items() if value not in (None, False)}
+    bases: list[Any] = [*getattr(module, "device_type_test_bases", ()), *root.__subclasses__()]
+    return next((base for base in bases if base.device_type in names), root)  # type: ignore[no-any-return]
 
 
 def device_restrictions(function: Any) -> Iterator[Any]:

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, NamedTuple, TypeVar
 import torch
 
 from devtest._base.introspection import parameter_names
-from devtest._compat.torch_generator import OpsHooks, device_base_settings
+from devtest._compat.torch_generator import OpsHooks, torch_device_base
 from devtest._compat.torch_state import privateuse1_name
 from devtest._compat.unittest_api import SKIP_ATTRIBUTES
 from devtest.core import marks
@@ -25,6 +25,14 @@ from devtest.devices import registry
 from devtest.devices.device_type import DeviceType
 from devtest.devices.registry import devices_of, prepare
 from devtest.errors import UsageError
+
+_BACK_END_SETTINGS: dict[str, Any] = {
+    "op_overrides": Mapping,
+    "op_allowlist": Collection,
+    "test_exclusions": Mapping,
+    "bypass_device_restrictions": object,
+}
+"""The class attributes by which a back end adjusts its tests, and the type of each."""
 
 
 class _PrimaryDevice:
@@ -173,8 +181,8 @@ def instantiate_device_type_tests(
     if scope.get(template.__name__) is template:
         del scope[template.__name__]
     module = scope.get("__name__") or template.__module__
-    selected = [each for each in selected if "*" not in _excluded_tests(template, each)]
-    classes = [_generate_class(template, templates, each, module) for each in selected]
+    made = (_generate_class(template, templates, each, module) for each in selected)
+    classes = [generated for generated in made if generated is not None]
     note_generated(scope, template, classes)
     scope.update({generated.__name__: generated for generated in classes})
 
@@ -240,26 +248,32 @@ def _is_template(test: Function, owner: type, cls: type) -> bool:
     )
 
 
-def _torch_settings(template: type, device_type: DeviceType) -> dict[str, Any]:
-    """Return the settings on torch's base class for a type that no class of devtest's overrides."""
-    found = device_base_settings(device_type.name, device_type.name == privateuse1_name())
-    bases = (template, _base_class_for(device_type))
-    return {name: found[name] for name in found if not any(hasattr(b, name) for b in bases)}
-
-
-def _excluded_tests(template: type, device_type: DeviceType) -> Collection[str]:
-    """Return the entry of ``test_exclusions`` for a template class."""
-    holders = (template, _base_class_for(device_type))
-    tables = [getattr(holder, "test_exclusions", None) for holder in holders]
-    tables.append(_torch_settings(template, device_type).get("test_exclusions"))
-    return next(
-        (table.get(template.__name__, ()) for table in tables if isinstance(table, Mapping)), ()
-    )
+def _settings_for(template: type, device_type: DeviceType) -> dict[str, Any]:
+    """Return a back end's settings: the template's, or else those of devtest's base or torch's."""
+    torch_base = torch_device_base(device_type.name, device_type.name == privateuse1_name())
+    found = {
+        name: value
+        for holder in (torch_base, _base_class_for(device_type), template)
+        for name in _BACK_END_SETTINGS
+        if (value := getattr(holder, name, None)) is not None and not callable(value)
+    }
+    for name, value in found.items():
+        if isinstance(value, str) or not isinstance(value, _BACK_END_SETTINGS[name]):
+            raise UsageError(
+                f"`{name}` is {value!r} for {template.__name__} on {device_type.name}.\n"
+                "Give op_allowlist a list of names, and op_overrides and test_exclusions a dict."
+            )
+    return found
 
 
 def _generate_class(
     template: type, templates: dict[str, Function], device_type: DeviceType, module: str
-) -> GeneratedClass:
+) -> GeneratedClass | None:
+    """Return the class for one device type, or None if its back end excludes the template."""
+    settings = _settings_for(template, device_type)
+    excluded = settings.pop("test_exclusions", {}).get(template.__name__, ())
+    if "*" in excluded:
+        return None
     name = template.__name__ + device_type.name.upper()
 
     def setUpClass(cls: Any) -> None:
@@ -273,7 +287,7 @@ def _generate_class(
         "__doc__": template.__doc__,
         "device_type": device_type.name,
         "setUpClass": classmethod(setUpClass),
-        **_torch_settings(template, device_type),
+        **settings,  # Tests are built later, when the base class may have other settings.
     }
     # With unittest's own attributes, a class that is skipped does not run its setUpClass.
     if conditions := [mark for mark in on_class if isinstance(mark, OutcomeMark)]:
@@ -282,12 +296,10 @@ def _generate_class(
     bases = (template, _base_class_for(device_type))
     options = {"metaclass": metaclass_for(type(template))}
     generated: Any = types.new_class(name, bases, options, lambda body: body.update(members))
-    variants, excluded = [], _excluded_tests(template, device_type)
+    variants = []
     for test_name, test in templates.items():
+        source = Template(template.__name__, test_name, device_type.name, test, template, generated)
         if test_name not in excluded:
-            source = Template(
-                template.__name__, test_name, device_type.name, test, template, generated
-            )
             variants += variants_of(source, on_class)
     generated.template_name = template.__name__
     generated.replace_tests(templates, variants)
@@ -303,7 +315,6 @@ class _ClassSkip(NamedTuple):
     context: MarkContext
 
     def __get__(self, instance: object, owner: type) -> Any:
-        probe = marks.resolve(
-            lambda: None, self.conditions, self.context._replace(test_class=owner)
-        )
+        context = self.context._replace(test_class=owner)
+        probe = marks.resolve(lambda: None, self.conditions, context)
         return getattr(probe, self.name, getattr(self.template, self.name, False))

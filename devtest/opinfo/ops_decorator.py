@@ -45,9 +45,8 @@ class OpDTypes(enum.Enum):
 
     def __eq__(self, other: Any) -> bool:
         """Equal torch's member of the same name too, so that torch's ``@ops`` accepts this one."""
-        return other is self or (
-            is_torch_class(type(other), "OpDTypes") and other.name == self.name
-        )
+        is_torchs = is_torch_class(type(other), "OpDTypes")
+        return other is self or (is_torchs and other.name == self.name)
 
     __hash__ = enum.Enum.__hash__
 

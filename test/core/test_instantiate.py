@@ -229,3 +229,50 @@ def test_other_forms_of_template():
             devtest.instantiate_device_type_tests(globals()[name], globals())
     """)
     assert list(outcomes.kinds.values()) == ["pass"] * 5 + ["fail", "skip"], outcomes.texts
+
+
+def test_a_back_ends_settings_are_those_at_the_time_of_instantiation():
+    outcomes = run("""
+        operators = [devtest.OpInfo(name, dtypes=[torch.half]) for name in ("neg", "abs", "sin")]
+
+        class Kept(TestCase):
+            @devtest.ops(operators)
+            def test_op(self, device, dtype, op): pass
+            def test_excluded(self, device): pass
+
+        class Excluded(TestCase):
+            def test(self, device): pass
+
+        [base] = [b for b in devtest.get_device_type_test_bases() if b.device_type == "cpu"]
+        base.set_test_configs(
+            op_allowlist=["neg", "abs"],
+            op_overrides={"abs": [devtest.SkipInfo()]},
+            test_exclusions={"Kept": ["test_excluded"], "Excluded": "*"},
+        )
+        try:
+            devtest.instantiate_device_type_tests(Kept, globals(), only_for="cpu")
+            devtest.instantiate_device_type_tests(Excluded, globals(), only_for="cpu")
+        finally:
+            base.set_test_configs()
+    """)
+    assert outcomes.kinds == {
+        "KeptCPU.test_op_neg_cpu_float16": "pass",
+        "KeptCPU.test_op_abs_cpu_float16": "skip",
+    }
+
+
+def test_a_test_with_only_dtypes_waits_for_the_device_instantiation():
+    outcomes = run("""
+        @devtest.instantiate_parametrized_tests
+        class T(TestCase):
+            @devtest.dtypes(torch.half)
+            def test(self, device, dtype): pass
+        devtest.instantiate_device_type_tests(T, globals(), only_for="cpu")
+    """)
+    assert outcomes.kinds == {"TCPU.test_cpu_float16": "pass"}
+
+
+@pytest.mark.parametrize("setting", ["op_allowlist = 'add'", "test_exclusions = ['test']"])
+def test_a_back_ends_setting_of_the_wrong_type_is_an_error(setting):
+    with pytest.raises(devtest.UsageError, match=f"`{setting.split()[0]}` is .* for T on cpu"):
+        load(f"class T(TestCase): {setting}\ndevtest.instantiate_device_type_tests(T, globals())")

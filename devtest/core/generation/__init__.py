@@ -196,9 +196,8 @@ def _choose_dtypes(levels: list[list[DtypeAxis]], template: Template) -> Axis:
     first, then one for a type whose tests it also runs, and then one for all devices.
     """
     device_type = require_device(template, "@dtypes")
-    for level, name in itertools.product(
-        levels, [device_type, *also_runs(device_type), _ALL_DEVICES]
-    ):
+    names = [device_type, *also_runs(device_type), _ALL_DEVICES]
+    for level, name in itertools.product(levels, names):
         found = [mark for mark in level if mark.is_for(name)]
         if len(found) > 1 and level is levels[0]:
             raise UsageError("has two lists of dtypes for one device.\nMerge them into one.")
