@@ -26,7 +26,6 @@ def is_torch_class(cls: type, name: str) -> bool:
     return cls.__name__ == name and cls.__module__.startswith(_FRAMEWORK)
 
 
-@functools.lru_cache(maxsize=64)  # It is asked for each operator of each template.
 def derives_from_torch(cls: type) -> bool:
     """Return whether ``cls`` is, or derives from, any class of the framework."""
     return any(base.__module__.startswith(_FRAMEWORK) for base in cls.__mro__)

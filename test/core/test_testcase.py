@@ -7,6 +7,7 @@ import warnings
 import numpy as np
 import pytest
 import torch
+from harness import run
 
 import devtest
 from devtest import TestCase
@@ -180,3 +181,13 @@ def test_api_usage_is_switched_on_for_the_child_alone():
 def test_stderr_may_hold_any_bytes():
     code = "import os, sys; os.write(2, b'\\xff '); sys.exit('\\u6f22')"
     assert TestCase.runWithPytorchAPIUsageStderr(code).strip() == "\\xff 漢"
+
+
+def test_a_test_that_a_stubbed_decorator_replaced_does_not_end_the_run():
+    outcomes = run("""
+        from unittest import mock
+        class T(TestCase):
+            test_stubbed = mock.MagicMock()
+            def test_then_this(self): pass
+    """)
+    assert outcomes.kinds["T.test_then_this"] == "pass"

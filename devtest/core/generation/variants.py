@@ -98,7 +98,8 @@ class Variant:
 
 def variant_behind(method: object) -> Variant | None:
     """Return the variant that a method was generated from, if it was generated."""
-    return getattr(method, VARIANT, None)
+    variant = getattr(method, VARIANT, None)
+    return variant if isinstance(variant, Variant) else None  # A mock has every attribute.
 
 
 def dtypes_in(arguments: Mapping[str, Any]) -> Sequence[Any]:
