@@ -4,6 +4,10 @@
 
 ## Writing tests
 from .core.testcase import TestCase as TestCase
+from .core.compile_cases import (
+    DynamoTestCase as DynamoTestCase,
+    InductorTestCase as InductorTestCase,
+)
 from .cli.script import run_tests as run_tests
 from .core.instantiate import (
     DeviceTypeTestBase as DeviceTypeTestBase,
