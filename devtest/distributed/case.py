@@ -9,6 +9,7 @@ import copy
 import dataclasses
 import datetime
 import functools
+import inspect
 import itertools
 import math
 import os
@@ -32,9 +33,10 @@ from devtest.core.instantiate import DeviceTypeTestBase
 from devtest.core.invoke import raise_in_test
 from devtest.core.testcase import TestCase
 from devtest.devices import registry
-from devtest.distributed import ranks, torchrun
+from devtest.distributed import gpus, ranks, torchrun
 from devtest.distributed.decorators import has_backend
-from devtest.distributed.ranks import RankPool, current_rank_config
+from devtest.distributed.pool import RankPool
+from devtest.distributed.ranks import current_rank_config
 from devtest.distributed.rendezvous import Rendezvous, serve_store_on_loopback
 from devtest.distributed.results import (
     RankMessage,
@@ -56,16 +58,18 @@ _pools: dict[type, RankPool] = {}
 """The ranks of each ``MultiProcContinuousTest`` class."""
 
 
-class _DefaultWorldSize:
+class DefaultWorldSize:
     """The ``world_size`` of a class that sets none: all of torchrun's ranks, or ``fallback``."""
 
     def __init__(self, fallback: Callable[[Any], int] = lambda test: DEFAULT_WORLD_SIZE) -> None:
         self._fallback = fallback
 
     def __get__(self, test: object, owner: type) -> int:
-        if config := current_rank_config():
+        config = current_rank_config()
+        # Through super(), this is only the default, from which a subclass computes the real size.
+        if config and inspect.getattr_static(owner, "world_size") is self:
             return config.rendezvous.size
-        placement = torchrun.placement()
+        placement = config.rendezvous.placement if config else torchrun.placement()
         return placement.size if placement else self._fallback(test or owner)
 
 
@@ -90,6 +94,8 @@ class MultiProcessTestCase(TestCase):
         rank_timeout: The seconds in which the ranks must finish. The default is the variable
             ``DISTRIBUTED_TESTS_DEFAULT_TIMEOUT``, or 300.
         destroy_pg_upon_exit: Whether a rank that passed destroys the default process group.
+        import_once: Whether the ranks are forks of one process that has imported the test's file,
+            so that they need not import it for each test.
         processes: In the parent, the ``Process`` of each rank that it has started.
 
     Example:
@@ -116,10 +122,11 @@ class MultiProcessTestCase(TestCase):
     MAIN_PROCESS_RANK = -1
     TEST_ERROR_EXIT_CODE = 10
 
-    world_size = _DefaultWorldSize()
+    world_size = DefaultWorldSize()
     rank = MAIN_PROCESS_RANK
     rank_timeout: float | None = None
     destroy_pg_upon_exit = True
+    import_once = False
     processes: Sequence[BaseProcess] = ()
     stops_on_device_fault = False
 
@@ -136,14 +143,18 @@ class MultiProcessTestCase(TestCase):
     @functools.cached_property
     def local_rank(self) -> int:
         """This rank's number on its machine, which picks its GPU."""
-        config = current_rank_config()
-        return config.rendezvous.local_rank(self.rank) if config else self.rank
+        return ranks.local_rank_of(self.rank)
 
     @functools.cached_property
     def file_name(self) -> str:
         """An empty file that the ranks share, for a ``FileStore``. It is removed after the test."""
         self.addCleanup(delattr, self, "file_name")
         return self._create_store_file(self.addCleanup)
+
+    @functools.cached_property
+    def init_method(self) -> str:
+        """The ``file://`` URL of ``file_name``, for ``init_process_group``."""
+        return f"file:///{self.file_name}" if os.name == "nt" else f"file://{self.file_name}"
 
     def _current_test_name(self) -> str:
         return unittest_api.method_name(self)
@@ -212,6 +223,7 @@ class MultiProcessTestCase(TestCase):
             rendezvous=rendezvous,
             threads=ranks.threads_per_rank(rendezvous),
             timeout=self._rank_timeout_or_default(),
+            import_once=self.import_once,
         )
 
     def _rank_timeout_or_default(self) -> float:
@@ -336,6 +348,17 @@ class MultiProcessTestCase(TestCase):
         reporter.finish()
         return reporter
 
+    def _init_default_group(self, backend: str, *, bind_to_gpu: bool = False) -> None:
+        """Create the default process group, or skip if its back end has too few GPUs."""
+        size, gpu = int(self.world_size), None
+        if gpus.needs_gpus(backend):
+            gpus.require_gpus(size)
+            gpu = gpus.use_gpu(self.local_rank)
+        device = gpu if bind_to_gpu else None
+        dist.init_process_group(
+            backend, self.init_method, rank=self.rank, world_size=size, device_id=device
+        )
+
     def _set_up_rank(self) -> None:
         """What a rank does in place of ``setUp``."""
 
@@ -433,7 +456,7 @@ class MultiProcContinuousTest(MultiProcessTestCase):
         pg: In a rank, the default process group.
     """
 
-    world_size = _DefaultWorldSize(_device_count)
+    world_size = DefaultWorldSize(_device_count)
     timeout = datetime.timedelta(seconds=120)
     pg: ClassVar["dist.ProcessGroup"]
     rdvz_file: ClassVar[str | None] = None
@@ -555,7 +578,7 @@ class MultiThreadedTestCase(MultiProcContinuousTest):
 
     MAIN_THREAD_RANK = MultiProcessTestCase.MAIN_PROCESS_RANK
 
-    world_size = _DefaultWorldSize()
+    world_size = DefaultWorldSize()
     _stores: ClassVar[Iterator["dist.Store"]]
     _served_store: ClassVar["dist.Store | None"] = None
     _group_closers: ClassVar[list[threading.Thread]]

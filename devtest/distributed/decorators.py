@@ -4,10 +4,12 @@ First come the skips for tests that need several GPUs or a back end, and then th
 test under other settings of ``torch.distributed``.
 """
 
+import atexit
 import functools
 import importlib
 import itertools
 import os
+import shutil
 import sys
 import unittest
 from collections.abc import Iterable, Iterator, Mapping
@@ -17,39 +19,18 @@ import torch
 import torch.distributed as dist
 
 from devtest._base import settings
+from devtest._base.processes import temporary_folder
 from devtest._compat import torch_state
 from devtest.core.global_state import scope_decorator
 from devtest.core.marks import Decorator, Function, decorator_factory, each_test
-from devtest.distributed import torchrun
+from devtest.distributed.gpus import gpu_count, require_gpus, too_few_gpus
+from devtest.distributed.ranks import current_rank_config
 from devtest.distributed.results import TEST_SKIPS
 from devtest.errors import UsageError
 
 __unittest = __tracebackhide__ = True
 
 _ASYNC_ERRORS_KEY = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
-
-
-def _gpu_count() -> int:
-    """Count the GPUs of this machine, or under torchrun those of all, assuming equal machines."""
-    accelerator = torch.accelerator.current_accelerator(check_available=True)
-    # MPS has no collectives.
-    if accelerator is None or accelerator.type == "mps":
-        return 0
-    place = torchrun.placement()
-    return torch.accelerator.device_count() * (place.machines if place else 1)
-
-
-def _too_few_gpus(needed: int) -> str:
-    return f"Needs {needed} or more GPUs; found {_gpu_count()}"
-
-
-def at_least_x_gpu(x: int) -> bool:
-    """Return whether there are ``x`` GPUs or more.
-
-    Args:
-        x: The number to compare with. Under torchrun, the GPUs of all machines count.
-    """
-    return _gpu_count() >= x
 
 
 @decorator_factory
@@ -60,8 +41,8 @@ def skip_if_lt_x_gpu(x: int, *, allow_cpu: bool = False) -> Decorator:
         x: The number of GPUs that the test needs. Under torchrun, those of all machines count.
         allow_cpu: Also run the test if there is no GPU at all.
     """
-    count = _gpu_count()
-    return unittest.skipUnless(count >= x or (allow_cpu and count == 0), _too_few_gpus(x))
+    count = gpu_count()
+    return unittest.skipUnless(count >= x or (allow_cpu and count == 0), too_few_gpus(x))
 
 
 @each_test
@@ -77,9 +58,7 @@ def skip_if_no_gpu(target: Function) -> Function:
     @functools.wraps(target)
     def guarded(self: unittest.TestCase, *args: Any, **kwargs: Any) -> Any:
         given = settings.env_text("WORLD_SIZE")
-        needed = int(given) if given else getattr(self, "world_size", 1)
-        if _gpu_count() < needed:
-            raise unittest.SkipTest(_too_few_gpus(needed))
+        require_gpus(int(given) if given else getattr(self, "world_size", 1))
         return target(self, *args, **kwargs)
 
     return skip_if_lt_x_gpu(1)(guarded)  # type: ignore[no-any-return]
@@ -183,6 +162,18 @@ def skip_if_rocm_multiprocess(func: Any) -> Any:
     return unittest.skipIf(TEST_WITH_ROCM, TEST_SKIPS["skipIfRocm"].message)(func)
 
 
+@decorator_factory
+def skip_if_rocm_arch_multiprocess(arch: tuple[str, ...]) -> Decorator:
+    """Skip on some AMD GPUs.
+
+    Args:
+        arch: The names of their architectures, such as ``MI300_ARCH``.
+    """
+    from devtest.torch_names.device_flags import isRocmArchAnyOf
+
+    return unittest.skipIf(isRocmArchAnyOf(arch), f"Does not run on {arch}")
+
+
 @scope_decorator
 def _blocking_wait() -> Iterator[None]:
     # NCCL refuses blocking waits together with asynchronous error handling.
@@ -222,6 +213,32 @@ def with_dist_debug_levels(levels: Iterable[str]) -> Decorator:
         return at_each_level
 
     return each_test(decorate)
+
+
+@each_test
+def with_temp_dir(func: Function) -> Function:
+    """Give a test ``self.temp_dir``, a new folder that is removed afterwards.
+
+    If a process group exists, as it does below ``@with_comms``, all ranks get the same folder.
+
+    Args:
+        func: The test method or class to decorate.
+    """
+
+    @functools.wraps(func)
+    def in_folder(self: Any, *args: Any, **kwargs: Any) -> Any:
+        folders = [""]
+        if not dist.is_initialized() or dist.get_rank() == 0:
+            folders = [str(temporary_folder())]
+            # Other ranks may still be reading it when this one has finished the test.
+            remove = atexit.register if current_rank_config() else self.addCleanup
+            remove(shutil.rmtree, folders[0], ignore_errors=True)
+        if dist.is_initialized():
+            dist.broadcast_object_list(folders)
+        self.temp_dir = folders[0]
+        return func(self, *args, **kwargs)
+
+    return in_folder
 
 
 def run_subtests(

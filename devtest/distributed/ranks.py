@@ -1,28 +1,20 @@
-"""The processes that are a test's ranks, from their start to their exit.
+"""A rank's process, from its start to its exit.
 
-In the parent, a ``RankPool`` starts the ranks, collects their results and stops them. They are
-forked from a server that has imported torch, and each slow module that the parent or an earlier
-rank has used. Each rank imports the test's class afresh, and reports through a ``RankReporter``.
+A rank gets a ``RankConfig``, imports the test's class, and reports through a ``RankReporter``.
 """
 
-import atexit
-import contextlib
 import faulthandler
 import functools
-import gc
 import importlib.util
 import os
-import shutil
 import sys
-import time
 import traceback
 import unittest
-from collections.abc import Callable
 from dataclasses import dataclass, field
-from multiprocessing.connection import Connection, wait
-from multiprocessing.process import BaseProcess
+from multiprocessing.connection import Connection
 from os import getpid  # Bound here, since a test may mock os.
 from pathlib import Path
+from types import ModuleType
 from typing import Any, Self
 
 import torch
@@ -30,46 +22,17 @@ import torch
 from devtest._base import processes, settings, simulation_state
 from devtest._base.events import RerunNote
 from devtest._base.fileio import import_from_path
-from devtest._base.processes import ChildProcess, ForkServer
-from devtest._compat import cpython, torch_state, unittest_api
+from devtest._compat import cpython, unittest_api
 from devtest.core import background
 from devtest.devices import registry
+from devtest.distributed import server
 from devtest.distributed.rendezvous import Rendezvous
-from devtest.distributed.results import EXCEPTION_TYPES, RankMessage, RankResult, RankStatus
+from devtest.distributed.results import EXCEPTION_TYPES, RankMessage, RankStatus
 from devtest.errors import UsageError
 
-# After one rank has failed, the others get this long to report failures of their own.
-_GRACE_SECONDS = 1.0
-# Polling is needed because a process that a rank forked may keep its pipes open after it exits.
-_POLL_SECONDS = 0.2
 # How long a finished rank waits for the others. The wait is limited, because a rank that is stuck
 # in a collective gets an error only when the finished one exits.
 _LINGER_SECONDS = 3
-# Windows cannot send a descriptor, and there each rank inherits stdout and stderr anyway.
-_STREAMS = () if sys.platform == "win32" else (1, 2)
-
-# torch and its libraries read the variables with these prefixes on import, except _READ_LATER.
-_READ_AT_IMPORT = (
-    *("TORCH", "PYTORCH", "PYTHON", "LD_", "OMP_", "MKL_", "OPENBLAS_", "ATEN_"),
-    settings.SIMULATE_KEY,
-)
-_READ_LATER = ("TORCH_NCCL_", "TORCHELASTIC_")
-
-# The fork server always imports these. None of them initializes a device.
-_PRELOAD = ("numpy.random", "devtest.distributed.case")
-# It imports these once the parent or a rank has used them. Each takes up to a second, and torch
-# imports some of them lazily: creating an optimizer imports dynamo.
-_PRELOAD_ON_REQUEST = (
-    "devtest.cli.script",
-    "devtest.core.generation.parameters",
-    "pytest",
-    "torch._dynamo",
-    "torch.distributed.checkpoint",
-    "torch.distributed.fsdp",
-    "torch.distributed.optim",
-    "torch.distributed.pipelining",
-    "torch.distributed.tensor",
-)
 
 
 @dataclass(frozen=True)
@@ -91,11 +54,12 @@ class ClassLocation:
             )
         return cls(target.__module__, file, target.__qualname__)
 
-    def load(self) -> Any:
+    def import_module(self) -> ModuleType:
         if self.module == "__main__" or _file_of(self.module) == os.path.realpath(self.file):
-            module = importlib.import_module(self.module)
-        else:
-            module = import_from_path(self.module, self.file)
+            return importlib.import_module(self.module)
+        return import_from_path(self.module, self.file)
+
+    def find_in(self, module: ModuleType) -> Any:
         if (found := _lookup(module, self.qualname)) is None:
             raise UsageError(
                 f"Importing {self.file} does not define {self.qualname}. Define and instantiate "
@@ -129,6 +93,8 @@ class RankConfig:
     rendezvous: Rendezvous
     threads: int | None
     timeout: float
+    import_once: bool
+    """Whether to fork the ranks from a template, which has imported the test's module."""
     store_address: tuple[str, int] | None = None
     """The host and port of a store that the parent serves, if it serves one."""
     run_config: settings.RunConfig = field(default_factory=settings.run_config)
@@ -143,177 +109,6 @@ def threads_per_rank(rendezvous: Rendezvous) -> int | None:
     return max(1, threads // max(1, len(rendezvous.own_ranks)))
 
 
-# In the parent.
-
-
-class RankPool:
-    """The ranks that are this process's children."""
-
-    def __init__(self) -> None:
-        self.processes: list[BaseProcess] = []
-        self.is_stopped = False
-        self._results: dict[ChildProcess, RankResult] = {}
-        self._folder = processes.temporary_folder()
-        # Ctrl-C skips a test's cleanups, and multiprocessing waits for its children at exit.
-        atexit.register(self.stop)
-
-    def start(self, config: RankConfig, process_class: processes.ProcessClass | None) -> None:
-        """Start the ranks: from the fork server, unless ``process_class`` is given."""
-        if not config.rendezvous.own_ranks:
-            return
-        server = _current_server()
-        server_folder = server.folder if processes.CAN_FORK and process_class is None else None
-        # A Connection is the standard library's way to send a descriptor. It closes when dropped.
-        streams = {number: Connection(os.dup(number), readable=False) for number in _STREAMS}
-        for rank in config.rendezvous.own_ranks:
-            args = (rank, config, streams, self._stack_file(rank), server_folder)
-            child = ChildProcess(
-                server,
-                f"{__name__}:_rank_main",
-                *args,
-                environment=settings.child_environment(),
-                name=f"rank {rank}",
-                process_class=process_class,
-            )
-            self.processes.append(child.process)
-            self._results[child] = RankResult(rank)
-
-    def assign(self, test_name: str | None) -> None:
-        """Clear the results, and give the waiting ranks another test. None tells them to exit."""
-        for child, result in self._results.items():
-            self._results[child] = RankResult(result.rank)
-            child.send(test_name)
-
-    def release(self) -> None:
-        """Tell waiting ranks to exit. What they report until then counts for the same test."""
-        for child, result in self._results.items():
-            result.messages = [m for m in result.messages if m.status != RankStatus.WAITING]
-            child.send(None)
-
-    def wait(self, timeout: float, is_aborted: Callable[[], bool] = bool) -> list[RankResult]:
-        """Return the results once no rank is running, one has failed, or the time is up.
-
-        If any rank is still running then, all are stopped. ``is_aborted`` says whether a rank of
-        another parent has failed.
-        """
-        results = list(self._results.values())
-        deadline = time.monotonic() + timeout
-        while (running := self._poll()) and (remaining := deadline - time.monotonic()) > 0:
-            if any(result.ends_the_test for result in results) or is_aborted():
-                deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
-            waitables = [each for child in running for each in child.waitables]
-            wait(waitables, min(remaining, _POLL_SECONDS))
-        if running:
-            self._stop_processes()
-        for result in results:
-            with contextlib.suppress(FileNotFoundError):
-                result.stack_dump = self._stack_file(result.rank).read_text(errors="replace")
-        return results
-
-    def stop(self) -> None:
-        """End every rank, and whatever it started."""
-        atexit.unregister(self.stop)
-        self._stop_processes()
-        shutil.rmtree(self._folder, ignore_errors=True)
-
-    def _poll(self) -> list[ChildProcess]:
-        """Update the results, and return the ranks that are still running."""
-        for child, result in self._results.items():
-            # The exit code comes first, so that no message sent before the exit is missed.
-            result.exit_code = child.exit_code
-            result.messages += iter(child.receive, None)
-        return [child for child, result in self._results.items() if result.is_running]
-
-    def _stop_processes(self) -> None:
-        if not self.is_stopped:
-            self.is_stopped = True
-            processes.stop(list(self._results))
-            for child in self._results:
-                child.close()
-
-    def _stack_file(self, rank: int) -> Path:
-        return self._folder / f"stack-{rank}.txt"
-
-
-# The fork server.
-
-_server: ForkServer | None = None
-_server_variables: dict[str, str] = {}
-
-
-def _current_server() -> ForkServer:
-    """Return a server that imports torch under the variables that a new process would see."""
-    global _server, _server_variables
-    variables = {
-        key: value
-        for key, value in settings.child_environment().items()
-        if key.startswith(_READ_AT_IMPORT) and not key.startswith(_READ_LATER)
-    }
-    if _server is None or variables != _server_variables:
-        if _server:
-            _server.release()
-        _server = ForkServer([*_PRELOAD, f"{__name__}:_serve_preload_requests"])
-        _server_variables = variables
-    _request_preload(_server.folder)
-    return _server
-
-
-def _request_preload(server_folder: Path) -> None:
-    """Ask the server to import, before its next fork, the slow modules that this process uses.
-
-    A request is an empty file, named after the module, in the server's folder.
-    """
-    for name in _PRELOAD_ON_REQUEST:
-        if name in sys.modules:
-            with contextlib.suppress(OSError):
-                (server_folder / name).touch()
-
-
-def _serve_preload_requests() -> None:
-    """In the server: arrange to import the requested modules before each fork."""
-    folder = Path(settings.env_text(settings.SERVER_FOLDER_KEY))
-    server_pid, pending = os.getpid(), set(_PRELOAD_ON_REQUEST)
-
-    def run_preloads() -> None:
-        if os.getpid() != server_pid:
-            return
-        requested = [name for name in sorted(pending) if (folder / name).exists()]
-        pending.difference_update(requested)  # is_safe_to_import forks, so this hook reruns.
-        for name in filter(is_safe_to_import, requested):
-            importlib.import_module(name)
-            cpython.share_exit_handlers_with_forks()
-        gc.freeze()  # Otherwise a rank's garbage collector would copy the shared pages.
-
-    # Without this, torch.cuda.is_available() in the server makes CUDA unusable in every fork.
-    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
-    os.register_at_fork(before=run_preloads)
-
-
-def is_safe_to_import(name: str) -> bool:
-    """Find out, in a throwaway child, whether forks can still use the GPU after the import."""
-    accelerator = torch.accelerator.current_accelerator()
-    if accelerator is None:
-        return True
-
-    def import_and_check() -> bool:
-        importlib.import_module(name)
-        return _is_true_in_fork(lambda: not torch_state.is_in_bad_fork(accelerator.type))
-
-    return _is_true_in_fork(import_and_check)
-
-
-def _is_true_in_fork(predicate: Callable[[], bool]) -> bool:
-    if pid := os.fork():
-        return os.waitpid(pid, 0)[1] == 0
-    try:
-        os._exit(not predicate())
-    finally:
-        os._exit(1)
-
-
-# In a rank.
-
-
 class _RankExit(SystemExit):
     """Ends a rank that has already reported a failure or a skip."""
 
@@ -326,18 +121,25 @@ def current_rank_config() -> RankConfig | None:
     return _config
 
 
-def _rank_main(
+def local_rank_of(rank: int) -> int:
+    """Return this rank's number on its machine, given its number among all ranks."""
+    return _config.rendezvous.local_rank(rank) if _config else rank
+
+
+def rank_main(
     rank: int,
     config: RankConfig,
     streams: dict[int, Connection],
     stack_file: Path,
     server_folder: Path | None,
     pipe: Connection,
+    module: ModuleType | None = None,
 ) -> None:
     """The entry point of a rank's process.
 
     ``streams`` are the parent's current stdout and stderr, by descriptor. ``server_folder`` is None
-    unless the rank was forked from the server.
+    unless the rank is a fork of the server or of a template. ``module`` is the test's module, if a
+    template has imported it.
     """
     global _config
     _config = config
@@ -349,15 +151,13 @@ def _rank_main(
     # The system keeps only the lowest byte of a status, so 256 would read as success.
     processes.intercept_exit(lambda status: status if status % 256 else int(status != 0))
     try:
-        for number, stream in streams.items():
-            with stream:
-                os.dup2(stream.fileno(), number)
+        use_streams(streams)
         config.rendezvous.configure_rank(rank, config.file_name)
-        if config.threads:
-            torch.set_num_threads(config.threads)
-        simulation_state.enable()
-        registry.try_load_plugins(settings.devices_in_environment())
-        _run_test_class(rank, config, pipe)
+        with settings.use_config(config.run_config), background.watching():
+            if module is None:
+                set_threads(config)
+                module = import_test_module(config)
+            _run_test_class(config.test_class.find_in(module), rank, config, pipe)
     except _RankExit:
         pass
     except BaseException as error:
@@ -368,11 +168,26 @@ def _rank_main(
         pipe.send(RankMessage(RankStatus.FINISHED))
     finally:
         if server_folder:  # A direct fork of the parent would run the parent's handlers.
-            _request_preload(server_folder)
+            server.request_preload(server_folder)
             cpython.run_exit_handlers()
 
 
-def _run_test_class(rank: int, config: RankConfig, pipe: Connection) -> None:
+def use_streams(streams: dict[int, Connection]) -> None:
+    """Put each stream in place of the descriptor that is its key."""
+    for number, stream in streams.items():
+        with stream:
+            os.dup2(stream.fileno(), number)
+
+
+def set_threads(config: RankConfig) -> None:
+    if config.threads:
+        torch.set_num_threads(config.threads)
+
+
+def import_test_module(config: RankConfig) -> ModuleType:
+    """Enable the run's devices, and import the main module and then the test's."""
+    simulation_state.enable()
+    registry.try_load_plugins(settings.devices_in_environment())
     try:
         cpython.import_main_module(config.main_module)
     except SystemExit:
@@ -380,14 +195,16 @@ def _run_test_class(rank: int, config: RankConfig, pipe: Connection) -> None:
             "The main module exited while a rank imported it. "
             'Run the tests under `if __name__ == "__main__":`.'
         ) from None
-    with settings.use_config(config.run_config), background.watching():
-        test_class = config.test_class.load()
-        # The parent has imported the file too, and runs the cleanups that the import registers.
-        unittest_api.class_cleanups(test_class).clear()
-        unittest_api.module_cleanups().clear()
-        test_class._run(rank, config.test_name, config.file_name, pipe, **config.run_keywords)
-        background.wait_for_threads()
-        background.raise_failure()
+    return config.test_class.import_module()
+
+
+def _run_test_class(test_class: Any, rank: int, config: RankConfig, pipe: Connection) -> None:
+    # The parent has imported the file too, and runs the cleanups that the import registers.
+    unittest_api.class_cleanups(test_class).clear()
+    unittest_api.module_cleanups().clear()
+    test_class._run(rank, config.test_name, config.file_name, pipe, **config.run_keywords)
+    background.wait_for_threads()
+    background.raise_failure()
 
 
 class RankReporter(unittest.TestResult):

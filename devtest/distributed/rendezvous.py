@@ -72,7 +72,7 @@ class Rendezvous:
         """Set up ``env://`` and the file store. Each rank calls this before any user code."""
         os.environ.update(RANK=str(rank), WORLD_SIZE=str(self.size))
         if (placement := self.placement) is None:
-            _confine_to_loopback()
+            confine_to_loopback()
             os.environ.setdefault("MASTER_ADDR", _LOOPBACK)
             os.environ.setdefault("MASTER_PORT", str(self.port))
             return
@@ -80,7 +80,7 @@ class Rendezvous:
         spans_machines = local_size < self.size
         loopback = placement.loopback_address if spans_machines else _LOOPBACK
         if loopback:
-            _confine_to_loopback()
+            confine_to_loopback()
         # Rank 0 hosts a new store, since torchrun's own holds the keys of earlier tests.
         os.environ.update(
             MASTER_ADDR=loopback or placement.host,
@@ -111,7 +111,7 @@ def _redirect_file_store(shared: str, placement: TorchrunPlacement, prefix: str)
     torch_distributed.replace_file_store(FileStore)
 
 
-def _confine_to_loopback() -> None:
+def confine_to_loopback() -> None:
     """Have this process's stores and back ends listen on loopback, unless given another address.
 
     They have no authentication, and some unpickle what they receive.

@@ -6,7 +6,7 @@ import pytest
 # A stand-in for CUDA: once it has been touched, every later fork is a bad one.
 SOURCE = """
 import os, sys, torch
-from devtest.distributed.ranks import is_safe_to_import
+from devtest.distributed.server import is_safe_to_import
 
 torch.toucher = None
 torch.accelerator.current_accelerator = lambda: torch.device("cuda")
