@@ -210,8 +210,9 @@ class ShardedTensorTestBase(MultiProcessTestCase):
         from torch.distributed import rpc
 
         options = rpc.TensorPipeRpcBackendOptions(init_method=self.init_method)
-        for peer in range(self.world_size):
-            options.set_device_map(f"worker{peer}", {peer: self.rank, self.rank: peer})
+        if gpus.gpu_type():
+            for peer in range(self.world_size):
+                options.set_device_map(f"worker{peer}", {peer: self.rank, self.rank: peer})
         rpc.init_rpc(f"worker{self.rank}", None, self.rank, self.world_size, options)
 
     def init_comms(self, init_rpc: bool = True, backend: str = "nccl") -> None:
