@@ -47,11 +47,12 @@ class _FSDPHelpers(MultiProcessTestCase):
         return torch_distributed.default_group()
 
     def _skip_without_gpus(self) -> None:
+        needed = max(1, self.world_size)
         if gpus.gpu_type():
-            gpus.require_gpus(self.world_size)
+            gpus.require_gpus(needed)
         elif not self.allow_cpu:
             advice = "Use --simulate cuda, or set `allow_cpu = True` on the class"
-            raise unittest.SkipTest(f"{gpus.too_few_gpus(self.world_size)}. {advice}")
+            raise unittest.SkipTest(f"{gpus.too_few_gpus(needed)}. {advice}")
 
 
 class FSDPTest(_FSDPHelpers):
@@ -72,7 +73,8 @@ class FSDPTest(_FSDPHelpers):
     def setUp(self) -> None:
         """Start the ranks, unless they would only skip."""
         super().setUp()
-        if self._run.__func__ is FSDPTest._run.__func__:  # type: ignore[attr-defined]
+        # A vendor's own _run may use devices that torch.accelerator does not count.
+        if inspect.getattr_static(self, "_run") is vars(FSDPTest)["_run"]:
             self._skip_without_gpus()
         self._spawn_processes()
 

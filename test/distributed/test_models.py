@@ -60,8 +60,7 @@ class TestParallel(devtest.DTensorTestBase):
         ep, tp = mesh["ep"], mesh["tp"]
         torch.manual_seed(ep.get_local_rank())
         tokens, x = torch.randint(8, (2, 6)), torch.randn(2, 4, 4)
-        plans = [(0, tp, 0, 0), (0, tp, 1, 1), (2, None, 0, 0, ep)]
-        plans += [(2, tp, by_position, 1, mesh) for by_position in (0, 1) for mesh in (None, ep)]
+        plans = [(0, tp, 0, 0), (0, tp, 1, 1), (2, None, 0, 0, ep), (2, tp, 0, 1, ep)]
         for experts, *plan in plans:
             def build(m):
                 args = m.ModelArgs(1, dropout_p=0, use_attn_mask=False, num_experts=experts)
@@ -72,6 +71,13 @@ class TestParallel(devtest.DTensorTestBase):
         for flag in (False, True):
             build = lambda m: m.MLPStack(4, with_seq_parallel=flag).parallelize(tp, ep, flag)
             check(self, common_fsdp, build, x)
+        # With these plans, torch's experts give wrong gradients or raise.
+        for by_position in (False, True):
+            args = devtest.ModelArgs(1, dropout_p=0, num_experts=2)
+            split = lambda m: m.Transformer.parallelize(m.Transformer(args), tp, by_position, True)
+            actual = behaviour(devtest, split, tokens)
+            expected = behaviour(devtest, lambda m: m.Transformer(args), tokens)
+            self.assertEqual(actual["gradients"], expected["gradients"], atol=1e-3, rtol=1e-4)
 """
 
 

@@ -218,7 +218,8 @@ def _block_plan(has_experts: bool, by_position: bool, has_local_heads: bool) -> 
         plan["attention"] = parallel.PrepareModuleInput(
             input_layouts=activations, desired_input_layouts=Replicate()
         )
-        plan |= {name: parallel.SequenceParallel() for name in ("attention_norm", "ffn_norm")}
+        plan["attention_norm"] = parallel.SequenceParallel()
+        plan["ffn_norm"] = parallel.SequenceParallel(use_local_output=has_experts)
     for name in ("wq", "wk", "wv"):
         plan[f"attention.{name}"] = parallel.ColwiseParallel(use_local_output=has_local_heads)
     plan["attention.wo"] = parallel.RowwiseParallel(output_layouts=activations)
