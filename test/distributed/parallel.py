@@ -15,9 +15,9 @@ import devtest
 from devtest import with_comms
 
 WORD_AT_IMPORT = os.environ.get("WORD", "")
-with open("imports.txt", "a") as file:
-    print(os.getpid(), file=file)
-if os.environ["PARENT"] != str(os.getpid()):
+if os.environ.get("PARENT", str(os.getpid())) != str(os.getpid()):
+    with open("imports.txt", "a") as file:
+        print(os.getpid(), file=file)
     if WORD_AT_IMPORT == "thread":
         (HELPER := threading.Thread(target=threading.Event().wait, daemon=True)).start()
     if WORD_AT_IMPORT == "error":
@@ -100,6 +100,15 @@ class Sharding(Pair):
         dist.barrier()
         self.assertCountEqual(os.listdir(self.temp_dir), ["0", "1"])
         self.note(self.temp_dir)
+
+
+class Generic(Pair):
+    @with_comms
+    def test_mesh(self, device):
+        self.assertEqual(self.build_device_mesh().device_type, device)
+
+
+devtest.instantiate_device_type_tests(Generic, globals(), only_for="cpu")
 
 
 class Ops(devtest.DTensorOpTestBase):

@@ -49,7 +49,7 @@ def notes():
 
 def importers():
     """Return the processes that have imported the file, other than this one."""
-    return [int(pid) for pid in Path("imports.txt").read_text().split()[1:]]
+    return [int(pid) for pid in Path("imports.txt").read_text().split()]
 
 
 @pytest.mark.parametrize(
@@ -57,7 +57,6 @@ def importers():
     [
         ("Sharding.test_helpers", "pass", ""),
         ("Sharding.test_wrong_on_rank_1", "fail", "Rank 1 failed"),
-        ("Halved.test_size", "pass", ""),
         ("Imports.test_crash", "error", "Rank 1 exited with 7"),
         ("NeedsGpus.test_parity", "skip", "allow_cpu"),
         ("OnCpu.test_parity", "pass", ""),
@@ -66,6 +65,8 @@ def importers():
         slow("Sharding.test_sparse_argument", "fail", "could not be made a DTensor"),
         slow("Sharding.test_false", "fail", "returned False"),
         slow("Sharding.test_nccl", "skip", "Needs 2 or more GPUs"),
+        slow("Halved.test_size", "pass", ""),
+        slow("GenericCPU.test_mesh_cpu", "pass", ""),
         slow("Ops.test_sum", "pass", ""),
         slow("Continuous.test_sum", "pass", ""),
         slow("Sharded.test_equal", "pass", ""),
@@ -81,6 +82,7 @@ def test_outcomes(run, name, kind, text):
     assert text in outcome[1]
 
 
+@pytest.mark.slow
 def test_the_ranks_share_a_temporary_folder(run):
     assert run("Sharding.test_folder") == ("pass", "")
     (folder,) = set(notes())
@@ -102,6 +104,7 @@ def test_the_file_is_imported_once_and_each_test_starts_from_that_state(run, cap
     assert Path(f"exit-{pid}").exists()
 
 
+@pytest.mark.slow
 def test_a_template_that_was_killed_is_replaced(run):
     assert run("Imports.test_state") == ("pass", "")
     process = psutil.Process(importers()[0])
@@ -116,6 +119,7 @@ def test_each_rank_imports_a_file_that_starts_a_thread(run, monkeypatch):
     assert run("Imports.test_thread") == ("pass", "")
 
 
+@pytest.mark.slow
 def test_an_error_in_the_import_is_reported(run, monkeypatch):
     monkeypatch.setenv("WORD", "error")
     kind, text = run("Imports.test_state")
@@ -133,7 +137,7 @@ def test_an_error_in_the_import_is_reported(run, monkeypatch):
 )
 def test_fsdp_runs_on_simulated_cuda(tmp_path, command):
     shutil.copy(FILE, tmp_path)
-    done = harness.python_on_cuda(tmp_path, *command, PARENT="")
+    done = harness.python_on_cuda(tmp_path, *command)
     output = done.stdout + done.stderr
     assert done.returncode == 1, output
     assert "In out_proj.bias.grad" in output
