@@ -2,7 +2,10 @@
 
 import harness
 import pytest
+import torch
 import torch.distributed as dist
+
+import devtest
 
 LOCAL = """
 from torch.distributed.tensor import Shard, distribute_tensor
@@ -25,6 +28,8 @@ class TestIt(devtest.{base}):
         self.assertEqual(devtest.reduce_local_int(self.rank * 3, dict), {{0: 0, 1: 3}})
         starts = devtest.map_local_tensor_for_rank(self.shards(), self.rank, lambda x, r: x - 2 * r)
         self.assertEqual(starts, torch.arange(2))
+        self.assertEqual(self.shards()[:1], self.rank * 2)
+        self.assertNotEqual(self.shards()[:1], self.rank * 2 + 1)
 
     @unittest.expectedFailure
     def test_known(self):
@@ -74,8 +79,29 @@ def test_the_fake_back_end_is_registered_on_first_use(tmp_path, first, second):
 
 
 def test_a_fake_group_for_dynamo_lasts_for_the_block():
-    from devtest import _dynamo_dist_per_rank_init
-
-    with _dynamo_dist_per_rank_init(1, 4, fake_pg=True):
+    with devtest._dynamo_dist_per_rank_init(1, 4, fake_pg=True):
         assert (dist.get_backend(), dist.get_rank(), dist.get_world_size()) == ("fake", 1, 4)
     assert not dist.is_initialized()
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        *("unshard", "reshard", "post_backward", "foreach_all_gather", "foreach_reduce"),
+        "register_post_backward_hook_backward",
+    ],
+)
+def test_a_patch_replaces_its_step_of_fsdp_for_the_block(step):
+    from torch.distributed.fsdp import fully_shard
+
+    def train():
+        model = fully_shard(devtest.MLP(4), mesh=dist.init_device_mesh("cpu", (2,)))
+        model(torch.ones(4, requires_grad=True)).sum().backward()
+
+    def refuse(*args, **kwargs):
+        raise LookupError(step)
+
+    with devtest._dynamo_dist_per_rank_init(0, 2, fake_pg=True):
+        with getattr(devtest, f"patch_{step}")(refuse), pytest.raises(LookupError, match=step):
+            train()
+        train()
