@@ -207,7 +207,6 @@ from .distributed.case import (
 )
 from .distributed.decorators import (
     TEST_SKIPS as TEST_SKIPS,
-    at_least_x_gpu as at_least_x_gpu,
     nccl_skip_if_lt_x_gpu as nccl_skip_if_lt_x_gpu,
     require_n_gpus_for_nccl_backend as require_n_gpus_for_nccl_backend,
     requires_accelerator_dist_backend as requires_accelerator_dist_backend,
@@ -219,10 +218,80 @@ from .distributed.decorators import (
     run_subtests as run_subtests,
     skip_if_lt_x_gpu as skip_if_lt_x_gpu,
     skip_if_no_gpu as skip_if_no_gpu,
+    skip_if_rocm_arch_multiprocess as skip_if_rocm_arch_multiprocess,
     skip_if_rocm_multiprocess as skip_if_rocm_multiprocess,
     skip_if_win32 as skip_if_win32,
     with_dist_debug_levels as with_dist_debug_levels,
     with_nccl_blocking_wait as with_nccl_blocking_wait,
+    with_temp_dir as with_temp_dir,
+)
+from .distributed.dtensor import (
+    NUM_DEVICES as NUM_DEVICES,
+    TEST_GPU_NUM as TEST_GPU_NUM,
+    DTensorContinuousTestBase as DTensorContinuousTestBase,
+    DTensorOpTestBase as DTensorOpTestBase,
+    DTensorTestBase as DTensorTestBase,
+    ShardedTensorTestBase as ShardedTensorTestBase,
+    skip_unless_torch_gpu as skip_unless_torch_gpu,
+    with_comms as with_comms,
+)
+from .distributed.dtensor_inputs import (
+    DTensorConverter as DTensorConverter,
+)
+from .distributed.dynamo import (
+    DynamoDistributedMultiProcTestCase as DynamoDistributedMultiProcTestCase,
+    _dynamo_dist_per_rank_init as _dynamo_dist_per_rank_init,
+)
+from .distributed.fake_group import (
+    FakeProcessGroup as FakeProcessGroup,
+    FakeStore as FakeStore,
+)
+from .distributed.fsdp import (
+    FSDPTest as FSDPTest,
+    FSDPTestContinuous as FSDPTestContinuous,
+    FSDPTestMultiThread as FSDPTestMultiThread,
+    check_sharded_parity as check_sharded_parity,
+    compiled_fsdp_test as compiled_fsdp_test,
+    patch_all_gather as patch_all_gather,
+    patch_all_reduce as patch_all_reduce,
+    patch_foreach_all_gather as patch_foreach_all_gather,
+    patch_foreach_reduce as patch_foreach_reduce,
+    patch_post_backward as patch_post_backward,
+    patch_reduce_scatter as patch_reduce_scatter,
+    patch_register_post_backward_hook_backward as patch_register_post_backward_hook_backward,
+    patch_reshard as patch_reshard,
+    patch_unshard as patch_unshard,
+    reduce_scatter_with_assert as reduce_scatter_with_assert,
+)
+from .distributed.gpus import (
+    at_least_x_gpu as at_least_x_gpu,
+    get_devtype as get_devtype,
+    init_multigpu_helper as init_multigpu_helper,
+    sm_is_or_higher_than as sm_is_or_higher_than,
+)
+from .distributed.local_tensor import (
+    LocalDTensorContinuousTestBase as LocalDTensorContinuousTestBase,
+    LocalDTensorOpTestBase as LocalDTensorOpTestBase,
+    LocalDTensorTestBase as LocalDTensorTestBase,
+    create_local_tensor_test_class as create_local_tensor_test_class,
+    map_local_for_rank as map_local_for_rank,
+    map_local_tensor_for_rank as map_local_tensor_for_rank,
+    reduce_local_int as reduce_local_int,
+)
+from .distributed.models.mlp import (
+    MLP as MLP,
+    DoubleLinear as DoubleLinear,
+    MLPModule as MLPModule,
+    MLPStack as MLPStack,
+    MLPStacked as MLPStacked,
+    RMSNormPython as RMSNormPython,
+)
+from .distributed.models.transformer import (
+    Attention as Attention,
+    FeedForward as FeedForward,
+    ModelArgs as ModelArgs,
+    Transformer as Transformer,
+    TransformerBlock as TransformerBlock,
 )
 
 ## Suites for CI

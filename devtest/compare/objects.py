@@ -11,6 +11,7 @@ from fractions import Fraction
 from typing import Any
 
 import numpy as np
+import torch
 
 from devtest.compare.comparison import Comparison
 from devtest.compare.mismatch import LeafPath
@@ -110,7 +111,8 @@ def compare_objects(comparison: Comparison, actual: Any, expected: Any, path: Le
     """Compare with ``==``."""
     equal = actual == expected
     # An array compares element by element, even with None.
-    if not getattr(equal, "ndim", 0) and equal:
+    is_one_value = isinstance(equal, torch.Tensor) and equal.numel() == 1  # As against a SymInt.
+    if (is_one_value or not getattr(equal, "ndim", 0)) and equal:
         return
     if getattr(equal, "ndim", 0) and type(actual) is type(expected):
         raise TypeError(

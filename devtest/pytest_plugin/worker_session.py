@@ -22,6 +22,7 @@ from devtest._base.fileio import display_path, is_build_output
 from devtest._base.introspection import is_project_file
 from devtest._base.settings import RunConfig
 from devtest._compat import pytest_api
+from devtest.devices import fork_safety
 from devtest.errors import BadOption, UsageError
 from devtest.pytest_plugin import options
 from devtest.pytest_plugin.worker_backend import PytestBackend, error_in, skip_reason
@@ -85,7 +86,7 @@ class WorkerPlugin:
         self._console = io.StringIO()
         """What pytest's console writes to, since it is stdout while pytest starts."""
         self.starting.enter_context(contextlib.redirect_stdout(self._console))
-        self.collecting.enter_context(template.pausing_garbage_collection())
+        self.collecting.enter_context(fork_safety.pausing_garbage_collection())
         self._wants_forks = False
         if worker.spec.config.jobs > 1:
             self._prepare_to_fork()
@@ -102,7 +103,7 @@ class WorkerPlugin:
     def _prepare_to_fork(self) -> None:
         if self._speaks_for_the_run and not self._wants_forks:
             self._wants_forks = True
-            self._find_obstacle = self.collecting.enter_context(template.keeping_forkable())
+            self._find_obstacle = self.collecting.enter_context(fork_safety.keeping_forkable())
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_load_initial_conftests(

@@ -23,6 +23,7 @@ from devtest.core import accounting
 from devtest.core.generation.parameters import order_fingerprints
 from devtest.core.generation.variants import generated_device_type
 from devtest.core.instantiate import instantiate_device_type_tests
+from devtest.devices import fork_safety
 from devtest.errors import BadOption, UsageError, suggestion
 from devtest.runner.protocol import CollectionDone, NeedsPytest
 from devtest.runner.worker import template
@@ -79,7 +80,7 @@ def load_script(session: WorkerSession) -> None:
 def load_imports(session: WorkerSession) -> None:
     """Import what several workers need, and become their template if that has gone well."""
     assert session.spec.imports is not None
-    with template.keeping_forkable() as find_obstacle, template.pausing_garbage_collection():
+    with fork_safety.keeping_forkable() as find_obstacle, fork_safety.pausing_garbage_collection():
         is_usable = template.import_all(session.spec.imports) and not find_obstacle()
     if is_usable and session.become_template():
         load_and_run(session)

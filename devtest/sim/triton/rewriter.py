@@ -39,7 +39,7 @@ def rewrite(kernel: Any, frontend: types.ModuleType) -> types.FunctionType:
     initial = {name: outer[name] for name in assigned if name in outer} | {_IS_DYNAMIC: False}
     arguments.kwonlyargs += map(ast.arg, initial)
     arguments.defaults, arguments.kw_defaults = [], [None] * len(arguments.kwonlyargs)
-    _Transformer(passed | assigned).generic_visit(definition)
+    _KernelTransformer(passed | assigned).generic_visit(definition)
 
     # An enclosing function makes these names closure variables.
     cells = dict(zip(original.__code__.co_freevars, original.__closure__ or (), strict=True))
@@ -99,7 +99,7 @@ def _is_constexpr(annotation: ast.expr) -> bool:
     return ast.unparse(annotation).endswith("constexpr")
 
 
-class _Transformer(ast.NodeTransformer):
+class _KernelTransformer(ast.NodeTransformer):
     def __init__(self, local_names: set[str]) -> None:
         self._local_names = local_names
         self._declared_constexpr: set[str] = set()
