@@ -16,23 +16,27 @@ from devtest.opdb import (
     indexing,
     linalg,
     logic,
+    masked,
     masked_writes,
     matmul,
     nn,
     order_statistics,
     powers,
     reductions,
+    scaled_matmul,
     scans,
     scatter,
     searching,
     selection,
     shape,
     sorting,
+    sparse,
     special,
     statistics,
     ternary,
     unary,
 )
+from devtest.opdb.seeding import make_repeatable
 from devtest.opinfo.families import BinaryUfuncInfo, ReductionOpInfo, UnaryUfuncInfo
 from devtest.opinfo.info import OpInfo
 
@@ -53,9 +57,12 @@ op_db: list[OpInfo] = [
     *statistics.OPS,
     *order_statistics.OPS,
     *scans.OPS,
+    *masked.OPS,
     *sorting.OPS,
     *searching.OPS,
     *matmul.OPS,
+    *scaled_matmul.OPS,
+    *sparse.OPS,
     *linalg.OPS,
     *fft.OPS,
     *indexing.OPS,
@@ -69,6 +76,7 @@ if torch.__version__ >= "2.14":  # From this release, these two are stubs that r
 
 for _op in op_db:
     _op.dtypes_verified_on, _op._is_in_database = ("cpu",), True
+    make_repeatable(_op)
 
 unary_ufuncs = [op for op in op_db if isinstance(op, UnaryUfuncInfo)]
 binary_ufuncs = [op for op in op_db if isinstance(op, BinaryUfuncInfo)]

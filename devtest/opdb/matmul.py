@@ -52,7 +52,7 @@ def _summed_bmm(a: Any, b: Any) -> Any:
     return products.sum(0, products.dtype)
 
 
-def _addmm_ref(multiply: Function) -> Function:
+def addmm_ref(multiply: Function) -> Function:
     """Return the reference for an operator like ``addmm``. With ``beta=0``, even NaN is ignored."""
 
     def ref(x: Any, a: Any, b: Any, *, beta: Any = 1, alpha: Any = 1) -> Any:
@@ -109,7 +109,7 @@ def _scaled_samples(result: tuple[int, ...], *factors: tuple[int, ...]) -> Sampl
             written = SampleInput(make(*added), *(make(*shape) for shape in factors), **scales)
             return written.with_metadata(broadcasts_input=added != result)
 
-        beta, alpha = _coefficients(make.dtype)
+        beta, alpha = coefficients(make.dtype)
         yield sample(result, beta=beta, alpha=alpha)
         yield sample(result[1:])
         yield sample(result, beta=type(beta)(0))
@@ -117,12 +117,19 @@ def _scaled_samples(result: tuple[int, ...], *factors: tuple[int, ...]) -> Sampl
     return samples(write)
 
 
-def _coefficients(dtype: torch.dtype) -> tuple[Any, Any]:
+def coefficients(dtype: torch.dtype) -> tuple[Any, Any]:
     if dtype.is_complex:
         return 0.5 - 1j, 1.5 + 0.25j
     if dtype.is_floating_point:
         return 0.5, -1.5
     return (True, True) if dtype is torch.bool else (2, 3)
+
+
+@samples
+def _unscaled_samples(make: Make) -> Iterator[Any]:
+    for added in ((3, 4), (4,)):
+        sample = SampleInput(make(*added), make(3, 5), make(5, 4), beta=1, alpha=1)
+        yield sample.with_metadata(broadcasts_input=len(added) < 2)
 
 
 @samples
@@ -216,6 +223,12 @@ _KEEPS_THE_SHAPE_OF_ITS_INPUT = defect(
 OPS = [
     _product("mm", _mm, _operands(_MATRICES, ((3, 0), (0, 4))), _UNEQUAL_MATRICES),
     _product("bmm", _bmm, _operands(_BATCHES), _mismatch("must be a 3D tensor", *_MATRICES)),
+    _product(
+        "bmm",
+        _bmm,
+        _operands(((2, 16, 1), (2, 1, 32)), ((3, 7, 1), (3, 1, 11))),
+        variant_test_name="triton_optimized",  # On CUDA, outer products have their own kernel.
+    ),
     _product("mv", _mv, _operands(((3, 5), (5,))), _mismatch("size mismatch", (3, 5), (4,))),
     _product("dot", _matmul_of_ranks(1, 1), _operands(_VECTORS, ((0,), (0,))), _UNEQUAL_VECTORS),
     _product("vdot", _matmul_of_ranks(1, 1, np.vdot), _operands(_VECTORS), _UNEQUAL_VECTORS),
@@ -244,20 +257,26 @@ OPS = [
     ),
     _product(
         "addmm",
-        _addmm_ref(_mm),
+        addmm_ref(_mm),
         _scaled_samples((3, 4), *_MATRICES),
         _mismatch("cannot be multiplied", (2, 2), (2, 3), (4, 2)),
     ),
     _product(
+        "addmm",
+        addmm_ref(_mm),
+        _unscaled_samples,
+        variant_test_name="decomposed",  # With these scales, a compiler may use mm and add.
+    ),
+    _product(
         "addmv",
-        _addmm_ref(_mv),
+        addmm_ref(_mv),
         _scaled_samples((3,), (3, 5), (5,)),
         _mismatch("size mismatch", (3,), (3, 5), (4,)),
         defects=[_SHORT_STRIDES, _KEEPS_THE_SHAPE_OF_ITS_INPUT],
     ),
-    _product("addr", _addmm_ref(_outer), _scaled_samples((3, 4), (3,), (4,)), **_SUMS_NOTHING),
-    _product("baddbmm", _addmm_ref(_bmm), _scaled_samples((2, 3, 4), *_BATCHES)),
-    _product("addbmm", _addmm_ref(_summed_bmm), _scaled_samples((3, 4), *_BATCHES)),
+    _product("addr", addmm_ref(_outer), _scaled_samples((3, 4), (3,), (4,)), **_SUMS_NOTHING),
+    _product("baddbmm", addmm_ref(_bmm), _scaled_samples((2, 3, 4), *_BATCHES)),
+    _product("addbmm", addmm_ref(_summed_bmm), _scaled_samples((3, 4), *_BATCHES)),
     _product(
         "inner",
         np.inner,

@@ -137,7 +137,7 @@ def _quantile_errors(make: Make) -> Iterator[Any]:
     yield SampleInput(make(3), 0.5, interpolation="cubic"), "interpolation must be one of"
 
 
-_READS_PAST_AN_EXPANDED_DIM = defect(
+READS_PAST_AN_EXPANDED_DIM = defect(
     "the median along a dim of stride 0 reads the elements that follow it in memory",
     when=lambda x, dim=None, keepdim=False: dim is not None and x.stride(dim) == 0,
 )
@@ -157,7 +157,7 @@ OPS = [
             dtypes=REAL,
             verify=_verify_index,
             sample_inputs_func=_median_samples(values),
-            defects=[_READS_PAST_AN_EXPANDED_DIM],
+            defects=[READS_PAST_AN_EXPANDED_DIM],
             error_inputs_func=selection_errors,
             supports_out=False,  # out= works only together with a dim.
             **FORWARD_AD,

@@ -35,6 +35,7 @@ from devtest.opdb.shorthand import (
     REAL_AND_BOOL,
     Make,
     errors,
+    known_difference,
     samples,
     scipy_special,
 )
@@ -64,6 +65,11 @@ def _aminmax(x: Any, *, dim: int | None = None, keepdim: bool = False) -> Any:
 
 def _logsumexp(x: Any, dim: Any, keepdim: bool = False) -> Any:
     return scipy_special.logsumexp(x + np.float64(0), axes_of(x, dim), keepdims=keepdim)
+
+
+def _xor_of_bits(x: Any, *, axis: Any, keepdims: bool) -> Any:
+    require(all(x.shape[each] for each in axis), "elements to hash")
+    return np.bitwise_xor.reduce(x.view(np.uint64), axis, keepdims=keepdims)
 
 
 def _trace(x: Any) -> Any:
@@ -127,6 +133,12 @@ def _trace_samples(make: Make) -> Iterator[Any]:
 _COMPILED_GRADIENT_DIFFERS = DecorateInfo(
     toleranceOverride({torch.float16: tol(1e-5, 1e-2), torch.bfloat16: tol(1e-5, 8e-2)}),
     test_name="test_compile",
+)
+_NO_UINT64_KERNEL = known_difference(
+    "the check of out= needs bitwise_not, which has no kernel for uint64",
+    tests=["test_out"],
+    match="bitwise_not",
+    all_devices=True,
 )
 _ADDS: dict[str, Any] = {"identity": 0, "promotes_int_to_int64": True, **FORWARD_AD}
 
@@ -233,6 +245,14 @@ OPS = [
         identity=0,
         result_dtype=torch.int64,
         supports_out=False,
+        supports_autograd=False,
+    ),
+    reduction(
+        "hash_tensor",
+        reduction_ref(_xor_of_bits),
+        dtypes=REAL_AND_BOOL,
+        defects=[_NO_UINT64_KERNEL],
+        result_dtype=torch.uint64,
         supports_autograd=False,
     ),
     OpInfo(

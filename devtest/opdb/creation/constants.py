@@ -74,6 +74,7 @@ def _uninitialized(shape_of: Function) -> dict[str, Any]:
 
 
 _STRIDED = (((3, 5), (5, 1)), ((4, 7), (1, 6)), ((), ()), ((0, 2), (2, 1)))
+_PERMUTED = (((3, 5), (1, 0)), ((2, 3, 4, 5), (0, 2, 3, 1)), ((), ()), ((0, 2), (0, 1)))
 
 _SIZED: dict[str, Any] = {"valid": lambda size, *args, **options: _can_allocate(*size)}
 _NEW: dict[str, Any] = {"valid": lambda x, size, *args, **options: _can_allocate(*size)}
@@ -116,6 +117,19 @@ OPS = [
         supports_out=False,
         valid=lambda size, stride, **factory_kwargs: _can_allocate(*size, *stride),
         **_uninitialized(lambda size, stride: size),
+    ),
+    factory(
+        "empty_permuted",
+        None,
+        samples(lambda make: (SampleInput(*layout, **make.factory_kwargs) for layout in _PERMUTED)),
+        error_inputs_func=errors(
+            lambda make: [(SampleInput((2, 3), (0, 0), **make.factory_kwargs), "Duplicate dim")]
+        ),
+        supports_out=False,
+        valid=lambda size, order, **factory_kwargs: (
+            _can_allocate(*size) and sorted(order) == [*range(len(size))]
+        ),
+        **_uninitialized(lambda size, order: size),
     ),
     like_factory(
         "new_empty_strided",

@@ -105,7 +105,7 @@ def _svd_invariants(result: Any) -> Any:
     return values, u[..., :rank] * values[..., None, :] ** 2 @ vh[..., :rank, :]
 
 
-def _legacy_svd_invariants(result: Any) -> Any:
+def legacy_svd_invariants(result: Any) -> Any:
     return _svd_invariants((result[0], result[1], result[2].mH))
 
 
@@ -151,7 +151,7 @@ def _spectral(name: str, ref: Function | None, maker: SampleGenerator, **options
     return lapack_op(name, ref, maker, reference_inputs_func=_repeated_and_large, **usual | options)
 
 
-_SVD_DEFECTS = [
+SVD_DEFECTS = [
     defect(
         "the relative error of the complex gradient grows with the square of the matrix's scale",
         when=lambda a, *args: a.abs().max() > 10,
@@ -202,15 +202,15 @@ OPS = [
         _svd,
         _with_invariants(_svd_invariants, _svd_samples),
         verify=_is_svd,
-        defects=_SVD_DEFECTS,
+        defects=SVD_DEFECTS,
         **_SINGULAR,
     ),
     _spectral(
         "svd",
         _svd,
-        _with_invariants(_legacy_svd_invariants, _svd_samples),
+        _with_invariants(legacy_svd_invariants, _svd_samples),
         verify=_is_legacy_svd,
-        defects=_SVD_DEFECTS,
+        defects=SVD_DEFECTS,
         **_SINGULAR,
     ),
 ]

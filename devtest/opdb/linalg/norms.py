@@ -138,6 +138,14 @@ def _linalg_norm_samples(make: Make) -> Iterator[Any]:
     yield make(2, 3, 4), "fro", (2, 0)
 
 
+@samples
+def _zero_samples(make: Make) -> Iterator[Any]:
+    """Yield vectors of zeros, at which the gradient of a norm is defined to be zero."""
+    yield make.of([0] * 5)
+    for ord in (1, 2, 3.0):
+        yield make.of(torch.stack([make(4), make(4) * 0, make(4)])), ord, 1
+
+
 def _legacy_norm_samples(p: Any, dim: Any) -> SampleGenerator:
     return samples(lambda make: [(make(3, 5), p), (make(3, 2, 4), p, dim, True)])
 
@@ -209,6 +217,14 @@ OPS = [
         _linalg_norm,
         _linalg_norm_samples,
         errors(lambda make: [((make(2, 3, 4), 2), "1D or 2D")]),
+        valid=_is_differentiable,
+        defects=_P_NORM_DEFECTS,
+    ),
+    _norm(
+        "linalg.norm",
+        _linalg_norm,
+        _zero_samples,
+        variant_test_name="subgradients_at_zero",
         valid=_is_differentiable,
         defects=_P_NORM_DEFECTS,
     ),

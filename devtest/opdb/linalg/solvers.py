@@ -11,10 +11,14 @@ from devtest.opdb.dim_helpers import require
 from devtest.opdb.linalg.matrices import (
     adjoint,
     full_rank,
+    hermitian,
+    hermitian_part,
     is_finite,
+    is_hermitian,
     is_well_conditioned,
     lapack_op,
     matrix_errors,
+    on_hermitian_part,
     square_errors,
     square_samples,
     triangular,
@@ -157,6 +161,12 @@ def _pinv_samples(make: Make) -> Iterator[Any]:
 
 
 @samples
+def _hermitian_pinv_samples(make: Make) -> Iterator[Any]:
+    for shape in (2, 4, 4), (3, 3):
+        yield SampleInput(hermitian(make, *shape), hermitian=True)
+
+
+@samples
 def _lstsq_samples(make: Make) -> Iterator[Any]:
     yield SampleInput(full_rank(make, 2, 5, 3), make(2, 5, 4), driver="gels")
     yield SampleInput(full_rank(make, 3, 3), make(3, 2), driver="gels")
@@ -181,7 +191,7 @@ CONJUGATES_OUT = defect(
     when=lambda *args, left=True, **kwargs: not left,
     all_devices=True,
 )
-_FIRST_COMPILED_CALL_IS_WRONG = defect(
+FIRST_COMPILED_CALL_IS_WRONG = defect(
     "under a dispatch mode, as in the first call of a compiled function, it loses a conjugation",
     tests=["test_compile"],
     dtypes=[torch.complex64, torch.complex128],
@@ -193,6 +203,11 @@ _NO_RESIDUALS = defect(
     when=lambda a, b, driver: not a.shape[-1],
     all_devices=True,
 )
+_LEAST_SQUARES: dict[str, Any] = {
+    "valid": lambda a, b, driver: is_well_conditioned(a) and is_finite(b),
+    "defects": [_NO_RESIDUALS],
+    "supports_tracing": False,
+}
 _WRONG_TANGENT = "tangent of output 0 is wrong"
 _FOLLOWS_THE_IGNORED_TRIANGLE = forward_defect(
     "the tangent of the triangle that it ignores changes the result", match=_WRONG_TANGENT
@@ -239,22 +254,36 @@ OPS = [
         np.linalg.pinv,
         _pinv_samples,
         matrix_errors,
-        defects=[_FIRST_COMPILED_CALL_IS_WRONG],
+        defects=[FIRST_COMPILED_CALL_IS_WRONG],
+    ),
+    lapack_op(
+        "linalg.pinv",
+        lambda a, *, hermitian: np.linalg.pinv(hermitian_part(a)),
+        _hermitian_pinv_samples,
+        variant_test_name="hermitian",
+        valid=lambda a, *, hermitian: is_hermitian(a) and is_well_conditioned(a),
+        gradcheck_wrapper=on_hermitian_part,
+        defects=[FIRST_COMPILED_CALL_IS_WRONG],
+        check_batched_grad=False,
+        check_batched_gradgrad=False,
+        check_batched_forward_grad=False,
     ),
     lapack_op(
         "pinverse",
         np.linalg.pinv,
         _pinv_samples,
-        defects=[_FIRST_COMPILED_CALL_IS_WRONG],
+        defects=[FIRST_COMPILED_CALL_IS_WRONG],
         supports_out=False,
     ),
+    lapack_op("linalg.lstsq", _lstsq, _lstsq_samples, **_LEAST_SQUARES),
     lapack_op(
         "linalg.lstsq",
-        _lstsq,
+        lambda a, b, driver: _lstsq(a, b, driver=driver)[:2],
         _lstsq_samples,
-        valid=lambda a, b, driver: is_well_conditioned(a) and is_finite(b),
-        defects=[_NO_RESIDUALS],
-        supports_tracing=False,
+        variant_test_name="grad_oriented",
+        op=lambda a, b, driver: torch.linalg.lstsq(a, b, driver=driver)[:2],
+        supports_out=False,
+        **_LEAST_SQUARES,
     ),
     lapack_op(
         "linalg.tensorinv", _tensorinv, _tensorinv_samples, valid=_is_well_conditioned_tensor

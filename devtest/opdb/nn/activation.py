@@ -11,7 +11,7 @@ import torch.nn.functional as F
 
 from devtest.opcheck.properties import assert_near
 from devtest.opdb.dim_helpers import require
-from devtest.opdb.nn.defaults import NN_DEFAULTS, functional
+from devtest.opdb.nn.defaults import BACKWARD_ONLY, NN_DEFAULTS, functional
 from devtest.opdb.shorthand import (
     FLOATS,
     INEXACT,
@@ -28,6 +28,7 @@ from devtest.opdb.shorthand import (
 from devtest.opinfo.families import UnaryUfuncInfo
 from devtest.opinfo.info import Function
 from devtest.opinfo.sample_input import SampleInput
+from devtest.tensors.dtype_sets import complex_types
 
 _SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
 
@@ -57,6 +58,17 @@ def _activation(
         sample_kwargs=lambda device, dtype, x: (dict(usual), dict(usual)),
         inplace_variant=functools.partial(getattr(F, name), inplace=True) if inplace else None,
         **NN_DEFAULTS | options,
+    )
+
+
+def _silu(**options: Any) -> UnaryUfuncInfo:
+    overflows = defect(
+        "a complex number far to the left gives NaN, not 0",
+        when=lambda x: x.is_complex() and (-x.real).exp().isinf().any(),
+        on_cuda=True,
+    )
+    return _activation(
+        "silu", lambda x: x / (1 + np.exp(-x)), inplace=True, defects=[overflows], **options
     )
 
 
@@ -158,19 +170,12 @@ OPS = [
         defects=[defect("an out= with gaps is not filled", tests=["test_out"], match="with gaps")],
         error_inputs_func=_raises("approximate argument must be", approximate="cubic"),
     ),
-    _activation(
-        "silu",
-        lambda x: x / (1 + np.exp(-x)),
-        inplace=True,
-        dtypes=INEXACT,
-        backward_dtypes=FLOATS,
-        defects=[
-            defect(
-                "a complex number far to the left gives NaN, not 0",
-                when=lambda x: x.is_complex() and (-x.real).exp().isinf().any(),
-                on_cuda=True,
-            )
-        ],
+    _silu(dtypes=INEXACT, backward_dtypes=FLOATS),
+    _silu(
+        variant_test_name="complex",
+        dtypes=complex_types(),
+        supports_autograd=False,
+        **BACKWARD_ONLY,
     ),
     _activation("mish", lambda x: x * np.tanh(np.logaddexp(0, x)), inplace=True),
     _activation(

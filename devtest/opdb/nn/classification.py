@@ -1,5 +1,6 @@
 """Losses over classes and sequences of classes."""
 
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,9 +11,11 @@ import torch.nn.functional as F
 from devtest.opdb.dim_helpers import require
 from devtest.opdb.nn.defaults import ONCE_DIFFERENTIABLE, functional
 from devtest.opdb.nn.float16_defects import overflows
+from devtest.opdb.nn.linear import linear
 from devtest.opdb.nn.losses import loss, reduced, with_logits
 from devtest.opdb.nn.softmax import log_softmax
 from devtest.opdb.shorthand import Make, defect, errors, known_difference, samples
+from devtest.opinfo.info import SampleGenerator
 from devtest.opinfo.sample_input import SampleInput
 from devtest.tensors.dtype_sets import floating_types
 
@@ -60,6 +63,20 @@ def _cross_entropy(x: Any, target: Any, weight: Any = None, **settings: Any) -> 
     (scores, weight), (shares, _) = _classes_last(x, weight), _classes_last(target, None)
     shares = (1 - smoothing) * shares + smoothing / len(weight)
     return reduced(-(scores * weight * shares).sum(-1), settings.get("reduction", "mean"))
+
+
+def _linear_cross_entropy(
+    x: Any,
+    linear_weight: Any,
+    target: Any,
+    *,
+    linear_bias: Any = None,
+    options: Any = None,
+    **settings: Any,
+) -> Any:
+    require(x.ndim in (1, 2) and linear_weight.ndim == 2)
+    require(linear_bias is None or linear_bias.shape == linear_weight.shape[:1])
+    return _cross_entropy(linear(x, linear_weight, linear_bias), target, **settings)
 
 
 def _multi_margin(x: Any, target: Any, p: int = 1, margin: float = 1.0, weight: Any = None) -> Any:
@@ -133,6 +150,28 @@ def _cross_entropy_samples(make: Make) -> Iterator[Any]:
     yield SampleInput(make(6), make.index(6), reduction="sum")
 
 
+def _linear_samples(*settings: dict[str, Any], chunk_size: int = 0) -> SampleGenerator:
+    """Make two samples for each of ``settings``. With a ``chunk_size``, the batch is split."""
+
+    def write(make: Make) -> Iterator[Any]:
+        small = functools.partial(make, low=-1.5, high=1.5)
+        for each in settings:
+            if chunk_size:
+                options = torch.nn.LinearCrossEntropyOptions(True, chunk_size, chunking_method=None)
+                each = each | {"options": options}
+            extras = {"linear_bias": small(5), "weight": make.constant(5, low=0.5, high=2)}
+            target = make.index(5, 7)
+            yield SampleInput(small(7, 4), small(5, 4), target, ignore_index=2, **extras, **each)
+            yield SampleInput(small(3), small(6, 3), make.index(6), **each)
+
+    return samples(write)
+
+
+@errors
+def _linear_errors(make: Make) -> Iterator[Any]:
+    yield (make(2, 3), make(5, 4), make.index(5, 2)), "last dimensions"
+
+
 @errors
 def _class_errors(make: Make) -> Iterator[Any]:
     yield (make(2, 3), make.index(3, 4)), "batch_size", ValueError
@@ -196,6 +235,14 @@ _READS_PAST_THE_END = defect(
     match="differ in their",
     all_devices=True,
 )
+_COUNTS_IGNORED_ROWS = defect(
+    "in chunks, a row whose target is ignored still gives NaN if its scores are not finite",
+    when=lambda x, weight, target, ignore_index=None, **settings: (
+        ignore_index is not None and (target == ignore_index).any()
+    ),
+    match="NaN mismatches|but got nan",
+    all_devices=True,
+)
 _BY_CLASS: dict[str, Any] = {
     "error_inputs_func": _class_errors,
     "defects": [overflows("the sum behind the mean")],
@@ -232,3 +279,22 @@ OPS = [
         **_CTC,
     ),
 ]
+
+if hasattr(F, "linear_cross_entropy"):  # Older versions of torch lack it.
+    _MEAN, _SUM, _NONE = ({"reduction": name} for name in ("mean", "sum", "none"))
+    OPS += [
+        functional(
+            "linear_cross_entropy",
+            _linear_cross_entropy,
+            inputs,
+            variant_test_name=variant,
+            error_inputs_func=_linear_errors,
+            defects=[_COUNTS_IGNORED_ROWS] if variant else [],
+            **(ONCE_DIFFERENTIABLE if variant else {}),
+        )
+        for variant, inputs in {
+            "": _linear_samples(_MEAN, _NONE | {"label_smoothing": 0.2}),
+            "chunked": _linear_samples(_MEAN, _SUM, chunk_size=3),
+            "chunked_none": _linear_samples(_NONE, chunk_size=3),
+        }.items()
+    ]

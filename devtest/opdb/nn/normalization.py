@@ -9,12 +9,14 @@ import numpy as np
 import torch
 from numpy.lib.stride_tricks import sliding_window_view
 
+from devtest.core.skipping import onlyCUDA
 from devtest.opdb.dim_helpers import require
 from devtest.opdb.nn.defaults import functional, layer
 from devtest.opdb.nn.float16_defects import overflows
 from devtest.opdb.shorthand import FLOATS, INEXACT, Make, defect, errors, known_difference, samples
 from devtest.opinfo.info import SampleGenerator
 from devtest.opinfo.sample_input import SampleInput
+from devtest.torch_names.decorators import disablecuDNN
 
 
 def _standardized(x: Any, axes: tuple[int, ...], eps: float) -> tuple[Any, Any, Any]:
@@ -255,6 +257,14 @@ OPS = [
         _batch_norm,
         _running_stats_samples,
         error_inputs_func=_running_stats_errors,
+        **_BY_BATCH,
+    ),
+    functional(
+        "batch_norm",
+        _batch_norm,
+        _running_stats_samples,
+        variant_test_name="without_cudnn",
+        decorators=[onlyCUDA, disablecuDNN],
         **_BY_BATCH,
     ),
     functional(

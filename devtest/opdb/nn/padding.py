@@ -72,6 +72,13 @@ def _constant_samples(make: Make) -> Iterator[Any]:
     yield make(5), (2, 0)
 
 
+@samples
+def _cropping_samples(make: Make) -> Iterator[Any]:
+    yield make(2, 3, 5, 7), (-1, -2, 2, -3), "replicate"
+    yield make(3, 6), (-4, 3), "replicate"
+    yield make(2, 3, 4, 5), (1, -2, -1, 0, -2, 1), "replicate"
+
+
 def _padding_mode_entry(mode: str, **options: Any) -> OpInfo:
     """Describe a mode that fills the padding with elements of the input."""
 
@@ -110,6 +117,9 @@ OPS = [
     ),
     _padding_mode_entry("reflect", dtypes=NUMBERS),
     _padding_mode_entry("replicate", dtypes=NUMBERS),
+    functional(
+        "pad", _pad, _cropping_samples, variant_test_name="replicate_negative", dtypes=NUMBERS
+    ),
     _padding_mode_entry("circular", dtypes=NUMBERS_AND_BOOL),
     functional(
         "pixel_shuffle",

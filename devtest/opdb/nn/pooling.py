@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 
 from devtest.opdb.dim_helpers import require
-from devtest.opdb.nn.defaults import functional
+from devtest.opdb.nn.defaults import functional, layer
 from devtest.opdb.nn.float16_defects import overflows
 from devtest.opdb.nn.sliding_window import SlidingWindow, flat_indices, padded, per_dim
 from devtest.opdb.shorthand import FLOATS, REAL, Make, defect, errors, samples
@@ -66,6 +67,23 @@ def _max_pool(
         x, window.over(padded(flat_indices(shape), padding, padding + overhang, -1)), rank
     )
     return found if return_indices else found[0]
+
+
+def _max_pool2d_gradient(x: Any, **window: Any) -> Any:
+    """Return how many windows have their maximum at each element."""
+    _, indices = _max_pool(2, x, return_indices=True, **window)
+    planes = np.arange(math.prod(x.shape[:-2])).reshape(*x.shape[:-2], 1, 1)
+    places = indices + planes * math.prod(x.shape[-2:])
+    return np.bincount(places.ravel(), minlength=x.size).reshape(x.shape).astype(x.dtype)
+
+
+def _max_pool2d_backward(x: torch.Tensor, **window: Any) -> Any:
+    """Run the backward kernel on a gradient of ones, as the entry in torch's database does."""
+    y, indices = F.max_pool2d(x, return_indices=True, **window)
+    window = {"padding": 0, "dilation": 1, "ceil_mode": False} | window
+    window["stride"] = window.get("stride") or window["kernel_size"]
+    backward = torch.ops.aten.max_pool2d_with_indices_backward
+    return backward(torch.ones_like(y), x, indices=indices, **window)
 
 
 def _avg_pool(
@@ -147,6 +165,22 @@ def _unpool_samples(rank: int, make: Make) -> Iterator[Any]:
         yield make(*shape), indices.view(shape), *window
 
 
+def _pooled_samples(rank: int, make: Make) -> Iterator[Any]:
+    """Yield indices like those of max pooling, with one in each window."""
+    shape = (2, 3, *(2, 1, 3)[-rank:])
+    windows = SlidingWindow(rank, 2, 2).over(flat_indices([2 * n for n in shape[2:]]))
+    candidates = torch.tensor(windows, device=make.device).expand(*shape, -1)
+    yield make(*shape), candidates.gather(-1, make.index(2**rank, *shape, 1))[..., 0], 2
+
+
+@samples
+def _max_gradient_samples(make: Make) -> Iterator[Any]:
+    size, stride, padding = _window_settings(2)
+    settings = {"kernel_size": size, "stride": stride, "padding": padding}
+    yield SampleInput(make(2, 4, 6, 8), **settings, dilation=(2, 1), ceil_mode=True)
+    yield SampleInput(make(3, 5, 7), kernel_size=3, stride=1)
+
+
 def _window_errors(rank: int) -> Function:
     @errors
     def inputs(make: Make) -> Iterator[Any]:
@@ -211,5 +245,16 @@ OPS = [
         pooling(
             "max_unpool", rank, _max_unpool, _unpool_samples, error_inputs_func=_unpool_errors(rank)
         ),
+        pooling("max_unpool", rank, _max_unpool, _pooled_samples, variant_test_name="grad"),
     )
 ]
+OPS.append(
+    layer(
+        "max_pool2d_with_indices_backward",
+        _max_pool2d_gradient,
+        _max_gradient_samples,
+        op=_max_pool2d_backward,
+        check_batched_gradgrad=False,
+        check_batched_forward_grad=False,
+    )
+)

@@ -9,7 +9,7 @@ from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from devtest.opdb.dim_helpers import require
 from devtest.opdb.shape.defaults import BAD_DIM, Calls, shape_errors, shape_op, view_and_copy
-from devtest.opdb.shorthand import Make, samples
+from devtest.opdb.shorthand import Make, errors, samples
 from devtest.tensors.dtype_sets import complex_types, floating_types_and
 
 
@@ -134,6 +134,17 @@ OPS = [
         error_inputs_func=shape_errors(((2, 3), (2, 4), "must match the existing size")),
     ),
     shape_op("broadcast_tensors", np.broadcast_arrays, samples(_broadcast_samples)),
+    shape_op(
+        "broadcast_shapes",
+        np.broadcast_shapes,
+        samples(lambda make: [((3, 1, 5), (4, 1)), ((7,), (), (2, 1)), ((0, 1), (1, 3))]),
+        error_inputs_func=errors(lambda make: [(((2, 3), (4,)), "broadcast")]),
+        dtypes=[torch.float32],  # It takes no tensor, so one dtype is enough.
+        is_factory_function=True,
+        supports_autograd=False,
+        supports_forward_ad=False,
+        supports_fwgrad_bwgrad=False,
+    ),
     *view_and_copy("alias", lambda x: x, _ANY_RANK, op=torch.ops.aten.alias.default),
     shape_op(
         "view_as_real",

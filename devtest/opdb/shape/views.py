@@ -1,5 +1,6 @@
 """Views that permute dims or select a part of a tensor, and their copying variants."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,8 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from devtest.opdb.dim_helpers import require
 from devtest.opdb.shape.defaults import BAD_DIM, Calls, shape_errors, shape_op, view_and_copy
-from devtest.opdb.shorthand import FLOATS, defect
+from devtest.opdb.shorthand import FLOATS, Make, defect, samples
+from devtest.opinfo.sample_input import SampleInput
 
 
 def _transpose(x: Any, dim0: int, dim1: int) -> Any:
@@ -42,6 +44,21 @@ def _as_strided(x: Any, size: Any, stride: Any, storage_offset: int = 0) -> Any:
     require(all(n >= 0 for n in (*size, *stride, storage_offset)), "no negative argument")
     places = np.tensordot(np.array(stride, int), np.indices(size), 1)
     return x.ravel()[storage_offset + places]
+
+
+@samples
+def _linalg_diagonal_samples(make: Make) -> Iterator[Any]:
+    yield make(2, 4, 5)
+    yield SampleInput(make(3, 5, 7), offset=1, dim1=2, dim2=0)
+    yield SampleInput(make(4, 7), offset=-2)
+
+
+@samples
+def _partial_view_samples(make: Make) -> Iterator[Any]:
+    """Yield views of the middle of a storage. By default, the result starts where they do."""
+    for size, stride in ((2, 3), (1, 4)), ((4, 2), (2, 0)), ((), ()):
+        x = make(20)
+        yield x.detach()[5:16].requires_grad_(x.requires_grad), size, stride
 
 
 _UP_TO_MATRICES: Calls = [((4, 7),), ((19,),), ((),), ((0, 3),)]
@@ -116,6 +133,13 @@ OPS = [
         [((3, 5, 7), 1, 2, 0), ((4, 7), -2), ((6, 6),), ((0, 3), 4)],
         error_inputs_func=shape_errors(((2, 3), 0, 1, 1, "cannot be identical")),
     ),
+    shape_op(
+        "linalg.diagonal",
+        lambda x, *, offset=0, dim1=-2, dim2=-1: x.diagonal(offset, dim1, dim2),
+        _linalg_diagonal_samples,
+        op=torch.linalg.diagonal,
+        error_inputs_func=shape_errors(((3,), *BAD_DIM)),
+    ),
     *view_and_copy(
         "unfold",
         _unfold,
@@ -136,5 +160,12 @@ OPS = [
         error_inputs_func=shape_errors(((5,), (2,), (-1,), "Negative strides")),
         # It indexes the storage, but the reference sees only the tensor's own elements.
         valid=lambda x, *args: x.is_contiguous() and not x.storage_offset(),
+    ),
+    shape_op(
+        "as_strided",
+        _as_strided,
+        _partial_view_samples,
+        variant_test_name="partial_views",
+        valid=lambda x, *args: x.is_contiguous(),
     ),
 ]
