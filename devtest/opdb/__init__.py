@@ -36,6 +36,7 @@ from devtest.opdb import (
     ternary,
     unary,
 )
+from devtest.opdb.gradcheck_limits import declare_gradcheck_limits
 from devtest.opdb.seeding import make_repeatable
 from devtest.opinfo.families import BinaryUfuncInfo, ReductionOpInfo, UnaryUfuncInfo
 from devtest.opinfo.info import OpInfo
@@ -77,6 +78,7 @@ if torch.__version__ >= "2.14":  # From this release, these two are stubs that r
 for _op in op_db:
     _op.dtypes_verified_on, _op._is_in_database = ("cpu",), True
     make_repeatable(_op)
+    declare_gradcheck_limits(_op)
 
 unary_ufuncs = [op for op in op_db if isinstance(op, UnaryUfuncInfo)]
 binary_ufuncs = [op for op in op_db if isinstance(op, BinaryUfuncInfo)]

@@ -130,7 +130,12 @@ OPS = [
     _cast("half", np.float64, **FORWARD_AD),
     _cast("float", np.float64, **FORWARD_AD),
     _cast("double", np.float64, **FORWARD_AD),
-    _cast("chalf", np.complex128, gradcheck_wrapper=lambda op, x: op(x).cdouble(), **FORWARD_AD),
+    _cast(
+        "chalf",
+        np.complex128,
+        gradcheck_wrapper=lambda op, x: torch.view_as_real(op(x)),
+        **FORWARD_AD,
+    ),
     _cast("cfloat", np.complex128, **FORWARD_AD),
     _cast("cdouble", np.complex128, **FORWARD_AD),
     _cast("bool", np.bool_, **NO_GRADIENT),

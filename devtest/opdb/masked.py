@@ -18,6 +18,7 @@ from devtest.opdb.dim_helpers import (
     to_accumulation_dtype,
     with_keepdim,
 )
+from devtest.opdb.nn.float16_defects import epsilon_underflows, overflows
 from devtest.opdb.nn.softmax import log_softmax, softmax
 from devtest.opdb.order_statistics import READS_PAST_AN_EXPANDED_DIM
 from devtest.opdb.reduction_helpers import Values, near_one, products_stay_in_range
@@ -31,13 +32,13 @@ from devtest.opdb.shorthand import (
     Make,
     defect,
     errors,
-    known_difference,
     samples,
     scipy_special,
 )
 from devtest.opinfo.families import ReductionOpInfo
 from devtest.opinfo.info import Function, OpInfo, SampleGenerator
 from devtest.opinfo.sample_input import SampleInput
+from devtest.opinfo.skips import Defect
 
 # References
 
@@ -98,7 +99,8 @@ def _median(x: Any, dim: int = -1, *, keepdim: bool = False, mask: Any = None) -
     rows, kept = as_rows(x, dim), as_rows(_kept(x, mask), dim)
     ordered = np.sort(np.where(kept, rows, np.inf))
     middle = np.take_along_axis(ordered, (kept.sum(-1, keepdims=True) - 1) // 2, -1)[..., 0]
-    return with_keepdim(np.where(np.isnan(ordered[..., -1]), np.nan, middle), x, dim, keepdim)
+    is_number = kept.any(-1) & ~np.isnan(ordered[..., -1])
+    return with_keepdim(np.where(is_number, middle, np.nan), x, dim, keepdim)
 
 
 def _norm(
@@ -218,6 +220,13 @@ def _row_samples(*orders: float, values: Values = Make.__call__) -> SampleGenera
 
 
 @samples
+def _median_samples(make: Make) -> Iterator[Any]:
+    yield from _row_samples()(make.op, make.device, make.dtype, make.requires_grad)
+    if not make.requires_grad:  # The result is NaN, which is why only floats are supported.
+        yield SampleInput(make(2, 3), 0, mask=_mask(make, 3) & False)
+
+
+@samples
 def _logaddexp_samples(make: Make) -> Iterator[Any]:
     mask = _mask(make, 3, 7)
     yield SampleInput(make(3, 7), make(3, 7), input_mask=mask, other_mask=~mask | make.mask(3, 7))
@@ -250,6 +259,17 @@ def _has_inexact_positions(x: torch.Tensor, dim: Any = None, **options: Any) -> 
     count = math.prod(x.shape[axis] for axis in axes_of(x, dim))
     positions = torch.arange(count)
     return not torch.equal(positions.to(x.dtype).long(), positions)
+
+
+def _has_a_row_of_zeros(x: torch.Tensor, ord: float, dim: int, *, mask: Any = None) -> bool:
+    return not ((x != 0) & _kept_tensor(x, mask)).any(dim).all()
+
+
+def _sum_overflows(power: int) -> Defect:
+    def when(x: torch.Tensor, dim: Any = None, **options: Any) -> bool:
+        return bool(((2 * x.double().abs()) ** power).nansum(axes_of(x, dim)).max() > 65504)
+
+    return overflows("the sum", when, match="(?i)nan|inf", all_devices=True)
 
 
 _POSITION_DEFECTS = [
@@ -314,6 +334,7 @@ _POSITION: dict[str, Any] = {
 }
 _VARIANCE: dict[str, Any] = {
     "sample_inputs_func": _reduction_samples({"correction": 0}, {"correction": 1.5}),
+    "defects": [_sum_overflows(2)],
     "promotes_int_to_float": True,
     "check_batched_forward_grad": False,
 }
@@ -340,7 +361,13 @@ OPS = [
     _reduction("amin", _reduction_ref(_amin), REAL),
     _reduction("argmax", _position(_amax), REAL, **_POSITION),
     _reduction("argmin", _position(_amin), REAL, **_POSITION),
-    _reduction("mean", _reduction_ref(np.mean), INEXACT, promotes_int_to_float=True),
+    _reduction(
+        "mean",
+        _reduction_ref(np.mean),
+        INEXACT,
+        promotes_int_to_float=True,
+        defects=[_sum_overflows(1)],
+    ),
     _reduction("var", _reduction_ref(_var), NUMBERS, valid=_has_a_variance, **_VARIANCE),
     _reduction("std", _reduction_ref(_std), NUMBERS, valid=_is_not_constant, **_VARIANCE),
     _reduction("logsumexp", _reduction_ref(_logsumexp), NUMBERS),
@@ -357,7 +384,14 @@ OPS = [
         identity=0,
         promotes_int_to_float=True,
     ),
-    _along_dim("median", _median, FLOATS, defects=[_DROPS_NAN, READS_PAST_AN_EXPANDED_DIM]),
+    _along_dim(
+        "median",
+        _median,
+        FLOATS,
+        sample_inputs_func=_median_samples,
+        valid=None,
+        defects=[_DROPS_NAN, READS_PAST_AN_EXPANDED_DIM],
+    ),
     _along_dim("cumsum", _running(np.add), NUMBERS, valid=None),
     _along_dim(
         "cumprod",
@@ -378,7 +412,7 @@ OPS = [
         sample_inputs_func=_row_samples(2.0, 1.0, math.inf),
         error_inputs_func=_errors(2),
         valid=_has_a_norm,
-        defects=[_NEGATIVE_ORDER],
+        defects=[_NEGATIVE_ORDER, epsilon_underflows(_has_a_row_of_zeros, all_devices=True)],
     ),
     _entry(
         OpInfo,

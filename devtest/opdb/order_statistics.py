@@ -113,8 +113,9 @@ def _kthvalue_errors(make: Make) -> Iterator[Any]:
 
 @samples
 def _mode_samples(make: Make) -> Iterator[Any]:
-    yield make.constant.of(torch.randint(4, (3, 9, 2))), 1, True
-    yield make.constant.of(torch.randint(3, (4, 7))), -1, False
+    if not make.requires_grad:  # Ties are not differentiable.
+        yield make.of(torch.randint(4, (3, 9, 2))), 1, True
+        yield make.of(torch.randint(3, (4, 7))), -1, False
     yield make.distinct(11)
     yield make()
 
@@ -139,7 +140,7 @@ def _quantile_errors(make: Make) -> Iterator[Any]:
 
 READS_PAST_AN_EXPANDED_DIM = defect(
     "the median along a dim of stride 0 reads the elements that follow it in memory",
-    when=lambda x, dim=None, keepdim=False: dim is not None and x.stride(dim) == 0,
+    when=lambda x, dim=None, *args, **kwargs: dim is not None and x.stride(dim) == 0,
 )
 _FLAT_AT_WHOLE_RANKS = defect(
     "the gradient of q is 0 where the quantile falls on an element, whatever the slope",

@@ -97,7 +97,8 @@ def _with_ties(make: Make, *shape: int, levels: int = 4) -> torch.Tensor:
 def _sort_samples(make: Make) -> Iterator[Any]:
     yield make.distinct(3, 7, 4), 1, True
     yield make.distinct(2, 11), -1, False
-    yield SampleInput(_with_ties(make, 3, 19), dim=1, descending=True, stable=True)
+    if not make.requires_grad:
+        yield SampleInput(_with_ties(make, 3, 19), dim=1, descending=True, stable=True)
     yield from (make.distinct(11), make(0, 5), make())
 
 

@@ -12,6 +12,7 @@ import torch
 
 from devtest.opdb.dim_helpers import require
 from devtest.opdb.matmul import addmm_ref, coefficients
+from devtest.opdb.nn.float16_defects import overflows
 from devtest.opdb.shorthand import FLOATS, NUMBERS_AND_BOOL, Make, errors, known_difference, samples
 from devtest.opinfo.info import Function, OpInfo
 from devtest.opinfo.sample_input import SampleInput
@@ -43,7 +44,7 @@ def _mm_reduce(a: Any, b: Any, reduce: str) -> Any:
 
 def _half_zeros(make: Make, *shape: int) -> torch.Tensor:
     x = make.constant(*shape)
-    is_stored = make.mask(*shape) & (x.to(torch.complex64).abs() > 2 * _SMALLEST_STORED)
+    is_stored = make.mask(*shape) & (x.to(torch.complex64).abs() >= 2 * _SMALLEST_STORED)
     return make.of(x * is_stored)
 
 
@@ -66,8 +67,10 @@ def _to_sparse_samples(make: Make) -> Iterator[Any]:
 @samples
 def _sampled_addmm_samples(make: Make) -> Iterator[Any]:
     beta, alpha = coefficients(make.dtype)
+    # The conversion of a complex tensor has no derivative.
+    pattern = make.constant if make.dtype.is_complex else make
     for scales in ({"beta": beta, "alpha": alpha}, {}):
-        yield _with_dense_gradient(_half_zeros(make, 3, 4), make(3, 5), make(5, 4), **scales)
+        yield _with_dense_gradient(_half_zeros(pattern, 3, 4), make(3, 5), make(5, 4), **scales)
 
 
 @samples
@@ -76,12 +79,18 @@ def _mm_reduce_samples(make: Make) -> Iterator[Any]:
         yield _half_zeros(make, 5, 4), make(4, 3), reduce
 
 
+_SUM_OVERFLOWS = overflows(
+    "the sum behind the mean",
+    lambda a, b, reduce: reduce == "mean" and (a.double() @ b.double()).abs().max() > 65504,
+)
+
 OPS = [
     OpInfo(
         "to_sparse",
         _to_sparse,
         op=torch.Tensor.to_sparse,
         dtypes=NUMBERS_AND_BOOL,
+        backward_dtypes=FLOATS,
         sample_inputs_func=_to_sparse_samples,
         error_inputs_func=errors(lambda make: [((make(2, 3), 3), "sparse_dim argument must be")]),
         gradcheck_wrapper=_with_fixed_pattern,
@@ -114,6 +123,7 @@ OPS = [
         dtypes=FLOATS,
         sample_inputs_func=_mm_reduce_samples,
         error_inputs_func=errors(lambda make: [((make(2, 3), make(3, 2), "prod"), "prod")]),
+        defects=[_SUM_OVERFLOWS],
         gradcheck_wrapper=_with_fixed_pattern,
         supports_out=False,
         supports_gradgrad=False,

@@ -21,7 +21,7 @@ from devtest.opdb.creation.distribution_checks import (
     assert_uniform,
     assert_unit,
 )
-from devtest.opdb.shorthand import FLOATS, INEXACT, REAL, Make, errors, samples
+from devtest.opdb.shorthand import FLOATS, FORWARD_AD, INEXACT, REAL, Make, errors, samples
 from devtest.opinfo.info import Function, OpInfo, SampleGenerator
 from devtest.opinfo.sample_input import SampleInput
 
@@ -154,6 +154,7 @@ def _rate_entry(name: str, check: Function, high: float, **options: Any) -> OpIn
         sample_inputs_func=samples(lambda make: (make(*s, low=0, high=high) for s in _SIZES)),
         verify=check,
         is_random=True,
+        **FORWARD_AD,
         **options,
     )
 

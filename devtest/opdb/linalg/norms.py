@@ -172,7 +172,8 @@ def _renorm_errors(make: Make) -> Iterator[Any]:
 def _cond_samples(make: Make) -> Iterator[Any]:
     yield full_rank(make, 2, 4, 3)
     yield full_rank(make, 3, 3), "nuc"
-    yield from ((full_rank(make.constant, 3, 3), p) for p in ("fro", 1))  # See the defect.
+    if not make.requires_grad:  # See the defect.
+        yield from ((full_rank(make, 3, 3), p) for p in ("fro", 1))
 
 
 def _norm(

@@ -54,10 +54,9 @@ def _activation(
     return UnaryUfuncInfo(
         f"nn.functional.{name}",
         ref,
-        sample_inputs_func=inputs,
         sample_kwargs=lambda device, dtype, x: (dict(usual), dict(usual)),
         inplace_variant=functools.partial(getattr(F, name), inplace=True) if inplace else None,
-        **NN_DEFAULTS | options,
+        **NN_DEFAULTS | {"sample_inputs_func": inputs} | options,
     )
 
 
@@ -173,6 +172,9 @@ OPS = [
     _silu(dtypes=INEXACT, backward_dtypes=FLOATS),
     _silu(
         variant_test_name="complex",
+        sample_inputs_func=samples(
+            lambda make: [make(3, 7), make()] if make.dtype.is_complex else []
+        ),
         dtypes=complex_types(),
         supports_autograd=False,
         **BACKWARD_ONLY,

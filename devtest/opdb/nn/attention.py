@@ -13,6 +13,7 @@ from devtest.opdb.nn.linear import linear
 from devtest.opdb.nn.softmax import safe_softmax
 from devtest.opdb.shorthand import Make, defect, errors, samples
 from devtest.opinfo.sample_input import SampleInput
+from devtest.tensors.tree import tensor_leaves
 
 
 def _weights(query: Any, key: Any, mask: Any = None, scale: float | None = None) -> Any:
@@ -140,6 +141,7 @@ OPS = [
         _multi_head_attention,
         _multi_head_samples,
         valid=_has_precise_scores,
+        gradcheck_wrapper=lambda op, *args, **kwargs: tuple(tensor_leaves(op(*args, **kwargs))),
         defects=[_DROPS_NAN],
         **ONCE_DIFFERENTIABLE,
     ),

@@ -127,6 +127,13 @@ def _ctc_loss(
     return reduced(terms / np.maximum(lengths, 1) if reduction == "mean" else terms, reduction)
 
 
+def _has_precise_scores(x: torch.Tensor, weight: torch.Tensor, *args: Any, **settings: Any) -> bool:
+    """Reject large scores in 16 bits, where rounding them before the softmax ruins the loss."""
+    bias = settings.get("linear_bias")
+    scores = F.linear(x.double(), weight.double(), None if bias is None else bias.double())
+    return x.itemsize > 2 or not (scores.abs() > 8).any()
+
+
 def _ctc_of_logits(x: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
     return F.ctc_loss(x.log_softmax(-1), *args, **kwargs)
 
@@ -243,6 +250,15 @@ _COUNTS_IGNORED_ROWS = defect(
     match="NaN mismatches|but got nan",
     all_devices=True,
 )
+_CHUNKED_DEFECTS = [
+    _COUNTS_IGNORED_ROWS,
+    defect(
+        "the losses of the chunks are added up in 16 bits",
+        when=lambda x, *args, reduction, **settings: reduction != "none" and x[..., 0].numel() > 30,
+        dtypes=[torch.float16, torch.bfloat16],
+        all_devices=True,
+    ),
+]
 _BY_CLASS: dict[str, Any] = {
     "error_inputs_func": _class_errors,
     "defects": [overflows("the sum behind the mean")],
@@ -289,7 +305,8 @@ if hasattr(F, "linear_cross_entropy"):  # Older versions of torch lack it.
             inputs,
             variant_test_name=variant,
             error_inputs_func=_linear_errors,
-            defects=[_COUNTS_IGNORED_ROWS] if variant else [],
+            valid=_has_precise_scores,
+            defects=_CHUNKED_DEFECTS if variant else _BY_CLASS["defects"],
             **(ONCE_DIFFERENTIABLE if variant else {}),
         )
         for variant, inputs in {

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,6 +15,7 @@ from devtest.opdb.dim_helpers import require
 from devtest.opdb.nn.defaults import BACKWARD_ONLY, functional, layer
 from devtest.opdb.shorthand import FLOATS, INEXACT, NUMBERS_AND_BOOL, Make, defect, errors, samples
 from devtest.opinfo.info import OpInfo
+from devtest.opinfo.sample_input import SampleInput
 from devtest.tensors.dtype_sets import complex_types
 
 _SELU_SATURATION = -1.7580993408473766
@@ -66,6 +68,12 @@ def _masked_gradient(grad: Any, mask: Any, scale: float) -> Any:
     return grad * mask * scale
 
 
+@samples
+def _native_samples(make: Make) -> Iterator[Any]:
+    for arguments in (make(30, 41), 0.2, True), (make(7), 0.5, False):
+        yield SampleInput(*arguments).with_metadata(output_process_fn_grad=operator.itemgetter(0))
+
+
 def _dropout(name: str, *shape: int, **options: Any) -> OpInfo:
     by_channel = len(shape) > 2
 
@@ -107,7 +115,7 @@ OPS = [
     layer(
         "native_dropout",
         None,
-        samples(lambda make: [(make(30, 41), 0.2, True), (make(7), 0.5, False)]),
+        _native_samples,
         is_random=True,
         dtypes=INEXACT,
         backward_dtypes=FLOATS,
