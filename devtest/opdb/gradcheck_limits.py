@@ -10,87 +10,20 @@ from devtest.opinfo.info import OpInfo
 from devtest.opinfo.skips import DecorateInfo
 from devtest.tensors.dtype_sets import complex_types
 
-# Under vmap, forward mode fails on a view of a conjugate view, and some operators lack a rule.
-_NO_BATCHED_TANGENTS = [
-    "H",
-    "T",
-    "__getitem__",
-    "__rmatmul__",
-    "alias_copy",
-    "as_strided",
-    "atleast_1d",
-    "atleast_2d",
-    "atleast_3d",
-    "broadcast_tensors",
-    "broadcast_to",
-    "cartesian_prod",
-    "chunk",
-    "column_stack",
-    "combinations",
-    "conj",
-    "cumulative_trapezoid",
-    "diagflat",
-    "diagonal",
-    "diff",
-    "dsplit",
-    "dstack",
-    "einsum",
-    "expand",
-    "expand_as",
-    "flatten",
-    "gradient",
-    "hsplit",
-    "imag",
-    "inner",
-    "linalg.diagonal",
-    "linalg.matrix_norm",
-    "linalg.matrix_power",
-    "linalg.multi_dot",
-    "linalg.tensorinv",
-    "linalg.tensorsolve",
-    "linalg.vander",
-    "mH",
-    "mT",
-    "matmul",
-    "meshgrid.list_of_tensors",
-    "meshgrid.variadic_tensors",
-    "movedim",
-    "narrow",
-    "norm.nuc",
-    "outer",
-    "permute",
-    "ravel",
-    "real",
-    "repeat_interleave",
-    "reshape",
-    "reshape_as",
-    "select",
-    "slice",
-    "split",
-    "split.list_args",
-    "split_with_sizes",
-    "t",
-    "take_along_dim",
-    "tensor_split",
-    "tensordot",
-    "transpose",
-    "trapezoid",
-    "trapz",
-    "unbind",
-    "unflatten",
-    "unfold",
-    "unsqueeze",
-    "view",
-    "view_as",
-    "vsplit",
-    "vstack",
-    "nn.functional.linear",
-    "nn.functional.pad.circular",
-    "as_strided.partial_views",
-    "as_strided_scatter",
-    "linalg.pinv.singular",
-]
-_NO_BATCHED_TANGENTS += [
+# Under vmap, forward mode fails for these. For most, the cause is a view of a conjugate view.
+_FAIL_UNDER_VMAP = """
+    H T __getitem__ __rmatmul__ alias_copy as_strided as_strided.partial_views as_strided_scatter
+    atleast_1d atleast_2d atleast_3d broadcast_tensors broadcast_to cartesian_prod chunk
+    column_stack combinations conj cumulative_trapezoid diagflat diagonal diff dsplit dstack einsum
+    expand expand_as flatten gradient hsplit imag inner linalg.diagonal linalg.matrix_norm
+    linalg.matrix_power linalg.multi_dot linalg.pinv.singular linalg.tensorinv linalg.tensorsolve
+    linalg.vander mH mT matmul meshgrid.list_of_tensors meshgrid.variadic_tensors movedim narrow
+    nn.functional.linear nn.functional.pad.circular norm.nuc outer permute ravel real
+    repeat_interleave reshape reshape_as select slice split split.list_args split_with_sizes t
+    take_along_dim tensor_split tensordot transpose trapezoid trapz unbind unflatten unfold
+    unsqueeze view view_as vsplit vstack
+"""
+_NO_BATCHED_TANGENTS = _FAIL_UNDER_VMAP.split() + [
     f"nn.functional.{name}{rank}d"
     for name in ("conv", "conv_transpose", "max_pool", "adaptive_max_pool", "fractional_max_pool")
     for rank in (1, 2, 3)

@@ -1,6 +1,7 @@
 """Properties of the database as a whole."""
 
 import json
+import re
 
 import pytest
 import torch
@@ -74,7 +75,8 @@ def test_importing_it_loads_nothing_heavy_and_draws_no_random_numbers(tmp_path):
     assert [name for name in done.stdout.split() if name.startswith(heavy)] == []
 
 
-def test_the_names_are_those_of_torchs_database(tmp_path):
+@on_torch_2_13
+def test_it_has_every_public_entry_of_torchs_database(tmp_path):
     source = """if True:
         import json
         from torch.testing._internal.common_methods_invocations import op_db
@@ -82,6 +84,6 @@ def test_the_names_are_those_of_torchs_database(tmp_path):
     """
     theirs = set(map(tuple, json.loads(python(tmp_path, "-c", source).stdout)))
     ours = {(op.name, op.variant_test_name) for op in op_db}
-    shared = {name for name, _ in ours} & {name for name, _ in theirs}
-    assert len(shared) >= 400
-    assert shared - {name for name, _ in ours & theirs} == set()
+    left_out = r"jiterator_.*|(.*\.)?_[a-z].*"  # The private ones, but not `__radd__`.
+    assert len(theirs) > 600
+    assert [entry for entry in theirs - ours if not re.fullmatch(left_out, entry[0])] == []

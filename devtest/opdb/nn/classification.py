@@ -127,10 +127,10 @@ def _ctc_loss(
     return reduced(terms / np.maximum(lengths, 1) if reduction == "mean" else terms, reduction)
 
 
-def _has_precise_scores(x: torch.Tensor, weight: torch.Tensor, *args: Any, **settings: Any) -> bool:
+def _has_precise_scores(x: torch.Tensor, matrix: torch.Tensor, *args: Any, **settings: Any) -> bool:
     """Reject large scores in 16 bits, where rounding them before the softmax ruins the loss."""
     bias = settings.get("linear_bias")
-    scores = F.linear(x.double(), weight.double(), None if bias is None else bias.double())
+    scores = F.linear(x.double(), matrix.double(), None if bias is None else bias.double())
     return x.itemsize > 2 or not (scores.abs() > 8).any()
 
 
@@ -244,7 +244,7 @@ _READS_PAST_THE_END = defect(
 )
 _COUNTS_IGNORED_ROWS = defect(
     "in chunks, a row whose target is ignored still gives NaN if its scores are not finite",
-    when=lambda x, weight, target, ignore_index=None, **settings: (
+    when=lambda x, matrix, target, ignore_index=None, **settings: (
         ignore_index is not None and (target == ignore_index).any()
     ),
     match="NaN mismatches|but got nan",
