@@ -83,6 +83,7 @@ _SUM_OVERFLOWS = overflows(
     "the sum behind the mean",
     lambda a, b, reduce: reduce == "mean" and (a.double() @ b.double()).abs().max() > 65504,
 )
+_SPARSE: dict[str, Any] = {"gradcheck_wrapper": _with_fixed_pattern, "supports_tracing": False}
 
 OPS = [
     OpInfo(
@@ -93,7 +94,6 @@ OPS = [
         backward_dtypes=FLOATS,
         sample_inputs_func=_to_sparse_samples,
         error_inputs_func=errors(lambda make: [((make(2, 3), 3), "sparse_dim argument must be")]),
-        gradcheck_wrapper=_with_fixed_pattern,
         defects=[
             known_difference(
                 "a negative zero is not stored", match=r"turns -0\.0 into", all_devices=True
@@ -102,6 +102,7 @@ OPS = [
         supports_out=False,
         check_batched_grad=False,
         check_batched_gradgrad=False,
+        **_SPARSE,
     ),
     OpInfo(
         "sparse.sampled_addmm",
@@ -112,8 +113,8 @@ OPS = [
         error_inputs_func=errors(
             lambda make: [((make(2, 2), make(2, 3), make(4, 2)), "cannot be multiplied")]
         ),
-        gradcheck_wrapper=_with_fixed_pattern,
         supports_gradgrad=False,
+        **_SPARSE,
     ),
     OpInfo(
         "sparse.mm",
@@ -124,8 +125,8 @@ OPS = [
         sample_inputs_func=_mm_reduce_samples,
         error_inputs_func=errors(lambda make: [((make(2, 3), make(3, 2), "prod"), "prod")]),
         defects=[_SUM_OVERFLOWS],
-        gradcheck_wrapper=_with_fixed_pattern,
         supports_out=False,
         supports_gradgrad=False,
+        **_SPARSE,
     ),
 ]

@@ -154,7 +154,7 @@ def _spectral(name: str, ref: Function | None, maker: SampleGenerator, **options
 SVD_DEFECTS = [
     defect(
         "the relative error of the complex gradient grows with the square of the matrix's scale",
-        when=lambda a, *args: a.abs().max() > 10,
+        when=lambda a, *args, **kwargs: a.abs().max() > 10,
         dtypes=[torch.complex64],
         derivative=1,
         all_devices=True,
