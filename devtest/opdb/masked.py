@@ -289,6 +289,15 @@ _NEGATIVE_ORDER = defect(
     when=lambda x, ord=2, *args, mask=None, **options: -math.inf < ord < 0 and mask is not None,
     all_devices=True,
 )
+_NORMALIZE_DEFECTS = [
+    _NEGATIVE_ORDER,
+    epsilon_underflows(_has_a_row_of_zeros, all_devices=True),
+    overflows(
+        "the norm",
+        lambda x, ord, dim, mask=None: (x.double().norm(ord, dim) > 65504).any(),
+        all_devices=True,
+    ),
+]
 _DROPS_NAN = defect(
     "a NaN is ignored though the mask keeps it",
     when=lambda x, *args, **options: x.isnan().any(),
@@ -412,7 +421,7 @@ OPS = [
         sample_inputs_func=_row_samples(2.0, 1.0, math.inf),
         error_inputs_func=_errors(2),
         valid=_has_a_norm,
-        defects=[_NEGATIVE_ORDER, epsilon_underflows(_has_a_row_of_zeros, all_devices=True)],
+        defects=_NORMALIZE_DEFECTS,
     ),
     _entry(
         OpInfo,
