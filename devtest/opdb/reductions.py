@@ -250,6 +250,7 @@ OPS = [
     reduction(
         "hash_tensor",
         reduction_ref(_xor_of_bits),
+        verify=verify_exactly(reduction_ref(_xor_of_bits)),
         dtypes=REAL_AND_BOOL,
         defects=[_NO_UINT64_KERNEL],
         result_dtype=torch.uint64,

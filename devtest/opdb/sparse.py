@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from devtest.opcheck.properties import assert_near
 from devtest.opdb.dim_helpers import require
 from devtest.opdb.matmul import addmm_ref, coefficients
 from devtest.opdb.nn.float16_defects import overflows
@@ -40,6 +41,23 @@ def _mm_reduce(a: Any, b: Any, reduce: str) -> Any:
         return products.sum(1, where=is_stored) / (np.maximum(counts, 1) if reduce == "mean" else 1)
     extreme, initial = {"amax": (np.max, -np.inf), "amin": (np.min, np.inf)}[reduce]
     return np.where(counts, extreme(products, 1, where=is_stored, initial=initial), 0)
+
+
+def _verify_at_this_pattern(ref: Function) -> Function:
+    """Return a ``verify`` that holds a product to its reference, relative to the size of its terms.
+
+    The suite alone would allow for a slight change to each zero, which gives another result.
+    """
+
+    def verify(result: Any, *args: Any, **scales: Any) -> None:
+        exact = ref(*args, **scales)
+        sizes = [x if isinstance(x, str) else abs(x) for x in args]
+        terms = abs(exact) + ref(*sizes, **{name: abs(x) for name, x in scales.items()})
+        assert not result[terms == 0].any()
+        in_range = (terms > 1e-2) & (terms < 6e4)  # That of float16.
+        assert_near(1 + (result - exact)[in_range] / terms[in_range], 1)
+
+    return verify
 
 
 def _half_zeros(make: Make, *shape: int) -> torch.Tensor:
@@ -107,6 +125,7 @@ OPS = [
     OpInfo(
         "sparse.sampled_addmm",
         _sampled_addmm,
+        verify=_verify_at_this_pattern(_sampled_addmm),
         op=lambda x, a, b, **kwargs: torch.sparse.sampled_addmm(x.to_sparse_csr(), a, b, **kwargs),
         dtypes=floating_and_complex_types(),
         sample_inputs_func=_sampled_addmm_samples,
@@ -119,6 +138,7 @@ OPS = [
     OpInfo(
         "sparse.mm",
         _mm_reduce,
+        verify=_verify_at_this_pattern(_mm_reduce),
         variant_test_name="reduce",
         op=lambda a, b, reduce: torch.sparse.mm(a.to_sparse_csr(), b, reduce),
         dtypes=FLOATS,

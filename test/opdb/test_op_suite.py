@@ -160,6 +160,21 @@ def test_a_slight_scale_fails():
     assert len(failures(done)) == len(chosen)
 
 
+@pytest.mark.parametrize("name", ["sparse.sampled_addmm", "sparse.mm.reduce"])
+def test_the_zeros_of_a_sparse_operand_do_not_excuse_a_slight_scale(name):
+    def scaled(*args, **kwargs):
+        return BY_NAME[name](*args, **kwargs) * (1 if str(args[-1]) == "sum" else 1.001)
+
+    assert failures(outcomes(["samples"], in_one_dtype(BY_NAME[name], op=scaled)))
+
+
+def test_a_hash_with_one_wrong_bit_fails():
+    def flipped(*args, **kwargs):
+        return (torch.hash_tensor(*args, **kwargs).view(torch.int64) ^ 1).view(torch.uint64)
+
+    assert failures(outcomes(["samples"], in_one_dtype(BY_NAME["hash_tensor"], op=flipped)))
+
+
 @pytest.mark.parametrize(
     ("name", "dropped"),
     [
