@@ -67,7 +67,7 @@ def _logsumexp(x: Any, dim: Any, keepdim: bool = False) -> Any:
     return scipy_special.logsumexp(x + np.float64(0), axes_of(x, dim), keepdims=keepdim)
 
 
-def _xor_of_bits(x: Any, *, axis: Any, keepdims: bool) -> Any:
+def _xor_of_bits(x: Any, *, axis: Any, keepdims: Any) -> Any:
     require(all(x.shape[each] for each in axis), "elements to hash")
     return np.bitwise_xor.reduce(x.view(np.uint64), axis, keepdims=keepdims)
 

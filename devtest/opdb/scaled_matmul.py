@@ -1,6 +1,7 @@
 """Products of float8 matrices, each with one scale, or with one for each row or column."""
 
 import functools
+import unittest
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,6 +11,7 @@ from devtest.opdb.dim_helpers import require
 from devtest.opdb.shorthand import Make, errors, samples
 from devtest.opinfo.info import OpInfo
 from devtest.opinfo.sample_input import SampleInput
+from devtest.opinfo.skips import DecorateInfo
 from devtest.tensors.dtype_sets import float8_types
 
 
@@ -43,6 +45,12 @@ def _errors(make: Make) -> Iterator[Any]:
     yield (a, b.T, *scales), "cannot be multiplied"
 
 
+_NEEDS_A_RECENT_GPU = DecorateInfo(
+    unittest.skip("float8 products need compute capability 8.9"),
+    device_type="cuda",
+    active_if=lambda arguments: torch.cuda.get_device_capability() < (8, 9),
+)
+
 OPS = [
     OpInfo(
         "torch._scaled_mm",
@@ -50,6 +58,7 @@ OPS = [
         dtypes=float8_types(),
         sample_inputs_func=_samples,
         error_inputs_func=_errors,
+        skips=[_NEEDS_A_RECENT_GPU],
         supports_autograd=False,
     )
 ]

@@ -51,12 +51,13 @@ def _activation(
         yield SampleInput(make(20), **usual)
         yield SampleInput(make(), **usual)
 
+    options.setdefault("sample_inputs_func", inputs)
     return UnaryUfuncInfo(
         f"nn.functional.{name}",
         ref,
         sample_kwargs=lambda device, dtype, x: (dict(usual), dict(usual)),
         inplace_variant=functools.partial(getattr(F, name), inplace=True) if inplace else None,
-        **NN_DEFAULTS | {"sample_inputs_func": inputs} | options,
+        **NN_DEFAULTS | options,
     )
 
 

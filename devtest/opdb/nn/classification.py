@@ -166,9 +166,13 @@ def _linear_samples(*settings: dict[str, Any], chunk_size: int = 0) -> SampleGen
             if chunk_size:
                 options = torch.nn.LinearCrossEntropyOptions(True, chunk_size, chunking_method=None)
                 each = each | {"options": options}
-            extras = {"linear_bias": small(5), "weight": make.constant(5, low=0.5, high=2)}
+            extras: dict[str, Any] = {
+                "linear_bias": small(5),
+                "weight": make.constant(5, low=0.5, high=2),
+                **each,
+            }
             target = make.index(5, 7)
-            yield SampleInput(small(7, 4), small(5, 4), target, ignore_index=2, **extras, **each)
+            yield SampleInput(small(7, 4), small(5, 4), target, ignore_index=2, **extras)
             yield SampleInput(small(3), small(6, 3), make.index(6), **each)
 
     return samples(write)

@@ -176,7 +176,7 @@ def _pooled_samples(rank: int, make: Make) -> Iterator[Any]:
 @samples
 def _max_gradient_samples(make: Make) -> Iterator[Any]:
     size, stride, padding = _window_settings(2)
-    settings = {"kernel_size": size, "stride": stride, "padding": padding}
+    settings: dict[str, Any] = {"kernel_size": size, "stride": stride, "padding": padding}
     yield SampleInput(make(2, 4, 6, 8), **settings, dilation=(2, 1), ceil_mode=True)
     yield SampleInput(make(3, 5, 7), kernel_size=3, stride=1)
 
