@@ -24,6 +24,12 @@ def _scaled_mm(
     return (a * scale_a) @ (b * scale_b) + (0 if bias is None else bias)
 
 
+def _suits_a_gpu(a: torch.Tensor, b: torch.Tensor, *others: torch.Tensor, out_dtype: Any) -> bool:
+    """Require the sizes and layouts of cuBLAS, which are stricter than those of the CPU."""
+    is_packed = all(x.is_contiguous() and not x.storage_offset() for x in (a, b.mT, *others))
+    return is_packed and b.shape[0] % 16 == b.shape[1] % 16 == 0
+
+
 def _operands(make: Make, by_row: bool) -> tuple[torch.Tensor, ...]:
     """Return the matrices and their scales, in the sizes and layouts that CUDA requires."""
     scale = functools.partial(make.constant, dtype=torch.float32, low=0.25, high=2)
@@ -45,20 +51,23 @@ def _errors(make: Make) -> Iterator[Any]:
     yield (a, b.T, *scales), "cannot be multiplied"
 
 
-_NEEDS_A_RECENT_GPU = DecorateInfo(
-    unittest.skip("float8 products need compute capability 8.9"),
-    device_type="cuda",
-    active_if=lambda arguments: torch.cuda.get_device_capability() < (8, 9),
-)
+_SKIP = unittest.skip("float8 products need compute capability 8.9")
+_OLDER_GPUS = [
+    DecorateInfo(_SKIP, device_type="sim"),
+    DecorateInfo(
+        _SKIP, device_type="cuda", active_if=lambda _: torch.cuda.get_device_capability() < (8, 9)
+    ),
+]
 
 OPS = [
     OpInfo(
         "torch._scaled_mm",
         _scaled_mm,
+        valid=_suits_a_gpu,
         dtypes=float8_types(),
         sample_inputs_func=_samples,
         error_inputs_func=_errors,
-        skips=[_NEEDS_A_RECENT_GPU],
+        skips=_OLDER_GPUS,
         supports_autograd=False,
     )
 ]
