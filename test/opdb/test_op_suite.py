@@ -32,7 +32,9 @@ def failures(done):
 def test_every_entry_agrees_with_its_reference_on_its_samples():
     done = outcomes(["samples"], *map(in_one_dtype, op_db))
     assert not failures(done)
-    assert sum(kind in ("pass", "xfail") for kind in done.kinds.values()) == len(op_db)
+    unchecked = [name for name, kind in done.kinds.items() if kind not in ("pass", "xfail")]
+    assert len(unchecked) == 1 and "without_cudnn" in unchecked[0]  # It is only for CUDA.
+    assert len(done.kinds) == len(op_db)
 
 
 @pytest.mark.parametrize(
