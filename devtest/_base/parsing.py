@@ -78,12 +78,15 @@ def parse_toml(text: str) -> dict[str, Any]:
         raise _to_parse_error(error) from None
 
 
-def parse_json(data: str | bytes, first_line: int = 1) -> Any:
-    """Parse JSON, refusing duplicate keys. ``first_line`` is where ``data`` starts in its file."""
+def parse_json(data: str | bytes, first_line: int = 1, *, allows_duplicates: bool = False) -> Any:
+    """Parse JSON. ``first_line`` is where ``data`` starts in its file.
+
+    A key that is given twice is refused, unless ``allows_duplicates`` lets its last value count.
+    """
     try:
         if isinstance(data, bytes):
             data = data.decode(json.detect_encoding(data), "surrogatepass")
-        return _JSON_DECODER.decode(data)
+        return json.loads(data) if allows_duplicates else _JSON_DECODER.decode(data)
     except json.JSONDecodeError as error:
         problem = f"this is not JSON: {error.msg.removesuffix(' at')} at column {error.colno}"
         raise ParseError(problem, first_line + error.lineno - 1, _json_hint(error)) from None

@@ -24,6 +24,7 @@ COMMANDS = {
     "report": ("report:report_command", "merge the events of a run's shards, and write reports"),
     "diff": ("diff:diff_command", "name the first tensor at which two runs diverge"),
     "migrate": ("migrate:migrate_command", "rewrite imports of torch.testing._internal to devtest"),
+    "import": ("disabled_tests:import_command", "turn PyTorch's disabled-tests JSON into skips"),
 }
 """The ``module:function`` and the summary of each command. Only the chosen module is imported."""
 

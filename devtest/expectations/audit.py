@@ -1,6 +1,5 @@
 """Report the expectations that are out of date, and update them under ``--update-expectations``."""
 
-import codecs
 import os.path
 from collections import defaultdict
 from collections.abc import Iterator
@@ -8,10 +7,18 @@ from pathlib import Path
 
 from devtest._base import events
 from devtest._base.events import TestFinished
-from devtest._base.fileio import WriteError, write_atomically, writing
+from devtest._base.fileio import writing
 from devtest.errors import UsageError
 from devtest.expectations import file_format
-from devtest.expectations.file_format import SKIP, XFAIL, Fields, TomlLayout, as_list, read_text
+from devtest.expectations.file_format import (
+    ANY_DEVICE,
+    SKIP,
+    XFAIL,
+    Fields,
+    TomlLayout,
+    as_list,
+    read_text,
+)
 from devtest.expectations.table import (
     Expectation,
     ExpectationKey,
@@ -78,7 +85,8 @@ class ExpectationAudit:
                 the entries for its own files are reported as unmatched.
         """
         for table in self._tables.values():
-            entries = [entry for device in sorted(self._devices) for entry in table.entries(device)]
+            found = (entry for device in sorted(self._devices) for entry in table.entries(device))
+            entries = list(dict.fromkeys(found))  # An entry may be for any device.
             unmatched = []
             if is_full and self._ran_everything:
                 unused = (entry for entry in entries if entry.key not in self._uses)
@@ -92,6 +100,8 @@ class ExpectationAudit:
 
     def _ran_files(self, entry: Expectation) -> bool:
         """Return whether the run had a file for each of the entry's ``file`` patterns."""
+        if "disabled" in entry.fields and "file" not in entry.fields:  # It is for a whole project.
+            return False
         patterns = map(str.strip, as_list(entry.fields.get("file", "*")))
         return all(any(matches(each, name) for name in self._file_suffixes) for each in patterns)
 
@@ -133,8 +143,7 @@ class ExpectationAudit:
             yield f"{table.path} is unchanged. Write its entries as [[tables]], not inline."
             return
         if after != before:
-            encoding = "utf-8-sig" if path.read_bytes().startswith(codecs.BOM_UTF8) else "utf-8"
-            write_atomically(path, after.encode(encoding))
+            file_format.write_text(path, after)
         removed = sum(fields is None for fields in changes.values())
         narrowed = len(changes) - removed
         yield f"{table.path}: {len(new)} added, {removed} removed, {narrowed} narrowed."
@@ -151,11 +160,10 @@ class ExpectationAudit:
 
 
 def _read_or_create(path: Path) -> str:
-    if path.suffix == ".py":  # One that is empty, or has only comments, is also valid TOML.
-        raise WriteError(path, "it is a Python file. Put a TOML file's name after --expectations.")
+    file_format.refuse_python_file(path)
     with writing(path):
         if not path.exists():
-            write_atomically(path, f"version = {file_format.VERSION}\n".encode())
+            file_format.write_text(path, file_format.EMPTY_FILE)
     return read_text(path)
 
 
@@ -165,6 +173,8 @@ def _notices(table: ExpectationTable, entries: list[Expectation], problem: str) 
     layout = TomlLayout(read_text(Path(table.path)))
     for entry in entries[:_MAX_ENTRIES_SHOWN]:
         subject = entry.fields.get("test") or entry.fields.get("op") or entry.reason
+        if names := as_list(entry.fields.get("disabled")):
+            subject = names[0] + (f" and {len(names) - 1} more" if names[1:] else "")
         line = layout.line_of(entry.kind, entry.number)
         yield f"{table.path}:{line}: the {entry.kind} for {subject!r} {problem}."
     if (hidden := len(entries) - _MAX_ENTRIES_SHOWN) > 0:
@@ -185,6 +195,8 @@ def _exclude_tests(entry: Expectation, patterns: set[str]) -> Fields | None:
 
 
 def _can_have_entry(result: TestFinished) -> bool:
+    if result.simulation and result.params.device == ANY_DEVICE:  # It would apply to a real GPU.
+        return False
     return bool(result.params.device) and all(i.type != "UsageError" for i in result.incidents)
 
 

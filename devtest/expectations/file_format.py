@@ -1,5 +1,6 @@
 """The TOML format of an expectations file: reading it, validating it, and editing it in place."""
 
+import codecs
 import json
 import re
 import sys
@@ -9,11 +10,18 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from devtest._base import parsing
+from devtest._base.fileio import WriteError, write_atomically
 from devtest._base.parsing import ParseError
 from devtest.errors import UsageError, suggestion
+from devtest.expectations.disabled_names import split_name
 
 VERSION = 1
 SKIP, XFAIL, TOLERANCE = KINDS = ("skip", "xfail", "tolerance")
+EMPTY_FILE = f"version = {VERSION}\n"
+ANY_DEVICE = "*"
+"""The ``device`` of an entry for every device type, and for the tests that have none."""
+
+_MAX_LINE_LENGTH = 100
 
 Fields = dict[str, Any]
 """The keys and values of one entry."""
@@ -57,6 +65,18 @@ def read_text(path: Path) -> str:
         raise UsageError(f"Cannot read the expectations in {path}: {error.strerror}.") from None
     except ParseError as error:
         raise error.in_file(path) from None
+
+
+def write_text(path: Path, text: str) -> None:
+    """Replace an expectations file atomically, and keep its byte order mark."""
+    has_mark = path.is_file() and path.read_bytes().startswith(codecs.BOM_UTF8)
+    write_atomically(path, text.encode("utf-8-sig" if has_mark else "utf-8"))
+
+
+def refuse_python_file(path: Path) -> None:
+    """Raise for a source file. One that is empty, or has only comments, is also valid TOML."""
+    if path.suffix == ".py":
+        raise WriteError(path, "it is a Python file. Put a TOML file's name after --expectations.")
 
 
 def parse(text: str, path: str, *, needs_device: bool) -> dict[str, Any]:
@@ -115,6 +135,8 @@ def _check_required_keys(kind: str, entry: Fields, needs_device: bool) -> str:
         return 'has no reason. Add reason = "..."'
     if needs_device and "device" not in entry:
         return 'has no device. Add device = "..." to it, or to the top of the file'
+    if "test" in entry and "disabled" in entry:
+        return "has both `test` and `disabled`. Make it two entries"
     if kind == TOLERANCE:
         return "" if "atol" in entry or "rtol" in entry else "has neither `atol` nor `rtol`"
     if "error" not in entry and entry.keys().isdisjoint(_CONDITION_KEYS):
@@ -147,6 +169,10 @@ def _check_test(value: str) -> str:
     return "must be Class.test. Give the file under `file`" if is_pytest_id else ""
 
 
+def _check_disabled(value: str) -> str:
+    return "" if split_name(value) else "must be a test and its class, as in test_add (TestOps)"
+
+
 def _check_dtype(value: str) -> str:
     name = canonical_dtype(value)
     return "" if name in _DTYPES else f"names {value!r}, no dtype.{suggestion(name, _DTYPES)}"
@@ -159,6 +185,10 @@ def _check_device(value: str) -> str:
         if name != known and sorted(name) == sorted(known):
             return f"names {name!r}. Did you mean {known!r}?"
     return "" if name.isidentifier() else "must be a device type, such as cuda"
+
+
+def _check_entry_device(value: str) -> str:
+    return "" if value.strip() == ANY_DEVICE else _check_device(value)
 
 
 def _check_index(value: Any) -> str:
@@ -202,6 +232,7 @@ _HEADER_KEYS: dict[str, _Validator] = {
 }
 _CONDITION_KEYS = {
     "test": _one_or_more(_text(_check_test)),
+    "disabled": _one_or_more(_text(_check_disabled)),
     "op": _one_or_more(_text()),
     "dtype": _one_or_more(_text(_check_dtype)),
     "file": _one_or_more(_text()),
@@ -210,7 +241,7 @@ _COMMON_KEYS = {
     **_CONDITION_KEYS,
     "sample": _one_or_more(_check_index),
     "unless": _one_or_more(_text(_check_test)),
-    "device": _text(_check_device),
+    "device": _text(_check_entry_device),
     "reason": _text(),
 }
 _ENTRY_KEYS: dict[str, dict[str, _Validator]] = {
@@ -243,6 +274,10 @@ class TomlLayout:
         for token in _TOKEN.finditer(text):
             if token["kind"]:
                 self._starts[token["kind"]].append(token.start())
+
+    def count_tables(self, kind: str) -> int:
+        """Return how many entries of a kind are tables, and not members of an inline array."""
+        return len(self._starts[kind])
 
     def _table_at(self, start: int) -> tuple[int, list[str]]:
         """Return the end of the line of a table's last value, and the comments up to there.
@@ -306,7 +341,18 @@ class TomlLayout:
 
 
 def _format_entry(kind: str, fields: Fields) -> list[str]:
-    """Write the values as JSON, which is valid TOML except for DEL and lone surrogates."""
-    lines = (f"{key} = {json.dumps(value, ensure_ascii=False)}" for key, value in fields.items())
-    escaped = (line.replace("\x7f", "\\u007f").encode(errors="replace").decode() for line in lines)
-    return [f"[[{kind}]]", *escaped]
+    """Return the lines of an entry. A long list gets a line for each of its values."""
+    lines = [f"[[{kind}]]"]
+    for key, value in fields.items():
+        line = f"{key} = {_format_value(value)}"
+        if type(value) is list and len(line) > _MAX_LINE_LENGTH:
+            lines += [f"{key} = [", *(f"    {_format_value(each)}," for each in value), "]"]
+        else:
+            lines.append(line)
+    return lines
+
+
+def _format_value(value: object) -> str:
+    """Write a value as JSON, which is valid TOML except for DEL and lone surrogates."""
+    text = json.dumps(value, ensure_ascii=False)
+    return text.replace("\x7f", "\\u007f").encode(errors="replace").decode()

@@ -17,14 +17,15 @@ from typing import Any, NamedTuple
 
 from devtest._base import settings
 from devtest._base.fileio import WriteError, write_atomically
-from devtest.expectations import file_format
-from devtest.expectations.file_format import as_list
+from devtest.expectations import disabled_names, file_format
+from devtest.expectations.file_format import ANY_DEVICE, as_list
 
 ExpectationKey = tuple[str, str, int]
 """Identifies an entry: its file, its kind and its number."""
 
 
 SIMULATED_CUDA = "simulated_cuda"
+_NOT_PRIVATEUSE1 = {"", "cpu", "cuda", SIMULATED_CUDA, "mps", "xpu", "hpu", "mtia", "lazy", "meta"}
 
 
 def device_in_entries(device: str, simulation: str) -> str:
@@ -39,6 +40,16 @@ class TestIdentity(NamedTuple):
     files: frozenset[str]
     ops: frozenset[str]
     dtypes: frozenset[str]
+    generated: tuple[str, str] = ("", "")
+    """The names of its class and its method, as they are run."""
+
+
+def _spellings(name: str, privateuse1: str) -> set[str]:
+    """Return ``TestFooNPU`` and ``TestFooPRIVATEUSE1`` for either, since torch generates both."""
+    cls, dot, test = name.partition(".")
+    suffixes = (privateuse1.upper(), "PRIVATEUSE1") if privateuse1 else ()
+    stem = next((cls.removesuffix(each) for each in suffixes if cls.endswith(each)), None)
+    return {name} if stem is None else {stem + each + dot + test for each in suffixes}
 
 
 def qualified_names(classes: Collection[str], tests: Collection[str]) -> frozenset[str]:
@@ -155,12 +166,12 @@ class ExpectationTable:
 
     def __init__(self, path: str, owner: str = "") -> None:
         self.path, self._owner = path, owner
-        self._header, self._rows, self._indexes = self._load()
+        self._header, self._rows, self._indexes, self._disabled = self._load()
         self._entries: dict[int, Expectation] = {}
         self.device: str = owner or self._header.get("device", "").strip().casefold()
 
     def also_runs(self, device: str) -> list[str]:
-        """Return the device types whose ``@onlyX`` tests the file enables for ``device``."""
+        """Return the device types whose tests and dtypes the file enables for ``device``."""
         names = as_list(self._header.get("also_runs")) if device == self.device else []
         return [name.strip().casefold() for name in names]
 
@@ -169,13 +180,23 @@ class ExpectationTable:
         return filter(None, (self._entry(row, device) for row in range(len(self._rows))))
 
     def entries_for(self, test: TestIdentity, device: str) -> list[Expectation]:
-        """Return the entries that apply to a test on a device type."""
-        rows: set[int] = set()
+        """Return the entries that apply to a test on a device type, which is ``""`` for none."""
+        if privateuse1 := "" if device in _NOT_PRIVATEUSE1 else device:
+            names = (each for name in test.names for each in _spellings(name, privateuse1))
+            test = test._replace(names=frozenset(names))
+        rows = set(self._rows_that_disable(test, privateuse1))
         for op in ("", *test.ops):
             if index := self._indexes.get(op):
                 rows.update(_search_index(index, test.names))
         entries = (self._entry(row, device) for row in sorted(rows))
         return [entry for entry in entries if entry and entry.applies_to(test)]
+
+    def _rows_that_disable(self, test: TestIdentity, privateuse1: str) -> Iterator[int]:
+        cls, method = test.generated
+        for name in disabled_names.names_for(method, privateuse1):
+            for prefix, row in self._disabled.get(name, ()):
+                if any(each.startswith(prefix) for each in _spellings(cls, privateuse1)):
+                    yield row
 
     def _entry(self, row: int, device: str) -> Expectation | None:
         """Return the entry in a row, or None if it is for another device."""
@@ -183,7 +204,9 @@ class ExpectationTable:
             kind, number, packed = self._rows[row]
             entry = self._entries[row] = Expectation(self.path, kind, number, marshal.loads(packed))
         entry_device = entry.fields.get("device", self.device).strip().casefold()
-        return entry if entry_device == device and self._owner in ("", device) else None
+        return (
+            entry if entry_device in (device, ANY_DEVICE) and self._owner in ("", device) else None
+        )
 
     def _load(self) -> Any:
         """Return what ``_build`` does, from the shared folder if another worker has built it."""
@@ -199,24 +222,30 @@ class ExpectationTable:
         return built
 
     def _build(self) -> Any:
-        """Return the file's header, a row for each entry, and an index for each operator.
+        """Return the file's header, a row for each entry, an index for each operator, and one more.
 
-        The index under ``""`` has the entries that are not for particular operators.
+        The index under ``""`` has the entries that are not for particular operators. The last has
+        those with ``disabled``: for each test's name, the start of its class's name and the row.
         """
         text = file_format.read_text(Path(self.path))
         document = file_format.parse(text, self.path, needs_device=not self._owner)
         rows: list[tuple[str, int, bytes]] = []
         indexes: dict[str, _Index] = {}
+        disabled: dict[str, list[tuple[str, int]]] = {}
         for kind in file_format.KINDS:
             for number, fields in enumerate(document.pop(kind, ())):
-                tests, ops = as_list(fields.get("test", "*")), as_list(fields.get("op"))
+                names = as_list(fields.get("disabled"))
+                for test, cls in filter(None, map(disabled_names.split_name, names)):
+                    disabled.setdefault(test, []).append((cls, len(rows)))
+                tests = [] if names else as_list(fields.get("test", "*"))
+                ops = as_list(fields.get("op"))
                 # Many tests times many operators would make the indexes too large.
                 is_by_op = ops and min(len(tests), len(ops)) == 1 and "*" not in "".join(ops)
                 for op in ops if is_by_op else [""]:
                     _add_to_index(indexes.setdefault(op.strip(), ({}, {})), tests, len(rows))
                 # Kept as bytes, so that a worker creates no objects for entries that it never uses.
                 rows.append((kind, number, marshal.dumps(fields)))
-        return document, rows, indexes
+        return document, rows, indexes, disabled
 
 
 _NGRAM_LENGTH = 6
