@@ -43,8 +43,11 @@ def _options_to_repeat(
             yield option.flag, option.variable, str(value)
     only_for = settings.PYTORCH_TESTING_DEVICE_ONLY_FOR_KEY
     # A test without a device type may use sim as well.
-    if settings.SIM in ([device] if device else settings.names_in(only_for)):
+    if settings.SIM in ([device] if device.isidentifier() else settings.names_in(only_for)):
         yield "--device", only_for, settings.SIM
+    # torch's framework generates a plug-in's tests only on request.
+    elif device in config.requested_devices and device not in ("cpu", "cuda"):
+        yield "--device", only_for, device
 
 
 def _shell_line(variables: dict[str, str], words: Sequence[str]) -> str:

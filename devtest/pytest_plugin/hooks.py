@@ -34,7 +34,7 @@ from devtest.pytest_plugin import nodes, options, parallel
 from devtest.pytest_plugin.nodes import DevtestClass, DevtestItem, NameAlias, NameParts, Node
 from devtest.runner import exit_guard
 from devtest.runner.worker import main_block
-from devtest.runner.worker.collection import TestFilter, parse_dtypes
+from devtest.runner.worker.collection import TestFilter, parse_dtypes, takes_expectations
 from devtest.sim.triton import hooks as triton_hooks
 
 __unittest = __tracebackhide__ = True
@@ -147,7 +147,7 @@ class CollectionHooks:
 
 
 def _is_devtest_class(cls: type) -> bool:
-    if issubclass(cls, TestCase) or is_placeholder(cls):
+    if takes_expectations(cls) or is_placeholder(cls):
         return True
     members = (each for base in cls.__mro__ for each in introspection.own_members(base).items())
     return any(name.startswith("test") and hasattr(member, "variant") for name, member in members)

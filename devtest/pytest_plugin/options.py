@@ -68,18 +68,40 @@ def _expand_argument_files(args: list[str]) -> list[str]:
 
 
 def enable_requested_devices(config: "pytest.Config", args: list[str]) -> None:
-    """Enable sim or a plug-in device if it is requested, before any ``conftest.py`` is imported."""
-    from_flags = settings.devices_in_arguments(args, "--devtest-device")
-    if (short := settings.devices_in_arguments(args)) and not _project_has_flag(config, "device"):
-        from_flags += short
+    """Prepare for the requested devices, before any ``conftest.py`` is imported.
+
+    This enables sim or a plug-in, and adapts torch's framework if the tests go on to import it.
+    """
+    from_flags = settings.split_names(",".join(_early_values(config, args, "device")).casefold())
     requested = {*from_flags, *settings.devices_in_environment()} - {"cpu", "cuda"}
     installed = metadata.entry_points(group="devtest.devices").names if requested else ()
-    if not requested.isdisjoint({settings.SIM, *map(str.casefold, installed)}):
+    has_plugin = not requested.isdisjoint({settings.SIM, *map(str.casefold, installed)})
+    if has_plugin:
         if from_flags:  # A conftest.py may instantiate templates before `apply_options` runs.
             _export_devices(config, from_flags)
         from devtest.devices.registry import try_load_plugins
 
         try_load_plugins(sorted(requested))
+    files = _early_values(config, args, "expectations")
+    if from_flags or has_plugin or files or settings.env_text(settings.EXPECTATIONS_KEY):
+        from devtest import torch_suites
+
+        devices = from_flags or settings.names_in(settings.PYTORCH_TESTING_DEVICE_ONLY_FOR_KEY)
+        _until_exit(config).enter_context(torch_suites.adapting(devices))
+
+
+def _early_values(config: "pytest.Config", args: list[str], name: str) -> list[str]:
+    """Return the values of one of devtest's options, before the options are parsed."""
+    values = settings.values_in_arguments(args, f"--devtest-{name}")
+    short = settings.values_in_arguments(args, f"--{name}")
+    return values + short if short and not _project_has_flag(config, name) else values
+
+
+def _until_exit(config: "pytest.Config") -> contextlib.ExitStack:
+    """Return a stack that is closed when pytest ends."""
+    cleanup = contextlib.ExitStack()
+    config.add_cleanup(cleanup.close)
+    return cleanup
 
 
 def _project_has_flag(config: "pytest.Config", name: str) -> bool:
@@ -151,8 +173,6 @@ def get(config: "pytest.Config", name: str) -> Any:
 
 def apply_options(config: "pytest.Config") -> None:
     """Put the seed, the sample, the expectations and the devices into effect until pytest ends."""
-    cleanup = contextlib.ExitStack()
-    config.add_cleanup(cleanup.close)
     given = {
         option.field: get(config, name)
         for name, option in _FLAGS.items()
@@ -163,7 +183,8 @@ def apply_options(config: "pytest.Config") -> None:
 
         given["expectations"] = load_table(path).path  # This also validates the file.
     if given:
-        cleanup.enter_context(settings.use_config(settings.run_config()._replace(**given)))
+        run_config = settings.run_config()._replace(**given)
+        _until_exit(config).enter_context(settings.use_config(run_config))
     if devices := get(config, "device"):
         _export_devices(config, devices)
 

@@ -29,8 +29,9 @@ from devtest.core.result_proxy import expectations_for, find_skip
 from devtest.core.testcase import TestCase
 from devtest.devices.registry import expectation_tables, parse_required, requested_by_environment
 from devtest.errors import UsageError, suggestion
-from devtest.expectations.file_format import XFAIL
+from devtest.expectations.file_format import ANY_DEVICE, XFAIL
 from devtest.tensors.dtype_sets import DTYPES_BY_NAME, dtype_name
+from devtest.torch_suites import is_adapted
 
 Matcher = Callable[[str], bool]
 
@@ -242,12 +243,17 @@ def device_type_for(cls: type, name: str) -> str | None:
     return device_type_of(cls, variant.arguments if variant else {})
 
 
+def takes_expectations(cls: type) -> bool:
+    """Return whether the entries of expectations files can apply to the tests of a class."""
+    return issubclass(cls, TestCase) or is_adapted(cls)
+
+
 def load_expectations(items: Iterable[TestItem]) -> None:
     """Read the expectations files of these tests' devices.
 
     Doing so before the tests start makes a bad file one error, and not one for each test.
     """
-    ours = (item for item in items if issubclass(item.cls, TestCase))
+    ours = (item for item in items if takes_expectations(item.cls))
     generated = {(item.cls, variants.generated_device_type(item.cls, item.method)) for item in ours}
     devices = {device or device_type_of(cls, {}) for cls, device in generated}
     for device in filter(None, devices):
@@ -341,16 +347,18 @@ def _is_load_error(cls: type) -> bool:
 
 def params_of(item: TestItem) -> TestParams:
     """Return the device type, dtype and operator that a test was generated for."""
-    if not issubclass(item.cls, TestCase):  # No expectation could apply to it.
+    if not takes_expectations(item.cls):
         return TestParams()
+    # A vendor cannot give another project's test a device, so it must be able to have an entry.
+    default = ANY_DEVICE if is_adapted(item.cls) else ""
     variant = variants.variant_of(item.cls, item.method)
     if variant is None:
-        return TestParams(device_type_of(item.cls, {}) or "")
+        return TestParams(device_type_of(item.cls, {}) or default)
     arguments = variant.arguments
     dtypes = [d for d in variants.dtypes_in(arguments) if type(d) is torch.dtype]
     device = variant.template.device_type or device_type_of(item.cls, arguments)
     op = getattr(arguments.get("op"), "full_name", "")
-    return _params(device or "", str(op), *dtypes)
+    return _params(device or default, str(op), *dtypes)
 
 
 @functools.lru_cache(maxsize=256)  # Neighbouring tests have the same ones.
@@ -386,6 +394,8 @@ def _known_outcome(item: TestItem) -> tuple[Outcome | None, str]:
     if issubclass(cls, TestCase):
         test = cls(item.method)
         method, expectations = test._resolved_method(), expectations_for(test)
+    elif is_adapted(cls):
+        expectations = expectations_for(cls(item.method))
     if (reason := unittest_api.skip_reason(cls, method)) is not None:
         return "skipped", reason
     if skip := find_skip(expectations):

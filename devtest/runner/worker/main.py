@@ -25,6 +25,7 @@ from typing import Any, NoReturn
 import numpy as np
 import torch
 
+from devtest import torch_suites
 from devtest._base import call_journal, events, forking, processes, settings, simulation_state
 from devtest._base.events import OutputCaptured, SessionError, TestFinished, TestParams
 from devtest._base.running_test import sample_totals
@@ -321,7 +322,8 @@ def load_and_run(session: WorkerSession) -> None:
             session.choose_device()
             requested = [*spec.device_group.devices, *settings.devices_in_environment()]
             registry.try_load_plugins(requested)
-            pkgutil.resolve_name(spec.file.loader)(session)
+            with _adapting_torch_suites(spec):
+                pkgutil.resolve_name(spec.file.loader)(session)
     except BadOption as error:
         journal.emit(error)
     except BaseException as error:
@@ -332,6 +334,15 @@ def load_and_run(session: WorkerSession) -> None:
         if session.phase is Phase.IMPORTING or not isinstance(error, SystemExit) or error.code:
             failure, step = error_info(_without_loader_frames(error)), session.phase.value
             journal.emit(SessionError(session.path, step, failure, journal.take_output()))
+
+
+def _adapting_torch_suites(spec: WorkerSpec) -> contextlib.AbstractContextManager[None]:
+    """Leave torch's framework as it is, unless the run is for a device or has expectations."""
+    in_variable = settings.names_in(settings.PYTORCH_TESTING_DEVICE_ONLY_FOR_KEY)
+    has_plugin = not {settings.SIM, *registry.installed_plugins()}.isdisjoint(in_variable)
+    if spec.config.devices or spec.config.expectations or has_plugin:
+        return torch_suites.adapting(spec.device_group.devices or in_variable)
+    return contextlib.nullcontext()
 
 
 def _without_loader_frames(error: BaseException) -> BaseException:
