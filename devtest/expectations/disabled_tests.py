@@ -140,9 +140,9 @@ def add_skips(path: Path, tests: list[DisabledTest], *, replaces: bool) -> Itera
     """
     file_format.refuse_python_file(path)
     before = file_format.read_text(path) if path.exists() else file_format.EMPTY_FILE
-    skips = file_format.parse(before, str(path), needs_device=False).get(SKIP, [])
-    layout = TomlLayout(before)
-    if layout.count_tables(SKIP) < len(skips):
+    document = file_format.parse(before, str(path), needs_device=False)
+    skips, layout = document.get(SKIP, []), TomlLayout(before)
+    if SKIP in document and not layout.has_tables(SKIP):
         raise UsageError(f"{path} is unchanged. Write its entries as [[tables]], not inline.")
     earlier = [number for number, skip in enumerate(skips) if "disabled" in skip]
     # A skip that the user has narrowed still counts, so that the edit stays in effect.
@@ -153,10 +153,10 @@ def add_skips(path: Path, tests: list[DisabledTest], *, replaces: bool) -> Itera
     if after != before or not path.exists():
         file_format.write_text(path, after)
     wanted = {test.name for test in tests}
-    yield f"{path}: {len(wanted - present)} tests added, {len(wanted & present)} already there."
+    yield f"{path}: {len(wanted - present)} added, {len(wanted & present)} already there."
     if outdated := len(present - wanted):
         fate = "removed" if replaces else "kept. To remove them, use --replace"
-        yield f"{path}: {outdated} tests that are no longer disabled were {fate}."
+        yield f"Tests in it that are no longer disabled: {outdated}. They were {fate}."
 
 
 def _entries_for(tests: list[DisabledTest]) -> Iterator[Fields]:

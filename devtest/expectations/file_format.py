@@ -275,9 +275,9 @@ class TomlLayout:
             if token["kind"]:
                 self._starts[token["kind"]].append(token.start())
 
-    def count_tables(self, kind: str) -> int:
-        """Return how many entries of a kind are tables, and not members of an inline array."""
-        return len(self._starts[kind])
+    def has_tables(self, kind: str) -> bool:
+        """Return whether there are entries of a kind that are not in an inline array."""
+        return bool(self._starts[kind])
 
     def _table_at(self, start: int) -> tuple[int, list[str]]:
         """Return the end of the line of a table's last value, and the comments up to there.
