@@ -25,15 +25,21 @@ def split_name(name: str) -> tuple[str, str] | None:
     return (parts[0], parts[1][1:-1].rpartition(".")[2]) if len(parts) > 1 else None
 
 
-def names_for(test: str, privateuse1: str) -> Iterator[str]:
+def names_for(test: str, accelerator: str) -> Iterator[str]:
     """Yield the names under which a test can be disabled: its own, and one without its suffixes.
 
     Args:
         test: The name of the generated test.
-        privateuse1: The test's device type if that may be a PrivateUse1 back end, or else ``""``.
+        accelerator: The test's device type if that is CUDA or a PrivateUse1 back end, or ``""``.
     """
     yield test
     rest, _, dtype = test.rpartition("_")
     if dtype in _DTYPES:
         stem, _, device = rest.rpartition("_")
-        yield stem if device in ("cpu", "cuda", privateuse1 or None) else rest
+        # PyTorch removes the name of a device that the machine has. That is known only of the CPU
+        # and the test's own, so any other test that is named after CUDA gets both forms.
+        is_present = device in ("cpu", accelerator or None)
+        if is_present or device == "cuda":
+            yield stem
+        if not is_present:
+            yield rest

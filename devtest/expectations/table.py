@@ -184,16 +184,19 @@ class ExpectationTable:
         if privateuse1 := "" if device in _NOT_PRIVATEUSE1 else device:
             names = (each for name in test.names for each in _spellings(name, privateuse1))
             test = test._replace(names=frozenset(names))
-        rows = set(self._rows_that_disable(test, privateuse1))
+        rows = set(self._rows_that_disable(test, device, privateuse1))
         for op in ("", *test.ops):
             if index := self._indexes.get(op):
                 rows.update(_search_index(index, test.names))
         entries = (self._entry(row, device) for row in sorted(rows))
         return [entry for entry in entries if entry and entry.applies_to(test)]
 
-    def _rows_that_disable(self, test: TestIdentity, privateuse1: str) -> Iterator[int]:
+    def _rows_that_disable(
+        self, test: TestIdentity, device: str, privateuse1: str
+    ) -> Iterator[int]:
         cls, method = test.generated
-        for name in disabled_names.names_for(method, privateuse1):
+        accelerator = "cuda" if device in ("cuda", SIMULATED_CUDA) else privateuse1
+        for name in disabled_names.names_for(method, accelerator):
             for prefix, row in self._disabled.get(name, ()):
                 if any(each.startswith(prefix) for each in _spellings(cls, privateuse1)):
                     yield row

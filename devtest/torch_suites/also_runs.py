@@ -22,7 +22,6 @@ def adapt_decorators(module: Any, adaptation: Adaptation) -> None:
     """Adapt ``onlyCUDA``, ``dtypesIfCUDA`` and their kin, which are in ``module``."""
 
     def only_on(original: Callable[..., Function], decorator: Any, function: Function) -> Function:
-        # Intel's patches look for the decorator in the closure of the result.
         return _lifted(original(decorator, function), function, decorator)
 
     def only_cuda_and_privateuse1(original: Callable[..., Function], fn: Function) -> Function:
@@ -37,7 +36,10 @@ def adapt_decorators(module: Any, adaptation: Adaptation) -> None:
 
 
 def _lifted(restricted: Function, function: Function, decorator: Any) -> Function:
-    """Return a test that skips ``restricted`` on a type that also runs the decorator's types."""
+    """Return a test that ignores an ``onlyOn`` on a type that also runs one of its types.
+
+    As in torch, the decorator is in the result's closure, where Intel's patches look for it.
+    """
 
     @functools.wraps(function)
     def test(self: Any, *args: Any, **kwargs: Any) -> Any:

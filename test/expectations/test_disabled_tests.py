@@ -25,6 +25,7 @@ class TestA(TestCase):
 class TestB(TestCase):
     def test_one(self): pass
     def test_two_float32(self): pass
+    def test_on_cuda_int8(self): pass
 
 class TestBig(TestB): pass
 
@@ -49,6 +50,7 @@ CASES = [
     ("test_* (__main__.TestB)", [], []),
     ("test_one (__main__.TestB)", [], ["TestB.test_one", "TestBig.test_one"]),
     ("test_two (__main__.TestBig)", [], ["TestBig.test_two_float32"]),
+    ("test_on_cuda (__main__.TestBig)", [], ["TestBig.test_on_cuda_int8"]),
     ("test_one", [], []),
     ("test_one (TestBig)", ["win", "rocm"], []),
     ("test_one (TestBig)", ["win", "linux"], ["TestBig.test_one"]),
@@ -101,11 +103,11 @@ for name, platforms, skipped in {CASES!r}:
     result = unittest.TestResult()
     for cls in (TestACPU, TestB, TestBig):
         unittest.TestLoader().loadTestsFromTestCase(cls).run(result)
-    assert result.wasSuccessful() and result.testsRun == 11
+    assert result.wasSuccessful() and result.testsRun == 13
     assert [test.id().removeprefix("__main__.") for test, _ in result.skipped] == skipped, name
 """
     (tmp_path / "peer.py").write_text(script)
-    done = python(tmp_path, "peer.py")
+    done = python(tmp_path, "peer.py", CUDA_VISIBLE_DEVICES="-1")
     assert done.returncode == 0, done.stderr
 
 

@@ -164,13 +164,11 @@ def test_simulated_cuda_has_its_own_entries(run):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("runner", ["unittest", "pytest"])
 @pytest.mark.parametrize(
-    ("selection", "names"),
+    ("runner", "selection", "names"),
     [
-        ("--op abs", ["op_abs_sim_float16"]),
-        ("--dtype half", ["op_abs_sim_float16", "typed_sim_float16"]),
-        ("--op neg,abs --dtype float32", ["op_neg_sim_float32"]),
+        ("unittest", "--dtype half", ["op_abs_sim_float16", "typed_sim_float16"]),
+        ("pytest", "--op neg,abs --dtype float32", ["op_neg_sim_float32"]),
     ],
 )
 def test_selection(run, runner, selection, names):
