@@ -1,6 +1,7 @@
 """The command ``devtest import``."""
 
 import argparse
+import functools
 from pathlib import Path
 
 from devtest._base import settings
@@ -12,10 +13,12 @@ def add_import_arguments(parser: argparse.ArgumentParser) -> None:
     add("source", type=Path, metavar="JSON", help="such as .pytorch-disabled-tests.json")
     text = "the file to create, or to add to"
     add("--expectations", dest="target", type=Path, required=True, metavar="FILE", help=text)
-    names = {"action": "extend", "type": settings.split_names, "default": [], "metavar": "NAMES"}
+    add_list = functools.partial(
+        add, action="extend", type=settings.split_names, default=[], metavar="NAMES"
+    )
     text = f"those in effect, of {', '.join(disabled_tests.PLATFORMS)} (default: this machine's)"
-    add("--platform", help=text, **names)
-    add("--except-platform", help="leave out the tests that list one of these", **names)
+    add_list("--platform", help=text)
+    add_list("--except-platform", help="leave out the tests that list one of these")
     add("--replace", action="store_true", help="first remove every skip that has `disabled`")
 
 

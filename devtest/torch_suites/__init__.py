@@ -76,5 +76,5 @@ def adapting(devices: Sequence[str]) -> Iterator[None]:
 
 def is_adapted(cls: type) -> bool:
     """Return whether a class derives from torch's ``TestCase``, and this run has adapted that."""
-    base = Adaptation.current and Adaptation.current.test_case
+    base = Adaptation.current.test_case if Adaptation.current else None
     return base is not None and issubclass(cls, base)
