@@ -61,8 +61,10 @@ class ExpectationAudit:
     def __call__(self, event: events.Event) -> None:
         if type(event) is TestFinished:
             self._devices.add(device_in_entries(event.params.device, event.simulation))
-            # An unexpected success needs an entry to be removed, not added.
-            if event.outcome in events.FAILING_OUTCOMES and event.outcome != "unexpected_success":
+            # A test that passed against an entry needs that one to be removed, and no other added.
+            is_stale = any(use.passed for use in event.expectations)
+            is_stale &= event.outcome == "unexpected_success"
+            if event.outcome in events.FAILING_OUTCOMES and not is_stale:
                 self._failed.append(event)
             for use in event.expectations:
                 self._uses[use.path, use.kind, use.number].append((event.name, use.passed))
@@ -212,6 +214,8 @@ def _new_entry(result: TestFinished, file: str, default_device: str) -> tuple[st
     fields: Fields = {"file": escape_pattern(file), "test": escape_pattern(result.name)}
     if (device := device_in_entries(result.params.device, result.simulation)) != default_device:
         fields["device"] = device
+    if result.outcome == "unexpected_success":  # No entry can lift the test's own expectation.
+        return SKIP, fields | {"reason": "It passes here, but its source expects it to fail"}
     if not is_fatal:
         types = sorted({failure.type for failure in failures})
         fields["error"] = f"^{types[0]}:" if len(types) == 1 else f"^({'|'.join(types)}):"

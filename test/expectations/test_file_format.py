@@ -209,3 +209,15 @@ def test_an_update_removes_nothing_from_a_file_that_was_edited_meanwhile(expect)
     text = 'device = "cpu"\n[[xfail]]\ntest = "test"\nreason = "r"\n'
     run = expect(text, "--update-expectations", source)
     assert "changed during the run" in run.printed and '"mine"' in run.file.read_text()
+
+
+def test_an_update_skips_a_test_that_passes_against_its_own_decorator(expect):
+    source = """
+    class T(TestCase):
+        @unittest.expectedFailure
+        def test(self, device): pass
+    devtest.instantiate_device_type_tests(T, globals())
+    """
+    first = expect('device = "cpu"', "--update-expectations", source)
+    assert first.outcomes == {"TCPU.test_cpu": "unexpected_success"}
+    assert expect(first.file.read_text(), source=source).outcomes == {"TCPU.test_cpu": "skipped"}
