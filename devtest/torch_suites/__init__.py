@@ -13,24 +13,24 @@ This module is cheap to import. The others are imported only together with torch
 """
 
 import contextlib
-import functools
 import pkgutil
 from collections.abc import Iterator, Sequence
-from typing import Any
+from types import ModuleType
 
 from devtest._base.import_hooks import after_import
 from devtest._compat import torch_framework
 from devtest._compat.torch_framework import Patches
 
-_ADAPTERS = (
-    (torch_framework.COMMON_UTILS, "execution:adapt_test_case"),
-    (torch_framework.COMMON_UTILS, "generation:adapt_parametrization"),
-    (torch_framework.COMMON_DEVICE_TYPE, "execution:leave_errors_unwrapped"),
-    (torch_framework.COMMON_DEVICE_TYPE, "generation:adapt_generator"),
-    (torch_framework.COMMON_DEVICE_TYPE, "also_runs:adapt_decorators"),
-    (torch_framework.OPINFO, "also_runs:adapt_operators"),
-)
-"""Each module of torch's framework, and a function that takes it and the ``Adaptation``."""
+_ADAPTERS = {
+    torch_framework.COMMON_UTILS: ["execution:adapt_test_case", "generation:adapt_parametrization"],
+    torch_framework.COMMON_DEVICE_TYPE: [
+        "execution:leave_errors_unwrapped",
+        "generation:adapt_generator",
+        "also_runs:adapt_decorators",
+    ],
+    torch_framework.OPINFO: ["also_runs:adapt_operators"],
+}
+"""For each module of torch's framework, the functions that take it and the ``Adaptation``."""
 
 
 class Adaptation(Patches):
@@ -48,13 +48,11 @@ class Adaptation(Patches):
         self.devices = devices
         self.test_case: type | None = None
 
-    def watch_modules(self, package: object) -> None:
-        for name, adapter in _ADAPTERS:
-            after_import(name, functools.partial(self._adapt, adapter))
-
-    def _adapt(self, adapter: str, module: Any) -> None:
+    def adapt(self, module: ModuleType) -> None:
+        """Change one of the framework's modules, which has just been imported."""
         if Adaptation.current is self:  # An import hook outlasts its run.
-            pkgutil.resolve_name(f"{__name__}.{adapter}")(module, self)
+            for adapter in _ADAPTERS[module.__name__]:
+                pkgutil.resolve_name(f"{__name__}.{adapter}")(module, self)
 
 
 @contextlib.contextmanager
@@ -70,7 +68,8 @@ def adapting(devices: Sequence[str]) -> Iterator[None]:
         return
     with Adaptation(devices) as adaptation:
         adaptation.set(Adaptation, "current", adaptation)
-        after_import(torch_framework.PACKAGE, adaptation.watch_modules)
+        for name in _ADAPTERS:
+            after_import(name, adaptation.adapt)
         yield
 
 

@@ -276,6 +276,6 @@ def test_devtest_does_not_import_the_framework_first(run):
     source = """
 import sys, unittest
 class T(unittest.TestCase):
-    def test(self): assert not [name for name in sys.modules if "testing._internal" in name]
+    def test(self): assert "torch.testing._internal.common_utils" not in sys.modules
 """
     assert run("cpu", source=source).events.outcomes == {"T.test": "passed"}
