@@ -279,11 +279,12 @@ _OUTCOME_PRECEDENCE = ("expected_failure", "passed", "skipped")
 
 
 def expectations_for(test: unittest.TestCase, result: Any = None) -> list[Expectation]:
-    """Return the entries that apply to a test. A test without a device has none."""
+    """Return the entries that apply to a test."""
     variant = variant_behind(getattr(test, method_name(test), None))
     device = variant and variant.template.device_type
-    device = device or device_type_of(test, variant.arguments if variant else {})
-    if not (device and (tables := expectation_tables(device))):
+    device = device or device_type_of(test, variant.arguments if variant else {}) or ""
+    may_have_entries = device or settings.run_config().expectations
+    if not (may_have_entries and (tables := expectation_tables(device))):
         return []
     classes, tests = {type(test).__name__}, {method_name(test)}
     ops, dtypes = frozenset[str](), frozenset[str]()
@@ -296,7 +297,8 @@ def expectations_for(test: unittest.TestCase, result: Any = None) -> list[Expect
     if is_pytest_item(result):
         tests.add(result.name)  # It includes pytest's own parameters.
         file = str(result.path)
-    identity = TestIdentity(qualified_names(classes, tests), path_suffixes(file), ops, dtypes)
+    names, generated = qualified_names(classes, tests), (type(test).__name__, method_name(test))
+    identity = TestIdentity(names, path_suffixes(file), ops, dtypes, generated)
     device = device_in_entries(device, simulation_state.enabled())
     return [entry for table in tables for entry in table.entries_for(identity, device)]
 

@@ -8,6 +8,7 @@ import torch
 
 from devtest._base.running_test import RunningTest
 from devtest._compat import torch_framework
+from devtest.core.generation.operators import track_torch_samples
 from devtest.core.result_proxy import ExpectationsRun, ResultProxy, expectations_for
 from devtest.core.testcase import TestCase
 from devtest.devices import faults
@@ -50,6 +51,7 @@ def _run(original: Callable[..., Any], test: Any, result: Any = None) -> Any:
         test.precision, test.rel_tol = own_tolerances
         original(test, ResultProxy(test, result, expectations))
 
+    track_torch_samples()
     faults.watch_class(type(test))
     if entries := expectations_for(test, result):
         test._run_once = run_once

@@ -150,6 +150,14 @@ def test_the_entries_and_also_runs_apply(run, runner):
 
 
 @pytest.mark.slow
+def test_an_entry_for_one_sample_hides_no_other(run):
+    entries = 'xfail = [{ op = "neg", sample = 1, reason = "Sign" }]'
+    done = run("sim", "--op", "neg", entries=entries)
+    text = done.events.text("TSIM.test_op_neg_sim_float32")
+    assert "Sample 2: " in text and "Sample 1: " not in text and "--sample 2" in text
+
+
+@pytest.mark.slow
 def test_without_also_runs_the_tests_for_cuda_stay_out(run):
     outcomes = run("sim", header='device = "sim"').events.outcomes
     assert outcomes["TSIM.test_gpu_sim"] == "skipped" and "GSIM.test_sim" not in outcomes
