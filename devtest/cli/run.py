@@ -15,14 +15,19 @@ from devtest._base.events import Event, TestDescription, TestFinished, outcome_l
 from devtest._base.fileio import display_path, remove_bytecode
 from devtest._base.settings import RunConfig
 from devtest.cli import options
-from devtest.errors import UsageError
+from devtest.errors import UsageError, suggestion
 from devtest.report.files import invalidate_reports
 from devtest.report.stats import matrix_lines
 from devtest.runner.protocol import Loader, TestFile
 from devtest.runner.supervisor.discovery import TestSelection, discover
 from devtest.runner.supervisor.run import run_on_workers, start_supervisor
 
-_DATABASE = "devtest:op_db"
+_DATABASES = {
+    "operators": ("devtest:op_db", "TestOps"),
+    "modules": ("devtest:module_db", "TestModules"),
+    "optimizers": ("devtest:optim_db", "TestOptimizers"),
+}
+"""For each kind of entry that ``check`` runs: its database, and the class of its tests."""
 _MAX_NAME_WIDTH = 72
 _POLL_SECONDS = 0.02
 _SEARCH_SECONDS = 0.5
@@ -63,28 +68,57 @@ def add_check_arguments(parser: argparse.ArgumentParser) -> None:
         "targets",
         nargs="*",
         metavar="[MODULE:OPS] NAME",
-        help="optionally a list of OpInfos to check in place of op_db, followed by the tests to "
-        "run, such as TestOps.test_out",
+        help="optionally a list of your own entries to check in place of the databases, followed "
+        "by the tests to run, such as TestOps.test_out",
     )
+    text = f"check only these databases, separated by commas: {', '.join(_DATABASES)}"
+    parser.add_argument("--only", metavar="KINDS", help=text)
     options.add_all(parser)
     parser.set_defaults(reads_project_settings=True)
 
 
 def check_command(arguments: argparse.Namespace) -> int:
-    """Run OpSuite's checks on a list of operators, and print a table of operator by dtype."""
-    tests: list[str] = arguments.targets
-    op_lists = [tests.pop(0)] if tests and ":" in tests[0] else []
-    if unknown := [name for name in tests if not name.startswith("TestOps")]:
-        raise UsageError(
-            f"{unknown[0]!r} is neither MODULE:OPS nor a test, such as TestOps.test_out. "
-            "To pick operators, use --op."
-        )
-    command = ("devtest", "check", *op_lists, "")
-    file = TestFile(op_lists[0] if op_lists else _DATABASE, tuple(tests), command, Loader.OPERATORS)
+    """Check operators, modules and optimizers, and print a table of each by dtype."""
+    selection = TestSelection(_files_to_check(arguments.targets, arguments.only))
     log: list[Event] = []
-    status = run_on_workers(TestSelection([file]), options.make_config(arguments), [log.append])
+    status = run_on_workers(selection, options.make_config(arguments), [log.append])
     _print_lines(matrix_lines(log))
     return status
+
+
+def _files_to_check(targets: Sequence[str], only: str | None) -> list[TestFile]:
+    """Return the user's list, or else each database that has a test which was asked for."""
+    own_lists = [target for target in targets[:1] if ":" in target]
+    tests, command = tuple(targets[len(own_lists) :]), ("devtest", "check", *own_lists, "")
+    databases = [_DATABASES[kind] for kind in _kinds_to_check(only)]
+    classes = tuple(name for _, name in databases)
+    if unknown := [name for name in tests if not name.startswith(classes)]:
+        raise UsageError(
+            f"{unknown[0]!r} is neither MODULE:OPS nor a test of {' or '.join(classes)}, such as "
+            f"{classes[0]}.test_errors. To pick operators, modules or optimizers by name, use --op."
+        )
+    if own_lists and only is not None:
+        raise UsageError(
+            f"--only chooses among devtest's databases. To choose a part of {own_lists[0]}, "
+            f"name its tests, as in `devtest check {own_lists[0]} {classes[0]}`."
+        )
+    if own_lists:
+        return [TestFile(own_lists[0], tests, command, Loader.OPERATORS)]
+    files = [
+        TestFile(path, tuple(x for x in tests if x.startswith(name)), command, Loader.OPERATORS)
+        for path, name in databases
+    ]
+    return [file for file in files if file.names or not tests]
+
+
+def _kinds_to_check(only: str | None) -> list[str]:
+    kinds = [*_DATABASES] if only is None else [kind.strip() for kind in only.split(",")]
+    if unknown := [kind for kind in kinds if kind not in _DATABASES]:
+        raise UsageError(
+            f"--only has {unknown[0]!r}. Choose from {', '.join(_DATABASES)}."
+            + suggestion(unknown[0], _DATABASES)
+        )
+    return [*dict.fromkeys(kinds)]
 
 
 # devtest list

@@ -76,11 +76,15 @@ class OpTestContext:
             if isinstance(error, UsageError) or not self._accept(str(error), arguments, order):
                 raise
 
-    def is_known_defect(self, derived: DerivedInput, failure: CheckFailure) -> bool:
-        """Return whether a failure that the search found is a declared defect, and record it."""
+    def is_known_defect(self, derived: DerivedInput, failure: CheckFailure, *leading: Any) -> bool:
+        """Return whether a failure that the search found is a declared defect, and record it.
+
+        A defect's ``when`` gets ``leading``, such as a module, before the call's arguments.
+        """
         call = derived.build()
         text = f"{failure.check.capitalize()}: {derived}.\nInput: {call}\n{failure.text}"
-        return self._accept(text, materialize(call), failure.order)
+        args, kwargs = materialize(call)
+        return self._accept(text, ((*leading, *args), kwargs), failure.order)
 
     def _accept(self, text: str, arguments: Arguments, order: int) -> bool:
         for defect in self._defects:

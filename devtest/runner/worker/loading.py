@@ -87,17 +87,21 @@ def load_imports(session: WorkerSession) -> None:
 
 
 def load_operators(session: WorkerSession) -> None:
-    """For ``devtest check``: serve an ``OpSuite`` over the operators at ``MODULE:OPS``."""
-    from devtest.opcheck.suite import OpSuite  # Slow to import, and no other command needs it.
+    """For ``devtest check``: serve the checks of the entries at ``MODULE:OPS``."""
+    from devtest.runner.worker import (
+        check_suites,  # Slow to import, and only this command needs it.
+    )
 
     module = sys.modules["operators"] = types.ModuleType("operators")
     module.__file__ = session.path
-    operators = _import_operators(session.path)
-    members: dict[str, object] = {"op_list": operators, "__module__": module.__name__}
-    if not settings.env_flag(settings.SLOW_KEY):  # It would be one skip for each operator.
-        members["test_inductor"] = None
-    suite = type("TestOps", (OpSuite,), members)
-    instantiate_device_type_tests(suite, vars(module), allow_mps=True, allow_xpu=True)
+    entries = _import_operators(session.path)
+    if not (entries and all(map(check_suites.is_checkable, entries))):
+        raise BadOption(
+            f"{session.path} must be an OpInfo, a ModuleInfo or an OptimizerInfo of devtest, "
+            "or a list of at least one."
+        )
+    for suite in check_suites.suites_for(entries, module.__name__):
+        instantiate_device_type_tests(suite, vars(module), allow_mps=True, allow_xpu=True)
     _serve(session, module)
 
 
@@ -180,10 +184,7 @@ def _import_operators(target: str) -> list[Any]:
     if not hasattr(module, name):
         raise BadOption(f"{place} has no {name!r}.{suggestion(name, dir(module))}")
     found = getattr(module, name)
-    operators = list(found) if isinstance(found, Iterable) else [found]
-    if not (operators and all(hasattr(op, "supported_dtypes") for op in operators)):
-        raise BadOption(f"{target} must be an OpInfo, or a list of at least one.")
-    return operators
+    return list(found) if isinstance(found, Iterable) else [found]
 
 
 # Choosing between unittest and pytest

@@ -1,0 +1,219 @@
+"""The ``OptimizerInfo`` entries for torch's own optimizers. ``updates`` has their references."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import optim
+
+from devtest._compat.torch_optim import supports_capturable
+from devtest.core.marks import Function
+from devtest.devices.registry import type_of
+from devtest.nninfo.optimizer_info import ErrorOptimizerInput, OptimizerInfo, OptimizerInput
+from devtest.opdb.shorthand import FLOATS, defect
+from devtest.optimdb import updates
+from devtest.tensors.creation import Device
+
+Keywords = dict[str, Any]
+
+
+def _entry(
+    optim_cls: type[optim.Optimizer],
+    ref: Function,
+    settings: Sequence[Keywords],
+    invalid: Sequence[tuple[Keywords, str]] = (),
+    **options: Any,
+) -> OptimizerInfo:
+    """Describe an optimizer by the keywords to try beside its defaults, and those it must refuse.
+
+    The last of ``settings`` is also tried with ``capturable`` and a tensor as the learning rate.
+    """
+
+    def inputs(device: Device, dtype: torch.dtype | None = None) -> list[OptimizerInput]:
+        found = [{}, *settings]
+        if options.get("has_capturable_arg") and supports_capturable(type_of(device)):
+            captured = settings[-1] | {"capturable": True}
+            found += [captured, captured | {"lr": torch.tensor(0.01)}]
+        elif not options.get("has_capturable_arg"):
+            found.append(settings[0] | {"lr": torch.tensor(0.01)})
+        return [OptimizerInput(None, dict(x), ", ".join(x) or "default") for x in found]
+
+    def error_inputs(device: Device, dtype: torch.dtype) -> list[ErrorOptimizerInput]:
+        parameter = torch.nn.Parameter(torch.ones(1, 1, device=device, dtype=dtype))
+        twice = [{"params": [parameter]}, {"params": [parameter]}]
+        cases = [
+            (parameter, {}, TypeError, "should be an iterable of Tensors"),
+            (twice, {}, ValueError, "appear in more than one parameter group"),
+            (None, {"lr": -0.1}, ValueError, "[Ll]earning rate"),
+            *((None, kwargs, ValueError, pattern) for kwargs, pattern in invalid),
+        ]
+        return [
+            ErrorOptimizerInput(
+                OptimizerInput(params, dict(kwargs), pattern), error_type=kind, error_regex=pattern
+            )
+            for params, kwargs, kind, pattern in cases
+        ]
+
+    return OptimizerInfo(
+        optim_cls,
+        optim_inputs_func=inputs,
+        optim_error_inputs_func=error_inputs,
+        ref=ref,
+        check_dtypes=FLOATS,
+        **options,
+    )
+
+
+def _fused_on(*device_types: str) -> Keywords:
+    return {
+        "supported_impls": ("foreach", "differentiable", "fused"),
+        "not_og_supported_flags": ("foreach", "differentiable", "fused", "maximize", "capturable"),
+        "supports_fused_on": device_types,
+    }
+
+
+_DECAY: Keywords = {"lr": 0.1, "weight_decay": 0.3}
+_MAXIMIZE: Keywords = {"weight_decay": 0.1, "maximize": True}
+_DECOUPLED: Keywords = _DECAY | {"decoupled_weight_decay": True}
+_BETAS: Keywords = {"lr": 0.01, "betas": (0.7, 0.9), "eps": 0.1}
+_ADAM = [{"lr": 0.01}, _DECAY, _MAXIMIZE, _BETAS]
+_AMSGRAD: Keywords = {"betas": (0.8, 0.6), "weight_decay": 0.1, "amsgrad": True}
+_BAD_BETA = [({"betas": (1.0, 0.5)}, "Invalid beta parameter at index 0")]
+_BAD_DECAY = [({"weight_decay": -1}, "weight.decay")]
+
+optim_db: list[OptimizerInfo] = [
+    _entry(
+        optim.Adadelta,
+        updates.adadelta,
+        [_DECAY, {"maximize": True}, _MAXIMIZE, {"rho": 0.6, "eps": 0.01}],
+        [({"rho": 1.5}, "Invalid rho value")],
+        has_capturable_arg=True,
+    ),
+    _entry(
+        optim.Adafactor,
+        updates.adafactor,
+        [_DECAY, _MAXIMIZE, {"lr": 0.5, "beta2_decay": -0.4}, {"eps": (1e-3, 0.1), "d": 1.5}],
+        [({"d": 0.5}, "Clipping threshold d should be >= 1")],
+        supported_impls=("foreach",),
+        not_og_supported_flags=("foreach",),
+        supports_complex=False,
+    ),
+    _entry(
+        optim.Adagrad,
+        updates.adagrad,
+        [
+            {"lr": 0.1, "lr_decay": 0.5},
+            *(_DECAY, {"maximize": True}, _MAXIMIZE),
+            {"initial_accumulator_value": 0.5, "eps": 0.1},
+        ],
+        [({"lr_decay": -1}, "Invalid lr_decay value")],
+        supports_sparse=True,
+        metadata_for_sparse=({"lr": 0.1, "weight_decay": 0, "lr_decay": 0}, []),
+        **_fused_on("cpu", "cuda", "xpu"),
+    ),
+    _entry(
+        optim.Adam,
+        updates.adam,
+        [*_ADAM, _DECOUPLED, _AMSGRAD],
+        _BAD_BETA + _BAD_DECAY,
+        has_capturable_arg=True,
+        **_fused_on("cpu", "cuda", "xpu", "mps"),
+    ),
+    _entry(optim.Adamax, updates.adamax, _ADAM, _BAD_BETA, has_capturable_arg=True),
+    _entry(
+        optim.AdamW,
+        updates.adamw,
+        [*_ADAM, _AMSGRAD],
+        _BAD_BETA + _BAD_DECAY,
+        has_capturable_arg=True,
+        **_fused_on("cpu", "cuda", "mps"),
+    ),
+    _entry(
+        optim.ASGD,
+        updates.asgd,
+        [_DECAY, {"maximize": True}, _MAXIMIZE, {"lr": 0.1, "lambd": 0.5, "alpha": 0.6, "t0": 2}],
+        _BAD_DECAY,
+        has_capturable_arg=True,
+        update_dtype=torch.float32,
+    ),
+    _entry(
+        optim.LBFGS,
+        updates.lbfgs,
+        [
+            {"lr": 0.5},
+            {"lr": 0.3, "max_iter": 4, "history_size": 2},
+            {"tolerance_grad": 1e-5, "max_iter": 5, "max_eval": 3},
+            {"line_search_fn": "strong_wolfe", "max_iter": 1, "max_eval": 25},
+        ],
+        supported_impls=(),
+        step_requires_closure=True,
+        supports_param_groups=False,
+        supports_multiple_devices=False,
+    ),
+    _entry(
+        optim.Muon,
+        updates.muon,
+        [
+            _DECAY,
+            {"momentum": 0.6, "nesterov": False},
+            {"ns_steps": 2, "adjust_lr_fn": "match_rms_adamw"},
+            {"ns_coefficients": (1.875, -1.25, 0.375), "momentum": 0.5},
+        ],
+        [({"adjust_lr_fn": "other"}, "not supported")],
+        supported_impls=(),
+        not_og_supported_flags=(),
+        supports_complex=False,
+        update_dtype=torch.bfloat16,
+        needs_matrices=True,
+    ),
+    _entry(
+        optim.NAdam,
+        updates.nadam,
+        [*_ADAM, _DECOUPLED, _BETAS | {"momentum_decay": 2.0}],
+        [*_BAD_BETA, ({"momentum_decay": -1}, "Invalid momentum_decay value")],
+        has_capturable_arg=True,
+        update_dtype=torch.float32,
+    ),
+    _entry(optim.RAdam, updates.radam, [_DECOUPLED, *_ADAM], _BAD_BETA, has_capturable_arg=True),
+    _entry(
+        optim.RMSprop,
+        updates.rmsprop,
+        [
+            *(_DECAY, {"maximize": True}, _MAXIMIZE | {"momentum": 0.5}),
+            {"alpha": 0.9, "eps": 0.1},
+            {"alpha": 0.9, "centered": True, "momentum": 0.3, "weight_decay": 0.1},
+        ],
+        [({"momentum": -1}, "Invalid momentum value")],
+        has_capturable_arg=True,
+    ),
+    _entry(
+        optim.Rprop,
+        updates.rprop,
+        [{"lr": 0.1}, {"maximize": True}, {"etas": (0.3, 1.6), "step_sizes": (2e-3, 0.03)}],
+        [({"etas": (1.5, 0.5)}, "Invalid eta values")],
+        has_capturable_arg=True,
+    ),
+    _entry(
+        optim.SGD,
+        updates.sgd,
+        [
+            *({"lr": 0.01}, _DECAY, _MAXIMIZE, {"momentum": 0.9, "maximize": True}),
+            {"lr": 0.01, "momentum": 0.6, "dampening": 0.4},
+            {"lr": 0.01, "momentum": 0.9, "nesterov": True, "weight_decay": 0.3},
+        ],
+        [({"nesterov": True}, "Nesterov momentum requires a momentum and zero dampening")],
+        supports_sparse=True,
+        metadata_for_sparse=({"lr": 4.8e-3, "momentum": 0, "weight_decay": 0}, []),
+        **_fused_on("cpu", "cuda", "xpu", "mps"),
+    ),
+    _entry(
+        optim.SparseAdam,
+        updates.sparse_adam,
+        [{"lr": 0.01}, {"maximize": True}, _BETAS],
+        _BAD_BETA,
+        supported_impls=(),
+        only_supports_sparse_grads=True,
+        metadata_for_sparse=({"lr": 0.04}, []),
+        supports_complex=False,
+    ),
+]
