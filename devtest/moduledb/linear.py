@@ -19,6 +19,8 @@ def linear(m: Any, x: Tensor) -> Tensor:
 
 
 def cosine(x: Tensor, y: Tensor, dim: int, eps: float) -> Tensor:
+    if x.shape[dim] == 1:
+        raise ValueError("The result is a sign, so its gradient is nothing but rounding error.")
     first, second = (each.square().sum(dim).sqrt().clamp(min=eps) for each in (x, y))
     return (x * y).sum(dim) / (first * second)
 

@@ -9,7 +9,7 @@ from torch import nn
 from devtest.core.marks import Function
 from devtest.moduledb.activation import log_softmax, relu, softplus
 from devtest.moduledb.linear import cosine, distance, linear
-from devtest.moduledb.shorthand import HALVES, entry, init, no_cpu_kernel
+from devtest.moduledb.shorthand import HALVES, entry, init, no_cpu_kernel, skip_tests
 from devtest.moduledb.windows import pad_dim
 from devtest.nninfo.module_info import ModuleInfo
 from devtest.opdb.shorthand import FLOATS
@@ -84,7 +84,7 @@ def _gaussian(m: Any, x: Tensor, y: Tensor, variance: Tensor) -> Tensor:
 
 def _cosine_embedding(m: Any, x: Tensor, y: Tensor, sign: Tensor) -> Tensor:
     similarity = cosine(x, y, -1, 0)
-    return torch.where(sign == 1, 1 - similarity, relu(similarity - m.margin))
+    return (1 - similarity) * (sign == 1) + relu(similarity - m.margin) * (sign == -1)
 
 
 def _triplet(m: Any, anchor: Tensor, positive: Tensor, negative: Tensor) -> Tensor:
@@ -126,6 +126,8 @@ def _multilabel_margin(m: Any, x: Tensor, y: Tensor) -> Tensor:
 
 
 def _ctc(m: Any, x: Tensor, targets: Tensor, lengths: Any, target_lengths: Any) -> Tensor:
+    if (targets == m.blank).any():
+        raise ValueError("A target cannot be the blank.")
     losses = []
     for item, target, length, count in zip(
         x.unbind(1), targets, lengths, target_lengths, strict=True
@@ -209,7 +211,10 @@ def _bad_reduction(inputs: Function, *arguments: int) -> Function:
     return lambda make: [(init(*arguments, reduction="most"), *inputs(make), ValueError, pattern)]
 
 
-_NO_HALVES = [no_cpu_kernel(*HALVES)]
+_LIMITED = [
+    no_cpu_kernel(*HALVES),
+    *skip_tests("torch has no second derivative of it", "test_second_derivative", "test_gradgrad"),
+]
 _SWAPPED = {"margin": 0.5, "swap": True}
 
 MODULES = [
@@ -271,7 +276,7 @@ MODULES = [
     ),
     _loss(
         nn.HingeEmbeddingLoss,
-        lambda m, x, y: torch.where(y == 1, x, relu(m.margin - x)),
+        lambda m, x, y: x * (y != -1) + relu(m.margin - x) * (y != 1),
         lambda make: (make(4, 7), _signs(make, 4, 7)),
         lambda make: [{"margin": 0.5}],
     ),
@@ -297,13 +302,13 @@ MODULES = [
         _classes,
         lambda make: [{"p": 2, "margin": 0.5, "weight": _weights(make)}],
         errors=lambda make: [(init(p=3), ValueError, "only p == 1 and p == 2 supported")],
-        skips=_NO_HALVES,
+        skips=_LIMITED,
     ),
     _loss(
         nn.MultiLabelMarginLoss,
         _multilabel_margin,
         lambda make: (make(4, 7), _label_lists(make)),
-        skips=_NO_HALVES,
+        skips=_LIMITED,
     ),
     _loss(
         nn.NLLLoss,
@@ -327,7 +332,7 @@ MODULES = [
         _bad_reduction(_classes),
         dtypes=(torch.float32, torch.float64, torch.float16),
     ),
-    _loss(nn.CTCLoss, _ctc, _ctc_inputs, lambda make: [{"blank": 4}], True, skips=_NO_HALVES),
+    _loss(nn.CTCLoss, _ctc, _ctc_inputs, lambda make: [{"blank": 4}], True, skips=_LIMITED),
     entry(
         nn.AdaptiveLogSoftmaxWithLoss,
         _adaptive_log_softmax,

@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from devtest.moduledb.shorthand import entry, init
+from devtest.moduledb.shorthand import entry, init, skip_tests
 from devtest.moduledb.windows import windows
 from devtest.nninfo.module_info import ModuleInfo
+from devtest.opdb.shorthand import defect
 
 Tensor = torch.Tensor
 
@@ -17,8 +18,8 @@ _SIZES = {1: (6,), 2: (4, 5), 3: (2, 4, 5)}
 
 
 def _moments(x: Tensor, dims: Sequence[int]) -> tuple[Tensor, Tensor]:
-    mean = x.mean(dims, keepdim=True)
-    return mean, (x - mean).square().mean(dims, keepdim=True)
+    mean = x.mean([*dims], keepdim=True)
+    return mean, (x - mean).square().mean([*dims], keepdim=True)
 
 
 def _standardize(m: Any, x: Tensor, mean: Tensor | float, variance: Tensor) -> Tensor:
@@ -122,6 +123,12 @@ def _response_cases(make: Any) -> list[tuple[Any, ...]]:
     return [(init(3, alpha=0.5, beta=0.6, k=2.0), make(2, 6, 3, 4)), (init(5), make(1, 7, 2, 3))]
 
 
+_KEEPS_FIRST_CHANNEL = defect(
+    "CrossMapLRN2d never drops the first channel from its sliding sum",
+    all_devices=True,
+    when=lambda m, x: x.shape[1] > (m.size + 1) // 2,
+)
+
 MODULES = [
     *(
         _channel_entry(name, dims)
@@ -160,5 +167,12 @@ MODULES = [
         dtypes=(torch.float32, torch.float64, torch.float16, torch.bfloat16),
     ),
     entry(nn.LocalResponseNorm, _local_response_norm, _response_cases),
-    entry(nn.CrossMapLRN2d, _local_response_norm, _response_cases, supports_gradgrad=False),
+    entry(
+        nn.CrossMapLRN2d,
+        _local_response_norm,
+        lambda make: [(init(3, alpha=0.5), make(3, 2, 4, 5)), *_response_cases(make)],
+        supports_gradgrad=False,
+        defects=[_KEEPS_FIRST_CHANNEL],
+        skips=skip_tests(_KEEPS_FIRST_CHANNEL.reason, "test_forward", "test_grad"),
+    ),
 ]

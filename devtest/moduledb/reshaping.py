@@ -10,6 +10,8 @@ from torch import nn
 from devtest.moduledb.shorthand import entry, init, per_dim
 from devtest.moduledb.windows import pad, windows
 from devtest.nninfo.module_info import ModuleInfo
+from devtest.opdb.shorthand import defect
+from devtest.opinfo.skips import Defect
 
 Tensor = torch.Tensor
 
@@ -115,6 +117,11 @@ def _image_upsampling(module_cls: type[nn.Module]) -> ModuleInfo:
     )
 
 
+def _keeps_empty_shape(derivative: int) -> Defect:
+    reason = "pixel_unshuffle returns an empty input with its shape unchanged"
+    return defect(reason, when=lambda m, x: x.numel() == 0, derivative=derivative)
+
+
 MODULES = [
     *(_padding(name, dims) for name in _PADDING_MODES for dims in (1, 2, 3)),
     entry(
@@ -130,8 +137,18 @@ MODULES = [
         lambda m, x: x.unflatten(1, (m.groups, -1)).transpose(1, 2).flatten(1, 2),
         lambda make: [(init(2), make(3, 6, 4, 5))],
     ),
-    entry(nn.PixelShuffle, _pixel_shuffle, lambda make: [(init(2), make(2, 8, 3, 5))]),
-    entry(nn.PixelUnshuffle, _pixel_unshuffle, lambda make: [(init(2), make(2, 3, 4, 6))]),
+    entry(
+        nn.PixelShuffle,
+        _pixel_shuffle,
+        lambda make: [(init(2), make(2, 8, 3, 5))],
+        defects=[_keeps_empty_shape(derivative=1)],
+    ),
+    entry(
+        nn.PixelUnshuffle,
+        _pixel_unshuffle,
+        lambda make: [(init(2), make(2, 3, 4, 6))],
+        defects=[_keeps_empty_shape(derivative=0)],
+    ),
     entry(
         nn.Unfold,
         lambda m, x: _patches(m, x).flatten(-3, -2),

@@ -119,10 +119,10 @@ def _in_double_precision(formula: Function, dtype: torch.dtype) -> Function:
     return reference
 
 
-def no_cpu_kernel(*dtypes: torch.dtype, test_name: str | None = None) -> DecorateInfo:
+def no_cpu_kernel(*dtypes: torch.dtype) -> DecorateInfo:
     """Return a rule that skips dtypes on the CPU. Other devices are still checked in them."""
     skip = unittest.skip(UnsupportedReason.because("the CPU has no kernel for this dtype"))
-    return DecorateInfo(skip, None, test_name, device_type="cpu", dtypes=dtypes)
+    return DecorateInfo(skip, device_type="cpu", dtypes=dtypes)
 
 
 def skip_tests(reason: str, *names: str, **conditions: Any) -> list[DecorateInfo]:

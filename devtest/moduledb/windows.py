@@ -12,6 +12,8 @@ Tensor = torch.Tensor
 
 def pad_dim(x: Tensor, dim: int, before: int, after: int, mode: str, fill: float = 0) -> Tensor:
     """Pad one dim. A negative amount crops it."""
+    if before == after == 0:
+        return x
     size = x.shape[dim]
     index = torch.arange(-before, size + after, device=x.device)
     if mode == "reflect":
@@ -49,14 +51,13 @@ def windows(
 
     ``fills`` holds the value of the padding, and that of what ``ceil_mode`` adds beyond it.
     """
+    padded = pad(x, [(amount, amount) for amount in per_dim(padding, dims)], "constant", fills[0])
     settings = zip(*(per_dim(x, dims) for x in (kernel, stride, padding, dilation)), strict=True)
-    first = x.ndim - dims
-    for dim, (size, step, amount, gap) in enumerate(settings, first):
-        span, length = (size - 1) * gap + 1, x.shape[dim]
-        x = pad_dim(x, dim, amount, amount, "constant", fills[0])
-        overhang = (span - x.shape[dim]) % step
+    for dim, (size, step, amount, gap) in enumerate(settings, x.ndim - dims):
+        span = (size - 1) * gap + 1
+        overhang = (span - padded.shape[dim]) % step
         # The last window must start inside the input.
-        if ceil_mode and x.shape[dim] + overhang - span < length + amount:
-            x = pad_dim(x, dim, 0, overhang, "constant", fills[1])
-        x = x.unfold(dim, span, step)[..., ::gap]
-    return x.flatten(-dims)
+        if ceil_mode and padded.shape[dim] + overhang - span < x.shape[dim] + amount:
+            padded = pad_dim(padded, dim, 0, overhang, "constant", fills[1])
+        padded = padded.unfold(dim, span, step)[..., ::gap]
+    return padded.flatten(-dims)

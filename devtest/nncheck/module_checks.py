@@ -2,13 +2,17 @@
 
 import copy
 import dataclasses
+import functools
+import inspect
+import itertools
 import types
 from collections import Counter
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Self
 from unittest import SkipTest
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from devtest.devices.registry import type_of
 from devtest.nninfo.arguments import map_tensors, moved
@@ -27,6 +31,8 @@ __unittest = __tracebackhide__ = True
 
 _SWEEP_FRACTION = 0.015
 _TRAINING_CALLS = 3
+_RANDOM = "distribution"
+"""The check that takes the place of that of the values, if those are random."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,6 +42,14 @@ class BuiltInput:
     module: torch.nn.Module
     given: ModuleInput
     call: FunctionInput
+
+    @classmethod
+    def of(cls, module: torch.nn.Module, given: ModuleInput, call: FunctionInput) -> Self:
+        """Pass the first argument by position, as the search needs."""
+        if not call.args:
+            bound = inspect.signature(module.forward).bind(**call.kwargs)
+            call = FunctionInput(*bound.args, **bound.kwargs)
+        return cls(module, given, call)
 
     def run(self, module: torch.nn.Module) -> Any:
         """Call a module on copies of the arguments, which it may write to."""
@@ -51,25 +65,33 @@ class ModuleChecker:
         self._device, self._dtype = context.device, context.dtype
         self._checked: Counter[str] = Counter()
 
-    def check_given(self, order: int) -> None:
-        """Check the results or a derivative on each input, in each mode in which they differ."""
-        for training in (True, False) if self._info.train_and_eval_differ else (True,):
-            for built in self._inputs(training, order):
-                self._search(built, depth=0, derivative_orders=[order])
-                if not order:
-                    self._check_reference_fn(built)
-                    self._check_buffers(built)
-        self._require(order, "nothing could be compared")
+    def check_results(self) -> None:
+        """Check the result of each input, in each mode in which the results differ."""
+        for training in self._modes():
+            for built in self._inputs(training, order=0):
+                self._search(built, [0])
+                self._check_reference_fn(built)
+                self._check_buffers(built)
+        self._require(0, "no result could be compared")
+
+    def check_first_derivative(self) -> None:
+        """Check the gradients of each input. The first is tried with several forms of cotangent."""
+        for training in self._modes():
+            for number, built in enumerate(self._inputs(training, order=1)):
+                self._search(built, [1], varies_cotangents=training and number == 0)
+        self._require(1, "no gradient could be compared")
+
+    def check_second_derivative(self) -> None:
+        """Check the first input that has one. The fused kernels of attention have none."""
+        with sdpa_kernel(SDPBackend.MATH):
+            for built in itertools.islice(self._inputs(training=True, order=2), 1):
+                self._search(built, [2])
+        self._require(2, "no second derivative could be compared")
 
     def check_derived(self, variation: Variation) -> None:
         """Check the results and the gradients on inputs that are derived from the first one."""
-        for built in self._inputs(training=True, order=0):
-            options = {"variations": [variation], "includes_samples": False, "is_thorough": False}
-            self._search(
-                built, 1, derivative_orders=[0, 1], sweep_fraction=_SWEEP_FRACTION, **options
-            )
-            if self._checked[VALUE_CHECKS[0]]:
-                break
+        for built in itertools.islice(self._inputs(training=True, order=0), 1):
+            self._search(built, [0, 1], depth=1, variations=[variation], includes_samples=False)
         self._require(0, f"no input with other {variation} could be derived and compared")
 
     def check_errors(self) -> None:
@@ -80,23 +102,20 @@ class ModuleChecker:
         errors = list(info.module_error_inputs_func(info, **options, training=True))
         for error in errors:
             given = error.module_error_input
-            raises = case.assertRaisesRegex(
-                error.error_type, error.error_regex, msg=given.summary()
-            )
-            if error.error_on is ModuleErrorEnum.CONSTRUCTION_ERROR:
-                with raises:
-                    self._construct(given)
-            else:
-                built = BuiltInput(
-                    self._construct(given), given, given.forward_input or FunctionInput()
-                )
-                with raises:
-                    built.run(built.module)
+            action = functools.partial(self._construct, given)
+            if error.error_on is ModuleErrorEnum.FORWARD_ERROR:
+                call = given.forward_input or FunctionInput()
+                action = functools.partial(action(), *call.args, **call.kwargs)
+            with case.assertRaisesRegex(error.error_type, error.error_regex, msg=given.summary()):
+                action()
         if not errors:
             raise SkipTest(f"{info.name} has no error inputs")
 
+    def _modes(self) -> tuple[bool, ...]:
+        return (True, False) if self._info.train_and_eval_differ else (True,)
+
     def _require(self, order: int, reason: str) -> None:
-        if not self._checked[VALUE_CHECKS[order]]:
+        if not (self._checked[VALUE_CHECKS[order]] or (not order and self._checked[_RANDOM])):
             raise SkipTest(f"{self._info.name}: {reason}")
 
     # Building modules
@@ -113,7 +132,7 @@ class ModuleChecker:
                 continue
             runnable = None
             with self._context.allowing_known_failures(SampleInput(None)):
-                built = BuiltInput(self._construct(given).train(training), given, call)
+                built = BuiltInput.of(self._construct(given).train(training), given, call)
                 if self._info.is_lazy:
                     built.run(built.module)
                 if _has_derivative(built, order):
@@ -138,13 +157,17 @@ class ModuleChecker:
 
     # The checks
 
-    def _search(self, built: BuiltInput, depth: int, **options: Any) -> None:
+    def _search(self, built: BuiltInput, orders: list[int], depth: int = 0, **options: Any) -> None:
         context, module = self._context, built.module
         slack = max(1, context.minimum_tolerance / relative_tolerance(self._dtype, 1))
         config = SearchConfig(
             depth,
             slack,
+            derivative_orders=orders,
             requires_second_derivative=True,
+            max_samples=1,
+            is_thorough=False,
+            sweep_fraction=_SWEEP_FRACTION,
             is_expected=lambda derived, failure: context.is_known_defect(derived, failure, module),
             reference_names=["torch_ref"] if self._info.ref else [],
             is_opinfo=False,
@@ -156,7 +179,8 @@ class ModuleChecker:
             valid=_domain_of(module) if depth else None,
             dtypes=[self._dtype],
         )
-        sample = SampleInput(built.call.args[0], args=built.call.args[1:], kwargs=built.call.kwargs)
+        first, *rest = built.call.args
+        sample = SampleInput(first, args=tuple(rest), kwargs=built.call.kwargs)
         report = Search(tested, config).run(lambda *_: [sample], [self._dtype], self._device)
         self._checked += report.checked
 
@@ -170,7 +194,7 @@ class ModuleChecker:
             self._checked[VALUE_CHECKS[0]] += 1
 
     def _check_buffers(self, built: BuiltInput) -> None:
-        """Compare the buffers after several calls. The search starts each call from the same ones."""
+        """Compare the buffers after several calls. The search resets them before each call."""
         reference = self._reference(built) if any(True for _ in built.module.buffers()) else None
         if reference is None:
             return
@@ -199,17 +223,19 @@ def _has_derivative(built: BuiltInput, order: int) -> bool:
     inputs = tensor_leaves((built.call.args, built.call.kwargs, [*module.parameters()]))
     inputs = [x for x in inputs if x.requires_grad]
     outputs: Any = built.run(module)
-    for _ in range(order):
+    for remaining in reversed(range(order)):
         if not (outputs := [y for y in tensor_leaves(outputs) if y.requires_grad]):
             return False
         cotangents = [torch.ones_like(y, requires_grad=True) for y in outputs]
-        outputs = torch.autograd.grad(outputs, inputs, cotangents, True, True, allow_unused=True)
+        outputs = torch.autograd.grad(
+            outputs, inputs, cotangents, create_graph=remaining > 0, allow_unused=True
+        )
         inputs += cotangents
     return True
 
 
 def _domain_of(module: torch.nn.Module) -> Callable[..., bool]:
-    """Return whether the module accepts some arguments on the CPU. A formula does not check them."""
+    """Return a test of whether the module accepts some arguments. A formula checks none."""
     on_cpu = copy.deepcopy(module).to("cpu", torch.float64)
 
     def is_valid(*args: Any, **kwargs: Any) -> bool:

@@ -5,6 +5,7 @@ not add up. It keeps its own state, so that a wrong state shows in the later ste
 """
 
 import copy
+import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -22,7 +23,6 @@ from devtest.numerics.error_models import (
     root_mean_square,
 )
 from devtest.opcheck.reference import as_array
-from devtest.tensors.dtype_sets import dtype_name
 
 __unittest = __tracebackhide__ = True
 
@@ -72,12 +72,11 @@ class StepChecker:
                 parameter.grad = plan.gradient(parameter, step, is_sparse)
             before = [(as_array(x), self._gradient(x)) for x in parameters]
             optimizer.step()
-            for number, (parameter, (old, gradient)) in enumerate(
-                zip(parameters, before, strict=True)
-            ):
+            for number, parameter in enumerate(parameters):
                 where = f"Step {step}, parameter {number} of shape {tuple(parameter.shape)}"
+                old, gradient = before[number]
                 results = self._reference_steps(old, gradient, states[number], options[number])
-                self._compare(where, as_array(parameter), results, old, step)
+                self._compare(where, as_array(parameter), results, old, self._rtol(step))
                 self._compare_state(where, optimizer.state.get(parameter, {}), states[number], step)
 
     def check_closure_steps(self) -> None:
@@ -85,7 +84,7 @@ class StepChecker:
         # Near the minimum, rounding errors would decide when to stop.
         self._kwargs.setdefault("max_iter", 2)
         self._kwargs.setdefault("max_eval", 25)
-        plans = [ParameterPlan((3, 5), is_transposed=True), ParameterPlan((9,))]
+        plans = [ParameterPlan((3, 5), scale=1 / 8, is_transposed=True), ParameterPlan((9,), 1 / 8)]
         parameters = [plan.parameter(self._device, self._dtype) for plan in plans]
         sizes = [x.numel() for x in parameters]
         objective = Objective(sum(sizes), torch.finfo(self._dtype).eps)
@@ -107,7 +106,7 @@ class StepChecker:
             objective.reached = vector()
             # Its state holds earlier gradients, so this reference continues from its own result.
             expected = self._ref(expected, objective, state, **options[0])
-            self._compare(f"Step {step}", vector(), [expected], start, step)
+            self._compare(f"Step {step}", vector(), [expected], start, self._rtol(step))
 
     def _construct(self, parameters: Sequence[torch.Tensor]) -> tuple[Any, list[dict[str, Any]]]:
         """Return the optimizer, and the reference's keywords for each parameter."""
@@ -152,22 +151,23 @@ class StepChecker:
         self, where: str, actual: Mapping[str, Any], states: Sequence[ReferenceState], step: int
     ) -> None:
         """Compare the entries that the optimizer and the reference have under the same name."""
+        # Only the update itself may be computed in fewer than 32 bits.
+        dtype = self._update_dtype if self._update_dtype.itemsize >= 4 else torch.float32
+        rtol = max(_drift(least_precise(self._dtype, dtype), step), self._minimum_tolerance)
         for name in sorted(actual.keys() & states[0].keys()):
             value = actual[name].cpu().to_dense() if torch.is_tensor(actual[name]) else actual[name]
             results = [np.asarray(state[name], np.float64) for state in states]
-            label = f"{where}, state {name!r}"
-            self._compare(
-                label, as_array(value), results, np.zeros(()), 0 if name == "step" else step
-            )
+            self._compare(f"{where}, state {name!r},", as_array(value), results, np.zeros(()), rtol)
+
+    def _rtol(self, step: int) -> float:
+        return max(_drift(self._update_dtype, step) * self._info.slack, self._minimum_tolerance)
 
     def _compare(
-        self, where: str, actual: Array, results: Sequence[Array], old: Array, step: int
+        self, where: str, actual: Array, results: Sequence[Array], old: Array, rtol: float
     ) -> None:
         expected, finfo = results[0], torch.finfo(self._dtype)
         if actual.shape != expected.shape:
             raise AssertionError(f"{where} has the shape {actual.shape}, not {expected.shape}.")
-        # The state is rounded again in each step, and those errors add up as a random walk does.
-        rtol = max(relative_tolerance(self._update_dtype, 1) * step**0.5, self._minimum_tolerance)
         change = np.abs(expected - old)
         allowed = rtol * (change + root_mean_square(change))
         allowed += 2 * finfo.eps * (np.abs(old) + finfo.tiny) + _underflow(self._dtype)
@@ -176,9 +176,13 @@ class StepChecker:
             raise AssertionError(
                 f"{where} differs from the reference of {self._info.name}.\n"
                 f"{describe_mismatches(*np.atleast_1d(actual, expected, wrong))}\n"
-                f"Tolerance: {rtol:.2g} of the change, which is computed in "
-                f"{dtype_name(self._update_dtype)}, and two roundings of the old value."
+                f"Tolerance: {rtol:.2g} of the change, and two roundings of the old value."
             )
+
+
+def _drift(dtype: torch.dtype, steps: int) -> float:
+    """Return the relative error of some steps. Their rounding errors add up as a random walk."""
+    return relative_tolerance(dtype, 1) * math.sqrt(steps)
 
 
 def _underflow(dtype: torch.dtype) -> float:

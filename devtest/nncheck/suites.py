@@ -23,35 +23,44 @@ from devtest.opinfo.sample_input import SampleInput
 __unittest = __tracebackhide__ = True
 
 _Check = Callable[[OpTestContext, Any], None]
-_Applies = Callable[[Any, str], object]
-"""Takes an entry and a device type."""
+_Applies = Callable[[Any, str, torch.dtype], object]
+"""Takes an entry, a device type and a dtype."""
 
 
-def _always(entry: DatabaseEntry, device_type: str) -> bool:
+def _always(entry: DatabaseEntry, device_type: str, dtype: torch.dtype) -> bool:
     return True
 
 
 # Modules
 
 
-def _given(order: int) -> _Check:
-    return lambda context, info: ModuleChecker(context, info).check_given(order)
+def _on_module(method: Function, *arguments: Any) -> _Check:
+    return lambda context, info: method(ModuleChecker(context, info), *arguments)
 
 
-def _derived(variation: Variation) -> _Check:
-    return lambda context, info: ModuleChecker(context, info).check_derived(variation)
+def _is_not_lazy(info: ModuleInfo, device_type: str, dtype: torch.dtype) -> bool:
+    return not info.is_lazy  # Its first call turns it into an ordinary module.
+
+
+def _has_second_derivative(info: ModuleInfo, device_type: str, dtype: torch.dtype) -> bool:
+    # In 16 bits, the errors of three passes through a whole module would hide any bug.
+    return info.supports_gradgrad and not info.is_lazy and dtype.itemsize > 2
+
+
+def _has_module_errors(info: ModuleInfo, device_type: str, dtype: torch.dtype) -> bool:
+    return info.module_error_inputs_func is not None and dtype is info.check_dtypes[0]
 
 
 _MODULE_TESTS: dict[str, tuple[_Check, _Applies]] = {
-    "test_samples": (_given(0), _always),
-    "test_sizes": (_derived(Variation.SIZES), _always),
-    "test_layouts": (_derived(Variation.LAYOUTS), _always),
-    "test_first_derivative": (_given(1), _always),
-    "test_second_derivative": (_given(2), lambda info, _: info.supports_gradgrad),
-    "test_errors": (
-        lambda context, info: ModuleChecker(context, info).check_errors(),
-        lambda info, _: info.module_error_inputs_func,
+    "test_samples": (_on_module(ModuleChecker.check_results), _always),
+    "test_sizes": (_on_module(ModuleChecker.check_derived, Variation.SIZES), _is_not_lazy),
+    "test_layouts": (_on_module(ModuleChecker.check_derived, Variation.LAYOUTS), _is_not_lazy),
+    "test_first_derivative": (_on_module(ModuleChecker.check_first_derivative), _always),
+    "test_second_derivative": (
+        _on_module(ModuleChecker.check_second_derivative),
+        _has_second_derivative,
     ),
+    "test_errors": (_on_module(ModuleChecker.check_errors), _has_module_errors),
 }
 
 
@@ -84,7 +93,11 @@ def _steps(form: str | None, has_sparse_gradients: bool = False) -> _Check:
     return check
 
 
-def _has_fused_form(info: OptimizerInfo, device_type: str) -> bool:
+def _has_optimizer_errors(info: OptimizerInfo, device_type: str, dtype: torch.dtype) -> bool:
+    return info.optim_error_inputs_func is not None and dtype is info.check_dtypes[0]
+
+
+def _has_fused_form(info: OptimizerInfo, device_type: str, dtype: torch.dtype) -> bool:
     # Any other device for which torch allows it is tried too, and skipped if it has no kernel.
     is_possible = device_type in info.supports_fused_on or (
         device_type != "cpu" and may_have_fused_kernels(device_type)
@@ -115,10 +128,10 @@ def _check_optimizer_errors(context: OpTestContext, info: OptimizerInfo) -> None
 
 _OPTIMIZER_TESTS: dict[str, tuple[_Check, _Applies]] = {
     "test_plain": (_steps(None), _always),
-    "test_foreach": (_steps("foreach"), lambda info, _: "foreach" in info.supported_impls),
+    "test_foreach": (_steps("foreach"), lambda info, *_: "foreach" in info.supported_impls),
     "test_fused": (_steps("fused"), _has_fused_form),
-    "test_sparse": (_steps(None, has_sparse_gradients=True), lambda info, _: info.supports_sparse),
-    "test_errors": (_check_optimizer_errors, lambda info, _: info.optim_error_inputs_func),
+    "test_sparse": (_steps(None, has_sparse_gradients=True), lambda info, *_: info.supports_sparse),
+    "test_errors": (_check_optimizer_errors, _has_optimizer_errors),
 }
 
 
@@ -156,9 +169,8 @@ def _template(
         context.finish()
 
     def variants(entry: DatabaseEntry, device_type: str) -> Iterator[tuple[str, Mapping[str, Any]]]:
-        if applies(entry, device_type):
-            # What is refused does not depend on the dtype.
-            for dtype in entry.check_dtypes[:1] if name == "test_errors" else entry.check_dtypes:
+        for dtype in entry.check_dtypes:
+            if applies(entry, device_type, dtype):
                 yield entry.formatted_name, {"dtype": dtype}
 
     test.__name__ = name

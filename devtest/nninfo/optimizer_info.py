@@ -108,10 +108,11 @@ class OptimizerInfo(DatabaseEntry):
             for its state and the optimizer's keywords, and returns the new parameter.
         update_dtype: The least precise dtype in which a part of the update is computed, whatever
             the dtype of the parameters.
+        slack: A factor on the allowed error, for an update that amplifies rounding errors.
         needs_matrices: Whether every parameter must have two dims.
         check_dtypes: The dtypes in which ``devtest check`` runs it.
-        defects: Its known bugs, for ``devtest check``. The ``when`` of each gets the keywords of
-            the optimizer.
+        defects: Its known bugs, for ``devtest check``. The ``when`` of each gets None for the
+            parameters, and then the optimizer's keywords.
     """
 
     def __init__(
@@ -139,6 +140,7 @@ class OptimizerInfo(DatabaseEntry):
         supports_fused_on: tuple[str, ...] = (),
         ref: Function | None = None,
         update_dtype: torch.dtype = torch.float64,
+        slack: float = 1.0,
         needs_matrices: bool = False,
         check_dtypes: Iterable[torch.dtype] = (torch.float32, torch.float64),
         defects: Iterable[Defect] = (),
@@ -146,7 +148,8 @@ class OptimizerInfo(DatabaseEntry):
         if not isinstance(optim_cls, type):
             raise UsageError(f"OptimizerInfo was given {optim_cls!r}. Pass the optimizer's class.")
         super().__init__(optim_cls.__name__, decorators, skips, check_dtypes, defects)
-        self.optim_cls, self.ref, self.update_dtype = optim_cls, ref, update_dtype
+        self.optim_cls, self.ref = optim_cls, ref
+        self.update_dtype, self.slack = update_dtype, slack
         self.optim_inputs_func = optim_inputs_func
         self.optim_error_inputs_func = optim_error_inputs_func
         self.scheduler_inputs = scheduler_inputs

@@ -64,6 +64,10 @@ class SearchConfig:
     variations: Sequence[Variation] = tuple(Variation)
     includes_samples: bool = True
     """Whether the samples themselves are checked, and not only the inputs derived from them."""
+    max_samples: int | None = None
+    """How many samples of each dtype are used. A module's with random parameters come first."""
+    varies_cotangents: bool = True
+    """Whether the gradients of the first samples are checked for several forms of cotangent."""
     is_thorough: bool = True
     """Whether more samples are varied, and the first ``depth`` of them get a thorough plan."""
     sample_offset: int = 0
@@ -121,6 +125,7 @@ class Search:
                 self._op, by_dtype = prepare(
                     self._op, samples, dtypes, device, self.builder, derives, has_forward
                 )
+                by_dtype = [each[: config.max_samples] for each in by_dtype]
                 self.samples = [*itertools.chain(*by_dtype)]
                 self._search(by_dtype)
         except DeviceFaultFound as fault:
@@ -206,7 +211,7 @@ class Search:
         self._check(given)
         is_varied = sample.number < self._config.samples_to_vary and not sample.is_huge
         is_varied &= not sample.interpreted_work or sample.dtype is self.samples[0].dtype
-        if order == 1 and sample.differentiable and is_varied:
+        if order == 1 and sample.differentiable and is_varied and self._config.varies_cotangents:
             for derived in plan.backward_variants(given):
                 self._check(derived)
 

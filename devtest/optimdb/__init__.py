@@ -26,7 +26,8 @@ def _entry(
 ) -> OptimizerInfo:
     """Describe an optimizer by the keywords to try beside its defaults, and those it must refuse.
 
-    The last of ``settings`` is also tried with ``capturable`` and a tensor as the learning rate.
+    One of the ``settings`` is also tried with a tensor as the learning rate: the last one with
+    ``capturable`` if the optimizer has that, and otherwise the first.
     """
 
     def inputs(device: Device, dtype: torch.dtype | None = None) -> list[OptimizerInput]:
@@ -35,7 +36,7 @@ def _entry(
             captured = settings[-1] | {"capturable": True}
             found += [captured, captured | {"lr": torch.tensor(0.01)}]
         elif not options.get("has_capturable_arg"):
-            found.append(settings[0] | {"lr": torch.tensor(0.01)})
+            found.append(settings[0] | {"lr": torch.tensor(settings[0]["lr"])})
         return [OptimizerInput(None, dict(x), ", ".join(x) or "default") for x in found]
 
     def error_inputs(device: Device, dtype: torch.dtype) -> list[ErrorOptimizerInput]:
@@ -149,6 +150,7 @@ optim_db: list[OptimizerInfo] = [
         step_requires_closure=True,
         supports_param_groups=False,
         supports_multiple_devices=False,
+        slack=4,  # Its curvature comes from the differences of gradients.
     ),
     _entry(
         optim.Muon,
@@ -164,7 +166,16 @@ optim_db: list[OptimizerInfo] = [
         not_og_supported_flags=(),
         supports_complex=False,
         update_dtype=torch.bfloat16,
+        slack=4,  # The Newton-Schulz polynomial is steep.
         needs_matrices=True,
+        defects=[
+            defect(
+                "without Nesterov momentum, Muon normalizes its bfloat16 momentum buffer in place",
+                all_devices=True,
+                dtypes=[torch.bfloat16],
+                when=lambda params, nesterov=True, **others: not nesterov,
+            )
+        ],
     ),
     _entry(
         optim.NAdam,
@@ -204,6 +215,19 @@ optim_db: list[OptimizerInfo] = [
         [({"nesterov": True}, "Nesterov momentum requires a momentum and zero dampening")],
         supports_sparse=True,
         metadata_for_sparse=({"lr": 4.8e-3, "momentum": 0, "weight_decay": 0}, []),
+        defects=[
+            defect(
+                "in 16 bits, fused SGD updates only the elements after the last full vector",
+                tests=["test_fused"],
+                dtypes=[torch.float16, torch.bfloat16],
+            ),
+            defect(
+                "sparse float16 tensors cannot be added, so there is no momentum for them",
+                tests=["test_sparse"],
+                dtypes=[torch.float16],
+                match="not implemented for 'Half'",
+            ),
+        ],
         **_fused_on("cpu", "cuda", "xpu", "mps"),
     ),
     _entry(

@@ -1,7 +1,8 @@
 """One step of each optimizer in NumPy, with the defaults and the formulas of torch's manual.
 
-Each function takes a parameter, its gradient and its state, and returns the new parameter. A missing
-entry of the state is 0, and ``state["step"]`` counts from 1. ``maximize`` has already been applied.
+Each function takes a parameter, its gradient and its state, and returns the new parameter. A
+missing entry of the state is 0, and ``state["step"]`` counts from 1. ``maximize`` has already been
+applied to the gradient.
 """
 
 from collections.abc import Sequence
