@@ -27,3 +27,6 @@ _FAMILIES = (
 module_db: list[ModuleInfo] = sorted(
     (info for family in _FAMILIES for info in family.MODULES), key=lambda info: info.name
 )
+
+for _info in module_db:
+    _info._is_in_database = True

@@ -119,14 +119,23 @@ def _channel_entry(name: str, dims: int, module_cls: Any = None) -> ModuleInfo:
     )
 
 
-def _response_cases(make: Any) -> list[tuple[Any, ...]]:
-    return [(init(3, alpha=0.5, beta=0.6, k=2.0), make(2, 6, 3, 4)), (init(5), make(1, 7, 2, 3))]
+def _response_cases(make: Any, *sizes: int) -> list[tuple[Any, ...]]:
+    return [
+        (init(3, alpha=0.5, beta=0.6, k=2.0), make(2, 6, *sizes)),
+        (init(5), make(1, 7, *sizes)),
+    ]
 
 
 _KEEPS_FIRST_CHANNEL = defect(
     "CrossMapLRN2d never drops the first channel from its sliding sum",
     all_devices=True,
     when=lambda m, x: x.shape[1] > (m.size + 1) // 2,
+)
+_WRONG_GRADIENT = defect(
+    "the gradient of CrossMapLRN2d is wrong, even where its result is right",
+    all_devices=True,
+    derivative=1,
+    match="The gradient of input is wrong",
 )
 
 MODULES = [
@@ -166,13 +175,13 @@ MODULES = [
         lambda make: [(init(4, 6), ValueError, "must be divisible by num_groups")],
         dtypes=(torch.float32, torch.float64, torch.float16, torch.bfloat16),
     ),
-    entry(nn.LocalResponseNorm, _local_response_norm, _response_cases),
+    entry(nn.LocalResponseNorm, _local_response_norm, lambda make: _response_cases(make, 5)),
     entry(
         nn.CrossMapLRN2d,
         _local_response_norm,
-        lambda make: [(init(3, alpha=0.5), make(3, 2, 4, 5)), *_response_cases(make)],
+        lambda make: [(init(3, alpha=0.5), make(3, 2, 4, 5)), *_response_cases(make, 3, 4)],
         supports_gradgrad=False,
-        defects=[_KEEPS_FIRST_CHANNEL],
+        defects=[_KEEPS_FIRST_CHANNEL, _WRONG_GRADIENT],
         skips=skip_tests(_KEEPS_FIRST_CHANNEL.reason, "test_forward", "test_grad"),
     ),
 ]

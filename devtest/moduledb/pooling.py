@@ -12,6 +12,7 @@ from devtest.core.marks import Function
 from devtest.moduledb.shorthand import HALVES, entry, init, no_cpu_kernel, per_dim
 from devtest.moduledb.windows import windows
 from devtest.nninfo.module_info import ModuleInfo
+from devtest.opdb.indexing import accumulates_in_16_bits
 
 Tensor = torch.Tensor
 
@@ -150,7 +151,12 @@ MODULES = [
         in_2d={"errors": lambda make: [(init(2), make(5, 5), RuntimeError, "3D or 4D")]},
     ),
     *_family("LPPool", _power_sum, lambda _: [init(2, 2), init(1.5, 3, 1)], 0.1, in_3d=_NO_HALVES),
-    *_family("AdaptiveAvgPool", functools.partial(_adaptive, torch.mean), _adaptive_settings),
+    *_family(
+        "AdaptiveAvgPool",
+        functools.partial(_adaptive, torch.mean),
+        _adaptive_settings,
+        in_3d={"defects": [accumulates_in_16_bits()]},
+    ),
     *_family(
         "AdaptiveMaxPool",
         functools.partial(_adaptive, lambda x, dim: x.max(dim).values),

@@ -76,7 +76,9 @@ class ModuleChecker:
 
     def check_first_derivative(self) -> None:
         """Check the gradients of each input. The first is tried with several forms of cotangent."""
-        for training in self._modes():
+        # cuDNN has no backward pass for a recurrent layer in eval mode.
+        is_recurrent = issubclass(self._info.module_cls, torch.nn.RNNBase)
+        for training in (True,) if is_recurrent else self._modes():
             for number, built in enumerate(self._inputs(training, order=1)):
                 self._search(built, [1], varies_cotangents=training and number == 0)
         self._require(1, "no gradient could be compared")

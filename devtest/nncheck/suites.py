@@ -18,6 +18,7 @@ from devtest.nninfo.module_info import ModuleInfo
 from devtest.nninfo.optimizer_info import OptimizerErrorEnum, OptimizerInfo
 from devtest.opcheck.inputs.derived import Variation
 from devtest.opcheck.suite.context import OpTestContext
+from devtest.opcheck.suite.rare_inputs import allowing_rare_inputs
 from devtest.opinfo.sample_input import SampleInput
 
 __unittest = __tracebackhide__ = True
@@ -35,7 +36,10 @@ def _always(entry: DatabaseEntry, device_type: str, dtype: torch.dtype) -> bool:
 
 
 def _on_module(method: Function, *arguments: Any) -> _Check:
-    return lambda context, info: method(ModuleChecker(context, info), *arguments)
+    def check(context: OpTestContext, info: ModuleInfo) -> None:
+        allowing_rare_inputs(context, lambda: method(ModuleChecker(context, info), *arguments))
+
+    return check
 
 
 def _is_not_lazy(info: ModuleInfo, device_type: str, dtype: torch.dtype) -> bool:

@@ -24,6 +24,8 @@ class DatabaseEntry:
     which ``--op``, ``--sample`` and expectations files select its tests.
     """
 
+    _is_in_database = False
+
     def __init__(
         self,
         name: str,

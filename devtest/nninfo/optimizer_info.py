@@ -172,6 +172,15 @@ class OptimizerInfo(DatabaseEntry):
         return self._track(lambda: self.optim_inputs_func(device=device))
 
 
+def _get_device_type(device: Device) -> str:
+    """Return the type of a device, such as ``"cuda"``.
+
+    Args:
+        device: A device, or its name.
+    """
+    return type_of(device)
+
+
 def _get_optim_inputs_including_global_cliquey_kwargs(
     device: Device, dtype: torch.dtype, optim_info: Any, skip: Collection[str] = ()
 ) -> list[OptimizerInput]:

@@ -7,26 +7,22 @@ from typing import Any, NoReturn
 from unittest import SkipTest
 
 from devtest._base import settings
-from devtest.devices.registry import type_named, type_of
-from devtest.errors import KnownFailure
 from devtest.opcheck.adapters import adapt
 from devtest.opcheck.findings import VALUE_CHECKS, OpCheckError, Report
 from devtest.opcheck.inputs.derived import Variation
 from devtest.opcheck.search import Search, SearchConfig
 from devtest.opcheck.suite import declarations
 from devtest.opcheck.suite.context import OpTestContext
-from devtest.opinfo.calls import error_from
+from devtest.opcheck.suite.rare_inputs import allowing_rare_inputs
 from devtest.opinfo.dtype_support import PROBED_DTYPES
 from devtest.opinfo.ops_decorator import preferred_dtype
 from devtest.opinfo.sample_input import SampleInput
-from devtest.sim.activation import SimulatedDevice
 
 __unittest = __tracebackhide__ = True
 
 _SampleMaker = Callable[..., Iterator[SampleInput]]
 """Takes a device and a dtype, as ``OpInfo.sample_inputs`` does."""
 
-_OTHER_SEEDS = 5
 _WHY_NOT_COMPARED = "since each was empty or NaN, or had neither a `ref` nor a more precise dtype"
 
 
@@ -89,16 +85,11 @@ class SuiteSearch:
         raise SkipTest(f"{self.context.op.full_name} has no {wanted}")
 
     def _run(self, make: _SampleMaker, **changes: Any) -> Report:
-        config = dataclasses.replace(self.config, **changes)
+        search = functools.partial(self._search, make, dataclasses.replace(self.config, **changes))
         try:
-            return self._search(make, config)
+            is_strict = self.config.depth != 1
+            return search() if is_strict else allowing_rare_inputs(self.context, search)
         except OpCheckError as error:
-            if self._may_be_rare(error.report) and not self._recurs(make, config):
-                raise KnownFailure(
-                    f"It fails at no more than one of the next {_OTHER_SEEDS} seeds. So this is a "
-                    "rare input, which is ill-conditioned or shows a defect of torch."
-                    f"\n{error}"
-                ) from None
             if number := settings.run_config().sample:
                 error.add_note(f"Only sample {number} was run. The report above calls it sample 0.")
             raise
@@ -108,29 +99,6 @@ class SuiteSearch:
         dtypes = context.op.supported_dtypes(context.device)
         search = Search(adapt(context.op).replace(dtypes=dtypes), config)
         return search.run(lambda *_: samples, [context.dtype], context.device)
-
-    def _may_be_rare(self, report: Report) -> bool:
-        """Return whether only the floats of one of the database's CPU kernels were off.
-
-        Among all the random inputs of a run, a few are singular, or closer to a pole than any
-        tolerance allows for. Other devices, users' operators and deeper searches are strict.
-        """
-        context, device = self.context, type_of(self.context.device)
-        is_on_cpu = device == "cpu" or isinstance(type_named(device), SimulatedDevice)
-        is_inexact = context.dtype.is_floating_point or context.dtype.is_complex
-        if not (is_on_cpu and is_inexact and context.op._is_in_database):
-            return False
-        return self.config.depth == 1 and all(x.check in VALUE_CHECKS for x in report.findings)
-
-    def _recurs(self, make: _SampleMaker, config: SearchConfig) -> bool:
-        """Return whether the search fails at two of the next seeds, with their other samples."""
-        run, failures = settings.run_config(), 0
-        for step in range(1, _OTHER_SEEDS + 1):
-            with settings.use_config(run._replace(seed=(run.seed + step) % settings.SEED_LIMIT)):
-                failures += error_from(self._search, make, config) is not None
-            if failures == 2:
-                return True
-        return False
 
     def _skip(self, reason: str, report: Report) -> NoReturn:
         details = [f"{what}: {why}" for what, why in report.not_checked.items()]
