@@ -117,8 +117,13 @@ def _attention_cases(make: Any) -> list[tuple[Any, ...]]:
     ]
 
 
-_LAYER = {"d_model": 4, "nhead": 2, "dim_feedforward": 5, "dropout": 0.0}
-_OTHER = {"activation": "gelu", "batch_first": True, "norm_first": True, "layer_norm_eps": 0.25}
+_LAYER: dict[str, Any] = {"d_model": 4, "nhead": 2, "dim_feedforward": 5, "dropout": 0.0}
+_OTHER: dict[str, Any] = {
+    "activation": "gelu",
+    "batch_first": True,
+    "norm_first": True,
+    "layer_norm_eps": 0.25,
+}
 
 MODULES = [
     entry(nn.MultiheadAttention, _attention, _attention_cases, train_and_eval_differ=True),

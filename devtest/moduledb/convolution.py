@@ -57,7 +57,7 @@ def _entry(name: str, dims: int) -> ModuleInfo:
     if is_transposed:
         settings.append({"stride": 2, "output_padding": 1, "dilation": 2})
     else:
-        modes = ["reflect", "circular", "replicate"]
+        modes = ["circular", "reflect", "replicate"]
         settings.append({"padding": "same", "dilation": 2, "padding_mode": modes[dims - 1]})
 
     def cases(make: Any) -> list[tuple[Any, ...]]:

@@ -17,7 +17,7 @@ Tensor = torch.Tensor
 def _kept(m: Any, x: Tensor, shared_dims: int) -> Tensor:
     """Return which elements are kept. One choice covers all of the last ``shared_dims`` dims."""
     shape = (*x.shape[: x.ndim - shared_dims], *[1] * shared_dims)
-    return torch.rand(shape, device=x.device) >= m.p
+    return torch.rand(shape, device=x.device).ge(m.p)
 
 
 def _dropout(m: Any, x: Tensor, shared_dims: int) -> Tensor:

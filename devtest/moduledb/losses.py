@@ -73,7 +73,7 @@ def _kl_divergence(m: Any, x: Tensor, y: Tensor) -> Tensor:
 def _poisson(m: Any, x: Tensor, y: Tensor) -> Tensor:
     losses = x.exp() - y * x if m.log_input else x - y * (x + m.eps).log()
     stirling = y * y.log() - y + (2 * math.pi * y).log() / 2
-    return losses + stirling * (y > 1) if m.full else losses  # type: ignore[no-any-return]
+    return losses + stirling * (y > 1) if m.full else losses
 
 
 def _gaussian(m: Any, x: Tensor, y: Tensor, variance: Tensor) -> Tensor:

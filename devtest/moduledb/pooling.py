@@ -12,7 +12,7 @@ from devtest.core.marks import Function
 from devtest.moduledb.shorthand import HALVES, entry, init, no_cpu_kernel, per_dim
 from devtest.moduledb.windows import windows
 from devtest.nninfo.module_info import ModuleInfo
-from devtest.opdb.indexing import accumulates_in_16_bits
+from devtest.opdb.shorthand import defect
 
 Tensor = torch.Tensor
 
@@ -141,6 +141,11 @@ def _unpooling(module_cls: type[nn.Module], dims: int) -> ModuleInfo:
 
 
 _NO_HALVES: dict[str, Any] = {"skips": [no_cpu_kernel(*HALVES)]}
+_ADDS_IN_16_BITS = defect(
+    "it adds 16-bit floats in their own dtype, so that most of a long window is lost",
+    dtypes=HALVES,
+    when=lambda m, x: max(x.shape[-3:]) > 32,
+)
 
 MODULES = [
     *_family("AvgPool", _average, _average_settings, in_3d=_NO_HALVES),
@@ -155,7 +160,7 @@ MODULES = [
         "AdaptiveAvgPool",
         functools.partial(_adaptive, torch.mean),
         _adaptive_settings,
-        in_3d={"defects": [accumulates_in_16_bits()]},
+        in_3d={"defects": [_ADDS_IN_16_BITS]},
     ),
     *_family(
         "AdaptiveMaxPool",

@@ -57,7 +57,7 @@ def _cell(update: Function, m: Any, x: Tensor, hx: Any = None) -> Any:
 
 def _layers(update: Function, m: Any, x: Tensor, hx: Any = None) -> Any:
     time_dim = 1 if m.batch_first and x.ndim == 3 else 0
-    initial, finals = (hx,) if torch.is_tensor(hx) else hx, list[HiddenState]()
+    initial, finals = (hx,) if torch.is_tensor(hx) else hx, list[Any]()
     for layer in range(m.num_layers):
         directions = []
         for suffix, order in [("", 1), ("_reverse", -1)][: 1 + m.bidirectional]:

@@ -9,6 +9,7 @@ import torch
 
 from devtest._base.events import UnsupportedReason
 from devtest.core.marks import Function
+from devtest.moduledb.pytorch_skips import skips_for
 from devtest.nninfo.arguments import moved
 from devtest.nninfo.module_info import (
     ErrorModuleInput,
@@ -80,12 +81,13 @@ def entry(
         assert errors
         return [_error_input(*x) for x in errors(_make(module_info, device, dtype, requires_grad))]
 
-    usual = {"check_dtypes": FLOATS, "train_and_eval_differ": is_random}
+    usual: dict[str, Any] = {"check_dtypes": FLOATS, "train_and_eval_differ": is_random}
     return ModuleInfo(
         module_cls,
         module_inputs_func=inputs,
         module_error_inputs_func=errors and error_inputs,
         ref=formula,
+        decorators=skips_for(module_cls.__name__),
         **usual | options,
     )
 

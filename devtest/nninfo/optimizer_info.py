@@ -17,7 +17,6 @@ from devtest.errors import UsageError
 from devtest.nninfo.arguments import describe_call
 from devtest.nninfo.entry import DatabaseEntry, EntryAxis, checked_entries
 from devtest.opinfo.skips import Defect
-from devtest.tensors.creation import Device
 from devtest.tensors.dtype_sets import checked_dtypes
 
 IMPLEMENTATIONS = ("foreach", "fused", "differentiable")
@@ -163,7 +162,7 @@ class OptimizerInfo(DatabaseEntry):
         self.supports_param_groups = supports_param_groups
         self.supports_multiple_devices = supports_multiple_devices
 
-    def sample_inputs(self, device: Device) -> Iterator[OptimizerInput]:
+    def sample_inputs(self, device: str | torch.device) -> Iterator[OptimizerInput]:
         """Yield the inputs. A failure names the current one, and ``--sample N`` reruns only that.
 
         Args:
@@ -172,7 +171,7 @@ class OptimizerInfo(DatabaseEntry):
         return self._track(lambda: self.optim_inputs_func(device=device))
 
 
-def _get_device_type(device: Device) -> str:
+def _get_device_type(device: str | torch.device) -> str:
     """Return the type of a device, such as ``"cuda"``.
 
     Args:
@@ -182,7 +181,7 @@ def _get_device_type(device: Device) -> str:
 
 
 def _get_optim_inputs_including_global_cliquey_kwargs(
-    device: Device, dtype: torch.dtype, optim_info: Any, skip: Collection[str] = ()
+    device: str | torch.device, dtype: torch.dtype, optim_info: Any, skip: Collection[str] = ()
 ) -> list[OptimizerInput]:
     """Return each input of an optimizer in its plain form, and in each other form on the device.
 

@@ -1,5 +1,7 @@
 """The ``OptimizerInfo`` entries for torch's own optimizers. ``updates`` has their references."""
 
+import inspect
+import unittest
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,12 +9,13 @@ import torch
 from torch import optim
 
 from devtest._compat.torch_optim import supports_capturable
+from devtest.core.equality import tol, toleranceOverride
 from devtest.core.marks import Function
 from devtest.devices.registry import type_of
 from devtest.nninfo.optimizer_info import ErrorOptimizerInput, OptimizerInfo, OptimizerInput
 from devtest.opdb.shorthand import FLOATS, defect
+from devtest.opinfo.skips import DecorateInfo
 from devtest.optimdb import updates
-from devtest.tensors.creation import Device
 
 Keywords = dict[str, Any]
 
@@ -30,16 +33,21 @@ def _entry(
     ``capturable`` if the optimizer has that, and otherwise the first.
     """
 
-    def inputs(device: Device, dtype: torch.dtype | None = None) -> list[OptimizerInput]:
+    def inputs(
+        device: str | torch.device, dtype: torch.dtype | None = None
+    ) -> list[OptimizerInput]:
         found = [{}, *settings]
         if options.get("has_capturable_arg") and supports_capturable(type_of(device)):
             captured = settings[-1] | {"capturable": True}
             found += [captured, captured | {"lr": torch.tensor(0.01)}]
         elif not options.get("has_capturable_arg"):
             found.append(settings[0] | {"lr": torch.tensor(settings[0]["lr"])})
+        eps = inspect.signature(optim_cls).parameters.get("eps")
+        if dtype is torch.float16 and eps and isinstance(eps.default, float):
+            found = [{"eps": 0.1} | x for x in found]  # The default underflows.
         return [OptimizerInput(None, dict(x), ", ".join(x) or "default") for x in found]
 
-    def error_inputs(device: Device, dtype: torch.dtype) -> list[ErrorOptimizerInput]:
+    def error_inputs(device: str | torch.device, dtype: torch.dtype) -> list[ErrorOptimizerInput]:
         parameter = torch.nn.Parameter(torch.ones(1, 1, device=device, dtype=dtype))
         twice = [{"params": [parameter]}, {"params": [parameter]}]
         cases = [
@@ -65,8 +73,16 @@ def _entry(
     )
 
 
+def _skips(reason: str, *names: str) -> list[DecorateInfo]:
+    """Return rules that skip tests of PyTorch's ``test_optim.py``."""
+    return [DecorateInfo(unittest.skip(reason), "TestOptimRenewed", name) for name in names]
+
+
 def _fused_on(*device_types: str) -> Keywords:
+    # A fused step rounds to 16 bits once, and a plain one after each operator.
+    looser = toleranceOverride(dict.fromkeys([torch.float16, torch.bfloat16], tol(5e-3, 5e-3)))
     return {
+        "decorators": [DecorateInfo(looser, "TestOptimRenewed", "test_fused_matches_forloop")],
         "supported_impls": ("foreach", "differentiable", "fused"),
         "not_og_supported_flags": ("foreach", "differentiable", "fused", "maximize", "capturable"),
         "supports_fused_on": device_types,
@@ -132,8 +148,14 @@ optim_db: list[OptimizerInfo] = [
     _entry(
         optim.ASGD,
         updates.asgd,
-        [_DECAY, {"maximize": True}, _MAXIMIZE, {"lr": 0.1, "lambd": 0.5, "alpha": 0.6, "t0": 2}],
+        [
+            {"lr": 0.05, "weight_decay": 0.3},
+            {"maximize": True},
+            _MAXIMIZE,
+            {"lambd": 2.0, "alpha": 0.6, "t0": 2},
+        ],
         _BAD_DECAY,
+        skips=_skips("lambd shrinks the parameters", "test_step_is_noop_for_zero_grads"),
         has_capturable_arg=True,
         update_dtype=torch.float32,
     ),
@@ -150,6 +172,12 @@ optim_db: list[OptimizerInfo] = [
         step_requires_closure=True,
         supports_param_groups=False,
         supports_multiple_devices=False,
+        skips=_skips(
+            "LBFGS has only one group of parameters",
+            "test_param_groups_lr",
+            "test_param_groups_weight_decay",
+            "test_param_group_with_lrscheduler_goes_right_direction",
+        ),
         slack=4,  # Its curvature comes from the differences of gradients.
     ),
     _entry(
@@ -214,7 +242,10 @@ optim_db: list[OptimizerInfo] = [
         ],
         [({"nesterov": True}, "Nesterov momentum requires a momentum and zero dampening")],
         supports_sparse=True,
-        metadata_for_sparse=({"lr": 4.8e-3, "momentum": 0, "weight_decay": 0}, []),
+        metadata_for_sparse=(
+            {"lr": 4.8e-3, "maximize": False, "momentum": 0, "nesterov": False, "weight_decay": 0},
+            [],
+        ),
         defects=[
             defect(
                 "in 16 bits, fused SGD updates only the elements after the last full vector",
@@ -237,7 +268,8 @@ optim_db: list[OptimizerInfo] = [
         _BAD_BETA,
         supported_impls=(),
         only_supports_sparse_grads=True,
-        metadata_for_sparse=({"lr": 0.04}, []),
+        metadata_for_sparse=({"lr": 0.04, "betas": (0.9, 0.999), "eps": 1e-8}, []),
+        skips=_skips("the test has dense gradients", "test_can_load_older_state_dict"),
         supports_complex=False,
     ),
 ]

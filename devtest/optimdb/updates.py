@@ -73,7 +73,7 @@ def rprop(
 ) -> Any:
     agreement = np.sign(g) * np.sign(state["prev"])
     factor = np.select([agreement < 0, agreement > 0], list(etas), 1)
-    state["step_size"] = np.clip(state.get("step_size", lr) * factor, *step_sizes)
+    state["step_size"] = np.clip(state.get("step_size", lr) * factor, step_sizes[0], step_sizes[1])
     state["prev"] = np.where(agreement < 0, 0, g)
     return p - state["step_size"] * np.sign(state["prev"])
 

@@ -122,10 +122,10 @@ MORE_BUGS = [
     ("nn.Dropout", "samples", "float32", setting(nn.Dropout, "p", lambda x: 1 - x)),
     ("nn.Dropout2d", "samples", "float32", wrap(F, "dropout2d", lambda f, *a: F.dropout(*a))),
     (
-        "nn.Conv2d",
+        "nn.Conv1d",
         "samples",
         "bfloat16",
-        setting(nn.Conv2d, "padding_mode", lambda x: x.replace("circular", "reflect")),
+        setting(nn.Conv1d, "padding_mode", lambda x: x.replace("circular", "reflect")),
     ),
     ("nn.LazyConv1d", "samples", "float32", result(nn.Conv1d, lambda y, m, x: y - m.bias[:, None])),
     (
