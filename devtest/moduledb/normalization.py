@@ -129,6 +129,7 @@ def _response_cases(make: Any, *sizes: int) -> list[tuple[Any, ...]]:
 _KEEPS_FIRST_CHANNEL = defect(
     "CrossMapLRN2d never drops the first channel from its sliding sum",
     all_devices=True,
+    match="is wrong",
     when=lambda m, x: x.shape[1] > (m.size + 1) // 2,
 )
 _WRONG_GRADIENT = defect(

@@ -106,8 +106,9 @@ class ModuleChecker:
             given = error.module_error_input
             action = functools.partial(self._construct, given)
             if error.error_on is ModuleErrorEnum.FORWARD_ERROR:
+                module = action().to(self._device, self._dtype)
                 call = given.forward_input or FunctionInput()
-                action = functools.partial(action(), *call.args, **call.kwargs)
+                action = functools.partial(module, *call.args, **call.kwargs)
             with case.assertRaisesRegex(error.error_type, error.error_regex, msg=given.summary()):
                 action()
         if not errors:
@@ -122,25 +123,26 @@ class ModuleChecker:
 
     # Building modules
 
-    def _construct(self, given: ModuleInput) -> torch.nn.Module:
-        arguments = given.constructor_input
-        module = self._info.module_cls(*arguments.args, **arguments.kwargs)
-        return module.to(self._device, self._dtype)
-
     def _inputs(self, training: bool, order: int) -> Iterator[BuiltInput]:
         """Yield the inputs on which the module runs. The context records why any other does not."""
         for given in self._info.sample_inputs(self._device, self._dtype, True, training):
-            if (call := given.forward_input) is None:
+            if given.forward_input is None:
                 continue
-            runnable = None
-            with self._context.allowing_known_failures(SampleInput(None)):
-                built = BuiltInput.of(self._construct(given).train(training), given, call)
+            built = BuiltInput.of(self._construct(given), given, given.forward_input)
+            arguments = SampleInput(built.module, args=built.call.args, kwargs=built.call.kwargs)
+            has_run = False
+            with self._context.allowing_known_failures(arguments):
+                built.module.to(self._device, self._dtype).train(training)
                 if self._info.is_lazy:
                     built.run(built.module)
-                if _has_derivative(built, order):
-                    runnable = built
-            if runnable:
-                yield runnable
+                _run_passes(built, order)
+                has_run = True
+            if has_run:
+                yield built
+
+    def _construct(self, given: ModuleInput) -> torch.nn.Module:
+        arguments = given.constructor_input
+        return self._info.module_cls(*arguments.args, **arguments.kwargs)
 
     def _reference(self, built: BuiltInput) -> torch.nn.Module | None:
         """Return a copy of the module on the CPU, which computes its formula if it has one."""
@@ -219,21 +221,21 @@ class ModuleChecker:
             )
 
 
-def _has_derivative(built: BuiltInput, order: int) -> bool:
-    """Run the module and its backward passes up to ``order``, so that a missing kernel raises."""
+def _run_passes(built: BuiltInput, order: int) -> None:
+    """Run the module and its backward passes up to ``order``, so that a missing one raises."""
     module = copy.deepcopy(built.module)
     inputs = tensor_leaves((built.call.args, built.call.kwargs, [*module.parameters()]))
     inputs = [x for x in inputs if x.requires_grad]
-    outputs: Any = built.run(module)
+    outputs: Any = [y for y in tensor_leaves(built.run(module)) if y.is_floating_point()]
+    if order and inputs and outputs and not any(y.requires_grad for y in outputs):
+        raise AssertionError("No output requires grad, though an input or a parameter does.")
     for remaining in reversed(range(order)):
-        if not (outputs := [y for y in tensor_leaves(outputs) if y.requires_grad]):
-            return False
-        cotangents = [torch.ones_like(y, requires_grad=True) for y in outputs]
-        outputs = torch.autograd.grad(
-            outputs, inputs, cotangents, create_graph=remaining > 0, allow_unused=True
-        )
-        inputs += cotangents
-    return True
+        if outputs := [y for y in tensor_leaves(outputs) if y.requires_grad]:
+            cotangents = [torch.ones_like(y, requires_grad=True) for y in outputs]
+            outputs = torch.autograd.grad(
+                outputs, inputs, cotangents, create_graph=remaining > 0, allow_unused=True
+            )
+            inputs += cotangents
 
 
 def _domain_of(module: torch.nn.Module) -> Callable[..., bool]:

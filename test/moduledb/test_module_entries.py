@@ -1,6 +1,6 @@
 import pytest
 import torch
-from harness import on_torch_2_13, slow
+from harness import on_torch_2_13
 from torch import nn
 
 from devtest import assert_close, module_db
@@ -19,8 +19,9 @@ def test_every_public_module_has_one_entry():
     assert [info.name for info in module_db] == wanted
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize(("dtype", "training"), [(torch.float32, False), slow(torch.float64, True)])
+@pytest.mark.parametrize(("dtype", "training"), [(torch.float32, False), (torch.float64, True)])
 def test_every_input_gives_the_result_of_its_reference(dtype, training):
     compared = 0
     for info in (info for info in module_db if info.name != "nn.CrossMapLRN2d"):

@@ -109,6 +109,7 @@ BUGS = [
     ("SGD", "foreach", "float32", keyword("sgd", "_multi_tensor_sgd", "dampening", lambda x: 0)),
 ]
 MORE_BUGS = [
+    ("nn.Mish", "first_derivative", "float32", result(nn.Mish, lambda y, *_: y.detach())),
     ("nn.BatchNorm2d", "samples", "float32", wrap(nn.BatchNorm2d, "forward", never_counting)),
     ("nn.BatchNorm3d", "samples", "bfloat16", setting(nn.BatchNorm3d, "training", lambda x: True)),
     ("nn.GroupNorm", "samples", "bfloat16", setting(nn.GroupNorm, "eps", lambda x: x * 10)),
@@ -259,6 +260,7 @@ def test_a_spoiled_entry_fails(monkeypatch, name, check, dtype, spoil):
     assert kind == "fail", text
 
 
+@pytest.mark.slow
 def test_a_fault_in_one_form_leaves_the_others_green(monkeypatch):
     keyword("sgd", "_fused_sgd", "nesterov", lambda x: False)(monkeypatch)
     kinds = [outcome("SGD", form, "float32")[0] for form in ("plain", "foreach", "fused")]
