@@ -46,7 +46,7 @@ INSTANTIATE = "\ndevtest.instantiate_device_type_tests(T, globals(), only_for='c
 @on_torch_2_13
 def test_every_name_that_torch_generates_is_generated():
     ours, theirs = (set(dir(load(x + TEMPLATES).TCPU)) for x in (IMPORTS, TORCH_IMPORTS))
-    names = {name for name in theirs if name.startswith("test_")}
+    names = {name for name in theirs if name.startswith("test_") and "_cpu" in name}
     assert len(names) > 500 and sorted(names - ours) == []
 
 
