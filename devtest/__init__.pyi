@@ -172,6 +172,29 @@ from .opdb import (
     unary_ufuncs as unary_ufuncs,
 )
 
+## Describing modules and optimizers
+from .moduledb import module_db as module_db
+from .nninfo.module_info import (
+    ErrorModuleInput as ErrorModuleInput,
+    FunctionInput as FunctionInput,
+    ModuleErrorEnum as ModuleErrorEnum,
+    ModuleInfo as ModuleInfo,
+    ModuleInput as ModuleInput,
+    TrainEvalMode as TrainEvalMode,
+    modules as modules,
+)
+from .nninfo.optimizer_info import (
+    ErrorOptimizerInput as ErrorOptimizerInput,
+    OptimizerErrorEnum as OptimizerErrorEnum,
+    OptimizerInfo as OptimizerInfo,
+    OptimizerInput as OptimizerInput,
+    _get_device_type as _get_device_type,
+    _get_optim_inputs_including_global_cliquey_kwargs as _get_optim_inputs_including_global_cliquey_kwargs,  # noqa: E501
+    optims as optims,
+)
+from .nninfo.tensor_tracker import TensorTracker as TensorTracker
+from .optimdb import optim_db as optim_db
+
 ## Tests that are written as data
 from .declarative.case import Case as Case
 from .declarative.cases_decorator import cases as cases
