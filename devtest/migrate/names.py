@@ -17,13 +17,22 @@ def _modules(names: str) -> frozenset[str]:
 
 REPLACED = _modules(
     "common_utils common_device_type common_dtype common_cuda common_distributed "
-    "common_methods_invocations opinfo.core opinfo.utils opinfo_helper"
+    "common_methods_invocations opinfo.core opinfo.utils opinfo_helper common_modules "
+    "common_optimizers common_nn two_tensor common_fsdp distributed._tensor.common_dtensor "
+    "distributed.fake_pg"
 )
 """The modules of torch's framework whose names devtest provides."""
-PACKAGES = frozenset({FRAMEWORK, f"{FRAMEWORK}.opinfo"})
+PACKAGES = _modules("opinfo distributed distributed._tensor") | {FRAMEWORK}
 """The packages that contain those modules."""
 MOVABLE_MODULES = REPLACED | PACKAGES
 """The modules that ``import devtest as ...`` can stand in for."""
+INDIVISIBLE_MODULES = _modules(
+    "common_modules common_optimizers common_nn two_tensor common_fsdp "
+    "distributed._tensor.common_dtensor"
+)
+"""Modules whose names depend on each other, as a model's on the class of its layers."""
+REGISTERING_MODULES = _modules("distributed.fake_pg")
+"""Modules that a file may import only for what the import registers."""
 DERIVED_MODULES = ("torch._dynamo.test_case", "torch._inductor.test_case")
 """Modules outside the framework whose ``TestCase`` and ``run_tests`` are built on it."""
 
@@ -43,7 +52,8 @@ COUNTERPARTS = EXPORTED - _OWN
 
 BASE_CLASSES = _words(
     "TestCase DeviceTypeTestBase MultiProcessTestCase MultiProcContinuousTest DistributedTestBase "
-    "MultiThreadedTestCase"
+    "MultiThreadedTestCase NNTestCase DTensorTestBase DTensorOpTestBase DTensorContinuousTestBase "
+    "FSDPTest FSDPTestMultiThread FSDPTestContinuous"
 )
 """The test cases that both frameworks have."""
 SKIPS = _words(
@@ -61,16 +71,28 @@ SKIPS = _words(
     "skipXPU skipXPUIf"
 )
 """Skips and expected failures. torch's wrap the test, whereas devtest's only mark it."""
-GENERATOR_NAMES = _words(
-    "decorateIf deviceCountAtLeast DeviceTypeTestBase dtypes dtypesIfCPU dtypesIfCUDA dtypesIfHPU "
-    "dtypesIfLazy dtypesIfMeta dtypesIfMPS dtypesIfPRIVATEUSE1 dtypesIfXLA dtypesIfXPU "
-    "get_device_type_test_bases instantiate_device_type_tests instantiate_parametrized_tests "
-    "OpDTypes ops parametrize precisionOverride reparametrize skip skipOps subtest tol "
-    "toleranceOverride xfail"
+GENERATORS = _words(
+    "DeviceTypeTestBase get_device_type_test_bases instantiate_device_type_tests "
+    "instantiate_parametrized_tests"
 )
-"""The two functions that generate tests, and the decorators that work only through them."""
-DATABASES = _words("binary_ufuncs op_db reduction_ops unary_ufuncs")
-OPINFO_PARTS = DATABASES | _words(
+"""What generates tests. torch's ignore devtest's decorators, whereas devtest's read both kinds."""
+OPERATOR_DECORATORS = _words("OpDTypes ops skip skipOps xfail")
+"""The decorators that generate tests from a list of operators, and their arguments."""
+DECORATORS = OPERATOR_DECORATORS | _words(
+    "decorateIf deviceCountAtLeast dtypes dtypesIfCPU dtypesIfCUDA dtypesIfHPU dtypesIfLazy "
+    "dtypesIfMeta dtypesIfMPS dtypesIfPRIVATEUSE1 dtypesIfXLA dtypesIfXPU modules optims "
+    "parametrize precisionOverride reparametrize subtest tol toleranceOverride"
+)
+"""The decorators that work only through a generator, and their arguments."""
+OPERATOR_DATABASES = _words(
+    "binary_ufuncs binary_ufuncs_and_refs masked_ops op_db ops_and_refs reduction_ops "
+    "reference_filtered_ops reference_masked_ops shape_funcs sparse_csr_unary_ufuncs "
+    "sparse_masked_reduction_ops sparse_reduction_ops sparse_unary_ufuncs spectral_funcs "
+    "unary_ufuncs"
+)
+DATABASES = OPERATOR_DATABASES | _words("module_db optim_db")
+"""The lists that devtest has with other entries and samples, so that a swap changes the tests."""
+OPINFO_PARTS = OPERATOR_DATABASES | _words(
     "all_types all_types_and all_types_and_complex all_types_and_complex_and all_types_and_half "
     "all_types_complex_float8_and BinaryUfuncInfo complex_types complex_types_and custom_types "
     "DecorateInfo double_types dtype_name dtypes_dispatch_hint empty_types ErrorInput "

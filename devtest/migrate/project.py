@@ -2,21 +2,17 @@
 
 import ast
 import functools
-import os
 import re
-import sys
-from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple, TypeGuard
 
 from devtest.errors import UsageError
+from devtest.migrate.imports import WORD, ImportGraph, mentions_framework
 from devtest.migrate.names import DERIVED_MODULES, FRAMEWORK, is_within, replaced_module
 from devtest.migrate.source import FrameworkUsage, ParsedModule, SourceText, dotted_names
 
-_WORD = re.compile(rb"\w+")
 _STAR = re.compile(rb"import\s*\*")
-_NOT_FOLLOWED = sys.stdlib_module_names | {"torch", "devtest"}
 
 
 class ProjectClass(NamedTuple):
@@ -53,22 +49,21 @@ class Project:
 
     def __init__(self, files: Mapping[Path, bytes]) -> None:
         self._files = files
+        self.graph = ImportGraph(files)
         self._module_at = functools.cache(self._parse)
+        self._usage_of = functools.cache(FrameworkUsage)
         self.ancestry = functools.cache(self._find_ancestry)
         """A function that returns a class and all its direct and indirect bases."""
-        self._by_name: dict[str, list[Path]] = defaultdict(list)
-        for path in files:
-            self._by_name[_stem(path).name].append(path)
         self.errors: dict[Path, str] = {}
         self.usages: list[FrameworkUsage] = []
-        users = [path for path, data in files.items() if _mentions_framework(data)]
+        users = [path for path, data in files.items() if mentions_framework(data)]
         self._relevant = set(users)
         pending = list(users)
         for path in pending:
             try:
                 # If the file cannot be parsed, parsing it again raises the reason.
                 module = self._module_at(path) or ParsedModule(path, SourceText(files[path]))
-                self.usages.append(FrameworkUsage(module))
+                self.usages.append(self._usage_of(module))
                 pending += self._importers_of(module)
             except UsageError as error:
                 if path in users:
@@ -86,23 +81,13 @@ class Project:
         def may_import(path: Path) -> bool:
             data = self._files[path]
             return exports_unknown_names or bool(
-                exported and (_STAR.search(data) or exported & set(_WORD.findall(data)))
+                exported and (_STAR.search(data) or exported & set(WORD.findall(data)))
             )
 
-        candidates = self._files_mentioning.get(os.fsencode(_stem(module.path).name), ())
+        candidates = (x for x in self.graph.files_mentioning(module.path) if x in self._files)
         found = [path for path in candidates if path not in self._relevant and may_import(path)]
         self._relevant.update(found)
         return found
-
-    @functools.cached_property
-    def _files_mentioning(self) -> dict[bytes, list[Path]]:
-        """For each module name in the project, the files that contain it as a word."""
-        importable = {os.fsencode(name) for name in self._by_name}
-        mentioning: dict[bytes, list[Path]] = defaultdict(list)
-        for path, data in self._files.items():
-            for word in importable.intersection(_WORD.findall(data)):
-                mentioning[word].append(path)
-        return mentioning
 
     def _is_from_torch(self, module: ParsedModule, name: str) -> bool:
         bases = (base for each in self.resolve(module, name) for base in self.ancestry(each))
@@ -110,10 +95,14 @@ class Project:
 
     def _parse(self, path: Path) -> ParsedModule | None:
         try:
-            data = self._files[path] if path in self._files else path.read_bytes()
-            return ParsedModule(path, SourceText(data))
-        except (OSError, UsageError):
+            return ParsedModule(path, SourceText(self.graph.content(path)))
+        except UsageError:
             return None
+
+    def usage_at(self, path: Path) -> FrameworkUsage | None:
+        """Return what any file takes from the framework, or None if it does not mention that."""
+        module = self._module_at(path) if mentions_framework(self.graph.content(path)) else None
+        return self._usage_of(module) if module else None
 
     def __contains__(self, module: ParsedModule) -> bool:
         return module.path in self._files
@@ -167,36 +156,8 @@ class Project:
         """Split a dotted name into a module and the name inside it, if the module can be found."""
         parts = dotted.lstrip(".").split(".")
         level = len(dotted) - len(dotted.lstrip("."))
-        if not level and parts[0] in _NOT_FOLLOWED:
-            return None
         for count in reversed(range(0 if level else 1, len(parts))):
-            if path := self._file_of(importer.path, level, parts[:count], follow_all):
+            for path in self.graph.files_of(importer.path, level, parts[:count]):
                 module = self._module_at(path) if follow_all or path in self._relevant else None
                 return (module, ".".join(parts[count:])) if module else None
         return None
-
-    def _file_of(self, here: Path, level: int, parts: list[str], follow_all: bool) -> Path | None:
-        """Find an import's file. The tests' ``sys.path`` is unknown, so take the nearest match."""
-        if level:
-            stems = [folder.joinpath(*parts) for folder in here.parents[level - 1 : level]]
-            matches = (p for s in stems for p in self._by_name.get(s.name, ()) if _stem(p) == s)
-        else:
-            same_name = self._by_name.get(parts[-1], ())
-            matches = (p for p in same_name if list(_stem(p).parts[-len(parts) :]) == parts)
-        nearest = max(matches, key=lambda p: len(os.path.commonpath([p, here])), default=None)
-        if nearest or not follow_all:
-            return nearest
-        if not level:
-            stems = [folder.joinpath(*parts) for folder in (*here.parents, *map(Path, sys.path))]
-        others = (file for stem in stems for file in (stem / "__init__.py", Path(f"{stem}.py")))
-        return next((file.resolve() for file in others if os.path.isfile(file)), None)
-
-
-def _mentions_framework(data: bytes) -> bool:
-    is_derived = b"test_case" in data and (b"_dynamo" in data or b"_inductor" in data)
-    return is_derived or (b"_internal" in data and b"testing" in data)
-
-
-def _stem(path: Path) -> Path:
-    """Return a module's path without ``.py`` or ``/__init__.py``."""
-    return path.parent if path.stem == "__init__" else path.with_suffix("")

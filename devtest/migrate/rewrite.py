@@ -1,6 +1,8 @@
 """Planning a migration: the new content of each file, and notes for the user. It writes nothing."""
 
 import ast
+import contextlib
+import gc
 import os
 import re
 from collections import defaultdict
@@ -11,6 +13,7 @@ from typing import NamedTuple
 from devtest._base.fileio import display_path, find_files
 from devtest.errors import UsageError
 from devtest.migrate import names
+from devtest.migrate.imports import PYTHON_FILE, ImportGraph
 from devtest.migrate.names import FRAMEWORK, REPLACED, is_within
 from devtest.migrate.project import Project
 from devtest.migrate.rules import NameInFile, find_kept_names
@@ -19,7 +22,6 @@ from devtest.migrate.source import NEWLINE, FrameworkUsage, Import, ImportEntry,
 _PATH = re.compile(r"torch(?:[\s\\]*\.[\s\\]*\w+)+")
 """A dotted name that starts with ``torch``. Spaces and backslashes may surround its dots."""
 _COMMENT = re.compile(r"[ \t\f]*#[^\r\n]*")
-_PYTHON_FILE = re.compile(r"[^.].*\.py")
 _FRAMEWORK_FOLDER = f"/{FRAMEWORK.replace('.', '/')}/"
 
 
@@ -32,6 +34,8 @@ class FileChange(NamedTuple):
     notes: Sequence[tuple[int, str]]
     """Line numbers in ``before``, each with a note for the user."""
     needs_framework: bool
+    kept: Mapping[str, str]
+    """The full name of each import that stays on torch's framework, and the reason."""
 
     @property
     def name(self) -> str:
@@ -45,9 +49,15 @@ class MigrationPlan(NamedTuple):
     changes: Sequence[FileChange]
     errors: Mapping[Path, str]
     """The files that cannot be migrated, and why."""
+    graph: ImportGraph
+
+    @property
+    def rewritten(self) -> dict[Path, bytes]:
+        """The new content of each file that changes."""
+        return {each.path: each.after for each in self.changes if each.after != each.before}
 
 
-def plan_migration(targets: Sequence[str]) -> MigrationPlan:
+def plan_migration(targets: Sequence[str], *, replaces_databases: bool = False) -> MigrationPlan:
     """Plan the migration of some files and folders, which are treated as one project."""
     paths = list(dict.fromkeys(path for target in targets for path in _files_at(target)))
     files, errors = {}, {}
@@ -56,8 +66,9 @@ def plan_migration(targets: Sequence[str]) -> MigrationPlan:
             files[path] = path.read_bytes()
         except OSError as error:
             errors[path] = f"{error.strerror}."
-    project = Project(files)
-    kept = find_kept_names(project)
+    with _without_garbage_collection():
+        project = Project(files)
+        kept = find_kept_names(project, replaces_databases=replaces_databases)
     changes = []
     for usage in sorted(project.usages, key=lambda usage: usage.module.path):
         try:
@@ -65,7 +76,17 @@ def plan_migration(targets: Sequence[str]) -> MigrationPlan:
                 changes.append(_plan_change(usage, kept))
         except UsageError as error:
             errors[usage.module.path] = str(error)
-    return MigrationPlan(len(paths), changes, errors | project.errors)
+    return MigrationPlan(len(paths), changes, errors | project.errors, project.graph)
+
+
+@contextlib.contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """Syntax trees hold no cycles, and searching them for some would double the time."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
 
 
 def _files_at(target: str) -> Iterator[Path]:
@@ -73,7 +94,7 @@ def _files_at(target: str) -> Iterator[Path]:
     if not os.path.exists(target):
         raise UsageError(f"There is no file or folder {target!r}.")
     if root.is_dir():
-        found = [Path(os.path.realpath(file)) for file in find_files(target, _PYTHON_FILE)]
+        found = [Path(os.path.realpath(file)) for file in find_files(target, PYTHON_FILE)]
     elif target.endswith(".py"):
         found = [root]
     else:
@@ -92,7 +113,9 @@ def _plan_change(usage: FrameworkUsage, reasons: Mapping[NameInFile, str]) -> Fi
     after = ImportRewriter(usage, kept).rewritten()
     SourceText(after)  # Never write what Python could not read.
     notes = sorted(_notes(usage, kept))
-    return FileChange(module.path, module.source.data, after, notes, bool(kept or usage.blockers))
+    stays = {each.dotted: kept[each.name] for each in usage.used_names if each.name in kept}
+    needs_framework = bool(kept or usage.blockers)
+    return FileChange(module.path, module.source.data, after, notes, needs_framework, stays)
 
 
 def _notes(usage: FrameworkUsage, kept: Mapping[str, str]) -> Iterator[tuple[int, str]]:
@@ -106,7 +129,7 @@ def _notes(usage: FrameworkUsage, kept: Mapping[str, str]) -> Iterator[tuple[int
         yield min(lines.values()), f"kept {', '.join(lines)}: {reason}"
     if not usage.used_names:
         for line, action in sorted(set(usage.blockers)):
-            yield line, f"{action}, which migrated files will not notice"
+            yield line, f"{action}, so the files that run with it stay on torch's framework"
     for line in usage.string_import_lines:
         yield line, "a string imports torch's framework, and is left as it is"
 

@@ -10,8 +10,9 @@ from devtest._base import missing_names
 from devtest._base.introspection import FUNCTIONS, Definition
 from devtest.migrate import names
 from devtest.migrate.names import DERIVED_MODULES, FRAMEWORK, PACKAGES, is_within, short_name
+from devtest.migrate.patches import find_patched_files
 from devtest.migrate.project import ExternalName, Project, ProjectClass, Resolved, comes_from
-from devtest.migrate.source import FrameworkUsage, ParsedModule, dotted_names
+from devtest.migrate.source import FrameworkUsage, ParsedModule, dotted_names, is_patched
 
 NameInFile = tuple[ParsedModule, str]
 """One name from the framework, in the file that imports it."""
@@ -29,9 +30,12 @@ class KeepRule(NamedTuple):
     if_kept: Collection[NameInFile] | None = None
 
 
-def find_kept_names(project: Project) -> dict[NameInFile, str]:
+def find_kept_names(project: Project, *, replaces_databases: bool) -> dict[NameInFile, str]:
     """Apply all rules until nothing changes. Return each kept name, with its first reason."""
-    rules = [rule for usage in project.usages for rule in _FileRules(project, usage)]
+    rules = list(_patched_files(project))
+    if not replaces_databases:
+        rules += map(_databases, project.usages)
+    rules += [rule for usage in project.usages for rule in _FileRules(project, usage)]
     waiting: dict[NameInFile, list[KeepRule]] = defaultdict(list)
     for rule in rules:
         for key in rule.if_kept or ():
@@ -47,6 +51,18 @@ def find_kept_names(project: Project) -> dict[NameInFile, str]:
     return kept
 
 
+def _patched_files(project: Project) -> Iterator[KeepRule]:
+    reasons = find_patched_files(project)
+    for usage in project.usages:
+        if reason := reasons.get(usage.module.path):
+            yield KeepRule(_names_of([usage]), reason)
+
+
+def _databases(usage: FrameworkUsage) -> KeepRule:
+    reason = "devtest's has other entries and samples. To use it, pass --databases."
+    return KeepRule(_names_of([usage], names.DATABASES & names.COUNTERPARTS), reason)
+
+
 class _FileRules:
     """The rules that follow from one file. They may also keep names in files that it imports."""
 
@@ -58,7 +74,10 @@ class _FileRules:
         known = [name for name in references if name.rpartition(".")[2] in names.COUNTERPARTS]
         self._imported = project.resolve(module, *references)
         self._imported += project.resolve(module, *known, follow_all=True)
-        self._own_names = [(module, used.name) for used in usage.used_names]
+        self._own_names = _names_of([usage])
+        loaded = map(project.usage_at, project.graph.loaded_by([module.path]))
+        self._helpers = [each for each in loaded if each and each is not usage]
+        """The files that use the framework, and that this one imports directly or not."""
         self._names = {*self._own_names, *_framework_names(self._imported)}
         self._all_bases = self._bases_of(self._classes)
 
@@ -67,6 +86,7 @@ class _FileRules:
         yield from self._blocked_file()
         yield from self._outside_project()
         yield from self._whole_modules()
+        yield from self._indivisible_modules()
         yield from self._reexported_modules()
         yield from self._patched_names()
         yield from self._test_generation()
@@ -97,7 +117,8 @@ class _FileRules:
             yield KeepRule(self._own_names, f"line {line} {action}")
 
     def _outside_project(self) -> Iterator[KeepRule]:
-        outside = [key for key in (*self._names, *self._all_bases) if key[0] not in self._project]
+        reached = (*self._names, *self._all_bases, *_names_of(self._helpers))
+        outside = [key for key in reached if key[0] not in self._project]
         yield KeepRule(outside, "its file is not being migrated")
 
     def _whole_modules(self) -> Iterator[KeepRule]:
@@ -108,6 +129,18 @@ class _FileRules:
             yield KeepRule(group, reason, group)
         packages = [key for key in self._own_names if key[1] in PACKAGES]
         yield KeepRule(packages, "the file still uses {}", self._own_names)
+
+    def _indivisible_modules(self) -> Iterator[KeepRule]:
+        """Keep the names of a module together where they depend on each other."""
+        usages = (self._usage, *self._helpers)
+        origins = {(u.module, used.name): used.dotted for u in usages for used in u.used_names}
+        for module in sorted(names.INDIVISIBLE_MODULES):
+            group = [key for key, dotted in origins.items() if is_within(dotted, module)]
+            yield KeepRule(group, "it belongs with {}", group)
+        reason = "it starts the process group of torch's {}"
+        yield KeepRule(self._names_in({"with_comms"}), reason, self._all_bases)
+        for module in names.REGISTERING_MODULES - self._usage.names_by_module.keys():
+            yield KeepRule([(self._module, module)], "the import itself registers a back end")
 
     def _reexported_modules(self) -> Iterator[KeepRule]:
         """Keep a module with the names that this file uses through another file's import of it."""
@@ -123,26 +156,35 @@ class _FileRules:
     def _patched_names(self) -> Iterator[KeepRule]:
         """Keep a patched name, as in ``TestCase.precision = 0.1``, if a base class is kept."""
         for name, mentions in self._usage.mentions.items():
-            if any(_is_patched(self._module.parents[node], node) for node in mentions):
+            if any(is_patched(self._module.parents[node], node) for node in mentions):
                 reason = "it is patched, and {} would not notice"
                 yield KeepRule([(self._module, name)], reason, self._all_bases)
 
     def _test_generation(self) -> Iterator[KeepRule]:
-        """Keep all the decorators if one is kept, since torch's generator ignores devtest's."""
-        family, marks = self._names_in(names.GENERATOR_NAMES), self._names_in(names.SKIPS)
-        yield KeepRule(family + marks, "torch must generate the tests, since {} is kept", family)
+        """Keep all the decorators if a generator is kept, since torch's ignore devtest's."""
+        generators, decorators = self._names_in(names.GENERATORS), self._names_in(names.DECORATORS)
+        marks = names.DECORATORS | names.SKIPS
+        needed = generators + self._names_in(marks) + _names_of(self._helpers, marks)
+        in_helpers = [key for helper in self._helpers for key in _generators_in_functions(helper)]
+        reason = "torch must generate the tests, since {} is kept"
+        yield KeepRule(needed, reason, generators + in_helpers)
+        # They take each other's arguments, and their order decides the names of the tests.
+        yield KeepRule(decorators, "it may be combined with {}", decorators)
+        family = generators + decorators
         if family and (member := _first_member(self._module.source.tree, names.GENERATOR_MEMBERS)):
             yield KeepRule(family, f"the file uses {member}, which only torch's generator has")
 
     def _operators(self) -> Iterator[KeepRule]:
         """Keep the parts of an ``OpInfo`` if any is torch's, since torch checks their types."""
         from_torch = [
-            (self._module, used.name)
-            for used in self._usage.used_names
+            (usage.module, used.name)
+            for usage in (self._usage, *self._helpers)
+            for used in usage.used_names
             if is_within(used.dotted, *names.OPERATOR_MODULES) and used.name not in names.SIZES
         ]
+        parts = self._names_in(names.OPINFO_PARTS | names.OPERATOR_DECORATORS)
         reason = "it may be used with {}, which needs torch's operator classes"
-        yield KeepRule(self._names_in(names.OPINFO_PARTS), reason, from_torch)
+        yield KeepRule(parts, reason, from_torch + self._names_in({"ops"}))
 
     def _run_tests(self) -> Iterator[KeepRule]:
         """Keep the base classes if ``run_tests`` is kept, since it accepts only torch's classes."""
@@ -234,6 +276,22 @@ class _FileRules:
         return found
 
 
+def _names_of(
+    usages: Iterable[FrameworkUsage], family: Collection[str] | None = None
+) -> list[NameInFile]:
+    """Return the names that some files use, or only those in ``family``."""
+    found = ((usage.module, used.name) for usage in usages for used in usage.used_names)
+    return [key for key in found if family is None or key[1] in family]
+
+
+def _generators_in_functions(usage: FrameworkUsage) -> Iterator[NameInFile]:
+    """Yield the generators that a helper may apply to the classes of the files that import it."""
+    module = usage.module
+    for name in names.GENERATORS & usage.mentions.keys():
+        if any(isinstance(module.scope_of(node), FUNCTIONS) for node in usage.mentions[name]):
+            yield module, name
+
+
 def _framework_names(definitions: Iterable[Resolved]) -> list[NameInFile]:
     return [(each.module, each.name) for each in definitions if comes_from(each, FRAMEWORK)]
 
@@ -247,15 +305,6 @@ def _uses_derived(definitions: Iterable[Resolved], name: str) -> bool:
     """Return whether one of ``definitions`` is ``name`` from dynamo's or inductor's test module."""
     derived = [f"{module}.{name}" for module in DERIVED_MODULES]
     return any(isinstance(each, ExternalName) and each.dotted in derived for each in definitions)
-
-
-def _is_patched(outer: ast.AST, target: ast.expr) -> bool:
-    match outer:
-        case ast.Attribute(value, ctx=context) | ast.Subscript(value, ctx=context):
-            return value is target and not isinstance(context, ast.Load)
-        case ast.Call(ast.Name(name) | ast.Attribute(attr=name), [first, *_]):
-            return first is target and name in ("setattr", "object", "multiple", "dict")
-    return False
 
 
 def _is_test(node: ast.AST) -> bool:

@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from devtest._base import settings
-from devtest._base.introspection import Definition
+from devtest._base.introspection import Definition, is_main_block
 from devtest.errors import UsageError
 from devtest.migrate import names
 from devtest.migrate.names import FRAMEWORK, PACKAGES, REPLACED, is_within, short_name
@@ -221,6 +221,16 @@ def dotted_names(expression: ast.expr) -> Iterator[str]:
             yield from dotted_names(value)
 
 
+def is_patched(outer: ast.AST, target: ast.expr) -> bool:
+    """Return whether ``outer`` sets or patches an attribute or an item of its child ``target``."""
+    match outer:
+        case ast.Attribute(value, ctx=context) | ast.Subscript(value, ctx=context):
+            return value is target and not isinstance(context, ast.Load)
+        case ast.Call(ast.Name(name) | ast.Attribute(attr=name), [first, *_]):
+            return first is target and name in ("setattr", "object", "multiple", "dict")
+    return False
+
+
 class FrameworkName(NamedTuple):
     """A name that a file uses from the framework. For a module, ``name`` is its dotted name."""
 
@@ -244,6 +254,15 @@ class DottedModuleUse(NamedTuple):
     """The imports that it relies on. If it is rewritten, one of them must bind ``devtest``."""
 
 
+class Patch(NamedTuple):
+    """A line that changes the framework, and so may affect the other files in its process."""
+
+    line: int
+    action: str
+    is_certain: bool = True
+    """False if the line only gives some other code the means to change it."""
+
+
 class FrameworkUsage:
     """The names that a file uses from the framework, and anything that prevents its migration."""
 
@@ -257,6 +276,7 @@ class FrameworkUsage:
         """Where each name is used."""
         self.blockers: list[tuple[int, str]] = []
         """Each line that keeps the whole file on torch's framework, and what it does."""
+        self.patches: list[Patch] = []
         self.string_import_lines: list[int] = []
         """The lines of strings that import the framework, such as a script for a subprocess."""
         self.framework_imports = [
@@ -286,10 +306,14 @@ class FrameworkUsage:
         if via:
             self.names_by_module[via].add(name)
         if name in names.RUNNER_SETTINGS:
-            self._block(line, f"uses {name}, which configures torch's framework")
+            self._block_for(Patch(line, f"uses {name}, which configures torch's framework", False))
 
     def _block(self, line: int, action: str) -> None:
         self.blockers.append((line, action))
+
+    def _block_for(self, patch: Patch) -> None:
+        self._block(patch.line, patch.action)
+        self.patches.append(patch)
 
     def _read_star(self, star: str, line: int) -> None:
         """Record the names that a star import may supply.
@@ -328,9 +352,11 @@ class FrameworkUsage:
         links, tail = self.module.attribute_chain(root)
         dotted, line = origin + tail, root.lineno
         replaced = names.replaced_module(dotted)
+        if is_within(dotted, FRAMEWORK):
+            self._read_change(links, dotted)
         if replaced is None:
             if dotted in PACKAGES:
-                self._block(line, f"passes {dotted} around")
+                self._block_for(Patch(line, f"passes {dotted} around", False))
             elif is_within(dotted, FRAMEWORK) and tail:
                 # Its import is recorded already, but it may re-export a name such as parametrize.
                 is_reexported = tail.rpartition(".")[2] in names.EXPORTED
@@ -346,12 +372,25 @@ class FrameworkUsage:
             self._read_dotted_use(replaced, module_node)
         name = path[0] if path else self._getattr_name(module_node)
         if name is None:
-            self._block(line, f"patches {short_name(replaced)}, or passes it around")
+            action = f"patches {short_name(replaced)}, or passes it around"
+            self._block_for(Patch(line, action, False))
             return
         self._record(f"{replaced}.{name}", line, via=replaced)
         self.mentions[name].append(links[-len(path)] if path else module_node)
         if len(path) == 1 and self._is_assigned(links[-1], name):
             self._block(line, f"sets {short_name(replaced)}.{name}")
+
+    def _read_change(self, links: list[ast.expr], dotted: str) -> None:
+        """Record a use that changes part of the framework, unless it runs only in a script."""
+        module, last = self.module, links[-1]
+        if len(links) > 1 and self._is_assigned(last, dotted.rpartition(".")[2]):
+            action = f"sets {short_name(dotted)}"
+        elif is_patched(module.parents[last], last):
+            action = f"patches {short_name(dotted)}"
+        else:
+            return
+        if not any(isinstance(x, ast.If) and is_main_block(x) for x in module.ancestors(last)):
+            self.patches.append(Patch(last.lineno, action))
 
     def _getattr_name(self, module_node: ast.expr) -> str | None:
         """Return the name that a call of ``getattr`` or ``hasattr`` looks up in the module."""
@@ -397,6 +436,7 @@ class FrameworkUsage:
 
     def _read_string(self, node: ast.Constant, text: str) -> None:
         if names.replaced_module(text) and _DOTTED.fullmatch(text.rstrip(".")):
-            self._block(node.lineno, f"patches or loads {short_name(text)} by its name")
+            action = f"patches or loads {short_name(text)} by its name"
+            self._block_for(Patch(node.lineno, action, False))
         elif _EMBEDDED_IMPORT.search(text) and not isinstance(self.module.parents[node], ast.Expr):
             self.string_import_lines.append(node.lineno)
