@@ -19,18 +19,25 @@ REPLACED = _modules(
     "common_utils common_device_type common_dtype common_cuda common_distributed "
     "common_methods_invocations opinfo.core opinfo.utils opinfo_helper common_modules "
     "common_optimizers common_nn two_tensor common_fsdp distributed._tensor.common_dtensor "
-    "distributed.fake_pg"
+    "distributed.fake_pg distributed.checkpoint_utils distributed._shard.sharded_tensor "
+    "logging_tensor logging_utils inductor_utils triton_utils common_mkldnn common_xpu"
 )
 """The modules of torch's framework whose names devtest provides."""
-PACKAGES = _modules("opinfo distributed distributed._tensor") | {FRAMEWORK}
+PACKAGES = _modules("opinfo distributed distributed._shard distributed._tensor") | {FRAMEWORK}
 """The packages that contain those modules."""
 MOVABLE_MODULES = REPLACED | PACKAGES
 """The modules that ``import devtest as ...`` can stand in for."""
-INDIVISIBLE_MODULES = _modules(
-    "common_modules common_optimizers common_nn two_tensor common_fsdp "
-    "distributed._tensor.common_dtensor"
+INDIVISIBLE_GROUPS = (
+    _modules("common_modules"),
+    _modules("common_optimizers"),
+    _modules("common_nn"),
+    _modules("common_fsdp"),
+    _modules("distributed._tensor.common_dtensor"),
+    _modules("distributed._shard.sharded_tensor"),
+    _modules("logging_tensor"),
+    _modules("two_tensor optests common_subclass subclasses"),
 )
-"""Modules whose names depend on each other, as a model's on the class of its layers."""
+"""Modules whose names depend on each other, as a model does on the class of its layers."""
 REGISTERING_MODULES = _modules("distributed.fake_pg")
 """Modules that a file may import only for what the import registers."""
 DERIVED_MODULES = ("torch._dynamo.test_case", "torch._inductor.test_case")
@@ -49,11 +56,18 @@ _OWN = _words(
 """devtest's own names. Where torch has one too, such as DeviceType, it means something else."""
 COUNTERPARTS = EXPORTED - _OWN
 """The names that mean the same in devtest as in torch's framework."""
+HOMONYMS = _modules(
+    "inductor_utils.skipCUDAIf inductor_utils.skipXPUIf inductor_utils.skipCPUIf "
+    "inductor_utils.E4M3_MAX_POS inductor_utils.E5M2_MAX_POS common_mkldnn.tf32_on"
+)
+"""The exceptions: torch has two things of each name, and devtest's is the other one."""
 
 BASE_CLASSES = _words(
     "TestCase DeviceTypeTestBase MultiProcessTestCase MultiProcContinuousTest DistributedTestBase "
     "MultiThreadedTestCase NNTestCase DTensorTestBase DTensorOpTestBase DTensorContinuousTestBase "
-    "FSDPTest FSDPTestMultiThread FSDPTestContinuous"
+    "FSDPTest FSDPTestMultiThread FSDPTestContinuous LocalDTensorTestBase LocalDTensorOpTestBase "
+    "LocalDTensorContinuousTestBase ShardedTensorTestBase DynamoDistributedMultiProcTestCase "
+    "TestGradients"
 )
 """The test cases that both frameworks have."""
 SKIPS = _words(
@@ -68,7 +82,8 @@ SKIPS = _words(
     "skipCUDAIfNoMiopen skipCUDAIfNotRocm skipCUDAIfRocm skipCUDAIfRocmVersionLessThan "
     "skipCUDAIfVersionLessThan skipGPUIf skipHPU skipHPUIf skipIf skipIfMPS skipLazy skipLazyIf "
     "skipMeta skipMetaIf skipMPS skipMPSIf skipPRIVATEUSE1 skipPRIVATEUSE1If skipXLA skipXLAIf "
-    "skipXPU skipXPUIf"
+    "skipXPU skipXPUIf skipCUDAIfNotMiopenSuggestNHWC skipCUDAIfNoSparseGeneric "
+    "expectedFailureMPSPre14"
 )
 """Skips and expected failures. torch's wrap the test, whereas devtest's only mark it."""
 GENERATORS = _words(
@@ -81,7 +96,7 @@ OPERATOR_DECORATORS = _words("OpDTypes ops skip skipOps xfail")
 DECORATORS = OPERATOR_DECORATORS | _words(
     "decorateIf deviceCountAtLeast dtypes dtypesIfCPU dtypesIfCUDA dtypesIfHPU dtypesIfLazy "
     "dtypesIfMeta dtypesIfMPS dtypesIfPRIVATEUSE1 dtypesIfXLA dtypesIfXPU modules optims "
-    "parametrize precisionOverride reparametrize subtest tol toleranceOverride"
+    "parametrize precisionOverride reparametrize subtest swap tol toleranceOverride"
 )
 """The decorators that work only through a generator, and their arguments."""
 OPERATOR_DATABASES = _words(
@@ -100,15 +115,16 @@ OPINFO_PARTS = OPERATOR_DATABASES | _words(
     "floating_and_complex_types floating_and_complex_types_and floating_types floating_types_and "
     "floating_types_and_half get_all_complex_dtypes get_all_dtypes get_all_fp_dtypes "
     "get_all_int_dtypes get_all_math_dtypes get_all_qint_dtypes get_supported_dtypes "
-    "integral_types integral_types_and OpInfo ReductionOpInfo SampleInput SkipInfo UnaryUfuncInfo"
+    "integral_types integral_types_and OpInfo ReductionOpInfo SampleInput SkipInfo UnaryUfuncInfo "
+    "_dispatch_dtypes"
 )
 """The parts of an ``OpInfo``. torch checks their types, so they cannot be mixed with torch's."""
 
 OPERATOR_MODULES = _modules(
     "common_methods_invocations opinfo autograd_function_db custom_op_db hop_db common_mps"
 )
-SIZES = _words("XS S M L")
-"""Names in those modules that are plain integers, and so can be mixed with devtest's names."""
+PLAIN_VALUES = _words("XS S M L mask_not_all_zeros")
+"""Names in those modules that involve no ``OpInfo``, and so can be mixed with devtest's names."""
 
 PREPARED_BY_RUN_TESTS = _modules(
     "jit_utils common_jit common_utils.GRAPH_EXECUTOR common_utils.enable_profiling_mode "
@@ -130,7 +146,9 @@ BASE_MEMBERS = _words(
     "join_or_run pid_to_pipe skip_return_code_checks special_return_code_checks "
     "_check_return_codes _event_listener _join_processes _ensure_processes_spawned "
     "_run_test_given_id _worker_loop poison_pill exception_queue run_test_with_threaded_pg "
-    "_join_threads"
+    "_join_threads _train_for_several_steps _test_fsdp_parity _check_cpu_offload global_store "
+    "_check_backward_prefetch _check_forward_prefetch _handle_test_skip _processes_spawned "
+    "_orig_fake_mode_lock _jacobian _flatten_tensors _analytical_jacobian _numerical_jacobian"
 )
 """Members of torch's test cases that a subclass may use or override. devtest has none."""
 GENERATOR_MEMBERS = _words(

@@ -87,6 +87,7 @@ class _FileRules:
         yield from self._outside_project()
         yield from self._whole_modules()
         yield from self._indivisible_modules()
+        yield from self._modules_that_matter()
         yield from self._reexported_modules()
         yield from self._patched_names()
         yield from self._test_generation()
@@ -134,11 +135,14 @@ class _FileRules:
         """Keep the names of a module together where they depend on each other."""
         usages = (self._usage, *self._helpers)
         origins = {(u.module, used.name): used.dotted for u in usages for used in u.used_names}
-        for module in sorted(names.INDIVISIBLE_MODULES):
-            group = [key for key, dotted in origins.items() if is_within(dotted, module)]
+        for modules in names.INDIVISIBLE_GROUPS:
+            group = [key for key, dotted in origins.items() if is_within(dotted, *modules)]
             yield KeepRule(group, "it belongs with {}", group)
-        reason = "it starts the process group of torch's {}"
-        yield KeepRule(self._names_in({"with_comms"}), reason, self._all_bases)
+
+    def _modules_that_matter(self) -> Iterator[KeepRule]:
+        """Keep a name if the file depends on which module it comes from."""
+        quoted = self._names_in(self._usage.quoted_names)
+        yield KeepRule(quoted, "a string in the file names it with torch's module")
         for module in names.REGISTERING_MODULES - self._usage.names_by_module.keys():
             yield KeepRule([(self._module, module)], "the import itself registers a back end")
 
@@ -180,7 +184,8 @@ class _FileRules:
             (usage.module, used.name)
             for usage in (self._usage, *self._helpers)
             for used in usage.used_names
-            if is_within(used.dotted, *names.OPERATOR_MODULES) and used.name not in names.SIZES
+            if is_within(used.dotted, *names.OPERATOR_MODULES)
+            and used.name not in names.PLAIN_VALUES
         ]
         parts = self._names_in(names.OPINFO_PARTS | names.OPERATOR_DECORATORS)
         reason = "it may be used with {}, which needs torch's operator classes"

@@ -30,7 +30,9 @@ N = TypeVar("N", bound=ast.AST)
 Import = ast.Import | ast.ImportFrom
 
 _BUILTINS = frozenset(dir(builtins))
+_MUTATING_METHODS = ("add", "append", "clear", "extend", "insert", "pop", "remove", "update")
 _DOTTED = re.compile(r"\w+(?:[\s\\]*\.[\s\\]*\w+)*")
+_QUOTED_NAME = re.compile(rf"{re.escape(FRAMEWORK)}(?:\.\w+)*\.(\w+)")
 _EMBEDDED_IMPORT = re.compile(rf"\b(?:from|import)\s+{re.escape(FRAMEWORK)}\b")
 
 
@@ -242,6 +244,8 @@ class FrameworkName(NamedTuple):
     def has_counterpart(self) -> bool:
         if self.dotted in names.MOVABLE_MODULES:
             return True
+        if self.dotted in names.HOMONYMS:
+            return False
         return self.name in names.COUNTERPARTS and self.dotted.rpartition(".")[0] in REPLACED
 
 
@@ -279,6 +283,8 @@ class FrameworkUsage:
         self.patches: list[Patch] = []
         self.string_import_lines: list[int] = []
         """The lines of strings that import the framework, such as a script for a subprocess."""
+        self.quoted_names: set[str] = set()
+        """The names that a longer string spells out with their module, as expected output does."""
         self.framework_imports = [
             each for each in module.imports if is_within(each.dotted, FRAMEWORK)
         ]
@@ -383,8 +389,11 @@ class FrameworkUsage:
     def _read_change(self, links: list[ast.expr], dotted: str) -> None:
         """Record a use that changes part of the framework, unless it runs only in a script."""
         module, last = self.module, links[-1]
-        if len(links) > 1 and self._is_assigned(last, dotted.rpartition(".")[2]):
+        owner, _, name = dotted.rpartition(".")
+        if len(links) > 1 and self._is_assigned(last, name):
             action = f"sets {short_name(dotted)}"
+        elif len(links) > 1 and name in _MUTATING_METHODS:
+            action = f"changes {short_name(owner)}"
         elif is_patched(module.parents[last], last):
             action = f"patches {short_name(dotted)}"
         else:
@@ -435,8 +444,11 @@ class FrameworkUsage:
             self._block(line, "needs the name `devtest`, which the file uses for something else")
 
     def _read_string(self, node: ast.Constant, text: str) -> None:
-        if names.replaced_module(text) and _DOTTED.fullmatch(text.rstrip(".")):
-            action = f"patches or loads {short_name(text)} by its name"
+        is_prefix = text.endswith(".") and text[:-1] in PACKAGES  # A module's name is added to it.
+        if is_prefix or (names.replaced_module(text) and _DOTTED.fullmatch(text.rstrip("."))):
+            action = f"patches or loads {short_name(text) or 'a module'} by its name"
             self._block_for(Patch(node.lineno, action, False))
         elif _EMBEDDED_IMPORT.search(text) and not isinstance(self.module.parents[node], ast.Expr):
             self.string_import_lines.append(node.lineno)
+        elif not isinstance(self.module.parents[node], ast.Expr):
+            self.quoted_names.update(_QUOTED_NAME.findall(text))

@@ -31,23 +31,35 @@ def command(tmp_path, monkeypatch, capfdbinary):
 
 
 @pytest.fixture
-def migrate(tmp_path, command):
-    """Migrate files, in which ``T.`` is the framework. Return their new text, then the report.
+def project(tmp_path):
+    """Write files, and return their paths. ``T.`` is the framework, and ``a__b`` is ``a/b.py``."""
 
-    A second run must change nothing.
-    """
-
-    def run(source=None, **others):
-        files = others if source is None else {"test_it": source, **others}
-        paths = [tmp_path / f"{name.replace('__', '/')}.py" for name in files]
+    def write(**files):
+        names = (name.replace("__", "/").replace("INIT", "__init__") for name in files)
+        paths = [tmp_path / f"{name}.py" for name in names]
         for path, text in zip(paths, files.values(), strict=True):
             path.parent.mkdir(parents=True, exist_ok=True)
             spelt = textwrap.dedent(text).replace("T.", "torch.testing._internal.")
             path.write_bytes(spelt.replace("from T ", "from torch.testing._internal ").encode())
-        done = command(".")
+        return paths
+
+    return write
+
+
+@pytest.fixture
+def migrate(project, command):
+    """Migrate files that ``project`` writes. Return their new text, then the report.
+
+    A second run must change nothing.
+    """
+
+    def run(source=None, *options, **others):
+        files = others if source is None else {"test_it": source, **others}
+        paths = project(**files)
+        done = command(".", *options)
         assert (done.status, done.err) == (0, "")
         after = [path.read_bytes() for path in paths]
-        assert "Rewrote 0 " in command(".").report
+        assert "Rewrote 0 " in command(".", *options).report
         assert [path.read_bytes() for path in paths] == after
         texts = (data.decode().replace("torch.testing._internal", "T") for data in after)
         return (*texts, done.report)

@@ -6,20 +6,29 @@ from harness import on_torch_2_13, python
 AUDIT = """
 import importlib, importlib.util, inspect
 import devtest
+from torch.testing._internal.common_utils import TestCase
 from devtest.migrate import names
 
 modules = [importlib.import_module(m) for m in names.REPLACED if importlib.util.find_spec(m)]
-for name in sorted(names.COUNTERPARTS):
-    values = [vars(module)[name] for module in modules if name in vars(module)]
+TWO_FORMS = {"requires_gpu", "with_comms"}  # devtest's serves as both of torch's.
+for name in sorted(names.COUNTERPARTS - TWO_FORMS):
+    homes = [m for m in modules if f"{m.__name__}.{name}" not in names.HOMONYMS]
+    values = [vars(module)[name] for module in homes if name in vars(module)]
     defined = [value for value in values if inspect.isclass(value) or inspect.isfunction(value)]
     strays = [v for v in defined if not v.__module__.startswith(("torch.testing", "unittest"))]
     if len(set(defined)) > 1 or strays:
         print("means something else:", name)
+    entries = [value[0] for value in values if isinstance(value, list) and value]
+    if any(hasattr(entry, "decorators") for entry in entries) and name not in names.DATABASES:
+        print("a database:", name)
+bases = [getattr(devtest, name) for name in names.BASE_CLASSES & names.COUNTERPARTS]
 for member in names.BASE_MEMBERS | names.GENERATOR_MEMBERS:
-    if any(hasattr(getattr(devtest, base), member) for base in names.BASE_CLASSES):
+    if any(hasattr(base, member) for base in bases):
         print("no longer missing:", member)
-for name in (names.SKIPS | names.GENERATOR_NAMES | names.OPINFO_PARTS) - names.COUNTERPARTS:
-    print("not exported:", name)
+for name in sorted(names.COUNTERPARTS - names.BASE_CLASSES):
+    theirs = [vars(module)[name] for module in modules if name in vars(module)]
+    if any(inspect.isclass(each) and issubclass(each, TestCase) for each in theirs):
+        print("a base class:", name)
 """
 
 MIXED = """
@@ -31,7 +40,9 @@ from torch.testing._internal.common_utils import (
     TestCase, instantiate_parametrized_tests, parametrize, run_tests, subtest, swap,
 )
 from torch.testing._internal.common_device_type import skipCPUIf
-from torch.testing._internal.distributed._tensor.common_dtensor import DTensorTestBase, with_comms
+from torch.testing._internal.distributed._tensor.common_dtensor import (
+    DTensorTestBase, PG_BACKEND, with_comms,
+)
 
 @instantiate_parametrized_tests
 class Ranks(DTensorTestBase):

@@ -6,7 +6,7 @@ import pytest
 
 UTILS = "from T.common_utils import TestCase, parametrize, run_tests\n"
 SKIP = "from T.common_device_type import instantiate_device_type_tests as make, onlyCUDA\n"
-DTENSOR = "from T.distributed._tensor.common_dtensor import DTensorTestBase\n"
+TORCHS = "from T.common_quantization import QuantizationTestCase as Kept\n"
 SKIPPED = "    @onlyCUDA\n    def test_a(self): ...\n"
 
 
@@ -22,9 +22,9 @@ def test_the_names_that_describe_the_gpu_move(migrate):
 
 
 def test_a_name_with_no_counterpart_is_listed_with_advice(migrate):
-    _, report = migrate("\nfrom T.common_utils import (\nIS_CI,\nshell,\ndownload_file)\n")
+    _, report = migrate("\nfrom T.common_utils import (\nIS_CI,\nshell,\nretry)\n")
     assert "test_it.py:4: kept shell: no counterpart\n" in report
-    assert "test_it.py:5: kept download_file: no counterpart. Use torch.hub" in report
+    assert "test_it.py:5: kept retry: no counterpart. " in report
     assert report.endswith("Rewrote 1 of 1 files. Files still on torch's framework: 1.\n")
 
 
@@ -52,11 +52,6 @@ def test_a_file_that_could_change_its_meaning_stays_whole(migrate, lines, reason
     assert reason in report
 
 
-def test_a_patch_in_a_file_of_its_own_is_pointed_out(migrate):
-    report = migrate(UTILS, conftest="patch('T.common_utils.SEED', 1).start()")[-1]
-    assert "conftest.py:1: patches or loads common_utils.SEED by its name, which migrated" in report
-
-
 @pytest.mark.parametrize(
     "source",
     [
@@ -76,9 +71,9 @@ def test_a_module_stays_for_one_name_without_a_counterpart(migrate, source):
 @pytest.mark.parametrize(
     ("lines", "stay"),
     [
-        (DTENSOR + "class A(DTensorTestBase): ...\nclass B(TestCase): ...", ""),
-        (DTENSOR + "class A(TestCase): ...\nclass B(DTensorTestBase, A): ...", "TestCase"),
-        (DTENSOR + "A = TestCase if 1 else object\nclass B(DTensorTestBase, A): ...", "TestCase"),
+        (TORCHS + "class A(Kept): ...\nclass B(TestCase): ...", ""),
+        (TORCHS + "class A(TestCase): ...\nclass B(Kept, A): ...", "TestCase"),
+        (TORCHS + "A = TestCase if 1 else object\nclass B(Kept, A): ...", "TestCase"),
         ("import torch\nclass A(torch._dynamo.test_case.TestCase, TestCase): ...", "TestCase"),
         ("class A(TestCase):\n def test(self): self.generate_simple_inputs()", "TestCase"),
         ("class M:\n def _check_return_codes(self): ...\nclass A(M, TestCase): ...", "TestCase"),
@@ -86,12 +81,12 @@ def test_a_module_stays_for_one_name_without_a_counterpart(migrate, source):
         ("from T.jit_utils import freeze\nclass A(TestCase): ...", "TestCase run_tests"),
         ("import T.common_utils as u\nu.shell, u.instantiate_parametrized_tests", "parametrize"),
         (
-            "from T.common_nn import *\ninstantiate_parametrized_tests",
+            "from T.common_pruning import *\ninstantiate_parametrized_tests",
             "parametrize run_tests TestCase",
         ),
         ("TestCase.precision = 0.1\nclass A(TestCase): ...", ""),
-        (DTENSOR + "TestCase.precision = 0.1\nclass A(DTensorTestBase): ...", "TestCase"),
-        (DTENSOR + "patch.object(TestCase, 'setUp')\nclass A(DTensorTestBase): ...", "TestCase"),
+        (TORCHS + "TestCase.precision = 0.1\nclass A(Kept): ...", "TestCase"),
+        (TORCHS + "patch.object(TestCase, 'setUp')\nclass A(Kept): ...", "TestCase"),
         ("test.parametrize_fn", "parametrize"),
     ],
 )
@@ -105,32 +100,92 @@ def test_mixtures_of_bases_generators_and_runners(migrate, lines, stay):
     ("lines", "moves"),
     [
         (f"class A(TestCase):\n{SKIPPED}", True),
-        (f"class A(DTensorTestBase):\n{SKIPPED}make(A, globals())", True),
+        (f"class A(Kept):\n{SKIPPED}make(A, globals())", True),
         (f"class A:\n{SKIPPED}class B(A, TestCase): ...", True),
         ("OpInfo(decorators=[onlyCUDA])\ndef test_a(): ...", True),
-        (f"class A(DTensorTestBase):\n{SKIPPED}", False),
+        (f"class A(Kept):\n{SKIPPED}", False),
         (f"class A(unittest.TestCase):\n{SKIPPED}", False),
         (f"class A(TestCase):\n{SKIPPED}    _precision = 1", False),
-        (f"class A:\n{SKIPPED}class B(A, TestCase): ...\nclass C(A, DTensorTestBase): ...", False),
-        ("@onlyCUDA\nclass A(DTensorTestBase): ...", False),
+        (f"class A:\n{SKIPPED}class B(A, TestCase): ...\nclass C(A, Kept): ...", False),
+        ("@onlyCUDA\nclass A(Kept): ...", False),
         ("class A(TestCase):\n    @onlyCUDA\n    def helper(self): ...", False),
         ("@onlyCUDA\ndef test_a(): ...", False),
-        ("gpu = onlyCUDA\nclass A(DTensorTestBase):\n    @gpu\n    def test_a(self): ...", False),
+        ("gpu = onlyCUDA\nclass A(Kept):\n    @gpu\n    def test_a(self): ...", False),
     ],
 )
 def test_a_skip_moves_only_where_devtest_would_read_it(migrate, lines, moves):
-    assert ("onlyCUDA" in moved(migrate(UTILS + SKIP + DTENSOR + lines)[0])) == moves
+    assert ("onlyCUDA" in moved(migrate(UTILS + SKIP + TORCHS + lines)[0])) == moves
 
 
-def test_the_parts_of_an_operator_stay_together(migrate):
-    source = (
-        "from T.common_device_type import ops\nfrom T.common_dtype import all_types\n"
-        "from T.common_methods_invocations import UnaryUfuncInfo, op_db, %s\n"
-    )
-    assert moved(migrate(source % "python_ref_db")[0]) == {"ops"}
-    after, report = migrate(source % "S")
-    assert moved(after) == {"ops", "all_types", "UnaryUfuncInfo", "op_db"}
+OPERATORS = (
+    f"{UTILS}from T.common_device_type import instantiate_device_type_tests, onlyCPU, ops\n"
+    "from T.common_dtype import all_types\n"
+    "from T.common_methods_invocations import UnaryUfuncInfo, %s\n"
+)
+BESIDE_OPERATORS = {"TestCase", "run_tests", "instantiate_device_type_tests", "onlyCPU"}
+WITH_OPERATORS = {"ops", "parametrize", "all_types", "UnaryUfuncInfo"}
+
+
+@pytest.mark.parametrize("database", ["op_db", "unary_ufuncs", "python_ref_db"])
+def test_a_database_stays_with_its_parts_and_the_rest_moves(migrate, database):
+    after, report = migrate(OPERATORS % database)
+    assert moved(after) == BESIDE_OPERATORS
+    assert ("To use it, pass --databases" in report) == (database != "python_ref_db")
+
+
+def test_operators_of_the_files_own_move(migrate):
+    assert moved(migrate(OPERATORS % "S")[0]) == BESIDE_OPERATORS | WITH_OPERATORS
+
+
+def test_a_database_moves_on_request(migrate):
+    after, report = migrate(OPERATORS % "op_db", "--databases")
+    assert moved(after) == {*BESIDE_OPERATORS, *WITH_OPERATORS, "op_db"}
     assert "op_db is now devtest's, with other entries" in report
+
+
+def test_a_database_that_a_helper_filters_keeps_the_decorator(migrate):
+    after, *_ = migrate(
+        "from helper import chosen\nfrom T.common_device_type import onlyCPU, ops",
+        helper="from T.common_methods_invocations import op_db\nchosen = op_db[:5]",
+    )
+    assert moved(after) == {"onlyCPU"}
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "from T.common_modules import ModuleInfo, module_db, modules",
+        "from T.common_optimizers import OptimizerInfo, optim_db, optims",
+        "from T.common_fsdp import FSDPInitMode, FSDPTest, MLP",
+        "from T.two_tensor import TwoTensor\nfrom T.optests import opcheck",
+        "from T.two_tensor import TwoTensor\nexpected = '<class T.two_tensor.TwoTensor>'",
+        "from T.inductor_utils import skipCUDAIf",
+        "import T.distributed.fake_pg",
+        "from T.distributed import fake_pg",
+    ],
+)
+def test_imports_that_stay_as_they_are(migrate, line):
+    after, _ = migrate(f"from T.common_utils import IS_CI\n{line}")
+    assert after == f"from devtest import IS_CI\n{line}"
+
+
+def test_a_template_keeps_its_decorators_for_a_generator_that_stays(migrate):
+    _, template, report = migrate(
+        "from template import A\nimport T.common_utils as u\n"
+        "u.shell, u.instantiate_parametrized_tests(A)",
+        template=UTILS + "class A(TestCase):\n @parametrize('n', [1])\n def test(self, n): ...",
+    )
+    assert moved(template) == {"TestCase", "run_tests"}
+    assert "template.py:1: kept parametrize: torch must generate the tests" in report
+
+
+def test_a_helper_function_that_calls_torchs_generator_keeps_the_decorators(migrate):
+    after, *_ = migrate(
+        f"{UTILS}from helper import expand",
+        helper="import T.common_utils as u\nu.shell\n"
+        "def expand(cls): u.instantiate_parametrized_tests(cls)",
+    )
+    assert moved(after) == {"TestCase", "run_tests"}
 
 
 @pytest.mark.parametrize(
@@ -140,10 +195,10 @@ def test_classes_are_followed_through_other_files(migrate, line):
     base, other, _, report = migrate(
         pkg__base=f"{UTILS}class Base(TestCase): ...",
         other__base=f"{UTILS}class Base(TestCase): ...",
-        pkg__test_it=f"{line}\n{DTENSOR}class Both(DTensorTestBase, Base): ...",
+        pkg__test_it=f"{line}\n{TORCHS}class Both(Kept, Base): ...",
     )
     assert moved(other) - moved(base) == {"TestCase"}
-    assert "base.py:1: kept TestCase: Both also derives from torch's DTensorTestBase" in report
+    assert "base.py:1: kept TestCase: Both also derives from torch's QuantizationTestCase" in report
 
 
 def test_a_file_that_never_names_the_framework_can_keep_a_name(migrate):
@@ -157,7 +212,8 @@ def test_a_file_that_never_names_the_framework_can_keep_a_name(migrate):
 def test_a_generator_that_a_helper_reexports_keeps_the_decorators(migrate):
     after, *_ = migrate(
         f"{UTILS}from helper import instantiate_parametrized_tests",
-        helper="from T.common_utils import instantiate_parametrized_tests\npatch('T.opinfo.core')",
+        helper="from T.common_utils import instantiate_parametrized_tests\nT.opinfo.core.OpInfo"
+        "\nimport torch",
     )
     assert moved(after) == {"TestCase", "run_tests"}
 

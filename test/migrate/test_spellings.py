@@ -21,9 +21,9 @@ REWRITTEN = {
         "import devtest as common_utils  # why\ncommon_utils.IS_CI\n"
     ),
     "from T.opinfo import core as c\nc.OpInfo\n": "import devtest as c\nc.OpInfo\n",
-    "from T import (\n    common_cuda,  # a\n    common_fsdp,  # b\n    common_utils as u,\n)\n": (
+    "from T import (\n    common_cuda,  # a\n    jit_utils,  # b\n    common_utils as u,\n)\n": (
         "import devtest as common_cuda  # a\nimport devtest as u\n"
-        "from T import (\n    common_fsdp,  # b\n)\n"
+        "from T import (\n    jit_utils,  # b\n)\n"
     ),
     "from T import common_utils as u\nhasattr(u, 'IS_CI')\n": (
         "import devtest as u\nhasattr(u, 'IS_CI')\n"
