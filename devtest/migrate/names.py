@@ -86,6 +86,15 @@ SKIPS = _words(
     "expectedFailureMPSPre14"
 )
 """Skips and expected failures. torch's wrap the test, whereas devtest's only mark it."""
+FUNCTION_WRAPPERS = (SKIPS - {"skipIfMPS"}) | _words(
+    "deviceCountAtLeast disable_gc disablecuDNN disableMkldnn largeTensorTest "
+    "nccl_skip_if_lt_x_gpu reduced_f32_on_and_off require_n_gpus_for_nccl_backend "
+    "retry_on_connect_failures set_default_dtype skip_if_lt_x_gpu skip_if_no_gpu "
+    "skip_unless_torch_gpu slowTest slowTestIf suppress_warnings tf32_enabled tf32_off tf32_on "
+    "tf32_on_and_off with_comms with_dist_debug_levels with_nccl_blocking_wait with_temp_dir "
+    "with_tf32_off wrapDeterministicFlagAPITest"
+)
+"""torch's decorators that turn a class into a function, so that no runner finds its tests."""
 GENERATORS = _words(
     "DeviceTypeTestBase get_device_type_test_bases instantiate_device_type_tests "
     "instantiate_parametrized_tests"

@@ -14,7 +14,7 @@ from devtest.migrate.source import Patch
 
 
 def find_patched_files(project: Project) -> dict[Path, str]:
-    """Return each file that a patch in another file may affect, with the reason."""
+    """Return each file that shares a process with a patch, with the reason."""
     graph = project.graph
     users = [usage.module.path for usage in project.usages if usage.used_names]
     loaded = graph.loaded_by(graph.importers_of(users))
@@ -32,14 +32,16 @@ def find_patched_files(project: Project) -> dict[Path, str]:
     helpers = closure(patches, importers.__getitem__)
     reasons = {}
     for path, importer in graph.loaded_by(helpers).items():
-        helper = helpers[importer]
-        reasons[path] = _reason(path, importer, helper, patches[helper])
+        helper, patch = helpers[importer], patches[helpers[importer]]
+        if path != helper:
+            reasons[path] = _reason(path, importer, helper, patch)
+        elif importers[path]:
+            action = f"line {patch.line} {patch.action}"
+            reasons[path] = f"it patches torch's framework for the files that import it: {action}"
     return reasons
 
 
 def _reason(path: Path, importer: Path, helper: Path, patch: Patch) -> str:
-    if path == helper:
-        return f"line {patch.line} {patch.action}"
     place = f"{display_path(str(helper))}:{patch.line}"
     if importer == path:
         return f"it runs with a helper that patches torch's framework: {place} {patch.action}"

@@ -14,6 +14,8 @@ from devtest.migrate.patches import find_patched_files
 from devtest.migrate.project import ExternalName, Project, ProjectClass, Resolved, comes_from
 from devtest.migrate.source import FrameworkUsage, ParsedModule, dotted_names, is_patched
 
+_TEMPLATE_PARAMETERS = frozenset({"device", "devices", "dtype", "op"})
+
 NameInFile = tuple[ParsedModule, str]
 """One name from the framework, in the file that imports it."""
 
@@ -95,6 +97,8 @@ class _FileRules:
         yield from self._run_tests()
         for cls in self._classes:
             yield from self._base_classes(cls)
+            yield from self._hidden_class(cls)
+        yield from self._inherited_templates()
         yield from self._skip_marks()
 
     def _names_in(self, family: Collection[str]) -> list[NameInFile]:
@@ -221,6 +225,41 @@ class _FileRules:
             if member := _first_member(node, names.BASE_MEMBERS):
                 yield KeepRule(bases, f"{name} uses {member}, which devtest's classes lack")
 
+    def _hidden_class(self, cls: ProjectClass) -> Iterator[KeepRule]:
+        """Keep the whole file if a decorator hides tests, which devtest would run or report."""
+        for decorator in self._decorators_of(cls):
+            if comes_from(decorator, FRAMEWORK) and decorator.name in names.FUNCTION_WRAPPERS:
+                yield KeepRule(
+                    self._own_names,
+                    f"torch's @{decorator.name} hides the tests of {cls.node.name}, and devtest's "
+                    "would not. Put it on each test, and migrate again.",
+                )
+
+    def _decorators_of(self, cls: ProjectClass) -> list[Resolved]:
+        functions = (x.func if isinstance(x, ast.Call) else x for x in cls.node.decorator_list)
+        return self._project.resolve(self._module, *(n for x in functions for n in dotted_names(x)))
+
+    def _inherited_templates(self) -> Iterator[KeepRule]:
+        """Keep the generator of a class that inherits templates, which only devtest's expands."""
+        for name, generators in list(self._generators.items()):
+            for cls in self._project.resolve(self._module, name):
+                if isinstance(cls, ProjectClass) and (template := self._inherited_template(cls)):
+                    reason = f"{name} inherits {template}, from which only devtest makes tests"
+                    yield KeepRule(_framework_names(generators), reason)
+
+    def _inherited_template(self, cls: ProjectClass) -> str | None:
+        own = _tests_in(cls.node)
+        if own and _is_replaced_by_subclass(cls):
+            return f"{min(own)} through its decorator"
+        for base in self._project.ancestry(cls)[1:]:
+            if isinstance(base, ProjectClass) and base.node.name != cls.node.name:
+                is_instantiated = bool(self._generators.get(base.node.name))
+                for name, test in _tests_in(base.node).items():
+                    parameters = {each.arg for each in test.args.args}
+                    if name not in own and (is_instantiated or parameters & _TEMPLATE_PARAMETERS):
+                        return name
+        return None
+
     def _skip_marks(self) -> Iterator[KeepRule]:
         """Keep a skip unless devtest generates or runs the test. Nothing else reads its marks."""
         for name in sorted(names.SKIPS & self._usage.mentions.keys()):
@@ -310,6 +349,24 @@ def _uses_derived(definitions: Iterable[Resolved], name: str) -> bool:
     """Return whether one of ``definitions`` is ``name`` from dynamo's or inductor's test module."""
     derived = [f"{module}.{name}" for module in DERIVED_MODULES]
     return any(isinstance(each, ExternalName) and each.dotted in derived for each in definitions)
+
+
+def _tests_in(cls: ast.ClassDef) -> dict[str, ast.FunctionDef]:
+    return {x.name: x for x in cls.body if isinstance(x, ast.FunctionDef) and _is_test(x)}
+
+
+def _is_replaced_by_subclass(cls: ProjectClass) -> bool:
+    """Return whether a decorator from the same file may return a subclass of the class."""
+    decorators = {name for each in cls.node.decorator_list for name in dotted_names(each)}
+    return any(
+        ast.unparse(base) == function.args.args[0].arg
+        for function in cls.module.source.tree.body
+        if isinstance(function, ast.FunctionDef) and function.name in decorators
+        if function.args.args
+        for inner in ast.walk(function)
+        if isinstance(inner, ast.ClassDef)
+        for base in inner.bases
+    )
 
 
 def _is_test(node: ast.AST) -> bool:

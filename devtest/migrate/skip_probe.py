@@ -15,14 +15,14 @@ from typing import Any, NoReturn
 
 from devtest._compat import unittest_api
 from devtest.core.accounting import is_placeholder
-from devtest.core.testcase import TestCase
 from devtest.migrate.inventory import RUNS
 from devtest.migrate.names import FRAMEWORK, is_within
 from devtest.runner.worker.collection import TestItem, describe
 
 _SKIP_MODULES = (
     *(f"{FRAMEWORK}.common_{name}" for name in ("utils", "device_type", "cuda", "distributed")),
-    *(f"devtest.{name}" for name in ("core.skipping", "torch_names", "distributed.decorators")),
+    *(f"devtest.{name}" for name in ("core.generation", "core.skipping", "torch_names")),
+    "devtest.distributed.decorators",
 )
 """The modules whose wrappers are called. Those of other modules may start processes."""
 _STARTS_THREADS = "spawn_threads_and_init_comms"
@@ -38,7 +38,6 @@ def state_of(item: TestItem) -> str:
         test = item.runnable if isinstance(item.runnable, item.cls) else item.cls(item.method)
     except Exception as error:
         return f"an error: {error!r}"
-    method = getattr(item.cls, item.method, None)
     if is_placeholder(item.cls):
         return _state_of_placeholder(test)
     known = describe("", item)
@@ -46,8 +45,7 @@ def state_of(item: TestItem) -> str:
         return f"an error: {known.reason}"
     if known.outcome == "skipped":
         return f"skipped: {known.reason}"
-    variant = getattr(method, "variant", None) if isinstance(test, TestCase) else None
-    return state_of_function(method, test, **(variant.arguments if variant else {}))
+    return state_of_function(getattr(item.cls, item.method, None), test)
 
 
 def _state_of_placeholder(test: unittest.TestCase) -> str:
@@ -60,7 +58,7 @@ def _state_of_placeholder(test: unittest.TestCase) -> str:
     return f"an error: {' '.join(text.rpartition('UsageError: ')[2].split())}"
 
 
-def state_of_function(function: Any, test: object, /, **arguments: Any) -> str:
+def state_of_function(function: Any, test: object) -> str:
     """Return the state that the wrappers of a test's function give it."""
     probe: Callable[..., object] = _reach_test
     for wrapper in reversed(list(_wrappers_of(function))):
@@ -70,7 +68,7 @@ def state_of_function(function: Any, test: object, /, **arguments: Any) -> str:
             probe = _with_inner(wrapper, probe)
     try:
         with contextlib.suppress(_TestReached):
-            probe(test, **arguments)
+            probe(test)
     except unittest.SkipTest as skip:
         return f"skipped: {skip}"
     except SystemExit as stop:  # This is how a rank skips on torch's framework.

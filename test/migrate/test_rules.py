@@ -117,6 +117,35 @@ def test_a_skip_moves_only_where_devtest_would_read_it(migrate, lines, moves):
     assert ("onlyCUDA" in moved(migrate(UTILS + SKIP + TORCHS + lines)[0])) == moves
 
 
+@pytest.mark.parametrize("decorator", ["onlyCUDA", "largeTensorTest('1GB')"])
+def test_a_file_whose_tests_a_decorator_hides_stays(migrate, decorator):
+    source = f"{UTILS}from T.common_device_type import largeTensorTest, onlyCUDA\n"
+    after, report = migrate(f"{source}@{decorator}\nclass A(TestCase):\n def test_a(self): ...")
+    assert not moved(after)
+    assert "hides the tests of A, and devtest's would not. Put it on each test" in report
+
+
+TEMPLATE = "    def test_a(self, device): ...\n"
+PLAIN = "    def test_a(self): ...\n"
+SUBCLASSING = "def wrap(cls):\n    class Sub(cls): ...\n    return Sub\n"
+
+
+@pytest.mark.parametrize(
+    ("lines", "moves"),
+    [
+        (f"class B:\n{TEMPLATE}class A(B, TestCase): ...", False),
+        (f"class B(TestCase):\n{PLAIN}class A(B): ...\nmake(B, globals())", False),
+        (f"{SUBCLASSING}@wrap\nclass A(TestCase):\n{TEMPLATE}", False),
+        (f"class B:\n{PLAIN}class A(B, TestCase): ...", True),
+        (f"class B:\n{TEMPLATE}class A(B, TestCase):\n{TEMPLATE}", True),
+        (f"def wrap(cls): return cls\n@wrap\nclass A(TestCase):\n{TEMPLATE}", True),
+    ],
+)
+def test_the_generator_stays_where_devtests_would_make_more_tests(migrate, lines, moves):
+    after, _ = migrate(f"{UTILS}{SKIP}{lines}\nmake(A, globals())")
+    assert ("instantiate_device_type_tests" in moved(after)) == moves
+
+
 OPERATORS = (
     f"{UTILS}from T.common_device_type import instantiate_device_type_tests, onlyCPU, ops\n"
     "from T.common_dtype import all_types\n"
