@@ -36,6 +36,7 @@ class ImportGraph:
         self.imports_of = functools.cache(self._find_imports)
         """A function that returns the files which importing a file may load directly."""
         self._search = functools.cache(self._search_from)
+        self._finds_siblings_first = functools.cache(self._has_plain_path)
         self._is_followed = functools.cache(self._should_follow)
         self._package_uses_framework = functools.cache(_uses_framework)
         roots = {_repository_of(folder) for folder in {path.parent for path in files}}
@@ -52,12 +53,18 @@ class ImportGraph:
         """
         if level:
             return _first_module(importer.parents[level - 1 : level], tuple(parts))
-        return self._search(importer.parent, tuple(parts))
+        return self._search(importer.parent, tuple(parts), self._finds_siblings_first(importer))
 
-    def _search_from(self, folder: Path, parts: tuple[str, ...]) -> list[Path]:
+    def _has_plain_path(self, path: Path) -> bool:
+        """Return whether a file's own folder is sure to be first on its ``sys.path``."""
+        return not (_package_of(path, 1) or b"sys.path" in self.content(path))
+
+    def _search_from(
+        self, folder: Path, parts: tuple[str, ...], siblings_first: bool
+    ) -> list[Path]:
         if parts[0] in _NOT_FOLLOWED:
             return []
-        if not (folder / "__init__.py").exists() and (sibling := _first_module([folder], parts)):
+        if siblings_first and (sibling := _first_module([folder], parts)):
             return sibling
         same_name = self._by_name.get(parts[-1], ())
         matches = [path for path in same_name if _stem(path).parts[-len(parts) :] == parts]
@@ -76,10 +83,7 @@ class ImportGraph:
             parts = dotted.lstrip(".").split(".")
             level = len(dotted) - len(dotted.lstrip("."))
             for count in range(0 if level else 1, len(parts) + 1):
-                modules = self.files_of(path, level, parts[:count])
-                found += modules
-                if modules and not any(x.name == "__init__.py" for x in modules):
-                    break  # The rest names something inside the module.
+                found += self.files_of(path, level, parts[:count])
         return [each for each in dict.fromkeys(found) if each != path and self._is_followed(each)]
 
     def _should_follow(self, path: Path) -> bool:
@@ -134,18 +138,21 @@ def mentions_framework(data: bytes) -> bool:
 
 
 def _repository_of(folder: Path) -> Path | None:
+    """Return the top folder of the repository, or without any sign of one the current folder."""
+    too_wide = (Path(os.path.expanduser("~")), Path(folder.anchor))
+    candidates = [each for each in (folder, *folder.parents) if each not in too_wide]
     for markers in _ROOT_MARKERS:
-        for each in (folder, *folder.parents):
-            if each != Path.home() and any(os.path.exists(each / name) for name in markers):
+        for each in candidates:
+            if any(os.path.exists(each / name) for name in markers):
                 return each
-    return None
+    return Path.cwd() if Path.cwd() in candidates else None
 
 
-def _python_files(folder: Path) -> Iterator[Path]:
+def _python_files(folder: Path) -> list[Path]:
     try:
-        yield from (Path(os.path.realpath(file)) for file in find_files(str(folder), PYTHON_FILE))
-    except UsageError as error:
-        raise UsageError(f"{error} It may hold helpers of the tests. Make it readable.") from None
+        return [Path(os.path.realpath(file)) for file in find_files(str(folder), PYTHON_FILE)]
+    except UsageError:  # Some folder cannot be read, so nothing is imported from it either.
+        return sorted(folder.rglob("*.py"))
 
 
 def _first_module(folders: Iterable[Path], parts: tuple[str, ...]) -> list[Path]:
@@ -180,7 +187,7 @@ def _uses_framework(top: Path) -> bool:
 
 def _read(path: Path) -> bytes:
     try:
-        return path.read_bytes()
+        return path.read_bytes() if path.is_file() else b""
     except OSError:
         return b""
 

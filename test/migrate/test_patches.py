@@ -16,6 +16,8 @@ NOTE = "patch.py:2 sets common_device_type.onlyCUDA"
         ("import vendor.sub.other", {"vendor__INIT": "import patch", "vendor__sub__other": ""}),
         ("from vendor import sub", {"vendor__INIT": "", "vendor__sub": "from .. import patch"}),
         ("sys.path.append('tools/x')\nimport middle", {"tools__x__middle": "import patch"}),
+        ("sys.path.insert(0, 'x')\nimport middle", {"x__middle": "import patch", "middle": ""}),
+        ("import space.middle", {"space__middle": "import patch", "other__space": ""}),
         ("importlib.import_module('patch')", {}),
         ("pytest.importorskip('patch')", {}),
         ("", {"conftest": "import patch"}),
@@ -86,8 +88,8 @@ def test_a_template_that_is_imported_under_a_patch_stays(migrate):
     assert "kept TestCase: vendor/test_ops_xpu.py imports it while torch's framework is" in report
 
 
-@pytest.mark.parametrize("marker", [".git", "setup.py"])
-def test_the_rest_of_the_repository_is_read_and_not_changed(tmp_path, project, command, marker):
+@pytest.mark.parametrize(("marker", "start"), [(".git", "test"), ("setup.py", "test"), ("x", ".")])
+def test_the_whole_repository_is_read(tmp_path, project, command, monkeypatch, marker, start):
     (tmp_path / marker).touch()
     *staying, free = project(
         test__test_direct=TEST + "from vendor.testing.base import Base",
@@ -100,7 +102,8 @@ def test_the_rest_of_the_repository_is_read_and_not_changed(tmp_path, project, c
         test__test_free=TEST + "import vendor",
     )
     before = [path.read_text() for path in staying]
-    assert command("test").report.count(f"src/vendor/testing/{NOTE}") == 2
+    monkeypatch.chdir(tmp_path / start)
+    assert command(tmp_path / "test").report.count(f"src/vendor/testing/{NOTE}") == 2
     assert [path.read_text() for path in staying] == before
     assert "devtest" in free.read_text()
 
@@ -112,5 +115,6 @@ def test_an_installed_package_is_followed(tmp_path, project, command, monkeypatc
         env__vendor__INIT="from vendor import patch",
         env__vendor__patch=PATCH,
     )
-    assert f"env/vendor/{NOTE}" in command("p").report
+    monkeypatch.chdir(test.parent)
+    assert f"env/vendor/{NOTE}" in command(".").report
     assert "devtest" not in test.read_text()
