@@ -8,7 +8,6 @@ later run measures only the migrated side. Delete that folder if torch or the st
 import argparse
 import contextlib
 import hashlib
-import itertools
 import os
 import pickle
 import shutil
@@ -36,6 +35,8 @@ SET_ASIDE = {
     "eager quantization": "common_quantization common_quantized quantization_torch_package_models",
 }
 """The parts of torch's framework that devtest does not mean to replace."""
+TURN = 8
+"""How many tests the sample takes from a file at a time. Loading the file costs more than they."""
 SHOWN = 10
 """How many lines are printed for one file."""
 
@@ -89,13 +90,12 @@ def choose_sample(inventories, size, seed):
     def rank(*key):  # Unlike a shuffle, this keeps most of the sample when a file is added.
         return hashlib.sha256(repr((seed, *key)).encode()).digest()
 
-    queues = []
-    for path in sorted(inventories, key=lambda path: rank(path.name)):
-        tests = [name for name, state in inventories[path].states.items() if state == RUNS]
-        queues.append([(path, name) for name in sorted(tests, key=rank)])
-    in_turn = filter(None, itertools.chain.from_iterable(itertools.zip_longest(*queues)))
+    turns = []
+    for path, inventory in inventories.items():
+        tests = sorted((x for x, state in inventory.states.items() if state == RUNS), key=rank)
+        turns += [(i // TURN, rank(path.name), path, name) for i, name in enumerate(tests)]
     sample = defaultdict(list)
-    for path, name in itertools.islice(in_turn, size):
+    for *_, path, name in sorted(turns)[:size]:
         sample[path].append(name)
     return dict(sample)
 

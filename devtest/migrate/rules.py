@@ -9,12 +9,11 @@ from typing import NamedTuple
 from devtest._base import missing_names
 from devtest._base.introspection import FUNCTIONS, Definition
 from devtest.migrate import names
+from devtest.migrate.hidden_tests import hidden_tests, inherited_template, is_test
 from devtest.migrate.names import DERIVED_MODULES, FRAMEWORK, PACKAGES, is_within, short_name
 from devtest.migrate.patches import find_patched_files
 from devtest.migrate.project import ExternalName, Project, ProjectClass, Resolved, comes_from
 from devtest.migrate.source import FrameworkUsage, ParsedModule, dotted_names, is_patched
-
-_TEMPLATE_PARAMETERS = frozenset({"device", "devices", "dtype", "op"})
 
 NameInFile = tuple[ParsedModule, str]
 """One name from the framework, in the file that imports it."""
@@ -97,8 +96,7 @@ class _FileRules:
         yield from self._run_tests()
         for cls in self._classes:
             yield from self._base_classes(cls)
-            yield from self._hidden_class(cls)
-        yield from self._inherited_templates()
+        yield from self._same_tests()
         yield from self._skip_marks()
 
     def _names_in(self, family: Collection[str]) -> list[NameInFile]:
@@ -225,40 +223,21 @@ class _FileRules:
             if member := _first_member(node, names.BASE_MEMBERS):
                 yield KeepRule(bases, f"{name} uses {member}, which devtest's classes lack")
 
-    def _hidden_class(self, cls: ProjectClass) -> Iterator[KeepRule]:
-        """Keep the whole file if a decorator hides tests, which devtest would run or report."""
-        for decorator in self._decorators_of(cls):
-            if comes_from(decorator, FRAMEWORK) and decorator.name in names.FUNCTION_WRAPPERS:
-                yield KeepRule(
-                    self._own_names,
-                    f"torch's @{decorator.name} hides the tests of {cls.node.name}, and devtest's "
-                    "would not. Put it on each test, and migrate again.",
-                )
-
-    def _decorators_of(self, cls: ProjectClass) -> list[Resolved]:
-        functions = (x.func if isinstance(x, ast.Call) else x for x in cls.node.decorator_list)
-        return self._project.resolve(self._module, *(n for x in functions for n in dotted_names(x)))
-
-    def _inherited_templates(self) -> Iterator[KeepRule]:
-        """Keep the generator of a class that inherits templates, which only devtest's expands."""
-        for name, generators in list(self._generators.items()):
+    def _same_tests(self) -> Iterator[KeepRule]:
+        """Keep whatever would make tests appear that torch's framework leaves out."""
+        for cause in hidden_tests(self._project, self._usage):
+            reason = (
+                f"devtest would report tests that are now left out: {cause}, and migrate again."
+            )
+            yield KeepRule(self._own_names, reason)
+        instantiated = {name for name, generators in self._generators.items() if generators}
+        for name in sorted(instantiated):
             for cls in self._project.resolve(self._module, name):
-                if isinstance(cls, ProjectClass) and (template := self._inherited_template(cls)):
+                if not isinstance(cls, ProjectClass):
+                    continue
+                if template := inherited_template(self._project, cls, instantiated):
                     reason = f"{name} inherits {template}, from which only devtest makes tests"
-                    yield KeepRule(_framework_names(generators), reason)
-
-    def _inherited_template(self, cls: ProjectClass) -> str | None:
-        own = _tests_in(cls.node)
-        if own and _is_replaced_by_subclass(cls):
-            return f"{min(own)} through its decorator"
-        for base in self._project.ancestry(cls)[1:]:
-            if isinstance(base, ProjectClass) and base.node.name != cls.node.name:
-                is_instantiated = bool(self._generators.get(base.node.name))
-                for name, test in _tests_in(base.node).items():
-                    parameters = {each.arg for each in test.args.args}
-                    if name not in own and (is_instantiated or parameters & _TEMPLATE_PARAMETERS):
-                        return name
-        return None
+                    yield KeepRule(_framework_names(self._generators[name]), reason)
 
     def _skip_marks(self) -> Iterator[KeepRule]:
         """Keep a skip unless devtest generates or runs the test. Nothing else reads its marks."""
@@ -282,14 +261,14 @@ class _FileRules:
             if isinstance(outer, FUNCTIONS):
                 scope = module.scope_of(outer)
                 if inner in outer.decorator_list and isinstance(scope, ast.ClassDef):
-                    yield scope if _is_test(outer) or self._generators[scope.name] else outer
+                    yield scope if is_test(outer) or self._generators[scope.name] else outer
                 else:
                     yield outer
                 return
             inner = outer
         # The skip is stored in a variable, so any test of the file may use it.
-        yield from (cls.node for cls in self._classes if any(map(_is_test, cls.node.body)))
-        yield from filter(_is_test, module.source.tree.body)
+        yield from (cls.node for cls in self._classes if any(map(is_test, cls.node.body)))
+        yield from filter(is_test, module.source.tree.body)
 
     def _mark_readers(self, node: ast.ClassDef) -> list[NameInFile] | None:
         """Return the names that must migrate for a class's marks to work.
@@ -349,28 +328,6 @@ def _uses_derived(definitions: Iterable[Resolved], name: str) -> bool:
     """Return whether one of ``definitions`` is ``name`` from dynamo's or inductor's test module."""
     derived = [f"{module}.{name}" for module in DERIVED_MODULES]
     return any(isinstance(each, ExternalName) and each.dotted in derived for each in definitions)
-
-
-def _tests_in(cls: ast.ClassDef) -> dict[str, ast.FunctionDef]:
-    return {x.name: x for x in cls.body if isinstance(x, ast.FunctionDef) and _is_test(x)}
-
-
-def _is_replaced_by_subclass(cls: ProjectClass) -> bool:
-    """Return whether a decorator from the same file may return a subclass of the class."""
-    decorators = {name for each in cls.node.decorator_list for name in dotted_names(each)}
-    return any(
-        ast.unparse(base) == function.args.args[0].arg
-        for function in cls.module.source.tree.body
-        if isinstance(function, ast.FunctionDef) and function.name in decorators
-        if function.args.args
-        for inner in ast.walk(function)
-        if isinstance(inner, ast.ClassDef)
-        for base in inner.bases
-    )
-
-
-def _is_test(node: ast.AST) -> bool:
-    return isinstance(node, FUNCTIONS) and node.name.startswith("test")
 
 
 def _first_member(tree: ast.AST, members: Collection[str]) -> str | None:

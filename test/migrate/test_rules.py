@@ -117,17 +117,30 @@ def test_a_skip_moves_only_where_devtest_would_read_it(migrate, lines, moves):
     assert ("onlyCUDA" in moved(migrate(UTILS + SKIP + TORCHS + lines)[0])) == moves
 
 
-@pytest.mark.parametrize("decorator", ["onlyCUDA", "largeTensorTest('1GB')"])
-def test_a_file_whose_tests_a_decorator_hides_stays(migrate, decorator):
-    source = f"{UTILS}from T.common_device_type import largeTensorTest, onlyCUDA\n"
-    after, report = migrate(f"{source}@{decorator}\nclass A(TestCase):\n def test_a(self): ...")
-    assert not moved(after)
-    assert "hides the tests of A, and devtest's would not. Put it on each test" in report
-
-
 TEMPLATE = "    def test_a(self, device): ...\n"
 PLAIN = "    def test_a(self): ...\n"
 SUBCLASSING = "def wrap(cls):\n    class Sub(cls): ...\n    return Sub\n"
+CLASS = f"class A(TestCase):\n{PLAIN}"
+NESTED = "    def test_b(self):\n        def test_c(self): ...\n"
+
+
+@pytest.mark.parametrize(
+    ("lines", "cause"),
+    [
+        (f"@onlyCUDA\n{CLASS}", "@onlyCUDA turns A into a function. Put it on each test"),
+        (f"from T.common_utils import slowTestIf as s\n@s(1)\n{CLASS}", "@slowTestIf turns A"),
+        ("from T.common_utils import NoTest\nif 0: TestCase = NoTest", "line 4 uses NoTest"),
+        (CLASS + PLAIN, "line 5 defines test_a again"),
+        (CLASS + CLASS, "line 5 defines A again"),
+        (CLASS + NESTED, "line 6 defines test_c inside another test"),
+        (f"{CLASS}{NESTED}        test_c(self)", None),
+        (f"{CLASS}make(A, globals())\n{CLASS}", None),
+    ],
+)
+def test_a_file_with_tests_that_torch_leaves_out_stays(migrate, lines, cause):
+    after, report = migrate(UTILS + SKIP + lines)
+    assert ("TestCase" in moved(after)) == (cause is None)
+    assert cause is None or f"devtest would report tests that are now left out: {cause}" in report
 
 
 @pytest.mark.parametrize(
