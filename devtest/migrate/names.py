@@ -40,6 +40,25 @@ INDIVISIBLE_GROUPS = (
 """Modules whose names depend on each other, as a model does on the class of its layers."""
 REGISTERING_MODULES = _modules("distributed.fake_pg")
 """Modules that a file may import only for what the import registers."""
+LOADED_BY_FRAMEWORK = frozenset(
+    f"torch.{name}"
+    for name in _words(
+        "_dynamo.debug_utils _dynamo.test_case _dynamo.testing _functorch.aot_autograd "
+        "_functorch.compile_utils _functorch.compilers _functorch.config _functorch.deprecated "
+        "_functorch.make_functional _functorch.partitioners _higher_order_ops.triton_kernel_wrap "
+        "_inductor.codecache _inductor.compile_fx _inductor.decomposition _inductor.ir "
+        "_inductor.lowering _inductor.metrics _inductor.pattern_matcher _inductor.scheduler "
+        "_inductor.select_algorithm _inductor.utils _numpy backends.xnnpack "
+        "distributed._composable distributed._functional_collectives distributed._local_tensor "
+        "distributed._shard distributed._state_dict_utils distributed._symmetric_memory "
+        "distributed.fsdp distributed.nn distributed.tensor fx.experimental.optimization "
+        "fx.experimental.recording fx.experimental.symbolic_shapes fx.passes.fake_tensor_prop "
+        "nn.attention.flex_attention nn.utils._expanded_weights onnx.operators utils._device "
+        "utils._sympy utils._triton utils.cpp_extension utils.flop_counter utils.mkldnn "
+        "utils.module_tracker"
+    )
+)
+"""Parts of torch that ``import torch`` leaves out, and that a test may use without importing."""
 DERIVED_MODULES = ("torch._dynamo.test_case", "torch._inductor.test_case")
 """Modules outside the framework whose ``TestCase`` and ``run_tests`` are built on it."""
 
@@ -58,7 +77,7 @@ COUNTERPARTS = EXPORTED - _OWN
 """The names that mean the same in devtest as in torch's framework."""
 HOMONYMS = _modules(
     "inductor_utils.skipCUDAIf inductor_utils.skipXPUIf inductor_utils.skipCPUIf "
-    "inductor_utils.E4M3_MAX_POS inductor_utils.E5M2_MAX_POS common_mkldnn.tf32_on"
+    "common_mkldnn.tf32_on"
 )
 """The exceptions: torch has two things of each name, and devtest's is the other one."""
 
@@ -162,7 +181,7 @@ BASE_MEMBERS = _words(
 """Members of torch's test cases that a subclass may use or override. devtest has none."""
 GENERATOR_MEMBERS = _words(
     "bypass_device_restrictions instantiate_test op_allowlist op_overrides parametrize_fn "
-    "set_test_configs test_exclusions _get_dtypes _get_precision_override"
+    "test_exclusions _get_dtypes _get_precision_override"
 )
 """The same, for the classes that torch's generator makes."""
 

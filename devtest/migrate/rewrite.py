@@ -140,6 +140,11 @@ class ImportRewriter:
     def __init__(self, usage: FrameworkUsage, kept: Collection[str]) -> None:
         self._module, self._source = usage.module, usage.module.source
         self._dotted_uses = [use for use in usage.dotted_uses if use.module not in kept]
+        imported = [entry.dotted for entry in usage.module.imports]
+        self._not_imported = sorted(
+            part for part in usage.parts_of_torch if not any(is_within(x, part) for x in imported)
+        )
+        """The parts of torch that the file uses, and that only the framework has loaded for it."""
         self._moving: dict[Import, list[ast.alias]] = {}
         """For each statement that imports the framework, its entries that move to devtest."""
         self._binding_devtest: set[Import] = set()
@@ -164,6 +169,9 @@ class ImportRewriter:
             if statement not in self._binding_devtest and self._must_bind(statement):
                 self._binding_devtest.add(statement)
                 parts.insert(0, "import devtest")
+            if moving == statement.names and self._module.scope_of(statement) is self._source.tree:
+                parts[:0] = (f"import {part}" for part in self._not_imported)
+                self._not_imported = []
             edits[self._source.span(statement)] = formatter.join(parts)
         return self._source.edited(edits)
 

@@ -283,6 +283,8 @@ class FrameworkUsage:
         self.patches: list[Patch] = []
         self.string_import_lines: list[int] = []
         """The lines of strings that import the framework, such as a script for a subprocess."""
+        self.parts_of_torch: set[str] = set()
+        """The modules of ``LOADED_BY_FRAMEWORK`` that the file uses."""
         self.quoted_names: set[str] = set()
         """The names that a longer string spells out with their module, as expected output does."""
         self.framework_imports = [
@@ -360,6 +362,9 @@ class FrameworkUsage:
         replaced = names.replaced_module(dotted)
         if is_within(dotted, FRAMEWORK):
             self._read_change(links, dotted)
+        elif tail:
+            prefixes = itertools.accumulate(dotted.split("."), "{}.{}".format)
+            self.parts_of_torch |= names.LOADED_BY_FRAMEWORK.intersection(prefixes)
         if replaced is None:
             if dotted in PACKAGES:
                 self._block_for(Patch(line, f"passes {dotted} around", False))

@@ -11,14 +11,14 @@ from devtest.migrate import names
 
 modules = [importlib.import_module(m) for m in names.REPLACED if importlib.util.find_spec(m)]
 TWO_FORMS = {"requires_gpu", "with_comms"}  # devtest's serves as both of torch's.
-for name in sorted(names.COUNTERPARTS - TWO_FORMS):
+for name in sorted(names.COUNTERPARTS - TWO_FORMS - {"FakeProcessGroup"}):  # That is torch's own.
     homes = [m for m in modules if f"{m.__name__}.{name}" not in names.HOMONYMS]
     values = [vars(module)[name] for module in homes if name in vars(module)]
     defined = [value for value in values if inspect.isclass(value) or inspect.isfunction(value)]
     strays = [v for v in defined if not v.__module__.startswith(("torch.testing", "unittest"))]
     if len(set(defined)) > 1 or strays:
         print("means something else:", name)
-    entries = [value[0] for value in values if isinstance(value, list) and value]
+    entries = [v[0] for v in values if isinstance(v, list) and v and not defined]
     if any(hasattr(entry, "decorators") for entry in entries) and name not in names.DATABASES:
         print("a database:", name)
 bases = [getattr(devtest, name) for name in names.BASE_CLASSES & names.COUNTERPARTS]

@@ -29,10 +29,10 @@ def test_it_imports_no_torch(tmp_path):
 @pytest.mark.skipif(not shutil.which("git"), reason="needs git")
 def test_a_diff_changes_nothing_and_applies(tmp_path, command):
     paths = [put(tmp_path / "a.py"), put(tmp_path / "my tests" / "é.py")]
-    put(tmp_path / "kept.py", BEFORE.replace(b"TestCase", b"shell"))
+    put(tmp_path / "kept.py", BEFORE.replace(b"TestCase", b"absent"))
     done = command("--diff", ".")
     assert [path.read_bytes() for path in paths] == [BEFORE, BEFORE]
-    assert "kept.py:1: kept shell: no counterpart\nWould rewrite 2 of 3 files" in done.report
+    assert "kept.py:1: kept absent: no counterpart\nWould rewrite 2 of 3 files" in done.report
     subprocess.run(["git", "-c", "core.autocrlf=false", "apply"], input=done.out, check=True)
     assert [path.read_bytes() for path in paths] == [AFTER, AFTER]
 

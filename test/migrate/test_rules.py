@@ -22,8 +22,8 @@ def test_the_names_that_describe_the_gpu_move(migrate):
 
 
 def test_a_name_with_no_counterpart_is_listed_with_advice(migrate):
-    _, report = migrate("\nfrom T.common_utils import (\nIS_CI,\nshell,\nretry)\n")
-    assert "test_it.py:4: kept shell: no counterpart\n" in report
+    _, report = migrate("\nfrom T.common_utils import (\nIS_CI,\nabsent,\nretry)\n")
+    assert "test_it.py:4: kept absent: no counterpart\n" in report
     assert "test_it.py:5: kept retry: no counterpart. " in report
     assert report.endswith("Rewrote 1 of 1 files. Files still on torch's framework: 1.\n")
 
@@ -55,17 +55,17 @@ def test_a_file_that_could_change_its_meaning_stays_whole(migrate, lines, reason
 @pytest.mark.parametrize(
     "source",
     [
-        "from T import common_utils as u\nu.IS_CI, u.shell\n",
-        "import T.common_utils\nT.common_utils.IS_CI, T.common_utils.shell\n",
-        "import torch\nfrom T.common_utils import IS_CI\nT.common_utils.shell\n",
-        "from T.common_utils import *\nIS_CI\ndef f(): shell\ndef g(shell): ...\n",
-        "from T.common_utils import IS_CI\nfrom T.common_utils import *\nshell\n",
+        "from T import common_utils as u\nu.IS_CI, u.absent\n",
+        "import T.common_utils\nT.common_utils.IS_CI, T.common_utils.absent\n",
+        "import torch\nfrom T.common_utils import IS_CI\nT.common_utils.absent\n",
+        "from T.common_utils import *\nIS_CI\ndef f(): absent\ndef g(absent): ...\n",
+        "from T.common_utils import IS_CI\nfrom T.common_utils import *\nabsent\n",
     ],
 )
 def test_a_module_stays_for_one_name_without_a_counterpart(migrate, source):
     after, report = migrate(source)
     assert after == source
-    assert "kept shell: no counterpart" in report
+    assert "kept absent: no counterpart" in report
 
 
 @pytest.mark.parametrize(
@@ -79,7 +79,10 @@ def test_a_module_stays_for_one_name_without_a_counterpart(migrate, source):
         ("class M:\n def _check_return_codes(self): ...\nclass A(M, TestCase): ...", "TestCase"),
         ("from torch._inductor import test_case as t\nclass A(TestCase): t.run_tests", "TestCase"),
         ("from T.jit_utils import freeze\nclass A(TestCase): ...", "TestCase run_tests"),
-        ("import T.common_utils as u\nu.shell, u.instantiate_parametrized_tests", "parametrize"),
+        (
+            "import T.common_utils as u\nu.absent, u.instantiate_parametrized_tests",
+            "parametrize",
+        ),
         (
             "from T.common_pruning import *\ninstantiate_parametrized_tests",
             "parametrize run_tests TestCase",
@@ -214,7 +217,7 @@ def test_imports_that_stay_as_they_are(migrate, line):
 def test_a_template_keeps_its_decorators_for_a_generator_that_stays(migrate):
     _, template, report = migrate(
         "from template import A\nimport T.common_utils as u\n"
-        "u.shell, u.instantiate_parametrized_tests(A)",
+        "u.absent, u.instantiate_parametrized_tests(A)",
         template=UTILS + "class A(TestCase):\n @parametrize('n', [1])\n def test(self, n): ...",
     )
     assert moved(template) == {"TestCase", "run_tests"}
@@ -224,7 +227,7 @@ def test_a_template_keeps_its_decorators_for_a_generator_that_stays(migrate):
 def test_a_helper_function_that_calls_torchs_generator_keeps_the_decorators(migrate):
     after, *_ = migrate(
         f"{UTILS}from helper import expand",
-        helper="import T.common_utils as u\nu.shell\n"
+        helper="import T.common_utils as u\nu.absent\n"
         "def expand(cls): u.instantiate_parametrized_tests(cls)",
     )
     assert moved(after) == {"TestCase", "run_tests"}
@@ -289,9 +292,9 @@ def test_a_helper_that_is_not_migrated_counts_as_torchs(tmp_path, command, folde
 )
 def test_a_module_that_a_helper_reexports_is_kept_for_its_users(migrate, helper, user):
     assert "devtest" in migrate(user % "IS_CI", helper=helper)[1]
-    _, after, report = migrate(user % "shell", helper=helper)
+    _, after, report = migrate(user % "absent", helper=helper)
     assert after == helper
-    assert "test_it.py takes shell through it" in report
+    assert "test_it.py takes absent through it" in report
 
 
 def test_circular_imports_terminate(migrate):
@@ -300,6 +303,14 @@ def test_circular_imports_terminate(migrate):
         a="from test_it import B\nfrom a import *\nclass A(B, A): ...",
     )
     assert "TestCase" in moved(after)
+
+
+def test_a_part_of_torch_that_only_the_framework_loaded_is_imported(migrate):
+    uses = "torch._functorch.config.patch(), dist.nn.all_reduce, torch.utils.mkldnn.x, torch.nn.x"
+    head = "import torch.utils.mkldnn, torch.distributed as dist\n"
+    after, _ = migrate(f"{head}from T.common_utils import IS_CI\n{uses}")
+    added = "import torch._functorch.config\nimport torch.distributed.nn\n"
+    assert after == f"{head}{added}from devtest import IS_CI\n{uses}"
 
 
 def test_a_script_in_a_string_is_pointed_out(migrate):

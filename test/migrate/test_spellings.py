@@ -46,23 +46,23 @@ REWRITTEN = {
         "import devtest\nimport devtest as opinfo\ndevtest.OpInfo\n"
     ),
     # Places
-    "def f():\n\ttry:\n\t\tfrom T.common_utils import IS_CI, shell  # noqa\n\tfinally: pass\n": (
+    "def f():\n\ttry:\n\t\tfrom T.common_utils import IS_CI, absent  # noqa\n\tfinally: pass\n": (
         "def f():\n\ttry:\n\t\tfrom devtest import IS_CI  # noqa\n"
-        "\t\tfrom T.common_utils import shell  # noqa\n\tfinally: pass\n"
+        "\t\tfrom T.common_utils import absent  # noqa\n\tfinally: pass\n"
     ),
-    "if 'é': from T.common_utils import shell, IS_CI\n": (
-        "if 'é': from devtest import IS_CI; from T.common_utils import shell\n"
+    "if 'é': from T.common_utils import absent, IS_CI\n": (
+        "if 'é': from devtest import IS_CI; from T.common_utils import absent\n"
     ),
-    "if 1: \\\n  from T.common_utils import shell, IS_CI\n": (
-        "if 1: \\\n  from devtest import IS_CI; from T.common_utils import shell\n"
+    "if 1: \\\n  from T.common_utils import absent, IS_CI\n": (
+        "if 1: \\\n  from devtest import IS_CI; from T.common_utils import absent\n"
     ),
-    "from T.common_utils import IS_CI, shell; from T.common_cuda import TEST_CUDA;": (
-        "from devtest import IS_CI; from T.common_utils import shell; "
+    "from T.common_utils import IS_CI, absent; from T.common_cuda import TEST_CUDA;": (
+        "from devtest import IS_CI; from T.common_utils import absent; "
         "from devtest import TEST_CUDA;"
     ),
-    "from T.common_utils import (  # a\n  # b\n  IS_CI,  # c\n  shell  # d\n  # e\n)\n": (
+    "from T.common_utils import (  # a\n  # b\n  IS_CI,  # c\n  absent  # d\n  # e\n)\n": (
         "from devtest import (  # a\n  # b\n  IS_CI,  # c\n)\n"
-        "from T.common_utils import (  # a\n  shell,  # d\n  # e\n)\n"
+        "from T.common_utils import (  # a\n  absent,  # d\n  # e\n)\n"
     ),
     "from T import common_utils as u\nif u.SEED is None: u.SEED = 1234\n": (
         "import devtest as u\nif u.SEED is None: u.SEED = 1234\n"
@@ -107,12 +107,12 @@ def test_every_other_byte_stays(tmp_path, command, encoding, cookie, letter, new
 
     theirs, ours = "from torch.testing._internal.common_utils import", "from devtest import"
     path = tmp_path / "a.py"
-    path.write_bytes(file(f"{theirs} SEED", f"{theirs} IS_CI, shell"))
+    path.write_bytes(file(f"{theirs} SEED", f"{theirs} IS_CI, absent"))
     assert command(path).status == 0
-    assert path.read_bytes() == file(f"{ours} SEED", f"{ours} IS_CI\n\t{theirs} shell")
+    assert path.read_bytes() == file(f"{ours} SEED", f"{ours} IS_CI\n\t{theirs} absent")
 
 
-NAMES = {"IS_CI": True, "SEED": True, "TEST_CUDA": True, "shell": False, "to_gpu": False}
+NAMES = {"IS_CI": True, "SEED": True, "TEST_CUDA": True, "absent": False, "to_gpu": False}
 GAPS = st.sampled_from(["", " ", "\n", "\n\t", " \\\n", "  # {}, (é)\n  ", "\n # {} \\\n", "\r\n"])
 PLACES = ["%s", "%s  # end\nx = 1\n", "if x:\n    %s\n", "if x: %s; y = 'é'\n", "y = 'é'; %s\n"]
 
