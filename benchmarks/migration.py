@@ -186,7 +186,11 @@ class Side:
     def __init__(self, options, preload, cache=None):
         self.pool = ForkPool([*PRELOAD, *preload], options.jobs, options.timeout)
         self.cache = cache
-        self.known = pickle.loads(cache.read_bytes()) if cache and cache.exists() else {}
+        known = pickle.loads(cache.read_bytes()) if cache and cache.exists() else {}
+        # A timeout may be due to a busy machine, so that work is tried again.
+        self.known = {
+            key: value for key, value in known.items() if "did not finish" not in value[1]
+        }
 
     def remember(self, results):
         self.known |= results
@@ -196,14 +200,14 @@ class Side:
 
     def collect(self, paths):
         new = [path for path in paths if path not in self.known]
-        requests = [CollectionRequest.for_file(path, {}) for path in new]
+        requests = map(CollectionRequest.for_file, new)
         for path, inventory in zip(new, collect_all(self.pool, requests), strict=True):
             self.remember({path: inventory})
         return {path: self.known[path] for path in paths}
 
     def run(self, sample):
         new = {p: [x for x in tests if (p, x) not in self.known] for p, tests in sample.items()}
-        batches = [(CollectionRequest.for_file(p, {}), tests) for p, tests in new.items() if tests]
+        batches = [(CollectionRequest.for_file(p), tests) for p, tests in new.items() if tests]
         answers = self.pool.map("migration:run_tests", batches)
         for (request, tests), answer in zip(batches, answers, strict=True):
             if isinstance(answer, str):

@@ -39,8 +39,10 @@ def affected_files(plan: MigrationPlan) -> list[Path]:
 
 def check_migration(plan: MigrationPlan, jobs: int, timeout: float | None) -> Iterator[FileVerdict]:
     """Yield a verdict for each affected file, in order, as soon as it is known."""
-    paths, sides = affected_files(plan), ({}, plan.rewritten)
-    requests = [CollectionRequest.for_file(path, sources) for path in paths for sources in sides]
+    paths, rewritten = affected_files(plan), plan.rewritten
+    requests = []
+    for before in map(CollectionRequest.for_file, paths):
+        requests += [before, before._replace(sources=rewritten)]
     with contextlib.closing(ForkPool(PRELOAD, jobs, timeout)) as pool:
         inventories = collect_all(pool, requests)
         for path in paths:

@@ -12,14 +12,16 @@ RUNS = "runs"
 
 
 class CollectionRequest(NamedTuple):
+    """A file to collect, and how."""
+
     path: Path
     uses_pytest: bool
     sources: Mapping[Path, bytes]
     """What to import in place of the files on disk."""
 
     @classmethod
-    def for_file(cls, path: Path, sources: Mapping[Path, bytes]) -> "CollectionRequest":
-        return cls(path, discover([str(path)], RunConfig()).uses_pytest, sources)
+    def for_file(cls, path: Path) -> "CollectionRequest":
+        return cls(path, discover([str(path)], RunConfig()).uses_pytest, {})
 
 
 class Inventory(NamedTuple):
