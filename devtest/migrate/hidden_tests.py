@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from devtest._base.introspection import FUNCTIONS, names_read_in
 from devtest.migrate import names
 from devtest.migrate.project import Project, ProjectClass, comes_from
-from devtest.migrate.source import FrameworkUsage, dotted_names
+from devtest.migrate.source import FrameworkUsage, ParsedModule, dotted_names
 
 _TEMPLATE_PARAMETERS = frozenset({"device", "devices", "dtype", "op"})
 
@@ -25,9 +25,31 @@ def hidden_tests(project: Project, usage: FrameworkUsage) -> Iterator[str]:
         yield from _replaced(node.body)
         yield from _nested(node)
         factories = (x.func if isinstance(x, ast.Call) else x for x in node.decorator_list)
-        for each in project.resolve(module, *(name for x in factories for name in dotted_names(x))):
-            if comes_from(each, names.FRAMEWORK) and each.name in names.FUNCTION_WRAPPERS:
-                yield f"@{each.name} turns {node.name} into a function. Put it on each test"
+        for name in (name for factory in factories for name in dotted_names(factory)):
+            if _wraps_only_functions(project, module, name):
+                yield f"@{name} turns {node.name} into a function. Put it on each test"
+
+
+def _wraps_only_functions(project: Project, module: ParsedModule, decorator: str) -> bool:
+    """Return whether a decorator, torch's or the project's, makes a function of what it gets."""
+    for each in project.resolve(module, decorator):
+        if comes_from(each, names.FRAMEWORK):
+            return each.name in names.FUNCTION_WRAPPERS
+    name, graph = decorator.rpartition(".")[2], project.graph
+    for path in (module.path, *graph.imports_of(module.path)):
+        home = project.module_at(path) if f"def {name}(".encode() in graph.content(path) else None
+        for function in home.source.tree.body if home else ():
+            if isinstance(function, ast.FunctionDef) and function.name == name:
+                return _makes_a_wrapper(function)
+    return False
+
+
+def _makes_a_wrapper(decorator: ast.FunctionDef) -> bool:
+    """Return whether a decorator uses ``functools.wraps``, with no sign of handling a class."""
+    nodes = list(ast.walk(decorator))
+    words = names_read_in([decorator]) | {x.attr for x in nodes if isinstance(x, ast.Attribute)}
+    makes_a_class = any(isinstance(node, ast.ClassDef) for node in nodes)
+    return "wraps" in words and not (makes_a_class or words & {"isclass", "setattr", "type"})
 
 
 def _replaced(body: list[ast.stmt]) -> Iterator[str]:

@@ -50,7 +50,8 @@ class Project:
     def __init__(self, files: Mapping[Path, bytes]) -> None:
         self._files = files
         self.graph = ImportGraph(files)
-        self._module_at = functools.cache(self._parse)
+        self.module_at = functools.cache(self._parse)
+        """A function that returns any file parsed, or None if it cannot be parsed."""
         self._usage_of = functools.cache(FrameworkUsage)
         self.ancestry = functools.cache(self._find_ancestry)
         """A function that returns a class and all its direct and indirect bases."""
@@ -62,7 +63,7 @@ class Project:
         for path in pending:
             try:
                 # If the file cannot be parsed, parsing it again raises the reason.
-                module = self._module_at(path) or ParsedModule(path, SourceText(files[path]))
+                module = self.module_at(path) or ParsedModule(path, SourceText(files[path]))
                 self.usages.append(self._usage_of(module))
                 pending += self._importers_of(module)
             except UsageError as error:
@@ -101,7 +102,7 @@ class Project:
 
     def usage_at(self, path: Path) -> FrameworkUsage | None:
         """Return what any file takes from the framework, or None if it does not mention that."""
-        module = self._module_at(path) if mentions_framework(self.graph.content(path)) else None
+        module = self.module_at(path) if mentions_framework(self.graph.content(path)) else None
         return self._usage_of(module) if module else None
 
     def __contains__(self, module: ParsedModule) -> bool:
@@ -158,6 +159,6 @@ class Project:
         level = len(dotted) - len(dotted.lstrip("."))
         for count in reversed(range(0 if level else 1, len(parts))):
             for path in self.graph.files_of(importer.path, level, parts[:count]):
-                module = self._module_at(path) if follow_all or path in self._relevant else None
+                module = self.module_at(path) if follow_all or path in self._relevant else None
                 return (module, ".".join(parts[count:])) if module else None
         return None

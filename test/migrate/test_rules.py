@@ -131,8 +131,10 @@ NESTED = "    def test_b(self):\n        def test_c(self): ...\n"
     ("lines", "cause"),
     [
         (f"@onlyCUDA\n{CLASS}", "@onlyCUDA turns A into a function. Put it on each test"),
-        (f"from T.common_utils import slowTestIf as s\n@s(1)\n{CLASS}", "@slowTestIf turns A"),
+        (f"from T.common_utils import slowTestIf as s\n@s(1)\n{CLASS}", "@s turns A"),
         ("from T.common_utils import NoTest\nif 0: TestCase = NoTest", "line 4 uses NoTest"),
+        (f"def own(f):\n return wraps(f)(lambda: 0)\n@own\n{CLASS}", "@own turns A"),
+        (f"def own(f):\n return f if isclass(f) else wraps(f)(g)\n@own\n{CLASS}", None),
         (CLASS + PLAIN, "line 5 defines test_a again"),
         (CLASS + CLASS, "line 5 defines A again"),
         (CLASS + NESTED, "line 6 defines test_c inside another test"),
