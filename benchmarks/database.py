@@ -13,7 +13,7 @@ from devtest import op_db
 print(time.perf_counter() - start, len(op_db))
 assert "scipy" not in sys.modules
 """
-CHECK = ["-m", "devtest", "check", "--device", "cpu", "--dtype", "float32", "-j", "2"]
+CHECK = ["-m", "devtest", "check", "--only=operators", "--device=cpu", "--dtype=float32", "-j2"]
 
 
 def python(*arguments: str) -> str:

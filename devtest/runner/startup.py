@@ -167,7 +167,11 @@ def _calls_run_tests(script: str) -> bool:
         source = Path(script).read_bytes() if os.path.isfile(script) else b""
         for node in ast.walk(ast.parse(source)) if b"run_tests" in source else ():
             match node:
-                case ast.Call(ast.Name("run_tests") | ast.Attribute(attr="run_tests"), [], []):
+                case ast.Call(
+                    ast.Name("run_tests") | ast.Attribute(attr="run_tests"),
+                    [],
+                    [] | [ast.keyword("needs")],
+                ):
                     return True
     return False
 

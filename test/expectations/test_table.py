@@ -77,6 +77,7 @@ def test_a_tolerance_ends_with_its_test(expect):
     assert run.outcomes["TCPU.test_off_cpu_float32"] == "failed"
 
 
+@pytest.mark.filterwarnings("ignore:`also_runs`")
 def test_a_device_opts_in_to_the_tests_of_another(expect):
     for text, outcome in ((CPU, "skipped"), (CPU + 'also_runs = "cuda"', "passed")):
         assert set(expect(text, "G T.test_gpu").outcomes.values()) == {outcome}

@@ -88,9 +88,7 @@ def load_imports(session: WorkerSession) -> None:
 
 def load_operators(session: WorkerSession) -> None:
     """For ``devtest check``: serve the checks of the entries at ``MODULE:OPS``."""
-    from devtest.runner.worker import (
-        check_suites,  # Slow to import, and only this command needs it.
-    )
+    from devtest.runner.worker import check_suites  # Slow to import, and needed only here.
 
     module = sys.modules["operators"] = types.ModuleType("operators")
     module.__file__ = session.path
