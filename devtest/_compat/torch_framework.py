@@ -11,10 +11,10 @@ from typing import Any
 
 __unittest = __tracebackhide__ = True
 
-_PACKAGE = "torch.testing._internal"
-COMMON_UTILS = f"{_PACKAGE}.common_utils"
-COMMON_DEVICE_TYPE = f"{_PACKAGE}.common_device_type"
-OPINFO = f"{_PACKAGE}.opinfo.core"
+PACKAGE = "torch.testing._internal"
+COMMON_UTILS = f"{PACKAGE}.common_utils"
+COMMON_DEVICE_TYPE = f"{PACKAGE}.common_device_type"
+OPINFO = f"{PACKAGE}.opinfo.core"
 COMPARISON = "torch.testing._comparison"
 
 DTYPES_METHOD = "_get_dtypes"

@@ -11,24 +11,22 @@ import unittest
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+from devtest._compat.torch_framework import COMMON_DEVICE_TYPE, COMMON_UTILS, OPINFO, PACKAGE
+
 PARAMETRIZE_FN = "parametrize_fn"
 """The attribute of a test that holds all of torch's parametrizers, composed into one function."""
 
-COMMON_UTILS = "torch.testing._internal.common_utils"
-"""The module that has torch's ``TestCase`` and ``run_tests``."""
-
-_FRAMEWORK = "torch.testing._internal."
 _ADAPTED = "is_adapted_by_devtest"
 
 
 def is_torch_class(cls: type, name: str) -> bool:
     """Return whether ``cls`` is the framework's class of this name, and not a subclass of it."""
-    return cls.__name__ == name and cls.__module__.startswith(_FRAMEWORK)
+    return cls.__name__ == name and cls.__module__.startswith(PACKAGE)
 
 
 def derives_from_torch(cls: type) -> bool:
     """Return whether ``cls`` is, or derives from, any class of the framework."""
-    return any(base.__module__.startswith(_FRAMEWORK) for base in cls.__mro__)
+    return any(base.__module__.startswith(PACKAGE) for base in cls.__mro__)
 
 
 def parametrize_fn_of(parametrizer: Any) -> Callable[..., Any]:
@@ -40,7 +38,7 @@ def is_unchanged(parametrize_fn: Callable[..., Any], name: str) -> bool:
     """Return whether a function is the method of torch's decorator ``name``, and is not patched."""
     decorator = getattr(parametrize_fn, "__self__", None)
     module = getattr(parametrize_fn, "__globals__", {}).get("__name__", "")
-    return is_torch_class(type(decorator), name) and bool(module.startswith(_FRAMEWORK))
+    return is_torch_class(type(decorator), name) and bool(module.startswith(PACKAGE))
 
 
 def runs_under_dynamo() -> bool:
@@ -63,7 +61,7 @@ def skipped_ops(function: object) -> Mapping[str, Sequence[Any]]:
 
 def torch_device_base(device_type: str, is_privateuse1: bool) -> type | None:
     """Return torch's base class for a device type, or None if its generator is not loaded."""
-    module: Any = sys.modules.get(f"{_FRAMEWORK}common_device_type")
+    module: Any = sys.modules.get(COMMON_DEVICE_TYPE)
     if (root := getattr(module, "DeviceTypeTestBase", None)) is None:
         return None
     names = (device_type, "privateuse1") if is_privateuse1 else (device_type,)
@@ -87,7 +85,7 @@ def adapt_sample_iterators(adapt: Callable[[Callable[..., Any], str], Iterator[A
     ``make()`` returns torch's own iterator, and ``make(restrict_to_index=None)`` one that ignores
     ``PYTORCH_OPINFO_SAMPLE_INPUT_INDEX``. ``kind`` is a text such as ``"sample input"``.
     """
-    module: Any = sys.modules.get(f"{_FRAMEWORK}opinfo.core")
+    module: Any = sys.modules.get(OPINFO)
     original = getattr(module, "TrackedInputIter", None)
     if original is None or hasattr(original, _ADAPTED):
         return

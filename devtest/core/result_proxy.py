@@ -257,6 +257,8 @@ def _command_to_rerun(test: Any, sample: int | None, under_pytest: bool) -> str 
         sample = None
     name = f"{class_names[0]}.{method_name(test)}"
     device = (variant and variant.template.device_type) or getattr(cls, "device_type", "")
+    if not isinstance(device, str):  # A property, which the same command evaluates again.
+        device = ""
     if config.command:
         return rerun_command.rerun(config, name, sample, device)
     path = str(file)

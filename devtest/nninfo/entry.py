@@ -9,6 +9,7 @@ import torch
 from devtest._base.running_test import track_samples
 from devtest.core import generation
 from devtest.core.generation import Axis, NothingToRun, ParamSet, Template
+from devtest.core.generation.torch_decorators import translate_decorator
 from devtest.core.global_state import set_rng_seed
 from devtest.core.marks import Decorator, Mark, MarkContext
 from devtest.devices.registry import type_of
@@ -110,7 +111,7 @@ class _EntryDecorators(Mark):
 
     def decorators(self, context: MarkContext) -> Iterable[Decorator]:
         found = context.arguments[self._parameter].get_decorators(*rule_arguments(context))
-        return map(generation.translate_decorator, found)
+        return map(translate_decorator, found)
 
 
 def checked_entries(given: object, attribute: str, kind: str) -> tuple[Any, ...]:
