@@ -109,6 +109,8 @@ def is_library_file(path: str) -> bool:
 def _library_folders() -> tuple[str, ...]:
     folders = [os.path.dirname(os.__file__), PACKAGE_FOLDER]
     folders += [*site.getsitepackages(), site.getusersitepackages()]
+    # One environment can be layered on another by a .pth file, as under `uv run --with`.
+    folders += [x for x in sys.path if os.path.basename(x) in ("site-packages", "dist-packages")]
     return (*(os.path.join(folder, "") for folder in folders), "<frozen ")
 
 

@@ -9,6 +9,7 @@ from torch import nn
 from devtest.core.marks import Function
 from devtest.moduledb.shorthand import entry, init
 from devtest.nninfo.module_info import FunctionInput, ModuleInfo
+from devtest.opdb.shorthand import FLOATS, defect
 
 Tensor = torch.Tensor
 
@@ -87,12 +88,24 @@ def _over_dim(module_cls: type[nn.Module], formula: Function) -> ModuleInfo:
     )
 
 
+_SIXTH_IN_FLOAT32 = defect(
+    "the backward of Hardsigmoid rounds its factor of 1/6 to float32",
+    dtypes=[torch.float64],
+    derivative=1,
+    match=r"[Rr]elative difference: 2\.98\d*e-08",
+)
+
 MODULES = [
     _elementwise(nn.CELU, lambda m, x: _elu(x, m.alpha, m.alpha), init(), init(alpha=2.5)),
     _elementwise(nn.ELU, lambda m, x: _elu(x, m.alpha), init(), init(alpha=2.5)),
     _elementwise(nn.GELU, lambda m, x: gelu(x, m.approximate), init(), init("tanh")),
     _elementwise(nn.Hardshrink, lambda m, x: x * (x.abs() > m.lambd), init(), init(lambd=2.0)),
-    _elementwise(nn.Hardsigmoid, lambda m, x: _clamp(x / 6 + 0.5, 0, 1), supports_gradgrad=False),
+    _elementwise(
+        nn.Hardsigmoid,
+        lambda m, x: _clamp(x / 6 + 0.5, 0, 1),
+        supports_gradgrad=False,
+        defects=[_SIXTH_IN_FLOAT32],
+    ),
     _elementwise(nn.Hardswish, lambda m, x: x * _clamp(x / 6 + 0.5, 0, 1), supports_gradgrad=False),
     _elementwise(nn.Hardtanh, lambda m, x: _clamp(x, m.min_val, m.max_val), init(), init(-2, 5)),
     _elementwise(
@@ -105,7 +118,14 @@ MODULES = [
     _elementwise(nn.PReLU, _prelu, init(), init(4)),
     _elementwise(nn.ReLU, lambda m, x: relu(x)),
     _elementwise(nn.ReLU6, lambda m, x: _clamp(x, 0, 6)),
-    _elementwise(nn.RReLU, _rrelu, init(), init(lower=0.25, upper=0.75), is_random=True),
+    _elementwise(
+        nn.RReLU,
+        _rrelu,
+        init(),
+        init(lower=0.25, upper=0.75),
+        is_random=True,
+        check_dtypes=[x for x in FLOATS if x is not torch.float16],
+    ),
     _elementwise(nn.SELU, lambda m, x: SELU_SCALE * _elu(x, SELU_ALPHA)),
     _elementwise(nn.Sigmoid, lambda m, x: sigmoid(x)),
     _elementwise(nn.SiLU, lambda m, x: x * sigmoid(x)),

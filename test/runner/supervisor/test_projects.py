@@ -124,6 +124,15 @@ def test_one_import_and_one_collection_serve_all_files_and_survive_crashes(proje
     assert 1 <= log.count("fixture") <= 3
 
 
+@pytest.mark.slow
+def test_the_packages_of_a_layered_environment_are_not_the_projects(project):
+    plugin = "def pytest_sessionstart(): ...\ndef pytest_sessionfinish(): ...\n"
+    make(project, {".other/site-packages/layered.py": plugin})
+    paths = os.pathsep.join([str(project / ".other/site-packages"), os.getenv("PYTHONPATH", "")])
+    done = devtest(project, "run", "-j", 2, "-v", "--", "-p", "layered", PYTHONPATH=paths)
+    assert done.returncode == 0 and "Each worker collects" not in done.stderr, done.stderr
+
+
 def test_a_crash_in_one_import_costs_only_that_file(project):
     make(project, {"test_2.py": "import os\nos.abort()", "test_1.py": "import absent"})
     done = devtest(project, "run", "-j", 2)
