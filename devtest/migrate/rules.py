@@ -194,7 +194,7 @@ class _FileRules:
         yield KeepRule(parts, reason, from_torch + self._names_in({"ops"}))
 
     def _run_tests(self) -> Iterator[KeepRule]:
-        """Keep the base classes if ``run_tests`` is kept, since it accepts only torch's classes."""
+        """Keep the base classes if ``run_tests`` is kept, whose options reach only them."""
         run_tests = self._names_in({"run_tests"})
         for used in self._usage.used_names:
             if is_within(used.dotted, *names.PREPARED_BY_RUN_TESTS):
@@ -202,7 +202,7 @@ class _FileRules:
                 yield KeepRule(run_tests, reason)
         imported_classes = (each for each in self._imported if isinstance(each, ProjectClass))
         bases = self._all_bases + self._bases_of(imported_classes)
-        reason = "torch's run_tests accepts only torch's classes"
+        reason = "the options of torch's run_tests reach only torch's classes"
         yield KeepRule(bases, reason, run_tests)
         if _uses_derived(self._imported, "run_tests"):
             yield KeepRule(bases, reason)
