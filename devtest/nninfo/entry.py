@@ -14,7 +14,7 @@ from devtest.core.global_state import set_rng_seed
 from devtest.core.marks import Decorator, Mark, MarkContext
 from devtest.devices.registry import type_of
 from devtest.errors import UsageError
-from devtest.opinfo.skips import Defect, rule_arguments
+from devtest.opinfo.skips import Defect, active_decorators, rule_arguments
 from devtest.tensors.dtype_sets import checked_dtypes
 
 
@@ -61,13 +61,9 @@ class DatabaseEntry:
             dtype: The test's dtype.
             param_kwargs: The test's arguments by name.
         """
-        found = []
-        for rule in self.decorators:
-            if not hasattr(rule, "is_active"):
-                found.append(rule)
-            elif rule.is_active(test_class, test_name, device, dtype, param_kwargs):
-                found += rule.decorators
-        return found
+        return active_decorators(
+            self.decorators, test_class, test_name, device, dtype, param_kwargs
+        )
 
     def has_verified_dtypes(self, device: str) -> bool:
         """Return whether a missing kernel is a failure on a device, and not a reason to skip.

@@ -17,7 +17,7 @@ from devtest.core.global_state import set_rng_seed
 from devtest.devices.registry import PRIVATEUSE1, canonical_name, type_of
 from devtest.errors import UsageError, suggestion
 from devtest.opinfo.sample_input import SampleInput
-from devtest.opinfo.skips import Defect
+from devtest.opinfo.skips import Defect, active_decorators
 from devtest.tensors.creation import Device
 from devtest.tensors.dtype_sets import checked_dtypes, double_types, floating_and_complex_types_and
 
@@ -391,13 +391,9 @@ class OpInfo:
             dtype: The test's dtype, if it has one.
             param_kwargs: The test's arguments by name.
         """
-        found = []
-        for entry in self.decorators:
-            if not hasattr(entry, "is_active"):
-                found.append(entry)
-            elif entry.is_active(test_class, test_name, device, dtype, param_kwargs):
-                found += entry.decorators
-        return found
+        return active_decorators(
+            self.decorators, test_class, test_name, device, dtype, param_kwargs
+        )
 
     def supported_dtypes(self, device_type: str | torch.device) -> set[torch.dtype]:
         """Return the dtypes that the operator accepts.

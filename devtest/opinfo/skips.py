@@ -195,6 +195,17 @@ def rule_arguments(context: MarkContext) -> tuple[str, str, str | None, Any, Map
     return class_name, test_name, device_type, arguments.get("dtype"), arguments
 
 
+def active_decorators(declared: Iterable[Any], *arguments: Any) -> list[Any]:
+    """Return the plain decorators, and those of each rule that is active for ``arguments``."""
+    found = []
+    for entry in declared:
+        if not hasattr(entry, "is_active"):
+            found.append(entry)
+        elif entry.is_active(*arguments):
+            found += entry.decorators
+    return found
+
+
 def warn_of_misspelled_rules(
     op: Any, class_name: str, test_names: Collection[str], other_classes: Collection[str]
 ) -> None:

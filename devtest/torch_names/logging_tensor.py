@@ -70,7 +70,10 @@ class LoggingTensorReentrant(LoggingTensor):
         **kwargs: As for ``LoggingTensor``.
     """
 
-    context = torch.overrides.enable_reentrant_dispatch
+    @staticmethod
+    def context() -> Any:
+        """Return the context manager in which the wrapped operator runs."""
+        return torch.overrides.enable_reentrant_dispatch()
 
 
 class LoggingTensorMode(EagerDispatchMode):
