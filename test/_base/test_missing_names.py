@@ -125,6 +125,7 @@ torch._C._are_functorch_transforms_active
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="it forks to import devtest anew")
 def test_a_name_that_torch_lacks_is_either_not_needed_or_reported(tmp_path):
     needed = "torch.set_flush_denormal"

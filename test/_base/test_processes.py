@@ -51,6 +51,7 @@ class Worker(Checks, TestCase):
 """
 
 
+@pytest.mark.slow
 def test_no_thread_of_devtest_is_noticed(tmp_path):
     write(tmp_path, THREADS_AND_SIGNALS)
     done = devtest(tmp_path, "run", "-j1", OMP_NUM_THREADS="1")
@@ -86,6 +87,7 @@ class Ranks(Checks, devtest.MultiProcessTestCase):
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", [("-m", "devtest", "run"), ()])
 def test_a_long_tmpdir_and_files_named_like_libraries(tmp_path, command):
     (tests := tmp_path / "tests").mkdir()
@@ -99,6 +101,7 @@ def test_a_long_tmpdir_and_files_named_like_libraries(tmp_path, command):
     assert sorted((tmp_path / "log").read_text().split()) == ["Ranks", "Worker"]
 
 
+@pytest.mark.slow
 def test_workers_and_ranks_import_the_copy_that_their_script_did(tmp_path):
     (tmp_path / "pickletools.py").write_text("IS_LOCAL = True")
     source = """

@@ -203,6 +203,7 @@ def test_only_what_a_build_made_is_left_out(tmp_path, runner):
     assert files == {f"{folder}/test_it.py" for folder in searched}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("top", ["", "import pytest"])
 def test_a_rerun_line_with_colons_in_the_name_runs(tmp_path, top):
     source = f"""

@@ -85,6 +85,7 @@ if __name__ == "__main__":
 LOADER = "DataLoader([0], num_workers=1, multiprocessing_context='spawn', collate_fn=show)"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "child",
     [
@@ -159,6 +160,7 @@ def run_line(folder, line):
     return done
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("line", "rerun"),
     [
@@ -285,6 +287,7 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.slow
 def test_a_spawned_process_shares_a_cuda_tensor(tmp_path):
     (tmp_path / "share.py").write_text(SHARES_A_TENSOR)
     done = python(tmp_path, "-m", "devtest", "simulate", "share.py")

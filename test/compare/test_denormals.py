@@ -63,6 +63,7 @@ def test_numbers_and_arrays_are_compared_and_shown_as_they_are(flushing):
     assert "3.5e-323" in case._compareScalars(number, 0.0, **EXACT)[1]
 
 
+@pytest.mark.slow
 def test_threads_that_started_while_flushing_was_on_hide_nothing(tmp_path):
     code = """
 import torch, devtest

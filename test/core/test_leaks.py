@@ -139,6 +139,7 @@ class T(TestCase):
 """
 
 
+@pytest.mark.slow
 def test_it_covers_each_gpu_and_not_the_workspaces_of_cublas(tmp_path):
     done = python_on_cuda(tmp_path, write(tmp_path, ON_CUDA), **ON)
     assert "T.test_leak leaked 512 bytes on cuda:1." in done.stderr

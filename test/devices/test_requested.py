@@ -56,6 +56,7 @@ def test_the_variable_asks_for_no_test(tmp_path):
     assert devtest(tmp_path, "run", PYTORCH_TESTING_DEVICE_ONLY_FOR="sim").returncode == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("second", "status"), [slow(GENERIC, 0), (PLAIN, 5)])
 def test_shards_with_files_of_their_own_are_judged_together(tmp_path, second, status):
     for name, source in (("a", PLAIN), ("b", second)):
@@ -66,6 +67,7 @@ def test_shards_with_files_of_their_own_are_judged_together(tmp_path, second, st
     assert devtest(tmp_path, "report", "1.jsonl", "2.jsonl").returncode == status
 
 
+@pytest.mark.slow
 def test_starting_again_leaves_no_temporary_folder(tmp_path):
     path = write(tmp_path, f"import tempfile\nkept = tempfile.TemporaryDirectory(dir='.'){GENERIC}")
     path.write_text("FIRST = True\n" + path.read_text())

@@ -149,6 +149,7 @@ def test_ranks_see_the_current_environment(run, monkeypatch, tmp_path, capfd):
     assert capfd.readouterr().out.count("printed by 1") == 2
 
 
+@pytest.mark.slow
 def test_a_variable_that_torch_reads_on_import_takes_effect(run, monkeypatch):
     run("Probes.test_capability")
     monkeypatch.setenv("ATEN_CPU_CAPABILITY", "default")
@@ -387,6 +388,7 @@ def test_the_example_in_the_docstring_runs_as_a_script(tmp_path):
     assert finished.returncode == 0 and "Ran 1 test" in finished.stderr, finished.stderr
 
 
+@pytest.mark.slow
 def test_a_main_module_without_a_guard_is_explained(tmp_path):
     source = """
         class T(devtest.MultiProcessTestCase):
@@ -398,6 +400,7 @@ def test_a_main_module_without_a_guard_is_explained(tmp_path):
     assert finished.returncode == 1 and "Run the tests under `if __name__" in finished.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", ["SIGKILL", "SIGINT"])
 def test_ranks_end_with_their_parent(tmp_path, ending):
     source = """

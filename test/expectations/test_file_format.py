@@ -142,6 +142,7 @@ def test_an_update_starts_a_file_and_skips_what_kills(tmp_path):
     assert tomllib.loads((tmp_path / "new.toml").read_text("utf-8"))["version"] == 1
 
 
+@pytest.mark.slow
 def test_an_update_tells_files_of_one_name_apart_and_follows_imports(tmp_path):
     source = """
         import pytest

@@ -78,6 +78,7 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.slow
 def test_the_tables_agree_with_both_frameworks(tmp_path):
     done = python(tmp_path, "-c", AUDIT)
     assert (done.returncode, done.stdout) == (0, ""), done.stderr

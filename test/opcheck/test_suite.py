@@ -385,6 +385,7 @@ def test_a_subclass_changes_the_tests_and_the_operators():
     }
 
 
+@pytest.mark.slow
 def test_the_command_line_picks_a_sample_and_the_compiler_stays_unloaded(tmp_path):
     path = write(
         tmp_path,

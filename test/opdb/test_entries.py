@@ -75,6 +75,7 @@ def test_importing_it_loads_nothing_heavy_and_draws_no_random_numbers(tmp_path):
     assert [name for name in done.stdout.split() if name.startswith(heavy)] == []
 
 
+@pytest.mark.slow
 @on_torch_2_13
 def test_it_has_every_public_entry_of_torchs_database(tmp_path):
     source = """if True:

@@ -85,6 +85,7 @@ def test_a_correct_kernel_passes_despite(check, name, dtype, hazard):
     assert [*done.kinds.values()] == ["pass"], done.texts
 
 
+@pytest.mark.slow
 def test_correct_kernels_pass_with_another_seed(tmp_path):
     """Near overflow, beside a pole, on ties, and with a variance at the edge of its domain."""
     names = "i0,digamma,quantile,nanmedian,native_batch_norm"
@@ -111,6 +112,7 @@ def test_an_unlucky_seed_is_quiet(tmp_path, name, seed, check):
     assert done.returncode == 0 and "rare input" not in done.stderr, done.stderr
 
 
+@pytest.mark.slow
 def test_corrcoef_is_not_blamed_for_a_gradient_that_is_only_rounding_error(tmp_path):
     options = ("--op", "corrcoef", "--dtype", "bfloat16", "--seed", 7, "-k", "first", "-j", 1)
     done = python(tmp_path, "-m", "devtest", "check", "--device", "cpu", *options)

@@ -56,6 +56,7 @@ def neg(**keywords):
     return OpInfo("neg", **{"dtypes": FLOATS, "sample_inputs_func": three_samples, **keywords})
 
 
+@pytest.mark.slow
 @on_torch_2_13
 def test_attributes_and_defaults_are_torchs(tmp_path):
     child = python(tmp_path, "-c", PEER)

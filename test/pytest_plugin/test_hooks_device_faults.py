@@ -95,6 +95,7 @@ EXPECTED = {f"B::test_n_{n}": "failed" if n in (0, 6) else "passed" for n in ran
 EXPECTED |= {"A::test": "passed", "C::test": "passed"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "words",
     [

@@ -14,6 +14,7 @@ devtest.instantiate_device_type_tests(T, globals())
 """
 
 
+@pytest.mark.slow
 def test_an_assert_on_sim_stops_the_run_and_its_rerun_line_works(project):
     project.tests(SUITE)
     done = python(project.folder, "-m", "pytest", "--device", "sim")

@@ -116,6 +116,7 @@ def test_a_failure_has_one_rerun_line_with_its_sample_or_parameters(tmp_path):
     ]
 
 
+@pytest.mark.slow
 def test_filters_names_and_the_listing(project):
     done = devtest(project, "run", "--dtype", "int8")
     assert list(done.events.outcomes) == ["TCPU.test_template_cpu_int8"]

@@ -48,6 +48,7 @@ class Ranks(devtest.MultiProcessTestCase):
 """
 
 
+@pytest.mark.slow
 def test_a_flood_is_capped_while_it_lasts_and_keeps_both_ends(tmp_path):
     write(tmp_path, FLOODS)
     (temporary := tmp_path / "tmp").mkdir()

@@ -36,6 +36,7 @@ def test_a_suite_is_chosen_without_importing_the_other_files(project, flags, pas
     assert done.events.results["import"]["reason"] == "Disabled: flaky" and done.returncode == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("source", "complaint"),
     [

@@ -1,5 +1,6 @@
 """Compiling on sim, in a new process: inductor looks for back ends only once."""
 
+import pytest
 from harness import python, write
 
 SUITE = """
@@ -36,6 +37,7 @@ class T(TestCase):
 """
 
 
+@pytest.mark.slow
 def test_graphs_can_be_captured(tmp_path):
     done = python(tmp_path, write(tmp_path, SUITE), PYTORCH_TESTING_DEVICE_ONLY_FOR="sim")
     assert done.returncode == 0 and "Ran 5 tests" in done.stderr, done.stderr

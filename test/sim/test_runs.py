@@ -36,6 +36,7 @@ def test_python_stops_at_the_assert_unless_the_case_is_distributed(tmp_path, sou
     assert ("Ran 2 tests" if source is DISTRIBUTED else "Ran 1 test") in done.stderr
 
 
+@pytest.mark.slow
 @scenarios
 def test_pytest_stops_at_the_assert_unless_the_case_is_distributed(tmp_path, source):
     done = python(tmp_path, "-m", "pytest", write(tmp_path, source), **ON_SIM)

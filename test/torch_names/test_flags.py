@@ -49,6 +49,7 @@ print(*[name for name in set(sys.modules) - loaded if name.startswith(heavy)])
 """
 
 
+@pytest.mark.slow
 def test_the_flags_agree_with_torchs_framework(tmp_path):
     variables = {"CI": "woodpecker", "PYTORCH_TEST_WITH_ASAN": "1", "PYTORCH_TEST_REMOTE_GPU": "1"}
     done = python(tmp_path, "-c", BESIDE_THE_PEER, **variables)

@@ -39,6 +39,7 @@ def test_a_set_that_cannot_be_put_in_order_is_an_error():
     assert "Pass a list" in text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("cases", "status"), [(REORDERED, 1), slow("[(os.getpid(),), ()]", 0)])
 def test_processes_compare_their_orders(tmp_path, cases, status):
     path = write(tmp_path, SOURCE.format(cases=cases))

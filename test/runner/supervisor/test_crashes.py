@@ -222,6 +222,7 @@ for c in range(4):
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
 def test_workers_killed_at_random_moments_lose_and_repeat_nothing(tmp_path, seed):
     for file in "abc":

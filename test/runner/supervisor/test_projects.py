@@ -331,6 +331,7 @@ class T(unittest.TestCase):
 """
 
 
+@pytest.mark.slow
 def test_what_torch_imports_on_first_use_is_shared_once_files_need_it(tmp_path):
     files = {f"test_{n}.py": IMPORTS_LAZILY for n in range(6)}
     make(tmp_path, files | {"library.py": LIBRARY, "test_last.py": f"{IMPORTS_LAZILY}# os.environ"})
@@ -380,6 +381,7 @@ def test_pytest_cov_reports_the_sum_of_all_workers(project, jobs, source):
         assert done.returncode == 1 and missing_lines(project) == [UNCOVERED]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("runner", ["unittest", "pytest"])
 @pytest.mark.parametrize(
     ("statement", "options"), [("breakpoint()", ["-j", "2"]), slow("assert 0", ["--pdb"])]

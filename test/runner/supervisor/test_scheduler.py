@@ -4,6 +4,7 @@ import itertools
 import json
 from collections import defaultdict
 
+import pytest
 from harness import devtest, python, write
 
 LOG = """
@@ -84,6 +85,7 @@ def test_one_class_is_split_with_its_fixtures_devices_and_cores(tmp_path, monkey
     assert {t["threads"] for t in shared} == {max(1, serial[0]["threads"] // 2)}
 
 
+@pytest.mark.slow
 def test_recorded_timings_start_the_longest_test_first(tmp_path):
     source = """
 class T(TestCase):
@@ -151,6 +153,7 @@ def test_the_supervisor_imports_no_torch(tmp_path):
     assert (done.returncode, done.stdout) == (0, "[]\n")
 
 
+@pytest.mark.slow
 def test_workers_are_spawned_where_there_is_no_fork(tmp_path):
     source = "import os\nclass T(TestCase):\n def test_a(self): os.abort()\n def test_b(self): pass"
     write(tmp_path, source)
