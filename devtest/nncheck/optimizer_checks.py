@@ -76,8 +76,12 @@ class StepChecker:
                 where = f"Step {step}, parameter {number} of shape {tuple(parameter.shape)}"
                 old, gradient = before[number]
                 results = self._reference_steps(old, gradient, states[number], options[number])
-                self._compare(where, as_array(parameter), results, old, self._rtol(step))
-                self._compare_state(where, optimizer.state.get(parameter, {}), states[number], step)
+                state = optimizer.state.get(parameter, {})
+                # A sparse momentum keeps the entries of every step, and each is added separately.
+                is_uncoalesced = any(torch.is_tensor(x) and x.is_sparse for x in state.values())
+                roundings = 1 + step if is_uncoalesced else 2
+                self._compare(where, as_array(parameter), results, old, self._rtol(step), roundings)
+                self._compare_state(where, state, states[number], step)
 
     def check_closure_steps(self) -> None:
         """Check steps that evaluate an objective."""
@@ -163,20 +167,26 @@ class StepChecker:
         return max(_drift(self._update_dtype, step) * self._info.slack, self._minimum_tolerance)
 
     def _compare(
-        self, where: str, actual: Array, results: Sequence[Array], old: Array, rtol: float
+        self,
+        where: str,
+        actual: Array,
+        results: Sequence[Array],
+        old: Array,
+        rtol: float,
+        roundings: int = 2,
     ) -> None:
         expected, finfo = results[0], torch.finfo(self._dtype)
         if actual.shape != expected.shape:
             raise AssertionError(f"{where} has the shape {actual.shape}, not {expected.shape}.")
         change = np.abs(expected - old)
         allowed = rtol * (change + root_mean_square(change))
-        allowed += 2 * finfo.eps * (np.abs(old) + finfo.tiny) + _underflow(self._dtype)
+        allowed += roundings * finfo.eps * (np.abs(old) + finfo.tiny) + _underflow(self._dtype)
         allowed += sum(np.abs(other - expected) for other in results[1:])
         if (wrong := ~(np.abs(actual - expected) <= allowed)).any():
             raise AssertionError(
                 f"{where} differs from the reference of {self._info.name}.\n"
                 f"{describe_mismatches(*np.atleast_1d(actual, expected, wrong))}\n"
-                f"Tolerance: {rtol:.2g} of the change, and two roundings of the old value."
+                f"Tolerance: {rtol:.2g} of the change, and {roundings} roundings of the old value."
             )
 
 

@@ -99,3 +99,9 @@ def test_a_sample_of_the_databases_on_simulated_cuda(tmp_path):
     options = "--only=modules,optimizers --op=nn.BatchNorm2d,nn.GRU,AdamW --dtype=bfloat16"
     done = python_on_cuda(tmp_path, "-m", "devtest", "check", "--device=cuda", *options.split())
     assert done.returncode == 0 and len(re.findall(r" ok$", done.stdout, re.MULTILINE)) == 3
+
+
+@pytest.mark.slow
+def test_each_entry_of_a_sparse_momentum_may_round(tmp_path):
+    done = devtest(tmp_path, "check", "TestOptimizers.test_sparse", "--op=SGD", "--seed=424243")
+    assert done.returncode == 0, done.stderr
