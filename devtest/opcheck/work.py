@@ -6,6 +6,7 @@ length. ``measure`` finds it by counting what one call executes.
 """
 
 import contextlib
+import gc
 import itertools
 import math
 import sys
@@ -121,12 +122,15 @@ class _Meter(KernelMode):
         def enter(frame: Any, event: str, argument: Any) -> Callable[..., Any] | None:
             return count if self._counts_lines_of(frame.f_globals.get("__name__") or "") else None
 
-        previous = sys.gettrace()
+        previous, was_collecting = sys.gettrace(), gc.isenabled()
+        gc.disable()  # A collection runs finalizers and callbacks, whose lines would be counted.
         sys.settrace(enter)
         try:
             yield
         finally:
             sys.settrace(previous)
+            if was_collecting:
+                gc.enable()
 
     @contextlib.contextmanager
     def counting_arrays(self) -> Iterator[None]:

@@ -1,6 +1,7 @@
 """A pass of check_op is evidence, and an error is a finding for where it was raised."""
 
 import contextlib
+import gc
 import math
 import shutil
 import time
@@ -73,6 +74,26 @@ def test_only_the_dtypes_that_were_asked_for_are_mixed():
 
 def test_a_search_that_is_cut_short_fails():
     assert "the limit of 0 seconds" in unmet(double, ref=double, seconds=0)["the remaining inputs"]
+
+
+def test_the_inputs_do_not_depend_on_garbage_collection():
+    def inputs():
+        seen = []
+        passes(lambda x: (seen.append(x.shape), x * 2)[1], rows()[:1], ref=double, **FORWARD)
+        return seen
+
+    def callback(phase, info):  # Hypothesis and profilers register one.
+        for _ in range(50):
+            pass
+
+    usual, thresholds = inputs(), gc.get_threshold()
+    gc.callbacks.append(callback)
+    gc.set_threshold(10, 10**6)
+    try:
+        assert inputs() == usual
+    finally:
+        gc.set_threshold(*thresholds)
+        gc.callbacks.remove(callback)
 
 
 def test_the_inputs_do_not_depend_on_the_clock(monkeypatch):
